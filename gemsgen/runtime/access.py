@@ -1,0 +1,89 @@
+"""How a kernel reads and writes its operands at the places that a schedule hands it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from . import functions as fn
+from .lang import tl, triton
+
+
+class Operand(NamedTuple):
+    """A tensor or scalar argument of a kernel. The fields after `strides` are compile-time."""
+
+    data: Any  # a pointer, or the value itself for a Python scalar
+    strides: Any  # one for each of `At.coords`; a stride of 0 or 1 is a compile-time constant
+    dense: Any  # its offset is `At.index`, so the strides are not needed
+    row_align: Any  # bytes to which each vector along axis 0 of a tile is aligned
+    column_align: Any  # the same along axis 1
+    dtype: Any  # for an output, the op's result dtype; an `out=` tensor's may differ
+    negated: Any  # torch's lazy negation bit
+
+
+class At(NamedTuple):
+    """The two-dimensional tile of elements that one program works on."""
+
+    index: Any  # each element's place in the order of iteration
+    coords: Any  # its coordinates, fastest first; each broadcasts to the tile
+    row_mask: Any  # which rows exist
+    column_mask: Any  # which columns exist
+
+
+@triton.jit
+def load(operand: Operand, at: At) -> tl.tensor:
+    """The operand's values, in a shape that broadcasts to the tile."""
+    if not operand.data.dtype.is_ptr():
+        value = operand.data
+    else:
+        pointers = _pointers(operand, at)
+        if len(pointers.shape) == 0:
+            value = tl.load(pointers)
+        elif pointers.shape[1] == 1:
+            value = tl.load(pointers, mask=at.row_mask)
+        elif pointers.shape[0] == 1:
+            value = tl.load(pointers, mask=at.column_mask)
+        else:
+            value = tl.load(pointers, mask=at.row_mask & at.column_mask)
+    if operand.negated:
+        value = _negate(value)
+    return value
+
+
+@triton.jit
+def store(operand: Operand, at: At, value: tl.tensor) -> None:
+    """Rounds `value` to the op's result dtype and writes it, unless this launch has no use for it."""
+    if operand is not None:
+        value = fn.cast(fn.cast(value, operand.dtype), operand.data.dtype.element_ty)
+        if operand.negated:
+            value = _negate(value)
+        pointers, mask = tl.broadcast(_pointers(operand, at), at.row_mask & at.column_mask)
+        tl.store(pointers, value, mask=mask)
+
+
+@triton.jit
+def _pointers(operand: Operand, at: At) -> tl.tensor:
+    if operand.dense:
+        offsets = at.index
+    else:
+        offsets = 0
+        for dim in tl.static_range(len(operand.strides)):
+            if isinstance(operand.strides[dim], tl.tensor):
+                offsets = offsets + at.coords[dim] * operand.strides[dim]
+            elif operand.strides[dim] == 1:
+                offsets = offsets + at.coords[dim]
+    pointers = operand.data + offsets
+    # The planner knows the alignment; Triton cannot see it in sizes that arrive at run time.
+    if len(pointers.shape) == 2:
+        if operand.column_align > 1 and pointers.shape[1] > 1:
+            pointers = tl.multiple_of(pointers, [1, operand.column_align])
+        elif operand.row_align > 1 and pointers.shape[0] > 1:
+            pointers = tl.multiple_of(pointers, [operand.row_align, 1])
+    return pointers
+
+
+@triton.jit
+def _negate(value: tl.tensor) -> tl.tensor:
+    if value.dtype.is_fp16() or value.dtype.is_bf16():
+        return fn.neg(value.to(tl.float32)).to(value.dtype)
+    else:
+        return fn.neg(value)

@@ -1,0 +1,90 @@
+"""What a generated module declares: its parameters, and what one call needs of its kernel."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .meta import Meta
+
+UNUSED: Any = ...  # stands for an operand that this call's options leave out of the formula
+
+_SCALAR_TYPES: dict[str, tuple[type, ...]] = {
+    "Scalar": (bool, int, float, complex),
+    "float": (bool, int, float),
+    "int": (int,),
+    "bool": (bool,),
+}
+
+
+class Call(NamedTuple):
+    """The result of an op's `bind`. The mappings are keyed by the parameters of `body`."""
+
+    body: Any
+    results: dict[str, Meta]
+    operands: dict[str, Any]  # a Meta, a Python scalar, or UNUSED
+    scalars: dict[str, tuple[Any, torch.dtype] | None]  # a value, and the dtype that it meets
+    constants: dict[str, Any]  # a flag, a dtype, or a Meta that stands for its compute dtype
+    terms: Meta | None = None  # of a sum: the body returns these, and the one result is their total
+
+
+class Parameter(NamedTuple):
+    name: str
+    types: tuple[str, ...]  # of Tensor, Scalar, float, int, bool and None
+    choices: tuple[object, ...] = ()  # of a Literal
+
+    def admit(self, value: Any) -> Any:
+        """`value` as `bind` takes it: a tensor, or a plain Python object."""
+        if type(value) is float and "Scalar" in self.types:  # the one that changes from call to call
+            return value
+        if isinstance(value, torch.Tensor):
+            if "Tensor" in self.types:
+                return value
+            if value.ndim == 0 and value.is_cpu and not value.requires_grad:
+                return self.admit(value.item())
+        elif self.choices and (isinstance(value, str) or value in self.choices):
+            if value not in self.choices:
+                allowed = ", ".join(map(repr, self.choices))
+                raise RuntimeError(f"argument '{self.name}' must be one of {allowed}, not {value!r}")
+            return value
+        elif value is None and "None" in self.types:
+            return None
+        else:
+            number = _plain_number(value)
+            for name in self.types:
+                if type(number) in _SCALAR_TYPES.get(name, ()):
+                    return self._in_range(float(number) if name == "float" else number)
+        wanted = " or ".join([*self.types, *map(repr, self.choices)])
+        raise TypeError(f"argument '{self.name}' must be {wanted}, not {type(value).__name__}")
+
+    def _in_range(self, number: Any) -> Any:
+        if type(number) is int and not -(2**63) <= number < 2**64:
+            raise OverflowError(f"argument '{self.name}' is too big for a 64-bit integer")
+        return number
+
+
+class Definition(NamedTuple):
+    name: str
+    parameters: tuple[Parameter, ...]
+    bind: Callable[..., Call]
+    in_eager: Callable[..., Any]
+
+
+def parameter_names(function: Any) -> tuple[str, ...]:
+    """The parameters of a plain or a `@triton.jit` function."""
+    code = getattr(function, "fn", function).__code__
+    return tuple(code.co_varnames[: code.co_argcount])
+
+
+def _plain_number(value: Any) -> Any:
+    """NumPy's scalars and subclasses of Python's, as the built-in type."""
+    if type(value) in _SCALAR_TYPES["Scalar"]:
+        return value
+    if type(value).__module__ == "numpy" and not hasattr(value, "__len__"):
+        return value.item()
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else value

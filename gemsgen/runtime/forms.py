@@ -1,0 +1,54 @@
+"""An op's public functions: NAME, NAME_ and NAME_out, made from the `call` of its module."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .op import IN_PLACE
+
+FIRST_ARGUMENT_ALIASES = ("input", "self", "a", "A")
+
+
+def public(call: Callable[..., Any], module: str, op: str, name: str, form: str) -> Callable[..., Any]:
+    """`form` is the suffix that tells the three apart: "", "_" or "_out"."""
+    call.__qualname__ = op  # for Python's own complaints about the arguments
+    signature = inspect.signature(call)
+    first, *_ = declared = list(signature.parameters)
+    aliases = [alias for alias in FIRST_ARGUMENT_ALIASES if alias not in declared]
+
+    def unalias(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        for alias in aliases:
+            if alias in keywords:
+                if arguments or first in keywords:
+                    raise TypeError(f"{name}() got multiple values for argument '{first}'")
+                keywords[first] = keywords.pop(alias)
+
+    def functional(*arguments: Any, **keywords: Any) -> Any:
+        if not keywords:
+            return call(*arguments)
+        unalias(arguments, keywords)
+        return call(*arguments, **keywords)
+
+    def in_place(*arguments: Any, **keywords: Any) -> Any:
+        if keywords:
+            if "out" in keywords:
+                raise TypeError(f"{name}() got an unexpected keyword argument 'out'")
+            unalias(arguments, keywords)
+        return call(*arguments, **keywords, out=IN_PLACE)
+
+    def to_out(*arguments: Any, **keywords: Any) -> Any:
+        if "out" not in keywords and arguments:
+            arguments, keywords["out"] = arguments[:-1], arguments[-1]
+        if keywords.get("out") is None or not (arguments or len(keywords) > 1):
+            raise TypeError(f"{name}() needs its inputs and then the tensor 'out' to write to")
+        return functional(*arguments, **keywords)
+
+    function: Any = {"": functional, "_": in_place, "_out": to_out}[form]
+    functools.update_wrapper(function, call)
+    function.__module__, function.__name__, function.__qualname__ = module, name, name
+    if form == "_":
+        function.__signature__ = signature.replace(parameters=[*signature.parameters.values()][:-1])
+    return function

@@ -1,0 +1,208 @@
+"""Primitives whose Triton spelling would not give torch's answer, or depends on the dtype.
+
+Operands arrive in one compute dtype. One of two may be a bare literal.
+"""
+
+from __future__ import annotations
+
+from .lang import libdevice, tl, triton
+
+
+@triton.jit
+def const(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A literal at the full precision of DTYPE; an integer that is out of range wraps."""
+    if isinstance(VALUE, float):
+        return tl.full([], VALUE, tl.float64).to(DTYPE)
+    else:
+        return tl.full([], VALUE, tl.int64).to(DTYPE)
+
+
+@triton.jit
+def alike(a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """Both operands as tensors of one shape. Triton would narrow a literal to float32."""
+    if not isinstance(a, tl.tensor):
+        return tl.full(b.shape, a, b.dtype), b
+    elif not isinstance(b, tl.tensor):
+        return a, tl.full(a.shape, b, a.dtype)
+    else:
+        return tl.broadcast(a, b)
+
+
+@triton.jit
+def largest(x: tl.tensor) -> tl.tensor:
+    """Over the whole tile."""
+    return x if len(x.shape) == 0 else tl.max(x)
+
+
+@triton.jit
+def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x.to(DTYPE)` by torch's route: to halves through float32, to small integers through int64."""
+    if x.dtype == DTYPE:
+        return x
+    elif DTYPE.is_fp16() or DTYPE.is_bf16():
+        return x.to(tl.float32).to(DTYPE)
+    elif x.dtype.is_floating() and DTYPE.is_uint8():
+        return x.to(tl.float32 if x.dtype.is_bf16() else x.dtype).to(tl.int64).to(DTYPE)
+    elif x.dtype.is_floating() and (DTYPE.is_int8() or DTYPE.is_int16()):
+        return x.to(tl.float32 if x.dtype.is_bf16() else x.dtype).to(tl.int32).to(DTYPE)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A cast that the formula spells out. A half is widened again for the arithmetic after it."""
+    if DTYPE.is_fp16() or DTYPE.is_bf16():
+        return cast(x, DTYPE).to(tl.float32)
+    else:
+        return cast(x, DTYPE)
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton's one-bit addition wraps, where torch's is `or`."""
+    a, b = alike(a, b)
+    return a | b if a.dtype.is_bool() else a + b
+
+
+@triton.jit
+def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    """`a + alpha * b`, rounded once as it is by torch on CUDA."""
+    a, b = alike(a, b)
+    a, alpha = alike(a, alpha)
+    if a.dtype.is_floating():
+        return tl.fma(alpha, b, a)
+    else:
+        return add(a, alpha * b)
+
+
+@triton.jit
+def neg(x: tl.tensor) -> tl.tensor:
+    """Triton's `-x` is `0 - x`, which loses the sign of zero."""
+    return x * -1.0 if x.dtype.is_floating() else 0 - x
+
+
+@triton.jit
+def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded division. In float32, Triton's `/` is up to 2 ulp off."""
+    if not isinstance(b, tl.tensor) and a.dtype.is_fp32() and 1e-9 < b * b and b * b < 1e9:
+        return _div_by_literal(a, b)
+    else:
+        a, b = alike(a, b)
+        return tl.div_rn(a, b) if a.dtype.is_fp32() else a / b
+
+
+@triton.jit
+def _div_by_literal(a: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """A product and one correction. `div_rn` takes a slow path for each zero, as after a ReLU."""
+    b = const(B, tl.float32)
+    inverse = tl.div_rn(const(1, tl.float32), b)
+    guess = a * inverse
+    rest = tl.fma(guess, neg(b), a)
+    return tl.where(tl.abs(rest) > 0, tl.fma(rest, inverse, guess), guess)
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt_rn(x) if x.dtype.is_fp32() else libdevice.sqrt(x)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return div(1, 1 + libdevice.exp(neg(x)))
+
+
+@triton.jit
+def ndtr(x: tl.tensor) -> tl.tensor:
+    return 0.5 * (1 + libdevice.erf(x * 0.7071067811865476))
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = alike(a, b)
+    if a.dtype.is_bool():
+        return a | b
+    else:
+        return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = alike(a, b)
+    if a.dtype.is_bool():
+        return a & b
+    else:
+        return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def floor(x: tl.tensor) -> tl.tensor:
+    return libdevice.floor(x) if x.dtype.is_floating() else x
+
+
+@triton.jit
+def ceil(x: tl.tensor) -> tl.tensor:
+    return libdevice.ceil(x) if x.dtype.is_floating() else x
+
+
+@triton.jit
+def trunc(x: tl.tensor) -> tl.tensor:
+    return libdevice.trunc(x) if x.dtype.is_floating() else x
+
+
+@triton.jit
+def round_half_even(x: tl.tensor) -> tl.tensor:
+    return libdevice.rint(x) if x.dtype.is_floating() else x
+
+
+@triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The remainder with the sign of `a`. Triton's float `%` is inexact for large quotients."""
+    a, b = alike(a, b)
+    return libdevice.fmod(a, b) if a.dtype.is_floating() else a % b
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The remainder with the sign of `b`."""
+    a, b = alike(a, b)
+    rest = fmod(a, b)
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def trunc_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = alike(a, b)
+    return libdevice.trunc(div(a, b)) if a.dtype.is_floating() else a // b
+
+
+@triton.jit
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Python's `//`. For floats `floor(a / b)` is wrong where the quotient rounds up to a whole."""
+    a, b = alike(a, b)
+    rest = fmod(a, b)
+    borrow = ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
+    if a.dtype.is_floating():
+        near = div(a - rest, b) - borrow
+        whole = libdevice.floor(near)
+        whole = tl.where(near - whole > 0.5, whole + 1, whole)
+        plain = div(a, b)
+        return tl.where(b == 0, plain, tl.where(near == 0, libdevice.copysign(near, plain), whole))
+    else:
+        return a // b - borrow
+
+
+@triton.jit
+def shift_left(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A count outside the width gives 0; in Triton it is undefined."""
+    a, count = alike(a, count)
+    inside = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(inside, a << tl.where(inside, count, 0), 0)
+
+
+@triton.jit
+def shift_right(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A count outside the width leaves only the sign."""
+    a, count = alike(a, count)
+    inside = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(inside, a >> tl.where(inside, count, 0), 0 - (a < 0).to(a.dtype))

@@ -1,0 +1,122 @@
+"""Runs a launch on CPU tensors through Triton's interpreter, leaving Triton as it was afterwards.
+
+The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and cannot
+invert a uint8. The stand-ins here use torch's CPU functions, so a run proves indexing and dtypes,
+not a GPU's last bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from . import hardware
+from .compiler import TRITON_LOCK
+from .lang import libdevice, tl, triton
+from .variant import Launch, Pointer, Slot, mapped
+
+_LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
+    **{
+        name: getattr(torch, name)
+        for name in "ceil copysign cos erf exp expm1 floor log log1p pow rsqrt sin sqrt tanh trunc".split()
+    },
+    "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy())),  # exact, unlike torch's
+    "rint": torch.round,
+}
+
+
+def _flushing(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def flush(x: torch.Tensor) -> torch.Tensor:
+        return torch.where(x.abs() < torch.finfo(x.dtype).tiny, x * 0, x)
+
+    return lambda x: flush(function(flush(x)))
+
+
+_ASSEMBLY = {
+    hardware.exp2.fn: _flushing(torch.exp2),
+    hardware.log2.fn: _flushing(torch.log2),
+    hardware.reciprocal.fn: _flushing(torch.reciprocal),
+}
+
+
+class InterpretedLauncher:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._numbers: Mapping[str, Any] = {}
+
+    def set_numbers(self, numbers: Mapping[str, Any]) -> None:
+        self._numbers = numbers
+
+    def start(self, addresses: Sequence[int]) -> None:
+        def value(leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            dtype = tl.str_to_ty(leaf.type, None)
+            storage = np.uint64 if isinstance(leaf, Pointer) else interpreter._get_np_dtype(dtype)
+            data = np.array([leaf.value_in(addresses, self._numbers)], storage)
+            return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+        entry, programs = self._launch.entry.fn, self._launch.programs
+        with TRITON_LOCK, _interpreting():
+            arguments = mapped(value, self._launch.arguments)
+            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                entry(*arguments)
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        # Triton patches the language modules that it finds among a kernel's globals.
+        kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+        stack.callback(interpreter._patch_lang(kernel).restore)
+        stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
+        stack.enter_context(
+            patch.multiple(builder, cast_impl=_cast, create_fma=_fma, get_all_ones_value=_all_ones)
+        )
+        stand_ins: dict[str, Any] = {name: _elementwise(function) for name, function in _LIBDEVICE.items()}
+        stack.enter_context(patch.multiple(libdevice, **stand_ins))
+        yield
+
+
+def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    if function.fn in _ASSEMBLY:
+        return _elementwise(_ASSEMBLY[function.fn])(*arguments)
+    return function.fn(*arguments, **keywords)
+
+
+def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def stand_in(*operands: Any) -> Any:
+        first = operands[0]
+        result = function(*(torch.from_numpy(np.array(each.handle.data)) for each in operands))
+        return tl.tensor(interpreter.TensorHandle(result.numpy(), first.dtype), first.type)
+
+    return stand_in
+
+
+def _cast(source: Any, to: Any) -> Any:
+    data = source.data
+    if source.dtype.scalar == tl.bfloat16:
+        data = (data.astype(np.uint32) << 16).view(np.float32)
+    if to.scalar == tl.bfloat16:
+        data = torch.from_numpy(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
+    return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
+
+
+def _all_ones(dtype: Any) -> Any:
+    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+
+def _fma(x: Any, y: Any, z: Any) -> Any:
+    exact = x.data.astype(np.longdouble) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)

@@ -1,0 +1,192 @@
+"""The dtype, shape and strides that eager PyTorch gives each step of a formula.
+
+An op's `bind` function calls these on `Meta` records and Python scalars, so no tensor is touched.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from . import strides
+
+Scalar = bool | int | float | complex
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class Meta(NamedTuple):
+    """A tensor without its data."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    name: str  # the argument that it is, views, or is computed from
+
+
+Value = Meta | Scalar
+
+
+def describe(tensor: torch.Tensor, name: str) -> Meta:
+    return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), name)
+
+
+def is_scalar(*values: object) -> bool:
+    return not any(type(value) is Meta for value in values)
+
+
+def ndim(value: Value) -> int:
+    return len(value.shape) if type(value) is Meta else 0
+
+
+def dtype_of(value: Value) -> torch.dtype:
+    return value.dtype if type(value) is Meta else _scalar_dtype(type(value))
+
+
+def exact_dtype(value: Value) -> torch.dtype:
+    """A dtype that holds the value without rounding it."""
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return torch.uint64 if 0 < value < 2**64 else torch.float64
+    return {float: torch.float64, complex: torch.complex128}.get(type(value)) or dtype_of(value)
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which arithmetic on `dtype` is done."""
+    if dtype in HALVES:
+        return torch.float32
+    return torch.complex64 if dtype is torch.complex32 else dtype
+
+
+def kind(dtype: torch.dtype) -> str:
+    if dtype.is_complex:
+        return "complex"
+    if dtype.is_floating_point:
+        return "floating"
+    return "bool" if dtype is torch.bool else "integral"
+
+
+def result_type(*values: Value | None) -> torch.dtype:
+    """`torch.result_type` for any number of values; absent optional ones do not count."""
+    return promote(*values).dtype
+
+
+def promote(*values: Value | None) -> Meta:
+    """The result of an elementwise op on `values`."""
+    known: Any = tuple([v if type(v) is Meta else type(v) for v in values if v is not None])
+    return _promote(known, torch.get_default_dtype())
+
+
+def elementwise(dtype: torch.dtype, *values: Value | None) -> Meta:
+    """The result of an elementwise op on `values` whose dtype is settled otherwise."""
+    return promote(*values)._replace(dtype=dtype)
+
+
+def int_to_float(value: Meta) -> Meta:
+    inexact = value.dtype.is_floating_point or value.dtype.is_complex
+    return value if inexact else value._replace(dtype=torch.get_default_dtype())
+
+
+def bool_to_long(value: Meta) -> Meta:
+    return value._replace(dtype=torch.int64) if value.dtype is torch.bool else value
+
+
+def complex_to_float(value: Meta) -> Meta:
+    return value._replace(dtype=value.dtype.to_real())
+
+
+def sum_type(value: Value) -> Meta:
+    """A 0-dim total of `value`; integers are summed in int64."""
+    terms = promote(value)
+    exact = kind(terms.dtype) in ("bool", "integral")
+    return Meta(torch.int64 if exact else terms.dtype, (), (), terms.name)
+
+
+def diagonal(value: Value) -> Meta:
+    """The view `value.diagonal()`."""
+    if type(value) is not Meta or len(value.shape) < 2:
+        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {ndim(value)}")
+    shape = (*value.shape[2:], min(value.shape[:2]))
+    return value._replace(shape=shape, strides=(*value.strides[2:], sum(value.strides[:2])))
+
+
+def uniform(*values: Meta | None) -> Meta | None:
+    """One of `values` if all are computed in the same floating dtype, or else None."""
+    live = [value for value in values if value is not None]
+    dtypes = {compute_dtype(value.dtype) for value in live}
+    return live[0] if len(dtypes) == 1 and dtypes.pop().is_floating_point else None
+
+
+def fits(value: Value | None, dtype: torch.dtype) -> bool:
+    """Whether torch converts a Python scalar to `dtype` without reporting an overflow."""
+    if not isinstance(value, int | float) or dtype is torch.bool:
+        return True
+    if dtype.is_floating_point or dtype.is_complex:
+        return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+    info = torch.iinfo(dtype)
+    return (info.min or -info.max) <= value <= info.max  # an unsigned type may wrap once
+
+
+def accept(accepted: Sequence[str], what: str, *values: Value | None) -> None:
+    """Raises unless the common dtype of `values` is one of the dtypes or classes `accepted`."""
+    tensors = [value for value in values if type(value) is Meta]
+    dtype = result_type(*(tensors or values))
+    name = str(dtype).removeprefix("torch.")
+    if name not in accepted and kind(dtype) not in accepted:
+        origin = " and ".join(dict.fromkeys(f"'{tensor.name}'" for tensor in tensors))
+        raise NotImplementedError(
+            f"{what} is not implemented for {name}, the dtype of {origin or 'its arguments'};"
+            f" it accepts {', '.join(accepted)}"
+        )
+
+
+def broadcast_shape(values: Sequence[Meta]) -> tuple[int, ...]:
+    rank = max((len(value.shape) for value in values), default=0)
+    shape, owners = [1] * rank, [""] * rank
+    for value in values:
+        for dim, size in enumerate(value.shape, rank - len(value.shape)):
+            if shape[dim] == 1:
+                shape[dim], owners[dim] = size, value.name
+            elif size not in (1, shape[dim]):
+                raise RuntimeError(
+                    f"The size of tensor '{owners[dim]}' ({shape[dim]}) must match the size of"
+                    f" tensor '{value.name}' ({size}) at non-singleton dimension {dim}"
+                )
+    return tuple(shape)
+
+
+def _scalar_dtype(python_type: type) -> torch.dtype:
+    if python_type is bool:
+        return torch.bool
+    if python_type is int:
+        return torch.int64
+    default = torch.get_default_dtype()
+    return default if python_type is float else default.to_complex()
+
+
+@lru_cache(maxsize=4096)
+def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Meta:
+    tensors = [value for value in values if isinstance(value, Meta)]
+    scalars = [_scalar_dtype(value) for value in values if isinstance(value, type)]
+    groups = (
+        scalars,
+        [tensor.dtype for tensor in tensors if not tensor.shape],
+        [tensor.dtype for tensor in tensors if tensor.shape],
+    )
+    common = [reduce(torch.promote_types, group) for group in groups if group]
+    dtype = reduce(_outrank, common) if common else torch.bool
+    shape = broadcast_shape(tensors)
+    # Eager wraps a Python scalar as a 0-dim tensor, which can change the strides of size-1 dims.
+    layouts = [(t.shape, t.strides) for t in tensors] + [((), ())] * len(scalars)
+    name = max(tensors, key=lambda tensor: len(tensor.shape)).name if tensors else ""
+    return Meta(dtype, shape, strides.of_result(shape, layouts), name)
+
+
+def _outrank(weak: torch.dtype, strong: torch.dtype) -> torch.dtype:
+    """A weaker group (scalars, then 0-dim tensors) counts only if it is of a higher kind."""
+    order = ("bool", "integral", "floating", "complex")
+    if order.index(kind(weak)) <= order.index(kind(strong)):
+        return strong
+    return strong.to_complex() if strong.is_floating_point else weak

@@ -1,0 +1,219 @@
+"""What follows from the dtypes, layouts and devices of a call, worked out once and run many times."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from . import eager, meta, outputs, private
+from .call import UNUSED, Call, Definition
+from .lang import HAVE_TRITON
+from .layout import VECTOR_BYTES
+from .meta import Meta, Scalar
+from .program import Buffer, Place
+from .step import Run, Step
+from .variant import TYPES
+
+BACKENDS = ("auto", "interpreter", "triton")
+MAX_STEPS = 64  # for one plan; they differ in the conditions that the scalars' values meet
+CALL_ERRORS = (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError)
+
+
+class Plan:
+    """Serves calls whose tensors look alike. It keeps no tensor, and belongs to one thread.
+
+    The arguments are the op's own, followed by any tensors to write the results to.
+    """
+
+    run: Run
+    fits: Callable[..., bool]  # whether a call's tensors look like those that it was made for
+
+    def __init__(
+        self, op: Definition, arguments: Sequence[Any], in_place: bool, obstacle: str | None
+    ) -> None:
+        """`obstacle` says why no kernel can run, if the caller knows of a reason."""
+        self.op, self.in_place = op, in_place
+        self.scalars: list[Any] = []  # the values that `run` is set up for
+        self.stale = True  # whether `run` has to be set up again even for those
+        self._settled = False  # whether it is right for the very same objects, at least
+        self.steps: dict[tuple[Any, ...], Step] = {}
+        count = len(op.parameters)
+        self.out_names = [op.parameters[0].name] if in_place else _out_names(len(arguments) - count)
+        names = [parameter.name for parameter in op.parameters] + self.out_names
+        tensors = {i: value for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
+        self.positions = {index: position for position, index in enumerate(tensors)}
+        self.metas = {i: _describe(tensor, names[i]) for i, tensor in tensors.items()}
+        self.inputs = [i for i in tensors if i < count and "Tensor" in op.parameters[i].types]
+        self.outs = [i for i in tensors if i >= count]
+        self.device = _device({names[i]: tensors[i] for i in self.inputs})
+        self.gpu = self.device.index if self.device.type == "cuda" else None
+        self.by_value = [i for i in self.inputs if tensors[i].device != self.device]
+        self.reads_tensors = len(self.inputs) - len(self.by_value) + len(self.outs) < len(tensors)
+        self.backend = backend()
+        self.obstacle = obstacle or self._obstacle(list(tensors.values()))
+
+    def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
+        """Points `run` at the kernel, and the scalar values, for these arguments."""
+        if self._settled and all(map(operator.is_, scalars, self.scalars)):
+            return
+        self.stale, self._settled = True, False
+        values = []
+        for index, parameter in enumerate(self.op.parameters):
+            value = parameter.admit(arguments[index])
+            values.append(self.metas[index] if index in self.inputs else value)
+        call = self.op.bind(*values)
+        operands = [
+            v if type(v) is Meta or v in (None, UNUSED) else meta.exact_dtype(v)
+            for v in call.operands.values()
+        ]
+        kinds = [scalar and scalar[1] for scalar in call.scalars.values()]
+        key = (
+            id(call.body),
+            call.terms,
+            *call.results.values(),
+            *operands,
+            *kinds,
+            *call.constants.values(),
+        )
+        step = self.steps.get(key)
+        if step is None:
+            if other := self._instead_of_kernels(call, arguments):
+                self.run = other
+                return
+            if len(self.steps) >= MAX_STEPS:
+                self.steps.clear()
+            step = self.steps[key] = self._new_step(call, arguments)
+        step.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
+        self.run = step.entry
+        self.scalars, self._settled = scalars, not self.reads_tensors
+        # Equal values can still differ in the sign of zero.
+        self.stale = self.reads_tensors or any(v == 0 and not isinstance(v, int) for v in scalars)
+
+    def _new_step(self, call: Call, arguments: Sequence[Any]) -> Step:
+        def place(index: int) -> Place:
+            tensor = arguments[index]
+            return Place(self.positions[index], tensor.data_ptr() % VECTOR_BYTES, tensor.is_neg())
+
+        inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
+        outs = [Buffer(self.metas[index], place(index)) for index in self.outs]
+        return Step(self.op.name, call, self.gpu, inputs, outs, self.overlaps(), len(self.metas))
+
+    def _obstacle(self, tensors: list[torch.Tensor]) -> str | None:
+        if not HAVE_TRITON:
+            return "triton is not installed"
+        if private.is_observed():
+            return "a dispatch mode, a tracer or forward-mode autograd is active"
+        if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
+            return f"the tensors are on {self.device}"
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return "a gradient is required, and the op has no backward kernel"
+        if any(tensor.data_ptr() == 0 and tensor.numel() for tensor in tensors):
+            return "a tensor has no memory"
+        return None
+
+    def _instead_of_kernels(self, call: Call, arguments: Sequence[Any]) -> Run | None:
+        """Checks the call, and returns what has to run in place of a plain launch, if anything."""
+        for name, operand in call.operands.items():
+            if operand is None:
+                raise TypeError(f"argument '{name}' is None, but the formula uses its value")
+        for name, scalar in call.scalars.items():
+            if scalar and not isinstance(scalar[0], Scalar):
+                raise TypeError(f"'{name}' is {scalar[0]!r}, but the formula uses it as a number")
+        if self.outs and len(self.outs) != len(call.results):
+            raise TypeError(f"argument 'out' must hold {len(call.results)} tensors")
+        for index, result in zip(self.outs, call.results.values(), strict=False):
+            outputs.check(result, self.metas[index], self.device, arguments[index])
+        recorded = [a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad]
+        if self.outs and not self.in_place and recorded and torch.is_grad_enabled():
+            raise RuntimeError("out= does not support autograd, but an argument requires grad")
+        obstacle = self.obstacle or _unsupported(call, [self.metas[i] for i in self.outs])
+        if obstacle and self.backend != "auto":
+            raise RuntimeError(f"GEMSGEN_BACKEND={self.backend} cannot run this call: {obstacle}")
+        shapes = zip(self.outs, call.results.values(), strict=False)
+        if any(self.metas[index].shape != result.shape for index, result in shapes):
+            return partial(self._resize_and_run, call)
+        return partial(self._run_eager, call) if obstacle else None
+
+    def _input_tensors(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
+        return {self.metas[index].name: arguments[index] for index in self.inputs}
+
+    def _resize_and_run(self, call: Call, arguments: Sequence[Any], _: list[int]) -> Any:
+        for index, result in zip(self.outs, call.results.values(), strict=True):
+            if arguments[index].shape != result.shape:
+                outputs.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
+        resized = Plan(self.op, arguments, self.in_place, self.obstacle)
+        resized.set_up(arguments, [])
+        return resized.run(arguments, _addresses(arguments))
+
+    def _run_eager(self, call: Call, arguments: Sequence[Any], addresses: list[int]) -> Any:
+        tensors = self._input_tensors(arguments)
+        if addresses and self.device.type != "meta":
+            outputs.check_overlaps(self.op.name, self.overlaps(), addresses)
+        if self.in_place and torch.is_grad_enabled():
+            # Autograd keeps the old values for the backward pass, and they are about to change.
+            target = arguments[0]
+            if any(tensor.requires_grad for tensor in tensors.values()):
+                tensors = {name: t.clone() if t is target else t for name, t in tensors.items()}
+        results = eager.run(self.op.in_eager, call, tensors, self.device)
+        if self.outs:
+            results = [arguments[i].copy_(r) for i, r in zip(self.outs, results, strict=True)]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def overlaps(self) -> list[outputs.Overlap]:
+        placed = [index for index in self.inputs + self.outs if index not in self.by_value]
+        tensors = {self.positions[index]: self.metas[index] for index in placed}
+        return outputs.possible_overlaps(tensors, [self.positions[index] for index in self.outs])
+
+
+def _addresses(arguments: Sequence[Any]) -> list[int]:
+    """Empty if a tensor has no address to give."""
+    try:
+        return [value.data_ptr() for value in arguments if isinstance(value, torch.Tensor)]
+    except RuntimeError:
+        return []
+
+
+def backend() -> str:
+    name = os.environ.get("GEMSGEN_BACKEND", "").strip().lower() or "auto"
+    if name not in BACKENDS:
+        raise ValueError(f"GEMSGEN_BACKEND must be one of {', '.join(BACKENDS)}, not {name!r}")
+    return name
+
+
+def _out_names(count: int) -> list[str]:
+    return ["out"] if count == 1 else [f"out[{index}]" for index in range(count)]
+
+
+def _describe(tensor: torch.Tensor, name: str) -> Meta:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise NotImplementedError(f"argument '{name}' must be a dense tensor, not sparse or nested")
+    return meta.describe(tensor, name)
+
+
+def _device(tensors: dict[str, torch.Tensor]) -> torch.device:
+    """The one device of the inputs. A 0-dim CPU tensor goes with any."""
+    if not tensors:
+        raise TypeError("at least one argument must be a Tensor")
+    placed = {name: t.device for name, t in tensors.items() if t.ndim or not t.is_cpu}
+    first = next(iter(placed), None)
+    for name, device in placed.items():
+        if first is not None and device != placed[first]:
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but '{first}' is on"
+                f" {placed[first]} and '{name}' is on {device}"
+            )
+    return torch.device("cpu") if first is None else placed[first]
+
+
+def _unsupported(call: Call, outs: list[Meta]) -> str | None:
+    values = [*call.operands.values(), *call.results.values(), *call.constants.values(), *outs]
+    for value in values:
+        dtype = meta.dtype_of(value) if type(value) in (Meta, complex) else value
+        if isinstance(dtype, torch.dtype) and dtype not in TYPES:
+            return f"there is no kernel for {dtype}"
+    return None

@@ -1,0 +1,54 @@
+"""The private names of torch that shorten a call, each with a public way round."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _find(path: str, fallback: Callable[..., Any] | None) -> Any:
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return fallback
+
+
+current_device: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = _find(
+    "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _find(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+bump_versions: Callable[[Sequence[torch.Tensor]], None] = _find(
+    "_C._increment_version", torch.autograd.graph.increment_version
+)
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
+_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
+_tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode, the tracer or forward-mode autograd has to see each torch op."""
+    return bool(_dispatch_modes() or _tracing() or forward_ad._current_level >= 0)
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test of whether other tensors look like these, in a thread whose modes are as they are now."""
+    if _TensorGuards is None:
+        expected = _looks(tensors)
+        return lambda *others: _looks(others) == expected
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def _looks(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [is_observed(), torch.is_inference_mode_enabled()] + [
+        (t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg(), t.is_inference())
+        for t in tensors
+    ]

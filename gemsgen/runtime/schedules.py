@@ -1,0 +1,148 @@
+"""The kernels' entry points. Each cuts the iteration space into tiles and runs an op's body on them.
+
+`layout.py` chooses the schedule and fills in its record. Fields in capitals are compile-time.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from . import functions as fn
+from .access import At, Operand, load, store
+from .lang import tl, triton
+
+
+class Divisor(NamedTuple):
+    """A size, with what it takes to divide a number below 2**31 by it with one multiplication."""
+
+    size: Any
+    multiplier: Any
+    shift: Any
+
+
+class Linear(NamedTuple):
+    """Elements in order, as tiles of ROWS vectors of WIDTH elements each."""
+
+    count: Any  # elements; its type, int32 or int64, is that of every index
+    head: Any  # elements before the first vector
+    vectors: Any
+    divisors: Any  # of every dimension but the slowest
+    ROWS: Any
+    WIDTH: Any
+    WHOLE: Any  # no vector crosses the end of the fastest dimension
+    EDGES: Any  # there can be elements before the first vector or after the last
+
+
+class Tiled(NamedTuple):
+    """Tiles over two dimensions: the output's fastest as columns, and an input's as rows."""
+
+    columns: Any
+    rows: Any
+    batch: Any  # the sizes of the other dimensions, but for the slowest
+    COLUMNS: Any
+    ROWS: Any
+    UNIT: Any  # `columns` and `rows` are multiples of this
+
+
+@triton.jit
+def linear(BODY: tl.constexpr, arguments: tl.tuple, space: Linear) -> None:
+    BODY(_vectors(space, tl.program_id(0)), *arguments)
+    if space.EDGES:
+        if tl.program_id(0) == 0:
+            BODY(_edges(space), *arguments)
+
+
+@triton.jit
+def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
+    # Rounding down changes nothing, but shows Triton that the masks hold for whole vectors.
+    columns = space.columns // space.UNIT * space.UNIT
+    rows = space.rows // space.UNIT * space.UNIT
+    across = (columns + (space.COLUMNS - 1)) // space.COLUMNS
+    down = (rows + (space.ROWS - 1)) // space.ROWS
+    tile = tl.program_id(0).to(columns.dtype)
+    rest = tile // (across * down)
+    tile -= rest * (across * down)
+    # Thin tiles share their sectors with those below, which therefore run next.
+    if space.ROWS < 16:
+        right, below = tile // down, tile % down
+    else:
+        right, below = tile % across, tile // across
+    column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
+    row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    coords = (column, row)  # type: tl.tuple
+    for dim in tl.static_range(len(space.batch)):
+        coords = coords + (rest % space.batch[dim],)
+        rest = rest // space.batch[dim]
+    BODY(At(tile, coords + (rest,), row < rows, column < columns), *arguments)
+
+
+@triton.jit
+def summed(BODY: tl.constexpr, arguments: tl.tuple, space: Linear, out: Operand) -> None:
+    """Each program sums what BODY returns over its share of the tiles, and writes out[program].
+
+    The order of additions depends on the layout alone, so every run gives the same bits.
+    """
+    block = tl.program_id(0)
+    total = _summands(BODY, arguments, _vectors(space, block))
+    block += tl.num_programs(0)
+    while block < (space.vectors + (space.ROWS - 1)) // space.ROWS:
+        total += _summands(BODY, arguments, _vectors(space, block))
+        block += tl.num_programs(0)
+    result = tl.sum(total)
+    if space.EDGES:
+        if tl.program_id(0) == 0:
+            result += tl.sum(_summands(BODY, arguments, _edges(space)))
+    first = tl.arange(0, 1)[:, None]
+    store(out, At(first + tl.program_id(0), (first,), first == 0, first == 0), result)
+
+
+@triton.jit
+def partial_sums(at: At, partial: Operand) -> tl.tensor:
+    """The body of a reduction's second pass."""
+    return load(partial, at)
+
+
+@triton.jit
+def _summands(BODY: tl.constexpr, arguments: tl.tuple, at: At) -> tl.tensor:
+    value = BODY(at, *arguments)
+    return tl.where(at.row_mask & at.column_mask, value, fn.const(0, value.dtype))
+
+
+@triton.jit
+def _vectors(space: Linear, block: tl.tensor) -> At:
+    vector = (block.to(space.count.dtype) * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    lane = tl.arange(0, space.WIDTH)[None, :]
+    start = space.head + vector * space.WIDTH
+    if space.WHOLE:
+        coords = _coordinates(start, space.divisors, lane)
+    else:
+        coords = _coordinates(start + lane, space.divisors, 0)
+    return At(start + lane, coords, vector < space.vectors, tl.full([1, space.WIDTH], 1, tl.int1))
+
+
+@triton.jit
+def _edges(space: Linear) -> At:
+    """The few elements that no vector covers. Kept apart, they cost the vectors no fine mask."""
+    place = tl.arange(0, 2 * space.WIDTH)[:, None]
+    index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
+    coords = _coordinates(index, space.divisors, 0)
+    return At(index, coords, index < space.count, tl.full([1, 1], 1, tl.int1))
+
+
+@triton.jit
+def _coordinates(index: tl.tensor, divisors: tl.tuple, lane: tl.tensor) -> tl.tuple:
+    """The coordinates of `index`, with `lane` added to the fastest."""
+    coords = ()  # type: tl.tuple
+    for dim in tl.static_range(len(divisors)):
+        quotient = _divide(index, divisors[dim])
+        coords = coords + (index - quotient * divisors[dim].size + (lane if dim == 0 else 0),)
+        index = quotient
+    return coords + (index + (lane if len(divisors) == 0 else 0),)
+
+
+@triton.jit
+def _divide(index: tl.tensor, divisor: Divisor) -> tl.tensor:
+    if index.dtype.is_int64():
+        return index // divisor.size
+    else:
+        return (tl.umulhi(index.to(tl.uint32), divisor.multiplier) >> divisor.shift).to(tl.int32)

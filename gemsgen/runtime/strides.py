@@ -1,0 +1,72 @@
+"""Arithmetic on shapes and strides, and the strides that eager PyTorch gives a new result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+Ints = tuple[int, ...]
+
+
+def dense(shape: Sequence[int], fastest_first: Iterable[int], *, floor: int = 0) -> Ints:
+    """Gapless strides with the dimensions in the given order; sizes count as at least `floor`."""
+    strides, step = [0] * len(shape), 1
+    for dim in fastest_first:
+        strides[dim] = step
+        step *= max(shape[dim], floor)
+    return tuple(strides)
+
+
+def is_dense(shape: Ints, strides: Ints, fastest_first: Iterable[int] | None = None) -> bool:
+    """Whether the elements fill one range of memory, in the given order or in any."""
+    if fastest_first is None:
+        fastest_first = sorted(range(len(shape)), key=strides.__getitem__)
+    wanted = dense(shape, fastest_first)
+    return 0 in shape or all(n == 1 or s == w for n, s, w in zip(shape, strides, wanted, strict=True))
+
+
+def expanded(shape: Ints, strides: Ints, to: Ints) -> Ints:
+    """The strides of a tensor broadcast to the shape `to`."""
+    lead = len(to) - len(shape)
+    kept = (s if n == m else 0 for n, s, m in zip(shape, strides, to[lead:], strict=True))
+    return (0,) * lead + tuple(kept)
+
+
+def of_result(shape: Ints, inputs: Sequence[tuple[Ints, Ints]]) -> Ints:
+    """The strides that TensorIterator chooses for a result, given its inputs' shapes and strides."""
+    row_major = list(reversed(range(len(shape))))
+    if all(size == shape for size, _ in inputs):
+        for order in (row_major, [1, 3, 2, 0]) if len(shape) == 4 else (row_major,):
+            if all(is_dense(*layout, order) for layout in inputs):
+                return dense(shape, order, floor=1)
+        if is_dense(*inputs[0]) and all(layout == inputs[0] for layout in inputs):
+            return inputs[0][1]
+    order = _fastest_first(shape, [expanded(*layout, shape) for layout in inputs])
+    return dense(shape, order, floor=1 if order == row_major else 0)
+
+
+def _fastest_first(shape: Ints, inputs: Sequence[Ints]) -> list[int]:
+    """Sorts dimensions by the first input that tells them apart.
+
+    The comparison is not a total order, so only this very insertion sort agrees with torch.
+    """
+
+    def compare(a: int, b: int) -> int:
+        for strides in inputs:
+            if strides[a] and strides[b]:
+                if strides[a] != strides[b]:
+                    return strides[a] - strides[b]
+                if shape[a] > shape[b]:
+                    return 1
+        return 0
+
+    order = list(reversed(range(len(shape))))
+    for start in range(1, len(order)):
+        moving = start
+        for other in reversed(range(start)):
+            verdict = compare(order[other], order[moving])
+            if verdict < 0:
+                break
+            if verdict > 0:
+                order[other], order[moving] = order[moving], order[other]
+                moving = other
+    return order

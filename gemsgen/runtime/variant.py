@@ -1,0 +1,99 @@
+"""A kernel launch as data: an entry point, and a tree of arguments whose leaves are constants or slots.
+
+The tree compares and hashes without the slots' values, so it is also the key of a compiled variant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+TYPES = {
+    torch.bool: "u1",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """An argument whose value arrives at run time."""
+
+    type: str  # as Triton spells it in a signature
+
+    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Size(Slot):
+    value: int = field(compare=False)
+
+    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer(Slot):
+    position: int = field(compare=False)  # in the call's list of addresses
+
+    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+        return addresses[self.position]
+
+
+@dataclass(frozen=True, slots=True)
+class Number(Slot):
+    name: str = field(compare=False)  # of the body's parameter
+
+    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+        return _converted(numbers[self.name], self.type)
+
+
+class Launch(NamedTuple):
+    name: str  # of the kernel in a profile
+    entry: Any
+    arguments: tuple[Any, ...]
+    warps: int
+    programs: int
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(tree, tuple):
+        for position, branch in enumerate(tree):
+            yield from leaves(branch, (*path, position))
+    else:
+        yield path, tree
+
+
+def slots(tree: Any) -> list[Slot]:
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, Slot)]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    branches = [mapped(function, branch) for branch in tree]
+    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+
+
+def _converted(value: Any, type: str) -> Any:
+    """A Python scalar as a C cast to `type` leaves it: integers wrap and floats overflow."""
+    if type == "fp64":
+        return float(value)
+    if type == "fp32":
+        return float(value) if abs(value) < 2.0**128 - 2.0**103 else value * float("inf")
+    if type == "u1":
+        return bool(value)
+    span = 1 << int(type[1:])
+    lowest = 0 if type[0] == "u" else -span // 2
+    return (int(value) - lowest) % span + lowest
