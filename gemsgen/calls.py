@@ -1,0 +1,241 @@
+"""Finds what a call in a formula names, binds its arguments, and inlines it if it is an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from . import dtypes, intrinsics, scalars
+from .dtypes import Kind
+from .errors import Mistake, unknown
+from .formula import Formula
+from .intrinsics import Intrinsic
+from .ir import Node
+from .primitives import PRIMITIVES, Primitive
+from .signature import REQUIRED, Parameter
+from .spec import Promotion, Spec
+from .values import SUM_COMES_LAST, Builder, Value
+
+Result = Value | tuple[Value, ...]
+_Target = Spec | Primitive | Intrinsic
+
+_SYNONYMS = {"max": "maximum", "min": "minimum"}  # with two operands
+_NOT_POINTWISE = "bmm conv1d conv2d cumsum einsum layer_norm linear log_softmax matmul mm norm softmax"
+
+
+@dataclass(frozen=True)
+class Callee:
+    space: str  # how it is spelled: "bare", "method", "torch", "math" or "prims"
+    name: str
+    caller: Spec
+
+
+class Ops:
+    def __init__(
+        self,
+        builder: Builder,
+        own: Mapping[str, Spec],
+        built_in: Mapping[str, Spec],
+        evaluate: Callable[[Spec, Formula, Mapping[str, Value]], Result],
+    ) -> None:
+        self.builder, self.host = builder, builder.host
+        self._own, self._built_in, self._evaluate = own, built_in, evaluate
+        self._stack: list[Spec] = []
+        self._inlined: dict[tuple[Any, ...], Result] = {}
+
+    def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
+        if function := self._scalar_function(callee, args):
+            if keywords or not args:
+                raise Mistake(f"{callee.name}() takes its arguments by position, and at least one")
+            hint = f"{function.spelling.removeprefix('builtins.')}()"
+            nodes = [self.builder.on_host(arg, hint) for arg in args]
+            return self.builder.scalar(self.host.apply(function, nodes))
+        target = self._resolve(callee)
+        if callee.space == "method" and callee.name == "where" and len(args) > 1:
+            args = [args[1], args[0], *args[2:]]  # x.where(condition, y)
+        if isinstance(target, Spec):
+            if keywords.get("inplace") == self.builder.scalar(self.host.false):
+                del keywords["inplace"]
+            return self.inline(target, self._bind(callee.name, target.parameters, args, keywords))
+        if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
+            parameters = [Parameter(name) for name in target.parameters]
+            args = list(self._bind(callee.name, parameters, args, keywords).values())
+        if isinstance(target, Primitive):
+            return self.builder.primitive(target, args)
+        return target.apply(self.builder, *args)
+
+    def operator(self, name: str, args: Sequence[Value]) -> Value:
+        """An operator on tensors. `**` is the op `pow`, which multiplies for small exponents."""
+        if name != "pow":
+            return self.builder.primitive(PRIMITIVES[name], args)
+        spec = self._built_in[name]
+        result = self.inline(spec, self._bind(name, spec.parameters, args, {}))
+        assert isinstance(result, Value)
+        return result
+
+    def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
+        if spec in self._stack:
+            cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
+            raise Mistake(f"an op cannot call itself: {cycle}")
+        key = (spec, self.builder.path, *arguments.values())
+        if key not in self._inlined:
+            self._stack.append(spec)
+            self._check(spec, arguments)
+            self._inlined[key] = self._apply(spec, arguments)
+            self._stack.pop()
+        return self._inlined[key]
+
+    def _scalar_function(self, callee: Callee, args: Sequence[Value]) -> scalars.ScalarFunction | None:
+        name = callee.name
+        if callee.space == "math":
+            if name not in scalars.MATH:
+                raise Mistake(unknown("function", name, scalars.MATH))
+            return scalars.MATH[name]
+        if callee.space != "bare" or name in self._visible_own(callee):
+            return None
+        function = scalars.BUILTINS.get(name) or scalars.MATH.get(name)
+        on_scalars = all(arg.is_scalar is self.host.true for arg in args)
+        return function if on_scalars or name in ("bool", "float", "int") else None
+
+    def _visible_own(self, callee: Callee) -> Mapping[str, Spec]:
+        """A built-in op never calls a user's. An op's own name in its formula means the built-in."""
+        if self._built_in.get(callee.caller.name) is callee.caller:
+            return {}
+        if self._own.get(callee.name) is callee.caller:
+            shadowed = callee.name in self._built_in or callee.name in PRIMITIVES
+            return {} if shadowed else self._own
+        return self._own
+
+    def _resolve(self, callee: Callee) -> _Target:
+        built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, intrinsics.FUNCTIONS]
+        tables: list[Mapping[str, _Target]] = {
+            "prims": built_in[1:],
+            "torch": built_in,
+            "bare": [self._visible_own(callee), *built_in],
+            "method": [intrinsics.METHODS, *built_in, self._visible_own(callee)],
+        }[callee.space]
+        for name in (callee.name, _SYNONYMS.get(callee.name, "")):
+            for table in tables:
+                if name in table:
+                    return table[name]
+        if callee.name in _NOT_POINTWISE.split():
+            raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
+        if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
+            raise Mistake(f"a formula changes no tensor in place; use {callee.name[:-1]}")
+        known = {name for table in tables for name in table}
+        otherwise = "spell it out, or give it a spec of its own and call it by its bare name"
+        raise Mistake(unknown("function", callee.name, known, otherwise))
+
+    def _bind(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        args: Sequence[Value],
+        keywords: Mapping[str, Value],
+    ) -> dict[str, Value]:
+        positional = [parameter.name for parameter in parameters if not parameter.keyword_only]
+        if len(args) > len(positional):
+            raise Mistake(f"{name}() takes ({', '.join(positional)}) by position, not {len(args)} arguments")
+        given = dict(zip(positional, args, strict=False))
+        for keyword, value in keywords.items():
+            if keyword in given:
+                raise Mistake(f"{name}() is given {keyword} twice")
+            if all(keyword != parameter.name for parameter in parameters):
+                raise Mistake(unknown(f"argument of {name}()", keyword, (p.name for p in parameters)))
+            given[keyword] = value
+        for parameter in parameters:
+            if parameter.name in given:
+                given[parameter.name] = self._admit(name, parameter, given[parameter.name])
+            elif parameter.default is REQUIRED:
+                raise Mistake(f"{name}() is missing its argument {parameter.name}")
+            else:
+                given[parameter.name] = self.builder.scalar(self.host.constant(parameter.default))
+        return {parameter.name: given[parameter.name] for parameter in parameters}
+
+    def _admit(self, name: str, parameter: Parameter, value: Value) -> Value:
+        """An argument as the callee would have received it from a call of its own."""
+        host = self.host
+        if value.terms is not None:
+            raise Mistake(SUM_COMES_LAST)
+        if parameter.can_be_tensor:
+            return value
+        what = f"argument {parameter.name} of {name}()"
+        node = self.builder.on_host(value, what)
+        if parameter.choices and set(parameter.types) <= {"None"}:
+            choices = [*parameter.choices, *([None] if parameter.types else [])]
+            allowed = reduce(host.or_, (host.apply(scalars.EQUAL, [node, host.constant(c)]) for c in choices))
+            message = f"{what} must be one of {', '.join(map(repr, choices))}"
+            if allowed is host.false:
+                raise Mistake(message)
+            self.builder.require(allowed, "RuntimeError", message)
+        elif parameter.types == ("float",) and node.bounds[0] < Kind.FLOATING:
+            node = host.apply(scalars.BUILTINS["float"], [node])
+        return replace(self.builder.scalar(node), is_none=value.is_none)
+
+    def _check(self, spec: Spec, arguments: Mapping[str, Value]) -> None:
+        if spec.dtypes:
+            types = [arguments[p.name].type for p in spec.parameters if p.can_be_tensor]
+            # The op's own arguments are taken to be as its `dtypes` say, on the strength of this.
+            self.builder.accept(spec.dtypes, spec.name, types, always=len(self._stack) == 1)
+        for requirement in spec.requires:
+            condition = requirement.condition
+            value = self._evaluate(spec, condition, arguments)
+            if isinstance(value, tuple) or value.is_scalar is self.host.false:
+                raise condition.error(
+                    condition.result,
+                    "a condition can test scalars, dtypes and ranks, but not a tensor's values:"
+                    " that would wait for the GPU",
+                )
+            holds = self.builder.on_host(value, "a condition")
+            self.builder.require(holds, requirement.exception, requirement.message)
+
+    def _apply(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
+        if not spec.promotion:
+            return self._evaluate(spec, spec.formula, arguments)
+        results = {each: self._promoted(spec, each, arguments) for each in spec.promotion}
+        count = len(results[spec.promotion[0]])
+        if len(spec.promotion) not in (1, count):
+            message = f"there are {len(spec.promotion)} promotions for {count} outputs"
+            raise spec.origin.at("promotion").error(message)
+        outputs = tuple(results[spec.promotion[i % len(spec.promotion)]][i] for i in range(count))
+        return outputs if count > 1 else outputs[0]
+
+    def _promoted(self, spec: Spec, promotion: Promotion, arguments: Mapping[str, Value]) -> list[Value]:
+        """The formula's outputs, with the arguments converted to their common dtype first."""
+        builder, host = self.builder, self.host
+        tensors = [p.name for p in spec.parameters if p.can_be_tensor and arguments[p.name].device]
+        present = [name for name in promotion.arguments if arguments[name].is_none is not host.true]
+        bystanders = [name for name in tensors if name not in present]
+        lowest = min(map(dtypes.kind_of, spec.dtypes)) if spec.dtypes and not bystanders else Kind.BOOL
+        type = host.promote([arguments[name].type for name in present] or [host.false], lowest)
+        if promotion.kind == "int_to_float":
+            type = host.int_to_float(type)
+        elif promotion.kind == "bool_to_long":
+            type = host.bool_to_long(type)
+        scope = dict(arguments)
+        for name in present:
+            value = arguments[name]
+            if promotion.kind == "no_opmath":
+                device = builder.cast(value, host.dtype_of(type), like=type).device
+            elif value.device:
+                device = builder.convert(value, type)
+            else:
+                continue
+            if len(self._stack) == 1 and value.is_none is host.false and value.device and device:
+                builder.given.add(device)
+            scope[name] = replace(value, device=device, type=type, loaded=True)
+        result = self._evaluate(spec, spec.formula, scope)
+        if bystanders:
+            type = host.reshaped(type, [arguments[name].type for name in tensors])
+        type = self._result_type(promotion, type)
+        return [
+            value if value.terms else builder.tensor(builder.convert(value, type), type)
+            for value in (result if isinstance(result, tuple) else (result,))
+        ]
+
+    def _result_type(self, promotion: Promotion, type: Node) -> Node:
+        if promotion.kind == "always_bool":
+            return self.host.with_dtype(self.host.constant(dtypes.BOOL), [type])
+        return self.host.complex_to_float(type) if promotion.kind == "complex_to_float" else type

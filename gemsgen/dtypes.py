@@ -1,0 +1,51 @@
+"""The dtypes that a spec can name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Kind(IntEnum):
+    """In the order in which one outranks another in promotion."""
+
+    BOOL = 0
+    INTEGRAL = 1
+    FLOATING = 2
+    COMPLEX = 3
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str  # torch's
+    kind: Kind
+    triton: str = ""  # empty where there is no kernel
+    aliases: tuple[str, ...] = ()  # also the names of the methods that cast to it
+
+
+BOOL = DType("bool", Kind.BOOL, "int1")
+FLOAT32 = DType("float32", Kind.FLOATING, "float32", ("float",))
+HALVES = (
+    DType("float16", Kind.FLOATING, "float16", ("half",)),
+    DType("bfloat16", Kind.FLOATING, "bfloat16"),
+)
+ALL = (
+    BOOL,
+    DType("uint8", Kind.INTEGRAL, "uint8", ("byte",)),
+    DType("int8", Kind.INTEGRAL, "int8", ("char",)),
+    DType("int16", Kind.INTEGRAL, "int16", ("short",)),
+    DType("int32", Kind.INTEGRAL, "int32", ("int",)),
+    DType("int64", Kind.INTEGRAL, "int64", ("long",)),
+    *HALVES,
+    FLOAT32,
+    DType("float64", Kind.FLOATING, "float64", ("double",)),
+    DType("complex64", Kind.COMPLEX, aliases=("cfloat",)),
+    DType("complex128", Kind.COMPLEX, aliases=("cdouble",)),
+)
+BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, *dtype.aliases)}
+CLASSES = {kind.name.lower(): kind for kind in Kind}
+
+
+def kind_of(name: str) -> Kind:
+    """The kind of a dtype or of a class of them."""
+    return CLASSES[name] if name in CLASSES else BY_NAME[name].kind

@@ -1,0 +1,65 @@
+"""Mistakes of the user's, with where they are and a likely fix. Any other exception is our bug."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class GemsgenError(Exception):
+    """Shown as it is, with exit status 1 and no traceback."""
+
+
+class SpecError(GemsgenError):
+    def __init__(self, path: str, line: int, message: str, snippet: str = "", column: int = 0) -> None:
+        text = f"{path}:{line}: {message}"
+        if snippet:
+            text += f"\n    {snippet}\n    {' ' * column}^"
+        super().__init__(text)
+
+
+class Mistake(Exception):
+    """Raised by code that knows what is wrong but not where; its caller adds the position."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One key of one op in a spec file."""
+
+    path: str
+    text: str  # of the whole file
+    op: str
+    key: str = ""
+
+    def at(self, key: str) -> Origin:
+        return Origin(self.path, self.text, self.op, key)
+
+    def error(self, message: str, snippet: str = "", column: int = 0) -> SpecError:
+        """`snippet` is the line of the key's value that is at fault."""
+        where = ".".join(filter(None, (self.op, self.key)))
+        return SpecError(self.path, self.line(snippet), f"{where}: {message}", snippet, column)
+
+    def line(self, snippet: str = "") -> int:
+        """TOML parsers keep no positions, so this finds the table, the key and the snippet in turn."""
+        lines = self.text.split("\n")
+        op, key = re.escape(self.op), re.escape(self.key.partition(".")[0])
+        patterns = [rf"^\s*(\[\s*[\"']?{op}[\"']?\s*[\].]|[\"']?{op}[\"']?\s*[.=])"]
+        if key:
+            patterns.append(rf"^\s*(\[+[^\]]*\.)?[\"']?{key}[\"']?\s*[=.\]]")
+        if snippet:
+            patterns.append(re.escape(snippet))
+        found = 0
+        for pattern in patterns:
+            matches = (i for i in range(found, len(lines)) if re.search(pattern, lines[i]))
+            found = next(matches, found)
+        return found + 1
+
+
+def unknown(what: str, name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A message for a name that is not among `known`, which suggests the closest one."""
+    candidates = {each.lower(): each for each in sorted(known)}
+    if close := difflib.get_close_matches(name.lower(), candidates, n=1):
+        return f"unknown {what} {name}: did you mean {candidates[close[0]]}?"
+    return f"unknown {what} {name}: {otherwise or 'expected one of ' + ', '.join(candidates.values())}"

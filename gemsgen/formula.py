@@ -1,0 +1,107 @@
+"""Parses a formula's text into statements. It is never run as Python."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from dataclasses import dataclass
+
+from .errors import Origin, SpecError
+
+NAMESPACES = ("torch", "F", "math", "prims")
+_TYPOGRAPHY = {"‘": "'", "’": "'", "“": '"', "”": '"', "−": "-", "–": "-", "×": "*", "·": "*"}
+
+
+@dataclass(frozen=True)
+class Formula:
+    lines: tuple[str, ...]
+    assignments: tuple[tuple[ast.expr, ast.expr], ...]  # a name or a tuple of names, and its value
+    result: ast.expr
+    origin: Origin
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def error(self, node: ast.expr | ast.stmt, message: str) -> SpecError:
+        if isinstance(node, ast.Call):
+            node = node.func
+        number, offset = node.lineno, node.col_offset
+        if isinstance(node, ast.Attribute) and node.end_lineno and node.end_col_offset:
+            number, offset = node.end_lineno, node.end_col_offset - len(node.attr.encode())
+        line = self.lines[number - 1]
+        column = len(line.encode()[:offset].decode(errors="ignore"))  # `ast` counts bytes
+        return self.origin.error(message, line, column)
+
+    def free_names(self) -> list[ast.Name]:
+        """The first use of each name that is read before it is assigned, in order."""
+        free: dict[str, ast.Name] = {}
+        known: set[str] = set()
+        for target, value in (*self.assignments, (None, self.result)):
+            nodes = list(ast.walk(value))
+            calls = [node for node in nodes if isinstance(node, ast.Call)]
+            not_values: set[ast.AST] = {call.func for call in calls}
+            owners = (node.value for node in nodes if isinstance(node, ast.Attribute))
+            not_values.update(n for n in owners if isinstance(n, ast.Name) and n.id in NAMESPACES)
+            for call in calls:
+                if isinstance(call.func, ast.Name) and call.func.id == "isinstance":
+                    not_values.update(node for arg in call.args[1:] for node in ast.walk(arg))
+            names = [n for n in nodes if isinstance(n, ast.Name) and n not in not_values]
+            for name in sorted(names, key=lambda node: (node.lineno, node.col_offset)):
+                if name.id not in known:
+                    free.setdefault(name.id, name)
+            if target is not None:
+                known.update(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+        return list(free.values())
+
+
+def parse_python(text: str, origin: Origin) -> ast.Module:
+    """`ast.parse`, with its every way of failing turned into a spec error."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except SyntaxError as error:
+        lines = text.split("\n")
+        line = lines[min(error.lineno or 1, len(lines)) - 1]
+        column = max(0, min((error.offset or 1) - 1, len(line)))
+        plain = _TYPOGRAPHY.get(line[column : column + 1])
+        hint = f"; type {plain} instead" if plain else ""
+        raise origin.error(f"{error.msg}{hint}", line, column) from None
+    except (RecursionError, MemoryError):
+        raise origin.error("the expression is nested too deeply; split it into locals") from None
+    except ValueError as error:
+        raise origin.error(str(error)) from None
+
+
+def parse_formula(text: str, origin: Origin) -> Formula:
+    # The language has no blocks, so indentation carries no meaning.
+    lines = tuple(line.strip() for line in re.split(r"\r\n?|\n", text.strip()))
+    statements = parse_python("\n".join(lines), origin).body
+    if not statements:
+        raise origin.error("the formula is empty")
+    partial = Formula(lines, (), ast.Constant(None), origin)
+    assignments = []
+    result: ast.expr | None = None
+    for statement in statements:
+        if result is not None:
+            raise partial.error(
+                statement,
+                "the line before this one is already the output; assign it to a name, or put"
+                " parentheses round an expression that continues over lines",
+            )
+        match statement:
+            case ast.Assign(targets=[target], value=value) if _is_names(target):
+                assignments.append((target, value))
+            case ast.Expr(value=value) | ast.Return(value=ast.expr() as value):
+                result = value
+            case ast.AugAssign(target=ast.Name(id=name)):
+                raise partial.error(statement, f"write this as `{name} = {name} ...`")
+            case _:
+                raise partial.error(statement, "expected `name = expression`, or the output")
+    return Formula(lines, tuple(assignments), result or assignments[-1][0], origin)
+
+
+def _is_names(target: ast.expr) -> bool:
+    elements = target.elts if isinstance(target, ast.Tuple) else [target]
+    return all(isinstance(element, ast.Name) for element in elements)

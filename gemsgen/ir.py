@@ -1,0 +1,122 @@
+"""The intermediate form: one interned, frozen DAG for what the host and the kernel compute.
+
+Host nodes are Python values, worked out once a call: scalars, options, and the *type* (dtype, shape
+and strides) of each tensor step. Device nodes are what the kernel computes for each element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from .dtypes import Kind
+from .errors import Mistake
+
+MAX_NODES = 20_000  # in one op, after inlining
+
+
+class Code(Enum):
+    # On the host
+    PARAMETER = auto()  # value: its name
+    CONSTANT = auto()  # value: a number, a string, None or a DType
+    PYTHON = auto()  # value: a template such as "{0} + {1}" for the args
+    NOT = auto()
+    AND = auto()  # the second arg is evaluated only if the first is true
+    OR = auto()
+    IS_SCALAR = auto()  # whether none of the args, which are parameters, is a tensor
+    # On either side
+    SELECT = auto()  # args: a host condition, and two arms of which one is evaluated
+    # On the device
+    LOAD = auto()  # args: the host node of a tensor argument, or of a view of one
+    SCALAR = auto()  # args: a host value, and the compute type that it is passed in
+    CONVERT = auto()  # args: a value, and a compute type; a half is not rounded
+    CAST = auto()  # args: a value, and a host dtype that it is rounded to
+    PRIMITIVE = auto()  # value: the Primitive
+
+
+Bounds = tuple[Kind, Kind]  # the lowest and highest kind that a number or a dtype can be of
+ANY: Bounds = (Kind.BOOL, Kind.COMPLEX)
+BOOLEAN: Bounds = (Kind.BOOL, Kind.BOOL)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """Equal nodes are the same object. `number` puts each node after its args."""
+
+    number: int
+    code: Code
+    args: tuple[Node, ...]
+    value: Any
+    bounds: Bounds
+    compute: Node | None  # the host type whose compute dtype a device value has; None for a load
+
+    @property
+    def on_device(self) -> bool:
+        return self.compute is not None or self.code is Code.LOAD
+
+    @property
+    def is_constant(self) -> bool:
+        return self.code is Code.CONSTANT
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[Any, ...], Node] = {}
+
+    def node(
+        self,
+        code: Code,
+        *args: Node,
+        value: Any = None,
+        bounds: Bounds = ANY,
+        compute: Node | None = None,
+    ) -> Node:
+        # In Python 1 == 1.0 == True and 0.0 == -0.0, but their reprs differ.
+        key = (code, args, repr(value) if code is Code.CONSTANT else value, bounds, compute)
+        if key not in self._nodes:
+            if len(self._nodes) >= MAX_NODES:
+                raise Mistake(f"the formula has over {MAX_NODES} steps after inlining; split the op")
+            self._nodes[key] = Node(len(self._nodes), code, args, value, bounds, compute)
+        return self._nodes[key]
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Node  # on the device
+    type: Node  # on the host
+    terms: Node | None = None  # if the output is a sum: the type of `value`, which is summed
+
+
+@dataclass(frozen=True)
+class Check:
+    """Either a host call that raises by itself, or a host condition on which to raise."""
+
+    condition: Node
+    call: Node | None = None
+    exception: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """One op, with every op that it calls inlined."""
+
+    graph: Graph
+    outputs: tuple[Output, ...]
+    checks: tuple[Check, ...]
+    given: frozenset[Node]  # operands that every call has, so that no condition need guard them
+    names: Mapping[Node, str]  # the formula's own locals
+    hints: Mapping[Node, str]  # names to use if a node needs one
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they depend on, each after its args."""
+    seen, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending.extend(node.args)
+    return sorted(seen, key=lambda node: node.number)

@@ -1,0 +1,151 @@
+"""Parses a spec's `signature` into parameters."""
+
+from __future__ import annotations
+
+import ast
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import Mistake, Origin, unknown
+from .formula import NAMESPACES, parse_python
+
+TYPES = ("Tensor", "Scalar", "float", "int", "bool", "None")
+REQUIRED: Any = ...  # the default of a parameter that has none
+_DEFAULT_TYPES = {
+    "Scalar": (bool, int, float),
+    "float": (int, float),
+    "int": (int,),
+    "bool": (bool,),
+    "None": (type(None),),
+}
+_PREFIX = "def f("
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    types: tuple[str, ...] = ("Tensor", "Scalar")
+    choices: tuple[Any, ...] = ()  # of a Literal
+    default: Any = REQUIRED
+    keyword_only: bool = False
+
+    @property
+    def can_be_tensor(self) -> bool:
+        return "Tensor" in self.types
+
+    @property
+    def can_be_number(self) -> bool:
+        return any(name in self.types for name in ("Scalar", "float", "int"))
+
+    @property
+    def optional(self) -> bool:
+        return "None" in self.types or None in self.choices
+
+    @property
+    def annotation(self) -> str:
+        literal = [f"Literal[{', '.join(map(repr, self.choices))}]"] if self.choices else []
+        return " | ".join([*literal, *self.types])
+
+
+def check_name(name: str) -> None:
+    """Raises if a parameter cannot have this name."""
+    if name == "out" or name.startswith("_"):
+        reason = "every op has its own `out`" if name == "out" else "it starts with an underscore"
+        raise Mistake(f"a parameter cannot be named {name}, as {reason}; rename it")
+
+
+def spell_default(value: Any) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value).replace("inf", "math.inf").replace("nan", "math.nan")
+    return repr(value)
+
+
+def spell(parameters: tuple[Parameter, ...], *extra_keywords: str, annotated: bool = True) -> str:
+    """The parameters as they stand between a `def`'s parentheses."""
+    parts: dict[bool, list[str]] = {False: [], True: []}
+    for parameter in parameters:
+        text = f"{parameter.name}: {parameter.annotation}" if annotated else parameter.name
+        if parameter.default is not REQUIRED:
+            text += (" = " if annotated else "=") + spell_default(parameter.default)
+        parts[parameter.keyword_only].append(text)
+    keywords = [*parts[True], *extra_keywords]
+    return ", ".join([*parts[False], *(["*", *keywords] if keywords else [])])
+
+
+def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:
+    text = " ".join(line.strip() for line in text.strip().splitlines())
+    if text.startswith("(") and text.endswith(")"):
+        text = text[1:-1]
+    match parse_python(f"{_PREFIX}{text}): ...", origin).body:
+        case [ast.FunctionDef(args=arguments, body=[ast.Expr()], returns=None)]:
+            pass
+        case _:
+            raise origin.error("expected parameters only, such as `x: Tensor, alpha: float = 1.0`")
+    if arguments.vararg or arguments.kwarg or arguments.posonlyargs:
+        raise origin.error("*args, **kwargs and / are not supported; name each parameter")
+    defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+    nodes = zip(arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
+    parameters: dict[str, Parameter] = {}
+    for node, default in nodes:
+        try:
+            if node.arg in parameters:
+                raise Mistake(f"{node.arg} is declared twice")
+            parameters[node.arg] = _parameter(node, default, node in arguments.kwonlyargs)
+        except Mistake as mistake:
+            raise origin.error(str(mistake), text, node.col_offset - len(_PREFIX)) from None
+    return tuple(parameters.values())
+
+
+def _parameter(node: ast.arg, default_node: ast.expr | None, keyword_only: bool) -> Parameter:
+    check_name(node.arg)
+    types, choices = _annotation(node.annotation) if node.annotation else (["Tensor", "Scalar"], [])
+    default = REQUIRED if default_node is None else _constant(default_node)
+    if default is None and None not in choices:
+        types.append("None")
+    if "Tensor" in types and choices:
+        raise Mistake("a parameter cannot be both a Tensor and a Literal")
+    allowed = [kind for name in types for kind in _DEFAULT_TYPES.get(name, ())]
+    if default is not REQUIRED and type(default) not in allowed and default not in choices:
+        raise Mistake(f"the default of {node.arg}, {default!r}, is not of its type")
+    if type(default) is int and "float" in types and not {"int", "Scalar"} & set(types):
+        default = float(default)
+    ordered = tuple(name for name in TYPES if name in types)
+    return Parameter(node.arg, ordered, tuple(choices), default, keyword_only)
+
+
+def _annotation(node: ast.expr) -> tuple[list[str], list[Any]]:
+    match node:
+        case ast.BinOp(left=left, op=ast.BitOr(), right=right):
+            (types, choices), (more_types, more_choices) = _annotation(left), _annotation(right)
+            return types + more_types, choices + more_choices
+        case ast.Subscript(value=ast.Name(id="Optional"), slice=inner):
+            types, choices = _annotation(inner)
+            return [*types, "None"], choices
+        case ast.Subscript(value=ast.Name(id="Literal"), slice=inner):
+            elements = inner.elts if isinstance(inner, ast.Tuple) and inner.elts else [inner]
+            return [], [_constant(element) for element in elements]
+    name = ast.unparse(node).removeprefix("torch.")
+    if name == "str":
+        raise Mistake("list the strings that it can be, as in Literal['none', 'tanh']")
+    if name not in TYPES:
+        raise Mistake(unknown("type", name, [*TYPES, "Literal"]))
+    return [name], []
+
+
+def _constant(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=bool() | int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=operand) if type(_constant(operand)) in (
+            int,
+            float,
+        ):
+            return -_constant(operand)
+        case ast.Attribute(value=ast.Name(id=space), attr="inf" | "nan" | "pi" | "e" as name) if (
+            space in NAMESPACES
+        ):
+            return getattr(math, name)
+        case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value="inf" | "-inf" | "nan" as word)]):
+            return float(word)
+    raise Mistake(f"{ast.unparse(node)} must be a number, a string, True, False or None")

@@ -1,0 +1,239 @@
+"""One op's TOML table, checked and turned into frozen data."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from . import dtypes
+from .errors import Mistake, Origin, unknown
+from .formula import Formula, parse_formula
+from .signature import Parameter, check_name, parse_signature
+
+PROMOTIONS = (
+    "default",
+    "int_to_float",
+    "always_bool",
+    "bool_to_long",
+    "no_opmath",
+    "complex_to_float",
+)
+EXCEPTIONS = ("RuntimeError", "ValueError", "TypeError", "IndexError", "NotImplementedError")
+KEYS = tuple(
+    "formula signature promotion dtypes reference grad requires mutates foreach aliases doc domain"
+    " tolerance".split()
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Promotion:
+    kind: str
+    arguments: tuple[str, ...]  # those that take part
+
+    def __str__(self) -> str:
+        return f"{self.kind}({', '.join(self.arguments)})"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    condition: Formula
+    exception: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What the validator allows beyond eager's own error."""
+
+    ulps: float | None = None
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    name: str
+    origin: Origin
+    formula: Formula
+    parameters: tuple[Parameter, ...]
+    promotion: tuple[Promotion, ...]  # none, one for all outputs, or one for each
+    dtypes: tuple[str, ...]  # names of dtypes and classes; empty for all
+    reference: str
+    grad: Mapping[str, Formula]
+    requires: tuple[Requirement, ...]
+    aliases: tuple[str, ...]
+    doc: str
+    domain: Mapping[str, tuple[float, float]]
+    tolerance: Tolerance
+
+
+def parse_spec(table: Any, origin: Origin) -> Spec:
+    def field(key: str, parse: Callable[[Any], T], default: T) -> T:
+        try:
+            return parse(table[key]) if key in table else default
+        except Mistake as mistake:
+            raise origin.at(key).error(str(mistake)) from None
+
+    if not isinstance(table, dict):
+        raise origin.error("expected a table: put a line such as [my_op] above the op's keys")
+    try:
+        check_op_name(origin.op)
+    except Mistake as mistake:
+        raise origin.error(str(mistake)) from None
+    for key in table:
+        if key not in KEYS:
+            raise origin.at(key).error(unknown("key", key, KEYS))
+    for key in ("mutates", "foreach"):
+        if table.get(key):
+            raise origin.at(key).error(f"this version of gemsgen does not support `{key}`")
+    formula = field("formula", lambda text: parse_formula(_string(text), origin.at("formula")), None)
+    if formula is None:
+        raise origin.error('there is no formula; add one, such as formula = "x * sigmoid(x)"')
+    declared = field("signature", lambda t: parse_signature(_string(t), origin.at("signature")), None)
+    parameters = _free_parameters(formula) if declared is None else declared
+    if not any(parameter.can_be_tensor for parameter in parameters):
+        raise origin.at("signature" if declared else "formula").error("the op has no tensor parameter")
+    return Spec(
+        name=origin.op,
+        origin=origin,
+        formula=formula,
+        parameters=parameters,
+        promotion=field("promotion", lambda v: tuple(_promotion(p, parameters) for p in _strings(v)), ()),
+        dtypes=field("dtypes", _dtypes, ()),
+        reference=field("reference", _reference, ""),
+        grad=field("grad", lambda value: _grad(value, parameters, origin), {}),
+        requires=field("requires", lambda value: _requires(value, origin.at("requires")), ()),
+        aliases=field("aliases", lambda value: tuple(map(check_op_name, _strings(value))), ()),
+        doc=field("doc", _string, ""),
+        domain=field("domain", lambda value: _domain(value, parameters), {}),
+        tolerance=field("tolerance", _tolerance, Tolerance()),
+    )
+
+
+def check_op_name(name: str) -> str:
+    plain = name.isidentifier() and unicodedata.normalize("NFKC", name) == name
+    if not plain or keyword.iskeyword(name) or name.startswith("_") or len(name) > 100:
+        raise Mistake(
+            f"{name!r} cannot name an op: use up to 100 letters, digits and underscores, start with"
+            " a letter, and avoid Python's keywords"
+        )
+    return name
+
+
+def _free_parameters(formula: Formula) -> tuple[Parameter, ...]:
+    names = formula.free_names()
+    for name in names:
+        try:
+            check_name(name.id)
+        except Mistake as mistake:
+            raise formula.error(name, str(mistake)) from None
+    return tuple(Parameter(name.id) for name in names)
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise Mistake(f"expected a string in quotes, not {value!r}")
+    return value
+
+
+def _strings(value: Any) -> list[str]:
+    return [_string(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _table(value: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Mistake(f"expected a table with the keys {', '.join(keys)}, not {value!r}")
+    for key in value:
+        if key not in keys:
+            raise Mistake(unknown(what, key, keys))
+    return value
+
+
+def _promotion(text: str, parameters: tuple[Parameter, ...]) -> Promotion:
+    match = re.fullmatch(r"\s*([^(]*?)\s*(?:\((.+)\))?\s*", text)
+    kind = (match[1] if match else text).lower()
+    if not match or kind not in PROMOTIONS:
+        raise Mistake(unknown("promotion", kind, PROMOTIONS))
+    numeric = tuple(p.name for p in parameters if p.can_be_tensor or p.can_be_number)
+    named = tuple(name.strip() for name in match[2].split(",")) if match[2] else numeric
+    for name in named:
+        if name not in numeric:
+            raise Mistake(unknown("numeric parameter", name, numeric))
+    return Promotion(kind, named)
+
+
+def _dtypes(value: Any) -> tuple[str, ...]:
+    names = []
+    for text in _strings(value):
+        name = text.strip().lower().removeprefix("torch.")
+        if name not in dtypes.CLASSES and name not in dtypes.BY_NAME:
+            raise Mistake(unknown("dtype", name, [*dtypes.CLASSES, *dtypes.BY_NAME]))
+        names.append(name if name in dtypes.CLASSES else dtypes.BY_NAME[name].name)
+    if not names:
+        raise Mistake("the list is empty; leave the key out to accept every dtype")
+    return tuple(dict.fromkeys(names))
+
+
+def _reference(value: Any) -> str:
+    name = _string(value).strip()
+    if "." not in name or not all(part.isidentifier() for part in name.split(".")):
+        raise Mistake(f"expected a dotted name, such as torch.nn.functional.silu, not {name!r}")
+    return f"torch.nn.functional{name[1:]}" if name.startswith("F.") else name
+
+
+def _grad(value: Any, parameters: tuple[Parameter, ...], origin: Origin) -> dict[str, Formula]:
+    tensors = tuple(parameter.name for parameter in parameters if parameter.can_be_tensor)
+    return {
+        name: parse_formula(_string(text), origin.at(f"grad.{name}"))
+        for name, text in _table(value, "tensor parameter", tensors).items()
+    }
+
+
+def _requires(value: Any, origin: Origin) -> tuple[Requirement, ...]:
+    requirements = []
+    for entry in value if isinstance(value, list) else [value]:
+        if isinstance(entry, str):
+            entry = {"condition": entry}
+        entry = _table(entry, "key", ("condition", "exception", "message"))
+        if "condition" not in entry:
+            raise Mistake("each entry needs a `condition`")
+        condition = parse_formula(_string(entry["condition"]), origin)
+        exception = _string(entry.get("exception", EXCEPTIONS[0]))
+        if exception not in EXCEPTIONS:
+            raise Mistake(unknown("exception", exception, EXCEPTIONS))
+        message = _string(entry.get("message", f"requires {' '.join(condition.lines)}"))
+        requirements.append(Requirement(condition, exception, message))
+    return tuple(requirements)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= 1e308 and not math.isnan(value)
+
+
+def _domain(value: Any, parameters: tuple[Parameter, ...]) -> dict[str, tuple[float, float]]:
+    if isinstance(value, list):
+        value = {parameter.name: value for parameter in parameters if parameter.can_be_tensor}
+    names = tuple(p.name for p in parameters if p.can_be_tensor or p.can_be_number)
+    domain = {}
+    for name, ends in _table(value, "numeric parameter", names).items():
+        match ends:
+            case [low, high] if _is_number(low) and _is_number(high) and low <= high:
+                domain[name] = (float(low), float(high))
+            case _:
+                raise Mistake(f"the range of {name} must be [low, high], both finite, not {ends!r}")
+    return domain
+
+
+def _tolerance(value: Any) -> Tolerance:
+    table = _table(value, "key", ("ulps", "rtol", "atol"))
+    for key, number in table.items():
+        if not _is_number(number) or number < 0:
+            raise Mistake(f"{key} must be a number that is not negative, not {number!r}")
+    return Tolerance(**table)

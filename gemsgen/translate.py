@@ -1,0 +1,226 @@
+"""Translates a spec's formula into the IR. Whatever is not matched here is not in the language."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+from . import dtypes, intrinsics, scalars
+from .calls import Callee, Ops, Result
+from .errors import Mistake, unknown
+from .formula import Formula
+from .ir import BOOLEAN, Node, Output, Program
+from .spec import Spec
+from .values import Builder, Value
+
+_SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
+_SPACES |= {"math": "math", "prims": "prims"}
+_REFUSED: dict[type[ast.AST], str] = {
+    ast.Subscript: "indexing is not supported; index the tensor first and pass the view to the op",
+    ast.MatMult: "a matrix product is not pointwise; compute it first and pass the result to the op",
+    ast.Tuple: "a tuple can only be the formula's output",
+}
+
+
+def translate(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> Program:
+    """`own` holds the ops of the same build; both mappings go by name and alias."""
+    builder = Builder()
+    names: dict[Node, str] = {}
+    hints: dict[Node, str] = {}
+
+    def evaluate(op: Spec, formula: Formula, scope: Mapping[str, Value]) -> Result:
+        return _Scope(ops, op, formula, dict(scope), names if op is spec else hints).run()
+
+    ops = Ops(builder, own, built_in, evaluate)
+    try:
+        arguments = builder.parameters(spec.parameters, spec.dtypes)
+        result = ops.inline(spec, arguments)
+        values = result if isinstance(result, tuple) else (result,)
+        outputs = tuple(_output(builder, value, len(values)) for value in values)
+    except Mistake as mistake:
+        raise spec.formula.error(spec.formula.result, str(mistake)) from None
+    except RecursionError:
+        message = "the formula is nested too deeply; split it into locals"
+        raise spec.formula.origin.error(message) from None
+    return Program(builder.graph, outputs, tuple(builder.checks), frozenset(builder.given), names, hints)
+
+
+def _output(builder: Builder, value: Value, count: int) -> Output:
+    if value.device is None:
+        raise Mistake("the output does not depend on any tensor")
+    if value.terms is not None:
+        if count > 1:
+            raise Mistake("a sum has to be the op's only output")
+        return Output(value.device, value.type, value.terms)
+    value = builder.materialize(value)
+    assert value.device is not None
+    return Output(value.device, value.type)
+
+
+@dataclass
+class _Scope:
+    """One evaluation of one formula."""
+
+    ops: Ops
+    spec: Spec
+    formula: Formula
+    variables: dict[str, Value]
+    names: dict[Node, str]
+
+    def __post_init__(self) -> None:
+        self.builder, self.host = self.ops.builder, self.ops.builder.host
+
+    def run(self) -> Result:
+        for target, expression in self.formula.assignments:
+            result = self._result(expression)
+            values = result if isinstance(result, tuple) else (result,)
+            targets = target.elts if isinstance(target, ast.Tuple) else [target]
+            if len(targets) != len(values):
+                raise self.formula.error(target, f"{len(targets)} names for {len(values)} values")
+            for name, value in zip(map(ast.unparse, targets), values, strict=True):
+                self.variables[name] = value
+                for node in filter(None, (value.device, value.host)):
+                    self.names.setdefault(node, name)
+        return self._result(self.formula.result)
+
+    def _result(self, node: ast.expr) -> Result:
+        if isinstance(node, ast.Tuple) and node.elts:
+            values = tuple(map(self._value, node.elts))
+            return values if len(values) > 1 else values[0]
+        try:
+            return self._evaluate(node)
+        except Mistake as mistake:
+            raise self.formula.error(node, str(mistake)) from None
+
+    def _value(self, node: ast.expr) -> Value:
+        result = self._result(node)
+        if isinstance(result, tuple):
+            raise self.formula.error(node, "this gives several values; assign them to names first")
+        return result
+
+    def _scalar(self, node: ast.expr, what: str, hint: str = "") -> Node:
+        try:
+            return self.builder.on_host(self._value(node), what)
+        except Mistake as mistake:
+            raise self.formula.error(node, f"{mistake}{hint}") from None
+
+    def _evaluate(self, node: ast.expr) -> Result:
+        builder, host = self.builder, self.host
+        match node:
+            case ast.Constant(value=bool() | int() | float() | str() | None as constant):
+                return builder.scalar(host.constant(constant))
+            case ast.Name(id=name):
+                if name not in self.variables:
+                    raise Mistake(unknown("name", name, self.variables, "add it to the signature"))
+                return self.variables[name]
+            case ast.Attribute():
+                return self._attribute(node)
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return self._value(operand)
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return builder.scalar(host.not_(self._scalar(operand, "`not`", "; use ~")))
+            case ast.UnaryOp(op=op, operand=operand):
+                return self._operator(op, [self._value(operand)])
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
+                return self._operator(op, [self._value(left), self._value(right)])
+            case ast.BoolOp(op=op, values=operands):
+                return builder.scalar(self._logic(isinstance(op, ast.And), operands))
+            case ast.Compare(left=left, ops=[op], comparators=[right]):
+                return self._compare(left, op, right)
+            case ast.Compare(left=left, ops=ops, comparators=rights):
+                pairs = zip([left, *rights], ops, rights, strict=False)
+                links = [ast.copy_location(ast.Compare(a, [op], [b]), a) for a, op, b in pairs]
+                return builder.scalar(self._logic(True, links))
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                return self._conditional(test, body, orelse)
+            case ast.Call():
+                return self._call(node)
+        culprit = node.op if isinstance(node, ast.BinOp) else node
+        raise Mistake(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
+
+    def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
+        function = scalars.OPERATORS[type(op)]
+        if isinstance(op, ast.BitXor) and any(a.type.bounds[0] >= dtypes.Kind.FLOATING for a in args):
+            raise Mistake("^ is a bitwise xor, which floats do not have; for a power, write **")
+        return self.builder.operator(function, args, partial(self.ops.operator, function.on_tensors))
+
+    def _logic(self, is_and: bool, operands: Sequence[ast.expr]) -> Node:
+        host = self.host
+        what, hint = ("`and`", "; use &") if is_and else ("`or`", "; use |")
+        first = self._scalar(operands[0], what, f"{hint} between comparisons in parentheses")
+        if len(operands) == 1 or (first.is_constant and bool(first.value) != is_and):
+            return first
+        with self.builder.assuming(first if is_and else host.not_(first)):
+            rest = self._logic(is_and, operands[1:])
+        return host.and_(first, rest) if is_and else host.or_(first, rest)
+
+    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
+        builder, host = self.builder, self.host
+        if type(op) in scalars.OPERATORS:
+            return self._operator(op, [self._value(left), self._value(right)])
+        equal = scalars.EQUAL
+        if isinstance(op, ast.In | ast.NotIn):
+            if not isinstance(right, ast.Tuple | ast.List | ast.Set):
+                raise Mistake("`in` needs its choices spelled out, as in mode in ('a', 'b')")
+            value = self._scalar(left, "`in`")
+            tests = [host.apply(equal, [value, self._scalar(each, "`in`")]) for each in right.elts]
+            answer = reduce(host.or_, tests, host.false)
+        elif isinstance(right, ast.Constant) and right.value is None:
+            answer = self._value(left).is_none
+        else:
+            answer = host.apply(equal, [self._scalar(left, "`is`"), self._scalar(right, "`is`")])
+        return builder.scalar(host.not_(answer) if isinstance(op, ast.NotIn | ast.IsNot) else answer)
+
+    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr) -> Result:
+        condition = self._scalar(test, "`if`", "; use where(condition, a, b)")
+        if condition.is_constant:
+            return self._result(body if condition.value else orelse)
+        if condition.bounds != BOOLEAN:
+            condition = self.host.apply(scalars.BUILTINS["bool"], [condition])
+        with self.builder.assuming(condition):
+            a = self._value(body)
+        with self.builder.assuming(self.host.not_(condition)):
+            b = self._value(orelse)
+        return self.builder.select(condition, a, b)
+
+    def _space(self, node: ast.expr) -> str | None:
+        """The namespace that `node` names, if it does."""
+        if not isinstance(node, ast.Name | ast.Attribute):
+            return None
+        path = ast.unparse(node)
+        # As in Python, a variable named `F` or `math` hides the namespace.
+        return None if path.partition(".")[0] in self.variables else _SPACES.get(path)
+
+    def _attribute(self, node: ast.Attribute) -> Value:
+        space, name = self._space(node.value), node.attr
+        if space is None:
+            return intrinsics.attribute(self.builder, self._value(node.value), name)
+        known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)
+        if space == "torch":
+            known |= {name: dtype for name, dtype in dtypes.BY_NAME.items() if dtype.triton}
+        if name not in known:
+            raise Mistake(unknown("constant", name, known))
+        return self.builder.scalar(self.host.constant(known[name]))
+
+    def _call(self, node: ast.Call) -> Result:
+        if any(isinstance(a, ast.Starred) for a in node.args) or any(not k.arg for k in node.keywords):
+            raise Mistake("* and ** are not supported in a call; spell the arguments out")
+        receiver: list[Value] = []
+        match node.func:
+            case ast.Name(id="isinstance") if len(node.args) == 2:
+                kinds = [n for n in ast.walk(node.args[1]) if isinstance(n, ast.Name | ast.Attribute)]
+                names = [ast.unparse(n).removeprefix("torch.") for n in kinds if not self._space(n)]
+                return intrinsics.is_instance(self.builder, self._value(node.args[0]), names)
+            case ast.Name(id=name):
+                space = "bare"
+            case ast.Attribute(value=owner, attr=name):
+                space = self._space(owner) or "method"
+                receiver = [self._value(owner)] if space == "method" else []
+            case _:
+                raise Mistake("only a function or a method can be called")
+        args = receiver + [self._value(arg) for arg in node.args]
+        keywords = {keyword.arg or "": self._value(keyword.value) for keyword in node.keywords}
+        return self.ops.call(Callee(space, name, self.spec), args, keywords)
