@@ -1,0 +1,1 @@
+"""Times ops on a GPU beside the copy floor and their peers."""

@@ -1,0 +1,83 @@
+"""Runs a list of cases, with progress."""
+
+from __future__ import annotations
+
+import multiprocessing
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from .. import build, library, manifest, render
+from ..errors import GemsgenError
+from ..resources import BUILT_IN_SPECS
+from ..validate.oracle import Oracle
+from . import cases, overheads, peers, timing
+from .cases import Case
+from .measure import GpuFault, measure
+from .results import Results, Row
+
+T = TypeVar("T")
+
+
+def ops(package: Path, selected: Sequence[manifest.Entry], dtype: str) -> Results:
+    known = manifest.read(package).ops
+    todo = [case for op in selected for case in cases.for_op(Oracle(op, known), getattr(torch, dtype))]
+    if not todo:
+        raise GemsgenError(f"none of the standard layouts in {dtype} suits these ops; try --dtype")
+    return _run(package, todo)
+
+
+def suite() -> Results:
+    specs = library.load(library.read_files([BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")]))
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "generated")
+        build.write(render.render_package(specs), package)
+        costs = overheads.measure(package)
+        return replace(_run(package, cases.suite()), overheads=costs)
+
+
+class _Worker:
+    """A process that does the measuring. After an illegal memory access only a new one can go on."""
+
+    def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def stop(self) -> None:
+        self._pool.shutdown()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return self._pool.submit(function, *arguments).result()
+
+    def row(self, case: Case, package: Path, speed: float) -> Row:
+        left_out: dict[str, str] = {}
+        while True:
+            try:
+                return self.call(measure, case, package, speed, left_out)
+            except GpuFault as fault:
+                name, left_out[name] = fault.args
+                self.stop()
+                self.start()
+
+
+def _run(package: Path, todo: Sequence[Case]) -> Results:
+    worker, console = _Worker(), Console(stderr=True)
+    rows: list[Row] = []
+    try:
+        speed = worker.call(timing.copy_speed)
+        for case in track(todo, "Timing", console=console, transient=True):
+            if not console.is_terminal:
+                console.print(f"[{len(rows) + 1}/{len(todo)}] {case.group}: {case.name}", markup=False)
+            rows.append(worker.row(case, package, speed))
+        return Results(worker.call(peers.versions), speed / 1e3, rows, [])
+    finally:
+        worker.stop()

@@ -1,0 +1,69 @@
+"""How a call is checked and timed. Times are in microseconds."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from triton.testing import do_bench
+
+HOST_CALLS = 2000
+ROUNDS = 3  # the implementations take turns, so that a drift in clocks or load falls on all alike
+
+
+def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def agrees(result: Any, exact: Sequence[torch.Tensor]) -> bool:
+    """Loose enough for eager's rounding after each step, and far too tight for a wrong index."""
+    for got, wanted in zip(as_tuple(result), exact, strict=True):
+        if got.shape != wanted.shape:
+            return False
+        if got.is_floating_point():
+            share = max(8 * torch.finfo(got.dtype).eps, 1e-4)
+            typical = wanted.flatten()[: 2**20].abs().nanmedian().nan_to_num(0, 0).item()
+            close = torch.isclose(got.to(wanted.dtype), wanted, share, share * typical, equal_nan=True)
+            if not (close | (got == wanted.to(got.dtype))).all():
+                return False
+        elif not torch.equal(got, wanted.to(got.dtype)):
+            return False
+    return True
+
+
+def gpu_time(call: Callable[[], Any]) -> float:
+    """The median of `do_bench`, which empties the L2 cache before each call."""
+    return 1e3 * float(do_bench(call, warmup=10, rep=40, return_mode="median"))
+
+
+def host_time(call: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(HOST_CALLS):
+        call()
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / HOST_CALLS
+
+
+def in_turns(timer: Callable[[Any], float], calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    rounds = [{name: timer(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in calls}
+
+
+def copy_speed() -> float:
+    """Bytes read and written in a microsecond by `copy_` of 256 MiB."""
+    source = torch.randn(2**27, device="cuda", dtype=torch.bfloat16)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / in_turns(gpu_time, {"copy": lambda: target.copy_(source)})["copy"]
+
+
+def bytes_to_move(values: Sequence[Any]) -> int:
+    """Each distinct element of each tensor, once."""
+    return sum(
+        tensor.itemsize * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+        for tensor in filter(torch.is_tensor, values)
+    )

@@ -1,0 +1,235 @@
+"""The command line. Files, printing and exit codes stay here; torch is imported only when needed."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import __version__, build, dtypes, library, manifest, render
+from .errors import GemsgenError
+
+SPECS, GENERATED = Path("specs"), Path("generated")
+_PATH = click.Path(path_type=Path)
+_FILE = click.Path(path_type=Path, dir_okay=False, writable=True)
+_package = click.option(
+    "--package", type=_PATH, default=GENERATED, show_default=True, help="The generated package."
+)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (GemsgenError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gemsgen")
+def main() -> None:
+    """Compiles op specs to Triton pointwise kernels."""
+
+
+@main.command("build")
+@click.argument("specs", nargs=-1, required=True, type=_PATH)
+@click.option("-o", "--output", type=_PATH, default=GENERATED, show_default=True, help="The package.")
+@click.option("--check", is_flag=True, help="Write nothing, and fail if the package is not up to date.")
+def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
+    """Render spec files, or folders of them, into a package."""
+    ops = library.load(library.read_files(specs))
+    if not ops:
+        raise GemsgenError(f"there are no ops in {', '.join(map(str, specs))}: expected .toml files")
+    files = render.render_package(ops)
+    if not check:
+        build.write(files, output)
+        click.echo(f"Built {_count(len(ops), 'op')} into {output}")
+    elif differences := build.differences(files, output):
+        listed = "".join(f"\n  {line}" for line in differences)
+        raise GemsgenError(f"{output} is not up to date; run `gemsgen build` without --check{listed}")
+    else:
+        click.echo(f"{output} is up to date ({_count(len(ops), 'op')})")
+
+
+@main.command("new-op")
+@click.argument("name")
+@click.option("--formula", required=True, help='As in PyTorch: "x * sigmoid(x)".')
+@click.option("--signature", help='Python parameters: "x: Tensor, beta: float = 1.0".')
+@click.option("--promotion", help="One of PyTorch's kinds, such as int_to_float.")
+@click.option("--reference", help="The dotted name of a function to validate against.")
+@click.option("--force", is_flag=True, help="Replace an op of this name.")
+def new_op(name: str, force: bool, **given: str | None) -> None:
+    """Add an op under specs/, build generated/, and validate the op."""
+    from . import scaffold
+
+    keys = ("signature", "formula", "promotion", "reference")
+    fields = {key: value for key in keys if (value := given[key]) is not None}
+    texts = library.read_files([SPECS] if SPECS.exists() else [])
+    path, text = scaffold.with_op(texts, SPECS, name, fields, force)
+    ops = library.load({**texts, path: text})
+    files = render.render_package(ops)
+    build.check_replaceable(GENERATED)
+    with tempfile.TemporaryDirectory() as folder:
+        trial = Path(folder, "generated")
+        build.write(files, trial)
+        if not _validate(trial, [name], None, quick=True):
+            raise GemsgenError(f"{name} did not validate, so nothing was written")
+    build.write(files, GENERATED)
+    scaffold.save(path, text)
+    signature = manifest.read(GENERATED).ops[name].signature
+    click.echo(f"Wrote {path} and built {GENERATED}/\n  from generated import ops\n  ops.{signature}")
+
+
+@main.command("validate")
+@click.argument("ops", nargs=-1)
+@_package
+@click.option("--device", help="cuda, cuda:N, or cpu for the interpreter.  [default: a GPU if there is one]")
+@click.option("--json", "json_file", type=_FILE, help="Write the results to this file.")
+@click.option("--quick", is_flag=True, help="Take each dtype and layout once, and not their products.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), help="Processes.  [default: up to 8]")
+def validate_command(
+    ops: Sequence[str],
+    package: Path,
+    device: str | None,
+    json_file: Path | None,
+    quick: bool,
+    jobs: int | None,
+) -> None:
+    """Run the kernels of OPS, or of all ops, and compare them with their references."""
+    names = [op.name for op in manifest.read(package).select(ops)]
+    _check_writable(json_file)
+    if not _validate(package, names, device, quick, jobs, json_file):
+        raise SystemExit(1)
+
+
+@main.command("bench")
+@click.argument("ops", nargs=-1)
+@_package
+@click.option("--suite", is_flag=True, help="Run the standard suite on the built-in ops instead.")
+@click.option(
+    "--dtype",
+    type=click.Choice([dtype.name for dtype in dtypes.ALL if dtype.triton]),
+    default="bfloat16",
+    show_default=True,
+    help="Of the inputs of OPS.",
+)
+@click.option("--json", "json_file", type=_FILE, help="Write the results to this file.")
+@click.option("--plot", "plot_file", type=_FILE, help="Draw a chart in this file (.png, .svg, .pdf).")
+def bench_command(
+    ops: Sequence[str],
+    package: Path,
+    suite: bool,
+    dtype: str,
+    json_file: Path | None,
+    plot_file: Path | None,
+) -> None:
+    """Time OPS, or all ops, beside the copy floor, eager, torch.compile and FlagGems."""
+    if suite and ops:
+        raise click.UsageError("--suite has its own cases, so it takes no OPS")
+    selected = [] if suite else manifest.read(package).select(ops)
+    _check_writable(json_file, plot_file)
+    import torch
+
+    if not torch.cuda.is_available():
+        raise GemsgenError("bench needs a GPU, and there is none; the interpreter says nothing of speed")
+    from .bench import report, run
+
+    if plot_file:
+        report.check_can_plot(plot_file)
+    results = run.suite() if suite else run.ops(package, selected, dtype)
+    report.show(results)
+    if json_file:
+        _write_json(json_file, asdict(results))
+    if plot_file:
+        report.plot(results, plot_file)
+    if wrong := [row.case for row in results.rows if "gemsgen" not in row.times]:
+        raise GemsgenError(f"gemsgen's result was wrong or missing for: {'; '.join(wrong)}")
+
+
+@main.command("list")
+@_package
+def list_command(package: Path) -> None:
+    """List the ops that are built."""
+    for op in manifest.read(package).ops.values():
+        click.echo(op.signature + (f"  # also {', '.join(op.aliases)}" if op.aliases else ""))
+
+
+@main.command("show")
+@click.argument("name")
+@_package
+def show_command(name: str, package: Path) -> None:
+    """Show an op's signature, dtype rule and kernel."""
+    (op,) = manifest.read(package).select([name])
+    forms = library.FORMS if op.in_place else ("", "_out")
+    rules = (f"{kind} of {', '.join(names)}" for kind, names in op.promotion)
+    facts = {
+        "spec": op.file,
+        "functions": ", ".join(each + form for each in (op.name, *op.aliases) for form in forms),
+        "formula": op.formula,
+        "promotion": "; ".join(rules) or "the dtype that eager PyTorch gives the formula",
+        "dtypes": ", ".join(op.dtypes) or "all that the formula allows",
+        "requires": "\n".join(condition for condition, _ in op.requires),
+        "reference": op.reference or "the formula, in eager PyTorch",
+    }
+    click.echo(f"{op.signature}\n{op.doc}".rstrip() + "\n")
+    for label, text in facts.items():
+        if text:
+            click.echo(f"{label + ':':<11}" + text.replace("\n", "\n" + " " * 11))
+    module = package / "_kernels" / f"{op.name}.py"
+    source = module.read_text(encoding="utf-8")
+    click.echo(
+        f"\n# {module}\n{source[source.index('@triton.jit') : source.index('def in_eager(')].rstrip()}"
+    )
+
+
+def _validate(
+    package: Path,
+    names: Sequence[str],
+    device_name: str | None,
+    quick: bool,
+    jobs: int | None = None,
+    json_file: Path | None = None,
+) -> bool:
+    from .validate import run
+
+    device = run.choose_device(device_name)
+    click.echo(f"Validating {_count(len(names), 'op')} on {run.describe(device)}")
+    reports = []
+    for report in run.validate(package, names, device, quick, jobs):
+        reports.append(report)
+        click.echo("\n".join(report.lines()))
+    failed = [report.op for report in reports if not report.ok]
+    verdict = f"FAILED: {', '.join(failed)}" if failed else "all passed"
+    click.echo(
+        f"{_count(sum(report.cases for report in reports), 'case')} on {run.describe(device)}; {verdict}"
+    )
+    if json_file:
+        backend = "interpreter" if device.type == "cpu" else "triton"
+        ops = [asdict(report) | {"cases": report.cases, "ok": report.ok} for report in reports]
+        _write_json(
+            json_file,
+            {"backend": backend, "device": run.describe(device), "ok": not failed, "ops": ops},
+        )
+    return not failed
+
+
+def _check_writable(*files: Path | None) -> None:
+    """So that a long run does not end with nowhere to put its results."""
+    for file in files:
+        if file and not file.parent.is_dir():
+            raise GemsgenError(f"cannot write {file}: there is no folder {file.parent}")
+
+
+def _write_json(file: Path, data: Any) -> None:
+    file.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,301 @@
+"""Runs a formula in eager PyTorch by walking its syntax tree, as the reference for an op without one.
+
+Each tensor is carried twice. `real` is what eager gives, and decides dtypes and strides. `wide` is
+computed in at least the given float dtype, and rounded only at a cast that the formula spells out.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from ..manifest import Entry
+from ..signature import REQUIRED
+
+# fmt: off
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift, ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.USub: operator.neg,
+    ast.UAdd: lambda x: x, ast.Invert: operator.invert, ast.Not: operator.not_,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
+}
+# fmt: on
+_GLOBALS: dict[str, Any] = {
+    "torch": torch,
+    "F": F,
+    "math": math,
+    "prims": torch,
+    "Tensor": torch.Tensor,
+}
+_GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
+_CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()
+
+
+@dataclass(frozen=True)
+class Twin:
+    real: torch.Tensor
+    wide: torch.Tensor
+
+
+class Broken(Exception):
+    """The call breaks one of the op's `requires` or `dtypes`, so it has to raise `exception`."""
+
+    def __init__(self, exception: type[Exception], reason: str) -> None:
+        super().__init__(reason)
+        self.exception = exception
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def widen(value: Any, least: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.to(torch.promote_types(value.dtype, least))
+    return value
+
+
+def unvectorized(value: Any) -> Any:
+    """A CPU tensor with gaps, on which torch calls the C library and not its vector routines.
+
+    Those are wrong in places: their remainder of a huge quotient is NaN.
+    """
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.dtype is torch.float64:
+        return torch.stack([value, value], dim=-1)[..., 0]
+    return value
+
+
+def common_dtype(*values: Any, kind: str = "default") -> torch.dtype:
+    known = ELEMENTWISE_TYPE_PROMOTION_KIND[kind.upper()]
+    return elementwise_dtypes(*values, type_promotion_kind=known)[1]
+
+
+def accepts(op: Entry, dtype: torch.dtype) -> bool:
+    inexact = "complex" if dtype.is_complex else "floating" if dtype.is_floating_point else ""
+    kind = inexact or ("bool" if dtype is torch.bool else "integral")
+    return not op.dtypes or kind in op.dtypes or str(dtype).removeprefix("torch.") in op.dtypes
+
+
+def _fits(value: Any, dtype: torch.dtype) -> bool:
+    try:
+        if isinstance(value, int | float):
+            torch.full((2,), value, dtype=dtype)
+    except RuntimeError:
+        return False
+    return True
+
+
+_EXTRAS: dict[str, Callable[..., Any]] = {
+    "add_scaled": lambda input, other, alpha: torch.add(input, other, alpha=alpha),
+    "dim": lambda value: getattr(value, "ndim", 0),
+    "fits": _fits,
+    "is_complex": lambda value: common_dtype(value).is_complex,
+    "is_floating_point": lambda value: common_dtype(value).is_floating_point,
+    "isinstance": isinstance,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "ndtr": torch.special.ndtr,
+    "one_plus_tanh": lambda input: 1 + torch.tanh(input),
+    "result_type": common_dtype,
+    "trunc_divide": partial(torch.div, rounding_mode="trunc"),
+}
+
+
+class EagerFormulas:
+    def __init__(self, ops: Mapping[str, Entry], least: torch.dtype) -> None:
+        self._ops = {name: op for op in ops.values() for name in (op.name, *op.aliases)}
+        self._least = least
+        self.rounded_to: set[torch.dtype] = set()  # by the casts that have been run
+
+    def twins(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: Twin(value, widen(value, self._least)) if isinstance(value, torch.Tensor) else value
+            for name, value in arguments.items()
+        }
+
+    def check(self, op: Entry, arguments: Mapping[str, Any]) -> None:
+        tensors = [value.real for value in arguments.values() if isinstance(value, Twin)]
+        if tensors and not accepts(op, common_dtype(*tensors)):
+            raise Broken(NotImplementedError, "the dtype is not among the op's")
+        for condition, exception in op.requires:
+            if not self._run(op, condition, arguments):
+                raise Broken(getattr(builtins, exception), f"the op requires {condition}")
+
+    def apply(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Twin, ...]:
+        self.check(op, arguments)
+        results = [self._promoted(op, *promotion, arguments) for promotion in op.promotion]
+        if len(results) > 1:
+            return tuple(each[index] for index, each in enumerate(results))
+        return results[0] if results else _as_tuple(self._run(op, op.formula, arguments))
+
+    def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
+        """The formula alone, as a model's own code would run it."""
+        return tuple(map(_real, _as_tuple(self._run(op, op.formula, self.twins(arguments)))))
+
+    def _promoted(
+        self, op: Entry, kind: str, names: tuple[str, ...], arguments: Mapping[str, Any]
+    ) -> tuple[Twin, ...]:
+        taking_part = [_real(arguments[name]) for name in names]
+        dtype = common_dtype(*taking_part, kind=kind)
+        inner = common_dtype(*taking_part) if kind == "always_bool" else dtype
+        tensors = [value.real for value in arguments.values() if isinstance(value, Twin)]
+        scope = dict(arguments)
+        for name in names:
+            if kind == "no_opmath" and isinstance(scope[name], int | float):
+                scope[name] = torch.tensor(scope[name], dtype=inner).item()
+            elif isinstance(scope[name], Twin):
+                scope[name] = self._to(scope[name], inner, rounded=kind == "no_opmath")
+        results = _as_tuple(self._run(op, op.formula, scope))
+        like = _elementwise_like(tensors, dtype)
+
+        def finish(value: Any) -> Twin:
+            wide = value.wide if isinstance(value, Twin) else torch.tensor(value, dtype=torch.float64)
+            wide = wide.to(like.device, widen(like.new_empty(0), self._least).dtype)
+            return value if op.summed else Twin(like, wide.expand(like.shape))
+
+        return tuple(map(finish, results))
+
+    def _to(self, value: Twin, dtype: torch.dtype, rounded: bool) -> Twin:
+        real = value.real.to(dtype)
+        wide = value.wide.to(dtype) if rounded else value.wide
+        return Twin(real, wide.to(widen(real.new_empty(0), self._least).dtype))
+
+    def _run(self, op: Entry, text: str, arguments: Mapping[str, Any]) -> Any:
+        scope, value = dict(arguments), None
+        for statement in ast.parse(text).body:
+            assert isinstance(statement, ast.Assign | ast.Expr | ast.Return) and statement.value
+            value = self._evaluate(op, statement.value, scope)
+            for target in getattr(statement, "targets", ()):
+                names = target.elts if isinstance(target, ast.Tuple) else [target]
+                scope.update(zip(map(ast.unparse, names), _as_tuple(value), strict=True))
+        return value
+
+    def _evaluate(self, op: Entry, node: ast.expr, scope: Mapping[str, Any]) -> Any:
+        def inner(child: ast.expr) -> Any:
+            return self._evaluate(op, child, scope)
+
+        match node:
+            case ast.Constant(value=value):
+                return value
+            case ast.Name(id=name):
+                return scope[name] if name in scope else _GLOBALS[name]
+            case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+                return tuple(map(inner, items))
+            case ast.Attribute(value=operand, attr=name):
+                return _attribute(_real(inner(operand)), name)
+            case ast.UnaryOp(op=symbol, operand=operand):
+                return self._both(_OPERATORS[type(symbol)], [inner(operand)], {})
+            case ast.BinOp(left=left, op=symbol, right=right):
+                return self._both(_OPERATORS[type(symbol)], [inner(left), inner(right)], {})
+            case ast.Compare(left=left, ops=symbols, comparators=rights):
+                links = zip([left, *rights], symbols, rights, strict=False)
+                answers = (self._both(_OPERATORS[type(s)], [inner(a), inner(b)], {}) for a, s, b in links)
+                return all(answers) if len(symbols) > 1 else next(answers)
+            case ast.BoolOp(op=symbol, values=[*firsts, last]):
+                decisive = (v for v in map(inner, firsts) if bool(v) == isinstance(symbol, ast.Or))
+                for answer in decisive:
+                    return answer
+                return inner(last)
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                return inner(body if inner(test) else orelse)
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name) as function):
+                owner = inner(function.value) if isinstance(function, ast.Attribute) else None
+                keywords = {keyword.arg or "": inner(keyword.value) for keyword in node.keywords}
+                return self._call(op, owner, name, [inner(arg) for arg in node.args], keywords)
+        raise AssertionError(f"the compiler accepted {ast.unparse(node)}, which is not handled here")
+
+    def _call(self, op: Entry, owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+        if owner is math:
+            return getattr(math, name)(*args)
+        is_method = isinstance(owner, Twin | int | float)
+        if is_method:
+            args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
+            if name in _CASTS:
+                dtype = getattr(_real(owner), name)(*map(_real, args[1:]), **keywords).dtype
+                self.rounded_to.add(dtype)
+                return self._to(owner, dtype, rounded=True)
+        function = _EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
+        if name in ("sigmoid", "tanh"):  # F's take no keywords
+            function = getattr(torch, name)
+        callee = self._ops.get(name)
+        if callee and callee is not op and (owner is None or (is_method and function is None)):
+            given = {p.name: p.default for p in callee.parameters if p.default is not REQUIRED}
+            given |= dict(zip((p.name for p in callee.parameters), args, strict=False)) | keywords
+            results = self.apply(callee, {p.name: given[p.name] for p in callee.parameters})
+            return results if len(results) > 1 else results[0]
+        if owner is None and not any(isinstance(arg, Twin) for arg in args):
+            python = getattr(builtins, name, None) if name not in ("pow", "round") else None
+            function = python or getattr(math, name, None) or function
+        assert function is not None
+        return self._both(partial(_taking_scalars, function), args, keywords)
+
+    def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
+        real = function(*map(_real, args), **{name: _real(value) for name, value in keywords.items()})
+        if not isinstance(real, torch.Tensor):
+            return real
+        wides = map(unvectorized, map(_wide, args)) if self._least is torch.float64 else map(_wide, args)
+        with default_dtype(self._least):
+            wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
+        return Twin(real, wide)
+
+
+def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """A formula can pass a number where torch insists on a tensor, as in maximum(x, 0)."""
+    try:
+        return function(*args, **keywords)
+    except TypeError:
+        dtype = common_dtype(*(arg for arg in args if isinstance(arg, torch.Tensor | int | float)))
+        device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
+        exact = (
+            torch.tensor(a, dtype=dtype, device=device) if isinstance(a, int | float) else a for a in args
+        )
+        return function(*exact, **keywords)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, int | float):
+        return common_dtype(owner) if name == "dtype" else 0
+    return getattr(owner, name)
+
+
+def _elementwise_like(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor with the shape and strides that torch gives an elementwise op on `tensors`."""
+    dummies = [torch.empty_strided(tensor.shape, tensor.stride()) for tensor in tensors]
+    like = dummies[0].neg() if len(dummies) == 1 else reduce(torch.add, dummies)
+    if len(dummies) == 3:
+        like = torch.addcmul(*dummies)
+    device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
+    return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=device)
+
+
+def _real(value: Any) -> Any:
+    return value.real if isinstance(value, Twin) else value
+
+
+def _wide(value: Any) -> Any:
+    return value.wide if isinstance(value, Twin) else value
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)

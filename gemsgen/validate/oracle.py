@@ -1,0 +1,146 @@
+"""What an op should give: by its named reference, or else by its formula in eager PyTorch."""
+
+from __future__ import annotations
+
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..errors import GemsgenError
+from ..manifest import Entry
+from ..signature import REQUIRED
+from .eager_formula import EagerFormulas, default_dtype, unvectorized, widen
+
+Arguments = Mapping[str, Any]
+Results = tuple[torch.Tensor, ...]
+_JITTERS = 16
+
+
+class Oracle:
+    def __init__(self, op: Entry, ops: Mapping[str, Entry]) -> None:
+        self.op, self._ops = op, ops
+        self._reference = _resolve(op) if op.reference else None
+
+    def expected(self, arguments: Arguments) -> Results:
+        """Eager's results, with its strides. Raises `Broken`, or whatever eager raises."""
+        formulas = EagerFormulas(self._ops, torch.float32)
+        with warnings.catch_warnings(action="ignore"):
+            if self._reference is None:
+                twins = formulas.apply(self.op, formulas.twins(arguments))
+                return tuple(_stored_like(twin.real, twin.wide) for twin in twins)
+            formulas.check(self.op, formulas.twins(arguments))
+            return self._call_reference(arguments)
+
+    def widened(self, arguments: Arguments, least: torch.dtype) -> Results:
+        """The results when no float is narrower than `least`."""
+        with warnings.catch_warnings(action="ignore"):
+            if self._reference is None:
+                formulas = EagerFormulas(self._ops, least)
+                return tuple(twin.wide for twin in formulas.apply(self.op, formulas.twins(arguments)))
+            with default_dtype(least):
+                return self._call_reference(
+                    {name: unvectorized(widen(v, least)) for name, v in arguments.items()}
+                )
+
+    def exact(self, arguments: Arguments, dtype: torch.dtype) -> Results:
+        """The float64 results that results of `dtype` are measured against.
+
+        For float64 itself they come from the CPU, as a second opinion: CUDA's hardswish, for one,
+        multiplies by a float32 sixth.
+        """
+        if dtype is torch.float64:
+            arguments = {name: v.cpu() if torch.is_tensor(v) else v for name, v in arguments.items()}
+        return self.widened(arguments, torch.float64)
+
+    def noise(self, arguments: Arguments) -> Results:
+        """Eager's largest error on inputs close to these.
+
+        Where a formula cancels, the error at one input is luck. This is its honest size. For a sum,
+        whose order is free and which a CPU takes in float64, it is at least the effect of changing
+        each input's last bit. With nothing wider to measure float64 by, float32's error is scaled.
+        """
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(value: Any, integers: bool) -> Any:
+            if not isinstance(value, torch.Tensor) or value.dtype is torch.bool:
+                return value
+            if not (integers or value.is_floating_point()):
+                return value
+            noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.device)
+            return widen(value, torch.float32) * (1 + (noise - 0.5) * 2**-10)
+
+        def errors(near: Arguments) -> Iterator[torch.Tensor]:
+            single = {name: v.float() if _is_float64(v) else v for name, v in near.items()}
+            exact = self.widened(single, torch.float64)
+            scaled = list(map(_distance, self.widened(single, torch.float32), exact))
+            if self.op.summed:
+                scaled[0] += _distance(self.widened(arguments, torch.float64)[0], exact[0]) * 2**-12
+            own = zip(self.widened(near, torch.float32), self.widened(near, torch.float64), strict=True)
+            for error, (eager, wide) in zip(scaled, own, strict=True):
+                yield error * 2**-29 + _distance(eager, wide) if _is_float64(eager) else error
+
+        def sample(integers: bool) -> list[list[torch.Tensor]]:
+            inputs = ({name: jitter(v, integers) for name, v in arguments.items()} for _ in range(_JITTERS))
+            return [list(errors(near)) for near in inputs]
+
+        try:
+            rounds = sample(integers=True)
+        except Exception:  # the op needs its integers as they are
+            rounds = sample(integers=False)
+        worst = (torch.stack(each).amax(0) for each in zip(*rounds, strict=True))
+        # A value close to halfway can go either way at a cast that the formula spells out.
+        formulas = EagerFormulas(self._ops, torch.float64)
+        if self._reference is None:
+            formulas.apply(self.op, formulas.twins(arguments))
+        step = max((torch.finfo(d).eps for d in formulas.rounded_to if d.is_floating_point), default=0)
+        sizes = (exact.double().abs().nan_to_num(0, 0) for exact in self.widened(arguments, torch.float64))
+        return tuple(error + step * size for error, size in zip(worst, sizes, strict=True))
+
+    def in_eager(self, arguments: Arguments) -> Results:
+        """What a user would run without the op."""
+        if self._reference is None:
+            return EagerFormulas(self._ops, torch.float32).plain(self.op, arguments)
+        return self._call_reference(arguments)
+
+    def _call_reference(self, arguments: Arguments) -> Results:
+        assert self._reference is not None
+        try:
+            results = call(self._reference, self.op, arguments)
+        except TypeError:  # torch makes some options keyword-only
+            named = tuple(replace(p, keyword_only=p.default is not REQUIRED) for p in self.op.parameters)
+            results = call(self._reference, replace(self.op, parameters=named), arguments)
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def call(function: Callable[..., Any], op: Entry, arguments: Arguments, *last: Any, **extra: Any) -> Any:
+    """Calls by position where the op's signature allows it. `last` follows those arguments."""
+    positional = [arguments[p.name] for p in op.parameters if not p.keyword_only]
+    keywords = {p.name: arguments[p.name] for p in op.parameters if p.keyword_only}
+    return function(*positional, *last, **keywords, **extra)
+
+
+def _is_float64(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype is torch.float64
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a.double() - b.double()).abs().nan_to_num(0, 0)
+
+
+def _resolve(op: Entry) -> Callable[..., Any]:
+    try:
+        reference = pkgutil.resolve_name(op.reference)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise GemsgenError(f"{op.name}: the reference {op.reference} cannot be found: {error}") from None
+    if not callable(reference):
+        raise GemsgenError(f"{op.name}: the reference {op.reference} is not a function")
+    return reference
+
+
+def _stored_like(real: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
+    # empty_like keeps the order of a formula's result that is just its input, and closes its gaps.
+    return torch.empty_like(real).copy_(wide)

@@ -1,0 +1,130 @@
+"""Validates the ops of a package, in several processes if there are many, and sums up."""
+
+from __future__ import annotations
+
+import importlib.util
+import multiprocessing
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from .. import manifest
+from ..errors import GemsgenError
+from ..package import import_ops, kernels_only
+from .cases import cases
+from .oracle import Oracle
+from .trial import Outcome, Trial
+
+
+@dataclass(frozen=True)
+class Report:
+    op: str
+    passed: int
+    refused: int  # calls that raised as the spec says they must
+    not_compared: dict[str, int]  # the reference's reasons for rejecting a call, and how often
+    failures: list[Outcome]  # the smallest first
+
+    @property
+    def cases(self) -> int:
+        return self.passed + self.refused + sum(self.not_compared.values()) + len(self.failures)
+
+    @property
+    def ok(self) -> bool:
+        return self.passed > 0 and not self.failures
+
+    def lines(self) -> list[str]:
+        counts = {
+            "passed": self.passed,
+            "raised as they should": self.refused,
+            "not compared": sum(self.not_compared.values()),
+            "failed": len(self.failures),
+        }
+        summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+        lines = [f"  {'ok    ' if self.ok else 'FAILED'} {self.op}: {self.cases} cases: {summary}"]
+        if self.failures:
+            first = self.failures[0]
+            lines += [
+                f"    smallest failing input: {first.input}",
+                f"    {first.detail}",
+                f"    case: {first.case}",
+            ]
+        elif not self.passed:
+            lines.append("    nothing could be compared: the reference or `requires` rejects every input")
+        if self.not_compared and not self.failures:
+            reason = max(self.not_compared, key=self.not_compared.__getitem__)
+            lines.append(f"    not compared where the reference raises, as in {reason[:100]}")
+        return lines
+
+
+def choose_device(name: str | None) -> torch.device:
+    """A GPU if there is one; the CPU stands for the interpreter."""
+    if importlib.util.find_spec("triton") is None:
+        raise GemsgenError("triton is not installed, so no kernel can run (it is available for Linux)")
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda"):
+        raise GemsgenError(f"unknown device {name}: expected cpu, cuda or cuda:N")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise GemsgenError(f"there is no GPU {name}; --device cpu runs the kernels in the interpreter")
+    return device
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "Triton's interpreter on the CPU (no GPU was used)"
+    return f"the GPU ({torch.cuda.get_device_name(device)})"
+
+
+def validate(
+    package: Path,
+    names: Sequence[str],
+    device: torch.device,
+    quick: bool = False,
+    jobs: int | None = None,
+) -> Iterator[Report]:
+    """A report for each of the named ops, in order."""
+    # A process takes seconds to start, and on a GPU it holds half a GiB.
+    jobs = jobs or (min(os.cpu_count() or 1, 8) if len(names) > 4 and not quick else 1)
+    shards = 1 if jobs == 1 else 4
+    work = [(name, shard) for name in names for shard in range(shards)]
+    run = partial(_run_shard, package, device, quick, shards)
+    if jobs == 1:
+        yield from (_report(name, run((name, 0))) for name in names)
+        return
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(jobs, context, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        results = pool.map(run, work)
+        for name in names:
+            yield _report(name, [outcome for _ in range(shards) for outcome in next(results)])
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _run_shard(
+    package: Path, device: torch.device, quick: bool, shards: int, work: tuple[str, int]
+) -> list[Outcome]:
+    name, shard = work
+    ops = manifest.read(package).ops
+    oracle = Oracle(ops[name], ops)
+    trial = Trial(import_ops(package), oracle, device)
+    every = cases(oracle, quick)
+    # Neighbouring cases share their compiled kernels.
+    mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
+    with kernels_only(device.type):
+        return [trial.run(case) for case in mine]
+
+
+def _report(name: str, outcomes: list[Outcome]) -> Report:
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    reasons = Counter(o.detail.partition("\n")[0] for o in outcomes if o.verdict == "not compared")
+    failures = sorted((o for o in outcomes if o.verdict == "failed"), key=lambda o: o.size or 2**30)
+    return Report(name, counts["passed"], counts["refused"], dict(reasons), failures)

@@ -1,0 +1,219 @@
+"""Runs one case on an op, and says what went wrong with the smallest input that shows it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+
+from . import compare, samples
+from .cases import Case
+from .eager_formula import Broken
+from .oracle import Arguments, Oracle, Results, call
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Literal["passed", "refused", "not compared", "failed"]  # refused: it raised as it should
+    case: str
+    detail: str = ""
+    input: str = ""
+    size: int = 0  # of the input, in elements
+
+
+class _Fault(Exception):
+    def __init__(self, detail: str, smaller: Arguments | None = None) -> None:
+        super().__init__(detail)
+        self.smaller = smaller
+
+
+class Trial:
+    def __init__(self, ops: ModuleType, oracle: Oracle, device: torch.device) -> None:
+        self._ops, self._oracle, self._op, self._device = ops, oracle, oracle.op, device
+
+    def run(self, case: Case) -> Outcome:
+        arguments = case.build(self._op, self._device)
+        try:
+            try:
+                expected = self._oracle.expected(case.build(self._op, self._device))
+            except Broken as broken:
+                self._expect_error(broken.exception, str(broken), self._op.name, arguments)
+                return Outcome("refused", case.describe())
+            except Exception as error:
+                return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
+            results = self._check_results(arguments, expected, shrink=True)
+            if case.form:
+                self._check_form(case, results)
+        except _Fault as fault:
+            shown = fault.smaller or case.build(self._op, self._device)
+            size = sum(value.numel() for value in shown.values() if isinstance(value, torch.Tensor))
+            return Outcome("failed", case.describe(), str(fault), _show(shown), size)
+        return Outcome("passed", case.describe())
+
+    def check(self, arguments: Arguments) -> str | None:
+        """What is wrong with the op's results for these arguments, if anything."""
+        try:
+            self._check_results(arguments, self._oracle.expected(arguments), shrink=True)
+        except _Fault as fault:
+            return f"{fault}, for {_show(fault.smaller or arguments)}"
+        return None
+
+    def _call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
+        try:
+            results = call(getattr(self._ops, name), self._op, arguments, *last, **extra)
+        except Exception as error:
+            raise _Fault(f"it raised {type(error).__name__}: {error}") from error
+        return results if isinstance(results, tuple) else (results,)
+
+    def _expect_error(self, kind: type[Exception], reason: str, name: str, arguments: Arguments) -> None:
+        try:
+            self._call(name, arguments)
+        except _Fault as fault:
+            if isinstance(fault.__cause__, kind):
+                return
+            raise _Fault(f"{fault}, where {kind.__name__} was due: {reason}") from None
+        raise _Fault(f"it did not raise {kind.__name__}: {reason}")
+
+    def _check_results(self, arguments: Arguments, expected: Results, shrink: bool) -> Results:
+        before = _snapshot(arguments)
+        results = self._call(self._op.name, arguments)
+        _check_untouched(before, arguments)
+        if len(results) != len(expected):
+            raise _Fault(f"there are {len(results)} results, not {len(expected)}")
+        exact = cache(partial(self._oracle.exact, arguments, expected[0].dtype))
+        noise = cache(partial(self._oracle.noise, arguments))
+        for index, (got, eager) in enumerate(zip(results, expected, strict=True)):
+            if fault := compare.layout_fault(got, eager):
+                raise _Fault(fault)
+            wrong = compare.wrong_elements(
+                got,
+                eager,
+                partial(_item, exact, index),
+                partial(_item, noise, index),
+                self._op.tolerance,
+            )
+            if wrong.any():
+                at = _simplest(wrong, arguments)
+                if shrink and got.numel() > 1:
+                    self._check_one_element(arguments, got.shape, at)
+                place = f" at {list(at)}" if got.numel() > 1 else ""
+                raise _Fault(
+                    f"it gives {got[at].item()!r}{place}, where eager gives {eager[at].item()!r}"
+                    + (f" and float64 {exact()[index][at].item()!r}" if got.is_floating_point() else "")
+                )
+        return results
+
+    def _check_one_element(self, arguments: Arguments, shape: torch.Size, at: tuple[int, ...]) -> None:
+        """Raises if the element fails by itself too. If it does not, the layout is to blame."""
+        try:
+            alone = {
+                name: v.expand(shape)[at].reshape([1] * v.ndim).clone() if torch.is_tensor(v) else v
+                for name, v in arguments.items()
+            }
+            expected = self._oracle.expected(alone)
+        except Exception:
+            return
+        try:
+            self._check_results(alone, expected, shrink=False)
+        except _Fault as fault:
+            raise _Fault(str(fault), alone) from None
+
+    def _check_form(self, case: Case, results: Results) -> None:
+        """Another form has to write exactly what the plain call returned, and nothing else."""
+        arguments, name = case.build(self._op, self._device), self._op.name
+        if case.form == "in place":
+            target = arguments[self._op.parameters[0].name]
+            if reason := _why_not_in_place(target, results[0]):
+                return self._expect_error(RuntimeError, reason, f"{name}_", arguments)
+            outs: Results = (target,)
+        else:
+            outs = tuple(_out_for(result, case.form) for result in results)
+        wanted = [_storage(out).clone() for out in outs]
+        out = outs if len(outs) > 1 else outs[0]
+        with warnings.catch_warnings(action="error"):
+            if case.form == "in place":
+                returned = self._call(f"{name}_", arguments)
+            elif case.form == "_out":
+                returned = self._call(f"{name}_out", arguments, out)
+            else:
+                returned = self._call(name, arguments, out=out)
+        for got, target, result, storage in zip(returned, outs, results, wanted, strict=True):
+            if got is not target:
+                raise _Fault("it does not return the tensor that it was to write to")
+            if case.form == "out= resized":
+                if fault := compare.layout_fault(got, result):
+                    raise _Fault(fault)
+            else:
+                storage.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(result)
+                got, result = _storage(got), storage
+            if not compare.same(got, result).all():
+                raise _Fault("what it writes is not what the plain call returns")
+        return None
+
+
+def _item(results: Callable[[], Results], index: int) -> torch.Tensor:
+    return results()[index]
+
+
+def _why_not_in_place(target: torch.Tensor, result: torch.Tensor) -> str | None:
+    if target.shape != result.shape:
+        return "the first argument is broadcast"
+    if not torch.can_cast(result.dtype, target.dtype):
+        return "the result cannot be cast to the first argument's dtype"
+    repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True))
+    return "the first argument overlaps itself" if repeats else None
+
+
+def _out_for(result: torch.Tensor, form: str) -> torch.Tensor:
+    if form == "out= resized":
+        return result.new_empty(0)
+    view, dtype = samples.dense(*result.shape), result.dtype
+    if form == "out= strided":  # in the opposite order, with gaps, and of a wider dtype
+        order = tuple(reversed(range(result.ndim)))
+        view = samples.dense(*result.shape, order=order, pitch=max(result.shape[:1], default=0) + 3, offset=1)
+        dtype = torch.float64 if dtype.is_floating_point else torch.int64
+    return samples.laid_out(view, samples.random_values(dtype, None, view.extent, 99), result.device)
+
+
+def _storage(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+
+
+def _snapshot(arguments: Arguments) -> dict[str, torch.Tensor]:
+    return {name: _storage(value).clone() for name, value in arguments.items() if torch.is_tensor(value)}
+
+
+def _check_untouched(before: Mapping[str, torch.Tensor], arguments: Arguments) -> None:
+    for name, storage in before.items():
+        if not compare.same(storage, _storage(arguments[name])).all():
+            raise _Fault(f"it changed its input {name}")
+
+
+def _simplest(wrong: torch.Tensor, arguments: Arguments) -> tuple[int, ...]:
+    """The index of the wrong element whose inputs are closest to 1 in size."""
+    oddness = torch.zeros(wrong.shape, dtype=torch.float64, device=wrong.device)
+    for value in filter(torch.is_tensor, arguments.values()):
+        fits = value.ndim <= wrong.ndim and all(
+            size in (1, whole) for size, whole in zip(value.shape[::-1], wrong.shape[::-1], strict=False)
+        )
+        if fits:
+            oddness += value.double().abs().log2().abs().nan_to_num(2000, 2000).to(wrong.device)
+    best = oddness.masked_fill(~wrong, torch.inf).argmin()
+    return tuple(int(index) for index in torch.unravel_index(best, wrong.shape))
+
+
+def _show(arguments: Arguments) -> str:
+    def show(value: Any) -> str:
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        if value.numel() <= 8:
+            return f"tensor({value.tolist()}, dtype={value.dtype})"
+        layout = f"shape={tuple(value.shape)}, strides={value.stride()}, offset={value.storage_offset()}"
+        return f"tensor({layout}, dtype={value.dtype})"
+
+    return ", ".join(f"{name}={show(value)}" for name, value in arguments.items())
