@@ -1,0 +1,36 @@
+"""Compiles the kernels of a call for a GPU that need not be there."""
+
+import importlib
+import os
+import re
+from unittest.mock import patch
+
+from triton.backends.compiler import GPUTarget
+
+
+def launches_of(ops, call):
+    """The launches that `call()` plans for CPU tensors. Nothing is run."""
+    interpreter = importlib.import_module(f"{ops.__package__}._runtime.interpreter")
+    found = []
+
+    def record(launcher, addresses):
+        found.append(launcher._launch)
+
+    with (
+        patch.dict(os.environ, GEMSGEN_BACKEND="interpreter"),
+        patch.object(interpreter.InterpretedLauncher, "start", record),
+    ):
+        call()
+    return found
+
+
+def compiled(ops, call, arch=90):
+    compiler = importlib.import_module(f"{ops.__package__}._runtime.compiler")
+    target = GPUTarget("cuda", arch, 32)
+    return [compiler.compile_launch(launch, target) for launch in launches_of(ops, call)]
+
+
+def access_widths(kernel, kind):
+    """The bytes that each of the kernel's global loads ("ld") or stores ("st") moves."""
+    found = re.findall(rf"\b{kind}\.global[\w.:]*?(?:\.v(\d))?\.[bfu](\d+)\b", kernel.asm["ptx"])
+    return [int(count or 1) * int(bits) // 8 for count, bits in found]

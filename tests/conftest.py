@@ -1,0 +1,104 @@
+"""The tests run real kernels: on the GPU if there is one, and through the interpreter if not."""
+
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from gemsgen import build, library, manifest, render
+from gemsgen.package import import_ops, kernels_only
+from gemsgen.validate import run
+from gemsgen.validate.oracle import Oracle
+from gemsgen.validate.trial import Trial
+
+ROOT = Path(__file__).parent.parent
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback():
+    """So that eager PyTorch can never pass a test in a kernel's place."""
+    torch.manual_seed(0)
+    with kernels_only(DEVICE.type):
+        yield
+
+
+def rendered(text):
+    return render.render_package(library.load({Path("ops.toml"): textwrap.dedent(text)}))
+
+
+@dataclass
+class Package:
+    folder: Path
+
+    def __post_init__(self):
+        self.ops = import_ops(self.folder)
+        self.entries = manifest.read(self.folder).ops
+
+    def source(self, name):
+        return (self.folder / "_kernels" / f"{name}.py").read_text(encoding="utf-8")
+
+    def validate(self, name):
+        (report,) = run.validate(self.folder, [name], DEVICE, quick=True)
+        return report
+
+    def assert_valid(self, name):
+        report = self.validate(name)
+        assert report.ok, "\n".join(report.lines())
+
+    def assert_agrees(self, name, /, **arguments):
+        """One call, judged as the validator judges it. Every argument has to be given."""
+        assert Trial(self.ops, Oracle(self.entries[name], self.entries), DEVICE).check(arguments) is None
+
+
+@pytest.fixture(scope="session")
+def package_of(tmp_path_factory):
+    def make(text):
+        folder = tmp_path_factory.mktemp("package") / "generated"
+        build.write(rendered(text), folder)
+        return Package(folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def built_in():
+    return Package(ROOT / "generated")
+
+
+@pytest.fixture(scope="session")
+def ops(built_in):
+    return built_in.ops
+
+
+def tensor(values, dtype=None):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_identical(got, expected):
+    """The same dtype, shape and values, down to the sign of zero."""
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    if got.is_floating_point():
+        assert torch.equal(got.signbit() & ~got.isnan(), expected.signbit() & ~expected.isnan())

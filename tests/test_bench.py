@@ -1,0 +1,48 @@
+"""The parts of the benchmark that need no GPU."""
+
+import pytest
+import torch
+
+from gemsgen.bench import cases, report, timing
+from gemsgen.bench.results import Results, Row
+from gemsgen.errors import GemsgenError
+
+RESULTS = Results(
+    {"GPU": "Example", "torch": "2"},
+    3000,
+    [
+        Row("forward", "a[1:]", 100, {"eager": 400, "gemsgen": 100}, {"compile": "wrong result"}),
+        Row("forward", "b", 10, {"eager": 10, "gemsgen": 12.1}, {}),
+    ],
+    [],
+)
+
+
+def test_the_suite_has_its_26_forward_cases():
+    assert sum(case.group == cases.FORWARD for case in cases.suite()) == 26
+
+
+def test_the_floor_counts_each_element_once():
+    x = torch.empty(8, 10)
+    assert timing.bytes_to_move([x[:, :5], x[0].expand(8, 10), 3]) == 4 * (40 + 10)
+
+
+def test_a_wrong_result_is_not_timed():
+    x = torch.randn(64, 64)
+    assert timing.agrees(x.bfloat16(), [x])
+    assert not timing.agrees(x.T.bfloat16(), [x])
+    assert not timing.agrees(x * torch.nan, [x])
+
+
+def test_the_table(capsys):
+    report.show(RESULTS)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()]
+    assert ["a[1:]", "100.0", "400.0", "100.0", "1.00", "0.25"] in rows
+    assert ["geometric mean over the floor", "1", "2.000", "1.100", "", ""] in rows
+
+
+def test_the_chart(tmp_path):
+    report.plot(RESULTS, tmp_path / "chart.svg")
+    assert "a[1:]" in (tmp_path / "chart.svg").read_text()
+    with pytest.raises(GemsgenError, match="must end in .png"):
+        report.check_can_plot(tmp_path / "chart.txt")

@@ -1,0 +1,171 @@
+"""The commands, run in a user's own folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from conftest import DEVICE, ROOT, Package, tensor
+
+from gemsgen.cli import main
+
+HARDSWISH = ("new-op", "hardswish", "--formula", "x * clamp(x + 3, 0, 6) / 6")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def gemsgen(*args, status=0):
+    result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+def tree():
+    files = (path for path in Path().rglob("*") if "__pycache__" not in path.parts)
+    return {path: path.is_file() and path.read_bytes() for path in files}
+
+
+def test_the_checked_in_package_is_up_to_date():
+    assert "is up to date" in gemsgen("build", ROOT / "specs", "-o", ROOT / "generated", "--check")
+
+
+def test_check_finds_stale_missing_and_left_over_files_and_writes_nothing():
+    write("specs/a.toml", '[f]\nformula = "x"\n[g]\nformula = "x"')
+    gemsgen("build", "specs")
+    write("specs/a.toml", '[f]\nformula = "x + 1"\n[h]\nformula = "x"')
+    before = tree()
+    output = gemsgen("build", "specs", "--check", status=1)
+    for line in ("stale: _kernels/f.py", "left over: _kernels/g.py", "missing: _kernels/h.py"):
+        assert line in output
+    assert tree() == before
+    gemsgen("build", "specs")
+    gemsgen("build", "specs", "--check")
+
+
+def test_a_spec_error_changes_no_file():
+    write("specs/a.toml", '[f]\nformula = "x"')
+    gemsgen("build", "specs")
+    write("specs/b.toml", '[g]\nformula = "sigmod(x)"')
+    before = tree()
+    assert "specs/b.toml:2: g.formula: unknown function sigmod: did you mean sigmoid?" in gemsgen(
+        "build", "specs", status=1
+    )
+    assert tree() == before
+
+
+def test_build_refuses_a_folder_with_someone_elses_files():
+    write("specs/a.toml", '[f]\nformula = "x"')
+    gemsgen("build", "specs")
+    write("generated/notes.txt", "mine")
+    before = tree()
+    assert "gemsgen did not write (notes.txt)" in gemsgen("build", "specs", status=1)
+    assert "gemsgen did not write" in gemsgen("build", "specs", "-o", "specs", status=1)
+    assert tree() == before
+
+
+def test_a_failed_write_leaves_the_old_package(monkeypatch):
+    write("specs/a.toml", '[f]\nformula = "x"')
+    gemsgen("build", "specs")
+    write("specs/a.toml", '[f]\nformula = "x + 1"')
+    before, real = tree(), Path.write_bytes
+
+    def full_disk(path, data):
+        if path.name == "ops.py":
+            raise OSError(28, "No space left on device")
+        return real(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    assert "No space left on device" in gemsgen("build", "specs", status=1)
+    assert tree() == before
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "message"),
+    [
+        (("build", "nowhere"), 1, "nowhere: no such file or folder"),
+        (("build", "."), 1, "there are no ops"),
+        (("build",), 2, "Missing argument"),
+        (("list",), 1, "run `gemsgen build specs/` first"),
+        (("show", "sigmod", "--package", ROOT / "generated"), 1, "did you mean sigmoid?"),
+        (("validate", "--device", "tpu", "--package", ROOT / "generated"), 1, "unknown device tpu"),
+        (
+            ("validate", "--json", "no/where.json", "--package", ROOT / "generated"),
+            1,
+            "no folder no",
+        ),
+        (("new-op", "f"), 2, "Missing option '--formula'"),
+        (("bench", "--suite", "add"), 2, "takes no OPS"),
+    ],
+)
+def test_bad_usage(args, status, message):
+    assert message in gemsgen(*args, status=status)
+
+
+def test_new_op_builds_and_validates():
+    output = gemsgen(*HARDSWISH)
+    assert ("the GPU" if DEVICE.type == "cuda" else "Triton's interpreter") in output
+    assert Package(Path("generated")).ops.hardswish(tensor([3.0])).item() == 3
+    gemsgen("build", "specs", "--check")
+
+
+def test_new_op_offers_force_and_keeps_the_rest_of_the_file():
+    mine = '# Mine\n[first]\nformula = "x"  # as it is\n\n[hardswish]\nformula = "x"\n\n'
+    mine += '# Last\n[z]\nformula = "x"\n'
+    write("specs/mine.toml", mine)
+    output = gemsgen(*HARDSWISH, status=1)
+    assert "already defined at specs/mine.toml:5; pass --force" in output
+    gemsgen(*HARDSWISH, "--force")
+    expected = mine.replace('[hardswish]\nformula = "x"', f'[hardswish]\nformula = "{HARDSWISH[-1]}"')
+    assert Path("specs/mine.toml").read_text() == expected
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("f", "--formula", "sigmod(x)"), "did you mean sigmoid?"),
+        (("../f", "--formula", "x"), "cannot name an op"),
+        (("f", "--formula", "x + 1", "--reference", "torch.relu"), "smallest failing input: x="),
+    ],
+)
+def test_a_failed_new_op_leaves_nothing(args, message):
+    assert message in gemsgen("new-op", *args, status=1)
+    assert tree() == {}
+
+
+def test_validate_reports_and_exits_1():
+    write("a.toml", '[right]\nformula = "-x"\n[wrong]\nformula = "x"\nreference = "torch.neg"')
+    gemsgen("build", "a.toml", "-o", "kernels")
+    output = gemsgen("validate", "--package", "kernels", "--quick", "-j", 2, "--json", "r.json", status=1)
+    assert "FAILED: wrong" in output
+    right, wrong = json.loads(Path("r.json").read_text())["ops"]
+    assert right["ok"] and right["passed"] > 30 and wrong["failures"]
+
+
+def test_list_and_show():
+    assert "trace(input: Tensor)\n" in gemsgen("list", "--package", ROOT / "generated")
+    shown = gemsgen("show", "pow_scalar", "--package", ROOT / "generated")
+    assert "promotion: bool_to_long of input, exponent" in shown
+    assert "@triton.jit\ndef pow_kernel(" in shown
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="there is a GPU")
+def test_bench_without_a_gpu_says_so():
+    assert "bench needs a GPU" in gemsgen("bench", "--suite", status=1)
+
+
+@pytest.mark.gpu
+def test_bench_times_a_users_op():
+    write("a.toml", '[f]\nsignature = "x: Tensor, k: float = 2"\nformula = "x.tanh() * k"')
+    gemsgen("build", "a.toml")
+    assert "f: contiguous" in gemsgen("bench", "--json", "b.json", "--plot", "b.png")
+    for row in json.loads(Path("b.json").read_text())["rows"]:
+        assert set(row["times"]) == {"eager", "compile", "gemsgen"}
+    assert Path("b.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,119 @@
+"""The cheaper arithmetic for halves: within 1 ulp of the rounded float64 result, or no worse than eager.
+
+Without a GPU this proves the formulas, with exact stand-ins for the hardware's approximations.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import DEVICE, rendered
+
+from gemsgen.validate.compare import same, ulp
+from gemsgen.validate.samples import special_values
+
+HALVES = [torch.float16, torch.bfloat16]
+PAIRS = 2**24 if DEVICE.type == "cuda" else 2**17
+
+UNARY = {
+    "exp": torch.exp,
+    "gelu": F.gelu,
+    "hardswish": F.hardswish,
+    "mish": F.mish,
+    "reciprocal": torch.reciprocal,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "sin": torch.sin,
+    "softplus": F.softplus,
+    "tanh": torch.tanh,
+}
+USERS = {
+    "log1p(x)": torch.log1p,
+    "gelu(x, approximate='tanh')": lambda x: F.gelu(x, approximate="tanh"),
+    "0.5 * x * (1 + tanh(x * 1.5))": lambda x: 0.5 * x * (1 + torch.tanh(x * 1.5)),
+    "x * F.softplus(x).tanh()": lambda x: x * F.softplus(x).tanh(),
+    "x * sigmoid(1.75 * x)": lambda x: x * torch.sigmoid(1.75 * x),
+    "x ** 2.5": lambda x: x**2.5,
+    "1.0078125 ** x": lambda x: 1.0078125**x,
+}
+
+
+def every_value(dtype):
+    return torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(dtype)
+
+
+def assert_accurate(got, reference, *inputs):
+    dtype = got.dtype
+    exact = reference(*(x.double() for x in inputs))
+    eager, rounded = reference(*(x.float() for x in inputs)).to(dtype), exact.to(dtype)
+    error = (got.double() - exact).abs()
+    near = (got.double() - rounded.double()).abs() <= ulp(exact, dtype)
+    no_worse = error.isfinite() & (error <= (eager.double() - exact).abs())
+    # Infinity is one step from the largest value.
+    near |= (
+        ~exact.isnan() & exact.isfinite() & ((got.view(torch.int16) - rounded.view(torch.int16)).abs() == 1)
+    )
+    wrong_zero = (got == 0) & (eager == 0) & ~same(got, eager) & ~same(got, rounded)
+    wrong_zero &= got.is_cuda  # a CPU's gelu loses the sign
+    right = same(got, eager) | same(got, rounded) | ((near | no_worse) & ~wrong_zero)
+    assert right.all(), [each[~right][:5].tolist() for each in (*inputs, got, eager, exact)]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", UNARY)
+def test_built_in_on_every_input(built_in, name, dtype):
+    assert "FAST" in built_in.source(name)
+    x = every_value(dtype)
+    assert_accurate(getattr(built_in.ops, name)(x), UNARY[name], x)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("formula", USERS)
+def test_a_users_formula_on_every_input(package_of, formula, dtype):
+    package = package_of(f'[f]\nformula = "{formula}"')
+    assert "FAST" in package.source("f")
+    x = every_value(dtype)
+    assert_accurate(package.ops.f(x), USERS[formula], x)
+
+
+def pairs(dtype):
+    """Random bit patterns, powers all over the dtype's range, bases near 1, and the special values."""
+    values, special = every_value(dtype), special_values(dtype, None).to(DEVICE)
+    a, b, size = (values[torch.randint(2**16, (PAIRS,), device=DEVICE)] for _ in range(3))
+    near_one = (1 + torch.randn(PAIRS, device=DEVICE) * 0.04).to(dtype)
+    reaching = [(size.double().abs().log() / base.double().abs().log()).to(dtype) for base in (a, near_one)]
+    grid = torch.cartesian_prod(special, special).T
+    bases = [a, a.abs(), -a.abs(), near_one, grid[0]]
+    return torch.cat(bases), torch.cat([b, reaching[0], reaching[0].round(), reaching[1], grid[1]])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", ["pow", "div"])
+def test_binary_on_a_dense_sample(ops, name, dtype):
+    a, b = pairs(dtype)
+    assert_accurate(getattr(ops, name)(a, b), getattr(torch, name), a, b)
+
+
+def test_float32_pow_is_accurate_over_its_whole_range(ops):
+    base = torch.cat([torch.rand(PAIRS) * 1.5 + 0.5, 2 ** (torch.rand(PAIRS) * 276 - 149)]).to(DEVICE)
+    exponent = (torch.rand_like(base) * 279 - 152) / base.log2()
+    exact = base.double() ** exponent.double()
+    error = (ops.pow(base, exponent).double() - exact).abs() / ulp(exact, torch.float32)
+    assert error[exact.float().isfinite()].max() <= 2.5
+
+
+def test_an_element_does_not_depend_on_its_neighbours(ops):
+    """Tiles that hold a special value take another path."""
+    x = torch.rand(512, device=DEVICE) + 0.1
+    for dtype in (torch.bfloat16, torch.float32):
+        plain = x.repeat(4).to(dtype)
+        mixed = plain.clone()
+        mixed[::512] = -1e30
+        for op in (ops.sin, lambda v: ops.pow(v, 1.7)):
+            assert torch.equal(op(plain)[1:512], op(mixed)[1:512])
+
+
+@pytest.mark.parametrize(
+    "formula", ["exp(x) - 1", "y + tanh(x)", "floor(x / y)", "sigmoid(x) > y", "exp(x).sum()"]
+)
+def test_no_cheaper_form_where_its_error_would_grow(formula):
+    assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]

@@ -1,0 +1,75 @@
+"""Installed from a wheel or from a git URL, gemsgen works away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from conftest import ROOT
+
+pytest.importorskip("hatchling")
+
+
+def run(*command, cwd, **env):
+    done = subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_new_op_works_when_installed(tmp_path, source):
+    project, site, work = tmp_path / "project", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=project)
+        (target,) = (project / "dist").glob("*.whl")
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Test")):
+            run("git", *command, cwd=project)
+        target = f"git+{project.as_uri()}"
+    install = (
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        site,
+        target,
+    )
+    run(sys.executable, "-m", "pip", *install, cwd=tmp_path)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "gemsgen",
+    }
+    shutil.rmtree(project)
+
+    # -S leaves out the .pth files, and with them an editable install of the checkout.
+    python, libraries = (sys.executable, "-S"), sysconfig.get_path("purelib")
+    work.mkdir()
+    command = (
+        site / "bin" / "gemsgen",
+        "new-op",
+        "hardswish",
+        "--formula",
+        "x * clamp(x + 3, 0, 6) / 6",
+    )
+    assert "all passed" in run(*python, *command, cwd=work, PYTHONPATH=f"{site}{os.pathsep}{libraries}")
+
+    (work / "mine").mkdir()
+    (work / "generated").rename(work / "mine" / "kernels")
+    code = """
+import sys, torch
+sys.modules["gemsgen"] = None
+from mine.kernels import ops
+print(ops.hardswish(torch.tensor([3.0])).item())
+"""
+    assert run(*python, "-c", code, cwd=work, PYTHONPATH=libraries, GEMSGEN_BACKEND="interpreter") == "3.0\n"

@@ -1,0 +1,143 @@
+"""A bad spec gives its file and line, the place in the formula, and a likely fix."""
+
+import pytest
+from conftest import rendered
+
+from gemsgen import library
+from gemsgen.errors import SpecError
+
+
+def error_of(text):
+    with pytest.raises(SpecError) as caught:
+        rendered(text)
+    return str(caught.value)
+
+
+def test_the_message_has_file_line_caret_and_fix():
+    text = '[fine]\nformula = "x"\n\n[swish]\nformula = """\nh = 2 * x\nh * torch.sigmod(h)\n"""\n'
+    assert error_of(text) == (
+        "ops.toml:7: swish.formula: unknown function sigmod: did you mean sigmoid?\n"
+        "    h * torch.sigmod(h)\n"
+        "              ^"
+    )
+
+
+def test_the_caret_counts_characters_and_not_bytes():
+    assert error_of('[f]\nformula = "größe * sigmod(größe)"').endswith("\n" + " " * 12 + "^")
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("", "the formula is empty"),
+        ("x +", "invalid syntax"),
+        ("x − 1", "type - instead"),
+        ("x @ y", "a matrix product is not pointwise"),
+        ("F.softmax(x, -1)", "softmax is not pointwise"),
+        ("x[y]", "indexing is not supported"),
+        ("x ^ 2.0", "for a power, write **"),
+        ("x if x > 0 else y", "use where(condition, a, b)"),
+        ("(x > 0) and (y > 0)", "use &"),
+        ("0 < x < 1", "use &"),
+        ("math.sqrt(x)", "math.sqrt() needs a Python scalar"),
+        ("x * z", "unknown name z"),
+        ("x.relu_()", "use relu"),
+        ("x += 1", "write this as `x = x ...`"),
+        ("x\\ny", "already the output"),
+        ("1 + 2", "does not depend on any tensor"),
+        ("x + None", "None is not a number"),
+        ("x + 1 / 0", "division by zero"),
+        ("x + 2 ** 70", "too big for a 64-bit integer"),
+        ("x + 9 ** 9 ** 9", "over 1024 bits"),
+        ("clamp(x, low=0)", "unknown argument of clamp() low"),
+        ("exp(x, y)", "not 2 arguments"),
+        ("maximum(x)", "missing its argument other"),
+        ("gelu(x, approximate='tan')", "must be one of 'none', 'tanh'"),
+        ("x.sum() * 2", "a sum has to be the formula's last step"),
+        ("(x + y).diagonal()", "can only view an argument"),
+        ("x.to(torch.flaot32)", "did you mean float32?"),
+        ("x.to(1)", "expected a dtype"),
+        ("a, b = x\\na", "2 names for 1 values"),
+        ("(lambda: x)()", "only a function or a method can be called"),
+        ("x.__class__", "unknown attribute __class__"),
+        ("import os", "expected `name = expression`"),
+    ],
+)
+def test_bad_formula(formula, message):
+    error = error_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"')
+    assert error.startswith("ops.toml:3: f.formula: ")
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('promotoin = "default"', "did you mean promotion?"),
+        ('promotion = "int_to_flaot"', "did you mean int_to_float?"),
+        ('promotion = "default(y)"', "unknown numeric parameter y"),
+        ('promotion = ["default", "default"]', "2 promotions for 1 outputs"),
+        ('dtypes = ["floting"]', "did you mean floating?"),
+        ("dtypes = 3", "expected a string"),
+        ('signature = "x: Tensr"', "did you mean Tensor?"),
+        ('signature = "x: float"', "no tensor parameter"),
+        ('signature = "x: Tensor, x: Tensor"', "declared twice"),
+        ('signature = "x: Tensor, out: Tensor"', "every op has its own `out`"),
+        ('signature = "x: Tensor, n: int = 0.5"', "is not of its type"),
+        ('signature = "x: Tensor, n: int = print(1)"', "must be a number"),
+        ('signature = "x: Tensor, *rest"', "*args"),
+        ('reference = "relu"', "expected a dotted name"),
+        ('requires = ["x > 0"]', "that would wait for the GPU"),
+        ('requires = [{condition = "x.ndim == 1", exception = "OSError"}]', "unknown exception"),
+        ('grad.y = "grad"', "unknown tensor parameter y"),
+        ("domain.x = [2, 1]", "must be [low, high]"),
+        ("tolerance.ulps = -1", "not negative"),
+        ('aliases = ["../up"]', "cannot name an op"),
+        ("foreach = true", "does not support `foreach`"),
+        ("doc = 'unterminated", "not valid TOML"),
+        ("doc = “curly”", "use straight quotes"),
+    ],
+)
+def test_bad_field(line, message):
+    error = error_of(f'[f]\nformula = "x + 1"\n{line}\n')
+    assert error.startswith("ops.toml:3: ")
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('formula = "x"', "expected a table"),
+        ('[f]\ndoc = "x"', "there is no formula"),
+        ('["a/b"]\nformula = "x"', "cannot name an op"),
+        ('[f]\nformula = "x"\n[F]\nformula = "x"', "F differs only in case from f"),
+        (
+            '[f]\nformula = "x"\n[f_out]\nformula = "x"',
+            "f_out is already a function of f, at ops.toml:1",
+        ),
+        ('[f]\nformula = "g(x)"\n[g]\nformula = "f(x)"', "cannot call itself: f -> g -> f"),
+        (f'[f]\nformula = "{"+".join(["x"] * 5000)}"', "nested too deeply"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_file(text, message):
+    assert message in error_of(text)
+
+
+def test_doubling_inlining_is_refused():
+    chain = "".join(f'[f{i + 1}]\nformula = "f{i}(f{i}(x))"\n' for i in reversed(range(40)))
+    assert "steps after inlining" in error_of(f'[a]\nformula = "f40(x)"\n{chain}[f0]\nformula = "sin(x)"')
+
+
+def test_a_formula_is_not_run(tmp_path):
+    witness = tmp_path / "witness"
+    assert "unknown function open" in error_of(f"[f]\nformula = \"x + open('{witness}', 'w')\"")
+    assert not witness.exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(tmp_path, encoding):
+    clean = '[f]\nformula = "x * 2"\npromotion = "default"\ndtypes = ["float16"]\n'
+    typed = '[f]\nformula = """\n   x * 2\n"""\npromotion = "DEFAULT"\ndtypes = ["torch.Half"]\n'
+    path = tmp_path / "ops.toml"
+    path.write_bytes(typed.replace("\n", "\r\n").encode(encoding))
+    assert rendered(library.read_text(path)) == rendered(clean)
