@@ -9,6 +9,8 @@ from pathlib import Path
 from . import manifest
 from .errors import GemsgenError
 
+_LITTER = frozenset(("__pycache__", ".DS_Store"))  # which tools leave in any folder
+
 
 def differences(files: Mapping[str, str], package: Path) -> list[str]:
     """How the folder differs from `files`, a line for each file."""
@@ -59,5 +61,7 @@ def _text(path: Path) -> bytes:
 
 
 def _listing(package: Path) -> set[str]:
-    files = (path.relative_to(package) for path in package.rglob("*") if not path.is_dir())
-    return {file.as_posix() for file in files if "__pycache__" not in file.parts}
+    files = (
+        path.relative_to(package) for path in package.rglob("*") if path.is_symlink() or not path.is_dir()
+    )
+    return {file.as_posix() for file in files if _LITTER.isdisjoint(file.parts)}

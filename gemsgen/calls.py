@@ -12,7 +12,7 @@ from .dtypes import Kind
 from .errors import Mistake, unknown
 from .formula import Formula
 from .intrinsics import Intrinsic
-from .ir import Node
+from .ir import Mark, Node
 from .primitives import PRIMITIVES, Primitive
 from .signature import REQUIRED, Parameter
 from .spec import Promotion, Spec
@@ -21,7 +21,10 @@ from .values import SUM_COMES_LAST, Builder, Value
 Result = Value | tuple[Value, ...]
 _Target = Spec | Primitive | Intrinsic
 
-_SYNONYMS = {"max": "maximum", "min": "minimum"}  # with two operands
+_SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": "neg", "fix": "trunc"}
+_SYNONYMS |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
+_SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
+_SYNONYMS |= {"expit": "sigmoid"}
 _NOT_POINTWISE = "bmm conv1d conv2d cumsum einsum layer_norm linear log_softmax matmul mm norm softmax"
 
 
@@ -29,7 +32,15 @@ _NOT_POINTWISE = "bmm conv1d conv2d cumsum einsum layer_norm linear log_softmax 
 class Callee:
     space: str  # how it is spelled: "bare", "method", "torch", "math" or "prims"
     name: str
-    caller: Spec
+    caller: Spec | None  # None for a primitive's derivative, whose names are all primitives
+
+
+@dataclass(frozen=True, eq=False)
+class Override:
+    """One call of an op that has `grad`: what its formulas can refer to."""
+
+    spec: Spec
+    scope: Mapping[str, Value]
 
 
 class Ops:
@@ -42,22 +53,40 @@ class Ops:
     ) -> None:
         self.builder, self.host = builder, builder.host
         self._own, self._built_in, self._evaluate = own, built_in, evaluate
+        self.lowest = Kind.BOOL  # the kind that the outermost op's `promotion` is known to reach
         self._stack: list[Spec] = []
         self._inlined: dict[tuple[Any, ...], Result] = {}
 
     def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
-        if function := self._scalar_function(callee, args):
+        function = self._scalar_function(callee)
+        if function and callee.space == "bare" and callee.name not in ("bool", "float", "int"):
+            if keywords or not args:
+                return self._call(callee, args, keywords)
+            # Python's own function for scalars, which keeps their precision, and torch's for tensors.
+            return self.builder.operator(
+                function, args, lambda values: self._one(self._call(callee, [*values], {}))
+            )
+        if function:
             if keywords or not args:
                 raise Mistake(f"{callee.name}() takes its arguments by position, and at least one")
-            hint = f"{function.spelling.removeprefix('builtins.')}()"
-            nodes = [self.builder.on_host(arg, hint) for arg in args]
+            nodes = [self.builder.on_host(arg, f"{function.spelling}()") for arg in args]
             return self.builder.scalar(self.host.apply(function, nodes))
+        return self._call(callee, args, keywords)
+
+    @staticmethod
+    def _one(result: Result) -> Value:
+        assert isinstance(result, Value)
+        return result
+
+    def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
         target = self._resolve(callee)
         if callee.space == "method" and callee.name == "where" and len(args) > 1:
             args = [args[1], args[0], *args[2:]]  # x.where(condition, y)
         if isinstance(target, Spec):
             if keywords.get("inplace") == self.builder.scalar(self.host.false):
                 del keywords["inplace"]
+            if "inplace" in keywords:
+                raise Mistake("a formula changes no tensor in place; leave `inplace` out")
             return self.inline(target, self._bind(callee.name, target.parameters, args, keywords))
         if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
             parameters = [Parameter(name) for name in target.parameters]
@@ -71,9 +100,7 @@ class Ops:
         if name != "pow":
             return self.builder.primitive(PRIMITIVES[name], args)
         spec = self._built_in[name]
-        result = self.inline(spec, self._bind(name, spec.parameters, args, {}))
-        assert isinstance(result, Value)
-        return result
+        return self._one(self.inline(spec, self._bind(name, spec.parameters, args, {})))
 
     def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
         if spec in self._stack:
@@ -87,7 +114,7 @@ class Ops:
             self._stack.pop()
         return self._inlined[key]
 
-    def _scalar_function(self, callee: Callee, args: Sequence[Value]) -> scalars.ScalarFunction | None:
+    def _scalar_function(self, callee: Callee) -> scalars.ScalarFunction | None:
         name = callee.name
         if callee.space == "math":
             if name not in scalars.MATH:
@@ -95,13 +122,11 @@ class Ops:
             return scalars.MATH[name]
         if callee.space != "bare" or name in self._visible_own(callee):
             return None
-        function = scalars.BUILTINS.get(name) or scalars.MATH.get(name)
-        on_scalars = all(arg.is_scalar is self.host.true for arg in args)
-        return function if on_scalars or name in ("bool", "float", "int") else None
+        return scalars.BUILTINS.get(name) or scalars.MATH.get(name)
 
     def _visible_own(self, callee: Callee) -> Mapping[str, Spec]:
         """A built-in op never calls a user's. An op's own name in its formula means the built-in."""
-        if self._built_in.get(callee.caller.name) is callee.caller:
+        if callee.caller is None or self._built_in.get(callee.caller.name) is callee.caller:
             return {}
         if self._own.get(callee.name) is callee.caller:
             shadowed = callee.name in self._built_in or callee.name in PRIMITIVES
@@ -115,13 +140,15 @@ class Ops:
             "torch": built_in,
             "bare": [self._visible_own(callee), *built_in],
             "method": [intrinsics.METHODS, *built_in, self._visible_own(callee)],
-        }[callee.space]
+        }[callee.space if callee.caller else "prims"]
         for name in (callee.name, _SYNONYMS.get(callee.name, "")):
             for table in tables:
                 if name in table:
                     return table[name]
         if callee.name in _NOT_POINTWISE.split():
             raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
+        if callee.name in ("tensor", "as_tensor"):
+            raise Mistake("a formula makes no tensor; write the number itself")
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
             raise Mistake(f"a formula changes no tensor in place; use {callee.name[:-1]}")
         known = {name for table in tables for name in table}
@@ -193,7 +220,7 @@ class Ops:
 
     def _apply(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
         if not spec.promotion:
-            return self._evaluate(spec, spec.formula, arguments)
+            return self._formula(spec, arguments)
         results = {each: self._promoted(spec, each, arguments) for each in spec.promotion}
         count = len(results[spec.promotion[0]])
         if len(spec.promotion) not in (1, count):
@@ -202,6 +229,17 @@ class Ops:
         outputs = tuple(results[spec.promotion[i % len(spec.promotion)]][i] for i in range(count))
         return outputs if count > 1 else outputs[0]
 
+    def _formula(self, spec: Spec, scope: Mapping[str, Value]) -> Result:
+        if not spec.grad:
+            return self._evaluate(spec, spec.formula, scope)
+        inner = dict(scope)
+        if any(value.device and name not in spec.grad for name, value in scope.items()):
+            inner |= {name: self.builder.marked(scope[name], Mark.OVERRIDDEN) for name in spec.grad}
+        result = self._evaluate(spec, spec.formula, inner)
+        if isinstance(result, tuple):
+            raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
+        return self.builder.marked(result, Override(spec, scope))
+
     def _promoted(self, spec: Spec, promotion: Promotion, arguments: Mapping[str, Value]) -> list[Value]:
         """The formula's outputs, with the arguments converted to their common dtype first."""
         builder, host = self.builder, self.host
@@ -209,7 +247,11 @@ class Ops:
         present = [name for name in promotion.arguments if arguments[name].is_none is not host.true]
         bystanders = [name for name in tensors if name not in present]
         lowest = min(map(dtypes.kind_of, spec.dtypes)) if spec.dtypes and not bystanders else Kind.BOOL
-        type = host.promote([arguments[name].type for name in present] or [host.false], lowest)
+        if len(self._stack) == 1 and len(spec.promotion) == 1:
+            lowest = max(lowest, self.lowest)
+        type = host.promote(
+            [arguments[name].type for name in present] or [host.false], lowest, bool(bystanders)
+        )
         if promotion.kind == "int_to_float":
             type = host.int_to_float(type)
         elif promotion.kind == "bool_to_long":
@@ -226,7 +268,7 @@ class Ops:
             if len(self._stack) == 1 and value.is_none is host.false and value.device and device:
                 builder.given.add(device)
             scope[name] = replace(value, device=device, type=type, loaded=True)
-        result = self._evaluate(spec, spec.formula, scope)
+        result = self._formula(spec, scope)
         if bystanders:
             type = host.reshaped(type, [arguments[name].type for name in tensors])
         type = self._result_type(promotion, type)

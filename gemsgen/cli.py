@@ -76,6 +76,15 @@ def new_op(name: str, force: bool, **given: str | None) -> None:
     ops = library.load({**texts, path: text})
     files = render.render_package(ops)
     build.check_replaceable(GENERATED)
+    if lost := [
+        Path(file).stem
+        for file in manifest.written_files(GENERATED)
+        if file.startswith("_kernels/") and file not in files
+    ]:
+        raise GemsgenError(
+            f"{GENERATED} has ops that are not under {SPECS} ({', '.join(lost)}), which this would remove;"
+            f" move their specs there, or run `gemsgen build {SPECS}/` to drop them"
+        )
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, "generated")
         build.write(files, trial)
@@ -165,7 +174,7 @@ def list_command(package: Path) -> None:
 @click.argument("name")
 @_package
 def show_command(name: str, package: Path) -> None:
-    """Show an op's signature, dtype rule and kernel."""
+    """Show an op's signature, dtype rule, derivative and kernels."""
     (op,) = manifest.read(package).select([name])
     forms = library.FORMS if op.in_place else ("", "_out")
     rules = (f"{kind} of {', '.join(names)}" for kind, names in op.promotion)
@@ -176,6 +185,8 @@ def show_command(name: str, package: Path) -> None:
         "promotion": "; ".join(rules) or "the dtype that eager PyTorch gives the formula",
         "dtypes": ", ".join(op.dtypes) or "all that the formula allows",
         "requires": "\n".join(condition for condition, _ in op.requires),
+        "grad": "\n".join(f"{name}: {text}" for name, text in op.grad.items())
+        or "derived; see the backward kernel",
         "reference": op.reference or "the formula, in eager PyTorch",
     }
     click.echo(f"{op.signature}\n{op.doc}".rstrip() + "\n")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .errors import Origin, SpecError
 
-NAMESPACES = ("torch", "F", "math", "prims")
+NAMESPACES = ("torch", "F", "math", "prims", "nn", "np")
+BARE_CONSTANTS = ("inf", "nan", "pi")
 _TYPOGRAPHY = {"‘": "'", "’": "'", "“": '"', "”": '"', "−": "-", "–": "-", "×": "*", "·": "*"}
 
 
@@ -34,10 +36,25 @@ class Formula:
         column = len(line.encode()[:offset].decode(errors="ignore"))  # `ast` counts bytes
         return self.origin.error(message, line, column)
 
+    def tests(self) -> Iterator[ast.expr]:
+        """The conditions of its conditionals, with `and`, `or` and `not` taken apart."""
+        expressions = (*(value for _, value in self.assignments), self.result)
+        pending = [
+            node.test for each in expressions for node in ast.walk(each) if isinstance(node, ast.IfExp)
+        ]
+        while pending:
+            match test := pending.pop():
+                case ast.BoolOp(values=operands):
+                    pending += operands
+                case ast.UnaryOp(op=ast.Not(), operand=operand):
+                    pending.append(operand)
+                case _:
+                    yield test
+
     def free_names(self) -> list[ast.Name]:
         """The first use of each name that is read before it is assigned, in order."""
         free: dict[str, ast.Name] = {}
-        known: set[str] = set()
+        known = set(BARE_CONSTANTS)
         for target, value in (*self.assignments, (None, self.result)):
             nodes = list(ast.walk(value))
             calls = [node for node in nodes if isinstance(node, ast.Call)]
@@ -56,15 +73,15 @@ class Formula:
         return list(free.values())
 
 
-def parse_python(text: str, origin: Origin) -> ast.Module:
+def parse_python(text: str, origin: Origin, prefix: str = "", suffix: str = "") -> ast.Module:
     """`ast.parse`, with its every way of failing turned into a spec error."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text)
+            return ast.parse(prefix + text + suffix)
     except SyntaxError as error:
         lines = text.split("\n")
         line = lines[min(error.lineno or 1, len(lines)) - 1]
-        column = max(0, min((error.offset or 1) - 1, len(line)))
+        column = max(0, min((error.offset or 1) - 1 - len(prefix), len(line)))
         plain = _TYPOGRAPHY.get(line[column : column + 1])
         hint = f"; type {plain} instead" if plain else ""
         raise origin.error(f"{error.msg}{hint}", line, column) from None

@@ -29,7 +29,7 @@ def guards(roots: Iterable[tuple[Node, Node | None]]) -> dict[Node, Guard]:
         paths.setdefault(root, []).extend(narrowed(ALWAYS, condition, True) if condition else ALWAYS)
     result: dict[Node, Guard] = {}
     for node in reversed(reachable(paths)):
-        guard = result[node] = ALWAYS if cannot_fail(node) else _simplified(paths[node])
+        guard = result[node] = ALWAYS if cannot_fail(node) else simplified(paths[node])
         for position, arg in enumerate(node.args):
             taken = None
             if position and node.code in (Code.SELECT, Code.AND, Code.OR):
@@ -59,7 +59,7 @@ def narrowed(guard: Guard, condition: Node, wanted: bool) -> list[Path]:
     return [p if test in p else (*p, test) for p in guard if (condition, not wanted) not in p]
 
 
-def _simplified(paths: list[Path]) -> Guard:
+def simplified(paths: list[Path]) -> Guard:
     """Joins paths that differ in one outcome, and drops those that a shorter one covers."""
     kept: dict[frozenset[Test], Path] = {}
     pending = sorted(dict.fromkeys(paths), key=len, reverse=True)

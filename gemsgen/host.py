@@ -19,6 +19,7 @@ class Host:
         self.graph = graph
         self.true, self.false = self.constant(True), self.constant(False)
         self.tensors: set[Node] = set()  # the parameters that can be tensors, and views of them
+        self.gradient_type: Node | None = None  # of every step that a gradient takes part in
         # For each type that an elementwise step gives: the types that were promoted into it, and
         # the simplest type or dtype that is computed in the same dtype.
         self._covers: dict[Node, frozenset[Node]] = {}
@@ -93,17 +94,32 @@ class Host:
 
     # Types. One is a tensor argument, a Python scalar, or the result of an elementwise step.
 
-    def promote(self, types: Sequence[Node], lowest: Kind = Kind.BOOL) -> Node:
-        """The type of a step on `types`, which the caller knows to be of kind `lowest` or higher."""
+    def promote(self, types: Sequence[Node], lowest: Kind = Kind.BOOL, with_tensor: bool = False) -> Node:
+        """The type of a step on `types`, which the caller knows to be of kind `lowest` or higher.
+
+        `with_tensor` says that the step has a tensor besides, which has no say in its dtype.
+        """
         types = list(dict.fromkeys(types))
+        if self.gradient_type in types:
+            assert self.gradient_type is not None
+            return self.gradient_type
         for candidate in types:
             covered = self._covers.get(candidate)
             if covered is not None and candidate.bounds[0] >= lowest:
                 others = (t for t in types if t is not candidate and t not in covered)
                 if all(self._changes_nothing(other, candidate) for other in others):
-                    return candidate
+                    # The first operand's memory order wins, even if the dtype is another's.
+                    first = next(t for t in types if self._can_be_tensor(t))
+                    if first is candidate or len(self.tensors) == 1:
+                        return candidate
+                    result = self.call("meta.promote", first, candidate, bounds=candidate.bounds)
+                    return self._step(result, [candidate], self.compute(candidate))
         low = max(lowest, *(t.bounds[0] for t in types))
-        result = self.call("meta.promote", *types, bounds=(low, max(low, *(t.bounds[1] for t in types))))
+        result = self.call(
+            "meta.promote_for_tensor" if with_tensor else "meta.promote",
+            *types,
+            bounds=(low, max(low, *(t.bounds[1] for t in types))),
+        )
         # An operand of a lower kind can change the shape, but not the dtype.
         deciding = {self._compute.get(t) for t in types if t.bounds[1] >= low}
         same = deciding.pop() if len(deciding) == 1 else None
@@ -125,6 +141,11 @@ class Host:
         bounds = (max(type.bounds[0], Kind.INTEGRAL), max(type.bounds[1], Kind.INTEGRAL))
         same = self._compute.get(type) if bounds[0] >= Kind.FLOATING else None
         return self._step(self.call("meta.sum_type", type, bounds=bounds), [], same)
+
+    def new_gradient_type(self, types: Sequence[Node]) -> Node:
+        return self._step(
+            self.call("meta.gradient_type", *types, bounds=(Kind.FLOATING, Kind.FLOATING)), [], None
+        )
 
     def with_dtype(self, dtype: Node, shaped_by: Sequence[Node]) -> Node:
         """The type of a step on `shaped_by` whose result has the given dtype."""
@@ -172,7 +193,7 @@ class Host:
 
     def _step(self, result: Node, promoted: Sequence[Node], compute: Node | None) -> Node:
         self._covers[result] = frozenset(promoted).union(*(self._covers.get(t, ()) for t in promoted))
-        self._compute[result] = compute or result
+        self._compute[result] = self.constant(dtypes.BOOL) if result.bounds == BOOLEAN else compute or result
         return result
 
 

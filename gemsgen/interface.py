@@ -31,18 +31,21 @@ def is_literal(node: Node) -> bool:
     return node.code is Code.SCALAR and node.args[0].is_constant
 
 
-def interface(program: Program, parameters: Sequence[str], functions: Sequence[str]) -> Interface:
+def interface(program: Program, functions: Sequence[str]) -> Interface:
     """`functions` are the names that the module itself defines."""
     namer = Namer([*RESERVED, *functions])
-    arguments = {name: namer.fresh(name) for name in parameters}
+    arguments = {
+        name: namer.fresh(name.lstrip("_"))
+        for name in sorted(program.parameters, key=lambda name: name[0] == "_")
+    }
+    arguments = {name: arguments[name] for name in program.parameters}
     nodes = [node for node in reachable(o.value for o in program.outputs) if node.on_device]
-    many = len(program.outputs) > 1
-    outputs = tuple(namer.fresh(f"out{i}" if many else "out") for i in range(len(program.outputs)))
+    outputs = tuple(namer.fresh(output.name) for output in program.outputs)
     unused = dict(arguments)
 
     def value_name(node: Node, otherwise: str) -> str:
         if node.code is Code.PARAMETER:
-            return unused.pop(node.value, None) or namer.fresh(node.value)
+            return unused.pop(node.value, None) or namer.fresh(node.value.lstrip("_"))
         return namer.fresh(program.names.get(node) or program.hints.get(node) or otherwise)
 
     loads = sorted((n.args[0] for n in nodes if n.code is Code.LOAD), key=lambda node: node.number)
@@ -69,7 +72,7 @@ _WORDS |= {"+": "plus", "-": "minus", "*": "times", "/": "over"}
 def _slug(node: Node, depth: int = 2) -> str:
     """A name that says what a short host expression is, or nothing."""
     if node.code is Code.PARAMETER:
-        return str(node.value)
+        return str(node.value).lstrip("_")
     if node.is_constant:
         words = str(getattr(node.value, "name", node.value)).replace("-", "minus_")
     elif not depth or not all(parts := [_slug(arg, depth - 1) for arg in node.args]):

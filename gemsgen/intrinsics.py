@@ -9,7 +9,7 @@ from functools import partial, reduce
 from . import dtypes
 from .dtypes import DType, Kind
 from .errors import Mistake, unknown
-from .ir import BOOLEAN, Code, Node
+from .ir import BOOLEAN, Code, Mark, Node
 from .values import Builder, Value
 
 _INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
@@ -109,14 +109,20 @@ def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
     return builder.cast(value, builder.host.constant(dtype))
 
 
-def _filled(number: int, builder: Builder, value: Value) -> Value:
+def _full_like(builder: Builder, value: Value, fill: Value) -> Value:
     type = builder.materialize(value).type
-    return builder.tensor(builder.convert(builder.scalar(builder.host.constant(number)), type), type)
+    return builder.tensor(builder.convert(builder.scalar(builder.on_host(fill, "a fill value")), type), type)
+
+
+def _filled(number: int, builder: Builder, value: Value) -> Value:
+    return _full_like(builder, value, builder.scalar(builder.host.constant(number)))
 
 
 FUNCTIONS = {
+    "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
     "diagonal": Intrinsic(("input",), Builder.diagonal),
     "fits": Intrinsic(("value", "dtype"), _fits),
+    "full_like": Intrinsic(("input", "fill_value"), _full_like),
     "is_complex": Intrinsic(("input",), partial(_ask, "is_complex")),
     "is_floating_point": Intrinsic(("input",), partial(_ask, "is_floating_point")),
     "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),

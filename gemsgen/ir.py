@@ -6,7 +6,7 @@ and strides) of each tensor step. Device nodes are what the kernel computes for 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -34,6 +34,14 @@ class Code(Enum):
     CONVERT = auto()  # args: a value, and a compute type; a half is not rounded
     CAST = auto()  # args: a value, and a host dtype that it is rounded to
     PRIMITIVE = auto()  # value: the Primitive
+    MARK = auto()  # its arg, unchanged; value: a Mark, or an op's own rule for its gradient
+
+
+class Mark(Enum):
+    """Where no gradient flows."""
+
+    DETACH = auto()  # the formula says so
+    OVERRIDDEN = auto()  # an argument whose gradient the op's `grad` gives instead
 
 
 Bounds = tuple[Kind, Kind]  # the lowest and highest kind that a number or a dtype can be of
@@ -86,7 +94,7 @@ class Graph:
 class Output:
     value: Node  # on the device
     type: Node  # on the host
-    terms: Node | None = None  # if the output is a sum: the type of `value`, which is summed
+    name: str = "out"
 
 
 @dataclass(frozen=True)
@@ -104,11 +112,28 @@ class Program:
     """One op, with every op that it calls inlined."""
 
     graph: Graph
+    parameters: tuple[str, ...]
     outputs: tuple[Output, ...]
+    # With `terms` each output's value has that type's shape, and is summed down to its own type's.
+    terms: Node | None
     checks: tuple[Check, ...]
     given: frozenset[Node]  # operands that every call has, so that no condition need guard them
     names: Mapping[Node, str]  # the formula's own locals
     hints: Mapping[Node, str]  # names to use if a node needs one
+
+
+def rewritten(
+    graph: Graph, roots: Iterable[Node], rule: Callable[[Node, list[Node]], Node | None]
+) -> dict[Node, Node]:
+    """What each device node becomes. `rule` is given its new args, and returns None to keep it."""
+    new: dict[Node, Node] = {}
+    for node in reachable(roots):
+        if node.on_device:
+            args = [new.get(arg, arg) for arg in node.args]
+            new[node] = rule(node, args) or graph.node(
+                node.code, *args, value=node.value, bounds=node.bounds, compute=node.compute
+            )
+    return new
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:

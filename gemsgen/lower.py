@@ -1,16 +1,15 @@
-"""Lowers one op to the functions of its module."""
+"""Lowers one pass of an op, forward or backward, to the functions of its module."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from . import simplify
 from .interface import interface
-from .ir import Node, Program
+from .ir import Mark, Node, Program
 from .lower_bind import bind_function
 from .lower_body import Function, Source, eager_body, triton_body
-from .spec import Spec
 
 _GENERAL_DOC = "The same with each promotion spelled out: for integers, mixed widths or scalars."
 
@@ -22,29 +21,33 @@ class Lowered:
     bind: Function
 
 
-def lower(spec: Spec, program: Program) -> Lowered:
-    bodies = [f"{spec.name}_kernel", f"{spec.name}_general_kernel"]
-    shared = interface(program, [parameter.name for parameter in spec.parameters], bodies)
-    outputs = [output.value for output in program.outputs]
-    summed = program.outputs[0].terms is not None
-    general = Source(outputs, summed, shared, shared.constants, program.given, program.names, program.hints)
-    uniform = simplify.uniform(program)
-    kernels: tuple[Function, ...]
-    if uniform is None:
-        kernels = (triton_body(bodies[0], general),)
-    else:
+def lower(op: str, program: Program, backward: bool = False) -> Lowered:
+    suffix = "_backward" if backward else ""
+    bodies = [f"{op}{suffix}_kernel", f"{op}{suffix}_general_kernel"]
+    shared = interface(program, bodies)
 
+    def source(nodes: Mapping[Node, Node], constants: Mapping[Node, str]) -> Source:
         def carried(names: Mapping[Node, str]) -> dict[Node, str]:
-            pairs = [(uniform.rewritten[n], name) for n, name in names.items() if n in uniform.rewritten]
-            return dict(reversed(pairs))
+            return dict(reversed([(nodes[node], name) for node, name in names.items() if node in nodes]))
 
-        plain = replace(
-            general,
-            outputs=[uniform.rewritten[output] for output in outputs],
-            constants={uniform.compute: "COMPUTE"} | shared.constants,
-            given=frozenset(uniform.rewritten.get(node, node) for node in program.given),
+        return Source(
+            outputs=[nodes[output.value] for output in program.outputs],
+            returns=program.terms is not None,
+            cheap=program.terms is None,  # the terms of a sum can cancel
+            interface=shared,
+            constants={**constants, **shared.constants},
+            given=frozenset(nodes[node] for node in program.given if node in nodes),
             names=carried(program.names),
             hints=carried(program.hints),
         )
-        kernels = (triton_body(bodies[0], plain), triton_body(bodies[1], general, _GENERAL_DOC))
-    return Lowered(kernels, eager_body("in_eager", general), bind_function(program, shared, uniform, bodies))
+
+    general, uniform = source(simplify.unmarked(program), {}), simplify.uniform(program)
+    kernels = [triton_body(bodies[0], general)]
+    if uniform:
+        plain = source(uniform.nodes, {uniform.compute: "COMPUTE"})
+        kernels = [triton_body(bodies[0], plain), triton_body(bodies[1], general, _GENERAL_DOC)]
+    return Lowered(
+        tuple(kernels),
+        eager_body(f"in_eager{suffix}", source(simplify.unmarked(program, kept=Mark.DETACH), {})),
+        bind_function(program, shared, uniform, bodies, f"bind{suffix}"),
+    )

@@ -18,7 +18,7 @@ _STEPS = ("meta.promote", "meta.result_type")  # worth keeping, however short
 
 
 def bind_function(
-    program: Program, interface: Interface, uniform: Uniform | None, bodies: Sequence[str]
+    program: Program, interface: Interface, uniform: Uniform | None, bodies: Sequence[str], name: str
 ) -> Function:
     """`bodies` names the kernel, or the uniform kernel and then the general one."""
     writer = _Writer(program, interface, uniform)
@@ -31,7 +31,9 @@ def bind_function(
         "scalars": {name: writer.scalar(*args) for args, name in interface.scalars.items()},
         "constants": {name: writer.constant(node) for node, name in interface.constants.items()},
     }
-    terms = [f"terms={writer.text(o.terms).code}," for o in program.outputs if o.terms]
+    terms = []
+    if program.terms:
+        terms = [f"terms={writer.text(program.terms).code},", f"returned={literal(interface.outputs).code},"]
     body = bodies[0]
     if uniform:
         types = ", ".join(fields["constants"][interface.constants[t]] for t in uniform.types)
@@ -41,7 +43,7 @@ def bind_function(
         body = f"{bodies[0]} if {joined('and', tests).code} else {bodies[1]}"
     arguments = [f"{body},", *(line for item in fields.items() for line in _mapping(*item)), *terms]
     lines = (*writer.lines, "return Call(", *(INDENT + line for line in arguments), ")")
-    return Function("bind", tuple(interface.arguments.values()), lines)
+    return Function(name, tuple(interface.arguments.values()), lines)
 
 
 def _mapping(field: str, entries: dict[str, str]) -> list[str]:
@@ -57,7 +59,7 @@ class _Writer:
         roots: list[tuple[Node, Node | None]] = [(check.condition, None) for check in program.checks]
         roots += [(check.call, check.condition) for check in program.checks if check.call]
         for output in program.outputs:
-            roots += [(node, None) for node in (output.value, output.type, output.terms) if node]
+            roots += [(node, None) for node in (output.value, output.type, program.terms) if node]
         used = reachable(output.value for output in program.outputs)
         self.guards = guards([*roots, *((node, None) for node in used if node in program.given)])
         nodes = reachable(self.guards)
@@ -105,8 +107,7 @@ class _Writer:
         return self._guarded(self.text(source), self.guards[self.device[Code.LOAD, source]], "UNUSED")
 
     def scalar(self, value: Node, type: Node) -> str:
-        dtype = self.text(type) if type.is_constant else spell("{0}.dtype", self.text(type))
-        pair = Text(f"({self.text(value).code}, {dtype.code})")
+        pair = Text(f"({self.text(value).code}, {self.text(type).code})")
         return self._guarded(pair, self.guards[self.device[Code.SCALAR, value, type]], "None")
 
     def constant(self, node: Node) -> str:

@@ -33,7 +33,8 @@ class Source:
     """What to lower."""
 
     outputs: Sequence[Node]
-    summed: bool
+    returns: bool  # the schedule stores or sums the outputs
+    cheap: bool  # it may use cheaper forms
     interface: Interface
     constants: Mapping[Node, str]
     given: frozenset[Node]
@@ -44,18 +45,22 @@ class Source:
 def triton_body(name: str, source: Source, doc: str = "") -> Function:
     writer = _TritonWriter(source)
     values = writer.compute()
-    outputs = () if source.summed else source.interface.outputs
+    outputs = () if source.returns else source.interface.outputs
     stores = [f"store({out}, at, {value})" for out, value in zip(outputs, values, strict=False)]
     runtime, constants = writer.parameters()
     parameters = ("at", *outputs, *runtime, *(f"{each}: tl.constexpr" for each in constants))
-    return Function(name, parameters, (*writer.lines, *(stores or [f"return {values[0]}"])), doc)
+    return Function(name, parameters, (*writer.lines, *(stores or [_return(values)])), doc)
 
 
 def eager_body(name: str, source: Source) -> Function:
     writer = _EagerWriter(source)
     values = writer.compute()
     runtime, constants = writer.parameters()
-    return Function(name, (*runtime, *constants), (*writer.lines, f"return {', '.join(values)}"))
+    return Function(name, (*runtime, *constants), (*writer.lines, _return(values)))
+
+
+def _return(values: Sequence[str]) -> str:
+    return f"return {', '.join(values)}" if len(values) > 1 else f"return ({values[0]},)"
 
 
 @dataclass
@@ -80,6 +85,7 @@ class _Writer:
         self.namer = source.interface.namer.copy()
         self.texts: dict[Node, Text] = {}
         self.used: set[str] = set()
+        self.ends = set(source.outputs if source.returns else ())  # the right sides of assignments
         self.blocks = [_Block(ALWAYS)]  # the function, and the arms of `if`s that are being written
         self.lines = self.blocks[0].lines
 
@@ -108,9 +114,18 @@ class _Writer:
         ):
             self._load(node)
         for node in self.nodes:
-            if self.guards[node] == ALWAYS and (node in self.source.names or self.uses[node] > 1):
+            if (
+                node.code is not Code.LOAD
+                and self.guards[node] == ALWAYS
+                and (node in self.source.names or self.uses[node] > 1)
+            ):
                 self._text(node)
-        return [self._text(output).code for output in self.source.outputs]
+        texts = [self._text(output) for output in self.source.outputs]
+        if not self.source.returns or sum(len(text.code) for text in texts) <= WIDTH // 2:
+            return [text.code for text in texts]
+        named = zip(self.interface.outputs, texts, strict=True)
+        self.lines += [f"{name} = {text.code}" for name, text in named if name != text.code]
+        return list(self.interface.outputs)
 
     def parameters(self) -> tuple[list[str], list[str]]:
         """Those that the lines use: the run-time ones, and the constants."""
@@ -151,19 +166,21 @@ class _Writer:
         # Repeating a short step in each arm reads better than a condition that lists the arms.
         repeatable = len(self.guards[node]) > 1 and len(text.code) <= WIDTH // 2
         wanted = node in self.source.names or (self.uses[node] > 1 and not repeatable)
-        if node.code is Code.SCALAR or not (wanted or len(text.code) > WIDTH):
+        if node.code is Code.SCALAR or not (wanted or (len(text.code) > WIDTH and node not in self.ends)):
             return text
         name = self._name(node)
         self._statement(node, [f"{name} = {text.code}"])
         return Text(name)
 
     def _name(self, node: Node) -> str:
+        if self.source.returns and node in self.source.outputs and node not in self.source.names:
+            return self.interface.outputs[self.source.outputs.index(node)]
         known = self.source.names.get(node) or self.source.hints.get(node)
         if not known and node.code is Code.CONVERT:
             base = self._text(node.args[0]).code
             known = f"{base}_{self.constant(node.args[1]).rpartition('.')[2].lower()}"
         if not (known and known.isidentifier()):
-            known = "result" if node in self.source.outputs else getattr(node.value, "name", "value")
+            known = "result" if node in self.source.outputs else getattr(node.value, "name", "value").lower()
         return self.namer.fresh(str(known))
 
     def _expression(self, node: Node) -> Text:
@@ -172,6 +189,8 @@ class _Writer:
         if node.code is Code.SCALAR:
             self.used.add(self.interface.scalars[node.args])
             return Text(self.interface.scalars[node.args])
+        if node.code is Code.MARK:
+            return spell("{0}.detach()", self._text(node.args[0]))
         if node.code is Code.PRIMITIVE:
             return spell(self.template(node), *self._operands(node, node.value))
         template = "{0}.to({1})" if node.code is Code.CONVERT else self.template(node)
@@ -212,6 +231,7 @@ class _Writer:
 
     def _arm(self, node: Node, paths: Sequence[Path]) -> tuple[list[str], Text]:
         self.blocks.append(_Block(tuple(paths)))
+        self.ends.update([node] if self.uses[node] == 1 else [])
         text = self._text(node)
         return self.blocks.pop().lines, text
 
@@ -244,7 +264,7 @@ class _Writer:
 class _TritonWriter(_Writer):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.forgiving = set() if source.summed else precision.forgiving(source.outputs)
+        self.forgiving = precision.forgiving(source.outputs) if source.cheap else set()
 
     def load(self, name: str) -> str:
         return f"load({name}, at)"

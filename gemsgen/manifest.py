@@ -28,6 +28,7 @@ class Entry:
     dtypes: tuple[str, ...]
     reference: str
     requires: tuple[tuple[str, str], ...]  # each condition, and its exception
+    grad: Mapping[str, str]
     aliases: tuple[str, ...]
     doc: str
     domain: Mapping[str, tuple[float, float]]
@@ -68,6 +69,7 @@ def entry(spec: Spec, outputs: int, summed: bool) -> Entry:
         dtypes=spec.dtypes,
         reference=spec.reference,
         requires=tuple((each.condition.text, each.exception) for each in spec.requires),
+        grad={name: formula.text for name, formula in spec.grad.items()},
         aliases=spec.aliases,
         doc=spec.doc,
         domain=spec.domain,

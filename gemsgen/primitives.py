@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 
 class Typing(Enum):
@@ -38,6 +39,9 @@ class Primitive:
     typing: Typing
     triton: str
     torch: str
+    # A formula for each parameter's gradient, over the parameters, `grad` and `result`. They agree
+    # with torch at kinks and ties. An empty or missing one is zero.
+    derivatives: tuple[str, ...] = ()
     fast: str = ""  # the cheaper form, from `runtime/fast.py`
     triton_bool: str = ""  # the spelling where the operands can be bools, if it differs
     accepts: tuple[str, ...] = ()  # classes of the common dtype; empty for all
@@ -54,97 +58,131 @@ _ONE, _TWO = ("input",), ("input", "other")
 _NUMBERS = ("integral", "floating", "complex")
 _BITS = ("bool", "integral")
 _COMMON, _FLOAT = Typing.COMMON, Typing.FLOAT
+_KEEPS: dict[str, Any] = {"sign": Sign.INHERITED, "steady": Steady.ALWAYS}
 
 
-def _function(
-    name: str,
-    triton: str = "",
-    *,
-    fast: bool = False,
-    sign: Sign = Sign.UNKNOWN,
-    steady: Steady = Steady.NEVER,
+def _function(name: str, *derivatives: str, triton: str = "", fast: bool = False, **facts: Any) -> Primitive:
+    """A floating function; libdevice's and torch's of the same name unless told otherwise."""
+    operands = "{0}, {1}" if len(derivatives) == 2 else "{0}"
+    return Primitive(
+        name,
+        _TWO[: len(derivatives)],
+        _FLOAT,
+        triton or f"libdevice.{name}({operands})",
+        facts.pop("torch", f"torch.{name}({operands})"),
+        derivatives,
+        f"fast.{name}({operands}, FAST)" if fast else "",
+        **facts,
+    )
+
+
+def _helper(
+    name: str, parameters: tuple[str, ...], *derivatives: str, helper: str = "", **facts: Any
 ) -> Primitive:
-    """A floating function of one argument; libdevice's of the same name unless told otherwise."""
-    cheaper = f"fast.{name}({{0}}, FAST)" if fast else ""
-    exact = triton or f"libdevice.{name}({{0}})"
-    return Primitive(name, _ONE, _FLOAT, exact, f"torch.{name}({{0}})", cheaper, sign=sign, steady=steady)
+    """One of `runtime/functions.py`, in its operands' common dtype."""
+    operands = ", ".join(f"{{{i}}}" for i in range(len(parameters)))
+    torch = facts.pop("torch", f"torch.{name}({operands})")
+    return Primitive(
+        name, parameters, _COMMON, f"fn.{helper or name}({operands})", torch, derivatives, **facts
+    )
 
 
-def _rounding(name: str, helper: str = "") -> Primitive:
-    eager = f"torch.{name}({{0}})"
-    return Primitive(name, _ONE, _COMMON, f"fn.{helper or name}({{0}})", eager, accepts=_NUMBERS)
-
-
-def _binary(name: str, helper: str, accepts: tuple[str, ...], torch: str = "") -> Primitive:
-    eager = torch or f"torch.{name}({{0}}, {{1}})"
-    return Primitive(name, _TWO, _COMMON, f"fn.{helper}({{0}}, {{1}})", eager, accepts=accepts)
-
-
-def _infix(name: str, symbol: str, typing: Typing, accepts: tuple[str, ...] = ()) -> Primitive:
+def _infix(name: str, symbol: str, *derivatives: str, typing: Typing = _COMMON, **facts: Any) -> Primitive:
     spelling = f"{{0}} {symbol} {{1}}"
-    return Primitive(name, _TWO, typing, spelling, spelling, accepts=accepts)
+    return Primitive(name, _TWO, typing, spelling, spelling, derivatives, **facts)
+
+
+def _extreme(name: str, loses: str) -> Primitive:
+    """Equal operands share the gradient."""
+    share = "where(input == other, grad * 0.5, where({} " + loses + " {}, 0, grad))"
+    return _helper(name, _TWO, share.format(*_TWO), share.format(*reversed(_TWO)), **_KEEPS)
 
 
 # fmt: off
 _ROWS = (
-    Primitive("add", _TWO, _COMMON, "{0} + {1}", "{0} + {1}", triton_bool="fn.add({0}, {1})",
-              sign=Sign.INHERITED, steady=Steady.IF_POSITIVE),
-    Primitive("sub", _TWO, _COMMON, "{0} - {1}", "{0} - {1}", accepts=_NUMBERS, each_operand=True),
-    Primitive("add_scaled", (*_TWO, COEFFICIENT), _COMMON, "fn.add_scaled({0}, {1}, {2})",
-              "eager.add_scaled({0}, {1}, {2})"),
-    Primitive("mul", _TWO, _COMMON, "{0} * {1}", "{0} * {1}",
-              sign=Sign.INHERITED, steady=Steady.ALWAYS),
-    Primitive("div", _TWO, _FLOAT, "fn.div({0}, {1})", "torch.div({0}, {1})", "fast.div({0}, {1}, FAST)",
-              sign=Sign.INHERITED, steady=Steady.ALWAYS),
+    # Arithmetic
+    _infix("add", "+", "grad", "grad", triton_bool="fn.add({0}, {1})",
+           sign=Sign.INHERITED, steady=Steady.IF_POSITIVE),
+    _infix("sub", "-", "grad", "-grad", accepts=_NUMBERS, each_operand=True),
+    _infix("mul", "*", "grad * other", "grad * input", **_KEEPS),
+    _helper("add_scaled", (*_TWO, COEFFICIENT), "grad", "grad * alpha", "grad * other",
+            torch="eager.add_scaled({0}, {1}, {2})"),
+    _helper("neg", _ONE, "-grad", torch="-{0}", accepts=_NUMBERS, steady=Steady.ALWAYS),
+    _function("div", "grad / other", "-grad * (result / other)", triton="fn.div({0}, {1})", fast=True, **_KEEPS),
     Primitive("reciprocal", _ONE, _FLOAT, "fn.div(1, {0})", "torch.reciprocal({0})",
-              "fast.div(1, {0}, FAST)", sign=Sign.INHERITED, steady=Steady.ALWAYS),
+              ("-grad * (result * result)",), "fast.div(1, {0}, FAST)", sign=Sign.INHERITED, steady=Steady.ALWAYS),
     Primitive("pow", ("input", "exponent"), _COMMON, "powers.power({0}, {1}, False)", "torch.pow({0}, {1})",
+              ("where(exponent == 0, 0, grad * (exponent * pow(input, exponent - 1)))",
+               "grad * where((input == 0) & (exponent >= 0), 0, result * log(input))"),
               "powers.power({0}, {1}, FAST)", accepts=_NUMBERS),
-    Primitive("neg", _ONE, _COMMON, "fn.neg({0})", "-{0}", accepts=_NUMBERS, steady=Steady.ALWAYS),
-    Primitive("abs", _ONE, Typing.REAL, "tl.abs({0})", "torch.abs({0})",
+    Primitive("abs", _ONE, Typing.REAL, "tl.abs({0})", "torch.abs({0})", ("grad * sign(input)",),
               sign=Sign.ALWAYS, steady=Steady.ALWAYS),
-    Primitive("maximum", _TWO, _COMMON, "fn.maximum({0}, {1})", "torch.maximum({0}, {1})",
-              sign=Sign.INHERITED, steady=Steady.ALWAYS),
-    Primitive("minimum", _TWO, _COMMON, "fn.minimum({0}, {1})", "torch.minimum({0}, {1})",
-              sign=Sign.INHERITED, steady=Steady.ALWAYS),
-    Primitive("where", (CONDITION, *_TWO), _COMMON, "tl.where({0}, {1}, {2})",
-              "torch.where({0}, {1}, {2})", steady=Steady.ALWAYS),
-    Primitive("ndtr", _ONE, _FLOAT, "fn.ndtr({0})", "torch.special.ndtr({0})", "fast.ndtr({0}, FAST)",
-              sign=Sign.ALWAYS),
-    Primitive("one_plus_tanh", _ONE, _FLOAT, "(1 + libdevice.tanh({0}))", "(1 + torch.tanh({0}))",
-              "fast.one_plus_tanh({0}, FAST)", sign=Sign.ALWAYS),
+    _helper("sign", _ONE),
+    _function("copysign", "where(input == 0, 0, grad * (result / input))", "", triton="fn.copysign({0}, {1})"),
+    _function("hypot", "grad * (input / result)", "grad * (other / result)", triton="fn.hypot({0}, {1})"),
+    # Division with rounding
+    _helper("floor_divide", _TWO, accepts=_NUMBERS),
+    _helper("trunc_divide", _TWO, accepts=_NUMBERS, torch='torch.div({0}, {1}, rounding_mode="trunc")'),
+    _helper("remainder", _TWO, "grad", "-grad * floor_divide(input, other)", accepts=_NUMBERS),
+    _helper("fmod", _TWO, "grad", "-grad * trunc_divide(input, other)", accepts=_NUMBERS),
+    _helper("floor", _ONE, accepts=_NUMBERS),
+    _helper("ceil", _ONE, accepts=_NUMBERS),
+    _helper("trunc", _ONE, accepts=_NUMBERS),
+    _helper("round", _ONE, helper="round_half_even", accepts=_NUMBERS),
+    # Selection
+    _extreme("maximum", "<"),
+    _extreme("minimum", ">"),
+    Primitive("where", (CONDITION, *_TWO), _COMMON, "tl.where({0}, {1}, {2})", "torch.where({0}, {1}, {2})",
+              ("", "where(condition, grad, 0)", "where(condition, 0, grad)"), steady=Steady.ALWAYS),
+    # Exponentials, logarithms and roots
+    _function("exp", "grad * result", fast=True, sign=Sign.ALWAYS),
+    _function("exp2", "grad * result * math.log(2)", sign=Sign.ALWAYS),
+    _function("expm1", "grad * (result + 1)"),
+    _function("log", "grad / input"),
+    _function("log2", "grad / (input * math.log(2))"),
+    _function("log10", "grad / (input * math.log(10))"),
+    _function("log1p", "grad / (input + 1)", fast=True, sign=Sign.INHERITED, steady=Steady.IF_POSITIVE),
+    _function("sqrt", "grad / (2 * result)", triton="fn.sqrt({0})", sign=Sign.ALWAYS, steady=Steady.ALWAYS),
+    _function("rsqrt", "-0.5 * grad * (result * result * result)", **_KEEPS),
+    _function("sigmoid", "grad * (1 - result) * result", triton="fn.sigmoid({0})", fast=True, sign=Sign.ALWAYS),
+    # Trigonometric and hyperbolic
+    _function("sin", "grad * cos(input)", fast=True),
+    _function("cos", "-grad * sin(input)"),
+    _function("tan", "grad * (1 + result * result)"),
+    _function("asin", "grad * rsqrt(1 - input * input)"),
+    _function("acos", "-grad * rsqrt(1 - input * input)"),
+    _function("atan", "grad / (input * input + 1)"),
+    _function("atan2", "squares = input * input + other * other\nwhere(squares == 0, 0, grad * other / squares)",
+              "squares = input * input + other * other\nwhere(squares == 0, 0, -grad * input / squares)",
+              triton="fn.atan2({0}, {1})"),
+    _function("sinh", "grad * cosh(input)"),
+    _function("cosh", "grad * sinh(input)", sign=Sign.ALWAYS),
+    _function("tanh", "grad * add_scaled(1, result, -result)", fast=True, **_KEEPS),
+    _function("one_plus_tanh", "t = tanh(input)\ngrad * add_scaled(1, t, -t)", triton="(1 + libdevice.tanh({0}))",
+              torch="(1 + torch.tanh({0}))", fast=True, sign=Sign.ALWAYS),
+    _function("asinh", "grad * rsqrt(input * input + 1)"),
+    _function("acosh", "grad * rsqrt(input * input - 1)"),
+    _function("atanh", "grad / (1 - input * input)"),
+    # The error function's family
+    _function("erf", "2 / math.sqrt(math.pi) * exp(-(input * input)) * grad", **_KEEPS),
+    _function("erfc", "-2 / math.sqrt(math.pi) * exp(-(input * input)) * grad", sign=Sign.ALWAYS),
+    _function("erfinv", "math.sqrt(math.pi) / 2 * exp(result * result) * grad"),
+    _function("ndtr", "1 / math.sqrt(2 * math.pi) * exp(-0.5 * input * input) * grad", triton="fn.ndtr({0})",
+              torch="torch.special.ndtr({0})", fast=True, sign=Sign.ALWAYS),
+    # Bits and comparisons
+    _infix("bitwise_and", "&", accepts=_BITS),
+    _infix("bitwise_or", "|", accepts=_BITS),
+    _infix("bitwise_xor", "^", accepts=_BITS),
     Primitive("bitwise_not", _ONE, _COMMON, "~{0}", "~{0}", accepts=_BITS),
+    _helper("bitwise_left_shift", _TWO, helper="shift_left", accepts=("integral",)),
+    _helper("bitwise_right_shift", _TWO, helper="shift_right", accepts=("integral",)),
+    _infix("eq", "==", typing=Typing.COMPARE),
+    _infix("ne", "!=", typing=Typing.COMPARE),
+    _infix("lt", "<", typing=Typing.COMPARE),
+    _infix("le", "<=", typing=Typing.COMPARE),
+    _infix("gt", ">", typing=Typing.COMPARE),
+    _infix("ge", ">=", typing=Typing.COMPARE),
     Primitive("isnan", _ONE, Typing.COMPARE, "{0} != {0}", "torch.isnan({0})"),
-    _function("exp", fast=True, sign=Sign.ALWAYS),
-    _function("expm1"),
-    _function("log"),
-    _function("log1p", fast=True, sign=Sign.INHERITED, steady=Steady.IF_POSITIVE),
-    _function("sqrt", "fn.sqrt({0})", sign=Sign.ALWAYS, steady=Steady.ALWAYS),
-    _function("rsqrt", sign=Sign.INHERITED, steady=Steady.ALWAYS),
-    _function("sin", fast=True),
-    _function("cos"),
-    _function("erf", sign=Sign.INHERITED, steady=Steady.ALWAYS),
-    _function("tanh", fast=True, sign=Sign.INHERITED, steady=Steady.ALWAYS),
-    _function("sigmoid", "fn.sigmoid({0})", fast=True, sign=Sign.ALWAYS),
-    _rounding("floor"),
-    _rounding("ceil"),
-    _rounding("trunc"),
-    _rounding("round", "round_half_even"),
-    _binary("floor_divide", "floor_divide", _NUMBERS),
-    _binary("trunc_divide", "trunc_divide", _NUMBERS, 'torch.div({0}, {1}, rounding_mode="trunc")'),
-    _binary("remainder", "remainder", _NUMBERS),
-    _binary("fmod", "fmod", _NUMBERS),
-    _binary("bitwise_left_shift", "shift_left", ("integral",)),
-    _binary("bitwise_right_shift", "shift_right", ("integral",)),
-    _infix("bitwise_and", "&", _COMMON, _BITS),
-    _infix("bitwise_or", "|", _COMMON, _BITS),
-    _infix("bitwise_xor", "^", _COMMON, _BITS),
-    _infix("eq", "==", Typing.COMPARE),
-    _infix("ne", "!=", Typing.COMPARE),
-    _infix("lt", "<", Typing.COMPARE),
-    _infix("le", "<=", Typing.COMPARE),
-    _infix("gt", ">", Typing.COMPARE),
-    _infix("ge", ">=", Typing.COMPARE),
 )
 # fmt: on
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -11,13 +12,14 @@ from typing import Any
 import jinja2
 
 from . import library, manifest, signature
-from .errors import Mistake
-from .lower import Lowered, lower
+from .autodiff import Derived, differentiate
+from .ir import Program
+from .lower import lower
 from .lower_body import INDENT, Function
 from .resources import RUNTIME, TEMPLATES
 from .spec import Spec
 from .text import docstring, literal, quoted
-from .translate import translate
+from .translate import Translation, reporting
 
 LINE_LENGTH = 100
 
@@ -27,26 +29,22 @@ _IMPORTS = (
     ("", ("torch",)),
     (".._runtime", ("eager", "fast", "functions as fn", "meta", "powers")),
     (".._runtime.access", ("load", "store")),
-    (".._runtime.call", ("UNUSED", "Call", "Parameter")),
+    (".._runtime.call", ("UNUSED", "Backward", "Call", "Definition", "Gradient", "Parameter")),
     (".._runtime.lang", ("libdevice", "tl", "triton")),
     (".._runtime.op", ("Op",)),
 )
-_ALWAYS_IMPORTED = {"Call", "Op", "Parameter", "triton"}
+_ALWAYS_IMPORTED = {"Call", "Definition", "Op", "Parameter", "triton"}
 
 
 def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     own = library.by_any_name(specs)
     files, entries = {}, []
     for spec in specs.values():
-        program = translate(spec, own, library.built_in())
-        try:
-            lowered = lower(spec, program)
-        except Mistake as mistake:
-            raise spec.formula.origin.error(str(mistake)) from None
-        except RecursionError:
-            raise spec.formula.origin.error("the formula has too many steps; split the op") from None
-        files[f"_kernels/{spec.name}.py"] = _module(spec, lowered)
-        entries.append(manifest.entry(spec, len(program.outputs), program.outputs[0].terms is not None))
+        program = Translation(spec, own, library.built_in()).forward()
+        derived = differentiate(spec, own, library.built_in())
+        with reporting(spec):
+            files[f"_kernels/{spec.name}.py"] = _module(spec, program, derived)
+        entries.append(manifest.entry(spec, len(program.outputs), program.terms is not None))
     stubs = [stub for op in entries for stub in _stubs(op)]
     files["__init__.py"] = _render("__init__.py.jinja")
     files["_kernels/__init__.py"] = _render("kernels_init.py.jinja")
@@ -62,20 +60,33 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     return files
 
 
-def _module(spec: Spec, lowered: Lowered) -> str:
+def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     names = [parameter.name for parameter in spec.parameters]
     public = signature.spell(spec.parameters, "out=None", annotated=False)
-    functions = (*lowered.kernels, lowered.in_eager, lowered.bind)
-    code = "\n".join(line for function in functions for line in (*function.parameters, *function.lines))
+    passes = [
+        lower(spec.name, program),
+        *([lower(spec.name, derived.program, backward=True)] if derived else []),
+    ]
+    kernels = [kernel for each in passes for kernel in each.kernels]
+    helpers = [function for each in passes for function in (each.in_eager, each.bind)]
+    code = "\n".join(
+        line for function in (*kernels, *helpers) for line in (*function.parameters, *function.lines)
+    )
+    gradients = (
+        [(g.of, g.reads, *([g.views] if g.views else [])) for g in derived.gradients] if derived else []
+    )
     return _render(
         "kernel.py.jinja",
         name=spec.name,
         file=quoted(Path(spec.origin.path).name)[1:-1],
         formula=docstring(f"{spec.name}:\n\n" + "".join(f"    {line}\n" for line in spec.formula.lines)),
-        imports=_imports(code + public),
-        kernels=[_with_header(kernel) for kernel in lowered.kernels],
-        in_eager=_with_header(lowered.in_eager),
-        bind=_with_header(lowered.bind),
+        imports=_imports(code + public + " Backward( Gradient(" * bool(derived)),
+        kernels=[_with_header(kernel) for kernel in kernels],
+        helpers=[_with_header(function) for function in helpers],
+        outputs=len(program.outputs),
+        any_rank="meta.ndim(" not in code and "meta.diagonal(" not in code,
+        gradients=[f"Gradient({', '.join(literal(field).code for field in fields)})" for fields in gradients],
+        digest=f"0x{zlib.crc32(code.encode()):08X}",
         parameters=[_parameter(parameter) for parameter in spec.parameters],
         public=public,
         doc=docstring(spec.doc or f"{spec.name}({signature.spell(spec.parameters)})"),

@@ -43,7 +43,8 @@ def save(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
         new = Path(folder, "new")
-        new.write_text(text, encoding="utf-8")
+        crlf = path.exists() and b"\r\n" in path.read_bytes()
+        new.write_text(text, encoding="utf-8", newline="\r\n" if crlf else "\n")
         if path.exists():
             new.chmod(path.stat().st_mode)
         os.replace(new, path)

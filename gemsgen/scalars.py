@@ -103,11 +103,13 @@ MATH = {
 }
 MATH_CONSTANTS = {name: getattr(math, name) for name in ("e", "inf", "nan", "pi", "tau")}
 
-# Parameters are often named `min` and `max`, so those two are spelled through `builtins`.
+# Parameters can be named `min`, `max` or `round`, so those are spelled through `builtins`.
 BUILTINS = {
     "abs": ScalarFunction("abs", abs, _ARITHMETIC),
     "bool": ScalarFunction("bool", bool, _TRUTH),
     "float": ScalarFunction("float", float, _fixed(_FLOAT)),
+    "pow": OPERATORS[ast.Pow],
+    "round": ScalarFunction("builtins.round", round, lambda args: _INTEGER if len(args) == 1 else args[0]),
     "int": ScalarFunction("int", int, _fixed(_INTEGER)),
     "max": ScalarFunction("builtins.max", max, _one_of),
     "min": ScalarFunction("builtins.min", min, _one_of),

@@ -77,7 +77,7 @@ def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:
     text = " ".join(line.strip() for line in text.strip().splitlines())
     if text.startswith("(") and text.endswith(")"):
         text = text[1:-1]
-    match parse_python(f"{_PREFIX}{text}): ...", origin).body:
+    match parse_python(text, origin, _PREFIX, "): ...").body:
         case [ast.FunctionDef(args=arguments, body=[ast.Expr()], returns=None)]:
             pass
         case _:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .dtypes import Kind
-from .ir import Code, Node, Program, reachable
+from .ir import Code, Mark, Node, Program, reachable, rewritten
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Uniform:
     compute: Node  # stands for the one dtype
     types: tuple[Node, ...]  # these have to be computed in that dtype
     scalar_tests: tuple[Node, ...]  # and these have to be false
-    rewritten: dict[Node, Node]
+    nodes: dict[Node, Node]  # what each of the general kernel's becomes
 
 
 def uniform(program: Program) -> Uniform | None:
@@ -23,24 +23,42 @@ def uniform(program: Program) -> Uniform | None:
     graph = program.graph
     nodes = [node for node in reachable(o.value for o in program.outputs) if node.on_device]
     types = dict.fromkeys(n.compute for n in nodes if n.code in (Code.CONVERT, Code.SCALAR))
-    variables = tuple(type for type in types if type is not None and not type.is_constant)
+    # A step on bits cannot be in a float, so it keeps its own type.
+    on_bits = {
+        n.compute
+        for n in nodes
+        if n.code is Code.PRIMITIVE and n.value.accepts and "floating" not in n.value.accepts
+    }
+    can_float = (t for t in types if t and not t.is_constant and t.bounds[1] >= Kind.FLOATING)
+    variables = tuple(type for type in can_float if type not in on_bits)
     if len(variables) < 2:
         return None
     compute = graph.node(Code.PARAMETER, value="COMPUTE", bounds=(Kind.FLOATING, Kind.FLOATING))
-    rewritten: dict[Node, Node] = {}
     tests: dict[Node, None] = {}
-    for node in nodes:
-        args = [rewritten.get(arg, arg) for arg in node.args]
+
+    def rule(node: Node, args: list[Node]) -> Node:
         own = compute if node.compute in variables else node.compute
-        if node.code is Code.SELECT and args[1].compute is args[2].compute:
-            own = args[1].compute
+        if node.code is Code.MARK:
+            return args[0]
         if node.code is Code.SELECT and args[0].code is Code.IS_SCALAR:
             tests[args[0]] = None
-            rewritten[node] = args[2]
-        elif node.code is Code.CONVERT and args[0].compute is own:
-            rewritten[node] = args[0]
-        else:
-            if node.code is Code.CONVERT and own is not None:
-                args[1] = own
-            rewritten[node] = graph.node(node.code, *args, value=node.value, bounds=node.bounds, compute=own)
-    return Uniform(compute, variables, tuple(tests), rewritten)
+            return args[2]
+        if node.code is Code.SELECT and args[1].compute is args[2].compute:
+            own = args[1].compute
+        if node.code is Code.CONVERT and own is not None:
+            if args[0].compute is own:
+                return args[0]
+            args[1] = own
+        return graph.node(node.code, *args, value=node.value, bounds=node.bounds, compute=own)
+
+    new = rewritten(graph, (output.value for output in program.outputs), rule)
+    return Uniform(compute, variables, tuple(tests), new)
+
+
+def unmarked(program: Program, kept: Mark | None = None) -> dict[Node, Node]:
+    """The kernel without the marks that only say where gradients go."""
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        return args[0] if node.code is Code.MARK and node.value is not kept else None
+
+    return rewritten(program.graph, (output.value for output in program.outputs), rule)

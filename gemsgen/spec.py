@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import keyword
 import math
 import re
-import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -118,10 +118,10 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
 
 
 def check_op_name(name: str) -> str:
-    plain = name.isidentifier() and unicodedata.normalize("NFKC", name) == name
+    plain = name.isidentifier() and name.isascii()  # NVIDIA's assembler takes nothing else
     if not plain or keyword.iskeyword(name) or name.startswith("_") or len(name) > 100:
         raise Mistake(
-            f"{name!r} cannot name an op: use up to 100 letters, digits and underscores, start with"
+            f"{name!r} cannot name an op: use up to 100 ASCII letters, digits and underscores, start with"
             " a letter, and avoid Python's keywords"
         )
     return name
@@ -134,7 +134,21 @@ def _free_parameters(formula: Formula) -> tuple[Parameter, ...]:
             check_name(name.id)
         except Mistake as mistake:
             raise formula.error(name, str(mistake)) from None
-    return tuple(Parameter(name.id) for name in names)
+    return tuple(Parameter(name.id, _free_types(formula, name.id)) for name in names)
+
+
+def _free_types(formula: Formula, name: str) -> tuple[str, ...]:
+    """`Tensor | Scalar`, unless a conditional shows that the name is an option."""
+    types: tuple[str, ...] = ("Tensor", "Scalar")
+    for test in formula.tests():
+        match test:
+            case ast.Compare(left=ast.Name(id=tested), comparators=[ast.Constant(value=None)]) if (
+                tested == name
+            ):
+                types = ("Tensor", "Scalar", "None")
+            case ast.Name(id=tested) if tested == name:
+                return ("Scalar",)
+    return types
 
 
 def _string(value: Any) -> str:

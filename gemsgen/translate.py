@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
 from . import dtypes, intrinsics, scalars
 from .calls import Callee, Ops, Result
+from .dtypes import Kind
 from .errors import Mistake, unknown
-from .formula import Formula
-from .ir import BOOLEAN, Node, Output, Program
+from .formula import BARE_CONSTANTS, Formula
+from .ir import BOOLEAN, Check, Node, Output, Program
 from .spec import Spec
 from .values import Builder, Value
 
 _SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
-_SPACES |= {"math": "math", "prims": "prims"}
+_SPACES |= {"math": "math", "prims": "prims", "nn.functional": "torch", "np": "math"}
 _REFUSED: dict[type[ast.AST], str] = {
     ast.Subscript: "indexing is not supported; index the tensor first and pass the view to the op",
     ast.MatMult: "a matrix product is not pointwise; compute it first and pass the result to the op",
@@ -25,39 +27,65 @@ _REFUSED: dict[type[ast.AST], str] = {
 }
 
 
-def translate(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> Program:
-    """`own` holds the ops of the same build; both mappings go by name and alias."""
-    builder = Builder()
-    names: dict[Node, str] = {}
-    hints: dict[Node, str] = {}
+class Translation:
+    """One op's formula in the IR, to which more can be added."""
 
-    def evaluate(op: Spec, formula: Formula, scope: Mapping[str, Value]) -> Result:
-        return _Scope(ops, op, formula, dict(scope), names if op is spec else hints).run()
+    def __init__(
+        self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec], lowest: Kind = Kind.BOOL
+    ) -> None:
+        """`own` holds the ops of the same build; both mappings go by name and alias."""
+        self.spec, self.builder = spec, Builder()
+        self.names: dict[Node, str] = {}
+        self.hints: dict[Node, str] = {}
+        self._ops = Ops(self.builder, own, built_in, self.evaluate)
+        self._ops.lowest = lowest
+        with reporting(spec):
+            self.arguments = self.builder.parameters(spec.parameters, spec.dtypes)
+            result = self._ops.inline(spec, self.arguments)
+            values = result if isinstance(result, tuple) else (result,)
+            self.results = [self._output(value, len(values)) for value in values]
+        self._ops.lowest = Kind.BOOL
+        self._given = frozenset(self.builder.given)
 
-    ops = Ops(builder, own, built_in, evaluate)
+    def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Result:
+        names = self.names if formula is self.spec.formula else self.hints
+        return _Scope(self._ops, op, formula, dict(scope), names).run()
+
+    def forward(self) -> Program:
+        many = len(self.results) > 1
+        outputs = [
+            Output(v.device, v.type, f"out{i}" if many else "out")
+            for i, v in enumerate(self.results)
+            if v.device
+        ]
+        return self.program([], outputs, self.results[0].terms, tuple(self.builder.checks))
+
+    def program(
+        self, leading: Sequence[str], outputs: Sequence[Output], terms: Node | None, checks: tuple[Check, ...]
+    ) -> Program:
+        """`leading` are parameters that come before the op's own."""
+        parameters = (*leading, *self.arguments)
+        return Program(
+            self.builder.graph, parameters, tuple(outputs), terms, checks, self._given, self.names, self.hints
+        )
+
+    def _output(self, value: Value, count: int) -> Value:
+        if value.device is None:
+            raise Mistake("the output does not depend on any tensor")
+        if value.terms is not None and count > 1:
+            raise Mistake("a sum has to be the op's only output")
+        return value if value.terms else self.builder.materialize(value)
+
+
+@contextmanager
+def reporting(spec: Spec) -> Iterator[None]:
+    """Blames the op's formula as a whole for a mistake that has no better place."""
     try:
-        arguments = builder.parameters(spec.parameters, spec.dtypes)
-        result = ops.inline(spec, arguments)
-        values = result if isinstance(result, tuple) else (result,)
-        outputs = tuple(_output(builder, value, len(values)) for value in values)
+        yield
     except Mistake as mistake:
         raise spec.formula.error(spec.formula.result, str(mistake)) from None
     except RecursionError:
-        message = "the formula is nested too deeply; split it into locals"
-        raise spec.formula.origin.error(message) from None
-    return Program(builder.graph, outputs, tuple(builder.checks), frozenset(builder.given), names, hints)
-
-
-def _output(builder: Builder, value: Value, count: int) -> Output:
-    if value.device is None:
-        raise Mistake("the output does not depend on any tensor")
-    if value.terms is not None:
-        if count > 1:
-            raise Mistake("a sum has to be the op's only output")
-        return Output(value.device, value.type, value.terms)
-    value = builder.materialize(value)
-    assert value.device is not None
-    return Output(value.device, value.type)
+        raise spec.formula.origin.error("the formula is nested too deeply; split it into locals") from None
 
 
 @dataclass
@@ -65,7 +93,7 @@ class _Scope:
     """One evaluation of one formula."""
 
     ops: Ops
-    spec: Spec
+    spec: Spec | None
     formula: Formula
     variables: dict[str, Value]
     names: dict[Node, str]
@@ -112,6 +140,8 @@ class _Scope:
         match node:
             case ast.Constant(value=bool() | int() | float() | str() | None as constant):
                 return builder.scalar(host.constant(constant))
+            case ast.Name(id=name) if name in BARE_CONSTANTS and name not in self.variables:
+                return builder.scalar(host.constant(scalars.MATH_CONSTANTS[name]))
             case ast.Name(id=name):
                 if name not in self.variables:
                     raise Mistake(unknown("name", name, self.variables, "add it to the signature"))
@@ -143,7 +173,7 @@ class _Scope:
 
     def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
         function = scalars.OPERATORS[type(op)]
-        if isinstance(op, ast.BitXor) and any(a.type.bounds[0] >= dtypes.Kind.FLOATING for a in args):
+        if isinstance(op, ast.BitXor) and any(a.type.bounds[0] >= Kind.FLOATING for a in args):
             raise Mistake("^ is a bitwise xor, which floats do not have; for a power, write **")
         return self.builder.operator(function, args, partial(self.ops.operator, function.on_tensors))
 
@@ -196,6 +226,8 @@ class _Scope:
 
     def _attribute(self, node: ast.Attribute) -> Value:
         space, name = self._space(node.value), node.attr
+        if isinstance(node.value, ast.Name) and node.value.id == "self" and name not in ("dtype", "ndim"):
+            raise Mistake(f"a formula has no module round it; write {name}, and pass that to the op")
         if space is None:
             return intrinsics.attribute(self.builder, self._value(node.value), name)
         known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)

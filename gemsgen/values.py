@@ -159,7 +159,7 @@ class Builder:
             if plain := {"1": "add", "-1": "sub"}.get(repr(args[2].host.value)):
                 return self.primitive(PRIMITIVES[plain], args[:2])
         promoted = [arg.type for role, arg in roles if role not in (CONDITION, COEFFICIENT)]
-        type = host.promote(promoted)
+        type = host.promote(promoted, with_tensor=CONDITION in primitive.parameters)
         if primitive.accepts:
             for each in promoted if primitive.each_operand else [type]:
                 self.accept(primitive.accepts, primitive.name, [each])
@@ -175,7 +175,9 @@ class Builder:
             type = host.with_dtype(boolean, [type])
         elif primitive.typing is Typing.REAL:
             type = host.complex_to_float(type)
-        elif any(arg.device and role in (CONDITION, COEFFICIENT) for role, arg in roles):
+        elif type is not host.gradient_type and any(
+            arg.device and role in (CONDITION, COEFFICIENT) for role, arg in roles
+        ):
             type = host.reshaped(type, [arg.type for arg in args])
         primitive, operands = _fused(primitive, operands)
         node = self.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=host.compute(type))
@@ -254,6 +256,16 @@ class Builder:
         assert source is not None
         node = self.graph.node(Code.CAST, source, dtype, compute=self.host.compute(type))
         return self.tensor(node, type)
+
+    def marked(self, value: Value, mark: object) -> Value:
+        """The same value, with something to say about its gradient."""
+        if value.device is None:
+            return value
+        inner = value if value.terms or _is_converted(value) else self.materialize(self._as_tensor(value))
+        assert inner.device is not None
+        device = self.graph.node(Code.MARK, inner.device, value=mark, compute=inner.device.compute)
+        type = inner.type if value.is_scalar is self.host.false else value.type
+        return replace(value, device=device, type=type, loaded=_is_converted(value))
 
     def sum(self, value: Value) -> Value:
         type = self.host.sum_type(value.type)

@@ -20,7 +20,8 @@ def assert_close(got, expected):
 
 @pytest.mark.parametrize("name", sorted({spec.name for spec in library.built_in().values()}))
 def test_validates(built_in, name):
-    built_in.assert_valid(name)
+    report = built_in.validate(name)
+    assert report.ok and not report.warnings, "\n".join(report.lines())
 
 
 @pytest.mark.parametrize("name", UNARY)

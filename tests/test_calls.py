@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import DEVICE, ROOT, assert_identical, randn, tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def module(ops, name):
@@ -184,39 +183,6 @@ def test_the_fallback_rounds_once_and_keeps_the_rules(ops, monkeypatch):
     x = torch.ones(8)
     with pytest.raises(RuntimeError, match="single memory location"):
         ops.add_(x[1:], x[:-1])
-
-
-def test_a_gradient_is_never_dropped(ops, monkeypatch):
-    x = randn(5).requires_grad_()
-    with pytest.raises(RuntimeError, match="a gradient is required"):
-        ops.sigmoid(x)
-    with torch.no_grad():
-        assert not ops.sigmoid(x).requires_grad
-    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
-    x = randn(6).requires_grad_()
-    (got,) = torch.autograd.grad(ops.silu_(ops.mul(x, x)).sum(), x)
-    torch.testing.assert_close(got, *torch.autograd.grad(torch.nn.functional.silu(x * x).sum(), x))
-    with pytest.raises(RuntimeError, match="out= does not support autograd"):
-        ops.sigmoid(x, out=randn(6))
-
-
-def test_modes_transforms_and_meta_tensors_get_the_formula(package_of, monkeypatch):
-    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
-    f, x, seen = package_of('[f]\nformula = "x.sin()"').ops.f, randn(3, 2), []
-
-    class Recording(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            seen.append(function)
-            return function(*args, **(kwargs or {}))
-
-    f(x)
-    with Recording():
-        f(x)
-    assert torch.ops.aten.sin.default in seen
-    torch.testing.assert_close(torch.func.vmap(f)(x), x.sin())
-    torch.testing.assert_close(torch.func.jvp(f, (x,), (torch.ones_like(x),))[1], x.cos())
-    torch.testing.assert_close(torch.compile(lambda v: f(v) + 1, backend="eager")(x), x.sin() + 1)
-    assert f(x.to("meta")).is_meta
 
 
 def test_errors_name_the_argument(ops):

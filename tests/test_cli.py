@@ -133,11 +133,21 @@ def test_new_op_offers_force_and_keeps_the_rest_of_the_file():
         (("f", "--formula", "sigmod(x)"), "did you mean sigmoid?"),
         (("../f", "--formula", "x"), "cannot name an op"),
         (("f", "--formula", "x + 1", "--reference", "torch.relu"), "smallest failing input: x="),
+        (("f", "--formula", "log(1 + x)", "--reference", "torch.log1p"), "it is the formula that differs"),
+        (("f", "--formula", "x", "--reference", "torch.nn.SiLU"), "returns no tensor"),
     ],
 )
 def test_a_failed_new_op_leaves_nothing(args, message):
     assert message in gemsgen("new-op", *args, status=1)
     assert tree() == {}
+
+
+def test_new_op_does_not_drop_ops_that_were_built_from_elsewhere():
+    write("mine/a.toml", '[f]\nformula = "x"')
+    gemsgen("build", "mine")
+    before = tree()
+    assert "not under specs (f)" in gemsgen(*HARDSWISH, status=1)
+    assert tree() == before
 
 
 def test_validate_reports_and_exits_1():

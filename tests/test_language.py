@@ -81,6 +81,24 @@ formula = "(w * x * x).sum()"
 signature = "x: Tensor"
 formula = "where(x > 0.1, maximum(x, 0.3), where(x < -1, -0.0, -math.inf))"
 
+[renamed]
+formula = "y = x\\ny * 2"
+
+[soft_cap]
+formula = "cap * torch.tanh(x / cap)"
+
+[both_positive]
+formula = "(x > 0) & (y > 0)"
+
+[modulo]
+formula = "x % y"
+
+[flipped]
+formula = "where(x > 0, x * pi, -inf) if flag else -x"
+
+[decayed]
+formula = "x * (1 - exp(-s)) * torch.sigmoid(s)"
+
 [awkward_names]
 signature = "tl: Tensor, torch: Tensor, mask: Tensor, at: float, meta: float, load: int = 1"
 formula = """
@@ -177,6 +195,13 @@ def test_arithmetic_on_scalars_is_in_double_precision(package):
     # In float32, beta is 1 and the result is infinite.
     result = package.ops.debias(tensor([1.0]), 1 - 1e-10, 3)
     assert result.item() == pytest.approx(1 / (1 - (1 - 1e-10) ** 3), rel=1e-6)
+
+
+def test_functions_of_scalars_are_in_double_precision(package):
+    expected = -math.expm1(-1e-6) / (1 + math.exp(-1e-6))
+    assert package.ops.decayed(tensor([1.0]), 1e-6).item() == pytest.approx(expected, rel=1e-6)
+    assert package.ops.decayed(tensor([1.0], torch.float64), 1e-6).item() == pytest.approx(expected, rel=1e-9)
+    assert package.ops.decayed(tensor(1.0, torch.float16), 0.5).dtype == torch.float16
 
 
 def test_scalars_in_any_position(package):

@@ -89,7 +89,7 @@ def test_indices_widen_with_the_count_or_the_reach(shape, strides, index):
 
 @given(st.integers(2, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_division_by_multiplication(size, number):
-    _, multiplier, shift = (field.value for field in layout._divisor(size, "i32"))
+    _, multiplier, shift = (field.value for field in layout.divisor(size, "i32"))
     assert multiplier < 2**32
     for n in (number, 2**31 - 1, max(0, number // size * size - 1)):
         assert n * multiplier >> 32 >> shift == n // size

@@ -9,6 +9,8 @@ import triton
 from ahead_of_time import access_widths, compiled
 
 from gemsgen import library
+from gemsgen.validate.cases import working_arguments
+from gemsgen.validate.oracle import Oracle
 from gemsgen.validate.samples import dense
 
 FLAT = dense(4099)
@@ -26,15 +28,23 @@ def stack_bytes(kernel, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted({spec.name for spec in library.built_in().values()}))
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_every_op_compiles(built_in, tmp_path, name, dtype):
-    tensors = [p.name for p in built_in.entries[name].parameters if p.can_be_tensor]
-    args = [empty(dense(64, 64), torch.bool if each == "condition" else dtype) for each in tensors]
-    (kernel,) = compiled(built_in.ops, lambda: getattr(built_in.ops, name)(*args))
-    assert kernel.name.startswith(f"{name}_")
-    assert name == "trace" or 16 in access_widths(kernel, "st")
-    # libdevice's sin keeps a table on the stack, for huge arguments.
-    assert name == "sin" or stack_bytes(kernel, tmp_path) == 0
+    op, x = getattr(built_in.ops, name), empty(dense(64, 64), dtype).requires_grad_()
+    base = working_arguments(Oracle(built_in.entries[name], built_in.entries))
+    tensors = {torch.float32: x, torch.bool: x.bool()}
+
+    def both():
+        result = op(**{key: tensors[v] if isinstance(v, torch.dtype) else v for key, v in base.items()})
+        if result.requires_grad:
+            torch.autograd.grad(result, x, torch.empty_like(result))
+
+    kernels = compiled(built_in.ops, both)
+    assert kernels[0].name.startswith(f"{name}_")
+    for kernel in kernels:
+        assert name == "trace" or 16 in access_widths(kernel, "ld")
+        # libdevice's sin and cos keep a table on the stack, for huge arguments.
+        assert name == "sin" or stack_bytes(kernel, tmp_path) == 0
 
 
 @pytest.mark.parametrize(

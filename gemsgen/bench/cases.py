@@ -16,6 +16,7 @@ from ..validate.oracle import Oracle
 from ..validate.samples import FLOATS, View, dense
 
 FORWARD, SHAPES, SUMS, HOST = "forward", "other shapes and formulas", "sums", "host time"
+TRAINING, HOST_TRAINING = "forward and backward", "host time, forward and backward"
 N = 2**27
 
 
@@ -81,6 +82,8 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "modulate": lambda x, scale, shift: x * (1 + scale) + shift,
     "spelled_mish": lambda x: x * F.softplus(x).tanh(),
     "bias_gelu": lambda x, bias: F.gelu(x + bias, approximate="tanh"),
+    "dynamic_tanh": lambda x, a, w, b: w * torch.tanh(a * x) + b,
+    "snake": lambda x, a: x + torch.sin(a * x) ** 2 / (a + 1e-9),
 }
 
 
@@ -95,6 +98,7 @@ def suite() -> list[Case]:
     base, single = Input(flat, domain=(0.1, 4)), torch.float32
     heads, small = dense(16, 32, 2048, 128), dense(8, 512)
     tokens, per_sample = dense(16, 4096, 1152), dense(16, 1, 1152)
+    matrix, row = dense(16384, 4096), dense(4096)
     odd_square, late = dense(96, 999, 999), dense(96, 999, 999, order=(0, 2, 1))
     return [
         _case(FORWARD, "sigmoid, float32", "sigmoid", flat, dtype=single),
@@ -140,10 +144,31 @@ def suite() -> list[Case]:
         _case(SHAPES, "x * softplus(x).tanh()", "spelled_mish", flat),
         _case(SHAPES, "gelu(x + b), tanh form", "bias_gelu", dense(32768, 4096), dense(4096)),
         *(_case(SUMS, f"trace, n = {n}", "trace", dense(n, n), dtype=single) for n in (64, 4096, 32768)),
+        _case(TRAINING, "silu(g) * u", "silu_and_mul", dense(8192, 14336), dense(8192, 14336)),
+        _case(TRAINING, "gelu(x + b), tanh form", "bias_gelu", matrix, row),
+        _case(TRAINING, "x * (1 + s) + t", "modulate", tokens, per_sample, per_sample),
+        _case(
+            TRAINING,
+            "w * tanh(a * x) + b",
+            "dynamic_tanh",
+            matrix,
+            Input(dense(1), domain=(0.2, 1)),
+            row,
+            row,
+        ),
+        _case(
+            TRAINING,
+            "x + sin(a * x) ** 2 / (a + 1e-9)",
+            "snake",
+            dense(16, 512, 8192),
+            Input(dense(1, 512, 1), domain=(0.5, 2)),
+        ),
         _case(HOST, "sigmoid", "sigmoid", small),
         _case(HOST, "add", "add", small, small),
         _case(HOST, "add, bias of (512)", "add", small, dense(512)),
         _case(HOST, "silu(g) * u", "silu_and_mul", small, small),
+        _case(HOST_TRAINING, "silu(g) * u", "silu_and_mul", small, small),
+        _case(HOST_TRAINING, "gelu(x + b), tanh form", "bias_gelu", small, dense(512)),
     ]
 
 
@@ -153,12 +178,17 @@ def for_op(oracle: Oracle, dtype: torch.dtype) -> Iterator[Case]:
     seen = set()
     for layout, views in (*LAYOUTS.items(), ("(8, 512)", (dense(8, 512),) * 2)):
         arguments = tuple(_arguments(op, list(base.values()), views, dtype))
-        if arguments not in seen and _accepts(oracle, arguments):
+        if arguments not in seen and (results := _tried(oracle, arguments)):
             seen.add(arguments)
             group = HOST if layout not in LAYOUTS else SUMS if op.summed else FORWARD
             big = any(isinstance(each, Input) and each.view.extent > 2**20 for each in arguments)
             if big or group == HOST or sum(isinstance(each, Input) for each in arguments) > 1:
                 yield Case(group, f"{op.name}: {layout}", op.name, arguments)
+            trains = dtype.is_floating_point and any(result.is_floating_point() for result in results)
+            if trains and layout in ("contiguous", "row of 2880", "(8, 512)") and (big or group == HOST):
+                yield Case(
+                    HOST_TRAINING if group == HOST else TRAINING, f"{op.name}: {layout}", op.name, arguments
+                )
 
 
 def _arguments(op: Entry, base: Sequence[Any], views: tuple[View, View], dtype: torch.dtype) -> Iterator[Any]:
@@ -171,14 +201,13 @@ def _arguments(op: Entry, base: Sequence[Any], views: tuple[View, View], dtype: 
             yield value
 
 
-def _accepts(oracle: Oracle, arguments: Sequence[Any]) -> bool:
-    """Tried on single elements of the same ranks."""
+def _tried(oracle: Oracle, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+    """The results for single elements of the same ranks; none if the op refuses them."""
     tiny = [
         replace(a, view=dense(*[1] * len(a.view.shape))).make() if isinstance(a, Input) else a
         for a in arguments
     ]
     try:
-        oracle.expected({p.name: value for p, value in zip(oracle.op.parameters, tiny, strict=True)})
+        return oracle.expected({p.name: value for p, value in zip(oracle.op.parameters, tiny, strict=True)})
     except (Broken, IndexError, RuntimeError, TypeError, ValueError):
-        return False
-    return True
+        return ()

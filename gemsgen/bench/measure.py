@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +15,13 @@ from ..validate.oracle import Oracle
 from . import cases, peers, timing
 from .cases import Case
 from .results import Row
+
+_TIMERS = {
+    cases.HOST: timing.host_time,
+    cases.HOST_TRAINING: timing.host_time,
+    cases.TRAINING: timing.kernel_time,
+}
+_WITHOUT_FLOOR = (cases.HOST, cases.HOST_TRAINING, cases.SUMS)
 
 
 class GpuFault(Exception):
@@ -26,32 +34,77 @@ def measure(case: Case, package: Path, speed: float, left_out: Mapping[str, str]
     oracle = Oracle(known[case.op], known)
     torch.manual_seed(0)
     try:
-        arguments = case.make()
-        if case.eager:
-            exact = timing.as_tuple(case.eager(*(widen(value, torch.float32) for value in arguments)))
-        else:
-            names = (parameter.name for parameter in oracle.op.parameters)
-            exact = oracle.widened(dict(zip(names, arguments, strict=True)), torch.float32)
+        with kernels_only("cuda"):
+            return _measure(case, import_ops(package), oracle, speed, dict(left_out))
     except torch.OutOfMemoryError:
         return Row(case.group, case.name, None, {}, dict.fromkeys(peers.NAMES, "out of memory"))
-    right, skipped, moved = {}, dict(left_out), None
-    with kernels_only("cuda"):
-        for name, call in peers.implementations(case, import_ops(package), oracle, arguments).items():
-            if name in left_out:
-                continue
-            try:
-                result = timing.as_tuple(call())
-                if timing.agrees(result, exact):
-                    right[name], moved = call, timing.bytes_to_move([*arguments, *result])
-                else:
-                    skipped[name] = "wrong result"
-            except Exception as error:
-                skipped[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
-                if not _gpu_works():
-                    raise GpuFault(name, skipped[name]) from None
-        times = timing.in_turns(timing.host_time if case.group == cases.HOST else timing.gpu_time, right)
-    has_floor = case.group not in (cases.HOST, cases.SUMS)
-    return Row(case.group, case.name, moved / speed if moved and has_floor else None, times, skipped)
+
+
+def _measure(case: Case, ops: Any, oracle: Oracle, speed: float, skipped: dict[str, str]) -> Row:
+    arguments = case.make()
+    trains = case.group in (cases.TRAINING, cases.HOST_TRAINING)
+    wide = [widen(value, torch.float32) for value in arguments]
+    names = [parameter.name for parameter in oracle.op.parameters]
+    dtypes = {
+        name: value.dtype for name, value in zip(names, arguments, strict=False) if torch.is_tensor(value)
+    }
+
+    def reference() -> Any:
+        if case.eager:
+            return case.eager(*wide)
+        return oracle.widened(dict(zip(names, wide, strict=True)), torch.float32, dtypes)
+
+    # Exact in every float dtype, so that each implementation is given the same gradients.
+    grads = [
+        torch.randn(r.shape, device="cuda").mul(8).round().div(8)
+        for r in timing.as_tuple(reference())
+        if trains
+    ]
+    exact = timing.as_tuple((_with_backward(reference, _leaves(wide), grads) if trains else reference)())
+    leaves = _leaves(arguments) if trains else []
+    right, moved = {}, 0
+    for name, call in peers.implementations(case, ops, oracle, arguments).items():
+        if name in skipped:
+            continue
+        try:
+            call = _with_backward(call, leaves, grads) if trains else call
+            result = timing.as_tuple(call())
+            if timing.agrees(result, exact):
+                # The backward pass reads the inputs again, and a gradient for each result.
+                again = [*arguments, *result[: len(grads)]] if trains else []
+                right[name], moved = call, timing.bytes_to_move([*arguments, *result, *again])
+            else:
+                skipped[name] = "wrong result"
+        except Exception as error:
+            skipped[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
+            if not _gpu_works():
+                raise GpuFault(name, skipped[name]) from None
+    times = timing.in_turns(_TIMERS.get(case.group, timing.gpu_time), right)
+    floor = moved / speed if moved and case.group not in _WITHOUT_FLOOR else None
+    return Row(case.group, case.name, floor, times, skipped)
+
+
+def _leaves(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [
+        value.requires_grad_() for value in values if torch.is_tensor(value) and value.is_floating_point()
+    ]
+
+
+def _with_backward(
+    forward: Callable[[], Any], leaves: list[torch.Tensor], grads: Sequence[torch.Tensor]
+) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """A call that gives the results and then the leaves' gradients."""
+    first = timing.as_tuple(forward())
+    recorded = [index for index, result in enumerate(first) if result.requires_grad]
+    given = [grads[index].to(first[index].dtype) for index in recorded]
+
+    def call() -> tuple[torch.Tensor, ...]:
+        results = timing.as_tuple(forward())
+        return *results, *torch.autograd.grad(
+            [results[i] for i in recorded], leaves, given, materialize_grads=True
+        )
+
+    return call
 
 
 def _gpu_works() -> bool:

@@ -13,9 +13,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..validate.oracle import Oracle
-from .cases import Case
+from .cases import TRAINING, Case
 
-NAMES = ("eager", "compile", "FlagGems", "gemsgen")
+NAMES = ("eager", "compile", "compile, dynamic", "FlagGems", "gemsgen")
 Ready = Callable[[], Any]  # an implementation, bound to its arguments
 
 
@@ -32,8 +32,13 @@ def implementations(
         "eager": partial(eager, *inputs),
         "compile": partial(torch.compile(lambda *values: eager(*values), dynamic=False), *inputs),
     }
+    if case.group == TRAINING:
+        found["compile, dynamic"] = partial(
+            torch.compile(lambda *values: eager(*values), dynamic=True), *inputs
+        )
     # A user's op may share its name with one of FlagGems' and mean something else; the check shows it.
-    if theirs := _flag_gems_function(op.name, arguments):
+    recorded = any(torch.is_tensor(value) and value.requires_grad for value in arguments)
+    if not recorded and (theirs := _flag_gems_function(op.name, arguments)):
         found["FlagGems"] = partial(theirs, *positional, **keywords)
     return found | {"gemsgen": partial(getattr(ops, op.name), *positional, **keywords)}
 

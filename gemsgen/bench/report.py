@@ -13,9 +13,16 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ..errors import GemsgenError
+from .cases import TRAINING
 from .results import Results, Row
 
-_COLOURS = {"eager": "#999999", "compile": "#e69f00", "FlagGems": "#009e73", "gemsgen": "#0072b2"}
+_COLOURS = {
+    "eager": "#999999",
+    "compile": "#e69f00",
+    "compile, dynamic": "#cc79a7",
+    "FlagGems": "#009e73",
+    "gemsgen": "#0072b2",
+}
 _FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -99,7 +106,11 @@ def plot(results: Results, file: Path) -> None:
     ticks = [tick for tick in ticks if tick >= axes.get_xlim()[0]]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_yticks(range(len(rows)), [row.case for row, _ in rows], fontsize=8)
+    axes.set_yticks(
+        range(len(rows)),
+        [f"{row.group}: " * (row.group == TRAINING) + row.case for row, _ in rows],
+        fontsize=8,
+    )
     axes.grid(color="#eeeeee")
     axes.set_axisbelow(True)
     axes.legend()

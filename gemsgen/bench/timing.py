@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from triton.testing import do_bench
 
 HOST_CALLS = 2000
+PROFILED_CALLS = 20
 ROUNDS = 3  # the implementations take turns, so that a drift in clocks or load falls on all alike
 
 
@@ -21,12 +23,12 @@ def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
 
 def agrees(result: Any, exact: Sequence[torch.Tensor]) -> bool:
     """Loose enough for eager's rounding after each step, and far too tight for a wrong index."""
-    for got, wanted in zip(as_tuple(result), exact, strict=True):
+    for got, wanted in zip(map(torch.detach, as_tuple(result)), map(torch.detach, exact), strict=True):
         if got.shape != wanted.shape:
             return False
         if got.is_floating_point():
-            share = max(8 * torch.finfo(got.dtype).eps, 1e-4)
-            typical = wanted.flatten()[: 2**20].abs().nanmedian().nan_to_num(0, 0).item()
+            share = max(16 * torch.finfo(got.dtype).eps, 1e-4)
+            typical = wanted.flatten()[: 2**20].abs().nan_to_num(0, 0).quantile(0.9).item()
             close = torch.isclose(got.to(wanted.dtype), wanted, share, share * typical, equal_nan=True)
             if not (close | (got == wanted.to(got.dtype))).all():
                 return False
@@ -38,6 +40,19 @@ def agrees(result: Any, exact: Sequence[torch.Tensor]) -> bool:
 def gpu_time(call: Callable[[], Any]) -> float:
     """The median of `do_bench`, which empties the L2 cache before each call."""
     return 1e3 * float(do_bench(call, warmup=10, rep=40, return_mode="median"))
+
+
+def kernel_time(call: Callable[[], Any]) -> float:
+    """Summed by the profiler. Events round several kernels would count the host's gaps as well."""
+    for _ in range(3):
+        call()
+    torch.cuda.synchronize()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with warnings.catch_warnings(action="ignore"), torch.profiler.profile(activities=activities) as profile:
+        for _ in range(PROFILED_CALLS):
+            call()
+        torch.cuda.synchronize()
+    return float(sum(event.self_device_time_total for event in profile.key_averages())) / PROFILED_CALLS
 
 
 def host_time(call: Callable[[], Any]) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +27,12 @@ class Call(NamedTuple):
     body: Any
     results: dict[str, Meta]
     operands: dict[str, Any]  # a Meta, a Python scalar, or UNUSED
-    scalars: dict[str, tuple[Any, torch.dtype] | None]  # a value, and the dtype that it meets
+    scalars: dict[str, tuple[Any, Meta | torch.dtype] | None]  # a value, and the step that it is for
     constants: dict[str, Any]  # a flag, a dtype, or a Meta that stands for its compute dtype
-    terms: Meta | None = None  # of a sum: the body returns these, and the one result is their total
+    # With `terms` the body stores nothing, but returns a value of that shape for each name in
+    # `returned`. Those that are in `results` are summed down to their result's shape.
+    terms: Meta | None = None
+    returned: tuple[str, ...] = ()
 
 
 class Parameter(NamedTuple):
@@ -49,7 +53,7 @@ class Parameter(NamedTuple):
             if value not in self.choices:
                 allowed = ", ".join(map(repr, self.choices))
                 raise RuntimeError(f"argument '{self.name}' must be one of {allowed}, not {value!r}")
-            return value
+            return self.choices[self.choices.index(value)]
         elif value is None and "None" in self.types:
             return None
         else:
@@ -71,6 +75,34 @@ class Definition(NamedTuple):
     parameters: tuple[Parameter, ...]
     bind: Callable[..., Call]
     in_eager: Callable[..., Any]
+    outputs: int
+    any_rank: bool = True  # dimensions added in front of its tensors change nothing else
+
+
+class Gradient(NamedTuple):
+    """One of the values that a backward kernel returns."""
+
+    of: str  # a parameter
+    reads: tuple[str, ...]  # the parameters whose elements it needs
+    views: tuple[str, ...] = ()  # if it is of a view of the parameter: the methods that make it
+
+
+class Backward(NamedTuple):
+    """Its `bind` takes a gradient or None for each output, and then the op's arguments."""
+
+    bind: Callable[..., Call]
+    in_eager: Callable[..., Any]
+    gradients: tuple[Gradient, ...]
+
+
+@contextmanager
+def naming(op: str) -> Iterator[None]:
+    """Puts the op's name in front of a complaint about a call."""
+    try:
+        yield
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        error.args = (f"{op}(): {error}",)
+        raise
 
 
 def parameter_names(function: Any) -> tuple[str, ...]:
@@ -85,6 +117,6 @@ def _plain_number(value: Any) -> Any:
         return value
     if type(value).__module__ == "numpy" and not hasattr(value, "__len__"):
         return value.item()
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, numbers.Integral | torch.SymInt):
         return int(value)
-    return float(value) if isinstance(value, numbers.Real) else value
+    return float(value) if isinstance(value, numbers.Real | torch.SymFloat) else value

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -22,12 +23,12 @@ from .compiler import TRITON_LOCK
 from .lang import libdevice, tl, triton
 from .variant import Launch, Pointer, Slot, mapped
 
+_SAME_IN_TORCH = """
+acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot
+log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc
+"""
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
-    **{
-        name: getattr(torch, name)
-        for name in "ceil copysign cos erf exp expm1 floor log log1p pow rsqrt sin sqrt tanh trunc".split()
-    },
-    "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy())),  # exact, unlike torch's
+    **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
     "rint": torch.round,
 }
 
@@ -82,7 +83,12 @@ def _interpreting() -> Iterator[None]:
         stack.callback(interpreter._patch_lang(kernel).restore)
         stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
         stack.enter_context(
-            patch.multiple(builder, cast_impl=_cast, create_fma=_fma, get_all_ones_value=_all_ones)
+            patch.multiple(
+                builder, cast_impl=_cast, create_fma=_fma, create_splat=_splat, get_all_ones_value=_all_ones
+            )
+        )
+        stack.enter_context(
+            patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
         )
         stand_ins: dict[str, Any] = {name: _elementwise(function) for name, function in _LIBDEVICE.items()}
         stack.enter_context(patch.multiple(libdevice, **stand_ins))
@@ -98,7 +104,10 @@ def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def stand_in(*operands: Any) -> Any:
         first = operands[0]
-        result = function(*(torch.from_numpy(np.array(each.handle.data)) for each in operands))
+        # With gaps between the elements torch calls the C library, whatever the tile's shape. Its
+        # vector routines differ in the last bit, and their remainder of a huge quotient is NaN.
+        spaced = (torch.from_numpy(np.stack([each.handle.data] * 2, -1))[..., 0] for each in operands)
+        result = function(*spaced).contiguous()
         return tl.tensor(interpreter.TensorHandle(result.numpy(), first.dtype), first.type)
 
     return stand_in
@@ -111,6 +120,13 @@ def _cast(source: Any, to: Any) -> Any:
     if to.scalar == tl.bfloat16:
         data = torch.from_numpy(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
+
+
+def _splat(block: Any, value: Any) -> Any:
+    """The interpreter's own takes a comparison's result to have its operands' dtype."""
+    return interpreter.TensorHandle(
+        np.full(block.shape, value.data.flat[0], value.data.dtype), value.dtype.scalar
+    )
 
 
 def _all_ones(dtype: Any) -> Any:

@@ -36,7 +36,7 @@ class Access(NamedTuple):
 
 
 class Layout(NamedTuple):
-    space: Linear | Tiled
+    space: Any  # a schedule's record
     accesses: list[Access]
     warps: int
     programs: int
@@ -44,36 +44,21 @@ class Layout(NamedTuple):
 
 def pointwise(shape: Sequence[int], views: Sequence[View]) -> Layout:
     """The layout of a kernel that visits each element once, in the memory order of `views[0]`."""
-    sizes, views = _merged(shape, views)
+    sizes, views = merged(shape, views)
     across = _crossing_dim(sizes, views)
     if across is not None:
         return _tiled(sizes, views, across)
     # Each thread should have 32 bytes in flight. Accesses that are not vectors need twice as many.
     layout = _linear(sizes, views, warps=4, per_thread=8)
-    streamed = _streamed(sizes, views)
-    moved = [(v, a) for v, a in zip(views, layout.accesses, strict=True) if v in streamed]
+    large = _streamed(sizes, views)
+    moved = [(v, a) for v, a in zip(views, layout.accesses, strict=True) if v in large]
     narrow = any(access.column_align == 1 and view.strides[0] for view, access in moved)
-    per_thread = 16 if narrow or sum(view.itemsize for view in streamed) < 4 else 8
+    per_thread = 16 if narrow or sum(view.itemsize for view in large) < 4 else 8
     return layout if per_thread == 8 else _linear(sizes, views, warps=4, per_thread=per_thread)
 
 
-def reduction(shape: Sequence[int], views: Sequence[View]) -> Layout:
-    """The layout of a sum. One program needs no second pass, which pays up to a few thousand terms."""
-    order = sorted(views, key=lambda view: -_distinct(shape, view))
-    sizes, (_, *views) = _merged(shape, [order[0], *views])
-    count = math.prod(sizes)
-    if count <= 256:
-        return _linear(sizes, views, warps=4, per_thread=2)._replace(programs=1)
-    if count <= 4096:
-        return _linear(sizes, views, warps=16, per_thread=8)._replace(programs=1)
-    layout = _linear(sizes, views, warps=4, per_thread=2 if count <= 2**18 else 16)
-    return layout._replace(programs=min(layout.programs, 4096))
-
-
-def _merged(shape: Sequence[int], views: Sequence[View]) -> tuple[list[int], list[View]]:
+def merged(shape: Sequence[int], views: Sequence[View]) -> tuple[list[int], list[View]]:
     """Orders dimensions fastest first, and joins neighbours that every operand steps through as one."""
-    if 0 in shape:
-        return [0], [view._replace(strides=(1,)) for view in views]
     dims = [dim for dim in reversed(range(len(shape))) if shape[dim] > 1]
     dims.sort(key=lambda dim: views[0].strides[dim] or math.inf)
     sizes: list[int] = []
@@ -98,7 +83,11 @@ def _distinct(sizes: Sequence[int], view: View) -> int:
 def _streamed(sizes: Sequence[int], views: Sequence[View]) -> list[View]:
     """The operands that make the memory traffic; the rest stay in the caches."""
     largest = max(_distinct(sizes, view) for view in views)
-    return [view for view in views if _distinct(sizes, view) * 2 > largest or not largest]
+    return [view for view in views if _distinct(sizes, view) * 2 > largest]
+
+
+def vector_width(sizes: Sequence[int], views: Sequence[View]) -> int:
+    return VECTOR_BYTES // max(view.itemsize for view in _streamed(sizes, views))
 
 
 def _crossing_dim(sizes: Sequence[int], views: Sequence[View]) -> int | None:
@@ -113,12 +102,12 @@ def _crossing_dim(sizes: Sequence[int], views: Sequence[View]) -> int | None:
     return None
 
 
-def _index_type(sizes: Sequence[int], views: Sequence[View]) -> str:
+def index_type(sizes: Sequence[int], views: Sequence[View]) -> str:
     reach = (sum(s * (n - 1) for s, n in zip(v.strides, sizes, strict=True)) for v in views)
     return "i32" if max(math.prod(sizes), *reach) < INT32_LIMIT else "i64"
 
 
-def _alignment(view: View, dim: int, width: int, head: int = 0) -> int:
+def alignment(view: View, dim: int, width: int, head: int = 0) -> int:
     """The bytes to which each vector of `width` elements along `dim` is aligned, or 1."""
     wanted = min(VECTOR_BYTES, width * view.itemsize)
     others = [stride for other, stride in enumerate(view.strides) if other != dim]
@@ -126,11 +115,11 @@ def _alignment(view: View, dim: int, width: int, head: int = 0) -> int:
     return wanted if view.strides[dim] == 1 and not any(s % wanted for s in starts) else 1
 
 
-def _strides(view: View, index: str) -> tuple[Any, ...]:
+def stride_slots(view: View, index: str) -> tuple[Any, ...]:
     return tuple(stride if stride in (0, 1) else Size(index, stride) for stride in view.strides)
 
 
-def _divisor(size: int, index: str) -> Divisor:
+def divisor(size: int, index: str) -> Divisor:
     if index == "i64":
         return Divisor(Size(index, size), 0, 0)
     bits = (size - 1).bit_length()
@@ -144,23 +133,23 @@ def _head(sizes: Sequence[int], views: Sequence[View], width: int) -> int:
         return 0
 
     def wide_bytes(head: int) -> int:
-        return sum(view.itemsize for view in views if _alignment(view, 0, width, head) > 1)
+        return sum(view.itemsize for view in views if alignment(view, 0, width, head) > 1)
 
     return max(range(width), key=wide_bytes) if any(v.misalignment for v in views) else 0
 
 
 def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) -> Layout:
-    count, index = math.prod(sizes), _index_type(sizes, views)
+    count, index = math.prod(sizes), index_type(sizes, views)
     in_order = geometry.dense(sizes, range(len(sizes)))
-    width = VECTOR_BYTES // max(view.itemsize for view in _streamed(sizes, views))
+    width = vector_width(sizes, views)
     head = _head(sizes, views, width)
     whole = len(sizes) == 1 or sizes[0] % width == 0
 
     def access(view: View) -> Access:
         if view.strides == in_order:
-            return Access((), True, 1, _alignment(view._replace(strides=(1,)), 0, width, head))
-        align = _alignment(view, 0, width, head) if whole else 1
-        return Access(_strides(view, index), False, 1, align)
+            return Access((), True, 1, alignment(view._replace(strides=(1,)), 0, width, head))
+        align = alignment(view, 0, width, head) if whole else 1
+        return Access(stride_slots(view, index), False, 1, align)
 
     accesses = [access(view) for view in views]
     if all(each.column_align == 1 for each in accesses):
@@ -171,7 +160,7 @@ def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) ->
         count=Size(index, count),
         head=Size(index, head),
         vectors=Size(index, vectors),
-        divisors=tuple(_divisor(size, index) for size in sizes[:-1]),
+        divisors=tuple(divisor(size, index) for size in sizes[:-1]),
         ROWS=rows,
         WIDTH=width,
         WHOLE=whole,
@@ -184,13 +173,13 @@ def _tiled(sizes: list[int], views: list[View], across: int) -> Layout:
     dims = [0, across, *(dim for dim in range(1, len(sizes)) if dim != across)]
     sizes = [sizes[dim] for dim in dims]
     views = [view._replace(strides=tuple(view.strides[dim] for dim in dims)) for view in views]
-    index = _index_type(sizes, views)
-    width = VECTOR_BYTES // max(view.itemsize for view in _streamed(sizes, views))
+    index = index_type(sizes, views)
+    width = vector_width(sizes, views)
     # One unit for both axes keeps the number of variants small.
     unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
     rows, columns, warps = _tile_shape(sizes[1], unit)
     accesses = [
-        Access(_strides(view, index), False, _alignment(view, 1, unit), _alignment(view, 0, unit))
+        Access(stride_slots(view, index), False, alignment(view, 1, unit), alignment(view, 0, unit))
         for view in views
     ]
     column_count, row_count, *batch = (Size(index, size) for size in sizes)

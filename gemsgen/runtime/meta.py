@@ -15,6 +15,7 @@ import torch
 from . import strides
 
 Scalar = bool | int | float | complex
+KINDS = ("bool", "integral", "floating", "complex")
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -25,6 +26,8 @@ class Meta(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     name: str  # the argument that it is, views, or is computed from
+    views: tuple[str, ...] = ()  # the methods that make it from that argument, if it is a view
+    weak: bool = False  # computed from Python scalars alone, so it is promoted and kept as they are
 
 
 Value = Meta | Scalar
@@ -60,6 +63,15 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex64 if dtype is torch.complex32 else dtype
 
 
+def computed_in(step: Meta | torch.dtype) -> torch.dtype:
+    if isinstance(step, torch.dtype):
+        return compute_dtype(step)
+    inexact = step.dtype.is_floating_point or step.dtype.is_complex
+    return (
+        torch.promote_types(step.dtype, torch.float64) if step.weak and inexact else compute_dtype(step.dtype)
+    )
+
+
 def kind(dtype: torch.dtype) -> str:
     if dtype.is_complex:
         return "complex"
@@ -76,12 +88,20 @@ def result_type(*values: Value | None) -> torch.dtype:
 def promote(*values: Value | None) -> Meta:
     """The result of an elementwise op on `values`."""
     known: Any = tuple([v if type(v) is Meta else type(v) for v in values if v is not None])
-    return _promote(known, torch.get_default_dtype())
+    try:
+        return _promote(known, torch.get_default_dtype())
+    except TypeError:  # a tracer's symbolic sizes cannot be hashed
+        return _promote.__wrapped__(known, torch.get_default_dtype())
+
+
+def promote_for_tensor(*values: Value | None) -> Meta:
+    """`promote` for a step that has a tensor besides `values`, such as the condition of `where`."""
+    return promote(*values)._replace(weak=False)
 
 
 def elementwise(dtype: torch.dtype, *values: Value | None) -> Meta:
     """The result of an elementwise op on `values` whose dtype is settled otherwise."""
-    return promote(*values)._replace(dtype=dtype)
+    return promote(*values)._replace(dtype=dtype, weak=False)
 
 
 def int_to_float(value: Meta) -> Meta:
@@ -104,18 +124,28 @@ def sum_type(value: Value) -> Meta:
     return Meta(torch.int64 if exact else terms.dtype, (), (), terms.name)
 
 
+def gradient_type(*values: Value | None) -> Meta:
+    """What derivatives are computed in, given the incoming gradients and the op's tensors."""
+    tensors = [
+        v._replace(shape=v.shape and (1,), strides=v.shape and (1,)) for v in values if type(v) is Meta
+    ]
+    return Meta(torch.promote_types(result_type(*tensors), torch.float32), (), (), "")
+
+
 def diagonal(value: Value) -> Meta:
     """The view `value.diagonal()`."""
     if type(value) is not Meta or len(value.shape) < 2:
         raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {ndim(value)}")
     shape = (*value.shape[2:], min(value.shape[:2]))
-    return value._replace(shape=shape, strides=(*value.strides[2:], sum(value.strides[:2])))
+    return value._replace(
+        shape=shape, strides=(*value.strides[2:], sum(value.strides[:2])), views=(*value.views, "diagonal")
+    )
 
 
 def uniform(*values: Meta | None) -> Meta | None:
     """One of `values` if all are computed in the same floating dtype, or else None."""
     live = [value for value in values if value is not None]
-    dtypes = {compute_dtype(value.dtype) for value in live}
+    dtypes = set(map(computed_in, live))
     return live[0] if len(dtypes) == 1 and dtypes.pop().is_floating_point else None
 
 
@@ -168,8 +198,9 @@ def _scalar_dtype(python_type: type) -> torch.dtype:
 
 @lru_cache(maxsize=4096)
 def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Meta:
-    tensors = [value for value in values if isinstance(value, Meta)]
+    tensors = [value for value in values if isinstance(value, Meta) and not value.weak]
     scalars = [_scalar_dtype(value) for value in values if isinstance(value, type)]
+    scalars += [value.dtype for value in values if isinstance(value, Meta) and value.weak]
     groups = (
         scalars,
         [tensor.dtype for tensor in tensors if not tensor.shape],
@@ -181,12 +212,11 @@ def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Me
     # Eager wraps a Python scalar as a 0-dim tensor, which can change the strides of size-1 dims.
     layouts = [(t.shape, t.strides) for t in tensors] + [((), ())] * len(scalars)
     name = max(tensors, key=lambda tensor: len(tensor.shape)).name if tensors else ""
-    return Meta(dtype, shape, strides.of_result(shape, layouts), name)
+    return Meta(dtype, shape, strides.of_result(shape, layouts), name, weak=not tensors)
 
 
 def _outrank(weak: torch.dtype, strong: torch.dtype) -> torch.dtype:
     """A weaker group (scalars, then 0-dim tensors) counts only if it is of a higher kind."""
-    order = ("bool", "integral", "floating", "complex")
-    if order.index(kind(weak)) <= order.index(kind(strong)):
+    if KINDS.index(kind(weak)) <= KINDS.index(kind(strong)):
         return strong
     return strong.to_complex() if strong.is_floating_point else weak

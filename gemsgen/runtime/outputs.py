@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from . import strides
-from .meta import Meta
+from .meta import KINDS, Meta, kind
 
 
 class Overlap(NamedTuple):
@@ -94,3 +94,22 @@ def check_overlaps(op: str, possible: Sequence[Overlap], addresses: Sequence[int
 def _dense_bytes(tensor: Meta) -> int:
     dense = strides.is_dense(tensor.shape, tensor.strides)
     return math.prod(tensor.shape) * tensor.dtype.itemsize if dense else 0
+
+
+def copy_into(
+    op: str, results: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], in_place: bool
+) -> tuple[torch.Tensor, ...]:
+    """Writes by `copy_`, which autograd and tracers can follow and which checks for overlap itself."""
+    if len(outs) != len(results):
+        raise TypeError(f"{op}(): argument 'out' must hold {len(results)} tensors")
+    for result, out in zip(results, outs, strict=True):
+        if KINDS.index(kind(result.dtype)) > KINDS.index(kind(out.dtype)) or result.device != out.device:
+            raise RuntimeError(
+                f"{op}(): a result of {result.dtype} on {result.device} can't be cast to the output's"
+                f" {out.dtype} on {out.device}"
+            )
+        if out.shape != result.shape:
+            if in_place:
+                raise RuntimeError(f"{op}(): the first argument's shape doesn't match the broadcast shape")
+            out.resize_(result.shape)
+    return tuple([out.copy_(result) for result, out in zip(results, outs, strict=True)])

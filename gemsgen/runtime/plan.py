@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import eager, meta, outputs, private
+from . import eager, meta, outputs
 from .call import UNUSED, Call, Definition
 from .lang import HAVE_TRITON
 from .layout import VECTOR_BYTES
@@ -21,7 +21,6 @@ from .variant import TYPES
 
 BACKENDS = ("auto", "interpreter", "triton")
 MAX_STEPS = 64  # for one plan; they differ in the conditions that the scalars' values meet
-CALL_ERRORS = (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 class Plan:
@@ -31,12 +30,10 @@ class Plan:
     """
 
     run: Run
+    detour = False  # whether its calls go by way of `dispatch.py`
     fits: Callable[..., bool]  # whether a call's tensors look like those that it was made for
 
-    def __init__(
-        self, op: Definition, arguments: Sequence[Any], in_place: bool, obstacle: str | None
-    ) -> None:
-        """`obstacle` says why no kernel can run, if the caller knows of a reason."""
+    def __init__(self, op: Definition, arguments: Sequence[Any], in_place: bool = False) -> None:
         self.op, self.in_place = op, in_place
         self.scalars: list[Any] = []  # the values that `run` is set up for
         self.stale = True  # whether `run` has to be set up again even for those
@@ -55,18 +52,31 @@ class Plan:
         self.by_value = [i for i in self.inputs if tensors[i].device != self.device]
         self.reads_tensors = len(self.inputs) - len(self.by_value) + len(self.outs) < len(tensors)
         self.backend = backend()
-        self.obstacle = obstacle or self._obstacle(list(tensors.values()))
+
+    def bind(self, arguments: Sequence[Any]) -> Call:
+        """Checks the op's own arguments, and says what its kernel needs of them."""
+        values = []
+        for index, parameter in enumerate(self.op.parameters):
+            value = parameter.admit(arguments[index])
+            values.append(self.metas[index] if index in self.inputs else value)
+        call = self.op.bind(*values)
+        for name, operand in call.operands.items():
+            if operand is None:
+                raise TypeError(f"argument '{name}' is None, but the formula uses its value")
+        for name, scalar in call.scalars.items():
+            if scalar and not isinstance(scalar[0], Scalar):
+                raise TypeError(f"'{name}' is {scalar[0]!r}, but the formula uses it as a number")
+        return call
+
+    def in_eager(self, call: Call, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return eager.compute(self.op.in_eager, call, self._input_tensors(arguments), self.device)
 
     def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
         """Points `run` at the kernel, and the scalar values, for these arguments."""
         if self._settled and all(map(operator.is_, scalars, self.scalars)):
             return
         self.stale, self._settled = True, False
-        values = []
-        for index, parameter in enumerate(self.op.parameters):
-            value = parameter.admit(arguments[index])
-            values.append(self.metas[index] if index in self.inputs else value)
-        call = self.op.bind(*values)
+        call = self.bind(arguments)
         operands = [
             v if type(v) is Meta or v in (None, UNUSED) else meta.exact_dtype(v)
             for v in call.operands.values()
@@ -75,7 +85,7 @@ class Plan:
         key = (
             id(call.body),
             call.terms,
-            *call.results.values(),
+            *call.results.items(),
             *operands,
             *kinds,
             *call.constants.values(),
@@ -103,35 +113,23 @@ class Plan:
         outs = [Buffer(self.metas[index], place(index)) for index in self.outs]
         return Step(self.op.name, call, self.gpu, inputs, outs, self.overlaps(), len(self.metas))
 
-    def _obstacle(self, tensors: list[torch.Tensor]) -> str | None:
+    def _obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
+        """Why no kernel can run, if none can."""
         if not HAVE_TRITON:
             return "triton is not installed"
-        if private.is_observed():
-            return "a dispatch mode, a tracer or forward-mode autograd is active"
         if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
             return f"the tensors are on {self.device}"
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return "a gradient is required, and the op has no backward kernel"
-        if any(tensor.data_ptr() == 0 and tensor.numel() for tensor in tensors):
+        if any(arguments[i].data_ptr() == 0 and arguments[i].numel() for i in self.inputs):
             return "a tensor has no memory"
-        return None
+        return _unsupported(call, [self.metas[i] for i in self.outs])
 
     def _instead_of_kernels(self, call: Call, arguments: Sequence[Any]) -> Run | None:
-        """Checks the call, and returns what has to run in place of a plain launch, if anything."""
-        for name, operand in call.operands.items():
-            if operand is None:
-                raise TypeError(f"argument '{name}' is None, but the formula uses its value")
-        for name, scalar in call.scalars.items():
-            if scalar and not isinstance(scalar[0], Scalar):
-                raise TypeError(f"'{name}' is {scalar[0]!r}, but the formula uses it as a number")
+        """Checks the outputs, and returns what has to run in place of a plain launch, if anything."""
         if self.outs and len(self.outs) != len(call.results):
             raise TypeError(f"argument 'out' must hold {len(call.results)} tensors")
         for index, result in zip(self.outs, call.results.values(), strict=False):
             outputs.check(result, self.metas[index], self.device, arguments[index])
-        recorded = [a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad]
-        if self.outs and not self.in_place and recorded and torch.is_grad_enabled():
-            raise RuntimeError("out= does not support autograd, but an argument requires grad")
-        obstacle = self.obstacle or _unsupported(call, [self.metas[i] for i in self.outs])
+        obstacle = self._obstacle(call, arguments)
         if obstacle and self.backend != "auto":
             raise RuntimeError(f"GEMSGEN_BACKEND={self.backend} cannot run this call: {obstacle}")
         shapes = zip(self.outs, call.results.values(), strict=False)
@@ -146,20 +144,13 @@ class Plan:
         for index, result in zip(self.outs, call.results.values(), strict=True):
             if arguments[index].shape != result.shape:
                 outputs.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
-        resized = Plan(self.op, arguments, self.in_place, self.obstacle)
+        resized = Plan(self.op, arguments, self.in_place)
         resized.set_up(arguments, [])
-        return resized.run(arguments, _addresses(arguments))
+        return resized.run(arguments, [arguments[index].data_ptr() for index in self.positions])
 
     def _run_eager(self, call: Call, arguments: Sequence[Any], addresses: list[int]) -> Any:
-        tensors = self._input_tensors(arguments)
-        if addresses and self.device.type != "meta":
-            outputs.check_overlaps(self.op.name, self.overlaps(), addresses)
-        if self.in_place and torch.is_grad_enabled():
-            # Autograd keeps the old values for the backward pass, and they are about to change.
-            target = arguments[0]
-            if any(tensor.requires_grad for tensor in tensors.values()):
-                tensors = {name: t.clone() if t is target else t for name, t in tensors.items()}
-        results = eager.run(self.op.in_eager, call, tensors, self.device)
+        outputs.check_overlaps(self.op.name, self.overlaps(), addresses)
+        results = eager.as_new(self.in_eager(call, arguments), call, self._input_tensors(arguments).values())
         if self.outs:
             results = [arguments[i].copy_(r) for i, r in zip(self.outs, results, strict=True)]
         return results[0] if len(results) == 1 else tuple(results)
@@ -168,14 +159,6 @@ class Plan:
         placed = [index for index in self.inputs + self.outs if index not in self.by_value]
         tensors = {self.positions[index]: self.metas[index] for index in placed}
         return outputs.possible_overlaps(tensors, [self.positions[index] for index in self.outs])
-
-
-def _addresses(arguments: Sequence[Any]) -> list[int]:
-    """Empty if a tensor has no address to give."""
-    try:
-        return [value.data_ptr() for value in arguments if isinstance(value, torch.Tensor)]
-    except RuntimeError:
-        return []
 
 
 def backend() -> str:

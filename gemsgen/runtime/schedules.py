@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from . import functions as fn
-from .access import At, Operand, load, store
+from .access import At, store
 from .lang import tl, triton
 
 
@@ -77,35 +76,11 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
 
 
 @triton.jit
-def summed(BODY: tl.constexpr, arguments: tl.tuple, space: Linear, out: Operand) -> None:
-    """Each program sums what BODY returns over its share of the tiles, and writes out[program].
-
-    The order of additions depends on the layout alone, so every run gives the same bits.
-    """
-    block = tl.program_id(0)
-    total = _summands(BODY, arguments, _vectors(space, block))
-    block += tl.num_programs(0)
-    while block < (space.vectors + (space.ROWS - 1)) // space.ROWS:
-        total += _summands(BODY, arguments, _vectors(space, block))
-        block += tl.num_programs(0)
-    result = tl.sum(total)
-    if space.EDGES:
-        if tl.program_id(0) == 0:
-            result += tl.sum(_summands(BODY, arguments, _edges(space)))
-    first = tl.arange(0, 1)[:, None]
-    store(out, At(first + tl.program_id(0), (first,), first == 0, first == 0), result)
-
-
-@triton.jit
-def partial_sums(at: At, partial: Operand) -> tl.tensor:
-    """The body of a reduction's second pass."""
-    return load(partial, at)
-
-
-@triton.jit
-def _summands(BODY: tl.constexpr, arguments: tl.tuple, at: At) -> tl.tensor:
-    value = BODY(at, *arguments)
-    return tl.where(at.row_mask & at.column_mask, value, fn.const(0, value.dtype))
+def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -> None:
+    """Makes a body for the schedules above of one that returns its values."""
+    values = BODY(at, *arguments)
+    for i in tl.static_range(len(results)):
+        store(results[i], at, values[i])
 
 
 @triton.jit
@@ -114,9 +89,9 @@ def _vectors(space: Linear, block: tl.tensor) -> At:
     lane = tl.arange(0, space.WIDTH)[None, :]
     start = space.head + vector * space.WIDTH
     if space.WHOLE:
-        coords = _coordinates(start, space.divisors, lane)
+        coords = coordinates(start, space.divisors, lane)
     else:
-        coords = _coordinates(start + lane, space.divisors, 0)
+        coords = coordinates(start + lane, space.divisors, 0)
     return At(start + lane, coords, vector < space.vectors, tl.full([1, space.WIDTH], 1, tl.int1))
 
 
@@ -125,12 +100,12 @@ def _edges(space: Linear) -> At:
     """The few elements that no vector covers. Kept apart, they cost the vectors no fine mask."""
     place = tl.arange(0, 2 * space.WIDTH)[:, None]
     index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
-    coords = _coordinates(index, space.divisors, 0)
+    coords = coordinates(index, space.divisors, 0)
     return At(index, coords, index < space.count, tl.full([1, 1], 1, tl.int1))
 
 
 @triton.jit
-def _coordinates(index: tl.tensor, divisors: tl.tuple, lane: tl.tensor) -> tl.tuple:
+def coordinates(index: tl.tensor, divisors: tl.tuple, lane: tl.tensor) -> tl.tuple:
     """The coordinates of `index`, with `lane` added to the fastest."""
     coords = ()  # type: tl.tuple
     for dim in tl.static_range(len(divisors)):

@@ -18,7 +18,8 @@ from .eager_formula import accepts
 from .oracle import Oracle
 from .samples import DTYPES, LAYOUTS
 
-SPECIAL = "special values"
+SPECIAL, KINKS = "special values", "kinks"
+GRADIENT = "gradient"  # as a form
 FORMS = ("out=", "out= strided", "out= resized", "_out", "in place")
 _MAX_PROBES = 300
 
@@ -37,8 +38,9 @@ class Case:
         names = [name for name, value in built.items() if isinstance(value, torch.dtype)]
         for position, name in enumerate(names):
             dtype, domain = built[name], op.domain.get(name)
-            if self.layout == SPECIAL:
-                view, storage = self._special(samples.special_values(dtype, domain), position)
+            if self.layout in (SPECIAL, KINKS):
+                values = samples.special_values if self.layout == SPECIAL else samples.kinks
+                view, storage = self._special(values(dtype, domain), position)
             else:
                 views = LAYOUTS[self.layout]
                 view = views[position % len(views)]
@@ -94,6 +96,23 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
     found += [Case(typed(base, dtype), form=form) for dtype in swept for form in forms]
     if not quick:
         found += [Case(base, layout, form) for layout in LAYOUTS for form in forms[1::3]]
+    if usual in samples.FLOATS:
+        floats = [dtype for dtype in accepted if dtype in samples.FLOATS]
+        both = ("contiguous", KINKS)
+        found += [Case(typed(base, dtype), layout, GRADIENT) for dtype in floats for layout in both]
+        found += [Case(arguments, layout, GRADIENT) for arguments in options for layout in both]
+        layouts = list(LAYOUTS)[:: 2 if quick else 1]
+        found += [
+            Case(typed(base, dtype), layout, GRADIENT)
+            for dtype in floats[: 1 if quick else 2]
+            for layout in layouts
+        ]
+        mixed = [
+            (torch.bfloat16, torch.float32),
+            (torch.float32, torch.float64),
+            (torch.float32, torch.int32),
+        ]
+        found += [Case(typed(base, *pair), "with a row", GRADIENT) for pair in mixed if len(varied) > 1]
     unique = {repr(case): case for case in found}
     return [_without_integer_division_by_zero(oracle, case) for case in unique.values()]
 

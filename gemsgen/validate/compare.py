@@ -12,14 +12,14 @@ from ..spec import Tolerance
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2, torch.float64: 4}
 
 
-def layout_fault(got: object, expected: torch.Tensor) -> str | None:
+def layout_fault(got: object, expected: torch.Tensor, strides_too: bool = True) -> str | None:
     if not isinstance(got, torch.Tensor):
         return f"the result is a {type(got).__name__}, not a tensor"
     for what in ("dtype", "device", "shape"):
         if getattr(got, what) != getattr(expected, what):
             return f"the result's {what} is {getattr(got, what)}, not {getattr(expected, what)}"
     strides = zip(got.shape, got.stride(), expected.stride(), strict=True)
-    if got.numel() and any(size > 1 and ours != theirs for size, ours, theirs in strides):
+    if strides_too and got.numel() and any(size > 1 and ours != theirs for size, ours, theirs in strides):
         return f"the result's strides are {got.stride()}, not {expected.stride()}"
     return None
 
@@ -45,10 +45,11 @@ def wrong_elements(
     exact: Callable[[], torch.Tensor],
     noise: Callable[[], torch.Tensor],
     tolerance: Tolerance,
+    is_gradient: bool = False,
 ) -> torch.Tensor:
     """A mask. `exact` gives the float64 result, and `noise` eager's error nearby."""
     # On a CPU, eager's maximum of 0.0 and -0.0 depends on where in the tensor they are.
-    zero_sign = not got.is_cpu
+    zero_sign = not got.is_cpu and not is_gradient
     right = same(got, eager, zero_sign)
     if right.all():
         return ~right
@@ -63,6 +64,8 @@ def wrong_elements(
         beyond = torch.finfo(dtype).max + spacing
         ours = torch.where(ours.isinf() & (truth.abs() <= beyond), beyond.copysign(ours), ours)
     ulps = ULPS[dtype] if tolerance.ulps is None else tolerance.ulps
+    if is_gradient and dtype.itemsize > 2:  # the chain rule multiplies several rounded factors
+        ulps *= 4
     slack = ulps * spacing + tolerance.atol + tolerance.rtol * truth.abs()
     error, eager_error = (ours - truth).abs(), (theirs - truth).abs().nan_to_num(0, 0)
     comparable = error.isfinite() & ~((ours == 0) & (theirs == 0))

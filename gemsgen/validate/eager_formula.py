@@ -42,7 +42,9 @@ _GLOBALS: dict[str, Any] = {
     "prims": torch,
     "Tensor": torch.Tensor,
 }
+_GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
+_REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
 _CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()
 
 
@@ -50,6 +52,19 @@ _CASTS = "to type type_as bool byte char short int long half bfloat16 float doub
 class Twin:
     real: torch.Tensor
     wide: torch.Tensor
+
+
+class _Spelled(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backward: Callable[..., Any], value: torch.Tensor, *_: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.formulas = backward
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, grads[0], *ctx.formulas(grads[0])
 
 
 class Broken(Exception):
@@ -81,7 +96,7 @@ def unvectorized(value: Any) -> Any:
 
     Those are wrong in places: their remainder of a huge quotient is NaN.
     """
-    if isinstance(value, torch.Tensor) and value.is_cpu and value.dtype is torch.float64:
+    if isinstance(value, torch.Tensor) and value.is_cpu and value.is_floating_point():
         return torch.stack([value, value], dim=-1)[..., 0]
     return value
 
@@ -107,12 +122,16 @@ def _fits(value: Any, dtype: torch.dtype) -> bool:
 
 
 _EXTRAS: dict[str, Callable[..., Any]] = {
-    "add_scaled": lambda input, other, alpha: torch.add(input, other, alpha=alpha),
+    "add_scaled": lambda input, other, alpha: (
+        torch.addcmul(input, other, alpha) if torch.is_tensor(alpha) else torch.add(input, other, alpha=alpha)
+    ),
     "dim": lambda value: getattr(value, "ndim", 0),
+    "expit": torch.sigmoid,
     "fits": _fits,
     "is_complex": lambda value: common_dtype(value).is_complex,
     "is_floating_point": lambda value: common_dtype(value).is_floating_point,
     "isinstance": isinstance,
+    "log_sigmoid": F.logsigmoid,
     "max": torch.maximum,
     "min": torch.minimum,
     "ndtr": torch.special.ndtr,
@@ -128,9 +147,14 @@ class EagerFormulas:
         self._least = least
         self.rounded_to: set[torch.dtype] = set()  # by the casts that have been run
 
-    def twins(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def twins(
+        self, arguments: Mapping[str, Any], dtypes: Mapping[str, torch.dtype] | None = None
+    ) -> dict[str, Any]:
+        """`dtypes` are the real ones of tensors that have been widened already."""
         return {
-            name: Twin(value, widen(value, self._least)) if isinstance(value, torch.Tensor) else value
+            name: Twin(value.to((dtypes or {}).get(name, value.dtype)), widen(value, self._least))
+            if isinstance(value, torch.Tensor)
+            else value
             for name, value in arguments.items()
         }
 
@@ -147,11 +171,28 @@ class EagerFormulas:
         results = [self._promoted(op, *promotion, arguments) for promotion in op.promotion]
         if len(results) > 1:
             return tuple(each[index] for index, each in enumerate(results))
-        return results[0] if results else _as_tuple(self._run(op, op.formula, arguments))
+        return results[0] if results else self._formula(op, arguments)
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """The formula alone, as a model's own code would run it."""
         return tuple(map(_real, _as_tuple(self._run(op, op.formula, self.twins(arguments)))))
+
+    def _formula(self, op: Entry, scope: Mapping[str, Any]) -> tuple[Any, ...]:
+        """With the gradients that the op's `grad` spells out, in place of autograd's."""
+        names = [name for name in op.grad if isinstance(scope[name], Twin)]
+        if not names:
+            return _as_tuple(self._run(op, op.formula, scope))
+        detached = {name: Twin(scope[name].real, scope[name].wide.detach()) for name in names}
+        result = self._run(op, op.formula, {**scope, **detached})
+
+        def backward(grad: torch.Tensor) -> Iterator[torch.Tensor]:
+            known = {**scope, "grad": Twin(grad, grad), "result": result}
+            for name in names:
+                yield _wide(self._run(op, op.grad[name], known)) * torch.ones_like(grad)
+
+        return (
+            Twin(result.real, _Spelled.apply(backward, result.wide, *(scope[name].wide for name in names))),
+        )
 
     def _promoted(
         self, op: Entry, kind: str, names: tuple[str, ...], arguments: Mapping[str, Any]
@@ -166,7 +207,7 @@ class EagerFormulas:
                 scope[name] = torch.tensor(scope[name], dtype=inner).item()
             elif isinstance(scope[name], Twin):
                 scope[name] = self._to(scope[name], inner, rounded=kind == "no_opmath")
-        results = _as_tuple(self._run(op, op.formula, scope))
+        results = self._formula(op, scope)
         like = _elementwise_like(tensors, dtype)
 
         def finish(value: Any) -> Twin:
@@ -245,8 +286,7 @@ class EagerFormulas:
             results = self.apply(callee, {p.name: given[p.name] for p in callee.parameters})
             return results if len(results) > 1 else results[0]
         if owner is None and not any(isinstance(arg, Twin) for arg in args):
-            python = getattr(builtins, name, None) if name not in ("pow", "round") else None
-            function = python or getattr(math, name, None) or function
+            function = getattr(builtins, name, None) or getattr(math, name, None) or function
         assert function is not None
         return self._both(partial(_taking_scalars, function), args, keywords)
 
@@ -254,7 +294,9 @@ class EagerFormulas:
         real = function(*map(_real, args), **{name: _real(value) for name, value in keywords.items()})
         if not isinstance(real, torch.Tensor):
             return real
-        wides = map(unvectorized, map(_wide, args)) if self._least is torch.float64 else map(_wide, args)
+        wides = list(map(_wide, args))
+        if self._least is torch.float64 or getattr(function, "args", [function])[0] in _REMAINDERS:
+            wides = list(map(unvectorized, wides))
         with default_dtype(self._least):
             wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
         return Twin(real, wide)
@@ -265,6 +307,10 @@ def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -
     try:
         return function(*args, **keywords)
     except TypeError:
+        if not any(map(torch.is_tensor, args)):  # scalars stay scalars, in double precision
+            first = torch.tensor(args[0], dtype=torch.float64 if isinstance(args[0], float) else None)
+            with default_dtype(torch.float64):
+                return _taking_scalars(function, first, *args[1:], **keywords).item()
         dtype = common_dtype(*(arg for arg in args if isinstance(arg, torch.Tensor | int | float)))
         device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
         exact = (

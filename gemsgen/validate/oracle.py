@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +17,19 @@ from .eager_formula import EagerFormulas, default_dtype, unvectorized, widen
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]
-_JITTERS = 16
+_JITTERS = (2**-10,) * 10 + (2**-5,) * 6  # as shares of each input
 
 
 class Oracle:
+    is_gradient = False
+
     def __init__(self, op: Entry, ops: Mapping[str, Entry]) -> None:
-        self.op, self._ops = op, ops
+        self.op, self.ops = op, ops
         self._reference = _resolve(op) if op.reference else None
 
     def expected(self, arguments: Arguments) -> Results:
         """Eager's results, with its strides. Raises `Broken`, or whatever eager raises."""
-        formulas = EagerFormulas(self._ops, torch.float32)
+        formulas = EagerFormulas(self.ops, torch.float32)
         with warnings.catch_warnings(action="ignore"):
             if self._reference is None:
                 twins = formulas.apply(self.op, formulas.twins(arguments))
@@ -35,15 +37,20 @@ class Oracle:
             formulas.check(self.op, formulas.twins(arguments))
             return self._call_reference(arguments)
 
-    def widened(self, arguments: Arguments, least: torch.dtype) -> Results:
-        """The results when no float is narrower than `least`."""
+    def widened(
+        self, arguments: Arguments, least: torch.dtype, dtypes: Mapping[str, torch.dtype] | None = None
+    ) -> Results:
+        """The results when no float is narrower than `least`. `dtypes`: of any widened already."""
         with warnings.catch_warnings(action="ignore"):
             if self._reference is None:
-                formulas = EagerFormulas(self._ops, least)
-                return tuple(twin.wide for twin in formulas.apply(self.op, formulas.twins(arguments)))
+                formulas = EagerFormulas(self.ops, least)
+                return tuple(twin.wide for twin in formulas.apply(self.op, formulas.twins(arguments, dtypes)))
             with default_dtype(least):
                 return self._call_reference(
-                    {name: unvectorized(widen(v, least)) for name, v in arguments.items()}
+                    {
+                        name: widen(v, least) if least is torch.float32 else unvectorized(widen(v, least))
+                        for name, v in arguments.items()
+                    }
                 )
 
     def exact(self, arguments: Arguments, dtype: torch.dtype) -> Results:
@@ -60,50 +67,63 @@ class Oracle:
         """Eager's largest error on inputs close to these.
 
         Where a formula cancels, the error at one input is luck. This is its honest size. For a sum,
-        whose order is free and which a CPU takes in float64, it is at least the effect of changing
-        each input's last bit. With nothing wider to measure float64 by, float32's error is scaled.
+        whose order is free and which a CPU takes in float64, and for a gradient, whose formula is,
+        it is at least the effect of changing each input's last bit.
+        With nothing wider to measure float64 by, float32's error is scaled,
+        and counted twice because there the reference errs as well.
         """
         generator = torch.Generator().manual_seed(0)
 
-        def jitter(value: Any, integers: bool) -> Any:
+        def jitter(value: Any, share: float, integers: bool) -> Any:
             if not isinstance(value, torch.Tensor) or value.dtype is torch.bool:
                 return value
             if not (integers or value.is_floating_point()):
                 return value
             noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.device)
-            return widen(value, torch.float32) * (1 + (noise - 0.5) * 2**-10)
+            return widen(value, torch.float32) * (1 + (noise - 0.5) * share)
 
-        def errors(near: Arguments) -> Iterator[torch.Tensor]:
+        def errors(share: float, integers: bool) -> list[torch.Tensor]:
+            near = {name: jitter(value, share, integers) for name, value in arguments.items()}
             single = {name: v.float() if _is_float64(v) else v for name, v in near.items()}
             exact = self.widened(single, torch.float64)
-            scaled = list(map(_distance, self.widened(single, torch.float32), exact))
-            if self.op.summed:
-                scaled[0] += _distance(self.widened(arguments, torch.float64)[0], exact[0]) * 2**-12
-            own = zip(self.widened(near, torch.float32), self.widened(near, torch.float64), strict=True)
-            for error, (eager, wide) in zip(scaled, own, strict=True):
-                yield error * 2**-29 + _distance(eager, wide) if _is_float64(eager) else error
+            found = list(map(_distance, self.widened(single, torch.float32), exact))
+            if (self.op.summed or self.is_gradient) and share == min(_JITTERS):
+                moved = map(_distance, here, exact)
+                found = [error + step * 2**-22 / share for error, step in zip(found, moved, strict=True)]
+            if not any(map(_is_float64, near.values())):
+                return found
+            own = zip(
+                found, self.widened(near, torch.float32), self.widened(near, torch.float64), strict=True
+            )
+            return [
+                e * 2**-28 + _distance(eager, wide) if _is_float64(eager) else e for e, eager, wide in own
+            ]
 
-        def sample(integers: bool) -> list[list[torch.Tensor]]:
-            inputs = ({name: jitter(v, integers) for name, v in arguments.items()} for _ in range(_JITTERS))
-            return [list(errors(near)) for near in inputs]
-
+        here = self.widened(arguments, torch.float64)
         try:
-            rounds = sample(integers=True)
+            rounds = [errors(share, integers=True) for share in _JITTERS]
         except Exception:  # the op needs its integers as they are
-            rounds = sample(integers=False)
-        worst = (torch.stack(each).amax(0) for each in zip(*rounds, strict=True))
+            rounds = [errors(share, integers=False) for share in _JITTERS]
+        worst = [torch.stack(each).amax(0) for each in zip(*rounds, strict=True)]
         # A value close to halfway can go either way at a cast that the formula spells out.
-        formulas = EagerFormulas(self._ops, torch.float64)
+        formulas = EagerFormulas(self.ops, torch.float64)
         if self._reference is None:
-            formulas.apply(self.op, formulas.twins(arguments))
-        step = max((torch.finfo(d).eps for d in formulas.rounded_to if d.is_floating_point), default=0)
-        sizes = (exact.double().abs().nan_to_num(0, 0) for exact in self.widened(arguments, torch.float64))
-        return tuple(error + step * size for error, size in zip(worst, sizes, strict=True))
+            formulas.apply(self.op, formulas.twins({p.name: arguments[p.name] for p in self.op.parameters}))
+        for dtype in formulas.rounded_to - {torch.float64}:
+            if dtype.is_floating_point:
+                sizes = (
+                    exact.double().abs().nan_to_num(0, 0).clamp(min=torch.finfo(dtype).tiny * 64)
+                    for exact in here
+                )
+                worst = [
+                    error + torch.finfo(dtype).eps * size for error, size in zip(worst, sizes, strict=True)
+                ]
+        return tuple(worst)
 
     def in_eager(self, arguments: Arguments) -> Results:
         """What a user would run without the op."""
         if self._reference is None:
-            return EagerFormulas(self._ops, torch.float32).plain(self.op, arguments)
+            return EagerFormulas(self.ops, torch.float32).plain(self.op, arguments)
         return self._call_reference(arguments)
 
     def _call_reference(self, arguments: Arguments) -> Results:
@@ -113,7 +133,10 @@ class Oracle:
         except TypeError:  # torch makes some options keyword-only
             named = tuple(replace(p, keyword_only=p.default is not REQUIRED) for p in self.op.parameters)
             results = call(self._reference, replace(self.op, parameters=named), arguments)
-        return tuple(results) if isinstance(results, tuple | list) else (results,)
+        results = tuple(results) if isinstance(results, tuple | list) else (results,)
+        if not all(map(torch.is_tensor, results)):
+            raise TypeError(f"{self.op.reference} returns no tensor; name a function, such as F.silu")
+        return results
 
 
 def call(function: Callable[..., Any], op: Entry, arguments: Arguments, *last: Any, **extra: Any) -> Any:

@@ -17,7 +17,8 @@ import torch
 from .. import manifest
 from ..errors import GemsgenError
 from ..package import import_ops, kernels_only
-from .cases import cases
+from .cases import GRADIENT, cases
+from .gradients import check_gradients
 from .oracle import Oracle
 from .trial import Outcome, Trial
 
@@ -29,10 +30,18 @@ class Report:
     refused: int  # calls that raised as the spec says they must
     not_compared: dict[str, int]  # the reference's reasons for rejecting a call, and how often
     failures: list[Outcome]  # the smallest first
+    warnings: list[Outcome]
+    gradients: int  # how many of the cases that passed are of gradients
 
     @property
     def cases(self) -> int:
-        return self.passed + self.refused + sum(self.not_compared.values()) + len(self.failures)
+        return (
+            self.passed
+            + self.refused
+            + sum(self.not_compared.values())
+            + len(self.failures)
+            + len(self.warnings)
+        )
 
     @property
     def ok(self) -> bool:
@@ -40,7 +49,8 @@ class Report:
 
     def lines(self) -> list[str]:
         counts = {
-            "passed": self.passed,
+            f"passed ({self.gradients} of gradients)" if self.gradients else "passed": self.passed,
+            "with a warning": len(self.warnings),
             "raised as they should": self.refused,
             "not compared": sum(self.not_compared.values()),
             "failed": len(self.failures),
@@ -54,8 +64,15 @@ class Report:
                 f"    {first.detail}",
                 f"    case: {first.case}",
             ]
+            if first.matches_formula:
+                lines.append(
+                    "    The kernel matches its formula there, so it is the formula that differs from the"
+                    " reference.\n    If that is only rounding, give the spec a `tolerance` or a `domain`, or no reference."
+                )
         elif not self.passed:
             lines.append("    nothing could be compared: the reference or `requires` rejects every input")
+        if self.warnings:
+            lines.append(f"    warning: {self.warnings[0].detail}")
         if self.not_compared and not self.failures:
             reason = max(self.not_compared, key=self.not_compared.__getitem__)
             lines.append(f"    not compared where the reference raises, as in {reason[:100]}")
@@ -115,16 +132,21 @@ def _run_shard(
     name, shard = work
     ops = manifest.read(package).ops
     oracle = Oracle(ops[name], ops)
-    trial = Trial(import_ops(package), oracle, device)
+    module = import_ops(package)
+    trial = Trial(module, oracle, device)
     every = cases(oracle, quick)
     # Neighbouring cases share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
     with kernels_only(device.type):
-        return [trial.run(case) for case in mine]
+        return [
+            check_gradients(module, oracle, device, c) if c.form == GRADIENT else trial.run(c) for c in mine
+        ]
 
 
 def _report(name: str, outcomes: list[Outcome]) -> Report:
     counts = Counter(outcome.verdict for outcome in outcomes)
     reasons = Counter(o.detail.partition("\n")[0] for o in outcomes if o.verdict == "not compared")
     failures = sorted((o for o in outcomes if o.verdict == "failed"), key=lambda o: o.size or 2**30)
-    return Report(name, counts["passed"], counts["refused"], dict(reasons), failures)
+    warnings = [outcome for outcome in outcomes if outcome.verdict == "warned"]
+    gradients = sum(o.verdict == "passed" and o.case.endswith(GRADIENT) for o in outcomes)
+    return Report(name, counts["passed"], counts["refused"], dict(reasons), failures, warnings, gradients)

@@ -81,6 +81,13 @@ def special_values(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
     return torch.tensor(values, dtype=dtype) if values else random_values(dtype, domain, 2, 0)
 
 
+def kinks(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
+    """The special values at which a gradient is well defined by torch: not the ends of the range."""
+    values = special_values(dtype, domain)
+    usual = values[(values.double().abs() <= 100) & ((values == 0) | (values.double().abs() >= 1e-4))]
+    return usual if len(usual) else values
+
+
 def random_values(dtype: torch.dtype, domain: Domain, count: int, seed: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(seed)
     unit = torch.rand(count, dtype=torch.float64, generator=generator)

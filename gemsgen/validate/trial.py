@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import ModuleType
 from typing import Any, Literal
@@ -12,21 +12,24 @@ from typing import Any, Literal
 import torch
 
 from . import compare, samples
-from .cases import Case
+from .cases import FORMS, Case
 from .eager_formula import Broken
 from .oracle import Arguments, Oracle, Results, call
 
 
 @dataclass(frozen=True)
 class Outcome:
-    verdict: Literal["passed", "refused", "not compared", "failed"]  # refused: it raised as it should
+    verdict: Literal[
+        "passed", "refused", "not compared", "warned", "failed"
+    ]  # refused: it raised as it should
     case: str
     detail: str = ""
     input: str = ""
     size: int = 0  # of the input, in elements
+    matches_formula: bool = False  # though not the named reference
 
 
-class _Fault(Exception):
+class Fault(Exception):
     def __init__(self, detail: str, smaller: Arguments | None = None) -> None:
         super().__init__(detail)
         self.smaller = smaller
@@ -39,71 +42,92 @@ class Trial:
     def run(self, case: Case) -> Outcome:
         arguments = case.build(self._op, self._device)
         try:
+            expected = self._oracle.expected(arguments)
+        except Broken as broken:
             try:
-                expected = self._oracle.expected(case.build(self._op, self._device))
-            except Broken as broken:
                 self._expect_error(broken.exception, str(broken), self._op.name, arguments)
-                return Outcome("refused", case.describe())
-            except Exception as error:
-                return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
+            except Fault as fault:
+                return _failure(case, fault, arguments)
+            return Outcome("refused", case.describe())
+        except Exception as error:
+            return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
+        # Fresh inputs, as a reference may have returned its own.
+        outcome = self.judge(case, case.build(self._op, self._device), expected)
+        if outcome.verdict == "failed" and self._op.reference:
+            own = Trial(self._ops, Oracle(replace(self._op, reference=""), self._oracle.ops), self._device)
+            outcome = replace(outcome, matches_formula=own.run(case).verdict == "passed")
+            # Some of torch's CPU kernels give a contiguous result where CUDA's keep the input's order.
+            if (
+                outcome.matches_formula
+                and "strides" in outcome.detail
+                and expected[0].is_cpu
+                and expected[0].is_contiguous()
+            ):
+                return Outcome("not compared", case.describe(), "the CPU's result is always contiguous")
+        return outcome
+
+    def judge(self, case: Case, arguments: Arguments, expected: Results) -> Outcome:
+        try:
             results = self._check_results(arguments, expected, shrink=True)
-            if case.form:
+            if case.form in FORMS:
                 self._check_form(case, results)
-        except _Fault as fault:
-            shown = fault.smaller or case.build(self._op, self._device)
-            size = sum(value.numel() for value in shown.values() if isinstance(value, torch.Tensor))
-            return Outcome("failed", case.describe(), str(fault), _show(shown), size)
+        except Fault as fault:
+            return _failure(case, fault, arguments)
         return Outcome("passed", case.describe())
 
     def check(self, arguments: Arguments) -> str | None:
         """What is wrong with the op's results for these arguments, if anything."""
         try:
             self._check_results(arguments, self._oracle.expected(arguments), shrink=True)
-        except _Fault as fault:
+        except Fault as fault:
             return f"{fault}, for {_show(fault.smaller or arguments)}"
         return None
+
+    def _subject(self, index: int) -> str:
+        return "it" if self._op.outputs == 1 else f"output {index}"
 
     def _call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
         try:
             results = call(getattr(self._ops, name), self._op, arguments, *last, **extra)
         except Exception as error:
-            raise _Fault(f"it raised {type(error).__name__}: {error}") from error
+            raise Fault(f"it raised {type(error).__name__}: {error}") from error
         return results if isinstance(results, tuple) else (results,)
 
     def _expect_error(self, kind: type[Exception], reason: str, name: str, arguments: Arguments) -> None:
         try:
             self._call(name, arguments)
-        except _Fault as fault:
+        except Fault as fault:
             if isinstance(fault.__cause__, kind):
                 return
-            raise _Fault(f"{fault}, where {kind.__name__} was due: {reason}") from None
-        raise _Fault(f"it did not raise {kind.__name__}: {reason}")
+            raise Fault(f"{fault}, where {kind.__name__} was due: {reason}") from None
+        raise Fault(f"it did not raise {kind.__name__}: {reason}")
 
     def _check_results(self, arguments: Arguments, expected: Results, shrink: bool) -> Results:
         before = _snapshot(arguments)
         results = self._call(self._op.name, arguments)
         _check_untouched(before, arguments)
         if len(results) != len(expected):
-            raise _Fault(f"there are {len(results)} results, not {len(expected)}")
+            raise Fault(f"there are {len(results)} results, not {len(expected)}")
         exact = cache(partial(self._oracle.exact, arguments, expected[0].dtype))
         noise = cache(partial(self._oracle.noise, arguments))
         for index, (got, eager) in enumerate(zip(results, expected, strict=True)):
-            if fault := compare.layout_fault(got, eager):
-                raise _Fault(fault)
+            if fault := compare.layout_fault(got, eager, strides_too=not self._oracle.is_gradient):
+                raise Fault(fault)
             wrong = compare.wrong_elements(
                 got,
                 eager,
                 partial(_item, exact, index),
                 partial(_item, noise, index),
                 self._op.tolerance,
+                self._oracle.is_gradient,
             )
             if wrong.any():
                 at = _simplest(wrong, arguments)
                 if shrink and got.numel() > 1:
                     self._check_one_element(arguments, got.shape, at)
                 place = f" at {list(at)}" if got.numel() > 1 else ""
-                raise _Fault(
-                    f"it gives {got[at].item()!r}{place}, where eager gives {eager[at].item()!r}"
+                raise Fault(
+                    f"{self._subject(index)} gives {got[at].item()!r}{place}, where eager gives {eager[at].item()!r}"
                     + (f" and float64 {exact()[index][at].item()!r}" if got.is_floating_point() else "")
                 )
         return results
@@ -120,8 +144,8 @@ class Trial:
             return
         try:
             self._check_results(alone, expected, shrink=False)
-        except _Fault as fault:
-            raise _Fault(str(fault), alone) from None
+        except Fault as fault:
+            raise Fault(str(fault), alone) from None
 
     def _check_form(self, case: Case, results: Results) -> None:
         """Another form has to write exactly what the plain call returned, and nothing else."""
@@ -144,16 +168,22 @@ class Trial:
                 returned = self._call(name, arguments, out=out)
         for got, target, result, storage in zip(returned, outs, results, wanted, strict=True):
             if got is not target:
-                raise _Fault("it does not return the tensor that it was to write to")
+                raise Fault("it does not return the tensor that it was to write to")
             if case.form == "out= resized":
                 if fault := compare.layout_fault(got, result):
-                    raise _Fault(fault)
+                    raise Fault(fault)
             else:
                 storage.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(result)
                 got, result = _storage(got), storage
             if not compare.same(got, result).all():
-                raise _Fault("what it writes is not what the plain call returns")
+                raise Fault("what it writes is not what the plain call returns")
         return None
+
+
+def _failure(case: Case, fault: Fault, arguments: Arguments) -> Outcome:
+    shown = fault.smaller or arguments
+    size = sum(value.numel() for value in shown.values() if isinstance(value, torch.Tensor))
+    return Outcome("failed", case.describe(), str(fault), _show(shown), size)
 
 
 def _item(results: Callable[[], Results], index: int) -> torch.Tensor:
@@ -191,7 +221,7 @@ def _snapshot(arguments: Arguments) -> dict[str, torch.Tensor]:
 def _check_untouched(before: Mapping[str, torch.Tensor], arguments: Arguments) -> None:
     for name, storage in before.items():
         if not compare.same(storage, _storage(arguments[name])).all():
-            raise _Fault(f"it changed its input {name}")
+            raise Fault(f"it changed its input {name}")
 
 
 def _simplest(wrong: torch.Tensor, arguments: Arguments) -> tuple[int, ...]:

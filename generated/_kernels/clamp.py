@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import functions as fn, meta
+from .._runtime import eager, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import UNUSED, Call, Parameter
+from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -36,6 +36,49 @@ def clamp_kernel(
     store(out, at, raised if MAX_IS_NONE else fn.minimum(raised, max))
 
 
+@triton.jit
+def clamp_backward_kernel(
+    at,
+    input,
+    min,
+    max,
+    grad,
+    min_below_max,
+    max_below_min,
+    COMPUTE: tl.constexpr,
+    MIN_IS_NONE: tl.constexpr,
+    MAX_IS_NONE: tl.constexpr,
+    MIN_MAX_ARE_SCALARS: tl.constexpr,
+):
+    input = load(input, at).to(COMPUTE)
+    if not MIN_IS_NONE:
+        min = load(min, at).to(COMPUTE)
+    if not MAX_IS_NONE:
+        max = load(max, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    above = grad if MIN_IS_NONE else tl.where(input >= min, grad, 0)
+    if MIN_IS_NONE:
+        grad_min = fn.const(0, COMPUTE)
+    else:
+        lt = input < min
+        if MAX_IS_NONE:
+            value = lt
+        else:
+            value = lt & (min_below_max if MIN_MAX_ARE_SCALARS else min < max)
+        grad_min = tl.where(value, grad, 0)
+    if MAX_IS_NONE:
+        grad_max = fn.const(0, COMPUTE)
+    else:
+        gt = input > max
+        if MIN_IS_NONE:
+            value_1 = gt
+        else:
+            value_1 = gt | (max_below_min if MIN_MAX_ARE_SCALARS else max < min)
+        grad_max = tl.where(value_1, grad, 0)
+    grad_input = above if MAX_IS_NONE else tl.where(input <= max, above, 0)
+    return grad_input, grad_min, grad_max
+
+
 def in_eager(input, min, max, COMPUTE, MIN_IS_NONE, MAX_IS_NONE):
     input = input.to(COMPUTE)
     if not MIN_IS_NONE:
@@ -43,7 +86,7 @@ def in_eager(input, min, max, COMPUTE, MIN_IS_NONE, MAX_IS_NONE):
     if not MAX_IS_NONE:
         max = max.to(COMPUTE)
     raised = input if MIN_IS_NONE else torch.maximum(input, min)
-    return raised if MAX_IS_NONE else torch.minimum(raised, max)
+    return (raised if MAX_IS_NONE else torch.minimum(raised, max),)
 
 
 def bind(input, min, max):
@@ -69,15 +112,95 @@ def bind(input, min, max):
     )
 
 
+def in_eager_backward(
+    input,
+    min,
+    max,
+    grad,
+    min_below_max,
+    max_below_min,
+    COMPUTE,
+    MIN_IS_NONE,
+    MAX_IS_NONE,
+    MIN_MAX_ARE_SCALARS,
+):
+    input = input.to(COMPUTE)
+    if not MIN_IS_NONE:
+        min = min.to(COMPUTE)
+    if not MAX_IS_NONE:
+        max = max.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    if MIN_IS_NONE:
+        above = grad
+    else:
+        above = torch.where(input >= min, grad, eager.const(0, COMPUTE))
+    if MAX_IS_NONE:
+        grad_input = above
+    else:
+        grad_input = torch.where(input <= max, above, eager.const(0, COMPUTE))
+    if MIN_IS_NONE:
+        grad_min = eager.const(0, COMPUTE)
+    else:
+        lt = input < min
+        if MAX_IS_NONE:
+            value = lt
+        else:
+            value = lt & (min_below_max if MIN_MAX_ARE_SCALARS else min < max)
+        grad_min = torch.where(value, grad, eager.const(0, COMPUTE))
+    if MAX_IS_NONE:
+        grad_max = eager.const(0, COMPUTE)
+    else:
+        gt = input > max
+        if MIN_IS_NONE:
+            value_1 = gt
+        else:
+            value_1 = gt | (max_below_min if MIN_MAX_ARE_SCALARS else max < min)
+        grad_max = torch.where(value_1, grad, eager.const(0, COMPUTE))
+    return grad_input, grad_min, grad_max
+
+
+def bind_backward(grad, input, min, max):
+    COMPUTE = meta.promote(input, min, max)
+    promote = meta.promote(grad, COMPUTE)
+    return Call(
+        clamp_backward_kernel,
+        results={"grad_input": input, "grad_min": min, "grad_max": max},
+        operands={
+            "input": input,
+            "min": min if min is not None else UNUSED,
+            "max": max if max is not None else UNUSED,
+            "grad": grad,
+        },
+        scalars={
+            "min_below_max": (min < max, torch.bool) if min is not None and max is not None and meta.is_scalar(min, max) else None,
+            "max_below_min": (max < min, torch.bool) if max is not None and min is not None and meta.is_scalar(min, max) else None,
+        },
+        constants={
+            "COMPUTE": COMPUTE,
+            "MIN_IS_NONE": min is None,
+            "MAX_IS_NONE": max is None,
+            "MIN_MAX_ARE_SCALARS": meta.is_scalar(min, max),
+        },
+        terms=promote,
+        returned=("grad_input", "grad_min", "grad_max"),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+    Parameter("min", ("Tensor", "Scalar", "None")),
+    Parameter("max", ("Tensor", "Scalar", "None")),
+)
+_gradients = (
+    Gradient("input", ("input", "min", "max")),
+    Gradient("min", ("input", "min", "max")),
+    Gradient("max", ("input", "min", "max")),
+)
 _op = Op(
-    "clamp",
-    (
-        Parameter("input", ("Tensor",)),
-        Parameter("min", ("Tensor", "Scalar", "None")),
-        Parameter("max", ("Tensor", "Scalar", "None")),
-    ),
-    bind,
-    in_eager,
+    Definition("clamp", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x09F80053,
 )
 
 

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import fast, functions as fn, meta
+from .._runtime import eager, fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -66,6 +66,54 @@ def div_general_kernel(
     store(out, at, result)
 
 
+@triton.jit
+def div_backward_kernel(
+    at,
+    input,
+    other,
+    grad,
+    COMPUTE: tl.constexpr,
+    ROUNDING_MODE_IS_NONE: tl.constexpr,
+):
+    if ROUNDING_MODE_IS_NONE:
+        input = load(input, at).to(COMPUTE)
+        other = load(other, at).to(COMPUTE)
+        grad = load(grad, at).to(COMPUTE)
+    if ROUNDING_MODE_IS_NONE:
+        grad_other = fn.neg(grad) * fn.div(fn.div(input, other), other)
+    else:
+        grad_other = fn.const(0, COMPUTE)
+    grad_input = fn.div(grad, other) if ROUNDING_MODE_IS_NONE else fn.const(0, COMPUTE)
+    return grad_input, grad_other
+
+
+@triton.jit
+def div_backward_general_kernel(
+    at,
+    input,
+    other,
+    grad,
+    T0: tl.constexpr,
+    T1: tl.constexpr,
+    ROUNDING_MODE_IS_NONE: tl.constexpr,
+):
+    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+    if ROUNDING_MODE_IS_NONE:
+        input = load(input, at).to(T0)
+        other = load(other, at).to(T0)
+        grad = load(grad, at).to(T1)
+    if ROUNDING_MODE_IS_NONE:
+        other_t1 = other.to(T1)
+        grad_input = fn.div(grad, other_t1)
+    else:
+        grad_input = fn.const(0, T1)
+    if ROUNDING_MODE_IS_NONE:
+        grad_other = fn.neg(grad) * fn.div(fn.div(input, other).to(T1), other_t1)
+    else:
+        grad_other = fn.const(0, T1)
+    return grad_input, grad_other
+
+
 def in_eager(input, other, T0, T1, ROUNDING_MODE_IS_NONE, ROUNDING_MODE_IS_TRUNC):
     if not ROUNDING_MODE_IS_NONE:
         input_t1 = input.to(T1)
@@ -76,7 +124,7 @@ def in_eager(input, other, T0, T1, ROUNDING_MODE_IS_NONE, ROUNDING_MODE_IS_TRUNC
         result = torch.div(input_t1, other_t1, rounding_mode="trunc")
     else:
         result = torch.floor_divide(input_t1, other_t1)
-    return result
+    return (result,)
 
 
 def bind(input, other, rounding_mode):
@@ -102,15 +150,63 @@ def bind(input, other, rounding_mode):
     )
 
 
+def in_eager_backward(input, other, grad, T0, T1, ROUNDING_MODE_IS_NONE):
+    if ROUNDING_MODE_IS_NONE:
+        input = input.to(T0)
+        other = other.to(T0)
+        grad = grad.to(T1)
+    if ROUNDING_MODE_IS_NONE:
+        other_t1 = other.to(T1)
+        grad_input = torch.div(grad, other_t1)
+    else:
+        grad_input = eager.const(0, T1)
+    if ROUNDING_MODE_IS_NONE:
+        grad_other = -grad * torch.div(torch.div(input, other).to(T1), other_t1)
+    else:
+        grad_other = eager.const(0, T1)
+    return grad_input, grad_other
+
+
+def bind_backward(grad, input, other, rounding_mode):
+    promote = meta.promote(input, other)
+    T0 = meta.int_to_float(promote)
+    T1 = meta.gradient_type(grad, input, other)
+    promote_1 = meta.promote(grad, T0 if rounding_mode is None else promote)
+    COMPUTE = meta.uniform(T0, T1)
+    return Call(
+        div_backward_kernel if COMPUTE else div_backward_general_kernel,
+        results={"grad_input": input, "grad_other": other},
+        operands={
+            "input": input if rounding_mode is None else UNUSED,
+            "other": other if rounding_mode is None else UNUSED,
+            "grad": grad if rounding_mode is None else UNUSED,
+        },
+        scalars={},
+        constants={
+            "T0": T0,
+            "T1": T1,
+            "ROUNDING_MODE_IS_NONE": rounding_mode is None,
+            "COMPUTE": COMPUTE,
+        },
+        terms=promote_1,
+        returned=("grad_input", "grad_other"),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor", "Scalar")),
+    Parameter("other", ("Tensor", "Scalar")),
+    Parameter("rounding_mode", ("None",), ("trunc", "floor")),
+)
+_gradients = (
+    Gradient("input", ("other",)),
+    Gradient("other", ("input", "other")),
+)
 _op = Op(
-    "div",
-    (
-        Parameter("input", ("Tensor", "Scalar")),
-        Parameter("other", ("Tensor", "Scalar")),
-        Parameter("rounding_mode", ("None",), ("trunc", "floor")),
-    ),
-    bind,
-    in_eager,
+    Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x13A5717F,
 )
 
 

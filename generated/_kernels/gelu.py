@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import fast, meta
+from .._runtime import eager, fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
-from .._runtime.lang import tl, triton
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.op import Op
 
 
@@ -34,6 +34,23 @@ def gelu_kernel(
     store(out, at, result)
 
 
+@triton.jit
+def gelu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    if APPROXIMATE_IS_TANH:
+        mul = input * input
+        inner = 0.7978845608028654 * (input + 0.044715 * (mul * input))
+        t = libdevice.tanh(inner)
+        mul_1 = grad * (0.5 * input) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+        mul_2 = mul_1 * 0.044715
+        mul_3 = mul_2 * input * input
+        grad_input = grad * (1 + libdevice.tanh(inner)) * 0.5 + mul_1 + mul_2 * mul + mul_3 + mul_3
+    else:
+        grad_input = grad * fn.ndtr(input) + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * (grad * input)
+    return (grad_input,)
+
+
 def in_eager(input, COMPUTE, APPROXIMATE_IS_TANH):
     input = input.to(COMPUTE)
     if APPROXIMATE_IS_TANH:
@@ -41,7 +58,7 @@ def in_eager(input, COMPUTE, APPROXIMATE_IS_TANH):
         result = 0.5 * input * (1 + torch.tanh(inner))
     else:
         result = input * torch.special.ndtr(input)
-    return result
+    return (result,)
 
 
 def bind(input, approximate):
@@ -56,14 +73,47 @@ def bind(input, approximate):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE, APPROXIMATE_IS_TANH):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    if APPROXIMATE_IS_TANH:
+        mul = input * input
+        inner = 0.7978845608028654 * (input + 0.044715 * (mul * input))
+        t = torch.tanh(inner)
+        mul_1 = grad * (0.5 * input) * eager.add_scaled(eager.const(1, COMPUTE), t, -t) * 0.7978845608028654
+        mul_2 = mul_1 * 0.044715
+        mul_3 = mul_2 * input * input
+        grad_input = grad * (1 + torch.tanh(inner)) * 0.5 + mul_1 + mul_2 * mul + mul_3 + mul_3
+    else:
+        grad_input = grad * torch.special.ndtr(input) + 0.3989422804014327 * torch.exp(-0.5 * input * input) * (grad * input)
+    return (grad_input,)
+
+
+def bind_backward(grad, input, approximate):
+    COMPUTE = meta.promote(input)
+    return Call(
+        gelu_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE, "APPROXIMATE_IS_TANH": approximate == "tanh"},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+    Parameter("approximate", (), ("none", "tanh")),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "gelu",
-    (
-        Parameter("input", ("Tensor",)),
-        Parameter("approximate", (), ("none", "tanh")),
-    ),
-    bind,
-    in_eager,
+    Definition("gelu", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0xB9A3274B,
 )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .._runtime import eager, fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -21,10 +21,18 @@ def hardswish_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     store(out, at, fast.div(input * fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST))
 
 
+@triton.jit
+def hardswish_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    grad_input = tl.where(input <= -3, 0, tl.where(input < 3, grad * (fn.div(input, 3) + 0.5), grad))
+    return (grad_input,)
+
+
 def in_eager(input, COMPUTE):
     input = input.to(COMPUTE)
     minimum = torch.minimum(torch.maximum(input + 3, eager.const(0, COMPUTE)), eager.const(6, COMPUTE))
-    return torch.div(input * minimum, eager.const(6, COMPUTE))
+    return (torch.div(input * minimum, eager.const(6, COMPUTE)),)
 
 
 def bind(input):
@@ -39,13 +47,38 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    where = torch.where(input < 3, grad * (torch.div(input, eager.const(3, COMPUTE)) + 0.5), grad)
+    grad_input = torch.where(input <= -3, eager.const(0, COMPUTE), where)
+    return (grad_input,)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        hardswish_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "hardswish",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("hardswish", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x8384386D,
 )
 
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import functions as fn, meta
+from .._runtime import eager, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -22,10 +22,22 @@ def maximum_kernel(at, out, input, other, COMPUTE: tl.constexpr):
     store(out, at, fn.maximum(input, other))
 
 
+@triton.jit
+def maximum_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    other = load(other, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    eq = input == other
+    mul = grad * 0.5
+    grad_input = tl.where(eq, mul, tl.where(input < other, 0, grad))
+    grad_other = tl.where(eq, mul, tl.where(other < input, 0, grad))
+    return grad_input, grad_other
+
+
 def in_eager(input, other, COMPUTE):
     input = input.to(COMPUTE)
     other = other.to(COMPUTE)
-    return torch.maximum(input, other)
+    return (torch.maximum(input, other),)
 
 
 def bind(input, other):
@@ -39,14 +51,44 @@ def bind(input, other):
     )
 
 
+def in_eager_backward(input, other, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    other = other.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    eq = input == other
+    mul = grad * 0.5
+    grad_input = torch.where(eq, mul, torch.where(input < other, eager.const(0, COMPUTE), grad))
+    grad_other = torch.where(eq, mul, torch.where(other < input, eager.const(0, COMPUTE), grad))
+    return grad_input, grad_other
+
+
+def bind_backward(grad, input, other):
+    COMPUTE = meta.promote(input, other)
+    promote = meta.promote(grad, COMPUTE)
+    return Call(
+        maximum_backward_kernel,
+        results={"grad_input": input, "grad_other": other},
+        operands={"input": input, "other": other, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=promote,
+        returned=("grad_input", "grad_other"),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+    Parameter("other", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input", "other")),
+    Gradient("other", ("input", "other")),
+)
 _op = Op(
-    "maximum",
-    (
-        Parameter("input", ("Tensor",)),
-        Parameter("other", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("maximum", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x71162081,
 )
 
 

@@ -14,8 +14,8 @@ import torch
 
 from .._runtime import eager, fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
-from .._runtime.lang import tl, triton
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.op import Op
 
 
@@ -31,6 +31,15 @@ def mish_kernel(at, out, input, COMPUTE: tl.constexpr, HALF: tl.constexpr, FAST:
     store(out, at, input * value)
 
 
+@triton.jit
+def mish_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    t = libdevice.tanh(libdevice.log1p(libdevice.exp(input)))
+    grad_input = grad * (t + input * fn.sigmoid(input) * fn.add_scaled(1, t, fn.neg(t)))
+    return (grad_input,)
+
+
 def in_eager(input, COMPUTE, HALF):
     input = input.to(COMPUTE)
     if HALF:
@@ -39,7 +48,7 @@ def in_eager(input, COMPUTE, HALF):
         value = torch.div(n, n + 2)
     else:
         value = torch.tanh(torch.log1p(torch.exp(input)))
-    return input * value
+    return (input * value,)
 
 
 def bind(input):
@@ -55,13 +64,38 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    t = torch.tanh(torch.log1p(torch.exp(input)))
+    add = t + input * torch.sigmoid(input) * eager.add_scaled(eager.const(1, COMPUTE), t, -t)
+    return (grad * add,)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        mish_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "mish",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("mish", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x27DDB0CA,
 )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from .._runtime import meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -20,10 +20,18 @@ def mul_kernel(at, out, input, other, COMPUTE: tl.constexpr):
     store(out, at, input * other)
 
 
+@triton.jit
+def mul_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    other = load(other, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    return grad * other, grad * input
+
+
 def in_eager(input, other, COMPUTE):
     input = input.to(COMPUTE)
     other = other.to(COMPUTE)
-    return input * other
+    return (input * other,)
 
 
 def bind(input, other):
@@ -37,14 +45,40 @@ def bind(input, other):
     )
 
 
+def in_eager_backward(input, other, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    other = other.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    return grad * other, grad * input
+
+
+def bind_backward(grad, input, other):
+    COMPUTE = meta.promote(input, other)
+    promote = meta.promote(grad, COMPUTE)
+    return Call(
+        mul_backward_kernel,
+        results={"grad_input": input, "grad_other": other},
+        operands={"input": input, "other": other, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=promote,
+        returned=("grad_input", "grad_other"),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor", "Scalar")),
+    Parameter("other", ("Tensor", "Scalar")),
+)
+_gradients = (
+    Gradient("input", ("other",)),
+    Gradient("other", ("input",)),
+)
 _op = Op(
-    "mul",
-    (
-        Parameter("input", ("Tensor", "Scalar")),
-        Parameter("other", ("Tensor", "Scalar")),
-    ),
-    bind,
-    in_eager,
+    Definition("mul", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0xF120563C,
 )
 
 

@@ -20,7 +20,7 @@ import torch
 
 from .._runtime import eager, fast, functions as fn, meta, powers
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.op import Op
 
@@ -80,6 +80,90 @@ def pow_general_kernel(
     store(out, at, value.to(T0))
 
 
+@triton.jit
+def pow_backward_kernel(at, input, exponent, grad, COMPUTE: tl.constexpr, OPTION: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    exponent = load(exponent, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    if OPTION:
+        grad_input = fn.const(0, COMPUTE)
+    else:
+        grad_input = tl.where(exponent == 0, 0, grad * (exponent * powers.power(input, exponent - 1, False)))
+    where = tl.where((input == 0) & (exponent >= 0), 0, powers.power(input, exponent, False) * libdevice.log(input))
+    return grad_input, grad * where
+
+
+@triton.jit
+def pow_backward_general_kernel(
+    at,
+    input,
+    exponent,
+    grad,
+    exponent_minus_1,
+    T0: tl.constexpr,
+    T1: tl.constexpr,
+    EXPONENT_IS_SCALAR: tl.constexpr,
+    EXPONENT_IS_0: tl.constexpr,
+    EXPONENT_IS_1: tl.constexpr,
+    EXPONENT_IS_2: tl.constexpr,
+    EXPONENT_IS_3: tl.constexpr,
+    EXPONENT_IS_4: tl.constexpr,
+    EXPONENT_IS_0_5: tl.constexpr,
+    EXPONENT_IS_MINUS_0_5: tl.constexpr,
+    EXPONENT_IS_MINUS_1: tl.constexpr,
+    EXPONENT_IS_MINUS_2: tl.constexpr,
+    OPTION: tl.constexpr,
+):
+    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+    input = load(input, at).to(T0)
+    exponent = load(exponent, at).to(T0)
+    grad = load(grad, at).to(T0)
+    if OPTION:
+        grad_input = fn.const(0, T0)
+    else:
+        if EXPONENT_IS_SCALAR:
+            if EXPONENT_IS_1:
+                value = grad
+            elif EXPONENT_IS_2:
+                value = grad * (2 * input)
+            elif EXPONENT_IS_3:
+                value = grad * (3 * (input * input))
+            elif EXPONENT_IS_4:
+                value = grad * (4 * (input * input * input))
+            elif EXPONENT_IS_0_5:
+                value = grad * (0.5 * libdevice.rsqrt(input))
+            else:
+                value = grad * (exponent * powers.power(input, exponent_minus_1, False))
+            value_1 = value.to(T1)
+        else:
+            value_1 = tl.where(exponent == 0, 0, grad * (exponent * powers.power(input, exponent - 1, False)))
+        grad_input = value_1.to(T0)
+    if not EXPONENT_IS_SCALAR:
+        value_2 = powers.power(input, exponent, False)
+    elif EXPONENT_IS_0:
+        value_2 = fn.const(1, T0)
+    elif EXPONENT_IS_1:
+        value_2 = input
+    elif EXPONENT_IS_2:
+        value_2 = input * input
+    elif EXPONENT_IS_3:
+        value_2 = input * input * input
+    elif EXPONENT_IS_4:
+        value_2 = input * input * (input * input)
+    elif EXPONENT_IS_0_5:
+        value_2 = fn.sqrt(input)
+    elif EXPONENT_IS_MINUS_0_5:
+        value_2 = libdevice.rsqrt(input)
+    elif EXPONENT_IS_MINUS_1:
+        value_2 = fn.div(1, input)
+    elif EXPONENT_IS_MINUS_2:
+        value_2 = fn.div(1, input * input)
+    else:
+        value_2 = powers.power(input, exponent, False)
+    grad_exponent = grad * tl.where((input == 0) & (exponent >= 0), 0, value_2 * libdevice.log(input))
+    return grad_input, grad_exponent
+
+
 def in_eager(
     input,
     exponent,
@@ -120,7 +204,7 @@ def in_eager(
         value = torch.reciprocal((input * input).to(T1))
     else:
         value = torch.pow(input, exponent)
-    return value.to(T0)
+    return (value.to(T0),)
 
 
 def bind(input, exponent):
@@ -164,14 +248,120 @@ def bind(input, exponent):
     )
 
 
+def in_eager_backward(
+    input,
+    exponent,
+    grad,
+    exponent_minus_1,
+    T0,
+    T1,
+    EXPONENT_IS_SCALAR,
+    EXPONENT_IS_0,
+    EXPONENT_IS_1,
+    EXPONENT_IS_2,
+    EXPONENT_IS_3,
+    EXPONENT_IS_4,
+    EXPONENT_IS_0_5,
+    EXPONENT_IS_MINUS_0_5,
+    EXPONENT_IS_MINUS_1,
+    EXPONENT_IS_MINUS_2,
+    OPTION,
+):
+    input = input.to(T0)
+    exponent = exponent.to(T0)
+    grad = grad.to(T0)
+    if OPTION:
+        grad_input = eager.const(0, T0)
+    else:
+        if EXPONENT_IS_SCALAR:
+            if EXPONENT_IS_1:
+                value = grad
+            elif EXPONENT_IS_2:
+                value = grad * (2 * input)
+            elif EXPONENT_IS_3:
+                value = grad * (3 * (input * input))
+            elif EXPONENT_IS_4:
+                value = grad * (4 * (input * input * input))
+            elif EXPONENT_IS_0_5:
+                value = grad * (0.5 * torch.rsqrt(input))
+            else:
+                value = grad * (exponent * torch.pow(input, exponent_minus_1))
+            value_1 = value.to(T1)
+        else:
+            value_1 = torch.where(exponent == 0, eager.const(0, T0), grad * (exponent * torch.pow(input, exponent - 1)))
+        grad_input = value_1.to(T0)
+    if not EXPONENT_IS_SCALAR:
+        value_2 = torch.pow(input, exponent)
+    elif EXPONENT_IS_0:
+        value_2 = eager.const(1, T0)
+    elif EXPONENT_IS_1:
+        value_2 = input
+    elif EXPONENT_IS_2:
+        value_2 = input * input
+    elif EXPONENT_IS_3:
+        value_2 = input * input * input
+    elif EXPONENT_IS_4:
+        value_2 = input * input * (input * input)
+    elif EXPONENT_IS_0_5:
+        value_2 = torch.sqrt(input)
+    elif EXPONENT_IS_MINUS_0_5:
+        value_2 = torch.rsqrt(input)
+    elif EXPONENT_IS_MINUS_1:
+        value_2 = torch.reciprocal(input)
+    elif EXPONENT_IS_MINUS_2:
+        value_2 = torch.reciprocal(input * input)
+    else:
+        value_2 = torch.pow(input, exponent)
+    where = torch.where((input == 0) & (exponent >= 0), eager.const(0, T0), value_2 * torch.log(input))
+    return grad_input, grad * where
+
+
+def bind_backward(grad, input, exponent):
+    T0 = meta.promote(input, exponent)
+    T1 = meta.promote(0 if exponent == 0 else T0) if not ((True if exponent == 0 else False) if meta.is_scalar(exponent) else False) and meta.is_scalar(exponent) else None
+    promote = meta.promote(grad, T0)
+    COMPUTE = meta.uniform(T0, T1)
+    return Call(
+        pow_backward_kernel if COMPUTE and not meta.is_scalar(exponent) else pow_backward_general_kernel,
+        results={"grad_input": input, "grad_exponent": exponent},
+        operands={"input": input, "exponent": exponent, "grad": grad},
+        scalars={
+            "exponent_minus_1": (exponent - 1, T0) if not ((True if exponent == 0 else False) if meta.is_scalar(exponent) else False) and meta.is_scalar(exponent) and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 else None,
+        },
+        constants={
+            "T0": T0,
+            "T1": T1,
+            "EXPONENT_IS_SCALAR": meta.is_scalar(exponent),
+            "EXPONENT_IS_0": exponent == 0,
+            "EXPONENT_IS_1": exponent == 1,
+            "EXPONENT_IS_2": exponent == 2,
+            "EXPONENT_IS_3": exponent == 3,
+            "EXPONENT_IS_4": exponent == 4,
+            "EXPONENT_IS_0_5": exponent == 0.5,
+            "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
+            "EXPONENT_IS_MINUS_1": exponent == -1,
+            "EXPONENT_IS_MINUS_2": exponent == -2,
+            "OPTION": (True if exponent == 0 else False) if meta.is_scalar(exponent) else False,
+            "COMPUTE": COMPUTE,
+        },
+        terms=promote,
+        returned=("grad_input", "grad_exponent"),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor", "Scalar")),
+    Parameter("exponent", ("Tensor", "Scalar")),
+)
+_gradients = (
+    Gradient("input", ("input", "exponent")),
+    Gradient("exponent", ("input", "exponent")),
+)
 _op = Op(
-    "pow",
-    (
-        Parameter("input", ("Tensor", "Scalar")),
-        Parameter("exponent", ("Tensor", "Scalar")),
-    ),
-    bind,
-    in_eager,
+    Definition("pow", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x8B7183DD,
 )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .._runtime import eager, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -21,9 +21,16 @@ def relu_kernel(at, out, input, COMPUTE: tl.constexpr):
     store(out, at, fn.maximum(input, 0))
 
 
+@triton.jit
+def relu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    return (tl.where(input <= 0, 0, grad),)
+
+
 def in_eager(input, COMPUTE):
     input = input.to(COMPUTE)
-    return torch.maximum(input, eager.const(0, COMPUTE))
+    return (torch.maximum(input, eager.const(0, COMPUTE)),)
 
 
 def bind(input):
@@ -38,13 +45,37 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    grad_input = torch.where(input <= 0, eager.const(0, COMPUTE), grad)
+    return (grad_input,)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        relu_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "relu",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("relu", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0xDED046A2,
 )
 
 

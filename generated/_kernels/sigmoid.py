@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import fast, meta
+from .._runtime import fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -21,9 +21,17 @@ def sigmoid_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     store(out, at, fast.sigmoid(input, FAST))
 
 
+@triton.jit
+def sigmoid_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    sigmoid = fn.sigmoid(input)
+    return (grad * (1 - sigmoid) * sigmoid,)
+
+
 def in_eager(input, COMPUTE):
     input = input.to(COMPUTE)
-    return torch.sigmoid(input)
+    return (torch.sigmoid(input),)
 
 
 def bind(input):
@@ -37,13 +45,37 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    sigmoid = torch.sigmoid(input)
+    return (grad * (1 - sigmoid) * sigmoid,)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        sigmoid_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "sigmoid",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("sigmoid", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0xF17F8756,
 )
 
 

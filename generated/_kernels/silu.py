@@ -10,7 +10,7 @@ import torch
 
 from .._runtime import fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -21,9 +21,17 @@ def silu_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     store(out, at, fast.div(input, 1 + fast.exp(fn.neg(input), FAST), FAST))
 
 
+@triton.jit
+def silu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    s = fn.sigmoid(input)
+    return (grad * s * (1 + input * (1 - s)),)
+
+
 def in_eager(input, COMPUTE):
     input = input.to(COMPUTE)
-    return torch.div(input, 1 + torch.exp(-input))
+    return (torch.div(input, 1 + torch.exp(-input)),)
 
 
 def bind(input):
@@ -38,13 +46,37 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    s = torch.sigmoid(input)
+    return (grad * s * (1 + input * (1 - s)),)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        silu_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "silu",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("silu", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x27B6B4CC,
 )
 
 

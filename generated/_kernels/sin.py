@@ -10,8 +10,8 @@ import torch
 
 from .._runtime import fast, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
-from .._runtime.lang import tl, triton
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.op import Op
 
 
@@ -21,9 +21,16 @@ def sin_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     store(out, at, fast.sin(input, FAST))
 
 
+@triton.jit
+def sin_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    return (grad * libdevice.cos(input),)
+
+
 def in_eager(input, COMPUTE):
     input = input.to(COMPUTE)
-    return torch.sin(input)
+    return (torch.sin(input),)
 
 
 def bind(input):
@@ -37,13 +44,36 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    return (grad * torch.cos(input),)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        sin_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "sin",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("sin", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x769633C2,
 )
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import fast, meta
+from .._runtime import fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
-from .._runtime.lang import tl, triton
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.op import Op
 
 
@@ -24,11 +24,21 @@ def softplus_kernel(at, out, input, beta, threshold, COMPUTE: tl.constexpr, FAST
     store(out, at, result)
 
 
+@triton.jit
+def softplus_backward_kernel(at, input, grad, beta, threshold, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    scaled = input * beta
+    z = libdevice.exp(scaled)
+    grad_input = tl.where(scaled > threshold, grad, fn.div(grad * z, z + 1))
+    return (grad_input,)
+
+
 def in_eager(input, beta, threshold, COMPUTE):
     input = input.to(COMPUTE)
     scaled = input * beta
     result = torch.where(scaled > threshold, input, torch.div(torch.log1p(torch.exp(scaled)), beta))
-    return result
+    return (result,)
 
 
 def bind(input, beta, threshold):
@@ -38,20 +48,46 @@ def bind(input, beta, threshold):
         softplus_kernel,
         results={"out": COMPUTE},
         operands={"input": input},
-        scalars={"beta": (beta, COMPUTE.dtype), "threshold": (threshold, COMPUTE.dtype)},
+        scalars={"beta": (beta, COMPUTE), "threshold": (threshold, COMPUTE)},
         constants={"COMPUTE": COMPUTE},
     )
 
 
+def in_eager_backward(input, grad, beta, threshold, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    scaled = input * beta
+    z = torch.exp(scaled)
+    grad_input = torch.where(scaled > threshold, grad, torch.div(grad * z, z + 1))
+    return (grad_input,)
+
+
+def bind_backward(grad, input, beta, threshold):
+    COMPUTE = meta.promote(input, beta, threshold)
+    return Call(
+        softplus_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={"beta": (beta, COMPUTE), "threshold": (threshold, COMPUTE)},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+    Parameter("beta", ("float",)),
+    Parameter("threshold", ("float",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "softplus",
-    (
-        Parameter("input", ("Tensor",)),
-        Parameter("beta", ("float",)),
-        Parameter("threshold", ("float",)),
-    ),
-    bind,
-    in_eager,
+    Definition("softplus", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x3F2D8BF8,
 )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .._runtime import eager, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -22,10 +22,16 @@ def sub_kernel(at, out, input, other, minus_alpha, COMPUTE: tl.constexpr):
     store(out, at, fn.add_scaled(input, other, minus_alpha))
 
 
+@triton.jit
+def sub_backward_kernel(at, grad, minus_alpha, COMPUTE: tl.constexpr):
+    grad = load(grad, at).to(COMPUTE)
+    return grad, grad * minus_alpha
+
+
 def in_eager(input, other, minus_alpha, COMPUTE):
     input = input.to(COMPUTE)
     other = other.to(COMPUTE)
-    return eager.add_scaled(input, other, minus_alpha)
+    return (eager.add_scaled(input, other, minus_alpha),)
 
 
 def bind(input, other, alpha):
@@ -55,20 +61,44 @@ def bind(input, other, alpha):
         sub_kernel,
         results={"out": COMPUTE},
         operands={"input": input, "other": other},
-        scalars={"minus_alpha": (minus_alpha, COMPUTE.dtype)},
+        scalars={"minus_alpha": (minus_alpha, COMPUTE)},
         constants={"COMPUTE": COMPUTE},
     )
 
 
+def in_eager_backward(grad, minus_alpha, COMPUTE):
+    grad = grad.to(COMPUTE)
+    return grad, grad * minus_alpha
+
+
+def bind_backward(grad, input, other, alpha):
+    COMPUTE = meta.gradient_type(grad, input, other)
+    promote = meta.promote(grad, meta.promote(input, other))
+    return Call(
+        sub_backward_kernel,
+        results={"grad_input": input, "grad_other": other},
+        operands={"grad": grad},
+        scalars={"minus_alpha": (-alpha, COMPUTE)},
+        constants={"COMPUTE": COMPUTE},
+        terms=promote,
+        returned=("grad_input", "grad_other"),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor", "Scalar")),
+    Parameter("other", ("Tensor", "Scalar")),
+    Parameter("alpha", ("Scalar",)),
+)
+_gradients = (
+    Gradient("input", ()),
+    Gradient("other", ()),
+)
 _op = Op(
-    "sub",
-    (
-        Parameter("input", ("Tensor", "Scalar")),
-        Parameter("other", ("Tensor", "Scalar")),
-        Parameter("alpha", ("Scalar",)),
-    ),
-    bind,
-    in_eager,
+    Definition("sub", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x7E86BE0A,
 )
 
 

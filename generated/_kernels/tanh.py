@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import fast, meta
+from .._runtime import eager, fast, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
-from .._runtime.lang import tl, triton
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.op import Op
 
 
@@ -21,9 +21,18 @@ def tanh_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     store(out, at, fast.tanh(input, FAST))
 
 
+@triton.jit
+def tanh_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    tanh = libdevice.tanh(input)
+    grad_input = grad * fn.add_scaled(1, tanh, fn.neg(tanh))
+    return (grad_input,)
+
+
 def in_eager(input, COMPUTE):
     input = input.to(COMPUTE)
-    return torch.tanh(input)
+    return (torch.tanh(input),)
 
 
 def bind(input):
@@ -37,13 +46,38 @@ def bind(input):
     )
 
 
+def in_eager_backward(input, grad, COMPUTE):
+    input = input.to(COMPUTE)
+    grad = grad.to(COMPUTE)
+    tanh = torch.tanh(input)
+    grad_input = grad * eager.add_scaled(eager.const(1, COMPUTE), tanh, -tanh)
+    return (grad_input,)
+
+
+def bind_backward(grad, input):
+    COMPUTE = meta.promote(input)
+    return Call(
+        tanh_backward_kernel,
+        results={"grad_input": input},
+        operands={"input": input, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
+        returned=("grad_input",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", ("input",)),
+)
 _op = Op(
-    "tanh",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("tanh", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0xAB4CB9A4,
 )
 
 

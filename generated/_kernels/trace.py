@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from .._runtime import meta
 from .._runtime.access import load
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -16,12 +16,18 @@ from .._runtime.op import Op
 @triton.jit
 def trace_kernel(at, diagonal_input, COMPUTE: tl.constexpr):
     diagonal_input = load(diagonal_input, at).to(COMPUTE)
-    return diagonal_input
+    return (diagonal_input,)
+
+
+@triton.jit
+def trace_backward_kernel(at, grad, COMPUTE: tl.constexpr):
+    grad = load(grad, at).to(COMPUTE)
+    return (grad,)
 
 
 def in_eager(diagonal_input, COMPUTE):
     diagonal_input = diagonal_input.to(COMPUTE)
-    return diagonal_input
+    return (diagonal_input,)
 
 
 def bind(input):
@@ -36,16 +42,38 @@ def bind(input):
         scalars={},
         constants={"COMPUTE": COMPUTE},
         terms=meta.diagonal(input),
+        returned=("out",),
     )
 
 
+def in_eager_backward(grad, COMPUTE):
+    grad = grad.to(COMPUTE)
+    return (grad,)
+
+
+def bind_backward(grad, input):
+    return Call(
+        trace_backward_kernel,
+        results={"grad_input_diagonal": meta.diagonal(input)},
+        operands={"grad": grad},
+        scalars={},
+        constants={"COMPUTE": meta.gradient_type(grad, input)},
+        terms=meta.diagonal(input),
+        returned=("grad_input_diagonal",),
+    )
+
+
+_parameters = (
+    Parameter("input", ("Tensor",)),
+)
+_gradients = (
+    Gradient("input", (), ("diagonal",)),
+)
 _op = Op(
-    "trace",
-    (
-        Parameter("input", ("Tensor",)),
-    ),
-    bind,
-    in_eager,
+    Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0x5240C6A1,
 )
 
 

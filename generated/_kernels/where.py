@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import meta
+from .._runtime import eager, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Call, Parameter
+from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
@@ -23,11 +23,21 @@ def where_kernel(at, out, condition, input, other, COMPUTE: tl.constexpr):
     store(out, at, tl.where(condition, input, other))
 
 
+@triton.jit
+def where_backward_kernel(at, condition, grad, COMPUTE: tl.constexpr):
+    condition = load(condition, at).to(tl.int1)
+    grad = load(grad, at).to(COMPUTE)
+    grad_condition = fn.const(0, COMPUTE)
+    grad_input = tl.where(condition, grad, 0)
+    grad_other = tl.where(condition, 0, grad)
+    return grad_condition, grad_input, grad_other
+
+
 def in_eager(condition, input, other, COMPUTE):
     condition = condition.to(torch.bool)
     input = input.to(COMPUTE)
     other = other.to(COMPUTE)
-    return torch.where(condition, input, other)
+    return (torch.where(condition, input, other),)
 
 
 def bind(condition, input, other):
@@ -37,7 +47,7 @@ def bind(condition, input, other):
             "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
         )
     meta.accept(("bool", "uint8"), "the condition of where", condition)
-    COMPUTE = meta.promote(input, other)
+    COMPUTE = meta.promote_for_tensor(input, other)
     return Call(
         where_kernel,
         results={"out": meta.elementwise(COMPUTE.dtype, condition, input, other)},
@@ -47,15 +57,44 @@ def bind(condition, input, other):
     )
 
 
+def in_eager_backward(condition, grad, COMPUTE):
+    condition = condition.to(torch.bool)
+    grad = grad.to(COMPUTE)
+    grad_condition = eager.const(0, COMPUTE)
+    grad_input = torch.where(condition, grad, eager.const(0, COMPUTE))
+    grad_other = torch.where(condition, eager.const(0, COMPUTE), grad)
+    return grad_condition, grad_input, grad_other
+
+
+def bind_backward(grad, condition, input, other):
+    COMPUTE = meta.promote_for_tensor(input, other)
+    promote = meta.promote(grad, meta.elementwise(COMPUTE.dtype, condition, input, other))
+    return Call(
+        where_backward_kernel,
+        results={"grad_condition": condition, "grad_input": input, "grad_other": other},
+        operands={"condition": condition, "grad": grad},
+        scalars={},
+        constants={"COMPUTE": COMPUTE},
+        terms=promote,
+        returned=("grad_condition", "grad_input", "grad_other"),
+    )
+
+
+_parameters = (
+    Parameter("condition", ("Tensor",)),
+    Parameter("input", ("Tensor", "Scalar")),
+    Parameter("other", ("Tensor", "Scalar")),
+)
+_gradients = (
+    Gradient("condition", ()),
+    Gradient("input", ("condition",)),
+    Gradient("other", ("condition",)),
+)
 _op = Op(
-    "where",
-    (
-        Parameter("condition", ("Tensor",)),
-        Parameter("input", ("Tensor", "Scalar")),
-        Parameter("other", ("Tensor", "Scalar")),
-    ),
-    bind,
-    in_eager,
+    Definition("where", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Backward(bind_backward, in_eager_backward, _gradients),
+    module=__name__,
+    digest=0xD5A01252,
 )
 
 

@@ -20,17 +20,13 @@ def compile_launch(launch: Launch, target: Any) -> Any:
     The signature is spelled out, so Triton specialises on no value: a size of 1 or a multiple of 16
     makes no new variant, and a Python float keeps the precision that its slot asks for.
     """
-    entry = triton.JITFunction(launch.entry.fn, repr=lambda _: _identifier(launch.name))
+    entry = triton.JITFunction(launch.entry.fn, repr=lambda _: launch.name)
     types = mapped(lambda leaf: leaf.type if isinstance(leaf, Slot) else "constexpr", launch.arguments)
     constants = {path: leaf for path, leaf in leaves(launch.arguments) if not isinstance(leaf, Slot)}
     source = triton.compiler.ASTSource(entry, dict(zip(entry.arg_names, types, strict=True)), constants)
     # Eager rounds after every op, so `a * b - a * b` is 0; a fused multiply-add would break that.
-    options = {"num_warps": launch.warps, "enable_fp_fusion": False}
+    options = {"num_warps": launch.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # libdevice keeps subnormals
     with TRITON_LOCK:
         return triton.compile(source, target=target, options=options)
-
-
-def _identifier(name: str) -> str:
-    return name.encode("ascii", "backslashreplace").decode().replace("\\", "_")

@@ -3,48 +3,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from . import meta
+from . import meta, strides
 from .call import UNUSED, Call, parameter_names
 from .meta import Meta
 
 
-def run(
-    formula: Callable[..., Any],
-    call: Call,
-    tensors: Mapping[str, torch.Tensor],
-    device: torch.device,
+def compute(
+    formula: Callable[..., Any], call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device
 ) -> list[torch.Tensor]:
-    """New tensors with the dtypes, shapes and strides of `call.results`."""
+    """Tensors with the dtypes and shapes of `call.results`, by torch ops that autograd can follow."""
 
     def argument(name: str) -> Any:
         if name in call.operands:
             return _operand(call.operands[name], tensors)
         if name in call.scalars:
             scalar = call.scalars[name]
-            return scalar and const(scalar[0], meta.compute_dtype(scalar[1]))
+            return scalar and const(scalar[0], meta.computed_in(scalar[1]))
         constant = call.constants[name]
-        return meta.compute_dtype(constant.dtype) if type(constant) is Meta else constant
+        return meta.computed_in(constant) if type(constant) is Meta else constant
 
     values = formula(*map(argument, parameter_names(formula)))
-    if call.terms is not None:
-        values = values.expand(call.terms.shape).sum()
-    values = values if isinstance(values, tuple) else (values,)
-    taken = list(tensors.values())
+    named = dict(zip(call.returned or call.results, values, strict=True))
     results = []
-    for value, wanted in zip(values, call.results.values(), strict=True):
-        result = value.to(device, wanted.dtype)
-        if result.shape != wanted.shape:
-            result = result.expand(wanted.shape)
-        if result.stride() != wanted.strides or result._is_view() or any(result is t for t in taken):
-            result = result.new_empty_strided(wanted.shape, wanted.strides).copy_(result)
-        taken.append(result)
-        results.append(result)
+    for name, wanted in call.results.items():
+        value = named[name].to(device)
+        if call.terms is not None and strides.broadcasts(wanted.shape, call.terms.shape):
+            value = value.expand(call.terms.shape).sum_to_size(wanted.shape)
+        elif call.terms is not None:
+            value = value.new_zeros(())
+        value = value.to(wanted.dtype)
+        results.append(value if value.shape == wanted.shape else value.expand(wanted.shape))
     return results
+
+
+def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The results with the strides of `call.results`, and sharing memory with nothing else."""
+    taken, new = list(inputs), []
+    for result, wanted in zip(results, call.results.values(), strict=True):
+        if result.stride() != wanted.strides or any(map(partial(_shares_memory, result), taken + new)):
+            result = result.new_empty_strided(wanted.shape, wanted.strides).copy_(result)
+        new.append(result)
+    return new
+
+
+def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
 def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -65,6 +74,4 @@ def _operand(value: Any, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor | 
         return None
     if type(value) is not Meta:
         return const(value, meta.exact_dtype(value))
-    tensor = tensors[value.name]
-    is_view = meta.describe(tensor, value.name) != value
-    return tensor.as_strided(value.shape, value.strides) if is_view else tensor
+    return reduce(lambda tensor, view: getattr(tensor, view)(), value.views, tensors[value.name])

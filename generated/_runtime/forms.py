@@ -8,14 +8,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .op import IN_PLACE
+from .op import Mode, Op
 
 FIRST_ARGUMENT_ALIASES = ("input", "self", "a", "A")
 
 
-def public(call: Callable[..., Any], module: str, op: str, name: str, form: str) -> Callable[..., Any]:
+def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) -> Callable[..., Any]:
     """`form` is the suffix that tells the three apart: "", "_" or "_out"."""
-    call.__qualname__ = op  # for Python's own complaints about the arguments
+    call.__qualname__ = op.definition.name  # for Python's own complaints about the arguments
     signature = inspect.signature(call)
     first, *_ = declared = list(signature.parameters)
     aliases = [alias for alias in FIRST_ARGUMENT_ALIASES if alias not in declared]
@@ -38,7 +38,7 @@ def public(call: Callable[..., Any], module: str, op: str, name: str, form: str)
             if "out" in keywords:
                 raise TypeError(f"{name}() got an unexpected keyword argument 'out'")
             unalias(arguments, keywords)
-        return call(*arguments, **keywords, out=IN_PLACE)
+        return call(*arguments, **keywords, out=Mode.IN_PLACE)
 
     def to_out(*arguments: Any, **keywords: Any) -> Any:
         if "out" not in keywords and arguments:
@@ -50,6 +50,7 @@ def public(call: Callable[..., Any], module: str, op: str, name: str, form: str)
     function: Any = {"": functional, "_": in_place, "_out": to_out}[form]
     functools.update_wrapper(function, call)
     function.__module__, function.__name__, function.__qualname__ = module, name, name
+    function.library_op, function.library_arguments = op.registered.overload, op.registered.flatten
     if form == "_":
         function.__signature__ = signature.replace(parameters=[*signature.parameters.values()][:-1])
     return function

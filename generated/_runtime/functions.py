@@ -86,21 +86,53 @@ def neg(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded division. In float32, Triton's `/` is up to 2 ulp off."""
-    if not isinstance(b, tl.tensor) and a.dtype.is_fp32() and 1e-9 < b * b and b * b < 1e9:
-        return _div_by_literal(a, b)
+    if not isinstance(a, tl.tensor):
+        return tl.div_rn(const(a, b.dtype), b) if b.dtype.is_fp32() else a / b
+    elif not a.dtype.is_fp32():
+        return a / b
+    elif not isinstance(b, tl.tensor):
+        return _div_by_shared(a, const(b, tl.float32))
+    elif b.numel < a.numel:
+        return _div_by_shared(a, b)
     else:
-        a, b = alike(a, b)
-        return tl.div_rn(a, b) if a.dtype.is_fp32() else a / b
+        return tl.div_rn(a, b)
 
 
 @triton.jit
-def _div_by_literal(a: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    """A product and one correction. `div_rn` takes a slow path for each zero, as after a ReLU."""
-    b = const(B, tl.float32)
+def _div_by_shared(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For a divisor that serves many elements: its reciprocal, then one correction for each.
+
+    That is half the work of `div_rn`, which also takes a slow path for each zero.
+    """
+    scale = tl.where(tl.abs(b) < 1e-30, 4294967296.0, tl.where(tl.abs(b) > 1e30, 2.3283064365386963e-10, 1.0))
+    a, b = a * scale, b * scale
     inverse = tl.div_rn(const(1, tl.float32), b)
     guess = a * inverse
     rest = tl.fma(guess, neg(b), a)
-    return tl.where(tl.abs(rest) > 0, tl.fma(rest, inverse, guess), guess)
+    # Where the guess is exact, infinite or NaN it stands, and with it the sign of a zero.
+    usable = (tl.abs(rest) > 0) & (tl.abs(rest) < float("inf"))
+    return tl.where(usable, tl.fma(rest, inverse, guess), guess)
+
+
+@triton.jit
+def sign(x: tl.tensor) -> tl.tensor:
+    """0 for NaN, as in torch."""
+    return x if x.dtype.is_bool() else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@triton.jit
+def copysign(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return libdevice.copysign(*alike(a, b))
+
+
+@triton.jit
+def hypot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return libdevice.hypot(*alike(a, b))
+
+
+@triton.jit
+def atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return libdevice.atan2(*alike(a, b))
 
 
 @triton.jit

@@ -4,24 +4,33 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from .call import Call, Definition, Parameter
-from .plan import CALL_ERRORS, Plan, backend
+from . import autograd, dispatch
+from .call import Backward, Definition, naming
+from .plan import Plan, backend
 from .private import forward_ad, guard
+from .registration import Registered
 
 # For one op on one thread; the oldest go first.
 MAX_KEYS = 512  # sets of shapes
 MAX_PLANS_PER_KEY = 12  # which differ in dtypes, strides or devices
 
-IN_PLACE: Any = object()  # as `out`: write to the first argument
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_PLAIN = dispatch.PLAIN
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_enabled = torch.is_grad_enabled
 _default_dtype = torch.get_default_dtype
+
+
+class Mode(Enum):
+    """What can be passed as `out` besides tensors."""
+
+    IN_PLACE = auto()  # write to the first argument
+    DIRECT = auto()  # PyTorch's machinery has seen this call already
 
 
 class _Plans(threading.local):
@@ -32,30 +41,26 @@ class _Plans(threading.local):
 
 
 class Op:
-    def __init__(
-        self,
-        name: str,
-        parameters: tuple[Parameter, ...],
-        bind: Callable[..., Call],
-        in_eager: Callable[..., Any],
-    ) -> None:
-        self.definition = Definition(name, parameters, bind, in_eager)
+    def __init__(self, definition: Definition, backward: Backward | None, module: str, digest: int) -> None:
+        """`digest` changes with the op's code, so that a compiler's cache can tell versions apart."""
+        self.definition = definition
+        self.gradients = backward.gradients if backward else ()
+        self.backward = backward and Op(autograd.define_backward(definition, backward), None, module, digest)
         self._plans = _Plans()
+        self.registered = Registered(self, module, digest)
 
-    def run(self, arguments: tuple[Any, ...], out: Any) -> Any:
+    def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
         """The path of every call. It is written for speed: a line here costs each call 1%."""
-        if _is_compiling():
-            return torch.compiler.disable(self.run)(arguments, out)
+        own, mode = arguments, None
         if out is not None:
+            mode = out if isinstance(out, Mode) else None
             arguments += (out,) if type(out) is torch.Tensor else self._outs(arguments, out)
+        if _is_compiling() and mode is not Mode.DIRECT:
+            return dispatch.traced(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
         # The key holds what a plan's guard does not check, and the shapes, which spread the plans.
-        key: tuple[Any, ...] = (
-            out is IN_PLACE,
-            _grad_enabled(),
-            _default_dtype(),
-            forward_ad._current_level,
-        )
+        key: tuple[Any, ...] = (mode, _grad_enabled(), _default_dtype(), forward_ad._current_level)
         tensors, addresses, scalars = [], [], []
+        plan: Plan | None = None
         try:
             for x in arguments:
                 if type(x) in _PLAIN:
@@ -65,46 +70,47 @@ class Op:
                 else:
                     scalars.append(x)
                     key += (type(x),)
-        except RuntimeError:
-            return self._run_once(arguments, out is IN_PLACE, "a tensor has no memory of its own")
-        for plan in self._plans.by_key.get(key, ()):
-            if plan.fits(*tensors) and (plan.gpu is not None or plan.backend == backend()):
-                break
+        except RuntimeError:  # a tensor with no memory of its own
+            pass
         else:
-            if any(isinstance(value, torch.Tensor) for value in scalars):
-                return self._run_once(arguments, out is IN_PLACE, "an argument is a subclass of Tensor")
-            plan = self._new_plan(key, arguments, out is IN_PLACE)
+            for plan in self._plans.by_key.get(key, ()):
+                if plan.fits(*tensors) and (plan.gpu is not None or plan.backend == backend()):
+                    break
+            else:
+                plan = self._new_plan(key, arguments, mode)
+        if plan is None or plan.detour:
+            return dispatch.call(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
         if plan.stale or scalars != plan.scalars:
-            self._named(plan.set_up, arguments, scalars)
+            with naming(self.definition.name):
+                plan.set_up(arguments, scalars)
         return plan.run(arguments, addresses)
 
-    def _new_plan(self, key: tuple[Any, ...], arguments: Sequence[Any], in_place: bool) -> Plan:
-        plan: Plan = self._named(Plan, self.definition, arguments, in_place, None)
-        plan.fits = guard([value for value in arguments if type(value) in _PLAIN])
+    def run_directly(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        """On plain tensors, and unseen by autograd, modes and tracers."""
+        results = self.run(tuple(arguments), Mode.DIRECT)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _new_plan(self, key: tuple[Any, ...], arguments: Sequence[Any], mode: Mode | None) -> Plan | None:
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        if any(type(tensor) not in _PLAIN for tensor in tensors):
+            return None
+        with naming(self.definition.name):
+            plan = Plan(self.definition, arguments, mode is Mode.IN_PLACE)
+        plan.fits = guard(tensors)
+        plan.detour = mode is not Mode.DIRECT and dispatch.is_needed(tensors)
         plans = self._plans.by_key
         plans[key] = (plan, *plans.pop(key, ()))[:MAX_PLANS_PER_KEY]
         if len(plans) > MAX_KEYS:
             del plans[next(iter(plans))]
         return plan
 
-    def _run_once(self, arguments: Sequence[Any], in_place: bool, obstacle: str) -> Any:
-        plan = self._named(Plan, self.definition, arguments, in_place, obstacle)
-        self._named(plan.set_up, arguments, [])
-        return plan.run(arguments, [])
-
-    def _named(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Puts the op's name in front of a complaint about the call."""
-        try:
-            return function(*arguments)
-        except CALL_ERRORS as error:
-            error.args = (f"{self.definition.name}(): {error}",)
-            raise
-
     def _outs(self, arguments: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
         name = "out"
-        if out is IN_PLACE:
+        if out is Mode.DIRECT:
+            return ()
+        if out is Mode.IN_PLACE:
             name, out = self.definition.parameters[0].name, arguments[:1]
-        outs = tuple(out) if isinstance(out, tuple | list) and out else (out,)
+        outs = tuple(out) if isinstance(out, (tuple, list)) and out else (out,)
         for each in outs:
             if not isinstance(each, torch.Tensor):
                 raise TypeError(

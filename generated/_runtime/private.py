@@ -32,11 +32,17 @@ bump_versions: Callable[[Sequence[torch.Tensor]], None] = _find(
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
+_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
 
 
 def is_observed() -> bool:
-    """Whether a dispatch mode, the tracer or forward-mode autograd has to see each torch op."""
-    return bool(_dispatch_modes() or _tracing() or forward_ad._current_level >= 0)
+    """Whether a dispatch mode or the tracer has to see each op."""
+    return bool(_dispatch_modes() or _tracing())
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is active."""
+    return _transforms() or forward_ad._current_level >= 0
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -49,7 +55,7 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def _looks(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    return [is_observed(), torch.is_inference_mode_enabled()] + [
+    return [is_observed(), is_transformed(), torch.is_inference_mode_enabled()] + [
         (t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg(), t.is_inference())
         for t in tensors
     ]

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from . import launchers, outputs, private, program
+from . import launchers, outputs, private
 from .call import Call
 from .meta import Meta
-from .program import Buffer, Place
+from .program import Buffer, Place, Program
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
 
@@ -33,7 +33,8 @@ class Step:
         fresh = [] if outs else list(call.results.values())
         targets = [*outs, *(Buffer(result, Place(i)) for i, result in enumerate(fresh, addresses))]
         addresses += len(fresh)
-        launches, scratch = program.lower(name, call, inputs, targets, addresses)
+        program = Program(name, call, inputs, targets, addresses)
+        launches, scratch, self.zeroed = program.launches, program.scratch, program.zeroed
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
         self.allocations = [(new.shape, new.strides, new.dtype) for new in fresh + scratch]
         self.count = len(fresh)
@@ -50,7 +51,7 @@ class Step:
             with torch.cuda.device(self.gpu):
                 total = addresses + len(scratch)
                 self.launchers = [launchers.for_gpu(each, self.gpu, total) for each in launches]
-        usual = self.gpu is not None and len(fresh) == len(launches) == 1
+        usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(launches) == 1
         self.entry: Run = self.write if self.outs else self._run_usual() if usual else self.run
 
     def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
@@ -72,6 +73,8 @@ class Step:
             addresses.append(tensor.data_ptr())
         for launcher in self.launchers:
             launcher.start(addresses)
+        for position in self.zeroed:
+            (arguments[-self.outs :] if self.outs else tensors)[position].zero_()
         return tensors[0] if self.count == 1 else tuple(tensors[: self.count])
 
     def _run_usual(self) -> Run:

@@ -25,6 +25,12 @@ def is_dense(shape: Ints, strides: Ints, fastest_first: Iterable[int] | None = N
     return 0 in shape or all(n == 1 or s == w for n, s, w in zip(shape, strides, wanted, strict=True))
 
 
+def broadcasts(shape: Ints, to: Ints) -> bool:
+    return len(shape) <= len(to) and all(
+        n == m or n == 1 for n, m in zip(shape[::-1], to[::-1], strict=False)
+    )
+
+
 def expanded(shape: Ints, strides: Ints, to: Ints) -> Ints:
     """The strides of a tensor broadcast to the shape `to`."""
     lead = len(to) - len(shape)
@@ -35,7 +41,7 @@ def expanded(shape: Ints, strides: Ints, to: Ints) -> Ints:
 def of_result(shape: Ints, inputs: Sequence[tuple[Ints, Ints]]) -> Ints:
     """The strides that TensorIterator chooses for a result, given its inputs' shapes and strides."""
     row_major = list(reversed(range(len(shape))))
-    if all(size == shape for size, _ in inputs):
+    if all(len(size) == len(shape) and size == shape for size, _ in inputs):
         for order in (row_major, [1, 3, 2, 0]) if len(shape) == 4 else (row_major,):
             if all(is_dense(*layout, order) for layout in inputs):
                 return dense(shape, order, floor=1)
@@ -43,6 +49,12 @@ def of_result(shape: Ints, inputs: Sequence[tuple[Ints, Ints]]) -> Ints:
             return inputs[0][1]
     order = _fastest_first(shape, [expanded(*layout, shape) for layout in inputs])
     return dense(shape, order, floor=1 if order == row_major else 0)
+
+
+def dense_like(shape: Ints, order: Ints) -> Ints:
+    """Gapless strides for `shape`, with its dimensions in the order of the last strides in `order`."""
+    own = order[len(order) - len(shape) :]
+    return dense(shape, sorted(reversed(range(len(shape))), key=own.__getitem__), floor=1)
 
 
 def _fastest_first(shape: Ints, inputs: Sequence[Ints]) -> list[int]:

@@ -1,0 +1,203 @@
+"""Gradients: what a call saves, the launch of its backward kernel, and the rules for `torch.func`.
+
+A backward kernel is an op too. Its own derivatives, and those of complex calls, come from
+differentiating the formula in eager PyTorch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from . import batching, private, strides
+from .call import Backward, Call, Definition, Parameter
+from .plan import Plan
+
+if TYPE_CHECKING:
+    from .op import Op
+
+Tensors = tuple[torch.Tensor, ...]
+Optionals = Sequence[torch.Tensor | None]
+
+# For each view: its gradient, from the view's gradient and the shape of what was viewed.
+_UNVIEW = {"diagonal": lambda grad, shape: torch.ops.aten.diagonal_backward(grad, shape, 0, 0, 1)}
+
+
+def define_backward(forward: Definition, backward: Backward) -> Definition:
+    """Its arguments: a gradient for each output, the op's own, and a bit for each gradient wanted."""
+
+    def bind(*values: Any) -> Call:
+        *arguments, wanted = values
+        call = backward.bind(*arguments)
+        assert call.terms is not None
+        results = {}
+        for position, (name, source) in enumerate(call.results.items()):
+            if wanted >> position & 1:
+                fed = strides.broadcasts(source.shape, call.terms.shape)
+                order = call.terms.strides if fed else source.strides
+                results[name] = source._replace(strides=strides.dense_like(source.shape, order))
+        return call._replace(results=results)
+
+    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(forward.outputs)]
+    parameters = (*grads, *forward.parameters, Parameter("_wanted", ("int",)))
+    any_rank = not any(gradient.views for gradient in backward.gradients) and forward.any_rank
+    name = f"_{forward.name}_backward"
+    return Definition(name, parameters, bind, backward.in_eager, len(backward.gradients), any_rank)
+
+
+class _Unsaved(NamedTuple):
+    """A tensor argument of which the backward pass needs only this much."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def save(ctx: Any, op: Op, arguments: Sequence[Any], results: Tensors, needs: Sequence[bool]) -> None:
+    """Keeps the inputs that the needed gradients read, and no intermediate."""
+    names = [parameter.name for parameter in op.definition.parameters]
+    ctx.op, ctx.by_kernel = op, op.backward is not None and not any(map(_is_complex, arguments))
+    read = names
+    if ctx.by_kernel and all(type(result) is torch.Tensor for result in results):
+        read = [name for each in op.gradients if needs[names.index(each.of)] for name in each.reads]
+    ctx.arguments, ctx.saved_at, saved = list(arguments), [], []
+    for index, value in enumerate(arguments):
+        if isinstance(value, torch.Tensor):
+            ctx.arguments[index] = _Unsaved(value.shape, value.dtype)
+            if names[index] in read:
+                ctx.saved_at.append(index)
+                saved.append(value)
+    ctx.save_for_backward(*saved)
+    ctx.set_materialize_grads(False)
+
+
+def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.Tensor | None]:
+    """One for each of the op's arguments."""
+    arguments = list(ctx.arguments)
+    for index, tensor in zip(ctx.saved_at, ctx.saved_tensors, strict=True):
+        arguments[index] = tensor
+    found: list[torch.Tensor | None] = [None] * len(arguments)
+    # Outputs of different shapes are summed over different dimensions, so each shape takes a launch.
+    pending = [grad for grad in grads if grad is not None]
+    while pending:
+        like = pending[0]
+        pending = [grad for grad in pending if grad.shape != like.shape]
+        group = [grad if grad is not None and grad.shape == like.shape else None for grad in grads]
+        arguments = [
+            like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is _Unsaved else v for v in arguments
+        ]
+        for index, grad in (_by_kernel if ctx.by_kernel else _by_eager)(ctx.op, arguments, group, needs):
+            earlier = found[index]
+            found[index] = grad if earlier is None else earlier + grad
+    return found
+
+
+def _by_kernel(
+    op: Op, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
+) -> list[tuple[int, Any]]:
+    assert op.backward is not None
+    names = [parameter.name for parameter in op.definition.parameters]
+    wanted = [(bit, each) for bit, each in enumerate(op.gradients) if needs[names.index(each.of)]]
+    if not wanted:
+        return []
+    results = op.backward.run((*grads, *arguments, sum(1 << bit for bit, _ in wanted)))
+    found = []
+    for (_, each), grad in zip(wanted, results if len(wanted) > 1 else (results,), strict=True):
+        index = names.index(each.of)
+        for depth in reversed(range(len(each.views))):
+            viewed = reduce(
+                lambda tensor, view: getattr(tensor, view)(), each.views[:depth], arguments[index]
+            )
+            grad = _UNVIEW[each.views[depth]](grad, viewed.shape)
+        found.append((index, grad))
+    return found
+
+
+def _by_eager(
+    op: Op, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
+) -> list[tuple[int, Any]]:
+    varying = [index for index, need in enumerate(needs) if need]
+    # A saved tensor can still be wrapped for a transform that has ended. Any op unwraps it.
+    arguments = [value.view_as(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+
+    def formula(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        values = list(arguments)
+        for index, tensor in zip(varying, tensors, strict=True):
+            values[index] = tensor
+        plan = Plan(op.definition, values)
+        results = plan.in_eager(plan.bind(values), values)
+        return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
+
+    pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
+    return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
+
+
+def _is_complex(value: Any) -> bool:
+    return value.is_complex() if isinstance(value, torch.Tensor) else isinstance(value, complex)
+
+
+class Recorded(torch.autograd.Function):
+    """For plain autograd. It has no `setup_context`, with which `apply` takes several times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op, *arguments: Any) -> Tensors:
+        results = op.run_directly(arguments)
+        save(ctx, op, arguments, results, ctx.needs_input_grad[1:])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients(ctx, grads, ctx.needs_input_grad[1:])
+
+
+class Transformable(torch.autograd.Function):
+    """For `torch.func` and forward-mode autograd."""
+
+    @staticmethod
+    def forward(op: Op, *arguments: Any) -> Tensors:
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta for t in tensors)
+        return (
+            op.run_directly(arguments)
+            if plain and not private.is_observed()
+            else op.registered.call(arguments)
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        op, *arguments = inputs
+        save(ctx, op, arguments, output, [True] * len(arguments))
+        ctx.save_for_forward(*(arguments[index] for index in ctx.saved_at))
+        ctx.results = [_Unsaved(result.shape, result.dtype) for result in output]
+        ctx.device = output[0].device
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients(ctx, grads, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """The transpose of the backward pass, which is linear in the gradients that it is given."""
+        needs = [tangent is not None for tangent in tangents]
+        given = [tangent for tangent in tangents if tangent is not None]
+        inexact = [i for i, r in enumerate(ctx.results) if r.dtype.is_floating_point or r.dtype.is_complex]
+
+        def backward(*seeds: torch.Tensor) -> list[torch.Tensor]:
+            grads = [seeds[inexact.index(i)] if i in inexact else None for i in range(len(ctx.results))]
+            found = zip(gradients(ctx, grads, needs), tangents, strict=True)
+            return [torch.zeros_like(t) if grad is None else grad for grad, t in found if t is not None]
+
+        zeros = [
+            torch.zeros(ctx.results[i].shape, dtype=ctx.results[i].dtype, device=ctx.device) for i in inexact
+        ]
+        pushed = torch.func.vjp(backward, *zeros)[1](given) if zeros else ()
+        return tuple(pushed[inexact.index(i)] if i in inexact else None for i in range(len(ctx.results)))
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], op: Op, *arguments: Any
+    ) -> tuple[Tensors, tuple[int, ...]]:
+        results = batching.mapped(op, arguments, in_dims[1:], info.batch_size)
+        return results, (0,) * len(results)

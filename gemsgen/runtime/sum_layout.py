@@ -1,0 +1,101 @@
+"""Lays out a kernel that sums some of its results over the dimensions that they do not have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import layout
+from .layout import Access, Layout, View
+from .summing import Summed
+from .variant import Size
+
+ENOUGH_PROGRAMS = 4096  # a few waves on the largest GPUs
+
+
+class Sums(NamedTuple):
+    """How a kernel writes one summed result."""
+
+    access: Access
+    over_columns: bool
+    parts: int  # with more than one, it writes that many whole results in a row, for a later pass
+
+
+def summing(
+    shape: Sequence[int], views: Sequence[View], totals: Sequence[View], later_pass: bool
+) -> tuple[Layout, list[Sums]]:
+    """`views[0]` gives the order. `totals` are dense, and all lack some one dimension of `shape`."""
+    sizes, merged = layout.merged(shape, [*views, *totals])
+    lacking = [dim for dim in range(1, len(sizes)) if not any(v.strides[dim] for v in merged[len(views) :])]
+    downwards = bool(lacking)
+    row_dims = lacking or list(range(1, len(sizes)))
+    batch_dims = [dim for dim in range(1, len(sizes)) if dim not in row_dims]
+    spare = len(sizes)  # a dimension of size 1, for whichever of the two has none
+    dims = [0, *(row_dims or [spare]), *(batch_dims or [spare])]
+    sizes = [[*sizes, 1][dim] for dim in dims]
+    merged = [view._replace(strides=tuple([*view.strides, 0][dim] for dim in dims)) for view in merged]
+    views, totals = merged[: len(views)], merged[len(views) :]
+    first_batch = 1 + max(1, len(row_dims))
+    columns, rows, batches = sizes[0], math.prod(sizes[1:first_batch]), math.prod(sizes[first_batch:])
+
+    index, width = layout.index_type(sizes, views), layout.vector_width(sizes, views[1:] or views)
+    unit = width if columns % width == 0 and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
+    tile_rows, tile_columns, warps = _tile(rows, columns, batches, unit, downwards, later_pass)
+    down, across = -(-rows // tile_rows), -(-columns // tile_columns)
+    length = down if downwards else across
+    steps = _steps(length, down * across * batches, later_pass)
+    down, across = (-(-down // steps), across) if downwards else (down, -(-across // steps))
+    space = Summed(
+        columns=Size(index, columns),
+        rows=Size(index, rows),
+        row_divisors=tuple(layout.divisor(size, index) for size in sizes[1 : first_batch - 1]),
+        batch=tuple(Size(index, size) for size in sizes[first_batch:-1]),
+        across=Size(index, across),
+        down=Size(index, down),
+        steps=Size(index, steps),
+        COLUMNS=tile_columns,
+        ROWS=tile_rows,
+        UNIT=unit,
+        DOWNWARDS=downwards,
+    )
+
+    def sums(total: View) -> Sums:
+        """Each coordinate that the result lacks, and that differs between programs, picks a part."""
+        length = math.prod(size for size, stride in zip(sizes, total.strides, strict=True) if stride)
+        counts = [across, *(1 if downwards else size for size in sizes[1:first_batch]), *sizes[first_batch:]]
+        strides, parts = [], 1
+        for count, stride in zip([*counts, down if downwards else 1], [*total.strides, 0], strict=True):
+            strides.append(stride or (length * parts if count > 1 else 0))
+            parts *= 1 if stride else count
+        slots = layout.stride_slots(total._replace(strides=tuple(strides)), index)
+        return Sums(Access(slots, False, 1, 1), not total.strides[0], parts)
+
+    accesses = [Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit)) for v in views]
+    return Layout(space, accesses, warps, across * down * batches), [sums(total) for total in totals]
+
+
+def _tile(
+    rows: int, columns: int, batches: int, unit: int, downwards: bool, later_pass: bool
+) -> tuple[int, int, int]:
+    """Rows, columns and warps."""
+    count = rows * columns * batches
+    if count <= 4096:  # one program can take it all at once, and then no later pass is needed
+        area, warps = (128, 1) if count <= 128 else (4096, 16)
+    else:
+        area, warps = (2048 if unit > 1 else 1024), 4
+    # A later pass has little to read, and narrow tiles spread it over more programs.
+    widest = area if not downwards else 32 if later_pass else 128
+    tile_rows = min(area // min(_power_of_two(columns), widest), _power_of_two(rows))
+    return tile_rows, area // tile_rows, warps
+
+
+def _steps(length: int, tiles: int, later_pass: bool) -> int:
+    """How many of the `length` tiles along the summed axis one program takes."""
+    if length <= (16 if later_pass else 4):
+        return length
+    return min(length, max(4 if tiles > 1024 else 1, tiles // ENOUGH_PROGRAMS))
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

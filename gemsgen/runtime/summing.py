@@ -1,0 +1,121 @@
+"""The schedule that sums: for `trace`, losses, and the gradients of broadcast inputs.
+
+A program steps through tiles along one axis and keeps a running total for each element of the tile.
+The order of additions depends on the layout alone, so every run gives the same bits.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .access import At, Operand, load, store
+from .lang import tl, triton
+from .schedules import coordinates
+
+
+class Summed(NamedTuple):
+    """The fastest dimension as columns, some others together as rows, and the rest as a batch."""
+
+    columns: Any
+    rows: Any
+    row_divisors: Any  # of each of the rows' dimensions but the slowest
+    batch: Any  # the size of each of its dimensions but the slowest
+    across: Any  # programs
+    down: Any
+    steps: Any  # of each program
+    COLUMNS: Any
+    ROWS: Any
+    UNIT: Any  # `columns` is a multiple of this
+    DOWNWARDS: Any  # the steps go down the rows, which are summed; or else across the columns
+
+
+class Total(NamedTuple):
+    """Where the sums of one of a body's values go."""
+
+    # Its last coordinate is the program's place down the rows. If columns are summed, its first is
+    # the program's place across them.
+    operand: Any
+    accumulator: Any  # a dtype
+    over_columns: Any
+
+
+@triton.jit
+def summed(
+    BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple, totals: tl.tuple, space: Summed
+) -> None:
+    """Each value that BODY returns goes to its entry in `results` or in `totals`, if it has one."""
+    program = tl.program_id(0).to(space.columns.dtype)
+    rest = program // space.across
+    right = program - rest * space.across
+    below = rest % space.down
+    rest = rest // space.down
+    batch = ()  # type: tl.tuple
+    for dim in tl.static_range(len(space.batch)):
+        batch = batch + (rest % space.batch[dim],)
+        rest = rest // space.batch[dim]
+    batch = batch + (rest,)
+
+    sums = ()  # type: tl.tuple
+    for i in tl.static_range(len(totals)):
+        sums = sums + (_zeros(totals[i], space),)
+    step = tl.full([], 0, space.columns.dtype)
+    while step < space.steps:
+        at = _tile(space, right, below, batch, step)
+        sums = _add(sums, BODY(at, *arguments), at, results, totals)
+        step += 1
+
+    for i in tl.static_range(len(totals)):
+        if totals[i] is not None:
+            _finish(totals[i], sums[i], _tile(space, right, below, batch, 0), right, below, space)
+
+
+@triton.jit
+def partial_sums(at: At, partial: Operand) -> tl.tuple:
+    """The body of a later pass."""
+    return (load(partial, at),)
+
+
+@triton.jit
+def _zeros(total: Total, space: Summed) -> tl.tensor:
+    if total is None:
+        return tl.full([], 0, tl.int32)
+    else:
+        return tl.full([space.ROWS, space.COLUMNS], 0, total.accumulator)
+
+
+@triton.jit
+def _tile(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, step: tl.tensor) -> At:
+    if space.DOWNWARDS:
+        below = below * space.steps + step
+    else:
+        right = right * space.steps + step
+    column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
+    row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    coords = (column,) + coordinates(row, space.row_divisors, 0) + batch
+    # Rounding down changes nothing, but shows Triton that the mask holds for whole vectors.
+    return At(row, coords, row < space.rows, column < space.columns // space.UNIT * space.UNIT)
+
+
+@triton.jit
+def _add(sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl.tuple) -> tl.tuple:
+    added = ()  # type: tl.tuple
+    for i in tl.static_range(len(totals)):
+        store(results[i], at, values[i])
+        if totals[i] is None:
+            added = added + (sums[i],)
+        else:
+            terms = tl.where(at.row_mask & at.column_mask, values[i].to(sums[i].dtype), 0)
+            added = added + (sums[i] + terms,)
+    return added
+
+
+@triton.jit
+def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.tensor, space: Summed) -> None:
+    one = tl.full([1, 1], 1, tl.int1)
+    if space.DOWNWARDS:
+        sums = tl.sum(sums, 0, keep_dims=True)
+    if total.over_columns:
+        sums = tl.sum(sums, 1, keep_dims=True)
+    coords = (right if total.over_columns else at.coords[0],) + at.coords[1:] + (below,)
+    row_mask = one if space.DOWNWARDS else at.row_mask
+    store(total.operand, At(at.index, coords, row_mask, one if total.over_columns else at.column_mask), sums)

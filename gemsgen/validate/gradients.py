@@ -1,0 +1,111 @@
+"""Checks an op's gradients against eager autograd, as if they were the results of another op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..spec import Tolerance
+from . import samples
+from .cases import Case
+from .eager_formula import widen
+from .oracle import Arguments, Oracle, Results
+from .trial import Fault, Outcome, Trial
+
+_SAME_FUNCTION = Tolerance(rtol=1e-4, atol=1e-6)
+
+
+def _pulled_back(
+    function: Callable[[Arguments], Results], arguments: Arguments, names: Sequence[str]
+) -> Results:
+    """The gradients of the named tensors. `arguments` also holds "grad 0" and so on, for the results."""
+    own = {name: value for name, value in arguments.items() if not name.startswith("grad ")}
+    leaves = {name: own[name].detach().requires_grad_() for name in names}
+    with torch.enable_grad():
+        pairs = [(r, arguments[f"grad {i}"]) for i, r in enumerate(function(own | leaves)) if r.requires_grad]
+    if not pairs:
+        return tuple(torch.zeros_like(leaf) for leaf in leaves.values())
+    results, grads = [result for result, _ in pairs], [grad.to(result.dtype) for result, grad in pairs]
+    return torch.autograd.grad(results, list(leaves.values()), grads, materialize_grads=True)
+
+
+class _GradientOracle(Oracle):
+    is_gradient = True
+
+    def __init__(self, forward: Oracle, names: Sequence[str]) -> None:
+        super().__init__(forward.op, forward.ops)
+        self._forward, self.names = forward, names
+
+    def expected(self, arguments: Arguments) -> Results:
+        if self.op.reference:
+            return _pulled_back(self._forward.expected, arguments, self.names)
+        wide = self.widened(arguments, torch.float32)
+        return tuple(grad.to(arguments[name].dtype) for name, grad in zip(self.names, wide, strict=True))
+
+    def widened(
+        self, arguments: Arguments, least: torch.dtype, dtypes: Mapping[str, torch.dtype] | None = None
+    ) -> Results:
+        wide = {name: widen(value, least) for name, value in arguments.items()}
+        dtypes = {name: arguments[name].dtype for name in self.names}
+        return _pulled_back(lambda own: self._forward.widened(own, least, dtypes), wide, self.names)
+
+
+class _GradientTrial(Trial):
+    def __init__(self, ops: ModuleType, oracle: _GradientOracle, device: torch.device) -> None:
+        super().__init__(ops, oracle, device)
+        self._names = oracle.names
+
+    def _subject(self, index: int) -> str:
+        return f"the gradient of {self._names[index]}"
+
+    def _call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
+        forward = super()._call
+        try:
+            return _pulled_back(lambda own: forward(name, own), arguments, self._names)
+        except Fault:
+            raise
+        except Exception as error:
+            raise Fault(f"its backward pass raised {type(error).__name__}: {error}") from error
+
+
+def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case: Case) -> Outcome:
+    arguments = case.build(forward.op, device)
+    names = [
+        name for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()
+    ]
+    if not names:
+        return Outcome("not compared", case.describe(), "no argument can have a gradient")
+    oracle = _GradientOracle(forward, names)
+    try:
+        for index, result in enumerate(forward.expected(arguments)):
+            values = samples.random_values(result.dtype, (-2, 2), result.numel(), 50 + index)
+            arguments[f"grad {index}"] = values.view(result.shape).to(result.device)
+        expected = oracle.expected(arguments)
+    except Exception as error:
+        return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
+    outcome = _GradientTrial(ops, oracle, device).judge(case, arguments, expected)
+    op = forward.op
+    if outcome.verdict == "passed" or not op.reference or op.grad:
+        return outcome
+
+    def agrees(inputs: Arguments, **changes: Any) -> bool:
+        other = _GradientOracle(Oracle(replace(op, **changes), forward.ops), names)
+        return _GradientTrial(ops, other, device).check(inputs) is None
+
+    # A derived gradient is held to its formula's. The reference's is another expression, which
+    # saturates and overflows elsewhere, so of that it only has to be the same function.
+    if not agrees(arguments, reference=""):
+        return outcome
+    if agrees(arguments, tolerance=_SAME_FUNCTION):
+        return Outcome("passed", case.describe())
+    beside = dict(arguments)
+    for position, name in enumerate(names, 1):
+        beside[name] = widen(arguments[name], torch.float32).clamp(-20, 20) + 2**-10 / (position + 0.3)
+    if not agrees(beside, tolerance=_SAME_FUNCTION):
+        return outcome
+    hint = f"the gradient differs from that of {op.reference} at a kink or an overflow; `grad` can set it"
+    return replace(outcome, verdict="warned", detail=f"{hint}: {outcome.detail}, for {outcome.input}")
