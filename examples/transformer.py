@@ -113,9 +113,11 @@ def main() -> None:
         for name, ops in (("eager", EAGER), ("gemsgen", importlib.import_module("layers.ops"))):
             losses, seconds = train(ops, config, device)
             curves.append(losses)
-            line = f"{name:8} loss {' '.join(f'{loss:.3f}' for loss in losses[:: config.steps // 5])} {losses[-1]:.3f}"
+            shown = [*losses[:: config.steps // 5], losses[-1]]
+            line = f"{name:8} loss {' '.join(f'{loss:.3f}' for loss in shown)}"
             if device == "cuda":
-                line += f"; {1e3 * seconds:.1f} ms a step; peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB"
+                peak = torch.cuda.max_memory_allocated() / 2**30
+                line += f"; {1e3 * seconds:.1f} ms a step; peak {peak:.2f} GiB"
                 torch.cuda.reset_peak_memory_stats()
             print(line)
     print(f"largest difference in loss: {max(abs(a - b) for a, b in zip(*curves, strict=True)):.4f}")

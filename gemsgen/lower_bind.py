@@ -31,9 +31,14 @@ def bind_function(
         "scalars": {name: writer.scalar(*args) for args, name in interface.scalars.items()},
         "constants": {name: writer.constant(node) for node, name in interface.constants.items()},
     }
-    terms = []
+    options = []
     if program.terms:
-        terms = [f"terms={writer.text(program.terms).code},", f"returned={literal(interface.outputs).code},"]
+        options = [
+            f"terms={writer.text(program.terms).code},",
+            f"returned={literal(interface.outputs).code},",
+        ]
+    elif any(n.code is Code.PRIMITIVE and n.value.votes for n in writer.device.values()):
+        options = ["votes=True,"]
     body = bodies[0]
     if uniform:
         types = ", ".join(fields["constants"][interface.constants[t]] for t in uniform.types)
@@ -41,7 +46,7 @@ def bind_function(
         writer.lines.append(f"COMPUTE = meta.uniform({types})")
         fields["constants"]["COMPUTE"] = "COMPUTE"
         body = f"{bodies[0]} if {joined('and', tests).code} else {bodies[1]}"
-    arguments = [f"{body},", *(line for item in fields.items() for line in _mapping(*item)), *terms]
+    arguments = [f"{body},", *(line for item in fields.items() for line in _mapping(*item)), *options]
     lines = (*writer.lines, "return Call(", *(INDENT + line for line in arguments), ")")
     return Function(name, tuple(interface.arguments.values()), lines)
 
@@ -63,7 +68,7 @@ class _Writer:
         used = reachable(output.value for output in program.outputs)
         self.guards = guards([*roots, *((node, None) for node in used if node in program.given)])
         nodes = reachable(self.guards)
-        self.device = {(node.code, *node.args): node for node in nodes if node.on_device}
+        self.device = {(node.code, node.value, *node.args): node for node in nodes if node.on_device}
         self.uses = Counter(arg for node in nodes if not node.on_device for arg in node.args)
         self.uses.update(root for root, _ in roots)
         self.uses.update([*interface.constants, *interface.operands, *(uniform.types if uniform else ())])
@@ -104,11 +109,11 @@ class _Writer:
         return ["if (", *lines, "):"]
 
     def operand(self, source: Node) -> str:
-        return self._guarded(self.text(source), self.guards[self.device[Code.LOAD, source]], "UNUSED")
+        return self._guarded(self.text(source), self.guards[self.device[Code.LOAD, None, source]], "UNUSED")
 
     def scalar(self, value: Node, type: Node) -> str:
         pair = Text(f"({self.text(value).code}, {self.text(type).code})")
-        return self._guarded(pair, self.guards[self.device[Code.SCALAR, value, type]], "None")
+        return self._guarded(pair, self.guards[self.device[Code.SCALAR, None, value, type]], "None")
 
     def constant(self, node: Node) -> str:
         text = self.text(node)

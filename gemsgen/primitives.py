@@ -46,6 +46,7 @@ class Primitive:
     triton_bool: str = ""  # the spelling where the operands can be bools, if it differs
     accepts: tuple[str, ...] = ()  # classes of the common dtype; empty for all
     each_operand: bool = False  # `accepts` holds for each operand by itself
+    votes: bool = False  # it branches on a test of the whole tile
     sign: Sign = Sign.UNKNOWN
     steady: Steady = Steady.NEVER
 
@@ -108,17 +109,19 @@ _ROWS = (
     _helper("add_scaled", (*_TWO, COEFFICIENT), "grad", "grad * alpha", "grad * other",
             torch="eager.add_scaled({0}, {1}, {2})"),
     _helper("neg", _ONE, "-grad", torch="-{0}", accepts=_NUMBERS, steady=Steady.ALWAYS),
-    _function("div", "grad / other", "-grad * (result / other)", triton="fn.div({0}, {1})", fast=True, **_KEEPS),
+    _function("div", "grad / other", "-grad * (result / other)",
+              triton="fn.div({0}, {1})", fast=True, **_KEEPS),
     Primitive("reciprocal", _ONE, _FLOAT, "fn.div(1, {0})", "torch.reciprocal({0})",
-              ("-grad * (result * result)",), "fast.div(1, {0}, FAST)", sign=Sign.INHERITED, steady=Steady.ALWAYS),
+              ("-grad * (result * result)",), "fast.div(1, {0}, FAST)", **_KEEPS),
     Primitive("pow", ("input", "exponent"), _COMMON, "powers.power({0}, {1}, False)", "torch.pow({0}, {1})",
               ("where(exponent == 0, 0, grad * (exponent * pow(input, exponent - 1)))",
                "grad * where((input == 0) & (exponent >= 0), 0, result * log(input))"),
-              "powers.power({0}, {1}, FAST)", accepts=_NUMBERS),
+              "powers.power({0}, {1}, FAST)", accepts=_NUMBERS, votes=True),
     Primitive("abs", _ONE, Typing.REAL, "tl.abs({0})", "torch.abs({0})", ("grad * sign(input)",),
               sign=Sign.ALWAYS, steady=Steady.ALWAYS),
     _helper("sign", _ONE),
-    _function("copysign", "where(input == 0, 0, grad * (result / input))", "", triton="fn.copysign({0}, {1})"),
+    _function("copysign", "where(input == 0, 0, grad * (result / input))", "",
+              triton="fn.copysign({0}, {1})"),
     _function("hypot", "grad * (input / result)", "grad * (other / result)", triton="fn.hypot({0}, {1})"),
     # Division with rounding
     _helper("floor_divide", _TWO, accepts=_NUMBERS),
@@ -144,22 +147,25 @@ _ROWS = (
     _function("log1p", "grad / (input + 1)", fast=True, sign=Sign.INHERITED, steady=Steady.IF_POSITIVE),
     _function("sqrt", "grad / (2 * result)", triton="fn.sqrt({0})", sign=Sign.ALWAYS, steady=Steady.ALWAYS),
     _function("rsqrt", "-0.5 * grad * (result * result * result)", **_KEEPS),
-    _function("sigmoid", "grad * (1 - result) * result", triton="fn.sigmoid({0})", fast=True, sign=Sign.ALWAYS),
+    _function("sigmoid", "grad * (1 - result) * result",
+              triton="fn.sigmoid({0})", fast=True, sign=Sign.ALWAYS),
     # Trigonometric and hyperbolic
-    _function("sin", "grad * cos(input)", fast=True),
+    _function("sin", "grad * cos(input)", fast=True, votes=True),
     _function("cos", "-grad * sin(input)"),
     _function("tan", "grad * (1 + result * result)"),
     _function("asin", "grad * rsqrt(1 - input * input)"),
     _function("acos", "-grad * rsqrt(1 - input * input)"),
     _function("atan", "grad / (input * input + 1)"),
-    _function("atan2", "squares = input * input + other * other\nwhere(squares == 0, 0, grad * other / squares)",
+    _function("atan2",
+              "squares = input * input + other * other\nwhere(squares == 0, 0, grad * other / squares)",
               "squares = input * input + other * other\nwhere(squares == 0, 0, -grad * input / squares)",
               triton="fn.atan2({0}, {1})"),
     _function("sinh", "grad * cosh(input)"),
     _function("cosh", "grad * sinh(input)", sign=Sign.ALWAYS),
     _function("tanh", "grad * add_scaled(1, result, -result)", fast=True, **_KEEPS),
-    _function("one_plus_tanh", "t = tanh(input)\ngrad * add_scaled(1, t, -t)", triton="(1 + libdevice.tanh({0}))",
-              torch="(1 + torch.tanh({0}))", fast=True, sign=Sign.ALWAYS),
+    _function("one_plus_tanh", "t = tanh(input)\ngrad * add_scaled(1, t, -t)",
+              triton="(1 + libdevice.tanh({0}))", torch="(1 + torch.tanh({0}))",
+              fast=True, sign=Sign.ALWAYS),
     _function("asinh", "grad * rsqrt(input * input + 1)"),
     _function("acosh", "grad * rsqrt(input * input - 1)"),
     _function("atanh", "grad / (1 - input * input)"),

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 SPECS = '''
 [layer]
-signature = "x: Tensor, w: Tensor, b: Tensor | Scalar | None = None, k: float = 0.5, mode: Literal['a', 'b'] = 'a'"
+signature = """x: Tensor, w: Tensor, b: Tensor | Scalar | None = None, k: float = 0.5,
+               mode: Literal['a', 'b'] = 'a'"""
 formula = """
 h = F.silu(x) * w if mode == 'a' else torch.tanh(x * k) * w
 h if b is None else h + b

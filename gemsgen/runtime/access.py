@@ -8,6 +8,9 @@ from . import functions as fn
 from .lang import tl, triton
 
 
+ABSENT = ()  # in place of an argument. Triton 3.6 cannot have None in a tuple.
+
+
 class Operand(NamedTuple):
     """A tensor or scalar argument of a kernel. The fields after `strides` are compile-time."""
 
@@ -51,8 +54,8 @@ def load(operand: Operand, at: At) -> tl.tensor:
 
 @triton.jit
 def store(operand: Operand, at: At, value: tl.tensor) -> None:
-    """Rounds `value` to the op's result dtype and writes it, unless this launch has no use for it."""
-    if operand is not None:
+    """Rounds `value` to the op's result dtype and writes it, unless the operand is ABSENT."""
+    if len(operand) > 0:
         value = fn.cast(fn.cast(value, operand.dtype), operand.data.dtype.element_ty)
         if operand.negated:
             value = _negate(value)

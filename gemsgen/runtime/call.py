@@ -33,6 +33,7 @@ class Call(NamedTuple):
     # `returned`. Those that are in `results` are summed down to their result's shape.
     terms: Meta | None = None
     returned: tuple[str, ...] = ()
+    votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
 
 
 class Parameter(NamedTuple):

@@ -60,6 +60,9 @@ def summing(
         DOWNWARDS=downwards,
     )
 
+    if across * down * batches * steps == 1:  # then the time goes to fetching the code, so keep it short
+        space = space._replace(across=1, down=1, steps=1)
+
     def sums(total: View) -> Sums:
         """Each coordinate that the result lacks, and that differs between programs, picks a part."""
         length = math.prod(size for size, stride in zip(sizes, total.strides, strict=True) if stride)

@@ -65,7 +65,7 @@ def summed(
         step += 1
 
     for i in tl.static_range(len(totals)):
-        if totals[i] is not None:
+        if len(totals[i]) > 0:
             _finish(totals[i], sums[i], _tile(space, right, below, batch, 0), right, below, space)
 
 
@@ -77,7 +77,7 @@ def partial_sums(at: At, partial: Operand) -> tl.tuple:
 
 @triton.jit
 def _zeros(total: Total, space: Summed) -> tl.tensor:
-    if total is None:
+    if len(total) == 0:
         return tl.full([], 0, tl.int32)
     else:
         return tl.full([space.ROWS, space.COLUMNS], 0, total.accumulator)
@@ -101,7 +101,7 @@ def _add(sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         store(results[i], at, values[i])
-        if totals[i] is None:
+        if len(totals[i]) == 0:
             added = added + (sums[i],)
         else:
             terms = tl.where(at.row_mask & at.column_mask, values[i].to(sums[i].dtype), 0)

@@ -314,7 +314,10 @@ def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -
         dtype = common_dtype(*(arg for arg in args if isinstance(arg, torch.Tensor | int | float)))
         device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
         exact = (
-            torch.tensor(a, dtype=dtype, device=device) if isinstance(a, int | float) else a for a in args
+            torch.tensor(a, dtype=None if isinstance(a, bool) else dtype, device=device)
+            if isinstance(a, int | float)
+            else a
+            for a in args
         )
         return function(*exact, **keywords)
 

@@ -67,7 +67,8 @@ class Report:
             if first.matches_formula:
                 lines.append(
                     "    The kernel matches its formula there, so it is the formula that differs from the"
-                    " reference.\n    If that is only rounding, give the spec a `tolerance` or a `domain`, or no reference."
+                    " reference.\n    If that is only rounding, give the spec a `tolerance` or a"
+                    " `domain`, or no reference."
                 )
         elif not self.passed:
             lines.append("    nothing could be compared: the reference or `requires` rejects every input")

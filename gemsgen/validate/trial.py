@@ -127,7 +127,8 @@ class Trial:
                     self._check_one_element(arguments, got.shape, at)
                 place = f" at {list(at)}" if got.numel() > 1 else ""
                 raise Fault(
-                    f"{self._subject(index)} gives {got[at].item()!r}{place}, where eager gives {eager[at].item()!r}"
+                    f"{self._subject(index)} gives {got[at].item()!r}{place},"
+                    f" where eager gives {eager[at].item()!r}"
                     + (f" and float64 {exact()[index][at].item()!r}" if got.is_floating_point() else "")
                 )
         return results

@@ -245,6 +245,7 @@ def bind(input, exponent):
             "EXPONENT_IS_MINUS_2": exponent == -2,
             "COMPUTE": COMPUTE,
         },
+        votes=True,
     )
 
 
@@ -361,7 +362,7 @@ _op = Op(
     Definition("pow", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x8B7183DD,
+    digest=0x05A29A66,
 )
 
 

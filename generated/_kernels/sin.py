@@ -41,6 +41,7 @@ def bind(input):
         operands={"input": input},
         scalars={},
         constants={"COMPUTE": COMPUTE},
+        votes=True,
     )
 
 
@@ -73,7 +74,7 @@ _op = Op(
     Definition("sin", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x769633C2,
+    digest=0xFD23A84D,
 )
 
 

@@ -43,19 +43,22 @@ class Layout(NamedTuple):
     programs: int
 
 
-def pointwise(shape: Sequence[int], views: Sequence[View]) -> Layout:
+def pointwise(shape: Sequence[int], views: Sequence[View], votes: bool = False) -> Layout:
     """The layout of a kernel that visits each element once, in the memory order of `views[0]`."""
     sizes, views = merged(shape, views)
     across = _crossing_dim(sizes, views)
     if across is not None:
         return _tiled(sizes, views, across)
-    # Each thread should have 32 bytes in flight. Accesses that are not vectors need twice as many.
-    layout = _linear(sizes, views, warps=4, per_thread=8)
+    # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
+    # Warps that wait for each other do best in small programs, with more in flight for each.
+    warps, least_bytes = (2, 6) if votes else (4, 4)
+    layout = _linear(sizes, views, warps, per_thread=8)
     large = _streamed(sizes, views)
     moved = [(v, a) for v, a in zip(views, layout.accesses, strict=True) if v in large]
     narrow = any(access.column_align == 1 and view.strides[0] for view, access in moved)
-    per_thread = 16 if narrow or sum(view.itemsize for view in large) < 4 else 8
-    return layout if per_thread == 8 else _linear(sizes, views, warps=4, per_thread=per_thread)
+    if narrow or sum(view.itemsize for view in large) < least_bytes:
+        return _linear(sizes, views, warps, per_thread=16)
+    return layout
 
 
 def merged(shape: Sequence[int], views: Sequence[View]) -> tuple[list[int], list[View]]:

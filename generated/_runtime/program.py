@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import layout, meta, schedules, strides, sum_layout, summing
-from .access import Operand
+from .access import ABSENT, Operand
 from .call import UNUSED, Call, parameter_names
 from .lang import tl
 from .meta import Meta
@@ -73,11 +73,11 @@ class Program:
         # The iteration follows the first buffer, which has to be a result of the whole shape.
         buffers = dict(sorted(results.items(), key=lambda item: item[1].meta.shape != shape))
         buffers |= _within(inputs, shape)
-        plan = layout.pointwise(shape, [_view(buffer, shape) for buffer in buffers.values()])
+        plan = layout.pointwise(shape, [_view(buffer, shape) for buffer in buffers.values()], call.votes)
         operands = _operands(call, buffers, plan.accesses)
         body, arguments = call.body, _arguments(call, operands, unread=inputs)
         if call.terms is not None:
-            returned = tuple(operands.get(key) for key in call.returned)
+            returned = tuple(operands.get(key, ABSENT) for key in call.returned)
             body, arguments = schedules.stored, (body, arguments, returned)
         entry = schedules.tiled if isinstance(plan.space, schedules.Tiled) else schedules.linear
         self._add(name, entry, (body, arguments, plan.space), plan)
@@ -128,7 +128,7 @@ class Program:
             targets[key] = summing.Total(
                 _operand(total, each.access, dtype), _triton_dtype(wide), each.over_columns
             )
-        returned = [tuple(found.get(key) for key in call.returned) for found in (operands, targets)]
+        returned = [tuple(found.get(key, ABSENT) for key in call.returned) for found in (operands, targets)]
         arguments = _arguments(call, operands, unread=inputs)
         self._add(name, summing.summed, (call.body, arguments, *returned, plan.space), plan)
         for key, partial in partials.items():
@@ -177,16 +177,16 @@ def _arguments(call: Call, operands: Mapping[str, Operand], unread: Container[st
         if name in operands:
             return operands[name]
         if name in call.results:
-            return None
+            return ABSENT
         if name in call.operands:
             value = call.operands[name]
             if value is UNUSED:
-                return None
+                return ABSENT
             number = _number(name, meta.exact_dtype(value))
-            return Operand(Size(number.type, 0) if name in unread else number, (), False, 1, 1, None, False)
+            return Operand(Size(number.type, 0) if name in unread else number, (), False, 1, 1, ABSENT, False)
         if name in call.scalars:
             scalar = call.scalars[name]
-            return scalar and _number(name, meta.computed_in(scalar[1]))
+            return _number(name, meta.computed_in(scalar[1])) if scalar else ABSENT
         if name == "FAST":
             return all(result.dtype in meta.HALVES for result in call.results.values())
         constant = call.constants[name]
