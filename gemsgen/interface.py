@@ -10,9 +10,11 @@ from .ir import Code, Node, Program, reachable
 from .text import Namer
 
 # What generated code refers to. A user's name that is one of these gets a suffix.
-RESERVED = "at builtins eager fast float fn libdevice load math meta powers store tl torch triton".split()
-RESERVED += "Call COMPUTE FAST UNUSED IndexError NotImplementedError RuntimeError TypeError".split()
-RESERVED += "ValueError abs bool complex int isinstance".split()
+RESERVED = """
+at builtins eager fast fn libdevice load math meta powers store tl torch trigonometry triton
+abs bool complex float int isinstance
+Call COMPUTE FAST UNUSED IndexError NotImplementedError RuntimeError TypeError ValueError
+""".split()
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def lower(op: str, program: Program, backward: bool = False) -> Lowered:
         return Source(
             outputs=[nodes[output.value] for output in program.outputs],
             returns=program.terms is not None,
-            cheap=program.terms is None,  # the terms of a sum can cancel
+            backward=backward,
             interface=shared,
             constants={**constants, **shared.constants},
             given=frozenset(nodes[node] for node in program.given if node in nodes),

@@ -37,8 +37,8 @@ def bind_function(
             f"terms={writer.text(program.terms).code},",
             f"returned={literal(interface.outputs).code},",
         ]
-    elif any(n.code is Code.PRIMITIVE and n.value.votes for n in writer.device.values()):
-        options = ["votes=True,"]
+    if any(n.code is Code.PRIMITIVE and n.value.votes for n in writer.device.values()):
+        options.append("votes=True,")
     body = bodies[0]
     if uniform:
         types = ", ".join(fields["constants"][interface.constants[t]] for t in uniform.types)

@@ -34,7 +34,7 @@ class Source:
 
     outputs: Sequence[Node]
     returns: bool  # the schedule stores or sums the outputs
-    cheap: bool  # it may use cheaper forms
+    backward: bool
     interface: Interface
     constants: Mapping[Node, str]
     given: frozenset[Node]
@@ -264,7 +264,8 @@ class _Writer:
 class _TritonWriter(_Writer):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.forgiving = precision.forgiving(source.outputs) if source.cheap else set()
+        # The terms of a sum can cancel, so they get no cheaper forms.
+        self.forgiving = set() if source.returns else precision.forgiving(source.outputs)
 
     def load(self, name: str) -> str:
         return f"load({name}, at)"
@@ -287,6 +288,8 @@ class _TritonWriter(_Writer):
         if primitive.fast and node in self.forgiving:
             self.used.add("FAST")
             return primitive.fast
+        if primitive.triton_backward and self.source.backward:
+            return primitive.triton_backward
         can_be_bool = node.compute is not None and node.compute.bounds[0] == Kind.BOOL
         return primitive.triton_bool if can_be_bool and primitive.triton_bool else primitive.triton
 

@@ -44,6 +44,7 @@ class Primitive:
     derivatives: tuple[str, ...] = ()
     fast: str = ""  # the cheaper form, from `runtime/fast.py`
     triton_bool: str = ""  # the spelling where the operands can be bools, if it differs
+    triton_backward: str = ""  # the spelling in a backward kernel, if it differs
     accepts: tuple[str, ...] = ()  # classes of the common dtype; empty for all
     each_operand: bool = False  # `accepts` holds for each operand by itself
     votes: bool = False  # it branches on a test of the whole tile
@@ -109,7 +110,7 @@ _ROWS = (
     _helper("add_scaled", (*_TWO, COEFFICIENT), "grad", "grad * alpha", "grad * other",
             torch="eager.add_scaled({0}, {1}, {2})"),
     _helper("neg", _ONE, "-grad", torch="-{0}", accepts=_NUMBERS, steady=Steady.ALWAYS),
-    _function("div", "grad / other", "-grad * (result / other)",
+    _function("div", "grad / other", "-(grad / other) * result",
               triton="fn.div({0}, {1})", fast=True, **_KEEPS),
     Primitive("reciprocal", _ONE, _FLOAT, "fn.div(1, {0})", "torch.reciprocal({0})",
               ("-grad * (result * result)",), "fast.div(1, {0}, FAST)", **_KEEPS),
@@ -150,8 +151,9 @@ _ROWS = (
     _function("sigmoid", "grad * (1 - result) * result",
               triton="fn.sigmoid({0})", fast=True, sign=Sign.ALWAYS),
     # Trigonometric and hyperbolic
-    _function("sin", "grad * cos(input)", fast=True, votes=True),
-    _function("cos", "-grad * sin(input)"),
+    Primitive("sin", _ONE, _FLOAT, "libdevice.sin({0})", "torch.sin({0})", ("grad * cos(input)",),
+              "trigonometry.fast_sin({0}, FAST)", triton_backward="trigonometry.sin({0})", votes=True),
+    _function("cos", "-grad * sin(input)", triton_backward="trigonometry.cos({0})", votes=True),
     _function("tan", "grad * (1 + result * result)"),
     _function("asin", "grad * rsqrt(1 - input * input)"),
     _function("acos", "-grad * rsqrt(1 - input * input)"),

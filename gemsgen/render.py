@@ -27,7 +27,7 @@ LINE_LENGTH = 100
 _IMPORTS = (
     ("", ("builtins", "math")),
     ("", ("torch",)),
-    (".._runtime", ("eager", "fast", "functions as fn", "meta", "powers")),
+    (".._runtime", ("eager", "fast", "functions as fn", "meta", "powers", "trigonometry")),
     (".._runtime.access", ("load", "store")),
     (".._runtime.call", ("UNUSED", "Backward", "Call", "Definition", "Gradient", "Parameter")),
     (".._runtime.lang", ("libdevice", "tl", "triton")),

@@ -33,4 +33,9 @@ def compiled(ops, call, arch=90):
 def access_widths(kernel, kind):
     """The bytes that each of the kernel's global loads ("ld") or stores ("st") moves."""
     found = re.findall(rf"\b{kind}\.global[\w.:]*?(?:\.v(\d))?\.[bfu](\d+)\b", kernel.asm["ptx"])
-    return [int(count or 1) * int(bits) // 8 for count, bits in found]
+    ahead = (
+        re.findall(r"cp\.async\.c[ag]\.shared\.global .*?\], (0x\w+)", kernel.asm["ptx"])
+        if kind == "ld"
+        else []
+    )
+    return [int(count or 1) * int(bits) // 8 for count, bits in found] + [int(size, 16) for size in ahead]

@@ -145,6 +145,13 @@ def test_range_ends(ops):
     assert_identical(ops.gelu(large, approximate="tanh"), tensor([12.0, 300.0, -0.0], torch.bfloat16))
 
 
+def test_division_by_a_shared_divisor_is_correctly_rounded(ops):
+    a = torch.cat([randn(4089), tensor([0.0, -0.0, inf, nan, 3e38, 1e-45, 1e-38])])
+    for b in (6.0, -0.1, 0.0, -inf, 3e38, 1e-42, 1e-31):
+        divisor = tensor([b])
+        torch.testing.assert_close(ops.div(a, divisor), a / divisor, rtol=0, atol=2e-45, equal_nan=True)
+
+
 def test_nan_propagates(ops):
     x, low, high = tensor([[0.5, nan, 9, -9], [nan, 0, 0, 0], [1, 1, nan, 1]])
     assert_identical(ops.clamp(x, low, high), tensor([nan, nan, nan, 0]))

@@ -175,7 +175,7 @@ def test_bench_without_a_gpu_says_so():
 def test_bench_times_a_users_op():
     write("a.toml", '[f]\nsignature = "x: Tensor, k: float = 2"\nformula = "x.tanh() * k"')
     gemsgen("build", "a.toml")
-    assert "f: contiguous" in gemsgen("bench", "--json", "b.json", "--plot", "b.png")
+    assert "forward and backward" in gemsgen("bench", "--json", "b.json", "--plot", "b.png")
     for row in json.loads(Path("b.json").read_text())["rows"]:
-        assert set(row["times"]) == {"eager", "compile", "gemsgen"}
+        assert set(row["times"]) >= {"eager", "compile", "gemsgen"}
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")

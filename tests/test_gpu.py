@@ -109,6 +109,7 @@ def test_the_device_guard_is_entered_for_another_current_device(package_of, monk
     ops, x = package_of('[f]\nformula = "x + 1"').ops, randn(8)
     answers = iter([x.device.index + 1] * 2)
     private = importlib.import_module(f"{ops.__package__}._runtime.private")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: x.device.index + 2)
     monkeypatch.setattr(private, "current_device", lambda: next(answers, x.device.index))
     assert_identical(ops.f(x), x + 1)
     assert next(answers, None) is None

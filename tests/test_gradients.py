@@ -11,6 +11,8 @@ from conftest import DEVICE, ROOT, assert_identical, randn, tensor
 from hypothesis import given, settings, strategies as st
 from test_layout import filled, shapes, views
 
+from gemsgen.validate.compare import ulp
+
 LAYERS = (ROOT / "tests" / "layers.toml").read_text()
 SPECS = '''
 [straight_through]
@@ -127,6 +129,15 @@ def test_broadcast_gradients_are_summed_for_any_layout(package, data, shape):
     expected = gradients(lambda a, b, c: a * b * c, *inputs, grad=grad)
     for got, wanted in zip(gradients(package.ops.product, *inputs, grad=grad), expected, strict=True):
         assert torch.equal(got, wanted)
+
+
+def test_sine_and_cosine_in_a_backward_kernel(package_of):
+    f = package_of('[f]\nformula = "sin(x) + cos(y)"').ops.f
+    near_zeros = torch.arange(20_000, dtype=torch.float64) * (math.pi / 2)
+    values = torch.cat([near_zeros.float(), torch.randn(20_000) * 3, 2 ** (torch.rand(9_000) * 40 - 20)])
+    x, y = (values.to(DEVICE).clone().requires_grad_() for _ in range(2))
+    for got, exact in zip(gradients(f, x, y), (x.double().cos(), -y.double().sin()), strict=True):
+        assert ((got - exact).abs() <= 2 * ulp(exact.detach(), torch.float32)).all()
 
 
 def test_a_half_gradient_is_summed_in_float32(ops):

@@ -45,7 +45,9 @@ def define_backward(forward: Definition, backward: Backward) -> Definition:
     parameters = (*grads, *forward.parameters, Parameter("_wanted", ("int",)))
     any_rank = not any(gradient.views for gradient in backward.gradients) and forward.any_rank
     name = f"_{forward.name}_backward"
-    return Definition(name, parameters, bind, backward.in_eager, len(backward.gradients), any_rank)
+    return Definition(
+        name, parameters, bind, backward.in_eager, len(backward.gradients), any_rank, is_backward=True
+    )
 
 
 class _Unsaved(NamedTuple):
@@ -83,8 +85,8 @@ def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.T
     pending = [grad for grad in grads if grad is not None]
     while pending:
         like = pending[0]
-        pending = [grad for grad in pending if grad.shape != like.shape]
-        group = [grad if grad is not None and grad.shape == like.shape else None for grad in grads]
+        pending = [grad for grad in pending if not _same_shape(grad, like)]
+        group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
         arguments = [
             like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is _Unsaved else v for v in arguments
         ]
@@ -132,6 +134,10 @@ def _by_eager(
 
     pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
     return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
+
+
+def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.ndim == b.ndim and a.shape == b.shape  # the ranks first, which spares a tracer a guard
 
 
 def _is_complex(value: Any) -> bool:

@@ -78,6 +78,7 @@ class Definition(NamedTuple):
     in_eager: Callable[..., Any]
     outputs: int
     any_rank: bool = True  # dimensions added in front of its tensors change nothing else
+    is_backward: bool = False
 
 
 class Gradient(NamedTuple):

@@ -30,9 +30,8 @@ def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
 
 def call(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    if len(tensors) < len(arguments) or any("Tensor" not in p.types for p in op.definition.parameters):
-        with naming(op.definition.name):
-            arguments = [p.admit(v) for p, v in zip(op.definition.parameters, arguments, strict=True)]
+    with naming(op.definition.name):
+        arguments = [p.admit(v) for p, v in zip(op.definition.parameters, arguments, strict=True)]
     arguments = _kept_from_writes(op, arguments, outs, in_place)
     if private.is_transformed():
         # Dynamo gives up on a function under a transform, and would then try each that it calls.

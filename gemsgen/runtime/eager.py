@@ -43,7 +43,8 @@ def compute(
 
 def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """The results with the strides of `call.results`, and sharing memory with nothing else."""
-    taken, new = list(inputs), []
+    taken = list(inputs)
+    new: list[torch.Tensor] = []
     for result, wanted in zip(results, call.results.values(), strict=True):
         if result.stride() != wanted.strides or any(map(partial(_shares_memory, result), taken + new)):
             result = result.new_empty_strided(wanted.shape, wanted.strides).copy_(result)

@@ -111,7 +111,9 @@ class Program:
     ) -> None:
         shape, buffers = terms.shape, whole | _within(inputs, terms.shape)
         views = [_view(buffer, shape) for buffer in (Buffer(terms, Place(0)), *buffers.values())]
-        plan, sums = sum_layout.summing(shape, views, [_view(t, shape) for t in totals.values()], later_pass)
+        plan, sums = sum_layout.summing(
+            shape, views, [_view(t, shape) for t in totals.values()], later_pass, call.votes
+        )
         operands = _operands(call, buffers, plan.accesses[1:])
         targets, partials = {}, {}
         for (key, total), each in zip(totals.items(), sums, strict=True):

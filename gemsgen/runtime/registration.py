@@ -30,7 +30,7 @@ class Registered:
     def __init__(self, op: Op, module: str, digest: int) -> None:
         self._op, self._digest, self._knows_sharding = op, digest, False
         definition = op.definition
-        self._is_backward = definition.name.startswith("_")
+        self._is_backward = definition.is_backward
         self._slots: list[tuple[int, str]] = []  # a parameter's position, and a type of the schema's
         for index, parameter in enumerate(definition.parameters):
             kinds = {"Tensor" if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}

@@ -80,9 +80,10 @@ class Step:
         """`run` for one new tensor from one launch on a GPU, without its loops and look-ups."""
         ((shape, strides, dtype),), start = self.allocations, self.launchers[0].start
         empty, current_device, gpu = self.empty, private.current_device, self.gpu
+        several_gpus = torch.cuda.device_count() > 1
 
         def run(arguments: Sequence[Any], addresses: list[int]) -> Any:
-            if current_device() != gpu:
+            if several_gpus and current_device() != gpu:
                 return self.run(arguments, addresses)
             result = empty(shape, strides, dtype)
             addresses.append(result.data_ptr())

@@ -26,6 +26,7 @@ class Summed(NamedTuple):
     COLUMNS: Any
     ROWS: Any
     UNIT: Any  # `columns` is a multiple of this
+    STAGES: Any  # how many steps' loads are in flight at once
     DOWNWARDS: Any  # the steps go down the rows, which are summed; or else across the columns
 
 
@@ -58,11 +59,9 @@ def summed(
     sums = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         sums = sums + (_zeros(totals[i], space),)
-    step = tl.full([], 0, space.columns.dtype)
-    while step < space.steps:
+    for step in tl.range(space.steps, num_stages=space.STAGES):
         at = _tile(space, right, below, batch, step)
         sums = _add(sums, BODY(at, *arguments), at, results, totals)
-        step += 1
 
     for i in tl.static_range(len(totals)):
         if len(totals[i]) > 0:

@@ -80,10 +80,14 @@ def div_backward_kernel(
         other = load(other, at).to(COMPUTE)
         grad = load(grad, at).to(COMPUTE)
     if ROUNDING_MODE_IS_NONE:
-        grad_other = fn.neg(grad) * fn.div(fn.div(input, other), other)
+        div = fn.div(grad, other)
+        grad_input = div
+    else:
+        grad_input = fn.const(0, COMPUTE)
+    if ROUNDING_MODE_IS_NONE:
+        grad_other = fn.neg(div) * fn.div(input, other)
     else:
         grad_other = fn.const(0, COMPUTE)
-    grad_input = fn.div(grad, other) if ROUNDING_MODE_IS_NONE else fn.const(0, COMPUTE)
     return grad_input, grad_other
 
 
@@ -103,12 +107,12 @@ def div_backward_general_kernel(
         other = load(other, at).to(T0)
         grad = load(grad, at).to(T1)
     if ROUNDING_MODE_IS_NONE:
-        other_t1 = other.to(T1)
-        grad_input = fn.div(grad, other_t1)
+        div = fn.div(grad, other.to(T1))
+        grad_input = div
     else:
         grad_input = fn.const(0, T1)
     if ROUNDING_MODE_IS_NONE:
-        grad_other = fn.neg(grad) * fn.div(fn.div(input, other).to(T1), other_t1)
+        grad_other = fn.neg(div) * fn.div(input, other).to(T1)
     else:
         grad_other = fn.const(0, T1)
     return grad_input, grad_other
@@ -156,12 +160,12 @@ def in_eager_backward(input, other, grad, T0, T1, ROUNDING_MODE_IS_NONE):
         other = other.to(T0)
         grad = grad.to(T1)
     if ROUNDING_MODE_IS_NONE:
-        other_t1 = other.to(T1)
-        grad_input = torch.div(grad, other_t1)
+        div = torch.div(grad, other.to(T1))
+        grad_input = div
     else:
         grad_input = eager.const(0, T1)
     if ROUNDING_MODE_IS_NONE:
-        grad_other = -grad * torch.div(torch.div(input, other).to(T1), other_t1)
+        grad_other = -div * torch.div(input, other).to(T1)
     else:
         grad_other = eager.const(0, T1)
     return grad_input, grad_other
@@ -206,7 +210,7 @@ _op = Op(
     Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x13A5717F,
+    digest=0xA7D80C2E,
 )
 
 

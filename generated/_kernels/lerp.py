@@ -2,7 +2,7 @@
 """lerp:
 
     gap = end - input
-    where(abs(weight) < 0.5, prims.add_scaled(input, gap, weight), prims.add_scaled(end, gap, weight - 1))
+    where(abs(weight) < 0.5, prims.add_scaled(input, gap, weight), prims.add_scaled(end, -gap, 1 - weight))
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def lerp_kernel(at, out, input, end, weight, COMPUTE: tl.constexpr):
     end = load(end, at).to(COMPUTE)
     weight = load(weight, at).to(COMPUTE)
     gap = end - input
-    result = tl.where(tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, gap, weight - 1))
+    result = tl.where(tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, fn.neg(gap), 1 - weight))
     store(out, at, result)
 
 
@@ -33,7 +33,7 @@ def lerp_general_kernel(
     input,
     end,
     weight,
-    weight_minus_1,
+    scalar,
     abs_weight_below_0_5,
     T0: tl.constexpr,
     WEIGHT_IS_SCALAR: tl.constexpr,
@@ -43,7 +43,7 @@ def lerp_general_kernel(
     end = load(end, at).to(T0)
     weight = load(weight, at).to(T0)
     gap = end - input
-    result = tl.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, gap, weight_minus_1 if WEIGHT_IS_SCALAR else weight - 1))
+    result = tl.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, fn.neg(gap), scalar if WEIGHT_IS_SCALAR else 1 - weight))
     store(out, at, result)
 
 
@@ -57,10 +57,10 @@ def lerp_backward_kernel(at, input, end, weight, grad, COMPUTE: tl.constexpr):
     lt = tl.abs(weight) < 0.5
     where = tl.where(lt, grad, 0)
     where_1 = tl.where(lt, 0, grad)
-    add = where_1 * (weight - 1) + where * weight
+    add = fn.neg(where_1 * (1 - weight)) + where * weight
     grad_input = where + fn.neg(add)
     grad_end = where_1 + add
-    grad_weight = where * gap + where_1 * gap
+    grad_weight = where * gap + fn.neg(where_1 * fn.neg(gap))
     return grad_input, grad_end, grad_weight
 
 
@@ -71,7 +71,7 @@ def lerp_backward_general_kernel(
     end,
     weight,
     grad,
-    weight_minus_1,
+    scalar,
     abs_weight_below_0_5,
     T0: tl.constexpr,
     T2: tl.constexpr,
@@ -86,20 +86,19 @@ def lerp_backward_general_kernel(
     value = abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5
     where = tl.where(value, grad, 0)
     where_1 = tl.where(value, 0, grad)
-    gap_t2 = gap.to(T2)
-    add = where_1 * (weight_minus_1 if WEIGHT_IS_SCALAR else weight - 1).to(T2) + where * weight.to(T2)
+    add = fn.neg(where_1 * (scalar if WEIGHT_IS_SCALAR else 1 - weight).to(T2)) + where * weight.to(T2)
     grad_input = where + fn.neg(add)
     grad_end = where_1 + add
-    grad_weight = where * gap_t2 + (fn.const(0, T2) if WEIGHT_IS_SCALAR else where_1 * gap_t2)
+    grad_weight = where * gap.to(T2) + (fn.const(0, T2) if WEIGHT_IS_SCALAR else fn.neg(where_1 * fn.neg(gap).to(T2)))
     return grad_input, grad_end, grad_weight
 
 
-def in_eager(input, end, weight, weight_minus_1, abs_weight_below_0_5, T0, WEIGHT_IS_SCALAR):
+def in_eager(input, end, weight, scalar, abs_weight_below_0_5, T0, WEIGHT_IS_SCALAR):
     input = input.to(T0)
     end = end.to(T0)
     weight = weight.to(T0)
     gap = end - input
-    result = torch.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5, eager.add_scaled(input, gap, weight), eager.add_scaled(end, gap, weight_minus_1 if WEIGHT_IS_SCALAR else weight - 1))
+    result = torch.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5, eager.add_scaled(input, gap, weight), eager.add_scaled(end, -gap, scalar if WEIGHT_IS_SCALAR else 1 - weight))
     return (result,)
 
 
@@ -113,7 +112,7 @@ def bind(input, end, weight):
         results={"out": T0},
         operands={"input": input, "end": end, "weight": weight},
         scalars={
-            "weight_minus_1": (weight - 1, T0) if meta.is_scalar(weight) else None,
+            "scalar": (1 - weight, T0) if meta.is_scalar(weight) else None,
             "abs_weight_below_0_5": (abs(weight) < 0.5, torch.bool) if meta.is_scalar(weight) else None,
         },
         constants={
@@ -130,7 +129,7 @@ def in_eager_backward(
     end,
     weight,
     grad,
-    weight_minus_1,
+    scalar,
     abs_weight_below_0_5,
     T0,
     T2,
@@ -144,11 +143,10 @@ def in_eager_backward(
     value = abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5
     where = torch.where(value, grad, eager.const(0, T2))
     where_1 = torch.where(value, eager.const(0, T2), grad)
-    gap_t2 = gap.to(T2)
-    add = where_1 * (weight_minus_1 if WEIGHT_IS_SCALAR else weight - 1).to(T2) + where * weight.to(T2)
+    add = -(where_1 * (scalar if WEIGHT_IS_SCALAR else 1 - weight).to(T2)) + where * weight.to(T2)
     grad_input = where + -add
     grad_end = where_1 + add
-    grad_weight = where * gap_t2 + (eager.const(0, T2) if WEIGHT_IS_SCALAR else where_1 * gap_t2)
+    grad_weight = where * gap.to(T2) + (eager.const(0, T2) if WEIGHT_IS_SCALAR else -(where_1 * (-gap).to(T2)))
     return grad_input, grad_end, grad_weight
 
 
@@ -163,7 +161,7 @@ def bind_backward(grad, input, end, weight):
         results={"grad_input": input, "grad_end": end, "grad_weight": weight},
         operands={"input": input, "end": end, "weight": weight, "grad": grad},
         scalars={
-            "weight_minus_1": (weight - 1, T0) if meta.is_scalar(weight) else None,
+            "scalar": (1 - weight, T0) if meta.is_scalar(weight) else None,
             "abs_weight_below_0_5": (abs(weight) < 0.5, torch.bool) if meta.is_scalar(weight) else None,
         },
         constants={
@@ -192,7 +190,7 @@ _op = Op(
     Definition("lerp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x80FBA891,
+    digest=0xF771D926,
 )
 
 

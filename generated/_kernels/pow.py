@@ -347,6 +347,7 @@ def bind_backward(grad, input, exponent):
         },
         terms=promote,
         returned=("grad_input", "grad_exponent"),
+        votes=True,
     )
 
 
@@ -362,7 +363,7 @@ _op = Op(
     Definition("pow", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x05A29A66,
+    digest=0xA14B25ED,
 )
 
 

@@ -8,24 +8,24 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import fast, meta
+from .._runtime import meta, trigonometry
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
 
 @triton.jit
 def sin_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, fast.sin(input, FAST))
+    store(out, at, trigonometry.fast_sin(input, FAST))
 
 
 @triton.jit
 def sin_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    return (grad * libdevice.cos(input),)
+    return (grad * trigonometry.cos(input),)
 
 
 def in_eager(input, COMPUTE):
@@ -61,6 +61,7 @@ def bind_backward(grad, input):
         constants={"COMPUTE": COMPUTE},
         terms=meta.promote(grad, COMPUTE),
         returned=("grad_input",),
+        votes=True,
     )
 
 
@@ -74,7 +75,7 @@ _op = Op(
     Definition("sin", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xFD23A84D,
+    digest=0x9A15952E,
 )
 
 

@@ -41,7 +41,8 @@ def softsign_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
     add = tl.abs(input).to(COMPUTE) + 1
-    grad_input = fn.div(grad, add) + fn.neg(grad) * fn.div(fn.div(input, add), add) * fn.sign(input)
+    div = fn.div(grad, add)
+    grad_input = div + fn.neg(div) * fn.div(input, add) * fn.sign(input)
     return (grad_input,)
 
 
@@ -60,9 +61,9 @@ def softsign_backward_general_kernel(
     grad = load(grad, at).to(T3)
     input_t0 = input.to(T0)
     value = (tl.abs(input_t0).to(T1) + 1).to(T2)
-    value_t3 = value.to(T3)
-    mul = fn.neg(grad) * fn.div(fn.div(input.to(T2), value).to(T3), value_t3) * fn.sign(input_t0.to(T3))
-    return (fn.div(grad, value_t3) + mul,)
+    div = fn.div(grad, value.to(T3))
+    grad_input = div + fn.neg(div) * fn.div(input.to(T2), value).to(T3) * fn.sign(input_t0.to(T3))
+    return (grad_input,)
 
 
 def in_eager(input, T0, T1, T2):
@@ -87,9 +88,9 @@ def in_eager_backward(input, grad, T0, T1, T2, T3):
     grad = grad.to(T3)
     input_t0 = input.to(T0)
     value = (torch.abs(input_t0).to(T1) + 1).to(T2)
-    value_t3 = value.to(T3)
-    mul = -grad * torch.div(torch.div(input.to(T2), value).to(T3), value_t3) * torch.sign(input_t0.to(T3))
-    return (torch.div(grad, value_t3) + mul,)
+    div = torch.div(grad, value.to(T3))
+    grad_input = div + -div * torch.div(input.to(T2), value).to(T3) * torch.sign(input_t0.to(T3))
+    return (grad_input,)
 
 
 def bind_backward(grad, input):
@@ -119,7 +120,7 @@ _op = Op(
     Definition("softsign", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x8666AB46,
+    digest=0xBBAA9CDF,
 )
 
 

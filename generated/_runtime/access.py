@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from . import functions as fn
 from .lang import tl, triton
 
-
 ABSENT = ()  # in place of an argument. Triton 3.6 cannot have None in a tuple.
 
 

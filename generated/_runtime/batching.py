@@ -30,8 +30,7 @@ def mapped(
     with naming(op.definition.name):
         plan = Plan(op.definition, sample)
         call = plan.bind(sample)
-    is_backward = op.definition.name.startswith("_")
-    if not op.definition.any_rank or (call.terms is not None and not is_backward):
+    if not op.definition.any_rank or (call.terms is not None and not op.definition.is_backward):
         each = (run([v if dim is None else v[index] for v, dim in pairs]) for index in range(size))
         return tuple(torch.stack(results) for results in zip(*each, strict=True))
 

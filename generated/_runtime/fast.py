@@ -80,24 +80,3 @@ def ndtr(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         return tl.where(x < 0, tail, 1 - tail)
     else:
         return fn.ndtr(x)
-
-
-@triton.jit
-def sin(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    if FAST and x.dtype.is_fp32():
-        # x = k * pi + r, with pi in three parts. Adding 1.5 * 2**23 leaves k in the low bits.
-        rounded = tl.fma(x, 0.3183098861837907, 12582912.0)
-        k = rounded - 12582912.0
-        r = tl.fma(k, -1.5099578831723193e-07, tl.fma(k, -3.141592502593994, x))
-        r = tl.fma(k, -1.078060505991553e-14, r)
-        square = r * r
-        p = tl.fma(tl.fma(square, -0.000185161611, 0.00831349008), square, -0.166658014)
-        bits = (r * tl.fma(p, square, 1.0)).to(tl.int32, bitcast=True)
-        result = (bits ^ (rounded.to(tl.int32, bitcast=True) << 31)).to(tl.float32, bitcast=True)
-        # Only a tile that holds a huge argument pays for the long reduction.
-        huge = tl.abs(x) > 65536
-        if fn.largest(huge.to(tl.int32)) > 0:
-            result = tl.where(huge, libdevice.sin(x), result)
-        return result
-    else:
-        return libdevice.sin(x)

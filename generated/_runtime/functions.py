@@ -6,6 +6,7 @@ Operands arrive in one compute dtype. One of two may be a bare literal.
 
 from __future__ import annotations
 
+from . import hardware
 from .lang import libdevice, tl, triton
 
 
@@ -106,12 +107,11 @@ def _div_by_shared(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """
     scale = tl.where(tl.abs(b) < 1e-30, 4294967296.0, tl.where(tl.abs(b) > 1e30, 2.3283064365386963e-10, 1.0))
     a, b = a * scale, b * scale
-    inverse = tl.div_rn(const(1, tl.float32), b)
+    inverse = hardware.reciprocal(b)
     guess = a * inverse
-    rest = tl.fma(guess, neg(b), a)
-    # Where the guess is exact, infinite or NaN it stands, and with it the sign of a zero.
-    usable = (tl.abs(rest) > 0) & (tl.abs(rest) < float("inf"))
-    return tl.where(usable, tl.fma(rest, inverse, guess), guess)
+    better = tl.fma(tl.fma(guess, neg(b), a), inverse, guess)
+    # A guess that is zero or infinite stands: the correction would lose its sign, or make it NaN.
+    return tl.where(tl.abs(better) > 0, better, guess)
 
 
 @triton.jit

@@ -91,6 +91,8 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(
             patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
         )
+        # Triton 3.6's own fails on NumPy 2.4.
+        stack.enter_context(patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.flat[0])))
         stand_ins: dict[str, Any] = {name: _elementwise(function) for name, function in _LIBDEVICE.items()}
         stack.enter_context(patch.multiple(libdevice, **stand_ins))
         yield

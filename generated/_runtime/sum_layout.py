@@ -12,6 +12,8 @@ from .layout import Access, Layout, View
 from .summing import Summed
 from .variant import Size
 
+STAGES = 3  # with heavy arithmetic few warps fit, and each has to fetch ahead
+FEWEST_TERMS = 32  # in a partial sum, so that they take little memory
 ENOUGH_PROGRAMS = 4096  # a few waves on the largest GPUs
 
 
@@ -24,7 +26,7 @@ class Sums(NamedTuple):
 
 
 def summing(
-    shape: Sequence[int], views: Sequence[View], totals: Sequence[View], later_pass: bool
+    shape: Sequence[int], views: Sequence[View], totals: Sequence[View], later_pass: bool, votes: bool
 ) -> tuple[Layout, list[Sums]]:
     """`views[0]` gives the order. `totals` are dense, and all lack some one dimension of `shape`."""
     sizes, merged = layout.merged(shape, [*views, *totals])
@@ -42,10 +44,10 @@ def summing(
 
     index, width = layout.index_type(sizes, views), layout.vector_width(sizes, views[1:] or views)
     unit = width if columns % width == 0 and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
-    tile_rows, tile_columns, warps = _tile(rows, columns, batches, unit, downwards, later_pass)
+    tile_rows, tile_columns, warps = _tile(rows, columns, batches, downwards, later_pass, votes)
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
-    steps = _steps(length, down * across * batches, later_pass)
+    steps = _steps(length, down * across * batches, tile_rows if downwards else tile_columns, later_pass)
     down, across = (-(-down // steps), across) if downwards else (down, -(-across // steps))
     space = Summed(
         columns=Size(index, columns),
@@ -58,6 +60,7 @@ def summing(
         COLUMNS=tile_columns,
         ROWS=tile_rows,
         UNIT=unit,
+        STAGES=STAGES if unit > 1 and steps > 1 and not later_pass else 1,
         DOWNWARDS=downwards,
     )
 
@@ -80,25 +83,28 @@ def summing(
 
 
 def _tile(
-    rows: int, columns: int, batches: int, unit: int, downwards: bool, later_pass: bool
+    rows: int, columns: int, batches: int, downwards: bool, later_pass: bool, votes: bool
 ) -> tuple[int, int, int]:
     """Rows, columns and warps."""
     count = rows * columns * batches
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
         area, warps = (128, 1) if count <= 128 else (4096, 16)
+    elif later_pass:
+        area, warps = 4096, 8
     else:
-        area, warps = (2048 if unit > 1 else 1024), 4
+        # Adding up across warps is slow, as is a vote across them, so programs are small and many.
+        area, warps = (256, 1) if votes else (512, 2)
     # A later pass has little to read, and narrow tiles spread it over more programs.
     widest = area if not downwards else 32 if later_pass else 128
     tile_rows = min(area // min(_power_of_two(columns), widest), _power_of_two(rows))
     return tile_rows, area // tile_rows, warps
 
 
-def _steps(length: int, tiles: int, later_pass: bool) -> int:
-    """How many of the `length` tiles along the summed axis one program takes."""
+def _steps(length: int, tiles: int, terms: int, later_pass: bool) -> int:
+    """How many of the `length` tiles along the summed axis one program takes. A tile holds `terms`."""
     if length <= (16 if later_pass else 4):
         return length
-    return min(length, max(4 if tiles > 1024 else 1, tiles // ENOUGH_PROGRAMS))
+    return min(length, max(1, FEWEST_TERMS // terms, tiles // ENOUGH_PROGRAMS))
 
 
 def _power_of_two(size: int) -> int:
