@@ -13,7 +13,7 @@ from .dtypes import Kind
 from .errors import Origin
 from .formula import Formula, parse_formula
 from .guards import ALWAYS, Path, narrowed, simplified
-from .ir import BOOLEAN, Code, Node, Output, Program, reachable
+from .ir import BOOLEAN, Code, Mark, Node, Output, Program, reachable
 from .primitives import CONDITION, PRIMITIVES, Primitive
 from .spec import Spec
 from .translate import Translation, reporting
@@ -26,6 +26,7 @@ Term = tuple[Path, Value]  # a part of a node's gradient, and the options under 
 class Gradient:
     of: str  # a parameter
     reads: tuple[str, ...]  # the parameters whose elements it needs
+    outputs: tuple[int, ...]  # those whose gradients can reach it
     views: tuple[str, ...]  # if it is of a view of the parameter: the methods that make it
 
 
@@ -69,6 +70,9 @@ class _Reverse:
         ):
             return only
         inputs = [value.type for value in self.translation.arguments.values() if value.device]
+        double = self.host.constant(dtypes.FLOAT64)
+        if any(node.compute is double for node in self.nodes):
+            return self.host.with_dtype(double, [])
         return self.host.new_gradient_type([*self.grads, *inputs])
 
     def derive(self) -> Derived:
@@ -90,13 +94,17 @@ class _Reverse:
             for v in self.translation.arguments.values()
             if v.device and not self._is_viewed(v, loads)
         }
+        connected = [_connected(result.device) for result in results if result.device]
         outputs, gradients = [], []
         for load in sorted(loads, key=lambda node: node.number):
             value = self._total(self.terms[load], ()).device
             assert value is not None
             name, views = _origin(load.args[0])
             read = {_origin(n.args[0])[0] for n in reachable([value]) if n.code is Code.LOAD}
-            gradients.append(Gradient(name, tuple(p for p in self.translation.arguments if p in read), views))
+            fed_by = tuple(index for index, nodes in enumerate(connected) if load in nodes)
+            gradients.append(
+                Gradient(name, tuple(p for p in self.translation.arguments if p in read), fed_by, views)
+            )
             outputs.append(Output(value, load.args[0], "_".join(["grad", name, *views])))
         terms = results[0].terms or host.call(
             "meta.promote", *self.grads, *([] if results[1:] else [results[0].type])
@@ -211,6 +219,21 @@ class _Reverse:
             else self.builder.tensor(node, self.type)
         )
         return self.builder.tensor(self.builder.convert(source, self.type), self.type)
+
+
+def _connected(output: Node) -> set[Node]:
+    """The nodes that autograd would pass a gradient to under some options, even if it is zero."""
+    found, pending = set(), [output]
+    while pending:
+        node = pending.pop()
+        if node in found or not node.on_device:
+            continue
+        found.add(node)
+        if isinstance(node.value, Override):
+            pending += filter(None, (node.value.scope[name].device for name in node.value.spec.grad))
+        if not isinstance(node.value, Mark) and node.compute and node.compute.bounds[1] >= Kind.FLOATING:
+            pending += node.args
+    return found
 
 
 @cache

@@ -12,7 +12,7 @@ from .dtypes import Kind
 from .errors import Mistake, unknown
 from .formula import Formula
 from .intrinsics import Intrinsic
-from .ir import Mark, Node
+from .ir import Code, Mark, Node, reachable
 from .primitives import PRIMITIVES, Primitive
 from .signature import REQUIRED, Parameter
 from .spec import Promotion, Spec
@@ -24,7 +24,7 @@ _Target = Spec | Primitive | Intrinsic
 _SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": "neg", "fix": "trunc"}
 _SYNONYMS |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
 _SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
-_SYNONYMS |= {"expit": "sigmoid"}
+_SYNONYMS |= {"expit": "sigmoid", "sgn": "sign"}
 _NOT_POINTWISE = "bmm conv1d conv2d cumsum einsum layer_norm linear log_softmax matmul mm norm softmax"
 
 
@@ -80,6 +80,8 @@ class Ops:
 
     def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
         target = self._resolve(callee)
+        if callee.space != "bare" and callee.name in ("max", "min") and not (args[1:] and args[1].device):
+            raise Mistake(f"torch's {callee.name} is a reduction unless it is given two tensors; use clamp")
         if callee.space == "method" and callee.name == "where" and len(args) > 1:
             args = [args[1], args[0], *args[2:]]  # x.where(condition, y)
         if isinstance(target, Spec):
@@ -238,6 +240,14 @@ class Ops:
         result = self._evaluate(spec, spec.formula, inner)
         if isinstance(result, tuple):
             raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
+        given = set(reachable(value.device for value in inner.values() if value.device))
+        steps = reachable(filter(None, [result.device]))
+        if any(node.code is Code.LOAD and node not in given for node in steps):
+            raise spec.origin.at("grad").error("`grad` cannot be used with a view; pass the view to the op")
+        for formula in spec.grad.values() if result.terms else ():
+            for name in formula.free_names():
+                if name.id == "result":
+                    raise formula.error(name, "the gradient of a sum cannot use `result`")
         return self.builder.marked(result, Override(spec, scope))
 
     def _promoted(self, spec: Spec, promotion: Promotion, arguments: Mapping[str, Value]) -> list[Value]:

@@ -25,6 +25,7 @@ class DType:
 
 BOOL = DType("bool", Kind.BOOL, "int1")
 FLOAT32 = DType("float32", Kind.FLOATING, "float32", ("float",))
+FLOAT64 = DType("float64", Kind.FLOATING, "float64", ("double",))
 HALVES = (
     DType("float16", Kind.FLOATING, "float16", ("half",)),
     DType("bfloat16", Kind.FLOATING, "bfloat16"),
@@ -38,7 +39,7 @@ ALL = (
     DType("int64", Kind.INTEGRAL, "int64", ("long",)),
     *HALVES,
     FLOAT32,
-    DType("float64", Kind.FLOATING, "float64", ("double",)),
+    FLOAT64,
     DType("complex64", Kind.COMPLEX, aliases=("cfloat",)),
     DType("complex128", Kind.COMPLEX, aliases=("cdouble",)),
 )

@@ -210,14 +210,20 @@ class _Writer:
     def _select(self, node: Node) -> Text:
         """A conditional expression, or an `if` statement where the arms need one."""
         outer, self.blocks = self.blocks, self.blocks[: self._home(self.guards[node]) + 1]
-        arms, rest = [], node
+        cases, rest = [], node
         while rest is node or self._continues_chain(rest):
             guard, (flag, taken, rest) = self.guards[rest], rest.args
             wanted = self._continues_chain(rest) or not self._continues_chain(taken)
             test = self.constant(flag) if wanted else f"not {self.constant(flag)}"
             taken, rest = (taken, rest) if wanted else (rest, taken)
-            arms.append((test, *self._arm(taken, narrowed(guard, flag, wanted))))
-        arms.append(("", *self._arm(rest, narrowed(guard, flag, not wanted))))
+            cases.append((test, taken, narrowed(guard, flag, wanted)))
+        cases.append(("", rest, narrowed(guard, flag, not wanted)))
+        # What is needed outside one arm is written first, with all that it needs, ahead of the `if`.
+        for step in reachable(arm for _, arm, _ in cases):
+            shared = step.on_device and (step in self.source.names or self.uses[step] > 1)
+            if shared and not any(_Block(tuple(paths)).holds(self.guards[step]) for *_, paths in cases):
+                self._text(step)
+        arms = [(test, *self._arm(arm, paths)) for test, arm, paths in cases]
         self.blocks = outer
         text = spell("{0} if {1} else {2}", arms[0][2], Text(arms[0][0]), arms[1][2])
         if len(arms) == 2 and len(text.code) <= WIDTH and not any(body for _, body, _ in arms):

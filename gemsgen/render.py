@@ -73,7 +73,9 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
         line for function in (*kernels, *helpers) for line in (*function.parameters, *function.lines)
     )
     gradients = (
-        [(g.of, g.reads, *([g.views] if g.views else [])) for g in derived.gradients] if derived else []
+        [(g.of, g.reads, g.outputs, *([g.views] if g.views else [])) for g in derived.gradients]
+        if derived
+        else []
     )
     return _render(
         "kernel.py.jinja",

@@ -164,6 +164,7 @@ def test_list_and_show():
     shown = gemsgen("show", "pow_scalar", "--package", ROOT / "generated")
     assert "promotion: bool_to_long of input, exponent" in shown
     assert "@triton.jit\ndef pow_kernel(" in shown
+    assert "def pow_backward_kernel(" in shown and "grad:      input: " in shown
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="there is a GPU")

@@ -56,6 +56,14 @@ formula = "(w * x * x).sum()"
 signature = "a: Tensor, b: Tensor, c: Tensor"
 formula = "a * b * c"
 
+[interleaved]
+signature = "x: Tensor, o: Tensor | None = None, flag: bool = True"
+formula = """
+r = -x if flag else x
+r = r if o is None else r * o
+-r if flag else r
+"""
+
 [exp_and_sin]
 signature = "x: Tensor, y: Tensor"
 formula = "exp(x) + sin(y)"
@@ -92,6 +100,29 @@ def test_kinks_ties_and_singular_points(ops):
     a, b = gradients(ops.pow, *leaves([0.0, 0.0, 3.0], [2.0, 0.0, 2.0]))
     assert a.tolist() == [0, 0, 6]
     assert b.tolist() == [0, 0, pytest.approx(9 * math.log(3))]
+
+
+def test_a_float64_section_has_a_float64_gradient(package_of):
+    f = package_of('[f]\nformula = "log(1 - sigmoid(x.double())).float()"').ops.f
+    assert gradients(f, *leaves([20.0]))[0].item() == pytest.approx(-1, rel=1e-6)
+
+
+def test_what_no_gradient_reaches_has_none(package_of):
+    f = package_of('[f]\nformula = "x * y.detach(), floor(z), (x > 0).float()"').ops.f
+    x, y, z = leaves([1.0], [2.0], [3.0])
+    product, floor, step = f(x, y, z)
+    assert not step.requires_grad
+    product.backward(retain_graph=True)
+    assert (x.grad.item(), y.grad, z.grad) == (2, None, None)
+    floor.backward()
+    assert z.grad.item() == 0
+
+
+def test_sparse_and_flagged_zero_gradients(ops):
+    x = randn(3, 2).requires_grad_()
+    assert not gradients(lambda v: torch.sgn(ops.mul(v, 2)), x)[0].any()
+    (got,) = gradients(lambda v: F.embedding(tensor([1]), ops.mul(v, 2), sparse=True), x)
+    assert got.tolist() == [[0, 0], [2, 2], [0, 0]]
 
 
 def test_hardsigmoid_is_torchs(ops):

@@ -34,6 +34,7 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("x − 1", "type - instead"),
         ("x @ y", "a matrix product is not pointwise"),
         ("F.softmax(x, -1)", "softmax is not pointwise"),
+        ("torch.max(x, 0)", "is a reduction unless it is given two tensors"),
         ("x[y]", "indexing is not supported"),
         ("x ^ 2.0", "for a power, write **"),
         ("x if x > 0 else y", "use where(condition, a, b)"),
@@ -108,6 +109,9 @@ def test_bad_field(line, message):
     [
         ('formula = "x"', "expected a table"),
         ('[f]\ndoc = "x"', "there is no formula"),
+        ('[f]\nformula = "x.sum()"\ngrad.x = "result"', "the gradient of a sum cannot use `result`"),
+        ('[f]\nformula = "x.diagonal()"\ngrad.x = "grad"', "cannot be used with a view"),
+        ('[f]\nformula = "x"\ngrad.x = "gard"', "ops.toml:3: f.grad.x: unknown name gard"),
         ('["a/b"]\nformula = "x"', "cannot name an op"),
         ('[f]\nformula = "x"\n[F]\nformula = "x"', "F differs only in case from f"),
         (

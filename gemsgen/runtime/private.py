@@ -28,6 +28,7 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 bump_versions: Callable[[Sequence[torch.Tensor]], None] = _find(
     "_C._increment_version", torch.autograd.graph.increment_version
 )
+is_zero_flag: Callable[[torch.Tensor], bool] = _find("_is_zerotensor", lambda tensor: False)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)

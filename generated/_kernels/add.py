@@ -85,8 +85,8 @@ _parameters = (
     Parameter("alpha", ("Scalar",)),
 )
 _gradients = (
-    Gradient("input", ()),
-    Gradient("other", ()),
+    Gradient("input", (), (0,)),
+    Gradient("other", (), (0,)),
 )
 _op = Op(
     Definition("add", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -73,7 +73,7 @@ _parameters = (
     Parameter("alpha", ("float",)),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("celu", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -192,9 +192,9 @@ _parameters = (
     Parameter("max", ("Tensor", "Scalar", "None")),
 )
 _gradients = (
-    Gradient("input", ("input", "min", "max")),
-    Gradient("min", ("input", "min", "max")),
-    Gradient("max", ("input", "min", "max")),
+    Gradient("input", ("input", "min", "max"), (0,)),
+    Gradient("min", ("input", "min", "max"), (0,)),
+    Gradient("max", ("input", "min", "max"), (0,)),
 )
 _op = Op(
     Definition("clamp", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -96,8 +96,8 @@ _parameters = (
     Parameter("max", ("Tensor", "Scalar")),
 )
 _gradients = (
-    Gradient("input", ("input", "max")),
-    Gradient("max", ("input", "max")),
+    Gradient("input", ("input", "max"), (0,)),
+    Gradient("max", ("input", "max"), (0,)),
 )
 _op = Op(
     Definition("clamp_max", _parameters, bind, in_eager, outputs=1, any_rank=True),

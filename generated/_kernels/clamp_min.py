@@ -96,8 +96,8 @@ _parameters = (
     Parameter("min", ("Tensor", "Scalar")),
 )
 _gradients = (
-    Gradient("input", ("input", "min")),
-    Gradient("min", ("input", "min")),
+    Gradient("input", ("input", "min"), (0,)),
+    Gradient("min", ("input", "min"), (0,)),
 )
 _op = Op(
     Definition("clamp_min", _parameters, bind, in_eager, outputs=1, any_rank=True),

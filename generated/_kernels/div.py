@@ -203,8 +203,8 @@ _parameters = (
     Parameter("rounding_mode", ("None",), ("trunc", "floor")),
 )
 _gradients = (
-    Gradient("input", ("other",)),
-    Gradient("other", ("input", "other")),
+    Gradient("input", ("other",), (0,)),
+    Gradient("other", ("input", "other"), (0,)),
 )
 _op = Op(
     Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -66,7 +66,7 @@ _parameters = (
     Parameter("input", ("Tensor",)),
 )
 _gradients = (
-    Gradient("input", ()),
+    Gradient("input", (), (0,)),
 )
 _op = Op(
     Definition("frac", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -107,7 +107,7 @@ _parameters = (
     Parameter("approximate", (), ("none", "tanh")),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("gelu", _parameters, bind, in_eager, outputs=1, any_rank=True),

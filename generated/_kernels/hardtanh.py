@@ -76,7 +76,7 @@ _parameters = (
     Parameter("max_val", ("Scalar",)),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("hardtanh", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -73,7 +73,7 @@ _parameters = (
     Parameter("negative_slope", ("float",)),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("leaky_relu", _parameters, bind, in_eager, outputs=1, any_rank=True),

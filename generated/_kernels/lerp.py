@@ -182,9 +182,9 @@ _parameters = (
     Parameter("weight", ("Tensor", "Scalar")),
 )
 _gradients = (
-    Gradient("input", ("weight",)),
-    Gradient("end", ("weight",)),
-    Gradient("weight", ("input", "end", "weight")),
+    Gradient("input", ("weight",), (0,)),
+    Gradient("end", ("weight",), (0,)),
+    Gradient("weight", ("input", "end", "weight"), (0,)),
 )
 _op = Op(
     Definition("lerp", _parameters, bind, in_eager, outputs=1, any_rank=True),

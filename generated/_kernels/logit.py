@@ -102,7 +102,7 @@ _parameters = (
     Parameter("eps", ("float", "None")),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("logit", _parameters, bind, in_eager, outputs=1, any_rank=True),

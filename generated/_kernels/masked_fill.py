@@ -77,8 +77,8 @@ _parameters = (
     Parameter("value", ("Scalar",)),
 )
 _gradients = (
-    Gradient("input", ("mask",)),
-    Gradient("mask", ()),
+    Gradient("input", ("mask",), (0,)),
+    Gradient("mask", (), ()),
 )
 _op = Op(
     Definition("masked_fill", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -81,8 +81,8 @@ _parameters = (
     Parameter("other", ("Tensor",)),
 )
 _gradients = (
-    Gradient("input", ("input", "other")),
-    Gradient("other", ("input", "other")),
+    Gradient("input", ("input", "other"), (0,)),
+    Gradient("other", ("input", "other"), (0,)),
 )
 _op = Op(
     Definition("maximum", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -71,8 +71,8 @@ _parameters = (
     Parameter("other", ("Tensor", "Scalar")),
 )
 _gradients = (
-    Gradient("input", ("other",)),
-    Gradient("other", ("input",)),
+    Gradient("input", ("other",), (0,)),
+    Gradient("other", ("input",), (0,)),
 )
 _op = Op(
     Definition("mul", _parameters, bind, in_eager, outputs=1, any_rank=True),

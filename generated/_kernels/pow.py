@@ -356,8 +356,8 @@ _parameters = (
     Parameter("exponent", ("Tensor", "Scalar")),
 )
 _gradients = (
-    Gradient("input", ("input", "exponent")),
-    Gradient("exponent", ("input", "exponent")),
+    Gradient("input", ("input", "exponent"), (0,)),
+    Gradient("exponent", ("input", "exponent"), (0,)),
 )
 _op = Op(
     Definition("pow", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -70,7 +70,7 @@ _parameters = (
     Parameter("input", ("Tensor",)),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("silu", _parameters, bind, in_eager, outputs=1, any_rank=True),

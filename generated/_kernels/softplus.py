@@ -81,7 +81,7 @@ _parameters = (
     Parameter("threshold", ("float",)),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("softplus", _parameters, bind, in_eager, outputs=1, any_rank=True),

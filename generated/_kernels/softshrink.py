@@ -78,7 +78,7 @@ _parameters = (
     Parameter("lambd", ("float",)),
 )
 _gradients = (
-    Gradient("input", ("input",)),
+    Gradient("input", ("input",), (0,)),
 )
 _op = Op(
     Definition("softshrink", _parameters, bind, in_eager, outputs=1, any_rank=True),

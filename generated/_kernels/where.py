@@ -86,9 +86,9 @@ _parameters = (
     Parameter("other", ("Tensor", "Scalar")),
 )
 _gradients = (
-    Gradient("condition", ()),
-    Gradient("input", ("condition",)),
-    Gradient("other", ("condition",)),
+    Gradient("condition", (), ()),
+    Gradient("input", ("condition",), (0,)),
+    Gradient("other", ("condition",), (0,)),
 )
 _op = Op(
     Definition("where", _parameters, bind, in_eager, outputs=1, any_rank=True),

@@ -74,6 +74,9 @@ def save(ctx: Any, op: Op, arguments: Sequence[Any], results: Tensors, needs: Se
                 saved.append(value)
     ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)
+    if ctx.by_kernel and not private.is_transformed():
+        fed = {index for each in op.gradients for index in each.outputs}
+        ctx.mark_non_differentiable(*(result for index, result in enumerate(results) if index not in fed))
 
 
 def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.Tensor | None]:
@@ -83,6 +86,7 @@ def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.T
         arguments[index] = tensor
     found: list[torch.Tensor | None] = [None] * len(arguments)
     # Outputs of different shapes are summed over different dimensions, so each shape takes a launch.
+    grads = [None if grad is None else _with_memory(grad) for grad in grads]
     pending = [grad for grad in grads if grad is not None]
     while pending:
         like = pending[0]
@@ -102,7 +106,11 @@ def _by_kernel(
 ) -> list[tuple[int, Any]]:
     assert op.backward is not None
     names = [parameter.name for parameter in op.definition.parameters]
-    wanted = [(bit, each) for bit, each in enumerate(op.gradients) if needs[names.index(each.of)]]
+    wanted = [
+        (bit, each)
+        for bit, each in enumerate(op.gradients)
+        if needs[names.index(each.of)] and any(grads[index] is not None for index in each.outputs)
+    ]
     if not wanted:
         return []
     results = op.backward.run((*grads, *arguments, sum(1 << bit for bit, _ in wanted)))
@@ -135,6 +143,15 @@ def _by_eager(
 
     pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
     return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
+
+
+def _with_memory(grad: torch.Tensor) -> torch.Tensor:
+    """Some of torch's ops give a sparse gradient, or zeros that are only a flag."""
+    if grad.layout is not torch.strided:
+        return grad.to_dense()
+    return (
+        torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device) if private.is_zero_flag(grad) else grad
+    )
 
 
 def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -87,6 +87,7 @@ class Gradient(NamedTuple):
 
     of: str  # a parameter
     reads: tuple[str, ...]  # the parameters whose elements it needs
+    outputs: tuple[int, ...]  # those whose gradients can reach it
     views: tuple[str, ...] = ()  # if it is of a view of the parameter: the methods that make it
 
 
