@@ -121,7 +121,9 @@ def test_a_missing_reference(package_of):
 def test_float32_may_be_two_ulps_off(steps, wrong):
     eager = torch.tensor([1.5], device=DEVICE)
     got = eager + steps * 2.0**-23
-    assert compare.wrong_elements(got, eager, eager.double, lambda: eager * 0, Tolerance()).item() is wrong
+    assert (
+        compare.wrong_elements(got, eager, eager.double, lambda seed: eager * 0, Tolerance()).item() is wrong
+    )
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from ..spec import Tolerance
 
 # Beyond eager's own error. In float64 the reference is itself rounded, so both sides count.
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2, torch.float64: 4}
+NOISE_SEEDS = 4
 
 
 def layout_fault(got: object, expected: torch.Tensor, strides_too: bool = True) -> str | None:
@@ -43,11 +44,11 @@ def wrong_elements(
     got: torch.Tensor,
     eager: torch.Tensor,
     exact: Callable[[], torch.Tensor],
-    noise: Callable[[], torch.Tensor],
+    noise: Callable[[int], torch.Tensor],
     tolerance: Tolerance,
     is_gradient: bool = False,
 ) -> torch.Tensor:
-    """A mask. `exact` gives the float64 result, and `noise` eager's error nearby."""
+    """A mask. `exact` gives the float64 result, and `noise` eager's error nearby, for a seed."""
     # On a CPU, eager's maximum of 0.0 and -0.0 depends on where in the tensor they are.
     zero_sign = not got.is_cpu and not is_gradient
     right = same(got, eager, zero_sign)
@@ -70,6 +71,9 @@ def wrong_elements(
     error, eager_error = (ours - truth).abs(), (theirs - truth).abs().nan_to_num(0, 0)
     comparable = error.isfinite() & ~((ours == 0) & (theirs == 0))
     right |= comparable & (error <= eager_error + slack)
-    if not right.all():
-        right |= comparable & (error <= 2 * noise().to(got.device) + slack)
+    # Among thousands of elements, a few samples of eager's error will by chance all be small for one.
+    for seed in range(NOISE_SEEDS):
+        if not (comparable & ~right).any():
+            break
+        right |= comparable & (error <= 2 * noise(seed).to(got.device) + slack)
     return ~right

@@ -63,7 +63,7 @@ class Oracle:
             arguments = {name: v.cpu() if torch.is_tensor(v) else v for name, v in arguments.items()}
         return self.widened(arguments, torch.float64)
 
-    def noise(self, arguments: Arguments) -> Results:
+    def noise(self, arguments: Arguments, seed: int) -> Results:
         """Eager's largest error on inputs close to these.
 
         Where a formula cancels, the error at one input is luck. This is its honest size. For a sum,
@@ -72,7 +72,7 @@ class Oracle:
         With nothing wider to measure float64 by, float32's error is scaled,
         and counted twice because there the reference errs as well.
         """
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
 
         def jitter(value: Any, share: float, integers: bool) -> Any:
             if not isinstance(value, torch.Tensor) or value.dtype is torch.bool:

@@ -187,8 +187,8 @@ def _failure(case: Case, fault: Fault, arguments: Arguments) -> Outcome:
     return Outcome("failed", case.describe(), str(fault), _show(shown), size)
 
 
-def _item(results: Callable[[], Results], index: int) -> torch.Tensor:
-    return results()[index]
+def _item(results: Callable[..., Results], index: int, *arguments: int) -> torch.Tensor:
+    return results(*arguments)[index]
 
 
 def _why_not_in_place(target: torch.Tensor, result: torch.Tensor) -> str | None:
