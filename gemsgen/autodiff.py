@@ -69,10 +69,10 @@ class _Reverse:
             and only.bounds[0] >= Kind.FLOATING
         ):
             return only
-        inputs = [value.type for value in self.translation.arguments.values() if value.device]
         double = self.host.constant(dtypes.FLOAT64)
         if any(node.compute is double for node in self.nodes):
             return self.host.with_dtype(double, [])
+        inputs = [value.type for value in self.translation.arguments.values() if value.device]
         return self.host.new_gradient_type([*self.grads, *inputs])
 
     def derive(self) -> Derived:

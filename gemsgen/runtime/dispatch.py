@@ -12,20 +12,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import autograd, outputs, private
-from .call import naming
+from .call import naming, needs_library_op
 from .plan import Plan
 
 if TYPE_CHECKING:
     from .op import Op
 
-PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 Tensors = tuple[torch.Tensor, ...]
 
 
 def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
     """For a call on plain tensors."""
-    unusual = private.is_observed() or private.is_transformed() or any(t.is_meta for t in tensors)
-    return unusual or _is_recorded(tensors)
+    return needs_library_op(tensors) or private.is_transformed() or _is_recorded(tensors)
 
 
 def call(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
@@ -36,7 +34,7 @@ def call(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any
     if private.is_transformed():
         # Dynamo gives up on a function under a transform, and would then try each that it calls.
         results = torch.compiler.disable(_transformed)(op, arguments)
-    elif private.is_observed() or any(type(t) not in PLAIN or t.is_meta for t in tensors):
+    elif needs_library_op(tensors):
         results = op.registered.call(arguments)
     else:
         if any(tensor.layout is not torch.strided for tensor in tensors):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from . import batching, private, strides
-from .call import Backward, Call, Definition, Parameter
+from .call import Backward, Call, Definition, Parameter, needs_library_op
 from .plan import Plan
 
 if TYPE_CHECKING:
@@ -182,12 +182,7 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def forward(op: Op, *arguments: Any) -> Tensors:
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta for t in tensors)
-        return (
-            op.run_directly(arguments)
-            if plain and not private.is_observed()
-            else op.registered.call(arguments)
-        )
+        return op.registered.call(arguments) if needs_library_op(tensors) else op.run_directly(arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:

@@ -4,15 +4,17 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
+from . import private
 from .meta import Meta
 
 UNUSED: Any = ...  # stands for an operand that this call's options leave out of the formula
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 _SCALAR_TYPES: dict[str, tuple[type, ...]] = {
     "Scalar": (bool, int, float, complex),
@@ -107,6 +109,11 @@ def naming(op: str) -> Iterator[None]:
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError) as error:
         error.args = (f"{op}(): {error}",)
         raise
+
+
+def needs_library_op(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a mode, a tracer, a subclass or the meta device has to see the call as one op."""
+    return private.is_observed() or any(type(t) not in PLAIN or t.is_meta for t in tensors)
 
 
 def parameter_names(function: Any) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import autograd, dispatch
-from .call import Backward, Definition, naming
+from .call import PLAIN, Backward, Definition, naming
 from .plan import Plan, backend
 from .private import forward_ad, guard
 from .registration import Registered
@@ -20,7 +20,6 @@ from .registration import Registered
 MAX_KEYS = 512  # sets of shapes
 MAX_PLANS_PER_KEY = 12  # which differ in dtypes, strides or devices
 
-_PLAIN = dispatch.PLAIN
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_enabled = torch.is_grad_enabled
 _default_dtype = torch.get_default_dtype
@@ -63,7 +62,7 @@ class Op:
         plan: Plan | None = None
         try:
             for x in arguments:
-                if type(x) in _PLAIN:
+                if type(x) in PLAIN:
                     tensors.append(x)
                     addresses.append(address := x.data_ptr())
                     key += (x.shape, address & 15)
@@ -92,7 +91,7 @@ class Op:
 
     def _new_plan(self, key: tuple[Any, ...], arguments: Sequence[Any], mode: Mode | None) -> Plan | None:
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        if any(type(tensor) not in _PLAIN for tensor in tensors):
+        if any(type(tensor) not in PLAIN for tensor in tensors):
             return None
         with naming(self.definition.name):
             plan = Plan(self.definition, arguments, mode is Mode.IN_PLACE)

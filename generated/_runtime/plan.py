@@ -41,8 +41,8 @@ class Plan:
         self._settled = False  # whether it is right for the very same objects, at least
         self.steps: dict[tuple[Any, ...], Step] = {}
         count = len(op.parameters)
-        self.out_names = [op.parameters[0].name] if in_place else _out_names(len(arguments) - count)
-        names = [parameter.name for parameter in op.parameters] + self.out_names
+        out_names = [op.parameters[0].name] if in_place else _out_names(len(arguments) - count)
+        names = [parameter.name for parameter in op.parameters] + out_names
         tensors = {i: value for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
         self.positions = {index: position for position, index in enumerate(tensors)}
         self.metas = {i: _describe(tensor, names[i]) for i, tensor in tensors.items()}
