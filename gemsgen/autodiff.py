@@ -14,7 +14,7 @@ from .errors import Origin
 from .formula import Formula, parse_formula
 from .guards import ALWAYS, Path, narrowed, simplified
 from .ir import BOOLEAN, Code, Mark, Node, Output, Program, reachable
-from .primitives import CONDITION, PRIMITIVES, Primitive
+from .primitives import CONDITION, LACKING, PRIMITIVES, Primitive
 from .spec import Spec
 from .translate import Translation, reporting
 from .values import Value
@@ -28,6 +28,7 @@ class Gradient:
     reads: tuple[str, ...]  # the parameters whose elements it needs
     outputs: tuple[int, ...]  # those whose gradients can reach it
     views: tuple[str, ...]  # if it is of a view of the parameter: the methods that make it
+    lacking: str  # a derivative that it needs and that is not implemented, if there is one
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class _Reverse:
     def __init__(self, translation: Translation) -> None:
         self.translation, self.builder, self.host = translation, translation.builder, translation.builder.host
         self.terms: dict[Node, list[Term]] = defaultdict(list)
+        self.lacking: dict[Node, str] = {}  # the nodes that a lacking derivative would reach
         results = translation.results
         self.nodes = [
             n for n in reachable(result.device for result in results if result.device) if n.on_device
@@ -102,9 +104,8 @@ class _Reverse:
             name, views = _origin(load.args[0])
             read = {_origin(n.args[0])[0] for n in reachable([value]) if n.code is Code.LOAD}
             fed_by = tuple(index for index, nodes in enumerate(connected) if load in nodes)
-            gradients.append(
-                Gradient(name, tuple(p for p in self.translation.arguments if p in read), fed_by, views)
-            )
+            reads = tuple(parameter for parameter in self.translation.arguments if parameter in read)
+            gradients.append(Gradient(name, reads, fed_by, views, self.lacking.get(load, "")))
             outputs.append(Output(value, load.args[0], "_".join(["grad", name, *views])))
         terms = results[0].terms or host.call(
             "meta.promote", *self.grads, *([] if results[1:] else [results[0].type])
@@ -176,11 +177,14 @@ class _Reverse:
             role: self._value(arg, role) for role, arg in zip(primitive.parameters, node.args, strict=True)
         }
         scope |= {"grad": grad, "result": self._value(node)}
-        return [
-            (arg, self.host.true, self._evaluate(None, _derivative(primitive.name, text), scope))
-            for arg, text in zip(node.args, primitive.derivatives, strict=False)
-            if text and arg.code is not Code.SCALAR
-        ]
+        parts = []
+        for arg, role, text in zip(node.args, primitive.parameters, primitive.derivatives, strict=False):
+            if text == LACKING:
+                self.lacking |= dict.fromkeys(_connected(arg), f"{primitive.name} by its {role}")
+            elif text and arg.code is not Code.SCALAR:
+                part = self._evaluate(None, _derivative(primitive.name, text), scope)
+                parts.append((arg, self.host.true, part))
+        return parts
 
     def _by_override(self, node: Node, grad: Value) -> list[tuple[Node, Node, Value]]:
         spec, inputs = node.value.spec, node.value.scope

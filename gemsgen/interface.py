@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from .ir import Code, Node, Program, reachable
 from .text import Namer
 
-# What generated code refers to. A user's name that is one of these gets a suffix.
+# The runtime's modules of arithmetic, which the primitives' spellings name.
+ARITHMETIC = """
+airy bessel error_functions fast gamma_functions incomplete_gamma modified_bessel polynomials powers
+trigonometry
+""".split()
+# What else generated code refers to. A user's name that is one of these gets a suffix.
 RESERVED = """
-at builtins eager fast fn libdevice load math meta powers store tl torch trigonometry triton
+at builtins eager fn libdevice load math meta store tl torch triton
 abs bool complex float int isinstance
 Call COMPUTE FAST UNUSED IndexError NotImplementedError RuntimeError TypeError ValueError
 """.split()
@@ -35,7 +40,7 @@ def is_literal(node: Node) -> bool:
 
 def interface(program: Program, functions: Sequence[str]) -> Interface:
     """`functions` are the names that the module itself defines."""
-    namer = Namer([*RESERVED, *functions])
+    namer = Namer([*ARITHMETIC, *RESERVED, *functions])
     arguments = {
         name: namer.fresh(name.lstrip("_"))
         for name in sorted(program.parameters, key=lambda name: name[0] == "_")

@@ -90,4 +90,5 @@ def by_any_name(specs: Mapping[str, Spec]) -> dict[str, Spec]:
 @cache
 def built_in() -> dict[str, Spec]:
     """The ops that ship with gemsgen, which every formula can call, by name and alias."""
-    return by_any_name(load(read_files([BUILT_IN_SPECS])))
+    ops = by_any_name(load(read_files([BUILT_IN_SPECS])))
+    return {name.removeprefix("special_"): op for name, op in ops.items()} | ops  # torch.special.i1

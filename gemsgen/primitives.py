@@ -48,6 +48,7 @@ class Primitive:
     accepts: tuple[str, ...] = ()  # classes of the common dtype; empty for all
     each_operand: bool = False  # `accepts` holds for each operand by itself
     votes: bool = False  # it branches on a test of the whole tile
+    detached: bool = False  # as in torch, autograd takes its result for a constant
     sign: Sign = Sign.UNKNOWN
     steady: Steady = Steady.NEVER
 
@@ -56,9 +57,13 @@ class Primitive:
 CONDITION = "condition"  # it is a bool
 COEFFICIENT = "alpha"  # it is converted to the others' dtype
 
+LACKING = "?"  # in place of a derivative that torch does not have either: asking for it raises
+
 _ONE, _TWO = ("input",), ("input", "other")
 _NUMBERS = ("integral", "floating", "complex")
 _BITS = ("bool", "integral")
+_REALS = (*_BITS, "floating")
+_DENSITY = "exp((input - 1) * log(other) - other - lgamma(input))"  # of the gamma distribution
 _COMMON, _FLOAT = Typing.COMMON, Typing.FLOAT
 _KEEPS: dict[str, Any] = {"sign": Sign.INHERITED, "steady": Steady.ALWAYS}
 
@@ -86,6 +91,25 @@ def _helper(
     torch = facts.pop("torch", f"torch.{name}({operands})")
     return Primitive(
         name, parameters, _COMMON, f"fn.{helper or name}({operands})", torch, derivatives, **facts
+    )
+
+
+def _special(
+    module: str, name: str, parameters: tuple[str, ...], *derivatives: str, torch: str = ""
+) -> Primitive:
+    """A special function from that module of the runtime."""
+    operands = ", ".join(f"{{{i}}}" for i in range(len(parameters)))
+    return Primitive(
+        name,
+        parameters,
+        _FLOAT,
+        f"{module}.{name}({operands}, False)",
+        torch or f"torch.special.{name}({operands})",
+        derivatives,
+        f"{module}.{name}({operands}, FAST)",
+        accepts=_REALS,
+        votes=True,
+        detached=not derivatives,
     )
 
 
@@ -177,6 +201,38 @@ _ROWS = (
     _function("erfinv", "math.sqrt(math.pi) / 2 * exp(result * result) * grad"),
     _function("ndtr", "1 / math.sqrt(2 * math.pi) * exp(-0.5 * input * input) * grad", triton="fn.ndtr({0})",
               torch="torch.special.ndtr({0})", fast=True, sign=Sign.ALWAYS),
+    _special("error_functions", "erfcx", _ONE, "(2 * input * result - 2 / math.sqrt(math.pi)) * grad"),
+    _special("error_functions", "ndtri", _ONE, "grad * math.sqrt(2 * math.pi) * exp(result * result * 0.5)"),
+    _special("error_functions", "log_ndtr", _ONE,
+             "grad * math.sqrt(2 / math.pi) / erfcx(input * -math.sqrt(0.5))"),
+    # The gamma function's family
+    _special("gamma_functions", "lgamma", _ONE, "grad * digamma(input)", torch="torch.lgamma({0})"),
+    _special("gamma_functions", "digamma", _ONE, "grad * trigamma(input)"),
+    _special("gamma_functions", "trigamma", _ONE, "grad * (-2 * zeta(3, input))",
+             torch="torch.polygamma(1, {0})"),
+    _special("gamma_functions", "zeta", _TWO, LACKING, "grad * -input * zeta(input + 1, other)"),
+    _special("gamma_functions", "mvlgamma", (*_ONE, COEFFICIENT), "grad * mvdigamma(input, alpha)",
+             torch="eager.over_halves(torch.lgamma, {0}, {1})"),
+    _special("gamma_functions", "mvdigamma", (*_ONE, COEFFICIENT), LACKING,
+             torch="eager.over_halves(torch.digamma, {0}, {1})"),
+    _special("incomplete_gamma", "gammainc", _TWO, LACKING, f"grad * {_DENSITY}"),
+    _special("incomplete_gamma", "gammaincc", _TWO, LACKING, f"-grad * {_DENSITY}"),
+    # Bessel's and Airy's functions
+    _special("modified_bessel", "i0", _ONE, "grad * i1(input)"),
+    _special("modified_bessel", "i0e", _ONE, "grad * (i1e(input) - sign(input) * result)"),
+    _special("modified_bessel", "i1", _ONE,
+             "grad * where(abs(input) > 1e-9, i0(input) - result / input, 0.5)"),
+    _special("modified_bessel", "i1e", _ONE,
+             "grad * where(abs(input) > 1e-9, i0e(input) - result * sign(input) - result / input, 0.5)"),
+    *(_special("modified_bessel", f"{scaled}modified_bessel_k{order}", _ONE)
+      for scaled in ("", "scaled_") for order in "01"),
+    *(_special("bessel", f"bessel_{name}", _ONE) for name in ("j0", "j1", "y0", "y1")),
+    _special("airy", "airy_ai", _ONE),
+    # Orthogonal polynomials; `other` is the degree
+    *(_special("polynomials", f"{shifted}chebyshev_polynomial_{kind}", _TWO)
+      for shifted in ("", "shifted_") for kind in "tuvw"),
+    *(_special("polynomials", name, _TWO) for name in
+      ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l", "legendre_polynomial_p")),
     # Bits and comparisons
     _infix("bitwise_and", "&", accepts=_BITS),
     _infix("bitwise_or", "|", accepts=_BITS),

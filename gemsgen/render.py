@@ -12,7 +12,8 @@ from typing import Any
 import jinja2
 
 from . import library, manifest, signature
-from .autodiff import Derived, differentiate
+from .autodiff import Derived, Gradient, differentiate
+from .interface import ARITHMETIC
 from .ir import Program
 from .lower import lower
 from .lower_body import INDENT, Function
@@ -27,7 +28,7 @@ LINE_LENGTH = 100
 _IMPORTS = (
     ("", ("builtins", "math")),
     ("", ("torch",)),
-    (".._runtime", ("eager", "fast", "functions as fn", "meta", "powers", "trigonometry")),
+    (".._runtime", sorted(("eager", "functions as fn", "meta", *ARITHMETIC))),
     (".._runtime.access", ("load", "store")),
     (".._runtime.call", ("UNUSED", "Backward", "Call", "Definition", "Gradient", "Parameter")),
     (".._runtime.lang", ("libdevice", "tl", "triton")),
@@ -72,11 +73,6 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     code = "\n".join(
         line for function in (*kernels, *helpers) for line in (*function.parameters, *function.lines)
     )
-    gradients = (
-        [(g.of, g.reads, g.outputs, *([g.views] if g.views else [])) for g in derived.gradients]
-        if derived
-        else []
-    )
     return _render(
         "kernel.py.jinja",
         name=spec.name,
@@ -87,7 +83,7 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
         helpers=[_with_header(function) for function in helpers],
         outputs=len(program.outputs),
         any_rank="meta.ndim(" not in code and "meta.diagonal(" not in code,
-        gradients=[f"Gradient({', '.join(literal(field).code for field in fields)})" for fields in gradients],
+        gradients=[_gradient(gradient) for gradient in derived.gradients] if derived else [],
         digest=f"0x{zlib.crc32(code.encode()):08X}",
         parameters=[_parameter(parameter) for parameter in spec.parameters],
         public=public,
@@ -122,6 +118,13 @@ def _imports(code: str) -> list[list[str]]:
 def _parameter(parameter: signature.Parameter) -> str:
     fields = [parameter.name, parameter.types, *([parameter.choices] if parameter.choices else [])]
     return f"Parameter({', '.join(literal(field).code for field in fields)})"
+
+
+def _gradient(gradient: Gradient) -> str:
+    fields = [literal(field).code for field in (gradient.of, gradient.reads, gradient.outputs)]
+    optional = {"views": gradient.views, "lacking": gradient.lacking}
+    fields += [f"{name}={literal(value).code}" for name, value in optional.items() if value]
+    return f"Gradient({', '.join(fields)})"
 
 
 def _stubs(op: manifest.Entry) -> list[dict[str, str]]:

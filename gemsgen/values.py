@@ -11,7 +11,7 @@ from . import dtypes
 from .dtypes import DType, Kind
 from .errors import Mistake
 from .host import Host
-from .ir import ANY, BOOLEAN, Bounds, Check, Code, Graph, Node
+from .ir import ANY, BOOLEAN, Bounds, Check, Code, Graph, Mark, Node
 from .primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
 from .scalars import ScalarFunction
 from .signature import Parameter
@@ -181,7 +181,8 @@ class Builder:
             type = host.reshaped(type, [arg.type for arg in args])
         primitive, operands = _fused(primitive, operands)
         node = self.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=host.compute(type))
-        return self.tensor(node, type)
+        result = self.tensor(node, type)
+        return self.marked(result, Mark.DETACH) if primitive.detached else result
 
     def operator(
         self,

@@ -90,6 +90,7 @@ class Gradient(NamedTuple):
     reads: tuple[str, ...]  # the parameters whose elements it needs
     outputs: tuple[int, ...]  # those whose gradients can reach it
     views: tuple[str, ...] = ()  # if it is of a view of the parameter: the methods that make it
+    lacking: str = ""  # a derivative that it needs and that is not implemented, if there is one
 
 
 class Backward(NamedTuple):

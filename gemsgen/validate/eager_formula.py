@@ -35,11 +35,12 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
 }
 # fmt: on
+_PRIMS = object()
 _GLOBALS: dict[str, Any] = {
     "torch": torch,
     "F": F,
     "math": math,
-    "prims": torch,
+    "prims": _PRIMS,
     "Tensor": torch.Tensor,
 }
 _GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi": math.pi}
@@ -137,7 +138,21 @@ _EXTRAS: dict[str, Callable[..., Any]] = {
     "ndtr": torch.special.ndtr,
     "one_plus_tanh": lambda input: 1 + torch.tanh(input),
     "result_type": common_dtype,
+    "trigamma": partial(torch.polygamma, 1),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
+}
+
+
+def _over_halves(function: Callable[..., torch.Tensor], input: torch.Tensor, count: int) -> torch.Tensor:
+    if count < 1:
+        raise ValueError("a sum of no terms")
+    return reduce(torch.add, (function(input - step / 2) for step in range(count)))
+
+
+# The primitives that are not quite torch's function of the same name.
+_PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "mvdigamma": partial(_over_halves, torch.digamma),
+    "mvlgamma": partial(_over_halves, torch.lgamma),
 }
 
 
@@ -277,6 +292,9 @@ class EagerFormulas:
                 self.rounded_to.add(dtype)
                 return self._to(owner, dtype, rounded=True)
         function = _EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
+        function = function or getattr(torch.special, name.removeprefix("special_"), None)
+        if owner is _PRIMS:
+            function = _PRIMITIVES.get(name, function)
         if name in ("sigmoid", "tanh"):  # F's take no keywords
             function = getattr(torch, name)
         callee = self._ops.get(name)

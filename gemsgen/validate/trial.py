@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from . import compare, samples
+from . import compare, samples, true_values
 from .cases import FORMS, Case
 from .eager_formula import Broken
 from .oracle import Arguments, Oracle, Results, call
@@ -113,14 +113,19 @@ class Trial:
         for index, (got, eager) in enumerate(zip(results, expected, strict=True)):
             if fault := compare.layout_fault(got, eager, strides_too=not self._oracle.is_gradient):
                 raise Fault(fault)
-            wrong = compare.wrong_elements(
+            judge = partial(
+                compare.wrong_elements,
                 got,
                 eager,
-                partial(_item, exact, index),
-                partial(_item, noise, index),
-                self._op.tolerance,
-                self._oracle.is_gradient,
+                noise=partial(_item, noise, index),
+                tolerance=self._op.tolerance,
+                is_gradient=self._oracle.is_gradient,
             )
+            wrong = judge(partial(_item, exact, index))
+            if wrong.any() and not self._oracle.is_gradient and true_values.is_known(self._op):
+                # Some of torch's special functions are far from right even in float64.
+                asked, true = true_values.at(self._op, arguments, wrong, got, eager)
+                wrong = asked & judge(partial(torch.clone, true))
             if wrong.any():
                 at = _simplest(wrong, arguments)
                 if shrink and got.numel() > 1:

@@ -67,7 +67,7 @@ _parameters = (
     Parameter("input", ("Tensor",)),
 )
 _gradients = (
-    Gradient("input", (), (0,), ("diagonal",)),
+    Gradient("input", (), (0,), views=("diagonal",)),
 )
 _op = Op(
     Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),

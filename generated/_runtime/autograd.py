@@ -113,6 +113,12 @@ def _by_kernel(
     ]
     if not wanted:
         return []
+    for _, each in wanted:
+        if each.lacking:
+            raise NotImplementedError(
+                f"{op.definition.name}(): the gradient of '{each.of}' needs the derivative of {each.lacking},"
+                " which is not implemented; detach that tensor"
+            )
     results = op.backward.run((*grads, *arguments, sum(1 << bit for bit, _ in wanted)))
     found = []
     for (_, each), grad in zip(wanted, results if len(wanted) > 1 else (results,), strict=True):

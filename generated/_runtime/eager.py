@@ -66,6 +66,11 @@ def add_scaled(a: torch.Tensor, b: torch.Tensor, alpha: torch.Tensor) -> torch.T
     return torch.addcmul(a, b, alpha.to(b.device)) if a.is_floating_point() else a + alpha * b
 
 
+def over_halves(function: Callable[..., torch.Tensor], x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    """function(x) + function(x - 1/2) + function(x - 1) + ..., to `count` terms."""
+    return reduce(torch.add, (function(x - step / 2) for step in range(int(count))))
+
+
 def round_to(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return value.to(dtype).to(meta.compute_dtype(dtype))
 

@@ -26,10 +26,11 @@ from .variant import Launch, Pointer, Slot, mapped
 
 _SAME_IN_TORCH = """
 acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot
-log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc
+lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc
 """
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
+    "erfcx": torch.special.erfcx,
     "rint": torch.round,
 }
 

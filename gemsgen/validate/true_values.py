@@ -1,0 +1,132 @@
+"""The true values of special functions, from mpmath, for elements on which a kernel and eager disagree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import mpmath as mp
+import torch
+
+from ..manifest import Entry
+
+MOST_ELEMENTS = 400  # of one result, as each takes up to a millisecond
+_BITS = 160
+
+
+def _recurrence(first: Callable[[Any], Any], step: Callable[..., Any], x: Any, degree: Any) -> Any:
+    """`step` takes x, k, and the polynomials of degree k and k - 1."""
+    before, last = mp.mpf(1), first(x)
+    for k in range(1, int(degree)):
+        before, last = last, step(x, k, last, before)
+    return 0 if int(degree) < 0 else last if int(degree) else 1
+
+
+def _chebyshev(slope: int, start: int, shifted: bool, x: Any, degree: Any) -> Any:
+    x = 2 * x - 1 if shifted else x
+    return _recurrence(lambda x: slope * x + start, lambda x, _, p, q: 2 * x * p - q, x, degree)
+
+
+def _multivariate(x: Any, p: int) -> Any:
+    return p * (p - 1) * mp.log(mp.pi) / 4 + sum(mp.loggamma(x - mp.mpf(j) / 2).real for j in range(int(p)))
+
+
+def _ndtri(p: Any) -> Any:
+    tail = min(p, 1 - p)
+    root = mp.findroot(lambda x: mp.log(mp.ncdf(x) / tail), -mp.sqrt(-2 * mp.log(2 * tail)))
+    return root if p < 0.5 else -root
+
+
+def _zeta(s: Any, q: Any) -> Any:
+    # mpmath's error is absolute for a large `s`, and the result can be as small as a float64 gets.
+    with mp.workprec(_BITS + 1100):
+        return mp.zeta(s, q)
+
+
+# By the last part of a reference's name. Each takes the op's arguments in order.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "airy_ai": mp.airyai,
+    "digamma": mp.digamma,
+    "erfcx": lambda x: mp.exp(x * x) * mp.erfc(x),
+    "igamma": lambda a, x: mp.gammainc(a, 0, x, regularized=True),
+    "igammac": lambda a, x: mp.gammainc(a, x, mp.inf, regularized=True),
+    "lgamma": lambda x: mp.loggamma(x).real,
+    "log_ndtr": lambda x: mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-mp.ncdf(-x)),
+    "mvlgamma": _multivariate,
+    "ndtr": mp.ncdf,
+    "ndtri": _ndtri,
+    "polygamma": lambda n, x: (-1) ** (n + 1) * mp.factorial(n) * _zeta(n + 1, x) if n else mp.digamma(x),
+    "sinc": mp.sincpi,
+    "spherical_bessel_j0": mp.sinc,
+    "zeta": _zeta,
+    "hermite_polynomial_h": partial(_recurrence, lambda x: 2 * x, lambda x, k, p, q: 2 * (x * p - k * q)),
+    "hermite_polynomial_he": partial(_recurrence, lambda x: x, lambda x, k, p, q: x * p - k * q),
+    "laguerre_polynomial_l": partial(
+        _recurrence, lambda x: 1 - x, lambda x, k, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1)
+    ),
+    "legendre_polynomial_p": partial(
+        _recurrence, lambda x: x, lambda x, k, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1)
+    ),
+}
+for _order in (0, 1):
+    _i, _k = partial(mp.besseli, _order), partial(mp.besselk, _order)
+    _FUNCTIONS |= {
+        f"bessel_j{_order}": partial(mp.besselj, _order),
+        f"bessel_y{_order}": partial(mp.bessely, _order),
+        f"i{_order}": _i,
+        f"i{_order}e": lambda x, i=_i: i(x) * mp.exp(-abs(x)),
+        f"modified_bessel_i{_order}": _i,
+        f"modified_bessel_k{_order}": _k,
+        f"scaled_modified_bessel_k{_order}": lambda x, k=_k: k(x) * mp.exp(x),
+    }
+for _kind, _first in {"t": (1, 0), "u": (2, 0), "v": (2, -1), "w": (2, 1)}.items():
+    _FUNCTIONS[f"chebyshev_polynomial_{_kind}"] = partial(_chebyshev, *_first, False)
+    _FUNCTIONS[f"shifted_chebyshev_polynomial_{_kind}"] = partial(_chebyshev, *_first, True)
+
+
+def function(name: str) -> Callable[..., Any] | None:
+    """For one of torch's dotted names."""
+    return _FUNCTIONS.get(name.rpartition(".")[2]) if name.startswith("torch.") else None
+
+
+def is_known(op: Entry) -> bool:
+    return function(op.reference) is not None
+
+
+def value(name: str, *arguments: float) -> float:
+    """Rounded to float64, and NaN where the function has no real value."""
+    evaluate = function(name)
+    assert evaluate is not None
+    if not all(map(math.isfinite, arguments)):
+        return math.nan
+    try:
+        with mp.workprec(_BITS):
+            return float(evaluate(*(a if type(a) is int else mp.mpf(a) for a in arguments)))
+    except (ArithmeticError, TypeError, ValueError, mp.libmp.NoConvergence):
+        return math.nan
+
+
+def at(
+    op: Entry, arguments: Mapping[str, Any], doubted: torch.Tensor, got: torch.Tensor, eager: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A mask of the doubted elements that were looked up, and their values in a float64 result.
+
+    Of too many it takes those where the two differ most, and as many spread over the rest.
+    """
+    places = doubted.flatten().nonzero()[:, 0].cpu()
+    if len(places) > MOST_ELEMENTS:
+        gaps = (got.double() / eager.double() - 1).abs().nan_to_num(math.inf).flatten().cpu()[places]
+        places, half = places[gaps.argsort(descending=True)], MOST_ELEMENTS // 2
+        places = places[torch.cat([torch.arange(half), torch.linspace(half, len(places) - 1, half).long()])]
+    columns = [
+        v.detach().cpu().expand(got.shape).flatten()[places].double().tolist()
+        if torch.is_tensor(v)
+        else [v] * len(places)
+        for v in (arguments[parameter.name] for parameter in op.parameters)
+    ]
+    true = torch.full((got.numel(),), math.nan, dtype=torch.float64)
+    true[places] = true.new_tensor([value(op.reference, *row) for row in zip(*columns, strict=True)])
+    asked = torch.zeros(got.numel(), dtype=torch.bool).index_fill(0, places, True)
+    return asked.view(got.shape).to(got.device), true.view(got.shape).to(got.device)
