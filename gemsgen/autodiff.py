@@ -8,16 +8,15 @@ from dataclasses import dataclass, replace
 from functools import cache, reduce
 
 from . import dtypes, intrinsics
-from .calls import Override
 from .dtypes import Kind
 from .errors import Origin
 from .formula import Formula, parse_formula
 from .guards import ALWAYS, Path, narrowed, simplified
-from .ir import BOOLEAN, Code, Mark, Node, Output, Program, reachable
+from .ir import BOOLEAN, Code, Mark, Node, Output, Program, argument_of, reachable
 from .primitives import CONDITION, LACKING, PRIMITIVES, Primitive
 from .spec import Spec
 from .translate import Translation, reporting
-from .values import Value
+from .values import Override, Value
 
 Term = tuple[Path, Value]  # a part of a node's gradient, and the options under which it arises
 
@@ -26,15 +25,15 @@ Term = tuple[Path, Value]  # a part of a node's gradient, and the options under 
 class Gradient:
     of: str  # a parameter
     reads: tuple[str, ...]  # the parameters whose elements it needs
-    outputs: tuple[int, ...]  # those whose gradients can reach it
-    views: tuple[str, ...]  # if it is of a view of the parameter: the methods that make it
+    outputs: tuple[int, ...]  # those of the forward kernel whose gradients can reach it
     lacking: str  # a derivative that it needs and that is not implemented, if there is one
 
 
 @dataclass(frozen=True)
 class Derived:
-    program: Program  # its outputs' types are the tensors that they are the gradients of
+    program: Program  # its results' types are the tensors that they are the gradients of
     gradients: tuple[Gradient, ...]
+    owners: tuple[int, ...]  # if the forward kernel writes pieces of a cat: the result of each
 
 
 def differentiate(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> Derived | None:
@@ -53,12 +52,12 @@ class _Reverse:
         self.translation, self.builder, self.host = translation, translation.builder, translation.builder.host
         self.terms: dict[Node, list[Term]] = defaultdict(list)
         self.lacking: dict[Node, str] = {}  # the nodes that a lacking derivative would reach
-        results = translation.results
-        self.nodes = [
-            n for n in reachable(result.device for result in results if result.device) if n.on_device
-        ]
-        self.grad_names = [f"_grad{index}" for index in range(len(results))] if results[1:] else ["_grad"]
-        self.grads = [self.builder.graph.node(Code.PARAMETER, value=name) for name in self.grad_names]
+        outputs = translation.outputs
+        self.nodes = [node for node in reachable(output.value for output in outputs) if node.on_device]
+        # Whether a gradient comes for each of several results, or for each piece of one.
+        self.in_parts = len(outputs) > 1 or (bool(outputs[0].piece_of) and not translation.results[0].terms)
+        names = [f"_grad{index}" for index in range(len(outputs))] if outputs[1:] else ["_grad"]
+        self.grads = [self.builder.graph.node(Code.PARAMETER, value=name) for name in names]
         self.type = self.host.gradient_type = self._gradient_type()
         self.zero = self._value(self.builder.convert(self.builder.scalar(self.host.constant(0)), self.type))
 
@@ -78,44 +77,75 @@ class _Reverse:
         return self.host.new_gradient_type([*self.grads, *inputs])
 
     def derive(self) -> Derived:
-        host, results = self.host, self.translation.results
-        for result, grad in zip(results, self.grads, strict=True):
+        host, translation = self.host, self.translation
+        self._propagate()
+        loads = {node for node in (*self.nodes, *self.terms) if node.code is Code.LOAD}
+        connected = [_connected(output.value) for output in translation.outputs]
+        outputs, results, gradients = [], {}, []
+        for name, argument in translation.arguments.items():
+            if argument.device is None:
+                continue
+            own = sorted((n for n in loads if argument_of(n.args[0]) == name), key=lambda node: node.number)
+            own = [load for load in own if self.terms[load]] or [argument.device]
+            results[f"grad_{name}"] = argument.type
+            pieces = [self._piece(load, name) for load in own]
+            read = reachable(piece.value for piece in pieces)
+            names = {argument_of(node.args[0]) for node in read if node.code is Code.LOAD}
+            fed_by = (i for i, nodes in enumerate(connected) if any(_loads(node, name) for node in nodes))
+            lacking = next((why for node, why in self.lacking.items() if _loads(node, name)), "")
+            reads = tuple(parameter for parameter in translation.parameters if parameter in names)
+            gradients.append(Gradient(name, reads, tuple(fed_by), lacking))
+            outputs += pieces
+        if [output.type for output in outputs] == list(results.values()):
+            outputs = [replace(output, piece_of="") for output in outputs]
+        first, forward = translation.results[0], translation.forward()
+        terms = first.terms or host.call(
+            "meta.promote", *self.grads, *([] if self.in_parts else [first.type])
+        )
+        program = replace(
+            forward,
+            parameters=(*(grad.value for grad in self.grads), *forward.parameters),
+            outputs=tuple(outputs),
+            results=results,
+            terms=terms,
+            empty=None,
+            draws=None,
+            checks=(),
+        )
+        owners = [
+            list(forward.results).index(o.piece_of) for o in forward.outputs if o.piece_of and not first.terms
+        ]
+        return Derived(program, tuple(gradients), tuple(owners))
+
+    def _propagate(self) -> None:
+        """Leaves each load's gradient in `terms`."""
+        host, cut = self.host, self.translation.results[0].cut
+        for output, grad in zip(self.translation.outputs, self.grads, strict=True):
             absent = host.python("{0} is None", grad, bounds=BOOLEAN)
-            seed = self._value(self.builder.convert(self.builder.load(grad), self.type))
-            assert result.device is not None
-            self.terms[result.device].append((((absent, False),) if results[1:] else (), seed))
+            seed = self._value(
+                self.builder.convert(self.builder.load(host.view(grad, cut) if cut else grad), self.type)
+            )
+            self.terms[output.value].append((((absent, False),) if self.in_parts else (), seed))
         # An op's `grad` can send a gradient to an argument that its formula never reads.
         while pending := [node for node in self.terms if node.code is not Code.LOAD]:
             node = max(pending, key=lambda each: each.number)
             if node.compute and node.compute.bounds[1] >= Kind.FLOATING and node.code is not Code.SCALAR:
                 self._push(node, self.terms[node])
             del self.terms[node]
-        loads = {node for node in (*self.nodes, *self.terms) if node.code is Code.LOAD}
-        loads |= {
-            v.device
-            for v in self.translation.arguments.values()
-            if v.device and not self._is_viewed(v, loads)
-        }
-        connected = [_connected(result.device) for result in results if result.device]
-        outputs, gradients = [], []
-        for load in sorted(loads, key=lambda node: node.number):
-            value = self._total(self.terms[load], ()).device
-            assert value is not None
-            name, views = _origin(load.args[0])
-            read = {_origin(n.args[0])[0] for n in reachable([value]) if n.code is Code.LOAD}
-            fed_by = tuple(index for index, nodes in enumerate(connected) if load in nodes)
-            reads = tuple(parameter for parameter in self.translation.arguments if parameter in read)
-            gradients.append(Gradient(name, reads, fed_by, views, self.lacking.get(load, "")))
-            outputs.append(Output(value, load.args[0], "_".join(["grad", name, *views])))
-        terms = results[0].terms or host.call(
-            "meta.promote", *self.grads, *([] if results[1:] else [results[0].type])
-        )
-        return Derived(self.translation.program(self.grad_names, outputs, terms, ()), tuple(gradients))
 
-    @staticmethod
-    def _is_viewed(argument: Value, loads: set[Node]) -> bool:
-        assert argument.device is not None
-        return any(_origin(load.args[0])[0] == argument.device.args[0].value for load in loads)
+    def _piece(self, load: Node, name: str) -> Output:
+        """The gradient of what one load reads. A view has none under options that leave it out."""
+        host, source, terms = self.host, load.args[0], self.terms[load]
+        value = self._total(terms, ()).device
+        assert value is not None
+        if source.code is not Code.PARAMETER:
+            tests = (
+                [test if wanted else host.not_(test) for test, wanted in p]
+                for p in simplified([p for p, _ in terms])
+            )
+            arises = reduce(host.or_, (reduce(host.and_, path, host.true) for path in tests), host.false)
+            source = host.select(arises, source, host.constant(None))
+        return Output(value, source, f"grad_{self.translation.names.get(load, name)}", f"grad_{name}")
 
     def _push(self, node: Node, terms: Sequence[Term]) -> None:
         """Hands a node's gradient on to its args."""
@@ -206,7 +236,10 @@ class _Reverse:
         return parts
 
     def _evaluate(self, spec: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Value:
+        before = len(self.builder.draws), self.builder.views
         value = self.translation.evaluate(spec, formula, scope)
+        if (len(self.builder.draws), self.builder.views) != before:
+            raise formula.error(formula.result, "a gradient's formula cannot use views or random numbers")
         if isinstance(value, tuple):
             raise formula.error(formula.result, "a gradient is one value, not a tuple")
         return value
@@ -245,9 +278,5 @@ def _derivative(primitive: str, text: str) -> Formula:
     return parse_formula(text, Origin("primitives.py", "", primitive))
 
 
-def _origin(source: Node) -> tuple[str, tuple[str, ...]]:
-    """The parameter that a load reads, and the views on the way."""
-    if source.code is Code.PARAMETER:
-        return source.value, ()
-    name, views = _origin(source.args[0])
-    return name, (*views, source.value.removeprefix("meta.").partition("(")[0])
+def _loads(node: Node, name: str) -> bool:
+    return node.code is Code.LOAD and argument_of(node.args[0]) == name

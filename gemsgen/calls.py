@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from . import dtypes, intrinsics, scalars
+from . import dtypes, intrinsics, reductions, scalars, view_functions
 from .dtypes import Kind
 from .errors import Mistake, unknown
 from .formula import Formula
 from .intrinsics import Intrinsic
-from .ir import Code, Mark, Node, reachable
+from .ir import Code, Mark, Node, argument_of, reachable
 from .primitives import PRIMITIVES, Primitive
 from .signature import REQUIRED, Parameter
 from .spec import Promotion, Spec
-from .values import SUM_COMES_LAST, Builder, Value
+from .values import KEY, SUM_COMES_LAST, Builder, Override, Value
 
 Result = Value | tuple[Value, ...]
 _Target = Spec | Primitive | Intrinsic
@@ -24,8 +24,14 @@ _Target = Spec | Primitive | Intrinsic
 _SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": "neg", "fix": "trunc"}
 _SYNONYMS |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
 _SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
-_SYNONYMS |= {"expit": "sigmoid", "sgn": "sign"}
-_NOT_POINTWISE = "bmm conv1d conv2d cumsum einsum layer_norm linear log_softmax matmul mm norm softmax"
+_SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma", "psi": "digamma"}
+_NOT_POINTWISE = """
+all amax amin argmax argmin batch_norm bmm conv1d conv2d cross_entropy cumprod cumsum dot einsum embedding
+flip gather group_norm index_select layer_norm linear log_softmax logsumexp matmul mm norm normalize outer
+prod repeat repeat_interleave rms_norm roll scatter softmax sort std topk var
+""".split()
+_FUNCTIONS = intrinsics.FUNCTIONS | view_functions.FUNCTIONS
+_METHODS = intrinsics.METHODS | view_functions.METHODS
 
 
 @dataclass(frozen=True)
@@ -33,14 +39,6 @@ class Callee:
     space: str  # how it is spelled: "bare", "method", "torch", "math" or "prims"
     name: str
     caller: Spec | None  # None for a primitive's derivative, whose names are all primitives
-
-
-@dataclass(frozen=True, eq=False)
-class Override:
-    """One call of an op that has `grad`: what its formulas can refer to."""
-
-    spec: Spec
-    scope: Mapping[str, Value]
 
 
 class Ops:
@@ -79,7 +77,13 @@ class Ops:
         return result
 
     def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
-        target = self._resolve(callee)
+        target, operands = self._resolve(callee), [*args, *keywords.values()]
+        if any(arg.terms for arg in args) and not keywords and callee.name not in self._visible_own(callee):
+            return reductions.scaled(self.builder, callee.name, args)
+        if any(arg.items and not arg.host for arg in operands) and not getattr(
+            target, "takes_tensors", False
+        ):
+            raise Mistake(f"{callee.name}() takes no tuple of tensors")
         if callee.space != "bare" and callee.name in ("max", "min") and not (args[1:] and args[1].device):
             raise Mistake(f"torch's {callee.name} is a reduction unless it is given two tensors; use clamp")
         if callee.space == "method" and callee.name == "where" and len(args) > 1:
@@ -89,9 +93,13 @@ class Ops:
                 del keywords["inplace"]
             if "inplace" in keywords:
                 raise Mistake("a formula changes no tensor in place; leave `inplace` out")
+            if target.mutates or target.answer:
+                reason = "changes tensors in place" if target.mutates else "waits for the GPU"
+                raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
             return self.inline(target, self._bind(callee.name, target.parameters, args, keywords))
         if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
-            parameters = [Parameter(name) for name in target.parameters]
+            defaults = target.defaults if isinstance(target, Intrinsic) else {}
+            parameters = [Parameter(name, default=defaults.get(name, REQUIRED)) for name in target.parameters]
             args = list(self._bind(callee.name, parameters, args, keywords).values())
         if isinstance(target, Primitive):
             return self.builder.primitive(target, args)
@@ -99,6 +107,8 @@ class Ops:
 
     def operator(self, name: str, args: Sequence[Value]) -> Value:
         """An operator on tensors. `**` is the op `pow`, which multiplies for small exponents."""
+        if any(arg.terms for arg in args):
+            return reductions.scaled(self.builder, name, args)
         if name != "pow":
             return self.builder.primitive(PRIMITIVES[name], args)
         spec = self._built_in[name]
@@ -109,12 +119,20 @@ class Ops:
             cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
             raise Mistake(f"an op cannot call itself: {cycle}")
         key = (spec, self.builder.path, *arguments.values())
-        if key not in self._inlined:
-            self._stack.append(spec)
-            self._check(spec, arguments)
-            self._inlined[key] = self._apply(spec, arguments)
-            self._stack.pop()
-        return self._inlined[key]
+        if key in self._inlined:
+            return self._inlined[key]
+        builder = self.builder
+        outer, before = builder.broadcasting, (len(builder.draws), builder.views)
+        self._stack.append(spec)
+        self._check(spec, arguments)
+        if spec.promotion and sum(parameter.can_be_tensor for parameter in spec.parameters) > 1:
+            builder.broadcasting = spec.name
+        result = self._apply(spec, arguments)
+        self._stack.pop()
+        builder.broadcasting = outer
+        if (len(builder.draws), builder.views) == before:  # each call has random numbers of its own
+            self._inlined[key] = result
+        return result
 
     def _scalar_function(self, callee: Callee) -> scalars.ScalarFunction | None:
         name = callee.name
@@ -136,19 +154,21 @@ class Ops:
         return self._own
 
     def _resolve(self, callee: Callee) -> _Target:
-        built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, intrinsics.FUNCTIONS]
+        built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]
         tables: list[Mapping[str, _Target]] = {
             "prims": built_in[1:],
             "torch": built_in,
             "bare": [self._visible_own(callee), *built_in],
-            "method": [intrinsics.METHODS, *built_in, self._visible_own(callee)],
+            "method": [_METHODS, *built_in, self._visible_own(callee)],
         }[callee.space if callee.caller else "prims"]
         for name in (callee.name, _SYNONYMS.get(callee.name, "")):
             for table in tables:
                 if name in table:
-                    return table[name]
-        if callee.name in _NOT_POINTWISE.split():
+                    return _plainest(table[name], name) if table is self._built_in else table[name]
+        if callee.name in _NOT_POINTWISE:
             raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
+        if callee.name in ("item", "tolist"):
+            raise Mistake(f"{callee.name}() would wait for the GPU; use the tensor itself")
         if callee.name in ("tensor", "as_tensor"):
             raise Mistake("a formula makes no tensor; write the number itself")
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
@@ -241,8 +261,9 @@ class Ops:
         if isinstance(result, tuple):
             raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
         given = set(reachable(value.device for value in inner.values() if value.device))
-        steps = reachable(filter(None, [result.device]))
-        if any(node.code is Code.LOAD and node not in given for node in steps):
+        steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
+        loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
+        if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
             raise spec.origin.at("grad").error("`grad` cannot be used with a view; pass the view to the op")
         for formula in spec.grad.values() if result.terms else ():
             for name in formula.free_names():
@@ -278,16 +299,33 @@ class Ops:
             if len(self._stack) == 1 and value.is_none is host.false and value.device and device:
                 builder.given.add(device)
             scope[name] = replace(value, device=device, type=type, loaded=True)
+        views = builder.views
         result = self._formula(spec, scope)
         if bystanders:
             type = host.reshaped(type, [arguments[name].type for name in tensors])
         type = self._result_type(promotion, type)
-        return [
-            value if value.terms else builder.tensor(builder.convert(value, type), type)
-            for value in (result if isinstance(result, tuple) else (result,))
-        ]
+
+        def finished(value: Value) -> Value:
+            if value.terms:
+                return value
+            reshaped = builder.views > views  # a view or a cat has a shape of its own
+            own = host.with_dtype(host.dtype_of(type), [value.type]) if reshaped and value.device else type
+            return builder.tensor(builder.convert(value, own), own)
+
+        return list(map(finished, result if isinstance(result, tuple) else (result,)))
 
     def _result_type(self, promotion: Promotion, type: Node) -> Node:
         if promotion.kind == "always_bool":
             return self.host.with_dtype(self.host.constant(dtypes.BOOL), [type])
         return self.host.complex_to_float(type) if promotion.kind == "complex_to_float" else type
+
+
+def _plainest(op: _Target, name: str) -> _Target:
+    """A built-in op that adds no parameter, check or gradient to its primitive is that primitive.
+
+    So a comparison is the same however it is spelled, though the op rounds as torch's does.
+    """
+    assert isinstance(op, Spec)
+    plain = PRIMITIVES.get(name) or PRIMITIVES.get(op.name.removeprefix("special_"))
+    parameters = tuple(parameter.name for parameter in op.parameters)
+    return plain if plain and plain.parameters == parameters and not (op.grad or op.requires) else op

@@ -176,14 +176,14 @@ def list_command(package: Path) -> None:
 def show_command(name: str, package: Path) -> None:
     """Show an op's signature, dtype rule, derivative and kernels."""
     (op,) = manifest.read(package).select([name])
-    forms = library.FORMS if op.in_place else ("", "_out")
     rules = (f"{kind} of {', '.join(names)}" for kind, names in op.promotion)
     facts = {
         "spec": op.file,
-        "functions": ", ".join(each + form for each in (op.name, *op.aliases) for form in forms),
+        "functions": ", ".join(op.functions),
         "formula": op.formula,
         "promotion": "; ".join(rules) or "the dtype that eager PyTorch gives the formula",
         "dtypes": ", ".join(op.dtypes) or "all that the formula allows",
+        "mutates": ", ".join(op.mutates),
         "requires": "\n".join(condition for condition, _ in op.requires),
         "grad": "\n".join(f"{name}: {text}" for name, text in op.grad.items())
         or "derived; see the backward kernel",

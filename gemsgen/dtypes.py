@@ -30,6 +30,11 @@ HALVES = (
     DType("float16", Kind.FLOATING, "float16", ("half",)),
     DType("bfloat16", Kind.FLOATING, "bfloat16"),
 )
+# These are only cast to and from, as torch has no arithmetic for them.
+FLOAT8S = (
+    DType("float8_e4m3fn", Kind.FLOATING, "float8e4nv"),
+    DType("float8_e5m2", Kind.FLOATING, "float8e5"),
+)
 ALL = (
     BOOL,
     DType("uint8", Kind.INTEGRAL, "uint8", ("byte",)),
@@ -43,7 +48,7 @@ ALL = (
     DType("complex64", Kind.COMPLEX, aliases=("cfloat",)),
     DType("complex128", Kind.COMPLEX, aliases=("cdouble",)),
 )
-BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, *dtype.aliases)}
+BY_NAME = {name: dtype for dtype in (*ALL, *FLOAT8S) for name in (dtype.name, *dtype.aliases)}
 CLASSES = {kind.name.lower(): kind for kind in Kind}
 
 

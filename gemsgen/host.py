@@ -137,10 +137,30 @@ class Host:
         bounds = (min(type.bounds[0], Kind.FLOATING), Kind.FLOATING)
         return self._step(self.call("meta.complex_to_float", type, bounds=bounds), [], None)
 
-    def sum_type(self, type: Node) -> Node:
+    def sum_type(self, type: Node, *options: Node) -> Node:
         bounds = (max(type.bounds[0], Kind.INTEGRAL), max(type.bounds[1], Kind.INTEGRAL))
         same = self._compute.get(type) if bounds[0] >= Kind.FLOATING else None
-        return self._step(self.call("meta.sum_type", type, bounds=bounds), [], same)
+        return self._step(self.call("meta.sum_type", type, *options, bounds=bounds), [], same)
+
+    def view(self, type: Node, cut: Node) -> Node:
+        result = self.call("views.of", type, cut, bounds=type.bounds)
+        self.tensors.add(result)
+        return result
+
+    def whole(self, layout: Node, types: Sequence[Node]) -> Node:
+        """The type of a cat of `types`."""
+        result = self.python(
+            "{0}.whole", layout, bounds=(max(t.bounds[0] for t in types), max(t.bounds[1] for t in types))
+        )
+        return self._step(result, [], self._compute.get(types[0]) if len(set(types)) == 1 else None)
+
+    def formatted(self, type: Node, memory_format: Node) -> Node:
+        result = self.call("meta.formatted", type, memory_format, bounds=type.bounds)
+        return self._step(result, [type], self.compute(type))
+
+    def tuple_of(self, items: Sequence[Node]) -> Node:
+        template = call_template("", len(items)) if len(items) != 1 else "({0},)"
+        return self.python(template, *items, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
 
     def new_gradient_type(self, types: Sequence[Node]) -> Node:
         return self._step(
@@ -152,7 +172,7 @@ class Host:
         result = self.call("meta.elementwise", dtype, *shaped_by, bounds=dtype.bounds)
         if not dtype.is_constant:
             return self._step(result, [], None)
-        computed = dtypes.FLOAT32 if dtype.value in dtypes.HALVES else dtype.value
+        computed = dtypes.FLOAT32 if dtype.value in (*dtypes.HALVES, *dtypes.FLOAT8S) else dtype.value
         return self._step(result, [], self.constant(computed))
 
     def reshaped(self, type: Node, shaped_by: Sequence[Node]) -> Node:

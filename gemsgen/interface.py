@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .ir import Code, Node, Program, reachable
+from .ir import Code, Node, Program, argument_of, reachable
 from .text import Namer
 
 # The runtime's modules of arithmetic, which the primitives' spellings name.
@@ -16,8 +16,8 @@ trigonometry
 """.split()
 # What else generated code refers to. A user's name that is one of these gets a suffix.
 RESERVED = """
-at builtins eager fn libdevice load math meta store tl torch triton
-abs bool complex float int isinstance
+at builtins cuts eager fn libdevice load math meta philox store tl torch triton views
+abs bool complex float int isinstance len
 Call COMPUTE FAST UNUSED IndexError NotImplementedError RuntimeError TypeError ValueError
 """.split()
 
@@ -56,7 +56,7 @@ def interface(program: Program, functions: Sequence[str]) -> Interface:
         return namer.fresh(program.names.get(node) or program.hints.get(node) or otherwise)
 
     loads = sorted((n.args[0] for n in nodes if n.code is Code.LOAD), key=lambda node: node.number)
-    operands = {source: value_name(source, _slug(source) or "view") for source in loads}
+    operands = {source: value_name(source, _source_name(source)) for source in loads}
     passed = dict.fromkeys(n.args for n in nodes if n.code is Code.SCALAR and not is_literal(n))
     scalars = {args: value_name(args[0], _slug(args[0]) or "scalar") for args in passed}
 
@@ -66,10 +66,16 @@ def interface(program: Program, functions: Sequence[str]) -> Interface:
 
     types = needed(Code.CONVERT, Code.SCALAR, position=1)
     constants = {t: "COMPUTE" if len(types) == 1 else namer.fresh(f"T{i}") for i, t in enumerate(types)}
-    constants |= {dtype: namer.fresh("DTYPE") for dtype in needed(Code.CAST, position=1)}
+    cast_to = [*needed(Code.CAST, Code.BITCAST, position=1), *needed(Code.BITCAST, position=2)]
+    constants |= {dtype: namer.fresh("DTYPE") for dtype in dict.fromkeys(cast_to)}
     for flag in sorted(needed(Code.SELECT, position=0), key=lambda node: node.number):
         constants[flag] = namer.fresh((program.names.get(flag) or _slug(flag) or "option").upper())
     return Interface(arguments, outputs, operands, scalars, constants, namer)
+
+
+def _source_name(source: Node) -> str:
+    name = argument_of(source)
+    return "uniform" if name == "_key" else name.lstrip("_")
 
 
 _WORDS = {"==": "is", "!=": "is_not", "<=": "at_most", ">=": "at_least", "<": "below", ">": "above"}

@@ -1,12 +1,13 @@
-"""The parts of the language that are no elementwise arithmetic: casts, views, sums and questions."""
+"""The parts of the language that are no elementwise arithmetic: casts, sums, random numbers and questions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
+from typing import Any
 
-from . import dtypes
+from . import dtypes, reductions
 from .dtypes import DType, Kind
 from .errors import Mistake, unknown
 from .ir import BOOLEAN, Code, Mark, Node
@@ -15,13 +16,16 @@ from .values import Builder, Value
 _INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
 _SCALAR_KINDS = {"bool": [Kind.BOOL], "int": [Kind.BOOL, Kind.INTEGRAL], "float": [Kind.FLOATING]}
 _SCALAR_KINDS["complex"] = [Kind.COMPLEX]
+_LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
 @dataclass(frozen=True)
 class Intrinsic:
     parameters: tuple[str, ...]
-    apply: Callable[..., Value]  # takes the builder, then the arguments
+    apply: Callable[..., Value | tuple[Value, ...]]  # takes the builder, then the arguments
     variadic: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    takes_tensors: bool = False  # several in one argument
 
 
 def attribute(builder: Builder, value: Value, name: str) -> Value:
@@ -29,10 +33,24 @@ def attribute(builder: Builder, value: Value, name: str) -> Value:
         return builder.scalar(builder.host.dtype_of(value.type))
     if name == "ndim":
         return _dim(builder, value)
-    if name in ("is_floating_point", "is_complex") and _is_dtype(value.type):
+    if name == "shape":
+        return shape(builder, value)
+    if name in ("is_floating_point", "is_complex") and is_dtype(value.type):
         return _ask(name, builder, value)
-    otherwise = "a formula can read dtype and ndim; for a method, add parentheses"
-    raise Mistake(unknown("attribute", name, ["dtype", "ndim"], otherwise))
+    if (
+        name in _LIMITS
+        and value.type.code is Code.PYTHON
+        and value.type.value[5:] in (".finfo({0})", ".iinfo({0})")
+    ):
+        bounds = _INTEGER if name == "bits" else value.type.bounds
+        return builder.scalar(builder.host.python(f"{{0}}.{name}", value.type, bounds=bounds))
+    otherwise = "a formula can read dtype, ndim and shape; for a method, add parentheses"
+    raise Mistake(unknown("attribute", name, ["dtype", "ndim", "shape"], otherwise))
+
+
+def shape(builder: Builder, value: Value) -> Value:
+    builder.check_shapes_are_own()
+    return builder.scalar(builder.host.call("cuts.shape", value.type, bounds=_INTEGER))
 
 
 def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
@@ -54,9 +72,9 @@ def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
     return builder.scalar(reduce(host.or_, map(test, names), host.false))
 
 
-def _is_dtype(node: Node) -> bool:
+def is_dtype(node: Node) -> bool:
     if node.code is Code.SELECT:
-        return all(map(_is_dtype, node.args[1:]))
+        return all(map(is_dtype, node.args[1:]))
     if node.code is Code.PYTHON:
         return node.value == "{0}.dtype" or node.value.startswith(("meta.dtype_of", "meta.result_type"))
     return isinstance(node.value, DType)
@@ -66,13 +84,30 @@ def _dtype(builder: Builder, value: Value) -> Node:
     """The dtype that a value is, or that a tensor has."""
     if value.device is not None:
         return builder.host.dtype_of(value.type)
-    if not _is_dtype(value.type):
+    if not is_dtype(value.type):
         raise Mistake("expected a dtype, such as torch.float32 or y.dtype")
     return value.type
 
 
 def _dim(builder: Builder, value: Value) -> Value:
     return builder.scalar(builder.host.call("meta.ndim", value.type, bounds=_INTEGER))
+
+
+def _size(builder: Builder, value: Value, dim: Value) -> Value:
+    sizes = shape(builder, value)
+    if dim.is_none is builder.host.true:
+        return sizes
+    return builder.scalar(
+        builder.host.python("{0}[{1}]", sizes.type, builder.on_host(dim, "size()"), bounds=_INTEGER)
+    )
+
+
+def _numel(builder: Builder, value: Value) -> Value:
+    return builder.scalar(builder.host.call("math.prod", shape(builder, value).type, bounds=_INTEGER))
+
+
+def _info(function: str, kind: Kind, builder: Builder, dtype: Value) -> Value:
+    return builder.scalar(builder.host.call(f"torch.{function}", _dtype(builder, dtype), bounds=(kind, kind)))
 
 
 def _ask(question: str, builder: Builder, value: Value) -> Value:
@@ -102,37 +137,75 @@ def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
 
 
 def _to(builder: Builder, value: Value, dtype: Value) -> Value:
-    return builder.cast(value, _dtype(builder, dtype))
+    wanted = _dtype(builder, dtype)
+    if wanted.is_constant and not wanted.value.triton:
+        raise Mistake(f"no kernel can compute in {wanted.value.name}")
+    return builder.cast(value, wanted)
 
 
 def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
     return builder.cast(value, builder.host.constant(dtype))
 
 
-def _full_like(builder: Builder, value: Value, fill: Value) -> Value:
-    type = builder.materialize(value).type
+def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
+    return value if dtype.is_none is builder.host.true else _to(builder, value, dtype)
+
+
+def _reduce(
+    function: Callable[..., Value], builder: Builder, value: Value, dim: Value, keepdim: Value, dtype: Value
+) -> Value:
+    return function(builder, _typed(builder, value, dtype), dim, keepdim)
+
+
+def _rand_like(builder: Builder, value: Value, dtype: Value) -> Value:
+    return builder.noise(_typed(builder, value, dtype))
+
+
+def _formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
+    step = builder.materialize(value)
+    assert step.device is not None
+    return builder.tensor(
+        step.device, builder.host.formatted(step.type, builder.on_host(memory_format, "a format"))
+    )
+
+
+def _full_like(builder: Builder, value: Value, fill: Value, dtype: Value) -> Value:
+    type = builder.materialize(_typed(builder, value, dtype)).type
     return builder.tensor(builder.convert(builder.scalar(builder.on_host(fill, "a fill value")), type), type)
 
 
-def _filled(number: int, builder: Builder, value: Value) -> Value:
-    return _full_like(builder, value, builder.scalar(builder.host.constant(number)))
+def _filled(number: int, builder: Builder, value: Value, dtype: Value) -> Value:
+    return _full_like(builder, value, builder.scalar(builder.host.constant(number)), dtype)
+
+
+def _row(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
+    return Intrinsic((*parameters, *defaults), apply, defaults=defaults)
 
 
 FUNCTIONS = {
+    "any": _row(reductions.any_, "input", dim=None, keepdim=False),
+    "clone": _row(_formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
-    "diagonal": Intrinsic(("input",), Builder.diagonal),
+    "finfo": _row(partial(_info, "finfo", Kind.FLOATING), "type"),
     "fits": Intrinsic(("value", "dtype"), _fits),
-    "full_like": Intrinsic(("input", "fill_value"), _full_like),
+    "full_like": _row(_full_like, "input", "fill_value", dtype=None),
+    "iinfo": _row(partial(_info, "iinfo", Kind.INTEGRAL), "type"),
     "is_complex": Intrinsic(("input",), partial(_ask, "is_complex")),
     "is_floating_point": Intrinsic(("input",), partial(_ask, "is_floating_point")),
     "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),
-    "ones_like": Intrinsic(("input",), partial(_filled, 1)),
+    "mean": _row(partial(_reduce, reductions.mean), "input", dim=None, keepdim=False, dtype=None),
+    "numel": _row(_numel, "input"),
+    "ones_like": _row(partial(_filled, 1), "input", dtype=None),
+    "rand_like": _row(_rand_like, "input", dtype=None),
+    "reduce_loss": _row(reductions.of_loss, "loss", "reduction", size_average=None, reduce=None),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
-    "sum": Intrinsic(("input",), Builder.sum),
-    "zeros_like": Intrinsic(("input",), partial(_filled, 0)),
+    "sum": _row(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
+    "zeros_like": _row(partial(_filled, 0), "input", dtype=None),
 }
 METHODS = {
+    "contiguous": _row(_formatted, "self", memory_format="torch.contiguous_format"),
     "dim": Intrinsic(("self",), _dim),
+    "size": _row(_size, "self", dim=None),
     "to": Intrinsic(("self", "dtype"), _to),
     "type": Intrinsic(("self", "dtype"), _to),
     "type_as": Intrinsic(("self", "other"), _to),

@@ -33,6 +33,8 @@ class Code(Enum):
     SCALAR = auto()  # args: a host value, and the compute type that it is passed in
     CONVERT = auto()  # args: a value, and a compute type; a half is not rounded
     CAST = auto()  # args: a value, and a host dtype that it is rounded to
+    BITCAST = auto()  # args: a value, the host dtype that its bits are read as, and its own
+    JOIN = auto()  # args: the host layout of a cat, and its parts; none is left in a Program
     PRIMITIVE = auto()  # value: the Primitive
     MARK = auto()  # its arg, unchanged; value: a Mark, or an op's own rule for its gradient
 
@@ -93,8 +95,9 @@ class Graph:
 @dataclass(frozen=True)
 class Output:
     value: Node  # on the device
-    type: Node  # on the host
+    type: Node  # on the host: the result that it is, or else a view of one, or None
     name: str = "out"
+    piece_of: str = ""  # the name of that result, if the program's outputs are views
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,11 @@ class Program:
     graph: Graph
     parameters: tuple[str, ...]
     outputs: tuple[Output, ...]
+    results: Mapping[str, Node]  # the types of the tensors that a call gives
     # With `terms` each output's value has that type's shape, and is summed down to its own type's.
     terms: Node | None
+    empty: Node | None  # the sum of no terms, if that is not 0
+    draws: Node | None  # if it has random numbers: a test of plain options, false where it needs none
     checks: tuple[Check, ...]
     given: frozenset[Node]  # operands that every call has, so that no condition need guard them
     names: Mapping[Node, str]  # the formula's own locals
@@ -134,6 +140,13 @@ def rewritten(
                 node.code, *args, value=node.value, bounds=node.bounds, compute=node.compute
             )
     return new
+
+
+def argument_of(source: Node) -> str:
+    """The parameter that a load reads, through any views."""
+    while source.code is not Code.PARAMETER:
+        source = source.args[0]
+    return str(source.value)
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .errors import GemsgenError, Origin, SpecError
 from .resources import BUILT_IN_SPECS
-from .spec import Spec, parse_spec
+from .spec import Spec, parse_spec, public_name
 
 FORMS = ("", "_", "_out")  # the suffixes of an op's public functions
 
@@ -69,7 +69,8 @@ def load(texts: Mapping[Path, str]) -> dict[str, Spec]:
     # An op's module is a file, and some file systems ignore case.
     owners: dict[str, tuple[str, Spec]] = {}
     for spec in specs:
-        for public in (name + form for name in (spec.name, *spec.aliases) for form in FORMS):
+        forms = (*FORMS, "_foreach") if spec.foreach else FORMS
+        for public in filter(None, (public_name(n, f) for n in (spec.name, *spec.aliases) for f in forms)):
             if taken := owners.get(public.casefold()):
                 name, owner = taken
                 clash = "is already" if name == public else f"differs only in case from {name},"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from . import simplify
 from .interface import interface
 from .ir import Mark, Node, Program
-from .lower_bind import bind_function
+from .lower_bind import bind_function, key_function
 from .lower_body import Function, Source, eager_body, triton_body
 
 _GENERAL_DOC = "The same with each promotion spelled out: for integers, mixed widths or scalars."
@@ -17,8 +17,7 @@ _GENERAL_DOC = "The same with each promotion spelled out: for integers, mixed wi
 @dataclass(frozen=True)
 class Lowered:
     kernels: tuple[Function, ...]
-    in_eager: Function
-    bind: Function
+    helpers: tuple[Function, ...]  # in plain Python
 
 
 def lower(op: str, program: Program, backward: bool = False) -> Lowered:
@@ -46,8 +45,9 @@ def lower(op: str, program: Program, backward: bool = False) -> Lowered:
     if uniform:
         plain = source(uniform.nodes, {uniform.compute: "COMPUTE"})
         kernels = [triton_body(bodies[0], plain), triton_body(bodies[1], general, _GENERAL_DOC)]
-    return Lowered(
-        tuple(kernels),
+    helpers = [
         eager_body(f"in_eager{suffix}", source(simplify.unmarked(program, kept=Mark.DETACH), {})),
         bind_function(program, shared, uniform, bodies, f"bind{suffix}"),
-    )
+        *([key_function(program, shared)] if program.draws else []),
+    ]
+    return Lowered(tuple(kernels), tuple(helpers))

@@ -24,19 +24,27 @@ def bind_function(
     writer = _Writer(program, interface, uniform)
     for check in program.checks:
         writer.check(check)
-    results = zip(interface.outputs, program.outputs, strict=True)
+    outputs = dict(zip(interface.outputs, program.outputs, strict=True))
+    pieces = {name: output for name, output in outputs.items() if output.piece_of}
+    results = program.results if pieces else {name: output.type for name, output in outputs.items()}
     fields = {
-        "results": {name: writer.text(output.type).code for name, output in results},
+        "results": {name: writer.text(type).code for name, type in results.items()},
         "operands": {name: writer.operand(node) for node, name in interface.operands.items()},
         "scalars": {name: writer.scalar(*args) for args, name in interface.scalars.items()},
         "constants": {name: writer.constant(node) for node, name in interface.constants.items()},
     }
+    if pieces:
+        fields["pieces"] = {
+            name: f'("{o.piece_of}", {writer.text(o.type).code})' for name, o in pieces.items()
+        }
     options = []
     if program.terms:
         options = [
             f"terms={writer.text(program.terms).code},",
             f"returned={literal(interface.outputs).code},",
         ]
+    if program.empty:
+        options.append(f"empty={writer.text(program.empty).code},")
     if any(n.code is Code.PRIMITIVE and n.value.votes for n in writer.device.values()):
         options.append("votes=True,")
     body = bodies[0]
@@ -49,6 +57,36 @@ def bind_function(
     arguments = [f"{body},", *(line for item in fields.items() for line in _mapping(*item)), *options]
     lines = (*writer.lines, "return Call(", *(INDENT + line for line in arguments), ")")
     return Function(name, tuple(interface.arguments.values()), lines)
+
+
+def key_function(program: Program, interface: Interface) -> Function:
+    """Draws the key of a call's random numbers, unless its options show that it needs none."""
+
+    def text(node: Node) -> Text:
+        return _spelled(node, list(map(text, node.args)), interface)
+
+    assert program.draws is not None
+    *own, _ = interface.arguments.values()
+    key = Text(f"philox.draw_key({', '.join(own)})")
+    if not program.draws.is_constant:
+        key = spell("{0} if {1} else {2}", key, text(program.draws), literal(None))
+    return Function("_draw_key", tuple(own), (f"return {key.code}",))
+
+
+def _spelled(node: Node, args: Sequence[Text], interface: Interface) -> Text:
+    if node.code is Code.PARAMETER:
+        return Text(interface.arguments[node.value])
+    if node.is_constant:
+        return Text(f"torch.{node.value.name}") if isinstance(node.value, DType) else literal(node.value)
+    if node.code is Code.NOT:
+        return negated(args[0])
+    if node.code is Code.SELECT:
+        return spell("{0} if {1} else {2}", args[1], args[0], args[2])
+    if node.code is Code.IS_SCALAR:
+        return spell(call_template("meta.is_scalar", len(args)), *args)
+    if node.code in (Code.AND, Code.OR):
+        return joined(node.code.name.lower(), args)
+    return spell(node.value, *args)
 
 
 def _mapping(field: str, entries: dict[str, str]) -> list[str]:
@@ -64,7 +102,10 @@ class _Writer:
         roots: list[tuple[Node, Node | None]] = [(check.condition, None) for check in program.checks]
         roots += [(check.call, check.condition) for check in program.checks if check.call]
         for output in program.outputs:
-            roots += [(node, None) for node in (output.value, output.type, program.terms) if node]
+            roots += [
+                (node, None) for node in (output.value, output.type, program.terms, program.empty) if node
+            ]
+        roots += [(type, None) for type in program.results.values() if program.outputs[0].piece_of]
         used = reachable(output.value for output in program.outputs)
         self.guards = guards([*roots, *((node, None) for node in used if node in program.given)])
         nodes = reachable(self.guards)
@@ -152,20 +193,7 @@ class _Writer:
         return self.namer.fresh(wanted or (function if function.isidentifier() and node.value else "value"))
 
     def _expression(self, node: Node) -> Text:
-        if node.code is Code.PARAMETER:
-            return Text(self.interface.arguments[node.value])
-        if node.is_constant:
-            return Text(f"torch.{node.value.name}") if isinstance(node.value, DType) else literal(node.value)
-        args = [self.text(arg) for arg in node.args]
-        if node.code is Code.NOT:
-            return negated(args[0])
-        if node.code is Code.SELECT:
-            return spell("{0} if {1} else {2}", args[1], args[0], args[2])
-        if node.code is Code.IS_SCALAR:
-            return spell(call_template("meta.is_scalar", len(args)), *args)
-        if node.code in (Code.AND, Code.OR):
-            return joined(node.code.name.lower(), args)
-        return spell(node.value, *args)
+        return _spelled(node, [self.text(arg) for arg in node.args], self.interface)
 
     def _guarded(self, text: Text, guard: Guard, otherwise: str) -> str:
         if guard == ALWAYS:

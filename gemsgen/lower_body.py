@@ -99,7 +99,7 @@ class _Writer:
         raise NotImplementedError
 
     def template(self, node: Node) -> str:
-        """For a CAST or a PRIMITIVE."""
+        """For a CAST, a BITCAST or a PRIMITIVE."""
         raise NotImplementedError
 
     def takes_bare(self, node: Node, value: float) -> bool:
@@ -194,7 +194,7 @@ class _Writer:
         if node.code is Code.PRIMITIVE:
             return spell(self.template(node), *self._operands(node, node.value))
         template = "{0}.to({1})" if node.code is Code.CONVERT else self.template(node)
-        return spell(template, self._text(node.args[0]), Text(self.constant(node.args[1])))
+        return spell(template, self._text(node.args[0]), *(Text(self.constant(arg)) for arg in node.args[1:]))
 
     def _operands(self, node: Node, primitive: Primitive) -> list[Text]:
         """A literal stays a plain number if another operand can lend it a dtype."""
@@ -220,7 +220,7 @@ class _Writer:
         cases.append(("", rest, narrowed(guard, flag, not wanted)))
         # What is needed outside one arm is written first, with all that it needs, ahead of the `if`.
         for step in reachable(arm for _, arm, _ in cases):
-            shared = step.on_device and (step in self.source.names or self.uses[step] > 1)
+            shared = step.compute is not None and (step in self.source.names or self.uses[step] > 1)
             if shared and not any(_Block(tuple(paths)).holds(self.guards[step]) for *_, paths in cases):
                 self._text(step)
         arms = [(test, *self._arm(arm, paths)) for test, arm, paths in cases]
@@ -290,6 +290,8 @@ class _TritonWriter(_Writer):
     def template(self, node: Node) -> str:
         if node.code is Code.CAST:
             return "fn.round_to({0}, {1})"
+        if node.code is Code.BITCAST:
+            return "fn.view({0}, {2}, {1})"
         primitive: Primitive = node.value
         if primitive.fast and node in self.forgiving:
             self.used.add("FAST")
@@ -318,7 +320,8 @@ class _EagerWriter(_Writer):
         return Text(f"eager.const({literal(node.args[0].value).code}, {self.constant(node.compute)})")
 
     def template(self, node: Node) -> str:
-        return "eager.round_to({0}, {1})" if node.code is Code.CAST else str(node.value.torch)
+        casts = {Code.CAST: "eager.round_to({0}, {1})", Code.BITCAST: "eager.view({0}, {2}, {1})"}
+        return casts.get(node.code) or str(node.value.torch)
 
     def takes_bare(self, node: Node, value: float) -> bool:
         return str(node.value.torch).startswith("{0} ")

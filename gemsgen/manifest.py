@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .errors import GemsgenError, unknown
 from .signature import REQUIRED, Parameter, spell
-from .spec import Spec, Tolerance
+from .spec import Spec, Tolerance, public_name
 
 FILE = "manifest.json"
 FORMAT = 1
@@ -35,11 +35,31 @@ class Entry:
     tolerance: Tolerance
     outputs: int
     summed: bool
+    mutates: tuple[str, ...] = ()
+    foreach: bool = False
+    random: bool = False
+    answers: bool = False  # it returns a Python value
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """The suffixes of its public functions."""
+        writes = not (self.mutates or self.answers)
+        in_place = writes and self.outputs == 1 and not self.summed and self.parameters[0].can_be_tensor
+        wanted = {"": True, "_": in_place, "_out": writes, "_foreach": self.foreach}
+        return tuple(form for form in wanted if wanted[form])
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The names of its public functions, and their forms."""
+        pairs = (
+            (public_name(name, form), form) for name in (self.name, *self.aliases) for form in self.forms
+        )
+        return {name: form for name, form in pairs if name}
 
     @property
     def in_place(self) -> bool:
-        """Whether it has the form NAME_."""
-        return self.outputs == 1 and not self.summed and self.parameters[0].can_be_tensor
+        return "_" in self.forms
 
     @property
     def signature(self) -> str:
@@ -59,7 +79,7 @@ class Manifest:
         return list({known[name].name: known[name] for name in names or self.ops}.values())
 
 
-def entry(spec: Spec, outputs: int, summed: bool) -> Entry:
+def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry:
     return Entry(
         name=spec.name,
         file=Path(spec.origin.path).name,
@@ -74,8 +94,13 @@ def entry(spec: Spec, outputs: int, summed: bool) -> Entry:
         doc=spec.doc,
         domain=spec.domain,
         tolerance=spec.tolerance,
-        outputs=outputs,
+        outputs=spec.returned or outputs,
         summed=summed,
+        mutates=tuple(filter(None, spec.mutates)),
+        foreach=spec.foreach,
+        random=random,
+        answers=bool(spec.answer),
+        shapes=dict(spec.shapes),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import jinja2
 
 from . import library, manifest, signature
 from .autodiff import Derived, Gradient, differentiate
+from .errors import Mistake
 from .interface import ARITHMETIC
 from .ir import Program
 from .lower import lower
@@ -28,12 +30,14 @@ LINE_LENGTH = 100
 _IMPORTS = (
     ("", ("builtins", "math")),
     ("", ("torch",)),
-    (".._runtime", sorted(("eager", "functions as fn", "meta", *ARITHMETIC))),
+    (".._runtime", sorted(("cuts", "eager", "functions as fn", "meta", "philox", "views", *ARITHMETIC))),
     (".._runtime.access", ("load", "store")),
     (".._runtime.call", ("UNUSED", "Backward", "Call", "Definition", "Gradient", "Parameter")),
     (".._runtime.lang", ("libdevice", "tl", "triton")),
     (".._runtime.op", ("Op",)),
 )
+# What shows that an op would compute something else on a batch or a shard of its tensors.
+_SHAPE_WORDS = ("cuts.", "meta.formatted(", "meta.ndim(", "meta.noise(", "meta.share(")
 _ALWAYS_IMPORTED = {"Call", "Definition", "Op", "Parameter", "triton"}
 
 
@@ -45,7 +49,7 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
         derived = differentiate(spec, own, library.built_in())
         with reporting(spec):
             files[f"_kernels/{spec.name}.py"] = _module(spec, program, derived)
-        entries.append(manifest.entry(spec, len(program.outputs), program.terms is not None))
+        entries.append(manifest.entry(spec, len(program.results), bool(program.terms), bool(program.draws)))
     stubs = [stub for op in entries for stub in _stubs(op)]
     files["__init__.py"] = _render("__init__.py.jinja")
     files["_kernels/__init__.py"] = _render("kernels_init.py.jinja")
@@ -63,13 +67,17 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
 
 def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     names = [parameter.name for parameter in spec.parameters]
-    public = signature.spell(spec.parameters, "out=None", annotated=False)
+    targets = tuple(name and names.index(name) for name in spec.mutates)
+    key = [signature.Parameter(program.parameters[-1], ("Tensor", "None"))] if program.draws else []
+    public = signature.spell(
+        spec.parameters, *([] if spec.mutates or spec.answer else ["out=None"]), annotated=False
+    )
     passes = [
         lower(spec.name, program),
         *([lower(spec.name, derived.program, backward=True)] if derived else []),
     ]
     kernels = [kernel for each in passes for kernel in each.kernels]
-    helpers = [function for each in passes for function in (each.in_eager, each.bind)]
+    helpers = [function for each in passes for function in each.helpers]
     code = "\n".join(
         line for function in (*kernels, *helpers) for line in (*function.parameters, *function.lines)
     )
@@ -81,15 +89,36 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
         imports=_imports(code + public + " Backward( Gradient(" * bool(derived)),
         kernels=[_with_header(kernel) for kernel in kernels],
         helpers=[_with_header(function) for function in helpers],
-        outputs=len(program.outputs),
-        any_rank="meta.ndim(" not in code and "meta.diagonal(" not in code,
+        options=[
+            f"outputs={len(program.results)}",
+            f"any_rank={not any(word in code for word in _SHAPE_WORDS)}",
+            *([f"targets={literal(targets).code}", f"returned={spec.returned}"] if targets else []),
+        ],
+        owners=f", owners={literal(derived.owners).code}" if derived and derived.owners else "",
         gradients=[_gradient(gradient) for gradient in derived.gradients] if derived else [],
         digest=f"0x{zlib.crc32(code.encode()):08X}",
-        parameters=[_parameter(parameter) for parameter in spec.parameters],
+        parameters=[_parameter(parameter) for parameter in (*spec.parameters, *key)],
         public=public,
         doc=docstring(spec.doc or f"{spec.name}({signature.spell(spec.parameters)})"),
-        arguments=f"({', '.join(names)}{',' * (len(names) == 1)})",
+        run=_run(spec, program),
     )
+
+
+def _run(spec: Spec, program: Program) -> str:
+    """The expression that the public function returns. Its own names cannot be a parameter's."""
+    names = [parameter.name for parameter in spec.parameters]
+    names += [f"_draw_key({', '.join(names)})"] if program.draws else []
+    arguments = f"({', '.join(names)}{',' * (len(names) == 1)})"
+    if spec.answer:
+        if len(program.results) > 1 or spec.mutates or spec.foreach:
+            raise Mistake("item() needs an op with one result, and without `mutates` or `foreach`")
+        return spec.answer.format(f"_op.run({arguments})")
+    if not spec.mutates:
+        return f"_op.run({arguments}, out)"
+    shown = (
+        "" if spec.returned == len(spec.mutates) else "[0]" if spec.returned == 1 else f"[:{spec.returned}]"
+    )
+    return f"_op.run({arguments}, _op.IN_PLACE){shown}"
 
 
 def _with_header(function: Function) -> dict[str, Any]:
@@ -122,25 +151,39 @@ def _parameter(parameter: signature.Parameter) -> str:
 
 def _gradient(gradient: Gradient) -> str:
     fields = [literal(field).code for field in (gradient.of, gradient.reads, gradient.outputs)]
-    optional = {"views": gradient.views, "lacking": gradient.lacking}
-    fields += [f"{name}={literal(value).code}" for name, value in optional.items() if value]
+    fields += [f"lacking={quoted(gradient.lacking)}"] if gradient.lacking else []
     return f"Gradient({', '.join(fields)})"
 
 
 def _stubs(op: manifest.Entry) -> list[dict[str, str]]:
     """The public functions of an op, with their declarations for ops.pyi."""
-    result = "Tensor" if op.outputs == 1 else f"tuple[{', '.join(['Tensor'] * op.outputs)}]"
-    declared = {"": signature.spell(op.parameters, f"out: {result} | None = None")}
-    if op.in_place:
-        declared["_"] = signature.spell(op.parameters)
+
+    def results(each: str) -> str:
+        return each if op.outputs == 1 else f"tuple[{', '.join([each] * op.outputs)}]"
+
+    result = "Scalar" if op.answers else results("Tensor")
     positional = sum(not parameter.keyword_only for parameter in op.parameters)
     optional = any(parameter.default is not signature.REQUIRED for parameter in op.parameters[:positional])
     out = signature.Parameter("out", (result,), keyword_only=optional)
-    declared["_out"] = signature.spell((*op.parameters, out))
+    lists = (
+        replace(p, types=tuple(name.replace("Tensor", "list[Tensor]") for name in p.types))
+        for p in op.parameters
+    )
+    declared = {
+        "": signature.spell(op.parameters, *([f"out: {result} | None = None"] if "_out" in op.forms else [])),
+        "_": signature.spell(op.parameters),
+        "_out": signature.spell((*op.parameters, out)),
+        "_foreach": signature.spell(tuple(lists)),
+    }
     return [
-        {"name": name + form, "op": op.name, "form": form, "parameters": text, "result": result}
-        for name in (op.name, *op.aliases)
-        for form, text in declared.items()
+        {
+            "name": name,
+            "op": op.name,
+            "form": form,
+            "parameters": declared[form],
+            "result": results("list[Tensor]") if form == "_foreach" else result,
+        }
+        for name, form in op.functions.items()
     ]
 
 

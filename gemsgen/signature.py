@@ -19,6 +19,7 @@ _DEFAULT_TYPES = {
     "bool": (bool,),
     "None": (type(None),),
 }
+MEMORY_FORMATS = ("preserve_format", "contiguous_format", "channels_last", "channels_last_3d")
 _PREFIX = "def f("
 
 
@@ -146,6 +147,8 @@ def _constant(node: ast.expr) -> Any:
             space in NAMESPACES
         ):
             return getattr(math, name)
+        case ast.Attribute(value=ast.Name(id="torch"), attr=name) if name in MEMORY_FORMATS:
+            return f"torch.{name}"
         case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value="inf" | "-inf" | "nan" as word)]):
             return float(word)
     raise Mistake(f"{ast.unparse(node)} must be a number, a string, True, False or None")

@@ -7,7 +7,8 @@ import keyword
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from . import dtypes
@@ -24,9 +25,10 @@ PROMOTIONS = (
     "complex_to_float",
 )
 EXCEPTIONS = ("RuntimeError", "ValueError", "TypeError", "IndexError", "NotImplementedError")
+OPERATORS = ("__and__", "__or__", "__xor__", "__lshift__", "__rshift__")  # which can be aliases
 KEYS = tuple(
     "formula signature promotion dtypes reference grad requires mutates foreach aliases doc domain"
-    " tolerance".split()
+    " shapes tolerance".split()
 )
 
 T = TypeVar("T")
@@ -72,6 +74,13 @@ class Spec:
     doc: str
     domain: Mapping[str, tuple[float, float]]
     tolerance: Tolerance
+    # For each output, the parameter that it updates or None. The formula's result has these
+    # outputs, of which the op returns the first `returned`. Both are empty without the key.
+    mutates: tuple[str | None, ...] = ()
+    returned: int = 0
+    foreach: bool = False
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of tensors, for validation
+    answer: str = ""  # a template that makes a Python value of the result, if the formula ends in item()
 
 
 def parse_spec(table: Any, origin: Origin) -> Spec:
@@ -90,9 +99,6 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
     for key in table:
         if key not in KEYS:
             raise origin.at(key).error(unknown("key", key, KEYS))
-    for key in ("mutates", "foreach"):
-        if table.get(key):
-            raise origin.at(key).error(f"this version of gemsgen does not support `{key}`")
     formula = field("formula", lambda text: parse_formula(_string(text), origin.at("formula")), None)
     if formula is None:
         raise origin.error('there is no formula; add one, such as formula = "x * sigmoid(x)"')
@@ -100,21 +106,88 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
     parameters = _free_parameters(formula) if declared is None else declared
     if not any(parameter.can_be_tensor for parameter in parameters):
         raise origin.at("signature" if declared else "formula").error("the op has no tensor parameter")
+    formula, answer = _without_item(formula)
+    updating = partial(_mutating, parameters, formula)
+    whole, mutates, returned = field("mutates", updating, updating([]))
     return Spec(
         name=origin.op,
         origin=origin,
-        formula=formula,
+        formula=whole,
         parameters=parameters,
         promotion=field("promotion", lambda v: tuple(_promotion(p, parameters) for p in _strings(v)), ()),
         dtypes=field("dtypes", _dtypes, ()),
         reference=field("reference", _reference, ""),
         grad=field("grad", lambda value: _grad(value, parameters, origin), {}),
         requires=field("requires", lambda value: _requires(value, origin.at("requires")), ()),
-        aliases=field("aliases", lambda value: tuple(map(check_op_name, _strings(value))), ()),
+        aliases=field(
+            "aliases", lambda value: tuple(_alias(name, origin.op) for name in _strings(value)), ()
+        ),
         doc=field("doc", _string, ""),
         domain=field("domain", lambda value: _domain(value, parameters), {}),
         tolerance=field("tolerance", _tolerance, Tolerance()),
+        mutates=mutates,
+        returned=returned,
+        foreach=field("foreach", _boolean, False),
+        shapes=field("shapes", lambda value: _shapes(value, parameters), ()),
+        answer=answer,
     )
+
+
+def public_name(name: str, form: str) -> str | None:
+    """The function for one form of an op, under one of its names. An operator has only two."""
+    if name in OPERATORS:
+        return {"": name, "_": f"__i{name[2:]}"}.get(form)
+    return name + form
+
+
+def _alias(name: str, op: str) -> str:
+    private = name == f"_{op}" and name not in ("_builtins", "_import_module", "_FUNCTIONS")  # of ops.py
+    return name if name in OPERATORS or private else check_op_name(name)
+
+
+def _without_item(formula: Formula) -> tuple[Formula, str]:
+    result, template = formula.result, "{0}.item()"
+    if isinstance(result, ast.UnaryOp) and isinstance(result.op, ast.Not):
+        result, template = result.operand, f"not {template}"
+    match result:
+        case ast.Call(func=ast.Attribute(value=tensor, attr="item"), args=[], keywords=[]):
+            return replace(formula, result=tensor), template
+    return formula, ""
+
+
+def _mutated(value: Any, parameters: tuple[Parameter, ...], formula: Formula) -> tuple[str, ...]:
+    tensors = [parameter.name for parameter in parameters if parameter.can_be_tensor]
+    assigned = {
+        n.id for target, _ in formula.assignments for n in ast.walk(target) if isinstance(n, ast.Name)
+    }
+    for name in _strings(value):
+        if name not in tensors:
+            raise Mistake(unknown("tensor parameter", name, tensors))
+        if name not in assigned:
+            raise Mistake(f"the formula never assigns to {name}; give its new value as `{name} = ...`")
+    return tuple(dict.fromkeys(_strings(value)))
+
+
+def _mutating(
+    parameters: tuple[Parameter, ...], formula: Formula, value: Any
+) -> tuple[Formula, tuple[str | None, ...], int]:
+    """The formula with an output for each updated parameter; `Spec.mutates`; and `Spec.returned`."""
+    if not (mutated := _mutated(value, parameters, formula)):
+        return formula, (), 0
+    result = formula.result
+    outputs = result.elts if isinstance(result, ast.Tuple) else [result]
+    names = [output.id if isinstance(output, ast.Name) else None for output in outputs]
+    targets = [name if name in mutated and name not in names[:i] else None for i, name in enumerate(names)]
+    if hidden := [name for name in mutated if name not in targets]:
+        more = (ast.copy_location(ast.Name(name), result) for name in hidden)
+        result = ast.copy_location(ast.Tuple([*outputs, *more]), result)
+    return replace(formula, result=result), (*targets, *hidden), len(outputs)
+
+
+def _boolean(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Mistake(f"expected true or false, without quotes, not {value!r}")
+    return value
 
 
 def check_op_name(name: str) -> str:
@@ -243,6 +316,14 @@ def _domain(value: Any, parameters: tuple[Parameter, ...]) -> dict[str, tuple[fl
             case _:
                 raise Mistake(f"the range of {name} must be [low, high], both finite, not {ends!r}")
     return domain
+
+
+def _shapes(value: Any, parameters: tuple[Parameter, ...]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    table = _table(value, "tensor parameter", tuple(p.name for p in parameters if p.can_be_tensor))
+    for name, sizes in table.items():
+        if not isinstance(sizes, list) or not all(type(size) is int and size > 0 for size in sizes):
+            raise Mistake(f"the shape of {name} must be a list of positive integers, not {sizes!r}")
+    return tuple((name, tuple(sizes)) for name, sizes in table.items())
 
 
 def _tolerance(value: Any) -> Tolerance:

@@ -44,7 +44,7 @@ def _shape(template: str, count: int) -> tuple[int, tuple[int, ...]]:
         level = _BINARY[infix[1]]
         left = level + 1 if level == COMPARISON or infix[1] == "**" else level
         return level, (left, level + 1)[:count]
-    return ATOM, tuple(ATOM if f"{{{i}}}." in template else CONDITIONAL for i in range(count))
+    return ATOM, tuple(ATOM if re.search(rf"\{{{i}\}}[.[]", template) else CONDITIONAL for i in range(count))
 
 
 def joined(operator: str, parts: Sequence[Text]) -> Text:
@@ -69,7 +69,7 @@ def literal(value: object, infinite: str = "math.{}") -> Text:
     if isinstance(value, tuple):
         items = ", ".join(literal(item).code for item in value)
         return Text(f"({items},)" if len(value) == 1 else f"({items})")
-    code = repr(value)
+    code = "..." if value is ... else repr(value)
     if isinstance(value, float) and not math.isfinite(value):
         code = "-" * code.startswith("-") + infinite.format(code.lstrip("-"))
     return Text(code, UNARY if code.startswith("-") else ATOM)

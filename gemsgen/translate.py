@@ -5,25 +5,25 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import takewhile
 from typing import Any
 
-from . import dtypes, intrinsics, scalars
+from . import dtypes, intrinsics, scalars, view_functions, viewing
 from .calls import Callee, Ops, Result
 from .dtypes import Kind
 from .errors import Mistake, unknown
 from .formula import BARE_CONSTANTS, Formula
-from .ir import BOOLEAN, Check, Node, Output, Program
+from .ir import BOOLEAN, Node, Output, Program, reachable
+from .signature import MEMORY_FORMATS
 from .spec import Spec
-from .values import Builder, Value
+from .values import KEY, Builder, Value
 
 _SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
 _SPACES |= {"math": "math", "prims": "prims", "nn.functional": "torch", "np": "math"}
 _REFUSED: dict[type[ast.AST], str] = {
-    ast.Subscript: "indexing is not supported; index the tensor first and pass the view to the op",
     ast.MatMult: "a matrix product is not pointwise; compute it first and pass the result to the op",
-    ast.Tuple: "a tuple can only be the formula's output",
 }
 
 
@@ -44,36 +44,62 @@ class Translation:
             result = self._ops.inline(spec, self.arguments)
             values = result if isinstance(result, tuple) else (result,)
             self.results = [self._output(value, len(values)) for value in values]
+            self._result_names = [f"out{i}" if values[1:] else "out" for i in range(len(values))]
+            self.outputs = self._pieces()
         self._ops.lowest = Kind.BOOL
         self._given = frozenset(self.builder.given)
+        self.parameters = (*self.arguments, *([KEY] if self.builder.draws else []))
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Result:
         names = self.names if formula is self.spec.formula else self.hints
         return _Scope(self._ops, op, formula, dict(scope), names).run()
 
     def forward(self) -> Program:
-        many = len(self.results) > 1
-        outputs = [
-            Output(v.device, v.type, f"out{i}" if many else "out")
-            for i, v in enumerate(self.results)
-            if v.device
-        ]
-        return self.program([], outputs, self.results[0].terms, tuple(self.builder.checks))
-
-    def program(
-        self, leading: Sequence[str], outputs: Sequence[Output], terms: Node | None, checks: tuple[Check, ...]
-    ) -> Program:
-        """`leading` are parameters that come before the op's own."""
-        parameters = (*leading, *self.arguments)
         return Program(
-            self.builder.graph, parameters, tuple(outputs), terms, checks, self._given, self.names, self.hints
+            graph=self.builder.graph,
+            parameters=self.parameters,
+            outputs=self.outputs,
+            results={name: value.type for name, value in zip(self._result_names, self.results, strict=True)},
+            terms=self.results[0].terms,
+            empty=self.results[0].empty,
+            draws=self._draws(),
+            checks=tuple(self.builder.checks),
+            given=self._given,
+            names=self.names,
+            hints=self.hints,
         )
+
+    def _draws(self) -> Node | None:
+        host = self.builder.host
+
+        def is_plain(test: Node) -> bool:
+            return host.tensors.isdisjoint(reachable([test]))
+
+        paths = [reduce(host.and_, takewhile(is_plain, path), host.true) for path in self.builder.draws]
+        return reduce(host.or_, paths) if paths else None
+
+    def _pieces(self) -> tuple[Output, ...]:
+        """The kernel's outputs: the results themselves, or views of them."""
+        outputs = []
+        for name, result in zip(self._result_names, self.results, strict=True):
+            assert result.device is not None
+            type = self.builder.host.view(result.type, result.cut) if result.cut else result.type
+            pieces = list(viewing.pieces(self.builder, result.device, type))
+            outputs += [
+                Output(value, view, f"{name}_{index}" if pieces[1:] else name, name)
+                for index, (value, view) in enumerate(pieces)
+            ]
+        if [output.type for output in outputs] == [result.type for result in self.results]:
+            return tuple(replace(output, piece_of="") for output in outputs)
+        return tuple(outputs)
 
     def _output(self, value: Value, count: int) -> Value:
         if value.device is None:
             raise Mistake("the output does not depend on any tensor")
         if value.terms is not None and count > 1:
             raise Mistake("a sum has to be the op's only output")
+        if value.terms is not None and viewing.is_joined(value):
+            raise Mistake("one arm of a conditional is a sum, so the other cannot be a cat")
         return value if value.terms else self.builder.materialize(value)
 
 
@@ -95,7 +121,7 @@ class _Scope:
     ops: Ops
     spec: Spec | None
     formula: Formula
-    variables: dict[str, Value]
+    variables: dict[str, Result]
     names: dict[Node, str]
 
     def __post_init__(self) -> None:
@@ -103,9 +129,12 @@ class _Scope:
 
     def run(self) -> Result:
         for target, expression in self.formula.assignments:
-            result = self._result(expression)
-            values = result if isinstance(result, tuple) else (result,)
             targets = target.elts if isinstance(target, ast.Tuple) else [target]
+            result = self._result(expression, len(targets) if isinstance(target, ast.Tuple) else 0)
+            if isinstance(target, ast.Name) and isinstance(result, tuple):
+                self.variables[target.id] = result
+                continue
+            values = result if isinstance(result, tuple) else self._unpacked(result, len(targets))
             if len(targets) != len(values):
                 raise self.formula.error(target, f"{len(targets)} names for {len(values)} values")
             for name, value in zip(map(ast.unparse, targets), values, strict=True):
@@ -114,20 +143,44 @@ class _Scope:
                     self.names.setdefault(node, name)
         return self._result(self.formula.result)
 
-    def _result(self, node: ast.expr) -> Result:
-        if isinstance(node, ast.Tuple) and node.elts:
+    def _unpacked(self, value: Value, count: int) -> tuple[Value, ...]:
+        """The sizes of a shape, or else the one value."""
+        host, sizes = self.host, value.type
+        if count == 1 or value.device or not str(sizes.value).startswith(("cuts.shape", "{0}[{1}:")):
+            return (value,)
+        fits = host.apply(scalars.EQUAL, [host.call("len", sizes, bounds=sizes.bounds), host.constant(count)])
+        self.builder.require(fits, "ValueError", f"the formula unpacks a shape into {count} sizes")
+        items = (host.python("{0}[{1}]", sizes, host.constant(i), bounds=sizes.bounds) for i in range(count))
+        return tuple(map(self.builder.scalar, items))
+
+    def _result(self, node: ast.expr, unpacked: int = 0) -> Result:
+        """`unpacked` is the number of names that it is assigned to, if they are a tuple."""
+        if isinstance(node, ast.Tuple | ast.List) and node.elts:
             values = tuple(map(self._value, node.elts))
             return values if len(values) > 1 else values[0]
         try:
-            return self._evaluate(node)
+            return self._evaluate(node, unpacked)
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
 
     def _value(self, node: ast.expr) -> Value:
-        result = self._result(node)
-        if isinstance(result, tuple):
+        value = self._argument(node)
+        if value.items and value.host is None:
             raise self.formula.error(node, "this gives several values; assign them to names first")
-        return result
+        return value
+
+    def _argument(self, node: ast.expr, unpacked: int = 0) -> Value:
+        """A value, or a tuple of them as one."""
+        if not isinstance(node, ast.Tuple | ast.List):
+            result = self._result(node, unpacked)
+            return self.builder.several(result) if isinstance(result, tuple) else result
+        if not any(isinstance(item, ast.Starred) for item in node.elts):
+            return self.builder.several(list(map(self._value, node.elts)))
+        runs = (item.value if isinstance(item, ast.Starred) else ast.Tuple([item]) for item in node.elts)
+        sizes = [self._scalar(ast.copy_location(run, node), "`*`") for run in runs]
+        return self.builder.scalar(
+            reduce(lambda a, b: self.host.apply(scalars.OPERATORS[ast.Add], [a, b]), sizes)
+        )
 
     def _scalar(self, node: ast.expr, what: str, hint: str = "") -> Node:
         try:
@@ -135,7 +188,7 @@ class _Scope:
         except Mistake as mistake:
             raise self.formula.error(node, f"{mistake}{hint}") from None
 
-    def _evaluate(self, node: ast.expr) -> Result:
+    def _evaluate(self, node: ast.expr, unpacked: int) -> Result:
         builder, host = self.builder, self.host
         match node:
             case ast.Constant(value=bool() | int() | float() | str() | None as constant):
@@ -165,9 +218,11 @@ class _Scope:
                 links = [ast.copy_location(ast.Compare(a, [op], [b]), a) for a, op, b in pairs]
                 return builder.scalar(self._logic(True, links))
             case ast.IfExp(test=test, body=body, orelse=orelse):
-                return self._conditional(test, body, orelse)
+                return self._conditional(test, body, orelse, unpacked)
+            case ast.Subscript(value=owner, slice=key):
+                return self._subscript(owner, key)
             case ast.Call():
-                return self._call(node)
+                return self._call(node, unpacked)
         culprit = node.op if isinstance(node, ast.BinOp) else node
         raise Mistake(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
 
@@ -204,17 +259,54 @@ class _Scope:
             answer = host.apply(equal, [self._scalar(left, "`is`"), self._scalar(right, "`is`")])
         return builder.scalar(host.not_(answer) if isinstance(op, ast.NotIn | ast.IsNot) else answer)
 
-    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr) -> Result:
+    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr, unpacked: int) -> Result:
         condition = self._scalar(test, "`if`", "; use where(condition, a, b)")
         if condition.is_constant:
-            return self._result(body if condition.value else orelse)
+            taken = self._argument(body if condition.value else orelse, unpacked)
+            return taken.items if taken.items and (unpacked or taken.host is None) else taken
         if condition.bounds != BOOLEAN:
             condition = self.host.apply(scalars.BUILTINS["bool"], [condition])
         with self.builder.assuming(condition):
-            a = self._value(body)
+            a = self._argument(body, unpacked)
         with self.builder.assuming(self.host.not_(condition)):
-            b = self._value(orelse)
-        return self.builder.select(condition, a, b)
+            b = self._argument(orelse, unpacked)
+        if not any(arm.items and (unpacked or arm.host is None) for arm in (a, b)):
+            return self.builder.select(condition, a, b)
+        if len(a.items) != len(b.items):
+            raise Mistake("the two arms have to give the same number of values")
+        return tuple(map(partial(self.builder.select, condition), a.items, b.items))
+
+    def _subscript(self, owner: ast.expr, key: ast.expr) -> Value:
+        builder, host, value = self.builder, self.host, self._argument(owner)
+
+        def number(node: ast.expr | None) -> Node:
+            hint = "; indexing by a tensor is not pointwise, so do it first and pass the result to the op"
+            return self._scalar(node, "an index", hint) if node else host.constant(None)
+
+        def ends(node: ast.Slice) -> list[Node]:
+            return [number(each) for each in (node.lower, node.upper, node.step)]
+
+        def item(node: ast.expr) -> Node:
+            if isinstance(node, ast.Constant) and node.value is ...:
+                return host.constant(...)
+            return host.tuple_of(ends(node)) if isinstance(node, ast.Slice) else number(node)
+
+        if value.device is not None:
+            items = key.elts if isinstance(key, ast.Tuple) else [key]
+            keeps_all = all(ast.unparse(each) in ("None", "...", ":") for each in items)
+            return view_functions.indexed(builder, value, list(map(item, items)), keeps_all)
+        if value.host is None:
+            if type(index := number(key).value) is not int or not -len(value.items) <= index < len(
+                value.items
+            ):
+                raise Mistake(f"these are {len(value.items)} tensors; pick one by a constant index")
+            return value.items[index]
+        if value.host.is_constant:
+            raise Mistake("only a tensor, a shape or a tuple can be indexed")
+        template, nodes = (
+            ("{0}[{1}:{2}:{3}]", ends(key)) if isinstance(key, ast.Slice) else ("{0}[{1}]", [number(key)])
+        )
+        return builder.scalar(host.python(template, value.host, *nodes, bounds=value.host.bounds))
 
     def _space(self, node: ast.expr) -> str | None:
         """The namespace that `node` names, if it does."""
@@ -226,19 +318,26 @@ class _Scope:
 
     def _attribute(self, node: ast.Attribute) -> Value:
         space, name = self._space(node.value), node.attr
-        if isinstance(node.value, ast.Name) and node.value.id == "self" and name not in ("dtype", "ndim"):
+        if (
+            isinstance(node.value, ast.Name)
+            and node.value.id == "self"
+            and name not in ("dtype", "ndim", "shape")
+        ):
             raise Mistake(f"a formula has no module round it; write {name}, and pass that to the op")
         if space is None:
             return intrinsics.attribute(self.builder, self._value(node.value), name)
         known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)
         if space == "torch":
-            known |= {name: dtype for name, dtype in dtypes.BY_NAME.items() if dtype.triton}
+            known |= dtypes.BY_NAME | {name: f"torch.{name}" for name in MEMORY_FORMATS}
         if name not in known:
             raise Mistake(unknown("constant", name, known))
         return self.builder.scalar(self.host.constant(known[name]))
 
-    def _call(self, node: ast.Call) -> Result:
-        if any(isinstance(a, ast.Starred) for a in node.args) or any(not k.arg for k in node.keywords):
+    def _call(self, node: ast.Call, unpacked: int) -> Result:
+        given, starred = node.args, any(isinstance(arg, ast.Starred) for arg in node.args)
+        if starred and getattr(node.func, "attr", "") in ("permute", "reshape", "view"):
+            given = [ast.copy_location(ast.Tuple(node.args), node)]
+        elif starred or any(not keyword.arg for keyword in node.keywords):
             raise Mistake("* and ** are not supported in a call; spell the arguments out")
         receiver: list[Value] = []
         match node.func:
@@ -253,6 +352,7 @@ class _Scope:
                 receiver = [self._value(owner)] if space == "method" else []
             case _:
                 raise Mistake("only a function or a method can be called")
-        args = receiver + [self._value(arg) for arg in node.args]
-        keywords = {keyword.arg or "": self._value(keyword.value) for keyword in node.keywords}
+        args = receiver + list(map(self._argument, given))
+        keywords = {keyword.arg or "": self._argument(keyword.value) for keyword in node.keywords}
+        self.builder.unpacked = unpacked
         return self.ops.call(Callee(space, name, self.spec), args, keywords)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -15,8 +15,13 @@ from .ir import ANY, BOOLEAN, Bounds, Check, Code, Graph, Mark, Node
 from .primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
 from .scalars import ScalarFunction
 from .signature import Parameter
+from .spec import Spec
 
-SUM_COMES_LAST = "a sum has to be the formula's last step; apply the rest to the op's result"
+SUM_COMES_LAST = (
+    "a sum has to be the formula's last step, but for scaling or negating it;"
+    " apply the rest to the op's result"
+)
+KEY = "_key"  # the parameter that the op itself adds if it draws random numbers
 _SCALAR_BOUNDS: dict[str, Bounds] = {
     "bool": BOOLEAN,
     "int": (Kind.INTEGRAL, Kind.INTEGRAL),
@@ -35,6 +40,17 @@ class Value:
     is_none: Node
     loaded: bool = False  # `device` holds it even when it is a scalar
     terms: Node | None = None  # for a sum: the type of `device`, which is summed
+    cut: Node | None = None  # the view of that sum which broadcasts to its terms, if it needs one
+    empty: Node | None = None  # its value when there are no terms, if that is not 0
+    items: tuple[Value, ...] = ()  # for a tuple or a list
+
+
+@dataclass(frozen=True, eq=False)
+class Override:
+    """One call of an op that has `grad`: what its formulas can refer to."""
+
+    spec: Spec
+    scope: Mapping[str, Value]
 
 
 class Builder:
@@ -44,6 +60,10 @@ class Builder:
         self.checks: dict[Check, None] = {}
         self.given: set[Node] = set()
         self.path: tuple[Node, ...] = ()  # the conditions that hold where the formula now is
+        self.draws: list[tuple[Node, ...]] = []  # the path of each call that makes random numbers
+        self.views = 0  # how many views and cats have been made
+        self.unpacked = 0  # how many names the call that is being made is assigned to, if several
+        self.broadcasting = ""  # the op whose `promotion` has given its arguments one shape, if any
         self._all_scalars: Node | None = None  # a condition that no call can meet
 
     # Leaves
@@ -83,7 +103,28 @@ class Builder:
     def tensor(self, device: Node, type: Node) -> Value:
         return Value(self.host.false, None, device, type, self.host.false)
 
+    def several(self, items: Sequence[Value]) -> Value:
+        if all(item.device is None and item.host for item in items):
+            return replace(self.scalar(self.host.tuple_of([item.type for item in items])), items=tuple(items))
+        return Value(self.host.false, None, None, self.host.false, self.host.false, items=tuple(items))
+
+    def noise(self, like: Value) -> Value:
+        """Uniform random numbers, which are loaded as a tensor's elements are."""
+        self.draws.append(self.path)
+        key, stream = self.graph.node(Code.PARAMETER, value=KEY), self.host.constant(len(self.draws))
+        source = self.host.call("meta.noise", key, like.type, stream, bounds=(Kind.FLOATING, Kind.FLOATING))
+        type = self.materialize(like).type
+        self.accept(("floating",), "rand_like", [type])
+        return self.tensor(self.convert(self.load(source), type), type)
+
     # Checks
+
+    def check_shapes_are_own(self) -> None:
+        if self.broadcasting:
+            raise Mistake(
+                f"the `promotion` of {self.broadcasting} broadcasts its arguments together, so its formula"
+                " cannot use their shapes or views; leave that key out"
+            )
 
     @contextmanager
     def assuming(self, condition: Node) -> Iterator[None]:
@@ -222,6 +263,33 @@ class Builder:
             type = type.args[2]
         return replace(value, is_scalar=self.host.false, type=type)
 
+    def choose(self, condition: Node, a: Callable[[], Value], b: Callable[[], Value]) -> Value:
+        """A conditional, whose arms are each built only if they can be taken."""
+        if condition.is_constant:
+            return a() if condition.value else b()
+        with self.assuming(condition):
+            first = a()
+        with self.assuming(self.host.not_(condition)):
+            second = b()
+        return self.select(condition, first, second)
+
+    def _select_sum(self, condition: Node, a: Value, b: Value) -> Value:
+        """An arm that is no sum is one over no dimension."""
+        host, (a, b) = self.host, (arm if arm.terms else self.materialize(arm) for arm in (a, b))
+
+        def pick(x: Node | None, y: Node | None, default: object) -> Node | None:
+            absent = host.constant(default)
+            return host.select(condition, x or absent, y or absent) if x or y else None
+
+        assert a.device and b.device
+        type = host.select_type(condition, a.type, b.type)
+        return replace(
+            self.tensor(host.select(condition, a.device, b.device, host.compute(type)), type),
+            terms=host.select(condition, a.terms or a.type, b.terms or b.type),
+            cut=pick(a.cut, b.cut, None),
+            empty=pick(a.empty, b.empty, 0),
+        )
+
     def select(self, condition: Node, a: Value, b: Value) -> Value:
         host = self.host
 
@@ -229,7 +297,7 @@ class Builder:
             return host.select(condition, x, y) if x and y else x or y
 
         if a.terms or b.terms:
-            raise Mistake(SUM_COMES_LAST)
+            return self._select_sum(condition, a, b)
         type = host.select_type(condition, a.type, b.type)
         device = None
         if a.device or b.device:
@@ -258,6 +326,18 @@ class Builder:
         node = self.graph.node(Code.CAST, source, dtype, compute=self.host.compute(type))
         return self.tensor(node, type)
 
+    def bitcast(self, value: Value, dtype: Node) -> Value:
+        host = self.host
+        self._check(call=host.call("meta.check_same_size", dtype, value.type))
+        type = host.with_dtype(dtype, [value.type])
+        source = value.device if value.is_scalar is host.false and not value.terms else None
+        source = source or self.materialize(value).device
+        assert source is not None
+        node = self.graph.node(
+            Code.BITCAST, source, dtype, host.dtype_of(value.type), compute=host.compute(type)
+        )
+        return self.marked(self.tensor(node, type), Mark.DETACH)
+
     def marked(self, value: Value, mark: object) -> Value:
         """The same value, with something to say about its gradient."""
         if value.device is None:
@@ -267,19 +347,6 @@ class Builder:
         device = self.graph.node(Code.MARK, inner.device, value=mark, compute=inner.device.compute)
         type = inner.type if value.is_scalar is self.host.false else value.type
         return replace(value, device=device, type=type, loaded=_is_converted(value))
-
-    def sum(self, value: Value) -> Value:
-        type = self.host.sum_type(value.type)
-        terms = value.type if value.is_scalar is self.host.false else self.materialize(value).type
-        return replace(self.tensor(self.convert(value, type), type), terms=terms)
-
-    def diagonal(self, value: Value) -> Value:
-        if value.host not in self.host.tensors or value.device is None:
-            raise Mistake("diagonal() can only view an argument of the op, not a computed value")
-        assert value.host is not None
-        if value.device.code is not Code.LOAD:
-            raise Mistake("diagonal() cannot be used with `promotion`; leave that key out")
-        return self.load(self.host.call("meta.diagonal", value.host, bounds=value.host.bounds))
 
 
 def _fused(primitive: Primitive, operands: list[Node]) -> tuple[Primitive, list[Node]]:

@@ -7,12 +7,11 @@ differentiating the formula in eager PyTorch.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from . import batching, private, strides
+from . import batching, meta, packing, private, strides, views
 from .call import Backward, Call, Definition, Parameter, needs_library_op
 from .plan import Plan
 
@@ -22,9 +21,6 @@ if TYPE_CHECKING:
 Tensors = tuple[torch.Tensor, ...]
 Optionals = Sequence[torch.Tensor | None]
 
-# For each view: its gradient, from the view's gradient and the shape of what was viewed.
-_UNVIEW = {"diagonal": lambda grad, shape: torch.ops.aten.diagonal_backward(grad, shape, 0, 0, 1)}
-
 
 def define_backward(forward: Definition, backward: Backward) -> Definition:
     """Its arguments: a gradient for each output, the op's own, and a bit for each gradient wanted."""
@@ -33,20 +29,23 @@ def define_backward(forward: Definition, backward: Backward) -> Definition:
         *arguments, wanted = values
         call = backward.bind(*arguments)
         assert call.terms is not None
-        results = {}
+        results, located = {}, packing.located(call).values()
         for position, (name, source) in enumerate(call.results.items()):
             if wanted >> position & 1:
-                fed = strides.broadcasts(source.shape, call.terms.shape)
+                steps = [step for result, each in located if result == name for step in each]
+                fed = not steps and strides.broadcasts(source.shape, call.terms.shape)
                 order = call.terms.strides if fed else source.strides
+                if any(map(views.merges, steps)) or (steps and 0 in order):
+                    order = meta.formatted(source).strides
                 results[name] = source._replace(strides=strides.dense_like(source.shape, order))
         return call._replace(results=results)
 
-    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(forward.outputs)]
+    count = len(backward.owners) or forward.outputs
+    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(count)]
     parameters = (*grads, *forward.parameters, Parameter("_wanted", ("int",)))
-    any_rank = not any(gradient.views for gradient in backward.gradients) and forward.any_rank
     name = f"_{forward.name}_backward"
     return Definition(
-        name, parameters, bind, backward.in_eager, len(backward.gradients), any_rank, is_backward=True
+        name, parameters, bind, backward.in_eager, len(backward.gradients), forward.any_rank, is_backward=True
     )
 
 
@@ -74,7 +73,7 @@ def save(ctx: Any, op: Op, arguments: Sequence[Any], results: Tensors, needs: Se
     ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)
     if ctx.by_kernel and not private.is_transformed():
-        fed = {index for each in op.gradients for index in each.outputs}
+        fed = {op.owners[i] if op.owners else i for each in op.gradients for i in each.outputs}
         ctx.mark_non_differentiable(*(result for index, result in enumerate(results) if index not in fed))
 
 
@@ -84,20 +83,33 @@ def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.T
     for index, tensor in zip(ctx.saved_at, ctx.saved_tensors, strict=True):
         arguments[index] = tensor
     found: list[torch.Tensor | None] = [None] * len(arguments)
-    # Outputs of different shapes are summed over different dimensions, so each shape takes a launch.
     grads = [None if grad is None else _with_memory(grad) for grad in grads]
+    if (like := next((grad for grad in grads if grad is not None), None)) is not None:
+        arguments = [
+            like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is _Unsaved else v for v in arguments
+        ]
+        if ctx.by_kernel and ctx.op.owners:
+            grads = _in_pieces(ctx.op, arguments, grads)
+    # Outputs of different shapes are summed over different dimensions, so each shape takes a launch.
     pending = [grad for grad in grads if grad is not None]
     while pending:
         like = pending[0]
         pending = [grad for grad in pending if not _same_shape(grad, like)]
         group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
-        arguments = [
-            like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is _Unsaved else v for v in arguments
-        ]
         for index, grad in (_by_kernel if ctx.by_kernel else _by_eager)(ctx.op, arguments, group, needs):
             earlier = found[index]
             found[index] = grad if earlier is None else earlier + grad
     return found
+
+
+def _in_pieces(op: Op, arguments: Sequence[Any], grads: Optionals) -> Optionals:
+    """The views of the results' gradients that belong to the forward kernel's outputs."""
+    pieces = Plan(op.definition, arguments).bind(arguments).pieces
+    assert pieces is not None
+    return [
+        None if grad is None or view is None else views.in_torch(grad, view.views)
+        for grad, (_, view) in zip((grads[owner] for owner in op.owners), pieces.values(), strict=True)
+    ]
 
 
 def _by_kernel(
@@ -119,16 +131,8 @@ def _by_kernel(
                 " which is not implemented; detach that tensor"
             )
     results = op.backward.run((*grads, *arguments, sum(1 << bit for bit, _ in wanted)))
-    found = []
-    for (_, each), grad in zip(wanted, results if len(wanted) > 1 else (results,), strict=True):
-        index = names.index(each.of)
-        for depth in reversed(range(len(each.views))):
-            viewed = reduce(
-                lambda tensor, view: getattr(tensor, view)(), each.views[:depth], arguments[index]
-            )
-            grad = _UNVIEW[each.views[depth]](grad, viewed.shape)
-        found.append((index, grad))
-    return found
+    indices = (names.index(each.of) for _, each in wanted)
+    return list(zip(indices, results if len(wanted) > 1 else (results,), strict=True))
 
 
 def _by_eager(

@@ -68,11 +68,15 @@ def _kept_from_writes(op: Op, arguments: Sequence[Any], outs: Tensors, in_place:
         raise RuntimeError(
             f"{op.definition.name}(): out= does not support autograd, but an argument requires grad"
         )
-    old = outs[0].clone()
-    return [old if value is outs[0] else value for value in arguments]
+    for out in outs:
+        old = out.clone()
+        arguments = [old if value is out else value for value in arguments]
+    return arguments
 
 
 def _deliver(op: Op, results: Tensors, outs: Tensors, in_place: bool) -> Any:
     if outs:
-        results = outputs.copy_into(op.definition.name, results, outs, in_place)
+        places = [i for i in range(len(results)) if not in_place or op.definition.targets[i] is not None]
+        written = outputs.copy_into(op.definition.name, [results[i] for i in places], outs, in_place)
+        results = tuple([written[places.index(i)] if i in places else r for i, r in enumerate(results)])
     return results[0] if len(results) == 1 else results

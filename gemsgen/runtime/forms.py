@@ -1,4 +1,4 @@
-"""An op's public functions: NAME, NAME_ and NAME_out, made from the `call` of its module."""
+"""An op's public functions: NAME, NAME_, NAME_out and NAME_foreach, made from the `call` of its module."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FIRST_ARGUMENT_ALIASES = ("input", "self", "a", "A")
 
 
 def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) -> Callable[..., Any]:
-    """`form` is the suffix that tells the three apart: "", "_" or "_out"."""
+    """`form` is the suffix that tells them apart."""
     call.__qualname__ = op.definition.name  # for Python's own complaints about the arguments
     signature = inspect.signature(call)
     first, *_ = declared = list(signature.parameters)
@@ -46,10 +46,24 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
             raise TypeError(f"{name}() needs its inputs and then the tensor 'out' to write to")
         return functional(*arguments, **keywords)
 
-    function: Any = {"": functional, "_": in_place, "_out": to_out}[form]
+    def over_lists(*arguments: Any, **keywords: Any) -> Any:
+        unalias(arguments, keywords)
+        try:
+            bound = without_out.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
+        bound.apply_defaults()
+        return lists.run(bound.arguments)
+
+    without_out = signature.replace(parameters=[p for p in signature.parameters.values() if p.name != "out"])
+    if form == "_foreach":
+        from .lists import Lists
+
+        lists = Lists(op.definition, call)
+    function: Any = {"": functional, "_": in_place, "_out": to_out, "_foreach": over_lists}[form]
     functools.update_wrapper(function, call)
     function.__module__, function.__name__, function.__qualname__ = module, name, name
     function.library_op, function.library_arguments = op.registered.overload, op.registered.flatten
-    if form == "_":
-        function.__signature__ = signature.replace(parameters=[*signature.parameters.values()][:-1])
+    if form in ("_", "_foreach"):
+        function.__signature__ = without_out
     return function

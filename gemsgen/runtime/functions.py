@@ -5,7 +5,7 @@ Operands arrive in one compute dtype. One of two may be a bare literal.
 
 from __future__ import annotations
 
-from . import hardware
+from . import float8, hardware
 from .lang import libdevice, tl, triton
 
 
@@ -40,6 +40,16 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x.to(DTYPE)` by torch's route: to halves through float32, to small integers through int64."""
     if x.dtype == DTYPE:
         return x
+    elif x.dtype.is_fp8():
+        return _cast(x.to(tl.float32), DTYPE)
+    else:
+        return _cast(x, DTYPE)
+
+
+@triton.jit
+def _cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE.is_fp8():
+        return float8.narrowed(x.to(tl.float32), DTYPE)
     elif DTYPE.is_fp16() or DTYPE.is_bf16():
         return x.to(tl.float32).to(DTYPE)
     elif x.dtype.is_floating() and DTYPE.is_uint8():
@@ -53,10 +63,24 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A cast that the formula spells out. A half is widened again for the arithmetic after it."""
-    if DTYPE.is_fp16() or DTYPE.is_bf16():
-        return cast(x, DTYPE).to(tl.float32)
+    return _widened(cast(x, DTYPE))
+
+
+@triton.jit
+def view(x: tl.tensor, OWN: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The bits that `x` has in its OWN dtype, read as DTYPE."""
+    x = cast(x, OWN)
+    if OWN.is_bool():
+        x = x.to(tl.uint8)
+    if DTYPE.is_bool():
+        return x.to(tl.uint8, bitcast=True) != 0
     else:
-        return cast(x, DTYPE)
+        return _widened(x.to(DTYPE, bitcast=True))
+
+
+@triton.jit
+def _widened(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32) if x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32 else x
 
 
 @triton.jit
@@ -122,6 +146,47 @@ def sign(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def copysign(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return libdevice.copysign(*alike(a, b))
+
+
+@triton.jit
+def signbit(x: tl.tensor) -> tl.tensor:
+    if x.dtype.is_fp64():
+        return x.to(tl.int64, bitcast=True) < 0
+    elif x.dtype.is_fp32():
+        return x.to(tl.int32, bitcast=True) < 0
+    else:
+        return x.to(tl.int64) < 0
+
+
+@triton.jit
+def angle(x: tl.tensor) -> tl.tensor:
+    return tl.where(x != x, x, (x < 0).to(x.dtype) * 3.141592653589793)
+
+
+@triton.jit
+def ldexp(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """The exponent is a whole number, in the dtype of `x`."""
+    x, exponent = alike(x, exponent)
+    return libdevice.ldexp(x, tl.minimum(tl.maximum(exponent, -4096), 4096).to(tl.int32))
+
+
+@triton.jit
+def binary_exponent(x: tl.tensor) -> tl.tensor:
+    """That of frexp, in the dtype of `x`."""
+    usual = (x != 0) & (tl.abs(x) < float("inf"))
+    return tl.where(usual, libdevice.ilogb(x) + 1, 0).to(x.dtype)
+
+
+@triton.jit
+def gcd(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = alike(a, b)
+    a, b = tl.abs(a), tl.abs(b)
+    while largest((a != 0).to(tl.int32)) > 0:
+        going = a != 0
+        rest = b % tl.where(going, a, 1).to(a.dtype)
+        b = tl.where(going, a, b)
+        a = rest
+    return b
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Runs a launch on CPU tensors through Triton's interpreter, leaving Triton as it was afterwards.
 
-The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and cannot
+The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and float8, and cannot
 invert a uint8. The stand-ins here use torch's CPU functions, so a run proves indexing and dtypes,
 not a GPU's last bits.
 """
@@ -30,8 +30,12 @@ lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
     "erfcx": torch.special.erfcx,
+    "ilogb": lambda x: torch.frexp(x)[1] - 1,
+    "ldexp": lambda x, exponent: torch.from_numpy(np.ldexp(x.numpy(), exponent.numpy())),
     "rint": torch.round,
 }
+# The dtypes that NumPy lacks, which the interpreter keeps as integers.
+_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def _flushing(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -85,7 +89,12 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
         stack.enter_context(
             patch.multiple(
-                builder, cast_impl=_cast, create_fma=_fma, create_splat=_splat, get_all_ones_value=_all_ones
+                builder,
+                cast_impl=_cast,
+                create_fma=_fma,
+                create_fp_to_fp=lambda source, to, _: _cast(source, to),
+                create_splat=_splat,
+                get_all_ones_value=_all_ones,
             )
         )
         stack.enter_context(
@@ -111,17 +120,22 @@ def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         # vector routines differ in the last bit, and their remainder of a huge quotient is NaN.
         spaced = (torch.from_numpy(np.stack([each.handle.data] * 2, -1))[..., 0] for each in operands)
         result = function(*spaced).contiguous()
-        return tl.tensor(interpreter.TensorHandle(result.numpy(), first.dtype), first.type)
+        dtype = first.dtype if result.is_floating_point() else tl.int32
+        type = tl.block_type(dtype, list(result.shape)) if first.type.is_block() else dtype
+        return tl.tensor(interpreter.TensorHandle(result.numpy(), dtype), type)
 
     return stand_in
 
 
 def _cast(source: Any, to: Any) -> Any:
     data = source.data
-    if source.dtype.scalar == tl.bfloat16:
-        data = (data.astype(np.uint32) << 16).view(np.float32)
-    if to.scalar == tl.bfloat16:
-        data = torch.from_numpy(data.astype(np.float32)).bfloat16().view(torch.uint16).numpy()
+    if own := _AS_BITS.get(source.dtype.scalar.name):
+        data = torch.from_numpy(data.copy()).view(own).float().numpy()
+    if narrow := _AS_BITS.get(to.scalar.name):
+        value = torch.from_numpy(data.astype(np.float32))
+        if narrow.itemsize == 1:  # as the GPU's instruction does
+            value = value.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
+        data = value.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16).numpy()
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
 
 

@@ -27,7 +27,7 @@ _default_dtype = torch.get_default_dtype
 class Mode(Enum):
     """What can be passed as `out` besides tensors."""
 
-    IN_PLACE = auto()  # write to the first argument
+    IN_PLACE = auto()  # write to the first argument, or to those that the op mutates
     DIRECT = auto()  # PyTorch's machinery has seen this call already
 
 
@@ -39,10 +39,13 @@ class _Plans(threading.local):
 
 
 class Op:
+    IN_PLACE = Mode.IN_PLACE
+
     def __init__(self, definition: Definition, backward: Backward | None, module: str, digest: int) -> None:
         """`digest` changes with the op's code, so that a compiler's cache can tell versions apart."""
         self.definition = definition
         self.gradients = backward.gradients if backward else ()
+        self.owners = backward.owners if backward else ()
         self.backward = backward and Op(autograd.define_backward(definition, backward), None, module, digest)
         self._plans = _Plans()
         self.registered = Registered(self, module, digest)
@@ -103,14 +106,15 @@ class Op:
         return plan
 
     def _outs(self, arguments: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-        name = "out"
         if out is Mode.DIRECT:
             return ()
-        if out is Mode.IN_PLACE:
-            name, out = self.definition.parameters[0].name, arguments[:1]
+        targets = [index for index in self.definition.targets if index is not None and out is Mode.IN_PLACE]
+        if targets:
+            out = [arguments[index] for index in targets]
         outs = tuple(out) if isinstance(out, (tuple, list)) and out else (out,)
-        for each in outs:
+        for position, each in enumerate(outs):
             if not isinstance(each, torch.Tensor):
+                name = self.definition.parameters[targets[position]].name if targets else "out"
                 raise TypeError(
                     f"{self.definition.name}(): argument '{name}' is written to, so it must be a"
                     f" Tensor, not {type(each).__name__}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -59,19 +59,19 @@ def resize(op: str, out: torch.Tensor, result: Meta, inputs: Mapping[str, torch.
     out.resize_(result.shape).as_strided_(result.shape, result.strides)
 
 
-def possible_overlaps(tensors: Mapping[int, Meta], outs: Sequence[int]) -> list[Overlap]:
+def possible_overlaps(
+    tensors: Mapping[int, Meta], outs: Sequence[int], can_replace: Callable[[int, str], bool]
+) -> list[Overlap]:
     """As in torch, overlap with a tensor that has gaps is too hard to judge and is let through."""
     sizes = {position: size for position, tensor in tensors.items() if (size := _dense_bytes(tensor))}
-    # A result that is smaller than another is written many times, while others still read.
-    one_shape = len({tensors[out].shape for out in outs}) == 1
     return [
         Overlap(
             out,
             other,
             sizes[out],
             size,
-            one_shape
-            and other not in outs
+            other not in outs
+            and can_replace(out, tensors[other].name)
             and (sizes[out], tensors[out].strides) == (size, tensors[other].strides),
             (tensors[out].name, tensors[other].name),
         )
@@ -110,6 +110,6 @@ def copy_into(
             )
         if out.shape != result.shape:
             if in_place:
-                raise RuntimeError(f"{op}(): the first argument's shape doesn't match the broadcast shape")
+                raise RuntimeError(f"{op}(): a shape written in place doesn't match the broadcast shape")
             out.resize_(result.shape)
     return tuple([out.copy_(result) for result, out in zip(results, outs, strict=True)])

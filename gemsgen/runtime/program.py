@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import layout, meta, schedules, strides, sum_layout, summing
+from . import layout, meta, packing, schedules, strides, sum_layout, summing
 from .access import ABSENT, Operand
 from .call import UNUSED, Call, parameter_names
 from .lang import tl
@@ -31,6 +31,7 @@ class Buffer(NamedTuple):
 
 Buffers = dict[str, Buffer]
 Shape = tuple[int, ...]
+_BY_VALUE = Place(-1)
 
 
 class Program:
@@ -42,31 +43,47 @@ class Program:
         """`places` holds the tensor arguments on the kernel's device; others are passed by value."""
         self.launches: list[Launch] = []
         self.scratch: list[Meta] = []  # to allocate for each call, as the addresses after `addresses`
-        self.zeroed: list[int] = []  # the outputs that are sums of nothing, which no kernel writes
         self._addresses = addresses
+        # Random numbers are laid out as a tensor is, wherever their key may be.
         inputs = {
-            key: Buffer(value, places[value.name])
+            key: Buffer(value, places.get(value.name, _BY_VALUE))
             for key, value in call.operands.items()
-            if type(value) is Meta and value.name in places
+            if type(value) is Meta and (value.name in places or value.stream)
         }
-        results = dict(zip(call.results, outputs, strict=True))
+        targets = dict(zip(call.results, outputs, strict=True))
+        pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
+        # The results that the kernels do not write in full, which have to be filled first.
+        self.unwritten = [
+            position
+            for position, (key, target) in enumerate(targets.items())
+            if not packing.is_covered(key, target.meta, pieces)
+        ]
+        results, addends = {}, []
+        for piece in pieces:
+            key = piece.outputs[0]
+            results[key] = buffer = Buffer(piece.view, targets[piece.result].place)
+            if piece.overlaps:
+                results[key] = self._new_scratch(piece.view.dtype, piece.view.shape)
+                addends.append((buffer, results[key]))
+        if call.pieces is not None:
+            owners = {key: call.results[owner] for key, (owner, _) in call.pieces.items() if owner in targets}
+            call = call._replace(results=owners)
+        self._groups = {piece.outputs[0]: piece.outputs for piece in pieces if piece.outputs[1:]}
+        self._compute(name, call, inputs, results)
+        for total, addend in addends:
+            adding = Call(schedules.added, {"total": total.meta}, {}, {}, {})
+            self._pointwise(f"{name}_overlap", adding, total.meta.shape, {"addend": addend}, {"total": total})
+
+    def _compute(self, name: str, call: Call, inputs: Buffers, results: Buffers) -> None:
         if call.terms is not None:
-            shape = call.terms.shape
-            fed = {
-                k: r for k, r in results.items() if 0 not in shape and strides.broadcasts(r.meta.shape, shape)
-            }
-            self.zeroed = [position for position, key in enumerate(results) if key not in fed]
-            self._returning(name, call, call.terms, inputs, fed, later_pass=False)
+            self._returning(name, call, call.terms, inputs, results, later_pass=False)
             return
-        largest = max((output.meta.shape for output in outputs), key=lambda s: (math.prod(s), len(s)))
-        if 0 not in largest and all(
-            0 not in o.meta.shape and strides.broadcasts(o.meta.shape, largest) for o in outputs
-        ):
-            self._pointwise(name, call, largest, inputs, results)
-        else:  # results of unrelated shapes take a launch each
-            for key, result in results.items():
-                if 0 not in result.meta.shape:
-                    self._pointwise(name, call, result.meta.shape, inputs, {key: result})
+        shapes = {key: result.meta.shape for key, result in results.items()}
+        while shapes:  # results of unrelated shapes take a launch each
+            largest = max(shapes.values(), key=lambda shape: (math.prod(shape), len(shape)))
+            together = {key: results[key] for key in shapes if strides.broadcasts(shapes[key], largest)}
+            self._pointwise(name, call, largest, inputs, together)
+            shapes = {key: shape for key, shape in shapes.items() if key not in together}
 
     def _pointwise(self, name: str, call: Call, shape: Shape, inputs: Buffers, results: Buffers) -> None:
         # The iteration follows the first buffer, which has to be a result of the whole shape.
@@ -74,7 +91,7 @@ class Program:
         buffers |= _within(inputs, shape)
         plan = layout.pointwise(shape, [_view(buffer, shape) for buffer in buffers.values()], call.votes)
         operands = _operands(call, buffers, plan.accesses)
-        body, arguments = call.body, _arguments(call, operands, unread=inputs)
+        body, arguments = self._body(call, operands, inputs)
         if call.terms is not None:
             returned = tuple(operands.get(key, ABSENT) for key in call.returned)
             body, arguments = schedules.stored, (body, arguments, returned)
@@ -111,33 +128,50 @@ class Program:
     ) -> None:
         shape, buffers = terms.shape, whole | _within(inputs, terms.shape)
         views = [_view(buffer, shape) for buffer in (Buffer(terms, Place(0)), *buffers.values())]
+        # Partial sums are laid out as their result is, but without its gaps.
+        dense = {
+            key: Buffer(total.meta._replace(strides=_gapless(total.meta), offset=0), Place(0))
+            for key, total in totals.items()
+        }
         plan, sums = sum_layout.summing(
-            shape, views, [_view(t, shape) for t in totals.values()], later_pass, call.votes
+            shape, views, [_view(each, shape) for each in dense.values()], later_pass, call.votes
         )
         operands = _operands(call, buffers, plan.accesses[1:])
         targets, partials = {}, {}
         for (key, total), each in zip(totals.items(), sums, strict=True):
             dtype = call.results[key].dtype
-            wide = meta.compute_dtype(dtype)
-            if each.parts > 1:
-                # The parts lie one after another, each laid out as the result is.
-                length = math.prod(total.meta.shape)
-                parts = Meta(wide, (each.parts, length), (length, 1), "partial")
-                total, dtype = Buffer(parts, Place(self._addresses + len(self.scratch))), wide
-                self.scratch.append(parts)
-                partials[key] = total
+            wide = torch.int64 if dtype is torch.bool else meta.compute_dtype(dtype)
+            if each.parts > 1 or not strides.is_dense(total.meta.shape, total.meta.strides):
+                own = dense[key].meta
+                steps = (math.prod(own.shape), *own.strides)
+                total = partials[key] = self._new_scratch(wide, (each.parts, *own.shape), steps)
+                dtype = wide
             targets[key] = summing.Total(
-                _operand(total, each.access, dtype), _triton_dtype(wide), each.over_columns
+                _operand(key, total, each.access, dtype), _triton_dtype(wide), each.over_columns
             )
         returned = [tuple(found.get(key, ABSENT) for key in call.returned) for found in (operands, targets)]
-        arguments = _arguments(call, operands, unread=inputs)
-        self._add(name, summing.summed, (call.body, arguments, *returned, plan.space), plan)
+        self._add(name, summing.summed, (*self._body(call, operands, inputs), *returned, plan.space), plan)
         for key, partial in partials.items():
-            flat = totals[key].meta._replace(shape=partial.meta.shape[1:], strides=(1,))
             rest = Call(summing.partial_sums, {key: call.results[key]}, {}, {}, {}, partial.meta, (key,))
-            result = {key: totals[key]._replace(meta=flat)}
             later = name if later_pass else f"{name}_partials"
-            self._returning(later, rest, partial.meta, {"partial": partial}, result, later_pass=True)
+            self._returning(later, rest, partial.meta, {"partial": partial}, {key: totals[key]}, True)
+
+    def _body(self, call: Call, operands: Mapping[str, Operand], inputs: Buffers) -> tuple[Any, ...]:
+        """What a schedule runs, and its arguments."""
+        arguments = _arguments(call, operands, unread=inputs)
+        if not self._groups or len(call.returned) < 2:
+            return call.body, arguments
+        groups = (self._groups.get(key, (key,)) for key in call.returned)
+        return schedules.merged, (
+            call.body,
+            arguments,
+            tuple(tuple(map(call.returned.index, g)) for g in groups),
+        )
+
+    def _new_scratch(self, dtype: torch.dtype, shape: Shape, steps: Shape | None = None) -> Buffer:
+        steps = strides.dense(shape, reversed(range(len(shape)))) if steps is None else steps
+        self.scratch.append(Meta(meta.compute_dtype(dtype), shape, steps, "scratch"))
+        return Buffer(self.scratch[-1], Place(self._addresses + len(self.scratch) - 1))
 
     def _add(self, name: str, entry: Any, arguments: tuple[Any, ...], plan: layout.Layout) -> None:
         self.launches.append(Launch(f"{name}_{entry.__name__}", entry, arguments, plan.warps, plan.programs))
@@ -148,6 +182,10 @@ def _within(buffers: Buffers, shape: Shape) -> Buffers:
     return {key: each for key, each in buffers.items() if strides.broadcasts(each.meta.shape, shape)}
 
 
+def _gapless(tensor: Meta) -> Shape:
+    return strides.dense_like(tensor.shape, tensor.strides)
+
+
 def _lacking(shape: Shape, of: Shape) -> set[int]:
     padded = (1,) * (len(of) - len(shape)) + shape
     return {dim for dim, size in enumerate(of) if padded[dim] != size}
@@ -156,17 +194,25 @@ def _lacking(shape: Shape, of: Shape) -> set[int]:
 def _view(buffer: Buffer, shape: tuple[int, ...]) -> layout.View:
     tensor = buffer.meta
     steps = strides.expanded(tensor.shape, tensor.strides, shape)
-    return layout.View(steps, tensor.dtype.itemsize, buffer.place.misalignment)
+    if tensor.stream:  # it moves no bytes, and its alignment is in elements
+        return layout.View(steps, 1, tensor.offset % layout.VECTOR_BYTES)
+    start = buffer.place.misalignment + tensor.offset * tensor.dtype.itemsize
+    return layout.View(steps, tensor.dtype.itemsize, start % layout.VECTOR_BYTES)
 
 
-def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype) -> Operand:
-    pointer = Pointer("*" + TYPES[buffer.meta.dtype], buffer.place.position)
-    return Operand(pointer, *access, _triton_dtype(dtype), buffer.place.negated)
+def _operand(key: str, buffer: Buffer, access: layout.Access, dtype: torch.dtype) -> Operand:
+    tensor, place = buffer
+    type = "i64" if tensor.stream else TYPES[tensor.dtype]
+    data = Number(type, key) if place is _BY_VALUE else Pointer("*" + type, place.position)
+    start = Size("i64", tensor.offset) if tensor.offset else 0
+    return Operand(
+        data, access.strides, start, *access[1:], _triton_dtype(dtype), place.negated, tensor.stream
+    )
 
 
 def _operands(call: Call, buffers: Buffers, accesses: Sequence[layout.Access]) -> dict[str, Operand]:
     return {
-        key: _operand(buffer, access, call.results.get(key, buffer.meta).dtype)
+        key: _operand(key, buffer, access, call.results.get(key, buffer.meta).dtype)
         for (key, buffer), access in zip(buffers.items(), accesses, strict=True)
     }
 
@@ -184,12 +230,13 @@ def _arguments(call: Call, operands: Mapping[str, Operand], unread: Container[st
             if value is UNUSED:
                 return ABSENT
             number = _number(name, meta.exact_dtype(value))
-            return Operand(Size(number.type, 0) if name in unread else number, (), False, 1, 1, ABSENT, False)
+            data = Size(number.type, 0) if name in unread else number
+            return Operand(data, (), 0, False, 1, 1, ABSENT, False)
         if name in call.scalars:
             scalar = call.scalars[name]
             return _number(name, meta.computed_in(scalar[1])) if scalar else ABSENT
         if name == "FAST":
-            return all(result.dtype in meta.HALVES for result in call.results.values())
+            return all(result.dtype in meta.NARROW for result in call.results.values())
         constant = call.constants[name]
         if type(constant) is Meta:
             return _triton_dtype(meta.computed_in(constant))

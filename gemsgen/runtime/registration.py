@@ -66,6 +66,7 @@ class Registered:
         flat, placed = [], []
         for index, kind in self._slots:
             value = arguments[index]
+            value = str(value) if isinstance(value, torch.memory_format) else value
             own = (
                 "Tensor" if isinstance(value, torch.Tensor) else "str" if isinstance(value, str) else "Scalar"
             )

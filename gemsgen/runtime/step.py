@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from . import launchers, outputs, private
-from .call import Call
+from . import launchers, meta, outputs, private
+from .call import UNUSED, Call
 from .meta import Meta
 from .program import Buffer, Place, Program
+from .variant import Launch
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
 
@@ -24,57 +25,50 @@ class Step:
         call: Call,
         gpu: int | None,
         inputs: Mapping[str, Place],
-        outs: Sequence[Buffer],
+        outs: Mapping[str, Buffer],
         overlaps: list[outputs.Overlap],
         addresses: int,
     ) -> None:
-        """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments."""
-        fresh = [] if outs else list(call.results.values())
-        targets = [*outs, *(Buffer(result, Place(i)) for i, result in enumerate(fresh, addresses))]
-        addresses += len(fresh)
-        program = Program(name, call, inputs, targets, addresses)
-        launches, scratch, self.zeroed = program.launches, program.scratch, program.zeroed
-        self.name, self.outs, self.overlaps = name, len(outs), overlaps
-        self.allocations = [(new.shape, new.strides, new.dtype) for new in fresh + scratch]
-        self.count = len(fresh)
-        self.gpu = gpu
-        self.empty: Callable[..., torch.Tensor]
-        self.launchers: list[launchers.Launcher]
-        if self.gpu is None:
-            from .interpreter import InterpretedLauncher
+        """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments.
 
-            self.empty = _empty_on_cpu
-            self.launchers = [InterpretedLauncher(launch) for launch in launches]
-        else:
-            self.empty = private.empty_on_current_gpu
-            with torch.cuda.device(self.gpu):
-                total = addresses + len(scratch)
-                self.launchers = [launchers.for_gpu(each, self.gpu, total) for each in launches]
+        `outs` are the last of the arguments, by the names of the results that are written to them.
+        """
+        fresh = {key: result for key, result in call.results.items() if key not in outs}
+        targets = {**outs, **{key: Buffer(fresh[key], Place(i)) for i, key in enumerate(fresh, addresses)}}
+        addresses += len(fresh)
+        program = Program(name, call, inputs, [targets[key] for key in call.results], addresses)
+        launches, scratch, self.unwritten = program.launches, program.scratch, program.unwritten
+        self.name, self.outs, self.overlaps, self.filler = name, len(outs), overlaps, call.empty
+        self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
+        self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
+        self.gpu = gpu
+        self.empty = _empty_on_cpu if gpu is None else private.empty_on_current_gpu
+        self.launchers = launchers_of(launches, gpu, addresses + len(scratch))
         usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(launches) == 1
-        self.entry: Run = self.write if self.outs else self._run_usual() if usual else self.run
+        self.entry: Run = (
+            self.write if outs else self._run_usual() if usual and not self.unwritten else self.run
+        )
 
     def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
-        """`tensors` holds the values of the 0-dim CPU tensors that stand beside GPU tensors."""
-        numbers = {name: scalar[0] for name, scalar in call.scalars.items() if scalar}
-        for name, value in call.operands.items():
-            numbers[name] = tensors.get(value.name) if type(value) is Meta else value
+        numbers = numbers_of(call, tensors)
         for launcher in self.launchers:
             launcher.set_numbers(numbers)
+        self.filler = call.empty
 
     def run(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
         if self.gpu is not None and private.current_device() != self.gpu:
             with torch.cuda.device(self.gpu):
                 return self.run(arguments, addresses)
-        tensors = []
+        tensors = list(arguments[-self.outs :]) if self.outs else []
         for shape, strides, dtype in self.allocations:
             tensor = self.empty(shape, strides, dtype)
             tensors.append(tensor)
             addresses.append(tensor.data_ptr())
+        for position in self.unwritten:
+            tensors[self.order[position]].fill_(self.filler)
         for launcher in self.launchers:
             launcher.start(addresses)
-        for position in self.zeroed:
-            (arguments[-self.outs :] if self.outs else tensors)[position].zero_()
-        return tensors[0] if self.count == 1 else tuple(tensors[: self.count])
+        return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
 
     def _run_usual(self) -> Run:
         """`run` for one new tensor from one launch on a GPU, without its loops and look-ups."""
@@ -94,10 +88,41 @@ class Step:
 
     def write(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
         outputs.check_overlaps(self.name, self.overlaps, addresses)
-        outs = tuple(arguments[-self.outs :])
-        private.bump_versions(outs)  # autograd does not see a kernel's writes
-        self.run(arguments, addresses)
-        return outs[0] if len(outs) == 1 else outs
+        private.bump_versions(arguments[-self.outs :])  # autograd does not see a kernel's writes
+        return self.run(arguments, addresses)
+
+
+def variant_of(call: Call) -> tuple[Any, ...]:
+    """All of a call that decides its launches, which leaves out the values of its scalars."""
+    return (
+        id(call.body),
+        call.terms,
+        *call.results.items(),
+        *(call.pieces.values() if call.pieces else ()),
+        *[
+            v if type(v) is Meta or v in (None, UNUSED) else meta.exact_dtype(v)
+            for v in call.operands.values()
+        ],
+        *[scalar and scalar[1] for scalar in call.scalars.values()],
+        *call.constants.values(),
+    )
+
+
+def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """`tensors` holds the values of the 0-dim CPU tensors that stand beside GPU tensors."""
+    numbers = {name: scalar[0] for name, scalar in call.scalars.items() if scalar}
+    for name, value in call.operands.items():
+        numbers[name] = tensors.get(value.name) if type(value) is Meta else value
+    return numbers
+
+
+def launchers_of(launches: Sequence[Launch], gpu: int | None, addresses: int) -> list[launchers.Launcher]:
+    if gpu is None:
+        from .interpreter import InterpretedLauncher
+
+        return [InterpretedLauncher(launch) for launch in launches]
+    with torch.cuda.device(gpu):
+        return [launchers.for_gpu(launch, gpu, addresses) for launch in launches]
 
 
 def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import ast
 import itertools
+import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ..manifest import Entry
-from ..signature import REQUIRED, Parameter
+from ..signature import MEMORY_FORMATS, REQUIRED, Parameter
 from . import samples
 from .eager_formula import accepts
 from .oracle import Oracle
-from .samples import DTYPES, LAYOUTS
+from .samples import DTYPES, LARGE, LAYOUTS, SHAPED
 
 SPECIAL, KINKS = "special values", "kinks"
 GRADIENT = "gradient"  # as a form
-FORMS = ("out=", "out= strided", "out= resized", "_out", "in place")
+FORMS = ("out=", "out= strided", "out= resized", "_out", "in place", "foreach")
 _MAX_PROBES = 300
+_MEMORY_FORMATS = [f"torch.{name}" for name in MEMORY_FORMATS]
+# For an op that cannot take one shape for all its tensors: the first one's, and those to try for others.
+_FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48))
+_OTHER_SHAPES = ((4, 6, 24), (6, 24), (48,), (24,), (4, 6), (4, 48), (6,), (4,), (6, 12), (6, 16), (1,), ())
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Case:
     layout: str = "contiguous"
     form: str = ""
     nonzero: frozenset[str] = field(default_factory=frozenset)
+    shapes: Shapes | None = None  # in place of the layout's own
 
     def build(self, op: Entry, device: torch.device) -> dict[str, Any]:
         built = dict(self.arguments)
@@ -41,9 +49,16 @@ class Case:
             if self.layout in (SPECIAL, KINKS):
                 values = samples.special_values if self.layout == SPECIAL else samples.kinks
                 view, storage = self._special(values(dtype, domain), position)
+                if self.shapes:
+                    view = samples.dense(*self.shapes[name])
+                    spread = torch.arange(view.extent) * (2 * position + 41) % len(storage)
+                    storage = storage[spread]
             else:
-                views = LAYOUTS[self.layout]
-                view = views[position % len(views)]
+                if self.shapes:
+                    view = SHAPED.get(self.layout, SHAPED["in order"])(self.shapes[name], position)
+                else:
+                    views = (LAYOUTS | LARGE)[self.layout]
+                    view = views[position % len(views)]
                 storage = samples.random_values(dtype, domain, view.extent, position)
             if name in self.nonzero:
                 storage = storage.masked_fill(storage == 0, 1)
@@ -80,8 +95,14 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
     accepted = [dtype for dtype in DTYPES if accepts(op, dtype)]
     swept = [usual] if quick else accepted
     options = list(_options(op, base, quick))
+    if op.random:
+        found = [Case(typed(base, dtype), "large") for dtype in accepted]
+        found += [Case(arguments, "large", GRADIENT) for arguments in options]
+        return found + [Case(each, layout, GRADIENT) for layout in LARGE for each in (base, *options[-2:])]
+    shapes = working_shapes(oracle, base)
+    layouts = list(SHAPED if shapes else LAYOUTS)
     found = [Case(typed(base, dtype), layout) for dtype in DTYPES for layout in ("contiguous", SPECIAL)]
-    found += [Case(typed(base, dtype), layout) for dtype in swept for layout in LAYOUTS]
+    found += [Case(typed(base, dtype), layout) for dtype in swept for layout in layouts]
     found += [
         Case(typed(arguments, dtype), layout)
         for arguments in options
@@ -92,20 +113,20 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
         pairs = list(itertools.permutations(DTYPES, 2))[:: 15 if quick else 1]
         found += [Case(typed(base, *pair)) for pair in pairs]
         found += [Case(typed(base, *pair), "with a 0-dim tensor") for pair in pairs[::4]]
-    forms = [form for form in FORMS if op.in_place or form != "in place"]
+    suffixes = {"in place": "_", "foreach": "_foreach"}
+    forms = [form for form in FORMS if suffixes.get(form, "_out") in op.forms]
     found += [Case(typed(base, dtype), form=form) for dtype in swept for form in forms]
     if not quick:
-        found += [Case(base, layout, form) for layout in LAYOUTS for form in forms[1::3]]
+        found += [Case(base, layout, form) for layout in layouts for form in forms[1::3]]
     if usual in samples.FLOATS:
         floats = [dtype for dtype in accepted if dtype in samples.FLOATS]
         both = ("contiguous", KINKS)
         found += [Case(typed(base, dtype), layout, GRADIENT) for dtype in floats for layout in both]
         found += [Case(arguments, layout, GRADIENT) for arguments in options for layout in both]
-        layouts = list(LAYOUTS)[:: 2 if quick else 1]
         found += [
             Case(typed(base, dtype), layout, GRADIENT)
             for dtype in floats[: 1 if quick else 2]
-            for layout in layouts
+            for layout in layouts[:: 2 if quick else 1]
         ]
         mixed = [
             (torch.bfloat16, torch.float32),
@@ -113,7 +134,7 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
             (torch.float32, torch.int32),
         ]
         found += [Case(typed(base, *pair), "with a row", GRADIENT) for pair in mixed if len(varied) > 1]
-    unique = {repr(case): case for case in found}
+    unique = {repr(case): replace(case, shapes=shapes) for case in found}
     return [_without_integer_division_by_zero(oracle, case) for case in unique.values()]
 
 
@@ -129,10 +150,12 @@ def working_arguments(oracle: Oracle) -> dict[str, Any]:
         for others in itertools.combinations(tensors, count)
         for kind in kinds[1:]
     )
-    for assignment in itertools.islice(assignments, _MAX_PROBES):
-        case = Case(base | assignment, "one element", nonzero=frozenset(tensors))
-        if _error_of(oracle, case) is None:
-            return base | assignment
+    tried = list(itertools.islice(assignments, _MAX_PROBES))
+    for shapes in (None, *itertools.islice(_proposals(op, tensors), len(_OTHER_SHAPES) + 1)):
+        for assignment in tried:
+            case = Case(base | assignment, "one element", nonzero=frozenset(tensors), shapes=shapes)
+            if _error_of(oracle, case) is None:
+                return base | assignment
     # Eager may refuse tensors where the op takes either: `x * math.sqrt(s)` with no signature.
     either = [p for p in op.parameters if p.can_be_tensor and p.can_be_number]
     usual = base | dict.fromkeys(tensors, kinds[0])
@@ -142,6 +165,30 @@ def working_arguments(oracle: Oracle) -> dict[str, Any]:
         if _error_of(oracle, Case(arguments, "one element")) is None:
             return arguments
     return usual
+
+
+def working_shapes(oracle: Oracle, arguments: Mapping[str, Any]) -> Shapes | None:
+    """Shapes that eager accepts, for an op that does not take the same odd one for all its tensors."""
+    tensors = [name for name, value in arguments.items() if isinstance(value, torch.dtype)]
+    usual = Case(arguments, nonzero=frozenset(tensors))
+    if not oracle.op.shapes and _error_of(oracle, usual) is None:
+        return None
+    proposals = itertools.islice(_proposals(oracle.op, tensors), 3 * _MAX_PROBES)
+    found = next((each for each in proposals if not _error_of(oracle, replace(usual, shapes=each))), None)
+    return next(_proposals(oracle.op, tensors)) if oracle.op.shapes else found
+
+
+def _proposals(op: Entry, tensors: Sequence[str]) -> Iterator[Shapes]:
+    """The spec's own, or else one shape for all, then another for all but the first, and so on."""
+    if op.shapes:
+        yield dict.fromkeys(tensors, max(op.shapes.values(), key=math.prod)) | dict(op.shapes)
+        return
+    for first in _FIRST_SHAPES:
+        yield dict.fromkeys(tensors, first)
+        for count in reversed(range(1, len(tensors))):
+            for others in itertools.combinations(reversed(tensors), count):
+                for shape in _OTHER_SHAPES:
+                    yield dict.fromkeys(tensors, first) | dict.fromkeys(others, shape)
 
 
 def _error_of(oracle: Oracle, case: Case) -> Exception | None:
@@ -195,7 +242,8 @@ def _scalars(op: Entry, parameter: Parameter) -> list[Any]:
     values = [] if parameter.default in (REQUIRED, None) else [parameter.default]
     values += [*numbers, *parameter.choices, *([False, True] if "bool" in parameter.types else [])]
     if parameter.optional:
-        values.insert(0 if parameter.default is None and parameter.choices else len(values), None)
+        values.insert(0 if parameter.default is None and not parameter.can_be_number else len(values), None)
+    values = [getattr(torch, v[6:]) if v in _MEMORY_FORMATS else v for v in values]
     return list({repr(value): value for value in values}.values())
 
 

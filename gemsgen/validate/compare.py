@@ -10,6 +10,7 @@ from ..spec import Tolerance
 
 # Beyond eager's own error. In float64 the reference is itself rounded, so both sides count.
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2, torch.float64: 4}
+ULPS |= {torch.float8_e4m3fn: 0, torch.float8_e5m2: 0}  # whose steps are far larger than any error
 NOISE_SEEDS = 4
 
 
@@ -29,6 +30,8 @@ def same(a: torch.Tensor, b: torch.Tensor, zero_sign: bool = True) -> torch.Tens
     """Equal, where NaN equals NaN."""
     if not a.is_floating_point():
         return a == b
+    if a.itemsize == 1:  # torch has no arithmetic for float8
+        a, b = a.float(), b.float()
     equal = (a == b) & (a.signbit() == b.signbit()) if zero_sign else a == b
     return equal | (a.isnan() & b.isnan())
 

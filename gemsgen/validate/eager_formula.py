@@ -10,7 +10,7 @@ import ast
 import builtins
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -46,6 +46,9 @@ _GLOBALS: dict[str, Any] = {
 _GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
 _REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
+# Those that torch has no function for, or one with other parameters. A view that needs a copy makes one.
+_ONLY_METHODS = {name: name for name in "clone contiguous permute reshape reshape_as size split".split()}
+_ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
 _CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()
 
 
@@ -53,6 +56,7 @@ _CASTS = "to type type_as bool byte char short int long half bfloat16 float doub
 class Twin:
     real: torch.Tensor
     wide: torch.Tensor
+    updated: bool = False  # `real` is an argument that the op writes `wide` to
 
 
 class _Spelled(torch.autograd.Function):
@@ -88,8 +92,12 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 def widen(value: Any, least: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value.to(torch.promote_types(value.dtype, least))
+        return value if value.itemsize >= least.itemsize else value.to(least)
     return value
+
+
+def as_tensor(number: Any) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
 
 
 def unvectorized(value: Any) -> Any:
@@ -132,6 +140,7 @@ _EXTRAS: dict[str, Callable[..., Any]] = {
     "is_complex": lambda value: common_dtype(value).is_complex,
     "is_floating_point": lambda value: common_dtype(value).is_floating_point,
     "isinstance": isinstance,
+    "item": lambda value: value.item() if torch.is_tensor(value) else value,
     "log_sigmoid": F.logsigmoid,
     "max": torch.maximum,
     "min": torch.minimum,
@@ -149,8 +158,26 @@ def _over_halves(function: Callable[..., torch.Tensor], input: torch.Tensor, cou
     return reduce(torch.add, (function(input - step / 2) for step in range(count)))
 
 
+def _ldexp(input: Any, other: Any) -> torch.Tensor:
+    """For whole exponents."""
+    like = torch.add(input, other) * 1.0
+    steps = (torch.as_tensor(other).double().nan_to_num(0).clamp(-3000, 3000).trunc() / 3).to(like.device)
+    whole = torch.exp2(steps.trunc())
+    return (input * whole * whole * torch.exp2((3 * steps).round() - 2 * steps.trunc())).to(like.dtype)
+
+
+def _reduce_loss(loss: torch.Tensor, reduction: str, size_average: Any = None, reduce: Any = None) -> Any:
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
 # The primitives that are not quite torch's function of the same name.
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "binary_exponent": lambda input: torch.frexp(input := input * 1.0)[1].to(input.dtype),
+    "conj": torch.conj_physical,
+    "ldexp": _ldexp,
+    "reduce_loss": _reduce_loss,
     "mvdigamma": partial(_over_halves, torch.digamma),
     "mvlgamma": partial(_over_halves, torch.lgamma),
 }
@@ -185,18 +212,33 @@ class EagerFormulas:
         self.check(op, arguments)
         results = [self._promoted(op, *promotion, arguments) for promotion in op.promotion]
         if len(results) > 1:
-            return tuple(each[index] for index, each in enumerate(results))
-        return results[0] if results else self._formula(op, arguments)
+            outputs = tuple(each[index] for index, each in enumerate(results))
+        else:
+            outputs = results[0] if results else self._formula(op, arguments)
+        if op.answers:
+            return (Twin(as_tensor(outputs[0]), as_tensor(outputs[0])),)
+        names = _result_names(op)
+        return tuple(_written(arguments[n], v) if n else v for n, v in zip(names, outputs, strict=True))
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """The formula alone, as a model's own code would run it."""
-        return tuple(map(_real, _as_tuple(self._run(op, op.formula, self.twins(arguments)))))
+        results = _real(self._results(op, self.twins(arguments)))
+        for name, value in zip(op.mutates, results[op.outputs :], strict=True):
+            arguments[name].copy_(value)
+        return tuple(
+            arguments[n] if n else v for n, v in zip(_result_names(op), results[: op.outputs], strict=False)
+        )
+
+    def _results(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+        """What the formula returns, and then the new value of each argument that it updates."""
+        scope = dict(arguments)
+        return (*_as_tuple(self._run_in(op, op.formula, scope)), *(scope[name] for name in op.mutates))
 
     def _formula(self, op: Entry, scope: Mapping[str, Any]) -> tuple[Any, ...]:
         """With the gradients that the op's `grad` spells out, in place of autograd's."""
         names = [name for name in op.grad if isinstance(scope[name], Twin)]
         if not names:
-            return _as_tuple(self._run(op, op.formula, scope))
+            return self._results(op, scope)
         detached = {name: Twin(scope[name].real, scope[name].wide.detach()) for name in names}
         result = self._run(op, op.formula, {**scope, **detached})
 
@@ -226,6 +268,13 @@ class EagerFormulas:
         like = _elementwise_like(tensors, dtype)
 
         def finish(value: Any) -> Twin:
+            if (
+                isinstance(value, Twin)
+                and len(tensors) == 1
+                and value.real.shape != like.shape
+                and not op.summed
+            ):
+                return self._to(value, dtype, rounded=False)  # a view or a cat
             wide = value.wide if isinstance(value, Twin) else torch.tensor(value, dtype=torch.float64)
             wide = wide.to(like.device, widen(like.new_empty(0), self._least).dtype)
             return value if op.summed else Twin(like, wide.expand(like.shape))
@@ -238,18 +287,25 @@ class EagerFormulas:
         return Twin(real, wide.to(widen(real.new_empty(0), self._least).dtype))
 
     def _run(self, op: Entry, text: str, arguments: Mapping[str, Any]) -> Any:
-        scope, value = dict(arguments), None
+        return self._run_in(op, text, dict(arguments))
+
+    def _run_in(self, op: Entry, text: str, scope: dict[str, Any]) -> Any:
+        value = None
         for statement in ast.parse(text).body:
             assert isinstance(statement, ast.Assign | ast.Expr | ast.Return) and statement.value
             value = self._evaluate(op, statement.value, scope)
             for target in getattr(statement, "targets", ()):
-                names = target.elts if isinstance(target, ast.Tuple) else [target]
-                scope.update(zip(map(ast.unparse, names), _as_tuple(value), strict=True))
+                names, values = (target.elts, value) if isinstance(target, ast.Tuple) else ([target], [value])
+                scope.update(zip(map(ast.unparse, names), values, strict=True))
         return value
 
     def _evaluate(self, op: Entry, node: ast.expr, scope: Mapping[str, Any]) -> Any:
         def inner(child: ast.expr) -> Any:
             return self._evaluate(op, child, scope)
+
+        def several(items: Sequence[ast.expr]) -> tuple[Any, ...]:
+            runs = (inner(item.value) if isinstance(item, ast.Starred) else [inner(item)] for item in items)
+            return tuple(value for run in runs for value in run)
 
         match node:
             case ast.Constant(value=value):
@@ -257,7 +313,13 @@ class EagerFormulas:
             case ast.Name(id=name):
                 return scope[name] if name in scope else _GLOBALS[name]
             case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
-                return tuple(map(inner, items))
+                return several(items)
+            case ast.Slice(lower=lower, upper=upper, step=step):
+                return slice(*(end and inner(end) for end in (lower, upper, step)))
+            case ast.Subscript(value=operand, slice=key):
+                if isinstance(value := inner(operand), Twin):
+                    return self._both(operator.getitem, [value, inner(key)], {})
+                return value[inner(key)]
             case ast.Attribute(value=operand, attr=name):
                 return _attribute(_real(inner(operand)), name)
             case ast.UnaryOp(op=symbol, operand=operand):
@@ -278,7 +340,7 @@ class EagerFormulas:
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name) as function):
                 owner = inner(function.value) if isinstance(function, ast.Attribute) else None
                 keywords = {keyword.arg or "": inner(keyword.value) for keyword in node.keywords}
-                return self._call(op, owner, name, [inner(arg) for arg in node.args], keywords)
+                return self._call(op, owner, name, list(several(node.args)), keywords)
         raise AssertionError(f"the compiler accepted {ast.unparse(node)}, which is not handled here")
 
     def _call(self, op: Entry, owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
@@ -288,9 +350,16 @@ class EagerFormulas:
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:
-                dtype = getattr(_real(owner), name)(*map(_real, args[1:]), **keywords).dtype
+                owner = owner if isinstance(owner, Twin) else Twin(as_tensor(owner), as_tensor(owner))
+                dtype = getattr(owner.real, name)(*map(_real, args[1:]), **keywords).dtype
                 self.rounded_to.add(dtype)
                 return self._to(owner, dtype, rounded=True)
+            if name == "view" and isinstance(dtype := [*args, *keywords.values()][-1], torch.dtype):
+                self.rounded_to.add(owner.real.dtype)
+                bits = owner.wide.detach().to(owner.real.dtype).view(dtype)
+                return Twin(owner.real.view(dtype), widen(bits, self._least))
+            if name in _ONLY_METHODS and isinstance(owner, Twin):
+                return self._both(getattr(torch.Tensor, _ONLY_METHODS[name]), args, keywords)
         function = _EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
         function = function or getattr(torch.special, name.removeprefix("special_"), None)
         if owner is _PRIMS:
@@ -310,14 +379,14 @@ class EagerFormulas:
 
     def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         real = function(*map(_real, args), **{name: _real(value) for name, value in keywords.items()})
-        if not isinstance(real, torch.Tensor):
+        if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
             return real
         wides = list(map(_wide, args))
         if self._least is torch.float64 or getattr(function, "args", [function])[0] in _REMAINDERS:
             wides = list(map(unvectorized, wides))
         with default_dtype(self._least):
             wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
-        return Twin(real, wide)
+        return tuple(map(Twin, real, wide)) if isinstance(real, tuple) else Twin(real, wide)
 
 
 def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -340,9 +409,34 @@ def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -
         return function(*exact, **keywords)
 
 
+def _result_names(op: Entry) -> list[str | None]:
+    """For each of `EagerFormulas._results`, the argument that it is written to."""
+    last = ast.parse(op.formula).body[-1]
+    result = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "value", last)
+    names = [getattr(each, "id", None) for each in getattr(result, "elts", [result] * op.outputs)]
+    return [name if name in op.mutates else None for name in names] + list(op.mutates)
+
+
+def _written(target: Any, value: Twin) -> Twin:
+    if not isinstance(target, Twin):
+        raise Broken(TypeError, "an argument that is updated is no tensor")
+    if reason := why_not_in_place(target.real, value.real):
+        raise Broken(RuntimeError, reason)
+    return Twin(target.real, value.wide.to(target.wide.dtype), updated=True)
+
+
+def why_not_in_place(target: torch.Tensor, result: torch.Tensor) -> str | None:
+    if target.shape != result.shape:
+        return "the argument that is written to is broadcast"
+    if not torch.can_cast(result.dtype, target.dtype):
+        return "the result cannot be cast to the dtype of the argument that it is written to"
+    repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True))
+    return "the argument that is written to overlaps itself" if repeats and target.numel() else None
+
+
 def _attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, int | float):
-        return common_dtype(owner) if name == "dtype" else 0
+        return {"dtype": common_dtype(owner), "ndim": 0}[name]
     return getattr(owner, name)
 
 
@@ -357,11 +451,15 @@ def _elementwise_like(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.
 
 
 def _real(value: Any) -> Any:
-    return value.real if isinstance(value, Twin) else value
+    return (
+        value.real if isinstance(value, Twin) else tuple(map(_real, value)) if type(value) is tuple else value
+    )
 
 
 def _wide(value: Any) -> Any:
-    return value.wide if isinstance(value, Twin) else value
+    return (
+        value.wide if isinstance(value, Twin) else tuple(map(_wide, value)) if type(value) is tuple else value
+    )
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -62,8 +62,8 @@ class _GradientTrial(Trial):
     def _subject(self, index: int) -> str:
         return f"the gradient of {self._names[index]}"
 
-    def _call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
-        forward = super()._call
+    def call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
+        forward = super().call
         try:
             return _pulled_back(lambda own: forward(name, own), arguments, self._names)
         except Fault:

@@ -13,7 +13,8 @@ import torch
 from ..errors import GemsgenError
 from ..manifest import Entry
 from ..signature import REQUIRED
-from .eager_formula import EagerFormulas, default_dtype, unvectorized, widen
+from . import samples
+from .eager_formula import EagerFormulas, as_tensor, default_dtype, unvectorized, widen
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]
@@ -33,7 +34,7 @@ class Oracle:
         with warnings.catch_warnings(action="ignore"):
             if self._reference is None:
                 twins = formulas.apply(self.op, formulas.twins(arguments))
-                return tuple(_stored_like(twin.real, twin.wide) for twin in twins)
+                return tuple(_stored_like(twin.real, twin.wide, twin.updated) for twin in twins)
             formulas.check(self.op, formulas.twins(arguments))
             return self._call_reference(arguments)
 
@@ -128,15 +129,18 @@ class Oracle:
 
     def _call_reference(self, arguments: Arguments) -> Results:
         assert self._reference is not None
+        updated = {name: samples.copied(arguments[name]) for name in self.op.mutates}
+        arguments = {**arguments, **updated}
         try:
             results = call(self._reference, self.op, arguments)
         except TypeError:  # torch makes some options keyword-only
             named = tuple(replace(p, keyword_only=p.default is not REQUIRED) for p in self.op.parameters)
             results = call(self._reference, replace(self.op, parameters=named), arguments)
+        results = as_tensor(results) if self.op.answers else results
         results = tuple(results) if isinstance(results, tuple | list) else (results,)
         if not all(map(torch.is_tensor, results)):
             raise TypeError(f"{self.op.reference} returns no tensor; name a function, such as F.silu")
-        return results
+        return (*results, *updated.values())
 
 
 def call(function: Callable[..., Any], op: Entry, arguments: Arguments, *last: Any, **extra: Any) -> Any:
@@ -164,6 +168,6 @@ def _resolve(op: Entry) -> Callable[..., Any]:
     return reference
 
 
-def _stored_like(real: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
+def _stored_like(real: torch.Tensor, wide: torch.Tensor, updated: bool) -> torch.Tensor:
     # empty_like keeps the order of a formula's result that is just its input, and closes its gaps.
-    return torch.empty_like(real).copy_(wide)
+    return (samples.copied(real) if updated else torch.empty_like(real)).copy_(wide)

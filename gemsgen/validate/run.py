@@ -20,6 +20,7 @@ from ..package import import_ops, kernels_only
 from .cases import GRADIENT, cases
 from .gradients import check_gradients
 from .oracle import Oracle
+from .randomness import check_random
 from .trial import Outcome, Trial
 
 
@@ -139,6 +140,8 @@ def _run_shard(
     # Neighbouring cases share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
     with kernels_only(device.type):
+        if oracle.op.random:
+            return [check_random(module, oracle, device, case) for case in mine]
         return [
             check_gradients(module, oracle, device, c) if c.form == GRADIENT else trial.run(c) for c in mine
         ]

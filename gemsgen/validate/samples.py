@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +62,25 @@ LAYOUTS: dict[str, tuple[View, ...]] = {
 }
 
 
+# For an op whose tensors need shapes of their own. Each takes a shape and the tensor's position.
+SHAPED: dict[str, Callable[[tuple[int, ...], int], View]] = {
+    "in order": lambda shape, _: dense(*shape),
+    "off alignment": lambda shape, position: dense(*shape, offset=1 + 2 * position),
+    "in reverse order": lambda shape, _: dense(*shape, order=tuple(reversed(range(len(shape))))),
+    "in mixed orders": lambda shape, position: dense(
+        *shape, order=tuple(range(len(shape)))[:: position % 2 or -1]
+    ),
+    "with gaps": lambda shape, _: dense(*shape, pitch=max(shape, default=0) + 8),
+}
+# For an op that draws random numbers, which takes many elements to judge.
+LARGE: dict[str, tuple[View, ...]] = {
+    "large": (dense(64, 128),),
+    "large, with an odd row": (dense(61, 131), dense(131)),
+    "large, with a row": (dense(64, 128), dense(128)),
+    "large and transposed": (dense(64, 128, order=(1, 0)),),
+}
+
+
 def special_values(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
     if dtype is torch.bool:
         return torch.tensor([False, True])
@@ -104,5 +124,16 @@ def random_values(dtype: torch.dtype, domain: Domain, count: int, seed: int) -> 
     return (values if low else values.abs()).round().clamp(low, high).to(dtype)
 
 
-def laid_out(view: View, storage: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return storage.to(device).as_strided(view.shape, view.strides, view.offset)
+def storage(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+
+
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same gaps and overlaps, unless autograd has to follow."""
+    if tensor.requires_grad:
+        return tensor.clone()
+    return storage(tensor).clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def laid_out(view: View, values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return values.to(device).as_strided(view.shape, view.strides, view.offset)

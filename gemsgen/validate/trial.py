@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import ModuleType
@@ -13,7 +14,7 @@ import torch
 
 from . import compare, samples, true_values
 from .cases import FORMS, Case
-from .eager_formula import Broken
+from .eager_formula import Broken, as_tensor, why_not_in_place
 from .oracle import Arguments, Oracle, Results, call
 
 
@@ -86,16 +87,24 @@ class Trial:
     def _subject(self, index: int) -> str:
         return "it" if self._op.outputs == 1 else f"output {index}"
 
-    def _call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
+    def call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
+        """The results as tensors, and then any arguments that the op updates, of which it gets copies."""
+        updated = {n: samples.copied(arguments[n]) for n in self._op.mutates if torch.is_tensor(arguments[n])}
         try:
-            results = call(getattr(self._ops, name), self._op, arguments, *last, **extra)
+            results = call(getattr(self._ops, name), self._op, {**arguments, **updated}, *last, **extra)
         except Exception as error:
             raise Fault(f"it raised {type(error).__name__}: {error}") from error
-        return results if isinstance(results, tuple) else (results,)
+        for key, new in updated.items():
+            if not new.requires_grad:
+                outside = samples.copied(new).copy_(arguments[key])
+                _check_untouched({key: samples.storage(outside)}, arguments, "it wrote outside the view of")
+        if self._op.answers and not torch.is_tensor(results):
+            results = as_tensor(results)
+        return (*(results if isinstance(results, tuple) else (results,)), *updated.values())
 
     def _expect_error(self, kind: type[Exception], reason: str, name: str, arguments: Arguments) -> None:
         try:
-            self._call(name, arguments)
+            self.call(name, arguments)
         except Fault as fault:
             if isinstance(fault.__cause__, kind):
                 return
@@ -104,7 +113,7 @@ class Trial:
 
     def _check_results(self, arguments: Arguments, expected: Results, shrink: bool) -> Results:
         before = _snapshot(arguments)
-        results = self._call(self._op.name, arguments)
+        results = self.call(self._op.name, arguments)
         _check_untouched(before, arguments)
         if len(results) != len(expected):
             raise Fault(f"there are {len(results)} results, not {len(expected)}")
@@ -156,22 +165,24 @@ class Trial:
     def _check_form(self, case: Case, results: Results) -> None:
         """Another form has to write exactly what the plain call returned, and nothing else."""
         arguments, name = case.build(self._op, self._device), self._op.name
+        if case.form == "foreach":
+            return self._check_lists(case)
         if case.form == "in place":
             target = arguments[self._op.parameters[0].name]
-            if reason := _why_not_in_place(target, results[0]):
+            if reason := why_not_in_place(target, results[0]):
                 return self._expect_error(RuntimeError, reason, f"{name}_", arguments)
             outs: Results = (target,)
         else:
             outs = tuple(_out_for(result, case.form) for result in results)
-        wanted = [_storage(out).clone() for out in outs]
+        wanted = [samples.storage(out).clone() for out in outs]
         out = outs if len(outs) > 1 else outs[0]
         with warnings.catch_warnings(action="error"):
             if case.form == "in place":
-                returned = self._call(f"{name}_", arguments)
+                returned = self.call(f"{name}_", arguments)
             elif case.form == "_out":
-                returned = self._call(f"{name}_out", arguments, out)
+                returned = self.call(f"{name}_out", arguments, out)
             else:
-                returned = self._call(name, arguments, out=out)
+                returned = self.call(name, arguments, out=out)
         for got, target, result, storage in zip(returned, outs, results, wanted, strict=True):
             if got is not target:
                 raise Fault("it does not return the tensor that it was to write to")
@@ -180,10 +191,33 @@ class Trial:
                     raise Fault(fault)
             else:
                 storage.as_strided(got.shape, got.stride(), got.storage_offset()).copy_(result)
-                got, result = _storage(got), storage
+                got, result = samples.storage(got), storage
             if not compare.same(got, result).all():
                 raise Fault("what it writes is not what the plain call returns")
         return None
+
+    def _check_lists(self, case: Case) -> None:
+        layouts = samples.SHAPED if case.shapes else ("contiguous", "one element", "misaligned", "with a row")
+        items = [
+            replace(case, layout=layout).build(self._op, self._device) for layout in (*layouts, case.layout)
+        ]
+        pairs = []
+        for item in items:
+            with suppress(Fault):
+                pairs.append((item, self.call(self._op.name, item)))
+        lists = {
+            name: [item[name] for item, _ in pairs] if torch.is_tensor(value) else value
+            for name, value in items[0].items()
+        }
+        try:
+            results = call(getattr(self._ops, f"{self._op.name}_foreach"), self._op, lists)
+        except Exception as error:
+            raise Fault(f"its foreach form raised {type(error).__name__}: {error}") from error
+        columns = (*(results if self._op.outputs > 1 else (results,)), *(lists[n] for n in self._op.mutates))
+        for (_, expected), got in zip(pairs, zip(*columns, strict=True), strict=True):
+            for ours, plain in zip(got, expected, strict=True):
+                if compare.layout_fault(ours, plain) or not compare.same(ours, plain).all():
+                    raise Fault("its foreach form does not give what the plain call does")
 
 
 def _failure(case: Case, fault: Fault, arguments: Arguments) -> Outcome:
@@ -194,15 +228,6 @@ def _failure(case: Case, fault: Fault, arguments: Arguments) -> Outcome:
 
 def _item(results: Callable[..., Results], index: int, *arguments: int) -> torch.Tensor:
     return results(*arguments)[index]
-
-
-def _why_not_in_place(target: torch.Tensor, result: torch.Tensor) -> str | None:
-    if target.shape != result.shape:
-        return "the first argument is broadcast"
-    if not torch.can_cast(result.dtype, target.dtype):
-        return "the result cannot be cast to the first argument's dtype"
-    repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True))
-    return "the first argument overlaps itself" if repeats else None
 
 
 def _out_for(result: torch.Tensor, form: str) -> torch.Tensor:
@@ -216,18 +241,18 @@ def _out_for(result: torch.Tensor, form: str) -> torch.Tensor:
     return samples.laid_out(view, samples.random_values(dtype, None, view.extent, 99), result.device)
 
 
-def _storage(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
-
-
 def _snapshot(arguments: Arguments) -> dict[str, torch.Tensor]:
-    return {name: _storage(value).clone() for name, value in arguments.items() if torch.is_tensor(value)}
+    return {
+        name: samples.storage(value).clone() for name, value in arguments.items() if torch.is_tensor(value)
+    }
 
 
-def _check_untouched(before: Mapping[str, torch.Tensor], arguments: Arguments) -> None:
+def _check_untouched(
+    before: Mapping[str, torch.Tensor], arguments: Arguments, fault: str = "it changed its input"
+) -> None:
     for name, storage in before.items():
-        if not compare.same(storage, _storage(arguments[name])).all():
-            raise Fault(f"it changed its input {name}")
+        if not compare.same(storage, samples.storage(arguments[name])).all():
+            raise Fault(f"{fault} {name}")
 
 
 def _simplest(wrong: torch.Tensor, arguments: Arguments) -> tuple[int, ...]:

@@ -57,6 +57,7 @@ def bind(input, max):
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
     COMPUTE = meta.promote(input, max)
+    meta.accept(("bool", "integral", "floating"), "minimum", COMPUTE)
     return Call(
         clamp_max_kernel,
         results={"out": COMPUTE},
@@ -103,7 +104,7 @@ _op = Op(
     Definition("clamp_max", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xA7705BAA,
+    digest=0xC0A99188,
 )
 
 

@@ -57,6 +57,7 @@ def bind(input, min):
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
     COMPUTE = meta.promote(input, min)
+    meta.accept(("bool", "integral", "floating"), "maximum", COMPUTE)
     return Call(
         clamp_min_kernel,
         results={"out": COMPUTE},
@@ -103,7 +104,7 @@ _op = Op(
     Definition("clamp_min", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xCE905488,
+    digest=0xBAE1C5C1,
 )
 
 

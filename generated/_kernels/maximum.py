@@ -41,6 +41,7 @@ def in_eager(input, other, COMPUTE):
 
 
 def bind(input, other):
+    meta.accept(("bool", "integral", "floating"), "maximum", input, other)
     COMPUTE = meta.promote(input, other)
     return Call(
         maximum_kernel,
@@ -88,7 +89,7 @@ _op = Op(
     Definition("maximum", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x71162081,
+    digest=0x4A54ECF4,
 )
 
 

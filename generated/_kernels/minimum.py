@@ -41,6 +41,7 @@ def in_eager(input, other, COMPUTE):
 
 
 def bind(input, other):
+    meta.accept(("bool", "integral", "floating"), "minimum", input, other)
     COMPUTE = meta.promote(input, other)
     return Call(
         minimum_kernel,
@@ -88,7 +89,7 @@ _op = Op(
     Definition("minimum", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xB47D7692,
+    digest=0xC4D96F92,
 )
 
 

@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from .._runtime import meta
+from .._runtime import cuts, meta, views
 from .._runtime.access import load
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
@@ -14,9 +14,9 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def trace_kernel(at, diagonal_input, COMPUTE: tl.constexpr):
-    diagonal_input = load(diagonal_input, at).to(COMPUTE)
-    return (diagonal_input,)
+def trace_kernel(at, input_1, COMPUTE: tl.constexpr):
+    input_1 = load(input_1, at).to(COMPUTE)
+    return (input_1,)
 
 
 @triton.jit
@@ -25,23 +25,24 @@ def trace_backward_kernel(at, grad, COMPUTE: tl.constexpr):
     return (grad,)
 
 
-def in_eager(diagonal_input, COMPUTE):
-    diagonal_input = diagonal_input.to(COMPUTE)
-    return (diagonal_input,)
+def in_eager(input_1, COMPUTE):
+    input_1 = input_1.to(COMPUTE)
+    return (input_1,)
 
 
 def bind(input):
     meta.accept(("integral", "floating", "complex"), "trace", input)
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
-    COMPUTE = meta.sum_type(meta.diagonal(input))
+    input_1 = views.of(input, cuts.diagonal(input))
+    COMPUTE = meta.sum_type(input_1)
     return Call(
         trace_kernel,
         results={"out": COMPUTE},
-        operands={"diagonal_input": meta.diagonal(input)},
+        operands={"input_1": input_1},
         scalars={},
         constants={"COMPUTE": COMPUTE},
-        terms=meta.diagonal(input),
+        terms=input_1,
         returned=("out",),
     )
 
@@ -52,14 +53,16 @@ def in_eager_backward(grad, COMPUTE):
 
 
 def bind_backward(grad, input):
+    of = views.of(input, cuts.diagonal(input))
     return Call(
         trace_backward_kernel,
-        results={"grad_input_diagonal": meta.diagonal(input)},
+        results={"grad_input": input},
         operands={"grad": grad},
         scalars={},
         constants={"COMPUTE": meta.gradient_type(grad, input)},
-        terms=meta.diagonal(input),
-        returned=("grad_input_diagonal",),
+        pieces={"grad_input": ("grad_input", of)},
+        terms=of,
+        returned=("grad_input",),
     )
 
 
@@ -67,13 +70,13 @@ _parameters = (
     Parameter("input", ("Tensor",)),
 )
 _gradients = (
-    Gradient("input", (), (0,), views=("diagonal",)),
+    Gradient("input", (), (0,)),
 )
 _op = Op(
     Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x5240C6A1,
+    digest=0xDB69E8F2,
 )
 
 

@@ -5,22 +5,25 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from . import functions as fn
+from . import functions as fn, philox
 from .lang import tl, triton
 
 ABSENT = ()  # in place of an argument. Triton 3.6 cannot have None in a tuple.
 
 
 class Operand(NamedTuple):
-    """A tensor or scalar argument of a kernel. The fields after `strides` are compile-time."""
+    """A tensor or scalar argument of a kernel. The fields after `start` are compile-time."""
 
     data: Any  # a pointer, or the value itself for a Python scalar
     strides: Any  # one for each of `At.coords`; a stride of 0 or 1 is a compile-time constant
+    start: Any  # the offset of a view, or a compile-time 0
     dense: Any  # its offset is `At.index`, so the strides are not needed
     row_align: Any  # bytes to which each vector along axis 0 of a tile is aligned
     column_align: Any  # the same along axis 1
     dtype: Any  # for an output, the op's result dtype; an `out=` tensor's may differ
     negated: Any  # torch's lazy negation bit
+    stream: Any = 0  # from 1 up, it stands for random numbers, and `data` is their key
+    listed: Any = -1  # from 0 up, its address is this entry of the table row in `At.coords`
 
 
 class At(NamedTuple):
@@ -35,7 +38,9 @@ class At(NamedTuple):
 @triton.jit
 def load(operand: Operand, at: At) -> tl.tensor:
     """The operand's values, in a shape that broadcasts to the tile."""
-    if not operand.data.dtype.is_ptr():
+    if operand.stream > 0:
+        value = _random(operand, at)
+    elif not operand.data.dtype.is_ptr():
         value = operand.data
     else:
         pointers = _pointers(operand, at)
@@ -64,7 +69,7 @@ def store(operand: Operand, at: At, value: tl.tensor) -> None:
 
 
 @triton.jit
-def _pointers(operand: Operand, at: At) -> tl.tensor:
+def _offsets(operand: Operand, at: At) -> tl.tensor:
     if operand.dense:
         offsets = at.index
     else:
@@ -74,7 +79,25 @@ def _pointers(operand: Operand, at: At) -> tl.tensor:
                 offsets = offsets + at.coords[dim] * operand.strides[dim]
             elif operand.strides[dim] == 1:
                 offsets = offsets + at.coords[dim]
-    pointers = operand.data + offsets
+    return offsets
+
+
+@triton.jit
+def _random(operand: Operand, at: At) -> tl.tensor:
+    key = tl.load(operand.data) if operand.data.dtype.is_ptr() else operand.data
+    index = tl.full([1, 1], 0, tl.int32) + _offsets(operand, at)
+    if isinstance(operand.start, tl.tensor):
+        index = index.to(tl.int64) + operand.start
+    return philox.uniform(key, index, operand.stream, operand.column_align >= 4 and index.shape[1] >= 4)
+
+
+@triton.jit
+def _pointers(operand: Operand, at: At) -> tl.tensor:
+    if operand.listed >= 0:
+        first = tl.load(at.coords[0] + operand.listed).to(operand.data.dtype)
+    else:
+        first = operand.data + operand.start
+    pointers = first + _offsets(operand, at)
     # The planner knows the alignment; Triton cannot see it in sizes that arrive at run time.
     if len(pointers.shape) == 2:
         if operand.column_align > 1 and pointers.shape[1] > 1:
@@ -86,7 +109,7 @@ def _pointers(operand: Operand, at: At) -> tl.tensor:
 
 @triton.jit
 def _negate(value: tl.tensor) -> tl.tensor:
-    if value.dtype.is_fp16() or value.dtype.is_bf16():
+    if value.dtype.is_floating() and value.dtype.primitive_bitwidth < 32:
         return fn.neg(value.to(tl.float32)).to(value.dtype)
     else:
         return fn.neg(value)

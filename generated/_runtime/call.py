@@ -32,11 +32,15 @@ class Call(NamedTuple):
     operands: dict[str, Any]  # a Meta, a Python scalar, or UNUSED
     scalars: dict[str, tuple[Any, Meta | torch.dtype] | None]  # a value, and the step that it is for
     constants: dict[str, Any]  # a flag, a dtype, or a Meta that stands for its compute dtype
-    # With `terms` the body stores nothing, but returns a value of that shape for each name in
-    # `returned`. Those that are in `results` are summed down to their result's shape.
+    # With `terms` the body stores nothing, but returns a value of that shape for each output in
+    # `returned`. Those that have a result are summed down to its shape.
     terms: Meta | None = None
     returned: tuple[str, ...] = ()
     votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
+    # If the body's outputs are not the results themselves: for each, the name of its result and
+    # the view of that which it is, or None if this call's options leave it out.
+    pieces: dict[str, tuple[str, Meta | None]] | None = None
+    empty: float = 0  # what a result holds where no output reaches it
 
 
 class Parameter(NamedTuple):
@@ -48,6 +52,8 @@ class Parameter(NamedTuple):
         """`value` as `bind` takes it: a tensor, or a plain Python object."""
         if type(value) is float and "Scalar" in self.types:  # the one that changes from call to call
             return value
+        if type(value) is torch.memory_format and self.choices:
+            value = str(value)
         if isinstance(value, torch.Tensor):
             if "Tensor" in self.types:
                 return value
@@ -82,24 +88,27 @@ class Definition(NamedTuple):
     outputs: int
     any_rank: bool = True  # dimensions added in front of its tensors change nothing else
     is_backward: bool = False
+    # For each result: the parameter that a call in place writes it to, or None for a new tensor.
+    targets: tuple[int | None, ...] = (0,)
+    returned: int = 0  # if every call is in place: how many of the results it returns
 
 
 class Gradient(NamedTuple):
-    """One of the values that a backward kernel returns."""
+    """One of the results of a backward kernel."""
 
     of: str  # a parameter
     reads: tuple[str, ...]  # the parameters whose elements it needs
-    outputs: tuple[int, ...]  # those whose gradients can reach it
-    views: tuple[str, ...] = ()  # if it is of a view of the parameter: the methods that make it
+    outputs: tuple[int, ...]  # those of the forward kernel whose gradients can reach it
     lacking: str = ""  # a derivative that it needs and that is not implemented, if there is one
 
 
 class Backward(NamedTuple):
-    """Its `bind` takes a gradient or None for each output, and then the op's arguments."""
+    """Its `bind` takes a gradient or None for each output of the kernel, and then the op's arguments."""
 
     bind: Callable[..., Call]
     in_eager: Callable[..., Any]
     gradients: tuple[Gradient, ...]
+    owners: tuple[int, ...] = ()  # if the forward kernel writes pieces of a cat: the result of each
 
 
 @contextmanager

@@ -3,13 +3,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from . import meta, strides
+from . import meta, packing, philox, strides, views
 from .call import UNUSED, Call, parameter_names
 from .meta import Meta
 
@@ -21,7 +22,7 @@ def compute(
 
     def argument(name: str) -> Any:
         if name in call.operands:
-            return _operand(call.operands[name], tensors)
+            return _operand(call.operands[name], tensors, device)
         if name in call.scalars:
             scalar = call.scalars[name]
             return scalar and const(scalar[0], meta.computed_in(scalar[1]))
@@ -29,17 +30,33 @@ def compute(
         return meta.computed_in(constant) if type(constant) is Meta else constant
 
     values = formula(*map(argument, parameter_names(formula)))
-    named = dict(zip(call.returned or call.results, values, strict=True))
-    results = []
-    for name, wanted in call.results.items():
-        value = named[name].to(device)
-        if call.terms is not None and strides.broadcasts(wanted.shape, call.terms.shape):
-            value = value.expand(call.terms.shape).sum_to_size(wanted.shape)
+    named = dict(zip(call.returned or call.pieces or call.results, values, strict=True))
+    pieces: dict[str, list[tuple[Any, torch.Tensor]]] = {name: [] for name in call.results}
+    for output, (result, steps) in packing.located(call).items():
+        shape, value = views.replayed(call.results[result], steps).shape, named[output].to(device)
+        if call.terms is not None and strides.broadcasts(shape, call.terms.shape):
+            value = value.expand(call.terms.shape).sum_to_size(shape)
+            value = value + call.empty if 0 in call.terms.shape else value
         elif call.terms is not None:
-            value = value.new_zeros(())
-        value = value.to(wanted.dtype)
-        results.append(value if value.shape == wanted.shape else value.expand(wanted.shape))
-    return results
+            continue
+        pieces[result].append((steps, value if value.shape == shape else value.expand(shape)))
+    adds = call.terms is not None
+    return [_assembled(wanted, pieces[name], adds, device) for name, wanted in call.results.items()]
+
+
+def _assembled(
+    wanted: Meta, pieces: Sequence[tuple[Any, torch.Tensor]], adds: bool, device: torch.device
+) -> torch.Tensor:
+    if len(pieces) == 1 and all(type(step) is views.Regroup for step in pieces[0][0]):
+        value = pieces[0][1].to(wanted.dtype)
+        return value.reshape(wanted.shape) if pieces[0][0] else value
+    count = math.prod(wanted.shape)
+    flat = torch.zeros(count, dtype=meta.compute_dtype(wanted.dtype), device=device)
+    places = torch.arange(count, device=device).view(wanted.shape)
+    for steps, value in pieces:
+        put = flat.index_add if adds else flat.index_copy
+        flat = put(0, views.in_torch(places, steps).flatten(), value.flatten().to(flat.dtype))
+    return flat.view(wanted.shape).to(wanted.dtype)
 
 
 def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -75,9 +92,26 @@ def round_to(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return value.to(dtype).to(meta.compute_dtype(dtype))
 
 
-def _operand(value: Any, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+def view(value: torch.Tensor, own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+    return value.detach().to(own).view(dtype).to(meta.compute_dtype(dtype))
+
+
+def ldexp(value: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
+    """In three steps, as the power of two may be out of range by itself."""
+    limit = -3 * math.log2(torch.finfo(value.dtype).tiny)
+    exponent = exponent.detach().real.clamp(-limit, limit)
+    third = (exponent / 3).trunc()
+    return value * torch.exp2(third) * torch.exp2(third) * torch.exp2(exponent - 2 * third)
+
+
+def _operand(value: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> torch.Tensor | None:
     if value is UNUSED:
         return None
     if type(value) is not Meta:
         return const(value, meta.exact_dtype(value))
-    return reduce(lambda tensor, view: getattr(tensor, view)(), value.views, tensors[value.name])
+    if not value.stream:
+        return views.in_torch(tensors[value.name], value.views)
+    index = torch.full(value.shape, value.offset, device=device)
+    for tail, (size, stride) in enumerate(zip(value.shape[::-1], value.strides[::-1], strict=True)):
+        index = index + torch.arange(size, device=device).view(size, *[1] * tail) * stride
+    return philox.uniform_in_torch(tensors[value.name], index, value.stream)

@@ -7,9 +7,9 @@ An op's `bind` function calls these on `Meta` records and Python scalars, so no 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -17,7 +17,8 @@ from . import strides
 
 Scalar = bool | int | float | complex
 KINDS = ("bool", "integral", "floating", "complex")
-HALVES = (torch.float16, torch.bfloat16)
+# These are computed in float32.
+NARROW = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Meta(NamedTuple):
@@ -27,8 +28,10 @@ class Meta(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     name: str  # the argument that it is, views, or is computed from
-    views: tuple[str, ...] = ()  # the methods that make it from that argument, if it is a view
+    views: tuple[Any, ...] = ()  # the steps of `views.py` that make it, if it is a view
     weak: bool = False  # computed from Python scalars alone, so it is promoted and kept as they are
+    offset: int = 0  # of a view, in elements
+    stream: int = 0  # from 1 up, it stands for random numbers, and the argument is their key
 
 
 Value = Meta | Scalar
@@ -59,7 +62,7 @@ def exact_dtype(value: Value) -> torch.dtype:
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which arithmetic on `dtype` is done."""
-    if dtype in HALVES:
+    if dtype in NARROW:
         return torch.float32
     return torch.complex64 if dtype is torch.complex32 else dtype
 
@@ -118,29 +121,76 @@ def complex_to_float(value: Meta) -> Meta:
     return value._replace(dtype=value.dtype.to_real())
 
 
-def sum_type(value: Value) -> Meta:
-    """A 0-dim total of `value`; integers are summed in int64."""
+def sum_type(value: Value, dim: int | tuple[int, ...] | None = None, keepdim: bool = False) -> Meta:
+    """The total of `value`; integers are summed in int64."""
     terms = promote(value)
-    exact = kind(terms.dtype) in ("bool", "integral")
-    return Meta(torch.int64 if exact else terms.dtype, (), (), terms.name)
+    exact, summed = kind(terms.dtype) in ("bool", "integral"), dimensions(dim, len(terms.shape))
+    shape = tuple(1 if d in summed else n for d, n in enumerate(terms.shape) if keepdim or d not in summed)
+    return formatted(Meta(torch.int64 if exact else terms.dtype, shape, (), terms.name))
+
+
+def share(value: Value, dim: int | tuple[int, ...] | None = None) -> float:
+    """What each term weighs in a mean. With no terms it is NaN, as the mean is."""
+    shape = promote(value).shape
+    count = math.prod([shape[d] for d in dimensions(dim, len(shape))])
+    return 1 / count if count else math.nan
+
+
+def formatted(value: Meta, memory_format: str | None = "torch.contiguous_format") -> Meta:
+    """A copy of `value` in the named order."""
+    rank = len(value.shape)
+    if memory_format in (None, "torch.preserve_format"):
+        return promote(value)
+    order: Iterable[int] = reversed(range(rank))
+    if wanted := {"torch.channels_last": 4, "torch.channels_last_3d": 5}.get(memory_format or ""):
+        if rank != wanted:
+            raise RuntimeError(f"required rank {wanted} tensor to use {memory_format}")
+        order = strides.channels_last(rank)
+    return Meta(value.dtype, value.shape, strides.dense(value.shape, order, floor=1), value.name)
+
+
+def noise(key: Meta, like: Value, stream: int) -> Meta:
+    """Random numbers in the shape of `like`. They are numbered row by row, whatever its strides."""
+    return formatted(promote(like))._replace(dtype=torch.float32, name=key.name, stream=stream)
+
+
+def check_same_size(dtype: torch.dtype, value: Value) -> None:
+    if dtype.itemsize != dtype_of(value).itemsize:
+        raise NotImplementedError(f"view({dtype}) of {dtype_of(value)} would change the size of an element")
+
+
+def integer(value: Any) -> int:
+    if not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"a size, an index or a dimension must be an int, not {value!r}")
+    return cast(int, value)
+
+
+def wrapped(dim: int, rank: int) -> int:
+    """A dimension, counted from the start. As in torch, a 0-dim tensor counts as having one."""
+    rank = max(rank, 1)
+    if not -rank <= integer(dim) < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
+        )
+    return dim % rank
+
+
+def dimensions(dim: int | tuple[int, ...] | None, rank: int) -> list[int]:
+    """Those that a `dim` argument names: all, if it names none."""
+    named = [wrapped(d, rank) for d in (dim if isinstance(dim, tuple) else () if dim is None else (dim,))]
+    if len(set(named)) < len(named):
+        raise RuntimeError(f"a dimension appears several times in {dim}")
+    return [d for d in range(rank) if d in named or not named]
 
 
 def gradient_type(*values: Value | None) -> Meta:
     """What derivatives are computed in, given the incoming gradients and the op's tensors."""
     tensors = [
-        v._replace(shape=v.shape and (1,), strides=v.shape and (1,)) for v in values if type(v) is Meta
+        Meta(compute_dtype(v.dtype), v.shape and (1,), v.shape and (1,), "")
+        for v in values
+        if type(v) is Meta
     ]
     return Meta(torch.promote_types(result_type(*tensors), torch.float32), (), (), "")
-
-
-def diagonal(value: Value) -> Meta:
-    """The view `value.diagonal()`."""
-    if type(value) is not Meta or len(value.shape) < 2:
-        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {ndim(value)}")
-    shape = (*value.shape[2:], min(value.shape[:2]))
-    return value._replace(
-        shape=shape, strides=(*value.strides[2:], sum(value.strides[:2])), views=(*value.views, "diagonal")
-    )
 
 
 def uniform(*values: Meta | None) -> Meta | None:

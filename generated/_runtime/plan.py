@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from . import eager, meta, outputs
-from .call import UNUSED, Call, Definition
+from . import eager, meta, outputs, packing
+from .call import Call, Definition
 from .lang import HAVE_TRITON
 from .layout import VECTOR_BYTES
 from .meta import Meta, Scalar
 from .program import Buffer, Place
-from .step import Run, Step
+from .step import Run, Step, variant_of
 from .variant import TYPES
 
 BACKENDS = ("auto", "interpreter", "triton")
@@ -39,9 +39,12 @@ class Plan:
         self.scalars: list[Any] = []  # the values that `run` is set up for
         self.stale = True  # whether `run` has to be set up again even for those
         self._settled = False  # whether it is right for the very same objects, at least
+        self._apart: Plan | None = None  # for the same call with new results
         self.steps: dict[tuple[Any, ...], Step] = {}
         count = len(op.parameters)
-        out_names = [op.parameters[0].name] if in_place else _out_names(len(arguments) - count)
+        out_names = _out_names(len(arguments) - count)
+        if in_place:
+            out_names = [op.parameters[index].name for index in op.targets if index is not None]
         names = [parameter.name for parameter in op.parameters] + out_names
         tensors = {i: value for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
         self.positions = {index: position for position, index in enumerate(tensors)}
@@ -78,19 +81,7 @@ class Plan:
             return
         self.stale, self._settled = True, False
         call = self.bind(arguments)
-        operands = [
-            v if type(v) is Meta or v in (None, UNUSED) else meta.exact_dtype(v)
-            for v in call.operands.values()
-        ]
-        kinds = [scalar and scalar[1] for scalar in call.scalars.values()]
-        key = (
-            id(call.body),
-            call.terms,
-            *call.results.items(),
-            *operands,
-            *kinds,
-            *call.constants.values(),
-        )
+        key = variant_of(call)
         step = self.steps.get(key)
         if step is None:
             if other := self._instead_of_kernels(call, arguments):
@@ -111,10 +102,19 @@ class Plan:
             return Place(self.positions[index], tensor.data_ptr() % VECTOR_BYTES, tensor.is_neg())
 
         inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
-        outs = [Buffer(self.metas[index], place(index)) for index in self.outs]
-        return Step(self.op.name, call, self.gpu, inputs, outs, self.overlaps(), len(self.metas))
+        outs = {key: Buffer(self.metas[index], place(index)) for key, index in self._written(call).items()}
+        return Step(self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas))
 
-    def _obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
+    def _written(self, call: Call) -> dict[str, int]:
+        """The results that go to arguments, and the indices of those."""
+        keys = list(call.results) if self.outs else []
+        if self.in_place:
+            keys = [key for key, target in zip(keys, self.op.targets, strict=False) if target is not None]
+        if len(keys) != len(self.outs):
+            raise TypeError(f"argument 'out' must hold {len(call.results)} tensors")
+        return dict(zip(keys, self.outs, strict=True))
+
+    def obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
         """Why no kernel can run, if none can."""
         if not HAVE_TRITON:
             return "triton is not installed"
@@ -126,40 +126,60 @@ class Plan:
 
     def _instead_of_kernels(self, call: Call, arguments: Sequence[Any]) -> Run | None:
         """Checks the outputs, and returns what has to run in place of a plain launch, if anything."""
-        if self.outs and len(self.outs) != len(call.results):
-            raise TypeError(f"argument 'out' must hold {len(call.results)} tensors")
-        for index, result in zip(self.outs, call.results.values(), strict=False):
-            outputs.check(result, self.metas[index], self.device, arguments[index])
-        obstacle = self._obstacle(call, arguments)
+        written = self._written(call)
+        for key, index in written.items():
+            outputs.check(call.results[key], self.metas[index], self.device, arguments[index])
+        obstacle = self.obstacle(call, arguments)
         if obstacle and self.backend != "auto":
             raise RuntimeError(f"GEMSGEN_BACKEND={self.backend} cannot run this call: {obstacle}")
-        shapes = zip(self.outs, call.results.values(), strict=False)
-        if any(self.metas[index].shape != result.shape for index, result in shapes):
+        if any(self.metas[index].shape != call.results[key].shape for key, index in written.items()):
             return partial(self._resize_and_run, call)
-        return partial(self._run_eager, call) if obstacle else None
+        if obstacle:
+            return partial(self._run_and_copy, call, partial(self._run_eager, call))
+        if self.in_place and not all(
+            packing.can_replace(call, k, self.metas[i].name) for k, i in written.items()
+        ):
+            return partial(self._run_and_copy, call, self._run_apart)
+        return None
 
     def _input_tensors(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
         return {self.metas[index].name: arguments[index] for index in self.inputs}
 
     def _resize_and_run(self, call: Call, arguments: Sequence[Any], _: list[int]) -> Any:
-        for index, result in zip(self.outs, call.results.values(), strict=True):
-            if arguments[index].shape != result.shape:
+        for key, index in self._written(call).items():
+            if arguments[index].shape != (result := call.results[key]).shape:
                 outputs.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
         resized = Plan(self.op, arguments, self.in_place)
         resized.set_up(arguments, [])
         return resized.run(arguments, [arguments[index].data_ptr() for index in self.positions])
 
-    def _run_eager(self, call: Call, arguments: Sequence[Any], addresses: list[int]) -> Any:
-        outputs.check_overlaps(self.op.name, self.overlaps(), addresses)
-        results = eager.as_new(self.in_eager(call, arguments), call, self._input_tensors(arguments).values())
-        if self.outs:
-            results = [arguments[i].copy_(r) for i, r in zip(self.outs, results, strict=True)]
-        return results[0] if len(results) == 1 else tuple(results)
+    def _run_and_copy(
+        self, call: Call, compute: Callable[..., Any], arguments: Sequence[Any], addresses: list[int]
+    ) -> Any:
+        """Computes new tensors first, and only then writes to any argument."""
+        outputs.check_overlaps(self.op.name, self._overlaps(call, at_once=False), addresses)
+        results = dict(zip(call.results, compute(arguments), strict=True))
+        results |= {key: arguments[index].copy_(results[key]) for key, index in self._written(call).items()}
+        return tuple(results.values()) if len(results) > 1 else results.popitem()[1]
 
-    def overlaps(self) -> list[outputs.Overlap]:
+    def _run_eager(self, call: Call, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return eager.as_new(self.in_eager(call, arguments), call, self._input_tensors(arguments).values())
+
+    def _run_apart(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        own = arguments[: len(self.op.parameters)]
+        plan = self._apart = self._apart or Plan(self.op, own)
+        plan.set_up(own, [value for value in own if not isinstance(value, torch.Tensor)])
+        results = plan.run(own, [own[index].data_ptr() for index in plan.positions])
+        return results if isinstance(results, tuple) else (results,)
+
+    def _overlaps(self, call: Call, at_once: bool = True) -> list[outputs.Overlap]:
+        """`at_once` says that results are written while arguments are still being read."""
         placed = [index for index in self.inputs + self.outs if index not in self.by_value]
         tensors = {self.positions[index]: self.metas[index] for index in placed}
-        return outputs.possible_overlaps(tensors, [self.positions[index] for index in self.outs])
+        keys = {self.positions[index]: key for key, index in self._written(call).items()}
+        return outputs.possible_overlaps(
+            tensors, list(keys), lambda out, name: not at_once or packing.can_replace(call, keys[out], name)
+        )
 
 
 def backend() -> str:

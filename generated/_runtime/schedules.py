@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .access import At, store
+from .access import At, Operand, load, store
 from .lang import tl, triton
 
 
@@ -44,6 +44,16 @@ class Tiled(NamedTuple):
     UNIT: Any  # `columns` and `rows` are multiples of this
 
 
+class Listed(NamedTuple):
+    """The elements of many dense tensors, each in order, as tiles of ROWS vectors."""
+
+    table: Any  # a row for each item: its number of elements, its first program, and its addresses
+    owners: Any  # the item of each program
+    PITCH: Any  # of the table's rows
+    ROWS: Any
+    WIDTH: Any
+
+
 @triton.jit
 def linear(BODY: tl.constexpr, arguments: tl.tuple, space: Linear) -> None:
     BODY(_vectors(space, tl.program_id(0)), *arguments)
@@ -77,11 +87,52 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
 
 
 @triton.jit
+def listed(BODY: tl.constexpr, arguments: tl.tuple, space: Listed) -> None:
+    row = space.table + tl.load(space.owners + tl.program_id(0)) * space.PITCH
+    count, block = tl.load(row), tl.program_id(0) - tl.load(row + 1)
+    vector = (block * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    index = vector * space.WIDTH + tl.arange(0, space.WIDTH)[None, :]
+    BODY(
+        At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1)),
+        *arguments,
+    )
+    if space.WIDTH > 1:
+        if (block == 0) & (count % space.WIDTH != 0):
+            rest = (count // space.WIDTH * space.WIDTH + tl.arange(0, space.WIDTH))[:, None]
+            BODY(At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1)), *arguments)
+
+
+@triton.jit
 def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -> None:
     """Makes a body for the schedules above of one that returns its values."""
     values = BODY(at, *arguments)
     for i in tl.static_range(len(results)):
         store(results[i], at, values[i])
+
+
+@triton.jit
+def merged(at: At, BODY: tl.constexpr, arguments: tl.tuple, groups: tl.tuple) -> tl.tuple:
+    """Adds up those of a body's values that go to the same elements."""
+    values = BODY(at, *arguments)
+    sums = ()  # type: tl.tuple
+    for i in tl.static_range(len(groups)):
+        sums = sums + (_sum_of(values, groups[i]),)
+    return sums
+
+
+@triton.jit
+def added(at: At, total: Operand, addend: Operand) -> None:
+    """The body of a pass for a piece of a gradient that overlaps another."""
+    term = load(addend, at)
+    store(total, at, load(total, at).to(term.dtype) + term)
+
+
+@triton.jit
+def _sum_of(values: tl.tuple, positions: tl.tuple) -> tl.tensor:
+    total = values[positions[0]]
+    for i in tl.static_range(1, len(positions)):
+        total = total + values[positions[i]]
+    return total
 
 
 @triton.jit

@@ -57,6 +57,44 @@ def dense_like(shape: Ints, order: Ints) -> Ints:
     return dense(shape, sorted(reversed(range(len(shape))), key=own.__getitem__), floor=1)
 
 
+def regrouped(shape: Ints, strides: Ints, new: Ints, empty: bool) -> Ints | None:
+    """The strides that show the same elements in the same order with other sizes, if any do."""
+    if empty:
+        return dense(new, reversed(range(len(new))), floor=1)
+    runs: list[list[int]] = []  # the size and stride of each stretch that steps as one dimension
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if size != 1 and runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1][0] *= size
+        elif size != 1:
+            runs.append([size, stride])
+    found, left, stride = [], 1, 1
+    for size in reversed(new):
+        if left == 1 and runs:
+            left, stride = runs.pop(0)
+        if left % size:
+            return None
+        found.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(found))
+
+
+def channels_last(rank: int) -> list[int]:
+    """The dimensions, fastest first."""
+    return [1, *range(rank - 1, 1, -1), 0]
+
+
+def suggests_channels_last(shape: Ints, strides: Ints) -> bool:
+    """Torch's guess at the memory format of a tensor that may have gaps."""
+    if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
+        return False
+    least = 0
+    for dim in channels_last(len(shape)):
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
 def _fastest_first(shape: Ints, inputs: Sequence[Ints]) -> list[int]:
     """Sorts dimensions by the first input that tells them apart.
 

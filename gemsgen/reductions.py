@@ -1,0 +1,82 @@
+"""The sums that can close a formula. A factor that follows one is applied to each of its terms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from . import dtypes, scalars, viewing
+from .dtypes import Kind
+from .errors import Mistake
+from .ir import BOOLEAN, Node
+from .primitives import PRIMITIVES
+from .values import SUM_COMES_LAST, Builder, Value
+
+LINEAR = {"mul": "mul", "multiply": "mul", "div": "div", "divide": "div", "true_divide": "div"}
+LINEAR |= {"neg": "neg", "negative": "neg"}
+
+
+def total(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
+    host = builder.host
+    if viewing.is_joined(value):
+        raise Mistake("the result of cat or stack cannot be summed; add up its parts instead")
+    dims, keep = builder.on_host(dim, "dim"), builder.on_host(keepdim, "keepdim")
+    over_all = dims is host.constant(None) and keep is host.false
+    type = host.sum_type(value.type, *(() if over_all else (dims, keep)))
+    terms = value.type if value.is_scalar is host.false else builder.materialize(value).type
+    cut = None if over_all else host.call("cuts.kept", type, terms, dims)
+    return replace(builder.tensor(builder.convert(value, type), type), terms=terms, cut=cut)
+
+
+def mean(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
+    host, floating = builder.host, (Kind.FLOATING, Kind.FLOATING)
+    builder.accept(("floating", "complex"), "mean", [value.type])
+    share = host.call("meta.share", value.type, builder.on_host(dim, "dim"), bounds=floating)
+    result = scaled(builder, "mul", [total(builder, value, dim, keepdim), builder.scalar(share)])
+    return replace(result, empty=host.python("{0} * {1}", host.constant(0), share, bounds=floating))
+
+
+def any_(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
+    """A count, which the store makes a bool."""
+    boolean = builder.host.constant(dtypes.BOOL)
+    count = total(builder, builder.cast(value, boolean), dim, keepdim)
+    return replace(count, type=builder.host.with_dtype(boolean, [count.type]))
+
+
+def of_loss(builder: Builder, loss: Value, reduction: Value, size_average: Value, reduce: Value) -> Value:
+    """As the parameters of torch's losses ask. The last two are an older way to say it."""
+    host = builder.host
+
+    def equal(value: Value, constant: object) -> Node:
+        return host.apply(scalars.EQUAL, [builder.on_host(value, "a reduction"), host.constant(constant)])
+
+    def is_off(value: Value) -> Node:
+        return host.and_(host.not_(value.is_none), host.not_(builder.on_host(value, "a reduction")))
+
+    usual = host.and_(size_average.is_none, reduce.is_none)
+    unreduced = host.select(usual, equal(reduction, "none"), is_off(reduce))
+    summed = host.select(usual, equal(reduction, "sum"), is_off(size_average))
+    everything = builder.scalar(host.constant(None)), builder.scalar(host.false)
+
+    def reduced() -> Value:
+        return builder.choose(
+            summed, lambda: total(builder, loss, *everything), lambda: mean(builder, loss, *everything)
+        )
+
+    return builder.choose(unreduced, lambda: loss, reduced)
+
+
+def scaled(builder: Builder, name: str, args: Sequence[Value]) -> Value:
+    """A step of which an operand is a sum."""
+    host, sums = builder.host, [arg for arg in args if arg.terms]
+    if name not in LINEAR or len(sums) > 1 or (LINEAR[name] == "div" and sums[0] is not args[0]):
+        raise Mistake(SUM_COMES_LAST)
+    primitive = PRIMITIVES[LINEAR[name]]
+    if len(args) != len(primitive.parameters) or sums[0].type.bounds == BOOLEAN:
+        raise Mistake(SUM_COMES_LAST)
+    for factor in (arg for arg in args if arg.device and not arg.terms):
+        rank = host.call("meta.ndim", factor.type, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
+        message = "a sum can be scaled only by a number or a 0-dim tensor; scale its terms instead"
+        builder.require(host.apply(scalars.EQUAL, [rank, host.constant(0)]), "RuntimeError", message)
+    step = builder.primitive(primitive, [replace(arg, terms=None) for arg in args])
+    return replace(sums[0], device=step.device, type=step.type)

@@ -1,0 +1,106 @@
+"""Checks an op that draws random numbers: by their statistics, and by forward and backward agreeing.
+
+Each input holds one value throughout, so the elements of a result are draws from one distribution,
+which has to be eager's. So do the differences of neighbours, and the results mixed with their gradients.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+
+import torch
+
+from . import compare, samples
+from .cases import GRADIENT, Case
+from .eager_formula import widen
+from .oracle import Arguments, Oracle, Results
+from .trial import Fault, Outcome, Trial
+
+# The ranks by which two sorted samples of n may differ, over sqrt(n): one false alarm in millions.
+_SHIFT = 3.9
+
+
+def check_random(ops: ModuleType, oracle: Oracle, device: torch.device, case: Case) -> Outcome:
+    trial, arguments = Trial(ops, oracle, device), case.build(oracle.op, device)
+    for position, value in enumerate(filter(torch.is_tensor, arguments.values())):
+        storage = samples.storage(value)
+        storage.fill_(storage[position % len(storage)].item())
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        try:
+            expected = oracle.expected(arguments)
+        except Exception:
+            return trial.run(case)  # it knows which calls have to raise
+        try:
+            _check(trial, oracle, arguments, expected, case.form == GRADIENT)
+        except Fault as fault:
+            return Outcome("failed", case.describe(), str(fault), "each tensor filled with one value")
+    return Outcome("passed", case.describe())
+
+
+def _check(trial: Trial, oracle: Oracle, arguments: Arguments, expected: Results, backward: bool) -> None:
+    def seeded(seed: int) -> Results:
+        torch.manual_seed(seed)
+        return trial.call(oracle.op.name, arguments)
+
+    first, following = seeded(1), trial.call(oracle.op.name, arguments)
+    for got, again, other, eager in zip(first, seeded(1), following, expected, strict=True):
+        if fault := compare.layout_fault(got, eager, strides_too=False):
+            raise Fault(fault)
+        if not compare.same(got, again).all():
+            raise Fault("it is not repeatable under torch.manual_seed")
+        usual = got.flatten().float().median()
+        if (got.float() != usual).sum() > 50 and not usual.isnan() and compare.same(got, other).all():
+            raise Fault("two calls in a row draw the same numbers")
+    ours = _statistics(lambda own: trial.call(oracle.op.name, own), arguments, backward)
+    wide = {name: widen(value, torch.float32) for name, value in arguments.items()}
+    dtypes = {name: value.dtype for name, value in arguments.items() if torch.is_tensor(value)}
+    theirs = _statistics(lambda own: oracle.widened(own, torch.float32, dtypes), wide, backward)
+    # Eager's are computed wide, and ours rounded.
+    eps = max(torch.finfo(t.dtype).eps for t in (*first, torch.empty(0)) if t.is_floating_point())
+    for (what, got, size), (_, eager, _) in zip(ours, theirs, strict=False):
+        if not _same_distribution(got, eager, 4 * eps * size):
+            raise Fault(
+                f"the distribution of {what} is not eager's: its mean and deviation are {got.mean():.4g}"
+                f" and {got.std():.4g}, not {eager.mean():.4g} and {eager.std():.4g}"
+            )
+
+
+def _statistics(
+    function: Callable[[Arguments], Results], arguments: Arguments, backward: bool
+) -> Iterator[tuple[str, torch.Tensor, float]]:
+    """What each is of, its sample, and the size of the values that it is made from."""
+    leaves = {
+        name: value.detach().requires_grad_()
+        for name, value in arguments.items()
+        if backward and torch.is_tensor(value) and value.is_floating_point()
+    }
+    for index, result in enumerate(function({**arguments, **leaves})):
+        values = result.detach().double()
+        yield f"output {index}", values, _size([values])
+        for dim in (dim for dim, length in enumerate(values.shape) if length > 1):
+            yield f"output {index}'s steps along dimension {dim}", values.diff(dim=dim), _size([values])
+        if result.requires_grad:
+            grads = torch.autograd.grad(
+                result,
+                list(leaves.values()),
+                torch.ones_like(result),
+                retain_graph=True,
+                materialize_grads=True,
+            )
+            for name, grad in zip(leaves, grads, strict=True):
+                if grad.shape == values.shape:
+                    what = f"output {index} together with the gradient of {name}"
+                    yield what, values + 0.7 * grad.double(), _size([values, grad])
+
+
+def _size(tensors: Sequence[torch.Tensor]) -> float:
+    return max(tensor.double().abs().nan_to_num(0, 0).max().item() for tensor in tensors)
+
+
+def _same_distribution(a: torch.Tensor, b: torch.Tensor, rounding: float) -> bool:
+    """Kolmogorov and Smirnov's test, where values that differ only by rounding count as equal."""
+    a, b = (each.flatten().nan_to_num(1e300, 1e299, -1e299).sort().values for each in (a, b))
+    shift = math.ceil(_SHIFT * math.sqrt(len(a)))
+    return bool(((a[:-shift] <= b[shift:] + rounding) & (b[:-shift] <= a[shift:] + rounding)).all())
