@@ -20,6 +20,10 @@ _FILE = click.Path(path_type=Path, dir_okay=False, writable=True)
 _package = click.option(
     "--package", type=_PATH, default=GENERATED, show_default=True, help="The generated package."
 )
+_device = click.option(
+    "--device", help="cuda, cuda:N, or cpu for the interpreter.  [default: a GPU if there is one]"
+)
+_DTYPE = click.Choice([dtype.name for dtype in dtypes.ALL if dtype.triton])
 
 
 class _Commands(click.Group):
@@ -99,7 +103,7 @@ def new_op(name: str, force: bool, **given: str | None) -> None:
 @main.command("validate")
 @click.argument("ops", nargs=-1)
 @_package
-@click.option("--device", help="cuda, cuda:N, or cpu for the interpreter.  [default: a GPU if there is one]")
+@_device
 @click.option("--json", "json_file", type=_FILE, help="Write the results to this file.")
 @click.option("--quick", is_flag=True, help="Take each dtype and layout once, and not their products.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), help="Processes.  [default: up to 8]")
@@ -118,13 +122,67 @@ def validate_command(
         raise SystemExit(1)
 
 
+@main.command("conform")
+@click.argument("ops", nargs=-1)
+@_package
+@_device
+@click.option("--dtype", "only", multiple=True, type=_DTYPE, help="Only this dtype. Can be repeated.")
+@click.option("--share", type=click.IntRange(min=1), help="Only this many small samples of each pair.")
+@click.option("--json", "json_file", type=_FILE, help="Keep the results in this file, as they come.")
+@click.option("--resume", is_flag=True, help="Keep the file's results, but run OPS again if any are named.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, show_default=True, help="Processes.")
+def conform_command(
+    ops: Sequence[str],
+    package: Path,
+    device: str | None,
+    only: Sequence[str],
+    share: int | None,
+    json_file: Path | None,
+    resume: bool,
+    jobs: int,
+) -> None:
+    """Run OPS, or all ops, on the inputs of PyTorch's OpInfo database."""
+    if resume and not json_file:
+        raise click.UsageError("--resume needs --json")
+    names = [op.name for op in manifest.read(package).select(ops)]
+    _check_writable(json_file)
+    from .conformance import results, run
+    from .validate.run import choose_device
+
+    chosen = choose_device(device)
+    todo = run.pairs(package, names, chosen, only)
+    if not todo:
+        raise GemsgenError("the database has none of these ops; `gemsgen validate` checks any op")
+    found = results.Run(chosen.type, run.versions(chosen), [])
+    if resume and json_file and json_file.exists():
+        earlier = results.read(json_file)
+        if earlier.versions != found.versions:
+            raise GemsgenError(f"{json_file} is from another device or version: {earlier.versions}")
+        again = {pair.key for pair in todo if ops}
+        found.pairs.extend(pair for pair in earlier.pairs if pair.key not in again)
+    done = {pair.key for pair in found.pairs}
+    for pair in run.check_all(package, chosen, [p for p in todo if p.key not in done], share or 0, jobs):
+        found.pairs.append(pair)
+        if json_file:
+            found.write(json_file)
+    for pair, finding in (unlisted := found.unlisted()):
+        where = f"{pair.entry}, {pair.dtype or 'any dtype'}, {finding.check}"
+        click.echo(f"FAILED {where}: {finding.kind} ({finding.samples}): {finding.example}")
+    count = sum(sum(pair.samples.values()) for pair in found.pairs)
+    verdict = _count(len(unlisted), "finding") + " not listed" if unlisted else "all match or are listed"
+    amount = f"{_count(count, 'sample')} of {_count(len(found.pairs), 'pair')}"
+    click.echo(f"{amount} on {found.versions['on']}; {verdict}")
+    if unlisted:
+        raise SystemExit(1)
+
+
 @main.command("bench")
 @click.argument("ops", nargs=-1)
 @_package
 @click.option("--suite", is_flag=True, help="Run the standard suite on the built-in ops instead.")
 @click.option(
     "--dtype",
-    type=click.Choice([dtype.name for dtype in dtypes.ALL if dtype.triton]),
+    type=_DTYPE,
     default="bfloat16",
     show_default=True,
     help="Of the inputs of OPS.",

@@ -93,3 +93,12 @@ def built_in() -> dict[str, Spec]:
     """The ops that ship with gemsgen, which every formula can call, by name and alias."""
     ops = by_any_name(load(read_files([BUILT_IN_SPECS])))
     return {name.removeprefix("special_"): op for name, op in ops.items()} | ops  # torch.special.i1
+
+
+def stands_for_aten(spec: Spec) -> bool:
+    """Whether the op is a built-in one, or names torch's function of its own name as its reference."""
+    own = built_in().get(spec.name)
+    if own and (own.formula.text, own.parameters) == (spec.formula.text, spec.parameters):
+        return True
+    name = spec.reference.replace("special.", "special_").rpartition(".")[2]
+    return spec.reference.startswith("torch.") and name == spec.name

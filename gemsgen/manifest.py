@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import GemsgenError, unknown
+from .library import stands_for_aten
 from .signature import REQUIRED, Parameter, spell
 from .spec import Spec, Tolerance, public_name
 
@@ -39,6 +40,7 @@ class Entry:
     foreach: bool = False
     random: bool = False
     answers: bool = False  # it returns a Python value
+    stands_for_aten: bool = False  # it is the op of ATen's that has its name
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
@@ -100,6 +102,7 @@ def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry
         foreach=spec.foreach,
         random=random,
         answers=bool(spec.answer),
+        stands_for_aten=stands_for_aten(spec),
         shapes=dict(spec.shapes),
     )
 

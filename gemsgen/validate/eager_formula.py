@@ -72,6 +72,18 @@ class _Spelled(torch.autograd.Function):
         return None, grads[0], *ctx.formulas(grads[0])
 
 
+class _Rounded(torch.autograd.Function):
+    """A cast that leaves the gradient as wide as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return value.to(dtype).to(value.dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grads[0], None
+
+
 class Broken(Exception):
     """The call breaks one of the op's `requires` or `dtypes`, so it has to raise `exception`."""
 
@@ -217,7 +229,7 @@ class EagerFormulas:
             outputs = results[0] if results else self._formula(op, arguments)
         if op.answers:
             return (Twin(as_tensor(outputs[0]), as_tensor(outputs[0])),)
-        names = _result_names(op)
+        names = result_names(op)
         return tuple(_written(arguments[n], v) if n else v for n, v in zip(names, outputs, strict=True))
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
@@ -226,7 +238,7 @@ class EagerFormulas:
         for name, value in zip(op.mutates, results[op.outputs :], strict=True):
             arguments[name].copy_(value)
         return tuple(
-            arguments[n] if n else v for n, v in zip(_result_names(op), results[: op.outputs], strict=False)
+            arguments[n] if n else v for n, v in zip(result_names(op), results[: op.outputs], strict=False)
         )
 
     def _results(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -283,7 +295,13 @@ class EagerFormulas:
 
     def _to(self, value: Twin, dtype: torch.dtype, rounded: bool) -> Twin:
         real = value.real.to(dtype)
-        wide = value.wide.to(dtype) if rounded else value.wide
+        wide = value.wide
+        if rounded:
+            wide = (
+                _Rounded.apply(wide, dtype)
+                if wide.requires_grad and dtype.is_floating_point
+                else wide.to(dtype)
+            )
         return Twin(real, wide.to(widen(real.new_empty(0), self._least).dtype))
 
     def _run(self, op: Entry, text: str, arguments: Mapping[str, Any]) -> Any:
@@ -409,7 +427,7 @@ def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -
         return function(*exact, **keywords)
 
 
-def _result_names(op: Entry) -> list[str | None]:
+def result_names(op: Entry) -> list[str | None]:
     """For each of `EagerFormulas._results`, the argument that it is written to."""
     last = ast.parse(op.formula).body[-1]
     result = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "value", last)

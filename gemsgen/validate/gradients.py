@@ -12,7 +12,7 @@ import torch
 from ..spec import Tolerance
 from . import samples
 from .cases import Case
-from .eager_formula import widen
+from .eager_formula import result_names, widen
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial
 
@@ -33,15 +33,15 @@ def _pulled_back(
     return torch.autograd.grad(results, list(leaves.values()), grads, materialize_grads=True)
 
 
-class _GradientOracle(Oracle):
+class GradientOracle(Oracle):
     is_gradient = True
 
     def __init__(self, forward: Oracle, names: Sequence[str]) -> None:
-        super().__init__(forward.op, forward.ops)
+        self.op, self.ops, self._reference = forward.op, forward.ops, forward._reference
         self._forward, self.names = forward, names
 
     def expected(self, arguments: Arguments) -> Results:
-        if self.op.reference:
+        if self._reference:
             return _pulled_back(self._forward.expected, arguments, self.names)
         wide = self.widened(arguments, torch.float32)
         return tuple(grad.to(arguments[name].dtype) for name, grad in zip(self.names, wide, strict=True))
@@ -54,8 +54,8 @@ class _GradientOracle(Oracle):
         return _pulled_back(lambda own: self._forward.widened(own, least, dtypes), wide, self.names)
 
 
-class _GradientTrial(Trial):
-    def __init__(self, ops: ModuleType, oracle: _GradientOracle, device: torch.device) -> None:
+class GradientTrial(Trial):
+    def __init__(self, ops: ModuleType, oracle: GradientOracle, device: torch.device) -> None:
         super().__init__(ops, oracle, device)
         self._names = oracle.names
 
@@ -79,22 +79,26 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
     ]
     if not names:
         return Outcome("not compared", case.describe(), "no argument can have a gradient")
-    oracle = _GradientOracle(forward, names)
+    oracle = GradientOracle(forward, names)
     try:
         for index, result in enumerate(forward.expected(arguments)):
             values = samples.random_values(result.dtype, (-2, 2), result.numel(), 50 + index)
             arguments[f"grad {index}"] = values.view(result.shape).to(result.device)
+        # A tensor that is both updated and returned is among the results twice, and gets one gradient.
+        written = result_names(forward.op)
+        for index in (i for i, name in enumerate(written) if name and name in written[:i]):
+            arguments[f"grad {index}"].zero_()
         expected = oracle.expected(arguments)
     except Exception as error:
         return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
-    outcome = _GradientTrial(ops, oracle, device).judge(case, arguments, expected)
+    outcome = GradientTrial(ops, oracle, device).judge(case, arguments, expected)
     op = forward.op
     if outcome.verdict == "passed" or not op.reference or op.grad:
         return outcome
 
     def agrees(inputs: Arguments, **changes: Any) -> bool:
-        other = _GradientOracle(Oracle(replace(op, **changes), forward.ops), names)
-        return _GradientTrial(ops, other, device).check(inputs) is None
+        other = GradientOracle(Oracle(replace(op, **changes), forward.ops), names)
+        return GradientTrial(ops, other, device).check(inputs) is None
 
     # A derived gradient is held to its formula's. The reference's is another expression, which
     # saturates and overflows elsewhere, so of that it only has to be the same function.

@@ -75,16 +75,17 @@ class Oracle:
         """
         generator = torch.Generator().manual_seed(seed)
 
-        def jitter(value: Any, share: float, integers: bool) -> Any:
+        def jitter(name: str, value: Any, share: float, integers: bool) -> Any:
             if not isinstance(value, torch.Tensor) or value.dtype is torch.bool:
                 return value
             if not (integers or value.is_floating_point()):
                 return value
             noise = torch.rand(value.shape, generator=generator, device="cpu").to(value.device)
-            return widen(value, torch.float32) * (1 + (noise - 0.5) * share)
+            near = widen(value, torch.float32) * (1 + (noise - 0.5) * share)
+            return near.clamp(*self.op.domain[name]) if name in self.op.domain else near
 
         def errors(share: float, integers: bool) -> list[torch.Tensor]:
-            near = {name: jitter(value, share, integers) for name, value in arguments.items()}
+            near = {name: jitter(name, value, share, integers) for name, value in arguments.items()}
             single = {name: v.float() if _is_float64(v) else v for name, v in near.items()}
             exact = self.widened(single, torch.float64)
             found = list(map(_distance, self.widened(single, torch.float32), exact))

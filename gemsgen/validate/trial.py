@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -81,8 +81,28 @@ class Trial:
         try:
             self._check_results(arguments, self._oracle.expected(arguments), shrink=True)
         except Fault as fault:
-            return f"{fault}, for {_show(fault.smaller or arguments)}"
+            return f"{fault}, for {show(fault.smaller or arguments)}"
         return None
+
+    def wrong_elements(
+        self, arguments: Arguments, index: int, got: torch.Tensor, eager: torch.Tensor
+    ) -> torch.Tensor:
+        """A mask over one of the results."""
+        oracle = self._oracle
+        judge = partial(
+            compare.wrong_elements,
+            got,
+            eager,
+            noise=cache(lambda seed: oracle.noise(arguments, seed)[index]),
+            tolerance=self._op.tolerance,
+            is_gradient=oracle.is_gradient,
+        )
+        wrong = judge(lambda: oracle.exact(arguments, got.dtype)[index])
+        # Some of torch's special functions are far from right even in float64.
+        if not oracle.is_gradient and true_values.is_known(self._op) and wrong.any():
+            asked, true = true_values.at(self._op, arguments, wrong, got, eager)
+            wrong = asked & judge(lambda: true)
+        return wrong
 
     def _subject(self, index: int) -> str:
         return "it" if self._op.outputs == 1 else f"output {index}"
@@ -117,33 +137,20 @@ class Trial:
         _check_untouched(before, arguments)
         if len(results) != len(expected):
             raise Fault(f"there are {len(results)} results, not {len(expected)}")
-        exact = cache(partial(self._oracle.exact, arguments, expected[0].dtype))
-        noise = cache(partial(self._oracle.noise, arguments))
         for index, (got, eager) in enumerate(zip(results, expected, strict=True)):
             if fault := compare.layout_fault(got, eager, strides_too=not self._oracle.is_gradient):
                 raise Fault(fault)
-            judge = partial(
-                compare.wrong_elements,
-                got,
-                eager,
-                noise=partial(_item, noise, index),
-                tolerance=self._op.tolerance,
-                is_gradient=self._oracle.is_gradient,
-            )
-            wrong = judge(partial(_item, exact, index))
-            if wrong.any() and not self._oracle.is_gradient and true_values.is_known(self._op):
-                # Some of torch's special functions are far from right even in float64.
-                asked, true = true_values.at(self._op, arguments, wrong, got, eager)
-                wrong = asked & judge(partial(torch.clone, true))
+            wrong = self.wrong_elements(arguments, index, got, eager)
             if wrong.any():
                 at = _simplest(wrong, arguments)
                 if shrink and got.numel() > 1:
                     self._check_one_element(arguments, got.shape, at)
+                exact = self._oracle.exact(arguments, got.dtype)[index]
                 place = f" at {list(at)}" if got.numel() > 1 else ""
                 raise Fault(
                     f"{self._subject(index)} gives {got[at].item()!r}{place},"
                     f" where eager gives {eager[at].item()!r}"
-                    + (f" and float64 {exact()[index][at].item()!r}" if got.is_floating_point() else "")
+                    + (f" and float64 {exact[at].item()!r}" if got.is_floating_point() else "")
                 )
         return results
 
@@ -223,11 +230,7 @@ class Trial:
 def _failure(case: Case, fault: Fault, arguments: Arguments) -> Outcome:
     shown = fault.smaller or arguments
     size = sum(value.numel() for value in shown.values() if isinstance(value, torch.Tensor))
-    return Outcome("failed", case.describe(), str(fault), _show(shown), size)
-
-
-def _item(results: Callable[..., Results], index: int, *arguments: int) -> torch.Tensor:
-    return results(*arguments)[index]
+    return Outcome("failed", case.describe(), str(fault), show(shown), size)
 
 
 def _out_for(result: torch.Tensor, form: str) -> torch.Tensor:
@@ -268,8 +271,8 @@ def _simplest(wrong: torch.Tensor, arguments: Arguments) -> tuple[int, ...]:
     return tuple(int(index) for index in torch.unravel_index(best, wrong.shape))
 
 
-def _show(arguments: Arguments) -> str:
-    def show(value: Any) -> str:
+def show(arguments: Arguments) -> str:
+    def shown(value: Any) -> str:
         if not isinstance(value, torch.Tensor):
             return repr(value)
         if value.numel() <= 8:
@@ -277,4 +280,4 @@ def _show(arguments: Arguments) -> str:
         layout = f"shape={tuple(value.shape)}, strides={value.stride()}, offset={value.storage_offset()}"
         return f"tensor({layout}, dtype={value.dtype})"
 
-    return ", ".join(f"{name}={show(value)}" for name, value in arguments.items())
+    return ", ".join(f"{name}={shown(value)}" for name, value in arguments.items())

@@ -2,12 +2,17 @@
 """binary_cross_entropy_with_logits:
 
     log_p = logsigmoid(input)
-    loss = (1 - target) * input - (log_p if pos_weight is None else log_p * ((pos_weight - 1) * target + 1))
+    hit = target if pos_weight is None else target * pos_weight
+    # With both logarithms nothing cancels, here or in the gradient. Torch's shorter form is NaN at -inf.
+    both = -(hit * log_p + (1 - target) * logsigmoid(-input))
+    loss = where(input == -math.inf, ((1 - target) * input - log_p * (hit + (1 - target))).detach(), both)
     weighted = loss if weight is None else loss * weight
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
 from __future__ import annotations
+
+import math
 
 import torch
 
@@ -39,7 +44,12 @@ def binary_cross_entropy_with_logits_kernel(
     if not POS_WEIGHT_IS_NONE:
         pos_weight = load(pos_weight, at).to(COMPUTE)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
-    loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * ((pos_weight - 1) * target + 1))
+    hit = target if POS_WEIGHT_IS_NONE else target * pos_weight
+    sub = 1 - target
+    neg = fn.neg(input)
+    sub_1 = fn.minimum(neg, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(neg)))).to(COMPUTE)
+    both = fn.neg(hit * log_p + sub * sub_1)
+    loss = tl.where(input == fn.const(-float("inf"), COMPUTE), sub * input - log_p * (hit + sub), both)
     weighted = loss if WEIGHT_IS_NONE else loss * weight
     if OPTION:
         out = weighted
@@ -67,6 +77,15 @@ def binary_cross_entropy_with_logits_general_kernel(
     T6: tl.constexpr,
     T7: tl.constexpr,
     T8: tl.constexpr,
+    T9: tl.constexpr,
+    T10: tl.constexpr,
+    T11: tl.constexpr,
+    T12: tl.constexpr,
+    T13: tl.constexpr,
+    T14: tl.constexpr,
+    T15: tl.constexpr,
+    T16: tl.constexpr,
+    T17: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
@@ -76,18 +95,20 @@ def binary_cross_entropy_with_logits_general_kernel(
     input = load(input, at)
     target = load(target, at)
     if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T8)
+        weight = load(weight, at).to(T17)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = load(pos_weight, at).to(T4)
+        pos_weight = load(pos_weight, at).to(T2)
     input_t0 = input.to(T0)
-    sub = fn.minimum(input_t0, 0).to(T1) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input_t0)))).to(T1)
-    log_p = sub.to(T0)
-    if POS_WEIGHT_IS_NONE:
-        value = log_p
-    else:
-        value = log_p.to(T6) * ((pos_weight - 1).to(T5) * target.to(T5) + 1).to(T6)
-    loss = ((1 - target.to(T2)).to(T3) * input.to(T3)).to(T7) - value.to(T7)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T8) * weight
+    hit = target.to(T3) if POS_WEIGHT_IS_NONE else target.to(T2) * pos_weight
+    sub = 1 - target.to(T5)
+    value = fn.neg(input.to(T6)).to(T7)
+    sub_1 = fn.minimum(input_t0, 0).to(T1) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input_t0)))).to(T1)
+    log_p = sub_1.to(T0)
+    sub_2 = fn.minimum(value, 0).to(T8) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(value)))).to(T8)
+    both = fn.neg((hit.to(T4) * log_p.to(T4)).to(T10) + (sub.to(T9) * sub_2.to(T7).to(T9)).to(T10))
+    sub_3 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
+    loss = tl.where(input.to(T11) == fn.const(-float("inf"), T11), sub_3.to(T16), both.to(T16))
+    weighted = loss if WEIGHT_IS_NONE else loss.to(T17) * weight
     if OPTION:
         out = weighted
     elif OPTION_1:
@@ -120,7 +141,13 @@ def binary_cross_entropy_with_logits_backward_kernel(
         pos_weight = load(pos_weight, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
     z = libdevice.exp(fn.neg(tl.abs(input)))
+    log_p = fn.minimum(input, 0) - libdevice.log1p(z)
+    hit = target if POS_WEIGHT_IS_NONE else target * pos_weight
     sub = 1 - target
+    neg = fn.neg(input)
+    z_1 = libdevice.exp(fn.neg(tl.abs(neg)))
+    sub_1 = fn.minimum(neg, 0) - libdevice.log1p(z_1)
+    eq = input == fn.const(-float("inf"), COMPUTE)
     if not OPTION and not OPTION_1:
         mul = grad * scalar
     if OPTION or not OPTION and OPTION_1:
@@ -143,28 +170,16 @@ def binary_cross_entropy_with_logits_backward_kernel(
         else:
             value_2 = mul
         value_3 = value_2 * weight
-    add = value_1 + value_3
-    neg = fn.neg(add)
-    if POS_WEIGHT_IS_NONE:
-        value_4 = neg
-    else:
-        sub_1 = pos_weight - 1
-        add_1 = sub_1 * target + 1
-        value_4 = neg * add_1
-    if not POS_WEIGHT_IS_NONE or not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
-        log_p = fn.minimum(input, 0) - libdevice.log1p(z)
-    if POS_WEIGHT_IS_NONE:
-        value_5 = fn.const(0, COMPUTE)
-    else:
-        mul_1 = neg * log_p
-        value_5 = mul_1 * sub_1
+    neg_1 = fn.neg(tl.where(eq, 0, value_1 + value_3))
+    mul_1 = neg_1 * log_p
     if WEIGHT_IS_NONE:
         grad_weight = fn.const(0, COMPUTE)
     else:
-        loss = sub * input - (log_p if POS_WEIGHT_IS_NONE else log_p * add_1)
+        both = fn.neg(hit * log_p + sub * sub_1)
+        loss = tl.where(eq, sub * input - log_p * (hit + sub), both)
         grad_weight = value_2 * loss
-    grad_input = add * sub + value_4 * fn.div(tl.where(input < 0, 1, z), 1 + z)
-    grad_target = fn.neg(add * input) + value_5
+    grad_input = fn.neg(neg_1 * sub * fn.div(tl.where(neg < 0, 1, z_1), 1 + z_1)) + neg_1 * hit * fn.div(tl.where(input < 0, 1, z), 1 + z)
+    grad_target = fn.neg(neg_1 * sub_1) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight)
     grad_pos_weight = fn.const(0, COMPUTE) if POS_WEIGHT_IS_NONE else mul_1 * target
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
@@ -189,6 +204,16 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     T8: tl.constexpr,
     T9: tl.constexpr,
     T10: tl.constexpr,
+    T11: tl.constexpr,
+    T12: tl.constexpr,
+    T13: tl.constexpr,
+    T14: tl.constexpr,
+    T15: tl.constexpr,
+    T16: tl.constexpr,
+    T17: tl.constexpr,
+    T18: tl.constexpr,
+    T19: tl.constexpr,
+    T20: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
@@ -198,18 +223,27 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     input = load(input, at)
     target = load(target, at)
     if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T8)
+        weight = load(weight, at).to(T17)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = load(pos_weight, at).to(T4)
-    grad = load(grad, at).to(T9)
+        pos_weight = load(pos_weight, at).to(T2)
+    grad = load(grad, at).to(T18)
     input_t0 = input.to(T0)
     z = libdevice.exp(fn.neg(tl.abs(input_t0)))
-    value = (1 - target.to(T2)).to(T3)
-    input_t3 = input.to(T3)
+    if POS_WEIGHT_IS_NONE:
+        hit = target.to(T3)
+    else:
+        target_t2 = target.to(T2)
+        hit = target_t2 * pos_weight
+    hit_t4 = hit.to(T4)
+    sub = 1 - target.to(T5)
+    value = fn.neg(input.to(T6)).to(T7)
+    z_1 = libdevice.exp(fn.neg(tl.abs(value)))
+    sub_t9 = sub.to(T9)
+    eq = input.to(T11) == fn.const(-float("inf"), T11)
     if not OPTION and not OPTION_1:
         mul = grad * scalar
     if OPTION or not OPTION and OPTION_1:
-        value_1 = grad if WEIGHT_IS_NONE else fn.const(0, T9)
+        value_1 = grad if WEIGHT_IS_NONE else fn.const(0, T18)
     if OPTION:
         value_2 = value_1
     elif OPTION_1:
@@ -217,9 +251,9 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     elif WEIGHT_IS_NONE:
         value_2 = mul
     else:
-        value_2 = fn.const(0, T9)
+        value_2 = fn.const(0, T18)
     if WEIGHT_IS_NONE:
-        value_4 = fn.const(0, T9)
+        value_4 = fn.const(0, T18)
     else:
         if OPTION:
             value_3 = grad
@@ -227,32 +261,23 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
             value_3 = grad
         else:
             value_3 = mul
-        value_4 = value_3 * weight.to(T9)
-    add = value_2 + value_4
-    neg = fn.neg(add)
-    if POS_WEIGHT_IS_NONE:
-        value_7 = neg
-    else:
-        value_5 = (pos_weight - 1).to(T5)
-        target_t5 = target.to(T5)
-        value_6 = (value_5 * target_t5 + 1).to(T6)
-        value_7 = neg * value_6.to(T9)
-    if not POS_WEIGHT_IS_NONE or not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
-        log_p = (fn.minimum(input_t0, 0).to(T1) - libdevice.log1p(z).to(T1)).to(T0)
-    if POS_WEIGHT_IS_NONE:
-        value_8 = fn.const(0, T9)
-    else:
-        log_p_t6 = log_p.to(T6)
-        mul_1 = neg * log_p_t6.to(T9)
-        value_8 = mul_1 * value_5.to(T9)
+        value_4 = value_3 * weight.to(T18)
+    neg = fn.neg(tl.where(eq, 0, value_2 + value_4))
+    log_p = (fn.minimum(input_t0, 0).to(T1) - libdevice.log1p(z).to(T1)).to(T0)
+    log_p_t4 = log_p.to(T4)
+    value_5 = (fn.minimum(value, 0).to(T8) - libdevice.log1p(z_1).to(T8)).to(T7).to(T9)
+    mul_1 = neg * log_p_t4.to(T18)
+    neg_1 = fn.neg(neg * sub_t9.to(T18) * fn.div(tl.where(value < 0, 1, z_1), 1 + z_1).to(T18))
     if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, T9)
+        grad_weight = fn.const(0, T18)
     else:
-        loss = (value * input_t3).to(T7) - (log_p if POS_WEIGHT_IS_NONE else log_p_t6 * value_6).to(T7)
-        grad_weight = value_3 * loss.to(T8).to(T9)
-    grad_input = add * value.to(T9) + value_7 * fn.div(tl.where(input_t0 < 0, 1, z), 1 + z).to(T9)
-    grad_target = fn.neg(add * input_t3.to(T9)) + value_8
-    grad_pos_weight = fn.const(0, T9) if POS_WEIGHT_IS_NONE else mul_1 * target_t5.to(T9)
+        sub_1 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
+        both = fn.neg((hit_t4 * log_p_t4).to(T10) + (sub_t9 * value_5).to(T10))
+        loss = tl.where(eq, sub_1.to(T16), both.to(T16))
+        grad_weight = value_3 * loss.to(T17).to(T18)
+    grad_input = neg_1 + neg * hit_t4.to(T18) * fn.div(tl.where(input_t0 < 0, 1, z), 1 + z).to(T18)
+    grad_target = fn.neg(neg * value_5.to(T18)) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight.to(T18))
+    grad_pos_weight = fn.const(0, T18) if POS_WEIGHT_IS_NONE else mul_1 * target_t2.to(T18)
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
@@ -271,24 +296,35 @@ def in_eager(
     T6,
     T7,
     T8,
+    T9,
+    T10,
+    T11,
+    T12,
+    T13,
+    T14,
+    T15,
+    T16,
+    T17,
     WEIGHT_IS_NONE,
     POS_WEIGHT_IS_NONE,
     OPTION,
     OPTION_1,
 ):
     if not WEIGHT_IS_NONE:
-        weight = weight.to(T8)
+        weight = weight.to(T17)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = pos_weight.to(T4)
+        pos_weight = pos_weight.to(T2)
     input_t0 = input.to(T0)
-    sub = torch.minimum(input_t0, eager.const(0, T0)).to(T1) - torch.log1p(torch.exp(-torch.abs(input_t0))).to(T1)
-    log_p = sub.to(T0)
-    if POS_WEIGHT_IS_NONE:
-        value = log_p
-    else:
-        value = log_p.to(T6) * ((pos_weight - 1).to(T5) * target.to(T5) + 1).to(T6)
-    loss = ((1 - target.to(T2)).to(T3) * input.to(T3)).to(T7) - value.to(T7)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T8) * weight
+    hit = target.to(T3) if POS_WEIGHT_IS_NONE else target.to(T2) * pos_weight
+    sub = 1 - target.to(T5)
+    value = (-input.to(T6)).to(T7)
+    sub_1 = torch.minimum(input_t0, eager.const(0, T0)).to(T1) - torch.log1p(torch.exp(-torch.abs(input_t0))).to(T1)
+    log_p = sub_1.to(T0)
+    sub_2 = torch.minimum(value, eager.const(0, T7)).to(T8) - torch.log1p(torch.exp(-torch.abs(value))).to(T8)
+    both = -((hit.to(T4) * log_p.to(T4)).to(T10) + (sub.to(T9) * sub_2.to(T7).to(T9)).to(T10))
+    sub_3 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
+    loss = torch.where(input.to(T11) == eager.const(-math.inf, T11), sub_3.detach().to(T16), both.to(T16))
+    weighted = loss if WEIGHT_IS_NONE else loss.to(T17) * weight
     if OPTION:
         out = weighted
     elif OPTION_1:
@@ -306,32 +342,44 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     T0 = meta.promote(input)
     meta.accept(("bool", "integral", "floating"), "minimum", T0, 0)
     meta.accept(("integral", "floating", "complex"), "sub", target)
-    if pos_weight is not None:
-        meta.accept(("integral", "floating", "complex"), "sub", pos_weight)
+    T6 = meta.promote(input)
+    meta.accept(("integral", "floating", "complex"), "neg", T6)
+    meta.accept(("floating",), "log_sigmoid", T6)
+    T7 = meta.promote(T6)
+    meta.accept(("bool", "integral", "floating"), "minimum", T7, 0)
     value = size_average is None and reduce is None
     OPTION = reduction == "none" if value else reduce is not None and not reduce
-    T2 = meta.promote(1, target)
-    T3 = meta.promote(T2, input)
-    T4 = meta.promote(pos_weight, 1) if pos_weight is not None else None
-    T5 = meta.promote(T4, target) if pos_weight is not None else None
-    T6 = meta.promote(T0, T5) if pos_weight is not None else None
-    T7 = meta.promote(T3, T0 if pos_weight is None else T6)
-    T8 = meta.promote(T7, weight) if weight is not None else None
-    T9 = T7 if weight is None else T8
+    T5 = meta.promote(1, target)
+    T12 = meta.promote(T5, input)
+    T3 = meta.promote(target) if pos_weight is None else None
+    T2 = meta.promote(target, pos_weight) if pos_weight is not None else None
+    value_1 = T3 if pos_weight is None else T2
+    T13 = meta.promote(value_1, T5)
+    T14 = meta.promote(T0, T13)
+    T15 = meta.promote(T12, T14)
+    T4 = meta.promote(value_1, T0)
+    T9 = meta.promote(T5, T7)
+    T10 = meta.promote(T4, T9)
+    T16 = meta.promote_for_tensor(T15, T10)
+    T11 = meta.promote(input, -math.inf)
+    elementwise = meta.elementwise(T16.dtype, meta.elementwise(torch.bool, T11), T15, T10)
+    T17 = meta.promote(elementwise, weight) if weight is not None else None
+    T18 = elementwise if weight is None else T17
     OPTION_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
-    scalar = meta.share(T9, None) if not OPTION and not OPTION_1 else None
+    scalar = meta.share(T18, None) if not OPTION and not OPTION_1 else None
     T1 = meta.promote(T0, meta.complex_to_float(T0))
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9)
+    T8 = meta.promote(T7, meta.complex_to_float(T7))
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13, T14, T15, T16, T17, T18)
     return Call(
         binary_cross_entropy_with_logits_kernel if COMPUTE else binary_cross_entropy_with_logits_general_kernel,
-        results={"out": T9 if OPTION else meta.sum_type(T9)},
+        results={"out": T18 if OPTION else meta.sum_type(T18)},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
             "pos_weight": pos_weight if pos_weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T9) if not OPTION and not OPTION_1 else None},
+        scalars={"scalar": (scalar, T18) if not OPTION and not OPTION_1 else None},
         constants={
             "T0": T0,
             "T1": T1,
@@ -343,13 +391,22 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
             "T7": T7,
             "T8": T8,
             "T9": T9,
+            "T10": T10,
+            "T11": T11,
+            "T12": T12,
+            "T13": T13,
+            "T14": T14,
+            "T15": T15,
+            "T16": T16,
+            "T17": T17,
+            "T18": T18,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
             "OPTION": OPTION,
             "OPTION_1": OPTION_1,
             "COMPUTE": COMPUTE,
         },
-        terms=T9,
+        terms=T18,
         returned=("out",),
         empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
     )
@@ -373,24 +430,43 @@ def in_eager_backward(
     T8,
     T9,
     T10,
+    T11,
+    T12,
+    T13,
+    T14,
+    T15,
+    T16,
+    T17,
+    T18,
+    T19,
+    T20,
     WEIGHT_IS_NONE,
     POS_WEIGHT_IS_NONE,
     OPTION,
     OPTION_1,
 ):
     if not WEIGHT_IS_NONE:
-        weight = weight.to(T8)
+        weight = weight.to(T17)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = pos_weight.to(T4)
-    grad = grad.to(T9)
+        pos_weight = pos_weight.to(T2)
+    grad = grad.to(T18)
     input_t0 = input.to(T0)
     z = torch.exp(-torch.abs(input_t0))
-    value = (1 - target.to(T2)).to(T3)
-    input_t3 = input.to(T3)
+    if POS_WEIGHT_IS_NONE:
+        hit = target.to(T3)
+    else:
+        target_t2 = target.to(T2)
+        hit = target_t2 * pos_weight
+    hit_t4 = hit.to(T4)
+    sub = 1 - target.to(T5)
+    value = (-input.to(T6)).to(T7)
+    z_1 = torch.exp(-torch.abs(value))
+    sub_t9 = sub.to(T9)
+    eq = input.to(T11) == eager.const(-math.inf, T11)
     if not OPTION and not OPTION_1:
         mul = grad * scalar
     if OPTION or not OPTION and OPTION_1:
-        value_1 = grad if WEIGHT_IS_NONE else eager.const(0, T9)
+        value_1 = grad if WEIGHT_IS_NONE else eager.const(0, T18)
     if OPTION:
         value_2 = value_1
     elif OPTION_1:
@@ -398,9 +474,9 @@ def in_eager_backward(
     elif WEIGHT_IS_NONE:
         value_2 = mul
     else:
-        value_2 = eager.const(0, T9)
+        value_2 = eager.const(0, T18)
     if WEIGHT_IS_NONE:
-        value_4 = eager.const(0, T9)
+        value_4 = eager.const(0, T18)
     else:
         if OPTION:
             value_3 = grad
@@ -408,50 +484,55 @@ def in_eager_backward(
             value_3 = grad
         else:
             value_3 = mul
-        value_4 = value_3 * weight.to(T9)
-    add = value_2 + value_4
-    neg = -add
-    if POS_WEIGHT_IS_NONE:
-        value_7 = neg
-    else:
-        value_5 = (pos_weight - 1).to(T5)
-        target_t5 = target.to(T5)
-        value_6 = (value_5 * target_t5 + 1).to(T6)
-        value_7 = neg * value_6.to(T9)
-    mul_1 = value_7 * torch.div(torch.where(input_t0 < 0, eager.const(1, T10), z), 1 + z).to(T9)
-    if not POS_WEIGHT_IS_NONE or not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
-        log_p = (torch.minimum(input_t0, eager.const(0, T0)).to(T1) - torch.log1p(z).to(T1)).to(T0)
-    if POS_WEIGHT_IS_NONE:
-        value_8 = eager.const(0, T9)
-    else:
-        log_p_t6 = log_p.to(T6)
-        mul_2 = neg * log_p_t6.to(T9)
-        value_8 = mul_2 * value_5.to(T9)
+        value_4 = value_3 * weight.to(T18)
+    neg = -torch.where(eq, eager.const(0, T18), value_2 + value_4)
+    log_p = (torch.minimum(input_t0, eager.const(0, T0)).to(T1) - torch.log1p(z).to(T1)).to(T0)
+    log_p_t4 = log_p.to(T4)
+    value_5 = (torch.minimum(value, eager.const(0, T7)).to(T8) - torch.log1p(z_1).to(T8)).to(T7)
+    value_5_t9 = value_5.to(T9)
+    mul_1 = neg * log_p_t4.to(T18)
+    mul_2 = neg * sub_t9.to(T18) * torch.div(torch.where(value < 0, eager.const(1, T19), z_1), 1 + z_1).to(T18)
+    mul_3 = neg * hit_t4.to(T18) * torch.div(torch.where(input_t0 < 0, eager.const(1, T20), z), 1 + z).to(T18)
     if WEIGHT_IS_NONE:
-        grad_weight = eager.const(0, T9)
+        grad_weight = eager.const(0, T18)
     else:
-        loss = (value * input_t3).to(T7) - (log_p if POS_WEIGHT_IS_NONE else log_p_t6 * value_6).to(T7)
-        grad_weight = value_3 * loss.to(T8).to(T9)
-    grad_input = add * value.to(T9) + mul_1
-    grad_target = -(add * input_t3.to(T9)) + value_8
-    grad_pos_weight = eager.const(0, T9) if POS_WEIGHT_IS_NONE else mul_2 * target_t5.to(T9)
+        sub_1 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
+        both = -((hit_t4 * log_p_t4).to(T10) + (sub_t9 * value_5_t9).to(T10))
+        loss = torch.where(eq, sub_1.detach().to(T16), both.to(T16))
+        grad_weight = value_3 * loss.to(T17).to(T18)
+    grad_input = -mul_2 + mul_3
+    grad_target = -(neg * value_5_t9.to(T18)) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight.to(T18))
+    grad_pos_weight = eager.const(0, T18) if POS_WEIGHT_IS_NONE else mul_1 * target_t2.to(T18)
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
 def bind_backward(grad, input, target, weight, size_average, reduce, reduction, pos_weight):
-    T2 = meta.promote(1, target)
-    T3 = meta.promote(T2, input)
+    T5 = meta.promote(1, target)
+    T12 = meta.promote(T5, input)
     T0 = meta.promote(input)
-    T4 = meta.promote(pos_weight, 1) if pos_weight is not None else None
-    T5 = meta.promote(T4, target) if pos_weight is not None else None
-    T6 = meta.promote(T0, T5) if pos_weight is not None else None
-    T7 = meta.promote(T3, T0 if pos_weight is None else T6)
-    T8 = meta.promote(T7, weight) if weight is not None else None
-    T9 = meta.gradient_type(grad, input, target, weight, pos_weight)
-    value = size_average is None and reduce is None
-    T10 = meta.complex_to_float(T0)
-    T1 = meta.promote(T0, T10) if pos_weight is not None or weight is not None and pos_weight is None else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10)
+    T3 = meta.promote(target) if pos_weight is None else None
+    T2 = meta.promote(target, pos_weight) if pos_weight is not None else None
+    value = T3 if pos_weight is None else T2
+    T13 = meta.promote(value, T5)
+    T14 = meta.promote(T0, T13)
+    T15 = meta.promote(T12, T14)
+    T4 = meta.promote(value, T0)
+    T6 = meta.promote(input)
+    T7 = meta.promote(T6)
+    T9 = meta.promote(T5, T7)
+    T10 = meta.promote(T4, T9)
+    T16 = meta.promote_for_tensor(T15, T10)
+    T11 = meta.promote(input, -math.inf)
+    elementwise = meta.elementwise(T16.dtype, meta.elementwise(torch.bool, T11), T15, T10)
+    T17 = meta.promote(elementwise, weight) if weight is not None else None
+    value_1 = elementwise if weight is None else T17
+    T18 = meta.gradient_type(grad, input, target, weight, pos_weight)
+    value_2 = size_average is None and reduce is None
+    T20 = meta.complex_to_float(T0)
+    T1 = meta.promote(T0, T20)
+    T19 = meta.complex_to_float(T7)
+    T8 = meta.promote(T7, T19)
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13, T14, T15, T16, T17, T18, T19, T20)
     return Call(
         binary_cross_entropy_with_logits_backward_kernel if COMPUTE else binary_cross_entropy_with_logits_backward_general_kernel,
         results={
@@ -468,7 +549,7 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
             "grad": grad,
         },
         scalars={
-            "scalar": (meta.share(T7 if weight is None else T8, None), T9) if not (reduction == "none" if value else reduce is not None and not reduce) and not (reduction == "sum" if value else size_average is not None and not size_average) else None,
+            "scalar": (meta.share(value_1, None), T18) if not (reduction == "none" if value_2 else reduce is not None and not reduce) and not (reduction == "sum" if value_2 else size_average is not None and not size_average) else None,
         },
         constants={
             "T0": T0,
@@ -482,13 +563,23 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
             "T8": T8,
             "T9": T9,
             "T10": T10,
+            "T11": T11,
+            "T12": T12,
+            "T13": T13,
+            "T14": T14,
+            "T15": T15,
+            "T16": T16,
+            "T17": T17,
+            "T18": T18,
+            "T19": T19,
+            "T20": T20,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
-            "OPTION": reduction == "none" if value else reduce is not None and not reduce,
-            "OPTION_1": (reduction == "sum" if value else size_average is not None and not size_average) if not (reduction == "none" if value else reduce is not None and not reduce) else None,
+            "OPTION": reduction == "none" if value_2 else reduce is not None and not reduce,
+            "OPTION_1": (reduction == "sum" if value_2 else size_average is not None and not size_average) if not (reduction == "none" if value_2 else reduce is not None and not reduce) else None,
             "COMPUTE": COMPUTE,
         },
-        terms=T7 if weight is None else T8,
+        terms=value_1,
         returned=("grad_input", "grad_target", "grad_weight", "grad_pos_weight"),
     )
 
@@ -512,7 +603,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x0D84E14C,
+    digest=0x991E77B2,
 )
 
 

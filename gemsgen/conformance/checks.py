@@ -1,0 +1,263 @@
+"""The checks of one op and dtype: reference inputs, out= and in place, gradients; and error inputs."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..manifest import Entry
+from ..validate import compare, samples, true_values
+from ..validate.gradients import GradientOracle, GradientTrial
+from ..validate.oracle import Arguments, Oracle, Results
+from ..validate.trial import Fault, Trial, show
+from .database import SampleOracle
+from .results import CHECKS, CLOSER, DIFFERS, LENIENT, NOT_RUN, ROUNDING, Pair
+
+REFERENCE, ERRORS, OUT, GRADIENTS = CHECKS
+# The defaults of torch.testing.assert_close, as (rtol, atol).
+TORCH_TOLERANCE = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
+HIGHEST_DEGREE = 2000  # of a polynomial: eager takes a step for each, up to 2**63 of them
+_INTERPRETED_ELEMENTS = 2500
+
+Verdict = tuple[str | None, str]  # the kind of finding, if any, and an example
+
+
+@dataclass
+class Checker:
+    ops: ModuleType
+    info: Any
+    op: Entry
+    device: torch.device
+    pair: Pair
+    share: int = 0  # if not 0, only this many of the smaller samples of each check, drawn by a fixed seed
+
+    def run(self, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        info, device = self.info, str(self.device)
+        self._reference_inputs(self._oracles(REFERENCE, info.reference_inputs(device, dtype, set_seed=False)))
+        for oracle in self._oracles(OUT, info.sample_inputs(device, dtype, set_seed=False), 4):
+            if "_out" in self.op.forms and (info.supports_out or info.inplace_variant):
+                self.pair.note(OUT, *self._written(oracle))
+        if info.supports_autograd and dtype in info.supported_backward_dtypes(self.device.type):
+            given = info.sample_inputs(device, dtype, requires_grad=True, set_seed=False)
+            for oracle in self._oracles(GRADIENTS, given, 4) if dtype.is_floating_point else ():
+                self.pair.note(GRADIENTS, *self._gradients(oracle))
+
+    def error_inputs(self) -> None:
+        for error in self.info.error_inputs(str(self.device)) if self.info.error_inputs_func else ():
+            sample = error.sample_input
+            try:
+                oracle = SampleOracle(self.info, self.op, self._function, sample)
+                out = {} if oracle.out is None else {"out": oracle.out}
+                Trial(self.ops, oracle, self.device).call(self.op.name, oracle.arguments, **out)
+                raised = None
+            except (Fault, TypeError) as fault:
+                raised = fault.__cause__ or fault
+            kind = None if isinstance(raised, error.error_type) else LENIENT
+            self.pair.note(ERRORS, kind, f"{raised!r}, not {error.error_type.__name__}: {error.error_regex}")
+
+    @property
+    def _function(self) -> Any:
+        return getattr(self.ops, self.op.name)
+
+    def _oracles(self, check: str, given: Iterable[Any], thinning: int = 1) -> Iterator[SampleOracle]:
+        if self.share:
+            small = [s for s in given if _elements(s) <= _INTERPRETED_ELEMENTS]
+            count = min(len(small), max(1, self.share // thinning))
+            given = random.Random(f"{self.pair.entry} {self.pair.dtype}").sample(small, count)
+        for sample in given:
+            try:
+                oracle = SampleOracle(self.info, self.op, self._function, sample)
+            except TypeError as error:
+                self.pair.note(check, DIFFERS, f"it does not take torch's arguments: {error}")
+                continue
+            if (
+                self.op.random
+                and oracle.arguments.get("training")
+                and oracle.arguments.get("p") not in (0, 1)
+            ):
+                self.pair.note(check, NOT_RUN, "the result is random")
+                continue
+            degree = oracle.arguments.get("n")
+            if "polynomial" in self.op.name and torch.is_tensor(degree) and degree.itemsize > 1:
+                if (samples.storage(degree) > HIGHEST_DEGREE).any():
+                    samples.storage(degree).clamp_(max=HIGHEST_DEGREE)
+                    self.pair.note(check, NOT_RUN, f"degrees above {HIGHEST_DEGREE} were lowered to that")
+            yield oracle
+
+    def _reference_inputs(self, oracles: Iterable[SampleOracle]) -> None:
+        """Nearly all are equal to the bit, which the device can find out without being waited for."""
+        pending = []
+        for oracle in oracles:
+            try:
+                expected = oracle.expected(oracle.arguments)
+            except Exception as error:
+                self.pair.note(REFERENCE, *self._refusal(oracle, error))
+                continue
+            try:
+                got = Trial(self.ops, oracle, self.device).call(self.op.name, oracle.arguments)
+            except Fault as fault:
+                self.pair.note(REFERENCE, DIFFERS, f"{fault}, for {show(oracle.arguments)}")
+                continue
+            alike = not any(map(compare.layout_fault, got, expected))
+            pairs = zip(got, expected, strict=True)
+            flags = [compare.same(a, b).all().to(self.device) for a, b in pairs] if alike else []
+            pending.append((oracle, got, expected, flags))
+        answers = iter(
+            torch.stack(every).tolist() if (every := [f for *_, fs in pending for f in fs]) else ()
+        )
+        for oracle, got, expected, flags in pending:
+            if flags and all([next(answers) for _ in flags]):
+                self.pair.note(REFERENCE)
+            else:
+                self.pair.note(
+                    REFERENCE,
+                    *_judge(Trial(self.ops, oracle, self.device), oracle, oracle.arguments, got, expected),
+                )
+
+    def _refusal(self, oracle: SampleOracle, error: Exception) -> Verdict:
+        if "ZeroDivisionError" in str(error):  # on a CPU; on a GPU the result is arbitrary
+            return None, ""
+        try:
+            Trial(self.ops, oracle, self.device).call(self.op.name, oracle.arguments)
+        except Fault as fault:
+            if isinstance(fault.__cause__, RuntimeError if isinstance(error, RuntimeError) else type(error)):
+                return None, ""
+        return LENIENT, f"{error!r}, for {show(oracle.arguments)}"
+
+    def _written(self, oracle: SampleOracle) -> Verdict:
+        """The other forms have to write what the plain call returns, and refuse what torch's refuse."""
+        trial, name, arguments = Trial(self.ops, oracle, self.device), self.op.name, oracle.arguments
+        try:
+            results = trial.call(name, arguments)
+        except Fault:
+            return None, ""  # which the reference inputs have judged
+
+        def raises(form: str, given: Arguments, **out: Any) -> bool:
+            try:
+                trial.call(name + form, given, **out)
+            except Fault as fault:
+                return isinstance(fault.__cause__, RuntimeError)
+            return False
+
+        def packed(tensors: Iterable[torch.Tensor]) -> Any:
+            return outs if len(outs := tuple(tensors)) > 1 else outs[0]
+
+        try:
+            written = [trial.call(name, arguments, out=packed(map(torch.empty_like, results)))]
+            with warnings.catch_warnings(action="ignore"):
+                written.append(
+                    trial.call(name, arguments, out=packed(r.new_empty(r.numel() + 1) for r in results))
+                )
+            if results[0].is_floating_point():
+                if not raises(
+                    "", arguments, out=packed(torch.empty_like(r, dtype=torch.int64) for r in results)
+                ):
+                    return LENIENT, f"it writes floats to an int64 out=, for {show(arguments)}"
+            first, target = next(iter(arguments.items()))
+            if self.op.in_place and self.info.inplace_variant and torch.is_tensor(target) and name != "where":
+                own = {**arguments, first: target.clone()}
+                if target.shape == results[0].shape and torch.can_cast(results[0].dtype, target.dtype):
+                    if not compare.same(trial.call(f"{name}_", own)[0], results[0].to(target.dtype)).all():
+                        return DIFFERS, f"in place, for {show(arguments)}"
+                elif not raises("_", own):
+                    return LENIENT, f"in place, for {show(arguments)}"
+        except Fault as fault:
+            return DIFFERS, f"{fault}, for {show(arguments)}"
+        for got, result in (pair for each in written for pair in zip(each, results, strict=True)):
+            if compare.layout_fault(got, result, strides_too=False) or not compare.same(got, result).all():
+                return DIFFERS, f"with out=, for {show(arguments)}"
+        return None, ""
+
+    def _gradients(self, forward: SampleOracle) -> Verdict:
+        names = [name for name, value in forward.arguments.items() if getattr(value, "requires_grad", False)]
+        arguments = {name: v.detach() if torch.is_tensor(v) else v for name, v in forward.arguments.items()}
+        oracle = GradientOracle(forward, names)
+        try:
+            for index, result in enumerate(forward.expected(arguments)):
+                arguments[f"grad {index}"] = torch.testing.make_tensor(
+                    result.shape, dtype=result.dtype, device=result.device, low=-2, high=2
+                )
+            expected = oracle.expected(arguments)
+        except Exception:
+            return None, ""  # torch has no gradient here
+        trial = GradientTrial(self.ops, oracle, self.device)
+        try:
+            return _judge(trial, oracle, arguments, trial.call(self.op.name, arguments), expected)
+        except Fault as fault:
+            return DIFFERS, f"{fault}, for {show(arguments)}"
+
+
+def _judge(trial: Trial, oracle: Oracle, arguments: Arguments, got: Results, expected: Results) -> Verdict:
+    """A result has to be within torch's tolerance of eager's, and also right by the validator's rule."""
+    for index, (ours, eager) in enumerate(zip(got, expected, strict=True)):
+        # Some of torch's functions return their argument itself, with its gaps.
+        aliased = any(eager is value for value in arguments.values())
+        if fault := compare.layout_fault(ours, eager, strides_too=not (oracle.is_gradient or aliased)):
+            return DIFFERS, f"{fault}, for {show(arguments)}"
+        if compare.same(ours, eager).all():
+            continue
+        rtol, atol = TORCH_TOLERANCE.get(ours.dtype, (0, 0))
+        apart = ~torch.isclose(ours, eager, rtol, atol, equal_nan=True) if rtol else ours != eager
+        if apart.any():
+            return _apart(oracle, arguments, index, ours, eager, apart)
+        if (wrong := trial.wrong_elements(arguments, index, ours, eager)).any():
+            return ROUNDING, _example(
+                arguments, wrong, ours, eager, oracle.exact(arguments, ours.dtype)[index]
+            )
+    return None, ""
+
+
+def _apart(
+    oracle: Oracle,
+    arguments: Arguments,
+    index: int,
+    ours: torch.Tensor,
+    eager: torch.Tensor,
+    apart: torch.Tensor,
+) -> Verdict:
+    true = oracle.exact(arguments, ours.dtype)[index].to(ours.device, torch.float64)
+
+    def not_closer(true: torch.Tensor) -> torch.Tensor:
+        errors = [(each.double() - true).abs().nan_to_num(torch.inf, torch.inf) for each in (ours, eager)]
+        return ~(compare.same(ours, true.to(ours.dtype), zero_sign=False) | (errors[0] < errors[1]))
+
+    worse = apart & not_closer(true)
+    if worse.any() and not oracle.is_gradient and true_values.is_known(oracle.op):
+        apart, true = true_values.at(oracle.op, arguments, worse, ours, eager)
+        worse = apart & not_closer(true)
+    return (
+        (DIFFERS, _example(arguments, worse, ours, eager, true))
+        if worse.any()
+        else (CLOSER, _example(arguments, apart, ours, eager, true))
+    )
+
+
+def _example(arguments: Arguments, mask: torch.Tensor, *results: torch.Tensor) -> str:
+    at = tuple(mask.nonzero()[0].tolist())
+
+    def element(value: Any) -> Any:
+        try:
+            return value.expand(mask.shape)[at].item() if torch.is_tensor(value) else value
+        except RuntimeError:
+            return f"a tensor of shape {list(value.shape)}"
+
+    inputs = ", ".join(f"{name}={element(value)}" for name, value in arguments.items())
+    ours, eager, true = (result[at].item() for result in results)
+    return f"{inputs}: ours {ours}, eager {eager}, true {true} ({int(mask.sum())} of {mask.numel()} elements)"
+
+
+def _elements(sample: Any) -> int:
+    values = (sample.input, *sample.args, *sample.kwargs.values())
+    return max((value.numel() for value in values if torch.is_tensor(value)), default=0)
