@@ -78,7 +78,7 @@ class Ops:
 
     def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
         target, operands = self._resolve(callee), [*args, *keywords.values()]
-        if any(arg.terms for arg in args) and not keywords and callee.name not in self._visible_own(callee):
+        if any(arg.terms for arg in args) and not keywords and not self._is_users(callee):
             return reductions.scaled(self.builder, callee.name, args)
         if any(arg.items and not arg.host for arg in operands) and not getattr(
             target, "takes_tensors", False
@@ -140,9 +140,14 @@ class Ops:
             if name not in scalars.MATH:
                 raise Mistake(unknown("function", name, scalars.MATH))
             return scalars.MATH[name]
-        if callee.space != "bare" or name in self._visible_own(callee):
+        if callee.space != "bare" or self._is_users(callee):
             return None
         return scalars.BUILTINS.get(name) or scalars.MATH.get(name)
+
+    def _is_users(self, callee: Callee) -> bool:
+        """Whether the name is of an op of the same build, and not just of its copy of a built-in one."""
+        own = self._visible_own(callee).get(callee.name)
+        return own is not None and not own.is_copy_of(self._built_in.get(callee.name))
 
     def _visible_own(self, callee: Callee) -> Mapping[str, Spec]:
         """A built-in op never calls a user's. An op's own name in its formula means the built-in."""
@@ -164,7 +169,9 @@ class Ops:
         for name in (callee.name, _SYNONYMS.get(callee.name, "")):
             for table in tables:
                 if name in table:
-                    return _plainest(table[name], name) if table is self._built_in else table[name]
+                    found = table[name]
+                    is_ours = isinstance(found, Spec) and found.is_copy_of(self._built_in.get(name))
+                    return _plainest(found, name) if is_ours else found
         if callee.name in _NOT_POINTWISE:
             raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
         if callee.name in ("item", "tolist"):

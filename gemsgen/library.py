@@ -97,8 +97,7 @@ def built_in() -> dict[str, Spec]:
 
 def stands_for_aten(spec: Spec) -> bool:
     """Whether the op is a built-in one, or names torch's function of its own name as its reference."""
-    own = built_in().get(spec.name)
-    if own and (own.formula.text, own.parameters) == (spec.formula.text, spec.parameters):
+    if spec.is_copy_of(built_in().get(spec.name)):
         return True
     name = spec.reference.replace("special.", "special_").rpartition(".")[2]
     return spec.reference.startswith("torch.") and name == spec.name

@@ -82,6 +82,12 @@ class Spec:
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of tensors, for validation
     answer: str = ""  # a template that makes a Python value of the result, if the formula ends in item()
 
+    def is_copy_of(self, other: Spec | None) -> bool:
+        return other is not None and (self.formula.lines, self.parameters) == (
+            other.formula.lines,
+            other.parameters,
+        )
+
 
 def parse_spec(table: Any, origin: Origin) -> Spec:
     def field(key: str, parse: Callable[[Any], T], default: T) -> T:

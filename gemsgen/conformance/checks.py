@@ -234,7 +234,7 @@ def _apart(
         return ~(compare.same(ours, true.to(ours.dtype), zero_sign=False) | (errors[0] < errors[1]))
 
     worse = apart & not_closer(true)
-    if worse.any() and not oracle.is_gradient and true_values.is_known(oracle.op):
+    if worse.any() and true_values.is_known(oracle.op, oracle.is_gradient):
         apart, true = true_values.at(oracle.op, arguments, worse, ours, eager)
         worse = apart & not_closer(true)
     return (

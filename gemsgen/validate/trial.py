@@ -99,7 +99,7 @@ class Trial:
         )
         wrong = judge(lambda: oracle.exact(arguments, got.dtype)[index])
         # Some of torch's special functions are far from right even in float64.
-        if not oracle.is_gradient and true_values.is_known(self._op) and wrong.any():
+        if true_values.is_known(self._op, oracle.is_gradient) and wrong.any():
             asked, true = true_values.at(self._op, arguments, wrong, got, eager)
             wrong = asked & judge(lambda: true)
         return wrong

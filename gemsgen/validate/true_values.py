@@ -39,6 +39,18 @@ def _ndtri(p: Any) -> Any:
     return root if p < 0.5 else -root
 
 
+def _incomplete_gamma(upper: bool, a: Any, x: Any) -> Any:
+    try:
+        return mp.gammainc(a, *((x, mp.inf) if upper else (0, x)), regularized=True)
+    except (ValueError, mp.libmp.NoConvergence):  # near the peak of a large `a`
+        if a < 1e4 or x <= 0:
+            raise
+    log_gamma, step = mp.loggamma(a), mp.sqrt(a) * (1 if x > a else -1)
+    ends = [x + step * k for k in (0, 1, 4, 16)]
+    tail = abs(mp.quad(lambda t: mp.exp((a - 1) * mp.log(t) - t - log_gamma), ends))
+    return tail if upper == (x > a) else 1 - tail
+
+
 def _zeta(s: Any, q: Any) -> Any:
     # mpmath's error is absolute for a large `s`, and the result can be as small as a float64 gets.
     with mp.workprec(_BITS + 1100):
@@ -50,8 +62,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "airy_ai": mp.airyai,
     "digamma": mp.digamma,
     "erfcx": lambda x: mp.exp(x * x) * mp.erfc(x),
-    "igamma": lambda a, x: mp.gammainc(a, 0, x, regularized=True),
-    "igammac": lambda a, x: mp.gammainc(a, x, mp.inf, regularized=True),
+    "igamma": partial(_incomplete_gamma, False),
+    "igammac": partial(_incomplete_gamma, True),
     "lgamma": lambda x: mp.loggamma(x).real,
     "log_ndtr": lambda x: mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-mp.ncdf(-x)),
     "mvlgamma": _multivariate,
@@ -91,19 +103,25 @@ def function(name: str) -> Callable[..., Any] | None:
     return _FUNCTIONS.get(name.rpartition(".")[2]) if name.startswith("torch.") else None
 
 
-def is_known(op: Entry) -> bool:
-    return function(op.reference) is not None
+def is_known(op: Entry, gradient: bool = False) -> bool:
+    """A gradient is known only where there is one tensor, as then it holds no sum."""
+    tensors = sum(parameter.can_be_tensor for parameter in op.parameters)
+    return function(op.reference) is not None and (tensors == 1 or not gradient)
 
 
-def value(name: str, *arguments: float) -> float:
-    """Rounded to float64, and NaN where the function has no real value."""
+def value(name: str, *arguments: float, by: int | None = None) -> float:
+    """Rounded to float64, and NaN where there is no real value. `by` asks for that argument's derivative."""
     evaluate = function(name)
     assert evaluate is not None
     if not all(map(math.isfinite, arguments)):
         return math.nan
     try:
         with mp.workprec(_BITS):
-            return float(evaluate(*(a if type(a) is int else mp.mpf(a) for a in arguments)))
+            exact = [a if type(a) is int else mp.mpf(a) for a in arguments]
+            result = evaluate(*exact)  # raises at a pole, which a difference would step over
+            if by is not None:
+                result = mp.diff(lambda x: evaluate(*exact[:by], x, *exact[by + 1 :]), exact[by])
+            return float(result)
     except (ArithmeticError, TypeError, ValueError, mp.libmp.NoConvergence):
         return math.nan
 
@@ -127,6 +145,10 @@ def at(
         for v in (arguments[parameter.name] for parameter in op.parameters)
     ]
     true = torch.full((got.numel(),), math.nan, dtype=torch.float64)
-    true[places] = true.new_tensor([value(op.reference, *row) for row in zip(*columns, strict=True)])
+    grad = arguments.get("grad 0")
+    by = None if grad is None else [parameter.can_be_tensor for parameter in op.parameters].index(True)
+    true[places] = true.new_tensor([value(op.reference, *row, by=by) for row in zip(*columns, strict=True)])
+    if grad is not None:
+        true *= grad.cpu().flatten()
     asked = torch.zeros(got.numel(), dtype=torch.bool).index_fill(0, places, True)
     return asked.view(got.shape).to(got.device), true.view(got.shape).to(got.device)

@@ -267,19 +267,17 @@ def bind(input, target, weight, size_average, reduce, reduction):
     meta.accept(("integral", "floating", "complex"), "sub", target)
     T0 = meta.promote(input)
     meta.accept(("integral", "floating", "complex"), "neg", T0)
-    T2 = meta.int_to_float(T0)
-    meta.accept(("bool", "integral", "floating"), "maximum", T2, -100)
     meta.accept(("integral", "floating", "complex"), "sub", input)
     meta.accept(("integral", "floating", "complex"), "sub", T0)
-    T7 = meta.promote(1, T0)
-    meta.accept(("bool", "integral", "floating"), "maximum", T7, 1e-12)
     value = size_average is None and reduce is None
     OPTION = reduction == "none" if value else reduce is not None and not reduce
     T1 = meta.promote(target, 1)
+    T2 = meta.int_to_float(T0)
     T3 = meta.promote(T1, T2)
     T4 = meta.promote(target, T2)
     T5 = meta.promote(T3, T4)
     T6 = meta.promote(T0, target)
+    T7 = meta.promote(1, T0)
     T8 = meta.promote(T7, 1e-12)
     T9 = meta.promote(T6, T8)
     T10 = meta.promote(meta.promote(input, T0), T9)
@@ -463,7 +461,7 @@ _op = Op(
     Definition("binary_cross_entropy", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBDFC4422,
+    digest=0x818E3984,
 )
 
 

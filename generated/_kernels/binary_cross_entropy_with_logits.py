@@ -339,18 +339,15 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     if not cuts.shape(input) == cuts.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
     meta.accept(("floating",), "log_sigmoid", input)
-    T0 = meta.promote(input)
-    meta.accept(("bool", "integral", "floating"), "minimum", T0, 0)
     meta.accept(("integral", "floating", "complex"), "sub", target)
     T6 = meta.promote(input)
     meta.accept(("integral", "floating", "complex"), "neg", T6)
     meta.accept(("floating",), "log_sigmoid", T6)
-    T7 = meta.promote(T6)
-    meta.accept(("bool", "integral", "floating"), "minimum", T7, 0)
     value = size_average is None and reduce is None
     OPTION = reduction == "none" if value else reduce is not None and not reduce
     T5 = meta.promote(1, target)
     T12 = meta.promote(T5, input)
+    T0 = meta.promote(input)
     T3 = meta.promote(target) if pos_weight is None else None
     T2 = meta.promote(target, pos_weight) if pos_weight is not None else None
     value_1 = T3 if pos_weight is None else T2
@@ -358,6 +355,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     T14 = meta.promote(T0, T13)
     T15 = meta.promote(T12, T14)
     T4 = meta.promote(value_1, T0)
+    T7 = meta.promote(T6)
     T9 = meta.promote(T5, T7)
     T10 = meta.promote(T4, T9)
     T16 = meta.promote_for_tensor(T15, T10)
@@ -603,7 +601,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x991E77B2,
+    digest=0xCB17528E,
 )
 
 

@@ -99,10 +99,6 @@ def bind(input, min, max):
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
     COMPUTE = meta.promote(input, min, max)
-    if min is not None:
-        meta.accept(("bool", "integral", "floating"), "maximum", COMPUTE)
-    if max is not None:
-        meta.accept(("bool", "integral", "floating"), "minimum", COMPUTE)
     return Call(
         clamp_kernel,
         results={"out": COMPUTE},
@@ -204,7 +200,7 @@ _op = Op(
     Definition("clamp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x4D62BA7B,
+    digest=0x09F80053,
 )
 
 

@@ -57,7 +57,6 @@ def bind(input, max):
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
     COMPUTE = meta.promote(input, max)
-    meta.accept(("bool", "integral", "floating"), "minimum", COMPUTE)
     return Call(
         clamp_max_kernel,
         results={"out": COMPUTE},
@@ -104,7 +103,7 @@ _op = Op(
     Definition("clamp_max", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xC0A99188,
+    digest=0xA7705BAA,
 )
 
 

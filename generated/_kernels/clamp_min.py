@@ -57,7 +57,6 @@ def bind(input, min):
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
     COMPUTE = meta.promote(input, min)
-    meta.accept(("bool", "integral", "floating"), "maximum", COMPUTE)
     return Call(
         clamp_min_kernel,
         results={"out": COMPUTE},
@@ -104,7 +103,7 @@ _op = Op(
     Definition("clamp_min", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBAE1C5C1,
+    digest=0xCE905488,
 )
 
 

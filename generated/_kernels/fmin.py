@@ -44,7 +44,6 @@ def in_eager(input, other, COMPUTE):
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "fmin", input, other)
     COMPUTE = meta.promote(input, other)
-    meta.accept(("bool", "integral", "floating"), "minimum", COMPUTE)
     return Call(
         fmin_kernel,
         results={"out": COMPUTE},
@@ -90,7 +89,7 @@ _op = Op(
     Definition("fmin", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xED4E3C00,
+    digest=0x447D85EF,
 )
 
 

@@ -34,6 +34,7 @@ def lerp_general_kernel(
     end,
     weight,
     scalar,
+    abs_weight_below_0_5,
     T0: tl.constexpr,
     WEIGHT_IS_SCALAR: tl.constexpr,
 ):
@@ -42,7 +43,7 @@ def lerp_general_kernel(
     end = load(end, at).to(T0)
     weight = load(weight, at).to(T0)
     gap = end - input
-    result = tl.where(tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, fn.neg(gap), scalar if WEIGHT_IS_SCALAR else 1 - weight))
+    result = tl.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, fn.neg(gap), scalar if WEIGHT_IS_SCALAR else 1 - weight))
     store(out, at, result)
 
 
@@ -71,6 +72,7 @@ def lerp_backward_general_kernel(
     weight,
     grad,
     scalar,
+    abs_weight_below_0_5,
     T0: tl.constexpr,
     T2: tl.constexpr,
     WEIGHT_IS_SCALAR: tl.constexpr,
@@ -81,9 +83,9 @@ def lerp_backward_general_kernel(
     weight = load(weight, at).to(T0)
     grad = load(grad, at).to(T2)
     gap = end - input
-    lt = tl.abs(weight) < 0.5
-    where = tl.where(lt, grad, 0)
-    where_1 = tl.where(lt, 0, grad)
+    value = abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5
+    where = tl.where(value, grad, 0)
+    where_1 = tl.where(value, 0, grad)
     add = fn.neg(where_1 * (scalar if WEIGHT_IS_SCALAR else 1 - weight).to(T2)) + where * weight.to(T2)
     grad_input = where + fn.neg(add)
     grad_end = where_1 + add
@@ -91,25 +93,28 @@ def lerp_backward_general_kernel(
     return grad_input, grad_end, grad_weight
 
 
-def in_eager(input, end, weight, scalar, T0, WEIGHT_IS_SCALAR):
+def in_eager(input, end, weight, scalar, abs_weight_below_0_5, T0, WEIGHT_IS_SCALAR):
     input = input.to(T0)
     end = end.to(T0)
     weight = weight.to(T0)
     gap = end - input
-    result = torch.where(torch.abs(weight) < 0.5, eager.add_scaled(input, gap, weight), eager.add_scaled(end, -gap, scalar if WEIGHT_IS_SCALAR else 1 - weight))
+    result = torch.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5, eager.add_scaled(input, gap, weight), eager.add_scaled(end, -gap, scalar if WEIGHT_IS_SCALAR else 1 - weight))
     return (result,)
 
 
 def bind(input, end, weight):
     meta.accept(("floating", "complex"), "lerp", input, end, weight)
     T0 = meta.promote(input, end, weight)
-    T1 = meta.complex_to_float(T0)
+    T1 = meta.complex_to_float(T0) if not meta.is_scalar(weight) else None
     COMPUTE = meta.uniform(T0, T1)
     return Call(
         lerp_kernel if COMPUTE and not meta.is_scalar(weight) else lerp_general_kernel,
         results={"out": T0},
         operands={"input": input, "end": end, "weight": weight},
-        scalars={"scalar": (1 - weight, T0) if meta.is_scalar(weight) else None},
+        scalars={
+            "scalar": (1 - weight, T0) if meta.is_scalar(weight) else None,
+            "abs_weight_below_0_5": (abs(weight) < 0.5, torch.bool) if meta.is_scalar(weight) else None,
+        },
         constants={
             "T0": T0,
             "T1": T1,
@@ -119,15 +124,25 @@ def bind(input, end, weight):
     )
 
 
-def in_eager_backward(input, end, weight, grad, scalar, T0, T2, WEIGHT_IS_SCALAR):
+def in_eager_backward(
+    input,
+    end,
+    weight,
+    grad,
+    scalar,
+    abs_weight_below_0_5,
+    T0,
+    T2,
+    WEIGHT_IS_SCALAR,
+):
     input = input.to(T0)
     end = end.to(T0)
     weight = weight.to(T0)
     grad = grad.to(T2)
     gap = end - input
-    lt = torch.abs(weight) < 0.5
-    where = torch.where(lt, grad, eager.const(0, T2))
-    where_1 = torch.where(lt, eager.const(0, T2), grad)
+    value = abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5
+    where = torch.where(value, grad, eager.const(0, T2))
+    where_1 = torch.where(value, eager.const(0, T2), grad)
     add = -(where_1 * (scalar if WEIGHT_IS_SCALAR else 1 - weight).to(T2)) + where * weight.to(T2)
     grad_input = where + -add
     grad_end = where_1 + add
@@ -137,7 +152,7 @@ def in_eager_backward(input, end, weight, grad, scalar, T0, T2, WEIGHT_IS_SCALAR
 
 def bind_backward(grad, input, end, weight):
     T0 = meta.promote(input, end, weight)
-    T1 = meta.complex_to_float(T0)
+    T1 = meta.complex_to_float(T0) if not meta.is_scalar(weight) else None
     T2 = meta.gradient_type(grad, input, end, weight)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1, T2)
@@ -145,7 +160,10 @@ def bind_backward(grad, input, end, weight):
         lerp_backward_kernel if COMPUTE and not meta.is_scalar(weight) else lerp_backward_general_kernel,
         results={"grad_input": input, "grad_end": end, "grad_weight": weight},
         operands={"input": input, "end": end, "weight": weight, "grad": grad},
-        scalars={"scalar": (1 - weight, T0) if meta.is_scalar(weight) else None},
+        scalars={
+            "scalar": (1 - weight, T0) if meta.is_scalar(weight) else None,
+            "abs_weight_below_0_5": (abs(weight) < 0.5, torch.bool) if meta.is_scalar(weight) else None,
+        },
         constants={
             "T0": T0,
             "T1": T1,
@@ -172,7 +190,7 @@ _op = Op(
     Definition("lerp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xDBE1797A,
+    digest=0xF771D926,
 )
 
 

@@ -78,7 +78,6 @@ def in_eager(input, other, T0, T1, T2):
 def bind(input, other):
     meta.accept(("floating",), "logaddexp", input, other)
     T0 = meta.promote(input, other)
-    meta.accept(("bool", "integral", "floating"), "maximum", T0)
     T1 = meta.complex_to_float(T0)
     T2 = meta.promote(T0, T1)
     COMPUTE = meta.uniform(T0, T1, T2)
@@ -128,7 +127,7 @@ _op = Op(
     Definition("logaddexp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x3F3FBB89,
+    digest=0x16CF9AE7,
 )
 
 

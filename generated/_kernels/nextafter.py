@@ -120,7 +120,6 @@ def bind(input, other):
     elementwise_1 = meta.elementwise(DTYPE_3, meta.elementwise(torch.bool, elementwise), T1, T1)
     meta.check_same_size(DTYPE, elementwise_1)
     meta.check_same_size(DTYPE, T1)
-    meta.accept(("bool", "integral", "floating"), "copysign", meta.elementwise(DTYPE, T1), T0)
     T2 = meta.promote(meta.elementwise(DTYPE, T1), T0)
     elementwise_2 = meta.elementwise(DTYPE, elementwise_1)
     T3 = meta.promote_for_tensor(T2, elementwise_2)
@@ -196,7 +195,7 @@ _op = Op(
     Definition("nextafter", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x0E672F79,
+    digest=0x8B0C3638,
 )
 
 

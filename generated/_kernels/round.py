@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import eager, fast, functions as fn, meta, powers
+from .._runtime import eager, fast, functions as fn, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
@@ -23,15 +23,13 @@ def round_kernel(
     at,
     out,
     input,
-    decimals,
+    scale,
     COMPUTE: tl.constexpr,
     DECIMALS_IS_0: tl.constexpr,
     DECIMALS_ABOVE_0: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
-    if not DECIMALS_IS_0:
-        scale = powers.power(10.0, tl.abs(decimals).to(COMPUTE), False)
     if DECIMALS_IS_0:
         result = fn.round_half_even(input)
     elif DECIMALS_ABOVE_0:
@@ -46,10 +44,9 @@ def round_general_kernel(
     at,
     out,
     input,
-    decimals,
+    scale,
     T0: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
+    T1: tl.constexpr,
     DECIMALS_IS_0: tl.constexpr,
     DECIMALS_ABOVE_0: tl.constexpr,
     FAST: tl.constexpr,
@@ -57,15 +54,13 @@ def round_general_kernel(
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
     if not DECIMALS_IS_0:
-        scale = powers.power(10.0, tl.abs(decimals).to(T2), False)
-        input_t3 = input.to(T3)
-        scale_t3 = scale.to(T3)
+        input_t1 = input.to(T1)
     if DECIMALS_IS_0:
         value = fn.round_half_even(input)
     elif DECIMALS_ABOVE_0:
-        value = fast.div(fn.round_half_even(input_t3 * scale_t3), scale_t3, FAST)
+        value = fast.div(fn.round_half_even(input_t1 * scale), scale, FAST)
     else:
-        value = fn.round_half_even(fn.div(input_t3, scale_t3)) * scale_t3
+        value = fn.round_half_even(fn.div(input_t1, scale)) * scale
     store(out, at, value.to(T0))
 
 
@@ -74,18 +69,16 @@ def round_backward_kernel(at, COMPUTE: tl.constexpr):
     return (fn.const(0, COMPUTE),)
 
 
-def in_eager(input, decimals, T0, T2, T3, DECIMALS_IS_0, DECIMALS_ABOVE_0):
+def in_eager(input, scale, T0, T1, DECIMALS_IS_0, DECIMALS_ABOVE_0):
     input = input.to(T0)
     if not DECIMALS_IS_0:
-        scale = torch.pow(eager.const(10.0, T2), torch.abs(decimals).to(T2))
-        input_t3 = input.to(T3)
-        scale_t3 = scale.to(T3)
+        input_t1 = input.to(T1)
     if DECIMALS_IS_0:
         value = torch.round(input)
     elif DECIMALS_ABOVE_0:
-        value = torch.div(torch.round(input_t3 * scale_t3), scale_t3)
+        value = torch.div(torch.round(input_t1 * scale), scale)
     else:
-        value = torch.round(torch.div(input_t3, scale_t3)) * scale_t3
+        value = torch.round(torch.div(input_t1, scale)) * scale
     return (value.to(T0),)
 
 
@@ -94,25 +87,21 @@ def bind(input, decimals):
     if decimals != 0 and not meta.dtype_of(input).is_floating_point:
         raise NotImplementedError("argument 'decimals' must be 0 for an integer 'input'")
     T0 = meta.promote(input)
-    T1 = meta.promote(decimals) if decimals != 0 else None
-    T2 = meta.promote(10.0, T1) if decimals != 0 else None
-    T3 = meta.promote(T0, T2) if decimals != 0 else None
-    COMPUTE = meta.uniform(T0, T2, T3)
+    scale = 10.0 ** abs(decimals) if decimals != 0 else None
+    T1 = meta.promote(T0, scale) if decimals != 0 else None
+    COMPUTE = meta.uniform(T0, T1)
     return Call(
         round_kernel if COMPUTE else round_general_kernel,
         results={"out": T0},
         operands={"input": input},
-        scalars={"decimals": (decimals, T1) if decimals != 0 else None},
+        scalars={"scale": (scale, T1) if decimals != 0 else None},
         constants={
             "T0": T0,
             "T1": T1,
-            "T2": T2,
-            "T3": T3,
             "DECIMALS_IS_0": decimals == 0,
             "DECIMALS_ABOVE_0": decimals > 0 if decimals != 0 else None,
             "COMPUTE": COMPUTE,
         },
-        votes=True,
     )
 
 
@@ -121,13 +110,14 @@ def in_eager_backward(COMPUTE):
 
 
 def bind_backward(grad, input, decimals):
+    COMPUTE = meta.promote(input)
     return Call(
         round_backward_kernel,
         results={"grad_input": input},
         operands={},
         scalars={},
-        constants={"COMPUTE": meta.gradient_type(grad, input)},
-        terms=meta.promote(grad, meta.promote(input)),
+        constants={"COMPUTE": COMPUTE},
+        terms=meta.promote(grad, COMPUTE),
         returned=("grad_input",),
     )
 
@@ -143,7 +133,7 @@ _op = Op(
     Definition("round", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xE6CB5C80,
+    digest=0x1A874542,
 )
 
 
