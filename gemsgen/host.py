@@ -155,7 +155,12 @@ class Host:
         return self._step(result, [], self._compute.get(types[0]) if len(set(types)) == 1 else None)
 
     def formatted(self, type: Node, memory_format: Node) -> Node:
-        result = self.call("meta.formatted", type, memory_format, bounds=type.bounds)
+        if memory_format is self.constant(None):
+            return type
+        if memory_format.value == "torch.contiguous_format":
+            result = self.call("meta.contiguous", type, bounds=type.bounds)
+        else:
+            result = self.call("meta.formatted", type, memory_format, bounds=type.bounds)
         return self._step(result, [type], self.compute(type))
 
     def tuple_of(self, items: Sequence[Node]) -> Node:

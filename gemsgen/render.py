@@ -53,7 +53,11 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     stubs = [stub for op in entries for stub in _stubs(op)]
     files["__init__.py"] = _render("__init__.py.jinja")
     files["_kernels/__init__.py"] = _render("kernels_init.py.jinja")
-    files["ops.py"] = _render("ops.py.jinja", functions=stubs)
+    files["ops.py"] = _render("ops.py.jinja")
+    replacing = (op for op in entries if op.stands_for_aten and not (op.random or op.answers or op.mutates))
+    files["_index.py"] = _render(
+        "index.py.jinja", functions=stubs, aten={op.name: _known(op) for op in replacing}
+    )
     imports = "\n".join(stub["parameters"] for stub in stubs)
     files["ops.pyi"] = _render(
         "ops.pyi.jinja", functions=stubs, math="math." in imports, literal="Literal[" in imports
@@ -92,6 +96,7 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
         options=[
             f"outputs={len(program.results)}",
             f"any_rank={not any(word in code for word in _SHAPE_WORDS)}",
+            *(["takes_numbers=True"] if spec.takes_numbers else []),
             *([f"targets={literal(targets).code}", f"returned={spec.returned}"] if targets else []),
         ],
         owners=f", owners={literal(derived.owners).code}" if derived and derived.owners else "",
@@ -153,6 +158,11 @@ def _gradient(gradient: Gradient) -> str:
     fields = [literal(field).code for field in (gradient.of, gradient.reads, gradient.outputs)]
     fields += [f"lacking={quoted(gradient.lacking)}"] if gradient.lacking else []
     return f"Gradient({', '.join(fields)})"
+
+
+def _known(op: manifest.Entry) -> str:
+    required = sum(parameter.default is signature.REQUIRED for parameter in op.parameters)
+    return literal(((op.name, *op.aliases), tuple(p.name for p in op.parameters), required, op.outputs)).code
 
 
 def _stubs(op: manifest.Entry) -> list[dict[str, str]]:

@@ -28,7 +28,7 @@ EXCEPTIONS = ("RuntimeError", "ValueError", "TypeError", "IndexError", "NotImple
 OPERATORS = ("__and__", "__or__", "__xor__", "__lshift__", "__rshift__")  # which can be aliases
 KEYS = tuple(
     "formula signature promotion dtypes reference grad requires mutates foreach aliases doc domain"
-    " shapes tolerance".split()
+    " shapes takes_numbers tolerance".split()
 )
 
 T = TypeVar("T")
@@ -79,6 +79,7 @@ class Spec:
     mutates: tuple[str | None, ...] = ()
     returned: int = 0
     foreach: bool = False
+    takes_numbers: bool = False
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of tensors, for validation
     answer: str = ""  # a template that makes a Python value of the result, if the formula ends in item()
 
@@ -134,6 +135,7 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
         mutates=mutates,
         returned=returned,
         foreach=field("foreach", _boolean, False),
+        takes_numbers=field("takes_numbers", partial(_takes_numbers, parameters), False),
         shapes=field("shapes", lambda value: _shapes(value, parameters), ()),
         answer=answer,
     )
@@ -147,7 +149,7 @@ def public_name(name: str, form: str) -> str | None:
 
 
 def _alias(name: str, op: str) -> str:
-    private = name == f"_{op}" and name not in ("_builtins", "_import_module", "_FUNCTIONS")  # of ops.py
+    private = name == f"_{op}" and name not in ("_builtins", "_import_module")  # of ops.py
     return name if name in OPERATORS or private else check_op_name(name)
 
 
@@ -188,6 +190,12 @@ def _mutating(
         more = (ast.copy_location(ast.Name(name), result) for name in hidden)
         result = ast.copy_location(ast.Tuple([*outputs, *more]), result)
     return replace(formula, result=result), (*targets, *hidden), len(outputs)
+
+
+def _takes_numbers(parameters: tuple[Parameter, ...], value: Any) -> bool:
+    if _boolean(value) and not (parameters[0].can_be_tensor and parameters[0].can_be_number):
+        raise Mistake(f"the first parameter, {parameters[0].name}, has to be a `Tensor | Scalar` for this")
+    return bool(value)
 
 
 def _boolean(value: Any) -> bool:

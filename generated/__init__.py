@@ -3,4 +3,15 @@
 
 from . import ops
 
-__all__ = ["ops"]
+__all__ = ["ops", "override"]
+
+
+def override(*, only=None, exclude=None):
+    """Has ATen run these kernels, for the ops named in `only` (by default all) and not in `exclude`.
+
+    The result is a context manager, and a handle with `undo()` and the counters `served` and `passed_on`.
+    """
+    from ._index import ATEN
+    from ._runtime.override import Override
+
+    return Override(__name__, ATEN, only, exclude)

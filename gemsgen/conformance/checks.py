@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import random
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -17,7 +20,7 @@ from ..validate.gradients import GradientOracle, GradientTrial
 from ..validate.oracle import Arguments, Oracle, Results
 from ..validate.trial import Fault, Trial, show
 from .database import SampleOracle
-from .results import CHECKS, CLOSER, DIFFERS, LENIENT, NOT_RUN, ROUNDING, Pair
+from .results import CHECKS, CLOSER, DIFFERS, FALLS_BACK, LENIENT, NOT_RUN, ROUNDING, Pair
 
 REFERENCE, ERRORS, OUT, GRADIENTS = CHECKS
 # The defaults of torch.testing.assert_close, as (rtol, atol).
@@ -57,6 +60,9 @@ class Checker:
     def error_inputs(self) -> None:
         for error in self.info.error_inputs(str(self.device)) if self.info.error_inputs_func else ():
             sample = error.sample_input
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self.info.op(sample.input, *sample.args, **sample.kwargs)
+                continue  # the database expects an error that torch itself does not raise
             try:
                 oracle = SampleOracle(self.info, self.op, self._function, sample)
                 out = {} if oracle.out is None else {"out": oracle.out}
@@ -89,12 +95,34 @@ class Checker:
             ):
                 self.pair.note(check, NOT_RUN, "the result is random")
                 continue
+            if self._needs_fallback(oracle.arguments):
+                self.pair.note(check, *self._in_eager(oracle))
+                continue
             degree = oracle.arguments.get("n")
             if "polynomial" in self.op.name and torch.is_tensor(degree) and degree.itemsize > 1:
                 if (samples.storage(degree) > HIGHEST_DEGREE).any():
                     samples.storage(degree).clamp_(max=HIGHEST_DEGREE)
                     self.pair.note(check, NOT_RUN, f"degrees above {HIGHEST_DEGREE} were lowered to that")
             yield oracle
+
+    def _needs_fallback(self, arguments: Arguments) -> bool:
+        tensors = [value for value in arguments.values() if torch.is_tensor(value)]
+        is_complex = any(t.is_complex() for t in tensors) or complex in map(type, arguments.values())
+        return is_complex or all(tensor.device.type != self.device.type for tensor in tensors)
+
+    def _in_eager(self, oracle: SampleOracle) -> Verdict:
+        """No kernel takes these, so even the right answer is a finding."""
+        with patch.dict(os.environ, GEMSGEN_BACKEND="auto"):
+            try:
+                expected = oracle.expected(oracle.arguments)
+            except Exception as error:
+                return self._refusal(oracle, error)
+            try:
+                got = Trial(self.ops, oracle, self.device).call(self.op.name, oracle.arguments)
+                torch.testing.assert_close(got, expected, equal_nan=True)
+            except (AssertionError, Fault) as fault:
+                return DIFFERS, f"in eager, {fault}, for {show(oracle.arguments)}"
+        return FALLS_BACK, show(oracle.arguments)
 
     def _reference_inputs(self, oracles: Iterable[SampleOracle]) -> None:
         """Nearly all are equal to the bit, which the device can find out without being waited for."""

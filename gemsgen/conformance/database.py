@@ -47,7 +47,8 @@ class SampleOracle(Oracle):
         self.op, self.ops, self._reference = op, {}, info.op
         self._swapped = info.name in _SWAPPED
         self._keywords = {name: value for name, value in sample.kwargs.items() if name != "inplace"}
-        self.positional = self._ordered([sample.input, *sample.args])
+        others = [self._keywords.pop("n")] if self._swapped and "n" in self._keywords else sample.args
+        self.positional = self._ordered([sample.input, *others])
         bound = inspect.signature(function).bind(*self.positional, **self._keywords)
         bound.apply_defaults()
         self.out = bound.arguments.get("out")

@@ -18,6 +18,7 @@ CLOSER = "eager is further from the true value"  # and outside torch's own toler
 ROUNDING = "within torch's tolerance, but beyond the validator's"
 DIFFERS = "differs"
 LENIENT = "does not raise as torch does"
+FALLS_BACK = "right, but by the fallback to eager"
 NOT_RUN = "not run as it stands"
 
 

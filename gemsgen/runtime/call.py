@@ -23,6 +23,10 @@ _SCALAR_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
+class UnknownOption(RuntimeError, ValueError):
+    """Some of torch's functions raise the one for this, and some the other."""
+
+
 class Call(NamedTuple):
     """The result of an op's `bind`. The mappings are keyed by the parameters of `body`."""
 
@@ -61,7 +65,7 @@ class Parameter(NamedTuple):
         elif self.choices and (isinstance(value, str) or value in self.choices):
             if value not in self.choices:
                 allowed = ", ".join(map(repr, self.choices))
-                raise RuntimeError(f"argument '{self.name}' must be one of {allowed}, not {value!r}")
+                raise UnknownOption(f"argument '{self.name}' must be one of {allowed}, not {value!r}")
             return self.choices[self.choices.index(value)]
         elif value is None and "None" in self.types:
             return None
@@ -89,6 +93,7 @@ class Definition(NamedTuple):
     is_backward: bool = False
     # For each result: the parameter that a call in place writes it to, or None for a new tensor.
     targets: tuple[int | None, ...] = (0,)
+    takes_numbers: bool = False  # a call can do without any tensor
     returned: int = 0  # if every call is in place: how many of the results it returns
 
 

@@ -11,6 +11,8 @@ from .variant import Launch, Slot, leaves, mapped
 # The interpreter patches triton.language while it runs, so the two must take turns. The lock is
 # kept on Triton's module because several generated packages can share a process.
 TRITON_LOCK: threading.RLock = vars(triton).setdefault("_gemsgen_lock", threading.RLock())
+# While a thread has `is_set`, its calls of torch are our own and reach ATen's kernels, override or not.
+BUSY: threading.local = vars(triton).setdefault("_gemsgen_busy", threading.local())
 
 
 def compile_launch(launch: Launch, target: Any) -> Any:

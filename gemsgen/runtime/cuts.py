@@ -176,8 +176,7 @@ def reshaped(joined: Joined | None, whole: Meta, cut: Cut) -> Joined:
     try:
         viewed = views.replayed(whole, cut.steps)
     except RuntimeError:  # eager copies
-        in_order = strides.dense(whole.shape, reversed(range(len(whole.shape))), floor=1)
-        viewed = views.replayed(whole._replace(strides=in_order), cut.steps)
+        viewed = views.replayed(meta.contiguous(whole), cut.steps)
     back = tuple(map(views.inverse, reversed(cut.steps)))
     return Joined(
         viewed._replace(views=()), tuple(back + steps for steps in (joined.parts if joined else [()]))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from .lang import tl, triton
 
-# Older versions of torch give NaN instead.
-_E4M3_SATURATES = not math.isnan(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).item())
+
+def _e4m3_saturates() -> bool:
+    """Older versions of torch give NaN instead. Another thread is free of this one's tracers and modes."""
+    with ThreadPoolExecutor(1) as pool:
+        return not math.isnan(pool.submit(lambda: torch.tensor(1e3).to(torch.float8_e4m3fn).item()).result())
 
 
 @triton.jit
@@ -26,7 +30,7 @@ def _stepped(value: tl.tensor, overflows: tl.tensor) -> tl.tensor:
     return (value.to(tl.uint8, bitcast=True) + overflows.to(tl.uint8)).to(value.dtype, bitcast=True)
 
 
-if _E4M3_SATURATES:
+if _e4m3_saturates():
 
     @triton.jit
     def _to_e4m3(x: tl.tensor) -> tl.tensor:

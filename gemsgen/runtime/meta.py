@@ -6,7 +6,7 @@ An op's `bind` function calls these on `Meta` records and Python scalars, so no 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, cast
 
@@ -16,8 +16,8 @@ from . import strides
 
 Scalar = bool | int | float | complex
 KINDS = ("bool", "integral", "floating", "complex")
-# These are computed in float32.
-NARROW = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
 
 
 class Meta(NamedTuple):
@@ -125,7 +125,7 @@ def sum_type(value: Value, dim: int | tuple[int, ...] | None = None, keepdim: bo
     terms = promote(value)
     exact, summed = kind(terms.dtype) in ("bool", "integral"), dimensions(dim, len(terms.shape))
     shape = tuple(1 if d in summed else n for d, n in enumerate(terms.shape) if keepdim or d not in summed)
-    return formatted(Meta(torch.int64 if exact else terms.dtype, shape, (), terms.name))
+    return contiguous(Meta(torch.int64 if exact else terms.dtype, shape, (), terms.name))
 
 
 def share(value: Value, dim: int | tuple[int, ...] | None = None) -> float:
@@ -135,22 +135,24 @@ def share(value: Value, dim: int | tuple[int, ...] | None = None) -> float:
     return 1 / count if count else math.nan
 
 
-def formatted(value: Meta, memory_format: str | None = "torch.contiguous_format") -> Meta:
+def contiguous(value: Meta) -> Meta:
+    in_order = strides.dense(value.shape, reversed(range(len(value.shape))), floor=1)
+    return Meta(value.dtype, value.shape, in_order, value.name)
+
+
+def formatted(value: Meta, memory_format: str | None) -> Meta:
     """A copy of `value` in the named order."""
-    rank = len(value.shape)
-    if memory_format in (None, "torch.preserve_format"):
-        return promote(value)
-    order: Iterable[int] = reversed(range(rank))
-    if wanted := {"torch.channels_last": 4, "torch.channels_last_3d": 5}.get(memory_format or ""):
-        if rank != wanted:
-            raise RuntimeError(f"required rank {wanted} tensor to use {memory_format}")
-        order = strides.channels_last(rank)
-    return Meta(value.dtype, value.shape, strides.dense(value.shape, order, floor=1), value.name)
+    rank = {"torch.channels_last": 4, "torch.channels_last_3d": 5}.get(memory_format or "")
+    if rank is None:
+        return contiguous(value) if memory_format == "torch.contiguous_format" else promote(value)
+    if len(value.shape) != rank:
+        raise RuntimeError(f"required rank {rank} tensor to use {memory_format}")
+    return value._replace(strides=strides.dense(value.shape, strides.channels_last(rank), floor=1))
 
 
 def noise(key: Meta, like: Value, stream: int) -> Meta:
     """Random numbers in the shape of `like`. They are numbered row by row, whatever its strides."""
-    return formatted(promote(like))._replace(dtype=torch.float32, name=key.name, stream=stream)
+    return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, stream=stream)
 
 
 def check_same_size(dtype: torch.dtype, value: Value) -> None:

@@ -93,10 +93,13 @@ class Op:
 
     def _new_plan(self, key: tuple[Any, ...], arguments: Sequence[Any], mode: Mode | None) -> Plan | None:
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        if any(type(tensor) not in PLAIN for tensor in tensors):
+        if any(type(tensor) not in PLAIN for tensor in tensors) or (
+            self.definition.takes_numbers and not tensors
+        ):
             return None
         with naming(self.definition.name):
             plan = Plan(self.definition, arguments, mode is Mode.IN_PLACE)
+        plan.bumps = mode is not Mode.DIRECT
         plan.fits = guard(tensors)
         plan.detour = mode is not Mode.DIRECT and dispatch.is_needed(tensors)
         plans = self._plans.by_key

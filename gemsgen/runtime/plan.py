@@ -31,6 +31,7 @@ class Plan:
 
     run: Run
     detour = False  # whether its calls go by way of `dispatch.py`
+    bumps = True  # whether it is for us to tell autograd of a write
     fits: Callable[..., bool]  # whether a call's tensors look like those that it was made for
 
     def __init__(self, op: Definition, arguments: Sequence[Any], in_place: bool = False) -> None:
@@ -102,7 +103,9 @@ class Plan:
 
         inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
         outs = {key: Buffer(self.metas[index], place(index)) for key, index in self._written(call).items()}
-        return Step(self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas))
+        return Step(
+            self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas), self.bumps
+        )
 
     def _written(self, call: Call) -> dict[str, int]:
         """The results that go to arguments, and the indices of those."""
@@ -149,6 +152,7 @@ class Plan:
             if arguments[index].shape != (result := call.results[key]).shape:
                 outputs.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
         resized = Plan(self.op, arguments, self.in_place)
+        resized.bumps = self.bumps
         resized.set_up(arguments, [])
         return resized.run(arguments, [arguments[index].data_ptr() for index in self.positions])
 

@@ -59,3 +59,13 @@ def _looks(tensors: Sequence[torch.Tensor]) -> list[Any]:
         (t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg(), t.is_inference())
         for t in tensors
     ]
+
+
+def has_own_kernel(overload: Any, key: str) -> bool:
+    """Whether one of ATen's overloads reaches a kernel for that device, and is not made of other ops."""
+    name, has = overload.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name) or (
+        has(name, "CompositeImplicitAutograd") and not has(name, key)
+    ):
+        return False
+    return any(has(name, each) for each in (key, "CompositeExplicitAutograd"))

@@ -28,6 +28,7 @@ class Step:
         outs: Mapping[str, Buffer],
         overlaps: list[outputs.Overlap],
         addresses: int,
+        bumps: bool,
     ) -> None:
         """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments.
 
@@ -41,7 +42,7 @@ class Step:
         self.name, self.outs, self.overlaps, self.filler = name, len(outs), overlaps, call.empty
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
         self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
-        self.gpu = gpu
+        self.gpu, self.bumps = gpu, bumps
         self.empty = _empty_on_cpu if gpu is None else private.empty_on_current_gpu
         self.launchers = launchers_of(launches, gpu, addresses + len(scratch))
         usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(launches) == 1
@@ -88,7 +89,8 @@ class Step:
 
     def write(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
         outputs.check_overlaps(self.name, self.overlaps, addresses)
-        private.bump_versions(arguments[-self.outs :])  # autograd does not see a kernel's writes
+        if self.bumps:
+            private.bump_versions(arguments[-self.outs :])  # autograd does not see a kernel's writes
         return self.run(arguments, addresses)
 
 

@@ -89,7 +89,7 @@ _gradients = (
     Gradient("other", (), (0,)),
 )
 _op = Op(
-    Definition("add", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Definition("add", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
     digest=0xDF768467,

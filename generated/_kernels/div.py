@@ -207,7 +207,7 @@ _gradients = (
     Gradient("other", ("input", "other"), (0,)),
 )
 _op = Op(
-    Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
     digest=0xA7D80C2E,

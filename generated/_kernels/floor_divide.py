@@ -75,7 +75,7 @@ _gradients = (
     Gradient("other", (), (0,)),
 )
 _op = Op(
-    Definition("floor_divide", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Definition("floor_divide", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
     digest=0x4CA9F879,

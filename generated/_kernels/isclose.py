@@ -4,7 +4,7 @@
     # Each step is rounded as it is in torch, so that the answer is the same at the margin.
     same = (input == other) | (isnan(input) & isnan(other)) if equal_nan else input == other
     wide = other * 1.0
-    gap = abs((input - wide).to(wide))
+    gap = abs((input * 1.0 - wide).to(wide))
     allowed = (atol + abs((rtol * wide).to(wide))).to(gap)
     same if rtol == 0 and atol == 0 else same | (isfinite(gap) & (gap <= allowed))
 """
@@ -44,7 +44,7 @@ def isclose_kernel(
         result = same
     else:
         wide = other * 1.0
-        gap = tl.abs(fn.round_to(input - wide, DTYPE))
+        gap = tl.abs(fn.round_to(input * 1.0 - wide, DTYPE))
         allowed = fn.round_to(atol + tl.abs(fn.round_to(rtol * wide, DTYPE)), DTYPE_1)
         result = same | (tl.abs(gap) < fn.const(float("inf"), COMPUTE)) & (gap <= allowed.to(COMPUTE))
     store(out, at, result)
@@ -63,8 +63,9 @@ def isclose_general_kernel(
     T2: tl.constexpr,
     T3: tl.constexpr,
     T4: tl.constexpr,
-    T6: tl.constexpr,
+    T5: tl.constexpr,
     T7: tl.constexpr,
+    T8: tl.constexpr,
     DTYPE: tl.constexpr,
     DTYPE_1: tl.constexpr,
     EQUAL_NAN: tl.constexpr,
@@ -82,9 +83,9 @@ def isclose_general_kernel(
         result = same
     else:
         wide = other.to(T3) * 1.0
-        gap = tl.abs(fn.round_to(input.to(T4) - wide.to(T4), DTYPE))
+        gap = tl.abs(fn.round_to((input.to(T4) * 1.0).to(T5) - wide.to(T5), DTYPE))
         allowed = fn.round_to(atol + tl.abs(fn.round_to(rtol * wide, DTYPE)), DTYPE_1)
-        result = same | (tl.abs(gap) < fn.const(float("inf"), T6)) & (gap.to(T7) <= allowed.to(T7))
+        result = same | (tl.abs(gap) < fn.const(float("inf"), T7)) & (gap.to(T8) <= allowed.to(T8))
     store(out, at, result)
 
 
@@ -98,8 +99,9 @@ def in_eager(
     T2,
     T3,
     T4,
-    T6,
+    T5,
     T7,
+    T8,
     DTYPE,
     DTYPE_1,
     EQUAL_NAN,
@@ -111,9 +113,9 @@ def in_eager(
         result = same
     else:
         wide = other.to(T3) * 1.0
-        gap = torch.abs(eager.round_to(input.to(T4) - wide.to(T4), DTYPE))
+        gap = torch.abs(eager.round_to((input.to(T4) * 1.0).to(T5) - wide.to(T5), DTYPE))
         allowed = eager.round_to(atol + torch.abs(eager.round_to(rtol * wide, DTYPE)), DTYPE_1)
-        result = same | (torch.abs(gap) < eager.const(math.inf, T6)) & (gap.to(T7) <= allowed.to(T7))
+        result = same | (torch.abs(gap) < eager.const(math.inf, T7)) & (gap.to(T8) <= allowed.to(T8))
     return (result,)
 
 
@@ -122,7 +124,6 @@ def bind(input, other, rtol, atol, equal_nan):
         raise RuntimeError("'input' and 'other' must have the same dtype")
     if not (rtol >= 0 and atol >= 0):
         raise RuntimeError("'rtol' and 'atol' must be greater than or equal to zero")
-    meta.accept(("integral", "floating", "complex"), "sub", input)
     OPTION = rtol == 0 and atol == 0
     T0 = meta.promote(input, other)
     elementwise = meta.elementwise(torch.bool, T0)
@@ -132,20 +133,21 @@ def bind(input, other, rtol, atol, equal_nan):
     value = promote if equal_nan else elementwise
     T3 = meta.promote(other, 1.0) if not OPTION else None
     DTYPE = T3.dtype if not OPTION else None
-    T4 = meta.promote(input, T3) if not OPTION else None
-    T6 = meta.complex_to_float(meta.elementwise(DTYPE, T4)) if not OPTION else None
-    DTYPE_1 = T6.dtype if not OPTION else None
-    T5 = meta.complex_to_float(meta.elementwise(DTYPE, T3)) if not OPTION else None
-    T7 = meta.promote(T6, meta.elementwise(DTYPE_1, T5)) if not OPTION else None
-    promote_1 = meta.promote(value, meta.promote(meta.elementwise(torch.bool, T6), meta.elementwise(torch.bool, T7))) if not OPTION else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7)
+    T4 = meta.promote(input, 1.0) if not OPTION else None
+    T5 = meta.promote(T4, T3) if not OPTION else None
+    T7 = meta.complex_to_float(meta.elementwise(DTYPE, T5)) if not OPTION else None
+    DTYPE_1 = T7.dtype if not OPTION else None
+    T6 = meta.complex_to_float(meta.elementwise(DTYPE, T3)) if not OPTION else None
+    T8 = meta.promote(T7, meta.elementwise(DTYPE_1, T6)) if not OPTION else None
+    promote_1 = meta.promote(value, meta.promote(meta.elementwise(torch.bool, T7), meta.elementwise(torch.bool, T8))) if not OPTION else None
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8)
     return Call(
         isclose_kernel if COMPUTE else isclose_general_kernel,
         results={"out": value if OPTION else promote_1},
         operands={"input": input, "other": other},
         scalars={
             "rtol": (rtol, T3) if not OPTION else None,
-            "atol": (atol, T5) if not OPTION else None,
+            "atol": (atol, T6) if not OPTION else None,
         },
         constants={
             "T0": T0,
@@ -156,6 +158,7 @@ def bind(input, other, rtol, atol, equal_nan):
             "T5": T5,
             "T6": T6,
             "T7": T7,
+            "T8": T8,
             "DTYPE": DTYPE,
             "DTYPE_1": DTYPE_1,
             "EQUAL_NAN": equal_nan,
@@ -176,7 +179,7 @@ _op = Op(
     Definition("isclose", _parameters, bind, in_eager, outputs=1, any_rank=True),
     None,
     module=__name__,
-    digest=0xEB8A37D0,
+    digest=0x3B1970A8,
 )
 
 

@@ -75,7 +75,7 @@ _gradients = (
     Gradient("other", ("input",), (0,)),
 )
 _op = Op(
-    Definition("mul", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Definition("mul", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
     digest=0xF120563C,

@@ -79,7 +79,6 @@ def in_eager(grad_output, mask, scale, T0, T1):
 
 
 def bind(grad_output, mask, scale):
-    meta.accept(("floating",), "native_dropout_backward", grad_output, mask)
     T0 = meta.promote(grad_output, mask)
     T1 = meta.promote(T0, scale)
     COMPUTE = meta.uniform(T0, T1)
@@ -131,7 +130,7 @@ _op = Op(
     Definition("native_dropout_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x2FE62E9F,
+    digest=0x9F4E5010,
 )
 
 

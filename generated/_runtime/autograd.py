@@ -37,7 +37,7 @@ def define_backward(forward: Definition, backward: Backward) -> Definition:
                 fed = not steps and strides.broadcasts(source.shape, call.terms.shape)
                 order = call.terms.strides if fed else source.strides
                 if any(map(views.merges, steps)) or (steps and 0 in order):
-                    order = meta.formatted(source).strides
+                    order = meta.contiguous(source).strides
                 results[name] = source._replace(strides=strides.dense_like(source.shape, order))
         return call._replace(results=results)
 

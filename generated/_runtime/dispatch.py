@@ -31,6 +31,10 @@ def call(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
     with naming(op.definition.name):
         arguments = [p.admit(v) for p, v in zip(op.definition.parameters, arguments, strict=True)]
+    if op.definition.takes_numbers and not any(
+        isinstance(value, torch.Tensor) for value in (*arguments, *outs)
+    ):
+        return op.run((torch.tensor(arguments[0], device="cpu"), *arguments[1:]))
     arguments = _kept_from_writes(op, arguments, outs, in_place)
     if private.is_transformed():
         # Dynamo gives up on a function under a transform, and would then try each that it calls.

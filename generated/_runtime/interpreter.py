@@ -20,7 +20,7 @@ import torch
 from triton.runtime import interpreter
 
 from . import hardware
-from .compiler import TRITON_LOCK
+from .compiler import BUSY, TRITON_LOCK
 from .lang import libdevice, tl, triton
 from .variant import Launch, Pointer, Slot, mapped
 
@@ -84,6 +84,7 @@ def _interpreting() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(patch.object(BUSY, "is_set", True, create=True))
         # Triton patches the language modules that it finds among a kernel's globals.
         kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(kernel).restore)
