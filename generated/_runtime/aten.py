@@ -114,7 +114,8 @@ class Bridge:
         try:
             definition, arguments = self._op.definition, self._arguments(small)
             ours = [result.dtype for result in Plan(definition, arguments).bind(arguments).results.values()]
-            theirs = original(*map(small.pop, self._positional), **small)
+            positional = [small.pop(name) for name in self._positional]
+            theirs = original(*positional, **small)
         except Exception:
             return False
         return ours == [result.dtype for result in (theirs if isinstance(theirs, tuple) else (theirs,))]

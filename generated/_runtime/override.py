@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import aten
+from . import aten, meta
 from .compiler import BUSY
 from .lang import HAVE_TRITON
 from .plan import backend
@@ -24,12 +24,22 @@ class _Slot:
     def __init__(self, overload: Any, key: str) -> None:
         self.users: list[tuple[Any, Any]] = []  # overrides, each with its bridge
         self._original = torch.library.get_kernel(overload, key)
+        self._tensors = [i for i, each in enumerate(overload._schema.arguments) if str(each.type) == "Tensor"]
         self.library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is being replaced
             self.library.impl(overload, self._kernel, key, with_keyset=True, allow_override=True)
 
+    def _call_original(self, keyset: Any, *positional: Any, **keywords: Any) -> Any:
+        """The 2 of `x * 2` reaches Python as a number again, and has to go back as a tensor."""
+        operands = {index: positional[index] for index in self._tensors if index < len(positional)}
+        arguments = list(positional)
+        for index, value in operands.items():
+            if not isinstance(value, torch.Tensor):
+                arguments[index] = _as_tensor(value, list(operands.values()))
+        return self._original.call_boxed(keyset, *arguments, **keywords)
+
     def _kernel(self, keyset: Any, *positional: Any, **keywords: Any) -> Any:
-        original, latest = partial(self._original.call_boxed, keyset), self.users[-1:]
+        original, latest = partial(self._call_original, keyset), self.users[-1:]
         if not latest or getattr(BUSY, "is_set", False):
             return original(*positional, **keywords)
         ((override, bridge),) = latest
@@ -97,6 +107,14 @@ class Override:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
+
+
+def _as_tensor(number: Any, operands: list[Any]) -> torch.Tensor:
+    """A 0-dim tensor that promotes as the number does, at its full precision if that can be."""
+    exact = torch.tensor(number, dtype=meta.exact_dtype(number), device="cpu")
+    other = next((value for value in operands if isinstance(value, torch.Tensor)), number)
+    dtype = torch.result_type(other, number)
+    return exact if torch.result_type(other, exact) is dtype else exact.to(dtype)
 
 
 def _named(ops: Mapping[str, aten.Known], names: Iterable[str], argument: str) -> set[str]:
