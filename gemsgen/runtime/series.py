@@ -1,0 +1,49 @@
+"""Polynomials at the precision that a result needs, for Bessel's functions and their kin.
+
+These work in a dtype wider than their result's, if there is one: float32 for halves, and float64 for
+float32. DTYPE is always the operand's, from before it was widened.
+"""
+
+from __future__ import annotations
+
+from . import functions as fn
+from .lang import tl, triton
+
+
+@triton.jit
+def widened(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """FAST is as in `fast.py`."""
+    return x if FAST else x.to(tl.float64)
+
+
+@triton.jit
+def anywhere(mask: tl.tensor) -> tl.tensor:
+    """In the whole tile."""
+    return fn.largest(mask.to(tl.int32)) > 0
+
+
+@triton.jit
+def inverse(x: tl.tensor, inverse_root: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """1 / x. Only float64 has no spare bits to pay for squaring the root."""
+    return 1.0 / x if DTYPE.is_fp64() else inverse_root * inverse_root
+
+
+@triton.jit
+def polynomial(
+    t: tl.tensor, DTYPE: tl.constexpr, HALF: tl.constexpr, SINGLE: tl.constexpr, DOUBLE: tl.constexpr
+) -> tl.tensor:
+    """There are coefficients for each precision of the result, with the highest power's first."""
+    if t.dtype.is_fp32():
+        return _horner(t, HALF)
+    elif DTYPE.is_fp32():
+        return _horner(t, SINGLE)
+    else:
+        return _horner(t, DOUBLE)
+
+
+@triton.jit
+def _horner(t: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    total = tl.full(t.shape, COEFFICIENTS[0], t.dtype)
+    for i in tl.static_range(1, len(COEFFICIENTS)):
+        total = tl.fma(total, t, tl.full(t.shape, COEFFICIENTS[i], t.dtype))
+    return total
