@@ -29,18 +29,24 @@ def bessel_j1(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 def bessel_y0(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     wide = series.widened(x, FAST)
     square = wide * wide
-    # The hardware's logarithm would misplace the zero at 0.89, even for float16.
-    log = libdevice.log(x).to(wide.dtype)
+    log = series.log(x, libdevice.rsqrt(wide))
+    if wide.dtype.is_fp32():
+        # The hardware's logarithm would misplace the zero at 0.89, even for float16.
+        t = x - 1
+        log = tl.where(
+            tl.abs(t) < 0.125, t * series.horner(t, (1 / 7, -1 / 6, 0.2, -0.25, 1 / 3, -0.5, 1.0)), log
+        )
     near = tl.fma(log, fits.y0_log(square, x.dtype), fits.y0_rest(square, x.dtype))
-    return tl.where(x > 2, _far(x, 0, -0.25, FAST), near.to(x.dtype))
+    near = tl.where(x == 0, float("-inf"), near.to(x.dtype))
+    return tl.where(x > 2, _far(x, 0, -0.25, FAST), near)
 
 
 @triton.jit
 def bessel_y1(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     wide = series.widened(x, FAST)
     square = wide * wide
-    inverse = series.inverse(wide, libdevice.rsqrt(wide), x.dtype)
-    log = libdevice.log(x).to(wide.dtype)
+    root = libdevice.rsqrt(wide)
+    inverse, log = series.inverse(wide, root, x.dtype), series.log(x, root)
     rest = wide * tl.fma(log, fits.y1_log(square, x.dtype), fits.y1_rest(square, x.dtype))
     near = tl.fma(inverse, fn.const(-0.6366197723675814, wide.dtype), rest).to(x.dtype)
     # torch overflows where 1 / x does, a little before the function.

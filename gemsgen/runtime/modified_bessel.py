@@ -7,7 +7,7 @@ widened, which would double the work to save an ulp. FAST is as in `fast.py`.
 
 from __future__ import annotations
 
-from . import bessel_fits as fits, fast, functions as fn, hardware, series
+from . import bessel_fits as fits, fast, functions as fn, series
 from .lang import libdevice, tl, triton
 
 
@@ -76,10 +76,7 @@ def _second_kind(x: tl.tensor, ORDER: tl.constexpr, SCALED: tl.constexpr, FAST: 
     wide = series.widened(x, FAST)
     root = libdevice.rsqrt(wide)
     square = wide * wide
-    if wide.dtype.is_fp32():
-        log = hardware.log2(root) * -1.3862943611198906  # the root is never subnormal
-    else:
-        log = libdevice.log(x).to(wide.dtype)
+    log = series.log(x, root)
     if ORDER == 0:
         near = tl.fma(fn.neg(log), fits.k0_log(square, x.dtype), fits.k0_rest(square, x.dtype))
         far = root * fits.k0_far(root, x.dtype)
