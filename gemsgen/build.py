@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import manifest
+from . import folders, manifest
 from .errors import GemsgenError
 
 _LITTER = frozenset(("__pycache__", ".DS_Store"))  # which tools leave in any folder
@@ -33,27 +32,26 @@ def check_replaceable(package: Path) -> None:
         )
 
 
-def write(files: Mapping[str, str], package: Path) -> None:
-    """Writes beside the folder and then swaps, so that a failure leaves the old package whole."""
-    check_replaceable(package)
-    if not differences(files, package):
-        return
-    package = package.resolve()
-    if package == Path.cwd() or package in Path.cwd().parents:
-        raise GemsgenError(f"a build replaces the folder {package}, so run it from outside that folder")
-    package.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{package.name}-", dir=package.parent) as folder:
-        new, old = Path(folder, "new"), Path(folder, "old")
-        for name, text in files.items():
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-            (new / name).write_bytes(text.encode())
-        try:
-            if package.exists():
-                package.rename(old)
-            new.rename(package)
-        finally:
-            if old.exists() and not package.exists():
-                old.rename(package)
+def is_whole(package: Path) -> bool:
+    """Whether the folder has every file that its build wrote."""
+    try:
+        names = manifest.written_files(package)
+    except GemsgenError:
+        return False
+    return bool(names) and all((package / name).is_file() for name in names)
+
+
+def write(files: Mapping[str, str], package: Path, is_ours: bool = False) -> None:
+    """`is_ours` says that whatever the folder holds can go, as in a cache."""
+    folder = package.resolve()
+    if folder == Path.cwd() or folder in Path.cwd().parents:
+        check_replaceable(package)
+        raise GemsgenError(f"a build replaces the folder {folder}, so run it from outside that folder")
+    with folders.claimed(folder):
+        if not is_ours:
+            check_replaceable(package)
+        if differences(files, folder):  # another build may just have written the same
+            folders.replace(folder, files)
 
 
 def _text(path: Path) -> bytes:

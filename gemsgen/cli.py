@@ -48,9 +48,7 @@ def main() -> None:
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the package is not up to date.")
 def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
     """Render spec files, or folders of them, into a package."""
-    ops = library.load(library.read_files(specs))
-    if not ops:
-        raise GemsgenError(f"there are no ops in {', '.join(map(str, specs))}: expected .toml files")
+    ops = library.load_some(library.read_files(specs))
     files = render.render_package(ops)
     if not check:
         build.write(files, output)
@@ -179,7 +177,9 @@ def conform_command(
 @main.command("bench")
 @click.argument("ops", nargs=-1)
 @_package
+@click.option("--survey", is_flag=True, help="Time each op once, contiguous and forward, beside eager.")
 @click.option("--suite", is_flag=True, help="Run the standard suite on the built-in ops instead.")
+@click.option("--layers", is_flag=True, help="Run the fused layers, a loss and an optimizer instead.")
 @click.option(
     "--dtype",
     type=_DTYPE,
@@ -192,15 +192,17 @@ def conform_command(
 def bench_command(
     ops: Sequence[str],
     package: Path,
+    survey: bool,
     suite: bool,
+    layers: bool,
     dtype: str,
     json_file: Path | None,
     plot_file: Path | None,
 ) -> None:
     """Time OPS, or all ops, beside the copy floor, eager, torch.compile and FlagGems."""
-    if suite and ops:
-        raise click.UsageError("--suite has its own cases, so it takes no OPS")
-    selected = [] if suite else manifest.read(package).select(ops)
+    if suite + layers + (survey or bool(ops)) > 1:
+        raise click.UsageError("--suite and --layers each have their own cases, and take no OPS")
+    selected = [] if suite or layers else manifest.read(package).select(ops)
     _check_writable(json_file, plot_file)
     import torch
 
@@ -210,7 +212,9 @@ def bench_command(
 
     if plot_file:
         report.check_can_plot(plot_file)
-    results = run.suite() if suite else run.ops(package, selected, dtype)
+    results = (
+        run.suite() if suite else run.fused_layers() if layers else run.ops(package, selected, dtype, survey)
+    )
     report.show(results)
     if json_file:
         _write_json(json_file, asdict(results))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import GemsgenError, Origin, SpecError
-from .resources import BUILT_IN_SPECS
+from .resources import BUILT_IN_SPECS, FUSED_SPECS
 from .spec import Spec, parse_spec, public_name
 
 FORMS = ("", "_", "_out")  # the suffixes of an op's public functions
@@ -34,10 +34,14 @@ def read_text(path: Path) -> str:
     data = path.read_bytes()
     encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+        return normalized(data.decode(encoding))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpecError(str(path), line, "this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def normalized(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def parse_file(path: Path, text: str) -> Iterator[Spec]:
@@ -80,6 +84,14 @@ def load(texts: Mapping[Path, str]) -> dict[str, Spec]:
     return {spec.name: spec for spec in sorted(specs, key=lambda spec: spec.name)}
 
 
+def load_some(texts: Mapping[Path, str]) -> dict[str, Spec]:
+    """`load`, where having no op is a mistake."""
+    if not (ops := load(texts)):
+        where = f"in {', '.join(map(str, texts))}" if texts else "there"
+        raise GemsgenError(f"there are no ops {where}: expected .toml files with a table for each op")
+    return ops
+
+
 def read_files(paths: Iterable[Path]) -> dict[Path, str]:
     return {file: read_text(file) for file in find_files(paths)}
 
@@ -90,8 +102,8 @@ def by_any_name(specs: Mapping[str, Spec]) -> dict[str, Spec]:
 
 @cache
 def built_in() -> dict[str, Spec]:
-    """The ops that ship with gemsgen, which every formula can call, by name and alias."""
-    ops = by_any_name(load(read_files([BUILT_IN_SPECS])))
+    """The ops that stand for torch's, which every formula can call, by name and alias."""
+    ops = by_any_name(load(read_files(file for file in find_files([BUILT_IN_SPECS]) if file != FUSED_SPECS)))
     return {name.removeprefix("special_"): op for name, op in ops.items()} | ops  # torch.special.i1
 
 

@@ -17,7 +17,10 @@ def import_ops(folder: Path) -> ModuleType:
     """The package's `ops` module. A package that has changed on disk is imported afresh."""
     folder = folder.resolve()
     files = sorted((str(path), path.stat().st_mtime_ns) for path in folder.rglob("*.py"))
-    name = f"_gemsgen_package_{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
+    return import_as(f"_gemsgen_package_{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}", folder)
+
+
+def import_as(name: str, folder: Path) -> ModuleType:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
         assert spec is not None and spec.loader is not None

@@ -8,3 +8,4 @@ _ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 RUNTIME = _PACKAGE / "runtime"
 TEMPLATES = _ROOT / "templates"
 BUILT_IN_SPECS = _ROOT / "specs"
+FUSED_SPECS = BUILT_IN_SPECS / "fused.toml"

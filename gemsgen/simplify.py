@@ -43,6 +43,8 @@ def uniform(program: Program) -> Uniform | None:
         if node.code is Code.SELECT and args[0].code is Code.IS_SCALAR:
             tests[args[0]] = None
             return args[2]
+        if node.code is Code.SELECT and args[1] is args[2]:
+            return args[1]
         if node.code is Code.SELECT and args[1].compute is args[2].compute:
             own = args[1].compute
         if node.code is Code.CONVERT and own is not None:

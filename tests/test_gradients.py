@@ -7,13 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ahead_of_time import access_widths, compiled, launches_of
-from conftest import DEVICE, ROOT, assert_identical, randn, tensor
+from conftest import DEVICE, assert_identical, randn, tensor
 from hypothesis import given, settings, strategies as st
 from test_layout import filled, shapes, views
 
 from gemsgen.validate.compare import ulp
 
-LAYERS = (ROOT / "tests" / "layers.toml").read_text()
 SPECS = '''
 [straight_through]
 signature = "x: Tensor"
@@ -72,7 +71,7 @@ formula = "exp(x) + sin(y)"
 
 @pytest.fixture(scope="module")
 def package(package_of):
-    return package_of(LAYERS + SPECS)
+    return package_of(SPECS)
 
 
 def leaves(*values, dtype=None):
@@ -84,7 +83,7 @@ def gradients(function, *inputs, grad=None):
     return torch.autograd.grad(result, inputs, torch.ones_like(result) if grad is None else grad)
 
 
-@pytest.mark.parametrize("name", tomllib.loads(LAYERS + SPECS))
+@pytest.mark.parametrize("name", tomllib.loads(SPECS))
 def test_matches_eager_forward_and_backward(package, name):
     report = package.validate(name)
     assert report.ok and report.gradients > 10, "\n".join(report.lines())

@@ -24,7 +24,7 @@ def override(built_in):
 
 @pytest.fixture(scope="module")
 def impostor(package_of):
-    """A wrong `exp`, so that a result shows whose kernel ran, and a `sin` that does not claim to be torch's."""
+    """A wrong `exp`, to show whose kernel ran, and a `sin` that does not claim to be torch's."""
     return root(
         package_of("""
         [exp]

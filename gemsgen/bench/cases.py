@@ -1,22 +1,20 @@
-"""What is timed: the standard suite, and the layouts that any op is run on."""
+"""What a case is, the standard layouts, and the standard suite."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..manifest import Entry
-from ..validate.cases import working_arguments
-from ..validate.eager_formula import Broken
-from ..validate.oracle import Oracle
-from ..validate.samples import FLOATS, View, dense
+from ..validate.samples import View, dense
 
 FORWARD, SHAPES, SUMS, HOST = "forward", "other shapes and formulas", "sums", "host time"
 TRAINING, HOST_TRAINING = "forward and backward", "host time, forward and backward"
+LAYERS, LOSSES, OPTIMIZERS = "layers", "losses", "optimizers, wall time"
+SURVEY = "every op, furthest from the floor first"
 N = 2**27
 
 
@@ -29,7 +27,10 @@ class Input:
     def make(self) -> torch.Tensor:
         """Random, because zeros hide wrong indexing and can run faster."""
         storage = torch.empty(self.view.extent, device="cuda").uniform_(*self.domain)
-        storage = storage > storage.mean() if self.dtype is torch.bool else storage.to(self.dtype)
+        if self.dtype is torch.bool:
+            storage = storage > storage.mean()
+        else:
+            storage = (storage if self.dtype.is_floating_point else storage.round()).to(self.dtype)
         return storage.as_strided(self.view.shape, self.view.strides, self.view.offset)
 
 
@@ -40,6 +41,7 @@ class Case:
     op: str
     arguments: tuple[Any, ...]  # an Input for each tensor
     in_suite: bool = False
+    trained: tuple[str, ...] = ()  # who gets a gradient, in a group where not every float does
 
     @property
     def eager(self) -> Callable[..., Any] | None:
@@ -78,10 +80,10 @@ LAYOUTS: dict[str, tuple[View, View]] = {
 }
 
 _EAGER: dict[str, Callable[..., Any]] = {
-    "silu_and_mul": lambda gate, up: F.silu(gate) * up,
-    "modulate": lambda x, scale, shift: x * (1 + scale) + shift,
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "adaln": lambda x, scale, shift: x * (1 + scale) + shift,
     "spelled_mish": lambda x: x * F.softplus(x).tanh(),
-    "bias_gelu": lambda x, bias: F.gelu(x + bias, approximate="tanh"),
+    "bias_gelu": lambda x, bias, approximate: F.gelu(x + bias, approximate=approximate),
     "dynamic_tanh": lambda x, a, w, b: w * torch.tanh(a * x) + b,
     "snake": lambda x, a: x + torch.sin(a * x) ** 2 / (a + 1e-9),
 }
@@ -123,8 +125,8 @@ def suite() -> list[Case]:
         _case(
             FORWARD, "heads + heads.transpose(1, 2)", "add", heads, dense(*heads.shape, order=(0, 2, 1, 3))
         ),
-        _case(FORWARD, "silu(g) * u on halves", "silu_and_mul", *LAYOUTS["gapped halves"]),
-        _case(FORWARD, "x * (1 + s) + t", "modulate", tokens, per_sample, per_sample),
+        _case(FORWARD, "silu(g) * u on halves", "swiglu", *LAYOUTS["gapped halves"]),
+        _case(FORWARD, "x * (1 + s) + t", "adaln", tokens, per_sample, per_sample),
         _case(SHAPES, "(32768, 2880) + (2880)", "add", *LAYOUTS["row of 2880"]),
         _case(SHAPES, "(1024, 2048, 7, 7) * (2048, 1, 1)", "mul", *LAYOUTS["channel of 7 x 7 maps"]),
         _case(SHAPES, "(16, 12, 777, 777) + (16, 1, 1, 777)", "add", *LAYOUTS["mask over length 777"]),
@@ -142,11 +144,11 @@ def suite() -> list[Case]:
         _case(SHAPES, "reciprocal, float32", "reciprocal", flat, dtype=single),
         _case(SHAPES, "hardswish, float32", "hardswish", flat, dtype=single),
         _case(SHAPES, "x * softplus(x).tanh()", "spelled_mish", flat),
-        _case(SHAPES, "gelu(x + b), tanh form", "bias_gelu", dense(32768, 4096), dense(4096)),
+        _case(SHAPES, "gelu(x + b), tanh form", "bias_gelu", dense(32768, 4096), dense(4096), "tanh"),
         *(_case(SUMS, f"trace, n = {n}", "trace", dense(n, n), dtype=single) for n in (64, 4096, 32768)),
-        _case(TRAINING, "silu(g) * u", "silu_and_mul", dense(8192, 14336), dense(8192, 14336)),
-        _case(TRAINING, "gelu(x + b), tanh form", "bias_gelu", matrix, row),
-        _case(TRAINING, "x * (1 + s) + t", "modulate", tokens, per_sample, per_sample),
+        _case(TRAINING, "silu(g) * u", "swiglu", dense(8192, 14336), dense(8192, 14336)),
+        _case(TRAINING, "gelu(x + b), tanh form", "bias_gelu", matrix, row, "tanh"),
+        _case(TRAINING, "x * (1 + s) + t", "adaln", tokens, per_sample, per_sample),
         _case(
             TRAINING,
             "w * tanh(a * x) + b",
@@ -166,48 +168,7 @@ def suite() -> list[Case]:
         _case(HOST, "sigmoid", "sigmoid", small),
         _case(HOST, "add", "add", small, small),
         _case(HOST, "add, bias of (512)", "add", small, dense(512)),
-        _case(HOST, "silu(g) * u", "silu_and_mul", small, small),
-        _case(HOST_TRAINING, "silu(g) * u", "silu_and_mul", small, small),
-        _case(HOST_TRAINING, "gelu(x + b), tanh form", "bias_gelu", small, dense(512)),
+        _case(HOST, "silu(g) * u", "swiglu", small, small),
+        _case(HOST_TRAINING, "silu(g) * u", "swiglu", small, small),
+        _case(HOST_TRAINING, "gelu(x + b), tanh form", "bias_gelu", small, dense(512), "tanh"),
     ]
-
-
-def for_op(oracle: Oracle, dtype: torch.dtype) -> Iterator[Case]:
-    """The op on each distinct layout that it accepts, and on a small input for its host time."""
-    op, base = oracle.op, working_arguments(oracle)
-    seen = set()
-    for layout, views in (*LAYOUTS.items(), ("(8, 512)", (dense(8, 512),) * 2)):
-        arguments = tuple(_arguments(op, list(base.values()), views, dtype))
-        if arguments not in seen and (results := _tried(oracle, arguments)):
-            seen.add(arguments)
-            group = HOST if layout not in LAYOUTS else SUMS if op.summed else FORWARD
-            big = any(isinstance(each, Input) and each.view.extent > 2**20 for each in arguments)
-            if big or group == HOST or sum(isinstance(each, Input) for each in arguments) > 1:
-                yield Case(group, f"{op.name}: {layout}", op.name, arguments)
-            trains = dtype.is_floating_point and any(result.is_floating_point() for result in results)
-            if trains and layout in ("contiguous", "row of 2880", "(8, 512)") and (big or group == HOST):
-                yield Case(
-                    HOST_TRAINING if group == HOST else TRAINING, f"{op.name}: {layout}", op.name, arguments
-                )
-
-
-def _arguments(op: Entry, base: Sequence[Any], views: tuple[View, View], dtype: torch.dtype) -> Iterator[Any]:
-    view = views[0]
-    for parameter, value in zip(op.parameters, base, strict=True):
-        if isinstance(value, torch.dtype):
-            yield Input(view, dtype if value in FLOATS else value, op.domain.get(parameter.name, (0.1, 4)))
-            view = views[1]
-        else:
-            yield value
-
-
-def _tried(oracle: Oracle, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
-    """The results for single elements of the same ranks; none if the op refuses them."""
-    tiny = [
-        replace(a, view=dense(*[1] * len(a.view.shape))).make() if isinstance(a, Input) else a
-        for a in arguments
-    ]
-    try:
-        return oracle.expected({p.name: value for p, value in zip(oracle.op.parameters, tiny, strict=True)})
-    except (Broken, IndexError, RuntimeError, TypeError, ValueError):
-        return ()

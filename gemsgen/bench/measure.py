@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from . import cases, peers, timing
 from .cases import Case
 from .results import Row
 
-_TIMERS = {
+_TIMERS: dict[str, Callable[[Any], float]] = {
     cases.HOST: timing.host_time,
     cases.HOST_TRAINING: timing.host_time,
     cases.TRAINING: timing.kernel_time,
+    cases.LAYERS: timing.kernel_time,
+    cases.SURVEY: timing.brief_gpu_time,
 }
 _WITHOUT_FLOOR = (cases.HOST, cases.HOST_TRAINING, cases.SUMS)
 
@@ -30,49 +33,39 @@ class GpuFault(Exception):
 
 def measure(case: Case, package: Path, speed: float, left_out: Mapping[str, str]) -> Row:
     """`speed` is the copy's, and `left_out` says which implementations not to run, and why."""
-    known = manifest.read(package).ops
-    oracle = Oracle(known[case.op], known)
+    ops, known = _loaded(package)
     torch.manual_seed(0)
     try:
         with kernels_only("cuda"):
-            return _measure(case, import_ops(package), oracle, speed, dict(left_out))
+            return _measure(case, ops, Oracle(known[case.op], known), speed, dict(left_out))
     except torch.OutOfMemoryError:
         return Row(case.group, case.name, None, {}, dict.fromkeys(peers.NAMES, "out of memory"))
 
 
+@cache
+def _loaded(package: Path) -> tuple[Any, Mapping[str, manifest.Entry]]:
+    return import_ops(package), manifest.read(package).ops
+
+
 def _measure(case: Case, ops: Any, oracle: Oracle, speed: float, skipped: dict[str, str]) -> Row:
-    arguments = case.make()
-    trains = case.group in (cases.TRAINING, cases.HOST_TRAINING)
-    wide = [widen(value, torch.float32) for value in arguments]
-    names = [parameter.name for parameter in oracle.op.parameters]
-    dtypes = {
-        name: value.dtype for name, value in zip(names, arguments, strict=False) if torch.is_tensor(value)
-    }
-
-    def reference() -> Any:
-        if case.eager:
-            return case.eager(*wide)
-        return oracle.widened(dict(zip(names, wide, strict=True)), torch.float32, dtypes)
-
-    # Exact in every float dtype, so that each implementation is given the same gradients.
-    grads = [
-        torch.randn(r.shape, device="cuda").mul(8).round().div(8)
-        for r in timing.as_tuple(reference())
-        if trains
-    ]
-    exact = timing.as_tuple((_with_backward(reference, _leaves(wide), grads) if trains else reference)())
-    leaves = _leaves(arguments) if trains else []
+    op = oracle.op
+    named = dict(zip((parameter.name for parameter in op.parameters), case.make(), strict=False))
+    exact, grads = _exact(case, oracle, named)
+    leaves, before = _leaves(case, named), {name: named[name].clone() for name in op.mutates}
     right, moved = {}, 0
-    for name, call in peers.implementations(case, ops, oracle, arguments).items():
+    for name, call in peers.implementations(case, ops, oracle, named).items():
         if name in skipped:
             continue
         try:
-            call = _with_backward(call, leaves, grads) if trains else call
+            call = _with_backward(call, leaves, grads) if leaves else call
+            for key, old in before.items():
+                named[key].copy_(old)
             result = timing.as_tuple(call())
-            if timing.agrees(result, exact):
+            if timing.agrees(result, exact, in_distribution=op.random):
                 # The backward pass reads the inputs again, and a gradient for each result.
-                again = [*arguments, *result[: len(grads)]] if trains else []
-                right[name], moved = call, timing.bytes_to_move([*arguments, *result, *again])
+                again = [*named.values(), *result[: len(grads)]] if leaves else []
+                unseen = [named[key] for key in before if not any(named[key] is each for each in result)]
+                right[name], moved = call, timing.bytes_to_move([*named.values(), *result, *again, *unseen])
             else:
                 skipped[name] = "wrong result"
         except Exception as error:
@@ -84,9 +77,32 @@ def _measure(case: Case, ops: Any, oracle: Oracle, speed: float, skipped: dict[s
     return Row(case.group, case.name, floor, times, skipped)
 
 
-def _leaves(values: Sequence[Any]) -> list[torch.Tensor]:
+def _exact(
+    case: Case, oracle: Oracle, named: Mapping[str, Any]
+) -> tuple[tuple[torch.Tensor, ...], list[torch.Tensor]]:
+    """The results and gradients with halves widened, and the results' gradients that they are for."""
+    wide = {name: widen(v.detach(), torch.float32) if torch.is_tensor(v) else v for name, v in named.items()}
+    dtypes = {name: value.dtype for name, value in named.items() if torch.is_tensor(value)}
+
+    def reference() -> tuple[torch.Tensor, ...]:
+        if case.eager:
+            return timing.as_tuple(case.eager(*wide.values()))
+        return oracle.widened(wide, torch.float32, dtypes)[: oracle.op.outputs]
+
+    results = reference()
+    if not (leaves := _leaves(case, wide)):
+        return results, []
+    # Exact in every float dtype, so that each implementation is given the same gradients.
+    grads = [torch.randn(result.shape, device="cuda").mul(8).round().div(8) for result in results]
+    return _with_backward(reference, leaves, grads)(), grads
+
+
+def _leaves(case: Case, named: Mapping[str, Any]) -> list[torch.Tensor]:
+    every = case.group in (cases.TRAINING, cases.HOST_TRAINING)
     return [
-        value.requires_grad_() for value in values if torch.is_tensor(value) and value.is_floating_point()
+        value.requires_grad_()
+        for name, value in named.items()
+        if (every or name in case.trained) and torch.is_tensor(value) and value.is_floating_point()
     ]
 
 
@@ -100,6 +116,8 @@ def _with_backward(
 
     def call() -> tuple[torch.Tensor, ...]:
         results = timing.as_tuple(forward())
+        if not recorded:
+            return *results, *map(torch.zeros_like, leaves)
         return *results, *torch.autograd.grad(
             [results[i] for i in recorded], leaves, given, materialize_grads=True
         )

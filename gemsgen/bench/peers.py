@@ -12,35 +12,48 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..validate.eager_formula import widen
 from ..validate.oracle import Oracle
-from .cases import TRAINING, Case
+from .cases import LAYERS, LOSSES, SURVEY, TRAINING, Case
 
 NAMES = ("eager", "compile", "compile, dynamic", "FlagGems", "gemsgen")
+_FLAG_GEMS_NAMES = {"div": "div_mode", "swiglu": "silu_and_mul", "where": "where_self"}
 Ready = Callable[[], Any]  # an implementation, bound to its arguments
 
 
-def implementations(
-    case: Case, ops: ModuleType, oracle: Oracle, arguments: Sequence[Any]
-) -> dict[str, Ready]:
-    op = oracle.op
-    named = {parameter.name: value for parameter, value in zip(op.parameters, arguments, strict=False)}
+def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str, Any]) -> dict[str, Ready]:
+    op, arguments = oracle.op, list(named.values())
     positional = [named[p.name] for p in op.parameters if p.name in named and not p.keyword_only]
     keywords = {p.name: named[p.name] for p in op.parameters if p.name in named and p.keyword_only}
+    ours: dict[str, Ready] = {"gemsgen": partial(getattr(ops, op.name), *positional, **keywords)}
+    if op.answers:  # a tracer cannot follow these
+        return {"eager": partial(oracle.in_eager, named)} | ours
     eager, inputs = (case.eager, arguments) if case.eager else _traced(oracle, named)
+    found: dict[str, Ready] = {"eager": partial(eager, *inputs)}
+    if case.group == SURVEY:
+        return found | ours
     torch.compiler.reset()  # or a later shape would be compiled as dynamic
-    found: dict[str, Ready] = {
-        "eager": partial(eager, *inputs),
-        "compile": partial(torch.compile(lambda *values: eager(*values), dynamic=False), *inputs),
-    }
+    found["compile"] = partial(torch.compile(lambda *values: eager(*values), dynamic=False), *inputs)
     if case.group == TRAINING:
         found["compile, dynamic"] = partial(
             torch.compile(lambda *values: eager(*values), dynamic=True), *inputs
         )
     # A user's op may share its name with one of FlagGems' and mean something else; the check shows it.
     recorded = any(torch.is_tensor(value) and value.requires_grad for value in arguments)
-    if not recorded and (theirs := _flag_gems_function(op.name, arguments)):
-        found["FlagGems"] = partial(theirs, *positional, **keywords)
-    return found | {"gemsgen": partial(getattr(ops, op.name), *positional, **keywords)}
+    if not recorded and case.group not in (LAYERS, LOSSES):
+        if theirs := _flag_gems_function(op.name, arguments):
+            found["FlagGems"] = partial(theirs, *positional, **keywords)
+    return found | ours
+
+
+def as_eager_takes(oracle: Oracle, named: dict[str, Any]) -> dict[str, Any]:
+    """The arguments, in float32 if eager has no kernel for their half type."""
+    try:
+        oracle.expected(named)
+    except RuntimeError as error:
+        if "not implemented for" in str(error):
+            return {name: widen(value, torch.float32) for name, value in named.items()}
+    return named
 
 
 def versions() -> dict[str, str]:
@@ -55,11 +68,25 @@ def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], 
     """The reference as a plain graph of torch ops over the tensors, which torch.compile can take."""
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
 
-    def run(*values: torch.Tensor) -> Any:
-        return oracle.in_eager(named | dict(zip(tensors, values, strict=True)))
+    copies = {
+        name: value.detach().clone() if name in oracle.op.mutates else value
+        for name, value in tensors.items()
+    }
+    taken = as_eager_takes(oracle, named)
+    widened = {name: value.dtype for name, value in tensors.items() if taken[name] is not value}
 
-    graph = make_fx(run)(*tensors.values())
-    graph.graph.eliminate_dead_code()
+    def run(*values: torch.Tensor) -> Any:
+        given = {n: v.float() if n in widened else v for n, v in zip(tensors, values, strict=True)}
+        results = oracle.in_eager(named | given)[: oracle.op.outputs]
+        return [result.to(next(iter(widened.values()))) for result in results] if widened else results
+
+    def has_effect(node: Any) -> bool:
+        return node.op != "call_function" or (
+            hasattr(node.target, "_schema") and node.target._schema.is_mutable
+        )
+
+    graph = make_fx(run)(*copies.values())
+    graph.graph.eliminate_dead_code(has_effect)
     graph.recompile()
     return graph.forward, list(tensors.values())
 
@@ -67,7 +94,7 @@ def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], 
 def _flag_gems_function(name: str, arguments: Sequence[Any]) -> Callable[..., Any] | None:
     if name == "pow":
         name = "pow_tensor_tensor" if torch.is_tensor(arguments[1]) else "pow_tensor_scalar"
-    return getattr(_flag_gems(), {"div": "div_mode", "where": "where_self"}.get(name, name), None)
+    return getattr(_flag_gems(), _FLAG_GEMS_NAMES.get(name, name), None)
 
 
 @cache

@@ -21,6 +21,8 @@ _COLOURS = {
     "compile": "#e69f00",
     "compile, dynamic": "#cc79a7",
     "FlagGems": "#009e73",
+    "foreach=True": "#56b4e9",
+    "fused=True": "#d55e00",
     "gemsgen": "#0072b2",
 }
 _FORMATS = (".png", ".svg", ".pdf")
@@ -36,7 +38,7 @@ def show(results: Results) -> None:
     if results.overheads:
         table = Table("overhead", Column("measured", justify="right"), box=style)
         for each in results.overheads:
-            table.add_row(each.what, f"{each.value:.2g} {each.unit}")
+            table.add_row(each.what, f"{each.value:.2g} {each.unit}".rstrip())
         console.print(table)
     for row in results.rows:
         for name, reason in row.skipped.items():
@@ -62,7 +64,7 @@ def _table(group: str, rows: Sequence[Row], style: box.Box) -> Table:
         times = [*[row.floor] * floors, *map(row.times.get, names)]
         ratios = [ours / other if ours and other else None for other in (*[row.floor] * floors, best)]
         table.add_row(row.case, *(_cell(time, 1) for time in times), *(_cell(ratio, 2) for ratio in ratios))
-    if floors:
+    if floors and len(rows) > 1:
         over = ([r.times[name] / r.floor for r in rows if r.floor and name in r.times] for name in names)
         means = (_cell(geometric_mean(ratios), 3) for ratios in over)
         table.add_row("geometric mean over the floor", "1", *means)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +20,7 @@ from .. import build, library, manifest, render
 from ..errors import GemsgenError
 from ..resources import BUILT_IN_SPECS
 from ..validate.oracle import Oracle
-from . import cases, overheads, peers, timing
+from . import any_op, cases, layers, optimizer, overheads, peers, timing
 from .cases import Case
 from .measure import GpuFault, measure
 from .results import Results, Row
@@ -26,21 +28,38 @@ from .results import Results, Row
 T = TypeVar("T")
 
 
-def ops(package: Path, selected: Sequence[manifest.Entry], dtype: str) -> Results:
-    known = manifest.read(package).ops
-    todo = [case for op in selected for case in cases.for_op(Oracle(op, known), getattr(torch, dtype))]
+def ops(package: Path, selected: Sequence[manifest.Entry], dtype: str, survey: bool = False) -> Results:
+    known, cases_of = manifest.read(package).ops, any_op.surveyed if survey else any_op.on_layouts
+    todo = [case for op in selected for case in cases_of(Oracle(op, known), getattr(torch, dtype))]
     if not todo:
         raise GemsgenError(f"none of the standard layouts in {dtype} suits these ops; try --dtype")
-    return _run(package, todo)
+    results = _run(package, todo)
+    if survey:
+        results.rows.sort(key=lambda row: -row.times.get("gemsgen", math.inf) / (row.floor or 1))
+    return results
 
 
 def suite() -> Results:
-    specs = library.load(library.read_files([BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")]))
-    with tempfile.TemporaryDirectory() as folder:
-        package = Path(folder, "generated")
-        build.write(render.render_package(specs), package)
+    with _built(BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")) as package:
         costs = overheads.measure(package)
         return replace(_run(package, cases.suite()), overheads=costs)
+
+
+def fused_layers() -> Results:
+    with _built(layers.SPECS) as package, _built(BUILT_IN_SPECS) as built_in:
+        results = _run(package, layers.cases(manifest.read(package).ops))
+        speed = 1e3 * results.copy_speed
+        row, difference = optimizer.measure(built_in, speed)
+        rows = [*results.rows, measure(layers.huber_loss(), built_in, speed, {}), row]
+        return replace(results, rows=rows, overheads=[difference])
+
+
+@contextmanager
+def _built(*specs: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "generated")
+        build.write(render.render_package(library.load(library.read_files(specs))), package)
+        yield package
 
 
 class _Worker:

@@ -18,19 +18,27 @@ ROUNDS = 3  # the implementations take turns, so that a drift in clocks or load 
 
 
 def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
+    return tuple(result) if isinstance(result, tuple | list) else (torch.as_tensor(result),)
 
 
-def agrees(result: Any, exact: Sequence[torch.Tensor]) -> bool:
-    """Loose enough for eager's rounding after each step, and far too tight for a wrong index."""
+def agrees(result: Any, exact: Sequence[torch.Tensor], in_distribution: bool = False) -> bool:
+    """Loose enough for eager's rounding after each step, and far too tight for a wrong index.
+
+    Random results are compared `in_distribution`: by their root mean square.
+    """
     for got, wanted in zip(map(torch.detach, as_tuple(result)), map(torch.detach, exact), strict=True):
         if got.shape != wanted.shape:
             return False
-        if got.is_floating_point():
-            share = max(16 * torch.finfo(got.dtype).eps, 1e-4)
+        if in_distribution:
+            ours, theirs = (each.float().square().mean().sqrt() for each in (got, wanted))
+            if not torch.isclose(ours, theirs, rtol=0.01 + 4 / math.sqrt(got.numel())):
+                return False
+        elif got.is_floating_point():
+            share = min(max(16 * torch.finfo(got.dtype).eps, 1e-4), 0.26)  # float8 can be one step off
             typical = wanted.flatten()[: 2**20].abs().nan_to_num(0, 0).quantile(0.9).item()
             close = torch.isclose(got.to(wanted.dtype), wanted, share, share * typical, equal_nan=True)
-            if not (close | (got == wanted.to(got.dtype))).all():
+            # An element close to a jump in the formula can fall on either side of it.
+            if (~close & (got.float() != wanted.to(got.dtype).float())).sum() > got.numel() // 100_000:
                 return False
         elif not torch.equal(got, wanted.to(got.dtype)):
             return False
@@ -40,6 +48,10 @@ def agrees(result: Any, exact: Sequence[torch.Tensor]) -> bool:
 def gpu_time(call: Callable[[], Any]) -> float:
     """The median of `do_bench`, which empties the L2 cache before each call."""
     return 1e3 * float(do_bench(call, warmup=10, rep=40, return_mode="median"))
+
+
+def brief_gpu_time(call: Callable[[], Any]) -> float:
+    return 1e3 * float(do_bench(call, warmup=2, rep=8, return_mode="median"))
 
 
 def kernel_time(call: Callable[[], Any]) -> float:
@@ -55,13 +67,13 @@ def kernel_time(call: Callable[[], Any]) -> float:
     return float(sum(event.self_device_time_total for event in profile.key_averages())) / PROFILED_CALLS
 
 
-def host_time(call: Callable[[], Any]) -> float:
+def host_time(call: Callable[[], Any], calls: int = HOST_CALLS) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(HOST_CALLS):
+    for _ in range(calls):
         call()
     torch.cuda.synchronize()
-    return 1e6 * (time.perf_counter() - start) / HOST_CALLS
+    return 1e6 * (time.perf_counter() - start) / calls
 
 
 def in_turns(timer: Callable[[Any], float], calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from . import fast, functions as fn, hardware
 from .lang import libdevice, tl, triton
+from .series import horner
 
 
 @triton.jit
@@ -45,7 +46,7 @@ def ndtri(p: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _erfcx_for_halves(size: tl.tensor) -> tl.tensor:
     r = hardware.reciprocal(tl.fma(size, 0.125, 0.375))  # the eighth keeps it a normal float
-    return r * _horner(r, (
+    return r * horner(r, (
         -4.25732068e-05, 0.000351486186, -0.000435279916, 0.00180756925, 0.00251951613, 0.00955718217,
         0.0264223587, 0.0705241977,
     ))  # fmt: skip
@@ -70,9 +71,9 @@ def _ndtri_for_halves(p: tl.tensor) -> tl.tensor:
     tail = fn.minimum(p, 1 - p)
     far = tail < 0.0078125
     log = hardware.log2(tail * tl.where(far, 16777216.0, tl.fma(tail, -4.0, 4.0)))  # 2**24 lifts subnormals
-    middle = _horner(log, (0.000118808759, 0.00293523143, 0.0168678551, -0.454174482, 2.50669691))
+    middle = horner(log, (0.000118808759, 0.00293523143, 0.0168678551, -0.454174482, 2.50669691))
     root = tl.sqrt(24 - log)
-    size = root * _horner(hardware.reciprocal(root), (
+    size = root * horner(hardware.reciprocal(root), (
         -1.45364298, 2.36755567, -2.25486082, -0.111776961, 1.17994305,
     ))  # fmt: skip
     return tl.where(far, tl.where(p < 0.5, fn.neg(size), size), (p - 0.5) * middle)
@@ -83,7 +84,7 @@ def _ndtri(p: tl.tensor) -> tl.tensor:
     tail = fn.minimum(p, 1 - p)
     far = tail < 0.00048828125
     w = fn.neg(libdevice.log(tl.where(far, tail, 4 * p * (1 - p))))
-    result = (p - 0.5) * _horner(w - 3.125, (
+    result = (p - 0.5) * horner(w - 3.125, (
         -1.0163112526444428e-21, 9.034040213212126e-21, 5.654761181920797e-20, -9.824483320682216e-19,
         1.7182838189938179e-18, 4.387113070497217e-17, -3.4551039581052785e-16, -1.1144534961732285e-16,
         1.844511659344912e-14, -1.1319374146123589e-13, -2.283085427478172e-13, 7.440253441907064e-12,
@@ -94,7 +95,7 @@ def _ndtri(p: tl.tensor) -> tl.tensor:
     ))  # fmt: skip
     if fn.largest(far.to(tl.int32)) > 0:
         root = libdevice.sqrt(w)
-        ratio = _horner(libdevice.rsqrt(root) - 0.40625, (
+        ratio = horner(libdevice.rsqrt(root) - 0.40625, (
             283.0999473640862, -71.00792129638127, -31.85164710705042, -7.430107938878, 15.521649303991973,
             -3.0267526140374788, -0.9127259474598544, -1.2865653175331244, 1.810419245022073,
             -0.3735099218748095, -0.26361085342884405, -0.19015163263361393, 0.46933598589349695,
@@ -105,12 +106,3 @@ def _ndtri(p: tl.tensor) -> tl.tensor:
         size = tl.where(tail == 0, root, root * ratio)
         result = tl.where(far, tl.where(p < 0.5, fn.neg(size), size), result)
     return result
-
-
-@triton.jit
-def _horner(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
-    """The highest power first."""
-    total = tl.full(x.shape, COEFFICIENTS[0], x.dtype)
-    for i in tl.static_range(1, len(COEFFICIENTS)):
-        total = tl.fma(total, x, tl.full(x.shape, COEFFICIENTS[i], x.dtype))
-    return total

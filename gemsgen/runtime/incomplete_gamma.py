@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from . import functions as fn
 from .lang import libdevice, tl, triton
+from .series import horner
 
 
 @triton.jit
@@ -49,13 +50,13 @@ def _finite(a: tl.tensor, x: tl.tensor, UPPER: tl.constexpr, BITS: tl.constexpr)
     log = libdevice.log(ratio)
     decay = tl.where(close, _decay_near_peak(a, x), tl.fma(fn.neg(a), log, distance))
     # 1 / gamma(1 + a) - 1, for a below 1
-    excess = a * _horner(a - 0.5, (
+    excess = a * horner(a - 0.5, (
         -6.992674031000851e-10, 1.718034464052509e-08, -9.791352326320023e-08, 1.0701083488655481e-07,
         2.1027682881012655e-06, -1.4948213498111497e-05, 3.282929738152374e-05, 0.00013594297485081477,
         -0.0011787017403857092, 0.0027100823125890965, 0.005257856670427106, -0.04478409770374363,
         0.07335890909958107, 0.13842257149414397, -0.5958657212726165, 0.2567583341910252,
     ))  # fmt: skip
-    stirling = _horner(1 / a - 0.5, (
+    stirling = horner(1 / a - 0.5, (
         1.993022221349733e-05, 2.343415291673466e-06, -4.6790036990778114e-05, 2.1339383507002454e-05,
         2.198568339333538e-05, -2.1109141983284753e-05, 9.388019690098162e-06, -7.889350525784343e-06,
         4.026641366454535e-06, 5.460596377921295e-06, -1.4632100896163911e-05, 1.8675579587764203e-05,
@@ -100,7 +101,7 @@ def _decay_near_peak(a: tl.tensor, x: tl.tensor) -> tl.tensor:
     """x - a - a log(x / a) without its cancellation, by log(x / a) = 2 atanh(u)."""
     u = (x - a) * 0.25 / (x * 0.25 + a * 0.25)
     square = u * u
-    rest = _horner(square, (
+    rest = horner(square, (
         0.15630577800918283, 0.07492143795548645, 0.1084517839488174, 0.1173427906130279, 0.13335178631449304,
         0.15384543964860545, 0.18181819897962714, 0.2222222219823677, 0.285714285716001, 0.39999999999999525,
         0.6666666666666666,
@@ -152,12 +153,3 @@ def _upper_near_zero(
     growth = libdevice.expm1(a * log)
     first = tl.fma(growth, excess, growth + excess)  # x**a / gamma(1 + a) - 1
     return fn.neg(tl.fma(tl.fma(first, t, t), a, first))
-
-
-@triton.jit
-def _horner(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
-    """The highest power first."""
-    total = tl.full(x.shape, COEFFICIENTS[0], x.dtype)
-    for i in tl.static_range(1, len(COEFFICIENTS)):
-        total = tl.fma(total, x, tl.full(x.shape, COEFFICIENTS[i], x.dtype))
-    return total

@@ -52,6 +52,7 @@ def polynomial(
 
 @triton.jit
 def horner(t: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    """The highest power's coefficient comes first."""
     total = tl.full(t.shape, COEFFICIENTS[0], t.dtype)
     for i in tl.static_range(1, len(COEFFICIENTS)):
         total = tl.fma(total, t, tl.full(t.shape, COEFFICIENTS[i], t.dtype))

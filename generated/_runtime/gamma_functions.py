@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from . import functions as fn, hardware, powers
 from .lang import libdevice, tl, triton
+from .series import horner
 
 
 @triton.jit
@@ -27,19 +28,19 @@ def digamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
         y = 1 + tl.abs(x)
         r = hardware.reciprocal(y)
-        rest = _horner(r, (
+        rest = horner(r, (
             0.000476248773, -0.000754441414, -0.00280250722, 0.00935945074, -0.000171600272, -0.0833226432,
             -0.500000109,
         ))  # fmt: skip
         result = tl.fma(hardware.log2(y), 0.6931471805599453, tl.fma(r, rest, fn.neg(_pole(x))))
         offset = (x - 1.5) + 0.038367855  # from the positive zero, where the terms above cancel
-        near = offset * _horner(offset, (0.258645069, -0.442885226, 0.967672229))
+        near = offset * horner(offset, (0.258645069, -0.442885226, 0.967672229))
         result = tl.where(tl.abs(offset) < 0.03125, near, result)
     else:
         wide = x.to(tl.float64)
         y = 1 + tl.abs(wide)
         r = 1 / y
-        rest = _horner(r - 0.5, (
+        rest = horner(r - 0.5, (
             0.0022295646043930116, -0.0013677087368439461, -0.0030358610572409047, 0.0024246543633948984,
             0.000985964980796806, -0.0011227114212289835, 2.545487075141019e-05, -7.699727840518117e-05,
             0.00032738424529520413, -0.00018171351312000123, -5.989719016134186e-05, 0.0002355446401396488,
@@ -57,11 +58,11 @@ def trigamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
         wide = x
         r = 1 / (1 + tl.abs(x))
-        rest = _horner(r, (0.0117781444, -0.0316854216, -0.0021542941, 0.167013206, 0.499992782))
+        rest = horner(r, (0.0117781444, -0.0316854216, -0.0021542941, 0.167013206, 0.499992782))
     else:
         wide = x.to(tl.float64)
         r = 1 / (1 + tl.abs(wide))
-        rest = _horner(r - 0.5, (
+        rest = horner(r - 0.5, (
             0.026335047818868224, -0.04752724835970402, 0.002215609804004748, 0.04637588534063516,
             -0.027960381473934637, -0.005892055172713967, 0.007919760872439618, -0.0002633731209656344,
             0.0013755006955347617, -0.0042903962171656025, 0.003879384733997774, -0.0018901439134921512,
@@ -121,7 +122,7 @@ def _over_halves(x: tl.tensor, count: tl.tensor, DERIVATIVE: tl.constexpr) -> tl
 def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
     y = 1 + size
-    rest = _horner(hardware.reciprocal(y), (
+    rest = horner(hardware.reciprocal(y), (
         -0.00014790357, 0.000379104441, 0.000405746166, -0.00293401768, 2.68718596e-05, 0.0833316354,
         0.418938551,
     ))  # fmt: skip
@@ -130,7 +131,7 @@ def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
     result = tl.fma(hardware.log2(tl.minimum(size, 1e30)), -0.6931471805599453, shifted)
     # Next to a zero the terms cancel, so there the zeros are factored out.
     offset = x - 1.5
-    near = _horner(offset, (
+    near = horner(offset, (
         0.00704459103, -0.012084416, 0.0164670501, -0.0307599773, 0.0629278157, -0.145987166, 0.483128951,
     ))  # fmt: skip
     near = tl.fma((x - 1) * (x - 2), near, 0.0)  # the sum turns -0.0 into 0.0
@@ -139,12 +140,12 @@ def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
     if fn.largest(unusual.to(tl.int32)) > 0:
         whole = libdevice.rint(x)
         f = x - whole
-        sine = tl.abs(f) * _horner(f * f, (0.0247186446, -0.190441753, 0.811714843, -1.64493321, 0.999999996))
+        sine = tl.abs(f) * horner(f * f, (0.0247186446, -0.190441753, 0.811714843, -1.64493321, 0.999999996))
         subnormal = size < 1.1754943508222875e-38
         log = hardware.log2(tl.where(subnormal, size * 16777216.0, sine)) - tl.where(subnormal, 24.0, 0.0)
         reflected = tl.fma(log, -0.6931471805599453, fn.neg(shifted))
         offset = x + 2.5
-        near = _horner(offset, (
+        near = horner(offset, (
             287.209714, 52.1708198, 31.5476589, -5.64115418, 9.45750587, -2.0187793, 5.28398999,
         ))  # fmt: skip
         near *= (offset - 0.0429752618) * (offset + 0.247682647)
@@ -159,9 +160,9 @@ def _pole(x: tl.tensor) -> tl.tensor:
     f = x - libdevice.rint(x)
     square = f * f
     if x.dtype.is_fp32():
-        rest = _horner(square, (1.5320371, 0.383128576, 0.70668547, 0.666435741, 0.675933412, 0.710131684))
+        rest = horner(square, (1.5320371, 0.383128576, 0.70668547, 0.666435741, 0.675933412, 0.710131684))
     else:
-        rest = _horner(square, (
+        rest = horner(square, (
             5.336813850973906, -4.6697121190000495, 3.7732941699580307, -0.4612382985070083,
             0.9434864404126334, 0.6189951266110891, 0.6725140566022644, 0.6661581784634528,
             0.6667061170202361, 0.6666980187241811, 0.6667979109624553, 0.6671967558174449,
@@ -236,12 +237,3 @@ def _power(base: tl.tensor, exponent: tl.tensor, BITS: tl.constexpr) -> tl.tenso
         return tl.where(base == 1, 1.0, libdevice.exp(exponent * libdevice.log(base)))
     else:
         return powers.power(base, exponent, BITS == 16)
-
-
-@triton.jit
-def _horner(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
-    """The highest power first."""
-    total = tl.full(x.shape, COEFFICIENTS[0], x.dtype)
-    for i in tl.static_range(1, len(COEFFICIENTS)):
-        total = tl.fma(total, x, tl.full(x.shape, COEFFICIENTS[i], x.dtype))
-    return total

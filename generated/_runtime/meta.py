@@ -85,8 +85,8 @@ def kind(dtype: torch.dtype) -> str:
 
 
 def result_type(*values: Value | None) -> torch.dtype:
-    """`torch.result_type` for any number of values; absent optional ones do not count."""
-    return promote(*values).dtype
+    """`torch.result_type` for any number of values of any shapes; absent optional ones do not count."""
+    return promote(*[_sizeless(value) if type(value) is Meta else value for value in values]).dtype
 
 
 def promote(*values: Value | None) -> Meta:
@@ -238,6 +238,12 @@ def broadcast_shape(values: Sequence[Meta]) -> tuple[int, ...]:
                     f" tensor '{value.name}' ({size}) at non-singleton dimension {dim}"
                 )
     return tuple(shape)
+
+
+def _sizeless(value: Meta) -> Meta:
+    """All that promotion asks of it."""
+    one = (1,) if value.shape else ()
+    return Meta(value.dtype, one, one, "", weak=value.weak)
 
 
 def _scalar_dtype(python_type: type) -> torch.dtype:

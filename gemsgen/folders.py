@@ -1,0 +1,78 @@
+"""Replaces a folder's contents so that, however the process ends, it holds the old files or the new."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD; its RENAME_EXCHANGE, and macOS's RENAME_SWAP
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Waits for any other process that is replacing `folder`, and clears up after one that was killed."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(folder.parent):
+        _tidy(folder)
+        try:
+            yield
+        finally:
+            _tidy(folder)
+
+
+def replace(folder: Path, files: Mapping[str, str]) -> None:
+    """The folder has to be `claimed`."""
+    new, old = _beside(folder)
+    for name, text in files.items():
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        (new / name).write_bytes(text.encode())
+    if not folder.exists():
+        new.rename(folder)
+    elif not _exchanged(new, folder):
+        folder.rename(old)
+        new.rename(folder)
+
+
+def _beside(folder: Path) -> tuple[Path, Path]:
+    return folder.with_name(f".{folder.name}.gemsgen-new"), folder.with_name(f".{folder.name}.gemsgen-old")
+
+
+def _tidy(folder: Path) -> None:
+    new, old = _beside(folder)
+    if old.exists() and not folder.exists():
+        old.rename(folder)
+    for each in (new, old):
+        if each.exists():
+            shutil.rmtree(each)
+
+
+def _exchanged(a: Path, b: Path) -> bool:
+    """Swaps the two in one step, if the system and the file system can."""
+    if sys.platform == "win32":
+        return False
+    library, first, second = ctypes.CDLL(None), os.fsencode(a), os.fsencode(b)
+    if hasattr(library, "renameat2"):
+        return library.renameat2(_CURRENT_FOLDER, first, _CURRENT_FOLDER, second, _EXCHANGE) == 0
+    return hasattr(library, "renamex_np") and library.renamex_np(first, second, _EXCHANGE) == 0
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The lock is on the folder itself, so it leaves no file behind, and it ends with its process."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

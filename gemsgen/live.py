@@ -1,0 +1,87 @@
+"""Ops for a notebook or a script: the same compiler, with the package kept in a cache on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tomlkit
+
+from . import build, library, render
+from .errors import GemsgenError
+from .package import import_as
+from .resources import BUILT_IN_SPECS, RUNTIME, TEMPLATES
+
+PathLike = str | os.PathLike[str]
+_loaded: dict[Path, ModuleType] = {}
+_lock = threading.RLock()
+
+
+def op(formula: str, signature: str | None = None, *, name: str = "op", **keys: Any) -> Callable[..., Any]:
+    """Compiles one formula. `keys` are the other keys of a spec, such as `promotion` or `mutates`.
+
+    The function has the op's other forms, where they exist, as its attributes `in_place` and `foreach`.
+    """
+    table = {"signature": signature, "formula": formula, **keys}
+    try:
+        text = tomlkit.dumps({name: {key: value for key, value in table.items() if value is not None}})
+    except (TypeError, ValueError) as error:
+        raise GemsgenError(f"a spec holds strings, numbers, lists and tables: {error}") from None
+    ops = _compiled({Path("<gemsgen.op>"): text})
+    function = getattr(ops, name)
+    for attribute, suffix in (("in_place", "_"), ("foreach", "_foreach")):
+        if name + suffix in dir(ops):
+            setattr(function, attribute, getattr(ops, name + suffix))
+    return function
+
+
+def load(specs: PathLike | Iterable[PathLike]) -> ModuleType:
+    """The `ops` module of some specs: a file, a folder, a list of those, or the text of a file."""
+    if isinstance(specs, str) and "\n" in specs:
+        return _compiled({Path("<gemsgen.load>"): library.normalized(specs)})
+    paths = [specs] if isinstance(specs, str | os.PathLike) else specs
+    return _compiled(library.read_files(map(Path, paths)))
+
+
+def cache_folder() -> Path:
+    if own := os.environ.get("GEMSGEN_CACHE_DIR"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gemsgen")
+
+
+def _compiled(texts: Mapping[Path, str]) -> ModuleType:
+    contents = ascii([_compiler_digest(), *((path.name, text) for path, text in texts.items())])
+    # The name is the same in every process, and so is that of each `torch.library` op.
+    package = cache_folder().absolute() / f"ops_{hashlib.sha256(contents.encode()).hexdigest()[:24]}"
+    with _lock:
+        if package not in _loaded:
+            if not build.is_whole(package):
+                _store(render.render_package(library.load_some(texts)), package)
+            _loaded[package] = import_as(f"_gemsgen_{package.name}", package)
+        return _loaded[package]
+
+
+def _store(files: Mapping[str, str], package: Path) -> None:
+    try:
+        build.write(files, package, is_ours=True)
+    except OSError as error:
+        raise GemsgenError(f"cannot write to the cache: {error}; set GEMSGEN_CACHE_DIR to a folder") from None
+
+
+@cache
+def _compiler_digest() -> str:
+    """Of everything besides the specs that decides a package's text."""
+    patterns = (
+        (RUNTIME.parent, "*.py"),
+        (RUNTIME, "*.py"),
+        (TEMPLATES, "*.jinja"),
+        (BUILT_IN_SPECS, "*.toml"),
+    )
+    files = (file for folder, pattern in patterns for file in sorted(folder.glob(pattern)))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
