@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gemsgen import build, library, manifest, render
-from gemsgen.package import import_ops, kernels_only
+from gemsgen.package import import_ops
 from gemsgen.validate import run
 from gemsgen.validate.oracle import Oracle
 from gemsgen.validate.trial import Trial
@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 def no_fallback():
     """So that eager PyTorch can never pass a test in a kernel's place."""
     torch.manual_seed(0)
-    with kernels_only(DEVICE.type):
+    with run.comparing(DEVICE):
         yield
 
 

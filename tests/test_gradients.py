@@ -63,6 +63,10 @@ r = r if o is None else r * o
 -r if flag else r
 """
 
+[dynamic_tanh]
+signature = "x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor"
+formula = "weight * torch.tanh(alpha * x) + bias"
+
 [exp_and_sin]
 signature = "x: Tensor, y: Tensor"
 formula = "exp(x) + sin(y)"
@@ -215,14 +219,14 @@ def test_only_the_needed_gradient_is_computed(package):
     assert "ex2" not in kernel.asm["ptx"] and "cudart_i2opi" in kernel.asm["ptx"]
 
 
-def test_only_the_inputs_that_are_read_are_saved(package, ops):
+def test_only_the_inputs_that_are_read_are_saved(ops):
     x, y, saved = randn(8).requires_grad_(), randn(8), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
         ops.add(x, y)
         assert saved == []
         ops.mul(x, y)
         assert saved == [y.data_ptr()]
-        package.ops.swiglu(x, y)
+        ops.swiglu(x, y)
         assert saved[1:] == [x.data_ptr(), y.data_ptr()]
 
 

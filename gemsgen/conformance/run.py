@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from .. import manifest
-from ..package import import_ops, kernels_only
+from ..package import import_ops
+from ..validate.run import comparing
 from ..validate.samples import DTYPES
 from . import database
 from .checks import Checker
@@ -46,7 +47,7 @@ def pairs(
 def check(package: Path, device: torch.device, pair: Pair, share: int = 0) -> Pair:
     ops, entries = _loaded(package)
     checker = Checker(ops, *entries[pair.entry], device, pair, share)
-    with kernels_only(device.type):
+    with comparing(device):
         checker.run(getattr(torch, pair.dtype)) if pair.dtype else checker.error_inputs()
     return pair
 

@@ -45,7 +45,7 @@ _GLOBALS: dict[str, Any] = {
 }
 _GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
-_REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
+REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
 # Those that torch has no function for, or one with other parameters. A view that needs a copy makes one.
 _ONLY_METHODS = {name: name for name in "clone contiguous permute reshape reshape_as size split".split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
@@ -400,7 +400,7 @@ class EagerFormulas:
         if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
             return real
         wides = list(map(_wide, args))
-        if self._least is torch.float64 or getattr(function, "args", [function])[0] in _REMAINDERS:
+        if self._least is torch.float64 or getattr(function, "args", [function])[0] in REMAINDERS:
             wides = list(map(unvectorized, wides))
         with default_dtype(self._least):
             wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})

@@ -108,7 +108,8 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         return Outcome("passed", case.describe())
     beside = dict(arguments)
     for position, name in enumerate(names, 1):
-        beside[name] = widen(arguments[name], torch.float32).clamp(-20, 20) + 2**-10 / (position + 0.3)
+        moved = widen(arguments[name], torch.float32).clamp(-20, 20) + 2**-10 / (position + 0.3)
+        beside[name] = moved.clamp(*op.domain[name]) if name in op.domain else moved
     if not agrees(beside, tolerance=_SAME_FUNCTION):
         return outcome
     hint = f"the gradient differs from that of {op.reference} at a kink or an overflow; `grad` can set it"

@@ -14,7 +14,7 @@ from ..errors import GemsgenError
 from ..manifest import Entry
 from ..signature import REQUIRED
 from . import samples
-from .eager_formula import EagerFormulas, as_tensor, default_dtype, unvectorized, widen
+from .eager_formula import REMAINDERS, EagerFormulas, as_tensor, default_dtype, unvectorized, widen
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]
@@ -36,7 +36,10 @@ class Oracle:
                 twins = formulas.apply(self.op, formulas.twins(arguments))
                 return tuple(_stored_like(twin.real, twin.wide, twin.updated) for twin in twins)
             formulas.check(self.op, formulas.twins(arguments))
-            return self._call_reference(arguments)
+            results = self._call_reference(arguments)
+            if self._reference in REMAINDERS and results[0].is_cpu and not results[0].requires_grad:
+                results[0].copy_(self._call_reference({n: unvectorized(v) for n, v in arguments.items()})[0])
+            return results
 
     def widened(
         self, arguments: Arguments, least: torch.dtype, dtypes: Mapping[str, torch.dtype] | None = None

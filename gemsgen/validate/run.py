@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -102,6 +103,18 @@ def describe(device: torch.device) -> str:
     return f"the GPU ({torch.cuda.get_device_name(device)})"
 
 
+@contextmanager
+def comparing(device: torch.device) -> Iterator[None]:
+    """Ops run as kernels or raise. Eager does without oneDNN, whose results depend on the CPU's model."""
+    before = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False
+    try:
+        with kernels_only(device.type):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
 def validate(
     package: Path,
     names: Sequence[str],
@@ -139,7 +152,7 @@ def _run_shard(
     every = cases(oracle, quick)
     # Neighbouring cases share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
-    with kernels_only(device.type):
+    with comparing(device):
         if oracle.op.random:
             return [check_random(module, oracle, device, case) for case in mine]
         return [
