@@ -111,7 +111,7 @@ def _info(function: str, kind: Kind, builder: Builder, dtype: Value) -> Value:
 
 
 def _ask(question: str, builder: Builder, value: Value) -> Value:
-    dtype = _dtype(builder, value)
+    dtype = value.type if is_dtype(value.type) else builder.host.dtype_of(value.type)
     kind = Kind.COMPLEX if question == "is_complex" else Kind.FLOATING
     low, high = dtype.bounds
     if low == high or not low <= kind <= high:

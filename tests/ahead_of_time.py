@@ -26,7 +26,7 @@ def launches_of(ops, call):
 
 def compiled(ops, call, arch=90):
     compiler = importlib.import_module(f"{ops.__package__}._runtime.compiler")
-    target = GPUTarget("cuda", arch, 32)
+    target = GPUTarget("hip", arch, 64) if isinstance(arch, str) else GPUTarget("cuda", arch, 32)
     return [compiler.compile_launch(launch, target) for launch in launches_of(ops, call)]
 
 

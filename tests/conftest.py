@@ -28,6 +28,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="every op and target, not a seeded share")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
         pytest.skip("needs a GPU")

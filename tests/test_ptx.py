@@ -1,16 +1,12 @@
 """Kernels compile for a GPU, and the fast paths move 16 bytes at a time without spills."""
 
 import re
-import subprocess
 
 import pytest
 import torch
-import triton
 from ahead_of_time import access_widths, compiled
+from test_targets import stack_bytes
 
-from gemsgen import library
-from gemsgen.validate.cases import working_arguments
-from gemsgen.validate.oracle import Oracle
 from gemsgen.validate.samples import dense
 
 FLAT = dense(4099)
@@ -19,33 +15,6 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 def empty(view, dtype=torch.bfloat16):
     return torch.empty(view.extent, dtype=dtype).as_strided(view.shape, view.strides, view.offset)
-
-
-def stack_bytes(kernel, tmp_path):
-    (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-
-
-@pytest.mark.parametrize("name", sorted({spec.name for spec in library.built_in().values()}))
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_every_op_compiles(built_in, tmp_path, name, dtype):
-    op, x = getattr(built_in.ops, name), empty(dense(64, 64), dtype).requires_grad_()
-    base = working_arguments(Oracle(built_in.entries[name], built_in.entries))
-    tensors = {torch.float32: x, torch.bool: x.bool()}
-
-    def both():
-        result = op(**{key: tensors[v] if isinstance(v, torch.dtype) else v for key, v in base.items()})
-        if result.requires_grad:
-            torch.autograd.grad(result, x, torch.empty_like(result))
-
-    kernels = compiled(built_in.ops, both)
-    assert kernels[0].name.startswith(f"{name}_")
-    # A comparison stores narrow bools, and a gradient that is zero loads nothing.
-    for kernel, kind in zip(kernels, ("ld", "st"), strict=False):
-        assert name == "trace" or 16 in access_widths(kernel, kind)
-        # libdevice's sin and cos keep a table on the stack, for huge arguments.
-        assert name == "sin" or stack_bytes(kernel, tmp_path) == 0
 
 
 @pytest.mark.parametrize(
