@@ -127,6 +127,11 @@ class Program:
     names: Mapping[Node, str]  # the formula's own locals
     hints: Mapping[Node, str]  # names to use if a node needs one
 
+    @property
+    def returns(self) -> bool:
+        """Whether the kernel leaves it to the schedule to sum its values, or to lay them side by side."""
+        return self.terms is not None or bool(self.outputs[0].piece_of)
+
 
 def rewritten(
     graph: Graph, roots: Iterable[Node], rule: Callable[[Node, list[Node]], Node | None]

@@ -31,7 +31,8 @@ def lower(op: str, program: Program, backward: bool = False) -> Lowered:
 
         return Source(
             outputs=[nodes[output.value] for output in program.outputs],
-            returns=program.terms is not None,
+            returns=program.returns,
+            sums=program.terms is not None,
             backward=backward,
             interface=shared,
             constants={**constants, **shared.constants},

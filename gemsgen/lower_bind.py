@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .dtypes import DType
-from .guards import ALWAYS, Guard, cannot_fail, guards
+from .guards import ALWAYS, Guard, cannot_fail, guards, simplified
 from .interface import Interface
 from .ir import Check, Code, Node, Program, reachable
 from .lower_body import INDENT, WIDTH, Function
@@ -15,6 +15,7 @@ from .simplify import Uniform
 from .text import AND, Text, joined, literal, negated, quoted, spell
 
 _STEPS = ("meta.promote", "meta.result_type")  # worth keeping, however short
+MAX_VOTING_PATHS = 8  # beyond which a kernel is taken to vote under all options
 
 
 def bind_function(
@@ -37,16 +38,13 @@ def bind_function(
         fields["pieces"] = {
             name: f'("{o.piece_of}", {writer.text(o.type).code})' for name, o in pieces.items()
         }
-    options = []
-    if program.terms:
-        options = [
-            f"terms={writer.text(program.terms).code},",
-            f"returned={literal(interface.outputs).code},",
-        ]
+    options = [f"terms={writer.text(program.terms).code},"] if program.terms else []
+    if program.returns:
+        options.append(f"returned={literal(interface.outputs).code},")
     if program.empty:
         options.append(f"empty={writer.text(program.empty).code},")
-    if any(n.code is Code.PRIMITIVE and n.value.votes for n in writer.device.values()):
-        options.append("votes=True,")
+    if voting := [n for n in writer.device.values() if n.code is Code.PRIMITIVE and n.value.votes]:
+        options.append(f"votes={writer.is_needed(voting)},")
     body = bodies[0]
     if uniform:
         types = ", ".join(fields["constants"][interface.constants[t]] for t in uniform.types)
@@ -155,6 +153,11 @@ class _Writer:
     def scalar(self, value: Node, type: Node) -> str:
         pair = Text(f"({self.text(value).code}, {self.text(type).code})")
         return self._guarded(pair, self.guards[self.device[Code.SCALAR, None, value, type]], "None")
+
+    def is_needed(self, nodes: Sequence[Node]) -> str:
+        paths = list(dict.fromkeys(path for node in nodes for path in self.guards[node]))
+        guard = simplified(paths) if len(paths) <= MAX_VOTING_PATHS else ALWAYS
+        return self._guarded(Text("True"), guard, "False")
 
     def constant(self, node: Node) -> str:
         text = self.text(node)

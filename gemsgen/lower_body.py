@@ -34,6 +34,7 @@ class Source:
 
     outputs: Sequence[Node]
     returns: bool  # the schedule stores or sums the outputs
+    sums: bool
     backward: bool
     interface: Interface
     constants: Mapping[Node, str]
@@ -271,7 +272,8 @@ class _TritonWriter(_Writer):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         # The terms of a sum can cancel, so they get no cheaper forms.
-        self.forgiving = set() if source.returns else precision.forgiving(source.outputs)
+        self.forgiving = set() if source.sums else precision.forgiving(source.outputs)
+        self.irrational = precision.irrational(source.outputs)
 
     def load(self, name: str) -> str:
         return f"load({name}, at)"
@@ -295,7 +297,7 @@ class _TritonWriter(_Writer):
         primitive: Primitive = node.value
         if primitive.fast and node in self.forgiving:
             self.used.add("FAST")
-            return primitive.fast
+            return primitive.fast if node in self.irrational else primitive.fast_rational
         if primitive.triton_backward and self.source.backward:
             return primitive.triton_backward
         can_be_bool = node.compute is not None and node.compute.bounds[0] == Kind.BOOL

@@ -15,16 +15,31 @@ def forgiving(outputs: Iterable[Node]) -> set[Node]:
     That leaves out whatever feeds a subtraction, a comparison or a rounding: in `exp(x) - 1` the
     last bits of the exponential are all that there is.
     """
+    outputs = list(outputs)
     nodes = [node for node in reachable(outputs) if node.on_device]
+    used = {arg for node in nodes for arg in node.args}
+    closing = {
+        node for node in outputs if node.code is Code.CAST and node not in used
+    }  # the store's rounding
     positive: set[Node] = set()
     for node in nodes:
         if _is_positive(node, positive):
             positive.add(node)
     strict: set[Node] = set()
     for node in reversed(nodes):
-        steady = () if node in strict else _steady_positions(node, positive)
+        steady = () if node in strict else (0,) if node in closing else _steady_positions(node, positive)
         strict.update(arg for position, arg in enumerate(node.args) if position not in steady)
     return set(nodes) - strict
+
+
+def irrational(outputs: Iterable[Node]) -> set[Node]:
+    """The nodes that come from an exponential or the like, and so hit no round number but by chance."""
+    found: set[Node] = set()
+    for node in reachable(outputs):
+        is_source = node.code is Code.PRIMITIVE and node.value.fast and not node.value.fast_rational
+        if is_source or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 def _is_positive(node: Node, positive: set[Node]) -> bool:

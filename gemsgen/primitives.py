@@ -43,6 +43,7 @@ class Primitive:
     # with torch at kinks and ties. An empty or missing one is zero.
     derivatives: tuple[str, ...] = ()
     fast: str = ""  # the cheaper form, from `runtime/fast.py`
+    fast_rational: str = ""  # for a quotient: that form where no operand is irrational
     triton_bool: str = ""  # the spelling where the operands can be bools, if it differs
     triton_backward: str = ""  # the spelling in a backward kernel, if it differs
     accepts: tuple[str, ...] = ()  # classes of the common dtype; empty for all
@@ -135,13 +136,16 @@ _ROWS = (
             torch="eager.add_scaled({0}, {1}, {2})"),
     _helper("neg", _ONE, "-grad", torch="-{0}", accepts=_NUMBERS, steady=Steady.ALWAYS),
     _function("div", "grad / other", "-(grad / other) * result",
-              triton="fn.div({0}, {1})", fast=True, **_KEEPS),
+              triton="fn.div({0}, {1})", fast=True, fast_rational="fast.ratio({0}, {1}, FAST)", **_KEEPS),
     Primitive("reciprocal", _ONE, _FLOAT, "fn.div(1, {0})", "torch.reciprocal({0})",
-              ("-grad * (result * result)",), "fast.div(1, {0}, FAST)", **_KEEPS),
+              ("-grad * (result * result)",), "fast.div(1, {0}, FAST)", "fast.ratio(1, {0}, FAST)",
+              **_KEEPS),
     Primitive("pow", ("input", "exponent"), _COMMON, "powers.power({0}, {1}, False)", "torch.pow({0}, {1})",
               ("where(exponent == 0, 0, grad * (exponent * pow(input, exponent - 1)))",
                "grad * where((input == 0) & (exponent >= 0), 0, result * log(input))"),
               "powers.power({0}, {1}, FAST)", accepts=_NUMBERS, votes=True),
+    Primitive("whole_pow", ("input", COEFFICIENT), _COMMON, "powers.whole_power({0}, {1})",
+              "torch.pow({0}, {1})", ("grad * (alpha * pow(input, alpha - 1))",), accepts=_NUMBERS),
     Primitive("abs", _ONE, Typing.REAL, "tl.abs({0})", "torch.abs({0})", ("grad * sign(input)",),
               sign=Sign.ALWAYS, steady=Steady.ALWAYS),
     _helper("sign", _ONE),

@@ -1,6 +1,7 @@
 """The tests run real kernels: on the GPU if there is one, and through the interpreter if not."""
 
 import textwrap
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,20 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="every op and target, not a seeded share")
+    parser.addoption("--formulas", type=int, default=96, help="how many random formulas to try")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test marked `share(n)`, a plain run takes the same one case in n."""
+
+    def is_kept(item):
+        share = item.get_closest_marker("share")
+        return (
+            not share or config.getoption("exhaustive") or zlib.crc32(item.name.encode()) % share.args[0] == 0
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
 
 
 def pytest_runtest_setup(item):

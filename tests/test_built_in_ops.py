@@ -6,9 +6,9 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import DEVICE, assert_identical, randn, tensor
+from conftest import DEVICE, ROOT, assert_identical, randn, tensor
 
-from gemsgen import library
+from gemsgen import manifest
 from gemsgen.validate.eager_formula import widen
 
 UNARY = {"reciprocal": torch.reciprocal, "sigmoid": torch.sigmoid, "hardswish": F.hardswish}
@@ -18,7 +18,8 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=4 * torch.finfo(got.dtype).eps, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", sorted({spec.name for spec in library.built_in().values()}))
+@pytest.mark.share(8)
+@pytest.mark.parametrize("name", manifest.read(ROOT / "generated").ops)
 def test_validates(built_in, name):
     report = built_in.validate(name)
     assert report.ok and not report.warnings, "\n".join(report.lines())

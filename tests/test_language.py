@@ -137,6 +137,7 @@ def test_matches_eager(package, name):
     package.assert_valid(name)
 
 
+@pytest.mark.share(8)
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_primitive_matches_eager(package_of, name):
     parameters = PRIMITIVES[name].parameters

@@ -10,6 +10,15 @@ from .lang import tl, triton
 ABSENT = ()  # in place of an argument. Triton 3.6 cannot have None in a tuple.
 
 
+class Words(NamedTuple):
+    """How an operand's elements lie in the wider words of `words.py`. All is compile-time."""
+
+    word: Any  # unsigned dtypes
+    element: Any
+    bits: Any  # of an element
+    lanes: Any  # for an input, a tuple of its own; for an output, the body's value for each
+
+
 class Operand(NamedTuple):
     """A tensor or scalar argument of a kernel. The fields after `start` are compile-time."""
 
@@ -23,6 +32,7 @@ class Operand(NamedTuple):
     negated: Any  # torch's lazy negation bit
     stream: Any = 0  # from 1 up, it stands for random numbers, and `data` is their key
     listed: Any = -1  # from 0 up, its address is this entry of the table row in `At.coords`
+    words: Any = ABSENT  # or else `Words`, and then its strides count those
 
 
 class At(NamedTuple):
@@ -51,6 +61,9 @@ def load(operand: Operand, at: At) -> tl.tensor:
             value = tl.load(pointers, mask=at.column_mask)
         else:
             value = tl.load(pointers, mask=at.row_mask & at.column_mask)
+        if len(operand.words) > 0:
+            value = (value >> operand.words.lanes[0] * operand.words.bits).to(operand.words.element)
+            value = value.to(operand.data.dtype.element_ty, bitcast=True)
     if operand.negated:
         value = _negate(value)
     return value
@@ -60,11 +73,29 @@ def load(operand: Operand, at: At) -> tl.tensor:
 def store(operand: Operand, at: At, value: tl.tensor) -> None:
     """Rounds `value` to the op's result dtype and writes it, unless the operand is ABSENT."""
     if len(operand) > 0:
-        value = fn.cast(fn.cast(value, operand.dtype), operand.data.dtype.element_ty)
-        if operand.negated:
-            value = _negate(value)
-        pointers, mask = tl.broadcast(_pointers(operand, at), at.row_mask & at.column_mask)
-        tl.store(pointers, value, mask=mask)
+        _write(operand, at, _as_stored(operand, value))
+
+
+@triton.jit
+def store_words(operand: Operand, at: At, values: tl.tuple) -> None:
+    """Writes those of `values` that the operand's words hold, side by side."""
+    word = tl.full([], 0, operand.words.word)
+    for i in tl.static_range(len(operand.words.lanes)):
+        element = _as_stored(operand, values[operand.words.lanes[i]]).to(operand.words.element, bitcast=True)
+        word = word | element.to(operand.words.word) << i * operand.words.bits
+    _write(operand, at, word)
+
+
+@triton.jit
+def _as_stored(operand: Operand, value: tl.tensor) -> tl.tensor:
+    value = fn.cast(fn.cast(value, operand.dtype), operand.data.dtype.element_ty)
+    return _negate(value) if operand.negated else value
+
+
+@triton.jit
+def _write(operand: Operand, at: At, value: tl.tensor) -> None:
+    pointers, mask = tl.broadcast(_pointers(operand, at), at.row_mask & at.column_mask)
+    tl.store(pointers, value, mask=mask)
 
 
 @triton.jit
@@ -96,6 +127,8 @@ def _pointers(operand: Operand, at: At) -> tl.tensor:
         first = tl.load(at.coords[0] + operand.listed).to(operand.data.dtype)
     else:
         first = operand.data + operand.start
+    if len(operand.words) > 0:
+        first = first.to(tl.pointer_type(operand.words.word))
     pointers = first + _offsets(operand, at)
     # The planner knows the alignment; Triton cannot see it in sizes that arrive at run time.
     if len(pointers.shape) == 2:

@@ -1,9 +1,9 @@
 """Cheaper forms of primitives, for results that are rounded to float16 or bfloat16.
 
-Each takes FAST, which says that the op's results are halves, and is the exact primitive without
-it. With it the relative error is about 2**-15 or less wherever a half can hold the result, against
-a rounding error of 2**-11 for float16, and special values are as in the exact form. The compiler
-only uses these where nothing later in the formula magnifies a relative error.
+Each takes FAST, the bits of the op's narrowest result if all are halves or float8, and is the exact
+primitive if that is 0. Otherwise the relative error is about 2**-15 or less wherever a half can hold
+the result, against a rounding error of 2**-11 for float16, and special values are as in the exact form.
+The compiler only uses these where nothing later in the formula magnifies a relative error.
 """
 
 from __future__ import annotations
@@ -19,6 +19,12 @@ def div(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         return a / b
     else:
         return fn.div(a, b)
+
+
+@triton.jit
+def ratio(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """`div` by a value such as a scale. For float8 it stays exact, as it often lands on a tie."""
+    return div(a, b, FAST == 16)
 
 
 @triton.jit

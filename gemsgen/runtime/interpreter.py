@@ -23,13 +23,24 @@ from .compiler import BUSY, TRITON_LOCK
 from .lang import libdevice, tl, triton
 from .variant import Launch, Pointer, Slot, mapped
 
+
+def _spaced(values: torch.Tensor) -> torch.Tensor:
+    """With gaps torch calls the C library. The remainder of a huge quotient is NaN in its vector routines."""
+    return torch.stack([values, values], -1)[..., 0]
+
+
+def _rounded_once(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """The last bits of torch's float32 functions depend on the processor."""
+    return lambda *operands: function(*(_spaced(each.double()) for each in operands)).to(operands[0].dtype)
+
+
 _SAME_IN_TORCH = """
 acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot
 lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc
 """
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
-    "erfcx": torch.special.erfcx,
+    **{name: _rounded_once(getattr(torch, name)) for name in _SAME_IN_TORCH.split()},
+    "erfcx": _rounded_once(torch.special.erfcx),
     "ilogb": lambda x: torch.frexp(x)[1] - 1,
     "ldexp": lambda x, exponent: torch.from_numpy(np.ldexp(x.numpy(), exponent.numpy())),
     "rint": torch.round,
@@ -117,10 +128,7 @@ def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def stand_in(*operands: Any) -> Any:
         first = operands[0]
-        # With gaps between the elements torch calls the C library, whatever the tile's shape. Its
-        # vector routines differ in the last bit, and their remainder of a huge quotient is NaN.
-        spaced = (torch.from_numpy(np.stack([each.handle.data] * 2, -1))[..., 0] for each in operands)
-        result = function(*spaced).contiguous()
+        result = function(*(torch.from_numpy(each.handle.data.copy()) for each in operands)).contiguous()
         dtype = first.dtype if result.is_floating_point() else tl.int32
         type = tl.block_type(dtype, list(result.shape)) if first.type.is_block() else dtype
         return tl.tensor(interpreter.TensorHandle(result.numpy(), dtype), type)

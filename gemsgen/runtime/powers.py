@@ -102,3 +102,31 @@ def _to_an_ulp(size: tl.tensor, shift: tl.tensor, exponent: tl.tensor) -> tl.ten
     other = (rounded.to(tl.int32, bitcast=True) << 23) + (0x7F000000 - part)
     result = tl.fma(p, f, 1.0) * other.to(tl.float32, bitcast=True) * part.to(tl.float32, bitcast=True)
     return tl.where(tl.abs(product) < 160, result, hardware.exp2(product))
+
+
+@triton.jit
+def whole_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """`power`, for where the exponent is likely to be one whole number from 1 to 15."""
+    count = tl.full([], 0, base.dtype) + exponent
+    if base.dtype.is_fp32() and len(count.shape) == 0:
+        if (count >= 1) & (count < 16) & (count == libdevice.floor(count)):
+            result = _by_squaring(base, count.to(tl.int32))
+        else:
+            result = power(base, exponent, False)
+    else:
+        result = power(base, exponent, False)
+    return result
+
+
+@triton.jit
+def _by_squaring(base: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """A second float carries the products' errors, so that the result is rounded once."""
+    high, low = base, tl.full(base.shape, 0, tl.float32)
+    for place in tl.static_range(2, -1, -1):
+        if bits >> place > 1:
+            square = high * high
+            high, low = square, tl.fma(high + high, low, tl.fma(high, high, fn.neg(square)))
+            if (bits >> place) & 1:
+                product = high * base
+                high, low = product, tl.fma(low, base, tl.fma(high, base, fn.neg(product)))
+    return tl.where((high != 0) & (tl.abs(high) < float("inf")), high + low, high)

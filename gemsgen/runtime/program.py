@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import layout, meta, packing, schedules, strides, sum_layout, summing
-from .access import ABSENT, Operand
+from . import layout, meta, packing, schedules, strides, sum_layout, summing, words
+from .access import ABSENT, Operand, Words
 from .call import UNUSED, Call, parameter_names
 from .lang import tl
 from .meta import Meta
@@ -27,6 +27,8 @@ class Place(NamedTuple):
 class Buffer(NamedTuple):
     meta: Meta
     place: Place
+    word: words.Word = words.Word()
+    mates: tuple[str, ...] = ()  # for an output of whole words: those of the body that fill one
 
 
 Buffers = dict[str, Buffer]
@@ -46,7 +48,7 @@ class Program:
         self._addresses = addresses
         # Random numbers are laid out as a tensor is, wherever their key may be.
         inputs = {
-            key: Buffer(value, places.get(value.name, _BY_VALUE))
+            key: _in_words(Buffer(value, places.get(value.name, _BY_VALUE)))
             for key, value in call.operands.items()
             if type(value) is Meta and (value.name in places or value.stream)
         }
@@ -87,12 +89,13 @@ class Program:
 
     def _pointwise(self, name: str, call: Call, shape: Shape, inputs: Buffers, results: Buffers) -> None:
         # The iteration follows the first buffer, which has to be a result of the whole shape.
+        results = _side_by_side(results) if call.returned else results
         buffers = dict(sorted(results.items(), key=lambda item: item[1].meta.shape != shape))
         buffers |= _within(inputs, shape)
         plan = layout.pointwise(shape, [_view(buffer, shape) for buffer in buffers.values()], call.votes)
         operands = _operands(call, buffers, plan.accesses)
         body, arguments = self._body(call, operands, inputs)
-        if call.terms is not None:
+        if call.returned:
             returned = tuple(operands.get(key, ABSENT) for key in call.returned)
             body, arguments = schedules.stored, (body, arguments, returned)
         entry = schedules.tiled if isinstance(plan.space, schedules.Tiled) else schedules.linear
@@ -177,6 +180,20 @@ class Program:
         self.launches.append(Launch(f"{name}_{entry.__name__}", entry, arguments, plan.warps, plan.programs))
 
 
+def _in_words(buffer: Buffer) -> Buffer:
+    return buffer._replace(word=words.of(buffer.meta, buffer.place.misalignment))
+
+
+def _side_by_side(results: Buffers) -> Buffers:
+    """Outputs that fill words between them become one, under the first's name."""
+    for place in dict.fromkeys(result.place for result in results.values()):
+        pieces = {key: result.meta for key, result in results.items() if result.place == place}
+        for mates in words.filled(pieces, place.misalignment):
+            results = {key: result for key, result in results.items() if key not in mates[1:]}
+            results[mates[0]] = _in_words(results[mates[0]])._replace(mates=mates)
+    return results
+
+
 def _within(buffers: Buffers, shape: Shape) -> Buffers:
     """The others can have no part in a result of this shape."""
     return {key: each for key, each in buffers.items() if strides.broadcasts(each.meta.shape, shape)}
@@ -196,15 +213,16 @@ def _view(buffer: Buffer, shape: tuple[int, ...]) -> layout.View:
     steps = strides.expanded(tensor.shape, tensor.strides, shape)
     if tensor.stream:  # it moves no bytes, and its alignment is in elements
         return layout.View(steps, 1, tensor.offset % layout.VECTOR_BYTES)
-    start = buffer.place.misalignment + tensor.offset * tensor.dtype.itemsize
-    return layout.View(steps, tensor.dtype.itemsize, start % layout.VECTOR_BYTES)
+    (lanes, lane), itemsize = buffer.word, tensor.dtype.itemsize
+    start = buffer.place.misalignment + (tensor.offset - lane) * itemsize
+    return layout.View(tuple(step // lanes for step in steps), lanes * itemsize, start % layout.VECTOR_BYTES)
 
 
 def _operand(key: str, buffer: Buffer, access: layout.Access, dtype: torch.dtype) -> Operand:
-    tensor, place = buffer
+    tensor, place, (_, lane), _ = buffer
     type = "i64" if tensor.stream else TYPES[tensor.dtype]
     data = Number(type, key) if place is _BY_VALUE else Pointer("*" + type, place.position)
-    start = Size("i64", tensor.offset) if tensor.offset else 0
+    start = Size("i64", tensor.offset - lane) if tensor.offset != lane else 0
     return Operand(
         data, access.strides, start, *access[1:], _triton_dtype(dtype), place.negated, tensor.stream
     )
@@ -212,9 +230,17 @@ def _operand(key: str, buffer: Buffer, access: layout.Access, dtype: torch.dtype
 
 def _operands(call: Call, buffers: Buffers, accesses: Sequence[layout.Access]) -> dict[str, Operand]:
     return {
-        key: _operand(key, buffer, access, call.results.get(key, buffer.meta).dtype)
+        key: _operand(key, buffer, access, call.results.get(key, buffer.meta).dtype)._replace(
+            words=_words(call, buffer) if buffer.word.lanes > 1 else ABSENT
+        )
         for (key, buffer), access in zip(buffers.items(), accesses, strict=True)
     }
+
+
+def _words(call: Call, buffer: Buffer) -> Words:
+    bits = 8 * buffer.meta.dtype.itemsize
+    word, element = (tl.str_to_ty(f"u{size}", None) for size in (bits * buffer.word.lanes, bits))
+    return Words(word, element, bits, tuple(map(call.returned.index, buffer.mates)) or (buffer.word.lane,))
 
 
 def _arguments(call: Call, operands: Mapping[str, Operand], unread: Container[str]) -> tuple[Any, ...]:
@@ -236,7 +262,8 @@ def _arguments(call: Call, operands: Mapping[str, Operand], unread: Container[st
             scalar = call.scalars[name]
             return _number(name, meta.computed_in(scalar[1])) if scalar else ABSENT
         if name == "FAST":
-            return all(result.dtype in meta.NARROW for result in call.results.values())
+            dtypes = [result.dtype for result in call.results.values()]
+            return min(8 * d.itemsize for d in dtypes) if all(d in meta.NARROW for d in dtypes) else 0
         constant = call.constants[name]
         if type(constant) is Meta:
             return _triton_dtype(meta.computed_in(constant))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .access import At, Operand, load, store
+from .access import At, Operand, load, store, store_words
 from .lang import tl, triton
 
 
@@ -106,7 +106,11 @@ def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -
     """Makes a body for the schedules above of one that returns its values."""
     values = BODY(at, *arguments)
     for i in tl.static_range(len(results)):
-        store(results[i], at, values[i])
+        if len(results[i]) > 0:
+            if len(results[i].words) > 0:
+                store_words(results[i], at, values)
+            else:
+                store(results[i], at, values[i])
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from .variant import Size
 
 STAGES = 3  # with heavy arithmetic few warps fit, and each has to fetch ahead
 FEWEST_TERMS = 32  # in a partial sum, so that they take little memory
+LONG = 4096  # columns, for which vectors are worth a separate step for the last few
 ENOUGH_PROGRAMS = 4096  # a few waves on the largest GPUs
 
 
@@ -42,7 +43,10 @@ def summing(
     columns, rows, batches = sizes[0], math.prod(sizes[1:first_batch]), math.prod(sizes[first_batch:])
 
     index, width = layout.index_type(sizes, views), layout.vector_width(sizes, views[1:] or views)
-    unit = width if columns % width == 0 and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
+    suits = columns * rows * batches > layout.FEW and (
+        columns % width == 0 or (not downwards and columns > LONG)
+    )
+    unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
     tile_rows, tile_columns, warps = _tile(rows, columns, batches, downwards, later_pass, votes)
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
@@ -59,6 +63,7 @@ def summing(
         COLUMNS=tile_columns,
         ROWS=tile_rows,
         UNIT=unit,
+        EDGE=columns % unit > 0,
         STAGES=STAGES if unit > 1 and steps > 1 and not later_pass else 1,
         DOWNWARDS=downwards,
     )
@@ -87,7 +92,10 @@ def _tile(
     """Rows, columns and warps."""
     count = rows * columns * batches
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
-        area, warps = (128, 1) if count <= 128 else (4096, 16)
+        area, warps = (layout.FEW, layout.FEW // layout.WARP) if count <= layout.FEW else (4096, 16)
+    elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # the same for each row
+        area = min(max(_power_of_two(columns), 512), 4096)
+        warps = area // 256
     elif later_pass:
         area, warps = 4096, 8
     else:

@@ -25,7 +25,8 @@ class Summed(NamedTuple):
     steps: Any  # of each program
     COLUMNS: Any
     ROWS: Any
-    UNIT: Any  # `columns` is a multiple of this
+    UNIT: Any  # the steps cover a multiple of this many columns
+    EDGE: Any  # there can be some more, which the first program across takes
     STAGES: Any  # how many steps' loads are in flight at once
     DOWNWARDS: Any  # the steps go down the rows, which are summed; or else across the columns
 
@@ -61,7 +62,10 @@ def summed(
         sums = sums + (_zeros(totals[i], space),)
     for step in tl.range(space.steps, num_stages=space.STAGES):
         at = _tile(space, right, below, batch, step)
-        sums = _add(sums, BODY(at, *arguments), at, results, totals)
+        sums = _add(sums, BODY(at, *arguments), at, results, totals, False)
+    if space.EDGE:
+        at = _edge(space, right, below, batch)
+        sums = _add(sums, BODY(at, *arguments), at, results, totals, True)
 
     for i in tl.static_range(len(totals)):
         if len(totals[i]) > 0:
@@ -91,12 +95,21 @@ def _tile(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, st
     column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
     row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
     coords = (column,) + coordinates(row, space.row_divisors, 0) + batch
-    # Rounding down changes nothing, but shows Triton that the mask holds for whole vectors.
+    # Rounding down shows Triton that the mask holds for whole vectors.
     return At(row, coords, row < space.rows, column < space.columns // space.UNIT * space.UNIT)
 
 
 @triton.jit
-def _add(sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl.tuple) -> tl.tuple:
+def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) -> At:
+    at = _tile(space, right, below, batch, 0)
+    column = (space.columns // space.UNIT * space.UNIT + tl.arange(0, space.UNIT))[None, :]
+    return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < space.columns) & (right == 0))
+
+
+@triton.jit
+def _add(
+    sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl.tuple, BY_ROW: tl.constexpr
+) -> tl.tuple:
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         store(results[i], at, values[i])
@@ -104,7 +117,10 @@ def _add(sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl
             added = added + (sums[i],)
         else:
             terms = tl.where(at.row_mask & at.column_mask, values[i].to(sums[i].dtype), 0)
-            added = added + (sums[i] + terms,)
+            if BY_ROW:
+                added = added + (tl.sum(sums[i], 1, keep_dims=True) + tl.sum(terms, 1, keep_dims=True),)
+            else:
+                added = added + (sums[i] + terms,)
     return added
 
 

@@ -189,6 +189,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "binary_exponent": lambda input: torch.frexp(input := input * 1.0)[1].to(input.dtype),
     "conj": torch.conj_physical,
     "ldexp": _ldexp,
+    "whole_pow": torch.pow,
     "reduce_loss": _reduce_loss,
     "mvdigamma": partial(_over_halves, torch.digamma),
     "mvlgamma": partial(_over_halves, torch.lgamma),
@@ -199,6 +200,7 @@ class EagerFormulas:
     def __init__(self, ops: Mapping[str, Entry], least: torch.dtype) -> None:
         self._ops = {name: op for op in ops.values() for name in (op.name, *op.aliases)}
         self._least = least
+        self._needs_values = False  # of `real` too, and not only its layout
         self.rounded_to: set[torch.dtype] = set()  # by the casts that have been run
 
     def twins(
@@ -234,6 +236,7 @@ class EagerFormulas:
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """The formula alone, as a model's own code would run it."""
+        self._needs_values = True
         results = _real(self._results(op, self.twins(arguments)))
         for name, value in zip(op.mutates, results[op.outputs :], strict=True):
             arguments[name].copy_(value)
@@ -289,7 +292,12 @@ class EagerFormulas:
                 return self._to(value, dtype, rounded=False)  # a view or a cat
             wide = value.wide if isinstance(value, Twin) else torch.tensor(value, dtype=torch.float64)
             wide = wide.to(like.device, widen(like.new_empty(0), self._least).dtype)
-            return value if op.summed else Twin(like, wide.expand(like.shape))
+            real = (
+                value.real.to(dtype).expand(like.shape)
+                if self._needs_values and isinstance(value, Twin)
+                else like
+            )
+            return value if op.summed else Twin(real, wide.expand(like.shape))
 
         return tuple(map(finish, results))
 

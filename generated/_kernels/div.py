@@ -31,7 +31,7 @@ def div_kernel(
     input = load(input, at).to(COMPUTE)
     other = load(other, at).to(COMPUTE)
     if ROUNDING_MODE_IS_NONE:
-        result = fast.div(input, other, FAST)
+        result = fast.ratio(input, other, FAST)
     elif ROUNDING_MODE_IS_TRUNC:
         result = fn.trunc_divide(input, other)
     else:
@@ -58,7 +58,7 @@ def div_general_kernel(
         input_t1 = input.to(T1)
         other_t1 = other.to(T1)
     if ROUNDING_MODE_IS_NONE:
-        result = fast.div(input.to(T0), other.to(T0), FAST)
+        result = fast.ratio(input.to(T0), other.to(T0), FAST)
     elif ROUNDING_MODE_IS_TRUNC:
         result = fn.trunc_divide(input_t1, other_t1)
     else:
@@ -210,7 +210,7 @@ _op = Op(
     Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xA7D80C2E,
+    digest=0x8ACD1608,
 )
 
 

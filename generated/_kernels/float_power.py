@@ -220,7 +220,7 @@ def bind(input, exponent):
             "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
             "COMPUTE": COMPUTE,
         },
-        votes=True,
+        votes=True if not meta.is_scalar(exponent) or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else False,
     )
 
 
@@ -325,7 +325,7 @@ def bind_backward(grad, input, exponent):
         },
         terms=promote,
         returned=("grad_input", "grad_exponent"),
-        votes=True,
+        votes=True if not meta.is_scalar(exponent) and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else False,
     )
 
 
@@ -341,7 +341,7 @@ _op = Op(
     Definition("float_power", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x51405495,
+    digest=0x7F686F54,
 )
 
 

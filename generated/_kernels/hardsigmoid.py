@@ -18,7 +18,7 @@ from .._runtime.op import Op
 @triton.jit
 def hardsigmoid_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, fast.div(fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST))
+    store(out, at, fast.ratio(fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST))
 
 
 @triton.jit
@@ -77,7 +77,7 @@ _op = Op(
     Definition("hardsigmoid", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x101DF50B,
+    digest=0x7D66728E,
 )
 
 

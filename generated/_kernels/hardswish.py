@@ -18,7 +18,7 @@ from .._runtime.op import Op
 @triton.jit
 def hardswish_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, fast.div(input * fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST))
+    store(out, at, fast.ratio(input * fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST))
 
 
 @triton.jit
@@ -78,7 +78,7 @@ _op = Op(
     Definition("hardswish", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x8384386D,
+    digest=0xA6D4A562,
 )
 
 

@@ -2,7 +2,10 @@
 """lcm:
 
     divisor = gcd(input, other)
-    where(divisor == 0, 0, abs(prims.trunc_divide(input, where(divisor == 0, 1, divisor)) * other))
+    share = prims.trunc_divide(input, where(divisor == 0, 1, divisor))
+    # As in C, a product of narrow integers wraps only after its sign is dropped.
+    narrow = input.dtype in (torch.int8, torch.int16)
+    where(divisor == 0, 0, abs(share.int() * other.int() if narrow else share * other))
 """
 
 from __future__ import annotations
@@ -11,83 +14,119 @@ import torch
 
 from .._runtime import eager, functions as fn, meta
 from .._runtime.access import load, store
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
 
 @triton.jit
-def lcm_kernel(at, out, input, other, T0: tl.constexpr):
+def lcm_kernel(at, out, input, other, T0: tl.constexpr, NARROW: tl.constexpr):
     input = load(input, at).to(T0)
     other = load(other, at).to(T0)
     divisor = fn.gcd(input, other)
     eq = divisor == 0
-    where = tl.where(eq, 0, tl.abs(fn.trunc_divide(input, tl.where(eq, 1, divisor)) * other))
-    store(out, at, where.to(T0))
+    share = fn.trunc_divide(input, tl.where(eq, 1, divisor))
+    if NARROW:
+        value = fn.round_to(share, tl.int32) * fn.round_to(other, tl.int32)
+    else:
+        value = share * other
+    store(out, at, tl.where(eq, 0, tl.abs(value)).to(T0))
 
 
 @triton.jit
-def lcm_backward_kernel(at, input, other, grad, T0: tl.constexpr, T1: tl.constexpr):
+def lcm_backward_kernel(
+    at,
+    input,
+    other,
+    grad,
+    T0: tl.constexpr,
+    T1: tl.constexpr,
+    NARROW: tl.constexpr,
+):
     input = load(input, at).to(T0)
     other = load(other, at).to(T0)
-    grad = load(grad, at).to(T1)
-    divisor = fn.gcd(input, other)
-    eq = divisor == 0
-    trunc_divide = fn.trunc_divide(input, tl.where(eq, 1, divisor))
-    grad_input = fn.const(0, T1)
-    grad_other = tl.where(eq, 0, grad) * fn.sign((trunc_divide * other).to(T1)) * trunc_divide.to(T1)
-    return grad_input, grad_other
+    if not NARROW:
+        grad = load(grad, at).to(T1)
+    if NARROW:
+        grad_other = fn.const(0, T1)
+    else:
+        divisor = fn.gcd(input, other)
+        eq = divisor == 0
+        share = fn.trunc_divide(input, tl.where(eq, 1, divisor))
+        if NARROW:
+            value = fn.round_to(share, tl.int32) * fn.round_to(other, tl.int32)
+        else:
+            value = share * other
+        grad_other = tl.where(eq, 0, grad) * fn.sign(value.to(T1)) * share.to(T1)
+    return fn.const(0, T1), grad_other
 
 
-def in_eager(input, other, T0, T1):
+def in_eager(input, other, T0, T1, NARROW):
     input = input.to(T0)
     other = other.to(T0)
     divisor = torch.gcd(input, other)
     eq = divisor == 0
-    trunc_divide = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
-    return (torch.where(eq, eager.const(0, T1), torch.abs(trunc_divide * other)).to(T0),)
+    share = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
+    if NARROW:
+        value = eager.round_to(share, torch.int32) * eager.round_to(other, torch.int32)
+    else:
+        value = share * other
+    return (torch.where(eq, eager.const(0, T1), torch.abs(value)).to(T0),)
 
 
 def bind(input, other):
     meta.accept(("integral",), "lcm", input, other)
     T0 = meta.promote(input, other)
     meta.accept(("integral",), "gcd", T0)
+    NARROW = T0.dtype == torch.int8 or T0.dtype == torch.int16
     promote = meta.promote(T0, meta.elementwise(T0.dtype, meta.elementwise(torch.bool, T0), T0))
+    promote_1 = meta.promote(meta.elementwise(torch.int32, promote), meta.elementwise(torch.int32, T0)) if NARROW else None
     return Call(
         lcm_kernel,
         results={"out": T0},
         operands={"input": input, "other": other},
         scalars={},
-        constants={"T0": T0, "T1": meta.complex_to_float(promote)},
+        constants={
+            "T0": T0,
+            "T1": meta.complex_to_float(promote_1 if NARROW else promote),
+            "NARROW": NARROW,
+        },
         votes=True,
     )
 
 
-def in_eager_backward(input, other, grad, T0, T1):
+def in_eager_backward(input, other, grad, T0, T1, NARROW):
     input = input.to(T0)
     other = other.to(T0)
-    grad = grad.to(T1)
-    divisor = torch.gcd(input, other)
-    eq = divisor == 0
-    trunc_divide = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
-    mul = torch.where(eq, eager.const(0, T1), grad) * torch.sign((trunc_divide * other).to(T1))
-    grad_input = eager.const(0, T1)
-    grad_other = mul * trunc_divide.to(T1)
-    return grad_input, grad_other
+    if not NARROW:
+        grad = grad.to(T1)
+    if NARROW:
+        grad_other = eager.const(0, T1)
+    else:
+        divisor = torch.gcd(input, other)
+        eq = divisor == 0
+        share = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
+        if NARROW:
+            value = eager.round_to(share, torch.int32) * eager.round_to(other, torch.int32)
+        else:
+            value = share * other
+        grad_other = torch.where(eq, eager.const(0, T1), grad) * torch.sign(value.to(T1)) * share.to(T1)
+    return eager.const(0, T1), grad_other
 
 
 def bind_backward(grad, input, other):
     T0 = meta.promote(input, other)
+    NARROW = T0.dtype == torch.int8 or T0.dtype == torch.int16
     promote = meta.promote(grad, T0)
     return Call(
         lcm_backward_kernel,
         results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
+        operands={"input": input, "other": other, "grad": grad if not NARROW else UNUSED},
         scalars={},
-        constants={"T0": T0, "T1": meta.gradient_type(grad, input, other)},
+        constants={"T0": T0, "T1": meta.gradient_type(grad, input, other), "NARROW": NARROW},
         terms=promote,
         returned=("grad_input", "grad_other"),
-        votes=True,
+        votes=True if not NARROW else False,
     )
 
 
@@ -103,7 +142,7 @@ _op = Op(
     Definition("lcm", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x2C2042B6,
+    digest=0x13B462FA,
 )
 
 

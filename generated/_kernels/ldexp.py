@@ -137,7 +137,7 @@ def bind(input, other):
             "WHOLE": meta.dtype_of(input).is_floating_point and value,
             "COMPUTE": COMPUTE,
         },
-        votes=True,
+        votes=True if not (meta.dtype_of(input).is_floating_point and value) else False,
     )
 
 
@@ -186,7 +186,7 @@ def bind_backward(grad, input, other):
         },
         terms=promote,
         returned=("grad_input", "grad_other"),
-        votes=True,
+        votes=True if not WHOLE else False,
     )
 
 
@@ -202,7 +202,7 @@ _op = Op(
     Definition("ldexp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x7E388DC8,
+    digest=0xBB04B7F5,
 )
 
 

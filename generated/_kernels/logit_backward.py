@@ -33,7 +33,7 @@ def logit_backward_kernel(
 ):
     grad_output = load(grad_output, at).to(COMPUTE)
     input = load(input, at).to(COMPUTE)
-    result = tl.where((input < low) | (input > scalar), outside, fast.div(grad_output, input * (1 - input), FAST))
+    result = tl.where((input < low) | (input > scalar), outside, fast.ratio(grad_output, input * (1 - input), FAST))
     store(out, at, result)
 
 
@@ -128,7 +128,7 @@ _op = Op(
     Definition("logit_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x5E30D0F5,
+    digest=0x5F839CF4,
 )
 
 

@@ -11,6 +11,7 @@
     rsqrt(input) if exponent == -0.5 else
     reciprocal(input) if exponent == -1 else
     reciprocal(input * input) if exponent == -2 else
+    prims.whole_pow(input, exponent) if not exponent.is_complex() and 4 < exponent < 16 and exponent % 1 == 0 else
     prims.pow(input, exponent))
 """
 
@@ -50,6 +51,7 @@ def pow_general_kernel(
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_1: tl.constexpr,
     EXPONENT_IS_MINUS_2: tl.constexpr,
+    OPTION: tl.constexpr,
     FAST: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
@@ -72,20 +74,22 @@ def pow_general_kernel(
     elif EXPONENT_IS_MINUS_0_5:
         value = libdevice.rsqrt(input.to(T1))
     elif EXPONENT_IS_MINUS_1:
-        value = fast.div(1, input.to(T1), FAST)
+        value = fast.ratio(1, input.to(T1), FAST)
     elif EXPONENT_IS_MINUS_2:
-        value = fast.div(1, (input * input).to(T1), FAST)
+        value = fast.ratio(1, (input * input).to(T1), FAST)
+    elif OPTION:
+        value = powers.whole_power(input, exponent)
     else:
         value = powers.power(input, exponent, FAST)
     store(out, at, value.to(T0))
 
 
 @triton.jit
-def pow_backward_kernel(at, input, exponent, grad, COMPUTE: tl.constexpr, OPTION: tl.constexpr):
+def pow_backward_kernel(at, input, exponent, grad, COMPUTE: tl.constexpr, OPTION_1: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     exponent = load(exponent, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    if OPTION:
+    if OPTION_1:
         grad_input = fn.const(0, COMPUTE)
     else:
         grad_input = tl.where(exponent == 0, 0, grad * (exponent * powers.power(input, exponent - 1, False)))
@@ -113,12 +117,13 @@ def pow_backward_general_kernel(
     EXPONENT_IS_MINUS_1: tl.constexpr,
     EXPONENT_IS_MINUS_2: tl.constexpr,
     OPTION: tl.constexpr,
+    OPTION_1: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
     exponent = load(exponent, at).to(T0)
     grad = load(grad, at).to(T0)
-    if OPTION:
+    if OPTION_1:
         grad_input = fn.const(0, T0)
     else:
         if EXPONENT_IS_SCALAR:
@@ -132,6 +137,8 @@ def pow_backward_general_kernel(
                 value = grad * (4 * (input * input * input))
             elif EXPONENT_IS_0_5:
                 value = grad * (0.5 * libdevice.rsqrt(input))
+            elif OPTION:
+                value = grad * (exponent * powers.whole_power(input, exponent_minus_1))
             else:
                 value = grad * (exponent * powers.power(input, exponent_minus_1, False))
             value_1 = value.to(T1)
@@ -158,6 +165,8 @@ def pow_backward_general_kernel(
         value_2 = fn.div(1, input)
     elif EXPONENT_IS_MINUS_2:
         value_2 = fn.div(1, input * input)
+    elif OPTION:
+        value_2 = powers.whole_power(input, exponent)
     else:
         value_2 = powers.power(input, exponent, False)
     grad_exponent = grad * tl.where((input == 0) & (exponent >= 0), 0, value_2 * libdevice.log(input))
@@ -179,6 +188,7 @@ def in_eager(
     EXPONENT_IS_MINUS_0_5,
     EXPONENT_IS_MINUS_1,
     EXPONENT_IS_MINUS_2,
+    OPTION,
 ):
     input = input.to(T0)
     exponent = exponent.to(T0)
@@ -202,6 +212,8 @@ def in_eager(
         value = torch.reciprocal(input.to(T1))
     elif EXPONENT_IS_MINUS_2:
         value = torch.reciprocal((input * input).to(T1))
+    elif OPTION:
+        value = torch.pow(input, exponent)
     else:
         value = torch.pow(input, exponent)
     return (value.to(T0),)
@@ -243,9 +255,10 @@ def bind(input, exponent):
             "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
             "EXPONENT_IS_MINUS_1": exponent == -1,
             "EXPONENT_IS_MINUS_2": exponent == -2,
+            "OPTION": not T0.dtype.is_complex and 4 < exponent and exponent < 16 and exponent % 1 == 0 if meta.is_scalar(exponent) and exponent != 0 and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 and exponent != -0.5 and exponent != -1 and exponent != -2 else None,
             "COMPUTE": COMPUTE,
         },
-        votes=True,
+        votes=True if not meta.is_scalar(exponent) or meta.is_scalar(exponent) and exponent != 0 and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 and exponent != -0.5 and exponent != -1 and exponent != -2 and not (not T0.dtype.is_complex and 4 < exponent and exponent < 16 and exponent % 1 == 0) else False,
     )
 
 
@@ -267,11 +280,12 @@ def in_eager_backward(
     EXPONENT_IS_MINUS_1,
     EXPONENT_IS_MINUS_2,
     OPTION,
+    OPTION_1,
 ):
     input = input.to(T0)
     exponent = exponent.to(T0)
     grad = grad.to(T0)
-    if OPTION:
+    if OPTION_1:
         grad_input = eager.const(0, T0)
     else:
         if EXPONENT_IS_SCALAR:
@@ -285,6 +299,8 @@ def in_eager_backward(
                 value = grad * (4 * (input * input * input))
             elif EXPONENT_IS_0_5:
                 value = grad * (0.5 * torch.rsqrt(input))
+            elif OPTION:
+                value = grad * (exponent * torch.pow(input, exponent_minus_1))
             else:
                 value = grad * (exponent * torch.pow(input, exponent_minus_1))
             value_1 = value.to(T1)
@@ -311,6 +327,8 @@ def in_eager_backward(
         value_2 = torch.reciprocal(input)
     elif EXPONENT_IS_MINUS_2:
         value_2 = torch.reciprocal(input * input)
+    elif OPTION:
+        value_2 = torch.pow(input, exponent)
     else:
         value_2 = torch.pow(input, exponent)
     where = torch.where((input == 0) & (exponent >= 0), eager.const(0, T0), value_2 * torch.log(input))
@@ -342,12 +360,13 @@ def bind_backward(grad, input, exponent):
             "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
             "EXPONENT_IS_MINUS_1": exponent == -1,
             "EXPONENT_IS_MINUS_2": exponent == -2,
-            "OPTION": (True if exponent == 0 else False) if meta.is_scalar(exponent) else False,
+            "OPTION": not T0.dtype.is_complex and 4 < exponent and exponent < 16 and exponent % 1 == 0 if not ((True if exponent == 0 else False) if meta.is_scalar(exponent) else False) and meta.is_scalar(exponent) and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 or meta.is_scalar(exponent) and exponent != 0 and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 and exponent != -0.5 and exponent != -1 and exponent != -2 else None,
+            "OPTION_1": (True if exponent == 0 else False) if meta.is_scalar(exponent) else False,
             "COMPUTE": COMPUTE,
         },
         terms=promote,
         returned=("grad_input", "grad_exponent"),
-        votes=True,
+        votes=True if not meta.is_scalar(exponent) or not ((True if exponent == 0 else False) if meta.is_scalar(exponent) else False) and meta.is_scalar(exponent) and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 and not (not T0.dtype.is_complex and 4 < exponent and exponent < 16 and exponent % 1 == 0) or meta.is_scalar(exponent) and exponent != 0 and exponent != 1 and exponent != 2 and exponent != 3 and exponent != 4 and exponent != 0.5 and exponent != -0.5 and exponent != -1 and exponent != -2 and not (not T0.dtype.is_complex and 4 < exponent and exponent < 16 and exponent % 1 == 0) else False,
     )
 
 
@@ -363,7 +382,7 @@ _op = Op(
     Definition("pow", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xA14B25ED,
+    digest=0x4D05F124,
 )
 
 

@@ -18,7 +18,7 @@ from .._runtime.op import Op
 @triton.jit
 def reciprocal_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, fast.div(1, input, FAST))
+    store(out, at, fast.ratio(1, input, FAST))
 
 
 @triton.jit
@@ -75,7 +75,7 @@ _op = Op(
     Definition("reciprocal", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x2E072AB8,
+    digest=0xD949D8D0,
 )
 
 

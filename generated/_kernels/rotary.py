@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 from .._runtime import cuts, eager, functions as fn, meta, views
-from .._runtime.access import load, store
+from .._runtime.access import load
 from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import tl, triton
 from .._runtime.op import Op
@@ -18,8 +18,6 @@ from .._runtime.op import Op
 @triton.jit
 def rotary_kernel(
     at,
-    out_0,
-    out_1,
     cos,
     sin,
     x_1,
@@ -40,15 +38,14 @@ def rotary_kernel(
         x_4 = load(x_4, at).to(COMPUTE)
     re = x_1 if INTERLEAVED else x_3
     im = x_2 if INTERLEAVED else x_4
-    store(out_0, at, fn.round_to(re * cos - im * sin, DTYPE))
-    store(out_1, at, fn.round_to(re * sin + im * cos, DTYPE))
+    out_0 = fn.round_to(re * cos - im * sin, DTYPE)
+    out_1 = fn.round_to(re * sin + im * cos, DTYPE)
+    return out_0, out_1
 
 
 @triton.jit
 def rotary_general_kernel(
     at,
-    out_0,
-    out_1,
     cos,
     sin,
     x_1,
@@ -83,8 +80,9 @@ def rotary_general_kernel(
     im = x_2 if INTERLEAVED else x_4
     sub = (re.to(T4) * cos.to(T4)).to(T6) - (im.to(T5) * sin.to(T5)).to(T6)
     add = fn.add((re.to(T7) * sin.to(T7)).to(T9), (im.to(T8) * cos.to(T8)).to(T9))
-    store(out_0, at, fn.round_to(sub.to(T10) if INTERLEAVED else sub.to(T11), DTYPE))
-    store(out_1, at, fn.round_to(add.to(T10) if INTERLEAVED else add.to(T11), DTYPE))
+    out_0 = fn.round_to(sub.to(T10) if INTERLEAVED else sub.to(T11), DTYPE)
+    out_1 = fn.round_to(add.to(T10) if INTERLEAVED else add.to(T11), DTYPE)
+    return out_0, out_1
 
 
 @triton.jit
@@ -406,7 +404,9 @@ def in_eager(
     im = x_2 if INTERLEAVED else x_4
     sub = (re.to(T4) * cos.to(T4)).to(T6) - (im.to(T5) * sin.to(T5)).to(T6)
     add = (re.to(T7) * sin.to(T7)).to(T9) + (im.to(T8) * cos.to(T8)).to(T9)
-    return eager.round_to(sub.to(T10) if INTERLEAVED else sub.to(T11), DTYPE), eager.round_to(add.to(T10) if INTERLEAVED else add.to(T11), DTYPE)
+    out_0 = eager.round_to(sub.to(T10) if INTERLEAVED else sub.to(T11), DTYPE)
+    out_1 = eager.round_to(add.to(T10) if INTERLEAVED else add.to(T11), DTYPE)
+    return out_0, out_1
 
 
 def bind(x, cos, sin, interleaved):
@@ -467,6 +467,7 @@ def bind(x, cos, sin, interleaved):
             "out_0": ("out", cuts.piece(elementwise, cuts.part(value, elementwise, 0))),
             "out_1": ("out", cuts.piece(elementwise, cuts.part(value, elementwise, 1))),
         },
+        returned=("out_0", "out_1"),
     )
 
 
@@ -691,7 +692,7 @@ _op = Op(
     Definition("rotary", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients, owners=(0, 0)),
     module=__name__,
-    digest=0xCB85A15B,
+    digest=0x7943B57D,
 )
 
 

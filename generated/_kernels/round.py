@@ -33,7 +33,7 @@ def round_kernel(
     if DECIMALS_IS_0:
         result = fn.round_half_even(input)
     elif DECIMALS_ABOVE_0:
-        result = fast.div(fn.round_half_even(input * scale), scale, FAST)
+        result = fast.ratio(fn.round_half_even(input * scale), scale, FAST)
     else:
         result = fn.round_half_even(fn.div(input, scale)) * scale
     store(out, at, result)
@@ -58,7 +58,7 @@ def round_general_kernel(
     if DECIMALS_IS_0:
         value = fn.round_half_even(input)
     elif DECIMALS_ABOVE_0:
-        value = fast.div(fn.round_half_even(input_t1 * scale), scale, FAST)
+        value = fast.ratio(fn.round_half_even(input_t1 * scale), scale, FAST)
     else:
         value = fn.round_half_even(fn.div(input_t1, scale)) * scale
     store(out, at, value.to(T0))
@@ -133,7 +133,7 @@ _op = Op(
     Definition("round", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x1A874542,
+    digest=0xE979BE62,
 )
 
 

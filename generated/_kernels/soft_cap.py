@@ -18,7 +18,7 @@ from .._runtime.op import Op
 @triton.jit
 def soft_cap_kernel(at, out, x, cap, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     x = load(x, at).to(COMPUTE)
-    store(out, at, cap * fast.tanh(fast.div(x, cap, FAST), FAST))
+    store(out, at, cap * fast.tanh(fast.ratio(x, cap, FAST), FAST))
 
 
 @triton.jit
@@ -79,7 +79,7 @@ _op = Op(
     Definition("soft_cap", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x18469468,
+    digest=0xFAE02F56,
 )
 
 

@@ -18,7 +18,7 @@ from .._runtime.op import Op
 @triton.jit
 def softsign_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, fast.div(input, tl.abs(input).to(COMPUTE) + 1, FAST))
+    store(out, at, fast.ratio(input, tl.abs(input).to(COMPUTE) + 1, FAST))
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def softsign_general_kernel(
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
-    store(out, at, fast.div(input.to(T2), (tl.abs(input.to(T0)).to(T1) + 1).to(T2), FAST))
+    store(out, at, fast.ratio(input.to(T2), (tl.abs(input.to(T0)).to(T1) + 1).to(T2), FAST))
 
 
 @triton.jit
@@ -120,7 +120,7 @@ _op = Op(
     Definition("softsign", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBBAA9CDF,
+    digest=0xF84468E4,
 )
 
 

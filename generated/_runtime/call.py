@@ -36,10 +36,8 @@ class Call(NamedTuple):
     operands: dict[str, Any]  # a Meta, a Python scalar, or UNUSED
     scalars: dict[str, tuple[Any, Meta | torch.dtype] | None]  # a value, and the step that it is for
     constants: dict[str, Any]  # a flag, a dtype, or a Meta that stands for its compute dtype
-    # With `terms` the body stores nothing, but returns a value of that shape for each output in
-    # `returned`. Those that have a result are summed down to its shape.
-    terms: Meta | None = None
-    returned: tuple[str, ...] = ()
+    terms: Meta | None = None  # the shape of the body's values, which are summed down to their results'
+    returned: tuple[str, ...] = ()  # the outputs, if the body returns their values and stores nothing
     votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
     # If the body's outputs are not the results themselves: for each, the name of its result and
     # the view of that which it is, or None if this call's options leave it out.

@@ -14,6 +14,7 @@ from .variant import Size
 VECTOR_BYTES = 16  # the widest access that a thread can make
 SECTOR_BYTES = 32  # the least that a cache fetches
 WARP = 32
+FEW = 128  # elements, for one program with a thread for each
 THIN = 12  # rows, as for the three channels of an image
 # Room for the indices of a last, partly masked tile, which must not wrap either.
 INT32_LIMIT = 2**31 - 2**16
@@ -46,6 +47,8 @@ class Layout(NamedTuple):
 def pointwise(shape: Sequence[int], views: Sequence[View], votes: bool = False) -> Layout:
     """The layout of a kernel that visits each element once, in the memory order of `views[0]`."""
     sizes, views = merged(shape, views)
+    if math.prod(sizes) <= FEW:  # the time goes to fetching the code, which is shortest without vectors
+        return _linear(sizes, views, FEW // WARP, per_thread=1)
     across = _crossing_dim(sizes, views)
     if across is not None:
         return _tiled(sizes, views, across)
@@ -145,7 +148,7 @@ def _head(sizes: Sequence[int], views: Sequence[View], width: int) -> int:
 def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) -> Layout:
     count, index = math.prod(sizes), index_type(sizes, views)
     in_order = geometry.dense(sizes, range(len(sizes)))
-    width = vector_width(sizes, views)
+    width = vector_width(sizes, views) if per_thread > 1 else 1
     head = _head(sizes, views, width)
     whole = len(sizes) == 1 or sizes[0] % width == 0
 
@@ -156,7 +159,9 @@ def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) ->
         return Access(stride_slots(view, index), False, 1, align)
 
     accesses = [access(view) for view in views]
-    if all(each.column_align == 1 for each in accesses):
+    large = _streamed(sizes, views)
+    if width == 1 or all(a.column_align == 1 for v, a in zip(views, accesses, strict=True) if v in large):
+        accesses = [each._replace(column_align=1) for each in accesses]
         width, head, whole = 1, 0, True
     vectors = (count - head) // width
     rows = WARP * warps * max(1, per_thread // width)

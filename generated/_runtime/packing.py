@@ -43,7 +43,7 @@ def located(call: Call) -> dict[str, tuple[str, tuple[views.Step, ...]]]:
     return {
         output: (result, view.views)
         for output, (result, view) in call.pieces.items()
-        if result in call.results and view is not None
+        if result in call.results and type(view) is Meta
     }
 
 
