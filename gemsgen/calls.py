@@ -13,7 +13,7 @@ from .errors import Mistake, unknown
 from .formula import Formula
 from .intrinsics import Intrinsic
 from .ir import Code, Mark, Node, argument_of, reachable
-from .primitives import PRIMITIVES, Primitive
+from .primitives import PRIMITIVES, Primitive, Typing
 from .signature import REQUIRED, Parameter
 from .spec import Promotion, Spec
 from .values import KEY, SUM_COMES_LAST, Builder, Override, Value
@@ -328,11 +328,14 @@ class Ops:
 
 
 def _plainest(op: _Target, name: str) -> _Target:
-    """A built-in op that adds no parameter, check or gradient to its primitive is that primitive.
+    """A built-in op that adds nothing to its primitive is that primitive.
 
-    So a comparison is the same however it is spelled, though the op rounds as torch's does.
+    So is a comparison, which is then the same however it is spelled, though the op rounds as torch's does.
     """
     assert isinstance(op, Spec)
     plain = PRIMITIVES.get(name) or PRIMITIVES.get(op.name.removeprefix("special_"))
     parameters = tuple(parameter.name for parameter in op.parameters)
-    return plain if plain and plain.parameters == parameters and not (op.grad or op.requires) else op
+    if plain is None or plain.parameters != parameters or op.grad or op.requires:
+        return op
+    just_calls = op.formula.text.removeprefix("prims.") == f"{plain.name}({', '.join(parameters)})"
+    return plain if just_calls or plain.typing is Typing.COMPARE else op

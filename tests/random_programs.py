@@ -3,7 +3,7 @@
 import importlib
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -147,7 +147,9 @@ class Given:
         if self.values == "ordinary":
             storage = samples.random_values(self.dtype, None, self.view.extent, position)
         else:
-            pool = (samples.kinks if self.values == "kinks" else samples.special_values)(self.dtype, None)
+            pool = samples.special_values(self.dtype, None)
+            if self.values == "kinks":  # where a step overflows, the order of a gradient's factors shows
+                pool = samples.kinks(self.dtype, (-21, 21))
             generator = torch.Generator().manual_seed(position)
             storage = pool[torch.randint(len(pool), (self.view.extent,), generator=generator)]
         return samples.laid_out(self.view, storage, DEVICE)
@@ -198,8 +200,20 @@ class Bench:
         return SimpleNamespace(**{name: module.call}), Oracle(entries[name], entries)
 
 
+class _FiniteTrial(GradientTrial):
+    """Whether infinite parts of a gradient make NaN depends on the order in which they are combined."""
+
+    def wrong_elements(self, arguments, index, got, eager):
+        return super().wrong_elements(arguments, index, got, eager) & (got.isfinite() | eager.isfinite())
+
+
 def faults(ops, oracle, call):
     """What is wrong, forward and then backward, for each of the two that eager can do. None if nothing is."""
+    if oracle.op.summed:  # whether a sum overflows depends on its order
+        call = {
+            k: replace(v, values="kinks") if getattr(v, "values", "") == "special" else v
+            for k, v in call.items()
+        }
     arguments = {k: v.make(i) if isinstance(v, Given) else v for i, (k, v) in enumerate(call.items())}
     try:
         results = oracle.expected(arguments)
@@ -219,4 +233,4 @@ def faults(ops, oracle, call):
         backward.expected(arguments)
     except RuntimeError:
         return
-    yield GradientTrial(ops, backward, DEVICE).check(arguments)
+    yield _FiniteTrial(ops, backward, DEVICE).check(arguments)

@@ -36,13 +36,14 @@ def _rounded_once(function: Callable[..., torch.Tensor]) -> Callable[..., torch.
 
 _SAME_IN_TORCH = """
 acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot
-lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc
+lgamma log log10 log2 pow rsqrt sin sinh sqrt tan tanh trunc
 """
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     **{name: _rounded_once(getattr(torch, name)) for name in _SAME_IN_TORCH.split()},
     "erfcx": _rounded_once(torch.special.erfcx),
     "ilogb": lambda x: torch.frexp(x)[1] - 1,
     "ldexp": lambda x, exponent: torch.from_numpy(np.ldexp(x.numpy(), exponent.numpy())),
+    "log1p": _rounded_once(lambda x: torch.from_numpy(np.log1p(x.numpy()))),  # torch's loses subnormals
     "rint": torch.round,
 }
 # The dtypes that NumPy lacks, which the interpreter keeps as integers.

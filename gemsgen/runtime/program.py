@@ -54,11 +54,18 @@ class Program:
         }
         targets = dict(zip(call.results, outputs, strict=True))
         pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
+        # Overlapping pieces of a half are added up in float32, so that the sum is rounded once.
+        halves = {p.result: targets[p.result] for p in pieces if p.overlaps and p.view.dtype in meta.NARROW}
+        for key, half in halves.items():
+            targets[key] = self._new_scratch(half.meta.dtype, half.meta.shape, _gapless(half.meta))
+            self._pass(f"{name}_clear", schedules.cleared, targets[key])
+            call = call._replace(results=call.results | {key: targets[key].meta})
+        pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
         # The results that the kernels do not write in full, which have to be filled first.
         self.unwritten = [
             position
             for position, (key, target) in enumerate(targets.items())
-            if not packing.is_covered(key, target.meta, pieces)
+            if key not in halves and not packing.is_covered(key, target.meta, pieces)
         ]
         results, addends = {}, []
         for piece in pieces:
@@ -73,8 +80,13 @@ class Program:
         self._groups = {piece.outputs[0]: piece.outputs for piece in pieces if piece.outputs[1:]}
         self._compute(name, call, inputs, results)
         for total, addend in addends:
-            adding = Call(schedules.added, {"total": total.meta}, {}, {}, {})
-            self._pointwise(f"{name}_overlap", adding, total.meta.shape, {"addend": addend}, {"total": total})
+            self._pass(f"{name}_overlap", schedules.added, total, addend=addend)
+        for key, half in halves.items():
+            self._pass(f"{name}_round", schedules.copied, half, addend=targets[key])
+
+    def _pass(self, name: str, body: Any, total: Buffer, **inputs: Buffer) -> None:
+        call = Call(body, {"total": total.meta}, {}, {}, {})
+        self._pointwise(name, call, total.meta.shape, inputs, {"total": total})
 
     def _compute(self, name: str, call: Call, inputs: Buffers, results: Buffers) -> None:
         if call.terms is not None:

@@ -131,6 +131,16 @@ def added(at: At, total: Operand, addend: Operand) -> None:
 
 
 @triton.jit
+def copied(at: At, total: Operand, addend: Operand) -> None:
+    store(total, at, load(addend, at))
+
+
+@triton.jit
+def cleared(at: At, total: Operand) -> None:
+    store(total, at, tl.full([], 0, tl.float32))
+
+
+@triton.jit
 def _sum_of(values: tl.tuple, positions: tl.tuple) -> tl.tensor:
     total = values[positions[0]]
     for i in tl.static_range(1, len(positions)):

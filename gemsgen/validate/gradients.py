@@ -108,8 +108,9 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         return Outcome("passed", case.describe())
     beside = dict(arguments)
     for position, name in enumerate(names, 1):
-        moved = widen(arguments[name], torch.float32).clamp(-20, 20) + 2**-10 / (position + 0.3)
-        beside[name] = moved.clamp(*op.domain[name]) if name in op.domain else moved
+        low, high = op.domain.get(name, (-20, 20))
+        inside = widen(arguments[name], torch.float32).clamp(low, max(low, high - 2**-10))
+        beside[name] = inside + min(2**-10, high - low) / (position + 0.3)
     if not agrees(beside, tolerance=_SAME_FUNCTION):
         return outcome
     hint = f"the gradient differs from that of {op.reference} at a kink or an overflow; `grad` can set it"
