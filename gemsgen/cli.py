@@ -226,8 +226,13 @@ def bench_command(
 
 @main.command("list")
 @_package
-def list_command(package: Path) -> None:
+@click.option("--conformance", type=_PATH, help="Print a Markdown page, with the results in this file.")
+def list_command(package: Path, conformance: Path | None) -> None:
     """List the ops that are built."""
+    if conformance:
+        from .conformance import page, results
+
+        return click.echo(page.render(manifest.read(package).ops, results.read(conformance)), nl=False)
     for op in manifest.read(package).ops.values():
         click.echo(op.signature + (f"  # also {', '.join(op.aliases)}" if op.aliases else ""))
 

@@ -1,7 +1,11 @@
 """What only a GPU can show: streams, graphs, huge tensors, memory, and the launchers."""
 
+import gc
 import importlib
+import os
+import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,3 +128,50 @@ def test_tritons_own_launcher_gives_the_same(package_of, monkeypatch):
     assert_identical(ops.f(x, 0.1, x.T), x * 0.1 + x.T)
     assert_identical(ops.f(x.int(), True, x[0].int()), x.int() + x[0].int())
     assert ops.total(x.long()).item() == x.long().sum().item()
+
+
+def test_more_than_2_to_the_31_elements_forward_and_backward(ops):
+    x = torch.zeros(2**21 + 1, 1024, dtype=torch.bfloat16, device="cuda")
+    x[-1] = torch.linspace(-3, 3, 1024)
+    x.requires_grad_()
+    small = x[-2:].detach().requires_grad_()
+    for op in (ops.silu, ops.swiglu_packed):
+        large, few = op(x), op(small)
+        assert_identical(large[-2:], few)
+        (grad,), (expected,) = torch.autograd.grad(large, x, large), torch.autograd.grad(few, small, few)
+        assert_identical(grad[-2:], expected)
+        assert not grad[:-1].any()
+    assert ops.dropout(x.detach(), 0.5)[-1].count_nonzero().item() in range(400, 620)
+
+
+def test_many_threads_train_on_side_streams(ops):
+    x, bias = randn(300, 512), randn(512)
+
+    def gradient(k):
+        own = (bias * k).requires_grad_()
+        return torch.autograd.grad(ops.bias_gelu(x, own).sum(), own)[0]
+
+    def work(k):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all([torch.equal(gradient(k), expected[k]) for _ in range(100)])
+
+    expected = [gradient(k) for k in range(8)]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_memory_stays_flat_over_100_000_calls_of_changing_shapes(ops):
+    storage, generator = randn(2**18), random.Random(0)
+
+    def after(calls):
+        for _ in range(calls // 2):
+            rows, columns = generator.randint(1, 500), generator.randint(1, 500)
+            x = storage[: rows * columns].view(rows, columns)
+            ops.mul(ops.add(x, storage[:columns]), generator.random())
+        gc.collect()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return resident, torch.cuda.memory_allocated()
+
+    (host, gpu), (later_host, later_gpu) = after(20_000), after(80_000)
+    assert later_gpu == gpu and later_host - host < 2**24

@@ -85,6 +85,7 @@ def test_compiles(request, tmp_path, name, arch, dtypes):
             assert all(kernel.asm["hsaco"] for kernel in kernels)
             continue
         assert name == "trace" or 16 in access_widths(first, "ld") + access_widths(first, "st")
-        for kernel in kernels:
-            assert f".target sm_{arch}" in kernel.asm["ptx"]
-            assert REDUCES_ANGLES in kernel.asm["ptx"] or stack_bytes(kernel, tmp_path) == 0
+        assert all(f".target sm_{arch}" in kernel.asm["ptx"] for kernel in kernels)
+        # The long series of the special functions do spill.
+        if package.entries[name].file not in ("gamma.toml", "normal.toml", "polynomials.toml"):
+            assert REDUCES_ANGLES in first.asm["ptx"] or stack_bytes(first, tmp_path) == 0

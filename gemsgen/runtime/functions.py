@@ -249,7 +249,7 @@ def trunc(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_half_even(x: tl.tensor) -> tl.tensor:
-    return libdevice.rint(x) if x.dtype.is_floating() else x
+    return libdevice.nearbyint(x) if x.dtype.is_floating() else x
 
 
 @triton.jit

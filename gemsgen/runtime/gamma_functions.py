@@ -49,7 +49,7 @@ def digamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
             -0.5407256909229563,
         ))  # fmt: skip
         result = (tl.fma(r, rest, libdevice.log(y)) - _pole(wide)).to(x.dtype)
-    return tl.where((x < 0) & (x == libdevice.rint(x)), float("nan"), result)
+    return tl.where((x < 0) & (x == libdevice.nearbyint(x)), float("nan"), result)
 
 
 @triton.jit
@@ -74,7 +74,7 @@ def trigamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     pole = _pole(wide)
     # The square of pi / sin(pi x) is that of pi cot(pi x), plus pi's.
     result = tl.fma(pole, pole, tl.where(x < 0, 9.869604401089358 - shifted, shifted)).to(x.dtype)
-    whole = (x < 0) & (x == libdevice.rint(x))
+    whole = (x < 0) & (x == libdevice.nearbyint(x))
     if fn.largest(whole.to(tl.int32)) > 0:
         # Eager misses these poles, as it rounds pi * x.
         pi = fn.const(3.141592653589793, x.dtype)
@@ -137,7 +137,7 @@ def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
     result = tl.where(tl.abs(offset) < 0.625, near, result)
     unusual = x < 1.1754943508222875e-38
     if fn.largest(unusual.to(tl.int32)) > 0:
-        whole = libdevice.rint(x)
+        whole = libdevice.nearbyint(x)
         f = x - whole
         sine = tl.abs(f) * horner(f * f, (0.0247186446, -0.190441753, 0.811714843, -1.64493321, 0.999999996))
         subnormal = size < 1.1754943508222875e-38
@@ -156,7 +156,7 @@ def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _pole(x: tl.tensor) -> tl.tensor:
     """pi cot(pi x) for a negative x, and 1 / x for any other."""
-    f = x - libdevice.rint(x)
+    f = x - libdevice.nearbyint(x)
     square = f * f
     if x.dtype.is_fp32():
         rest = horner(square, (1.5320371, 0.383128576, 0.70668547, 0.666435741, 0.675933412, 0.710131684))

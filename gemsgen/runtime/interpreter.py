@@ -44,7 +44,7 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     "ilogb": lambda x: torch.frexp(x)[1] - 1,
     "ldexp": lambda x, exponent: torch.from_numpy(np.ldexp(x.numpy(), exponent.numpy())),
     "log1p": _rounded_once(lambda x: torch.from_numpy(np.log1p(x.numpy()))),  # torch's loses subnormals
-    "rint": torch.round,
+    "nearbyint": torch.round,
 }
 # The dtypes that NumPy lacks, which the interpreter keeps as integers.
 _AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}

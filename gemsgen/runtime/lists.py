@@ -71,7 +71,8 @@ class Lists(threading.local):
         key = (listed, len(results), torch.is_grad_enabled(), torch.get_default_dtype(), backend())
         plan = next((plan for plan in self._plans if plan.key == key and plan.fits(*tensors)), None)
         if plan is None:
-            plan = _ListPlan(self._definition, key, columns, listed, tensors)
+            with naming(f"{self._definition.name}_foreach"):
+                plan = _ListPlan(self._definition, key, columns, listed, tensors)
             self._plans = [plan, *self._plans][:MAX_PLANS]
         with naming(f"{self._definition.name}_foreach"):
             bound = [(group, group.bind(columns)) for group in plan.groups]
@@ -98,6 +99,9 @@ class _ListPlan:
         for index, item in enumerate(zip(*(columns[position] for position in listed), strict=True)):
             kind = _kind(item)
             (self.apart if kind is None else members.setdefault(kind, [])).append(index)
+        for index in self.apart:  # so that a bad item is found before any other is updated
+            arguments = [column[index] for column in columns]
+            Plan(op, arguments).bind(arguments)
         self.groups = [_Group(op, kind, items, columns, listed) for kind, items in members.items()]
 
 

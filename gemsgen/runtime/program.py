@@ -46,6 +46,7 @@ class Program:
         self.launches: list[Launch] = []
         self.scratch: list[Meta] = []  # to allocate for each call, as the addresses after `addresses`
         self._addresses = addresses
+        self._groups: dict[str, tuple[str, ...]] = {}  # outputs that go to the same elements, by the first
         # Random numbers are laid out as a tensor is, wherever their key may be.
         inputs = {
             key: _in_words(Buffer(value, places.get(value.name, _BY_VALUE)))

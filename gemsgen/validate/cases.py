@@ -156,6 +156,9 @@ def working_arguments(oracle: Oracle) -> dict[str, Any]:
             case = Case(base | assignment, "one element", nonzero=frozenset(tensors), shapes=shapes)
             if _error_of(oracle, case) is None:
                 return base | assignment
+    absent = {p.name: None for p in op.parameters if p.can_be_tensor and p.optional}
+    if absent and _error_of(oracle, Case(base | tried[0] | absent, "one element")) is None:
+        return base | tried[0] | absent
     # Eager may refuse tensors where the op takes either: `x * math.sqrt(s)` with no signature.
     either = [p for p in op.parameters if p.can_be_tensor and p.can_be_number]
     usual = base | dict.fromkeys(tensors, kinds[0])

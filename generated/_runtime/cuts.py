@@ -160,7 +160,9 @@ def cat(dim: int, *values: Any) -> Joined:
     last = all(strides.suggests_channels_last(value.shape, value.strides) for value in values)
     order = strides.channels_last(len(sizes)) if last else reversed(range(len(sizes)))
     dtype = meta.result_type(*(Meta(value.dtype, (1,), (1,), "") for value in values))
-    parts = tuple((Slice(len(after), sum(lengths[:i]), length),) for i, length in enumerate(lengths))
+    # A part that is all of a size of 1 stays all of it when that is broadcast.
+    slices = (Slice(len(after), sum(lengths[:i]), length) for i, length in enumerate(lengths))
+    parts = tuple(() if each.length == sizes[dim] == 1 else (each,) for each in slices)
     return Joined(Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name), parts)
 
 

@@ -62,4 +62,4 @@ def wrapped_exactly(angle: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fraction(x: tl.tensor) -> tl.tensor:
-    return x - libdevice.rint(x)
+    return x - libdevice.nearbyint(x)

@@ -1,0 +1,52 @@
+"""float8, and reading a tensor's bits as another dtype."""
+
+import pytest
+import torch
+from conftest import DEVICE, assert_identical, tensor
+
+FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
+SPECS = """
+[like]
+formula = "x.to(y.dtype)"
+
+[scaled]
+formula = "(x.float() / scale).to(torch.float8_e4m3fn)"
+
+[exponent_bits]
+formula = "(x.view(torch.int16) >> 7) & 0xFF"
+"""
+
+
+@pytest.fixture(scope="module")
+def casts(package_of):
+    return package_of(SPECS).ops
+
+
+def every(dtype):
+    bits = 8 * dtype.itemsize
+    return torch.arange(2**bits, device=DEVICE).to({8: torch.uint8, 16: torch.int16}[bits]).view(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S)
+def test_every_float16_rounds_as_in_torch(casts, dtype):
+    x = every(torch.float16)
+    assert_identical(casts.like(x, x.to(dtype)).float(), x.to(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S)
+def test_every_float8_widens_as_in_torch(casts, dtype):
+    assert_identical(casts.like(every(dtype), tensor([1.0])), every(dtype).float())
+
+
+@pytest.mark.parametrize("scale", [3.0, 0.1, 7.0])
+def test_quantizing_breaks_ties_as_torch_does(casts, scale):
+    x = every(torch.bfloat16)
+    x, scales = x[x.abs() < 400 * scale], tensor([scale])
+    assert_identical(casts.scaled(x, scales).float(), (x.float() / scales).to(FLOAT8S[0]).float())
+
+
+def test_bits(casts):
+    x = every(torch.bfloat16)
+    assert_identical(casts.exponent_bits(x), (x.view(torch.int16) >> 7) & 0xFF)
+    with pytest.raises(NotImplementedError, match="would change the size of an element"):
+        casts.exponent_bits(x.float())

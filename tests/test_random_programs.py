@@ -1,0 +1,34 @@
+"""Random formulas, dtypes, layouts and values, forward and backward, against eager.
+
+`--formulas N` tries more. Each fault that was found this way has a test of its own.
+"""
+
+import pytest
+from hypothesis import given, seed, settings, strategies as st
+from random_programs import Bench, calls, faults, formulas
+
+SHARDS = 16
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("random") / "generated")
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_matches_eager(request, bench, shard):
+    wanted, compared = -(-request.config.getoption("formulas") // SHARDS), set()
+
+    # Hypothesis repeats most formulas with other calls, and only the first time counts.
+    @seed(shard)
+    @settings(max_examples=12 * wanted + 50)
+    @given(formulas(), st.lists(calls(), min_size=2, max_size=2))
+    def check(formula, some_calls):
+        if formula not in compared and len(compared) < wanted:
+            ops, oracle = bench.add(formula)
+            found = [fault for call in some_calls for fault in faults(ops, oracle, call)]
+            assert not any(found)
+            compared.update([formula] if found else [])
+
+    check()
+    assert len(compared) == wanted

@@ -1,0 +1,88 @@
+"""Ops that update their arguments, and their forms for lists of tensors."""
+
+import pytest
+import torch
+from ahead_of_time import launches_of
+from conftest import DEVICE, assert_identical, randn, tensor
+
+SHAPES = [(3,), (1,), (), (17, 5), (2050,), (0, 4), (64, 33)]
+
+
+def test_adamw_follows_torchs(ops):
+    ours = [randn(*shape) for shape in SHAPES]
+    theirs = [param.clone() for param in ours]
+    means, squares = ([torch.zeros_like(param) for param in ours] for _ in range(2))
+    optimizer = torch.optim.AdamW(theirs, lr=0.01)
+    for step in range(1, 21):
+        for param in theirs:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+        ops.adamw_foreach(ours, [param.grad for param in theirs], means, squares, step, lr=0.01)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_hundreds_of_tensors_take_a_launch_for_each_dtype(ops):
+    averages = [torch.empty(1 + i, dtype=(torch.float32, torch.bfloat16)[i % 2]) for i in range(2, 302)]
+    params = list(map(torch.empty_like, averages))
+    launches = launches_of(ops, lambda: ops.ema_foreach(averages, params))
+    assert [launch.name for launch in launches] == ["ema_listed"] * 2
+
+
+def test_items_of_any_layout_and_new_addresses(ops):
+    for _ in range(2):
+        averages = [randn(40, 9).T, randn(99)[1:], randn(8, 8)[:, ::2], randn(5, 4), randn(300)]
+        params = [randn(40, 9).T, randn(98), randn(8, 4), randn(4), randn(300)]
+        expected = [ops.ema(a.clone(), p, 0.75) for a, p in zip(averages, params, strict=True)]
+        results = ops.ema_foreach(averages, params, decay=0.75)
+        for result, average, wanted in zip(results, averages, expected, strict=True):
+            assert result is average
+            assert_identical(average, wanted)
+
+
+def test_a_tensor_that_is_listed_twice_is_updated_twice(ops):
+    average, zeros = tensor([8.0, 16.0]), tensor([0.0, 0.0])
+    ops.ema_foreach([average, average], [zeros, zeros], 0.5)
+    assert average.tolist() == [2, 4]
+
+
+def test_lists_of_new_results(package_of):
+    f = package_of('[f]\nformula = "x * k, x > 0"\nforeach = true').ops.f_foreach
+    inputs = [randn(*shape) for shape in SHAPES]
+    torch.testing.assert_close(f(inputs, 2.0), ([x * 2 for x in inputs], [x > 0 for x in inputs]))
+
+
+def test_an_update_is_seen_by_autograd(ops):
+    params = [randn(4).requires_grad_() for _ in range(2)]
+    loss = (params[0] * params[0]).sum()
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        ops.ema_foreach(params, [randn(4), randn(4)])
+    with torch.no_grad():
+        ops.ema_foreach(params, [randn(4), randn(4)])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_bad_call_changes_nothing(ops):
+    averages = [torch.ones(4, device=DEVICE) for _ in range(2)]
+    with pytest.raises(ValueError, match="'average' has 2, 'param' has 1"):
+        ops.ema_foreach(averages, [randn(4)])
+    with pytest.raises(RuntimeError, match=r"size of tensor 'average' \(4\)"):
+        ops.ema_foreach(averages, [randn(4), randn(5)])
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        ops.adamw(randn(4), randn(4), averages[0], averages[0], 1)
+    assert all(average.tolist() == [1] * 4 for average in averages)
+
+
+def test_under_torch_compile(ops):
+    averages, params = [randn(5), randn(2, 3)], [randn(5), randn(2, 3)]
+    expected = [torch.lerp(a, p, 0.5) for a, p in zip(averages, params, strict=True)]
+    torch.compile(lambda: ops.ema_foreach(averages, params, 0.5), backend="aot_eager", fullgraph=True)()
+    torch.testing.assert_close(averages, expected)
+
+
+def test_twenty_tensor_arguments(package_of):
+    f = package_of(f'[f]\nformula = "{" + ".join(f"{i} * x{i}" for i in range(20))}"').ops.f
+    inputs = [torch.ones(3, 50, device=DEVICE, requires_grad=True) for _ in range(20)]
+    result = f(*inputs)
+    assert (result == 190).all()
+    assert [grad[2, 49].item() for grad in torch.autograd.grad(result.sum(), inputs)] == list(range(20))
