@@ -74,7 +74,7 @@ class _Reverse:
         if any(node.compute is double for node in self.nodes):
             return self.host.with_dtype(double, [])
         inputs = [value.type for value in self.translation.arguments.values() if value.device]
-        return self.host.new_gradient_type([*self.grads, *inputs])
+        return self.host.new_gradient_type([self.host.tuple_of(self.grads), *inputs])
 
     def derive(self) -> Derived:
         host, translation = self.host, self.translation

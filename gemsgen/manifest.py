@@ -47,7 +47,7 @@ class Entry:
     def forms(self) -> tuple[str, ...]:
         """The suffixes of its public functions."""
         writes = not (self.mutates or self.answers)
-        in_place = writes and self.outputs == 1 and not self.summed and self.parameters[0].can_be_tensor
+        in_place = writes and self.outputs == 1 and not self.summed
         wanted = {"": True, "_": in_place, "_out": writes, "_foreach": self.foreach}
         return tuple(form for form in wanted if wanted[form])
 
@@ -62,6 +62,11 @@ class Entry:
     @property
     def in_place(self) -> bool:
         return "_" in self.forms
+
+    @property
+    def target(self) -> str:
+        """The parameter that its form in place writes to."""
+        return next(parameter.name for parameter in self.parameters if parameter.can_be_tensor)
 
     @property
     def signature(self) -> str:

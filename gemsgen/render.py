@@ -72,6 +72,7 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
 def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     names = [parameter.name for parameter in spec.parameters]
     targets = tuple(name and names.index(name) for name in spec.mutates)
+    first = [parameter.can_be_tensor for parameter in spec.parameters].index(True)
     key = [signature.Parameter(program.parameters[-1], ("Tensor", "None"))] if program.draws else []
     public = signature.spell(
         spec.parameters, *([] if spec.mutates or spec.answer else ["out=None"]), annotated=False
@@ -98,6 +99,7 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
             f"any_rank={not any(word in code for word in _SHAPE_WORDS)}",
             *(["takes_numbers=True"] if spec.takes_numbers else []),
             *([f"targets={literal(targets).code}", f"returned={spec.returned}"] if targets else []),
+            *([f"targets=({first},)"] if first and not targets else []),
         ],
         owners=f", owners={literal(derived.owners).code}" if derived and derived.owners else "",
         gradients=[_gradient(gradient) for gradient in derived.gradients] if derived else [],

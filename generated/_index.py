@@ -412,6 +412,7 @@ FUNCTIONS = {
     "nextafter_": ("nextafter", "_"),
     "nextafter_out": ("nextafter", "_out"),
     "polygamma": ("polygamma", ""),
+    "polygamma_": ("polygamma", "_"),
     "polygamma_out": ("polygamma", "_out"),
     "positive": ("positive", ""),
     "positive_": ("positive", "_"),

@@ -201,10 +201,10 @@ class Bench:
 
 
 class _FiniteTrial(GradientTrial):
-    """Whether infinite parts of a gradient make NaN depends on the order in which they are combined."""
+    """What an infinite part makes of a gradient depends on order, and on which zeros are multiplied out."""
 
     def wrong_elements(self, arguments, index, got, eager):
-        return super().wrong_elements(arguments, index, got, eager) & (got.isfinite() | eager.isfinite())
+        return super().wrong_elements(arguments, index, got, eager) & eager.isfinite()
 
 
 def faults(ops, oracle, call):

@@ -246,3 +246,8 @@ def test_backward_over_more_than_2_to_the_31_elements(ops):
     x[-1] = 3
     scale = torch.ones(1024, dtype=torch.bfloat16, device="cuda", requires_grad=True)
     assert (gradients(lambda s: ops.mul(x, s), scale, grad=x)[0] == 9).all()
+
+
+def test_a_0_dim_float64_result_has_a_float64_gradient(package_of):
+    f, (y,) = package_of('[f]\nformula = "x * 2, y * y"').ops.f, leaves(0.1, dtype=torch.float64)
+    assert torch.autograd.grad(f(randn(3), y)[1], y)[0].item() == 0.2

@@ -284,3 +284,9 @@ def test_a_tensor_where_the_formula_needs_a_scalar(package_of):
     with pytest.raises(TypeError, match=r"f\(\): 's' must be a Python scalar, for math.sqrt"):
         package.ops.f(randn(2), randn(2))
     package.assert_valid("f")
+
+
+def test_an_op_that_shares_a_primitives_name_keeps_its_own_meaning(package_of):
+    f = package_of('[f]\nformula = "ldexp(x, y), angle(y.int())"').ops.f
+    x, y = tensor([3.0, 1.0]), tensor([0.5, -2.0])
+    torch.testing.assert_close(f(x, y), (torch.ldexp(x, y), torch.angle(y.int())))

@@ -193,7 +193,7 @@ class Checker:
                     "", arguments, out=packed(torch.empty_like(r, dtype=torch.int64) for r in results)
                 ):
                     return LENIENT, f"it writes floats to an int64 out=, for {show(arguments)}"
-            first, target = next(iter(arguments.items()))
+            first, target = self.op.target, arguments[self.op.target]
             if self.op.in_place and self.info.inplace_variant and torch.is_tensor(target) and name != "where":
                 own = {**arguments, first: target.clone()}
                 if target.shape == results[0].shape and torch.can_cast(results[0].dtype, target.dtype):

@@ -106,13 +106,8 @@ def describe(device: torch.device) -> str:
 @contextmanager
 def comparing(device: torch.device) -> Iterator[None]:
     """Ops run as kernels or raise. Eager does without oneDNN, whose results depend on the CPU's model."""
-    before = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False
-    try:
-        with kernels_only(device.type):
-            yield
-    finally:
-        torch.backends.mkldnn.enabled = before
+    with kernels_only(device.type), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
 
 
 def validate(

@@ -175,7 +175,7 @@ class Trial:
         if case.form == "foreach":
             return self._check_lists(case)
         if case.form == "in place":
-            target = arguments[self._op.parameters[0].name]
+            target = arguments[self._op.target]
             if reason := why_not_in_place(target, results[0]):
                 return self._expect_error(RuntimeError, reason, f"{name}_", arguments)
             outs: Results = (target,)

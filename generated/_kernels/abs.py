@@ -60,7 +60,7 @@ def in_eager_backward(input, grad, T0, T1):
 
 def bind_backward(grad, input):
     T0 = meta.promote(input)
-    T1 = meta.gradient_type(grad, input)
+    T1 = meta.gradient_type((grad,), input)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
         abs_backward_kernel if COMPUTE else abs_backward_general_kernel,
@@ -83,7 +83,7 @@ _op = Op(
     Definition("abs", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x0A326CB4,
+    digest=0x3C54966D,
 )
 
 

@@ -102,7 +102,7 @@ def in_eager_backward(x, scale, grad, T0, T1, T2):
 def bind_backward(grad, x, scale, shift):
     T0 = meta.promote(1, scale)
     T1 = meta.promote(x, T0)
-    T2 = meta.gradient_type(grad, x, scale, shift)
+    T2 = meta.gradient_type((grad,), x, scale, shift)
     promote = meta.promote(grad, meta.promote(T1, shift))
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -130,7 +130,7 @@ _op = Op(
     Definition("adaln", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x024738F7,
+    digest=0x31D4DF54,
 )
 
 

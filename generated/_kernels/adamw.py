@@ -431,7 +431,7 @@ def bind_backward(
     scalar_4 = 1 / math.sqrt(1 - beta2 ** step) if grad0 is not None else None
     T3 = meta.promote(T1, T2) if grad0 is not None else None
     scalar_5 = lr / (1 - beta1 ** step) if grad0 is not None else None
-    T5 = meta.gradient_type(grad0, grad1, grad2, param, grad, exp_avg, exp_avg_sq)
+    T5 = meta.gradient_type((grad0, grad1, grad2), param, grad, exp_avg, exp_avg_sq)
     T4 = meta.promote(T0, T3) if grad0 is not None else None
     promote = meta.promote(grad0, grad1, grad2)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
@@ -507,7 +507,7 @@ _op = Op(
     Definition("adamw", _parameters, bind, in_eager, outputs=3, any_rank=True, targets=(0, 2, 3), returned=1),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x41B74517,
+    digest=0xF007FFAC,
 )
 
 

@@ -63,7 +63,7 @@ def bind_backward(grad, input):
         results={"grad_input": input},
         operands={},
         scalars={},
-        constants={"COMPUTE": meta.gradient_type(grad, input)},
+        constants={"COMPUTE": meta.gradient_type((grad,), input)},
         terms=meta.promote(grad, meta.complex_to_float(value)),
         returned=("grad_input",),
     )
@@ -79,7 +79,7 @@ _op = Op(
     Definition("angle", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x905297E4,
+    digest=0x4C625811,
 )
 
 

@@ -224,7 +224,7 @@ def bind_backward(grad, x, residual, bias, p, training, key):
     OPTION = training and p > 0
     T1 = meta.promote(T0, p) if OPTION else None
     T2 = meta.promote_for_tensor(0, T0) if OPTION else None
-    T3 = meta.gradient_type(grad, x, residual, bias)
+    T3 = meta.gradient_type((grad,), x, residual, bias)
     promote = meta.promote(T0, meta.elementwise(T2.dtype, meta.elementwise(torch.bool, T1), T0)) if OPTION else None
     promote_1 = meta.promote(grad, meta.promote(residual, promote if OPTION else T0))
     COMPUTE = meta.uniform(T0, T1, T2, T3)
@@ -267,7 +267,7 @@ _op = Op(
     Definition("bias_dropout_add", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xE6839A92,
+    digest=0x2378DA8E,
 )
 
 

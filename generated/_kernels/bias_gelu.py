@@ -173,7 +173,7 @@ def in_eager_backward(x, bias, grad, T0, T1, T2, APPROXIMATE_IS_TANH):
 def bind_backward(grad, x, bias, approximate):
     T0 = meta.promote(x, bias)
     T1 = meta.promote(T0)
-    T2 = meta.gradient_type(grad, x, bias)
+    T2 = meta.gradient_type((grad,), x, bias)
     promote = meta.promote(grad, T1)
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -206,7 +206,7 @@ _op = Op(
     Definition("bias_gelu", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xAA4D345B,
+    digest=0xBAA9E541,
 )
 
 

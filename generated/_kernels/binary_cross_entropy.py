@@ -404,7 +404,7 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction):
     T10 = meta.promote(meta.promote(input, T0), T9)
     T11 = meta.promote(T5, T10)
     T12 = meta.promote(T11, weight) if weight is not None else None
-    T13 = meta.gradient_type(grad, input, target, weight)
+    T13 = meta.gradient_type((grad,), input, target, weight)
     value = size_average is None and reduce is None
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13)
     return Call(
@@ -461,7 +461,7 @@ _op = Op(
     Definition("binary_cross_entropy", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x818E3984,
+    digest=0x7A440CBB,
 )
 
 

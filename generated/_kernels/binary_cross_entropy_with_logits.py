@@ -524,7 +524,7 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
     elementwise = meta.elementwise(T16.dtype, meta.elementwise(torch.bool, T11), T15, T10)
     T17 = meta.promote(elementwise, weight) if weight is not None else None
     value_1 = elementwise if weight is None else T17
-    T18 = meta.gradient_type(grad, input, target, weight, pos_weight)
+    T18 = meta.gradient_type((grad,), input, target, weight, pos_weight)
     value_2 = size_average is None and reduce is None
     T20 = meta.complex_to_float(T0)
     T1 = meta.promote(T0, T20)
@@ -601,7 +601,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xCB17528E,
+    digest=0x29FE0119,
 )
 
 

@@ -77,7 +77,7 @@ def in_eager_backward(input, max, grad, T0, T1):
 
 def bind_backward(grad, input, max):
     T0 = meta.promote(input, max)
-    T1 = meta.gradient_type(grad, input, max)
+    T1 = meta.gradient_type((grad,), input, max)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
@@ -103,7 +103,7 @@ _op = Op(
     Definition("clamp_max", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xA7705BAA,
+    digest=0x54FE4E88,
 )
 
 

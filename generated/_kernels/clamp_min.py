@@ -77,7 +77,7 @@ def in_eager_backward(input, min, grad, T0, T1):
 
 def bind_backward(grad, input, min):
     T0 = meta.promote(input, min)
-    T1 = meta.gradient_type(grad, input, min)
+    T1 = meta.gradient_type((grad,), input, min)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
@@ -103,7 +103,7 @@ _op = Op(
     Definition("clamp_min", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xCE905488,
+    digest=0x48475347,
 )
 
 

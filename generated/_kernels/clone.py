@@ -52,7 +52,7 @@ def bind_backward(grad, input, memory_format):
         results={"grad_input": input},
         operands={"grad": grad},
         scalars={},
-        constants={"COMPUTE": meta.gradient_type(grad, input)},
+        constants={"COMPUTE": meta.gradient_type((grad,), input)},
         terms=meta.promote(grad, meta.formatted(meta.promote(input), memory_format)),
         returned=("grad_input",),
     )
@@ -69,7 +69,7 @@ _op = Op(
     Definition("clone", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x1822C920,
+    digest=0xD7675D92,
 )
 
 

@@ -54,7 +54,7 @@ def bind_backward(grad, input):
         results={"grad_input": input},
         operands={"grad": grad},
         scalars={},
-        constants={"COMPUTE": meta.gradient_type(grad, input)},
+        constants={"COMPUTE": meta.gradient_type((grad,), input)},
         terms=meta.promote(grad, meta.promote(input)),
         returned=("grad_input",),
     )
@@ -70,7 +70,7 @@ _op = Op(
     Definition("conj_physical", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x3CBB3AED,
+    digest=0x4D891E83,
 )
 
 

@@ -174,7 +174,7 @@ def in_eager_backward(input, other, grad, T0, T1, ROUNDING_MODE_IS_NONE):
 def bind_backward(grad, input, other, rounding_mode):
     promote = meta.promote(input, other)
     T0 = meta.int_to_float(promote)
-    T1 = meta.gradient_type(grad, input, other)
+    T1 = meta.gradient_type((grad,), input, other)
     promote_1 = meta.promote(grad, T0 if rounding_mode is None else promote)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
@@ -210,7 +210,7 @@ _op = Op(
     Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x8ACD1608,
+    digest=0x120A214B,
 )
 
 

@@ -149,7 +149,7 @@ def bind_backward(grad, input, p, training, key):
     T1 = meta.promote(T0, p) if OPTION else None
     scale = (0.0 if p == 1 else 1 / (1 - p)) if OPTION else None
     T2 = meta.promote_for_tensor(0, T0) if OPTION else None
-    T3 = meta.gradient_type(grad, input)
+    T3 = meta.gradient_type((grad,), input)
     promote = meta.promote(input, meta.elementwise(T2.dtype, meta.elementwise(torch.bool, T1), T0)) if OPTION else None
     COMPUTE = meta.uniform(T0, T1, T2, T3)
     return Call(
@@ -176,7 +176,7 @@ _op = Op(
     Definition("dropout", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xE3C5B2BB,
+    digest=0x60AC0800,
 )
 
 

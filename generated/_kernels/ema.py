@@ -93,7 +93,7 @@ def in_eager_backward(grad, scalar, scalar_1, scalar_2, COMPUTE, OPTION):
 
 def bind_backward(grad, average, param, decay):
     scalar_2 = 1 - decay
-    COMPUTE = meta.gradient_type(grad, average, param)
+    COMPUTE = meta.gradient_type((grad,), average, param)
     promote = meta.promote(grad, meta.promote(average, meta.elementwise(meta.dtype_of(average), param), scalar_2))
     return Call(
         ema_backward_kernel,
@@ -123,7 +123,7 @@ _op = Op(
     Definition("ema", _parameters, bind, in_eager, outputs=1, any_rank=True, targets=(0,), returned=1),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x824776E2,
+    digest=0x2E13BBC9,
 )
 
 

@@ -297,7 +297,7 @@ def bind_backward(grad, input, exponent):
     T1 = meta.promote(exponent) if not meta.is_scalar(exponent) and DTYPE.is_floating_point else None
     T2 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, exponent)) if not meta.is_scalar(exponent) else None
     T3 = meta.promote(meta.elementwise(DTYPE, input), exponent) if meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else None
-    T4 = meta.gradient_type(grad, input, exponent)
+    T4 = meta.gradient_type((grad,), input, exponent)
     value = (meta.elementwise(DTYPE, input) if exponent == 0.5 else meta.elementwise(DTYPE, input) if exponent == -0.5 else T3) if meta.is_scalar(exponent) else None
     promote = meta.promote(grad, value if meta.is_scalar(exponent) else T2)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
@@ -341,7 +341,7 @@ _op = Op(
     Definition("float_power", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x7F686F54,
+    digest=0x0A60EA1F,
 )
 
 

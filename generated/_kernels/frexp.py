@@ -90,7 +90,7 @@ def in_eager_backward(input, grad0, T0, T1, GRAD0_IS_NONE):
 
 def bind_backward(grad0, grad1, input):
     T0 = meta.promote(input) if grad0 is not None else None
-    T1 = meta.gradient_type(grad0, grad1, input)
+    T1 = meta.gradient_type((grad0, grad1), input)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
         frexp_backward_kernel if COMPUTE else frexp_backward_general_kernel,
@@ -116,7 +116,7 @@ _op = Op(
     Definition("frexp", _parameters, bind, in_eager, outputs=2, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xAFA1F9D4,
+    digest=0x889D68D5,
 )
 
 

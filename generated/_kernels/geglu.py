@@ -179,7 +179,7 @@ def in_eager_backward(gate, up, grad, T0, T1, T2, APPROXIMATE_IS_TANH):
 def bind_backward(grad, gate, up, approximate):
     T0 = meta.promote(gate)
     T1 = meta.promote(T0, up)
-    T2 = meta.gradient_type(grad, gate, up)
+    T2 = meta.gradient_type((grad,), gate, up)
     promote = meta.promote(grad, T1)
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -212,7 +212,7 @@ _op = Op(
     Definition("geglu", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x490690A2,
+    digest=0x1EEC7541,
 )
 
 

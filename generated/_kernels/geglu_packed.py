@@ -317,7 +317,7 @@ def bind_backward(grad, x, bias, approximate):
     chunk_1 = cuts.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
     T2 = meta.promote(views.of(T1 if bias is None else T0, chunk))
     T3 = meta.promote(T2, views.of(T1 if bias is None else T0, chunk_1))
-    T4 = meta.gradient_type(grad, x, bias)
+    T4 = meta.gradient_type((grad,), x, bias)
     promote = meta.promote(grad, T3)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
     return Call(
@@ -365,7 +365,7 @@ _op = Op(
     Definition("geglu_packed", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x3A6FB8C1,
+    digest=0xD4A49392,
 )
 
 

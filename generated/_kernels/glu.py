@@ -117,7 +117,7 @@ def bind_backward(grad, input, dim):
     gate = views.of(input, cuts.chunk(input, 2, dim, 1, 2))
     T0 = meta.promote(gate)
     T1 = meta.promote(value, T0)
-    T2 = meta.gradient_type(grad, input)
+    T2 = meta.gradient_type((grad,), input)
     promote = meta.promote(grad, T1)
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -143,7 +143,7 @@ _op = Op(
     Definition("glu", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x0B6E7BE3,
+    digest=0x4CC6CBED,
 )
 
 

@@ -376,7 +376,7 @@ def bind_backward(grad, input, target, reduction, delta, weight):
     elementwise = meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T1), T2, T3)
     T5 = meta.promote(elementwise, weight) if weight is not None else None
     value = elementwise if weight is None else T5
-    T6 = meta.gradient_type(grad, input, target, weight)
+    T6 = meta.gradient_type((grad,), input, target, weight)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6)
     return Call(
         huber_loss_backward_kernel if COMPUTE else huber_loss_backward_general_kernel,
@@ -428,7 +428,7 @@ _op = Op(
     Definition("huber_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x4E252581,
+    digest=0xA54FE297,
 )
 
 

@@ -298,7 +298,7 @@ def bind_backward(grad, input, target, size_average, reduce, reduction, weight):
     T0 = meta.promote(input, target)
     T1 = meta.promote(meta.complex_to_float(T0), weight) if weight is not None else None
     value = meta.complex_to_float(T0) if weight is None else T1
-    T2 = meta.gradient_type(grad, input, target, weight)
+    T2 = meta.gradient_type((grad,), input, target, weight)
     value_1 = size_average is None and reduce is None
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -344,7 +344,7 @@ _op = Op(
     Definition("l1_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xF66328AA,
+    digest=0xDA4B9EDE,
 )
 
 

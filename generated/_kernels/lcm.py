@@ -123,7 +123,7 @@ def bind_backward(grad, input, other):
         results={"grad_input": input, "grad_other": other},
         operands={"input": input, "other": other, "grad": grad if not NARROW else UNUSED},
         scalars={},
-        constants={"T0": T0, "T1": meta.gradient_type(grad, input, other), "NARROW": NARROW},
+        constants={"T0": T0, "T1": meta.gradient_type((grad,), input, other), "NARROW": NARROW},
         terms=promote,
         returned=("grad_input", "grad_other"),
         votes=True if not NARROW else False,
@@ -142,7 +142,7 @@ _op = Op(
     Definition("lcm", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x13B462FA,
+    digest=0xAB2DA3F8,
 )
 
 

@@ -164,7 +164,7 @@ def bind_backward(grad, input, other):
     T0 = meta.int_to_float(meta.promote(input, other)) if WHOLE else None
     T1 = meta.promote(2.0, other) if not WHOLE else None
     T2 = meta.promote(input, T1) if not WHOLE else None
-    T3 = meta.gradient_type(grad, input, other)
+    T3 = meta.gradient_type((grad,), input, other)
     T4 = meta.promote(2.0, 0) if not WHOLE else None
     T5 = meta.promote(2.0) if not WHOLE else None
     promote = meta.promote(grad, T0 if WHOLE else T2)
@@ -202,7 +202,7 @@ _op = Op(
     Definition("ldexp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBB04B7F5,
+    digest=0xEAD50F0E,
 )
 
 

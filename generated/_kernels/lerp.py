@@ -153,7 +153,7 @@ def in_eager_backward(
 def bind_backward(grad, input, end, weight):
     T0 = meta.promote(input, end, weight)
     T1 = meta.complex_to_float(T0) if not meta.is_scalar(weight) else None
-    T2 = meta.gradient_type(grad, input, end, weight)
+    T2 = meta.gradient_type((grad,), input, end, weight)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -190,7 +190,7 @@ _op = Op(
     Definition("lerp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xF771D926,
+    digest=0x3A8B611E,
 )
 
 

@@ -103,7 +103,7 @@ def in_eager_backward(input, other, grad, T0, T1):
 
 def bind_backward(grad, input, other):
     T0 = meta.promote(input, other)
-    T1 = meta.gradient_type(grad, input, other)
+    T1 = meta.gradient_type((grad,), input, other)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
@@ -129,7 +129,7 @@ _op = Op(
     Definition("logaddexp2", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xFE8810C3,
+    digest=0xC1192851,
 )
 
 

@@ -137,7 +137,7 @@ def bind_backward(grad, input, mask, value):
         operands={"mask": mask, "grad": grad},
         scalars={},
         constants={
-            "COMPUTE": meta.gradient_type(grad, input, mask, value),
+            "COMPUTE": meta.gradient_type((grad,), input, mask, value),
             "VALUE_IS_SCALAR": meta.is_scalar(value),
             "DTYPE_OF_INPUT_IS_FLOATING_POINT": meta.dtype_of(input).is_floating_point if not meta.is_scalar(value) else None,
         },
@@ -160,7 +160,7 @@ _op = Op(
     Definition("masked_fill", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xF4FEE510,
+    digest=0x703CE499,
 )
 
 

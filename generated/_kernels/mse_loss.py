@@ -300,7 +300,7 @@ def in_eager_backward(
 def bind_backward(grad, input, target, size_average, reduce, reduction, weight):
     T0 = meta.promote(input, target)
     T1 = meta.promote(T0, weight) if weight is not None else None
-    T2 = meta.gradient_type(grad, input, target, weight)
+    T2 = meta.gradient_type((grad,), input, target, weight)
     value = size_average is None and reduce is None
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -346,7 +346,7 @@ _op = Op(
     Definition("mse_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x23C902E4,
+    digest=0xBDA9255E,
 )
 
 

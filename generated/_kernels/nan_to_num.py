@@ -183,7 +183,7 @@ def in_eager_backward(input, grad, T0, T1, T2):
 
 def bind_backward(grad, input, nan, posinf, neginf):
     T0 = meta.promote(input)
-    T1 = meta.gradient_type(grad, input)
+    T1 = meta.gradient_type((grad,), input)
     T2 = meta.promote(T0, math.inf)
     is_floating_point = meta.dtype_of(input).is_floating_point
     limits = torch.finfo(meta.dtype_of(input) if is_floating_point else torch.float32) if is_floating_point and posinf is None or is_floating_point and neginf is None else None
@@ -217,7 +217,7 @@ _op = Op(
     Definition("nan_to_num", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xB34596BC,
+    digest=0x8C221DAA,
 )
 
 

@@ -102,7 +102,7 @@ def in_eager_backward(grad_output, mask, grad, scale, T0, T1):
 
 
 def bind_backward(grad, grad_output, mask, scale):
-    T1 = meta.gradient_type(grad, grad_output, mask)
+    T1 = meta.gradient_type((grad,), grad_output, mask)
     T0 = meta.promote(grad_output, mask)
     promote = meta.promote(grad, meta.promote(T0, scale))
     COMPUTE = meta.uniform(T0, T1)
@@ -130,7 +130,7 @@ _op = Op(
     Definition("native_dropout_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x9F4E5010,
+    digest=0x475BC31F,
 )
 
 

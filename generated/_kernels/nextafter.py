@@ -174,7 +174,7 @@ def bind_backward(grad, input, other):
         },
         scalars={},
         constants={
-            "COMPUTE": meta.gradient_type(grad, input, other),
+            "COMPUTE": meta.gradient_type((grad,), input, other),
             "DTYPE": DTYPE,
             "OPTION": DTYPE.is_floating_point,
         },
@@ -195,7 +195,7 @@ _op = Op(
     Definition("nextafter", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x8B0C3638,
+    digest=0x86E896B8,
 )
 
 

@@ -166,7 +166,7 @@ _gradients = (
     Gradient("input", ("input",), (0,)),
 )
 _op = Op(
-    Definition("polygamma", _parameters, bind, in_eager, outputs=1, any_rank=True),
+    Definition("polygamma", _parameters, bind, in_eager, outputs=1, any_rank=True, targets=(1,)),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
     digest=0xB332AAFB,

@@ -53,7 +53,7 @@ def bind_backward(grad, input):
         results={"grad_input": input},
         operands={"grad": grad},
         scalars={},
-        constants={"COMPUTE": meta.gradient_type(grad, input)},
+        constants={"COMPUTE": meta.gradient_type((grad,), input)},
         terms=meta.promote(grad, meta.promote(input)),
         returned=("grad_input",),
     )
@@ -69,7 +69,7 @@ _op = Op(
     Definition("positive", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xF0A944A5,
+    digest=0x7105E707,
 )
 
 

@@ -116,7 +116,7 @@ def bind_backward(grad, input, weight):
     slopes = views.of(weight, reshape)
     T0 = meta.promote(input, 0)
     T1 = meta.promote(slopes, input)
-    T2 = meta.gradient_type(grad, input, weight)
+    T2 = meta.gradient_type((grad,), input, weight)
     elementwise = meta.elementwise(meta.promote(input, T1).dtype, meta.elementwise(torch.bool, T0), input, T1)
     promote = meta.promote(grad, elementwise)
     COMPUTE = meta.uniform(T0, T1, T2)
@@ -144,7 +144,7 @@ _op = Op(
     Definition("prelu", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xECD69CEF,
+    digest=0xB1D46979,
 )
 
 

@@ -65,7 +65,7 @@ def in_eager_backward(input, grad, T0, T1):
 
 def bind_backward(grad, input):
     T0 = meta.promote(input)
-    T1 = meta.gradient_type(grad, input)
+    T1 = meta.gradient_type((grad,), input)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
         relu6_backward_kernel if COMPUTE else relu6_backward_general_kernel,
@@ -88,7 +88,7 @@ _op = Op(
     Definition("relu6", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x1DFF5ECB,
+    digest=0xCF896827,
 )
 
 

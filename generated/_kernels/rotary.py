@@ -631,7 +631,7 @@ def bind_backward(grad0, grad1, x, cos, sin, interleaved):
     T5 = meta.promote(T2 if interleaved else T3, sin) if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
     T6 = meta.promote(T0 if interleaved else T1, sin) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
     T7 = meta.promote(T2 if interleaved else T3, cos) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
-    T8 = meta.gradient_type(grad0, grad1, x, cos, sin)
+    T8 = meta.gradient_type((grad0, grad1), x, cos, sin)
     promote = meta.promote(grad0, grad1)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8)
     return Call(
@@ -692,7 +692,7 @@ _op = Op(
     Definition("rotary", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients, owners=(0, 0)),
     module=__name__,
-    digest=0x7943B57D,
+    digest=0xF0DEC7EE,
 )
 
 

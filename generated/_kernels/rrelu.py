@@ -180,7 +180,7 @@ def bind_backward(grad, input, lower, upper, training, key):
     T0 = meta.promote(input, lower, upper)
     slope = (lower + upper) / 2 if not training or (False if training else True) else None
     T1 = meta.promote(T0, T0 if training else slope)
-    T2 = meta.gradient_type(grad, input)
+    T2 = meta.gradient_type((grad,), input)
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
         rrelu_backward_kernel if COMPUTE else rrelu_backward_general_kernel,
@@ -221,7 +221,7 @@ _op = Op(
     Definition("rrelu", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x8C552D69,
+    digest=0x60021D9F,
 )
 
 

@@ -72,7 +72,7 @@ def in_eager_backward(grad, minus_alpha, COMPUTE):
 
 
 def bind_backward(grad, input, other, alpha):
-    COMPUTE = meta.gradient_type(grad, input, other)
+    COMPUTE = meta.gradient_type((grad,), input, other)
     promote = meta.promote(grad, meta.promote(other, input))
     return Call(
         rsub_backward_kernel,
@@ -98,7 +98,7 @@ _op = Op(
     Definition("rsub", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x499E02E7,
+    digest=0x967574BD,
 )
 
 

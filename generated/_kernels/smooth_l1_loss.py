@@ -345,7 +345,7 @@ def bind_backward(grad, input, target, size_average, reduce, reduction, beta):
     promote = meta.promote(meta.complex_to_float(T0), 0.5 * beta) if beta != 0 else None
     elementwise = meta.elementwise(meta.promote_for_tensor(T2, promote).dtype, meta.elementwise(torch.bool, T1), T2, promote) if beta != 0 else None
     value = meta.complex_to_float(T0) if beta == 0 else elementwise
-    T3 = meta.gradient_type(grad, input, target)
+    T3 = meta.gradient_type((grad,), input, target)
     value_1 = size_average is None and reduce is None
     COMPUTE = meta.uniform(T0, T1, T2, T3)
     return Call(
@@ -388,7 +388,7 @@ _op = Op(
     Definition("smooth_l1_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x2D3F87A7,
+    digest=0xDEE122F6,
 )
 
 

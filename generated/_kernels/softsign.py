@@ -97,7 +97,7 @@ def bind_backward(grad, input):
     T0 = meta.promote(input)
     T1 = meta.promote(meta.complex_to_float(T0), 1)
     T2 = meta.int_to_float(meta.promote(input, T1))
-    T3 = meta.gradient_type(grad, input)
+    T3 = meta.gradient_type((grad,), input)
     COMPUTE = meta.uniform(T0, T1, T2, T3)
     return Call(
         softsign_backward_kernel if COMPUTE else softsign_backward_general_kernel,
@@ -120,7 +120,7 @@ _op = Op(
     Definition("softsign", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xF84468E4,
+    digest=0xE4AD6B4C,
 )
 
 

@@ -72,7 +72,7 @@ def in_eager_backward(grad, minus_alpha, COMPUTE):
 
 
 def bind_backward(grad, input, other, alpha):
-    COMPUTE = meta.gradient_type(grad, input, other)
+    COMPUTE = meta.gradient_type((grad,), input, other)
     promote = meta.promote(grad, meta.promote(input, other))
     return Call(
         sub_backward_kernel,
@@ -98,7 +98,7 @@ _op = Op(
     Definition("sub", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x7E86BE0A,
+    digest=0xA9FA36ED,
 )
 
 

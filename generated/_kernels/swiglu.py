@@ -103,7 +103,7 @@ def in_eager_backward(gate, up, grad, T0, T1, T2):
 def bind_backward(grad, gate, up):
     T0 = meta.promote(gate)
     T1 = meta.promote(T0, up)
-    T2 = meta.gradient_type(grad, gate, up)
+    T2 = meta.gradient_type((grad,), gate, up)
     promote = meta.promote(grad, T1)
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -129,7 +129,7 @@ _op = Op(
     Definition("swiglu", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBA2BF353,
+    digest=0x1F86C6C7,
 )
 
 

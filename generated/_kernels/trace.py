@@ -59,7 +59,7 @@ def bind_backward(grad, input):
         results={"grad_input": input},
         operands={"grad": grad},
         scalars={},
-        constants={"COMPUTE": meta.gradient_type(grad, input)},
+        constants={"COMPUTE": meta.gradient_type((grad,), input)},
         pieces={"grad_input": ("grad_input", of)},
         terms=of,
         returned=("grad_input",),
@@ -76,7 +76,7 @@ _op = Op(
     Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xDB69E8F2,
+    digest=0x18B968E0,
 )
 
 

@@ -8,6 +8,7 @@ differentiating the formula in eager PyTorch.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -24,10 +25,13 @@ Optionals = Sequence[torch.Tensor | None]
 
 
 def define_backward(forward: Definition, backward: Backward) -> Definition:
-    """Its arguments: a gradient for each output, the op's own, and a bit for each gradient wanted."""
+    """Its arguments: a gradient for each output, the op's own, `wide`, and a bit for each gradient wanted.
+
+    `wide` says that other launches add to what several outputs feed, so that must not be rounded yet.
+    """
 
     def bind(*values: Any) -> Call:
-        *arguments, wanted = values
+        *arguments, wide, wanted = values
         call = backward.bind(*arguments)
         assert call.terms is not None
         results, located = {}, packing.located(call).values()
@@ -38,12 +42,16 @@ def define_backward(forward: Definition, backward: Backward) -> Definition:
                 order = call.terms.strides if fed else source.strides
                 if any(map(views.merges, steps)) or (steps and 0 in order):
                     order = meta.contiguous(source).strides
-                results[name] = source._replace(strides=strides.dense_like(source.shape, order))
+                unrounded = wide and len(backward.gradients[position].outputs) > 1
+                results[name] = source._replace(
+                    dtype=meta.compute_dtype(source.dtype) if unrounded else source.dtype,
+                    strides=strides.dense_like(source.shape, order),
+                )
         return call._replace(results=results)
 
     count = len(backward.owners) or forward.outputs
     grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(count)]
-    parameters = (*grads, *forward.parameters, Parameter("_wanted", ("int",)))
+    parameters = (*grads, *forward.parameters, Parameter("_wide", ("bool",)), Parameter("_wanted", ("int",)))
     name = f"_{forward.name}_backward"
     return Definition(
         name, parameters, bind, backward.in_eager, len(backward.gradients), forward.any_rank, is_backward=True
@@ -93,13 +101,17 @@ def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.T
             grads = _in_pieces(ctx.op, arguments, grads)
     # Outputs of different shapes are summed over different dimensions, so each shape takes a launch.
     pending = [grad for grad in grads if grad is not None]
+    several = any(not _same_shape(grad, pending[0]) for grad in pending[1:])
+    pull_back = partial(_by_kernel, wide=several) if ctx.by_kernel else _by_eager
     while pending:
         like = pending[0]
         pending = [grad for grad in pending if not _same_shape(grad, like)]
         group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
-        for index, grad in (_by_kernel if ctx.by_kernel else _by_eager)(ctx.op, arguments, group, needs):
+        for index, grad in pull_back(ctx.op, arguments, group, needs):
             earlier = found[index]
             found[index] = grad if earlier is None else earlier + grad
+    if several:
+        return [grad if grad is None else grad.to(v.dtype) for grad, v in zip(found, arguments, strict=True)]
     return found
 
 
@@ -114,7 +126,7 @@ def _in_pieces(op: Op, arguments: Sequence[Any], grads: Optionals) -> Optionals:
 
 
 def _by_kernel(
-    op: Op, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
+    op: Op, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], wide: bool
 ) -> list[tuple[int, Any]]:
     assert op.backward is not None
     names = [parameter.name for parameter in op.definition.parameters]
@@ -131,7 +143,7 @@ def _by_kernel(
                 f"{op.definition.name}(): the gradient of '{each.of}' needs the derivative of {each.lacking},"
                 " which is not implemented; detach that tensor"
             )
-    results = op.backward.run((*grads, *arguments, sum(1 << bit for bit, _ in wanted)))
+    results = op.backward.run((*grads, *arguments, wide, sum(1 << bit for bit, _ in wanted)))
     indices = (names.index(each.of) for _, each in wanted)
     return list(zip(indices, results if len(wanted) > 1 else (results,), strict=True))
 

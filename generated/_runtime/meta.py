@@ -185,14 +185,15 @@ def dimensions(dim: int | tuple[int, ...] | None, rank: int) -> list[int]:
     return [d for d in range(rank) if d in named or not named]
 
 
-def gradient_type(*values: Value | None) -> Meta:
+def gradient_type(grads: Sequence[Meta | None], *values: Value | None) -> Meta:
     """What derivatives are computed in, given the incoming gradients and the op's tensors."""
     tensors = [
         Meta(compute_dtype(v.dtype), v.shape and (1,), v.shape and (1,), "")
         for v in values
         if type(v) is Meta
     ]
-    return Meta(torch.promote_types(result_type(*tensors), torch.float32), (), (), "")
+    dtypes = [result_type(*tensors), *(grad.dtype for grad in grads if grad is not None)]
+    return Meta(reduce(torch.promote_types, map(compute_dtype, dtypes), torch.float32), (), (), "")
 
 
 def uniform(*values: Meta | None) -> Meta | None:

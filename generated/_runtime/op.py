@@ -28,7 +28,7 @@ _default_dtype = torch.get_default_dtype
 class Mode(Enum):
     """What can be passed as `out` besides tensors."""
 
-    IN_PLACE = auto()  # write to the first argument, or to those that the op mutates
+    IN_PLACE = auto()  # write to the first tensor parameter, or to those that the op mutates
     DIRECT = auto()  # PyTorch's machinery has seen this call already
 
 
