@@ -6,6 +6,9 @@ import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
+
+_SHOWN = 160  # characters of a line or a name
 
 
 class GemsgenError(Exception):
@@ -16,7 +19,8 @@ class SpecError(GemsgenError):
     def __init__(self, path: str, line: int, message: str, snippet: str = "", column: int = 0) -> None:
         text = f"{path}:{line}: {message}"
         if snippet:
-            text += f"\n    {snippet}\n    {' ' * column}^"
+            start = max(0, min(column - _SHOWN // 2, len(snippet) - _SHOWN))
+            text += f"\n    {snippet[start : start + _SHOWN]}\n    {' ' * (column - start)}^"
         super().__init__(text)
 
 
@@ -44,21 +48,24 @@ class Origin:
     def line(self, snippet: str = "") -> int:
         """TOML parsers keep no positions, so this finds the table, the key and the snippet in turn."""
         lines = self.text.split("\n")
-        op, key = re.escape(self.op), re.escape(self.key.partition(".")[0])
+        op, key = re.escape(self.op[:_SHOWN]), re.escape(self.key.partition(".")[0][:_SHOWN])
         patterns = [rf"^\s*(\[\s*[\"']?{op}[\"']?\s*[\].]|[\"']?{op}[\"']?\s*[.=])"]
         if key:
-            patterns.append(rf"^\s*(\[+[^\]]*\.)?[\"']?{key}[\"']?\s*[=.\]]")
-        if snippet:
-            patterns.append(re.escape(snippet))
+            patterns.append(rf"^\s*+(\[++[^\]]*\.)?[\"']?{key}[\"']?\s*[=.\]]")
         found = 0
         for pattern in patterns:
             matches = (i for i in range(found, len(lines)) if re.search(pattern, lines[i]))
             found = next(matches, found)
-        return found + 1
+        rest = range(found, len(lines) if snippet else found)
+        whole = (i for i in rest if snippet in lines[i])
+        # An expression that goes on over lines has been joined into one.
+        begun = (i for i in rest if (code := lines[i].partition("#")[0].strip()) and snippet.startswith(code))
+        return next(chain(whole, begun), found) + 1
 
 
 def unknown(what: str, name: str, known: Iterable[str], otherwise: str = "") -> str:
     """A message for a name that is not among `known`, which suggests the closest one."""
+    name = name[:_SHOWN]
     candidates = {each.lower(): each for each in sorted(known)}
     if close := difflib.get_close_matches(name.lower(), candidates, n=1):
         return f"unknown {what} {name}: did you mean {candidates[close[0]]}?"

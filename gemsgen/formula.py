@@ -5,14 +5,18 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from .continuation import joined_lines
 from .errors import Origin, SpecError
+from .limits import MAX_BITS, MAX_CHARACTERS, MAX_DEPTH
 
 NAMESPACES = ("torch", "F", "math", "prims", "nn", "np")
 BARE_CONSTANTS = ("inf", "nan", "pi")
 _TYPOGRAPHY = {"‘": "'", "’": "'", "“": '"', "”": '"', "−": "-", "–": "-", "×": "*", "·": "*"}
+_TYPOGRAPHY |= {"÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "²": "** 2", "³": "** 3", "\xa0": "a plain space"}
+_TOO_DEEP = f"the expression is nested too deeply, or has over {MAX_DEPTH:,} terms; split it into locals"
 
 
 @dataclass(frozen=True)
@@ -73,27 +77,51 @@ class Formula:
         return list(free.values())
 
 
+def stripped_lines(text: str, origin: Origin) -> list[str]:
+    """The language has no blocks, so indentation carries no meaning."""
+    if len(text) > MAX_CHARACTERS:
+        raise origin.error(f"this has over {MAX_CHARACTERS:,} characters; split the op")
+    return [line.strip() for line in re.split(r"\r\n?|\n", text.strip())]
+
+
 def parse_python(text: str, origin: Origin, prefix: str = "", suffix: str = "") -> ast.Module:
-    """`ast.parse`, with its every way of failing turned into a spec error."""
+    """`ast.parse`, with its every way of failing turned into a spec error. `prefix` is whole lines."""
+    lines, skipped = text.split("\n"), prefix.count("\n")
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(prefix + text + suffix)
+            tree = ast.parse(prefix + text + suffix)
     except SyntaxError as error:
-        lines = text.split("\n")
-        line = lines[min(error.lineno or 1, len(lines)) - 1]
-        column = max(0, min((error.offset or 1) - 1 - len(prefix), len(line)))
+        number = (error.lineno or 1) - skipped
+        line = lines[max(1, min(number, len(lines))) - 1]
+        column = len(line) if number > len(lines) else max(0, min((error.offset or 1) - 1, len(line)))
         plain = _TYPOGRAPHY.get(line[column : column + 1])
         hint = f"; type {plain} instead" if plain else ""
+        if line.startswith(("if ", "else")) and line.endswith(":"):
+            hint = "; a formula has no blocks, so write `a if test else b`"
         raise origin.error(f"{error.msg}{hint}", line, column) from None
     except (RecursionError, MemoryError):
-        raise origin.error("the expression is nested too deeply; split it into locals") from None
+        raise origin.error(_TOO_DEEP) from None
     except ValueError as error:
         raise origin.error(str(error)) from None
+    _check_size(tree, origin)
+    return ast.increment_lineno(tree, -skipped) if skipped else tree
 
 
-def parse_formula(text: str, origin: Origin) -> Formula:
-    # The language has no blocks, so indentation carries no meaning.
-    lines = tuple(line.strip() for line in re.split(r"\r\n?|\n", text.strip()))
+def _check_size(tree: ast.Module, origin: Origin) -> None:
+    level: list[ast.AST] = [part for statement in tree.body for part in ast.iter_child_nodes(statement)]
+    for _ in range(MAX_DEPTH):
+        for node in level:
+            if isinstance(node, ast.Constant) and type(node.value) is int and node.value >> MAX_BITS:
+                raise origin.error(f"an integer here has over {MAX_BITS} bits; write it as a float")
+        children = (child for node in level for child in ast.iter_child_nodes(node))
+        if not (level := [child for child in children if not isinstance(child, ast.expr_context)]):
+            return
+    raise origin.error(_TOO_DEEP)
+
+
+def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> Formula:
+    """`given` are the names that are declared for it."""
+    lines = joined_lines(stripped_lines(text, origin), origin, given)
     statements = parse_python("\n".join(lines), origin).body
     if not statements:
         raise origin.error("the formula is empty")
@@ -103,9 +131,7 @@ def parse_formula(text: str, origin: Origin) -> Formula:
     for statement in statements:
         if result is not None:
             raise partial.error(
-                statement,
-                "the line before this one is already the output; assign it to a name, or put"
-                " parentheses round an expression that continues over lines",
+                statement, "the line before this one is already the output; assign it to a name"
             )
         match statement:
             case ast.Assign(targets=[target], value=value) if _is_names(target):
@@ -121,4 +147,4 @@ def parse_formula(text: str, origin: Origin) -> Formula:
 
 def _is_names(target: ast.expr) -> bool:
     elements = target.elts if isinstance(target, ast.Tuple) else [target]
-    return all(isinstance(element, ast.Name) for element in elements)
+    return bool(elements) and all(isinstance(element, ast.Name) for element in elements)

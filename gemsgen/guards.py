@@ -10,12 +10,12 @@ from collections.abc import Iterable
 
 from .errors import Mistake
 from .ir import Code, Node, reachable
+from .limits import MAX_PATHS
 
 Test = tuple[Node, bool]  # a host condition, and the value that it has to have
 Path = tuple[Test, ...]  # all of these, to be evaluated in order
 Guard = tuple[Path, ...]  # any of these
 ALWAYS: Guard = ((),)
-MAX_PATHS = 64
 
 _CANNOT_FAIL = ("{0} is None", "{0} == {1}", "{0} != {1}")
 # These cannot fail on a type that exists, so they need no narrower guard than it has.

@@ -13,8 +13,7 @@ from typing import Any
 
 from .dtypes import Kind
 from .errors import Mistake
-
-MAX_NODES = 20_000  # in one op, after inlining
+from .limits import MAX_BITS, MAX_NODES, MAX_WORK
 
 
 class Code(Enum):
@@ -74,6 +73,15 @@ class Node:
 class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._work = 0
+
+    def count_work(self) -> None:
+        """Inlining can come to the same few nodes exponentially often, so their number is no bound."""
+        self._work += 1
+        if self._work > MAX_WORK:
+            raise Mistake(
+                f"the formula has over {MAX_WORK:,} steps after inlining, with repeats; split the op"
+            )
 
     def node(
         self,
@@ -83,11 +91,14 @@ class Graph:
         bounds: Bounds = ANY,
         compute: Node | None = None,
     ) -> Node:
+        self.count_work()
+        if type(value) is int and value.bit_length() > MAX_BITS:
+            raise Mistake(f"this integer has over {MAX_BITS} bits; write it as a float")
         # In Python 1 == 1.0 == True and 0.0 == -0.0, but their reprs differ.
         key = (code, args, repr(value) if code is Code.CONSTANT else value, bounds, compute)
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES:
-                raise Mistake(f"the formula has over {MAX_NODES} steps after inlining; split the op")
+                raise Mistake(f"the formula has over {MAX_NODES:,} steps after inlining; split the op")
             self._nodes[key] = Node(len(self._nodes), code, args, value, bounds, compute)
         return self._nodes[key]
 

@@ -115,7 +115,8 @@ def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
         for parameter in fields["parameters"]:
             if parameter["default"] is REQUIRED:
                 del parameter["default"]
-        return json.dumps(fields, ensure_ascii=False)
+        # A file's name can hold bytes that are not UTF-8, and Python's escape for those is JSON's too.
+        return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
     def array(items: Iterable[str]) -> str:
         return "[" + ",".join(f"\n  {item}" for item in items) + "\n ]"
@@ -146,11 +147,12 @@ def _load(package: Path) -> dict[str, Any]:
         raise GemsgenError(f"{package} is not a generated package; run `gemsgen build specs/` first")
     try:
         data = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError:
+    except (ValueError, RecursionError):
         data = None
-    if not (isinstance(data, dict) and "gemsgen" in data and isinstance(data.get("files"), list)):
-        raise GemsgenError(f"{path} is damaged, or gemsgen did not write it; move that folder away")
-    return data
+    match data:
+        case {"gemsgen": _, "files": [*names]} if all(isinstance(name, str) for name in names):
+            return data
+    raise GemsgenError(f"{path} is damaged, or gemsgen did not write it; move that folder away")
 
 
 def _entry(parameters: Sequence[dict[str, Any]], tolerance: dict[str, Any], **fields: Any) -> Entry:

@@ -17,6 +17,7 @@ from .autodiff import Derived, Gradient, differentiate
 from .errors import Mistake
 from .interface import ARITHMETIC
 from .ir import Program
+from .limits import deep_stack
 from .lower import lower
 from .lower_body import INDENT, Function
 from .resources import RUNTIME, TEMPLATES
@@ -38,18 +39,23 @@ _IMPORTS = (
 )
 # What shows that an op would compute something else on a batch or a shard of its tensors.
 _SHAPE_WORDS = ("cuts.", "meta.formatted(", "meta.ndim(", "meta.noise(", "meta.share(")
+_STRING = re.compile(r"""(["'])(?:\\.|[^\\\n])*?\1""")
 _ALWAYS_IMPORTED = {"Call", "Definition", "Op", "Parameter", "triton"}
 
 
 def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     own = library.by_any_name(specs)
     files, entries = {}, []
-    for spec in specs.values():
-        program = Translation(spec, own, library.built_in()).forward()
-        derived = differentiate(spec, own, library.built_in())
-        with reporting(spec):
-            files[f"_kernels/{spec.name}.py"] = _module(spec, program, derived)
-        entries.append(manifest.entry(spec, len(program.results), bool(program.terms), bool(program.draws)))
+    with deep_stack():
+        # Stage by stage, so that one op's mistake is not reported after the slow stages of the others.
+        programs = [_forward(spec, own) for spec in specs.values()]
+        derivatives = [differentiate(spec, own, library.built_in()) for spec in specs.values()]
+        for spec, program, derived in zip(specs.values(), programs, derivatives, strict=True):
+            with reporting(spec):
+                files[f"_kernels/{spec.name}.py"] = _module(spec, program, derived)
+            entries.append(
+                manifest.entry(spec, len(program.results), bool(program.terms), bool(program.draws))
+            )
     stubs = [stub for op in entries for stub in _stubs(op)]
     files["__init__.py"] = _render("__init__.py.jinja")
     files["_kernels/__init__.py"] = _render("kernels_init.py.jinja")
@@ -69,6 +75,11 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     return files
 
 
+def _forward(spec: Spec, own: Mapping[str, Spec]) -> Program:
+    with reporting(spec):
+        return Translation(spec, own, library.built_in()).forward()
+
+
 def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     names = [parameter.name for parameter in spec.parameters]
     targets = tuple(name and names.index(name) for name in spec.mutates)
@@ -85,28 +96,35 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     code = "\n".join(
         line for function in (*kernels, *helpers) for line in (*function.parameters, *function.lines)
     )
+    parameters = [_parameter(parameter) for parameter in (*spec.parameters, *key)]
+    unquoted = _STRING.sub("", "\n".join([code, public, *parameters]))
     return _render(
         "kernel.py.jinja",
         name=spec.name,
-        file=quoted(Path(spec.origin.path).name)[1:-1],
+        file=_comment(Path(spec.origin.path).name),
         formula=docstring(f"{spec.name}:\n\n" + "".join(f"    {line}\n" for line in spec.formula.lines)),
-        imports=_imports(code + public + " Backward( Gradient(" * bool(derived)),
+        imports=_imports(unquoted + " Backward( Gradient(" * bool(derived)),
         kernels=[_with_header(kernel) for kernel in kernels],
         helpers=[_with_header(function) for function in helpers],
         options=[
             f"outputs={len(program.results)}",
-            f"any_rank={not any(word in code for word in _SHAPE_WORDS)}",
+            f"any_rank={not any(word in unquoted for word in _SHAPE_WORDS)}",
             *(["takes_numbers=True"] if spec.takes_numbers else []),
             *([f"targets={literal(targets).code}", f"returned={spec.returned}"] if targets else []),
         ],
         owners=f", owners={literal(derived.owners).code}" if derived and derived.owners else "",
         gradients=[_gradient(gradient) for gradient in derived.gradients] if derived else [],
         digest=f"0x{zlib.crc32(code.encode()):08X}",
-        parameters=[_parameter(parameter) for parameter in (*spec.parameters, *key)],
+        parameters=parameters,
         public=public,
         doc=docstring(spec.doc or f"{spec.name}({signature.spell(spec.parameters)})"),
         run=_run(spec, program),
     )
+
+
+def _comment(text: str) -> str:
+    """For a module's first line, where Python would take `coding=` to name the file's encoding."""
+    return re.sub(r"coding(?=[:=])", "coding ", quoted(text)[1:-1])
 
 
 def _run(spec: Spec, program: Program) -> str:
@@ -136,9 +154,8 @@ def _with_header(function: Function) -> dict[str, Any]:
 
 
 def _imports(code: str) -> list[list[str]]:
-    """The import lines that `code` needs, in groups."""
-    unquoted = re.sub(r'"(?:[^"\\\n]|\\.)*"', "", code)
-    used = set(re.findall(r"(?<![\w.])(?:\w+(?=[.(])|UNUSED)", unquoted)) | _ALWAYS_IMPORTED
+    """The import lines that `code` needs, in groups. It holds no strings."""
+    used = set(re.findall(r"(?<![\w.])(?:\w+(?=[.(])|UNUSED)", code)) | _ALWAYS_IMPORTED
     groups: list[list[str]] = [[], [], []]
     for position, (module, names) in enumerate(_IMPORTS):
         needed = [name for name in names if name.split()[-1] in used]

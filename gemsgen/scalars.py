@@ -12,8 +12,7 @@ from typing import Any
 from .dtypes import Kind
 from .errors import Mistake
 from .ir import BOOLEAN, Bounds
-
-MAX_BITS = 1024  # of an integer that is worked out at build time
+from .limits import MAX_BITS
 
 _INTEGER: Bounds = (Kind.INTEGRAL, Kind.INTEGRAL)
 _FLOAT: Bounds = (Kind.FLOATING, Kind.FLOATING)
@@ -51,9 +50,11 @@ def _one_of(args: Sequence[Bounds]) -> Bounds:
 
 
 def _bounded(function: Callable[[Any, Any], Any], bits: Callable[[int, int], int]) -> Callable[..., Any]:
-    """Refuses an integer result that would take long, or much memory, to work out."""
+    """Refuses a result that would take long, or much memory, to work out."""
 
     def evaluate(a: Any, b: Any) -> Any:
+        if isinstance(a, str) or isinstance(b, str):
+            raise Mistake("a string is not a number, so it cannot be an operand")
         if isinstance(a, int) and isinstance(b, int) and bits(abs(a), b) > MAX_BITS:
             raise Mistake(f"this integer has over {MAX_BITS} bits; write it as a float")
         return function(a, b)
@@ -61,6 +62,12 @@ def _bounded(function: Callable[[Any, Any], Any], bits: Callable[[int, int], int
     return evaluate
 
 
+def _round(number: Any, *digits: Any) -> Any:
+    """Python raises 10 to the power of the digits that an integer loses."""
+    return round(number, *(max(each, -MAX_BITS) for each in digits))
+
+
+_mod = _bounded(operator.mod, lambda a, b: 0)
 _mul = _bounded(operator.mul, lambda a, b: a.bit_length() + b.bit_length())
 _pow = _bounded(operator.pow, lambda a, b: (a.bit_length() - 1) * b if a else 0)
 _lshift = _bounded(operator.lshift, lambda a, b: a.bit_length() + b)
@@ -72,7 +79,7 @@ OPERATORS: dict[type[ast.AST], ScalarFunction] = {
     ast.Mult: ScalarFunction("{0} * {1}", _mul, _ARITHMETIC, "mul"),
     ast.Div: ScalarFunction("{0} / {1}", operator.truediv, _at_least(Kind.FLOATING), "div"),
     ast.FloorDiv: ScalarFunction("{0} // {1}", operator.floordiv, _ARITHMETIC, "floor_divide"),
-    ast.Mod: ScalarFunction("{0} % {1}", operator.mod, _ARITHMETIC, "remainder"),
+    ast.Mod: ScalarFunction("{0} % {1}", _mod, _ARITHMETIC, "remainder"),
     ast.Pow: ScalarFunction("{0} ** {1}", _pow, _at_least(Kind.INTEGRAL, Kind.FLOATING), "pow"),
     ast.LShift: ScalarFunction("{0} << {1}", _lshift, _ARITHMETIC, "bitwise_left_shift"),
     ast.RShift: ScalarFunction("{0} >> {1}", operator.rshift, _ARITHMETIC, "bitwise_right_shift"),
@@ -109,7 +116,7 @@ BUILTINS = {
     "bool": ScalarFunction("bool", bool, _TRUTH),
     "float": ScalarFunction("float", float, _fixed(_FLOAT)),
     "pow": OPERATORS[ast.Pow],
-    "round": ScalarFunction("builtins.round", round, lambda args: _INTEGER if len(args) == 1 else args[0]),
+    "round": ScalarFunction("builtins.round", _round, lambda args: _INTEGER if len(args) == 1 else args[0]),
     "int": ScalarFunction("int", int, _fixed(_INTEGER)),
     "max": ScalarFunction("builtins.max", max, _one_of),
     "min": ScalarFunction("builtins.min", min, _one_of),

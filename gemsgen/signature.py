@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import keyword
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import Mistake, Origin, unknown
-from .formula import NAMESPACES, parse_python
+from .formula import NAMESPACES, parse_python, stripped_lines
+from .limits import MAX_PARAMETERS
 
 TYPES = ("Tensor", "Scalar", "float", "int", "bool", "None")
 REQUIRED: Any = ...  # the default of a parameter that has none
@@ -20,7 +23,7 @@ _DEFAULT_TYPES = {
     "None": (type(None),),
 }
 MEMORY_FORMATS = ("preserve_format", "contiguous_format", "channels_last", "channels_last_3d")
-_PREFIX = "def f("
+_WHOLE_HEADER = re.compile(r"(?:def +)?\w*+ *\((.*)\) *(?:->[^()\n]*|:)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,13 @@ def check_name(name: str) -> None:
     if name == "out" or name.startswith("_"):
         reason = "every op has its own `out`" if name == "out" else "it starts with an underscore"
         raise Mistake(f"a parameter cannot be named {name}, as {reason}; rename it")
+    if keyword.iskeyword(name):  # which styled letters can spell
+        raise Mistake(f"a parameter cannot be named {name}, as that is one of Python's keywords; rename it")
+
+
+def check_count(count: int, origin: Origin) -> None:
+    if count > MAX_PARAMETERS:
+        raise origin.error(f"the op has {count} parameters, and the limit is {MAX_PARAMETERS}; split the op")
 
 
 def spell_default(value: Any) -> str:
@@ -75,16 +85,17 @@ def spell(parameters: tuple[Parameter, ...], *extra_keywords: str, annotated: bo
 
 
 def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:
-    text = " ".join(line.strip() for line in text.strip().splitlines())
-    if text.startswith("(") and text.endswith(")"):
-        text = text[1:-1]
-    match parse_python(text, origin, _PREFIX, "): ...").body:
+    text = "\n".join(stripped_lines(text, origin))
+    if header := _WHOLE_HEADER.fullmatch(text):
+        text = header[1]
+    match parse_python(text, origin, "def f(\n", "\n): ...").body:
         case [ast.FunctionDef(args=arguments, body=[ast.Expr()], returns=None)]:
             pass
         case _:
             raise origin.error("expected parameters only, such as `x: Tensor, alpha: float = 1.0`")
     if arguments.vararg or arguments.kwarg or arguments.posonlyargs:
         raise origin.error("*args, **kwargs and / are not supported; name each parameter")
+    check_count(len(arguments.args + arguments.kwonlyargs), origin)
     defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
     nodes = zip(arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
     parameters: dict[str, Parameter] = {}
@@ -94,7 +105,8 @@ def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:
                 raise Mistake(f"{node.arg} is declared twice")
             parameters[node.arg] = _parameter(node, default, node in arguments.kwonlyargs)
         except Mistake as mistake:
-            raise origin.error(str(mistake), text, node.col_offset - len(_PREFIX)) from None
+            line = text.split("\n")[node.lineno - 1]
+            raise origin.error(str(mistake), line, len(line.encode()[: node.col_offset].decode())) from None
     return tuple(parameters.values())
 
 
@@ -109,6 +121,8 @@ def _parameter(node: ast.arg, default_node: ast.expr | None, keyword_only: bool)
     allowed = [kind for name in types for kind in _DEFAULT_TYPES.get(name, ())]
     if default is not REQUIRED and type(default) not in allowed and default not in choices:
         raise Mistake(f"the default of {node.arg}, {default!r}, is not of its type")
+    if type(default) is int and not -(2**63) <= default < 2**64:
+        raise Mistake(f"the default of {node.arg} is too big for a 64-bit integer; write it as a float")
     if type(default) is int and "float" in types and not {"int", "Scalar"} & set(types):
         default = float(default)
     ordered = tuple(name for name in TYPES if name in types)
@@ -138,11 +152,11 @@ def _constant(node: ast.expr) -> Any:
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
-        case ast.UnaryOp(op=ast.USub(), operand=operand) if type(_constant(operand)) in (
+        case ast.UnaryOp(op=ast.USub(), operand=operand) if type(number := _constant(operand)) in (
             int,
             float,
         ):
-            return -_constant(operand)
+            return -number
         case ast.Attribute(value=ast.Name(id=space), attr="inf" | "nan" | "pi" | "e" as name) if (
             space in NAMESPACES
         ):

@@ -6,6 +6,7 @@ import ast
 import keyword
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from . import dtypes
 from .errors import Mistake, Origin, unknown
 from .formula import Formula, parse_formula
-from .signature import Parameter, check_name, parse_signature
+from .signature import Parameter, check_count, check_name, parse_signature
 
 PROMOTIONS = (
     "default",
@@ -106,10 +107,10 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
     for key in table:
         if key not in KEYS:
             raise origin.at(key).error(unknown("key", key, KEYS))
-    formula = field("formula", lambda text: parse_formula(_string(text), origin.at("formula")), None)
+    declared = field("signature", lambda t: parse_signature(_string(t), origin.at("signature")), None)
+    formula = field("formula", lambda text: _formula(text, origin.at("formula"), declared or ()), None)
     if formula is None:
         raise origin.error('there is no formula; add one, such as formula = "x * sigmoid(x)"')
-    declared = field("signature", lambda t: parse_signature(_string(t), origin.at("signature")), None)
     parameters = _free_parameters(formula) if declared is None else declared
     if not any(parameter.can_be_tensor for parameter in parameters):
         raise origin.at("signature" if declared else "formula").error("the op has no tensor parameter")
@@ -125,10 +126,8 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
         dtypes=field("dtypes", _dtypes, ()),
         reference=field("reference", _reference, ""),
         grad=field("grad", lambda value: _grad(value, parameters, origin), {}),
-        requires=field("requires", lambda value: _requires(value, origin.at("requires")), ()),
-        aliases=field(
-            "aliases", lambda value: tuple(_alias(name, origin.op) for name in _strings(value)), ()
-        ),
+        requires=field("requires", lambda value: _requires(value, parameters, origin.at("requires")), ()),
+        aliases=field("aliases", lambda value: tuple(_alias(name, origin.op) for name in _words(value)), ()),
         doc=field("doc", _string, ""),
         domain=field("domain", lambda value: _domain(value, parameters), {}),
         tolerance=field("tolerance", _tolerance, Tolerance()),
@@ -139,6 +138,10 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
         shapes=field("shapes", lambda value: _shapes(value, parameters), ()),
         answer=answer,
     )
+
+
+def _formula(value: Any, origin: Origin, parameters: tuple[Parameter, ...]) -> Formula:
+    return parse_formula(_string(value), origin, [parameter.name for parameter in parameters])
 
 
 def public_name(name: str, form: str) -> str | None:
@@ -168,12 +171,13 @@ def _mutated(value: Any, parameters: tuple[Parameter, ...], formula: Formula) ->
     assigned = {
         n.id for target, _ in formula.assignments for n in ast.walk(target) if isinstance(n, ast.Name)
     }
-    for name in _strings(value):
+    names = tuple(dict.fromkeys(map(_name, _words(value))))
+    for name in names:
         if name not in tensors:
             raise Mistake(unknown("tensor parameter", name, tensors))
         if name not in assigned:
             raise Mistake(f"the formula never assigns to {name}; give its new value as `{name} = ...`")
-    return tuple(dict.fromkeys(_strings(value)))
+    return names
 
 
 def _mutating(
@@ -211,11 +215,14 @@ def check_op_name(name: str) -> str:
             f"{name!r} cannot name an op: use up to 100 ASCII letters, digits and underscores, start with"
             " a letter, and avoid Python's keywords"
         )
+    if re.fullmatch(r"con|prn|aux|nul|com\d|lpt\d", name, re.IGNORECASE):
+        raise Mistake(f"{name!r} cannot name an op: Windows allows no file of that name")
     return name
 
 
 def _free_parameters(formula: Formula) -> tuple[Parameter, ...]:
     names = formula.free_names()
+    check_count(len(names), formula.origin)
     for name in names:
         try:
             check_name(name.id)
@@ -248,22 +255,32 @@ def _strings(value: Any) -> list[str]:
     return [_string(each) for each in (value if isinstance(value, list) else [value])]
 
 
+def _words(value: Any) -> list[str]:
+    """Names, which can also be listed within one string."""
+    return [word.strip() for text in _strings(value) for word in text.split(",")]
+
+
+def _name(text: str) -> str:
+    """As Python reads a name in a formula, where the micro sign is the Greek mu."""
+    return unicodedata.normalize("NFKC", text.strip())
+
+
 def _table(value: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Mistake(f"expected a table with the keys {', '.join(keys)}, not {value!r}")
     for key in value:
-        if key not in keys:
+        if _name(key) not in keys:
             raise Mistake(unknown(what, key, keys))
-    return value
+    return {_name(key): item for key, item in value.items()}
 
 
 def _promotion(text: str, parameters: tuple[Parameter, ...]) -> Promotion:
-    match = re.fullmatch(r"\s*([^(]*?)\s*(?:\((.+)\))?\s*", text)
-    kind = (match[1] if match else text).lower()
+    match = re.fullmatch(r"([^(]*+)(?:\((.+)\))?", text.strip(), re.DOTALL)
+    kind = (match[1] if match else text).strip().lower()
     if not match or kind not in PROMOTIONS:
         raise Mistake(unknown("promotion", kind, PROMOTIONS))
     numeric = tuple(p.name for p in parameters if p.can_be_tensor or p.can_be_number)
-    named = tuple(name.strip() for name in match[2].split(",")) if match[2] else numeric
+    named = tuple(dict.fromkeys(map(_name, match[2].split(",")))) if match[2] else numeric
     for name in named:
         if name not in numeric:
             raise Mistake(unknown("numeric parameter", name, numeric))
@@ -272,8 +289,8 @@ def _promotion(text: str, parameters: tuple[Parameter, ...]) -> Promotion:
 
 def _dtypes(value: Any) -> tuple[str, ...]:
     names = []
-    for text in _strings(value):
-        name = text.strip().lower().removeprefix("torch.")
+    for text in _words(value):
+        name = text.lower().removeprefix("torch.")
         if name not in dtypes.CLASSES and name not in dtypes.BY_NAME:
             raise Mistake(unknown("dtype", name, [*dtypes.CLASSES, *dtypes.BY_NAME]))
         names.append(name if name in dtypes.CLASSES else dtypes.BY_NAME[name].name)
@@ -292,12 +309,12 @@ def _reference(value: Any) -> str:
 def _grad(value: Any, parameters: tuple[Parameter, ...], origin: Origin) -> dict[str, Formula]:
     tensors = tuple(parameter.name for parameter in parameters if parameter.can_be_tensor)
     return {
-        name: parse_formula(_string(text), origin.at(f"grad.{name}"))
+        name: _formula(text, origin.at(f"grad.{name}"), parameters)
         for name, text in _table(value, "tensor parameter", tensors).items()
     }
 
 
-def _requires(value: Any, origin: Origin) -> tuple[Requirement, ...]:
+def _requires(value: Any, parameters: tuple[Parameter, ...], origin: Origin) -> tuple[Requirement, ...]:
     requirements = []
     for entry in value if isinstance(value, list) else [value]:
         if isinstance(entry, str):
@@ -305,7 +322,7 @@ def _requires(value: Any, origin: Origin) -> tuple[Requirement, ...]:
         entry = _table(entry, "key", ("condition", "exception", "message"))
         if "condition" not in entry:
             raise Mistake("each entry needs a `condition`")
-        condition = parse_formula(_string(entry["condition"]), origin)
+        condition = _formula(entry["condition"], origin, parameters)
         exception = _string(entry.get("exception", EXCEPTIONS[0]))
         if exception not in EXCEPTIONS:
             raise Mistake(unknown("exception", exception, EXCEPTIONS))

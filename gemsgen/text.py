@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -89,13 +90,14 @@ class Namer:
     """Hands out each name once."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
-        self._taken = {*reserved, *keyword.kwlist}
+        self._taken = {*reserved, *keyword.kwlist, "__debug__"}
+        self._counts: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
-        name, count = wanted, 0
+        name = wanted = unicodedata.normalize("NFKC", wanted)  # as Python will read it
         while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
+            self._counts[wanted] = self._counts.get(wanted, 0) + 1
+            name = f"{wanted}_{self._counts[wanted]}"
         self._taken.add(name)
         return name
 
