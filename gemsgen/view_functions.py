@@ -10,9 +10,8 @@ from . import intrinsics, viewing
 from .errors import Mistake
 from .intrinsics import Intrinsic
 from .ir import Node
+from .limits import MAX_PIECES
 from .values import Builder, Value
-
-MAX_PIECES = 256  # of a chunk
 
 
 def indexed(builder: Builder, value: Value, key: Sequence[Node], keeps_all: bool) -> Value:
