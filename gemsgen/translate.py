@@ -159,6 +159,7 @@ class _Scope:
             values = tuple(map(self._value, node.elts))
             return values if len(values) > 1 else values[0]
         try:
+            self.builder.graph.count_work()
             return self._evaluate(node, unpacked)
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
