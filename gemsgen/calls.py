@@ -13,6 +13,7 @@ from .errors import Mistake, unknown
 from .formula import Formula
 from .intrinsics import Intrinsic
 from .ir import Code, Mark, Node, argument_of, reachable
+from .limits import MAX_CALL_DEPTH
 from .primitives import PRIMITIVES, Primitive
 from .signature import REQUIRED, Parameter
 from .spec import Promotion, Spec
@@ -118,6 +119,8 @@ class Ops:
         if spec in self._stack:
             cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
             raise Mistake(f"an op cannot call itself: {cycle}")
+        if len(self._stack) >= MAX_CALL_DEPTH:
+            raise Mistake(f"ops call each other over {MAX_CALL_DEPTH} deep, from {self._stack[0].name} on")
         key = (spec, self.builder.path, *arguments.values())
         if key in self._inlined:
             return self._inlined[key]
