@@ -267,14 +267,18 @@ class Ops:
         inner = dict(scope)
         if any(value.device and name not in spec.grad for name, value in scope.items()):
             inner |= {name: self.builder.marked(scope[name], Mark.OVERRIDDEN) for name in spec.grad}
+        views = self.builder.views
         result = self._evaluate(spec, spec.formula, inner)
         if isinstance(result, tuple):
             raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
-        given = set(reachable(value.device for value in inner.values() if value.device))
-        steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
-        loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
-        if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
-            raise spec.origin.at("grad").error("`grad` cannot be used with a view; pass the view to the op")
+        if self.builder.views != views:
+            given = set(reachable(value.device for value in inner.values() if value.device))
+            steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
+            loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
+            if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
+                raise spec.origin.at("grad").error(
+                    "`grad` cannot be used with a view; pass the view to the op"
+                )
         for formula in spec.grad.values() if result.terms else ():
             for name in formula.free_names():
                 if name.id == "result":
