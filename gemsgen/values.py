@@ -12,6 +12,7 @@ from .dtypes import DType, Kind
 from .errors import Mistake
 from .host import Host
 from .ir import ANY, BOOLEAN, Bounds, Check, Code, Graph, Mark, Node
+from .limits import MAX_CONDITIONS
 from .primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
 from .scalars import ScalarFunction
 from .signature import Parameter
@@ -129,6 +130,10 @@ class Builder:
     @contextmanager
     def assuming(self, condition: Node) -> Iterator[None]:
         outer = self.path
+        if len(outer) > MAX_CONDITIONS:
+            raise Mistake(
+                f"the formula has over {MAX_CONDITIONS} conditions inside one another; split the op"
+            )
         self.path = outer if condition is self.host.true else (*outer, condition)
         try:
             yield
