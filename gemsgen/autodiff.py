@@ -127,8 +127,9 @@ class _Reverse:
             )
             self.terms[output.value].append((((absent, False),) if self.in_parts else (), seed))
         # An op's `grad` can send a gradient to an argument that its formula never reads.
-        while pending := [node for node in self.terms if node.code is not Code.LOAD]:
-            node = max(pending, key=lambda each: each.number)
+        for node in reversed(list(self.builder.graph)):
+            if node.code is Code.LOAD or node not in self.terms:
+                continue
             if node.compute and node.compute.bounds[1] >= Kind.FLOATING and node.code is not Code.SCALAR:
                 self._push(node, self.terms[node])
             del self.terms[node]

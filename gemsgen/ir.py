@@ -6,7 +6,7 @@ and strides) of each tensor step. Device nodes are what the kernel computes for 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -74,6 +74,10 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._work = 0
+
+    def __iter__(self) -> Iterator[Node]:
+        """Each node after its args."""
+        return iter(self._nodes.values())
 
     def count_work(self) -> None:
         """Inlining can come to the same few nodes exponentially often, so their number is no bound."""
