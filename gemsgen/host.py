@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from . import dtypes
@@ -22,7 +24,7 @@ class Host:
         self.gradient_type: Node | None = None  # of every step that a gradient takes part in
         # For each type that an elementwise step gives: the types that were promoted into it, and
         # the simplest type or dtype that is computed in the same dtype.
-        self._covers: dict[Node, frozenset[Node]] = {}
+        self._covers: dict[Node, int] = {}  # a bit for each node's number, as these sets grow along a chain
         self._compute: dict[Node, Node] = {}
 
     # Scalars
@@ -106,7 +108,7 @@ class Host:
         for candidate in types:
             covered = self._covers.get(candidate)
             if covered is not None and candidate.bounds[0] >= lowest:
-                others = (t for t in types if t is not candidate and t not in covered)
+                others = (t for t in types if t is not candidate and not covered & _bit(t))
                 if all(self._changes_nothing(other, candidate) for other in others):
                     # The first operand's memory order wins, even if the dtype is another's.
                     first = next(t for t in types if self._can_be_tensor(t))
@@ -188,7 +190,7 @@ class Host:
     def select_type(self, condition: Node, a: Node, b: Node) -> Node:
         result = self.select(condition, a, b)
         if a in self._covers and b in self._covers and result not in self._covers:
-            self._covers[result] = (self._covers[a] | {a}) & (self._covers[b] | {b})
+            self._covers[result] = (self._covers[a] | _bit(a)) & (self._covers[b] | _bit(b))
             same = self._compute[a] is self._compute[b]
             self._compute[result] = self._compute[a] if same else result
         return result
@@ -217,9 +219,13 @@ class Host:
         return self._step(self.call(function, type, bounds=(kind, max(kind, type.bounds[1]))), [type], None)
 
     def _step(self, result: Node, promoted: Sequence[Node], compute: Node | None) -> Node:
-        self._covers[result] = frozenset(promoted).union(*(self._covers.get(t, ()) for t in promoted))
+        self._covers[result] = reduce(or_, (_bit(t) | self._covers.get(t, 0) for t in promoted), 0)
         self._compute[result] = self.constant(dtypes.BOOL) if result.bounds == BOOLEAN else compute or result
         return result
+
+
+def _bit(node: Node) -> int:
+    return 1 << node.number
 
 
 def _either(a: Node, b: Node) -> Bounds:
