@@ -164,12 +164,12 @@ def argument_of(source: Node) -> str:
     return str(source.value)
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they depend on, each after its args."""
+def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
+    """`roots` and all that they depend on, each after its args. Only nodes that pass `through` count."""
     seen, pending = set(), list(roots)
     while pending:
         node = pending.pop()
-        if node not in seen:
+        if node not in seen and (through is None or through(node)):
             seen.add(node)
             pending.extend(node.args)
     return sorted(seen, key=lambda node: node.number)

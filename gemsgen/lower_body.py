@@ -219,7 +219,7 @@ class _Writer:
             cases.append((test, taken, narrowed(guard, flag, wanted)))
         cases.append(("", rest, narrowed(guard, flag, not wanted)))
         # What is needed outside one arm is written first, with all that it needs, ahead of the `if`.
-        for step in reachable(arm for _, arm, _ in cases):
+        for step in reachable((arm for _, arm, _ in cases), lambda n: n.on_device and n not in self.texts):
             shared = step.compute is not None and (step in self.source.names or self.uses[step] > 1)
             if shared and not any(_Block(tuple(paths)).holds(self.guards[step]) for *_, paths in cases):
                 self._text(step)
