@@ -208,6 +208,10 @@ class _Scope:
                 return builder.scalar(host.not_(self._scalar(operand, "`not`", "; use ~")))
             case ast.UnaryOp(op=op, operand=operand):
                 return self._operator(op, [self._value(operand)])
+            case ast.BinOp(left=left, op=ast.BitXor(), right=ast.Constant(value=2 | 3 | 4)) if (
+                self._can_be_float(left)
+            ):
+                raise Mistake("^ is a bitwise xor; for a power, write **, and for an xor, bitwise_xor(a, b)")
             case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
                 return self._operator(op, [self._value(left), self._value(right)])
             case ast.BoolOp(op=op, values=operands):
@@ -226,6 +230,11 @@ class _Scope:
                 return self._call(node, unpacked)
         culprit = node.op if isinstance(node, ast.BinOp) else node
         raise Mistake(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
+
+    def _can_be_float(self, node: ast.expr) -> bool:
+        accepted = self.spec.dtypes if self.spec else ()
+        highest = max(map(dtypes.kind_of, accepted), default=Kind.FLOATING)
+        return min(highest, self._value(node).type.bounds[1]) >= Kind.FLOATING
 
     def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
         function = scalars.OPERATORS[type(op)]
