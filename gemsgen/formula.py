@@ -96,7 +96,7 @@ def parse_python(text: str, origin: Origin, prefix: str = "", suffix: str = "") 
         column = len(line) if number > len(lines) else max(0, min((error.offset or 1) - 1, len(line)))
         plain = _TYPOGRAPHY.get(line[column : column + 1])
         hint = f"; type {plain} instead" if plain else ""
-        if line.startswith(("if ", "else")) and line.endswith(":"):
+        if any(each.startswith("if ") and each.endswith(":") for each in lines):
             hint = "; a formula has no blocks, so write `a if test else b`"
         raise origin.error(f"{error.msg}{hint}", line, column) from None
     except (RecursionError, MemoryError):

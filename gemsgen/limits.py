@@ -12,6 +12,7 @@ MAX_TOML_DEPTH = 16  # of tables and lists
 MAX_CHARACTERS = 50_000  # of one formula or signature
 MAX_DEPTH = 1_000  # of an expression; a flat sum is as deep as it has terms
 MAX_PARAMETERS = 48
+MAX_SLOTS = 64  # PyTorch's own limit on the arguments of a library op
 MAX_BITS = 1_024  # of an integer that is written out, or worked out at build time
 MAX_PIECES = 256  # of a chunk
 
@@ -19,8 +20,9 @@ MAX_PIECES = 256  # of a chunk
 MAX_CALL_DEPTH = 64  # ops that call ops
 MAX_CONDITIONS = 48  # inside one another; Python allows 100 levels of indentation
 MAX_PATHS = 64  # the sets of conditions under which one step is needed
+MAX_EXPRESSIONS = 20_000  # in its formula and, for each call, in those of the build's other ops
 MAX_NODES = 20_000  # distinct steps, with those of the backward pass
-MAX_WORK = 150_000  # steps, counted each time that the translation comes to them
+MAX_WORK = 60_000  # steps, counted each time that the translation comes to them
 
 _FRAMES = 12_000
 _deep = threading.RLock()

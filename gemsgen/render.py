@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,9 +15,10 @@ import jinja2
 from . import library, manifest, signature
 from .autodiff import Derived, Gradient, differentiate
 from .errors import Mistake
+from .inlined_size import check_inlined_sizes
 from .interface import ARITHMETIC
 from .ir import Program
-from .limits import deep_stack
+from .limits import MAX_SLOTS, deep_stack
 from .lower import lower
 from .lower_body import INDENT, Function
 from .resources import RUNTIME, TEMPLATES
@@ -47,6 +48,7 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     own = library.by_any_name(specs)
     files, entries = {}, []
     with deep_stack():
+        check_inlined_sizes(own)
         # Stage by stage, so that one op's mistake is not reported after the slow stages of the others.
         programs = [_forward(spec, own) for spec in specs.values()]
         derivatives = [differentiate(spec, own, library.built_in()) for spec in specs.values()]
@@ -84,6 +86,7 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
     names = [parameter.name for parameter in spec.parameters]
     targets = tuple(name and names.index(name) for name in spec.mutates)
     key = [signature.Parameter(program.parameters[-1], ("Tensor", "None"))] if program.draws else []
+    _check_slots((*spec.parameters, *key), program, derived)
     public = signature.spell(
         spec.parameters, *([] if spec.mutates or spec.answer else ["out=None"]), annotated=False
     )
@@ -120,6 +123,22 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
         doc=docstring(spec.doc or f"{spec.name}({signature.spell(spec.parameters)})"),
         run=_run(spec, program),
     )
+
+
+def _check_slots(
+    parameters: Iterable[signature.Parameter], program: Program, derived: Derived | None
+) -> None:
+    """Counts as `runtime/registration.py` does: a slot for each kind of value, and one for the digest."""
+    slots = 1 + ((len(derived.owners) or len(program.results)) + 1 if derived else 0)
+    for parameter in parameters:
+        kinds = {name if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
+        kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
+        slots += len(kinds)
+    if slots > MAX_SLOTS:
+        raise Mistake(
+            f"the op's parameters and outputs need {slots} of the {MAX_SLOTS} arguments that PyTorch allows;"
+            " a `Tensor | Scalar` takes two, so give each parameter one type, or split the op"
+        )
 
 
 def _comment(text: str) -> str:

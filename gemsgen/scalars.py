@@ -27,7 +27,11 @@ class ScalarFunction:
     on_tensors: str = ""  # what an operator means if an operand is a tensor
 
     def template(self, count: int) -> str:
-        return self.spelling if "{" in self.spelling else call_template(self.spelling, count)
+        if "{" not in self.spelling:
+            return call_template(self.spelling, count)
+        if count != self.spelling.count("{"):
+            raise Mistake(f"{self.on_tensors}() takes {self.spelling.count('{')} arguments, not {count}")
+        return self.spelling
 
 
 def call_template(function: str, count: int) -> str:

@@ -217,6 +217,8 @@ def check_op_name(name: str) -> str:
         )
     if re.fullmatch(r"con|prn|aux|nul|com\d|lpt\d", name, re.IGNORECASE):
         raise Mistake(f"{name!r} cannot name an op: Windows allows no file of that name")
+    if name in ("name", "Ellipsis", "NoneType"):
+        raise Mistake(f"{name!r} cannot name an op: torch.library keeps that name for itself")
     return name
 
 

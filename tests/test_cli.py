@@ -102,7 +102,7 @@ def test_a_failed_write_leaves_the_old_package(monkeypatch):
             "no folder no",
         ),
         (("new-op", "f"), 2, "Missing option '--formula'"),
-        (("bench", "--suite", "add"), 2, "takes no OPS"),
+        (("bench", "--suite", "add"), 2, "take no OPS"),
     ],
 )
 def test_bad_usage(args, status, message):

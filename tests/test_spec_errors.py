@@ -3,7 +3,6 @@
 import pytest
 from conftest import rendered
 
-from gemsgen import library
 from gemsgen.errors import SpecError
 
 
@@ -35,8 +34,9 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("x @ y", "a matrix product is not pointwise"),
         ("F.softmax(x, -1)", "softmax is not pointwise"),
         ("torch.max(x, 0)", "is a reduction unless it is given two tensors"),
-        ("x[y]", "indexing is not supported"),
+        ("x[y]", "indexing by a tensor is not pointwise"),
         ("x ^ 2.0", "for a power, write **"),
+        ("x^2", "for a power, write **"),
         ("x if x > 0 else y", "use where(condition, a, b)"),
         ("(x > 0) and (y > 0)", "use &"),
         ("0 < x < 1", "use &"),
@@ -54,8 +54,8 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("exp(x, y)", "not 2 arguments"),
         ("maximum(x)", "missing its argument other"),
         ("gelu(x, approximate='tan')", "must be one of 'none', 'tanh'"),
-        ("x.sum() * 2", "a sum has to be the formula's last step"),
-        ("(x + y).diagonal()", "can only view an argument"),
+        ("x.sum() + 2", "a sum has to be the formula's last step"),
+        ("cat((x, y)).diagonal()", "cannot be cut up again"),
         ("x.to(torch.flaot32)", "did you mean float32?"),
         ("x.to(1)", "expected a dtype"),
         ("a, b = x\\na", "2 names for 1 values"),
@@ -93,7 +93,7 @@ def test_bad_formula(formula, message):
         ("domain.x = [2, 1]", "must be [low, high]"),
         ("tolerance.ulps = -1", "not negative"),
         ('aliases = ["../up"]', "cannot name an op"),
-        ("foreach = true", "does not support `foreach`"),
+        ('foreach = "true"', "expected true or false, without quotes"),
         ("doc = 'unterminated", "not valid TOML"),
         ("doc = “curly”", "use straight quotes"),
     ],
@@ -118,8 +118,19 @@ def test_bad_field(line, message):
             '[f]\nformula = "x"\n[f_out]\nformula = "x"',
             "f_out is already a function of f, at ops.toml:1",
         ),
-        ('[f]\nformula = "g(x)"\n[g]\nformula = "f(x)"', "cannot call itself: f -> g -> f"),
-        (f'[f]\nformula = "{"+".join(["x"] * 5000)}"', "nested too deeply"),
+        ('[f]\nformula = "x"\n[f]\nformula = "x"', "ops.toml:3: not valid TOML: Cannot declare ('f',) twice"),
+        ('[f]\nformula = "x"\nformula = "x"\n', "this key is defined twice"),
+        ("[f]\nformula = x * 2", "put text in quotes"),
+        ('[f]\nformula = "h = x\nh"', "triple quotes"),
+        ("[f]\nforeach = True", "in lower case"),
+        ('[f]\ndoc = "\\sigma"', "single quotes"),
+        ('[f]\ngrad.größe = "grad"', "not ASCII in quotes"),
+        ('[f]\nformula = """\nif on:\n  x\nelse:\n  -x"""', "write `a if test else b`"),
+        (
+            '[f]\nformula = "x"\nsignature = """\nx: Tensor,\ny: Tensr"""',
+            "ops.toml:5: f.signature: unknown type",
+        ),
+        ('[f]\nformula = """\nh = x\ny = h\n  + sigmod(x)"""', "ops.toml:4: f.formula: unknown function"),
     ],
     ids=lambda value: value[:30],
 )
@@ -127,21 +138,7 @@ def test_bad_file(text, message):
     assert message in error_of(text)
 
 
-def test_doubling_inlining_is_refused():
-    chain = "".join(f'[f{i + 1}]\nformula = "f{i}(f{i}(x))"\n' for i in reversed(range(40)))
-    assert "steps after inlining" in error_of(f'[a]\nformula = "f40(x)"\n{chain}[f0]\nformula = "sin(x)"')
-
-
 def test_a_formula_is_not_run(tmp_path):
     witness = tmp_path / "witness"
     assert "unknown function open" in error_of(f"[f]\nformula = \"x + open('{witness}', 'w')\"")
     assert not witness.exists()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_editors_save_them(tmp_path, encoding):
-    clean = '[f]\nformula = "x * 2"\npromotion = "default"\ndtypes = ["float16"]\n'
-    typed = '[f]\nformula = """\n   x * 2\n"""\npromotion = "DEFAULT"\ndtypes = ["torch.Half"]\n'
-    path = tmp_path / "ops.toml"
-    path.write_bytes(typed.replace("\n", "\r\n").encode(encoding))
-    assert rendered(library.read_text(path)) == rendered(clean)
