@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from . import folders, manifest
 from .errors import GemsgenError
 
-_LITTER = frozenset(("__pycache__", ".DS_Store"))  # which tools leave in any folder
+# What Python and file browsers leave in any folder.
+_LITTER = re.compile(r"(^|/)(__pycache__/[^/]+\.pyc(\.\d+)?|\.DS_Store|Thumbs\.db)\Z")
 
 
 def differences(files: Mapping[str, str], package: Path) -> list[str]:
@@ -32,13 +37,14 @@ def check_replaceable(package: Path) -> None:
         )
 
 
-def is_whole(package: Path) -> bool:
-    """Whether the folder has every file that its build wrote."""
-    try:
-        names = manifest.written_files(package)
-    except GemsgenError:
-        return False
-    return bool(names) and all((package / name).is_file() for name in names)
+def digest(package: Path, without: str) -> str:
+    """Of the names and contents of the folder's files."""
+    names = _listing(package) - {without}
+    return digest_of({name: _text(package / name).decode(errors="replace") for name in names})
+
+
+def digest_of(files: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
 
 
 def write(files: Mapping[str, str], package: Path, is_ours: bool = False) -> None:
@@ -59,7 +65,11 @@ def _text(path: Path) -> bytes:
 
 
 def _listing(package: Path) -> set[str]:
-    files = (
-        path.relative_to(package) for path in package.rglob("*") if path.is_symlink() or not path.is_dir()
-    )
-    return {file.as_posix() for file in files if _LITTER.isdisjoint(file.parts)}
+    def fail(error: OSError) -> None:
+        raise error
+
+    names = set()
+    for folder, folders_in_it, files in os.walk(package, onerror=fail) if package.is_dir() else ():
+        links = [name for name in folders_in_it if Path(folder, name).is_symlink()]
+        names |= {Path(folder, name).relative_to(package).as_posix() for name in (*files, *links)}
+    return {name for name in names if not _LITTER.search(name)}

@@ -33,9 +33,12 @@ def replace(folder: Path, files: Mapping[str, str]) -> None:
         (new / name).write_bytes(text.encode())
     if not folder.exists():
         new.rename(folder)
-    elif not _exchanged(new, folder):
+        return
+    shutil.copymode(folder, new)
+    if not _exchanged(new, folder):
         folder.rename(old)
         new.rename(folder)
+        old.rename(new)  # so that a half-deleted folder is never taken for one to bring back
 
 
 def _beside(folder: Path) -> tuple[Path, Path]:
