@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +20,8 @@ from .package import import_as
 from .resources import BUILT_IN_SPECS, RUNTIME, TEMPLATES
 
 PathLike = str | os.PathLike[str]
-_loaded: dict[Path, ModuleType] = {}
+_DIGEST = "sha256"  # a file in each cached package
+_folders: dict[str, Path] = {}
 _lock = threading.RLock()
 
 
@@ -29,6 +31,10 @@ def op(formula: str, signature: str | None = None, *, name: str = "op", **keys: 
     The function has the op's other forms, where they exist, as its attributes `in_place` and `foreach`.
     """
     table = {"signature": signature, "formula": formula, **keys}
+    if isinstance(dtypes := table.get("dtypes"), list | tuple | set):
+        table["dtypes"] = sorted(map(str, dtypes))  # so that torch's own dtypes will do
+    elif dtypes is not None:
+        table["dtypes"] = str(dtypes)
     try:
         text = tomlkit.dumps({name: {key: value for key, value in table.items() if value is not None}})
     except (TypeError, ValueError) as error:
@@ -51,27 +57,38 @@ def load(specs: PathLike | Iterable[PathLike]) -> ModuleType:
 
 def cache_folder() -> Path:
     if own := os.environ.get("GEMSGEN_CACHE_DIR"):
-        return Path(own)
+        return Path(own).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gemsgen")
 
 
 def _compiled(texts: Mapping[Path, str]) -> ModuleType:
     contents = ascii([_compiler_digest(), *((path.name, text) for path, text in texts.items())])
     # The name is the same in every process, and so is that of each `torch.library` op.
-    package = cache_folder().absolute() / f"ops_{hashlib.sha256(contents.encode()).hexdigest()[:24]}"
+    name = f"ops_{hashlib.sha256(contents.encode()).hexdigest()[:24]}"
     with _lock:
-        if package not in _loaded:
-            if not build.is_whole(package):
-                _store(render.render_package(library.load_some(texts)), package)
-            _loaded[package] = import_as(f"_gemsgen_{package.name}", package)
-        return _loaded[package]
+        # An imported package goes on reading its ops from the folder that it came from.
+        package = _folders.get(name) or cache_folder().absolute() / name
+        if not _is_intact(package):
+            _store(render.render_package(library.load_some(texts)), package)
+        _folders[name] = package
+        return import_as(f"_gemsgen_{name}", package)
+
+
+def _is_intact(package: Path) -> bool:
+    try:
+        return (package / _DIGEST).read_bytes() == build.digest(package, without=_DIGEST).encode()
+    except OSError:
+        return False
 
 
 def _store(files: Mapping[str, str], package: Path) -> None:
     try:
-        build.write(files, package, is_ours=True)
+        if package.is_file():
+            package.unlink(missing_ok=True)
+        build.write({**files, _DIGEST: build.digest_of(files)}, package, is_ours=True)
     except OSError as error:
         raise GemsgenError(f"cannot write to the cache: {error}; set GEMSGEN_CACHE_DIR to a folder") from None
+    importlib.invalidate_caches()
 
 
 @cache

@@ -25,7 +25,11 @@ def import_as(name: str, folder: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
     return importlib.import_module(f"{name}.ops")
 
 

@@ -1,0 +1,120 @@
+"""`gemsgen.op` and `gemsgen.load`, as a notebook uses them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import ROOT, randn, tensor
+
+import gemsgen
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path / "my caché"))
+    return tmp_path / "my caché"
+
+
+def assert_same_with_gradients(function, reference):
+    given = [randn(3, 5).requires_grad_(), randn(5).requires_grad_()]
+    got, expected = ((y := f(*given), torch.autograd.grad(y.sum(), given)) for f in (function, reference))
+    torch.testing.assert_close(got, expected)
+
+
+def test_forward_backward_and_in_place():
+    swiglu = gemsgen.op("F.silu(gate) * up")
+    assert_same_with_gradients(swiglu, lambda gate, up: F.silu(gate) * up)
+    assert gemsgen.op("F.silu(gate) * up") is swiglu
+    x = tensor([100.0])
+    assert swiglu.in_place(x, 2) is x and x.item() == 200
+
+
+def test_mutates_and_foreach():
+    step = gemsgen.op(
+        """
+        p = p
+            - lr * g
+        """,
+        "p: Tensor, g: Tensor, lr: float = 0.5",
+        mutates=("p",),
+        foreach=True,
+        dtypes=[torch.float32, torch.half],
+    )
+    parameters = [tensor([1.0]), tensor([2.0, 3.0])]
+    step(parameters[0], tensor([1.0]))
+    step.foreach(parameters, [tensor([1.0]), tensor([1.0, 2.0])], lr=2)
+    assert [p.tolist() for p in parameters] == [[-1.5], [0, -1]]
+
+
+def test_two_ops_of_one_name_compile_whole():
+    first, second = gemsgen.op("x * y.sin()", name="mine"), gemsgen.op("x - y", name="mine")
+    both = torch.compile(lambda x, y: first(second(x, y), y), backend="aot_eager", fullgraph=True)
+    assert_same_with_gradients(both, lambda x, y: (x - y) * y.sin())
+
+
+def test_load_takes_text_files_and_folders_and_sees_edits(tmp_path):
+    path, x = tmp_path / "ops.toml", tensor([1.0])
+    for factor in (2, 3):
+        path.write_text(f'[f]\nformula = "x * {factor}"')
+        for specs in (path.read_text(), path, str(path), [path], tmp_path):
+            assert gemsgen.load(specs).f(x).item() == factor
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"formula": "sigmod(x)"}, "op.formula: unknown function sigmod: did you mean sigmoid"),
+        ({"formula": "x", "promotoin": "default"}, "did you mean promotion"),
+        ({"formula": "x", "name": "../up"}, "cannot name an op"),
+        ({"formula": lambda x: x}, "a spec holds strings"),
+    ],
+)
+def test_a_mistake_is_a_gemsgen_error_and_caches_nothing(cache, keys, message):
+    with pytest.raises(gemsgen.GemsgenError, match=message):
+        gemsgen.op(**keys)
+    assert not cache.exists()
+
+
+def test_a_second_process_renders_nothing():
+    gemsgen.op("x * 41")
+    script = "import gemsgen, torch; gemsgen.render.render_package = None; print(gemsgen.op('x * 41')(torch.tensor(2)))"
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=ROOT,
+        env=os.environ | {"GEMSGEN_BACKEND": "auto"},
+        capture_output=True,
+    )
+    assert done.stdout == b"tensor(82)\n", done.stderr
+
+
+DAMAGE = {
+    "emptied file": lambda package: (package / "_kernels" / "f.py").write_text(""),
+    "missing file": lambda package: (package / "_kernels" / "f.py").unlink(),
+    "missing cache": lambda package: shutil.rmtree(package.parent),
+    "file for a folder": lambda package: (shutil.rmtree(package), package.touch()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_built_again(cache, damage):
+    text = f'[f]\nformula = "x + 1"\ndoc = "{damage}"'
+    gemsgen.load(text)
+    (package,) = cache.iterdir()
+    DAMAGE[damage](package)
+    assert gemsgen.load(text).f(tensor([1.0])).item() == 2
+
+
+def test_a_cache_that_cannot_be_written(cache):
+    cache.touch()
+    with pytest.raises(gemsgen.GemsgenError, match="cannot write to the cache.*set GEMSGEN_CACHE_DIR"):
+        gemsgen.op("x * 43")
+
+
+def test_threads_get_one_function():
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(gemsgen.op, ["x * 44"] * 4))) == 1
