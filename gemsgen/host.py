@@ -10,7 +10,7 @@ from typing import Any
 from . import dtypes
 from .dtypes import DType, Kind
 from .errors import Mistake
-from .ir import ANY, BOOLEAN, Bounds, Code, Graph, Node
+from .ir import ANY, BOOLEAN, Bounds, Code, Graph, Node, arms
 from .scalars import ScalarFunction, call_template
 
 _KINDS = {bool: Kind.BOOL, int: Kind.INTEGRAL, float: Kind.FLOATING}
@@ -210,7 +210,7 @@ class Host:
 
     def _can_be_tensor(self, type: Node) -> bool:
         if type.code is Code.SELECT:
-            return any(map(self._can_be_tensor, type.args[1:]))
+            return any(map(self._can_be_tensor, arms(type)))
         return type in self._covers or type in self.tensors
 
     def _raised(self, function: str, type: Node, kind: Kind) -> Node:

@@ -10,7 +10,7 @@ from typing import Any
 from . import dtypes, reductions
 from .dtypes import DType, Kind
 from .errors import Mistake, unknown
-from .ir import BOOLEAN, Code, Mark, Node
+from .ir import BOOLEAN, Code, Mark, Node, arms
 from .values import Builder, Value
 
 _INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
@@ -74,7 +74,7 @@ def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
 
 def is_dtype(node: Node) -> bool:
     if node.code is Code.SELECT:
-        return all(map(is_dtype, node.args[1:]))
+        return all(map(is_dtype, arms(node)))
     if node.code is Code.PYTHON:
         return node.value == "{0}.dtype" or node.value.startswith(("meta.dtype_of", "meta.result_type"))
     return isinstance(node.value, DType)

@@ -164,6 +164,18 @@ def argument_of(source: Node) -> str:
     return str(source.value)
 
 
+def arms(node: Node) -> Iterator[Node]:
+    """What a host node can turn out to be, through any conditionals."""
+    seen, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.code is Code.SELECT:
+                pending += node.args[1:]
+            else:
+                yield node
+
+
 def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
     """`roots` and all that they depend on, each after its args. Only nodes that pass `through` count."""
     seen, pending = set(), list(roots)
