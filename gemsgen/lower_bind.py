@@ -137,9 +137,11 @@ class _Writer:
 
     def _if(self, condition: Node) -> list[str]:
         """The head of an `if` statement, with a line for each term of a long `and`."""
-        terms, pending = [], [condition]
+        terms, pending, seen = [], [condition], set()
         while pending:
-            node = pending.pop()
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
             if node.code is Code.AND:
                 pending += reversed(node.args)
             else:
