@@ -73,7 +73,8 @@ class Translation:
         host = self.builder.host
 
         def is_plain(test: Node) -> bool:
-            return host.tensors.isdisjoint(reachable([test]))
+            nodes = reachable([test])  # a test is spelled without locals, so it has to be short
+            return host.tensors.isdisjoint(nodes) and len(nodes) <= 16
 
         paths = [reduce(host.and_, takewhile(is_plain, path), host.true) for path in self.builder.draws]
         return reduce(host.or_, paths) if paths else None
