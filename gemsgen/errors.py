@@ -22,10 +22,15 @@ class SpecError(GemsgenError):
             start = max(0, min(column - _SHOWN // 2, len(snippet) - _SHOWN))
             text += f"\n    {snippet[start : start + _SHOWN]}\n    {' ' * (column - start)}^"
         super().__init__(text)
+        self.reason = message
 
 
 class Mistake(Exception):
     """Raised by code that knows what is wrong but not where; its caller adds the position."""
+
+
+class TooBig(Exception):
+    """A limit on a whole op has been passed, so the step that passed it is not to blame."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import Any
 
 from .dtypes import Kind
-from .errors import Mistake
+from .errors import Mistake, TooBig
 from .limits import MAX_BITS, MAX_NODES, MAX_WORK
 
 
@@ -83,7 +83,7 @@ class Graph:
         """Inlining can come to the same few nodes exponentially often, so their number is no bound."""
         self._work += 1
         if self._work > MAX_WORK:
-            raise Mistake(
+            raise TooBig(
                 f"the formula has over {MAX_WORK:,} steps after inlining, with repeats; split the op"
             )
 
@@ -102,7 +102,7 @@ class Graph:
         key = (code, args, repr(value) if code is Code.CONSTANT else value, bounds, compute)
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES:
-                raise Mistake(f"the formula has over {MAX_NODES:,} steps after inlining; split the op")
+                raise TooBig(f"the formula has over {MAX_NODES:,} steps after inlining; split the op")
             self._nodes[key] = Node(len(self._nodes), code, args, value, bounds, compute)
         return self._nodes[key]
 

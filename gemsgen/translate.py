@@ -13,7 +13,7 @@ from typing import Any
 from . import dtypes, intrinsics, scalars, view_functions, viewing
 from .calls import Callee, Ops, Result
 from .dtypes import Kind
-from .errors import Mistake, unknown
+from .errors import Mistake, SpecError, TooBig, unknown
 from .formula import BARE_CONSTANTS, Formula
 from .ir import BOOLEAN, Node, Output, Program, reachable
 from .signature import MEMORY_FORMATS
@@ -34,7 +34,7 @@ class Translation:
         self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec], lowest: Kind = Kind.BOOL
     ) -> None:
         """`own` holds the ops of the same build; both mappings go by name and alias."""
-        self.spec, self.builder = spec, Builder()
+        self.spec, self.builder, self._built_in = spec, Builder(), built_in
         self.names: dict[Node, str] = {}
         self.hints: dict[Node, str] = {}
         self._ops = Ops(self.builder, own, built_in, self.evaluate)
@@ -52,7 +52,12 @@ class Translation:
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Result:
         names = self.names if formula is self.spec.formula else self.hints
-        return _Scope(self._ops, op, formula, dict(scope), names).run()
+        try:
+            return _Scope(self._ops, op, formula, dict(scope), names).run()
+        except SpecError as error:
+            if op is None or self._built_in.get(op.name) is not op:
+                raise
+            raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
 
     def forward(self) -> Program:
         return Program(
@@ -111,6 +116,8 @@ def reporting(spec: Spec) -> Iterator[None]:
         yield
     except Mistake as mistake:
         raise spec.formula.error(spec.formula.result, str(mistake)) from None
+    except TooBig as excess:
+        raise spec.formula.origin.error(str(excess)) from None
     except RecursionError:
         raise spec.formula.origin.error("the formula is nested too deeply; split it into locals") from None
 
