@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import GemsgenError, Origin, SpecError
-from .limits import MAX_BITS, MAX_FILE_BYTES, MAX_TOML_DEPTH, deep_stack
+from .limits import MAX_BITS, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TOML_DEPTH, deep_stack
 from .resources import BUILT_IN_SPECS, FUSED_SPECS
 from .spec import Spec, parse_spec, public_name
 
@@ -114,12 +114,13 @@ def _syntax_error(path: Path, text: str, error: ValueError) -> SpecError:
 
 
 def _check_values(table: Any, origin: Origin) -> None:
-    """Refuses what a message could not show."""
     level = [table]
     for _ in range(MAX_TOML_DEPTH):
         if any(type(value) is int and value.bit_length() > MAX_BITS for value in level):
             raise origin.error(f"an integer here has over {MAX_BITS} bits")
-        groups = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        groups = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
+        if any(len(group) > MAX_ENTRIES for group in groups):
+            raise origin.error(f"a table or a list here has over {MAX_ENTRIES} entries")
         if not (level := [value for group in groups for value in group]):
             return
     raise origin.error(_TOO_DEEP)

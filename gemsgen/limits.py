@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 MAX_FILE_BYTES = 1 << 20
 MAX_TOML_DEPTH = 16  # of tables and lists
+MAX_ENTRIES = 256  # of one table or list in a spec
 MAX_CHARACTERS = 50_000  # of one formula or signature
 MAX_DEPTH = 1_000  # of an expression; a flat sum is as deep as it has terms
 MAX_PARAMETERS = 48

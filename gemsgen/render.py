@@ -48,7 +48,7 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     own = library.by_any_name(specs)
     files, entries = {}, []
     with deep_stack():
-        check_inlined_sizes(own)
+        check_inlined_sizes(own, library.built_in())
         # Stage by stage, so that one op's mistake is not reported after the slow stages of the others.
         programs = [_forward(spec, own) for spec in specs.values()]
         derivatives = [differentiate(spec, own, library.built_in()) for spec in specs.values()]

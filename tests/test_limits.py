@@ -54,10 +54,9 @@ PAST = {
     "default": (op("x", f"x: Tensor, k: float = {2**1024 - 1}"), "too big for a 64-bit integer"),
     "doubling": (chain(40, "{0}({0}(x))"), "over 20,000 steps after inlining"),
     "doubling without steps": (chain(40, "{0}(x) + {0}(x)", "x[1:]"), "over 20,000 steps after inlining"),
-    "doubling by methods": (
-        op("x.f40()", name="a") + chain(40, "x.{0}() + x.{0}()", "x[1:]"),
-        "steps after inlining, with repeats",
-    ),
+    "doubling by methods": (chain(40, "x.{0}().{0}()"), "over 20,000 steps after inlining"),
+    "built-in calls": (op("x = gelu(x)\n" * 4000), "ops.toml:3: f.formula: .* over 60,000 steps"),
+    "entries": (op("x") + f"requires = {['n > 0'] * 257}", "over 256 entries"),
     "views": (op("x = x[1:] + y\n" * 900), "over 20,000 steps after inlining"),
     "calls": (op("f2000(x)", name="a") + chain(2000, "{0}(x)"), "over 64 deep, from a on"),
     "cycle": (op("g(x)", "x") + op("f(x)", "x", "g"), "cannot call itself: f -> g -> f"),
@@ -85,6 +84,20 @@ def test_what_could_take_for_ever_and_need_not():
     assert "k=-3" in source and "x + k + " in source
     with pytest.raises(SpecError, match="unknown promotion"):
         rendered(op("x") + f'promotion = "{" " * 100_000}("')
+
+
+@pytest.mark.parametrize(
+    ("step", "output"),
+    [
+        ("k = k * k", "rand_like(x) if k > 0 else x"),
+        ("d = d if a else (d if b else x.dtype)", "x.to(d)"),
+        ("k = k if a else (k if b else 2)", "x.sin() * k"),
+        ("a = (a and b) and (a and k > 0)", "where(x, x, 1) if a else x"),
+    ],
+)
+def test_a_value_that_is_used_twice_does_not_double_the_work(step, output):
+    formula = "\n".join(["d = torch.float16", *[step] * 40, output])
+    assert len(rendered(op(formula, "x: Tensor, k: float, a: bool, b: bool"))["_kernels/f.py"]) < 100_000
 
 
 def test_well_below_the_limits(package_of):

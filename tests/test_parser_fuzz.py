@@ -180,6 +180,20 @@ def test_expressions_as_gradients_and_conditions(outcome, key, text):
     outcome(signature=SIGNATURE, formula="x * y if b is None else x + b", **keys)
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"formula": "x * pow(n)"}, "pow() takes 2 arguments, not 1"),
+        ({"formula": "x * pow(n, n, n)"}, "pow() takes 2 arguments, not 3"),
+        ({"formula": "() = x"}, "expected `name = expression`"),
+        ({"signature": "ｉｆ: Tensor", "formula": "ｉｆ"}, "one of Python's keywords"),
+        ({"data": b'["a (at 1"]\n["a (at 1"]'}, "ops.toml:2: not valid TOML: Cannot declare"),
+    ],
+)
+def test_inputs_that_once_failed(outcome, keys, message):
+    assert message in outcome(**{"signature": SIGNATURE, **keys})
+
+
 @many
 @given(signatures, st.sampled_from(["x", "x * y", "x if y else -x", "x if y is None else x + y"]))
 def test_signatures(outcome, signature, formula):

@@ -159,7 +159,7 @@ def add_op(formula="-x", **fields):
     ("before", "after"),
     [
         (
-            '[f]  # a\n# b\nformula = """\n[h]\n# in it\n"""  # c\ndoc = "old"\n\n# Next\n[g]\nformula = "x"\n',
+            '[f]  # a\n# b\nformula = """\n[h]\n# in it\n"""  # c\ndoc = ""\n\n# Next\n[g]\nformula = "x"\n',
             '[f]  # a\n# b\nformula = "-x"  # c\n\n# Next\n[g]\nformula = "x"\n',
         ),
         (

@@ -47,6 +47,7 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("x\\ny", "already the output"),
         ("1 + 2", "does not depend on any tensor"),
         ("x + None", "None is not a number"),
+        ("softsign(None)", "in softsign(): "),
         ("x + 1 / 0", "division by zero"),
         ("x + 2 ** 70", "too big for a 64-bit integer"),
         ("x + 9 ** 9 ** 9", "over 1024 bits"),
