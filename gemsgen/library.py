@@ -24,12 +24,13 @@ _LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)
 # The start of tomllib's message, a pattern for the line, and the likely cause.
 _HINTS = (
     ("", "[‘’“”]", '; use straight quotes (")'),
+    ("", "\xa0", "; replace the no-break space with a plain one"),
+    ("Invalid statement", "^```", "; take out the Markdown fence"),
     ("Cannot overwrite", "", "; this key is defined twice"),
     ("Invalid value", r"= *(True|False)\b", "; write true and false in lower case"),
     ("Invalid value", "", "; put text in quotes"),
     ("Illegal character '\\n'", "", '; put text of several lines in triple quotes (""")'),
     ("Unescaped", "", "; put text with backslashes in single quotes (')"),
-    ("", "\xa0", "; replace the no-break space with a plain one"),
     ("", r"(?<![\w\"'])(?=\w*[^\W\0-\x7f])\w++ *=", "; put a key that is not ASCII in quotes"),
 )
 

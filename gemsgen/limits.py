@@ -23,7 +23,7 @@ MAX_CONDITIONS = 48  # inside one another; Python allows 100 levels of indentati
 MAX_PATHS = 64  # the sets of conditions under which one step is needed
 MAX_EXPRESSIONS = 20_000  # in its formula and, for each call, in those of the build's other ops
 MAX_NODES = 20_000  # distinct steps, with those of the backward pass
-MAX_WORK = 60_000  # steps, counted each time that the translation comes to them
+MAX_WORK = 50_000  # steps, counted each time that the translation comes to them
 
 _FRAMES = 12_000
 _deep = threading.RLock()

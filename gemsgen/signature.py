@@ -95,6 +95,8 @@ def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:
             raise origin.error("expected parameters only, such as `x: Tensor, alpha: float = 1.0`")
     if arguments.vararg or arguments.kwarg or arguments.posonlyargs:
         raise origin.error("*args, **kwargs and / are not supported; name each parameter")
+    if not arguments.args + arguments.kwonlyargs:
+        raise origin.error("the signature is empty; leave the key out to take it from the formula")
     check_count(len(arguments.args + arguments.kwonlyargs), origin)
     defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
     nodes = zip(arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)

@@ -55,7 +55,7 @@ PAST = {
     "doubling": (chain(40, "{0}({0}(x))"), "over 20,000 steps after inlining"),
     "doubling without steps": (chain(40, "{0}(x) + {0}(x)", "x[1:]"), "over 20,000 steps after inlining"),
     "doubling by methods": (chain(40, "x.{0}().{0}()"), "over 20,000 steps after inlining"),
-    "built-in calls": (op("x = gelu(x)\n" * 4000), "ops.toml:3: f.formula: .* over 60,000 steps"),
+    "built-in calls": (op("x = gelu(x)\n" * 4000), "ops.toml:3: f.formula: .* over 50,000 steps"),
     "entries": (op("x") + f"requires = {['n > 0'] * 257}", "over 256 entries"),
     "views": (op("x = x[1:] + y\n" * 900), "over 20,000 steps after inlining"),
     "calls": (op("f2000(x)", name="a") + chain(2000, "{0}(x)"), "over 64 deep, from a on"),

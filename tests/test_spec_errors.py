@@ -96,6 +96,9 @@ def test_bad_formula(formula, message):
         ('aliases = ["../up"]', "cannot name an op"),
         ('foreach = "true"', "expected true or false, without quotes"),
         ("doc = 'unterminated", "not valid TOML"),
+        ('signature = ""', "the signature is empty"),
+        ('doc =\xa0"x"', "replace the no-break space"),
+        ("```", "take out the Markdown fence"),
         ("doc = “curly”", "use straight quotes"),
     ],
 )
