@@ -151,7 +151,8 @@ def test_new_op_does_not_drop_ops_that_were_built_from_elsewhere():
 
 
 def test_validate_reports_and_exits_1():
-    write("a.toml", '[right]\nformula = "-x"\n[wrong]\nformula = "x"\nreference = "torch.neg"')
+    faulty = '[wrong]\nformula = "x"\nreference = "torch.neg"\ndtypes = "int8"'
+    write("a.toml", f'[right]\nformula = "-x"\n{faulty}')
     gemsgen("build", "a.toml", "-o", "kernels")
     output = gemsgen("validate", "--package", "kernels", "--quick", "-j", 2, "--json", "r.json", status=1)
     assert "FAILED: wrong" in output
