@@ -13,6 +13,7 @@ from .errors import Mistake, unknown
 from .formula import Formula
 from .intrinsics import Intrinsic
 from .ir import Code, Mark, Node, argument_of, reachable
+from .limits import MAX_CALL_DEPTH
 from .primitives import PRIMITIVES, Primitive, Typing
 from .signature import REQUIRED, Parameter
 from .spec import Promotion, Spec
@@ -118,6 +119,8 @@ class Ops:
         if spec in self._stack:
             cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
             raise Mistake(f"an op cannot call itself: {cycle}")
+        if len(self._stack) >= MAX_CALL_DEPTH:
+            raise Mistake(f"ops call each other over {MAX_CALL_DEPTH} deep, from {self._stack[0].name} on")
         key = (spec, self.builder.path, *arguments.values())
         if key in self._inlined:
             return self._inlined[key]
@@ -264,14 +267,18 @@ class Ops:
         inner = dict(scope)
         if any(value.device and name not in spec.grad for name, value in scope.items()):
             inner |= {name: self.builder.marked(scope[name], Mark.OVERRIDDEN) for name in spec.grad}
+        views = self.builder.views
         result = self._evaluate(spec, spec.formula, inner)
         if isinstance(result, tuple):
             raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
-        given = set(reachable(value.device for value in inner.values() if value.device))
-        steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
-        loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
-        if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
-            raise spec.origin.at("grad").error("`grad` cannot be used with a view; pass the view to the op")
+        if self.builder.views != views:
+            given = set(reachable(value.device for value in inner.values() if value.device))
+            steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
+            loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
+            if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
+                raise spec.origin.at("grad").error(
+                    "`grad` cannot be used with a view; pass the view to the op"
+                )
         for formula in spec.grad.values() if result.terms else ():
             for name in formula.free_names():
                 if name.id == "result":

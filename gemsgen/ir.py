@@ -6,15 +6,14 @@ and strides) of each tensor step. Device nodes are what the kernel computes for 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from .dtypes import Kind
-from .errors import Mistake
-
-MAX_NODES = 20_000  # in one op, after inlining
+from .errors import Mistake, TooBig
+from .limits import MAX_BITS, MAX_NODES, MAX_WORK
 
 
 class Code(Enum):
@@ -74,6 +73,19 @@ class Node:
 class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._work = 0
+
+    def __iter__(self) -> Iterator[Node]:
+        """Each node after its args."""
+        return iter(self._nodes.values())
+
+    def count_work(self) -> None:
+        """Inlining can come to the same few nodes exponentially often, so their number is no bound."""
+        self._work += 1
+        if self._work > MAX_WORK:
+            raise TooBig(
+                f"the formula has over {MAX_WORK:,} steps after inlining, with repeats; split the op"
+            )
 
     def node(
         self,
@@ -83,11 +95,14 @@ class Graph:
         bounds: Bounds = ANY,
         compute: Node | None = None,
     ) -> Node:
+        self.count_work()
+        if type(value) is int and value.bit_length() > MAX_BITS:
+            raise Mistake(f"this integer has over {MAX_BITS} bits; write it as a float")
         # In Python 1 == 1.0 == True and 0.0 == -0.0, but their reprs differ.
         key = (code, args, repr(value) if code is Code.CONSTANT else value, bounds, compute)
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES:
-                raise Mistake(f"the formula has over {MAX_NODES} steps after inlining; split the op")
+                raise TooBig(f"the formula has over {MAX_NODES:,} steps after inlining; split the op")
             self._nodes[key] = Node(len(self._nodes), code, args, value, bounds, compute)
         return self._nodes[key]
 
@@ -154,12 +169,24 @@ def argument_of(source: Node) -> str:
     return str(source.value)
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they depend on, each after its args."""
+def arms(node: Node) -> Iterator[Node]:
+    """What a host node can turn out to be, through any conditionals."""
+    seen, pending = set(), [node]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.code is Code.SELECT:
+                pending += node.args[1:]
+            else:
+                yield node
+
+
+def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
+    """`roots` and all that they depend on, each after its args. Only nodes that pass `through` count."""
     seen, pending = set(), list(roots)
     while pending:
         node = pending.pop()
-        if node not in seen:
+        if node not in seen and (through is None or through(node)):
             seen.add(node)
             pending.extend(node.args)
     return sorted(seen, key=lambda node: node.number)

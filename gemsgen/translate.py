@@ -13,7 +13,7 @@ from typing import Any
 from . import dtypes, intrinsics, scalars, view_functions, viewing
 from .calls import Callee, Ops, Result
 from .dtypes import Kind
-from .errors import Mistake, unknown
+from .errors import Mistake, SpecError, TooBig, unknown
 from .formula import BARE_CONSTANTS, Formula
 from .ir import BOOLEAN, Node, Output, Program, reachable
 from .signature import MEMORY_FORMATS
@@ -34,7 +34,7 @@ class Translation:
         self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec], lowest: Kind = Kind.BOOL
     ) -> None:
         """`own` holds the ops of the same build; both mappings go by name and alias."""
-        self.spec, self.builder = spec, Builder()
+        self.spec, self.builder, self._built_in = spec, Builder(), built_in
         self.names: dict[Node, str] = {}
         self.hints: dict[Node, str] = {}
         self._ops = Ops(self.builder, own, built_in, self.evaluate)
@@ -52,7 +52,12 @@ class Translation:
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Result:
         names = self.names if formula is self.spec.formula else self.hints
-        return _Scope(self._ops, op, formula, dict(scope), names).run()
+        try:
+            return _Scope(self._ops, op, formula, dict(scope), names).run()
+        except SpecError as error:
+            if op is None or self._built_in.get(op.name) is not op:
+                raise
+            raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
 
     def forward(self) -> Program:
         return Program(
@@ -73,7 +78,8 @@ class Translation:
         host = self.builder.host
 
         def is_plain(test: Node) -> bool:
-            return host.tensors.isdisjoint(reachable([test]))
+            nodes = reachable([test])  # a test is spelled without locals, so it has to be short
+            return host.tensors.isdisjoint(nodes) and len(nodes) <= 16
 
         paths = [reduce(host.and_, takewhile(is_plain, path), host.true) for path in self.builder.draws]
         return reduce(host.or_, paths) if paths else None
@@ -110,6 +116,8 @@ def reporting(spec: Spec) -> Iterator[None]:
         yield
     except Mistake as mistake:
         raise spec.formula.error(spec.formula.result, str(mistake)) from None
+    except TooBig as excess:
+        raise spec.formula.origin.error(str(excess)) from None
     except RecursionError:
         raise spec.formula.origin.error("the formula is nested too deeply; split it into locals") from None
 
@@ -159,6 +167,7 @@ class _Scope:
             values = tuple(map(self._value, node.elts))
             return values if len(values) > 1 else values[0]
         try:
+            self.builder.graph.count_work()
             return self._evaluate(node, unpacked)
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
@@ -207,6 +216,10 @@ class _Scope:
                 return builder.scalar(host.not_(self._scalar(operand, "`not`", "; use ~")))
             case ast.UnaryOp(op=op, operand=operand):
                 return self._operator(op, [self._value(operand)])
+            case ast.BinOp(left=left, op=ast.BitXor(), right=ast.Constant(value=2 | 3 | 4)) if (
+                self._can_be_float(left)
+            ):
+                raise Mistake("^ is a bitwise xor; for a power, write **, and for an xor, bitwise_xor(a, b)")
             case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
                 return self._operator(op, [self._value(left), self._value(right)])
             case ast.BoolOp(op=op, values=operands):
@@ -225,6 +238,11 @@ class _Scope:
                 return self._call(node, unpacked)
         culprit = node.op if isinstance(node, ast.BinOp) else node
         raise Mistake(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
+
+    def _can_be_float(self, node: ast.expr) -> bool:
+        accepted = self.spec.dtypes if self.spec else ()
+        highest = max(map(dtypes.kind_of, accepted), default=Kind.FLOATING)
+        return min(highest, self._value(node).type.bounds[1]) >= Kind.FLOATING
 
     def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
         function = scalars.OPERATORS[type(op)]
