@@ -71,7 +71,9 @@ class _Reverse:
         ):
             return only
         double = self.host.constant(dtypes.FLOAT64)
-        if any(node.compute is double for node in self.nodes):
+        cast_to = reachable(node.args[1] for node in self.nodes if node.code is Code.CAST)
+        arms = (arm for node in cast_to if node.code is Code.SELECT for arm in node.args[1:])
+        if double in arms or any(node.compute is double for node in self.nodes):
             return self.host.with_dtype(double, [])
         inputs = [value.type for value in self.translation.arguments.values() if value.device]
         return self.host.new_gradient_type([self.host.tuple_of(self.grads), *inputs])

@@ -92,8 +92,8 @@ def new_op(name: str, force: bool, **given: str | None) -> None:
         build.write(files, trial)
         if not _validate(trial, [name], None, quick=True):
             raise GemsgenError(f"{name} did not validate, so nothing was written")
-    build.write(files, GENERATED)
     scaffold.save(path, text)
+    build.write(files, GENERATED)
     signature = manifest.read(GENERATED).ops[name].signature
     click.echo(f"Wrote {path} and built {GENERATED}/\n  from generated import ops\n  ops.{signature}")
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from .dtypes import Kind
 from .ir import Code, Mark, Node, Program, reachable, rewritten
+from .primitives import PRIMITIVES
+
+_ABS, _NEG = PRIMITIVES["abs"], PRIMITIVES["neg"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ def uniform(program: Program) -> Uniform | None:
             return args[1]
         if node.code is Code.SELECT and args[1].compute is args[2].compute:
             own = args[1].compute
+        if node.value is _ABS and args[0].value is _NEG and args[0].compute is compute:
+            args = list(args[0].args)  # so that f(x) and f(-x) can share their work
         if node.code is Code.CONVERT and own is not None:
             if args[0].compute is own:
                 return args[0]

@@ -28,6 +28,8 @@ class Text:
 
 def spell(template: str, *args: Text) -> Text:
     """Fills a template: an operator with its operands, a conditional, or a chain of calls."""
+    if template == "{0}":
+        return args[0]
     level, needed = _shape(template, len(args))
     return Text(template.format(*(arg.within(n) for arg, n in zip(args, needed, strict=True))), level)
 

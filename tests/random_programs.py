@@ -26,6 +26,8 @@ SIGNATURE = (
 # Not the functions that eager itself has wrong, which only their true values can judge, nor those that
 # draw, sum or answer. ATen's derivative ops have no function that the validator could call.
 _APART = ("_loss", "_backward", "_entropy", "_logits", "dropout", "rrelu", "trace", "equal", "frexp")
+# Torch's float64 gradient of the one has a float32 sixth, and the other is always contiguous on a CPU.
+_QUIRKS = ("hardsigmoid", "log_sigmoid")
 
 
 def _built_in(tensors, family):
@@ -38,7 +40,7 @@ def _built_in(tensors, family):
         usable = not (op.name.endswith(_APART) or true_values.function(op.reference))
         if usable and own == family and len(needed) == tensors and all(p.can_be_tensor for p in needed):
             names.add(op.name)
-    return sorted(names - {"gcd", "lcm", "where", "masked_fill", "prelu", "nextafter", "clamp"})
+    return sorted(names - {"gcd", "lcm", "where", "masked_fill", "prelu", "nextafter", "clamp", *_QUIRKS})
 
 
 def _calls(family, *operands):
@@ -63,7 +65,13 @@ _RULES = {
             "(F // S)",
             "F.detach()",
         ],
-        ["torch.where(B, F, F)", "torch.where(B, F, S)", "F.clamp(-1, S)", "F.clamp(min=F)", "I.sin()"],
+        [
+            "torch.where(B, F, F)",
+            "torch.where(B, F, S)",
+            "F.clamp(-1, S)",
+            "F.clamp(min=F)",
+            "I.reciprocal()",
+        ],
         ["F.masked_fill(B, S)", "F.lerp(F, S)", "torch.add(F, F, alpha=s)", "torch.zeros_like(F)"],
         ["(F if T else F)", "(F if o is None else F * o)", "(F + (S if T else F))", "leaky_relu(F, s)"],
         [*_CASTS, "I.float()", "B.to(x.dtype)"],
@@ -204,6 +212,8 @@ class _FiniteTrial(GradientTrial):
     """What an infinite part makes of a gradient depends on order, and on which zeros are multiplied out."""
 
     def wrong_elements(self, arguments, index, got, eager):
+        if got.ndim == 0 and got.dtype is torch.float64:  # it does not widen the steps that it is in
+            got, eager = got.float(), eager.float()
         return super().wrong_elements(arguments, index, got, eager) & eager.isfinite()
 
 

@@ -235,3 +235,40 @@ print(ops.pow(torch.tensor(2.0, device={DEVICE.type!r}), 3).item())
 """
     run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert run.stdout == "8.0\n", run.stderr
+
+
+def test_a_repeated_call_is_not_planned_again(ops, monkeypatch):
+    x, y, row = randn(4, 8), randn(4, 8), randn(8).requires_grad_()
+    calls = [
+        lambda: ops.add_(x, 1),
+        lambda: ops.mul(x, x),
+        lambda: ops.mul(x, y),
+        lambda: ops.neg(x, out=x),
+        lambda: ops.ema(x, y),
+        lambda: ops.ema_foreach([x, y], [row.data.expand(4, 8), x]),
+        lambda: ops.dropout(x),
+        lambda: ops.bias_gelu(x, row).backward(x),
+    ]
+    for call in calls:
+        call()
+    plan = importlib.import_module(f"{ops.__package__}._runtime.plan")
+    monkeypatch.setattr(plan.Plan, "__init__", lambda *_: pytest.fail("a new plan"))
+    for call in calls:
+        call()
+
+
+def test_a_plan_for_one_tensor_twice_does_not_serve_two(ops):
+    x, y = randn(4, 4), randn(4, 4, dtype=torch.float64).T
+    ops.mul(x, x)
+    assert_identical(ops.mul(x, y), x * y)
+
+
+def test_without_torchs_private_names(package_of, monkeypatch):
+    ops, x = package_of('[f]\nformula = "x * y"').ops, randn(4, 4).requires_grad_()
+    with monkeypatch.context() as patch:
+        patch.delattr(torch._C._dynamo.guards, "TensorGuards")
+        patch.delattr(torch._C, "_increment_version")
+        assert importlib.import_module(f"{ops.__package__}._runtime.private")._TensorGuards is None
+    for y in (randn(4, 4), randn(4, 4).T, randn(4, 4).double()):
+        assert_identical(ops.f(x, y), x * y)
+        assert ops.f_(y, 2)._version == 1

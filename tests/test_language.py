@@ -290,3 +290,14 @@ def test_an_op_that_shares_a_primitives_name_keeps_its_own_meaning(package_of):
     f = package_of('[f]\nformula = "ldexp(x, y), angle(y.int())"').ops.f
     x, y = tensor([3.0, 1.0]), tensor([0.5, -2.0])
     torch.testing.assert_close(f(x, y), (torch.ldexp(x, y), torch.angle(y.int())))
+
+
+def test_a_step_that_changes_nothing_keeps_its_parentheses(package_of):
+    f = package_of('[f]\nformula = "3 * conj_physical(x + 1)"').ops.f
+    assert f(tensor([1.0])).item() == 6
+
+
+def test_a_cast_to_float64_under_an_option_has_a_float64_gradient(package_of):
+    f = package_of('[f]\nformula = "log(1 - sigmoid(x.to(torch.double if wide else x.dtype)))"').ops.f
+    x = tensor([20.0]).requires_grad_()
+    assert torch.autograd.grad(f(x, True).float(), x)[0].item() == pytest.approx(-1, rel=1e-6)

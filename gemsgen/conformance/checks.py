@@ -20,7 +20,7 @@ from ..validate.gradients import GradientOracle, GradientTrial
 from ..validate.oracle import Arguments, Oracle, Results
 from ..validate.trial import Fault, Trial, show
 from .database import SampleOracle
-from .results import CHECKS, CLOSER, DIFFERS, FALLS_BACK, LENIENT, NOT_RUN, ROUNDING, Pair
+from .results import CANCELS, CHECKS, CLOSER, DIFFERS, FALLS_BACK, LENIENT, NOT_RUN, ROUNDING, Pair
 
 REFERENCE, ERRORS, OUT, GRADIENTS = CHECKS
 # The defaults of torch.testing.assert_close, as (rtol, atol).
@@ -239,7 +239,12 @@ def _judge(trial: Trial, oracle: Oracle, arguments: Arguments, got: Results, exp
         rtol, atol = TORCH_TOLERANCE.get(ours.dtype, (0, 0))
         apart = ~torch.isclose(ours, eager, rtol, atol, equal_nan=True) if rtol else ours != eager
         if apart.any():
-            return _apart(oracle, arguments, index, ours, eager, apart)
+            kind, example = _apart(oracle, arguments, index, ours, eager, apart)
+            if kind == DIFFERS and oracle.is_gradient:
+                return DIFFERS if trial.wrong_elements(
+                    arguments, index, ours, eager
+                ).any() else CANCELS, example
+            return kind, example
         if (wrong := trial.wrong_elements(arguments, index, ours, eager)).any():
             return ROUNDING, _example(
                 arguments, wrong, ours, eager, oracle.exact(arguments, ours.dtype)[index]

@@ -16,6 +16,7 @@ CHECKS = ("reference inputs", "error inputs", "out=", "gradients")
 # How a sample can fail to match.
 CLOSER = "eager is further from the true value"  # and outside torch's own tolerance of our result
 ROUNDING = "within torch's tolerance, but beyond the validator's"
+CANCELS = "a gradient that cancels, within eager's own error at inputs close by"
 DIFFERS = "differs"
 LENIENT = "does not raise as torch does"
 FALLS_BACK = "right, but by the fallback to eager"

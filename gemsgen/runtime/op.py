@@ -12,7 +12,7 @@ import torch
 from . import autograd, dispatch
 from .call import PLAIN, Backward, Definition, naming
 from .plan import Plan, backend
-from .private import forward_ad, guard
+from .private import dual_level, guard
 from .registration import Registered
 
 # For one op on one thread; the oldest go first.
@@ -59,7 +59,7 @@ class Op:
         if _is_compiling() and mode is not Mode.DIRECT:
             return dispatch.traced(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
         # The key holds what a plan's guard does not check, and the shapes, which spread the plans.
-        key: tuple[Any, ...] = (mode, _grad_enabled(), _default_dtype(), forward_ad._current_level)
+        key: tuple[Any, ...] = (mode, _grad_enabled(), _default_dtype(), dual_level())
         tensors, addresses, scalars = [], [], []
         plan: Plan | None = None
         try:

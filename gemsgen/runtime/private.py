@@ -1,9 +1,9 @@
-"""The private names of torch that shorten a call, each with a public way round."""
+"""The private names of torch. Each that a plain call uses has a public way round."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ is_zero_flag: Callable[[torch.Tensor], bool] = _find("_is_zerotensor", lambda te
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
+# The level of forward-mode autograd, at the cost of a call of a built-in.
+dual_level: Callable[[], int] = partial(vars(forward_ad).get, "_current_level", -1)
 _transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
 
 
@@ -42,7 +44,7 @@ def is_observed() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is active."""
-    return _transforms() or forward_ad._current_level >= 0
+    return _transforms() or getattr(forward_ad, "_current_level", -1) >= 0
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -50,6 +52,20 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     if _TensorGuards is None:
         expected = _looks(tensors)
         return lambda *others: _looks(others) == expected
+    # Torch's guard fails if it is given one tensor twice, as a call in place does.
+    firsts: dict[int, int] = {}
+    sources = [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
+    if len(firsts) < len(tensors):
+        kept, repeats = list(firsts.values()), [pair for pair in enumerate(sources) if pair[0] != pair[1]]
+        distinct = guard([tensors[index] for index in kept])
+
+        def fits(*others: torch.Tensor) -> bool:
+            for index, source in repeats:
+                if others[index] is not others[source]:
+                    return False
+            return distinct(*[others[index] for index in kept])
+
+        return fits
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
@@ -59,6 +75,15 @@ def _looks(tensors: Sequence[torch.Tensor]) -> list[Any]:
         (t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg(), t.is_inference())
         for t in tensors
     ]
+
+
+def schema(overload: Any) -> Any:
+    return overload._schema
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Without the private method, that happens when the last reference goes."""
+    getattr(library, "_destroy", lambda: None)()
 
 
 def has_own_kernel(overload: Any, key: str) -> bool:

@@ -17,6 +17,7 @@ import torch
 
 from .. import manifest
 from ..errors import GemsgenError
+from ..limits import deep_stack
 from ..package import import_ops, kernels_only
 from .cases import GRADIENT, cases
 from .gradients import check_gradients
@@ -144,10 +145,11 @@ def _run_shard(
     oracle = Oracle(ops[name], ops)
     module = import_ops(package)
     trial = Trial(module, oracle, device)
-    every = cases(oracle, quick)
+    with deep_stack():
+        every = cases(oracle, quick)
     # Neighbouring cases share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
-    with comparing(device):
+    with comparing(device), deep_stack():
         if oracle.op.random:
             return [check_random(module, oracle, device, case) for case in mine]
         return [

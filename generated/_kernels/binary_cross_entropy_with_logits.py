@@ -46,8 +46,7 @@ def binary_cross_entropy_with_logits_kernel(
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
     hit = target if POS_WEIGHT_IS_NONE else target * pos_weight
     sub = 1 - target
-    neg = fn.neg(input)
-    sub_1 = fn.minimum(neg, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(neg)))).to(COMPUTE)
+    sub_1 = fn.minimum(fn.neg(input), 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
     both = fn.neg(hit * log_p + sub * sub_1)
     loss = tl.where(input == fn.const(-float("inf"), COMPUTE), sub * input - log_p * (hit + sub), both)
     weighted = loss if WEIGHT_IS_NONE else loss * weight
@@ -141,12 +140,12 @@ def binary_cross_entropy_with_logits_backward_kernel(
         pos_weight = load(pos_weight, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
     z = libdevice.exp(fn.neg(tl.abs(input)))
-    log_p = fn.minimum(input, 0) - libdevice.log1p(z)
+    log1p = libdevice.log1p(z)
+    log_p = fn.minimum(input, 0) - log1p
     hit = target if POS_WEIGHT_IS_NONE else target * pos_weight
     sub = 1 - target
     neg = fn.neg(input)
-    z_1 = libdevice.exp(fn.neg(tl.abs(neg)))
-    sub_1 = fn.minimum(neg, 0) - libdevice.log1p(z_1)
+    sub_1 = fn.minimum(neg, 0) - log1p
     eq = input == fn.const(-float("inf"), COMPUTE)
     if not OPTION and not OPTION_1:
         mul = grad * scalar
@@ -178,7 +177,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
         both = fn.neg(hit * log_p + sub * sub_1)
         loss = tl.where(eq, sub * input - log_p * (hit + sub), both)
         grad_weight = value_2 * loss
-    grad_input = fn.neg(neg_1 * sub * fn.div(tl.where(neg < 0, 1, z_1), 1 + z_1)) + neg_1 * hit * fn.div(tl.where(input < 0, 1, z), 1 + z)
+    grad_input = fn.neg(neg_1 * sub * (tl.where(neg < 0, 1, z) * fn.div(1, 1 + z))) + neg_1 * hit * (tl.where(input < 0, 1, z) * fn.div(1, 1 + z))
     grad_target = fn.neg(neg_1 * sub_1) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight)
     grad_pos_weight = fn.const(0, COMPUTE) if POS_WEIGHT_IS_NONE else mul_1 * target
     return grad_input, grad_target, grad_weight, grad_pos_weight
@@ -267,7 +266,7 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     log_p_t4 = log_p.to(T4)
     value_5 = (fn.minimum(value, 0).to(T8) - libdevice.log1p(z_1).to(T8)).to(T7).to(T9)
     mul_1 = neg * log_p_t4.to(T18)
-    neg_1 = fn.neg(neg * sub_t9.to(T18) * fn.div(tl.where(value < 0, 1, z_1), 1 + z_1).to(T18))
+    mul_2 = neg * sub_t9.to(T18) * (tl.where(value < 0, 1, z_1) * fn.div(1, 1 + z_1)).to(T18)
     if WEIGHT_IS_NONE:
         grad_weight = fn.const(0, T18)
     else:
@@ -275,7 +274,7 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
         both = fn.neg((hit_t4 * log_p_t4).to(T10) + (sub_t9 * value_5).to(T10))
         loss = tl.where(eq, sub_1.to(T16), both.to(T16))
         grad_weight = value_3 * loss.to(T17).to(T18)
-    grad_input = neg_1 + neg * hit_t4.to(T18) * fn.div(tl.where(input_t0 < 0, 1, z), 1 + z).to(T18)
+    grad_input = fn.neg(mul_2) + neg * hit_t4.to(T18) * (tl.where(input_t0 < 0, 1, z) * fn.div(1, 1 + z)).to(T18)
     grad_target = fn.neg(neg * value_5.to(T18)) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight.to(T18))
     grad_pos_weight = fn.const(0, T18) if POS_WEIGHT_IS_NONE else mul_1 * target_t2.to(T18)
     return grad_input, grad_target, grad_weight, grad_pos_weight
@@ -489,8 +488,8 @@ def in_eager_backward(
     value_5 = (torch.minimum(value, eager.const(0, T7)).to(T8) - torch.log1p(z_1).to(T8)).to(T7)
     value_5_t9 = value_5.to(T9)
     mul_1 = neg * log_p_t4.to(T18)
-    mul_2 = neg * sub_t9.to(T18) * torch.div(torch.where(value < 0, eager.const(1, T19), z_1), 1 + z_1).to(T18)
-    mul_3 = neg * hit_t4.to(T18) * torch.div(torch.where(input_t0 < 0, eager.const(1, T20), z), 1 + z).to(T18)
+    value_6 = (torch.where(value < 0, eager.const(1, T19), z_1) * torch.reciprocal(1 + z_1)).to(T18)
+    value_7 = (torch.where(input_t0 < 0, eager.const(1, T20), z) * torch.reciprocal(1 + z)).to(T18)
     if WEIGHT_IS_NONE:
         grad_weight = eager.const(0, T18)
     else:
@@ -498,7 +497,7 @@ def in_eager_backward(
         both = -((hit_t4 * log_p_t4).to(T10) + (sub_t9 * value_5_t9).to(T10))
         loss = torch.where(eq, sub_1.detach().to(T16), both.to(T16))
         grad_weight = value_3 * loss.to(T17).to(T18)
-    grad_input = -mul_2 + mul_3
+    grad_input = -(neg * sub_t9.to(T18) * value_6) + neg * hit_t4.to(T18) * value_7
     grad_target = -(neg * value_5_t9.to(T18)) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight.to(T18))
     grad_pos_weight = eager.const(0, T18) if POS_WEIGHT_IS_NONE else mul_1 * target_t2.to(T18)
     return grad_input, grad_target, grad_weight, grad_pos_weight
@@ -601,7 +600,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x29FE0119,
+    digest=0x2A09B609,
 )
 
 

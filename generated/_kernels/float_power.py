@@ -80,18 +80,20 @@ def float_power_backward_kernel(
     if OPTION:
         input = load(input, at).to(COMPUTE)
         exponent = load(exponent, at).to(COMPUTE)
-        grad = load(grad, at).to(COMPUTE)
+        grad = load(grad, at).to(tl.float64)
     if OPTION:
         value = fn.round_to(exponent, DTYPE).to(COMPUTE)
+        value_float64 = value.to(tl.float64)
         value_1 = fn.round_to(input, DTYPE).to(COMPUTE)
-        grad_input = tl.where(value == 0, 0, grad * (value * powers.power(value_1, value - 1, False)))
+        value_1_float64 = value_1.to(tl.float64)
+        grad_input = tl.where(value_float64 == 0, 0, grad * (value_float64 * powers.power(value_1_float64, value_float64 - 1, False)))
     else:
-        grad_input = fn.const(0, COMPUTE)
+        grad_input = fn.const(0, tl.float64)
     if OPTION:
-        where = tl.where((value_1 == 0) & (value >= 0), 0, powers.power(value_1, value, False) * libdevice.log(value_1))
-        grad_exponent = grad * where
+        mul = powers.power(value_1, value, False).to(tl.float64) * libdevice.log(value_1_float64)
+        grad_exponent = grad * tl.where((value_1_float64 == 0) & (value_float64 >= 0), 0, mul)
     else:
-        grad_exponent = fn.const(0, COMPUTE)
+        grad_exponent = fn.const(0, tl.float64)
     return grad_input, grad_exponent
 
 
@@ -105,7 +107,6 @@ def float_power_backward_general_kernel(
     T1: tl.constexpr,
     T2: tl.constexpr,
     T3: tl.constexpr,
-    T4: tl.constexpr,
     DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_0_5: tl.constexpr,
@@ -118,53 +119,55 @@ def float_power_backward_general_kernel(
     if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
         exponent = load(exponent, at)
     if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5 or EXPONENT_IS_SCALAR and EXPONENT_IS_0_5 and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5 and OPTION:
-        grad = load(grad, at).to(T4)
+        grad = load(grad, at).to(tl.float64)
     if EXPONENT_IS_SCALAR:
         if not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
             value = fn.round_to(input, DTYPE).to(T3)
             exponent_t3 = exponent.to(T3)
-            value_t4 = value.to(T4)
-            exponent_t3_t4 = exponent_t3.to(T4)
+            value_float64 = value.to(tl.float64)
+            exponent_t3_float64 = exponent_t3.to(tl.float64)
         if EXPONENT_IS_0_5:
             if OPTION:
-                value_1 = fn.div(grad, 2 * fn.sqrt(fn.round_to(input, DTYPE)).to(T4))
+                value_1 = fn.div(grad, 2 * fn.sqrt(fn.round_to(input, DTYPE)).to(tl.float64))
             else:
-                value_1 = fn.const(0, T4)
+                value_1 = fn.const(0, tl.float64)
             value_4 = value_1
         elif EXPONENT_IS_MINUS_0_5:
             if OPTION:
-                value_2 = libdevice.rsqrt(fn.round_to(input, DTYPE)).to(T4)
+                value_2 = libdevice.rsqrt(fn.round_to(input, DTYPE)).to(tl.float64)
                 value_3 = -0.5 * grad * (value_2 * value_2 * value_2)
             else:
-                value_3 = fn.const(0, T4)
+                value_3 = fn.const(0, tl.float64)
             value_4 = value_3
         elif OPTION:
-            value_4 = tl.where(exponent_t3_t4 == 0, 0, grad * (exponent_t3_t4 * powers.power(value_t4, exponent_t3_t4 - 1, False)))
+            mul = exponent_t3_float64 * powers.power(value_float64, exponent_t3_float64 - 1, False)
+            value_4 = tl.where(exponent_t3_float64 == 0, 0, grad * mul)
         else:
-            value_4 = fn.const(0, T4)
+            value_4 = fn.const(0, tl.float64)
         grad_input = value_4
     elif OPTION:
         value_5 = fn.round_to(exponent.to(T1), DTYPE).to(T2)
-        value_5_t4 = value_5.to(T4)
+        value_5_float64 = value_5.to(tl.float64)
         value_6 = fn.round_to(input, DTYPE).to(T2)
-        value_6_t4 = value_6.to(T4)
-        grad_input = tl.where(value_5_t4 == 0, 0, grad * (value_5_t4 * powers.power(value_6_t4, value_5_t4 - 1, False)))
+        value_6_float64 = value_6.to(tl.float64)
+        mul_1 = grad * (value_5_float64 * powers.power(value_6_float64, value_5_float64 - 1, False))
+        grad_input = tl.where(value_5_float64 == 0, 0, mul_1)
     else:
-        grad_input = fn.const(0, T4)
+        grad_input = fn.const(0, tl.float64)
     if EXPONENT_IS_SCALAR:
         if EXPONENT_IS_0_5:
-            value_7 = fn.const(0, T4)
+            value_7 = fn.const(0, tl.float64)
         elif EXPONENT_IS_MINUS_0_5:
-            value_7 = fn.const(0, T4)
+            value_7 = fn.const(0, tl.float64)
         else:
-            where = tl.where((value_t4 == 0) & (exponent_t3_t4 >= 0), 0, powers.power(value, exponent_t3, False).to(T4) * libdevice.log(value_t4))
-            value_7 = grad * where
+            mul_2 = powers.power(value, exponent_t3, False).to(tl.float64) * libdevice.log(value_float64)
+            value_7 = grad * tl.where((value_float64 == 0) & (exponent_t3_float64 >= 0), 0, mul_2)
         grad_exponent = value_7
     elif OPTION:
-        where_1 = tl.where((value_6_t4 == 0) & (value_5_t4 >= 0), 0, powers.power(value_6, value_5, False).to(T4) * libdevice.log(value_6_t4))
-        grad_exponent = grad * where_1
+        mul_3 = powers.power(value_6, value_5, False).to(tl.float64) * libdevice.log(value_6_float64)
+        grad_exponent = grad * tl.where((value_6_float64 == 0) & (value_5_float64 >= 0), 0, mul_3)
     else:
-        grad_exponent = fn.const(0, T4)
+        grad_exponent = fn.const(0, tl.float64)
     return grad_input, grad_exponent
 
 
@@ -232,7 +235,6 @@ def in_eager_backward(
     T1,
     T2,
     T3,
-    T4,
     DTYPE,
     EXPONENT_IS_SCALAR,
     EXPONENT_IS_0_5,
@@ -241,53 +243,53 @@ def in_eager_backward(
 ):
     if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5 or EXPONENT_IS_SCALAR and EXPONENT_IS_0_5 and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5 and OPTION:
         input = input.to(T0)
-        grad = grad.to(T4)
+        grad = grad.to(torch.float64)
     if EXPONENT_IS_SCALAR:
         if not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
             value = eager.round_to(input, DTYPE).to(T3)
             exponent_t3 = exponent.to(T3)
-            value_t4 = value.to(T4)
-            exponent_t3_t4 = exponent_t3.to(T4)
+            value_float64 = value.to(torch.float64)
+            exponent_t3_float64 = exponent_t3.to(torch.float64)
         if EXPONENT_IS_0_5:
             if OPTION:
-                value_1 = torch.div(grad, 2 * torch.sqrt(eager.round_to(input, DTYPE)).to(T4))
+                value_1 = torch.div(grad, 2 * torch.sqrt(eager.round_to(input, DTYPE)).to(torch.float64))
             else:
-                value_1 = eager.const(0, T4)
+                value_1 = eager.const(0, torch.float64)
             value_4 = value_1
         elif EXPONENT_IS_MINUS_0_5:
             if OPTION:
-                value_2 = torch.rsqrt(eager.round_to(input, DTYPE)).to(T4)
+                value_2 = torch.rsqrt(eager.round_to(input, DTYPE)).to(torch.float64)
                 value_3 = -0.5 * grad * (value_2 * value_2 * value_2)
             else:
-                value_3 = eager.const(0, T4)
+                value_3 = eager.const(0, torch.float64)
             value_4 = value_3
         elif OPTION:
-            value_4 = torch.where(exponent_t3_t4 == 0, eager.const(0, T4), grad * (exponent_t3_t4 * torch.pow(value_t4, exponent_t3_t4 - 1)))
+            value_4 = torch.where(exponent_t3_float64 == 0, eager.const(0, torch.float64), grad * (exponent_t3_float64 * torch.pow(value_float64, exponent_t3_float64 - 1)))
         else:
-            value_4 = eager.const(0, T4)
+            value_4 = eager.const(0, torch.float64)
         grad_input = value_4
     elif OPTION:
         value_5 = eager.round_to(exponent.to(T1), DTYPE).to(T2)
-        value_5_t4 = value_5.to(T4)
+        value_5_float64 = value_5.to(torch.float64)
         value_6 = eager.round_to(input, DTYPE).to(T2)
-        value_6_t4 = value_6.to(T4)
-        grad_input = torch.where(value_5_t4 == 0, eager.const(0, T4), grad * (value_5_t4 * torch.pow(value_6_t4, value_5_t4 - 1)))
+        value_6_float64 = value_6.to(torch.float64)
+        grad_input = torch.where(value_5_float64 == 0, eager.const(0, torch.float64), grad * (value_5_float64 * torch.pow(value_6_float64, value_5_float64 - 1)))
     else:
-        grad_input = eager.const(0, T4)
+        grad_input = eager.const(0, torch.float64)
     if EXPONENT_IS_SCALAR:
         if EXPONENT_IS_0_5:
-            value_7 = eager.const(0, T4)
+            value_7 = eager.const(0, torch.float64)
         elif EXPONENT_IS_MINUS_0_5:
-            value_7 = eager.const(0, T4)
+            value_7 = eager.const(0, torch.float64)
         else:
-            where = torch.where((value_t4 == 0) & (exponent_t3_t4 >= 0), eager.const(0, T4), torch.pow(value, exponent_t3).to(T4) * torch.log(value_t4))
+            where = torch.where((value_float64 == 0) & (exponent_t3_float64 >= 0), eager.const(0, torch.float64), torch.pow(value, exponent_t3).to(torch.float64) * torch.log(value_float64))
             value_7 = grad * where
         grad_exponent = value_7
     elif OPTION:
-        where_1 = torch.where((value_6_t4 == 0) & (value_5_t4 >= 0), eager.const(0, T4), torch.pow(value_6, value_5).to(T4) * torch.log(value_6_t4))
+        where_1 = torch.where((value_6_float64 == 0) & (value_5_float64 >= 0), eager.const(0, torch.float64), torch.pow(value_6, value_5).to(torch.float64) * torch.log(value_6_float64))
         grad_exponent = grad * where_1
     else:
-        grad_exponent = eager.const(0, T4)
+        grad_exponent = eager.const(0, torch.float64)
     return grad_input, grad_exponent
 
 
@@ -297,10 +299,9 @@ def bind_backward(grad, input, exponent):
     T1 = meta.promote(exponent) if not meta.is_scalar(exponent) and DTYPE.is_floating_point else None
     T2 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, exponent)) if not meta.is_scalar(exponent) else None
     T3 = meta.promote(meta.elementwise(DTYPE, input), exponent) if meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else None
-    T4 = meta.gradient_type((grad,), input, exponent)
     value = (meta.elementwise(DTYPE, input) if exponent == 0.5 else meta.elementwise(DTYPE, input) if exponent == -0.5 else T3) if meta.is_scalar(exponent) else None
     promote = meta.promote(grad, value if meta.is_scalar(exponent) else T2)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
+    COMPUTE = meta.uniform(T0, T1, T2, T3)
     return Call(
         float_power_backward_kernel if COMPUTE and not meta.is_scalar(exponent) else float_power_backward_general_kernel,
         results={"grad_input": input, "grad_exponent": exponent},
@@ -315,7 +316,6 @@ def bind_backward(grad, input, exponent):
             "T1": T1,
             "T2": T2,
             "T3": T3,
-            "T4": T4,
             "DTYPE": DTYPE,
             "EXPONENT_IS_SCALAR": meta.is_scalar(exponent),
             "EXPONENT_IS_0_5": exponent == 0.5,
@@ -341,7 +341,7 @@ _op = Op(
     Definition("float_power", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x0A60EA1F,
+    digest=0x84AEB790,
 )
 
 

@@ -26,7 +26,7 @@ def log_sigmoid_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
     z = libdevice.exp(fn.neg(tl.abs(input)))
-    grad_input = grad * fn.div(tl.where(input < 0, 1, z), 1 + z)
+    grad_input = grad * (tl.where(input < 0, 1, z) * fn.div(1, 1 + z))
     return (grad_input,)
 
 
@@ -52,7 +52,7 @@ def in_eager_backward(input, grad, COMPUTE):
     input = input.to(COMPUTE)
     grad = grad.to(COMPUTE)
     z = torch.exp(-torch.abs(input))
-    grad_input = grad * torch.div(torch.where(input < 0, eager.const(1, COMPUTE), z), 1 + z)
+    grad_input = grad * (torch.where(input < 0, eager.const(1, COMPUTE), z) * torch.reciprocal(1 + z))
     return (grad_input,)
 
 
@@ -79,7 +79,7 @@ _op = Op(
     Definition("log_sigmoid", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x6913B9B7,
+    digest=0x9EECD452,
 )
 
 

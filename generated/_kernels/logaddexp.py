@@ -2,7 +2,9 @@
 """logaddexp:
 
     gap = abs(input - other)
-    where(isinf(input) & (input == other), input, maximum(input, other) + log1p(exp(-gap)))
+    ahead = abs(exp(input - other)) > 1  # in its real part
+    (where(ahead, input, other) + log1p(exp(where(ahead, other - input, input - other))) if input.is_complex() else
+    where(isinf(input) & (input == other), input, maximum(input, other) + log1p(exp(-gap))))
 """
 
 from __future__ import annotations
@@ -19,11 +21,16 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def logaddexp_kernel(at, out, input, other, COMPUTE: tl.constexpr):
+def logaddexp_kernel(at, out, input, other, COMPUTE: tl.constexpr, OPTION: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     other = load(other, at).to(COMPUTE)
-    gap = tl.abs(input - other)
-    result = tl.where((tl.abs(input) == fn.const(float("inf"), COMPUTE)) & (input == other), input, fn.maximum(input, other) + libdevice.log1p(libdevice.exp(fn.neg(gap))))
+    sub = input - other
+    if OPTION:
+        ahead = tl.abs(libdevice.exp(sub)) > 1
+        result = tl.where(ahead, input, other) + libdevice.log1p(libdevice.exp(tl.where(ahead, other - input, sub)))
+    else:
+        gap = tl.abs(sub)
+        result = tl.where((tl.abs(input) == fn.const(float("inf"), COMPUTE)) & (input == other), input, fn.maximum(input, other) + libdevice.log1p(libdevice.exp(fn.neg(gap))))
     store(out, at, result)
 
 
@@ -36,14 +43,20 @@ def logaddexp_general_kernel(
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
+    OPTION: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
     other = load(other, at).to(T0)
-    gap = tl.abs(input - other)
-    add = fn.maximum(input, other).to(T2) + libdevice.log1p(libdevice.exp(fn.neg(gap))).to(T2)
-    where = tl.where((tl.abs(input) == fn.const(float("inf"), T1)) & (input == other), input.to(T2), add)
-    store(out, at, where.to(T0))
+    sub = input - other
+    if OPTION:
+        ahead = tl.abs(libdevice.exp(sub)) > 1
+        value = tl.where(ahead, input, other) + libdevice.log1p(libdevice.exp(tl.where(ahead, other - input, sub)))
+    else:
+        gap = tl.abs(sub)
+        add = fn.maximum(input, other).to(T2) + libdevice.log1p(libdevice.exp(fn.neg(gap))).to(T2)
+        value = tl.where((tl.abs(input) == fn.const(float("inf"), T1)) & (input == other), input.to(T2), add)
+    store(out, at, value.to(T0))
 
 
 @triton.jit
@@ -67,26 +80,37 @@ def logaddexp_backward_general_kernel(at, input, other, grad, T0: tl.constexpr, 
     return grad_input, grad_other
 
 
-def in_eager(input, other, T0, T1, T2):
+def in_eager(input, other, T0, T1, T2, OPTION):
     input = input.to(T0)
     other = other.to(T0)
-    gap = torch.abs(input - other)
-    where = torch.where((torch.abs(input) == eager.const(math.inf, T1)) & (input == other), input.to(T2), torch.maximum(input, other).to(T2) + torch.log1p(torch.exp(-gap)).to(T2))
-    return (where.to(T0),)
+    sub = input - other
+    if OPTION:
+        ahead = torch.abs(torch.exp(sub)) > 1
+        value = torch.where(ahead, input, other) + torch.log1p(torch.exp(torch.where(ahead, other - input, sub)))
+    else:
+        gap = torch.abs(sub)
+        value = torch.where((torch.abs(input) == eager.const(math.inf, T1)) & (input == other), input.to(T2), torch.maximum(input, other).to(T2) + torch.log1p(torch.exp(-gap)).to(T2))
+    return (value.to(T0),)
 
 
 def bind(input, other):
-    meta.accept(("floating",), "logaddexp", input, other)
+    meta.accept(("floating", "complex"), "logaddexp", input, other)
     T0 = meta.promote(input, other)
     T1 = meta.complex_to_float(T0)
-    T2 = meta.promote(T0, T1)
+    T2 = meta.promote(T0, T1) if not T0.dtype.is_complex else None
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
         logaddexp_kernel if COMPUTE else logaddexp_general_kernel,
         results={"out": T0},
         operands={"input": input, "other": other},
         scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
+        constants={
+            "T0": T0,
+            "T1": T1,
+            "T2": T2,
+            "OPTION": T0.dtype.is_complex,
+            "COMPUTE": COMPUTE,
+        },
     )
 
 
@@ -127,7 +151,7 @@ _op = Op(
     Definition("logaddexp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x842F7300,
+    digest=0xCA9A7380,
 )
 
 

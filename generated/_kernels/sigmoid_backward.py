@@ -27,7 +27,7 @@ def sigmoid_backward_kernel(
     grad_output = load(grad_output, at).to(COMPUTE)
     output = load(output, at).to(COMPUTE)
     sub = 1 - output
-    store(out, at, grad_output * sub * output if OPTION else grad_output * sub * output)
+    store(out, at, grad_output * (sub * output) if OPTION else grad_output * sub * output)
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def sigmoid_backward_backward_kernel(
     grad = load(grad, at).to(COMPUTE)
     sub = 1 - output
     if OPTION:
-        grad_grad_output = grad * sub * output
+        grad_grad_output = grad * (sub * output)
     else:
         mul = grad * output
         grad_grad_output = mul * sub
@@ -125,7 +125,7 @@ _op = Op(
     Definition("sigmoid_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x4FDAC9DD,
+    digest=0x3F247493,
 )
 
 

@@ -31,7 +31,6 @@ def in_eager(input_1, COMPUTE):
 
 
 def bind(input):
-    meta.accept(("integral", "floating", "complex"), "trace", input)
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
     input_1 = views.of(input, cuts.diagonal(input))
@@ -76,7 +75,7 @@ _op = Op(
     Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x18B968E0,
+    digest=0x0BBD217E,
 )
 
 

@@ -34,7 +34,9 @@ def bridges(package: str, op: Known, key: str) -> Iterator[Bridge]:
     for name in op.names:
         for packet in (getattr(torch.ops.aten, name + form, None) for form in ("", "_")):
             for overload in (getattr(packet, each) for each in packet.overloads()) if packet else ():
-                if private.has_own_kernel(overload, key) and (sources := _sources(op, overload._schema)):
+                if private.has_own_kernel(overload, key) and (
+                    sources := _sources(op, private.schema(overload))
+                ):
                     yield Bridge(package, op, overload, sources)
 
 
@@ -55,7 +57,7 @@ class Bridge:
         self.overload, self.name = overload, op.names[0]
         self._module_name, self._sources = f"{package}._kernels.{self.name}", sources
         self._module: Any = None
-        arguments = overload._schema.arguments
+        arguments = private.schema(overload).arguments
         self._positional = [argument.name for argument in arguments if not argument.kwarg_only]
         self._defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
         self._written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import aten, meta
+from . import aten, meta, private
 from .compiler import BUSY
 from .lang import HAVE_TRITON
 from .plan import backend
@@ -24,7 +24,9 @@ class _Slot:
     def __init__(self, overload: Any, key: str) -> None:
         self.users: list[tuple[Any, Any]] = []  # overrides, each with its bridge
         self._original = torch.library.get_kernel(overload, key)
-        self._tensors = [i for i, each in enumerate(overload._schema.arguments) if str(each.type) == "Tensor"]
+        self._tensors = [
+            i for i, each in enumerate(private.schema(overload).arguments) if str(each.type) == "Tensor"
+        ]
         self.library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is being replaced
             self.library.impl(overload, self._kernel, key, with_keyset=True, allow_override=True)
@@ -99,7 +101,7 @@ class Override:
                 slot = _slots[place]
                 slot.users = [user for user in slot.users if user[0] is not self]
                 if not slot.users:
-                    _slots.pop(place).library._destroy()
+                    private.unregister(_slots.pop(place).library)
             self._held = []
 
     def __enter__(self) -> Override:

@@ -48,7 +48,7 @@ def summing(
         columns % width == 0 or (not downwards and columns > LONG)
     )
     unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
-    tile_rows, tile_columns, warps = _tile(rows, columns, batches, downwards, later_pass, votes)
+    tile_rows, tile_columns, warps = _tile(rows, columns, batches, unit, downwards, later_pass, votes)
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
     steps = _steps(length, down * across * batches, tile_rows if downwards else tile_columns, later_pass)
@@ -88,7 +88,7 @@ def summing(
 
 
 def _tile(
-    rows: int, columns: int, batches: int, downwards: bool, later_pass: bool, votes: bool
+    rows: int, columns: int, batches: int, unit: int, downwards: bool, later_pass: bool, votes: bool
 ) -> tuple[int, int, int]:
     """Rows, columns and warps."""
     count = rows * columns * batches
@@ -102,6 +102,7 @@ def _tile(
     else:
         # Adding up across warps is slow, as is a vote across them, so programs are small and many.
         area, warps = (256, 1) if votes else (512, 2)
+        area //= 2 if unit == 4 and not (downwards or votes) else 1  # one vector for each thread
     # A later pass has little to read, and narrow tiles spread it over more programs.
     widest = area if not downwards else 32 if later_pass else 128
     tile_rows = min(area // min(_power_of_two(columns), widest), _power_of_two(rows))
