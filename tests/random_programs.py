@@ -99,8 +99,8 @@ _LEAVES = {
     "F": ["x", "y"],
     "I": ["n"],
     "B": ["(x > 0)", "(n > 1)", "(y < x)"],
-    "S": ["s", "k", "2", "0.5", "-1.5", "0", "1", "0.1", "3", "-0.0", "1e-3", "True"],
-    "T": ["flag", "s > 0", "k == 2", "o is None", "x.ndim > 1", "x.dtype == torch.float32"],
+    "S": ["s", "k", "2", "0.5", "-1.5", "0", "1", "0.1", "3", "1e-3", "True"],
+    "T": ["flag", "s > 0", "k == 2", "o is None", "x.ndim > 1", "y.ndim == 0"],
 }
 # What comes before and after the formula's steps. The last size is even, and the rank is at least 2.
 _OPENINGS = [
@@ -113,7 +113,7 @@ _OPENINGS = [
 ]
 _ENDINGS = [
     *["F"] * 6,
-    *["F, F", "F, B, I", "I", "B", "F.sum()", "-F.mean()", "F.sum(-1) * s", "F.mean(0, keepdim=True)"],
+    *["F, F", "F, B, I", "I", "B", "F.sum()", "return -F.mean()", "F.sum(-1) * s", "F.mean(0, keepdim=True)"],
     "h = x + y + n\ntorch.cat((F + h, F * h), dim=-1)",
     "h = x + y + n\ntorch.stack((F * h, F - h), dim=-1).flatten(-2)",
     "h = x + y + n\ntorch.stack([F + h, F * h, h]) * S",

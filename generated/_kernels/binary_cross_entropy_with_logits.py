@@ -2,16 +2,14 @@
 """binary_cross_entropy_with_logits:
 
     log_p = logsigmoid(input)
-    hit = target if pos_weight is None else target * pos_weight
-    # With both logarithms nothing cancels, here or in the gradient. Torch's shorter form is NaN at -inf.
-    both = -(hit * log_p + (1 - target) * logsigmoid(-input))
-    loss = where(input == -math.inf, ((1 - target) * input - log_p * (hit + (1 - target))).detach(), both)
+    loss = (1 - target) * input - (log_p if pos_weight is None else log_p * ((pos_weight - 1) * target + 1))
     weighted = loss if weight is None else loss * weight
-    prims.reduce_loss(weighted, reduction, size_average, reduce)
+    prims.reduce_loss(weighted if weighted.dtype == target.dtype else weighted.to(target.dtype), reduction, size_average, reduce)
 """
 
 from __future__ import annotations
 
+import builtins
 import math
 
 import torch
@@ -32,10 +30,12 @@ def binary_cross_entropy_with_logits_kernel(
     pos_weight,
     scalar,
     COMPUTE: tl.constexpr,
+    DTYPE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
+    OPTION_2: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -44,18 +44,17 @@ def binary_cross_entropy_with_logits_kernel(
     if not POS_WEIGHT_IS_NONE:
         pos_weight = load(pos_weight, at).to(COMPUTE)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
-    hit = target if POS_WEIGHT_IS_NONE else target * pos_weight
-    sub = 1 - target
-    sub_1 = fn.minimum(fn.neg(input), 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
-    both = fn.neg(hit * log_p + sub * sub_1)
-    loss = tl.where(input == fn.const(-float("inf"), COMPUTE), sub * input - log_p * (hit + sub), both)
+    loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * ((pos_weight - 1) * target + 1))
     weighted = loss if WEIGHT_IS_NONE else loss * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
+    value = weighted if OPTION else fn.round_to(weighted, DTYPE)
+    if not OPTION_1:
+        value_compute = value.to(COMPUTE)
+    if OPTION_1:
+        out = value
+    elif OPTION_2:
+        out = value_compute
     else:
-        out = weighted * scalar
+        out = value_compute * scalar
     return (out,)
 
 
@@ -79,41 +78,38 @@ def binary_cross_entropy_with_logits_general_kernel(
     T9: tl.constexpr,
     T10: tl.constexpr,
     T11: tl.constexpr,
-    T12: tl.constexpr,
-    T13: tl.constexpr,
-    T14: tl.constexpr,
-    T15: tl.constexpr,
-    T16: tl.constexpr,
-    T17: tl.constexpr,
+    DTYPE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
+    OPTION_2: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at)
+    input = load(input, at).to(T0)
     target = load(target, at)
     if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T17)
+        weight = load(weight, at).to(T9)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = load(pos_weight, at).to(T2)
-    input_t0 = input.to(T0)
-    hit = target.to(T3) if POS_WEIGHT_IS_NONE else target.to(T2) * pos_weight
-    sub = 1 - target.to(T5)
-    value = fn.neg(input.to(T6)).to(T7)
-    sub_1 = fn.minimum(input_t0, 0).to(T1) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input_t0)))).to(T1)
-    log_p = sub_1.to(T0)
-    sub_2 = fn.minimum(value, 0).to(T8) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(value)))).to(T8)
-    both = fn.neg((hit.to(T4) * log_p.to(T4)).to(T10) + (sub.to(T9) * sub_2.to(T7).to(T9)).to(T10))
-    sub_3 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
-    loss = tl.where(input.to(T11) == fn.const(-float("inf"), T11), sub_3.to(T16), both.to(T16))
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T17) * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
+        pos_weight = load(pos_weight, at).to(T5)
+    input_t1 = input.to(T1)
+    sub = fn.minimum(input_t1, 0).to(T2) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input_t1)))).to(T2)
+    log_p = sub.to(T1)
+    if POS_WEIGHT_IS_NONE:
+        value = log_p
     else:
-        out = weighted * scalar
+        value = log_p.to(T7) * ((pos_weight - 1).to(T6) * target.to(T6) + 1).to(T7)
+    loss = ((1 - target.to(T3)).to(T4) * input.to(T4)).to(T8) - value.to(T8)
+    weighted = loss if WEIGHT_IS_NONE else loss.to(T9) * weight
+    value_1 = weighted if OPTION else fn.round_to(weighted, DTYPE)
+    if not OPTION_1:
+        value_1_t10 = value_1.to(T10)
+    if OPTION_1:
+        out = value_1
+    elif OPTION_2:
+        out = value_1_t10
+    else:
+        out = value_1_t10.to(T11) * scalar
     return (out,)
 
 
@@ -126,11 +122,14 @@ def binary_cross_entropy_with_logits_backward_kernel(
     pos_weight,
     grad,
     scalar,
+    scalar_1,
     COMPUTE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
+    OPTION_2: tl.constexpr,
+    OPTION_3: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -139,47 +138,113 @@ def binary_cross_entropy_with_logits_backward_kernel(
     if not POS_WEIGHT_IS_NONE:
         pos_weight = load(pos_weight, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    z = libdevice.exp(fn.neg(tl.abs(input)))
-    log1p = libdevice.log1p(z)
-    log_p = fn.minimum(input, 0) - log1p
-    hit = target if POS_WEIGHT_IS_NONE else target * pos_weight
-    sub = 1 - target
-    neg = fn.neg(input)
-    sub_1 = fn.minimum(neg, 0) - log1p
-    eq = input == fn.const(-float("inf"), COMPUTE)
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else fn.const(0, COMPUTE)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
-    else:
-        value_1 = fn.const(0, COMPUTE)
-    if WEIGHT_IS_NONE:
-        value_3 = fn.const(0, COMPUTE)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
+    hit = target if POS_WEIGHT_IS_NONE else pos_weight * target
+    sigmoid = fn.sigmoid(input)
+    mul = ((sigmoid if POS_WEIGHT_IS_NONE else (hit + 1 - target) * sigmoid) - hit) * grad
+    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE or OPTION and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value = fn.const(0, COMPUTE)
+            else:
+                value = fn.neg(grad) * log_p * (pos_weight - 1)
+            value_2 = fn.neg(grad * input) + value
         else:
-            value_2 = mul
-        value_3 = value_2 * weight
-    neg_1 = fn.neg(tl.where(eq, 0, value_1 + value_3))
-    mul_1 = neg_1 * log_p
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, COMPUTE)
+            if POS_WEIGHT_IS_NONE:
+                value_1 = fn.const(0, COMPUTE)
+            else:
+                value_1 = fn.neg(grad * weight) * log_p * (pos_weight - 1)
+            value_2 = fn.neg(grad * weight * input) + value_1
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_3 = value_2
+        elif OPTION_3:
+            value_3 = value_2
+        else:
+            value_3 = fn.const(0, COMPUTE)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value_4 = fn.const(0, COMPUTE)
+            else:
+                value_4 = fn.neg(grad * scalar_1) * log_p * (pos_weight - 1)
+            value_6 = fn.neg(grad * scalar_1 * input) + value_4
+        else:
+            if POS_WEIGHT_IS_NONE:
+                value_5 = fn.const(0, COMPUTE)
+            else:
+                value_5 = fn.neg(grad * scalar_1 * weight) * log_p * (pos_weight - 1)
+            value_6 = fn.neg(grad * scalar_1 * weight * input) + value_5
+    if OPTION_1:
+        grad_target = value_3
+    elif OPTION_2:
+        grad_target = value_3
+    elif OPTION:
+        grad_target = value_6
+    elif OPTION_3:
+        grad_target = value_6
     else:
-        both = fn.neg(hit * log_p + sub * sub_1)
-        loss = tl.where(eq, sub * input - log_p * (hit + sub), both)
-        grad_weight = value_2 * loss
-    grad_input = fn.neg(neg_1 * sub * (tl.where(neg < 0, 1, z) * fn.div(1, 1 + z))) + neg_1 * hit * (tl.where(input < 0, 1, z) * fn.div(1, 1 + z))
-    grad_target = fn.neg(neg_1 * sub_1) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight)
-    grad_pos_weight = fn.const(0, COMPUTE) if POS_WEIGHT_IS_NONE else mul_1 * target
+        grad_target = fn.const(0, COMPUTE)
+    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE:
+        loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * ((pos_weight - 1) * target + 1))
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        value_7 = fn.const(0, COMPUTE) if WEIGHT_IS_NONE else grad * loss
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_8 = value_7
+        elif OPTION_3:
+            value_8 = value_7
+        else:
+            value_8 = fn.const(0, COMPUTE)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        value_9 = fn.const(0, COMPUTE) if WEIGHT_IS_NONE else grad * scalar_1 * loss
+    if OPTION_1:
+        grad_weight = value_8
+    elif OPTION_2:
+        grad_weight = value_8
+    elif OPTION:
+        grad_weight = value_9
+    elif OPTION_3:
+        grad_weight = value_9
+    else:
+        grad_weight = fn.const(0, COMPUTE)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            value_10 = fn.const(0, COMPUTE) if POS_WEIGHT_IS_NONE else fn.neg(grad) * log_p * target
+        elif POS_WEIGHT_IS_NONE:
+            value_10 = fn.const(0, COMPUTE)
+        else:
+            value_10 = fn.neg(grad * weight) * log_p * target
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_11 = value_10
+        elif OPTION_3:
+            value_11 = value_10
+        else:
+            value_11 = fn.const(0, COMPUTE)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value_12 = fn.const(0, COMPUTE)
+            else:
+                value_12 = fn.neg(grad * scalar_1) * log_p * target
+            value_13 = value_12
+        elif POS_WEIGHT_IS_NONE:
+            value_13 = fn.const(0, COMPUTE)
+        else:
+            value_13 = fn.neg(grad * scalar_1 * weight) * log_p * target
+    if OPTION_1:
+        grad_pos_weight = value_11
+    elif OPTION_2:
+        grad_pos_weight = value_11
+    elif OPTION:
+        grad_pos_weight = value_13
+    elif OPTION_3:
+        grad_pos_weight = value_13
+    else:
+        grad_pos_weight = fn.const(0, COMPUTE)
+    grad_input = (mul if WEIGHT_IS_NONE else mul * weight) * scalar
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
@@ -192,6 +257,7 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     pos_weight,
     grad,
     scalar,
+    scalar_1,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
@@ -209,74 +275,145 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     T14: tl.constexpr,
     T15: tl.constexpr,
     T16: tl.constexpr,
-    T17: tl.constexpr,
-    T18: tl.constexpr,
-    T19: tl.constexpr,
-    T20: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
+    OPTION_2: tl.constexpr,
+    OPTION_3: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
     target = load(target, at)
     if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T17)
+        weight = load(weight, at)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = load(pos_weight, at).to(T2)
-    grad = load(grad, at).to(T18)
-    input_t0 = input.to(T0)
-    z = libdevice.exp(fn.neg(tl.abs(input_t0)))
+        pos_weight = load(pos_weight, at)
+    grad = load(grad, at).to(T10)
+    hit = target.to(T12) if POS_WEIGHT_IS_NONE else pos_weight.to(T11) * target.to(T11)
+    sigmoid = fn.sigmoid(input.to(T13))
     if POS_WEIGHT_IS_NONE:
-        hit = target.to(T3)
+        value = sigmoid
     else:
-        target_t2 = target.to(T2)
-        hit = target_t2 * pos_weight
-    hit_t4 = hit.to(T4)
-    sub = 1 - target.to(T5)
-    value = fn.neg(input.to(T6)).to(T7)
-    z_1 = libdevice.exp(fn.neg(tl.abs(value)))
-    sub_t9 = sub.to(T9)
-    eq = input.to(T11) == fn.const(-float("inf"), T11)
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value_1 = grad if WEIGHT_IS_NONE else fn.const(0, T18)
-    if OPTION:
-        value_2 = value_1
-    elif OPTION_1:
-        value_2 = value_1
-    elif WEIGHT_IS_NONE:
-        value_2 = mul
-    else:
-        value_2 = fn.const(0, T18)
-    if WEIGHT_IS_NONE:
-        value_4 = fn.const(0, T18)
-    else:
-        if OPTION:
-            value_3 = grad
-        elif OPTION_1:
-            value_3 = grad
+        value = (hit.to(T14) + 1 - target.to(T14)).to(T15) * sigmoid.to(T15)
+    mul = (value.to(T16) - hit.to(T16)).to(T10) * grad
+    if OPTION and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+        sub = fn.minimum(input.to(T0).to(T1), 0).to(T2) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input.to(T0).to(T1))))).to(T2)
+    if OPTION and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+        log_p = sub.to(T1)
+    if not OPTION_1 and not OPTION_2 and OPTION and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        mul_1 = fn.neg(grad * scalar_1) * log_p.to(T7).to(T10)
+    if OPTION_1 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        mul_2 = fn.neg(grad * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
+    if not OPTION_1 and not OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        mul_3 = fn.neg(grad * scalar_1 * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value_1 = fn.const(0, T10)
+            else:
+                value_1 = fn.neg(grad) * log_p.to(T7).to(T10) * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_3 = fn.neg(grad * input.to(T0).to(T4).to(T10)) + value_1
         else:
-            value_3 = mul
-        value_4 = value_3 * weight.to(T18)
-    neg = fn.neg(tl.where(eq, 0, value_2 + value_4))
-    log_p = (fn.minimum(input_t0, 0).to(T1) - libdevice.log1p(z).to(T1)).to(T0)
-    log_p_t4 = log_p.to(T4)
-    value_5 = (fn.minimum(value, 0).to(T8) - libdevice.log1p(z_1).to(T8)).to(T7).to(T9)
-    mul_1 = neg * log_p_t4.to(T18)
-    mul_2 = neg * sub_t9.to(T18) * (tl.where(value < 0, 1, z_1) * fn.div(1, 1 + z_1)).to(T18)
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, T18)
+            if POS_WEIGHT_IS_NONE:
+                value_2 = fn.const(0, T10)
+            else:
+                value_2 = mul_2 * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_3 = fn.neg(grad * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_2
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_4 = value_3
+        elif OPTION_3:
+            value_4 = value_3
+        else:
+            value_4 = fn.const(0, T10)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value_5 = fn.const(0, T10)
+            else:
+                value_5 = mul_1 * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_7 = fn.neg(grad * scalar_1 * input.to(T0).to(T4).to(T10)) + value_5
+        else:
+            if POS_WEIGHT_IS_NONE:
+                value_6 = fn.const(0, T10)
+            else:
+                value_6 = mul_3 * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_7 = fn.neg(grad * scalar_1 * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_6
+    if OPTION_1:
+        grad_target = value_4
+    elif OPTION_2:
+        grad_target = value_4
+    elif OPTION:
+        grad_target = value_7
+    elif OPTION_3:
+        grad_target = value_7
     else:
-        sub_1 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
-        both = fn.neg((hit_t4 * log_p_t4).to(T10) + (sub_t9 * value_5).to(T10))
-        loss = tl.where(eq, sub_1.to(T16), both.to(T16))
-        grad_weight = value_3 * loss.to(T17).to(T18)
-    grad_input = fn.neg(mul_2) + neg * hit_t4.to(T18) * (tl.where(input_t0 < 0, 1, z) * fn.div(1, 1 + z)).to(T18)
-    grad_target = fn.neg(neg * value_5.to(T18)) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight.to(T18))
-    grad_pos_weight = fn.const(0, T18) if POS_WEIGHT_IS_NONE else mul_1 * target_t2.to(T18)
+        grad_target = fn.const(0, T10)
+    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE:
+        if POS_WEIGHT_IS_NONE:
+            value_8 = log_p
+        else:
+            value_8 = log_p.to(T7) * ((pos_weight.to(T5) - 1).to(T6) * target.to(T6) + 1).to(T7)
+        loss = ((1 - target.to(T3)).to(T4) * input.to(T0).to(T4)).to(T8) - value_8.to(T8)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        value_9 = fn.const(0, T10) if WEIGHT_IS_NONE else grad * loss.to(T9).to(T10)
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_10 = value_9
+        elif OPTION_3:
+            value_10 = value_9
+        else:
+            value_10 = fn.const(0, T10)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        value_11 = fn.const(0, T10) if WEIGHT_IS_NONE else grad * scalar_1 * loss.to(T9).to(T10)
+    if OPTION_1:
+        grad_weight = value_10
+    elif OPTION_2:
+        grad_weight = value_10
+    elif OPTION:
+        grad_weight = value_11
+    elif OPTION_3:
+        grad_weight = value_11
+    else:
+        grad_weight = fn.const(0, T10)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if OPTION_1 and OPTION and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE:
+                if POS_WEIGHT_IS_NONE:
+                    value_12 = fn.const(0, T10)
+                else:
+                    value_12 = fn.neg(grad) * log_p.to(T7).to(T10) * target.to(T6).to(T10)
+            value_13 = value_12
+        elif POS_WEIGHT_IS_NONE:
+            value_13 = fn.const(0, T10)
+        else:
+            value_13 = mul_2 * target.to(T6).to(T10)
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_14 = value_13
+        elif OPTION_3:
+            value_14 = value_13
+        else:
+            value_14 = fn.const(0, T10)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            value_15 = fn.const(0, T10) if POS_WEIGHT_IS_NONE else mul_1 * target.to(T6).to(T10)
+        elif POS_WEIGHT_IS_NONE:
+            value_15 = fn.const(0, T10)
+        else:
+            value_15 = mul_3 * target.to(T6).to(T10)
+    if OPTION_1:
+        grad_pos_weight = value_14
+    elif OPTION_2:
+        grad_pos_weight = value_14
+    elif OPTION:
+        grad_pos_weight = value_15
+    elif OPTION_3:
+        grad_pos_weight = value_15
+    else:
+        grad_pos_weight = fn.const(0, T10)
+    grad_input = (mul if WEIGHT_IS_NONE else mul * weight.to(T10)) * scalar
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
@@ -298,38 +435,36 @@ def in_eager(
     T9,
     T10,
     T11,
-    T12,
-    T13,
-    T14,
-    T15,
-    T16,
-    T17,
+    DTYPE,
     WEIGHT_IS_NONE,
     POS_WEIGHT_IS_NONE,
     OPTION,
     OPTION_1,
+    OPTION_2,
 ):
+    input = input.to(T0)
     if not WEIGHT_IS_NONE:
-        weight = weight.to(T17)
+        weight = weight.to(T9)
     if not POS_WEIGHT_IS_NONE:
-        pos_weight = pos_weight.to(T2)
-    input_t0 = input.to(T0)
-    hit = target.to(T3) if POS_WEIGHT_IS_NONE else target.to(T2) * pos_weight
-    sub = 1 - target.to(T5)
-    value = (-input.to(T6)).to(T7)
-    sub_1 = torch.minimum(input_t0, eager.const(0, T0)).to(T1) - torch.log1p(torch.exp(-torch.abs(input_t0))).to(T1)
-    log_p = sub_1.to(T0)
-    sub_2 = torch.minimum(value, eager.const(0, T7)).to(T8) - torch.log1p(torch.exp(-torch.abs(value))).to(T8)
-    both = -((hit.to(T4) * log_p.to(T4)).to(T10) + (sub.to(T9) * sub_2.to(T7).to(T9)).to(T10))
-    sub_3 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
-    loss = torch.where(input.to(T11) == eager.const(-math.inf, T11), sub_3.detach().to(T16), both.to(T16))
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T17) * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
+        pos_weight = pos_weight.to(T5)
+    input_t1 = input.to(T1)
+    sub = torch.minimum(input_t1, eager.const(0, T1)).to(T2) - torch.log1p(torch.exp(-torch.abs(input_t1))).to(T2)
+    log_p = sub.to(T1)
+    if POS_WEIGHT_IS_NONE:
+        value = log_p
     else:
-        out = weighted * scalar
+        value = log_p.to(T7) * ((pos_weight - 1).to(T6) * target.to(T6) + 1).to(T7)
+    loss = ((1 - target.to(T3)).to(T4) * input.to(T4)).to(T8) - value.to(T8)
+    weighted = loss if WEIGHT_IS_NONE else loss.to(T9) * weight
+    value_1 = weighted if OPTION else eager.round_to(weighted, DTYPE)
+    if not OPTION_1:
+        value_1_t10 = value_1.to(T10)
+    if OPTION_1:
+        out = value_1
+    elif OPTION_2:
+        out = value_1_t10
+    else:
+        out = value_1_t10.to(T11) * scalar
     return (out,)
 
 
@@ -337,46 +472,42 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     meta.accept(("floating",), "binary_cross_entropy_with_logits", input, target, weight, pos_weight)
     if not cuts.shape(input) == cuts.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
-    meta.accept(("floating",), "log_sigmoid", input)
-    meta.accept(("integral", "floating", "complex"), "sub", target)
-    T6 = meta.promote(input)
-    meta.accept(("integral", "floating", "complex"), "neg", T6)
-    meta.accept(("floating",), "log_sigmoid", T6)
-    value = size_average is None and reduce is None
-    OPTION = reduction == "none" if value else reduce is not None and not reduce
-    T5 = meta.promote(1, target)
-    T12 = meta.promote(T5, input)
     T0 = meta.promote(input)
-    T3 = meta.promote(target) if pos_weight is None else None
-    T2 = meta.promote(target, pos_weight) if pos_weight is not None else None
-    value_1 = T3 if pos_weight is None else T2
-    T13 = meta.promote(value_1, T5)
-    T14 = meta.promote(T0, T13)
-    T15 = meta.promote(T12, T14)
-    T4 = meta.promote(value_1, T0)
-    T7 = meta.promote(T6)
-    T9 = meta.promote(T5, T7)
-    T10 = meta.promote(T4, T9)
-    T16 = meta.promote_for_tensor(T15, T10)
-    T11 = meta.promote(input, -math.inf)
-    elementwise = meta.elementwise(T16.dtype, meta.elementwise(torch.bool, T11), T15, T10)
-    T17 = meta.promote(elementwise, weight) if weight is not None else None
-    T18 = elementwise if weight is None else T17
-    OPTION_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
-    scalar = meta.share(T18, None) if not OPTION and not OPTION_1 else None
-    T1 = meta.promote(T0, meta.complex_to_float(T0))
-    T8 = meta.promote(T7, meta.complex_to_float(T7))
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13, T14, T15, T16, T17, T18)
+    meta.accept(("floating",), "log_sigmoid", T0)
+    meta.accept(("integral", "floating", "complex"), "sub", target)
+    if pos_weight is not None:
+        meta.accept(("integral", "floating", "complex"), "sub", pos_weight)
+    T3 = meta.promote(1, target)
+    T4 = meta.promote(T3, T0)
+    T1 = meta.promote(T0)
+    T5 = meta.promote(pos_weight, 1) if pos_weight is not None else None
+    T6 = meta.promote(T5, target) if pos_weight is not None else None
+    T7 = meta.promote(T1, T6) if pos_weight is not None else None
+    T8 = meta.promote(T4, T1 if pos_weight is None else T7)
+    T9 = meta.promote(T8, weight) if weight is not None else None
+    DTYPE = meta.dtype_of(target)
+    OPTION = (T8 if weight is None else T9).dtype == DTYPE
+    value = (T8 if weight is None else T9) if OPTION else meta.elementwise(DTYPE, T8 if weight is None else T9)
+    value_1 = size_average is None and reduce is None
+    OPTION_1 = reduction == "none" if value_1 else reduce is not None and not reduce
+    OPTION_2 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION_1 else None
+    if not OPTION_1 and not OPTION_2:
+        meta.accept(("floating", "complex"), "mean", value)
+    T10 = meta.sum_type(value) if not OPTION_1 else None
+    scalar = meta.share(value, None) if not OPTION_1 and not OPTION_2 else None
+    T11 = meta.promote(T10, scalar) if not OPTION_1 and not OPTION_2 else None
+    T2 = meta.promote(T1, meta.complex_to_float(T1))
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11)
     return Call(
         binary_cross_entropy_with_logits_kernel if COMPUTE else binary_cross_entropy_with_logits_general_kernel,
-        results={"out": T18 if OPTION else meta.sum_type(T18)},
+        results={"out": value if OPTION_1 else T10 if OPTION_2 else T11},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
             "pos_weight": pos_weight if pos_weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T18) if not OPTION and not OPTION_1 else None},
+        scalars={"scalar": (scalar, T11) if not OPTION_1 and not OPTION_2 else None},
         constants={
             "T0": T0,
             "T1": T1,
@@ -390,22 +521,17 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
             "T9": T9,
             "T10": T10,
             "T11": T11,
-            "T12": T12,
-            "T13": T13,
-            "T14": T14,
-            "T15": T15,
-            "T16": T16,
-            "T17": T17,
-            "T18": T18,
+            "DTYPE": DTYPE,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
             "OPTION": OPTION,
             "OPTION_1": OPTION_1,
+            "OPTION_2": OPTION_2,
             "COMPUTE": COMPUTE,
         },
-        terms=T18,
+        terms=value,
         returned=("out",),
-        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
+        empty=0 if OPTION_1 else 0 if OPTION_2 else 0 * scalar,
     )
 
 
@@ -416,6 +542,7 @@ def in_eager_backward(
     pos_weight,
     grad,
     scalar,
+    scalar_1,
     T0,
     T1,
     T2,
@@ -433,103 +560,165 @@ def in_eager_backward(
     T14,
     T15,
     T16,
-    T17,
-    T18,
-    T19,
-    T20,
     WEIGHT_IS_NONE,
     POS_WEIGHT_IS_NONE,
     OPTION,
     OPTION_1,
+    OPTION_2,
+    OPTION_3,
 ):
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T17)
-    if not POS_WEIGHT_IS_NONE:
-        pos_weight = pos_weight.to(T2)
-    grad = grad.to(T18)
-    input_t0 = input.to(T0)
-    z = torch.exp(-torch.abs(input_t0))
+    grad = grad.to(T10)
+    hit = target.to(T12) if POS_WEIGHT_IS_NONE else pos_weight.to(T11) * target.to(T11)
+    sigmoid = torch.sigmoid(input.to(T13))
     if POS_WEIGHT_IS_NONE:
-        hit = target.to(T3)
+        value = sigmoid
     else:
-        target_t2 = target.to(T2)
-        hit = target_t2 * pos_weight
-    hit_t4 = hit.to(T4)
-    sub = 1 - target.to(T5)
-    value = (-input.to(T6)).to(T7)
-    z_1 = torch.exp(-torch.abs(value))
-    sub_t9 = sub.to(T9)
-    eq = input.to(T11) == eager.const(-math.inf, T11)
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value_1 = grad if WEIGHT_IS_NONE else eager.const(0, T18)
-    if OPTION:
-        value_2 = value_1
-    elif OPTION_1:
-        value_2 = value_1
-    elif WEIGHT_IS_NONE:
-        value_2 = mul
-    else:
-        value_2 = eager.const(0, T18)
-    if WEIGHT_IS_NONE:
-        value_4 = eager.const(0, T18)
-    else:
-        if OPTION:
-            value_3 = grad
-        elif OPTION_1:
-            value_3 = grad
+        value = (hit.to(T14) + 1 - target.to(T14)).to(T15) * sigmoid.to(T15)
+    mul = (value.to(T16) - hit.to(T16)).to(T10) * grad
+    if OPTION and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+        sub = torch.minimum(input.to(T0).to(T1), eager.const(0, T1)).to(T2) - torch.log1p(torch.exp(-torch.abs(input.to(T0).to(T1)))).to(T2)
+    if OPTION and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+        log_p = sub.to(T1)
+    if not OPTION_1 and not OPTION_2 and OPTION and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        mul_1 = -(grad * scalar_1) * log_p.to(T7).to(T10)
+    if OPTION_1 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        mul_2 = -(grad * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
+    if not OPTION_1 and not OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+        mul_3 = -(grad * scalar_1 * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value_1 = eager.const(0, T10)
+            else:
+                value_1 = -grad * log_p.to(T7).to(T10) * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_3 = -(grad * input.to(T0).to(T4).to(T10)) + value_1
         else:
-            value_3 = mul
-        value_4 = value_3 * weight.to(T18)
-    neg = -torch.where(eq, eager.const(0, T18), value_2 + value_4)
-    log_p = (torch.minimum(input_t0, eager.const(0, T0)).to(T1) - torch.log1p(z).to(T1)).to(T0)
-    log_p_t4 = log_p.to(T4)
-    value_5 = (torch.minimum(value, eager.const(0, T7)).to(T8) - torch.log1p(z_1).to(T8)).to(T7)
-    value_5_t9 = value_5.to(T9)
-    mul_1 = neg * log_p_t4.to(T18)
-    value_6 = (torch.where(value < 0, eager.const(1, T19), z_1) * torch.reciprocal(1 + z_1)).to(T18)
-    value_7 = (torch.where(input_t0 < 0, eager.const(1, T20), z) * torch.reciprocal(1 + z)).to(T18)
-    if WEIGHT_IS_NONE:
-        grad_weight = eager.const(0, T18)
+            if POS_WEIGHT_IS_NONE:
+                value_2 = eager.const(0, T10)
+            else:
+                value_2 = mul_2 * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_3 = -(grad * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_2
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_4 = value_3
+        elif OPTION_3:
+            value_4 = value_3
+        else:
+            value_4 = eager.const(0, T10)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if POS_WEIGHT_IS_NONE:
+                value_5 = eager.const(0, T10)
+            else:
+                value_5 = mul_1 * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_7 = -(grad * scalar_1 * input.to(T0).to(T4).to(T10)) + value_5
+        else:
+            if POS_WEIGHT_IS_NONE:
+                value_6 = eager.const(0, T10)
+            else:
+                value_6 = mul_3 * (pos_weight.to(T5) - 1).to(T6).to(T10)
+            value_7 = -(grad * scalar_1 * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_6
+    if OPTION_1:
+        grad_target = value_4
+    elif OPTION_2:
+        grad_target = value_4
+    elif OPTION:
+        grad_target = value_7
+    elif OPTION_3:
+        grad_target = value_7
     else:
-        sub_1 = (sub.to(T12) * input.to(T12)).to(T15) - (log_p.to(T14) * (hit.to(T13) + sub.to(T13)).to(T14)).to(T15)
-        both = -((hit_t4 * log_p_t4).to(T10) + (sub_t9 * value_5_t9).to(T10))
-        loss = torch.where(eq, sub_1.detach().to(T16), both.to(T16))
-        grad_weight = value_3 * loss.to(T17).to(T18)
-    grad_input = -(neg * sub_t9.to(T18) * value_6) + neg * hit_t4.to(T18) * value_7
-    grad_target = -(neg * value_5_t9.to(T18)) + (mul_1 if POS_WEIGHT_IS_NONE else mul_1 * pos_weight.to(T18))
-    grad_pos_weight = eager.const(0, T18) if POS_WEIGHT_IS_NONE else mul_1 * target_t2.to(T18)
+        grad_target = eager.const(0, T10)
+    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE:
+        if POS_WEIGHT_IS_NONE:
+            value_8 = log_p
+        else:
+            value_8 = log_p.to(T7) * ((pos_weight.to(T5) - 1).to(T6) * target.to(T6) + 1).to(T7)
+        loss = ((1 - target.to(T3)).to(T4) * input.to(T0).to(T4)).to(T8) - value_8.to(T8)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        value_9 = eager.const(0, T10) if WEIGHT_IS_NONE else grad * loss.to(T9).to(T10)
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_10 = value_9
+        elif OPTION_3:
+            value_10 = value_9
+        else:
+            value_10 = eager.const(0, T10)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        value_11 = eager.const(0, T10) if WEIGHT_IS_NONE else grad * scalar_1 * loss.to(T9).to(T10)
+    if OPTION_1:
+        grad_weight = value_10
+    elif OPTION_2:
+        grad_weight = value_10
+    elif OPTION:
+        grad_weight = value_11
+    elif OPTION_3:
+        grad_weight = value_11
+    else:
+        grad_weight = eager.const(0, T10)
+    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            if OPTION_1 and OPTION and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE:
+                if POS_WEIGHT_IS_NONE:
+                    value_12 = eager.const(0, T10)
+                else:
+                    value_12 = -grad * log_p.to(T7).to(T10) * target.to(T6).to(T10)
+            value_13 = value_12
+        elif POS_WEIGHT_IS_NONE:
+            value_13 = eager.const(0, T10)
+        else:
+            value_13 = mul_2 * target.to(T6).to(T10)
+    if OPTION_1 or not OPTION_1 and OPTION_2:
+        if OPTION:
+            value_14 = value_13
+        elif OPTION_3:
+            value_14 = value_13
+        else:
+            value_14 = eager.const(0, T10)
+    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
+        if WEIGHT_IS_NONE:
+            value_15 = eager.const(0, T10) if POS_WEIGHT_IS_NONE else mul_1 * target.to(T6).to(T10)
+        elif POS_WEIGHT_IS_NONE:
+            value_15 = eager.const(0, T10)
+        else:
+            value_15 = mul_3 * target.to(T6).to(T10)
+    if OPTION_1:
+        grad_pos_weight = value_14
+    elif OPTION_2:
+        grad_pos_weight = value_14
+    elif OPTION:
+        grad_pos_weight = value_15
+    elif OPTION_3:
+        grad_pos_weight = value_15
+    else:
+        grad_pos_weight = eager.const(0, T10)
+    grad_input = (mul if WEIGHT_IS_NONE else mul * weight.to(T10)) * scalar
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
 def bind_backward(grad, input, target, weight, size_average, reduce, reduction, pos_weight):
-    T5 = meta.promote(1, target)
-    T12 = meta.promote(T5, input)
+    mean = (size_average is None or size_average) and (reduce is None or reduce) if size_average is not None or reduce is not None else reduction == "mean"
+    T10 = meta.gradient_type((grad,), input, target, weight, pos_weight)
+    T3 = meta.promote(1, target)
     T0 = meta.promote(input)
-    T3 = meta.promote(target) if pos_weight is None else None
-    T2 = meta.promote(target, pos_weight) if pos_weight is not None else None
-    value = T3 if pos_weight is None else T2
-    T13 = meta.promote(value, T5)
-    T14 = meta.promote(T0, T13)
-    T15 = meta.promote(T12, T14)
-    T4 = meta.promote(value, T0)
-    T6 = meta.promote(input)
-    T7 = meta.promote(T6)
-    T9 = meta.promote(T5, T7)
-    T10 = meta.promote(T4, T9)
-    T16 = meta.promote_for_tensor(T15, T10)
-    T11 = meta.promote(input, -math.inf)
-    elementwise = meta.elementwise(T16.dtype, meta.elementwise(torch.bool, T11), T15, T10)
-    T17 = meta.promote(elementwise, weight) if weight is not None else None
-    value_1 = elementwise if weight is None else T17
-    T18 = meta.gradient_type((grad,), input, target, weight, pos_weight)
-    value_2 = size_average is None and reduce is None
-    T20 = meta.complex_to_float(T0)
-    T1 = meta.promote(T0, T20)
-    T19 = meta.complex_to_float(T7)
-    T8 = meta.promote(T7, T19)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13, T14, T15, T16, T17, T18, T19, T20)
+    T4 = meta.promote(T3, T0)
+    T1 = meta.promote(T0)
+    T5 = meta.promote(pos_weight, 1) if pos_weight is not None else None
+    T6 = meta.promote(T5, target) if pos_weight is not None else None
+    T7 = meta.promote(T1, T6) if pos_weight is not None else None
+    T8 = meta.promote(T4, T1 if pos_weight is None else T7)
+    T9 = meta.promote(T8, weight) if weight is not None else None
+    OPTION = (T8 if weight is None else T9).dtype == meta.dtype_of(target)
+    value = (T8 if weight is None else T9) if OPTION else meta.elementwise(meta.dtype_of(target), T8 if weight is None else T9)
+    value_1 = size_average is None and reduce is None
+    T2 = meta.promote(T1, meta.complex_to_float(T1)) if OPTION and pos_weight is not None or not OPTION and meta.dtype_of(target).is_floating_point and pos_weight is not None or OPTION and weight is not None and pos_weight is None or not OPTION and meta.dtype_of(target).is_floating_point and weight is not None and pos_weight is None else None
+    T11 = meta.promote(pos_weight, target) if pos_weight is not None else None
+    T12 = meta.promote(target) if pos_weight is None else None
+    T13 = meta.int_to_float(T0)
+    value_2 = T12 if pos_weight is None else T11
+    T14 = meta.promote(value_2, 1) if pos_weight is not None else None
+    T15 = meta.promote(T14, T13) if pos_weight is not None else None
+    T16 = meta.promote(T13 if pos_weight is None else T15, value_2)
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13, T14, T15, T16)
     return Call(
         binary_cross_entropy_with_logits_backward_kernel if COMPUTE else binary_cross_entropy_with_logits_backward_general_kernel,
         results={
@@ -546,7 +735,8 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
             "grad": grad,
         },
         scalars={
-            "scalar": (meta.share(value_1, None), T18) if not (reduction == "none" if value_2 else reduce is not None and not reduce) and not (reduction == "sum" if value_2 else size_average is not None and not size_average) else None,
+            "scalar": (1 / builtins.max(math.prod(cuts.shape(input)), 1) if mean else 1.0, T10),
+            "scalar_1": (meta.share(value, None), T10) if not (reduction == "none" if value_1 else reduce is not None and not reduce) and not (reduction == "sum" if value_1 else size_average is not None and not size_average) and OPTION or not (reduction == "none" if value_1 else reduce is not None and not reduce) and not (reduction == "sum" if value_1 else size_average is not None and not size_average) and not OPTION and meta.dtype_of(target).is_floating_point else None,
         },
         constants={
             "T0": T0,
@@ -566,17 +756,15 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
             "T14": T14,
             "T15": T15,
             "T16": T16,
-            "T17": T17,
-            "T18": T18,
-            "T19": T19,
-            "T20": T20,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
-            "OPTION": reduction == "none" if value_2 else reduce is not None and not reduce,
-            "OPTION_1": (reduction == "sum" if value_2 else size_average is not None and not size_average) if not (reduction == "none" if value_2 else reduce is not None and not reduce) else None,
+            "OPTION": OPTION,
+            "OPTION_1": reduction == "none" if value_1 else reduce is not None and not reduce,
+            "OPTION_2": (reduction == "sum" if value_1 else size_average is not None and not size_average) if not (reduction == "none" if value_1 else reduce is not None and not reduce) else None,
+            "OPTION_3": meta.dtype_of(target).is_floating_point if not OPTION else None,
             "COMPUTE": COMPUTE,
         },
-        terms=value_1,
+        terms=value,
         returned=("grad_input", "grad_target", "grad_weight", "grad_pos_weight"),
     )
 
@@ -600,7 +788,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x2A09B609,
+    digest=0x5AC31A1D,
 )
 
 

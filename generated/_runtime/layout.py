@@ -44,10 +44,14 @@ class Layout(NamedTuple):
     programs: int
 
 
-def pointwise(shape: Sequence[int], views: Sequence[View], votes: bool = False) -> Layout:
-    """The layout of a kernel that visits each element once, in the memory order of `views[0]`."""
+def pointwise(shape: Sequence[int], views: Sequence[View], votes: bool = False, long: bool = False) -> Layout:
+    """The layout of a kernel that visits each element once, in the memory order of `views[0]`.
+
+    A `long` body, as a backward one is, is worth a variant for a few elements. Then its time goes to
+    fetching the code, which is shortest without vectors.
+    """
     sizes, views = merged(shape, views)
-    if math.prod(sizes) <= FEW:  # the time goes to fetching the code, which is shortest without vectors
+    if long and math.prod(sizes) <= FEW:
         return _linear(sizes, views, FEW // WARP, per_thread=1)
     across = _crossing_dim(sizes, views)
     if across is not None:

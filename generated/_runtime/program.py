@@ -106,7 +106,8 @@ class Program:
         results = _side_by_side(results) if call.returned else results
         buffers = dict(sorted(results.items(), key=lambda item: item[1].meta.shape != shape))
         buffers |= _within(inputs, shape)
-        plan = layout.pointwise(shape, [_view(buffer, shape) for buffer in buffers.values()], call.votes)
+        views = [_view(buffer, shape) for buffer in buffers.values()]
+        plan = layout.pointwise(shape, views, call.votes, long=call.terms is not None)
         operands = _operands(call, buffers, plan.accesses)
         body, arguments = self._body(call, operands, inputs)
         if call.returned:
