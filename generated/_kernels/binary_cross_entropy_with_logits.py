@@ -4,7 +4,7 @@
     log_p = logsigmoid(input)
     loss = (1 - target) * input - (log_p if pos_weight is None else log_p * ((pos_weight - 1) * target + 1))
     weighted = loss if weight is None else loss * weight
-    prims.reduce_loss(weighted if weighted.dtype == target.dtype else weighted.to(target.dtype), reduction, size_average, reduce)
+    prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
 from __future__ import annotations
@@ -30,12 +30,10 @@ def binary_cross_entropy_with_logits_kernel(
     pos_weight,
     scalar,
     COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
-    OPTION_2: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -46,15 +44,12 @@ def binary_cross_entropy_with_logits_kernel(
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
     loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * ((pos_weight - 1) * target + 1))
     weighted = loss if WEIGHT_IS_NONE else loss * weight
-    value = weighted if OPTION else fn.round_to(weighted, DTYPE)
-    if not OPTION_1:
-        value_compute = value.to(COMPUTE)
-    if OPTION_1:
-        out = value
-    elif OPTION_2:
-        out = value_compute
+    if OPTION:
+        out = weighted
+    elif OPTION_1:
+        out = weighted
     else:
-        out = value_compute * scalar
+        out = weighted * scalar
     return (out,)
 
 
@@ -76,14 +71,10 @@ def binary_cross_entropy_with_logits_general_kernel(
     T7: tl.constexpr,
     T8: tl.constexpr,
     T9: tl.constexpr,
-    T10: tl.constexpr,
-    T11: tl.constexpr,
-    DTYPE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
-    OPTION_2: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -101,15 +92,12 @@ def binary_cross_entropy_with_logits_general_kernel(
         value = log_p.to(T7) * ((pos_weight - 1).to(T6) * target.to(T6) + 1).to(T7)
     loss = ((1 - target.to(T3)).to(T4) * input.to(T4)).to(T8) - value.to(T8)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T9) * weight
-    value_1 = weighted if OPTION else fn.round_to(weighted, DTYPE)
-    if not OPTION_1:
-        value_1_t10 = value_1.to(T10)
-    if OPTION_1:
-        out = value_1
-    elif OPTION_2:
-        out = value_1_t10
+    if OPTION:
+        out = weighted
+    elif OPTION_1:
+        out = weighted
     else:
-        out = value_1_t10.to(T11) * scalar
+        out = weighted * scalar
     return (out,)
 
 
@@ -128,8 +116,6 @@ def binary_cross_entropy_with_logits_backward_kernel(
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
-    OPTION_2: tl.constexpr,
-    OPTION_3: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -141,110 +127,45 @@ def binary_cross_entropy_with_logits_backward_kernel(
     hit = target if POS_WEIGHT_IS_NONE else pos_weight * target
     sigmoid = fn.sigmoid(input)
     mul = ((sigmoid if POS_WEIGHT_IS_NONE else (hit + 1 - target) * sigmoid) - hit) * grad
-    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE or OPTION and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
+    if not OPTION and not OPTION_1:
+        mul_1 = grad * scalar_1
+    if OPTION or not OPTION and OPTION_1:
+        value = grad if WEIGHT_IS_NONE else fn.const(0, COMPUTE)
+    if OPTION:
+        value_1 = value
+    elif OPTION_1:
+        value_1 = value
+    elif WEIGHT_IS_NONE:
+        value_1 = mul_1
+    else:
+        value_1 = fn.const(0, COMPUTE)
+    if WEIGHT_IS_NONE:
+        value_3 = fn.const(0, COMPUTE)
+    else:
+        if OPTION:
+            value_2 = grad
+        elif OPTION_1:
+            value_2 = grad
+        else:
+            value_2 = mul_1
+        value_3 = value_2 * weight
+    add = value_1 + value_3
+    if not POS_WEIGHT_IS_NONE or not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
         log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value = fn.const(0, COMPUTE)
-            else:
-                value = fn.neg(grad) * log_p * (pos_weight - 1)
-            value_2 = fn.neg(grad * input) + value
-        else:
-            if POS_WEIGHT_IS_NONE:
-                value_1 = fn.const(0, COMPUTE)
-            else:
-                value_1 = fn.neg(grad * weight) * log_p * (pos_weight - 1)
-            value_2 = fn.neg(grad * weight * input) + value_1
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_3 = value_2
-        elif OPTION_3:
-            value_3 = value_2
-        else:
-            value_3 = fn.const(0, COMPUTE)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value_4 = fn.const(0, COMPUTE)
-            else:
-                value_4 = fn.neg(grad * scalar_1) * log_p * (pos_weight - 1)
-            value_6 = fn.neg(grad * scalar_1 * input) + value_4
-        else:
-            if POS_WEIGHT_IS_NONE:
-                value_5 = fn.const(0, COMPUTE)
-            else:
-                value_5 = fn.neg(grad * scalar_1 * weight) * log_p * (pos_weight - 1)
-            value_6 = fn.neg(grad * scalar_1 * weight * input) + value_5
-    if OPTION_1:
-        grad_target = value_3
-    elif OPTION_2:
-        grad_target = value_3
-    elif OPTION:
-        grad_target = value_6
-    elif OPTION_3:
-        grad_target = value_6
+    if POS_WEIGHT_IS_NONE:
+        value_4 = fn.const(0, COMPUTE)
     else:
-        grad_target = fn.const(0, COMPUTE)
-    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE:
-        loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * ((pos_weight - 1) * target + 1))
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        value_7 = fn.const(0, COMPUTE) if WEIGHT_IS_NONE else grad * loss
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_8 = value_7
-        elif OPTION_3:
-            value_8 = value_7
-        else:
-            value_8 = fn.const(0, COMPUTE)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        value_9 = fn.const(0, COMPUTE) if WEIGHT_IS_NONE else grad * scalar_1 * loss
-    if OPTION_1:
-        grad_weight = value_8
-    elif OPTION_2:
-        grad_weight = value_8
-    elif OPTION:
-        grad_weight = value_9
-    elif OPTION_3:
-        grad_weight = value_9
-    else:
+        mul_2 = fn.neg(add) * log_p
+        sub = pos_weight - 1
+        value_4 = mul_2 * sub
+    if WEIGHT_IS_NONE:
         grad_weight = fn.const(0, COMPUTE)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            value_10 = fn.const(0, COMPUTE) if POS_WEIGHT_IS_NONE else fn.neg(grad) * log_p * target
-        elif POS_WEIGHT_IS_NONE:
-            value_10 = fn.const(0, COMPUTE)
-        else:
-            value_10 = fn.neg(grad * weight) * log_p * target
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_11 = value_10
-        elif OPTION_3:
-            value_11 = value_10
-        else:
-            value_11 = fn.const(0, COMPUTE)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value_12 = fn.const(0, COMPUTE)
-            else:
-                value_12 = fn.neg(grad * scalar_1) * log_p * target
-            value_13 = value_12
-        elif POS_WEIGHT_IS_NONE:
-            value_13 = fn.const(0, COMPUTE)
-        else:
-            value_13 = fn.neg(grad * scalar_1 * weight) * log_p * target
-    if OPTION_1:
-        grad_pos_weight = value_11
-    elif OPTION_2:
-        grad_pos_weight = value_11
-    elif OPTION:
-        grad_pos_weight = value_13
-    elif OPTION_3:
-        grad_pos_weight = value_13
     else:
-        grad_pos_weight = fn.const(0, COMPUTE)
+        loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * (sub * target + 1))
+        grad_weight = value_2 * loss
     grad_input = (mul if WEIGHT_IS_NONE else mul * weight) * scalar
+    grad_target = fn.neg(add * input) + value_4
+    grad_pos_weight = fn.const(0, COMPUTE) if POS_WEIGHT_IS_NONE else mul_2 * target
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
@@ -279,8 +200,6 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     POS_WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
-    OPTION_2: tl.constexpr,
-    OPTION_3: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
@@ -290,6 +209,7 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     if not POS_WEIGHT_IS_NONE:
         pos_weight = load(pos_weight, at)
     grad = load(grad, at).to(T10)
+    input_t0 = input.to(T0)
     hit = target.to(T12) if POS_WEIGHT_IS_NONE else pos_weight.to(T11) * target.to(T11)
     sigmoid = fn.sigmoid(input.to(T13))
     if POS_WEIGHT_IS_NONE:
@@ -297,123 +217,51 @@ def binary_cross_entropy_with_logits_backward_general_kernel(
     else:
         value = (hit.to(T14) + 1 - target.to(T14)).to(T15) * sigmoid.to(T15)
     mul = (value.to(T16) - hit.to(T16)).to(T10) * grad
-    if OPTION and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
-        sub = fn.minimum(input.to(T0).to(T1), 0).to(T2) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input.to(T0).to(T1))))).to(T2)
-    if OPTION and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+    if not OPTION and not OPTION_1:
+        mul_1 = grad * scalar_1
+    if OPTION or not OPTION and OPTION_1:
+        value_1 = grad if WEIGHT_IS_NONE else fn.const(0, T10)
+    if OPTION:
+        value_2 = value_1
+    elif OPTION_1:
+        value_2 = value_1
+    elif WEIGHT_IS_NONE:
+        value_2 = mul_1
+    else:
+        value_2 = fn.const(0, T10)
+    if WEIGHT_IS_NONE:
+        value_4 = fn.const(0, T10)
+    else:
+        if OPTION:
+            value_3 = grad
+        elif OPTION_1:
+            value_3 = grad
+        else:
+            value_3 = mul_1
+        value_4 = value_3 * weight.to(T9).to(T10)
+    add = value_2 + value_4
+    input_t0_t4 = input_t0.to(T4)
+    if not POS_WEIGHT_IS_NONE or not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+        sub = fn.minimum(input_t0.to(T1), 0).to(T2) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input_t0.to(T1))))).to(T2)
         log_p = sub.to(T1)
-    if not OPTION_1 and not OPTION_2 and OPTION and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
-        mul_1 = fn.neg(grad * scalar_1) * log_p.to(T7).to(T10)
-    if OPTION_1 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
-        mul_2 = fn.neg(grad * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
-    if not OPTION_1 and not OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
-        mul_3 = fn.neg(grad * scalar_1 * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value_1 = fn.const(0, T10)
-            else:
-                value_1 = fn.neg(grad) * log_p.to(T7).to(T10) * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_3 = fn.neg(grad * input.to(T0).to(T4).to(T10)) + value_1
-        else:
-            if POS_WEIGHT_IS_NONE:
-                value_2 = fn.const(0, T10)
-            else:
-                value_2 = mul_2 * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_3 = fn.neg(grad * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_2
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_4 = value_3
-        elif OPTION_3:
-            value_4 = value_3
-        else:
-            value_4 = fn.const(0, T10)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value_5 = fn.const(0, T10)
-            else:
-                value_5 = mul_1 * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_7 = fn.neg(grad * scalar_1 * input.to(T0).to(T4).to(T10)) + value_5
-        else:
-            if POS_WEIGHT_IS_NONE:
-                value_6 = fn.const(0, T10)
-            else:
-                value_6 = mul_3 * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_7 = fn.neg(grad * scalar_1 * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_6
-    if OPTION_1:
-        grad_target = value_4
-    elif OPTION_2:
-        grad_target = value_4
-    elif OPTION:
-        grad_target = value_7
-    elif OPTION_3:
-        grad_target = value_7
+    if POS_WEIGHT_IS_NONE:
+        value_6 = fn.const(0, T10)
     else:
-        grad_target = fn.const(0, T10)
-    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE:
-        if POS_WEIGHT_IS_NONE:
-            value_8 = log_p
-        else:
-            value_8 = log_p.to(T7) * ((pos_weight.to(T5) - 1).to(T6) * target.to(T6) + 1).to(T7)
-        loss = ((1 - target.to(T3)).to(T4) * input.to(T0).to(T4)).to(T8) - value_8.to(T8)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        value_9 = fn.const(0, T10) if WEIGHT_IS_NONE else grad * loss.to(T9).to(T10)
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_10 = value_9
-        elif OPTION_3:
-            value_10 = value_9
-        else:
-            value_10 = fn.const(0, T10)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        value_11 = fn.const(0, T10) if WEIGHT_IS_NONE else grad * scalar_1 * loss.to(T9).to(T10)
-    if OPTION_1:
-        grad_weight = value_10
-    elif OPTION_2:
-        grad_weight = value_10
-    elif OPTION:
-        grad_weight = value_11
-    elif OPTION_3:
-        grad_weight = value_11
-    else:
+        log_p_t7 = log_p.to(T7)
+        mul_2 = fn.neg(add) * log_p_t7.to(T10)
+        value_5 = (pos_weight.to(T5) - 1).to(T6)
+        value_6 = mul_2 * value_5.to(T10)
+    if not POS_WEIGHT_IS_NONE:
+        target_t6 = target.to(T6)
+    if WEIGHT_IS_NONE:
         grad_weight = fn.const(0, T10)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if OPTION_1 and OPTION and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE:
-                if POS_WEIGHT_IS_NONE:
-                    value_12 = fn.const(0, T10)
-                else:
-                    value_12 = fn.neg(grad) * log_p.to(T7).to(T10) * target.to(T6).to(T10)
-            value_13 = value_12
-        elif POS_WEIGHT_IS_NONE:
-            value_13 = fn.const(0, T10)
-        else:
-            value_13 = mul_2 * target.to(T6).to(T10)
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_14 = value_13
-        elif OPTION_3:
-            value_14 = value_13
-        else:
-            value_14 = fn.const(0, T10)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            value_15 = fn.const(0, T10) if POS_WEIGHT_IS_NONE else mul_1 * target.to(T6).to(T10)
-        elif POS_WEIGHT_IS_NONE:
-            value_15 = fn.const(0, T10)
-        else:
-            value_15 = mul_3 * target.to(T6).to(T10)
-    if OPTION_1:
-        grad_pos_weight = value_14
-    elif OPTION_2:
-        grad_pos_weight = value_14
-    elif OPTION:
-        grad_pos_weight = value_15
-    elif OPTION_3:
-        grad_pos_weight = value_15
     else:
-        grad_pos_weight = fn.const(0, T10)
+        value_7 = (log_p if POS_WEIGHT_IS_NONE else log_p_t7 * (value_5 * target_t6 + 1).to(T7)).to(T8)
+        loss = ((1 - target.to(T3)).to(T4) * input_t0_t4).to(T8) - value_7
+        grad_weight = value_3 * loss.to(T9).to(T10)
     grad_input = (mul if WEIGHT_IS_NONE else mul * weight.to(T10)) * scalar
+    grad_target = fn.neg(add * input_t0_t4.to(T10)) + value_6
+    grad_pos_weight = fn.const(0, T10) if POS_WEIGHT_IS_NONE else mul_2 * target_t6.to(T10)
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
@@ -433,14 +281,10 @@ def in_eager(
     T7,
     T8,
     T9,
-    T10,
-    T11,
-    DTYPE,
     WEIGHT_IS_NONE,
     POS_WEIGHT_IS_NONE,
     OPTION,
     OPTION_1,
-    OPTION_2,
 ):
     input = input.to(T0)
     if not WEIGHT_IS_NONE:
@@ -456,15 +300,12 @@ def in_eager(
         value = log_p.to(T7) * ((pos_weight - 1).to(T6) * target.to(T6) + 1).to(T7)
     loss = ((1 - target.to(T3)).to(T4) * input.to(T4)).to(T8) - value.to(T8)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T9) * weight
-    value_1 = weighted if OPTION else eager.round_to(weighted, DTYPE)
-    if not OPTION_1:
-        value_1_t10 = value_1.to(T10)
-    if OPTION_1:
-        out = value_1
-    elif OPTION_2:
-        out = value_1_t10
+    if OPTION:
+        out = weighted
+    elif OPTION_1:
+        out = weighted
     else:
-        out = value_1_t10.to(T11) * scalar
+        out = weighted * scalar
     return (out,)
 
 
@@ -477,6 +318,8 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     meta.accept(("integral", "floating", "complex"), "sub", target)
     if pos_weight is not None:
         meta.accept(("integral", "floating", "complex"), "sub", pos_weight)
+    value = size_average is None and reduce is None
+    OPTION = reduction == "none" if value else reduce is not None and not reduce
     T3 = meta.promote(1, target)
     T4 = meta.promote(T3, T0)
     T1 = meta.promote(T0)
@@ -485,29 +328,21 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     T7 = meta.promote(T1, T6) if pos_weight is not None else None
     T8 = meta.promote(T4, T1 if pos_weight is None else T7)
     T9 = meta.promote(T8, weight) if weight is not None else None
-    DTYPE = meta.dtype_of(target)
-    OPTION = (T8 if weight is None else T9).dtype == DTYPE
-    value = (T8 if weight is None else T9) if OPTION else meta.elementwise(DTYPE, T8 if weight is None else T9)
-    value_1 = size_average is None and reduce is None
-    OPTION_1 = reduction == "none" if value_1 else reduce is not None and not reduce
-    OPTION_2 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION_1 else None
-    if not OPTION_1 and not OPTION_2:
-        meta.accept(("floating", "complex"), "mean", value)
-    T10 = meta.sum_type(value) if not OPTION_1 else None
-    scalar = meta.share(value, None) if not OPTION_1 and not OPTION_2 else None
-    T11 = meta.promote(T10, scalar) if not OPTION_1 and not OPTION_2 else None
+    T10 = T8 if weight is None else T9
+    OPTION_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
+    scalar = meta.share(T10, None) if not OPTION and not OPTION_1 else None
     T2 = meta.promote(T1, meta.complex_to_float(T1))
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11)
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10)
     return Call(
         binary_cross_entropy_with_logits_kernel if COMPUTE else binary_cross_entropy_with_logits_general_kernel,
-        results={"out": value if OPTION_1 else T10 if OPTION_2 else T11},
+        results={"out": T10 if OPTION else meta.sum_type(T10)},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
             "pos_weight": pos_weight if pos_weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T11) if not OPTION_1 and not OPTION_2 else None},
+        scalars={"scalar": (scalar, T10) if not OPTION and not OPTION_1 else None},
         constants={
             "T0": T0,
             "T1": T1,
@@ -520,18 +355,15 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
             "T8": T8,
             "T9": T9,
             "T10": T10,
-            "T11": T11,
-            "DTYPE": DTYPE,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
             "OPTION": OPTION,
             "OPTION_1": OPTION_1,
-            "OPTION_2": OPTION_2,
             "COMPUTE": COMPUTE,
         },
-        terms=value,
+        terms=T10,
         returned=("out",),
-        empty=0 if OPTION_1 else 0 if OPTION_2 else 0 * scalar,
+        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
     )
 
 
@@ -564,10 +396,9 @@ def in_eager_backward(
     POS_WEIGHT_IS_NONE,
     OPTION,
     OPTION_1,
-    OPTION_2,
-    OPTION_3,
 ):
     grad = grad.to(T10)
+    input_t0 = input.to(T0)
     hit = target.to(T12) if POS_WEIGHT_IS_NONE else pos_weight.to(T11) * target.to(T11)
     sigmoid = torch.sigmoid(input.to(T13))
     if POS_WEIGHT_IS_NONE:
@@ -575,123 +406,51 @@ def in_eager_backward(
     else:
         value = (hit.to(T14) + 1 - target.to(T14)).to(T15) * sigmoid.to(T15)
     mul = (value.to(T16) - hit.to(T16)).to(T10) * grad
-    if OPTION and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
-        sub = torch.minimum(input.to(T0).to(T1), eager.const(0, T1)).to(T2) - torch.log1p(torch.exp(-torch.abs(input.to(T0).to(T1)))).to(T2)
-    if OPTION and not POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not POS_WEIGHT_IS_NONE or OPTION and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+    if not OPTION and not OPTION_1:
+        mul_1 = grad * scalar_1
+    if OPTION or not OPTION and OPTION_1:
+        value_1 = grad if WEIGHT_IS_NONE else eager.const(0, T10)
+    if OPTION:
+        value_2 = value_1
+    elif OPTION_1:
+        value_2 = value_1
+    elif WEIGHT_IS_NONE:
+        value_2 = mul_1
+    else:
+        value_2 = eager.const(0, T10)
+    if WEIGHT_IS_NONE:
+        value_4 = eager.const(0, T10)
+    else:
+        if OPTION:
+            value_3 = grad
+        elif OPTION_1:
+            value_3 = grad
+        else:
+            value_3 = mul_1
+        value_4 = value_3 * weight.to(T9).to(T10)
+    add = value_2 + value_4
+    input_t0_t4 = input_t0.to(T4)
+    if not POS_WEIGHT_IS_NONE or not WEIGHT_IS_NONE and POS_WEIGHT_IS_NONE:
+        sub = torch.minimum(input_t0.to(T1), eager.const(0, T1)).to(T2) - torch.log1p(torch.exp(-torch.abs(input_t0.to(T1)))).to(T2)
         log_p = sub.to(T1)
-    if not OPTION_1 and not OPTION_2 and OPTION and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
-        mul_1 = -(grad * scalar_1) * log_p.to(T7).to(T10)
-    if OPTION_1 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
-        mul_2 = -(grad * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
-    if not OPTION_1 and not OPTION_2 and OPTION and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3 and not WEIGHT_IS_NONE and not POS_WEIGHT_IS_NONE:
-        mul_3 = -(grad * scalar_1 * weight.to(T9).to(T10)) * log_p.to(T7).to(T10)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value_1 = eager.const(0, T10)
-            else:
-                value_1 = -grad * log_p.to(T7).to(T10) * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_3 = -(grad * input.to(T0).to(T4).to(T10)) + value_1
-        else:
-            if POS_WEIGHT_IS_NONE:
-                value_2 = eager.const(0, T10)
-            else:
-                value_2 = mul_2 * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_3 = -(grad * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_2
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_4 = value_3
-        elif OPTION_3:
-            value_4 = value_3
-        else:
-            value_4 = eager.const(0, T10)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if POS_WEIGHT_IS_NONE:
-                value_5 = eager.const(0, T10)
-            else:
-                value_5 = mul_1 * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_7 = -(grad * scalar_1 * input.to(T0).to(T4).to(T10)) + value_5
-        else:
-            if POS_WEIGHT_IS_NONE:
-                value_6 = eager.const(0, T10)
-            else:
-                value_6 = mul_3 * (pos_weight.to(T5) - 1).to(T6).to(T10)
-            value_7 = -(grad * scalar_1 * weight.to(T9).to(T10) * input.to(T0).to(T4).to(T10)) + value_6
-    if OPTION_1:
-        grad_target = value_4
-    elif OPTION_2:
-        grad_target = value_4
-    elif OPTION:
-        grad_target = value_7
-    elif OPTION_3:
-        grad_target = value_7
+    if POS_WEIGHT_IS_NONE:
+        value_6 = eager.const(0, T10)
     else:
-        grad_target = eager.const(0, T10)
-    if OPTION and not WEIGHT_IS_NONE or not OPTION and OPTION_3 and not WEIGHT_IS_NONE:
-        if POS_WEIGHT_IS_NONE:
-            value_8 = log_p
-        else:
-            value_8 = log_p.to(T7) * ((pos_weight.to(T5) - 1).to(T6) * target.to(T6) + 1).to(T7)
-        loss = ((1 - target.to(T3)).to(T4) * input.to(T0).to(T4)).to(T8) - value_8.to(T8)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        value_9 = eager.const(0, T10) if WEIGHT_IS_NONE else grad * loss.to(T9).to(T10)
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_10 = value_9
-        elif OPTION_3:
-            value_10 = value_9
-        else:
-            value_10 = eager.const(0, T10)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        value_11 = eager.const(0, T10) if WEIGHT_IS_NONE else grad * scalar_1 * loss.to(T9).to(T10)
-    if OPTION_1:
-        grad_weight = value_10
-    elif OPTION_2:
-        grad_weight = value_10
-    elif OPTION:
-        grad_weight = value_11
-    elif OPTION_3:
-        grad_weight = value_11
-    else:
+        log_p_t7 = log_p.to(T7)
+        mul_2 = -add * log_p_t7.to(T10)
+        value_5 = (pos_weight.to(T5) - 1).to(T6)
+        value_6 = mul_2 * value_5.to(T10)
+    if not POS_WEIGHT_IS_NONE:
+        target_t6 = target.to(T6)
+    if WEIGHT_IS_NONE:
         grad_weight = eager.const(0, T10)
-    if OPTION_1 and OPTION or OPTION_1 and not OPTION and OPTION_3 or not OPTION_1 and OPTION_2 and OPTION or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            if OPTION_1 and OPTION and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and OPTION and WEIGHT_IS_NONE or OPTION_1 and not OPTION and OPTION_3 and WEIGHT_IS_NONE or not OPTION_1 and OPTION_2 and not OPTION and OPTION_3 and WEIGHT_IS_NONE:
-                if POS_WEIGHT_IS_NONE:
-                    value_12 = eager.const(0, T10)
-                else:
-                    value_12 = -grad * log_p.to(T7).to(T10) * target.to(T6).to(T10)
-            value_13 = value_12
-        elif POS_WEIGHT_IS_NONE:
-            value_13 = eager.const(0, T10)
-        else:
-            value_13 = mul_2 * target.to(T6).to(T10)
-    if OPTION_1 or not OPTION_1 and OPTION_2:
-        if OPTION:
-            value_14 = value_13
-        elif OPTION_3:
-            value_14 = value_13
-        else:
-            value_14 = eager.const(0, T10)
-    if not OPTION_1 and not OPTION_2 and OPTION or not OPTION_1 and not OPTION_2 and not OPTION and OPTION_3:
-        if WEIGHT_IS_NONE:
-            value_15 = eager.const(0, T10) if POS_WEIGHT_IS_NONE else mul_1 * target.to(T6).to(T10)
-        elif POS_WEIGHT_IS_NONE:
-            value_15 = eager.const(0, T10)
-        else:
-            value_15 = mul_3 * target.to(T6).to(T10)
-    if OPTION_1:
-        grad_pos_weight = value_14
-    elif OPTION_2:
-        grad_pos_weight = value_14
-    elif OPTION:
-        grad_pos_weight = value_15
-    elif OPTION_3:
-        grad_pos_weight = value_15
     else:
-        grad_pos_weight = eager.const(0, T10)
+        value_7 = (log_p if POS_WEIGHT_IS_NONE else log_p_t7 * (value_5 * target_t6 + 1).to(T7)).to(T8)
+        loss = ((1 - target.to(T3)).to(T4) * input_t0_t4).to(T8) - value_7
+        grad_weight = value_3 * loss.to(T9).to(T10)
     grad_input = (mul if WEIGHT_IS_NONE else mul * weight.to(T10)) * scalar
+    grad_target = -(add * input_t0_t4.to(T10)) + value_6
+    grad_pos_weight = eager.const(0, T10) if POS_WEIGHT_IS_NONE else mul_2 * target_t6.to(T10)
     return grad_input, grad_target, grad_weight, grad_pos_weight
 
 
@@ -707,17 +466,15 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
     T7 = meta.promote(T1, T6) if pos_weight is not None else None
     T8 = meta.promote(T4, T1 if pos_weight is None else T7)
     T9 = meta.promote(T8, weight) if weight is not None else None
-    OPTION = (T8 if weight is None else T9).dtype == meta.dtype_of(target)
-    value = (T8 if weight is None else T9) if OPTION else meta.elementwise(meta.dtype_of(target), T8 if weight is None else T9)
-    value_1 = size_average is None and reduce is None
-    T2 = meta.promote(T1, meta.complex_to_float(T1)) if OPTION and pos_weight is not None or not OPTION and meta.dtype_of(target).is_floating_point and pos_weight is not None or OPTION and weight is not None and pos_weight is None or not OPTION and meta.dtype_of(target).is_floating_point and weight is not None and pos_weight is None else None
+    value = size_average is None and reduce is None
+    T2 = meta.promote(T1, meta.complex_to_float(T1)) if pos_weight is not None or weight is not None and pos_weight is None else None
     T11 = meta.promote(pos_weight, target) if pos_weight is not None else None
     T12 = meta.promote(target) if pos_weight is None else None
     T13 = meta.int_to_float(T0)
-    value_2 = T12 if pos_weight is None else T11
-    T14 = meta.promote(value_2, 1) if pos_weight is not None else None
+    value_1 = T12 if pos_weight is None else T11
+    T14 = meta.promote(value_1, 1) if pos_weight is not None else None
     T15 = meta.promote(T14, T13) if pos_weight is not None else None
-    T16 = meta.promote(T13 if pos_weight is None else T15, value_2)
+    T16 = meta.promote(T13 if pos_weight is None else T15, value_1)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13, T14, T15, T16)
     return Call(
         binary_cross_entropy_with_logits_backward_kernel if COMPUTE else binary_cross_entropy_with_logits_backward_general_kernel,
@@ -736,7 +493,7 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
         },
         scalars={
             "scalar": (1 / builtins.max(math.prod(cuts.shape(input)), 1) if mean else 1.0, T10),
-            "scalar_1": (meta.share(value, None), T10) if not (reduction == "none" if value_1 else reduce is not None and not reduce) and not (reduction == "sum" if value_1 else size_average is not None and not size_average) and OPTION or not (reduction == "none" if value_1 else reduce is not None and not reduce) and not (reduction == "sum" if value_1 else size_average is not None and not size_average) and not OPTION and meta.dtype_of(target).is_floating_point else None,
+            "scalar_1": (meta.share(T8 if weight is None else T9, None), T10) if not (reduction == "none" if value else reduce is not None and not reduce) and not (reduction == "sum" if value else size_average is not None and not size_average) else None,
         },
         constants={
             "T0": T0,
@@ -758,13 +515,11 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
             "T16": T16,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
-            "OPTION": OPTION,
-            "OPTION_1": reduction == "none" if value_1 else reduce is not None and not reduce,
-            "OPTION_2": (reduction == "sum" if value_1 else size_average is not None and not size_average) if not (reduction == "none" if value_1 else reduce is not None and not reduce) else None,
-            "OPTION_3": meta.dtype_of(target).is_floating_point if not OPTION else None,
+            "OPTION": reduction == "none" if value else reduce is not None and not reduce,
+            "OPTION_1": (reduction == "sum" if value else size_average is not None and not size_average) if not (reduction == "none" if value else reduce is not None and not reduce) else None,
             "COMPUTE": COMPUTE,
         },
-        terms=value,
+        terms=T8 if weight is None else T9,
         returned=("grad_input", "grad_target", "grad_weight", "grad_pos_weight"),
     )
 
@@ -788,7 +543,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x5AC31A1D,
+    digest=0xEA23729D,
 )
 
 
