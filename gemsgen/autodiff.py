@@ -38,9 +38,7 @@ class Derived:
 
 def differentiate(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> Derived | None:
     """None if no result can be a float."""
-    # A result with a gradient is a float, and then so is the dtype that `promotion` gives.
-    floating = len(spec.promotion) == 1 and spec.promotion[0].kind != "always_bool"
-    translation = Translation(spec, own, built_in, Kind.FLOATING if floating else Kind.BOOL)
+    translation = Translation(spec, own, built_in, for_gradients=True)
     if all(result.type.bounds[1] < Kind.FLOATING for result in translation.results):
         return None
     with reporting(spec):
@@ -110,7 +108,6 @@ class _Reverse:
             outputs=tuple(outputs),
             results=results,
             terms=terms,
-            empty=None,
             draws=None,
             checks=(),
         )

@@ -135,7 +135,7 @@ class Program:
     results: Mapping[str, Node]  # the types of the tensors that a call gives
     # With `terms` each output's value has that type's shape, and is summed down to its own type's.
     terms: Node | None
-    empty: Node | None  # the sum of no terms, if that is not 0
+    averages: Node | None  # whether each sum is divided by the number of its terms
     draws: Node | None  # if it has random numbers: a test of plain options, false where it needs none
     checks: tuple[Check, ...]
     given: frozenset[Node]  # operands that every call has, so that no condition need guard them

@@ -41,8 +41,8 @@ def bind_function(
     options = [f"terms={writer.text(program.terms).code},"] if program.terms else []
     if program.returns:
         options.append(f"returned={literal(interface.outputs).code},")
-    if program.empty:
-        options.append(f"empty={writer.text(program.empty).code},")
+    if program.averages:
+        options.append(f"averages={writer.text(program.averages).code},")
     if voting := [n for n in writer.device.values() if n.code is Code.PRIMITIVE and n.value.votes]:
         options.append(f"votes={writer.is_needed(voting)},")
     body = bodies[0]
@@ -101,7 +101,7 @@ class _Writer:
         roots += [(check.call, check.condition) for check in program.checks if check.call]
         for output in program.outputs:
             roots += [
-                (node, None) for node in (output.value, output.type, program.terms, program.empty) if node
+                (node, None) for node in (output.value, output.type, program.terms, program.averages) if node
             ]
         roots += [(type, None) for type in program.results.values() if program.outputs[0].piece_of]
         used = reachable(output.value for output in program.outputs)

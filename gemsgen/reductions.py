@@ -29,11 +29,14 @@ def total(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
 
 
 def mean(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
+    """The schedule divides the total, which rounds once. To a gradient that is a factor of each term."""
     host, floating = builder.host, (Kind.FLOATING, Kind.FLOATING)
     builder.accept(("floating", "complex"), "mean", [value.type])
+    result = total(builder, value, dim, keepdim)
+    if not builder.is_for_gradients:
+        return replace(result, averages=host.true)
     share = host.call("meta.share", value.type, builder.on_host(dim, "dim"), bounds=floating)
-    result = scaled(builder, "mul", [total(builder, value, dim, keepdim), builder.scalar(share)])
-    return replace(result, empty=host.python("{0} * {1}", host.constant(0), share, bounds=floating))
+    return scaled(builder, "mul", [result, builder.scalar(share)])
 
 
 def any_(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:

@@ -39,7 +39,7 @@ _IMPORTS = (
     (".._runtime.op", ("Op",)),
 )
 # What shows that an op would compute something else on a batch or a shard of its tensors.
-_SHAPE_WORDS = ("cuts.", "meta.formatted(", "meta.ndim(", "meta.noise(", "meta.share(")
+_SHAPE_WORDS = ("averages=", "cuts.", "meta.formatted(", "meta.ndim(", "meta.noise(", "meta.share(")
 _STRING = re.compile(r"""(["'])(?:\\.|[^\\\n])*?\1""")
 _ALWAYS_IMPORTED = {"Call", "Definition", "Op", "Parameter", "triton"}
 

@@ -31,14 +31,17 @@ class Translation:
     """One op's formula in the IR, to which more can be added."""
 
     def __init__(
-        self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec], lowest: Kind = Kind.BOOL
+        self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec], for_gradients: bool = False
     ) -> None:
         """`own` holds the ops of the same build; both mappings go by name and alias."""
         self.spec, self.builder, self._built_in = spec, Builder(), built_in
         self.names: dict[Node, str] = {}
         self.hints: dict[Node, str] = {}
         self._ops = Ops(self.builder, own, built_in, self.evaluate)
-        self._ops.lowest = lowest
+        self.builder.is_for_gradients = for_gradients
+        # A result with a gradient is a float, and then so is the dtype that `promotion` gives.
+        floating = for_gradients and len(spec.promotion) == 1 and spec.promotion[0].kind != "always_bool"
+        self._ops.lowest = Kind.FLOATING if floating else Kind.BOOL
         with reporting(spec):
             self.arguments = self.builder.parameters(spec.parameters, spec.dtypes)
             result = self._ops.inline(spec, self.arguments)
@@ -66,7 +69,7 @@ class Translation:
             outputs=self.outputs,
             results={name: value.type for name, value in zip(self._result_names, self.results, strict=True)},
             terms=self.results[0].terms,
-            empty=self.results[0].empty,
+            averages=self.results[0].averages,
             draws=self._draws(),
             checks=tuple(self.builder.checks),
             given=self._given,

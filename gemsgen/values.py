@@ -42,7 +42,7 @@ class Value:
     loaded: bool = False  # `device` holds it even when it is a scalar
     terms: Node | None = None  # for a sum: the type of `device`, which is summed
     cut: Node | None = None  # the view of that sum which broadcasts to its terms, if it needs one
-    empty: Node | None = None  # its value when there are no terms, if that is not 0
+    averages: Node | None = None  # whether it is divided by the number of its terms
     items: tuple[Value, ...] = ()  # for a tuple or a list
 
 
@@ -60,6 +60,7 @@ class Builder:
         self.host = Host(self.graph)
         self.checks: dict[Check, None] = {}
         self.given: set[Node] = set()
+        self.is_for_gradients = False
         self.path: tuple[Node, ...] = ()  # the conditions that hold where the formula now is
         self.draws: list[tuple[Node, ...]] = []  # the path of each call that makes random numbers
         self.views = 0  # how many views and cats have been made
@@ -292,7 +293,7 @@ class Builder:
             self.tensor(host.select(condition, a.device, b.device, host.compute(type)), type),
             terms=host.select(condition, a.terms or a.type, b.terms or b.type),
             cut=pick(a.cut, b.cut, None),
-            empty=pick(a.empty, b.empty, 0),
+            averages=pick(a.averages, b.averages, False),
         )
 
     def select(self, condition: Node, a: Value, b: Value) -> Value:

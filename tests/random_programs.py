@@ -229,7 +229,10 @@ def faults(ops, oracle, call):
         results = oracle.expected(arguments)
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return
-    yield Trial(ops, oracle, DEVICE).check(arguments)
+    fault = Trial(ops, oracle, DEVICE).check(arguments)
+    # With mixed dtypes a CPU makes copies first, which gives an expanded input an order. CUDA does not.
+    expanded = any(0 in each.view.strides for each in call.values() if isinstance(each, Given))
+    yield None if fault and "the result's strides" in fault and expanded and DEVICE.type == "cpu" else fault
     names = [
         name for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()
     ]

@@ -1,7 +1,10 @@
 """float8, and reading a tensor's bits as another dtype."""
 
+import re
+
 import pytest
 import torch
+from ahead_of_time import compiled
 from conftest import DEVICE, assert_identical, tensor
 
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -11,6 +14,9 @@ formula = "x.to(y.dtype)"
 
 [scaled]
 formula = "(x.float() / scale).to(torch.float8_e4m3fn)"
+
+[code]
+formula = "x.to(y.dtype).view(torch.uint8)"
 
 [exponent_bits]
 formula = "(x.view(torch.int16) >> 7) & 0xFF"
@@ -31,6 +37,19 @@ def every(dtype):
 def test_every_float16_rounds_as_in_torch(casts, dtype):
     x = every(torch.float16)
     assert_identical(casts.like(x, x.to(dtype)).float(), x.to(dtype).float())
+    numbers = ~x.to(dtype).float().isnan()
+    codes = casts.code(x, x.to(dtype))
+    assert_identical(codes[numbers], x.to(dtype).view(torch.uint8)[numbers])
+    assert codes.view(dtype).float()[~numbers].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S)
+def test_no_shift_follows_a_conversion(casts, dtype):
+    """The assembler gets that wrong."""
+    x = torch.empty(4096)
+    for kernel in compiled(casts, lambda: [op(x, x.to(dtype)) for op in (casts.like, casts.code)]):
+        results = re.findall(r"cvt\.rn\.satfinite\S+\s+(%rs\d+)", kernel.asm["ptx"])
+        assert results and not set(results) & set(re.findall(r"shr\.u16\s+\S+ (%rs\d+)", kernel.asm["ptx"]))
 
 
 @pytest.mark.parametrize("dtype", FLOAT8S)

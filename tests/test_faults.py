@@ -17,10 +17,10 @@ class Eager:
         return getattr(torch, name, None) or getattr(F, name, None) or getattr(torch.Tensor, name)
 
 
-def results(case, library):
+def results(case, library, key="call"):
     scope = {"torch": torch, "F": library, "D": DEVICE, "inf": math.inf, "nan": math.nan}
     exec(case["setup"], scope)
-    found = eval(case["call"], scope)
+    found = eval(case.get(key, case["call"]), scope)
     return found if isinstance(found, tuple) else (found,)
 
 
@@ -33,7 +33,7 @@ def test_gives_torchs_answer(ops, case):
             with pytest.raises(RuntimeError):
                 results(case, library)
         return
-    for got, expected in zip(results(case, ops), results(case, Eager()), strict=True):
+    for got, expected in zip(results(case, ops), results(case, Eager(), "expected"), strict=True):
         eps = torch.finfo(got.dtype).eps if got.is_floating_point() else 0
         torch.testing.assert_close(got, expected, rtol=2 * eps, atol=0, equal_nan=True, check_stride=True)
         assert_identical(got[expected == 0], expected[expected == 0])

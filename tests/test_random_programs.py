@@ -18,16 +18,18 @@ def bench(tmp_path_factory):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_matches_eager(request, bench, shard):
     wanted, compared = -(-request.config.getoption("formulas") // SHARDS), set()
+    failed = []  # after the first failure every example runs, so that it can be shrunk
 
     # Hypothesis repeats most formulas with other calls, and only the first time counts.
     @seed(shard)
     @settings(max_examples=12 * wanted + 50)
     @given(formulas(), st.lists(calls(), min_size=2, max_size=2))
     def check(formula, some_calls):
-        if formula not in compared and len(compared) < wanted:
+        if formula not in compared and (len(compared) < wanted or failed):
             ops, oracle = bench.add(formula)
             found = [fault for call in some_calls for fault in faults(ops, oracle, call)]
-            assert not any(found)
+            failed.extend(filter(None, found))
+            assert not any(found), next(filter(None, found))
             compared.update([formula] if found else [])
 
     check()

@@ -133,3 +133,30 @@ def test_under_torch_compile_with_dynamic_shapes(package):
 def test_a_shape_that_does_not_suit_is_named(package):
     with pytest.raises(ValueError, match=r"lstm_cell\(\): the formula unpacks 4 pieces of 'gates'"):
         package.ops.lstm_cell(randn(2, 6), randn(6), randn(2, 2))
+
+
+@pytest.mark.parametrize("count", [1, 3, 96, 1000, 30_001])
+def test_a_mean_is_rounded_once(package_of, count):
+    mean = package_of('[f]\nformula = "x.mean(-1)"').ops.f
+    assert mean(torch.ones(2, count, device=DEVICE)).tolist() == [1, 1]
+    assert mean(torch.ones(2, 0, device=DEVICE)).isnan().all()
+
+
+def test_a_summing_kernel_keeps_its_constants_on_triton_3_6(package_of):
+    """The cause is with `variant.sealed`. The shape of the arguments is checked, as it holds on any version."""
+    f = package_of('[f]\nformula = "torch.stack([(x * y)[::2], (x - y)[::2]])"').ops
+    x, y = torch.empty(256, requires_grad=True), torch.empty(1, requires_grad=True)
+
+    def both():
+        f.f(x, y).backward(torch.empty(2, 128))
+
+    def check(tree):
+        inner = [each for each in tree if isinstance(each, tuple)]
+        if any(inner) and len(inner) < len(tree):
+            assert not isinstance(tree[-1], tuple) and not hasattr(tree[-1], "value_in")
+        for each in inner:
+            check(each)
+
+    _, summed, *_ = launches_of(f, both)
+    check(summed.arguments[1:])
+    assert compiled(f, both)[1].name == "_f_backward_summed"

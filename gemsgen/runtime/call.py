@@ -41,7 +41,7 @@ class Call(NamedTuple):
     # If the body's outputs are not the results themselves: for each, the name of its result and
     # the view of that which it is, or None if this call's options leave it out.
     pieces: dict[str, tuple[str, Meta | None]] | None = None
-    empty: float = 0  # what a result holds where no output reaches it
+    averages: bool = False  # each sum is divided by the number of its terms
 
 
 class Parameter(NamedTuple):

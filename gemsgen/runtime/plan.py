@@ -38,7 +38,7 @@ class Plan:
         self.op, self.in_place = op, in_place
         self.scalars: list[Any] = []  # the values that `run` is set up for
         self.stale = True  # whether `run` has to be set up again even for those
-        self._settled = False  # whether it is right for the very same objects, at least
+        self._settled: tuple[Step, Call] | None = None  # if those are right for the very same objects
         self._apart: Plan | None = None  # for the same call with new results
         self.steps: dict[tuple[Any, ...], Step] = {}
         count = len(op.parameters)
@@ -54,7 +54,7 @@ class Plan:
         self.device = _device({names[i]: tensors[i] for i in self.inputs})
         self.gpu = self.device.index if self.device.type == "cuda" else None
         self.by_value = [i for i in self.inputs if tensors[i].device != self.device]
-        self.reads_tensors = len(self.inputs) - len(self.by_value) + len(self.outs) < len(tensors)
+        self.binds_values = len(self.inputs) + len(self.outs) < len(tensors)  # a tensor stands for a number
         self.backend = backend()
 
     def bind(self, arguments: Sequence[Any]) -> Call:
@@ -78,8 +78,10 @@ class Plan:
     def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
         """Points `run` at the kernel, and the scalar values, for these arguments."""
         if self._settled and all(map(operator.is_, scalars, self.scalars)):
+            if self.by_value:
+                self._set_numbers(*self._settled, arguments)
             return
-        self.stale, self._settled = True, False
+        self.stale, self._settled = True, None
         call = self.bind(arguments)
         key = variant_of(call)
         step = self.steps.get(key)
@@ -90,11 +92,15 @@ class Plan:
             if len(self.steps) >= MAX_STEPS:
                 self.steps.clear()
             step = self.steps[key] = self._new_step(call, arguments)
-        step.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
+        self._set_numbers(step, call, arguments)
         self.run = step.entry
-        self.scalars, self._settled = scalars, not self.reads_tensors
+        self.scalars, self._settled = scalars, None if self.binds_values else (step, call)
         # Equal values can still differ in the sign of zero.
-        self.stale = self.reads_tensors or any(v == 0 and not isinstance(v, int) for v in scalars)
+        has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
+        self.stale = self.binds_values or bool(self.by_value) or has_zero
+
+    def _set_numbers(self, step: Step, call: Call, arguments: Sequence[Any]) -> None:
+        step.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
 
     def _new_step(self, call: Call, arguments: Sequence[Any]) -> Step:
         def place(index: int) -> Place:

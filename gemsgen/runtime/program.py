@@ -13,7 +13,7 @@ from .access import ABSENT, Operand, Words
 from .call import UNUSED, Call, parameter_names
 from .lang import tl
 from .meta import Meta
-from .variant import TYPES, Launch, Number, Pointer, Size
+from .variant import TYPES, Launch, Number, Pointer, Size, sealed
 
 
 class Place(NamedTuple):
@@ -79,6 +79,7 @@ class Program:
             owners = {key: call.results[owner] for key, (owner, _) in call.pieces.items() if owner in targets}
             call = call._replace(results=owners)
         self._groups = {piece.outputs[0]: piece.outputs for piece in pieces if piece.outputs[1:]}
+        self._counts = {key: packing.count(call, r.meta.shape) for key, r in results.items() if call.averages}
         self._compute(name, call, inputs, results)
         for total, addend in addends:
             self._pass(f"{name}_overlap", schedules.added, total, addend=addend)
@@ -163,9 +164,9 @@ class Program:
                 steps = (math.prod(own.shape), *own.strides)
                 total = partials[key] = self._new_scratch(wide, (each.parts, *own.shape), steps)
                 dtype = wide
-            targets[key] = summing.Total(
-                _operand(key, total, each.access, dtype), _triton_dtype(wide), each.over_columns
-            )
+            count = (Size("i64", self._counts[key]),) if key in self._counts and each.parts == 1 else ABSENT
+            operand = _operand(key, total, each.access, dtype)
+            targets[key] = summing.Total(operand, count, _triton_dtype(wide), each.over_columns)
         returned = [tuple(found.get(key, ABSENT) for key in call.returned) for found in (operands, targets)]
         self._add(name, summing.summed, (*self._body(call, operands, inputs), *returned, plan.space), plan)
         for key, partial in partials.items():
@@ -174,16 +175,15 @@ class Program:
             self._returning(later, rest, partial.meta, {"partial": partial}, {key: totals[key]}, True)
 
     def _body(self, call: Call, operands: Mapping[str, Operand], inputs: Buffers) -> tuple[Any, ...]:
-        """What a schedule runs, and its arguments."""
+        """What a schedule runs, and its arguments, which are sealed if it returns its values."""
         arguments = _arguments(call, operands, unread=inputs)
-        if not self._groups or len(call.returned) < 2:
+        if not call.returned:
             return call.body, arguments
+        if not self._groups or len(call.returned) < 2:
+            return call.body, sealed(arguments)
         groups = (self._groups.get(key, (key,)) for key in call.returned)
-        return schedules.merged, (
-            call.body,
-            arguments,
-            tuple(tuple(map(call.returned.index, g)) for g in groups),
-        )
+        positions = tuple(tuple(map(call.returned.index, group)) for group in groups)
+        return schedules.merged, sealed((call.body, sealed(arguments), positions))
 
     def _new_scratch(self, dtype: torch.dtype, shape: Shape, steps: Shape | None = None) -> Buffer:
         steps = strides.dense(shape, reversed(range(len(shape)))) if steps is None else steps
@@ -254,7 +254,7 @@ def _operands(call: Call, buffers: Buffers, accesses: Sequence[layout.Access]) -
 def _words(call: Call, buffer: Buffer) -> Words:
     bits = 8 * buffer.meta.dtype.itemsize
     word, element = (tl.str_to_ty(f"u{size}", None) for size in (bits * buffer.word.lanes, bits))
-    return Words(word, element, bits, tuple(map(call.returned.index, buffer.mates)) or (buffer.word.lane,))
+    return Words(tuple(map(call.returned.index, buffer.mates)) or (buffer.word.lane,), word, element, bits)
 
 
 def _arguments(call: Call, operands: Mapping[str, Operand], unread: Container[str]) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from . import functions as fn
 from .access import At, Operand, load, store
 from .lang import tl, triton
 from .schedules import coordinates
@@ -37,6 +38,7 @@ class Total(NamedTuple):
     # Its last coordinate is the program's place down the rows. If columns are summed, its first is
     # the program's place across them.
     operand: Any
+    count: Any  # a tuple of what to divide by, if this pass ends a mean; or else ABSENT
     accumulator: Any  # a dtype
     over_columns: Any
 
@@ -62,10 +64,10 @@ def summed(
         sums = sums + (_zeros(totals[i], space),)
     for step in tl.range(space.steps, num_stages=space.STAGES):
         at = _tile(space, right, below, batch, step)
-        sums = _add(sums, BODY(at, *arguments), at, results, totals, False)
+        sums = _add(sums, BODY(at, *arguments[:-1]), at, results, totals, False)
     if space.EDGE:
         at = _edge(space, right, below, batch)
-        sums = _add(sums, BODY(at, *arguments), at, results, totals, True)
+        sums = _add(sums, BODY(at, *arguments[:-1]), at, results, totals, True)
 
     for i in tl.static_range(len(totals)):
         if len(totals[i]) > 0:
@@ -131,6 +133,8 @@ def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.t
         sums = tl.sum(sums, 0, keep_dims=True)
     if total.over_columns:
         sums = tl.sum(sums, 1, keep_dims=True)
+    if len(total.count) > 0:
+        sums = fn.div(sums, tl.full([1, 1], 0, sums.dtype) + total.count[0].to(sums.dtype))
     coords = (right if total.over_columns else at.coords[0],) + at.coords[1:] + (below,)
     row_mask = one if space.DOWNWARDS else at.row_mask
     store(total.operand, At(at.index, coords, row_mask, one if total.over_columns else at.column_mask), sums)

@@ -26,11 +26,8 @@ def binary_cross_entropy_kernel(
     input,
     target,
     weight,
-    scalar,
     COMPUTE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -39,13 +36,7 @@ def binary_cross_entropy_kernel(
     value = (target - 1) * fn.maximum(libdevice.log1p(fn.neg(input)), -100) - target * fn.maximum(libdevice.log(input), -100)
     loss = value + (input - input) * fn.div(input - target, fn.maximum((1 - input) * input, 1e-12))
     weighted = loss if WEIGHT_IS_NONE else loss * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -54,7 +45,6 @@ def binary_cross_entropy_general_kernel(
     input,
     target,
     weight,
-    scalar,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
@@ -69,8 +59,6 @@ def binary_cross_entropy_general_kernel(
     T11: tl.constexpr,
     T12: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -83,13 +71,7 @@ def binary_cross_entropy_general_kernel(
     div = fn.div((input.to(T6) - target.to(T6)).to(T9), fn.maximum(((1 - input_t7) * input_t7).to(T8), 1e-12).to(T9))
     loss = value.to(T11) + ((input - input).to(T10) * div.to(T10)).to(T11)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T12) * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -222,7 +204,6 @@ def in_eager(
     input,
     target,
     weight,
-    scalar,
     T0,
     T1,
     T2,
@@ -237,8 +218,6 @@ def in_eager(
     T11,
     T12,
     WEIGHT_IS_NONE,
-    OPTION,
-    OPTION_1,
 ):
     input = input.to(T0)
     if not WEIGHT_IS_NONE:
@@ -251,13 +230,7 @@ def in_eager(
     div = torch.div((held.to(T6) - target.to(T6)).to(T9), torch.maximum(((1 - held_t7) * held_t7).to(T8), eager.const(1e-12, T8)).to(T9))
     loss = value.to(T11) + ((input - held).to(T10) * div.detach().to(T10)).to(T11)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T12) * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 def bind(input, target, weight, size_average, reduce, reduction):
@@ -270,7 +243,7 @@ def bind(input, target, weight, size_average, reduce, reduction):
     meta.accept(("integral", "floating", "complex"), "sub", input)
     meta.accept(("integral", "floating", "complex"), "sub", T0)
     value = size_average is None and reduce is None
-    OPTION = reduction == "none" if value else reduce is not None and not reduce
+    value_1 = reduction == "none" if value else reduce is not None and not reduce
     T1 = meta.promote(target, 1)
     T2 = meta.int_to_float(T0)
     T3 = meta.promote(T1, T2)
@@ -283,19 +256,18 @@ def bind(input, target, weight, size_average, reduce, reduction):
     T10 = meta.promote(meta.promote(input, T0), T9)
     T11 = meta.promote(T5, T10)
     T12 = meta.promote(T11, weight) if weight is not None else None
-    T13 = T11 if weight is None else T12
-    OPTION_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
-    scalar = meta.share(T13, None) if not OPTION and not OPTION_1 else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12, T13)
+    value_2 = (T11 if weight is None else T12) if value_1 else meta.sum_type(T11 if weight is None else T12)
+    value_3 = (False if (reduction == "sum" if value else size_average is not None and not size_average) else True) if not value_1 else None
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11, T12)
     return Call(
         binary_cross_entropy_kernel if COMPUTE else binary_cross_entropy_general_kernel,
-        results={"out": T13 if OPTION else meta.sum_type(T13)},
+        results={"out": value_2},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T13) if not OPTION and not OPTION_1 else None},
+        scalars={},
         constants={
             "T0": T0,
             "T1": T1,
@@ -310,15 +282,12 @@ def bind(input, target, weight, size_average, reduce, reduction):
             "T10": T10,
             "T11": T11,
             "T12": T12,
-            "T13": T13,
             "WEIGHT_IS_NONE": weight is None,
-            "OPTION": OPTION,
-            "OPTION_1": OPTION_1,
             "COMPUTE": COMPUTE,
         },
-        terms=T13,
+        terms=T11 if weight is None else T12,
         returned=("out",),
-        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
+        averages=False if value_1 else value_3,
     )
 
 
@@ -461,7 +430,7 @@ _op = Op(
     Definition("binary_cross_entropy", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x7A440CBB,
+    digest=0x9D83F20F,
 )
 
 

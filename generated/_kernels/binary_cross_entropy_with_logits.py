@@ -28,12 +28,9 @@ def binary_cross_entropy_with_logits_kernel(
     target,
     weight,
     pos_weight,
-    scalar,
     COMPUTE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -44,13 +41,7 @@ def binary_cross_entropy_with_logits_kernel(
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))).to(COMPUTE)
     loss = (1 - target) * input - (log_p if POS_WEIGHT_IS_NONE else log_p * ((pos_weight - 1) * target + 1))
     weighted = loss if WEIGHT_IS_NONE else loss * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -60,7 +51,6 @@ def binary_cross_entropy_with_logits_general_kernel(
     target,
     weight,
     pos_weight,
-    scalar,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
@@ -73,8 +63,6 @@ def binary_cross_entropy_with_logits_general_kernel(
     T9: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     POS_WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -92,13 +80,7 @@ def binary_cross_entropy_with_logits_general_kernel(
         value = log_p.to(T7) * ((pos_weight - 1).to(T6) * target.to(T6) + 1).to(T7)
     loss = ((1 - target.to(T3)).to(T4) * input.to(T4)).to(T8) - value.to(T8)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T9) * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -270,7 +252,6 @@ def in_eager(
     target,
     weight,
     pos_weight,
-    scalar,
     T0,
     T1,
     T2,
@@ -283,8 +264,6 @@ def in_eager(
     T9,
     WEIGHT_IS_NONE,
     POS_WEIGHT_IS_NONE,
-    OPTION,
-    OPTION_1,
 ):
     input = input.to(T0)
     if not WEIGHT_IS_NONE:
@@ -300,13 +279,7 @@ def in_eager(
         value = log_p.to(T7) * ((pos_weight - 1).to(T6) * target.to(T6) + 1).to(T7)
     loss = ((1 - target.to(T3)).to(T4) * input.to(T4)).to(T8) - value.to(T8)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T9) * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
@@ -319,7 +292,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     if pos_weight is not None:
         meta.accept(("integral", "floating", "complex"), "sub", pos_weight)
     value = size_average is None and reduce is None
-    OPTION = reduction == "none" if value else reduce is not None and not reduce
+    value_1 = reduction == "none" if value else reduce is not None and not reduce
     T3 = meta.promote(1, target)
     T4 = meta.promote(T3, T0)
     T1 = meta.promote(T0)
@@ -328,21 +301,20 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     T7 = meta.promote(T1, T6) if pos_weight is not None else None
     T8 = meta.promote(T4, T1 if pos_weight is None else T7)
     T9 = meta.promote(T8, weight) if weight is not None else None
-    T10 = T8 if weight is None else T9
-    OPTION_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
-    scalar = meta.share(T10, None) if not OPTION and not OPTION_1 else None
+    value_2 = (T8 if weight is None else T9) if value_1 else meta.sum_type(T8 if weight is None else T9)
     T2 = meta.promote(T1, meta.complex_to_float(T1))
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10)
+    value_3 = (False if (reduction == "sum" if value else size_average is not None and not size_average) else True) if not value_1 else None
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9)
     return Call(
         binary_cross_entropy_with_logits_kernel if COMPUTE else binary_cross_entropy_with_logits_general_kernel,
-        results={"out": T10 if OPTION else meta.sum_type(T10)},
+        results={"out": value_2},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
             "pos_weight": pos_weight if pos_weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T10) if not OPTION and not OPTION_1 else None},
+        scalars={},
         constants={
             "T0": T0,
             "T1": T1,
@@ -354,16 +326,13 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
             "T7": T7,
             "T8": T8,
             "T9": T9,
-            "T10": T10,
             "WEIGHT_IS_NONE": weight is None,
             "POS_WEIGHT_IS_NONE": pos_weight is None,
-            "OPTION": OPTION,
-            "OPTION_1": OPTION_1,
             "COMPUTE": COMPUTE,
         },
-        terms=T10,
+        terms=T8 if weight is None else T9,
         returned=("out",),
-        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
+        averages=False if value_1 else value_3,
     )
 
 
@@ -543,7 +512,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xEA23729D,
+    digest=0x27CBFC25,
 )
 
 

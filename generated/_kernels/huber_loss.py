@@ -27,11 +27,8 @@ def huber_loss_kernel(
     delta,
     scalar,
     delta_1,
-    scalar_1,
     COMPUTE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
-    REDUCTION_IS_NONE: tl.constexpr,
-    REDUCTION_IS_SUM: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -41,13 +38,7 @@ def huber_loss_kernel(
     value = tl.abs(gap).to(COMPUTE)
     loss = tl.where(value < delta, 0.5 * gap * gap, delta_1 * (value - scalar))
     weighted = loss if WEIGHT_IS_NONE else loss * weight
-    if REDUCTION_IS_NONE:
-        out = weighted
-    elif REDUCTION_IS_SUM:
-        out = weighted
-    else:
-        out = weighted * scalar_1
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -59,7 +50,6 @@ def huber_loss_general_kernel(
     delta,
     scalar,
     delta_1,
-    scalar_1,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
@@ -67,8 +57,6 @@ def huber_loss_general_kernel(
     T4: tl.constexpr,
     T5: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
-    REDUCTION_IS_NONE: tl.constexpr,
-    REDUCTION_IS_SUM: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -80,13 +68,7 @@ def huber_loss_general_kernel(
     gap_t2 = gap.to(T2)
     loss = tl.where(abs_1.to(T1) < delta, (0.5 * gap_t2 * gap_t2).to(T4), (delta_1 * (abs_1.to(T3) - scalar)).to(T4))
     weighted = loss if WEIGHT_IS_NONE else loss.to(T5) * weight
-    if REDUCTION_IS_NONE:
-        out = weighted
-    elif REDUCTION_IS_SUM:
-        out = weighted
-    else:
-        out = weighted * scalar_1
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -215,24 +197,7 @@ def huber_loss_backward_general_kernel(
     return grad_input, fn.neg(grad_input), grad_weight
 
 
-def in_eager(
-    input,
-    target,
-    weight,
-    delta,
-    scalar,
-    delta_1,
-    scalar_1,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    WEIGHT_IS_NONE,
-    REDUCTION_IS_NONE,
-    REDUCTION_IS_SUM,
-):
+def in_eager(input, target, weight, delta, scalar, delta_1, T0, T1, T2, T3, T4, T5, WEIGHT_IS_NONE):
     input = input.to(T0)
     target = target.to(T0)
     if not WEIGHT_IS_NONE:
@@ -242,13 +207,7 @@ def in_eager(
     gap_t2 = gap.to(T2)
     loss = torch.where(abs_1.to(T1) < delta, (0.5 * gap_t2 * gap_t2).to(T4), (delta_1 * (abs_1.to(T3) - scalar)).to(T4))
     weighted = loss if WEIGHT_IS_NONE else loss.to(T5) * weight
-    if REDUCTION_IS_NONE:
-        out = weighted
-    elif REDUCTION_IS_SUM:
-        out = weighted
-    else:
-        out = weighted * scalar_1
-    return (out,)
+    return (weighted,)
 
 
 def bind(input, target, reduction, delta, weight):
@@ -266,23 +225,17 @@ def bind(input, target, reduction, delta, weight):
     T1 = meta.promote(meta.complex_to_float(T0), delta)
     elementwise = meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T1), T2, T3)
     T5 = meta.promote(elementwise, weight) if weight is not None else None
-    T6 = elementwise if weight is None else T5
-    scalar_1 = meta.share(T6, None) if reduction != "none" and reduction != "sum" else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6)
+    value = elementwise if weight is None else T5
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
     return Call(
         huber_loss_kernel if COMPUTE else huber_loss_general_kernel,
-        results={"out": T6 if reduction == "none" else meta.sum_type(T6)},
+        results={"out": value if reduction == "none" else meta.sum_type(value)},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
         },
-        scalars={
-            "delta": (delta, T1),
-            "scalar": (scalar, T3),
-            "delta_1": (delta, T3),
-            "scalar_1": (scalar_1, T6) if reduction != "none" and reduction != "sum" else None,
-        },
+        scalars={"delta": (delta, T1), "scalar": (scalar, T3), "delta_1": (delta, T3)},
         constants={
             "T0": T0,
             "T1": T1,
@@ -290,15 +243,12 @@ def bind(input, target, reduction, delta, weight):
             "T3": T3,
             "T4": T4,
             "T5": T5,
-            "T6": T6,
             "WEIGHT_IS_NONE": weight is None,
-            "REDUCTION_IS_NONE": reduction == "none",
-            "REDUCTION_IS_SUM": reduction == "sum",
             "COMPUTE": COMPUTE,
         },
-        terms=T6,
+        terms=value,
         returned=("out",),
-        empty=0 if reduction == "none" else 0 if reduction == "sum" else 0 * scalar_1,
+        averages=False if reduction == "none" else False if reduction == "sum" else True,
     )
 
 
@@ -428,7 +378,7 @@ _op = Op(
     Definition("huber_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xA54FE297,
+    digest=0x12CF16A8,
 )
 
 

@@ -23,11 +23,9 @@ def l1_loss_kernel(
     input,
     target,
     weight,
-    scalar,
     COMPUTE: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -35,14 +33,7 @@ def l1_loss_kernel(
         weight = load(weight, at).to(COMPUTE)
     loss = tl.abs(input - target)
     weighted = loss if WEIGHT_IS_NONE else loss.to(COMPUTE) * weight
-    if not OPTION:
-        weighted_compute = weighted.to(COMPUTE)
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted_compute
-    else:
-        out = weighted_compute * scalar
+    out = weighted if OPTION else weighted.to(COMPUTE)
     return (out,)
 
 
@@ -52,14 +43,11 @@ def l1_loss_general_kernel(
     input,
     target,
     weight,
-    scalar,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
-    T3: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -68,15 +56,7 @@ def l1_loss_general_kernel(
         weight = load(weight, at).to(T1)
     loss = tl.abs(input - target)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    if not OPTION:
-        weighted_t2 = weighted.to(T2)
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted_t2
-    else:
-        out = weighted_t2.to(T3) * scalar
-    return (out,)
+    return (weighted if OPTION else weighted.to(T2),)
 
 
 @triton.jit
@@ -182,22 +162,14 @@ def l1_loss_backward_general_kernel(
     return grad_input, fn.neg(grad_input), grad_weight
 
 
-def in_eager(input, target, weight, scalar, T0, T1, T2, T3, WEIGHT_IS_NONE, OPTION, OPTION_1):
+def in_eager(input, target, weight, T0, T1, T2, WEIGHT_IS_NONE, OPTION):
     input = input.to(T0)
     target = target.to(T0)
     if not WEIGHT_IS_NONE:
         weight = weight.to(T1)
     loss = torch.abs(input - target)
     weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    if not OPTION:
-        weighted_t2 = weighted.to(T2)
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted_t2
-    else:
-        out = weighted_t2.to(T3) * scalar
-    return (out,)
+    return (weighted if OPTION else weighted.to(T2),)
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
@@ -212,35 +184,31 @@ def bind(input, target, size_average, reduce, reduction, weight):
     value = meta.complex_to_float(T0) if weight is None else T1
     value_1 = size_average is None and reduce is None
     OPTION = reduction == "none" if value_1 else reduce is not None and not reduce
-    OPTION_1 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION else None
-    if not OPTION and not OPTION_1:
+    value_2 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION else None
+    if not OPTION and not value_2:
         meta.accept(("floating", "complex"), "mean", value)
     T2 = meta.sum_type(value) if not OPTION else None
-    scalar = meta.share(value, None) if not OPTION and not OPTION_1 else None
-    T3 = meta.promote(T2, scalar) if not OPTION and not OPTION_1 else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
+    COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
         l1_loss_kernel if COMPUTE else l1_loss_general_kernel,
-        results={"out": value if OPTION else T2 if OPTION_1 else T3},
+        results={"out": value if OPTION else T2},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T3) if not OPTION and not OPTION_1 else None},
+        scalars={},
         constants={
             "T0": T0,
             "T1": T1,
             "T2": T2,
-            "T3": T3,
             "WEIGHT_IS_NONE": weight is None,
             "OPTION": OPTION,
-            "OPTION_1": OPTION_1,
             "COMPUTE": COMPUTE,
         },
         terms=value,
         returned=("out",),
-        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
+        averages=False if OPTION else False if value_2 else True,
     )
 
 
@@ -344,7 +312,7 @@ _op = Op(
     Definition("l1_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xDA4B9EDE,
+    digest=0x216C79EB,
 )
 
 

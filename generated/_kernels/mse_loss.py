@@ -17,17 +17,7 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def mse_loss_kernel(
-    at,
-    input,
-    target,
-    weight,
-    scalar,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
-):
+def mse_loss_kernel(at, input, target, weight, COMPUTE: tl.constexpr, WEIGHT_IS_NONE: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
     if not WEIGHT_IS_NONE:
@@ -35,13 +25,7 @@ def mse_loss_kernel(
     gap = input - target
     loss = gap * gap
     weighted = loss if WEIGHT_IS_NONE else loss * weight
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted
-    else:
-        out = weighted * scalar
-    return (out,)
+    return (weighted,)
 
 
 @triton.jit
@@ -50,14 +34,11 @@ def mse_loss_general_kernel(
     input,
     target,
     weight,
-    scalar,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
-    T3: tl.constexpr,
     WEIGHT_IS_NONE: tl.constexpr,
     OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -67,15 +48,7 @@ def mse_loss_general_kernel(
     gap = input - target
     loss = gap * gap
     weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    if not OPTION:
-        weighted_t2 = weighted.to(T2)
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted_t2
-    else:
-        out = weighted_t2.to(T3) * scalar
-    return (out,)
+    return (weighted if OPTION else weighted.to(T2),)
 
 
 @triton.jit
@@ -183,7 +156,7 @@ def mse_loss_backward_general_kernel(
     return grad_input, fn.neg(grad_input), grad_weight
 
 
-def in_eager(input, target, weight, scalar, T0, T1, T2, T3, WEIGHT_IS_NONE, OPTION, OPTION_1):
+def in_eager(input, target, weight, T0, T1, T2, WEIGHT_IS_NONE, OPTION):
     input = input.to(T0)
     target = target.to(T0)
     if not WEIGHT_IS_NONE:
@@ -191,15 +164,7 @@ def in_eager(input, target, weight, scalar, T0, T1, T2, T3, WEIGHT_IS_NONE, OPTI
     gap = input - target
     loss = gap * gap
     weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    if not OPTION:
-        weighted_t2 = weighted.to(T2)
-    if OPTION:
-        out = weighted
-    elif OPTION_1:
-        out = weighted_t2
-    else:
-        out = weighted_t2.to(T3) * scalar
-    return (out,)
+    return (weighted if OPTION else weighted.to(T2),)
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
@@ -214,35 +179,31 @@ def bind(input, target, size_average, reduce, reduction, weight):
     T1 = meta.promote(T0, weight) if weight is not None else None
     value = size_average is None and reduce is None
     OPTION = reduction == "none" if value else reduce is not None and not reduce
-    OPTION_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
-    if not OPTION and not OPTION_1:
+    value_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
+    if not OPTION and not value_1:
         meta.accept(("floating", "complex"), "mean", T0 if weight is None else T1)
     T2 = meta.sum_type(T0 if weight is None else T1) if not OPTION else None
-    scalar = meta.share(T0 if weight is None else T1, None) if not OPTION and not OPTION_1 else None
-    T3 = meta.promote(T2, scalar) if not OPTION and not OPTION_1 else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
+    COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
         mse_loss_kernel if COMPUTE else mse_loss_general_kernel,
-        results={"out": (T0 if weight is None else T1) if OPTION else T2 if OPTION_1 else T3},
+        results={"out": (T0 if weight is None else T1) if OPTION else T2},
         operands={
             "input": input,
             "target": target,
             "weight": weight if weight is not None else UNUSED,
         },
-        scalars={"scalar": (scalar, T3) if not OPTION and not OPTION_1 else None},
+        scalars={},
         constants={
             "T0": T0,
             "T1": T1,
             "T2": T2,
-            "T3": T3,
             "WEIGHT_IS_NONE": weight is None,
             "OPTION": OPTION,
-            "OPTION_1": OPTION_1,
             "COMPUTE": COMPUTE,
         },
         terms=T0 if weight is None else T1,
         returned=("out",),
-        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar,
+        averages=False if OPTION else False if value_1 else True,
     )
 
 
@@ -346,7 +307,7 @@ _op = Op(
     Definition("mse_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBDA9255E,
+    digest=0xD4ED82B0,
 )
 
 

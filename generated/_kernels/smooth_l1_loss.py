@@ -25,11 +25,9 @@ def smooth_l1_loss_kernel(
     beta,
     beta_1,
     scalar,
-    scalar_1,
     COMPUTE: tl.constexpr,
     BETA_IS_0: tl.constexpr,
     OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     target = load(target, at).to(COMPUTE)
@@ -40,15 +38,7 @@ def smooth_l1_loss_kernel(
     else:
         abs_1_compute = abs_1.to(COMPUTE)
         loss = tl.where(abs_1_compute < beta, fn.div(0.5 * gap * gap, beta_1), abs_1_compute - scalar)
-    if not OPTION:
-        loss_compute = loss.to(COMPUTE)
-    if OPTION:
-        out = loss
-    elif OPTION_1:
-        out = loss_compute
-    else:
-        out = loss_compute * scalar_1
-    return (out,)
+    return (loss if OPTION else loss.to(COMPUTE),)
 
 
 @triton.jit
@@ -59,17 +49,14 @@ def smooth_l1_loss_general_kernel(
     beta,
     beta_1,
     scalar,
-    scalar_1,
     T0: tl.constexpr,
     T1: tl.constexpr,
     T2: tl.constexpr,
     T3: tl.constexpr,
     T4: tl.constexpr,
     T5: tl.constexpr,
-    T6: tl.constexpr,
     BETA_IS_0: tl.constexpr,
     OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
 ):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
@@ -81,15 +68,7 @@ def smooth_l1_loss_general_kernel(
     else:
         gap_t2 = gap.to(T2)
         loss = tl.where(abs_1.to(T1) < beta, fn.div(0.5 * gap_t2 * gap_t2, beta_1).to(T4), (abs_1.to(T3) - scalar).to(T4))
-    if not OPTION:
-        loss_t5 = loss.to(T5)
-    if OPTION:
-        out = loss
-    elif OPTION_1:
-        out = loss_t5
-    else:
-        out = loss_t5.to(T6) * scalar_1
-    return (out,)
+    return (loss if OPTION else loss.to(T5),)
 
 
 @triton.jit
@@ -195,24 +174,7 @@ def smooth_l1_loss_backward_general_kernel(
     return grad_input, fn.neg(grad_input)
 
 
-def in_eager(
-    input,
-    target,
-    beta,
-    beta_1,
-    scalar,
-    scalar_1,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T6,
-    BETA_IS_0,
-    OPTION,
-    OPTION_1,
-):
+def in_eager(input, target, beta, beta_1, scalar, T0, T1, T2, T3, T4, T5, BETA_IS_0, OPTION):
     input = input.to(T0)
     target = target.to(T0)
     gap = input - target
@@ -222,15 +184,7 @@ def in_eager(
     else:
         gap_t2 = gap.to(T2)
         loss = torch.where(abs_1.to(T1) < beta, torch.div(0.5 * gap_t2 * gap_t2, beta_1).to(T4), (abs_1.to(T3) - scalar).to(T4))
-    if not OPTION:
-        loss_t5 = loss.to(T5)
-    if OPTION:
-        out = loss
-    elif OPTION_1:
-        out = loss_t5
-    else:
-        out = loss_t5.to(T6) * scalar_1
-    return (out,)
+    return (loss if OPTION else loss.to(T5),)
 
 
 def bind(input, target, size_average, reduce, reduction, beta):
@@ -250,22 +204,19 @@ def bind(input, target, size_average, reduce, reduction, beta):
     value = meta.complex_to_float(T0) if beta == 0 else meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T1), T2, T3)
     value_1 = size_average is None and reduce is None
     OPTION = reduction == "none" if value_1 else reduce is not None and not reduce
-    OPTION_1 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION else None
-    if not OPTION and not OPTION_1:
+    value_2 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION else None
+    if not OPTION and not value_2:
         meta.accept(("floating", "complex"), "mean", value)
     T5 = meta.sum_type(value) if not OPTION else None
-    scalar_1 = meta.share(value, None) if not OPTION and not OPTION_1 else None
-    T6 = meta.promote(T5, scalar_1) if not OPTION and not OPTION_1 else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6)
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
     return Call(
         smooth_l1_loss_kernel if COMPUTE else smooth_l1_loss_general_kernel,
-        results={"out": value if OPTION else T5 if OPTION_1 else T6},
+        results={"out": value if OPTION else T5},
         operands={"input": input, "target": target},
         scalars={
             "beta": (beta, T1) if beta != 0 else None,
             "beta_1": (beta, T2) if beta != 0 else None,
             "scalar": (scalar, T3) if beta != 0 else None,
-            "scalar_1": (scalar_1, T6) if not OPTION and not OPTION_1 else None,
         },
         constants={
             "T0": T0,
@@ -274,15 +225,13 @@ def bind(input, target, size_average, reduce, reduction, beta):
             "T3": T3,
             "T4": T4,
             "T5": T5,
-            "T6": T6,
             "BETA_IS_0": beta == 0,
             "OPTION": OPTION,
-            "OPTION_1": OPTION_1,
             "COMPUTE": COMPUTE,
         },
         terms=value,
         returned=("out",),
-        empty=0 if OPTION else 0 if OPTION_1 else 0 * scalar_1,
+        averages=False if OPTION else False if value_2 else True,
     )
 
 
@@ -388,7 +337,7 @@ _op = Op(
     Definition("smooth_l1_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xDEE122F6,
+    digest=0x00CE3560,
 )
 
 

@@ -14,10 +14,10 @@ ABSENT = ()  # in place of an argument. Triton 3.6 cannot have None in a tuple.
 class Words(NamedTuple):
     """How an operand's elements lie in the wider words of `words.py`. All is compile-time."""
 
+    lanes: Any  # for an input, a tuple of its own; for an output, the body's value for each
     word: Any  # unsigned dtypes
     element: Any
     bits: Any  # of an element
-    lanes: Any  # for an input, a tuple of its own; for an output, the body's value for each
 
 
 class Operand(NamedTuple):
@@ -32,8 +32,8 @@ class Operand(NamedTuple):
     dtype: Any  # for an output, the op's result dtype; an `out=` tensor's may differ
     negated: Any  # torch's lazy negation bit
     stream: Any = 0  # from 1 up, it stands for random numbers, and `data` is their key
-    listed: Any = -1  # from 0 up, its address is this entry of the table row in `At.coords`
     words: Any = ABSENT  # or else `Words`, and then its strides count those
+    listed: Any = -1  # from 0 up, its address is this entry of the table row in `At.coords`
 
 
 class At(NamedTuple):

@@ -36,7 +36,7 @@ def compute(
         shape, value = views.replayed(call.results[result], steps).shape, named[output].to(device)
         if call.terms is not None and strides.broadcasts(shape, call.terms.shape):
             value = value.expand(call.terms.shape).sum_to_size(shape)
-            value = value + call.empty if 0 in call.terms.shape else value
+            value = value / packing.count(call, shape) if call.averages else value
         elif call.terms is not None:
             continue
         pieces[result].append((steps, value if value.shape == shape else value.expand(shape)))

@@ -130,10 +130,10 @@ def sum_type(value: Value, dim: int | tuple[int, ...] | None = None, keepdim: bo
 
 
 def share(value: Value, dim: int | tuple[int, ...] | None = None) -> float:
-    """What each term weighs in a mean. With no terms it is NaN, as the mean is."""
+    """What each term weighs in a mean."""
     shape = promote(value).shape
     count = math.prod([shape[d] for d in dimensions(dim, len(shape))])
-    return 1 / count if count else math.nan
+    return 1 / max(count, 1)
 
 
 def contiguous(value: Meta) -> Meta:

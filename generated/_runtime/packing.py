@@ -52,6 +52,13 @@ def is_fed(call: Call, shape: tuple[int, ...]) -> bool:
     return call.terms is None or (0 not in call.terms.shape and strides.broadcasts(shape, call.terms.shape))
 
 
+def count(call: Call, shape: tuple[int, ...]) -> int:
+    """How many terms each element of a sum of this shape has."""
+    assert call.terms is not None
+    padded = (1,) * (len(call.terms.shape) - len(shape)) + shape
+    return math.prod(size for size, own in zip(call.terms.shape, padded, strict=True) if own == 1)
+
+
 def is_covered(result: str, target: Meta, found: Sequence[Piece]) -> bool:
     direct = (piece.view for piece in found if piece.result == result and not piece.overlaps)
     return sum(math.prod(view.shape) for view in direct) == math.prod(target.shape)

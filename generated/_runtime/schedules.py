@@ -105,7 +105,7 @@ def listed(BODY: tl.constexpr, arguments: tl.tuple, space: Listed) -> None:
 @triton.jit
 def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -> None:
     """Makes a body for the schedules above of one that returns its values."""
-    values = BODY(at, *arguments)
+    values = BODY(at, *arguments[:-1])
     for i in tl.static_range(len(results)):
         if len(results[i]) > 0:
             if len(results[i].words) > 0:
@@ -117,7 +117,7 @@ def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -
 @triton.jit
 def merged(at: At, BODY: tl.constexpr, arguments: tl.tuple, groups: tl.tuple) -> tl.tuple:
     """Adds up those of a body's values that go to the same elements."""
-    values = BODY(at, *arguments)
+    values = BODY(at, *arguments[:-1])
     sums = ()  # type: tl.tuple
     for i in tl.static_range(len(groups)):
         sums = sums + (_sum_of(values, groups[i]),)

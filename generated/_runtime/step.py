@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,12 @@ class Step:
         addresses += len(fresh)
         program = Program(name, call, inputs, [targets[key] for key in call.results], addresses)
         launches, scratch, self.unwritten = program.launches, program.scratch, program.unwritten
-        self.name, self.outs, self.overlaps, self.filler = name, len(outs), overlaps, call.empty
+        self.name, self.outs, self.overlaps, self.filler = (
+            name,
+            len(outs),
+            overlaps,
+            math.nan if call.averages else 0,
+        )
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
         self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
         self.gpu, self.bumps = gpu, bumps
@@ -55,7 +61,6 @@ class Step:
         numbers = numbers_of(call, tensors)
         for launcher in self.launchers:
             launcher.set_numbers(numbers)
-        self.filler = call.empty
 
     def run(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
         if self.gpu is not None and private.current_device() != self.gpu:
@@ -100,6 +105,7 @@ def variant_of(call: Call) -> tuple[Any, ...]:
     return (
         id(call.body),
         call.terms,
+        call.averages,
         *call.results.items(),
         *(call.pieces.values() if call.pieces else ()),
         *[

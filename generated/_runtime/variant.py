@@ -70,6 +70,16 @@ class Launch(NamedTuple):
     programs: int
 
 
+def sealed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With a constant at the end, which whoever unpacks them leaves out.
+
+    Triton 3.6 works out a tuple's type when it fills in one of its leaves, and in a loop it rebuilds the
+    tuple from that type. The constants in any inner tuple after the last leaf then become None. So a
+    tuple with both leaves and tuples has to end in a constant, as the named ones do.
+    """
+    return (*arguments, 0)
+
+
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
     if isinstance(tree, tuple):
         for position, branch in enumerate(tree):

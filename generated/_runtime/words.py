@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from .meta import Meta
+from .meta import FLOAT8S, Meta
 
 MAX_BYTES = 8  # of a word
 
@@ -26,7 +26,7 @@ def of(tensor: Meta, misalignment: int) -> Word:
     """A word is aligned, so to read all of it never leaves the memory that holds its element."""
     steps = [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1 and stride]
     lanes, itemsize = min(steps, default=1), tensor.dtype.itemsize
-    usable = lanes in (2, 4) and lanes * itemsize <= MAX_BYTES and tensor.dtype is not torch.bool
+    usable = lanes in (2, 4) and lanes * itemsize <= MAX_BYTES and tensor.dtype not in (torch.bool, *FLOAT8S)
     if not usable or tensor.stream or any(step % lanes for step in steps) or misalignment % itemsize:
         return Word()
     return Word(lanes, (misalignment // itemsize + tensor.offset) % lanes)
