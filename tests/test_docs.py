@@ -1,18 +1,41 @@
-"""The examples in the docs work."""
+"""The examples in the docs work, and their links and names exist."""
 
 import re
+import shlex
 import sys
 import tomllib
 
 import pytest
-from conftest import DEVICE, ROOT
+import torch
+from click.testing import CliRunner
+from conftest import DEVICE, ROOT, Package, randn
 
-from gemsgen import intrinsics, library
+from gemsgen import intrinsics, library, manifest, view_functions
+from gemsgen.cli import main
 from gemsgen.primitives import PRIMITIVES
+from gemsgen.spec import KEYS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path / "cache"))
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def run_commands(page):
+    lines = [
+        line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("gemsgen ")
+    ]
+    for line in lines:
+        result = CliRunner().invoke(main, shlex.split(line, comments=True)[1:], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+    return result.output
 
 
 @pytest.mark.parametrize("text", blocks("specs.md", "toml"), ids=lambda text: text.split()[0])
@@ -26,12 +49,46 @@ def test_calls(built_in, monkeypatch):
     monkeypatch.setitem(sys.modules, "generated", sys.modules[built_in.ops.__package__])
     scope = {"device": DEVICE}
     exec("".join(blocks("ops.md", "python")), scope)
-    assert scope["bias"].grad.shape == (16,)
+    assert scope["bias"].grad.shape == (16,) and set(scope["handle"].served) == {"silu", "mul"}
 
 
-def test_the_listed_functions_exist():
+def test_the_readme(tmp_path, monkeypatch):
+    assert "Wrote specs/swiglu.toml" in run_commands("../README.md")
+    monkeypatch.setitem(
+        sys.modules, "generated", sys.modules[Package(tmp_path / "generated").ops.__package__]
+    )
+    gate, up = randn(4).requires_grad_(), randn(4).requires_grad_()
+    exec(*blocks("../README.md", "python"), {"gate": gate, "up": up})
+    torch.testing.assert_close(up.grad, torch.nn.functional.silu(gate.detach()))
+
+
+def test_the_tutorial(tmp_path):
+    exec(*blocks("tutorial.md", "python"), {})
+    (tmp_path / "specs").mkdir()
+    (tmp_path / "specs" / "mlp.toml").write_text(*blocks("tutorial.md", "toml"))
+    assert "all passed" in run_commands("tutorial.md")
+
+
+def test_the_listed_keys_and_functions_exist():
     page = (ROOT / "docs" / "specs.md").read_text()
-    rows = page[page.index("| exponentials") : page.index("| casts")]
-    listed = {name for names in re.findall("`(.*?)`", rows) for name in names.split()}
-    assert len(listed) > 50
-    assert listed <= {*PRIMITIVES, *library.built_in(), *intrinsics.FUNCTIONS}
+    assert set(KEYS) <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
+    rows = page[page.index("| exponentials") : page.index("| on scalars")]
+    listed = {name for names in re.findall("`([a-z0-9_ ]+ [a-z0-9_]+)`", rows) for name in names.split()}
+    assert len(listed) > 90
+    views = {*view_functions.FUNCTIONS, *view_functions.METHODS}
+    assert listed <= {*PRIMITIVES, *library.built_in(), *intrinsics.FUNCTIONS, *views}
+
+
+def test_the_count_of_ops():
+    count = len(manifest.read(ROOT / "generated").ops)
+    assert f"the {count} ops" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
