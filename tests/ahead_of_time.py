@@ -39,3 +39,16 @@ def access_widths(kernel, kind):
         else []
     )
     return [int(count or 1) * int(bits) // 8 for count, bits in found] + [int(size, 16) for size in ahead]
+
+
+def compile_what_is_interpreted(package):
+    """The interpreter takes some code that the compiler does not."""
+    interpreter = importlib.import_module(f"{package}._runtime.interpreter")
+    compiler = importlib.import_module(f"{package}._runtime.compiler")
+    interpret = interpreter.InterpretedLauncher
+
+    def both(launch):
+        compiler.compile_launch(launch, GPUTarget("cuda", 90, 32))
+        return interpret(launch)
+
+    return patch.object(interpreter, "InterpretedLauncher", both)

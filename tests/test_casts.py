@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from ahead_of_time import compiled
+from ahead_of_time import compile_what_is_interpreted, compiled
 from conftest import DEVICE, assert_identical, tensor
 
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -69,3 +69,16 @@ def test_bits(casts):
     assert_identical(casts.exponent_bits(x), (x.view(torch.int16) >> 7) & 0xFF)
     with pytest.raises(NotImplementedError, match="would change the size of an element"):
         casts.exponent_bits(x.float())
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S)
+def test_float8_meets_every_other_dtype(package_of, dtype):
+    ops, x = package_of('[f]\nformula = "x.float() * y, y.to(x.dtype)"').ops, tensor([1.5, -2.0]).to(dtype)
+    with compile_what_is_interpreted(ops.__package__):
+        for other in (torch.float64, torch.bfloat16, torch.int8, torch.bool):
+            y = tensor([3, 0], other)
+            product, narrow = ops.f(x.requires_grad_(), y.requires_grad_(other.is_floating_point))
+            assert_identical(product, x.float() * y)
+            assert_identical(narrow.float(), y.float())
+            if y.requires_grad:
+                assert torch.autograd.grad(narrow, y, x.detach())[0].tolist() == [1.5, -2]

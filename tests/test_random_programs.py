@@ -1,9 +1,13 @@
 """Random formulas, dtypes, layouts and values, forward and backward, against eager.
 
-`--formulas N` tries more. Each fault that was found this way has a test of its own.
+`--formulas N` tries more, and `--exhaustive` also compiles each for a GPU.
+Each fault that was found this way has a test of its own.
 """
 
+from contextlib import nullcontext
+
 import pytest
+from ahead_of_time import compile_what_is_interpreted
 from hypothesis import given, seed, settings, strategies as st
 from random_programs import Bench, calls, faults, formulas
 
@@ -18,6 +22,7 @@ def bench(tmp_path_factory):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_matches_eager(request, bench, shard):
     wanted, compared = -(-request.config.getoption("formulas") // SHARDS), set()
+    exhaustive = request.config.getoption("exhaustive")
     failed = []  # after the first failure every example runs, so that it can be shrunk
 
     # Hypothesis repeats most formulas with other calls, and only the first time counts.
@@ -32,5 +37,6 @@ def test_matches_eager(request, bench, shard):
             assert not any(found), next(filter(None, found))
             compared.update([formula] if found else [])
 
-    check()
+    with compile_what_is_interpreted(bench.package) if shard % 4 == 0 or exhaustive else nullcontext():
+        check()
     assert len(compared) == wanted

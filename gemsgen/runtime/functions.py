@@ -69,7 +69,7 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def view(x: tl.tensor, OWN: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """The bits that `x` has in its OWN dtype, read as DTYPE."""
-    if OWN.is_fp8() and not x.dtype.is_fp8():
+    if OWN.is_fp8():
         x = float8.bits(x.to(tl.float32), OWN)
     else:
         x = cast(x, OWN)

@@ -65,6 +65,8 @@ def load(operand: Operand, at: At) -> tl.tensor:
         if len(operand.words) > 0:
             value = (value >> operand.words.lanes[0] * operand.words.bits).to(operand.words.element)
             value = value.to(operand.data.dtype.element_ty, bitcast=True)
+        if value.dtype.is_fp8():  # Triton converts these to few other dtypes
+            value = value.to(tl.float32)
     if operand.negated:
         value = _negate(value)
     return value
