@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -151,11 +152,12 @@ def conform_command(
     todo = run.pairs(package, names, chosen, only)
     if not todo:
         raise GemsgenError("the database has none of these ops; `gemsgen validate` checks any op")
-    found = results.Run(chosen.type, run.versions(chosen), [])
+    found = results.Run(chosen.type, run.versions(chosen), [], dict(Counter(pair.op for pair in todo)))
     if resume and json_file and json_file.exists():
         earlier = results.read(json_file)
         if earlier.versions != found.versions:
             raise GemsgenError(f"{json_file} is from another device or version: {earlier.versions}")
+        found.planned.update(earlier.planned)
         again = {pair.key for pair in todo if ops}
         found.pairs.extend(pair for pair in earlier.pairs if pair.key not in again)
     done = {pair.key for pair in found.pairs}

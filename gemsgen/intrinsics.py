@@ -136,6 +136,11 @@ def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
     return builder.scalar(fits if known else host.or_(host.not_(value.is_scalar), fits))
 
 
+def _torch_is_from(builder: Builder, *version: Value) -> Value:
+    numbers = [builder.on_host(each, "a version") for each in version]
+    return builder.scalar(builder.host.call("meta.torch_is_from", *numbers, bounds=BOOLEAN))
+
+
 def _to(builder: Builder, value: Value, dtype: Value) -> Value:
     wanted = _dtype(builder, dtype)
     if wanted.is_constant and not wanted.value.triton:
@@ -200,6 +205,7 @@ FUNCTIONS = {
     "reduce_loss": _row(reductions.of_loss, "loss", "reduction", size_average=None, reduce=None),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
     "sum": _row(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
+    "torch_is_from": _row(_torch_is_from, "major", "minor"),
     "zeros_like": _row(partial(_filled, 0), "input", dtype=None),
 }
 METHODS = {

@@ -217,8 +217,12 @@ _ROWS = (
               torch="torch.special.ndtr({0})", fast=True, sign=Sign.ALWAYS),
     _special("error_functions", "erfcx", _ONE, "(2 * input * result - 2 / math.sqrt(math.pi)) * grad"),
     _special("error_functions", "ndtri", _ONE, "grad * math.sqrt(2 * math.pi) * exp(result * result * 0.5)"),
+    # For a positive input, erfcx(-input / sqrt(2)) would overflow before the gradient is zero.
     _special("error_functions", "log_ndtr", _ONE,
-             "grad * math.sqrt(2 / math.pi) / erfcx(input * -math.sqrt(0.5))"),
+             "scaled = erfcx(where(input > 0, input, -input) * math.sqrt(0.5))\n"
+             "bell = exp(input * -0.5 * input)\n"
+             "grad * math.sqrt(2 / math.pi) * where(input > 0, bell, 1)"
+             " / where(input > 0, 2 - scaled * bell, scaled)"),
     # The gamma function's family
     _special("gamma_functions", "lgamma", _ONE, "grad * digamma(input)", torch="torch.lgamma({0})"),
     _special("gamma_functions", "digamma", _ONE, "grad * trigamma(input)"),

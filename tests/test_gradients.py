@@ -205,10 +205,10 @@ def test_only_the_inputs_that_are_read_are_saved(ops):
 
 
 def test_a_kink_that_differs_from_the_reference_is_a_warning(package_of):
-    spec = '[f]\nformula = "x * clamp(x + 3, 0, 6) / 6"\nreference = "F.hardswish"\n'
+    spec = '[f]\nformula = "maximum(x, 0)"\nreference = "F.relu"\ndtypes = ["floating"]\n'
     report = package_of(spec).validate("f")
     assert report.ok and "at a kink or an overflow; `grad` can set it" in "\n".join(report.lines())
-    spelled = package_of(spec + 'grad.x = "where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))"')
+    spelled = package_of(spec + 'grad.x = "where(x <= 0, 0, grad)"')
     assert not spelled.validate("f").warnings
 
 
@@ -251,3 +251,14 @@ def test_backward_over_more_than_2_to_the_31_elements(ops):
 def test_a_0_dim_float64_result_has_a_float64_gradient(package_of):
     f, (y,) = package_of('[f]\nformula = "x * 2, y * y"').ops.f, leaves(0.1, dtype=torch.float64)
     assert torch.autograd.grad(f(randn(3), y)[1], y)[0].item() == 0.2
+
+
+@pytest.mark.parametrize("bounds", [(0, 1), (0, None), (None, 1), (1, 1), (1, 0)])
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_clamp_at_its_bounds_is_as_in_this_torch(ops, bounds, as_tensors):
+    def found(clamp):
+        (x,) = leaves([-1.0, 0.0, 0.5, 1.0, 2.0, math.nan])
+        ends = [torch.full_like(x, b).requires_grad_() if as_tensors and b is not None else b for b in bounds]
+        return torch.autograd.grad(clamp(x, *ends).sum(), [x, *filter(torch.is_tensor, ends)])
+
+    torch.testing.assert_close(found(ops.clamp), found(torch.clamp), rtol=0, atol=0)

@@ -124,6 +124,7 @@ signature = "x: Tensor, twice: bool = False"
 formula = "matrix_only(x, 2) if twice else x"
 '''
 
+SPECIAL = "airy bessel error_functions gamma_functions incomplete_gamma modified_bessel polynomials".split()
 NAMES = [line[1:-1] for line in SPECS.splitlines() if line.startswith("[")]
 
 
@@ -137,8 +138,11 @@ def test_matches_eager(package, name):
     package.assert_valid(name)
 
 
-@pytest.mark.share(8)
-@pytest.mark.parametrize("name", PRIMITIVES)
+@pytest.mark.share(6)
+# Only their true values can judge the special functions, which is done for the ops that are made of them.
+@pytest.mark.parametrize(
+    "name", [name for name, row in PRIMITIVES.items() if row.triton.split(".")[0] not in SPECIAL]
+)
 def test_primitive_matches_eager(package_of, name):
     parameters = PRIMITIVES[name].parameters
     signature = ", ".join(f"{each}: {'int' if each == 'alpha' else 'Tensor'}" for each in parameters)

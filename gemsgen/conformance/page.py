@@ -37,6 +37,7 @@ def render(ops: Mapping[str, Entry], run: Run) -> str:
                 ]
             ],
         ),
+        *_unfinished(run),
         "## Exceptions",
         "",
         *_table(
@@ -45,13 +46,19 @@ def render(ops: Mapping[str, Entry], run: Run) -> str:
         ),
         "## Ops",
         "",
-        "An op with no samples has no entry in the database. `gemsgen show NAME` prints any op's parameters.",
+        "An op with no samples and no remark has no entry in the database. `gemsgen show NAME` prints its parameters.",
         "",
     ]
     for file in sorted({op.file for op in ops.values()}):
         rows = (_row(op, run, numbers) for op in ops.values() if op.file == file)
         lines += [f"### {file}", "", *_table(["op", "also", "dtypes", "samples", "exceptions"], rows)]
     return "\n".join(lines)
+
+
+def _unfinished(run: Run) -> list[str]:
+    if not (left := [count for op in run.planned if (count := run.pending(op))]):
+        return []
+    return [f"**The run is not complete:** {sum(left)} pairs of {len(left)} ops are still to be run.", ""]
 
 
 def _row(op: Entry, run: Run, numbers: Mapping[str, int]) -> list[str]:
@@ -61,9 +68,9 @@ def _row(op: Entry, run: Run, numbers: Mapping[str, int]) -> list[str]:
     return [
         f"`{op.name}`",
         " ".join(f"`{alias}`" for alias in op.aliases),
-        " ".join(tried) or ", ".join(op.dtypes),
+        " ".join(tried) or ", ".join(op.dtypes) or "any",
         f"{sum(sum(pair.samples.values()) for pair in pairs):,}" if pairs else "",
-        ", ".join(map(str.strip, marks)),
+        ", ".join([*map(str.strip, marks), *(["not run in full"] if run.pending(op.name) else [])]),
     ]
 
 

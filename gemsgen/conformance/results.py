@@ -58,6 +58,10 @@ class Run:
     device: str  # "cuda" or "cpu"
     versions: dict[str, str]
     pairs: list[Pair]
+    planned: dict[str, int] = field(default_factory=dict)  # how many pairs each op has in all
+
+    def pending(self, op: str) -> int:
+        return max(0, self.planned.get(op, 0) - sum(pair.op == op for pair in self.pairs))
 
     def unlisted(self) -> list[tuple[Pair, Finding]]:
         found = ((pair, finding) for pair in self.pairs for finding in pair.findings)
@@ -67,7 +71,8 @@ class Run:
         """A line for each pair. A run that is cut short leaves a whole file."""
         ordered = sorted(self.pairs, key=lambda pair: pair.key)
         rows = ",\n".join(json.dumps(vars(pair), separators=(",", ":"), default=vars) for pair in ordered)
-        text = f'{{"device":"{self.device}","versions":{json.dumps(self.versions)},"pairs":[\n{rows}\n]}}\n'
+        head = json.dumps({"device": self.device, "versions": self.versions, "planned": self.planned})
+        text = f'{head[:-1]},"pairs":[\n{rows}\n]}}\n'
         partial = path.with_name(f".{path.name}.partial")
         partial.write_text(text, encoding="utf-8")
         partial.replace(path)
@@ -113,6 +118,6 @@ def read(path: Path) -> Run:
         pairs = [
             Pair(**pair | {"findings": [Finding(**f) for f in pair["findings"]]}) for pair in data["pairs"]
         ]
-        return Run(data["device"], data["versions"], pairs)
+        return Run(data["device"], data["versions"], pairs, data["planned"])
     except (KeyError, TypeError, ValueError):
         raise GemsgenError(f"{path} does not hold the results of `gemsgen conform`") from None

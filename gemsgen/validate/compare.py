@@ -50,10 +50,11 @@ def wrong_elements(
     noise: Callable[[int], torch.Tensor],
     tolerance: Tolerance,
     is_gradient: bool = False,
+    is_sum: bool = False,
 ) -> torch.Tensor:
     """A mask. `exact` gives the float64 result, and `noise` eager's error nearby, for a seed."""
     # On a CPU, eager's maximum of 0.0 and -0.0 depends on where in the tensor they are.
-    zero_sign = not got.is_cpu and not is_gradient
+    zero_sign = not (got.is_cpu or is_gradient or is_sum)
     right = same(got, eager, zero_sign)
     if right.all():
         return ~right

@@ -159,6 +159,7 @@ _EXTRAS: dict[str, Callable[..., Any]] = {
     "ndtr": torch.special.ndtr,
     "one_plus_tanh": lambda input: 1 + torch.tanh(input),
     "result_type": common_dtype,
+    "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
     "trigamma": partial(torch.polygamma, 1),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
 }

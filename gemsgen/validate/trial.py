@@ -96,6 +96,7 @@ class Trial:
             noise=cache(lambda seed: oracle.noise(arguments, seed)[index]),
             tolerance=self._op.tolerance,
             is_gradient=oracle.is_gradient,
+            is_sum=self._op.summed,
         )
         wrong = judge(lambda: oracle.exact(arguments, got.dtype)[index])
         # Some of torch's special functions are far from right even in float64.

@@ -44,38 +44,67 @@ def clamp_backward_kernel(
     max,
     grad,
     min_below_max,
+    min_at_most_max,
     max_below_min,
     COMPUTE: tl.constexpr,
     MIN_IS_NONE: tl.constexpr,
     MAX_IS_NONE: tl.constexpr,
+    TORCH_IS_FROM_2_14: tl.constexpr,
+    OPTION: tl.constexpr,
     MIN_MAX_ARE_SCALARS: tl.constexpr,
 ):
     input = load(input, at).to(COMPUTE)
     if not MIN_IS_NONE:
         min = load(min, at).to(COMPUTE)
-    if not MAX_IS_NONE:
+    if not MAX_IS_NONE or OPTION and MIN_IS_NONE:
         max = load(max, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    above = grad if MIN_IS_NONE else tl.where(input >= min, grad, 0)
+    if not OPTION:
+        if MIN_IS_NONE:
+            above = grad
+        else:
+            above = tl.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, 0)
+    if OPTION:
+        if MIN_IS_NONE:
+            outside = input > max
+        elif MAX_IS_NONE:
+            outside = input < min
+        else:
+            outside = (input < min) | (input > max)
+        if MIN_IS_NONE:
+            tie = input == max
+        elif MAX_IS_NONE:
+            tie = input == min
+        else:
+            tie = (input == min) != (input == max)
+        grad_input = tl.where(outside, 0, tl.where(tie, fn.div(grad, 2), grad))
+    elif MAX_IS_NONE:
+        grad_input = above
+    else:
+        grad_input = tl.where(input < max if TORCH_IS_FROM_2_14 else input <= max, above, 0)
+    if not MIN_IS_NONE and not MAX_IS_NONE:
+        value = min_below_max if MIN_MAX_ARE_SCALARS else min < max
     if MIN_IS_NONE:
         grad_min = fn.const(0, COMPUTE)
-    else:
-        lt = input < min
+    elif TORCH_IS_FROM_2_14:
         if MAX_IS_NONE:
-            value = lt
+            value_2 = ~(input >= min)
         else:
-            value = lt & (min_below_max if MIN_MAX_ARE_SCALARS else min < max)
-        grad_min = tl.where(value, grad, 0)
+            value_1 = min_at_most_max if MIN_MAX_ARE_SCALARS else min <= max
+            value_2 = (input < min) & value_1
+        half = tl.where(input == min if MAX_IS_NONE else (input == min) & value, fn.div(grad, 2), 0)
+        grad_min = tl.where(value_2, grad, half)
+    else:
+        grad_min = tl.where(input < min if MAX_IS_NONE else (input < min) & value, grad, 0)
+    if not MAX_IS_NONE and not MIN_IS_NONE:
+        value_3 = max_below_min if MIN_MAX_ARE_SCALARS else max < min
     if MAX_IS_NONE:
         grad_max = fn.const(0, COMPUTE)
+    elif TORCH_IS_FROM_2_14:
+        half_1 = tl.where(input == max if MIN_IS_NONE else (input == max) & value, fn.div(grad, 2), 0)
+        grad_max = tl.where(~(input <= max) if MIN_IS_NONE else (input > max) & value_1 | value_3, grad, half_1)
     else:
-        gt = input > max
-        if MIN_IS_NONE:
-            value_1 = gt
-        else:
-            value_1 = gt | (max_below_min if MIN_MAX_ARE_SCALARS else max < min)
-        grad_max = tl.where(value_1, grad, 0)
-    grad_input = above if MAX_IS_NONE else tl.where(input <= max, above, 0)
+        grad_max = tl.where(input > max if MIN_IS_NONE else (input > max) | value_3, grad, 0)
     return grad_input, grad_min, grad_max
 
 
@@ -118,48 +147,73 @@ def in_eager_backward(
     max,
     grad,
     min_below_max,
+    min_at_most_max,
     max_below_min,
     COMPUTE,
     MIN_IS_NONE,
     MAX_IS_NONE,
+    TORCH_IS_FROM_2_14,
+    OPTION,
     MIN_MAX_ARE_SCALARS,
 ):
     input = input.to(COMPUTE)
     if not MIN_IS_NONE:
         min = min.to(COMPUTE)
-    if not MAX_IS_NONE:
+    if not MAX_IS_NONE or OPTION and MIN_IS_NONE:
         max = max.to(COMPUTE)
     grad = grad.to(COMPUTE)
-    if MIN_IS_NONE:
-        above = grad
-    else:
-        above = torch.where(input >= min, grad, eager.const(0, COMPUTE))
-    if MAX_IS_NONE:
+    if not OPTION:
+        if MIN_IS_NONE:
+            above = grad
+        else:
+            above = torch.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, eager.const(0, COMPUTE))
+    if OPTION:
+        if MIN_IS_NONE:
+            outside = input > max
+        elif MAX_IS_NONE:
+            outside = input < min
+        else:
+            outside = (input < min) | (input > max)
+        if MIN_IS_NONE:
+            tie = input == max
+        elif MAX_IS_NONE:
+            tie = input == min
+        else:
+            tie = (input == min) != (input == max)
+        grad_input = torch.where(outside, eager.const(0, COMPUTE), torch.where(tie, torch.div(grad, eager.const(2, COMPUTE)), grad))
+    elif MAX_IS_NONE:
         grad_input = above
     else:
-        grad_input = torch.where(input <= max, above, eager.const(0, COMPUTE))
+        grad_input = torch.where(input < max if TORCH_IS_FROM_2_14 else input <= max, above, eager.const(0, COMPUTE))
+    if not MIN_IS_NONE and not MAX_IS_NONE:
+        value = min_below_max if MIN_MAX_ARE_SCALARS else min < max
     if MIN_IS_NONE:
         grad_min = eager.const(0, COMPUTE)
-    else:
-        lt = input < min
+    elif TORCH_IS_FROM_2_14:
         if MAX_IS_NONE:
-            value = lt
+            value_2 = ~(input >= min)
         else:
-            value = lt & (min_below_max if MIN_MAX_ARE_SCALARS else min < max)
-        grad_min = torch.where(value, grad, eager.const(0, COMPUTE))
+            value_1 = min_at_most_max if MIN_MAX_ARE_SCALARS else min <= max
+            value_2 = (input < min) & value_1
+        half = torch.where(input == min if MAX_IS_NONE else (input == min) & value, torch.div(grad, eager.const(2, COMPUTE)), eager.const(0, COMPUTE))
+        grad_min = torch.where(value_2, grad, half)
+    else:
+        grad_min = torch.where(input < min if MAX_IS_NONE else (input < min) & value, grad, eager.const(0, COMPUTE))
+    if not MAX_IS_NONE and not MIN_IS_NONE:
+        value_3 = max_below_min if MIN_MAX_ARE_SCALARS else max < min
     if MAX_IS_NONE:
         grad_max = eager.const(0, COMPUTE)
+    elif TORCH_IS_FROM_2_14:
+        half_1 = torch.where(input == max if MIN_IS_NONE else (input == max) & value, torch.div(grad, eager.const(2, COMPUTE)), eager.const(0, COMPUTE))
+        grad_max = torch.where(~(input <= max) if MIN_IS_NONE else (input > max) & value_1 | value_3, grad, half_1)
     else:
-        gt = input > max
-        if MIN_IS_NONE:
-            value_1 = gt
-        else:
-            value_1 = gt | (max_below_min if MIN_MAX_ARE_SCALARS else max < min)
-        grad_max = torch.where(value_1, grad, eager.const(0, COMPUTE))
+        grad_max = torch.where(input > max if MIN_IS_NONE else (input > max) | value_3, grad, eager.const(0, COMPUTE))
     return grad_input, grad_min, grad_max
 
 
 def bind_backward(grad, input, min, max):
+    TORCH_IS_FROM_2_14 = meta.torch_is_from(2, 14)
+    value = min is not None and not meta.is_scalar(min) or max is not None and not meta.is_scalar(max) if TORCH_IS_FROM_2_14 else None
     COMPUTE = meta.promote(input, min, max)
     promote = meta.promote(grad, COMPUTE)
     return Call(
@@ -168,17 +222,20 @@ def bind_backward(grad, input, min, max):
         operands={
             "input": input,
             "min": min if min is not None else UNUSED,
-            "max": max if max is not None else UNUSED,
+            "max": max if max is not None or TORCH_IS_FROM_2_14 and value and min is None else UNUSED,
             "grad": grad,
         },
         scalars={
             "min_below_max": (min < max, torch.bool) if min is not None and max is not None and meta.is_scalar(min, max) else None,
+            "min_at_most_max": (min <= max, torch.bool) if min is not None and TORCH_IS_FROM_2_14 and max is not None and meta.is_scalar(min, max) else None,
             "max_below_min": (max < min, torch.bool) if max is not None and min is not None and meta.is_scalar(min, max) else None,
         },
         constants={
             "COMPUTE": COMPUTE,
             "MIN_IS_NONE": min is None,
             "MAX_IS_NONE": max is None,
+            "TORCH_IS_FROM_2_14": TORCH_IS_FROM_2_14,
+            "OPTION": TORCH_IS_FROM_2_14 and value,
             "MIN_MAX_ARE_SCALARS": meta.is_scalar(min, max),
         },
         terms=promote,
@@ -200,7 +257,7 @@ _op = Op(
     Definition("clamp", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x09F80053,
+    digest=0xA78B1C56,
 )
 
 

@@ -23,23 +23,52 @@ def clamp_max_kernel(at, out, input, max, COMPUTE: tl.constexpr):
 
 
 @triton.jit
-def clamp_max_backward_kernel(at, input, max, grad, COMPUTE: tl.constexpr):
+def clamp_max_backward_kernel(
+    at,
+    input,
+    max,
+    grad,
+    COMPUTE: tl.constexpr,
+    TORCH_IS_FROM_2_14: tl.constexpr,
+    OPTION: tl.constexpr,
+):
     input = load(input, at).to(COMPUTE)
     max = load(max, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where(input <= max, grad, 0)
-    grad_max = tl.where(input > max, grad, 0)
+    if OPTION:
+        grad_input = tl.where(input > max, 0, tl.where(input == max, fn.div(grad, 2), grad))
+    else:
+        grad_input = tl.where(input < max if TORCH_IS_FROM_2_14 else input <= max, grad, 0)
+    if TORCH_IS_FROM_2_14:
+        grad_max = tl.where(~(input <= max), grad, tl.where(input == max, fn.div(grad, 2), 0))
+    else:
+        grad_max = tl.where(input > max, grad, 0)
     return grad_input, grad_max
 
 
 @triton.jit
-def clamp_max_backward_general_kernel(at, input, max, grad, T0: tl.constexpr, T1: tl.constexpr):
+def clamp_max_backward_general_kernel(
+    at,
+    input,
+    max,
+    grad,
+    T0: tl.constexpr,
+    T1: tl.constexpr,
+    TORCH_IS_FROM_2_14: tl.constexpr,
+    OPTION: tl.constexpr,
+):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
     max = load(max, at).to(T0)
     grad = load(grad, at).to(T1)
-    grad_input = tl.where(input <= max, grad, 0)
-    grad_max = tl.where(input > max, grad, 0)
+    if OPTION:
+        grad_input = tl.where(input > max, 0, tl.where(input == max, fn.div(grad, 2), grad))
+    else:
+        grad_input = tl.where(input < max if TORCH_IS_FROM_2_14 else input <= max, grad, 0)
+    if TORCH_IS_FROM_2_14:
+        grad_max = tl.where(~(input <= max), grad, tl.where(input == max, fn.div(grad, 2), 0))
+    else:
+        grad_max = tl.where(input > max, grad, 0)
     return grad_input, grad_max
 
 
@@ -66,18 +95,26 @@ def bind(input, max):
     )
 
 
-def in_eager_backward(input, max, grad, T0, T1):
+def in_eager_backward(input, max, grad, T0, T1, TORCH_IS_FROM_2_14, OPTION):
     input = input.to(T0)
     max = max.to(T0)
     grad = grad.to(T1)
-    grad_input = torch.where(input <= max, grad, eager.const(0, T1))
-    grad_max = torch.where(input > max, grad, eager.const(0, T1))
+    if OPTION:
+        grad_input = torch.where(input > max, eager.const(0, T1), torch.where(input == max, torch.div(grad, eager.const(2, T1)), grad))
+    else:
+        grad_input = torch.where(input < max if TORCH_IS_FROM_2_14 else input <= max, grad, eager.const(0, T1))
+    if TORCH_IS_FROM_2_14:
+        half = torch.where(input == max, torch.div(grad, eager.const(2, T1)), eager.const(0, T1))
+        grad_max = torch.where(~(input <= max), grad, half)
+    else:
+        grad_max = torch.where(input > max, grad, eager.const(0, T1))
     return grad_input, grad_max
 
 
 def bind_backward(grad, input, max):
     T0 = meta.promote(input, max)
     T1 = meta.gradient_type((grad,), input, max)
+    TORCH_IS_FROM_2_14 = meta.torch_is_from(2, 14)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
@@ -85,7 +122,13 @@ def bind_backward(grad, input, max):
         results={"grad_input": input, "grad_max": max},
         operands={"input": input, "max": max, "grad": grad},
         scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
+        constants={
+            "T0": T0,
+            "T1": T1,
+            "TORCH_IS_FROM_2_14": TORCH_IS_FROM_2_14,
+            "OPTION": TORCH_IS_FROM_2_14 and not meta.is_scalar(max),
+            "COMPUTE": COMPUTE,
+        },
         terms=promote,
         returned=("grad_input", "grad_max"),
     )
@@ -103,7 +146,7 @@ _op = Op(
     Definition("clamp_max", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x54FE4E88,
+    digest=0x61B89C1C,
 )
 
 

@@ -23,23 +23,52 @@ def clamp_min_kernel(at, out, input, min, COMPUTE: tl.constexpr):
 
 
 @triton.jit
-def clamp_min_backward_kernel(at, input, min, grad, COMPUTE: tl.constexpr):
+def clamp_min_backward_kernel(
+    at,
+    input,
+    min,
+    grad,
+    COMPUTE: tl.constexpr,
+    TORCH_IS_FROM_2_14: tl.constexpr,
+    OPTION: tl.constexpr,
+):
     input = load(input, at).to(COMPUTE)
     min = load(min, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where(input >= min, grad, 0)
-    grad_min = tl.where(input < min, grad, 0)
+    if OPTION:
+        grad_input = tl.where(input < min, 0, tl.where(input == min, fn.div(grad, 2), grad))
+    else:
+        grad_input = tl.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, 0)
+    if TORCH_IS_FROM_2_14:
+        grad_min = tl.where(~(input >= min), grad, tl.where(input == min, fn.div(grad, 2), 0))
+    else:
+        grad_min = tl.where(input < min, grad, 0)
     return grad_input, grad_min
 
 
 @triton.jit
-def clamp_min_backward_general_kernel(at, input, min, grad, T0: tl.constexpr, T1: tl.constexpr):
+def clamp_min_backward_general_kernel(
+    at,
+    input,
+    min,
+    grad,
+    T0: tl.constexpr,
+    T1: tl.constexpr,
+    TORCH_IS_FROM_2_14: tl.constexpr,
+    OPTION: tl.constexpr,
+):
     """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at).to(T0)
     min = load(min, at).to(T0)
     grad = load(grad, at).to(T1)
-    grad_input = tl.where(input >= min, grad, 0)
-    grad_min = tl.where(input < min, grad, 0)
+    if OPTION:
+        grad_input = tl.where(input < min, 0, tl.where(input == min, fn.div(grad, 2), grad))
+    else:
+        grad_input = tl.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, 0)
+    if TORCH_IS_FROM_2_14:
+        grad_min = tl.where(~(input >= min), grad, tl.where(input == min, fn.div(grad, 2), 0))
+    else:
+        grad_min = tl.where(input < min, grad, 0)
     return grad_input, grad_min
 
 
@@ -66,18 +95,26 @@ def bind(input, min):
     )
 
 
-def in_eager_backward(input, min, grad, T0, T1):
+def in_eager_backward(input, min, grad, T0, T1, TORCH_IS_FROM_2_14, OPTION):
     input = input.to(T0)
     min = min.to(T0)
     grad = grad.to(T1)
-    grad_input = torch.where(input >= min, grad, eager.const(0, T1))
-    grad_min = torch.where(input < min, grad, eager.const(0, T1))
+    if OPTION:
+        grad_input = torch.where(input < min, eager.const(0, T1), torch.where(input == min, torch.div(grad, eager.const(2, T1)), grad))
+    else:
+        grad_input = torch.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, eager.const(0, T1))
+    if TORCH_IS_FROM_2_14:
+        half = torch.where(input == min, torch.div(grad, eager.const(2, T1)), eager.const(0, T1))
+        grad_min = torch.where(~(input >= min), grad, half)
+    else:
+        grad_min = torch.where(input < min, grad, eager.const(0, T1))
     return grad_input, grad_min
 
 
 def bind_backward(grad, input, min):
     T0 = meta.promote(input, min)
     T1 = meta.gradient_type((grad,), input, min)
+    TORCH_IS_FROM_2_14 = meta.torch_is_from(2, 14)
     promote = meta.promote(grad, T0)
     COMPUTE = meta.uniform(T0, T1)
     return Call(
@@ -85,7 +122,13 @@ def bind_backward(grad, input, min):
         results={"grad_input": input, "grad_min": min},
         operands={"input": input, "min": min, "grad": grad},
         scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
+        constants={
+            "T0": T0,
+            "T1": T1,
+            "TORCH_IS_FROM_2_14": TORCH_IS_FROM_2_14,
+            "OPTION": TORCH_IS_FROM_2_14 and not meta.is_scalar(min),
+            "COMPUTE": COMPUTE,
+        },
         terms=promote,
         returned=("grad_input", "grad_min"),
     )
@@ -103,7 +146,7 @@ _op = Op(
     Definition("clamp_min", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x48475347,
+    digest=0xFF6587FD,
 )
 
 

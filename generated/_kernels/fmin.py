@@ -24,13 +24,27 @@ def fmin_kernel(at, out, input, other, COMPUTE: tl.constexpr):
 
 
 @triton.jit
-def fmin_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
+def fmin_backward_kernel(
+    at,
+    input,
+    other,
+    grad,
+    COMPUTE: tl.constexpr,
+    TORCH_IS_FROM_2_14: tl.constexpr,
+):
     input = load(input, at).to(COMPUTE)
     other = load(other, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    bitwise_or = (input <= other) | (other != other)
-    grad_input = tl.where(bitwise_or, grad, 0)
-    grad_other = tl.where(bitwise_or, 0, grad)
+    if TORCH_IS_FROM_2_14:
+        where = tl.where(input == other, fn.div(grad, 2), grad)
+        grad_input = tl.where(input > other, 0, where)
+    else:
+        bitwise_or = (input <= other) | (other != other)
+        grad_input = tl.where(bitwise_or, grad, 0)
+    if TORCH_IS_FROM_2_14:
+        grad_other = tl.where(input < other, 0, where)
+    else:
+        grad_other = tl.where(bitwise_or, 0, grad)
     return grad_input, grad_other
 
 
@@ -53,13 +67,20 @@ def bind(input, other):
     )
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
+def in_eager_backward(input, other, grad, COMPUTE, TORCH_IS_FROM_2_14):
     input = input.to(COMPUTE)
     other = other.to(COMPUTE)
     grad = grad.to(COMPUTE)
-    bitwise_or = (input <= other) | torch.isnan(other)
-    grad_input = torch.where(bitwise_or, grad, eager.const(0, COMPUTE))
-    grad_other = torch.where(bitwise_or, eager.const(0, COMPUTE), grad)
+    if TORCH_IS_FROM_2_14:
+        where = torch.where(input == other, torch.div(grad, eager.const(2, COMPUTE)), grad)
+        grad_input = torch.where(input > other, eager.const(0, COMPUTE), where)
+    else:
+        bitwise_or = (input <= other) | torch.isnan(other)
+        grad_input = torch.where(bitwise_or, grad, eager.const(0, COMPUTE))
+    if TORCH_IS_FROM_2_14:
+        grad_other = torch.where(input < other, eager.const(0, COMPUTE), where)
+    else:
+        grad_other = torch.where(bitwise_or, eager.const(0, COMPUTE), grad)
     return grad_input, grad_other
 
 
@@ -71,7 +92,7 @@ def bind_backward(grad, input, other):
         results={"grad_input": input, "grad_other": other},
         operands={"input": input, "other": other, "grad": grad},
         scalars={},
-        constants={"COMPUTE": COMPUTE},
+        constants={"COMPUTE": COMPUTE, "TORCH_IS_FROM_2_14": meta.torch_is_from(2, 14)},
         terms=promote,
         returned=("grad_input", "grad_other"),
     )
@@ -89,7 +110,7 @@ _op = Op(
     Definition("fmin", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x447D85EF,
+    digest=0x2E687254,
 )
 
 

@@ -37,7 +37,7 @@ def in_eager(input, other, minus_alpha, COMPUTE):
 def bind(input, other, alpha):
     value = meta.dtype_of(input) != torch.bool and meta.dtype_of(other) != torch.bool and not isinstance(alpha, bool)
     if not value:
-        raise RuntimeError(
+        raise NotImplementedError(
             "subtraction with a bool 'input', 'other' or 'alpha' is not supported; use ^ or ~ on masks"
         )
     minus_alpha = -alpha
@@ -98,7 +98,7 @@ _op = Op(
     Definition("sub", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xA9FA36ED,
+    digest=0x60ABEDBA,
 )
 
 

@@ -19,6 +19,7 @@ Scalar = bool | int | float | complex
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
+_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 class Meta(NamedTuple):
@@ -211,6 +212,10 @@ def fits(value: Value | None, dtype: torch.dtype) -> bool:
         return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
     info = torch.iinfo(dtype)
     return (info.min or -info.max) <= value <= info.max  # an unsigned type may wrap once
+
+
+def torch_is_from(major: int, minor: int) -> bool:
+    return _VERSION >= (major, minor)
 
 
 def accept(accepted: Sequence[str], what: str, *values: Value | None) -> None:
