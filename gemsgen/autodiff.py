@@ -12,7 +12,7 @@ from .dtypes import Kind
 from .errors import Origin
 from .formula import Formula, parse_formula
 from .guards import ALWAYS, Path, narrowed, simplified
-from .ir import BOOLEAN, Code, Mark, Node, Output, Program, argument_of, reachable
+from .ir import BOOLEAN, Code, Mark, Node, Output, Program, argument_of, device_nodes, reachable
 from .primitives import CONDITION, LACKING, PRIMITIVES, Primitive
 from .spec import Spec
 from .translate import Translation, reporting
@@ -51,7 +51,7 @@ class _Reverse:
         self.terms: dict[Node, list[Term]] = defaultdict(list)
         self.lacking: dict[Node, str] = {}  # the nodes that a lacking derivative would reach
         outputs = translation.outputs
-        self.nodes = [node for node in reachable(output.value for output in outputs) if node.on_device]
+        self.nodes = device_nodes(output.value for output in outputs)
         # Whether a gradient comes for each of several results, or for each piece of one.
         self.in_parts = len(outputs) > 1 or (bool(outputs[0].piece_of) and not translation.results[0].terms)
         names = [f"_grad{index}" for index in range(len(outputs))] if outputs[1:] else ["_grad"]
@@ -89,7 +89,7 @@ class _Reverse:
             own = [load for load in own if self.terms[load]] or [argument.device]
             results[f"grad_{name}"] = argument.type
             pieces = [self._piece(load, name) for load in own]
-            read = reachable(piece.value for piece in pieces)
+            read = device_nodes(piece.value for piece in pieces)
             names = {argument_of(node.args[0]) for node in read if node.code is Code.LOAD}
             fed_by = (i for i, nodes in enumerate(connected) if any(_loads(node, name) for node in nodes))
             lacking = next((why for node, why in self.lacking.items() if _loads(node, name)), "")

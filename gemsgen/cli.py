@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -49,8 +51,9 @@ def main() -> None:
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the package is not up to date.")
 def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
     """Render spec files, or folders of them, into a package."""
-    ops = library.load_some(library.read_files(specs))
-    files = render.render_package(ops)
+    with _without_collection():
+        ops = library.load_some(library.read_files(specs))
+        files = render.render_package(ops)
     if not check:
         build.write(files, output)
         click.echo(f"Built {_count(len(ops), 'op')} into {output}")
@@ -298,6 +301,16 @@ def _validate(
             {"backend": backend, "device": run.describe(device), "ok": not failed, "ops": ops},
         )
     return not failed
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A build keeps nearly all that it allocates, so looking for cycles takes time and frees little."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _check_writable(*files: Path | None) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .errors import Mistake
-from .ir import Code, Node, reachable
+from .ir import Code, Node, device_nodes, reachable
 from .limits import MAX_PATHS
 
 Test = tuple[Node, bool]  # a host condition, and the value that it has to have
@@ -22,13 +22,13 @@ _CANNOT_FAIL = ("{0} is None", "{0} == {1}", "{0} != {1}")
 _ADJUSTMENTS = ("meta.int_to_float({0})", "meta.bool_to_long({0})")
 
 
-def guards(roots: Iterable[tuple[Node, Node | None]]) -> dict[Node, Guard]:
-    """Each root comes with the condition on which it is needed, if it has one."""
+def guards(roots: Iterable[tuple[Node, Node | None]], on_device: bool = False) -> dict[Node, Guard]:
+    """Each root comes with any condition on which it is needed. `on_device` leaves out the host's nodes."""
     paths: dict[Node, list[Path]] = {}
     for root, condition in roots:
         paths.setdefault(root, []).extend(narrowed(ALWAYS, condition, True) if condition else ALWAYS)
     result: dict[Node, Guard] = {}
-    for node in reversed(reachable(paths)):
+    for node in reversed(device_nodes(paths) if on_device else reachable(paths)):
         guard = result[node] = ALWAYS if cannot_fail(node) else simplified(paths[node])
         for position, arg in enumerate(node.args):
             taken = None

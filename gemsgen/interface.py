@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .ir import Code, Node, Program, argument_of, reachable
+from .ir import Code, Node, Program, argument_of, device_nodes
 from .text import Namer
 
 # The runtime's modules of arithmetic, which the primitives' spellings name.
@@ -46,7 +46,7 @@ def interface(program: Program, functions: Sequence[str]) -> Interface:
         for name in sorted(program.parameters, key=lambda name: name[0] == "_")
     }
     arguments = {name: arguments[name] for name in program.parameters}
-    nodes = [node for node in reachable(o.value for o in program.outputs) if node.on_device]
+    nodes = device_nodes(o.value for o in program.outputs)
     outputs = tuple(namer.fresh(output.name) for output in program.outputs)
     unused = dict(arguments)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any
 
 from .dtypes import Kind
@@ -17,6 +18,8 @@ from .limits import MAX_BITS, MAX_NODES, MAX_WORK
 
 
 class Code(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every node's key needs it
+
     # On the host
     PARAMETER = auto()  # value: its name
     CONSTANT = auto()  # value: a number, a string, None or a DType
@@ -153,12 +156,11 @@ def rewritten(
 ) -> dict[Node, Node]:
     """What each device node becomes. `rule` is given its new args, and returns None to keep it."""
     new: dict[Node, Node] = {}
-    for node in reachable(roots):
-        if node.on_device:
-            args = [new.get(arg, arg) for arg in node.args]
-            new[node] = rule(node, args) or graph.node(
-                node.code, *args, value=node.value, bounds=node.bounds, compute=node.compute
-            )
+    for node in device_nodes(roots):
+        args = [new.get(arg, arg) for arg in node.args]
+        new[node] = rule(node, args) or graph.node(
+            node.code, *args, value=node.value, bounds=node.bounds, compute=node.compute
+        )
     return new
 
 
@@ -190,3 +192,8 @@ def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = No
             seen.add(node)
             pending.extend(node.args)
     return sorted(seen, key=lambda node: node.number)
+
+
+def device_nodes(roots: Iterable[Node]) -> list[Node]:
+    """Those of `reachable` that a kernel computes."""
+    return reachable(roots, attrgetter("on_device"))

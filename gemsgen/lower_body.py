@@ -12,7 +12,7 @@ from . import precision
 from .dtypes import Kind
 from .guards import ALWAYS, Guard, Path, guards, narrowed
 from .interface import Interface, is_literal
-from .ir import Code, Node, reachable
+from .ir import Code, Node, device_nodes, reachable
 from .primitives import COEFFICIENT, CONDITION, Primitive, Typing
 from .text import ATOM, Text, joined, literal, negated, spell
 
@@ -78,10 +78,9 @@ class _Block:
 class _Writer:
     def __init__(self, source: Source) -> None:
         self.source, self.interface = source, source.interface
-        self.nodes = [node for node in reachable(source.outputs) if node.on_device]
-        self.guards = guards(
-            (node, None) for node in (*source.outputs, *source.given.intersection(self.nodes))
-        )
+        self.nodes = device_nodes(source.outputs)
+        roots = (*source.outputs, *source.given.intersection(self.nodes))
+        self.guards = guards(((node, None) for node in roots), on_device=True)
         self.uses = Counter([*source.outputs, *(arg for node in self.nodes for arg in node.args)])
         self.namer = source.interface.namer.copy()
         self.texts: dict[Node, Text] = {}

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from unittest.mock import patch
 
 
 def import_ops(folder: Path) -> ModuleType:
@@ -36,5 +35,7 @@ def import_as(name: str, folder: Path) -> ModuleType:
 @contextmanager
 def kernels_only(device_type: str) -> Iterator[None]:
     """Makes ops raise rather than fall back to eager PyTorch."""
+    from unittest.mock import patch  # which a build should not wait for
+
     with patch.dict(os.environ, GEMSGEN_BACKEND="interpreter" if device_type == "cpu" else "triton"):
         yield

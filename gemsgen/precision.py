@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .dtypes import Kind
-from .ir import Code, Node, reachable
+from .ir import Code, Node, device_nodes
 from .primitives import CONDITION, Sign, Steady
 
 
@@ -16,7 +16,7 @@ def forgiving(outputs: Iterable[Node]) -> set[Node]:
     last bits of the exponential are all that there is.
     """
     outputs = list(outputs)
-    nodes = [node for node in reachable(outputs) if node.on_device]
+    nodes = device_nodes(outputs)
     used = {arg for node in nodes for arg in node.args}
     closing = {
         node for node in outputs if node.code is Code.CAST and node not in used
@@ -35,7 +35,7 @@ def forgiving(outputs: Iterable[Node]) -> set[Node]:
 def irrational(outputs: Iterable[Node]) -> set[Node]:
     """The nodes that come from an exponential or the like, and so hit no round number but by chance."""
     found: set[Node] = set()
-    for node in reachable(outputs):
+    for node in device_nodes(outputs):
         is_source = node.code is Code.PRIMITIVE and node.value.fast and not node.value.fast_rational
         if is_source or not found.isdisjoint(node.args):
             found.add(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .dtypes import Kind
-from .ir import Code, Mark, Node, Program, reachable, rewritten
+from .ir import Code, Mark, Node, Program, device_nodes, rewritten
 from .primitives import PRIMITIVES
 
 _ABS, _NEG = PRIMITIVES["abs"], PRIMITIVES["neg"]
@@ -24,7 +24,7 @@ class Uniform:
 def uniform(program: Program) -> Uniform | None:
     """None if the general kernel is as plain already."""
     graph = program.graph
-    nodes = [node for node in reachable(o.value for o in program.outputs) if node.on_device]
+    nodes = device_nodes(o.value for o in program.outputs)
     types = dict.fromkeys(n.compute for n in nodes if n.code in (Code.CONVERT, Code.SCALAR))
     # A step on bits cannot be in a float, so it keeps its own type.
     on_bits = {

@@ -212,7 +212,8 @@ class _FiniteTrial(GradientTrial):
     """What an infinite part makes of a gradient depends on order, and on which zeros are multiplied out."""
 
     def wrong_elements(self, arguments, index, got, eager):
-        if got.ndim == 0 and got.dtype is torch.float64:  # it does not widen the steps that it is in
+        # Such a float64 gradient has come through steps in float32.
+        if got.dtype is torch.float64 and (got.ndim == 0 or ".float()" in self._op.formula):
             got, eager = got.float(), eager.float()
         return super().wrong_elements(arguments, index, got, eager) & eager.isfinite()
 

@@ -46,7 +46,7 @@ def render(ops: Mapping[str, Entry], run: Run) -> str:
         ),
         "## Ops",
         "",
-        "An op with no samples and no remark has no entry in the database. `gemsgen show NAME` prints its parameters.",
+        "An op with no samples and no remark has no entry in the database.",
         "",
     ]
     for file in sorted({op.file for op in ops.values()}):

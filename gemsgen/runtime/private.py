@@ -33,7 +33,7 @@ _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
 # The level of forward-mode autograd, at the cost of a call of a built-in.
-dual_level: Callable[[], int] = partial(vars(forward_ad).get, "_current_level", -1)
+dual_level: Callable[[], object] = partial(vars(forward_ad).get, "_current_level", -1)
 _transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
 
 
