@@ -20,8 +20,9 @@ from .access import Operand
 from .call import PLAIN, Call, Definition, naming
 from .launchers import Launcher
 from .layout import VECTOR_BYTES
+from .operands import Buffer, Place
 from .plan import Plan, backend
-from .program import Buffer, Place, Program
+from .program import Program
 from .variant import Launch, Pointer
 
 MAX_PLANS = 16  # for one op on one thread; the oldest go first

@@ -15,7 +15,7 @@ from .call import Call, Definition
 from .lang import HAVE_TRITON
 from .layout import VECTOR_BYTES
 from .meta import Meta, Scalar
-from .program import Buffer, Place
+from .operands import Buffer, Place
 from .step import Run, Step, variant_of
 from .variant import TYPES
 

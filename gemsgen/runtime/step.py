@@ -11,7 +11,8 @@ import torch
 from . import launchers, meta, outputs, private
 from .call import UNUSED, Call
 from .meta import Meta
-from .program import Buffer, Place, Program
+from .operands import Buffer, Place
+from .program import Program
 from .variant import Launch
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses

@@ -11,17 +11,16 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from ..manifest import Entry
 from ..signature import REQUIRED
+from .eager_functions import EXTRAS, PRIMITIVES, common_dtype, default_dtype, taking_scalars
 
 # fmt: off
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -92,16 +91,6 @@ class Broken(Exception):
         self.exception = exception
 
 
-@contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
 def widen(value: Any, least: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor) and value.is_floating_point():
         return value if value.itemsize >= least.itemsize else value.to(least)
@@ -122,79 +111,10 @@ def unvectorized(value: Any) -> Any:
     return value
 
 
-def common_dtype(*values: Any, kind: str = "default") -> torch.dtype:
-    known = ELEMENTWISE_TYPE_PROMOTION_KIND[kind.upper()]
-    return elementwise_dtypes(*values, type_promotion_kind=known)[1]
-
-
 def accepts(op: Entry, dtype: torch.dtype) -> bool:
     inexact = "complex" if dtype.is_complex else "floating" if dtype.is_floating_point else ""
     kind = inexact or ("bool" if dtype is torch.bool else "integral")
     return not op.dtypes or kind in op.dtypes or str(dtype).removeprefix("torch.") in op.dtypes
-
-
-def _fits(value: Any, dtype: torch.dtype) -> bool:
-    try:
-        if isinstance(value, int | float):
-            torch.full((2,), value, dtype=dtype)
-    except RuntimeError:
-        return False
-    return True
-
-
-_EXTRAS: dict[str, Callable[..., Any]] = {
-    "add_scaled": lambda input, other, alpha: (
-        torch.addcmul(input, other, alpha) if torch.is_tensor(alpha) else torch.add(input, other, alpha=alpha)
-    ),
-    "dim": lambda value: getattr(value, "ndim", 0),
-    "expit": torch.sigmoid,
-    "fits": _fits,
-    "is_complex": lambda value: common_dtype(value).is_complex,
-    "is_floating_point": lambda value: common_dtype(value).is_floating_point,
-    "isinstance": isinstance,
-    "item": lambda value: value.item() if torch.is_tensor(value) else value,
-    "log_sigmoid": F.logsigmoid,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "ndtr": torch.special.ndtr,
-    "one_plus_tanh": lambda input: 1 + torch.tanh(input),
-    "result_type": common_dtype,
-    "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
-    "trigamma": partial(torch.polygamma, 1),
-    "trunc_divide": partial(torch.div, rounding_mode="trunc"),
-}
-
-
-def _over_halves(function: Callable[..., torch.Tensor], input: torch.Tensor, count: int) -> torch.Tensor:
-    if count < 1:
-        raise ValueError("a sum of no terms")
-    return reduce(torch.add, (function(input - step / 2) for step in range(count)))
-
-
-def _ldexp(input: Any, other: Any) -> torch.Tensor:
-    """For whole exponents."""
-    like = torch.add(input, other) * 1.0
-    steps = (torch.as_tensor(other).double().nan_to_num(0).clamp(-3000, 3000).trunc() / 3).to(like.device)
-    whole = torch.exp2(steps.trunc())
-    return (input * whole * whole * torch.exp2((3 * steps).round() - 2 * steps.trunc())).to(like.dtype)
-
-
-def _reduce_loss(loss: torch.Tensor, reduction: str, size_average: Any = None, reduce: Any = None) -> Any:
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    return loss if reduction == "none" else getattr(loss, reduction)()
-
-
-# The primitives that are not quite torch's function of the same name.
-_PRIMITIVES: dict[str, Callable[..., Any]] = {
-    "binary_exponent": lambda input: torch.frexp(input := input * 1.0)[1].to(input.dtype),
-    "conj": torch.conj_physical,
-    "ldexp": _ldexp,
-    "whole_pow": torch.pow,
-    "reduce_loss": _reduce_loss,
-    "mvdigamma": partial(_over_halves, torch.digamma),
-    "mvlgamma": partial(_over_halves, torch.lgamma),
-}
 
 
 class EagerFormulas:
@@ -387,10 +307,10 @@ class EagerFormulas:
                 return Twin(owner.real.view(dtype), widen(bits, self._least))
             if name in _ONLY_METHODS and isinstance(owner, Twin):
                 return self._both(getattr(torch.Tensor, _ONLY_METHODS[name]), args, keywords)
-        function = _EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
+        function = EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
         function = function or getattr(torch.special, name.removeprefix("special_"), None)
         if owner is _PRIMS:
-            function = _PRIMITIVES.get(name, function)
+            function = PRIMITIVES.get(name, function)
         if name in ("sigmoid", "tanh"):  # F's take no keywords
             function = getattr(torch, name)
         callee = self._ops.get(name)
@@ -402,7 +322,7 @@ class EagerFormulas:
         if owner is None and not any(isinstance(arg, Twin) for arg in args):
             function = getattr(builtins, name, None) or getattr(math, name, None) or function
         assert function is not None
-        return self._both(partial(_taking_scalars, function), args, keywords)
+        return self._both(partial(taking_scalars, function), args, keywords)
 
     def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         real = function(*map(_real, args), **{name: _real(value) for name, value in keywords.items()})
@@ -414,26 +334,6 @@ class EagerFormulas:
         with default_dtype(self._least):
             wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
         return tuple(map(Twin, real, wide)) if isinstance(real, tuple) else Twin(real, wide)
-
-
-def _taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """A formula can pass a number where torch insists on a tensor, as in maximum(x, 0)."""
-    try:
-        return function(*args, **keywords)
-    except TypeError:
-        if not any(map(torch.is_tensor, args)):  # scalars stay scalars, in double precision
-            first = torch.tensor(args[0], dtype=torch.float64 if isinstance(args[0], float) else None)
-            with default_dtype(torch.float64):
-                return _taking_scalars(function, first, *args[1:], **keywords).item()
-        dtype = common_dtype(*(arg for arg in args if isinstance(arg, torch.Tensor | int | float)))
-        device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
-        exact = (
-            torch.tensor(a, dtype=None if isinstance(a, bool) else dtype, device=device)
-            if isinstance(a, int | float)
-            else a
-            for a in args
-        )
-        return function(*exact, **keywords)
 
 
 def result_names(op: Entry) -> list[str | None]:

@@ -14,7 +14,8 @@ from ..errors import GemsgenError
 from ..manifest import Entry
 from ..signature import REQUIRED
 from . import samples
-from .eager_formula import REMAINDERS, EagerFormulas, as_tensor, default_dtype, unvectorized, widen
+from .eager_formula import REMAINDERS, EagerFormulas, as_tensor, unvectorized, widen
+from .eager_functions import default_dtype
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]

@@ -4,37 +4,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from . import layout, meta, packing, schedules, strides, sum_layout, summing, words
-from .access import ABSENT, Operand, Words
-from .call import UNUSED, Call, parameter_names
-from .lang import tl
+from . import layout, meta, packing, schedules, strides, sum_layout, summing
+from .access import ABSENT, Operand
+from .call import Call
 from .meta import Meta
-from .variant import TYPES, Launch, Number, Pointer, Size, sealed
-
-
-class Place(NamedTuple):
-    """Where a tensor's data is."""
-
-    position: int  # of its address in the call's list of addresses
-    misalignment: int = 0
-    negated: bool = False
-
-
-class Buffer(NamedTuple):
-    meta: Meta
-    place: Place
-    word: words.Word = words.Word()
-    mates: tuple[str, ...] = ()  # for an output of whole words: those of the body that fill one
-
-
-Buffers = dict[str, Buffer]
-Shape = tuple[int, ...]
-_BY_VALUE = Place(-1)
+from .operands import (
+    BY_VALUE,
+    Buffer,
+    Buffers,
+    Place,
+    Shape,
+    as_operand,
+    as_operands,
+    as_view,
+    body_arguments,
+    in_words,
+    side_by_side,
+    triton_dtype,
+)
+from .variant import Launch, Size, sealed
 
 
 class Program:
@@ -50,7 +43,7 @@ class Program:
         self._groups: dict[str, tuple[str, ...]] = {}  # outputs that go to the same elements, by the first
         # Random numbers are laid out as a tensor is, wherever their key may be.
         inputs = {
-            key: _in_words(Buffer(value, places.get(value.name, _BY_VALUE)))
+            key: in_words(Buffer(value, places.get(value.name, BY_VALUE)))
             for key, value in call.operands.items()
             if type(value) is Meta and (value.name in places or value.stream)
         }
@@ -104,12 +97,12 @@ class Program:
 
     def _pointwise(self, name: str, call: Call, shape: Shape, inputs: Buffers, results: Buffers) -> None:
         # The iteration follows the first buffer, which has to be a result of the whole shape.
-        results = _side_by_side(results) if call.returned else results
+        results = side_by_side(results) if call.returned else results
         buffers = dict(sorted(results.items(), key=lambda item: item[1].meta.shape != shape))
         buffers |= _within(inputs, shape)
-        views = [_view(buffer, shape) for buffer in buffers.values()]
+        views = [as_view(buffer, shape) for buffer in buffers.values()]
         plan = layout.pointwise(shape, views, call.votes, long=call.terms is not None)
-        operands = _operands(call, buffers, plan.accesses)
+        operands = as_operands(call, buffers, plan.accesses)
         body, arguments = self._body(call, operands, inputs)
         if call.returned:
             returned = tuple(operands.get(key, ABSENT) for key in call.returned)
@@ -146,16 +139,16 @@ class Program:
         later_pass: bool,
     ) -> None:
         shape, buffers = terms.shape, whole | _within(inputs, terms.shape)
-        views = [_view(buffer, shape) for buffer in (Buffer(terms, Place(0)), *buffers.values())]
+        views = [as_view(buffer, shape) for buffer in (Buffer(terms, Place(0)), *buffers.values())]
         # Partial sums are laid out as their result is, but without its gaps.
         dense = {
             key: Buffer(total.meta._replace(strides=_gapless(total.meta), offset=0), Place(0))
             for key, total in totals.items()
         }
         plan, sums = sum_layout.summing(
-            shape, views, [_view(each, shape) for each in dense.values()], later_pass, call.votes
+            shape, views, [as_view(each, shape) for each in dense.values()], later_pass, call.votes
         )
-        operands = _operands(call, buffers, plan.accesses[1:])
+        operands = as_operands(call, buffers, plan.accesses[1:])
         targets, partials = {}, {}
         for (key, total), each in zip(totals.items(), sums, strict=True):
             dtype = call.results[key].dtype
@@ -166,8 +159,8 @@ class Program:
                 total = partials[key] = self._new_scratch(wide, (each.parts, *own.shape), steps)
                 dtype = wide
             count = (Size("i64", self._counts[key]),) if key in self._counts and each.parts == 1 else ABSENT
-            operand = _operand(key, total, each.access, dtype)
-            targets[key] = summing.Total(operand, count, _triton_dtype(wide), each.over_columns)
+            operand = as_operand(key, total, each.access, dtype)
+            targets[key] = summing.Total(operand, count, triton_dtype(wide), each.over_columns)
         returned = [tuple(found.get(key, ABSENT) for key in call.returned) for found in (operands, targets)]
         self._add(name, summing.summed, (*self._body(call, operands, inputs), *returned, plan.space), plan)
         for key, partial in partials.items():
@@ -177,7 +170,7 @@ class Program:
 
     def _body(self, call: Call, operands: Mapping[str, Operand], inputs: Buffers) -> tuple[Any, ...]:
         """What a schedule runs, and its arguments, which are sealed if it returns its values."""
-        arguments = _arguments(call, operands, unread=inputs)
+        arguments = body_arguments(call, operands, unread=inputs)
         if not call.returned:
             return call.body, arguments
         if not self._groups or len(call.returned) < 2:
@@ -195,20 +188,6 @@ class Program:
         self.launches.append(Launch(f"{name}_{entry.__name__}", entry, arguments, plan.warps, plan.programs))
 
 
-def _in_words(buffer: Buffer) -> Buffer:
-    return buffer._replace(word=words.of(buffer.meta, buffer.place.misalignment))
-
-
-def _side_by_side(results: Buffers) -> Buffers:
-    """Outputs that fill words between them become one, under the first's name."""
-    for place in dict.fromkeys(result.place for result in results.values()):
-        pieces = {key: result.meta for key, result in results.items() if result.place == place}
-        for mates in words.filled(pieces, place.misalignment):
-            results = {key: result for key, result in results.items() if key not in mates[1:]}
-            results[mates[0]] = _in_words(results[mates[0]])._replace(mates=mates)
-    return results
-
-
 def _within(buffers: Buffers, shape: Shape) -> Buffers:
     """The others can have no part in a result of this shape."""
     return {key: each for key, each in buffers.items() if strides.broadcasts(each.meta.shape, shape)}
@@ -221,75 +200,3 @@ def _gapless(tensor: Meta) -> Shape:
 def _lacking(shape: Shape, of: Shape) -> set[int]:
     padded = (1,) * (len(of) - len(shape)) + shape
     return {dim for dim, size in enumerate(of) if padded[dim] != size}
-
-
-def _view(buffer: Buffer, shape: tuple[int, ...]) -> layout.View:
-    tensor = buffer.meta
-    steps = strides.expanded(tensor.shape, tensor.strides, shape)
-    if tensor.stream:  # it moves no bytes, and its alignment is in elements
-        return layout.View(steps, 1, tensor.offset % layout.VECTOR_BYTES)
-    (lanes, lane), itemsize = buffer.word, tensor.dtype.itemsize
-    start = buffer.place.misalignment + (tensor.offset - lane) * itemsize
-    return layout.View(tuple(step // lanes for step in steps), lanes * itemsize, start % layout.VECTOR_BYTES)
-
-
-def _operand(key: str, buffer: Buffer, access: layout.Access, dtype: torch.dtype) -> Operand:
-    tensor, place, (_, lane), _ = buffer
-    type = "i64" if tensor.stream else TYPES[tensor.dtype]
-    data = Number(type, key) if place is _BY_VALUE else Pointer("*" + type, place.position)
-    start = Size("i64", tensor.offset - lane) if tensor.offset != lane else 0
-    return Operand(
-        data, access.strides, start, *access[1:], _triton_dtype(dtype), place.negated, tensor.stream
-    )
-
-
-def _operands(call: Call, buffers: Buffers, accesses: Sequence[layout.Access]) -> dict[str, Operand]:
-    return {
-        key: _operand(key, buffer, access, call.results.get(key, buffer.meta).dtype)._replace(
-            words=_words(call, buffer) if buffer.word.lanes > 1 else ABSENT
-        )
-        for (key, buffer), access in zip(buffers.items(), accesses, strict=True)
-    }
-
-
-def _words(call: Call, buffer: Buffer) -> Words:
-    bits = 8 * buffer.meta.dtype.itemsize
-    word, element = (tl.str_to_ty(f"u{size}", None) for size in (bits * buffer.word.lanes, bits))
-    return Words(tuple(map(call.returned.index, buffer.mates)) or (buffer.word.lane,), word, element, bits)
-
-
-def _arguments(call: Call, operands: Mapping[str, Operand], unread: Container[str]) -> tuple[Any, ...]:
-    """The body's arguments after its first, `at`. An `unread` one that is not in `operands` is 0."""
-
-    def argument(name: str) -> Any:
-        if name in operands:
-            return operands[name]
-        if name in call.results:
-            return ABSENT
-        if name in call.operands:
-            value = call.operands[name]
-            if value is UNUSED:
-                return ABSENT
-            number = _number(name, meta.exact_dtype(value))
-            data = Size(number.type, 0) if name in unread else number
-            return Operand(data, (), 0, False, 1, 1, ABSENT, False)
-        if name in call.scalars:
-            scalar = call.scalars[name]
-            return _number(name, meta.computed_in(scalar[1])) if scalar else ABSENT
-        if name == "FAST":
-            dtypes = [result.dtype for result in call.results.values()]
-            return min(8 * d.itemsize for d in dtypes) if all(d in meta.NARROW for d in dtypes) else 0
-        constant = call.constants[name]
-        if type(constant) is Meta:
-            return _triton_dtype(meta.computed_in(constant))
-        return _triton_dtype(constant) if isinstance(constant, torch.dtype) else bool(constant)
-
-    return tuple(argument(name) for name in parameter_names(call.body)[1:])
-
-
-def _number(name: str, dtype: torch.dtype) -> Number:
-    return Number("u64" if dtype is torch.uint64 else TYPES[meta.compute_dtype(dtype)], name)
-
-
-def _triton_dtype(dtype: torch.dtype) -> Any:
-    return tl.str_to_ty(TYPES[dtype], None)

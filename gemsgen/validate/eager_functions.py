@@ -1,0 +1,111 @@
+"""What a formula's functions mean in eager PyTorch, where that is not just torch's of the same name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def common_dtype(*values: Any, kind: str = "default") -> torch.dtype:
+    known = ELEMENTWISE_TYPE_PROMOTION_KIND[kind.upper()]
+    return elementwise_dtypes(*values, type_promotion_kind=known)[1]
+
+
+def _fits(value: Any, dtype: torch.dtype) -> bool:
+    try:
+        if isinstance(value, int | float):
+            torch.full((2,), value, dtype=dtype)
+    except RuntimeError:
+        return False
+    return True
+
+
+EXTRAS: dict[str, Callable[..., Any]] = {
+    "add_scaled": lambda input, other, alpha: (
+        torch.addcmul(input, other, alpha) if torch.is_tensor(alpha) else torch.add(input, other, alpha=alpha)
+    ),
+    "dim": lambda value: getattr(value, "ndim", 0),
+    "expit": torch.sigmoid,
+    "fits": _fits,
+    "is_complex": lambda value: common_dtype(value).is_complex,
+    "is_floating_point": lambda value: common_dtype(value).is_floating_point,
+    "isinstance": isinstance,
+    "item": lambda value: value.item() if torch.is_tensor(value) else value,
+    "log_sigmoid": F.logsigmoid,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "ndtr": torch.special.ndtr,
+    "one_plus_tanh": lambda input: 1 + torch.tanh(input),
+    "result_type": common_dtype,
+    "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
+    "trigamma": partial(torch.polygamma, 1),
+    "trunc_divide": partial(torch.div, rounding_mode="trunc"),
+}
+
+
+def _over_halves(function: Callable[..., torch.Tensor], input: torch.Tensor, count: int) -> torch.Tensor:
+    if count < 1:
+        raise ValueError("a sum of no terms")
+    return reduce(torch.add, (function(input - step / 2) for step in range(count)))
+
+
+def _ldexp(input: Any, other: Any) -> torch.Tensor:
+    """For whole exponents."""
+    like = torch.add(input, other) * 1.0
+    steps = (torch.as_tensor(other).double().nan_to_num(0).clamp(-3000, 3000).trunc() / 3).to(like.device)
+    whole = torch.exp2(steps.trunc())
+    return (input * whole * whole * torch.exp2((3 * steps).round() - 2 * steps.trunc())).to(like.dtype)
+
+
+def _reduce_loss(loss: torch.Tensor, reduction: str, size_average: Any = None, reduce: Any = None) -> Any:
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
+# The primitives that are not quite torch's function of the same name.
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "binary_exponent": lambda input: torch.frexp(input := input * 1.0)[1].to(input.dtype),
+    "conj": torch.conj_physical,
+    "ldexp": _ldexp,
+    "whole_pow": torch.pow,
+    "reduce_loss": _reduce_loss,
+    "mvdigamma": partial(_over_halves, torch.digamma),
+    "mvlgamma": partial(_over_halves, torch.lgamma),
+}
+
+
+def taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """A formula can pass a number where torch insists on a tensor, as in maximum(x, 0)."""
+    try:
+        return function(*args, **keywords)
+    except TypeError:
+        if not any(map(torch.is_tensor, args)):  # scalars stay scalars, in double precision
+            first = torch.tensor(args[0], dtype=torch.float64 if isinstance(args[0], float) else None)
+            with default_dtype(torch.float64):
+                return taking_scalars(function, first, *args[1:], **keywords).item()
+        dtype = common_dtype(*(arg for arg in args if isinstance(arg, torch.Tensor | int | float)))
+        device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
+        exact = (
+            torch.tensor(a, dtype=None if isinstance(a, bool) else dtype, device=device)
+            if isinstance(a, int | float)
+            else a
+            for a in args
+        )
+        return function(*exact, **keywords)
