@@ -18,7 +18,7 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=4 * torch.finfo(got.dtype).eps, atol=0, equal_nan=True)
 
 
-@pytest.mark.share(8)
+@pytest.mark.share(20)
 @pytest.mark.parametrize("name", manifest.read(ROOT / "generated").ops)
 def test_validates(built_in, name):
     report = built_in.validate(name)

@@ -34,12 +34,12 @@ def test_every_pointwise_op_of_aten_has_a_spec():
 
 @pytest.mark.parametrize("name", [op.name for op in OPS.values() if op.stands_for_aten])
 def test_a_share_of_the_database(name):
-    """Two of the op's dtypes, and its error inputs. `gemsgen conform` runs it all."""
+    """One of the op's dtypes, and its error inputs. `gemsgen conform` runs it all."""
     pairs = run.pairs(PACKAGE, [name], DEVICE)
     if not pairs:
         pytest.skip("the database has no entry for it")
-    typed = random.Random(name).sample(every := [pair for pair in pairs if pair.dtype], min(2, len(every)))
-    done = [run.check(PACKAGE, DEVICE, pair, share=6) for pair in pairs if pair in typed or not pair.dtype]
+    typed = random.Random(name).choice([pair for pair in pairs if pair.dtype])
+    done = [run.check(PACKAGE, DEVICE, pair, share=6) for pair in pairs if pair is typed or not pair.dtype]
     assert sum(pair.samples.get("reference inputs", 0) for pair in done) > 0
     assert results.Run(DEVICE.type, {}, done).unlisted() == []
 

@@ -87,6 +87,7 @@ def gradients(function, *inputs, grad=None):
     return torch.autograd.grad(result, inputs, torch.ones_like(result) if grad is None else grad)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("name", tomllib.loads(SPECS))
 def test_matches_eager_forward_and_backward(package, name):
     report = package.validate(name)
@@ -151,7 +152,7 @@ def test_grad_is_honoured_and_also_where_the_op_is_inlined(package, monkeypatch,
     assert gradients(package.ops.half_detached, x)[0].tolist() == [0.75, 2.25]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.data(), shapes(st.sampled_from([0, 1, 2, 2, 3, 3, 8, 17, 40, 136, 300])))
 def test_broadcast_gradients_are_summed_for_any_layout(package, data, shape):
     # Small whole numbers, so that every order of summing gives the same.

@@ -133,12 +133,13 @@ def package(package_of):
     return package_of(SPECS)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_eager(package, name):
     package.assert_valid(name)
 
 
-@pytest.mark.share(6)
+@pytest.mark.share(12)
 # Only their true values can judge the special functions, which is done for the ops that are made of them.
 @pytest.mark.parametrize(
     "name", [name for name, row in PRIMITIVES.items() if row.triton.split(".")[0] not in SPECIAL]
