@@ -130,8 +130,11 @@ def _module(spec: Spec, program: Program, derived: Derived | None) -> str:
 def _check_slots(
     parameters: Iterable[signature.Parameter], program: Program, derived: Derived | None
 ) -> None:
-    """Counts as `runtime/registration.py` does: a slot for each kind of value, and one for the digest."""
-    slots = 1 + ((len(derived.owners) or len(program.results)) + 1 if derived else 0)
+    """Counts as `runtime/registration.py` does: a slot for each kind of value, and one for the digest.
+
+    The backward op also has one for each incoming gradient, and two for `wide` and `wanted`.
+    """
+    slots = 1 + ((len(derived.owners) or len(program.results)) + 2 if derived else 0)
     for parameter in parameters:
         kinds = {name if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
         kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}

@@ -42,7 +42,7 @@ PAST = {
     "conditions": (op(cases(200)), "over 48 conditions inside one another"),
     "free names": (f'[f]\nformula = "{sum_of(49)}"', "49 parameters, and the limit is 48"),
     "parameters": (op("a0", ", ".join(f"a{i}: Tensor" for i in range(49))), "49 parameters"),
-    "slots": (f'[f]\nformula = "{sum_of(31)}"', "need 65 of the 64 arguments"),
+    "slots": (f'[f]\nformula = "{sum_of(31)}"', "need 66 of the 64 arguments"),
     "slots for pieces": (op(f"cat(({', '.join('x' * 62)}))"), "of the 64 arguments"),
     "power": (op("x + 9 ** 9 ** 9"), "over 1024 bits"),
     "shift": (op("x + (1 << 10 ** 12)"), "over 1024 bits"),
@@ -112,3 +112,14 @@ def test_well_below_the_limits(package_of):
     for result, factor in ((ops.terms(x), 299 * 150), (ops.cases(x, x, 39), 39), (ops.wide(*[x] * 30), 30)):
         torch.testing.assert_close(result, x * factor)
         torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], torch.full_like(x, factor))
+
+
+@pytest.mark.parametrize("count", [60, 61])
+def test_an_op_at_the_limit_of_slots_imports_and_one_more_is_refused(package_of, count):
+    signature = ", ".join([*(f"x{i}" for i in range(30)), *["k: int"] * (count - 60)])
+    spec = f'[f]\nsignature = "{signature}"\nformula = "x0 * x29"'
+    if count == 60:
+        assert callable(package_of(spec).ops.f)
+    else:
+        with pytest.raises(SpecError, match="need 65 of the 64 arguments"):
+            package_of(spec)
