@@ -12,7 +12,7 @@ from .dtypes import Kind
 from .errors import Origin
 from .formula import Formula, parse_formula
 from .guards import ALWAYS, Path, narrowed, simplified
-from .ir import BOOLEAN, Code, Mark, Node, Output, Program, argument_of, device_nodes, reachable
+from .ir import BOOLEAN, Code, Mark, Node, Output, Program, argument_of, arms, device_nodes
 from .primitives import CONDITION, LACKING, PRIMITIVES, Primitive
 from .spec import Spec
 from .translate import Translation, reporting
@@ -69,9 +69,8 @@ class _Reverse:
         ):
             return only
         double = self.host.constant(dtypes.FLOAT64)
-        cast_to = reachable(node.args[1] for node in self.nodes if node.code is Code.CAST)
-        arms = (arm for node in cast_to if node.code is Code.SELECT for arm in node.args[1:])
-        if double in arms or any(node.compute is double for node in self.nodes):
+        cast_to = (dtype for node in self.nodes if node.code is Code.CAST for dtype in arms(node.args[1]))
+        if double in cast_to or any(node.compute is double for node in self.nodes):
             return self.host.with_dtype(double, [])
         inputs = [value.type for value in self.translation.arguments.values() if value.device]
         return self.host.new_gradient_type([self.host.tuple_of(self.grads), *inputs])
