@@ -23,6 +23,7 @@ class Lowered:
 def lower(op: str, program: Program, backward: bool = False) -> Lowered:
     suffix = "_backward" if backward else ""
     bodies = [f"{op}{suffix}_kernel", f"{op}{suffix}_general_kernel"]
+    program = simplify.settled(program)
     shared = interface(program, bodies)
 
     def source(nodes: Mapping[Node, Node], constants: Mapping[Node, str]) -> Source:

@@ -1,10 +1,12 @@
-"""Rewrites a kernel for the usual call: tensors that are all computed in one floating dtype."""
+"""Rewrites of a kernel that leave its results as they are, and make it plainer."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from .dtypes import Kind
+from .guards import guards, narrowed
 from .ir import Code, Mark, Node, Program, device_nodes, rewritten
 from .primitives import PRIMITIVES
 
@@ -21,8 +23,37 @@ class Uniform:
     nodes: dict[Node, Node]  # what each of the general kernel's becomes
 
 
+def settled(program: Program) -> Program:
+    """Without the conditionals that come out the same way whenever they are needed."""
+    values = [output.value for output in program.outputs]
+    needed = guards(((value, None) for value in values), on_device=True)
+    arms = {
+        node: arm
+        for node, guard in needed.items()
+        if node.code is Code.SELECT and node.on_device
+        for arm, otherwise in ((1, False), (2, True))
+        if not narrowed(guard, node.args[0], otherwise)
+    }
+    if not arms:
+        return program
+    new = rewritten(program.graph, values, lambda node, args: args[arms[node]] if node in arms else None)
+
+    def carried(names: Mapping[Node, str]) -> dict[Node, str]:
+        return {new.get(node, node): name for node, name in reversed(names.items())}
+
+    return replace(
+        program,
+        outputs=tuple(replace(output, value=new[output.value]) for output in program.outputs),
+        names=carried(program.names),
+        hints=carried(program.hints),
+    )
+
+
 def uniform(program: Program) -> Uniform | None:
-    """None if the general kernel is as plain already."""
+    """For the usual call, whose tensors are all computed in one floating dtype.
+
+    None if the general kernel is as plain already.
+    """
     graph = program.graph
     nodes = device_nodes(o.value for o in program.outputs)
     types = dict.fromkeys(n.compute for n in nodes if n.code in (Code.CONVERT, Code.SCALAR))

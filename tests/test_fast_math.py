@@ -15,14 +15,22 @@ HALVES = [torch.float16, torch.bfloat16]
 PAIRS = 2**24 if DEVICE.type == "cuda" else 2**17
 
 UNARY = {
+    "acosh": torch.acosh,
+    "asinh": torch.asinh,
+    "atan": torch.atan,
+    "celu": F.celu,
+    "elu": F.elu,
     "exp": torch.exp,
+    "expm1": torch.expm1,
     "gelu": F.gelu,
     "hardswish": F.hardswish,
     "mish": F.mish,
     "reciprocal": torch.reciprocal,
+    "selu": F.selu,
     "sigmoid": torch.sigmoid,
     "silu": F.silu,
     "sin": torch.sin,
+    "sinh": torch.sinh,
     "softplus": F.softplus,
     "tanh": torch.tanh,
 }
@@ -32,6 +40,7 @@ USERS = {
     "0.5 * x * (1 + tanh(x * 1.5))": lambda x: 0.5 * x * (1 + torch.tanh(x * 1.5)),
     "x * F.softplus(x).tanh()": lambda x: x * F.softplus(x).tanh(),
     "x * sigmoid(1.75 * x)": lambda x: x * torch.sigmoid(1.75 * x),
+    "acosh(1 + x * 0.0009765625)": lambda x: torch.acosh((1 + x * 0.0009765625).float().to(x.dtype)),
     "x ** 2.5": lambda x: x**2.5,
     "1.0078125 ** x": lambda x: 1.0078125**x,
 }

@@ -123,3 +123,12 @@ def test_an_op_at_the_limit_of_slots_imports_and_one_more_is_refused(package_of,
     else:
         with pytest.raises(SpecError, match="need 65 of the 64 arguments"):
             package_of(spec)
+
+
+def test_a_long_chain_of_conditionals_gives_flat_code(package_of):
+    """Python refuses over 100 levels of indentation."""
+    package = package_of(op("x = x.sin() if n > 0 else x + y\n" * 110 + "x"))
+    assert " " * 20 not in package.source("f") and "if False" not in package.source("f")
+    x, y = randn(4).requires_grad_(), randn(4).requires_grad_()
+    grads = torch.autograd.grad(package.ops.f(x, y, 0).sum(), (x, y))
+    assert [grad.tolist() for grad in grads] == [[1] * 4, [110] * 4]

@@ -37,6 +37,14 @@ def test_accuracy(ops, name, dtype):
     assert (((got - true).abs() <= allowed) | (got == true.to(dtype))).all()
 
 
+@pytest.mark.parametrize("name", CHEBYSHEV)
+def test_chebyshevs_float32_error_does_not_grow_with_the_degree(ops, name):
+    x, n = pairs([0.013, 0.2, 0.5098814964294434, 0.77, 0.9991], [9, 40, 501], torch.float32)
+    rows = zip(x.tolist(), n.tolist(), strict=True)
+    true = tensor([value(f"torch.special.{name}", *row) for row in rows], torch.float64)
+    assert ((getattr(ops, f"special_{name}")(x, n) - true).abs() <= 2 * ulp(true, torch.float32)).all()
+
+
 @pytest.mark.parametrize("dtype", WIDE, ids=str)
 @pytest.mark.parametrize("name", NAMES)
 def test_special_values_and_overflows_are_eagers(ops, name, dtype):

@@ -28,6 +28,10 @@ if torch.version.hip is None:
     def reciprocal(x: tl.tensor) -> tl.tensor:
         return _instruction("rcp.approx.ftz.f32 $0, $1;", x)
 
+    @triton.jit
+    def sqrt(x: tl.tensor) -> tl.tensor:
+        return _instruction("sqrt.approx.ftz.f32 $0, $1;", x)
+
 else:
 
     @triton.jit
@@ -41,3 +45,7 @@ else:
     @triton.jit
     def reciprocal(x: tl.tensor) -> tl.tensor:
         return 1.0 / x
+
+    @triton.jit
+    def sqrt(x: tl.tensor) -> tl.tensor:
+        return tl.sqrt(x)

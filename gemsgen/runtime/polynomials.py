@@ -141,7 +141,9 @@ def _chebyshev(
     closed = (tl.abs(y) <= 1) & (degree >= MOST_STEPS + 1)
     result = _recurrence(first, y + y, tl.where(closed, 0.0, degree), "T", 2147483648.0)
     if series.anywhere(closed):
-        result = tl.where(closed, _inside(y, degree, KIND, FAST), result)
+        wide = series.widened(x, FAST)
+        inside = _inside(wide + wide - 1 if SHIFTED else wide, degree, KIND)
+        result = tl.where(closed, inside, result)
         ends = closed & (tl.abs(y) == 1)
         if series.anywhere(ends):
             result = tl.where(ends, _at_ends(y, degree, KIND), result)
@@ -149,12 +151,11 @@ def _chebyshev(
 
 
 @triton.jit
-def _inside(x: tl.tensor, degree: tl.tensor, KIND: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
-    """DLMF 18.5.1 to 18.5.4. As in torch the angle is not widened, so the error grows with the degree."""
+def _inside(wide: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """DLMF 18.5.1 to 18.5.4, for a widened x, as the degree multiplies the error in its angle."""
     # An angle near pi has lost its distance from there. Mirroring x swaps V and W.
-    mirrored = x < -0.5
-    wide = series.widened(x, FAST)
-    n = libdevice.trunc(tl.minimum(degree, 9223372036854775808.0))
+    mirrored = wide < -0.5
+    n = libdevice.trunc(tl.minimum(degree, 9223372036854775808.0)).to(wide.dtype)
     if KIND == "T":
         half_turns = fn.const(0.5, wide.dtype)
     elif KIND == "U":
@@ -165,12 +166,12 @@ def _inside(x: tl.tensor, degree: tl.tensor, KIND: tl.constexpr, FAST: tl.conste
         n += 0.5
         half_turns = tl.where(mirrored == (KIND == "W"), 0.5, 0.0).to(wide.dtype)
         scale = libdevice.rsqrt(0.5 + wide * (0.5 if KIND == "V" else -0.5))
-    angle = (n * libdevice.acos(tl.where(mirrored, fn.neg(x), x))).to(wide.dtype)
+    angle = n * libdevice.acos(tl.where(mirrored, fn.neg(wide), wide))
     huge = waves.is_huge(angle)
     if series.anywhere(huge):
         angle = tl.where(huge, waves.wrapped(angle.to(tl.float64)).to(wide.dtype), angle)
-    value = waves.sine(angle, half_turns, fn.const(0, wide.dtype), x.dtype)
-    result = (value if KIND == "T" else value * scale).to(x.dtype)
+    value = waves.sine(angle, half_turns, fn.const(0, wide.dtype), degree.dtype)
+    result = (value if KIND == "T" else value * scale).to(degree.dtype)
     return tl.where(mirrored & _is_odd(degree), fn.neg(result), result)
 
 

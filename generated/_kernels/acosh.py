@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import meta
+from .._runtime import fast, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import libdevice, tl, triton
@@ -16,9 +16,9 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def acosh_kernel(at, out, input, COMPUTE: tl.constexpr):
+def acosh_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, libdevice.acosh(input))
+    store(out, at, fast.acosh(input, FAST))
 
 
 @triton.jit
@@ -74,7 +74,7 @@ _op = Op(
     Definition("acosh", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xD8190FF1,
+    digest=0x404F8292,
 )
 
 

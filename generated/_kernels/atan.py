@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import functions as fn, meta
+from .._runtime import fast, functions as fn, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.op import Op
 
 
 @triton.jit
-def atan_kernel(at, out, input, COMPUTE: tl.constexpr):
+def atan_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, libdevice.atan(input))
+    store(out, at, fast.atan(input, FAST))
 
 
 @triton.jit
@@ -73,7 +73,7 @@ _op = Op(
     Definition("atan", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xD3664A5B,
+    digest=0x3A63C86D,
 )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import meta
+from .._runtime import fast, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import libdevice, tl, triton
@@ -16,9 +16,9 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def celu_kernel(at, out, input, scalar, alpha, COMPUTE: tl.constexpr):
+def celu_kernel(at, out, input, scalar, alpha, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where(input > 0, input, libdevice.expm1(input * scalar) * alpha))
+    store(out, at, tl.where(input > 0, input, fast.expm1(input * scalar, FAST) * alpha))
 
 
 @triton.jit
@@ -79,7 +79,7 @@ _op = Op(
     Definition("celu", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x928DD338,
+    digest=0x99B125EC,
 )
 
 

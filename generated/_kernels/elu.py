@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import meta
+from .._runtime import fast, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import libdevice, tl, triton
@@ -16,9 +16,9 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def elu_kernel(at, out, input, alpha, COMPUTE: tl.constexpr):
+def elu_kernel(at, out, input, alpha, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where(input > 0, input, libdevice.expm1(input) * alpha))
+    store(out, at, tl.where(input > 0, input, fast.expm1(input, FAST) * alpha))
 
 
 @triton.jit
@@ -77,7 +77,7 @@ _op = Op(
     Definition("elu", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xF3A9A4AF,
+    digest=0xF33ABCDF,
 )
 
 

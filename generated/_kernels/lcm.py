@@ -53,11 +53,7 @@ def lcm_backward_kernel(
         divisor = fn.gcd(input, other)
         eq = divisor == 0
         share = fn.trunc_divide(input, tl.where(eq, 1, divisor))
-        if NARROW:
-            value = fn.round_to(share, tl.int32) * fn.round_to(other, tl.int32)
-        else:
-            value = share * other
-        grad_other = tl.where(eq, 0, grad) * fn.sign(value.to(T1)) * share.to(T1)
+        grad_other = tl.where(eq, 0, grad) * fn.sign((share * other).to(T1)) * share.to(T1)
     return fn.const(0, T1), grad_other
 
 
@@ -106,11 +102,7 @@ def in_eager_backward(input, other, grad, T0, T1, NARROW):
         divisor = torch.gcd(input, other)
         eq = divisor == 0
         share = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
-        if NARROW:
-            value = eager.round_to(share, torch.int32) * eager.round_to(other, torch.int32)
-        else:
-            value = share * other
-        grad_other = torch.where(eq, eager.const(0, T1), grad) * torch.sign(value.to(T1)) * share.to(T1)
+        grad_other = torch.where(eq, eager.const(0, T1), grad) * torch.sign((share * other).to(T1)) * share.to(T1)
     return eager.const(0, T1), grad_other
 
 
@@ -142,7 +134,7 @@ _op = Op(
     Definition("lcm", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xAB2DA3F8,
+    digest=0xDEF6BF29,
 )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import meta
+from .._runtime import fast, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import libdevice, tl, triton
@@ -16,9 +16,9 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def selu_kernel(at, out, input, COMPUTE: tl.constexpr):
+def selu_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    result = 1.0507009873554805 * tl.where(input > 0, input, libdevice.expm1(input) * 1.6732632423543772)
+    result = 1.0507009873554805 * tl.where(input > 0, input, fast.expm1(input, FAST) * 1.6732632423543772)
     store(out, at, result)
 
 
@@ -80,7 +80,7 @@ _op = Op(
     Definition("selu", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x4DDED6F8,
+    digest=0x9AFC549D,
 )
 
 

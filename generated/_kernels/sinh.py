@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import meta
+from .._runtime import fast, meta
 from .._runtime.access import load, store
 from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
 from .._runtime.lang import libdevice, tl, triton
@@ -16,9 +16,9 @@ from .._runtime.op import Op
 
 
 @triton.jit
-def sinh_kernel(at, out, input, COMPUTE: tl.constexpr):
+def sinh_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at).to(COMPUTE)
-    store(out, at, libdevice.sinh(input))
+    store(out, at, fast.sinh(input, FAST))
 
 
 @triton.jit
@@ -73,7 +73,7 @@ _op = Op(
     Definition("sinh", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xC42C1E12,
+    digest=0xF7F5D652,
 )
 
 

@@ -9,7 +9,7 @@ The compiler only uses these where nothing later in the formula magnifies a rela
 
 from __future__ import annotations
 
-from . import functions as fn, hardware
+from . import functions as fn, hardware, series
 from .lang import libdevice, tl, triton
 
 
@@ -36,6 +36,15 @@ def exp(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         return root * root
     else:
         return libdevice.exp(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST and x.dtype.is_fp32():
+        near = x * tl.fma(x, 0.5, 1.0)
+        return tl.where(tl.abs(x) < 0.0078125, near, hardware.exp2(x * 1.4426950408889634) - 1)
+    else:
+        return libdevice.expm1(x)
 
 
 @triton.jit
@@ -68,10 +77,59 @@ def one_plus_tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def log1p(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
-        series = x * tl.fma(x, -0.5, 1.0)
-        return tl.where(tl.abs(x) < 0.0078125, series, hardware.log2(1 + x) * 0.6931471805599453)
+        near = x * tl.fma(x, -0.5, 1.0)
+        return tl.where(tl.abs(x) < 0.0078125, near, hardware.log2(1 + x) * 0.6931471805599453)
     else:
         return libdevice.log1p(x)
+
+
+@triton.jit
+def sinh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST and x.dtype.is_fp32():
+        # Halving in the exponent keeps the largest results finite.
+        rising = hardware.exp2(tl.fma(x, 1.4426950408889634, -1.0))
+        falling = hardware.exp2(tl.fma(x, -1.4426950408889634, -1.0))
+        return tl.where(tl.abs(x) < 0.125, x * tl.fma(x * x, 1 / 6, 1.0), rising - falling)
+    else:
+        return libdevice.sinh(x)
+
+
+@triton.jit
+def asinh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST and x.dtype.is_fp32():
+        size = tl.abs(x)
+        # Half of size + sqrt(size**2 + 1), which is `size` long before the square overflows.
+        half = tl.fma(size, 0.5, 0.5 * tl.minimum(hardware.sqrt(tl.fma(x, x, 1.0)), size + 1))
+        far = libdevice.copysign(tl.fma(hardware.log2(half), 0.6931471805599453, 0.6931471805599453), x)
+        return tl.where(size < 0.0625, x * tl.fma(x * x, -1 / 6, 1.0), far)
+    else:
+        return libdevice.asinh(x)
+
+
+@triton.jit
+def acosh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST and x.dtype.is_fp32():
+        root = hardware.sqrt(tl.fma(x, x, -1.0))  # the result's sinh
+        half = tl.fma(x, 0.5, 0.5 * tl.minimum(root, x))  # as in `asinh`
+        far = tl.fma(hardware.log2(half), 0.6931471805599453, 0.6931471805599453)
+        near = root * tl.fma(root * root, -1 / 6, 1.0)
+        return tl.where(x < 1, float("nan"), tl.where(root < 0.0625, near, far))
+    else:
+        return libdevice.acosh(x)
+
+
+@triton.jit
+def atan(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    if FAST and x.dtype.is_fp32():
+        # A minimax fit on [0, 1].
+        steep = tl.abs(x) > 1
+        t = tl.where(steep, hardware.reciprocal(tl.abs(x)), tl.abs(x))
+        fit = series.horner(
+            t * t, (-0.0139550742, 0.0587701955, -0.122514968, 0.196183081, -0.333088999, 1.0)
+        )
+        return libdevice.copysign(tl.where(steep, 1.5707963267948966 - t * fit, t * fit), x)
+    else:
+        return libdevice.atan(x)
 
 
 @triton.jit

@@ -62,6 +62,7 @@ _ASSEMBLY = {
     hardware.exp2.fn: _flushing(torch.exp2),
     hardware.log2.fn: _flushing(torch.log2),
     hardware.reciprocal.fn: _flushing(torch.reciprocal),
+    hardware.sqrt.fn: _flushing(torch.sqrt),
 }
 
 
