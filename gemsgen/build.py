@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import folders, manifest
@@ -25,7 +26,7 @@ def differences(files: Mapping[str, str], package: Path) -> list[str]:
     return sorted([*found, *(f"stale: {name}" for name in stale)])
 
 
-def check_replaceable(package: Path) -> None:
+def _check_replaceable(package: Path) -> None:
     """Raises if the folder holds anything that a build did not write."""
     if package.exists() and not package.is_dir():
         raise GemsgenError(f"{package} is not a folder")
@@ -49,15 +50,27 @@ def digest_of(files: Mapping[str, str]) -> str:
 
 def write(files: Mapping[str, str], package: Path, is_ours: bool = False) -> None:
     """`is_ours` says that whatever the folder holds can go, as in a cache."""
+    with claimed(package, is_ours):
+        replace(files, package)
+
+
+@contextmanager
+def claimed(package: Path, is_ours: bool = False) -> Iterator[None]:
+    """Keeps other builds away from the folder. Raises if it is not ours to replace."""
     folder = package.resolve()
     if folder == Path.cwd() or folder in Path.cwd().parents:
-        check_replaceable(package)
+        _check_replaceable(package)
         raise GemsgenError(f"a build replaces the folder {folder}, so run it from outside that folder")
     with folders.claimed(folder):
         if not is_ours:
-            check_replaceable(package)
-        if differences(files, folder):  # another build may just have written the same
-            folders.replace(folder, files)
+            _check_replaceable(package)
+        yield
+
+
+def replace(files: Mapping[str, str], package: Path) -> None:
+    """The package has to be `claimed`."""
+    if differences(files, package):  # another build may just have written the same
+        folders.replace(package.resolve(), files)
 
 
 def _text(path: Path) -> bytes:

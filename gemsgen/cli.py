@@ -77,27 +77,17 @@ def new_op(name: str, force: bool, **given: str | None) -> None:
 
     keys = ("signature", "formula", "promotion", "reference")
     fields = {key: value for key in keys if (value := given[key]) is not None}
-    texts = library.read_files([SPECS] if SPECS.exists() else [])
-    path, text = scaffold.with_op(texts, SPECS, name, fields, force)
-    ops = library.load({**texts, path: text})
-    files = render.render_package(ops)
-    build.check_replaceable(GENERATED)
-    if lost := [
-        Path(file).stem
-        for file in manifest.written_files(GENERATED)
-        if file.startswith("_kernels/") and file not in files
-    ]:
-        raise GemsgenError(
-            f"{GENERATED} has ops that are not under {SPECS} ({', '.join(lost)}), which this would remove;"
-            f" move their specs there, or run `gemsgen build {SPECS}/` to drop them"
-        )
+    with build.claimed(GENERATED):
+        _, _, files = scaffold.added(SPECS, GENERATED, name, fields, force)
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, "generated")
         build.write(files, trial)
         if not _validate(trial, [name], None, quick=True):
             raise GemsgenError(f"{name} did not validate, so nothing was written")
-    scaffold.save(path, text)
-    build.write(files, GENERATED)
+    with build.claimed(GENERATED):  # the specs are read again, as they may have changed meanwhile
+        path, text, files = scaffold.added(SPECS, GENERATED, name, fields, force)
+        scaffold.save(path, text)
+        build.replace(files, GENERATED)
     signature = manifest.read(GENERATED).ops[name].signature
     click.echo(f"Wrote {path} and built {GENERATED}/\n  from generated import ops\n  ops.{signature}")
 

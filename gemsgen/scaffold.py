@@ -12,9 +12,25 @@ from typing import Any
 
 import tomlkit
 
-from . import library
+from . import library, manifest, render
 from .errors import GemsgenError, Mistake
 from .spec import check_op_name
+
+
+def added(
+    specs: Path, package: Path, name: str, fields: Mapping[str, str], force: bool
+) -> tuple[Path, str, dict[str, str]]:
+    """The file that the op goes in, that file's new text, and the package's new files."""
+    texts = library.read_files([specs] if specs.exists() else [])
+    path, text = with_op(texts, specs, name, fields, force)
+    files = render.render_package(library.load({**texts, path: text}))
+    kernels = (file for file in manifest.written_files(package) if file.startswith("_kernels/"))
+    if lost := [Path(file).stem for file in kernels if file not in files]:
+        raise GemsgenError(
+            f"{package} has ops that are not under {specs} ({', '.join(lost)}), which this would remove;"
+            f" move their specs there, or run `gemsgen build {specs}/` to drop them"
+        )
+    return path, text, files
 
 
 def with_op(

@@ -181,3 +181,12 @@ def test_bench_times_a_users_op():
     for row in json.loads(Path("b.json").read_text())["rows"]:
         assert set(row["times"]) >= {"eager", "compile", "gemsgen"}
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_new_op_keeps_one_that_was_added_while_it_was_validated(monkeypatch):
+    def validate(package, names, *_, **__):
+        return names == ["g"] or gemsgen("new-op", "g", "--formula", "x + 1")
+
+    monkeypatch.setattr("gemsgen.cli._validate", validate)
+    gemsgen("new-op", "f", "--formula", "x * 2")
+    assert "up to date (2 ops)" in gemsgen("build", "specs", "--check")

@@ -16,7 +16,7 @@ from gemsgen.validate.oracle import Oracle, call
 
 PACKAGE = ROOT / "generated"
 OPS = manifest.read(PACKAGE).ops
-REAL_ONLY = ("dropout", "nan_to_num", "silu_backward")  # the first is random; torch takes complex for all
+REAL_ONLY = ("dropout", "nan_to_num")  # the first is random; torch takes complex for both
 RECORD = ROOT / "docs" / "conformance.json"
 
 

@@ -28,6 +28,7 @@ class Operand(NamedTuple):
     dense: Any  # its offset is `At.index`, so the strides are not needed
     row_align: Any  # bytes to which each vector along axis 0 of a tile is aligned
     column_align: Any  # the same along axis 1
+    passing: Any  # the cache is to give up its lines before any others
     dtype: Any  # for an output, the op's result dtype; an `out=` tensor's may differ
     negated: Any  # torch's lazy negation bit
     stream: Any = 0  # from 1 up, it stands for random numbers, and `data` is their key
@@ -55,12 +56,9 @@ def load(operand: Operand, at: At) -> tl.tensor:
         pointers = _pointers(operand, at)
         if len(pointers.shape) == 0:
             value = tl.load(pointers)
-        elif pointers.shape[1] == 1:
-            value = tl.load(pointers, mask=at.row_mask)
-        elif pointers.shape[0] == 1:
-            value = tl.load(pointers, mask=at.column_mask)
         else:
-            value = tl.load(pointers, mask=at.row_mask & at.column_mask)
+            mask = _mask(pointers, at)
+            value = tl.load(pointers, mask, eviction_policy="evict_first" if operand.passing else "")
         if len(operand.words) > 0:
             value = (value >> operand.words.lanes[0] * operand.words.bits).to(operand.words.element)
             value = value.to(operand.data.dtype.element_ty, bitcast=True)
@@ -86,6 +84,16 @@ def store_words(operand: Operand, at: At, values: tl.tuple) -> None:
         element = _as_stored(operand, values[operand.words.lanes[i]]).to(operand.words.element, bitcast=True)
         word = word | element.to(operand.words.word) << i * operand.words.bits
     _write(operand, at, word)
+
+
+@triton.jit
+def _mask(pointers: tl.tensor, at: At) -> tl.tensor:
+    if pointers.shape[1] == 1:
+        return at.row_mask
+    elif pointers.shape[0] == 1:
+        return at.column_mask
+    else:
+        return at.row_mask & at.column_mask
 
 
 @triton.jit

@@ -34,6 +34,7 @@ class Access(NamedTuple):
     dense: bool
     row_align: int
     column_align: int
+    passing: bool = False
 
 
 class Layout(NamedTuple):

@@ -100,7 +100,7 @@ def body_arguments(call: Call, operands: Mapping[str, Operand], unread: Containe
                 return ABSENT
             number = _number(name, meta.exact_dtype(value))
             data = Size(number.type, 0) if name in unread else number
-            return Operand(data, (), 0, False, 1, 1, ABSENT, False)
+            return Operand(data, (), 0, False, 1, 1, False, ABSENT, False)
         if name in call.scalars:
             scalar = call.scalars[name]
             return _number(name, meta.computed_in(scalar[1])) if scalar else ABSENT

@@ -145,7 +145,7 @@ class Program:
             for key, total in totals.items()
         }
         plan, sums = sum_layout.summing(
-            shape, views, [as_view(each, shape) for each in dense.values()], later_pass, call.votes
+            shape, views, [as_view(each, shape) for each in dense.values()], later_pass, call.votes, not whole
         )
         operands = as_operands(call, buffers, plan.accesses[1:])
         targets, partials = {}, {}

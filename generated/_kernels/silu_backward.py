@@ -46,7 +46,7 @@ def in_eager(grad_output, input, COMPUTE):
 
 
 def bind(grad_output, input):
-    meta.accept(("floating",), "silu_backward", grad_output, input)
+    meta.accept(("floating", "complex"), "silu_backward", grad_output, input)
     COMPUTE = meta.promote(grad_output, input)
     return Call(
         silu_backward_kernel,
@@ -96,7 +96,7 @@ _op = Op(
     Definition("silu_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xBAAF08DC,
+    digest=0x6409EC2D,
 )
 
 

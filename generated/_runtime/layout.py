@@ -35,6 +35,7 @@ class Access(NamedTuple):
     dense: bool
     row_align: int
     column_align: int
+    passing: bool = False
 
 
 class Layout(NamedTuple):

@@ -16,6 +16,8 @@ STAGES = 3  # with heavy arithmetic few warps fit, and each has to fetch ahead
 FEWEST_TERMS = 32  # in a partial sum, so that they take little memory
 LONG = 4096  # columns, for which vectors are worth a separate step for the last few
 ENOUGH_PROGRAMS = 4096  # a few waves on the largest GPUs
+CACHE_BYTES = 2**26  # about the L2 cache of the largest GPUs
+PASSING_TILE = 2048, 8
 
 
 class Sums(NamedTuple):
@@ -27,7 +29,12 @@ class Sums(NamedTuple):
 
 
 def summing(
-    shape: Sequence[int], views: Sequence[View], totals: Sequence[View], later_pass: bool, votes: bool
+    shape: Sequence[int],
+    views: Sequence[View],
+    totals: Sequence[View],
+    later_pass: bool,
+    votes: bool,
+    only_reads: bool,
 ) -> tuple[Layout, list[Sums]]:
     """`views[0]` gives the order. `totals` are dense, and all lack some one dimension of `shape`."""
     sizes, merged = layout.merged(shape, [*views, *totals])
@@ -48,7 +55,15 @@ def summing(
         columns % width == 0 or (not downwards and columns > LONG)
     )
     unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
-    tile_rows, tile_columns, warps = _tile(rows, columns, batches, unit, downwards, later_pass, votes)
+    # Inputs that cannot fit in the cache would only push out what is there, and wait for it to be written.
+    whole = [all(step or size == 1 for step, size in zip(v.strides, sizes, strict=True)) for v in views]
+    read = math.prod(sizes) * sum(
+        v.itemsize for v, is_whole in zip(views[1:], whole[1:], strict=True) if is_whole
+    )
+    passing = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
+    tile_rows, tile_columns, warps = _tile(
+        rows, columns, batches, unit, downwards, later_pass, votes, passing
+    )
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
     steps = _steps(length, down * across * batches, tile_rows if downwards else tile_columns, later_pass)
@@ -65,7 +80,7 @@ def summing(
         ROWS=tile_rows,
         UNIT=unit,
         EDGE=columns % unit > 0,
-        STAGES=STAGES if unit > 1 and steps > 1 and not later_pass else 1,
+        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or passing) else 1,
         DOWNWARDS=downwards,
     )
 
@@ -83,12 +98,22 @@ def summing(
         slots = layout.stride_slots(total._replace(strides=tuple(strides)), index)
         return Sums(Access(slots, False, 1, 1), not total.strides[0], parts)
 
-    accesses = [Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit)) for v in views]
+    accesses = [
+        Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit), passing and is_whole)
+        for v, is_whole in zip(views, whole, strict=True)
+    ]
     return Layout(space, accesses, warps, across * down * batches), [sums(total) for total in totals]
 
 
 def _tile(
-    rows: int, columns: int, batches: int, unit: int, downwards: bool, later_pass: bool, votes: bool
+    rows: int,
+    columns: int,
+    batches: int,
+    unit: int,
+    downwards: bool,
+    later_pass: bool,
+    votes: bool,
+    passing: bool,
 ) -> tuple[int, int, int]:
     """Rows, columns and warps."""
     count = rows * columns * batches
@@ -97,6 +122,8 @@ def _tile(
     elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # the same for each row
         area = min(max(_power_of_two(columns), 512), 4096)
         warps = area // 256
+    elif passing:
+        area, warps = PASSING_TILE
     elif later_pass:
         area, warps = 4096, 8
     else:
