@@ -18,9 +18,7 @@ def forgiving(outputs: Iterable[Node]) -> set[Node]:
     outputs = list(outputs)
     nodes = device_nodes(outputs)
     used = {arg for node in nodes for arg in node.args}
-    closing = {
-        node for node in outputs if node.code is Code.CAST and node not in used
-    }  # the store's rounding
+    closing = {n for n in outputs if n.code is Code.CAST and n not in used}  # the store's rounding
     positive: set[Node] = set()
     for node in nodes:
         if _is_positive(node, positive):

@@ -39,7 +39,7 @@ def settled(program: Program) -> Program:
     new = rewritten(program.graph, values, lambda node, args: args[arms[node]] if node in arms else None)
 
     def carried(names: Mapping[Node, str]) -> dict[Node, str]:
-        return {new.get(node, node): name for node, name in reversed(names.items())}
+        return dict(reversed([(new.get(node, node), name) for node, name in names.items()]))
 
     return replace(
         program,

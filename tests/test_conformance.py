@@ -55,7 +55,8 @@ def test_a_wrong_op_fails_the_run(package_of, tmp_path):
 def test_the_recorded_run_is_of_every_op_and_has_only_listed_findings():
     recorded = results.read(RECORD)
     assert recorded.device == "cuda" and recorded.unlisted() == []
-    assert {pair.op for pair in recorded.pairs} <= set(OPS)
+    assert not any(map(recorded.pending, recorded.planned))
+    assert {pair.op for pair in run.pairs(PACKAGE, list(OPS), DEVICE)} <= set(recorded.planned) <= set(OPS)
 
 
 def test_the_page_of_ops_is_up_to_date():

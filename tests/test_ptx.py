@@ -60,3 +60,11 @@ def test_other_architectures(ops, arch):
     x = empty(dense(72, 72))
     kernels = compiled(ops, lambda: (ops.pow(x, x.T), ops.mish(x), ops.trace(x)), arch)
     assert [f".target sm_{arch}" in kernel.asm["ptx"] for kernel in kernels] == [True] * 3
+
+
+def test_only_a_sum_too_large_for_the_cache_passes_through_it(ops):
+    def passes(count):
+        x = empty(dense(count))
+        return "evict_first" in compiled(ops, lambda: ops.huber_loss(x, x.clone()))[0].asm["ptx"]
+
+    assert passes(2**25) and not passes(2**22)

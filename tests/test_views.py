@@ -1,5 +1,6 @@
 """Views on the way in and out, and sums over dimensions."""
 
+import importlib
 import tomllib
 
 import pytest
@@ -160,3 +161,11 @@ def test_a_summing_kernel_keeps_its_constants_on_triton_3_6(package_of):
     _, summed, *_ = launches_of(f, both)
     check(summed.arguments[1:])
     assert compiled(f, both)[1].name == "_f_backward_summed"
+
+
+@pytest.mark.parametrize("shape", [(20_003,), (3, 8_200)])
+def test_a_sum_that_passes_through_the_cache(package_of, monkeypatch, shape):
+    ops = package_of('[f]\nformula = "(x * y).sum(-1)"').ops
+    monkeypatch.setattr(importlib.import_module(f"{ops.__package__}._runtime.sum_layout"), "CACHE_BYTES", 0)
+    x, y = (randn(*shape) * 4).round(), (randn(shape[-1]) * 4).round()
+    assert torch.equal(ops.f(x, y), (x * y).sum(-1))

@@ -241,9 +241,7 @@ def _judge(trial: Trial, oracle: Oracle, arguments: Arguments, got: Results, exp
         if apart.any():
             kind, example = _apart(oracle, arguments, index, ours, eager, apart)
             if kind == DIFFERS and oracle.is_gradient:
-                return DIFFERS if trial.wrong_elements(
-                    arguments, index, ours, eager
-                ).any() else CANCELS, example
+                kind = DIFFERS if trial.wrong_elements(arguments, index, ours, eager).any() else CANCELS
             return kind, example
         if (wrong := trial.wrong_elements(arguments, index, ours, eager)).any():
             return ROUNDING, _example(

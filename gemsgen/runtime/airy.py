@@ -21,7 +21,7 @@ def airy_ai(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     decay = fourth_root * fits.airy_decay(root, x.dtype)
     decay = tl.fma(fn.neg(zeta_low), decay, decay) * fast.exp(fn.neg(zeta), FAST)
     value = tl.where(x > 1, tl.where(x > 128, 0.0, decay), fits.airy_near(wide, x.dtype))
-    if series.anywhere(x < -2):
+    if fn.anywhere(x < -2):
         t = root * root * root
         wave = _wave(x, zeta, tl.fma(t, fits.airy_phase(t, x.dtype), zeta_low))
         value = tl.where(x < -2, fourth_root * fits.airy_modulus(t, x.dtype) * wave, value)
@@ -48,7 +48,7 @@ def _wave(x: tl.tensor, zeta: tl.tensor, shift: tl.tensor) -> tl.tensor:
     huge = waves.is_huge(zeta) & (x < 0)
     quarter = fn.const(0.25, zeta.dtype)
     wave = waves.sine(zeta, quarter, shift, x.dtype)
-    if series.anywhere(huge):
+    if fn.anywhere(huge):
         size = tl.abs(x).to(tl.float64)
         thrice = 2 * size * libdevice.sqrt(size)
         if x.dtype.is_fp64():

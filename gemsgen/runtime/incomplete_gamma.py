@@ -68,14 +68,14 @@ def _finite(a: tl.tensor, x: tl.tensor, UPPER: tl.constexpr, BITS: tl.constexpr)
     if BITS == 53:
         # With no wider type, a large logarithm's rounding would show. From a = 200 the result is 0 here.
         tiny = (x < 0.0009765625) & (a < 200)
-        if fn.largest(tiny.to(tl.int32)) > 0:
+        if fn.anywhere(tiny):
             root = libdevice.pow(ratio, a * 0.5)
             density = tl.where(tiny, root * libdevice.exp(fn.neg(distance)) * root, density)
     # x**a exp(-x) / gamma(1 + a)
     factor = density * tl.where(a < 1, 1 + excess, stirling / fn.sqrt(a))
     part = tl.where(factor == 0, 0.0, factor * _series_or_fraction(a, x, left, STEPS))
     slow = close & (a >= 12)
-    if fn.largest(slow.to(tl.int32)) > 0:
+    if fn.anywhere(slow):
         eta = fn.sqrt(decay / a * 2) * tl.where(left, -1.0, 1.0)
         correction = factor * _temme_series(a, eta, (
             -5.139111834242572e-16, 2.8534893807047445e-14, -1.392388722418162e-13, 3.371763262400985e-13,
@@ -91,7 +91,7 @@ def _finite(a: tl.tensor, x: tl.tensor, UPPER: tl.constexpr, BITS: tl.constexpr)
     result = tl.where(left == UPPER, 1 - part, part)
     if UPPER:
         small = (a < 1) & left  # the exception: for a small a, P is close to 1 here
-        if fn.largest(small.to(tl.int32)) > 0:
+        if fn.anywhere(small):
             result = tl.where(small, _upper_near_zero(a, x, log, excess, TERMS), result)
     return result
 

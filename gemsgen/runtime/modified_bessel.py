@@ -59,7 +59,7 @@ def _first_kind(x: tl.tensor, ORDER: tl.constexpr, SCALED: tl.constexpr, FAST: t
     if SCALED:
         value *= fast.exp(fn.neg(tl.abs(x)), FAST)
     far = tl.abs(x) > 8
-    if series.anywhere(far):
+    if fn.anywhere(far):
         root = libdevice.rsqrt(size)
         t = root * root
         tail = root * (fits.i0_far(t, x.dtype) if ORDER == 0 else fits.i1_far(t, x.dtype))

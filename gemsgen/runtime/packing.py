@@ -54,8 +54,13 @@ def is_fed(call: Call, shape: tuple[int, ...]) -> bool:
 def count(call: Call, shape: tuple[int, ...]) -> int:
     """How many terms each element of a sum of this shape has."""
     assert call.terms is not None
-    padded = (1,) * (len(call.terms.shape) - len(shape)) + shape
-    return math.prod(size for size, own in zip(call.terms.shape, padded, strict=True) if own == 1)
+    return math.prod(call.terms.shape[dim] for dim in lacking(shape, call.terms.shape))
+
+
+def lacking(shape: tuple[int, ...], of: tuple[int, ...]) -> set[int]:
+    """The dimensions `of` some terms that a sum of this shape is taken over."""
+    padded = (1,) * (len(of) - len(shape)) + shape
+    return {dim for dim, size in enumerate(of) if padded[dim] != size}
 
 
 def is_covered(result: str, target: Meta, found: Sequence[Piece]) -> bool:

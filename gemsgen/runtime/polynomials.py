@@ -140,12 +140,12 @@ def _chebyshev(
         first = y + y + (1 if KIND == "W" else -1)
     closed = (tl.abs(y) <= 1) & (degree >= MOST_STEPS + 1)
     result = _recurrence(first, y + y, tl.where(closed, 0.0, degree), "T", 2147483648.0)
-    if series.anywhere(closed):
+    if fn.anywhere(closed):
         wide = series.widened(x, FAST)
         inside = _inside(wide + wide - 1 if SHIFTED else wide, degree, KIND)
         result = tl.where(closed, inside, result)
         ends = closed & (tl.abs(y) == 1)
-        if series.anywhere(ends):
+        if fn.anywhere(ends):
             result = tl.where(ends, _at_ends(y, degree, KIND), result)
     return result
 
@@ -168,7 +168,7 @@ def _inside(wide: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor
         scale = libdevice.rsqrt(0.5 + wide * (0.5 if KIND == "V" else -0.5))
     angle = n * libdevice.acos(tl.where(mirrored, fn.neg(wide), wide))
     huge = waves.is_huge(angle)
-    if series.anywhere(huge):
+    if fn.anywhere(huge):
         angle = tl.where(huge, waves.wrapped(angle.to(tl.float64)).to(wide.dtype), angle)
     value = waves.sine(angle, half_turns, fn.const(0, wide.dtype), degree.dtype)
     result = (value if KIND == "T" else value * scale).to(degree.dtype)

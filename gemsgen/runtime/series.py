@@ -6,7 +6,7 @@ float32. DTYPE is always the operand's, from before it was widened.
 
 from __future__ import annotations
 
-from . import functions as fn, hardware
+from . import hardware
 from .lang import libdevice, tl, triton
 
 
@@ -14,12 +14,6 @@ from .lang import libdevice, tl, triton
 def widened(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """FAST is as in `fast.py`."""
     return x if FAST else x.to(tl.float64)
-
-
-@triton.jit
-def anywhere(mask: tl.tensor) -> tl.tensor:
-    """In the whole tile."""
-    return fn.largest(mask.to(tl.int32)) > 0
 
 
 @triton.jit

@@ -41,12 +41,8 @@ class Step:
         addresses += len(fresh)
         program = Program(name, call, inputs, [targets[key] for key in call.results], addresses)
         launches, scratch, self.unwritten = program.launches, program.scratch, program.unwritten
-        self.name, self.outs, self.overlaps, self.filler = (
-            name,
-            len(outs),
-            overlaps,
-            math.nan if call.averages else 0,
-        )
+        self.name, self.outs, self.overlaps = name, len(outs), overlaps
+        self.filler = math.nan if call.averages else 0
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
         self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
         self.gpu, self.bumps = gpu, bumps

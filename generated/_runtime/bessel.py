@@ -60,7 +60,7 @@ def _far(x: tl.tensor, ORDER: tl.constexpr, HALF_TURNS: tl.constexpr, FAST: tl.c
     wide = series.widened(x, FAST)
     angle = wide
     huge = waves.is_huge(wide)
-    if series.anywhere(huge):
+    if fn.anywhere(huge):
         angle = tl.where(huge, waves.wrapped_exactly(x).to(wide.dtype), wide)
     root = libdevice.rsqrt(wide)
     t = series.inverse(wide, root, x.dtype)

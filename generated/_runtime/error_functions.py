@@ -94,7 +94,7 @@ def _ndtri(p: tl.tensor) -> tl.tensor:
         0.0005281640990812335, -0.002095023138971234, -0.017065798354534686, 0.6792699174022778,
         4.677241420053186,
     ))  # fmt: skip
-    if fn.largest(far.to(tl.int32)) > 0:
+    if fn.anywhere(far):
         root = libdevice.sqrt(w)
         ratio = horner(libdevice.rsqrt(root) - 0.40625, (
             283.0999473640862, -71.00792129638127, -31.85164710705042, -7.430107938878, 15.521649303991973,

@@ -37,6 +37,12 @@ def largest(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def anywhere(mask: tl.tensor) -> tl.tensor:
+    """In the whole tile."""
+    return largest(mask.to(tl.int32)) > 0
+
+
+@triton.jit
 def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x.to(DTYPE)` by torch's route: to halves through float32, to small integers through int64."""
     if x.dtype == DTYPE:
@@ -185,7 +191,7 @@ def binary_exponent(x: tl.tensor) -> tl.tensor:
 def gcd(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     a, b = alike(a, b)
     a, b = tl.abs(a), tl.abs(b)
-    while largest((a != 0).to(tl.int32)) > 0:
+    while anywhere(a != 0):
         going = a != 0
         rest = b % tl.where(going, a, 1).to(a.dtype)
         b = tl.where(going, a, b)

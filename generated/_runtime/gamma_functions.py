@@ -76,7 +76,7 @@ def trigamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     # The square of pi / sin(pi x) is that of pi cot(pi x), plus pi's.
     result = tl.fma(pole, pole, tl.where(x < 0, 9.869604401089358 - shifted, shifted)).to(x.dtype)
     whole = (x < 0) & (x == libdevice.nearbyint(x))
-    if fn.largest(whole.to(tl.int32)) > 0:
+    if fn.anywhere(whole):
         # Eager misses these poles, as it rounds pi * x.
         pi = fn.const(3.141592653589793, x.dtype)
         sine = libdevice.sin(pi * x)
@@ -137,7 +137,7 @@ def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
     near = tl.fma((x - 1) * (x - 2), near, 0.0)  # the sum turns -0.0 into 0.0
     result = tl.where(tl.abs(offset) < 0.625, near, result)
     unusual = x < 1.1754943508222875e-38
-    if fn.largest(unusual.to(tl.int32)) > 0:
+    if fn.anywhere(unusual):
         whole = libdevice.nearbyint(x)
         f = x - whole
         sine = tl.abs(f) * horner(f * f, (0.0247186446, -0.190441753, 0.811714843, -1.64493321, 0.999999996))
@@ -179,7 +179,7 @@ def _zeta(s: tl.tensor, q: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     mirrored = (q < 0) & (q != floor) & (s == libdevice.floor(s))
     first, rest = _euler_maclaurin(s, tl.abs(q), BITS)
     result = first + rest
-    if fn.largest(mirrored.to(tl.int32)) > 0:
+    if fn.anywhere(mirrored):
         # The terms left of zero are a difference of two zetas, so no loop has to walk there from q.
         sign = tl.where(s * 0.5 == libdevice.floor(s * 0.5), 1.0, -1.0)
         firsts, rests = tl.full(q.shape, 0, q.dtype), tl.full(q.shape, 0, q.dtype)

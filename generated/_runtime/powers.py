@@ -40,7 +40,7 @@ def _float32(base: tl.tensor, exponent: tl.tensor, FAST: tl.constexpr) -> tl.ten
     """C's powf. The one in Triton's libdevice is too long to keep up with memory."""
     # Only a tile that holds something else than positive, normal bases pays for the special cases.
     usual = (base >= 1.1754943508222875e-38) & (base < float("inf"))
-    special = fn.largest((~(usual & (tl.abs(exponent) < float("inf")))).to(tl.int32)) > 0
+    special = fn.anywhere(~(usual & (tl.abs(exponent) < float("inf"))))
     size = base
     shift = tl.full(base.shape, 0, tl.float32)
     if special:

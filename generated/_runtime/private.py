@@ -34,7 +34,7 @@ _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
 # The level of forward-mode autograd, at the cost of a call of a built-in.
-dual_level: Callable[[], object] = partial(vars(forward_ad).get, "_current_level", -1)
+dual_level: Callable[[], Any] = partial(vars(forward_ad).get, "_current_level", -1)
 _transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
 
 
@@ -45,7 +45,7 @@ def is_observed() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is active."""
-    return _transforms() or getattr(forward_ad, "_current_level", -1) >= 0
+    return _transforms() or dual_level() >= 0
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -114,7 +114,7 @@ class Program:
         self, name: str, call: Call, terms: Meta, inputs: Buffers, results: Buffers, later_pass: bool
     ) -> None:
         """For a body that returns its values, each of which is summed down to its result's shape."""
-        lacking = {key: _lacking(result.meta.shape, terms.shape) for key, result in results.items()}
+        lacking = {key: packing.lacking(result.meta.shape, terms.shape) for key, result in results.items()}
         whole = {key: result for key, result in results.items() if not lacking[key]}
         pending = [key for key in results if lacking[key]]
         if whole and not pending:
@@ -195,8 +195,3 @@ def _within(buffers: Buffers, shape: Shape) -> Buffers:
 
 def _gapless(tensor: Meta) -> Shape:
     return strides.dense_like(tensor.shape, tensor.strides)
-
-
-def _lacking(shape: Shape, of: Shape) -> set[int]:
-    padded = (1,) * (len(of) - len(shape)) + shape
-    return {dim for dim, size in enumerate(of) if padded[dim] != size}

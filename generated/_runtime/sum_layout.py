@@ -17,7 +17,6 @@ FEWEST_TERMS = 32  # in a partial sum, so that they take little memory
 LONG = 4096  # columns, for which vectors are worth a separate step for the last few
 ENOUGH_PROGRAMS = 4096  # a few waves on the largest GPUs
 CACHE_BYTES = 2**26  # about the L2 cache of the largest GPUs
-PASSING_TILE = 2048, 8
 
 
 class Sums(NamedTuple):
@@ -55,15 +54,13 @@ def summing(
         columns % width == 0 or (not downwards and columns > LONG)
     )
     unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
-    # Inputs that cannot fit in the cache would only push out what is there, and wait for it to be written.
-    whole = [all(step or size == 1 for step, size in zip(v.strides, sizes, strict=True)) for v in views]
-    read = math.prod(sizes) * sum(
-        v.itemsize for v, is_whole in zip(views[1:], whole[1:], strict=True) if is_whole
-    )
+    # Inputs too large for the cache pass through it, and leave what is there. Loads ahead cannot do so.
+    read_once = [v for v in views[1:] if all(s or n == 1 for s, n in zip(v.strides, sizes, strict=True))]
+    read = math.prod(sizes) * sum(v.itemsize for v in read_once)
     passing = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
-    tile_rows, tile_columns, warps = _tile(
-        rows, columns, batches, unit, downwards, later_pass, votes, passing
-    )
+    passed = read_once if passing else []
+    tile = _tile(rows, columns, batches, unit, downwards, later_pass, votes, passing)
+    tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
     steps = _steps(length, down * across * batches, tile_rows if downwards else tile_columns, later_pass)
@@ -99,8 +96,8 @@ def summing(
         return Sums(Access(slots, False, 1, 1), not total.strides[0], parts)
 
     accesses = [
-        Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit), passing and is_whole)
-        for v, is_whole in zip(views, whole, strict=True)
+        Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit), v in passed)
+        for v in views
     ]
     return Layout(space, accesses, warps, across * down * batches), [sums(total) for total in totals]
 
@@ -123,7 +120,7 @@ def _tile(
         area = min(max(_power_of_two(columns), 512), 4096)
         warps = area // 256
     elif passing:
-        area, warps = PASSING_TILE
+        area, warps = 2048, 8
     elif later_pass:
         area, warps = 4096, 8
     else:

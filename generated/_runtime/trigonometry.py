@@ -31,7 +31,7 @@ def cos(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _mended(x: tl.tensor, result: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
     huge = tl.abs(x) > 65536
-    if fn.largest(huge.to(tl.int32)) > 0:
+    if fn.anywhere(huge):
         result = tl.where(huge, libdevice.cos(x) if COSINE else libdevice.sin(x), result)
     return result
 
