@@ -26,10 +26,12 @@ _SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": 
 _SYNONYMS |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
 _SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
 _SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma", "psi": "digamma"}
+_SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "swapdims": "transpose"}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
 _NOT_POINTWISE = """
 all amax amin argmax argmin batch_norm bmm conv1d conv2d cross_entropy cumprod cumsum dot einsum embedding
 flip gather group_norm index_select layer_norm linear log_softmax logsumexp matmul mm norm normalize outer
-prod repeat repeat_interleave rms_norm roll scatter softmax sort std topk var
+pad prod rms_norm roll scatter softmax sort std topk tril triu var
 """.split()
 _FUNCTIONS = intrinsics.FUNCTIONS | view_functions.FUNCTIONS
 _METHODS = intrinsics.METHODS | view_functions.METHODS
@@ -199,6 +201,8 @@ class Ops:
             raise Mistake(f"{name}() takes ({', '.join(positional)}) by position, not {len(args)} arguments")
         given = dict(zip(positional, args, strict=False))
         for keyword, value in keywords.items():
+            if all(keyword != parameter.name for parameter in parameters):
+                keyword = _NUMPY_KEYWORDS.get(keyword, keyword)
             if keyword in given:
                 raise Mistake(f"{name}() is given {keyword} twice")
             if all(keyword != parameter.name for parameter in parameters):

@@ -72,6 +72,6 @@ def unknown(what: str, name: str, known: Iterable[str], otherwise: str = "") -> 
     """A message for a name that is not among `known`, which suggests the closest one."""
     name = name[:_SHOWN]
     candidates = {each.lower(): each for each in sorted(known)}
-    if close := difflib.get_close_matches(name.lower(), candidates, n=1):
+    if close := difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0.75):
         return f"unknown {what} {name}: did you mean {candidates[close[0]]}?"
     return f"unknown {what} {name}: {otherwise or 'expected one of ' + ', '.join(candidates.values())}"

@@ -310,7 +310,11 @@ class _Scope:
         def item(node: ast.expr) -> Node:
             if isinstance(node, ast.Constant) and node.value is ...:
                 return host.constant(...)
-            return host.tuple_of(ends(node)) if isinstance(node, ast.Slice) else number(node)
+            if isinstance(node, ast.Slice):
+                return host.call("cuts.Span", *ends(node))
+            if isinstance(node, ast.List | ast.Tuple) or self._argument(node).items:
+                raise Mistake("a list as an index gathers; take each element by itself, and stack them")
+            return number(node)
 
         if value.device is not None:
             items = key.elts if isinstance(key, ast.Tuple) else [key]
@@ -345,6 +349,8 @@ class _Scope:
             and name not in ("dtype", "ndim", "shape")
         ):
             raise Mistake(f"a formula has no module round it; write {name}, and pass that to the op")
+        if space is None and name in view_functions.ATTRIBUTES:
+            return view_functions.ATTRIBUTES[name](self.builder, self._value(node.value))
         if space is None:
             return intrinsics.attribute(self.builder, self._value(node.value), name)
         known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)
@@ -356,7 +362,7 @@ class _Scope:
 
     def _call(self, node: ast.Call, unpacked: int) -> Result:
         given, starred = node.args, any(isinstance(arg, ast.Starred) for arg in node.args)
-        if starred and getattr(node.func, "attr", "") in ("permute", "reshape", "view"):
+        if starred and getattr(node.func, "attr", "") in ("expand", "permute", "repeat", "reshape", "view"):
             given = [ast.copy_location(ast.Tuple(node.args), node)]
         elif starred or any(not keyword.arg for keyword in node.keywords):
             raise Mistake("* and ** are not supported in a call; spell the arguments out")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,8 +33,14 @@ def _view_or_bits(builder: Builder, value: Value, *args: Value) -> Value:
     return _view("reshape", True, builder, value, *args)
 
 
-def _like(builder: Builder, value: Value, other: Value) -> Value:
-    return _view("reshape", True, builder, value, intrinsics.shape(builder, other))
+def _like(function: str, keeps_all: bool, builder: Builder, value: Value, other: Value) -> Value:
+    return _view(function, keeps_all, builder, value, intrinsics.shape(builder, other))
+
+
+def _swap_last(builder: Builder, value: Value) -> Value:
+    return _view(
+        "transpose", True, builder, value, *(builder.scalar(builder.host.constant(d)) for d in (-2, -1))
+    )
 
 
 def _several(function: str, builder: Builder, value: Value, *args: Value) -> tuple[Value, ...]:
@@ -68,14 +74,17 @@ def _row(
 
 _CAT = Intrinsic(("tensors", "dim"), partial(_joined, "cat"), defaults={"dim": 0}, takes_tensors=True)
 FUNCTIONS = {
+    "broadcast_to": _row("expand", False, "size"),
     "cat": _CAT,
     "chunk": Intrinsic(("input", "chunks", "dim"), partial(_several, "chunk"), defaults={"dim": 0}),
     "concat": _CAT,
     "concatenate": _CAT,
     "diagonal": _row("diagonal", False),
     "flatten": _row("flatten", True, start_dim=0, end_dim=-1),
+    "movedim": _row("movedim", True, "source", "destination"),
     "narrow": _row("narrow", False, "dim", "start", "length"),
     "permute": _row("permute", True, "dims", variadic=True),
+    "repeat_interleave": _row("repeat_interleave", False, "repeats", dim=None),
     "reshape": _row("reshape", True, "shape", variadic=True),
     "select": _row("select", False, "dim", "index"),
     "split": Intrinsic(
@@ -85,13 +94,21 @@ FUNCTIONS = {
     "stack": Intrinsic(
         ("tensors", "dim"), partial(_joined, "stack"), defaults={"dim": 0}, takes_tensors=True
     ),
+    "t": _row("reversed_dims", True),
     "transpose": _row("transpose", True, "dim0", "dim1"),
     "unbind": Intrinsic(("input", "dim"), partial(_several, "unbind"), defaults={"dim": 0}),
     "unflatten": _row("unflatten", True, "dim", "sizes"),
     "unsqueeze": _row("unsqueeze", True, "dim"),
 }
 METHODS = {
-    "reshape_as": Intrinsic(("self", "other"), _like),
+    "expand": _row("expand", False, "size", variadic=True),
+    "expand_as": Intrinsic(("self", "other"), partial(_like, "expand", False)),
+    "repeat": _row("repeat", False, "repeats", variadic=True),
+    "reshape_as": Intrinsic(("self", "other"), partial(_like, "reshape", True)),
     "view": Intrinsic(("self", "dtype"), _view_or_bits, variadic=True),
-    "view_as": Intrinsic(("self", "other"), _like),
+    "view_as": Intrinsic(("self", "other"), partial(_like, "reshape", True)),
+}
+ATTRIBUTES: dict[str, Callable[[Builder, Value], Value]] = {
+    "T": partial(_view, "reversed_dims", True),
+    "mT": _swap_last,
 }

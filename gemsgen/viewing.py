@@ -21,7 +21,9 @@ def viewed(builder: Builder, value: Value, cut: Node, keeps_all: bool = False) -
     builder.views += 1
     if _joins(device):
         if not keeps_all:
-            raise Mistake("the result of cat or stack cannot be cut up again; use its parts themselves")
+            raise Mistake(
+                "the result of cat or stack cannot be cut up again or repeated; use its parts themselves"
+            )
         joined, parts = _split(builder, device, value.type)
         values = [builder.tensor(part, value.type) for part in parts]
         return _join(builder, host.call("cuts.reshaped", joined, value.type, cut), values)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from . import meta, strides, views
 from .meta import Meta
 from .strides import Ints
-from .views import Cut, Diagonal, Permute, Regroup, Slice, Step
+from .views import Cut, Diagonal, Expand, Permute, Regroup, Slice, Step
 
 
 class Joined(NamedTuple):
@@ -17,6 +17,14 @@ class Joined(NamedTuple):
 
     whole: Meta
     parts: tuple[tuple[Step, ...], ...]
+
+
+class Span(NamedTuple):
+    """A slice, as an index."""
+
+    start: int | None
+    stop: int | None
+    step: int | None
 
 
 def shape(value: Any) -> Ints:
@@ -30,7 +38,7 @@ def numel(value: Any) -> int:
 
 
 def indexed(value: Any, *key: Any) -> Cut:
-    """Each item of `key` is an int, None, Ellipsis, or the (start, stop, step) of a slice."""
+    """Each item of `key` is an int, None, Ellipsis, or a `Span`."""
     sizes = shape(value)
     named = sum(item is not None and item is not ... for item in key)
     if named > len(sizes):
@@ -44,7 +52,7 @@ def indexed(value: Any, *key: Any) -> Cut:
             left -= len(sizes) - named
         else:
             size, left = sizes[-left], left - 1
-            steps += _sliced(size, left, *item) if type(item) is tuple else _selected(size, left, item)
+            steps += _sliced(size, left, *item) if type(item) is Span else _selected(size, left, item)
     return Cut(sizes, tuple(steps))
 
 
@@ -132,6 +140,46 @@ def permute(value: Any, *dims: int | Ints) -> Cut:
     return Cut(value.shape, (Permute(0, order),))
 
 
+def movedim(value: Any, source: int, destination: int) -> Cut:
+    order = list(range(len(shape(value))))
+    source, destination = (meta.wrapped(dim, len(order)) for dim in (source, destination))
+    others = order[:source] + order[source + 1 :]
+    return permute(value, *others[:destination], *order[source : source + 1], *others[destination:])
+
+
+def reversed_dims(value: Any) -> Cut:
+    return permute(value, *reversed(range(len(shape(value)))))
+
+
+def expand(value: Any, *sizes: int | Ints) -> Cut:
+    new = tuple(map(meta.integer, _flat(sizes)))
+    old, steps = _padded(value, len(new))
+    for tail, (have, size) in enumerate(zip(old[::-1], new[::-1], strict=True)):
+        if size != have and (size != -1 or tail >= len(value.shape)):
+            if have != 1 or size < 0:
+                raise RuntimeError(
+                    f"'{value.name}' of shape {list(value.shape)} cannot expand to {list(new)}"
+                )
+            steps.append(Expand(tail, size))
+    return Cut(value.shape, tuple(steps))
+
+
+def repeat(value: Any, *repeats: int | Ints) -> Cut:
+    counts = _flat(repeats)
+    old, steps = _padded(value, len(counts))
+    for tail, (size, count) in enumerate(zip(old[::-1], counts[::-1], strict=True)):
+        steps += _repeated(size, tail, count, each=False)
+    return Cut(value.shape, tuple(steps))
+
+
+def repeat_interleave(value: Any, repeats: int, dim: int | None) -> Cut:
+    if dim is None:
+        return Cut(
+            shape(value), (*flatten(value, 0, -1).steps, *_repeated(numel(value), 0, repeats, each=True))
+        )
+    return Cut(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
+
+
 def diagonal(value: Any) -> Cut:
     if meta.ndim(value) < 2:
         raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {meta.ndim(value)}")
@@ -175,14 +223,9 @@ def stack(dim: int, *values: Any) -> Joined:
 
 def reshaped(joined: Joined | None, whole: Meta, cut: Cut) -> Joined:
     """The same parts in a view of `whole`, which is made of them or is broadcast from that."""
-    try:
-        viewed = views.replayed(whole, cut.steps)
-    except RuntimeError:  # eager copies
-        viewed = views.replayed(meta.contiguous(whole), cut.steps)
+    viewed = views.like_eagers(whole, cut.steps)
     back = tuple(map(views.inverse, reversed(cut.steps)))
-    return Joined(
-        viewed._replace(views=()), tuple(back + steps for steps in (joined.parts if joined else [()]))
-    )
+    return Joined(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
 
 
 def common(a: Joined | None, b: Joined | None) -> Joined | None:
@@ -226,9 +269,28 @@ def _sliced(size: int, tail: int, start: int | None, stop: int | None, step: int
 
 
 def _selected(size: int, tail: int, index: int) -> tuple[Step, ...]:
+    if isinstance(index, bool):
+        raise TypeError("an index in a formula must be an int, not a bool")
     if not -size <= meta.integer(index) < size:
         raise IndexError(f"index {index} is out of bounds for a dimension of size {size}")
     return Slice(tail, index % size, 1), Regroup(tail, (1,), ())
+
+
+def _padded(value: Any, rank: int) -> tuple[Ints, list[Step]]:
+    """Its shape with sizes of 1 in front, and the step that adds them."""
+    if (missing := rank - len(shape(value))) < 0:
+        raise RuntimeError(f"'{value.name}' has {len(value.shape)} dimensions, but {rank} sizes are given")
+    ones = (1,) * missing
+    return ones + value.shape, [Regroup(len(value.shape), (), ones)] if ones else []
+
+
+def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
+    """Of each element, or else of the whole dimension."""
+    if meta.integer(count) < 0:
+        raise RuntimeError(f"a number of repeats cannot be negative, but it is {count}")
+    single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
+    spread = Regroup(tail, (size,), single), Expand(tail if each else tail + 1, count)
+    return (*spread, Regroup(tail, repeated, (size * count,))) if count != 1 else ()
 
 
 def _check_count(value: Meta, pieces: int, count: int | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import meta, packing, philox, strides, views
+from . import meta, packing, philox, runs, strides, views
 from .call import UNUSED, Call, parameter_names
 from .meta import Meta
 
@@ -111,6 +111,8 @@ def _operand(value: Any, tensors: Mapping[str, torch.Tensor], device: torch.devi
     if not value.stream:
         return views.in_torch(tensors[value.name], value.views)
     index = torch.full(value.shape, value.offset, device=device)
-    for tail, (size, stride) in enumerate(zip(value.shape[::-1], value.strides[::-1], strict=True)):
-        index = index + torch.arange(size, device=device).view(size, *[1] * tail) * stride
+    for tail, (length, dimension) in enumerate(zip(value.shape[::-1], runs.of(value)[::-1], strict=True)):
+        place = torch.arange(length, device=device).view(length, *[1] * tail)
+        for size, stride in dimension:
+            index, place = index + place % size * stride, place // size
     return philox.uniform_in_torch(tensors[value.name], index, value.stream)

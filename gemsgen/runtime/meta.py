@@ -15,6 +15,7 @@ import torch
 from . import strides
 
 Scalar = bool | int | float | complex
+Runs = tuple[tuple[int, int], ...]  # the sizes and strides that make up one dimension, fastest first
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
@@ -32,6 +33,7 @@ class Meta(NamedTuple):
     weak: bool = False  # computed from Python scalars alone, so it is promoted and kept as they are
     offset: int = 0  # of a view, in elements
     stream: int = 0  # from 1 up, it stands for random numbers, and the argument is their key
+    runs: tuple[Runs, ...] = ()  # for a view of `runs.py`, whose `strides` are then only what eager's has
 
 
 Value = Meta | Scalar

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import layout, meta, packing, schedules, strides, sum_layout, summing
+from . import layout, meta, packing, runs, schedules, strides, sum_layout, summing
 from .access import ABSENT, Operand
 from .call import Call
 from .meta import Meta
@@ -41,10 +41,8 @@ class Program:
         self._addresses = addresses
         self._groups: dict[str, tuple[str, ...]] = {}  # outputs that go to the same elements, by the first
         # Random numbers are laid out as a tensor is, wherever their key may be.
-        inputs = {
-            key: in_words(Buffer(value, places.get(value.name, BY_VALUE)))
-            for key, value in call.operands.items()
-            if type(value) is Meta and (value.name in places or value.stream)
+        loaded = {
+            k: v for k, v in call.operands.items() if type(v) is Meta and (v.name in places or v.stream)
         }
         targets = dict(zip(call.results, outputs, strict=True))
         pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
@@ -54,7 +52,12 @@ class Program:
             targets[key] = self._new_scratch(half.meta.dtype, half.meta.shape, _gapless(half.meta))
             self._pass(f"{name}_clear", schedules.cleared, targets[key])
             call = call._replace(results=call.results | {key: targets[key].meta})
-        pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
+        if halves:
+            pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
+        split = runs.Splits([*loaded.values(), *(piece.view for piece in pieces)]).applied
+        pieces = [piece._replace(view=split(piece.view)) for piece in pieces]
+        inputs = {key: in_words(Buffer(split(v), places.get(v.name, BY_VALUE))) for key, v in loaded.items()}
+        call = call._replace(terms=call.terms and split(call.terms._replace(runs=())))
         # The results that the kernels do not write in full, which have to be filled first.
         self.unwritten = [
             position
@@ -152,6 +155,7 @@ class Program:
         for (key, total), each in zip(totals.items(), sums, strict=True):
             dtype = call.results[key].dtype
             wide = torch.int64 if dtype is torch.bool else meta.compute_dtype(dtype)
+            wide = terms.dtype if terms.dtype is torch.float64 and wide.is_floating_point else wide
             if each.parts > 1 or not strides.is_dense(total.meta.shape, total.meta.strides):
                 own = dense[key].meta
                 steps = (math.prod(own.shape), *own.strides)

@@ -1,7 +1,7 @@
-"""Views of tensors without their data: the four steps that every view is made of.
+"""Views of tensors without their data: the five steps that every view is made of.
 
 A view of a computed value is the same computation on views of its operands. An operand that is
-broadcast stays so, and is never expanded. Steps count dimensions from the end, as broadcasting does.
+broadcast stays so wherever it can. Steps count dimensions from the end, as broadcasting does.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import strides
-from .meta import Meta
+from . import meta, runs, strides
+from .meta import Meta, Runs
 from .strides import Ints
 
 # Each step has a first field `tail`: how many dimensions come after those that it changes.
@@ -45,7 +45,14 @@ class Diagonal(NamedTuple):
     tail: int
 
 
-Step = Slice | Regroup | Permute | Diagonal
+class Expand(NamedTuple):
+    """Repeats the one element of a dimension."""
+
+    tail: int
+    size: int
+
+
+Step = Slice | Regroup | Permute | Diagonal | Expand
 
 
 class Cut(NamedTuple):
@@ -59,13 +66,12 @@ def of(value: Any, cut: Cut | None) -> Any:
     """The part of an operand that a view reads. What is no tensor stays as it is."""
     if cut is None or type(value) is not Meta or (cut.shape and not value.shape):
         return value
-    whole = Meta(value.dtype, cut.shape, (0,) * len(cut.shape), value.name)
+    whole = Meta(value.dtype, cut.shape, (0,) * len(cut.shape), value.name)  # only its shape counts
     for step in cut.steps:
         if (missing := step.tail + _width(step) - len(value.shape)) > 0:
             value = stepped(value, Regroup(len(value.shape), (), (1,) * missing))
-        if (own := _for_operand(step, value, whole)) is not None:
-            value = stepped(value, own)
-        whole = stepped(whole, step)
+        value = replayed(value, _for_operand(step, value, whole))
+        whole = _strided_or_copied(whole, step)
     return value
 
 
@@ -75,13 +81,42 @@ def replayed(value: Meta, steps: Sequence[Step]) -> Meta:
     return value
 
 
+def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
+    """A tensor of its own, with the shape and the strides that eager gives the view."""
+    for step in steps:
+        value = _strided_or_copied(value, step)
+    return value._replace(views=(), runs=(), offset=0)
+
+
 def stepped(value: Meta, step: Step) -> Meta:
+    if not value.runs and type(step) is not Expand and (plain := _strided(value, step)):
+        return plain
+    eagers = _strided_or_copied(value, step)
+    if 0 in eagers.shape:
+        return eagers._replace(runs=(), offset=0)
+    dimensions, group = runs.of(value), _group(step, len(value.shape))
+    if (found := _in_runs(dimensions[group], step)) is None:
+        raise runs.needs_copy(value)
+    new = (*dimensions[: group.start], *found[0], *dimensions[group.stop :])
+    return eagers._replace(runs=new, offset=value.offset + found[1])
+
+
+def _strided_or_copied(value: Meta, step: Step) -> Meta:
+    found = _strided(value, step) or _strided(value._replace(strides=meta.contiguous(value).strides), step)
+    assert found is not None
+    return found
+
+
+def _strided(value: Meta, step: Step) -> Meta | None:
+    """None if eager would copy."""
     group = _group(step, len(value.shape))
     sizes, paces, offset = value.shape[group], value.strides[group], value.offset
     if type(step) is Slice:
         sizes, paces, offset = (step.length,), (paces[0] * step.step,), offset + step.start * paces[0]
     elif type(step) is Permute:
         sizes, paces = (tuple(each[dim] for dim in step.order) for each in (sizes, paces))
+    elif type(step) is Expand:
+        sizes, paces = (step.size,), (0,)
     elif type(step) is Regroup:
         if sizes != step.old:
             raise RuntimeError(
@@ -90,7 +125,7 @@ def stepped(value: Meta, step: Step) -> Meta:
             )
         regrouped = strides.regrouped(sizes, paces, step.new, empty=0 in value.shape)
         if regrouped is None:
-            raise _needs_copy(value, step)
+            return None
         sizes, paces = step.new, regrouped
     else:
         sizes, paces = (min(sizes),), (sum(paces),)
@@ -100,6 +135,24 @@ def stepped(value: Meta, step: Step) -> Meta:
         views=(*value.views, step),
         offset=offset,
     )
+
+
+def _in_runs(old: Sequence[Runs], step: Step) -> tuple[Sequence[Runs], int] | None:
+    """The dimensions that take the place of the `old`, and how far the first element moves."""
+    if type(step) is Slice:
+        found = runs.sliced(old[0], step.start, step.length, step.step)
+        return found and ([found[0]], found[1])
+    if type(step) is Permute:
+        return [old[dim] for dim in step.order], 0
+    if type(step) is Expand:
+        return [((step.size, 0),)], 0
+    if type(step) is Regroup:
+        new = runs.regrouped(old, step.new)
+        return None if new is None else (new, 0)
+    if any(len(each) > 1 for each in old):
+        return None
+    ((rows, down),), ((columns, across),) = old
+    return [((min(rows, columns), down + across),)], 0
 
 
 def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
@@ -112,6 +165,8 @@ def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
         elif type(step) is Permute:
             after = range(group.stop, tensor.ndim)
             tensor = tensor.permute((*range(first), *(first + dim for dim in step.order), *after))
+        elif type(step) is Expand:
+            tensor = tensor.expand((*tensor.shape[:first], step.size, *tensor.shape[group.stop :]))
         elif type(step) is Regroup:
             tensor = tensor.reshape((*tensor.shape[:first], *step.new, *tensor.shape[group.stop :]))
         else:
@@ -148,33 +203,23 @@ def _width(step: Step) -> int:
     """How many dimensions it replaces."""
     if type(step) is Regroup:
         return len(step.old)
-    return len(step.order) if type(step) is Permute else 1 if type(step) is Slice else 2
+    return len(step.order) if type(step) is Permute else 2 if type(step) is Diagonal else 1
 
 
 def _group(step: Step, rank: int) -> slice:
     return slice(rank - step.tail - _width(step), rank - step.tail)
 
 
-def _for_operand(step: Step, value: Meta, whole: Meta) -> Step | None:
+def _for_operand(step: Step, value: Meta, whole: Meta) -> Sequence[Step]:
     own, full = (each.shape[_group(step, len(each.shape))] for each in (value, whole))
     if own == full or type(step) is Permute:
-        return step
+        return [step]
     if type(step) is Slice:
-        return None
-    if type(step) is Diagonal:  # along the one dimension that it has, which may be the longer
-        if max(own) > min(full):
-            raise _needs_copy(value, step)
-        return Regroup(step.tail, own, (math.prod(own),))
-    assert type(step) is Regroup
-    in_order = strides.dense(own, reversed(range(len(own))), floor=1)
-    paces = strides.regrouped(full, strides.expanded(own, in_order, full), step.new, empty=False)
-    if paces is None:
-        raise _needs_copy(value, step)
-    return Regroup(step.tail, own, tuple(n if pace else 1 for n, pace in zip(step.new, paces, strict=True)))
-
-
-def _needs_copy(value: Meta, step: Step) -> RuntimeError:
-    return RuntimeError(
-        f"a view in the formula would need a copy of '{value.name}', with shape {list(value.shape)} and"
-        f" strides {list(value.strides)}; pass it contiguous and in full, or reshape outside the op"
-    )
+        return []
+    if type(step) is Regroup:
+        in_order = strides.dense(own, reversed(range(len(own))), floor=1)
+        if paces := strides.regrouped(full, strides.expanded(own, in_order, full), step.new, empty=False):
+            sizes = tuple(size if pace else 1 for size, pace in zip(step.new, paces, strict=True))
+            return [Regroup(step.tail, own, sizes)]
+    pairs = enumerate(zip(own[::-1], full[::-1], strict=True), step.tail)
+    return [*(Expand(tail, size) for tail, (have, size) in pairs if have != size), step]

@@ -46,7 +46,8 @@ _GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi":
 _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
 REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
 # Those that torch has no function for, or one with other parameters. A view that needs a copy makes one.
-_ONLY_METHODS = {name: name for name in "clone contiguous permute reshape reshape_as size split".split()}
+_METHODS = "clone contiguous expand expand_as permute repeat reshape reshape_as size split"
+_ONLY_METHODS = {name: name for name in _METHODS.split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
 _CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()
 
@@ -267,6 +268,8 @@ class EagerFormulas:
                 if isinstance(value := inner(operand), Twin):
                     return self._both(operator.getitem, [value, inner(key)], {})
                 return value[inner(key)]
+            case ast.Attribute(value=operand, attr="T" | "mT" as name):
+                return self._both(operator.attrgetter(name), [inner(operand)], {})
             case ast.Attribute(value=operand, attr=name):
                 return _attribute(_real(inner(operand)), name)
             case ast.UnaryOp(op=symbol, operand=operand):

@@ -411,13 +411,13 @@ def in_eager(
 
 def bind(x, cos, sin, interleaved):
     meta.accept(("floating",), "rotary", x, cos, sin)
-    x_1 = views.of(x, cuts.indexed(x, ..., (None, None, 2))) if interleaved else None
+    x_1 = views.of(x, cuts.indexed(x, ..., cuts.Span(None, None, 2))) if interleaved else None
     T0 = meta.promote(x_1) if interleaved else None
     x_3 = views.of(x, cuts.chunk(x, 2, -1, 0, 2)) if not interleaved else None
     T1 = meta.promote(x_3) if not interleaved else None
     T4 = meta.promote(T0 if interleaved else T1, cos)
     meta.accept(("integral", "floating", "complex"), "sub", T4)
-    x_2 = views.of(x, cuts.indexed(x, ..., (1, None, 2))) if interleaved else None
+    x_2 = views.of(x, cuts.indexed(x, ..., cuts.Span(1, None, 2))) if interleaved else None
     T2 = meta.promote(x_2) if interleaved else None
     x_4 = views.of(x, cuts.chunk(x, 2, -1, 1, 2)) if not interleaved else None
     T3 = meta.promote(x_4) if not interleaved else None
@@ -618,8 +618,8 @@ def bind_backward(grad0, grad1, x, cos, sin, interleaved):
     value = grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT
     value_1 = grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT if not (value and interleaved) or not (value and not interleaved) else None
     value_2 = value and interleaved or value_1 and interleaved
-    x_1 = views.of(x, cuts.indexed(x, ..., (None, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
-    x_2 = views.of(x, cuts.indexed(x, ..., (1, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
+    x_1 = views.of(x, cuts.indexed(x, ..., cuts.Span(None, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
+    x_2 = views.of(x, cuts.indexed(x, ..., cuts.Span(1, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
     value_3 = value and not interleaved or value_1 and not interleaved
     x_3 = views.of(x, cuts.chunk(x, 2, -1, 0, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
     x_4 = views.of(x, cuts.chunk(x, 2, -1, 1, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
@@ -692,7 +692,7 @@ _op = Op(
     Definition("rotary", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients, owners=(0, 0)),
     module=__name__,
-    digest=0xF0DEC7EE,
+    digest=0xA6F23A54,
 )
 
 

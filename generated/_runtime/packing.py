@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from . import strides, views
+from . import runs, strides, views
 from .call import Call
 from .meta import Meta
 
@@ -79,4 +79,4 @@ def can_replace(call: Call, result: str, argument: str) -> bool:
 
 
 def _elements(view: Meta) -> tuple[object, ...]:
-    return view.shape, view.strides, view.offset
+    return view.shape, runs.of(view), view.offset
