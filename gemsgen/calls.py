@@ -11,6 +11,7 @@ from . import dtypes, intrinsics, reductions, scalars, view_functions
 from .dtypes import Kind
 from .errors import Mistake, unknown
 from .formula import Formula
+from .in_place import is_in_place
 from .intrinsics import Intrinsic
 from .ir import Code, Mark, Node, argument_of, reachable
 from .limits import MAX_CALL_DEPTH
@@ -80,8 +81,15 @@ class Ops:
         return result
 
     def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
+        if callee.space == "method" and is_in_place(callee.name) and callee.name not in _METHODS:
+            result = self._call(replace(callee, name=callee.name[:-1]), args, keywords)
+            if isinstance(result, tuple):
+                raise Mistake(f"{callee.name[:-1]}() gives several values, so it has no form in place")
+            return intrinsics.stored(self.builder, args[0], result)
         target, operands = self._resolve(callee), [*args, *keywords.values()]
-        if any(arg.terms for arg in args) and not keywords and not self._is_users(callee):
+        if any(arg.terms for arg in operands) and not getattr(target, "takes_sum", False):
+            if keywords or self._is_users(callee):
+                raise Mistake(SUM_COMES_LAST)
             return reductions.scaled(self.builder, callee.name, args)
         if any(arg.items and not arg.host for arg in operands) and not getattr(
             target, "takes_tensors", False
@@ -95,7 +103,7 @@ class Ops:
             if keywords.get("inplace") == self.builder.scalar(self.host.false):
                 del keywords["inplace"]
             if "inplace" in keywords:
-                raise Mistake("a formula changes no tensor in place; leave `inplace` out")
+                raise Mistake("only a method can change a tensor in place; leave `inplace` out")
             if target.mutates or target.answer:
                 reason = "changes tensors in place" if target.mutates else "waits for the GPU"
                 raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
@@ -184,7 +192,7 @@ class Ops:
         if callee.name in ("tensor", "as_tensor"):
             raise Mistake("a formula makes no tensor; write the number itself")
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
-            raise Mistake(f"a formula changes no tensor in place; use {callee.name[:-1]}")
+            raise Mistake(f"only a method can change a tensor in place; use {callee.name[:-1]}")
         known = {name for table in tables for name in table}
         otherwise = "spell it out, or give it a spec of its own and call it by its bare name"
         raise Mistake(unknown("function", callee.name, known, otherwise))
@@ -220,8 +228,6 @@ class Ops:
     def _admit(self, name: str, parameter: Parameter, value: Value) -> Value:
         """An argument as the callee would have received it from a call of its own."""
         host = self.host
-        if value.terms is not None:
-            raise Mistake(SUM_COMES_LAST)
         if parameter.can_be_tensor:
             return value
         what = f"argument {parameter.name} of {name}()"

@@ -10,7 +10,8 @@ from tokenize import TokenInfo
 
 from .errors import Origin
 
-_INFIX = frozenset("* / // % ** @ & | ^ << >> < <= > >= == != = . and or in is if else".split())
+_ASSIGNING = frozenset("= += -= *= /= //= %= **= &= |= ^= <<= >>=".split())
+_INFIX = _ASSIGNING | set("* / // % ** @ & | ^ << >> < <= > >= == != . and or in is if else".split())
 _OPENERS = _INFIX | {","}  # no statement starts with one
 _CLOSERS = _INFIX | {"+", "-", "~", "not", "return"}  # no statement ends with one
 _LAYOUT = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
@@ -88,7 +89,7 @@ def _statement(tokens: list[TokenInfo]) -> _Statement:
     depth, equals = 0, 0
     for i, token in enumerate(tokens):
         depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))
-        if token.string == "=" and not depth:
+        if token.string in _ASSIGNING and not depth:
             equals = i
             break
     names = [

@@ -7,9 +7,11 @@ import re
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from .continuation import joined_lines
 from .errors import Origin, SpecError
+from .in_place import InPlace
 from .limits import MAX_BITS, MAX_CHARACTERS, MAX_DEPTH
 
 NAMESPACES = ("torch", "F", "math", "prims", "nn", "np")
@@ -25,6 +27,7 @@ class Formula:
     assignments: tuple[tuple[ast.expr, ast.expr], ...]  # a name or a tuple of names, and its value
     result: ast.expr
     origin: Origin
+    changed: tuple[ast.Name, ...] = ()  # the arguments that it writes to, as by `x += 1`
 
     @property
     def text(self) -> str:
@@ -128,7 +131,8 @@ def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> For
     partial = Formula(lines, (), ast.Constant(None), origin)
     assignments = []
     result: ast.expr | None = None
-    for statement in statements:
+    in_place = InPlace(partial.error)
+    for statement in chain.from_iterable(map(in_place.rewritten, statements)):
         if result is not None:
             raise partial.error(
                 statement, "the line before this one is already the output; assign it to a name"
@@ -138,11 +142,13 @@ def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> For
                 assignments.append((target, value))
             case ast.Expr(value=value) | ast.Return(value=ast.expr() as value):
                 result = value
-            case ast.AugAssign(target=ast.Name(id=name)):
-                raise partial.error(statement, f"write this as `{name} = {name} ...`")
+            case ast.Assign(targets=[ast.Subscript()]) | ast.AugAssign(target=ast.Subscript()):
+                raise partial.error(statement, "a part of a tensor cannot be assigned to; use cat or where")
             case _:
                 raise partial.error(statement, "expected `name = expression`, or the output")
-    return Formula(lines, tuple(assignments), result or assignments[-1][0], origin)
+    return Formula(
+        lines, tuple(assignments), result or assignments[-1][0], origin, (*in_place.changed.values(),)
+    )
 
 
 def _is_names(target: ast.expr) -> bool:

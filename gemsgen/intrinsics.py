@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
 from . import dtypes, reductions
 from .dtypes import DType, Kind
 from .errors import Mistake, unknown
+from .in_place import STORE
 from .ir import BOOLEAN, Code, Mark, Node, arms
+from .primitives import PRIMITIVES
 from .values import Builder, Value
 
 _INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
 _SCALAR_KINDS = {"bool": [Kind.BOOL], "int": [Kind.BOOL, Kind.INTEGRAL], "float": [Kind.FLOATING]}
 _SCALAR_KINDS["complex"] = [Kind.COMPLEX]
+_DEVICE = "the op's device"  # there is only one, so to name it changes nothing
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
@@ -26,11 +30,14 @@ class Intrinsic:
     variadic: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
     takes_tensors: bool = False  # several in one argument
+    takes_sum: bool = False
 
 
 def attribute(builder: Builder, value: Value, name: str) -> Value:
     if name == "dtype":
         return builder.scalar(builder.host.dtype_of(value.type))
+    if name == "device":
+        return builder.scalar(builder.host.constant(_DEVICE))
     if name == "ndim":
         return _dim(builder, value)
     if name == "shape":
@@ -44,7 +51,7 @@ def attribute(builder: Builder, value: Value, name: str) -> Value:
     ):
         bounds = _INTEGER if name == "bits" else value.type.bounds
         return builder.scalar(builder.host.python(f"{{0}}.{name}", value.type, bounds=bounds))
-    otherwise = "a formula can read dtype, ndim and shape; for a method, add parentheses"
+    otherwise = "a formula can read dtype, device, ndim, shape, T and mT; for a method, add parentheses"
     raise Mistake(unknown("attribute", name, ["dtype", "ndim", "shape"], otherwise))
 
 
@@ -102,6 +109,14 @@ def _size(builder: Builder, value: Value, dim: Value) -> Value:
     )
 
 
+def _len(builder: Builder, value: Value) -> Value:
+    if value.items:
+        return builder.scalar(builder.host.constant(len(value.items)))
+    if value.device is None:
+        return builder.scalar(builder.host.call("len", builder.on_host(value, "len()"), bounds=_INTEGER))
+    return _size(builder, value, builder.scalar(builder.host.constant(0)))
+
+
 def _numel(builder: Builder, value: Value) -> Value:
     return builder.scalar(builder.host.call("math.prod", shape(builder, value).type, bounds=_INTEGER))
 
@@ -145,11 +160,37 @@ def _to(builder: Builder, value: Value, dtype: Value) -> Value:
     wanted = _dtype(builder, dtype)
     if wanted.is_constant and not wanted.value.triton:
         raise Mistake(f"no kernel can compute in {wanted.value.name}")
-    return builder.cast(value, wanted)
+    return reductions.cast(builder, value, wanted) if value.terms else builder.cast(value, wanted)
+
+
+def _moved(builder: Builder, value: Value, device: Value, dtype: Value) -> Value:
+    """`to`, whose first argument can also be a dtype or a tensor."""
+    if dtype.is_none is builder.host.true and device.type.value != _DEVICE:
+        return _to(builder, value, device)
+    _check_device(builder, device)
+    return _to(builder, value, value if dtype.is_none is builder.host.true else dtype)
+
+
+def _check_device(builder: Builder, device: Value) -> None:
+    if device.is_none is not builder.host.true and device.type.value != _DEVICE:
+        raise Mistake("an op runs on the device of its tensors; leave the device out, or write x.device")
 
 
 def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
-    return builder.cast(value, builder.host.constant(dtype))
+    return _to(builder, value, builder.scalar(builder.host.constant(dtype)))
+
+
+def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False) -> Value:
+    """What `target` is after an operation in place. A number is just replaced."""
+    if target.terms:
+        return value
+
+    def tensor() -> Value:
+        host, type = builder.host, builder.materialize(target).type
+        builder.check(host.call("meta.check_stored", type, value.type, host.constant(any_cast)))
+        return builder.cast(value, host.dtype_of(type), like=type)
+
+    return builder.choose(target.is_scalar, lambda: value, tensor)
 
 
 def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
@@ -162,8 +203,38 @@ def _reduce(
     return function(builder, _typed(builder, value, dtype), dim, keepdim)
 
 
-def _rand_like(builder: Builder, value: Value, dtype: Value) -> Value:
-    return builder.noise(_typed(builder, value, dtype))
+def _uniform(builder: Builder, like: Value) -> Value:
+    """Rounded to a half, the largest of the numbers would be 1."""
+    floating = (Kind.FLOATING, Kind.FLOATING)
+    largest = builder.scalar(builder.host.call("meta.below_one", like.type, bounds=floating))
+    return builder.primitive(PRIMITIVES["minimum"], [builder.noise(like), largest])
+
+
+def _normal(builder: Builder, like: Value) -> Value:
+    """The quantile at the middle of each uniform number's step, which reaches 5.4 deviations."""
+
+    def step(name: str, value: Value, *numbers: float) -> Value:
+        others = (builder.scalar(builder.host.constant(number)) for number in numbers)
+        return builder.primitive(PRIMITIVES[name], [value, *others])
+
+    centred = step("add", step("mul", builder.noise(like), 2), 2.0**-24 - 1)
+    return step("mul", step("erfinv", centred), math.sqrt(2))
+
+
+def _bernoulli(builder: Builder, chance: Value) -> Value:
+    hit = builder.primitive(PRIMITIVES["lt"], [builder.noise(chance), chance])
+    return builder.marked(_to(builder, hit, chance), Mark.DETACH)
+
+
+def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
+    """One of torch's functions that take a tensor's shape, and its dtype unless they are given another."""
+
+    def apply(builder: Builder, value: Value, *args: Value) -> Value:
+        *rest, dtype, device = args
+        _check_device(builder, device)
+        return make(builder, _typed(builder, value, dtype), *rest)
+
+    return _row(apply, "input", *parameters, dtype=None, device=None)
 
 
 def _formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
@@ -174,49 +245,59 @@ def _formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
     )
 
 
-def _full_like(builder: Builder, value: Value, fill: Value, dtype: Value) -> Value:
-    type = builder.materialize(_typed(builder, value, dtype)).type
+def _full_like(builder: Builder, value: Value, fill: Value) -> Value:
+    type = builder.materialize(value).type
     return builder.tensor(builder.convert(builder.scalar(builder.on_host(fill, "a fill value")), type), type)
 
 
-def _filled(number: int, builder: Builder, value: Value, dtype: Value) -> Value:
-    return _full_like(builder, value, builder.scalar(builder.host.constant(number)), dtype)
+def _filled(number: int, builder: Builder, value: Value) -> Value:
+    return _full_like(builder, value, builder.scalar(builder.host.constant(number)))
 
 
 def _row(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
     return Intrinsic((*parameters, *defaults), apply, defaults=defaults)
 
 
+def _after_sum(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
+    return replace(_row(apply, *parameters, **defaults), takes_sum=True)
+
+
 FUNCTIONS = {
     "any": _row(reductions.any_, "input", dim=None, keepdim=False),
+    "bernoulli": _row(_bernoulli, "input"),
     "clone": _row(_formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
     "finfo": _row(partial(_info, "finfo", Kind.FLOATING), "type"),
     "fits": Intrinsic(("value", "dtype"), _fits),
-    "full_like": _row(_full_like, "input", "fill_value", dtype=None),
+    "full_like": _like(_full_like, "fill_value"),
     "iinfo": _row(partial(_info, "iinfo", Kind.INTEGRAL), "type"),
     "is_complex": Intrinsic(("input",), partial(_ask, "is_complex")),
     "is_floating_point": Intrinsic(("input",), partial(_ask, "is_floating_point")),
     "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),
-    "mean": _row(partial(_reduce, reductions.mean), "input", dim=None, keepdim=False, dtype=None),
+    "len": Intrinsic(("obj",), _len, takes_tensors=True),
+    "mean": _after_sum(partial(_reduce, reductions.mean), "input", dim=None, keepdim=False, dtype=None),
+    "noise_like": _like(Builder.noise),
     "numel": _row(_numel, "input"),
-    "ones_like": _row(partial(_filled, 1), "input", dtype=None),
-    "rand_like": _row(_rand_like, "input", dtype=None),
+    "ones_like": _like(partial(_filled, 1)),
+    "rand_like": _like(_uniform),
+    "randn_like": _like(_normal),
     "reduce_loss": _row(reductions.of_loss, "loss", "reduction", size_average=None, reduce=None),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
-    "sum": _row(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
+    "sum": _after_sum(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
     "torch_is_from": _row(_torch_is_from, "major", "minor"),
-    "zeros_like": _row(partial(_filled, 0), "input", dtype=None),
+    "zeros_like": _like(partial(_filled, 0)),
 }
 METHODS = {
     "contiguous": _row(_formatted, "self", memory_format="torch.contiguous_format"),
+    "copy_": _row(partial(stored, any_cast=True), "self", "src"),
     "dim": Intrinsic(("self",), _dim),
     "size": _row(_size, "self", dim=None),
-    "to": Intrinsic(("self", "dtype"), _to),
-    "type": Intrinsic(("self", "dtype"), _to),
-    "type_as": Intrinsic(("self", "other"), _to),
+    "to": _after_sum(_moved, "self", device=None, dtype=None),
+    "type": _after_sum(_to, "self", "dtype"),
+    "type_as": _after_sum(_to, "self", "other"),
+    STORE: _after_sum(stored, "self", "value"),
     **{
-        (*dtype.aliases, dtype.name)[0]: Intrinsic(("self",), partial(_cast, dtype))
+        (*dtype.aliases, dtype.name)[0]: _after_sum(partial(_cast, dtype), "self")
         for dtype in dtypes.ALL
         if dtype.triton
     },

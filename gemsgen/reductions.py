@@ -18,6 +18,8 @@ LINEAR |= {"neg": "neg", "negative": "neg"}
 
 def total(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
     host = builder.host
+    if value.terms:
+        return _again(builder, value, dim, keepdim, averaged=False)
     if viewing.is_joined(value):
         raise Mistake("the result of cat or stack cannot be summed; add up its parts instead")
     dims, keep = builder.on_host(dim, "dim"), builder.on_host(keepdim, "keepdim")
@@ -32,11 +34,49 @@ def mean(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
     """The schedule divides the total, which rounds once. To a gradient that is a factor of each term."""
     host, floating = builder.host, (Kind.FLOATING, Kind.FLOATING)
     builder.accept(("floating", "complex"), "mean", [value.type])
+    if value.terms:
+        return _again(builder, value, dim, keepdim, averaged=True)
     result = total(builder, value, dim, keepdim)
     if not builder.is_for_gradients:
         return replace(result, averages=host.true)
     share = host.call("meta.share", value.type, builder.on_host(dim, "dim"), bounds=floating)
     return scaled(builder, "mul", [result, builder.scalar(share)])
+
+
+def _again(builder: Builder, sums: Value, dim: Value, keepdim: Value, averaged: bool) -> Value:
+    """A sum or a mean of all of some sums is one sum of their terms, scaled."""
+    host, floating = builder.host, (Kind.FLOATING, Kind.FLOATING)
+    if dim.is_none is not host.true or keepdim.type is not host.false or sums.type.bounds == BOOLEAN:
+        raise Mistake(SUM_COMES_LAST)
+    _check_linear(builder, sums)
+    count = host.call("cuts.numel", sums.type, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
+    result = replace(sums, type=host.sum_type(sums.type), cut=None)
+    # Where the schedule takes a mean, it now divides by the number of all the terms.
+    factor = host.call("meta.share", sums.type, bounds=floating) if averaged else host.constant(1)
+    factor = host.select(sums.averages or host.false, host.constant(1) if averaged else count, factor)
+    if factor is not host.constant(1):
+        result = scaled(builder, "mul", [result, builder.scalar(factor)])
+    if averaged and not builder.is_for_gradients:  # the mean of nothing is NaN
+        empty = host.apply(scalars.EQUAL, [count, host.constant(0)])
+        return replace(result, averages=host.or_(sums.averages or host.false, empty))
+    return replace(result, averages=sums.averages and host.and_(sums.averages, host.not_(host.not_(count))))
+
+
+def cast(builder: Builder, sums: Value, dtype: Node) -> Value:
+    """The store does it. The terms keep the dtype that they are added up in."""
+    host = builder.host
+    _check_linear(builder, sums)
+    assert sums.terms is not None
+    terms = sums.terms if sums.recast else host.with_dtype(host.dtype_of(sums.type), [sums.terms])
+    if sums.type.bounds == BOOLEAN:
+        raise Mistake(SUM_COMES_LAST)
+    return replace(sums, type=host.with_dtype(dtype, [sums.type]), terms=terms, recast=True)
+
+
+def _check_linear(builder: Builder, sums: Value) -> None:
+    """A step can be applied to each term instead, unless a cast has made the sum an integer."""
+    if sums.recast:
+        builder.accept(("floating",), "a step after the cast of a sum", [sums.type])
 
 
 def any_(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
@@ -77,6 +117,7 @@ def scaled(builder: Builder, name: str, args: Sequence[Value]) -> Value:
     primitive = PRIMITIVES[LINEAR[name]]
     if len(args) != len(primitive.parameters) or sums[0].type.bounds == BOOLEAN:
         raise Mistake(SUM_COMES_LAST)
+    _check_linear(builder, sums[0])
     for factor in (arg for arg in args if arg.device and not arg.terms):
         rank = host.call("meta.ndim", factor.type, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
         message = "a sum can be scaled only by a number or a 0-dim tensor; scale its terms instead"

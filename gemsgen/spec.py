@@ -117,6 +117,10 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
     formula, answer = _without_item(formula)
     updating = partial(_mutating, parameters, formula)
     whole, mutates, returned = field("mutates", updating, updating([]))
+    for name in formula.changed:
+        if name.id not in mutates and any(p.name == name.id and p.can_be_tensor for p in parameters):
+            fixes = f"list it in `mutates`, or leave it as it is with `{name.id} = ...`"
+            raise formula.error(name, f"this changes the argument {name.id} in place; {fixes}")
     return Spec(
         name=origin.op,
         origin=origin,

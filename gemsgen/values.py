@@ -19,8 +19,8 @@ from .signature import Parameter
 from .spec import Spec
 
 SUM_COMES_LAST = (
-    "a sum has to be the formula's last step, but for scaling or negating it;"
-    " apply the rest to the op's result"
+    "a sum has to be the formula's last step, but for scaling, negating or casting it, or a sum or mean"
+    " of all of it; apply the rest to the op's result"
 )
 KEY = "_key"  # the parameter that the op itself adds if it draws random numbers
 _SCALAR_BOUNDS: dict[str, Bounds] = {
@@ -43,6 +43,7 @@ class Value:
     terms: Node | None = None  # for a sum: the type of `device`, which is summed
     cut: Node | None = None  # the view of that sum which broadcasts to its terms, if it needs one
     averages: Node | None = None  # whether it is divided by the number of its terms
+    recast: bool = False  # whether it may have been cast to a dtype other than that of its terms
     items: tuple[Value, ...] = ()  # for a tuple or a list
 
 
@@ -157,7 +158,11 @@ class Builder:
                 self.host.constant(what),
                 *dict.fromkeys(types),
             )
-            self._check(call=self.host.call("meta.accept", *arguments))
+            self.check(self.host.call("meta.accept", *arguments))
+
+    def check(self, call: Node) -> None:
+        """A host call that raises by itself."""
+        self._check(call=call)
 
     def _check(self, call: Node | None = None, exception: str = "", message: str = "") -> None:
         condition = reduce(self.host.and_, self.path, self.host.true)
@@ -294,6 +299,7 @@ class Builder:
             terms=host.select(condition, a.terms or a.type, b.terms or b.type),
             cut=pick(a.cut, b.cut, None),
             averages=pick(a.averages, b.averages, False),
+            recast=a.recast or b.recast,
         )
 
     def select(self, condition: Node, a: Value, b: Value) -> Value:
@@ -305,6 +311,9 @@ class Builder:
         if a.terms or b.terms:
             return self._select_sum(condition, a, b)
         type = host.select_type(condition, a.type, b.type)
+        for tensor, absent in ((a, b), (b, a)):
+            if tensor.is_scalar is host.false and absent.is_none is host.true:
+                return replace(tensor, type=type, is_none=host.select(condition, a.is_none, b.is_none))
         device = None
         if a.device or b.device:
             arms = [self.materialize(self._as_tensor(arm)) for arm in (a, b) if arm.device]
@@ -334,7 +343,7 @@ class Builder:
 
     def bitcast(self, value: Value, dtype: Node) -> Value:
         host = self.host
-        self._check(call=host.call("meta.check_same_size", dtype, value.type))
+        self.check(host.call("meta.check_same_size", dtype, value.type))
         type = host.with_dtype(dtype, [value.type])
         source = value.device if value.is_scalar is host.false and not value.terms else None
         source = source or self.materialize(value).device

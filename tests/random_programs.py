@@ -110,10 +110,13 @@ _OPENINGS = [
     "h = x - y + n\nx = h[..., 1:]\ny = h[..., :-1]\nn = (y > 0).int()",
     "h = x + y + n\nx = h.transpose(-1, -2)\ny = x.cos()\nn = (x > 1).int()",
     "x = x.unsqueeze(0)",
+    "h = x + y + n\nx = h.flatten(-2)\ny = h.mT.flatten(-2).cos()\nn = (x > 0).int()",
+    "h = x * y + n\nx = h.repeat_interleave(2, -1)\ny = x * 0.5\ny -= 1\nn = (y > 0).int()",
 ]
 _ENDINGS = [
     *["F"] * 6,
     *["F, F", "F, B, I", "I", "B", "F.sum()", "return -F.mean()", "F.sum(-1) * s", "F.mean(0, keepdim=True)"],
+    "F.sum(-1).mean()",
     "h = x + y + n\ntorch.cat((F + h, F * h), dim=-1)",
     "h = x + y + n\ntorch.stack((F * h, F - h), dim=-1).flatten(-2)",
     "h = x + y + n\ntorch.stack([F + h, F * h, h]) * S",

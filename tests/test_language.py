@@ -306,3 +306,11 @@ def test_a_cast_to_float64_under_an_option_has_a_float64_gradient(package_of):
     f = package_of('[f]\nformula = "log(1 - sigmoid(x.to(torch.double if wide else x.dtype)))"').ops.f
     x = tensor([20.0]).requires_grad_()
     assert torch.autograd.grad(f(x, True).float(), x)[0].item() == pytest.approx(-1, rel=1e-6)
+
+
+def test_a_local_that_can_be_none(package_of):
+    formula = "h = b * 2 if b is not None else None\n(x if h is None else x + h).clamp(h, 3.0).to(x.device)"
+    package = package_of(f'[f]\nsignature = "x: Tensor, b: Tensor | None = None"\nformula = """{formula}"""')
+    x, b = randn(9), randn(9)
+    assert_identical(package.ops.f(x), x.clamp(max=3))
+    assert_identical(package.ops.f(x, b), (x + b * 2).clamp(min=b * 2).clamp(max=3))

@@ -89,3 +89,24 @@ def test_each_replay_of_a_graph_draws_anew(ops):
     first = y.clone()
     graph.replay()
     assert not torch.equal(first, y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rand_like_of_a_half_stays_below_1(package_of, dtype):
+    f = package_of('[f]\nformula = "torch.rand_like(x, device=x.device)"').ops.f
+    assert 0.99 < f(torch.empty(50_000, dtype=dtype, device=DEVICE)).max() < 1
+
+
+@pytest.mark.parametrize(
+    "formula", ["x + y.sigmoid() * torch.randn_like(y)", "x * torch.bernoulli(y.sigmoid())"]
+)
+def test_other_distributions(package_of, formula):
+    package_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').assert_valid("f")
+
+
+def test_a_repeated_mask_is_the_same_in_each_copy(package_of):
+    f = package_of('[f]\nformula = "F.dropout(x, 0.5).repeat_interleave(2, -1)"').ops.f
+    x = torch.ones(8, 64, device=DEVICE, requires_grad=True)
+    result = f(x)
+    assert torch.equal(result[:, ::2], result[:, 1::2]) and 0.8 < result.mean() < 1.2
+    assert torch.equal(torch.autograd.grad(result.sum(), x)[0], 2 * result[:, ::2])

@@ -86,3 +86,48 @@ def test_twenty_tensor_arguments(package_of):
     result = f(*inputs)
     assert (result == 190).all()
     assert [grad[2, 49].item() for grad in torch.autograd.grad(result.sum(), inputs)] == list(range(20))
+
+
+IN_PLACE = {
+    "lion": "p.mul_(1 - lr * 0.1)\nu = m.clone().mul_(0.9).add(g, alpha=0.1).sign_()\n"
+    "p.add_(u, alpha=-lr)\nm.mul_(0.99).add_(g, alpha=0.01)",
+    "rmsprop": "m.mul_(0.99).addcmul_(g, g, value=0.01)\nd = m.sqrt().add_(1e-3)\nlr *= 2\n"
+    "p.addcdiv_(g, d, value=-lr)",
+    "kahan": "m += g * lr\nold = p.clone()\np += m\nm += old - p",
+    "widened": "wide = p.double()\nwide -= lr * m.lerp(g, 0.5)\nh = m.add_(1)\np.copy_(wide * h / h)",
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_operations_in_place_as_torch_optim_writes_them(package_of, name):
+    signature = "p: Tensor, m: Tensor, g: Tensor, lr: float = 0.25"
+    package = package_of(
+        f'[f]\nsignature = "{signature}"\nformula = """{IN_PLACE[name]}"""\nmutates = ["p", "m"]\n'
+        "domain.m = [0, 4]\nforeach = true"
+    )
+    ours = {"p": randn(50), "m": randn(50).abs(), "g": randn(50), "lr": 0.25}
+    theirs = {key: value.clone() if key != "lr" else value for key, value in ours.items()}
+    package.assert_agrees("f", **ours)
+    package.ops.f(**ours)
+    exec(IN_PLACE[name], dict(theirs))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_an_operation_in_place_rounds_to_its_tensors_dtype(package_of):
+    f = package_of(f'[f]\nformula = """{IN_PLACE["kahan"]}"""\nmutates = ["p", "m"]').ops.f
+    p, m, g = (tensor([value], torch.bfloat16) for value in (1, 0, 2**-10))
+    for _ in range(16):
+        f(m=m, g=g, lr=1.0, p=p)
+    assert p.item() == 1 + 2**-6
+
+
+def test_a_local_that_is_changed_in_place(package_of):
+    package = package_of(
+        '[f]\nsignature = "x: Tensor, y: Tensor"\nformula = """h = x * 2\nh += y\n-h.relu()"""'
+    )
+    package.assert_valid("f")
+    assert package.ops.f(randn(3).half(), randn(3)).dtype is torch.float16
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        package.ops.f(randn(3).int(), randn(3))
+    with pytest.raises(RuntimeError, match=r"would write shape \[2, 3\]"):
+        package.ops.f(randn(3), randn(2, 3))

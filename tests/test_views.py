@@ -169,3 +169,85 @@ def test_a_sum_that_passes_through_the_cache(package_of, monkeypatch, shape):
     monkeypatch.setattr(importlib.import_module(f"{ops.__package__}._runtime.sum_layout"), "CACHE_BYTES", 0)
     x, y = (randn(*shape) * 4).round(), (randn(shape[-1]) * 4).round()
     assert torch.equal(ops.f(x, y), (x * y).sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("formula", "x", "y"),
+    [
+        ("(x.reshape(-1, 4) * y).reshape(x.shape)", (6, 8), (12, 1)),
+        ("(x * y.unsqueeze(-1)).flatten(-2).relu()", (5, 3, 4), (5, 3)),
+        ("x.view(6, 4, 2).transpose(2, 1).reshape(6, 8)[:, 4:] * y", (6, 8), (4,)),
+        ("x * y.repeat_interleave(2, dim=-1)", (3, 8), (3, 4)),
+        ("x * y.repeat(3, 2)", (3, 8), (4,)),
+        ("(x * y).repeat(1, 2)[:, 1::2]", (3, 8), (3, 1)),
+        ("x[:, None].expand(-1, 2, 8).reshape(6, 8) + y", (3, 8), (6, 1)),
+        ("(x * y.expand_as(x)).flatten().mean()", (3, 8), (3, 1)),
+        ("y.expand(len(x), -1).sum(axis=0, keepdims=True)", (3, 8), (1, 8)),
+        ("torch.cat((x.T.flatten(), y.mT.movedim(0, 1).flatten()))", (3, 8), (2, 4)),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_views_that_eager_copies_take_one_kernel(package_of, monkeypatch, formula, x, y, transposed):
+    ops = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').ops
+    x = randn(*x[::-1]).permute(*range(len(x))[::-1]) if transposed and "view" not in formula else randn(*x)
+    x, y = x.requires_grad_(), randn(*y).requires_grad_()
+    expected = eval(formula)
+    grad = torch.randn_like(expected)
+
+    def with_gradients(result, *inputs):
+        found = torch.autograd.grad(result, inputs, grad.to(result.device), materialize_grads=True)
+        return [each.cpu() for each in (result, *found)]
+
+    expected = with_gradients(expected, x, y)
+    torch.testing.assert_close(with_gradients(ops.f(x, y), x, y), expected)
+    x, y = (each.detach().cpu().requires_grad_() for each in (x, y))
+    assert len(launches_of(ops, lambda: ops.f(x.data, y.data))) == 1 + ("cat" in formula)
+    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+    fallback = package_of(f'[g]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').ops.g
+    torch.testing.assert_close(with_gradients(fallback(x, y), x, y), expected)
+
+
+def test_a_view_across_the_order_of_memory_is_refused(package_of):
+    with pytest.raises(RuntimeError, match="would need a copy of 'x'"):
+        package_of('[f]\nformula = "x.reshape(2, 3)"').ops.f(randn(2, 3).T)
+
+
+@pytest.mark.parametrize(("index", "value"), [("n", True), ("y.shape", 0)])
+def test_an_index_that_torch_would_gather_by_is_refused(package_of, index, value):
+    f = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor, n: Scalar"\nformula = "x[:, {index}]"').ops.f
+    with pytest.raises(TypeError, match="must be an int"):
+        f(randn(4, 4), randn(1, 3, 1), value)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "(x * y).sum(-1).mean()",
+        "(x * y).mean(0).sum() / 2",
+        "-(x * y).mean(-1, keepdim=True).mean()",
+        "(x * y).sum(0).sum()",
+        "(x.double() * y).sum(1).to(x.dtype)",
+        "(x * y).mean().double() * 3",
+    ],
+)
+def test_a_sum_can_be_summed_again_or_cast(package_of, formula):
+    # A float sum of huge integers depends on its order, which an integer result leaves no room for.
+    package = package_of(
+        f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"\ndomain = [-99, 99]'
+    )
+    package.assert_valid("f")
+    for x, y in ((randn(0, 3), randn(3)), (randn(3, 0), randn(0))):
+        torch.testing.assert_close(package.ops.f(x, y), eval(formula), equal_nan=True)
+
+
+def test_a_sum_that_is_cast_to_an_integer(package_of):
+    ops = package_of('[f]\nformula = "x.sum().int()"\n[g]\nformula = "x.sum().int() * 2"').ops
+    halves = torch.full((9001,), 0.5, device=DEVICE)
+    assert ops.f(halves).item() == 4500
+    with pytest.raises(NotImplementedError, match="a step after the cast of a sum"):
+        ops.g(halves)
+
+
+def test_a_float64_sum_is_rounded_only_at_its_cast(package_of):
+    f = package_of('[f]\nformula = "x.double().sum().float()"').ops.f
+    assert f(torch.tensor([2.0**30, 1, 1, 1, -(2.0**30), 1], device=DEVICE)).item() == 4

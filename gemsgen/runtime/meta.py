@@ -158,6 +158,21 @@ def noise(key: Meta, like: Value, stream: int) -> Meta:
     return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, stream=stream)
 
 
+def below_one(like: Value) -> float:
+    """The largest number of its dtype that is less than 1."""
+    return 1 - torch.finfo(dtype_of(like)).eps / 2
+
+
+def check_stored(target: Meta, value: Value, any_cast: bool) -> None:
+    """Raises unless an operation in place can write `value` to `target`."""
+    if (shape := promote(target, value).shape) != target.shape:
+        raise RuntimeError(
+            f"an operation in place would write shape {list(shape)} to a tensor of shape {list(target.shape)}"
+        )
+    if not any_cast and KINDS.index(kind(dtype_of(value))) > KINDS.index(kind(target.dtype)):
+        raise RuntimeError(f"result type {dtype_of(value)} can't be cast to {target.dtype}, in place")
+
+
 def check_same_size(dtype: torch.dtype, value: Value) -> None:
     if dtype.itemsize != dtype_of(value).itemsize:
         raise NotImplementedError(f"view({dtype}) of {dtype_of(value)} would change the size of an element")

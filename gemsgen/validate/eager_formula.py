@@ -12,12 +12,15 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from ..errors import Origin
+from ..formula import Formula, parse_formula
+from ..in_place import STORE, is_in_place
 from ..manifest import Entry
 from ..signature import REQUIRED
 from .eager_functions import EXTRAS, PRIMITIVES, common_dtype, default_dtype, taking_scalars
@@ -238,14 +241,12 @@ class EagerFormulas:
         return self._run_in(op, text, dict(arguments))
 
     def _run_in(self, op: Entry, text: str, scope: dict[str, Any]) -> Any:
-        value = None
-        for statement in ast.parse(text).body:
-            assert isinstance(statement, ast.Assign | ast.Expr | ast.Return) and statement.value
-            value = self._evaluate(op, statement.value, scope)
-            for target in getattr(statement, "targets", ()):
-                names, values = (target.elts, value) if isinstance(target, ast.Tuple) else ([target], [value])
-                scope.update(zip(map(ast.unparse, names), values, strict=True))
-        return value
+        formula = _parsed(text)
+        for target, expression in formula.assignments:
+            value = self._evaluate(op, expression, scope)
+            names, values = (target.elts, value) if isinstance(target, ast.Tuple) else ([target], [value])
+            scope.update(zip(map(ast.unparse, names), values, strict=True))
+        return self._evaluate(op, formula.result, scope)
 
     def _evaluate(self, op: Entry, node: ast.expr, scope: Mapping[str, Any]) -> Any:
         def inner(child: ast.expr) -> Any:
@@ -297,6 +298,10 @@ class EagerFormulas:
         if owner is math:
             return getattr(math, name)(*args)
         is_method = isinstance(owner, Twin | int | float)
+        if is_method and name in (STORE, "copy_"):
+            return self._stored(owner, [*args, *keywords.values()][0], any_cast=name == "copy_")
+        if is_method and is_in_place(name):
+            return self._stored(owner, self._call(op, owner, name[:-1], args, keywords), any_cast=False)
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:
@@ -327,6 +332,16 @@ class EagerFormulas:
         assert function is not None
         return self._both(partial(taking_scalars, function), args, keywords)
 
+    def _stored(self, target: Any, value: Any, any_cast: bool) -> Any:
+        if not isinstance(target, Twin):
+            return value
+        value = value if isinstance(value, Twin) else Twin(as_tensor(value), as_tensor(value))
+        if not (any_cast or torch.can_cast(value.real.dtype, target.real.dtype)):
+            raise Broken(RuntimeError, "the result of an operation in place cannot be cast to its dtype")
+        self.rounded_to.add(target.real.dtype)
+        wide = self._to(value, target.real.dtype, rounded=True).wide.to(target.real.device)
+        return Twin(torch.empty_like(target.real).copy_(value.real), wide.expand(target.real.shape))
+
     def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         real = function(*map(_real, args), **{name: _real(value) for name, value in keywords.items()})
         if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
@@ -339,10 +354,14 @@ class EagerFormulas:
         return tuple(map(Twin, real, wide)) if isinstance(real, tuple) else Twin(real, wide)
 
 
+@cache
+def _parsed(text: str) -> Formula:
+    return parse_formula(text, Origin("manifest.json", "", ""))
+
+
 def result_names(op: Entry) -> list[str | None]:
     """For each of `EagerFormulas._results`, the argument that it is written to."""
-    last = ast.parse(op.formula).body[-1]
-    result = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "value", last)
+    result = _parsed(op.formula).result
     names = [getattr(each, "id", None) for each in getattr(result, "elts", [result] * op.outputs)]
     return [name if name in op.mutates else None for name in names] + list(op.mutates)
 

@@ -101,6 +101,9 @@ def _size(tensors: Sequence[torch.Tensor]) -> float:
 
 def _same_distribution(a: torch.Tensor, b: torch.Tensor, rounding: float) -> bool:
     """Kolmogorov and Smirnov's test, where values that differ only by rounding count as equal."""
+    for dim in range(a.ndim):  # numbers that are broadcast have been drawn only once
+        if a.shape[dim] > 1 and all((each.diff(dim=dim) == 0).all() for each in (a, b)) and a.max() > a.min():
+            a, b = a.narrow(dim, 0, 1), b.narrow(dim, 0, 1)
     a, b = (each.flatten().nan_to_num(1e300, 1e299, -1e299).sort().values for each in (a, b))
     shift = math.ceil(_SHIFT * math.sqrt(len(a)))
     return bool(((a[:-shift] <= b[shift:] + rounding) & (b[:-shift] <= a[shift:] + rounding)).all())

@@ -2,7 +2,7 @@
 """dropout:
 
     scale = 0.0 if p == 1 else 1 / (1 - p)
-    input * where(rand_like(input) < p, 0, full_like(input, scale)) if training and p > 0 else input
+    input * where(prims.noise_like(input) < p, 0, full_like(input, scale)) if training and p > 0 else input
 """
 
 from __future__ import annotations

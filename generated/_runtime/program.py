@@ -155,8 +155,7 @@ class Program:
         targets, partials = {}, {}
         for (key, total), each in zip(totals.items(), sums, strict=True):
             dtype = call.results[key].dtype
-            wide = torch.int64 if dtype is torch.bool else meta.compute_dtype(dtype)
-            wide = terms.dtype if terms.dtype is torch.float64 and wide.is_floating_point else wide
+            wide = _accumulator(terms.dtype, dtype)
             if each.parts > 1 or not strides.is_dense(total.meta.shape, total.meta.strides):
                 own = dense[key].meta
                 steps = (math.prod(own.shape), *own.strides)
@@ -195,6 +194,12 @@ class Program:
 def _within(buffers: Buffers, shape: Shape) -> Buffers:
     """The others can have no part in a result of this shape."""
     return {key: each for key, each in buffers.items() if strides.broadcasts(each.meta.shape, shape)}
+
+
+def _accumulator(terms: torch.dtype, result: torch.dtype) -> torch.dtype:
+    if terms is torch.float64 or (terms.is_floating_point and not result.is_floating_point):
+        return meta.compute_dtype(terms)
+    return torch.int64 if result is torch.bool else meta.compute_dtype(result)
 
 
 def _gapless(tensor: Meta) -> Shape:
