@@ -32,21 +32,23 @@ SIGNATURE = (
 )
 ATOMS = """
 x x x x y y b k n on m grad result 0 1 2 -1 0.5 1e400 1j True None ... 'a' b'' () [] inf x.shape x.dtype
-x.ndim torch.int32 torch.bool torch.complex64 math.pi torch.channels_last 2**63 2**1023 größe
+x.ndim x.device torch.int32 torch.bool torch.complex64 math.pi torch.channels_last 2**63 2**1023 größe
 """.split()
 BINARY = [*"+ - * / // % ** << >> & | ^ @ < <= == != and or in is".split(), "is not", "not in"]
 SPECIAL = sorted(
     {*intrinsics.FUNCTIONS, *intrinsics.METHODS, *view_functions.FUNCTIONS, *view_functions.METHODS}
 )
 FUNCTIONS = sorted({*library.built_in(), *PRIMITIVES, *scalars.MATH})
-KEYWORDS = "dim dtype keepdim alpha min other inplace approximate rounding_mode reduction out".split()
+KEYWORDS = (
+    "axis device dim dtype keepdim alpha min other inplace approximate rounding_mode reduction out".split()
+)
 TOKENS = [
     *ATOMS,
     *BINARY,
     *"\n\n\n()[]{},.:;=#\\'\"~\t\f\0“",
-    *"if else not return lambda := -> def f h".split(),
+    *"if else not return lambda := += -> def f h".split(),
 ]
-TOKENS += "sum relu Tensor Scalar float int Literal Optional ｉｆ Ｎone __debug__".split()
+TOKENS += "sum relu relu_ Tensor Scalar float int Literal Optional ｉｆ Ｎone __debug__".split()
 
 
 def extended(inner):
@@ -65,6 +67,9 @@ def extended(inner):
         "({}, {})",
         "[*{}, {}]",
         "{}.shape",
+        "{}.mT",
+        "({}).add_({})",
+        "(x * {}).sum({})",
     ]
     return st.one_of(
         st.builds("({} {} {})".format, inner, st.sampled_from(BINARY), inner),
@@ -76,7 +81,10 @@ def extended(inner):
 
 
 expressions = st.recursive(st.sampled_from(ATOMS), extended, max_leaves=6)
-layouts = st.sampled_from(["{}", "x * {}", "y = {}\n{}", "k, y = {}\n{}", "x = {}\n- {}", "{}, {}"])
+layouts = st.sampled_from(
+    ["{}", "x * {}", "y = {}\n{}", "k, y = {}\n{}", "x = {}\n- {}", "{}, {}"]
+    + ["h = {}\nh += {}", "x.mul_({})\n{}", "h = x.copy_({})\nk *= {}\nh"]
+)
 formulas = st.builds(str.format, layouts, expressions, expressions)
 soup = st.lists(st.sampled_from(TOKENS), max_size=10).map(" ".join)
 types = st.sampled_from("Tensor Tensor Scalar float int bool None".split()) | expressions.map(
