@@ -38,7 +38,7 @@ def show(results: Results) -> None:
     if results.overheads:
         table = Table("overhead", Column("measured", justify="right"), box=style)
         for each in results.overheads:
-            table.add_row(each.what, f"{each.value:.2g} {each.unit}".rstrip())
+            table.add_row(each.what, f"{each.value:.3g} {each.unit}".rstrip())
         console.print(table)
     for row in results.rows:
         for name, reason in row.skipped.items():
