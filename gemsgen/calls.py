@@ -189,8 +189,6 @@ class Ops:
             raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
         if callee.name in ("item", "tolist"):
             raise Mistake(f"{callee.name}() would wait for the GPU; use the tensor itself")
-        if callee.name in ("tensor", "as_tensor"):
-            raise Mistake("a formula makes no tensor; write the number itself")
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
             raise Mistake(f"only a method can change a tensor in place; use {callee.name[:-1]}")
         known = {name for table in tables for name in table}

@@ -197,6 +197,19 @@ def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
     return value if dtype.is_none is builder.host.true else _to(builder, value, dtype)
 
 
+def _as_tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
+    """A number is rounded to its dtype, and from then on is promoted as a 0-dim tensor."""
+    if data.items:
+        raise Mistake("a formula makes a tensor only of one number; pass a table to the op as an argument")
+    _check_device(builder, device)
+    own = builder.scalar(builder.host.dtype_of(data.type))
+    return _to(builder, data, own if dtype.is_none is builder.host.true else dtype)
+
+
+def _tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
+    return builder.marked(_as_tensor(builder, data, dtype, device), Mark.DETACH)
+
+
 def _reduce(
     function: Callable[..., Value], builder: Builder, value: Value, dim: Value, keepdim: Value, dtype: Value
 ) -> Value:
@@ -264,6 +277,7 @@ def _after_sum(apply: Callable[..., Value], *parameters: str, **defaults: Any) -
 
 FUNCTIONS = {
     "any": _row(reductions.any_, "input", dim=None, keepdim=False),
+    "as_tensor": _row(_as_tensor, "data", dtype=None, device=None),
     "bernoulli": _row(_bernoulli, "input"),
     "clone": _row(_formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
@@ -284,6 +298,7 @@ FUNCTIONS = {
     "reduce_loss": _row(reductions.of_loss, "loss", "reduction", size_average=None, reduce=None),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
     "sum": _after_sum(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
+    "tensor": _row(_tensor, "data", dtype=None, device=None),
     "torch_is_from": _row(_torch_is_from, "major", "minor"),
     "zeros_like": _like(partial(_filled, 0)),
 }

@@ -1,5 +1,6 @@
-"""float8, and reading a tensor's bits as another dtype."""
+"""float8, reading a tensor's bits as another dtype, and numbers made tensors."""
 
+import math
 import re
 
 import pytest
@@ -82,3 +83,21 @@ def test_float8_meets_every_other_dtype(package_of, dtype):
             assert_identical(narrow.float(), y.float())
             if y.requires_grad:
                 assert torch.autograd.grad(narrow, y, x.detach())[0].tolist() == [1.5, -2]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "x * torch.square(torch.tensor(2 / math.pi))",
+        "torch.where(x > 0, x, torch.tensor(0.1, device=x.device))",
+        "torch.max(x, torch.tensor(k, dtype=x.dtype, device=x.device))",
+        "x + torch.tensor(k, dtype=torch.float16)",
+        "x * torch.tensor(3) * torch.as_tensor(x)",
+    ],
+)
+def test_a_tensor_of_one_number(package_of, formula):
+    package = package_of(f'[f]\nsignature = "x: Tensor, k: float = 0.1"\nformula = "{formula}"')
+    for x in (tensor([1.5, -2], torch.float64), tensor(-3, torch.bfloat16), tensor([5, -1])):
+        expected = eval(formula, {"torch": torch, "math": math, "x": x, "k": 0.1})
+        assert_identical(package.ops.f(x), expected)
+        package.assert_agrees("f", x=x, k=0.1)
