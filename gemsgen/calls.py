@@ -82,9 +82,12 @@ class Ops:
 
     def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
         if callee.space == "method" and is_in_place(callee.name) and callee.name not in _METHODS:
-            result = self._call(replace(callee, name=callee.name[:-1]), args, keywords)
+            plain = callee.name[:-1]
+            if _SYNONYMS.get(plain, plain) in view_functions.FUNCTIONS | view_functions.METHODS:
+                raise Mistake(f"a shape cannot be changed in place; use {plain}, and assign its result")
+            result = self._call(replace(callee, name=plain), args, keywords)
             if isinstance(result, tuple):
-                raise Mistake(f"{callee.name[:-1]}() gives several values, so it has no form in place")
+                raise Mistake(f"{plain}() gives several values, so it has no form in place")
             return intrinsics.stored(self.builder, args[0], result)
         target, operands = self._resolve(callee), [*args, *keywords.values()]
         if any(arg.terms for arg in operands) and not getattr(target, "takes_sum", False):

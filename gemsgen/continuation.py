@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tokenize import TokenInfo
 
 from .errors import Origin
+from .in_place import is_in_place
 
 _ASSIGNING = frozenset("= += -= *= /= //= %= **= &= |= ^= <<= >>=".split())
 _INFIX = _ASSIGNING | set("* / // % ** @ & | ^ << >> < <= > >= == != . and or in is if else".split())
@@ -97,7 +98,10 @@ def _statement(tokens: list[TokenInfo]) -> _Statement:
         for i, token in enumerate(tokens)
         if token.type == tokenize.NAME and not (i and tokens[i - 1].string == ".")
     ]
-    return _Statement(tokens, {n for i, n in names if i < equals}, {n for i, n in names if i >= equals})
+    assigned = {name for i, name in names if i < equals}
+    if not equals and len(tokens) > 2 and tokens[1].string == "." and is_in_place(tokens[2].string):
+        assigned = {tokens[0].string}
+    return _Statement(tokens, assigned, {name for i, name in names if i >= equals})
 
 
 def _is_block(tokens: Sequence[TokenInfo]) -> bool:

@@ -28,6 +28,7 @@ class Formula:
     result: ast.expr
     origin: Origin
     changed: tuple[ast.Name, ...] = ()  # the arguments that it writes to, as by `x += 1`
+    rebound: tuple[ast.expr, ...] = ()  # where one of those is then the target of a plain assignment
 
     @property
     def text(self) -> str:
@@ -146,9 +147,8 @@ def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> For
                 raise partial.error(statement, "a part of a tensor cannot be assigned to; use cat or where")
             case _:
                 raise partial.error(statement, "expected `name = expression`, or the output")
-    return Formula(
-        lines, tuple(assignments), result or assignments[-1][0], origin, (*in_place.changed.values(),)
-    )
+    changed, rebound = tuple(in_place.changed.values()), tuple(in_place.rebound.values())
+    return Formula(lines, tuple(assignments), result or assignments[-1][0], origin, changed, rebound)
 
 
 def _is_names(target: ast.expr) -> bool:

@@ -165,6 +165,10 @@ class Host:
             result = self.call("meta.formatted", type, memory_format, bounds=type.bounds)
         return self._step(result, [type], self.compute(type))
 
+    def stored(self, target: Node, value: Node) -> Node:
+        """The type of `target` after an operation in place."""
+        return self._step(self.call("meta.stored", target, value, bounds=_either(target, value)), [], None)
+
     def tuple_of(self, items: Sequence[Node]) -> Node:
         template = call_template("", len(items)) if len(items) != 1 else "({0},)"
         return self.python(template, *items, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))

@@ -20,6 +20,7 @@ _INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
 _SCALAR_KINDS = {"bool": [Kind.BOOL], "int": [Kind.BOOL, Kind.INTEGRAL], "float": [Kind.FLOATING]}
 _SCALAR_KINDS["complex"] = [Kind.COMPLEX]
 _DEVICE = "the op's device"  # there is only one, so to name it changes nothing
+_DTYPE_CALLS = ("meta.dtype_of", "meta.kept_in", "meta.result_type")
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
@@ -83,7 +84,7 @@ def is_dtype(node: Node) -> bool:
     if node.code is Code.SELECT:
         return all(map(is_dtype, arms(node)))
     if node.code is Code.PYTHON:
-        return node.value == "{0}.dtype" or node.value.startswith(("meta.dtype_of", "meta.result_type"))
+        return node.value == "{0}.dtype" or node.value.startswith(_DTYPE_CALLS)
     return isinstance(node.value, DType)
 
 
@@ -182,15 +183,26 @@ def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
 
 def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False) -> Value:
     """What `target` is after an operation in place. A number is just replaced."""
-    if target.terms:
-        return value
+    host = builder.host
 
     def tensor() -> Value:
-        host, type = builder.host, builder.materialize(target).type
-        builder.check(host.call("meta.check_stored", type, value.type, host.constant(any_cast)))
-        return builder.cast(value, host.dtype_of(type), like=type)
+        own = target.type if target.terms else builder.materialize(target).type
+        builder.check(host.call("meta.check_stored", own, value.type, host.constant(any_cast)))
+        if target.terms:
+            return replace(reductions.cast(builder, value, host.dtype_of(own)), recast=value.recast)
+        type = host.stored(own, value.type)
+        return builder.cast(value, host.call("meta.kept_in", type, bounds=type.bounds), like=type)
 
     return builder.choose(target.is_scalar, lambda: value, tensor)
+
+
+def _overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
+    """A method in place that takes only the shape and the dtype of its tensor."""
+
+    def apply(builder: Builder, target: Value, *args: Value) -> Value:
+        return stored(builder, target, make(builder, target, *args), any_cast=True)
+
+    return _row(apply, "self", **defaults)
 
 
 def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
@@ -234,9 +246,13 @@ def _normal(builder: Builder, like: Value) -> Value:
     return step("mul", step("erfinv", centred), math.sqrt(2))
 
 
-def _bernoulli(builder: Builder, chance: Value) -> Value:
-    hit = builder.primitive(PRIMITIVES["lt"], [builder.noise(chance), chance])
-    return builder.marked(_to(builder, hit, chance), Mark.DETACH)
+def _bernoulli(builder: Builder, like: Value, p: Value) -> Value:
+    """With no `p`, the tensor holds the chances."""
+    shaped, chance = (
+        (like, like) if p.is_none is builder.host.true else (_cast(dtypes.FLOAT32, builder, like), p)
+    )
+    hit = builder.primitive(PRIMITIVES["lt"], [builder.noise(shaped), chance])
+    return builder.marked(_to(builder, hit, like), Mark.DETACH)
 
 
 def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
@@ -278,9 +294,10 @@ def _after_sum(apply: Callable[..., Value], *parameters: str, **defaults: Any) -
 FUNCTIONS = {
     "any": _row(reductions.any_, "input", dim=None, keepdim=False),
     "as_tensor": _row(_as_tensor, "data", dtype=None, device=None),
-    "bernoulli": _row(_bernoulli, "input"),
+    "bernoulli": _row(_bernoulli, "input", p=None),
     "clone": _row(_formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
+    "empty_like": _like(partial(_filled, 0)),
     "finfo": _row(partial(_info, "finfo", Kind.FLOATING), "type"),
     "fits": Intrinsic(("value", "dtype"), _fits),
     "full_like": _like(_full_like, "fill_value"),
@@ -303,13 +320,16 @@ FUNCTIONS = {
     "zeros_like": _like(partial(_filled, 0)),
 }
 METHODS = {
+    "bernoulli_": _overwritten(_bernoulli, p=0.5),
     "contiguous": _row(_formatted, "self", memory_format="torch.contiguous_format"),
     "copy_": _row(partial(stored, any_cast=True), "self", "src"),
     "dim": Intrinsic(("self",), _dim),
+    "fill_": _row(partial(stored, any_cast=True), "self", "value"),
     "size": _row(_size, "self", dim=None),
     "to": _after_sum(_moved, "self", device=None, dtype=None),
     "type": _after_sum(_to, "self", "dtype"),
     "type_as": _after_sum(_to, "self", "other"),
+    "zero_": _overwritten(partial(_filled, 0)),
     STORE: _after_sum(stored, "self", "value"),
     **{
         (*dtype.aliases, dtype.name)[0]: _after_sum(partial(_cast, dtype), "self")

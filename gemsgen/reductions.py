@@ -67,6 +67,10 @@ def cast(builder: Builder, sums: Value, dtype: Node) -> Value:
     host = builder.host
     _check_linear(builder, sums)
     assert sums.terms is not None
+    if sums.scaled:  # fifty fiftieths can add up to less than 1
+        with builder.assuming(_is_float(builder, host.dtype_of(sums.type))):
+            message = "a scaled sum cannot be cast to an integer; cast the op's result instead"
+            builder.require(_is_float(builder, dtype), "NotImplementedError", message)
     terms = sums.terms if sums.recast else host.with_dtype(host.dtype_of(sums.type), [sums.terms])
     if sums.type.bounds == BOOLEAN:
         raise Mistake(SUM_COMES_LAST)
@@ -76,7 +80,15 @@ def cast(builder: Builder, sums: Value, dtype: Node) -> Value:
 def _check_linear(builder: Builder, sums: Value) -> None:
     """A step can be applied to each term instead, unless a cast has made the sum an integer."""
     if sums.recast:
-        builder.accept(("floating",), "a step after the cast of a sum", [sums.type])
+        message = "no step can follow the cast of a sum to an integer; apply it to the op's result"
+        builder.require(_is_float(builder, builder.host.dtype_of(sums.type)), "NotImplementedError", message)
+
+
+def _is_float(builder: Builder, dtype: Node) -> Node:
+    low, high = dtype.bounds
+    if low >= Kind.FLOATING or high < Kind.FLOATING:
+        return builder.host.constant(low >= Kind.FLOATING)
+    return builder.host.python("{0}.is_floating_point", dtype, bounds=BOOLEAN)
 
 
 def any_(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
@@ -123,4 +135,24 @@ def scaled(builder: Builder, name: str, args: Sequence[Value]) -> Value:
         message = "a sum can be scaled only by a number or a 0-dim tensor; scale its terms instead"
         builder.require(host.apply(scalars.EQUAL, [rank, host.constant(0)]), "RuntimeError", message)
     step = builder.primitive(primitive, [replace(arg, terms=None) for arg in args])
-    return replace(sums[0], device=step.device, type=step.type)
+    result = replace(sums[0], device=step.device, type=step.type, scaled=sums[0].scaled or len(args) > 1)
+    if builder.is_for_gradients or len(args) == 1:
+        return result
+    assert result.terms is not None
+    if result.terms.bounds[0] < Kind.FLOATING:  # integers are added up as such only while they stay so
+        result = replace(result, terms=host.with_dtype(host.dtype_of(step.type), [result.terms]))
+    return _zero_over_zero(builder, result, args[1]) if LINEAR[name] == "div" else result
+
+
+def _zero_over_zero(builder: Builder, sums: Value, divisor: Value) -> Value:
+    """An empty sum over its size is NaN, as the mean of nothing is."""
+    host, zero = builder.host, builder.host.constant(0)
+    if divisor.device or not (divisor.host and sums.terms):
+        return sums
+    count = host.call("cuts.numel", sums.terms, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
+    undefined = host.and_(*(host.apply(scalars.EQUAL, [each, zero]) for each in (divisor.host, count)))
+    return (
+        sums
+        if undefined is host.false
+        else replace(sums, averages=host.or_(sums.averages or host.false, undefined))
+    )

@@ -121,6 +121,13 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
         if name.id not in mutates and any(p.name == name.id and p.can_be_tensor for p in parameters):
             fixes = f"list it in `mutates`, or leave it as it is with `{name.id} = ...`"
             raise formula.error(name, f"this changes the argument {name.id} in place; {fixes}")
+    for target in formula.rebound:
+        if (key := ast.unparse(target)) in mutates:
+            raise formula.error(
+                target,
+                f"{key} was changed in place above, so it is unclear which value it is to keep;"
+                f" give this one another name, or write {key}.copy_(...)",
+            )
     return Spec(
         name=origin.op,
         origin=origin,

@@ -44,6 +44,7 @@ class Value:
     cut: Node | None = None  # the view of that sum which broadcasts to its terms, if it needs one
     averages: Node | None = None  # whether it is divided by the number of its terms
     recast: bool = False  # whether it may have been cast to a dtype other than that of its terms
+    scaled: bool = False  # whether its terms may have been multiplied or divided in its stead
     items: tuple[Value, ...] = ()  # for a tuple or a list
 
 
@@ -300,7 +301,15 @@ class Builder:
             cut=pick(a.cut, b.cut, None),
             averages=pick(a.averages, b.averages, False),
             recast=a.recast or b.recast,
+            scaled=a.scaled or b.scaled,
         )
+
+    def _or_absent(self, condition: Node, tensor: Value) -> Node:
+        """A call raises if it needs this value and `condition` does not hold."""
+        present = self.materialize(tensor).device
+        assert present is not None and present.compute is not None
+        absent = self._convert(self.scalar(self.host.call("meta.absent")), present.compute)
+        return self.host.select(condition, present, absent, present.compute)
 
     def select(self, condition: Node, a: Value, b: Value) -> Value:
         host = self.host
@@ -311,9 +320,10 @@ class Builder:
         if a.terms or b.terms:
             return self._select_sum(condition, a, b)
         type = host.select_type(condition, a.type, b.type)
-        for tensor, absent in ((a, b), (b, a)):
+        for test, tensor, absent in ((condition, a, b), (host.not_(condition), b, a)):
             if tensor.is_scalar is host.false and absent.is_none is host.true:
-                return replace(tensor, type=type, is_none=host.select(condition, a.is_none, b.is_none))
+                is_none = host.select(condition, a.is_none, b.is_none)
+                return Value(host.false, None, self._or_absent(test, tensor), type, is_none)
         device = None
         if a.device or b.device:
             arms = [self.materialize(self._as_tensor(arm)) for arm in (a, b) if arm.device]

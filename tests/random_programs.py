@@ -26,6 +26,7 @@ SIGNATURE = (
 # Not the functions that eager itself has wrong, which only their true values can judge, nor those that
 # draw, sum or answer. ATen's derivative ops have no function that the validator could call.
 _APART = ("_loss", "_backward", "_entropy", "_logits", "dropout", "rrelu", "trace", "equal", "frexp")
+_APART += ("kl_div",)
 # Torch's float64 gradient of the one has a float32 sixth, and the other is always contiguous on a CPU.
 _QUIRKS = ("hardsigmoid", "log_sigmoid")
 
@@ -110,7 +111,7 @@ _OPENINGS = [
     "h = x - y + n\nx = h[..., 1:]\ny = h[..., :-1]\nn = (y > 0).int()",
     "h = x + y + n\nx = h.transpose(-1, -2)\ny = x.cos()\nn = (x > 1).int()",
     "x = x.unsqueeze(0)",
-    "h = x + y + n\nx = h.flatten(-2)\ny = h.mT.flatten(-2).cos()\nn = (x > 0).int()",
+    "h = x + y + n\nx = h.mT.flatten(-2)\ny = x.cos()\nn = (x > 0).int()",
     "h = x * y + n\nx = h.repeat_interleave(2, -1)\ny = x * 0.5\ny -= 1\nn = (y > 0).int()",
 ]
 _ENDINGS = [

@@ -314,3 +314,13 @@ def test_a_local_that_can_be_none(package_of):
     x, b = randn(9), randn(9)
     assert_identical(package.ops.f(x), x.clamp(max=3))
     assert_identical(package.ops.f(x, b), (x + b * 2).clamp(min=b * 2).clamp(max=3))
+
+
+@pytest.mark.parametrize("output", ["x * w", "w", "w.sum()", "w[1:].half()"])
+def test_a_local_that_is_none_has_no_value(package_of, output):
+    formula = f"w = x.exp() if on else None\\n{output}"
+    f = package_of(f'[f]\nsignature = "x: Tensor, on: bool"\nformula = "{formula}"').ops.f
+    x = randn(3)
+    torch.testing.assert_close(f(x, True), eval(output, {"x": x, "w": x.exp()}))
+    with pytest.raises(TypeError, match="None"):
+        f(x, False)

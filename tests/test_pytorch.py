@@ -1,6 +1,7 @@
 """A user's ops in PyTorch's machinery. The kernels run in all of it; nothing falls back to eager."""
 
 import io
+import math  # noqa: F401 (for the formulas that are evaluated)
 import re
 import subprocess
 import sys
@@ -266,3 +267,28 @@ def test_the_example_follows_the_eager_model():
     first, *_, last = map(float, re.search(r"gemsgen +loss ([\d. ]+)", run.stdout)[1].split())
     assert last < 0.9 * first
     assert float(re.search(r"difference in loss: (\S+)", run.stdout)[1]) < 0.05
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "F.mse_loss(x, w.expand_as(x))",
+        "(x * w).sum(-1).mean() / len(x)",
+        "x * w * x.shape[-1] ** -0.5 + math.sqrt(x.numel())",
+        "(x * w).repeat(1, 2)[:, : x.shape[1]]",
+    ],
+)
+def test_a_dynamic_size_as_a_number(package_of, formula):
+    f = package_of(f'[f]\nsignature = "x: Tensor, w: Tensor"\nformula = "{formula}"').ops.f
+    model = torch.compile(lambda x, w: f(x, w), fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, columns in ((3, 5), (7, 4)):
+        assert_trains_alike(model, eval(f"lambda x, w: {formula}"), *inputs(rows, columns, torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("name", "eager"), [("xlogy", torch.xlogy), ("special_xlog1py", torch.special.xlog1py)]
+)
+def test_forward_mode_where_a_gradient_of_zero_is_special(ops, name, eager):
+    x, y = randn(4), randn(4).abs()
+    for jvp in (torch.func.jvp, torch.autograd.functional.jvp):
+        assert_close(jvp(getattr(ops, name), (x, y), (y, x))[1], jvp(eager, (x, y), (y, x))[1])

@@ -98,7 +98,12 @@ def test_rand_like_of_a_half_stays_below_1(package_of, dtype):
 
 
 @pytest.mark.parametrize(
-    "formula", ["x + y.sigmoid() * torch.randn_like(y)", "x * torch.bernoulli(y.sigmoid())"]
+    "formula",
+    [
+        "x + y.sigmoid() * torch.randn_like(y)",
+        "x * torch.bernoulli(y.sigmoid())",
+        "x * torch.empty_like(y).bernoulli_(0.3)",
+    ],
 )
 def test_other_distributions(package_of, formula):
     package_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').assert_valid("f")
@@ -110,3 +115,7 @@ def test_a_repeated_mask_is_the_same_in_each_copy(package_of):
     result = f(x)
     assert torch.equal(result[:, ::2], result[:, 1::2]) and 0.8 < result.mean() < 1.2
     assert torch.equal(torch.autograd.grad(result.sum(), x)[0], 2 * result[:, ::2])
+
+
+def test_one_draw_for_a_whole_tensor_is_no_false_alarm(package_of):
+    package_of('[f]\nformula = "x + torch.randn_like(x) * sigma"').assert_valid("f")

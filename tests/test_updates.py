@@ -5,6 +5,8 @@ import torch
 from ahead_of_time import launches_of
 from conftest import DEVICE, assert_identical, randn, tensor
 
+from gemsgen.errors import SpecError
+
 SHAPES = [(3,), (1,), (), (17, 5), (2050,), (0, 4), (64, 33)]
 
 
@@ -95,6 +97,9 @@ IN_PLACE = {
     "p.addcdiv_(g, d, value=-lr)",
     "kahan": "m += g * lr\nold = p.clone()\np += m\nm += old - p",
     "widened": "wide = p.double()\nwide -= lr * m.lerp(g, 0.5)\nh = m.add_(1)\np.copy_(wide * h / h)",
+    "nested": "old = p.clone()\nm.add_(1).mul_(m).add_(old.sub_(p.add_(g)))\nd = m.mul_(2).abs()\n"
+    "p.mul_(2).add_(p, alpha=2).sub_(d)",
+    "filled": "p.add_(m)\nm.zero_().add_(g.clone().fill_(lr))",
 }
 
 
@@ -131,3 +136,19 @@ def test_a_local_that_is_changed_in_place(package_of):
         package.ops.f(randn(3).int(), randn(3))
     with pytest.raises(RuntimeError, match=r"would write shape \[2, 3\]"):
         package.ops.f(randn(3), randn(2, 3))
+
+
+def test_an_argument_is_not_both_changed_in_place_and_assigned(package_of):
+    with pytest.raises(SpecError, match="m was changed in place above"):
+        package_of('[f]\nformula = "m.lerp_(g, 0.5)\\nm = m / 0.1\\np.sub_(m)"\nmutates = ["p", "m"]')
+
+
+def test_an_output_with_a_sign_after_a_change_in_place(package_of):
+    f = package_of('[f]\nformula = "h = x + 1\\nh.mul_(2)\\n-h * x"').ops.f
+    assert f(tensor([3.0])).item() == -24
+
+
+def test_a_change_in_place_of_what_a_call_makes_a_number(package_of):
+    package = package_of('[f]\nformula = "h = x.exp()\\nh += y\\nh.mul_(2)"')
+    package.assert_agrees("f", x=0.3, y=randn(5, dtype=torch.float64))
+    package.assert_agrees("f", x=randn(5), y=0.3)

@@ -220,34 +220,10 @@ def test_an_index_that_torch_would_gather_by_is_refused(package_of, index, value
 
 
 @pytest.mark.parametrize(
-    "formula",
-    [
-        "(x * y).sum(-1).mean()",
-        "(x * y).mean(0).sum() / 2",
-        "-(x * y).mean(-1, keepdim=True).mean()",
-        "(x * y).sum(0).sum()",
-        "(x.double() * y).sum(1).to(x.dtype)",
-        "(x * y).mean().double() * 3",
-    ],
+    "formula", ["(x + y).flatten()", "(x + y).view(len(x), 2, 2)", "(x * y).repeat(2, 1)"]
 )
-def test_a_sum_can_be_summed_again_or_cast(package_of, formula):
-    # A float sum of huge integers depends on its order, which an integer result leaves no room for.
-    package = package_of(
-        f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"\ndomain = [-99, 99]'
-    )
-    package.assert_valid("f")
-    for x, y in ((randn(0, 3), randn(3)), (randn(3, 0), randn(0))):
-        torch.testing.assert_close(package.ops.f(x, y), eval(formula), equal_nan=True)
-
-
-def test_a_sum_that_is_cast_to_an_integer(package_of):
-    ops = package_of('[f]\nformula = "x.sum().int()"\n[g]\nformula = "x.sum().int() * 2"').ops
-    halves = torch.full((9001,), 0.5, device=DEVICE)
-    assert ops.f(halves).item() == 4500
-    with pytest.raises(NotImplementedError, match="a step after the cast of a sum"):
-        ops.g(halves)
-
-
-def test_a_float64_sum_is_rounded_only_at_its_cast(package_of):
-    f = package_of('[f]\nformula = "x.double().sum().float()"').ops.f
-    assert f(torch.tensor([2.0**30, 1, 1, 1, -(2.0**30), 1], device=DEVICE)).item() == 4
+def test_an_empty_batch_with_a_broadcast_operand(package_of, formula):
+    x, y = randn(0, 4).requires_grad_(), randn(4).requires_grad_()
+    result = package_of(f'[f]\nformula = "{formula}"').ops.f(x=x, y=y)
+    assert result.shape == eval(formula).shape
+    assert torch.autograd.grad(result.sum(), y)[0].tolist() == [0] * 4

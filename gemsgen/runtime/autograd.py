@@ -229,10 +229,11 @@ class Transformable(torch.autograd.Function):
             found = zip(gradients(ctx, grads, needs), tangents, strict=True)
             return [torch.zeros_like(t) if grad is None else grad for grad, t in found if t is not None]
 
-        zeros = [
-            torch.zeros(ctx.results[i].shape, dtype=ctx.results[i].dtype, device=ctx.device) for i in inexact
+        # Any point would do but 0, which some gradients treat apart.
+        ones = [
+            torch.ones(ctx.results[i].shape, dtype=ctx.results[i].dtype, device=ctx.device) for i in inexact
         ]
-        pushed = torch.func.vjp(backward, *zeros)[1](given) if zeros else ()
+        pushed = torch.func.vjp(backward, *ones)[1](given) if ones else ()
         return tuple(pushed[inexact.index(i)] if i in inexact else None for i in range(len(ctx.results)))
 
     @staticmethod

@@ -14,13 +14,14 @@ from . import eager, meta, outputs, packing
 from .call import Call, Definition
 from .lang import HAVE_TRITON
 from .layout import VECTOR_BYTES
-from .meta import Meta, Scalar
+from .meta import Meta
 from .operands import Buffer, Place
 from .step import Run, Step, variant_of
 from .variant import TYPES
 
 BACKENDS = ("auto", "interpreter", "triton")
 MAX_STEPS = 64  # for one plan; they differ in the conditions that the scalars' values meet
+_NUMBERS = meta.Scalar | meta.Symbolic
 
 
 class Plan:
@@ -68,7 +69,7 @@ class Plan:
             if operand is None:
                 raise TypeError(f"argument '{name}' is None, but the formula uses its value")
         for name, scalar in call.scalars.items():
-            if scalar and not isinstance(scalar[0], Scalar):
+            if scalar and not isinstance(scalar[0], _NUMBERS):
                 raise TypeError(f"'{name}' is {scalar[0]!r}, but the formula uses it as a number")
         return call
 

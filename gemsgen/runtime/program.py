@@ -196,9 +196,9 @@ def _within(buffers: Buffers, shape: Shape) -> Buffers:
 
 
 def _accumulator(terms: torch.dtype, result: torch.dtype) -> torch.dtype:
-    if terms is torch.float64 or (terms.is_floating_point and not result.is_floating_point):
-        return meta.compute_dtype(terms)
-    return torch.int64 if result is torch.bool else meta.compute_dtype(result)
+    if not terms.is_floating_point:
+        return torch.int64
+    return meta.compute_dtype(terms if terms is torch.float64 or not result.is_floating_point else result)
 
 
 def _gapless(tensor: Meta) -> Shape:

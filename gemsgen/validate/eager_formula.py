@@ -298,12 +298,15 @@ class EagerFormulas:
         if owner is math:
             return getattr(math, name)(*args)
         is_method = isinstance(owner, Twin | int | float)
-        if is_method and name in (STORE, "copy_"):
-            return self._stored(owner, [*args, *keywords.values()][0], any_cast=name == "copy_")
+        if is_method and name in (STORE, "copy_", "fill_"):
+            return self._stored(owner, [*args, *keywords.values()][0], any_cast=name != STORE)
+        if is_method and name == "bernoulli_" and not (args or keywords):
+            args = [0.5]
         if is_method and is_in_place(name):
             return self._stored(owner, self._call(op, owner, name[:-1], args, keywords), any_cast=False)
         if name in ("tensor", "as_tensor") and (owner is not None or name not in self._ops):
-            return self._tensor(*args, **keywords, detached=name == "tensor")
+            made = self._tensor(*args, **keywords)
+            return self._both(torch.detach, [made], {}) if name == "tensor" else made
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:
@@ -334,12 +337,12 @@ class EagerFormulas:
         assert function is not None
         return self._both(partial(taking_scalars, function), args, keywords)
 
-    def _tensor(self, data: Any, dtype: Any = None, device: Any = None, detached: bool = False) -> Twin:
+    def _tensor(self, data: Any, dtype: Any = None, device: Any = None) -> Twin:
         dtype = dtype or common_dtype(_real(data))
         if not isinstance(data, Twin):
             data = Twin(as_tensor(data).to(device), as_tensor(data).to(device))
         self.rounded_to.add(dtype)
-        return self._to(self._both(torch.detach, [data], {}) if detached else data, dtype, rounded=True)
+        return self._to(data, dtype, rounded=True)
 
     def _stored(self, target: Any, value: Any, any_cast: bool) -> Any:
         if not isinstance(target, Twin):

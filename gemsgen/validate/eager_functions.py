@@ -36,11 +36,30 @@ def _fits(value: Any, dtype: torch.dtype) -> bool:
     return True
 
 
+def _scaled_last(
+    own: Callable[..., Any], step: Callable[..., Any], input: Any, tensor1: Any, tensor2: Any, value: Any = 1
+) -> torch.Tensor:
+    """addcmul or addcdiv in CUDA's order. A CPU multiplies by `value` first, and so overflows elsewhere."""
+    result = own(input, tensor1, tensor2, value=value)
+    if not (result.is_cpu and result.is_floating_point()) or value == 1:
+        return result
+    input, tensor1, tensor2 = (each.to(result.dtype) for each in (input, tensor1, tensor2))
+    return torch.empty_like(result).copy_(torch.add(input, step(tensor1, tensor2), alpha=value))
+
+
+def _bernoulli(input: torch.Tensor, p: Any = None) -> torch.Tensor:
+    return torch.bernoulli(input) if p is None else torch.empty_like(input).bernoulli_(p)
+
+
 EXTRAS: dict[str, Callable[..., Any]] = {
     "add_scaled": lambda input, other, alpha: (
         torch.addcmul(input, other, alpha) if torch.is_tensor(alpha) else torch.add(input, other, alpha=alpha)
     ),
+    "addcdiv": partial(_scaled_last, torch.addcdiv, torch.div),
+    "addcmul": partial(_scaled_last, torch.addcmul, torch.mul),
+    "bernoulli": _bernoulli,
     "dim": lambda value: getattr(value, "ndim", 0),
+    "empty_like": torch.zeros_like,
     "expit": torch.sigmoid,
     "fits": _fits,
     "is_complex": lambda value: common_dtype(value).is_complex,
@@ -57,6 +76,7 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
     "trigamma": partial(torch.polygamma, 1),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
+    "zero": torch.zeros_like,
 }
 
 

@@ -20,6 +20,7 @@ from .trial import Fault, Outcome, Trial
 
 # The ranks by which two sorted samples of n may differ, over sqrt(n): one false alarm in millions.
 _SHIFT = 3.9
+_REDRAWS = 10
 
 
 def check_random(ops: ModuleType, oracle: Oracle, device: torch.device, case: Case) -> Outcome:
@@ -53,14 +54,26 @@ def _check(trial: Trial, oracle: Oracle, arguments: Arguments, expected: Results
         usual = got.flatten().float().median()
         if (got.float() != usual).sum() > 50 and not usual.isnan() and compare.same(got, other).all():
             raise Fault("two calls in a row draw the same numbers")
-    ours = _statistics(lambda own: trial.call(oracle.op.name, own), arguments, backward)
     wide = {name: widen(value, torch.float32) for name, value in arguments.items()}
     dtypes = {name: value.dtype for name, value in arguments.items() if torch.is_tensor(value)}
-    theirs = _statistics(lambda own: oracle.widened(own, torch.float32, dtypes), wide, backward)
+
+    def drawn() -> Iterator[tuple[str, torch.Tensor, torch.Tensor, float]]:
+        ours = _statistics(lambda own: trial.call(oracle.op.name, own), arguments, backward)
+        theirs = _statistics(lambda own: oracle.widened(own, torch.float32, dtypes), wide, backward)
+        for (what, got, size), (_, eager, _) in zip(ours, theirs, strict=False):
+            yield what, got, eager, size
+
+    def is_one_draw(what: str, *samples: torch.Tensor) -> bool:
+        """Whether each has one value throughout, which changes from call to call."""
+        if not all(compare.same(each, each.flatten()[:1].expand_as(each)).all() for each in samples):
+            return False
+        later = (pair for _ in range(_REDRAWS) for name, *pair, _ in drawn() if name == what)
+        return any(not compare.same(a, b).all() for pair in later for a, b in zip(pair, samples, strict=True))
+
     # Eager's are computed wide, and ours rounded.
     eps = max(torch.finfo(t.dtype).eps for t in (*first, torch.empty(0)) if t.is_floating_point())
-    for (what, got, size), (_, eager, _) in zip(ours, theirs, strict=False):
-        if not _same_distribution(got, eager, 4 * eps * size):
+    for what, got, eager, size in drawn():
+        if not _same_distribution(got, eager, 4 * eps * size) and not is_one_draw(what, got, eager):
             raise Fault(
                 f"the distribution of {what} is not eager's: its mean and deviation are {got.mean():.4g}"
                 f" and {got.std():.4g}, not {eager.mean():.4g} and {eager.std():.4g}"

@@ -9,6 +9,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from .._runtime import cuts, eager, functions as fn, meta
@@ -86,8 +88,9 @@ def kl_div_backward_kernel(
     if LOG_TARGET:
         grad_target = mul + value * (target - input) * exp
     else:
-        where = tl.where((target == 0) & (target <= 0), 0, tl.where((value == 0) & ~(target != target), 0, value * libdevice.log(target)))
-        grad_target = neg * input + where + fn.div(value * target, target)
+        slope = libdevice.log(target)
+        unseen = (value == 0) & ~(target != target) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
+        grad_target = neg * input + tl.where(unseen | (target == 0) & (target <= 0), 0, value * slope) + fn.div(value * target, target)
     return grad_input, grad_target
 
 
@@ -103,6 +106,7 @@ def kl_div_backward_general_kernel(
     T1: tl.constexpr,
     T2: tl.constexpr,
     T3: tl.constexpr,
+    T4: tl.constexpr,
     LOG_TARGET: tl.constexpr,
     OPTION: tl.constexpr,
     OPTION_1: tl.constexpr,
@@ -130,9 +134,11 @@ def kl_div_backward_general_kernel(
     if LOG_TARGET:
         grad_target = mul + value * (target_t1 - input).to(T2).to(T3) * exp.to(T3)
     else:
+        slope = libdevice.log(target_t0)
+        unseen = (value == 0) & ~(target_t0 != target_t0) & ~(tl.abs(slope) < fn.const(float("inf"), T4))
+        add = neg * input.to(T3) + tl.where(unseen | (target_t0 == 0) & (target_t0 <= 0), 0, value * slope.to(T3))
         target_t0_t3 = target_t0.to(T3)
-        where = tl.where((value == 0) & ~(target_t0_t3 != target_t0_t3), 0, value * libdevice.log(target_t0_t3))
-        grad_target = neg * input.to(T3) + tl.where((target_t0 == 0) & (target_t0 <= 0), 0, where) + fn.div(value * target_t0_t3, target_t0_t3)
+        grad_target = add + fn.div(value * target_t0_t3, target_t0_t3)
     return grad_input, grad_target
 
 
@@ -164,19 +170,18 @@ def bind(input, target, size_average, reduce, reduction, log_target):
     value_2 = value_1 == "none" if value else reduce is not None and not reduce
     T0 = meta.int_to_float(meta.promote(target))
     T2 = meta.promote(T0, T1)
+    scalar = cuts.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1
     value_3 = (False if (value_1 == "sum" if value else size_average is not None and not size_average) else True) if not value_2 else None
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
         kl_div_kernel if COMPUTE else kl_div_general_kernel,
         results={"out": T2 if value_2 else meta.sum_type(T2)},
         operands={"input": input, "target": target},
-        scalars={
-            "scalar": (cuts.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1, T2),
-        },
+        scalars={"scalar": (scalar, T2)},
         constants={"T0": T0, "T1": T1, "T2": T2, "LOG_TARGET": log_target, "COMPUTE": COMPUTE},
         terms=T2,
         returned=("out",),
-        averages=False if value_2 else value_3,
+        averages=(False if value_2 else value_3) or scalar == 0 and cuts.numel(T2) == 0,
     )
 
 
@@ -190,6 +195,7 @@ def in_eager_backward(
     T1,
     T2,
     T3,
+    T4,
     LOG_TARGET,
     OPTION,
     OPTION_1,
@@ -215,10 +221,11 @@ def in_eager_backward(
     if LOG_TARGET:
         grad_target = mul + value * (target_t1 - input).to(T2).to(T3) * exp.to(T3)
     else:
+        slope = torch.log(target_t0)
+        unseen = (value == 0) & ~torch.isnan(target_t0) & ~(torch.abs(slope) < eager.const(math.inf, T4))
+        where = torch.where(unseen | (target_t0 == 0) & (target_t0 <= 0), eager.const(0, T3), value * slope.to(T3))
         target_t0_t3 = target_t0.to(T3)
-        where = torch.where((value == 0) & ~torch.isnan(target_t0_t3), eager.const(0, T3), value * torch.log(target_t0_t3))
-        add = neg * input.to(T3) + torch.where((target_t0 == 0) & (target_t0 <= 0), eager.const(0, T3), where)
-        grad_target = add + torch.div(value * target_t0_t3, target_t0_t3)
+        grad_target = neg * input.to(T3) + where + torch.div(value * target_t0_t3, target_t0_t3)
     return grad_input, grad_target
 
 
@@ -229,7 +236,8 @@ def bind_backward(grad, input, target, size_average, reduce, reduction, log_targ
     T2 = meta.promote(T0, T1)
     value = size_average is None and reduce is None
     value_1 = ("sum" if reduction == "batchmean" else reduction) if value else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
+    T4 = meta.complex_to_float(T0) if not log_target else None
+    COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
     return Call(
         kl_div_backward_kernel if COMPUTE else kl_div_backward_general_kernel,
         results={"grad_input": input, "grad_target": target},
@@ -243,6 +251,7 @@ def bind_backward(grad, input, target, size_average, reduce, reduction, log_targ
             "T1": T1,
             "T2": T2,
             "T3": T3,
+            "T4": T4,
             "LOG_TARGET": log_target,
             "OPTION": value_1 == "none" if value else reduce is not None and not reduce,
             "OPTION_1": (value_1 == "sum" if value else size_average is not None and not size_average) if not (value_1 == "none" if value else reduce is not None and not reduce) else None,
@@ -269,7 +278,7 @@ _op = Op(
     Definition("kl_div", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xCD664657,
+    digest=0x5BD0C3DF,
 )
 
 

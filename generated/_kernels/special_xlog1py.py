@@ -6,6 +6,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from .._runtime import eager, fast, functions as fn, meta
@@ -23,19 +25,35 @@ def special_xlog1py_kernel(at, out, input, other, COMPUTE: tl.constexpr, FAST: t
 
 
 @triton.jit
-def special_xlog1py_backward_kernel(
+def special_xlog1py_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
+    input = load(input, at).to(COMPUTE)
+    other = load(other, at).to(COMPUTE)
+    grad = load(grad, at).to(COMPUTE)
+    slope = libdevice.log1p(other)
+    unseen = (grad == 0) & ~(other != other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
+    grad_input = tl.where(unseen | (input == 0) & (other <= -1), 0, grad * slope)
+    grad_other = fn.div(grad * input, other + 1)
+    return grad_input, grad_other
+
+
+@triton.jit
+def special_xlog1py_backward_general_kernel(
     at,
     input,
     other,
     grad,
     other_plus_1,
-    COMPUTE: tl.constexpr,
+    T0: tl.constexpr,
+    T1: tl.constexpr,
     OTHER_IS_SCALAR: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where((input == 0) & (other <= -1), 0, tl.where((grad == 0) & ~(other != other), 0, grad * libdevice.log1p(other)))
+    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+    input = load(input, at).to(T0)
+    other = load(other, at).to(T0)
+    grad = load(grad, at).to(T0)
+    slope = libdevice.log1p(other)
+    bitwise_or = (grad == 0) & ~(other != other) & ~(tl.abs(slope) < fn.const(float("inf"), T1)) | (input == 0) & (other <= -1)
+    grad_input = tl.where(bitwise_or, 0, grad * slope)
     grad_other = fn.div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
     return grad_input, grad_other
 
@@ -59,25 +77,33 @@ def bind(input, other):
     )
 
 
-def in_eager_backward(input, other, grad, other_plus_1, COMPUTE, OTHER_IS_SCALAR):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    where = torch.where((grad == 0) & ~torch.isnan(other), eager.const(0, COMPUTE), grad * torch.log1p(other))
-    grad_input = torch.where((input == 0) & (other <= -1), eager.const(0, COMPUTE), where)
+def in_eager_backward(input, other, grad, other_plus_1, T0, T1, OTHER_IS_SCALAR):
+    input = input.to(T0)
+    other = other.to(T0)
+    grad = grad.to(T0)
+    slope = torch.log1p(other)
+    unseen = (grad == 0) & ~torch.isnan(other) & ~(torch.abs(slope) < eager.const(math.inf, T1))
+    grad_input = torch.where(unseen | (input == 0) & (other <= -1), eager.const(0, T0), grad * slope)
     grad_other = torch.div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
     return grad_input, grad_other
 
 
 def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
+    T0 = meta.promote(input, other)
+    T1 = meta.complex_to_float(T0)
+    promote = meta.promote(grad, T0)
+    COMPUTE = meta.uniform(T0, T1)
     return Call(
-        special_xlog1py_backward_kernel,
+        special_xlog1py_backward_kernel if COMPUTE and not meta.is_scalar(other) else special_xlog1py_backward_general_kernel,
         results={"grad_input": input, "grad_other": other},
         operands={"input": input, "other": other, "grad": grad},
-        scalars={"other_plus_1": (other + 1, COMPUTE) if meta.is_scalar(other) else None},
-        constants={"COMPUTE": COMPUTE, "OTHER_IS_SCALAR": meta.is_scalar(other)},
+        scalars={"other_plus_1": (other + 1, T0) if meta.is_scalar(other) else None},
+        constants={
+            "T0": T0,
+            "T1": T1,
+            "OTHER_IS_SCALAR": meta.is_scalar(other),
+            "COMPUTE": COMPUTE,
+        },
         terms=promote,
         returned=("grad_input", "grad_other"),
     )
@@ -95,7 +121,7 @@ _op = Op(
     Definition("special_xlog1py", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x835C7FBD,
+    digest=0x5A978ADC,
 )
 
 

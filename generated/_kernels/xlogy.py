@@ -6,6 +6,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from .._runtime import eager, functions as fn, meta
@@ -27,7 +29,22 @@ def xlogy_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
     input = load(input, at).to(COMPUTE)
     other = load(other, at).to(COMPUTE)
     grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where((input == 0) & (other <= 0), 0, tl.where((grad == 0) & ~(other != other), 0, grad * libdevice.log(other)))
+    slope = libdevice.log(other)
+    unseen = (grad == 0) & ~(other != other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
+    grad_input = tl.where(unseen | (input == 0) & (other <= 0), 0, grad * slope)
+    grad_other = fn.div(grad * input, other)
+    return grad_input, grad_other
+
+
+@triton.jit
+def xlogy_backward_general_kernel(at, input, other, grad, T0: tl.constexpr, T1: tl.constexpr):
+    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+    input = load(input, at).to(T0)
+    other = load(other, at).to(T0)
+    grad = load(grad, at).to(T0)
+    slope = libdevice.log(other)
+    bitwise_or = (grad == 0) & ~(other != other) & ~(tl.abs(slope) < fn.const(float("inf"), T1)) | (input == 0) & (other <= 0)
+    grad_input = tl.where(bitwise_or, 0, grad * slope)
     grad_other = fn.div(grad * input, other)
     return grad_input, grad_other
 
@@ -51,25 +68,28 @@ def bind(input, other):
     )
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    where = torch.where((grad == 0) & ~torch.isnan(other), eager.const(0, COMPUTE), grad * torch.log(other))
-    grad_input = torch.where((input == 0) & (other <= 0), eager.const(0, COMPUTE), where)
+def in_eager_backward(input, other, grad, T0, T1):
+    input = input.to(T0)
+    other = other.to(T0)
+    grad = grad.to(T0)
+    slope = torch.log(other)
+    unseen = (grad == 0) & ~torch.isnan(other) & ~(torch.abs(slope) < eager.const(math.inf, T1))
+    grad_input = torch.where(unseen | (input == 0) & (other <= 0), eager.const(0, T0), grad * slope)
     grad_other = torch.div(grad * input, other)
     return grad_input, grad_other
 
 
 def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
+    T0 = meta.promote(input, other)
+    T1 = meta.complex_to_float(T0)
+    promote = meta.promote(grad, T0)
+    COMPUTE = meta.uniform(T0, T1)
     return Call(
-        xlogy_backward_kernel,
+        xlogy_backward_kernel if COMPUTE else xlogy_backward_general_kernel,
         results={"grad_input": input, "grad_other": other},
         operands={"input": input, "other": other, "grad": grad},
         scalars={},
-        constants={"COMPUTE": COMPUTE},
+        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
         terms=promote,
         returned=("grad_input", "grad_other"),
     )
@@ -87,7 +107,7 @@ _op = Op(
     Definition("xlogy", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x56CAF150,
+    digest=0xF58C8CC9,
 )
 
 

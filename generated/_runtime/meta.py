@@ -16,6 +16,7 @@ import torch
 from . import strides
 
 Scalar = bool | int | float | complex
+Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat  # what a tracer makes of a dynamic size
 Runs = tuple[tuple[int, int], ...]  # the sizes and strides that make up one dimension, fastest first
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -73,10 +74,13 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 def computed_in(step: Meta | torch.dtype) -> torch.dtype:
     if isinstance(step, torch.dtype):
         return compute_dtype(step)
-    inexact = step.dtype.is_floating_point or step.dtype.is_complex
-    return (
-        torch.promote_types(step.dtype, torch.float64) if step.weak and inexact else compute_dtype(step.dtype)
-    )
+    return compute_dtype(kept_in(step))
+
+
+def kept_in(value: Meta) -> torch.dtype:
+    """Its dtype, or double precision if it is computed from Python scalars alone."""
+    inexact = value.dtype.is_floating_point or value.dtype.is_complex
+    return torch.promote_types(value.dtype, torch.float64) if value.weak and inexact else value.dtype
 
 
 def kind(dtype: torch.dtype) -> str:
@@ -164,8 +168,19 @@ def below_one(like: Value) -> float:
     return 1 - torch.finfo(dtype_of(like)).eps / 2
 
 
+def absent() -> float:
+    """The value of a local that is None."""
+    raise TypeError("a local is None for this call, but the formula uses its value")
+
+
+def stored(target: Meta, value: Value) -> Meta:
+    """`target` after an operation in place. What is computed from scalars alone is just replaced."""
+    return promote(value) if target.weak else target
+
+
 def check_stored(target: Meta, value: Value, any_cast: bool) -> None:
     """Raises unless an operation in place can write `value` to `target`."""
+    target = stored(target, value)
     if (shape := promote(target, value).shape) != target.shape:
         raise RuntimeError(
             f"an operation in place would write shape {list(shape)} to a tensor of shape {list(target.shape)}"
@@ -270,12 +285,12 @@ def _sizeless(value: Meta) -> Meta:
 
 
 def _scalar_dtype(python_type: type) -> torch.dtype:
-    if python_type is bool:
+    if python_type in (bool, torch.SymBool):
         return torch.bool
-    if python_type is int:
+    if python_type in (int, torch.SymInt):
         return torch.int64
     default = torch.get_default_dtype()
-    return default if python_type is float else default.to_complex()
+    return default if python_type in (float, torch.SymFloat) else default.to_complex()
 
 
 @lru_cache(maxsize=4096)

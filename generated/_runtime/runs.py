@@ -26,7 +26,7 @@ def sliced(runs: Runs, start: int, length: int, step: int) -> tuple[Runs, int] |
     (size, stride), *slower = _joined(runs) or [(1, 0)]
     if not slower:
         return ((length, stride * step),), start * stride
-    block, first = divmod(start, size)
+    block, first = start // size, start % size
     if first + (length - 1) * step < size:
         taken, outer = length, sliced(tuple(slower), block, 1, 1)
     elif step % size == 0:

@@ -217,7 +217,7 @@ def _for_operand(step: Step, value: Meta, whole: Meta) -> Sequence[Step]:
         return [step]
     if type(step) is Slice:
         return []
-    if type(step) is Regroup:
+    if type(step) is Regroup and 0 not in full:
         in_order = strides.dense(own, reversed(range(len(own))), floor=1)
         if paces := strides.regrouped(full, strides.expanded(own, in_order, full), step.new, empty=False):
             sizes = tuple(size if pace else 1 for size, pace in zip(step.new, paces, strict=True))
