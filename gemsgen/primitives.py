@@ -162,7 +162,8 @@ _ROWS = (
               triton="fn.copysign({0}, {1})"),
     _function("hypot", "grad * (input / result)", "grad * (other / result)", triton="fn.hypot({0}, {1})"),
     # Division with rounding
-    _helper("floor_divide", _TWO, accepts=_NUMBERS),
+    # torch.floor_divide has no derivative, which that of a remainder's gradient would ask for.
+    _helper("floor_divide", _TWO, accepts=_NUMBERS, torch='torch.div({0}, {1}, rounding_mode="floor")'),
     _helper("trunc_divide", _TWO, accepts=_NUMBERS, torch='torch.div({0}, {1}, rounding_mode="trunc")'),
     _helper("remainder", _TWO, "grad", "-grad * floor_divide(input, other)", accepts=_NUMBERS),
     _helper("fmod", _TWO, "grad", "-grad * trunc_divide(input, other)", accepts=_NUMBERS),

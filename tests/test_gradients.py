@@ -263,3 +263,17 @@ def test_clamp_at_its_bounds_is_as_in_this_torch(ops, bounds, as_tensors):
         return torch.autograd.grad(clamp(x, *ends).sum(), [x, *filter(torch.is_tensor, ends)])
 
     torch.testing.assert_close(found(ops.clamp), found(torch.clamp), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_a_gradient_penalty_through_binary_cross_entropy(package_of, reduction):
+    formula = f"F.binary_cross_entropy(p.sigmoid(), t, reduction='{reduction}') * 2"
+    ours = package_of(f'[f]\nformula = "{formula}"').ops.f
+    p, t = randn(3, 5).requires_grad_(), randn(3, 5).sigmoid()
+
+    def penalty_gradient(loss):
+        (slope,) = torch.autograd.grad(loss.sum(), p, create_graph=True)
+        return slope, *torch.autograd.grad(slope.square().sum(), p)
+
+    expected = F.binary_cross_entropy(p.sigmoid(), t, reduction=reduction) * 2
+    torch.testing.assert_close(penalty_gradient(ours(p, t)), penalty_gradient(expected))

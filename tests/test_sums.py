@@ -64,3 +64,8 @@ def test_a_sum_that_is_changed_in_place_keeps_its_dtype(package_of):
     assert_identical(f(tensor([1, 2]), 3), tensor(-18))
     with pytest.raises(RuntimeError, match="can't be cast"):
         f(tensor([1, 2]), 0.5)
+
+
+def test_an_empty_mean_can_be_cast_to_an_integer(package_of):
+    """torch leaves the integer of a NaN undefined."""
+    assert_identical(package_of('[f]\nformula = "x.mean(0).long()"').ops.f(randn(0, 2)), tensor([0, 0]))

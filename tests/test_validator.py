@@ -129,3 +129,18 @@ def test_float32_may_be_two_ulps_off(steps, wrong):
 @pytest.mark.gpu
 def test_the_sign_of_zero(package_of):
     assert "it gives 0.0" in first_failure(package_of(spec("0 - x", "torch.neg"))).detail
+
+
+def test_an_op_that_is_called_on_numbers_alone_is_compared(package_of):
+    package_of(
+        """
+        [g]
+        signature = "x: Tensor | Scalar"
+        formula = "x * x + 1"
+        promotion = "int_to_float"
+
+        [f]
+        signature = "x: Tensor, k: float = 2.0"
+        formula = "x * g(k)"
+        """
+    ).assert_valid("f")

@@ -205,7 +205,7 @@ class EagerFormulas:
             elif isinstance(scope[name], Twin):
                 scope[name] = self._to(scope[name], inner, rounded=kind == "no_opmath")
         results = self._formula(op, scope)
-        like = _elementwise_like(tensors, dtype)
+        like = _elementwise_like(tensors or [as_tensor(0)], dtype)
 
         def finish(value: Any) -> Twin:
             if (
@@ -326,14 +326,16 @@ class EagerFormulas:
             function = PRIMITIVES.get(name, function)
         if name in ("sigmoid", "tanh"):  # F's take no keywords
             function = getattr(torch, name)
+        python = owner is None and not any(isinstance(arg, Twin) for arg in args)
+        if python and hasattr(builtins, name):
+            return getattr(builtins, name)(*args, **keywords)
         callee = self._ops.get(name)
         if callee and callee is not op and (owner is None or (is_method and function is None)):
             given = {p.name: p.default for p in callee.parameters if p.default is not REQUIRED}
             given |= dict(zip((p.name for p in callee.parameters), args, strict=False)) | keywords
             results = self.apply(callee, {p.name: given[p.name] for p in callee.parameters})
             return results if len(results) > 1 else results[0]
-        if owner is None and not any(isinstance(arg, Twin) for arg in args):
-            function = getattr(builtins, name, None) or getattr(math, name, None) or function
+        function = (python and getattr(math, name, None)) or function
         assert function is not None
         return self._both(partial(taking_scalars, function), args, keywords)
 

@@ -127,7 +127,7 @@ def in_eager(input, other, T0, T1, ROUNDING_MODE_IS_NONE, ROUNDING_MODE_IS_TRUNC
     elif ROUNDING_MODE_IS_TRUNC:
         result = torch.div(input_t1, other_t1, rounding_mode="trunc")
     else:
-        result = torch.floor_divide(input_t1, other_t1)
+        result = torch.div(input_t1, other_t1, rounding_mode="floor")
     return (result,)
 
 
@@ -210,7 +210,7 @@ _op = Op(
     Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x120A214B,
+    digest=0x6277C827,
 )
 
 

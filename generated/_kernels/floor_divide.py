@@ -30,7 +30,7 @@ def floor_divide_backward_kernel(at, COMPUTE: tl.constexpr):
 def in_eager(input, other, COMPUTE):
     input = input.to(COMPUTE)
     other = other.to(COMPUTE)
-    return (torch.floor_divide(input, other),)
+    return (torch.div(input, other, rounding_mode="floor"),)
 
 
 def bind(input, other):
@@ -78,7 +78,7 @@ _op = Op(
     Definition("floor_divide", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x4CA9F879,
+    digest=0x85CD33D8,
 )
 
 

@@ -56,7 +56,7 @@ def in_eager_backward(input, other, grad, COMPUTE):
     other = other.to(COMPUTE)
     grad = grad.to(COMPUTE)
     grad_input = grad
-    grad_other = -grad * torch.floor_divide(input, other)
+    grad_other = -grad * torch.div(input, other, rounding_mode="floor")
     return grad_input, grad_other
 
 
@@ -86,7 +86,7 @@ _op = Op(
     Definition("remainder", _parameters, bind, in_eager, outputs=1, any_rank=True),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x9922DCA9,
+    digest=0xDDF47234,
 )
 
 

@@ -43,7 +43,8 @@ class Step:
         program = Program(name, call, inputs, [targets[key] for key in call.results], addresses)
         launches, scratch, self.unwritten = program.launches, program.scratch, program.unwritten
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
-        self.filler = math.nan if call.averages else 0
+        is_mean = call.averages and all(each.dtype.is_floating_point for each in call.results.values())
+        self.filler = math.nan if is_mean else 0
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
         self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
         self.gpu, self.bumps = gpu, bumps
