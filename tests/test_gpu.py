@@ -26,6 +26,16 @@ def test_a_0_dim_cpu_tensor_beside_gpu_tensors(ops):
         ops.add_(s, x[0])
 
 
+@pytest.mark.parametrize(
+    "formula",
+    ["1 - x * x + s", "torch.lerp(s, x, 0.3)", "torch.addcmul(s, s, x)", "clamp(s, x, x + 1)"],
+)
+def test_second_derivatives_with_numbers_and_a_0_dim_cpu_tensor(package_of, formula):
+    f = package_of(f'[f]\nformula = "({formula}) * x * x"\nsignature = "x: Tensor, s: Tensor"').ops.f
+    x, s = randn(5).double().requires_grad_(), torch.tensor(0.25, dtype=torch.float64)
+    assert torch.autograd.gradgradcheck(lambda x: f(x, s), x)
+
+
 def test_nothing_waits_for_the_gpu(ops):
     x, s, n = randn(64, 64), randn(), randn(64).int()
     torch.cuda.set_sync_debug_mode("error")

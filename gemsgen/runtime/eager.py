@@ -28,7 +28,9 @@ def compute(
         constant = call.constants[name]
         return meta.computed_in(constant) if type(constant) is Meta else constant
 
-    values = formula(*map(argument, parameter_names(formula)))
+    # Some of torch's GPU ops refuse a 0-dim CPU tensor, so the numbers are made on the GPU too.
+    with device if device.type == "cuda" else torch.device("cpu"):
+        values = formula(*map(argument, parameter_names(formula)))
     named = dict(zip(call.returned or call.pieces or call.results, values, strict=True))
     pieces: dict[str, list[tuple[Any, torch.Tensor]]] = {name: [] for name in call.results}
     for output, (result, steps) in packing.located(call).items():
@@ -74,12 +76,12 @@ def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A Python scalar as a 0-dim CPU tensor, which torch accepts beside tensors of any device."""
-    return torch.tensor(value, dtype=meta.exact_dtype(value), device="cpu").to(dtype)
+    """A Python scalar as a 0-dim tensor, on the device that `compute` has made the default."""
+    return torch.full((), value, dtype=meta.exact_dtype(value)).to(dtype)
 
 
 def add_scaled(a: torch.Tensor, b: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
-    return torch.addcmul(a, b, alpha.to(b.device)) if a.is_floating_point() else a + alpha * b
+    return torch.addcmul(a, b, alpha) if a.is_floating_point() else a + alpha * b
 
 
 def over_halves(function: Callable[..., torch.Tensor], x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
@@ -109,7 +111,7 @@ def _operand(value: Any, tensors: Mapping[str, torch.Tensor], device: torch.devi
     if type(value) is not Meta:
         return const(value, meta.exact_dtype(value))
     if not value.stream:
-        return views.in_torch(tensors[value.name], value.views)
+        return views.in_torch(tensors[value.name].to(device), value.views)
     index = torch.full(value.shape, value.offset, device=device)
     for tail, (length, dimension) in enumerate(zip(value.shape[::-1], runs.of(value)[::-1], strict=True)):
         place = torch.arange(length, device=device).view(length, *[1] * tail)

@@ -45,7 +45,8 @@ def is_observed() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is active."""
-    return _transforms() or dual_level() >= 0
+    # The Dynamo of torch 2.11 cannot trace `dual_level`.
+    return _transforms() or getattr(forward_ad, "_current_level", -1) >= 0
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
