@@ -1,11 +1,13 @@
 """Each built-in op and fused layer under torch.compile, vmap, forward mode and second derivatives."""
 
 import tomllib
+from contextlib import nullcontext
 
 import pytest
 import torch
 from conftest import DEVICE, ROOT
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from gemsgen import manifest
 from gemsgen.bench import layers
@@ -94,7 +96,8 @@ def unless_it_has_no_derivative(function, *args):
 def test_compiled_with_dynamic_shapes(subject):
     torch.compiler.reset()
     compiled = torch.compile(subject.ours, backend="aot_eager", dynamic=True, fullgraph=True)
-    expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
+    with FlopCounterMode(display=False) if subject.op.random else nullcontext():  # to draw the key alike
+        expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
     assert_close(subject.derivatives(compiled, 1), expected)
 
 
