@@ -4,6 +4,7 @@ import textwrap
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis mixes in the constants of the modules imported so far, which differ with the order of the tests.
+patch("hypothesis.internal.conjecture.providers.is_local_module_file", lambda path: False).start()
 torch.set_num_threads(1)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import DEVICE
+from conftest import DEVICE, tensor
 
 from gemsgen.errors import GemsgenError
 from gemsgen.spec import Tolerance
@@ -144,3 +144,16 @@ def test_an_op_that_is_called_on_numbers_alone_is_compared(package_of):
         formula = "x * g(k)"
         """
     ).assert_valid("f")
+
+
+@pytest.mark.parametrize(
+    "inner", ["x.clamp(min=0)", "F.relu(x)", "F.hardtanh(x, 0.0, 1.0)", "torch.fmax(x, y)", "x.minimum(y)"]
+)
+def test_a_pole_at_a_tie_between_zeros_is_no_failure(package_of, inner):
+    package_of(f'[f]\nformula = "1 / {inner}"').assert_valid("f")
+
+
+def test_minus_zero_is_the_lesser(ops):
+    a, b = tensor([0.0, -0.0, 0.0, -0.0]), tensor([0.0, 0.0, -0.0, -0.0])
+    assert ops.maximum(a, b).signbit().tolist() == [False, False, False, True]
+    assert ops.minimum(a, b).signbit().tolist() == [False, True, True, True]

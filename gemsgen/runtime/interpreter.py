@@ -1,8 +1,8 @@
 """Runs a launch on CPU tensors through Triton's interpreter, leaving Triton as it was afterwards.
 
-The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and float8, and cannot
-invert a uint8. The stand-ins here use torch's CPU functions, so a run proves indexing and dtypes,
-not a GPU's last bits.
+The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and float8, cannot
+invert a uint8, and takes either zero for the larger. The stand-ins here use torch's CPU functions,
+so a run proves indexing and dtypes, not a GPU's last bits.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -107,6 +108,10 @@ def _interpreting() -> Iterator[None]:
                 cast_impl=_cast,
                 create_fma=_fma,
                 create_fp_to_fp=lambda source, to, _: _cast(source, to),
+                create_maximumf=partial(_extreme, np.maximum),
+                create_maxnumf=partial(_extreme, np.fmax),
+                create_minimumf=partial(_extreme, np.minimum),
+                create_minnumf=partial(_extreme, np.fmin),
                 create_splat=_splat,
                 get_all_ones_value=_all_ones,
             )
@@ -159,6 +164,13 @@ def _splat(block: Any, value: Any) -> Any:
 
 def _all_ones(dtype: Any) -> Any:
     return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+
+def _extreme(choose: Callable[..., Any], a: Any, b: Any) -> Any:
+    """On a GPU, -0 is less than 0."""
+    zero = np.copysign(0, choose(np.copysign(1, a.data), np.copysign(1, b.data)))
+    data = np.where((a.data == 0) & (b.data == 0), zero, choose(a.data, b.data))
+    return interpreter.TensorHandle(data.astype(a.data.dtype), a.dtype.scalar)
 
 
 def _fma(x: Any, y: Any, z: Any) -> Any:

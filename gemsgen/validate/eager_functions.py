@@ -47,6 +47,22 @@ def _scaled_last(
     return torch.empty_like(result).copy_(torch.add(input, step(tensor1, tensor2), alpha=value))
 
 
+def _ordering_zeros(own: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """A maximum, minimum or clamp in which -0 is less than 0, as on CUDA. A CPU takes either."""
+
+    def apart(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        value = value.detach().double()
+        return value.abs().clamp(min=torch.finfo(value.dtype).tiny).copysign(value)
+
+    result = own(*args, **keywords)
+    if torch.is_tensor(result) and result.is_cpu and result.is_floating_point():
+        signs = own(*map(apart, args), **{name: apart(value) for name, value in keywords.items()})
+        result.data.copy_(result.data.double().copysign(signs))  # unseen by autograd
+    return result
+
+
 def _bernoulli(input: torch.Tensor, p: Any = None) -> torch.Tensor:
     return torch.bernoulli(input) if p is None else torch.empty_like(input).bernoulli_(p)
 
@@ -68,8 +84,6 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "item": lambda value: value.item() if torch.is_tensor(value) else value,
     "len": len,
     "log_sigmoid": F.logsigmoid,
-    "max": torch.maximum,
-    "min": torch.minimum,
     "ndtr": torch.special.ndtr,
     "one_plus_tanh": lambda input: 1 + torch.tanh(input),
     "result_type": common_dtype,
@@ -78,6 +92,11 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
     "zero": torch.zeros_like,
 }
+_EXTREMES = {"max": torch.maximum, "min": torch.minimum} | {
+    name: getattr(F, name, None) or getattr(torch, name)
+    for name in "clamp clamp_max clamp_min clip fmax fmin hardtanh maximum minimum relu relu6".split()
+}
+EXTRAS |= {name: partial(_ordering_zeros, own) for name, own in _EXTREMES.items()}
 
 
 def _over_halves(function: Callable[..., torch.Tensor], input: torch.Tensor, count: int) -> torch.Tensor:
