@@ -7,6 +7,7 @@ from conftest import DEVICE, tensor
 from gemsgen.errors import GemsgenError
 from gemsgen.spec import Tolerance
 from gemsgen.validate import compare
+from gemsgen.validate.oracle import Oracle
 
 
 def spec(formula, reference, *more):
@@ -157,3 +158,10 @@ def test_minus_zero_is_the_lesser(ops):
     a, b = tensor([0.0, -0.0, 0.0, -0.0]), tensor([0.0, 0.0, -0.0, -0.0])
     assert ops.maximum(a, b).signbit().tolist() == [False, False, False, True]
     assert ops.minimum(a, b).signbit().tolist() == [False, True, True, True]
+
+
+def test_eager_gets_no_allowance_where_it_refuses_the_inputs_close_by(package_of):
+    entries = package_of('[f]\nformula = "torch.lerp(x, x * x, y.double())"').entries
+    x = tensor([0.3, 0.7], torch.float64)
+    (noise,) = Oracle(entries["f"], entries).noise({"x": x, "y": x}, 0)
+    assert noise.tolist() == [0, 0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -106,10 +107,12 @@ class Oracle:
             ]
 
         here = self.widened(arguments, torch.float64)
-        try:
-            rounds = [errors(share, integers=True) for share in _JITTERS]
-        except Exception:  # the op needs its integers as they are
-            rounds = [errors(share, integers=False) for share in _JITTERS]
+        rounds = [[torch.zeros_like(each, dtype=torch.float64) for each in here]]
+        for integers in (True, False):
+            # The op may need its integers as they are, or refuse even the other floats, as lerp can.
+            with suppress(Exception):
+                rounds = [errors(share, integers) for share in _JITTERS]
+                break
         worst = [torch.stack(each).amax(0) for each in zip(*rounds, strict=True)]
         # A value close to halfway can go either way at a cast that the formula spells out.
         formulas = EagerFormulas(self.ops, torch.float64)
