@@ -49,7 +49,7 @@ def _again(builder: Builder, sums: Value, dim: Value, keepdim: Value, averaged: 
     if dim.is_none is not host.true or keepdim.type is not host.false or sums.type.bounds == BOOLEAN:
         raise Mistake(SUM_COMES_LAST)
     _check_linear(builder, sums)
-    count = host.call("cuts.numel", sums.type, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
+    count = _count(builder, sums.type)
     result = replace(sums, type=host.sum_type(sums.type), cut=None)
     # Where the schedule takes a mean, it now divides by the number of all the terms.
     factor = host.call("meta.share", sums.type, bounds=floating) if averaged else host.constant(1)
@@ -82,6 +82,10 @@ def _check_linear(builder: Builder, sums: Value) -> None:
     if sums.recast:
         message = "no step can follow the cast of a sum to an integer; apply it to the op's result"
         builder.require(_is_float(builder, builder.host.dtype_of(sums.type)), "NotImplementedError", message)
+
+
+def _count(builder: Builder, type: Node) -> Node:
+    return builder.host.call("cuts.numel", type, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
 
 
 def _is_float(builder: Builder, dtype: Node) -> Node:
@@ -149,7 +153,7 @@ def _zero_over_zero(builder: Builder, sums: Value, divisor: Value) -> Value:
     host, zero = builder.host, builder.host.constant(0)
     if divisor.device or not (divisor.host and sums.terms):
         return sums
-    count = host.call("cuts.numel", sums.terms, bounds=(Kind.INTEGRAL, Kind.INTEGRAL))
+    count = _count(builder, sums.terms)
     undefined = host.and_(*(host.apply(scalars.EQUAL, [each, zero]) for each in (divisor.host, count)))
     return (
         sums

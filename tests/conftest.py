@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gemsgen import build, library, manifest, render
+from gemsgen.bench import layers
 from gemsgen.package import import_ops
 from gemsgen.validate import run
 from gemsgen.validate.oracle import Oracle
@@ -104,6 +105,11 @@ def package_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def built_in():
     return Package(ROOT / "generated")
+
+
+@pytest.fixture(scope="session")
+def layer_package(package_of):
+    return package_of(layers.SPECS.read_text())
 
 
 @pytest.fixture(scope="session")

@@ -21,11 +21,6 @@ NAMES = PLAIN + [f"layer {name}" for name in tomllib.loads(LAYERS)]
 pytestmark = pytest.mark.share(8)
 
 
-@pytest.fixture(scope="module")
-def layer_package(package_of):
-    return package_of(LAYERS)
-
-
 class Subject:
     """An op and its formula in eager PyTorch, as functions of its tensors."""
 

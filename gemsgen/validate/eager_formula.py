@@ -155,7 +155,7 @@ class EagerFormulas:
         else:
             outputs = results[0] if results else self._formula(op, arguments)
         if op.answers:
-            return (Twin(as_tensor(outputs[0]), as_tensor(outputs[0])),)
+            return (_as_twin(outputs[0]),)
         names = result_names(op)
         return tuple(_written(arguments[n], v) if n else v for n, v in zip(names, outputs, strict=True))
 
@@ -310,7 +310,7 @@ class EagerFormulas:
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:
-                owner = owner if isinstance(owner, Twin) else Twin(as_tensor(owner), as_tensor(owner))
+                owner = _as_twin(owner)
                 dtype = getattr(owner.real, name)(*map(_real, args[1:]), **keywords).dtype
                 self.rounded_to.add(dtype)
                 return self._to(owner, dtype, rounded=True)
@@ -341,15 +341,13 @@ class EagerFormulas:
 
     def _tensor(self, data: Any, dtype: Any = None, device: Any = None) -> Twin:
         dtype = dtype or common_dtype(_real(data))
-        if not isinstance(data, Twin):
-            data = Twin(as_tensor(data).to(device), as_tensor(data).to(device))
         self.rounded_to.add(dtype)
-        return self._to(data, dtype, rounded=True)
+        return self._to(_as_twin(data, device), dtype, rounded=True)
 
     def _stored(self, target: Any, value: Any, any_cast: bool) -> Any:
         if not isinstance(target, Twin):
             return value
-        value = value if isinstance(value, Twin) else Twin(as_tensor(value), as_tensor(value))
+        value = _as_twin(value)
         if not (any_cast or torch.can_cast(value.real.dtype, target.real.dtype)):
             raise Broken(RuntimeError, "the result of an operation in place cannot be cast to its dtype")
         self.rounded_to.add(target.real.dtype)
@@ -411,6 +409,12 @@ def _elementwise_like(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.
         like = torch.addcmul(*dummies)
     device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
     return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=device)
+
+
+def _as_twin(value: Any, device: Any = None) -> Twin:
+    if isinstance(value, Twin):
+        return value
+    return Twin(as_tensor(value).to(device), as_tensor(value).to(device))
 
 
 def _real(value: Any) -> Any:
