@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import gc
 import json
 import tempfile
@@ -257,9 +258,9 @@ def show_command(name: str, package: Path) -> None:
             click.echo(f"{label + ':':<11}" + text.replace("\n", "\n" + " " * 11))
     module = package / "_kernels" / f"{op.name}.py"
     source = module.read_text(encoding="utf-8")
-    click.echo(
-        f"\n# {module}\n{source[source.index('@triton.jit') : source.index('def in_eager(')].rstrip()}"
-    )
+    kernels = (node for node in ast.parse(source).body if getattr(node, "decorator_list", None))
+    listings = (f"@triton.jit\n{ast.get_source_segment(source, kernel)}" for kernel in kernels)
+    click.echo(f"\n# {module}\n" + "\n\n\n".join(listings))
 
 
 def _validate(

@@ -17,10 +17,13 @@ import tomlkit
 from . import build, library, render
 from .errors import GemsgenError
 from .package import import_as
-from .resources import BUILT_IN_SPECS, RUNTIME, TEMPLATES
+from .resources import BUILT_IN_SPECS, SOURCE, TEMPLATES
 
 PathLike = str | os.PathLike[str]
 _DIGEST = "sha256"  # a file in each cached package
+# An exported program refers to an op by the name of its package, so that name must not change with
+# gemsgen. The first release mixed this text into it.
+_NAME_SALT = "218783620bcd208bc37b7724e8c8821397cdbb4770607ac3d99918a3d5f1e729"
 _folders: dict[str, Path] = {}
 _lock = threading.RLock()
 
@@ -62,12 +65,11 @@ def cache_folder() -> Path:
 
 
 def _compiled(texts: Mapping[Path, str]) -> ModuleType:
-    contents = ascii([_compiler_digest(), *((path.name, text) for path, text in texts.items())])
-    # The name is the same in every process, and so is that of each `torch.library` op.
+    contents = ascii([_NAME_SALT, *((path.name, text) for path, text in texts.items())])
     name = f"ops_{hashlib.sha256(contents.encode()).hexdigest()[:24]}"
     with _lock:
         # An imported package goes on reading its ops from the folder that it came from.
-        package = _folders.get(name) or cache_folder().absolute() / name
+        package = _folders.get(name) or cache_folder().absolute() / f"{name}_{_compiler_digest()[:12]}"
         if not _is_intact(package):
             _store(render.render_package(library.load_some(texts)), package)
         _folders[name] = package
@@ -94,11 +96,6 @@ def _store(files: Mapping[str, str], package: Path) -> None:
 @cache
 def _compiler_digest() -> str:
     """Of everything besides the specs that decides a package's text."""
-    patterns = (
-        (RUNTIME.parent, "*.py"),
-        (RUNTIME, "*.py"),
-        (TEMPLATES, "*.jinja"),
-        (BUILT_IN_SPECS, "*.toml"),
-    )
-    files = (file for folder, pattern in patterns for file in sorted(folder.glob(pattern)))
+    patterns = ((SOURCE, "*.py"), (TEMPLATES, "*.jinja"), (BUILT_IN_SPECS, "*.toml"))
+    files = (file for folder, pattern in patterns for file in sorted(folder.rglob(pattern)))
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent
-_ROOT = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+SOURCE = Path(__file__).parent
+_ROOT = SOURCE if (SOURCE / "templates").is_dir() else SOURCE.parent
 
-RUNTIME = _PACKAGE / "runtime"
+RUNTIME = SOURCE / "runtime"
 TEMPLATES = _ROOT / "templates"
 BUILT_IN_SPECS = _ROOT / "specs"
 FUSED_SPECS = BUILT_IN_SPECS / "fused.toml"

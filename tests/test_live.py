@@ -119,3 +119,19 @@ def test_a_cache_that_cannot_be_written(cache):
 def test_threads_get_one_function():
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(gemsgen.op, ["x * 44"] * 4))) == 1
+
+
+def test_a_change_anywhere_in_gemsgen_builds_the_package_again(tmp_path, cache):
+    for folder in ("gemsgen", "templates", "specs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+
+    def build():
+        subprocess.run(
+            [sys.executable, "-c", "import gemsgen; gemsgen.load('[f]\\nformula = \"x\"')"], cwd=tmp_path
+        )
+        return len(list(cache.iterdir()))
+
+    assert build() == build() == 1
+    deepest = max((tmp_path / "gemsgen" / "runtime").rglob("*.py"), key=lambda path: len(path.parts))
+    deepest.write_text(deepest.read_text() + "\n")
+    assert build() == 2

@@ -1,0 +1,105 @@
+"""What users wrote or stored with a release keeps working. That release wrote the files in `released/`."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+from conftest import ROOT, Package, randn
+
+import gemsgen
+from gemsgen.cli import main
+
+RELEASES = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/specs.toml"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+# A library op is named after its package, so this needs a process in which `generated` is the user's.
+LOAD_PROGRAMS = """
+import sys, torch, torch.nn.functional as F, gemsgen
+from generated import ops
+
+for name in dir(ops):
+    getattr(ops, name)
+gemsgen.op("x ** 3 * k", signature="x: Tensor, k: float = 2.0", name="cube")
+
+def turn(x, angle):
+    re, im = x.chunk(2, dim=-1)
+    return torch.cat((re * angle.cos() - im * angle.sin(), re * angle.sin() + im * angle.cos()), dim=-1)
+
+x, angle = torch.randn(4, 16, requires_grad=True), torch.randn(8)
+expected = {
+    "forward": F.mse_loss(turn((x + 0.5) * torch.sigmoid(2 * (x + 0.5)), angle), x * x),
+    "backward": torch.autograd.grad(turn(F.silu(x), angle), x, x.cos())[0],
+    "live": x ** 3 * 2,
+}
+for name, result in expected.items():
+    program = torch.export.load(f"{sys.argv[1]}/{name}.pt2")
+    torch.testing.assert_close(program.module()(x.detach(), angle), result)
+    print(name)
+"""
+
+
+@pytest.fixture
+def stored(release, tmp_path, monkeypatch):
+    """A user's folder as the release left it."""
+    shutil.unpack_archive(release / "generated.zip", tmp_path)
+    shutil.copy(release / "specs.toml", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def command(*args):
+    result = CliRunner().invoke(main, args, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_the_names_commands_and_functions_are_still_there(release):
+    released = json.loads((release / "interface.json").read_text())
+    flags = {f"{name} {flag}" for name, each in main.commands.items() for p in each.params for flag in p.opts}
+    assert set(released["names"]) <= set(gemsgen.__all__)
+    assert set(released["flags"]) <= flags
+    assert set(released["functions"]) <= set((ROOT / "generated" / "ops.pyi").read_text().splitlines())
+
+
+def test_list_show_and_validate_read_a_stored_package(stored):
+    assert "descend(param: Tensor, grad: Tensor, lr: float)\n" in command("list")
+    shown = command("show", "turn")
+    assert {"turn_kernel", "turn_backward_kernel"} <= set(re.findall(r"@triton.jit\ndef (\w+)", shown))
+    assert "def bind" not in shown
+    assert "all passed" in command("validate", "--quick", "square", "turn", "descend")
+
+
+def test_a_build_replaces_a_stored_package_with_one_that_does_the_same(stored):
+    old = Package(shutil.copytree(stored / "generated", stored / "kept"))
+    command("build", "specs.toml")
+    command("build", "specs.toml", "--check")
+    new = Package(stored / "generated")
+    assert new.entries == old.entries
+    assert (stored / "generated" / "ops.pyi").read_text() == (stored / "kept" / "ops.pyi").read_text()
+
+    def results(ops):
+        torch.manual_seed(0)
+        x, angle = randn(4, 16).requires_grad_(), randn(8).requires_grad_()
+        loss = ops.squared_error(ops.turn(ops.swish(ops.noisy(x), 0.5, 2.0), angle), ops.square(x))
+        gradients = torch.autograd.grad(loss, (x, angle))
+        return loss, gradients, ops.descend_foreach([x.detach(), angle.detach()], list(gradients), 0.1)
+
+    torch.testing.assert_close(results(new.ops), results(old.ops))
+
+
+def test_exported_programs_load_after_a_rebuild(release, stored):
+    command("build", "specs.toml")
+    settings = {"GEMSGEN_BACKEND": "interpreter", "GEMSGEN_CACHE_DIR": str(stored), "PYTHONPATH": str(ROOT)}
+    run = subprocess.run(
+        [sys.executable, "-c", LOAD_PROGRAMS, release],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert run.stdout.split() == ["forward", "backward", "live"], run.stderr
