@@ -1,4 +1,4 @@
-from gemsgen.cli import main
+from .cli import main
 
 if __name__ == "__main__":
     main(prog_name="gemsgen")

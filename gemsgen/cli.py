@@ -15,8 +15,11 @@ from typing import Any
 
 import click
 
-from . import __version__, build, dtypes, library, manifest, render
+from . import __version__
 from .errors import GemsgenError
+from .ir import dtypes
+from .package import build, manifest, render
+from .spec import library
 
 SPECS, GENERATED = Path("specs"), Path("generated")
 _PATH = click.Path(path_type=Path)
@@ -74,7 +77,7 @@ def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
 @click.option("--force", is_flag=True, help="Replace an op of this name.")
 def new_op(name: str, force: bool, **given: str | None) -> None:
     """Add an op under specs/, build generated/, and validate the op."""
-    from . import scaffold
+    from .package import scaffold
 
     keys = ("signature", "formula", "promotion", "reference")
     fields = {key: value for key in keys if (value := given[key]) is not None}

@@ -14,10 +14,11 @@ from typing import Any
 
 import tomlkit
 
-from . import build, library, render
 from .errors import GemsgenError
-from .package import import_as
+from .package import build, render
+from .package.importing import import_as
 from .resources import BUILT_IN_SPECS, SOURCE, TEMPLATES
+from .spec import library
 
 PathLike = str | os.PathLike[str]
 _DIGEST = "sha256"  # a file in each cached package

@@ -12,6 +12,6 @@ def override(*, only=None, exclude=None):
     The result is a context manager, and a handle with `undo()` and the counters `served` and `passed_on`.
     """
     from ._index import ATEN
-    from ._runtime.override import Override
+    from ._runtime.dispatch.override import Override
 
     return Override(__name__, ATEN, only, exclude)

@@ -665,7 +665,7 @@ FUNCTIONS = {
     "xlogy_out": ("xlogy", "_out"),
 }
 
-# The ops that stand for ATen's, as the fields of `_runtime.aten.Known`.
+# The ops that stand for ATen's, as the fields of `_runtime.dispatch.aten.Known`.
 ATEN = {
     "abs": (("abs", "absolute"), ("input",), 1, 1),
     "acos": (("acos", "arccos"), ("input",), 1, 1),

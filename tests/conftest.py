@@ -10,9 +10,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from gemsgen import build, library, manifest, render
 from gemsgen.bench import layers
-from gemsgen.package import import_ops
+from gemsgen.package import build, manifest, render
+from gemsgen.package.importing import import_ops
+from gemsgen.spec import library
 from gemsgen.validate import run
 from gemsgen.validate.oracle import Oracle
 from gemsgen.validate.trial import Trial

@@ -10,10 +10,12 @@ import torch
 from click.testing import CliRunner
 from conftest import DEVICE, ROOT, Package, randn
 
-from gemsgen import intrinsics, library, manifest, view_functions
 from gemsgen.cli import main
-from gemsgen.primitives import PRIMITIVES
-from gemsgen.spec import KEYS
+from gemsgen.ir.primitives import PRIMITIVES
+from gemsgen.package import manifest
+from gemsgen.spec import library
+from gemsgen.spec.op_spec import KEYS
+from gemsgen.translate import intrinsics, views
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -75,8 +77,13 @@ def test_the_listed_keys_and_functions_exist():
     rows = page[page.index("| exponentials") : page.index("| on scalars")]
     listed = {name for names in re.findall("`([a-z0-9_ ]+ [a-z0-9_]+)`", rows) for name in names.split()}
     assert len(listed) > 90
-    views = {*view_functions.FUNCTIONS, *view_functions.METHODS}
-    assert listed <= {*PRIMITIVES, *library.built_in(), *intrinsics.FUNCTIONS, *views}
+    assert listed <= {
+        *PRIMITIVES,
+        *library.built_in(),
+        *intrinsics.FUNCTIONS,
+        *views.FUNCTIONS,
+        *views.METHODS,
+    }
 
 
 def test_the_count_of_ops():

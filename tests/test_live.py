@@ -82,7 +82,7 @@ def test_a_mistake_is_a_gemsgen_error_and_caches_nothing(cache, keys, message):
 
 def test_a_second_process_renders_nothing():
     gemsgen.op("x * 41")
-    script = "import gemsgen, torch; gemsgen.render.render_package = None\n"
+    script = "import gemsgen, torch; gemsgen.package.render.render_package = None\n"
     script += "print(gemsgen.op('x * 41')(torch.tensor(2)))"
     done = subprocess.run(
         [sys.executable, "-c", script],

@@ -1,6 +1,6 @@
 """Fits the polynomials behind Bessel's and Airy's functions.
 
-python tools/fit_bessel.py > gemsgen/runtime/bessel_fits.py
+python tools/fit_bessel.py > gemsgen/runtime/special/bessel_fits.py
 """
 
 import struct
@@ -18,8 +18,8 @@ HEADER = '''"""Polynomials for Bessel's and Airy's functions. Written by tools/f
 
 from __future__ import annotations
 
+from ..lang import tl, triton
 from . import series
-from .lang import tl, triton
 
 # fmt: off'''
 

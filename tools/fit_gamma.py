@@ -1,4 +1,4 @@
-"""Prints the coefficients in runtime/{error_functions,gamma_functions,incomplete_gamma}.py.
+"""Prints the coefficients in runtime/special/{error_functions,gamma_functions,incomplete_gamma}.py.
 
 Each table has the highest power first. A fit interpolates at Chebyshev's nodes, which is close to minimax.
 """

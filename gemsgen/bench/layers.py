@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..manifest import Entry
+from ..package.manifest import Entry
 from ..validate.samples import dense
 from .cases import LAYERS, LOSSES, Case, Input
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import manifest
-from ..package import import_ops, kernels_only
+from ..package import manifest
+from ..package.importing import import_ops, kernels_only
 from ..validate.eager_formula import widen
 from ..validate.oracle import Oracle
 from . import cases, peers, timing

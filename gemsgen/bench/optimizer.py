@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..package import import_ops, kernels_only
+from ..package.importing import import_ops, kernels_only
 from . import timing
 from .cases import OPTIMIZERS
 from .results import Overhead, Row

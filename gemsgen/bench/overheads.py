@@ -20,7 +20,7 @@ from unittest.mock import patch
 import torch
 import triton
 
-from ..package import import_ops, kernels_only
+from ..package.importing import import_ops, kernels_only
 from . import timing
 from .results import Overhead
 

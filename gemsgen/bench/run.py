@@ -16,9 +16,10 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from .. import build, library, manifest, render
 from ..errors import GemsgenError
+from ..package import build, manifest, render
 from ..resources import BUILT_IN_SPECS
+from ..spec import library
 from ..validate.oracle import Oracle
 from . import any_op, cases, layers, optimizer, overheads, peers, timing
 from .cases import Case

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 
-from ..manifest import Entry
+from ..package.manifest import Entry
 from ..validate import compare, samples, true_values
 from ..validate.gradients import GradientOracle, GradientTrial
 from ..validate.oracle import Arguments, Oracle, Results

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..errors import GemsgenError
-from ..manifest import Entry
+from ..package.manifest import Entry
 from ..validate.oracle import Arguments, Oracle, Results
 
 # The database always puts the tensor that is tested first. These torch functions have it second.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from .. import dtypes
-from ..manifest import Entry
+from ..ir import dtypes
+from ..package.manifest import Entry
 from .results import CHECKS, Listed, Pair, Run, exceptions, listed
 
 _SHORT = {

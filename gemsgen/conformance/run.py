@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .. import manifest
-from ..package import import_ops
+from ..package import manifest
+from ..package.importing import import_ops
 from ..validate.run import comparing
 from ..validate.samples import DTYPES
 from . import database

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ..manifest import Entry
-from ..signature import MEMORY_FORMATS, REQUIRED, Parameter
+from ..package.manifest import Entry
+from ..spec.signature import MEMORY_FORMATS, REQUIRED, Parameter
 from . import samples
 from .eager_formula import accepts
 from .oracle import Oracle

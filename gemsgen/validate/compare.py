@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..spec import Tolerance
+from ..spec.op_spec import Tolerance
 
 # Beyond eager's own error. In float64 the reference is itself rounded, so both sides count.
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2, torch.float64: 4}

@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import Origin
-from ..formula import Formula, parse_formula
-from ..in_place import STORE, is_in_place
-from ..manifest import Entry
-from ..signature import REQUIRED
+from ..package.manifest import Entry
+from ..spec.formula import Formula, parse_formula
+from ..spec.in_place import STORE, is_in_place
+from ..spec.signature import REQUIRED
 from .eager_functions import EXTRAS, PRIMITIVES, common_dtype, default_dtype, taking_scalars
 
 # fmt: off

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..spec import Tolerance
+from ..spec.op_spec import Tolerance
 from . import samples
 from .cases import Case
 from .eager_formula import result_names, widen

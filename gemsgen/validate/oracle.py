@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..errors import GemsgenError
-from ..manifest import Entry
-from ..signature import REQUIRED
+from ..package.manifest import Entry
+from ..spec.signature import REQUIRED
 from . import samples
 from .eager_formula import REMAINDERS, EagerFormulas, as_tensor, unvectorized, widen
 from .eager_functions import default_dtype

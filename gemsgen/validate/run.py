@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from .. import manifest
 from ..errors import GemsgenError
 from ..limits import deep_stack
-from ..package import import_ops, kernels_only
+from ..package import manifest
+from ..package.importing import import_ops, kernels_only
 from .cases import GRADIENT, cases
 from .gradients import check_gradients
 from .oracle import Oracle

@@ -10,7 +10,7 @@ from typing import Any
 import mpmath as mp
 import torch
 
-from ..manifest import Entry
+from ..package.manifest import Entry
 
 MOST_ELEMENTS = 400  # of one result, as each takes up to a millisecond
 _BITS = 160

@@ -13,11 +13,13 @@ import math
 
 import torch
 
-from .._runtime import cuts, eager, functions as fn, meta
-from .._runtime.access import load
-from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
@@ -172,7 +174,7 @@ def in_eager(input, target, weight, T0, T1, T2, T3, T4, T5, T6, T7, WEIGHT_IS_NO
 
 def bind(input, target, weight, size_average, reduce, reduction):
     meta.accept(("floating",), "binary_cross_entropy", input, target, weight)
-    if not cuts.shape(input) == cuts.shape(target):
+    if not views.shape(input) == views.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
     T1 = meta.promote(target)
     meta.accept(("integral", "floating", "complex"), "sub", T1)
@@ -293,7 +295,7 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction):
             "grad": grad,
         },
         scalars={
-            "scalar": (1 / builtins.max(math.prod(cuts.shape(input)), 1) if mean else 1.0, T8),
+            "scalar": (1 / builtins.max(math.prod(views.shape(input)), 1) if mean else 1.0, T8),
             "scalar_1": (meta.share(T6 if weight is None else T7, None), T8) if weight is not None and not (reduction == "none" if value else reduce is not None and not reduce) and not (reduction == "sum" if value else size_average is not None and not size_average) else None,
         },
         constants={
@@ -336,7 +338,7 @@ _op = Op(
     Definition("binary_cross_entropy", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x83338BE6,
+    digest=0xB60521BC,
 )
 
 

@@ -14,11 +14,13 @@ import math
 
 import torch
 
-from .._runtime import cuts, eager, functions as fn, meta
-from .._runtime.access import load
-from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
@@ -284,7 +286,7 @@ def in_eager(
 
 def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     meta.accept(("floating",), "binary_cross_entropy_with_logits", input, target, weight, pos_weight)
-    if not cuts.shape(input) == cuts.shape(target):
+    if not views.shape(input) == views.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
     T0 = meta.promote(input)
     meta.accept(("floating",), "log_sigmoid", T0)
@@ -461,7 +463,7 @@ def bind_backward(grad, input, target, weight, size_average, reduce, reduction, 
             "grad": grad,
         },
         scalars={
-            "scalar": (1 / builtins.max(math.prod(cuts.shape(input)), 1) if mean else 1.0, T10),
+            "scalar": (1 / builtins.max(math.prod(views.shape(input)), 1) if mean else 1.0, T10),
             "scalar_1": (meta.share(T8 if weight is None else T9, None), T10) if not (reduction == "none" if value else reduce is not None and not reduce) and not (reduction == "sum" if value else size_average is not None and not size_average) else None,
         },
         constants={
@@ -512,7 +514,7 @@ _op = Op(
     Definition("binary_cross_entropy_with_logits", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x27CBFC25,
+    digest=0xFF6113B7,
 )
 
 

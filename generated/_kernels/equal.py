@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import cuts, eager, functions as fn, meta
-from .._runtime.access import load
-from .._runtime.call import UNUSED, Call, Definition, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import UNUSED, Call, Definition, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
@@ -48,7 +50,7 @@ def in_eager(input, other, T0, T1, DTYPE, SHAPE_INPUT_IS_SHAPE_OTHER):
 
 
 def bind(input, other):
-    SHAPE_INPUT_IS_SHAPE_OTHER = cuts.shape(input) == cuts.shape(other)
+    SHAPE_INPUT_IS_SHAPE_OTHER = views.shape(input) == views.shape(other)
     DTYPE = (meta.result_type(input, other) if SHAPE_INPUT_IS_SHAPE_OTHER else torch.bool) if SHAPE_INPUT_IS_SHAPE_OTHER else None
     T0 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, other)) if SHAPE_INPUT_IS_SHAPE_OTHER else None
     elementwise = meta.elementwise(torch.bool, meta.elementwise(torch.bool, T0)) if SHAPE_INPUT_IS_SHAPE_OTHER else None
@@ -83,7 +85,7 @@ _op = Op(
     Definition("equal", _parameters, bind, in_eager, outputs=1, any_rank=False),
     None,
     module=__name__,
-    digest=0x1C5872A8,
+    digest=0x96CEDB2A,
 )
 
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import cuts, fast, functions as fn, meta, views
-from .._runtime.access import load, store
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load, store
+from .._runtime.shapes import meta, view_steps, views
 
 
 @triton.jit
@@ -84,11 +85,11 @@ def bind(input, dim):
     if (
         -meta.ndim(input) <= dim
         and dim < meta.ndim(input)
-        and not cuts.shape(input)[dim] % 2 == 0
+        and not views.shape(input)[dim] % 2 == 0
     ):
         raise RuntimeError("the halving dimension must be even")
-    value = views.of(input, cuts.chunk(input, 2, dim, 0, 2))
-    gate = views.of(input, cuts.chunk(input, 2, dim, 1, 2))
+    value = view_steps.of(input, views.chunk(input, 2, dim, 0, 2))
+    gate = view_steps.of(input, views.chunk(input, 2, dim, 1, 2))
     T0 = meta.promote(gate)
     T1 = meta.promote(value, T0)
     COMPUTE = meta.uniform(T0, T1)
@@ -113,8 +114,8 @@ def in_eager_backward(value, gate, grad, T0, T1, T2):
 
 
 def bind_backward(grad, input, dim):
-    value = views.of(input, cuts.chunk(input, 2, dim, 0, 2))
-    gate = views.of(input, cuts.chunk(input, 2, dim, 1, 2))
+    value = view_steps.of(input, views.chunk(input, 2, dim, 0, 2))
+    gate = view_steps.of(input, views.chunk(input, 2, dim, 1, 2))
     T0 = meta.promote(gate)
     T1 = meta.promote(value, T0)
     T2 = meta.gradient_type((grad,), input)
@@ -143,7 +144,7 @@ _op = Op(
     Definition("glu", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x4CC6CBED,
+    digest=0xA6D1E55F,
 )
 
 

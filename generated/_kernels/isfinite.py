@@ -10,11 +10,13 @@ import math
 
 import torch
 
-from .._runtime import eager, functions as fn, meta
-from .._runtime.access import load, store
-from .._runtime.call import Call, Definition, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import Call, Definition, Parameter
+from .._runtime.schedules.access import load, store
+from .._runtime.shapes import meta
 
 
 @triton.jit

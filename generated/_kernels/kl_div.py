@@ -13,11 +13,13 @@ import math
 
 import torch
 
-from .._runtime import cuts, eager, functions as fn, meta
-from .._runtime.access import load
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
@@ -170,7 +172,7 @@ def bind(input, target, size_average, reduce, reduction, log_target):
     value_2 = value_1 == "none" if value else reduce is not None and not reduce
     T0 = meta.int_to_float(meta.promote(target))
     T2 = meta.promote(T0, T1)
-    scalar = cuts.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1
+    scalar = views.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1
     value_3 = (False if (value_1 == "sum" if value else size_average is not None and not size_average) else True) if not value_2 else None
     COMPUTE = meta.uniform(T0, T1, T2)
     return Call(
@@ -181,7 +183,7 @@ def bind(input, target, size_average, reduce, reduction, log_target):
         constants={"T0": T0, "T1": T1, "T2": T2, "LOG_TARGET": log_target, "COMPUTE": COMPUTE},
         terms=T2,
         returned=("out",),
-        averages=(False if value_2 else value_3) or scalar == 0 and cuts.numel(T2) == 0,
+        averages=(False if value_2 else value_3) or scalar == 0 and views.numel(T2) == 0,
     )
 
 
@@ -230,6 +232,7 @@ def in_eager_backward(
 
 
 def bind_backward(grad, input, target, size_average, reduce, reduction, log_target):
+    scalar = views.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1
     T3 = meta.gradient_type((grad,), input, target)
     T0 = meta.int_to_float(meta.promote(target))
     T1 = meta.promote(target, input)
@@ -243,7 +246,7 @@ def bind_backward(grad, input, target, size_average, reduce, reduction, log_targ
         results={"grad_input": input, "grad_target": target},
         operands={"input": input, "target": target, "grad": grad},
         scalars={
-            "scalar": (cuts.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1, T3),
+            "scalar": (scalar, T3),
             "scalar_1": (meta.share(T2, None), T3) if not (value_1 == "none" if value else reduce is not None and not reduce) and not (value_1 == "sum" if value else size_average is not None and not size_average) else None,
         },
         constants={
@@ -278,7 +281,7 @@ _op = Op(
     Definition("kl_div", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x5BD0C3DF,
+    digest=0x045B54C8,
 )
 
 

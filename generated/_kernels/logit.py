@@ -11,11 +11,12 @@ import math
 
 import torch
 
-from .._runtime import functions as fn, meta
-from .._runtime.access import load, store
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.op import Op
+from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load, store
+from .._runtime.shapes import meta
 
 
 @triton.jit

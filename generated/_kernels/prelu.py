@@ -11,11 +11,12 @@ import math
 
 import torch
 
-from .._runtime import cuts, eager, meta, views
-from .._runtime.access import load, store
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load, store
+from .._runtime.shapes import meta, view_steps, views
 
 
 @triton.jit
@@ -80,14 +81,14 @@ def bind(input, weight):
     if not meta.ndim(weight) <= 1:
         raise RuntimeError("expected 'weight' to be a scalar or a 1D tensor")
     if (
-        math.prod(cuts.shape(weight)) != 1
-        and not (meta.ndim(input) > 1 and math.prod(cuts.shape(weight)) == cuts.shape(input)[1])
+        math.prod(views.shape(weight)) != 1
+        and not (meta.ndim(input) > 1 and math.prod(views.shape(weight)) == views.shape(input)[1])
     ):
         raise RuntimeError(
             "Mismatch of parameter numbers and input channel size: 'weight' needs one element, or one for each channel"
         )
-    reshape = cuts.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
-    slopes = views.of(weight, reshape)
+    reshape = views.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
+    slopes = view_steps.of(weight, reshape)
     T1 = meta.promote(slopes, input)
     T0 = meta.promote(input, 0)
     elementwise = meta.elementwise(meta.promote(input, T1).dtype, meta.elementwise(torch.bool, T0), input, T1)
@@ -112,8 +113,8 @@ def in_eager_backward(input, slopes, grad, T0, T1, T2):
 
 
 def bind_backward(grad, input, weight):
-    reshape = cuts.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
-    slopes = views.of(weight, reshape)
+    reshape = views.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
+    slopes = view_steps.of(weight, reshape)
     T0 = meta.promote(input, 0)
     T1 = meta.promote(slopes, input)
     T2 = meta.gradient_type((grad,), input, weight)
@@ -144,7 +145,7 @@ _op = Op(
     Definition("prelu", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0xB1D46979,
+    digest=0x2F6C4E5F,
 )
 
 

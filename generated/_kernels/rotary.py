@@ -8,11 +8,13 @@
 
 from __future__ import annotations
 
-from .._runtime import cuts, eager, functions as fn, meta, views
-from .._runtime.access import load
-from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, view_steps, views
 
 
 @triton.jit
@@ -411,15 +413,15 @@ def in_eager(
 
 def bind(x, cos, sin, interleaved):
     meta.accept(("floating",), "rotary", x, cos, sin)
-    x_1 = views.of(x, cuts.indexed(x, ..., cuts.Span(None, None, 2))) if interleaved else None
+    x_1 = view_steps.of(x, views.indexed(x, ..., views.Span(None, None, 2))) if interleaved else None
     T0 = meta.promote(x_1) if interleaved else None
-    x_3 = views.of(x, cuts.chunk(x, 2, -1, 0, 2)) if not interleaved else None
+    x_3 = view_steps.of(x, views.chunk(x, 2, -1, 0, 2)) if not interleaved else None
     T1 = meta.promote(x_3) if not interleaved else None
     T4 = meta.promote(T0 if interleaved else T1, cos)
     meta.accept(("integral", "floating", "complex"), "sub", T4)
-    x_2 = views.of(x, cuts.indexed(x, ..., cuts.Span(1, None, 2))) if interleaved else None
+    x_2 = view_steps.of(x, views.indexed(x, ..., views.Span(1, None, 2))) if interleaved else None
     T2 = meta.promote(x_2) if interleaved else None
-    x_4 = views.of(x, cuts.chunk(x, 2, -1, 1, 2)) if not interleaved else None
+    x_4 = view_steps.of(x, views.chunk(x, 2, -1, 1, 2)) if not interleaved else None
     T3 = meta.promote(x_4) if not interleaved else None
     T5 = meta.promote(T2 if interleaved else T3, sin)
     meta.accept(("integral", "floating", "complex"), "sub", T5)
@@ -428,11 +430,11 @@ def bind(x, cos, sin, interleaved):
     T7 = meta.promote(T0 if interleaved else T1, sin)
     T8 = meta.promote(T2 if interleaved else T3, cos)
     T9 = meta.promote(T7, T8)
-    T10 = cuts.stack(-1, T6, T9).whole if interleaved else None
-    reshaped = cuts.reshaped(cuts.stack(-1, T6, T9), T10, cuts.flatten(T10, -2, -1)) if interleaved else None
-    T11 = cuts.cat(-1, T6, T9).whole if not interleaved else None
+    T10 = views.stack(-1, T6, T9).whole if interleaved else None
+    reshaped = views.reshaped(views.stack(-1, T6, T9), T10, views.flatten(T10, -2, -1)) if interleaved else None
+    T11 = views.cat(-1, T6, T9).whole if not interleaved else None
     elementwise = meta.elementwise(DTYPE, reshaped.whole if interleaved else T11)
-    value = reshaped if interleaved else cuts.cat(-1, T6, T9)
+    value = reshaped if interleaved else views.cat(-1, T6, T9)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11)
     return Call(
         rotary_kernel if COMPUTE else rotary_general_kernel,
@@ -464,8 +466,8 @@ def bind(x, cos, sin, interleaved):
             "COMPUTE": COMPUTE,
         },
         pieces={
-            "out_0": ("out", cuts.piece(elementwise, cuts.part(value, elementwise, 0))),
-            "out_1": ("out", cuts.piece(elementwise, cuts.part(value, elementwise, 1))),
+            "out_0": ("out", views.piece(elementwise, views.part(value, elementwise, 0))),
+            "out_1": ("out", views.piece(elementwise, views.part(value, elementwise, 1))),
         },
         returned=("out_0", "out_1"),
     )
@@ -618,11 +620,11 @@ def bind_backward(grad0, grad1, x, cos, sin, interleaved):
     value = grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT
     value_1 = grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT if not (value and interleaved) or not (value and not interleaved) else None
     value_2 = value and interleaved or value_1 and interleaved
-    x_1 = views.of(x, cuts.indexed(x, ..., cuts.Span(None, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
-    x_2 = views.of(x, cuts.indexed(x, ..., cuts.Span(1, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
+    x_1 = view_steps.of(x, views.indexed(x, ..., views.Span(None, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
+    x_2 = view_steps.of(x, views.indexed(x, ..., views.Span(1, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
     value_3 = value and not interleaved or value_1 and not interleaved
-    x_3 = views.of(x, cuts.chunk(x, 2, -1, 0, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
-    x_4 = views.of(x, cuts.chunk(x, 2, -1, 1, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
+    x_3 = view_steps.of(x, views.chunk(x, 2, -1, 0, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
+    x_4 = view_steps.of(x, views.chunk(x, 2, -1, 1, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
     T0 = meta.promote(x_1) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
     T1 = meta.promote(x_3) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
     T2 = meta.promote(x_2) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
@@ -692,7 +694,7 @@ _op = Op(
     Definition("rotary", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients, owners=(0, 0)),
     module=__name__,
-    digest=0xA6F23A54,
+    digest=0x7BBA26DC,
 )
 
 

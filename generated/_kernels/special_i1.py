@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import eager, functions as fn, meta, modified_bessel
-from .._runtime.access import load, store
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load, store
+from .._runtime.shapes import meta
+from .._runtime.special import modified_bessel
 
 
 @triton.jit

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import torch
 
-from .._runtime import cuts, eager, fast, functions as fn, meta, views
-from .._runtime.access import load, store
-from .._runtime.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.op import Op
+from .._runtime.planning import eager
+from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load, store
+from .._runtime.shapes import meta, view_steps, views
 
 
 @triton.jit
@@ -143,21 +145,21 @@ def bind(x, bias):
     meta.accept(("floating",), "swiglu_packed", x, bias)
     T1 = meta.promote(x) if bias is None else None
     T0 = meta.promote(x, bias) if bias is not None else None
-    chunk = cuts.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
-    of = views.of(T1 if bias is None else T0, chunk)
+    chunk = views.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
+    of = view_steps.of(T1 if bias is None else T0, chunk)
     meta.accept(("floating", "complex"), "silu", of)
     T2 = meta.promote(of)
-    chunk_1 = cuts.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
-    T3 = meta.promote(T2, views.of(T1 if bias is None else T0, chunk_1))
+    chunk_1 = views.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
+    T3 = meta.promote(T2, view_steps.of(T1 if bias is None else T0, chunk_1))
     COMPUTE = meta.uniform(T0, T1, T2, T3)
     return Call(
         swiglu_packed_kernel if COMPUTE else swiglu_packed_general_kernel,
         results={"out": T3},
         operands={
-            "x_1": views.of(x, chunk),
-            "bias_1": views.of(bias, chunk) if bias is not None else UNUSED,
-            "x_2": views.of(x, chunk_1),
-            "bias_2": views.of(bias, chunk_1) if bias is not None else UNUSED,
+            "x_1": view_steps.of(x, chunk),
+            "bias_1": view_steps.of(bias, chunk) if bias is not None else UNUSED,
+            "x_2": view_steps.of(x, chunk_1),
+            "bias_2": view_steps.of(bias, chunk_1) if bias is not None else UNUSED,
         },
         scalars={},
         constants={
@@ -190,10 +192,10 @@ def in_eager_backward(x_1, bias_1, x_2, bias_2, grad, T0, T1, T2, T3, T4, BIAS_I
 def bind_backward(grad, x, bias):
     T1 = meta.promote(x) if bias is None else None
     T0 = meta.promote(x, bias) if bias is not None else None
-    chunk = cuts.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
-    chunk_1 = cuts.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
-    T2 = meta.promote(views.of(T1 if bias is None else T0, chunk))
-    T3 = meta.promote(T2, views.of(T1 if bias is None else T0, chunk_1))
+    chunk = views.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
+    chunk_1 = views.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
+    T2 = meta.promote(view_steps.of(T1 if bias is None else T0, chunk))
+    T3 = meta.promote(T2, view_steps.of(T1 if bias is None else T0, chunk_1))
     T4 = meta.gradient_type((grad,), x, bias)
     promote = meta.promote(grad, T3)
     COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
@@ -201,10 +203,10 @@ def bind_backward(grad, x, bias):
         swiglu_packed_backward_kernel if COMPUTE else swiglu_packed_backward_general_kernel,
         results={"grad_x": x, "grad_bias": bias},
         operands={
-            "x_1": views.of(x, chunk),
-            "bias_1": views.of(bias, chunk) if bias is not None else UNUSED,
-            "x_2": views.of(x, chunk_1),
-            "bias_2": views.of(bias, chunk_1) if bias is not None else UNUSED,
+            "x_1": view_steps.of(x, chunk),
+            "bias_1": view_steps.of(bias, chunk) if bias is not None else UNUSED,
+            "x_2": view_steps.of(x, chunk_1),
+            "bias_2": view_steps.of(bias, chunk_1) if bias is not None else UNUSED,
             "grad": grad,
         },
         scalars={},
@@ -218,10 +220,10 @@ def bind_backward(grad, x, bias):
             "COMPUTE": COMPUTE,
         },
         pieces={
-            "grad_x": ("grad_x", views.of(x, chunk)),
-            "grad_x_1": ("grad_x", views.of(x, chunk_1)),
-            "grad_bias": ("grad_bias", None if bias is None else views.of(bias, chunk)),
-            "grad_bias_1": ("grad_bias", None if bias is None else views.of(bias, chunk_1)),
+            "grad_x": ("grad_x", view_steps.of(x, chunk)),
+            "grad_x_1": ("grad_x", view_steps.of(x, chunk_1)),
+            "grad_bias": ("grad_bias", None if bias is None else view_steps.of(bias, chunk)),
+            "grad_bias_1": ("grad_bias", None if bias is None else view_steps.of(bias, chunk_1)),
         },
         terms=promote,
         returned=("grad_x", "grad_x_1", "grad_bias", "grad_bias_1"),
@@ -240,7 +242,7 @@ _op = Op(
     Definition("swiglu_packed", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x773C4951,
+    digest=0xB2A18A16,
 )
 
 

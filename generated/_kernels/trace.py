@@ -6,11 +6,11 @@
 
 from __future__ import annotations
 
-from .._runtime import cuts, meta, views
-from .._runtime.access import load
-from .._runtime.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.op import Op
+from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, view_steps, views
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def in_eager(input_1, COMPUTE):
 def bind(input):
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
-    input_1 = views.of(input, cuts.diagonal(input))
+    input_1 = view_steps.of(input, views.diagonal(input))
     COMPUTE = meta.sum_type(input_1)
     return Call(
         trace_kernel,
@@ -52,7 +52,7 @@ def in_eager_backward(grad, COMPUTE):
 
 
 def bind_backward(grad, input):
-    of = views.of(input, cuts.diagonal(input))
+    of = view_steps.of(input, views.diagonal(input))
     return Call(
         trace_backward_kernel,
         results={"grad_input": input},
@@ -75,7 +75,7 @@ _op = Op(
     Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),
     Backward(bind_backward, in_eager_backward, _gradients),
     module=__name__,
-    digest=0x0BBD217E,
+    digest=0xDDFA88A7,
 )
 
 

@@ -1,0 +1,1 @@
+"""Derives an op's backward pass, on the same IR as its forward pass."""

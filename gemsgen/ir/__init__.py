@@ -1,0 +1,1 @@
+"""The intermediate representation: its graph, its tables of dtypes and functions, and its passes."""

@@ -1,0 +1,65 @@
+"""Finds the steps that may use a primitive's cheaper form when the op's results are halves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .dtypes import Kind
+from .graph import Code, Node, device_nodes
+from .primitives import CONDITION, Sign, Steady
+
+
+def forgiving(outputs: Iterable[Node]) -> set[Node]:
+    """The nodes whose relative error reaches every output without growing.
+
+    That leaves out whatever feeds a subtraction, a comparison or a rounding: in `exp(x) - 1` the
+    last bits of the exponential are all that there is.
+    """
+    outputs = list(outputs)
+    nodes = device_nodes(outputs)
+    used = {arg for node in nodes for arg in node.args}
+    closing = {n for n in outputs if n.code is Code.CAST and n not in used}  # the store's rounding
+    positive: set[Node] = set()
+    for node in nodes:
+        if _is_positive(node, positive):
+            positive.add(node)
+    strict: set[Node] = set()
+    for node in reversed(nodes):
+        steady = () if node in strict else (0,) if node in closing else _steady_positions(node, positive)
+        strict.update(arg for position, arg in enumerate(node.args) if position not in steady)
+    return set(nodes) - strict
+
+
+def irrational(outputs: Iterable[Node]) -> set[Node]:
+    """The nodes that come from an exponential or the like, and so hit no round number but by chance."""
+    found: set[Node] = set()
+    for node in device_nodes(outputs):
+        is_source = node.code is Code.PRIMITIVE and node.value.fast and not node.value.fast_rational
+        if is_source or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def _is_positive(node: Node, positive: set[Node]) -> bool:
+    """Never negative. Integers are left out, as their arithmetic wraps."""
+    if node.compute is None or node.compute.bounds[0] < Kind.FLOATING:
+        return False
+    if node.code is Code.SCALAR:
+        return node.args[0].is_constant and node.args[0].value >= 0
+    inherited = all(arg in positive for arg in node.args if arg.on_device)
+    if node.code is not Code.PRIMITIVE:
+        return inherited
+    square = node.value.name == "mul" and node.args[0] is node.args[1]
+    return square or node.value.sign is Sign.ALWAYS or (node.value.sign is Sign.INHERITED and inherited)
+
+
+def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:
+    if node.code is Code.SELECT:
+        return (1, 2)
+    if node.code is Code.CONVERT:
+        return (0,)
+    if node.code is not Code.PRIMITIVE or node.value.steady is Steady.NEVER:
+        return ()
+    if node.value.steady is Steady.IF_POSITIVE and not positive.issuperset(node.args):
+        return ()
+    return tuple(i for i, role in enumerate(node.value.parameters) if role != CONDITION)

@@ -1,0 +1,88 @@
+"""Puts a rendered package on disk, or compares it with what is there."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import GemsgenError
+from . import folders, manifest
+
+# What Python and file browsers leave in any folder.
+_LITTER = re.compile(r"(^|/)(__pycache__/[^/]+\.pyc(\.\d+)?|\.DS_Store|Thumbs\.db)\Z")
+
+
+def differences(files: Mapping[str, str], package: Path) -> list[str]:
+    """How the folder differs from `files`, a line for each file."""
+    present = _listing(package)
+    found = [f"missing: {name}" for name in files if name not in present]
+    found += [f"left over: {name}" for name in present if name not in files]
+    stale = (n for n in files if n in present and _text(package / n) != files[n].encode())
+    return sorted([*found, *(f"stale: {name}" for name in stale)])
+
+
+def _check_replaceable(package: Path) -> None:
+    """Raises if the folder holds anything that a build did not write."""
+    if package.exists() and not package.is_dir():
+        raise GemsgenError(f"{package} is not a folder")
+    if foreign := sorted(_listing(package) - set(manifest.written_files(package))):
+        shown = ", ".join(foreign[:3]) + (f" and {len(foreign) - 3} more" if foreign[3:] else "")
+        raise GemsgenError(
+            f"{package} holds files that gemsgen did not write ({shown}), and a build replaces the"
+            " whole folder; move them, or choose another folder with -o"
+        )
+
+
+def digest(package: Path, without: str) -> str:
+    """Of the names and contents of the folder's files."""
+    names = _listing(package) - {without}
+    return digest_of({name: _text(package / name).decode(errors="replace") for name in names})
+
+
+def digest_of(files: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
+
+
+def write(files: Mapping[str, str], package: Path, is_ours: bool = False) -> None:
+    """`is_ours` says that whatever the folder holds can go, as in a cache."""
+    with claimed(package, is_ours):
+        replace(files, package)
+
+
+@contextmanager
+def claimed(package: Path, is_ours: bool = False) -> Iterator[None]:
+    """Keeps other builds away from the folder. Raises if it is not ours to replace."""
+    folder = package.resolve()
+    if folder == Path.cwd() or folder in Path.cwd().parents:
+        _check_replaceable(package)
+        raise GemsgenError(f"a build replaces the folder {folder}, so run it from outside that folder")
+    with folders.claimed(folder):
+        if not is_ours:
+            _check_replaceable(package)
+        yield
+
+
+def replace(files: Mapping[str, str], package: Path) -> None:
+    """The package has to be `claimed`."""
+    if differences(files, package):  # another build may just have written the same
+        folders.replace(package.resolve(), files)
+
+
+def _text(path: Path) -> bytes:
+    return path.read_bytes().replace(b"\r\n", b"\n")  # git may check files out with either ending
+
+
+def _listing(package: Path) -> set[str]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    names = set()
+    for folder, folders_in_it, files in os.walk(package, onerror=fail) if package.is_dir() else ():
+        links = [name for name in folders_in_it if Path(folder, name).is_symlink()]
+        names |= {Path(folder, name).relative_to(package).as_posix() for name in (*files, *links)}
+    return {name for name in names if not _LITTER.search(name)}

@@ -1,0 +1,174 @@
+"""`manifest.json`: what a generated package says about itself to `list`, `show`, `validate` and `bench`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import GemsgenError, unknown
+from ..spec.library import stands_for_aten
+from ..spec.op_spec import Spec, Tolerance, public_name
+from ..spec.signature import REQUIRED, Parameter, spell
+
+FILE = "manifest.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A built op, in its spec's own words."""
+
+    name: str
+    file: str
+    parameters: tuple[Parameter, ...]
+    formula: str
+    promotion: tuple[tuple[str, tuple[str, ...]], ...]  # each kind, and who takes part
+    dtypes: tuple[str, ...]
+    reference: str
+    requires: tuple[tuple[str, str], ...]  # each condition, and its exception
+    grad: Mapping[str, str]
+    aliases: tuple[str, ...]
+    doc: str
+    domain: Mapping[str, tuple[float, float]]
+    tolerance: Tolerance
+    outputs: int
+    summed: bool
+    mutates: tuple[str, ...] = ()
+    foreach: bool = False
+    random: bool = False
+    answers: bool = False  # it returns a Python value
+    stands_for_aten: bool = False  # it is the op of ATen's that has its name
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """The suffixes of its public functions."""
+        writes = not (self.mutates or self.answers)
+        in_place = writes and self.outputs == 1 and not self.summed
+        wanted = {"": True, "_": in_place, "_out": writes, "_foreach": self.foreach}
+        return tuple(form for form in wanted if wanted[form])
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The names of its public functions, and their forms."""
+        pairs = (
+            (public_name(name, form), form) for name in (self.name, *self.aliases) for form in self.forms
+        )
+        return {name: form for name, form in pairs if name}
+
+    @property
+    def in_place(self) -> bool:
+        return "_" in self.forms
+
+    @property
+    def target(self) -> str:
+        """The parameter that its form in place writes to."""
+        return next(parameter.name for parameter in self.parameters if parameter.can_be_tensor)
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name}({spell(self.parameters)})"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    ops: Mapping[str, Entry]
+
+    def select(self, names: Sequence[str]) -> list[Entry]:
+        """The named ops, or all if there are no names."""
+        known = {name: op for op in self.ops.values() for name in (op.name, *op.aliases)}
+        for name in names:
+            if name not in known:
+                raise GemsgenError(unknown("op", name, known, "`gemsgen list` shows what is built"))
+        return list({known[name].name: known[name] for name in names or self.ops}.values())
+
+
+def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry:
+    return Entry(
+        name=spec.name,
+        file=Path(spec.origin.path).name,
+        parameters=spec.parameters,
+        formula=spec.formula.text,
+        promotion=tuple((each.kind, each.arguments) for each in spec.promotion),
+        dtypes=spec.dtypes,
+        reference=spec.reference,
+        requires=tuple((each.condition.text, each.exception) for each in spec.requires),
+        grad={name: formula.text for name, formula in spec.grad.items()},
+        aliases=spec.aliases,
+        doc=spec.doc,
+        domain=spec.domain,
+        tolerance=spec.tolerance,
+        outputs=spec.returned or outputs,
+        summed=summed,
+        mutates=tuple(filter(None, spec.mutates)),
+        foreach=spec.foreach,
+        random=random,
+        answers=bool(spec.answer),
+        stands_for_aten=stands_for_aten(spec),
+        shapes=dict(spec.shapes),
+    )
+
+
+def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
+    """One line for each op, so that a change to a spec is a change to one line."""
+
+    def plain(op: Entry) -> str:
+        fields = asdict(op)
+        for parameter in fields["parameters"]:
+            if parameter["default"] is REQUIRED:
+                del parameter["default"]
+        # A file's name can hold bytes that are not UTF-8, and Python's escape for those is JSON's too.
+        return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+    def array(items: Iterable[str]) -> str:
+        return "[" + ",".join(f"\n  {item}" for item in items) + "\n ]"
+
+    names = (json.dumps(file, ensure_ascii=False) for file in sorted([*files, FILE]))
+    return f'{{\n "gemsgen": {FORMAT},\n "files": {array(names)},\n "ops": {array(map(plain, entries))}\n}}\n'
+
+
+def read(package: Path) -> Manifest:
+    data = _load(package)
+    try:
+        ops = [_entry(**_frozen(fields)) for fields in data["ops"]] if data["gemsgen"] == FORMAT else None
+    except (KeyError, TypeError):
+        ops = None
+    if ops is None:
+        raise GemsgenError(f"{package} was built by another version of gemsgen; build it again")
+    return Manifest({op.name: op for op in ops})
+
+
+def written_files(package: Path) -> list[str]:
+    """Every file that a build wrote there. All versions of the format list them in the same way."""
+    return list(_load(package)["files"]) if (package / FILE).exists() else []
+
+
+def _load(package: Path) -> dict[str, Any]:
+    path = package / FILE
+    if not path.is_file():
+        raise GemsgenError(f"{package} is not a generated package; run `gemsgen build specs/` first")
+    try:
+        data = json.loads(path.read_text(encoding="utf-8"))
+    except (ValueError, RecursionError):
+        data = None
+    match data:
+        case {"gemsgen": _, "files": [*names]} if all(isinstance(name, str) for name in names):
+            return data
+    raise GemsgenError(f"{path} is damaged, or gemsgen did not write it; move that folder away")
+
+
+def _entry(parameters: Sequence[dict[str, Any]], tolerance: dict[str, Any], **fields: Any) -> Entry:
+    return Entry(
+        parameters=tuple(Parameter(**parameter) for parameter in parameters),
+        tolerance=Tolerance(**tolerance),
+        **fields,
+    )
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

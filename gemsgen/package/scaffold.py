@@ -1,0 +1,110 @@
+"""Adds an op to the user's spec files, in memory, keeping the rest of each file as it is."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from ..errors import GemsgenError, Mistake
+from ..spec import library
+from ..spec.op_spec import check_op_name
+from . import manifest, render
+
+
+def added(
+    specs: Path, package: Path, name: str, fields: Mapping[str, str], force: bool
+) -> tuple[Path, str, dict[str, str]]:
+    """The file that the op goes in, that file's new text, and the package's new files."""
+    texts = library.read_files([specs] if specs.exists() else [])
+    path, text = with_op(texts, specs, name, fields, force)
+    files = render.render_package(library.load({**texts, path: text}))
+    kernels = (file for file in manifest.written_files(package) if file.startswith("_kernels/"))
+    if lost := [Path(file).stem for file in kernels if file not in files]:
+        raise GemsgenError(
+            f"{package} has ops that are not under {specs} ({', '.join(lost)}), which this would remove;"
+            f" move their specs there, or run `gemsgen build {specs}/` to drop them"
+        )
+    return path, text, files
+
+
+def with_op(
+    texts: Mapping[Path, str], folder: Path, name: str, fields: Mapping[str, str], force: bool
+) -> tuple[Path, str]:
+    """The file that the op goes in, and that file's new text."""
+    try:
+        check_op_name(name)
+    except Mistake as mistake:
+        raise GemsgenError(str(mistake)) from None
+    path = folder / f"{name}.toml"
+    # The file may have been read under another name: through a link, or in another letter case.
+    path = next((file for file in texts if path.exists() and file.samefile(path)), path)
+    for file, text in texts.items():
+        if (line := library.line_of(file, text, name)) is not None:
+            if not force:
+                raise GemsgenError(f"{name} is already defined at {file}:{line}; pass --force to replace it")
+            path = file
+    return path, _edited(texts.get(path, ""), name, fields)
+
+
+def _edited(text: str, name: str, fields: Mapping[str, str]) -> str:
+    """Takes out the op's statements and puts in the new. Lines that hold only a comment all stay."""
+    kept: list[str] = []
+    remarks: dict[str, str] = {}  # what follows the values of the op's keys
+    position, table = None, None
+    for statement, data in _statements(text):
+        is_header = statement.lstrip().startswith("[")
+        table = data if is_header else table
+        if not data or name not in (table or data):
+            kept.append(statement)
+        elif is_header and data == {name: {}}:
+            kept.append(statement)
+            position = len(kept)
+        elif table == {name: {}} and not is_header:
+            ((key, value),) = tomlkit.parse(statement).body[:1]
+            if key and key.key in fields:
+                position = position if remarks else len(kept)
+                remarks[key.key] = value.trivia.comment_ws + value.trivia.comment
+    lines = [f"{key} = {_string(value)}{remarks.get(key, '')}\n" for key, value in fields.items()]
+    if position is None:
+        position, lines = len(kept), ["\n" * bool(kept) + f"[{name}]\n", *lines]
+    return "".join([*kept[:position], *lines, *kept[position:]])
+
+
+def _statements(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each header, key with its value, comment or blank line, and what it says by itself."""
+    pending = ""
+    for line in text.removesuffix("\n").split("\n") if text else ():
+        pending += line + "\n"
+        with suppress(tomllib.TOMLDecodeError):
+            yield pending, tomllib.loads(pending)
+            pending = ""
+
+
+def _string(value: str) -> str:
+    value = library.normalized(value).strip()
+    if "\n" not in value:
+        return tomlkit.string(value).as_string()
+    return '"""\n' + tomlkit.string(value + "\n", multiline=True).as_string()[3:]
+
+
+def save(path: Path, text: str) -> None:
+    """Replaces the file in one step, so that it is never half written. Its encoding stays."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = path.read_bytes() if path.exists() else b""
+    encoding = library.encoding_of(data)
+    old = data.decode(encoding)
+    mark = "\ufeff" if old.startswith("\ufeff") else ""
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        new = Path(folder, "new")
+        new.write_text(mark + text, encoding=encoding, newline="\r\n" if "\r\n" in old else "\n")
+        if path.exists():
+            new.chmod(path.stat().st_mode)
+        os.replace(new, path)

@@ -1,0 +1,1 @@
+"""Triton functions for the primitives whose plain spelling would be wrong or slow."""

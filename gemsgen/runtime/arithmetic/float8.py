@@ -1,0 +1,53 @@
+"""Rounds to the 8-bit floats as torch does. The GPU's instruction stops at the largest finite value.
+
+Nothing here does arithmetic on the bytes that the instruction gives: the assembler in Triton 3.6 can
+move such a step ahead of the conversion. Bits are taken from a float16 of the same value instead.
+"""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ..lang import tl, triton
+
+
+def _e4m3_saturates() -> bool:
+    """Older versions of torch give NaN instead. Another thread is free of this one's tracers and modes."""
+    with ThreadPoolExecutor(1) as pool:
+        return not math.isnan(pool.submit(lambda: torch.tensor(1e3).to(torch.float8_e4m3fn).item()).result())
+
+
+@triton.jit
+def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` is a float32."""
+    if DTYPE.is_fp8e5():
+        half = tl.where(tl.abs(x) >= 61440, (x * 2).to(tl.float16), x.to(DTYPE).to(tl.float16))
+        return (half.to(tl.uint16, bitcast=True) >> 8).to(tl.uint8).to(DTYPE, bitcast=True)
+    else:
+        return _to_e4m3(x)
+
+
+@triton.jit
+def bits(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Those of `narrowed`, as a uint8."""
+    if DTYPE.is_fp8e5():
+        return narrowed(x, DTYPE).to(tl.uint8, bitcast=True)
+    else:
+        half = (_to_e4m3(x).to(tl.float32) * 0.00390625).to(tl.float16).to(tl.uint16, bitcast=True)
+        return ((half >> 8 & 0x80) | tl.minimum(half >> 7 & 0xFF, 0x7F)).to(tl.uint8)
+
+
+if _e4m3_saturates():
+
+    @triton.jit
+    def _to_e4m3(x: tl.tensor) -> tl.tensor:
+        return x.to(tl.float8e4nv)
+
+else:
+
+    @triton.jit
+    def _to_e4m3(x: tl.tensor) -> tl.tensor:
+        return tl.where(tl.abs(x) > 464, float("nan"), x).to(tl.float8e4nv)

@@ -1,0 +1,69 @@
+"""An op's public functions: NAME, NAME_, NAME_out and NAME_foreach, made from the `call` of its module."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .op import Mode, Op
+
+FIRST_ARGUMENT_ALIASES = ("input", "self", "a", "A")
+
+
+def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) -> Callable[..., Any]:
+    """`form` is the suffix that tells them apart."""
+    call.__qualname__ = op.definition.name  # for Python's own complaints about the arguments
+    signature = inspect.signature(call)
+    first, *_ = declared = list(signature.parameters)
+    aliases = [alias for alias in FIRST_ARGUMENT_ALIASES if alias not in declared]
+
+    def unalias(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        for alias in aliases:
+            if alias in keywords:
+                if arguments or first in keywords:
+                    raise TypeError(f"{name}() got multiple values for argument '{first}'")
+                keywords[first] = keywords.pop(alias)
+
+    def functional(*arguments: Any, **keywords: Any) -> Any:
+        if not keywords:
+            return call(*arguments)
+        unalias(arguments, keywords)
+        return call(*arguments, **keywords)
+
+    def in_place(*arguments: Any, **keywords: Any) -> Any:
+        if keywords:
+            if "out" in keywords:
+                raise TypeError(f"{name}() got an unexpected keyword argument 'out'")
+            unalias(arguments, keywords)
+        return call(*arguments, **keywords, out=Mode.IN_PLACE)
+
+    def to_out(*arguments: Any, **keywords: Any) -> Any:
+        if "out" not in keywords and arguments:
+            arguments, keywords["out"] = arguments[:-1], arguments[-1]
+        if keywords.get("out") is None or not (arguments or len(keywords) > 1):
+            raise TypeError(f"{name}() needs its inputs and then the tensor 'out' to write to")
+        return functional(*arguments, **keywords)
+
+    def over_lists(*arguments: Any, **keywords: Any) -> Any:
+        unalias(arguments, keywords)
+        try:
+            bound = without_out.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
+        bound.apply_defaults()
+        return lists.run(bound.arguments)
+
+    without_out = signature.replace(parameters=[p for p in signature.parameters.values() if p.name != "out"])
+    if form == "_foreach":
+        from .foreach import Lists
+
+        lists = Lists(op.definition, call)
+    function: Any = {"": functional, "_": in_place, "_out": to_out, "_foreach": over_lists}[form]
+    functools.update_wrapper(function, call)
+    function.__module__, function.__name__, function.__qualname__ = module, name, name
+    function.library_op, function.library_arguments = op.registered.overload, op.registered.flatten
+    if form in ("_", "_foreach"):
+        function.__signature__ = without_out
+    return function

@@ -1,0 +1,158 @@
+"""An op as `torch.library` knows it, for `torch.compile`, export, modes and tensor subclasses."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..planning.call import Call, naming
+from ..planning.plan import Plan
+from . import autograd, sharding
+
+if TYPE_CHECKING:
+    from .op import Op
+
+Tensors = tuple[torch.Tensor, ...]
+_SHARDED = "torch.distributed.tensor"
+
+
+class Registered:
+    """A schema has no unions, so a parameter has a slot for each kind of value that it takes.
+
+    The tensor slots come first, then the digest, then the numbers and strings. A backward op always
+    returns all its gradients; those that are not wanted are empty.
+    """
+
+    def __init__(self, op: Op, module: str, digest: int) -> None:
+        self._op, self._digest, self._knows_sharding = op, digest, False
+        definition = op.definition
+        self._is_backward = definition.is_backward
+        self._slots: list[tuple[int, str]] = []  # a parameter's position, and a type of the schema's
+        for index, parameter in enumerate(definition.parameters):
+            kinds = {"Tensor" if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
+            kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
+            self._slots += [(index, kind) for kind in sorted(kinds)]
+        self._slots.sort(key=lambda slot: slot[1] != "Tensor")
+        self._tensor_slots = sum(kind == "Tensor" for _, kind in self._slots)
+        declared = [f"{kind}? {kind.lower()}{index}" for index, kind in self._slots]
+        declared.insert(self._tensor_slots, "int digest")
+        returns = "Tensor" if definition.outputs == 1 else f"({', '.join(['Tensor'] * definition.outputs)})"
+        namespace, name = _identifier(module.rpartition("._kernels.")[0]), definition.name
+        custom = torch.library.custom_op(
+            f"gemsgen_{namespace}::{name}",
+            self._run,
+            mutates_args=(),
+            schema=f"({', '.join(declared)}) -> {returns}",
+        )
+        custom.register_fake(self._fake)
+        custom.register_autograd(self._backward, setup_context=self._save)
+        self.overload = getattr(getattr(torch.ops, f"gemsgen_{namespace}"), name).default
+        if _SHARDED in sys.modules:
+            self._teach_sharding()
+
+    def call(self, arguments: Sequence[Any]) -> Tensors:
+        if not torch.compiler.is_dynamo_compiling() and not self._knows_sharding and _SHARDED in sys.modules:
+            self._teach_sharding()
+        results = self.overload(*self.flatten(arguments))
+        results = tuple(results) if isinstance(results, (tuple, list)) else (results,)
+        return self._wanted(results, arguments)
+
+    def flatten(self, arguments: Sequence[Any]) -> list[Any]:
+        """The library op's arguments for a call with these."""
+        flat, placed = [], []
+        for index, kind in self._slots:
+            value = arguments[index]
+            value = str(value) if isinstance(value, torch.memory_format) else value
+            own = (
+                "Tensor" if isinstance(value, torch.Tensor) else "str" if isinstance(value, str) else "Scalar"
+            )
+            flat.append(value if own == kind else None)
+            placed += [index] if own == kind else []
+        for index, parameter in enumerate(self._op.definition.parameters):
+            if arguments[index] is not None and index not in placed:
+                raise TypeError(
+                    f"{self._op.definition.name}(): argument '{parameter.name}' has the wrong type"
+                )
+        return [*flat[: self._tensor_slots], self._digest, *flat[self._tensor_slots :]]
+
+    def _unflatten(self, flat: Sequence[Any]) -> list[Any]:
+        arguments: list[Any] = [None] * len(self._op.definition.parameters)
+        values = [*flat[: self._tensor_slots], *flat[self._tensor_slots + 1 :]]
+        for (index, _), value in zip(self._slots, values, strict=True):
+            if value is not None:
+                arguments[index] = value
+        return arguments
+
+    def _wanted(self, each: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(
+            [item for bit, item in enumerate(each) if not self._is_backward or arguments[-1] >> bit & 1]
+        )
+
+    def _padded(self, wanted: Sequence[Any], arguments: Sequence[Any], filler: Any) -> list[Any]:
+        """The reverse of `_wanted`."""
+        remaining = iter(wanted)
+        taken = self._wanted(range(self._op.definition.outputs), arguments)
+        return [next(remaining) if bit in taken else filler() for bit in range(self._op.definition.outputs)]
+
+    def _returned(self, results: Sequence[torch.Tensor], arguments: Sequence[Any]) -> Any:
+        padded = self._padded(results, arguments, lambda: results[0].new_empty(0))
+        return padded[0] if len(padded) == 1 else tuple(padded)
+
+    def _bind(self, arguments: Sequence[Any]) -> tuple[Call, torch.device]:
+        with naming(self._op.definition.name):
+            plan = Plan(self._op.definition, arguments)
+            return plan.bind(arguments), plan.device
+
+    def _run(self, *flat: Any) -> Any:
+        arguments = self._unflatten(flat)
+        return self._returned(self._op.run_directly(arguments), arguments)
+
+    def _fake(self, *flat: Any) -> Any:
+        arguments = self._unflatten(flat)
+        call, device = self._bind(arguments)
+        results = [
+            torch.empty_strided(r.shape, r.strides, dtype=r.dtype, device=device)
+            for r in call.results.values()
+        ]
+        return self._returned(results, arguments)
+
+    def _needs(self, ctx: Any) -> list[bool]:
+        needed = {index for (index, _), need in zip(self._slots, ctx.needs_input_grad, strict=False) if need}
+        return [index in needed for index in range(len(self._op.definition.parameters))]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        arguments = self._unflatten(inputs)
+        results = self._wanted(output if isinstance(output, tuple) else (output,), arguments)
+        autograd.save(ctx, self._op, arguments, results, self._needs(ctx))
+
+    def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        found = autograd.gradients(ctx, self._wanted(grads, ctx.arguments), self._needs(ctx))
+        for_tensors = [found[index] for index, _ in self._slots[: self._tensor_slots]]
+        return (*for_tensors, *[None] * (len(self._slots) + 1 - self._tensor_slots))
+
+    def _teach_sharding(self) -> None:
+        from torch.distributed.tensor import Replicate
+        from torch.distributed.tensor.experimental import register_sharding
+
+        def strategies(*flat: Any) -> list[tuple[list[Any], list[Any]]]:
+            specs = flat[: self._tensor_slots]
+            dummies = [spec and sharding.dummy(spec) for spec in specs]
+            arguments = self._unflatten([*dummies, *flat[self._tensor_slots :]])
+            call = self._bind(arguments)[0]
+            shapes = [None if dummy is None else tuple(dummy.shape) for dummy in dummies]
+            others = [None] * (len(flat) - len(specs))
+            return [
+                (self._padded(results, arguments, Replicate), [*inputs, *others])
+                for results, inputs in sharding.strategies(call, shapes, self._op.definition.any_rank)
+            ]
+
+        self._knows_sharding = True
+        register_sharding(self.overload)(strategies)
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_{ord(match[0]):x}_", name)

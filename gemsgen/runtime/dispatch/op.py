@@ -1,0 +1,125 @@
+"""The way into an op: the cache that takes a call to its plan."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from ..planning.call import PLAIN, Backward, Definition, naming
+from ..planning.plan import Plan, backend
+from ..torch_private import dual_level, guard
+from . import autograd, routing
+from .library import Registered
+
+# For one op on one thread; the oldest go first.
+MAX_KEYS = 512  # sets of shapes
+MAX_PLANS_PER_KEY = 12  # which differ in dtypes, strides or devices
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+_grad_enabled = torch.is_grad_enabled
+_default_dtype = torch.get_default_dtype
+
+
+class Mode(Enum):
+    """What can be passed as `out` besides tensors."""
+
+    IN_PLACE = auto()  # write to the first tensor parameter, or to those that the op mutates
+    DIRECT = auto()  # PyTorch's machinery has seen this call already
+
+
+class _Plans(threading.local):
+    """Each thread has its own, so a plan's packed parameters need no lock."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[tuple[Any, ...], tuple[Plan, ...]] = {}
+
+
+class Op:
+    IN_PLACE = Mode.IN_PLACE
+
+    def __init__(self, definition: Definition, backward: Backward | None, module: str, digest: int) -> None:
+        """`digest` changes with the op's code, so that a compiler's cache can tell versions apart."""
+        self.definition = definition
+        self.gradients = backward.gradients if backward else ()
+        self.owners = backward.owners if backward else ()
+        self.backward = backward and Op(autograd.define_backward(definition, backward), None, module, digest)
+        self._plans = _Plans()
+        self.registered = Registered(self, module, digest)
+
+    def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
+        """The path of every call. It is written for speed: a line here costs each call 1%."""
+        own, mode = arguments, None
+        if out is not None:
+            mode = out if isinstance(out, Mode) else None
+            arguments += (out,) if type(out) is torch.Tensor else self._outs(arguments, out)
+        if _is_compiling() and mode is not Mode.DIRECT:
+            return routing.traced(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
+        # The key holds what a plan's guard does not check, and the shapes, which spread the plans.
+        key: tuple[Any, ...] = (mode, _grad_enabled(), _default_dtype(), dual_level())
+        tensors, addresses, scalars = [], [], []
+        plan: Plan | None = None
+        try:
+            for x in arguments:
+                if type(x) in PLAIN:
+                    tensors.append(x)
+                    addresses.append(address := x.data_ptr())
+                    key += (x.shape, address & 15)
+                else:
+                    scalars.append(x)
+                    key += (type(x),)
+        except RuntimeError:  # a tensor with no memory of its own
+            pass
+        else:
+            for plan in self._plans.by_key.get(key, ()):
+                if plan.fits(*tensors) and (plan.gpu is not None or plan.backend == backend()):
+                    break
+            else:
+                plan = self._new_plan(key, arguments, mode)
+        if plan is None or plan.detour:
+            return routing.call(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
+        if plan.stale or scalars != plan.scalars:
+            with naming(self.definition.name):
+                plan.set_up(arguments, scalars)
+        return plan.run(arguments, addresses)
+
+    def run_directly(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        """On plain tensors, and unseen by autograd, modes and tracers."""
+        results = self.run(tuple(arguments), Mode.DIRECT)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _new_plan(self, key: tuple[Any, ...], arguments: Sequence[Any], mode: Mode | None) -> Plan | None:
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        if any(type(tensor) not in PLAIN for tensor in tensors) or (
+            self.definition.takes_numbers and not tensors
+        ):
+            return None
+        with naming(self.definition.name):
+            plan = Plan(self.definition, arguments, mode is Mode.IN_PLACE)
+        plan.bumps = mode is not Mode.DIRECT
+        plan.fits = guard(tensors)
+        plan.detour = mode is not Mode.DIRECT and routing.is_needed(tensors)
+        plans = self._plans.by_key
+        plans[key] = (plan, *plans.pop(key, ()))[:MAX_PLANS_PER_KEY]
+        if len(plans) > MAX_KEYS:
+            del plans[next(iter(plans))]
+        return plan
+
+    def _outs(self, arguments: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+        if out is Mode.DIRECT:
+            return ()
+        targets = [index for index in self.definition.targets if index is not None and out is Mode.IN_PLACE]
+        if targets:
+            out = [arguments[index] for index in targets]
+        outs = tuple(out) if isinstance(out, (tuple, list)) and out else (out,)
+        for position, each in enumerate(outs):
+            if not isinstance(each, torch.Tensor):
+                name = self.definition.parameters[targets[position]].name if targets else "out"
+                raise TypeError(
+                    f"{self.definition.name}(): argument '{name}' is written to, so it must be a"
+                    f" Tensor, not {type(each).__name__}"
+                )
+        return outs

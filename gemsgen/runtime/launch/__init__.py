@@ -1,0 +1,1 @@
+"""Compiles a launch and starts it, on a GPU or in Triton's interpreter."""

@@ -1,0 +1,178 @@
+"""Runs a launch on CPU tensors through Triton's interpreter, leaving Triton as it was afterwards.
+
+The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and float8, cannot
+invert a uint8, and takes either zero for the larger. The stand-ins here use torch's CPU functions,
+so a run proves indexing and dtypes, not a GPU's last bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from ..arithmetic import hardware
+from ..lang import libdevice, tl, triton
+from .arguments import Launch, Pointer, Slot, mapped
+from .compilation import BUSY, TRITON_LOCK
+
+
+def _spaced(values: torch.Tensor) -> torch.Tensor:
+    """With gaps torch calls the C library. The remainder of a huge quotient is NaN in its vector routines."""
+    return torch.stack([values, values], -1)[..., 0]
+
+
+def _rounded_once(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """The last bits of torch's float32 functions depend on the processor."""
+    return lambda *operands: function(*(_spaced(each.double()) for each in operands)).to(operands[0].dtype)
+
+
+_SAME_IN_TORCH = """
+acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot
+lgamma log log10 log2 pow rsqrt sin sinh sqrt tan tanh trunc
+"""
+_LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
+    **{name: _rounded_once(getattr(torch, name)) for name in _SAME_IN_TORCH.split()},
+    "erfcx": _rounded_once(torch.special.erfcx),
+    "ilogb": lambda x: torch.frexp(x)[1] - 1,
+    "ldexp": lambda x, exponent: torch.from_numpy(np.ldexp(x.numpy(), exponent.numpy())),
+    "log1p": _rounded_once(lambda x: torch.from_numpy(np.log1p(x.numpy()))),  # torch's loses subnormals
+    "nearbyint": torch.round,
+}
+# The dtypes that NumPy lacks, which the interpreter keeps as integers.
+_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+
+def _flushing(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def flush(x: torch.Tensor) -> torch.Tensor:
+        return torch.where(x.abs() < torch.finfo(x.dtype).tiny, x * 0, x)
+
+    return lambda x: flush(function(flush(x)))
+
+
+_ASSEMBLY = {
+    hardware.exp2.fn: _flushing(torch.exp2),
+    hardware.log2.fn: _flushing(torch.log2),
+    hardware.reciprocal.fn: _flushing(torch.reciprocal),
+    hardware.sqrt.fn: _flushing(torch.sqrt),
+}
+
+
+class InterpretedLauncher:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._numbers: Mapping[str, Any] = {}
+
+    def set_numbers(self, numbers: Mapping[str, Any]) -> None:
+        self._numbers = numbers
+
+    def start(self, addresses: Sequence[int]) -> None:
+        def value(leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            dtype = tl.str_to_ty(leaf.type, None)
+            storage = np.uint64 if isinstance(leaf, Pointer) else interpreter._get_np_dtype(dtype)
+            data = np.array([leaf.value_in(addresses, self._numbers)], storage)
+            return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+        entry, programs = self._launch.entry.fn, self._launch.programs
+        with TRITON_LOCK, _interpreting():
+            arguments = mapped(value, self._launch.arguments)
+            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                entry(*arguments)
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(patch.object(BUSY, "is_set", True, create=True))
+        # Triton patches the language modules that it finds among a kernel's globals.
+        kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+        stack.callback(interpreter._patch_lang(kernel).restore)
+        stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
+        stack.enter_context(
+            patch.multiple(
+                builder,
+                cast_impl=_cast,
+                create_fma=_fma,
+                create_fp_to_fp=lambda source, to, _: _cast(source, to),
+                create_maximumf=partial(_extreme, np.maximum),
+                create_maxnumf=partial(_extreme, np.fmax),
+                create_minimumf=partial(_extreme, np.minimum),
+                create_minnumf=partial(_extreme, np.fmin),
+                create_splat=_splat,
+                get_all_ones_value=_all_ones,
+            )
+        )
+        stack.enter_context(
+            patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
+        )
+        # Triton 3.6's own fails on NumPy 2.4.
+        stack.enter_context(patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.flat[0])))
+        stand_ins: dict[str, Any] = {name: _elementwise(function) for name, function in _LIBDEVICE.items()}
+        stack.enter_context(patch.multiple(libdevice, **stand_ins))
+        yield
+
+
+def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    if function.fn in _ASSEMBLY:
+        return _elementwise(_ASSEMBLY[function.fn])(*arguments)
+    return function.fn(*arguments, **keywords)
+
+
+def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def stand_in(*operands: Any) -> Any:
+        first = operands[0]
+        result = function(*(torch.from_numpy(each.handle.data.copy()) for each in operands)).contiguous()
+        dtype = first.dtype if result.is_floating_point() else tl.int32
+        type = tl.block_type(dtype, list(result.shape)) if first.type.is_block() else dtype
+        return tl.tensor(interpreter.TensorHandle(result.numpy(), dtype), type)
+
+    return stand_in
+
+
+def _cast(source: Any, to: Any) -> Any:
+    data = source.data
+    if own := _AS_BITS.get(source.dtype.scalar.name):
+        data = torch.from_numpy(data.copy()).view(own).float().numpy()
+    if narrow := _AS_BITS.get(to.scalar.name):
+        value = torch.from_numpy(data.astype(np.float32))
+        if narrow.itemsize == 1:  # as the GPU's instruction does
+            value = value.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
+        data = value.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16).numpy()
+    return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
+
+
+def _splat(block: Any, value: Any) -> Any:
+    """The interpreter's own takes a comparison's result to have its operands' dtype."""
+    return interpreter.TensorHandle(
+        np.full(block.shape, value.data.flat[0], value.data.dtype), value.dtype.scalar
+    )
+
+
+def _all_ones(dtype: Any) -> Any:
+    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+
+def _extreme(choose: Callable[..., Any], a: Any, b: Any) -> Any:
+    """On a GPU, -0 is less than 0."""
+    zero = np.copysign(0, choose(np.copysign(1, a.data), np.copysign(1, b.data)))
+    data = np.where((a.data == 0) & (b.data == 0), zero, choose(a.data, b.data))
+    return interpreter.TensorHandle(data.astype(a.data.dtype), a.dtype.scalar)
+
+
+def _fma(x: Any, y: Any, z: Any) -> Any:
+    exact = x.data.astype(np.longdouble) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)

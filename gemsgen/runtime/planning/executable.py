@@ -1,0 +1,138 @@
+"""Allocates a call's results and starts its kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..launch import launchers
+from ..launch.arguments import Launch
+from ..shapes import meta
+from ..shapes.meta import Meta
+from . import out_arguments
+from .call import UNUSED, Call
+from .launches import Program
+from .operands import Buffer, Place
+
+Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
+
+
+class Step:
+    """The launches of one call, and the allocations that they need."""
+
+    def __init__(
+        self,
+        name: str,
+        call: Call,
+        gpu: int | None,
+        inputs: Mapping[str, Place],
+        outs: Mapping[str, Buffer],
+        overlaps: list[out_arguments.Overlap],
+        addresses: int,
+        bumps: bool,
+    ) -> None:
+        """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments.
+
+        `outs` are the last of the arguments, by the names of the results that are written to them.
+        """
+        fresh = {key: result for key, result in call.results.items() if key not in outs}
+        targets = {**outs, **{key: Buffer(fresh[key], Place(i)) for i, key in enumerate(fresh, addresses)}}
+        addresses += len(fresh)
+        program = Program(name, call, inputs, [targets[key] for key in call.results], addresses)
+        launches, scratch, self.unwritten = program.launches, program.scratch, program.unwritten
+        self.name, self.outs, self.overlaps = name, len(outs), overlaps
+        is_mean = call.averages and all(each.dtype.is_floating_point for each in call.results.values())
+        self.filler = math.nan if is_mean else 0
+        self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
+        self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
+        self.gpu, self.bumps = gpu, bumps
+        self.empty = _empty_on_cpu if gpu is None else torch_private.empty_on_current_gpu
+        self.launchers = launchers_of(launches, gpu, addresses + len(scratch))
+        usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(launches) == 1
+        self.entry: Run = (
+            self.write if outs else self._run_usual() if usual and not self.unwritten else self.run
+        )
+
+    def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
+        numbers = numbers_of(call, tensors)
+        for launcher in self.launchers:
+            launcher.set_numbers(numbers)
+
+    def run(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
+        if self.gpu is not None and torch_private.current_device() != self.gpu:
+            with torch.cuda.device(self.gpu):
+                return self.run(arguments, addresses)
+        tensors = list(arguments[-self.outs :]) if self.outs else []
+        for shape, strides, dtype in self.allocations:
+            tensor = self.empty(shape, strides, dtype)
+            tensors.append(tensor)
+            addresses.append(tensor.data_ptr())
+        for position in self.unwritten:
+            tensors[self.order[position]].fill_(self.filler)
+        for launcher in self.launchers:
+            launcher.start(addresses)
+        return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
+
+    def _run_usual(self) -> Run:
+        """`run` for one new tensor from one launch on a GPU, without its loops and look-ups."""
+        ((shape, strides, dtype),), start = self.allocations, self.launchers[0].start
+        empty, current_device, gpu = self.empty, torch_private.current_device, self.gpu
+        several_gpus = torch.cuda.device_count() > 1
+
+        def run(arguments: Sequence[Any], addresses: list[int]) -> Any:
+            if several_gpus and current_device() != gpu:
+                return self.run(arguments, addresses)
+            result = empty(shape, strides, dtype)
+            addresses.append(result.data_ptr())
+            start(addresses)
+            return result
+
+        return run
+
+    def write(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
+        out_arguments.check_overlaps(self.name, self.overlaps, addresses)
+        if self.bumps:
+            torch_private.bump_versions(arguments[-self.outs :])  # autograd does not see a kernel's writes
+        return self.run(arguments, addresses)
+
+
+def variant_of(call: Call) -> tuple[Any, ...]:
+    """All of a call that decides its launches, which leaves out the values of its scalars."""
+    return (
+        id(call.body),
+        call.terms,
+        call.averages,
+        *call.results.items(),
+        *(call.pieces.values() if call.pieces else ()),
+        *[
+            v if type(v) is Meta or v in (None, UNUSED) else meta.exact_dtype(v)
+            for v in call.operands.values()
+        ],
+        *[scalar and scalar[1] for scalar in call.scalars.values()],
+        *call.constants.values(),
+    )
+
+
+def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """`tensors` holds the values of the 0-dim CPU tensors that stand beside GPU tensors."""
+    numbers = {name: scalar[0] for name, scalar in call.scalars.items() if scalar}
+    for name, value in call.operands.items():
+        numbers[name] = tensors.get(value.name) if type(value) is Meta else value
+    return numbers
+
+
+def launchers_of(launches: Sequence[Launch], gpu: int | None, addresses: int) -> list[launchers.Launcher]:
+    if gpu is None:
+        from ..launch.interpreter import InterpretedLauncher
+
+        return [InterpretedLauncher(launch) for launch in launches]
+    with torch.cuda.device(gpu):
+        return [launchers.for_gpu(launch, gpu, addresses) for launch in launches]
+
+
+def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

@@ -1,0 +1,208 @@
+"""Chooses a schedule and its block shape from the operands' layouts, by rule and with no tuning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..launch.arguments import Size
+from ..schedules.pointwise import Divisor, Linear, Tiled
+from ..shapes import strides as geometry
+
+VECTOR_BYTES = 16  # the widest access that a thread can make
+SECTOR_BYTES = 32  # the least that a cache fetches
+WARP = 32
+FEW = 128  # elements, for one program with a thread for each
+THIN = 12  # rows, as for the three channels of an image
+# Room for the indices of a last, partly masked tile, which must not wrap either.
+INT32_LIMIT = 2**31 - 2**16
+
+
+class View(NamedTuple):
+    """One operand, as the planner sees it."""
+
+    strides: tuple[int, ...]  # over the iteration's dimensions; 0 where it is broadcast
+    itemsize: int
+    misalignment: int  # its address modulo VECTOR_BYTES
+
+
+class Access(NamedTuple):
+    """The fields of `access.Operand` that follow from the layout."""
+
+    strides: tuple[Any, ...]
+    dense: bool
+    row_align: int
+    column_align: int
+    passing: bool = False
+
+
+class Layout(NamedTuple):
+    space: Any  # a schedule's record
+    accesses: list[Access]
+    warps: int
+    programs: int
+
+
+def pointwise(shape: Sequence[int], views: Sequence[View], votes: bool = False, long: bool = False) -> Layout:
+    """The layout of a kernel that visits each element once, in the memory order of `views[0]`.
+
+    A `long` body, as a backward one is, is worth a variant for a few elements. Then its time goes to
+    fetching the code, which is shortest without vectors.
+    """
+    sizes, views = merged(shape, views)
+    if long and math.prod(sizes) <= FEW:
+        return _linear(sizes, views, FEW // WARP, per_thread=1)
+    across = _crossing_dim(sizes, views)
+    if across is not None:
+        return _tiled(sizes, views, across)
+    # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
+    # Warps that wait for each other do best in small programs, with more in flight for each.
+    warps, least_bytes = (2, 6) if votes else (4, 4)
+    layout = _linear(sizes, views, warps, per_thread=8)
+    large = _streamed(sizes, views)
+    moved = [(v, a) for v, a in zip(views, layout.accesses, strict=True) if v in large]
+    narrow = any(access.column_align == 1 and view.strides[0] for view, access in moved)
+    if narrow or sum(view.itemsize for view in large) < least_bytes:
+        return _linear(sizes, views, warps, per_thread=16)
+    return layout
+
+
+def merged(shape: Sequence[int], views: Sequence[View]) -> tuple[list[int], list[View]]:
+    """Orders dimensions fastest first, and joins neighbours that every operand steps through as one."""
+    dims = [dim for dim in reversed(range(len(shape))) if shape[dim] > 1]
+    dims.sort(key=lambda dim: views[0].strides[dim] or math.inf)
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for dim in dims:
+        step = [view.strides[dim] for view in views]
+        if sizes and all(s == last * sizes[-1] for s, last in zip(step, steps[-1], strict=True)):
+            sizes[-1] *= shape[dim]
+        else:
+            sizes.append(shape[dim])
+            steps.append(step)
+    if not sizes:
+        sizes, steps = [1], [[1] * len(views)]
+    return sizes, [v._replace(strides=tuple(s[i] for s in steps)) for i, v in enumerate(views)]
+
+
+def _distinct(sizes: Sequence[int], view: View) -> int:
+    """How many different elements of the operand are touched."""
+    return math.prod(size for size, stride in zip(sizes, view.strides, strict=True) if stride)
+
+
+def _streamed(sizes: Sequence[int], views: Sequence[View]) -> list[View]:
+    """The operands that make the memory traffic; the rest stay in the caches."""
+    largest = max(_distinct(sizes, view) for view in views)
+    return [view for view in views if _distinct(sizes, view) * 2 > largest]
+
+
+def vector_width(sizes: Sequence[int], views: Sequence[View]) -> int:
+    return VECTOR_BYTES // max(view.itemsize for view in _streamed(sizes, views))
+
+
+def _crossing_dim(sizes: Sequence[int], views: Sequence[View]) -> int | None:
+    """The fastest dimension of an operand that would be read across its grain."""
+    if sizes[0] < WARP:  # then a run of elements in order already spans the next dimension
+        return None
+    # Even an operand that stays in the L2 cache is slow to read a sector for each element.
+    for view in sorted(views, key=lambda view: -_distinct(sizes, view)):
+        stride, dim = min((s or math.inf, dim) for dim, s in enumerate(view.strides))
+        if stride < view.strides[0] and stride * view.itemsize < SECTOR_BYTES:
+            return dim
+    return None
+
+
+def index_type(sizes: Sequence[int], views: Sequence[View]) -> str:
+    reach = (sum(s * (n - 1) for s, n in zip(v.strides, sizes, strict=True)) for v in views)
+    return "i32" if max(math.prod(sizes), *reach) < INT32_LIMIT else "i64"
+
+
+def alignment(view: View, dim: int, width: int, head: int = 0) -> int:
+    """The bytes to which each vector of `width` elements along `dim` is aligned, or 1."""
+    wanted = min(VECTOR_BYTES, width * view.itemsize)
+    others = [stride for other, stride in enumerate(view.strides) if other != dim]
+    starts = [view.misalignment + head * view.itemsize, *(s * view.itemsize for s in others)]
+    return wanted if view.strides[dim] == 1 and not any(s % wanted for s in starts) else 1
+
+
+def stride_slots(view: View, index: str) -> tuple[Any, ...]:
+    return tuple(stride if stride in (0, 1) else Size(index, stride) for stride in view.strides)
+
+
+def divisor(size: int, index: str) -> Divisor:
+    if index == "i64":
+        return Divisor(Size(index, size), 0, 0)
+    bits = (size - 1).bit_length()
+    multiplier = (1 << (31 + bits)) // size + 1
+    return Divisor(Size(index, size), Size("u32", multiplier), Size("u32", bits - 1))
+
+
+def _head(sizes: Sequence[int], views: Sequence[View], width: int) -> int:
+    """How many leading elements to set aside so that the most bytes move in aligned vectors."""
+    if len(sizes) > 1 or sizes[0] < 2 * width:
+        return 0
+
+    def wide_bytes(head: int) -> int:
+        return sum(view.itemsize for view in views if alignment(view, 0, width, head) > 1)
+
+    return max(range(width), key=wide_bytes) if any(v.misalignment for v in views) else 0
+
+
+def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) -> Layout:
+    count, index = math.prod(sizes), index_type(sizes, views)
+    in_order = geometry.dense(sizes, range(len(sizes)))
+    width = vector_width(sizes, views) if per_thread > 1 else 1
+    head = _head(sizes, views, width)
+    whole = len(sizes) == 1 or sizes[0] % width == 0
+
+    def access(view: View) -> Access:
+        if view.strides == in_order:
+            return Access((), True, 1, alignment(view._replace(strides=(1,)), 0, width, head))
+        align = alignment(view, 0, width, head) if whole else 1
+        return Access(stride_slots(view, index), False, 1, align)
+
+    accesses = [access(view) for view in views]
+    large = _streamed(sizes, views)
+    if width == 1 or all(a.column_align == 1 for v, a in zip(views, accesses, strict=True) if v in large):
+        accesses = [each._replace(column_align=1) for each in accesses]
+        width, head, whole = 1, 0, True
+    vectors = (count - head) // width
+    rows = WARP * warps * max(1, per_thread // width)
+    space = Linear(
+        count=Size(index, count),
+        head=Size(index, head),
+        vectors=Size(index, vectors),
+        divisors=tuple(divisor(size, index) for size in sizes[:-1]),
+        ROWS=rows,
+        WIDTH=width,
+        WHOLE=whole,
+        EDGES=width > 1 and (len(sizes) == 1 or not whole),
+    )
+    return Layout(space, accesses, warps, max(1, -(-vectors // rows)))
+
+
+def _tiled(sizes: list[int], views: list[View], across: int) -> Layout:
+    dims = [0, across, *(dim for dim in range(1, len(sizes)) if dim != across)]
+    sizes = [sizes[dim] for dim in dims]
+    views = [view._replace(strides=tuple(view.strides[dim] for dim in dims)) for view in views]
+    index = index_type(sizes, views)
+    width = vector_width(sizes, views)
+    # One unit for both axes keeps the number of variants small.
+    unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
+    rows, columns, warps = _tile_shape(sizes[1], unit)
+    accesses = [
+        Access(stride_slots(view, index), False, alignment(view, 1, unit), alignment(view, 0, unit))
+        for view in views
+    ]
+    column_count, row_count, *batch = (Size(index, size) for size in sizes)
+    space = Tiled(column_count, row_count, tuple(batch[:-1]), columns, rows, unit)
+    programs = -(-sizes[0] // columns) * -(-sizes[1] // rows) * math.prod(sizes[2:])
+    return Layout(space, accesses, warps, programs)
+
+
+def _tile_shape(rows: int, unit: int) -> tuple[int, int, int]:
+    """Rows, columns and warps. Without vectors each element takes registers for its own address."""
+    if rows <= THIN:
+        return 4, 512, 4
+    return (64, 64, 8) if unit > 1 else (32, 64, 4)

@@ -1,0 +1,115 @@
+"""Torch's rules for tensors that an op writes to: casting, resizing and overlap."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..shapes import strides
+from ..shapes.meta import KINDS, Meta, kind
+
+
+class Overlap(NamedTuple):
+    """An output and another tensor, which must be the very same elements or share none."""
+
+    out: int  # the positions of their addresses
+    other: int
+    out_bytes: int
+    other_bytes: int
+    alike: bool  # the other is an input that can be the very same elements
+    names: tuple[str, str]
+
+
+def check(result: Meta, out: Meta, device: torch.device, tensor: torch.Tensor) -> None:
+    """Raises if `result` cannot be written to `tensor`, which `out` describes, whatever its shape."""
+    if tensor.device != device:
+        raise RuntimeError(f"argument '{out.name}' is on {tensor.device}, but the inputs are on {device}")
+    if not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype} can't be cast to {out.dtype}, the dtype of '{out.name}'"
+        )
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"'{out.name}' is an inference tensor, which only InferenceMode can update")
+    repeats = any(n > 1 and stride == 0 for n, stride in zip(out.shape, out.strides, strict=True))
+    if repeats and 0 not in out.shape:
+        raise RuntimeError(
+            f"more than one element of '{out.name}' refers to a single memory location;"
+            " clone() it before writing to it"
+        )
+
+
+def resize(op: str, out: torch.Tensor, result: Meta, inputs: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in inputs.items():
+        if tensor is out:
+            raise RuntimeError(
+                f"{op}(): argument '{name}' is written in place, but its shape {list(out.shape)}"
+                f" doesn't match the broadcast shape {list(result.shape)}"
+            )
+    if out.numel():
+        warnings.warn(
+            f"{op}(): An output with one or more elements was resized since it had shape"
+            f" {list(out.shape)}, which does not match the required output shape"
+            f" {list(result.shape)}. Reuse an out tensor by calling resize_(0) on it first.",
+            stacklevel=2,
+        )
+    out.resize_(result.shape).as_strided_(result.shape, result.strides)
+
+
+def possible_overlaps(
+    tensors: Mapping[int, Meta], outs: Sequence[int], can_replace: Callable[[int, str], bool]
+) -> list[Overlap]:
+    """As in torch, overlap with a tensor that has gaps is too hard to judge and is let through."""
+    sizes = {position: size for position, tensor in tensors.items() if (size := _dense_bytes(tensor))}
+    return [
+        Overlap(
+            out,
+            other,
+            sizes[out],
+            size,
+            other not in outs
+            and can_replace(out, tensors[other].name)
+            and (sizes[out], tensors[out].strides) == (size, tensors[other].strides),
+            (tensors[out].name, tensors[other].name),
+        )
+        for out in outs
+        for other, size in sizes.items()
+        if out in sizes and other != out
+    ]
+
+
+def check_overlaps(op: str, possible: Sequence[Overlap], addresses: Sequence[int]) -> None:
+    for out, other, out_bytes, other_bytes, alike, names in possible:
+        distance = addresses[out] - addresses[other]
+        if -out_bytes < distance < other_bytes and (distance or not alike):
+            raise RuntimeError(
+                f"{op}(): some elements of the written-to tensor '{names[0]}' and of '{names[1]}'"
+                " refer to a single memory location; clone() one of them first"
+            )
+
+
+def _dense_bytes(tensor: Meta) -> int:
+    dense = strides.is_dense(tensor.shape, tensor.strides)
+    return math.prod(tensor.shape) * tensor.dtype.itemsize if dense else 0
+
+
+def copy_into(
+    op: str, results: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], in_place: bool
+) -> tuple[torch.Tensor, ...]:
+    """Writes by `copy_`, which autograd and tracers can follow and which checks for overlap itself."""
+    if len(outs) != len(results):
+        raise TypeError(f"{op}(): argument 'out' must hold {len(results)} tensors")
+    for result, out in zip(results, outs, strict=True):
+        if KINDS.index(kind(result.dtype)) > KINDS.index(kind(out.dtype)) or result.device != out.device:
+            raise RuntimeError(
+                f"{op}(): a result of {result.dtype} on {result.device} can't be cast to the output's"
+                f" {out.dtype} on {out.device}"
+            )
+        if out.shape != result.shape:
+            if in_place:
+                raise RuntimeError(f"{op}(): a shape written in place doesn't match the broadcast shape")
+            out.resize_(result.shape)
+    return tuple([out.copy_(result) for result, out in zip(results, outs, strict=True)])

@@ -1,0 +1,234 @@
+"""What follows from the dtypes, layouts and devices of a call, worked out once and run many times."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..lang import HAVE_TRITON
+from ..launch.arguments import TYPES
+from ..shapes import meta
+from ..shapes.meta import Meta
+from . import eager, out_arguments, packing
+from .call import Call, Definition
+from .executable import Run, Step, variant_of
+from .layout import VECTOR_BYTES
+from .operands import Buffer, Place
+
+BACKENDS = ("auto", "interpreter", "triton")
+MAX_STEPS = 64  # for one plan; they differ in the conditions that the scalars' values meet
+_NUMBERS = meta.Scalar | meta.Symbolic
+
+
+class Plan:
+    """Serves calls whose tensors look alike. It keeps no tensor, and belongs to one thread.
+
+    The arguments are the op's own, followed by any tensors to write the results to.
+    """
+
+    run: Run
+    detour = False  # whether its calls go by way of `dispatch.py`
+    bumps = True  # whether it is for us to tell autograd of a write
+    fits: Callable[..., bool]  # whether a call's tensors look like those that it was made for
+
+    def __init__(self, op: Definition, arguments: Sequence[Any], in_place: bool = False) -> None:
+        self.op, self.in_place = op, in_place
+        self.scalars: list[Any] = []  # the values that `run` is set up for
+        self.stale = True  # whether `run` has to be set up again even for those
+        self._settled: tuple[Step, Call] | None = None  # if those are right for the very same objects
+        self._apart: Plan | None = None  # for the same call with new results
+        self.steps: dict[tuple[Any, ...], Step] = {}
+        count = len(op.parameters)
+        out_names = _out_names(len(arguments) - count)
+        if in_place:
+            out_names = [op.parameters[index].name for index in op.targets if index is not None]
+        names = [parameter.name for parameter in op.parameters] + out_names
+        tensors = {i: value for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
+        self.positions = {index: position for position, index in enumerate(tensors)}
+        self.metas = {i: _describe(tensor, names[i]) for i, tensor in tensors.items()}
+        self.inputs = [i for i in tensors if i < count and "Tensor" in op.parameters[i].types]
+        self.outs = [i for i in tensors if i >= count]
+        self.device = _device({names[i]: tensors[i] for i in self.inputs})
+        self.gpu = self.device.index if self.device.type == "cuda" else None
+        self.by_value = [i for i in self.inputs if tensors[i].device != self.device]
+        self.binds_values = len(self.inputs) + len(self.outs) < len(tensors)  # a tensor stands for a number
+        self.backend = backend()
+
+    def bind(self, arguments: Sequence[Any]) -> Call:
+        """Checks the op's own arguments, and says what its kernel needs of them."""
+        values = []
+        for index, parameter in enumerate(self.op.parameters):
+            value = parameter.admit(arguments[index])
+            values.append(self.metas[index] if index in self.inputs else value)
+        call = self.op.bind(*values)
+        for name, operand in call.operands.items():
+            if operand is None:
+                raise TypeError(f"argument '{name}' is None, but the formula uses its value")
+        for name, scalar in call.scalars.items():
+            if scalar and not isinstance(scalar[0], _NUMBERS):
+                raise TypeError(f"'{name}' is {scalar[0]!r}, but the formula uses it as a number")
+        return call
+
+    def in_eager(self, call: Call, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return eager.compute(self.op.in_eager, call, self._input_tensors(arguments), self.device)
+
+    def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
+        """Points `run` at the kernel, and the scalar values, for these arguments."""
+        if self._settled and all(map(operator.is_, scalars, self.scalars)):
+            if self.by_value:
+                self._set_numbers(*self._settled, arguments)
+            return
+        self.stale, self._settled = True, None
+        call = self.bind(arguments)
+        key = variant_of(call)
+        step = self.steps.get(key)
+        if step is None:
+            if other := self._instead_of_kernels(call, arguments):
+                self.run = other
+                return
+            if len(self.steps) >= MAX_STEPS:
+                self.steps.clear()
+            step = self.steps[key] = self._new_step(call, arguments)
+        self._set_numbers(step, call, arguments)
+        self.run = step.entry
+        self.scalars, self._settled = scalars, None if self.binds_values else (step, call)
+        # Equal values can still differ in the sign of zero.
+        has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
+        self.stale = self.binds_values or bool(self.by_value) or has_zero
+
+    def _set_numbers(self, step: Step, call: Call, arguments: Sequence[Any]) -> None:
+        step.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
+
+    def _new_step(self, call: Call, arguments: Sequence[Any]) -> Step:
+        def place(index: int) -> Place:
+            tensor = arguments[index]
+            return Place(self.positions[index], tensor.data_ptr() % VECTOR_BYTES, tensor.is_neg())
+
+        inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
+        outs = {key: Buffer(self.metas[index], place(index)) for key, index in self._written(call).items()}
+        return Step(
+            self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas), self.bumps
+        )
+
+    def _written(self, call: Call) -> dict[str, int]:
+        """The results that go to arguments, and the indices of those."""
+        keys = list(call.results) if self.outs else []
+        if self.in_place:
+            keys = [key for key, target in zip(keys, self.op.targets, strict=False) if target is not None]
+        if len(keys) != len(self.outs):
+            raise TypeError(f"argument 'out' must hold {len(call.results)} tensors")
+        return dict(zip(keys, self.outs, strict=True))
+
+    def obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
+        """Why no kernel can run, if none can."""
+        if not HAVE_TRITON:
+            return "triton is not installed"
+        if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
+            return f"the tensors are on {self.device}"
+        if any(arguments[i].data_ptr() == 0 and arguments[i].numel() for i in self.inputs):
+            return "a tensor has no memory"
+        return _unsupported(call, [self.metas[i] for i in self.outs])
+
+    def _instead_of_kernels(self, call: Call, arguments: Sequence[Any]) -> Run | None:
+        """Checks the outputs, and returns what has to run in place of a plain launch, if anything."""
+        written = self._written(call)
+        for key, index in written.items():
+            out_arguments.check(call.results[key], self.metas[index], self.device, arguments[index])
+        obstacle = self.obstacle(call, arguments)
+        if obstacle and self.backend != "auto":
+            raise RuntimeError(f"GEMSGEN_BACKEND={self.backend} cannot run this call: {obstacle}")
+        if any(self.metas[index].shape != call.results[key].shape for key, index in written.items()):
+            return partial(self._resize_and_run, call)
+        if obstacle:
+            return partial(self._run_and_copy, call, partial(self._run_eager, call))
+        if self.in_place and not all(
+            packing.can_replace(call, k, self.metas[i].name) for k, i in written.items()
+        ):
+            return partial(self._run_and_copy, call, self._run_apart)
+        return None
+
+    def _input_tensors(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
+        return {self.metas[index].name: arguments[index] for index in self.inputs}
+
+    def _resize_and_run(self, call: Call, arguments: Sequence[Any], _: list[int]) -> Any:
+        for key, index in self._written(call).items():
+            if arguments[index].shape != (result := call.results[key]).shape:
+                out_arguments.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
+        resized = Plan(self.op, arguments, self.in_place)
+        resized.bumps = self.bumps
+        resized.set_up(arguments, [])
+        return resized.run(arguments, [arguments[index].data_ptr() for index in self.positions])
+
+    def _run_and_copy(
+        self, call: Call, compute: Callable[..., Any], arguments: Sequence[Any], addresses: list[int]
+    ) -> Any:
+        """Computes new tensors first, and only then writes to any argument."""
+        out_arguments.check_overlaps(self.op.name, self._overlaps(call, at_once=False), addresses)
+        results = dict(zip(call.results, compute(arguments), strict=True))
+        results |= {key: arguments[index].copy_(results[key]) for key, index in self._written(call).items()}
+        return tuple(results.values()) if len(results) > 1 else results.popitem()[1]
+
+    def _run_eager(self, call: Call, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return eager.as_new(self.in_eager(call, arguments), call, self._input_tensors(arguments).values())
+
+    def _run_apart(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        own = arguments[: len(self.op.parameters)]
+        plan = self._apart = self._apart or Plan(self.op, own)
+        plan.set_up(own, [value for value in own if not isinstance(value, torch.Tensor)])
+        results = plan.run(own, [own[index].data_ptr() for index in plan.positions])
+        return results if isinstance(results, tuple) else (results,)
+
+    def _overlaps(self, call: Call, at_once: bool = True) -> list[out_arguments.Overlap]:
+        """`at_once` says that results are written while arguments are still being read."""
+        placed = [index for index in self.inputs + self.outs if index not in self.by_value]
+        tensors = {self.positions[index]: self.metas[index] for index in placed}
+        keys = {self.positions[index]: key for key, index in self._written(call).items()}
+        return out_arguments.possible_overlaps(
+            tensors, list(keys), lambda out, name: not at_once or packing.can_replace(call, keys[out], name)
+        )
+
+
+def backend() -> str:
+    name = os.environ.get("GEMSGEN_BACKEND", "").strip().lower() or "auto"
+    if name not in BACKENDS:
+        raise ValueError(f"GEMSGEN_BACKEND must be one of {', '.join(BACKENDS)}, not {name!r}")
+    return name
+
+
+def _out_names(count: int) -> list[str]:
+    return ["out"] if count == 1 else [f"out[{index}]" for index in range(count)]
+
+
+def _describe(tensor: torch.Tensor, name: str) -> Meta:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise NotImplementedError(f"argument '{name}' must be a dense tensor, not sparse or nested")
+    return meta.describe(tensor, name)
+
+
+def _device(tensors: dict[str, torch.Tensor]) -> torch.device:
+    """The one device of the inputs. A 0-dim CPU tensor goes with any."""
+    if not tensors:
+        raise TypeError("at least one argument must be a Tensor")
+    placed = {name: t.device for name, t in tensors.items() if t.ndim or not t.is_cpu}
+    first = next(iter(placed), None)
+    for name, device in placed.items():
+        if first is not None and device != placed[first]:
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but '{first}' is on"
+                f" {placed[first]} and '{name}' is on {device}"
+            )
+    return torch.device("cpu") if first is None else placed[first]
+
+
+def _unsupported(call: Call, outs: list[Meta]) -> str | None:
+    values = [*call.operands.values(), *call.results.values(), *call.constants.values(), *outs]
+    for value in values:
+        dtype = meta.dtype_of(value) if type(value) in (Meta, complex) else value
+        if isinstance(dtype, torch.dtype) and dtype not in TYPES:
+            return f"there is no kernel for {dtype}"
+    return None

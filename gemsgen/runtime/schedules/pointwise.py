@@ -1,0 +1,188 @@
+"""The kernels' entry points. Each cuts the iteration space into tiles and runs an op's body on them.
+
+`layout.py` chooses the schedule and fills in its record. Fields in capitals are compile-time.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..lang import tl, triton
+from .access import At, Operand, load, store, store_words
+
+
+class Divisor(NamedTuple):
+    """A size, with what it takes to divide a number below 2**31 by it with one multiplication."""
+
+    size: Any
+    multiplier: Any
+    shift: Any
+
+
+class Linear(NamedTuple):
+    """Elements in order, as tiles of ROWS vectors of WIDTH elements each."""
+
+    count: Any  # elements; its type, int32 or int64, is that of every index
+    head: Any  # elements before the first vector
+    vectors: Any
+    divisors: Any  # of every dimension but the slowest
+    ROWS: Any
+    WIDTH: Any
+    WHOLE: Any  # no vector crosses the end of the fastest dimension
+    EDGES: Any  # there can be elements before the first vector or after the last
+
+
+class Tiled(NamedTuple):
+    """Tiles over two dimensions: the output's fastest as columns, and an input's as rows."""
+
+    columns: Any
+    rows: Any
+    batch: Any  # the sizes of the other dimensions, but for the slowest
+    COLUMNS: Any
+    ROWS: Any
+    UNIT: Any  # `columns` and `rows` are multiples of this
+
+
+class Listed(NamedTuple):
+    """The elements of many dense tensors, each in order, as tiles of ROWS vectors."""
+
+    table: Any  # a row for each item: its number of elements, its first program, and its addresses
+    owners: Any  # the item of each program
+    PITCH: Any  # of the table's rows
+    ROWS: Any
+    WIDTH: Any
+
+
+@triton.jit
+def linear(BODY: tl.constexpr, arguments: tl.tuple, space: Linear) -> None:
+    BODY(_vectors(space, tl.program_id(0)), *arguments)
+    if space.EDGES:
+        if tl.program_id(0) == 0:
+            BODY(_edges(space), *arguments)
+
+
+@triton.jit
+def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
+    # Rounding down changes nothing, but shows Triton that the masks hold for whole vectors.
+    columns = space.columns // space.UNIT * space.UNIT
+    rows = space.rows // space.UNIT * space.UNIT
+    across = (columns + (space.COLUMNS - 1)) // space.COLUMNS
+    down = (rows + (space.ROWS - 1)) // space.ROWS
+    tile = tl.program_id(0).to(columns.dtype)
+    rest = tile // (across * down)
+    tile -= rest * (across * down)
+    # Thin tiles share their sectors with those below, which therefore run next.
+    if space.ROWS < 16:
+        right, below = tile // down, tile % down
+    else:
+        right, below = tile % across, tile // across
+    column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
+    row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    coords = (column, row)  # type: tl.tuple
+    for dim in tl.static_range(len(space.batch)):
+        coords = coords + (rest % space.batch[dim],)
+        rest = rest // space.batch[dim]
+    BODY(At(tile, coords + (rest,), row < rows, column < columns), *arguments)
+
+
+@triton.jit
+def listed(BODY: tl.constexpr, arguments: tl.tuple, space: Listed) -> None:
+    row = space.table + tl.load(space.owners + tl.program_id(0)) * space.PITCH
+    count, block = tl.load(row), tl.program_id(0) - tl.load(row + 1)
+    vector = (block * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    index = vector * space.WIDTH + tl.arange(0, space.WIDTH)[None, :]
+    BODY(
+        At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1)),
+        *arguments,
+    )
+    if space.WIDTH > 1:
+        if (block == 0) & (count % space.WIDTH != 0):
+            rest = (count // space.WIDTH * space.WIDTH + tl.arange(0, space.WIDTH))[:, None]
+            BODY(At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1)), *arguments)
+
+
+@triton.jit
+def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -> None:
+    """Makes a body for the schedules above of one that returns its values."""
+    values = BODY(at, *arguments[:-1])
+    for i in tl.static_range(len(results)):
+        if len(results[i]) > 0:
+            if len(results[i].words) > 0:
+                store_words(results[i], at, values)
+            else:
+                store(results[i], at, values[i])
+
+
+@triton.jit
+def merged(at: At, BODY: tl.constexpr, arguments: tl.tuple, groups: tl.tuple) -> tl.tuple:
+    """Adds up those of a body's values that go to the same elements."""
+    values = BODY(at, *arguments[:-1])
+    sums = ()  # type: tl.tuple
+    for i in tl.static_range(len(groups)):
+        sums = sums + (_sum_of(values, groups[i]),)
+    return sums
+
+
+@triton.jit
+def added(at: At, total: Operand, addend: Operand) -> None:
+    """The body of a pass for a piece of a gradient that overlaps another."""
+    term = load(addend, at)
+    store(total, at, load(total, at).to(term.dtype) + term)
+
+
+@triton.jit
+def copied(at: At, total: Operand, addend: Operand) -> None:
+    store(total, at, load(addend, at))
+
+
+@triton.jit
+def cleared(at: At, total: Operand) -> None:
+    store(total, at, tl.full([], 0, tl.float32))
+
+
+@triton.jit
+def _sum_of(values: tl.tuple, positions: tl.tuple) -> tl.tensor:
+    total = values[positions[0]]
+    for i in tl.static_range(1, len(positions)):
+        total = total + values[positions[i]]
+    return total
+
+
+@triton.jit
+def _vectors(space: Linear, block: tl.tensor) -> At:
+    vector = (block.to(space.count.dtype) * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    lane = tl.arange(0, space.WIDTH)[None, :]
+    start = space.head + vector * space.WIDTH
+    if space.WHOLE:
+        coords = coordinates(start, space.divisors, lane)
+    else:
+        coords = coordinates(start + lane, space.divisors, 0)
+    return At(start + lane, coords, vector < space.vectors, tl.full([1, space.WIDTH], 1, tl.int1))
+
+
+@triton.jit
+def _edges(space: Linear) -> At:
+    """The few elements that no vector covers. Kept apart, they cost the vectors no fine mask."""
+    place = tl.arange(0, 2 * space.WIDTH)[:, None]
+    index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
+    coords = coordinates(index, space.divisors, 0)
+    return At(index, coords, index < space.count, tl.full([1, 1], 1, tl.int1))
+
+
+@triton.jit
+def coordinates(index: tl.tensor, divisors: tl.tuple, lane: tl.tensor) -> tl.tuple:
+    """The coordinates of `index`, with `lane` added to the fastest."""
+    coords = ()  # type: tl.tuple
+    for dim in tl.static_range(len(divisors)):
+        quotient = _divide(index, divisors[dim])
+        coords = coords + (index - quotient * divisors[dim].size + (lane if dim == 0 else 0),)
+        index = quotient
+    return coords + (index + (lane if len(divisors) == 0 else 0),)
+
+
+@triton.jit
+def _divide(index: tl.tensor, divisor: Divisor) -> tl.tensor:
+    if index.dtype.is_int64():
+        return index // divisor.size
+    else:
+        return (tl.umulhi(index.to(tl.uint32), divisor.multiplier) >> divisor.shift).to(tl.int32)

@@ -1,0 +1,140 @@
+"""The schedule that sums: for `trace`, losses, and the gradients of broadcast inputs.
+
+A program steps through tiles along one axis and keeps a running total for each element of the tile.
+The order of additions depends on the layout alone, so every run gives the same bits.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..arithmetic import functions as fn
+from ..lang import tl, triton
+from .access import At, Operand, load, store
+from .pointwise import coordinates
+
+
+class Summed(NamedTuple):
+    """The fastest dimension as columns, some others together as rows, and the rest as a batch."""
+
+    columns: Any
+    rows: Any
+    row_divisors: Any  # of each of the rows' dimensions but the slowest
+    batch: Any  # the size of each of its dimensions but the slowest
+    across: Any  # programs
+    down: Any
+    steps: Any  # of each program
+    COLUMNS: Any
+    ROWS: Any
+    UNIT: Any  # the steps cover a multiple of this many columns
+    EDGE: Any  # there can be some more, which the first program across takes
+    STAGES: Any  # how many steps' loads are in flight at once
+    DOWNWARDS: Any  # the steps go down the rows, which are summed; or else across the columns
+
+
+class Total(NamedTuple):
+    """Where the sums of one of a body's values go."""
+
+    # Its last coordinate is the program's place down the rows. If columns are summed, its first is
+    # the program's place across them.
+    operand: Any
+    count: Any  # a tuple of what to divide by, if this pass ends a mean; or else ABSENT
+    accumulator: Any  # a dtype
+    over_columns: Any
+
+
+@triton.jit
+def summed(
+    BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple, totals: tl.tuple, space: Summed
+) -> None:
+    """Each value that BODY returns goes to its entry in `results` or in `totals`, if it has one."""
+    program = tl.program_id(0).to(space.columns.dtype)
+    rest = program // space.across
+    right = program - rest * space.across
+    below = rest % space.down
+    rest = rest // space.down
+    batch = ()  # type: tl.tuple
+    for dim in tl.static_range(len(space.batch)):
+        batch = batch + (rest % space.batch[dim],)
+        rest = rest // space.batch[dim]
+    batch = batch + (rest,)
+
+    sums = ()  # type: tl.tuple
+    for i in tl.static_range(len(totals)):
+        sums = sums + (_zeros(totals[i], space),)
+    for step in tl.range(space.steps, num_stages=space.STAGES):
+        at = _tile(space, right, below, batch, step)
+        sums = _add(sums, BODY(at, *arguments[:-1]), at, results, totals, False)
+    if space.EDGE:
+        at = _edge(space, right, below, batch)
+        sums = _add(sums, BODY(at, *arguments[:-1]), at, results, totals, True)
+
+    for i in tl.static_range(len(totals)):
+        if len(totals[i]) > 0:
+            _finish(totals[i], sums[i], _tile(space, right, below, batch, 0), right, below, space)
+
+
+@triton.jit
+def partial_sums(at: At, partial: Operand) -> tl.tuple:
+    """The body of a later pass."""
+    return (load(partial, at),)
+
+
+@triton.jit
+def _zeros(total: Total, space: Summed) -> tl.tensor:
+    if len(total) == 0:
+        return tl.full([], 0, tl.int32)
+    else:
+        return tl.full([space.ROWS, space.COLUMNS], 0, total.accumulator)
+
+
+@triton.jit
+def _tile(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, step: tl.tensor) -> At:
+    if space.DOWNWARDS:
+        below = below * space.steps + step
+    else:
+        right = right * space.steps + step
+    column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
+    row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    coords = (column,) + coordinates(row, space.row_divisors, 0) + batch
+    # Rounding down shows Triton that the mask holds for whole vectors.
+    return At(row, coords, row < space.rows, column < space.columns // space.UNIT * space.UNIT)
+
+
+@triton.jit
+def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) -> At:
+    at = _tile(space, right, below, batch, 0)
+    column = (space.columns // space.UNIT * space.UNIT + tl.arange(0, space.UNIT))[None, :]
+    return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < space.columns) & (right == 0))
+
+
+@triton.jit
+def _add(
+    sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl.tuple, BY_ROW: tl.constexpr
+) -> tl.tuple:
+    added = ()  # type: tl.tuple
+    for i in tl.static_range(len(totals)):
+        store(results[i], at, values[i])
+        if len(totals[i]) == 0:
+            added = added + (sums[i],)
+        else:
+            terms = tl.where(at.row_mask & at.column_mask, values[i].to(sums[i].dtype), 0)
+            if BY_ROW:
+                added = added + (tl.sum(sums[i], 1, keep_dims=True) + tl.sum(terms, 1, keep_dims=True),)
+            else:
+                added = added + (sums[i] + terms,)
+    return added
+
+
+@triton.jit
+def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.tensor, space: Summed) -> None:
+    one = tl.full([1, 1], 1, tl.int1)
+    if space.DOWNWARDS:
+        sums = tl.sum(sums, 0, keep_dims=True)
+    if total.over_columns:
+        sums = tl.sum(sums, 1, keep_dims=True)
+    if len(total.count) > 0:
+        sums = fn.div(sums, tl.full([1, 1], 0, sums.dtype) + total.count[0].to(sums.dtype))
+    coords = (right if total.over_columns else at.coords[0],) + at.coords[1:] + (below,)
+    row_mask = one if space.DOWNWARDS else at.row_mask
+    store(total.operand, At(at.index, coords, row_mask, one if total.over_columns else at.column_mask), sums)

@@ -1,0 +1,313 @@
+"""Torch's view functions, cat and stack, as the steps of `views.py`. An op's `bind` calls these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from . import meta, strides, view_steps
+from .meta import Meta
+from .strides import Ints
+from .view_steps import Cut, Diagonal, Expand, Permute, Regroup, Slice, Step
+
+
+class Joined(NamedTuple):
+    """A tensor that is made of parts, and the view of it that each part is."""
+
+    whole: Meta
+    parts: tuple[tuple[Step, ...], ...]
+
+
+class Span(NamedTuple):
+    """A slice, as an index."""
+
+    start: int | None
+    stop: int | None
+    step: int | None
+
+
+def shape(value: Any) -> Ints:
+    if type(value) is not Meta:
+        raise TypeError(f"the formula needs a tensor where it is given {value!r}")
+    return value.shape
+
+
+def numel(value: Any) -> int:
+    return math.prod(shape(value))
+
+
+def indexed(value: Any, *key: Any) -> Cut:
+    """Each item of `key` is an int, None, Ellipsis, or a `Span`."""
+    sizes = shape(value)
+    named = sum(item is not None and item is not ... for item in key)
+    if named > len(sizes):
+        raise IndexError(f"too many indices for '{value.name}', which has {len(sizes)} dimensions")
+    steps: list[Step] = []
+    left = len(sizes)
+    for item in key:
+        if item is None:
+            steps.append(Regroup(left, (), (1,)))
+        elif item is ...:
+            left -= len(sizes) - named
+        else:
+            size, left = sizes[-left], left - 1
+            steps += _sliced(size, left, *item) if type(item) is Span else _selected(size, left, item)
+    return Cut(sizes, tuple(steps))
+
+
+def narrow(value: Any, dim: int, start: int, length: int) -> Cut:
+    size, tail = _size_and_tail(value, dim)
+    start += size if start < 0 else 0
+    if not 0 <= start <= start + length <= size:
+        raise RuntimeError(f"start ({start}) + length ({length}) exceeds the dimension's size ({size})")
+    return Cut(value.shape, _sliced(size, tail, start, start + length, 1))
+
+
+def select(value: Any, dim: int, index: int) -> Cut:
+    return Cut(shape(value), _selected(*_size_and_tail(value, dim), index))
+
+
+def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> Cut:
+    """One of the chunks. `count` is how many the formula unpacks, if it does."""
+    if chunks < 1:
+        raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
+    size = _size_and_tail(value, dim)[0]
+    return split(value, (size + chunks - 1) // chunks if size else (0,) * chunks, dim, index, count)
+
+
+def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> Cut:
+    size = _size_and_tail(value, dim)[0]
+    if not isinstance(sizes, tuple):
+        if sizes < 1:
+            raise RuntimeError(f"split expects a size greater than 0, got: {sizes}")
+        sizes = (sizes,) * (size // sizes) + ((size % sizes,) if size % sizes or not size else ())
+    if sum(sizes) != size:
+        raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
+    _check_count(value, len(sizes), count)
+    return narrow(value, dim, sum(sizes[:index]), sizes[index])
+
+
+def unbind(value: Any, dim: int, index: int, count: int | None) -> Cut:
+    _check_count(value, _size_and_tail(value, dim)[0], count)
+    return select(value, dim, index)
+
+
+def unsqueeze(value: Any, dim: int) -> Cut:
+    rank = len(shape(value))
+    return Cut(value.shape, (Regroup(rank - meta.wrapped(dim, rank + 1), (), (1,)),))
+
+
+def squeeze(value: Any, dim: int | Ints | None) -> Cut:
+    dims = meta.dimensions(dim, len(shape(value)))
+    return reshape(value, *(size for d, size in enumerate(value.shape) if size != 1 or d not in dims))
+
+
+def flatten(value: Any, start_dim: int, end_dim: int) -> Cut:
+    sizes = shape(value)
+    start, end = (meta.wrapped(dim, len(sizes)) for dim in (start_dim, end_dim))
+    if start > end:
+        raise RuntimeError("flatten() has invalid args: start_dim cannot come after end_dim")
+    old = sizes[start : end + 1]
+    return Cut(sizes, (Regroup(len(sizes[end + 1 :]), old, (math.prod(old),)),))
+
+
+def unflatten(value: Any, dim: int, sizes: Ints) -> Cut:
+    size, tail = _size_and_tail(value, dim)
+    return Cut(value.shape, (Regroup(tail, (size,), _inferred(sizes, size)),))
+
+
+def reshape(value: Any, *sizes: int | Ints) -> Cut:
+    """Only the dimensions that change are touched, so the others can be broadcast or in any order."""
+    old, new, tail = shape(value), _inferred(_flat(sizes), numel(value)), 0
+    while old and new and old[0] == new[0] != 0:
+        old, new = old[1:], new[1:]
+    while old and new and old[-1] == new[-1] != 0:
+        old, new, tail = old[:-1], new[:-1], tail + 1
+    return Cut(value.shape, (Regroup(tail, old, new),) if old or new else ())
+
+
+def transpose(value: Any, dim0: int, dim1: int) -> Cut:
+    order = list(range(len(shape(value))))
+    a, b = (meta.wrapped(dim, len(order)) for dim in (dim0, dim1))
+    return permute(value, *({a: b, b: a}.get(dim, dim) for dim in order))
+
+
+def permute(value: Any, *dims: int | Ints) -> Cut:
+    order = tuple(meta.wrapped(dim, len(shape(value))) for dim in _flat(dims))
+    if sorted(order) != list(range(len(value.shape))):
+        raise RuntimeError(f"permute needs each dimension of '{value.name}' once, not {list(order)}")
+    return Cut(value.shape, (Permute(0, order),))
+
+
+def movedim(value: Any, source: int, destination: int) -> Cut:
+    order = list(range(len(shape(value))))
+    source, destination = (meta.wrapped(dim, len(order)) for dim in (source, destination))
+    others = order[:source] + order[source + 1 :]
+    return permute(value, *others[:destination], *order[source : source + 1], *others[destination:])
+
+
+def reversed_dims(value: Any) -> Cut:
+    return permute(value, *reversed(range(len(shape(value)))))
+
+
+def expand(value: Any, *sizes: int | Ints) -> Cut:
+    new = tuple(map(meta.integer, _flat(sizes)))
+    old, steps = _padded(value, len(new))
+    for tail, (have, size) in enumerate(zip(old[::-1], new[::-1], strict=True)):
+        if size != have and (size != -1 or tail >= len(value.shape)):
+            if have != 1 or size < 0:
+                raise RuntimeError(
+                    f"'{value.name}' of shape {list(value.shape)} cannot expand to {list(new)}"
+                )
+            steps.append(Expand(tail, size))
+    return Cut(value.shape, tuple(steps))
+
+
+def repeat(value: Any, *repeats: int | Ints) -> Cut:
+    counts = _flat(repeats)
+    old, steps = _padded(value, len(counts))
+    for tail, (size, count) in enumerate(zip(old[::-1], counts[::-1], strict=True)):
+        steps += _repeated(size, tail, count, each=False)
+    return Cut(value.shape, tuple(steps))
+
+
+def repeat_interleave(value: Any, repeats: int, dim: int | None) -> Cut:
+    if dim is None:
+        return Cut(
+            shape(value), (*flatten(value, 0, -1).steps, *_repeated(numel(value), 0, repeats, each=True))
+        )
+    return Cut(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
+
+
+def diagonal(value: Any) -> Cut:
+    if meta.ndim(value) < 2:
+        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {meta.ndim(value)}")
+    return Cut(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
+
+
+def kept(total: Meta, terms: Meta, dim: int | Ints | None) -> Cut:
+    """The view of a sum that has the summed dimensions back, so that it broadcasts to its terms."""
+    summed = meta.dimensions(dim, len(terms.shape))
+    missing = sorted(summed, reverse=True) if 0 < len(total.shape) < len(terms.shape) else ()
+    return Cut(total.shape, tuple(Regroup(len(terms.shape) - 1 - d, (), (1,)) for d in missing))
+
+
+def cat(dim: int, *values: Any) -> Joined:
+    shapes = [shape(value) for value in values]
+    if not all(shapes):
+        raise RuntimeError("a zero-dimensional tensor cannot be concatenated")
+    dim = meta.wrapped(dim, len(shapes[0]))
+    others = [(len(each), each[:dim], each[dim + 1 :]) for each in shapes]
+    if any(each != others[0] for each in others):
+        raise RuntimeError(f"Sizes of tensors must match except in dimension {dim}, but they are {shapes}")
+    _, before, after = others[0]
+    lengths = [each[dim] for each in shapes]
+    sizes = (*before, sum(lengths), *after)
+    last = all(strides.suggests_channels_last(value.shape, value.strides) for value in values)
+    order = strides.channels_last(len(sizes)) if last else reversed(range(len(sizes)))
+    dtype = meta.result_type(*(Meta(value.dtype, (1,), (1,), "") for value in values))
+    # A part that is all of a size of 1 stays all of it when that is broadcast.
+    slices = (Slice(len(after), sum(lengths[:i]), length) for i, length in enumerate(lengths))
+    parts = tuple(() if each.length == sizes[dim] == 1 else (each,) for each in slices)
+    return Joined(Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name), parts)
+
+
+def stack(dim: int, *values: Any) -> Joined:
+    if any(shape(value) != values[0].shape for value in values):
+        raise RuntimeError(f"stack expects each tensor to be equal size, not {[v.shape for v in values]}")
+    cut = unsqueeze(values[0], dim)
+    whole, parts = cat(dim, *(view_steps.of(value, cut) for value in values))
+    return Joined(whole, tuple((*steps, view_steps.inverse(cut.steps[0])) for steps in parts))
+
+
+def reshaped(joined: Joined | None, whole: Meta, cut: Cut) -> Joined:
+    """The same parts in a view of `whole`, which is made of them or is broadcast from that."""
+    viewed = view_steps.like_eagers(whole, cut.steps)
+    back = tuple(map(view_steps.inverse, reversed(cut.steps)))
+    return Joined(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
+
+
+def common(a: Joined | None, b: Joined | None) -> Joined | None:
+    """The parts of a step on two tensors that may be made of parts."""
+    if a and b and a.parts != b.parts:
+        raise RuntimeError(
+            "the formula combines two results of cat or stack that are not cut at the same places;"
+            " compute one of them outside the op"
+        )
+    return a or b
+
+
+def part(joined: Joined | None, whole: Meta | None, index: int) -> Cut | None:
+    """None if there are fewer parts under this call's options."""
+    parts = joined.parts if joined else ((),)
+    return Cut(whole.shape, parts[index]) if whole and index < len(parts) else None
+
+
+def piece(whole: Meta | None, cut: Cut | None) -> Meta | None:
+    """The view of a result that one of a kernel's outputs is written to."""
+    return None if whole is None or cut is None else view_steps.replayed(whole, cut.steps)
+
+
+def _size_and_tail(value: Any, dim: int) -> tuple[int, int]:
+    if not shape(value):
+        raise IndexError(f"'{value.name}' has no dimensions, so it cannot be cut along one")
+    dim = meta.wrapped(dim, len(value.shape))
+    return value.shape[dim], len(value.shape) - 1 - dim
+
+
+def _sliced(size: int, tail: int, start: int | None, stop: int | None, step: int | None) -> tuple[Step, ...]:
+    def inside(index: int | None, default: int) -> int:
+        index = default if index is None else meta.integer(index)
+        return max(index + size, 0) if index < 0 else min(index, size)
+
+    first, last, step = inside(start, 0), inside(stop, size), 1 if step is None else meta.integer(step)
+    if step < 1:
+        raise ValueError("the step of a slice must be greater than zero")
+    length = max(0, (last - first + step - 1) // step)
+    return () if length == size else (Slice(tail, first, length, step),)
+
+
+def _selected(size: int, tail: int, index: int) -> tuple[Step, ...]:
+    if isinstance(index, bool):
+        raise TypeError("an index in a formula must be an int, not a bool")
+    if not -size <= meta.integer(index) < size:
+        raise IndexError(f"index {index} is out of bounds for a dimension of size {size}")
+    return Slice(tail, index % size, 1), Regroup(tail, (1,), ())
+
+
+def _padded(value: Any, rank: int) -> tuple[Ints, list[Step]]:
+    """Its shape with sizes of 1 in front, and the step that adds them."""
+    if (missing := rank - len(shape(value))) < 0:
+        raise RuntimeError(f"'{value.name}' has {len(value.shape)} dimensions, but {rank} sizes are given")
+    ones = (1,) * missing
+    return ones + value.shape, [Regroup(len(value.shape), (), ones)] if ones else []
+
+
+def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
+    """Of each element, or else of the whole dimension."""
+    if meta.integer(count) < 0:
+        raise RuntimeError(f"a number of repeats cannot be negative, but it is {count}")
+    single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
+    spread = Regroup(tail, (size,), single), Expand(tail if each else tail + 1, count)
+    return (*spread, Regroup(tail, repeated, (size * count,))) if count != 1 else ()
+
+
+def _check_count(value: Meta, pieces: int, count: int | None) -> None:
+    if count not in (None, pieces):
+        raise ValueError(
+            f"the formula unpacks {count} pieces of '{value.name}', but its shape {list(value.shape)}"
+            f" gives {pieces}"
+        )
+
+
+def _flat(items: Sequence[int | Ints]) -> Ints:
+    return tuple(n for item in items for n in (item if isinstance(item, tuple) else (item,)))
+
+
+def _inferred(sizes: Ints, count: int) -> Ints:
+    known = math.prod(size for size in map(meta.integer, sizes) if size != -1)
+    full = tuple(count // known if size == -1 and known else size for size in sizes)
+    if sizes.count(-1) > 1 or any(size < 0 for size in full) or math.prod(full) != count:
+        raise RuntimeError(f"shape {list(sizes)} is invalid for {count} elements")
+    return full

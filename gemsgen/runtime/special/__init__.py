@@ -1,0 +1,1 @@
+"""Triton functions for the gamma, error, Bessel and Airy functions and the orthogonal polynomials."""

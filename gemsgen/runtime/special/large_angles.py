@@ -1,0 +1,65 @@
+"""The sine of a large angle plus a small one, without the rounding of their sum that would move its zeros.
+
+Operands are widened as in `series.py`.
+"""
+
+from __future__ import annotations
+
+from ..arithmetic import functions as fn
+from ..lang import libdevice, tl, triton
+from . import bessel_fits as fits
+
+
+@triton.jit
+def sine(angle: tl.tensor, half_turns: tl.tensor, shift: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """sin(angle + half_turns * pi + shift), for whole quarters in `half_turns` and a shift below 0.2.
+
+    The angle must not be huge.
+    """
+    turned = tl.fma(angle, fn.const(0.3183098861837907, angle.dtype), half_turns)
+    # Adding 1.5 * 2**23, or 2**52, leaves the nearest integer in the low bits. Pi is in two parts.
+    if angle.dtype.is_fp32():
+        rounded = turned + 12582912.0
+        k = (rounded - 12582912.0) - half_turns
+        r = tl.fma(k, 8.742277657347586e-08, tl.fma(k, -3.1415927410125732, angle))
+        sign = rounded.to(tl.int32, bitcast=True) << 31
+    else:
+        rounded = turned + 6755399441055744.0
+        k = (rounded - 6755399441055744.0) - half_turns
+        r = tl.fma(k, fn.const(-3.141592653589793, tl.float64), angle)
+        r = tl.fma(k, fn.const(-1.2246467991473532e-16, tl.float64), r)
+        sign = rounded.to(tl.int64, bitcast=True) << 63
+    r += shift
+    bits = (r * fits.sinc(r * r, DTYPE)).to(sign.dtype, bitcast=True)
+    return (bits ^ sign).to(angle.dtype, bitcast=True)
+
+
+@triton.jit
+def is_huge(angle: tl.tensor) -> tl.tensor:
+    """Too large for `sine`. Angles are not negative."""
+    return angle > (65536.0 if angle.dtype.is_fp32() else 281474976710656.0)
+
+
+@triton.jit
+def wrapped(angle: tl.tensor) -> tl.tensor:
+    """Less whole turns, for a float64 angle that has been rounded already: this errs as much again."""
+    return _fraction(angle * 0.15915494309189535) * 6.283185307179586
+
+
+@triton.jit
+def wrapped_exactly(angle: tl.tensor) -> tl.tensor:
+    """Less whole turns, as a float64."""
+    if angle.dtype.is_fp64():
+        return libdevice.atan2(libdevice.sin(angle), libdevice.cos(angle))
+    else:
+        # 1 / (2 pi) in parts of 29 bits, whose products with a float32 are exact.
+        wide = angle.to(tl.float64)
+        turns = _fraction(wide * 0.15915494319051504) + _fraction(wide * -9.861970550091581e-11)
+        turns += _fraction(wide * -8.151878527836852e-20) + _fraction(wide * 5.666494517031503e-29)
+        turns += _fraction(wide * -4.6390169669477666e-38) + wide * -1.7578597149294784e-47
+        return _fraction(turns) * 6.283185307179586
+
+
+@triton.jit
+def _fraction(x: tl.tensor) -> tl.tensor:
+    return x - libdevice.nearbyint(x)

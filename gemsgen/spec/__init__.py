@@ -1,0 +1,1 @@
+"""Reads spec files into frozen data, with the position of each mistake."""

@@ -1,0 +1,403 @@
+"""What an expression of a formula stands for, and the typed steps that combine such values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from ..errors import Mistake
+from ..ir import dtypes
+from ..ir.dtypes import DType, Kind
+from ..ir.graph import ANY, BOOLEAN, Bounds, Check, Code, Graph, Mark, Node
+from ..ir.host import Host
+from ..ir.primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
+from ..ir.scalars import ScalarFunction
+from ..limits import MAX_CONDITIONS
+from ..spec.op_spec import Spec
+from ..spec.signature import Parameter
+
+SUM_COMES_LAST = (
+    "a sum has to be the formula's last step, but for scaling, negating or casting it, or a sum or mean"
+    " of all of it; apply the rest to the op's result"
+)
+KEY = "_key"  # the parameter that the op itself adds if it draws random numbers
+_SCALAR_BOUNDS: dict[str, Bounds] = {
+    "bool": BOOLEAN,
+    "int": (Kind.INTEGRAL, Kind.INTEGRAL),
+    "float": (Kind.FLOATING, Kind.FLOATING),
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A Python value, a tensor, or whichever of the two a call's `Tensor | Scalar` arguments make it."""
+
+    is_scalar: Node  # a host condition; often a constant
+    host: Node | None  # what it is when it is a scalar
+    device: Node | None  # what it is when it is a tensor
+    type: Node
+    is_none: Node
+    loaded: bool = False  # `device` holds it even when it is a scalar
+    terms: Node | None = None  # for a sum: the type of `device`, which is summed
+    cut: Node | None = None  # the view of that sum which broadcasts to its terms, if it needs one
+    averages: Node | None = None  # whether it is divided by the number of its terms
+    recast: bool = False  # whether it may have been cast to a dtype other than that of its terms
+    scaled: bool = False  # whether its terms may have been multiplied or divided in its stead
+    items: tuple[Value, ...] = ()  # for a tuple or a list
+
+
+@dataclass(frozen=True, eq=False)
+class Override:
+    """One call of an op that has `grad`: what its formulas can refer to."""
+
+    spec: Spec
+    scope: Mapping[str, Value]
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.host = Host(self.graph)
+        self.checks: dict[Check, None] = {}
+        self.given: set[Node] = set()
+        self.is_for_gradients = False
+        self.path: tuple[Node, ...] = ()  # the conditions that hold where the formula now is
+        self.draws: list[tuple[Node, ...]] = []  # the path of each call that makes random numbers
+        self.views = 0  # how many views and cats have been made
+        self.unpacked = 0  # how many names the call that is being made is assigned to, if several
+        self.broadcasting = ""  # the op whose `promotion` has given its arguments one shape, if any
+        self._all_scalars: Node | None = None  # a condition that no call can meet
+
+    # Leaves
+
+    def parameters(self, parameters: Sequence[Parameter], accepted: Sequence[str]) -> dict[str, Value]:
+        """`accepted` are the spec's `dtypes`."""
+        tensors = [parameter for parameter in parameters if parameter.can_be_tensor]
+        values = {}
+        for parameter in parameters:
+            bounds = _scalar_bounds(parameter)
+            sole = tensors == [parameter]  # every call has a tensor, so this is it
+            if sole and accepted:
+                kinds = [dtypes.kind_of(name) for name in accepted]
+                bounds = (min(kinds), max(kinds))
+            node = self.graph.node(Code.PARAMETER, value=parameter.name, bounds=bounds)
+            is_none = self.host.false
+            if parameter.optional:
+                is_none = self.host.python("{0} is None", node, bounds=BOOLEAN)
+            if parameter.can_be_tensor:
+                either = not sole and set(parameter.types) - {"Tensor", "None"}
+                is_scalar = self.host.is_scalar(node) if either else self.host.false
+                values[parameter.name] = replace(self.load(node), is_scalar=is_scalar, is_none=is_none)
+            else:
+                values[parameter.name] = replace(self.scalar(node), is_none=is_none)
+        self._all_scalars = self.host.is_scalar(*self.host.tensors)
+        return values
+
+    def scalar(self, node: Node) -> Value:
+        is_none = self.host.constant(node.is_constant and node.value is None)
+        return Value(self.host.true, node, None, node, is_none)
+
+    def load(self, node: Node) -> Value:
+        self.host.tensors.add(node)
+        device = self.graph.node(Code.LOAD, node)
+        return Value(self.host.false, node, device, node, self.host.false, loaded=True)
+
+    def tensor(self, device: Node, type: Node) -> Value:
+        return Value(self.host.false, None, device, type, self.host.false)
+
+    def several(self, items: Sequence[Value]) -> Value:
+        if all(item.device is None and item.host for item in items):
+            return replace(self.scalar(self.host.tuple_of([item.type for item in items])), items=tuple(items))
+        return Value(self.host.false, None, None, self.host.false, self.host.false, items=tuple(items))
+
+    def noise(self, like: Value) -> Value:
+        """Uniform random numbers, which are loaded as a tensor's elements are."""
+        self.draws.append(self.path)
+        key, stream = self.graph.node(Code.PARAMETER, value=KEY), self.host.constant(len(self.draws))
+        source = self.host.call("meta.noise", key, like.type, stream, bounds=(Kind.FLOATING, Kind.FLOATING))
+        type = self.materialize(like).type
+        self.accept(("floating",), "rand_like", [type])
+        return self.tensor(self.convert(self.load(source), type), type)
+
+    # Checks
+
+    def check_shapes_are_own(self) -> None:
+        if self.broadcasting:
+            raise Mistake(
+                f"the `promotion` of {self.broadcasting} broadcasts its arguments together, so its formula"
+                " cannot use their shapes or views; leave that key out"
+            )
+
+    @contextmanager
+    def assuming(self, condition: Node) -> Iterator[None]:
+        outer = self.path
+        if len(outer) > MAX_CONDITIONS:
+            raise Mistake(
+                f"the formula has over {MAX_CONDITIONS} conditions inside one another; split the op"
+            )
+        self.path = outer if condition is self.host.true else (*outer, condition)
+        try:
+            yield
+        finally:
+            self.path = outer
+
+    def require(self, condition: Node, exception: str, message: str) -> None:
+        with self.assuming(self.host.not_(condition)):
+            self._check(exception=exception, message=message)
+
+    def accept(self, accepted: Sequence[str], what: str, types: Sequence[Node], always: bool = False) -> None:
+        """Has the call raise unless the common dtype of `types` is among `accepted`."""
+        low, high = (max(type.bounds[end] for type in types) for end in (0, 1))
+        if len(types) > 1:  # only the tensors among them count
+            low = min(type.bounds[0] for type in types)
+        kinds = {dtypes.CLASSES.get(name) for name in accepted}
+        if always or not all(kind in kinds for kind in Kind if low <= kind <= high):
+            arguments = (
+                self.host.constant(tuple(accepted)),
+                self.host.constant(what),
+                *dict.fromkeys(types),
+            )
+            self.check(self.host.call("meta.accept", *arguments))
+
+    def check(self, call: Node) -> None:
+        """A host call that raises by itself."""
+        self._check(call=call)
+
+    def _check(self, call: Node | None = None, exception: str = "", message: str = "") -> None:
+        condition = reduce(self.host.and_, self.path, self.host.true)
+        if not condition.is_constant or condition.value:
+            self.checks[Check(condition, call, exception, message)] = None
+
+    def on_host(self, value: Value, what: str) -> Node:
+        """The value as a Python object, for `what`, which cannot take a tensor."""
+        if value.host is None or value.is_scalar is self.host.false:
+            raise Mistake(f"{what} needs a Python scalar or an option, and this is a tensor")
+        if value.is_scalar is not self.host.true and value.is_scalar not in self.path:
+            names = [f"'{arg.value}'" for arg in value.is_scalar.args if arg.code is Code.PARAMETER]
+            message = f"{' and '.join(names) or 'an argument'} must be a Python scalar, for {what}"
+            self.require(value.is_scalar, "TypeError", message)
+        return value.host
+
+    # Steps
+
+    def convert(self, value: Value, type: Node) -> Node:
+        """The value on the device, in the dtype in which a step of `type` is computed."""
+        return self._convert(value, self.host.compute(type))
+
+    def _convert(self, value: Value, compute: Node) -> Node:
+        if value.terms is not None:
+            raise Mistake(SUM_COMES_LAST)
+        device = value.device
+        if device is not None and device.compute is not compute:
+            device = self.graph.node(Code.CONVERT, device, compute, compute=compute)
+        if device is not None and (value.loaded or value.is_scalar is self.host.false):
+            return device
+        assert value.host is not None
+        if value.host.is_constant:
+            _check_literal(value.host.value)
+        scalar = self.graph.node(Code.SCALAR, value.host, compute, compute=compute)
+        return scalar if device is None else self.host.select(value.is_scalar, scalar, device, compute)
+
+    def materialize(self, value: Value) -> Value:
+        """The value as the result of a step, in its own dtype."""
+        type = self.host.promote([value.type])
+        return self.tensor(self.convert(value, type), type)
+
+    def primitive(self, primitive: Primitive, args: Sequence[Value]) -> Value:
+        host = self.host
+        roles = list(zip(primitive.parameters, args, strict=True))
+        if primitive.name == "add_scaled" and args[2].host and args[2].host.is_constant:
+            if plain := {"1": "add", "-1": "sub"}.get(repr(args[2].host.value)):
+                return self.primitive(PRIMITIVES[plain], args[:2])
+        promoted = [arg.type for role, arg in roles if role not in (CONDITION, COEFFICIENT)]
+        type = host.promote(promoted, with_tensor=CONDITION in primitive.parameters)
+        if primitive.accepts:
+            for each in promoted if primitive.each_operand else [type]:
+                self.accept(primitive.accepts, primitive.name, [each])
+        if primitive.typing is Typing.FLOAT:
+            type = host.int_to_float(type)
+        boolean = host.constant(dtypes.BOOL)
+        operands = []
+        for role, arg in roles:
+            if role == CONDITION:
+                self.accept(("bool", "uint8"), "the condition of where", [arg.type])
+            operands.append(self._convert(arg, boolean if role == CONDITION else host.compute(type)))
+        if primitive.typing is Typing.COMPARE:
+            type = host.with_dtype(boolean, [type])
+        elif primitive.typing is Typing.REAL:
+            type = host.complex_to_float(type)
+        elif type is not host.gradient_type and any(
+            arg.device and role in (CONDITION, COEFFICIENT) for role, arg in roles
+        ):
+            type = host.reshaped(type, [arg.type for arg in args])
+        primitive, operands = _fused(primitive, operands)
+        node = self.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=host.compute(type))
+        result = self.tensor(node, type)
+        return self.marked(result, Mark.DETACH) if primitive.detached else result
+
+    def operator(
+        self,
+        function: ScalarFunction,
+        args: Sequence[Value],
+        on_tensors: Callable[[Sequence[Value]], Value],
+    ) -> Value:
+        """Python's own arithmetic if every operand is a scalar, and else torch's."""
+        host = self.host
+        is_scalar = reduce(host.and_, (arg.is_scalar for arg in args))
+        if self._cannot_hold(is_scalar):
+            return on_tensors(args)
+        scalar = self.scalar(host.apply(function, [arg.host for arg in args if arg.host]))
+        if is_scalar is host.true or is_scalar in self.path:
+            return scalar
+        with self.assuming(host.not_(is_scalar)):
+            tensor = on_tensors([self._as_tensor(a) if a.is_scalar is is_scalar else a for a in args])
+        return Value(
+            is_scalar,
+            scalar.host,
+            tensor.device,
+            host.select(is_scalar, scalar.type, tensor.type),
+            host.false,
+        )
+
+    def _cannot_hold(self, is_scalar: Node) -> bool:
+        if is_scalar.code is not Code.IS_SCALAR:
+            return is_scalar is self.host.false
+        known = (test for test in self.path if test.code is Code.IS_SCALAR)
+        together = reduce(self.host.and_, known, is_scalar)
+        return together is self._all_scalars or self.host.not_(together) in self.path
+
+    def _as_tensor(self, value: Value) -> Value:
+        """A value that is known not to be a scalar here."""
+        type = value.type
+        if type.code is Code.SELECT and type.args[0] is value.is_scalar:
+            type = type.args[2]
+        return replace(value, is_scalar=self.host.false, type=type)
+
+    def choose(self, condition: Node, a: Callable[[], Value], b: Callable[[], Value]) -> Value:
+        """A conditional, whose arms are each built only if they can be taken."""
+        if condition.is_constant:
+            return a() if condition.value else b()
+        with self.assuming(condition):
+            first = a()
+        with self.assuming(self.host.not_(condition)):
+            second = b()
+        return self.select(condition, first, second)
+
+    def _select_sum(self, condition: Node, a: Value, b: Value) -> Value:
+        """An arm that is no sum is one over no dimension."""
+        host, (a, b) = self.host, (arm if arm.terms else self.materialize(arm) for arm in (a, b))
+
+        def pick(x: Node | None, y: Node | None, default: object) -> Node | None:
+            absent = host.constant(default)
+            return host.select(condition, x or absent, y or absent) if x or y else None
+
+        assert a.device and b.device
+        type = host.select_type(condition, a.type, b.type)
+        return replace(
+            self.tensor(host.select(condition, a.device, b.device, host.compute(type)), type),
+            terms=host.select(condition, a.terms or a.type, b.terms or b.type),
+            cut=pick(a.cut, b.cut, None),
+            averages=pick(a.averages, b.averages, False),
+            recast=a.recast or b.recast,
+            scaled=a.scaled or b.scaled,
+        )
+
+    def _or_absent(self, condition: Node, tensor: Value) -> Node:
+        """A call raises if it needs this value and `condition` does not hold."""
+        present = self.materialize(tensor).device
+        assert present is not None and present.compute is not None
+        absent = self._convert(self.scalar(self.host.call("meta.absent")), present.compute)
+        return self.host.select(condition, present, absent, present.compute)
+
+    def select(self, condition: Node, a: Value, b: Value) -> Value:
+        host = self.host
+
+        def pick(x: Node | None, y: Node | None) -> Node | None:
+            return host.select(condition, x, y) if x and y else x or y
+
+        if a.terms or b.terms:
+            return self._select_sum(condition, a, b)
+        type = host.select_type(condition, a.type, b.type)
+        for test, tensor, absent in ((condition, a, b), (host.not_(condition), b, a)):
+            if tensor.is_scalar is host.false and absent.is_none is host.true:
+                is_none = host.select(condition, a.is_none, b.is_none)
+                return Value(host.false, None, self._or_absent(test, tensor), type, is_none)
+        device = None
+        if a.device or b.device:
+            arms = [self.materialize(self._as_tensor(arm)) for arm in (a, b) if arm.device]
+            taken = host.select_type(condition, arms[0].type, arms[-1].type)
+            assert arms[0].device and arms[-1].device
+            device = host.select(condition, arms[0].device, arms[-1].device, host.compute(taken))
+            if a.is_scalar is b.is_scalar is host.false:
+                type = taken
+        return Value(
+            host.select(condition, a.is_scalar, b.is_scalar),
+            pick(*(arm.host if arm.is_scalar is not host.false else None for arm in (a, b))),
+            device,
+            type,
+            host.select(condition, a.is_none, b.is_none),
+            loaded=all(arm.is_scalar is host.false or _is_converted(arm) for arm in (a, b)),
+        )
+
+    def cast(self, value: Value, dtype: Node, like: Node | None = None) -> Value:
+        """Rounds to `dtype`. `like` is a type of that dtype which the result may as well have."""
+        type = like or self.host.with_dtype(dtype, [value.type])
+        source = value.device if value.is_scalar is self.host.false and not value.terms else None
+        if source is None:
+            source = self.convert(value, like) if like else self.materialize(value).device
+        assert source is not None
+        node = self.graph.node(Code.CAST, source, dtype, compute=self.host.compute(type))
+        return self.tensor(node, type)
+
+    def bitcast(self, value: Value, dtype: Node) -> Value:
+        host = self.host
+        self.check(host.call("meta.check_same_size", dtype, value.type))
+        type = host.with_dtype(dtype, [value.type])
+        source = value.device if value.is_scalar is host.false and not value.terms else None
+        source = source or self.materialize(value).device
+        assert source is not None
+        node = self.graph.node(
+            Code.BITCAST, source, dtype, host.dtype_of(value.type), compute=host.compute(type)
+        )
+        return self.marked(self.tensor(node, type), Mark.DETACH)
+
+    def marked(self, value: Value, mark: object) -> Value:
+        """The same value, with something to say about its gradient."""
+        if value.device is None:
+            return value
+        inner = value if value.terms or _is_converted(value) else self.materialize(self._as_tensor(value))
+        assert inner.device is not None
+        device = self.graph.node(Code.MARK, inner.device, value=mark, compute=inner.device.compute)
+        type = inner.type if value.is_scalar is self.host.false else value.type
+        return replace(value, device=device, type=type, loaded=_is_converted(value))
+
+
+def _fused(primitive: Primitive, operands: list[Node]) -> tuple[Primitive, list[Node]]:
+    """`1 + tanh(x)` as one step. Taken apart it cancels, and so could not use a cheaper tanh."""
+    for one, other in (operands, operands[::-1]) if primitive.name == "add" else ():
+        is_one = one.code is Code.SCALAR and one.args[0].is_constant and one.args[0].value == 1
+        if is_one and other.value is PRIMITIVES["tanh"]:
+            return PRIMITIVES["one_plus_tanh"], list(other.args)
+    return primitive, operands
+
+
+def _is_converted(value: Value) -> bool:
+    """Whether an op's `promotion` has settled the dtype that it has even as a scalar."""
+    return value.loaded and value.device is not None and value.device.code is not Code.LOAD
+
+
+def _scalar_bounds(parameter: Parameter) -> Bounds:
+    each = [_SCALAR_BOUNDS.get(name, ANY) for name in parameter.types if name != "None"]
+    if parameter.optional or parameter.choices:  # an absent value raises no step's kind
+        each.append(ANY if parameter.choices else BOOLEAN)
+    return min(low for low, _ in each), max(high for _, high in each)
+
+
+def _check_literal(value: object) -> None:
+    if not isinstance(value, int | float):
+        shown = f"torch.{value.name}" if isinstance(value, DType) else repr(value)
+        raise Mistake(f"{shown} is not a number, so it cannot be an operand")
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise Mistake(f"{value} is too big for a 64-bit integer; write it as a float")

@@ -1,0 +1,360 @@
+"""Finds what a call in a formula names, binds its arguments, and inlines it if it is an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from ..errors import Mistake, unknown
+from ..ir import dtypes, scalars
+from ..ir.dtypes import Kind
+from ..ir.graph import Code, Mark, Node, argument_of, reachable
+from ..ir.primitives import PRIMITIVES, Primitive, Typing
+from ..limits import MAX_CALL_DEPTH
+from ..spec.formula import Formula
+from ..spec.in_place import is_in_place
+from ..spec.op_spec import Promotion, Spec
+from ..spec.signature import REQUIRED, Parameter
+from . import intrinsics, reductions, views
+from .builder import KEY, SUM_COMES_LAST, Builder, Override, Value
+from .intrinsics import Intrinsic
+
+Result = Value | tuple[Value, ...]
+_Target = Spec | Primitive | Intrinsic
+
+_SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": "neg", "fix": "trunc"}
+_SYNONYMS |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()}
+_SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
+_SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma", "psi": "digamma"}
+_SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "swapdims": "transpose"}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
+_NOT_POINTWISE = """
+all amax amin argmax argmin batch_norm bmm conv1d conv2d cross_entropy cumprod cumsum dot einsum embedding
+flip gather group_norm index_select layer_norm linear log_softmax logsumexp matmul mm norm normalize outer
+pad prod rms_norm roll scatter softmax sort std topk tril triu var
+""".split()
+_FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS
+_METHODS = intrinsics.METHODS | views.METHODS
+
+
+@dataclass(frozen=True)
+class Callee:
+    space: str  # how it is spelled: "bare", "method", "torch", "math" or "prims"
+    name: str
+    caller: Spec | None  # None for a primitive's derivative, whose names are all primitives
+
+
+class Ops:
+    def __init__(
+        self,
+        builder: Builder,
+        own: Mapping[str, Spec],
+        built_in: Mapping[str, Spec],
+        evaluate: Callable[[Spec, Formula, Mapping[str, Value]], Result],
+    ) -> None:
+        self.builder, self.host = builder, builder.host
+        self._own, self._built_in, self._evaluate = own, built_in, evaluate
+        self.lowest = Kind.BOOL  # the kind that the outermost op's `promotion` is known to reach
+        self._stack: list[Spec] = []
+        self._inlined: dict[tuple[Any, ...], Result] = {}
+
+    def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
+        function = self._scalar_function(callee)
+        if function and callee.space == "bare" and callee.name not in ("bool", "float", "int"):
+            if keywords or not args:
+                return self._call(callee, args, keywords)
+            # Python's own function for scalars, which keeps their precision, and torch's for tensors.
+            return self.builder.operator(
+                function, args, lambda values: self._one(self._call(callee, [*values], {}))
+            )
+        if function:
+            if keywords or not args:
+                raise Mistake(f"{callee.name}() takes its arguments by position, and at least one")
+            nodes = [self.builder.on_host(arg, f"{function.spelling}()") for arg in args]
+            return self.builder.scalar(self.host.apply(function, nodes))
+        return self._call(callee, args, keywords)
+
+    @staticmethod
+    def _one(result: Result) -> Value:
+        assert isinstance(result, Value)
+        return result
+
+    def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
+        if callee.space == "method" and is_in_place(callee.name) and callee.name not in _METHODS:
+            plain = callee.name[:-1]
+            if _SYNONYMS.get(plain, plain) in views.FUNCTIONS | views.METHODS:
+                raise Mistake(f"a shape cannot be changed in place; use {plain}, and assign its result")
+            result = self._call(replace(callee, name=plain), args, keywords)
+            if isinstance(result, tuple):
+                raise Mistake(f"{plain}() gives several values, so it has no form in place")
+            return intrinsics.stored(self.builder, args[0], result)
+        target, operands = self._resolve(callee), [*args, *keywords.values()]
+        if any(arg.terms for arg in operands) and not getattr(target, "takes_sum", False):
+            if keywords or self._is_users(callee):
+                raise Mistake(SUM_COMES_LAST)
+            return reductions.scaled(self.builder, callee.name, args)
+        if any(arg.items and not arg.host for arg in operands) and not getattr(
+            target, "takes_tensors", False
+        ):
+            raise Mistake(f"{callee.name}() takes no tuple of tensors")
+        if callee.space != "bare" and callee.name in ("max", "min") and not (args[1:] and args[1].device):
+            raise Mistake(f"torch's {callee.name} is a reduction unless it is given two tensors; use clamp")
+        if callee.space == "method" and callee.name == "where" and len(args) > 1:
+            args = [args[1], args[0], *args[2:]]  # x.where(condition, y)
+        if isinstance(target, Spec):
+            if keywords.get("inplace") == self.builder.scalar(self.host.false):
+                del keywords["inplace"]
+            if "inplace" in keywords:
+                raise Mistake("only a method can change a tensor in place; leave `inplace` out")
+            if target.mutates or target.answer:
+                reason = "changes tensors in place" if target.mutates else "waits for the GPU"
+                raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
+            return self.inline(target, self._bind(callee.name, target.parameters, args, keywords))
+        if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
+            defaults = target.defaults if isinstance(target, Intrinsic) else {}
+            parameters = [Parameter(name, default=defaults.get(name, REQUIRED)) for name in target.parameters]
+            args = list(self._bind(callee.name, parameters, args, keywords).values())
+        if isinstance(target, Primitive):
+            return self.builder.primitive(target, args)
+        return target.apply(self.builder, *args)
+
+    def operator(self, name: str, args: Sequence[Value]) -> Value:
+        """An operator on tensors. `**` is the op `pow`, which multiplies for small exponents."""
+        if any(arg.terms for arg in args):
+            return reductions.scaled(self.builder, name, args)
+        if name != "pow":
+            return self.builder.primitive(PRIMITIVES[name], args)
+        spec = self._built_in[name]
+        return self._one(self.inline(spec, self._bind(name, spec.parameters, args, {})))
+
+    def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
+        if spec in self._stack:
+            cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
+            raise Mistake(f"an op cannot call itself: {cycle}")
+        if len(self._stack) >= MAX_CALL_DEPTH:
+            raise Mistake(f"ops call each other over {MAX_CALL_DEPTH} deep, from {self._stack[0].name} on")
+        key = (spec, self.builder.path, *arguments.values())
+        if key in self._inlined:
+            return self._inlined[key]
+        builder = self.builder
+        outer, before = builder.broadcasting, (len(builder.draws), builder.views)
+        self._stack.append(spec)
+        self._check(spec, arguments)
+        if spec.promotion and sum(parameter.can_be_tensor for parameter in spec.parameters) > 1:
+            builder.broadcasting = spec.name
+        result = self._apply(spec, arguments)
+        self._stack.pop()
+        builder.broadcasting = outer
+        if (len(builder.draws), builder.views) == before:  # each call has random numbers of its own
+            self._inlined[key] = result
+        return result
+
+    def _scalar_function(self, callee: Callee) -> scalars.ScalarFunction | None:
+        name = callee.name
+        if callee.space == "math":
+            if name not in scalars.MATH:
+                raise Mistake(unknown("function", name, scalars.MATH))
+            return scalars.MATH[name]
+        if callee.space != "bare" or self._is_users(callee):
+            return None
+        return scalars.BUILTINS.get(name) or scalars.MATH.get(name)
+
+    def _is_users(self, callee: Callee) -> bool:
+        """Whether the name is of an op of the same build, and not just of its copy of a built-in one."""
+        own = self._visible_own(callee).get(callee.name)
+        return own is not None and not own.is_copy_of(self._built_in.get(callee.name))
+
+    def _visible_own(self, callee: Callee) -> Mapping[str, Spec]:
+        """A built-in op never calls a user's. An op's own name in its formula means the built-in."""
+        if callee.caller is None or self._built_in.get(callee.caller.name) is callee.caller:
+            return {}
+        if self._own.get(callee.name) is callee.caller:
+            shadowed = callee.name in self._built_in or callee.name in PRIMITIVES
+            return {} if shadowed else self._own
+        return self._own
+
+    def _resolve(self, callee: Callee) -> _Target:
+        built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]
+        tables: list[Mapping[str, _Target]] = {
+            "prims": built_in[1:],
+            "torch": built_in,
+            "bare": [self._visible_own(callee), *built_in],
+            "method": [_METHODS, *built_in, self._visible_own(callee)],
+        }[callee.space if callee.caller else "prims"]
+        for name in (callee.name, _SYNONYMS.get(callee.name, "")):
+            for table in tables:
+                if name in table:
+                    found = table[name]
+                    is_ours = isinstance(found, Spec) and found.is_copy_of(self._built_in.get(name))
+                    return _plainest(found, name) if is_ours else found
+        if callee.name in _NOT_POINTWISE:
+            raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
+        if callee.name in ("item", "tolist"):
+            raise Mistake(f"{callee.name}() would wait for the GPU; use the tensor itself")
+        if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
+            raise Mistake(f"only a method can change a tensor in place; use {callee.name[:-1]}")
+        known = {name for table in tables for name in table}
+        otherwise = "spell it out, or give it a spec of its own and call it by its bare name"
+        raise Mistake(unknown("function", callee.name, known, otherwise))
+
+    def _bind(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        args: Sequence[Value],
+        keywords: Mapping[str, Value],
+    ) -> dict[str, Value]:
+        positional = [parameter.name for parameter in parameters if not parameter.keyword_only]
+        if len(args) > len(positional):
+            raise Mistake(f"{name}() takes ({', '.join(positional)}) by position, not {len(args)} arguments")
+        given = dict(zip(positional, args, strict=False))
+        for keyword, value in keywords.items():
+            if all(keyword != parameter.name for parameter in parameters):
+                keyword = _NUMPY_KEYWORDS.get(keyword, keyword)
+            if keyword in given:
+                raise Mistake(f"{name}() is given {keyword} twice")
+            if all(keyword != parameter.name for parameter in parameters):
+                raise Mistake(unknown(f"argument of {name}()", keyword, (p.name for p in parameters)))
+            given[keyword] = value
+        for parameter in parameters:
+            if parameter.name in given:
+                given[parameter.name] = self._admit(name, parameter, given[parameter.name])
+            elif parameter.default is REQUIRED:
+                raise Mistake(f"{name}() is missing its argument {parameter.name}")
+            else:
+                given[parameter.name] = self.builder.scalar(self.host.constant(parameter.default))
+        return {parameter.name: given[parameter.name] for parameter in parameters}
+
+    def _admit(self, name: str, parameter: Parameter, value: Value) -> Value:
+        """An argument as the callee would have received it from a call of its own."""
+        host = self.host
+        if parameter.can_be_tensor:
+            return value
+        what = f"argument {parameter.name} of {name}()"
+        node = self.builder.on_host(value, what)
+        if parameter.choices and set(parameter.types) <= {"None"}:
+            choices = [*parameter.choices, *([None] if parameter.types else [])]
+            allowed = reduce(host.or_, (host.apply(scalars.EQUAL, [node, host.constant(c)]) for c in choices))
+            message = f"{what} must be one of {', '.join(map(repr, choices))}"
+            if allowed is host.false:
+                raise Mistake(message)
+            self.builder.require(allowed, "RuntimeError", message)
+        elif parameter.types == ("float",) and node.bounds[0] < Kind.FLOATING:
+            node = host.apply(scalars.BUILTINS["float"], [node])
+        return replace(self.builder.scalar(node), is_none=value.is_none)
+
+    def _check(self, spec: Spec, arguments: Mapping[str, Value]) -> None:
+        if spec.dtypes:
+            types = [arguments[p.name].type for p in spec.parameters if p.can_be_tensor]
+            # The op's own arguments are taken to be as its `dtypes` say, on the strength of this.
+            self.builder.accept(spec.dtypes, spec.name, types, always=len(self._stack) == 1)
+        for requirement in spec.requires:
+            condition = requirement.condition
+            value = self._evaluate(spec, condition, arguments)
+            if isinstance(value, tuple) or value.is_scalar is self.host.false:
+                raise condition.error(
+                    condition.result,
+                    "a condition can test scalars, dtypes and ranks, but not a tensor's values:"
+                    " that would wait for the GPU",
+                )
+            holds = self.builder.on_host(value, "a condition")
+            self.builder.require(holds, requirement.exception, requirement.message)
+
+    def _apply(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
+        if not spec.promotion:
+            return self._formula(spec, arguments)
+        results = {each: self._promoted(spec, each, arguments) for each in spec.promotion}
+        count = len(results[spec.promotion[0]])
+        if len(spec.promotion) not in (1, count):
+            message = f"there are {len(spec.promotion)} promotions for {count} outputs"
+            raise spec.origin.at("promotion").error(message)
+        outputs = tuple(results[spec.promotion[i % len(spec.promotion)]][i] for i in range(count))
+        return outputs if count > 1 else outputs[0]
+
+    def _formula(self, spec: Spec, scope: Mapping[str, Value]) -> Result:
+        if not spec.grad:
+            return self._evaluate(spec, spec.formula, scope)
+        inner = dict(scope)
+        if any(value.device and name not in spec.grad for name, value in scope.items()):
+            inner |= {name: self.builder.marked(scope[name], Mark.OVERRIDDEN) for name in spec.grad}
+        views = self.builder.views
+        result = self._evaluate(spec, spec.formula, inner)
+        if isinstance(result, tuple):
+            raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
+        if self.builder.views != views:
+            given = set(reachable(value.device for value in inner.values() if value.device))
+            steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
+            loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
+            if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
+                raise spec.origin.at("grad").error(
+                    "`grad` cannot be used with a view; pass the view to the op"
+                )
+        for formula in spec.grad.values() if result.terms else ():
+            for name in formula.free_names():
+                if name.id == "result":
+                    raise formula.error(name, "the gradient of a sum cannot use `result`")
+        return self.builder.marked(result, Override(spec, scope))
+
+    def _promoted(self, spec: Spec, promotion: Promotion, arguments: Mapping[str, Value]) -> list[Value]:
+        """The formula's outputs, with the arguments converted to their common dtype first."""
+        builder, host = self.builder, self.host
+        tensors = [p.name for p in spec.parameters if p.can_be_tensor and arguments[p.name].device]
+        present = [name for name in promotion.arguments if arguments[name].is_none is not host.true]
+        bystanders = [name for name in tensors if name not in present]
+        lowest = min(map(dtypes.kind_of, spec.dtypes)) if spec.dtypes and not bystanders else Kind.BOOL
+        if len(self._stack) == 1 and len(spec.promotion) == 1:
+            lowest = max(lowest, self.lowest)
+        type = host.promote(
+            [arguments[name].type for name in present] or [host.false], lowest, bool(bystanders)
+        )
+        if promotion.kind == "int_to_float":
+            type = host.int_to_float(type)
+        elif promotion.kind == "bool_to_long":
+            type = host.bool_to_long(type)
+        scope = dict(arguments)
+        for name in present:
+            value = arguments[name]
+            if promotion.kind == "no_opmath":
+                device = builder.cast(value, host.dtype_of(type), like=type).device
+            elif value.device:
+                device = builder.convert(value, type)
+            else:
+                continue
+            if len(self._stack) == 1 and value.is_none is host.false and value.device and device:
+                builder.given.add(device)
+            scope[name] = replace(value, device=device, type=type, loaded=True)
+        views = builder.views
+        result = self._formula(spec, scope)
+        if bystanders:
+            type = host.reshaped(type, [arguments[name].type for name in tensors])
+        type = self._result_type(promotion, type)
+
+        def finished(value: Value) -> Value:
+            if value.terms:
+                return value
+            reshaped = builder.views > views  # a view or a cat has a shape of its own
+            own = host.with_dtype(host.dtype_of(type), [value.type]) if reshaped and value.device else type
+            return builder.tensor(builder.convert(value, own), own)
+
+        return list(map(finished, result if isinstance(result, tuple) else (result,)))
+
+    def _result_type(self, promotion: Promotion, type: Node) -> Node:
+        if promotion.kind == "always_bool":
+            return self.host.with_dtype(self.host.constant(dtypes.BOOL), [type])
+        return self.host.complex_to_float(type) if promotion.kind == "complex_to_float" else type
+
+
+def _plainest(op: _Target, name: str) -> _Target:
+    """A built-in op that adds nothing to its primitive is that primitive.
+
+    So is a comparison, which is then the same however it is spelled, though the op rounds as torch's does.
+    """
+    assert isinstance(op, Spec)
+    plain = PRIMITIVES.get(name) or PRIMITIVES.get(op.name.removeprefix("special_"))
+    parameters = tuple(parameter.name for parameter in op.parameters)
+    if plain is None or plain.parameters != parameters or op.grad or op.requires:
+        return op
+    just_calls = op.formula.text.removeprefix("prims.") == f"{plain.name}({', '.join(parameters)})"
+    return plain if just_calls or plain.typing is Typing.COMPARE else op

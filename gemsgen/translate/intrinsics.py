@@ -1,0 +1,340 @@
+"""The parts of the language that are no elementwise arithmetic: casts, sums, random numbers and questions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any
+
+from ..errors import Mistake, unknown
+from ..ir import dtypes
+from ..ir.dtypes import DType, Kind
+from ..ir.graph import BOOLEAN, Code, Mark, Node, arms
+from ..ir.primitives import PRIMITIVES
+from ..spec.in_place import STORE
+from . import reductions
+from .builder import Builder, Value
+
+_INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
+_SCALAR_KINDS = {"bool": [Kind.BOOL], "int": [Kind.BOOL, Kind.INTEGRAL], "float": [Kind.FLOATING]}
+_SCALAR_KINDS["complex"] = [Kind.COMPLEX]
+_DEVICE = "the op's device"  # there is only one, so to name it changes nothing
+_DTYPE_CALLS = ("meta.dtype_of", "meta.kept_in", "meta.result_type")
+_LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    parameters: tuple[str, ...]
+    apply: Callable[..., Value | tuple[Value, ...]]  # takes the builder, then the arguments
+    variadic: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    takes_tensors: bool = False  # several in one argument
+    takes_sum: bool = False
+
+
+def attribute(builder: Builder, value: Value, name: str) -> Value:
+    if name == "dtype":
+        return builder.scalar(builder.host.dtype_of(value.type))
+    if name == "device":
+        return builder.scalar(builder.host.constant(_DEVICE))
+    if name == "ndim":
+        return _dim(builder, value)
+    if name == "shape":
+        return shape(builder, value)
+    if name in ("is_floating_point", "is_complex") and is_dtype(value.type):
+        return _ask(name, builder, value)
+    if (
+        name in _LIMITS
+        and value.type.code is Code.PYTHON
+        and value.type.value[5:] in (".finfo({0})", ".iinfo({0})")
+    ):
+        bounds = _INTEGER if name == "bits" else value.type.bounds
+        return builder.scalar(builder.host.python(f"{{0}}.{name}", value.type, bounds=bounds))
+    otherwise = "a formula can read dtype, device, ndim, shape, T and mT; for a method, add parentheses"
+    raise Mistake(unknown("attribute", name, ["dtype", "ndim", "shape"], otherwise))
+
+
+def shape(builder: Builder, value: Value) -> Value:
+    builder.check_shapes_are_own()
+    return builder.scalar(builder.host.call("views.shape", value.type, bounds=_INTEGER))
+
+
+def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
+    host = builder.host
+
+    def test(name: str) -> Node:
+        if name == "Tensor":
+            return host.and_(host.not_(value.is_none), host.not_(value.is_scalar))
+        if name not in _SCALAR_KINDS:
+            raise Mistake(unknown("type", name, ["Tensor", *_SCALAR_KINDS]))
+        if value.host is None or value.is_scalar is host.false:
+            return host.false
+        if value.host.is_constant:
+            is_number = isinstance(value.host.value, int | float)
+            return host.constant(is_number and value.host.bounds[0] in _SCALAR_KINDS[name])
+        exact = host.python(f"isinstance({{0}}, {name})", value.host, bounds=BOOLEAN)
+        return exact if value.host.code is Code.PARAMETER else host.and_(value.is_scalar, exact)
+
+    return builder.scalar(reduce(host.or_, map(test, names), host.false))
+
+
+def is_dtype(node: Node) -> bool:
+    if node.code is Code.SELECT:
+        return all(map(is_dtype, arms(node)))
+    if node.code is Code.PYTHON:
+        return node.value == "{0}.dtype" or node.value.startswith(_DTYPE_CALLS)
+    return isinstance(node.value, DType)
+
+
+def _dtype(builder: Builder, value: Value) -> Node:
+    """The dtype that a value is, or that a tensor has."""
+    if value.device is not None:
+        return builder.host.dtype_of(value.type)
+    if not is_dtype(value.type):
+        raise Mistake("expected a dtype, such as torch.float32 or y.dtype")
+    return value.type
+
+
+def _dim(builder: Builder, value: Value) -> Value:
+    return builder.scalar(builder.host.call("meta.ndim", value.type, bounds=_INTEGER))
+
+
+def _size(builder: Builder, value: Value, dim: Value) -> Value:
+    sizes = shape(builder, value)
+    if dim.is_none is builder.host.true:
+        return sizes
+    return builder.scalar(
+        builder.host.python("{0}[{1}]", sizes.type, builder.on_host(dim, "size()"), bounds=_INTEGER)
+    )
+
+
+def _len(builder: Builder, value: Value) -> Value:
+    if value.items:
+        return builder.scalar(builder.host.constant(len(value.items)))
+    if value.device is None:
+        return builder.scalar(builder.host.call("len", builder.on_host(value, "len()"), bounds=_INTEGER))
+    return _size(builder, value, builder.scalar(builder.host.constant(0)))
+
+
+def _numel(builder: Builder, value: Value) -> Value:
+    return builder.scalar(builder.host.call("math.prod", shape(builder, value).type, bounds=_INTEGER))
+
+
+def _info(function: str, kind: Kind, builder: Builder, dtype: Value) -> Value:
+    return builder.scalar(builder.host.call(f"torch.{function}", _dtype(builder, dtype), bounds=(kind, kind)))
+
+
+def _ask(question: str, builder: Builder, value: Value) -> Value:
+    dtype = value.type if is_dtype(value.type) else builder.host.dtype_of(value.type)
+    kind = Kind.COMPLEX if question == "is_complex" else Kind.FLOATING
+    low, high = dtype.bounds
+    if low == high or not low <= kind <= high:
+        return builder.scalar(builder.host.constant(low == kind))
+    return builder.scalar(builder.host.python(f"{{0}}.{question}", dtype, bounds=BOOLEAN))
+
+
+def _result_type(builder: Builder, *values: Value) -> Value:
+    types = [value.type for value in values]
+    low, high = (max(type.bounds[end] for type in types) for end in (0, 1))
+    return builder.scalar(builder.host.call("meta.result_type", *types, bounds=(low, high)))
+
+
+def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
+    host, scalar = builder.host, value.host
+    if scalar is None or value.is_scalar is host.false:
+        return builder.scalar(host.true)
+    if scalar.is_constant and (not isinstance(scalar.value, int | float) or abs(scalar.value) <= 127):
+        return builder.scalar(host.true)
+    fits = host.call("meta.fits", scalar, _dtype(builder, dtype), bounds=BOOLEAN)
+    known = scalar.code is Code.PARAMETER  # the runtime lets a tensor through by itself
+    return builder.scalar(fits if known else host.or_(host.not_(value.is_scalar), fits))
+
+
+def _torch_is_from(builder: Builder, *version: Value) -> Value:
+    numbers = [builder.on_host(each, "a version") for each in version]
+    return builder.scalar(builder.host.call("meta.torch_is_from", *numbers, bounds=BOOLEAN))
+
+
+def _to(builder: Builder, value: Value, dtype: Value) -> Value:
+    wanted = _dtype(builder, dtype)
+    if wanted.is_constant and not wanted.value.triton:
+        raise Mistake(f"no kernel can compute in {wanted.value.name}")
+    return reductions.cast(builder, value, wanted) if value.terms else builder.cast(value, wanted)
+
+
+def _moved(builder: Builder, value: Value, device: Value, dtype: Value) -> Value:
+    """`to`, whose first argument can also be a dtype or a tensor."""
+    if dtype.is_none is builder.host.true and device.type.value != _DEVICE:
+        return _to(builder, value, device)
+    _check_device(builder, device)
+    return _to(builder, value, value if dtype.is_none is builder.host.true else dtype)
+
+
+def _check_device(builder: Builder, device: Value) -> None:
+    if device.is_none is not builder.host.true and device.type.value != _DEVICE:
+        raise Mistake("an op runs on the device of its tensors; leave the device out, or write x.device")
+
+
+def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
+    return _to(builder, value, builder.scalar(builder.host.constant(dtype)))
+
+
+def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False) -> Value:
+    """What `target` is after an operation in place. A number is just replaced."""
+    host = builder.host
+
+    def tensor() -> Value:
+        own = target.type if target.terms else builder.materialize(target).type
+        builder.check(host.call("meta.check_stored", own, value.type, host.constant(any_cast)))
+        if target.terms:
+            return replace(reductions.cast(builder, value, host.dtype_of(own)), recast=value.recast)
+        type = host.stored(own, value.type)
+        return builder.cast(value, host.call("meta.kept_in", type, bounds=type.bounds), like=type)
+
+    return builder.choose(target.is_scalar, lambda: value, tensor)
+
+
+def _overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
+    """A method in place that takes only the shape and the dtype of its tensor."""
+
+    def apply(builder: Builder, target: Value, *args: Value) -> Value:
+        return stored(builder, target, make(builder, target, *args), any_cast=True)
+
+    return _row(apply, "self", **defaults)
+
+
+def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
+    return value if dtype.is_none is builder.host.true else _to(builder, value, dtype)
+
+
+def _as_tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
+    """A number is rounded to its dtype, and from then on is promoted as a 0-dim tensor."""
+    if data.items:
+        raise Mistake("a formula makes a tensor only of one number; pass a table to the op as an argument")
+    _check_device(builder, device)
+    own = builder.scalar(builder.host.dtype_of(data.type))
+    return _to(builder, data, own if dtype.is_none is builder.host.true else dtype)
+
+
+def _tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
+    return builder.marked(_as_tensor(builder, data, dtype, device), Mark.DETACH)
+
+
+def _reduce(
+    function: Callable[..., Value], builder: Builder, value: Value, dim: Value, keepdim: Value, dtype: Value
+) -> Value:
+    return function(builder, _typed(builder, value, dtype), dim, keepdim)
+
+
+def _uniform(builder: Builder, like: Value) -> Value:
+    """Rounded to a half, the largest of the numbers would be 1."""
+    floating = (Kind.FLOATING, Kind.FLOATING)
+    largest = builder.scalar(builder.host.call("meta.below_one", like.type, bounds=floating))
+    return builder.primitive(PRIMITIVES["minimum"], [builder.noise(like), largest])
+
+
+def _normal(builder: Builder, like: Value) -> Value:
+    """The quantile at the middle of each uniform number's step, which reaches 5.4 deviations."""
+
+    def step(name: str, value: Value, *numbers: float) -> Value:
+        others = (builder.scalar(builder.host.constant(number)) for number in numbers)
+        return builder.primitive(PRIMITIVES[name], [value, *others])
+
+    centred = step("add", step("mul", builder.noise(like), 2), 2.0**-24 - 1)
+    return step("mul", step("erfinv", centred), math.sqrt(2))
+
+
+def _bernoulli(builder: Builder, like: Value, p: Value) -> Value:
+    """With no `p`, the tensor holds the chances."""
+    shaped, chance = (
+        (like, like) if p.is_none is builder.host.true else (_cast(dtypes.FLOAT32, builder, like), p)
+    )
+    hit = builder.primitive(PRIMITIVES["lt"], [builder.noise(shaped), chance])
+    return builder.marked(_to(builder, hit, like), Mark.DETACH)
+
+
+def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
+    """One of torch's functions that take a tensor's shape, and its dtype unless they are given another."""
+
+    def apply(builder: Builder, value: Value, *args: Value) -> Value:
+        *rest, dtype, device = args
+        _check_device(builder, device)
+        return make(builder, _typed(builder, value, dtype), *rest)
+
+    return _row(apply, "input", *parameters, dtype=None, device=None)
+
+
+def _formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
+    step = builder.materialize(value)
+    assert step.device is not None
+    return builder.tensor(
+        step.device, builder.host.formatted(step.type, builder.on_host(memory_format, "a format"))
+    )
+
+
+def _full_like(builder: Builder, value: Value, fill: Value) -> Value:
+    type = builder.materialize(value).type
+    return builder.tensor(builder.convert(builder.scalar(builder.on_host(fill, "a fill value")), type), type)
+
+
+def _filled(number: int, builder: Builder, value: Value) -> Value:
+    return _full_like(builder, value, builder.scalar(builder.host.constant(number)))
+
+
+def _row(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
+    return Intrinsic((*parameters, *defaults), apply, defaults=defaults)
+
+
+def _after_sum(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
+    return replace(_row(apply, *parameters, **defaults), takes_sum=True)
+
+
+FUNCTIONS = {
+    "any": _row(reductions.any_, "input", dim=None, keepdim=False),
+    "as_tensor": _row(_as_tensor, "data", dtype=None, device=None),
+    "bernoulli": _row(_bernoulli, "input", p=None),
+    "clone": _row(_formatted, "input", memory_format=None),
+    "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
+    "empty_like": _like(partial(_filled, 0)),
+    "finfo": _row(partial(_info, "finfo", Kind.FLOATING), "type"),
+    "fits": Intrinsic(("value", "dtype"), _fits),
+    "full_like": _like(_full_like, "fill_value"),
+    "iinfo": _row(partial(_info, "iinfo", Kind.INTEGRAL), "type"),
+    "is_complex": Intrinsic(("input",), partial(_ask, "is_complex")),
+    "is_floating_point": Intrinsic(("input",), partial(_ask, "is_floating_point")),
+    "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),
+    "len": Intrinsic(("obj",), _len, takes_tensors=True),
+    "mean": _after_sum(partial(_reduce, reductions.mean), "input", dim=None, keepdim=False, dtype=None),
+    "noise_like": _like(Builder.noise),
+    "numel": _row(_numel, "input"),
+    "ones_like": _like(partial(_filled, 1)),
+    "rand_like": _like(_uniform),
+    "randn_like": _like(_normal),
+    "reduce_loss": _row(reductions.of_loss, "loss", "reduction", size_average=None, reduce=None),
+    "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
+    "sum": _after_sum(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
+    "tensor": _row(_tensor, "data", dtype=None, device=None),
+    "torch_is_from": _row(_torch_is_from, "major", "minor"),
+    "zeros_like": _like(partial(_filled, 0)),
+}
+METHODS = {
+    "bernoulli_": _overwritten(_bernoulli, p=0.5),
+    "contiguous": _row(_formatted, "self", memory_format="torch.contiguous_format"),
+    "copy_": _row(partial(stored, any_cast=True), "self", "src"),
+    "dim": Intrinsic(("self",), _dim),
+    "fill_": _row(partial(stored, any_cast=True), "self", "value"),
+    "size": _row(_size, "self", dim=None),
+    "to": _after_sum(_moved, "self", device=None, dtype=None),
+    "type": _after_sum(_to, "self", "dtype"),
+    "type_as": _after_sum(_to, "self", "other"),
+    "zero_": _overwritten(partial(_filled, 0)),
+    STORE: _after_sum(stored, "self", "value"),
+    **{
+        (*dtype.aliases, dtype.name)[0]: _after_sum(partial(_cast, dtype), "self")
+        for dtype in dtypes.ALL
+        if dtype.triton
+    },
+}

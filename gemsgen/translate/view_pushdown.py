@@ -1,0 +1,140 @@
+"""Views, cat and stack on the IR. No kernel sees them: they end as views of its operands and results.
+
+A view of a computed value is the same computation on views of what it loads. A cat stays one node
+until a view or the output needs its parts; then the steps after it are repeated for each part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from ..errors import Mistake
+from ..ir.graph import Code, Node
+from .builder import SUM_COMES_LAST, Builder, Override, Value
+
+
+def viewed(builder: Builder, value: Value, cut: Node, keeps_all: bool = False) -> Value:
+    """`cut` is a host call of `runtime/cuts.py`. `keeps_all` says that it only rearranges elements."""
+    host, device = builder.host, _device(value)
+    builder.views += 1
+    if _joins(device):
+        if not keeps_all:
+            raise Mistake(
+                "the result of cat or stack cannot be cut up again or repeated; use its parts themselves"
+            )
+        joined, parts = _split(builder, device, value.type)
+        values = [builder.tensor(part, value.type) for part in parts]
+        return _join(builder, host.call("views.reshaped", joined, value.type, cut), values)
+    type = host.view(value.type, cut)
+    if device.code is Code.LOAD and device.args[0] is value.type:
+        return builder.load(type)
+    return builder.tensor(_through(builder, device, cut), type)
+
+
+def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) -> Value:
+    """`function` is cat or stack."""
+    builder.views += 1
+    for value in values:
+        _device(value)
+    layout = builder.host.call(f"views.{function}", dim, *(value.type for value in values))
+    return _join(builder, layout, values)
+
+
+def pieces(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, Node]]:
+    """The parts of a result that are free of cats, each with the view of the result that it is."""
+    if not _joins(device):
+        yield device, type
+        return
+    layout, parts = _split(builder, device, type)
+    for index, part in enumerate(parts):
+        yield from pieces(
+            builder, part, builder.host.call("views.piece", type, _part(builder, layout, type, index))
+        )
+
+
+def is_joined(value: Value) -> bool:
+    return value.device is not None and bool(_joins(value.device))
+
+
+def _device(value: Value) -> Node:
+    if value.terms is not None:
+        raise Mistake(SUM_COMES_LAST)
+    if value.device is None:
+        raise Mistake("this needs a tensor, and is given a Python value")
+    return value.device
+
+
+def _join(builder: Builder, layout: Node, values: Sequence[Value]) -> Value:
+    type = builder.host.whole(layout, [value.type for value in values])
+    parts = (builder.convert(value, type) for value in values)
+    return builder.tensor(
+        builder.graph.node(Code.JOIN, layout, *parts, compute=builder.host.compute(type)), type
+    )
+
+
+def _part(builder: Builder, layout: Node, type: Node, index: int) -> Node:
+    return builder.host.call("views.part", layout, type, builder.host.constant(index))
+
+
+def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]]:
+    """How the value is cut under a call's options, and what each part is."""
+    host, absent = builder.host, builder.host.constant(None)
+
+    def common(a: Node, b: Node) -> Node:
+        return a if b in (a, absent) else b if a is absent else host.call("views.common", a, b)
+
+    layouts: dict[Node, Node] = {}
+    for node in _above_joins(device):
+        if node.code is Code.JOIN:
+            layouts[node] = node.args[0]
+        elif node.code is Code.SELECT:
+            layouts[node] = host.select(node.args[0], layouts[node.args[1]], layouts[node.args[2]])
+        else:
+            layouts[node] = reduce(common, map(layouts.__getitem__, _inputs(node)), absent)
+    count = max(len(join.args) - 1 for join in _joins(device))
+    layout = layouts[device]
+    return layout, [_through(builder, device, _part(builder, layout, type, i), i) for i in range(count)]
+
+
+def _through(builder: Builder, root: Node, cut: Node, part: int = 0) -> Node:
+    """The same steps on a view of each load, and on one part of each cat."""
+    new: dict[Node, Node] = {}
+    for node in _above_joins(root):
+        if node.code is Code.LOAD:
+            new[node] = builder.graph.node(Code.LOAD, builder.host.view(node.args[0], cut))
+        elif node.code is Code.JOIN:
+            new[node] = node.args[min(1 + part, len(node.args) - 1)]
+        else:
+            value = _rebound(node.value, new.__getitem__) if isinstance(node.value, Override) else node.value
+            args = (new.get(arg, arg) for arg in node.args)
+            new[node] = builder.graph.node(
+                node.code, *args, value=value, bounds=node.bounds, compute=node.compute
+            )
+    return new[root]
+
+
+def _rebound(override: Override, new: Callable[[Node], Node]) -> Override:
+    scope = {name: replace(v, device=v.device and new(v.device)) for name, v in override.scope.items()}
+    return Override(override.spec, scope)
+
+
+def _inputs(node: Node) -> list[Node]:
+    """With those that only an op's `grad` reads."""
+    scope = node.value.scope.values() if isinstance(node.value, Override) else ()
+    return [*(arg for arg in node.args if arg.on_device), *(v.device for v in scope if v.device)]
+
+
+def _above_joins(root: Node) -> list[Node]:
+    """The device nodes of a value down to its cats, each after its inputs."""
+    seen, pending = set(), [root]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += () if node.code is Code.JOIN else _inputs(node)
+    return sorted(seen, key=lambda node: node.number)
+
+
+def _joins(root: Node) -> list[Node]:
+    return [node for node in _above_joins(root) if node.code is Code.JOIN]

@@ -1,0 +1,116 @@
+"""Torch's view functions, indexing, cat and stack, as a formula can call them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ..errors import Mistake
+from ..ir.graph import Node
+from ..limits import MAX_PIECES
+from . import intrinsics, view_pushdown
+from .builder import Builder, Value
+from .intrinsics import Intrinsic
+
+
+def indexed(builder: Builder, value: Value, key: Sequence[Node], keeps_all: bool) -> Value:
+    builder.check_shapes_are_own()
+    return view_pushdown.viewed(
+        builder, value, builder.host.call("views.indexed", value.type, *key), keeps_all
+    )
+
+
+def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args: Value) -> Value:
+    builder.check_shapes_are_own()
+    nodes = [builder.on_host(arg, f"{function}()") for arg in args]
+    return view_pushdown.viewed(
+        builder, value, builder.host.call(f"views.{function}", value.type, *nodes), keeps_all
+    )
+
+
+def _view_or_bits(builder: Builder, value: Value, *args: Value) -> Value:
+    if len(args) == 1 and intrinsics.is_dtype(args[0].type):
+        return builder.bitcast(value, args[0].type)
+    return _view("reshape", True, builder, value, *args)
+
+
+def _like(function: str, keeps_all: bool, builder: Builder, value: Value, other: Value) -> Value:
+    return _view(function, keeps_all, builder, value, intrinsics.shape(builder, other))
+
+
+def _swap_last(builder: Builder, value: Value) -> Value:
+    return _view(
+        "transpose", True, builder, value, *(builder.scalar(builder.host.constant(d)) for d in (-2, -1))
+    )
+
+
+def _several(function: str, builder: Builder, value: Value, *args: Value) -> tuple[Value, ...]:
+    """As many views as the call itself shows, or else as the formula unpacks."""
+    count = builder.unpacked or len(args[0].items)
+    if function == "chunk" and not count and args[0].type.is_constant:
+        count = args[0].type.value
+    if type(count) is not int or not 0 < count <= MAX_PIECES:
+        raise Mistake(
+            f"unpack the pieces into names, so that their number is known: a, b = x.{function}(...)"
+        )
+    numbers = [builder.scalar(builder.host.constant(number)) for number in range(count + 1)]
+    return tuple(_view(function, False, builder, value, *args, index, numbers[-1]) for index in numbers[:-1])
+
+
+def _joined(function: str, builder: Builder, tensors: Value, dim: Value) -> Value:
+    builder.check_shapes_are_own()
+    if not tensors.items:
+        raise Mistake(
+            f"{function}() takes its tensors in a tuple or a list, as in {function}((a, b), dim=-1)"
+        )
+    return view_pushdown.joined(builder, function, tensors.items, builder.on_host(dim, f"{function}()"))
+
+
+def _row(
+    function: str, keeps_all: bool, *parameters: str, variadic: bool = False, **defaults: Any
+) -> Intrinsic:
+    apply = partial(_view, function, keeps_all)
+    return Intrinsic(("input", *parameters, *defaults), apply, variadic, defaults)
+
+
+_CAT = Intrinsic(("tensors", "dim"), partial(_joined, "cat"), defaults={"dim": 0}, takes_tensors=True)
+FUNCTIONS = {
+    "broadcast_to": _row("expand", False, "size"),
+    "cat": _CAT,
+    "chunk": Intrinsic(("input", "chunks", "dim"), partial(_several, "chunk"), defaults={"dim": 0}),
+    "concat": _CAT,
+    "concatenate": _CAT,
+    "diagonal": _row("diagonal", False),
+    "flatten": _row("flatten", True, start_dim=0, end_dim=-1),
+    "movedim": _row("movedim", True, "source", "destination"),
+    "narrow": _row("narrow", False, "dim", "start", "length"),
+    "permute": _row("permute", True, "dims", variadic=True),
+    "repeat_interleave": _row("repeat_interleave", False, "repeats", dim=None),
+    "reshape": _row("reshape", True, "shape", variadic=True),
+    "select": _row("select", False, "dim", "index"),
+    "split": Intrinsic(
+        ("tensor", "split_size_or_sections", "dim"), partial(_several, "split"), defaults={"dim": 0}
+    ),
+    "squeeze": _row("squeeze", True, dim=None),
+    "stack": Intrinsic(
+        ("tensors", "dim"), partial(_joined, "stack"), defaults={"dim": 0}, takes_tensors=True
+    ),
+    "t": _row("reversed_dims", True),
+    "transpose": _row("transpose", True, "dim0", "dim1"),
+    "unbind": Intrinsic(("input", "dim"), partial(_several, "unbind"), defaults={"dim": 0}),
+    "unflatten": _row("unflatten", True, "dim", "sizes"),
+    "unsqueeze": _row("unsqueeze", True, "dim"),
+}
+METHODS = {
+    "expand": _row("expand", False, "size", variadic=True),
+    "expand_as": Intrinsic(("self", "other"), partial(_like, "expand", False)),
+    "repeat": _row("repeat", False, "repeats", variadic=True),
+    "reshape_as": Intrinsic(("self", "other"), partial(_like, "reshape", True)),
+    "view": Intrinsic(("self", "dtype"), _view_or_bits, variadic=True),
+    "view_as": Intrinsic(("self", "other"), partial(_like, "reshape", True)),
+}
+ATTRIBUTES: dict[str, Callable[[Builder, Value], Value]] = {
+    "T": partial(_view, "reversed_dims", True),
+    "mT": _swap_last,
+}

@@ -1,0 +1,84 @@
+"""The built-in ops cover ATen's, and match eager on a seeded share of PyTorch's own test inputs."""
+
+import json
+import random
+
+import pytest
+import torch
+from click.testing import CliRunner
+from conftest import DEVICE, ROOT
+
+from gemsgen.cli import main
+from gemsgen.conformance import page, results, run
+from gemsgen.package import manifest
+from gemsgen.validate.cases import working_arguments
+from gemsgen.validate.oracle import Oracle, call
+
+PACKAGE = ROOT / "generated"
+OPS = manifest.read(PACKAGE).ops
+REAL_ONLY = ("dropout", "nan_to_num")  # the first is random; torch takes complex for both
+RECORD = ROOT / "docs" / "conformance.json"
+
+
+def test_every_pointwise_op_of_aten_has_a_spec():
+    names = {name.removeprefix("aten::").partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    packets = {name: getattr(torch.ops.aten, name, None) for name in names if "::" not in name}
+    tagged = {
+        name
+        for name, packet in packets.items()
+        if packet and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+    }
+    assert len(tagged) > 200
+    assert tagged - {function for op in OPS.values() for function in op.functions} == set()
+
+
+@pytest.mark.parametrize("name", [op.name for op in OPS.values() if op.stands_for_aten])
+def test_a_share_of_the_database(name):
+    """One of the op's dtypes, and its error inputs. `gemsgen conform` runs it all."""
+    pairs = run.pairs(PACKAGE, [name], DEVICE)
+    if not pairs:
+        pytest.skip("the database has no entry for it")
+    typed = random.Random(name).choice([pair for pair in pairs if pair.dtype])
+    done = [run.check(PACKAGE, DEVICE, pair, share=6) for pair in pairs if pair is typed or not pair.dtype]
+    assert sum(pair.samples.get("reference inputs", 0) for pair in done) > 0
+    assert results.Run(DEVICE.type, {}, done).unlisted() == []
+
+
+def test_a_wrong_op_fails_the_run(package_of, tmp_path):
+    wrong = package_of('[sin]\nsignature = "input: Tensor"\nformula = "input"\nreference = "torch.sin"')
+    arguments = ["--package", wrong.folder, "--dtype", "float32", "--share", 8, "--json", tmp_path / "r.json"]
+    result = CliRunner().invoke(main, ["conform", *map(str, arguments)])
+    assert result.exit_code == 1 and "FAILED sin, float32, reference inputs: differs" in result.output
+    assert json.loads((tmp_path / "r.json").read_text())["pairs"][0]["findings"]
+
+
+def test_the_recorded_run_is_of_every_op_and_has_only_listed_findings():
+    recorded = results.read(RECORD)
+    assert recorded.device == "cuda" and recorded.unlisted() == []
+    assert not any(map(recorded.pending, recorded.planned))
+    assert {pair.op for pair in run.pairs(PACKAGE, list(OPS), DEVICE)} <= set(recorded.planned) <= set(OPS)
+
+
+def test_the_page_of_ops_is_up_to_date():
+    assert page.render(OPS, results.read(RECORD)) == (ROOT / "docs" / "conformance.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "name", [op.name for op in OPS.values() if op.reference and op.name not in REAL_ONLY]
+)
+def test_complex_input_gets_eagers_answer_or_is_refused_as_in_torch(ops, monkeypatch, name):
+    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+    oracle = Oracle(OPS[name], OPS)
+    arguments = {
+        key: torch.randn(3, 3, dtype=torch.complex128) if value is torch.float32 else
+        torch.ones(3, 3, dtype=value) if isinstance(value, torch.dtype) else value
+        for key, value in working_arguments(oracle).items()
+    }  # fmt: skip
+    try:
+        expected = oracle.in_eager(arguments)
+    except (RuntimeError, TypeError):
+        with pytest.raises((RuntimeError, TypeError)):
+            call(getattr(ops, name), OPS[name], arguments)
+    else:
+        got = call(getattr(ops, name), OPS[name], arguments)
+        torch.testing.assert_close(torch.as_tensor(got), expected[0], equal_nan=True)

@@ -1,0 +1,64 @@
+"""The formulas that people fuse by hand match eager, and each is one kernel each way."""
+
+import tomllib
+
+import pytest
+import torch
+from support.ahead_of_time import access_widths, compiled, launches_of
+
+from gemsgen.bench import layers
+from gemsgen.bench.cases import Input
+
+SPECS = layers.SPECS.read_text()
+NAMES = list(tomllib.loads(SPECS))
+
+
+@pytest.mark.share(3)
+@pytest.mark.parametrize("name", NAMES)
+def test_matches_eager(layer_package, name):
+    layer_package.assert_valid(name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_is_one_wide_kernel_at_its_real_shape(layer_package, name):
+    (case,) = (case for case in layers.cases(layer_package.entries) if case.op == name)
+    arguments = [torch.empty(a.view.shape, dtype=a.dtype) if type(a) is Input else a for a in case.arguments]
+    named = zip(layer_package.entries[name].parameters, arguments, strict=True)
+    leaves = [value.requires_grad_() for parameter, value in named if parameter.name in case.trained]
+
+    def both():
+        result = getattr(layer_package.ops, name)(*arguments)
+        if leaves:
+            torch.autograd.grad(result, leaves, torch.empty_like(result))
+
+    kernels = [kernel for kernel in compiled(layer_package.ops, both) if "_partials_" not in kernel.name]
+    assert len(kernels) == 1 + bool(leaves)
+    if arguments[0].numel() > 10_000:
+        assert all(16 in access_widths(kernel, "ld") + access_widths(kernel, "st") for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "passes"),
+    [
+        ("swiglu", [(64, 512)] * 2, 0),
+        ("bias_gelu_tanh", [(2048, 512), (512,)], 1),
+        ("adaln_modulate", [(4, 512, 384), (4, 1, 384), (4, 1, 384)], 2),
+        ("dynamic_tanh", [(2048, 512), (1,), (512,), (512,)], 3),
+        ("snake_beta", [(4, 32, 2048), (1, 32, 1), (1, 32, 1)], 2),
+    ],
+)
+def test_one_wide_kernel_and_small_partial_sums(layer_package, name, sizes, passes):
+    inputs = [torch.empty(size, dtype=torch.bfloat16, requires_grad=True) for size in sizes]
+
+    def both():
+        result = getattr(layer_package.ops, name)(*inputs)
+        torch.autograd.grad(result, inputs, torch.empty_like(result))
+
+    _, backward, *later = launches_of(layer_package.ops, both)
+    assert len(later) == passes
+    for launch in later:
+        space = launch.arguments[-1]
+        assert "partials" in launch.name and space.rows.value * space.columns.value < inputs[0].numel() / 8
+    kernel = compiled(layer_package.ops, both)[1]
+    assert kernel.name.startswith(f"_{name}_backward")
+    assert 16 in access_widths(kernel, "ld") and 16 in access_widths(kernel, "st")

@@ -1,0 +1,42 @@
+"""Random formulas, dtypes, layouts and values, forward and backward, against eager.
+
+`--formulas N` tries more, and `--exhaustive` also compiles each for a GPU.
+Each fault that was found this way has a test of its own.
+"""
+
+from contextlib import nullcontext
+
+import pytest
+from hypothesis import given, seed, settings, strategies as st
+from support.ahead_of_time import compile_what_is_interpreted
+from support.random_programs import Bench, calls, faults, formulas
+
+SHARDS = 16
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("random") / "generated")
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_matches_eager(request, bench, shard):
+    wanted, compared = -(-request.config.getoption("formulas") // SHARDS), set()
+    exhaustive = request.config.getoption("exhaustive")
+    failed = []  # after the first failure every example runs, so that it can be shrunk
+
+    # Hypothesis repeats most formulas with other calls, and only the first time counts.
+    @seed(shard)
+    @settings(max_examples=12 * wanted + 50)
+    @given(formulas(), st.lists(calls(), min_size=2, max_size=2))
+    def check(formula, some_calls):
+        if formula not in compared and (len(compared) < wanted or failed):
+            ops, oracle = bench.add(formula)
+            found = [fault for call in some_calls for fault in faults(ops, oracle, call)]
+            failed.extend(filter(None, found))
+            assert not any(found), next(filter(None, found))
+            compared.update([formula] if found else [])
+
+    with compile_what_is_interpreted(bench.package) if shard % 4 == 0 or exhaustive else nullcontext():
+        check()
+    assert len(compared) == wanted

@@ -1,0 +1,83 @@
+"""Every op compiles ahead of time, forward and backward, with wide accesses and no spills.
+
+A plain run takes half of the ops, with one GPU and one dtype for each. `--exhaustive` takes them all.
+"""
+
+import shutil
+
+import pytest
+import torch
+from conftest import ROOT, Package
+from support.ahead_of_time import access_widths, compiled, stack_bytes
+
+from gemsgen.package import manifest
+from gemsgen.validate.cases import working_arguments, working_shapes
+from gemsgen.validate.eager_formula import accepts
+from gemsgen.validate.oracle import Oracle
+
+NAMES = list(manifest.read(ROOT / "generated").ops)
+NVIDIA = (80, 90, 100)
+DTYPES = (torch.bfloat16, torch.float32, torch.float64)
+# libdevice's sine and cosine keep a table on the stack, for huge arguments.
+REDUCES_ANGLES = "cudart_i2opi"
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.config.getoption("exhaustive"):
+        cases = [(name, arch, DTYPES) for name in NAMES for arch in (*NVIDIA, "gfx942")]
+    else:
+        cases = [(name, NVIDIA[i % 3], [DTYPES[i // 3 % 3]]) for i, name in enumerate(NAMES)]
+    metafunc.parametrize(("name", "arch", "dtypes"), cases, ids=[f"{n}-{arch}" for n, arch, _ in cases])
+
+
+@pytest.fixture(scope="module")
+def for_amd(tmp_path_factory):
+    """A copy whose runtime was imported as it is under ROCm."""
+    package = Package(shutil.copytree(ROOT / "generated", tmp_path_factory.mktemp("amd") / "generated"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.version, "hip", "7")
+        assert package.ops.add
+    return package
+
+
+def kernels_of(package, name, dtype, arch):
+    op = package.entries[name]
+    oracle = Oracle(op, package.entries)
+    base = working_arguments(oracle)
+    shapes = working_shapes(oracle, base) or {}
+    dtype = dtype if accepts(op, dtype) else torch.float32
+    arguments = {
+        key: torch.ones(shapes.get(key, (64, 64)), dtype=dtype if value.is_floating_point else value)
+        if isinstance(value, torch.dtype)
+        else value
+        for key, value in base.items()
+    }
+    floats = [v for v in arguments.values() if torch.is_tensor(v) and v.is_floating_point()]
+    # Torch has no derivative of these by their first argument either.
+    leaves = [] if op.mutates or op.answers else floats[name in ("igamma", "igammac", "special_zeta") :]
+
+    def both():
+        results = getattr(package.ops, name)(**arguments)
+        result = results[0] if isinstance(results, tuple) else results
+        if leaves and result.requires_grad:
+            torch.autograd.grad(result, leaves, torch.empty_like(result), allow_unused=True)
+
+    for leaf in leaves:
+        leaf.requires_grad_()
+    return compiled(package.ops, both, arch)
+
+
+@pytest.mark.share(2)
+def test_compiles(request, tmp_path, name, arch, dtypes):
+    package = request.getfixturevalue("built_in" if arch in NVIDIA else "for_amd")
+    for dtype in dtypes:
+        first, *_ = kernels = kernels_of(package, name, dtype, arch)
+        assert first.name.startswith(f"{name}_")
+        if arch not in NVIDIA:
+            assert all(kernel.asm["hsaco"] for kernel in kernels)
+            continue
+        assert name == "trace" or 16 in access_widths(first, "ld") + access_widths(first, "st")
+        assert all(f".target sm_{arch}" in kernel.asm["ptx"] for kernel in kernels)
+        # The long series of the special functions do spill.
+        if package.entries[name].file not in ("gamma.toml", "normal.toml", "polynomials.toml"):
+            assert REDUCES_ANGLES in first.asm["ptx"] or stack_bytes(first, tmp_path) == 0
