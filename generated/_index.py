@@ -679,8 +679,15 @@ ATEN = {
     "atan": (("atan", "arctan"), ("input",), 1, 1),
     "atan2": (("atan2", "arctan2"), ("input", "other"), 2, 1),
     "atanh": (("atanh", "arctanh"), ("input",), 1, 1),
-    "binary_cross_entropy": (("binary_cross_entropy",), ("input", "target", "weight", "size_average", "reduce", "reduction"), 2, 1),
-    "binary_cross_entropy_with_logits": (("binary_cross_entropy_with_logits",), ("input", "target", "weight", "size_average", "reduce", "reduction", "pos_weight"), 2, 1),
+    "binary_cross_entropy": (
+        ("binary_cross_entropy",), ("input", "target", "weight", "size_average", "reduce", "reduction"), 2, 1
+    ),
+    "binary_cross_entropy_with_logits": (
+        ("binary_cross_entropy_with_logits",),
+        ("input", "target", "weight", "size_average", "reduce", "reduction", "pos_weight"),
+        2,
+        1,
+    ),
     "bitwise_and": (("bitwise_and", "__and__"), ("input", "other"), 2, 1),
     "bitwise_left_shift": (("bitwise_left_shift", "__lshift__"), ("input", "other"), 2, 1),
     "bitwise_not": (("bitwise_not",), ("input",), 1, 1),
@@ -795,7 +802,9 @@ ATEN = {
     "sin": (("sin",), ("input",), 1, 1),
     "sinc": (("sinc",), ("input",), 1, 1),
     "sinh": (("sinh",), ("input",), 1, 1),
-    "smooth_l1_loss": (("smooth_l1_loss",), ("input", "target", "size_average", "reduce", "reduction", "beta"), 2, 1),
+    "smooth_l1_loss": (
+        ("smooth_l1_loss",), ("input", "target", "size_average", "reduce", "reduction", "beta"), 2, 1
+    ),
     "softplus": (("softplus",), ("input", "beta", "threshold"), 1, 1),
     "softshrink": (("softshrink",), ("input", "lambd"), 1, 1),
     "softsign": (("softsign",), ("input",), 1, 1),

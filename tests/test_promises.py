@@ -1,5 +1,6 @@
 """What users wrote or stored with a release keeps working. That release wrote the files in `released/`."""
 
+import ast
 import json
 import os
 import re
@@ -59,12 +60,18 @@ def command(*args):
     return result.output
 
 
+def statements(source):
+    """Without their line breaks."""
+    return set(map(ast.unparse, ast.parse(source).body))
+
+
 def test_the_names_commands_and_functions_are_still_there(release):
     released = json.loads((release / "interface.json").read_text())
     flags = {f"{name} {flag}" for name, each in main.commands.items() for p in each.params for flag in p.opts}
     assert set(released["names"]) <= set(gemsgen.__all__)
     assert set(released["flags"]) <= flags
-    assert set(released["functions"]) <= set((ROOT / "generated" / "ops.pyi").read_text().splitlines())
+    functions = statements((ROOT / "generated" / "ops.pyi").read_text())
+    assert statements("\n".join(released["functions"])) <= functions
 
 
 def test_list_show_and_validate_read_a_stored_package(stored):
@@ -81,7 +88,8 @@ def test_a_build_replaces_a_stored_package_with_one_that_does_the_same(stored):
     command("build", "specs.toml", "--check")
     new = Package(stored / "generated")
     assert new.entries == old.entries
-    assert (stored / "generated" / "ops.pyi").read_text() == (stored / "kept" / "ops.pyi").read_text()
+    new_stub, old_stub = ((stored / folder / "ops.pyi").read_text() for folder in ("generated", "kept"))
+    assert statements(new_stub) == statements(old_stub)
 
     def results(ops):
         torch.manual_seed(0)

@@ -1,213 +1,320 @@
-"""Lowers the host nodes to an op's `bind` function: checks, types, and arithmetic on scalars."""
+"""Writes an op's `bind` function: the host code that checks a call and works out its kernels' inputs.
+
+`bind` returns the forward `Call`. The backward one comes from a function inside it, which can therefore use
+all that `bind` has worked out.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from ..ir.conditions import ALWAYS, Guard, cannot_fail, guards, simplified
-from ..ir.dtypes import DType
-from ..ir.graph import Check, Code, Node, Program, reachable
-from ..ir.scalars import call_template
-from ..ir.simplify import Uniform
-from .interface import Interface
-from .kernel import INDENT, WIDTH, Function
-from .text import AND, Text, joined, literal, negated, quoted, spell
+from ..ir import host_functions as functions
+from ..ir.conditions import ALWAYS, Guard, guards, implies, simplified
+from ..ir.graph import Code, Node
+from ..ir.program import Check, Kernel, Program
+from ..ir.scalars import EQUAL
+from . import blocks, imports, text, variables
+from .host_expressions import Speller
+from .inputs import Input, Inputs, Role
+from .naming import Describer, Namer
+from .statements import Sequencer, Statement, Term, arranged, in_order
+from .text import INDENT, Text
 
-_STEPS = ("meta.promote", "meta.result_type")  # worth keeping, however short
-MAX_VOTING_PATHS = 8  # beyond which a kernel is taken to vote under all options
+_MAX_VOTING_PATHS = 8  # beyond which a kernel is taken to vote under all options
+# A call of one of these on plain names is short enough to be repeated.
+_CHEAP = (functions.DTYPE_OF, functions.NDIM, functions.SHAPE, functions.TORCH_IS_FROM)
 
 
-def bind_function(
-    program: Program, interface: Interface, uniform: Uniform | None, bodies: Sequence[str], name: str
-) -> Function:
-    """`bodies` names the kernel, or the uniform kernel and then the general one."""
-    writer = _Writer(program, interface, uniform)
-    for check in program.checks:
-        writer.check(check)
-    outputs = dict(zip(interface.outputs, program.outputs, strict=True))
-    pieces = {name: output for name, output in outputs.items() if output.piece_of}
-    results = program.results if pieces else {name: output.type for name, output in outputs.items()}
-    fields = {
-        "results": {name: writer.text(type).code for name, type in results.items()},
-        "operands": {name: writer.operand(node) for node, name in interface.operands.items()},
-        "scalars": {name: writer.scalar(*args) for args, name in interface.scalars.items()},
-        "constants": {name: writer.constant(node) for node, name in interface.constants.items()},
-    }
-    if pieces:
-        fields["pieces"] = {
-            name: f'("{o.piece_of}", {writer.text(o.type).code})' for name, o in pieces.items()
+@dataclass(frozen=True)
+class Launch:
+    """What `bind` has to know of one kernel."""
+
+    function: str
+    kernel: Kernel
+    needs: Mapping[Input, Guard]
+    guards: Mapping[Node, Guard]  # of its device nodes
+
+    @property
+    def votes(self) -> Guard:
+        """The conditions under which it takes a vote over its tile."""
+        voting = (
+            guard for node, guard in self.guards.items() if node.code is Code.PRIMITIVE and node.value.votes
+        )
+        paths = list(dict.fromkeys(path for guard in voting for path in guard))
+        return simplified(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    """Some terms that a call evaluates only under a condition, which is any of these lists of tests."""
+
+    terms: tuple[Term, ...]
+    conditions: list[blocks.Tests]
+
+
+class _Function:
+    """The statements of `bind` or of the function inside it, and the terms of the `Call` that it returns."""
+
+    def __init__(self, launch: Launch, needs: Mapping[Input, Guard]) -> None:
+        self.launch, self.needs = launch, needs
+
+    def roots(self) -> Iterator[tuple[Node, Guard]]:
+        kernel = self.launch.kernel
+        always = (kernel.terms, kernel.is_mean, *(result.type for result in kernel.results))
+        wanted: list[tuple[Sequence[Node | None], Guard]] = [(always, ALWAYS), ((), self.launch.votes)]
+        wanted += [((given.node, given.step), guard) for given, guard in self.needs.items()]
+        wanted += [((piece.view,), piece.when) for piece in kernel.pieces]
+        for nodes, guard in wanted:
+            yield from ((node, guard) for node in nodes if node)
+            yield from _tests_of(guard)
+
+    def sequence(self, sequencer: Sequencer, host_guards: Mapping[Node, Guard]) -> None:
+        def guarded(guard: Guard, *nodes: Node | None) -> list[_Guarded]:
+            found: dict[tuple[Term, ...], list[blocks.Tests]] = {}
+            for path in guard:
+                tests = [(sequencer.term(test, path[:i]), wanted) for i, (test, wanted) in enumerate(path)]
+                found.setdefault(tuple(sequencer.term(node, path) for node in nodes if node), []).append(
+                    tests
+                )
+            return [_Guarded(*each) for each in found.items()]
+
+        kernel = self.launch.kernel
+        self.inputs = {
+            # A constant can be passed wherever the host has it, whether the kernel then reads it or not.
+            given: guarded(
+                host_guards[given.node] if given.node and given.role >= Role.DTYPE else guard,
+                given.node,
+                given.step,
+            )
+            for given, guard in self.needs.items()
         }
-    options = [f"terms={writer.text(program.terms).code},"] if program.terms else []
-    if program.returns:
-        options.append(f"returned={literal(interface.outputs).code},")
-    if program.averages:
-        options.append(f"averages={writer.text(program.averages).code},")
-    if voting := [n for n in writer.device.values() if n.code is Code.PRIMITIVE and n.value.votes]:
-        options.append(f"votes={writer.is_needed(voting)},")
-    body = bodies[0]
-    if uniform:
-        types = ", ".join(fields["constants"][interface.constants[t]] for t in uniform.types)
-        tests = [Text("COMPUTE"), *(negated(writer.text(test)) for test in uniform.scalar_tests)]
-        writer.lines.append(f"COMPUTE = meta.uniform({types})")
-        fields["constants"]["COMPUTE"] = "COMPUTE"
-        body = f"{bodies[0]} if {joined('and', tests).code} else {bodies[1]}"
-    arguments = [f"{body},", *(line for item in fields.items() for line in _mapping(*item)), *options]
-    lines = (*writer.lines, "return Call(", *(INDENT + line for line in arguments), ")")
-    return Function(name, tuple(interface.arguments.values()), lines)
+        self.results = [
+            (
+                sequencer.term(result.type),
+                [guarded(piece.when, piece.view) for piece in result.pieces if piece.view],
+            )
+            for result in kernel.results
+        ]
+        self.options = {
+            key: sequencer.term(node)
+            for key, node in (("terms", kernel.terms), ("is_mean", kernel.is_mean))
+            if node
+        }
+        self.votes = guarded(self.launch.votes)
+        self.block = arranged(sequencer.statements)
 
 
-def key_function(program: Program, interface: Interface) -> Function:
-    """Draws the key of a call's random numbers, unless its options show that it needs none."""
+class Bind:
+    def __init__(self, program: Program, forward: Launch, backward: Launch | None) -> None:
+        self._program = program
+        self._outer = outer = _Function(forward, forward.needs)
+        roots = [*outer.roots(), *_roots_of_checks(program)]
+        outer_guards = guards(roots)
+        self._inner = inner = backward and _Function(backward, _own_needs(backward.needs, forward.needs))
+        inner_roots = list(inner.roots()) if inner else []
+        inner_guards = guards(inner_roots)
+        inner_guards |= {node: ALWAYS for node in inner_guards if outer_guards.get(node) == ALWAYS}
+        chosen = self._variables(
+            {**inner_guards, **outer_guards}, [node for node, _ in (*roots, *inner_roots)]
+        )
+        shared = [
+            node
+            for node, guard in inner_guards.items()
+            if node in chosen.nodes and node in outer_guards and implies(guard, outer_guards[node])
+        ]
 
-    def text(node: Node) -> Text:
-        return _spelled(node, list(map(text, node.args)), interface)
+        # The checks and the variables come in the formula's order, so errors are raised in eager's.
+        sequencer = Sequencer(outer_guards, chosen, _is_leaf)
+        unconditional = [node for node in chosen.nodes if outer_guards.get(node) == ALWAYS]
+        steps: list[Check | Node] = [*program.checks, *unconditional]
+        for step in sorted(steps, key=lambda step: step.number if isinstance(step, Node) else step.position):
+            sequencer.term(step) if isinstance(step, Node) else sequencer.check(step)
+        for node in sorted(shared, key=lambda node: node.number):
+            for path in outer_guards[node]:
+                sequencer.term(node, path)
+        outer.sequence(sequencer, outer_guards)
+        if inner:
+            inherited = {node: sequencer.variables[node] for node in shared if node in sequencer.variables}
+            inner.sequence(Sequencer(inner_guards, chosen, _is_leaf, inherited), inner_guards)
+        called = (node.value for node in (*outer_guards, *inner_guards) if node.code is Code.CALL)
+        self.reads_shapes = forward.kernel.is_mean is not None or any(each.reads_shapes for each in called)
 
-    assert program.draws is not None
-    *own, _ = interface.arguments.values()
-    key = Text(f"philox.draw_key({', '.join(own)})")
-    if not program.draws.is_constant:
-        key = spell("{0} if {1} else {2}", key, text(program.draws), literal(None))
-    return Function("_draw_key", tuple(own), (f"return {key.code}",))
+    def lines(
+        self, parameters: Mapping[Node, str], inputs: Inputs, describer: Describer, used: set[str]
+    ) -> list[str]:
+        """The function's lines. The names that they import are added to `used`."""
+        outer, inner, backward = self._outer, self._inner, self._program.backward
+        functions = [outer, *([inner] if inner else [])]
+        namer = Namer(
+            [*imports.RESERVED, *parameters.values(), *(each.launch.function for each in functions)]
+        )
+        shared, nested = namer.fresh("inputs"), namer.fresh("backward")
+        for statement in (each for function in functions for each in in_order(function.block)):
+            if statement.target and not statement.target.name:
+                statement.target.name = namer.fresh(*self._wanted(statement.target.node, describer))
+        writer = _Writer(Speller(parameters, used), inputs)
+        lines = _header("bind", self._program.parameters, parameters).lines()
+        lines += writer.block(outer, INDENT) + writer.inputs(outer).affixed(f"{shared} = ").lines(INDENT)
+        if not (inner and backward):
+            return lines + writer.call(outer, Text(shared)).lines(INDENT)
+        own = writer.inputs(inner)
+        is_shared = any(given not in inner.needs for given in inner.launch.needs)
+        return [
+            *lines,
+            "",
+            *_header(nested, backward.grads, parameters).lines(INDENT),
+            *writer.block(inner, 2 * INDENT),
+            *writer.call(inner, own.affixed(f"{shared} | ") if is_shared else own).lines(2 * INDENT),
+            "",
+            *writer.call(outer, Text(shared), backward=Text(nested)).lines(INDENT),
+        ]
+
+    def _wanted(self, node: Node, describer: Describer) -> list[str]:
+        """A variable's name, and another for if that is taken."""
+        name = describer.name(node)
+        return [name, f"{name}_type" if self._program.types.is_step(node) else f"new_{name}"]
+
+    def _variables(self, host_guards: Mapping[Node, Guard], roots: Sequence[Node]) -> variables.Variables:
+        names, types = self._program.names, self._program.types
+
+        def is_kept(node: Node) -> bool:
+            return not _is_leaf(node) and node in names.own
+
+        def repeats(node: Node) -> float:
+            tested = node.args[0] if node.code is Code.NOT else node
+            is_test = tested.code is Code.IS_NONE or tested.value in (EQUAL, functions.ISINSTANCE)
+            if is_test and all(map(_is_leaf, tested.args)):
+                return math.inf
+            is_call = node.code is Code.CALL and node.value not in _CHEAP
+            return 1 if is_call or node.code is Code.SELECT or types.is_step(node) else 3
+
+        return variables.choose(
+            host_guards,
+            roots,
+            is_leaf=_is_leaf,
+            is_kept=is_kept,
+            has_name=names.hints.__contains__,
+            repeats=repeats,
+        )
 
 
-def _spelled(node: Node, args: Sequence[Text], interface: Interface) -> Text:
-    if node.code is Code.PARAMETER:
-        return Text(interface.arguments[node.value])
-    if node.is_constant:
-        return Text(f"torch.{node.value.name}") if isinstance(node.value, DType) else literal(node.value)
-    if node.code is Code.NOT:
-        return negated(args[0])
-    if node.code is Code.SELECT:
-        return spell("{0} if {1} else {2}", args[1], args[0], args[2])
-    if node.code is Code.IS_SCALAR:
-        return spell(call_template("meta.is_scalar", len(args)), *args)
-    if node.code in (Code.AND, Code.OR):
-        return joined(node.code.name.lower(), args)
-    return spell(node.value, *args)
-
-
-def _mapping(field: str, entries: dict[str, str]) -> list[str]:
-    items = [f'"{name}": {code}' for name, code in entries.items()]
-    if len(line := f"{field}={{{', '.join(items)}}},") <= WIDTH + 10:
-        return [line]
-    return [f"{field}={{", *(f"{INDENT}{item}," for item in items), "},"]
-
-
+@dataclass
 class _Writer:
-    def __init__(self, program: Program, interface: Interface, uniform: Uniform | None) -> None:
-        self.program, self.interface = program, interface
-        roots: list[tuple[Node, Node | None]] = [(check.condition, None) for check in program.checks]
-        roots += [(check.call, check.condition) for check in program.checks if check.call]
-        for output in program.outputs:
-            roots += [
-                (node, None) for node in (output.value, output.type, program.terms, program.averages) if node
-            ]
-        roots += [(type, None) for type in program.results.values() if program.outputs[0].piece_of]
-        used = reachable(output.value for output in program.outputs)
-        self.guards = guards([*roots, *((node, None) for node in used if node in program.given)])
-        nodes = reachable(self.guards)
-        self.device = {(node.code, node.value, *node.args): node for node in nodes if node.on_device}
-        self.uses = Counter(arg for node in nodes if not node.on_device for arg in node.args)
-        self.uses.update(root for root, _ in roots)
-        self.uses.update([*interface.constants, *interface.operands, *(uniform.types if uniform else ())])
-        self.uses.update(arg for args in interface.scalars for arg in args)
-        self.known = {args[0]: name for args, name in reversed(interface.scalars.items())}
-        self.known |= interface.constants
-        self.checks = {node for check in program.checks for node in (check.call, check.condition)}
-        self.namer = interface.namer.copy()
-        self.lines: list[str] = []
-        self.texts: dict[Node, Text] = {}
-        self.named: set[Node] = set()
-        self.pending: set[Node] = set()
+    speller: Speller
+    names: Inputs
 
-    def check(self, check: Check) -> None:
-        if check.call:
-            lines = [self.text(check.call).code]
-        else:
-            message = quoted(check.message)
-            lines = [f"raise {check.exception}({message})"]
-            if len(lines[0]) > WIDTH + 10:
-                lines = [f"raise {check.exception}(", INDENT + message, ")"]
-        if not check.condition.is_constant:
-            lines = [*self._if(check.condition), *(INDENT + line for line in lines)]
-        self.lines += lines
+    def block(self, function: _Function, indent: str) -> list[str]:
+        return blocks.lines_of(function.block, self._statement, self.speller.condition, indent)
 
-    def _if(self, condition: Node) -> list[str]:
-        """The head of an `if` statement, with a line for each term of a long `and`."""
-        terms, pending, seen = [], [condition], set()
-        while pending:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
-            if node.code is Code.AND:
-                pending += reversed(node.args)
-            else:
-                terms.append(self.text(node))
-        if len(code := joined("and", terms).code) <= WIDTH + 10 or len(terms) == 1:
-            return [f"if {code}:"]
-        lines = [f"{INDENT}{'and ' * bool(i)}{term.within(AND)}" for i, term in enumerate(terms)]
-        return ["if (", *lines, "):"]
+    def inputs(self, function: _Function) -> Text:
+        entries = (
+            self._input(given, cases, function).affixed(f'"{self.names.name(given)}": ')
+            for given, cases in function.inputs.items()
+        )
+        return text.bracketed("{", entries, "}")
 
-    def operand(self, source: Node) -> str:
-        return self._guarded(self.text(source), self.guards[self.device[Code.LOAD, None, source]], "UNUSED")
+    def call(self, function: _Function, inputs: Text, **more: Text) -> Text:
+        """The `return` statement."""
+        speller, results = self.speller, []
+        for type, pieces in function.results:
+            views = [self._either(cases, lambda terms: speller.text(terms[0])) for cases in pieces]
+            results.append(
+                speller.call(
+                    "", "Result", speller.text(type), **({"pieces": text.tuple_of(views)} if views else {})
+                )
+            )
+        options = {key: speller.text(term) for key, term in function.options.items()}
+        if function.votes:
+            options["votes"] = self._condition(function.votes[0].conditions)
+        arguments = Text(function.launch.function), inputs, text.bracketed("[", results, "]")
+        return speller.call("", "Call", *arguments, **options, **more).affixed("return ")
 
-    def scalar(self, value: Node, type: Node) -> str:
-        pair = Text(f"({self.text(value).code}, {self.text(type).code})")
-        return self._guarded(pair, self.guards[self.device[Code.SCALAR, None, value, type]], "None")
+    def _statement(self, statement: Statement) -> Text:
+        if statement.value is None:
+            assert statement.check is not None
+            return text.call(f"raise {statement.check.exception}", text.literal(statement.check.message))
+        value = self.speller.text(statement.value)
+        return value.affixed(f"{statement.target.name} = ") if statement.target else value
 
-    def is_needed(self, nodes: Sequence[Node]) -> str:
-        paths = list(dict.fromkeys(path for node in nodes for path in self.guards[node]))
-        guard = simplified(paths) if len(paths) <= MAX_VOTING_PATHS else ALWAYS
-        return self._guarded(Text("True"), guard, "False")
+    def _input(self, given: Input, cases: Sequence[_Guarded], function: _Function) -> Text:
+        speller = self.speller
 
-    def constant(self, node: Node) -> str:
-        text = self.text(node)
-        return text.code if node in self.named else self._guarded(text, self.guards[node], "None")
+        def spelled(terms: Sequence[Term]) -> Text:
+            if given.role is Role.FAST:
+                return speller.call(
+                    "meta", "narrowest_bits", *(speller.text(type) for type, _ in function.results)
+                )
+            if given.role is Role.FLAG:
+                return speller.condition([(terms[0], terms[0].node.code is not Code.IS_NONE)])
+            texts = map(speller.text, terms)
+            return (
+                next(texts) if given.role is Role.DTYPE else speller.call("", given.role.name.title(), *texts)
+            )
 
-    def text(self, node: Node) -> Text:
-        if node in self.texts:
-            return self.texts[node]
-        text = self._expression(node)
-        # A node can come up again in its own guard; there it is spelled out in place.
-        if node in self.pending or node in self.texts:
-            return self.texts.get(node, text)
-        if self._wants_name(node, text):
-            self.pending.add(node)
-            code = self._guarded(text, self.guards[node], "None")
-            text = Text(self._name(node))
-            self.lines.append(f"{text.code} = {code}")
-            self.named.add(node)
-        self.texts[node] = text
-        return text
+        return self._either(cases, spelled)
 
-    def _wants_name(self, node: Node, text: Text) -> bool:
-        if cannot_fail(node) or node.code is Code.NOT or node in self.checks:
-            return False
-        if len(text.code) > WIDTH or node in self.program.names:
-            return True
-        is_cheap = len(text.code) < 32 and not text.code.startswith(_STEPS) and node not in self.known
-        return self.uses[node] > 1 and not is_cheap
+    def _either(self, cases: Sequence[_Guarded], spelled: Callable[[Sequence[Term]], Text]) -> Text:
+        """The terms of the first case whose condition holds, or else None."""
+        result = Text("None")
+        for case in reversed(cases):
+            value = spelled(case.terms)
+            result = (
+                text.conditional(self._condition(case.conditions), value, result)
+                if all(case.conditions)
+                else value
+            )
+        return result
 
-    def _name(self, node: Node) -> str:
-        known = self.known.get(node) or self.interface.operands.get(node)
-        if known and known not in self.interface.arguments.values():
-            return known
-        wanted = self.program.names.get(node) or self.program.hints.get(node)
-        function = str(node.value).partition("(")[0].rpartition(".")[2]
-        return self.namer.fresh(wanted or (function if function.isidentifier() and node.value else "value"))
+    def _condition(self, conditions: Sequence[blocks.Tests]) -> Text:
+        """Whether any of them holds. In `a or (not a and b)` the second test of `a` is left out."""
+        failed: set[tuple[Node, bool]] = set()
+        operands = []
+        for tests in sorted(conditions, key=len):
+            rest = [(term, wanted) for term, wanted in tests if (term.node, not wanted) not in failed]
+            if not rest:
+                return Text("True")
+            failed.update([(rest[0][0].node, rest[0][1])] * (len(rest) == 1))
+            operands.append(self.speller.condition(rest))
+        return text.joined("or", operands)
 
-    def _expression(self, node: Node) -> Text:
-        return _spelled(node, [self.text(arg) for arg in node.args], self.interface)
 
-    def _guarded(self, text: Text, guard: Guard, otherwise: str) -> str:
-        if guard == ALWAYS:
-            return text.code
-        if not guard:
-            return otherwise
+def key_function(program: Program, parameters: Mapping[Node, str], used: set[str]) -> list[str]:
+    """Writes `_draw_key`, which draws a key for random numbers unless a call's options need none."""
+    assert program.draws is not None
+    own, speller = program.parameters[:-1], Speller(parameters, used)
+    key = speller.call("random_numbers", "draw_key", *(Text(parameters[node]) for node in own))
+    if not program.draws.is_constant:
+        test = Sequencer({}, variables.Variables(set(), set()), _is_leaf).term(program.draws)
+        key = text.conditional(speller.text(test), key, Text("None"))
+    return [*_header("_draw_key", own, parameters).lines(), *key.affixed("return ").lines(INDENT)]
 
-        def test(condition: Node, wanted: bool) -> Text:
-            return self.text(condition) if wanted else negated(self.text(condition))
 
-        condition = joined("or", [joined("and", [test(*each) for each in path]) for path in guard])
-        return spell("{0} if {1} else {2}", text, condition, Text(otherwise)).code
+def _header(name: str, nodes: Sequence[Node], parameters: Mapping[Node, str]) -> Text:
+    return text.bracketed(f"def {name}(", (Text(parameters[node]) for node in nodes), "):")
+
+
+def _own_needs(backward: Mapping[Input, Guard], forward: Mapping[Input, Guard]) -> dict[Input, Guard]:
+    """The inputs of the backward kernel that it cannot take as the forward kernel has them."""
+    return {
+        given: simplified([*forward.get(given, ()), *guard])
+        for given, guard in backward.items()
+        if given not in forward or not implies(guard, forward[given])
+    }
+
+
+def _roots_of_checks(program: Program) -> Iterator[tuple[Node, Guard]]:
+    for check in program.checks:
+        yield from _tests_of((check.path,))
+        yield from [(check.call, (check.path,))] if check.call else ()
+
+
+def _tests_of(guard: Guard) -> Iterator[tuple[Node, Guard]]:
+    """Each condition that has to be evaluated to decide a guard, with the tests that come before it."""
+    for path in guard:
+        yield from ((condition, (path[:depth],)) for depth, (condition, _) in enumerate(path))
+
+
+def _is_leaf(node: Node) -> bool:
+    return node.code in (Code.PARAMETER, Code.CONSTANT)

@@ -1,342 +1,170 @@
-"""Lowers the device nodes to the lines of a function: load, compute, store. Triton or torch."""
+"""Writes a kernel's body: a Triton function that loads one tile, computes, and returns its values."""
 
 from __future__ import annotations
 
-import math
-import struct
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import takewhile
 
 from ..ir import precision
-from ..ir.conditions import ALWAYS, Guard, Path, guards, narrowed
-from ..ir.dtypes import Kind
-from ..ir.graph import Code, Node, device_nodes, reachable
-from ..ir.primitives import COEFFICIENT, CONDITION, Primitive, Typing
-from .interface import Interface, is_literal
-from .text import ATOM, Text, joined, literal, negated, spell
+from ..ir.conditions import ALWAYS, Guard, Path, for_arg, guards, simplified
+from ..ir.graph import Code, Node, reachable
+from ..ir.program import Kernel, Program
+from . import blocks, imports, text, variables
+from .inputs import FAST, Input, Inputs, Role, flags_of
+from .local_names import name_locals
+from .naming import Describer
+from .statements import Sequencer, Statement, arranged, in_order
+from .text import INDENT, Text
+from .triton_expressions import Speller, inputs_of
 
-WIDTH = 80  # an expression that is longer gets a name and a line of its own
-INDENT = "    "
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    parameters: tuple[str, ...]
-    lines: tuple[str, ...]
-    doc: str = ""
+_MOST_RETURNED_STEPS = 3  # that a `return` of several values computes; with more, each value gets a name
 
 
-@dataclass(frozen=True)
-class Source:
-    """What to lower."""
+class Body:
+    """One kernel's statements. They are spelled later, when `bind` has heard of all the inputs."""
 
-    outputs: Sequence[Node]
-    returns: bool  # the schedule stores or sums the outputs
-    sums: bool
-    backward: bool
-    interface: Interface
-    constants: Mapping[Node, str]
-    given: frozenset[Node]
-    names: Mapping[Node, str]
-    hints: Mapping[Node, str]
-
-
-def triton_body(name: str, source: Source, doc: str = "") -> Function:
-    writer = _TritonWriter(source)
-    values = writer.compute()
-    outputs = () if source.returns else source.interface.outputs
-    stores = [f"store({out}, at, {value})" for out, value in zip(outputs, values, strict=False)]
-    runtime, constants = writer.parameters()
-    parameters = ("at", *outputs, *runtime, *(f"{each}: tl.constexpr" for each in constants))
-    return Function(name, parameters, (*writer.lines, *(stores or [_return(values)])), doc)
-
-
-def eager_body(name: str, source: Source) -> Function:
-    writer = _EagerWriter(source)
-    values = writer.compute()
-    runtime, constants = writer.parameters()
-    return Function(name, (*runtime, *constants), (*writer.lines, _return(values)))
-
-
-def _return(values: Sequence[str]) -> str:
-    return f"return {', '.join(values)}" if len(values) > 1 else f"return ({values[0]},)"
-
-
-@dataclass
-class _Block:
-    guard: Guard  # on which it runs
-    lines: list[str] = field(default_factory=list)
-    open: Guard = ALWAYS  # of the `if` that its last line is in
-
-    def holds(self, guard: Guard) -> bool:
-        """Whether the block runs whenever `guard` is met."""
-        return all(any(set(own) <= set(path) for own in self.guard) for path in guard)
-
-
-class _Writer:
-    def __init__(self, source: Source) -> None:
-        self.source, self.interface = source, source.interface
-        self.nodes = device_nodes(source.outputs)
-        roots = (*source.outputs, *source.given.intersection(self.nodes))
-        self.guards = guards(((node, None) for node in roots), on_device=True)
-        self.uses = Counter([*source.outputs, *(arg for node in self.nodes for arg in node.args)])
-        self.namer = source.interface.namer.copy()
-        self.texts: dict[Node, Text] = {}
-        self.used: set[str] = set()
-        self.ends = set(source.outputs if source.returns else ())  # the right sides of assignments
-        self.blocks = [_Block(ALWAYS)]  # the function, and the arms of `if`s that are being written
-        self.lines = self.blocks[0].lines
-
-    def load(self, name: str) -> str:
-        raise NotImplementedError
-
-    def dtype(self, node: Node) -> str:
-        raise NotImplementedError
-
-    def literal(self, node: Node) -> Text:
-        raise NotImplementedError
-
-    def template(self, node: Node) -> str:
-        """For a CAST, a BITCAST or a PRIMITIVE."""
-        raise NotImplementedError
-
-    def takes_bare(self, node: Node, value: float) -> bool:
-        """Whether this primitive computes the right thing from a plain Python number."""
-        raise NotImplementedError
-
-    def compute(self) -> list[str]:
-        """Writes the statements, and returns the outputs' expressions."""
-        order = list(self.interface.operands)
-        for node in sorted(
-            (n for n in self.nodes if n.code is Code.LOAD), key=lambda n: order.index(n.args[0])
-        ):
-            self._load(node)
-        for node in self.nodes:
-            if (
-                node.code is not Code.LOAD
-                and self.guards[node] == ALWAYS
-                and (node in self.source.names or self.uses[node] > 1)
-            ):
-                self._text(node)
-        texts = [self._text(output) for output in self.source.outputs]
-        if not self.source.returns or sum(len(text.code) for text in texts) <= WIDTH // 2:
-            return [text.code for text in texts]
-        named = zip(self.interface.outputs, texts, strict=True)
-        self.lines += [f"{name} = {text.code}" for name, text in named if name != text.code]
-        return list(self.interface.outputs)
-
-    def parameters(self) -> tuple[list[str], list[str]]:
-        """Those that the lines use: the run-time ones, and the constants."""
-        runtime = [*self.interface.operands.values(), *self.interface.scalars.values()]
-        constants = [*self.source.constants.values(), "FAST"]
-        return [n for n in runtime if n in self.used], [n for n in constants if n in self.used]
-
-    def constant(self, node: Node) -> str:
-        if node.is_constant:
-            return self.dtype(node)
-        self.used.add(self.source.constants[node])
-        return self.source.constants[node]
-
-    def _load(self, node: Node) -> None:
-        name = self.interface.operands[node.args[0]]
-        self.used.add(name)
-        code = self.load(name)
-        if self.uses[node] == 1:
-            # The usual case: the operand is only used after one conversion, so do that here.
-            user = next((n for n in self.nodes if n.code is Code.CONVERT and n.args[0] is node), None)
-            if user is not None:
-                node, code = user, f"{code}.to({self.constant(user.args[1])})"
-        if code != name:
-            self._statement(node, [f"{name} = {code}"])
-        self.texts[node] = Text(name)
-
-    def _text(self, node: Node) -> Text:
-        if node not in self.texts:
-            if node.code is Code.SELECT:
-                self.texts[node] = self._select(node)
-            else:
-                text = self._expression(node)
-                self.texts[node] = self._placed(node, text)
-        return self.texts[node]
-
-    def _placed(self, node: Node, text: Text) -> Text:
-        """The expression itself, or the name of a statement that holds it."""
-        # Repeating a short step in each arm reads better than a condition that lists the arms.
-        repeatable = len(self.guards[node]) > 1 and len(text.code) <= WIDTH // 2
-        wanted = node in self.source.names or (self.uses[node] > 1 and not repeatable)
-        if node.code is Code.SCALAR or not (wanted or (len(text.code) > WIDTH and node not in self.ends)):
-            return text
-        name = self._name(node)
-        self._statement(node, [f"{name} = {text.code}"])
-        return Text(name)
-
-    def _name(self, node: Node) -> str:
-        if self.source.returns and node in self.source.outputs and node not in self.source.names:
-            return self.interface.outputs[self.source.outputs.index(node)]
-        known = self.source.names.get(node) or self.source.hints.get(node)
-        if not known and node.code is Code.CONVERT:
-            base = self._text(node.args[0]).code
-            known = f"{base}_{self.constant(node.args[1]).rpartition('.')[2].lower()}"
-        if not (known and known.isidentifier()):
-            known = "result" if node in self.source.outputs else getattr(node.value, "name", "value").lower()
-        return self.namer.fresh(str(known))
-
-    def _expression(self, node: Node) -> Text:
-        if is_literal(node):
-            return self.literal(node)
-        if node.code is Code.SCALAR:
-            self.used.add(self.interface.scalars[node.args])
-            return Text(self.interface.scalars[node.args])
-        if node.code is Code.MARK:
-            return spell("{0}.detach()", self._text(node.args[0]))
-        if node.code is Code.PRIMITIVE:
-            return spell(self.template(node), *self._operands(node, node.value))
-        template = "{0}.to({1})" if node.code is Code.CONVERT else self.template(node)
-        return spell(template, self._text(node.args[0]), *(Text(self.constant(arg)) for arg in node.args[1:]))
-
-    def _operands(self, node: Node, primitive: Primitive) -> list[Text]:
-        """A literal stays a plain number if another operand can lend it a dtype."""
-        roles = list(zip(primitive.parameters, node.args, strict=True))
-        typed = any(not is_literal(arg) for role, arg in roles if role not in (CONDITION, COEFFICIENT))
-        texts = []
-        for role, arg in roles:
-            number = _bare_number(arg) if typed and role != CONDITION else None
-            bare = number is not None and self.takes_bare(node, number)
-            texts.append(literal(number) if bare else self._text(arg))
-        return texts
-
-    def _select(self, node: Node) -> Text:
-        """A conditional expression, or an `if` statement where the arms need one."""
-        outer, self.blocks = self.blocks, self.blocks[: self._home(self.guards[node]) + 1]
-        cases, rest = [], node
-        while rest is node or self._continues_chain(rest):
-            guard, (flag, taken, rest) = self.guards[rest], rest.args
-            wanted = self._continues_chain(rest) or not self._continues_chain(taken)
-            test = self.constant(flag) if wanted else f"not {self.constant(flag)}"
-            taken, rest = (taken, rest) if wanted else (rest, taken)
-            cases.append((test, taken, narrowed(guard, flag, wanted)))
-        cases.append(("", rest, narrowed(guard, flag, not wanted)))
-        # What is needed outside one arm is written first, with all that it needs, ahead of the `if`.
-        for step in reachable((arm for _, arm, _ in cases), lambda n: n.on_device and n not in self.texts):
-            shared = step.compute is not None and (step in self.source.names or self.uses[step] > 1)
-            if shared and not any(_Block(tuple(paths)).holds(self.guards[step]) for *_, paths in cases):
-                self._text(step)
-        arms = [(test, *self._arm(arm, paths)) for test, arm, paths in cases]
-        self.blocks = outer
-        text = spell("{0} if {1} else {2}", arms[0][2], Text(arms[0][0]), arms[1][2])
-        if len(arms) == 2 and len(text.code) <= WIDTH and not any(body for _, body, _ in arms):
-            return self._placed(node, text)
-        name, lines = self._name(node), []
-        for position, (test, body, value) in enumerate(arms):
-            lines.append(f"{'elif' if position else 'if'} {test}:" if test else "else:")
-            lines += [INDENT + line for line in (*body, f"{name} = {value.code}")]
-        self._statement(node, lines)
-        return Text(name)
-
-    def _arm(self, node: Node, paths: Sequence[Path]) -> tuple[list[str], Text]:
-        self.blocks.append(_Block(tuple(paths)))
-        self.ends.update([node] if self.uses[node] == 1 else [])
-        text = self._text(node)
-        return self.blocks.pop().lines, text
-
-    def _continues_chain(self, node: Node) -> bool:
-        return node.code is Code.SELECT and self.uses[node] == 1 and node not in self.source.names
-
-    def _home(self, guard: Guard) -> int:
-        return max(depth for depth, block in enumerate(self.blocks) if block.holds(guard))
-
-    def _statement(self, node: Node, lines: list[str]) -> None:
-        guard = self.guards[node]
-        block = self.blocks[self._home(guard)]
-        if guard == block.guard:
-            guard = ALWAYS
-        elif len(block.guard) == 1:
-            guard = tuple(tuple(test for test in path if test not in block.guard[0]) for path in guard)
-        if guard not in (ALWAYS, block.open):
-            block.lines.append(f"if {self._condition(guard)}:")
-        block.open = guard
-        block.lines += lines if guard == ALWAYS else [INDENT + line for line in lines]
-
-    def _condition(self, guard: Guard) -> str:
-        def test(flag: Node, wanted: bool) -> Text:
-            return Text(self.constant(flag)) if wanted else negated(Text(self.constant(flag)))
-
-        paths = [joined("and", [test(*each) for each in path]) for path in guard]
-        return joined("or", paths).code or "False"
-
-
-class _TritonWriter(_Writer):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def __init__(self, program: Program, kernel: Kernel, inputs: Inputs, safe: Mapping[Node, Guard]) -> None:
+        """`safe` says where some nodes can be evaluated even if they are not needed."""
+        self._program, self._kernel, self._inputs = program, kernel, inputs
+        self.guards = guards(((value, ALWAYS) for value in kernel.values), on_device=True, safe=safe)
         # The terms of a sum can cancel, so they get no cheaper forms.
-        self.forgiving = set() if source.sums else precision.forgiving(source.outputs)
-        self.irrational = precision.irrational(source.outputs)
+        self._cheaper = set() if kernel.terms else precision.forgiving(program.types, kernel.values)
+        self._users: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.guards:
+            for arg in node.args:
+                self._users[arg].append(node)
+        placed = {node: self._placement(node) for node in self.guards}
+        chosen = self._variables(placed)
+        sequencer = Sequencer(placed, chosen, _is_leaf)
+        for node in sorted(chosen.nodes, key=lambda node: (node.code is not Code.LOAD, self._position(node))):
+            if placed[node] == ALWAYS and (node not in kernel.values or node in program.names.own):
+                sequencer.term(node)
+        self._returned = [sequencer.term(value) for value in kernel.values]
+        self._block = arranged(sequencer.statements)
+        self.needs = self._needs()
 
-    def load(self, name: str) -> str:
-        return f"load({name}, at)"
+    def lines(self, name: str, describer: Describer, used: set[str]) -> list[str]:
+        """The function's lines. The names that they import are added to `used`."""
+        names = {given: self._inputs.name(given) for given in self.needs}
+        reserved = {
+            *imports.RESERVED,
+            "at",
+            *(names[given] for given in names if given.role is not Role.LOAD),
+        }
+        name_locals(
+            self._block,
+            self._returned,
+            self._inherited_names(names),
+            reserved,
+            describer,
+            self._program.names,
+        )
+        irrational = precision.irrational(self._kernel.values)
+        is_backward = self._kernel is not self._program.forward
+        speller = Speller(self._program.types, self._inputs, self._cheaper, irrational, is_backward, used)
 
-    def dtype(self, node: Node) -> str:
-        return f"tl.{node.value.triton}"
+        def statement(each: Statement) -> Text | None:
+            assert each.target is not None and each.value is not None
+            value = speller.text(each.value)
+            return None if value.code == each.target.name else value.affixed(f"{each.target.name} = ")
 
-    def literal(self, node: Node) -> Text:
-        assert node.compute is not None
-        value, dtype = node.args[0].value, self.constant(node.compute)
-        if repr(value) == "-0.0":  # Triton makes every zero constant positive
-            return Text(f"fn.neg(fn.const(0.0, {dtype}))", ATOM)
-        number = literal(int(value) if isinstance(value, bool) else value, 'float("{}")')
-        return Text(f"fn.const({number.code}, {dtype})")
+        parameters = [names[given] + ": tl.constexpr" * (given.role >= Role.DTYPE) for given in self.needs]
+        used.update(["triton", *["tl"] * any(given.role >= Role.DTYPE for given in self.needs)])
+        return [
+            "@triton.jit",
+            *text.bracketed(f"def {name}(", map(Text, ["at", *parameters]), "):").lines(),
+            *blocks.lines_of(self._block, statement, speller.condition),
+            *text.returning([speller.text(term) for term in self._returned]).lines(INDENT),
+        ]
 
-    def template(self, node: Node) -> str:
-        if node.code is Code.CAST:
-            return "fn.round_to({0}, {1})"
-        if node.code is Code.BITCAST:
-            return "fn.view({0}, {2}, {1})"
-        primitive: Primitive = node.value
-        if primitive.fast and node in self.forgiving:
-            self.used.add("FAST")
-            return primitive.fast if node in self.irrational else primitive.fast_rational
-        if primitive.triton_backward and self.source.backward:
-            return primitive.triton_backward
-        can_be_bool = node.compute is not None and node.compute.bounds[0] == Kind.BOOL
-        return primitive.triton_bool if can_be_bool and primitive.triton_bool else primitive.triton
+    def _placement(self, node: Node) -> Guard:
+        """A load is written once, in the innermost `if` that holds all its uses.
 
-    def takes_bare(self, node: Node, value: float) -> bool:
-        if node.value.typing is not Typing.COMPARE:
-            return True
-        # A comparison narrows its literal to float32 first.
-        return abs(value) < 2**31 and struct.unpack("f", struct.pack("f", value))[0] == value
+        That is safe even if the tensor is absent from a call, as it then loads as zero.
+        """
+        if node.code is not Code.LOAD:
+            return self.guards[node]
+        paths = list(self.guards[node])
+        for user in self._users[node]:
+            paths += (
+                path
+                for i, arg in enumerate(user.args)
+                if arg is node
+                for path in for_arg(user, i, self.guards[user])
+            )
+        shared = takewhile(lambda tests: len(set(tests)) == 1, zip(*paths, strict=False))
+        return (tuple(tests[0] for tests in shared),)
+
+    def _inherited_names(self, names: Mapping[Input, str]) -> dict[Node, str]:
+        """The variables that take over a parameter's name.
+
+        Those are the loads, and the steps that the host computes for a number and the kernel for a tensor,
+        as in `if not X_IS_SCALAR: rest = 1 - x`.
+        """
+        found = {node: names[self._inputs.of(node)] for node in self.guards if node.code is Code.LOAD}
+        scalars = [node for node in self.guards if node.code is Code.SCALAR and not node.is_literal]
+        reads = Counter(map(self._inputs.of, scalars))
+        for select in self.guards:
+            if select.code is Code.SELECT and select.args[0].code is Code.IS_SCALAR:
+                scalar, step = arms = select.args[1:]
+                are_own = all(self._users[arm] == [select] and arm not in self._kernel.values for arm in arms)
+                if are_own and scalar in scalars and reads[self._inputs.of(scalar)] == 1:
+                    found = dict.fromkeys((select, step), names[self._inputs.of(scalar)]) | found
+        return found
+
+    def _variables(self, placed: Mapping[Node, Guard]) -> variables.Variables:
+        names, values = self._program.names, self._kernel.values
+
+        gradient_of = names.gradient_of
+        # A gradient that is added up in steps gets its variable only at the end, unless it is long.
+        partial = {
+            arg for node in placed for arg in node.args if gradient_of.get(arg, arg) is gradient_of.get(node)
+        }
+
+        def is_kept(node: Node) -> bool:
+            is_named = node in names.own or (gradient_of.get(node) in names.own and node not in partial)
+            return node.code is Code.LOAD or (is_named and node.code is not Code.SCALAR)
+
+        def repeats(node: Node) -> int:
+            is_operator = node.code is Code.PRIMITIVE and (
+                not node.value.triton.module or node.value.name in ("abs", "neg")
+            )
+            return 3 if is_operator or node.code is Code.CONVERT else 1
+
+        def has_name(node: Node) -> bool:
+            return node in names.hints or node in gradient_of
+
+        chosen = variables.choose(
+            placed, values, is_leaf=_is_leaf, is_kept=is_kept, has_name=has_name, repeats=repeats
+        )
+        computed = [value for value in values if value not in chosen.nodes and not _is_leaf(value)]
+        steps = reachable(computed, lambda node: node not in chosen.nodes and not _is_leaf(node))
+        if values[1:] and len(steps) > _MOST_RETURNED_STEPS:
+            chosen.nodes.update(computed)
+        return chosen
+
+    def _position(self, node: Node) -> int:
+        """Loads come in the order of the op's parameters, and steps in that of the formula."""
+        return node.args[0].number if node.code is Code.LOAD else self._program.names.position(node)
+
+    def _needs(self) -> dict[Input, Guard]:
+        """The kernel's inputs in order, each with the conditions under which it is read."""
+        paths: dict[Input, list[Path]] = defaultdict(list)
+        for node, guard in self.guards.items():
+            for given in inputs_of(self._program.types, self._inputs, node):
+                paths[given] += guard
+            if node in self._cheaper and node.code is Code.PRIMITIVE and node.value.fast:
+                paths[FAST] = list(ALWAYS)
+        for value in self._kernel.values:
+            if value.is_literal and not value.args[1].is_constant:
+                paths[self._inputs.dtype(value.args[1])] += ALWAYS
+        for statement in in_order(self._block):
+            for flag in (each for condition, _ in statement.path for each in flags_of(condition)):
+                paths[flag] += []
+        order = sorted(paths, key=lambda given: (given.role, given.node.number if given.node else 0))
+        return {given: simplified(paths[given]) for given in order}
 
 
-class _EagerWriter(_Writer):
-    def load(self, name: str) -> str:
-        return name
-
-    def dtype(self, node: Node) -> str:
-        return f"torch.{node.value.name}"
-
-    def literal(self, node: Node) -> Text:
-        assert node.compute is not None
-        return Text(f"eager.const({literal(node.args[0].value).code}, {self.constant(node.compute)})")
-
-    def template(self, node: Node) -> str:
-        casts = {Code.CAST: "eager.round_to({0}, {1})", Code.BITCAST: "eager.view({0}, {2}, {1})"}
-        return casts.get(node.code) or str(node.value.torch)
-
-    def takes_bare(self, node: Node, value: float) -> bool:
-        return str(node.value.torch).startswith("{0} ")
-
-
-def _bare_number(node: Node) -> float | None:
-    """A literal that means the same in every dtype that its step can have."""
-    if not is_literal(node) or node.compute is None:
-        return None
-    value, lowest = node.args[0].value, node.compute.bounds[0]
-    if isinstance(value, bool) or not math.isfinite(value) or repr(value) == "-0.0":
-        return None
-    if isinstance(value, int) and 0 <= value <= 127 and lowest >= Kind.INTEGRAL:
-        return value
-    if lowest < Kind.FLOATING:
-        return None
-    return value if abs(value) < 2**24 else float(value)
+def _is_leaf(node: Node) -> bool:
+    return not node.on_device or node.code in (Code.LOAD, Code.SCALAR)

@@ -1,81 +1,147 @@
-"""Python expressions as text, with no more parentheses than they need, and names that do not clash."""
+"""Python expressions as text, with only the parentheses that they need, and wrapped when too long."""
 
 from __future__ import annotations
 
-import keyword
 import math
 import re
-import unicodedata
+import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 
+WIDTH = 110
+INDENT = "    "
+
+# How tightly an expression binds, from the loosest
 CONDITIONAL, OR, AND, NOT, COMPARISON = range(5)
 _BINARY = {"or": OR, "and": AND, "|": 5, "^": 6, "&": 7, "<<": 8, ">>": 8, "+": 9, "-": 9, "**": 12}
 _BINARY |= dict.fromkeys(("*", "/", "//", "%"), 10)
-_BINARY |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "is", "is not"), COMPARISON)
+_BINARY |= dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "is", "is not", "in", "not in"), COMPARISON)
 UNARY, ATOM = 11, 13
+_STRING_WIDTH = 80
 
 
 @dataclass(frozen=True)
 class Text:
+    """An expression on one line, and how to break it.
+
+    It breaks into its `parts`. If it has an `opening`, they are indented between that and the `closing`.
+    If not, they are the operands of a chain such as `a + b - c`, and each but the first has its operator.
+    """
+
     code: str
-    level: int = ATOM  # how tightly it binds
+    level: int = ATOM
+    parts: tuple[Text, ...] = ()
+    opening: str = ""
+    closing: str = ""
+    has_commas: bool = False
 
-    def within(self, level: int) -> str:
-        return self.code if self.level >= level else f"({self.code})"
+    @property
+    def is_chain(self) -> bool:
+        return bool(self.parts) and not self.opening
+
+    def within(self, level: int) -> Text:
+        """In parentheses, if it binds less tightly than that."""
+        return self if self.level >= level else Text(f"({self.code})", ATOM, (self,), "(", ")")
+
+    def affixed(self, prefix: str, suffix: str = "") -> Text:
+        code = prefix + self.code + suffix
+        if self.is_chain:  # it needs parentheses only when it is broken
+            return Text(code, self.level, (self,), f"{prefix}(", f"){suffix}")
+        if self.parts:
+            return replace(self, code=code, opening=prefix + self.opening, closing=self.closing + suffix)
+        return Text(code, self.level)
+
+    def lines(self, indent: str = "", comma: str = "") -> list[str]:
+        if len(indent) + len(self.code) + len(comma) <= WIDTH or not self.parts:
+            return [indent + self.code + comma]
+        if self.is_chain:
+            *firsts, last = self.parts
+            return [*(line for part in firsts for line in part.lines(indent)), *last.lines(indent, comma)]
+        inner = indent + INDENT
+        together = inner + ", ".join(part.code for part in self.parts)
+        if len(together) <= WIDTH and self.opening.endswith("(") and not self.code.endswith(",)"):
+            body = [together]
+        else:
+            body = [line for part in self.parts for line in part.lines(inner, "," * self.has_commas)]
+        return [indent + self.opening, *body, indent + self.closing + comma]
 
 
-def spell(template: str, *args: Text) -> Text:
-    """Fills a template: an operator with its operands, a conditional, or a chain of calls."""
-    if template == "{0}":
-        return args[0]
-    level, needed = _shape(template, len(args))
-    return Text(template.format(*(arg.within(n) for arg, n in zip(args, needed, strict=True))), level)
+def bracketed(opening: str, items: Iterable[Text], closing: str) -> Text:
+    parts = tuple(items)
+    return Text(
+        opening + ", ".join(part.code for part in parts) + closing, ATOM, parts, opening, closing, True
+    )
 
 
-@cache
-def _shape(template: str, count: int) -> tuple[int, tuple[int, ...]]:
-    """The template's own level, and the level that each argument needs in it."""
-    if template == "{0} if {1} else {2}":
-        return CONDITIONAL, (OR, OR, CONDITIONAL)
-    if template in ("-{0}", "~{0}", "not {0}"):
-        level = NOT if template[0] == "n" else UNARY
-        return level, (level,)
-    infix = re.fullmatch(r"\{0\} (.+) (?:\{\d\}|None)", template)
-    if infix and infix[1] in _BINARY:
-        level = _BINARY[infix[1]]
-        left = level + 1 if level == COMPARISON or infix[1] == "**" else level
-        return level, (left, level + 1)[:count]
-    return ATOM, tuple(ATOM if re.search(rf"\{{{i}\}}[.[]", template) else CONDITIONAL for i in range(count))
+def call(function: str, *args: Text, **keywords: Text) -> Text:
+    return bracketed(
+        f"{function}(", [*args, *(value.affixed(f"{key}=") for key, value in keywords.items())], ")"
+    )
 
 
-def joined(operator: str, parts: Sequence[Text]) -> Text:
-    level = _BINARY[operator]
-    if len(parts) == 1:
-        return parts[0]
-    return Text(f" {operator} ".join(part.within(level) for part in parts), level)
+def tuple_of(items: Sequence[Text]) -> Text:
+    text = bracketed("(", items, ")")
+    return replace(text, code=f"({items[0].code},)") if len(items) == 1 else text
 
 
-def negated(test: Text) -> Text:
-    if test.level == COMPARISON and test.code.endswith(" is None"):
-        return Text(test.code.removesuffix("None") + "not None", COMPARISON)
-    if test.level == COMPARISON and (plain := re.fullmatch(r"([\w.()]+) == ([^()]+)", test.code)):
-        return Text(f"{plain[1]} != {plain[2]}", COMPARISON)
-    return spell("not {0}", test)
+def suffixed(owner: Text, suffix: str) -> Text:
+    """An attribute, a method call or a subscript."""
+    return owner.within(ATOM).affixed("", suffix)
+
+
+def unary(symbol: str, operand: Text) -> Text:
+    level = NOT if symbol == "not" else UNARY
+    return replace(operand.within(level).affixed("not " if symbol == "not" else symbol), level=level)
+
+
+def binary(symbol: str, left: Text, right: Text) -> Text:
+    level = _BINARY[symbol]
+    left = left.within(level + 1 if level == COMPARISON or symbol == "**" else level)
+    firsts = left.parts if left.is_chain and left.level == level else (left,)
+    return _chain(level, *firsts, right.within(level + 1).affixed(f"{symbol} "))
+
+
+def joined(symbol: str, operands: Sequence[Text]) -> Text:
+    """`a and b and c`, or the same with `or`."""
+    first, *others = (operand.within(_BINARY[symbol] + 1) for operand in operands)
+    return (
+        _chain(_BINARY[symbol], first, *(each.affixed(f"{symbol} ") for each in others))
+        if others
+        else operands[0]
+    )
+
+
+def conditional(test: Text, a: Text, b: Text) -> Text:
+    return _chain(CONDITIONAL, a.within(OR), test.within(OR).affixed("if "), b.affixed("else "))
+
+
+def returning(values: Sequence[Text]) -> Text:
+    """A `return` statement. A tuple has parentheses only if it is broken over lines."""
+    if len(values) == 1:
+        return values[0].affixed("return ")
+    return replace(
+        bracketed("return (", values, ")"), code="return " + ", ".join(value.code for value in values)
+    )
 
 
 def literal(value: object, infinite: str = "math.{}") -> Text:
     """`infinite` is the template for `inf` and `nan`, which Python has no literal for."""
     if isinstance(value, str):
-        return Text(quoted(value))
+        pieces = re.findall(rf".{{1,{_STRING_WIDTH}}}(?: |\Z)|.{{1,{_STRING_WIDTH}}}", value, re.DOTALL)
+        return Text(quoted(value), ATOM, tuple(Text(quoted(piece)) for piece in pieces) if pieces[1:] else ())
     if isinstance(value, tuple):
-        items = ", ".join(literal(item).code for item in value)
-        return Text(f"({items},)" if len(value) == 1 else f"({items})")
+        return tuple_of([literal(item, infinite) for item in value])
     code = "..." if value is ... else repr(value)
     if isinstance(value, float) and not math.isfinite(value):
         code = "-" * code.startswith("-") + infinite.format(code.lstrip("-"))
     return Text(code, UNARY if code.startswith("-") else ATOM)
+
+
+def needs_math(value: object) -> bool:
+    """Whether `literal` spells it with the math module."""
+    if isinstance(value, tuple):
+        return any(map(needs_math, value))
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def quoted(text: str) -> str:
@@ -88,20 +154,13 @@ def docstring(text: str) -> str:
     return '"""' + re.sub(r'"(?="|\Z)', r'\\"', escaped) + '"""'
 
 
-class Namer:
-    """Hands out each name once."""
+def folded(line: str, first_prefix: str, prefix: str) -> list[str]:
+    """A line of prose, or of a formula that is only quoted, broken at its spaces."""
+    wrapper = textwrap.TextWrapper(
+        WIDTH, first_prefix, prefix, break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.wrap(line) or [""]
 
-    def __init__(self, reserved: Iterable[str]) -> None:
-        self._taken = {*reserved, *keyword.kwlist, "__debug__"}
-        self._counts: dict[str, int] = {}
 
-    def fresh(self, wanted: str) -> str:
-        name = wanted = unicodedata.normalize("NFKC", wanted)  # as Python will read it
-        while name in self._taken:
-            self._counts[wanted] = self._counts.get(wanted, 0) + 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._taken.add(name)
-        return name
-
-    def copy(self) -> Namer:
-        return Namer(self._taken)
+def _chain(level: int, *parts: Text) -> Text:
+    return Text(" ".join(part.code for part in parts), level, parts)

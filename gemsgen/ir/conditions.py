@@ -1,4 +1,4 @@
-"""Under which of a call's conditions each node is needed.
+"""Works out under which of a call's conditions each node is needed.
 
 A node in an arm that is not taken must not be evaluated: it may read an absent tensor, or divide a
 scalar by zero.
@@ -6,60 +6,69 @@ scalar by zero.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import Mistake
 from ..limits import MAX_PATHS
+from . import host_functions as functions
 from .graph import Code, Node, device_nodes, reachable
+from .scalars import EQUAL, NOT_EQUAL
 
 Test = tuple[Node, bool]  # a host condition, and the value that it has to have
-Path = tuple[Test, ...]  # all of these, to be evaluated in order
-Guard = tuple[Path, ...]  # any of these
+Path = tuple[Test, ...]  # holds if all its tests do; they have to be evaluated in order
+Guard = tuple[Path, ...]  # holds if any of its paths does
 ALWAYS: Guard = ((),)
 
-_CANNOT_FAIL = ("{0} is None", "{0} == {1}", "{0} != {1}")
-# These cannot fail on a type that exists, so they need no narrower guard than it has.
-_ADJUSTMENTS = ("meta.int_to_float({0})", "meta.bool_to_long({0})")
+_LEAVES = (Code.PARAMETER, Code.CONSTANT)
+# These cannot fail on a type that exists, so they can be evaluated wherever it is.
+_ADJUSTMENTS = (functions.INT_TO_FLOAT, functions.BOOL_TO_LONG)
 
 
-def guards(roots: Iterable[tuple[Node, Node | None]], on_device: bool = False) -> dict[Node, Guard]:
-    """Each root comes with any condition on which it is needed. `on_device` leaves out the host's nodes."""
+def guards(
+    roots: Iterable[tuple[Node, Guard]], on_device: bool = False, safe: Mapping[Node, Guard] | None = None
+) -> dict[Node, Guard]:
+    """The guard of each node, given those of the roots. `on_device` leaves out the host's nodes.
+
+    `safe` says where some nodes are known to be safe to evaluate. Such a node takes that guard if it is
+    simpler than the one under which the node is needed.
+    """
     paths: dict[Node, list[Path]] = {}
-    for root, condition in roots:
-        paths.setdefault(root, []).extend(narrowed(ALWAYS, condition, True) if condition else ALWAYS)
+    for root, guard in roots:
+        paths.setdefault(root, []).extend(guard)
+    nodes = device_nodes(paths) if on_device else reachable(paths)
+    harmless = _harmless(nodes)
     result: dict[Node, Guard] = {}
-    for node in reversed(device_nodes(paths) if on_device else reachable(paths)):
-        guard = result[node] = ALWAYS if cannot_fail(node) else simplified(paths[node])
+    for node in reversed(nodes):
+        guard = ALWAYS if node in harmless else simplified(paths[node])
+        if len(guard) > 1 and safe and node in safe:
+            guard = simplified([*safe[node], *guard])
+        result[node] = guard
         for position, arg in enumerate(node.args):
-            taken = None
-            if position and node.code in (Code.SELECT, Code.AND, Code.OR):
-                taken = position == 1 and node.code is not Code.OR
-            paths.setdefault(arg, []).extend(guard if taken is None else narrowed(guard, node.args[0], taken))
-    for node in reversed(result):
-        if node.code is Code.PYTHON and node.value in _ADJUSTMENTS:
+            paths.setdefault(arg, []).extend(for_arg(node, position, guard))
+    for node in nodes:
+        if node.code is Code.CALL and node.value in _ADJUSTMENTS:
             result[node] = result[node.args[0]]
     return result
 
 
-def cannot_fail(node: Node) -> bool:
-    """Whether a host node is a leaf, or a plain test of leaves, which any call can evaluate."""
-    leaves = (Code.PARAMETER, Code.CONSTANT)
-    if node.code is Code.PYTHON and node.value in _CANNOT_FAIL:
-        return all(arg.code in leaves for arg in node.args)
-    return node.code in (*leaves, Code.IS_SCALAR)
+def for_arg(node: Node, position: int, guard: Guard) -> Guard:
+    """The paths of a node's guard on which it evaluates that arg."""
+    if position and node.code in (Code.SELECT, Code.AND, Code.OR):
+        return narrowed(guard, node.args[0], position == 1 and node.code is not Code.OR)
+    return guard
 
 
-def narrowed(guard: Guard, condition: Node, wanted: bool) -> list[Path]:
+def narrowed(guard: Guard, condition: Node, wanted: bool) -> Guard:
     """The paths of `guard` on which `condition` comes out as `wanted`."""
     if condition.is_constant:
-        return list(guard) if bool(condition.value) == wanted else []
+        return guard if bool(condition.value) == wanted else ()
     if condition.code is Code.NOT:
         return narrowed(guard, condition.args[0], not wanted)
     test = (condition, wanted)
-    return [p if test in p else (*p, test) for p in guard if (condition, not wanted) not in p]
+    return tuple(p if test in p else (*p, test) for p in guard if (condition, not wanted) not in p)
 
 
-def simplified(paths: list[Path]) -> Guard:
+def simplified(paths: Sequence[Path]) -> Guard:
     """Joins paths that differ in one outcome, and drops those that a shorter one covers."""
     kept: dict[frozenset[Test], Path] = {}
     pending = sorted(dict.fromkeys(paths), key=len, reverse=True)
@@ -69,7 +78,7 @@ def simplified(paths: list[Path]) -> Guard:
         if any(other <= tests for other in kept):
             continue
         for condition, wanted in path:
-            # Only the twin of a whole path shows that the later tests can do without this one.
+            # A test may protect those after it. It can go only if they are made whichever way it comes out.
             twin = tests - {(condition, wanted)} | {(condition, not wanted)}
             if twin in kept:
                 pending.append(tuple(test for test in path if test[0] is not condition))
@@ -80,3 +89,25 @@ def simplified(paths: list[Path]) -> Guard:
             if len(kept) > MAX_PATHS:
                 raise Mistake("the formula has too many interlocking conditions; split the op")
     return tuple(kept.values())
+
+
+def implies(guard: Guard, other: Guard) -> bool:
+    """Whether `other` is sure to hold whenever `guard` does."""
+    return all(any(set(wider) <= set(path) for wider in other) for path in guard)
+
+
+def shared_tests(paths: Sequence[Path]) -> Path:
+    """The tests that all the paths have."""
+    return tuple(test for test in paths[0] if all(test in other for other in paths)) if paths else ()
+
+
+def _harmless(nodes: Sequence[Node]) -> set[Node]:
+    """The host nodes that any call can evaluate: leaves, and plain tests of them."""
+    found: set[Node] = set()
+    for node in nodes:
+        is_test = node.code in (Code.IS_NONE, Code.IS_SCALAR, Code.NOT, Code.AND, Code.OR)
+        if node.code in _LEAVES or (
+            (is_test or node.value in (EQUAL, NOT_EQUAL)) and found.issuperset(node.args)
+        ):
+            found.add(node)
+    return found

@@ -1,16 +1,16 @@
-"""The intermediate form: one interned, frozen DAG for what the host and the kernel compute.
+"""The IR's graph: one DAG for what the host and the kernel compute, in which equal nodes are one object.
 
-Host nodes are Python values, worked out once a call: scalars, options, and the *type* (dtype, shape
-and strides) of each tensor step. Device nodes are what the kernel computes for each element.
+Host nodes are Python values, worked out once a call: scalars, options, and the *type* (dtype, shape and
+strides) of each tensor step. Device nodes are what the kernel computes for each element.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import Mistake, TooBig
 from ..limits import MAX_BITS, MAX_NODES, MAX_WORK
@@ -18,39 +18,56 @@ from .dtypes import Kind
 
 
 class Code(Enum):
-    __hash__ = object.__hash__  # Enum's own is written in Python, and every node's key needs it
+    __hash__ = object.__hash__  # Enum's own is written in Python, and slows down every look-up of a node
 
     # On the host
     PARAMETER = auto()  # value: its name
-    CONSTANT = auto()  # value: a number, a string, None or a DType
-    PYTHON = auto()  # value: a template such as "{0} + {1}" for the args
+    CONSTANT = auto()  # value: a number, a string, None, a DType, or one of Python's number types
+    CALL = auto()  # value: a Function of `host_functions.py`
+    OPERATOR = auto()  # value: an Operator of `scalars.py`, for one arg or two
+    ATTRIBUTE = auto()  # value: its name
+    INDEX = auto()  # args: a tuple, and an index
+    SLICE = auto()  # args: a tuple, and a start, a stop and a step
+    TUPLE = auto()
     NOT = auto()
     AND = auto()  # the second arg is evaluated only if the first is true
     OR = auto()
+    IS_NONE = auto()
     IS_SCALAR = auto()  # whether none of the args, which are parameters, is a tensor
     # On either side
     SELECT = auto()  # args: a host condition, and two arms of which one is evaluated
     # On the device
-    LOAD = auto()  # args: the host node of a tensor argument, or of a view of one
-    SCALAR = auto()  # args: a host value, and the compute type that it is passed in
-    CONVERT = auto()  # args: a value, and a compute type; a half is not rounded
+    LOAD = auto()  # args: the host node of a tensor argument or of a view; later also the type to load it as
+    SCALAR = auto()  # args: a host value, and the type that it is passed in
+    CONVERT = auto()  # args: a value and a type; value: a Conversion. A half is not rounded.
     CAST = auto()  # args: a value, and a host dtype that it is rounded to
     BITCAST = auto()  # args: a value, the host dtype that its bits are read as, and its own
-    JOIN = auto()  # args: the host layout of a cat, and its parts; none is left in a Program
+    JOIN = auto()  # args: the host layout of a cat, and its parts; value: whether those have one shape
     PRIMITIVE = auto()  # value: the Primitive
     MARK = auto()  # its arg, unchanged; value: a Mark, or an op's own rule for its gradient
+    SURROGATE = auto()  # args: what the forward kernel computes, and what is differentiated in its place
 
 
 class Mark(Enum):
-    """Where no gradient flows."""
+    """Why no gradient flows through a MARK node."""
 
     DETACH = auto()  # the formula says so
-    OVERRIDDEN = auto()  # an argument whose gradient the op's `grad` gives instead
+    NO_DERIVATIVE = auto()  # autograd takes the result of this function for a constant
+    OVERRIDDEN = auto()  # it is an argument whose gradient the op's `grad` gives instead
+
+
+class Conversion(NamedTuple):
+    """The types between which a CONVERT node converts."""
+
+    operand: Node
+    step: Node
 
 
 Bounds = tuple[Kind, Kind]  # the lowest and highest kind that a number or a dtype can be of
 ANY: Bounds = (Kind.BOOL, Kind.COMPLEX)
 BOOLEAN: Bounds = (Kind.BOOL, Kind.BOOL)
+INTEGER: Bounds = (Kind.INTEGRAL, Kind.INTEGRAL)
+FLOAT: Bounds = (Kind.FLOATING, Kind.FLOATING)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +79,9 @@ class Node:
     args: tuple[Node, ...]
     value: Any
     bounds: Bounds
-    compute: Node | None  # the host type whose compute dtype a device value has; None for a load
+    compute: (
+        Node | None
+    )  # for a device node, the host type whose dtype it has; None for a value as it is stored
 
     @property
     def on_device(self) -> bool:
@@ -72,18 +91,26 @@ class Node:
     def is_constant(self) -> bool:
         return self.code is Code.CONSTANT
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether it is a number that a kernel's text can hold."""
+        return self.code is Code.SCALAR and self.args[0].is_constant
+
 
 class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._work = 0
 
+    def __len__(self) -> int:
+        return len(self._nodes)
+
     def __iter__(self) -> Iterator[Node]:
         """Each node after its args."""
         return iter(self._nodes.values())
 
     def count_work(self) -> None:
-        """Inlining can come to the same few nodes exponentially often, so their number is no bound."""
+        """Limits the time of a build. Counting nodes would not, as inlining can revisit the same few."""
         self._work += 1
         if self._work > MAX_WORK:
             raise TooBig(
@@ -109,46 +136,11 @@ class Graph:
             self._nodes[key] = Node(len(self._nodes), code, args, value, bounds, compute)
         return self._nodes[key]
 
-
-@dataclass(frozen=True)
-class Output:
-    value: Node  # on the device
-    type: Node  # on the host: the result that it is, or else a view of one, or None
-    name: str = "out"
-    piece_of: str = ""  # the name of that result, if the program's outputs are views
-
-
-@dataclass(frozen=True)
-class Check:
-    """Either a host call that raises by itself, or a host condition on which to raise."""
-
-    condition: Node
-    call: Node | None = None
-    exception: str = ""
-    message: str = ""
-
-
-@dataclass(frozen=True)
-class Program:
-    """One op, with every op that it calls inlined."""
-
-    graph: Graph
-    parameters: tuple[str, ...]
-    outputs: tuple[Output, ...]
-    results: Mapping[str, Node]  # the types of the tensors that a call gives
-    # With `terms` each output's value has that type's shape, and is summed down to its own type's.
-    terms: Node | None
-    averages: Node | None  # whether each sum is divided by the number of its terms
-    draws: Node | None  # if it has random numbers: a test of plain options, false where it needs none
-    checks: tuple[Check, ...]
-    given: frozenset[Node]  # operands that every call has, so that no condition need guard them
-    names: Mapping[Node, str]  # the formula's own locals
-    hints: Mapping[Node, str]  # names to use if a node needs one
-
-    @property
-    def returns(self) -> bool:
-        """Whether the kernel leaves it to the schedule to sum its values, or to lay them side by side."""
-        return self.terms is not None or bool(self.outputs[0].piece_of)
+    def with_args(self, node: Node, args: Sequence[Node]) -> Node:
+        """The same step on other args."""
+        if tuple(args) == node.args:
+            return node
+        return self.node(node.code, *args, value=node.value, bounds=node.bounds, compute=node.compute)
 
 
 def rewritten(
@@ -158,21 +150,27 @@ def rewritten(
     new: dict[Node, Node] = {}
     for node in device_nodes(roots):
         args = [new.get(arg, arg) for arg in node.args]
-        new[node] = rule(node, args) or graph.node(
-            node.code, *args, value=node.value, bounds=node.bounds, compute=node.compute
-        )
+        new[node] = rule(node, args) or graph.with_args(node, args)
     return new
+
+
+def either(a: Node, b: Node) -> Bounds:
+    """The bounds of a value that is one of the two."""
+    return min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
 
 
 def argument_of(source: Node) -> str:
     """The parameter that a load reads, through any views."""
     while source.code is not Code.PARAMETER:
-        source = source.args[0]
+        source = source.args[1 if source.code is Code.SELECT else 0]
     return str(source.value)
 
 
 def arms(node: Node) -> Iterator[Node]:
     """What a host node can turn out to be, through any conditionals."""
+    if node.code is not Code.SELECT:
+        yield node
+        return
     seen, pending = set(), [node]
     while pending:
         if (node := pending.pop()) not in seen:
@@ -197,3 +195,10 @@ def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = No
 def device_nodes(roots: Iterable[Node]) -> list[Node]:
     """Those of `reachable` that a kernel computes."""
     return reachable(roots, attrgetter("on_device"))
+
+
+def passed_on(node: Node) -> Node:
+    """The node whose value this one passes on, apart from its dtype."""
+    while node.code in (Code.CONVERT, Code.MARK, Code.SURROGATE):
+        node = node.args[0]
+    return node

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from .dtypes import Kind
 from .graph import Code, Node, device_nodes
 from .primitives import CONDITION, Sign, Steady
+from .types import Types
 
 
-def forgiving(outputs: Iterable[Node]) -> set[Node]:
+def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     """The nodes whose relative error reaches every output without growing.
 
     That leaves out whatever feeds a subtraction, a comparison or a rounding: in `exp(x) - 1` the
@@ -21,7 +22,7 @@ def forgiving(outputs: Iterable[Node]) -> set[Node]:
     closing = {n for n in outputs if n.code is Code.CAST and n not in used}  # the store's rounding
     positive: set[Node] = set()
     for node in nodes:
-        if _is_positive(node, positive):
+        if _is_positive(types, node, positive):
             positive.add(node)
     strict: set[Node] = set()
     for node in reversed(nodes):
@@ -40,9 +41,9 @@ def irrational(outputs: Iterable[Node]) -> set[Node]:
     return found
 
 
-def _is_positive(node: Node, positive: set[Node]) -> bool:
+def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
     """Never negative. Integers are left out, as their arithmetic wraps."""
-    if node.compute is None or node.compute.bounds[0] < Kind.FLOATING:
+    if node.code is Code.LOAD or node.compute is None or types.lowest(node.compute) < Kind.FLOATING:
         return False
     if node.code is Code.SCALAR:
         return node.args[0].is_constant and node.args[0].value >= 0

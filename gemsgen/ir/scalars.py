@@ -12,30 +12,26 @@ from typing import Any
 from ..errors import Mistake
 from ..limits import MAX_BITS
 from .dtypes import Kind
-from .graph import BOOLEAN, Bounds
+from .graph import BOOLEAN, FLOAT, INTEGER, Bounds
+from .host_functions import Function
 
-_INTEGER: Bounds = (Kind.INTEGRAL, Kind.INTEGRAL)
-_FLOAT: Bounds = (Kind.FLOATING, Kind.FLOATING)
 _Rule = Callable[[Sequence[Bounds]], Bounds]
 
 
-@dataclass(frozen=True)
-class ScalarFunction:
-    spelling: str  # an operator's template, or a function's dotted name
+@dataclass(frozen=True, eq=False)
+class Operator:
+    symbol: str
+    name: str  # of the primitive that it means if an operand is a tensor
     evaluate: Callable[..., Any]
     bounds: _Rule
-    on_tensors: str = ""  # what an operator means if an operand is a tensor
-
-    def template(self, count: int) -> str:
-        if "{" not in self.spelling:
-            return call_template(self.spelling, count)
-        if count != self.spelling.count("{"):
-            raise Mistake(f"{self.on_tensors}() takes {self.spelling.count('{')} arguments, not {count}")
-        return self.spelling
+    operands: int = 2
 
 
-def call_template(function: str, count: int) -> str:
-    return f"{function}({', '.join(f'{{{i}}}' for i in range(count))})"
+@dataclass(frozen=True, eq=False)
+class ScalarFunction:
+    function: Function
+    evaluate: Callable[..., Any]
+    bounds: _Rule
 
 
 def _at_least(lowest: Kind, highest: Kind = Kind.BOOL) -> _Rule:
@@ -77,51 +73,53 @@ _pow = _bounded(operator.pow, lambda a, b: (a.bit_length() - 1) * b if a else 0)
 _lshift = _bounded(operator.lshift, lambda a, b: a.bit_length() + b)
 _ARITHMETIC, _BITWISE, _TRUTH = _at_least(Kind.INTEGRAL), _at_least(Kind.BOOL), _fixed(BOOLEAN)
 
-OPERATORS: dict[type[ast.AST], ScalarFunction] = {
-    ast.Add: ScalarFunction("{0} + {1}", operator.add, _ARITHMETIC, "add"),
-    ast.Sub: ScalarFunction("{0} - {1}", operator.sub, _ARITHMETIC, "sub"),
-    ast.Mult: ScalarFunction("{0} * {1}", _mul, _ARITHMETIC, "mul"),
-    ast.Div: ScalarFunction("{0} / {1}", operator.truediv, _at_least(Kind.FLOATING), "div"),
-    ast.FloorDiv: ScalarFunction("{0} // {1}", operator.floordiv, _ARITHMETIC, "floor_divide"),
-    ast.Mod: ScalarFunction("{0} % {1}", _mod, _ARITHMETIC, "remainder"),
-    ast.Pow: ScalarFunction("{0} ** {1}", _pow, _at_least(Kind.INTEGRAL, Kind.FLOATING), "pow"),
-    ast.LShift: ScalarFunction("{0} << {1}", _lshift, _ARITHMETIC, "bitwise_left_shift"),
-    ast.RShift: ScalarFunction("{0} >> {1}", operator.rshift, _ARITHMETIC, "bitwise_right_shift"),
-    ast.BitAnd: ScalarFunction("{0} & {1}", operator.and_, _BITWISE, "bitwise_and"),
-    ast.BitOr: ScalarFunction("{0} | {1}", operator.or_, _BITWISE, "bitwise_or"),
-    ast.BitXor: ScalarFunction("{0} ^ {1}", operator.xor, _BITWISE, "bitwise_xor"),
-    ast.USub: ScalarFunction("-{0}", operator.neg, _ARITHMETIC, "neg"),
-    ast.Invert: ScalarFunction("~{0}", operator.invert, _ARITHMETIC, "bitwise_not"),
-    ast.Eq: ScalarFunction("{0} == {1}", operator.eq, _TRUTH, "eq"),
-    ast.NotEq: ScalarFunction("{0} != {1}", operator.ne, _TRUTH, "ne"),
-    ast.Lt: ScalarFunction("{0} < {1}", operator.lt, _TRUTH, "lt"),
-    ast.LtE: ScalarFunction("{0} <= {1}", operator.le, _TRUTH, "le"),
-    ast.Gt: ScalarFunction("{0} > {1}", operator.gt, _TRUTH, "gt"),
-    ast.GtE: ScalarFunction("{0} >= {1}", operator.ge, _TRUTH, "ge"),
+OPERATORS: dict[type[ast.AST], Operator] = {
+    ast.Add: Operator("+", "add", operator.add, _ARITHMETIC),
+    ast.Sub: Operator("-", "sub", operator.sub, _ARITHMETIC),
+    ast.Mult: Operator("*", "mul", _mul, _ARITHMETIC),
+    ast.Div: Operator("/", "div", operator.truediv, _at_least(Kind.FLOATING)),
+    ast.FloorDiv: Operator("//", "floor_divide", operator.floordiv, _ARITHMETIC),
+    ast.Mod: Operator("%", "remainder", _mod, _ARITHMETIC),
+    ast.Pow: Operator("**", "pow", _pow, _at_least(Kind.INTEGRAL, Kind.FLOATING)),
+    ast.LShift: Operator("<<", "bitwise_left_shift", _lshift, _ARITHMETIC),
+    ast.RShift: Operator(">>", "bitwise_right_shift", operator.rshift, _ARITHMETIC),
+    ast.BitAnd: Operator("&", "bitwise_and", operator.and_, _BITWISE),
+    ast.BitOr: Operator("|", "bitwise_or", operator.or_, _BITWISE),
+    ast.BitXor: Operator("^", "bitwise_xor", operator.xor, _BITWISE),
+    ast.USub: Operator("-", "neg", operator.neg, _ARITHMETIC, operands=1),
+    ast.Invert: Operator("~", "bitwise_not", operator.invert, _ARITHMETIC, operands=1),
+    ast.Eq: Operator("==", "eq", operator.eq, _TRUTH),
+    ast.NotEq: Operator("!=", "ne", operator.ne, _TRUTH),
+    ast.Lt: Operator("<", "lt", operator.lt, _TRUTH),
+    ast.LtE: Operator("<=", "le", operator.le, _TRUTH),
+    ast.Gt: Operator(">", "gt", operator.gt, _TRUTH),
+    ast.GtE: Operator(">=", "ge", operator.ge, _TRUTH),
 }
-EQUAL = OPERATORS[ast.Eq]
+EQUAL, NOT_EQUAL = OPERATORS[ast.Eq], OPERATORS[ast.NotEq]
 
 _MATH_NAMES = {
-    _FLOAT: "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees erf erfc exp exp2"
+    FLOAT: "acos acosh asin asinh atan atan2 atanh cbrt copysign cos cosh degrees erf erfc exp exp2"
     " expm1 fabs fmod gamma hypot lgamma log log10 log1p log2 pow radians sin sinh sqrt tan tanh",
-    _INTEGER: "ceil floor trunc",
+    INTEGER: "ceil floor trunc",
     BOOLEAN: "isfinite isinf isnan",
 }
 MATH = {
-    name: ScalarFunction(f"math.{name}", getattr(math, name), _fixed(bounds))
+    name: ScalarFunction(Function("math", name), getattr(math, name), _fixed(bounds))
     for bounds, names in _MATH_NAMES.items()
     for name in names.split()
 }
 MATH_CONSTANTS = {name: getattr(math, name) for name in ("e", "inf", "nan", "pi", "tau")}
 
 # Parameters can be named `min`, `max` or `round`, so those are spelled through `builtins`.
-BUILTINS = {
-    "abs": ScalarFunction("abs", abs, _ARITHMETIC),
-    "bool": ScalarFunction("bool", bool, _TRUTH),
-    "float": ScalarFunction("float", float, _fixed(_FLOAT)),
+BUILTINS: dict[str, Operator | ScalarFunction] = {
+    "abs": ScalarFunction(Function("", "abs"), abs, _ARITHMETIC),
+    "bool": ScalarFunction(Function("", "bool"), bool, _TRUTH),
+    "float": ScalarFunction(Function("", "float"), float, _fixed(FLOAT)),
     "pow": OPERATORS[ast.Pow],
-    "round": ScalarFunction("builtins.round", _round, lambda args: _INTEGER if len(args) == 1 else args[0]),
-    "int": ScalarFunction("int", int, _fixed(_INTEGER)),
-    "max": ScalarFunction("builtins.max", max, _one_of),
-    "min": ScalarFunction("builtins.min", min, _one_of),
+    "round": ScalarFunction(
+        Function("builtins", "round"), _round, lambda args: INTEGER if len(args) == 1 else args[0]
+    ),
+    "int": ScalarFunction(Function("", "int"), int, _fixed(INTEGER)),
+    "max": ScalarFunction(Function("builtins", "max"), max, _one_of),
+    "min": ScalarFunction(Function("builtins", "min"), min, _one_of),
 }

@@ -1,102 +1,111 @@
-"""Rewrites of a kernel that leave its results as they are, and make it plainer."""
+"""Rewrites an op's kernels to be plainer to read. Their results stay as they are."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from .conditions import guards, narrowed
+from . import conversions
+from .conditions import ALWAYS, guards, narrowed
 from .dtypes import Kind
-from .graph import Code, Mark, Node, Program, device_nodes, rewritten
+from .graph import Code, Mark, Node, device_nodes, rewritten
 from .primitives import PRIMITIVES
+from .program import Kernel, Program
 
-_ABS, _NEG = PRIMITIVES["abs"], PRIMITIVES["neg"]
+_ABS, _ADD, _DIV, _MUL, _NEG, _SUB = (PRIMITIVES[name] for name in ("abs", "add", "div", "mul", "neg", "sub"))
 
-
-@dataclass(frozen=True)
-class Uniform:
-    """The same kernel with no conversions between its steps, and when it applies."""
-
-    compute: Node  # stands for the one dtype
-    types: tuple[Node, ...]  # these have to be computed in that dtype
-    scalar_tests: tuple[Node, ...]  # and these have to be false
-    nodes: dict[Node, Node]  # what each of the general kernel's becomes
+_Pass = Callable[[Sequence[Node]], Mapping[Node, Node]]  # gives what each node of a kernel's values becomes
 
 
-def settled(program: Program) -> Program:
-    """Without the conditionals that come out the same way whenever they are needed."""
-    values = [output.value for output in program.outputs]
-    needed = guards(((value, None) for value in values), on_device=True)
-    arms = {
-        node: arm
-        for node, guard in needed.items()
-        if node.code is Code.SELECT and node.on_device
-        for arm, otherwise in ((1, False), (2, True))
-        if not narrowed(guard, node.args[0], otherwise)
-    }
-    if not arms:
-        return program
-    new = rewritten(program.graph, values, lambda node, args: args[arms[node]] if node in arms else None)
+def simplified(program: Program) -> Program:
+    results = ((result.type, ALWAYS) for result in program.forward.results)
+    always = {node for node, guard in guards(results).items() if guard == ALWAYS}
 
-    def carried(names: Mapping[Node, str]) -> dict[Node, str]:
-        return dict(reversed([(new.get(node, node), name) for node, name in names.items()]))
+    def kernel(old: Kernel, is_backward: bool) -> Kernel:
+        passes: list[_Pass] = [
+            lambda values: _unmarked(program, values, is_backward),
+            lambda values: _decided(program, values),
+            lambda values: conversions.on_loading(program.graph, program.types, values, always),
+            lambda values: conversions.implicit(program.graph, program.types, values),
+            lambda values: _with_subtractions(program, values),
+        ]
+        for rewrite in passes:
+            new = rewrite(old.values)
+            program.names.follow(new)
+            old = old.rewritten(new)
+        return old
 
+    forward, backward = kernel(program.forward, False), program.backward
     return replace(
         program,
-        outputs=tuple(replace(output, value=new[output.value]) for output in program.outputs),
-        names=carried(program.names),
-        hints=carried(program.hints),
+        forward=forward,
+        backward=backward and replace(backward, kernel=kernel(backward.kernel, True)),
     )
 
 
-def uniform(program: Program) -> Uniform | None:
-    """For the usual call, whose tensors are all computed in one floating dtype.
-
-    None if the general kernel is as plain already.
-    """
-    graph = program.graph
-    nodes = device_nodes(o.value for o in program.outputs)
-    types = dict.fromkeys(n.compute for n in nodes if n.code in (Code.CONVERT, Code.SCALAR))
-    # A step on bits cannot be in a float, so it keeps its own type.
-    on_bits = {
-        n.compute
-        for n in nodes
-        if n.code is Code.PRIMITIVE and n.value.accepts and "floating" not in n.value.accepts
-    }
-    can_float = (t for t in types if t and not t.is_constant and t.bounds[1] >= Kind.FLOATING)
-    variables = tuple(type for type in can_float if type not in on_bits)
-    if len(variables) < 2:
-        return None
-    compute = graph.node(Code.PARAMETER, value="COMPUTE", bounds=(Kind.FLOATING, Kind.FLOATING))
-    tests: dict[Node, None] = {}
-
-    def rule(node: Node, args: list[Node]) -> Node:
-        own = compute if node.compute in variables else node.compute
-        if node.code is Code.MARK:
-            return args[0]
-        if node.code is Code.SELECT and args[0].code is Code.IS_SCALAR:
-            tests[args[0]] = None
-            return args[2]
-        if node.code is Code.SELECT and args[1] is args[2]:
-            return args[1]
-        if node.code is Code.SELECT and args[1].compute is args[2].compute:
-            own = args[1].compute
-        if node.value is _ABS and args[0].value is _NEG and args[0].compute is compute:
-            args = list(args[0].args)  # so that f(x) and f(-x) can share their work
-        if node.code is Code.CONVERT and own is not None:
-            if args[0].compute is own:
-                return args[0]
-            args[1] = own
-        return graph.node(node.code, *args, value=node.value, bounds=node.bounds, compute=own)
-
-    new = rewritten(graph, (output.value for output in program.outputs), rule)
-    return Uniform(compute, variables, tuple(tests), new)
-
-
-def unmarked(program: Program, kept: Mark | None = None) -> dict[Node, Node]:
-    """The kernel without the marks that only say where gradients go."""
+def _unmarked(program: Program, values: Sequence[Node], is_backward: bool) -> Mapping[Node, Node]:
+    """Without the nodes that were there for autodiff. A `detach` stays, as the eager fallback needs it."""
 
     def rule(node: Node, args: list[Node]) -> Node | None:
-        return args[0] if node.code is Code.MARK and node.value is not kept else None
+        if node.code is Code.SURROGATE:
+            return args[is_backward]
+        if node.code is Code.MARK and node.value is not Mark.DETACH:
+            return args[0]
+        if node.code is Code.SELECT and args[1] is args[2]:
+            return args[1]
+        if node.value is _ABS and args[0].value is _NEG and _is_float(program, args[0]):
+            return program.graph.with_args(node, args[0].args)  # so that f(x) and f(-x) can share their work
+        return None
 
-    return rewritten(program.graph, (output.value for output in program.outputs), rule)
+    return rewritten(program.graph, values, rule)
+
+
+def _decided(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
+    """Without the conditionals that come out the same way whenever they are needed."""
+    needed = guards(((value, ALWAYS) for value in values), on_device=True)
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        for arm, otherwise in ((1, False), (2, True)) if node.code is Code.SELECT else ():
+            if not narrowed(needed[node], node.args[0], otherwise):
+                return args[arm]
+        return None
+
+    return rewritten(program.graph, values, rule)
+
+
+def _with_subtractions(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
+    """Turns the `a + -b * c` that derivatives give into `a - b * c`, which is the same to the last bit."""
+    graph, names = program.graph, program.names
+    gradient = program.types.gradient and program.types.compute(program.types.gradient)
+    uses = Counter([*values, *(arg for node in device_nodes(values) for arg in node.args)])
+
+    def negated(old: Node, new: Node) -> Node | None:
+        """What an operand is the negation of, unless the negation is worth a line of its own."""
+        if new.value is not _NEG:
+            return None
+        is_free = (uses[old] == 1 and not names.of(old)) or new.args[0].code is Code.LOAD
+        return new.args[0] if is_free else None
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.code is not Code.PRIMITIVE or node.compute is not gradient:
+            return None
+
+        def step(primitive: object, *operands: Node) -> Node:
+            return graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=node.compute)
+
+        inner = [negated(old, new) for old, new in zip(node.args, args, strict=True)]
+        if node.value in (_MUL, _DIV) and any(inner):
+            product = step(node.value, inner[0] or args[0], inner[1] or args[1])
+            return product if all(inner) else step(_NEG, product)
+        if node.value is _ADD and inner[1]:
+            return step(_SUB, args[0], inner[1])
+        if node.value is _ADD and inner[0]:
+            return step(_SUB, args[1], inner[0])
+        return inner[0] if node.value is _NEG else None
+
+    return rewritten(graph, values, rule)
+
+
+def _is_float(program: Program, node: Node) -> bool:
+    return node.compute is not None and program.types.lowest(node.compute) >= Kind.FLOATING

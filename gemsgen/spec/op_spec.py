@@ -85,10 +85,10 @@ class Spec:
     answer: str = ""  # a template that makes a Python value of the result, if the formula ends in item()
 
     def is_copy_of(self, other: Spec | None) -> bool:
-        return other is not None and (self.formula.lines, self.parameters) == (
-            other.formula.lines,
-            other.parameters,
-        )
+        """A shared `reference` counts too, so that a copy stays one when a release rewords the original."""
+        if other is None or self.parameters != other.parameters:
+            return False
+        return self.formula.lines == other.formula.lines or "" != self.reference == other.reference
 
 
 def parse_spec(table: Any, origin: Origin) -> Spec:

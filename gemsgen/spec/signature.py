@@ -47,6 +47,12 @@ class Parameter:
         return "None" in self.types or None in self.choices
 
     @property
+    def options(self) -> tuple[Any, ...]:
+        """All the values that it can have, if a Literal lists them. Otherwise none."""
+        is_listed = self.choices and set(self.types) <= {"None"}
+        return (*self.choices, *([None] if self.types else [])) if is_listed else ()
+
+    @property
     def annotation(self) -> str:
         literal = [f"Literal[{', '.join(map(repr, self.choices))}]"] if self.choices else []
         return " | ".join([*literal, *self.types])
@@ -72,8 +78,13 @@ def spell_default(value: Any) -> str:
     return repr(value)
 
 
-def spell(parameters: tuple[Parameter, ...], *extra_keywords: str, annotated: bool = True) -> str:
+def spell(parameters: tuple[Parameter, ...]) -> str:
     """The parameters as they stand between a `def`'s parentheses."""
+    return ", ".join(spelled(parameters))
+
+
+def spelled(parameters: tuple[Parameter, ...], *extra_keywords: str, annotated: bool = True) -> list[str]:
+    """The text of each parameter, with a `*` before the keyword-only ones."""
     parts: dict[bool, list[str]] = {False: [], True: []}
     for parameter in parameters:
         text = f"{parameter.name}: {parameter.annotation}" if annotated else parameter.name
@@ -81,7 +92,7 @@ def spell(parameters: tuple[Parameter, ...], *extra_keywords: str, annotated: bo
             text += (" = " if annotated else "=") + spell_default(parameter.default)
         parts[parameter.keyword_only].append(text)
     keywords = [*parts[True], *extra_keywords]
-    return ", ".join([*parts[False], *(["*", *keywords] if keywords else [])])
+    return [*parts[False], *(["*", *keywords] if keywords else [])]
 
 
 def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:

@@ -1,68 +1,43 @@
-"""What an expression of a formula stands for, and the typed steps that combine such values."""
+"""Builds the nodes for a formula's steps, with the type that eager PyTorch gives each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from ..errors import Mistake
-from ..ir import dtypes
+from ..ir import dtypes, host_functions as functions
+from ..ir.conditions import ALWAYS, narrowed
 from ..ir.dtypes import DType, Kind
-from ..ir.graph import ANY, BOOLEAN, Bounds, Check, Code, Graph, Mark, Node
+from ..ir.graph import ANY, BOOLEAN, FLOAT, INTEGER, Bounds, Code, Conversion, Graph, Mark, Node, argument_of
 from ..ir.host import Host
 from ..ir.primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
-from ..ir.scalars import ScalarFunction
+from ..ir.program import KEY, Check, Names
+from ..ir.scalars import EQUAL, Operator, ScalarFunction
+from ..ir.types import Types
 from ..limits import MAX_CONDITIONS
-from ..spec.op_spec import Spec
 from ..spec.signature import Parameter
+from .values import Value
 
 SUM_COMES_LAST = (
     "a sum has to be the formula's last step, but for scaling, negating or casting it, or a sum or mean"
     " of all of it; apply the rest to the op's result"
 )
-KEY = "_key"  # the parameter that the op itself adds if it draws random numbers
-_SCALAR_BOUNDS: dict[str, Bounds] = {
-    "bool": BOOLEAN,
-    "int": (Kind.INTEGRAL, Kind.INTEGRAL),
-    "float": (Kind.FLOATING, Kind.FLOATING),
-}
-
-
-@dataclass(frozen=True)
-class Value:
-    """A Python value, a tensor, or whichever of the two a call's `Tensor | Scalar` arguments make it."""
-
-    is_scalar: Node  # a host condition; often a constant
-    host: Node | None  # what it is when it is a scalar
-    device: Node | None  # what it is when it is a tensor
-    type: Node
-    is_none: Node
-    loaded: bool = False  # `device` holds it even when it is a scalar
-    terms: Node | None = None  # for a sum: the type of `device`, which is summed
-    cut: Node | None = None  # the view of that sum which broadcasts to its terms, if it needs one
-    averages: Node | None = None  # whether it is divided by the number of its terms
-    recast: bool = False  # whether it may have been cast to a dtype other than that of its terms
-    scaled: bool = False  # whether its terms may have been multiplied or divided in its stead
-    items: tuple[Value, ...] = ()  # for a tuple or a list
-
-
-@dataclass(frozen=True, eq=False)
-class Override:
-    """One call of an op that has `grad`: what its formulas can refer to."""
-
-    spec: Spec
-    scope: Mapping[str, Value]
+_SCALAR_BOUNDS: dict[str, Bounds] = {"bool": BOOLEAN, "int": INTEGER, "float": FLOAT}
 
 
 class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
         self.host = Host(self.graph)
+        self.types = Types(self.host)
+        self.names = Names()
         self.checks: dict[Check, None] = {}
-        self.given: set[Node] = set()
-        self.is_for_gradients = False
+        self.choices: dict[
+            Node, tuple[object, ...]
+        ] = {}  # all that each of the op's Literal parameters can be
         self.path: tuple[Node, ...] = ()  # the conditions that hold where the formula now is
         self.draws: list[tuple[Node, ...]] = []  # the path of each call that makes random numbers
         self.views = 0  # how many views and cats have been made
@@ -75,24 +50,26 @@ class Builder:
     def parameters(self, parameters: Sequence[Parameter], accepted: Sequence[str]) -> dict[str, Value]:
         """`accepted` are the spec's `dtypes`."""
         tensors = [parameter for parameter in parameters if parameter.can_be_tensor]
-        values = {}
+        kinds = [dtypes.kind_of(name) for name in accepted]
+        values, can_be_number = {}, {}
         for parameter in parameters:
+            is_sole = tensors == [parameter]  # every call has a tensor, so this is it
+            is_either = not is_sole and bool(set(parameter.types) - {"Tensor", "None"})
             bounds = _scalar_bounds(parameter)
-            sole = tensors == [parameter]  # every call has a tensor, so this is it
-            if sole and accepted:
-                kinds = [dtypes.kind_of(name) for name in accepted]
-                bounds = (min(kinds), max(kinds))
+            if parameter.can_be_tensor and kinds and not is_either:
+                bounds = (min(kinds) if is_sole else Kind.BOOL, max(kinds))
             node = self.graph.node(Code.PARAMETER, value=parameter.name, bounds=bounds)
-            is_none = self.host.false
-            if parameter.optional:
-                is_none = self.host.python("{0} is None", node, bounds=BOOLEAN)
+            is_none = self.host.is_none(node) if parameter.optional else self.host.false
             if parameter.can_be_tensor:
-                either = not sole and set(parameter.types) - {"Tensor", "None"}
-                is_scalar = self.host.is_scalar(node) if either else self.host.false
+                can_be_number[node] = is_either
+                is_scalar = self.host.is_scalar(node) if is_either else self.host.false
                 values[parameter.name] = replace(self.load(node), is_scalar=is_scalar, is_none=is_none)
             else:
                 values[parameter.name] = replace(self.scalar(node), is_none=is_none)
-        self._all_scalars = self.host.is_scalar(*self.host.tensors)
+                if options := parameter.options:
+                    self.choices[node] = options
+        self.types.declare(can_be_number)
+        self._all_scalars = self.host.is_scalar(*can_be_number)
         return values
 
     def scalar(self, node: Node) -> Value:
@@ -100,7 +77,6 @@ class Builder:
         return Value(self.host.true, node, None, node, is_none)
 
     def load(self, node: Node) -> Value:
-        self.host.tensors.add(node)
         device = self.graph.node(Code.LOAD, node)
         return Value(self.host.false, node, device, node, self.host.false, loaded=True)
 
@@ -115,8 +91,7 @@ class Builder:
     def noise(self, like: Value) -> Value:
         """Uniform random numbers, which are loaded as a tensor's elements are."""
         self.draws.append(self.path)
-        key, stream = self.graph.node(Code.PARAMETER, value=KEY), self.host.constant(len(self.draws))
-        source = self.host.call("meta.noise", key, like.type, stream, bounds=(Kind.FLOATING, Kind.FLOATING))
+        source = self.types.noise(self.graph.node(Code.PARAMETER, value=KEY), like.type, len(self.draws))
         type = self.materialize(like).type
         self.accept(("floating",), "rand_like", [type])
         return self.tensor(self.convert(self.load(source), type), type)
@@ -146,29 +121,63 @@ class Builder:
     def require(self, condition: Node, exception: str, message: str) -> None:
         with self.assuming(self.host.not_(condition)):
             self._check(exception=exception, message=message)
+        if (
+            condition.value is EQUAL
+            and all(arg.value is functions.SHAPE for arg in condition.args)
+            and self._is_unconditional()
+        ):
+            a, b = (shape.args[0] for shape in condition.args)
+            self.types.note_broadcasts(a, to=b)
+            self.types.note_broadcasts(b, to=a)
 
-    def accept(self, accepted: Sequence[str], what: str, types: Sequence[Node], always: bool = False) -> None:
-        """Has the call raise unless the common dtype of `types` is among `accepted`."""
-        low, high = (max(type.bounds[end] for type in types) for end in (0, 1))
-        if len(types) > 1:  # only the tensors among them count
-            low = min(type.bounds[0] for type in types)
-        kinds = {dtypes.CLASSES.get(name) for name in accepted}
-        if always or not all(kind in kinds for kind in Kind if low <= kind <= high):
-            arguments = (
-                self.host.constant(tuple(accepted)),
-                self.host.constant(what),
-                *dict.fromkeys(types),
+    def accept(
+        self, accepted: Sequence[str], what: str, operands: Sequence[Node], always: bool = False
+    ) -> None:
+        """Has the call raise unless the common dtype of the operands' types is among `accepted`."""
+        if always or not self._is_accepted(accepted, operands):
+            self._check_dtypes(functions.ACCEPT, accepted, what, [operands])
+
+    def _accept_each(self, accepted: Sequence[str], what: str, operands: Sequence[Node]) -> None:
+        if doubtful := [[type] for type in operands if not self._is_accepted(accepted, [type])]:
+            self._check_dtypes(
+                functions.ACCEPT_EACH if doubtful[1:] else functions.ACCEPT, accepted, what, doubtful
             )
-            self.check(self.host.call("meta.accept", *arguments))
+
+    def _is_accepted(self, accepted: Sequence[str], operands: Sequence[Node]) -> bool:
+        """Only the tensors among several operands count, so any of them may decide the common dtype."""
+        tensors = [type for type in operands if self.types.can_be_tensor(type)] or operands
+        low, high = min(map(self.types.lowest, tensors)), max(type.bounds[1] for type in operands)
+        kinds = {dtypes.CLASSES.get(name) for name in accepted}
+        return all(kind in kinds for kind in Kind if low <= kind <= high)
+
+    def _check_dtypes(
+        self,
+        function: functions.Function,
+        accepted: Sequence[str],
+        what: str,
+        groups: Sequence[Sequence[Node]],
+    ) -> None:
+        operands = dict.fromkeys(type for group in groups for type in group)
+        self.check(
+            self.host.call(function, self.host.constant(tuple(accepted)), self.host.constant(what), *operands)
+        )
+        for group in groups if self._is_unconditional() else ():
+            self.types.note_check(group, min(map(dtypes.kind_of, accepted)))
+
+    def _is_unconditional(self) -> bool:
+        """Whether every call makes a check that is made here. The backward pass makes none."""
+        return not self.path and self.types.gradient is None
 
     def check(self, call: Node) -> None:
         """A host call that raises by itself."""
         self._check(call=call)
 
     def _check(self, call: Node | None = None, exception: str = "", message: str = "") -> None:
-        condition = reduce(self.host.and_, self.path, self.host.true)
-        if not condition.is_constant or condition.value:
-            self.checks[Check(condition, call, exception, message)] = None
+        guard = ALWAYS
+        for condition in self.path:
+            guard = narrowed(guard, condition, True)
+        for path in guard:
+            self.checks.setdefault(Check(path, call, exception, message, len(self.graph)))
 
     def on_host(self, value: Value, what: str) -> Node:
         """The value as a Python object, for `what`, which cannot take a tensor."""
@@ -184,14 +193,12 @@ class Builder:
 
     def convert(self, value: Value, type: Node) -> Node:
         """The value on the device, in the dtype in which a step of `type` is computed."""
-        return self._convert(value, self.host.compute(type))
-
-    def _convert(self, value: Value, compute: Node) -> Node:
         if value.terms is not None:
             raise Mistake(SUM_COMES_LAST)
-        device = value.device
-        if device is not None and device.compute is not compute:
-            device = self.graph.node(Code.CONVERT, device, compute, compute=compute)
+        types, device, compute = self.types, value.device, self.types.compute(type)
+        if device is not None and not (device.compute and types.have_one_dtype(device.compute, type)):
+            conversion = Conversion(self._as_tensor(value).type, type)
+            device = self.graph.node(Code.CONVERT, device, compute, value=conversion, compute=compute)
         if device is not None and (value.loaded or value.is_scalar is self.host.false):
             return device
         assert value.host is not None
@@ -202,50 +209,51 @@ class Builder:
 
     def materialize(self, value: Value) -> Value:
         """The value as the result of a step, in its own dtype."""
-        type = self.host.promote([value.type])
+        type = self.types.promote([value.type])
         return self.tensor(self.convert(value, type), type)
 
     def primitive(self, primitive: Primitive, args: Sequence[Value]) -> Value:
-        host = self.host
+        host, types = self.host, self.types
         roles = list(zip(primitive.parameters, args, strict=True))
         if primitive.name == "add_scaled" and args[2].host and args[2].host.is_constant:
             if plain := {"1": "add", "-1": "sub"}.get(repr(args[2].host.value)):
                 return self.primitive(PRIMITIVES[plain], args[:2])
         promoted = [arg.type for role, arg in roles if role not in (CONDITION, COEFFICIENT)]
-        type = host.promote(promoted, with_tensor=CONDITION in primitive.parameters)
-        if primitive.accepts:
-            for each in promoted if primitive.each_operand else [type]:
-                self.accept(primitive.accepts, primitive.name, [each])
+        type = types.promote(promoted, with_tensor=CONDITION in primitive.parameters)
+        if primitive.each_operand:
+            self._accept_each(primitive.accepts, primitive.name, promoted)
+        elif primitive.accepts:
+            self.accept(primitive.accepts, primitive.name, [type])
         if primitive.typing is Typing.FLOAT:
-            type = host.int_to_float(type)
+            type = types.raised(type, Kind.FLOATING)
         boolean = host.constant(dtypes.BOOL)
         operands = []
         for role, arg in roles:
             if role == CONDITION:
                 self.accept(("bool", "uint8"), "the condition of where", [arg.type])
-            operands.append(self._convert(arg, boolean if role == CONDITION else host.compute(type)))
+            operands.append(self.convert(arg, boolean if role == CONDITION else type))
         if primitive.typing is Typing.COMPARE:
-            type = host.with_dtype(boolean, [type])
+            type = types.with_dtype(boolean, [type])
         elif primitive.typing is Typing.REAL:
-            type = host.complex_to_float(type)
-        elif type is not host.gradient_type and any(
+            type = types.complex_to_float(type)
+        primitive, operands = _fused(primitive, operands)
+        node = self.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=types.compute(type))
+        if type is not types.gradient and any(
             arg.device and role in (CONDITION, COEFFICIENT) for role, arg in roles
         ):
-            type = host.reshaped(type, [arg.type for arg in args])
-        primitive, operands = _fused(primitive, operands)
-        node = self.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=host.compute(type))
+            type = types.broadcast(type, [arg.type for arg in args])
         result = self.tensor(node, type)
-        return self.marked(result, Mark.DETACH) if primitive.detached else result
+        return self.marked(result, Mark.NO_DERIVATIVE) if primitive.detached else result
 
     def operator(
         self,
-        function: ScalarFunction,
+        function: Operator | ScalarFunction,
         args: Sequence[Value],
         on_tensors: Callable[[Sequence[Value]], Value],
     ) -> Value:
         """Python's own arithmetic if every operand is a scalar, and else torch's."""
         host = self.host
-        is_scalar = reduce(host.and_, (arg.is_scalar for arg in args))
+        is_scalar = host.all_of(arg.is_scalar for arg in args)
         if self._cannot_hold(is_scalar):
             return on_tensors(args)
         scalar = self.scalar(host.apply(function, [arg.host for arg in args if arg.host]))
@@ -287,19 +295,20 @@ class Builder:
 
     def _select_sum(self, condition: Node, a: Value, b: Value) -> Value:
         """An arm that is no sum is one over no dimension."""
-        host, (a, b) = self.host, (arm if arm.terms else self.materialize(arm) for arm in (a, b))
+        host, types = self.host, self.types
+        a, b = (arm if arm.terms else self.materialize(arm) for arm in (a, b))
 
         def pick(x: Node | None, y: Node | None, default: object) -> Node | None:
             absent = host.constant(default)
             return host.select(condition, x or absent, y or absent) if x or y else None
 
         assert a.device and b.device
-        type = host.select_type(condition, a.type, b.type)
+        type = types.select(condition, a.type, b.type)
         return replace(
-            self.tensor(host.select(condition, a.device, b.device, host.compute(type)), type),
+            self.tensor(host.select(condition, a.device, b.device, types.compute(type)), type),
             terms=host.select(condition, a.terms or a.type, b.terms or b.type),
-            cut=pick(a.cut, b.cut, None),
-            averages=pick(a.averages, b.averages, False),
+            with_summed_dims=pick(a.with_summed_dims, b.with_summed_dims, None),
+            is_mean=pick(a.is_mean, b.is_mean, False),
             recast=a.recast or b.recast,
             scaled=a.scaled or b.scaled,
         )
@@ -308,28 +317,29 @@ class Builder:
         """A call raises if it needs this value and `condition` does not hold."""
         present = self.materialize(tensor).device
         assert present is not None and present.compute is not None
-        absent = self._convert(self.scalar(self.host.call("meta.absent")), present.compute)
+        absent = self.convert(self.scalar(self.host.call(functions.ABSENT)), present.compute)
         return self.host.select(condition, present, absent, present.compute)
 
     def select(self, condition: Node, a: Value, b: Value) -> Value:
-        host = self.host
+        host, types = self.host, self.types
 
         def pick(x: Node | None, y: Node | None) -> Node | None:
             return host.select(condition, x, y) if x and y else x or y
 
         if a.terms or b.terms:
             return self._select_sum(condition, a, b)
-        type = host.select_type(condition, a.type, b.type)
+        if self._are_views_of_one_tensor(a, b):  # then the host can choose, and the kernel has one load
+            return self.load(types.select(condition, a.type, b.type))
+        type = types.select(condition, a.type, b.type)
         for test, tensor, absent in ((condition, a, b), (host.not_(condition), b, a)):
             if tensor.is_scalar is host.false and absent.is_none is host.true:
                 is_none = host.select(condition, a.is_none, b.is_none)
                 return Value(host.false, None, self._or_absent(test, tensor), type, is_none)
         device = None
         if a.device or b.device:
-            arms = [self.materialize(self._as_tensor(arm)) for arm in (a, b) if arm.device]
-            taken = host.select_type(condition, arms[0].type, arms[-1].type)
-            assert arms[0].device and arms[-1].device
-            device = host.select(condition, arms[0].device, arms[-1].device, host.compute(taken))
+            device, taken = self._select_tensors(
+                condition, [self._as_tensor(arm) for arm in (a, b) if arm.device]
+            )
             if a.is_scalar is b.is_scalar is host.false:
                 type = taken
         return Value(
@@ -341,27 +351,56 @@ class Builder:
             loaded=all(arm.is_scalar is host.false or _is_converted(arm) for arm in (a, b)),
         )
 
+    def _are_views_of_one_tensor(self, *arms: Value) -> bool:
+        host = self.host
+        is_plain = (
+            arm.is_scalar is arm.is_none is host.false and arm.device and arm.device.code is Code.LOAD
+            for arm in arms
+        )
+        return all(is_plain) and len({argument_of(arm.type) for arm in arms}) == 1
+
+    def _select_tensors(self, condition: Node, arms: Sequence[Value]) -> tuple[Node, Node]:
+        """The device node and the type of a conditional. There is one arm if the other is no tensor."""
+        steps = [self.types.promote([arm.type]) for arm in arms]
+        # Promotion ignores a None, so in `x if bias is None else x + bias` the second type serves both arms.
+        for test, first in ((condition, 0), (self.host.not_(condition), 1)) if arms[1:] else ():
+            plain, with_option = arms[first].type, steps[1 - first]
+            if test.code is Code.IS_NONE and with_option.value is functions.PROMOTE:
+                if set(with_option.args) == {plain, test.args[0]} and with_option is self.types.promote(
+                    with_option.args
+                ):
+                    steps = [with_option] * 2
+        devices = [self.convert(arm, step) for arm, step in zip(arms, steps, strict=True)]
+        taken = self.types.select(condition, steps[0], steps[-1])
+        return self.host.select(condition, devices[0], devices[-1], self.types.compute(taken)), taken
+
     def cast(self, value: Value, dtype: Node, like: Node | None = None) -> Value:
         """Rounds to `dtype`. `like` is a type of that dtype which the result may as well have."""
-        type = like or self.host.with_dtype(dtype, [value.type])
+        type = like or self.types.with_dtype(dtype, [value.type])
         source = value.device if value.is_scalar is self.host.false and not value.terms else None
         if source is None:
             source = self.convert(value, like) if like else self.materialize(value).device
         assert source is not None
-        node = self.graph.node(Code.CAST, source, dtype, compute=self.host.compute(type))
+        node = self.graph.node(Code.CAST, source, dtype, compute=self.types.compute(type))
         return self.tensor(node, type)
 
     def bitcast(self, value: Value, dtype: Node) -> Value:
-        host = self.host
-        self.check(host.call("meta.check_same_size", dtype, value.type))
-        type = host.with_dtype(dtype, [value.type])
+        host, types = self.host, self.types
+        self.check(host.call(functions.CHECK_SAME_SIZE, dtype, value.type))
+        type = types.with_dtype(dtype, [value.type])
         source = value.device if value.is_scalar is host.false and not value.terms else None
         source = source or self.materialize(value).device
         assert source is not None
         node = self.graph.node(
-            Code.BITCAST, source, dtype, host.dtype_of(value.type), compute=host.compute(type)
+            Code.BITCAST, source, dtype, types.dtype_of(value.type), compute=types.compute(type)
         )
-        return self.marked(self.tensor(node, type), Mark.DETACH)
+        return self.marked(self.tensor(node, type), Mark.NO_DERIVATIVE)
+
+    def with_surrogate(self, value: Value, surrogate: Value) -> Value:
+        """`value`, whose gradient is to be that of `surrogate`."""
+        assert value.device is not None and surrogate.device is not None
+        device = self.graph.node(Code.SURROGATE, value.device, surrogate.device, compute=value.device.compute)
+        return value if value.device is surrogate.device else replace(value, device=device)
 
     def marked(self, value: Value, mark: object) -> Value:
         """The same value, with something to say about its gradient."""

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 from ..errors import Mistake, unknown
 from ..ir import dtypes, scalars
 from ..ir.dtypes import Kind
-from ..ir.graph import Code, Mark, Node, argument_of, reachable
+from ..ir.graph import Code, Mark, Node, argument_of, passed_on, reachable
 from ..ir.primitives import PRIMITIVES, Primitive, Typing
+from ..ir.program import KEY
 from ..limits import MAX_CALL_DEPTH
 from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
 from . import intrinsics, reductions, views
-from .builder import KEY, SUM_COMES_LAST, Builder, Override, Value
+from .builder import SUM_COMES_LAST, Builder
 from .intrinsics import Intrinsic
+from .values import Override, Value
 
 Result = Value | tuple[Value, ...]
 _Target = Spec | Primitive | Intrinsic
@@ -54,9 +55,8 @@ class Ops:
         built_in: Mapping[str, Spec],
         evaluate: Callable[[Spec, Formula, Mapping[str, Value]], Result],
     ) -> None:
-        self.builder, self.host = builder, builder.host
+        self.builder, self.host, self.types = builder, builder.host, builder.types
         self._own, self._built_in, self._evaluate = own, built_in, evaluate
-        self.lowest = Kind.BOOL  # the kind that the outermost op's `promotion` is known to reach
         self._stack: list[Spec] = []
         self._inlined: dict[tuple[Any, ...], Result] = {}
 
@@ -72,7 +72,12 @@ class Ops:
         if function:
             if keywords or not args:
                 raise Mistake(f"{callee.name}() takes its arguments by position, and at least one")
-            nodes = [self.builder.on_host(arg, f"{function.spelling}()") for arg in args]
+            nodes = [
+                self.builder.on_host(
+                    arg, f"{callee.name}()" if callee.space == "bare" else f"math.{callee.name}()"
+                )
+                for arg in args
+            ]
             return self.builder.scalar(self.host.apply(function, nodes))
         return self._call(callee, args, keywords)
 
@@ -146,12 +151,15 @@ class Ops:
             builder.broadcasting = spec.name
         result = self._apply(spec, arguments)
         self._stack.pop()
+        if isinstance(result, Value) and result.device and passed_on(result.device).code is Code.SELECT:
+            # No one step says what such a result is, so the generated code calls it after the op.
+            builder.names.hints.setdefault(passed_on(result.device), spec.name if self._stack else "out")
         builder.broadcasting = outer
         if (len(builder.draws), builder.views) == before:  # each call has random numbers of its own
             self._inlined[key] = result
         return result
 
-    def _scalar_function(self, callee: Callee) -> scalars.ScalarFunction | None:
+    def _scalar_function(self, callee: Callee) -> scalars.Operator | scalars.ScalarFunction | None:
         name = callee.name
         if callee.space == "math":
             if name not in scalars.MATH:
@@ -234,9 +242,9 @@ class Ops:
             return value
         what = f"argument {parameter.name} of {name}()"
         node = self.builder.on_host(value, what)
-        if parameter.choices and set(parameter.types) <= {"None"}:
-            choices = [*parameter.choices, *([None] if parameter.types else [])]
-            allowed = reduce(host.or_, (host.apply(scalars.EQUAL, [node, host.constant(c)]) for c in choices))
+        if choices := parameter.options:
+            is_checked = node in self.builder.choices and set(self.builder.choices[node]) <= set(choices)
+            allowed = host.true if is_checked else host.any_of(host.equals(node, each) for each in choices)
             message = f"{what} must be one of {', '.join(map(repr, choices))}"
             if allowed is host.false:
                 raise Mistake(message)
@@ -247,9 +255,9 @@ class Ops:
 
     def _check(self, spec: Spec, arguments: Mapping[str, Value]) -> None:
         if spec.dtypes:
-            types = [arguments[p.name].type for p in spec.parameters if p.can_be_tensor]
+            operands = [arguments[p.name].type for p in spec.parameters if p.can_be_tensor]
             # The op's own arguments are taken to be as its `dtypes` say, on the strength of this.
-            self.builder.accept(spec.dtypes, spec.name, types, always=len(self._stack) == 1)
+            self.builder.accept(spec.dtypes, spec.name, operands, always=len(self._stack) == 1)
         for requirement in spec.requires:
             condition = requirement.condition
             value = self._evaluate(spec, condition, arguments)
@@ -299,51 +307,47 @@ class Ops:
 
     def _promoted(self, spec: Spec, promotion: Promotion, arguments: Mapping[str, Value]) -> list[Value]:
         """The formula's outputs, with the arguments converted to their common dtype first."""
-        builder, host = self.builder, self.host
+        builder, host, types = self.builder, self.host, self.types
         tensors = [p.name for p in spec.parameters if p.can_be_tensor and arguments[p.name].device]
         present = [name for name in promotion.arguments if arguments[name].is_none is not host.true]
         bystanders = [name for name in tensors if name not in present]
         lowest = min(map(dtypes.kind_of, spec.dtypes)) if spec.dtypes and not bystanders else Kind.BOOL
-        if len(self._stack) == 1 and len(spec.promotion) == 1:
-            lowest = max(lowest, self.lowest)
-        type = host.promote(
+        type = types.promote(
             [arguments[name].type for name in present] or [host.false], lowest, bool(bystanders)
         )
         if promotion.kind == "int_to_float":
-            type = host.int_to_float(type)
+            type = types.raised(type, Kind.FLOATING)
         elif promotion.kind == "bool_to_long":
-            type = host.bool_to_long(type)
+            type = types.raised(type, Kind.INTEGRAL)
         scope = dict(arguments)
         for name in present:
             value = arguments[name]
             if promotion.kind == "no_opmath":
-                device = builder.cast(value, host.dtype_of(type), like=type).device
+                device = builder.cast(value, types.dtype_of(type), like=type).device
             elif value.device:
                 device = builder.convert(value, type)
             else:
                 continue
-            if len(self._stack) == 1 and value.is_none is host.false and value.device and device:
-                builder.given.add(device)
             scope[name] = replace(value, device=device, type=type, loaded=True)
         views = builder.views
         result = self._formula(spec, scope)
         if bystanders:
-            type = host.reshaped(type, [arguments[name].type for name in tensors])
+            type = types.broadcast(type, [arguments[name].type for name in tensors])
         type = self._result_type(promotion, type)
 
         def finished(value: Value) -> Value:
             if value.terms:
                 return value
             reshaped = builder.views > views  # a view or a cat has a shape of its own
-            own = host.with_dtype(host.dtype_of(type), [value.type]) if reshaped and value.device else type
+            own = types.with_dtype(types.dtype_of(type), [value.type]) if reshaped and value.device else type
             return builder.tensor(builder.convert(value, own), own)
 
         return list(map(finished, result if isinstance(result, tuple) else (result,)))
 
     def _result_type(self, promotion: Promotion, type: Node) -> Node:
         if promotion.kind == "always_bool":
-            return self.host.with_dtype(self.host.constant(dtypes.BOOL), [type])
-        return self.host.complex_to_float(type) if promotion.kind == "complex_to_float" else type
+            return self.types.with_dtype(self.host.constant(dtypes.BOOL), [type])
+        return self.types.complex_to_float(type) if promotion.kind == "complex_to_float" else type
 
 
 def _plainest(op: _Target, name: str) -> _Target:

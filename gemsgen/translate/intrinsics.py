@@ -5,23 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from ..errors import Mistake, unknown
-from ..ir import dtypes
+from ..ir import dtypes, host_functions as functions
 from ..ir.dtypes import DType, Kind
-from ..ir.graph import BOOLEAN, Code, Mark, Node, arms
+from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Code, Mark, Node, arms
 from ..ir.primitives import PRIMITIVES
 from ..spec.in_place import STORE
 from . import reductions
-from .builder import Builder, Value
+from .builder import Builder
+from .values import Value
 
-_INTEGER = (Kind.INTEGRAL, Kind.INTEGRAL)
-_SCALAR_KINDS = {"bool": [Kind.BOOL], "int": [Kind.BOOL, Kind.INTEGRAL], "float": [Kind.FLOATING]}
-_SCALAR_KINDS["complex"] = [Kind.COMPLEX]
+_NUMBER_TYPES = {each.__name__: each for each in (bool, int, float, complex)}
 _DEVICE = "the op's device"  # there is only one, so to name it changes nothing
-_DTYPE_CALLS = ("meta.dtype_of", "meta.kept_in", "meta.result_type")
+_DTYPE_CALLS = (functions.DTYPE_OF, functions.KEPT_IN, functions.RESULT_TYPE)
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
@@ -37,7 +36,7 @@ class Intrinsic:
 
 def attribute(builder: Builder, value: Value, name: str) -> Value:
     if name == "dtype":
-        return builder.scalar(builder.host.dtype_of(value.type))
+        return builder.scalar(builder.types.dtype_of(value.type))
     if name == "device":
         return builder.scalar(builder.host.constant(_DEVICE))
     if name == "ndim":
@@ -46,20 +45,16 @@ def attribute(builder: Builder, value: Value, name: str) -> Value:
         return shape(builder, value)
     if name in ("is_floating_point", "is_complex") and is_dtype(value.type):
         return _ask(name, builder, value)
-    if (
-        name in _LIMITS
-        and value.type.code is Code.PYTHON
-        and value.type.value[5:] in (".finfo({0})", ".iinfo({0})")
-    ):
-        bounds = _INTEGER if name == "bits" else value.type.bounds
-        return builder.scalar(builder.host.python(f"{{0}}.{name}", value.type, bounds=bounds))
+    if name in _LIMITS and value.type.value in (functions.FINFO, functions.IINFO):
+        bounds = INTEGER if name == "bits" else value.type.bounds
+        return builder.scalar(builder.host.attribute(value.type, name, bounds))
     otherwise = "a formula can read dtype, device, ndim, shape, T and mT; for a method, add parentheses"
     raise Mistake(unknown("attribute", name, ["dtype", "ndim", "shape"], otherwise))
 
 
 def shape(builder: Builder, value: Value) -> Value:
     builder.check_shapes_are_own()
-    return builder.scalar(builder.host.call("views.shape", value.type, bounds=_INTEGER))
+    return builder.scalar(builder.host.call(functions.SHAPE, value.type, bounds=INTEGER))
 
 
 def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
@@ -68,78 +63,78 @@ def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
     def test(name: str) -> Node:
         if name == "Tensor":
             return host.and_(host.not_(value.is_none), host.not_(value.is_scalar))
-        if name not in _SCALAR_KINDS:
-            raise Mistake(unknown("type", name, ["Tensor", *_SCALAR_KINDS]))
+        if name not in _NUMBER_TYPES:
+            raise Mistake(unknown("type", name, ["Tensor", *_NUMBER_TYPES]))
         if value.host is None or value.is_scalar is host.false:
             return host.false
         if value.host.is_constant:
-            is_number = isinstance(value.host.value, int | float)
-            return host.constant(is_number and value.host.bounds[0] in _SCALAR_KINDS[name])
-        exact = host.python(f"isinstance({{0}}, {name})", value.host, bounds=BOOLEAN)
+            return host.constant(isinstance(value.host.value, _NUMBER_TYPES[name]))
+        exact = host.call(
+            functions.ISINSTANCE, value.host, host.constant(_NUMBER_TYPES[name]), bounds=BOOLEAN
+        )
         return exact if value.host.code is Code.PARAMETER else host.and_(value.is_scalar, exact)
 
-    return builder.scalar(reduce(host.or_, map(test, names), host.false))
+    return builder.scalar(host.any_of(map(test, names)))
 
 
 def is_dtype(node: Node) -> bool:
     if node.code is Code.SELECT:
         return all(map(is_dtype, arms(node)))
-    if node.code is Code.PYTHON:
-        return node.value == "{0}.dtype" or node.value.startswith(_DTYPE_CALLS)
-    return isinstance(node.value, DType)
+    is_attribute = node.code is Code.ATTRIBUTE and node.value == "dtype"
+    return is_attribute or node.value in _DTYPE_CALLS or isinstance(node.value, DType)
 
 
 def _dtype(builder: Builder, value: Value) -> Node:
     """The dtype that a value is, or that a tensor has."""
     if value.device is not None:
-        return builder.host.dtype_of(value.type)
+        return builder.types.dtype_of(value.type)
     if not is_dtype(value.type):
         raise Mistake("expected a dtype, such as torch.float32 or y.dtype")
     return value.type
 
 
 def _dim(builder: Builder, value: Value) -> Value:
-    return builder.scalar(builder.host.call("meta.ndim", value.type, bounds=_INTEGER))
+    return builder.scalar(builder.host.call(functions.NDIM, value.type, bounds=INTEGER))
 
 
 def _size(builder: Builder, value: Value, dim: Value) -> Value:
     sizes = shape(builder, value)
     if dim.is_none is builder.host.true:
         return sizes
-    return builder.scalar(
-        builder.host.python("{0}[{1}]", sizes.type, builder.on_host(dim, "size()"), bounds=_INTEGER)
-    )
+    return builder.scalar(builder.host.item(sizes.type, builder.on_host(dim, "size()")))
 
 
 def _len(builder: Builder, value: Value) -> Value:
     if value.items:
         return builder.scalar(builder.host.constant(len(value.items)))
     if value.device is None:
-        return builder.scalar(builder.host.call("len", builder.on_host(value, "len()"), bounds=_INTEGER))
+        return builder.scalar(
+            builder.host.call(functions.LEN, builder.on_host(value, "len()"), bounds=INTEGER)
+        )
     return _size(builder, value, builder.scalar(builder.host.constant(0)))
 
 
 def _numel(builder: Builder, value: Value) -> Value:
-    return builder.scalar(builder.host.call("math.prod", shape(builder, value).type, bounds=_INTEGER))
+    return builder.scalar(builder.host.call(functions.PRODUCT, shape(builder, value).type, bounds=INTEGER))
 
 
-def _info(function: str, kind: Kind, builder: Builder, dtype: Value) -> Value:
-    return builder.scalar(builder.host.call(f"torch.{function}", _dtype(builder, dtype), bounds=(kind, kind)))
+def _info(function: functions.Function, kind: Kind, builder: Builder, dtype: Value) -> Value:
+    return builder.scalar(builder.host.call(function, _dtype(builder, dtype), bounds=(kind, kind)))
 
 
 def _ask(question: str, builder: Builder, value: Value) -> Value:
-    dtype = value.type if is_dtype(value.type) else builder.host.dtype_of(value.type)
+    dtype = value.type if is_dtype(value.type) else builder.types.dtype_of(value.type)
     kind = Kind.COMPLEX if question == "is_complex" else Kind.FLOATING
     low, high = dtype.bounds
     if low == high or not low <= kind <= high:
         return builder.scalar(builder.host.constant(low == kind))
-    return builder.scalar(builder.host.python(f"{{0}}.{question}", dtype, bounds=BOOLEAN))
+    return builder.scalar(builder.host.attribute(dtype, question, BOOLEAN))
 
 
 def _result_type(builder: Builder, *values: Value) -> Value:
     types = [value.type for value in values]
     low, high = (max(type.bounds[end] for type in types) for end in (0, 1))
-    return builder.scalar(builder.host.call("meta.result_type", *types, bounds=(low, high)))
+    return builder.scalar(builder.host.call(functions.RESULT_TYPE, *types, bounds=(low, high)))
 
 
 def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
@@ -148,14 +143,14 @@ def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
         return builder.scalar(host.true)
     if scalar.is_constant and (not isinstance(scalar.value, int | float) or abs(scalar.value) <= 127):
         return builder.scalar(host.true)
-    fits = host.call("meta.fits", scalar, _dtype(builder, dtype), bounds=BOOLEAN)
+    fits = host.call(functions.FITS, scalar, _dtype(builder, dtype), bounds=BOOLEAN)
     known = scalar.code is Code.PARAMETER  # the runtime lets a tensor through by itself
     return builder.scalar(fits if known else host.or_(host.not_(value.is_scalar), fits))
 
 
 def _torch_is_from(builder: Builder, *version: Value) -> Value:
     numbers = [builder.on_host(each, "a version") for each in version]
-    return builder.scalar(builder.host.call("meta.torch_is_from", *numbers, bounds=BOOLEAN))
+    return builder.scalar(builder.host.call(functions.TORCH_IS_FROM, *numbers, bounds=BOOLEAN))
 
 
 def _to(builder: Builder, value: Value, dtype: Value) -> Value:
@@ -184,15 +179,15 @@ def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
 
 def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False) -> Value:
     """What `target` is after an operation in place. A number is just replaced."""
-    host = builder.host
+    host, types = builder.host, builder.types
 
     def tensor() -> Value:
         own = target.type if target.terms else builder.materialize(target).type
-        builder.check(host.call("meta.check_stored", own, value.type, host.constant(any_cast)))
+        builder.check(host.call(functions.CHECK_STORED, own, value.type, host.constant(any_cast)))
         if target.terms:
-            return replace(reductions.cast(builder, value, host.dtype_of(own)), recast=value.recast)
-        type = host.stored(own, value.type)
-        return builder.cast(value, host.call("meta.kept_in", type, bounds=type.bounds), like=type)
+            return replace(reductions.cast(builder, value, types.dtype_of(own)), recast=value.recast)
+        type = types.stored(own, value.type)
+        return builder.cast(value, host.call(functions.KEPT_IN, type, bounds=type.bounds), like=type)
 
     return builder.choose(target.is_scalar, lambda: value, tensor)
 
@@ -215,7 +210,7 @@ def _as_tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Va
     if data.items:
         raise Mistake("a formula makes a tensor only of one number; pass a table to the op as an argument")
     _check_device(builder, device)
-    own = builder.scalar(builder.host.dtype_of(data.type))
+    own = builder.scalar(builder.types.dtype_of(data.type))
     return _to(builder, data, own if dtype.is_none is builder.host.true else dtype)
 
 
@@ -231,8 +226,7 @@ def _reduce(
 
 def _uniform(builder: Builder, like: Value) -> Value:
     """Rounded to a half, the largest of the numbers would be 1."""
-    floating = (Kind.FLOATING, Kind.FLOATING)
-    largest = builder.scalar(builder.host.call("meta.below_one", like.type, bounds=floating))
+    largest = builder.scalar(builder.host.call(functions.BELOW_ONE, like.type, bounds=FLOAT))
     return builder.primitive(PRIMITIVES["minimum"], [builder.noise(like), largest])
 
 
@@ -253,7 +247,7 @@ def _bernoulli(builder: Builder, like: Value, p: Value) -> Value:
         (like, like) if p.is_none is builder.host.true else (_cast(dtypes.FLOAT32, builder, like), p)
     )
     hit = builder.primitive(PRIMITIVES["lt"], [builder.noise(shaped), chance])
-    return builder.marked(_to(builder, hit, like), Mark.DETACH)
+    return builder.marked(_to(builder, hit, like), Mark.NO_DERIVATIVE)
 
 
 def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
@@ -271,7 +265,7 @@ def _formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
     step = builder.materialize(value)
     assert step.device is not None
     return builder.tensor(
-        step.device, builder.host.formatted(step.type, builder.on_host(memory_format, "a format"))
+        step.device, builder.types.formatted(step.type, builder.on_host(memory_format, "a format"))
     )
 
 
@@ -299,14 +293,15 @@ FUNCTIONS = {
     "clone": _row(_formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
     "empty_like": _like(partial(_filled, 0)),
-    "finfo": _row(partial(_info, "finfo", Kind.FLOATING), "type"),
+    "finfo": _row(partial(_info, functions.FINFO, Kind.FLOATING), "type"),
     "fits": Intrinsic(("value", "dtype"), _fits),
     "full_like": _like(_full_like, "fill_value"),
-    "iinfo": _row(partial(_info, "iinfo", Kind.INTEGRAL), "type"),
+    "iinfo": _row(partial(_info, functions.IINFO, Kind.INTEGRAL), "type"),
     "is_complex": Intrinsic(("input",), partial(_ask, "is_complex")),
     "is_floating_point": Intrinsic(("input",), partial(_ask, "is_floating_point")),
     "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),
     "len": Intrinsic(("obj",), _len, takes_tensors=True),
+    "loss_reduction": _row(reductions.loss_reduction, "reduction", size_average=None, reduce=None),
     "mean": _after_sum(partial(_reduce, reductions.mean), "input", dim=None, keepdim=False, dtype=None),
     "noise_like": _like(Builder.noise),
     "numel": _row(_numel, "input"),

@@ -1,109 +1,73 @@
-"""Translates a spec's formula into the IR. Whatever is not matched here is not in the language."""
+"""Translates a spec into the IR of its forward pass."""
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial, reduce
 from itertools import takewhile
-from typing import Any
 
-from ..errors import Mistake, SpecError, TooBig, unknown
-from ..ir import dtypes, scalars
-from ..ir.dtypes import Kind
-from ..ir.graph import BOOLEAN, Node, Output, Program, reachable
-from ..spec.formula import BARE_CONSTANTS, Formula
+from ..errors import Mistake, SpecError, TooBig
+from ..ir import program
+from ..ir.graph import Code, Node, reachable
+from ..spec.formula import Formula
 from ..spec.op_spec import Spec
-from ..spec.signature import MEMORY_FORMATS
-from . import intrinsics, view_pushdown, views
-from .builder import KEY, Builder, Value
-from .callees import Callee, Ops, Result
+from . import view_pushdown
+from .builder import Builder
+from .callees import Ops, Result
+from .expressions import Scope
+from .values import Value
 
-_SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
-_SPACES |= {"math": "math", "prims": "prims", "nn.functional": "torch", "np": "math"}
-_REFUSED: dict[type[ast.AST], str] = {
-    ast.MatMult: "a matrix product is not pointwise; compute it first and pass the result to the op",
-}
+_MAX_PLAIN_TEST = 16  # nodes in a test that decides whether a call draws a key, which is written on one line
 
 
 class Translation:
-    """One op's formula in the IR, to which more can be added."""
+    """One op's formula in the IR. Autodiff adds to it, by way of `evaluate`."""
 
-    def __init__(
-        self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec], for_gradients: bool = False
-    ) -> None:
+    def __init__(self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> None:
         """`own` holds the ops of the same build; both mappings go by name and alias."""
         self.spec, self.builder, self._built_in = spec, Builder(), built_in
-        self.names: dict[Node, str] = {}
-        self.hints: dict[Node, str] = {}
         self._ops = Ops(self.builder, own, built_in, self.evaluate)
-        self.builder.is_for_gradients = for_gradients
-        # A result with a gradient is a float, and then so is the dtype that `promotion` gives.
-        floating = for_gradients and len(spec.promotion) == 1 and spec.promotion[0].kind != "always_bool"
-        self._ops.lowest = Kind.FLOATING if floating else Kind.BOOL
+        builder = self.builder
         with reporting(spec):
-            self.arguments = self.builder.parameters(spec.parameters, spec.dtypes)
+            self.arguments = builder.parameters(spec.parameters, spec.dtypes)
             result = self._ops.inline(spec, self.arguments)
             values = result if isinstance(result, tuple) else (result,)
-            self.results = [self._output(value, len(values)) for value in values]
-            self._result_names = [f"out{i}" if values[1:] else "out" for i in range(len(values))]
-            self.outputs = self._pieces()
-        self._ops.lowest = Kind.BOOL
-        self._given = frozenset(self.builder.given)
-        self.parameters = (*self.arguments, *([KEY] if self.builder.draws else []))
+            self.results = [self._checked(value, len(values)) for value in values]
+            results = tuple(map(self._result, range(len(values))))
+        parameters = [value.type for value in self.arguments.values()]
+        parameters += [builder.graph.node(Code.PARAMETER, value=program.KEY)] if builder.draws else []
+        self.program = program.Program(
+            graph=builder.graph,
+            types=builder.types,
+            parameters=tuple(parameters),
+            checks=tuple(builder.checks),
+            forward=program.Kernel(results, self.results[0].terms, self.results[0].is_mean),
+            backward=None,
+            draws=self._draws(),
+            names=builder.names,
+        )
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Result:
-        names = self.names if formula is self.spec.formula else self.hints
+        """Translates one formula of `op`, or a primitive's derivative if there is no op."""
+        is_own = op is self.spec and any(formula is each for each in (op.formula, *op.grad.values()))
         try:
-            return _Scope(self._ops, op, formula, dict(scope), names).run()
+            return Scope(self._ops, op, formula, dict(scope), is_own).run()
         except SpecError as error:
             if op is None or self._built_in.get(op.name) is not op:
                 raise
             raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
 
-    def forward(self) -> Program:
-        return Program(
-            graph=self.builder.graph,
-            parameters=self.parameters,
-            outputs=self.outputs,
-            results={name: value.type for name, value in zip(self._result_names, self.results, strict=True)},
-            terms=self.results[0].terms,
-            averages=self.results[0].averages,
-            draws=self._draws(),
-            checks=tuple(self.builder.checks),
-            given=self._given,
-            names=self.names,
-            hints=self.hints,
-        )
-
     def _draws(self) -> Node | None:
         host = self.builder.host
 
         def is_plain(test: Node) -> bool:
-            nodes = reachable([test])  # a test is spelled without locals, so it has to be short
-            return host.tensors.isdisjoint(nodes) and len(nodes) <= 16
+            nodes = reachable([test])
+            return self.builder.types.tensors.isdisjoint(nodes) and len(nodes) <= _MAX_PLAIN_TEST
 
-        paths = [reduce(host.and_, takewhile(is_plain, path), host.true) for path in self.builder.draws]
-        return reduce(host.or_, paths) if paths else None
+        paths = [host.all_of(takewhile(is_plain, path)) for path in self.builder.draws]
+        return host.any_of(paths) if paths else None
 
-    def _pieces(self) -> tuple[Output, ...]:
-        """The kernel's outputs: the results themselves, or views of them."""
-        outputs = []
-        for name, result in zip(self._result_names, self.results, strict=True):
-            assert result.device is not None
-            type = self.builder.host.view(result.type, result.cut) if result.cut else result.type
-            pieces = list(view_pushdown.pieces(self.builder, result.device, type))
-            outputs += [
-                Output(value, view, f"{name}_{index}" if pieces[1:] else name, name)
-                for index, (value, view) in enumerate(pieces)
-            ]
-        if [output.type for output in outputs] == [result.type for result in self.results]:
-            return tuple(replace(output, piece_of="") for output in outputs)
-        return tuple(outputs)
-
-    def _output(self, value: Value, count: int) -> Value:
+    def _checked(self, value: Value, count: int) -> Value:
         if value.device is None:
             raise Mistake("the output does not depend on any tensor")
         if value.terms is not None and count > 1:
@@ -111,6 +75,23 @@ class Translation:
         if value.terms is not None and view_pushdown.is_joined(value):
             raise Mistake("one arm of a conditional is a sum, so the other cannot be a cat")
         return value if value.terms else self.builder.materialize(value)
+
+    def _result(self, index: int) -> program.Result:
+        value, builder = self.results[index], self.builder
+        assert value.device is not None
+        type = (
+            builder.types.view(value.type, value.with_summed_dims) if value.with_summed_dims else value.type
+        )
+        parts = view_pushdown.pieces(builder, value.device, type)
+        pieces = tuple(program.Piece(part, None if view is value.type else view) for part, view in parts)
+        name = f"out{index}" if self.results[1:] else "out"
+        if target := self.spec.mutates and self.spec.mutates[index]:
+            name = f"new_{target}"
+            builder.types.note_broadcasts(value.type, to=self.arguments[target].type)
+        builder.names.own.setdefault(value.type, name)
+        for position, piece in enumerate(pieces):
+            builder.names.hints.setdefault(piece.value, f"{name}_part{position}" if pieces[1:] else name)
+        return program.Result(name, value.type, pieces)
 
 
 @contextmanager
@@ -124,263 +105,3 @@ def reporting(spec: Spec) -> Iterator[None]:
         raise spec.formula.origin.error(str(excess)) from None
     except RecursionError:
         raise spec.formula.origin.error("the formula is nested too deeply; split it into locals") from None
-
-
-@dataclass
-class _Scope:
-    """One evaluation of one formula."""
-
-    ops: Ops
-    spec: Spec | None
-    formula: Formula
-    variables: dict[str, Result]
-    names: dict[Node, str]
-
-    def __post_init__(self) -> None:
-        self.builder, self.host = self.ops.builder, self.ops.builder.host
-
-    def run(self) -> Result:
-        for target, expression in self.formula.assignments:
-            targets = target.elts if isinstance(target, ast.Tuple) else [target]
-            result = self._result(expression, len(targets) if isinstance(target, ast.Tuple) else 0)
-            if isinstance(target, ast.Name) and isinstance(result, tuple):
-                self.variables[target.id] = result
-                continue
-            values = result if isinstance(result, tuple) else self._unpacked(result, len(targets))
-            if len(targets) != len(values):
-                raise self.formula.error(target, f"{len(targets)} names for {len(values)} values")
-            for name, value in zip(map(ast.unparse, targets), values, strict=True):
-                self.variables[name] = value
-                for node in filter(None, (value.device, value.host)):
-                    self.names.setdefault(node, name)
-        return self._result(self.formula.result)
-
-    def _unpacked(self, value: Value, count: int) -> tuple[Value, ...]:
-        """The sizes of a shape, or else the one value."""
-        host, sizes = self.host, value.type
-        if count == 1 or value.device or not str(sizes.value).startswith(("views.shape", "{0}[{1}:")):
-            return (value,)
-        fits = host.apply(scalars.EQUAL, [host.call("len", sizes, bounds=sizes.bounds), host.constant(count)])
-        self.builder.require(fits, "ValueError", f"the formula unpacks a shape into {count} sizes")
-        items = (host.python("{0}[{1}]", sizes, host.constant(i), bounds=sizes.bounds) for i in range(count))
-        return tuple(map(self.builder.scalar, items))
-
-    def _result(self, node: ast.expr, unpacked: int = 0) -> Result:
-        """`unpacked` is the number of names that it is assigned to, if they are a tuple."""
-        if isinstance(node, ast.Tuple | ast.List) and node.elts:
-            values = tuple(map(self._value, node.elts))
-            return values if len(values) > 1 else values[0]
-        try:
-            self.builder.graph.count_work()
-            return self._evaluate(node, unpacked)
-        except Mistake as mistake:
-            raise self.formula.error(node, str(mistake)) from None
-
-    def _value(self, node: ast.expr) -> Value:
-        value = self._argument(node)
-        if value.items and value.host is None:
-            raise self.formula.error(node, "this gives several values; assign them to names first")
-        return value
-
-    def _argument(self, node: ast.expr, unpacked: int = 0) -> Value:
-        """A value, or a tuple of them as one."""
-        if not isinstance(node, ast.Tuple | ast.List):
-            result = self._result(node, unpacked)
-            return self.builder.several(result) if isinstance(result, tuple) else result
-        if not any(isinstance(item, ast.Starred) for item in node.elts):
-            return self.builder.several(list(map(self._value, node.elts)))
-        runs = (item.value if isinstance(item, ast.Starred) else ast.Tuple([item]) for item in node.elts)
-        sizes = [self._scalar(ast.copy_location(run, node), "`*`") for run in runs]
-        return self.builder.scalar(
-            reduce(lambda a, b: self.host.apply(scalars.OPERATORS[ast.Add], [a, b]), sizes)
-        )
-
-    def _scalar(self, node: ast.expr, what: str, hint: str = "") -> Node:
-        try:
-            return self.builder.on_host(self._value(node), what)
-        except Mistake as mistake:
-            raise self.formula.error(node, f"{mistake}{hint}") from None
-
-    def _evaluate(self, node: ast.expr, unpacked: int) -> Result:
-        builder, host = self.builder, self.host
-        match node:
-            case ast.Constant(value=bool() | int() | float() | str() | None as constant):
-                return builder.scalar(host.constant(constant))
-            case ast.Name(id=name) if name in BARE_CONSTANTS and name not in self.variables:
-                return builder.scalar(host.constant(scalars.MATH_CONSTANTS[name]))
-            case ast.Name(id=name):
-                if name not in self.variables:
-                    raise Mistake(unknown("name", name, self.variables, "add it to the signature"))
-                return self.variables[name]
-            case ast.Attribute():
-                return self._attribute(node)
-            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-                return self._value(operand)
-            case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return builder.scalar(host.not_(self._scalar(operand, "`not`", "; use ~")))
-            case ast.UnaryOp(op=op, operand=operand):
-                return self._operator(op, [self._value(operand)])
-            case ast.BinOp(left=left, op=ast.BitXor(), right=ast.Constant(value=2 | 3 | 4)) if (
-                self._can_be_float(left)
-            ):
-                raise Mistake("^ is a bitwise xor; for a power, write **, and for an xor, bitwise_xor(a, b)")
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
-                return self._operator(op, [self._value(left), self._value(right)])
-            case ast.BoolOp(op=op, values=operands):
-                return builder.scalar(self._logic(isinstance(op, ast.And), operands))
-            case ast.Compare(left=left, ops=[op], comparators=[right]):
-                return self._compare(left, op, right)
-            case ast.Compare(left=left, ops=ops, comparators=rights):
-                pairs = zip([left, *rights], ops, rights, strict=False)
-                links = [ast.copy_location(ast.Compare(a, [op], [b]), a) for a, op, b in pairs]
-                return builder.scalar(self._logic(True, links))
-            case ast.IfExp(test=test, body=body, orelse=orelse):
-                return self._conditional(test, body, orelse, unpacked)
-            case ast.Subscript(value=owner, slice=key):
-                return self._subscript(owner, key)
-            case ast.Call():
-                return self._call(node, unpacked)
-        culprit = node.op if isinstance(node, ast.BinOp) else node
-        raise Mistake(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
-
-    def _can_be_float(self, node: ast.expr) -> bool:
-        accepted = self.spec.dtypes if self.spec else ()
-        highest = max(map(dtypes.kind_of, accepted), default=Kind.FLOATING)
-        return min(highest, self._value(node).type.bounds[1]) >= Kind.FLOATING
-
-    def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
-        function = scalars.OPERATORS[type(op)]
-        if isinstance(op, ast.BitXor) and any(a.type.bounds[0] >= Kind.FLOATING for a in args):
-            raise Mistake("^ is a bitwise xor, which floats do not have; for a power, write **")
-        return self.builder.operator(function, args, partial(self.ops.operator, function.on_tensors))
-
-    def _logic(self, is_and: bool, operands: Sequence[ast.expr]) -> Node:
-        host = self.host
-        what, hint = ("`and`", "; use &") if is_and else ("`or`", "; use |")
-        first = self._scalar(operands[0], what, f"{hint} between comparisons in parentheses")
-        if len(operands) == 1 or (first.is_constant and bool(first.value) != is_and):
-            return first
-        with self.builder.assuming(first if is_and else host.not_(first)):
-            rest = self._logic(is_and, operands[1:])
-        return host.and_(first, rest) if is_and else host.or_(first, rest)
-
-    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
-        builder, host = self.builder, self.host
-        if type(op) in scalars.OPERATORS:
-            return self._operator(op, [self._value(left), self._value(right)])
-        equal = scalars.EQUAL
-        if isinstance(op, ast.In | ast.NotIn):
-            if not isinstance(right, ast.Tuple | ast.List | ast.Set):
-                raise Mistake("`in` needs its choices spelled out, as in mode in ('a', 'b')")
-            value = self._scalar(left, "`in`")
-            tests = [host.apply(equal, [value, self._scalar(each, "`in`")]) for each in right.elts]
-            answer = reduce(host.or_, tests, host.false)
-        elif isinstance(right, ast.Constant) and right.value is None:
-            answer = self._value(left).is_none
-        else:
-            answer = host.apply(equal, [self._scalar(left, "`is`"), self._scalar(right, "`is`")])
-        return builder.scalar(host.not_(answer) if isinstance(op, ast.NotIn | ast.IsNot) else answer)
-
-    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr, unpacked: int) -> Result:
-        condition = self._scalar(test, "`if`", "; use where(condition, a, b)")
-        if condition.is_constant:
-            taken = self._argument(body if condition.value else orelse, unpacked)
-            return taken.items if taken.items and (unpacked or taken.host is None) else taken
-        if condition.bounds != BOOLEAN:
-            condition = self.host.apply(scalars.BUILTINS["bool"], [condition])
-        with self.builder.assuming(condition):
-            a = self._argument(body, unpacked)
-        with self.builder.assuming(self.host.not_(condition)):
-            b = self._argument(orelse, unpacked)
-        if not any(arm.items and (unpacked or arm.host is None) for arm in (a, b)):
-            return self.builder.select(condition, a, b)
-        if len(a.items) != len(b.items):
-            raise Mistake("the two arms have to give the same number of values")
-        return tuple(map(partial(self.builder.select, condition), a.items, b.items))
-
-    def _subscript(self, owner: ast.expr, key: ast.expr) -> Value:
-        builder, host, value = self.builder, self.host, self._argument(owner)
-
-        def number(node: ast.expr | None) -> Node:
-            hint = "; indexing by a tensor is not pointwise, so do it first and pass the result to the op"
-            return self._scalar(node, "an index", hint) if node else host.constant(None)
-
-        def ends(node: ast.Slice) -> list[Node]:
-            return [number(each) for each in (node.lower, node.upper, node.step)]
-
-        def item(node: ast.expr) -> Node:
-            if isinstance(node, ast.Constant) and node.value is ...:
-                return host.constant(...)
-            if isinstance(node, ast.Slice):
-                return host.call("views.Span", *ends(node))
-            if isinstance(node, ast.List | ast.Tuple) or self._argument(node).items:
-                raise Mistake("a list as an index gathers; take each element by itself, and stack them")
-            return number(node)
-
-        if value.device is not None:
-            items = key.elts if isinstance(key, ast.Tuple) else [key]
-            keeps_all = all(ast.unparse(each) in ("None", "...", ":") for each in items)
-            return views.indexed(builder, value, list(map(item, items)), keeps_all)
-        if value.host is None:
-            if type(index := number(key).value) is not int or not -len(value.items) <= index < len(
-                value.items
-            ):
-                raise Mistake(f"these are {len(value.items)} tensors; pick one by a constant index")
-            return value.items[index]
-        if value.host.is_constant:
-            raise Mistake("only a tensor, a shape or a tuple can be indexed")
-        template, nodes = (
-            ("{0}[{1}:{2}:{3}]", ends(key)) if isinstance(key, ast.Slice) else ("{0}[{1}]", [number(key)])
-        )
-        return builder.scalar(host.python(template, value.host, *nodes, bounds=value.host.bounds))
-
-    def _space(self, node: ast.expr) -> str | None:
-        """The namespace that `node` names, if it does."""
-        if not isinstance(node, ast.Name | ast.Attribute):
-            return None
-        path = ast.unparse(node)
-        # As in Python, a variable named `F` or `math` hides the namespace.
-        return None if path.partition(".")[0] in self.variables else _SPACES.get(path)
-
-    def _attribute(self, node: ast.Attribute) -> Value:
-        space, name = self._space(node.value), node.attr
-        if (
-            isinstance(node.value, ast.Name)
-            and node.value.id == "self"
-            and name not in ("dtype", "ndim", "shape")
-        ):
-            raise Mistake(f"a formula has no module round it; write {name}, and pass that to the op")
-        if space is None and name in views.ATTRIBUTES:
-            return views.ATTRIBUTES[name](self.builder, self._value(node.value))
-        if space is None:
-            return intrinsics.attribute(self.builder, self._value(node.value), name)
-        known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)
-        if space == "torch":
-            known |= dtypes.BY_NAME | {name: f"torch.{name}" for name in MEMORY_FORMATS}
-        if name not in known:
-            raise Mistake(unknown("constant", name, known))
-        return self.builder.scalar(self.host.constant(known[name]))
-
-    def _call(self, node: ast.Call, unpacked: int) -> Result:
-        given, starred = node.args, any(isinstance(arg, ast.Starred) for arg in node.args)
-        if starred and getattr(node.func, "attr", "") in ("expand", "permute", "repeat", "reshape", "view"):
-            given = [ast.copy_location(ast.Tuple(node.args), node)]
-        elif starred or any(not keyword.arg for keyword in node.keywords):
-            raise Mistake("* and ** are not supported in a call; spell the arguments out")
-        receiver: list[Value] = []
-        match node.func:
-            case ast.Name(id="isinstance") if len(node.args) == 2:
-                kinds = [n for n in ast.walk(node.args[1]) if isinstance(n, ast.Name | ast.Attribute)]
-                names = [ast.unparse(n).removeprefix("torch.") for n in kinds if not self._space(n)]
-                return intrinsics.is_instance(self.builder, self._value(node.args[0]), names)
-            case ast.Name(id=name):
-                space = "bare"
-            case ast.Attribute(value=owner, attr=name):
-                space = self._space(owner) or "method"
-                receiver = [self._value(owner)] if space == "method" else []
-            case _:
-                raise Mistake("only a function or a method can be called")
-        args = receiver + list(map(self._argument, given))
-        keywords = {keyword.arg or "": self._argument(keyword.value) for keyword in node.keywords}
-        self.builder.unpacked = unpacked
-        return self.ops.call(Callee(space, name, self.spec), args, keywords)

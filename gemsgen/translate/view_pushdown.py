@@ -12,25 +12,31 @@ from functools import reduce
 
 from ..errors import Mistake
 from ..ir.graph import Code, Node
-from .builder import SUM_COMES_LAST, Builder, Override, Value
+from ..ir.host_functions import view_function
+from .builder import SUM_COMES_LAST, Builder
+from .values import Override, Value
 
 
-def viewed(builder: Builder, value: Value, cut: Node, keeps_all: bool = False) -> Value:
-    """`cut` is a host call of `runtime/cuts.py`. `keeps_all` says that it only rearranges elements."""
-    host, device = builder.host, _device(value)
+def viewed(builder: Builder, value: Value, view: Node, keeps_all: bool, has_dims: bool) -> Value:
+    """`view` is a call of `runtime/shapes/views.py`.
+
+    `keeps_all` says that it only rearranges the elements, and `has_dims` that its result cannot be 0-dim.
+    """
+    device = _device(value)
     builder.views += 1
     if _joins(device):
         if not keeps_all:
             raise Mistake(
                 "the result of cat or stack cannot be cut up again or repeated; use its parts themselves"
             )
-        joined, parts = _split(builder, device, value.type)
+        layout, parts = _split(builder, device, value.type)
         values = [builder.tensor(part, value.type) for part in parts]
-        return _join(builder, host.call("views.reshaped", joined, value.type, cut), values)
-    type = host.view(value.type, cut)
+        layout = builder.host.call(view_function("reshaped"), layout, value.type, view)
+        return _join(builder, layout, values, has_even_pieces(device))
+    type = builder.types.view(value.type, view, has_dims)
     if device.code is Code.LOAD and device.args[0] is value.type:
         return builder.load(type)
-    return builder.tensor(_through(builder, device, cut), type)
+    return builder.tensor(_through(builder, device, view), type)
 
 
 def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) -> Value:
@@ -38,8 +44,9 @@ def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) 
     builder.views += 1
     for value in values:
         _device(value)
-    layout = builder.host.call(f"views.{function}", dim, *(value.type for value in values))
-    return _join(builder, layout, values)
+    layout = builder.host.call(view_function(function), dim, *(value.type for value in values))
+    shapes = [builder.types.shape_sources(value.type) for value in values]
+    return _join(builder, layout, values, function == "stack" or all(each == shapes[0] for each in shapes))
 
 
 def pieces(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, Node]]:
@@ -49,9 +56,19 @@ def pieces(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, N
         return
     layout, parts = _split(builder, device, type)
     for index, part in enumerate(parts):
-        yield from pieces(
-            builder, part, builder.host.call("views.piece", type, _part(builder, layout, type, index))
-        )
+        view = builder.host.call(view_function("piece"), type, layout, builder.host.constant(index))
+        yield from pieces(builder, part, view)
+
+
+def has_even_pieces(device: Node) -> bool:
+    """Whether a value has the same number of pieces under all options, and those have one shape."""
+    joins = _joins(device)
+    is_joined: dict[Node, bool] = {}
+    for node in _above_joins(device):
+        inputs = [] if node.code is Code.JOIN else [is_joined[each] for each in _inputs(node)]
+        is_joined[node] = node.code is Code.JOIN or (all(inputs) if node.code is Code.SELECT else any(inputs))
+    are_plain = all(join.value and not any(map(_joins, join.args[1:])) for join in joins)
+    return is_joined[device] and are_plain and len({len(join.args) for join in joins}) == 1
 
 
 def is_joined(value: Value) -> bool:
@@ -66,24 +83,23 @@ def _device(value: Value) -> Node:
     return value.device
 
 
-def _join(builder: Builder, layout: Node, values: Sequence[Value]) -> Value:
-    type = builder.host.whole(layout, [value.type for value in values])
+def _join(builder: Builder, layout: Node, values: Sequence[Value], are_even: bool) -> Value:
+    type = builder.types.whole(layout, [value.type for value in values])
     parts = (builder.convert(value, type) for value in values)
-    return builder.tensor(
-        builder.graph.node(Code.JOIN, layout, *parts, compute=builder.host.compute(type)), type
-    )
+    node = builder.graph.node(Code.JOIN, layout, *parts, value=are_even, compute=builder.types.compute(type))
+    return builder.tensor(node, type)
 
 
 def _part(builder: Builder, layout: Node, type: Node, index: int) -> Node:
-    return builder.host.call("views.part", layout, type, builder.host.constant(index))
+    return builder.host.call(view_function("part"), layout, type, builder.host.constant(index))
 
 
 def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]]:
-    """How the value is cut under a call's options, and what each part is."""
-    host, absent = builder.host, builder.host.constant(None)
+    """How the value is divided under a call's options, and what each part is."""
+    host, absent = builder.host, builder.host.none
 
     def common(a: Node, b: Node) -> Node:
-        return a if b in (a, absent) else b if a is absent else host.call("views.common", a, b)
+        return a if b in (a, absent) else b if a is absent else host.call(view_function("common"), a, b)
 
     layouts: dict[Node, Node] = {}
     for node in _above_joins(device):
@@ -95,15 +111,16 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
             layouts[node] = reduce(common, map(layouts.__getitem__, _inputs(node)), absent)
     count = max(len(join.args) - 1 for join in _joins(device))
     layout = layouts[device]
+    builder.names.hints.setdefault(layout, "layout")
     return layout, [_through(builder, device, _part(builder, layout, type, i), i) for i in range(count)]
 
 
-def _through(builder: Builder, root: Node, cut: Node, part: int = 0) -> Node:
+def _through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
     """The same steps on a view of each load, and on one part of each cat."""
     new: dict[Node, Node] = {}
     for node in _above_joins(root):
         if node.code is Code.LOAD:
-            new[node] = builder.graph.node(Code.LOAD, builder.host.view(node.args[0], cut))
+            new[node] = builder.graph.node(Code.LOAD, builder.types.view(node.args[0], view))
         elif node.code is Code.JOIN:
             new[node] = node.args[min(1 + part, len(node.args) - 1)]
         else:

@@ -8,25 +8,31 @@ from typing import Any
 
 from ..errors import Mistake
 from ..ir.graph import Node
+from ..ir.host_functions import view_function
 from ..limits import MAX_PIECES
 from . import intrinsics, view_pushdown
-from .builder import Builder, Value
+from .builder import Builder
 from .intrinsics import Intrinsic
+from .values import Value
 
 
 def indexed(builder: Builder, value: Value, key: Sequence[Node], keeps_all: bool) -> Value:
     builder.check_shapes_are_own()
-    return view_pushdown.viewed(
-        builder, value, builder.host.call("views.indexed", value.type, *key), keeps_all
-    )
+    view = builder.host.call(view_function("indexed"), value.type, *key)
+    has_dims = any(item is builder.host.none or item.value == view_function("Span") for item in key)
+    return view_pushdown.viewed(builder, value, view, keeps_all, has_dims)
+
+
+# The views that cannot be 0-dim. Knowing that spares a kernel some conversions.
+_WITH_DIMS = "chunk diagonal flatten narrow repeat_interleave split unflatten unsqueeze".split()
 
 
 def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args: Value) -> Value:
     builder.check_shapes_are_own()
     nodes = [builder.on_host(arg, f"{function}()") for arg in args]
-    return view_pushdown.viewed(
-        builder, value, builder.host.call(f"views.{function}", value.type, *nodes), keeps_all
-    )
+    view = builder.host.call(view_function(function), value.type, *nodes)
+    has_sizes = function in ("expand", "reshape") and (len(args) > 1 or any(arg.items for arg in args))
+    return view_pushdown.viewed(builder, value, view, keeps_all, has_sizes or function in _WITH_DIMS)
 
 
 def _view_or_bits(builder: Builder, value: Value, *args: Value) -> Value:

@@ -113,9 +113,14 @@ def _ldexp(input: Any, other: Any) -> torch.Tensor:
     return (input * whole * whole * torch.exp2((3 * steps).round() - 2 * steps.trunc())).to(like.dtype)
 
 
+def _loss_reduction(reduction: str, size_average: Any = None, reduce: Any = None) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce is False else "sum" if size_average is False else "mean"
+
+
 def _reduce_loss(loss: torch.Tensor, reduction: str, size_average: Any = None, reduce: Any = None) -> Any:
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    reduction = _loss_reduction(reduction, size_average, reduce)
     return loss if reduction == "none" else getattr(loss, reduction)()
 
 
@@ -124,6 +129,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "binary_exponent": lambda input: torch.frexp(input := input * 1.0)[1].to(input.dtype),
     "conj": torch.conj_physical,
     "ldexp": _ldexp,
+    "loss_reduction": _loss_reduction,
     "noise_like": torch.rand_like,
     "whole_pow": torch.pow,
     "reduce_loss": _reduce_loss,

@@ -4,88 +4,51 @@
     prims.abs(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def abs_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.abs(input))
+def abs_kernel(at, input):
+    input = load(input, at)
+    return tl.abs(input)
 
 
 @triton.jit
 def abs_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    return (grad * fn.sign(input),)
-
-
-@triton.jit
-def abs_backward_general_kernel(at, input, grad, T0: tl.constexpr, T1: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    grad = load(grad, at).to(T1)
-    return (grad * fn.sign(input.to(T1)),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.abs(input),)
+    input = load(input, at)
+    grad = load(grad, at)
+    return grad * fn.sign(input.to(COMPUTE))
 
 
 def bind(input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        abs_kernel,
-        results={"out": meta.complex_to_float(COMPUTE)},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.complex_to_float(meta.promote(input))
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), input)
+        return Call(
+            abs_backward_kernel,
+            inputs | {"grad": Load(grad, grad_type), "COMPUTE": grad_type},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(abs_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, T0, T1):
-    input = input.to(T0)
-    grad = grad.to(T1)
-    return (grad * torch.sign(input.to(T1)),)
-
-
-def bind_backward(grad, input):
-    T0 = meta.promote(input)
-    T1 = meta.gradient_type((grad,), input)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        abs_backward_kernel if COMPUTE else abs_backward_general_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-        terms=meta.promote(grad, meta.complex_to_float(T0)),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "abs",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("abs", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x3C54966D,
-)
+_op = Op(_definition, module=__name__, digest=0x093C041F)
 
 
 def call(input, *, out=None):

@@ -4,134 +4,67 @@
     x * (1 + scale) + shift
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def adaln_kernel(at, out, x, scale, shift, COMPUTE: tl.constexpr):
-    x = load(x, at).to(COMPUTE)
-    scale = load(scale, at).to(COMPUTE)
-    shift = load(shift, at).to(COMPUTE)
-    store(out, at, x * (1 + scale) + shift)
+def adaln_kernel(at, x, scale, shift, X_AND_SCALE_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
+    x = load(x, at)
+    scale = load(scale, at)
+    shift = load(shift, at)
+    return (x * (1 + scale).to(X_AND_SCALE_DTYPE)).to(OUT_DTYPE) + shift
 
 
 @triton.jit
-def adaln_general_kernel(
-    at,
-    out,
-    x,
-    scale,
-    shift,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x = load(x, at).to(T1)
-    scale = load(scale, at).to(T0)
-    shift = load(shift, at).to(T2)
-    store(out, at, (x * (1 + scale).to(T1)).to(T2) + shift)
-
-
-@triton.jit
-def adaln_backward_kernel(at, x, scale, grad, COMPUTE: tl.constexpr):
-    x = load(x, at).to(COMPUTE)
-    scale = load(scale, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    return grad * (1 + scale), grad * x, grad
-
-
-@triton.jit
-def adaln_backward_general_kernel(
-    at,
-    x,
-    scale,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x = load(x, at).to(T1)
-    scale = load(scale, at).to(T0)
-    grad = load(grad, at).to(T2)
-    grad_x = grad * (1 + scale).to(T1).to(T2)
-    grad_scale = grad * x.to(T2)
-    grad_shift = grad
-    return grad_x, grad_scale, grad_shift
-
-
-def in_eager(x, scale, shift, T0, T1, T2):
-    x = x.to(T1)
-    scale = scale.to(T0)
-    shift = shift.to(T2)
-    return ((x * (1 + scale).to(T1)).to(T2) + shift,)
+def adaln_backward_kernel(at, x, scale, grad, X_AND_SCALE_DTYPE: tl.constexpr):
+    x = load(x, at)
+    scale = load(scale, at)
+    grad = load(grad, at)
+    grad_x = grad * (1 + scale).to(X_AND_SCALE_DTYPE)
+    grad_one_plus_scale = grad * x
+    return grad_x, grad_one_plus_scale, grad
 
 
 def bind(x, scale, shift):
     meta.accept(("floating",), "adaln", x, scale, shift)
-    T0 = meta.promote(1, scale)
-    T1 = meta.promote(x, T0)
-    T2 = meta.promote(T1, shift)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        adaln_kernel if COMPUTE else adaln_general_kernel,
-        results={"out": T2},
-        operands={"x": x, "scale": scale, "shift": shift},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-    )
+    scale_type = meta.promote(1, scale)
+    x_and_scale = meta.promote(x, scale_type)
+    out = meta.promote(x_and_scale, shift)
+    inputs = {
+        "x": Load(x, x_and_scale),
+        "scale": Load(scale, scale_type),
+        "shift": Load(shift, out),
+        "X_AND_SCALE_DTYPE": x_and_scale,
+        "OUT_DTYPE": out,
+    }
+
+    def backward(grad):
+        return Call(
+            adaln_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(x), Result(scale), Result(shift)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(adaln_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(x, scale, grad, T0, T1, T2):
-    x = x.to(T1)
-    scale = scale.to(T0)
-    grad = grad.to(T2)
-    grad_x = grad * (1 + scale).to(T1).to(T2)
-    grad_scale = grad * x.to(T2)
-    grad_shift = grad
-    return grad_x, grad_scale, grad_shift
-
-
-def bind_backward(grad, x, scale, shift):
-    T0 = meta.promote(1, scale)
-    T1 = meta.promote(x, T0)
-    T2 = meta.gradient_type((grad,), x, scale, shift)
-    promote = meta.promote(grad, meta.promote(T1, shift))
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        adaln_backward_kernel if COMPUTE else adaln_backward_general_kernel,
-        results={"grad_x": x, "grad_scale": scale, "grad_shift": shift},
-        operands={"x": x, "scale": scale, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_x", "grad_scale", "grad_shift"),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("scale", ("Tensor",)),
-    Parameter("shift", ("Tensor",)),
+_definition = Definition(
+    "adaln",
+    parameters=[
+        Parameter("x", ("Tensor",)),
+        Parameter("scale", ("Tensor",)),
+        Parameter("shift", ("Tensor",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("x", reads=("scale",)), Gradient("scale", reads=("x",)), Gradient("shift")],
 )
-_gradients = (
-    Gradient("x", ("scale",), (0,)),
-    Gradient("scale", ("x",), (0,)),
-    Gradient("shift", (), (0,)),
-)
-_op = Op(
-    Definition("adaln", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x31D4DF54,
-)
+_op = Op(_definition, module=__name__, digest=0x2391C5AC)
 
 
 def call(x, scale, shift, *, out=None):

@@ -3,11 +3,12 @@
 
     exp_avg = exp_avg.lerp(grad, 1 - beta1)
     exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
-    spread = exp_avg_sq.sqrt() * (1 / math.sqrt(1 - beta2 ** step)) + eps
-    param = param * (1 - lr * weight_decay) - lr / (1 - beta1 ** step) * exp_avg / spread
+    correction = 1 / math.sqrt(1 - beta2 ** step)
+    spread = exp_avg_sq.sqrt() * correction + eps
+    decay, step_size = 1 - lr * weight_decay, lr / (1 - beta1 ** step)
+    update = step_size * exp_avg / spread
+    param = param * decay - update
 """
-
-from __future__ import annotations
 
 import math
 
@@ -16,89 +17,45 @@ import torch
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def adamw_kernel(
     at,
-    out0,
-    out1,
-    out2,
     param,
     grad,
     exp_avg,
     exp_avg_sq,
-    scalar,
-    scalar_1,
-    scalar_2,
     beta2,
-    scalar_3,
-    scalar_4,
     eps,
-    scalar_5,
-    scalar_6,
-    COMPUTE: tl.constexpr,
+    one_minus_beta1,
+    is_near_start,
+    rest,
+    one_minus_beta2,
+    correction,
+    decay,
+    step_size,
+    NEW_EXP_AVG_DTYPE: tl.constexpr,
+    NEW_EXP_AVG_SQ_DTYPE: tl.constexpr,
+    UPDATE_DTYPE: tl.constexpr,
+    NEW_PARAM_DTYPE: tl.constexpr,
 ):
-    param = load(param, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    exp_avg = load(exp_avg, at).to(COMPUTE)
-    exp_avg_sq = load(exp_avg_sq, at).to(COMPUTE)
-    gap = grad - exp_avg
-    exp_avg_1 = tl.where(scalar_2, fn.add_scaled(exp_avg, gap, scalar), fn.add_scaled(grad, fn.neg(gap), scalar_1))
-    exp_avg_sq_1 = beta2 * exp_avg_sq + scalar_3 * grad * grad
-    spread = fn.sqrt(exp_avg_sq_1) * scalar_4 + eps
-    param_1 = param * scalar_5 - fn.div(scalar_6 * exp_avg_1, spread)
-    store(out0, at, param_1)
-    store(out1, at, exp_avg_1)
-    store(out2, at, exp_avg_sq_1)
-
-
-@triton.jit
-def adamw_general_kernel(
-    at,
-    out0,
-    out1,
-    out2,
-    param,
-    grad,
-    exp_avg,
-    exp_avg_sq,
-    scalar,
-    scalar_1,
-    scalar_2,
-    beta2,
-    scalar_3,
-    scalar_4,
-    eps,
-    scalar_5,
-    scalar_6,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T6: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    param = load(param, at).to(T4)
+    param = load(param, at)
     grad = load(grad, at)
-    exp_avg = load(exp_avg, at).to(T0)
-    exp_avg_sq = load(exp_avg_sq, at).to(T1)
-    grad_t0 = grad.to(T0)
-    gap = grad_t0 - exp_avg
-    exp_avg_1 = tl.where(scalar_2, fn.add_scaled(exp_avg, gap, scalar), fn.add_scaled(grad_t0, fn.neg(gap), scalar_1))
-    grad_t2 = grad.to(T2)
-    exp_avg_sq_1 = (beta2 * exp_avg_sq).to(T3) + (scalar_3 * grad_t2 * grad_t2).to(T3)
-    spread = fn.sqrt(exp_avg_sq_1) * scalar_4 + eps
-    param_1 = (param * scalar_5).to(T6) - fn.div((scalar_6 * exp_avg_1).to(T5), spread.to(T5)).to(T6)
-    store(out0, at, param_1)
-    store(out1, at, exp_avg_1)
-    store(out2, at, exp_avg_sq_1)
+    exp_avg = load(exp_avg, at)
+    exp_avg_sq = load(exp_avg_sq, at)
+    gap = grad.to(NEW_EXP_AVG_DTYPE) - exp_avg
+    from_end = fn.add_scaled(grad.to(NEW_EXP_AVG_DTYPE), fn.neg(gap), rest)
+    exp_avg = tl.where(is_near_start, fn.add_scaled(exp_avg, gap, one_minus_beta1), from_end)
+    exp_avg_sq = beta2 * exp_avg_sq + (one_minus_beta2 * grad * grad).to(NEW_EXP_AVG_SQ_DTYPE)
+    spread = fn.sqrt(exp_avg_sq) * correction + eps
+    update = fn.div((step_size * exp_avg).to(UPDATE_DTYPE), spread.to(UPDATE_DTYPE))
+    param = param * decay - update.to(NEW_PARAM_DTYPE)
+    return param, exp_avg, exp_avg_sq
 
 
 @triton.jit
@@ -107,412 +64,161 @@ def adamw_backward_kernel(
     grad,
     exp_avg,
     exp_avg_sq,
-    grad0,
-    grad1,
-    grad2,
-    scalar,
-    scalar_1,
-    scalar_2,
+    grad_new_param,
+    grad_new_exp_avg,
+    grad_new_exp_avg_sq,
     beta2,
-    scalar_3,
-    scalar_4,
     eps,
-    scalar_5,
-    scalar_6,
-    scalar_7,
-    scalar_8,
-    scalar_9,
-    beta2_1,
-    scalar_10,
-    scalar_11,
-    COMPUTE: tl.constexpr,
-    GRAD0_IS_NONE: tl.constexpr,
-    GRAD1_IS_NONE: tl.constexpr,
-    GRAD2_IS_NONE: tl.constexpr,
+    one_minus_beta1,
+    is_near_start,
+    rest,
+    one_minus_beta2,
+    correction,
+    decay,
+    step_size,
+    NEW_EXP_AVG_DTYPE: tl.constexpr,
+    NEW_EXP_AVG_SQ_DTYPE: tl.constexpr,
+    UPDATE_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
+    HAS_GRAD_NEW_PARAM: tl.constexpr,
+    HAS_GRAD_NEW_EXP_AVG_SQ: tl.constexpr,
+    HAS_GRAD_NEW_EXP_AVG: tl.constexpr,
 ):
-    if not GRAD2_IS_NONE or not GRAD0_IS_NONE:
-        grad = load(grad, at).to(COMPUTE)
-    if not GRAD0_IS_NONE:
-        exp_avg = load(exp_avg, at).to(COMPUTE)
-        exp_avg_sq = load(exp_avg_sq, at).to(COMPUTE)
-        grad0 = load(grad0, at).to(COMPUTE)
-    if not GRAD1_IS_NONE:
-        grad1 = load(grad1, at).to(COMPUTE)
-    if not GRAD2_IS_NONE:
-        grad2 = load(grad2, at).to(COMPUTE)
-    if GRAD2_IS_NONE:
-        value = fn.const(0, COMPUTE)
+    grad = load(grad, at)
+    grad_new_param = load(grad_new_param, at)
+    grad_new_exp_avg = load(grad_new_exp_avg, at)
+    grad_new_exp_avg_sq = load(grad_new_exp_avg_sq, at)
+    grad_param = grad_new_param * decay
+    if HAS_GRAD_NEW_PARAM:
+        exp_avg_sq = load(exp_avg_sq, at)
+        exp_avg_sq = beta2 * exp_avg_sq + (one_minus_beta2 * grad * grad).to(NEW_EXP_AVG_SQ_DTYPE)
+        sqrt_exp_avg_sq = fn.sqrt(exp_avg_sq)
+        spread = sqrt_exp_avg_sq * correction + eps
+        grad_step_size_times_exp_avg = fn.neg(fn.div(grad_new_param, spread.to(UPDATE_DTYPE)))
+        exp_avg = load(exp_avg, at)
+        gap = grad.to(NEW_EXP_AVG_DTYPE) - exp_avg
+        from_end = fn.add_scaled(grad.to(NEW_EXP_AVG_DTYPE), fn.neg(gap), rest)
+        exp_avg = tl.where(is_near_start, fn.add_scaled(exp_avg, gap, one_minus_beta1), from_end)
+        update = fn.div((step_size * exp_avg).to(UPDATE_DTYPE), spread.to(UPDATE_DTYPE))
+        grad_exp_avg_sq = (
+            grad_new_exp_avg_sq
+            - fn.div(grad_step_size_times_exp_avg * update * correction, 2 * sqrt_exp_avg_sq)
+        )
+        grad_exp_avg = grad_new_exp_avg + grad_step_size_times_exp_avg * step_size
     else:
-        value = grad2 * (scalar_3 * grad) + grad2 * grad * scalar_9
-    if GRAD0_IS_NONE:
-        value_1 = fn.const(0, COMPUTE)
-    else:
-        exp_avg_sq_1 = beta2 * exp_avg_sq + scalar_3 * grad * grad
-        sqrt = fn.sqrt(exp_avg_sq_1)
-        spread = sqrt * scalar_4 + eps
-        div = fn.div(fn.neg(grad0), spread)
-        gap = grad - exp_avg
-        exp_avg_1 = tl.where(scalar_2, fn.add_scaled(exp_avg, gap, scalar), fn.add_scaled(grad, fn.neg(gap), scalar_1))
-        div_1 = fn.div(fn.neg(div) * fn.div(scalar_5 * exp_avg_1, spread) * scalar_8, 2 * sqrt)
-        mul = div * scalar_6
-        where = tl.where(scalar_2, 0, mul)
-        where_1 = tl.where(scalar_2, mul, 0)
-        add = fn.neg(where * scalar_10) + where_1 * scalar_11
-        value_1 = div_1 * (scalar_3 * grad) + div_1 * grad * scalar_9 + where + add
-    if GRAD1_IS_NONE:
-        value_2 = fn.const(0, COMPUTE)
-    else:
-        where_2 = tl.where(scalar_2, 0, grad1)
-        where_3 = tl.where(scalar_2, grad1, 0)
-        add_1 = fn.neg(where_2 * scalar_10) + where_3 * scalar_11
-        value_2 = where_2 + add_1
-    grad_param = fn.const(0, COMPUTE) if GRAD0_IS_NONE else grad0 * scalar_7
-    grad_grad = value + value_1 + value_2
-    grad_exp_avg = (fn.const(0, COMPUTE) if GRAD1_IS_NONE else where_3 + fn.neg(add_1)) + (fn.const(0, COMPUTE) if GRAD0_IS_NONE else where_1 + fn.neg(add))
-    grad_exp_avg_sq = (fn.const(0, COMPUTE) if GRAD2_IS_NONE else grad2 * beta2_1) + (fn.const(0, COMPUTE) if GRAD0_IS_NONE else div_1 * beta2_1)
+        grad_exp_avg_sq = grad_new_exp_avg_sq
+        grad_exp_avg = grad_new_exp_avg
+    grad_from_start = tl.where(is_near_start, grad_exp_avg, 0)
+    grad_from_end = tl.where(is_near_start, 0, grad_exp_avg)
+    grad_gap = grad_from_start * one_minus_beta1 - grad_from_end * rest
+    grad_grad = (
+        grad_exp_avg_sq * (one_minus_beta2 * grad) + grad_exp_avg_sq * grad * one_minus_beta2
+        if HAS_GRAD_NEW_PARAM or HAS_GRAD_NEW_EXP_AVG_SQ
+        else fn.const(0, GRAD_DTYPE)
+    )
+    grad_grad = (
+        grad_grad + grad_from_end + grad_gap if HAS_GRAD_NEW_PARAM or HAS_GRAD_NEW_EXP_AVG else grad_grad
+    )
+    grad_exp_avg = grad_from_start - grad_gap
+    grad_exp_avg_sq = grad_exp_avg_sq * beta2
     return grad_param, grad_grad, grad_exp_avg, grad_exp_avg_sq
-
-
-@triton.jit
-def adamw_backward_general_kernel(
-    at,
-    grad,
-    exp_avg,
-    exp_avg_sq,
-    grad0,
-    grad1,
-    grad2,
-    scalar,
-    scalar_1,
-    scalar_2,
-    beta2,
-    scalar_3,
-    scalar_4,
-    eps,
-    scalar_5,
-    scalar_6,
-    scalar_7,
-    scalar_8,
-    scalar_9,
-    beta2_1,
-    scalar_10,
-    scalar_11,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    GRAD0_IS_NONE: tl.constexpr,
-    GRAD1_IS_NONE: tl.constexpr,
-    GRAD2_IS_NONE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if not GRAD2_IS_NONE or not GRAD0_IS_NONE:
-        grad = load(grad, at)
-    if not GRAD0_IS_NONE:
-        exp_avg = load(exp_avg, at).to(T0)
-        exp_avg_sq = load(exp_avg_sq, at).to(T1)
-        grad0 = load(grad0, at).to(T5)
-    if not GRAD1_IS_NONE:
-        grad1 = load(grad1, at).to(T5)
-    if not GRAD2_IS_NONE:
-        grad2 = load(grad2, at).to(T5)
-    if GRAD2_IS_NONE:
-        value = fn.const(0, T5)
-    else:
-        value = grad2 * (scalar_3 * grad.to(T2)).to(T5) + grad2 * grad.to(T2).to(T5) * scalar_9
-    if GRAD0_IS_NONE:
-        value_1 = fn.const(0, T5)
-    else:
-        exp_avg_sq_1 = (beta2 * exp_avg_sq).to(T3) + (scalar_3 * grad.to(T2) * grad.to(T2)).to(T3)
-        sqrt = fn.sqrt(exp_avg_sq_1)
-        spread = sqrt * scalar_4 + eps
-        spread_t4 = spread.to(T4)
-        div = fn.div(fn.neg(grad0), spread_t4.to(T5))
-        grad_t0 = grad.to(T0)
-        gap = grad_t0 - exp_avg
-        exp_avg_1 = tl.where(scalar_2, fn.add_scaled(exp_avg, gap, scalar), fn.add_scaled(grad_t0, fn.neg(gap), scalar_1))
-        div_1 = fn.div(fn.neg(div) * fn.div((scalar_5 * exp_avg_1).to(T4), spread_t4).to(T5) * scalar_8, 2 * sqrt.to(T5))
-        mul = div * scalar_6
-        where = tl.where(scalar_2, 0, mul)
-        add = div_1 * (scalar_3 * grad.to(T2)).to(T5) + div_1 * grad.to(T2).to(T5) * scalar_9 + where
-        where_1 = tl.where(scalar_2, mul, 0)
-        add_1 = fn.neg(where * scalar_10) + where_1 * scalar_11
-        value_1 = add + add_1
-    if GRAD1_IS_NONE:
-        value_2 = fn.const(0, T5)
-    else:
-        where_2 = tl.where(scalar_2, 0, grad1)
-        where_3 = tl.where(scalar_2, grad1, 0)
-        add_2 = fn.neg(where_2 * scalar_10) + where_3 * scalar_11
-        value_2 = where_2 + add_2
-    grad_param = fn.const(0, T5) if GRAD0_IS_NONE else grad0 * scalar_7
-    grad_grad = value + value_1 + value_2
-    grad_exp_avg = (fn.const(0, T5) if GRAD1_IS_NONE else where_3 + fn.neg(add_2)) + (fn.const(0, T5) if GRAD0_IS_NONE else where_1 + fn.neg(add_1))
-    grad_exp_avg_sq = (fn.const(0, T5) if GRAD2_IS_NONE else grad2 * beta2_1) + (fn.const(0, T5) if GRAD0_IS_NONE else div_1 * beta2_1)
-    return grad_param, grad_grad, grad_exp_avg, grad_exp_avg_sq
-
-
-def in_eager(
-    param,
-    grad,
-    exp_avg,
-    exp_avg_sq,
-    scalar,
-    scalar_1,
-    scalar_2,
-    beta2,
-    scalar_3,
-    scalar_4,
-    eps,
-    scalar_5,
-    scalar_6,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T6,
-):
-    param = param.to(T4)
-    exp_avg = exp_avg.to(T0)
-    exp_avg_sq = exp_avg_sq.to(T1)
-    grad_t0 = grad.to(T0)
-    gap = grad_t0 - exp_avg
-    exp_avg_1 = torch.where(scalar_2, eager.add_scaled(exp_avg, gap, scalar), eager.add_scaled(grad_t0, -gap, scalar_1))
-    grad_t2 = grad.to(T2)
-    exp_avg_sq_1 = (beta2 * exp_avg_sq).to(T3) + (scalar_3 * grad_t2 * grad_t2).to(T3)
-    spread = torch.sqrt(exp_avg_sq_1) * scalar_4 + eps
-    param_1 = (param * scalar_5).to(T6) - torch.div((scalar_6 * exp_avg_1).to(T5), spread.to(T5)).to(T6)
-    return param_1, exp_avg_1, exp_avg_sq_1
 
 
 def bind(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay):
     meta.accept(("floating",), "adamw", param, grad, exp_avg, exp_avg_sq)
     if not step >= 1:
         raise ValueError("steps are counted from 1")
-    scalar = 1 - beta1
-    meta.accept(("floating", "complex"), "lerp", exp_avg, grad, scalar)
-    scalar_5 = 1 - lr * weight_decay
-    T4 = meta.promote(param, scalar_5)
-    T0 = meta.promote(exp_avg, grad, scalar)
-    T1 = meta.promote(beta2, exp_avg_sq)
-    scalar_3 = 1 - beta2
-    T2 = meta.promote(scalar_3, grad)
-    T3 = meta.promote(T1, T2)
-    T5 = meta.promote(T0, T3)
-    T6 = meta.promote(T4, T5)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6)
+    one_minus_beta1 = 1 - beta1
+    meta.accept(("floating", "complex"), "lerp", exp_avg, grad, one_minus_beta1)
+    new_exp_avg = meta.promote(exp_avg, grad, one_minus_beta1)
+    beta2_and_exp_avg_sq = meta.promote(beta2, exp_avg_sq)
+    one_minus_beta2_and_grad = meta.promote(1 - beta2, grad)
+    new_exp_avg_sq = meta.promote(beta2_and_exp_avg_sq, one_minus_beta2_and_grad)
+    correction = 1 / math.sqrt(1 - beta2 ** step)
+    decay = 1 - lr * weight_decay
+    step_size = lr / (1 - beta1 ** step)
+    update = meta.promote(new_exp_avg, new_exp_avg_sq)
+    param_and_decay = meta.promote(param, decay)
+    new_param = meta.promote(param_and_decay, update)
+    inputs = {
+        "param": Load(param, param_and_decay),
+        "grad": Load(grad),
+        "exp_avg": Load(exp_avg, new_exp_avg),
+        "exp_avg_sq": Load(exp_avg_sq, beta2_and_exp_avg_sq),
+        "beta2": Scalar(beta2, beta2_and_exp_avg_sq),
+        "eps": Scalar(eps, new_exp_avg_sq),
+        "one_minus_beta1": Scalar(one_minus_beta1, new_exp_avg),
+        "is_near_start": Scalar(abs(one_minus_beta1) < 0.5, torch.bool),
+        "rest": Scalar(1 - one_minus_beta1, new_exp_avg),
+        "one_minus_beta2": Scalar(1 - beta2, one_minus_beta2_and_grad),
+        "correction": Scalar(correction, new_exp_avg_sq),
+        "decay": Scalar(decay, param_and_decay),
+        "step_size": Scalar(step_size, new_exp_avg),
+        "NEW_EXP_AVG_DTYPE": new_exp_avg,
+        "NEW_EXP_AVG_SQ_DTYPE": new_exp_avg_sq,
+        "UPDATE_DTYPE": update,
+        "NEW_PARAM_DTYPE": new_param,
+    }
+
+    def backward(grad_new_param, grad_new_exp_avg, grad_new_exp_avg_sq):
+        grad_type = meta.gradient_type(
+            (grad_new_param, grad_new_exp_avg, grad_new_exp_avg_sq), param, grad, exp_avg, exp_avg_sq
+        )
+        return Call(
+            adamw_backward_kernel,
+            inputs | {
+                "grad_new_param": Load(grad_new_param, grad_type),
+                "grad_new_exp_avg": Load(grad_new_exp_avg, grad_type),
+                "grad_new_exp_avg_sq": Load(grad_new_exp_avg_sq, grad_type),
+                "GRAD_DTYPE": grad_type,
+                "HAS_GRAD_NEW_PARAM": grad_new_param is not None,
+                "HAS_GRAD_NEW_EXP_AVG_SQ": grad_new_exp_avg_sq is not None,
+                "HAS_GRAD_NEW_EXP_AVG": grad_new_exp_avg is not None,
+            },
+            [Result(param), Result(grad), Result(exp_avg), Result(exp_avg_sq)],
+            terms=meta.promote(grad_new_param, grad_new_exp_avg, grad_new_exp_avg_sq),
+        )
+
     return Call(
-        adamw_kernel if COMPUTE else adamw_general_kernel,
-        results={"out0": T6, "out1": T0, "out2": T3},
-        operands={"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq},
-        scalars={
-            "scalar": (scalar, T0),
-            "scalar_1": (1 - scalar, T0),
-            "scalar_2": (abs(scalar) < 0.5, torch.bool),
-            "beta2": (beta2, T1),
-            "scalar_3": (scalar_3, T2),
-            "scalar_4": (1 / math.sqrt(1 - beta2 ** step), T3),
-            "eps": (eps, T3),
-            "scalar_5": (scalar_5, T4),
-            "scalar_6": (lr / (1 - beta1 ** step), T0),
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "COMPUTE": COMPUTE,
-        },
+        adamw_kernel,
+        inputs,
+        [Result(new_param), Result(new_exp_avg), Result(new_exp_avg_sq)],
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    grad,
-    exp_avg,
-    exp_avg_sq,
-    grad0,
-    grad1,
-    grad2,
-    scalar,
-    scalar_1,
-    scalar_2,
-    beta2,
-    scalar_3,
-    scalar_4,
-    eps,
-    scalar_5,
-    scalar_6,
-    scalar_7,
-    scalar_8,
-    scalar_9,
-    beta2_1,
-    scalar_10,
-    scalar_11,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    GRAD0_IS_NONE,
-    GRAD1_IS_NONE,
-    GRAD2_IS_NONE,
+_definition = Definition(
+    "adamw",
+    parameters=[
+        Parameter("param", ("Tensor",)),
+        Parameter("grad", ("Tensor",)),
+        Parameter("exp_avg", ("Tensor",)),
+        Parameter("exp_avg_sq", ("Tensor",)),
+        Parameter("step", ("int",)),
+        Parameter("lr", ("float",)),
+        Parameter("beta1", ("float",)),
+        Parameter("beta2", ("float",)),
+        Parameter("eps", ("float",)),
+        Parameter("weight_decay", ("float",)),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("param"),
+        Gradient("grad", reads=("grad", "exp_avg", "exp_avg_sq"), fed_by=(0, 1, 2)),
+        Gradient("exp_avg", reads=("grad", "exp_avg_sq"), fed_by=(0, 1)),
+        Gradient("exp_avg_sq", reads=("grad", "exp_avg", "exp_avg_sq"), fed_by=(0, 2)),
+    ],
+    results=3,
+    targets=(0, 2, 3),
+    returned=1,
+)
+_op = Op(_definition, module=__name__, digest=0xD163D839)
+
+
+def call(
+    param, grad, exp_avg, exp_avg_sq, step, lr=0.001, beta1=0.9, beta2=0.999, eps=1e-08, weight_decay=0.01
 ):
-    if not GRAD0_IS_NONE:
-        exp_avg = exp_avg.to(T0)
-        exp_avg_sq = exp_avg_sq.to(T1)
-        grad0 = grad0.to(T5)
-    if not GRAD1_IS_NONE:
-        grad1 = grad1.to(T5)
-    if not GRAD2_IS_NONE:
-        grad2 = grad2.to(T5)
-    if GRAD2_IS_NONE:
-        value = eager.const(0, T5)
-    else:
-        value = grad2 * (scalar_3 * grad.to(T2)).to(T5) + grad2 * grad.to(T2).to(T5) * scalar_9
-    if GRAD0_IS_NONE:
-        value_1 = eager.const(0, T5)
-    else:
-        exp_avg_sq_1 = (beta2 * exp_avg_sq).to(T3) + (scalar_3 * grad.to(T2) * grad.to(T2)).to(T3)
-        sqrt = torch.sqrt(exp_avg_sq_1)
-        spread = sqrt * scalar_4 + eps
-        spread_t4 = spread.to(T4)
-        div = torch.div(-grad0, spread_t4.to(T5))
-        grad_t0 = grad.to(T0)
-        gap = grad_t0 - exp_avg
-        exp_avg_1 = torch.where(scalar_2, eager.add_scaled(exp_avg, gap, scalar), eager.add_scaled(grad_t0, -gap, scalar_1))
-        div_1 = torch.div(-div * torch.div((scalar_5 * exp_avg_1).to(T4), spread_t4).to(T5) * scalar_8, 2 * sqrt.to(T5))
-        mul = div * scalar_6
-        where = torch.where(scalar_2, eager.const(0, T5), mul)
-        add = div_1 * (scalar_3 * grad.to(T2)).to(T5) + div_1 * grad.to(T2).to(T5) * scalar_9 + where
-        where_1 = torch.where(scalar_2, mul, eager.const(0, T5))
-        add_1 = -(where * scalar_10) + where_1 * scalar_11
-        value_1 = add + add_1
-    if GRAD1_IS_NONE:
-        value_2 = eager.const(0, T5)
-    else:
-        where_2 = torch.where(scalar_2, eager.const(0, T5), grad1)
-        where_3 = torch.where(scalar_2, grad1, eager.const(0, T5))
-        add_2 = -(where_2 * scalar_10) + where_3 * scalar_11
-        value_2 = where_2 + add_2
-    grad_param = eager.const(0, T5) if GRAD0_IS_NONE else grad0 * scalar_7
-    grad_grad = value + value_1 + value_2
-    grad_exp_avg = (eager.const(0, T5) if GRAD1_IS_NONE else where_3 + -add_2) + (eager.const(0, T5) if GRAD0_IS_NONE else where_1 + -add_1)
-    grad_exp_avg_sq = (eager.const(0, T5) if GRAD2_IS_NONE else grad2 * beta2_1) + (eager.const(0, T5) if GRAD0_IS_NONE else div_1 * beta2_1)
-    return grad_param, grad_grad, grad_exp_avg, grad_exp_avg_sq
-
-
-def bind_backward(
-    grad0,
-    grad1,
-    grad2,
-    param,
-    grad,
-    exp_avg,
-    exp_avg_sq,
-    step,
-    lr,
-    beta1,
-    beta2,
-    eps,
-    weight_decay,
-):
-    scalar = 1 - beta1 if grad0 is not None or grad1 is not None else None
-    T0 = meta.promote(exp_avg, grad, scalar) if grad0 is not None else None
-    scalar_1 = 1 - scalar if grad0 is not None or grad1 is not None else None
-    T1 = meta.promote(beta2, exp_avg_sq) if grad0 is not None else None
-    scalar_3 = 1 - beta2 if grad0 is not None or grad2 is not None else None
-    T2 = meta.promote(scalar_3, grad) if grad2 is not None or grad0 is not None else None
-    scalar_4 = 1 / math.sqrt(1 - beta2 ** step) if grad0 is not None else None
-    T3 = meta.promote(T1, T2) if grad0 is not None else None
-    scalar_5 = lr / (1 - beta1 ** step) if grad0 is not None else None
-    T5 = meta.gradient_type((grad0, grad1, grad2), param, grad, exp_avg, exp_avg_sq)
-    T4 = meta.promote(T0, T3) if grad0 is not None else None
-    promote = meta.promote(grad0, grad1, grad2)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
-    return Call(
-        adamw_backward_kernel if COMPUTE else adamw_backward_general_kernel,
-        results={
-            "grad_param": param,
-            "grad_grad": grad,
-            "grad_exp_avg": exp_avg,
-            "grad_exp_avg_sq": exp_avg_sq,
-        },
-        operands={
-            "grad": grad if grad2 is not None or grad0 is not None else UNUSED,
-            "exp_avg": exp_avg if grad0 is not None else UNUSED,
-            "exp_avg_sq": exp_avg_sq if grad0 is not None else UNUSED,
-            "grad0": grad0 if grad0 is not None else UNUSED,
-            "grad1": grad1 if grad1 is not None else UNUSED,
-            "grad2": grad2 if grad2 is not None else UNUSED,
-        },
-        scalars={
-            "scalar": (scalar, T0) if grad0 is not None else None,
-            "scalar_1": (scalar_1, T0) if grad0 is not None else None,
-            "scalar_2": (abs(scalar) < 0.5, torch.bool) if grad1 is not None or grad0 is not None else None,
-            "beta2": (beta2, T1) if grad0 is not None else None,
-            "scalar_3": (scalar_3, T2) if grad2 is not None or grad0 is not None else None,
-            "scalar_4": (scalar_4, T3) if grad0 is not None else None,
-            "eps": (eps, T3) if grad0 is not None else None,
-            "scalar_5": (scalar_5, T0) if grad0 is not None else None,
-            "scalar_6": (scalar_5, T5) if grad0 is not None else None,
-            "scalar_7": (1 - lr * weight_decay, T5) if grad0 is not None else None,
-            "scalar_8": (scalar_4, T5) if grad0 is not None else None,
-            "scalar_9": (scalar_3, T5) if grad2 is not None or grad0 is not None else None,
-            "beta2_1": (beta2, T5) if grad2 is not None or grad0 is not None else None,
-            "scalar_10": (scalar_1, T5) if grad1 is not None or grad0 is not None else None,
-            "scalar_11": (scalar, T5) if grad1 is not None or grad0 is not None else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "GRAD0_IS_NONE": grad0 is None,
-            "GRAD1_IS_NONE": grad1 is None,
-            "GRAD2_IS_NONE": grad2 is None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_param", "grad_grad", "grad_exp_avg", "grad_exp_avg_sq"),
-    )
-
-
-_parameters = (
-    Parameter("param", ("Tensor",)),
-    Parameter("grad", ("Tensor",)),
-    Parameter("exp_avg", ("Tensor",)),
-    Parameter("exp_avg_sq", ("Tensor",)),
-    Parameter("step", ("int",)),
-    Parameter("lr", ("float",)),
-    Parameter("beta1", ("float",)),
-    Parameter("beta2", ("float",)),
-    Parameter("eps", ("float",)),
-    Parameter("weight_decay", ("float",)),
-)
-_gradients = (
-    Gradient("param", (), (0,)),
-    Gradient("grad", ("grad", "exp_avg", "exp_avg_sq"), (0, 1, 2)),
-    Gradient("exp_avg", ("grad", "exp_avg_sq"), (0, 1)),
-    Gradient("exp_avg_sq", ("grad", "exp_avg", "exp_avg_sq"), (0, 2)),
-)
-_op = Op(
-    Definition("adamw", _parameters, bind, in_eager, outputs=3, any_rank=True, targets=(0, 2, 3), returned=1),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF007FFAC,
-)
-
-
-def call(param, grad, exp_avg, exp_avg_sq, step, lr=0.001, beta1=0.9, beta2=0.999, eps=1e-08, weight_decay=0.01):
     """One step of torch.optim.AdamW, in place. Returns param."""
-    return _op.run((param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay), _op.IN_PLACE)[0]
+    return _op.run(
+        (param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay), _op.IN_PLACE
+    )[0]

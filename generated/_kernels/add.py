@@ -4,36 +4,28 @@
     prims.add_scaled(input, other, alpha)
 """
 
-from __future__ import annotations
-
 import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def add_kernel(at, out, input, other, alpha, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.add_scaled(input, other, alpha))
+def add_kernel(at, input, other, alpha):
+    input = load(input, at)
+    other = load(other, at)
+    return fn.add_scaled(input, other, alpha)
 
 
 @triton.jit
-def add_backward_kernel(at, grad, alpha, COMPUTE: tl.constexpr):
-    grad = load(grad, at).to(COMPUTE)
+def add_backward_kernel(at, grad, alpha):
+    grad = load(grad, at)
     return grad, grad * alpha
-
-
-def in_eager(input, other, alpha, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (eager.add_scaled(input, other, alpha),)
 
 
 def bind(input, other, alpha):
@@ -41,61 +33,37 @@ def bind(input, other, alpha):
     if isinstance(alpha, bool) and dtype != torch.bool:
         raise RuntimeError("argument 'alpha' can be a bool only if the result is")
     if isinstance(alpha, float) and not dtype.is_floating_point and not dtype.is_complex:
-        raise RuntimeError(
-            "for integral input tensors, argument 'alpha' must not be a floating point number"
-        )
+        raise RuntimeError("for integral input tensors, argument 'alpha' must not be a floating point number")
     if isinstance(alpha, complex) and not dtype.is_complex:
-        raise RuntimeError(
-            "for non-complex input tensors, argument 'alpha' must not be a complex number"
-        )
+        raise RuntimeError("for non-complex input tensors, argument 'alpha' must not be a complex number")
     if not dtype.is_floating_point and not meta.fits(alpha, dtype):
-        raise RuntimeError(
-            "argument 'alpha' cannot be converted to the result's dtype without overflow"
+        raise RuntimeError("argument 'alpha' cannot be converted to the result's dtype without overflow")
+    out = meta.promote(input, other)
+    inputs = {"input": Load(input, out), "other": Load(other, out), "alpha": Scalar(alpha, out)}
+
+    def backward(grad):
+        return Call(
+            add_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
         )
-    COMPUTE = meta.promote(input, other)
-    return Call(
-        add_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={"alpha": (alpha, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+
+    return Call(add_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad, alpha, COMPUTE):
-    grad = grad.to(COMPUTE)
-    return grad, grad * alpha
-
-
-def bind_backward(grad, input, other, alpha):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        add_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"grad": grad},
-        scalars={"alpha": (alpha, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
-    Parameter("alpha", ("Scalar",)),
+_definition = Definition(
+    "add",
+    parameters=[
+        Parameter("input", ("Tensor", "Scalar")),
+        Parameter("other", ("Tensor", "Scalar")),
+        Parameter("alpha", ("Scalar",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("input"), Gradient("other")],
+    takes_numbers=True,
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("add", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xDF768467,
-)
+_op = Op(_definition, module=__name__, digest=0x009A4C6B)
 
 
 def call(input, other, *, alpha=1, out=None):

@@ -4,103 +4,72 @@
     prims.add_scaled(input, tensor1 / tensor2, value)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def addcdiv_kernel(at, out, input, tensor1, tensor2, value, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    tensor1 = load(tensor1, at).to(COMPUTE)
-    tensor2 = load(tensor2, at).to(COMPUTE)
-    store(out, at, fn.add_scaled(input, fn.div(tensor1, tensor2), value))
+def addcdiv_kernel(at, input, tensor1, tensor2, value):
+    input = load(input, at)
+    tensor1 = load(tensor1, at)
+    tensor2 = load(tensor2, at)
+    return fn.add_scaled(input, fn.div(tensor1, tensor2), value)
 
 
 @triton.jit
-def addcdiv_backward_kernel(at, tensor1, tensor2, grad, value, COMPUTE: tl.constexpr):
-    tensor1 = load(tensor1, at).to(COMPUTE)
-    tensor2 = load(tensor2, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def addcdiv_backward_kernel(at, tensor1, tensor2, grad, value):
+    tensor1 = load(tensor1, at)
+    tensor2 = load(tensor2, at)
+    grad = load(grad, at)
     grad_tensor1 = fn.div(grad * value, tensor2)
-    grad_input = grad
-    grad_tensor2 = fn.neg(grad_tensor1) * fn.div(tensor1, tensor2)
-    return grad_input, grad_tensor1, grad_tensor2
-
-
-def in_eager(input, tensor1, tensor2, value, COMPUTE):
-    input = input.to(COMPUTE)
-    tensor1 = tensor1.to(COMPUTE)
-    tensor2 = tensor2.to(COMPUTE)
-    return (eager.add_scaled(input, torch.div(tensor1, tensor2), value),)
+    return grad, grad_tensor1, fn.neg(grad_tensor1 * fn.div(tensor1, tensor2))
 
 
 def bind(input, tensor1, tensor2, value):
     meta.accept(("floating", "complex"), "addcdiv", input, tensor1, tensor2)
     dtype = meta.result_type(tensor1, tensor2)
     if not dtype.is_floating_point and not dtype.is_complex:
-        raise RuntimeError(
-            "'tensor1' and 'tensor2' cannot both be integers; use div for the quotient"
+        raise RuntimeError("'tensor1' and 'tensor2' cannot both be integers; use div for the quotient")
+    out = meta.promote(input, tensor1, tensor2)
+    inputs = {
+        "input": Load(input, out),
+        "tensor1": Load(tensor1, out),
+        "tensor2": Load(tensor2, out),
+        "value": Scalar(value, out),
+    }
+
+    def backward(grad):
+        return Call(
+            addcdiv_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(tensor1), Result(tensor2)],
+            terms=meta.promote(grad, out),
         )
-    COMPUTE = meta.promote(input, tensor1, tensor2)
-    return Call(
-        addcdiv_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "tensor1": tensor1, "tensor2": tensor2},
-        scalars={"value": (value, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+
+    return Call(addcdiv_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(tensor1, tensor2, grad, value, COMPUTE):
-    tensor1 = tensor1.to(COMPUTE)
-    tensor2 = tensor2.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_tensor1 = torch.div(grad * value, tensor2)
-    grad_input = grad
-    grad_tensor2 = -grad_tensor1 * torch.div(tensor1, tensor2)
-    return grad_input, grad_tensor1, grad_tensor2
-
-
-def bind_backward(grad, input, tensor1, tensor2, value):
-    COMPUTE = meta.promote(input, tensor1, tensor2)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        addcdiv_backward_kernel,
-        results={"grad_input": input, "grad_tensor1": tensor1, "grad_tensor2": tensor2},
-        operands={"tensor1": tensor1, "tensor2": tensor2, "grad": grad},
-        scalars={"value": (value, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_tensor1", "grad_tensor2"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("tensor1", ("Tensor",)),
-    Parameter("tensor2", ("Tensor",)),
-    Parameter("value", ("Scalar",)),
+_definition = Definition(
+    "addcdiv",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("tensor1", ("Tensor",)),
+        Parameter("tensor2", ("Tensor",)),
+        Parameter("value", ("Scalar",)),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input"),
+        Gradient("tensor1", reads=("tensor2",)),
+        Gradient("tensor2", reads=("tensor1", "tensor2")),
+    ],
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("tensor1", ("tensor2",), (0,)),
-    Gradient("tensor2", ("tensor1", "tensor2"), (0,)),
-)
-_op = Op(
-    Definition("addcdiv", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x90D310AF,
-)
+_op = Op(_definition, module=__name__, digest=0xB630B947)
 
 
 def call(input, tensor1, tensor2, *, value=1, out=None):

@@ -5,134 +5,83 @@
     prims.add_scaled(input, tensor1 * tensor2, value))
 """
 
-from __future__ import annotations
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def addcmul_kernel(
-    at,
-    out,
-    input,
-    tensor1,
-    tensor2,
-    value,
-    COMPUTE: tl.constexpr,
-    VALUE_IS_1: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    tensor1 = load(tensor1, at).to(COMPUTE)
-    tensor2 = load(tensor2, at).to(COMPUTE)
+def addcmul_kernel(at, input, tensor1, tensor2, value, VALUE_IS_1: tl.constexpr):
+    input = load(input, at)
+    tensor1 = load(tensor1, at)
+    tensor2 = load(tensor2, at)
     if VALUE_IS_1:
-        result = fn.add_scaled(input, tensor1, tensor2)
+        out = fn.add_scaled(input, tensor1, tensor2)
     else:
-        result = fn.add_scaled(input, tensor1 * tensor2, value)
-    store(out, at, result)
+        out = fn.add_scaled(input, tensor1 * tensor2, value)
+    return out
 
 
 @triton.jit
-def addcmul_backward_kernel(
-    at,
-    tensor1,
-    tensor2,
-    grad,
-    value,
-    COMPUTE: tl.constexpr,
-    VALUE_IS_1: tl.constexpr,
-):
-    tensor1 = load(tensor1, at).to(COMPUTE)
-    tensor2 = load(tensor2, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def addcmul_backward_kernel(at, tensor1, tensor2, grad, value, VALUE_IS_1: tl.constexpr):
+    tensor1 = load(tensor1, at)
+    tensor2 = load(tensor2, at)
+    grad = load(grad, at)
     if VALUE_IS_1:
         grad_tensor1 = grad * tensor2
+        grad_tensor2 = grad * tensor1
     else:
-        mul = grad * value
-        grad_tensor1 = mul * tensor2
-    grad_input = grad
-    grad_tensor2 = grad * tensor1 if VALUE_IS_1 else mul * tensor1
-    return grad_input, grad_tensor1, grad_tensor2
-
-
-def in_eager(input, tensor1, tensor2, value, COMPUTE, VALUE_IS_1):
-    input = input.to(COMPUTE)
-    tensor1 = tensor1.to(COMPUTE)
-    tensor2 = tensor2.to(COMPUTE)
-    if VALUE_IS_1:
-        result = eager.add_scaled(input, tensor1, tensor2)
-    else:
-        result = eager.add_scaled(input, tensor1 * tensor2, value)
-    return (result,)
+        grad_tensor1_times_tensor2 = grad * value
+        grad_tensor1 = grad_tensor1_times_tensor2 * tensor2
+        grad_tensor2 = grad_tensor1_times_tensor2 * tensor1
+    return grad, grad_tensor1, grad_tensor2
 
 
 def bind(input, tensor1, tensor2, value):
     meta.accept(("integral", "floating", "complex"), "addcmul", input, tensor1, tensor2)
     dtype = meta.result_type(input, tensor1, tensor2)
     if not dtype.is_floating_point and not meta.fits(value, dtype):
-        raise RuntimeError(
-            "argument 'value' cannot be converted to the result's dtype without overflow"
+        raise RuntimeError("argument 'value' cannot be converted to the result's dtype without overflow")
+    out = meta.promote(input, tensor1, tensor2)
+    inputs = {
+        "input": Load(input, out),
+        "tensor1": Load(tensor1, out),
+        "tensor2": Load(tensor2, out),
+        "value": Scalar(value, out) if value != 1 else None,
+        "VALUE_IS_1": value == 1,
+    }
+
+    def backward(grad):
+        return Call(
+            addcmul_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(tensor1), Result(tensor2)],
+            terms=meta.promote(grad, out),
         )
-    COMPUTE = meta.promote(input, tensor1, tensor2)
-    return Call(
-        addcmul_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "tensor1": tensor1, "tensor2": tensor2},
-        scalars={"value": (value, COMPUTE) if value != 1 else None},
-        constants={"COMPUTE": COMPUTE, "VALUE_IS_1": value == 1},
-    )
+
+    return Call(addcmul_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(tensor1, tensor2, grad, value, COMPUTE, VALUE_IS_1):
-    tensor1 = tensor1.to(COMPUTE)
-    tensor2 = tensor2.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    if VALUE_IS_1:
-        grad_tensor1 = grad * tensor2
-    else:
-        mul = grad * value
-        grad_tensor1 = mul * tensor2
-    grad_input = grad
-    grad_tensor2 = grad * tensor1 if VALUE_IS_1 else mul * tensor1
-    return grad_input, grad_tensor1, grad_tensor2
-
-
-def bind_backward(grad, input, tensor1, tensor2, value):
-    COMPUTE = meta.promote(input, tensor1, tensor2)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        addcmul_backward_kernel,
-        results={"grad_input": input, "grad_tensor1": tensor1, "grad_tensor2": tensor2},
-        operands={"tensor1": tensor1, "tensor2": tensor2, "grad": grad},
-        scalars={"value": (value, COMPUTE) if value != 1 else None},
-        constants={"COMPUTE": COMPUTE, "VALUE_IS_1": value == 1},
-        terms=promote,
-        returned=("grad_input", "grad_tensor1", "grad_tensor2"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("tensor1", ("Tensor",)),
-    Parameter("tensor2", ("Tensor",)),
-    Parameter("value", ("Scalar",)),
+_definition = Definition(
+    "addcmul",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("tensor1", ("Tensor",)),
+        Parameter("tensor2", ("Tensor",)),
+        Parameter("value", ("Scalar",)),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input"),
+        Gradient("tensor1", reads=("tensor2",)),
+        Gradient("tensor2", reads=("tensor1",)),
+    ],
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("tensor1", ("tensor2",), (0,)),
-    Gradient("tensor2", ("tensor1",), (0,)),
-)
-_op = Op(
-    Definition("addcmul", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB91A8ADB,
-)
+_op = Op(_definition, module=__name__, digest=0xC42E25C7)
 
 
 def call(input, tensor1, tensor2, *, value=1, out=None):

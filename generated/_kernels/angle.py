@@ -4,85 +4,56 @@
     prims.angle(input if input.is_floating_point() or input.is_complex() else input * 1.0)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def angle_kernel(at, out, input, COMPUTE: tl.constexpr, OPTION: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.angle(input if OPTION else input * 1.0))
-
-
-@triton.jit
-def angle_general_kernel(at, out, input, T0: tl.constexpr, T1: tl.constexpr, OPTION: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def angle_kernel(at, input, COMPUTE: tl.constexpr, INPUT_TEST: tl.constexpr):
     input = load(input, at)
-    store(out, at, fn.angle(input.to(T1) if OPTION else input.to(T0) * 1.0))
+    return fn.angle(input if INPUT_TEST else input.to(COMPUTE) * 1.0)
 
 
 @triton.jit
-def angle_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(input, T0, T1, OPTION):
-    return (torch.angle(input.to(T1) if OPTION else input.to(T0) * 1.0),)
+def angle_backward_kernel(at, GRAD_DTYPE: tl.constexpr):
+    return fn.const(0, GRAD_DTYPE)
 
 
 def bind(input):
-    OPTION = meta.dtype_of(input).is_floating_point or meta.dtype_of(input).is_complex
-    T1 = meta.promote(input) if OPTION else None
-    T0 = meta.promote(input, 1.0) if not OPTION else None
-    meta.accept(("floating", "complex"), "angle", T1 if OPTION else T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        angle_kernel if COMPUTE else angle_general_kernel,
-        results={"out": meta.complex_to_float(T1 if OPTION else T0)},
-        operands={"input": input},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "OPTION": OPTION, "COMPUTE": COMPUTE},
-    )
+    input_test = meta.dtype_of(input).is_floating_point or meta.dtype_of(input).is_complex
+    if input_test:
+        input_choice = meta.promote(input)
+    else:
+        input_type = meta.promote(input, 1.0)
+        input_choice = input_type
+    meta.accept(("floating", "complex"), "angle", input_choice)
+    out = meta.complex_to_float(input_choice)
+    inputs = {
+        "input": Load(input),
+        "COMPUTE": input_type if not input_test else None,
+        "INPUT_TEST": input_test,
+    }
+
+    def backward(grad):
+        return Call(
+            angle_backward_kernel,
+            {"GRAD_DTYPE": meta.gradient_type((grad,), input)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(angle_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, input):
-    value = meta.promote(input) if meta.dtype_of(input).is_floating_point or meta.dtype_of(input).is_complex else meta.promote(input, 1.0)
-    return Call(
-        angle_backward_kernel,
-        results={"grad_input": input},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": meta.gradient_type((grad,), input)},
-        terms=meta.promote(grad, meta.complex_to_float(value)),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "angle", parameters=[Parameter("input", ("Tensor",))], bind=bind, gradients=[Gradient("input")]
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("angle", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x4C625811,
-)
+_op = Op(_definition, module=__name__, digest=0xBD1D639C)
 
 
 def call(input, *, out=None):

@@ -4,95 +4,56 @@
     prims.atan2(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def atan2_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.atan2(input, other))
+def atan2_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return fn.atan2(input, other)
 
 
 @triton.jit
-def atan2_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def atan2_backward_kernel(at, input, other, grad):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     squares = input * input + other * other
-    eq = squares == 0
-    grad_input = tl.where(eq, 0, fn.div(grad * other, squares))
-    grad_other = tl.where(eq, 0, fn.div(fn.neg(grad) * input, squares))
+    grad_input = tl.where(squares == 0, 0, fn.div(grad * other, squares))
+    grad_other = tl.where(squares == 0, 0, fn.neg(fn.div(grad * input, squares)))
     return grad_input, grad_other
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.atan2(input, other),)
 
 
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "atan2", input, other)
-    COMPUTE = meta.int_to_float(meta.promote(input, other))
-    return Call(
-        atan2_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input, other))
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            atan2_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(atan2_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    squares = input * input + other * other
-    eq = squares == 0
-    grad_input = torch.where(eq, eager.const(0, COMPUTE), torch.div(grad * other, squares))
-    grad_other = torch.where(eq, eager.const(0, COMPUTE), torch.div(-grad * input, squares))
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        atan2_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "atan2",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("atan2", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x4A231323,
-)
+_op = Op(_definition, module=__name__, digest=0x4DD0F139)
 
 
 def call(input, other, *, out=None):

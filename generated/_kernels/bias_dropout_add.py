@@ -4,273 +4,122 @@
     residual + F.dropout(x if bias is None else x + bias, p, training)
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn, philox
+from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import random_numbers
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def bias_dropout_add_kernel(
     at,
-    out,
     x,
     residual,
     bias,
     uniform,
     p,
     scale,
-    COMPUTE: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
+    X_AND_BIAS_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    TRAINING_AND_P_ABOVE_0: tl.constexpr,
 ):
-    x = load(x, at).to(COMPUTE)
-    residual = load(residual, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias = load(bias, at).to(COMPUTE)
-    if OPTION:
-        uniform = load(uniform, at).to(COMPUTE)
-    value = x if BIAS_IS_NONE else x + bias
-    store(out, at, residual + (value * tl.where(uniform < p, 0, scale) if OPTION else value))
-
-
-@triton.jit
-def bias_dropout_add_general_kernel(
-    at,
-    out,
-    x,
-    residual,
-    bias,
-    uniform,
-    p,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     x = load(x, at)
-    residual = load(residual, at).to(T5)
-    if not BIAS_IS_NONE:
-        bias = load(bias, at).to(T0)
-    if OPTION:
-        uniform = load(uniform, at).to(T2)
-    value = x.to(T1) if BIAS_IS_NONE else fn.add(x.to(T0), bias)
-    if OPTION:
-        value_1 = value.to(T4) * tl.where(uniform.to(T3) < p, 0, scale.to(T4))
+    residual = load(residual, at)
+    if HAS_BIAS:
+        bias = load(bias, at)
+        x = fn.add(x, bias)
+    if TRAINING_AND_P_ABOVE_0:
+        uniform = random_numbers.rand(uniform, at)
+        dropout = x * tl.where(uniform < p, 0, scale.to(X_AND_BIAS_DTYPE))
     else:
-        value_1 = value
-    store(out, at, fn.add(residual, value_1.to(T5)))
+        dropout = x
+    return fn.add(residual, dropout.to(OUT_DTYPE))
 
 
 @triton.jit
 def bias_dropout_add_backward_kernel(
-    at,
-    uniform,
-    grad,
-    p,
-    scale,
-    COMPUTE: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
+    at, uniform, grad, p, scale, X_AND_BIAS_DTYPE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr
 ):
-    if OPTION:
-        uniform = load(uniform, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    if OPTION:
-        mul = grad * tl.where(uniform < p, 0, scale)
-    if BIAS_IS_NONE:
-        grad_bias = fn.const(0, COMPUTE)
-    elif OPTION:
-        grad_bias = mul
+    grad = load(grad, at)
+    if TRAINING_AND_P_ABOVE_0:
+        uniform = random_numbers.rand(uniform, at)
+        grad_x = grad * tl.where(uniform < p, 0, scale.to(X_AND_BIAS_DTYPE))
     else:
-        grad_bias = grad
-    if OPTION:
-        value = mul if BIAS_IS_NONE else fn.const(0, COMPUTE)
-    elif BIAS_IS_NONE:
-        value = grad
-    else:
-        value = fn.const(0, COMPUTE)
-    return value + grad_bias, grad, grad_bias
-
-
-@triton.jit
-def bias_dropout_add_backward_general_kernel(
-    at,
-    uniform,
-    grad,
-    p,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if OPTION:
-        uniform = load(uniform, at).to(T0)
-    grad = load(grad, at).to(T3)
-    if OPTION:
-        mul = grad * tl.where(uniform.to(T1) < p, 0, scale.to(T2)).to(T3)
-    if BIAS_IS_NONE:
-        grad_bias = fn.const(0, T3)
-    elif OPTION:
-        grad_bias = mul
-    else:
-        grad_bias = grad
-    if OPTION:
-        value = mul if BIAS_IS_NONE else fn.const(0, T3)
-    elif BIAS_IS_NONE:
-        value = grad
-    else:
-        value = fn.const(0, T3)
-    return value + grad_bias, grad, grad_bias
-
-
-def in_eager(x, residual, bias, uniform, p, scale, T0, T1, T2, T3, T4, T5, BIAS_IS_NONE, OPTION):
-    residual = residual.to(T5)
-    if not BIAS_IS_NONE:
-        bias = bias.to(T0)
-    if OPTION:
-        uniform = uniform.to(T2)
-    value = x.to(T1) if BIAS_IS_NONE else x.to(T0) + bias
-    if OPTION:
-        value_1 = value.to(T4) * torch.where(uniform.to(T3) < p, eager.const(0, T4), scale.to(T4))
-    else:
-        value_1 = value
-    return (residual + value_1.to(T5),)
+        grad_x = grad
+    return grad_x, grad, grad_x
 
 
 def bind(x, residual, bias, p, training, key):
     meta.accept(("floating",), "bias_dropout_add", x, residual, bias)
+    x_and_bias = meta.promote(x, bias)
     if not (0 <= p and p <= 1):
         raise ValueError("argument 'p' has to be between 0 and 1")
-    T1 = meta.promote(x) if bias is None else None
-    T0 = meta.promote(x, bias) if bias is not None else None
-    T2 = T1 if bias is None else T0
-    if training and p > 0:
-        meta.accept(("floating",), "rand_like", T2)
-    T4 = meta.promote_for_tensor(0, T2) if training and p > 0 else None
-    T3 = meta.promote(T2, p) if training and p > 0 else None
-    promote = meta.promote(T2, meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T3), T2)) if training and p > 0 else None
-    T5 = meta.promote(residual, promote if training and p > 0 else T2)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
-    return Call(
-        bias_dropout_add_kernel if COMPUTE else bias_dropout_add_general_kernel,
-        results={"out": T5},
-        operands={
-            "x": x,
-            "residual": residual,
-            "bias": bias if bias is not None else UNUSED,
-            "uniform": meta.noise(key, T2, 1) if training and p > 0 else UNUSED,
-        },
-        scalars={
-            "p": (p, T3) if training and p > 0 else None,
-            "scale": (0.0 if p == 1 else 1 / (1 - p), T2) if training and p > 0 else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "BIAS_IS_NONE": bias is None,
-            "OPTION": training and p > 0,
-            "COMPUTE": COMPUTE,
-        },
+    training_and_p_above_0 = training and p > 0
+    if training_and_p_above_0:
+        meta.accept(("floating",), "rand_like", x_and_bias)
+        x_and_bias_type = meta.promote(0, x_and_bias)
+    float_x_and_bias = meta.int_to_float(x_and_bias)
+    out = meta.promote(
+        residual,
+        meta.promote(
+            x_and_bias,
+            meta.elementwise(
+                x_and_bias_type.dtype, meta.elementwise(torch.bool, float_x_and_bias), x_and_bias
+            ),
+        )
+        if training_and_p_above_0
+        else x_and_bias,
     )
+    inputs = {
+        "x": Load(x, x_and_bias),
+        "residual": Load(residual, out),
+        "bias": Load(bias, x_and_bias) if bias is not None else None,
+        "uniform": Load(meta.noise(key, x_and_bias, 1), x_and_bias) if training_and_p_above_0 else None,
+        "p": Scalar(p, float_x_and_bias) if training_and_p_above_0 else None,
+        "scale": Scalar(0.0 if p == 1 else 1 / (1 - p), x_and_bias) if training_and_p_above_0 else None,
+        "X_AND_BIAS_DTYPE": x_and_bias_type if training_and_p_above_0 else None,
+        "OUT_DTYPE": out,
+        "HAS_BIAS": bias is not None,
+        "TRAINING_AND_P_ABOVE_0": training_and_p_above_0,
+    }
+
+    def backward(grad):
+        return Call(
+            bias_dropout_add_backward_kernel,
+            inputs | {"grad": Load(grad, meta.gradient_type((grad,), x, residual, bias))},
+            [Result(x), Result(residual), Result(bias)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(bias_dropout_add_kernel, inputs, [Result(out)], backward=backward)
 
 
 def _draw_key(x, residual, bias, p, training):
-    return philox.draw_key(x, residual, bias, p, training) if training and p > 0 else None
+    return random_numbers.draw_key(x, residual, bias, p, training) if training and p > 0 else None
 
 
-def in_eager_backward(uniform, grad, p, scale, T0, T1, T2, T3, BIAS_IS_NONE, OPTION):
-    if OPTION:
-        uniform = uniform.to(T0)
-    grad = grad.to(T3)
-    if OPTION:
-        mul = grad * torch.where(uniform.to(T1) < p, eager.const(0, T2), scale.to(T2)).to(T3)
-    if BIAS_IS_NONE:
-        grad_bias = eager.const(0, T3)
-    elif OPTION:
-        grad_bias = mul
-    else:
-        grad_bias = grad
-    if OPTION:
-        value = mul if BIAS_IS_NONE else eager.const(0, T3)
-    elif BIAS_IS_NONE:
-        value = grad
-    else:
-        value = eager.const(0, T3)
-    return value + grad_bias, grad, grad_bias
-
-
-def bind_backward(grad, x, residual, bias, p, training, key):
-    T0 = meta.promote(x) if bias is None else meta.promote(x, bias)
-    OPTION = training and p > 0
-    T1 = meta.promote(T0, p) if OPTION else None
-    T2 = meta.promote_for_tensor(0, T0) if OPTION else None
-    T3 = meta.gradient_type((grad,), x, residual, bias)
-    promote = meta.promote(T0, meta.elementwise(T2.dtype, meta.elementwise(torch.bool, T1), T0)) if OPTION else None
-    promote_1 = meta.promote(grad, meta.promote(residual, promote if OPTION else T0))
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        bias_dropout_add_backward_kernel if COMPUTE else bias_dropout_add_backward_general_kernel,
-        results={"grad_x": x, "grad_residual": residual, "grad_bias": bias},
-        operands={"uniform": meta.noise(key, T0, 1) if OPTION else UNUSED, "grad": grad},
-        scalars={
-            "p": (p, T1) if OPTION else None,
-            "scale": (0.0 if p == 1 else 1 / (1 - p), T0) if OPTION else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "BIAS_IS_NONE": bias is None,
-            "OPTION": OPTION,
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote_1,
-        returned=("grad_x", "grad_residual", "grad_bias"),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("residual", ("Tensor",)),
-    Parameter("bias", ("Tensor", "None")),
-    Parameter("p", ("float",)),
-    Parameter("training", ("bool",)),
-    Parameter("_key", ("Tensor", "None")),
+_definition = Definition(
+    "bias_dropout_add",
+    parameters=[
+        Parameter("x", ("Tensor",)),
+        Parameter("residual", ("Tensor",)),
+        Parameter("bias", ("Tensor", "None")),
+        Parameter("p", ("float",)),
+        Parameter("training", ("bool",)),
+        Parameter("_key", ("Tensor", "None")),
+    ],
+    bind=bind,
+    gradients=[Gradient("x", reads=("_key",)), Gradient("residual"), Gradient("bias", reads=("_key",))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("x", ("_key",), (0,)),
-    Gradient("residual", (), (0,)),
-    Gradient("bias", ("_key",), (0,)),
-)
-_op = Op(
-    Definition("bias_dropout_add", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x2378DA8E,
-)
+_op = Op(_definition, module=__name__, digest=0x389E5F8E)
 
 
 def call(x, residual, bias=None, p=0.1, training=True, *, out=None):

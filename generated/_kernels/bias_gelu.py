@@ -4,212 +4,95 @@
     F.gelu(x + bias, approximate=approximate)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def bias_gelu_kernel(
-    at,
-    out,
-    x,
-    bias,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    x = load(x, at).to(COMPUTE)
-    bias = load(bias, at).to(COMPUTE)
-    add = x + bias
+def bias_gelu_kernel(at, x, bias, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr):
+    x = load(x, at)
+    bias = load(bias, at)
+    x_plus_bias = x + bias
     if APPROXIMATE_IS_TANH:
-        one_plus_tanh = fast.one_plus_tanh(0.7978845608028654 * (add + 0.044715 * (add * add * add)), FAST)
-        result = 0.5 * add * one_plus_tanh
+        gelu = (
+            0.5
+            * x_plus_bias
+            * fast.one_plus_tanh(
+                0.7978845608028654 * (x_plus_bias + 0.044715 * (x_plus_bias * x_plus_bias * x_plus_bias)),
+                FAST,
+            )
+        )
     else:
-        result = add * fast.ndtr(add, FAST)
-    store(out, at, result)
+        gelu = x_plus_bias * fast.ndtr(x_plus_bias, FAST)
+    return gelu
 
 
 @triton.jit
-def bias_gelu_general_kernel(
-    at,
-    out,
-    x,
-    bias,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x = load(x, at).to(T0)
-    bias = load(bias, at).to(T0)
-    value = fn.add(x, bias).to(T1)
+def bias_gelu_backward_kernel(at, x, bias, grad, APPROXIMATE_IS_TANH: tl.constexpr):
+    x = load(x, at)
+    bias = load(bias, at)
+    grad = load(grad, at)
+    x_plus_bias = x + bias
     if APPROXIMATE_IS_TANH:
-        one_plus_tanh = fast.one_plus_tanh(0.7978845608028654 * (value + 0.044715 * (value * value * value)), FAST)
-        result = 0.5 * value * one_plus_tanh
-    else:
-        result = value * fast.ndtr(value, FAST)
-    store(out, at, result)
-
-
-@triton.jit
-def bias_gelu_backward_kernel(
-    at,
-    x,
-    bias,
-    grad,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    x = load(x, at).to(COMPUTE)
-    bias = load(bias, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    add = x + bias
-    if APPROXIMATE_IS_TANH:
-        mul = add * add
-        inner = 0.7978845608028654 * (add + 0.044715 * (mul * add))
+        inner = 0.7978845608028654 * (x_plus_bias + 0.044715 * (x_plus_bias * x_plus_bias * x_plus_bias))
         t = libdevice.tanh(inner)
-        mul_1 = grad * (0.5 * add) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_2 = mul_1 * 0.044715
-        mul_3 = mul_2 * add * add
-        grad_x = grad * (1 + libdevice.tanh(inner)) * 0.5 + mul_1 + mul_2 * mul + mul_3 + mul_3
+        grad_x_bias_sum = grad * (0.5 * x_plus_bias) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+        grad_x_plus_bias_cubed = grad_x_bias_sum * 0.044715
+        grad_x_plus_bias = (
+            grad * fn.one_plus_tanh(inner) * 0.5
+            + grad_x_bias_sum
+            + grad_x_plus_bias_cubed * (x_plus_bias * x_plus_bias)
+        )
+        grad_x_plus_bias_squared_product = grad_x_plus_bias_cubed * x_plus_bias * x_plus_bias
+        grad_x_plus_bias = (
+            grad_x_plus_bias + grad_x_plus_bias_squared_product + grad_x_plus_bias_squared_product
+        )
     else:
-        grad_x = grad * fn.ndtr(add) + 0.3989422804014327 * libdevice.exp(-0.5 * add * add) * (grad * add)
-    return grad_x, grad_x
-
-
-@triton.jit
-def bias_gelu_backward_general_kernel(
-    at,
-    x,
-    bias,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x = load(x, at).to(T0)
-    bias = load(bias, at).to(T0)
-    grad = load(grad, at).to(T2)
-    value = fn.add(x, bias).to(T1)
-    value_t2 = value.to(T2)
-    if APPROXIMATE_IS_TANH:
-        mul = value * value
-        inner = 0.7978845608028654 * (value + 0.044715 * (mul * value))
-        t = libdevice.tanh(inner.to(T2))
-        mul_1 = grad * (0.5 * value).to(T2) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_2 = mul_1 * 0.044715
-        mul_3 = mul_2 * value_t2 * value_t2
-        add = grad * (1 + libdevice.tanh(inner)).to(T2) * 0.5 + mul_1 + mul_2 * mul.to(T2) + mul_3
-        grad_x = add + mul_3
-    else:
-        mul_4 = 0.3989422804014327 * libdevice.exp(-0.5 * value_t2 * value_t2) * (grad * value_t2)
-        grad_x = grad * fn.ndtr(value).to(T2) + mul_4
-    return grad_x, grad_x
-
-
-def in_eager(x, bias, T0, T1, APPROXIMATE_IS_TANH):
-    x = x.to(T0)
-    bias = bias.to(T0)
-    value = (x + bias).to(T1)
-    if APPROXIMATE_IS_TANH:
-        one_plus_tanh = (1 + torch.tanh(0.7978845608028654 * (value + 0.044715 * (value * value * value))))
-        result = 0.5 * value * one_plus_tanh
-    else:
-        result = value * torch.special.ndtr(value)
-    return (result,)
+        grad_x_plus_bias = grad * fn.ndtr(x_plus_bias)
+        grad_x_plus_bias = (
+            grad_x_plus_bias
+            + 0.3989422804014327 * libdevice.exp(-0.5 * x_plus_bias * x_plus_bias) * (grad * x_plus_bias)
+        )
+    return grad_x_plus_bias, grad_x_plus_bias
 
 
 def bind(x, bias, approximate):
     meta.accept(("floating",), "bias_gelu", x, bias)
-    if approximate != "none" and approximate != "tanh":
-        raise RuntimeError("argument approximate of gelu() must be one of 'none', 'tanh'")
-    T0 = meta.promote(x, bias)
-    meta.accept(("floating",), "gelu", T0)
-    T1 = meta.promote(T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        bias_gelu_kernel if COMPUTE else bias_gelu_general_kernel,
-        results={"out": T1},
-        operands={"x": x, "bias": bias},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "APPROXIMATE_IS_TANH": approximate == "tanh",
-            "COMPUTE": COMPUTE,
-        },
-    )
+    out = meta.promote(x, bias)
+    inputs = {
+        "x": Load(x, out),
+        "bias": Load(bias, out),
+        "APPROXIMATE_IS_TANH": approximate == "tanh",
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            bias_gelu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(x), Result(bias)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(bias_gelu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(x, bias, grad, T0, T1, T2, APPROXIMATE_IS_TANH):
-    x = x.to(T0)
-    bias = bias.to(T0)
-    grad = grad.to(T2)
-    value = (x + bias).to(T1)
-    value_t2 = value.to(T2)
-    if APPROXIMATE_IS_TANH:
-        mul = value * value
-        inner = 0.7978845608028654 * (value + 0.044715 * (mul * value))
-        t = torch.tanh(inner.to(T2))
-        mul_1 = grad * (0.5 * value).to(T2) * eager.add_scaled(eager.const(1, T2), t, -t) * 0.7978845608028654
-        mul_2 = mul_1 * 0.044715
-        mul_3 = mul_2 * value_t2 * value_t2
-        grad_x = grad * (1 + torch.tanh(inner)).to(T2) * 0.5 + mul_1 + mul_2 * mul.to(T2) + mul_3 + mul_3
-    else:
-        grad_x = grad * torch.special.ndtr(value).to(T2) + 0.3989422804014327 * torch.exp(-0.5 * value_t2 * value_t2) * (grad * value_t2)
-    return grad_x, grad_x
-
-
-def bind_backward(grad, x, bias, approximate):
-    T0 = meta.promote(x, bias)
-    T1 = meta.promote(T0)
-    T2 = meta.gradient_type((grad,), x, bias)
-    promote = meta.promote(grad, T1)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        bias_gelu_backward_kernel if COMPUTE else bias_gelu_backward_general_kernel,
-        results={"grad_x": x, "grad_bias": bias},
-        operands={"x": x, "bias": bias, "grad": grad},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "APPROXIMATE_IS_TANH": approximate == "tanh",
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_x", "grad_bias"),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("bias", ("Tensor",)),
-    Parameter("approximate", (), ("none", "tanh")),
+_definition = Definition(
+    "bias_gelu",
+    parameters=[
+        Parameter("x", ("Tensor",)),
+        Parameter("bias", ("Tensor",)),
+        Parameter("approximate", choices=("none", "tanh")),
+    ],
+    bind=bind,
+    gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
 )
-_gradients = (
-    Gradient("x", ("x", "bias"), (0,)),
-    Gradient("bias", ("x", "bias"), (0,)),
-)
-_op = Op(
-    Definition("bias_gelu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xBAA9E541,
-)
+_op = Op(_definition, module=__name__, digest=0x90E5B908)
 
 
 def call(x, bias, approximate='none', *, out=None):

@@ -6,18 +6,14 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-from __future__ import annotations
-
 import builtins
 import math
-
-import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, views
 
@@ -28,43 +24,23 @@ def binary_cross_entropy_kernel(
     input,
     target,
     weight,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
+    TARGET_DTYPE: tl.constexpr,
+    FLOAT_INPUT_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
-    loss = (target - 1) * fn.maximum(libdevice.log1p(fn.neg(input)), -100) - target * fn.maximum(libdevice.log(input), -100)
-    weighted = loss if WEIGHT_IS_NONE else loss * weight
-    return (weighted,)
-
-
-@triton.jit
-def binary_cross_entropy_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T6: tl.constexpr,
-    T7: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T1)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T7)
-    mul = (target.to(T2) - 1).to(T4) * fn.maximum(libdevice.log1p(fn.neg(input).to(T3)), -100).to(T4)
-    loss = mul.to(T6) - (target.to(T5) * fn.maximum(libdevice.log(input.to(T3)), -100).to(T5)).to(T6)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T7) * weight
-    return (weighted,)
+    input = load(input, at)
+    target = load(target, at)
+    loss = (
+        (target.to(TARGET_DTYPE) - 1) * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
+        - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
+    )
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        weighted = loss.to(OUT_DTYPE) * weight
+    else:
+        weighted = loss.to(OUT_DTYPE)
+    return weighted
 
 
 @triton.jit
@@ -74,272 +50,115 @@ def binary_cross_entropy_backward_kernel(
     target,
     weight,
     grad,
-    scalar,
-    scalar_1,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
+    one_over_count,
+    share,
+    TARGET_DTYPE: tl.constexpr,
+    FLOAT_INPUT_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    INPUT_AND_TARGET_DTYPE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    IS_MEAN: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    log1p = libdevice.log1p(fn.neg(input))
-    log = libdevice.log(input)
-    slope = fn.div(grad * (input - target), fn.maximum((1 - input) * input, 1e-12))
-    slope_1 = grad * (log1p - log)
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, COMPUTE)
-    else:
-        if OPTION:
-            value = grad
-        elif OPTION_1:
-            value = grad
-        else:
-            value = grad * scalar_1
-        loss = (target - 1) * fn.maximum(log1p, -100) - target * fn.maximum(log, -100)
-        grad_weight = value * loss
-    grad_input = (slope if WEIGHT_IS_NONE else slope * weight) * scalar
-    grad_target = (slope_1 if WEIGHT_IS_NONE else slope_1 * weight) * scalar
-    return grad_input, grad_target, grad_weight
-
-
-@triton.jit
-def binary_cross_entropy_backward_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    grad,
-    scalar,
-    scalar_1,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T6: tl.constexpr,
-    T7: tl.constexpr,
-    T8: tl.constexpr,
-    T9: tl.constexpr,
-    T10: tl.constexpr,
-    T11: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
     target = load(target, at)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T8)
-    grad = load(grad, at).to(T8)
-    input_t0 = input.to(T0)
-    input_t10 = input.to(T10)
-    slope = fn.div(grad * (input.to(T9) - target.to(T9)).to(T8), fn.maximum(((1 - input_t10) * input_t10).to(T11), 1e-12).to(T8))
-    log1p = libdevice.log1p(fn.neg(input_t0).to(T3))
-    slope_1 = grad * (log1p - libdevice.log(input.to(T3))).to(T8)
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, T8)
+    grad = load(grad, at)
+    slope = fn.div(
+        grad * (input - target.to(INPUT_AND_TARGET_DTYPE)),
+        fn.maximum(((1 - input) * input).to(FLOAT_INPUT_DTYPE), 1e-12),
+    )
+    new_slope = (
+        grad
+        * (libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)) - libdevice.log(input.to(FLOAT_INPUT_DTYPE)))
+    )
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        slope = slope * weight
+        new_slope = new_slope * weight
+        grad_weighted = grad * one_over_count if IS_MEAN else grad
+        loss = (
+            (target.to(TARGET_DTYPE) - 1)
+            * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
+            - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
+        )
+        grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
-        if OPTION:
-            value = grad
-        elif OPTION_1:
-            value = grad
-        else:
-            value = grad * scalar_1
-        target_t1 = target.to(T1)
-        value_1 = (target_t1.to(T5) * fn.maximum(libdevice.log(input_t0.to(T3)), -100).to(T5)).to(T6)
-        loss = ((target_t1.to(T2) - 1).to(T4) * fn.maximum(log1p, -100).to(T4)).to(T6) - value_1
-        grad_weight = value * loss.to(T7).to(T8)
-    grad_input = (slope if WEIGHT_IS_NONE else slope * weight) * scalar
-    grad_target = (slope_1 if WEIGHT_IS_NONE else slope_1 * weight) * scalar
-    return grad_input, grad_target, grad_weight
-
-
-def in_eager(input, target, weight, T0, T1, T2, T3, T4, T5, T6, T7, WEIGHT_IS_NONE):
-    input = input.to(T0)
-    target = target.to(T1)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T7)
-    mul = (target.to(T2) - 1).to(T4) * torch.maximum(torch.log1p((-input).to(T3)), eager.const(-100, T3)).to(T4)
-    mul_1 = target.to(T5) * torch.maximum(torch.log(input.to(T3)), eager.const(-100, T3)).to(T5)
-    loss = mul.to(T6) - mul_1.to(T6)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T7) * weight
-    return (weighted,)
+        grad_weight = fn.const(0, OUT_DTYPE)
+    return slope * share, new_slope * share, grad_weight
 
 
 def bind(input, target, weight, size_average, reduce, reduction):
     meta.accept(("floating",), "binary_cross_entropy", input, target, weight)
-    if not views.shape(input) == views.shape(target):
+    if views.shape(input) != views.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
-    T1 = meta.promote(target)
-    meta.accept(("integral", "floating", "complex"), "sub", T1)
-    T0 = meta.promote(input)
-    meta.accept(("integral", "floating", "complex"), "neg", T0)
-    value = size_average is None and reduce is None
-    value_1 = reduction == "none" if value else reduce is not None and not reduce
-    T2 = meta.promote(T1, 1)
-    T3 = meta.int_to_float(T0)
-    T4 = meta.promote(T2, T3)
-    T5 = meta.promote(T1, T3)
-    T6 = meta.promote(T4, T5)
-    T7 = meta.promote(T6, weight) if weight is not None else None
-    value_2 = (T6 if weight is None else T7) if value_1 else meta.sum_type(T6 if weight is None else T7)
-    value_3 = (False if (reduction == "sum" if value else size_average is not None and not size_average) else True) if not value_1 else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7)
-    return Call(
-        binary_cross_entropy_kernel if COMPUTE else binary_cross_entropy_general_kernel,
-        results={"out": value_2},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "T7": T7,
-            "WEIGHT_IS_NONE": weight is None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=T6 if weight is None else T7,
-        returned=("out",),
-        averages=False if value_1 else value_3,
-    )
-
-
-def in_eager_backward(
-    input,
-    target,
-    weight,
-    grad,
-    scalar,
-    scalar_1,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T6,
-    T7,
-    T8,
-    T9,
-    T10,
-    T11,
-    WEIGHT_IS_NONE,
-    OPTION,
-    OPTION_1,
-):
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T8)
-    grad = grad.to(T8)
-    input_t0 = input.to(T0)
-    input_t10 = input.to(T10)
-    value = torch.maximum(((1 - input_t10) * input_t10).to(T11), eager.const(1e-12, T11)).to(T8)
-    slope = torch.div(grad * (input.to(T9) - target.to(T9)).to(T8), value)
-    log1p = torch.log1p((-input_t0).to(T3))
-    slope_1 = grad * (log1p - torch.log(input.to(T3))).to(T8)
-    if WEIGHT_IS_NONE:
-        grad_weight = eager.const(0, T8)
+    input_type = meta.promote(input)
+    target_type = meta.promote(target)
+    target_2 = meta.bool_to_long(target_type)
+    meta.accept(("integral", "floating", "complex"), "sub", target_type)
+    meta.accept(("integral", "floating", "complex"), "neg", input_type)
+    float_input = meta.int_to_float(input_type)
+    loss = meta.promote(meta.promote(target_2, float_input), meta.promote(target_type, float_input))
+    weighted = meta.promote(loss, weight)
+    if size_average is None and reduce is None:
+        new_reduction = reduction
+    elif reduce is not None and not reduce:
+        new_reduction = "none"
+    elif size_average is not None and not size_average:
+        new_reduction = "sum"
     else:
-        if OPTION:
-            value_1 = grad
-        elif OPTION_1:
-            value_1 = grad
-        else:
-            value_1 = grad * scalar_1
-        target_t1 = target.to(T1)
-        mul = (target_t1.to(T2) - 1).to(T4) * torch.maximum(log1p, eager.const(-100, T3)).to(T4)
-        mul_1 = target_t1.to(T5) * torch.maximum(torch.log(input_t0.to(T3)), eager.const(-100, T3)).to(T5)
-        loss = mul.to(T6) - mul_1.to(T6)
-        grad_weight = value_1 * loss.to(T7).to(T8)
-    grad_input = (slope if WEIGHT_IS_NONE else slope * weight) * scalar
-    grad_target = (slope_1 if WEIGHT_IS_NONE else slope_1 * weight) * scalar
-    return grad_input, grad_target, grad_weight
+        new_reduction = "mean"
+    is_mean = new_reduction == "mean"
+    out = weighted if new_reduction == "none" else meta.sum_type(weighted)
+    inputs = {
+        "input": Load(input),
+        "target": Load(target),
+        "weight": Load(weight, out) if weight is not None else None,
+        "TARGET_DTYPE": target_2,
+        "FLOAT_INPUT_DTYPE": float_input,
+        "OUT_DTYPE": out,
+        "HAS_WEIGHT": weight is not None,
+    }
 
+    def backward(grad):
+        share = 1 / builtins.max(math.prod(views.shape(input)), 1) if is_mean else 1.0
+        return Call(
+            binary_cross_entropy_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "one_over_count": (
+                    Scalar(meta.share(weighted), out) if weight is not None and is_mean else None
+                ),
+                "share": Scalar(share, out),
+                "INPUT_AND_TARGET_DTYPE": meta.promote(input, target),
+                "IS_MEAN": is_mean,
+            },
+            [Result(input), Result(target), Result(weight)],
+            terms=weighted,
+        )
 
-def bind_backward(grad, input, target, weight, size_average, reduce, reduction):
-    mean = (size_average is None or size_average) and (reduce is None or reduce) if size_average is not None or reduce is not None else reduction == "mean"
-    T8 = meta.gradient_type((grad,), input, target, weight)
-    T1 = meta.promote(target)
-    T2 = meta.promote(T1, 1)
-    T0 = meta.promote(input)
-    T3 = meta.int_to_float(T0)
-    T4 = meta.promote(T2, T3)
-    T5 = meta.promote(T1, T3)
-    T6 = meta.promote(T4, T5)
-    T7 = meta.promote(T6, weight) if weight is not None else None
-    value = size_average is None and reduce is None if weight is not None else None
-    T9 = meta.promote(input, target)
-    T10 = meta.promote(1, input)
-    T11 = meta.promote(T10, 1e-12)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11)
     return Call(
-        binary_cross_entropy_backward_kernel if COMPUTE else binary_cross_entropy_backward_general_kernel,
-        results={"grad_input": input, "grad_target": target, "grad_weight": weight},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-            "grad": grad,
-        },
-        scalars={
-            "scalar": (1 / builtins.max(math.prod(views.shape(input)), 1) if mean else 1.0, T8),
-            "scalar_1": (meta.share(T6 if weight is None else T7, None), T8) if weight is not None and not (reduction == "none" if value else reduce is not None and not reduce) and not (reduction == "sum" if value else size_average is not None and not size_average) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "T7": T7,
-            "T8": T8,
-            "T9": T9,
-            "T10": T10,
-            "T11": T11,
-            "WEIGHT_IS_NONE": weight is None,
-            "OPTION": (reduction == "none" if value else reduce is not None and not reduce) if weight is not None else None,
-            "OPTION_1": (reduction == "sum" if value else size_average is not None and not size_average) if weight is not None and not (reduction == "none" if value else reduce is not None and not reduce) else None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=T6 if weight is None else T7,
-        returned=("grad_input", "grad_target", "grad_weight"),
+        binary_cross_entropy_kernel, inputs, [Result(out)], terms=weighted, is_mean=is_mean, backward=backward
     )
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("target", ("Tensor",)),
-    Parameter("weight", ("Tensor", "None")),
-    Parameter("size_average", ("bool", "None")),
-    Parameter("reduce", ("bool", "None")),
-    Parameter("reduction", (), ("none", "mean", "sum")),
+_definition = Definition(
+    "binary_cross_entropy",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("target", ("Tensor",)),
+        Parameter("weight", ("Tensor", "None")),
+        Parameter("size_average", ("bool", "None")),
+        Parameter("reduce", ("bool", "None")),
+        Parameter("reduction", choices=("none", "mean", "sum")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("input", "target", "weight")),
+        Gradient("target", reads=("input", "weight")),
+        Gradient("weight", reads=("input", "target")),
+    ],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "target", "weight"), (0,)),
-    Gradient("target", ("input", "weight"), (0,)),
-    Gradient("weight", ("input", "target"), (0,)),
-)
-_op = Op(
-    Definition("binary_cross_entropy", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB60521BC,
-)
+_op = Op(_definition, module=__name__, digest=0x4CB02AD6)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

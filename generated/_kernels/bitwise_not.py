@@ -4,74 +4,29 @@
     prims.bitwise_not(input)
 """
 
-from __future__ import annotations
-
-from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def bitwise_not_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, ~input)
-
-
-@triton.jit
-def bitwise_not_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (~input,)
+def bitwise_not_kernel(at, input):
+    input = load(input, at)
+    return ~input
 
 
 def bind(input):
     meta.accept(("bool", "integral"), "bitwise_not", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        bitwise_not_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input)}
+    return Call(bitwise_not_kernel, inputs, [Result(out)])
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        bitwise_not_backward_kernel,
-        results={"grad_input": input},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-)
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("bitwise_not", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x545CD64E,
-)
+_definition = Definition("bitwise_not", parameters=[Parameter("input", ("Tensor",))], bind=bind)
+_op = Op(_definition, module=__name__, digest=0x50FEFA25)
 
 
 def call(input, *, out=None):

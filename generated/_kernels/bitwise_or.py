@@ -4,22 +4,20 @@
     prims.bitwise_or(input, other)
 """
 
-from __future__ import annotations
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def bitwise_or_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, input | other)
+def bitwise_or_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return input | other
 
 
 @triton.jit
@@ -27,59 +25,30 @@ def bitwise_or_backward_kernel(at, COMPUTE: tl.constexpr):
     return fn.const(0, COMPUTE), fn.const(0, COMPUTE)
 
 
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (input | other,)
-
-
 def bind(input, other):
     meta.accept(("bool", "integral"), "bitwise_or", input, other)
-    COMPUTE = meta.promote(input, other)
-    meta.accept(("bool", "integral"), "bitwise_or", COMPUTE)
-    return Call(
-        bitwise_or_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    meta.accept(("bool", "integral"), "bitwise_or", out)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            bitwise_or_backward_kernel,
+            {"COMPUTE": out},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(bitwise_or_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    grad_input = eager.const(0, COMPUTE)
-    grad_other = eager.const(0, COMPUTE)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        bitwise_or_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "bitwise_or",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input"), Gradient("other")],
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("bitwise_or", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x30A5FF90,
-)
+_op = Op(_definition, module=__name__, digest=0x0E06219E)
 
 
 def call(input, other, *, out=None):

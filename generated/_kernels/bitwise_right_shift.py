@@ -4,24 +4,20 @@
     prims.bitwise_right_shift(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def bitwise_right_shift_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.shift_right(input, other))
+def bitwise_right_shift_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return bitwise.shift_right(input, other)
 
 
 @triton.jit
@@ -29,58 +25,29 @@ def bitwise_right_shift_backward_kernel(at, COMPUTE: tl.constexpr):
     return fn.const(0, COMPUTE), fn.const(0, COMPUTE)
 
 
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.bitwise_right_shift(input, other),)
-
-
 def bind(input, other):
-    COMPUTE = meta.promote(input, other)
-    meta.accept(("integral",), "bitwise_right_shift", COMPUTE)
-    return Call(
-        bitwise_right_shift_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    meta.accept(("integral",), "bitwise_right_shift", out)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            bitwise_right_shift_backward_kernel,
+            {"COMPUTE": out},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(bitwise_right_shift_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    grad_input = eager.const(0, COMPUTE)
-    grad_other = eager.const(0, COMPUTE)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        bitwise_right_shift_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "bitwise_right_shift",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input"), Gradient("other")],
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("bitwise_right_shift", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x48E1A90B,
-)
+_op = Op(_definition, module=__name__, digest=0xEE8E817D)
 
 
 def call(input, other, *, out=None):

@@ -5,37 +5,29 @@
     raised if max is None else minimum(raised, max)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def clamp_kernel(
-    at,
-    out,
-    input,
-    min,
-    max,
-    COMPUTE: tl.constexpr,
-    MIN_IS_NONE: tl.constexpr,
-    MAX_IS_NONE: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    if not MIN_IS_NONE:
-        min = load(min, at).to(COMPUTE)
-    if not MAX_IS_NONE:
-        max = load(max, at).to(COMPUTE)
-    raised = input if MIN_IS_NONE else fn.maximum(input, min)
-    store(out, at, raised if MAX_IS_NONE else fn.minimum(raised, max))
+def clamp_kernel(at, input, min, max, HAS_MIN: tl.constexpr, HAS_MAX: tl.constexpr):
+    input = load(input, at)
+    if HAS_MIN:
+        min = load(min, at)
+        raised = fn.maximum(input, min)
+    else:
+        raised = input
+    if HAS_MAX:
+        max = load(max, at)
+        out = fn.minimum(raised, max)
+    else:
+        out = raised
+    return out
 
 
 @triton.jit
@@ -45,79 +37,72 @@ def clamp_backward_kernel(
     min,
     max,
     grad,
-    min_below_max,
-    min_at_most_max,
-    max_below_min,
     COMPUTE: tl.constexpr,
-    MIN_IS_NONE: tl.constexpr,
-    MAX_IS_NONE: tl.constexpr,
-    TORCH_IS_FROM_2_14: tl.constexpr,
-    OPTION: tl.constexpr,
-    MIN_MAX_ARE_SCALARS: tl.constexpr,
+    HAS_MIN: tl.constexpr,
+    HAS_MAX: tl.constexpr,
+    IS_NEWER: tl.constexpr,
+    HALVES_TIES: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    if not MIN_IS_NONE:
-        min = load(min, at).to(COMPUTE)
-    if not MAX_IS_NONE or OPTION and MIN_IS_NONE:
-        max = load(max, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    if not OPTION:
-        if MIN_IS_NONE:
-            above = grad
+    input = load(input, at)
+    min = load(min, at)
+    max = load(max, at)
+    grad = load(grad, at)
+    if HALVES_TIES:
+        grad_over_2 = fn.div(grad, 2)
+        if not HAS_MIN:
+            grad_input = tl.where(input > max, 0, tl.where(input == max, grad_over_2, grad))
+        elif HAS_MAX:
+            grad_input = tl.where(
+                (input < min) | (input > max),
+                0,
+                tl.where((input == min) != (input == max), grad_over_2, grad),
+            )
         else:
-            above = tl.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, 0)
-    if OPTION:
-        if MIN_IS_NONE:
-            outside = input > max
-        elif MAX_IS_NONE:
-            outside = input < min
+            grad_input = tl.where(input < min, 0, tl.where(input == min, grad_over_2, grad))
+    elif IS_NEWER:
+        if not HAS_MIN:
+            grad_input = tl.where(input < max, grad, 0)
+        elif HAS_MAX:
+            grad_input = tl.where((input > min) & (input < max), grad, 0)
         else:
-            outside = (input < min) | (input > max)
-        if MIN_IS_NONE:
-            tie = input == max
-        elif MAX_IS_NONE:
-            tie = input == min
-        else:
-            tie = (input == min) != (input == max)
-        grad_input = tl.where(outside, 0, tl.where(tie, fn.div(grad, 2), grad))
-    elif MAX_IS_NONE:
-        grad_input = above
+            grad_input = tl.where(input > min, grad, 0)
+    elif not HAS_MIN:
+        grad_input = tl.where(input <= max, grad, 0)
+    elif HAS_MAX:
+        grad_input = tl.where((input >= min) & (input <= max), grad, 0)
     else:
-        grad_input = tl.where(input < max if TORCH_IS_FROM_2_14 else input <= max, above, 0)
-    if not MIN_IS_NONE and not MAX_IS_NONE:
-        value = min_below_max if MIN_MAX_ARE_SCALARS else min < max
-    if MIN_IS_NONE:
+        grad_input = tl.where(input >= min, grad, 0)
+    if not HAS_MIN:
         grad_min = fn.const(0, COMPUTE)
-    elif TORCH_IS_FROM_2_14:
-        if MAX_IS_NONE:
-            value_2 = ~(input >= min)
+    elif IS_NEWER:
+        grad_over_2 = fn.div(grad, 2)
+        if HAS_MAX:
+            grad_min = tl.where(
+                (input < min) & (min <= max), grad, tl.where((input == min) & (min < max), grad_over_2, 0)
+            )
         else:
-            value_1 = min_at_most_max if MIN_MAX_ARE_SCALARS else min <= max
-            value_2 = (input < min) & value_1
-        half = tl.where(input == min if MAX_IS_NONE else (input == min) & value, fn.div(grad, 2), 0)
-        grad_min = tl.where(value_2, grad, half)
+            grad_min = tl.where(~(input >= min), grad, tl.where(input == min, grad_over_2, 0))
+    elif HAS_MAX:
+        grad_min = tl.where((input < min) & (min < max), grad, 0)
     else:
-        grad_min = tl.where(input < min if MAX_IS_NONE else (input < min) & value, grad, 0)
-    if not MAX_IS_NONE and not MIN_IS_NONE:
-        value_3 = max_below_min if MIN_MAX_ARE_SCALARS else max < min
-    if MAX_IS_NONE:
+        grad_min = tl.where(input < min, grad, 0)
+    if not HAS_MAX:
         grad_max = fn.const(0, COMPUTE)
-    elif TORCH_IS_FROM_2_14:
-        half_1 = tl.where(input == max if MIN_IS_NONE else (input == max) & value, fn.div(grad, 2), 0)
-        grad_max = tl.where(~(input <= max) if MIN_IS_NONE else (input > max) & value_1 | value_3, grad, half_1)
+    elif IS_NEWER:
+        if HAS_MIN:
+            grad_max = tl.where(
+                (input > max) & (min <= max) | (max < min),
+                grad,
+                tl.where((input == max) & (min < max), grad_over_2, 0),
+            )
+        else:
+            grad_over_2 = fn.div(grad, 2)
+            grad_max = tl.where(~(input <= max), grad, tl.where(input == max, grad_over_2, 0))
+    elif HAS_MIN:
+        grad_max = tl.where((input > max) | (max < min), grad, 0)
     else:
-        grad_max = tl.where(input > max if MIN_IS_NONE else (input > max) | value_3, grad, 0)
+        grad_max = tl.where(input > max, grad, 0)
     return grad_input, grad_min, grad_max
-
-
-def in_eager(input, min, max, COMPUTE, MIN_IS_NONE, MAX_IS_NONE):
-    input = input.to(COMPUTE)
-    if not MIN_IS_NONE:
-        min = min.to(COMPUTE)
-    if not MAX_IS_NONE:
-        max = max.to(COMPUTE)
-    raised = input if MIN_IS_NONE else torch.maximum(input, min)
-    return (raised if MAX_IS_NONE else torch.minimum(raised, max),)
 
 
 def bind(input, min, max):
@@ -129,138 +114,52 @@ def bind(input, min, max):
         raise RuntimeError(
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
-    COMPUTE = meta.promote(input, min, max)
-    return Call(
-        clamp_kernel,
-        results={"out": COMPUTE},
-        operands={
-            "input": input,
-            "min": min if min is not None else UNUSED,
-            "max": max if max is not None else UNUSED,
-        },
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "MIN_IS_NONE": min is None, "MAX_IS_NONE": max is None},
-    )
+    out = meta.promote(input, min, max)
+    inputs = {
+        "input": Load(input, out),
+        "min": Load(min, out) if min is not None else None,
+        "max": Load(max, out) if max is not None else None,
+        "HAS_MIN": min is not None,
+        "HAS_MAX": max is not None,
+    }
+
+    def backward(grad):
+        is_newer = meta.torch_is_from(2, 14)
+        halves_ties = (
+            is_newer
+            and (min is not None and not meta.is_scalar(min) or max is not None and not meta.is_scalar(max))
+        )
+        return Call(
+            clamp_backward_kernel,
+            inputs | {
+                "max": Load(max, out) if min is None or max is not None else None,
+                "grad": Load(grad, out),
+                "COMPUTE": out,
+                "IS_NEWER": is_newer,
+                "HALVES_TIES": halves_ties,
+            },
+            [Result(input), Result(min), Result(max)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(clamp_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(
-    input,
-    min,
-    max,
-    grad,
-    min_below_max,
-    min_at_most_max,
-    max_below_min,
-    COMPUTE,
-    MIN_IS_NONE,
-    MAX_IS_NONE,
-    TORCH_IS_FROM_2_14,
-    OPTION,
-    MIN_MAX_ARE_SCALARS,
-):
-    input = input.to(COMPUTE)
-    if not MIN_IS_NONE:
-        min = min.to(COMPUTE)
-    if not MAX_IS_NONE or OPTION and MIN_IS_NONE:
-        max = max.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    if not OPTION:
-        if MIN_IS_NONE:
-            above = grad
-        else:
-            above = torch.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, eager.const(0, COMPUTE))
-    if OPTION:
-        if MIN_IS_NONE:
-            outside = input > max
-        elif MAX_IS_NONE:
-            outside = input < min
-        else:
-            outside = (input < min) | (input > max)
-        if MIN_IS_NONE:
-            tie = input == max
-        elif MAX_IS_NONE:
-            tie = input == min
-        else:
-            tie = (input == min) != (input == max)
-        grad_input = torch.where(outside, eager.const(0, COMPUTE), torch.where(tie, torch.div(grad, eager.const(2, COMPUTE)), grad))
-    elif MAX_IS_NONE:
-        grad_input = above
-    else:
-        grad_input = torch.where(input < max if TORCH_IS_FROM_2_14 else input <= max, above, eager.const(0, COMPUTE))
-    if not MIN_IS_NONE and not MAX_IS_NONE:
-        value = min_below_max if MIN_MAX_ARE_SCALARS else min < max
-    if MIN_IS_NONE:
-        grad_min = eager.const(0, COMPUTE)
-    elif TORCH_IS_FROM_2_14:
-        if MAX_IS_NONE:
-            value_2 = ~(input >= min)
-        else:
-            value_1 = min_at_most_max if MIN_MAX_ARE_SCALARS else min <= max
-            value_2 = (input < min) & value_1
-        half = torch.where(input == min if MAX_IS_NONE else (input == min) & value, torch.div(grad, eager.const(2, COMPUTE)), eager.const(0, COMPUTE))
-        grad_min = torch.where(value_2, grad, half)
-    else:
-        grad_min = torch.where(input < min if MAX_IS_NONE else (input < min) & value, grad, eager.const(0, COMPUTE))
-    if not MAX_IS_NONE and not MIN_IS_NONE:
-        value_3 = max_below_min if MIN_MAX_ARE_SCALARS else max < min
-    if MAX_IS_NONE:
-        grad_max = eager.const(0, COMPUTE)
-    elif TORCH_IS_FROM_2_14:
-        half_1 = torch.where(input == max if MIN_IS_NONE else (input == max) & value, torch.div(grad, eager.const(2, COMPUTE)), eager.const(0, COMPUTE))
-        grad_max = torch.where(~(input <= max) if MIN_IS_NONE else (input > max) & value_1 | value_3, grad, half_1)
-    else:
-        grad_max = torch.where(input > max if MIN_IS_NONE else (input > max) | value_3, grad, eager.const(0, COMPUTE))
-    return grad_input, grad_min, grad_max
-
-
-def bind_backward(grad, input, min, max):
-    TORCH_IS_FROM_2_14 = meta.torch_is_from(2, 14)
-    value = min is not None and not meta.is_scalar(min) or max is not None and not meta.is_scalar(max) if TORCH_IS_FROM_2_14 else None
-    COMPUTE = meta.promote(input, min, max)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        clamp_backward_kernel,
-        results={"grad_input": input, "grad_min": min, "grad_max": max},
-        operands={
-            "input": input,
-            "min": min if min is not None else UNUSED,
-            "max": max if max is not None or TORCH_IS_FROM_2_14 and value and min is None else UNUSED,
-            "grad": grad,
-        },
-        scalars={
-            "min_below_max": (min < max, torch.bool) if min is not None and max is not None and meta.is_scalar(min, max) else None,
-            "min_at_most_max": (min <= max, torch.bool) if min is not None and TORCH_IS_FROM_2_14 and max is not None and meta.is_scalar(min, max) else None,
-            "max_below_min": (max < min, torch.bool) if max is not None and min is not None and meta.is_scalar(min, max) else None,
-        },
-        constants={
-            "COMPUTE": COMPUTE,
-            "MIN_IS_NONE": min is None,
-            "MAX_IS_NONE": max is None,
-            "TORCH_IS_FROM_2_14": TORCH_IS_FROM_2_14,
-            "OPTION": TORCH_IS_FROM_2_14 and value,
-            "MIN_MAX_ARE_SCALARS": meta.is_scalar(min, max),
-        },
-        terms=promote,
-        returned=("grad_input", "grad_min", "grad_max"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("min", ("Tensor", "Scalar", "None")),
-    Parameter("max", ("Tensor", "Scalar", "None")),
+_definition = Definition(
+    "clamp",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("min", ("Tensor", "Scalar", "None")),
+        Parameter("max", ("Tensor", "Scalar", "None")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("input", "min", "max")),
+        Gradient("min", reads=("input", "min", "max")),
+        Gradient("max", reads=("input", "min", "max")),
+    ],
 )
-_gradients = (
-    Gradient("input", ("input", "min", "max"), (0,)),
-    Gradient("min", ("input", "min", "max"), (0,)),
-    Gradient("max", ("input", "min", "max"), (0,)),
-)
-_op = Op(
-    Definition("clamp", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xA78B1C56,
-)
+_op = Op(_definition, module=__name__, digest=0xCC4B28D7)
 
 
 def call(input, min=None, max=None, *, out=None):

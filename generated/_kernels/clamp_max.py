@@ -4,80 +4,38 @@
     clamp(input, None, max)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def clamp_max_kernel(at, out, input, max, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    max = load(max, at).to(COMPUTE)
-    store(out, at, fn.minimum(input, max))
+def clamp_max_kernel(at, input, max):
+    input = load(input, at)
+    max = load(max, at)
+    return fn.minimum(input, max)
 
 
 @triton.jit
-def clamp_max_backward_kernel(
-    at,
-    input,
-    max,
-    grad,
-    COMPUTE: tl.constexpr,
-    TORCH_IS_FROM_2_14: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    max = load(max, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    if OPTION:
+def clamp_max_backward_kernel(at, input, max, grad, IS_NEWER: tl.constexpr, HALVES_TIES: tl.constexpr):
+    input = load(input, at)
+    max = load(max, at)
+    grad = load(grad, at)
+    if HALVES_TIES:
         grad_input = tl.where(input > max, 0, tl.where(input == max, fn.div(grad, 2), grad))
+    elif IS_NEWER:
+        grad_input = tl.where(input < max, grad, 0)
     else:
-        grad_input = tl.where(input < max if TORCH_IS_FROM_2_14 else input <= max, grad, 0)
-    if TORCH_IS_FROM_2_14:
+        grad_input = tl.where(input <= max, grad, 0)
+    if IS_NEWER:
         grad_max = tl.where(~(input <= max), grad, tl.where(input == max, fn.div(grad, 2), 0))
     else:
         grad_max = tl.where(input > max, grad, 0)
     return grad_input, grad_max
-
-
-@triton.jit
-def clamp_max_backward_general_kernel(
-    at,
-    input,
-    max,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    TORCH_IS_FROM_2_14: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    max = load(max, at).to(T0)
-    grad = load(grad, at).to(T1)
-    if OPTION:
-        grad_input = tl.where(input > max, 0, tl.where(input == max, fn.div(grad, 2), grad))
-    else:
-        grad_input = tl.where(input < max if TORCH_IS_FROM_2_14 else input <= max, grad, 0)
-    if TORCH_IS_FROM_2_14:
-        grad_max = tl.where(~(input <= max), grad, tl.where(input == max, fn.div(grad, 2), 0))
-    else:
-        grad_max = tl.where(input > max, grad, 0)
-    return grad_input, grad_max
-
-
-def in_eager(input, max, COMPUTE):
-    input = input.to(COMPUTE)
-    max = max.to(COMPUTE)
-    return (torch.minimum(input, max),)
 
 
 def bind(input, max):
@@ -87,69 +45,32 @@ def bind(input, max):
         raise RuntimeError(
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
-    COMPUTE = meta.promote(input, max)
-    return Call(
-        clamp_max_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "max": max},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, max)
+    inputs = {"input": Load(input, out), "max": Load(max, out)}
+
+    def backward(grad):
+        is_newer = meta.torch_is_from(2, 14)
+        return Call(
+            clamp_max_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "IS_NEWER": is_newer,
+                "HALVES_TIES": is_newer and not meta.is_scalar(max),
+            },
+            [Result(input), Result(max)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(clamp_max_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, max, grad, T0, T1, TORCH_IS_FROM_2_14, OPTION):
-    input = input.to(T0)
-    max = max.to(T0)
-    grad = grad.to(T1)
-    if OPTION:
-        grad_input = torch.where(input > max, eager.const(0, T1), torch.where(input == max, torch.div(grad, eager.const(2, T1)), grad))
-    else:
-        grad_input = torch.where(input < max if TORCH_IS_FROM_2_14 else input <= max, grad, eager.const(0, T1))
-    if TORCH_IS_FROM_2_14:
-        half = torch.where(input == max, torch.div(grad, eager.const(2, T1)), eager.const(0, T1))
-        grad_max = torch.where(~(input <= max), grad, half)
-    else:
-        grad_max = torch.where(input > max, grad, eager.const(0, T1))
-    return grad_input, grad_max
-
-
-def bind_backward(grad, input, max):
-    T0 = meta.promote(input, max)
-    T1 = meta.gradient_type((grad,), input, max)
-    TORCH_IS_FROM_2_14 = meta.torch_is_from(2, 14)
-    promote = meta.promote(grad, T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        clamp_max_backward_kernel if COMPUTE else clamp_max_backward_general_kernel,
-        results={"grad_input": input, "grad_max": max},
-        operands={"input": input, "max": max, "grad": grad},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "TORCH_IS_FROM_2_14": TORCH_IS_FROM_2_14,
-            "OPTION": TORCH_IS_FROM_2_14 and not meta.is_scalar(max),
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_max"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("max", ("Tensor", "Scalar")),
+_definition = Definition(
+    "clamp_max",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("max", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "max")), Gradient("max", reads=("input", "max"))],
 )
-_gradients = (
-    Gradient("input", ("input", "max"), (0,)),
-    Gradient("max", ("input", "max"), (0,)),
-)
-_op = Op(
-    Definition("clamp_max", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x61B89C1C,
-)
+_op = Op(_definition, module=__name__, digest=0x832419EF)
 
 
 def call(input, max, *, out=None):

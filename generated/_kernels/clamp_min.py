@@ -4,80 +4,38 @@
     clamp(input, min)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def clamp_min_kernel(at, out, input, min, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    min = load(min, at).to(COMPUTE)
-    store(out, at, fn.maximum(input, min))
+def clamp_min_kernel(at, input, min):
+    input = load(input, at)
+    min = load(min, at)
+    return fn.maximum(input, min)
 
 
 @triton.jit
-def clamp_min_backward_kernel(
-    at,
-    input,
-    min,
-    grad,
-    COMPUTE: tl.constexpr,
-    TORCH_IS_FROM_2_14: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    min = load(min, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    if OPTION:
+def clamp_min_backward_kernel(at, input, min, grad, IS_NEWER: tl.constexpr, HALVES_TIES: tl.constexpr):
+    input = load(input, at)
+    min = load(min, at)
+    grad = load(grad, at)
+    if HALVES_TIES:
         grad_input = tl.where(input < min, 0, tl.where(input == min, fn.div(grad, 2), grad))
+    elif IS_NEWER:
+        grad_input = tl.where(input > min, grad, 0)
     else:
-        grad_input = tl.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, 0)
-    if TORCH_IS_FROM_2_14:
+        grad_input = tl.where(input >= min, grad, 0)
+    if IS_NEWER:
         grad_min = tl.where(~(input >= min), grad, tl.where(input == min, fn.div(grad, 2), 0))
     else:
         grad_min = tl.where(input < min, grad, 0)
     return grad_input, grad_min
-
-
-@triton.jit
-def clamp_min_backward_general_kernel(
-    at,
-    input,
-    min,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    TORCH_IS_FROM_2_14: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    min = load(min, at).to(T0)
-    grad = load(grad, at).to(T1)
-    if OPTION:
-        grad_input = tl.where(input < min, 0, tl.where(input == min, fn.div(grad, 2), grad))
-    else:
-        grad_input = tl.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, 0)
-    if TORCH_IS_FROM_2_14:
-        grad_min = tl.where(~(input >= min), grad, tl.where(input == min, fn.div(grad, 2), 0))
-    else:
-        grad_min = tl.where(input < min, grad, 0)
-    return grad_input, grad_min
-
-
-def in_eager(input, min, COMPUTE):
-    input = input.to(COMPUTE)
-    min = min.to(COMPUTE)
-    return (torch.maximum(input, min),)
 
 
 def bind(input, min):
@@ -87,69 +45,32 @@ def bind(input, min):
         raise RuntimeError(
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
-    COMPUTE = meta.promote(input, min)
-    return Call(
-        clamp_min_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "min": min},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, min)
+    inputs = {"input": Load(input, out), "min": Load(min, out)}
+
+    def backward(grad):
+        is_newer = meta.torch_is_from(2, 14)
+        return Call(
+            clamp_min_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "IS_NEWER": is_newer,
+                "HALVES_TIES": is_newer and not meta.is_scalar(min),
+            },
+            [Result(input), Result(min)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(clamp_min_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, min, grad, T0, T1, TORCH_IS_FROM_2_14, OPTION):
-    input = input.to(T0)
-    min = min.to(T0)
-    grad = grad.to(T1)
-    if OPTION:
-        grad_input = torch.where(input < min, eager.const(0, T1), torch.where(input == min, torch.div(grad, eager.const(2, T1)), grad))
-    else:
-        grad_input = torch.where(input > min if TORCH_IS_FROM_2_14 else input >= min, grad, eager.const(0, T1))
-    if TORCH_IS_FROM_2_14:
-        half = torch.where(input == min, torch.div(grad, eager.const(2, T1)), eager.const(0, T1))
-        grad_min = torch.where(~(input >= min), grad, half)
-    else:
-        grad_min = torch.where(input < min, grad, eager.const(0, T1))
-    return grad_input, grad_min
-
-
-def bind_backward(grad, input, min):
-    T0 = meta.promote(input, min)
-    T1 = meta.gradient_type((grad,), input, min)
-    TORCH_IS_FROM_2_14 = meta.torch_is_from(2, 14)
-    promote = meta.promote(grad, T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        clamp_min_backward_kernel if COMPUTE else clamp_min_backward_general_kernel,
-        results={"grad_input": input, "grad_min": min},
-        operands={"input": input, "min": min, "grad": grad},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "TORCH_IS_FROM_2_14": TORCH_IS_FROM_2_14,
-            "OPTION": TORCH_IS_FROM_2_14 and not meta.is_scalar(min),
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_min"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("min", ("Tensor", "Scalar")),
+_definition = Definition(
+    "clamp_min",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("min", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "min")), Gradient("min", reads=("input", "min"))],
 )
-_gradients = (
-    Gradient("input", ("input", "min"), (0,)),
-    Gradient("min", ("input", "min"), (0,)),
-)
-_op = Op(
-    Definition("clamp_min", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xFF6587FD,
-)
+_op = Op(_definition, module=__name__, digest=0x0B31F29B)
 
 
 def call(input, min, *, out=None):

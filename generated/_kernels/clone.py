@@ -4,73 +4,58 @@
     prims.clone(input, memory_format)
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def clone_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, input)
+def clone_kernel(at, input):
+    input = load(input, at)
+    return input
 
 
 @triton.jit
-def clone_backward_kernel(at, grad, COMPUTE: tl.constexpr):
-    grad = load(grad, at).to(COMPUTE)
-    return (grad,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (input,)
+def clone_backward_kernel(at, grad):
+    grad = load(grad, at)
+    return grad
 
 
 def bind(input, memory_format):
-    COMPUTE = meta.promote(input)
-    return Call(
-        clone_kernel,
-        results={"out": meta.formatted(COMPUTE, memory_format)},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.formatted(meta.promote(input), memory_format)
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        return Call(
+            clone_backward_kernel, {"grad": Load(grad, out)}, [Result(input)], terms=meta.promote(grad, out)
+        )
+
+    return Call(clone_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad, COMPUTE):
-    grad = grad.to(COMPUTE)
-    return (grad,)
-
-
-def bind_backward(grad, input, memory_format):
-    return Call(
-        clone_backward_kernel,
-        results={"grad_input": input},
-        operands={"grad": grad},
-        scalars={},
-        constants={"COMPUTE": meta.gradient_type((grad,), input)},
-        terms=meta.promote(grad, meta.formatted(meta.promote(input), memory_format)),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("memory_format", ("None",), ("torch.preserve_format", "torch.contiguous_format", "torch.channels_last", "torch.channels_last_3d")),
+_definition = Definition(
+    "clone",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter(
+            "memory_format",
+            ("None",),
+            choices=(
+                "torch.preserve_format",
+                "torch.contiguous_format",
+                "torch.channels_last",
+                "torch.channels_last_3d",
+            ),
+        ),
+    ],
+    bind=bind,
+    gradients=[Gradient("input")],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("clone", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD7675D92,
-)
+_op = Op(_definition, module=__name__, digest=0xC8F305D1)
 
 
 def call(input, *, memory_format=None, out=None):

@@ -4,91 +4,55 @@
     prims.copysign(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def copysign_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.copysign(input, other))
+def copysign_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return bitwise.copysign(input, other)
 
 
 @triton.jit
 def copysign_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where(input == 0, 0, grad * fn.div(fn.copysign(input, other), input))
-    grad_other = fn.const(0, COMPUTE)
-    return grad_input, grad_other
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.copysign(input, other),)
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
+    out = bitwise.copysign(input, other)
+    grad_input = tl.where(input == 0, 0, grad * fn.div(out, input))
+    return grad_input, fn.const(0, COMPUTE)
 
 
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "copysign", input, other)
-    COMPUTE = meta.int_to_float(meta.promote(input, other))
-    return Call(
-        copysign_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input, other))
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            copysign_backward_kernel,
+            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(copysign_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where(input == 0, eager.const(0, COMPUTE), grad * torch.div(torch.copysign(input, other), input))
-    grad_other = eager.const(0, COMPUTE)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        copysign_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "copysign",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other")],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("copysign", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xC64F1984,
-)
+_op = Op(_definition, module=__name__, digest=0xBBEDA622)
 
 
 def call(input, other, *, out=None):

@@ -4,74 +4,43 @@
     input * (math.pi / 180)
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def deg2rad_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, input * 0.017453292519943295)
+def deg2rad_kernel(at, input):
+    input = load(input, at)
+    return input * 0.017453292519943295
 
 
 @triton.jit
-def deg2rad_backward_kernel(at, grad, COMPUTE: tl.constexpr):
-    grad = load(grad, at).to(COMPUTE)
-    return (grad * 0.017453292519943295,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (input * 0.017453292519943295,)
+def deg2rad_backward_kernel(at, grad):
+    grad = load(grad, at)
+    return grad * 0.017453292519943295
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "deg2rad", input)
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        deg2rad_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out)}
+
+    def backward(grad):
+        return Call(
+            deg2rad_backward_kernel, {"grad": Load(grad, out)}, [Result(input)], terms=meta.promote(grad, out)
+        )
+
+    return Call(deg2rad_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad, COMPUTE):
-    grad = grad.to(COMPUTE)
-    return (grad * 0.017453292519943295,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        deg2rad_backward_kernel,
-        results={"grad_input": input},
-        operands={"grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "deg2rad", parameters=[Parameter("input", ("Tensor",))], bind=bind, gradients=[Gradient("input")]
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("deg2rad", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF9CE3FB2,
-)
+_op = Op(_definition, module=__name__, digest=0x5AB1F750)
 
 
 def call(input, *, out=None):

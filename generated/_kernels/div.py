@@ -6,214 +6,99 @@
     prims.floor_divide(input, other))
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import fast, functions as fn, rounding
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def div_kernel(
     at,
-    out,
     input,
     other,
-    COMPUTE: tl.constexpr,
-    ROUNDING_MODE_IS_NONE: tl.constexpr,
+    INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    FLOAT_INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    HAS_ROUNDING_MODE: tl.constexpr,
     ROUNDING_MODE_IS_TRUNC: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    if ROUNDING_MODE_IS_NONE:
-        result = fast.ratio(input, other, FAST)
-    elif ROUNDING_MODE_IS_TRUNC:
-        result = fn.trunc_divide(input, other)
-    else:
-        result = fn.floor_divide(input, other)
-    store(out, at, result)
-
-
-@triton.jit
-def div_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    ROUNDING_MODE_IS_NONE: tl.constexpr,
-    ROUNDING_MODE_IS_TRUNC: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
     other = load(other, at)
-    if not ROUNDING_MODE_IS_NONE:
-        input_t1 = input.to(T1)
-        other_t1 = other.to(T1)
-    if ROUNDING_MODE_IS_NONE:
-        result = fast.ratio(input.to(T0), other.to(T0), FAST)
+    if not HAS_ROUNDING_MODE:
+        out = fast.ratio(input.to(FLOAT_INPUT_AND_OTHER_DTYPE), other.to(FLOAT_INPUT_AND_OTHER_DTYPE), FAST)
     elif ROUNDING_MODE_IS_TRUNC:
-        result = fn.trunc_divide(input_t1, other_t1)
+        out = rounding.trunc_divide(input.to(INPUT_AND_OTHER_DTYPE), other.to(INPUT_AND_OTHER_DTYPE))
     else:
-        result = fn.floor_divide(input_t1, other_t1)
-    store(out, at, result)
+        out = rounding.floor_divide(input.to(INPUT_AND_OTHER_DTYPE), other.to(INPUT_AND_OTHER_DTYPE))
+    return out
 
 
 @triton.jit
-def div_backward_kernel(
-    at,
-    input,
-    other,
-    grad,
-    COMPUTE: tl.constexpr,
-    ROUNDING_MODE_IS_NONE: tl.constexpr,
-):
-    if ROUNDING_MODE_IS_NONE:
-        input = load(input, at).to(COMPUTE)
-        other = load(other, at).to(COMPUTE)
-        grad = load(grad, at).to(COMPUTE)
-    if ROUNDING_MODE_IS_NONE:
-        div = fn.div(grad, other)
-        grad_input = div
+def div_backward_kernel(at, input, other, grad, GRAD_DTYPE: tl.constexpr, HAS_ROUNDING_MODE: tl.constexpr):
+    if HAS_ROUNDING_MODE:
+        grad_input = fn.const(0, GRAD_DTYPE)
+        grad_other = fn.const(0, GRAD_DTYPE)
     else:
-        grad_input = fn.const(0, COMPUTE)
-    if ROUNDING_MODE_IS_NONE:
-        grad_other = fn.neg(div) * fn.div(input, other)
-    else:
-        grad_other = fn.const(0, COMPUTE)
+        grad = load(grad, at)
+        other = load(other, at)
+        grad_input = fn.div(grad, other)
+        input = load(input, at)
+        grad_other = fn.neg(grad_input * fn.div(input, other))
     return grad_input, grad_other
-
-
-@triton.jit
-def div_backward_general_kernel(
-    at,
-    input,
-    other,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    ROUNDING_MODE_IS_NONE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if ROUNDING_MODE_IS_NONE:
-        input = load(input, at).to(T0)
-        other = load(other, at).to(T0)
-        grad = load(grad, at).to(T1)
-    if ROUNDING_MODE_IS_NONE:
-        div = fn.div(grad, other.to(T1))
-        grad_input = div
-    else:
-        grad_input = fn.const(0, T1)
-    if ROUNDING_MODE_IS_NONE:
-        grad_other = fn.neg(div) * fn.div(input, other).to(T1)
-    else:
-        grad_other = fn.const(0, T1)
-    return grad_input, grad_other
-
-
-def in_eager(input, other, T0, T1, ROUNDING_MODE_IS_NONE, ROUNDING_MODE_IS_TRUNC):
-    if not ROUNDING_MODE_IS_NONE:
-        input_t1 = input.to(T1)
-        other_t1 = other.to(T1)
-    if ROUNDING_MODE_IS_NONE:
-        result = torch.div(input.to(T0), other.to(T0))
-    elif ROUNDING_MODE_IS_TRUNC:
-        result = torch.div(input_t1, other_t1, rounding_mode="trunc")
-    else:
-        result = torch.div(input_t1, other_t1, rounding_mode="floor")
-    return (result,)
 
 
 def bind(input, other, rounding_mode):
-    T1 = meta.promote(input, other)
-    if rounding_mode is not None and rounding_mode == "trunc":
-        meta.accept(("integral", "floating", "complex"), "trunc_divide", T1)
-    if rounding_mode is not None and rounding_mode != "trunc":
-        meta.accept(("integral", "floating", "complex"), "floor_divide", T1)
-    T0 = meta.int_to_float(T1)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        div_kernel if COMPUTE else div_general_kernel,
-        results={"out": T0 if rounding_mode is None else T1},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "ROUNDING_MODE_IS_NONE": rounding_mode is None,
-            "ROUNDING_MODE_IS_TRUNC": rounding_mode == "trunc",
-            "COMPUTE": COMPUTE,
-        },
-    )
+    input_and_other = meta.promote(input, other)
+    float_input_and_other = meta.int_to_float(input_and_other)
+    if rounding_mode is not None:
+        if rounding_mode == "trunc":
+            meta.accept(("integral", "floating", "complex"), "trunc_divide", input_and_other)
+        else:
+            meta.accept(("integral", "floating", "complex"), "floor_divide", input_and_other)
+    out = float_input_and_other if rounding_mode is None else input_and_other
+    inputs = {
+        "input": Load(input),
+        "other": Load(other),
+        "INPUT_AND_OTHER_DTYPE": input_and_other,
+        "FLOAT_INPUT_AND_OTHER_DTYPE": float_input_and_other,
+        "HAS_ROUNDING_MODE": rounding_mode is not None,
+        "ROUNDING_MODE_IS_TRUNC": rounding_mode == "trunc",
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, other)
+        return Call(
+            div_backward_kernel,
+            inputs | {
+                "input": Load(input, float_input_and_other) if rounding_mode is None else None,
+                "other": Load(other, float_input_and_other) if rounding_mode is None else None,
+                "grad": Load(grad, grad_type) if rounding_mode is None else None,
+                "GRAD_DTYPE": grad_type,
+            },
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(div_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, T0, T1, ROUNDING_MODE_IS_NONE):
-    if ROUNDING_MODE_IS_NONE:
-        input = input.to(T0)
-        other = other.to(T0)
-        grad = grad.to(T1)
-    if ROUNDING_MODE_IS_NONE:
-        div = torch.div(grad, other.to(T1))
-        grad_input = div
-    else:
-        grad_input = eager.const(0, T1)
-    if ROUNDING_MODE_IS_NONE:
-        grad_other = -div * torch.div(input, other).to(T1)
-    else:
-        grad_other = eager.const(0, T1)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other, rounding_mode):
-    promote = meta.promote(input, other)
-    T0 = meta.int_to_float(promote)
-    T1 = meta.gradient_type((grad,), input, other)
-    promote_1 = meta.promote(grad, T0 if rounding_mode is None else promote)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        div_backward_kernel if COMPUTE else div_backward_general_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={
-            "input": input if rounding_mode is None else UNUSED,
-            "other": other if rounding_mode is None else UNUSED,
-            "grad": grad if rounding_mode is None else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "ROUNDING_MODE_IS_NONE": rounding_mode is None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote_1,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
-    Parameter("rounding_mode", ("None",), ("trunc", "floor")),
+_definition = Definition(
+    "div",
+    parameters=[
+        Parameter("input", ("Tensor", "Scalar")),
+        Parameter("other", ("Tensor", "Scalar")),
+        Parameter("rounding_mode", ("None",), choices=("trunc", "floor")),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input", "other"))],
+    takes_numbers=True,
 )
-_gradients = (
-    Gradient("input", ("other",), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("div", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x6277C827,
-)
+_op = Op(_definition, module=__name__, digest=0xB5A1F252)
 
 
 def call(input, other, *, rounding_mode=None, out=None):

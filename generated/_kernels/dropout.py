@@ -5,181 +5,94 @@
     input * where(prims.noise_like(input) < p, 0, full_like(input, scale)) if training and p > 0 else input
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import philox
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import random_numbers
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def dropout_kernel(at, out, input, uniform, p, scale, COMPUTE: tl.constexpr, OPTION: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    if OPTION:
-        uniform = load(uniform, at).to(COMPUTE)
-    store(out, at, input * tl.where(uniform < p, 0, scale) if OPTION else input)
-
-
-@triton.jit
-def dropout_general_kernel(
-    at,
-    out,
-    input,
-    uniform,
-    p,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def dropout_kernel(at, input, uniform, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr):
     input = load(input, at)
-    if OPTION:
-        uniform = load(uniform, at).to(T0)
-    if OPTION:
-        result = input.to(T2) * tl.where(uniform.to(T1) < p, 0, scale.to(T2))
+    if TRAINING_AND_P_ABOVE_0:
+        uniform = random_numbers.rand(uniform, at)
+        out = input * tl.where(uniform < p, 0, scale.to(COMPUTE))
     else:
-        result = input.to(T0)
-    store(out, at, result)
+        out = input
+    return out
 
 
 @triton.jit
 def dropout_backward_kernel(
-    at,
-    uniform,
-    grad,
-    p,
-    scale,
-    COMPUTE: tl.constexpr,
-    OPTION: tl.constexpr,
+    at, uniform, grad, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr
 ):
-    if OPTION:
-        uniform = load(uniform, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = grad * tl.where(uniform < p, 0, scale) if OPTION else grad
-    return (grad_input,)
-
-
-@triton.jit
-def dropout_backward_general_kernel(
-    at,
-    uniform,
-    grad,
-    p,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if OPTION:
-        uniform = load(uniform, at).to(T0)
-    grad = load(grad, at).to(T3)
-    grad_input = grad * tl.where(uniform.to(T1) < p, 0, scale.to(T2)).to(T3) if OPTION else grad
-    return (grad_input,)
-
-
-def in_eager(input, uniform, p, scale, T0, T1, T2, OPTION):
-    if OPTION:
-        uniform = uniform.to(T0)
-    if OPTION:
-        result = input.to(T2) * torch.where(uniform.to(T1) < p, eager.const(0, T2), scale.to(T2))
+    grad = load(grad, at)
+    if TRAINING_AND_P_ABOVE_0:
+        uniform = random_numbers.rand(uniform, at)
+        grad_input = grad * tl.where(uniform < p, 0, scale.to(COMPUTE))
     else:
-        result = input.to(T0)
-    return (result,)
+        grad_input = grad
+    return grad_input
 
 
 def bind(input, p, training, key):
     if not (0 <= p and p <= 1):
         raise ValueError("argument 'p' has to be between 0 and 1")
-    T0 = meta.promote(input)
-    if training and p > 0:
-        meta.accept(("floating",), "rand_like", T0)
-    T2 = meta.promote_for_tensor(0, T0) if training and p > 0 else None
-    T1 = meta.promote(T0, p) if training and p > 0 else None
-    promote = meta.promote(input, meta.elementwise(T2.dtype, meta.elementwise(torch.bool, T1), T0)) if training and p > 0 else None
-    scale = (0.0 if p == 1 else 1 / (1 - p)) if training and p > 0 else None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        dropout_kernel if COMPUTE else dropout_general_kernel,
-        results={"out": promote if training and p > 0 else T0},
-        operands={
-            "input": input,
-            "uniform": meta.noise(key, input, 1) if training and p > 0 else UNUSED,
-        },
-        scalars={
-            "p": (p, T1) if training and p > 0 else None,
-            "scale": (scale, T0) if training and p > 0 else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "OPTION": training and p > 0,
-            "COMPUTE": COMPUTE,
-        },
-    )
+    training_and_p_above_0 = training and p > 0
+    input_type = meta.promote(input)
+    if training_and_p_above_0:
+        meta.accept(("floating",), "rand_like", input_type)
+        input_2 = meta.promote(0, input_type)
+        scale = 0.0 if p == 1 else 1 / (1 - p)
+    else:
+        out = input_type
+    float_input = meta.int_to_float(input_type)
+    if training_and_p_above_0:
+        out = meta.promote(
+            input, meta.elementwise(input_2.dtype, meta.elementwise(torch.bool, float_input), input_type)
+        )
+    inputs = {
+        "input": Load(input),
+        "uniform": Load(meta.noise(key, input, 1), input_type) if training_and_p_above_0 else None,
+        "p": Scalar(p, float_input) if training_and_p_above_0 else None,
+        "scale": Scalar(scale, input_type) if training_and_p_above_0 else None,
+        "COMPUTE": input_2 if training_and_p_above_0 else None,
+        "TRAINING_AND_P_ABOVE_0": training_and_p_above_0,
+    }
+
+    def backward(grad):
+        return Call(
+            dropout_backward_kernel,
+            inputs | {"grad": Load(grad, meta.gradient_type((grad,), input))},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(dropout_kernel, inputs, [Result(out)], backward=backward)
 
 
 def _draw_key(input, p, training):
-    return philox.draw_key(input, p, training) if training and p > 0 else None
+    return random_numbers.draw_key(input, p, training) if training and p > 0 else None
 
 
-def in_eager_backward(uniform, grad, p, scale, T0, T1, T2, T3, OPTION):
-    if OPTION:
-        uniform = uniform.to(T0)
-    grad = grad.to(T3)
-    if OPTION:
-        grad_input = grad * torch.where(uniform.to(T1) < p, eager.const(0, T2), scale.to(T2)).to(T3)
-    else:
-        grad_input = grad
-    return (grad_input,)
-
-
-def bind_backward(grad, input, p, training, key):
-    OPTION = training and p > 0
-    T0 = meta.promote(input)
-    T1 = meta.promote(T0, p) if OPTION else None
-    scale = (0.0 if p == 1 else 1 / (1 - p)) if OPTION else None
-    T2 = meta.promote_for_tensor(0, T0) if OPTION else None
-    T3 = meta.gradient_type((grad,), input)
-    promote = meta.promote(input, meta.elementwise(T2.dtype, meta.elementwise(torch.bool, T1), T0)) if OPTION else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        dropout_backward_kernel if COMPUTE else dropout_backward_general_kernel,
-        results={"grad_input": input},
-        operands={"uniform": meta.noise(key, input, 1) if OPTION else UNUSED, "grad": grad},
-        scalars={"p": (p, T1) if OPTION else None, "scale": (scale, T0) if OPTION else None},
-        constants={"T0": T0, "T1": T1, "T2": T2, "T3": T3, "OPTION": OPTION, "COMPUTE": COMPUTE},
-        terms=meta.promote(grad, promote if OPTION else T0),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("p", ("float",)),
-    Parameter("training", ("bool",)),
-    Parameter("_key", ("Tensor", "None")),
+_definition = Definition(
+    "dropout",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("p", ("float",)),
+        Parameter("training", ("bool",)),
+        Parameter("_key", ("Tensor", "None")),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("_key",))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("_key",), (0,)),
-)
-_op = Op(
-    Definition("dropout", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x60AC0800,
-)
+_op = Op(_definition, module=__name__, digest=0x8135D9F4)
 
 
 def call(input, p=0.5, training=True, *, out=None):

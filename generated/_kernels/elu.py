@@ -4,82 +4,51 @@
     where(input > 0, input, expm1(input) * alpha)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def elu_kernel(at, out, input, alpha, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where(input > 0, input, fast.expm1(input, FAST) * alpha))
+def elu_kernel(at, input, alpha, FAST: tl.constexpr):
+    input = load(input, at)
+    return tl.where(input > 0, input, fast.expm1(input, FAST) * alpha)
 
 
 @triton.jit
-def elu_backward_kernel(at, input, grad, alpha, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where(input <= 0, grad * alpha * libdevice.exp(input), grad)
-    return (grad_input,)
-
-
-def in_eager(input, alpha, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.where(input > 0, input, torch.expm1(input) * alpha),)
+def elu_backward_kernel(at, input, grad, alpha):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where(input <= 0, grad * alpha * libdevice.exp(input), grad)
 
 
 def bind(input, alpha):
     meta.accept(("floating",), "elu", input)
-    COMPUTE = meta.promote(input, alpha)
-    return Call(
-        elu_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"alpha": (alpha, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, alpha)
+    inputs = {"input": Load(input), "alpha": Scalar(alpha, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            elu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(elu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, alpha, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where(input <= 0, grad * alpha * torch.exp(input), grad)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, alpha):
-    COMPUTE = meta.promote(input, alpha)
-    return Call(
-        elu_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"alpha": (alpha, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("alpha", ("float",)),
+_definition = Definition(
+    "elu",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("alpha", ("float",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("elu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF33ABCDF,
-)
+_op = Op(_definition, module=__name__, digest=0x7B0E09B2)
 
 
 def call(input, alpha=1.0, *, out=None):

@@ -4,129 +4,91 @@
     average = average.lerp(param.to(average.dtype), 1 - decay)
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def ema_kernel(
-    at,
-    out,
-    average,
-    param,
-    scalar,
-    scalar_1,
-    scalar_2,
-    COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
-):
-    average = load(average, at).to(COMPUTE)
+def ema_kernel(at, average, param, one_minus_decay, is_near_start, rest, AVERAGE_DTYPE: tl.constexpr):
+    average = load(average, at)
     param = load(param, at)
-    value = fn.round_to(param, DTYPE).to(COMPUTE)
-    gap = value - average
-    average_1 = tl.where(scalar_2, fn.add_scaled(average, gap, scalar), fn.add_scaled(value, fn.neg(gap), scalar_1))
-    store(out, at, average_1)
+    rounded_param = casts.round_to(param, AVERAGE_DTYPE)
+    gap = rounded_param - average
+    from_end = fn.add_scaled(rounded_param, fn.neg(gap), rest)
+    average = tl.where(is_near_start, fn.add_scaled(average, gap, one_minus_decay), from_end)
+    return average
 
 
 @triton.jit
 def ema_backward_kernel(
     at,
     grad,
-    scalar,
-    scalar_1,
-    scalar_2,
+    one_minus_decay,
+    is_near_start,
+    rest,
     COMPUTE: tl.constexpr,
-    OPTION: tl.constexpr,
+    AVERAGE_DTYPE_IS_FLOATING_POINT: tl.constexpr,
 ):
-    grad = load(grad, at).to(COMPUTE)
-    where = tl.where(scalar, grad, 0)
-    where_1 = tl.where(scalar, 0, grad)
-    add = fn.neg(where_1 * scalar_1) + where * scalar_2
-    grad_average = where + fn.neg(add)
-    grad_param = where_1 + add if OPTION else fn.const(0, COMPUTE)
-    return grad_average, grad_param
-
-
-def in_eager(average, param, scalar, scalar_1, scalar_2, COMPUTE, DTYPE):
-    average = average.to(COMPUTE)
-    value = eager.round_to(param, DTYPE).to(COMPUTE)
-    gap = value - average
-    average_1 = torch.where(scalar_2, eager.add_scaled(average, gap, scalar), eager.add_scaled(value, -gap, scalar_1))
-    return (average_1,)
+    grad = load(grad, at)
+    grad_from_start = tl.where(is_near_start, grad, 0)
+    grad_from_end = tl.where(is_near_start, 0, grad)
+    grad_gap = grad_from_start * one_minus_decay - grad_from_end * rest
+    return (
+        grad_from_start - grad_gap,
+        grad_from_end + grad_gap if AVERAGE_DTYPE_IS_FLOATING_POINT else fn.const(0, COMPUTE),
+    )
 
 
 def bind(average, param, decay):
     meta.accept(("floating",), "ema", average, param)
-    DTYPE = meta.dtype_of(average)
-    scalar = 1 - decay
-    meta.accept(("floating", "complex"), "lerp", average, meta.elementwise(DTYPE, param), scalar)
-    COMPUTE = meta.promote(average, meta.elementwise(DTYPE, param), scalar)
-    return Call(
-        ema_kernel,
-        results={"out": COMPUTE},
-        operands={"average": average, "param": param},
-        scalars={
-            "scalar": (scalar, COMPUTE),
-            "scalar_1": (1 - scalar, COMPUTE),
-            "scalar_2": (abs(scalar) < 0.5, torch.bool),
-        },
-        constants={"COMPUTE": COMPUTE, "DTYPE": DTYPE},
-    )
+    elementwise_average_dtype_param = meta.elementwise(meta.dtype_of(average), param)
+    one_minus_decay = 1 - decay
+    meta.accept(("floating", "complex"), "lerp", average, elementwise_average_dtype_param, one_minus_decay)
+    new_average = meta.promote(average, elementwise_average_dtype_param, one_minus_decay)
+    inputs = {
+        "average": Load(average),
+        "param": Load(param),
+        "one_minus_decay": Scalar(one_minus_decay, new_average),
+        "is_near_start": Scalar(abs(one_minus_decay) < 0.5, torch.bool),
+        "rest": Scalar(1 - one_minus_decay, new_average),
+        "AVERAGE_DTYPE": meta.dtype_of(average),
+    }
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), average, param)
+        return Call(
+            ema_backward_kernel,
+            inputs | {
+                "grad": Load(grad, grad_type),
+                "COMPUTE": grad_type,
+                "AVERAGE_DTYPE_IS_FLOATING_POINT": meta.dtype_of(average).is_floating_point,
+            },
+            [Result(average), Result(param)],
+            terms=meta.promote(grad, new_average),
+        )
+
+    return Call(ema_kernel, inputs, [Result(new_average)], backward=backward)
 
 
-def in_eager_backward(grad, scalar, scalar_1, scalar_2, COMPUTE, OPTION):
-    grad = grad.to(COMPUTE)
-    where = torch.where(scalar, grad, eager.const(0, COMPUTE))
-    where_1 = torch.where(scalar, eager.const(0, COMPUTE), grad)
-    add = -(where_1 * scalar_1) + where * scalar_2
-    grad_average = where + -add
-    grad_param = where_1 + add if OPTION else eager.const(0, COMPUTE)
-    return grad_average, grad_param
-
-
-def bind_backward(grad, average, param, decay):
-    scalar_2 = 1 - decay
-    COMPUTE = meta.gradient_type((grad,), average, param)
-    promote = meta.promote(grad, meta.promote(average, meta.elementwise(meta.dtype_of(average), param), scalar_2))
-    return Call(
-        ema_backward_kernel,
-        results={"grad_average": average, "grad_param": param},
-        operands={"grad": grad},
-        scalars={
-            "scalar": (abs(scalar_2) < 0.5, torch.bool),
-            "scalar_1": (1 - scalar_2, COMPUTE),
-            "scalar_2": (scalar_2, COMPUTE),
-        },
-        constants={"COMPUTE": COMPUTE, "OPTION": meta.dtype_of(average).is_floating_point},
-        terms=promote,
-        returned=("grad_average", "grad_param"),
-    )
-
-
-_parameters = (
-    Parameter("average", ("Tensor",)),
-    Parameter("param", ("Tensor",)),
-    Parameter("decay", ("float",)),
+_definition = Definition(
+    "ema",
+    parameters=[
+        Parameter("average", ("Tensor",)),
+        Parameter("param", ("Tensor",)),
+        Parameter("decay", ("float",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("average"), Gradient("param")],
+    returned=1,
 )
-_gradients = (
-    Gradient("average", (), (0,)),
-    Gradient("param", (), (0,)),
-)
-_op = Op(
-    Definition("ema", _parameters, bind, in_eager, outputs=1, any_rank=True, targets=(0,), returned=1),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x2E13BBC9,
-)
+_op = Op(_definition, module=__name__, digest=0xD3CA291E)
 
 
 def call(average, param, decay=0.999):

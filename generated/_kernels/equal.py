@@ -6,15 +6,13 @@
     not differs.item()
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Call, Definition, Parameter
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, views
 
@@ -24,69 +22,57 @@ def equal_kernel(
     at,
     input,
     other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
     DTYPE: tl.constexpr,
+    DTYPE_INPUT_DTYPE: tl.constexpr,
+    DTYPE_INPUT_SUM_DTYPE: tl.constexpr,
     SHAPE_INPUT_IS_SHAPE_OTHER: tl.constexpr,
 ):
     if SHAPE_INPUT_IS_SHAPE_OTHER:
         input = load(input, at)
         other = load(other, at)
-    if SHAPE_INPUT_IS_SHAPE_OTHER:
-        value = fn.round_to(fn.round_to(input, DTYPE).to(T0) != fn.round_to(other, DTYPE).to(T0), tl.int1)
-        differs = value.to(T1)
+        differs = (
+            casts.round_to(input, DTYPE).to(DTYPE_INPUT_DTYPE)
+            != casts.round_to(other, DTYPE).to(DTYPE_INPUT_DTYPE)
+        ).to(tl.int1).to(DTYPE_INPUT_SUM_DTYPE)
     else:
         differs = fn.const(1, tl.int1)
-    return (differs,)
-
-
-def in_eager(input, other, T0, T1, DTYPE, SHAPE_INPUT_IS_SHAPE_OTHER):
-    if SHAPE_INPUT_IS_SHAPE_OTHER:
-        value = eager.round_to(eager.round_to(input, DTYPE).to(T0) != eager.round_to(other, DTYPE).to(T0), torch.bool)
-        differs = value.to(T1)
-    else:
-        differs = eager.const(True, torch.bool)
-    return (differs,)
+    return differs
 
 
 def bind(input, other):
-    SHAPE_INPUT_IS_SHAPE_OTHER = views.shape(input) == views.shape(other)
-    DTYPE = (meta.result_type(input, other) if SHAPE_INPUT_IS_SHAPE_OTHER else torch.bool) if SHAPE_INPUT_IS_SHAPE_OTHER else None
-    T0 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, other)) if SHAPE_INPUT_IS_SHAPE_OTHER else None
-    elementwise = meta.elementwise(torch.bool, meta.elementwise(torch.bool, T0)) if SHAPE_INPUT_IS_SHAPE_OTHER else None
-    T1 = meta.sum_type(elementwise) if SHAPE_INPUT_IS_SHAPE_OTHER else None
-    promote = meta.promote(True) if not SHAPE_INPUT_IS_SHAPE_OTHER else None
+    shape_input_is_shape_other = views.shape(input) == views.shape(other)
+    if shape_input_is_shape_other:
+        dtype = meta.result_type(input, other)
+        dtype_input_type = meta.promote(meta.elementwise(dtype, input), meta.elementwise(dtype, other))
+        dtype_input_type_type = meta.elementwise(torch.bool, meta.elementwise(torch.bool, dtype_input_type))
+        dtype_input_sum_type = meta.sum_type(dtype_input_type_type)
+        out = meta.elementwise(torch.bool, dtype_input_sum_type)
+    else:
+        type = meta.promote(True)
+        out = type
+    inputs = {
+        "input": Load(input) if shape_input_is_shape_other else None,
+        "other": Load(other) if shape_input_is_shape_other else None,
+        "DTYPE": dtype if shape_input_is_shape_other else None,
+        "DTYPE_INPUT_DTYPE": dtype_input_type if shape_input_is_shape_other else None,
+        "DTYPE_INPUT_SUM_DTYPE": dtype_input_sum_type if shape_input_is_shape_other else None,
+        "SHAPE_INPUT_IS_SHAPE_OTHER": shape_input_is_shape_other,
+    }
     return Call(
         equal_kernel,
-        results={
-            "out": meta.elementwise(torch.bool, T1) if SHAPE_INPUT_IS_SHAPE_OTHER else promote,
-        },
-        operands={
-            "input": input if SHAPE_INPUT_IS_SHAPE_OTHER else UNUSED,
-            "other": other if SHAPE_INPUT_IS_SHAPE_OTHER else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "DTYPE": DTYPE,
-            "SHAPE_INPUT_IS_SHAPE_OTHER": SHAPE_INPUT_IS_SHAPE_OTHER,
-        },
-        terms=elementwise if SHAPE_INPUT_IS_SHAPE_OTHER else promote,
-        returned=("out",),
+        inputs,
+        [Result(out)],
+        terms=dtype_input_type_type if shape_input_is_shape_other else type,
     )
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "equal",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    reads_shapes=True,
 )
-_op = Op(
-    Definition("equal", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    None,
-    module=__name__,
-    digest=0x96CEDB2A,
-)
+_op = Op(_definition, module=__name__, digest=0x0D5F99A1)
 
 
 def call(input, other):

@@ -4,82 +4,51 @@
     prims.erfinv(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import libdevice, triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def erfinv_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, libdevice.erfinv(input))
+def erfinv_kernel(at, input):
+    input = load(input, at)
+    return libdevice.erfinv(input)
 
 
 @triton.jit
-def erfinv_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    erfinv = libdevice.erfinv(input)
-    grad_input = 0.8862269254527579 * libdevice.exp(erfinv * erfinv) * grad
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.erfinv(input),)
+def erfinv_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    out = libdevice.erfinv(input)
+    return 0.8862269254527579 * libdevice.exp(out * out) * grad
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "erfinv", input)
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        erfinv_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out)}
+
+    def backward(grad):
+        return Call(
+            erfinv_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(erfinv_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    erfinv = torch.erfinv(input)
-    grad_input = 0.8862269254527579 * torch.exp(erfinv * erfinv) * grad
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        erfinv_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "erfinv",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("erfinv", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x2844371D,
-)
+_op = Op(_definition, module=__name__, digest=0xD7D67A7B)
 
 
 def call(input, *, out=None):

@@ -4,79 +4,49 @@
     prims.exp2(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import libdevice, triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def exp2_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, libdevice.exp2(input))
+def exp2_kernel(at, input):
+    input = load(input, at)
+    return libdevice.exp2(input)
 
 
 @triton.jit
-def exp2_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = grad * libdevice.exp2(input) * 0.6931471805599453
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.exp2(input),)
+def exp2_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return grad * libdevice.exp2(input) * 0.6931471805599453
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        exp2_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out)}
+
+    def backward(grad):
+        return Call(
+            exp2_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(exp2_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = grad * torch.exp2(input) * 0.6931471805599453
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        exp2_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "exp2",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("exp2", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x30053946,
-)
+_op = Op(_definition, module=__name__, digest=0xF0A1D66A)
 
 
 def call(input, *, out=None):

@@ -8,65 +8,41 @@
     prims.pow(input.to(wide), exponent))
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn, powers
+from .._runtime.arithmetic import casts, functions as fn, powers
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def float_power_kernel(
     at,
-    out,
     input,
     exponent,
+    WIDE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    exponent = load(exponent, at).to(COMPUTE)
-    result = powers.power(fn.round_to(input, DTYPE).to(COMPUTE), fn.round_to(exponent, DTYPE).to(COMPUTE), FAST)
-    store(out, at, result)
-
-
-@triton.jit
-def float_power_general_kernel(
-    at,
-    out,
-    input,
-    exponent,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    if not EXPONENT_IS_SCALAR or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
-        exponent = load(exponent, at)
-    value = fn.round_to(input, DTYPE)
+    input = load(input, at)
+    exponent = load(exponent, at)
+    rounded_input = casts.round_to(input, WIDE)
     if not EXPONENT_IS_SCALAR:
-        result = powers.power(value.to(T2), fn.round_to(exponent.to(T1), DTYPE).to(T2), FAST)
+        out = powers.power(rounded_input, casts.round_to(exponent, WIDE), FAST)
     elif EXPONENT_IS_0_5:
-        result = fn.sqrt(value)
+        out = fn.sqrt(rounded_input)
     elif EXPONENT_IS_MINUS_0_5:
-        result = libdevice.rsqrt(value)
+        out = libdevice.rsqrt(rounded_input)
     else:
-        result = powers.power(value.to(T3), exponent.to(T3), FAST)
-    store(out, at, result)
+        out = powers.power(rounded_input.to(COMPUTE), exponent.to(COMPUTE), FAST)
+    return out
 
 
 @triton.jit
@@ -75,276 +51,124 @@ def float_power_backward_kernel(
     input,
     exponent,
     grad,
+    WIDE: tl.constexpr,
     COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    if OPTION:
-        input = load(input, at).to(COMPUTE)
-        exponent = load(exponent, at).to(COMPUTE)
-        grad = load(grad, at).to(tl.float64)
-    if OPTION:
-        value = fn.round_to(exponent, DTYPE).to(COMPUTE)
-        value_float64 = value.to(tl.float64)
-        value_1 = fn.round_to(input, DTYPE).to(COMPUTE)
-        value_1_float64 = value_1.to(tl.float64)
-        grad_input = tl.where(value_float64 == 0, 0, grad * (value_float64 * powers.power(value_1_float64, value_float64 - 1, False)))
-    else:
-        grad_input = fn.const(0, tl.float64)
-    if OPTION:
-        mul = powers.power(value_1, value, False).to(tl.float64) * libdevice.log(value_1_float64)
-        grad_exponent = grad * tl.where((value_1_float64 == 0) & (value_float64 >= 0), 0, mul)
-    else:
-        grad_exponent = fn.const(0, tl.float64)
-    return grad_input, grad_exponent
-
-
-@triton.jit
-def float_power_backward_general_kernel(
-    at,
-    input,
-    exponent,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
-    OPTION: tl.constexpr,
+    WIDE_IS_FLOATING_POINT: tl.constexpr,
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5 or EXPONENT_IS_SCALAR and EXPONENT_IS_0_5 and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5 and OPTION:
-        input = load(input, at).to(T0)
-    if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
-        exponent = load(exponent, at)
-    if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5 or EXPONENT_IS_SCALAR and EXPONENT_IS_0_5 and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5 and OPTION:
-        grad = load(grad, at).to(tl.float64)
+    input = load(input, at)
+    exponent = load(exponent, at)
+    grad = load(grad, at)
+    rounded_input = casts.round_to(input, WIDE)
     if EXPONENT_IS_SCALAR:
-        if not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
-            value = fn.round_to(input, DTYPE).to(T3)
-            exponent_t3 = exponent.to(T3)
-            value_float64 = value.to(tl.float64)
-            exponent_t3_float64 = exponent_t3.to(tl.float64)
         if EXPONENT_IS_0_5:
-            if OPTION:
-                value_1 = fn.div(grad, 2 * fn.sqrt(fn.round_to(input, DTYPE)).to(tl.float64))
+            grad_exponent = fn.const(0, tl.float64)
+            if WIDE_IS_FLOATING_POINT:
+                grad_input = fn.div(grad, 2 * fn.sqrt(rounded_input))
             else:
-                value_1 = fn.const(0, tl.float64)
-            value_4 = value_1
+                grad_input = fn.const(0, tl.float64)
         elif EXPONENT_IS_MINUS_0_5:
-            if OPTION:
-                value_2 = libdevice.rsqrt(fn.round_to(input, DTYPE)).to(tl.float64)
-                value_3 = -0.5 * grad * (value_2 * value_2 * value_2)
+            grad_exponent = fn.const(0, tl.float64)
+            if WIDE_IS_FLOATING_POINT:
+                rsqrt_rounded_input = libdevice.rsqrt(rounded_input)
+                grad_input = -0.5 * grad * (rsqrt_rounded_input * rsqrt_rounded_input * rsqrt_rounded_input)
             else:
-                value_3 = fn.const(0, tl.float64)
-            value_4 = value_3
-        elif OPTION:
-            mul = exponent_t3_float64 * powers.power(value_float64, exponent_t3_float64 - 1, False)
-            value_4 = tl.where(exponent_t3_float64 == 0, 0, grad * mul)
+                grad_input = fn.const(0, tl.float64)
         else:
-            value_4 = fn.const(0, tl.float64)
-        grad_input = value_4
-    elif OPTION:
-        value_5 = fn.round_to(exponent.to(T1), DTYPE).to(T2)
-        value_5_float64 = value_5.to(tl.float64)
-        value_6 = fn.round_to(input, DTYPE).to(T2)
-        value_6_float64 = value_6.to(tl.float64)
-        mul_1 = grad * (value_5_float64 * powers.power(value_6_float64, value_5_float64 - 1, False))
-        grad_input = tl.where(value_5_float64 == 0, 0, mul_1)
+            exponent = exponent.to(COMPUTE)
+            rounded_input = rounded_input.to(COMPUTE)
+            grad_exponent = (
+                grad
+                * tl.where(
+                    (rounded_input == 0) & (exponent >= 0),
+                    0,
+                    powers.power(rounded_input, exponent, False) * libdevice.log(rounded_input),
+                )
+            )
+            if WIDE_IS_FLOATING_POINT:
+                grad_input = tl.where(
+                    exponent == 0, 0, grad * (exponent * powers.power(rounded_input, exponent - 1, False))
+                )
+            else:
+                grad_input = fn.const(0, tl.float64)
+    elif WIDE_IS_FLOATING_POINT:
+        rounded_exponent = casts.round_to(exponent, WIDE)
+        grad_input = tl.where(
+            rounded_exponent == 0,
+            0,
+            grad * (rounded_exponent * powers.power(rounded_input, rounded_exponent - 1, False)),
+        )
+        grad_exponent = (
+            grad
+            * tl.where(
+                (rounded_input == 0) & (rounded_exponent >= 0),
+                0,
+                powers.power(rounded_input, rounded_exponent, False) * libdevice.log(rounded_input),
+            )
+        )
     else:
         grad_input = fn.const(0, tl.float64)
-    if EXPONENT_IS_SCALAR:
-        if EXPONENT_IS_0_5:
-            value_7 = fn.const(0, tl.float64)
-        elif EXPONENT_IS_MINUS_0_5:
-            value_7 = fn.const(0, tl.float64)
-        else:
-            mul_2 = powers.power(value, exponent_t3, False).to(tl.float64) * libdevice.log(value_float64)
-            value_7 = grad * tl.where((value_float64 == 0) & (exponent_t3_float64 >= 0), 0, mul_2)
-        grad_exponent = value_7
-    elif OPTION:
-        mul_3 = powers.power(value_6, value_5, False).to(tl.float64) * libdevice.log(value_6_float64)
-        grad_exponent = grad * tl.where((value_6_float64 == 0) & (value_5_float64 >= 0), 0, mul_3)
-    else:
         grad_exponent = fn.const(0, tl.float64)
     return grad_input, grad_exponent
 
 
-def in_eager(
-    input,
-    exponent,
-    T0,
-    T1,
-    T2,
-    T3,
-    DTYPE,
-    EXPONENT_IS_SCALAR,
-    EXPONENT_IS_0_5,
-    EXPONENT_IS_MINUS_0_5,
-):
-    input = input.to(T0)
-    value = eager.round_to(input, DTYPE)
-    if not EXPONENT_IS_SCALAR:
-        result = torch.pow(value.to(T2), eager.round_to(exponent.to(T1), DTYPE).to(T2))
-    elif EXPONENT_IS_0_5:
-        result = torch.sqrt(value)
-    elif EXPONENT_IS_MINUS_0_5:
-        result = torch.rsqrt(value)
-    else:
-        result = torch.pow(value.to(T3), exponent.to(T3))
-    return (result,)
-
-
 def bind(input, exponent):
-    DTYPE = torch.complex128 if meta.result_type(input, exponent).is_complex else torch.float64
-    T3 = meta.promote(meta.elementwise(DTYPE, input), exponent) if meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else None
-    value = (meta.elementwise(DTYPE, input) if exponent == 0.5 else meta.elementwise(DTYPE, input) if exponent == -0.5 else T3) if meta.is_scalar(exponent) else None
-    T2 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, exponent)) if not meta.is_scalar(exponent) else None
-    T0 = meta.promote(input)
-    T1 = meta.promote(exponent) if not meta.is_scalar(exponent) else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
+    exponent_is_scalar = meta.is_scalar(exponent)
+    wide = torch.complex128 if meta.result_type(input, exponent).is_complex else torch.float64
+    elementwise_wide_input = meta.elementwise(wide, input)
+    if not exponent_is_scalar:
+        out = meta.promote(elementwise_wide_input, meta.elementwise(wide, exponent))
+    elif exponent == 0.5:
+        out = elementwise_wide_input
+    elif exponent == -0.5:
+        out = elementwise_wide_input
+    else:
+        exponent_wide_type = meta.promote(elementwise_wide_input, exponent)
+        out = exponent_wide_type
+    inputs = {
+        "input": Load(input),
+        "exponent": Load(exponent),
+        "WIDE": wide,
+        "COMPUTE": exponent_wide_type if exponent_is_scalar and exponent not in (0.5, -0.5) else None,
+        "EXPONENT_IS_SCALAR": exponent_is_scalar,
+        "EXPONENT_IS_0_5": exponent == 0.5,
+        "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            float_power_backward_kernel,
+            inputs | {"grad": Load(grad, torch.float64), "WIDE_IS_FLOATING_POINT": wide.is_floating_point},
+            [Result(input), Result(exponent)],
+            terms=meta.promote(grad, out),
+            votes=(
+                not exponent_is_scalar and wide.is_floating_point
+                or exponent_is_scalar and exponent not in (0.5, -0.5)
+            ),
+        )
+
     return Call(
-        float_power_kernel if COMPUTE and not meta.is_scalar(exponent) else float_power_general_kernel,
-        results={"out": value if meta.is_scalar(exponent) else T2},
-        operands={
-            "input": input,
-            "exponent": exponent if not meta.is_scalar(exponent) or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "DTYPE": DTYPE,
-            "EXPONENT_IS_SCALAR": meta.is_scalar(exponent),
-            "EXPONENT_IS_0_5": exponent == 0.5,
-            "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
-            "COMPUTE": COMPUTE,
-        },
-        votes=True if not meta.is_scalar(exponent) or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else False,
+        float_power_kernel,
+        inputs,
+        [Result(out)],
+        votes=not exponent_is_scalar or exponent not in (0.5, -0.5),
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    input,
-    exponent,
-    grad,
-    T0,
-    T1,
-    T2,
-    T3,
-    DTYPE,
-    EXPONENT_IS_SCALAR,
-    EXPONENT_IS_0_5,
-    EXPONENT_IS_MINUS_0_5,
-    OPTION,
-):
-    if not EXPONENT_IS_SCALAR and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5 or EXPONENT_IS_SCALAR and EXPONENT_IS_0_5 and OPTION or EXPONENT_IS_SCALAR and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5 and OPTION:
-        input = input.to(T0)
-        grad = grad.to(torch.float64)
-    if EXPONENT_IS_SCALAR:
-        if not EXPONENT_IS_0_5 and not EXPONENT_IS_MINUS_0_5:
-            value = eager.round_to(input, DTYPE).to(T3)
-            exponent_t3 = exponent.to(T3)
-            value_float64 = value.to(torch.float64)
-            exponent_t3_float64 = exponent_t3.to(torch.float64)
-        if EXPONENT_IS_0_5:
-            if OPTION:
-                value_1 = torch.div(grad, 2 * torch.sqrt(eager.round_to(input, DTYPE)).to(torch.float64))
-            else:
-                value_1 = eager.const(0, torch.float64)
-            value_4 = value_1
-        elif EXPONENT_IS_MINUS_0_5:
-            if OPTION:
-                value_2 = torch.rsqrt(eager.round_to(input, DTYPE)).to(torch.float64)
-                value_3 = -0.5 * grad * (value_2 * value_2 * value_2)
-            else:
-                value_3 = eager.const(0, torch.float64)
-            value_4 = value_3
-        elif OPTION:
-            value_4 = torch.where(exponent_t3_float64 == 0, eager.const(0, torch.float64), grad * (exponent_t3_float64 * torch.pow(value_float64, exponent_t3_float64 - 1)))
-        else:
-            value_4 = eager.const(0, torch.float64)
-        grad_input = value_4
-    elif OPTION:
-        value_5 = eager.round_to(exponent.to(T1), DTYPE).to(T2)
-        value_5_float64 = value_5.to(torch.float64)
-        value_6 = eager.round_to(input, DTYPE).to(T2)
-        value_6_float64 = value_6.to(torch.float64)
-        grad_input = torch.where(value_5_float64 == 0, eager.const(0, torch.float64), grad * (value_5_float64 * torch.pow(value_6_float64, value_5_float64 - 1)))
-    else:
-        grad_input = eager.const(0, torch.float64)
-    if EXPONENT_IS_SCALAR:
-        if EXPONENT_IS_0_5:
-            value_7 = eager.const(0, torch.float64)
-        elif EXPONENT_IS_MINUS_0_5:
-            value_7 = eager.const(0, torch.float64)
-        else:
-            where = torch.where((value_float64 == 0) & (exponent_t3_float64 >= 0), eager.const(0, torch.float64), torch.pow(value, exponent_t3).to(torch.float64) * torch.log(value_float64))
-            value_7 = grad * where
-        grad_exponent = value_7
-    elif OPTION:
-        where_1 = torch.where((value_6_float64 == 0) & (value_5_float64 >= 0), eager.const(0, torch.float64), torch.pow(value_6, value_5).to(torch.float64) * torch.log(value_6_float64))
-        grad_exponent = grad * where_1
-    else:
-        grad_exponent = eager.const(0, torch.float64)
-    return grad_input, grad_exponent
-
-
-def bind_backward(grad, input, exponent):
-    DTYPE = torch.complex128 if meta.result_type(input, exponent).is_complex else torch.float64
-    T0 = meta.promote(input) if not meta.is_scalar(exponent) and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent == 0.5 and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 or meta.is_scalar(exponent) and exponent != 0.5 and exponent == -0.5 and DTYPE.is_floating_point else None
-    T1 = meta.promote(exponent) if not meta.is_scalar(exponent) and DTYPE.is_floating_point else None
-    T2 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, exponent)) if not meta.is_scalar(exponent) else None
-    T3 = meta.promote(meta.elementwise(DTYPE, input), exponent) if meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else None
-    value = (meta.elementwise(DTYPE, input) if exponent == 0.5 else meta.elementwise(DTYPE, input) if exponent == -0.5 else T3) if meta.is_scalar(exponent) else None
-    promote = meta.promote(grad, value if meta.is_scalar(exponent) else T2)
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        float_power_backward_kernel if COMPUTE and not meta.is_scalar(exponent) else float_power_backward_general_kernel,
-        results={"grad_input": input, "grad_exponent": exponent},
-        operands={
-            "input": input if not meta.is_scalar(exponent) and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent == 0.5 and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 or meta.is_scalar(exponent) and exponent != 0.5 and exponent == -0.5 and DTYPE.is_floating_point else UNUSED,
-            "exponent": exponent if not meta.is_scalar(exponent) and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else UNUSED,
-            "grad": grad if not meta.is_scalar(exponent) and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent == 0.5 and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 or meta.is_scalar(exponent) and exponent != 0.5 and exponent == -0.5 and DTYPE.is_floating_point else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "DTYPE": DTYPE,
-            "EXPONENT_IS_SCALAR": meta.is_scalar(exponent),
-            "EXPONENT_IS_0_5": exponent == 0.5,
-            "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
-            "OPTION": DTYPE.is_floating_point,
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_exponent"),
-        votes=True if not meta.is_scalar(exponent) and DTYPE.is_floating_point or meta.is_scalar(exponent) and exponent != 0.5 and exponent != -0.5 else False,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("exponent", ("Tensor", "Scalar")),
+_definition = Definition(
+    "float_power",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("exponent", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("input", "exponent")),
+        Gradient("exponent", reads=("input", "exponent")),
+    ],
 )
-_gradients = (
-    Gradient("input", ("input", "exponent"), (0,)),
-    Gradient("exponent", ("input", "exponent"), (0,)),
-)
-_op = Op(
-    Definition("float_power", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x84AEB790,
-)
+_op = Op(_definition, module=__name__, digest=0x22158AC1)
 
 
 def call(input, exponent, *, out=None):

@@ -4,24 +4,20 @@
     prims.floor_divide(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import functions as fn, rounding
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def floor_divide_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.floor_divide(input, other))
+def floor_divide_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return rounding.floor_divide(input, other)
 
 
 @triton.jit
@@ -29,59 +25,31 @@ def floor_divide_backward_kernel(at, COMPUTE: tl.constexpr):
     return fn.const(0, COMPUTE), fn.const(0, COMPUTE)
 
 
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.div(input, other, rounding_mode="floor"),)
-
-
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "floor_divide", input, other)
-    COMPUTE = meta.promote(input, other)
-    meta.accept(("integral", "floating", "complex"), "floor_divide", COMPUTE)
-    return Call(
-        floor_divide_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    meta.accept(("integral", "floating", "complex"), "floor_divide", out)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            floor_divide_backward_kernel,
+            {"COMPUTE": out},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(floor_divide_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    grad_input = eager.const(0, COMPUTE)
-    grad_other = eager.const(0, COMPUTE)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        floor_divide_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "floor_divide",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input"), Gradient("other")],
+    takes_numbers=True,
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("floor_divide", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x85CD33D8,
-)
+_op = Op(_definition, module=__name__, digest=0x146ECF5B)
 
 
 def call(input, other, *, out=None):

@@ -4,116 +4,61 @@
     where(isnan(input), other, where(isnan(other), input, minimum(input, other)))
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def fmin_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    result = tl.where(input != input, other, tl.where(other != other, input, fn.minimum(input, other)))
-    store(out, at, result)
+def fmin_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return tl.where(fn.isnan(input), other, tl.where(fn.isnan(other), input, fn.minimum(input, other)))
 
 
 @triton.jit
-def fmin_backward_kernel(
-    at,
-    input,
-    other,
-    grad,
-    COMPUTE: tl.constexpr,
-    TORCH_IS_FROM_2_14: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def fmin_backward_kernel(at, input, other, grad, TORCH_IS_FROM_2_14: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     if TORCH_IS_FROM_2_14:
-        where = tl.where(input == other, fn.div(grad, 2), grad)
-        grad_input = tl.where(input > other, 0, where)
+        grad_input_choice = tl.where(input == other, fn.div(grad, 2), grad)
+        grad_input = tl.where(input > other, 0, grad_input_choice)
+        grad_other = tl.where(input < other, 0, grad_input_choice)
     else:
-        bitwise_or = (input <= other) | (other != other)
-        grad_input = tl.where(bitwise_or, grad, 0)
-    if TORCH_IS_FROM_2_14:
-        grad_other = tl.where(input < other, 0, where)
-    else:
-        grad_other = tl.where(bitwise_or, 0, grad)
+        input_other_mask = (input <= other) | fn.isnan(other)
+        grad_input = tl.where(input_other_mask, grad, 0)
+        grad_other = tl.where(input_other_mask, 0, grad)
     return grad_input, grad_other
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    result = torch.where(torch.isnan(input), other, torch.where(torch.isnan(other), input, torch.minimum(input, other)))
-    return (result,)
 
 
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "fmin", input, other)
-    COMPUTE = meta.promote(input, other)
-    return Call(
-        fmin_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            fmin_backward_kernel,
+            inputs | {"grad": Load(grad, out), "TORCH_IS_FROM_2_14": meta.torch_is_from(2, 14)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(fmin_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE, TORCH_IS_FROM_2_14):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    if TORCH_IS_FROM_2_14:
-        where = torch.where(input == other, torch.div(grad, eager.const(2, COMPUTE)), grad)
-        grad_input = torch.where(input > other, eager.const(0, COMPUTE), where)
-    else:
-        bitwise_or = (input <= other) | torch.isnan(other)
-        grad_input = torch.where(bitwise_or, grad, eager.const(0, COMPUTE))
-    if TORCH_IS_FROM_2_14:
-        grad_other = torch.where(input < other, eager.const(0, COMPUTE), where)
-    else:
-        grad_other = torch.where(bitwise_or, eager.const(0, COMPUTE), grad)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        fmin_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "TORCH_IS_FROM_2_14": meta.torch_is_from(2, 14)},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "fmin",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("fmin", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x2E687254,
-)
+_op = Op(_definition, module=__name__, digest=0x9DAE5BA1)
 
 
 def call(input, other, *, out=None):

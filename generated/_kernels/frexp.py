@@ -5,121 +5,57 @@
     prims.ldexp(input, -exponent), exponent.int()
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def frexp_kernel(at, out0, out1, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    exponent = fn.binary_exponent(input)
-    store(out0, at, fn.ldexp(input, fn.neg(exponent)))
-    store(out1, at, fn.round_to(exponent, tl.int32))
+def frexp_kernel(at, input):
+    input = load(input, at)
+    exponent = fn.detach(bitwise.binary_exponent(input))
+    return bitwise.ldexp(input, fn.neg(exponent)), exponent.to(tl.int32)
 
 
 @triton.jit
-def frexp_backward_kernel(at, input, grad0, COMPUTE: tl.constexpr, GRAD0_IS_NONE: tl.constexpr):
-    if not GRAD0_IS_NONE:
-        input = load(input, at).to(COMPUTE)
-        grad0 = load(grad0, at).to(COMPUTE)
-    if GRAD0_IS_NONE:
-        grad_input = fn.const(0, COMPUTE)
-    else:
-        exponent = fn.binary_exponent(input)
-        grad_input = grad0 * libdevice.exp2(fn.neg(exponent))
-    return (grad_input,)
-
-
-@triton.jit
-def frexp_backward_general_kernel(
-    at,
-    input,
-    grad0,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    GRAD0_IS_NONE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if not GRAD0_IS_NONE:
-        input = load(input, at).to(T0)
-        grad0 = load(grad0, at).to(T1)
-    if GRAD0_IS_NONE:
-        grad_input = fn.const(0, T1)
-    else:
-        exponent = fn.binary_exponent(input)
-        grad_input = grad0 * libdevice.exp2(fn.neg(exponent).to(T1))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    exponent = torch.frexp(input)[1].to(input.dtype).detach()
-    return eager.ldexp(input, -exponent), eager.round_to(exponent, torch.int32)
+def frexp_backward_kernel(at, input, grad_out0):
+    input = load(input, at)
+    grad_out0 = load(grad_out0, at)
+    exponent = fn.detach(bitwise.binary_exponent(input))
+    return grad_out0 * libdevice.exp2(fn.neg(exponent))
 
 
 def bind(input):
     meta.accept(("floating",), "frexp", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        frexp_kernel,
-        results={"out0": COMPUTE, "out1": meta.elementwise(torch.int32, COMPUTE)},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out0 = meta.promote(input)
+    out1 = meta.elementwise(torch.int32, out0)
+    inputs = {"input": Load(input)}
+
+    def backward(grad_out0, grad_exponent):
+        return Call(
+            frexp_backward_kernel,
+            inputs | {"grad_out0": Load(grad_out0, meta.gradient_type((grad_out0, grad_exponent), input))},
+            [Result(input)],
+            terms=meta.promote(grad_out0, grad_exponent),
+        )
+
+    return Call(frexp_kernel, inputs, [Result(out0), Result(out1)], backward=backward)
 
 
-def in_eager_backward(input, grad0, T0, T1, GRAD0_IS_NONE):
-    if not GRAD0_IS_NONE:
-        input = input.to(T0)
-        grad0 = grad0.to(T1)
-    if GRAD0_IS_NONE:
-        grad_input = eager.const(0, T1)
-    else:
-        exponent = torch.frexp(input)[1].to(input.dtype).detach()
-        grad_input = grad0 * torch.exp2((-exponent).to(T1))
-    return (grad_input,)
-
-
-def bind_backward(grad0, grad1, input):
-    T0 = meta.promote(input) if grad0 is not None else None
-    T1 = meta.gradient_type((grad0, grad1), input)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        frexp_backward_kernel if COMPUTE else frexp_backward_general_kernel,
-        results={"grad_input": input},
-        operands={
-            "input": input if grad0 is not None else UNUSED,
-            "grad0": grad0 if grad0 is not None else UNUSED,
-        },
-        scalars={},
-        constants={"T0": T0, "T1": T1, "GRAD0_IS_NONE": grad0 is None, "COMPUTE": COMPUTE},
-        terms=meta.promote(grad0, grad1),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "frexp",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
+    results=2,
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("frexp", _parameters, bind, in_eager, outputs=2, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x889D68D5,
-)
+_op = Op(_definition, module=__name__, digest=0x58634A30)
 
 
 def call(input, *, out=None):

@@ -4,85 +4,33 @@
     prims.gcd(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def gcd_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.gcd(input, other))
-
-
-@triton.jit
-def gcd_backward_kernel(at, COMPUTE: tl.constexpr):
-    return fn.const(0, COMPUTE), fn.const(0, COMPUTE)
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.gcd(input, other),)
+def gcd_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return bitwise.gcd(input, other)
 
 
 def bind(input, other):
     meta.accept(("integral",), "gcd", input, other)
-    COMPUTE = meta.promote(input, other)
-    meta.accept(("integral",), "gcd", COMPUTE)
-    return Call(
-        gcd_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.promote(input, other)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+    return Call(gcd_kernel, inputs, [Result(out)], votes=True)
 
 
-def in_eager_backward(COMPUTE):
-    grad_input = eager.const(0, COMPUTE)
-    grad_other = eager.const(0, COMPUTE)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        gcd_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "gcd", parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))], bind=bind
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("gcd", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xEA1AF0D1,
-)
+_op = Op(_definition, module=__name__, digest=0xAEB1945C)
 
 
 def call(input, other, *, out=None):

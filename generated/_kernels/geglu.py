@@ -4,218 +4,97 @@
     F.gelu(gate, approximate=approximate) * up
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def geglu_kernel(
-    at,
-    out,
-    gate,
-    up,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    gate = load(gate, at).to(COMPUTE)
-    up = load(up, at).to(COMPUTE)
+def geglu_kernel(at, gate, up, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr):
+    gate = load(gate, at)
+    up = load(up, at)
     if APPROXIMATE_IS_TANH:
-        one_plus_tanh = fast.one_plus_tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)), FAST)
-        value = 0.5 * gate * one_plus_tanh
+        gelu = (
+            0.5
+            * gate
+            * fast.one_plus_tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)), FAST)
+        )
     else:
-        value = gate * fast.ndtr(gate, FAST)
-    store(out, at, value * up)
+        gelu = gate * fast.ndtr(gate, FAST)
+    return gelu.to(COMPUTE) * up
 
 
 @triton.jit
-def geglu_general_kernel(
-    at,
-    out,
-    gate,
-    up,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    gate = load(gate, at).to(T0)
-    up = load(up, at).to(T1)
+def geglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr):
+    gate = load(gate, at)
+    up = load(up, at)
+    grad = load(grad, at)
+    grad_gelu = grad * up
     if APPROXIMATE_IS_TANH:
-        one_plus_tanh = fast.one_plus_tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)), FAST)
-        value = 0.5 * gate * one_plus_tanh
-    else:
-        value = gate * fast.ndtr(gate, FAST)
-    store(out, at, value.to(T1) * up)
-
-
-@triton.jit
-def geglu_backward_kernel(
-    at,
-    gate,
-    up,
-    grad,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    gate = load(gate, at).to(COMPUTE)
-    up = load(up, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    mul = grad * up
-    if APPROXIMATE_IS_TANH:
-        mul_1 = gate * gate
-        inner = 0.7978845608028654 * (gate + 0.044715 * (mul_1 * gate))
-        one_plus_tanh = (1 + libdevice.tanh(inner))
-        mul_2 = 0.5 * gate
+        inner = 0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate))
+        one_plus_tanh_inner = fn.one_plus_tanh(inner)
+        gelu = 0.5 * gate * one_plus_tanh_inner
         t = libdevice.tanh(inner)
-        mul_3 = mul * mul_2 * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_4 = mul_3 * 0.044715
-        mul_5 = mul_4 * gate * gate
-        grad_gate = mul * one_plus_tanh * 0.5 + mul_3 + mul_4 * mul_1 + mul_5 + mul_5
+        grad_gate_plus_scaled_gate_cubed = (
+            grad_gelu * (0.5 * gate) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+        )
+        grad_gate_cubed = grad_gate_plus_scaled_gate_cubed * 0.044715
+        grad_gate_squared_times_gate = grad_gate_cubed * gate * gate
+        grad_gate = (
+            grad_gelu * one_plus_tanh_inner * 0.5
+            + grad_gate_plus_scaled_gate_cubed
+            + grad_gate_cubed * (gate * gate)
+            + grad_gate_squared_times_gate
+        )
+        grad_gate = grad_gate + grad_gate_squared_times_gate
     else:
-        ndtr = fn.ndtr(gate)
-        grad_gate = mul * ndtr + 0.3989422804014327 * libdevice.exp(-0.5 * gate * gate) * (mul * gate)
-    grad_up = grad * (mul_2 * one_plus_tanh if APPROXIMATE_IS_TANH else gate * ndtr)
-    return grad_gate, grad_up
-
-
-@triton.jit
-def geglu_backward_general_kernel(
-    at,
-    gate,
-    up,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    gate = load(gate, at).to(T0)
-    up = load(up, at).to(T1)
-    grad = load(grad, at).to(T2)
-    mul = grad * up.to(T2)
-    gate_t2 = gate.to(T2)
-    if APPROXIMATE_IS_TANH:
-        mul_1 = gate * gate
-        inner = 0.7978845608028654 * (gate + 0.044715 * (mul_1 * gate))
-        one_plus_tanh = (1 + libdevice.tanh(inner))
-        mul_2 = 0.5 * gate
-        t = libdevice.tanh(inner.to(T2))
-        mul_3 = mul * mul_2.to(T2) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_4 = mul_3 * 0.044715
-        mul_5 = mul_4 * gate_t2 * gate_t2
-        grad_gate = mul * one_plus_tanh.to(T2) * 0.5 + mul_3 + mul_4 * mul_1.to(T2) + mul_5 + mul_5
-    else:
-        ndtr = fn.ndtr(gate)
-        grad_gate = mul * ndtr.to(T2) + 0.3989422804014327 * libdevice.exp(-0.5 * gate_t2 * gate_t2) * (mul * gate_t2)
-    grad_up = grad * (mul_2 * one_plus_tanh if APPROXIMATE_IS_TANH else gate * ndtr).to(T1).to(T2)
-    return grad_gate, grad_up
-
-
-def in_eager(gate, up, T0, T1, APPROXIMATE_IS_TANH):
-    gate = gate.to(T0)
-    up = up.to(T1)
-    if APPROXIMATE_IS_TANH:
-        value = 0.5 * gate * (1 + torch.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate))))
-    else:
-        value = gate * torch.special.ndtr(gate)
-    return (value.to(T1) * up,)
+        ndtr_gate = fn.ndtr(gate)
+        gelu = gate * ndtr_gate
+        grad_gate = (
+            grad_gelu * ndtr_gate
+            + 0.3989422804014327 * libdevice.exp(-0.5 * gate * gate) * (grad_gelu * gate)
+        )
+    return grad_gate, grad * gelu.to(COMPUTE)
 
 
 def bind(gate, up, approximate):
     meta.accept(("floating",), "geglu", gate, up)
-    if approximate != "none" and approximate != "tanh":
-        raise RuntimeError("argument approximate of gelu() must be one of 'none', 'tanh'")
     meta.accept(("floating",), "gelu", gate)
-    T0 = meta.promote(gate)
-    T1 = meta.promote(T0, up)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        geglu_kernel if COMPUTE else geglu_general_kernel,
-        results={"out": T1},
-        operands={"gate": gate, "up": up},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "APPROXIMATE_IS_TANH": approximate == "tanh",
-            "COMPUTE": COMPUTE,
-        },
-    )
+    out = meta.promote(meta.promote(gate), up)
+    inputs = {
+        "gate": Load(gate),
+        "up": Load(up, out),
+        "COMPUTE": out,
+        "APPROXIMATE_IS_TANH": approximate == "tanh",
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            geglu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(gate), Result(up)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(geglu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(gate, up, grad, T0, T1, T2, APPROXIMATE_IS_TANH):
-    gate = gate.to(T0)
-    up = up.to(T1)
-    grad = grad.to(T2)
-    mul = grad * up.to(T2)
-    gate_t2 = gate.to(T2)
-    if APPROXIMATE_IS_TANH:
-        mul_1 = gate * gate
-        inner = 0.7978845608028654 * (gate + 0.044715 * (mul_1 * gate))
-        one_plus_tanh = (1 + torch.tanh(inner))
-        mul_2 = 0.5 * gate
-        t = torch.tanh(inner.to(T2))
-        mul_3 = mul * mul_2.to(T2) * eager.add_scaled(eager.const(1, T2), t, -t) * 0.7978845608028654
-        mul_4 = mul_3 * 0.044715
-        mul_5 = mul_4 * gate_t2 * gate_t2
-        grad_gate = mul * one_plus_tanh.to(T2) * 0.5 + mul_3 + mul_4 * mul_1.to(T2) + mul_5 + mul_5
-    else:
-        ndtr = torch.special.ndtr(gate)
-        grad_gate = mul * ndtr.to(T2) + 0.3989422804014327 * torch.exp(-0.5 * gate_t2 * gate_t2) * (mul * gate_t2)
-    grad_up = grad * (mul_2 * one_plus_tanh if APPROXIMATE_IS_TANH else gate * ndtr).to(T1).to(T2)
-    return grad_gate, grad_up
-
-
-def bind_backward(grad, gate, up, approximate):
-    T0 = meta.promote(gate)
-    T1 = meta.promote(T0, up)
-    T2 = meta.gradient_type((grad,), gate, up)
-    promote = meta.promote(grad, T1)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        geglu_backward_kernel if COMPUTE else geglu_backward_general_kernel,
-        results={"grad_gate": gate, "grad_up": up},
-        operands={"gate": gate, "up": up, "grad": grad},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "APPROXIMATE_IS_TANH": approximate == "tanh",
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_gate", "grad_up"),
-    )
-
-
-_parameters = (
-    Parameter("gate", ("Tensor",)),
-    Parameter("up", ("Tensor",)),
-    Parameter("approximate", (), ("none", "tanh")),
+_definition = Definition(
+    "geglu",
+    parameters=[
+        Parameter("gate", ("Tensor",)),
+        Parameter("up", ("Tensor",)),
+        Parameter("approximate", choices=("none", "tanh")),
+    ],
+    bind=bind,
+    gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_gradients = (
-    Gradient("gate", ("gate", "up"), (0,)),
-    Gradient("up", ("gate",), (0,)),
-)
-_op = Op(
-    Definition("geglu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x1EEC7541,
-)
+_op = Op(_definition, module=__name__, digest=0x6A4AFEA0)
 
 
 def call(gate, up, approximate='none', *, out=None):

@@ -5,370 +5,141 @@
     F.gelu(gate, approximate=approximate) * up
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
-from .._runtime.shapes import meta, view_steps, views
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
 def geglu_packed_kernel(
     at,
-    out,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    COMPUTE: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
+    x_gate,
+    bias_gate,
+    x_up,
+    bias_up,
+    HAS_BIAS: tl.constexpr,
     APPROXIMATE_IS_TANH: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    x_1 = load(x_1, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(COMPUTE)
-    x_2 = load(x_2, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(COMPUTE)
-    gate = x_1 if BIAS_IS_NONE else x_1 + bias_1
-    up = x_2 if BIAS_IS_NONE else x_2 + bias_2
-    if APPROXIMATE_IS_TANH:
-        one_plus_tanh = fast.one_plus_tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)), FAST)
-        value = 0.5 * gate * one_plus_tanh
+    x_gate = load(x_gate, at)
+    x_up = load(x_up, at)
+    if HAS_BIAS:
+        bias_gate = load(bias_gate, at)
+        gate = x_gate + bias_gate
+        bias_up = load(bias_up, at)
+        up = x_up + bias_up
     else:
-        value = gate * fast.ndtr(gate, FAST)
-    store(out, at, value * up)
-
-
-@triton.jit
-def geglu_packed_general_kernel(
-    at,
-    out,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x_1 = load(x_1, at)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(T0)
-    x_2 = load(x_2, at)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(T0)
-    gate = x_1.to(T1) if BIAS_IS_NONE else fn.add(x_1.to(T0), bias_1)
-    up = x_2.to(T1) if BIAS_IS_NONE else fn.add(x_2.to(T0), bias_2)
-    gate_t2 = gate.to(T2)
+        gate = x_gate
+        up = x_up
     if APPROXIMATE_IS_TANH:
-        one_plus_tanh = fast.one_plus_tanh(0.7978845608028654 * (gate_t2 + 0.044715 * (gate_t2 * gate_t2 * gate_t2)), FAST)
-        value = 0.5 * gate_t2 * one_plus_tanh
+        gelu = (
+            0.5
+            * gate
+            * fast.one_plus_tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)), FAST)
+        )
     else:
-        value = gate_t2 * fast.ndtr(gate_t2, FAST)
-    store(out, at, value.to(T3) * up.to(T3))
+        gelu = gate * fast.ndtr(gate, FAST)
+    return gelu * up
 
 
 @triton.jit
 def geglu_packed_backward_kernel(
-    at,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    grad,
-    COMPUTE: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
+    at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr
 ):
-    x_1 = load(x_1, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(COMPUTE)
-    x_2 = load(x_2, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gate = x_1 if BIAS_IS_NONE else x_1 + bias_1
-    up = x_2 if BIAS_IS_NONE else x_2 + bias_2
-    mul = grad * up
-    if APPROXIMATE_IS_TANH:
-        mul_1 = 0.5 * gate
-        mul_2 = gate * gate
-        inner = 0.7978845608028654 * (gate + 0.044715 * (mul_2 * gate))
-        one_plus_tanh = (1 + libdevice.tanh(inner))
-        value = mul_1 * one_plus_tanh
+    x_gate = load(x_gate, at)
+    x_up = load(x_up, at)
+    grad = load(grad, at)
+    if HAS_BIAS:
+        bias_gate = load(bias_gate, at)
+        gate = x_gate + bias_gate
+        bias_up = load(bias_up, at)
+        up = x_up + bias_up
     else:
-        ndtr = fn.ndtr(gate)
-        value = gate * ndtr
-    grad_x_1 = grad * value
+        gate = x_gate
+        up = x_up
+    grad_gelu = grad * up
     if APPROXIMATE_IS_TANH:
+        inner = 0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate))
+        one_plus_tanh_inner = fn.one_plus_tanh(inner)
+        gelu = 0.5 * gate * one_plus_tanh_inner
         t = libdevice.tanh(inner)
-        mul_3 = mul * mul_1 * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_4 = mul_3 * 0.044715
-        mul_5 = mul_4 * gate * gate
-        add = mul * one_plus_tanh * 0.5 + mul_3 + mul_4 * mul_2 + mul_5 + mul_5
-    if not APPROXIMATE_IS_TANH:
-        add_1 = mul * ndtr + 0.3989422804014327 * libdevice.exp(-0.5 * gate * gate) * (mul * gate)
-    if BIAS_IS_NONE:
-        grad_bias = fn.const(0, COMPUTE)
-    elif APPROXIMATE_IS_TANH:
-        grad_bias = add
+        grad_gate_plus_scaled_gate_cubed = (
+            grad_gelu * (0.5 * gate) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+        )
+        grad_gate_cubed = grad_gate_plus_scaled_gate_cubed * 0.044715
+        grad_gate_squared_times_gate = grad_gate_cubed * gate * gate
+        grad_gate = (
+            grad_gelu * one_plus_tanh_inner * 0.5
+            + grad_gate_plus_scaled_gate_cubed
+            + grad_gate_cubed * (gate * gate)
+            + grad_gate_squared_times_gate
+        )
+        grad_gate = grad_gate + grad_gate_squared_times_gate
     else:
-        grad_bias = add_1
-    if APPROXIMATE_IS_TANH:
-        value_1 = add if BIAS_IS_NONE else fn.const(0, COMPUTE)
-    elif BIAS_IS_NONE:
-        value_1 = add_1
-    else:
-        value_1 = fn.const(0, COMPUTE)
-    grad_x = value_1 + grad_bias
-    grad_bias_1 = fn.const(0, COMPUTE) if BIAS_IS_NONE else grad_x_1
-    return grad_x, grad_x_1, grad_bias, grad_bias_1
-
-
-@triton.jit
-def geglu_packed_backward_general_kernel(
-    at,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x_1 = load(x_1, at)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(T0)
-    x_2 = load(x_2, at)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(T0)
-    grad = load(grad, at).to(T4)
-    gate = x_1.to(T1) if BIAS_IS_NONE else fn.add(x_1.to(T0), bias_1)
-    up = x_2.to(T1) if BIAS_IS_NONE else fn.add(x_2.to(T0), bias_2)
-    gate_t2 = gate.to(T2)
-    mul = grad * up.to(T3).to(T4)
-    if APPROXIMATE_IS_TANH:
-        mul_1 = 0.5 * gate_t2
-        mul_2 = gate_t2 * gate_t2
-        inner = 0.7978845608028654 * (gate_t2 + 0.044715 * (mul_2 * gate_t2))
-        one_plus_tanh = (1 + libdevice.tanh(inner))
-        value = mul_1 * one_plus_tanh
-    else:
-        ndtr = fn.ndtr(gate_t2)
-        value = gate_t2 * ndtr
-    grad_x_1 = grad * value.to(T3).to(T4)
-    gate_t2_t4 = gate_t2.to(T4)
-    if APPROXIMATE_IS_TANH:
-        t = libdevice.tanh(inner.to(T4))
-        mul_3 = mul * mul_1.to(T4) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_4 = mul_3 * 0.044715
-        mul_5 = mul_4 * gate_t2_t4 * gate_t2_t4
-        add = mul * one_plus_tanh.to(T4) * 0.5 + mul_3 + mul_4 * mul_2.to(T4) + mul_5 + mul_5
-    if not APPROXIMATE_IS_TANH:
-        mul_6 = 0.3989422804014327 * libdevice.exp(-0.5 * gate_t2_t4 * gate_t2_t4) * (mul * gate_t2_t4)
-        add_1 = mul * ndtr.to(T4) + mul_6
-    if BIAS_IS_NONE:
-        grad_bias = fn.const(0, T4)
-    elif APPROXIMATE_IS_TANH:
-        grad_bias = add
-    else:
-        grad_bias = add_1
-    if APPROXIMATE_IS_TANH:
-        value_1 = add if BIAS_IS_NONE else fn.const(0, T4)
-    elif BIAS_IS_NONE:
-        value_1 = add_1
-    else:
-        value_1 = fn.const(0, T4)
-    grad_x = value_1 + grad_bias
-    grad_bias_1 = fn.const(0, T4) if BIAS_IS_NONE else grad_x_1
-    return grad_x, grad_x_1, grad_bias, grad_bias_1
-
-
-def in_eager(x_1, bias_1, x_2, bias_2, T0, T1, T2, T3, BIAS_IS_NONE, APPROXIMATE_IS_TANH):
-    if not BIAS_IS_NONE:
-        bias_1 = bias_1.to(T0)
-        bias_2 = bias_2.to(T0)
-    gate = x_1.to(T1) if BIAS_IS_NONE else x_1.to(T0) + bias_1
-    up = x_2.to(T1) if BIAS_IS_NONE else x_2.to(T0) + bias_2
-    gate_t2 = gate.to(T2)
-    if APPROXIMATE_IS_TANH:
-        one_plus_tanh = (1 + torch.tanh(0.7978845608028654 * (gate_t2 + 0.044715 * (gate_t2 * gate_t2 * gate_t2))))
-        value = 0.5 * gate_t2 * one_plus_tanh
-    else:
-        value = gate_t2 * torch.special.ndtr(gate_t2)
-    return (value.to(T3) * up.to(T3),)
+        ndtr_gate = fn.ndtr(gate)
+        gelu = gate * ndtr_gate
+        grad_gate = (
+            grad_gelu * ndtr_gate
+            + 0.3989422804014327 * libdevice.exp(-0.5 * gate * gate) * (grad_gelu * gate)
+        )
+    grad_up = grad * gelu
+    return grad_gate, grad_up, grad_gate, grad_up
 
 
 def bind(x, bias, approximate):
     meta.accept(("floating",), "geglu_packed", x, bias)
-    if approximate != "none" and approximate != "tanh":
-        raise RuntimeError("argument approximate of gelu() must be one of 'none', 'tanh'")
-    T1 = meta.promote(x) if bias is None else None
-    T0 = meta.promote(x, bias) if bias is not None else None
-    chunk = views.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
-    of = view_steps.of(T1 if bias is None else T0, chunk)
-    meta.accept(("floating",), "gelu", of)
-    T2 = meta.promote(of)
-    chunk_1 = views.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
-    T3 = meta.promote(T2, view_steps.of(T1 if bias is None else T0, chunk_1))
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        geglu_packed_kernel if COMPUTE else geglu_packed_general_kernel,
-        results={"out": T3},
-        operands={
-            "x_1": view_steps.of(x, chunk),
-            "bias_1": view_steps.of(bias, chunk) if bias is not None else UNUSED,
-            "x_2": view_steps.of(x, chunk_1),
-            "bias_2": view_steps.of(bias, chunk_1) if bias is not None else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "BIAS_IS_NONE": bias is None,
-            "APPROXIMATE_IS_TANH": approximate == "tanh",
-            "COMPUTE": COMPUTE,
-        },
-    )
+    x_and_bias = meta.promote(x, bias)
+    gate = views.chunk(x_and_bias, 2, dim=-1, index=0, count=2)
+    x_gate = views.of(x, gate)
+    up = views.chunk(x_and_bias, 2, dim=-1, index=1, count=2)
+    x_up = views.of(x, up)
+    out = meta.promote(meta.promote(views.of(x_and_bias, gate)), views.of(x_and_bias, up))
+    if bias is not None:
+        bias_gate = views.of(bias, gate)
+        bias_up = views.of(bias, up)
+    inputs = {
+        "x_gate": Load(x_gate, out),
+        "bias_gate": Load(bias_gate, out) if bias is not None else None,
+        "x_up": Load(x_up, out),
+        "bias_up": Load(bias_up, out) if bias is not None else None,
+        "HAS_BIAS": bias is not None,
+        "APPROXIMATE_IS_TANH": approximate == "tanh",
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            geglu_packed_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [
+                Result(x, pieces=(x_gate, x_up)),
+                Result(
+                    bias,
+                    pieces=(bias_gate if bias is not None else None, bias_up if bias is not None else None),
+                ),
+            ],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(geglu_packed_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    grad,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    BIAS_IS_NONE,
-    APPROXIMATE_IS_TANH,
-):
-    if not BIAS_IS_NONE:
-        bias_1 = bias_1.to(T0)
-        bias_2 = bias_2.to(T0)
-    grad = grad.to(T4)
-    gate = x_1.to(T1) if BIAS_IS_NONE else x_1.to(T0) + bias_1
-    up = x_2.to(T1) if BIAS_IS_NONE else x_2.to(T0) + bias_2
-    gate_t2 = gate.to(T2)
-    mul = grad * up.to(T3).to(T4)
-    if APPROXIMATE_IS_TANH:
-        mul_1 = 0.5 * gate_t2
-        mul_2 = gate_t2 * gate_t2
-        inner = 0.7978845608028654 * (gate_t2 + 0.044715 * (mul_2 * gate_t2))
-        one_plus_tanh = (1 + torch.tanh(inner))
-        value = mul_1 * one_plus_tanh
-    else:
-        ndtr = torch.special.ndtr(gate_t2)
-        value = gate_t2 * ndtr
-    grad_x_1 = grad * value.to(T3).to(T4)
-    gate_t2_t4 = gate_t2.to(T4)
-    if APPROXIMATE_IS_TANH:
-        t = torch.tanh(inner.to(T4))
-        mul_3 = mul * mul_1.to(T4) * eager.add_scaled(eager.const(1, T4), t, -t) * 0.7978845608028654
-        mul_4 = mul_3 * 0.044715
-        mul_5 = mul_4 * gate_t2_t4 * gate_t2_t4
-        add = mul * one_plus_tanh.to(T4) * 0.5 + mul_3 + mul_4 * mul_2.to(T4) + mul_5 + mul_5
-    if not APPROXIMATE_IS_TANH:
-        mul_6 = 0.3989422804014327 * torch.exp(-0.5 * gate_t2_t4 * gate_t2_t4) * (mul * gate_t2_t4)
-        add_1 = mul * ndtr.to(T4) + mul_6
-    if BIAS_IS_NONE:
-        grad_bias = eager.const(0, T4)
-    elif APPROXIMATE_IS_TANH:
-        grad_bias = add
-    else:
-        grad_bias = add_1
-    if APPROXIMATE_IS_TANH:
-        value_1 = add if BIAS_IS_NONE else eager.const(0, T4)
-    elif BIAS_IS_NONE:
-        value_1 = add_1
-    else:
-        value_1 = eager.const(0, T4)
-    grad_x = value_1 + grad_bias
-    grad_bias_1 = eager.const(0, T4) if BIAS_IS_NONE else grad_x_1
-    return grad_x, grad_x_1, grad_bias, grad_bias_1
-
-
-def bind_backward(grad, x, bias, approximate):
-    T1 = meta.promote(x) if bias is None else None
-    T0 = meta.promote(x, bias) if bias is not None else None
-    chunk = views.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
-    chunk_1 = views.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
-    T2 = meta.promote(view_steps.of(T1 if bias is None else T0, chunk))
-    T3 = meta.promote(T2, view_steps.of(T1 if bias is None else T0, chunk_1))
-    T4 = meta.gradient_type((grad,), x, bias)
-    promote = meta.promote(grad, T3)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
-    return Call(
-        geglu_packed_backward_kernel if COMPUTE else geglu_packed_backward_general_kernel,
-        results={"grad_x": x, "grad_bias": bias},
-        operands={
-            "x_1": view_steps.of(x, chunk),
-            "bias_1": view_steps.of(bias, chunk) if bias is not None else UNUSED,
-            "x_2": view_steps.of(x, chunk_1),
-            "bias_2": view_steps.of(bias, chunk_1) if bias is not None else UNUSED,
-            "grad": grad,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "BIAS_IS_NONE": bias is None,
-            "APPROXIMATE_IS_TANH": approximate == "tanh",
-            "COMPUTE": COMPUTE,
-        },
-        pieces={
-            "grad_x": ("grad_x", view_steps.of(x, chunk)),
-            "grad_x_1": ("grad_x", view_steps.of(x, chunk_1)),
-            "grad_bias": ("grad_bias", None if bias is None else view_steps.of(bias, chunk)),
-            "grad_bias_1": ("grad_bias", None if bias is None else view_steps.of(bias, chunk_1)),
-        },
-        terms=promote,
-        returned=("grad_x", "grad_x_1", "grad_bias", "grad_bias_1"),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("bias", ("Tensor", "None")),
-    Parameter("approximate", (), ("none", "tanh")),
+_definition = Definition(
+    "geglu_packed",
+    parameters=[
+        Parameter("x", ("Tensor",)),
+        Parameter("bias", ("Tensor", "None")),
+        Parameter("approximate", choices=("none", "tanh")),
+    ],
+    bind=bind,
+    gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("x", ("x", "bias"), (0,)),
-    Gradient("bias", ("x", "bias"), (0,)),
-)
-_op = Op(
-    Definition("geglu_packed", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x734C5CC8,
-)
+_op = Op(_definition, module=__name__, digest=0x76236405)
 
 
 def call(x, bias=None, approximate='none', *, out=None):

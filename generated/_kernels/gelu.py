@@ -5,118 +5,72 @@
     0.5 * input * (1 + tanh(inner)) if approximate == 'tanh' else input * prims.ndtr(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def gelu_kernel(
-    at,
-    out,
-    input,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
+def gelu_kernel(at, input, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr):
+    input = load(input, at)
     if APPROXIMATE_IS_TANH:
         inner = 0.7978845608028654 * (input + 0.044715 * (input * input * input))
-        result = 0.5 * input * fast.one_plus_tanh(inner, FAST)
+        out = 0.5 * input * fast.one_plus_tanh(inner, FAST)
     else:
-        result = input * fast.ndtr(input, FAST)
-    store(out, at, result)
+        out = input * fast.ndtr(input, FAST)
+    return out
 
 
 @triton.jit
-def gelu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    if APPROXIMATE_IS_TANH:
-        mul = input * input
-        inner = 0.7978845608028654 * (input + 0.044715 * (mul * input))
-        t = libdevice.tanh(inner)
-        mul_1 = grad * (0.5 * input) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
-        mul_2 = mul_1 * 0.044715
-        mul_3 = mul_2 * input * input
-        grad_input = grad * (1 + libdevice.tanh(inner)) * 0.5 + mul_1 + mul_2 * mul + mul_3 + mul_3
-    else:
-        grad_input = grad * fn.ndtr(input) + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * (grad * input)
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE, APPROXIMATE_IS_TANH):
-    input = input.to(COMPUTE)
+def gelu_backward_kernel(at, input, grad, APPROXIMATE_IS_TANH: tl.constexpr):
+    input = load(input, at)
+    grad = load(grad, at)
     if APPROXIMATE_IS_TANH:
         inner = 0.7978845608028654 * (input + 0.044715 * (input * input * input))
-        result = 0.5 * input * (1 + torch.tanh(inner))
+        t = libdevice.tanh(inner)
+        grad_inner = grad * (0.5 * input) * fn.add_scaled(1, t, fn.neg(t))
+        grad_sum = grad_inner * 0.7978845608028654
+        grad_input_cubed = grad_sum * 0.044715
+        grad_input = grad * fn.one_plus_tanh(inner) * 0.5 + grad_sum + grad_input_cubed * (input * input)
+        grad_input_squared_times_input = grad_input_cubed * input * input
+        grad_input = grad_input + grad_input_squared_times_input + grad_input_squared_times_input
     else:
-        result = input * torch.special.ndtr(input)
-    return (result,)
+        grad_input = grad * fn.ndtr(input)
+        grad_input = grad_input + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * (grad * input)
+    return grad_input
 
 
 def bind(input, approximate):
     meta.accept(("floating",), "gelu", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        gelu_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "APPROXIMATE_IS_TANH": approximate == "tanh"},
-    )
+    out = meta.promote(input)
+    inputs = {
+        "input": Load(input),
+        "APPROXIMATE_IS_TANH": approximate == "tanh",
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            gelu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(gelu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE, APPROXIMATE_IS_TANH):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    if APPROXIMATE_IS_TANH:
-        mul = input * input
-        inner = 0.7978845608028654 * (input + 0.044715 * (mul * input))
-        t = torch.tanh(inner)
-        mul_1 = grad * (0.5 * input) * eager.add_scaled(eager.const(1, COMPUTE), t, -t) * 0.7978845608028654
-        mul_2 = mul_1 * 0.044715
-        mul_3 = mul_2 * input * input
-        grad_input = grad * (1 + torch.tanh(inner)) * 0.5 + mul_1 + mul_2 * mul + mul_3 + mul_3
-    else:
-        grad_input = grad * torch.special.ndtr(input) + 0.3989422804014327 * torch.exp(-0.5 * input * input) * (grad * input)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, approximate):
-    COMPUTE = meta.promote(input)
-    return Call(
-        gelu_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "APPROXIMATE_IS_TANH": approximate == "tanh"},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("approximate", (), ("none", "tanh")),
+_definition = Definition(
+    "gelu",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("approximate", choices=("none", "tanh"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("gelu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB9A3274B,
-)
+_op = Op(_definition, module=__name__, digest=0x92ED5A67)
 
 
 def call(input, approximate='none', *, out=None):

@@ -5,176 +5,118 @@
     t = tanh(math.sqrt(2 / math.pi) * (input + 0.044715 * (square * input)))
     slope = math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * square)
     density = exp(-0.5 * input * input) * (1 / math.sqrt(2 * math.pi))
-    grad_output * (0.5 * (1 + t) + 0.5 * input * prims.add_scaled(1, t, -t) * slope if approximate == 'tanh' else
+    grad_output * (0.5 * (1 + t) + 0.5 * input * prims.add_scaled(1, t, -t) * slope if approximate == 'tanh'
+        else
     prims.ndtr(input) + input * density)
 """
-
-from __future__ import annotations
-
-import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def gelu_backward_kernel(
-    at,
-    out,
-    grad_output,
-    input,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
+def gelu_backward_kernel(at, grad_output, input, APPROXIMATE_IS_TANH: tl.constexpr):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
     if APPROXIMATE_IS_TANH:
         square = input * input
-        mul = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        t = libdevice.tanh(mul)
+        input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
+        t = libdevice.tanh(input_square_product)
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
-        value = 0.5 * (1 + libdevice.tanh(mul)) + 0.5 * input * fn.add_scaled(1, t, fn.neg(t)) * slope
+        slope_input_choice = (
+            0.5 * fn.one_plus_tanh(input_square_product)
+            + 0.5 * input * fn.add_scaled(1, t, fn.neg(t)) * slope
+        )
     else:
         density = libdevice.exp(-0.5 * input * input) * 0.3989422804014327
-        value = fn.ndtr(input) + input * density
-    store(out, at, grad_output * value)
+        slope_input_choice = fn.ndtr(input) + input * density
+    return grad_output * slope_input_choice
 
 
 @triton.jit
-def gelu_backward_backward_kernel(
-    at,
-    grad_output,
-    input,
-    grad,
-    COMPUTE: tl.constexpr,
-    APPROXIMATE_IS_TANH: tl.constexpr,
-):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    mul = grad * grad_output
+def gelu_backward_backward_kernel(at, grad_output, input, grad, APPROXIMATE_IS_TANH: tl.constexpr):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
+    grad = load(grad, at)
+    grad_slope_input_choice = grad * grad_output
     if APPROXIMATE_IS_TANH:
         square = input * input
-        mul_1 = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        mul_2 = 0.5 * input
-        t = libdevice.tanh(mul_1)
-        neg = fn.neg(t)
-        add_scaled = fn.add_scaled(1, t, neg)
-        mul_3 = mul_2 * add_scaled
+        input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
+        t = libdevice.tanh(input_square_product)
+        add_scaled_1_t_minus_t = fn.add_scaled(1, t, fn.neg(t))
+        input_t_product = 0.5 * input * add_scaled_1_t_minus_t
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
-        value = 0.5 * (1 + libdevice.tanh(mul_1)) + mul_3 * slope
+        slope_input_choice = 0.5 * fn.one_plus_tanh(input_square_product) + input_t_product * slope
+        grad_input_t_product = grad_slope_input_choice * slope
+        new_t = libdevice.tanh(input_square_product)
+        grad_input_square_product = grad_slope_input_choice * 0.5 * fn.add_scaled(1, new_t, fn.neg(new_t))
+        grad_add_scaled_1_t_minus_t = grad_input_t_product * (0.5 * input)
+        grad_t = grad_add_scaled_1_t_minus_t * fn.neg(t) - grad_add_scaled_1_t_minus_t * t
+        grad_sum = (grad_input_square_product + grad_t * fn.add_scaled(1, t, fn.neg(t))) * 0.7978845608028654
+        grad_input_cubed = grad_sum * 0.044715
+        grad_slope = grad_slope_input_choice * input_t_product
+        grad_square = grad_slope * 0.7978845608028654 * 0.134145 + grad_input_cubed * input
+        grad_input = (
+            grad_input_t_product * add_scaled_1_t_minus_t * 0.5
+            + grad_sum
+            + grad_input_cubed * square
+            + grad_square * input
+        )
+        grad_input = grad_input + grad_square * input
     else:
-        mul_4 = -0.5 * input
-        exp = libdevice.exp(mul_4 * input)
-        density = exp * 0.3989422804014327
-        value = fn.ndtr(input) + input * density
-    if APPROXIMATE_IS_TANH:
-        mul_5 = mul * slope
-        mul_6 = mul_5 * mul_2
-        mul_7 = (mul * 0.5 * add_scaled + (mul_6 * neg + fn.neg(mul_6 * t)) * add_scaled) * 0.7978845608028654
-        mul_8 = mul_7 * 0.044715
-        mul_9 = (mul * mul_3 * 0.7978845608028654 * 0.134145 + mul_8 * input) * input
-        grad_input = mul_5 * add_scaled * 0.5 + mul_7 + mul_8 * square + mul_9 + mul_9
-    else:
-        mul_10 = mul * input * 0.3989422804014327 * exp
-        grad_input = mul * density + 0.3989422804014327 * exp * mul + mul_10 * mul_4 + mul_10 * input * -0.5
-    return grad * value, grad_input
-
-
-def in_eager(grad_output, input, COMPUTE, APPROXIMATE_IS_TANH):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    if APPROXIMATE_IS_TANH:
-        square = input * input
-        mul = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        t = torch.tanh(mul)
-        slope = 0.7978845608028654 * (1 + 0.134145 * square)
-        value = 0.5 * (1 + torch.tanh(mul)) + 0.5 * input * eager.add_scaled(eager.const(1, COMPUTE), t, -t) * slope
-    else:
-        density = torch.exp(-0.5 * input * input) * 0.3989422804014327
-        value = torch.special.ndtr(input) + input * density
-    return (grad_output * value,)
+        exp_scaled_input_times_input = libdevice.exp(-0.5 * input * input)
+        density = exp_scaled_input_times_input * 0.3989422804014327
+        slope_input_choice = fn.ndtr(input) + input * density
+        grad_input = (
+            grad_slope_input_choice * density
+            + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * grad_slope_input_choice
+        )
+        grad_density = grad_slope_input_choice * input
+        grad_scaled_input_times_input = grad_density * 0.3989422804014327 * exp_scaled_input_times_input
+        grad_input = (
+            grad_input
+            + grad_scaled_input_times_input * (-0.5 * input)
+            + grad_scaled_input_times_input * input * -0.5
+        )
+    return grad * slope_input_choice, grad_input
 
 
 def bind(grad_output, input, approximate):
     meta.accept(("floating",), "gelu_backward", grad_output, input)
-    COMPUTE = meta.promote(grad_output, input)
-    return Call(
-        gelu_backward_kernel,
-        results={"out": COMPUTE},
-        operands={"grad_output": grad_output, "input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "APPROXIMATE_IS_TANH": approximate == "tanh"},
-    )
+    out = meta.promote(grad_output, input)
+    inputs = {
+        "grad_output": Load(grad_output, out),
+        "input": Load(input, out),
+        "APPROXIMATE_IS_TANH": approximate == "tanh",
+    }
+
+    def backward(grad):
+        return Call(
+            gelu_backward_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(grad_output), Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(gelu_backward_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad_output, input, grad, COMPUTE, APPROXIMATE_IS_TANH):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    mul = grad * grad_output
-    if APPROXIMATE_IS_TANH:
-        square = input * input
-        mul_1 = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        mul_2 = 0.5 * input
-        t = torch.tanh(mul_1)
-        neg = -t
-        add_scaled = eager.add_scaled(eager.const(1, COMPUTE), t, neg)
-        mul_3 = mul_2 * add_scaled
-        slope = 0.7978845608028654 * (1 + 0.134145 * square)
-        value = 0.5 * (1 + torch.tanh(mul_1)) + mul_3 * slope
-    else:
-        mul_4 = -0.5 * input
-        exp = torch.exp(mul_4 * input)
-        density = exp * 0.3989422804014327
-        value = torch.special.ndtr(input) + input * density
-    if APPROXIMATE_IS_TANH:
-        mul_5 = mul * slope
-        mul_6 = mul_5 * mul_2
-        mul_7 = (mul * 0.5 * add_scaled + (mul_6 * neg + -(mul_6 * t)) * add_scaled) * 0.7978845608028654
-        mul_8 = mul_7 * 0.044715
-        mul_9 = (mul * mul_3 * 0.7978845608028654 * 0.134145 + mul_8 * input) * input
-        grad_input = mul_5 * add_scaled * 0.5 + mul_7 + mul_8 * square + mul_9 + mul_9
-    else:
-        mul_10 = mul * input * 0.3989422804014327 * exp
-        grad_input = mul * density + 0.3989422804014327 * exp * mul + mul_10 * mul_4 + mul_10 * input * -0.5
-    return grad * value, grad_input
-
-
-def bind_backward(grad, grad_output, input, approximate):
-    COMPUTE = meta.promote(grad_output, input)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        gelu_backward_backward_kernel,
-        results={"grad_grad_output": grad_output, "grad_input": input},
-        operands={"grad_output": grad_output, "input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "APPROXIMATE_IS_TANH": approximate == "tanh"},
-        terms=promote,
-        returned=("grad_grad_output", "grad_input"),
-    )
-
-
-_parameters = (
-    Parameter("grad_output", ("Tensor",)),
-    Parameter("input", ("Tensor",)),
-    Parameter("approximate", (), ("none", "tanh")),
+_definition = Definition(
+    "gelu_backward",
+    parameters=[
+        Parameter("grad_output", ("Tensor",)),
+        Parameter("input", ("Tensor",)),
+        Parameter("approximate", choices=("none", "tanh")),
+    ],
+    bind=bind,
+    gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_gradients = (
-    Gradient("grad_output", ("input",), (0,)),
-    Gradient("input", ("grad_output", "input"), (0,)),
-)
-_op = Op(
-    Definition("gelu_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x5DF2A875,
-)
+_op = Op(_definition, module=__name__, digest=0xEB472DA3)
 
 
 def call(grad_output, input, *, approximate='none', out=None):

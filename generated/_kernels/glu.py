@@ -5,147 +5,63 @@
     value * sigmoid(gate)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
-from .._runtime.shapes import meta, view_steps, views
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
-def glu_kernel(at, out, value, gate, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    value = load(value, at).to(COMPUTE)
-    gate = load(gate, at).to(COMPUTE)
-    store(out, at, value * fast.sigmoid(gate, FAST))
+def glu_kernel(at, value, gate, FAST: tl.constexpr):
+    value = load(value, at)
+    gate = load(gate, at)
+    return value * fast.sigmoid(gate, FAST)
 
 
 @triton.jit
-def glu_general_kernel(
-    at,
-    out,
-    value,
-    gate,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    value = load(value, at).to(T1)
-    gate = load(gate, at).to(T0)
-    store(out, at, value * fast.sigmoid(gate, FAST).to(T1))
-
-
-@triton.jit
-def glu_backward_kernel(at, value, gate, grad, COMPUTE: tl.constexpr):
-    value = load(value, at).to(COMPUTE)
-    gate = load(gate, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    sigmoid = fn.sigmoid(gate)
-    grad_value = grad * sigmoid
-    grad_gate = grad * value * (1 - sigmoid) * sigmoid
+def glu_backward_kernel(at, value, gate, grad):
+    value = load(value, at)
+    gate = load(gate, at)
+    grad = load(grad, at)
+    sigmoid_gate = fn.sigmoid(gate)
+    grad_value = grad * sigmoid_gate
+    grad_gate = grad * value * (1 - sigmoid_gate) * sigmoid_gate
     return grad_value, grad_gate
-
-
-@triton.jit
-def glu_backward_general_kernel(
-    at,
-    value,
-    gate,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    value = load(value, at).to(T1)
-    gate = load(gate, at).to(T0)
-    grad = load(grad, at).to(T2)
-    sigmoid = fn.sigmoid(gate)
-    sigmoid_t2 = sigmoid.to(T2)
-    grad_value = grad * sigmoid.to(T1).to(T2)
-    grad_gate = grad * value.to(T2) * (1 - sigmoid_t2) * sigmoid_t2
-    return grad_value, grad_gate
-
-
-def in_eager(value, gate, T0, T1):
-    value = value.to(T1)
-    gate = gate.to(T0)
-    return (value * torch.sigmoid(gate).to(T1),)
 
 
 def bind(input, dim):
     meta.accept(("floating",), "glu", input)
     if not meta.ndim(input) > 0:
         raise RuntimeError("'input' must have at least one dimension")
-    if (
-        -meta.ndim(input) <= dim
-        and dim < meta.ndim(input)
-        and not views.shape(input)[dim] % 2 == 0
-    ):
+    if -meta.ndim(input) <= dim and dim < meta.ndim(input) and views.shape(input)[dim] % 2 != 0:
         raise RuntimeError("the halving dimension must be even")
-    value = view_steps.of(input, views.chunk(input, 2, dim, 0, 2))
-    gate = view_steps.of(input, views.chunk(input, 2, dim, 1, 2))
-    T0 = meta.promote(gate)
-    T1 = meta.promote(value, T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        glu_kernel if COMPUTE else glu_general_kernel,
-        results={"out": T1},
-        operands={"value": value, "gate": gate},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-    )
+    value = views.of(input, views.chunk(input, 2, dim=dim, index=0, count=2))
+    gate = views.of(input, views.chunk(input, 2, dim=dim, index=1, count=2))
+    out = meta.promote(value, meta.promote(gate))
+    inputs = {"value": Load(value), "gate": Load(gate), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            glu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input, pieces=(value, gate))],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(glu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(value, gate, grad, T0, T1, T2):
-    value = value.to(T1)
-    gate = gate.to(T0)
-    grad = grad.to(T2)
-    sigmoid = torch.sigmoid(gate)
-    sigmoid_t2 = sigmoid.to(T2)
-    grad_value = grad * sigmoid.to(T1).to(T2)
-    grad_gate = grad * value.to(T2) * (1 - sigmoid_t2) * sigmoid_t2
-    return grad_value, grad_gate
-
-
-def bind_backward(grad, input, dim):
-    value = view_steps.of(input, views.chunk(input, 2, dim, 0, 2))
-    gate = view_steps.of(input, views.chunk(input, 2, dim, 1, 2))
-    T0 = meta.promote(gate)
-    T1 = meta.promote(value, T0)
-    T2 = meta.gradient_type((grad,), input)
-    promote = meta.promote(grad, T1)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        glu_backward_kernel if COMPUTE else glu_backward_general_kernel,
-        results={"grad_input": input},
-        operands={"value": value, "gate": gate, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-        pieces={"grad_value": ("grad_input", value), "grad_gate": ("grad_input", gate)},
-        terms=promote,
-        returned=("grad_value", "grad_gate"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("dim", ("int",)),
+_definition = Definition(
+    "glu",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("dim", ("int",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("glu", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xA6D1E55F,
-)
+_op = Op(_definition, module=__name__, digest=0xA5EF0A78)
 
 
 def call(input, dim=-1, *, out=None):

@@ -4,83 +4,50 @@
     where((input >= -lambd) & (input <= lambd), 0, input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def hardshrink_kernel(at, out, input, minus_lambd, lambd, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where((input >= minus_lambd) & (input <= lambd), 0, input))
+def hardshrink_kernel(at, input, lambd, minus_lambd):
+    input = load(input, at)
+    return tl.where((input >= minus_lambd) & (input <= lambd), 0, input)
 
 
 @triton.jit
-def hardshrink_backward_kernel(at, input, grad, minus_lambd, lambd, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where((input >= minus_lambd) & (input <= lambd), 0, grad)
-    return (grad_input,)
-
-
-def in_eager(input, minus_lambd, lambd, COMPUTE):
-    input = input.to(COMPUTE)
-    result = torch.where((input >= minus_lambd) & (input <= lambd), eager.const(0, COMPUTE), input)
-    return (result,)
+def hardshrink_backward_kernel(at, input, grad, lambd, minus_lambd):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where((input >= minus_lambd) & (input <= lambd), 0, grad)
 
 
 def bind(input, lambd):
     meta.accept(("floating",), "hardshrink", input)
-    COMPUTE = meta.promote(input, lambd)
-    return Call(
-        hardshrink_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"minus_lambd": (-lambd, COMPUTE), "lambd": (lambd, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, lambd)
+    inputs = {"input": Load(input), "lambd": Scalar(lambd, out), "minus_lambd": Scalar(-lambd, out)}
+
+    def backward(grad):
+        return Call(
+            hardshrink_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(hardshrink_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, minus_lambd, lambd, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where((input >= minus_lambd) & (input <= lambd), eager.const(0, COMPUTE), grad)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, lambd):
-    COMPUTE = meta.promote(input, lambd)
-    return Call(
-        hardshrink_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"minus_lambd": (-lambd, COMPUTE), "lambd": (lambd, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("lambd", ("float",)),
+_definition = Definition(
+    "hardshrink",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("lambd", ("float",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("hardshrink", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xCF883AEC,
-)
+_op = Op(_definition, module=__name__, digest=0xFAF7FA74)
 
 
 def call(input, lambd=0.5, *, out=None):

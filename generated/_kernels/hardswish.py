@@ -4,84 +4,51 @@
     input * clamp(input + 3, 0, 6) / 6
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def hardswish_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fast.ratio(input * fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST))
+def hardswish_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return fast.ratio(input * fn.minimum(fn.maximum(input + 3, 0), 6), 6, FAST)
 
 
 @triton.jit
-def hardswish_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where(input <= -3, 0, tl.where(input < 3, grad * (fn.div(input, 3) + 0.5), grad))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    minimum = torch.minimum(torch.maximum(input + 3, eager.const(0, COMPUTE)), eager.const(6, COMPUTE))
-    return (torch.div(input * minimum, eager.const(6, COMPUTE)),)
+def hardswish_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where(input <= -3, 0, tl.where(input < 3, grad * (fn.div(input, 3) + 0.5), grad))
 
 
 def bind(input):
     meta.accept(("floating",), "hardswish", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        hardswish_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            hardswish_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(hardswish_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    where = torch.where(input < 3, grad * (torch.div(input, eager.const(3, COMPUTE)) + 0.5), grad)
-    grad_input = torch.where(input <= -3, eager.const(0, COMPUTE), where)
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        hardswish_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "hardswish",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("hardswish", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xA6D4A562,
-)
+_op = Op(_definition, module=__name__, digest=0x10D6C312)
 
 
 def call(input, *, out=None):

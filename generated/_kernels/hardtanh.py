@@ -4,88 +4,61 @@
     clamp(input, full_like(input, min_val), full_like(input, max_val))
 """
 
-from __future__ import annotations
-
 import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def hardtanh_kernel(at, out, input, min_val, max_val, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.minimum(fn.maximum(input, min_val), max_val))
+def hardtanh_kernel(at, input, min_val, max_val):
+    input = load(input, at)
+    return fn.minimum(fn.maximum(input, min_val), max_val)
 
 
 @triton.jit
-def hardtanh_backward_kernel(at, input, grad, min_val, max_val, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where((input <= min_val) | (input >= max_val), 0, grad)
-    return (grad_input,)
-
-
-def in_eager(input, min_val, max_val, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.minimum(torch.maximum(input, min_val), max_val),)
+def hardtanh_backward_kernel(at, input, grad, min_val, max_val):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where((input <= min_val) | (input >= max_val), 0, grad)
 
 
 def bind(input, min_val, max_val):
     meta.accept(("integral", "floating"), "hardtanh", input)
     if not min_val <= max_val:
         raise ValueError("argument 'min_val' cannot be greater than 'max_val'")
-    if not meta.dtype_of(input) != torch.uint8 and not int(min_val) >= 0:
+    if meta.dtype_of(input) == torch.uint8 and not int(min_val) >= 0:
         raise RuntimeError("argument 'min_val' cannot be negative for an unsigned dtype")
-    COMPUTE = meta.promote(input)
-    return Call(
-        hardtanh_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"min_val": (min_val, COMPUTE), "max_val": (max_val, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input), "min_val": Scalar(min_val, out), "max_val": Scalar(max_val, out)}
+
+    def backward(grad):
+        return Call(
+            hardtanh_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(hardtanh_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, min_val, max_val, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where((input <= min_val) | (input >= max_val), eager.const(0, COMPUTE), grad)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, min_val, max_val):
-    COMPUTE = meta.promote(input)
-    return Call(
-        hardtanh_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"min_val": (min_val, COMPUTE), "max_val": (max_val, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("min_val", ("Scalar",)),
-    Parameter("max_val", ("Scalar",)),
+_definition = Definition(
+    "hardtanh",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("min_val", ("Scalar",)),
+        Parameter("max_val", ("Scalar",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("hardtanh", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD4D4EF09,
-)
+_op = Op(_definition, module=__name__, digest=0x3285DED9)
 
 
 def call(input, min_val=-1.0, max_val=1.0, *, out=None):

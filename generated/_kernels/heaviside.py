@@ -4,112 +4,54 @@
     where(input == 0, values, input > 0)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def heaviside_kernel(at, out, input, values, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    values = load(values, at).to(COMPUTE)
-    store(out, at, tl.where(input == 0, values, (input > 0).to(COMPUTE)))
+def heaviside_kernel(at, input, values, COMPUTE: tl.constexpr):
+    input = load(input, at)
+    values = load(values, at)
+    return tl.where(input.to(COMPUTE) == 0, values, input.to(COMPUTE) > 0)
 
 
 @triton.jit
-def heaviside_general_kernel(
-    at,
-    out,
-    input,
-    values,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    values = load(values, at).to(T0)
-    input_t1 = input.to(T1)
-    store(out, at, tl.where(input_t1 == 0, values.to(T2), (input_t1 > 0).to(T2)).to(T0))
-
-
-@triton.jit
-def heaviside_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = fn.const(0, COMPUTE)
-    grad_values = tl.where(input == 0, grad, 0)
-    return grad_input, grad_values
-
-
-def in_eager(input, values, T0, T1, T2):
-    input = input.to(T0)
-    values = values.to(T0)
-    input_t1 = input.to(T1)
-    return (torch.where(input_t1 == 0, values.to(T2), (input_t1 > 0).to(T2)).to(T0),)
+def heaviside_backward_kernel(at, input, grad, OUT_DTYPE: tl.constexpr, COMPUTE: tl.constexpr):
+    input = load(input, at)
+    grad = load(grad, at)
+    return fn.const(0, OUT_DTYPE), tl.where(input.to(COMPUTE) == 0, grad, 0)
 
 
 def bind(input, values):
     meta.accept(("bool", "integral", "floating"), "heaviside", input, values)
-    if not meta.dtype_of(input) == meta.dtype_of(values):
+    if meta.dtype_of(input) != meta.dtype_of(values):
         raise RuntimeError("'input' and 'values' must have the same dtype")
-    T0 = meta.promote(input, values)
-    T1 = meta.promote(T0, 0)
-    T2 = meta.promote_for_tensor(T0, meta.elementwise(torch.bool, T1))
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        heaviside_kernel if COMPUTE else heaviside_general_kernel,
-        results={"out": T0},
-        operands={"input": input, "values": values},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, values)
+    inputs = {"input": Load(input, out), "values": Load(values, out), "COMPUTE": meta.bool_to_long(out)}
+
+    def backward(grad):
+        return Call(
+            heaviside_backward_kernel,
+            inputs | {"grad": Load(grad, out), "OUT_DTYPE": out},
+            [Result(input), Result(values)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(heaviside_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = eager.const(0, COMPUTE)
-    grad_values = torch.where(input == 0, grad, eager.const(0, COMPUTE))
-    return grad_input, grad_values
-
-
-def bind_backward(grad, input, values):
-    COMPUTE = meta.promote(input, values)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        heaviside_backward_kernel,
-        results={"grad_input": input, "grad_values": values},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_values"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("values", ("Tensor",)),
+_definition = Definition(
+    "heaviside",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("values", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", fed_by=()), Gradient("values", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", (), ()),
-    Gradient("values", ("input",), (0,)),
-)
-_op = Op(
-    Definition("heaviside", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x065F24B7,
-)
+_op = Op(_definition, module=__name__, digest=0x0A907F83)
 
 
 def call(input, values, *, out=None):

@@ -7,15 +7,11 @@
     prims.reduce_loss(weighted, reduction)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
@@ -27,50 +23,21 @@ def huber_loss_kernel(
     target,
     weight,
     delta,
-    scalar,
-    delta_1,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
+    half_delta,
+    LOSS_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
+    input = load(input, at)
+    target = load(target, at)
     gap = input - target
-    value = tl.abs(gap).to(COMPUTE)
-    loss = tl.where(value < delta, 0.5 * gap * gap, delta_1 * (value - scalar))
-    weighted = loss if WEIGHT_IS_NONE else loss * weight
-    return (weighted,)
-
-
-@triton.jit
-def huber_loss_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    delta,
-    scalar,
-    delta_1,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T5)
-    gap = input - target
-    abs_1 = tl.abs(gap)
-    gap_t2 = gap.to(T2)
-    loss = tl.where(abs_1.to(T1) < delta, (0.5 * gap_t2 * gap_t2).to(T4), (delta_1 * (abs_1.to(T3) - scalar)).to(T4))
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T5) * weight
-    return (weighted,)
+    loss = tl.where(tl.abs(gap) < delta, 0.5 * gap.to(LOSS_DTYPE) * gap, delta * (tl.abs(gap) - half_delta))
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        weighted = loss.to(OUT_DTYPE) * weight
+    else:
+        weighted = loss.to(OUT_DTYPE)
+    return weighted
 
 
 @triton.jit
@@ -81,307 +48,95 @@ def huber_loss_backward_kernel(
     weight,
     grad,
     delta,
-    scalar,
-    delta_1,
-    scalar_1,
-    delta_2,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    REDUCTION_IS_NONE: tl.constexpr,
-    REDUCTION_IS_SUM: tl.constexpr,
+    half_delta,
+    one_over_count,
+    LOSS_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+    input = load(input, at)
+    target = load(target, at)
+    grad = load(grad, at)
     gap = input - target
-    value = tl.abs(gap).to(COMPUTE)
-    lt = value < delta
-    mul = 0.5 * gap
-    if not REDUCTION_IS_NONE and not REDUCTION_IS_SUM:
-        mul_1 = grad * scalar_1
-    if REDUCTION_IS_NONE or not REDUCTION_IS_NONE and REDUCTION_IS_SUM:
-        value_1 = grad if WEIGHT_IS_NONE else fn.const(0, COMPUTE)
-    if REDUCTION_IS_NONE:
-        value_2 = value_1
-    elif REDUCTION_IS_SUM:
-        value_2 = value_1
-    elif WEIGHT_IS_NONE:
-        value_2 = mul_1
+    abs_gap_below_delta = tl.abs(gap) < delta
+    half_gap = 0.5 * gap.to(LOSS_DTYPE)
+    grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        grad_loss = grad_weighted * weight
+        loss = tl.where(abs_gap_below_delta, half_gap * gap, delta * (tl.abs(gap) - half_delta))
+        grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
-        value_2 = fn.const(0, COMPUTE)
-    if WEIGHT_IS_NONE:
-        value_4 = fn.const(0, COMPUTE)
-    else:
-        if REDUCTION_IS_NONE:
-            value_3 = grad
-        elif REDUCTION_IS_SUM:
-            value_3 = grad
-        else:
-            value_3 = mul_1
-        value_4 = value_3 * weight
-    add = value_2 + value_4
-    where = tl.where(lt, add, 0)
-    grad_input = where * mul + where * gap * 0.5 + tl.where(lt, 0, add) * delta_2 * fn.sign(gap)
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, COMPUTE)
-    else:
-        loss = tl.where(lt, mul * gap, delta_1 * (value - scalar))
-        grad_weight = value_3 * loss
-    return grad_input, fn.neg(grad_input), grad_weight
-
-
-@triton.jit
-def huber_loss_backward_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    grad,
-    delta,
-    scalar,
-    delta_1,
-    scalar_1,
-    delta_2,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T6: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    REDUCTION_IS_NONE: tl.constexpr,
-    REDUCTION_IS_SUM: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T5)
-    grad = load(grad, at).to(T6)
-    gap = input - target
-    abs_1 = tl.abs(gap)
-    lt = abs_1.to(T1) < delta
-    gap_t2 = gap.to(T2)
-    mul = 0.5 * gap_t2
-    if not REDUCTION_IS_NONE and not REDUCTION_IS_SUM:
-        mul_1 = grad * scalar_1
-    if REDUCTION_IS_NONE or not REDUCTION_IS_NONE and REDUCTION_IS_SUM:
-        value = grad if WEIGHT_IS_NONE else fn.const(0, T6)
-    if REDUCTION_IS_NONE:
-        value_1 = value
-    elif REDUCTION_IS_SUM:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul_1
-    else:
-        value_1 = fn.const(0, T6)
-    if WEIGHT_IS_NONE:
-        value_3 = fn.const(0, T6)
-    else:
-        if REDUCTION_IS_NONE:
-            value_2 = grad
-        elif REDUCTION_IS_SUM:
-            value_2 = grad
-        else:
-            value_2 = mul_1
-        value_3 = value_2 * weight.to(T6)
-    add = value_1 + value_3
-    where = tl.where(lt, add, 0)
-    grad_input = where * mul.to(T6) + where * gap_t2.to(T6) * 0.5 + tl.where(lt, 0, add) * delta_2 * fn.sign(gap.to(T6))
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, T6)
-    else:
-        loss = tl.where(lt, (mul * gap_t2).to(T4), (delta_1 * (abs_1.to(T3) - scalar)).to(T4))
-        grad_weight = value_2 * loss.to(T5).to(T6)
-    return grad_input, fn.neg(grad_input), grad_weight
-
-
-def in_eager(input, target, weight, delta, scalar, delta_1, T0, T1, T2, T3, T4, T5, WEIGHT_IS_NONE):
-    input = input.to(T0)
-    target = target.to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T5)
-    gap = input - target
-    abs_1 = torch.abs(gap)
-    gap_t2 = gap.to(T2)
-    loss = torch.where(abs_1.to(T1) < delta, (0.5 * gap_t2 * gap_t2).to(T4), (delta_1 * (abs_1.to(T3) - scalar)).to(T4))
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T5) * weight
-    return (weighted,)
+        grad_loss = grad_weighted
+        grad_weight = fn.const(0, OUT_DTYPE)
+    grad_half_gap_times_gap = tl.where(abs_gap_below_delta, grad_loss, 0)
+    grad_abs_gap_minus_half_delta = tl.where(abs_gap_below_delta, 0, grad_loss) * delta
+    grad_gap = grad_half_gap_times_gap * half_gap + grad_half_gap_times_gap * gap * 0.5
+    grad_gap = grad_gap + grad_abs_gap_minus_half_delta * fn.sign(gap.to(OUT_DTYPE))
+    return grad_gap, fn.neg(grad_gap), grad_weight
 
 
 def bind(input, target, reduction, delta, weight):
     meta.accept(("floating",), "huber_loss", input, target, weight)
     if not delta > 0:
         raise RuntimeError("argument 'delta' must be positive")
-    meta.accept(("integral", "floating", "complex"), "sub", input)
-    meta.accept(("integral", "floating", "complex"), "sub", target)
-    T0 = meta.promote(input, target)
-    meta.accept(("integral", "floating", "complex"), "sub", meta.complex_to_float(T0))
-    T2 = meta.promote(0.5, T0)
-    scalar = 0.5 * delta
-    T3 = meta.promote(meta.complex_to_float(T0), scalar)
-    T4 = meta.promote_for_tensor(T2, T3)
-    T1 = meta.promote(meta.complex_to_float(T0), delta)
-    elementwise = meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T1), T2, T3)
-    T5 = meta.promote(elementwise, weight) if weight is not None else None
-    value = elementwise if weight is None else T5
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
+    gap = meta.promote(input, target)
+    meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
+    loss = meta.int_to_float(gap)
+    weighted = meta.promote(loss, weight)
+    out = weighted if reduction == "none" else meta.sum_type(weighted)
+    inputs = {
+        "input": Load(input, gap),
+        "target": Load(target, gap),
+        "weight": Load(weight, out) if weight is not None else None,
+        "delta": Scalar(delta, loss),
+        "half_delta": Scalar(0.5 * delta, loss),
+        "LOSS_DTYPE": loss,
+        "OUT_DTYPE": out,
+        "HAS_WEIGHT": weight is not None,
+    }
+
+    def backward(grad):
+        return Call(
+            huber_loss_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "one_over_count": Scalar(meta.share(weighted), out) if reduction == "mean" else None,
+                "REDUCTION_IS_MEAN": reduction == "mean",
+            },
+            [Result(input), Result(target), Result(weight)],
+            terms=weighted,
+        )
+
     return Call(
-        huber_loss_kernel if COMPUTE else huber_loss_general_kernel,
-        results={"out": value if reduction == "none" else meta.sum_type(value)},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-        },
-        scalars={"delta": (delta, T1), "scalar": (scalar, T3), "delta_1": (delta, T3)},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "WEIGHT_IS_NONE": weight is None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=value,
-        returned=("out",),
-        averages=False if reduction == "none" else False if reduction == "sum" else True,
+        huber_loss_kernel,
+        inputs,
+        [Result(out)],
+        terms=weighted,
+        is_mean=reduction == "mean",
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    input,
-    target,
-    weight,
-    grad,
-    delta,
-    scalar,
-    delta_1,
-    scalar_1,
-    delta_2,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T6,
-    WEIGHT_IS_NONE,
-    REDUCTION_IS_NONE,
-    REDUCTION_IS_SUM,
-):
-    input = input.to(T0)
-    target = target.to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T5)
-    grad = grad.to(T6)
-    gap = input - target
-    abs_1 = torch.abs(gap)
-    lt = abs_1.to(T1) < delta
-    gap_t2 = gap.to(T2)
-    mul = 0.5 * gap_t2
-    if not REDUCTION_IS_NONE and not REDUCTION_IS_SUM:
-        mul_1 = grad * scalar_1
-    if REDUCTION_IS_NONE or not REDUCTION_IS_NONE and REDUCTION_IS_SUM:
-        value = grad if WEIGHT_IS_NONE else eager.const(0, T6)
-    if REDUCTION_IS_NONE:
-        value_1 = value
-    elif REDUCTION_IS_SUM:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul_1
-    else:
-        value_1 = eager.const(0, T6)
-    if WEIGHT_IS_NONE:
-        value_3 = eager.const(0, T6)
-    else:
-        if REDUCTION_IS_NONE:
-            value_2 = grad
-        elif REDUCTION_IS_SUM:
-            value_2 = grad
-        else:
-            value_2 = mul_1
-        value_3 = value_2 * weight.to(T6)
-    add = value_1 + value_3
-    where = torch.where(lt, add, eager.const(0, T6))
-    grad_input = where * mul.to(T6) + where * gap_t2.to(T6) * 0.5 + torch.where(lt, eager.const(0, T6), add) * delta_2 * torch.sign(gap.to(T6))
-    if WEIGHT_IS_NONE:
-        grad_weight = eager.const(0, T6)
-    else:
-        loss = torch.where(lt, (mul * gap_t2).to(T4), (delta_1 * (abs_1.to(T3) - scalar)).to(T4))
-        grad_weight = value_2 * loss.to(T5).to(T6)
-    return grad_input, -grad_input, grad_weight
-
-
-def bind_backward(grad, input, target, reduction, delta, weight):
-    T0 = meta.promote(input, target)
-    T1 = meta.promote(meta.complex_to_float(T0), delta)
-    scalar = 0.5 * delta
-    T3 = meta.promote(meta.complex_to_float(T0), scalar)
-    T2 = meta.promote(0.5, T0)
-    T4 = meta.promote_for_tensor(T2, T3)
-    elementwise = meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T1), T2, T3)
-    T5 = meta.promote(elementwise, weight) if weight is not None else None
-    value = elementwise if weight is None else T5
-    T6 = meta.gradient_type((grad,), input, target, weight)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6)
-    return Call(
-        huber_loss_backward_kernel if COMPUTE else huber_loss_backward_general_kernel,
-        results={"grad_input": input, "grad_target": target, "grad_weight": weight},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-            "grad": grad,
-        },
-        scalars={
-            "delta": (delta, T1),
-            "scalar": (scalar, T3) if weight is not None else None,
-            "delta_1": (delta, T3) if weight is not None else None,
-            "scalar_1": (meta.share(value, None), T6) if reduction != "none" and reduction != "sum" else None,
-            "delta_2": (delta, T6),
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "WEIGHT_IS_NONE": weight is None,
-            "REDUCTION_IS_NONE": reduction == "none",
-            "REDUCTION_IS_SUM": reduction == "sum",
-            "COMPUTE": COMPUTE,
-        },
-        terms=value,
-        returned=("grad_input", "grad_target", "grad_weight"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("target", ("Tensor",)),
-    Parameter("reduction", (), ("none", "mean", "sum")),
-    Parameter("delta", ("float",)),
-    Parameter("weight", ("Tensor", "None")),
+_definition = Definition(
+    "huber_loss",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("target", ("Tensor",)),
+        Parameter("reduction", choices=("none", "mean", "sum")),
+        Parameter("delta", ("float",)),
+        Parameter("weight", ("Tensor", "None")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("input", "target", "weight")),
+        Gradient("target", reads=("input", "target", "weight")),
+        Gradient("weight", reads=("input", "target")),
+    ],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "target", "weight"), (0,)),
-    Gradient("target", ("input", "target", "weight"), (0,)),
-    Gradient("weight", ("input", "target"), (0,)),
-)
-_op = Op(
-    Definition("huber_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x12CF16A8,
-)
+_op = Op(_definition, module=__name__, digest=0x78A08416)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):

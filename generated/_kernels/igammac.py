@@ -4,96 +4,62 @@
     prims.gammaincc(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import gamma_functions, incomplete_gamma
 
 
 @triton.jit
-def igammac_kernel(at, out, input, other, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, incomplete_gamma.gammaincc(input, other, FAST))
+def igammac_kernel(at, input, other, FAST: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
+    return incomplete_gamma.gammaincc(input, other, FAST)
 
 
 @triton.jit
 def igammac_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    sub = (input - 1) * libdevice.log(other) - other - gamma_functions.lgamma(input, False)
-    grad_input = fn.const(0, COMPUTE)
-    grad_other = fn.neg(grad) * libdevice.exp(sub)
-    return grad_input, grad_other
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.special.gammaincc(input, other),)
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
+    grad_other = fn.neg(
+        grad
+        * libdevice.exp((input - 1) * libdevice.log(other) - other - gamma_functions.lgamma(input, False)),
+    )
+    return fn.const(0, COMPUTE), grad_other
 
 
 def bind(input, other):
     meta.accept(("floating",), "igammac", input, other)
-    COMPUTE = meta.promote(input, other)
-    meta.accept(("bool", "integral", "floating"), "gammaincc", COMPUTE)
-    return Call(
-        igammac_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.promote(input, other)
+    inputs = {"input": Load(input, out), "other": Load(other, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            igammac_backward_kernel,
+            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(igammac_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = eager.const(0, COMPUTE)
-    grad_other = -grad * torch.exp((input - 1) * torch.log(other) - other - torch.lgamma(input))
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        igammac_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "igammac",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[
+        Gradient("input", lacking="gammaincc by its input"),
+        Gradient("other", reads=("input", "other")),
+    ],
 )
-_gradients = (
-    Gradient("input", (), (0,), lacking="gammaincc by its input"),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("igammac", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x3786CCCD,
-)
+_op = Op(_definition, module=__name__, digest=0x842E0303)
 
 
 def call(input, other, *, out=None):

@@ -9,180 +9,116 @@
     same if rtol == 0 and atol == 0 else same | (isfinite(gap) & (gap <= allowed))
 """
 
-from __future__ import annotations
-
-import math
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def isclose_kernel(
     at,
-    out,
     input,
     other,
     rtol,
     atol,
-    COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    DTYPE_1: tl.constexpr,
+    INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    WIDE_DTYPE: tl.constexpr,
+    INPUT_DTYPE: tl.constexpr,
+    INPUT_AND_WIDE_DTYPE: tl.constexpr,
+    WIDE_DTYPE_2: tl.constexpr,
+    GAP_DTYPE: tl.constexpr,
+    GAP_DTYPE_2: tl.constexpr,
     EQUAL_NAN: tl.constexpr,
-    OPTION: tl.constexpr,
+    RTOL_IS_0_AND_ATOL_IS_0: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    eq = input == other
-    same = eq | (input != input) & (other != other) if EQUAL_NAN else eq
-    if OPTION:
-        result = same
-    else:
-        wide = other * 1.0
-        gap = tl.abs(fn.round_to(input * 1.0 - wide, DTYPE))
-        allowed = fn.round_to(atol + tl.abs(fn.round_to(rtol * wide, DTYPE)), DTYPE_1)
-        result = same | (tl.abs(gap) < fn.const(float("inf"), COMPUTE)) & (gap <= allowed.to(COMPUTE))
-    store(out, at, result)
-
-
-@triton.jit
-def isclose_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    rtol,
-    atol,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T7: tl.constexpr,
-    T8: tl.constexpr,
-    DTYPE: tl.constexpr,
-    DTYPE_1: tl.constexpr,
-    EQUAL_NAN: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
     other = load(other, at)
-    eq = input.to(T0) == other.to(T0)
-    if EQUAL_NAN:
-        same = eq | (input.to(T1) != input.to(T1)) & (other.to(T2) != other.to(T2))
+    input_is_other = input.to(INPUT_AND_OTHER_DTYPE) == other.to(INPUT_AND_OTHER_DTYPE)
+    same = input_is_other | fn.isnan(input) & fn.isnan(other) if EQUAL_NAN else input_is_other
+    if RTOL_IS_0_AND_ATOL_IS_0:
+        out = same
     else:
-        same = eq
-    if OPTION:
-        result = same
-    else:
-        wide = other.to(T3) * 1.0
-        gap = tl.abs(fn.round_to((input.to(T4) * 1.0).to(T5) - wide.to(T5), DTYPE))
-        allowed = fn.round_to(atol + tl.abs(fn.round_to(rtol * wide, DTYPE)), DTYPE_1)
-        result = same | (tl.abs(gap) < fn.const(float("inf"), T7)) & (gap.to(T8) <= allowed.to(T8))
-    store(out, at, result)
-
-
-def in_eager(
-    input,
-    other,
-    rtol,
-    atol,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T7,
-    T8,
-    DTYPE,
-    DTYPE_1,
-    EQUAL_NAN,
-    OPTION,
-):
-    eq = input.to(T0) == other.to(T0)
-    same = eq | torch.isnan(input.to(T1)) & torch.isnan(other.to(T2)) if EQUAL_NAN else eq
-    if OPTION:
-        result = same
-    else:
-        wide = other.to(T3) * 1.0
-        gap = torch.abs(eager.round_to((input.to(T4) * 1.0).to(T5) - wide.to(T5), DTYPE))
-        allowed = eager.round_to(atol + torch.abs(eager.round_to(rtol * wide, DTYPE)), DTYPE_1)
-        result = same | (torch.abs(gap) < eager.const(math.inf, T7)) & (gap.to(T8) <= allowed.to(T8))
-    return (result,)
+        wide = other.to(WIDE_DTYPE) * 1.0
+        gap = tl.abs(
+            casts.round_to(
+                (input.to(INPUT_DTYPE) * 1.0).to(INPUT_AND_WIDE_DTYPE) - wide.to(INPUT_AND_WIDE_DTYPE),
+                WIDE_DTYPE_2,
+            ),
+        )
+        allowed = casts.round_to(atol + tl.abs(casts.round_to(rtol * wide, WIDE_DTYPE_2)), GAP_DTYPE_2)
+        out = same | (tl.abs(gap) < fn.const(float("inf"), GAP_DTYPE)) & (gap <= allowed)
+    return out
 
 
 def bind(input, other, rtol, atol, equal_nan):
-    if not meta.dtype_of(input) == meta.dtype_of(other):
+    if meta.dtype_of(input) != meta.dtype_of(other):
         raise RuntimeError("'input' and 'other' must have the same dtype")
     if not (rtol >= 0 and atol >= 0):
         raise RuntimeError("'rtol' and 'atol' must be greater than or equal to zero")
-    OPTION = rtol == 0 and atol == 0
-    T0 = meta.promote(input, other)
-    elementwise = meta.elementwise(torch.bool, T0)
-    T1 = meta.promote(input) if equal_nan else None
-    T2 = meta.promote(other) if equal_nan else None
-    promote = meta.promote(elementwise, meta.promote(meta.elementwise(torch.bool, T1), meta.elementwise(torch.bool, T2))) if equal_nan else None
-    value = promote if equal_nan else elementwise
-    T3 = meta.promote(other, 1.0) if not OPTION else None
-    DTYPE = T3.dtype if not OPTION else None
-    T4 = meta.promote(input, 1.0) if not OPTION else None
-    T5 = meta.promote(T4, T3) if not OPTION else None
-    T7 = meta.complex_to_float(meta.elementwise(DTYPE, T5)) if not OPTION else None
-    DTYPE_1 = T7.dtype if not OPTION else None
-    T6 = meta.complex_to_float(meta.elementwise(DTYPE, T3)) if not OPTION else None
-    T8 = meta.promote(T7, meta.elementwise(DTYPE_1, T6)) if not OPTION else None
-    promote_1 = meta.promote(value, meta.promote(meta.elementwise(torch.bool, T7), meta.elementwise(torch.bool, T8))) if not OPTION else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8)
-    return Call(
-        isclose_kernel if COMPUTE else isclose_general_kernel,
-        results={"out": value if OPTION else promote_1},
-        operands={"input": input, "other": other},
-        scalars={
-            "rtol": (rtol, T3) if not OPTION else None,
-            "atol": (atol, T6) if not OPTION else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "T7": T7,
-            "T8": T8,
-            "DTYPE": DTYPE,
-            "DTYPE_1": DTYPE_1,
-            "EQUAL_NAN": equal_nan,
-            "OPTION": OPTION,
-            "COMPUTE": COMPUTE,
-        },
-    )
+    input_and_other = meta.promote(input, other)
+    elementwise_bool_input_and_other = meta.elementwise(torch.bool, input_and_other)
+    rtol_is_0_and_atol_is_0 = rtol == 0 and atol == 0
+    if equal_nan:
+        same = meta.promote(
+            elementwise_bool_input_and_other,
+            meta.promote(
+                meta.elementwise(torch.bool, meta.promote(input)),
+                meta.elementwise(torch.bool, meta.promote(other)),
+            ),
+        )
+    else:
+        same = elementwise_bool_input_and_other
+    if rtol_is_0_and_atol_is_0:
+        out = same
+    else:
+        wide = meta.promote(other, 1.0)
+        input_type = meta.promote(input, 1.0)
+        input_and_wide = meta.promote(input_type, wide)
+        gap = meta.complex_to_float(meta.elementwise(wide.dtype, input_and_wide))
+        elementwise_wide_dtype_wide = meta.complex_to_float(meta.elementwise(wide.dtype, wide))
+        allowed = meta.elementwise(gap.dtype, elementwise_wide_dtype_wide)
+        out = meta.promote(
+            same,
+            meta.promote(
+                meta.elementwise(torch.bool, gap), meta.elementwise(torch.bool, meta.promote(gap, allowed))
+            ),
+        )
+    inputs = {
+        "input": Load(input),
+        "other": Load(other),
+        "rtol": Scalar(rtol, wide) if not rtol_is_0_and_atol_is_0 else None,
+        "atol": Scalar(atol, elementwise_wide_dtype_wide) if not rtol_is_0_and_atol_is_0 else None,
+        "INPUT_AND_OTHER_DTYPE": input_and_other,
+        "WIDE_DTYPE": wide if not rtol_is_0_and_atol_is_0 else None,
+        "INPUT_DTYPE": input_type if not rtol_is_0_and_atol_is_0 else None,
+        "INPUT_AND_WIDE_DTYPE": input_and_wide if not rtol_is_0_and_atol_is_0 else None,
+        "WIDE_DTYPE_2": wide.dtype if not rtol_is_0_and_atol_is_0 else None,
+        "GAP_DTYPE": gap if not rtol_is_0_and_atol_is_0 else None,
+        "GAP_DTYPE_2": gap.dtype if not rtol_is_0_and_atol_is_0 else None,
+        "EQUAL_NAN": equal_nan,
+        "RTOL_IS_0_AND_ATOL_IS_0": rtol_is_0_and_atol_is_0,
+    }
+    return Call(isclose_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
-    Parameter("rtol", ("float",)),
-    Parameter("atol", ("float",)),
-    Parameter("equal_nan", ("bool",)),
+_definition = Definition(
+    "isclose",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("other", ("Tensor",)),
+        Parameter("rtol", ("float",)),
+        Parameter("atol", ("float",)),
+        Parameter("equal_nan", ("bool",)),
+    ],
+    bind=bind,
 )
-_op = Op(
-    Definition("isclose", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0x3B1970A8,
-)
+_op = Op(_definition, module=__name__, digest=0x71073761)
 
 
 def call(input, other, rtol=1e-05, atol=1e-08, equal_nan=False, *, out=None):

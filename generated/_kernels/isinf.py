@@ -4,61 +4,32 @@
     abs(input) == math.inf
 """
 
-from __future__ import annotations
-
-import math
-
 import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def isinf_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.abs(input).to(COMPUTE) == fn.const(float("inf"), COMPUTE))
-
-
-@triton.jit
-def isinf_general_kernel(at, out, input, T0: tl.constexpr, T1: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    store(out, at, tl.abs(input).to(T1) == fn.const(float("inf"), T1))
-
-
-def in_eager(input, T0, T1):
-    input = input.to(T0)
-    return (torch.abs(input).to(T1) == eager.const(math.inf, T1),)
+def isinf_kernel(at, input, COMPUTE: tl.constexpr):
+    input = load(input, at)
+    return tl.abs(input).to(COMPUTE) == fn.const(float("inf"), COMPUTE)
 
 
 def bind(input):
-    T0 = meta.promote(input)
-    T1 = meta.promote(meta.complex_to_float(T0), math.inf)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        isinf_kernel if COMPUTE else isinf_general_kernel,
-        results={"out": meta.elementwise(torch.bool, T1)},
-        operands={"input": input},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-    )
+    float_input = meta.int_to_float(meta.complex_to_float(meta.promote(input)))
+    out = meta.elementwise(torch.bool, float_input)
+    inputs = {"input": Load(input), "COMPUTE": float_input}
+    return Call(isinf_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-)
-_op = Op(
-    Definition("isinf", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0x01FB7DBA,
-)
+_definition = Definition("isinf", parameters=[Parameter("input", ("Tensor",))], bind=bind)
+_op = Op(_definition, module=__name__, digest=0x2A4743FE)
 
 
 def call(input, *, out=None):

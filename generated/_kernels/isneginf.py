@@ -4,8 +4,6 @@
     input == -math.inf
 """
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -13,44 +11,28 @@ import torch
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def isneginf_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, input == fn.const(-float("inf"), COMPUTE))
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (input == eager.const(-math.inf, COMPUTE),)
+def isneginf_kernel(at, input, COMPUTE: tl.constexpr):
+    input = load(input, at)
+    return input == fn.const(-float("inf"), COMPUTE)
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "isneginf", input)
-    COMPUTE = meta.promote(input, -math.inf)
-    return Call(
-        isneginf_kernel,
-        results={"out": meta.elementwise(torch.bool, COMPUTE)},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    input_type = meta.promote(input, -math.inf)
+    out = meta.elementwise(torch.bool, input_type)
+    inputs = {"input": Load(input, input_type), "COMPUTE": input_type}
+    return Call(isneginf_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-)
-_op = Op(
-    Definition("isneginf", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0xC8856EBC,
-)
+_definition = Definition("isneginf", parameters=[Parameter("input", ("Tensor",))], bind=bind)
+_op = Op(_definition, module=__name__, digest=0xE47414B4)
 
 
 def call(input, *, out=None):

@@ -4,57 +4,45 @@
     loss = exp(target) * (target - input) if log_target else xlogy(target, target) - target * input
     by_batch = reduction == 'batchmean'
     total = prims.reduce_loss(loss, 'sum' if by_batch else reduction, size_average, reduce)
-    total / (input.shape[0] if by_batch and input.ndim > 0 else 1)
+    batch_size = input.shape[0] if by_batch and input.ndim > 0 else 1
+    total / batch_size
 """
-
-from __future__ import annotations
-
-import math
-
-import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, views
 
 
 @triton.jit
-def kl_div_kernel(at, input, target, scalar, COMPUTE: tl.constexpr, LOG_TARGET: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if LOG_TARGET:
-        loss = libdevice.exp(target) * (target - input)
-    else:
-        loss = tl.where((target == 0) & ~(target != target), 0, target * libdevice.log(target)) - target * input
-    return (fn.div(loss, scalar),)
-
-
-@triton.jit
-def kl_div_general_kernel(
+def kl_div_kernel(
     at,
     input,
     target,
-    scalar,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
+    batch_size,
+    FLOAT_TARGET_DTYPE: tl.constexpr,
+    TARGET_AND_INPUT_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
     LOG_TARGET: tl.constexpr,
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T1)
+    input = load(input, at)
     target = load(target, at)
-    target_t0 = target.to(T0)
-    target_t1 = target.to(T1)
+    promoted_target = target.to(FLOAT_TARGET_DTYPE)
     if LOG_TARGET:
-        loss = libdevice.exp(target_t0).to(T2) * (target_t1 - input).to(T2)
+        loss = libdevice.exp(promoted_target).to(OUT_DTYPE) * (target.to(TARGET_AND_INPUT_DTYPE) - input)
     else:
-        where = tl.where((target_t0 == 0) & ~(target_t0 != target_t0), 0, target_t0 * libdevice.log(target_t0))
-        loss = where.to(T2) - (target_t1 * input).to(T2)
-    return (fn.div(loss, scalar),)
+        loss = (
+            tl.where(
+                (promoted_target == 0) & ~fn.isnan(promoted_target),
+                0,
+                target * libdevice.log(promoted_target),
+            ).to(OUT_DTYPE)
+            - target.to(TARGET_AND_INPUT_DTYPE) * input
+        )
+    return fn.div(loss, batch_size)
 
 
 @triton.jit
@@ -63,226 +51,112 @@ def kl_div_backward_kernel(
     input,
     target,
     grad,
-    scalar,
-    scalar_1,
-    COMPUTE: tl.constexpr,
+    one_over_count,
+    batch_size,
+    FLOAT_TARGET_DTYPE: tl.constexpr,
+    TARGET_AND_INPUT_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
     LOG_TARGET: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    div = fn.div(grad, scalar)
-    if OPTION:
-        value = div
-    elif OPTION_1:
-        value = div
-    else:
-        value = div * scalar_1
-    if LOG_TARGET:
-        exp = libdevice.exp(target)
-        mul = value * exp
-        grad_input = fn.neg(mul)
-    else:
-        neg = fn.neg(value)
-        grad_input = neg * target
-    if LOG_TARGET:
-        grad_target = mul + value * (target - input) * exp
-    else:
-        slope = libdevice.log(target)
-        unseen = (value == 0) & ~(target != target) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
-        grad_target = neg * input + tl.where(unseen | (target == 0) & (target <= 0), 0, value * slope) + fn.div(value * target, target)
-    return grad_input, grad_target
-
-
-@triton.jit
-def kl_div_backward_general_kernel(
-    at,
-    input,
-    target,
-    grad,
-    scalar,
-    scalar_1,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    LOG_TARGET: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T1)
+    input = load(input, at)
     target = load(target, at)
-    grad = load(grad, at).to(T3)
-    target_t0 = target.to(T0)
-    target_t1 = target.to(T1)
-    div = fn.div(grad, scalar)
-    if OPTION:
-        value = div
-    elif OPTION_1:
-        value = div
-    else:
-        value = div * scalar_1
+    grad = load(grad, at)
+    promoted_target = target.to(FLOAT_TARGET_DTYPE)
+    grad_total = fn.div(grad, batch_size)
+    grad_loss = grad_total * one_over_count if REDUCTION_IS_MEAN else grad_total
     if LOG_TARGET:
-        exp = libdevice.exp(target_t0)
-        mul = value * exp.to(T2).to(T3)
-        grad_input = fn.neg(mul)
+        exp_target = libdevice.exp(promoted_target)
+        grad_target_minus_input = grad_loss * exp_target.to(OUT_DTYPE)
+        grad_input = fn.neg(grad_target_minus_input)
+        grad_target = (
+            grad_target_minus_input + grad_loss * (target.to(TARGET_AND_INPUT_DTYPE) - input) * exp_target
+        )
     else:
-        neg = fn.neg(value)
-        grad_input = neg * target_t1.to(T3)
-    if LOG_TARGET:
-        grad_target = mul + value * (target_t1 - input).to(T2).to(T3) * exp.to(T3)
-    else:
-        slope = libdevice.log(target_t0)
-        unseen = (value == 0) & ~(target_t0 != target_t0) & ~(tl.abs(slope) < fn.const(float("inf"), T4))
-        add = neg * input.to(T3) + tl.where(unseen | (target_t0 == 0) & (target_t0 <= 0), 0, value * slope.to(T3))
-        target_t0_t3 = target_t0.to(T3)
-        grad_target = add + fn.div(value * target_t0_t3, target_t0_t3)
+        grad_target_times_input = fn.neg(grad_loss)
+        grad_input = grad_target_times_input * target.to(TARGET_AND_INPUT_DTYPE)
+        slope = libdevice.log(promoted_target)
+        unseen = (
+            (grad_loss == 0)
+            & ~fn.isnan(promoted_target)
+            & ~(tl.abs(slope) < fn.const(float("inf"), FLOAT_TARGET_DTYPE))
+        )
+        grad_target = (
+            grad_target_times_input * input
+            + tl.where(unseen | (promoted_target == 0) & (promoted_target <= 0), 0, grad_loss * slope)
+        )
+        grad_target = grad_target + fn.div(grad_loss * target, target)
     return grad_input, grad_target
-
-
-def in_eager(input, target, scalar, T0, T1, T2, LOG_TARGET):
-    input = input.to(T1)
-    target_t0 = target.to(T0)
-    target_t1 = target.to(T1)
-    if LOG_TARGET:
-        loss = torch.exp(target_t0).to(T2) * (target_t1 - input).to(T2)
-    else:
-        where = torch.where((target_t0 == 0) & ~torch.isnan(target_t0), eager.const(0, T0), target_t0 * torch.log(target_t0))
-        loss = where.to(T2) - (target_t1 * input).to(T2)
-    return (torch.div(loss, scalar),)
 
 
 def bind(input, target, size_average, reduce, reduction, log_target):
     meta.accept(("floating",), "kl_div", input, target)
+    float_target = meta.int_to_float(meta.promote(target))
+    target_and_input = meta.promote(target, input)
     if log_target:
-        meta.accept(("integral", "floating", "complex"), "sub", target)
-    if log_target:
-        meta.accept(("integral", "floating", "complex"), "sub", input)
-    if not log_target:
-        meta.accept(("bool", "integral", "floating"), "xlogy", target)
-    T1 = meta.promote(target, input)
-    if not log_target:
-        meta.accept(("integral", "floating", "complex"), "sub", T1)
-    value = size_average is None and reduce is None
-    value_1 = ("sum" if reduction == "batchmean" else reduction) if value else None
-    value_2 = value_1 == "none" if value else reduce is not None and not reduce
-    T0 = meta.int_to_float(meta.promote(target))
-    T2 = meta.promote(T0, T1)
-    scalar = views.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1
-    value_3 = (False if (value_1 == "sum" if value else size_average is not None and not size_average) else True) if not value_2 else None
-    COMPUTE = meta.uniform(T0, T1, T2)
+        meta.accept_each(("integral", "floating", "complex"), "sub", target, input)
+    loss = meta.promote(float_target, target_and_input)
+    by_batch = reduction == "batchmean"
+    batch_size = views.shape(input)[0] if by_batch and meta.ndim(input) > 0 else 1
+    if size_average is None and reduce is None:
+        if by_batch:
+            new_reduction = "sum"
+        else:
+            new_reduction = reduction
+    elif reduce is not None and not reduce:
+        new_reduction = "none"
+    elif size_average is not None and not size_average:
+        new_reduction = "sum"
+    else:
+        new_reduction = "mean"
+    out = loss if new_reduction == "none" else meta.sum_type(loss)
+    inputs = {
+        "input": Load(input, target_and_input),
+        "target": Load(target),
+        "batch_size": Scalar(batch_size, out),
+        "FLOAT_TARGET_DTYPE": float_target,
+        "TARGET_AND_INPUT_DTYPE": target_and_input,
+        "OUT_DTYPE": out,
+        "LOG_TARGET": log_target,
+    }
+
+    def backward(grad):
+        return Call(
+            kl_div_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "one_over_count": Scalar(meta.share(loss), out) if new_reduction == "mean" else None,
+                "REDUCTION_IS_MEAN": new_reduction == "mean",
+            },
+            [Result(input), Result(target)],
+            terms=loss,
+        )
+
     return Call(
-        kl_div_kernel if COMPUTE else kl_div_general_kernel,
-        results={"out": T2 if value_2 else meta.sum_type(T2)},
-        operands={"input": input, "target": target},
-        scalars={"scalar": (scalar, T2)},
-        constants={"T0": T0, "T1": T1, "T2": T2, "LOG_TARGET": log_target, "COMPUTE": COMPUTE},
-        terms=T2,
-        returned=("out",),
-        averages=(False if value_2 else value_3) or scalar == 0 and views.numel(T2) == 0,
+        kl_div_kernel,
+        inputs,
+        [Result(out)],
+        terms=loss,
+        is_mean=new_reduction == "mean" or batch_size == 0 and views.numel(loss) == 0,
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    input,
-    target,
-    grad,
-    scalar,
-    scalar_1,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    LOG_TARGET,
-    OPTION,
-    OPTION_1,
-):
-    input = input.to(T1)
-    grad = grad.to(T3)
-    target_t0 = target.to(T0)
-    target_t1 = target.to(T1)
-    div = torch.div(grad, scalar)
-    if OPTION:
-        value = div
-    elif OPTION_1:
-        value = div
-    else:
-        value = div * scalar_1
-    if LOG_TARGET:
-        exp = torch.exp(target_t0)
-        mul = value * exp.to(T2).to(T3)
-        grad_input = -mul
-    else:
-        neg = -value
-        grad_input = neg * target_t1.to(T3)
-    if LOG_TARGET:
-        grad_target = mul + value * (target_t1 - input).to(T2).to(T3) * exp.to(T3)
-    else:
-        slope = torch.log(target_t0)
-        unseen = (value == 0) & ~torch.isnan(target_t0) & ~(torch.abs(slope) < eager.const(math.inf, T4))
-        where = torch.where(unseen | (target_t0 == 0) & (target_t0 <= 0), eager.const(0, T3), value * slope.to(T3))
-        target_t0_t3 = target_t0.to(T3)
-        grad_target = neg * input.to(T3) + where + torch.div(value * target_t0_t3, target_t0_t3)
-    return grad_input, grad_target
-
-
-def bind_backward(grad, input, target, size_average, reduce, reduction, log_target):
-    scalar = views.shape(input)[0] if reduction == "batchmean" and meta.ndim(input) > 0 else 1
-    T3 = meta.gradient_type((grad,), input, target)
-    T0 = meta.int_to_float(meta.promote(target))
-    T1 = meta.promote(target, input)
-    T2 = meta.promote(T0, T1)
-    value = size_average is None and reduce is None
-    value_1 = ("sum" if reduction == "batchmean" else reduction) if value else None
-    T4 = meta.complex_to_float(T0) if not log_target else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
-    return Call(
-        kl_div_backward_kernel if COMPUTE else kl_div_backward_general_kernel,
-        results={"grad_input": input, "grad_target": target},
-        operands={"input": input, "target": target, "grad": grad},
-        scalars={
-            "scalar": (scalar, T3),
-            "scalar_1": (meta.share(T2, None), T3) if not (value_1 == "none" if value else reduce is not None and not reduce) and not (value_1 == "sum" if value else size_average is not None and not size_average) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "LOG_TARGET": log_target,
-            "OPTION": value_1 == "none" if value else reduce is not None and not reduce,
-            "OPTION_1": (value_1 == "sum" if value else size_average is not None and not size_average) if not (value_1 == "none" if value else reduce is not None and not reduce) else None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=T2,
-        returned=("grad_input", "grad_target"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("target", ("Tensor",)),
-    Parameter("size_average", ("bool", "None")),
-    Parameter("reduce", ("bool", "None")),
-    Parameter("reduction", (), ("none", "batchmean", "mean", "sum")),
-    Parameter("log_target", ("bool",)),
+_definition = Definition(
+    "kl_div",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("target", ("Tensor",)),
+        Parameter("size_average", ("bool", "None")),
+        Parameter("reduce", ("bool", "None")),
+        Parameter("reduction", choices=("none", "batchmean", "mean", "sum")),
+        Parameter("log_target", ("bool",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("target",)), Gradient("target", reads=("input", "target"))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("target",), (0,)),
-    Gradient("target", ("input", "target"), (0,)),
-)
-_op = Op(
-    Definition("kl_div", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x045B54C8,
-)
+_op = Op(_definition, module=__name__, digest=0x139F7DD3)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

@@ -6,15 +6,11 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
@@ -25,40 +21,27 @@ def l1_loss_kernel(
     input,
     target,
     weight,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
+    WEIGHTED_DTYPE: tl.constexpr,
+    SUM_TYPE_WEIGHTED_DTYPE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
+    input = load(input, at)
+    target = load(target, at)
     loss = tl.abs(input - target)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(COMPUTE) * weight
-    out = weighted if OPTION else weighted.to(COMPUTE)
-    return (out,)
-
-
-@triton.jit
-def l1_loss_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T1)
-    loss = tl.abs(input - target)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    return (weighted if OPTION else weighted.to(T2),)
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        weighted = loss.to(WEIGHTED_DTYPE) * weight
+    else:
+        weighted = loss.to(WEIGHTED_DTYPE)
+    if REDUCTION_IS_MEAN:
+        out = weighted.to(SUM_TYPE_WEIGHTED_DTYPE)
+    elif REDUCTION_IS_NONE:
+        out = weighted
+    else:
+        out = weighted.to(SUM_TYPE_WEIGHTED_DTYPE)
+    return out
 
 
 @triton.jit
@@ -68,254 +51,107 @@ def l1_loss_backward_kernel(
     target,
     weight,
     grad,
-    scalar,
-    COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
+    one_over_count,
+    WEIGHTED_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    sub = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else fn.const(0, COMPUTE)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
+    input = load(input, at)
+    target = load(target, at)
+    grad = load(grad, at)
+    grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        grad_loss = grad_weighted * weight
+        loss = tl.abs(input - target)
+        grad_weight = grad_weighted * loss.to(WEIGHTED_DTYPE)
     else:
-        value_1 = fn.const(0, COMPUTE)
-    if WEIGHT_IS_NONE:
-        value_3 = fn.const(0, COMPUTE)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = value_2 * weight
-    grad_input = (value_1 + value_3) * fn.sign(sub)
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, COMPUTE)
-    else:
-        loss = tl.abs(sub)
-        grad_weight = value_2 * loss.to(COMPUTE)
-    return grad_input, fn.neg(grad_input), grad_weight
-
-
-@triton.jit
-def l1_loss_backward_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    grad,
-    scalar,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T1)
-    grad = load(grad, at).to(T2)
-    sub = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else fn.const(0, T2)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
-    else:
-        value_1 = fn.const(0, T2)
-    if WEIGHT_IS_NONE:
-        value_3 = fn.const(0, T2)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = value_2 * weight.to(T2)
-    grad_input = (value_1 + value_3) * fn.sign(sub.to(T2))
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, T2)
-    else:
-        loss = tl.abs(sub)
-        grad_weight = value_2 * loss.to(T1).to(T2)
-    return grad_input, fn.neg(grad_input), grad_weight
-
-
-def in_eager(input, target, weight, T0, T1, T2, WEIGHT_IS_NONE, OPTION):
-    input = input.to(T0)
-    target = target.to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T1)
-    loss = torch.abs(input - target)
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    return (weighted if OPTION else weighted.to(T2),)
+        grad_loss = grad_weighted
+        grad_weight = fn.const(0, GRAD_DTYPE)
+    grad_input_minus_target = grad_loss * fn.sign((input - target).to(GRAD_DTYPE))
+    return grad_input_minus_target, fn.neg(grad_input_minus_target), grad_weight
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
-    if weight is not None and not reduction != "mean":
+    if weight is not None and reduction == "mean":
         raise NotImplementedError(
             "a weighted mean takes two sums; ask for reduction='sum' and divide by weight.sum()"
         )
-    meta.accept(("integral", "floating", "complex"), "sub", input)
-    meta.accept(("integral", "floating", "complex"), "sub", target)
-    T0 = meta.promote(input, target)
-    T1 = meta.promote(meta.complex_to_float(T0), weight) if weight is not None else None
-    value = meta.complex_to_float(T0) if weight is None else T1
-    value_1 = size_average is None and reduce is None
-    OPTION = reduction == "none" if value_1 else reduce is not None and not reduce
-    value_2 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION else None
-    if not OPTION and not value_2:
-        meta.accept(("floating", "complex"), "mean", value)
-    T2 = meta.sum_type(value) if not OPTION else None
-    COMPUTE = meta.uniform(T0, T1, T2)
+    input_and_target = meta.promote(input, target)
+    meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
+    weighted = meta.promote(meta.complex_to_float(input_and_target), weight)
+    if size_average is None and reduce is None:
+        new_reduction = reduction
+    elif reduce is not None and not reduce:
+        new_reduction = "none"
+    elif size_average is not None and not size_average:
+        new_reduction = "sum"
+    else:
+        new_reduction = "mean"
+    reduction_is_mean = new_reduction == "mean"
+    if reduction_is_mean:
+        meta.accept(("floating", "complex"), "mean", weighted)
+        sum_type_weighted = meta.sum_type(weighted)
+    if new_reduction == "none":
+        out = weighted
+    else:
+        sum_type_weighted = meta.sum_type(weighted)
+        out = sum_type_weighted
+    inputs = {
+        "input": Load(input, input_and_target),
+        "target": Load(target, input_and_target),
+        "weight": Load(weight, weighted) if weight is not None else None,
+        "WEIGHTED_DTYPE": weighted,
+        "SUM_TYPE_WEIGHTED_DTYPE": (
+            sum_type_weighted if new_reduction != "none" or reduction_is_mean else None
+        ),
+        "HAS_WEIGHT": weight is not None,
+        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_NONE": new_reduction == "none",
+    }
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, target, weight)
+        return Call(
+            l1_loss_backward_kernel,
+            inputs | {
+                "grad": Load(grad, grad_type),
+                "one_over_count": (
+                    Scalar(meta.share(weighted), meta.int_to_float(sum_type_weighted))
+                    if reduction_is_mean
+                    else None
+                ),
+                "GRAD_DTYPE": grad_type,
+            },
+            [Result(input), Result(target), Result(weight)],
+            terms=weighted,
+        )
+
     return Call(
-        l1_loss_kernel if COMPUTE else l1_loss_general_kernel,
-        results={"out": value if OPTION else T2},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "WEIGHT_IS_NONE": weight is None,
-            "OPTION": OPTION,
-            "COMPUTE": COMPUTE,
-        },
-        terms=value,
-        returned=("out",),
-        averages=False if OPTION else False if value_2 else True,
+        l1_loss_kernel, inputs, [Result(out)], terms=weighted, is_mean=reduction_is_mean, backward=backward
     )
 
 
-def in_eager_backward(
-    input,
-    target,
-    weight,
-    grad,
-    scalar,
-    T0,
-    T1,
-    T2,
-    WEIGHT_IS_NONE,
-    OPTION,
-    OPTION_1,
-):
-    input = input.to(T0)
-    target = target.to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T1)
-    grad = grad.to(T2)
-    sub = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else eager.const(0, T2)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
-    else:
-        value_1 = eager.const(0, T2)
-    if WEIGHT_IS_NONE:
-        value_3 = eager.const(0, T2)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = value_2 * weight.to(T2)
-    grad_input = (value_1 + value_3) * torch.sign(sub.to(T2))
-    if WEIGHT_IS_NONE:
-        grad_weight = eager.const(0, T2)
-    else:
-        loss = torch.abs(sub)
-        grad_weight = value_2 * loss.to(T1).to(T2)
-    return grad_input, -grad_input, grad_weight
-
-
-def bind_backward(grad, input, target, size_average, reduce, reduction, weight):
-    T0 = meta.promote(input, target)
-    T1 = meta.promote(meta.complex_to_float(T0), weight) if weight is not None else None
-    value = meta.complex_to_float(T0) if weight is None else T1
-    T2 = meta.gradient_type((grad,), input, target, weight)
-    value_1 = size_average is None and reduce is None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        l1_loss_backward_kernel if COMPUTE else l1_loss_backward_general_kernel,
-        results={"grad_input": input, "grad_target": target, "grad_weight": weight},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-            "grad": grad,
-        },
-        scalars={
-            "scalar": (meta.share(value, None), T2) if not (reduction == "none" if value_1 else reduce is not None and not reduce) and not (reduction == "sum" if value_1 else size_average is not None and not size_average) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "WEIGHT_IS_NONE": weight is None,
-            "OPTION": reduction == "none" if value_1 else reduce is not None and not reduce,
-            "OPTION_1": (reduction == "sum" if value_1 else size_average is not None and not size_average) if not (reduction == "none" if value_1 else reduce is not None and not reduce) else None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=value,
-        returned=("grad_input", "grad_target", "grad_weight"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("target", ("Tensor",)),
-    Parameter("size_average", ("bool", "None")),
-    Parameter("reduce", ("bool", "None")),
-    Parameter("reduction", (), ("none", "mean", "sum")),
-    Parameter("weight", ("Tensor", "None")),
+_definition = Definition(
+    "l1_loss",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("target", ("Tensor",)),
+        Parameter("size_average", ("bool", "None")),
+        Parameter("reduce", ("bool", "None")),
+        Parameter("reduction", choices=("none", "mean", "sum")),
+        Parameter("weight", ("Tensor", "None")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("input", "target", "weight")),
+        Gradient("target", reads=("input", "target", "weight")),
+        Gradient("weight", reads=("input", "target")),
+    ],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "target", "weight"), (0,)),
-    Gradient("target", ("input", "target", "weight"), (0,)),
-    Gradient("weight", ("input", "target"), (0,)),
-)
-_op = Op(
-    Definition("l1_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x216C79EB,
-)
+_op = Op(_definition, module=__name__, digest=0xB3884719)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

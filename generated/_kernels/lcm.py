@@ -8,136 +8,40 @@
     where(divisor == 0, 0, abs(share.int() * other.int() if narrow else share * other))
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise, rounding
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def lcm_kernel(at, out, input, other, T0: tl.constexpr, NARROW: tl.constexpr):
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    divisor = fn.gcd(input, other)
-    eq = divisor == 0
-    share = fn.trunc_divide(input, tl.where(eq, 1, divisor))
-    if NARROW:
-        value = fn.round_to(share, tl.int32) * fn.round_to(other, tl.int32)
-    else:
-        value = share * other
-    store(out, at, tl.where(eq, 0, tl.abs(value)).to(T0))
-
-
-@triton.jit
-def lcm_backward_kernel(
-    at,
-    input,
-    other,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    NARROW: tl.constexpr,
-):
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    if not NARROW:
-        grad = load(grad, at).to(T1)
-    if NARROW:
-        grad_other = fn.const(0, T1)
-    else:
-        divisor = fn.gcd(input, other)
-        eq = divisor == 0
-        share = fn.trunc_divide(input, tl.where(eq, 1, divisor))
-        grad_other = tl.where(eq, 0, grad) * fn.sign((share * other).to(T1)) * share.to(T1)
-    return fn.const(0, T1), grad_other
-
-
-def in_eager(input, other, T0, T1, NARROW):
-    input = input.to(T0)
-    other = other.to(T0)
-    divisor = torch.gcd(input, other)
-    eq = divisor == 0
-    share = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
-    if NARROW:
-        value = eager.round_to(share, torch.int32) * eager.round_to(other, torch.int32)
-    else:
-        value = share * other
-    return (torch.where(eq, eager.const(0, T1), torch.abs(value)).to(T0),)
+def lcm_kernel(at, input, other, COMPUTE: tl.constexpr, NARROW: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
+    divisor = bitwise.gcd(input, other)
+    share = rounding.trunc_divide(input, tl.where(divisor == 0, 1, divisor))
+    return tl.where(
+        divisor == 0, 0, tl.abs(share.to(tl.int32) * other.to(tl.int32) if NARROW else share * other)
+    ).to(COMPUTE)
 
 
 def bind(input, other):
     meta.accept(("integral",), "lcm", input, other)
-    T0 = meta.promote(input, other)
-    meta.accept(("integral",), "gcd", T0)
-    NARROW = T0.dtype == torch.int8 or T0.dtype == torch.int16
-    promote = meta.promote(T0, meta.elementwise(T0.dtype, meta.elementwise(torch.bool, T0), T0))
-    promote_1 = meta.promote(meta.elementwise(torch.int32, promote), meta.elementwise(torch.int32, T0)) if NARROW else None
-    return Call(
-        lcm_kernel,
-        results={"out": T0},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": meta.complex_to_float(promote_1 if NARROW else promote),
-            "NARROW": NARROW,
-        },
-        votes=True,
-    )
+    out = meta.promote(input, other)
+    narrow = out.dtype in (torch.int8, torch.int16)
+    inputs = {"input": Load(input, out), "other": Load(other, out), "COMPUTE": out, "NARROW": narrow}
+    return Call(lcm_kernel, inputs, [Result(out)], votes=True)
 
 
-def in_eager_backward(input, other, grad, T0, T1, NARROW):
-    input = input.to(T0)
-    other = other.to(T0)
-    if not NARROW:
-        grad = grad.to(T1)
-    if NARROW:
-        grad_other = eager.const(0, T1)
-    else:
-        divisor = torch.gcd(input, other)
-        eq = divisor == 0
-        share = torch.div(input, torch.where(eq, eager.const(1, T0), divisor), rounding_mode="trunc")
-        grad_other = torch.where(eq, eager.const(0, T1), grad) * torch.sign((share * other).to(T1)) * share.to(T1)
-    return eager.const(0, T1), grad_other
-
-
-def bind_backward(grad, input, other):
-    T0 = meta.promote(input, other)
-    NARROW = T0.dtype == torch.int8 or T0.dtype == torch.int16
-    promote = meta.promote(grad, T0)
-    return Call(
-        lcm_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad if not NARROW else UNUSED},
-        scalars={},
-        constants={"T0": T0, "T1": meta.gradient_type((grad,), input, other), "NARROW": NARROW},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-        votes=True if not NARROW else False,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "lcm", parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))], bind=bind
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("lcm", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xDEF6BF29,
-)
+_op = Op(_definition, module=__name__, digest=0x508CFE6E)
 
 
 def call(input, other, *, out=None):

@@ -5,207 +5,127 @@
     prims.ldexp(input, other) if whole else input * pow(2.0, other)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import functions as fn, powers
+from .._runtime.arithmetic import bitwise, functions as fn, powers
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def ldexp_kernel(
     at,
-    out,
     input,
     other,
-    COMPUTE: tl.constexpr,
+    FLOAT_INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    OTHER_DTYPE: tl.constexpr,
+    INPUT_AND_OTHER_DTYPE: tl.constexpr,
     WHOLE: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.ldexp(input, other) if WHOLE else input * powers.power(2.0, other, FAST))
-
-
-@triton.jit
-def ldexp_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    WHOLE: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
     other = load(other, at)
     if WHOLE:
-        result = fn.ldexp(input.to(T0), other.to(T0))
+        out = bitwise.ldexp(input.to(FLOAT_INPUT_AND_OTHER_DTYPE), other.to(FLOAT_INPUT_AND_OTHER_DTYPE))
     else:
-        result = input.to(T2) * powers.power(2.0, other.to(T1), FAST).to(T2)
-    store(out, at, result)
+        out = (
+            input.to(INPUT_AND_OTHER_DTYPE)
+            * powers.power(2.0, other.to(OTHER_DTYPE), FAST).to(INPUT_AND_OTHER_DTYPE)
+        )
+    return out
 
 
 @triton.jit
-def ldexp_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr, WHOLE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    if WHOLE:
-        grad_input = grad * libdevice.exp2(other)
-    else:
-        pow = powers.power(2.0, other, False)
-        grad_input = grad * pow
-    if WHOLE:
-        grad_other = grad * fn.ldexp(input, other) * 0.6931471805599453
-    else:
-        where = tl.where((fn.const(2.0, COMPUTE) == fn.const(0, COMPUTE)) & (other >= 0), 0, pow * libdevice.log(fn.const(2.0, COMPUTE)))
-        grad_other = grad * input * where
-    return grad_input, grad_other
-
-
-@triton.jit
-def ldexp_backward_general_kernel(
+def ldexp_backward_kernel(
     at,
     input,
     other,
     grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
+    FLOAT_INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    OTHER_DTYPE: tl.constexpr,
+    INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
+    TYPE_DTYPE: tl.constexpr,
+    TYPE_DTYPE_2: tl.constexpr,
     WHOLE: tl.constexpr,
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
     other = load(other, at)
-    grad = load(grad, at).to(T3)
+    grad = load(grad, at)
     if WHOLE:
-        other_t0 = other.to(T0)
-        grad_input = grad * libdevice.exp2(other_t0.to(T3))
+        grad_input = grad * libdevice.exp2(other.to(FLOAT_INPUT_AND_OTHER_DTYPE))
+        grad_other = (
+            grad
+            * bitwise.ldexp(input.to(FLOAT_INPUT_AND_OTHER_DTYPE), other.to(FLOAT_INPUT_AND_OTHER_DTYPE))
+            * 0.6931471805599453
+        )
     else:
-        other_t1 = other.to(T1)
-        pow = powers.power(2.0, other_t1, False)
-        grad_input = grad * pow.to(T2).to(T3)
-    if WHOLE:
-        grad_other = grad * fn.ldexp(input.to(T0), other_t0).to(T3) * 0.6931471805599453
-    else:
-        where = tl.where((fn.const(2.0, T4) == fn.const(0, T4)) & (other_t1 >= 0), 0, pow.to(T3) * libdevice.log(fn.const(2.0, T5)).to(T3))
-        grad_other = grad * input.to(T2).to(T3) * where
+        two_pow_other = powers.power(2.0, other.to(OTHER_DTYPE), False)
+        grad_input = grad * two_pow_other.to(INPUT_AND_OTHER_DTYPE)
+        grad_two_pow_other = grad * input.to(INPUT_AND_OTHER_DTYPE)
+        grad_other = (
+            grad_two_pow_other
+            * tl.where(
+                (fn.const(2.0, TYPE_DTYPE) == fn.const(0, TYPE_DTYPE)) & (other.to(OTHER_DTYPE) >= 0),
+                0,
+                two_pow_other * libdevice.log(fn.const(2.0, TYPE_DTYPE_2)).to(GRAD_DTYPE),
+            )
+        )
     return grad_input, grad_other
-
-
-def in_eager(input, other, T0, T1, T2, WHOLE):
-    if WHOLE:
-        result = eager.ldexp(input.to(T0), other.to(T0))
-    else:
-        result = input.to(T2) * torch.pow(eager.const(2.0, T1), other.to(T1)).to(T2)
-    return (result,)
 
 
 def bind(input, other):
-    value = not meta.dtype_of(other).is_floating_point and not meta.dtype_of(other).is_complex if meta.dtype_of(input).is_floating_point else None
-    promote = meta.promote(input, other) if meta.dtype_of(input).is_floating_point and value else None
-    if (
+    whole = (
         meta.dtype_of(input).is_floating_point
         and not meta.dtype_of(other).is_floating_point
         and not meta.dtype_of(other).is_complex
-    ):
-        meta.accept(("bool", "integral", "floating"), "ldexp", promote)
-    T0 = meta.int_to_float(promote) if meta.dtype_of(input).is_floating_point and value else None
-    T1 = meta.promote(2.0, other) if not (meta.dtype_of(input).is_floating_point and value) else None
-    T2 = meta.promote(input, T1) if not (meta.dtype_of(input).is_floating_point and value) else None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        ldexp_kernel if COMPUTE else ldexp_general_kernel,
-        results={"out": T0 if meta.dtype_of(input).is_floating_point and value else T2},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "WHOLE": meta.dtype_of(input).is_floating_point and value,
-            "COMPUTE": COMPUTE,
-        },
-        votes=True if not (meta.dtype_of(input).is_floating_point and value) else False,
     )
-
-
-def in_eager_backward(input, other, grad, T0, T1, T2, T3, T4, T5, WHOLE):
-    grad = grad.to(T3)
-    if WHOLE:
-        other_t0 = other.to(T0)
-        grad_input = grad * torch.exp2(other_t0.to(T3))
+    if whole:
+        input_and_other = meta.promote(input, other)
+        meta.accept(("bool", "integral", "floating"), "ldexp", input_and_other)
+        float_input_and_other = meta.int_to_float(input_and_other)
+        out = float_input_and_other
     else:
-        other_t1 = other.to(T1)
-        pow = torch.pow(eager.const(2.0, T1), other_t1)
-        grad_input = grad * pow.to(T2).to(T3)
-    if WHOLE:
-        grad_other = grad * eager.ldexp(input.to(T0), other_t0).to(T3) * 0.6931471805599453
-    else:
-        where = torch.where((eager.const(2.0, T4) == eager.const(0, T4)) & (other_t1 >= 0), eager.const(0, T3), pow.to(T3) * torch.log(eager.const(2.0, T5)).to(T3))
-        grad_other = grad * input.to(T2).to(T3) * where
-    return grad_input, grad_other
+        other_type = meta.promote(2.0, other)
+        input_and_other_type = meta.promote(input, other_type)
+        out = input_and_other_type
+    inputs = {
+        "input": Load(input),
+        "other": Load(other),
+        "FLOAT_INPUT_AND_OTHER_DTYPE": float_input_and_other if whole else None,
+        "OTHER_DTYPE": other_type if not whole else None,
+        "INPUT_AND_OTHER_DTYPE": input_and_other_type if not whole else None,
+        "WHOLE": whole,
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, other)
+        return Call(
+            ldexp_backward_kernel,
+            inputs | {
+                "grad": Load(grad, grad_type),
+                "GRAD_DTYPE": grad_type,
+                "TYPE_DTYPE": meta.promote(2.0, 0) if not whole else None,
+                "TYPE_DTYPE_2": meta.promote(2.0) if not whole else None,
+            },
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+            votes=not whole,
+        )
+
+    return Call(ldexp_kernel, inputs, [Result(out)], votes=not whole, backward=backward)
 
 
-def bind_backward(grad, input, other):
-    value = not meta.dtype_of(other).is_floating_point and not meta.dtype_of(other).is_complex if meta.dtype_of(input).is_floating_point else None
-    WHOLE = meta.dtype_of(input).is_floating_point and value
-    T0 = meta.int_to_float(meta.promote(input, other)) if WHOLE else None
-    T1 = meta.promote(2.0, other) if not WHOLE else None
-    T2 = meta.promote(input, T1) if not WHOLE else None
-    T3 = meta.gradient_type((grad,), input, other)
-    T4 = meta.promote(2.0, 0) if not WHOLE else None
-    T5 = meta.promote(2.0) if not WHOLE else None
-    promote = meta.promote(grad, T0 if WHOLE else T2)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
-    return Call(
-        ldexp_backward_kernel if COMPUTE else ldexp_backward_general_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "WHOLE": WHOLE,
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-        votes=True if not WHOLE else False,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "ldexp",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", ("other",), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("ldexp", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xEAD50F0E,
-)
+_op = Op(_definition, module=__name__, digest=0xFAD5467E)
 
 
 def call(input, other, *, out=None):

@@ -4,84 +4,51 @@
     where(input > 0, input, input * negative_slope)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def leaky_relu_kernel(at, out, input, negative_slope, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where(input > 0, input, input * negative_slope))
+def leaky_relu_kernel(at, input, negative_slope):
+    input = load(input, at)
+    return tl.where(input > 0, input, input * negative_slope)
 
 
 @triton.jit
-def leaky_relu_backward_kernel(at, input, grad, negative_slope, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gt = input > 0
-    grad_input = tl.where(gt, grad, 0) + tl.where(gt, 0, grad) * negative_slope
-    return (grad_input,)
-
-
-def in_eager(input, negative_slope, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.where(input > 0, input, input * negative_slope),)
+def leaky_relu_backward_kernel(at, input, grad, negative_slope):
+    input = load(input, at)
+    grad = load(grad, at)
+    grad_input = tl.where(input > 0, grad, 0)
+    return grad_input + tl.where(input > 0, 0, grad) * negative_slope
 
 
 def bind(input, negative_slope):
     meta.accept(("floating",), "leaky_relu", input)
-    COMPUTE = meta.promote(input, negative_slope)
-    return Call(
-        leaky_relu_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"negative_slope": (negative_slope, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, negative_slope)
+    inputs = {"input": Load(input), "negative_slope": Scalar(negative_slope, out)}
+
+    def backward(grad):
+        return Call(
+            leaky_relu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(leaky_relu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, negative_slope, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    gt = input > 0
-    grad_input = torch.where(gt, grad, eager.const(0, COMPUTE)) + torch.where(gt, eager.const(0, COMPUTE), grad) * negative_slope
-    return (grad_input,)
-
-
-def bind_backward(grad, input, negative_slope):
-    COMPUTE = meta.promote(input, negative_slope)
-    return Call(
-        leaky_relu_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"negative_slope": (negative_slope, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("negative_slope", ("float",)),
+_definition = Definition(
+    "leaky_relu",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("negative_slope", ("float",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("leaky_relu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD21418F5,
-)
+_op = Op(_definition, module=__name__, digest=0x156D4EAD)
 
 
 def call(input, negative_slope=0.01, *, out=None):

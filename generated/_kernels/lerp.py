@@ -2,198 +2,97 @@
 """lerp:
 
     gap = end - input
-    where(abs(weight) < 0.5, prims.add_scaled(input, gap, weight), prims.add_scaled(end, -gap, 1 - weight))
+    is_near_start = abs(weight) < 0.5
+    rest = 1 - weight
+    from_start, from_end = prims.add_scaled(input, gap, weight), prims.add_scaled(end, -gap, rest)
+    where(is_near_start, from_start, from_end)
 """
-
-from __future__ import annotations
 
 import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def lerp_kernel(at, out, input, end, weight, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    end = load(end, at).to(COMPUTE)
-    weight = load(weight, at).to(COMPUTE)
+def lerp_kernel(at, input, end, weight, is_near_start, rest, WEIGHT_IS_SCALAR: tl.constexpr):
+    input = load(input, at)
+    end = load(end, at)
+    weight = load(weight, at)
     gap = end - input
-    result = tl.where(tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, fn.neg(gap), 1 - weight))
-    store(out, at, result)
+    from_start = fn.add_scaled(input, gap, weight)
+    if not WEIGHT_IS_SCALAR:
+        rest = 1 - weight
+        is_near_start = tl.abs(weight) < 0.5
+    from_end = fn.add_scaled(end, fn.neg(gap), rest)
+    return tl.where(is_near_start, from_start, from_end)
 
 
 @triton.jit
-def lerp_general_kernel(
-    at,
-    out,
-    input,
-    end,
-    weight,
-    scalar,
-    abs_weight_below_0_5,
-    T0: tl.constexpr,
-    WEIGHT_IS_SCALAR: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    end = load(end, at).to(T0)
-    weight = load(weight, at).to(T0)
+def lerp_backward_kernel(at, input, end, weight, grad, is_near_start, rest, WEIGHT_IS_SCALAR: tl.constexpr):
+    input = load(input, at)
+    end = load(end, at)
+    weight = load(weight, at)
+    grad = load(grad, at)
     gap = end - input
-    result = tl.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5, fn.add_scaled(input, gap, weight), fn.add_scaled(end, fn.neg(gap), scalar if WEIGHT_IS_SCALAR else 1 - weight))
-    store(out, at, result)
-
-
-@triton.jit
-def lerp_backward_kernel(at, input, end, weight, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    end = load(end, at).to(COMPUTE)
-    weight = load(weight, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gap = end - input
-    lt = tl.abs(weight) < 0.5
-    where = tl.where(lt, grad, 0)
-    where_1 = tl.where(lt, 0, grad)
-    add = fn.neg(where_1 * (1 - weight)) + where * weight
-    grad_input = where + fn.neg(add)
-    grad_end = where_1 + add
-    grad_weight = where * gap + fn.neg(where_1 * fn.neg(gap))
-    return grad_input, grad_end, grad_weight
-
-
-@triton.jit
-def lerp_backward_general_kernel(
-    at,
-    input,
-    end,
-    weight,
-    grad,
-    scalar,
-    abs_weight_below_0_5,
-    T0: tl.constexpr,
-    T2: tl.constexpr,
-    WEIGHT_IS_SCALAR: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    end = load(end, at).to(T0)
-    weight = load(weight, at).to(T0)
-    grad = load(grad, at).to(T2)
-    gap = end - input
-    value = abs_weight_below_0_5 if WEIGHT_IS_SCALAR else tl.abs(weight) < 0.5
-    where = tl.where(value, grad, 0)
-    where_1 = tl.where(value, 0, grad)
-    add = fn.neg(where_1 * (scalar if WEIGHT_IS_SCALAR else 1 - weight).to(T2)) + where * weight.to(T2)
-    grad_input = where + fn.neg(add)
-    grad_end = where_1 + add
-    grad_weight = where * gap.to(T2) + (fn.const(0, T2) if WEIGHT_IS_SCALAR else fn.neg(where_1 * fn.neg(gap).to(T2)))
-    return grad_input, grad_end, grad_weight
-
-
-def in_eager(input, end, weight, scalar, abs_weight_below_0_5, T0, WEIGHT_IS_SCALAR):
-    input = input.to(T0)
-    end = end.to(T0)
-    weight = weight.to(T0)
-    gap = end - input
-    result = torch.where(abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5, eager.add_scaled(input, gap, weight), eager.add_scaled(end, -gap, scalar if WEIGHT_IS_SCALAR else 1 - weight))
-    return (result,)
+    if not WEIGHT_IS_SCALAR:
+        rest = 1 - weight
+        is_near_start = tl.abs(weight) < 0.5
+    grad_from_start = tl.where(is_near_start, grad, 0)
+    grad_from_end = tl.where(is_near_start, 0, grad)
+    grad_weight = grad_from_start * gap
+    grad_gap = grad_from_start * weight - grad_from_end * rest
+    if not WEIGHT_IS_SCALAR:
+        grad_weight = grad_weight + grad_from_end * gap
+    return grad_from_start - grad_gap, grad_from_end + grad_gap, grad_weight
 
 
 def bind(input, end, weight):
     meta.accept(("floating", "complex"), "lerp", input, end, weight)
-    T0 = meta.promote(input, end, weight)
-    T1 = meta.complex_to_float(T0) if not meta.is_scalar(weight) else None
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        lerp_kernel if COMPUTE and not meta.is_scalar(weight) else lerp_general_kernel,
-        results={"out": T0},
-        operands={"input": input, "end": end, "weight": weight},
-        scalars={
-            "scalar": (1 - weight, T0) if meta.is_scalar(weight) else None,
-            "abs_weight_below_0_5": (abs(weight) < 0.5, torch.bool) if meta.is_scalar(weight) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "WEIGHT_IS_SCALAR": meta.is_scalar(weight),
-            "COMPUTE": COMPUTE,
-        },
-    )
+    out = meta.promote(input, end, weight)
+    if meta.is_scalar(weight):
+        is_near_start = abs(weight) < 0.5
+        rest = 1 - weight
+    inputs = {
+        "input": Load(input, out),
+        "end": Load(end, out),
+        "weight": Load(weight, out),
+        "is_near_start": Scalar(is_near_start, torch.bool) if meta.is_scalar(weight) else None,
+        "rest": Scalar(rest, out) if meta.is_scalar(weight) else None,
+        "WEIGHT_IS_SCALAR": meta.is_scalar(weight),
+    }
+
+    def backward(grad):
+        return Call(
+            lerp_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(end), Result(weight)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(lerp_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(
-    input,
-    end,
-    weight,
-    grad,
-    scalar,
-    abs_weight_below_0_5,
-    T0,
-    T2,
-    WEIGHT_IS_SCALAR,
-):
-    input = input.to(T0)
-    end = end.to(T0)
-    weight = weight.to(T0)
-    grad = grad.to(T2)
-    gap = end - input
-    value = abs_weight_below_0_5 if WEIGHT_IS_SCALAR else torch.abs(weight) < 0.5
-    where = torch.where(value, grad, eager.const(0, T2))
-    where_1 = torch.where(value, eager.const(0, T2), grad)
-    add = -(where_1 * (scalar if WEIGHT_IS_SCALAR else 1 - weight).to(T2)) + where * weight.to(T2)
-    grad_input = where + -add
-    grad_end = where_1 + add
-    grad_weight = where * gap.to(T2) + (eager.const(0, T2) if WEIGHT_IS_SCALAR else -(where_1 * (-gap).to(T2)))
-    return grad_input, grad_end, grad_weight
-
-
-def bind_backward(grad, input, end, weight):
-    T0 = meta.promote(input, end, weight)
-    T1 = meta.complex_to_float(T0) if not meta.is_scalar(weight) else None
-    T2 = meta.gradient_type((grad,), input, end, weight)
-    promote = meta.promote(grad, T0)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        lerp_backward_kernel if COMPUTE and not meta.is_scalar(weight) else lerp_backward_general_kernel,
-        results={"grad_input": input, "grad_end": end, "grad_weight": weight},
-        operands={"input": input, "end": end, "weight": weight, "grad": grad},
-        scalars={
-            "scalar": (1 - weight, T0) if meta.is_scalar(weight) else None,
-            "abs_weight_below_0_5": (abs(weight) < 0.5, torch.bool) if meta.is_scalar(weight) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "WEIGHT_IS_SCALAR": meta.is_scalar(weight),
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_end", "grad_weight"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("end", ("Tensor",)),
-    Parameter("weight", ("Tensor", "Scalar")),
+_definition = Definition(
+    "lerp",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("end", ("Tensor",)),
+        Parameter("weight", ("Tensor", "Scalar")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("weight",)),
+        Gradient("end", reads=("weight",)),
+        Gradient("weight", reads=("input", "end", "weight")),
+    ],
 )
-_gradients = (
-    Gradient("input", ("weight",), (0,)),
-    Gradient("end", ("weight",), (0,)),
-    Gradient("weight", ("input", "end", "weight"), (0,)),
-)
-_op = Op(
-    Definition("lerp", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x3A8B611E,
-)
+_op = Op(_definition, module=__name__, digest=0xD373F318)
 
 
 def call(input, end, weight, *, out=None):

@@ -4,82 +4,52 @@
     prims.lgamma(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import gamma_functions
 
 
 @triton.jit
-def lgamma_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, gamma_functions.lgamma(input, FAST))
+def lgamma_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return gamma_functions.lgamma(input, FAST)
 
 
 @triton.jit
-def lgamma_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = grad * gamma_functions.digamma(input, False)
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.lgamma(input),)
+def lgamma_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return grad * gamma_functions.digamma(input, False)
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    meta.accept(("bool", "integral", "floating"), "lgamma", COMPUTE)
-    return Call(
-        lgamma_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input))
+    meta.accept(("bool", "integral", "floating"), "lgamma", out)
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            lgamma_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(lgamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    return (grad * torch.special.digamma(input),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        lgamma_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "lgamma",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("lgamma", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB9178F18,
-)
+_op = Op(_definition, module=__name__, digest=0x4048DC3B)
 
 
 def call(input, *, out=None):

@@ -4,85 +4,53 @@
     minimum(input, 0) - log1p(exp(-abs(input)))
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def log_sigmoid_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input)))))
+def log_sigmoid_kernel(at, input):
+    input = load(input, at)
+    z = libdevice.exp(fn.neg(tl.abs(input)))
+    return fn.minimum(input, 0) - libdevice.log1p(z)
 
 
 @triton.jit
-def log_sigmoid_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def log_sigmoid_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
     z = libdevice.exp(fn.neg(tl.abs(input)))
-    grad_input = grad * (tl.where(input < 0, 1, z) * fn.div(1, 1 + z))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    result = torch.minimum(input, eager.const(0, COMPUTE)) - torch.log1p(torch.exp(-torch.abs(input)))
-    return (result,)
+    return grad * (tl.where(input < 0, 1, z) * fn.reciprocal(1 + z))
 
 
 def bind(input):
     meta.accept(("floating",), "log_sigmoid", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        log_sigmoid_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        return Call(
+            log_sigmoid_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(log_sigmoid_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    z = torch.exp(-torch.abs(input))
-    grad_input = grad * (torch.where(input < 0, eager.const(1, COMPUTE), z) * torch.reciprocal(1 + z))
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        log_sigmoid_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "log_sigmoid",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("log_sigmoid", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x9EECD452,
-)
+_op = Op(_definition, module=__name__, digest=0xED427BF9)
 
 
 def call(input, *, out=None):

@@ -3,158 +3,82 @@
 
     gap = abs(input - other)
     ahead = abs(exp(input - other)) > 1  # in its real part
-    (where(ahead, input, other) + log1p(exp(where(ahead, other - input, input - other))) if input.is_complex() else
+    (where(ahead, input, other) + log1p(exp(where(ahead, other - input, input - other))) if input.is_complex()
+        else
     where(isinf(input) & (input == other), input, maximum(input, other) + log1p(exp(-gap))))
 """
-
-from __future__ import annotations
-
-import math
-
-import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def logaddexp_kernel(at, out, input, other, COMPUTE: tl.constexpr, OPTION: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    sub = input - other
-    if OPTION:
-        ahead = tl.abs(libdevice.exp(sub)) > 1
-        result = tl.where(ahead, input, other) + libdevice.log1p(libdevice.exp(tl.where(ahead, other - input, sub)))
-    else:
-        gap = tl.abs(sub)
-        result = tl.where((tl.abs(input) == fn.const(float("inf"), COMPUTE)) & (input == other), input, fn.maximum(input, other) + libdevice.log1p(libdevice.exp(fn.neg(gap))))
-    store(out, at, result)
-
-
-@triton.jit
-def logaddexp_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    OPTION: tl.constexpr,
+def logaddexp_kernel(
+    at, input, other, OUT_DTYPE: tl.constexpr, GAP_DTYPE: tl.constexpr, OUT_DTYPE_IS_COMPLEX: tl.constexpr
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    sub = input - other
-    if OPTION:
-        ahead = tl.abs(libdevice.exp(sub)) > 1
-        value = tl.where(ahead, input, other) + libdevice.log1p(libdevice.exp(tl.where(ahead, other - input, sub)))
+    input = load(input, at)
+    other = load(other, at)
+    if OUT_DTYPE_IS_COMPLEX:
+        ahead = tl.abs(libdevice.exp(input - other)) > 1
+        out = (
+            tl.where(ahead, input, other)
+            + libdevice.log1p(libdevice.exp(tl.where(ahead, other - input, input - other)))
+        )
     else:
-        gap = tl.abs(sub)
-        add = fn.maximum(input, other).to(T2) + libdevice.log1p(libdevice.exp(fn.neg(gap))).to(T2)
-        value = tl.where((tl.abs(input) == fn.const(float("inf"), T1)) & (input == other), input.to(T2), add)
-    store(out, at, value.to(T0))
+        gap = tl.abs(input - other)
+        out = tl.where(
+            (tl.abs(input) == fn.const(float("inf"), GAP_DTYPE)) & (input == other),
+            input,
+            fn.maximum(input, other) + libdevice.log1p(libdevice.exp(fn.neg(gap))),
+        )
+    return out.to(OUT_DTYPE)
 
 
 @triton.jit
-def logaddexp_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def logaddexp_backward_kernel(at, input, other, grad):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     grad_input = fn.div(grad, 1 + libdevice.exp(other - input))
     grad_other = fn.div(grad, 1 + libdevice.exp(input - other))
     return grad_input, grad_other
 
 
-@triton.jit
-def logaddexp_backward_general_kernel(at, input, other, grad, T0: tl.constexpr, T1: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    grad = load(grad, at).to(T1)
-    grad_input = fn.div(grad, (1 + libdevice.exp(other - input)).to(T1))
-    grad_other = fn.div(grad, (1 + libdevice.exp(input - other)).to(T1))
-    return grad_input, grad_other
-
-
-def in_eager(input, other, T0, T1, T2, OPTION):
-    input = input.to(T0)
-    other = other.to(T0)
-    sub = input - other
-    if OPTION:
-        ahead = torch.abs(torch.exp(sub)) > 1
-        value = torch.where(ahead, input, other) + torch.log1p(torch.exp(torch.where(ahead, other - input, sub)))
-    else:
-        gap = torch.abs(sub)
-        value = torch.where((torch.abs(input) == eager.const(math.inf, T1)) & (input == other), input.to(T2), torch.maximum(input, other).to(T2) + torch.log1p(torch.exp(-gap)).to(T2))
-    return (value.to(T0),)
-
-
 def bind(input, other):
     meta.accept(("floating", "complex"), "logaddexp", input, other)
-    T0 = meta.promote(input, other)
-    T1 = meta.complex_to_float(T0)
-    T2 = meta.promote(T0, T1) if not T0.dtype.is_complex else None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        logaddexp_kernel if COMPUTE else logaddexp_general_kernel,
-        results={"out": T0},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "OPTION": T0.dtype.is_complex,
-            "COMPUTE": COMPUTE,
-        },
-    )
+    out = meta.promote(input, other)
+    out_dtype_is_complex = out.dtype.is_complex
+    inputs = {
+        "input": Load(input, out),
+        "other": Load(other, out),
+        "OUT_DTYPE": out,
+        "GAP_DTYPE": meta.complex_to_float(out) if not out_dtype_is_complex else None,
+        "OUT_DTYPE_IS_COMPLEX": out_dtype_is_complex,
+    }
+
+    def backward(grad):
+        return Call(
+            logaddexp_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(logaddexp_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, T0, T1):
-    input = input.to(T0)
-    other = other.to(T0)
-    grad = grad.to(T1)
-    grad_input = torch.div(grad, (1 + torch.exp(other - input)).to(T1))
-    grad_other = torch.div(grad, (1 + torch.exp(input - other)).to(T1))
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    T0 = meta.promote(input, other)
-    T1 = meta.gradient_type((grad,), input, other)
-    promote = meta.promote(grad, T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        logaddexp_backward_kernel if COMPUTE else logaddexp_backward_general_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "logaddexp",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("logaddexp", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xCA9A7380,
-)
+_op = Op(_definition, module=__name__, digest=0xC6149579)
 
 
 def call(input, other, *, out=None):

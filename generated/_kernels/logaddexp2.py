@@ -2,137 +2,64 @@
 """logaddexp2:
 
     gap = abs(input - other)
-    where(isinf(input) & (input == other), input, maximum(input, other) + log1p(exp2(-gap)) * (1 / math.log(2)))
+    where(isinf(input) & (input == other), input, maximum(input, other) + log1p(exp2(-gap)) * (1 /
+        math.log(2)))
 """
-
-from __future__ import annotations
-
-import math
-
-import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def logaddexp2_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
+def logaddexp2_kernel(at, input, other, COMPUTE: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
     gap = tl.abs(input - other)
-    add = fn.maximum(input, other) + libdevice.log1p(libdevice.exp2(fn.neg(gap))) * 1.4426950408889634
-    result = tl.where((tl.abs(input) == fn.const(float("inf"), COMPUTE)) & (input == other), input, add)
-    store(out, at, result)
+    return tl.where(
+        (tl.abs(input) == fn.const(float("inf"), COMPUTE)) & (input == other),
+        input,
+        fn.maximum(input, other) + libdevice.log1p(libdevice.exp2(fn.neg(gap))) * 1.4426950408889634,
+    )
 
 
 @triton.jit
-def logaddexp2_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    gap = tl.abs(input - other)
-    add = fn.maximum(input, other).to(T2) + (libdevice.log1p(libdevice.exp2(fn.neg(gap))) * 1.4426950408889634).to(T2)
-    where = tl.where((tl.abs(input) == fn.const(float("inf"), T1)) & (input == other), input.to(T2), add)
-    store(out, at, where.to(T0))
-
-
-@triton.jit
-def logaddexp2_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def logaddexp2_backward_kernel(at, input, other, grad):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     grad_input = fn.div(grad, 1 + libdevice.exp2(other - input))
     grad_other = fn.div(grad, 1 + libdevice.exp2(input - other))
     return grad_input, grad_other
 
 
-@triton.jit
-def logaddexp2_backward_general_kernel(at, input, other, grad, T0: tl.constexpr, T1: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    grad = load(grad, at).to(T1)
-    grad_input = fn.div(grad, (1 + libdevice.exp2(other - input)).to(T1))
-    grad_other = fn.div(grad, (1 + libdevice.exp2(input - other)).to(T1))
-    return grad_input, grad_other
-
-
-def in_eager(input, other, T0, T1, T2):
-    input = input.to(T0)
-    other = other.to(T0)
-    gap = torch.abs(input - other)
-    add = torch.maximum(input, other).to(T2) + (torch.log1p(torch.exp2(-gap)) * 1.4426950408889634).to(T2)
-    where = torch.where((torch.abs(input) == eager.const(math.inf, T1)) & (input == other), input.to(T2), add)
-    return (where.to(T0),)
-
-
 def bind(input, other):
     meta.accept(("floating",), "logaddexp2", input, other)
-    T0 = meta.promote(input, other)
-    T1 = meta.complex_to_float(T0)
-    T2 = meta.promote(T0, T1)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        logaddexp2_kernel if COMPUTE else logaddexp2_general_kernel,
-        results={"out": T0},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    inputs = {"input": Load(input, out), "other": Load(other, out), "COMPUTE": out}
+
+    def backward(grad):
+        return Call(
+            logaddexp2_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(logaddexp2_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, T0, T1):
-    input = input.to(T0)
-    other = other.to(T0)
-    grad = grad.to(T1)
-    grad_input = torch.div(grad, (1 + torch.exp2(other - input)).to(T1))
-    grad_other = torch.div(grad, (1 + torch.exp2(input - other)).to(T1))
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    T0 = meta.promote(input, other)
-    T1 = meta.gradient_type((grad,), input, other)
-    promote = meta.promote(grad, T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        logaddexp2_backward_kernel if COMPUTE else logaddexp2_backward_general_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "logaddexp2",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("logaddexp2", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xC1192851,
-)
+_op = Op(_definition, module=__name__, digest=0x5818A881)
 
 
 def call(input, other, *, out=None):

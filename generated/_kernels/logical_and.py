@@ -4,51 +4,33 @@
     input.bool() & other.bool()
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def logical_and_kernel(at, out, input, other):
+def logical_and_kernel(at, input, other):
     input = load(input, at)
     other = load(other, at)
-    store(out, at, fn.round_to(input, tl.int1) & fn.round_to(other, tl.int1))
-
-
-def in_eager(input, other):
-    return (eager.round_to(input, torch.bool) & eager.round_to(other, torch.bool),)
+    return input.to(tl.int1) & other.to(tl.int1)
 
 
 def bind(input, other):
-    promote = meta.promote(meta.elementwise(torch.bool, input), meta.elementwise(torch.bool, other))
-    return Call(
-        logical_and_kernel,
-        results={"out": promote},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={},
-    )
+    out = meta.promote(meta.elementwise(torch.bool, input), meta.elementwise(torch.bool, other))
+    inputs = {"input": Load(input), "other": Load(other)}
+    return Call(logical_and_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "logical_and", parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))], bind=bind
 )
-_op = Op(
-    Definition("logical_and", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0x8CB88FE7,
-)
+_op = Op(_definition, module=__name__, digest=0xE76891F5)
 
 
 def call(input, other, *, out=None):

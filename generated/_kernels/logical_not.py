@@ -4,48 +4,31 @@
     input == 0
 """
 
-from __future__ import annotations
-
 import torch
 
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def logical_not_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, input == 0)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (input == 0,)
+def logical_not_kernel(at, input):
+    input = load(input, at)
+    return input == 0
 
 
 def bind(input):
-    COMPUTE = meta.promote(input, 0)
-    return Call(
-        logical_not_kernel,
-        results={"out": meta.elementwise(torch.bool, COMPUTE)},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    input_type = meta.promote(input, 0)
+    out = meta.elementwise(torch.bool, input_type)
+    inputs = {"input": Load(input, input_type)}
+    return Call(logical_not_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-)
-_op = Op(
-    Definition("logical_not", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0x8C62611E,
-)
+_definition = Definition("logical_not", parameters=[Parameter("input", ("Tensor",))], bind=bind)
+_op = Op(_definition, module=__name__, digest=0xE425260E)
 
 
 def call(input, *, out=None):

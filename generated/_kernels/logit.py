@@ -5,112 +5,83 @@
     log(p / (1 - p))
 """
 
-from __future__ import annotations
-
 import math
-
-import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def logit_kernel(at, out, input, eps, scalar, COMPUTE: tl.constexpr, EPS_IS_NONE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    if EPS_IS_NONE:
-        p = input
+def logit_kernel(at, input, eps, one_minus_eps, HAS_EPS: tl.constexpr):
+    input = load(input, at)
+    if HAS_EPS:
+        p = tl.where(input < eps, eps, tl.where(input > one_minus_eps, one_minus_eps, input))
     else:
-        p = tl.where(input < eps, eps, tl.where(input > scalar, scalar, input))
-    store(out, at, libdevice.log(fn.div(p, 1 - p)))
+        p = input
+    return libdevice.log(fn.div(p, 1 - p))
 
 
 @triton.jit
-def logit_backward_kernel(at, input, grad, low, scalar, scalar_1, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where((input < low) | (input > scalar), scalar_1, fn.div(grad, input * (1 - input)))
-    return (grad_input,)
-
-
-def in_eager(input, eps, scalar, COMPUTE, EPS_IS_NONE):
-    input = input.to(COMPUTE)
-    if EPS_IS_NONE:
-        p = input
-    else:
-        p = torch.where(input < eps, eps, torch.where(input > scalar, scalar, input))
-    return (torch.log(torch.div(p, 1 - p)),)
+def logit_backward_kernel(at, input, grad, low, one_minus_low, choice):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where((input < low) | (input > one_minus_low), choice, fn.div(grad, input * (1 - input)))
 
 
 def bind(input, eps):
     if eps is not None and not eps >= 0:
         raise RuntimeError("argument 'eps' must not be negative")
-    scalar = 1 - eps if eps is not None else None
-    COMPUTE = meta.int_to_float(meta.promote(input, eps))
-    dtype = meta.result_type(scalar, COMPUTE) if eps is not None else None
-    if eps is not None and not dtype.is_floating_point and not meta.fits(scalar, dtype):
-        raise RuntimeError(
-            "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
+    out = meta.int_to_float(meta.promote(input, eps))
+    if eps is not None:
+        dtype = meta.result_type(1 - eps, out)
+        if not dtype.is_floating_point and not meta.fits(1 - eps, dtype):
+            raise RuntimeError(
+                "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
+            )
+        new_dtype = meta.result_type(eps, out)
+        if not new_dtype.is_floating_point and not meta.fits(eps, new_dtype):
+            raise RuntimeError(
+                "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
+            )
+    inputs = {
+        "input": Load(input, out),
+        "eps": Scalar(eps, out) if eps is not None else None,
+        "one_minus_eps": Scalar(1 - eps, out) if eps is not None else None,
+        "HAS_EPS": eps is not None,
+    }
+
+    def backward(grad):
+        if eps is not None:
+            low = eps
+        else:
+            low = 0
+        return Call(
+            logit_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "low": Scalar(low, out),
+                "one_minus_low": Scalar(1 - low, out),
+                "choice": Scalar(math.nan if eps is None else 0, out),
+            },
+            [Result(input)],
+            terms=meta.promote(grad, out),
         )
-    dtype_1 = meta.result_type(eps, meta.elementwise(COMPUTE.dtype, meta.elementwise(torch.bool, COMPUTE), COMPUTE)) if eps is not None else None
-    if eps is not None and not dtype_1.is_floating_point and not meta.fits(eps, dtype_1):
-        raise RuntimeError(
-            "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
-        )
-    return Call(
-        logit_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={
-            "eps": (eps, COMPUTE) if eps is not None else None,
-            "scalar": (scalar, COMPUTE) if eps is not None else None,
-        },
-        constants={"COMPUTE": COMPUTE, "EPS_IS_NONE": eps is None},
-    )
+
+    return Call(logit_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, low, scalar, scalar_1, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where((input < low) | (input > scalar), scalar_1, torch.div(grad, input * (1 - input)))
-    return (grad_input,)
-
-
-def bind_backward(grad, input, eps):
-    low = 0 if eps is None else eps
-    COMPUTE = meta.promote(input, eps)
-    return Call(
-        logit_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={
-            "low": (low, COMPUTE),
-            "scalar": (1 - low, COMPUTE),
-            "scalar_1": (math.nan if eps is None else 0, COMPUTE),
-        },
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("eps", ("float", "None")),
+_definition = Definition(
+    "logit",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("eps", ("float", "None"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("logit", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xBFE034F3,
-)
+_op = Op(_definition, module=__name__, digest=0x4E2008D2)
 
 
 def call(input, eps=None, *, out=None):

@@ -6,132 +6,83 @@
     where((input < low) | (input > 1 - low), outside, grad_output / (input * (1 - input)))
 """
 
-from __future__ import annotations
-
 import math
-
-import torch
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def logit_backward_kernel(
-    at,
-    out,
-    grad_output,
-    input,
-    low,
-    scalar,
-    outside,
-    COMPUTE: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
-    result = tl.where((input < low) | (input > scalar), outside, fast.ratio(grad_output, input * (1 - input), FAST))
-    store(out, at, result)
+def logit_backward_kernel(at, grad_output, input, low, outside, one_minus_low, FAST: tl.constexpr):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
+    return tl.where(
+        (input < low) | (input > one_minus_low), outside, fast.ratio(grad_output, input * (1 - input), FAST)
+    )
 
 
 @triton.jit
-def logit_backward_backward_kernel(
-    at,
-    grad_output,
-    input,
-    grad,
-    low,
-    scalar,
-    COMPUTE: tl.constexpr,
-):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    sub = 1 - input
-    mul = input * sub
-    grad_grad_output = fn.div(tl.where((input < low) | (input > scalar), 0, grad), mul)
-    mul_1 = fn.neg(grad_grad_output) * fn.div(grad_output, mul)
-    grad_input = mul_1 * sub + fn.neg(mul_1 * input)
+def logit_backward_backward_kernel(at, grad_output, input, grad, low, one_minus_low):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
+    grad = load(grad, at)
+    input_times_one_minus_input = input * (1 - input)
+    grad_grad_output = fn.div(
+        tl.where((input < low) | (input > one_minus_low), 0, grad), input_times_one_minus_input
+    )
+    grad_input_times_one_minus_input = fn.neg(
+        grad_grad_output * fn.div(grad_output, input_times_one_minus_input)
+    )
+    grad_input = grad_input_times_one_minus_input * (1 - input) - grad_input_times_one_minus_input * input
     return grad_grad_output, grad_input
-
-
-def in_eager(grad_output, input, low, scalar, outside, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    result = torch.where((input < low) | (input > scalar), outside, torch.div(grad_output, input * (1 - input)))
-    return (result,)
 
 
 def bind(grad_output, input, eps):
     meta.accept(("floating",), "logit_backward", grad_output, input)
-    outside = math.nan if eps is None or eps < 0 else 0
-    COMPUTE = meta.promote(grad_output, input, eps)
-    dtype = meta.result_type(outside, COMPUTE)
-    if not dtype.is_floating_point and not meta.fits(outside, dtype):
-        raise RuntimeError(
-            "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
+    out = meta.promote(grad_output, input, eps)
+    eps_is_none_or_eps_below_0 = eps is None or eps < 0
+    if eps_is_none_or_eps_below_0:
+        low = 0
+        outside = math.nan
+    else:
+        low = eps
+        outside = 0
+    inputs = {
+        "grad_output": Load(grad_output, out),
+        "input": Load(input, out),
+        "low": Scalar(low, out),
+        "outside": Scalar(outside, out),
+        "one_minus_low": Scalar(1 - low, out),
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            logit_backward_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(grad_output), Result(input)],
+            terms=meta.promote(grad, out),
         )
-    low = 0 if eps is None or eps < 0 else eps
-    return Call(
-        logit_backward_kernel,
-        results={"out": COMPUTE},
-        operands={"grad_output": grad_output, "input": input},
-        scalars={
-            "low": (low, COMPUTE),
-            "scalar": (1 - low, COMPUTE),
-            "outside": (outside, COMPUTE),
-        },
-        constants={"COMPUTE": COMPUTE},
-    )
+
+    return Call(logit_backward_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad_output, input, grad, low, scalar, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    sub = 1 - input
-    mul = input * sub
-    grad_grad_output = torch.div(torch.where((input < low) | (input > scalar), eager.const(0, COMPUTE), grad), mul)
-    mul_1 = -grad_grad_output * torch.div(grad_output, mul)
-    grad_input = mul_1 * sub + -(mul_1 * input)
-    return grad_grad_output, grad_input
-
-
-def bind_backward(grad, grad_output, input, eps):
-    low = 0 if eps is None or eps < 0 else eps
-    COMPUTE = meta.promote(grad_output, input, eps)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        logit_backward_backward_kernel,
-        results={"grad_grad_output": grad_output, "grad_input": input},
-        operands={"grad_output": grad_output, "input": input, "grad": grad},
-        scalars={"low": (low, COMPUTE), "scalar": (1 - low, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_grad_output", "grad_input"),
-    )
-
-
-_parameters = (
-    Parameter("grad_output", ("Tensor",)),
-    Parameter("input", ("Tensor",)),
-    Parameter("eps", ("float", "None")),
+_definition = Definition(
+    "logit_backward",
+    parameters=[
+        Parameter("grad_output", ("Tensor",)),
+        Parameter("input", ("Tensor",)),
+        Parameter("eps", ("float", "None")),
+    ],
+    bind=bind,
+    gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_gradients = (
-    Gradient("grad_output", ("input",), (0,)),
-    Gradient("input", ("grad_output", "input"), (0,)),
-)
-_op = Op(
-    Definition("logit_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x5F839CF4,
-)
+_op = Op(_definition, module=__name__, digest=0x3802E6D8)
 
 
 def call(grad_output, input, eps=None, *, out=None):

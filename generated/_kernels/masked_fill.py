@@ -5,48 +5,27 @@
     prims.where(mask, fill, input).contiguous()
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def masked_fill_kernel(at, out, input, mask, value, COMPUTE: tl.constexpr, DTYPE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    mask = load(mask, at).to(tl.int1)
-    value = load(value, at).to(COMPUTE)
-    fill = fn.round_to(value, DTYPE)
-    store(out, at, tl.where(mask, fill.to(COMPUTE), input))
-
-
-@triton.jit
-def masked_fill_general_kernel(
-    at,
-    out,
-    input,
-    mask,
-    value,
-    value_1,
-    T0: tl.constexpr,
-    T2: tl.constexpr,
-    DTYPE: tl.constexpr,
-    VALUE_IS_SCALAR: tl.constexpr,
+def masked_fill_kernel(
+    at, input, mask, value, value_for_out, INPUT_DTYPE: tl.constexpr, VALUE_IS_SCALAR: tl.constexpr
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T2)
-    mask = load(mask, at).to(tl.int1)
+    input = load(input, at)
+    mask = load(mask, at)
     if not VALUE_IS_SCALAR:
-        value = load(value, at).to(T0)
-    fill = value_1 if VALUE_IS_SCALAR else fn.round_to(value, DTYPE)
-    store(out, at, tl.where(mask, fill.to(T2), input))
+        value = load(value, at)
+        value_for_out = casts.round_to(value, INPUT_DTYPE)
+    return tl.where(mask, value_for_out, input)
 
 
 @triton.jit
@@ -56,114 +35,75 @@ def masked_fill_backward_kernel(
     grad,
     COMPUTE: tl.constexpr,
     VALUE_IS_SCALAR: tl.constexpr,
-    DTYPE_OF_INPUT_IS_FLOATING_POINT: tl.constexpr,
+    INPUT_DTYPE_IS_FLOATING_POINT: tl.constexpr,
 ):
-    mask = load(mask, at).to(tl.int1)
-    grad = load(grad, at).to(COMPUTE)
+    mask = load(mask, at)
+    grad = load(grad, at)
     if VALUE_IS_SCALAR:
         grad_value = fn.const(0, COMPUTE)
-    elif DTYPE_OF_INPUT_IS_FLOATING_POINT:
-        grad_value = tl.where(mask, grad, 0)
+    elif INPUT_DTYPE_IS_FLOATING_POINT:
+        grad_fill = tl.where(mask, grad, 0)
+        grad_value = grad_fill
     else:
         grad_value = fn.const(0, COMPUTE)
-    grad_input = tl.where(mask, 0, grad)
-    grad_mask = fn.const(0, COMPUTE)
-    return grad_input, grad_mask, grad_value
-
-
-def in_eager(input, mask, value, value_1, T0, T2, DTYPE, VALUE_IS_SCALAR):
-    input = input.to(T2)
-    mask = mask.to(torch.bool)
-    if not VALUE_IS_SCALAR:
-        value = value.to(T0)
-    fill = value_1 if VALUE_IS_SCALAR else eager.round_to(value, DTYPE)
-    return (torch.where(mask, fill.to(T2), input),)
+    return tl.where(mask, 0, grad), fn.const(0, COMPUTE), grad_value
 
 
 def bind(input, mask, value):
+    value_is_scalar = meta.is_scalar(value)
     if meta.ndim(value) != 0:
         raise RuntimeError("only supports a 0-dimensional 'value' tensor")
-    DTYPE = meta.dtype_of(input)
-    value_2 = (DTYPE.is_floating_point or meta.fits(value, DTYPE)) and not meta.dtype_of(value).is_complex if not DTYPE.is_complex else None
-    if not DTYPE.is_complex and not value_2:
-        raise RuntimeError(
-            "argument 'value' cannot be converted to the dtype of 'input' without overflow"
-        )
+    input_dtype = meta.dtype_of(input)
+    if not input_dtype.is_complex:
+        fits = input_dtype.is_floating_point or meta.fits(value, input_dtype)
+    if not input_dtype.is_complex and not (fits and not meta.dtype_of(value).is_complex):
+        raise RuntimeError("argument 'value' cannot be converted to the dtype of 'input' without overflow")
+    fill = meta.promote(input) if value_is_scalar else meta.elementwise(input_dtype, value)
     meta.accept(("bool", "uint8"), "the condition of where", mask)
-    T1 = meta.promote(input) if meta.is_scalar(value) else None
-    value_3 = T1 if meta.is_scalar(value) else meta.elementwise(DTYPE, value)
-    T2 = meta.promote_for_tensor(value_3, input)
-    T0 = meta.promote(value) if not meta.is_scalar(value) else None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        masked_fill_kernel if COMPUTE and not meta.is_scalar(value) else masked_fill_general_kernel,
-        results={"out": meta.contiguous(meta.elementwise(T2.dtype, mask, value_3, input))},
-        operands={
-            "input": input,
-            "mask": mask,
-            "value": value if not meta.is_scalar(value) else UNUSED,
-        },
-        scalars={"value_1": (value, T1) if meta.is_scalar(value) else None},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "DTYPE": DTYPE,
-            "VALUE_IS_SCALAR": meta.is_scalar(value),
-            "COMPUTE": COMPUTE,
-        },
-    )
+    out = meta.contiguous(meta.elementwise(meta.promote(fill, input).dtype, mask, fill, input))
+    inputs = {
+        "input": Load(input),
+        "mask": Load(mask, torch.bool),
+        "value": Load(value) if not value_is_scalar else None,
+        "value_for_out": Scalar(value, out) if value_is_scalar else None,
+        "INPUT_DTYPE": input_dtype,
+        "VALUE_IS_SCALAR": value_is_scalar,
+    }
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, mask, value)
+        return Call(
+            masked_fill_backward_kernel,
+            inputs | {
+                "grad": Load(grad, grad_type),
+                "COMPUTE": grad_type,
+                "INPUT_DTYPE_IS_FLOATING_POINT": (
+                    input_dtype.is_floating_point if not value_is_scalar else None
+                ),
+            },
+            [Result(input), Result(mask), Result(value)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(masked_fill_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(mask, grad, COMPUTE, VALUE_IS_SCALAR, DTYPE_OF_INPUT_IS_FLOATING_POINT):
-    mask = mask.to(torch.bool)
-    grad = grad.to(COMPUTE)
-    if VALUE_IS_SCALAR:
-        grad_value = eager.const(0, COMPUTE)
-    elif DTYPE_OF_INPUT_IS_FLOATING_POINT:
-        grad_value = torch.where(mask, grad, eager.const(0, COMPUTE))
-    else:
-        grad_value = eager.const(0, COMPUTE)
-    grad_input = torch.where(mask, eager.const(0, COMPUTE), grad)
-    grad_mask = eager.const(0, COMPUTE)
-    return grad_input, grad_mask, grad_value
-
-
-def bind_backward(grad, input, mask, value):
-    value_1 = meta.promote(input) if meta.is_scalar(value) else meta.elementwise(meta.dtype_of(input), value)
-    elementwise = meta.elementwise(meta.promote_for_tensor(value_1, input).dtype, mask, value_1, input)
-    promote = meta.promote(grad, meta.contiguous(elementwise))
-    return Call(
-        masked_fill_backward_kernel,
-        results={"grad_input": input, "grad_mask": mask, "grad_value": value},
-        operands={"mask": mask, "grad": grad},
-        scalars={},
-        constants={
-            "COMPUTE": meta.gradient_type((grad,), input, mask, value),
-            "VALUE_IS_SCALAR": meta.is_scalar(value),
-            "DTYPE_OF_INPUT_IS_FLOATING_POINT": meta.dtype_of(input).is_floating_point if not meta.is_scalar(value) else None,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_mask", "grad_value"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("mask", ("Tensor",)),
-    Parameter("value", ("Tensor", "Scalar")),
+_definition = Definition(
+    "masked_fill",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("mask", ("Tensor",)),
+        Parameter("value", ("Tensor", "Scalar")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("mask",)),
+        Gradient("mask", fed_by=()),
+        Gradient("value", reads=("mask",)),
+    ],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("mask",), (0,)),
-    Gradient("mask", (), ()),
-    Gradient("value", ("mask",), (0,)),
-)
-_op = Op(
-    Definition("masked_fill", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x703CE499,
-)
+_op = Op(_definition, module=__name__, digest=0xA5B0984F)
 
 
 def call(input, mask, value, *, out=None):

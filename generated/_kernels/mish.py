@@ -8,97 +8,62 @@
     input * (n / (n + 2) if half else tanh(log1p(exp(input))))
 """
 
-from __future__ import annotations
-
 import torch
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def mish_kernel(at, out, input, COMPUTE: tl.constexpr, HALF: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
+def mish_kernel(at, input, HALF: tl.constexpr, FAST: tl.constexpr):
+    input = load(input, at)
     if HALF:
         e = fast.exp(fn.minimum(input, 20), FAST)
         n = e * (e + 2)
-        value = fast.div(n, n + 2, FAST)
+        t_n_choice = fast.div(n, n + 2, FAST)
     else:
-        value = fast.tanh(fast.log1p(fast.exp(input, FAST), FAST), FAST)
-    store(out, at, input * value)
+        t = fast.tanh(fast.log1p(fast.exp(input, FAST), FAST), FAST)
+        t_n_choice = t
+    return input * t_n_choice
 
 
 @triton.jit
-def mish_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def mish_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
     t = libdevice.tanh(libdevice.log1p(libdevice.exp(input)))
-    grad_input = grad * (t + input * fn.sigmoid(input) * fn.add_scaled(1, t, fn.neg(t)))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE, HALF):
-    input = input.to(COMPUTE)
-    if HALF:
-        e = torch.exp(torch.minimum(input, eager.const(20, COMPUTE)))
-        n = e * (e + 2)
-        value = torch.div(n, n + 2)
-    else:
-        value = torch.tanh(torch.log1p(torch.exp(input)))
-    return (input * value,)
+    return grad * (t + input * fn.sigmoid(input) * fn.add_scaled(1, t, fn.neg(t)))
 
 
 def bind(input):
     meta.accept(("floating",), "mish", input)
-    COMPUTE = meta.promote(input)
-    HALF = COMPUTE.dtype == torch.float16 or COMPUTE.dtype == torch.bfloat16
-    return Call(
-        mish_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE, "HALF": HALF},
-    )
+    out = meta.promote(input)
+    half = out.dtype in (torch.float16, torch.bfloat16)
+    inputs = {"input": Load(input), "HALF": half, "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            mish_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(mish_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    t = torch.tanh(torch.log1p(torch.exp(input)))
-    add = t + input * torch.sigmoid(input) * eager.add_scaled(eager.const(1, COMPUTE), t, -t)
-    return (grad * add,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        mish_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "mish",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("mish", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x27DDB0CA,
-)
+_op = Op(_definition, module=__name__, digest=0x580D2E3F)
 
 
 def call(input, *, out=None):

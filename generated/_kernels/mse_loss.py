@@ -7,50 +7,27 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-from __future__ import annotations
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def mse_loss_kernel(at, input, target, weight, COMPUTE: tl.constexpr, WEIGHT_IS_NONE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
+def mse_loss_kernel(at, input, target, weight, COMPUTE: tl.constexpr, HAS_WEIGHT: tl.constexpr):
+    input = load(input, at)
+    target = load(target, at)
     gap = input - target
     loss = gap * gap
-    weighted = loss if WEIGHT_IS_NONE else loss * weight
-    return (weighted,)
-
-
-@triton.jit
-def mse_loss_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T1)
-    gap = input - target
-    loss = gap * gap
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    return (weighted if OPTION else weighted.to(T2),)
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        weighted = loss.to(COMPUTE) * weight
+    else:
+        weighted = loss.to(COMPUTE)
+    return weighted
 
 
 @triton.jit
@@ -60,257 +37,96 @@ def mse_loss_backward_kernel(
     target,
     weight,
     grad,
-    scalar,
+    one_over_count,
     COMPUTE: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+    input = load(input, at)
+    target = load(target, at)
+    grad = load(grad, at)
     gap = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else fn.const(0, COMPUTE)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
+    grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    if HAS_WEIGHT:
+        weight = load(weight, at)
+        grad_loss = grad_weighted * weight
+        loss = gap * gap
+        grad_weight = grad_weighted * loss.to(COMPUTE)
     else:
-        value_1 = fn.const(0, COMPUTE)
-    if WEIGHT_IS_NONE:
-        value_3 = fn.const(0, COMPUTE)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = value_2 * weight
-    mul_1 = (value_1 + value_3) * gap
-    grad_input = mul_1 + mul_1
-    if WEIGHT_IS_NONE:
+        grad_loss = grad_weighted
         grad_weight = fn.const(0, COMPUTE)
-    else:
-        loss = gap * gap
-        grad_weight = value_2 * loss
-    return grad_input, fn.neg(grad_input), grad_weight
-
-
-@triton.jit
-def mse_loss_backward_general_kernel(
-    at,
-    input,
-    target,
-    weight,
-    grad,
-    scalar,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    WEIGHT_IS_NONE: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = load(weight, at).to(T1)
-    grad = load(grad, at).to(T2)
-    gap = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else fn.const(0, T2)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
-    else:
-        value_1 = fn.const(0, T2)
-    if WEIGHT_IS_NONE:
-        value_3 = fn.const(0, T2)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = value_2 * weight.to(T2)
-    mul_1 = (value_1 + value_3) * gap.to(T2)
-    grad_input = mul_1 + mul_1
-    if WEIGHT_IS_NONE:
-        grad_weight = fn.const(0, T2)
-    else:
-        loss = gap * gap
-        grad_weight = value_2 * loss.to(T1).to(T2)
-    return grad_input, fn.neg(grad_input), grad_weight
-
-
-def in_eager(input, target, weight, T0, T1, T2, WEIGHT_IS_NONE, OPTION):
-    input = input.to(T0)
-    target = target.to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T1)
-    gap = input - target
-    loss = gap * gap
-    weighted = loss if WEIGHT_IS_NONE else loss.to(T1) * weight
-    return (weighted if OPTION else weighted.to(T2),)
+    grad_gap = grad_loss * gap
+    grad_gap = grad_gap + grad_gap
+    return grad_gap, fn.neg(grad_gap), grad_weight
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
     meta.accept(("floating",), "mse_loss", input, target, weight)
-    if weight is not None and not reduction != "mean":
+    if weight is not None and reduction == "mean":
         raise NotImplementedError(
             "a weighted mean takes two sums; ask for reduction='sum' and divide by weight.sum()"
         )
-    meta.accept(("integral", "floating", "complex"), "sub", input)
-    meta.accept(("integral", "floating", "complex"), "sub", target)
-    T0 = meta.promote(input, target)
-    T1 = meta.promote(T0, weight) if weight is not None else None
-    value = size_average is None and reduce is None
-    OPTION = reduction == "none" if value else reduce is not None and not reduce
-    value_1 = (reduction == "sum" if value else size_average is not None and not size_average) if not OPTION else None
-    if not OPTION and not value_1:
-        meta.accept(("floating", "complex"), "mean", T0 if weight is None else T1)
-    T2 = meta.sum_type(T0 if weight is None else T1) if not OPTION else None
-    COMPUTE = meta.uniform(T0, T1, T2)
+    gap = meta.promote(input, target)
+    meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
+    weighted = meta.promote(gap, weight)
+    if size_average is None and reduce is None:
+        new_reduction = reduction
+    elif reduce is not None and not reduce:
+        new_reduction = "none"
+    elif size_average is not None and not size_average:
+        new_reduction = "sum"
+    else:
+        new_reduction = "mean"
+    out = weighted if new_reduction == "none" else meta.sum_type(weighted)
+    inputs = {
+        "input": Load(input, gap),
+        "target": Load(target, gap),
+        "weight": Load(weight, out) if weight is not None else None,
+        "COMPUTE": out,
+        "HAS_WEIGHT": weight is not None,
+    }
+
+    def backward(grad):
+        return Call(
+            mse_loss_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "one_over_count": Scalar(meta.share(weighted), out) if new_reduction == "mean" else None,
+                "REDUCTION_IS_MEAN": new_reduction == "mean",
+            },
+            [Result(input), Result(target), Result(weight)],
+            terms=weighted,
+        )
+
     return Call(
-        mse_loss_kernel if COMPUTE else mse_loss_general_kernel,
-        results={"out": (T0 if weight is None else T1) if OPTION else T2},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "WEIGHT_IS_NONE": weight is None,
-            "OPTION": OPTION,
-            "COMPUTE": COMPUTE,
-        },
-        terms=T0 if weight is None else T1,
-        returned=("out",),
-        averages=False if OPTION else False if value_1 else True,
+        mse_loss_kernel,
+        inputs,
+        [Result(out)],
+        terms=weighted,
+        is_mean=new_reduction == "mean",
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    input,
-    target,
-    weight,
-    grad,
-    scalar,
-    T0,
-    T1,
-    T2,
-    WEIGHT_IS_NONE,
-    OPTION,
-    OPTION_1,
-):
-    input = input.to(T0)
-    target = target.to(T0)
-    if not WEIGHT_IS_NONE:
-        weight = weight.to(T1)
-    grad = grad.to(T2)
-    gap = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if WEIGHT_IS_NONE else eager.const(0, T2)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif WEIGHT_IS_NONE:
-        value_1 = mul
-    else:
-        value_1 = eager.const(0, T2)
-    if WEIGHT_IS_NONE:
-        value_3 = eager.const(0, T2)
-    else:
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = value_2 * weight.to(T2)
-    mul_1 = (value_1 + value_3) * gap.to(T2)
-    grad_input = mul_1 + mul_1
-    if WEIGHT_IS_NONE:
-        grad_weight = eager.const(0, T2)
-    else:
-        loss = gap * gap
-        grad_weight = value_2 * loss.to(T1).to(T2)
-    return grad_input, -grad_input, grad_weight
-
-
-def bind_backward(grad, input, target, size_average, reduce, reduction, weight):
-    T0 = meta.promote(input, target)
-    T1 = meta.promote(T0, weight) if weight is not None else None
-    T2 = meta.gradient_type((grad,), input, target, weight)
-    value = size_average is None and reduce is None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        mse_loss_backward_kernel if COMPUTE else mse_loss_backward_general_kernel,
-        results={"grad_input": input, "grad_target": target, "grad_weight": weight},
-        operands={
-            "input": input,
-            "target": target,
-            "weight": weight if weight is not None else UNUSED,
-            "grad": grad,
-        },
-        scalars={
-            "scalar": (meta.share(T0 if weight is None else T1, None), T2) if not (reduction == "none" if value else reduce is not None and not reduce) and not (reduction == "sum" if value else size_average is not None and not size_average) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "WEIGHT_IS_NONE": weight is None,
-            "OPTION": reduction == "none" if value else reduce is not None and not reduce,
-            "OPTION_1": (reduction == "sum" if value else size_average is not None and not size_average) if not (reduction == "none" if value else reduce is not None and not reduce) else None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=T0 if weight is None else T1,
-        returned=("grad_input", "grad_target", "grad_weight"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("target", ("Tensor",)),
-    Parameter("size_average", ("bool", "None")),
-    Parameter("reduce", ("bool", "None")),
-    Parameter("reduction", (), ("none", "mean", "sum")),
-    Parameter("weight", ("Tensor", "None")),
+_definition = Definition(
+    "mse_loss",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("target", ("Tensor",)),
+        Parameter("size_average", ("bool", "None")),
+        Parameter("reduce", ("bool", "None")),
+        Parameter("reduction", choices=("none", "mean", "sum")),
+        Parameter("weight", ("Tensor", "None")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("input", reads=("input", "target", "weight")),
+        Gradient("target", reads=("input", "target", "weight")),
+        Gradient("weight", reads=("input", "target")),
+    ],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "target", "weight"), (0,)),
-    Gradient("target", ("input", "target", "weight"), (0,)),
-    Gradient("weight", ("input", "target"), (0,)),
-)
-_op = Op(
-    Definition("mse_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD4ED82B0,
-)
+_op = Op(_definition, module=__name__, digest=0x1872A4B6)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -4,82 +4,52 @@
     prims.mul(input, other)
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def mul_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, input * other)
+def mul_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return input * other
 
 
 @triton.jit
-def mul_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def mul_backward_kernel(at, input, other, grad):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     return grad * other, grad * input
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (input * other,)
 
 
 def bind(input, other):
-    COMPUTE = meta.promote(input, other)
-    return Call(
-        mul_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            mul_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(mul_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    return grad * other, grad * input
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        mul_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "mul",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input",))],
+    takes_numbers=True,
 )
-_gradients = (
-    Gradient("input", ("other",), (0,)),
-    Gradient("other", ("input",), (0,)),
-)
-_op = Op(
-    Definition("mul", _parameters, bind, in_eager, outputs=1, any_rank=True, takes_numbers=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF120563C,
-)
+_op = Op(_definition, module=__name__, digest=0x2F8E5C0E)
 
 
 def call(input, other, *, out=None):

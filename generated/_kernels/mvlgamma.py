@@ -4,87 +4,58 @@
     (prims.mvlgamma(input, p) + p * (p - 1) * math.log(pi) / 4).contiguous()
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import gamma_functions
 
 
 @triton.jit
-def mvlgamma_kernel(at, out, input, p, scalar, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, gamma_functions.mvlgamma(input, p, False) + scalar)
+def mvlgamma_kernel(at, input, p, scaled_p_times_p_minus_1_over_4):
+    input = load(input, at)
+    return gamma_functions.mvlgamma(input, p, False) + scaled_p_times_p_minus_1_over_4
 
 
 @triton.jit
-def mvlgamma_backward_kernel(at, input, grad, p, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = grad * gamma_functions.mvdigamma(input, p, False)
-    return (grad_input,)
-
-
-def in_eager(input, p, scalar, COMPUTE):
-    input = input.to(COMPUTE)
-    return (eager.over_halves(torch.lgamma, input, p) + scalar,)
+def mvlgamma_backward_kernel(at, input, grad, p):
+    input = load(input, at)
+    grad = load(grad, at)
+    return grad * gamma_functions.mvdigamma(input, p, False)
 
 
 def bind(input, p):
     meta.accept(("integral", "floating"), "mvlgamma", input)
     if not p >= 1:
         raise RuntimeError("argument 'p' has to be at least 1")
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        mvlgamma_kernel,
-        results={"out": meta.contiguous(COMPUTE)},
-        operands={"input": input},
-        scalars={"p": (p, COMPUTE), "scalar": (p * (p - 1) * 1.1447298858494002 / 4, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.contiguous(meta.int_to_float(meta.promote(input)))
+    inputs = {
+        "input": Load(input, out),
+        "p": Scalar(p, out),
+        "scaled_p_times_p_minus_1_over_4": Scalar(p * (p - 1) * 1.1447298858494002 / 4, out),
+    }
+
+    def backward(grad):
+        return Call(
+            mvlgamma_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(mvlgamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, grad, p, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = grad * eager.over_halves(torch.digamma, input, p)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, p):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        mvlgamma_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"p": (p, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, meta.contiguous(COMPUTE)),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("p", ("int",)),
+_definition = Definition(
+    "mvlgamma",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("p", ("int",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("mvlgamma", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x90B0A17A,
-)
+_op = Op(_definition, module=__name__, digest=0x3394F645)
 
 
 def call(input, p, *, out=None):

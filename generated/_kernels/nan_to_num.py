@@ -4,10 +4,9 @@
     limits = torch.finfo(input.dtype if input.is_floating_point() else torch.float32)
     number = where(isnan(input), 0.0 if nan is None else nan, input)
     below = where(input == math.inf, limits.max if posinf is None else posinf, number)
-    where(input == -math.inf, limits.min if neginf is None else neginf, below) if input.is_floating_point() else input
+    where(input == -math.inf, limits.min if neginf is None else neginf, below) if input.is_floating_point()
+        else input
 """
-
-from __future__ import annotations
 
 import math
 
@@ -16,211 +15,117 @@ import torch
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def nan_to_num_kernel(
     at,
-    out,
     input,
-    scalar,
-    scalar_1,
-    scalar_2,
-    COMPUTE: tl.constexpr,
-    DTYPE_OF_INPUT_IS_FLOATING_POINT: tl.constexpr,
+    nan,
+    posinf,
+    neginf,
+    INPUT_DTYPE: tl.constexpr,
+    INPUT_DTYPE_2: tl.constexpr,
+    INPUT_DTYPE_IS_FLOATING_POINT: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
-    if DTYPE_OF_INPUT_IS_FLOATING_POINT:
-        number = tl.where(input != input, scalar, input)
-        below = tl.where(input == fn.const(float("inf"), COMPUTE), scalar_1, number)
-        result = tl.where(input == fn.const(-float("inf"), COMPUTE), scalar_2, below)
-    else:
-        result = input
-    store(out, at, result)
-
-
-@triton.jit
-def nan_to_num_general_kernel(
-    at,
-    out,
-    input,
-    scalar,
-    scalar_1,
-    scalar_2,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    DTYPE_OF_INPUT_IS_FLOATING_POINT: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
     input = load(input, at)
-    input_t0 = input.to(T0)
-    if DTYPE_OF_INPUT_IS_FLOATING_POINT:
-        number = tl.where(input_t0 != input_t0, scalar, input.to(T1))
-        below = tl.where(input.to(T2) == fn.const(float("inf"), T2), scalar_1, number.to(T3))
-        result = tl.where(input.to(T4) == fn.const(-float("inf"), T4), scalar_2, below.to(T5))
+    if INPUT_DTYPE_IS_FLOATING_POINT:
+        number = tl.where(fn.isnan(input), nan, input)
+        below = tl.where(input.to(INPUT_DTYPE) == fn.const(float("inf"), INPUT_DTYPE), posinf, number)
+        out = tl.where(input.to(INPUT_DTYPE_2) == fn.const(-float("inf"), INPUT_DTYPE_2), neginf, below)
     else:
-        result = input_t0
-    store(out, at, result)
+        out = input
+    return out
 
 
 @triton.jit
-def nan_to_num_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = grad * (tl.abs(input) < fn.const(float("inf"), COMPUTE)).to(COMPUTE)
-    return (grad_input,)
-
-
-@triton.jit
-def nan_to_num_backward_general_kernel(
-    at,
-    input,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    grad = load(grad, at).to(T1)
-    grad_input = grad * (tl.abs(input).to(T2) < fn.const(float("inf"), T2)).to(T1)
-    return (grad_input,)
-
-
-def in_eager(
-    input,
-    scalar,
-    scalar_1,
-    scalar_2,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    DTYPE_OF_INPUT_IS_FLOATING_POINT,
-):
-    input_t0 = input.to(T0)
-    if DTYPE_OF_INPUT_IS_FLOATING_POINT:
-        number = torch.where(torch.isnan(input_t0), scalar, input.to(T1))
-        below = torch.where(input.to(T2) == eager.const(math.inf, T2), scalar_1, number.to(T3))
-        result = torch.where(input.to(T4) == eager.const(-math.inf, T4), scalar_2, below.to(T5))
-    else:
-        result = input_t0
-    return (result,)
+def nan_to_num_backward_kernel(at, input, grad, FLOAT_INPUT_DTYPE: tl.constexpr):
+    input = load(input, at)
+    grad = load(grad, at)
+    return grad * (tl.abs(input).to(FLOAT_INPUT_DTYPE) < fn.const(float("inf"), FLOAT_INPUT_DTYPE))
 
 
 def bind(input, nan, posinf, neginf):
     meta.accept(("bool", "integral", "floating"), "nan_to_num", input)
-    scalar = 0.0 if nan is None else nan
-    dtype = meta.result_type(scalar, input)
-    if not dtype.is_floating_point and not meta.fits(scalar, dtype):
+    input_dtype_is_floating_point = meta.dtype_of(input).is_floating_point
+    input_type = meta.promote(input)
+    new_nan = 0.0 if nan is None else nan
+    dtype = meta.result_type(new_nan, input)
+    if not dtype.is_floating_point and not meta.fits(new_nan, dtype):
         raise RuntimeError(
             "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
         )
-    DTYPE_OF_INPUT_IS_FLOATING_POINT = meta.dtype_of(input).is_floating_point
-    limits = torch.finfo(meta.dtype_of(input) if DTYPE_OF_INPUT_IS_FLOATING_POINT else torch.float32) if posinf is None or DTYPE_OF_INPUT_IS_FLOATING_POINT and neginf is None else None
-    scalar_1 = limits.max if posinf is None else posinf
-    T1 = meta.promote_for_tensor(scalar, input)
-    T0 = meta.promote(input)
-    elementwise = meta.elementwise(T1.dtype, meta.elementwise(torch.bool, T0), input)
-    dtype_1 = meta.result_type(scalar_1, elementwise)
-    if not dtype_1.is_floating_point and not meta.fits(scalar_1, dtype_1):
+    nan_and_input = meta.promote(new_nan, input)
+    number = meta.elementwise(nan_and_input.dtype, meta.elementwise(torch.bool, input_type), input)
+    if posinf is not None:
+        new_posinf = posinf
+    else:
+        limits = torch.finfo(meta.dtype_of(input) if input_dtype_is_floating_point else torch.float32)
+        new_posinf = limits.max
+    new_dtype = meta.result_type(new_posinf, number)
+    if not new_dtype.is_floating_point and not meta.fits(new_posinf, new_dtype):
         raise RuntimeError(
             "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
         )
-    scalar_2 = (limits.min if neginf is None else neginf) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    T3 = meta.promote_for_tensor(scalar_1, elementwise) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    T2 = meta.promote(input, math.inf) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    elementwise_1 = meta.elementwise(T3.dtype, meta.elementwise(torch.bool, T2), elementwise) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    dtype_2 = meta.result_type(scalar_2, elementwise_1) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    if (
-        DTYPE_OF_INPUT_IS_FLOATING_POINT
-        and not dtype_2.is_floating_point
-        and not meta.fits(scalar_2, dtype_2)
-    ):
-        raise RuntimeError(
-            "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
+    if input_dtype_is_floating_point:
+        posinf_and_number = meta.promote(new_posinf, number)
+        input_2 = meta.promote(input, math.inf)
+        below = meta.elementwise(posinf_and_number.dtype, meta.elementwise(torch.bool, input_2), number)
+        if neginf is not None:
+            new_neginf = neginf
+        else:
+            limits = torch.finfo(meta.dtype_of(input))
+            new_neginf = limits.min
+        dtype_2 = meta.result_type(new_neginf, below)
+        if not dtype_2.is_floating_point and not meta.fits(new_neginf, dtype_2):
+            raise RuntimeError(
+                "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
+            )
+        neginf_and_below = meta.promote(new_neginf, below)
+        input_3 = meta.promote(input, -math.inf)
+        out = meta.elementwise(neginf_and_below.dtype, meta.elementwise(torch.bool, input_3), below)
+    else:
+        out = input_type
+    inputs = {
+        "input": Load(input),
+        "nan": Scalar(new_nan, nan_and_input) if input_dtype_is_floating_point else None,
+        "posinf": Scalar(new_posinf, posinf_and_number) if input_dtype_is_floating_point else None,
+        "neginf": Scalar(new_neginf, neginf_and_below) if input_dtype_is_floating_point else None,
+        "INPUT_DTYPE": input_2 if input_dtype_is_floating_point else None,
+        "INPUT_DTYPE_2": input_3 if input_dtype_is_floating_point else None,
+        "INPUT_DTYPE_IS_FLOATING_POINT": input_dtype_is_floating_point,
+    }
+
+    def backward(grad):
+        return Call(
+            nan_to_num_backward_kernel,
+            inputs | {
+                "grad": Load(grad, meta.gradient_type((grad,), input)),
+                "FLOAT_INPUT_DTYPE": meta.int_to_float(input_type),
+            },
+            [Result(input)],
+            terms=meta.promote(grad, out),
         )
-    T5 = meta.promote_for_tensor(scalar_2, elementwise_1) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    T4 = meta.promote(input, -math.inf) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None
-    value = meta.elementwise(T5.dtype, meta.elementwise(torch.bool, T4), elementwise_1) if DTYPE_OF_INPUT_IS_FLOATING_POINT else T0
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
-    return Call(
-        nan_to_num_kernel if COMPUTE else nan_to_num_general_kernel,
-        results={"out": value},
-        operands={"input": input},
-        scalars={
-            "scalar": (scalar, T1) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None,
-            "scalar_1": (scalar_1, T3) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None,
-            "scalar_2": (scalar_2, T5) if DTYPE_OF_INPUT_IS_FLOATING_POINT else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "DTYPE_OF_INPUT_IS_FLOATING_POINT": DTYPE_OF_INPUT_IS_FLOATING_POINT,
-            "COMPUTE": COMPUTE,
-        },
-    )
+
+    return Call(nan_to_num_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, T0, T1, T2):
-    input = input.to(T0)
-    grad = grad.to(T1)
-    grad_input = grad * (torch.abs(input).to(T2) < eager.const(math.inf, T2)).to(T1)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, nan, posinf, neginf):
-    T0 = meta.promote(input)
-    T1 = meta.gradient_type((grad,), input)
-    T2 = meta.promote(T0, math.inf)
-    is_floating_point = meta.dtype_of(input).is_floating_point
-    limits = torch.finfo(meta.dtype_of(input) if is_floating_point else torch.float32) if is_floating_point and posinf is None or is_floating_point and neginf is None else None
-    elementwise = meta.elementwise(meta.promote_for_tensor(0.0 if nan is None else nan, input).dtype, meta.elementwise(torch.bool, T0), input) if is_floating_point else None
-    dtype = meta.promote_for_tensor(limits.max if posinf is None else posinf, elementwise).dtype if is_floating_point else None
-    elementwise_1 = meta.elementwise(dtype, meta.elementwise(torch.bool, meta.promote(input, math.inf)), elementwise) if is_floating_point else None
-    dtype_1 = meta.promote_for_tensor(limits.min if neginf is None else neginf, elementwise_1).dtype if is_floating_point else None
-    elementwise_2 = meta.elementwise(dtype_1, meta.elementwise(torch.bool, meta.promote(input, -math.inf)), elementwise_1) if is_floating_point else None
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        nan_to_num_backward_kernel if COMPUTE else nan_to_num_backward_general_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-        terms=meta.promote(grad, elementwise_2 if is_floating_point else T0),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("nan", ("float", "None")),
-    Parameter("posinf", ("float", "None")),
-    Parameter("neginf", ("float", "None")),
+_definition = Definition(
+    "nan_to_num",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("nan", ("float", "None")),
+        Parameter("posinf", ("float", "None")),
+        Parameter("neginf", ("float", "None")),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("nan_to_num", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x8C221DAA,
-)
+_op = Op(_definition, module=__name__, digest=0xA483DE59)
 
 
 def call(input, nan=0.0, posinf=None, neginf=None, *, out=None):

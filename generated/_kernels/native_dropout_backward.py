@@ -4,134 +4,61 @@
     grad_output * mask * scale
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def native_dropout_backward_kernel(at, out, grad_output, mask, scale, COMPUTE: tl.constexpr):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    mask = load(mask, at).to(COMPUTE)
-    store(out, at, grad_output * mask * scale)
+def native_dropout_backward_kernel(at, grad_output, mask, scale):
+    grad_output = load(grad_output, at)
+    mask = load(mask, at)
+    return grad_output * mask * scale
 
 
 @triton.jit
-def native_dropout_backward_general_kernel(
-    at,
-    out,
-    grad_output,
-    mask,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    grad_output = load(grad_output, at).to(T0)
-    mask = load(mask, at).to(T0)
-    store(out, at, (grad_output * mask).to(T1) * scale)
-
-
-@triton.jit
-def native_dropout_backward_backward_kernel(
-    at,
-    grad_output,
-    mask,
-    grad,
-    scale,
-    COMPUTE: tl.constexpr,
-):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    mask = load(mask, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    mul = grad * scale
-    return mul * mask, mul * grad_output
-
-
-@triton.jit
-def native_dropout_backward_backward_general_kernel(
-    at,
-    grad_output,
-    mask,
-    grad,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    grad_output = load(grad_output, at).to(T0)
-    mask = load(mask, at).to(T0)
-    grad = load(grad, at).to(T1)
-    mul = grad * scale
-    grad_grad_output = mul * mask.to(T1)
-    grad_mask = mul * grad_output.to(T1)
-    return grad_grad_output, grad_mask
-
-
-def in_eager(grad_output, mask, scale, T0, T1):
-    grad_output = grad_output.to(T0)
-    mask = mask.to(T0)
-    return ((grad_output * mask).to(T1) * scale,)
+def native_dropout_backward_backward_kernel(at, grad_output, mask, grad, scale):
+    grad_output = load(grad_output, at)
+    mask = load(mask, at)
+    grad = load(grad, at)
+    grad_grad_output_times_mask = grad * scale
+    return grad_grad_output_times_mask * mask, grad_grad_output_times_mask * grad_output
 
 
 def bind(grad_output, mask, scale):
-    T0 = meta.promote(grad_output, mask)
-    T1 = meta.promote(T0, scale)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        native_dropout_backward_kernel if COMPUTE else native_dropout_backward_general_kernel,
-        results={"out": T1},
-        operands={"grad_output": grad_output, "mask": mask},
-        scalars={"scale": (scale, T1)},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-    )
+    grad_output_and_mask = meta.promote(grad_output, mask)
+    out = meta.int_to_float(grad_output_and_mask)
+    inputs = {
+        "grad_output": Load(grad_output, grad_output_and_mask),
+        "mask": Load(mask, grad_output_and_mask),
+        "scale": Scalar(scale, out),
+    }
+
+    def backward(grad):
+        return Call(
+            native_dropout_backward_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(grad_output), Result(mask)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(native_dropout_backward_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad_output, mask, grad, scale, T0, T1):
-    grad_output = grad_output.to(T0)
-    mask = mask.to(T0)
-    grad = grad.to(T1)
-    mul = grad * scale
-    grad_grad_output = mul * mask.to(T1)
-    grad_mask = mul * grad_output.to(T1)
-    return grad_grad_output, grad_mask
-
-
-def bind_backward(grad, grad_output, mask, scale):
-    T1 = meta.gradient_type((grad,), grad_output, mask)
-    T0 = meta.promote(grad_output, mask)
-    promote = meta.promote(grad, meta.promote(T0, scale))
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        native_dropout_backward_backward_kernel if COMPUTE else native_dropout_backward_backward_general_kernel,
-        results={"grad_grad_output": grad_output, "grad_mask": mask},
-        operands={"grad_output": grad_output, "mask": mask, "grad": grad},
-        scalars={"scale": (scale, T1)},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_grad_output", "grad_mask"),
-    )
-
-
-_parameters = (
-    Parameter("grad_output", ("Tensor",)),
-    Parameter("mask", ("Tensor",)),
-    Parameter("scale", ("float",)),
+_definition = Definition(
+    "native_dropout_backward",
+    parameters=[
+        Parameter("grad_output", ("Tensor",)),
+        Parameter("mask", ("Tensor",)),
+        Parameter("scale", ("float",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("grad_output", reads=("mask",)), Gradient("mask", reads=("grad_output",))],
 )
-_gradients = (
-    Gradient("grad_output", ("mask",), (0,)),
-    Gradient("mask", ("grad_output",), (0,)),
-)
-_op = Op(
-    Definition("native_dropout_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x475BC31F,
-)
+_op = Op(_definition, module=__name__, digest=0xC7FB2BDA)
 
 
 def call(grad_output, mask, scale, *, out=None):

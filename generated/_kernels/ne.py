@@ -5,71 +5,36 @@
     input.to(dtype) != other.to(dtype)
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def ne_kernel(at, out, input, other, COMPUTE: tl.constexpr, DTYPE: tl.constexpr):
+def ne_kernel(at, input, other, DTYPE: tl.constexpr, COMPUTE: tl.constexpr):
     input = load(input, at)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.round_to(input, DTYPE).to(COMPUTE) != fn.round_to(other, DTYPE).to(COMPUTE))
-
-
-@triton.jit
-def ne_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    DTYPE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at)
-    other = load(other, at).to(T0)
-    store(out, at, fn.round_to(input, DTYPE).to(T1) != fn.round_to(other, DTYPE).to(T1))
-
-
-def in_eager(input, other, T0, T1, DTYPE):
-    other = other.to(T0)
-    return (eager.round_to(input, DTYPE).to(T1) != eager.round_to(other, DTYPE).to(T1),)
+    other = load(other, at)
+    return casts.round_to(input, DTYPE).to(COMPUTE) != casts.round_to(other, DTYPE).to(COMPUTE)
 
 
 def bind(input, other):
-    DTYPE = meta.result_type(input, other)
-    T1 = meta.promote(meta.elementwise(DTYPE, input), meta.elementwise(DTYPE, other))
-    T0 = meta.promote(other)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        ne_kernel if COMPUTE else ne_general_kernel,
-        results={"out": meta.elementwise(torch.bool, T1)},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "DTYPE": DTYPE, "COMPUTE": COMPUTE},
-    )
+    dtype = meta.result_type(input, other)
+    dtype_input_type = meta.promote(meta.elementwise(dtype, input), meta.elementwise(dtype, other))
+    out = meta.elementwise(torch.bool, dtype_input_type)
+    inputs = {"input": Load(input), "other": Load(other), "DTYPE": dtype, "COMPUTE": dtype_input_type}
+    return Call(ne_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "ne", parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor", "Scalar"))], bind=bind
 )
-_op = Op(
-    Definition("ne", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0xD3DDB7D2,
-)
+_op = Op(_definition, module=__name__, digest=0xF6E89228)
 
 
 def call(input, other, *, out=None):

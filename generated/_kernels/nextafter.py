@@ -6,199 +6,106 @@
     bits = input.view(word)
     moved = where((input < other) == (input > 0), bits + 1, bits - 1).view(dtype)
     least = copysign(ones_like(bits).view(dtype), other)
-    where(isnan(input) | isnan(other), math.nan, where(input == other, other, where(input == 0, least, moved)))
+    where(isnan(input) | isnan(other), math.nan, where(input == other, other, where(input == 0, least,
+        moved)))
 """
-
-from __future__ import annotations
-
-import math
 
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise, casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def nextafter_kernel(
     at,
-    out,
     input,
     other,
-    COMPUTE: tl.constexpr,
-    T1: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
     DTYPE: tl.constexpr,
-    DTYPE_1: tl.constexpr,
-    DTYPE_2: tl.constexpr,
-    DTYPE_3: tl.constexpr,
+    WORD: tl.constexpr,
+    BITS_DTYPE: tl.constexpr,
+    BITS_DTYPE_2: tl.constexpr,
+    BITS_OUT_ATTRIBUTE: tl.constexpr,
 ):
     input = load(input, at)
     other = load(other, at)
-    value = fn.round_to(input, DTYPE)
-    value_1 = fn.round_to(other, DTYPE)
-    bits = fn.view(value, DTYPE, DTYPE_1)
-    moved = fn.view(tl.where((value < value_1) == (value > 0), bits + 1, bits - 1), DTYPE_2, DTYPE)
-    least = fn.copysign(fn.view(fn.const(1, T1), DTYPE_3, DTYPE).to(COMPUTE), value_1)
-    where = tl.where(value == value_1, value_1, tl.where(value == 0, least, moved.to(COMPUTE)))
-    result = tl.where((value != value) | (value_1 != value_1), fn.const(float("nan"), COMPUTE), where)
-    store(out, at, result)
+    rounded_input = casts.round_to(input, DTYPE)
+    rounded_other = casts.round_to(other, DTYPE)
+    bits = casts.view(rounded_input, DTYPE, WORD)
+    moved = casts.view(
+        tl.where((rounded_input < rounded_other) == (rounded_input > 0), bits + 1, bits - 1),
+        BITS_OUT_ATTRIBUTE,
+        DTYPE,
+    )
+    least = bitwise.copysign(casts.view(fn.const(1, BITS_DTYPE), BITS_DTYPE_2, DTYPE), rounded_other)
+    return tl.where(
+        fn.isnan(rounded_input) | fn.isnan(rounded_other),
+        fn.const(float("nan"), OUT_DTYPE),
+        tl.where(rounded_input == rounded_other, rounded_other, tl.where(rounded_input == 0, least, moved)),
+    )
 
 
 @triton.jit
-def nextafter_general_kernel(
-    at,
-    out,
-    input,
-    other,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    DTYPE: tl.constexpr,
-    DTYPE_1: tl.constexpr,
-    DTYPE_2: tl.constexpr,
-    DTYPE_3: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def nextafter_backward_kernel(at, input, other, grad, OUT_DTYPE: tl.constexpr, DTYPE: tl.constexpr):
     input = load(input, at)
     other = load(other, at)
-    value = fn.round_to(input, DTYPE)
-    value_1 = fn.round_to(other, DTYPE)
-    bits = fn.view(value, DTYPE, DTYPE_1)
-    moved = fn.view(tl.where((value < value_1) == (value > 0), bits + 1, bits - 1), DTYPE_2, DTYPE)
-    least = fn.copysign(fn.view(fn.const(1, T1), DTYPE_3, DTYPE).to(T2), value_1.to(T2))
-    where = tl.where(value == value_1, value_1.to(T3), tl.where(value == 0, least.to(T3), moved.to(T3)))
-    where_1 = tl.where((value != value) | (value_1 != value_1), fn.const(float("nan"), T3), where)
-    store(out, at, where_1.to(T0))
-
-
-@triton.jit
-def nextafter_backward_kernel(
-    at,
-    input,
-    other,
-    grad,
-    COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    input = load(input, at)
-    other = load(other, at)
-    if OPTION:
-        grad = load(grad, at).to(COMPUTE)
-    if OPTION:
-        grad_input = tl.where(fn.round_to(input, DTYPE) != fn.round_to(other, DTYPE), grad, 0)
-    else:
-        grad_input = fn.const(0, COMPUTE)
-    return grad_input, fn.const(0, COMPUTE)
-
-
-def in_eager(input, other, T0, T1, T2, T3, DTYPE, DTYPE_1, DTYPE_2, DTYPE_3):
-    value = eager.round_to(input, DTYPE)
-    value_1 = eager.round_to(other, DTYPE)
-    bits = eager.view(value, DTYPE, DTYPE_1).detach()
-    value_2 = eager.view(torch.where((value < value_1) == (value > 0), bits + 1, bits - 1), DTYPE_2, DTYPE)
-    moved = value_2.detach()
-    least = torch.copysign(eager.view(eager.const(1, T1), DTYPE_3, DTYPE).detach().to(T2), value_1.to(T2))
-    where = torch.where(value == value_1, value_1.to(T3), torch.where(value == 0, least.to(T3), moved.to(T3)))
-    where_1 = torch.where(torch.isnan(value) | torch.isnan(value_1), eager.const(math.nan, T3), where)
-    return (where_1.to(T0),)
+    grad = load(grad, at)
+    grad_input = tl.where(casts.round_to(input, DTYPE) != casts.round_to(other, DTYPE), grad, 0)
+    return grad_input, fn.const(0, OUT_DTYPE)
 
 
 def bind(input, other):
     meta.accept(("floating",), "nextafter", input, other)
-    T0 = meta.promote(input, other)
-    DTYPE = T0.dtype
-    DTYPE_1 = torch.int64 if DTYPE == torch.float64 else torch.int32 if DTYPE == torch.float32 else torch.int16
-    meta.check_same_size(DTYPE_1, T0)
-    T1 = meta.elementwise(DTYPE_1, T0)
-    DTYPE_3 = T1.dtype
-    elementwise = meta.elementwise(torch.bool, T0)
-    elementwise_1 = meta.elementwise(DTYPE_3, meta.elementwise(torch.bool, elementwise), T1, T1)
-    meta.check_same_size(DTYPE, elementwise_1)
-    meta.check_same_size(DTYPE, T1)
-    T2 = meta.promote(meta.elementwise(DTYPE, T1), T0)
-    elementwise_2 = meta.elementwise(DTYPE, elementwise_1)
-    T3 = meta.promote_for_tensor(T2, elementwise_2)
-    elementwise_3 = meta.elementwise(T3.dtype, elementwise, T2, elementwise_2)
-    elementwise_4 = meta.elementwise(meta.promote(T0, elementwise_3).dtype, elementwise, T0, elementwise_3)
-    dtype = meta.result_type(math.nan, elementwise_4)
-    if not dtype.is_floating_point and not meta.fits(math.nan, dtype):
-        raise RuntimeError(
-            "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
-        )
-    COMPUTE = meta.uniform(T0, T2, T3)
-    return Call(
-        nextafter_kernel if COMPUTE else nextafter_general_kernel,
-        results={"out": T0},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "DTYPE": DTYPE,
-            "DTYPE_1": DTYPE_1,
-            "DTYPE_2": elementwise_1.dtype,
-            "DTYPE_3": DTYPE_3,
-            "COMPUTE": COMPUTE,
-        },
-    )
-
-
-def in_eager_backward(input, other, grad, COMPUTE, DTYPE, OPTION):
-    if OPTION:
-        grad = grad.to(COMPUTE)
-    if OPTION:
-        grad_input = torch.where(eager.round_to(input, DTYPE) != eager.round_to(other, DTYPE), grad, eager.const(0, COMPUTE))
+    out = meta.promote(input, other)
+    dtype = out.dtype
+    if dtype == torch.float64:
+        word = torch.int64
+    elif dtype == torch.float32:
+        word = torch.int32
     else:
-        grad_input = eager.const(0, COMPUTE)
-    return grad_input, eager.const(0, COMPUTE)
-
-
-def bind_backward(grad, input, other):
-    promote = meta.promote(input, other)
-    DTYPE = promote.dtype
-    promote_1 = meta.promote(grad, promote)
-    return Call(
-        nextafter_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={
-            "input": input,
-            "other": other,
-            "grad": grad if DTYPE.is_floating_point else UNUSED,
-        },
-        scalars={},
-        constants={
-            "COMPUTE": meta.gradient_type((grad,), input, other),
-            "DTYPE": DTYPE,
-            "OPTION": DTYPE.is_floating_point,
-        },
-        terms=promote_1,
-        returned=("grad_input", "grad_other"),
+        word = torch.int16
+    meta.check_same_size(word, out)
+    bits = meta.elementwise(word, out)
+    bits_out_type = meta.elementwise(
+        bits.dtype, meta.elementwise(torch.bool, meta.elementwise(torch.bool, out)), bits, bits
     )
+    meta.check_same_size(dtype, bits_out_type)
+    meta.check_same_size(dtype, bits)
+    inputs = {
+        "input": Load(input),
+        "other": Load(other),
+        "OUT_DTYPE": out,
+        "DTYPE": dtype,
+        "WORD": word,
+        "BITS_DTYPE": bits,
+        "BITS_DTYPE_2": bits.dtype,
+        "BITS_OUT_ATTRIBUTE": bits_out_type.dtype,
+    }
+
+    def backward(grad):
+        return Call(
+            nextafter_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(nextafter_kernel, inputs, [Result(out)], backward=backward)
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("other", ("Tensor",)),
+_definition = Definition(
+    "nextafter",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other")],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", (), (0,)),
-)
-_op = Op(
-    Definition("nextafter", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x86E896B8,
-)
+_op = Op(_definition, module=__name__, digest=0x44676851)
 
 
 def call(input, other, *, out=None):

@@ -9,19 +9,17 @@
     (signed * prims.zeta(n + 1, input.double())).to(input.dtype))
 """
 
-from __future__ import annotations
-
 import builtins
 import math
 
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import gamma_functions
 
@@ -29,151 +27,106 @@ from .._runtime.special import gamma_functions
 @triton.jit
 def polygamma_kernel(
     at,
-    out,
     input,
-    n_plus_1,
     signed,
-    n_plus_1_1,
-    signed_1,
-    COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
+    signed_for_out,
+    n_plus_1,
+    n_plus_1_for_out,
+    OUT_DTYPE: tl.constexpr,
     N_IS_0: tl.constexpr,
     N_IS_1: tl.constexpr,
     N_BELOW_35: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
+    input = load(input, at)
     if N_IS_0:
-        value = gamma_functions.digamma(input, FAST)
+        out = gamma_functions.digamma(input, FAST)
     elif N_IS_1:
-        value = gamma_functions.trigamma(input, FAST)
+        out = gamma_functions.trigamma(input, FAST)
     elif N_BELOW_35:
-        value = signed * gamma_functions.zeta(n_plus_1, input, FAST)
+        out = signed_for_out * gamma_functions.zeta(n_plus_1_for_out, input, FAST)
     else:
-        mul = signed_1 * gamma_functions.zeta(n_plus_1_1, fn.round_to(input, tl.float64), False)
-        value = fn.round_to(mul, DTYPE)
-    store(out, at, value.to(COMPUTE))
+        out = casts.round_to(signed * gamma_functions.zeta(n_plus_1, input.to(tl.float64), False), OUT_DTYPE)
+    return out
 
 
 @triton.jit
-def polygamma_backward_kernel(
-    at,
-    input,
-    grad,
-    n_plus_2,
-    scalar,
-    COMPUTE: tl.constexpr,
-    N_IS_0: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(tl.float64)
-    if N_IS_0:
-        value = gamma_functions.trigamma(input, False)
-    else:
-        value = scalar * gamma_functions.zeta(n_plus_2, input, False)
-    return (grad * value.to(tl.float64),)
-
-
-def in_eager(
-    input,
-    n_plus_1,
-    signed,
-    n_plus_1_1,
-    signed_1,
-    COMPUTE,
-    DTYPE,
-    N_IS_0,
-    N_IS_1,
-    N_BELOW_35,
-):
-    input = input.to(COMPUTE)
-    if N_IS_0:
-        value = torch.special.digamma(input)
-    elif N_IS_1:
-        value = torch.polygamma(1, input)
-    elif N_BELOW_35:
-        value = signed * torch.special.zeta(n_plus_1, input)
-    else:
-        value = eager.round_to(signed_1 * torch.special.zeta(n_plus_1_1, eager.round_to(input, torch.float64)), DTYPE)
-    return (value.to(COMPUTE),)
+def polygamma_backward_kernel(at, input, grad, factorial, n_plus_2, N_IS_0: tl.constexpr):
+    input = load(input, at)
+    grad = load(grad, at)
+    return (
+        grad
+        * (
+            gamma_functions.trigamma(input, False)
+            if N_IS_0
+            else factorial * gamma_functions.zeta(n_plus_2, input, False)
+        )
+    )
 
 
 def bind(n, input):
     if not n >= 0:
         raise RuntimeError("argument 'n' cannot be negative")
-    COMPUTE = meta.int_to_float(meta.promote(input))
+    out = meta.int_to_float(meta.promote(input))
     if n == 0:
-        meta.accept(("bool", "integral", "floating"), "digamma", COMPUTE)
-    if n != 0 and n == 1:
-        meta.accept(("bool", "integral", "floating"), "trigamma", COMPUTE)
-    N_BELOW_35 = n < 35 if n != 0 and n != 1 or n != 0 and n != 1 else None
-    if n != 0 and n != 1 and N_BELOW_35:
-        meta.accept(("bool", "integral", "floating"), "zeta", COMPUTE)
-    n_plus_1 = n + 1 if n != 0 and n != 1 else None
-    factorial = (math.inf if n > 170 else math.gamma(builtins.max(n, 0) + 1)) if n != 0 and n != 1 else None
-    signed = (factorial if bool(n % 2) else -factorial) if n != 0 and n != 1 else None
-    return Call(
-        polygamma_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={
-            "n_plus_1": (n_plus_1, COMPUTE) if n != 0 and n != 1 and N_BELOW_35 else None,
-            "signed": (signed, COMPUTE) if n != 0 and n != 1 and N_BELOW_35 else None,
-            "n_plus_1_1": (n_plus_1, torch.float64) if n != 0 and n != 1 and not N_BELOW_35 else None,
-            "signed_1": (signed, torch.float64) if n != 0 and n != 1 and not N_BELOW_35 else None,
-        },
-        constants={
-            "COMPUTE": COMPUTE,
-            "DTYPE": COMPUTE.dtype if n != 0 and n != 1 and not N_BELOW_35 else None,
-            "N_IS_0": n == 0,
-            "N_IS_1": n == 1,
-            "N_BELOW_35": N_BELOW_35,
-        },
-        votes=True,
-    )
-
-
-def in_eager_backward(input, grad, n_plus_2, scalar, COMPUTE, N_IS_0):
-    input = input.to(COMPUTE)
-    grad = grad.to(torch.float64)
-    if N_IS_0:
-        value = torch.polygamma(1, input)
+        meta.accept(("bool", "integral", "floating"), "digamma", out)
+    elif n == 1:
+        meta.accept(("bool", "integral", "floating"), "trigamma", out)
     else:
-        value = scalar * torch.special.zeta(n_plus_2, input)
-    return (grad * value.to(torch.float64),)
+        n_below_35 = n < 35
+        if n_below_35:
+            meta.accept(("bool", "integral", "floating"), "zeta", out)
+        remainder_n_2 = bool(n % 2)
+        if n > 170:
+            factorial = math.inf
+        else:
+            max_n_0 = builtins.max(n, 0)
+            factorial = math.gamma(max_n_0 + 1)
+        signed = factorial if remainder_n_2 else -factorial
+    inputs = {
+        "input": Load(input, out),
+        "signed": Scalar(signed, torch.float64) if n not in (0, 1) and not n_below_35 else None,
+        "signed_for_out": Scalar(signed, out) if n not in (0, 1) and n_below_35 else None,
+        "n_plus_1": Scalar(n + 1, torch.float64) if n not in (0, 1) and not n_below_35 else None,
+        "n_plus_1_for_out": Scalar(n + 1, out) if n not in (0, 1) and n_below_35 else None,
+        "OUT_DTYPE": out.dtype if n not in (0, 1) and not n_below_35 else None,
+        "N_IS_0": n == 0,
+        "N_IS_1": n == 1,
+        "N_BELOW_35": n_below_35 if n not in (0, 1) else None,
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        if n != 0:
+            new_remainder_n_2 = bool(n % 2)
+            if not n > 169:
+                new_max_n_0 = builtins.max(n, 0)
+            new_factorial = math.inf if n > 169 else math.gamma(new_max_n_0 + 2)
+        return Call(
+            polygamma_backward_kernel,
+            inputs | {
+                "grad": Load(grad, torch.float64),
+                "factorial": (
+                    Scalar(-new_factorial if new_remainder_n_2 else new_factorial, out) if n != 0 else None
+                ),
+                "n_plus_2": Scalar(n + 2, out) if n != 0 else None,
+            },
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(polygamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def bind_backward(grad, n, input):
-    COMPUTE = meta.promote(input)
-    factorial = (math.inf if n > 169 else math.gamma(builtins.max(n, 0) + 2)) if n != 0 else None
-    return Call(
-        polygamma_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={
-            "n_plus_2": (n + 2, COMPUTE) if n != 0 else None,
-            "scalar": (-factorial if bool(n % 2) else factorial, COMPUTE) if n != 0 else None,
-        },
-        constants={"COMPUTE": COMPUTE, "N_IS_0": n == 0},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("n", ("int",)),
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "polygamma",
+    parameters=[Parameter("n", ("int",)), Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
+    targets=(1,),
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("polygamma", _parameters, bind, in_eager, outputs=1, any_rank=True, targets=(1,)),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB332AAFB,
-)
+_op = Op(_definition, module=__name__, digest=0x28094188)
 
 
 def call(n, input, *, out=None):

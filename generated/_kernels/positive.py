@@ -4,73 +4,46 @@
     input
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def positive_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, input)
+def positive_kernel(at, input):
+    input = load(input, at)
+    return input
 
 
 @triton.jit
-def positive_backward_kernel(at, grad, COMPUTE: tl.constexpr):
-    grad = load(grad, at).to(COMPUTE)
-    return (grad,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (input,)
+def positive_backward_kernel(at, grad):
+    grad = load(grad, at)
+    return grad
 
 
 def bind(input):
     meta.accept(("integral", "floating", "complex"), "positive", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        positive_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        return Call(
+            positive_backward_kernel,
+            {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(positive_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad, COMPUTE):
-    grad = grad.to(COMPUTE)
-    return (grad,)
-
-
-def bind_backward(grad, input):
-    return Call(
-        positive_backward_kernel,
-        results={"grad_input": input},
-        operands={"grad": grad},
-        scalars={},
-        constants={"COMPUTE": meta.gradient_type((grad,), input)},
-        terms=meta.promote(grad, meta.promote(input)),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "positive", parameters=[Parameter("input", ("Tensor",))], bind=bind, gradients=[Gradient("input")]
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("positive", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x7105E707,
-)
+_op = Op(_definition, module=__name__, digest=0x6C055743)
 
 
 def call(input, *, out=None):

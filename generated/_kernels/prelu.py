@@ -5,148 +5,84 @@
     where(input > 0, input, slopes * input)
 """
 
-from __future__ import annotations
-
 import math
 
 import torch
 
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
-from .._runtime.shapes import meta, view_steps, views
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
-def prelu_kernel(at, out, input, slopes, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    slopes = load(slopes, at).to(COMPUTE)
-    store(out, at, tl.where(input > 0, input, slopes * input))
-
-
-@triton.jit
-def prelu_general_kernel(at, out, input, slopes, T0: tl.constexpr, T1: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def prelu_kernel(at, input, slopes, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
     input = load(input, at)
-    slopes = load(slopes, at).to(T1)
-    input_t1 = input.to(T1)
-    store(out, at, tl.where(input.to(T0) > 0, input_t1, slopes * input_t1))
+    slopes = load(slopes, at)
+    return tl.where(input.to(INPUT_DTYPE) > 0, input.to(OUT_DTYPE), slopes * input.to(OUT_DTYPE))
 
 
 @triton.jit
-def prelu_backward_kernel(at, input, slopes, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    slopes = load(slopes, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gt = input > 0
-    where = tl.where(gt, 0, grad)
-    grad_input = tl.where(gt, grad, 0) + where * slopes
-    grad_slopes = where * input
-    return grad_input, grad_slopes
-
-
-@triton.jit
-def prelu_backward_general_kernel(
-    at,
-    input,
-    slopes,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def prelu_backward_kernel(at, input, slopes, grad, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
     input = load(input, at)
-    slopes = load(slopes, at).to(T1)
-    grad = load(grad, at).to(T2)
-    gt = input.to(T0) > 0
-    where = tl.where(gt, 0, grad)
-    grad_input = tl.where(gt, grad, 0) + where * slopes.to(T2)
-    grad_slopes = where * input.to(T1).to(T2)
-    return grad_input, grad_slopes
-
-
-def in_eager(input, slopes, T0, T1):
-    slopes = slopes.to(T1)
-    input_t1 = input.to(T1)
-    return (torch.where(input.to(T0) > 0, input_t1, slopes * input_t1),)
+    slopes = load(slopes, at)
+    grad = load(grad, at)
+    input_above_0 = input.to(INPUT_DTYPE) > 0
+    grad_slopes_times_input = tl.where(input_above_0, 0, grad)
+    grad_slopes = grad_slopes_times_input * input.to(OUT_DTYPE)
+    return tl.where(input_above_0, grad, 0) + grad_slopes_times_input * slopes, grad_slopes
 
 
 def bind(input, weight):
     meta.accept(("floating",), "prelu", input, weight)
-    if not meta.dtype_of(input) == meta.dtype_of(weight):
+    if meta.dtype_of(input) != meta.dtype_of(weight):
         raise RuntimeError("'input' and 'weight' must have the same dtype")
     if not meta.ndim(weight) <= 1:
         raise RuntimeError("expected 'weight' to be a scalar or a 1D tensor")
-    if (
-        math.prod(views.shape(weight)) != 1
-        and not (meta.ndim(input) > 1 and math.prod(views.shape(weight)) == views.shape(input)[1])
-    ):
+    prod_shape_weight = math.prod(views.shape(weight))
+    if prod_shape_weight != 1 and not (meta.ndim(input) > 1 and prod_shape_weight == views.shape(input)[1]):
         raise RuntimeError(
-            "Mismatch of parameter numbers and input channel size: 'weight' needs one element, or one for each channel"
+            "Mismatch of parameter numbers and input channel size: 'weight' needs one "
+            "element, or one for each channel",
         )
-    reshape = views.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
-    slopes = view_steps.of(weight, reshape)
-    T1 = meta.promote(slopes, input)
-    T0 = meta.promote(input, 0)
-    elementwise = meta.elementwise(meta.promote(input, T1).dtype, meta.elementwise(torch.bool, T0), input, T1)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        prelu_kernel if COMPUTE else prelu_general_kernel,
-        results={"out": elementwise},
-        operands={"input": input, "slopes": slopes},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
+    slopes = views.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
+    new_slopes = views.of(weight, slopes)
+    input_type = meta.promote(input, 0)
+    slopes_and_input = meta.promote(new_slopes, input)
+    out = meta.elementwise(
+        meta.promote(input, slopes_and_input).dtype,
+        meta.elementwise(torch.bool, input_type),
+        input,
+        slopes_and_input,
     )
+    inputs = {
+        "input": Load(input),
+        "slopes": Load(new_slopes, out),
+        "INPUT_DTYPE": input_type,
+        "OUT_DTYPE": out,
+    }
+
+    def backward(grad):
+        return Call(
+            prelu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(weight, pieces=(new_slopes,))],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(prelu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, slopes, grad, T0, T1, T2):
-    slopes = slopes.to(T1)
-    grad = grad.to(T2)
-    gt = input.to(T0) > 0
-    where = torch.where(gt, eager.const(0, T2), grad)
-    grad_input = torch.where(gt, grad, eager.const(0, T2)) + where * slopes.to(T2)
-    grad_slopes = where * input.to(T1).to(T2)
-    return grad_input, grad_slopes
-
-
-def bind_backward(grad, input, weight):
-    reshape = views.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
-    slopes = view_steps.of(weight, reshape)
-    T0 = meta.promote(input, 0)
-    T1 = meta.promote(slopes, input)
-    T2 = meta.gradient_type((grad,), input, weight)
-    elementwise = meta.elementwise(meta.promote(input, T1).dtype, meta.elementwise(torch.bool, T0), input, T1)
-    promote = meta.promote(grad, elementwise)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        prelu_backward_kernel if COMPUTE else prelu_backward_general_kernel,
-        results={"grad_input": input, "grad_weight": weight},
-        operands={"input": input, "slopes": slopes, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-        pieces={"grad_input": ("grad_input", input), "grad_slopes": ("grad_weight", slopes)},
-        terms=promote,
-        returned=("grad_input", "grad_slopes"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("weight", ("Tensor",)),
+_definition = Definition(
+    "prelu",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("weight", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "weight"), (0,)),
-    Gradient("weight", ("input",), (0,)),
-)
-_op = Op(
-    Definition("prelu", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x2F6C4E5F,
-)
+_op = Op(_definition, module=__name__, digest=0x105DC9CD)
 
 
 def call(input, weight, *, out=None):

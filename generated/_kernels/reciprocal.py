@@ -4,80 +4,51 @@
     prims.reciprocal(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def reciprocal_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fast.ratio(1, input, FAST))
+def reciprocal_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return fast.reciprocal_ratio(input, FAST)
 
 
 @triton.jit
-def reciprocal_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    reciprocal = fn.div(1, input)
-    return (fn.neg(grad) * (reciprocal * reciprocal),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.reciprocal(input),)
+def reciprocal_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    out = fn.reciprocal(input)
+    return fn.neg(grad * (out * out))
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        reciprocal_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            reciprocal_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(reciprocal_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    reciprocal = torch.reciprocal(input)
-    return (-grad * (reciprocal * reciprocal),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        reciprocal_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "reciprocal",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("reciprocal", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD949D8D0,
-)
+_op = Op(_definition, module=__name__, digest=0x346DE01C)
 
 
 def call(input, *, out=None):

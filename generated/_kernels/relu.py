@@ -4,81 +4,51 @@
     maximum(input, 0)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def relu_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.maximum(input, 0))
+def relu_kernel(at, input):
+    input = load(input, at)
+    return fn.maximum(input, 0)
 
 
 @triton.jit
-def relu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    return (tl.where(input <= 0, 0, grad),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.maximum(input, eager.const(0, COMPUTE)),)
+def relu_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where(input <= 0, 0, grad)
 
 
 def bind(input):
     meta.accept(("integral", "floating"), "relu", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        relu_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        return Call(
+            relu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(relu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where(input <= 0, eager.const(0, COMPUTE), grad)
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        relu_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "relu",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("relu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xDED046A2,
-)
+_op = Op(_definition, module=__name__, digest=0xFB57FFF3)
 
 
 def call(input, *, out=None):

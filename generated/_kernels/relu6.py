@@ -4,94 +4,51 @@
     hardtanh(input, 0, 6)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def relu6_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.minimum(fn.maximum(input, 0), 6))
+def relu6_kernel(at, input):
+    input = load(input, at)
+    return fn.minimum(fn.maximum(input, 0), 6)
 
 
 @triton.jit
-def relu6_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = tl.where((input <= 0) | (input >= 6), 0, grad)
-    return (grad_input,)
-
-
-@triton.jit
-def relu6_backward_general_kernel(at, input, grad, T0: tl.constexpr, T1: tl.constexpr):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    grad = load(grad, at).to(T1)
-    grad_input = tl.where((input <= 0) | (input >= 6), 0, grad)
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    result = torch.minimum(torch.maximum(input, eager.const(0, COMPUTE)), eager.const(6, COMPUTE))
-    return (result,)
+def relu6_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where((input <= 0) | (input >= 6), 0, grad)
 
 
 def bind(input):
     meta.accept(("integral", "floating"), "relu6", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        relu6_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        return Call(
+            relu6_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(relu6_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, T0, T1):
-    input = input.to(T0)
-    grad = grad.to(T1)
-    grad_input = torch.where((input <= 0) | (input >= 6), eager.const(0, T1), grad)
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    T0 = meta.promote(input)
-    T1 = meta.gradient_type((grad,), input)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        relu6_backward_kernel if COMPUTE else relu6_backward_general_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-        terms=meta.promote(grad, T0),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "relu6",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("relu6", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xCF896827,
-)
+_op = Op(_definition, module=__name__, digest=0x63990573)
 
 
 def call(input, *, out=None):

@@ -4,91 +4,54 @@
     prims.remainder(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import functions as fn, rounding
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def remainder_kernel(at, out, input, other, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, fn.remainder(input, other))
+def remainder_kernel(at, input, other):
+    input = load(input, at)
+    other = load(other, at)
+    return rounding.remainder(input, other)
 
 
 @triton.jit
-def remainder_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = grad
-    grad_other = fn.neg(grad) * fn.floor_divide(input, other)
-    return grad_input, grad_other
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.remainder(input, other),)
+def remainder_backward_kernel(at, input, other, grad):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
+    return grad, fn.neg(grad * rounding.floor_divide(input, other))
 
 
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "remainder", input, other)
-    COMPUTE = meta.promote(input, other)
-    meta.accept(("integral", "floating", "complex"), "remainder", COMPUTE)
-    return Call(
-        remainder_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, other)
+    meta.accept(("integral", "floating", "complex"), "remainder", out)
+    inputs = {"input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        return Call(
+            remainder_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(remainder_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = grad
-    grad_other = -grad * torch.div(input, other, rounding_mode="floor")
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        remainder_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "remainder",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input"), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("remainder", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xDDF47234,
-)
+_op = Op(_definition, module=__name__, digest=0x02E5D1F7)
 
 
 def call(input, other, *, out=None):

@@ -2,700 +2,112 @@
 """rotary:
 
     re, im = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
-    turned = re * cos - im * sin, re * sin + im * cos
+    new_re, new_im = re * cos - im * sin, re * sin + im * cos
+    turned = new_re, new_im
     (torch.stack(turned, dim=-1).flatten(-2) if interleaved else torch.cat(turned, dim=-1)).to(x.dtype)
 """
 
-from __future__ import annotations
-
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, view_steps, views
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
-def rotary_kernel(
-    at,
-    cos,
-    sin,
-    x_1,
-    x_2,
-    x_3,
-    x_4,
-    COMPUTE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-):
-    cos = load(cos, at).to(COMPUTE)
-    sin = load(sin, at).to(COMPUTE)
-    if INTERLEAVED:
-        x_1 = load(x_1, at).to(COMPUTE)
-        x_2 = load(x_2, at).to(COMPUTE)
-    if not INTERLEAVED:
-        x_3 = load(x_3, at).to(COMPUTE)
-        x_4 = load(x_4, at).to(COMPUTE)
-    re = x_1 if INTERLEAVED else x_3
-    im = x_2 if INTERLEAVED else x_4
-    out_0 = fn.round_to(re * cos - im * sin, DTYPE)
-    out_1 = fn.round_to(re * sin + im * cos, DTYPE)
-    return out_0, out_1
-
-
-@triton.jit
-def rotary_general_kernel(
-    at,
-    cos,
-    sin,
-    x_1,
-    x_2,
-    x_3,
-    x_4,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T6: tl.constexpr,
-    T7: tl.constexpr,
-    T8: tl.constexpr,
-    T9: tl.constexpr,
-    T10: tl.constexpr,
-    T11: tl.constexpr,
-    DTYPE: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def rotary_kernel(at, cos, sin, re, im, X_DTYPE: tl.constexpr):
     cos = load(cos, at)
     sin = load(sin, at)
-    if INTERLEAVED:
-        x_1 = load(x_1, at).to(T0)
-        x_2 = load(x_2, at).to(T2)
-    if not INTERLEAVED:
-        x_3 = load(x_3, at).to(T1)
-        x_4 = load(x_4, at).to(T3)
-    re = x_1 if INTERLEAVED else x_3
-    im = x_2 if INTERLEAVED else x_4
-    sub = (re.to(T4) * cos.to(T4)).to(T6) - (im.to(T5) * sin.to(T5)).to(T6)
-    add = fn.add((re.to(T7) * sin.to(T7)).to(T9), (im.to(T8) * cos.to(T8)).to(T9))
-    out_0 = fn.round_to(sub.to(T10) if INTERLEAVED else sub.to(T11), DTYPE)
-    out_1 = fn.round_to(add.to(T10) if INTERLEAVED else add.to(T11), DTYPE)
-    return out_0, out_1
+    re = load(re, at)
+    im = load(im, at)
+    new_re = re * cos - im * sin
+    new_im = re * sin + im * cos
+    return casts.round_to(new_re, X_DTYPE), casts.round_to(new_im, X_DTYPE)
 
 
 @triton.jit
-def rotary_backward_kernel(
-    at,
-    cos,
-    sin,
-    x_1,
-    x_2,
-    x_3,
-    x_4,
-    grad0,
-    grad1,
-    COMPUTE: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    GRAD0_IS_NONE: tl.constexpr,
-    GRAD1_IS_NONE: tl.constexpr,
-    DTYPE_OF_X_IS_FLOATING_POINT: tl.constexpr,
-):
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        cos = load(cos, at).to(COMPUTE)
-        sin = load(sin, at).to(COMPUTE)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and INTERLEAVED or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and INTERLEAVED:
-        x_1 = load(x_1, at).to(COMPUTE)
-        x_2 = load(x_2, at).to(COMPUTE)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and not INTERLEAVED or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and not INTERLEAVED:
-        x_3 = load(x_3, at).to(COMPUTE)
-        x_4 = load(x_4, at).to(COMPUTE)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        grad0 = load(grad0, at).to(COMPUTE)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        grad1 = load(grad1, at).to(COMPUTE)
-        mul = grad1 * sin
-    if GRAD1_IS_NONE:
-        value = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value = mul
-    else:
-        value = fn.const(0, COMPUTE)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        mul_1 = grad0 * cos
-    if GRAD0_IS_NONE:
-        value_1 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_1 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_1 = mul_1
-    else:
-        value_1 = fn.const(0, COMPUTE)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        mul_2 = grad1 * cos
-    if GRAD1_IS_NONE:
-        value_2 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_2 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_2 = mul_2
-    else:
-        value_2 = fn.const(0, COMPUTE)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        neg = fn.neg(grad0)
-        mul_3 = neg * sin
-    if GRAD0_IS_NONE:
-        value_3 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_3 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_3 = mul_3
-    else:
-        value_3 = fn.const(0, COMPUTE)
-    if GRAD1_IS_NONE:
-        value_4 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_4 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_4 = fn.const(0, COMPUTE)
-    else:
-        value_4 = mul
-    if GRAD0_IS_NONE:
-        value_5 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_5 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_5 = fn.const(0, COMPUTE)
-    else:
-        value_5 = mul_1
-    if GRAD1_IS_NONE:
-        value_6 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_6 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_6 = fn.const(0, COMPUTE)
-    else:
-        value_6 = mul_2
-    if GRAD0_IS_NONE:
-        value_7 = fn.const(0, COMPUTE)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_7 = fn.const(0, COMPUTE)
-    elif INTERLEAVED:
-        value_7 = fn.const(0, COMPUTE)
-    else:
-        value_7 = mul_3
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        im = x_2 if INTERLEAVED else x_4
-    if GRAD1_IS_NONE:
-        value_8 = fn.const(0, COMPUTE)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_8 = grad1 * im
-    else:
-        value_8 = fn.const(0, COMPUTE)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        re = x_1 if INTERLEAVED else x_3
-    if GRAD0_IS_NONE:
-        value_9 = fn.const(0, COMPUTE)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_9 = grad0 * re
-    else:
-        value_9 = fn.const(0, COMPUTE)
-    if GRAD1_IS_NONE:
-        value_10 = fn.const(0, COMPUTE)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_10 = grad1 * re
-    else:
-        value_10 = fn.const(0, COMPUTE)
-    if GRAD0_IS_NONE:
-        value_11 = fn.const(0, COMPUTE)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_11 = neg * im
-    else:
-        value_11 = fn.const(0, COMPUTE)
-    grad_x = value + value_1
-    grad_x_1 = value_2 + value_3
-    grad_x_2 = value_4 + value_5
-    grad_x_3 = value_6 + value_7
-    grad_cos = value_8 + value_9
-    grad_sin = value_10 + value_11
-    return grad_x, grad_x_1, grad_x_2, grad_x_3, grad_cos, grad_sin
-
-
-@triton.jit
-def rotary_backward_general_kernel(
-    at,
-    cos,
-    sin,
-    x_1,
-    x_2,
-    x_3,
-    x_4,
-    grad0,
-    grad1,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    T6: tl.constexpr,
-    T7: tl.constexpr,
-    T8: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    GRAD0_IS_NONE: tl.constexpr,
-    GRAD1_IS_NONE: tl.constexpr,
-    DTYPE_OF_X_IS_FLOATING_POINT: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        cos = load(cos, at)
-        sin = load(sin, at)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and INTERLEAVED or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and INTERLEAVED:
-        x_1 = load(x_1, at).to(T0)
-        x_2 = load(x_2, at).to(T2)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and not INTERLEAVED or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and not INTERLEAVED:
-        x_3 = load(x_3, at).to(T1)
-        x_4 = load(x_4, at).to(T3)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        grad0 = load(grad0, at).to(T8)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        grad1 = load(grad1, at).to(T8)
-        mul = grad1 * sin.to(T6).to(T8)
-    if GRAD1_IS_NONE:
-        value = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value = fn.const(0, T8)
-    elif INTERLEAVED:
-        value = mul
-    else:
-        value = fn.const(0, T8)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        mul_1 = grad0 * cos.to(T4).to(T8)
-    if GRAD0_IS_NONE:
-        value_1 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_1 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_1 = mul_1
-    else:
-        value_1 = fn.const(0, T8)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        mul_2 = grad1 * cos.to(T7).to(T8)
-    if GRAD1_IS_NONE:
-        value_2 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_2 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_2 = mul_2
-    else:
-        value_2 = fn.const(0, T8)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        neg = fn.neg(grad0)
-        mul_3 = neg * sin.to(T5).to(T8)
-    if GRAD0_IS_NONE:
-        value_3 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_3 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_3 = mul_3
-    else:
-        value_3 = fn.const(0, T8)
-    if GRAD1_IS_NONE:
-        value_4 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_4 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_4 = fn.const(0, T8)
-    else:
-        value_4 = mul
-    if GRAD0_IS_NONE:
-        value_5 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_5 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_5 = fn.const(0, T8)
-    else:
-        value_5 = mul_1
-    if GRAD1_IS_NONE:
-        value_6 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_6 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_6 = fn.const(0, T8)
-    else:
-        value_6 = mul_2
-    if GRAD0_IS_NONE:
-        value_7 = fn.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_7 = fn.const(0, T8)
-    elif INTERLEAVED:
-        value_7 = fn.const(0, T8)
-    else:
-        value_7 = mul_3
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        im = x_2 if INTERLEAVED else x_4
-    if GRAD1_IS_NONE:
-        value_8 = fn.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_8 = grad1 * im.to(T7).to(T8)
-    else:
-        value_8 = fn.const(0, T8)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        re = x_1 if INTERLEAVED else x_3
-    if GRAD0_IS_NONE:
-        value_9 = fn.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_9 = grad0 * re.to(T4).to(T8)
-    else:
-        value_9 = fn.const(0, T8)
-    if GRAD1_IS_NONE:
-        value_10 = fn.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_10 = grad1 * re.to(T6).to(T8)
-    else:
-        value_10 = fn.const(0, T8)
-    if GRAD0_IS_NONE:
-        value_11 = fn.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_11 = neg * im.to(T5).to(T8)
-    else:
-        value_11 = fn.const(0, T8)
-    grad_x = value + value_1
-    grad_x_1 = value_2 + value_3
-    grad_x_2 = value_4 + value_5
-    grad_x_3 = value_6 + value_7
-    grad_cos = value_8 + value_9
-    grad_sin = value_10 + value_11
-    return grad_x, grad_x_1, grad_x_2, grad_x_3, grad_cos, grad_sin
-
-
-def in_eager(
-    cos,
-    sin,
-    x_1,
-    x_2,
-    x_3,
-    x_4,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T6,
-    T7,
-    T8,
-    T9,
-    T10,
-    T11,
-    DTYPE,
-    INTERLEAVED,
-):
-    if INTERLEAVED:
-        x_1 = x_1.to(T0)
-        x_2 = x_2.to(T2)
-    if not INTERLEAVED:
-        x_3 = x_3.to(T1)
-        x_4 = x_4.to(T3)
-    re = x_1 if INTERLEAVED else x_3
-    im = x_2 if INTERLEAVED else x_4
-    sub = (re.to(T4) * cos.to(T4)).to(T6) - (im.to(T5) * sin.to(T5)).to(T6)
-    add = (re.to(T7) * sin.to(T7)).to(T9) + (im.to(T8) * cos.to(T8)).to(T9)
-    out_0 = eager.round_to(sub.to(T10) if INTERLEAVED else sub.to(T11), DTYPE)
-    out_1 = eager.round_to(add.to(T10) if INTERLEAVED else add.to(T11), DTYPE)
-    return out_0, out_1
+def rotary_backward_kernel(at, cos, sin, re, im, grad_new_re, grad_new_im):
+    cos = load(cos, at)
+    sin = load(sin, at)
+    re = load(re, at)
+    im = load(im, at)
+    grad_new_re = load(grad_new_re, at)
+    grad_new_im = load(grad_new_im, at)
+    grad_re = grad_new_im * sin + grad_new_re * cos
+    grad_im = grad_new_im * cos - grad_new_re * sin
+    grad_cos = grad_new_im * im + grad_new_re * re
+    grad_sin = grad_new_im * re - grad_new_re * im
+    return grad_re, grad_im, grad_cos, grad_sin
 
 
 def bind(x, cos, sin, interleaved):
     meta.accept(("floating",), "rotary", x, cos, sin)
-    x_1 = view_steps.of(x, views.indexed(x, ..., views.Span(None, None, 2))) if interleaved else None
-    T0 = meta.promote(x_1) if interleaved else None
-    x_3 = view_steps.of(x, views.chunk(x, 2, -1, 0, 2)) if not interleaved else None
-    T1 = meta.promote(x_3) if not interleaved else None
-    T4 = meta.promote(T0 if interleaved else T1, cos)
-    meta.accept(("integral", "floating", "complex"), "sub", T4)
-    x_2 = view_steps.of(x, views.indexed(x, ..., views.Span(1, None, 2))) if interleaved else None
-    T2 = meta.promote(x_2) if interleaved else None
-    x_4 = view_steps.of(x, views.chunk(x, 2, -1, 1, 2)) if not interleaved else None
-    T3 = meta.promote(x_4) if not interleaved else None
-    T5 = meta.promote(T2 if interleaved else T3, sin)
-    meta.accept(("integral", "floating", "complex"), "sub", T5)
-    DTYPE = meta.dtype_of(x)
-    T6 = meta.promote(T4, T5)
-    T7 = meta.promote(T0 if interleaved else T1, sin)
-    T8 = meta.promote(T2 if interleaved else T3, cos)
-    T9 = meta.promote(T7, T8)
-    T10 = views.stack(-1, T6, T9).whole if interleaved else None
-    reshaped = views.reshaped(views.stack(-1, T6, T9), T10, views.flatten(T10, -2, -1)) if interleaved else None
-    T11 = views.cat(-1, T6, T9).whole if not interleaved else None
-    elementwise = meta.elementwise(DTYPE, reshaped.whole if interleaved else T11)
-    value = reshaped if interleaved else views.cat(-1, T6, T9)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8, T9, T10, T11)
+    if interleaved:
+        re = views.of(x, views.indexed(x, ..., views.Span(None, None, 2)))
+        im = views.of(x, views.indexed(x, ..., views.Span(1, None, 2)))
+    else:
+        re = views.of(x, views.chunk(x, 2, dim=-1, index=0, count=2))
+        im = views.of(x, views.chunk(x, 2, dim=-1, index=1, count=2))
+    re_and_cos = meta.promote(re, cos)
+    im_and_sin = meta.promote(im, sin)
+    new_re = meta.promote(re_and_cos, im_and_sin)
+    meta.accept_each(("integral", "floating", "complex"), "sub", re_and_cos, im_and_sin)
+    new_im = meta.promote(meta.promote(re, sin), meta.promote(im, cos))
+    if interleaved:
+        layout = views.stack(-1, new_re, new_im)
+        layout_whole = layout.whole
+        new_layout = views.reshaped(layout, layout_whole, views.flatten(layout_whole, -2, -1))
+    else:
+        new_layout = views.cat(-1, new_re, new_im)
+    out = meta.elementwise(meta.dtype_of(x), new_layout.whole)
+    inputs = {
+        "cos": Load(cos, re_and_cos),
+        "sin": Load(sin, im_and_sin),
+        "re": Load(re),
+        "im": Load(im),
+        "X_DTYPE": meta.dtype_of(x),
+    }
+
+    def backward(grad_new_re, grad_new_im):
+        grad_type = meta.gradient_type((grad_new_re, grad_new_im), x, cos, sin)
+        return Call(
+            rotary_backward_kernel,
+            inputs | {
+                "grad_new_re": Load(grad_new_re, grad_type),
+                "grad_new_im": Load(grad_new_im, grad_type),
+            },
+            [Result(x, pieces=(re, im)), Result(cos), Result(sin)],
+            terms=meta.promote(grad_new_re, grad_new_im),
+        )
+
     return Call(
-        rotary_kernel if COMPUTE else rotary_general_kernel,
-        results={"out": elementwise},
-        operands={
-            "cos": cos,
-            "sin": sin,
-            "x_1": x_1 if interleaved else UNUSED,
-            "x_2": x_2 if interleaved else UNUSED,
-            "x_3": x_3 if not interleaved else UNUSED,
-            "x_4": x_4 if not interleaved else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "T7": T7,
-            "T8": T8,
-            "T9": T9,
-            "T10": T10,
-            "T11": T11,
-            "DTYPE": DTYPE,
-            "INTERLEAVED": interleaved,
-            "COMPUTE": COMPUTE,
-        },
-        pieces={
-            "out_0": ("out", views.piece(elementwise, views.part(value, elementwise, 0))),
-            "out_1": ("out", views.piece(elementwise, views.part(value, elementwise, 1))),
-        },
-        returned=("out_0", "out_1"),
+        rotary_kernel,
+        inputs,
+        [Result(out, pieces=(views.piece(out, new_layout, 0), views.piece(out, new_layout, 1)))],
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    cos,
-    sin,
-    x_1,
-    x_2,
-    x_3,
-    x_4,
-    grad0,
-    grad1,
-    T0,
-    T1,
-    T2,
-    T3,
-    T4,
-    T5,
-    T6,
-    T7,
-    T8,
-    INTERLEAVED,
-    GRAD0_IS_NONE,
-    GRAD1_IS_NONE,
-    DTYPE_OF_X_IS_FLOATING_POINT,
-):
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and INTERLEAVED or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and INTERLEAVED:
-        x_1 = x_1.to(T0)
-        x_2 = x_2.to(T2)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and not INTERLEAVED or not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT and not INTERLEAVED:
-        x_3 = x_3.to(T1)
-        x_4 = x_4.to(T3)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        grad0 = grad0.to(T8)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        grad1 = grad1.to(T8)
-        mul = grad1 * sin.to(T6).to(T8)
-    if GRAD1_IS_NONE:
-        value = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value = eager.const(0, T8)
-    elif INTERLEAVED:
-        value = mul
-    else:
-        value = eager.const(0, T8)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        mul_1 = grad0 * cos.to(T4).to(T8)
-    if GRAD0_IS_NONE:
-        value_1 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_1 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_1 = mul_1
-    else:
-        value_1 = eager.const(0, T8)
-    if not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        mul_2 = grad1 * cos.to(T7).to(T8)
-    if GRAD1_IS_NONE:
-        value_2 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_2 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_2 = mul_2
-    else:
-        value_2 = eager.const(0, T8)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        neg = -grad0
-        mul_3 = neg * sin.to(T5).to(T8)
-    if GRAD0_IS_NONE:
-        value_3 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_3 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_3 = mul_3
-    else:
-        value_3 = eager.const(0, T8)
-    if GRAD1_IS_NONE:
-        value_4 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_4 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_4 = eager.const(0, T8)
-    else:
-        value_4 = mul
-    if GRAD0_IS_NONE:
-        value_5 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_5 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_5 = eager.const(0, T8)
-    else:
-        value_5 = mul_1
-    if GRAD1_IS_NONE:
-        value_6 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_6 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_6 = eager.const(0, T8)
-    else:
-        value_6 = mul_2
-    if GRAD0_IS_NONE:
-        value_7 = eager.const(0, T8)
-    elif not DTYPE_OF_X_IS_FLOATING_POINT:
-        value_7 = eager.const(0, T8)
-    elif INTERLEAVED:
-        value_7 = eager.const(0, T8)
-    else:
-        value_7 = mul_3
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        im = x_2 if INTERLEAVED else x_4
-    if GRAD1_IS_NONE:
-        value_8 = eager.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_8 = grad1 * im.to(T7).to(T8)
-    else:
-        value_8 = eager.const(0, T8)
-    if not GRAD0_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT or not GRAD1_IS_NONE and DTYPE_OF_X_IS_FLOATING_POINT:
-        re = x_1 if INTERLEAVED else x_3
-    if GRAD0_IS_NONE:
-        value_9 = eager.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_9 = grad0 * re.to(T4).to(T8)
-    else:
-        value_9 = eager.const(0, T8)
-    if GRAD1_IS_NONE:
-        value_10 = eager.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_10 = grad1 * re.to(T6).to(T8)
-    else:
-        value_10 = eager.const(0, T8)
-    if GRAD0_IS_NONE:
-        value_11 = eager.const(0, T8)
-    elif DTYPE_OF_X_IS_FLOATING_POINT:
-        value_11 = neg * im.to(T5).to(T8)
-    else:
-        value_11 = eager.const(0, T8)
-    grad_x = value + value_1
-    grad_x_1 = value_2 + value_3
-    grad_x_2 = value_4 + value_5
-    grad_x_3 = value_6 + value_7
-    grad_cos = value_8 + value_9
-    grad_sin = value_10 + value_11
-    return grad_x, grad_x_1, grad_x_2, grad_x_3, grad_cos, grad_sin
-
-
-def bind_backward(grad0, grad1, x, cos, sin, interleaved):
-    DTYPE_OF_X_IS_FLOATING_POINT = meta.dtype_of(x).is_floating_point if grad1 is not None or grad0 is not None else None
-    value = grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT
-    value_1 = grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT if not (value and interleaved) or not (value and not interleaved) else None
-    value_2 = value and interleaved or value_1 and interleaved
-    x_1 = view_steps.of(x, views.indexed(x, ..., views.Span(None, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
-    x_2 = view_steps.of(x, views.indexed(x, ..., views.Span(1, None, 2))) if value_2 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
-    value_3 = value and not interleaved or value_1 and not interleaved
-    x_3 = view_steps.of(x, views.chunk(x, 2, -1, 0, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
-    x_4 = view_steps.of(x, views.chunk(x, 2, -1, 1, 2)) if value_3 or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
-    T0 = meta.promote(x_1) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
-    T1 = meta.promote(x_3) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
-    T2 = meta.promote(x_2) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else None
-    T3 = meta.promote(x_4) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else None
-    T4 = meta.promote(T0 if interleaved else T1, cos) if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
-    T5 = meta.promote(T2 if interleaved else T3, sin) if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
-    T6 = meta.promote(T0 if interleaved else T1, sin) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
-    T7 = meta.promote(T2 if interleaved else T3, cos) if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else None
-    T8 = meta.gradient_type((grad0, grad1), x, cos, sin)
-    promote = meta.promote(grad0, grad1)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5, T6, T7, T8)
-    return Call(
-        rotary_backward_kernel if COMPUTE else rotary_backward_general_kernel,
-        results={"grad_x": x, "grad_cos": cos, "grad_sin": sin},
-        operands={
-            "cos": cos if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else UNUSED,
-            "sin": sin if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else UNUSED,
-            "x_1": x_1 if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else UNUSED,
-            "x_2": x_2 if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and interleaved else UNUSED,
-            "x_3": x_3 if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else UNUSED,
-            "x_4": x_4 if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved or grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT and not interleaved else UNUSED,
-            "grad0": grad0 if grad0 is not None and DTYPE_OF_X_IS_FLOATING_POINT else UNUSED,
-            "grad1": grad1 if grad1 is not None and DTYPE_OF_X_IS_FLOATING_POINT else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "T6": T6,
-            "T7": T7,
-            "T8": T8,
-            "INTERLEAVED": interleaved,
-            "GRAD0_IS_NONE": grad0 is None,
-            "GRAD1_IS_NONE": grad1 is None,
-            "DTYPE_OF_X_IS_FLOATING_POINT": DTYPE_OF_X_IS_FLOATING_POINT,
-            "COMPUTE": COMPUTE,
-        },
-        pieces={
-            "grad_x": ("grad_x", x_1 if value_2 else None),
-            "grad_x_1": ("grad_x", x_2 if value_2 else None),
-            "grad_x_2": ("grad_x", x_3 if value_3 else None),
-            "grad_x_3": ("grad_x", x_4 if value_3 else None),
-            "grad_cos": ("grad_cos", cos),
-            "grad_sin": ("grad_sin", sin),
-        },
-        terms=promote,
-        returned=("grad_x", "grad_x_1", "grad_x_2", "grad_x_3", "grad_cos", "grad_sin"),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("cos", ("Tensor",)),
-    Parameter("sin", ("Tensor",)),
-    Parameter("interleaved", ("bool",)),
+_definition = Definition(
+    "rotary",
+    parameters=[
+        Parameter("x", ("Tensor",)),
+        Parameter("cos", ("Tensor",)),
+        Parameter("sin", ("Tensor",)),
+        Parameter("interleaved", ("bool",)),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("x", reads=("cos", "sin"), fed_by=(0, 1)),
+        Gradient("cos", reads=("x",), fed_by=(0, 1)),
+        Gradient("sin", reads=("x",), fed_by=(0, 1)),
+    ],
+    pieces=(2,),
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("x", ("cos", "sin"), (0, 1)),
-    Gradient("cos", ("x",), (0, 1)),
-    Gradient("sin", ("x",), (0, 1)),
-)
-_op = Op(
-    Definition("rotary", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients, owners=(0, 0)),
-    module=__name__,
-    digest=0x7BBA26DC,
-)
+_op = Op(_definition, module=__name__, digest=0xC676300F)
 
 
 def call(x, cos, sin, interleaved=False, *, out=None):

@@ -7,23 +7,18 @@
     prims.round(input / scale) * scale)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import fast, functions as fn, rounding
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def round_kernel(
     at,
-    out,
     input,
     scale,
     COMPUTE: tl.constexpr,
@@ -31,112 +26,50 @@ def round_kernel(
     DECIMALS_ABOVE_0: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    input = load(input, at).to(COMPUTE)
+    input = load(input, at)
     if DECIMALS_IS_0:
-        result = fn.round_half_even(input)
+        out = rounding.round_half_even(input)
     elif DECIMALS_ABOVE_0:
-        result = fast.ratio(fn.round_half_even(input * scale), scale, FAST)
+        out = fast.ratio(rounding.round_half_even(input * scale), scale, FAST)
     else:
-        result = fn.round_half_even(fn.div(input, scale)) * scale
-    store(out, at, result)
-
-
-@triton.jit
-def round_general_kernel(
-    at,
-    out,
-    input,
-    scale,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    DECIMALS_IS_0: tl.constexpr,
-    DECIMALS_ABOVE_0: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    if not DECIMALS_IS_0:
-        input_t1 = input.to(T1)
-    if DECIMALS_IS_0:
-        value = fn.round_half_even(input)
-    elif DECIMALS_ABOVE_0:
-        value = fast.ratio(fn.round_half_even(input_t1 * scale), scale, FAST)
-    else:
-        value = fn.round_half_even(fn.div(input_t1, scale)) * scale
-    store(out, at, value.to(T0))
+        out = rounding.round_half_even(fn.div(input, scale)) * scale
+    return out.to(COMPUTE)
 
 
 @triton.jit
 def round_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(input, scale, T0, T1, DECIMALS_IS_0, DECIMALS_ABOVE_0):
-    input = input.to(T0)
-    if not DECIMALS_IS_0:
-        input_t1 = input.to(T1)
-    if DECIMALS_IS_0:
-        value = torch.round(input)
-    elif DECIMALS_ABOVE_0:
-        value = torch.div(torch.round(input_t1 * scale), scale)
-    else:
-        value = torch.round(torch.div(input_t1, scale)) * scale
-    return (value.to(T0),)
+    return fn.const(0, COMPUTE)
 
 
 def bind(input, decimals):
     meta.accept(("integral", "floating"), "round", input)
     if decimals != 0 and not meta.dtype_of(input).is_floating_point:
         raise NotImplementedError("argument 'decimals' must be 0 for an integer 'input'")
-    T0 = meta.promote(input)
-    scale = 10.0 ** abs(decimals) if decimals != 0 else None
-    T1 = meta.promote(T0, scale) if decimals != 0 else None
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        round_kernel if COMPUTE else round_general_kernel,
-        results={"out": T0},
-        operands={"input": input},
-        scalars={"scale": (scale, T1) if decimals != 0 else None},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "DECIMALS_IS_0": decimals == 0,
-            "DECIMALS_ABOVE_0": decimals > 0 if decimals != 0 else None,
-            "COMPUTE": COMPUTE,
-        },
-    )
+    out = meta.promote(input)
+    if decimals != 0:
+        scale = 10.0 ** abs(decimals)
+    inputs = {
+        "input": Load(input),
+        "scale": Scalar(scale, meta.int_to_float(out)) if decimals != 0 else None,
+        "COMPUTE": out,
+        "DECIMALS_IS_0": decimals == 0,
+        "DECIMALS_ABOVE_0": decimals > 0 if decimals != 0 else None,
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(round_backward_kernel, inputs | {}, [Result(input)], terms=meta.promote(grad, out))
+
+    return Call(round_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, input, decimals):
-    COMPUTE = meta.promote(input)
-    return Call(
-        round_backward_kernel,
-        results={"grad_input": input},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("decimals", ("int",)),
+_definition = Definition(
+    "round",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("decimals", ("int",))],
+    bind=bind,
+    gradients=[Gradient("input")],
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("round", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xE979BE62,
-)
+_op = Op(_definition, module=__name__, digest=0xF4E7E82E)
 
 
 def call(input, *, decimals=0, out=None):

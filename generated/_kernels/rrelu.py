@@ -5,66 +5,38 @@
     where(input > 0, input, input * slope)
 """
 
-from __future__ import annotations
-
-import torch
-
-from .._runtime.arithmetic import philox
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import random_numbers
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
 def rrelu_kernel(
     at,
-    out,
     input,
     uniform,
-    upper_minus_lower,
     lower,
-    slope,
-    COMPUTE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    if not OPTION:
-        uniform = load(uniform, at).to(COMPUTE)
-    if OPTION:
-        value = slope
-    else:
-        slope_1 = lower + upper_minus_lower * uniform
-        value = slope_1
-    store(out, at, tl.where(input > 0, input, input * value))
-
-
-@triton.jit
-def rrelu_general_kernel(
-    at,
-    out,
-    input,
-    uniform,
     upper_minus_lower,
-    lower,
     slope,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    OPTION: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    OUT_AND_SLOPE_DTYPE: tl.constexpr,
+    OUT_SLOPE_DTYPE: tl.constexpr,
+    CHOICE: tl.constexpr,
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    if not OPTION:
-        uniform = load(uniform, at).to(T0)
-    input_t1 = input.to(T1)
-    if OPTION:
-        value = slope
+    input = load(input, at)
+    if CHOICE:
+        slope_choice = slope
     else:
-        slope_1 = lower + upper_minus_lower * uniform
-        value = slope_1.to(T1)
-    store(out, at, tl.where(input > 0, input_t1, input_t1 * value).to(T0))
+        uniform = random_numbers.rand(uniform, at)
+        new_slope = lower + upper_minus_lower * uniform
+        slope_choice = new_slope.to(OUT_AND_SLOPE_DTYPE)
+    return tl.where(
+        input > 0, input.to(OUT_SLOPE_DTYPE), input.to(OUT_AND_SLOPE_DTYPE) * slope_choice
+    ).to(OUT_DTYPE)
 
 
 @triton.jit
@@ -73,158 +45,79 @@ def rrelu_backward_kernel(
     input,
     uniform,
     grad,
-    upper_minus_lower,
     lower,
-    slope,
-    COMPUTE: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    if not OPTION:
-        uniform = load(uniform, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gt = input > 0
-    if OPTION:
-        value = slope
-    else:
-        slope_1 = lower + upper_minus_lower * uniform
-        value = slope_1
-    grad_input = tl.where(gt, grad, 0) + tl.where(gt, 0, grad) * value
-    return (grad_input,)
-
-
-@triton.jit
-def rrelu_backward_general_kernel(
-    at,
-    input,
-    uniform,
-    grad,
     upper_minus_lower,
-    lower,
     slope,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    OPTION: tl.constexpr,
+    OUT_AND_SLOPE_DTYPE: tl.constexpr,
+    CHOICE: tl.constexpr,
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    if not OPTION:
-        uniform = load(uniform, at).to(T0)
-    grad = load(grad, at).to(T2)
-    gt = input > 0
-    if OPTION:
-        value = slope
+    input = load(input, at)
+    grad = load(grad, at)
+    grad_input = tl.where(input > 0, grad, 0)
+    grad_input_slope_product = tl.where(input > 0, 0, grad)
+    if CHOICE:
+        slope_choice = slope
     else:
-        slope_1 = lower + upper_minus_lower * uniform
-        value = slope_1.to(T1)
-    grad_input = tl.where(gt, grad, 0) + tl.where(gt, 0, grad) * value.to(T2)
-    return (grad_input,)
-
-
-def in_eager(input, uniform, upper_minus_lower, lower, slope, T0, T1, OPTION):
-    input = input.to(T0)
-    if not OPTION:
-        uniform = uniform.to(T0)
-    input_t1 = input.to(T1)
-    if OPTION:
-        value = slope
-    else:
-        slope_1 = lower + upper_minus_lower * uniform
-        value = slope_1.to(T1)
-    return (torch.where(input > 0, input_t1, input_t1 * value).to(T0),)
+        uniform = random_numbers.rand(uniform, at)
+        new_slope = lower + upper_minus_lower * uniform
+        slope_choice = new_slope.to(OUT_AND_SLOPE_DTYPE)
+    return grad_input + grad_input_slope_product * slope_choice
 
 
 def bind(input, lower, upper, training, key):
     meta.accept(("floating",), "rrelu", input)
     if not lower <= upper:
         raise RuntimeError("Lower bound should be less than or equal to the upper bound")
-    T0 = meta.promote(input, lower, upper)
-    slope = (lower + upper) / 2 if not training or (False if training else True) else None
-    T1 = meta.promote(T0, T0 if training else slope)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        rrelu_kernel if COMPUTE else rrelu_general_kernel,
-        results={"out": T0},
-        operands={
-            "input": input,
-            "uniform": meta.noise(key, T0, 1) if not (False if training else True) else UNUSED,
-        },
-        scalars={
-            "upper_minus_lower": (upper - lower, T0) if not (False if training else True) else None,
-            "lower": (lower, T0) if not (False if training else True) else None,
-            "slope": (slope, T1) if (False if training else True) else None,
-        },
-        constants={"T0": T0, "T1": T1, "OPTION": False if training else True, "COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, lower, upper)
+    if training:
+        choice = False
+    else:
+        choice = True
+        slope = (lower + upper) / 2
+    out_and_slope = meta.promote(out, out if training else slope)
+    if choice:
+        slope = (lower + upper) / 2
+    inputs = {
+        "input": Load(input),
+        "uniform": Load(meta.noise(key, out, 1), out) if not choice else None,
+        "lower": Scalar(lower, out) if not choice else None,
+        "upper_minus_lower": Scalar(upper - lower, out) if not choice else None,
+        "slope": Scalar(slope, out_and_slope) if choice else None,
+        "OUT_DTYPE": out,
+        "OUT_AND_SLOPE_DTYPE": out_and_slope,
+        "OUT_SLOPE_DTYPE": meta.promote(out, out_and_slope),
+        "CHOICE": choice,
+    }
+
+    def backward(grad):
+        return Call(
+            rrelu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(rrelu_kernel, inputs, [Result(out)], backward=backward)
 
 
 def _draw_key(input, lower, upper, training):
-    return philox.draw_key(input, lower, upper, training) if training else None
+    return random_numbers.draw_key(input, lower, upper, training) if training else None
 
 
-def in_eager_backward(input, uniform, grad, upper_minus_lower, lower, slope, T0, T1, T2, OPTION):
-    input = input.to(T0)
-    if not OPTION:
-        uniform = uniform.to(T0)
-    grad = grad.to(T2)
-    gt = input > 0
-    if OPTION:
-        value = slope
-    else:
-        slope_1 = lower + upper_minus_lower * uniform
-        value = slope_1.to(T1)
-    grad_input = torch.where(gt, grad, eager.const(0, T2)) + torch.where(gt, eager.const(0, T2), grad) * value.to(T2)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, lower, upper, training, key):
-    T0 = meta.promote(input, lower, upper)
-    slope = (lower + upper) / 2 if not training or (False if training else True) else None
-    T1 = meta.promote(T0, T0 if training else slope)
-    T2 = meta.gradient_type((grad,), input)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        rrelu_backward_kernel if COMPUTE else rrelu_backward_general_kernel,
-        results={"grad_input": input},
-        operands={
-            "input": input,
-            "uniform": meta.noise(key, T0, 1) if not (False if training else True) else UNUSED,
-            "grad": grad,
-        },
-        scalars={
-            "upper_minus_lower": (upper - lower, T0) if not (False if training else True) else None,
-            "lower": (lower, T0) if not (False if training else True) else None,
-            "slope": (slope, T1) if (False if training else True) else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "OPTION": False if training else True,
-            "COMPUTE": COMPUTE,
-        },
-        terms=meta.promote(grad, T0),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("lower", ("float",)),
-    Parameter("upper", ("float",)),
-    Parameter("training", ("bool",)),
-    Parameter("_key", ("Tensor", "None")),
+_definition = Definition(
+    "rrelu",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("lower", ("float",)),
+        Parameter("upper", ("float",)),
+        Parameter("training", ("bool",)),
+        Parameter("_key", ("Tensor", "None")),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "_key"))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "_key"), (0,)),
-)
-_op = Op(
-    Definition("rrelu", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x60021D9F,
-)
+_op = Op(_definition, module=__name__, digest=0xC186D181)
 
 
 def call(input, lower=0.125, upper=0.3333333333333333, training=False, *, out=None):

@@ -4,85 +4,54 @@
     1.0507009873554805 * elu(input, 1.6732632423543772)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def selu_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    result = 1.0507009873554805 * tl.where(input > 0, input, fast.expm1(input, FAST) * 1.6732632423543772)
-    store(out, at, result)
+def selu_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return 1.0507009873554805 * tl.where(input > 0, input, fast.expm1(input, FAST) * 1.6732632423543772)
 
 
 @triton.jit
-def selu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    mul = grad * 1.0507009873554805
-    grad_input = tl.where(input <= 0, mul * 1.6732632423543772 * libdevice.exp(input), mul)
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    result = 1.0507009873554805 * torch.where(input > 0, input, torch.expm1(input) * 1.6732632423543772)
-    return (result,)
+def selu_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    grad_input_choice = grad * 1.0507009873554805
+    return tl.where(
+        input <= 0, grad_input_choice * 1.6732632423543772 * libdevice.exp(input), grad_input_choice
+    )
 
 
 def bind(input):
     meta.accept(("floating",), "selu", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        selu_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            selu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(selu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    mul = grad * 1.0507009873554805
-    grad_input = torch.where(input <= 0, mul * 1.6732632423543772 * torch.exp(input), mul)
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        selu_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "selu",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("selu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x9AFC549D,
-)
+_op = Op(_definition, module=__name__, digest=0x1AD619A5)
 
 
 def call(input, *, out=None):

@@ -4,75 +4,40 @@
     prims.sgn(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def sgn_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.sign(input))
+def sgn_kernel(at, input):
+    input = load(input, at)
+    return fn.sgn(input)
 
 
 @triton.jit
 def sgn_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.sgn(input),)
+    return fn.const(0, COMPUTE)
 
 
 def bind(input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        sgn_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input)}
+
+    def backward(grad):
+        return Call(sgn_backward_kernel, {"COMPUTE": out}, [Result(input)], terms=meta.promote(grad, out))
+
+    return Call(sgn_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        sgn_backward_kernel,
-        results={"grad_input": input},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "sgn", parameters=[Parameter("input", ("Tensor",))], bind=bind, gradients=[Gradient("input")]
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("sgn", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB270810A,
-)
+_op = Op(_definition, module=__name__, digest=0x820BD77F)
 
 
 def call(input, *, out=None):

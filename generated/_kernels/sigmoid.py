@@ -4,80 +4,51 @@
     prims.sigmoid(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def sigmoid_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fast.sigmoid(input, FAST))
+def sigmoid_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return fast.sigmoid(input, FAST)
 
 
 @triton.jit
-def sigmoid_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    sigmoid = fn.sigmoid(input)
-    return (grad * (1 - sigmoid) * sigmoid,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.sigmoid(input),)
+def sigmoid_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    out = fn.sigmoid(input)
+    return grad * (1 - out) * out
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        sigmoid_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            sigmoid_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(sigmoid_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    sigmoid = torch.sigmoid(input)
-    return (grad * (1 - sigmoid) * sigmoid,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        sigmoid_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "sigmoid",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("sigmoid", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF17F8756,
-)
+_op = Op(_definition, module=__name__, digest=0xB4BE14B0)
 
 
 def call(input, *, out=None):

@@ -4,50 +4,32 @@
     prims.signbit(input)
 """
 
-from __future__ import annotations
-
 import torch
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import bitwise
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Call, Definition, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def signbit_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fn.signbit(input))
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.signbit(input),)
+def signbit_kernel(at, input):
+    input = load(input, at)
+    return bitwise.signbit(input)
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "signbit", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        signbit_kernel,
-        results={"out": meta.elementwise(torch.bool, COMPUTE)},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.elementwise(torch.bool, meta.promote(input))
+    inputs = {"input": Load(input)}
+    return Call(signbit_kernel, inputs, [Result(out)])
 
 
-_parameters = (
-    Parameter("input", ("Tensor",)),
-)
-_op = Op(
-    Definition("signbit", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    None,
-    module=__name__,
-    digest=0x9F09AB67,
-)
+_definition = Definition("signbit", parameters=[Parameter("input", ("Tensor",))], bind=bind)
+_op = Op(_definition, module=__name__, digest=0x5F3018B3)
 
 
 def call(input, *, out=None):

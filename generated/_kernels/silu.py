@@ -4,81 +4,52 @@
     input / (1 + exp(-input))
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def silu_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fast.div(input, 1 + fast.exp(fn.neg(input), FAST), FAST))
+def silu_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return fast.div(input, 1 + fast.exp(fn.neg(input), FAST), FAST)
 
 
 @triton.jit
-def silu_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def silu_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
     s = fn.sigmoid(input)
-    return (grad * s * (1 + input * (1 - s)),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.div(input, 1 + torch.exp(-input)),)
+    return grad * s * (1 + input * (1 - s))
 
 
 def bind(input):
     meta.accept(("floating", "complex"), "silu", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        silu_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            silu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(silu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    s = torch.sigmoid(input)
-    return (grad * s * (1 + input * (1 - s)),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        silu_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "silu",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("silu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x27B6B4CC,
-)
+_op = Op(_definition, module=__name__, digest=0xFD348E92)
 
 
 def call(input, *, out=None):

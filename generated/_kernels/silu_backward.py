@@ -5,100 +5,60 @@
     grad_output * s * (1 + input * (1 - s))
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def silu_backward_kernel(at, out, grad_output, input, COMPUTE: tl.constexpr):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
+def silu_backward_kernel(at, grad_output, input):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
     s = fn.sigmoid(input)
-    store(out, at, grad_output * s * (1 + input * (1 - s)))
+    return grad_output * s * (1 + input * (1 - s))
 
 
 @triton.jit
-def silu_backward_backward_kernel(at, grad_output, input, grad, COMPUTE: tl.constexpr):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def silu_backward_backward_kernel(at, grad_output, input, grad):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
+    grad = load(grad, at)
     s = fn.sigmoid(input)
-    sub = 1 - s
-    mul = grad * (1 + input * sub)
-    mul_1 = grad * (grad_output * s)
-    grad_grad_output = mul * s
-    grad_input = mul_1 * sub + (fn.neg(mul_1 * input) + mul * grad_output) * sub * s
+    grad_grad_output_times_s = grad * (1 + input * (1 - s))
+    grad_sum = grad * (grad_output * s)
+    grad_s = grad_grad_output_times_s * grad_output - grad_sum * input
+    grad_grad_output = grad_grad_output_times_s * s
+    grad_input = grad_sum * (1 - s) + grad_s * (1 - s) * s
     return grad_grad_output, grad_input
-
-
-def in_eager(grad_output, input, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    s = torch.sigmoid(input)
-    return (grad_output * s * (1 + input * (1 - s)),)
 
 
 def bind(grad_output, input):
     meta.accept(("floating", "complex"), "silu_backward", grad_output, input)
-    COMPUTE = meta.promote(grad_output, input)
-    return Call(
-        silu_backward_kernel,
-        results={"out": COMPUTE},
-        operands={"grad_output": grad_output, "input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(grad_output, input)
+    inputs = {"grad_output": Load(grad_output, out), "input": Load(input, out)}
+
+    def backward(grad):
+        return Call(
+            silu_backward_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(grad_output), Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(silu_backward_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad_output, input, grad, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    s = torch.sigmoid(input)
-    sub = 1 - s
-    mul = grad * (1 + input * sub)
-    mul_1 = grad * (grad_output * s)
-    grad_grad_output = mul * s
-    grad_input = mul_1 * sub + (-(mul_1 * input) + mul * grad_output) * sub * s
-    return grad_grad_output, grad_input
-
-
-def bind_backward(grad, grad_output, input):
-    COMPUTE = meta.promote(grad_output, input)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        silu_backward_backward_kernel,
-        results={"grad_grad_output": grad_output, "grad_input": input},
-        operands={"grad_output": grad_output, "input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_grad_output", "grad_input"),
-    )
-
-
-_parameters = (
-    Parameter("grad_output", ("Tensor",)),
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "silu_backward",
+    parameters=[Parameter("grad_output", ("Tensor",)), Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_gradients = (
-    Gradient("grad_output", ("input",), (0,)),
-    Gradient("input", ("grad_output", "input"), (0,)),
-)
-_op = Op(
-    Definition("silu_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x6409EC2D,
-)
+_op = Op(_definition, module=__name__, digest=0x4B0666BC)
 
 
 def call(grad_output, input, *, out=None):

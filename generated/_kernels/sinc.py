@@ -5,91 +5,57 @@
     where(input == 0, 1, sin(turned) / turned)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn, trigonometry
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def sinc_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
+def sinc_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
     turned = 3.141592653589793 * input
-    result = tl.where(input == 0, 1, fast.div(trigonometry.fast_sin(turned, FAST), turned, FAST))
-    store(out, at, result)
+    return tl.where(input == 0, 1, fast.div(trigonometry.fast_sin(turned, FAST), turned, FAST))
 
 
 @triton.jit
-def sinc_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def sinc_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
     turned = 3.141592653589793 * input
-    mul = input * turned
-    grad_input = tl.where(mul == 0, 0, grad * fn.div(turned * trigonometry.cos(turned) - trigonometry.sin(turned), mul))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    turned = 3.141592653589793 * input
-    result = torch.where(input == 0, eager.const(1, COMPUTE), torch.div(torch.sin(turned), turned))
-    return (result,)
+    return tl.where(
+        input * turned == 0,
+        0,
+        grad * fn.div(turned * trigonometry.cos(turned) - trigonometry.sin(turned), input * turned),
+    )
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        sinc_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            sinc_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(sinc_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    turned = 3.141592653589793 * input
-    mul = input * turned
-    grad_input = torch.where(mul == 0, eager.const(0, COMPUTE), grad * torch.div(turned * torch.cos(turned) - torch.sin(turned), mul))
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        sinc_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "sinc",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("sinc", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x3A4E9705,
-)
+_op = Op(_definition, module=__name__, digest=0xB60D09D8)
 
 
 def call(input, *, out=None):

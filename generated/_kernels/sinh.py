@@ -4,78 +4,50 @@
     prims.sinh(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def sinh_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fast.sinh(input, FAST))
+def sinh_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return fast.sinh(input, FAST)
 
 
 @triton.jit
-def sinh_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    return (grad * libdevice.cosh(input),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.sinh(input),)
+def sinh_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return grad * libdevice.cosh(input)
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        sinh_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            sinh_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(sinh_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    return (grad * torch.cosh(input),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        sinh_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "sinh",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("sinh", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF7F5D652,
-)
+_op = Op(_definition, module=__name__, digest=0xB72592D3)
 
 
 def call(input, *, out=None):

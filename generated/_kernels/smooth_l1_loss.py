@@ -6,341 +6,108 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def smooth_l1_loss_kernel(
-    at,
-    input,
-    target,
-    beta,
-    beta_1,
-    scalar,
-    COMPUTE: tl.constexpr,
-    BETA_IS_0: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
+def smooth_l1_loss_kernel(at, input, target, beta, half_beta, BETA_IS_0: tl.constexpr):
+    input = load(input, at)
+    target = load(target, at)
     gap = input - target
-    abs_1 = tl.abs(gap)
     if BETA_IS_0:
-        loss = abs_1
+        loss = tl.abs(gap)
     else:
-        abs_1_compute = abs_1.to(COMPUTE)
-        loss = tl.where(abs_1_compute < beta, fn.div(0.5 * gap * gap, beta_1), abs_1_compute - scalar)
-    return (loss if OPTION else loss.to(COMPUTE),)
-
-
-@triton.jit
-def smooth_l1_loss_general_kernel(
-    at,
-    input,
-    target,
-    beta,
-    beta_1,
-    scalar,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    T5: tl.constexpr,
-    BETA_IS_0: tl.constexpr,
-    OPTION: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    gap = input - target
-    abs_1 = tl.abs(gap)
-    if BETA_IS_0:
-        loss = abs_1
-    else:
-        gap_t2 = gap.to(T2)
-        loss = tl.where(abs_1.to(T1) < beta, fn.div(0.5 * gap_t2 * gap_t2, beta_1).to(T4), (abs_1.to(T3) - scalar).to(T4))
-    return (loss if OPTION else loss.to(T5),)
+        loss = tl.where(tl.abs(gap) < beta, fn.div(0.5 * gap * gap, beta), tl.abs(gap) - half_beta)
+    return loss
 
 
 @triton.jit
 def smooth_l1_loss_backward_kernel(
-    at,
-    input,
-    target,
-    grad,
-    beta,
-    scalar,
-    beta_1,
-    COMPUTE: tl.constexpr,
-    BETA_IS_0: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
+    at, input, target, grad, beta, one_over_count, BETA_IS_0: tl.constexpr, REDUCTION_IS_MEAN: tl.constexpr
 ):
-    input = load(input, at).to(COMPUTE)
-    target = load(target, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+    input = load(input, at)
+    target = load(target, at)
+    grad = load(grad, at)
     gap = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if BETA_IS_0 else fn.const(0, COMPUTE)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif BETA_IS_0:
-        value_1 = mul
-    else:
-        value_1 = fn.const(0, COMPUTE)
+    grad_loss = grad * one_over_count if REDUCTION_IS_MEAN else grad
     if BETA_IS_0:
-        value_3 = fn.const(0, COMPUTE)
+        grad_abs_gap = grad_loss
     else:
-        lt = tl.abs(gap).to(COMPUTE) < beta
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = tl.where(lt, 0, value_2)
-    if BETA_IS_0:
-        value_4 = fn.const(0, COMPUTE)
-    else:
-        div = fn.div(tl.where(lt, value_2, 0), beta_1)
-        value_4 = div * (0.5 * gap) + div * gap * 0.5
-    grad_input = (value_1 + value_3) * fn.sign(gap) + value_4
-    return grad_input, fn.neg(grad_input)
-
-
-@triton.jit
-def smooth_l1_loss_backward_general_kernel(
-    at,
-    input,
-    target,
-    grad,
-    beta,
-    scalar,
-    beta_1,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    BETA_IS_0: tl.constexpr,
-    OPTION: tl.constexpr,
-    OPTION_1: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    target = load(target, at).to(T0)
-    grad = load(grad, at).to(T3)
-    gap = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION:
-        value = grad if BETA_IS_0 else fn.const(0, T3)
-    elif OPTION_1:
-        value = grad if BETA_IS_0 else fn.const(0, T3)
-    elif BETA_IS_0:
-        value = mul
-    else:
-        value = fn.const(0, T3)
-    if BETA_IS_0:
-        value_2 = fn.const(0, T3)
-    else:
-        lt = tl.abs(gap).to(T1) < beta
-        if OPTION:
-            value_1 = grad
-        elif OPTION_1:
-            value_1 = grad
-        else:
-            value_1 = mul
-        value_2 = tl.where(lt, 0, value_1)
-    if BETA_IS_0:
-        value_3 = fn.const(0, T3)
-    else:
-        div = fn.div(tl.where(lt, value_1, 0), beta_1)
-        gap_t2 = gap.to(T2)
-        value_3 = div * (0.5 * gap_t2).to(T3) + div * gap_t2.to(T3) * 0.5
-    grad_input = (value + value_2) * fn.sign(gap.to(T3)) + value_3
-    return grad_input, fn.neg(grad_input)
-
-
-def in_eager(input, target, beta, beta_1, scalar, T0, T1, T2, T3, T4, T5, BETA_IS_0, OPTION):
-    input = input.to(T0)
-    target = target.to(T0)
-    gap = input - target
-    abs_1 = torch.abs(gap)
-    if BETA_IS_0:
-        loss = abs_1
-    else:
-        gap_t2 = gap.to(T2)
-        loss = torch.where(abs_1.to(T1) < beta, torch.div(0.5 * gap_t2 * gap_t2, beta_1).to(T4), (abs_1.to(T3) - scalar).to(T4))
-    return (loss if OPTION else loss.to(T5),)
+        abs_gap_below_beta = tl.abs(gap) < beta
+        grad_abs_gap = tl.where(abs_gap_below_beta, 0, grad_loss)
+        grad_half_gap_times_gap = fn.div(tl.where(abs_gap_below_beta, grad_loss, 0), beta)
+    grad_gap = grad_abs_gap * fn.sign(gap)
+    if not BETA_IS_0:
+        grad_gap = grad_gap + grad_half_gap_times_gap * (0.5 * gap) + grad_half_gap_times_gap * gap * 0.5
+    return grad_gap, fn.neg(grad_gap)
 
 
 def bind(input, target, size_average, reduce, reduction, beta):
     meta.accept(("floating",), "smooth_l1_loss", input, target)
     if not beta >= 0:
         raise RuntimeError("argument 'beta' must not be negative")
-    meta.accept(("integral", "floating", "complex"), "sub", input)
-    meta.accept(("integral", "floating", "complex"), "sub", target)
-    T0 = meta.promote(input, target)
-    if beta != 0:
-        meta.accept(("integral", "floating", "complex"), "sub", meta.complex_to_float(T0))
-    T2 = meta.promote(0.5, T0) if beta != 0 else None
-    scalar = 0.5 * beta if beta != 0 else None
-    T3 = meta.promote(meta.complex_to_float(T0), scalar) if beta != 0 else None
-    T4 = meta.promote_for_tensor(T2, T3) if beta != 0 else None
-    T1 = meta.promote(meta.complex_to_float(T0), beta) if beta != 0 else None
-    value = meta.complex_to_float(T0) if beta == 0 else meta.elementwise(T4.dtype, meta.elementwise(torch.bool, T1), T2, T3)
-    value_1 = size_average is None and reduce is None
-    OPTION = reduction == "none" if value_1 else reduce is not None and not reduce
-    value_2 = (reduction == "sum" if value_1 else size_average is not None and not size_average) if not OPTION else None
-    if not OPTION and not value_2:
-        meta.accept(("floating", "complex"), "mean", value)
-    T5 = meta.sum_type(value) if not OPTION else None
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4, T5)
+    gap = meta.promote(input, target)
+    meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
+    if size_average is None and reduce is None:
+        new_reduction = reduction
+    elif reduce is not None and not reduce:
+        new_reduction = "none"
+    elif size_average is not None and not size_average:
+        new_reduction = "sum"
+    else:
+        new_reduction = "mean"
+    out = gap if new_reduction == "none" else meta.sum_type(gap)
+    inputs = {
+        "input": Load(input, out),
+        "target": Load(target, out),
+        "beta": Scalar(beta, out) if beta != 0 else None,
+        "half_beta": Scalar(0.5 * beta, out) if beta != 0 else None,
+        "BETA_IS_0": beta == 0,
+    }
+
+    def backward(grad):
+        return Call(
+            smooth_l1_loss_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "one_over_count": Scalar(meta.share(gap), out) if new_reduction == "mean" else None,
+                "REDUCTION_IS_MEAN": new_reduction == "mean",
+            },
+            [Result(input), Result(target)],
+            terms=gap,
+        )
+
     return Call(
-        smooth_l1_loss_kernel if COMPUTE else smooth_l1_loss_general_kernel,
-        results={"out": value if OPTION else T5},
-        operands={"input": input, "target": target},
-        scalars={
-            "beta": (beta, T1) if beta != 0 else None,
-            "beta_1": (beta, T2) if beta != 0 else None,
-            "scalar": (scalar, T3) if beta != 0 else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "T5": T5,
-            "BETA_IS_0": beta == 0,
-            "OPTION": OPTION,
-            "COMPUTE": COMPUTE,
-        },
-        terms=value,
-        returned=("out",),
-        averages=False if OPTION else False if value_2 else True,
+        smooth_l1_loss_kernel,
+        inputs,
+        [Result(out)],
+        terms=gap,
+        is_mean=new_reduction == "mean",
+        backward=backward,
     )
 
 
-def in_eager_backward(
-    input,
-    target,
-    grad,
-    beta,
-    scalar,
-    beta_1,
-    T0,
-    T1,
-    T2,
-    T3,
-    BETA_IS_0,
-    OPTION,
-    OPTION_1,
-):
-    input = input.to(T0)
-    target = target.to(T0)
-    grad = grad.to(T3)
-    gap = input - target
-    if not OPTION and not OPTION_1:
-        mul = grad * scalar
-    if OPTION or not OPTION and OPTION_1:
-        value = grad if BETA_IS_0 else eager.const(0, T3)
-    if OPTION:
-        value_1 = value
-    elif OPTION_1:
-        value_1 = value
-    elif BETA_IS_0:
-        value_1 = mul
-    else:
-        value_1 = eager.const(0, T3)
-    if BETA_IS_0:
-        value_3 = eager.const(0, T3)
-    else:
-        lt = torch.abs(gap).to(T1) < beta
-        if OPTION:
-            value_2 = grad
-        elif OPTION_1:
-            value_2 = grad
-        else:
-            value_2 = mul
-        value_3 = torch.where(lt, eager.const(0, T3), value_2)
-    if BETA_IS_0:
-        value_4 = eager.const(0, T3)
-    else:
-        div = torch.div(torch.where(lt, value_2, eager.const(0, T3)), beta_1)
-        gap_t2 = gap.to(T2)
-        value_4 = div * (0.5 * gap_t2).to(T3) + div * gap_t2.to(T3) * 0.5
-    grad_input = (value_1 + value_3) * torch.sign(gap.to(T3)) + value_4
-    return grad_input, -grad_input
-
-
-def bind_backward(grad, input, target, size_average, reduce, reduction, beta):
-    T0 = meta.promote(input, target)
-    T1 = meta.promote(meta.complex_to_float(T0), beta) if beta != 0 else None
-    T2 = meta.promote(0.5, T0) if beta != 0 else None
-    promote = meta.promote(meta.complex_to_float(T0), 0.5 * beta) if beta != 0 else None
-    elementwise = meta.elementwise(meta.promote_for_tensor(T2, promote).dtype, meta.elementwise(torch.bool, T1), T2, promote) if beta != 0 else None
-    value = meta.complex_to_float(T0) if beta == 0 else elementwise
-    T3 = meta.gradient_type((grad,), input, target)
-    value_1 = size_average is None and reduce is None
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        smooth_l1_loss_backward_kernel if COMPUTE else smooth_l1_loss_backward_general_kernel,
-        results={"grad_input": input, "grad_target": target},
-        operands={"input": input, "target": target, "grad": grad},
-        scalars={
-            "beta": (beta, T1) if beta != 0 else None,
-            "scalar": (meta.share(value, None), T3) if not (reduction == "none" if value_1 else reduce is not None and not reduce) and not (reduction == "sum" if value_1 else size_average is not None and not size_average) else None,
-            "beta_1": (beta, T3) if beta != 0 else None,
-        },
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "BETA_IS_0": beta == 0,
-            "OPTION": reduction == "none" if value_1 else reduce is not None and not reduce,
-            "OPTION_1": (reduction == "sum" if value_1 else size_average is not None and not size_average) if not (reduction == "none" if value_1 else reduce is not None and not reduce) else None,
-            "COMPUTE": COMPUTE,
-        },
-        terms=value,
-        returned=("grad_input", "grad_target"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("target", ("Tensor",)),
-    Parameter("size_average", ("bool", "None")),
-    Parameter("reduce", ("bool", "None")),
-    Parameter("reduction", (), ("none", "mean", "sum")),
-    Parameter("beta", ("float",)),
+_definition = Definition(
+    "smooth_l1_loss",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("target", ("Tensor",)),
+        Parameter("size_average", ("bool", "None")),
+        Parameter("reduce", ("bool", "None")),
+        Parameter("reduction", choices=("none", "mean", "sum")),
+        Parameter("beta", ("float",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "target")), Gradient("target", reads=("input", "target"))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", ("input", "target"), (0,)),
-    Gradient("target", ("input", "target"), (0,)),
-)
-_op = Op(
-    Definition("smooth_l1_loss", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x00CE3560,
-)
+_op = Op(_definition, module=__name__, digest=0x87C2AB9D)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', beta=1.0, *, out=None):

@@ -4,85 +4,52 @@
     cap * torch.tanh(x / cap)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def soft_cap_kernel(at, out, x, cap, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    x = load(x, at).to(COMPUTE)
-    store(out, at, cap * fast.tanh(fast.ratio(x, cap, FAST), FAST))
+def soft_cap_kernel(at, x, cap, FAST: tl.constexpr):
+    x = load(x, at)
+    return cap * fast.tanh(fast.ratio(x, cap, FAST), FAST)
 
 
 @triton.jit
-def soft_cap_backward_kernel(at, x, grad, cap, COMPUTE: tl.constexpr):
-    x = load(x, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    tanh = libdevice.tanh(fn.div(x, cap))
-    grad_x = fn.div(grad * cap * fn.add_scaled(1, tanh, fn.neg(tanh)), cap)
-    return (grad_x,)
-
-
-def in_eager(x, cap, COMPUTE):
-    x = x.to(COMPUTE)
-    return (cap * torch.tanh(torch.div(x, cap)),)
+def soft_cap_backward_kernel(at, x, grad, cap):
+    x = load(x, at)
+    grad = load(grad, at)
+    tanh_x_over_cap = libdevice.tanh(fn.div(x, cap))
+    return fn.div(grad * cap * fn.add_scaled(1, tanh_x_over_cap, fn.neg(tanh_x_over_cap)), cap)
 
 
 def bind(x, cap):
     meta.accept(("floating",), "soft_cap", x)
-    COMPUTE = meta.promote(x, cap)
-    return Call(
-        soft_cap_kernel,
-        results={"out": COMPUTE},
-        operands={"x": x},
-        scalars={"cap": (cap, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(x, cap)
+    inputs = {"x": Load(x), "cap": Scalar(cap, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            soft_cap_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(x)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(soft_cap_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(x, grad, cap, COMPUTE):
-    x = x.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    tanh = torch.tanh(torch.div(x, cap))
-    grad_x = torch.div(grad * cap * eager.add_scaled(eager.const(1, COMPUTE), tanh, -tanh), cap)
-    return (grad_x,)
-
-
-def bind_backward(grad, x, cap):
-    COMPUTE = meta.promote(x, cap)
-    return Call(
-        soft_cap_backward_kernel,
-        results={"grad_x": x},
-        operands={"x": x, "grad": grad},
-        scalars={"cap": (cap, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_x",),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("cap", ("float",)),
+_definition = Definition(
+    "soft_cap",
+    parameters=[Parameter("x", ("Tensor",)), Parameter("cap", ("float",))],
+    bind=bind,
+    gradients=[Gradient("x", reads=("x",))],
 )
-_gradients = (
-    Gradient("x", ("x",), (0,)),
-)
-_op = Op(
-    Definition("soft_cap", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xFAE02F56,
-)
+_op = Op(_definition, module=__name__, digest=0x07A60D5A)
 
 
 def call(x, cap, *, out=None):

@@ -5,91 +5,64 @@
     where(scaled > threshold, input, log1p(exp(scaled)) / beta)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def softplus_kernel(at, out, input, beta, threshold, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
+def softplus_kernel(at, input, beta, threshold, FAST: tl.constexpr):
+    input = load(input, at)
     scaled = input * beta
-    result = tl.where(scaled > threshold, input, fast.div(fast.log1p(fast.exp(scaled, FAST), FAST), beta, FAST))
-    store(out, at, result)
+    z = fast.exp(scaled, FAST)
+    return tl.where(scaled > threshold, input, fast.div(fast.log1p(z, FAST), beta, FAST))
 
 
 @triton.jit
-def softplus_backward_kernel(at, input, grad, beta, threshold, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+def softplus_backward_kernel(at, input, grad, beta, threshold):
+    input = load(input, at)
+    grad = load(grad, at)
     scaled = input * beta
     z = libdevice.exp(scaled)
-    grad_input = tl.where(scaled > threshold, grad, fn.div(grad * z, z + 1))
-    return (grad_input,)
-
-
-def in_eager(input, beta, threshold, COMPUTE):
-    input = input.to(COMPUTE)
-    scaled = input * beta
-    result = torch.where(scaled > threshold, input, torch.div(torch.log1p(torch.exp(scaled)), beta))
-    return (result,)
+    return tl.where(scaled > threshold, grad, fn.div(grad * z, z + 1))
 
 
 def bind(input, beta, threshold):
     meta.accept(("floating",), "softplus", input)
-    COMPUTE = meta.promote(input, beta, threshold)
-    return Call(
-        softplus_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"beta": (beta, COMPUTE), "threshold": (threshold, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, beta, threshold)
+    inputs = {
+        "input": Load(input),
+        "beta": Scalar(beta, out),
+        "threshold": Scalar(threshold, out),
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            softplus_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(softplus_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, beta, threshold, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    scaled = input * beta
-    z = torch.exp(scaled)
-    grad_input = torch.where(scaled > threshold, grad, torch.div(grad * z, z + 1))
-    return (grad_input,)
-
-
-def bind_backward(grad, input, beta, threshold):
-    COMPUTE = meta.promote(input, beta, threshold)
-    return Call(
-        softplus_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"beta": (beta, COMPUTE), "threshold": (threshold, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("beta", ("float",)),
-    Parameter("threshold", ("float",)),
+_definition = Definition(
+    "softplus",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("beta", ("float",)),
+        Parameter("threshold", ("float",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("softplus", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x3F2D8BF8,
-)
+_op = Op(_definition, module=__name__, digest=0x2FCD113C)
 
 
 def call(input, beta=1.0, threshold=20.0, *, out=None):

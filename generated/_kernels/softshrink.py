@@ -4,89 +4,53 @@
     where(input > lambd, input - lambd, where(input >= -lambd, 0, input + lambd))
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def softshrink_kernel(at, out, input, lambd, minus_lambd, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    result = tl.where(input > lambd, input - lambd, tl.where(input >= minus_lambd, 0, input + lambd))
-    store(out, at, result)
+def softshrink_kernel(at, input, lambd, minus_lambd):
+    input = load(input, at)
+    return tl.where(input > lambd, input - lambd, tl.where(input >= minus_lambd, 0, input + lambd))
 
 
 @triton.jit
-def softshrink_backward_kernel(at, input, grad, lambd, minus_lambd, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gt = input > lambd
-    grad_input = tl.where(input >= minus_lambd, 0, tl.where(gt, 0, grad)) + tl.where(gt, grad, 0)
-    return (grad_input,)
-
-
-def in_eager(input, lambd, minus_lambd, COMPUTE):
-    input = input.to(COMPUTE)
-    result = torch.where(input > lambd, input - lambd, torch.where(input >= minus_lambd, eager.const(0, COMPUTE), input + lambd))
-    return (result,)
+def softshrink_backward_kernel(at, input, grad, lambd, minus_lambd):
+    input = load(input, at)
+    grad = load(grad, at)
+    grad_input_plus_lambd = tl.where(input >= minus_lambd, 0, tl.where(input > lambd, 0, grad))
+    return grad_input_plus_lambd + tl.where(input > lambd, grad, 0)
 
 
 def bind(input, lambd):
     meta.accept(("floating",), "softshrink", input)
     if not lambd >= 0:
         raise RuntimeError("argument 'lambd' must not be negative")
-    COMPUTE = meta.promote(input, lambd)
-    return Call(
-        softshrink_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"lambd": (lambd, COMPUTE), "minus_lambd": (-lambd, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, lambd)
+    inputs = {"input": Load(input), "lambd": Scalar(lambd, out), "minus_lambd": Scalar(-lambd, out)}
+
+    def backward(grad):
+        return Call(
+            softshrink_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(softshrink_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, lambd, minus_lambd, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    gt = input > lambd
-    where = torch.where(input >= minus_lambd, eager.const(0, COMPUTE), torch.where(gt, eager.const(0, COMPUTE), grad))
-    grad_input = where + torch.where(gt, grad, eager.const(0, COMPUTE))
-    return (grad_input,)
-
-
-def bind_backward(grad, input, lambd):
-    COMPUTE = meta.promote(input, lambd)
-    return Call(
-        softshrink_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"lambd": (lambd, COMPUTE), "minus_lambd": (-lambd, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("lambd", ("float",)),
+_definition = Definition(
+    "softshrink",
+    parameters=[Parameter("input", ("Tensor",)), Parameter("lambd", ("float",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("softshrink", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x1CDDF18A,
-)
+_op = Op(_definition, module=__name__, digest=0x05CB9DC6)
 
 
 def call(input, lambd=0.5, *, out=None):

@@ -4,125 +4,59 @@
     input / (abs(input) + 1)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def softsign_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, fast.ratio(input, tl.abs(input).to(COMPUTE) + 1, FAST))
-
-
-@triton.jit
-def softsign_general_kernel(
-    at,
-    out,
-    input,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def softsign_kernel(at, input, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at)
-    store(out, at, fast.ratio(input.to(T2), (tl.abs(input.to(T0)).to(T1) + 1).to(T2), FAST))
+    return fast.ratio(input, (tl.abs(input).to(INPUT_DTYPE) + 1).to(OUT_DTYPE), FAST)
 
 
 @triton.jit
-def softsign_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    add = tl.abs(input).to(COMPUTE) + 1
-    div = fn.div(grad, add)
-    grad_input = div + fn.neg(div) * fn.div(input, add) * fn.sign(input)
-    return (grad_input,)
-
-
-@triton.jit
-def softsign_backward_general_kernel(
-    at,
-    input,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
+def softsign_backward_kernel(at, input, grad, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
     input = load(input, at)
-    grad = load(grad, at).to(T3)
-    input_t0 = input.to(T0)
-    value = (tl.abs(input_t0).to(T1) + 1).to(T2)
-    div = fn.div(grad, value.to(T3))
-    grad_input = div + fn.neg(div) * fn.div(input.to(T2), value).to(T3) * fn.sign(input_t0.to(T3))
-    return (grad_input,)
-
-
-def in_eager(input, T0, T1, T2):
-    return (torch.div(input.to(T2), (torch.abs(input.to(T0)).to(T1) + 1).to(T2)),)
+    grad = load(grad, at)
+    abs_input_plus_1 = tl.abs(input).to(INPUT_DTYPE) + 1
+    out = fn.div(input, abs_input_plus_1.to(OUT_DTYPE))
+    grad_input = fn.div(grad, abs_input_plus_1)
+    return grad_input - grad_input * out * fn.sign(input.to(OUT_DTYPE))
 
 
 def bind(input):
-    T0 = meta.promote(input)
-    T1 = meta.promote(meta.complex_to_float(T0), 1)
-    T2 = meta.int_to_float(meta.promote(input, T1))
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        softsign_kernel if COMPUTE else softsign_general_kernel,
-        results={"out": T2},
-        operands={"input": input},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-    )
+    input_type = meta.bool_to_long(meta.complex_to_float(meta.promote(input)))
+    out = meta.int_to_float(meta.promote(input, input_type))
+    inputs = {
+        "input": Load(input),
+        "INPUT_DTYPE": input_type,
+        "OUT_DTYPE": out,
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            softsign_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(softsign_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, T0, T1, T2, T3):
-    grad = grad.to(T3)
-    input_t0 = input.to(T0)
-    value = (torch.abs(input_t0).to(T1) + 1).to(T2)
-    div = torch.div(grad, value.to(T3))
-    grad_input = div + -div * torch.div(input.to(T2), value).to(T3) * torch.sign(input_t0.to(T3))
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    T0 = meta.promote(input)
-    T1 = meta.promote(meta.complex_to_float(T0), 1)
-    T2 = meta.int_to_float(meta.promote(input, T1))
-    T3 = meta.gradient_type((grad,), input)
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        softsign_backward_kernel if COMPUTE else softsign_backward_general_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "T3": T3, "COMPUTE": COMPUTE},
-        terms=meta.promote(grad, T2),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "softsign",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("softsign", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xE4AD6B4C,
-)
+_op = Op(_definition, module=__name__, digest=0xD6602B7F)
 
 
 def call(input, *, out=None):

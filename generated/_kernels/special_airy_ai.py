@@ -4,78 +4,47 @@
     prims.airy_ai(x)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import airy
 
 
 @triton.jit
-def special_airy_ai_kernel(at, out, x, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    x = load(x, at).to(COMPUTE)
-    store(out, at, airy.airy_ai(x, FAST))
+def special_airy_ai_kernel(at, x, FAST: tl.constexpr):
+    x = load(x, at)
+    return airy.airy_ai(x, FAST)
 
 
 @triton.jit
 def special_airy_ai_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(x, COMPUTE):
-    x = x.to(COMPUTE)
-    return (torch.special.airy_ai(x).detach(),)
+    return fn.const(0, COMPUTE)
 
 
 def bind(x):
     meta.accept(("bool", "integral", "floating"), "special_airy_ai", x)
-    COMPUTE = meta.int_to_float(meta.promote(x))
-    return Call(
-        special_airy_ai_kernel,
-        results={"out": COMPUTE},
-        operands={"x": x},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(x))
+    inputs = {"x": Load(x, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            special_airy_ai_backward_kernel, {"COMPUTE": out}, [Result(x)], terms=meta.promote(grad, out)
+        )
+
+    return Call(special_airy_ai_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, x):
-    COMPUTE = meta.promote(x)
-    return Call(
-        special_airy_ai_backward_kernel,
-        results={"grad_x": x},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_x",),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
+_definition = Definition(
+    "special_airy_ai",
+    parameters=[Parameter("x", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("x", fed_by=())],
 )
-_gradients = (
-    Gradient("x", (), ()),
-)
-_op = Op(
-    Definition("special_airy_ai", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x72F767D4,
-)
+_op = Op(_definition, module=__name__, digest=0x430BB6EB)
 
 
 def call(x, *, out=None):

@@ -4,84 +4,55 @@
     where(input == 0, 0, where(input < 0, -math.inf, -input * log(input)))
 """
 
-from __future__ import annotations
-
-import math
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def special_entr_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    where = tl.where(input < 0, fn.const(-float("inf"), COMPUTE), fn.neg(input) * libdevice.log(input))
-    store(out, at, tl.where(input == 0, 0, where))
+def special_entr_kernel(at, input, COMPUTE: tl.constexpr):
+    input = load(input, at)
+    return tl.where(
+        input == 0,
+        0,
+        tl.where(input < 0, fn.const(-float("inf"), COMPUTE), fn.neg(input) * libdevice.log(input)),
+    )
 
 
 @triton.jit
-def special_entr_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    return (grad * fn.neg(1 + libdevice.log(input)),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    where = torch.where(input < 0, eager.const(-math.inf, COMPUTE), -input * torch.log(input))
-    return (torch.where(input == 0, eager.const(0, COMPUTE), where),)
+def special_entr_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    return fn.neg(grad * (1 + libdevice.log(input)))
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "special_entr", input)
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        special_entr_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out), "COMPUTE": out}
+
+    def backward(grad):
+        return Call(
+            special_entr_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(special_entr_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    return (grad * -(1 + torch.log(input)),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        special_entr_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "special_entr",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("special_entr", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x3D00B995,
-)
+_op = Op(_definition, module=__name__, digest=0x2BB3C33F)
 
 
 def call(input, *, out=None):

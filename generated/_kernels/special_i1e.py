@@ -4,87 +4,61 @@
     prims.i1e(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import modified_bessel
 
 
 @triton.jit
-def special_i1e_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, modified_bessel.i1e(input, FAST))
+def special_i1e_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return modified_bessel.i1e(input, FAST)
 
 
 @triton.jit
 def special_i1e_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    i1e = modified_bessel.i1e(input, False)
-    where = tl.where(tl.abs(input) > fn.const(1e-09, COMPUTE), modified_bessel.i0e(input, False) - i1e * fn.sign(input) - fn.div(i1e, input), 0.5)
-    return (grad * where,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.special.i1e(input),)
+    input = load(input, at)
+    grad = load(grad, at)
+    out = modified_bessel.i1e(input, False)
+    return (
+        grad
+        * tl.where(
+            tl.abs(input) > fn.const(1e-09, COMPUTE),
+            modified_bessel.i0e(input, False) - out * fn.sign(input) - fn.div(out, input),
+            0.5,
+        )
+    )
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "special_i1e", input)
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        special_i1e_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            special_i1e_backward_kernel,
+            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(special_i1e_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    i1e = torch.special.i1e(input)
-    where = torch.where(torch.abs(input) > 1e-09, torch.special.i0e(input) - i1e * torch.sign(input) - torch.div(i1e, input), eager.const(0.5, COMPUTE))
-    return (grad * where,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        special_i1e_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "special_i1e",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("special_i1e", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD9E90E4E,
-)
+_op = Op(_definition, module=__name__, digest=0x7C6D8BD6)
 
 
 def call(input, *, out=None):

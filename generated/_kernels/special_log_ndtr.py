@@ -4,91 +4,58 @@
     prims.log_ndtr(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import error_functions
 
 
 @triton.jit
-def special_log_ndtr_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, error_functions.log_ndtr(input, FAST))
+def special_log_ndtr_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return error_functions.log_ndtr(input, FAST)
 
 
 @triton.jit
-def special_log_ndtr_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gt = input > 0
-    scaled = error_functions.erfcx(tl.where(gt, input, fn.neg(input)) * 0.7071067811865476, False)
+def special_log_ndtr_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    scaled = error_functions.erfcx(tl.where(input > 0, input, fn.neg(input)) * 0.7071067811865476, False)
     bell = libdevice.exp(input * -0.5 * input)
-    grad_input = fn.div(grad * 0.7978845608028654 * tl.where(gt, bell, 1), tl.where(gt, 2 - scaled * bell, scaled))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.special.log_ndtr(input),)
+    return fn.div(
+        grad * 0.7978845608028654 * tl.where(input > 0, bell, 1),
+        tl.where(input > 0, 2 - scaled * bell, scaled),
+    )
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    meta.accept(("bool", "integral", "floating"), "log_ndtr", COMPUTE)
-    return Call(
-        special_log_ndtr_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input))
+    meta.accept(("bool", "integral", "floating"), "log_ndtr", out)
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            special_log_ndtr_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(special_log_ndtr_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    gt = input > 0
-    scaled = torch.special.erfcx(torch.where(gt, input, -input) * 0.7071067811865476)
-    bell = torch.exp(input * -0.5 * input)
-    grad_input = torch.div(grad * 0.7978845608028654 * torch.where(gt, bell, eager.const(1, COMPUTE)), torch.where(gt, 2 - scaled * bell, scaled))
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        special_log_ndtr_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "special_log_ndtr",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("special_log_ndtr", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD824662F,
-)
+_op = Op(_definition, module=__name__, digest=0xBE4B5840)
 
 
 def call(input, *, out=None):

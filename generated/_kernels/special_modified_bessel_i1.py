@@ -4,78 +4,50 @@
     prims.i1(input).detach()
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import modified_bessel
 
 
 @triton.jit
-def special_modified_bessel_i1_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, modified_bessel.i1(input, FAST))
+def special_modified_bessel_i1_kernel(at, input):
+    input = load(input, at)
+    return fn.detach(modified_bessel.i1(input, False))
 
 
 @triton.jit
 def special_modified_bessel_i1_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.special.i1(input).detach(),)
+    return fn.const(0, COMPUTE)
 
 
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "special_modified_bessel_i1", input)
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        special_modified_bessel_i1_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input))
+    inputs = {"input": Load(input, out)}
+
+    def backward(grad):
+        return Call(
+            special_modified_bessel_i1_backward_kernel,
+            {"COMPUTE": out},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(special_modified_bessel_i1_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        special_modified_bessel_i1_backward_kernel,
-        results={"grad_input": input},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "special_modified_bessel_i1",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", fed_by=())],
 )
-_gradients = (
-    Gradient("input", (), ()),
-)
-_op = Op(
-    Definition("special_modified_bessel_i1", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x73C52FC1,
-)
+_op = Op(_definition, module=__name__, digest=0xA7334E94)
 
 
 def call(input, *, out=None):

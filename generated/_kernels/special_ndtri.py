@@ -4,85 +4,53 @@
     prims.ndtri(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import error_functions
 
 
 @triton.jit
-def special_ndtri_kernel(at, out, input, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, error_functions.ndtri(input, FAST))
+def special_ndtri_kernel(at, input, FAST: tl.constexpr):
+    input = load(input, at)
+    return error_functions.ndtri(input, FAST)
 
 
 @triton.jit
-def special_ndtri_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    ndtri = error_functions.ndtri(input, False)
-    grad_input = grad * 2.5066282746310002 * libdevice.exp(ndtri * ndtri * 0.5)
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.special.ndtri(input),)
+def special_ndtri_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    out = error_functions.ndtri(input, False)
+    return grad * 2.5066282746310002 * libdevice.exp(out * out * 0.5)
 
 
 def bind(input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    meta.accept(("bool", "integral", "floating"), "ndtri", COMPUTE)
-    return Call(
-        special_ndtri_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input))
+    meta.accept(("bool", "integral", "floating"), "ndtri", out)
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            special_ndtri_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(special_ndtri_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    ndtri = torch.special.ndtri(input)
-    grad_input = grad * 2.5066282746310002 * torch.exp(ndtri * ndtri * 0.5)
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.promote(input)
-    return Call(
-        special_ndtri_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "special_ndtri",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("special_ndtri", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xDB5DAA7C,
-)
+_op = Op(_definition, module=__name__, digest=0x95FE18B4)
 
 
 def call(input, *, out=None):

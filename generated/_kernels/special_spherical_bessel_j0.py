@@ -4,81 +4,53 @@
     where(isinf(x), 0, where(x == 0, 1, sin(x) / x)).detach()
 """
 
-from __future__ import annotations
-
-import math
-
-import torch
-
-from .._runtime.arithmetic import fast, functions as fn, trigonometry
+from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import libdevice, tl, triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def special_spherical_bessel_j0_kernel(at, out, x, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    x = load(x, at).to(COMPUTE)
-    result = tl.where(tl.abs(x) == fn.const(float("inf"), COMPUTE), 0, tl.where(x == 0, 1, fast.div(trigonometry.fast_sin(x, FAST), x, FAST)))
-    store(out, at, result)
+def special_spherical_bessel_j0_kernel(at, x, COMPUTE: tl.constexpr):
+    x = load(x, at)
+    return fn.detach(
+        tl.where(
+            tl.abs(x) == fn.const(float("inf"), COMPUTE), 0, tl.where(x == 0, 1, fn.div(libdevice.sin(x), x))
+        ),
+    )
 
 
 @triton.jit
 def special_spherical_bessel_j0_backward_kernel(at, COMPUTE: tl.constexpr):
-    return (fn.const(0, COMPUTE),)
-
-
-def in_eager(x, COMPUTE):
-    x = x.to(COMPUTE)
-    where = torch.where(torch.abs(x) == eager.const(math.inf, COMPUTE), eager.const(0, COMPUTE), torch.where(x == 0, eager.const(1, COMPUTE), torch.div(torch.sin(x), x)))
-    return (where.detach(),)
+    return fn.const(0, COMPUTE)
 
 
 def bind(x):
     meta.accept(("bool", "integral", "floating"), "special_spherical_bessel_j0", x)
-    COMPUTE = meta.int_to_float(meta.promote(x))
-    return Call(
-        special_spherical_bessel_j0_kernel,
-        results={"out": COMPUTE},
-        operands={"x": x},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(x))
+    inputs = {"x": Load(x, out), "COMPUTE": out}
+
+    def backward(grad):
+        return Call(
+            special_spherical_bessel_j0_backward_kernel,
+            inputs | {},
+            [Result(x)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(special_spherical_bessel_j0_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(COMPUTE):
-    return (eager.const(0, COMPUTE),)
-
-
-def bind_backward(grad, x):
-    COMPUTE = meta.promote(x)
-    return Call(
-        special_spherical_bessel_j0_backward_kernel,
-        results={"grad_x": x},
-        operands={},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_x",),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
+_definition = Definition(
+    "special_spherical_bessel_j0",
+    parameters=[Parameter("x", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("x", fed_by=())],
 )
-_gradients = (
-    Gradient("x", (), ()),
-)
-_op = Op(
-    Definition("special_spherical_bessel_j0", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x5F9140FB,
-)
+_op = Op(_definition, module=__name__, digest=0xF13EBF51)
 
 
 def call(x, *, out=None):

@@ -4,127 +4,65 @@
     where(prims.eq(input, 0) & ~prims.isnan(other), 0, input * prims.log1p(other))
 """
 
-from __future__ import annotations
-
-import math
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def special_xlog1py_kernel(at, out, input, other, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, tl.where((input == 0) & ~(other != other), 0, input * fast.log1p(other, FAST)))
+def special_xlog1py_kernel(at, input, other, FAST: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
+    slope = fast.log1p(other, FAST)
+    return tl.where((input == 0) & ~fn.isnan(other), 0, input * slope)
 
 
 @triton.jit
-def special_xlog1py_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    slope = libdevice.log1p(other)
-    unseen = (grad == 0) & ~(other != other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
-    grad_input = tl.where(unseen | (input == 0) & (other <= -1), 0, grad * slope)
-    grad_other = fn.div(grad * input, other + 1)
-    return grad_input, grad_other
-
-
-@triton.jit
-def special_xlog1py_backward_general_kernel(
-    at,
-    input,
-    other,
-    grad,
-    other_plus_1,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    OTHER_IS_SCALAR: tl.constexpr,
+def special_xlog1py_backward_kernel(
+    at, input, other, grad, other_plus_1, COMPUTE: tl.constexpr, OTHER_IS_SCALAR: tl.constexpr
 ):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    input = load(input, at).to(T0)
-    other = load(other, at).to(T0)
-    grad = load(grad, at).to(T0)
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     slope = libdevice.log1p(other)
-    bitwise_or = (grad == 0) & ~(other != other) & ~(tl.abs(slope) < fn.const(float("inf"), T1)) | (input == 0) & (other <= -1)
-    grad_input = tl.where(bitwise_or, 0, grad * slope)
+    unseen = (grad == 0) & ~fn.isnan(other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
+    grad_input = tl.where(unseen | (input == 0) & (other <= -1), 0, grad * slope)
     grad_other = fn.div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
     return grad_input, grad_other
 
 
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    result = torch.where((input == 0) & ~torch.isnan(other), eager.const(0, COMPUTE), input * torch.log1p(other))
-    return (result,)
-
-
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "special_xlog1py", input, other)
-    COMPUTE = meta.int_to_float(meta.promote(input, other))
-    return Call(
-        special_xlog1py_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.int_to_float(meta.promote(input, other))
+    inputs = {"input": Load(input, out), "other": Load(other, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            special_xlog1py_backward_kernel,
+            inputs | {
+                "grad": Load(grad, out),
+                "other_plus_1": Scalar(other + 1, out) if meta.is_scalar(other) else None,
+                "COMPUTE": meta.complex_to_float(out),
+                "OTHER_IS_SCALAR": meta.is_scalar(other),
+            },
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(special_xlog1py_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, other, grad, other_plus_1, T0, T1, OTHER_IS_SCALAR):
-    input = input.to(T0)
-    other = other.to(T0)
-    grad = grad.to(T0)
-    slope = torch.log1p(other)
-    unseen = (grad == 0) & ~torch.isnan(other) & ~(torch.abs(slope) < eager.const(math.inf, T1))
-    grad_input = torch.where(unseen | (input == 0) & (other <= -1), eager.const(0, T0), grad * slope)
-    grad_other = torch.div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    T0 = meta.promote(input, other)
-    T1 = meta.complex_to_float(T0)
-    promote = meta.promote(grad, T0)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        special_xlog1py_backward_kernel if COMPUTE and not meta.is_scalar(other) else special_xlog1py_backward_general_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={"other_plus_1": (other + 1, T0) if meta.is_scalar(other) else None},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "OTHER_IS_SCALAR": meta.is_scalar(other),
-            "COMPUTE": COMPUTE,
-        },
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "special_xlog1py",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", ("input", "other"), (0,)),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("special_xlog1py", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x5A978ADC,
-)
+_op = Op(_definition, module=__name__, digest=0xD11FC02F)
 
 
 def call(input, other, *, out=None):

@@ -4,94 +4,56 @@
     prims.zeta(input, other)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 from .._runtime.special import gamma_functions
 
 
 @triton.jit
-def special_zeta_kernel(at, out, input, other, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, gamma_functions.zeta(input, other, FAST))
+def special_zeta_kernel(at, input, other, FAST: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
+    return gamma_functions.zeta(input, other, FAST)
 
 
 @triton.jit
 def special_zeta_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_input = fn.const(0, COMPUTE)
-    grad_other = grad * fn.neg(input) * gamma_functions.zeta(input + 1, other, False)
-    return grad_input, grad_other
-
-
-def in_eager(input, other, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.special.zeta(input, other),)
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
+    grad_other = fn.neg(grad * input * gamma_functions.zeta(input + 1, other, False))
+    return fn.const(0, COMPUTE), grad_other
 
 
 def bind(input, other):
-    COMPUTE = meta.int_to_float(meta.promote(input, other))
-    meta.accept(("bool", "integral", "floating"), "zeta", COMPUTE)
-    return Call(
-        special_zeta_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        votes=True,
-    )
+    out = meta.int_to_float(meta.promote(input, other))
+    meta.accept(("bool", "integral", "floating"), "zeta", out)
+    inputs = {"input": Load(input, out), "other": Load(other, out), "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            special_zeta_backward_kernel,
+            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            [Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+            votes=True,
+        )
+
+    return Call(special_zeta_kernel, inputs, [Result(out)], votes=True, backward=backward)
 
 
-def in_eager_backward(input, other, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = eager.const(0, COMPUTE)
-    grad_other = grad * -input * torch.special.zeta(input + 1, other)
-    return grad_input, grad_other
-
-
-def bind_backward(grad, input, other):
-    COMPUTE = meta.promote(input, other)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        special_zeta_backward_kernel,
-        results={"grad_input": input, "grad_other": other},
-        operands={"input": input, "other": other, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_input", "grad_other"),
-        votes=True,
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "special_zeta",
+    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("other", ("Tensor", "Scalar"))],
+    bind=bind,
+    gradients=[Gradient("input", lacking="zeta by its input"), Gradient("other", reads=("input", "other"))],
 )
-_gradients = (
-    Gradient("input", (), (0,), lacking="zeta by its input"),
-    Gradient("other", ("input", "other"), (0,)),
-)
-_op = Op(
-    Definition("special_zeta", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xCFCA4943,
-)
+_op = Op(_definition, module=__name__, digest=0x0D59C21D)
 
 
 def call(input, other, *, out=None):

@@ -4,134 +4,57 @@
     F.silu(gate) * up
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def swiglu_kernel(at, out, gate, up, COMPUTE: tl.constexpr, FAST: tl.constexpr):
-    gate = load(gate, at).to(COMPUTE)
-    up = load(up, at).to(COMPUTE)
-    store(out, at, fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST) * up)
-
-
-@triton.jit
-def swiglu_general_kernel(
-    at,
-    out,
-    gate,
-    up,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    gate = load(gate, at).to(T0)
-    up = load(up, at).to(T1)
-    store(out, at, fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(T1) * up)
+def swiglu_kernel(at, gate, up, COMPUTE: tl.constexpr, FAST: tl.constexpr):
+    gate = load(gate, at)
+    up = load(up, at)
+    return fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(COMPUTE) * up
 
 
 @triton.jit
 def swiglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr):
-    gate = load(gate, at).to(COMPUTE)
-    up = load(up, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
+    gate = load(gate, at)
+    up = load(up, at)
+    grad = load(grad, at)
     s = fn.sigmoid(gate)
     grad_gate = grad * up * s * (1 + gate * (1 - s))
-    grad_up = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate)))
+    grad_up = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate))).to(COMPUTE)
     return grad_gate, grad_up
-
-
-@triton.jit
-def swiglu_backward_general_kernel(
-    at,
-    gate,
-    up,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    gate = load(gate, at).to(T0)
-    up = load(up, at).to(T1)
-    grad = load(grad, at).to(T2)
-    s = fn.sigmoid(gate)
-    grad_gate = grad * up.to(T2) * s.to(T2) * (1 + gate * (1 - s)).to(T2)
-    grad_up = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate))).to(T1).to(T2)
-    return grad_gate, grad_up
-
-
-def in_eager(gate, up, T0, T1):
-    gate = gate.to(T0)
-    up = up.to(T1)
-    return (torch.div(gate, 1 + torch.exp(-gate)).to(T1) * up,)
 
 
 def bind(gate, up):
     meta.accept(("floating",), "swiglu", gate, up)
     meta.accept(("floating", "complex"), "silu", gate)
-    T0 = meta.promote(gate)
-    T1 = meta.promote(T0, up)
-    COMPUTE = meta.uniform(T0, T1)
-    return Call(
-        swiglu_kernel if COMPUTE else swiglu_general_kernel,
-        results={"out": T1},
-        operands={"gate": gate, "up": up},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "COMPUTE": COMPUTE},
-    )
+    out = meta.promote(meta.promote(gate), up)
+    inputs = {"gate": Load(gate), "up": Load(up, out), "COMPUTE": out, "FAST": meta.narrowest_bits(out)}
+
+    def backward(grad):
+        return Call(
+            swiglu_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(gate), Result(up)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(swiglu_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(gate, up, grad, T0, T1, T2):
-    gate = gate.to(T0)
-    up = up.to(T1)
-    grad = grad.to(T2)
-    s = torch.sigmoid(gate)
-    grad_gate = grad * up.to(T2) * s.to(T2) * (1 + gate * (1 - s)).to(T2)
-    grad_up = grad * torch.div(gate, 1 + torch.exp(-gate)).to(T1).to(T2)
-    return grad_gate, grad_up
-
-
-def bind_backward(grad, gate, up):
-    T0 = meta.promote(gate)
-    T1 = meta.promote(T0, up)
-    T2 = meta.gradient_type((grad,), gate, up)
-    promote = meta.promote(grad, T1)
-    COMPUTE = meta.uniform(T0, T1, T2)
-    return Call(
-        swiglu_backward_kernel if COMPUTE else swiglu_backward_general_kernel,
-        results={"grad_gate": gate, "grad_up": up},
-        operands={"gate": gate, "up": up, "grad": grad},
-        scalars={},
-        constants={"T0": T0, "T1": T1, "T2": T2, "COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_gate", "grad_up"),
-    )
-
-
-_parameters = (
-    Parameter("gate", ("Tensor",)),
-    Parameter("up", ("Tensor",)),
+_definition = Definition(
+    "swiglu",
+    parameters=[Parameter("gate", ("Tensor",)), Parameter("up", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_gradients = (
-    Gradient("gate", ("gate", "up"), (0,)),
-    Gradient("up", ("gate",), (0,)),
-)
-_op = Op(
-    Definition("swiglu", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x1F86C6C7,
-)
+_op = Op(_definition, module=__name__, digest=0xB5AD64C8)
 
 
 def call(gate, up, *, out=None):

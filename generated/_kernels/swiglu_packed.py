@@ -5,245 +5,94 @@
     F.silu(gate) * up
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import UNUSED, Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
-from .._runtime.shapes import meta, view_steps, views
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
-def swiglu_packed_kernel(
-    at,
-    out,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    COMPUTE: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    x_1 = load(x_1, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(COMPUTE)
-    x_2 = load(x_2, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(COMPUTE)
-    gate = x_1 if BIAS_IS_NONE else x_1 + bias_1
-    up = x_2 if BIAS_IS_NONE else x_2 + bias_2
-    store(out, at, fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST) * up)
+def swiglu_packed_kernel(at, x_gate, bias_gate, x_up, bias_up, HAS_BIAS: tl.constexpr, FAST: tl.constexpr):
+    x_gate = load(x_gate, at)
+    x_up = load(x_up, at)
+    if HAS_BIAS:
+        bias_gate = load(bias_gate, at)
+        gate = x_gate + bias_gate
+        bias_up = load(bias_up, at)
+        up = x_up + bias_up
+    else:
+        gate = x_gate
+        up = x_up
+    return fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST) * up
 
 
 @triton.jit
-def swiglu_packed_general_kernel(
-    at,
-    out,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x_1 = load(x_1, at)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(T0)
-    x_2 = load(x_2, at)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(T0)
-    gate = x_1.to(T1) if BIAS_IS_NONE else fn.add(x_1.to(T0), bias_1)
-    up = x_2.to(T1) if BIAS_IS_NONE else fn.add(x_2.to(T0), bias_2)
-    gate_t2 = gate.to(T2)
-    store(out, at, fast.div(gate_t2, 1 + fast.exp(fn.neg(gate_t2), FAST), FAST).to(T3) * up.to(T3))
-
-
-@triton.jit
-def swiglu_packed_backward_kernel(
-    at,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    grad,
-    COMPUTE: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-):
-    x_1 = load(x_1, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(COMPUTE)
-    x_2 = load(x_2, at).to(COMPUTE)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    gate = x_1 if BIAS_IS_NONE else x_1 + bias_1
-    up = x_2 if BIAS_IS_NONE else x_2 + bias_2
-    grad_x_1 = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate)))
+def swiglu_packed_backward_kernel(at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr):
+    x_gate = load(x_gate, at)
+    x_up = load(x_up, at)
+    grad = load(grad, at)
+    if HAS_BIAS:
+        bias_gate = load(bias_gate, at)
+        gate = x_gate + bias_gate
+        bias_up = load(bias_up, at)
+        up = x_up + bias_up
+    else:
+        gate = x_gate
+        up = x_up
     s = fn.sigmoid(gate)
-    grad_x = grad * up * s * (1 + gate * (1 - s))
-    grad_bias = fn.const(0, COMPUTE) if BIAS_IS_NONE else grad_x
-    grad_bias_1 = fn.const(0, COMPUTE) if BIAS_IS_NONE else grad_x_1
-    return grad_x, grad_x_1, grad_bias, grad_bias_1
-
-
-@triton.jit
-def swiglu_packed_backward_general_kernel(
-    at,
-    x_1,
-    bias_1,
-    x_2,
-    bias_2,
-    grad,
-    T0: tl.constexpr,
-    T1: tl.constexpr,
-    T2: tl.constexpr,
-    T3: tl.constexpr,
-    T4: tl.constexpr,
-    BIAS_IS_NONE: tl.constexpr,
-):
-    """The same with each promotion spelled out: for integers, mixed widths or scalars."""
-    x_1 = load(x_1, at)
-    if not BIAS_IS_NONE:
-        bias_1 = load(bias_1, at).to(T0)
-    x_2 = load(x_2, at)
-    if not BIAS_IS_NONE:
-        bias_2 = load(bias_2, at).to(T0)
-    grad = load(grad, at).to(T4)
-    gate = x_1.to(T1) if BIAS_IS_NONE else fn.add(x_1.to(T0), bias_1)
-    up = x_2.to(T1) if BIAS_IS_NONE else fn.add(x_2.to(T0), bias_2)
-    gate_t2 = gate.to(T2)
-    s = fn.sigmoid(gate_t2)
-    grad_x = grad * up.to(T3).to(T4) * s.to(T4) * (1 + gate_t2 * (1 - s)).to(T4)
-    grad_x_1 = grad * fn.div(gate_t2, 1 + libdevice.exp(fn.neg(gate_t2))).to(T3).to(T4)
-    grad_bias = fn.const(0, T4) if BIAS_IS_NONE else grad_x
-    grad_bias_1 = fn.const(0, T4) if BIAS_IS_NONE else grad_x_1
-    return grad_x, grad_x_1, grad_bias, grad_bias_1
-
-
-def in_eager(x_1, bias_1, x_2, bias_2, T0, T1, T2, T3, BIAS_IS_NONE):
-    if not BIAS_IS_NONE:
-        bias_1 = bias_1.to(T0)
-        bias_2 = bias_2.to(T0)
-    gate = x_1.to(T1) if BIAS_IS_NONE else x_1.to(T0) + bias_1
-    up = x_2.to(T1) if BIAS_IS_NONE else x_2.to(T0) + bias_2
-    gate_t2 = gate.to(T2)
-    return (torch.div(gate_t2, 1 + torch.exp(-gate_t2)).to(T3) * up.to(T3),)
+    grad_gate = grad * up * s * (1 + gate * (1 - s))
+    grad_up = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate)))
+    return grad_gate, grad_up, grad_gate, grad_up
 
 
 def bind(x, bias):
     meta.accept(("floating",), "swiglu_packed", x, bias)
-    T1 = meta.promote(x) if bias is None else None
-    T0 = meta.promote(x, bias) if bias is not None else None
-    chunk = views.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
-    of = view_steps.of(T1 if bias is None else T0, chunk)
-    meta.accept(("floating", "complex"), "silu", of)
-    T2 = meta.promote(of)
-    chunk_1 = views.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
-    T3 = meta.promote(T2, view_steps.of(T1 if bias is None else T0, chunk_1))
-    COMPUTE = meta.uniform(T0, T1, T2, T3)
-    return Call(
-        swiglu_packed_kernel if COMPUTE else swiglu_packed_general_kernel,
-        results={"out": T3},
-        operands={
-            "x_1": view_steps.of(x, chunk),
-            "bias_1": view_steps.of(bias, chunk) if bias is not None else UNUSED,
-            "x_2": view_steps.of(x, chunk_1),
-            "bias_2": view_steps.of(bias, chunk_1) if bias is not None else UNUSED,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "BIAS_IS_NONE": bias is None,
-            "COMPUTE": COMPUTE,
-        },
-    )
+    x_and_bias = meta.promote(x, bias)
+    gate = views.chunk(x_and_bias, 2, dim=-1, index=0, count=2)
+    x_gate = views.of(x, gate)
+    up = views.chunk(x_and_bias, 2, dim=-1, index=1, count=2)
+    x_up = views.of(x, up)
+    out = meta.promote(meta.promote(views.of(x_and_bias, gate)), views.of(x_and_bias, up))
+    if bias is not None:
+        bias_gate = views.of(bias, gate)
+        bias_up = views.of(bias, up)
+    inputs = {
+        "x_gate": Load(x_gate, out),
+        "bias_gate": Load(bias_gate, out) if bias is not None else None,
+        "x_up": Load(x_up, out),
+        "bias_up": Load(bias_up, out) if bias is not None else None,
+        "HAS_BIAS": bias is not None,
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        return Call(
+            swiglu_packed_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [
+                Result(x, pieces=(x_gate, x_up)),
+                Result(
+                    bias,
+                    pieces=(bias_gate if bias is not None else None, bias_up if bias is not None else None),
+                ),
+            ],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(swiglu_packed_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(x_1, bias_1, x_2, bias_2, grad, T0, T1, T2, T3, T4, BIAS_IS_NONE):
-    if not BIAS_IS_NONE:
-        bias_1 = bias_1.to(T0)
-        bias_2 = bias_2.to(T0)
-    grad = grad.to(T4)
-    gate = x_1.to(T1) if BIAS_IS_NONE else x_1.to(T0) + bias_1
-    up = x_2.to(T1) if BIAS_IS_NONE else x_2.to(T0) + bias_2
-    gate_t2 = gate.to(T2)
-    s = torch.sigmoid(gate_t2)
-    grad_x = grad * up.to(T3).to(T4) * s.to(T4) * (1 + gate_t2 * (1 - s)).to(T4)
-    grad_x_1 = grad * torch.div(gate_t2, 1 + torch.exp(-gate_t2)).to(T3).to(T4)
-    grad_bias = eager.const(0, T4) if BIAS_IS_NONE else grad_x
-    grad_bias_1 = eager.const(0, T4) if BIAS_IS_NONE else grad_x_1
-    return grad_x, grad_x_1, grad_bias, grad_bias_1
-
-
-def bind_backward(grad, x, bias):
-    T1 = meta.promote(x) if bias is None else None
-    T0 = meta.promote(x, bias) if bias is not None else None
-    chunk = views.chunk(T1 if bias is None else T0, 2, -1, 0, 2)
-    chunk_1 = views.chunk(T1 if bias is None else T0, 2, -1, 1, 2)
-    T2 = meta.promote(view_steps.of(T1 if bias is None else T0, chunk))
-    T3 = meta.promote(T2, view_steps.of(T1 if bias is None else T0, chunk_1))
-    T4 = meta.gradient_type((grad,), x, bias)
-    promote = meta.promote(grad, T3)
-    COMPUTE = meta.uniform(T0, T1, T2, T3, T4)
-    return Call(
-        swiglu_packed_backward_kernel if COMPUTE else swiglu_packed_backward_general_kernel,
-        results={"grad_x": x, "grad_bias": bias},
-        operands={
-            "x_1": view_steps.of(x, chunk),
-            "bias_1": view_steps.of(bias, chunk) if bias is not None else UNUSED,
-            "x_2": view_steps.of(x, chunk_1),
-            "bias_2": view_steps.of(bias, chunk_1) if bias is not None else UNUSED,
-            "grad": grad,
-        },
-        scalars={},
-        constants={
-            "T0": T0,
-            "T1": T1,
-            "T2": T2,
-            "T3": T3,
-            "T4": T4,
-            "BIAS_IS_NONE": bias is None,
-            "COMPUTE": COMPUTE,
-        },
-        pieces={
-            "grad_x": ("grad_x", view_steps.of(x, chunk)),
-            "grad_x_1": ("grad_x", view_steps.of(x, chunk_1)),
-            "grad_bias": ("grad_bias", None if bias is None else view_steps.of(bias, chunk)),
-            "grad_bias_1": ("grad_bias", None if bias is None else view_steps.of(bias, chunk_1)),
-        },
-        terms=promote,
-        returned=("grad_x", "grad_x_1", "grad_bias", "grad_bias_1"),
-    )
-
-
-_parameters = (
-    Parameter("x", ("Tensor",)),
-    Parameter("bias", ("Tensor", "None")),
+_definition = Definition(
+    "swiglu_packed",
+    parameters=[Parameter("x", ("Tensor",)), Parameter("bias", ("Tensor", "None"))],
+    bind=bind,
+    gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("x", ("x", "bias"), (0,)),
-    Gradient("bias", ("x", "bias"), (0,)),
-)
-_op = Op(
-    Definition("swiglu_packed", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xB2A18A16,
-)
+_op = Op(_definition, module=__name__, digest=0x8CD72721)
 
 
 def call(x, bias=None, *, out=None):

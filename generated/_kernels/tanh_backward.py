@@ -4,96 +4,59 @@
     grad_output * prims.conj(prims.add_scaled(1, output, -output))
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def tanh_backward_kernel(at, out, grad_output, output, COMPUTE: tl.constexpr):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    output = load(output, at).to(COMPUTE)
-    store(out, at, grad_output * fn.add_scaled(1, output, fn.neg(output)))
+def tanh_backward_kernel(at, grad_output, output):
+    grad_output = load(grad_output, at)
+    output = load(output, at)
+    return grad_output * fn.conj(fn.add_scaled(1, output, fn.neg(output)))
 
 
 @triton.jit
-def tanh_backward_backward_kernel(at, grad_output, output, grad, COMPUTE: tl.constexpr):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    output = load(output, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    neg = fn.neg(output)
-    mul = grad * grad_output
-    grad_grad_output = grad * fn.add_scaled(1, output, neg)
-    grad_output_1 = mul * neg + fn.neg(mul * output)
-    return grad_grad_output, grad_output_1
-
-
-def in_eager(grad_output, output, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    output = output.to(COMPUTE)
-    result = grad_output * torch.conj_physical(eager.add_scaled(eager.const(1, COMPUTE), output, -output))
-    return (result,)
+def tanh_backward_backward_kernel(at, grad_output, output, grad):
+    grad_output = load(grad_output, at)
+    output = load(output, at)
+    grad = load(grad, at)
+    grad_minus_output = grad * grad_output * output
+    grad_grad_output = grad * fn.conj(fn.add_scaled(1, output, fn.neg(output)))
+    grad_output = fn.neg(grad_minus_output) - grad_minus_output
+    return grad_grad_output, grad_output
 
 
 def bind(grad_output, output):
     meta.accept(("floating", "complex"), "tanh_backward", grad_output, output)
-    COMPUTE = meta.promote(grad_output, output)
-    return Call(
-        tanh_backward_kernel,
-        results={"out": COMPUTE},
-        operands={"grad_output": grad_output, "output": output},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(grad_output, output)
+    inputs = {"grad_output": Load(grad_output, out), "output": Load(output, out)}
+
+    def backward(grad):
+        return Call(
+            tanh_backward_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(grad_output), Result(output)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(tanh_backward_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(grad_output, output, grad, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    output = output.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    neg = -output
-    mul = grad * grad_output
-    grad_grad_output = grad * torch.conj_physical(eager.add_scaled(eager.const(1, COMPUTE), output, neg))
-    grad_output_1 = mul * neg + -(mul * output)
-    return grad_grad_output, grad_output_1
-
-
-def bind_backward(grad, grad_output, output):
-    COMPUTE = meta.promote(grad_output, output)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        tanh_backward_backward_kernel,
-        results={"grad_grad_output": grad_output, "grad_output_1": output},
-        operands={"grad_output": grad_output, "output": output, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_grad_output", "grad_output_1"),
-    )
-
-
-_parameters = (
-    Parameter("grad_output", ("Tensor",)),
-    Parameter("output", ("Tensor",)),
+_definition = Definition(
+    "tanh_backward",
+    parameters=[Parameter("grad_output", ("Tensor",)), Parameter("output", ("Tensor",))],
+    bind=bind,
+    gradients=[
+        Gradient("grad_output", reads=("output",)),
+        Gradient("output", reads=("grad_output", "output")),
+    ],
 )
-_gradients = (
-    Gradient("grad_output", ("output",), (0,)),
-    Gradient("output", ("grad_output", "output"), (0,)),
-)
-_op = Op(
-    Definition("tanh_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xF6C367BC,
-)
+_op = Op(_definition, module=__name__, digest=0xC8EE9A0A)
 
 
 def call(grad_output, output, *, out=None):

@@ -4,84 +4,52 @@
     input - tanh(input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.lang import libdevice, triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def tanhshrink_kernel(at, out, input, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, input - libdevice.tanh(input))
+def tanhshrink_kernel(at, input):
+    input = load(input, at)
+    return input - libdevice.tanh(input)
 
 
 @triton.jit
-def tanhshrink_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    tanh = libdevice.tanh(input)
-    grad_input = grad + fn.neg(grad) * fn.add_scaled(1, tanh, fn.neg(tanh))
-    return (grad_input,)
-
-
-def in_eager(input, COMPUTE):
-    input = input.to(COMPUTE)
-    return (input - torch.tanh(input),)
+def tanhshrink_backward_kernel(at, input, grad):
+    input = load(input, at)
+    grad = load(grad, at)
+    tanh_input = libdevice.tanh(input)
+    return grad - grad * fn.add_scaled(1, tanh_input, fn.neg(tanh_input))
 
 
 def bind(input):
+    out = meta.int_to_float(meta.promote(input))
     meta.accept(("integral", "floating", "complex"), "sub", input)
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        tanhshrink_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    inputs = {"input": Load(input, out)}
+
+    def backward(grad):
+        return Call(
+            tanhshrink_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(tanhshrink_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    tanh = torch.tanh(input)
-    grad_input = grad + -grad * eager.add_scaled(eager.const(1, COMPUTE), tanh, -tanh)
-    return (grad_input,)
-
-
-def bind_backward(grad, input):
-    COMPUTE = meta.int_to_float(meta.promote(input))
-    return Call(
-        tanhshrink_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "tanhshrink",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("tanhshrink", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xE787C9AD,
-)
+_op = Op(_definition, module=__name__, digest=0x5781A25A)
 
 
 def call(input, *, out=None):

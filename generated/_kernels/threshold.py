@@ -4,82 +4,54 @@
     where(input <= full_like(input, threshold), full_like(input, value), input)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def threshold_kernel(at, out, input, threshold, value, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where(input <= threshold, value, input))
+def threshold_kernel(at, input, threshold, value):
+    input = load(input, at)
+    return tl.where(input <= threshold, value, input)
 
 
 @triton.jit
-def threshold_backward_kernel(at, input, grad, threshold, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    return (tl.where(input <= threshold, 0, grad),)
-
-
-def in_eager(input, threshold, value, COMPUTE):
-    input = input.to(COMPUTE)
-    return (torch.where(input <= threshold, value, input),)
+def threshold_backward_kernel(at, input, grad, threshold):
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where(input <= threshold, 0, grad)
 
 
 def bind(input, threshold, value):
     meta.accept(("integral", "floating"), "threshold", input)
-    COMPUTE = meta.promote(input)
-    return Call(
-        threshold_kernel,
-        results={"out": COMPUTE},
-        operands={"input": input},
-        scalars={"threshold": (threshold, COMPUTE), "value": (value, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input)
+    inputs = {"input": Load(input), "threshold": Scalar(threshold, out), "value": Scalar(value, out)}
+
+    def backward(grad):
+        return Call(
+            threshold_backward_kernel,
+            inputs | {"grad": Load(grad, out)},
+            [Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(threshold_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, threshold, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_input = torch.where(input <= threshold, eager.const(0, COMPUTE), grad)
-    return (grad_input,)
-
-
-def bind_backward(grad, input, threshold, value):
-    COMPUTE = meta.promote(input)
-    return Call(
-        threshold_backward_kernel,
-        results={"grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"threshold": (threshold, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=meta.promote(grad, COMPUTE),
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
-    Parameter("threshold", ("Scalar",)),
-    Parameter("value", ("Scalar",)),
+_definition = Definition(
+    "threshold",
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("threshold", ("Scalar",)),
+        Parameter("value", ("Scalar",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("input", reads=("input",))],
 )
-_gradients = (
-    Gradient("input", ("input",), (0,)),
-)
-_op = Op(
-    Definition("threshold", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xC26A1D4C,
-)
+_op = Op(_definition, module=__name__, digest=0xC0242E0A)
 
 
 def call(input, threshold, value, *, out=None):

@@ -4,90 +4,60 @@
     where(input <= full_like(input, threshold), 0, grad_output)
 """
 
-from __future__ import annotations
-
-import torch
-
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def threshold_backward_kernel(at, out, grad_output, input, threshold, COMPUTE: tl.constexpr):
-    grad_output = load(grad_output, at).to(COMPUTE)
-    input = load(input, at).to(COMPUTE)
-    store(out, at, tl.where(input <= threshold, 0, grad_output))
+def threshold_backward_kernel(at, grad_output, input, threshold):
+    grad_output = load(grad_output, at)
+    input = load(input, at)
+    return tl.where(input <= threshold, 0, grad_output)
 
 
 @triton.jit
 def threshold_backward_backward_kernel(at, input, grad, threshold, COMPUTE: tl.constexpr):
-    input = load(input, at).to(COMPUTE)
-    grad = load(grad, at).to(COMPUTE)
-    grad_grad_output = tl.where(input <= threshold, 0, grad)
-    grad_input = fn.const(0, COMPUTE)
-    return grad_grad_output, grad_input
-
-
-def in_eager(grad_output, input, threshold, COMPUTE):
-    grad_output = grad_output.to(COMPUTE)
-    input = input.to(COMPUTE)
-    return (torch.where(input <= threshold, eager.const(0, COMPUTE), grad_output),)
+    input = load(input, at)
+    grad = load(grad, at)
+    return tl.where(input <= threshold, 0, grad), fn.const(0, COMPUTE)
 
 
 def bind(grad_output, input, threshold):
     meta.accept(("integral", "floating"), "threshold_backward", grad_output, input)
-    COMPUTE = meta.promote(input, grad_output)
-    return Call(
-        threshold_backward_kernel,
-        results={"out": COMPUTE},
-        operands={"grad_output": grad_output, "input": input},
-        scalars={"threshold": (threshold, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.promote(input, grad_output)
+    inputs = {
+        "grad_output": Load(grad_output, out),
+        "input": Load(input, out),
+        "threshold": Scalar(threshold, out),
+    }
+
+    def backward(grad):
+        return Call(
+            threshold_backward_backward_kernel,
+            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            [Result(grad_output), Result(input)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(threshold_backward_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(input, grad, threshold, COMPUTE):
-    input = input.to(COMPUTE)
-    grad = grad.to(COMPUTE)
-    grad_grad_output = torch.where(input <= threshold, eager.const(0, COMPUTE), grad)
-    grad_input = eager.const(0, COMPUTE)
-    return grad_grad_output, grad_input
-
-
-def bind_backward(grad, grad_output, input, threshold):
-    COMPUTE = meta.promote(input, grad_output)
-    promote = meta.promote(grad, COMPUTE)
-    return Call(
-        threshold_backward_backward_kernel,
-        results={"grad_grad_output": grad_output, "grad_input": input},
-        operands={"input": input, "grad": grad},
-        scalars={"threshold": (threshold, COMPUTE)},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_grad_output", "grad_input"),
-    )
-
-
-_parameters = (
-    Parameter("grad_output", ("Tensor",)),
-    Parameter("input", ("Tensor",)),
-    Parameter("threshold", ("Scalar",)),
+_definition = Definition(
+    "threshold_backward",
+    parameters=[
+        Parameter("grad_output", ("Tensor",)),
+        Parameter("input", ("Tensor",)),
+        Parameter("threshold", ("Scalar",)),
+    ],
+    bind=bind,
+    gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", fed_by=())],
 )
-_gradients = (
-    Gradient("grad_output", ("input",), (0,)),
-    Gradient("input", (), ()),
-)
-_op = Op(
-    Definition("threshold_backward", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0x78C9FAC1,
-)
+_op = Op(_definition, module=__name__, digest=0x07ACDE3E)
 
 
 def call(grad_output, input, threshold, *, out=None):

@@ -4,79 +4,52 @@
     input.diagonal().sum()
 """
 
-from __future__ import annotations
-
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
+from .._runtime.lang import triton
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, view_steps, views
+from .._runtime.shapes import meta, views
 
 
 @triton.jit
-def trace_kernel(at, input_1, COMPUTE: tl.constexpr):
-    input_1 = load(input_1, at).to(COMPUTE)
-    return (input_1,)
+def trace_kernel(at, input):
+    input = load(input, at)
+    return input
 
 
 @triton.jit
-def trace_backward_kernel(at, grad, COMPUTE: tl.constexpr):
-    grad = load(grad, at).to(COMPUTE)
-    return (grad,)
-
-
-def in_eager(input_1, COMPUTE):
-    input_1 = input_1.to(COMPUTE)
-    return (input_1,)
+def trace_backward_kernel(at, grad):
+    grad = load(grad, at)
+    return grad
 
 
 def bind(input):
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
-    input_1 = view_steps.of(input, views.diagonal(input))
-    COMPUTE = meta.sum_type(input_1)
-    return Call(
-        trace_kernel,
-        results={"out": COMPUTE},
-        operands={"input_1": input_1},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=input_1,
-        returned=("out",),
-    )
+    new_input = views.of(input, views.diagonal(input))
+    out = meta.sum_type(new_input)
+    inputs = {"input": Load(new_input, out)}
+
+    def backward(grad):
+        return Call(
+            trace_backward_kernel,
+            {"grad": Load(grad, meta.gradient_type((grad,), input))},
+            [Result(input, pieces=(new_input,))],
+            terms=new_input,
+        )
+
+    return Call(trace_kernel, inputs, [Result(out)], terms=new_input, backward=backward)
 
 
-def in_eager_backward(grad, COMPUTE):
-    grad = grad.to(COMPUTE)
-    return (grad,)
-
-
-def bind_backward(grad, input):
-    of = view_steps.of(input, views.diagonal(input))
-    return Call(
-        trace_backward_kernel,
-        results={"grad_input": input},
-        operands={"grad": grad},
-        scalars={},
-        constants={"COMPUTE": meta.gradient_type((grad,), input)},
-        pieces={"grad_input": ("grad_input", of)},
-        terms=of,
-        returned=("grad_input",),
-    )
-
-
-_parameters = (
-    Parameter("input", ("Tensor",)),
+_definition = Definition(
+    "trace",
+    parameters=[Parameter("input", ("Tensor",))],
+    bind=bind,
+    gradients=[Gradient("input")],
+    reads_shapes=True,
 )
-_gradients = (
-    Gradient("input", (), (0,)),
-)
-_op = Op(
-    Definition("trace", _parameters, bind, in_eager, outputs=1, any_rank=False),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xDDFA88A7,
-)
+_op = Op(_definition, module=__name__, digest=0x55F26511)
 
 
 def call(input, *, out=None):

@@ -4,42 +4,30 @@
     prims.where(condition, input, other)
 """
 
-from __future__ import annotations
-
 import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning import eager
-from .._runtime.planning.call import Backward, Call, Definition, Gradient, Parameter
-from .._runtime.schedules.access import load, store
+from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
 
 
 @triton.jit
-def where_kernel(at, out, condition, input, other, COMPUTE: tl.constexpr):
-    condition = load(condition, at).to(tl.int1)
-    input = load(input, at).to(COMPUTE)
-    other = load(other, at).to(COMPUTE)
-    store(out, at, tl.where(condition, input, other))
+def where_kernel(at, condition, input, other):
+    condition = load(condition, at)
+    input = load(input, at)
+    other = load(other, at)
+    return tl.where(condition, input, other)
 
 
 @triton.jit
 def where_backward_kernel(at, condition, grad, COMPUTE: tl.constexpr):
-    condition = load(condition, at).to(tl.int1)
-    grad = load(grad, at).to(COMPUTE)
-    grad_condition = fn.const(0, COMPUTE)
-    grad_input = tl.where(condition, grad, 0)
-    grad_other = tl.where(condition, 0, grad)
-    return grad_condition, grad_input, grad_other
-
-
-def in_eager(condition, input, other, COMPUTE):
-    condition = condition.to(torch.bool)
-    input = input.to(COMPUTE)
-    other = other.to(COMPUTE)
-    return (torch.where(condition, input, other),)
+    condition = load(condition, at)
+    grad = load(grad, at)
+    return fn.const(0, COMPUTE), tl.where(condition, grad, 0), tl.where(condition, 0, grad)
 
 
 def bind(condition, input, other):
@@ -49,55 +37,36 @@ def bind(condition, input, other):
             "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
         )
     meta.accept(("bool", "uint8"), "the condition of where", condition)
-    COMPUTE = meta.promote_for_tensor(input, other)
-    return Call(
-        where_kernel,
-        results={"out": meta.elementwise(COMPUTE.dtype, condition, input, other)},
-        operands={"condition": condition, "input": input, "other": other},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-    )
+    out = meta.elementwise(meta.promote_for_tensor(input, other).dtype, condition, input, other)
+    inputs = {"condition": Load(condition, torch.bool), "input": Load(input, out), "other": Load(other, out)}
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), condition, input, other)
+        return Call(
+            where_backward_kernel,
+            inputs | {"grad": Load(grad, grad_type), "COMPUTE": grad_type},
+            [Result(condition), Result(input), Result(other)],
+            terms=meta.promote(grad, out),
+        )
+
+    return Call(where_kernel, inputs, [Result(out)], backward=backward)
 
 
-def in_eager_backward(condition, grad, COMPUTE):
-    condition = condition.to(torch.bool)
-    grad = grad.to(COMPUTE)
-    grad_condition = eager.const(0, COMPUTE)
-    grad_input = torch.where(condition, grad, eager.const(0, COMPUTE))
-    grad_other = torch.where(condition, eager.const(0, COMPUTE), grad)
-    return grad_condition, grad_input, grad_other
-
-
-def bind_backward(grad, condition, input, other):
-    COMPUTE = meta.promote_for_tensor(input, other)
-    promote = meta.promote(grad, meta.elementwise(COMPUTE.dtype, condition, input, other))
-    return Call(
-        where_backward_kernel,
-        results={"grad_condition": condition, "grad_input": input, "grad_other": other},
-        operands={"condition": condition, "grad": grad},
-        scalars={},
-        constants={"COMPUTE": COMPUTE},
-        terms=promote,
-        returned=("grad_condition", "grad_input", "grad_other"),
-    )
-
-
-_parameters = (
-    Parameter("condition", ("Tensor",)),
-    Parameter("input", ("Tensor", "Scalar")),
-    Parameter("other", ("Tensor", "Scalar")),
+_definition = Definition(
+    "where",
+    parameters=[
+        Parameter("condition", ("Tensor",)),
+        Parameter("input", ("Tensor", "Scalar")),
+        Parameter("other", ("Tensor", "Scalar")),
+    ],
+    bind=bind,
+    gradients=[
+        Gradient("condition", fed_by=()),
+        Gradient("input", reads=("condition",)),
+        Gradient("other", reads=("condition",)),
+    ],
 )
-_gradients = (
-    Gradient("condition", (), ()),
-    Gradient("input", ("condition",), (0,)),
-    Gradient("other", ("condition",), (0,)),
-)
-_op = Op(
-    Definition("where", _parameters, bind, in_eager, outputs=1, any_rank=True),
-    Backward(bind_backward, in_eager_backward, _gradients),
-    module=__name__,
-    digest=0xD5A01252,
-)
+_op = Op(_definition, module=__name__, digest=0x5F5068FB)
 
 
 def call(condition, input, other, *, out=None):

@@ -205,7 +205,11 @@ class Bench:
     def add(self, formula):
         name = f"f{next(self.numbers)}"
         files = rendered(f'[{name}]\nsignature = "{SIGNATURE}"\nformula = """\n{formula}\n"""')
-        for path in (f"_kernels/{name}.py", manifest.FILE):
+        needed = [
+            path for path in files if path.startswith("_runtime/") and not (self.folder / path).exists()
+        ]
+        for path in (*needed, f"_kernels/{name}.py", manifest.FILE):
+            (self.folder / path).parent.mkdir(exist_ok=True)
             (self.folder / path).write_text(files[path], encoding="utf-8")
         importlib.invalidate_caches()
         module = importlib.import_module(f"{self.package}._kernels.{name}")

@@ -142,7 +142,7 @@ def test_matches_eager(package, name):
 @pytest.mark.share(12)
 # Only their true values can judge the special functions, which is done for the ops that are made of them.
 @pytest.mark.parametrize(
-    "name", [name for name, row in PRIMITIVES.items() if row.triton.split(".")[0] not in SPECIAL]
+    "name", [name for name, row in PRIMITIVES.items() if row.triton.module not in SPECIAL]
 )
 def test_primitive_matches_eager(package_of, name):
     parameters = PRIMITIVES[name].parameters

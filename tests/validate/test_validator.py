@@ -71,7 +71,8 @@ def test_it_runs_the_kernel_and_not_the_fallback(package_of, monkeypatch):
     monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
     package = package_of('[f]\nsignature = "x: Tensor"\nformula = "x * 3"')
     module = package.folder / "_kernels" / "f.py"
-    module.write_text(module.read_text().replace("store(out, at, x * 3)", "store(out, at, x * 2)"))
+    module.write_text(module.read_text().replace("return x * 3", "return x * 2"))
+    monkeypatch.setattr(f"{package.ops.__package__}._runtime.planning.eager.compute", None)
     assert "where eager gives" in first_failure(package).detail
 
 

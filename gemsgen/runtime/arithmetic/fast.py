@@ -9,7 +9,6 @@ The compiler only uses these where nothing later in the formula magnifies a rela
 from __future__ import annotations
 
 from ..lang import libdevice, tl, triton
-from ..special import series
 from . import functions as fn, hardware
 
 
@@ -26,6 +25,16 @@ def div(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 def ratio(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """`div` by a value such as a scale. For float8 it stays exact, as it often lands on a tie."""
     return div(a, b, FAST == 16)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return div(1, x, FAST)
+
+
+@triton.jit
+def reciprocal_ratio(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    return ratio(1, x, FAST)
 
 
 @triton.jit
@@ -71,7 +80,7 @@ def one_plus_tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         twice_sigmoid = hardware.reciprocal(tl.fma(hardware.exp2(x * -2.8853900817779268), 0.5, 0.5))
         return tl.where(x < -9.1, 0.0, twice_sigmoid)  # where float32's tanh is -1
     else:
-        return 1 + libdevice.tanh(x)
+        return fn.one_plus_tanh(x)
 
 
 @triton.jit
@@ -124,9 +133,7 @@ def atan(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         # A minimax fit on [0, 1].
         steep = tl.abs(x) > 1
         t = tl.where(steep, hardware.reciprocal(tl.abs(x)), tl.abs(x))
-        fit = series.horner(
-            t * t, (-0.0139550742, 0.0587701955, -0.122514968, 0.196183081, -0.333088999, 1.0)
-        )
+        fit = fn.horner(t * t, (-0.0139550742, 0.0587701955, -0.122514968, 0.196183081, -0.333088999, 1.0))
         return libdevice.copysign(tl.where(steep, 1.5707963267948966 - t * fit, t * fit), x)
     else:
         return libdevice.atan(x)

@@ -1,12 +1,12 @@
 """Primitives whose Triton spelling would not give torch's answer, or depends on the dtype.
 
-Operands arrive in one compute dtype. One of two may be a bare literal.
+Of two operands, one may be a plain Python number, or a tensor of a narrower dtype than the other.
 """
 
 from __future__ import annotations
 
 from ..lang import libdevice, tl, triton
-from . import float8, hardware
+from . import hardware
 
 
 @triton.jit
@@ -20,76 +20,31 @@ def const(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def alike(a: tl.tensor, b: tl.tensor) -> tl.tuple:
-    """Both operands as tensors of one shape. Triton would narrow a literal to float32."""
+    """Both operands as tensors of one shape and dtype. Triton itself would narrow a number to float32."""
     if not isinstance(a, tl.tensor):
         return tl.full(b.shape, a, b.dtype), b
     elif not isinstance(b, tl.tensor):
         return a, tl.full(a.shape, b, a.dtype)
     else:
-        return tl.broadcast(a, b)
+        return tl.broadcast(widened_for(a, b), widened_for(b, a))
+
+
+@triton.jit
+def widened_for(x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """`x` in the dtype in which Triton's own operators would combine it with `other`."""
+    return x if x.dtype == other.dtype else x.to((x + other).dtype)
 
 
 @triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
-    """Over the whole tile."""
+    """The maximum over the whole tile."""
     return x if len(x.shape) == 0 else tl.max(x)
 
 
 @triton.jit
 def anywhere(mask: tl.tensor) -> tl.tensor:
-    """In the whole tile."""
+    """Whether the mask holds for any element of the tile. This is a vote: the warps wait for each other."""
     return largest(mask.to(tl.int32)) > 0
-
-
-@triton.jit
-def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`x.to(DTYPE)` by torch's route: to halves through float32, to small integers through int64."""
-    if x.dtype == DTYPE:
-        return x
-    elif x.dtype.is_fp8():
-        return _cast(x.to(tl.float32), DTYPE)
-    else:
-        return _cast(x, DTYPE)
-
-
-@triton.jit
-def _cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE.is_fp8():
-        return float8.narrowed(x.to(tl.float32), DTYPE)
-    elif DTYPE.is_fp16() or DTYPE.is_bf16():
-        return x.to(tl.float32).to(DTYPE)
-    elif x.dtype.is_floating() and DTYPE.is_uint8():
-        return x.to(tl.float32 if x.dtype.is_bf16() else x.dtype).to(tl.int64).to(DTYPE)
-    elif x.dtype.is_floating() and (DTYPE.is_int8() or DTYPE.is_int16()):
-        return x.to(tl.float32 if x.dtype.is_bf16() else x.dtype).to(tl.int32).to(DTYPE)
-    else:
-        return x.to(DTYPE)
-
-
-@triton.jit
-def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A cast that the formula spells out. A half is widened again for the arithmetic after it."""
-    return _widened(cast(x, DTYPE))
-
-
-@triton.jit
-def view(x: tl.tensor, OWN: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """The bits that `x` has in its OWN dtype, read as DTYPE."""
-    if OWN.is_fp8():
-        x = float8.bits(x.to(tl.float32), OWN)
-    else:
-        x = cast(x, OWN)
-    if OWN.is_bool():
-        x = x.to(tl.uint8)
-    if DTYPE.is_bool():
-        return x.to(tl.uint8, bitcast=True) != 0
-    else:
-        return _widened(x.to(DTYPE, bitcast=True))
-
-
-@triton.jit
-def _widened(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.float32) if x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32 else x
 
 
 @triton.jit
@@ -104,6 +59,7 @@ def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     """`a + alpha * b`, rounded once as it is by torch on CUDA."""
     a, b = alike(a, b)
     a, alpha = alike(a, alpha)
+    b = widened_for(b, a)
     if a.dtype.is_floating():
         return tl.fma(alpha, b, a)
     else:
@@ -121,10 +77,21 @@ def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded division. In float32, Triton's `/` is up to 2 ulp off."""
     if not isinstance(a, tl.tensor):
         return tl.div_rn(const(a, b.dtype), b) if b.dtype.is_fp32() else a / b
-    elif not a.dtype.is_fp32():
-        return a / b
     elif not isinstance(b, tl.tensor):
-        return _div_by_shared(a, const(b, tl.float32))
+        return _div_by_shared(a, const(b, tl.float32)) if a.dtype.is_fp32() else a / b
+    else:
+        return _div_tensors(widened_for(a, b), widened_for(b, a))
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    return div(1, x)
+
+
+@triton.jit
+def _div_tensors(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if not a.dtype.is_fp32():
+        return a / b
     elif b.numel < a.numel:
         return _div_by_shared(a, b)
     else:
@@ -153,49 +120,8 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def copysign(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return libdevice.copysign(*alike(a, b))
-
-
-@triton.jit
-def signbit(x: tl.tensor) -> tl.tensor:
-    if x.dtype.is_fp64():
-        return x.to(tl.int64, bitcast=True) < 0
-    elif x.dtype.is_fp32():
-        return x.to(tl.int32, bitcast=True) < 0
-    else:
-        return x.to(tl.int64) < 0
-
-
-@triton.jit
 def angle(x: tl.tensor) -> tl.tensor:
     return tl.where(x != x, x, (x < 0).to(x.dtype) * 3.141592653589793)
-
-
-@triton.jit
-def ldexp(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """The exponent is a whole number, in the dtype of `x`."""
-    x, exponent = alike(x, exponent)
-    return libdevice.ldexp(x, tl.minimum(tl.maximum(exponent, -4096), 4096).to(tl.int32))
-
-
-@triton.jit
-def binary_exponent(x: tl.tensor) -> tl.tensor:
-    """That of frexp, in the dtype of `x`."""
-    usual = (x != 0) & (tl.abs(x) < float("inf"))
-    return tl.where(usual, libdevice.ilogb(x) + 1, 0).to(x.dtype)
-
-
-@triton.jit
-def gcd(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    a, b = alike(a, b)
-    a, b = tl.abs(a), tl.abs(b)
-    while anywhere(a != 0):
-        going = a != 0
-        rest = b % tl.where(going, a, 1).to(a.dtype)
-        b = tl.where(going, a, b)
-        a = rest
-    return b
 
 
 @triton.jit
@@ -216,6 +142,11 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return div(1, 1 + libdevice.exp(neg(x)))
+
+
+@triton.jit
+def one_plus_tanh(x: tl.tensor) -> tl.tensor:
+    return 1 + libdevice.tanh(x)
 
 
 @triton.jit
@@ -242,73 +173,32 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def floor(x: tl.tensor) -> tl.tensor:
-    return libdevice.floor(x) if x.dtype.is_floating() else x
+def horner(t: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    """A polynomial in `t`. The coefficient of the highest power comes first."""
+    total = tl.full(t.shape, COEFFICIENTS[0], t.dtype)
+    for i in tl.static_range(1, len(COEFFICIENTS)):
+        total = tl.fma(total, t, tl.full(t.shape, COEFFICIENTS[i], t.dtype))
+    return total
 
 
 @triton.jit
-def ceil(x: tl.tensor) -> tl.tensor:
-    return libdevice.ceil(x) if x.dtype.is_floating() else x
+def isnan(x: tl.tensor) -> tl.tensor:
+    return x != x
+
+
+# These three matter only to the eager fallback, which has complex numbers and autograd.
 
 
 @triton.jit
-def trunc(x: tl.tensor) -> tl.tensor:
-    return libdevice.trunc(x) if x.dtype.is_floating() else x
+def sgn(x: tl.tensor) -> tl.tensor:
+    return sign(x)
 
 
 @triton.jit
-def round_half_even(x: tl.tensor) -> tl.tensor:
-    return libdevice.nearbyint(x) if x.dtype.is_floating() else x
+def conj(x: tl.tensor) -> tl.tensor:
+    return x
 
 
 @triton.jit
-def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """The remainder with the sign of `a`. Triton's float `%` is inexact for large quotients."""
-    a, b = alike(a, b)
-    return libdevice.fmod(a, b) if a.dtype.is_floating() else a % b
-
-
-@triton.jit
-def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """The remainder with the sign of `b`."""
-    a, b = alike(a, b)
-    rest = fmod(a, b)
-    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-
-
-@triton.jit
-def trunc_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    a, b = alike(a, b)
-    return libdevice.trunc(div(a, b)) if a.dtype.is_floating() else a // b
-
-
-@triton.jit
-def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Python's `//`. For floats `floor(a / b)` is wrong where the quotient rounds up to a whole."""
-    a, b = alike(a, b)
-    rest = fmod(a, b)
-    borrow = ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
-    if a.dtype.is_floating():
-        near = div(a - rest, b) - borrow
-        whole = libdevice.floor(near)
-        whole = tl.where(near - whole > 0.5, whole + 1, whole)
-        plain = div(a, b)
-        return tl.where(b == 0, plain, tl.where(near == 0, libdevice.copysign(near, plain), whole))
-    else:
-        return a // b - borrow
-
-
-@triton.jit
-def shift_left(a: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A count outside the width gives 0; in Triton it is undefined."""
-    a, count = alike(a, count)
-    inside = (count >= 0) & (count < a.dtype.primitive_bitwidth)
-    return tl.where(inside, a << tl.where(inside, count, 0), 0)
-
-
-@triton.jit
-def shift_right(a: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A count outside the width leaves only the sign."""
-    a, count = alike(a, count)
-    inside = (count >= 0) & (count < a.dtype.primitive_bitwidth)
-    return tl.where(inside, a >> tl.where(inside, count, 0), 0 - (a < 0).to(a.dtype))
+def detach(x: tl.tensor) -> tl.tensor:
+    return x

@@ -9,30 +9,9 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
 from ..lang import tl, triton
 
 _LOW = 0xFFFFFFFF
-
-
-def draw_key(*arguments: Any) -> torch.Tensor:
-    """A 0-dim int64 tensor, from torch's generator for the device of the arguments."""
-    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-    if (
-        device.type != "cuda"
-        or torch.compiler.is_compiling()
-        or torch_private.is_observed()
-        or torch_private.is_transformed()
-        or torch.cuda.is_current_stream_capturing()
-    ):
-        return torch.randint(-(2**63), 2**63 - 1, (), device=device)
-    # That takes a kernel. Where nothing replays the call, the generator's state serves as well.
-    generator = torch.cuda.default_generators[device.index]
-    offset = generator.get_offset()
-    generator.set_offset(offset + 4)
-    key = (generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15) % 2**64
-    return torch.scalar_tensor(key - 2**63, dtype=torch.int64, device="cpu")
 
 
 @triton.jit

@@ -1,249 +1,238 @@
-"""Gradients: what a call saves, the launch of its backward kernel, and the rules for `torch.func`.
+"""An op's derivatives: what a call saves, and how its backward kernel is run.
 
-A backward kernel is an op too. Its own derivatives, and those of complex calls, come from
-differentiating the formula in eager PyTorch.
+The backward kernel is an op too, but one with no backward kernel of its own. Second derivatives, and the
+gradients of complex calls, come from running the Triton body in eager PyTorch and differentiating that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
-from ..planning import packing
-from ..planning.call import Backward, Call, Definition, Parameter, needs_library_op
+from ..lang import parameter_names
+from ..planning.call import Call, Result
+from ..planning.definition import Definition, Parameter
 from ..planning.plan import Plan
 from ..shapes import meta, strides, view_steps
-from . import batching
-
-if TYPE_CHECKING:
-    from .op import Op
+from ..shapes.meta import Meta
 
 Tensors = tuple[torch.Tensor, ...]
 Optionals = Sequence[torch.Tensor | None]
 
 
-def define_backward(forward: Definition, backward: Backward) -> Definition:
-    """Its arguments: a gradient for each output, the op's own, `wide`, and a bit for each gradient wanted.
-
-    `wide` says that other launches add to what several outputs feed, so that must not be rounded yet.
-    """
-
-    def bind(*values: Any) -> Call:
-        *arguments, wide, wanted = values
-        call = backward.bind(*arguments)
-        assert call.terms is not None
-        results, located = {}, packing.located(call).values()
-        for position, (name, source) in enumerate(call.results.items()):
-            if wanted >> position & 1:
-                steps = [step for result, each in located if result == name for step in each]
-                fed = not steps and strides.broadcasts(source.shape, call.terms.shape)
-                order = call.terms.strides if fed else source.strides
-                if any(map(view_steps.merges, steps)) or (steps and 0 in order):
-                    order = meta.contiguous(source).strides
-                unrounded = wide and len(backward.gradients[position].outputs) > 1
-                results[name] = source._replace(
-                    dtype=meta.compute_dtype(source.dtype) if unrounded else source.dtype,
-                    strides=strides.dense_like(source.shape, order),
-                )
-        return call._replace(results=results)
-
-    count = len(backward.owners) or forward.outputs
-    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(count)]
-    parameters = (*grads, *forward.parameters, Parameter("_wide", ("bool",)), Parameter("_wanted", ("int",)))
-    name = f"_{forward.name}_backward"
-    return Definition(
-        name, parameters, bind, backward.in_eager, len(backward.gradients), forward.any_rank, is_backward=True
-    )
-
-
-class _Unsaved(NamedTuple):
-    """A tensor argument of which the backward pass needs only this much."""
+class Unsaved(NamedTuple):
+    """A tensor of which the backward pass needs only the shape and the dtype."""
 
     shape: torch.Size
     dtype: torch.dtype
 
 
-def save(ctx: Any, op: Op, arguments: Sequence[Any], results: Tensors, needs: Sequence[bool]) -> None:
-    """Keeps the inputs that the needed gradients read, and no intermediate."""
-    names = [parameter.name for parameter in op.definition.parameters]
-    ctx.op, ctx.by_kernel = op, op.backward is not None and not any(map(_is_complex, arguments))
-    read = names
-    if ctx.by_kernel and all(type(result) is torch.Tensor for result in results):
-        read = [name for each in op.gradients if needs[names.index(each.of)] for name in each.reads]
-    ctx.arguments, ctx.saved_at, saved = list(arguments), [], []
-    for index, value in enumerate(arguments):
-        if isinstance(value, torch.Tensor):
-            ctx.arguments[index] = _Unsaved(value.shape, value.dtype)
-            if names[index] in read:
-                ctx.saved_at.append(index)
-                saved.append(value)
-    ctx.save_for_backward(*saved)
-    ctx.set_materialize_grads(False)
-    if ctx.by_kernel and not torch_private.is_transformed():
-        fed = {op.owners[i] if op.owners else i for each in op.gradients for i in each.outputs}
-        ctx.mark_non_differentiable(*(result for index, result in enumerate(results) if index not in fed))
+def backward_definition(forward: Definition) -> Definition:
+    """The op that runs the backward kernel.
 
+    It takes a gradient or None for each value of the forward kernel, then the op's own arguments, then two
+    more. `wanted` has a bit for each gradient that it is to return. `wide` says that other launches will add
+    to those gradients that several values feed, so these must not be rounded yet.
+    """
+    count = len(_owners(forward))
 
-def gradients(ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.Tensor | None]:
-    """One for each of the op's arguments."""
-    arguments = list(ctx.arguments)
-    for index, tensor in zip(ctx.saved_at, ctx.saved_tensors, strict=True):
-        arguments[index] = tensor
-    found: list[torch.Tensor | None] = [None] * len(arguments)
-    grads = [None if grad is None else _with_memory(grad) for grad in grads]
-    if (like := next((grad for grad in grads if grad is not None), None)) is not None:
-        arguments = [
-            like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is _Unsaved else v for v in arguments
+    def bind(*values: Any) -> Call:
+        *arguments, wide, wanted = values
+        backward = forward.bind(*arguments[count:]).backward
+        assert backward is not None
+        call = backward(*arguments[:count])
+        assert call.terms is not None
+        results = [
+            result._replace(meta=_gradient_meta(result, call.terms, wide and len(gradient.fed_by) > 1))
+            if wanted >> bit & 1
+            else result._replace(meta=None)
+            for bit, (result, gradient) in enumerate(zip(call.results, forward.gradients, strict=True))
         ]
-        if ctx.by_kernel and ctx.op.owners:
-            grads = _in_pieces(ctx.op, arguments, grads)
-    # Outputs of different shapes are summed over different dimensions, so each shape takes a launch.
-    pending = [grad for grad in grads if grad is not None]
-    several = any(not _same_shape(grad, pending[0]) for grad in pending[1:])
-    pull_back = partial(_by_kernel, wide=several) if ctx.by_kernel else _by_eager
-    while pending:
-        like = pending[0]
-        pending = [grad for grad in pending if not _same_shape(grad, like)]
-        group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
-        for index, grad in pull_back(ctx.op, arguments, group, needs):
-            earlier = found[index]
-            found[index] = grad if earlier is None else earlier + grad
-    if several:
-        return [grad if grad is None else grad.to(v.dtype) for grad, v in zip(found, arguments, strict=True)]
-    return found
+        # `bind` passes on all the forward kernel's inputs, of which this one takes only some.
+        inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
+        absent = (
+            name for name, grad in zip(parameter_names(backward), arguments, strict=False) if grad is None
+        )
+        inputs |= {name: None for name in absent if name in inputs}
+        return call._replace(inputs=inputs, results=results)
 
-
-def _in_pieces(op: Op, arguments: Sequence[Any], grads: Optionals) -> Optionals:
-    """The views of the results' gradients that belong to the forward kernel's outputs."""
-    pieces = Plan(op.definition, arguments).bind(arguments).pieces
-    assert pieces is not None
-    return [
-        None if grad is None or view is None else view_steps.in_torch(grad, view.views)
-        for grad, (_, view) in zip((grads[owner] for owner in op.owners), pieces.values(), strict=True)
-    ]
-
-
-def _by_kernel(
-    op: Op, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], wide: bool
-) -> list[tuple[int, Any]]:
-    assert op.backward is not None
-    names = [parameter.name for parameter in op.definition.parameters]
-    wanted = [
-        (bit, each)
-        for bit, each in enumerate(op.gradients)
-        if needs[names.index(each.of)] and any(grads[index] is not None for index in each.outputs)
-    ]
-    if not wanted:
-        return []
-    for _, each in wanted:
-        if each.lacking:
-            raise NotImplementedError(
-                f"{op.definition.name}(): the gradient of '{each.of}' needs the derivative of {each.lacking},"
-                " which is not implemented; detach that tensor"
-            )
-    results = op.backward.run((*grads, *arguments, wide, sum(1 << bit for bit, _ in wanted)))
-    indices = (names.index(each.of) for _, each in wanted)
-    return list(zip(indices, results if len(wanted) > 1 else (results,), strict=True))
-
-
-def _by_eager(
-    op: Op, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
-) -> list[tuple[int, Any]]:
-    varying = [index for index, need in enumerate(needs) if need]
-    # A saved tensor can still be wrapped for a transform that has ended. Any op unwraps it.
-    arguments = [value.view_as(value) if isinstance(value, torch.Tensor) else value for value in arguments]
-
-    def formula(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        values = list(arguments)
-        for index, tensor in zip(varying, tensors, strict=True):
-            values[index] = tensor
-        plan = Plan(op.definition, values)
-        results = plan.in_eager(plan.bind(values), values)
-        return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
-
-    pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
-    return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
-
-
-def _with_memory(grad: torch.Tensor) -> torch.Tensor:
-    """Some of torch's ops give a sparse gradient, or zeros that are only a flag."""
-    if grad.layout is not torch.strided:
-        return grad.to_dense()
-    return (
-        torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-        if torch_private.is_zero_flag(grad)
-        else grad
+    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(count)]
+    return Definition(
+        f"_{forward.name}_backward",
+        (*grads, *forward.parameters, Parameter("_wide", ("bool",)), Parameter("_wanted", ("int",))),
+        bind,
+        results=len(forward.gradients),
+        reads_shapes=forward.reads_shapes,
+        is_backward=True,
     )
 
 
+def _gradient_meta(result: Result, terms: Meta, unrounded: bool) -> Meta:
+    """The tensor for the gradient of an argument: dense, and in the order in which the kernel writes it."""
+    source = result.meta
+    steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.steps]
+    order = terms.strides if not steps and strides.broadcasts(source.shape, terms.shape) else source.strides
+    if any(map(view_steps.merges, steps)) or (steps and 0 in order):
+        order = meta.contiguous(source).strides
+    dtype = meta.compute_dtype(source.dtype) if unrounded else source.dtype
+    return source._replace(dtype=dtype, strides=strides.dense_like(source.shape, order))
+
+
+def _owners(op: Definition) -> list[int]:
+    """For each value of the forward kernel, the result that it goes to."""
+    return [index for index, count in enumerate(op.pieces or [1] * op.results) for _ in range(count)]
+
+
+class Autograd:
+    """The rules that both an autograd.Function and a library op follow. `ctx` is their context."""
+
+    def __init__(self, op: Definition, run_backward: Callable[..., Any] | None) -> None:
+        self._op, self._run_backward = op, run_backward
+        self._names = [parameter.name for parameter in op.parameters]
+        self._owners = _owners(op)
+        differentiable = {self._owners[value] for gradient in op.gradients for value in gradient.fed_by}
+        self._constant_results = [index for index in range(op.results) if index not in differentiable]
+
+    def save(self, ctx: Any, arguments: Sequence[Any], results: Tensors, needs: Sequence[bool]) -> None:
+        """Keeps the inputs that the needed gradients read, and no intermediate."""
+        names = read = self._names
+        ctx.autograd = self
+        ctx.by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
+        if ctx.by_kernel and all(type(result) is torch.Tensor for result in results):
+            read = [name for each in self._op.gradients if needs[names.index(each.of)] for name in each.reads]
+        ctx.arguments, ctx.saved_at, saved = list(arguments), [], []
+        for index, value in enumerate(arguments):
+            if isinstance(value, torch.Tensor):
+                ctx.arguments[index] = Unsaved(value.shape, value.dtype)
+                if names[index] in read:
+                    ctx.saved_at.append(index)
+                    saved.append(value)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if ctx.by_kernel and not torch_private.is_transformed():
+            ctx.mark_non_differentiable(*(results[index] for index in self._constant_results))
+
+    def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.Tensor | None]:
+        """A gradient or None for each of the op's arguments, given one for each of its results."""
+        arguments = list(ctx.arguments)
+        for index, tensor in zip(ctx.saved_at, ctx.saved_tensors, strict=True):
+            arguments[index] = tensor
+        found: list[torch.Tensor | None] = [None] * len(arguments)
+        grads = [None if grad is None else _with_memory(grad) for grad in grads]
+        if (like := next((grad for grad in grads if grad is not None), None)) is not None:
+            arguments = [
+                like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is Unsaved else v
+                for v in arguments
+            ]
+            if ctx.by_kernel and self._op.pieces:
+                grads = self._in_pieces(arguments, grads)
+        # Gradients of different shapes are summed over different dimensions, so each shape takes a launch.
+        pending = [grad for grad in grads if grad is not None]
+        several = any(not _same_shape(grad, pending[0]) for grad in pending[1:])
+        pull_back = partial(self._by_kernel, wide=several) if ctx.by_kernel else self._by_eager
+        while pending:
+            like = pending[0]
+            pending = [grad for grad in pending if not _same_shape(grad, like)]
+            group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
+            for index, grad in pull_back(arguments, group, needs):
+                earlier = found[index]
+                found[index] = grad if earlier is None else earlier + grad
+        if several:
+            return [
+                grad if grad is None else grad.to(v.dtype) for grad, v in zip(found, arguments, strict=True)
+            ]
+        return found
+
+    def tangents(
+        self, ctx: Any, tangents: Optionals, results: Sequence[Unsaved], device: torch.device
+    ) -> tuple[torch.Tensor | None, ...]:
+        """Forward mode. The backward pass is linear in its incoming gradients, and this is its transpose."""
+        needs = [tangent is not None for tangent in tangents]
+        given = [tangent for tangent in tangents if tangent is not None]
+        inexact = [
+            i for i, each in enumerate(results) if each.dtype.is_floating_point or each.dtype.is_complex
+        ]
+
+        def spread(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+            return tuple(tensors[inexact.index(i)] if i in inexact else None for i in range(len(results)))
+
+        def backward(*seeds: torch.Tensor) -> list[torch.Tensor]:
+            found = zip(self.gradients(ctx, spread(seeds), needs), tangents, strict=True)
+            return [torch.zeros_like(t) if grad is None else grad for grad, t in found if t is not None]
+
+        # A linear function has the same derivative everywhere, but some gradients treat a zero specially.
+        ones = [torch.ones(results[i].shape, dtype=results[i].dtype, device=device) for i in inexact]
+        return spread(torch.func.vjp(backward, *ones)[1](given) if ones else ())
+
+    def _in_pieces(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
+        """The gradient of each value of the forward kernel, as a view of that of its result."""
+        found: list[torch.Tensor | None] = [None] * len(self._owners)
+        for value, result, steps in Plan(self._op, arguments).bind(arguments).destinations():
+            if (grad := grads[result]) is not None:
+                found[value] = view_steps.in_torch(grad, steps)
+        return found
+
+    def _by_kernel(
+        self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], wide: bool
+    ) -> list[tuple[int, Any]]:
+        """The gradients that these incoming ones reach, each with the position of its argument."""
+        assert self._run_backward is not None
+        wanted = [
+            (bit, each)
+            for bit, each in enumerate(self._op.gradients)
+            if needs[self._names.index(each.of)] and any(grads[index] is not None for index in each.fed_by)
+        ]
+        if not wanted:
+            return []
+        for _, each in wanted:
+            if each.lacking:
+                raise NotImplementedError(
+                    f"{self._op.name}(): the gradient of '{each.of}' needs the derivative of {each.lacking},"
+                    " which is not implemented; detach that tensor"
+                )
+        results = self._run_backward((*grads, *arguments, wide, sum(1 << bit for bit, _ in wanted)))
+        indices = (self._names.index(each.of) for _, each in wanted)
+        return list(zip(indices, results if len(wanted) > 1 else (results,), strict=True))
+
+    def _by_eager(
+        self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
+    ) -> list[tuple[int, Any]]:
+        """The same by differentiating the body in eager PyTorch."""
+        varying = [index for index, need in enumerate(needs) if need]
+        # A saved tensor can still be wrapped for a transform that has ended. Any op unwraps it.
+        arguments = [
+            value.view_as(value) if isinstance(value, torch.Tensor) else value for value in arguments
+        ]
+
+        def formula(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            values = list(arguments)
+            for index, tensor in zip(varying, tensors, strict=True):
+                values[index] = tensor
+            plan = Plan(self._op, values)
+            results = plan.in_eager(plan.bind(values), values)
+            return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
+
+        pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
+        return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
+
+
+def _with_memory(grad: torch.Tensor) -> torch.Tensor:
+    """A gradient that a kernel can read. Some of torch's ops give a sparse one, or zeros with no memory."""
+    if grad.layout is not torch.strided:
+        return grad.to_dense()
+    if torch_private.is_zero_flag(grad):
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad
+
+
 def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.ndim == b.ndim and a.shape == b.shape  # the ranks first, which spares a tracer a guard
+    # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
+    return a.ndim == b.ndim and a.shape == b.shape
 
 
 def _is_complex(value: Any) -> bool:
     return value.is_complex() if isinstance(value, torch.Tensor) else isinstance(value, complex)
-
-
-class Recorded(torch.autograd.Function):
-    """For plain autograd. It has no `setup_context`, with which `apply` takes several times as long."""
-
-    @staticmethod
-    def forward(ctx: Any, op: Op, *arguments: Any) -> Tensors:
-        results = op.run_directly(arguments)
-        save(ctx, op, arguments, results, ctx.needs_input_grad[1:])
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *gradients(ctx, grads, ctx.needs_input_grad[1:])
-
-
-class Transformable(torch.autograd.Function):
-    """For `torch.func` and forward-mode autograd."""
-
-    @staticmethod
-    def forward(op: Op, *arguments: Any) -> Tensors:
-        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        return op.registered.call(arguments) if needs_library_op(tensors) else op.run_directly(arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        op, *arguments = inputs
-        save(ctx, op, arguments, output, [True] * len(arguments))
-        ctx.save_for_forward(*(arguments[index] for index in ctx.saved_at))
-        ctx.results = [_Unsaved(result.shape, result.dtype) for result in output]
-        ctx.device = output[0].device
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *gradients(ctx, grads, ctx.needs_input_grad[1:])
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        """The transpose of the backward pass, which is linear in the gradients that it is given."""
-        needs = [tangent is not None for tangent in tangents]
-        given = [tangent for tangent in tangents if tangent is not None]
-        inexact = [i for i, r in enumerate(ctx.results) if r.dtype.is_floating_point or r.dtype.is_complex]
-
-        def backward(*seeds: torch.Tensor) -> list[torch.Tensor]:
-            grads = [seeds[inexact.index(i)] if i in inexact else None for i in range(len(ctx.results))]
-            found = zip(gradients(ctx, grads, needs), tangents, strict=True)
-            return [torch.zeros_like(t) if grad is None else grad for grad, t in found if t is not None]
-
-        # Any point would do but 0, which some gradients treat apart.
-        ones = [
-            torch.ones(ctx.results[i].shape, dtype=ctx.results[i].dtype, device=ctx.device) for i in inexact
-        ]
-        pushed = torch.func.vjp(backward, *ones)[1](given) if ones else ()
-        return tuple(pushed[inexact.index(i)] if i in inexact else None for i in range(len(ctx.results)))
-
-    @staticmethod
-    def vmap(
-        info: Any, in_dims: tuple[int | None, ...], op: Op, *arguments: Any
-    ) -> tuple[Tensors, tuple[int, ...]]:
-        results = batching.mapped(op, arguments, in_dims[1:], info.batch_size)
-        return results, (0,) * len(results)

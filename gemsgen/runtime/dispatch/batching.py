@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ..planning.call import naming
+from ..planning.definition import Definition, naming_errors
 from ..planning.plan import Plan
-
-if TYPE_CHECKING:
-    from .op import Op
 
 
 def mapped(
-    op: Op, arguments: Sequence[Any], dims: Sequence[int | None], size: int
+    op: Definition,
+    call_op: Callable[..., Any],
+    arguments: Sequence[Any],
+    dims: Sequence[int | None],
+    size: int,
 ) -> tuple[torch.Tensor, ...]:
     """The results for a batch of `size`, with the batch in front. `dims` says where each input has it."""
     arguments = [v if dim is None else v.movedim(dim, 0) for v, dim in zip(arguments, dims, strict=True)]
     pairs = list(zip(arguments, dims, strict=True))
 
     def run(values: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-        results = op.run(tuple(values))
+        results = call_op(tuple(values))
         return results if isinstance(results, tuple) else (results,)
 
     sample = [v if dim is None else v.new_empty(v.shape[1:]) for v, dim in pairs]
-    with naming(op.definition.name):
-        plan = Plan(op.definition, sample)
+    with naming_errors(op.name):
+        plan = Plan(op, sample)
         call = plan.bind(sample)
-    if not op.definition.any_rank or (call.terms is not None and not op.definition.is_backward):
+    if op.reads_shapes or (call.terms is not None and not op.is_backward):
         each = (run([v if dim is None else v[index] for v, dim in pairs]) for index in range(size))
         return tuple(torch.stack(results) for results in zip(*each, strict=True))
 
@@ -42,5 +43,5 @@ def mapped(
         value = value.to(plan.device).expand(size, *value.shape) if dim is None else value
         return value[(slice(None), *[None] * (rank + 1 - value.ndim))]
 
-    results = zip(run([aligned(*pair) for pair in pairs]), call.results.values(), strict=True)
+    results = zip(run([aligned(*pair) for pair in pairs]), call.metas().values(), strict=True)
     return tuple(result.reshape(size, *wanted.shape).to(wanted.dtype) for result, wanted in results)

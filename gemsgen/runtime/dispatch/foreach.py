@@ -19,8 +19,9 @@ from .. import torch_private
 from ..launch.arguments import Launch, Pointer
 from ..launch.launchers import Launcher
 from ..planning import executable, out_arguments
-from ..planning.call import PLAIN, Call, Definition, naming
-from ..planning.launches import Program
+from ..planning.call import Call
+from ..planning.definition import Definition, naming_errors
+from ..planning.launches import Launches
 from ..planning.layout import VECTOR_BYTES
 from ..planning.operands import Buffer, Place
 from ..planning.plan import Plan, backend
@@ -34,7 +35,7 @@ _LENGTH = 64  # of the tensors that stand for a group's in `bind`
 _address = torch.Tensor.data_ptr
 
 
-class Lists(threading.local):
+class Foreach(threading.local):
     def __init__(self, definition: Definition, call: Callable[..., Any]) -> None:
         self._definition, self._call = definition, call
         self._plans: list[_ListPlan] = []
@@ -51,13 +52,13 @@ class Lists(threading.local):
         count = max(lengths.values())
         columns = [value if name in lengths else [value] * count for name, value in arguments.items()]
         results: list[Any] = [None] * count
-        shared = not torch.compiler.is_compiling() and count > 1 and op.any_rank
+        shared = not torch.compiler.is_compiling() and count > 1 and not op.reads_shapes
         for index in self._together(columns, results) if shared else range(count):
             result = self._call(
                 **{name: column[index] for name, column in zip(arguments, columns, strict=True)}
             )
             results[index] = result if isinstance(result, tuple) else (result,)
-        lists = tuple([[each[position] for each in results] for position in range(op.returned or op.outputs)])
+        lists = tuple([[each[position] for each in results] for position in range(op.returned or op.results)])
         return lists if len(lists) > 1 else lists[0]
 
     def _together(self, columns: Sequence[Sequence[Any]], results: list[Any]) -> Sequence[int]:
@@ -69,17 +70,17 @@ class Lists(threading.local):
             for i, column in enumerate(columns)
             if i not in listed
         )
-        if not tensors or not PLAIN.issuperset(map(type, tensors)) or any(varying):
+        if not tensors or not routing.PLAIN.issuperset(map(type, tensors)) or any(varying):
             return range(len(results))
         if torch_private.is_observed() or torch_private.is_transformed() or _is_captured(tensors[0]):
             return range(len(results))
         key = (listed, len(results), torch.is_grad_enabled(), torch.get_default_dtype(), backend())
         plan = next((plan for plan in self._plans if plan.key == key and plan.fits(*tensors)), None)
         if plan is None:
-            with naming(f"{self._definition.name}_foreach"):
+            with naming_errors(f"{self._definition.name}_foreach"):
                 plan = _ListPlan(self._definition, key, columns, listed, tensors)
             self._plans = [plan, *self._plans][:MAX_PLANS]
-        with naming(f"{self._definition.name}_foreach"):
+        with naming_errors(f"{self._definition.name}_foreach"):
             bound = [(group, group.bind(columns)) for group in plan.groups]
         rest = list(plan.apart)
         for group, call in bound:
@@ -130,7 +131,7 @@ class _Group:
         whole = next(position for position, each in self.stand_ins.items() if each.numel() == _LENGTH)
         self.layouts = [(tuple(columns[whole][i].shape), columns[whole][i].stride()) for i in items]
         self.counts = np.array([columns[whole][i].numel() for i in items])
-        self.targets = op.targets if op.returned else (None,) * op.outputs
+        self.targets = op.targets if op.returned else (None,) * op.results
         self.plan: Plan | None = None
         self.launchers: dict[tuple[Any, ...], tuple[Launcher, np.ndarray, torch.Tensor]] = {}
         self.known: tuple[Any, ...] = ()  # the stream and the addresses that the rest is for
@@ -142,7 +143,7 @@ class _Group:
         arguments = [self.stand_ins.get(position, column[0]) for position, column in enumerate(columns)]
         plan = self.plan = self.plan or Plan(self.op, arguments)
         call = plan.bind(arguments)
-        for target, result in zip(self.targets, call.results.values(), strict=True):
+        for target, result in zip(self.targets, call.metas().values(), strict=True):
             if result.shape != (_LENGTH,) or (target is not None and target not in plan.inputs):
                 return None
             if target is not None:
@@ -156,16 +157,16 @@ class _Group:
         assert self.plan is not None
         own = {position: [columns[position][index] for index in self.items] for position in self.listed}
         fresh = {
-            name: [
+            index: [
                 torch.empty_strided(*layout, dtype=result.dtype, device=self.device)
                 for layout in self.layouts
             ]
-            for (name, result), target in zip(call.results.items(), self.targets, strict=True)
+            for (index, result), target in zip(call.metas().items(), self.targets, strict=True)
             if target is None
         }
         written = [
-            fresh[name] if at is None else own[at]
-            for name, at in zip(call.results, self.targets, strict=True)
+            fresh[index] if at is None else own[at]
+            for index, at in zip(call.metas(), self.targets, strict=True)
         ]
         gpu = self.plan.gpu
         addresses = [list(map(_address, column)) for column in (*own.values(), *fresh.values())]
@@ -199,7 +200,7 @@ class _Group:
     def _launcher(self, call: Call, aligned: bool) -> tuple[Launcher, np.ndarray, torch.Tensor]:
         """With each item's first program, and each program's item."""
         assert self.plan is not None
-        key = (aligned, self.known[0], *executable.variant_of(call))
+        key = (aligned, self.known[0], *executable.key_of(call))
         if key not in self.launchers:
             launch = _listed(self._launch(call, self.plan), len(self.known[1]), aligned)
             space = launch.arguments[-1]
@@ -213,13 +214,13 @@ class _Group:
         """For the stand-ins. Each operand's position is that of its column in the table."""
         places = {plan.metas[index].name: Place(plan.positions[index]) for index in plan.inputs}
         spare = iter(range(len(plan.positions), len(plan.positions) + len(call.results)))
-        buffers = [
-            Buffer(result, Place(next(spare)))
+        targets = {
+            index: Buffer(result, Place(next(spare)))
             if at is None
             else Buffer(plan.metas[at], Place(plan.positions[at]))
-            for result, at in zip(call.results.values(), self.targets, strict=True)
-        ]
-        (launch,) = Program(self.op.name, call, places, buffers, 0).launches
+            for (index, result), at in zip(call.metas().items(), self.targets, strict=True)
+        }
+        (launch,) = Launches(self.op.name, call, places, targets, 0).launches
         return launch
 
 
@@ -241,7 +242,7 @@ def _kind(item: Sequence[torch.Tensor]) -> tuple[Any, ...] | None:
 
 def _listed(launch: Launch, columns: int, aligned: bool) -> Launch:
     """The same body, on tensors whose addresses are in a table."""
-    body, arguments, linear = launch.arguments
+    body, arguments, outputs, linear = launch.arguments
     width = linear.WIDTH if aligned else 1
 
     def relocated(operand: Any) -> Any:
@@ -255,7 +256,8 @@ def _listed(launch: Launch, columns: int, aligned: bool) -> Launch:
     rows = linear.ROWS * linear.WIDTH // width
     space = pointwise.Listed(Pointer("*i64", 0), Pointer("*i32", 1), columns + 2, rows, width)
     name = f"{launch.name.rpartition('_')[0]}_listed"
-    return Launch(name, pointwise.listed, (body, tuple(map(relocated, arguments)), space), launch.warps, 0)
+    operands = (tuple(map(relocated, each)) for each in (arguments, outputs))
+    return Launch(name, pointwise.listed, (body, *operands, space), launch.warps, 0)
 
 
 def _uploaded(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -57,13 +57,13 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
 
     without_out = signature.replace(parameters=[p for p in signature.parameters.values() if p.name != "out"])
     if form == "_foreach":
-        from .foreach import Lists
+        from .foreach import Foreach
 
-        lists = Lists(op.definition, call)
+        lists = Foreach(op.definition, call)
     function: Any = {"": functional, "_": in_place, "_out": to_out, "_foreach": over_lists}[form]
     functools.update_wrapper(function, call)
     function.__module__, function.__name__, function.__qualname__ = module, name, name
-    function.library_op, function.library_arguments = op.registered.overload, op.registered.flatten
+    function.library_op, function.library_arguments = op.library_op.overload, op.library_op.flatten
     if form in ("_", "_foreach"):
         function.__signature__ = without_out
     return function

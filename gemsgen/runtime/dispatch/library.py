@@ -4,32 +4,42 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ..planning.call import Call, naming
+from ..planning.call import Call
+from ..planning.definition import Definition, naming_errors
 from ..planning.plan import Plan
-from . import autograd, sharding
-
-if TYPE_CHECKING:
-    from .op import Op
+from . import sharding
+from .autograd import Autograd
 
 Tensors = tuple[torch.Tensor, ...]
 _SHARDED = "torch.distributed.tensor"
 
 
-class Registered:
-    """A schema has no unions, so a parameter has a slot for each kind of value that it takes.
+class LibraryOp:
+    """Registers an op, and translates between its own arguments and those of its schema.
 
-    The tensor slots come first, then the digest, then the numbers and strings. A backward op always
-    returns all its gradients; those that are not wanted are empty.
+    A schema has no unions, so a parameter has a slot for each kind of value that it takes. The tensor slots
+    come first, then the digest, then the numbers and strings. A backward op always returns all its
+    gradients; those that are not wanted are empty.
+
+    Exported programs hold the op's name and its slots, so neither may change from one release to the next.
     """
 
-    def __init__(self, op: Op, module: str, digest: int) -> None:
-        self._op, self._digest, self._knows_sharding = op, digest, False
-        definition = op.definition
+    def __init__(
+        self,
+        definition: Definition,
+        run: Callable[..., Tensors],
+        autograd: Autograd,
+        module: str,
+        digest: int,
+    ) -> None:
+        """`run` launches the op on plain tensors."""
+        self._definition, self._run_directly, self._autograd = definition, run, autograd
+        self._digest, self._knows_sharding = digest, False
         self._is_backward = definition.is_backward
         self._slots: list[tuple[int, str]] = []  # a parameter's position, and a type of the schema's
         for index, parameter in enumerate(definition.parameters):
@@ -40,7 +50,7 @@ class Registered:
         self._tensor_slots = sum(kind == "Tensor" for _, kind in self._slots)
         declared = [f"{kind}? {kind.lower()}{index}" for index, kind in self._slots]
         declared.insert(self._tensor_slots, "int digest")
-        returns = "Tensor" if definition.outputs == 1 else f"({', '.join(['Tensor'] * definition.outputs)})"
+        returns = "Tensor" if definition.results == 1 else f"({', '.join(['Tensor'] * definition.results)})"
         namespace, name = _identifier(module.rpartition("._kernels.")[0]), definition.name
         custom = torch.library.custom_op(
             f"gemsgen_{namespace}::{name}",
@@ -72,15 +82,13 @@ class Registered:
             )
             flat.append(value if own == kind else None)
             placed += [index] if own == kind else []
-        for index, parameter in enumerate(self._op.definition.parameters):
+        for index, parameter in enumerate(self._definition.parameters):
             if arguments[index] is not None and index not in placed:
-                raise TypeError(
-                    f"{self._op.definition.name}(): argument '{parameter.name}' has the wrong type"
-                )
+                raise TypeError(f"{self._definition.name}(): argument '{parameter.name}' has the wrong type")
         return [*flat[: self._tensor_slots], self._digest, *flat[self._tensor_slots :]]
 
     def _unflatten(self, flat: Sequence[Any]) -> list[Any]:
-        arguments: list[Any] = [None] * len(self._op.definition.parameters)
+        arguments: list[Any] = [None] * len(self._definition.parameters)
         values = [*flat[: self._tensor_slots], *flat[self._tensor_slots + 1 :]]
         for (index, _), value in zip(self._slots, values, strict=True):
             if value is not None:
@@ -95,42 +103,42 @@ class Registered:
     def _padded(self, wanted: Sequence[Any], arguments: Sequence[Any], filler: Any) -> list[Any]:
         """The reverse of `_wanted`."""
         remaining = iter(wanted)
-        taken = self._wanted(range(self._op.definition.outputs), arguments)
-        return [next(remaining) if bit in taken else filler() for bit in range(self._op.definition.outputs)]
+        taken = self._wanted(range(self._definition.results), arguments)
+        return [next(remaining) if bit in taken else filler() for bit in range(self._definition.results)]
 
     def _returned(self, results: Sequence[torch.Tensor], arguments: Sequence[Any]) -> Any:
         padded = self._padded(results, arguments, lambda: results[0].new_empty(0))
         return padded[0] if len(padded) == 1 else tuple(padded)
 
     def _bind(self, arguments: Sequence[Any]) -> tuple[Call, torch.device]:
-        with naming(self._op.definition.name):
-            plan = Plan(self._op.definition, arguments)
+        with naming_errors(self._definition.name):
+            plan = Plan(self._definition, arguments)
             return plan.bind(arguments), plan.device
 
     def _run(self, *flat: Any) -> Any:
         arguments = self._unflatten(flat)
-        return self._returned(self._op.run_directly(arguments), arguments)
+        return self._returned(self._run_directly(arguments), arguments)
 
     def _fake(self, *flat: Any) -> Any:
         arguments = self._unflatten(flat)
         call, device = self._bind(arguments)
         results = [
             torch.empty_strided(r.shape, r.strides, dtype=r.dtype, device=device)
-            for r in call.results.values()
+            for r in call.metas().values()
         ]
         return self._returned(results, arguments)
 
     def _needs(self, ctx: Any) -> list[bool]:
         needed = {index for (index, _), need in zip(self._slots, ctx.needs_input_grad, strict=False) if need}
-        return [index in needed for index in range(len(self._op.definition.parameters))]
+        return [index in needed for index in range(len(self._definition.parameters))]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arguments = self._unflatten(inputs)
         results = self._wanted(output if isinstance(output, tuple) else (output,), arguments)
-        autograd.save(ctx, self._op, arguments, results, self._needs(ctx))
+        self._autograd.save(ctx, arguments, results, self._needs(ctx))
 
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        found = autograd.gradients(ctx, self._wanted(grads, ctx.arguments), self._needs(ctx))
+        found = self._autograd.gradients(ctx, self._wanted(grads, ctx.arguments), self._needs(ctx))
         for_tensors = [found[index] for index, _ in self._slots[: self._tensor_slots]]
         return (*for_tensors, *[None] * (len(self._slots) + 1 - self._tensor_slots))
 
@@ -147,7 +155,7 @@ class Registered:
             others = [None] * (len(flat) - len(specs))
             return [
                 (self._padded(results, arguments, Replicate), [*inputs, *others])
-                for results, inputs in sharding.strategies(call, shapes, self._op.definition.any_rank)
+                for results, inputs in sharding.strategies(call, shapes, self._definition.reads_shapes)
             ]
 
         self._knows_sharding = True

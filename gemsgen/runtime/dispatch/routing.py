@@ -1,88 +1,154 @@
-"""Calls that PyTorch's machinery has to see: by way of an autograd.Function, or of a library op.
+"""Calls that PyTorch's machinery has to see, by way of an autograd.Function or of a library op.
 
-Through a library op `torch.func.jvp` gives zeros and `torch.func.grad` raises, and a Function with a
-`jvp` breaks the graph of `torch.compile`. So both are needed. Each ends in the same launch.
+Both ways are needed. Through a library op `torch.func.jvp` gives zeros and `torch.func.grad` raises, and a
+Function with a `jvp` breaks the graph of `torch.compile`. Each ends in the same launch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .. import torch_private
 from ..planning import out_arguments
-from ..planning.call import naming, needs_library_op
+from ..planning.definition import Definition, naming_errors
 from ..planning.plan import Plan
-from . import autograd
-
-if TYPE_CHECKING:
-    from .op import Op
+from . import batching
+from .autograd import Autograd, Unsaved
+from .library import LibraryOp
 
 Tensors = tuple[torch.Tensor, ...]
+PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))  # the types of tensor that a launch can take directly
 
 
 def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
-    """For a call on plain tensors."""
-    return needs_library_op(tensors) or torch_private.is_transformed() or _is_recorded(tensors)
+    """Whether a call on these plain tensors has to go through a `Router`."""
+    return _needs_library_op(tensors) or torch_private.is_transformed() or _is_recorded(tensors)
 
 
-def call(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
-    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    with naming(op.definition.name):
-        arguments = [p.admit(v) for p, v in zip(op.definition.parameters, arguments, strict=True)]
-    if op.definition.takes_numbers and not any(
-        isinstance(value, torch.Tensor) for value in (*arguments, *outs)
-    ):
-        return op.run((torch.tensor(arguments[0], device="cpu"), *arguments[1:]))
-    arguments = _kept_from_writes(op, arguments, outs, in_place)
-    if torch_private.is_transformed():
-        # Dynamo gives up on a function under a transform, and would then try each that it calls.
-        results = torch.compiler.disable(_transformed)(op, arguments)
-    elif needs_library_op(tensors):
-        results = op.registered.call(arguments)
-    else:
-        if any(tensor.layout is not torch.strided for tensor in tensors):
-            with naming(op.definition.name):
-                Plan(op.definition, arguments)  # raises
-        results = autograd.Recorded.apply(op, *arguments)
-    return _deliver(op, results, outs, in_place)
+@dataclass(frozen=True)
+class Router:
+    """Takes one op's calls through the part of PyTorch that has to see them."""
+
+    definition: Definition
+    run: Callable[..., Any]  # a new call of the op, which may be routed in its turn
+    run_directly: Callable[..., Tensors]  # a launch on plain tensors, which PyTorch does not see
+    autograd: Autograd
+    library_op: LibraryOp
+
+    def call(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
+        op = self.definition
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        with naming_errors(op.name):
+            arguments = [
+                parameter.admit(value) for parameter, value in zip(op.parameters, arguments, strict=True)
+            ]
+        if op.takes_numbers and not any(isinstance(value, torch.Tensor) for value in (*arguments, *outs)):
+            return self.run((torch.tensor(arguments[0], device="cpu"), *arguments[1:]))
+        arguments = self._kept_from_writes(arguments, outs, in_place)
+        if torch_private.is_transformed():
+            # Dynamo gives up on a function under a transform, and would then try each that it calls.
+            results = torch.compiler.disable(_transformed)(self, arguments)
+        elif _needs_library_op(tensors):
+            results = self.library_op.call(arguments)
+        else:
+            if any(tensor.layout is not torch.strided for tensor in tensors):
+                with naming_errors(op.name):
+                    Plan(op, arguments)  # which raises the error for a sparse tensor
+            results = _Recorded.apply(self, *arguments)
+        return self._delivered(results, outs, in_place)
+
+    def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
+        """The same as `call`, written with only what Dynamo can trace."""
+        if torch_private.is_transformed():
+            return torch.compiler.disable(Router.call)(self, arguments, outs, in_place)
+        results = self.library_op.call(self._kept_from_writes(arguments, outs, in_place))
+        return self._delivered(results, outs, in_place)
+
+    def _kept_from_writes(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Sequence[Any]:
+        """Copies each argument that is about to change, as the backward pass needs its old values."""
+        if not outs or not _is_recorded([*arguments, *outs]):
+            return arguments
+        if not in_place:
+            raise RuntimeError(
+                f"{self.definition.name}(): out= does not support autograd, but an argument requires grad"
+            )
+        for out in outs:
+            old = out.clone()
+            arguments = [old if value is out else value for value in arguments]
+        return arguments
+
+    def _delivered(self, results: Tensors, outs: Tensors, in_place: bool) -> Any:
+        """What the call returns, after copying results to any tensors that it is to write."""
+        if outs:
+            op = self.definition
+            places = [i for i in range(len(results)) if not in_place or op.targets[i] is not None]
+            written = out_arguments.copy_into(op.name, [results[i] for i in places], outs, in_place)
+            results = tuple([written[places.index(i)] if i in places else r for i, r in enumerate(results)])
+        return results[0] if len(results) == 1 else results
 
 
-def traced(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
-    """`call`, in what Dynamo can trace."""
-    if torch_private.is_transformed():
-        return torch.compiler.disable(call)(op, arguments, outs, in_place)
-    results = op.registered.call(_kept_from_writes(op, arguments, outs, in_place))
-    return _deliver(op, results, outs, in_place)
+class _Recorded(torch.autograd.Function):
+    """For plain autograd. It has no `setup_context`, with which `apply` takes several times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, router: Router, *arguments: Any) -> Tensors:
+        results = router.run_directly(arguments)
+        router.autograd.save(ctx, arguments, results, ctx.needs_input_grad[1:])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.autograd.gradients(ctx, grads, ctx.needs_input_grad[1:])
 
 
-def _transformed(op: Op, arguments: Sequence[Any]) -> Any:
-    return autograd.Transformable.apply(op, *arguments)
+class _Transformable(torch.autograd.Function):
+    """For `torch.func` and forward-mode autograd."""
+
+    @staticmethod
+    def forward(router: Router, *arguments: Any) -> Tensors:
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        return (
+            router.library_op.call(arguments)
+            if _needs_library_op(tensors)
+            else router.run_directly(arguments)
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        router, *arguments = inputs
+        router.autograd.save(ctx, arguments, output, [True] * len(arguments))
+        ctx.save_for_forward(*(arguments[index] for index in ctx.saved_at))
+        ctx.results = [Unsaved(result.shape, result.dtype) for result in output]
+        ctx.device = output[0].device
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.autograd.gradients(ctx, grads, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return ctx.autograd.tangents(ctx, tangents, ctx.results, ctx.device)
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], router: Router, *arguments: Any
+    ) -> tuple[Tensors, tuple[int, ...]]:
+        results = batching.mapped(router.definition, router.run, arguments, in_dims[1:], info.batch_size)
+        return results, (0,) * len(results)
+
+
+def _transformed(router: Router, arguments: Sequence[Any]) -> Any:
+    return _Transformable.apply(router, *arguments)
+
+
+def _needs_library_op(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a mode, a tracer, a subclass or the meta device has to see the call as one op."""
+    return torch_private.is_observed() or any(type(t) not in PLAIN or t.is_meta for t in tensors)
 
 
 def _is_recorded(values: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(v, torch.Tensor) and v.requires_grad for v in values)
-
-
-def _kept_from_writes(op: Op, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Sequence[Any]:
-    """The backward pass needs the old values of a tensor that is about to change."""
-    if not outs or not _is_recorded([*arguments, *outs]):
-        return arguments
-    if not in_place:
-        raise RuntimeError(
-            f"{op.definition.name}(): out= does not support autograd, but an argument requires grad"
-        )
-    for out in outs:
-        old = out.clone()
-        arguments = [old if value is out else value for value in arguments]
-    return arguments
-
-
-def _deliver(op: Op, results: Tensors, outs: Tensors, in_place: bool) -> Any:
-    if outs:
-        places = [i for i in range(len(results)) if not in_place or op.definition.targets[i] is not None]
-        written = out_arguments.copy_into(op.definition.name, [results[i] for i in places], outs, in_place)
-        results = tuple([written[places.index(i)] if i in places else r for i, r in enumerate(results)])
-    return results[0] if len(results) == 1 else results

@@ -19,7 +19,7 @@ def dummy(spec: Any) -> torch.Tensor:
 
 
 def strategies(
-    call: Call, shapes: Sequence[Shape | None], any_rank: bool
+    call: Call, shapes: Sequence[Shape | None], reads_shapes: bool
 ) -> Iterator[tuple[list[Any], list[Any]]]:
     """The placements of the results and of the tensor arguments, along one dimension of the mesh.
 
@@ -27,13 +27,13 @@ def strategies(
     """
     from torch.distributed.tensor import Partial, Replicate, Shard
 
-    results = [result.shape for result in call.results.values()]
+    results = [result.shape for result in call.metas().values()]
     yield [Replicate() for _ in results], [None if shape is None else Replicate() for shape in shapes]
     whole = (
         call.terms.shape if call.terms is not None else max(results, key=lambda shape: (len(shape), shape))
     )
     present = [shape for shape in (*results, *shapes) if shape is not None]
-    if not any_rank or not all(strides.broadcasts(shape, whole) for shape in present):
+    if reads_shapes or not all(strides.broadcasts(shape, whole) for shape in present):
         return
 
     def placement(shape: Shape | None, from_end: int, otherwise: Any) -> Any:

@@ -19,7 +19,7 @@ THIN = 12  # rows, as for the three channels of an image
 INT32_LIMIT = 2**31 - 2**16
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     """One operand, as the planner sees it."""
 
     strides: tuple[int, ...]  # over the iteration's dimensions; 0 where it is broadcast
@@ -34,7 +34,7 @@ class Access(NamedTuple):
     dense: bool
     row_align: int
     column_align: int
-    passing: bool = False
+    evict_first: bool = False
 
 
 class Layout(NamedTuple):
@@ -44,90 +44,92 @@ class Layout(NamedTuple):
     programs: int
 
 
-def pointwise(shape: Sequence[int], views: Sequence[View], votes: bool = False, long: bool = False) -> Layout:
-    """The layout of a kernel that visits each element once, in the memory order of `views[0]`.
+def pointwise(
+    shape: Sequence[int], tensors: Sequence[Strided], votes: bool = False, long: bool = False
+) -> Layout:
+    """The layout of a kernel that visits each element once, in the memory order of `tensors[0]`.
 
     A `long` body, as a backward one is, is worth a variant for a few elements. Then its time goes to
     fetching the code, which is shortest without vectors.
     """
-    sizes, views = merged(shape, views)
+    sizes, tensors = merged(shape, tensors)
     if long and math.prod(sizes) <= FEW:
-        return _linear(sizes, views, FEW // WARP, per_thread=1)
-    across = _crossing_dim(sizes, views)
+        return _linear(sizes, tensors, FEW // WARP, per_thread=1)
+    across = _crossing_dim(sizes, tensors)
     if across is not None:
-        return _tiled(sizes, views, across)
+        return _tiled(sizes, tensors, across)
     # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
     # Warps that wait for each other do best in small programs, with more in flight for each.
     warps, least_bytes = (2, 6) if votes else (4, 4)
-    layout = _linear(sizes, views, warps, per_thread=8)
-    large = _streamed(sizes, views)
-    moved = [(v, a) for v, a in zip(views, layout.accesses, strict=True) if v in large]
-    narrow = any(access.column_align == 1 and view.strides[0] for view, access in moved)
-    if narrow or sum(view.itemsize for view in large) < least_bytes:
-        return _linear(sizes, views, warps, per_thread=16)
+    layout = _linear(sizes, tensors, warps, per_thread=8)
+    large = _streamed(sizes, tensors)
+    moved = [(v, a) for v, a in zip(tensors, layout.accesses, strict=True) if v in large]
+    narrow = any(access.column_align == 1 and tensor.strides[0] for tensor, access in moved)
+    if narrow or sum(tensor.itemsize for tensor in large) < least_bytes:
+        return _linear(sizes, tensors, warps, per_thread=16)
     return layout
 
 
-def merged(shape: Sequence[int], views: Sequence[View]) -> tuple[list[int], list[View]]:
+def merged(shape: Sequence[int], tensors: Sequence[Strided]) -> tuple[list[int], list[Strided]]:
     """Orders dimensions fastest first, and joins neighbours that every operand steps through as one."""
     dims = [dim for dim in reversed(range(len(shape))) if shape[dim] > 1]
-    dims.sort(key=lambda dim: views[0].strides[dim] or math.inf)
+    dims.sort(key=lambda dim: tensors[0].strides[dim] or math.inf)
     sizes: list[int] = []
     steps: list[list[int]] = []
     for dim in dims:
-        step = [view.strides[dim] for view in views]
+        step = [tensor.strides[dim] for tensor in tensors]
         if sizes and all(s == last * sizes[-1] for s, last in zip(step, steps[-1], strict=True)):
             sizes[-1] *= shape[dim]
         else:
             sizes.append(shape[dim])
             steps.append(step)
     if not sizes:
-        sizes, steps = [1], [[1] * len(views)]
-    return sizes, [v._replace(strides=tuple(s[i] for s in steps)) for i, v in enumerate(views)]
+        sizes, steps = [1], [[1] * len(tensors)]
+    return sizes, [v._replace(strides=tuple(s[i] for s in steps)) for i, v in enumerate(tensors)]
 
 
-def _distinct(sizes: Sequence[int], view: View) -> int:
+def _distinct(sizes: Sequence[int], tensor: Strided) -> int:
     """How many different elements of the operand are touched."""
-    return math.prod(size for size, stride in zip(sizes, view.strides, strict=True) if stride)
+    return math.prod(size for size, stride in zip(sizes, tensor.strides, strict=True) if stride)
 
 
-def _streamed(sizes: Sequence[int], views: Sequence[View]) -> list[View]:
+def _streamed(sizes: Sequence[int], tensors: Sequence[Strided]) -> list[Strided]:
     """The operands that make the memory traffic; the rest stay in the caches."""
-    largest = max(_distinct(sizes, view) for view in views)
-    return [view for view in views if _distinct(sizes, view) * 2 > largest]
+    largest = max(_distinct(sizes, tensor) for tensor in tensors)
+    return [tensor for tensor in tensors if _distinct(sizes, tensor) * 2 > largest]
 
 
-def vector_width(sizes: Sequence[int], views: Sequence[View]) -> int:
-    return VECTOR_BYTES // max(view.itemsize for view in _streamed(sizes, views))
+def vector_width(sizes: Sequence[int], tensors: Sequence[Strided]) -> int:
+    return VECTOR_BYTES // max(tensor.itemsize for tensor in _streamed(sizes, tensors))
 
 
-def _crossing_dim(sizes: Sequence[int], views: Sequence[View]) -> int | None:
+def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
     """The fastest dimension of an operand that would be read across its grain."""
     if sizes[0] < WARP:  # then a run of elements in order already spans the next dimension
         return None
     # Even an operand that stays in the L2 cache is slow to read a sector for each element.
-    for view in sorted(views, key=lambda view: -_distinct(sizes, view)):
-        stride, dim = min((s or math.inf, dim) for dim, s in enumerate(view.strides))
-        if stride < view.strides[0] and stride * view.itemsize < SECTOR_BYTES:
+    for tensor in sorted(tensors, key=lambda tensor: -_distinct(sizes, tensor)):
+        stride, dim = min((s or math.inf, dim) for dim, s in enumerate(tensor.strides))
+        if stride < tensor.strides[0] and stride * tensor.itemsize < SECTOR_BYTES:
             return dim
     return None
 
 
-def index_type(sizes: Sequence[int], views: Sequence[View]) -> str:
-    reach = (sum(s * (n - 1) for s, n in zip(v.strides, sizes, strict=True)) for v in views)
+def index_type(sizes: Sequence[int], tensors: Sequence[Strided]) -> str:
+    reach = (sum(s * (n - 1) for s, n in zip(v.strides, sizes, strict=True)) for v in tensors)
     return "i32" if max(math.prod(sizes), *reach) < INT32_LIMIT else "i64"
 
 
-def alignment(view: View, dim: int, width: int, head: int = 0) -> int:
+def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:
     """The bytes to which each vector of `width` elements along `dim` is aligned, or 1."""
-    wanted = min(VECTOR_BYTES, width * view.itemsize)
-    others = [stride for other, stride in enumerate(view.strides) if other != dim]
-    starts = [view.misalignment + head * view.itemsize, *(s * view.itemsize for s in others)]
-    return wanted if view.strides[dim] == 1 and not any(s % wanted for s in starts) else 1
+    wanted = min(VECTOR_BYTES, width * tensor.itemsize)
+    others = [stride for other, stride in enumerate(tensor.strides) if other != dim]
+    starts = [tensor.misalignment + head * tensor.itemsize, *(s * tensor.itemsize for s in others)]
+    return wanted if tensor.strides[dim] == 1 and not any(s % wanted for s in starts) else 1
 
 
-def stride_slots(view: View, index: str) -> tuple[Any, ...]:
-    return tuple(stride if stride in (0, 1) else Size(index, stride) for stride in view.strides)
+def stride_slots(tensor: Strided, index: str) -> tuple[Any, ...]:
+    return tuple(stride if stride in (0, 1) else Size(index, stride) for stride in tensor.strides)
 
 
 def divisor(size: int, index: str) -> Divisor:
@@ -138,33 +140,33 @@ def divisor(size: int, index: str) -> Divisor:
     return Divisor(Size(index, size), Size("u32", multiplier), Size("u32", bits - 1))
 
 
-def _head(sizes: Sequence[int], views: Sequence[View], width: int) -> int:
+def _head(sizes: Sequence[int], tensors: Sequence[Strided], width: int) -> int:
     """How many leading elements to set aside so that the most bytes move in aligned vectors."""
     if len(sizes) > 1 or sizes[0] < 2 * width:
         return 0
 
     def wide_bytes(head: int) -> int:
-        return sum(view.itemsize for view in views if alignment(view, 0, width, head) > 1)
+        return sum(tensor.itemsize for tensor in tensors if alignment(tensor, 0, width, head) > 1)
 
-    return max(range(width), key=wide_bytes) if any(v.misalignment for v in views) else 0
+    return max(range(width), key=wide_bytes) if any(v.misalignment for v in tensors) else 0
 
 
-def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) -> Layout:
-    count, index = math.prod(sizes), index_type(sizes, views)
+def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: int) -> Layout:
+    count, index = math.prod(sizes), index_type(sizes, tensors)
     in_order = geometry.dense(sizes, range(len(sizes)))
-    width = vector_width(sizes, views) if per_thread > 1 else 1
-    head = _head(sizes, views, width)
+    width = vector_width(sizes, tensors) if per_thread > 1 else 1
+    head = _head(sizes, tensors, width)
     whole = len(sizes) == 1 or sizes[0] % width == 0
 
-    def access(view: View) -> Access:
-        if view.strides == in_order:
-            return Access((), True, 1, alignment(view._replace(strides=(1,)), 0, width, head))
-        align = alignment(view, 0, width, head) if whole else 1
-        return Access(stride_slots(view, index), False, 1, align)
+    def access(tensor: Strided) -> Access:
+        if tensor.strides == in_order:
+            return Access((), True, 1, alignment(tensor._replace(strides=(1,)), 0, width, head))
+        align = alignment(tensor, 0, width, head) if whole else 1
+        return Access(stride_slots(tensor, index), False, 1, align)
 
-    accesses = [access(view) for view in views]
-    large = _streamed(sizes, views)
-    if width == 1 or all(a.column_align == 1 for v, a in zip(views, accesses, strict=True) if v in large):
+    accesses = [access(tensor) for tensor in tensors]
+    large = _streamed(sizes, tensors)
+    if width == 1 or all(a.column_align == 1 for v, a in zip(tensors, accesses, strict=True) if v in large):
         accesses = [each._replace(column_align=1) for each in accesses]
         width, head, whole = 1, 0, True
     vectors = (count - head) // width
@@ -182,18 +184,18 @@ def _linear(sizes: list[int], views: list[View], warps: int, per_thread: int) ->
     return Layout(space, accesses, warps, max(1, -(-vectors // rows)))
 
 
-def _tiled(sizes: list[int], views: list[View], across: int) -> Layout:
+def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
     dims = [0, across, *(dim for dim in range(1, len(sizes)) if dim != across)]
     sizes = [sizes[dim] for dim in dims]
-    views = [view._replace(strides=tuple(view.strides[dim] for dim in dims)) for view in views]
-    index = index_type(sizes, views)
-    width = vector_width(sizes, views)
+    tensors = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
+    index = index_type(sizes, tensors)
+    width = vector_width(sizes, tensors)
     # One unit for both axes keeps the number of variants small.
     unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
     rows, columns, warps = _tile_shape(sizes[1], unit)
     accesses = [
-        Access(stride_slots(view, index), False, alignment(view, 1, unit), alignment(view, 0, unit))
-        for view in views
+        Access(stride_slots(tensor, index), False, alignment(tensor, 1, unit), alignment(tensor, 0, unit))
+        for tensor in tensors
     ]
     column_count, row_count, *batch = (Size(index, size) for size in sizes)
     space = Tiled(column_count, row_count, tuple(batch[:-1]), columns, rows, unit)

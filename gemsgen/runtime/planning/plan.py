@@ -15,13 +15,14 @@ from ..launch.arguments import TYPES
 from ..shapes import meta
 from ..shapes.meta import Meta
 from . import eager, out_arguments, packing
-from .call import Call, Definition
-from .executable import Run, Step, variant_of
+from .call import Call, Load, Scalar
+from .definition import Definition
+from .executable import Executable, Run, key_of
 from .layout import VECTOR_BYTES
 from .operands import Buffer, Place
 
 BACKENDS = ("auto", "interpreter", "triton")
-MAX_STEPS = 64  # for one plan; they differ in the conditions that the scalars' values meet
+MAX_EXECUTABLES = 64  # for one plan; they differ in the conditions that the scalars' values meet
 _NUMBERS = meta.Scalar | meta.Symbolic
 
 
@@ -32,7 +33,7 @@ class Plan:
     """
 
     run: Run
-    detour = False  # whether its calls go by way of `dispatch.py`
+    needs_routing = False  # whether autograd, a mode or a transform has to see its calls
     bumps = True  # whether it is for us to tell autograd of a write
     fits: Callable[..., bool]  # whether a call's tensors look like those that it was made for
 
@@ -40,9 +41,9 @@ class Plan:
         self.op, self.in_place = op, in_place
         self.scalars: list[Any] = []  # the values that `run` is set up for
         self.stale = True  # whether `run` has to be set up again even for those
-        self._settled: tuple[Step, Call] | None = None  # if those are right for the very same objects
+        self._settled: tuple[Executable, Call] | None = None  # if those are right for the very same objects
         self._apart: Plan | None = None  # for the same call with new results
-        self.steps: dict[tuple[Any, ...], Step] = {}
+        self.executables: dict[tuple[Any, ...], Executable] = {}
         count = len(op.parameters)
         out_names = _out_names(len(arguments) - count)
         if in_place:
@@ -66,16 +67,15 @@ class Plan:
             value = parameter.admit(arguments[index])
             values.append(self.metas[index] if index in self.inputs else value)
         call = self.op.bind(*values)
-        for name, operand in call.operands.items():
-            if operand is None:
+        for name, given in call.inputs.items():
+            if type(given) is Load and given.source is None:
                 raise TypeError(f"argument '{name}' is None, but the formula uses its value")
-        for name, scalar in call.scalars.items():
-            if scalar and not isinstance(scalar[0], _NUMBERS):
-                raise TypeError(f"'{name}' is {scalar[0]!r}, but the formula uses it as a number")
+            if type(given) is Scalar and not isinstance(given.value, _NUMBERS):
+                raise TypeError(f"'{name}' is {given.value!r}, but the formula uses it as a number")
         return call
 
     def in_eager(self, call: Call, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        return eager.compute(self.op.in_eager, call, self._input_tensors(arguments), self.device)
+        return eager.compute(call, self._input_tensors(arguments), self.device)
 
     def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
         """Points `run` at the kernel, and the scalar values, for these arguments."""
@@ -85,39 +85,39 @@ class Plan:
             return
         self.stale, self._settled = True, None
         call = self.bind(arguments)
-        key = variant_of(call)
-        step = self.steps.get(key)
-        if step is None:
+        key = key_of(call)
+        executable = self.executables.get(key)
+        if executable is None:
             if other := self._instead_of_kernels(call, arguments):
                 self.run = other
                 return
-            if len(self.steps) >= MAX_STEPS:
-                self.steps.clear()
-            step = self.steps[key] = self._new_step(call, arguments)
-        self._set_numbers(step, call, arguments)
-        self.run = step.entry
-        self.scalars, self._settled = scalars, None if self.binds_values else (step, call)
+            if len(self.executables) >= MAX_EXECUTABLES:
+                self.executables.clear()
+            executable = self.executables[key] = self._new_executable(call, arguments)
+        self._set_numbers(executable, call, arguments)
+        self.run = executable.entry
+        self.scalars, self._settled = scalars, None if self.binds_values else (executable, call)
         # Equal values can still differ in the sign of zero.
         has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
         self.stale = self.binds_values or bool(self.by_value) or has_zero
 
-    def _set_numbers(self, step: Step, call: Call, arguments: Sequence[Any]) -> None:
-        step.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
+    def _set_numbers(self, executable: Executable, call: Call, arguments: Sequence[Any]) -> None:
+        executable.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
 
-    def _new_step(self, call: Call, arguments: Sequence[Any]) -> Step:
+    def _new_executable(self, call: Call, arguments: Sequence[Any]) -> Executable:
         def place(index: int) -> Place:
             tensor = arguments[index]
             return Place(self.positions[index], tensor.data_ptr() % VECTOR_BYTES, tensor.is_neg())
 
         inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
         outs = {key: Buffer(self.metas[index], place(index)) for key, index in self._written(call).items()}
-        return Step(
+        return Executable(
             self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas), self.bumps
         )
 
-    def _written(self, call: Call) -> dict[str, int]:
+    def _written(self, call: Call) -> dict[int, int]:
         """The results that go to arguments, and the indices of those."""
-        keys = list(call.results) if self.outs else []
+        keys = list(call.metas()) if self.outs else []
         if self.in_place:
             keys = [key for key, target in zip(keys, self.op.targets, strict=False) if target is not None]
         if len(keys) != len(self.outs):
@@ -138,11 +138,11 @@ class Plan:
         """Checks the outputs, and returns what has to run in place of a plain launch, if anything."""
         written = self._written(call)
         for key, index in written.items():
-            out_arguments.check(call.results[key], self.metas[index], self.device, arguments[index])
+            out_arguments.check(call.results[key].meta, self.metas[index], self.device, arguments[index])
         obstacle = self.obstacle(call, arguments)
         if obstacle and self.backend != "auto":
             raise RuntimeError(f"GEMSGEN_BACKEND={self.backend} cannot run this call: {obstacle}")
-        if any(self.metas[index].shape != call.results[key].shape for key, index in written.items()):
+        if any(self.metas[index].shape != call.results[key].meta.shape for key, index in written.items()):
             return partial(self._resize_and_run, call)
         if obstacle:
             return partial(self._run_and_copy, call, partial(self._run_eager, call))
@@ -157,7 +157,7 @@ class Plan:
 
     def _resize_and_run(self, call: Call, arguments: Sequence[Any], _: list[int]) -> Any:
         for key, index in self._written(call).items():
-            if arguments[index].shape != (result := call.results[key]).shape:
+            if arguments[index].shape != (result := call.results[key].meta).shape:
                 out_arguments.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
         resized = Plan(self.op, arguments, self.in_place)
         resized.bumps = self.bumps
@@ -169,7 +169,7 @@ class Plan:
     ) -> Any:
         """Computes new tensors first, and only then writes to any argument."""
         out_arguments.check_overlaps(self.op.name, self._overlaps(call, at_once=False), addresses)
-        results = dict(zip(call.results, compute(arguments), strict=True))
+        results = dict(zip(call.metas(), compute(arguments), strict=True))
         results |= {key: arguments[index].copy_(results[key]) for key, index in self._written(call).items()}
         return tuple(results.values()) if len(results) > 1 else results.popitem()[1]
 
@@ -226,8 +226,9 @@ def _device(tensors: dict[str, torch.Tensor]) -> torch.device:
 
 
 def _unsupported(call: Call, outs: list[Meta]) -> str | None:
-    values = [*call.operands.values(), *call.results.values(), *call.constants.values(), *outs]
-    for value in values:
+    inputs = [given.source if type(given) is Load else given for given in call.inputs.values()]
+    steps = [given.step for given in call.inputs.values() if type(given) in (Load, Scalar)]
+    for value in (*inputs, *steps, *call.metas().values(), *outs):
         dtype = meta.dtype_of(value) if type(value) in (Meta, complex) else value
         if isinstance(dtype, torch.dtype) and dtype not in TYPES:
             return f"there is no kernel for {dtype}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..launch.arguments import Size
 from ..schedules.summed import Summed
 from . import layout
-from .layout import Access, Layout, View
+from .layout import Access, Layout, Strided
 
 STAGES = 3  # with heavy arithmetic few warps fit, and each has to fetch ahead
 FEWEST_TERMS = 32  # in a partial sum, so that they take little memory
@@ -28,37 +28,37 @@ class Sums(NamedTuple):
 
 def summing(
     shape: Sequence[int],
-    views: Sequence[View],
-    totals: Sequence[View],
+    tensors: Sequence[Strided],
+    totals: Sequence[Strided],
     later_pass: bool,
     votes: bool,
     only_reads: bool,
 ) -> tuple[Layout, list[Sums]]:
-    """`views[0]` gives the order. `totals` are dense, and all lack some one dimension of `shape`."""
-    sizes, merged = layout.merged(shape, [*views, *totals])
-    lacking = [dim for dim in range(1, len(sizes)) if not any(v.strides[dim] for v in merged[len(views) :])]
+    """`tensors[0]` gives the order. `totals` are dense, and all lack some one dimension of `shape`."""
+    sizes, merged = layout.merged(shape, [*tensors, *totals])
+    lacking = [dim for dim in range(1, len(sizes)) if not any(v.strides[dim] for v in merged[len(tensors) :])]
     downwards = bool(lacking)
     row_dims = lacking or list(range(1, len(sizes)))
     batch_dims = [dim for dim in range(1, len(sizes)) if dim not in row_dims]
     spare = len(sizes)  # a dimension of size 1, for whichever of the two has none
     dims = [0, *(row_dims or [spare]), *(batch_dims or [spare])]
     sizes = [[*sizes, 1][dim] for dim in dims]
-    merged = [view._replace(strides=tuple([*view.strides, 0][dim] for dim in dims)) for view in merged]
-    views, totals = merged[: len(views)], merged[len(views) :]
+    merged = [tensor._replace(strides=tuple([*tensor.strides, 0][dim] for dim in dims)) for tensor in merged]
+    tensors, totals = merged[: len(tensors)], merged[len(tensors) :]
     first_batch = 1 + max(1, len(row_dims))
     columns, rows, batches = sizes[0], math.prod(sizes[1:first_batch]), math.prod(sizes[first_batch:])
 
-    index, width = layout.index_type(sizes, views), layout.vector_width(sizes, views[1:] or views)
+    index, width = layout.index_type(sizes, tensors), layout.vector_width(sizes, tensors[1:] or tensors)
     suits = columns * rows * batches > layout.FEW and (
         columns % width == 0 or (not downwards and columns > LONG)
     )
-    unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in views[1:]) else 1
+    unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in tensors[1:]) else 1
     # Inputs too large for the cache pass through it, and leave what is there. Loads ahead cannot do so.
-    read_once = [v for v in views[1:] if all(s or n == 1 for s, n in zip(v.strides, sizes, strict=True))]
+    read_once = [v for v in tensors[1:] if all(s or n == 1 for s, n in zip(v.strides, sizes, strict=True))]
     read = math.prod(sizes) * sum(v.itemsize for v in read_once)
-    passing = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
-    passed = read_once if passing else []
-    tile = _tile(rows, columns, batches, unit, downwards, later_pass, votes, passing)
+    evict_first = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
+    passed = read_once if evict_first else []
+    tile = _tile(rows, columns, batches, unit, downwards, later_pass, votes, evict_first)
     tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
@@ -76,14 +76,14 @@ def summing(
         ROWS=tile_rows,
         UNIT=unit,
         EDGE=columns % unit > 0,
-        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or passing) else 1,
+        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or evict_first) else 1,
         DOWNWARDS=downwards,
     )
 
     if across * down * batches * steps == 1:  # then the time goes to fetching the code, so keep it short
         space = space._replace(across=1, down=1, steps=1)
 
-    def sums(total: View) -> Sums:
+    def sums(total: Strided) -> Sums:
         """Each coordinate that the result lacks, and that differs between programs, picks a part."""
         length = math.prod(size for size, stride in zip(sizes, total.strides, strict=True) if stride)
         counts = [across, *(1 if downwards else size for size in sizes[1:first_batch]), *sizes[first_batch:]]
@@ -96,7 +96,7 @@ def summing(
 
     accesses = [
         Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit), v in passed)
-        for v in views
+        for v in tensors
     ]
     return Layout(space, accesses, warps, across * down * batches), [sums(total) for total in totals]
 
@@ -109,7 +109,7 @@ def _tile(
     downwards: bool,
     later_pass: bool,
     votes: bool,
-    passing: bool,
+    evict_first: bool,
 ) -> tuple[int, int, int]:
     """Rows, columns and warps."""
     count = rows * columns * batches
@@ -118,7 +118,7 @@ def _tile(
     elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # the same for each row
         area = min(max(_power_of_two(columns), 512), 4096)
         warps = area // 256
-    elif passing:
+    elif evict_first:
         area, warps = 2048, 8
     elif later_pass:
         area, warps = 4096, 8

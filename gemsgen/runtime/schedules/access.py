@@ -4,36 +4,40 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..arithmetic import functions as fn, philox
+from ..arithmetic import casts, functions as fn
 from ..lang import tl, triton
 
-ABSENT = ()  # in place of an argument. Triton 3.6 cannot have None in a tuple.
+ABSENT = ()  # stands for None, which Triton 3.6 cannot have in a tuple
 
 
 class Words(NamedTuple):
-    """How an operand's elements lie in the wider words of `words.py`. All is compile-time."""
+    """How an operand's elements lie in the wider words of `planning/interleaving.py`, at compile time."""
 
-    lanes: Any  # for an input, a tuple of its own; for an output, the body's value for each
-    word: Any  # unsigned dtypes
-    element: Any
+    lane: Any  # for an input: which element of each word is the operand's
+    word: Any  # the unsigned dtype of a word
+    element: Any  # the unsigned dtype of an element
     bits: Any  # of an element
 
 
 class Operand(NamedTuple):
-    """A tensor or scalar argument of a kernel. The fields after `start` are compile-time."""
+    """A tensor that a kernel reads or writes. The fields after `start` are compile-time constants."""
 
-    data: Any  # a pointer, or the value itself for a Python scalar
+    data: Any  # a pointer, or the value itself if a call passes a number in the tensor's place
     strides: Any  # one for each of `At.coords`; a stride of 0 or 1 is a compile-time constant
     start: Any  # the offset of a view, or a compile-time 0
     dense: Any  # its offset is `At.index`, so the strides are not needed
-    row_align: Any  # bytes to which each vector along axis 0 of a tile is aligned
+    row_align: Any  # the bytes to which each vector along axis 0 of a tile is aligned
     column_align: Any  # the same along axis 1
-    passing: Any  # the cache is to give up its lines before any others
-    dtype: Any  # for an output, the op's result dtype; an `out=` tensor's may differ
+    evict_first: Any  # it is read once and is too large for the cache, so its lines should be dropped first
+    dtype: Any  # what an input is converted to, or what an output's values are rounded to
     negated: Any  # torch's lazy negation bit
-    stream: Any = 0  # from 1 up, it stands for random numbers, and `data` is their key
-    words: Any = ABSENT  # or else `Words`, and then its strides count those
-    listed: Any = -1  # from 0 up, its address is this entry of the table row in `At.coords`
+    stream: Any = 0  # from 1 up: it stands for that stream of random numbers, and `data` is their key
+    words: Any = ABSENT  # or else `Words`, and then its strides count words
+    # For an output: the positions of the body's values that are added up to give an element. There is one
+    # such tuple, or one for each lane of a word.
+    # (Triton's own tuple class has the attribute `values`, so no field can have that name.)
+    positions: Any = ABSENT
+    listed: Any = -1  # from 0 up: its address is this entry of the table row in `At.coords`
 
 
 class At(NamedTuple):
@@ -47,42 +51,70 @@ class At(NamedTuple):
 
 @triton.jit
 def load(operand: Operand, at: At) -> tl.tensor:
-    """The operand's values, in a shape that broadcasts to the tile."""
-    if operand.stream > 0:
-        value = _random(operand, at)
-    elif not operand.data.dtype.is_ptr():
-        value = operand.data
+    """An input's values, in the dtype that `bind` chose for it and in a shape that broadcasts to the tile.
+
+    An input that is absent from this call gives a zero.
+    """
+    if len(operand) == 0:
+        return tl.full([], 0, tl.float32)
     else:
-        pointers = _pointers(operand, at)
-        if len(pointers.shape) == 0:
-            value = tl.load(pointers)
+        value = _read(operand, at) if operand.data.dtype.is_ptr() else operand.data
+        if operand.negated:
+            value = _negate(value)
+        return value if operand.dtype.is_fp8() else value.to(operand.dtype)
+
+
+@triton.jit
+def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) -> tl.tuple:
+    """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
+    returned = BODY(at, *arguments[:-1])  # `launch/arguments.py` says why there is one argument too many
+    values = (returned,) if isinstance(returned, tl.tensor) else returned
+    for i in tl.static_range(len(outputs)):
+        if len(outputs[i].words) > 0:
+            _store_words(outputs[i], at, values)
         else:
-            mask = _mask(pointers, at)
-            value = tl.load(pointers, mask, eviction_policy="evict_first" if operand.passing else "")
-        if len(operand.words) > 0:
-            value = (value >> operand.words.lanes[0] * operand.words.bits).to(operand.words.element)
-            value = value.to(operand.data.dtype.element_ty, bitcast=True)
-        if value.dtype.is_fp8():  # Triton converts these to few other dtypes
-            value = value.to(tl.float32)
-    if operand.negated:
-        value = _negate(value)
-    return value
+            store(outputs[i], at, sum_of(values, outputs[i].positions[0]))
+    return values
 
 
 @triton.jit
 def store(operand: Operand, at: At, value: tl.tensor) -> None:
-    """Rounds `value` to the op's result dtype and writes it, unless the operand is ABSENT."""
-    if len(operand) > 0:
-        _write(operand, at, _as_stored(operand, value))
+    """Rounds `value` to the result's dtype, and writes it."""
+    _write(operand, at, _as_stored(operand, value))
 
 
 @triton.jit
-def store_words(operand: Operand, at: At, values: tl.tuple) -> None:
-    """Writes those of `values` that the operand's words hold, side by side."""
+def sum_of(values: tl.tuple, positions: tl.tuple) -> tl.tensor:
+    total = values[positions[0]]
+    for i in tl.static_range(1, len(positions)):
+        total = total + values[positions[i]]
+    return total
+
+
+@triton.jit
+def _read(operand: Operand, at: At) -> tl.tensor:
+    pointers = _pointers(operand, at)
+    if len(pointers.shape) == 0:
+        value = tl.load(pointers)
+    else:
+        value = tl.load(
+            pointers, _mask(pointers, at), eviction_policy="evict_first" if operand.evict_first else ""
+        )
+    if len(operand.words) > 0:
+        value = (value >> operand.words.lane * operand.words.bits).to(operand.words.element)
+        value = value.to(operand.data.dtype.element_ty, bitcast=True)
+    if value.dtype.is_fp8():  # Triton converts these to few other dtypes
+        value = value.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _store_words(operand: Operand, at: At, values: tl.tuple) -> None:
     word = tl.full([], 0, operand.words.word)
-    for i in tl.static_range(len(operand.words.lanes)):
-        element = _as_stored(operand, values[operand.words.lanes[i]]).to(operand.words.element, bitcast=True)
-        word = word | element.to(operand.words.word) << i * operand.words.bits
+    for lane in tl.static_range(len(operand.positions)):
+        element = _as_stored(operand, sum_of(values, operand.positions[lane]))
+        bits = element.to(operand.words.element, bitcast=True).to(operand.words.word)
+        word = word | bits << lane * operand.words.bits
     _write(operand, at, word)
 
 
@@ -98,7 +130,7 @@ def _mask(pointers: tl.tensor, at: At) -> tl.tensor:
 
 @triton.jit
 def _as_stored(operand: Operand, value: tl.tensor) -> tl.tensor:
-    value = fn.cast(fn.cast(value, operand.dtype), operand.data.dtype.element_ty)
+    value = casts.cast(casts.cast(value, operand.dtype), operand.data.dtype.element_ty)
     return _negate(value) if operand.negated else value
 
 
@@ -109,7 +141,7 @@ def _write(operand: Operand, at: At, value: tl.tensor) -> None:
 
 
 @triton.jit
-def _offsets(operand: Operand, at: At) -> tl.tensor:
+def offsets_of(operand: Operand, at: At) -> tl.tensor:
     if operand.dense:
         offsets = at.index
     else:
@@ -123,15 +155,6 @@ def _offsets(operand: Operand, at: At) -> tl.tensor:
 
 
 @triton.jit
-def _random(operand: Operand, at: At) -> tl.tensor:
-    key = tl.load(operand.data) if operand.data.dtype.is_ptr() else operand.data
-    index = tl.full([1, 1], 0, tl.int32) + _offsets(operand, at)
-    if isinstance(operand.start, tl.tensor):
-        index = index.to(tl.int64) + operand.start
-    return philox.uniform(key, index, operand.stream, operand.column_align >= 4 and index.shape[1] >= 4)
-
-
-@triton.jit
 def _pointers(operand: Operand, at: At) -> tl.tensor:
     if operand.listed >= 0:
         first = tl.load(at.coords[0] + operand.listed).to(operand.data.dtype)
@@ -139,7 +162,7 @@ def _pointers(operand: Operand, at: At) -> tl.tensor:
         first = operand.data + operand.start
     if len(operand.words) > 0:
         first = first.to(tl.pointer_type(operand.words.word))
-    pointers = first + _offsets(operand, at)
+    pointers = first + offsets_of(operand, at)
     # The planner knows the alignment; Triton cannot see it in sizes that arrive at run time.
     if len(pointers.shape) == 2:
         if operand.column_align > 1 and pointers.shape[1] > 1:

@@ -1,6 +1,7 @@
-"""The kernels' entry points. Each cuts the iteration space into tiles and runs an op's body on them.
+"""The schedules that visit each element once. Each is a kernel that runs an op's body on a tile.
 
-`layout.py` chooses the schedule and fills in its record. Fields in capitals are compile-time.
+`planning/layout.py` chooses a schedule and fills in its record. The fields in capitals are
+compile-time constants.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..lang import tl, triton
-from .access import At, Operand, load, store, store_words
+from .access import At, compute
 
 
 class Divisor(NamedTuple):
@@ -54,15 +55,15 @@ class Listed(NamedTuple):
 
 
 @triton.jit
-def linear(BODY: tl.constexpr, arguments: tl.tuple, space: Linear) -> None:
-    BODY(_vectors(space, tl.program_id(0)), *arguments)
+def linear(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Linear) -> None:
+    compute(BODY, arguments, outputs, _vectors(space, tl.program_id(0)))
     if space.EDGES:
         if tl.program_id(0) == 0:
-            BODY(_edges(space), *arguments)
+            compute(BODY, arguments, outputs, _edges(space))
 
 
 @triton.jit
-def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
+def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Tiled) -> None:
     # Rounding down changes nothing, but shows Triton that the masks hold for whole vectors.
     columns = space.columns // space.UNIT * space.UNIT
     rows = space.rows // space.UNIT * space.UNIT
@@ -71,7 +72,8 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
     tile = tl.program_id(0).to(columns.dtype)
     rest = tile // (across * down)
     tile -= rest * (across * down)
-    # Thin tiles share their sectors with those below, which therefore run next.
+    # A tile with few rows reads only part of each memory sector. The tiles below it read the rest, so they
+    # run next, while the sector is still in the cache.
     if space.ROWS < 16:
         right, below = tile // down, tile % down
     else:
@@ -82,70 +84,21 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, space: Tiled) -> None:
     for dim in tl.static_range(len(space.batch)):
         coords = coords + (rest % space.batch[dim],)
         rest = rest // space.batch[dim]
-    BODY(At(tile, coords + (rest,), row < rows, column < columns), *arguments)
+    compute(BODY, arguments, outputs, At(tile, coords + (rest,), row < rows, column < columns))
 
 
 @triton.jit
-def listed(BODY: tl.constexpr, arguments: tl.tuple, space: Listed) -> None:
+def listed(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Listed) -> None:
     row = space.table + tl.load(space.owners + tl.program_id(0)) * space.PITCH
     count, block = tl.load(row), tl.program_id(0) - tl.load(row + 1)
     vector = (block * space.ROWS + tl.arange(0, space.ROWS))[:, None]
     index = vector * space.WIDTH + tl.arange(0, space.WIDTH)[None, :]
-    BODY(
-        At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1)),
-        *arguments,
-    )
+    at = At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1))
+    compute(BODY, arguments, outputs, at)
     if space.WIDTH > 1:
         if (block == 0) & (count % space.WIDTH != 0):
             rest = (count // space.WIDTH * space.WIDTH + tl.arange(0, space.WIDTH))[:, None]
-            BODY(At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1)), *arguments)
-
-
-@triton.jit
-def stored(at: At, BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple) -> None:
-    """Makes a body for the schedules above of one that returns its values."""
-    values = BODY(at, *arguments[:-1])
-    for i in tl.static_range(len(results)):
-        if len(results[i]) > 0:
-            if len(results[i].words) > 0:
-                store_words(results[i], at, values)
-            else:
-                store(results[i], at, values[i])
-
-
-@triton.jit
-def merged(at: At, BODY: tl.constexpr, arguments: tl.tuple, groups: tl.tuple) -> tl.tuple:
-    """Adds up those of a body's values that go to the same elements."""
-    values = BODY(at, *arguments[:-1])
-    sums = ()  # type: tl.tuple
-    for i in tl.static_range(len(groups)):
-        sums = sums + (_sum_of(values, groups[i]),)
-    return sums
-
-
-@triton.jit
-def added(at: At, total: Operand, addend: Operand) -> None:
-    """The body of a pass for a piece of a gradient that overlaps another."""
-    term = load(addend, at)
-    store(total, at, load(total, at).to(term.dtype) + term)
-
-
-@triton.jit
-def copied(at: At, total: Operand, addend: Operand) -> None:
-    store(total, at, load(addend, at))
-
-
-@triton.jit
-def cleared(at: At, total: Operand) -> None:
-    store(total, at, tl.full([], 0, tl.float32))
-
-
-@triton.jit
-def _sum_of(values: tl.tuple, positions: tl.tuple) -> tl.tensor:
-    total = values[positions[0]]
-    for i in tl.static_range(1, len(positions)):
-        total = total + values[positions[i]]
-    return total
+            compute(BODY, arguments, outputs, At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1)))
 
 
 @triton.jit
@@ -162,7 +115,7 @@ def _vectors(space: Linear, block: tl.tensor) -> At:
 
 @triton.jit
 def _edges(space: Linear) -> At:
-    """The few elements that no vector covers. Kept apart, they cost the vectors no fine mask."""
+    """The few elements that no vector covers. With these done apart, the vectors need one mask bit each."""
     place = tl.arange(0, 2 * space.WIDTH)[:, None]
     index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
     coords = coordinates(index, space.divisors, 0)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..arithmetic import functions as fn
 from ..lang import tl, triton
-from .access import At, Operand, load, store
+from .access import At, compute, store, sum_of
 from .pointwise import coordinates
 
 
@@ -38,16 +38,16 @@ class Total(NamedTuple):
     # Its last coordinate is the program's place down the rows. If columns are summed, its first is
     # the program's place across them.
     operand: Any
-    count: Any  # a tuple of what to divide by, if this pass ends a mean; or else ABSENT
+    divisor: Any  # if this launch finishes a mean: a tuple that holds the number of terms; or else ABSENT
     accumulator: Any  # a dtype
     over_columns: Any
 
 
 @triton.jit
 def summed(
-    BODY: tl.constexpr, arguments: tl.tuple, results: tl.tuple, totals: tl.tuple, space: Summed
+    BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, totals: tl.tuple, space: Summed
 ) -> None:
-    """Each value that BODY returns goes to its entry in `results` or in `totals`, if it has one."""
+    """`outputs` take values of the body element by element, and `totals` take sums of them."""
     program = tl.program_id(0).to(space.columns.dtype)
     rest = program // space.across
     right = program - rest * space.across
@@ -61,31 +61,16 @@ def summed(
 
     sums = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
-        sums = sums + (_zeros(totals[i], space),)
+        sums = sums + (tl.full([space.ROWS, space.COLUMNS], 0, totals[i].accumulator),)
     for step in tl.range(space.steps, num_stages=space.STAGES):
         at = _tile(space, right, below, batch, step)
-        sums = _add(sums, BODY(at, *arguments[:-1]), at, results, totals, False)
+        sums = _add(sums, compute(BODY, arguments, outputs, at), at, totals, False)
     if space.EDGE:
         at = _edge(space, right, below, batch)
-        sums = _add(sums, BODY(at, *arguments[:-1]), at, results, totals, True)
+        sums = _add(sums, compute(BODY, arguments, outputs, at), at, totals, True)
 
     for i in tl.static_range(len(totals)):
-        if len(totals[i]) > 0:
-            _finish(totals[i], sums[i], _tile(space, right, below, batch, 0), right, below, space)
-
-
-@triton.jit
-def partial_sums(at: At, partial: Operand) -> tl.tuple:
-    """The body of a later pass."""
-    return (load(partial, at),)
-
-
-@triton.jit
-def _zeros(total: Total, space: Summed) -> tl.tensor:
-    if len(total) == 0:
-        return tl.full([], 0, tl.int32)
-    else:
-        return tl.full([space.ROWS, space.COLUMNS], 0, total.accumulator)
+        _finish(totals[i], sums[i], _tile(space, right, below, batch, 0), right, below, space)
 
 
 @triton.jit
@@ -109,20 +94,16 @@ def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) ->
 
 
 @triton.jit
-def _add(
-    sums: tl.tuple, values: tl.tuple, at: At, results: tl.tuple, totals: tl.tuple, BY_ROW: tl.constexpr
-) -> tl.tuple:
+def _add(sums: tl.tuple, values: tl.tuple, at: At, totals: tl.tuple, BY_ROW: tl.constexpr) -> tl.tuple:
+    """The running sums after one more tile. A tile of another width than theirs has to be added BY_ROW."""
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
-        store(results[i], at, values[i])
-        if len(totals[i]) == 0:
-            added = added + (sums[i],)
+        value = sum_of(values, totals[i].operand.positions[0])
+        terms = tl.where(at.row_mask & at.column_mask, value.to(sums[i].dtype), 0)
+        if BY_ROW:
+            added = added + (tl.sum(sums[i], 1, keep_dims=True) + tl.sum(terms, 1, keep_dims=True),)
         else:
-            terms = tl.where(at.row_mask & at.column_mask, values[i].to(sums[i].dtype), 0)
-            if BY_ROW:
-                added = added + (tl.sum(sums[i], 1, keep_dims=True) + tl.sum(terms, 1, keep_dims=True),)
-            else:
-                added = added + (sums[i] + terms,)
+            added = added + (sums[i] + terms,)
     return added
 
 
@@ -133,8 +114,8 @@ def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.t
         sums = tl.sum(sums, 0, keep_dims=True)
     if total.over_columns:
         sums = tl.sum(sums, 1, keep_dims=True)
-    if len(total.count) > 0:
-        sums = fn.div(sums, tl.full([1, 1], 0, sums.dtype) + total.count[0].to(sums.dtype))
+    if len(total.divisor) > 0:
+        sums = fn.div(sums, tl.full([1, 1], 0, sums.dtype) + total.divisor[0].to(sums.dtype))
     coords = (right if total.over_columns else at.coords[0],) + at.coords[1:] + (below,)
     row_mask = one if space.DOWNWARDS else at.row_mask
     store(total.operand, At(at.index, coords, row_mask, one if total.over_columns else at.column_mask), sums)

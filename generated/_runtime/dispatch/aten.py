@@ -12,10 +12,10 @@ import torch
 
 from .. import torch_private
 from ..launch.arguments import TYPES
-from ..planning.call import PLAIN
 from ..planning.plan import Plan
 from ..shapes.meta import FLOAT8S
 from .op import Mode
+from .routing import PLAIN
 
 _REDUCTIONS = ("none", "mean", "sum")  # which ATen passes as numbers
 
@@ -115,7 +115,7 @@ class Bridge:
         }
         try:
             definition, arguments = self._op.definition, self._arguments(small)
-            ours = [result.dtype for result in Plan(definition, arguments).bind(arguments).results.values()]
+            ours = [result.dtype for result in Plan(definition, arguments).bind(arguments).metas().values()]
             positional = [small.pop(name) for name in self._positional]
             theirs = original(*positional, **small)
         except Exception:

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
-from ..planning.call import PLAIN, Backward, Definition, naming
+from ..planning.definition import Definition, naming_errors
 from ..planning.plan import Plan, backend
 from ..torch_private import dual_level, guard
-from . import autograd, routing
-from .library import Registered
+from . import routing
+from .autograd import Autograd, backward_definition
+from .library import LibraryOp
+from .routing import PLAIN, Router
 
 # For one op on one thread; the oldest go first.
 MAX_KEYS = 512  # sets of shapes
@@ -42,14 +44,14 @@ class _Plans(threading.local):
 class Op:
     IN_PLACE = Mode.IN_PLACE
 
-    def __init__(self, definition: Definition, backward: Backward | None, module: str, digest: int) -> None:
-        """`digest` changes with the op's code, so that a compiler's cache can tell versions apart."""
+    def __init__(self, definition: Definition, module: str, digest: int) -> None:
+        """`digest` changes with the op's code, so that torch.compile's caches can tell versions apart."""
         self.definition = definition
-        self.gradients = backward.gradients if backward else ()
-        self.owners = backward.owners if backward else ()
-        self.backward = backward and Op(autograd.define_backward(definition, backward), None, module, digest)
         self._plans = _Plans()
-        self.registered = Registered(self, module, digest)
+        backward = Op(backward_definition(definition), module, digest) if definition.gradients else None
+        autograd = Autograd(definition, backward.run if backward else None)
+        self.library_op = LibraryOp(definition, self.run_directly, autograd, module, digest)
+        self._router = Router(definition, self.run, self.run_directly, autograd, self.library_op)
 
     def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
         """The path of every call. It is written for speed: a line here costs each call 1%."""
@@ -58,7 +60,7 @@ class Op:
             mode = out if isinstance(out, Mode) else None
             arguments += (out,) if type(out) is torch.Tensor else self._outs(arguments, out)
         if _is_compiling() and mode is not Mode.DIRECT:
-            return routing.traced(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
+            return self._router.call_traced(own, arguments[len(own) :], mode is Mode.IN_PLACE)
         # The key holds what a plan's guard does not check, and the shapes, which spread the plans.
         key: tuple[Any, ...] = (mode, _grad_enabled(), _default_dtype(), dual_level())
         tensors, addresses, scalars = [], [], []
@@ -80,10 +82,10 @@ class Op:
                     break
             else:
                 plan = self._new_plan(key, arguments, mode)
-        if plan is None or plan.detour:
-            return routing.call(self, own, arguments[len(own) :], mode is Mode.IN_PLACE)
+        if plan is None or plan.needs_routing:
+            return self._router.call(own, arguments[len(own) :], mode is Mode.IN_PLACE)
         if plan.stale or scalars != plan.scalars:
-            with naming(self.definition.name):
+            with naming_errors(self.definition.name):
                 plan.set_up(arguments, scalars)
         return plan.run(arguments, addresses)
 
@@ -98,11 +100,11 @@ class Op:
             self.definition.takes_numbers and not tensors
         ):
             return None
-        with naming(self.definition.name):
+        with naming_errors(self.definition.name):
             plan = Plan(self.definition, arguments, mode is Mode.IN_PLACE)
         plan.bumps = mode is not Mode.DIRECT
         plan.fits = guard(tensors)
-        plan.detour = mode is not Mode.DIRECT and routing.is_needed(tensors)
+        plan.needs_routing = mode is not Mode.DIRECT and routing.is_needed(tensors)
         plans = self._plans.by_key
         plans[key] = (plan, *plans.pop(key, ()))[:MAX_PLANS_PER_KEY]
         if len(plans) > MAX_KEYS:

@@ -15,15 +15,15 @@ from ..launch.arguments import Launch
 from ..shapes import meta
 from ..shapes.meta import Meta
 from . import out_arguments
-from .call import UNUSED, Call
-from .launches import Program
+from .call import Call, Load, Scalar
+from .launches import Launches
 from .operands import Buffer, Place
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
 
 
-class Step:
-    """The launches of one call, and the allocations that they need."""
+class Executable:
+    """The compiled launches of a call, and the allocations that they need."""
 
     def __init__(
         self,
@@ -31,25 +31,31 @@ class Step:
         call: Call,
         gpu: int | None,
         inputs: Mapping[str, Place],
-        outs: Mapping[str, Buffer],
+        outs: Mapping[int, Buffer],
         overlaps: list[out_arguments.Overlap],
         addresses: int,
         bumps: bool,
     ) -> None:
         """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments.
 
-        `outs` are the last of the arguments, by the names of the results that are written to them.
+        `outs` are the last of the arguments, by the positions of the results that are written to them.
         """
-        fresh = {key: result for key, result in call.results.items() if key not in outs}
-        targets = {**outs, **{key: Buffer(fresh[key], Place(i)) for i, key in enumerate(fresh, addresses)}}
+        results = call.metas()
+        fresh = {index: result for index, result in results.items() if index not in outs}
+        targets = {
+            **outs,
+            **{index: Buffer(fresh[index], Place(i)) for i, index in enumerate(fresh, addresses)},
+        }
         addresses += len(fresh)
-        program = Program(name, call, inputs, [targets[key] for key in call.results], addresses)
-        launches, scratch, self.unwritten = program.launches, program.scratch, program.unwritten
+        planned = Launches(name, call, inputs, targets, addresses)
+        launches, scratch = planned.launches, planned.scratch
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
-        is_mean = call.averages and all(each.dtype.is_floating_point for each in call.results.values())
-        self.filler = math.nan if is_mean else 0
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
-        self.order = [list(targets).index(key) for key in call.results]  # among the outs and allocations
+        # These two hold positions among the outs and the allocations.
+        self.order = [list(targets).index(index) for index in results]
+        self.unwritten = [list(targets).index(index) for index in planned.unwritten]
+        is_float_mean = call.is_mean and all(each.dtype.is_floating_point for each in results.values())
+        self.filler = math.nan if is_float_mean else 0  # the mean of nothing is NaN
         self.gpu, self.bumps = gpu, bumps
         self.empty = _empty_on_cpu if gpu is None else torch_private.empty_on_current_gpu
         self.launchers = launchers_of(launches, gpu, addresses + len(scratch))
@@ -73,7 +79,7 @@ class Step:
             tensors.append(tensor)
             addresses.append(tensor.data_ptr())
         for position in self.unwritten:
-            tensors[self.order[position]].fill_(self.filler)
+            tensors[position].fill_(self.filler)
         for launcher in self.launchers:
             launcher.start(addresses)
         return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
@@ -101,28 +107,29 @@ class Step:
         return self.run(arguments, addresses)
 
 
-def variant_of(call: Call) -> tuple[Any, ...]:
-    """All of a call that decides its launches, which leaves out the values of its scalars."""
-    return (
-        id(call.body),
-        call.terms,
-        call.averages,
-        *call.results.items(),
-        *(call.pieces.values() if call.pieces else ()),
-        *[
-            v if type(v) is Meta or v in (None, UNUSED) else meta.exact_dtype(v)
-            for v in call.operands.values()
-        ],
-        *[scalar and scalar[1] for scalar in call.scalars.values()],
-        *call.constants.values(),
-    )
+def key_of(call: Call) -> tuple[Any, ...]:
+    """All of a call that decides its launches, which is everything but the values of its numbers."""
+    key = [call.terms, call.is_mean, *call.results]
+    for given in call.inputs.values():
+        if type(given) is Scalar:
+            given = given.step
+        elif type(given) is Load and type(given.source) is not Meta:
+            given = meta.exact_dtype(given.source), given.step
+        key.append(given)
+    return tuple(key)
 
 
 def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """`tensors` holds the values of the 0-dim CPU tensors that stand beside GPU tensors."""
-    numbers = {name: scalar[0] for name, scalar in call.scalars.items() if scalar}
-    for name, value in call.operands.items():
-        numbers[name] = tensors.get(value.name) if type(value) is Meta else value
+    """The values of the inputs that are passed as numbers.
+
+    `tensors` holds those of the 0-dim CPU tensors that stand beside GPU tensors.
+    """
+    numbers = {}
+    for name, given in call.inputs.items():
+        if type(given) is Scalar:
+            numbers[name] = given.value
+        elif type(given) is Load:
+            numbers[name] = tensors.get(given.source.name) if type(given.source) is Meta else given.source
     return numbers
 
 

@@ -22,7 +22,7 @@ class Word(NamedTuple):
     lane: int = 0  # which of them is the tensor's
 
 
-def of(tensor: Meta, misalignment: int) -> Word:
+def word_of(tensor: Meta, misalignment: int) -> Word:
     """A word is aligned, so to read all of it never leaves the memory that holds its element."""
     steps = [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1 and stride]
     lanes, itemsize = min(steps, default=1), tensor.dtype.itemsize
@@ -32,13 +32,13 @@ def of(tensor: Meta, misalignment: int) -> Word:
     return Word(lanes, (misalignment // itemsize + tensor.offset) % lanes)
 
 
-def filled(pieces: Mapping[str, Meta], misalignment: int) -> list[tuple[str, ...]]:
+def filled_words(pieces: Mapping[int, Meta], misalignment: int) -> list[tuple[int, ...]]:
     """The groups of one result's pieces that are the lanes of the same words, in order."""
-    names = {(view.shape, view.strides, view.offset): name for name, view in pieces.items()}
+    keys = {(view.shape, view.strides, view.offset): key for key, view in pieces.items()}
     groups = []
     for view in pieces.values():
-        lanes, lane = of(view, misalignment)
-        mates = [names.get((view.shape, view.strides, view.offset + step), "") for step in range(lanes)]
-        if lanes > 1 and lane == 0 and all(mates):
-            groups.append(tuple(mates))
+        lanes, lane = word_of(view, misalignment)
+        wanted = [(view.shape, view.strides, view.offset + step) for step in range(lanes)]
+        if lanes > 1 and lane == 0 and all(each in keys for each in wanted):
+            groups.append(tuple(keys[each] for each in wanted))
     return groups

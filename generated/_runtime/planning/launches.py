@@ -9,193 +9,208 @@ from typing import Any
 
 import torch
 
-from ..launch.arguments import Launch, Size, sealed
-from ..schedules import pointwise, summed
-from ..schedules.access import ABSENT, Operand
+from ..launch.arguments import Launch, Size
+from ..schedules import passes, pointwise, summed
+from ..schedules.access import ABSENT
 from ..shapes import meta, strides, subdimensions
 from ..shapes.meta import Meta
-from . import layout, packing, sum_layout
-from .call import Call
-from .operands import (
-    BY_VALUE,
-    Buffer,
-    Buffers,
-    Place,
-    Shape,
-    as_operand,
-    as_operands,
-    as_view,
-    body_arguments,
-    in_words,
-    side_by_side,
-    triton_dtype,
-)
+from . import layout, operands, packing, sum_layout
+from .call import Call, Load
+from .operands import BY_VALUE, Buffer, Output, Place, Shape
+
+Inputs = Mapping[str, Buffer]  # by the names of the body's parameters
 
 
-class Program:
-    """The launches that compute a call's results."""
+class Launches:
+    """The launches that compute a call's results, in order, and the temporaries that they need."""
 
     def __init__(
-        self, name: str, call: Call, places: Mapping[str, Place], outputs: Sequence[Buffer], addresses: int
+        self,
+        name: str,
+        call: Call,
+        places: Mapping[str, Place],
+        targets: Mapping[int, Buffer],
+        addresses: int,
     ) -> None:
-        """`places` holds the tensor arguments on the kernel's device; others are passed by value."""
+        """`places` holds the tensor arguments on the kernel's device, and `targets` the results' tensors."""
         self.launches: list[Launch] = []
-        self.scratch: list[Meta] = []  # to allocate for each call, as the addresses after `addresses`
+        self.scratch: list[Meta] = []  # allocated for each call; their addresses follow the first `addresses`
         self._addresses = addresses
-        self._groups: dict[str, tuple[str, ...]] = {}  # outputs that go to the same elements, by the first
-        # Random numbers are laid out as a tensor is, wherever their key may be.
-        loaded = {
-            k: v for k, v in call.operands.items() if type(v) is Meta and (v.name in places or v.stream)
-        }
-        targets = dict(zip(call.results, outputs, strict=True))
-        pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
-        # Overlapping pieces of a half are added up in float32, so that the sum is rounded once.
+        dtypes = {index: result.dtype for index, result in call.metas().items()}
+        targets = dict(targets)
+
+        # Overlapping pieces of a half are added up in a float32 temporary, so that the sum is rounded once.
+        pieces = packing.pieces(call, {index: target.meta for index, target in targets.items()})
         halves = {p.result: targets[p.result] for p in pieces if p.overlaps and p.view.dtype in meta.NARROW}
-        for key, half in halves.items():
-            targets[key] = self._new_scratch(half.meta.dtype, half.meta.shape, _gapless(half.meta))
-            self._pass(f"{name}_clear", pointwise.cleared, targets[key])
-            call = call._replace(results=call.results | {key: targets[key].meta})
+        for index, half in halves.items():
+            targets[index] = self._new_scratch(half.meta.dtype, half.meta.shape, _gapless(half.meta))
+            dtypes[index] = targets[index].meta.dtype
+            self._pass(f"{name}_clear", passes.zeros, targets[index])
         if halves:
-            pieces = packing.pieces(call, {key: target.meta for key, target in targets.items()})
-        split = subdimensions.Splits([*loaded.values(), *(piece.view for piece in pieces)]).applied
+            pieces = packing.pieces(call, {index: target.meta for index, target in targets.items()})
+
+        # Random numbers are indexed as a tensor is, even if their key is passed by value.
+        sources = {key: load.source for key, load in call.loads().items() if type(load.source) is Meta}
+        sources = {key: source for key, source in sources.items() if source.name in places or source.stream}
+        split = subdimensions.Splits([*sources.values(), *(piece.view for piece in pieces)]).applied
         pieces = [piece._replace(view=split(piece.view)) for piece in pieces]
-        inputs = {key: in_words(Buffer(split(v), places.get(v.name, BY_VALUE))) for key, v in loaded.items()}
-        call = call._replace(terms=call.terms and split(call.terms._replace(runs=())))
-        # The results that the kernels do not write in full, which have to be filled first.
+        # The results that no launch writes in full, which have to be filled first.
         self.unwritten = [
-            position
-            for position, (key, target) in enumerate(targets.items())
-            if key not in halves and not packing.is_covered(key, target.meta, pieces)
+            index
+            for index, target in targets.items()
+            if index not in halves and not packing.is_covered(index, target.meta, pieces)
         ]
-        results, addends = {}, []
+        call = call._replace(terms=call.terms and split(call.terms._replace(subdimensions=())))
+        inputs = {
+            key: operands.in_words(Buffer(split(source), places.get(source.name, BY_VALUE)))
+            for key, source in sources.items()
+        }
+        outputs, overlaps = [], []
         for piece in pieces:
-            key = piece.outputs[0]
-            results[key] = buffer = Buffer(piece.view, targets[piece.result].place)
+            view = piece.view
+            buffer = Buffer(view, targets[piece.result].place)
             if piece.overlaps:
-                results[key] = self._new_scratch(piece.view.dtype, piece.view.shape)
-                addends.append((buffer, results[key]))
-        if call.pieces is not None:
-            owners = {key: call.results[owner] for key, (owner, _) in call.pieces.items() if owner in targets}
-            call = call._replace(results=owners)
-        self._groups = {piece.outputs[0]: piece.outputs for piece in pieces if piece.outputs[1:]}
-        self._counts = {key: packing.count(call, r.meta.shape) for key, r in results.items() if call.averages}
-        self._compute(name, call, inputs, results)
-        for total, addend in addends:
-            self._pass(f"{name}_overlap", pointwise.added, total, addend=addend)
-        for key, half in halves.items():
-            self._pass(f"{name}_round", pointwise.copied, half, addend=targets[key])
+                total, buffer = buffer, self._new_scratch(view.dtype, view.shape)
+                overlaps.append((total, buffer))
+            divisor = packing.term_count(call, view.shape) if call.is_mean else None
+            outputs.append(Output(buffer, dtypes[piece.result], (piece.values,), divisor))
 
-    def _pass(self, name: str, body: Any, total: Buffer, **inputs: Buffer) -> None:
-        call = Call(body, {"total": total.meta}, {}, {}, {})
-        self._pointwise(name, call, total.meta.shape, inputs, {"total": total})
+        if call.terms is None:
+            self._by_shape(name, call, inputs, outputs)
+        else:
+            self._sums(name, call, inputs, outputs, is_later_pass=False)
+        for total, addend in overlaps:
+            self._pass(f"{name}_overlap", passes.add, total, total=total, addend=addend)
+        for index, half in halves.items():
+            self._pass(f"{name}_round", passes.copy, half, source=targets[index])
 
-    def _compute(self, name: str, call: Call, inputs: Buffers, results: Buffers) -> None:
-        if call.terms is not None:
-            self._returning(name, call, call.terms, inputs, results, later_pass=False)
-            return
-        shapes = {key: result.meta.shape for key, result in results.items()}
-        while shapes:  # results of unrelated shapes take a launch each
-            largest = max(shapes.values(), key=lambda shape: (math.prod(shape), len(shape)))
-            together = {key: results[key] for key in shapes if strides.broadcasts(shapes[key], largest)}
+    def _pass(self, name: str, body: Any, target: Buffer, /, **inputs: Buffer) -> None:
+        """A launch of one of the runtime's own bodies."""
+        output = Output(target, target.meta.dtype)
+        self._pointwise(name, _reading(body, inputs), target.meta.shape, inputs, [output])
+
+    def _by_shape(self, name: str, call: Call, inputs: Inputs, outputs: Sequence[Output]) -> None:
+        """Outputs share a launch if they broadcast to the largest of them."""
+        while outputs:
+            largest = max(map(_shape, outputs), key=lambda shape: (math.prod(shape), len(shape)))
+            together = [output for output in outputs if strides.broadcasts(_shape(output), largest)]
             self._pointwise(name, call, largest, inputs, together)
-            shapes = {key: shape for key, shape in shapes.items() if key not in together}
+            outputs = [output for output in outputs if output not in together]
 
-    def _pointwise(self, name: str, call: Call, shape: Shape, inputs: Buffers, results: Buffers) -> None:
-        # The iteration follows the first buffer, which has to be a result of the whole shape.
-        results = side_by_side(results) if call.returned else results
-        buffers = dict(sorted(results.items(), key=lambda item: item[1].meta.shape != shape))
-        buffers |= _within(inputs, shape)
-        views = [as_view(buffer, shape) for buffer in buffers.values()]
-        plan = layout.pointwise(shape, views, call.votes, long=call.terms is not None)
-        operands = as_operands(call, buffers, plan.accesses)
-        body, arguments = self._body(call, operands, inputs)
-        if call.returned:
-            returned = tuple(operands.get(key, ABSENT) for key in call.returned)
-            body, arguments = pointwise.stored, (body, arguments, returned)
-        entry = pointwise.tiled if isinstance(plan.space, pointwise.Tiled) else pointwise.linear
-        self._add(name, entry, (body, arguments, plan.space), plan)
-
-    def _returning(
-        self, name: str, call: Call, terms: Meta, inputs: Buffers, results: Buffers, later_pass: bool
+    def _pointwise(
+        self, name: str, call: Call, shape: Shape, inputs: Inputs, outputs: Sequence[Output]
     ) -> None:
-        """For a body that returns its values, each of which is summed down to its result's shape."""
-        lacking = {key: packing.lacking(result.meta.shape, terms.shape) for key, result in results.items()}
-        whole = {key: result for key, result in results.items() if not lacking[key]}
-        pending = [key for key in results if lacking[key]]
+        # The launch follows the first buffer's memory order, so that has to be an output of the whole shape.
+        outputs = sorted(operands.interleaved(outputs), key=lambda output: _shape(output) != shape)
+        tensors = _strided(shape, inputs, outputs)
+        chosen = layout.pointwise(shape, tensors, call.votes, long=call.terms is not None)
+        schedule = pointwise.tiled if isinstance(chosen.space, pointwise.Tiled) else pointwise.linear
+        self._add(name, schedule, _arguments(call, shape, inputs, outputs, chosen.accesses), chosen)
+
+    def _sums(
+        self, name: str, call: Call, inputs: Inputs, outputs: Sequence[Output], is_later_pass: bool
+    ) -> None:
+        """For values that are summed down to their outputs' shapes. Some may have the terms' own shape."""
+        assert call.terms is not None
+        dims = {output: packing.summed_dims(_shape(output), call.terms.shape) for output in outputs}
+        whole = [output for output in outputs if not dims[output]]
+        pending = [output for output in outputs if dims[output]]
         if whole and not pending:
-            self._pointwise(name, call, terms.shape, inputs, whole)
+            self._pointwise(name, call, call.terms.shape, inputs, whole)
         while pending:
-            # Results that lack no one dimension in common, as a row and a column, take a pass each.
-            common, totals = lacking[pending[0]], {}
-            for key in pending:
-                if common & lacking[key]:
-                    common, totals[key] = common & lacking[key], results[key]
-            self._summed(name, call, terms, inputs, whole, totals, later_pass)
-            pending, whole = [key for key in pending if key not in totals], {}
+            # Sums that have no summed dimension in common, as a row and a column, take a launch each.
+            common, totals = dims[pending[0]], []
+            for output in pending:
+                if common & dims[output]:
+                    common = common & dims[output]
+                    totals.append(output)
+            self._summed(name, call, inputs, whole, totals, is_later_pass)
+            pending, whole = [output for output in pending if output not in totals], []
 
     def _summed(
         self,
         name: str,
         call: Call,
-        terms: Meta,
-        inputs: Buffers,
-        whole: Buffers,
-        totals: Buffers,
-        later_pass: bool,
+        inputs: Inputs,
+        whole: Sequence[Output],
+        totals: Sequence[Output],
+        is_later_pass: bool,
     ) -> None:
-        shape, buffers = terms.shape, whole | _within(inputs, terms.shape)
-        views = [as_view(buffer, shape) for buffer in (Buffer(terms, Place(0)), *buffers.values())]
-        # Partial sums are laid out as their result is, but without its gaps.
-        dense = {
-            key: Buffer(total.meta._replace(strides=_gapless(total.meta), offset=0), Place(0))
-            for key, total in totals.items()
-        }
-        plan, sums = sum_layout.summing(
-            shape, views, [as_view(each, shape) for each in dense.values()], later_pass, call.votes, not whole
+        """One launch of the schedule that sums, and a later pass for each output that gets partial sums."""
+        terms = call.terms
+        assert terms is not None
+        tensors = [
+            operands.strided(Buffer(terms, Place(0)), terms.shape),
+            *_strided(terms.shape, inputs, whole),
+        ]
+        # Partial sums are laid out as their output is, but without its gaps.
+        dense = [
+            total.buffer.meta._replace(strides=_gapless(total.buffer.meta), offset=0) for total in totals
+        ]
+        dense_tensors = [operands.strided(Buffer(each, Place(0)), terms.shape) for each in dense]
+        chosen, sums = sum_layout.summing(
+            terms.shape, tensors, dense_tensors, is_later_pass, call.votes, not whole
         )
-        operands = as_operands(call, buffers, plan.accesses[1:])
-        targets, partials = {}, {}
-        for (key, total), each in zip(totals.items(), sums, strict=True):
-            dtype = call.results[key].dtype
-            wide = _accumulator(terms.dtype, dtype)
-            if each.parts > 1 or not strides.is_dense(total.meta.shape, total.meta.strides):
-                own = dense[key].meta
+        targets, unfinished = [], []
+        for total, own, each in zip(totals, dense, sums, strict=True):
+            accumulator, target = _accumulator(terms.dtype, total.dtype), total
+            if each.parts > 1 or not strides.is_dense(own.shape, total.buffer.meta.strides):
                 steps = (math.prod(own.shape), *own.strides)
-                total = partials[key] = self._new_scratch(wide, (each.parts, *own.shape), steps)
-                dtype = wide
-            count = (Size("i64", self._counts[key]),) if key in self._counts and each.parts == 1 else ABSENT
-            operand = as_operand(key, total, each.access, dtype)
-            targets[key] = summed.Total(operand, count, triton_dtype(wide), each.over_columns)
-        returned = [tuple(found.get(key, ABSENT) for key in call.returned) for found in (operands, targets)]
-        self._add(name, summed.summed, (*self._body(call, operands, inputs), *returned, plan.space), plan)
-        for key, partial in partials.items():
-            rest = Call(summed.partial_sums, {key: call.results[key]}, {}, {}, {}, partial.meta, (key,))
-            later = name if later_pass else f"{name}_partials"
-            self._returning(later, rest, partial.meta, {"partial": partial}, {key: totals[key]}, True)
-
-    def _body(self, call: Call, operands: Mapping[str, Operand], inputs: Buffers) -> tuple[Any, ...]:
-        """What a schedule runs, and its arguments, which are sealed if it returns its values."""
-        arguments = body_arguments(call, operands, unread=inputs)
-        if not call.returned:
-            return call.body, arguments
-        if not self._groups or len(call.returned) < 2:
-            return call.body, sealed(arguments)
-        groups = (self._groups.get(key, (key,)) for key in call.returned)
-        positions = tuple(tuple(map(call.returned.index, group)) for group in groups)
-        return pointwise.merged, sealed((call.body, sealed(arguments), positions))
+                partial = self._new_scratch(accumulator, (each.parts, *own.shape), steps)
+                target = total._replace(buffer=partial, dtype=accumulator)
+                unfinished.append((partial, total))
+            divisor = ABSENT if total.divisor is None or each.parts > 1 else (Size("i64", total.divisor),)
+            operand = operands.output_operand(target, each.access)
+            targets.append(
+                summed.Total(operand, divisor, operands.triton_dtype(accumulator), each.over_columns)
+            )
+        arguments = _arguments(call, terms.shape, inputs, whole, chosen.accesses[1:])
+        self._add(name, summed.summed, (*arguments, tuple(targets)), chosen)
+        for partial, total in unfinished:
+            partials = {"source": partial}
+            rest = _reading(passes.copy, partials)._replace(terms=partial.meta)
+            later = name if is_later_pass else f"{name}_partials"
+            self._sums(later, rest, partials, [total._replace(values=((0,),))], is_later_pass=True)
 
     def _new_scratch(self, dtype: torch.dtype, shape: Shape, steps: Shape | None = None) -> Buffer:
         steps = strides.dense(shape, reversed(range(len(shape)))) if steps is None else steps
         self.scratch.append(Meta(meta.compute_dtype(dtype), shape, steps, "scratch"))
         return Buffer(self.scratch[-1], Place(self._addresses + len(self.scratch) - 1))
 
-    def _add(self, name: str, entry: Any, arguments: tuple[Any, ...], plan: layout.Layout) -> None:
-        self.launches.append(Launch(f"{name}_{entry.__name__}", entry, arguments, plan.warps, plan.programs))
+    def _add(self, name: str, schedule: Any, arguments: tuple[Any, ...], chosen: layout.Layout) -> None:
+        arguments = (*arguments, chosen.space)
+        self.launches.append(
+            Launch(f"{name}_{schedule.__name__}", schedule, arguments, chosen.warps, chosen.programs)
+        )
 
 
-def _within(buffers: Buffers, shape: Shape) -> Buffers:
-    """The others can have no part in a result of this shape."""
-    return {key: each for key, each in buffers.items() if strides.broadcasts(each.meta.shape, shape)}
+def _reading(body: Any, inputs: Inputs) -> Call:
+    return Call(body, {name: Load(buffer.meta) for name, buffer in inputs.items()}, [])
+
+
+def _read_by(shape: Shape, inputs: Inputs) -> dict[str, Buffer]:
+    """The inputs that broadcast to a launch's shape. The others can have no part in its outputs."""
+    return {key: each for key, each in inputs.items() if strides.broadcasts(each.meta.shape, shape)}
+
+
+def _strided(shape: Shape, inputs: Inputs, outputs: Sequence[Output]) -> list[layout.Strided]:
+    """The tensors of a launch: its outputs, and then the inputs that it reads."""
+    buffers = [*(output.buffer for output in outputs), *_read_by(shape, inputs).values()]
+    return [operands.strided(buffer, shape) for buffer in buffers]
+
+
+def _arguments(
+    call: Call, shape: Shape, inputs: Inputs, outputs: Sequence[Output], accesses: Sequence[layout.Access]
+) -> tuple[Any, ...]:
+    """The first arguments of every schedule. `accesses` are in the order of `_strided`."""
+    pairs = zip(_read_by(shape, inputs).items(), accesses[len(outputs) :], strict=True)
+    read = {key: (buffer, access) for (key, buffer), access in pairs}
+    written = tuple(map(operands.output_operand, outputs, accesses))
+    return call.body, operands.body_arguments(call, read, inputs), written
+
+
+def _shape(output: Output) -> Shape:
+    return output.buffer.meta.shape
 
 
 def _accumulator(terms: torch.dtype, result: torch.dtype) -> torch.dtype:

@@ -17,7 +17,7 @@ from . import strides
 
 Scalar = bool | int | float | complex
 Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat  # what a tracer makes of a dynamic size
-Runs = tuple[tuple[int, int], ...]  # the sizes and strides that make up one dimension, fastest first
+Subdimensions = tuple[tuple[int, int], ...]  # the sizes and strides that make up one dimension, fastest first
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
@@ -31,11 +31,12 @@ class Meta(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     name: str  # the argument that it is, views, or is computed from
-    views: tuple[Any, ...] = ()  # the steps of `views.py` that make it, if it is a view
+    steps: tuple[Any, ...] = ()  # if it is a view: the steps of `view_steps.py` that make it
     weak: bool = False  # computed from Python scalars alone, so it is promoted and kept as they are
     offset: int = 0  # of a view, in elements
     stream: int = 0  # from 1 up, it stands for random numbers, and the argument is their key
-    runs: tuple[Runs, ...] = ()  # for a view of `runs.py`, whose `strides` are then only what eager's has
+    # Only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
+    subdimensions: tuple[Subdimensions, ...] = ()
 
 
 Value = Meta | Scalar
@@ -72,9 +73,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def computed_in(step: Meta | torch.dtype) -> torch.dtype:
-    if isinstance(step, torch.dtype):
-        return compute_dtype(step)
-    return compute_dtype(kept_in(step))
+    """The dtype in which a kernel holds the result of a step. A dtype stands for itself."""
+    return step if isinstance(step, torch.dtype) else compute_dtype(kept_in(step))
 
 
 def kept_in(value: Meta) -> torch.dtype:
@@ -229,11 +229,10 @@ def gradient_type(grads: Sequence[Meta | None], *values: Value | None) -> Meta:
     return Meta(reduce(torch.promote_types, map(compute_dtype, dtypes), torch.float32), (), (), "")
 
 
-def uniform(*values: Meta | None) -> Meta | None:
-    """One of `values` if all are computed in the same floating dtype, or else None."""
-    live = [value for value in values if value is not None]
-    dtypes = set(map(computed_in, live))
-    return live[0] if len(dtypes) == 1 and dtypes.pop().is_floating_point else None
+def narrowest_bits(*results: Meta) -> int:
+    """The FAST of `arithmetic/fast.py`: the narrowest result's bits if all are narrow floats, else 0."""
+    dtypes = [result.dtype for result in results]
+    return min(8 * dtype.itemsize for dtype in dtypes) if all(dtype in NARROW for dtype in dtypes) else 0
 
 
 def fits(value: Value | None, dtype: torch.dtype) -> bool:
@@ -261,6 +260,12 @@ def accept(accepted: Sequence[str], what: str, *values: Value | None) -> None:
             f"{what} is not implemented for {name}, the dtype of {origin or 'its arguments'};"
             f" it accepts {', '.join(accepted)}"
         )
+
+
+def accept_each(accepted: Sequence[str], what: str, *values: Value | None) -> None:
+    """`accept` for each of `values` by itself."""
+    for value in values:
+        accept(accepted, what, value)
 
 
 def broadcast_shape(values: Sequence[Meta]) -> tuple[int, ...]:

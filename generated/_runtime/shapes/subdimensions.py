@@ -12,16 +12,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 
-from .meta import Meta, Runs
+from .meta import Meta, Subdimensions
 from .strides import Ints
 
 
-def of(value: Meta) -> tuple[Runs, ...]:
+def of(value: Meta) -> tuple[Subdimensions, ...]:
     """For each dimension."""
-    return value.runs or tuple((run,) for run in zip(value.shape, value.strides, strict=True))
+    return value.subdimensions or tuple((run,) for run in zip(value.shape, value.strides, strict=True))
 
 
-def sliced(runs: Runs, start: int, length: int, step: int) -> tuple[Runs, int] | None:
+def sliced(runs: Subdimensions, start: int, length: int, step: int) -> tuple[Subdimensions, int] | None:
     """With the offset of the first element. None if the slice cuts a run unevenly."""
     (size, stride), *slower = _joined(runs) or [(1, 0)]
     if not slower:
@@ -38,7 +38,7 @@ def sliced(runs: Runs, start: int, length: int, step: int) -> tuple[Runs, int] |
     return outer and (((taken, stride * step), *outer[0]), first * stride + outer[1])
 
 
-def regrouped(dimensions: Iterable[Runs], new: Ints) -> tuple[Runs, ...] | None:
+def regrouped(dimensions: Iterable[Subdimensions], new: Ints) -> tuple[Subdimensions, ...] | None:
     """None if a new size cuts a run unevenly. There has to be an element."""
     left = _joined(run for runs in reversed(list(dimensions)) for run in runs)
     found = []
@@ -64,7 +64,7 @@ class Splits:
         # By a dimension's place from the end, and its size: the lengths after which some run ends.
         ends: dict[tuple[int, int], set[int]] = defaultdict(set)
         for tensor in tensors:
-            for tail, runs in enumerate(reversed(tensor.runs if 0 not in tensor.shape else ())):
+            for tail, runs in enumerate(reversed(tensor.subdimensions if 0 not in tensor.shape else ())):
                 sizes = [size for size, _ in _joined(runs)]
                 own = ends[tail, math.prod(sizes)]
                 own.update(math.prod(sizes[:count]) for count in range(len(sizes) + 1))
@@ -79,7 +79,7 @@ class Splits:
 
     def applied(self, tensor: Meta) -> Meta:
         """What a view repeats gets a size of 1, so it is broadcast when read and summed when written."""
-        if not (self._sizes or tensor.runs):
+        if not (self._sizes or tensor.subdimensions):
             return tensor
         found: list[tuple[int, int]] = []
         for tail, size, runs in zip(range(len(tensor.shape))[::-1], tensor.shape, of(tensor), strict=True):
@@ -87,9 +87,11 @@ class Splits:
             sizes = (1,) * (self._widths[tail] - len(sizes)) + sizes
             parts = regrouped([runs], sizes) if 0 not in tensor.shape else [((n, 1),) for n in sizes]
             assert parts is not None
-            found += [(1, 1) if tensor.runs and not stride else (n, stride) for ((n, stride),) in parts]
+            found += [
+                (1, 1) if tensor.subdimensions and not stride else (n, stride) for ((n, stride),) in parts
+            ]
         shape, paces = (tuple(run[field] for run in found) for field in (0, 1))
-        return tensor._replace(shape=shape, strides=paces, runs=())
+        return tensor._replace(shape=shape, strides=paces, subdimensions=())
 
 
 def needs_copy(value: Meta) -> RuntimeError:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import meta, strides, subdimensions
-from .meta import Meta, Runs
+from .meta import Meta, Subdimensions
 from .strides import Ints
 
 # Each step has a first field `tail`: how many dimensions come after those that it changes.
@@ -56,19 +56,19 @@ class Expand(NamedTuple):
 Step = Slice | Regroup | Permute | Diagonal | Expand
 
 
-class Cut(NamedTuple):
+class View(NamedTuple):
     """A view of a tensor of this shape, or of anything that broadcasts to it."""
 
     shape: Ints
     steps: tuple[Step, ...]
 
 
-def of(value: Any, cut: Cut | None) -> Any:
+def applied(value: Any, view: View | None) -> Any:
     """The part of an operand that a view reads. What is no tensor stays as it is."""
-    if cut is None or type(value) is not Meta or (cut.shape and not value.shape):
+    if view is None or type(value) is not Meta or (view.shape and not value.shape):
         return value
-    whole = Meta(value.dtype, cut.shape, (0,) * len(cut.shape), value.name)  # only its shape counts
-    for step in cut.steps:
+    whole = Meta(value.dtype, view.shape, (0,) * len(view.shape), value.name)  # only its shape counts
+    for step in view.steps:
         if (missing := step.tail + _width(step) - len(value.shape)) > 0:
             value = stepped(value, Regroup(len(value.shape), (), (1,) * missing))
         value = replayed(value, _for_operand(step, value, whole))
@@ -86,20 +86,20 @@ def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
     """A tensor of its own, with the shape and the strides that eager gives the view."""
     for step in steps:
         value = _strided_or_copied(value, step)
-    return value._replace(views=(), runs=(), offset=0)
+    return value._replace(steps=(), subdimensions=(), offset=0)
 
 
 def stepped(value: Meta, step: Step) -> Meta:
-    if not value.runs and type(step) is not Expand and (plain := _strided(value, step)):
+    if not value.subdimensions and type(step) is not Expand and (plain := _strided(value, step)):
         return plain
     eagers = _strided_or_copied(value, step)
     if 0 in eagers.shape:
-        return eagers._replace(runs=(), offset=0)
+        return eagers._replace(subdimensions=(), offset=0)
     dimensions, group = subdimensions.of(value), _group(step, len(value.shape))
     if (found := _in_runs(dimensions[group], step)) is None:
         raise subdimensions.needs_copy(value)
     new = (*dimensions[: group.start], *found[0], *dimensions[group.stop :])
-    return eagers._replace(runs=new, offset=value.offset + found[1])
+    return eagers._replace(subdimensions=new, offset=value.offset + found[1])
 
 
 def _strided_or_copied(value: Meta, step: Step) -> Meta:
@@ -133,12 +133,12 @@ def _strided(value: Meta, step: Step) -> Meta | None:
     return value._replace(
         shape=value.shape[: group.start] + sizes + value.shape[group.stop :],
         strides=value.strides[: group.start] + paces + value.strides[group.stop :],
-        views=(*value.views, step),
+        steps=(*value.steps, step),
         offset=offset,
     )
 
 
-def _in_runs(old: Sequence[Runs], step: Step) -> tuple[Sequence[Runs], int] | None:
+def _in_runs(old: Sequence[Subdimensions], step: Step) -> tuple[Sequence[Subdimensions], int] | None:
     """The dimensions that take the place of the `old`, and how far the first element moves."""
     if type(step) is Slice:
         found = subdimensions.sliced(old[0], step.start, step.length, step.step)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from . import meta, strides, view_steps
 from .meta import Meta
 from .strides import Ints
-from .view_steps import Cut, Diagonal, Expand, Permute, Regroup, Slice, Step
+from .view_steps import Diagonal, Expand, Permute, Regroup, Slice, Step, View
 
 
-class Joined(NamedTuple):
+class Cat(NamedTuple):
     """A tensor that is made of parts, and the view of it that each part is."""
 
     whole: Meta
@@ -28,6 +28,11 @@ class Span(NamedTuple):
     step: int | None
 
 
+def of(value: Any, view: View | None) -> Any:
+    """The elements of `value` that a view reads, where `value` broadcasts to the view's own shape."""
+    return view_steps.applied(value, view)
+
+
 def shape(value: Any) -> Ints:
     if type(value) is not Meta:
         raise TypeError(f"the formula needs a tensor where it is given {value!r}")
@@ -38,7 +43,7 @@ def numel(value: Any) -> int:
     return math.prod(shape(value))
 
 
-def indexed(value: Any, *key: Any) -> Cut:
+def indexed(value: Any, *key: Any) -> View:
     """Each item of `key` is an int, None, Ellipsis, or a `Span`."""
     sizes = shape(value)
     named = sum(item is not None and item is not ... for item in key)
@@ -54,22 +59,22 @@ def indexed(value: Any, *key: Any) -> Cut:
         else:
             size, left = sizes[-left], left - 1
             steps += _sliced(size, left, *item) if type(item) is Span else _selected(size, left, item)
-    return Cut(sizes, tuple(steps))
+    return View(sizes, tuple(steps))
 
 
-def narrow(value: Any, dim: int, start: int, length: int) -> Cut:
+def narrow(value: Any, dim: int, start: int, length: int) -> View:
     size, tail = _size_and_tail(value, dim)
     start += size if start < 0 else 0
     if not 0 <= start <= start + length <= size:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds the dimension's size ({size})")
-    return Cut(value.shape, _sliced(size, tail, start, start + length, 1))
+    return View(value.shape, _sliced(size, tail, start, start + length, 1))
 
 
-def select(value: Any, dim: int, index: int) -> Cut:
-    return Cut(shape(value), _selected(*_size_and_tail(value, dim), index))
+def select(value: Any, dim: int, index: int) -> View:
+    return View(shape(value), _selected(*_size_and_tail(value, dim), index))
 
 
-def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> Cut:
+def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> View:
     """One of the chunks. `count` is how many the formula unpacks, if it does."""
     if chunks < 1:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
@@ -77,7 +82,7 @@ def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> C
     return split(value, (size + chunks - 1) // chunks if size else (0,) * chunks, dim, index, count)
 
 
-def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> Cut:
+def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
     size = _size_and_tail(value, dim)[0]
     if not isinstance(sizes, tuple):
         if sizes < 1:
@@ -89,70 +94,70 @@ def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None
     return narrow(value, dim, sum(sizes[:index]), sizes[index])
 
 
-def unbind(value: Any, dim: int, index: int, count: int | None) -> Cut:
+def unbind(value: Any, dim: int, index: int, count: int | None) -> View:
     _check_count(value, _size_and_tail(value, dim)[0], count)
     return select(value, dim, index)
 
 
-def unsqueeze(value: Any, dim: int) -> Cut:
+def unsqueeze(value: Any, dim: int) -> View:
     rank = len(shape(value))
-    return Cut(value.shape, (Regroup(rank - meta.wrapped(dim, rank + 1), (), (1,)),))
+    return View(value.shape, (Regroup(rank - meta.wrapped(dim, rank + 1), (), (1,)),))
 
 
-def squeeze(value: Any, dim: int | Ints | None) -> Cut:
+def squeeze(value: Any, dim: int | Ints | None) -> View:
     dims = meta.dimensions(dim, len(shape(value)))
     return reshape(value, *(size for d, size in enumerate(value.shape) if size != 1 or d not in dims))
 
 
-def flatten(value: Any, start_dim: int, end_dim: int) -> Cut:
+def flatten(value: Any, start_dim: int, end_dim: int) -> View:
     sizes = shape(value)
     start, end = (meta.wrapped(dim, len(sizes)) for dim in (start_dim, end_dim))
     if start > end:
         raise RuntimeError("flatten() has invalid args: start_dim cannot come after end_dim")
     old = sizes[start : end + 1]
-    return Cut(sizes, (Regroup(len(sizes[end + 1 :]), old, (math.prod(old),)),))
+    return View(sizes, (Regroup(len(sizes[end + 1 :]), old, (math.prod(old),)),))
 
 
-def unflatten(value: Any, dim: int, sizes: Ints) -> Cut:
+def unflatten(value: Any, dim: int, sizes: Ints) -> View:
     size, tail = _size_and_tail(value, dim)
-    return Cut(value.shape, (Regroup(tail, (size,), _inferred(sizes, size)),))
+    return View(value.shape, (Regroup(tail, (size,), _inferred(sizes, size)),))
 
 
-def reshape(value: Any, *sizes: int | Ints) -> Cut:
+def reshape(value: Any, *sizes: int | Ints) -> View:
     """Only the dimensions that change are touched, so the others can be broadcast or in any order."""
     old, new, tail = shape(value), _inferred(_flat(sizes), numel(value)), 0
     while old and new and old[0] == new[0] != 0:
         old, new = old[1:], new[1:]
     while old and new and old[-1] == new[-1] != 0:
         old, new, tail = old[:-1], new[:-1], tail + 1
-    return Cut(value.shape, (Regroup(tail, old, new),) if old or new else ())
+    return View(value.shape, (Regroup(tail, old, new),) if old or new else ())
 
 
-def transpose(value: Any, dim0: int, dim1: int) -> Cut:
+def transpose(value: Any, dim0: int, dim1: int) -> View:
     order = list(range(len(shape(value))))
     a, b = (meta.wrapped(dim, len(order)) for dim in (dim0, dim1))
     return permute(value, *({a: b, b: a}.get(dim, dim) for dim in order))
 
 
-def permute(value: Any, *dims: int | Ints) -> Cut:
+def permute(value: Any, *dims: int | Ints) -> View:
     order = tuple(meta.wrapped(dim, len(shape(value))) for dim in _flat(dims))
     if sorted(order) != list(range(len(value.shape))):
         raise RuntimeError(f"permute needs each dimension of '{value.name}' once, not {list(order)}")
-    return Cut(value.shape, (Permute(0, order),))
+    return View(value.shape, (Permute(0, order),))
 
 
-def movedim(value: Any, source: int, destination: int) -> Cut:
+def movedim(value: Any, source: int, destination: int) -> View:
     order = list(range(len(shape(value))))
     source, destination = (meta.wrapped(dim, len(order)) for dim in (source, destination))
     others = order[:source] + order[source + 1 :]
     return permute(value, *others[:destination], *order[source : source + 1], *others[destination:])
 
 
-def reversed_dims(value: Any) -> Cut:
+def reversed_dims(value: Any) -> View:
     return permute(value, *reversed(range(len(shape(value)))))
 
 
-def expand(value: Any, *sizes: int | Ints) -> Cut:
+def expand(value: Any, *sizes: int | Ints) -> View:
     new = tuple(map(meta.integer, _flat(sizes)))
     old, steps = _padded(value, len(new))
     for tail, (have, size) in enumerate(zip(old[::-1], new[::-1], strict=True)):
@@ -162,39 +167,39 @@ def expand(value: Any, *sizes: int | Ints) -> Cut:
                     f"'{value.name}' of shape {list(value.shape)} cannot expand to {list(new)}"
                 )
             steps.append(Expand(tail, size))
-    return Cut(value.shape, tuple(steps))
+    return View(value.shape, tuple(steps))
 
 
-def repeat(value: Any, *repeats: int | Ints) -> Cut:
+def repeat(value: Any, *repeats: int | Ints) -> View:
     counts = _flat(repeats)
     old, steps = _padded(value, len(counts))
     for tail, (size, count) in enumerate(zip(old[::-1], counts[::-1], strict=True)):
         steps += _repeated(size, tail, count, each=False)
-    return Cut(value.shape, tuple(steps))
+    return View(value.shape, tuple(steps))
 
 
-def repeat_interleave(value: Any, repeats: int, dim: int | None) -> Cut:
+def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
     if dim is None:
-        return Cut(
+        return View(
             shape(value), (*flatten(value, 0, -1).steps, *_repeated(numel(value), 0, repeats, each=True))
         )
-    return Cut(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
+    return View(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
 
 
-def diagonal(value: Any) -> Cut:
+def diagonal(value: Any) -> View:
     if meta.ndim(value) < 2:
         raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {meta.ndim(value)}")
-    return Cut(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
+    return View(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
 
 
-def kept(total: Meta, terms: Meta, dim: int | Ints | None) -> Cut:
+def with_summed_dims(total: Meta, terms: Meta, dim: int | Ints | None) -> View:
     """The view of a sum that has the summed dimensions back, so that it broadcasts to its terms."""
     summed = meta.dimensions(dim, len(terms.shape))
     missing = sorted(summed, reverse=True) if 0 < len(total.shape) < len(terms.shape) else ()
-    return Cut(total.shape, tuple(Regroup(len(terms.shape) - 1 - d, (), (1,)) for d in missing))
+    return View(total.shape, tuple(Regroup(len(terms.shape) - 1 - d, (), (1,)) for d in missing))
 
 
-def cat(dim: int, *values: Any) -> Joined:
+def cat(dim: int, *values: Any) -> Cat:
     shapes = [shape(value) for value in values]
     if not all(shapes):
         raise RuntimeError("a zero-dimensional tensor cannot be concatenated")
@@ -211,25 +216,25 @@ def cat(dim: int, *values: Any) -> Joined:
     # A part that is all of a size of 1 stays all of it when that is broadcast.
     slices = (Slice(len(after), sum(lengths[:i]), length) for i, length in enumerate(lengths))
     parts = tuple(() if each.length == sizes[dim] == 1 else (each,) for each in slices)
-    return Joined(Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name), parts)
+    return Cat(Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name), parts)
 
 
-def stack(dim: int, *values: Any) -> Joined:
+def stack(dim: int, *values: Any) -> Cat:
     if any(shape(value) != values[0].shape for value in values):
         raise RuntimeError(f"stack expects each tensor to be equal size, not {[v.shape for v in values]}")
-    cut = unsqueeze(values[0], dim)
-    whole, parts = cat(dim, *(view_steps.of(value, cut) for value in values))
-    return Joined(whole, tuple((*steps, view_steps.inverse(cut.steps[0])) for steps in parts))
+    view = unsqueeze(values[0], dim)
+    whole, parts = cat(dim, *(view_steps.applied(value, view) for value in values))
+    return Cat(whole, tuple((*steps, view_steps.inverse(view.steps[0])) for steps in parts))
 
 
-def reshaped(joined: Joined | None, whole: Meta, cut: Cut) -> Joined:
+def reshaped(joined: Cat | None, whole: Meta, view: View) -> Cat:
     """The same parts in a view of `whole`, which is made of them or is broadcast from that."""
-    viewed = view_steps.like_eagers(whole, cut.steps)
-    back = tuple(map(view_steps.inverse, reversed(cut.steps)))
-    return Joined(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
+    viewed = view_steps.like_eagers(whole, view.steps)
+    back = tuple(map(view_steps.inverse, reversed(view.steps)))
+    return Cat(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
 
 
-def common(a: Joined | None, b: Joined | None) -> Joined | None:
+def common(a: Cat | None, b: Cat | None) -> Cat | None:
     """The parts of a step on two tensors that may be made of parts."""
     if a and b and a.parts != b.parts:
         raise RuntimeError(
@@ -239,15 +244,16 @@ def common(a: Joined | None, b: Joined | None) -> Joined | None:
     return a or b
 
 
-def part(joined: Joined | None, whole: Meta | None, index: int) -> Cut | None:
+def part(joined: Cat | None, whole: Meta | None, index: int) -> View | None:
     """None if there are fewer parts under this call's options."""
     parts = joined.parts if joined else ((),)
-    return Cut(whole.shape, parts[index]) if whole and index < len(parts) else None
+    return View(whole.shape, parts[index]) if whole and index < len(parts) else None
 
 
-def piece(whole: Meta | None, cut: Cut | None) -> Meta | None:
-    """The view of a result that one of a kernel's outputs is written to."""
-    return None if whole is None or cut is None else view_steps.replayed(whole, cut.steps)
+def piece(whole: Meta | None, joined: Cat | None, index: int) -> Meta | None:
+    """The view of a result that one of a kernel's values is written to."""
+    view = part(joined, whole, index)
+    return None if whole is None or view is None else view_steps.replayed(whole, view.steps)
 
 
 def _size_and_tail(value: Any, dim: int) -> tuple[int, int]:

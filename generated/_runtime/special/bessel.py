@@ -36,7 +36,7 @@ def bessel_y0(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         # The hardware's logarithm would misplace the zero at 0.89, even for float16.
         t = x - 1
         log = tl.where(
-            tl.abs(t) < 0.125, t * series.horner(t, (1 / 7, -1 / 6, 0.2, -0.25, 1 / 3, -0.5, 1.0)), log
+            tl.abs(t) < 0.125, t * fn.horner(t, (1 / 7, -1 / 6, 0.2, -0.25, 1 / 3, -0.5, 1.0)), log
         )
     near = tl.fma(log, fits.y0_log(square, x.dtype), fits.y0_rest(square, x.dtype))
     near = tl.where(x == 0, float("-inf"), near.to(x.dtype))

@@ -7,8 +7,8 @@ FAST is as in `fast.py`. Without it float32 is computed in float64. tools/fit_ga
 from __future__ import annotations
 
 from ..arithmetic import fast, functions as fn, hardware
+from ..arithmetic.functions import horner
 from ..lang import libdevice, tl, triton
-from .series import horner
 
 
 @triton.jit

@@ -11,8 +11,8 @@ positive x, and the reflection formula to a negative one (DLMF 5.5 and 5.15).
 from __future__ import annotations
 
 from ..arithmetic import functions as fn, hardware, powers
+from ..arithmetic.functions import horner
 from ..lang import libdevice, tl, triton
-from .series import horner
 
 
 @triton.jit

@@ -9,8 +9,8 @@ Each loop has a fixed length, so that a result does not depend on the other elem
 from __future__ import annotations
 
 from ..arithmetic import functions as fn
+from ..arithmetic.functions import horner
 from ..lang import libdevice, tl, triton
-from .series import horner
 
 
 @triton.jit

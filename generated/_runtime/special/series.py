@@ -8,6 +8,7 @@ float32. DTYPE is always the operand's, from before it was widened.
 from __future__ import annotations
 
 from ..arithmetic import hardware
+from ..arithmetic.functions import horner
 from ..lang import libdevice, tl, triton
 
 
@@ -43,12 +44,3 @@ def polynomial(
         return horner(t, SINGLE)
     else:
         return horner(t, DOUBLE)
-
-
-@triton.jit
-def horner(t: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
-    """The highest power's coefficient comes first."""
-    total = tl.full(t.shape, COEFFICIENTS[0], t.dtype)
-    for i in tl.static_range(1, len(COEFFICIENTS)):
-        total = tl.fma(total, t, tl.full(t.shape, COEFFICIENTS[i], t.dtype))
-    return total

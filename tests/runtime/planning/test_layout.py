@@ -52,7 +52,7 @@ def test_64_bit_indices_give_the_same(package_of, monkeypatch, strides):
     monkeypatch.setattr(f"{ops.__package__}._runtime.planning.layout.INT32_LIMIT", 0)
     assert_identical(ops.f(a, b), a - b)
     (launch,) = launches_of(ops, lambda: ops.f(a.cpu().as_strided(a.shape, (33, 1)), b.cpu()))
-    assert launch.arguments[2][0].type == "i64"
+    assert launch.arguments[-1][0].type == "i64"
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_64_bit_indices_give_the_same(package_of, monkeypatch, strides):
     [((2**30,), (1,), "i32"), ((2**31 - 8,), (1,), "i64"), ((3, 5), (2**30, 1), "i64")],
 )
 def test_indices_widen_with_the_count_or_the_reach(shape, strides, index):
-    assert layout.pointwise(shape, [layout.View(strides, 2, 0)]).space.count.type == index
+    assert layout.pointwise(shape, [layout.Strided(strides, 2, 0)]).space.count.type == index
 
 
 @given(st.integers(2, 2**31 - 1), st.integers(0, 2**31 - 1))

@@ -1,0 +1,94 @@
+"""Adds up the parts of a node's gradient, some of which arise only in certain calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir.conditions import ALWAYS, Path, narrowed, shared_tests, simplified
+from ..ir.graph import Node
+from ..ir.primitives import PRIMITIVES
+from ..translate.builder import Builder
+from ..translate.values import Value
+
+
+class Term(NamedTuple):
+    """A part of a node's gradient.
+
+    The runtime passes None for an incoming gradient that is absent, and the kernel loads a zero in its place.
+    A zero times an infinite derivative is NaN, so a term has to be left out if all its `sources` are absent.
+    That is tested only where it meets a term with other sources.
+    """
+
+    value: Value
+    path: Path  # the options under which it arises
+    sources: frozenset[Node]  # the incoming gradients that it is computed from
+    is_incoming: bool = False  # it is one of those itself, and so just zero if that is absent
+
+
+class Accumulator:
+    def __init__(self, builder: Builder, type: Node) -> None:
+        self._builder = builder
+        self._zero = builder.tensor(builder.convert(builder.scalar(builder.host.constant(0)), type), type)
+
+    def grouped(self, terms: Sequence[Term], node: Node) -> list[Term]:
+        """The gradient of `node`: one sum if one path covers all the terms, or else a sum for each path.
+
+        One sum under a wider path would send a zero through the node's derivative when no term arises. That
+        derivative may be infinite, or read a tensor that is absent.
+        """
+        paths = list(dict.fromkeys(term.path for term in terms))
+        shared = shared_tests(paths)
+        groups = {path: [term for term in terms if term.path == path] for path in paths}
+        if any(len(path) == len(shared) for path in paths) or simplified(paths) in (ALWAYS, (shared,)):
+            groups = {shared: list(terms)}
+        found = []
+        for path, group in groups.items():
+            sources = frozenset(source for term in group for source in term.sources)
+            found.append(Term(self.total(self.tested(group, sources), path, node), path, sources))
+        return found
+
+    def tested(self, terms: Sequence[Term], sources: frozenset[Node]) -> list[Term]:
+        """Makes each term test for its own sources, unless any of `sources` would do for it."""
+        host, found = self._builder.host, []
+        for term in terms:
+            present = host.any_of(
+                host.not_(host.is_none(each)) for each in sorted(term.sources, key=lambda n: n.number)
+            )
+            (test,) = (
+                ALWAYS if term.is_incoming or term.sources >= sources else narrowed(ALWAYS, present, True)
+            )
+            found.append(term._replace(path=(*test, *term.path)))
+        return found
+
+    def total(self, terms: Sequence[Term], known: Path, node: Node) -> Value:
+        """The sum of the terms that arise in a call, given that the `known` tests hold."""
+        return self._added(
+            None, [(tuple(t for t in term.path if t not in known), term.value) for term in terms], node
+        )
+
+    def _added(self, total: Value | None, terms: Sequence[tuple[Path, Value]], node: Node) -> Value:
+        """Adds the terms to a running total, which is None until it has a term."""
+        builder = self._builder
+        for path, value in terms:
+            if not path:
+                total = self._named(
+                    builder.primitive(PRIMITIVES["add"], [total, value]) if total else value, node
+                )
+        rest = [term for term in terms if term[0]]
+        while rest:
+            condition = rest[0][0][0][0]
+            a, b = (
+                self._added(
+                    total, [(path[1:], value) for path, value in rest if path[0] == (condition, taken)], node
+                )
+                for taken in (True, False)
+            )
+            total = self._named(builder.select(condition, a, b), node)
+            rest = [term for term in rest if term[0][0][0] is not condition]
+        return total or self._zero
+
+    def _named(self, gradient: Value, node: Node) -> Value:
+        if gradient.device is not None:
+            self._builder.names.gradient_of.setdefault(gradient.device, node)
+        return gradient

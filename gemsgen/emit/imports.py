@@ -1,0 +1,53 @@
+"""The names that generated code imports, and the lines that import them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from .text import Text, bracketed
+
+_SPECIAL = "airy bessel error_functions gamma_functions incomplete_gamma modified_bessel polynomials"
+# The names by the module of the runtime that they come from, in the order in which they are imported.
+_RUNTIME = {
+    "arithmetic": ("bitwise", "casts", "fast", "fn", "powers", "rounding", "trigonometry"),
+    "dispatch.op": ("Op",),
+    "lang": ("libdevice", "tl", "triton"),
+    "planning.call": ("Call", "Load", "Result", "Scalar"),
+    "planning.definition": ("Definition", "Gradient", "Parameter"),
+    "schedules": ("random_numbers",),
+    "schedules.access": ("load",),
+    "shapes": ("meta", "views"),
+    "special": tuple(_SPECIAL.split()),
+}
+_ALIASES = {"fn": "functions"}
+_OTHERS = (("builtins", "math"), ("torch",))
+_BUILT_IN = "abs bool complex float int isinstance len"
+_BUILT_IN += " IndexError NotImplementedError RuntimeError TypeError ValueError"
+
+# A user's name that is one of these gets a suffix in generated code.
+RESERVED = frozenset(name for names in (*_RUNTIME.values(), *_OTHERS, _BUILT_IN.split()) for name in names)
+
+
+def import_groups(used: Collection[str]) -> list[list[str]]:
+    """The lines for the standard library, for torch and for the runtime, as far as each is used."""
+    groups = [[f"import {name}" for name in names if name in used] for names in _OTHERS]
+    lines = []
+    for module, names in _RUNTIME.items():
+        items = [
+            f"{_ALIASES[name]} as {name}" if name in _ALIASES else name for name in names if name in used
+        ]
+        start = f"from .._runtime.{module} import "
+        statement = replace(bracketed(f"{start}(", map(Text, items), ")"), code=start + ", ".join(items))
+        lines += statement.lines() if items else []
+    return [group for group in (*groups, lines) if group]
+
+
+def runtime_modules(used: Collection[str]) -> set[str]:
+    """The dotted paths, within the runtime, of the used names."""
+    return {
+        f"{module}.{_ALIASES.get(name, name)}"
+        for module, names in _RUNTIME.items()
+        for name in names
+        if name in used
+    }

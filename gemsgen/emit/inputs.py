@@ -1,0 +1,124 @@
+"""The inputs that an op's `bind` function hands to its kernels, and their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ..ir.conditions import ALWAYS, guards
+from ..ir.graph import Code, Node
+from ..ir.program import Program
+from ..ir.promotion import DtypeClass
+from .naming import Describer, Namer
+
+
+class Role(IntEnum):
+    """In the order of a kernel's parameters. Those from DTYPE on are compile-time constants."""
+
+    LOAD = 0
+    SCALAR = 1
+    DTYPE = 2
+    FLAG = 3
+    FAST = 4
+
+
+@dataclass(frozen=True)
+class Input:
+    role: Role
+    node: Node | None = None  # on the host: the source of a load, a number, a type or a dtype, or a condition
+    step: Node | None = None  # the type that a load or a scalar arrives in, unless a load keeps its own
+
+
+FAST = Input(Role.FAST)
+
+
+def flags_of(condition: Node) -> list[Input]:
+    """The flags by which a kernel tests a condition: one, or one for each name in `HAS_A or HAS_B`."""
+    if condition.code is Code.OR and (present := _presence_tests(condition)):
+        return [Input(Role.FLAG, test) for test in present]
+    return [Input(Role.FLAG, condition)]
+
+
+def _presence_tests(condition: Node) -> list[Node]:
+    """The `x is None` nodes of a condition which says that some of them are false, or else nothing."""
+    found = []
+    while condition.code is Code.OR:
+        condition, last = condition.args
+        found.append(last)
+    operands = [condition, *reversed(found)]
+    is_plain = all(each.code is Code.NOT and each.args[0].code is Code.IS_NONE for each in operands)
+    return [each.args[0] for each in operands] if is_plain else []
+
+
+class Inputs:
+    """One op's inputs. The backward kernel takes many of the forward kernel's, under the same names."""
+
+    def __init__(self, program: Program, describer: Describer, reserved: Iterable[str]) -> None:
+        self._types, self._describer = program.types, describer
+        self._namer, self._names = Namer(reserved), dict[Input, str]()
+        results = [result.type for result in program.forward.results]
+        self.always = {
+            node for node, guard in guards((type, ALWAYS) for type in results).items() if guard == ALWAYS
+        }
+        # Steps that have the same dtype share one input. Its type has to be one that every call evaluates.
+        self._representatives: dict[DtypeClass, Node] = {}
+        for type in (*results, *sorted(self.always, key=lambda node: node.number)):
+            if self._types.is_step(type):
+                self._representatives.setdefault(self._types.dtype_class(type), type)
+
+    def of(self, node: Node) -> Input:
+        """The input for a LOAD or a SCALAR node."""
+        source, step = node.args
+        if node.code is Code.SCALAR:
+            return Input(Role.SCALAR, source, self._representative(step))
+        return Input(Role.LOAD, source, None if step is source else self._representative(step))
+
+    def dtype(self, type: Node) -> Input:
+        return Input(Role.DTYPE, self._representative(type))
+
+    def name(self, given: Input) -> str:
+        return self._names[given]
+
+    def declare(self, inputs: Iterable[Input]) -> None:
+        """Names those that have no name yet."""
+        new = [given for given in inputs if given not in self._names]
+        types = [
+            given
+            for given in (*self._names, *new)
+            if given.role is Role.DTYPE and given.node and self._types.is_step(given.node)
+        ]
+        # The arguments themselves come first, so that they get their own names.
+        for given in sorted(new, key=lambda given: not (given.node and given.node.code is Code.PARAMETER)):
+            same_tensor = (
+                other
+                for other in self._names
+                if other.role is given.role is Role.LOAD and other.node is given.node
+            )
+            other = next(same_tensor, None)
+            self._names[given] = (
+                self._names[other] if other else self._namer.fresh(*self._wanted(given, types == [given]))
+            )
+
+    def _wanted(self, given: Input, is_only_type: bool) -> list[str]:
+        """A name, and others for if that is taken."""
+        node, describe = given.node, self._describer
+        if node is None:
+            return ["FAST"]
+        if given.role is Role.LOAD:
+            return [describe.source(node)]
+        if given.role is Role.SCALAR:
+            assert given.step is not None
+            return [describe.name(node), f"{describe.name(node)}_for_{describe.name(given.step)}"]
+        if given.role is Role.FLAG:
+            return [describe.flag(node)]
+        if not self._types.is_step(node):
+            return [describe.name(node).upper()]
+        return ["COMPUTE"] * is_only_type + [f"{describe.name(node).removesuffix('_type')}_dtype".upper()]
+
+    def _representative(self, type: Node) -> Node:
+        return (
+            self._representatives.get(self._types.dtype_class(type), type)
+            if self._types.is_step(type)
+            else type
+        )

@@ -1,0 +1,179 @@
+"""Writes the module of one op: its kernels, its `bind` function, its definition and its public function."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Mistake
+from ..ir.conditions import ALWAYS, Guard
+from ..ir.graph import Code, Node, device_nodes
+from ..ir.program import KEY, Gradient, Program
+from ..limits import MAX_SLOTS
+from ..spec import signature
+from ..spec.op_spec import Spec
+from ..spec.signature import Parameter
+from . import bind, imports, templates, text
+from .inputs import Inputs
+from .kernel import Body
+from .naming import Describer, Namer
+from .text import INDENT, Text, literal
+
+_TEMPLATE = "kernel.py.jinja"
+
+
+@dataclass(frozen=True)
+class Module:
+    text: str
+    runtime: set[str]  # what it imports from the runtime, as dotted paths
+
+
+def emit_module(spec: Spec, program: Program) -> Module:
+    parameters = (*spec.parameters, *([Parameter(KEY, ("Tensor", "None"))] if program.draws else []))
+    _check_slots(parameters, program)
+    used = {"Definition", "Op", "Parameter", *["Gradient"] * bool(program.backward)}
+    used.update("math" for each in parameters if text.needs_math((each.default, *each.choices)))
+    functions, reads_shapes = _functions(spec, program, used)
+    code = "\n".join(line for lines in functions for line in lines)
+    definition = _definition(spec, parameters, program, reads_shapes)
+    digest = Text(f"0x{zlib.crc32(code.encode()):08X}")
+    op = text.call("_op = Op", Text("_definition"), module=Text("__name__"), digest=digest)
+    public = signature.spelled(
+        spec.parameters, *([] if spec.mutates or spec.answer else ["out=None"]), annotated=False
+    )
+    formula = "".join(
+        f"{each}\n" for line in spec.formula.lines for each in text.folded(line, INDENT, 2 * INDENT)
+    )
+    source = templates.render(
+        _TEMPLATE,
+        origin=_origin(spec),
+        formula=text.docstring(f"{spec.name}:\n\n{formula}"),
+        imports=imports.import_groups(used),
+        functions=functions,
+        definition=[*definition.affixed("_definition = ").lines(), *op.lines()],
+        header=text.bracketed("def call(", map(Text, public), "):").lines(),
+        doc=text.docstring(spec.doc or f"{spec.name}({signature.spell(spec.parameters)})"),
+        run=_run(spec, program).affixed("return ").lines(INDENT),
+    )
+    return Module(source, imports.runtime_modules(used))
+
+
+def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[str]], bool]:
+    """The lines of each function before the definition, and whether the op reads its tensors' shapes."""
+    names = [f"{spec.name}_kernel", f"{spec.name}_backward_kernel"]
+    describer = Describer(program.names)
+    inputs = Inputs(program, describer, [*imports.RESERVED, "at"])
+    kernels = [program.forward, *([program.backward.kernel] if program.backward else [])]
+    bodies: list[Body] = []
+    for kernel in kernels:
+        # Whatever the forward kernel evaluates, the backward kernel can evaluate under the same conditions.
+        safe = {**(bodies[0].guards if bodies else {}), **_certain_loads(spec, kernel.values, inputs)}
+        bodies.append(Body(program, kernel, inputs, safe))
+        inputs.declare(bodies[-1].needs)
+    launches = [
+        bind.Launch(name, kernel, body.needs, body.guards)
+        for name, kernel, body in zip(names, kernels, bodies, strict=False)
+    ]
+    host = bind.Bind(program, launches[0], launches[1] if launches[1:] else None)
+    namer = Namer([*imports.RESERVED, *names])
+    nodes = (*program.parameters, *(program.backward.grads if program.backward else ()))
+    parameters = {node: namer.fresh(describer.name(node)) for node in nodes}
+    functions = [body.lines(name, describer, used) for name, body in zip(names, bodies, strict=False)]
+    functions.append(host.lines(parameters, inputs, describer, used))
+    functions += [bind.key_function(program, parameters, used)] if program.draws else []
+    return functions, host.reads_shapes
+
+
+def _certain_loads(spec: Spec, values: Iterable[Node], inputs: Inputs) -> dict[Node, Guard]:
+    """The loads of tensors that every call has, which are plainer with no condition than with several."""
+    optional = {KEY, *(parameter.name for parameter in spec.parameters if parameter.optional)}
+    loads = (
+        node
+        for node in device_nodes(values)
+        if node.code is Code.LOAD and node.args[0].code is Code.PARAMETER
+    )
+    return {
+        load: ALWAYS
+        for load in loads
+        if load.args[0].value not in optional and inputs.of(load).step in (None, *inputs.always)
+    }
+
+
+def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, reads_shapes: bool) -> Text:
+    """Only the fields that differ from the defaults of the runtime's `Definition` are written."""
+    names = [parameter.name for parameter in spec.parameters]
+    first = [parameter.can_be_tensor for parameter in spec.parameters].index(True)
+    results = program.forward.results
+    has_cat = any(piece.view for piece in program.forward.pieces) and program.forward.terms is None
+    facts = {
+        "results": (len(results), 1),
+        "pieces": (tuple(len(result.pieces) for result in results) if has_cat else (), ()),
+        "reads_shapes": (reads_shapes, False),
+        "takes_numbers": (spec.takes_numbers, False),
+        "targets": (tuple(name and names.index(name) for name in spec.mutates) or (first,), (0,)),
+        "returned": (spec.returned, 0),
+    }
+    fields = {"parameters": text.bracketed("[", map(_parameter, parameters), "]"), "bind": Text("bind")}
+    if program.backward:
+        fields["gradients"] = text.bracketed("[", map(_gradient, program.backward.gradients), "]")
+    fields |= {key: literal(value) for key, (value, default) in facts.items() if value != default}
+    return text.call("Definition", literal(spec.name), **fields)
+
+
+def _parameter(parameter: Parameter) -> Text:
+    choices = {"choices": literal(parameter.choices)} if parameter.choices else {}
+    types = [literal(parameter.types)] if parameter.types else []
+    return text.call("Parameter", literal(parameter.name), *types, **choices)
+
+
+def _gradient(gradient: Gradient) -> Text:
+    facts = {
+        "reads": (gradient.reads, ()),
+        "fed_by": (gradient.fed_by, (0,)),
+        "lacking": (gradient.lacking, ""),
+    }
+    fields = {key: literal(value) for key, (value, default) in facts.items() if value != default}
+    return text.call("Gradient", literal(gradient.of), **fields)
+
+
+def _run(spec: Spec, program: Program) -> Text:
+    """What the public function returns. Its own names start with `_`, which no parameter's can."""
+    names = [Text(parameter.name) for parameter in spec.parameters]
+    arguments = text.tuple_of([*names, *([text.call("_draw_key", *names)] if program.draws else [])])
+    if spec.answer:
+        if len(program.forward.results) > 1 or spec.mutates or spec.foreach:
+            raise Mistake("item() needs an op with one result, and without `mutates` or `foreach`")
+        return text.call("_op.run", arguments).affixed(*spec.answer.split("{0}"))
+    if not spec.mutates:
+        return text.call("_op.run", arguments, Text("out"))
+    shown = (
+        "" if spec.returned == len(spec.mutates) else "[0]" if spec.returned == 1 else f"[:{spec.returned}]"
+    )
+    return text.call("_op.run", arguments, Text("_op.IN_PLACE")).affixed("", shown)
+
+
+def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:
+    """Counts as the runtime's `LibraryOp` does: a slot for each kind of value, and one for the digest.
+
+    The backward op also has one for each incoming gradient, and two for `wide` and `wanted`.
+    """
+    slots = 1 + (len(program.backward.grads) + 2 if program.backward else 0)
+    for parameter in parameters:
+        kinds = {name if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
+        kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
+        slots += len(kinds)
+    if slots > MAX_SLOTS:
+        raise Mistake(
+            f"the op's parameters and outputs need {slots} of the {MAX_SLOTS} arguments that PyTorch allows;"
+            " a `Tensor | Scalar` takes two, so give each parameter one type, or split the op"
+        )
+
+
+def _origin(spec: Spec) -> list[str]:
+    """A module's first comment. Python would read a `coding=` in it as the module's encoding."""
+    file = re.sub(r"coding(?=[:=])", "coding ", text.quoted(Path(spec.origin.path).name)[1:-1])
+    origin = f"Generated by gemsgen from [{spec.name}] in {file} and {_TEMPLATE}. Do not edit."
+    return text.folded(origin, "# ", "# ")

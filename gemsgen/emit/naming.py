@@ -1,0 +1,239 @@
+"""Finds names for the values of generated code: the formula's own, or else words that say what a value is."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from itertools import count
+
+from ..ir import host_functions as functions
+from ..ir.dtypes import DType
+from ..ir.graph import Code, Node, argument_of, passed_on
+from ..ir.program import Names
+
+_LONGEST = 32  # characters in a name that is made up
+_DEEPEST = 4  # levels of an expression that such a name can describe
+
+# For each operator: the word between its operands, and a noun for when they are too long to spell out.
+_OPERATORS = {
+    "add": ("plus", "sum"),
+    "sub": ("minus", "difference"),
+    "mul": ("times", "product"),
+    "div": ("over", "ratio"),
+    "pow": ("pow", "power"),
+    "eq": ("is", "test"),
+    "ne": ("is_not", "test"),
+    "lt": ("below", "test"),
+    "le": ("at_most", "test"),
+    "gt": ("above", "test"),
+    "ge": ("at_least", "test"),
+    "bitwise_and": ("and", "mask"),
+    "bitwise_or": ("or", "mask"),
+}
+_FACTORS = {0.5: "half", 2: "twice"}
+_LOGIC = {Code.AND: "and", Code.OR: "or"}
+_PASSED_ON = (Code.CONVERT, Code.MARK, Code.SCALAR, Code.SURROGATE)
+_SIZES = (functions.SHAPE, functions.NUMEL)
+_VIEW_NOUNS = {"of": "viewed", "indexed": "index", "part": "view"}
+_SAME_TENSOR = (functions.COMPLEX_TO_FLOAT, functions.BOOL_TO_LONG, functions.CONTIGUOUS, functions.STORED)
+
+
+class Namer:
+    """Hands out each name once."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.taken = {*reserved, *keyword.kwlist, "__debug__"}
+
+    def fresh(self, wanted: str, *alternatives: str) -> str:
+        name = next(name for name in candidates(wanted, *alternatives) if name not in self.taken)
+        self.taken.add(name)
+        return name
+
+
+def candidates(wanted: str, *alternatives: str) -> Iterator[str]:
+    """Names to try, as Python will read them."""
+    for name in (wanted, *alternatives):
+        yield unicodedata.normalize("NFKC", name)
+    yield from (unicodedata.normalize("NFKC", f"{wanted}_{number}") for number in count(2))
+
+
+class Describer:
+    def __init__(self, names: Names) -> None:
+        self._names = names
+
+    def name(self, node: Node) -> str:
+        """`one_minus_beta` for `1 - beta`. A long expression is named by its inputs and its last step."""
+        words = self._words(node, _DEEPEST)
+        if not (words.isidentifier() and len(words) <= _LONGEST) and not self._names.of(node):
+            words = self._summary(node)
+        return words
+
+    def flag(self, condition: Node) -> str:
+        """A flag for `bias is None` says whether there is a bias."""
+        if condition.code is Code.IS_NONE:
+            return f"has_{self.name(condition.args[0])}".upper()
+        return self.name(condition).upper()
+
+    def _words(self, node: Node, depth: int) -> str:
+        """Words for the whole of an expression, or nothing if it has none."""
+        if name := self._names.of(node):
+            return name
+        if node in self._names.gradient_of and node.code is not Code.LOAD and not node.is_literal:
+            return f"grad_{self.name(self._names.gradient_of[node])}"
+        if node.code is Code.PARAMETER:
+            return str(node.value).lstrip("_")
+        if node.is_constant:
+            return _constant(node.value)
+        if node.code is Code.LOAD:
+            return self.source(node.args[0])
+        if node.code in _PASSED_ON or node.value in _SAME_TENSOR or _step(node) in ("bool", "float"):
+            return self._words(node.args[0], depth)
+        if node.code is Code.CAST:
+            operand = self._words(node.args[0], depth - 1)
+            return operand and (
+                f"{operand}_{node.args[1].value.name}" if node.args[1].is_constant else f"rounded_{operand}"
+            )
+        if node.value is functions.VIEW_OF and self._is_of_argument(node):
+            return self.source(node)
+        if node.code is Code.CALL and node.value.module == "views" and node.value not in _SIZES:
+            return _VIEW_NOUNS.get(_step(node), _step(node))
+        if not depth:
+            return ""
+        if node.code is Code.SELECT:
+            return self._words(base, depth) if (base := _main_arm(node)) else ""
+        if node.value in (functions.PROMOTE, functions.PROMOTE_FOR_TENSOR):
+            words = self._joined("_and_", [arg for arg in node.args if not arg.is_constant], depth)
+            return words if words.count("_and_") < 2 else ""
+        if node.value is functions.DTYPE_OF:
+            return self._joined("", node.args, depth, suffix="_dtype")
+        return self._of_step(node, depth)
+
+    def _of_step(self, node: Node, depth: int) -> str:
+        step, args = _step(node), node.args
+        if step == "mul" and args[0] is args[1]:
+            return self._joined("", args[:1], depth, suffix="_squared")
+        if step == "mul" == _step(args[0]) and args[0].args == (args[1], args[1]):
+            return self._joined("", args[1:], depth, suffix="_cubed")
+        if step == "mul" and (factors := [arg for arg in args if _number(arg) is not None]):
+            other = args[args[0] is factors[0]]
+            words = self._joined("", [other], depth)
+            return (
+                words
+                and f"{_FACTORS.get(_number(factors[0]) or 0, 'scaled')}_{words.removeprefix('scaled_')}"
+            )
+        if step == "div" and _number(args[0]) == 1:
+            return self._joined("", args[1:], depth, prefix="inverse_")
+        if step in _OPERATORS or node.code in _LOGIC:
+            words = self._joined(f"_{_LOGIC.get(node.code) or _OPERATORS[step][0]}_", args, depth)
+            return re.sub(r"^[12]_", lambda match: {"1_": "one_", "2_": "two_"}[match[0]], words)
+        if node.code is Code.IS_SCALAR:
+            return self._joined("_and_", args, depth, suffix="_are_scalars" if args[1:] else "_is_scalar")
+        if node.code in (Code.IS_NONE, Code.ATTRIBUTE):
+            return self._joined("", args, depth, suffix=f"_{node.value or 'is_none'}")
+        if node.code is Code.NOT:
+            return self._joined("", args, depth, prefix="not_")
+        if step in ("", "where"):
+            return ""
+        return self._joined(
+            "_", args, depth, prefix={"neg": "minus", "int_to_float": "float"}.get(step, step) + "_"
+        )
+
+    def _joined(
+        self, between: str, args: Iterable[Node], depth: int, prefix: str = "", suffix: str = ""
+    ) -> str:
+        words = [self._words(arg, depth - 1) for arg in args]
+        return prefix + between.join(words) + suffix if words and all(words) else ""
+
+    def _is_of_argument(self, view: Node) -> bool:
+        while view.value is functions.VIEW_OF:
+            view = view.args[0]
+        return view.code is Code.PARAMETER
+
+    def source(self, source: Node) -> str:
+        """The name of a tensor that a kernel loads: an argument, or a view of one."""
+        if name := self._names.own.get(source):
+            return name
+        if source.code is Code.PARAMETER:
+            return self.name(source)
+        if source.value is functions.NOISE:
+            return "uniform"
+        if source.value is not functions.VIEW_OF:
+            return f"{argument_of(source)}_part"
+        tensor, view = self.source(source.args[0]), source.args[1]
+        if part := self._names.of(view):
+            return part if part == tensor else f"{tensor}_{part}"
+        if _step(view) in ("chunk", "part", "split", "unbind"):
+            index = view.args[-1 if _step(view) == "part" else -2]
+            return f"{tensor}_part{index.value}"
+        return f"{tensor}_slice" if _step(view) in ("indexed", "narrow", "select") else tensor
+
+    def _summary(self, node: Node) -> str:
+        """`lr_beta_ratio` for `lr / (1 - beta ** step)`."""
+        if node.code is Code.SELECT and (base := _main_arm(node)) and node not in self._names.gradient_of:
+            return self.name(base)
+        if node in self._names.gradient_of:
+            forward = self._names.gradient_of[node]
+            return f"grad_{self._names.of(forward) or _noun(forward)}"
+        read: dict[str, None] = {}
+        level = [node]
+        for _ in range(2 * _DEEPEST):
+            names = (self._words(each, 0) for each in level if not (each.is_constant or each.is_literal))
+            read |= dict.fromkeys(name for name in names if name.isidentifier())
+            unnamed = (each for each in level if not self._words(each, 0))
+            level = list(dict.fromkeys(arg for each in unnamed for arg in _operands(each)))
+        words = list(read)[:2]
+        while words and len("_".join([*words, _noun(node)])) > _LONGEST:
+            words.pop()
+        return "_".join([*words, _noun(node)])
+
+
+def _main_arm(select: Node) -> Node | None:
+    """The arm that a conditional can be named after, if the other arm is only a variation of it.
+
+    That is `x` in `x if bias is None else x + bias`, and `eps` in `1e-5 if eps is None else eps`.
+    """
+    condition, a, b = map(passed_on, select.args)
+    if condition.code is Code.IS_SCALAR:  # the same step, on the host if it can be and else on the device
+        return b
+    for main, other in ((a, b), (b, a)):
+        has_default = condition.code is Code.IS_NONE and condition.args[0] is main
+        if has_default or main in map(passed_on, other.args):
+            return main
+    return None
+
+
+def _step(node: Node) -> str:
+    """The name of a node's primitive, operator or function, if it has one."""
+    return node.value.name if node.code in (Code.PRIMITIVE, Code.OPERATOR, Code.CALL) else ""
+
+
+def _noun(node: Node) -> str:
+    if node.code in _PASSED_ON:
+        return _noun(node.args[0])
+    if node.code in (Code.AND, Code.OR, Code.NOT):
+        return "test"
+    if node.code is Code.SELECT or _step(node) == "where":
+        return "choice"
+    if node.value in (functions.PROMOTE, functions.PROMOTE_FOR_TENSOR, functions.ELEMENTWISE):
+        return "type"
+    return _OPERATORS[_step(node)][1] if _step(node) in _OPERATORS else _step(node) or node.code.name.lower()
+
+
+def _operands(node: Node) -> list[Node]:
+    args = node.args[1:] if node.code is Code.SELECT else node.args
+    return [arg for arg in args if arg.on_device == node.on_device]
+
+
+def _number(node: Node) -> float | None:
+    constant = node.args[0] if node.is_literal else node
+    return constant.value if constant.is_constant and isinstance(constant.value, int | float) else None
+
+
+def _constant(value: object) -> str:
+    text = value.name if isinstance(value, DType) else getattr(value, "__name__", None) or str(value)
+    words = (
+        re.sub(r"\W+", "_", text.removesuffix(".0").replace("-", "minus_"), flags=re.ASCII).strip("_").lower()
+    )
+    return words if len(words) <= 12 else ""

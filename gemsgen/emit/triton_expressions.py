@@ -1,0 +1,158 @@
+"""Spells the expressions of a kernel in Triton."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+
+from ..ir import dtypes
+from ..ir.dtypes import Kind
+from ..ir.graph import Code, Node, argument_of
+from ..ir.primitives import COEFFICIENT, CONDITION, Primitive, Spelling, Typing
+from ..ir.program import KEY
+from ..ir.types import Types
+from . import text
+from .blocks import Tests
+from .inputs import Input, Inputs, flags_of
+from .statements import Expression, Term, Variable
+from .text import Text
+
+# Triton's own `to` rounds to these as torch does.
+_PLAIN_CASTS = {dtypes.BY_NAME[name] for name in ("bool", "int32", "int64", "float32", "float64")}
+
+
+@dataclass
+class Speller:
+    types: Types
+    inputs: Inputs
+    cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
+    irrational: Set[Node]
+    is_backward: bool
+    used: set[str]  # gets the names that have to be imported
+
+    def text(self, term: Term) -> Text:
+        if isinstance(term, Variable):
+            return Text(term.name)
+        node = term.node
+        if node.is_literal:
+            return self._literal(node)
+        if node.code is Code.SCALAR:
+            return Text(self.inputs.name(self.inputs.of(node)))
+        if node.code is Code.LOAD:
+            module, function = (
+                ("random_numbers", "rand") if argument_of(node.args[0]) == KEY else ("", "load")
+            )
+            return self._call(module, function, Text(self.inputs.name(self.inputs.of(node))), Text("at"))
+        if node.code is Code.PRIMITIVE:
+            return self._primitive(term)
+        if node.code is Code.SELECT:
+            test, a, b = term.args
+            is_first = test.node.code is not Code.IS_NONE
+            arms = (a, b) if is_first else (b, a)
+            return text.conditional(self.condition([(test, is_first)]), *map(self.text, arms))
+        value, dtypes = self.text(term.args[0]), [self._dtype(arg) for arg in node.args[1:]]
+        if node.code is Code.MARK:
+            return self._call("fn", "detach", value)
+        if node.code is Code.BITCAST:
+            return self._call("casts", "view", value, dtypes[1], dtypes[0])
+        if node.code is Code.CAST and node.args[1].value not in _PLAIN_CASTS:
+            return self._call("casts", "round_to", value, *dtypes)
+        return text.suffixed(value, f".to({dtypes[0].code})")
+
+    def condition(self, tests: Tests) -> Text:
+        def flag(term: Term, wanted: bool) -> Text:
+            name = text.joined("or", [Text(self.inputs.name(each)) for each in flags_of(term.node)])
+            # The flag for `bias is None` is HAS_BIAS, which says the opposite.
+            return name if wanted != (term.node.code is Code.IS_NONE) else text.unary("not", name)
+
+        return text.joined("and", [flag(*test) for test in tests])
+
+    def _primitive(self, term: Expression) -> Text:
+        spelling = self._spelling(term.node)
+        operands = []
+        for arg, number in zip(term.args, _bare_numbers(self.types, term.node), strict=True):
+            operands.append(self.text(arg) if number is None else text.literal(number))
+        if not spelling.module:
+            return (
+                text.binary(spelling.name, *operands)
+                if operands[1:]
+                else text.unary(spelling.name, *operands)
+            )
+        return self._call(
+            spelling.module, spelling.name, *operands, *([Text(spelling.last)] if spelling.last else [])
+        )
+
+    def _spelling(self, node: Node) -> Spelling:
+        primitive: Primitive = node.value
+        if primitive.fast and node in self.cheaper:
+            return primitive.fast if node in self.irrational else primitive.fast_rational or primitive.fast
+        if primitive.triton_backward and self.is_backward:
+            return primitive.triton_backward
+        can_be_bool = node.compute is not None and self.types.lowest(node.compute) == Kind.BOOL
+        return primitive.triton_bool if can_be_bool and primitive.triton_bool else primitive.triton
+
+    def _literal(self, node: Node) -> Text:
+        value, dtype = node.args[0].value, self._dtype(node.args[1])
+        if repr(value) == "-0.0":  # Triton makes every zero constant positive
+            return self._call("fn", "neg", self._call("fn", "const", text.literal(0.0), dtype))
+        number = text.literal(int(value) if isinstance(value, bool) else value, 'float("{}")')
+        return self._call("fn", "const", number, dtype)
+
+    def _dtype(self, node: Node) -> Text:
+        if not node.is_constant:
+            return Text(self.inputs.name(self.inputs.dtype(node)))
+        self.used.add("tl")
+        return Text(f"tl.{node.value.triton}")
+
+    def _call(self, module: str, function: str, *args: Text) -> Text:
+        self.used.add(module or function)
+        return text.call(f"{module}.{function}" if module else function, *args)
+
+
+def inputs_of(types: Types, inputs: Inputs, node: Node) -> Iterator[Input]:
+    """The inputs that one step's own text names, with the dtypes of its literals."""
+    if node.code in (Code.LOAD, Code.SCALAR):
+        if not node.is_literal:
+            yield inputs.of(node)
+        return
+    if node.code is Code.SELECT:
+        yield from flags_of(node.args[0])
+    numbers = _bare_numbers(types, node) if node.code is Code.PRIMITIVE else [None] * len(node.args)
+    named = [
+        arg.args[1]
+        for arg, number in zip(node.args, numbers, strict=True)
+        if arg.is_literal and number is None
+    ]
+    named += node.args[1:] if node.code in (Code.CONVERT, Code.CAST, Code.BITCAST) else ()
+    yield from (inputs.dtype(type) for type in named if not type.is_constant)
+
+
+def _bare_numbers(types: Types, node: Node) -> list[float | None]:
+    """For each operand of a primitive: the plain number that it can be written as, if any.
+
+    That takes another operand to lend it a dtype, and a value that means the same in any dtype that
+    the step can have.
+    """
+    roles = list(zip(node.value.parameters, node.args, strict=True))
+    is_typed = any(not arg.is_literal for role, arg in roles if role not in (CONDITION, COEFFICIENT))
+
+    def bare(role: str, arg: Node) -> float | None:
+        if not (is_typed and arg.is_literal) or role == CONDITION:
+            return None
+        value, lowest = arg.args[0].value, types.lowest(arg.args[1])
+        if isinstance(value, bool) or not math.isfinite(value) or repr(value) == "-0.0":
+            return None
+        if isinstance(value, int) and 0 <= value <= 127 and lowest >= Kind.INTEGRAL:
+            return value
+        if lowest < Kind.FLOATING or (node.value.typing is Typing.COMPARE and not _is_float32(value)):
+            return None
+        return value if abs(value) < 2**24 else float(value)
+
+    return [bare(role, arg) for role, arg in roles]
+
+
+def _is_float32(value: float) -> bool:
+    """Triton narrows the literal of a comparison to float32 first."""
+    return abs(value) < 2**31 and struct.unpack("f", struct.pack("f", value))[0] == value

@@ -1,0 +1,86 @@
+"""Takes out of a kernel the conversions that it need not spell. `promotion.py` says which those can be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .dtypes import Kind
+from .graph import Code, Graph, Node, device_nodes, rewritten
+from .primitives import CONDITION
+from .types import Types
+
+
+def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[Node]) -> dict[Node, Node]:
+    """Gives each load the type to convert its operand to, which is that of its steps if they have just one.
+
+    `always` holds the types that every call evaluates.
+    """
+    users = defaultdict(list)
+    for node in device_nodes(values):
+        for arg in node.args:
+            users[arg].append(node)
+
+    def load(node: Node) -> Node:
+        (source,) = node.args
+        if any(
+            user.code is Code.BITCAST for user in users[node]
+        ):  # widening a half can change the bits of a NaN
+            return graph.node(Code.LOAD, source, types.dtype_of(source))
+        wanted = list(
+            dict.fromkeys(user.args[1] if user.code is Code.CONVERT else source for user in users[node])
+        )
+        classes = set(map(types.dtype_class, wanted))
+        # Each of several types may exist only under the conditions of its own step.
+        usable = [type for type in wanted if type in always or len(wanted) == 1]
+        is_converted = len(classes) == 1 and types.dtype_class(source) not in classes and node not in values
+        type = usable[0] if is_converted and usable else source
+        return graph.node(Code.LOAD, source, type, compute=type)
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.code is Code.LOAD:
+            return load(node)
+        is_done = (
+            node.code is Code.CONVERT and args[0].compute and types.have_one_dtype(args[0].compute, args[1])
+        )
+        return args[0] if is_done else None
+
+    return rewritten(graph, values, rule)
+
+
+def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, Node]:
+    """Leaves to Triton the conversions that its own promotion makes."""
+
+    def widens(node: Node) -> bool:
+        held_as = node.args[0].compute if node.code is Code.CONVERT else None
+        return held_as is not None and types.only_widens(held_as, *node.value)
+
+    def for_derivative(node: Node, operand: Node) -> Node:
+        """A derivative reads a float as it is, since eager too computes each in its own step's dtype."""
+        while widens(operand):
+            operand = operand.args[0]
+        converted = graph.with_args(node, [operand, node.args[1]])
+        is_float = operand.compute is not None and types.lowest(operand.compute) >= Kind.FLOATING
+        return operand if is_float and widens(converted) else converted
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.code is Code.CONVERT and node.value.step is types.gradient:
+            return for_derivative(node, args[0])
+        if node.code is not Code.PRIMITIVE or not node.value.promotes:
+            return None
+        roles = enumerate(node.value.parameters)
+        operands = [i for i, role in roles if role != CONDITION and not args[i].is_literal]
+        widened = [i for i in operands if widens(args[i])]
+        # One operand has to have the step's dtype, for Triton to widen the others to.
+        if widened and widened == operands and not _meet_by_themselves(types, [args[i] for i in widened]):
+            widened.pop()
+        return graph.with_args(node, [arg.args[0] if i in widened else arg for i, arg in enumerate(args)])
+
+    return rewritten(graph, values, rule)
+
+
+def _meet_by_themselves(types: Types, conversions: Sequence[Node]) -> bool:
+    """Whether Triton promotes the operands to their step's dtype. It does not for a uint8 and an int8."""
+    step = conversions[0].args[1]
+    operands = {types.dtype_class(each.args[0].compute) for each in conversions if each.args[0].compute}
+    return types.lowest(step) >= Kind.FLOATING and types.dtype_class(step).operands == operands

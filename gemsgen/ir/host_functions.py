@@ -1,0 +1,63 @@
+"""The functions that an op's host code can call. Most are in the runtime's `shapes/` folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Function:
+    module: str  # what generated code imports to reach it; empty for one of Python's built-in functions
+    name: str
+    # Whether its answer depends on a tensor's rank or sizes. An op that calls such a function would compute
+    # something else if it were run on a whole batch at once, or on one shard of a tensor.
+    reads_shapes: bool = False
+    keywords: tuple[str, ...] = ()  # the names of its last parameters, where a reader would need them
+
+
+def view_function(name: str) -> Function:
+    """One of `runtime/shapes/views.py`."""
+    keywords = ("dim", "index", "count") if name in ("chunk", "split", "unbind") else ()
+    return Function("views", name, reads_shapes=True, keywords=keywords)
+
+
+# The type of a step
+PROMOTE = Function("meta", "promote")
+PROMOTE_FOR_TENSOR = Function("meta", "promote_for_tensor")
+ELEMENTWISE = Function("meta", "elementwise")
+INT_TO_FLOAT = Function("meta", "int_to_float")
+BOOL_TO_LONG = Function("meta", "bool_to_long")
+COMPLEX_TO_FLOAT = Function("meta", "complex_to_float")
+CONTIGUOUS = Function("meta", "contiguous")
+FORMATTED = Function("meta", "formatted", reads_shapes=True)
+STORED = Function("meta", "stored")
+SUM_TYPE = Function("meta", "sum_type")
+GRADIENT_TYPE = Function("meta", "gradient_type")
+NOISE = Function("meta", "noise", reads_shapes=True)
+VIEW_OF = view_function("of")
+
+# Dtypes
+DTYPE_OF = Function("meta", "dtype_of")
+KEPT_IN = Function("meta", "kept_in")
+RESULT_TYPE = Function("meta", "result_type")
+FINFO = Function("torch", "finfo")
+IINFO = Function("torch", "iinfo")
+
+# Numbers and truth values
+SHAPE = view_function("shape")
+NUMEL = view_function("numel")
+NDIM = Function("meta", "ndim", reads_shapes=True)
+SHARE = Function("meta", "share", reads_shapes=True)
+BELOW_ONE = Function("meta", "below_one")
+FITS = Function("meta", "fits")
+TORCH_IS_FROM = Function("meta", "torch_is_from")
+ISINSTANCE = Function("", "isinstance")
+LEN = Function("", "len")
+PRODUCT = Function("math", "prod")
+
+# Those that are called for the error that they may raise
+ACCEPT = Function("meta", "accept")
+ACCEPT_EACH = Function("meta", "accept_each")
+CHECK_SAME_SIZE = Function("meta", "check_same_size")
+CHECK_STORED = Function("meta", "check_stored")
+ABSENT = Function("meta", "absent")

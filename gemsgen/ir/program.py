@@ -1,0 +1,121 @@
+"""One op in the IR: its two kernels, and what the host does before it launches them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from .conditions import ALWAYS, Guard, Path
+from .graph import Graph, Node
+from .types import Types
+
+KEY = "_key"  # the parameter that an op gets besides its own if it draws random numbers
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of the values that a kernel returns."""
+
+    value: Node
+    view: Node | None = None  # the type of the part of the result that it fills, unless it fills all of it
+    when: Guard = ALWAYS  # the options under which the result has this piece
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    type: Node  # for a gradient, the argument that it is the gradient of
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    results: tuple[Result, ...]
+    terms: Node | None = (
+        None  # if its values are summed down to their results' shapes: the type of the values
+    )
+    is_mean: Node | None = None  # whether each sum is divided by the number of its terms
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for result in self.results for piece in result.pieces]
+
+    @property
+    def values(self) -> list[Node]:
+        return [piece.value for piece in self.pieces]
+
+    def rewritten(self, new: Mapping[Node, Node]) -> Kernel:
+        def result(old: Result) -> Result:
+            return replace(old, pieces=tuple(replace(piece, value=new[piece.value]) for piece in old.pieces))
+
+        return replace(self, results=tuple(map(result, self.results)))
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What the runtime has to know of one result of the backward kernel."""
+
+    of: str  # a parameter
+    reads: tuple[str, ...]  # the parameters whose elements it needs
+    fed_by: tuple[int, ...]  # the positions of the incoming gradients that can reach it
+    lacking: str  # a derivative that it needs and that is not implemented, if there is one
+
+
+@dataclass(frozen=True)
+class Backward:
+    grads: tuple[Node, ...]  # the parameters for the incoming gradients: one for each forward value
+    kernel: Kernel
+    gradients: tuple[Gradient, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Under the conditions of `path`, either makes a host call that may raise, or raises."""
+
+    path: Path
+    call: Node | None = None
+    exception: str = ""
+    message: str = ""
+    position: int = field(default=0, compare=False)  # how many nodes the formula had made before it
+
+
+@dataclass(frozen=True)
+class Names:
+    """What the generated code can call each node."""
+
+    own: dict[Node, str] = field(default_factory=dict)  # the formula's locals, which are always kept
+    hints: dict[Node, str] = field(default_factory=dict)  # for a node that turns out to need a name
+    gradient_of: dict[Node, Node] = field(default_factory=dict)  # the forward node of each gradient
+
+    _positions: dict[Node, int] = field(default_factory=dict)
+
+    def position(self, node: Node) -> int:
+        """Where the formula has a node: the number that it had before any rewrite."""
+        return self._positions.get(node, node.number)
+
+    def of(self, node: Node) -> str:
+        return self.own.get(node) or self.hints.get(node, "")
+
+    def follow(self, new: Mapping[Node, Node]) -> None:
+        """Gives each rewritten node the name of the first node that became it."""
+        for node, rewritten in new.items():
+            self._positions[rewritten] = min(self.position(rewritten), self.position(node))
+        for names in (self.own, self.hints):
+            for node, name in list(names.items()):
+                names.setdefault(new.get(node, node), name)
+        for node, forward in list(self.gradient_of.items()):
+            self.gradient_of.setdefault(new.get(node, node), forward)
+
+
+@dataclass(frozen=True)
+class Program:
+    """One op, with every op that it calls inlined."""
+
+    graph: Graph
+    types: Types
+    parameters: tuple[Node, ...]
+    checks: tuple[Check, ...]
+    forward: Kernel
+    backward: Backward | None  # None if no result can be a float
+    draws: Node | None  # if it has random numbers: a test of plain options, false where it needs none
+    names: Names

@@ -1,0 +1,299 @@
+"""Builds the host nodes for types. A type is the dtype, shape and strides that eager gives a tensor step.
+
+A type is a node for the runtime to evaluate, because dtypes and shapes are known only at the call. What can
+be known sooner is kept beside it, as an `Operand` of `promotion.py`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+
+from . import dtypes, host_functions as functions, promotion
+from .dtypes import DType, Kind
+from .graph import BOOLEAN, FLOAT, INTEGER, Code, Node, arms, either
+from .host import Host
+from .promotion import DtypeClass, Operand, Promotions
+
+_RAISING = {Kind.FLOATING: functions.INT_TO_FLOAT, Kind.INTEGRAL: functions.BOOL_TO_LONG}
+
+
+class Types:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._promotions = Promotions()
+        self._operands: dict[Node, Operand] = {}
+        self._classes_of_dtypes: dict[Node, DtypeClass] = {}
+        # For the type of each step: the types that were promoted into it, and so cannot change its shape.
+        # They are the bits of an integer, by node number, because these sets grow along a chain of steps.
+        self._covers: dict[Node, int] = {}
+        self.tensors: set[Node] = set()  # the parameters that can be tensors, and views of them
+        self.gradient: Node | None = None  # the type of every step that a gradient takes part in
+
+    # What is known of a type
+
+    def dtype_class(self, type: Node) -> DtypeClass:
+        return self._operand(type).dtype
+
+    def lowest(self, type: Node) -> Kind:
+        """The lowest kind that its dtype can be of."""
+        return max(type.bounds[0], self._promotions.lowest(self.dtype_class(type)))
+
+    def can_be_tensor(self, type: Node) -> bool:
+        return any(arm in self._covers or arm in self.tensors for arm in arms(type))
+
+    def is_step(self, type: Node) -> bool:
+        return type in self._covers
+
+    def compute(self, type: Node) -> Node:
+        """What a kernel is told so that it can compute a step of this type: a dtype, if that is known."""
+        constant = self.dtype_class(type).constant
+        return self._host.constant(constant) if constant else type
+
+    def have_one_dtype(self, a: Node, b: Node) -> bool:
+        return self.dtype_class(a) is self.dtype_class(b)
+
+    def only_widens(self, held_as: Node, type: Node, step: Node) -> bool:
+        """Whether the conversion of a value of `type` to the dtype of `step` cannot narrow it.
+
+        The kernel holds the value in the dtype of `held_as`. A derivative may be wider than its type says.
+        """
+        if step is self.gradient:
+            return not self.dtype_class(held_as).can_be_number
+        operands = self._operand(type), type.bounds[1], self._operand(step)
+        return self.have_one_dtype(type, held_as) and self._promotions.only_widens(*operands)
+
+    def shape_sources(self, type: Node) -> set[Node]:
+        """The tensors whose shapes are broadcast together to give this type's."""
+        found, pending, seen = set(), [type], {type}
+        while pending:
+            node = pending.pop()
+            if node.value in (functions.PROMOTE, *_RAISING.values()):
+                pending += set(node.args) - seen
+                seen.update(node.args)
+            elif self.can_be_tensor(node):
+                found.add(node)
+        return found
+
+    def note_check(self, types: Sequence[Node], lowest: Kind) -> None:
+        """Records that every call checks the common dtype of `types` to be of that kind or higher."""
+        # The check looks at numbers only if it is given no tensor.
+        tensors = [type for type in types if self.can_be_tensor(type)]
+        has_tensor = any(not self.dtype_class(type).can_be_number for type in tensors)
+        self._promotions.note_check(map(self.dtype_class, tensors if has_tensor else types), lowest)
+
+    def note_broadcasts(self, type: Node, to: Node) -> None:
+        """Records that every call checks `type` to broadcast to the shape of `to`."""
+        self._promotions.note_ranks(self._operand(to).rank, self._operand(type).rank)
+
+    # Tensor arguments and views
+
+    def declare(self, can_be_number: dict[Node, bool]) -> None:
+        """Makes the given parameters the op's tensors."""
+        for node, is_either in can_be_number.items():
+            dtype = self._promotions.unrelated(node, node.bounds[0], is_either)
+            self._operands[node] = Operand(dtype, frozenset([node]))
+        self.tensors.update(can_be_number)
+        self._promotions.tensor_parameters = frozenset(map(self.dtype_class, can_be_number))
+
+    def view(self, type: Node, view: Node, has_dims: bool = False) -> Node:
+        """`has_dims` says that the view cannot be 0-dim."""
+        result = self._host.call(functions.VIEW_OF, type, view, bounds=type.bounds)
+        self.tensors.add(result)
+        rank = None if has_dims else frozenset([result])
+        self._operands.setdefault(result, promotion.with_rank(self._operand(type), rank))
+        return result
+
+    def noise(self, key: Node, like: Node, stream: int) -> Node:
+        result = self._host.call(functions.NOISE, key, like, self._host.constant(stream), bounds=FLOAT)
+        self.tensors.add(result)
+        self._operands[result] = Operand(self._promotions.constant(dtypes.FLOAT32), self._operand(like).rank)
+        return result
+
+    # Steps
+
+    def promote(self, types: Sequence[Node], lowest: Kind = Kind.BOOL, with_tensor: bool = False) -> Node:
+        """The type of a step on `types`, which the caller knows to be of kind `lowest` or higher.
+
+        `with_tensor` says that the step has a tensor besides, which has no say in its dtype.
+        """
+        types = list(dict.fromkeys(types))
+        if self.gradient is not None and self.gradient in types:
+            return self.gradient
+        tensors = [type for type in types if self.can_be_tensor(type)]
+        numbers = {type.bounds for type in types if type not in tensors}
+        if (
+            len(tensors) == 1
+            and self.is_step(tensors[0])
+            and not with_tensor
+            and numbers in ({FLOAT}, {INTEGER})
+        ):
+            return self.raised(tensors[0], numbers.pop()[0])
+        low = max(lowest, *(type.bounds[0] for type in types))
+        operand = self._promoted(types, lowest)
+        if with_tensor and operand.dtype.can_be_number:
+            function = functions.PROMOTE_FOR_TENSOR
+            operand = Operand(self._promotions.as_tensor(operand.dtype), operand.rank)
+        else:
+            function = functions.PROMOTE
+            for candidate in types:
+                if candidate.bounds[0] >= lowest and self._is_unchanged(candidate, by=types):
+                    # The first operand's memory order wins, even if the dtype is another's.
+                    first = next(filter(self.can_be_tensor, types))
+                    if first is candidate or len(self.tensors) == 1:
+                        return candidate
+                    result = self._host.call(function, first, candidate, bounds=candidate.bounds)
+                    return self._step(result, self._operand(candidate), [candidate])
+        low = max(low, self._promotions.lowest(operand.dtype))
+        result = self._host.call(
+            function, *types, bounds=(low, max(low, *(type.bounds[1] for type in types)))
+        )
+        return self._step(result, operand, types)
+
+    def raised(self, type: Node, kind: Kind) -> Node:
+        """The same type, raised to a float if `kind` is FLOATING, or from bool to int64 if INTEGRAL."""
+        if self.lowest(type) >= kind:
+            return type
+        result = self._host.call(_RAISING[kind], type, bounds=(kind, max(kind, type.bounds[1])))
+        return self._step(result, self._promotions.raised(self._operand(type), kind), [type])
+
+    def complex_to_float(self, type: Node) -> Node:
+        if type.bounds[1] < Kind.COMPLEX:
+            return type
+        bounds = (min(type.bounds[0], Kind.FLOATING), Kind.FLOATING)
+        own = self._operand(type)
+        dtype = self._promotions.unrelated(
+            (own.dtype, "real"), min(self.lowest(type), Kind.FLOATING), own.dtype.can_be_number
+        )
+        return self._step(
+            self._host.call(functions.COMPLEX_TO_FLOAT, type, bounds=bounds), Operand(dtype, own.rank)
+        )
+
+    def with_dtype(self, dtype: Node, shaped_by: Sequence[Node]) -> Node:
+        """The type of a step on `shaped_by` whose result has the given dtype."""
+        result = self._host.call(functions.ELEMENTWISE, dtype, *shaped_by, bounds=dtype.bounds)
+        rank = promotion.rank_of([self._operand(type) for type in shaped_by])
+        return self._step(
+            result, Operand(self._classes_of_dtypes.get(dtype) or self.dtype_class(dtype), rank)
+        )
+
+    def broadcast(self, type: Node, shaped_by: Sequence[Node]) -> Node:
+        """`type`, broadcast over operands that have no say in the dtype."""
+        comparison = self.with_dtype(self._host.constant(dtypes.BOOL), [type])
+        if all(each in (type, comparison) or not self.can_be_tensor(each) for each in shaped_by):
+            if not self.dtype_class(type).can_be_number:
+                return type
+        result = self._host.call(functions.ELEMENTWISE, self.dtype_of(type), *shaped_by, bounds=type.bounds)
+        rank = promotion.rank_of([self._operand(each) for each in shaped_by])
+        return self._step(result, self._as_tensor(type, rank), [type])
+
+    def formatted(self, type: Node, memory_format: Node) -> Node:
+        if memory_format is self._host.none:
+            return type
+        if memory_format.value == "torch.contiguous_format":
+            result = self._host.call(functions.CONTIGUOUS, type, bounds=type.bounds)
+        else:
+            result = self._host.call(functions.FORMATTED, type, memory_format, bounds=type.bounds)
+        return self._step(result, self._as_tensor(type, self._operand(type).rank), [type])
+
+    def sum_type(self, type: Node, *options: Node) -> Node:
+        bounds = (max(type.bounds[0], Kind.INTEGRAL), max(type.bounds[1], Kind.INTEGRAL))
+        result = self._host.call(functions.SUM_TYPE, type, *options, bounds=bounds)
+        if self.lowest(type) >= Kind.FLOATING:
+            return self._step(result, self._as_tensor(type, frozenset([result])))
+        dtype = self._promotions.unrelated((self.dtype_class(type), "sum"), bounds[0])
+        return self._step(result, Operand(dtype, frozenset([result])))
+
+    def whole(self, layout: Node, parts: Sequence[Node]) -> Node:
+        """The type of a cat of `parts`."""
+        bounds = (max(part.bounds[0] for part in parts), max(part.bounds[1] for part in parts))
+        operand = self._promotions.joined([self._as_tensor(part, None) for part in parts])
+        return self._step(self._host.attribute(layout, "whole", bounds), operand)
+
+    def stored(self, target: Node, value: Node) -> Node:
+        """The type of `target` after an operation in place."""
+        result = self._host.call(functions.STORED, target, value, bounds=either(target, value))
+        own = self._operand(target)
+        return self._step(result, self._operand(result) if own.dtype.can_be_number else own)
+
+    def select(self, condition: Node, a: Node, b: Node) -> Node:
+        """The type of a conditional."""
+        result = self._host.select(condition, a, b)
+        if (
+            result.code is Code.SELECT and _is_whole(a) and _is_whole(b)
+        ):  # two cats, whose layouts are needed anyway
+            layout = self._host.select(condition, a.args[0], b.args[0])
+            return self._step(self._host.attribute(layout, "whole", result.bounds), self._operand(result))
+        if a in self._covers and b in self._covers and result not in self._covers:
+            self._covers[result] = (self._covers[a] | _bit(a)) & (self._covers[b] | _bit(b))
+        elif a in self.tensors and b in self.tensors:
+            self.tensors.add(result)
+        return result
+
+    def set_gradient(self, type: Node, same_as: Node | None) -> None:
+        """`same_as` is a step of the forward pass that has the same dtype, if one is known to."""
+        dtype = self.dtype_class(same_as) if same_as else self._promotions.unrelated(type, Kind.FLOATING)
+        self.gradient = self._step(type, Operand(dtype, None))
+
+    def dtype_of(self, type: Node) -> Node:
+        if type in self._covers:
+            dtype = self._host.attribute(type, "dtype", type.bounds)
+        else:
+            dtype = self._host.call(functions.DTYPE_OF, type, bounds=type.bounds)
+        self._classes_of_dtypes[dtype] = self._promotions.as_tensor(self.dtype_class(type))
+        return dtype
+
+    def _operand(self, type: Node) -> Operand:
+        if type not in self._operands:
+            if type.code is Code.SELECT:
+                condition, a, b = type.args
+                operand = self._promotions.either(condition, self._operand(a), self._operand(b))
+            elif isinstance(type.value, DType):
+                operand = Operand(self._promotions.constant(type.value), frozenset())
+            else:  # a Python number, or a type of which nothing is known
+                rank = frozenset([type] if type.value is functions.STORED else [])
+                operand = Operand(self._promotions.unrelated(type, type.bounds[0], can_be_number=True), rank)
+            self._operands[type] = operand
+        return self._operands[type]
+
+    def _promoted(self, types: Sequence[Node], lowest: Kind) -> Operand:
+        """A Python number changes the dtype only if it is of a higher kind than the tensors."""
+        tensors = [type for type in types if self.can_be_tensor(type)] or types
+        operand = self._promotions.joined([self._operand(type) for type in tensors])
+        floor = max(lowest, self._promotions.lowest(operand.dtype), *(type.bounds[0] for type in tensors))
+        numbers = [type for type in types if type not in tensors and type.bounds[1] > floor]
+        if any(low != high for low, high in (number.bounds for number in numbers)):
+            return self._promotions.joined([self._operand(type) for type in (*tensors, *numbers)])
+        return (
+            self._promotions.raised(operand, max(number.bounds[0] for number in numbers))
+            if numbers
+            else operand
+        )
+
+    def _is_unchanged(self, type: Node, by: Sequence[Node]) -> bool:
+        """Whether `type` is a step's, and promoting it with these changes neither its dtype nor its shape."""
+        if type not in self._covers:
+            return False
+        others = (other for other in by if other is not type and not self._covers[type] & _bit(other))
+        return all(other.bounds[1] <= self.lowest(type) and not self.can_be_tensor(other) for other in others)
+
+    def _as_tensor(self, type: Node, rank: promotion.Rank) -> Operand:
+        own = self._operand(type)
+        dtype = self._promotions.as_tensor(own.dtype)
+        return promotion.with_rank(own, rank) if dtype is own.dtype else Operand(dtype, rank)
+
+    def _step(self, result: Node, operand: Operand, promoted: Sequence[Node] = ()) -> Node:
+        self._covers[result] = reduce(or_, (_bit(t) | self._covers.get(t, 0) for t in promoted), 0)
+        if result.bounds == BOOLEAN:
+            operand = Operand(self._promotions.constant(dtypes.BOOL), operand.rank)
+        self._operands[result] = operand
+        return result
+
+
+def _is_whole(type: Node) -> bool:
+    return type.code is Code.ATTRIBUTE and type.value == "whole"
+
+
+def _bit(node: Node) -> int:
+    return 1 << node.number

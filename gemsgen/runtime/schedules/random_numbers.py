@@ -1,0 +1,70 @@
+"""Random numbers as an input of a kernel.
+
+Each call draws one key. An element's number follows from that key and the element's position, so views of
+random numbers need nothing more, and the backward kernel draws the same numbers again.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..arithmetic import philox
+from ..lang import tl, triton
+from ..shapes import subdimensions
+from ..shapes.meta import Meta
+from .access import At, Operand, offsets_of
+
+
+def draw_key(*arguments: Any) -> torch.Tensor:
+    """A 0-dim int64 tensor, from torch's generator for the device of the arguments."""
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    if (
+        device.type != "cuda"
+        or torch.compiler.is_compiling()
+        or torch_private.is_observed()
+        or torch_private.is_transformed()
+        or torch.cuda.is_current_stream_capturing()
+    ):
+        return torch.randint(-(2**63), 2**63 - 1, (), device=device)
+    # Drawing on the GPU takes a launch. Where no tracer or graph replays the call, the key can be made on
+    # the host from the generator's seed and offset instead.
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    key = (generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15) % 2**64
+    return torch.scalar_tensor(key - 2**63, dtype=torch.int64, device="cpu")
+
+
+@triton.jit
+def rand(operand: Operand, at: At) -> tl.tensor:
+    """`load` for uniform random numbers in [0, 1). The operand's data is the key."""
+    if len(operand) == 0:
+        return tl.full([], 0, tl.float32)
+    else:
+        key = tl.load(operand.data) if operand.data.dtype.is_ptr() else operand.data
+        index = tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at)
+        if isinstance(operand.start, tl.tensor):
+            index = index.to(tl.int64) + operand.start
+        uniform = philox.uniform(
+            key, index, operand.stream, operand.column_align >= 4 and index.shape[1] >= 4
+        )
+        return uniform.to(operand.dtype)
+
+
+def rand_in_torch(operand: tuple[torch.Tensor, Meta, torch.dtype] | None, at: None) -> torch.Tensor | None:
+    """The same numbers for the eager fallback, whose operand is the key, the numbers' layout and a dtype."""
+    if operand is None:
+        return None
+    key, source, dtype = operand
+    index = torch.full(source.shape or (1,), source.offset)
+    for tail, (length, parts) in enumerate(
+        zip(source.shape[::-1], subdimensions.of(source)[::-1], strict=True)
+    ):
+        place = torch.arange(length).view(length, *[1] * tail)
+        for size, stride in parts:
+            index, place = index + place % size * stride, place // size
+    return philox.uniform_in_torch(key, index, source.stream).to(dtype)
