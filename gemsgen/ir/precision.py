@@ -57,7 +57,7 @@ def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
 def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:
     if node.code is Code.SELECT:
         return (1, 2)
-    if node.code is Code.CONVERT:
+    if node.code in (Code.CONVERT, Code.MARK):
         return (0,)
     if node.code is not Code.PRIMITIVE or node.value.steady is Steady.NEVER:
         return ()

@@ -15,9 +15,9 @@ from .._runtime.special import modified_bessel
 
 
 @triton.jit
-def special_modified_bessel_i1_kernel(at, input):
+def special_modified_bessel_i1_kernel(at, input, FAST: tl.constexpr):
     input = load(input, at)
-    return fn.detach(modified_bessel.i1(input, False))
+    return fn.detach(modified_bessel.i1(input, FAST))
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def special_modified_bessel_i1_backward_kernel(at, COMPUTE: tl.constexpr):
 def bind(input):
     meta.accept(("bool", "integral", "floating"), "special_modified_bessel_i1", input)
     out = meta.int_to_float(meta.promote(input))
-    inputs = {"input": Load(input, out)}
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
         return Call(
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0xA7334E94)
+_op = Op(_definition, module=__name__, digest=0xF1D74D48)
 
 
 def call(input, *, out=None):

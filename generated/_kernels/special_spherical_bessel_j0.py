@@ -4,9 +4,9 @@
     where(isinf(x), 0, where(x == 0, 1, sin(x) / x)).detach()
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn, trigonometry
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -14,11 +14,13 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def special_spherical_bessel_j0_kernel(at, x, COMPUTE: tl.constexpr):
+def special_spherical_bessel_j0_kernel(at, x, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     x = load(x, at)
     return fn.detach(
         tl.where(
-            tl.abs(x) == fn.const(float("inf"), COMPUTE), 0, tl.where(x == 0, 1, fn.div(libdevice.sin(x), x))
+            tl.abs(x) == fn.const(float("inf"), COMPUTE),
+            0,
+            tl.where(x == 0, 1, fast.div(trigonometry.fast_sin(x, FAST), x, FAST)),
         ),
     )
 
@@ -31,7 +33,7 @@ def special_spherical_bessel_j0_backward_kernel(at, COMPUTE: tl.constexpr):
 def bind(x):
     meta.accept(("bool", "integral", "floating"), "special_spherical_bessel_j0", x)
     out = meta.int_to_float(meta.promote(x))
-    inputs = {"x": Load(x, out), "COMPUTE": out}
+    inputs = {"x": Load(x, out), "COMPUTE": out, "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
         return Call(
@@ -50,7 +52,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0xF13EBF51)
+_op = Op(_definition, module=__name__, digest=0xE831E420)
 
 
 def call(x, *, out=None):
