@@ -1,5 +1,6 @@
 """The tests run real kernels: on the GPU if there is one, and through the interpreter if not."""
 
+import ast
 import textwrap
 import zlib
 from dataclasses import dataclass
@@ -7,13 +8,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import tomlkit
 import torch
 from hypothesis import HealthCheck, settings
 
+from gemsgen.autodiff.reverse import with_backward
 from gemsgen.bench import layers
+from gemsgen.ir.simplify import simplified
 from gemsgen.package import build, manifest, render
 from gemsgen.package.importing import import_ops
 from gemsgen.spec import library
+from gemsgen.translate.translation import Translation
 from gemsgen.validate import run
 from gemsgen.validate.oracle import Oracle
 from gemsgen.validate.trial import Trial
@@ -67,6 +72,21 @@ def no_fallback():
 
 def rendered(text):
     return render.render_package(library.load({Path("ops.toml"): textwrap.dedent(text)}))
+
+
+def program_of(formula, signature="x: Tensor, y: Tensor", **keys):
+    """The IR of one op, as the emit stage gets it."""
+    text = tomlkit.dumps({"f": {"signature": signature, "formula": formula, **keys}})
+    specs = library.load({Path("ops.toml"): text})
+    return simplified(with_backward(Translation(specs["f"], specs, library.built_in())))
+
+
+def function_of(name, formula, signature="x: Tensor, y: Tensor", **keys):
+    """The lines of one function of the module of an op `f`, without its header and its indent."""
+    text = tomlkit.dumps({"f": {"signature": signature, "formula": formula, **keys}})
+    source = rendered(text)["_kernels/f.py"]
+    (function,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == name)
+    return [line[4:] for line in source.splitlines()[function.body[0].lineno - 1 : function.end_lineno]]
 
 
 @dataclass

@@ -115,7 +115,9 @@ values = st.recursive(
 def undefined_names(source):
     module = symtable.symtable(source, "module", "exec")
     defined = {each.get_name() for each in module.get_symbols() if each.is_assigned() or each.is_imported()}
-    scopes = [module, *module.get_children()]
+    scopes = [module]
+    for scope in scopes:
+        scopes += scope.get_children()
     used = {
         s.get_name() for scope in scopes for s in scope.get_symbols() if s.is_global() and s.is_referenced()
     }

@@ -81,7 +81,9 @@ def test_as_typed(key, typed, clean):
 
 
 def code_of(formula):
-    return built(formula=formula)["_kernels/f.py"].partition("from __future__")[2]
+    """Without the docstring, which quotes the formula as it was typed."""
+    source = built(formula=formula)["_kernels/f.py"]
+    return source[source.index("@triton.jit") :]
 
 
 @pytest.mark.parametrize(
@@ -148,9 +150,8 @@ def test_a_files_name_is_only_a_comment(tmp_path, name):
 
 def names_in_generated_code():
     """What the checked-in modules use without taking it from a spec, and what a kernel's author might."""
-    names = set(
-        "tl torch mask offsets pid n at call bind in_eager range name fn COMPUTE FAST T0 DTYPE".split()
-    )
+    names = set("tl torch mask offsets pid n at call bind inputs backward range name fn".split())
+    names |= {"COMPUTE", "FAST", "OUT_DTYPE"}
     names |= set("grad result value scalar out0 grad_x f_kernel self function print größe µ 变".split())
     for op in ("adamw", "bias_dropout_add", "gelu", "lerp", "mse_loss", "rotary"):
         nodes = list(ast.walk(ast.parse((ROOT / "generated" / "_kernels" / f"{op}.py").read_bytes())))

@@ -1,0 +1,100 @@
+"""A generated module reads as if a person had written it."""
+
+import ast
+import importlib
+import re
+
+import pytest
+import torch
+from conftest import ROOT, function_of, randn
+from support.ahead_of_time import launches_of
+
+from gemsgen.emit.text import WIDTH
+
+MODULES = {path.stem: path.read_text() for path in (ROOT / "generated" / "_kernels").glob("[a-z]*.py")}
+PROMOTED = {"promotion": "default", "dtypes": ["floating"]}
+
+
+def test_a_kernel_has_the_formulas_names_and_steps():
+    assert function_of("f_kernel", "gap = x - y\nsize = abs(gap)\nsize * gap + 1", **PROMOTED) == [
+        "x = load(x, at)",
+        "y = load(y, at)",
+        "gap = x - y",
+        "size = tl.abs(gap)",
+        "return size * gap + 1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scalar", "name"),
+    [("1 - beta", "one_minus_beta"), ("beta * beta", "beta_squared"), ("1 / beta", "inverse_beta")],
+)
+def test_a_scalar_that_the_host_computes_is_named_for_what_it_is(scalar, name):
+    lines = function_of("f_kernel", f"x * ({scalar})", "x: Tensor, beta: float", **PROMOTED)
+    assert lines[-1] == f"return x * {name}"
+
+
+def test_an_option_has_one_if_however_many_steps_it_decides():
+    formula = "a = x + y if flag else x\nb = x * y if flag else y\na - b"
+    assert function_of("f_kernel", formula, "x: Tensor, y: Tensor, flag: bool", **PROMOTED)[2:] == [
+        "if FLAG:",
+        "    a = x + y",
+        "    b = x * y",
+        "else:",
+        "    a = x",
+        "    b = y",
+        "return a - b",
+    ]
+
+
+def test_an_optional_tensor_is_loaded_where_it_is_present():
+    formula = "x = x if bias is None else x + bias\nx * x"
+    assert function_of("f_kernel", formula, "x: Tensor, bias: Tensor | None", **PROMOTED)[1:] == [
+        "if HAS_BIAS:",
+        "    bias = load(bias, at)",
+        "    x = x + bias",
+        "return x * x",
+    ]
+
+
+def test_a_name_is_not_taken_over_while_its_value_is_needed():
+    lines = function_of("f_kernel", "old = x\nx = x * y\nx - old", **PROMOTED)
+    assert lines[2:] == ["new_x = x * y", "return new_x - x"]
+
+
+def test_a_long_formula_is_wrapped():
+    formula = " + ".join(f"where(x > {i}, exp(y * {i}.5), x)" for i in range(9))
+    for function in ("f_kernel", "f_backward_kernel", "bind"):
+        assert max(map(len, function_of(function, formula))) <= WIDTH - 4
+
+
+def test_every_built_in_op_has_one_body_each_way():
+    for name, source in MODULES.items():
+        functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+        bodies = [function.name for function in functions if function.decorator_list]
+        assert bodies in ([f"{name}_kernel"], [f"{name}_kernel", f"{name}_backward_kernel"])
+        assert {function.name for function in functions} - {*bodies} <= {"bind", "_draw_key", "call"}
+
+
+@pytest.mark.parametrize("name", ["rotary", "adamw", "huber_loss", "kl_div", "geglu_packed"])
+def test_no_name_is_just_numbered(name):
+    names = {node.id for node in ast.walk(ast.parse(MODULES[name])) if isinstance(node, ast.Name)}
+    assert [each for each in names if re.fullmatch(r"\w+_\d+|T\d+", each)] == []
+
+
+def test_the_built_in_modules_stay_short():
+    assert sum(source.count("\n") for source in MODULES.values()) <= 15_000
+    assert MODULES["rotary"].count("\n") <= 250
+
+
+@pytest.mark.parametrize("name", ["k", "averages", "views", "ndim", "reads_shapes"])
+def test_a_parameters_name_does_not_decide_how_an_op_is_batched(package_of, name):
+    ops = package_of(f'[f]\nsignature = "x: Tensor, {name}: float"\nformula = "x * {name}"').ops
+    assert len(launches_of(ops, lambda: torch.func.vmap(lambda x: ops.f(x, 2.0))(torch.ones(5, 3)))) == 1
+
+
+@pytest.mark.parametrize("formula", ["x * x.ndim", "x / x.shape[0]", "x[::2]", "x * x.numel()"])
+def test_an_op_that_reads_shapes_sees_those_of_one_sample(package_of, formula):
+    ops, batch = package_of(f'[f]\nformula = "{formula}"').ops, randn(5, 3)
+    assert importlib.import_module(f"{ops.__package__}._kernels.f")._definition.reads_shapes
+    torch.testing.assert_close(torch.func.vmap(ops.f)(batch), torch.func.vmap(lambda x: eval(formula))(batch))

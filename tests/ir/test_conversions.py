@@ -1,0 +1,62 @@
+"""A kernel spells a conversion only where Triton's own promotion could differ from torch's."""
+
+import itertools
+
+import pytest
+import torch
+from conftest import DEVICE, assert_identical, program_of
+
+from gemsgen.ir.graph import Code, device_nodes
+
+
+def conversions(*args, **keys):
+    return sum(node.code is Code.CONVERT for node in device_nodes(program_of(*args, **keys).forward.values))
+
+
+@pytest.mark.parametrize("formula", ["x * y + x", "sigmoid(x + y) * 2", "where(x > y, x, y)"])
+def test_steps_of_one_dtype_have_none(formula):
+    assert conversions(formula, dtypes=["floating"]) == 0
+
+
+def test_an_op_that_promotes_its_arguments_first_has_none():
+    assert conversions("exp(x) * y - sin(y)", promotion="int_to_float") == 0
+
+
+def test_a_step_that_can_narrow_its_operand_has_one():
+    """If x is a 0-dim float64 and y a float32 vector, torch multiplies in float32."""
+    assert conversions("x * x * y", dtypes=["floating"]) > 0
+
+
+FORMULAS = {
+    "product": "x * x * y",
+    "sums": "(x + y) * z + (y - z)",
+    "mixed_kinds": "x / 3 + y * z",
+    "compared": "where(x * 3 < y, z, x)",
+}
+OPERANDS = [
+    (torch.float64, ()),
+    (torch.float32, (6,)),
+    (torch.int64, ()),
+    (torch.int8, (6,)),
+    (torch.uint8, (6,)),
+]
+
+
+@pytest.mark.parametrize("backend", ["kernel", "fallback"])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_mixed_dtypes_give_eagers_bits(package_of, monkeypatch, name, backend):
+    """The values are such that a step in a wider or a narrower dtype than eager's gives other bits."""
+    ops = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor, z: Tensor"\nformula = "{FORMULAS[name]}"').ops
+    device = DEVICE if backend == "kernel" else "cpu"
+    if backend == "fallback":
+        monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+
+    def filled(dtype, shape):
+        values = torch.rand(shape, dtype=torch.float64) * 100 + (0 if shape else 200)
+        return values.to(dtype)
+
+    combinations = list(itertools.product(OPERANDS, repeat=3))
+    for operands in combinations[:: 1 if backend == "fallback" else 7]:
+        x, y, z = (filled(*each) for each in operands)
+        expected = eval(FORMULAS[name], {"where": torch.where, "x": x, "y": y, "z": z})
+        assert_identical(ops.f(x.to(device), y.to(device), z.to(device)).cpu(), expected)
