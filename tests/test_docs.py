@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import torch
 from click.testing import CliRunner
-from conftest import DEVICE, ROOT, Package, randn
+from conftest import DEVICE, ROOT, Package, randn, rendered
 
 from gemsgen.cli import main
 from gemsgen.ir.primitives import PRIMITIVES
@@ -17,7 +17,7 @@ from gemsgen.spec import library
 from gemsgen.spec.op_spec import KEYS
 from gemsgen.translate import intrinsics, views
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,19 @@ def test_the_tutorial(tmp_path):
     (tmp_path / "specs").mkdir()
     (tmp_path / "specs" / "mlp.toml").write_text(*blocks("tutorial.md", "toml"))
     assert "all passed" in run_commands("tutorial.md")
+
+
+def test_the_architecture_shows_what_the_compiler_writes():
+    source = rendered(*blocks("architecture.md", "toml"))["_kernels/swish.py"]
+    shown = blocks("architecture.md", "python")
+    assert shown and all(block in source for block in shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    folders = [ROOT, ROOT / "gemsgen", ROOT / "gemsgen" / "runtime", ROOT / "generated"]
+    for path in re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text()):
+        assert "NAME" in path or any((folder / path).exists() for folder in folders), path
 
 
 def test_the_listed_keys_and_functions_exist():
