@@ -1,4 +1,4 @@
-"""The private names of torch. Each that a plain call uses has a public way round."""
+"""Every use of torch's private API. The names that a plain call needs fall back on public ones."""
 
 from __future__ import annotations
 
@@ -32,13 +32,14 @@ is_zero_flag: Callable[[torch.Tensor], bool] = _find("_is_zerotensor", lambda te
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
-# The level of forward-mode autograd, at the cost of a call of a built-in.
+# Returns the current level of forward-mode autograd. It is a `partial`, as that is cheaper to call than a
+# Python function.
 dual_level: Callable[[], Any] = partial(vars(forward_ad).get, "_current_level", -1)
 _transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
 
 
 def is_observed() -> bool:
-    """Whether a dispatch mode or the tracer has to see each op."""
+    """Whether a dispatch mode or `torch.jit.trace` is active, and so has to see each op."""
     return bool(_dispatch_modes() or _tracing())
 
 
@@ -49,7 +50,10 @@ def is_transformed() -> bool:
 
 
 def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test of whether other tensors look like these, in a thread whose modes are as they are now."""
+    """Returns a test of whether other tensors have the same dtypes, devices, sizes, strides and flags.
+
+    The test also fails if the thread's modes, such as inference mode, are no longer as they are now.
+    """
     if _TensorGuards is None:
         expected = _looks(tensors)
         return lambda *others: _looks(others) == expected
@@ -72,6 +76,7 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def _looks(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    """What `guard` compares if this version of torch has no `TensorGuards`."""
     return [is_observed(), is_transformed(), torch.is_inference_mode_enabled()] + [
         (t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg(), t.is_inference())
         for t in tensors
@@ -83,12 +88,12 @@ def schema(overload: Any) -> Any:
 
 
 def unregister(library: torch.library.Library) -> None:
-    """Without the private method, that happens when the last reference goes."""
+    """Removes a library's kernels now. If torch lacks `_destroy`, they go when the library is collected."""
     getattr(library, "_destroy", lambda: None)()
 
 
 def has_own_kernel(overload: Any, key: str) -> bool:
-    """Whether one of ATen's overloads reaches a kernel for that device, and is not made of other ops."""
+    """Whether an ATen overload has a kernel for the dispatch key, and is not decomposed into other ops."""
     name, has = overload.name(), torch._C._dispatch_has_kernel_for_dispatch_key
     if not torch._C._dispatch_has_kernel(name) or (
         has(name, "CompositeImplicitAutograd") and not has(name, key)

@@ -33,7 +33,7 @@ def _cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A cast that the formula spells out. A half is widened again for the arithmetic after it."""
+    """A cast that is written in the formula. A narrow float is widened to float32 again afterwards."""
     return _widened(cast(x, DTYPE))
 
 

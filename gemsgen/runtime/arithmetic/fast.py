@@ -1,9 +1,9 @@
 """Cheaper forms of primitives, for results that are rounded to float16 or bfloat16.
 
-Each takes FAST, the bits of the op's narrowest result if all are halves or float8, and is the exact
-primitive if that is 0. Otherwise the relative error is about 2**-15 or less wherever a half can hold
-the result, against a rounding error of 2**-11 for float16, and special values are as in the exact form.
-The compiler only uses these where nothing later in the formula magnifies a relative error.
+Each takes FAST: the bit width of the op's narrowest result if all its results are halves or float8, and
+otherwise 0. With FAST = 0 each is the exact primitive. Otherwise the relative error is about 2**-15 or less
+wherever a half can hold the result, against a rounding error of 2**-11 for float16, and special values are as
+in the exact form. The compiler only uses these where nothing later in the formula magnifies a relative error.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def div(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def ratio(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """`div` by a value such as a scale. For float8 it stays exact, as it often lands on a tie."""
+    """`div` by a value such as a scale. It is exact for float8, where a quotient is often a rounding tie."""
     return div(a, b, FAST == 16)
 
 
@@ -40,7 +40,7 @@ def reciprocal_ratio(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def exp(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
-        # Squaring the root reaches the subnormals, which bfloat16 shares with float32.
+        # The hardware flushes subnormals, which bfloat16 can hold, so this squares exp(x / 2) to reach them.
         root = hardware.exp2(x * 0.7213475204444817)
         return root * root
     else:
@@ -95,7 +95,7 @@ def log1p(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sinh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
-        # Halving in the exponent keeps the largest results finite.
+        # The division by 2 is a -1 in the exponent, which keeps the largest results finite.
         rising = hardware.exp2(tl.fma(x, 1.4426950408889634, -1.0))
         falling = hardware.exp2(tl.fma(x, -1.4426950408889634, -1.0))
         return tl.where(tl.abs(x) < 0.125, x * tl.fma(x * x, 1 / 6, 1.0), rising - falling)
@@ -107,7 +107,7 @@ def sinh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 def asinh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
         size = tl.abs(x)
-        # Half of size + sqrt(size**2 + 1), which is `size` long before the square overflows.
+        # (size + sqrt(size**2 + 1)) / 2. The minimum gives the right value where the square overflows.
         half = tl.fma(size, 0.5, 0.5 * tl.minimum(hardware.sqrt(tl.fma(x, x, 1.0)), size + 1))
         far = libdevice.copysign(tl.fma(hardware.log2(half), 0.6931471805599453, 0.6931471805599453), x)
         return tl.where(size < 0.0625, x * tl.fma(x * x, -1 / 6, 1.0), far)

@@ -1,4 +1,4 @@
-"""Rounds to the 8-bit floats as torch does. The GPU's instruction stops at the largest finite value.
+"""Rounds to float8 as torch does, also on overflow, where the GPU's instruction saturates instead.
 
 Nothing here does arithmetic on the bytes that the instruction gives: the assembler in Triton 3.6 can
 move such a step ahead of the conversion. Bits are taken from a float16 of the same value instead.
@@ -15,14 +15,17 @@ from ..lang import tl, triton
 
 
 def _e4m3_saturates() -> bool:
-    """Older versions of torch give NaN instead. Another thread is free of this one's tracers and modes."""
+    """Whether torch saturates on overflow to e4m3. Older versions give NaN instead.
+
+    The probe runs on another thread, where this thread's tracers and modes cannot see it.
+    """
     with ThreadPoolExecutor(1) as pool:
         return not math.isnan(pool.submit(lambda: torch.tensor(1e3).to(torch.float8_e4m3fn).item()).result())
 
 
 @triton.jit
 def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`x` is a float32."""
+    """Rounds a float32 to the float8 DTYPE."""
     if DTYPE.is_fp8e5():
         half = tl.where(tl.abs(x) >= 61440, (x * 2).to(tl.float16), x.to(DTYPE).to(tl.float16))
         return (half.to(tl.uint16, bitcast=True) >> 8).to(tl.uint8).to(DTYPE, bitcast=True)
@@ -32,7 +35,7 @@ def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def bits(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Those of `narrowed`, as a uint8."""
+    """The bits of `narrowed(x, DTYPE)`, as a uint8."""
     if DTYPE.is_fp8e5():
         return narrowed(x, DTYPE).to(tl.uint8, bitcast=True)
     else:

@@ -1,6 +1,6 @@
 """Primitives whose Triton spelling would not give torch's answer, or depends on the dtype.
 
-Of two operands, one may be a plain Python number, or a tensor of a narrower dtype than the other.
+In a function of two operands, one may be a plain Python number, or have a narrower dtype than the other.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def anywhere(mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Triton's one-bit addition wraps, where torch's is `or`."""
+    """`a + b`. For bools that is `or`, as in torch; Triton's one-bit addition would wrap."""
     a, b = alike(a, b)
     return a | b if a.dtype.is_bool() else a + b
 
@@ -68,7 +68,7 @@ def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def neg(x: tl.tensor) -> tl.tensor:
-    """Triton's `-x` is `0 - x`, which loses the sign of zero."""
+    """`-x`. Triton's own is `0 - x`, which loses the sign of zero."""
     return x * -1.0 if x.dtype.is_floating() else 0 - x
 
 
@@ -100,7 +100,7 @@ def _div_tensors(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _div_by_shared(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """For a divisor that serves many elements: its reciprocal, then one correction for each.
+    """`a / b` where many elements share a divisor: one reciprocal, then one correction for each element.
 
     That is half the work of `div_rn`, which also takes a slow path for each zero.
     """
@@ -109,13 +109,13 @@ def _div_by_shared(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     inverse = hardware.reciprocal(b)
     guess = a * inverse
     better = tl.fma(tl.fma(guess, neg(b), a), inverse, guess)
-    # A guess that is zero or infinite stands: the correction would lose its sign, or make it NaN.
+    # A guess of zero or infinity is kept: the correction would lose its sign, or make it NaN.
     return tl.where(tl.abs(better) > 0, better, guess)
 
 
 @triton.jit
 def sign(x: tl.tensor) -> tl.tensor:
-    """0 for NaN, as in torch."""
+    """-1, 0 or 1. The sign of NaN is 0, as in torch."""
     return x if x.dtype.is_bool() else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
@@ -186,7 +186,8 @@ def isnan(x: tl.tensor) -> tl.tensor:
     return x != x
 
 
-# These three matter only to the eager fallback, which has complex numbers and autograd.
+# These three are trivial in a kernel. A body calls them for the sake of the eager fallback, which has complex
+# numbers and autograd.
 
 
 @triton.jit

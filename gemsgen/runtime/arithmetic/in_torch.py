@@ -1,10 +1,10 @@
-"""Runs an op's Triton body on torch tensors, by giving each function that it calls a twin in torch.
+"""Runs an op's Triton body on torch tensors, by replacing each function that it calls with a torch twin.
 
 A twin is torch's function of the same name, unless `_TWINS` has another or the function's own module has
 one named `NAME_in_torch`. This needs no Triton.
 
-Every tensor here has at least one dimension. Torch would let a 0-dim float64 tensor give way to a float32
-one, and a body relies on Triton's promotion, in which the wider operand always wins.
+Every tensor here has at least one dimension. In torch a 0-dim float64 tensor times a float32 tensor is
+float32, but a body relies on Triton's promotion, in which the wider operand always wins.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def _ldexp(value: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
     return value * torch.exp2(third) * torch.exp2(third) * torch.exp2(exponent - 2 * third)
 
 
-# The functions that take dtypes, and Triton's names for those.
+# These are used without `_with_tensors`: the functions that take dtypes, and Triton's names for dtypes.
 _AS_THEY_ARE: dict[str, Any] = {"const": const, "round_to": _round_to, "view": _view, "int1": torch.bool}
 _AS_THEY_ARE |= {"float8e4nv": torch.float8_e4m3fn, "float8e5": torch.float8_e5m2}
 _AS_THEY_ARE |= {

@@ -1,4 +1,4 @@
-"""Uniform random numbers from a key and an element's number, so that a backward pass can redraw them.
+"""Uniform random numbers from a key and an element's index, so that a backward pass can redraw them.
 
 Element i takes word i % 4 of Philox-4x32-10 (Salmon et al., 2011) at the counter (i // 4, stream).
 """
@@ -16,7 +16,7 @@ _LOW = 0xFFFFFFFF
 
 @triton.jit
 def uniform(key: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, IN_FOURS: tl.constexpr) -> tl.tensor:
-    """In [0, 1). IN_FOURS says that the columns come in aligned runs of four numbers."""
+    """Random numbers in [0, 1). IN_FOURS says that columns come in aligned groups of four indices."""
     if IN_FOURS:
         firsts = tl.split(tl.split(tl.reshape(index, [index.shape[0], index.shape[1] // 4, 2, 2]))[0])[0]
         a, b, c, d = _words(key, firsts, STREAM)
@@ -36,7 +36,7 @@ def _words(key: tl.tensor, index: tl.tensor, STREAM: tl.constexpr) -> tl.tuple:
 
 
 def uniform_in_torch(key: torch.Tensor, index: torch.Tensor, stream: int) -> torch.Tensor:
-    """The same numbers."""
+    """The same numbers as `uniform`, computed with torch ops."""
     block = index >> 2
     a, b, c, d = words_in_torch(key, (block & _LOW, block >> 32, stream, 0))
     odd = (index & 1) != 0
@@ -45,7 +45,7 @@ def uniform_in_torch(key: torch.Tensor, index: torch.Tensor, stream: int) -> tor
 
 
 def words_in_torch(key: torch.Tensor, counter: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
-    """Each word is held in an int64, whose products wrap and so keep all 64 bits."""
+    """Philox-4x32-10 in torch. Each word is an int64, whose products wrap and so keep all 64 bits."""
     (a, b, c, d), low, high = counter, key & _LOW, (key >> 32) & _LOW
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57

@@ -1,8 +1,8 @@
 """Sine and cosine where libdevice's are too slow.
 
 libdevice tests each element for a huge argument, and the branches leave no room to overlap work. Here
-only a tile that holds one pays for the long reduction. In float32 `sin` and `cos` share most of their
-work, for a backward kernel, which needs both.
+only a tile that holds a huge argument pays for the long range reduction. In float32 `sin` and `cos` share
+most of their work, which helps a backward kernel that needs both.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from . import functions as fn
 
 @triton.jit
 def fast_sin(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """As the functions of `fast.py`."""
+    """A cheaper sine for results that are halves. FAST is as in `fast.py`."""
     return _mended(x, _for_halves(x), False) if FAST and x.dtype.is_fp32() else libdevice.sin(x)
 
 
@@ -29,6 +29,7 @@ def cos(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mended(x: tl.tensor, result: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
+    """Replaces `result` with libdevice's where `x` is too large for `_reduced`."""
     huge = tl.abs(x) > 65536
     if fn.anywhere(huge):
         result = tl.where(huge, libdevice.cos(x) if COSINE else libdevice.sin(x), result)
@@ -37,7 +38,7 @@ def _mended(x: tl.tensor, result: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _reduced(x: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
-    """k and r with x = k * TURN * pi + r. Only the low bits of k mean anything."""
+    """Returns k and r with x = k * TURN * pi + r. Only the low bits of k mean anything."""
     rounded = tl.fma(x, 0.3183098861837907 / TURN, 12582912.0)  # 1.5 * 2**23 leaves no fraction
     k = rounded - 12582912.0
     # Pi in three parts. All are positive, so that -0.0 stays as it is.
@@ -60,6 +61,7 @@ def _turned(x: tl.tensor, QUARTERS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _for_halves(x: tl.tensor) -> tl.tensor:
+    """sin(x), only as accurately as a half needs."""
     k, r = _reduced(x, 1.0)
     square = r * r
     odd = tl.fma(tl.fma(square, -0.000185161611, 0.00831349008), square, -0.166658014)

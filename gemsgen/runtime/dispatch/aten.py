@@ -16,20 +16,23 @@ from ..shapes.meta import FLOAT8S
 from .op import Mode
 from .routing import PLAIN
 
-_REDUCTIONS = ("none", "mean", "sum")  # which ATen passes as numbers
+_REDUCTIONS = ("none", "mean", "sum")  # ATen passes a loss's `reduction` as an index into this
 
 
 class Known(NamedTuple):
-    """What a package says of an op that stands for ATen's, without importing it."""
+    """What a package's index says about an op that can replace one of ATen's, without importing the op."""
 
-    names: tuple[str, ...]  # its own, and then its aliases
+    names: tuple[str, ...]  # the op's own name, and then its aliases
     parameters: tuple[str, ...]
     required: int  # how many of the first parameters have no default
     outputs: int
 
 
 def bridges(package: str, op: Known, key: str) -> Iterator[Bridge]:
-    """One for each overload with a kernel of its own. The others end in those, and autograd follows them."""
+    """Yields a `Bridge` for each ATen overload of the op that has a kernel of its own.
+
+    The other overloads decompose into those, and autograd follows the decomposition.
+    """
     for name in op.names:
         for packet in (getattr(torch.ops.aten, name + form, None) for form in ("", "_")):
             for overload in (getattr(packet, each) for each in packet.overloads()) if packet else ():
@@ -40,7 +43,7 @@ def bridges(package: str, op: Known, key: str) -> Iterator[Bridge]:
 
 
 def _sources(op: Known, schema: Any) -> dict[str, str] | None:
-    """For each of the op's parameters that the schema has, its name there."""
+    """Maps the op's parameters to their names in an ATen schema, or returns None if the two do not match."""
     inputs = [argument for argument in schema.arguments if not argument.is_out]
     found = {argument.name: argument.name for argument in inputs if argument.name in op.parameters}
     unnamed = (a.name for a in inputs if a.name not in found and str(a.type) in ("Tensor", "number"))
@@ -52,6 +55,8 @@ def _sources(op: Known, schema: Any) -> dict[str, str] | None:
 
 
 class Bridge:
+    """Serves the calls of one ATen overload with one of the package's ops."""
+
     def __init__(self, package: str, op: Known, overload: Any, sources: Mapping[str, str]) -> None:
         self.overload, self.name = overload, op.names[0]
         self._module_name, self._sources = f"{package}._kernels.{self.name}", sources
@@ -65,7 +70,7 @@ class Bridge:
         self._agreed: dict[tuple[Any, ...], bool] = {}
 
     def serve(self, original: Any, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """None, with nothing written, unless a kernel can do just what `original` would."""
+        """Runs the op, or writes nothing and returns None if it cannot do just what `original` would."""
         given = {**self._defaults, **dict(zip(self._positional, positional, strict=False)), **keywords}
         kinds = tuple(
             [
@@ -81,7 +86,7 @@ class Bridge:
         try:
             return self._op.run((*self._arguments(given), *outs), Mode.DIRECT)
         except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
-            return None  # a bad call gets torch's own message
+            return None  # ATen then runs the bad call, and raises its own error
 
     @property
     def _op(self) -> Any:
@@ -101,7 +106,7 @@ class Bridge:
         return list(values.values())
 
     def _agrees(self, original: Any, given: Mapping[str, Any]) -> bool:
-        """Whether ATen takes these dtypes, and gives the dtypes that we do. Some ops take more."""
+        """Whether ATen accepts these dtypes and gives the same result dtypes. Some of our ops accept more."""
         for value in given.values():
             if isinstance(value, torch.Tensor):
                 if type(value) not in PLAIN or value.dtype not in TYPES or value.dtype in FLOAT8S:

@@ -32,11 +32,11 @@ class Unsaved(NamedTuple):
 
 
 def backward_definition(forward: Definition) -> Definition:
-    """The op that runs the backward kernel.
+    """Defines the op that runs the backward kernel.
 
-    It takes a gradient or None for each value of the forward kernel, then the op's own arguments, then two
-    more. `wanted` has a bit for each gradient that it is to return. `wide` says that other launches will add
-    to those gradients that several values feed, so these must not be rounded yet.
+    It takes a gradient or None for each value of the forward body, then the op's own arguments, then `wide`
+    and `wanted`. `wanted` has a bit for each gradient to return. `wide` says that the results of several
+    launches will be added up, so a gradient that depends on several incoming ones must not be rounded yet.
     """
     count = len(_owners(forward))
 
@@ -52,7 +52,7 @@ def backward_definition(forward: Definition) -> Definition:
             else result._replace(meta=None)
             for bit, (result, gradient) in enumerate(zip(call.results, forward.gradients, strict=True))
         ]
-        # `bind` passes on all the forward kernel's inputs, of which this one takes only some.
+        # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
         inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
         absent = (
             name for name, grad in zip(parameter_names(backward), arguments, strict=False) if grad is None
@@ -88,7 +88,7 @@ def _owners(op: Definition) -> list[int]:
 
 
 class Autograd:
-    """The rules that both an autograd.Function and a library op follow. `ctx` is their context."""
+    """Saves inputs and computes derivatives, for the Functions in `routing.py` and for the library op."""
 
     def __init__(self, op: Definition, run_backward: Callable[..., Any] | None) -> None:
         self._op, self._run_backward = op, run_backward
@@ -98,7 +98,7 @@ class Autograd:
         self._constant_results = [index for index in range(op.results) if index not in differentiable]
 
     def save(self, ctx: Any, arguments: Sequence[Any], results: Tensors, needs: Sequence[bool]) -> None:
-        """Keeps the inputs that the needed gradients read, and no intermediate."""
+        """Saves in `ctx` the inputs that the needed gradients read. No intermediate value is saved."""
         names = read = self._names
         ctx.autograd = self
         ctx.by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
@@ -150,7 +150,7 @@ class Autograd:
     def tangents(
         self, ctx: Any, tangents: Optionals, results: Sequence[Unsaved], device: torch.device
     ) -> tuple[torch.Tensor | None, ...]:
-        """Forward mode. The backward pass is linear in its incoming gradients, and this is its transpose."""
+        """Computes forward-mode derivatives by transposing the backward pass, which is linear in `grads`."""
         needs = [tangent is not None for tangent in tangents]
         given = [tangent for tangent in tangents if tangent is not None]
         inexact = [
@@ -164,12 +164,12 @@ class Autograd:
             found = zip(self.gradients(ctx, spread(seeds), needs), tangents, strict=True)
             return [torch.zeros_like(t) if grad is None else grad for grad, t in found if t is not None]
 
-        # A linear function has the same derivative everywhere, but some gradients treat a zero specially.
+        # A linear function has one derivative everywhere. Ones avoid gradients' special cases at zero.
         ones = [torch.ones(results[i].shape, dtype=results[i].dtype, device=device) for i in inexact]
         return spread(torch.func.vjp(backward, *ones)[1](given) if ones else ())
 
     def _in_pieces(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
-        """The gradient of each value of the forward kernel, as a view of that of its result."""
+        """Splits the results' gradients into views, one for each value that the forward body returns."""
         found: list[torch.Tensor | None] = [None] * len(self._owners)
         for value, result, steps in Plan(self._op, arguments).bind(arguments).destinations():
             if (grad := grads[result]) is not None:
@@ -179,7 +179,7 @@ class Autograd:
     def _by_kernel(
         self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], wide: bool
     ) -> list[tuple[int, Any]]:
-        """The gradients that these incoming ones reach, each with the position of its argument."""
+        """Runs the backward kernel, and returns each gradient that it gives with its argument's position."""
         assert self._run_backward is not None
         wanted = [
             (bit, each)
@@ -201,7 +201,7 @@ class Autograd:
     def _by_eager(
         self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
     ) -> list[tuple[int, Any]]:
-        """The same by differentiating the body in eager PyTorch."""
+        """Does the job of `_by_kernel` by differentiating the forward body in eager PyTorch."""
         varying = [index for index, need in enumerate(needs) if need]
         # A saved tensor can still be wrapped for a transform that has ended. Any op unwraps it.
         arguments = [

@@ -1,4 +1,4 @@
-"""An op under `torch.func.vmap`."""
+"""Runs an op under `torch.func.vmap`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def mapped(
     dims: Sequence[int | None],
     size: int,
 ) -> tuple[torch.Tensor, ...]:
-    """The results for a batch of `size`, with the batch in front. `dims` says where each input has it."""
+    """The results for a batch of `size`, with the batch first. `dims` has each input's batch dimension."""
     arguments = [v if dim is None else v.movedim(dim, 0) for v, dim in zip(arguments, dims, strict=True)]
     pairs = list(zip(arguments, dims, strict=True))
 
@@ -34,7 +34,7 @@ def mapped(
         each = (run([v if dim is None else v[index] for v, dim in pairs]) for index in range(size))
         return tuple(torch.stack(results) for results in zip(*each, strict=True))
 
-    # Every tensor gets the batch, so that a shared parameter has a gradient for each sample.
+    # Unbatched tensors are expanded to the batch too, so that they get a gradient for each sample.
     rank = max(value.ndim for value in sample if isinstance(value, torch.Tensor))
 
     def aligned(value: Any, dim: int | None) -> Any:

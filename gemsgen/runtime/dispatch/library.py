@@ -1,4 +1,4 @@
-"""An op as `torch.library` knows it, for `torch.compile`, export, modes and tensor subclasses."""
+"""Registers an op with `torch.library`, for `torch.compile`, export, modes and tensor subclasses."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class LibraryOp:
         self._definition, self._run_directly, self._autograd = definition, run, autograd
         self._digest, self._knows_sharding = digest, False
         self._is_backward = definition.is_backward
-        self._slots: list[tuple[int, str]] = []  # a parameter's position, and a type of the schema's
+        self._slots: list[tuple[int, str]] = []  # each is a parameter's position and a type in the schema
         for index, parameter in enumerate(definition.parameters):
             kinds = {"Tensor" if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
             kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
@@ -72,7 +72,7 @@ class LibraryOp:
         return self._wanted(results, arguments)
 
     def flatten(self, arguments: Sequence[Any]) -> list[Any]:
-        """The library op's arguments for a call with these."""
+        """Converts the op's own arguments to those of its schema."""
         flat, placed = [], []
         for index, kind in self._slots:
             value = arguments[index]
@@ -96,12 +96,13 @@ class LibraryOp:
         return arguments
 
     def _wanted(self, each: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """Keeps the items whose bits are set in a backward op's last argument. A forward op keeps all."""
         return tuple(
             [item for bit, item in enumerate(each) if not self._is_backward or arguments[-1] >> bit & 1]
         )
 
     def _padded(self, wanted: Sequence[Any], arguments: Sequence[Any], filler: Any) -> list[Any]:
-        """The reverse of `_wanted`."""
+        """The reverse of `_wanted`: puts `filler()` in the place of each result that is not wanted."""
         remaining = iter(wanted)
         taken = self._wanted(range(self._definition.results), arguments)
         return [next(remaining) if bit in taken else filler() for bit in range(self._definition.results)]

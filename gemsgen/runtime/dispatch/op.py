@@ -1,4 +1,4 @@
-"""The way into an op: the cache that takes a call to its plan."""
+"""The entry point of every call of an op, and the cache in which a call finds its plan."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from .autograd import Autograd, backward_definition
 from .library import LibraryOp
 from .routing import PLAIN, Router
 
-# For one op on one thread; the oldest go first.
-MAX_KEYS = 512  # sets of shapes
-MAX_PLANS_PER_KEY = 12  # which differ in dtypes, strides or devices
+# Limits on the cached plans of one op on one thread. The oldest are dropped first.
+MAX_KEYS = 512  # a key is mainly the shapes of the arguments
+MAX_PLANS_PER_KEY = 12  # plans with the same key differ in dtypes, strides or devices
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_enabled = torch.is_grad_enabled
@@ -30,11 +30,11 @@ class Mode(Enum):
     """What can be passed as `out` besides tensors."""
 
     IN_PLACE = auto()  # write to the first tensor parameter, or to those that the op mutates
-    DIRECT = auto()  # PyTorch's machinery has seen this call already
+    DIRECT = auto()  # just launch: autograd, modes and tracers have seen this call already
 
 
 class _Plans(threading.local):
-    """Each thread has its own, so a plan's packed parameters need no lock."""
+    """The cache of plans. Each thread has its own, so a plan's packed kernel parameters need no lock."""
 
     def __init__(self) -> None:
         self.by_key: dict[tuple[Any, ...], tuple[Plan, ...]] = {}
@@ -53,14 +53,14 @@ class Op:
         self._router = Router(definition, self.run, self.run_directly, autograd, self.library_op)
 
     def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
-        """The path of every call. It is written for speed: a line here costs each call 1%."""
+        """Runs a call. Every call takes this path, so it is written for speed: a line here costs 1%."""
         own, mode = arguments, None
         if out is not None:
             mode = out if isinstance(out, Mode) else None
             arguments += (out,) if type(out) is torch.Tensor else self._outs(arguments, out)
         if _is_compiling() and mode is not Mode.DIRECT:
             return self._router.call_traced(own, arguments[len(own) :], mode is Mode.IN_PLACE)
-        # The key holds what a plan's guard does not check, and the shapes, which spread the plans.
+        # The key holds what `plan.fits` does not check, and also the shapes, so that few plans share a key.
         key: tuple[Any, ...] = (mode, _grad_enabled(), _default_dtype(), dual_level())
         tensors, addresses, scalars = [], [], []
         plan: Plan | None = None
@@ -89,7 +89,7 @@ class Op:
         return plan.run(arguments, addresses)
 
     def run_directly(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-        """On plain tensors, and unseen by autograd, modes and tracers."""
+        """Runs a call on plain tensors, unseen by autograd, modes and tracers."""
         results = self.run(tuple(arguments), Mode.DIRECT)
         return results if isinstance(results, tuple) else (results,)
 

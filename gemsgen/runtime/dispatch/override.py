@@ -20,7 +20,7 @@ from . import aten
 
 
 class _Slot:
-    """One overload for one kind of device, while any override has it. The latest of those serves it."""
+    """The replacement kernel for one ATen overload on one kind of device. The latest override serves it."""
 
     def __init__(self, overload: Any, key: str) -> None:
         self.users: list[tuple[Any, Any]] = []  # overrides, each with its bridge
@@ -33,7 +33,7 @@ class _Slot:
             self.library.impl(overload, self._kernel, key, with_keyset=True, allow_override=True)
 
     def _call_original(self, keyset: Any, *positional: Any, **keywords: Any) -> Any:
-        """The 2 of `x * 2` reaches Python as a number again, and has to go back as a tensor."""
+        """Calls ATen's kernel. The 2 of `x * 2` reaches us as a number, and must go back as a tensor."""
         operands = {index: positional[index] for index in self._tensors if index < len(positional)}
         arguments = list(positional)
         for index, value in operands.items():
@@ -60,9 +60,9 @@ _slots, _lock = vars(torch.library).setdefault("_gemsgen_overrides", ({}, thread
 
 
 class Override:
-    """In force from when it is made until `undo()`, or the end of its `with` block, for all threads.
+    """Replaces ATen's kernels on all threads, from its creation until `undo()` or the end of its `with`.
 
-    `served` counts the calls that ran as its kernels, and `passed_on` those handed to ATen's, by op.
+    For each op, `served` counts the calls that ran the package's kernel, and `passed_on` those left to ATen.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Override:
         bridges = [
             each for name in sorted(chosen) if usable for each in aten.bridges(package, ops[name], key)
         ]
-        self.ops = tuple(sorted({bridge.name for bridge in bridges}))  # those that it has put in place
+        self.ops = tuple(sorted({bridge.name for bridge in bridges}))  # the ops that are overridden
         with _lock:
             try:
                 for bridge in bridges:
@@ -113,7 +113,7 @@ class Override:
 
 
 def _as_tensor(number: Any, operands: list[Any]) -> torch.Tensor:
-    """A 0-dim tensor that promotes as the number does, at its full precision if that can be."""
+    """A 0-dim tensor that promotes as the number does, and keeps its full precision where possible."""
     exact = torch.tensor(number, dtype=meta.exact_dtype(number), device="cpu")
     other = next((value for value in operands if isinstance(value, torch.Tensor)), number)
     dtype = torch.result_type(other, number)
@@ -121,7 +121,7 @@ def _as_tensor(number: Any, operands: list[Any]) -> torch.Tensor:
 
 
 def _named(ops: Mapping[str, aten.Known], names: Iterable[str], argument: str) -> set[str]:
-    """An op goes by its name or an alias, and that covers its in-place and out forms."""
+    """Resolves names and aliases to the ops' own names. A name covers the op's in-place and out forms."""
     owners = {alias: name for name, op in ops.items() for alias in op.names}
     names = [names] if isinstance(names, str) else list(names)
     if unknown := [name for name in names if name not in owners]:

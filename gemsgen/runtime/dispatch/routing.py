@@ -1,7 +1,7 @@
-"""Calls that PyTorch's machinery has to see, by way of an autograd.Function or of a library op.
+"""Routes the calls that autograd, a transform or a tracer has to see: to a Function, or to a library op.
 
-Both ways are needed. Through a library op `torch.func.jvp` gives zeros and `torch.func.grad` raises, and a
-Function with a `jvp` breaks the graph of `torch.compile`. Each ends in the same launch.
+Both routes are needed. Through a `torch.library` op, `torch.func.jvp` gives zeros and `torch.func.grad`
+raises. An `autograd.Function` with a `jvp` breaks the graph of `torch.compile`. Both end in the same launch.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Router:
     """Takes one op's calls through the part of PyTorch that has to see them."""
 
     definition: Definition
-    run: Callable[..., Any]  # a new call of the op, which may be routed in its turn
+    run: Callable[..., Any]  # `Op.run`: a new call of the op, which may itself be routed
     run_directly: Callable[..., Tensors]  # a launch on plain tensors, which PyTorch does not see
     autograd: Autograd
     library_op: LibraryOp
@@ -50,7 +50,7 @@ class Router:
             return self.run((torch.tensor(arguments[0], device="cpu"), *arguments[1:]))
         arguments = self._kept_from_writes(arguments, outs, in_place)
         if torch_private.is_transformed():
-            # Dynamo gives up on a function under a transform, and would then try each that it calls.
+            # Dynamo cannot compile this under a transform, and would then try each function that it calls.
             results = torch.compiler.disable(_transformed)(self, arguments)
         elif _needs_library_op(tensors):
             results = self.library_op.call(arguments)
@@ -82,7 +82,7 @@ class Router:
         return arguments
 
     def _delivered(self, results: Tensors, outs: Tensors, in_place: bool) -> Any:
-        """What the call returns, after copying results to any tensors that it is to write."""
+        """Copies results to the `out=` or in-place tensors, if any, and returns what the call returns."""
         if outs:
             op = self.definition
             places = [i for i in range(len(results)) if not in_place or op.targets[i] is not None]
@@ -92,7 +92,7 @@ class Router:
 
 
 class _Recorded(torch.autograd.Function):
-    """For plain autograd. It has no `setup_context`, with which `apply` takes several times as long."""
+    """The Function for plain autograd. A `setup_context` would make its `apply` several times slower."""
 
     @staticmethod
     def forward(ctx: Any, router: Router, *arguments: Any) -> Tensors:
@@ -106,7 +106,7 @@ class _Recorded(torch.autograd.Function):
 
 
 class _Transformable(torch.autograd.Function):
-    """For `torch.func` and forward-mode autograd."""
+    """The Function for `torch.func` and forward-mode autograd."""
 
     @staticmethod
     def forward(router: Router, *arguments: Any) -> Tensors:

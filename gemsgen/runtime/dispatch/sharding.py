@@ -1,4 +1,4 @@
-"""How an op can run on the shards of DTensors. DTensor picks the way that costs the least to reach."""
+"""Lists the ways an op can run on the shards of DTensors. DTensor picks the cheapest to redistribute to."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def dummy(spec: Any) -> torch.Tensor:
 def strategies(
     call: Call, shapes: Sequence[Shape | None], reads_shapes: bool
 ) -> Iterator[tuple[list[Any], list[Any]]]:
-    """The placements of the results and of the tensor arguments, along one dimension of the mesh.
+    """Yields the valid placements of the results and the tensor arguments, on one dimension of the mesh.
 
-    No input is ever partial, so a partial one is reduced first.
+    No strategy takes a `Partial` input, so DTensor reduces such an input first.
     """
     from torch.distributed.tensor import Partial, Replicate, Shard
 

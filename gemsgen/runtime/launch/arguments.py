@@ -1,6 +1,7 @@
 """A kernel launch as data: an entry point, and a tree of arguments whose leaves are constants or slots.
 
-The tree compares and hashes without the slots' values, so it is also the key of a compiled variant.
+A slot is a run-time argument. The tree compares and hashes without the slots' values, so it is also the cache
+key of the compiled kernel.
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ class Number(Slot):
 
 
 class Launch(NamedTuple):
-    name: str  # of the kernel in a profile
+    name: str  # the kernel's name, as a profiler shows it
     entry: Any
     arguments: tuple[Any, ...]
     warps: int
@@ -70,11 +71,11 @@ class Launch(NamedTuple):
 
 
 def sealed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With a constant at the end, which whoever unpacks them leaves out.
+    """Appends a dummy constant to a tuple of arguments. The code that unpacks them has to drop it.
 
     Triton 3.6 works out a tuple's type when it fills in one of its leaves, and in a loop it rebuilds the
     tuple from that type. The constants in any inner tuple after the last leaf then become None. So a
-    tuple with both leaves and tuples has to end in a constant, as the named ones do.
+    tuple with both leaves and tuples has to end in a constant, as the schedules' named tuples do.
     """
     return (*arguments, 0)
 
@@ -99,7 +100,7 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _converted(value: Any, type: str) -> Any:
-    """A Python scalar as a C cast to `type` leaves it: integers wrap and floats overflow."""
+    """Converts a Python scalar as a C cast to `type` would: integers wrap and floats overflow."""
     if type == "fp64":
         return float(value)
     if type == "fp32":

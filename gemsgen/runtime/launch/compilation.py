@@ -1,4 +1,4 @@
-"""Compiles a launch's variant for a GPU, which need not be present."""
+"""Compiles the kernel of a launch for a GPU, which need not be present."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from typing import Any
 from ..lang import triton
 from .arguments import Launch, Slot, leaves, mapped
 
-# The interpreter patches triton.language while it runs, so the two must take turns. The lock is
-# kept on Triton's module because several generated packages can share a process.
+# The interpreter patches triton.language while it runs, so it must take turns with the compiler. The lock
+# is kept on Triton's module because several generated packages can share a process.
 TRITON_LOCK: threading.RLock = vars(triton).setdefault("_gemsgen_lock", threading.RLock())
-# While a thread has `is_set`, its calls of torch are our own and reach ATen's kernels, override or not.
+# While `BUSY.is_set`, a thread's torch calls are the runtime's own, so `dispatch/override.py` passes them on
+# to ATen's kernels.
 BUSY: threading.local = vars(triton).setdefault("_gemsgen_busy", threading.local())
 
 
 def compile_launch(launch: Launch, target: Any) -> Any:
-    """Triton's `CompiledKernel`.
+    """Returns Triton's `CompiledKernel` for the launch.
 
     The signature is spelled out, so Triton specialises on no value: a size of 1 or a multiple of 16
-    makes no new variant, and a Python float keeps the precision that its slot asks for.
+    causes no recompilation, and a Python float keeps the precision that its slot asks for.
     """
     entry = triton.JITFunction(launch.entry.fn, repr=lambda _: launch.name)
     types = mapped(lambda leaf: leaf.type if isinstance(leaf, Slot) else "constexpr", launch.arguments)

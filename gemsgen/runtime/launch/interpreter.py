@@ -1,7 +1,7 @@
 """Runs a launch on CPU tensors through Triton's interpreter, leaving Triton as it was afterwards.
 
 The interpreter lacks libdevice and inline assembly, rounds wrongly to bfloat16 and float8, cannot
-invert a uint8, and takes either zero for the larger. The stand-ins here use torch's CPU functions,
+invert a uint8, and does not order -0.0 below 0.0. The stand-ins here use torch's CPU functions,
 so a run proves indexing and dtypes, not a GPU's last bits.
 """
 
@@ -26,12 +26,15 @@ from .compilation import BUSY, TRITON_LOCK
 
 
 def _spaced(values: torch.Tensor) -> torch.Tensor:
-    """With gaps torch calls the C library. The remainder of a huge quotient is NaN in its vector routines."""
+    """The same values with a stride of 2, which makes torch call the C library for each element.
+
+    Torch's vectorised routines give NaN for the remainder of a huge quotient.
+    """
     return torch.stack([values, values], -1)[..., 0]
 
 
 def _rounded_once(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """The last bits of torch's float32 functions depend on the processor."""
+    """Runs a function in float64, as the last bits of torch's float32 functions depend on the processor."""
     return lambda *operands: function(*(_spaced(each.double()) for each in operands)).to(operands[0].dtype)
 
 
@@ -44,7 +47,7 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     "erfcx": _rounded_once(torch.special.erfcx),
     "ilogb": lambda x: torch.frexp(x)[1] - 1,
     "ldexp": lambda x, exponent: torch.from_numpy(np.ldexp(x.numpy(), exponent.numpy())),
-    "log1p": _rounded_once(lambda x: torch.from_numpy(np.log1p(x.numpy()))),  # torch's loses subnormals
+    "log1p": _rounded_once(lambda x: torch.from_numpy(np.log1p(x.numpy()))),  # torch's log1p loses subnormals
     "nearbyint": torch.round,
 }
 # The dtypes that NumPy lacks, which the interpreter keeps as integers.
@@ -52,6 +55,8 @@ _AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": tor
 
 
 def _flushing(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Makes a function treat subnormal inputs and results as zero, as the GPU's `ftz` instructions do."""
+
     def flush(x: torch.Tensor) -> torch.Tensor:
         return torch.where(x.abs() < torch.finfo(x.dtype).tiny, x * 0, x)
 
@@ -119,7 +124,7 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(
             patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
         )
-        # Triton 3.6's own fails on NumPy 2.4.
+        # Triton 3.6's own `__index__` fails on NumPy 2.4.
         stack.enter_context(patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.flat[0])))
         stand_ins: dict[str, Any] = {name: _elementwise(function) for name, function in _LIBDEVICE.items()}
         stack.enter_context(patch.multiple(libdevice, **stand_ins))
@@ -149,14 +154,14 @@ def _cast(source: Any, to: Any) -> Any:
         data = torch.from_numpy(data.copy()).view(own).float().numpy()
     if narrow := _AS_BITS.get(to.scalar.name):
         value = torch.from_numpy(data.astype(np.float32))
-        if narrow.itemsize == 1:  # as the GPU's instruction does
+        if narrow.itemsize == 1:  # saturate, as the GPU's conversion to float8 does
             value = value.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
         data = value.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16).numpy()
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(to)), to.scalar)
 
 
 def _splat(block: Any, value: Any) -> Any:
-    """The interpreter's own takes a comparison's result to have its operands' dtype."""
+    """Replaces the interpreter's splat, which gives a comparison's result the dtype of its operands."""
     return interpreter.TensorHandle(
         np.full(block.shape, value.data.flat[0], value.data.dtype), value.dtype.scalar
     )
@@ -167,7 +172,7 @@ def _all_ones(dtype: Any) -> Any:
 
 
 def _extreme(choose: Callable[..., Any], a: Any, b: Any) -> Any:
-    """On a GPU, -0 is less than 0."""
+    """A minimum or maximum in which -0.0 is less than 0.0, as it is on a GPU."""
     zero = np.copysign(0, choose(np.copysign(1, a.data), np.copysign(1, b.data)))
     data = np.where((a.data == 0) & (b.data == 0), zero, choose(a.data, b.data))
     return interpreter.TensorHandle(data.astype(a.data.dtype), a.dtype.scalar)

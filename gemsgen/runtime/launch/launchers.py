@@ -33,7 +33,7 @@ class Launcher(Protocol):
 
 
 def for_gpu(launch: Launch, device: int, addresses: int) -> Launcher:
-    """`device` has to be the current one, now and at each start."""
+    """Compiles a launch unless it is cached. `device` must be the current GPU, now and at each start."""
     key = (launch.name, launch.entry, launch.arguments, launch.warps, device)
     if key not in _kernels:
         with TRITON_LOCK:
@@ -49,7 +49,7 @@ def for_gpu(launch: Launch, device: int, addresses: int) -> Launcher:
 
 
 class TritonLauncher:
-    """Triton's public way to start a compiled kernel."""
+    """Starts a compiled kernel through Triton's public launcher."""
 
     def __init__(self, kernel: Any, launch: Launch) -> None:
         self._run = kernel[(launch.programs, 1, 1)]
@@ -128,7 +128,7 @@ def _target(device: int) -> Any:
 
 @cache
 def _driver() -> Any:
-    """NVIDIA's driver library, if it is what runs this torch's GPUs."""
+    """NVIDIA's driver library, or None if it is missing or too old, or if torch is built for ROCm."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:

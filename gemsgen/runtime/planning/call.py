@@ -1,7 +1,7 @@
-"""What an op's `bind` function returns: the inputs that one call gives the kernel, and where its values go.
+"""What an op's `bind` function returns: the inputs that one call gives the body, and where its values go.
 
-Wherever a dtype is asked for here, the `Meta` of a step can stand in its place. It means the dtype in which
-that step is computed, which is float32 for a half.
+Wherever a dtype is asked for here, the `Meta` of a step of the formula can be given instead. It means the
+dtype in which that step is computed, which is float32 for a half.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ class Load(NamedTuple):
     """An input that the kernel reads with `load`, which converts it to `step`'s dtype."""
 
     source: Any  # a tensor's Meta, or the number that a call passes in a tensor's place
-    step: Meta | torch.dtype | None = None  # by default the source itself
+    step: Meta | torch.dtype | None = None  # if None, the dtype in which the source itself is computed
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,7 +40,10 @@ class Scalar(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A tensor that a call computes. It takes one of the kernel's values, or one for each of its pieces."""
+    """A tensor that a call computes. It takes one of the body's values, or one for each of its pieces.
+
+    The result of a `cat` has pieces, and so has the gradient of an argument that is read through views.
+    """
 
     meta: Any  # a Meta; in a backward pass, None if the gradient is not wanted
     # The views of the result that the values fill. A piece is None if this call's options leave it out.
@@ -48,11 +51,11 @@ class Result(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """Where one of the kernel's values goes."""
+    """Where one of the body's values is written."""
 
-    value: int  # its position among those that the kernel returns
-    result: int
-    steps: tuple[Any, ...]  # the steps of `view_steps.py` that lead from the result to its piece
+    value: int  # the value's position among those that the body returns
+    result: int  # the position in `Call.results`
+    steps: tuple[Any, ...]  # the steps of `shapes/view_steps.py` that select the piece from the result
 
 
 class Call(NamedTuple):
@@ -75,7 +78,7 @@ class Call(NamedTuple):
         return {name: each for name, each in self.inputs.items() if type(each) is Load}
 
     def destinations(self) -> Iterator[Destination]:
-        """One for each value that this call wants."""
+        """Yields a destination for each of the body's values that this call wants."""
         value = 0
         for index, result in enumerate(self.results):
             paths = [piece.steps if type(piece) is Meta else None for piece in result.pieces] or [()]

@@ -1,4 +1,4 @@
-"""Runs a bound call in eager PyTorch: where no kernel can run, and for derivatives that no kernel gives."""
+"""Runs a `Call` in eager PyTorch: where no kernel can run, and for derivatives that no kernel gives."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .call import Call, Load, Scalar
 
 def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """The call's results, with their dtypes and shapes, by torch ops that autograd can follow."""
-    # Some of torch's GPU ops refuse a CPU tensor beside their own, so numbers are made on the GPU too.
+    # Some of torch's GPU ops refuse a CPU tensor as an operand, so constants are made on the GPU too.
     with device if device.type == "cuda" else torch.device("cpu"):
         arguments = (_argument(call.inputs[name], tensors, device) for name in parameter_names(call.body)[1:])
         returned = in_torch.body_in_torch(call.body)(None, *arguments)
@@ -38,7 +38,7 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
 
 
 def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The results with the strides that `call` gives them, and sharing memory with nothing else."""
+    """Copies any result that has other strides than `call` gives it, or shares memory with another tensor."""
     taken = list(inputs)
     new: list[torch.Tensor] = []
     for result, wanted in zip(results, call.metas().values(), strict=True):
@@ -72,7 +72,7 @@ def _expanded(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 def _assembled(
     wanted: Meta, pieces: Sequence[tuple[Any, torch.Tensor]], adds: bool, device: torch.device
 ) -> torch.Tensor:
-    """One result from its pieces, each with the steps to its view. `adds` says that they may overlap."""
+    """Builds a result from pairs of view steps and values. `adds` says that the pieces may overlap."""
     if len(pieces) == 1 and all(type(step) is view_steps.Regroup for step in pieces[0][0]):
         value = pieces[0][1].to(wanted.dtype)
         return value.reshape(wanted.shape) if pieces[0][0] else value

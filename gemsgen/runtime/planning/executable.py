@@ -37,7 +37,7 @@ class Executable:
     ) -> None:
         """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments.
 
-        `outs` are the last of the arguments, by the positions of the results that are written to them.
+        `outs` maps a result's position to the tensor that it is written to. Those are the last arguments.
         """
         results = call.metas()
         fresh = {index: result for index, result in results.items() if index not in outs}
@@ -50,7 +50,7 @@ class Executable:
         launches, scratch = planned.launches, planned.scratch
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
-        # These two hold positions among the outs and the allocations.
+        # `order` and `unwritten` index the list that `run` builds: the outs, and then the allocations.
         self.order = [list(targets).index(index) for index in results]
         self.unwritten = [list(targets).index(index) for index in planned.unwritten]
         is_float_mean = call.is_mean and all(each.dtype.is_floating_point for each in results.values())
@@ -84,7 +84,7 @@ class Executable:
         return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
 
     def _run_usual(self) -> Run:
-        """`run` for one new tensor from one launch on a GPU, without its loops and look-ups."""
+        """Returns a faster `run`, without loops or look-ups, for one new tensor from one launch on a GPU."""
         ((shape, strides, dtype),), start = self.allocations, self.launchers[0].start
         empty, current_device, gpu = self.empty, torch_private.current_device, self.gpu
         several_gpus = torch.cuda.device_count() > 1
@@ -107,7 +107,7 @@ class Executable:
 
 
 def key_of(call: Call) -> tuple[Any, ...]:
-    """All of a call that decides its launches, which is everything but the values of its numbers."""
+    """The cache key of a call's launches: everything in the call but the values of its numbers."""
     key = [call.terms, call.is_mean, *call.results]
     for given in call.inputs.values():
         if type(given) is Scalar:
@@ -121,7 +121,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
 def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The values of the inputs that are passed as numbers.
 
-    `tensors` holds those of the 0-dim CPU tensors that stand beside GPU tensors.
+    `tensors` holds the values of any 0-dim CPU tensors in a GPU call, by name.
     """
     numbers = {}
     for name, given in call.inputs.items():

@@ -1,7 +1,8 @@
-"""Treats a tensor with a step of 2 or 4, as in `x[..., 1::2]`, as one of wider words with no gaps.
+"""Treats a tensor with a stride of 2 or 4, such as `x[..., 1::2]`, as a gapless tensor of wider words.
 
-Triton moves such elements one at a time, and words in vectors. A load picks its element out of each word.
-A store needs the whole word, so it is for outputs that fill one between them, as the parts of a stack do.
+Triton moves strided elements one at a time, but words in vectors. A load picks its element out of each word.
+A store has to write the whole word, so it works only for outputs that together fill one, as the parts of a
+`stack` along the last dimension do.
 """
 
 from __future__ import annotations
@@ -22,17 +23,20 @@ class Word(NamedTuple):
 
 
 def word_of(tensor: Meta, misalignment: int) -> Word:
-    """A word is aligned, so to read all of it never leaves the memory that holds its element."""
-    steps = [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1 and stride]
-    lanes, itemsize = min(steps, default=1), tensor.dtype.itemsize
+    """The word to access a tensor in, or a word of one lane if the tensor does not suit.
+
+    Words are aligned, so reading a whole one never goes outside the memory that holds its element.
+    """
+    used = [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1 and stride]
+    lanes, itemsize = min(used, default=1), tensor.dtype.itemsize
     usable = lanes in (2, 4) and lanes * itemsize <= MAX_BYTES and tensor.dtype not in (torch.bool, *FLOAT8S)
-    if not usable or tensor.stream or any(step % lanes for step in steps) or misalignment % itemsize:
+    if not usable or tensor.stream or any(stride % lanes for stride in used) or misalignment % itemsize:
         return Word()
     return Word(lanes, (misalignment // itemsize + tensor.offset) % lanes)
 
 
 def filled_words(pieces: Mapping[int, Meta], misalignment: int) -> list[tuple[int, ...]]:
-    """The groups of one result's pieces that are the lanes of the same words, in order."""
+    """Groups the pieces of one result that together fill whole words. A group has their keys, by lane."""
     keys = {(view.shape, view.strides, view.offset): key for key, view in pieces.items()}
     groups = []
     for view in pieces.values():

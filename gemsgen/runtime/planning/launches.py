@@ -1,4 +1,4 @@
-"""Turns a bound call into kernel launches."""
+"""Turns the `Call` that an op's `bind` function returns into kernel launches."""
 
 from __future__ import annotations
 
@@ -31,14 +31,18 @@ class Launches:
         targets: Mapping[int, Buffer],
         addresses: int,
     ) -> None:
-        """`places` holds the tensor arguments on the kernel's device, and `targets` the results' tensors."""
+        """`places` locates the tensor arguments on the kernel's device, and `targets` the results.
+
+        `addresses` is the length of the call's list of addresses before any temporaries are added.
+        """
         self.launches: list[Launch] = []
-        self.scratch: list[Meta] = []  # allocated for each call; their addresses follow the first `addresses`
+        self.scratch: list[Meta] = []  # temporaries, allocated for each call; their addresses come last
         self._addresses = addresses
         dtypes = {index: result.dtype for index, result in call.metas().items()}
         targets = dict(targets)
 
-        # Overlapping pieces of a half are added up in a float32 temporary, so that the sum is rounded once.
+        # Overlapping pieces of a half-precision result are added up in a float32 temporary, so that the sum
+        # is rounded once.
         pieces = packing.pieces(call, {index: target.meta for index, target in targets.items()})
         halves = {p.result: targets[p.result] for p in pieces if p.overlaps and p.view.dtype in meta.NARROW}
         for index, half in halves.items():
@@ -53,7 +57,7 @@ class Launches:
         sources = {key: source for key, source in sources.items() if source.name in places or source.stream}
         split = subdimensions.Splits([*sources.values(), *(piece.view for piece in pieces)]).applied
         pieces = [piece._replace(view=split(piece.view)) for piece in pieces]
-        # The results that no launch writes in full, which have to be filled first.
+        # The results that the launches do not write in full. These are filled first, with 0 or NaN.
         self.unwritten = [
             index
             for index, target in targets.items()
@@ -84,12 +88,12 @@ class Launches:
             self._pass(f"{name}_round", passes.copy, half, source=targets[index])
 
     def _pass(self, name: str, body: Any, target: Buffer, /, **inputs: Buffer) -> None:
-        """A launch of one of the runtime's own bodies."""
+        """Adds a launch of one of the bodies in `schedules/passes.py`."""
         output = Output(target, target.meta.dtype)
         self._pointwise(name, _reading(body, inputs), target.meta.shape, inputs, [output])
 
     def _by_shape(self, name: str, call: Call, inputs: Inputs, outputs: Sequence[Output]) -> None:
-        """Outputs share a launch if they broadcast to the largest of them."""
+        """Adds pointwise launches. Outputs share one if they broadcast to the largest of them."""
         while outputs:
             largest = max(map(_shape, outputs), key=lambda shape: (math.prod(shape), len(shape)))
             together = [output for output in outputs if strides.broadcasts(_shape(output), largest)]
@@ -109,7 +113,7 @@ class Launches:
     def _sums(
         self, name: str, call: Call, inputs: Inputs, outputs: Sequence[Output], is_later_pass: bool
     ) -> None:
-        """For values that are summed down to their outputs' shapes. Some may have the terms' own shape."""
+        """Adds the launches that sum the body's values down to each output's shape, if that is smaller."""
         assert call.terms is not None
         dims = {output: packing.summed_dims(_shape(output), call.terms.shape) for output in outputs}
         whole = [output for output in outputs if not dims[output]]
@@ -117,7 +121,7 @@ class Launches:
         if whole and not pending:
             self._pointwise(name, call, call.terms.shape, inputs, whole)
         while pending:
-            # Sums that have no summed dimension in common, as a row and a column, take a launch each.
+            # Sums with no summed dimension in common, such as row sums and column sums, take a launch each.
             common, totals = dims[pending[0]], []
             for output in pending:
                 if common & dims[output]:
@@ -135,7 +139,10 @@ class Launches:
         totals: Sequence[Output],
         is_later_pass: bool,
     ) -> None:
-        """One launch of the schedule that sums, and a later pass for each output that gets partial sums."""
+        """Adds one launch of `summed`, and a later pass for each of `totals` that gets only partial sums.
+
+        The same launch writes the outputs in `whole`, which need no summing.
+        """
         terms = call.terms
         assert terms is not None
         tensors = [
@@ -154,8 +161,8 @@ class Launches:
         for total, own, each in zip(totals, dense, sums, strict=True):
             accumulator, target = _accumulator(terms.dtype, total.dtype), total
             if each.parts > 1 or not strides.is_dense(own.shape, total.buffer.meta.strides):
-                steps = (math.prod(own.shape), *own.strides)
-                partial = self._new_scratch(accumulator, (each.parts, *own.shape), steps)
+                partial_strides = (math.prod(own.shape), *own.strides)
+                partial = self._new_scratch(accumulator, (each.parts, *own.shape), partial_strides)
                 target = total._replace(buffer=partial, dtype=accumulator)
                 unfinished.append((partial, total))
             divisor = ABSENT if total.divisor is None or each.parts > 1 else (Size("i64", total.divisor),)
@@ -171,9 +178,9 @@ class Launches:
             later = name if is_later_pass else f"{name}_partials"
             self._sums(later, rest, partials, [total._replace(values=((0,),))], is_later_pass=True)
 
-    def _new_scratch(self, dtype: torch.dtype, shape: Shape, steps: Shape | None = None) -> Buffer:
-        steps = strides.dense(shape, reversed(range(len(shape)))) if steps is None else steps
-        self.scratch.append(Meta(meta.compute_dtype(dtype), shape, steps, "scratch"))
+    def _new_scratch(self, dtype: torch.dtype, shape: Shape, order: Shape | None = None) -> Buffer:
+        order = strides.dense(shape, reversed(range(len(shape)))) if order is None else order
+        self.scratch.append(Meta(meta.compute_dtype(dtype), shape, order, "scratch"))
         return Buffer(self.scratch[-1], Place(self._addresses + len(self.scratch) - 1))
 
     def _add(self, name: str, schedule: Any, arguments: tuple[Any, ...], chosen: layout.Layout) -> None:
@@ -184,11 +191,12 @@ class Launches:
 
 
 def _reading(body: Any, inputs: Inputs) -> Call:
+    """A `Call` for a body that takes just these tensors."""
     return Call(body, {name: Load(buffer.meta) for name, buffer in inputs.items()}, [])
 
 
 def _read_by(shape: Shape, inputs: Inputs) -> dict[str, Buffer]:
-    """The inputs that broadcast to a launch's shape. The others can have no part in its outputs."""
+    """The inputs that broadcast to a launch's shape. The others cannot affect its outputs."""
     return {key: each for key, each in inputs.items() if strides.broadcasts(each.meta.shape, shape)}
 
 
@@ -201,7 +209,7 @@ def _strided(shape: Shape, inputs: Inputs, outputs: Sequence[Output]) -> list[la
 def _arguments(
     call: Call, shape: Shape, inputs: Inputs, outputs: Sequence[Output], accesses: Sequence[layout.Access]
 ) -> tuple[Any, ...]:
-    """The first arguments of every schedule. `accesses` are in the order of `_strided`."""
+    """The three arguments that every schedule starts with. `accesses` are in the order of `_strided`."""
     pairs = zip(_read_by(shape, inputs).items(), accesses[len(outputs) :], strict=True)
     read = {key: (buffer, access) for (key, buffer), access in pairs}
     written = tuple(map(operands.output_operand, outputs, accesses))

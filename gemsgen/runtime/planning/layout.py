@@ -13,22 +13,22 @@ from ..shapes import strides as geometry
 VECTOR_BYTES = 16  # the widest access that a thread can make
 SECTOR_BYTES = 32  # the least that a cache fetches
 WARP = 32
-FEW = 128  # elements, for one program with a thread for each
-THIN = 12  # rows, as for the three channels of an image
-# Room for the indices of a last, partly masked tile, which must not wrap either.
+FEW = 128  # up to this many elements fit one program that has a thread for each
+THIN = 12  # up to this many rows count as thin, as the three channels of an image do
+# Indices are int32 below this. The margin keeps those of a last, partly masked tile from overflowing.
 INT32_LIMIT = 2**31 - 2**16
 
 
 class Strided(NamedTuple):
-    """One operand, as the planner sees it."""
+    """One tensor of a launch, reduced to what the layout rules look at."""
 
-    strides: tuple[int, ...]  # over the iteration's dimensions; 0 where it is broadcast
+    strides: tuple[int, ...]  # one for each dimension of the launch; 0 where the tensor is broadcast
     itemsize: int
     misalignment: int  # its address modulo VECTOR_BYTES
 
 
 class Access(NamedTuple):
-    """The fields of `access.Operand` that follow from the layout."""
+    """The fields of an `Operand` (see `schedules/access.py`) that follow from the layout."""
 
     strides: tuple[Any, ...]
     dense: bool
@@ -38,7 +38,7 @@ class Access(NamedTuple):
 
 
 class Layout(NamedTuple):
-    space: Any  # a schedule's record
+    space: Any  # the schedule's last argument: a `Linear`, `Tiled` or `Summed`
     accesses: list[Access]
     warps: int
     programs: int
@@ -49,8 +49,8 @@ def pointwise(
 ) -> Layout:
     """The layout of a kernel that visits each element once, in the memory order of `tensors[0]`.
 
-    A `long` body, as a backward one is, is worth a variant for a few elements. Then its time goes to
-    fetching the code, which is shortest without vectors.
+    `long` says that the body is long, as a backward one is. On a few elements such a kernel spends its time
+    fetching its code, so it gets a variant without vectors, whose code is shortest.
     """
     sizes, tensors = merged(shape, tensors)
     if long and math.prod(sizes) <= FEW:
@@ -59,11 +59,11 @@ def pointwise(
     if across is not None:
         return _tiled(sizes, tensors, across)
     # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
-    # Warps that wait for each other do best in small programs, with more in flight for each.
+    # If the body votes, its warps wait for each other, and do best in small programs with more in flight.
     warps, least_bytes = (2, 6) if votes else (4, 4)
     layout = _linear(sizes, tensors, warps, per_thread=8)
     large = _streamed(sizes, tensors)
-    moved = [(v, a) for v, a in zip(tensors, layout.accesses, strict=True) if v in large]
+    moved = [(t, a) for t, a in zip(tensors, layout.accesses, strict=True) if t in large]
     narrow = any(access.column_align == 1 and tensor.strides[0] for tensor, access in moved)
     if narrow or sum(tensor.itemsize for tensor in large) < least_bytes:
         return _linear(sizes, tensors, warps, per_thread=16)
@@ -71,30 +71,30 @@ def pointwise(
 
 
 def merged(shape: Sequence[int], tensors: Sequence[Strided]) -> tuple[list[int], list[Strided]]:
-    """Orders dimensions fastest first, and joins neighbours that every operand steps through as one."""
+    """Orders dimensions fastest first, and merges neighbours that are contiguous in every tensor."""
     dims = [dim for dim in reversed(range(len(shape))) if shape[dim] > 1]
     dims.sort(key=lambda dim: tensors[0].strides[dim] or math.inf)
     sizes: list[int] = []
-    steps: list[list[int]] = []
+    by_dim: list[list[int]] = []
     for dim in dims:
-        step = [tensor.strides[dim] for tensor in tensors]
-        if sizes and all(s == last * sizes[-1] for s, last in zip(step, steps[-1], strict=True)):
+        strides = [tensor.strides[dim] for tensor in tensors]
+        if sizes and all(s == last * sizes[-1] for s, last in zip(strides, by_dim[-1], strict=True)):
             sizes[-1] *= shape[dim]
         else:
             sizes.append(shape[dim])
-            steps.append(step)
+            by_dim.append(strides)
     if not sizes:
-        sizes, steps = [1], [[1] * len(tensors)]
-    return sizes, [v._replace(strides=tuple(s[i] for s in steps)) for i, v in enumerate(tensors)]
+        sizes, by_dim = [1], [[1] * len(tensors)]
+    return sizes, [t._replace(strides=tuple(s[i] for s in by_dim)) for i, t in enumerate(tensors)]
 
 
 def _distinct(sizes: Sequence[int], tensor: Strided) -> int:
-    """How many different elements of the operand are touched."""
+    """How many different elements of the tensor the launch touches."""
     return math.prod(size for size, stride in zip(sizes, tensor.strides, strict=True) if stride)
 
 
 def _streamed(sizes: Sequence[int], tensors: Sequence[Strided]) -> list[Strided]:
-    """The operands that make the memory traffic; the rest stay in the caches."""
+    """The tensors that are large enough to make the memory traffic. The others stay in the caches."""
     largest = max(_distinct(sizes, tensor) for tensor in tensors)
     return [tensor for tensor in tensors if _distinct(sizes, tensor) * 2 > largest]
 
@@ -104,10 +104,10 @@ def vector_width(sizes: Sequence[int], tensors: Sequence[Strided]) -> int:
 
 
 def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
-    """The fastest dimension of an operand that would be read across its grain."""
-    if sizes[0] < WARP:  # then a run of elements in order already spans the next dimension
+    """The fastest dimension of a tensor that is transposed relative to `tensors[0]`, or None if none is."""
+    if sizes[0] < WARP:  # then the consecutive elements of one warp already span the next dimension
         return None
-    # Even an operand that stays in the L2 cache is slow to read a sector for each element.
+    # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
     for tensor in sorted(tensors, key=lambda tensor: -_distinct(sizes, tensor)):
         stride, dim = min((s or math.inf, dim) for dim, s in enumerate(tensor.strides))
         if stride < tensor.strides[0] and stride * tensor.itemsize < SECTOR_BYTES:
@@ -116,12 +116,15 @@ def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | Non
 
 
 def index_type(sizes: Sequence[int], tensors: Sequence[Strided]) -> str:
-    reach = (sum(s * (n - 1) for s, n in zip(v.strides, sizes, strict=True)) for v in tensors)
+    reach = (sum(s * (n - 1) for s, n in zip(t.strides, sizes, strict=True)) for t in tensors)
     return "i32" if max(math.prod(sizes), *reach) < INT32_LIMIT else "i64"
 
 
 def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:
-    """The bytes to which each vector of `width` elements along `dim` is aligned, or 1."""
+    """The bytes to which each vector of `width` elements along `dim` is aligned, or 1 if they are not.
+
+    The first vector starts after `head` elements.
+    """
     wanted = min(VECTOR_BYTES, width * tensor.itemsize)
     others = [stride for other, stride in enumerate(tensor.strides) if other != dim]
     starts = [tensor.misalignment + head * tensor.itemsize, *(s * tensor.itemsize for s in others)]
@@ -129,10 +132,12 @@ def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:
 
 
 def stride_slots(tensor: Strided, index: str) -> tuple[Any, ...]:
+    """The strides as kernel arguments: 0 and 1 are compile-time constants, and others come at run time."""
     return tuple(stride if stride in (0, 1) else Size(index, stride) for stride in tensor.strides)
 
 
 def divisor(size: int, index: str) -> Divisor:
+    """The constants with which a kernel divides an int32 index by `size` with a multiply and a shift."""
     if index == "i64":
         return Divisor(Size(index, size), 0, 0)
     bits = (size - 1).bit_length()
@@ -148,7 +153,7 @@ def _head(sizes: Sequence[int], tensors: Sequence[Strided], width: int) -> int:
     def wide_bytes(head: int) -> int:
         return sum(tensor.itemsize for tensor in tensors if alignment(tensor, 0, width, head) > 1)
 
-    return max(range(width), key=wide_bytes) if any(v.misalignment for v in tensors) else 0
+    return max(range(width), key=wide_bytes) if any(t.misalignment for t in tensors) else 0
 
 
 def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: int) -> Layout:
@@ -166,7 +171,7 @@ def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: in
 
     accesses = [access(tensor) for tensor in tensors]
     large = _streamed(sizes, tensors)
-    if width == 1 or all(a.column_align == 1 for v, a in zip(tensors, accesses, strict=True) if v in large):
+    if width == 1 or all(a.column_align == 1 for t, a in zip(tensors, accesses, strict=True) if t in large):
         accesses = [each._replace(column_align=1) for each in accesses]
         width, head, whole = 1, 0, True
     vectors = (count - head) // width
@@ -190,7 +195,7 @@ def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
     tensors = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
     index = index_type(sizes, tensors)
     width = vector_width(sizes, tensors)
-    # One unit for both axes keeps the number of variants small.
+    # Using one vector width for both axes keeps the number of compiled variants small.
     unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
     rows, columns, warps = _tile_shape(sizes[1], unit)
     accesses = [
@@ -204,7 +209,7 @@ def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
 
 
 def _tile_shape(rows: int, unit: int) -> tuple[int, int, int]:
-    """Rows, columns and warps. Without vectors each element takes registers for its own address."""
+    """A tile's rows, columns and warps. It is smaller without vectors, as each address takes registers."""
     if rows <= THIN:
         return 4, 512, 4
     return (64, 64, 8) if unit > 1 else (32, 64, 4)

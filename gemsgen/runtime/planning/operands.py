@@ -1,4 +1,4 @@
-"""Describes the tensors of a launch: to the layout rules, and as the arguments of a schedule."""
+"""Describes the tensors of a launch, both for `layout.py` and as the arguments of a schedule."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Place(NamedTuple):
     negated: bool = False  # torch's lazy negation bit
 
 
-BY_VALUE = Place(-1)  # for a 0-dim CPU tensor beside GPU tensors, which is passed as a number
+BY_VALUE = Place(-1)  # the place of a 0-dim CPU tensor in a GPU call, which is passed as a number
 
 
 class Buffer(NamedTuple):
@@ -41,7 +41,7 @@ class Output(NamedTuple):
     """A buffer that a launch writes."""
 
     buffer: Buffer
-    dtype: torch.dtype  # the result's, to which values are rounded first; an `out=` tensor's may differ
+    dtype: torch.dtype  # values are rounded to this, the result's dtype, before any cast for `out=`
     # The positions of the body's values that are added up to give an element. If the buffer is written in
     # whole words, there is one such entry for each lane of a word.
     values: tuple[tuple[int, ...], ...] = ((0,),)
@@ -49,11 +49,12 @@ class Output(NamedTuple):
 
 
 def in_words(buffer: Buffer) -> Buffer:
+    """The buffer, set to be accessed in the wider words of `interleaving.py` if its strides allow that."""
     return buffer._replace(word=interleaving.word_of(buffer.meta, buffer.place.misalignment))
 
 
 def interleaved(outputs: Sequence[Output]) -> list[Output]:
-    """The same outputs, with those that fill whole words between them joined into one."""
+    """Joins the outputs that together fill whole words, such as `y[::2]` and `y[1::2]`, into one output."""
     joined = dict(enumerate(outputs))
     for place in dict.fromkeys(output.buffer.place for output in outputs):
         views = {i: output.buffer.meta for i, output in enumerate(outputs) if output.buffer.place == place}
@@ -67,13 +68,13 @@ def interleaved(outputs: Sequence[Output]) -> list[Output]:
 def strided(buffer: Buffer, shape: Shape) -> layout.Strided:
     """The buffer as the layout rules see it, in a launch over `shape`."""
     tensor = buffer.meta
-    steps = strides.expanded(tensor.shape, tensor.strides, shape)
+    broadcast = strides.expanded(tensor.shape, tensor.strides, shape)
     if tensor.stream:  # random numbers move no bytes, and their alignment is in elements
-        return layout.Strided(steps, 1, tensor.offset % layout.VECTOR_BYTES)
+        return layout.Strided(broadcast, 1, tensor.offset % layout.VECTOR_BYTES)
     (lanes, lane), itemsize = buffer.word, tensor.dtype.itemsize
     start = buffer.place.misalignment + (tensor.offset - lane) * itemsize
     return layout.Strided(
-        tuple(step // lanes for step in steps), lanes * itemsize, start % layout.VECTOR_BYTES
+        tuple(stride // lanes for stride in broadcast), lanes * itemsize, start % layout.VECTOR_BYTES
     )
 
 
@@ -86,8 +87,8 @@ def body_arguments(
 ) -> tuple[Any, ...]:
     """The body's arguments after its first, `at`.
 
-    `tensors` names the inputs that are in memory, and `read` has those of them that this launch reads. The
-    others cannot reach its outputs, so the body gets a zero in their place.
+    `tensors` names all the inputs that are in memory, and `read` holds the ones that this launch reads. The
+    others cannot affect its outputs, so the body gets a zero in their place.
     """
 
     def argument(name: str) -> Any:

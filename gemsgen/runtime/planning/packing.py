@@ -1,4 +1,8 @@
-"""Fits a kernel's values into its results, where they are pieces of a cat or of a packed gradient."""
+"""Works out which piece of a result each of the body's values is written to.
+
+A result has several pieces if it comes from a `cat`, or if it is the gradient of an argument that the formula
+reads through several views, such as the two halves of `x.chunk(2)`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from .call import Call
 class Piece(NamedTuple):
     result: int
     view: Meta  # of that result's tensor
-    values: tuple[int, ...]  # the positions of the kernel's values that are added up to fill it
+    values: tuple[int, ...]  # the positions of the body's values that are added up to fill it
     overlaps: bool = False  # it shares elements with an earlier piece, so a later launch has to add it
 
 
@@ -42,7 +46,7 @@ def term_count(call: Call, shape: tuple[int, ...]) -> int:
 
 
 def summed_dims(shape: tuple[int, ...], terms: tuple[int, ...]) -> set[int]:
-    """The dimensions over which terms of the second shape are summed, to give a result of the first."""
+    """The dimensions of the shape `terms` that are summed over to give a result of `shape`."""
     padded = (1,) * (len(terms) - len(shape)) + shape
     return {dim for dim, size in enumerate(terms) if padded[dim] != size}
 
@@ -54,7 +58,7 @@ def is_covered(result: int, target: Meta, found: Sequence[Piece]) -> bool:
 
 
 def can_replace(call: Call, result: int, argument: str) -> bool:
-    """Whether a result can be written over an argument: each element is read only where it is written."""
+    """Whether a result can overwrite an argument, as each element is read only where it is written."""
     destinations = list(call.destinations())
     shapes = {view_steps.replayed(call.results[each.result].meta, each.steps).shape for each in destinations}
     written = [each.steps for each in destinations if each.result == result]
@@ -64,7 +68,10 @@ def can_replace(call: Call, result: int, argument: str) -> bool:
 
 
 def _has_terms(call: Call, shape: tuple[int, ...]) -> bool:
-    """False for a sum of nothing, and for a gradient that this launch's incoming gradients do not reach."""
+    """Whether anything is summed into a piece of this shape.
+
+    Nothing is if the sum is empty, or if this launch's incoming gradients do not reach the piece.
+    """
     return call.terms is None or (0 not in call.terms.shape and strides.broadcasts(shape, call.terms.shape))
 
 

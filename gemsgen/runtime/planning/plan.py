@@ -1,4 +1,4 @@
-"""What follows from the dtypes, layouts and devices of a call, worked out once and run many times."""
+"""A plan: all that follows from a call's dtypes, layouts and devices, worked out once and run many times."""
 
 from __future__ import annotations
 
@@ -22,27 +22,28 @@ from .layout import VECTOR_BYTES
 from .operands import Buffer, Place
 
 BACKENDS = ("auto", "interpreter", "triton")
-MAX_EXECUTABLES = 64  # for one plan; they differ in the conditions that the scalars' values meet
+MAX_EXECUTABLES = 64  # for one plan, which needs another when a scalar changes a branch of the formula
 _NUMBERS = meta.Scalar | meta.Symbolic
 
 
 class Plan:
-    """Serves calls whose tensors look alike. It keeps no tensor, and belongs to one thread.
+    """Serves calls with the same dtypes, layouts and devices. It keeps no tensor, and is for one thread.
 
     The arguments are the op's own, followed by any tensors to write the results to.
     """
 
     run: Run
     needs_routing = False  # whether autograd, a mode or a transform has to see its calls
-    bumps = True  # whether it is for us to tell autograd of a write
-    fits: Callable[..., bool]  # whether a call's tensors look like those that it was made for
+    bumps = True  # whether to bump the version counters of written tensors, for autograd
+    fits: Callable[..., bool]  # whether a call's tensors match those that the plan was made for
 
     def __init__(self, op: Definition, arguments: Sequence[Any], in_place: bool = False) -> None:
         self.op, self.in_place = op, in_place
-        self.scalars: list[Any] = []  # the values that `run` is set up for
-        self.stale = True  # whether `run` has to be set up again even for those
-        self._settled: tuple[Executable, Call] | None = None  # if those are right for the very same objects
-        self._apart: Plan | None = None  # for the same call with new results
+        self.scalars: list[Any] = []  # the non-tensor arguments that `run` is set up for
+        self.stale = True  # whether `set_up` has to be called even if the scalars compare equal to those
+        # What `set_up` chose last, kept if it can be reused when the scalars are the very same objects.
+        self._settled: tuple[Executable, Call] | None = None
+        self._apart: Plan | None = None  # the out-of-place plan that `_run_apart` uses
         self.executables: dict[tuple[Any, ...], Executable] = {}
         count = len(op.parameters)
         out_names = _out_names(len(arguments) - count)
@@ -57,11 +58,12 @@ class Plan:
         self.device = _device({names[i]: tensors[i] for i in self.inputs})
         self.gpu = self.device.index if self.device.type == "cuda" else None
         self.by_value = [i for i in self.inputs if tensors[i].device != self.device]
-        self.binds_values = len(self.inputs) + len(self.outs) < len(tensors)  # a tensor stands for a number
+        # A 0-dim tensor is passed for a scalar parameter, so every call has to read its value again.
+        self.binds_values = len(self.inputs) + len(self.outs) < len(tensors)
         self.backend = backend()
 
     def bind(self, arguments: Sequence[Any]) -> Call:
-        """Checks the op's own arguments, and says what its kernel needs of them."""
+        """Checks the op's own arguments, and calls the op's `bind` function with a `Meta` for each tensor."""
         values = []
         for index, parameter in enumerate(self.op.parameters):
             value = parameter.admit(arguments[index])
@@ -78,7 +80,7 @@ class Plan:
         return eager.compute(call, self._input_tensors(arguments), self.device)
 
     def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
-        """Points `run` at the kernel, and the scalar values, for these arguments."""
+        """Makes `run` ready for these arguments: finds or compiles their kernels, and sets their scalars."""
         if self._settled and all(map(operator.is_, scalars, self.scalars)):
             if self.by_value:
                 self._set_numbers(*self._settled, arguments)
@@ -97,7 +99,7 @@ class Plan:
         self._set_numbers(executable, call, arguments)
         self.run = executable.entry
         self.scalars, self._settled = scalars, None if self.binds_values else (executable, call)
-        # Equal values can still differ in the sign of zero.
+        # 0.0 and -0.0 compare equal but can give different results, so a zero is never taken as unchanged.
         has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
         self.stale = self.binds_values or bool(self.by_value) or has_zero
 
@@ -116,7 +118,7 @@ class Plan:
         )
 
     def _written(self, call: Call) -> dict[int, int]:
-        """The results that go to arguments, and the indices of those."""
+        """Maps the position of each result that is written to an argument to the index of that argument."""
         keys = list(call.metas()) if self.outs else []
         if self.in_place:
             keys = [key for key, target in zip(keys, self.op.targets, strict=False) if target is not None]
@@ -125,7 +127,7 @@ class Plan:
         return dict(zip(keys, self.outs, strict=True))
 
     def obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
-        """Why no kernel can run, if none can."""
+        """The reason why this call cannot run as a kernel, or None if it can."""
         if not HAVE_TRITON:
             return "triton is not installed"
         if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
@@ -177,6 +179,7 @@ class Plan:
         return eager.as_new(self.in_eager(call, arguments), call, self._input_tensors(arguments).values())
 
     def _run_apart(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        """Runs the op out of place, for an in-place call that would overwrite elements it has yet to read."""
         own = arguments[: len(self.op.parameters)]
         plan = self._apart = self._apart or Plan(self.op, own)
         plan.set_up(own, [value for value in own if not isinstance(value, torch.Tensor)])
@@ -184,7 +187,10 @@ class Plan:
         return results if isinstance(results, tuple) else (results,)
 
     def _overlaps(self, call: Call, at_once: bool = True) -> list[out_arguments.Overlap]:
-        """`at_once` says that results are written while arguments are still being read."""
+        """The pairs of tensors whose addresses each call has to check for overlap.
+
+        `at_once` says that results are written while arguments are still being read.
+        """
         placed = [index for index in self.inputs + self.outs if index not in self.by_value]
         tensors = {self.positions[index]: self.metas[index] for index in placed}
         keys = {self.positions[index]: key for key, index in self._written(call).items()}
@@ -211,7 +217,7 @@ def _describe(tensor: torch.Tensor, name: str) -> Meta:
 
 
 def _device(tensors: dict[str, torch.Tensor]) -> torch.device:
-    """The one device of the inputs. A 0-dim CPU tensor goes with any."""
+    """The device that all the inputs are on. As in torch, a 0-dim CPU tensor can go with any device."""
     if not tensors:
         raise TypeError("at least one argument must be a Tensor")
     placed = {name: t.device for name, t in tensors.items() if t.ndim or not t.is_cpu}

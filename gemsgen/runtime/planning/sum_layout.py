@@ -1,4 +1,4 @@
-"""Lays out a kernel that sums some of its results over the dimensions that they do not have."""
+"""Chooses the tiles and the grid for the kernel in `schedules/summed.py`, which sums over dimensions."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from ..schedules.summed import Summed
 from . import layout
 from .layout import Access, Layout, Strided
 
-STAGES = 3  # with heavy arithmetic few warps fit, and each has to fetch ahead
-FEWEST_TERMS = 32  # in a partial sum, so that they take little memory
-LONG = 4096  # columns, for which vectors are worth a separate step for the last few
-ENOUGH_PROGRAMS = 4096  # a few waves on the largest GPUs
+STAGES = 3  # loads are pipelined, as with heavy arithmetic too few warps fit to hide their latency
+FEWEST_TERMS = 32  # the least that a partial sum adds up, so that partial sums take little memory
+LONG = 4096  # above this many columns, vectors are worth a separate step for the columns left over
+ENOUGH_PROGRAMS = 4096  # enough to fill the largest GPUs a few times over
 CACHE_BYTES = 2**26  # about the L2 cache of the largest GPUs
 
 
@@ -22,8 +22,8 @@ class Sums(NamedTuple):
     """How a kernel writes one summed result."""
 
     access: Access
-    over_columns: bool
-    parts: int  # with more than one, it writes that many whole results in a row, for a later pass
+    over_columns: bool  # whether the result is summed along the columns
+    parts: int  # if above 1, the kernel writes this many partial results in a row, for a later pass to sum
 
 
 def summing(
@@ -34,13 +34,18 @@ def summing(
     votes: bool,
     only_reads: bool,
 ) -> tuple[Layout, list[Sums]]:
-    """`tensors[0]` gives the order. `totals` are dense, and all lack some one dimension of `shape`."""
+    """The layout of a launch that sums terms of `shape`, and how it writes each of `totals`.
+
+    `tensors[0]` only gives the order of iteration. The rest are read or written element by element. `totals`
+    are dense, and there is at least one dimension that all of them are summed over. `later_pass` says that
+    the terms are an earlier launch's partial sums, and `only_reads` that nothing but the totals is written.
+    """
     sizes, merged = layout.merged(shape, [*tensors, *totals])
-    lacking = [dim for dim in range(1, len(sizes)) if not any(v.strides[dim] for v in merged[len(tensors) :])]
+    lacking = [dim for dim in range(1, len(sizes)) if not any(t.strides[dim] for t in merged[len(tensors) :])]
     downwards = bool(lacking)
     row_dims = lacking or list(range(1, len(sizes)))
     batch_dims = [dim for dim in range(1, len(sizes)) if dim not in row_dims]
-    spare = len(sizes)  # a dimension of size 1, for whichever of the two has none
+    spare = len(sizes)  # an extra dimension of size 1, for the rows or the batch if it has no other
     dims = [0, *(row_dims or [spare]), *(batch_dims or [spare])]
     sizes = [[*sizes, 1][dim] for dim in dims]
     merged = [tensor._replace(strides=tuple([*tensor.strides, 0][dim] for dim in dims)) for tensor in merged]
@@ -52,12 +57,13 @@ def summing(
     suits = columns * rows * batches > layout.FEW and (
         columns % width == 0 or (not downwards and columns > LONG)
     )
-    unit = width if suits and any(layout.alignment(v, 0, width) > 1 for v in tensors[1:]) else 1
-    # Inputs too large for the cache pass through it, and leave what is there. Loads ahead cannot do so.
-    read_once = [v for v in tensors[1:] if all(s or n == 1 for s, n in zip(v.strides, sizes, strict=True))]
-    read = math.prod(sizes) * sum(v.itemsize for v in read_once)
+    unit = width if suits and any(layout.alignment(t, 0, width) > 1 for t in tensors[1:]) else 1
+    # Inputs too large for the cache are loaded with evict_first, so that they do not push out what is there.
+    # Pipelined loads cannot take that hint, so STAGES is then 1.
+    read_once = [t for t in tensors[1:] if all(s or n == 1 for s, n in zip(t.strides, sizes, strict=True))]
+    read = math.prod(sizes) * sum(t.itemsize for t in read_once)
     evict_first = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
-    passed = read_once if evict_first else []
+    evicted = read_once if evict_first else []
     tile = _tile(rows, columns, batches, unit, downwards, later_pass, votes, evict_first)
     tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
@@ -80,11 +86,12 @@ def summing(
         DOWNWARDS=downwards,
     )
 
-    if across * down * batches * steps == 1:  # then the time goes to fetching the code, so keep it short
+    # One program with one step spends its time fetching its code, and constants make that shorter.
+    if across * down * batches * steps == 1:
         space = space._replace(across=1, down=1, steps=1)
 
     def sums(total: Strided) -> Sums:
-        """Each coordinate that the result lacks, and that differs between programs, picks a part."""
+        """Programs that differ in a coordinate that is summed over write to different partial results."""
         length = math.prod(size for size, stride in zip(sizes, total.strides, strict=True) if stride)
         counts = [across, *(1 if downwards else size for size in sizes[1:first_batch]), *sizes[first_batch:]]
         strides, parts = [], 1
@@ -95,8 +102,8 @@ def summing(
         return Sums(Access(slots, False, 1, 1), not total.strides[0], parts)
 
     accesses = [
-        Access(layout.stride_slots(v, index), False, 1, layout.alignment(v, 0, unit), v in passed)
-        for v in tensors
+        Access(layout.stride_slots(t, index), False, 1, layout.alignment(t, 0, unit), t in evicted)
+        for t in tensors
     ]
     return Layout(space, accesses, warps, across * down * batches), [sums(total) for total in totals]
 
@@ -111,11 +118,11 @@ def _tile(
     votes: bool,
     evict_first: bool,
 ) -> tuple[int, int, int]:
-    """Rows, columns and warps."""
+    """A tile's rows, columns and warps."""
     count = rows * columns * batches
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
         area, warps = (layout.FEW, layout.FEW // layout.WARP) if count <= layout.FEW else (4096, 16)
-    elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # the same for each row
+    elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # likewise, one per row
         area = min(max(_power_of_two(columns), 512), 4096)
         warps = area // 256
     elif evict_first:
@@ -133,7 +140,10 @@ def _tile(
 
 
 def _steps(length: int, tiles: int, terms: int, later_pass: bool) -> int:
-    """How many of the `length` tiles along the summed axis one program takes. A tile holds `terms`."""
+    """How many of the `length` tiles along the summed axis one program takes.
+
+    `tiles` counts all the tiles of the launch, and each adds `terms` terms to a sum.
+    """
     if length <= (16 if later_pass else 4):
         return length
     return min(length, max(1, FEWEST_TERMS // terms, tiles // ENOUGH_PROGRAMS))

@@ -1,1 +1,1 @@
-"""The Triton side of a launch: the loops round an op's body, and its loads and stores."""
+"""The Triton side of a launch: the kernels that loop over an op's body, and their loads and stores."""

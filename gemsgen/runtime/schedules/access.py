@@ -1,4 +1,4 @@
-"""How a kernel reads and writes its operands at the places that a schedule hands it."""
+"""How a kernel reads and writes its operands on the tile that a schedule hands it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Words(NamedTuple):
     lane: Any  # for an input: which element of each word is the operand's
     word: Any  # the unsigned dtype of a word
     element: Any  # the unsigned dtype of an element
-    bits: Any  # of an element
+    bits: Any  # the width of an element
 
 
 class Operand(NamedTuple):
@@ -25,19 +25,19 @@ class Operand(NamedTuple):
     data: Any  # a pointer, or the value itself if a call passes a number in the tensor's place
     strides: Any  # one for each of `At.coords`; a stride of 0 or 1 is a compile-time constant
     start: Any  # the offset of a view, or a compile-time 0
-    dense: Any  # its offset is `At.index`, so the strides are not needed
+    dense: Any  # whether its offsets are simply `At.index`, so that the strides are not needed
     row_align: Any  # the bytes to which each vector along axis 0 of a tile is aligned
     column_align: Any  # the same along axis 1
     evict_first: Any  # it is read once and is too large for the cache, so its lines should be dropped first
     dtype: Any  # what an input is converted to, or what an output's values are rounded to
     negated: Any  # torch's lazy negation bit
-    stream: Any = 0  # from 1 up: it stands for that stream of random numbers, and `data` is their key
-    words: Any = ABSENT  # or else `Words`, and then its strides count words
+    stream: Any = 0  # if above 0, the operand is that stream of random numbers, and `data` is their key
+    words: Any = ABSENT  # a `Words` if it is accessed in wider words; its strides then count words
     # For an output: the positions of the body's values that are added up to give an element. There is one
     # such tuple, or one for each lane of a word.
     # (Triton's own tuple class has the attribute `values`, so no field can have that name.)
     positions: Any = ABSENT
-    listed: Any = -1  # from 0 up: its address is this entry of the table row in `At.coords`
+    listed: Any = -1  # for `pointwise.listed`: which address in the table row at `At.coords[0]` is its own
 
 
 class At(NamedTuple):
@@ -67,7 +67,7 @@ def load(operand: Operand, at: At) -> tl.tensor:
 @triton.jit
 def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) -> tl.tuple:
     """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
-    returned = BODY(at, *arguments[:-1])  # `launch/arguments.py` says why there is one argument too many
+    returned = BODY(at, *arguments[:-1])  # the last is padding: see `sealed` in `launch/arguments.py`
     values = (returned,) if isinstance(returned, tl.tensor) else returned
     for i in tl.static_range(len(outputs)):
         if len(outputs[i].words) > 0:
@@ -110,6 +110,7 @@ def _read(operand: Operand, at: At) -> tl.tensor:
 
 @triton.jit
 def _store_words(operand: Operand, at: At, values: tl.tuple) -> None:
+    """Packs one value for each lane into a word, and writes whole words."""
     word = tl.full([], 0, operand.words.word)
     for lane in tl.static_range(len(operand.positions)):
         element = _as_stored(operand, sum_of(values, operand.positions[lane]))
@@ -120,6 +121,7 @@ def _store_words(operand: Operand, at: At, values: tl.tuple) -> None:
 
 @triton.jit
 def _mask(pointers: tl.tensor, at: At) -> tl.tensor:
+    """The mask in the shape of `pointers`, which has one row or one column if the operand is broadcast."""
     if pointers.shape[1] == 1:
         return at.row_mask
     elif pointers.shape[0] == 1:

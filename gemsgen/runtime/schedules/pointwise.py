@@ -1,7 +1,7 @@
 """The schedules that visit each element once. Each is a kernel that runs an op's body on a tile.
 
-`planning/layout.py` chooses a schedule and fills in its record. The fields in capitals are
-compile-time constants.
+`planning/layout.py` chooses a schedule and fills in its last argument, `space`, which is one of the named
+tuples below. Their fields in capitals are compile-time constants.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from .access import At, compute
 
 
 class Divisor(NamedTuple):
-    """A size, with what it takes to divide a number below 2**31 by it with one multiplication."""
+    """A size, and the constants that divide a number below 2**31 by it with a multiply and a shift."""
 
     size: Any
     multiplier: Any
@@ -23,10 +23,10 @@ class Divisor(NamedTuple):
 class Linear(NamedTuple):
     """Elements in order, as tiles of ROWS vectors of WIDTH elements each."""
 
-    count: Any  # elements; its type, int32 or int64, is that of every index
+    count: Any  # the number of elements; its type, int32 or int64, is that of every index
     head: Any  # elements before the first vector
     vectors: Any
-    divisors: Any  # of every dimension but the slowest
+    divisors: Any  # a `Divisor` for each dimension but the slowest
     ROWS: Any
     WIDTH: Any
     WHOLE: Any  # no vector crosses the end of the fastest dimension
@@ -38,18 +38,18 @@ class Tiled(NamedTuple):
 
     columns: Any
     rows: Any
-    batch: Any  # the sizes of the other dimensions, but for the slowest
+    batch: Any  # the sizes of the other dimensions, except the slowest
     COLUMNS: Any
     ROWS: Any
     UNIT: Any  # `columns` and `rows` are multiples of this
 
 
 class Listed(NamedTuple):
-    """The elements of many dense tensors, each in order, as tiles of ROWS vectors."""
+    """For NAME_foreach: the elements of many dense tensors, each in order, as tiles of ROWS vectors."""
 
-    table: Any  # a row for each item: its number of elements, its first program, and its addresses
-    owners: Any  # the item of each program
-    PITCH: Any  # of the table's rows
+    table: Any  # a row for each item of the lists: its element count, first program, and addresses
+    owners: Any  # for each program, the item that it works on
+    PITCH: Any  # the length of a row of the table
     ROWS: Any
     WIDTH: Any
 
@@ -115,7 +115,10 @@ def _vectors(space: Linear, block: tl.tensor) -> At:
 
 @triton.jit
 def _edges(space: Linear) -> At:
-    """The few elements that no vector covers. With these done apart, the vectors need one mask bit each."""
+    """The tile of the few elements before the first vector and after the last.
+
+    With these handled separately, each vector needs only one mask bit.
+    """
     place = tl.arange(0, 2 * space.WIDTH)[:, None]
     index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
     coords = coordinates(index, space.divisors, 0)

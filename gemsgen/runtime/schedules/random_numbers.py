@@ -1,7 +1,7 @@
 """Random numbers as an input of a kernel.
 
-Each call draws one key. An element's number follows from that key and the element's position, so views of
-random numbers need nothing more, and the backward kernel draws the same numbers again.
+Each call draws one key. An element's number follows from that key and the element's position, so a view of
+random numbers is indexed as a view of a tensor is, and the backward kernel draws the same numbers again.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from .access import At, Operand, offsets_of
 
 
 def draw_key(*arguments: Any) -> torch.Tensor:
-    """A 0-dim int64 tensor, from torch's generator for the device of the arguments."""
+    """Draws a call's key, a 0-dim int64 tensor, from torch's generator for the device of the arguments."""
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
     if (
@@ -56,7 +56,7 @@ def rand(operand: Operand, at: At) -> tl.tensor:
 
 
 def rand_in_torch(operand: tuple[torch.Tensor, Meta, torch.dtype] | None, at: None) -> torch.Tensor | None:
-    """The same numbers for the eager fallback, whose operand is the key, the numbers' layout and a dtype."""
+    """`rand` for the eager fallback. Its operand is the key, the numbers' `Meta` and a dtype."""
     if operand is None:
         return None
     key, source, dtype = operand

@@ -16,7 +16,8 @@ from . import strides
 
 Scalar = bool | int | float | complex
 Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat  # what a tracer makes of a dynamic size
-Subdimensions = tuple[tuple[int, int], ...]  # the sizes and strides that make up one dimension, fastest first
+# The (size, stride) pairs that make up one dimension, fastest first. See `subdimensions.py`.
+Subdimensions = tuple[tuple[int, int], ...]
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
@@ -29,12 +30,12 @@ class Meta(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    name: str  # the argument that it is, views, or is computed from
+    name: str  # of the argument that this tensor is, is a view of, or is computed from
     steps: tuple[Any, ...] = ()  # if it is a view: the steps of `view_steps.py` that make it
-    weak: bool = False  # computed from Python scalars alone, so it is promoted and kept as they are
+    weak: bool = False  # it is computed from Python scalars alone, so it promotes as a scalar does
     offset: int = 0  # of a view, in elements
-    stream: int = 0  # from 1 up, it stands for random numbers, and the argument is their key
-    # Only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
+    stream: int = 0  # if above 0, this is that stream of random numbers, and `name` is their key
+    # Set only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
     subdimensions: tuple[Subdimensions, ...] = ()
 
 
@@ -72,12 +73,12 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def computed_in(step: Meta | torch.dtype) -> torch.dtype:
-    """The dtype in which a kernel holds the result of a step. A dtype stands for itself."""
+    """The dtype in which a kernel holds the result of a step. A plain dtype is returned as it is."""
     return step if isinstance(step, torch.dtype) else compute_dtype(kept_in(step))
 
 
 def kept_in(value: Meta) -> torch.dtype:
-    """Its dtype, or double precision if it is computed from Python scalars alone."""
+    """The value's dtype, but double precision for a float or complex computed from Python scalars alone."""
     inexact = value.dtype.is_floating_point or value.dtype.is_complex
     return torch.promote_types(value.dtype, torch.float64) if value.weak and inexact else value.dtype
 
@@ -110,7 +111,7 @@ def promote_for_tensor(*values: Value | None) -> Meta:
 
 
 def elementwise(dtype: torch.dtype, *values: Value | None) -> Meta:
-    """The result of an elementwise op on `values` whose dtype is settled otherwise."""
+    """The result of an elementwise op on `values`, with the given dtype in place of the promoted one."""
     return promote(*values)._replace(dtype=dtype, weak=False)
 
 
@@ -128,7 +129,7 @@ def complex_to_float(value: Meta) -> Meta:
 
 
 def sum_type(value: Value, dim: int | tuple[int, ...] | None = None, keepdim: bool = False) -> Meta:
-    """The total of `value`; integers are summed in int64."""
+    """The result of `value.sum(dim, keepdim)`. Integers and bools are summed in int64."""
     terms = promote(value)
     exact, summed = kind(terms.dtype) in ("bool", "integral"), dimensions(dim, len(terms.shape))
     shape = tuple(1 if d in summed else n for d, n in enumerate(terms.shape) if keepdim or d not in summed)
@@ -136,7 +137,7 @@ def sum_type(value: Value, dim: int | tuple[int, ...] | None = None, keepdim: bo
 
 
 def share(value: Value, dim: int | tuple[int, ...] | None = None) -> float:
-    """What each term weighs in a mean."""
+    """The weight of each term in a mean over `dim`: 1 divided by the number of terms."""
     shape = promote(value).shape
     count = math.prod([shape[d] for d in dimensions(dim, len(shape))])
     return 1 / max(count, 1)
@@ -148,7 +149,7 @@ def contiguous(value: Meta) -> Meta:
 
 
 def formatted(value: Meta, memory_format: str | None) -> Meta:
-    """A copy of `value` in the named order."""
+    """The result of `value.clone(memory_format=...)`, with the format given by its name."""
     rank = {"torch.channels_last": 4, "torch.channels_last_3d": 5}.get(memory_format or "")
     if rank is None:
         return contiguous(value) if memory_format == "torch.contiguous_format" else promote(value)
@@ -158,22 +159,22 @@ def formatted(value: Meta, memory_format: str | None) -> Meta:
 
 
 def noise(key: Meta, like: Value, stream: int) -> Meta:
-    """Random numbers in the shape of `like`. They are numbered row by row, whatever its strides."""
+    """Random numbers in the shape of `like`. They are numbered in row-major order, whatever its strides."""
     return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, stream=stream)
 
 
 def below_one(like: Value) -> float:
-    """The largest number of its dtype that is less than 1."""
+    """The largest number below 1 in the dtype of `like`."""
     return 1 - torch.finfo(dtype_of(like)).eps / 2
 
 
 def absent() -> float:
-    """The value of a local that is None."""
+    """Raises. `bind` calls this where the formula uses the value of a local that is None for this call."""
     raise TypeError("a local is None for this call, but the formula uses its value")
 
 
 def stored(target: Meta, value: Value) -> Meta:
-    """`target` after an operation in place. What is computed from scalars alone is just replaced."""
+    """`target` after an operation in place. If it was computed from scalars alone, `value` replaces it."""
     return promote(value) if target.weak else target
 
 
@@ -200,7 +201,7 @@ def integer(value: Any) -> int:
 
 
 def wrapped(dim: int, rank: int) -> int:
-    """A dimension, counted from the start. As in torch, a 0-dim tensor counts as having one."""
+    """Turns a negative `dim` into a positive one. As in torch, a 0-dim tensor counts as having one."""
     rank = max(rank, 1)
     if not -rank <= integer(dim) < rank:
         raise IndexError(
@@ -210,7 +211,7 @@ def wrapped(dim: int, rank: int) -> int:
 
 
 def dimensions(dim: int | tuple[int, ...] | None, rank: int) -> list[int]:
-    """Those that a `dim` argument names: all, if it names none."""
+    """The dimensions that a `dim` argument names, in order. None and () name them all."""
     named = [wrapped(d, rank) for d in (dim if isinstance(dim, tuple) else () if dim is None else (dim,))]
     if len(set(named)) < len(named):
         raise RuntimeError(f"a dimension appears several times in {dim}")
@@ -218,7 +219,7 @@ def dimensions(dim: int | tuple[int, ...] | None, rank: int) -> list[int]:
 
 
 def gradient_type(grads: Sequence[Meta | None], *values: Value | None) -> Meta:
-    """What derivatives are computed in, given the incoming gradients and the op's tensors."""
+    """A 0-dim `Meta` with the dtype to compute derivatives in, from the gradients and the op's tensors."""
     tensors = [
         Meta(compute_dtype(v.dtype), v.shape and (1,), v.shape and (1,), "")
         for v in values
@@ -229,7 +230,7 @@ def gradient_type(grads: Sequence[Meta | None], *values: Value | None) -> Meta:
 
 
 def narrowest_bits(*results: Meta) -> int:
-    """The FAST of `arithmetic/fast.py`: the narrowest result's bits if all are narrow floats, else 0."""
+    """The FAST argument for `arithmetic/fast.py`: the fewest bits of any result if all are NARROW, or 0."""
     dtypes = [result.dtype for result in results]
     return min(8 * dtype.itemsize for dtype in dtypes) if all(dtype in NARROW for dtype in dtypes) else 0
 
@@ -241,7 +242,7 @@ def fits(value: Value | None, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
         return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
     info = torch.iinfo(dtype)
-    return (info.min or -info.max) <= value <= info.max  # an unsigned type may wrap once
+    return (info.min or -info.max) <= value <= info.max  # an unsigned dtype also takes values down to -max
 
 
 def torch_is_from(major: int, minor: int) -> bool:
@@ -283,7 +284,7 @@ def broadcast_shape(values: Sequence[Meta]) -> tuple[int, ...]:
 
 
 def _sizeless(value: Meta) -> Meta:
-    """All that promotion asks of it."""
+    """Keeps only what dtype promotion looks at: the dtype, `weak`, and whether there are dimensions."""
     one = (1,) if value.shape else ()
     return Meta(value.dtype, one, one, "", weak=value.weak)
 
@@ -299,6 +300,7 @@ def _scalar_dtype(python_type: type) -> torch.dtype:
 
 @lru_cache(maxsize=4096)
 def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Meta:
+    """`_default_dtype` is there only for the cache's key, as the result depends on the default dtype."""
     tensors = [value for value in values if isinstance(value, Meta) and not value.weak]
     scalars = [_scalar_dtype(value) for value in values if isinstance(value, type)]
     scalars += [value.dtype for value in values if isinstance(value, Meta) and value.weak]
@@ -317,7 +319,7 @@ def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Me
 
 
 def _outrank(weak: torch.dtype, strong: torch.dtype) -> torch.dtype:
-    """A weaker group (scalars, then 0-dim tensors) counts only if it is of a higher kind."""
+    """Promotes across groups. The weaker (scalars, then 0-dim tensors) counts only if its kind is higher."""
     if KINDS.index(kind(weak)) <= KINDS.index(kind(strong)):
         return strong
     return strong.to_complex() if strong.is_floating_point else weak

@@ -1,7 +1,10 @@
 """Views that no strides can express, such as the reshape of a transposed or a broadcast tensor.
 
-Eager copies these. Here a dimension can be several runs, each with a size and a stride, and a launch splits
-that dimension in all its tensors alike. A run with a stride of 0 repeats its element.
+Eager copies these. Here a dimension can instead be made of several subdimensions, each a size and a stride,
+listed fastest first. A subdimension with a stride of 0 repeats its element. A launch splits such a dimension
+in the same way in all its tensors.
+
+For a contiguous `x` of shape (2, 3), the one dimension of `x.t().flatten()` is ((2, 3), (3, 1)).
 """
 
 from __future__ import annotations
@@ -16,13 +19,16 @@ from .strides import Ints
 
 
 def of(value: Meta) -> tuple[Subdimensions, ...]:
-    """For each dimension."""
-    return value.subdimensions or tuple((run,) for run in zip(value.shape, value.strides, strict=True))
+    """The subdimensions of each dimension. An ordinary dimension has just one."""
+    return value.subdimensions or tuple((pair,) for pair in zip(value.shape, value.strides, strict=True))
 
 
-def sliced(runs: Subdimensions, start: int, length: int, step: int) -> tuple[Subdimensions, int] | None:
-    """With the offset of the first element. None if the slice cuts a run unevenly."""
-    (size, stride), *slower = _joined(runs) or [(1, 0)]
+def sliced(dimension: Subdimensions, start: int, length: int, step: int) -> tuple[Subdimensions, int] | None:
+    """Slices one dimension, and returns its new subdimensions and the offset of its first element.
+
+    Returns None if the slice divides a subdimension unevenly.
+    """
+    (size, stride), *slower = _joined(dimension) or [(1, 0)]
     if not slower:
         return ((length, stride * step),), start * stride
     block, first = start // size, start % size
@@ -38,8 +44,11 @@ def sliced(runs: Subdimensions, start: int, length: int, step: int) -> tuple[Sub
 
 
 def regrouped(dimensions: Iterable[Subdimensions], new: Ints) -> tuple[Subdimensions, ...] | None:
-    """None if a new size cuts a run unevenly. There has to be an element."""
-    left = _joined(run for runs in reversed(list(dimensions)) for run in runs)
+    """Reshapes dimensions to the sizes `new`, or returns None if a size divides a subdimension unevenly.
+
+    The dimensions must not be empty.
+    """
+    left = _joined(pair for dimension in reversed(list(dimensions)) for pair in dimension)
     found = []
     for wanted in reversed(new):
         taken = []
@@ -60,11 +69,12 @@ class Splits:
     """The sizes into which a launch splits its dimensions, so that each of its tensors has plain strides."""
 
     def __init__(self, tensors: Iterable[Meta]) -> None:
-        # By a dimension's place from the end, and its size: the lengths after which some run ends.
+        # The key is a dimension's position from the end, and its size. The value holds the element counts at
+        # which some tensor's subdimension ends: {1, 2, 6} for subdimensions of sizes 2 and 3.
         ends: dict[tuple[int, int], set[int]] = defaultdict(set)
         for tensor in tensors:
-            for tail, runs in enumerate(reversed(tensor.subdimensions if 0 not in tensor.shape else ())):
-                sizes = [size for size, _ in _joined(runs)]
+            for tail, dimension in enumerate(reversed(tensor.subdimensions if 0 not in tensor.shape else ())):
+                sizes = [size for size, _ in _joined(dimension)]
                 own = ends[tail, math.prod(sizes)]
                 own.update(math.prod(sizes[:count]) for count in range(len(sizes) + 1))
                 if any(longer % shorter for shorter, longer in pairwise(sorted(own))):
@@ -77,20 +87,23 @@ class Splits:
             self._widths[tail] = max(self._widths[tail], len(split))
 
     def applied(self, tensor: Meta) -> Meta:
-        """What a view repeats gets a size of 1, so it is broadcast when read and summed when written."""
+        """The tensor with its dimensions split, so that it has plain strides.
+
+        A subdimension that repeats gets a size of 1, so it is broadcast when read and summed when written.
+        """
         if not (self._sizes or tensor.subdimensions):
             return tensor
         found: list[tuple[int, int]] = []
-        for tail, size, runs in zip(range(len(tensor.shape))[::-1], tensor.shape, of(tensor), strict=True):
+        for tail, size, own in zip(range(len(tensor.shape))[::-1], tensor.shape, of(tensor), strict=True):
             sizes = self._sizes.get((tail, size), (size,))
             sizes = (1,) * (self._widths[tail] - len(sizes)) + sizes
-            parts = regrouped([runs], sizes) if 0 not in tensor.shape else [((n, 1),) for n in sizes]
+            parts = regrouped([own], sizes) if 0 not in tensor.shape else [((n, 1),) for n in sizes]
             assert parts is not None
             found += [
                 (1, 1) if tensor.subdimensions and not stride else (n, stride) for ((n, stride),) in parts
             ]
-        shape, paces = (tuple(run[field] for run in found) for field in (0, 1))
-        return tensor._replace(shape=shape, strides=paces, subdimensions=())
+        shape, strides = (tuple(pair[field] for pair in found) for field in (0, 1))
+        return tensor._replace(shape=shape, strides=strides, subdimensions=())
 
 
 def needs_copy(value: Meta) -> RuntimeError:
@@ -100,10 +113,10 @@ def needs_copy(value: Meta) -> RuntimeError:
     )
 
 
-def _joined(runs: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """As few as there can be."""
+def _joined(subdimensions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Drops subdimensions of size 1, and merges neighbours that are contiguous with each other."""
     found: list[tuple[int, int]] = []
-    for size, stride in runs:
+    for size, stride in subdimensions:
         if size != 1 and found and stride == found[-1][0] * found[-1][1]:
             found[-1] = (found[-1][0] * size, found[-1][1])
         elif size != 1:

@@ -1,7 +1,8 @@
-"""Views of tensors without their data: the five steps that every view is made of.
+"""The five view steps that every view is made of, and what each does to a shape and strides.
 
-A view of a computed value is the same computation on views of its operands. An operand that is
-broadcast stays so wherever it can. Steps count dimensions from the end, as broadcasting does.
+A view of a computed value is the same computation on views of its operands: `(a + b)[0]` is `a[0] + b[0]`. An
+operand that is broadcast stays broadcast wherever it can. Steps count dimensions from the end, as
+broadcasting does.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Slice(NamedTuple):
 
 
 class Regroup(NamedTuple):
-    """Other sizes for the same elements in the same order. It also adds and drops sizes of 1."""
+    """Reshapes neighbouring dimensions from the sizes `old` to `new`. It also adds and drops sizes of 1."""
 
     tail: int
     old: Ints
@@ -40,13 +41,13 @@ class Permute(NamedTuple):
 
 
 class Diagonal(NamedTuple):
-    """Of two neighbouring dimensions."""
+    """Replaces two neighbouring dimensions with their diagonal."""
 
     tail: int
 
 
 class Expand(NamedTuple):
-    """Repeats the one element of a dimension."""
+    """Repeats a dimension of size 1, as `Tensor.expand` does."""
 
     tail: int
     size: int
@@ -56,14 +57,14 @@ Step = Slice | Regroup | Permute | Diagonal | Expand
 
 
 class View(NamedTuple):
-    """A view of a tensor of this shape, or of anything that broadcasts to it."""
+    """Steps to apply to a tensor of this shape, or to any tensor that broadcasts to it."""
 
     shape: Ints
     steps: tuple[Step, ...]
 
 
 def applied(value: Any, view: View | None) -> Any:
-    """The part of an operand that a view reads. What is no tensor stays as it is."""
+    """The part of an operand that a view reads. A value that is not a tensor is returned as it is."""
     if view is None or type(value) is not Meta or (view.shape and not value.shape):
         return value
     whole = Meta(value.dtype, view.shape, (0,) * len(view.shape), value.name)  # only its shape counts
@@ -76,40 +77,44 @@ def applied(value: Any, view: View | None) -> Any:
 
 
 def replayed(value: Meta, steps: Sequence[Step]) -> Meta:
+    """Applies the steps to a tensor that has exactly the shape they were made for."""
     for step in steps:
         value = stepped(value, step)
     return value
 
 
 def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
-    """A tensor of its own, with the shape and the strides that eager gives the view."""
+    """A new tensor, not a view, with the shape and the strides that eager gives the result of the steps."""
     for step in steps:
         value = _strided_or_copied(value, step)
     return value._replace(steps=(), subdimensions=(), offset=0)
 
 
 def stepped(value: Meta, step: Step) -> Meta:
+    """Applies one step. Where strides cannot express the result, it gets subdimensions."""
     if not value.subdimensions and type(step) is not Expand and (plain := _strided(value, step)):
         return plain
-    eagers = _strided_or_copied(value, step)
-    if 0 in eagers.shape:
-        return eagers._replace(subdimensions=(), offset=0)
+    as_eager = _strided_or_copied(value, step)
+    if 0 in as_eager.shape:
+        return as_eager._replace(subdimensions=(), offset=0)
     dimensions, group = subdimensions.of(value), _group(step, len(value.shape))
-    if (found := _in_runs(dimensions[group], step)) is None:
+    if (found := _in_subdimensions(dimensions[group], step)) is None:
         raise subdimensions.needs_copy(value)
     new = (*dimensions[: group.start], *found[0], *dimensions[group.stop :])
-    return eagers._replace(subdimensions=new, offset=value.offset + found[1])
+    return as_eager._replace(subdimensions=new, offset=value.offset + found[1])
 
 
 def _strided_or_copied(value: Meta, step: Step) -> Meta:
+    """Applies one step as eager does: to a contiguous copy, if strides cannot express the result."""
     found = _strided(value, step) or _strided(value._replace(strides=meta.contiguous(value).strides), step)
     assert found is not None
     return found
 
 
 def _strided(value: Meta, step: Step) -> Meta | None:
-    """None if eager would copy."""
+    """Applies one step by changing the strides, or returns None if eager would have to copy."""
     group = _group(step, len(value.shape))
+    # `paces` are the strides of the dimensions that the step replaces, as `strides` names a module here.
     sizes, paces, offset = value.shape[group], value.strides[group], value.offset
     if type(step) is Slice:
         sizes, paces, offset = (step.length,), (paces[0] * step.step,), offset + step.start * paces[0]
@@ -137,8 +142,11 @@ def _strided(value: Meta, step: Step) -> Meta | None:
     )
 
 
-def _in_runs(old: Sequence[Subdimensions], step: Step) -> tuple[Sequence[Subdimensions], int] | None:
-    """The dimensions that take the place of the `old`, and how far the first element moves."""
+def _in_subdimensions(old: Sequence[Subdimensions], step: Step) -> tuple[Sequence[Subdimensions], int] | None:
+    """Applies a step to the dimensions `old`, and returns the new ones and the change in the offset.
+
+    Returns None if not even subdimensions can express the result.
+    """
     if type(step) is Slice:
         found = subdimensions.sliced(old[0], step.start, step.length, step.step)
         return found and ([found[0]], found[1])
@@ -156,6 +164,7 @@ def _in_runs(old: Sequence[Subdimensions], step: Step) -> tuple[Sequence[Subdime
 
 
 def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
+    """Applies the steps to a real tensor."""
     for step in steps:
         group = _group(step, tensor.ndim)
         first = group.start
@@ -175,7 +184,7 @@ def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
 
 
 def inverse(step: Step) -> Step:
-    """Of a step that keeps every element."""
+    """The step that undoes a `Permute` or a `Regroup`."""
     if type(step) is Permute:
         return Permute(step.tail, tuple(map(step.order.index, range(len(step.order)))))
     assert type(step) is Regroup
@@ -183,7 +192,7 @@ def inverse(step: Step) -> Step:
 
 
 def merges(step: Step) -> bool:
-    """Whether it is a view of some memory orders only."""
+    """Whether the step merges dimensions, which is a view in some memory orders and a copy in others."""
     return type(step) is Regroup and sum(size != 1 for size in step.old) > 1
 
 
@@ -200,17 +209,19 @@ def are_disjoint(a: Sequence[Step], b: Sequence[Step]) -> bool:
 
 
 def _width(step: Step) -> int:
-    """How many dimensions it replaces."""
+    """How many dimensions the step replaces."""
     if type(step) is Regroup:
         return len(step.old)
     return len(step.order) if type(step) is Permute else 2 if type(step) is Diagonal else 1
 
 
 def _group(step: Step, rank: int) -> slice:
+    """The dimensions that the step replaces, as a slice of a shape."""
     return slice(rank - step.tail - _width(step), rank - step.tail)
 
 
 def _for_operand(step: Step, value: Meta, whole: Meta) -> Sequence[Step]:
+    """Adapts a step on `whole` to an operand that broadcasts to it, expanding the operand only if needed."""
     own, full = (each.shape[_group(step, len(each.shape))] for each in (value, whole))
     if own == full or type(step) is Permute:
         return [step]
@@ -218,8 +229,8 @@ def _for_operand(step: Step, value: Meta, whole: Meta) -> Sequence[Step]:
         return []
     if type(step) is Regroup and 0 not in full:
         in_order = strides.dense(own, reversed(range(len(own))), floor=1)
-        if paces := strides.regrouped(full, strides.expanded(own, in_order, full), step.new, empty=False):
-            sizes = tuple(size if pace else 1 for size, pace in zip(step.new, paces, strict=True))
+        if found := strides.regrouped(full, strides.expanded(own, in_order, full), step.new, empty=False):
+            sizes = tuple(size if stride else 1 for size, stride in zip(step.new, found, strict=True))
             return [Regroup(step.tail, own, sizes)]
     pairs = enumerate(zip(own[::-1], full[::-1], strict=True), step.tail)
     return [*(Expand(tail, size) for tail, (have, size) in pairs if have != size), step]

@@ -1,4 +1,8 @@
-"""Torch's view functions, cat and stack, as the steps of `views.py`. An op's `bind` calls these."""
+"""Torch's view functions, `cat` and `stack`, for an op's `bind` function to call on `Meta` records.
+
+A function with the name of one of torch's views checks its arguments as torch does, and returns a `View` made
+of the steps in `view_steps.py`. `of` applies that to a tensor.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,14 @@ from .view_steps import Diagonal, Expand, Permute, Regroup, Slice, Step, View
 
 
 class Cat(NamedTuple):
-    """A tensor that is made of parts, and the view of it that each part is."""
+    """The result of a `cat` or `stack`. For each part, `parts` has the steps that select it from `whole`."""
 
     whole: Meta
     parts: tuple[tuple[Step, ...], ...]
 
 
 class Span(NamedTuple):
-    """A slice, as an index."""
+    """A slice `start:stop:step` in the key of `indexed`."""
 
     start: int | None
     stop: int | None
@@ -43,7 +47,7 @@ def numel(value: Any) -> int:
 
 
 def indexed(value: Any, *key: Any) -> View:
-    """Each item of `key` is an int, None, Ellipsis, or a `Span`."""
+    """`value[key]`, where each item of `key` is an int, None, Ellipsis, or a `Span`."""
     sizes = shape(value)
     named = sum(item is not None and item is not ... for item in key)
     if named > len(sizes):
@@ -74,7 +78,7 @@ def select(value: Any, dim: int, index: int) -> View:
 
 
 def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> View:
-    """One of the chunks. `count` is how many the formula unpacks, if it does."""
+    """`value.chunk(chunks, dim)[index]`. `count` is how many chunks the formula unpacks, if it does."""
     if chunks < 1:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
     size = _size_and_tail(value, dim)[0]
@@ -123,7 +127,7 @@ def unflatten(value: Any, dim: int, sizes: Ints) -> View:
 
 
 def reshape(value: Any, *sizes: int | Ints) -> View:
-    """Only the dimensions that change are touched, so the others can be broadcast or in any order."""
+    """Regroups only the dimensions that change, so the others can be broadcast or in any memory order."""
     old, new, tail = shape(value), _inferred(_flat(sizes), numel(value)), 0
     while old and new and old[0] == new[0] != 0:
         old, new = old[1:], new[1:]
@@ -212,7 +216,8 @@ def cat(dim: int, *values: Any) -> Cat:
     last = all(strides.suggests_channels_last(value.shape, value.strides) for value in values)
     order = strides.channels_last(len(sizes)) if last else reversed(range(len(sizes)))
     dtype = meta.result_type(*(Meta(value.dtype, (1,), (1,), "") for value in values))
-    # A part that is all of a size of 1 stays all of it when that is broadcast.
+    # If the result has size 1 along `dim`, the part that fills it needs no slice. It then still covers the
+    # whole dimension after the result is broadcast.
     slices = (Slice(len(after), sum(lengths[:i]), length) for i, length in enumerate(lengths))
     parts = tuple(() if each.length == sizes[dim] == 1 else (each,) for each in slices)
     return Cat(Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name), parts)
@@ -227,14 +232,17 @@ def stack(dim: int, *values: Any) -> Cat:
 
 
 def reshaped(joined: Cat | None, whole: Meta, view: View) -> Cat:
-    """The same parts in a view of `whole`, which is made of them or is broadcast from that."""
+    """Reshapes or permutes the result of a `cat`, and finds each part in the new tensor.
+
+    `whole` is that result, or is broadcast from it. If `joined` is None, all of `whole` is one part.
+    """
     viewed = view_steps.like_eagers(whole, view.steps)
     back = tuple(map(view_steps.inverse, reversed(view.steps)))
     return Cat(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
 
 
 def common(a: Cat | None, b: Cat | None) -> Cat | None:
-    """The parts of a step on two tensors that may be made of parts."""
+    """The parts of an elementwise op's result, given its two operands' parts, which must be the same."""
     if a and b and a.parts != b.parts:
         raise RuntimeError(
             "the formula combines two results of cat or stack that are not cut at the same places;"
@@ -244,13 +252,13 @@ def common(a: Cat | None, b: Cat | None) -> Cat | None:
 
 
 def part(joined: Cat | None, whole: Meta | None, index: int) -> View | None:
-    """None if there are fewer parts under this call's options."""
+    """The view of `whole` that is part `index`, or None if this call's options give fewer parts."""
     parts = joined.parts if joined else ((),)
     return View(whole.shape, parts[index]) if whole and index < len(parts) else None
 
 
 def piece(whole: Meta | None, joined: Cat | None, index: int) -> Meta | None:
-    """The view of a result that one of a kernel's values is written to."""
+    """The view of a result that the body's value for part `index` is written to, or None if it is absent."""
     view = part(joined, whole, index)
     return None if whole is None or view is None else view_steps.replayed(whole, view.steps)
 
@@ -283,7 +291,7 @@ def _selected(size: int, tail: int, index: int) -> tuple[Step, ...]:
 
 
 def _padded(value: Any, rank: int) -> tuple[Ints, list[Step]]:
-    """Its shape with sizes of 1 in front, and the step that adds them."""
+    """The shape of `value` with sizes of 1 in front up to `rank`, and the step that adds them."""
     if (missing := rank - len(shape(value))) < 0:
         raise RuntimeError(f"'{value.name}' has {len(value.shape)} dimensions, but {rank} sizes are given")
     ones = (1,) * missing
@@ -291,7 +299,7 @@ def _padded(value: Any, rank: int) -> tuple[Ints, list[Step]]:
 
 
 def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
-    """Of each element, or else of the whole dimension."""
+    """The steps that repeat a dimension `count` times: as aabb if `each` is set, and otherwise as abab."""
     if meta.integer(count) < 0:
         raise RuntimeError(f"a number of repeats cannot be negative, but it is {count}")
     single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
@@ -312,6 +320,7 @@ def _flat(items: Sequence[int | Ints]) -> Ints:
 
 
 def _inferred(sizes: Ints, count: int) -> Ints:
+    """The sizes for `count` elements, with any -1 filled in."""
     known = math.prod(size for size in map(meta.integer, sizes) if size != -1)
     full = tuple(count // known if size == -1 and known else size for size in sizes)
     if sizes.count(-1) > 1 or any(size < 0 for size in full) or math.prod(full) != count:

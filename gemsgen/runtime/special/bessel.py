@@ -1,7 +1,7 @@
 """Bessel's functions J and Y of orders 0 and 1.
 
-Up to 2 they have the form of their power series (DLMF 10.2.2, 10.8.1), and beyond that a modulus and a
-phase (10.18), with fitted coefficients. FAST is as in `fast.py`.
+Up to x = 2 they have the form of their power series (DLMF 10.2.2, 10.8.1), and beyond that a modulus and a
+phase (10.18), with fitted coefficients. FAST is as in `arithmetic/fast.py`.
 """
 
 from __future__ import annotations
@@ -50,13 +50,14 @@ def bessel_y1(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     inverse, log = series.inverse(wide, root, x.dtype), series.log(x, root)
     rest = wide * tl.fma(log, fits.y1_log(square, x.dtype), fits.y1_rest(square, x.dtype))
     near = tl.fma(inverse, fn.const(-0.6366197723675814, wide.dtype), rest).to(x.dtype)
-    # torch overflows where 1 / x does, a little before the function.
+    # torch overflows where 1 / x does, a little before the true function would.
     near = tl.where((x == 0) | ((x > 0) & (inverse.to(x.dtype) == float("inf"))), float("-inf"), near)
     return tl.where(x > 2, _far(x, 1, -0.75, FAST), near)
 
 
 @triton.jit
 def _far(x: tl.tensor, ORDER: tl.constexpr, HALF_TURNS: tl.constexpr, FAST: tl.constexpr) -> tl.tensor:
+    """J or Y for x above 2, as modulus * sin(x + HALF_TURNS * pi + phase) / sqrt(x)."""
     wide = series.widened(x, FAST)
     angle = wide
     huge = large_angles.is_huge(wide)

@@ -1,6 +1,7 @@
 """The scaled error function, and the normal distribution's quantile and logarithm.
 
-FAST is as in `fast.py`. Without it float32 is computed in float64. tools/fit_gamma.py gives the coefficients.
+FAST is as in `arithmetic/fast.py`. Without it float32 is computed in float64. The coefficients come from
+gemsgen's tools/fit_gamma.py.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def erfcx(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def log_ndtr(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """From ndtr(-|x|) = erfcx(|x| / sqrt(2)) / 2 * exp(-x**2 / 2), with one logarithm for both signs."""
+    """Uses ndtr(-|x|) = erfcx(|x| / sqrt(2)) / 2 * exp(-x**2 / 2), with one logarithm for both signs."""
     if FAST and x.dtype.is_fp32():
         scaled = _erfcx_for_halves(tl.abs(x) * 0.7071067811865476) * 0.5
         exponent = x * -0.5 * x
@@ -36,7 +37,7 @@ def log_ndtr(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def ndtri(p: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """Polynomials in log(4 p (1 - p)) in the middle, and in a root of the tail's logarithm beyond."""
+    """The inverse of ndtr: a polynomial in log(4 p (1 - p)), or in the tails in a root of -log(tail)."""
     if FAST and p.dtype.is_fp32():
         return _ndtri_for_halves(p)
     else:

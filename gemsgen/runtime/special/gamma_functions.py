@@ -1,10 +1,10 @@
 """The logarithm of the gamma function, its derivatives, and Hurwitz's zeta function.
 
-FAST is as in `fast.py`. Without it float32 is computed in float64, but for `lgamma`, which is eager's own.
-tools/fit_gamma.py gives the coefficients.
+FAST is as in `arithmetic/fast.py`. Without it float32 is computed in float64, except in `lgamma`, which calls
+libdevice as eager does. The coefficients come from gemsgen's tools/fit_gamma.py.
 
-A function is fitted at 1 + |x|, in the reciprocal of that. From there one step of the recurrence leads to a
-positive x, and the reflection formula to a negative one (DLMF 5.5 and 5.15).
+Each function is first evaluated at y = 1 + |x|, with a polynomial in 1 / y. From there one step of the
+recurrence leads to a positive x, and the reflection formula to a negative one (DLMF 5.5 and 5.15).
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def digamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
             -0.500000109,
         ))  # fmt: skip
         result = tl.fma(hardware.log2(y), 0.6931471805599453, tl.fma(r, rest, fn.neg(_pole(x))))
-        offset = (x - 1.5) + 0.038367855  # from the positive zero, where the terms above cancel
+        offset = (x - 1.5) + 0.038367855  # x minus digamma's positive zero, where the terms above cancel
         near = offset * horner(offset, (0.258645069, -0.442885226, 0.967672229))
         result = tl.where(tl.abs(offset) < 0.03125, near, result)
     else:
@@ -72,11 +72,11 @@ def trigamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         ))  # fmt: skip
     shifted = tl.fma(r * rest, r, r)
     pole = _pole(wide)
-    # The square of pi / sin(pi x) is that of pi cot(pi x), plus pi's.
+    # (pi / sin(pi x))**2 = (pi cot(pi x))**2 + pi**2.
     result = tl.fma(pole, pole, tl.where(x < 0, 9.869604401089358 - shifted, shifted)).to(x.dtype)
     whole = (x < 0) & (x == libdevice.nearbyint(x))
     if fn.anywhere(whole):
-        # Eager misses these poles, as it rounds pi * x.
+        # Eager misses these poles and gives a finite value, as it rounds pi * x. This does the same.
         pi = fn.const(3.141592653589793, x.dtype)
         sine = libdevice.sin(pi * x)
         result = tl.where(whole, fn.div(pi * pi, sine * sine) - shifted.to(x.dtype), result)
@@ -96,7 +96,7 @@ def zeta(s: tl.tensor, q: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def mvlgamma(x: tl.tensor, count: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """Without the constant. The terms can cancel, so there is no cheaper form."""
+    """torch's mvlgamma without its constant term. The terms can cancel, so FAST is ignored."""
     return _over_halves(x, count, False)
 
 
@@ -107,6 +107,7 @@ def mvdigamma(x: tl.tensor, count: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _over_halves(x: tl.tensor, count: tl.tensor, DERIVATIVE: tl.constexpr) -> tl.tensor:
+    """f(x) + f(x - 1/2) + f(x - 1) + ..., to `count` terms, where f is lgamma or its derivative."""
     _, steps = fn.alike(tl.full([], 0, x.dtype), count)
     total = tl.full(x.shape, 0, tl.float64)
     left = fn.largest(steps).to(tl.int32)
@@ -173,7 +174,7 @@ def _pole(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _zeta(s: tl.tensor, q: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """To about that many bits."""
+    """zeta(s, q), accurate to about BITS bits."""
     floor = libdevice.floor(q)
     mirrored = (q < 0) & (q != floor) & (s == libdevice.floor(s))
     first, rest = _euler_maclaurin(s, tl.abs(q), BITS)
@@ -189,7 +190,7 @@ def _zeta(s: tl.tensor, q: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
             first, rest = _euler_maclaurin(s, tl.abs(start), 20 if BITS == 16 else BITS)
             firsts, rests = tl.fma(weight, first, firsts), tl.fma(weight, rest, rests)
         result = tl.where(mirrored, firsts + rests, result)
-    # Eager has 0 * inf where s**23 overflows even float64.
+    # Eager gives NaN, from 0 * inf, where s**23 overflows even float64.
     undefined = ((q < 0) & ~mirrored) | (q == float("inf")) | ((s > 2.526e13) & (result == 0))
     result = tl.where((q <= 0) & (q == floor), float("inf"), tl.where(undefined, float("nan"), result))
     return tl.where(s == 1, float("inf"), tl.where(s < 1, float("nan"), result))
@@ -197,7 +198,10 @@ def _zeta(s: tl.tensor, q: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _euler_maclaurin(s: tl.tensor, q: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """The first term of zeta(s, q) and the rest, for a positive q. After TERMS comes DLMF 25.11.43."""
+    """The first term of zeta(s, q) and the sum of the rest, for a positive q.
+
+    TERMS terms are added up directly, and the remainder comes from DLMF 25.11.43.
+    """
     TERMS: tl.constexpr = 9 if BITS == 53 else 5 if BITS == 24 else 3 if BITS == 20 else 2
     ORDER: tl.constexpr = 12 if BITS == 53 else TERMS + 1
     w = q + TERMS
@@ -207,9 +211,9 @@ def _euler_maclaurin(s: tl.tensor, q: tl.tensor, BITS: tl.constexpr) -> tl.tuple
         -3.3896802963225827e-13, 1.3382536530684679e-11, -5.284190138687493e-10, 2.08767569878681e-08,
         -8.267195767195768e-07, 3.306878306878307e-05, -0.001388888888888889, 0.08333333333333333,
     ))  # fmt: skip
-    series += 0.5 - (q - (w - TERMS))  # with what w rounded away, which s magnifies
+    series += 0.5 - (q - (w - TERMS))  # restores what w rounded away, which s magnifies
     scale = _power(w, 1 - s, BITS)
-    # The series diverges for a large s, and can overflow only where nothing is left of its factor.
+    # The series diverges for a large s, but can overflow only where `scale` has underflowed to 0.
     total = tl.where(scale == 0, 0.0, scale * tl.fma(r, series, 1 / (s - 1)))
     term = tl.full(q.shape, 0, q.dtype)
     for k in range(TERMS):

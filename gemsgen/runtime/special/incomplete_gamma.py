@@ -1,6 +1,7 @@
 """The regularised incomplete gamma functions, P(a, x) and Q(a, x) = 1 - P(a, x).
 
-FAST is as in `fast.py`. Without it float32 is computed in float64. tools/fit_gamma.py gives the coefficients.
+FAST is as in `arithmetic/fast.py`. Without it float32 is computed in float64. The coefficients come from
+gemsgen's tools/fit_gamma.py.
 
 Each loop has a fixed length, so that a result does not depend on the other elements of its tile.
 """
@@ -31,7 +32,7 @@ def _by_dtype(a: tl.tensor, x: tl.tensor, UPPER: tl.constexpr, FAST: tl.constexp
         result = _finite(a.to(tl.float64), x.to(tl.float64), UPPER, 24).to(tl.float32)
     else:
         result = _finite(a, x, UPPER, 53)
-    # As in eager, a limit in one operand mostly holds even if the other is NaN.
+    # As in eager, a 0 or an infinity in one operand mostly decides the result even if the other is NaN.
     empty = (x == 0) | (a == float("inf"))
     full = (a == 0) | (x == float("inf"))
     result = tl.where(empty | full, (empty if UPPER else full).to(x.dtype), result)
@@ -41,7 +42,10 @@ def _by_dtype(a: tl.tensor, x: tl.tensor, UPPER: tl.constexpr, FAST: tl.constexp
 
 @triton.jit
 def _finite(a: tl.tensor, x: tl.tensor, UPPER: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Finds P left of the distribution's middle and Q right of it, so that 1 minus it cancels nothing."""
+    """Q(a, x) if UPPER, and otherwise P(a, x), to about BITS bits, for positive and finite operands.
+
+    It finds P left of the distribution's middle and Q right of it, so that 1 minus either does not cancel.
+    """
     STEPS: tl.constexpr = 104 if BITS == 53 else 32 if BITS == 24 else 20
     TERMS: tl.constexpr = 19 if BITS == 53 else 12 if BITS == 24 else 8
     left = x < tl.maximum(a, 1.0)
@@ -113,7 +117,7 @@ def _decay_near_peak(a: tl.tensor, x: tl.tensor) -> tl.tensor:
 def _series_or_fraction(a: tl.tensor, x: tl.tensor, left: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
     """P's series (DLMF 8.7.1) on the left, and the even part of Q's fraction (8.9.2) on the right.
 
-    Taken from the far end, both are one division a step, and rounding errors die away.
+    Evaluated from the last term backwards, both take one division a step, and rounding errors die away.
     """
     base = tl.where(left, a, x - a + 1)
     t = tl.full(x.shape, 0, x.dtype)
@@ -144,7 +148,7 @@ def _temme_series(a: tl.tensor, eta: tl.tensor, COEFFICIENTS: tl.constexpr) -> t
 def _upper_near_zero(
     a: tl.tensor, x: tl.tensor, log: tl.tensor, excess: tl.tensor, TERMS: tl.constexpr
 ) -> tl.tensor:
-    """Q by DLMF 8.7.3, with the first term taken from 1 without cancelling."""
+    """Q by DLMF 8.7.3, with the first term subtracted from 1 in a way that does not cancel."""
     t = tl.full(x.shape, 0, x.dtype)
     k = tl.full([], TERMS, x.dtype)
     for _ in range(TERMS):

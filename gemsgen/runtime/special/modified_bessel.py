@@ -1,8 +1,8 @@
 """The modified Bessel functions I and K of orders 0 and 1, plain and scaled by an exponential.
 
 Near 0 they have the form of their power series (DLMF 10.25.2, 10.31.1), and beyond that of their
-asymptotic expansions (10.40.1, 10.40.2), with fitted coefficients. Exponentials and logarithms are not
-widened, which would double the work to save an ulp. FAST is as in `fast.py`.
+asymptotic expansions (10.40.1, 10.40.2), with fitted coefficients. Exponentials and logarithms stay in the
+operand's dtype: widening them would double the work to save an ulp. FAST is as in `arithmetic/fast.py`.
 """
 
 from __future__ import annotations

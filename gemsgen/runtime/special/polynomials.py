@@ -2,7 +2,7 @@
 
 A recurrence runs in the operands' dtype and fuses what CUDA fuses, so that it overflows as torch's does:
 to infinity, and a step or two later to NaN. The degree is truncated, and one that is negative or NaN gives 0.
-FAST is as in `fast.py`.
+FAST is as in `arithmetic/fast.py`.
 """
 
 from __future__ import annotations
@@ -82,17 +82,19 @@ def legendre_polynomial_p(x: tl.tensor, degree: tl.tensor, FAST: tl.constexpr) -
 def _recurrence(
     first: tl.tensor, factor: tl.tensor, degree: tl.tensor, FAMILY: tl.constexpr, NAN_FROM: tl.constexpr
 ) -> tl.tensor:
-    """`first` is the polynomial of degree 1, and `factor` is the part of a step that depends on x.
+    """Runs a family's recurrence up to `degree`. A degree of NAN_FROM or more gives NaN.
 
-    torch limits the degree only for Hermite's. The others, by 2**31 steps, have overflowed or kept it
-    busy for minutes.
+    `first` is the polynomial of degree 1, and `factor` is the part of a step that depends on x. torch limits
+    the degree only for Hermite's. By 2**31 steps the others have overflowed, or have kept torch busy for
+    minutes.
     """
     steps = tl.where((degree > 0) & (degree < NAN_FROM), degree, 0.0).to(tl.int32)
     before, last, result = tl.full(first.shape, 1, first.dtype), first, first
     k = tl.full([], 1, tl.int32)
     longest = fn.largest(steps)
     while k < longest:
-        # A NaN is final. Looking for them takes a vote, which is too dear for every step.
+        # An element that is NaN stays NaN, and needs no more steps. Looking for those takes a vote, which is
+        # too slow to do at every step.
         pause = k + tl.minimum(longest - k, 64)
         while k < pause:
             before, last = last, _step(factor, k.to(first.dtype), last, before, FAMILY)
@@ -108,7 +110,7 @@ def _recurrence(
 def _step(
     factor: tl.tensor, k: tl.tensor, last: tl.tensor, before: tl.tensor, FAMILY: tl.constexpr
 ) -> tl.tensor:
-    """From the degrees k and k - 1 to k + 1."""
+    """The polynomial of degree k + 1, from those of degree k (`last`) and k - 1 (`before`)."""
     if FAMILY == "H":
         return tl.fma(factor, last, before * (k * -2.0))
     elif FAMILY == "He":
@@ -130,7 +132,7 @@ def _chebyshev(
     MOST_STEPS: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tl.tensor:
-    """From -1 to 1, a degree above MOST_STEPS takes the closed form. That is where torch changes over."""
+    """For an argument from -1 to 1, a degree above MOST_STEPS takes the closed form, as it does in torch."""
     x, degree = fn.alike(x, degree)
     y = x + x - 1 if SHIFTED else x
     if KIND == "T":
@@ -153,8 +155,9 @@ def _chebyshev(
 
 @triton.jit
 def _inside(wide: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """DLMF 18.5.1 to 18.5.4, for a widened x, as the degree multiplies the error in its angle."""
-    # An angle near pi has lost its distance from there. Mirroring x swaps V and W.
+    """The closed forms of DLMF 18.5.1 to 18.5.4. x is widened, as the degree multiplies acos(x)'s error."""
+    # Near x = -1, acos(x) is close to pi and its distance from pi is lost to rounding, so -x is used instead.
+    # That swaps V and W.
     mirrored = wide < -0.5
     n = libdevice.trunc(tl.minimum(degree, 9223372036854775808.0)).to(wide.dtype)
     if KIND == "T":
@@ -178,7 +181,7 @@ def _inside(wide: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _at_ends(x: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """At 1 and -1, in int64 arithmetic that wraps as torch's does."""
+    """The value at x = 1 or -1, in int64 arithmetic that wraps as torch's does."""
     fits = tl.abs(degree) < 9223372036854775808.0
     n = tl.where(fits, tl.where(fits, degree, 0.0).to(tl.int64), 0x7FFFFFFFFFFFFFFF)
     if KIND == "T":
@@ -192,5 +195,5 @@ def _at_ends(x: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _is_odd(degree: tl.tensor) -> tl.tensor:
-    """CUDA converts a degree that is too large for int64 to the largest, which is odd."""
+    """Whether the degree is odd. CUDA converts one too large for int64 to the largest, which is odd."""
     return (degree - 2 * libdevice.trunc(degree * 0.5) >= 1) | (degree >= 9223372036854775808.0)

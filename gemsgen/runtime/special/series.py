@@ -1,7 +1,7 @@
-"""Arithmetic at the precision that a result needs, for Bessel's functions and their kin.
+"""Arithmetic at the precision that a result needs, for the Bessel and Airy functions and the polynomials.
 
-These work in a dtype wider than their result's, if there is one: float32 for halves, and float64 for
-float32. DTYPE is always the operand's, from before it was widened.
+These work in a dtype wider than their result's, if there is one: float32 for halves, and float64 for float32.
+DTYPE is always the dtype that the operand had before `widened`.
 """
 
 from __future__ import annotations
@@ -13,19 +13,22 @@ from ..lang import libdevice, tl, triton
 
 @triton.jit
 def widened(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """FAST is as in `fast.py`."""
+    """`x` in the working dtype: float64, unless FAST (see `arithmetic/fast.py`) says that float32 will do."""
     return x if FAST else x.to(tl.float64)
 
 
 @triton.jit
 def inverse(x: tl.tensor, inverse_root: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """1 / x. Only float64 has no spare bits to pay for squaring the root."""
+    """1 / x, as the square of 1 / sqrt(x). A float64 result has no bits to spare for that, so it divides."""
     return 1.0 / x if DTYPE.is_fp64() else inverse_root * inverse_root
 
 
 @triton.jit
 def log(x: tl.tensor, inverse_root: tl.tensor) -> tl.tensor:
-    """Of an operand that is not widened. For halves it is the absolute error that is small."""
+    """log(x) in the working dtype, from an `x` that is not widened and its widened 1 / sqrt(x).
+
+    For halves only the absolute error is small, not the relative one.
+    """
     if inverse_root.dtype.is_fp32():
         return hardware.log2(inverse_root) * -1.3862943611198906  # the root is never subnormal
     else:
@@ -36,7 +39,7 @@ def log(x: tl.tensor, inverse_root: tl.tensor) -> tl.tensor:
 def polynomial(
     t: tl.tensor, DTYPE: tl.constexpr, HALF: tl.constexpr, SINGLE: tl.constexpr, DOUBLE: tl.constexpr
 ) -> tl.tensor:
-    """There are coefficients for each precision of the result, with the highest power's first."""
+    """A polynomial in `t`, with the coefficients for the result's precision, highest power first."""
     if t.dtype.is_fp32():
         return horner(t, HALF)
     elif DTYPE.is_fp32():

@@ -9,7 +9,7 @@ from . import functions as fn
 
 @triton.jit
 def shift_left(a: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A count outside the width gives 0; in Triton it is undefined."""
+    """`a << count`. A count that is negative or too large gives 0; in Triton it is undefined."""
     a, count = fn.alike(a, count)
     inside = (count >= 0) & (count < a.dtype.primitive_bitwidth)
     return tl.where(inside, a << tl.where(inside, count, 0), 0)
@@ -17,7 +17,7 @@ def shift_left(a: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def shift_right(a: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """A count outside the width leaves only the sign."""
+    """`a >> count`. A count that is negative or too large gives -1 for a negative `a`, and otherwise 0."""
     a, count = fn.alike(a, count)
     inside = (count >= 0) & (count < a.dtype.primitive_bitwidth)
     return tl.where(inside, a >> tl.where(inside, count, 0), 0 - (a < 0).to(a.dtype))
@@ -52,13 +52,13 @@ def signbit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ldexp(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """The exponent is a whole number, in the dtype of `x`."""
+    """`x * 2**exponent`, where the exponent is a whole number in the dtype of `x`."""
     x, exponent = fn.alike(x, exponent)
     return libdevice.ldexp(x, tl.minimum(tl.maximum(exponent, -4096), 4096).to(tl.int32))
 
 
 @triton.jit
 def binary_exponent(x: tl.tensor) -> tl.tensor:
-    """That of frexp, in the dtype of `x`."""
+    """The exponent that `frexp` gives, in the dtype of `x`."""
     usual = (x != 0) & (tl.abs(x) < float("inf"))
     return tl.where(usual, libdevice.ilogb(x) + 1, 0).to(x.dtype)

@@ -22,7 +22,7 @@ if torch.version.hip is None:
 
     @triton.jit
     def log2(x: tl.tensor) -> tl.tensor:
-        """Near 1 the error is 2**-22, absolute."""
+        """Near 1, the absolute error is 2**-22."""
         return _instruction("lg2.approx.ftz.f32 $0, $1;", x)
 
     @triton.jit

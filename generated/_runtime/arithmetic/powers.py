@@ -9,7 +9,7 @@ from . import functions as fn, hardware
 
 @triton.jit
 def power(base: tl.tensor, exponent: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """FAST is as in `fast.py`."""
+    """`base ** exponent`. FAST is as in `fast.py`."""
     base, exponent = fn.alike(base, exponent)
     if base.dtype.is_fp32():
         return _float32(base, exponent, FAST)
@@ -21,7 +21,7 @@ def power(base: tl.tensor, exponent: tl.tensor, FAST: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _integer(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """Exact, by squaring. A negative power is 0 unless the base is 1 or -1."""
+    """An exact integer power, by squaring. A negative power is 0 unless the base is 1 or -1."""
     unit = tl.abs(base) == 1
     # Of a negative exponent only the parity can matter.
     bits = tl.where(exponent < 0, exponent & 1, exponent)
@@ -38,7 +38,7 @@ def _integer(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def _float32(base: tl.tensor, exponent: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """C's powf. The one in Triton's libdevice is too long to keep up with memory."""
-    # Only a tile that holds something else than positive, normal bases pays for the special cases.
+    # A tile skips the special cases if all its bases are positive and normal, and its exponents finite.
     usual = (base >= 1.1754943508222875e-38) & (base < float("inf"))
     special = fn.anywhere(~(usual & (tl.abs(exponent) < float("inf"))))
     size = base
@@ -62,11 +62,12 @@ def _float32(base: tl.tensor, exponent: tl.tensor, FAST: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _for_halves(size: tl.tensor, shift: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """The same power as `_to_an_ulp`, but only as accurately as a half needs."""
     # Near 1, a large exponent would magnify the hardware logarithm's error.
     t = size - 1
     series = t * tl.fma(tl.fma(t, 0.48089834696298783, -0.7213475204444817), t, 1.4426950408889634)
     log = tl.where(tl.abs(t) < 0.03125, series, hardware.log2(size) + shift)
-    root = hardware.exp2(exponent * log * 0.5)  # its square can be subnormal
+    root = hardware.exp2(exponent * log * 0.5)  # squared below, as exp2 would flush a subnormal
     return root * root
 
 
@@ -121,7 +122,7 @@ def whole_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _by_squaring(base: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """A second float carries the products' errors, so that the result is rounded once."""
+    """`base ** bits` for 1 to 15. A second float carries the products' errors, so it is rounded once."""
     high, low = base, tl.full(base.shape, 0, tl.float32)
     for place in tl.static_range(2, -1, -1):
         if bits >> place > 1:

@@ -2,7 +2,8 @@
 """NAME_foreach: an op on lists of tensors, with one launch for all the items that have the same dtypes.
 
 A kernel cannot index its own parameters, so the addresses go to the device in a table, which is
-uploaded again only when they change. An item that does not suit is a call of its own.
+uploaded again only when they change. An item is the arguments at one index of the lists.
+One that cannot share a launch is run as an ordinary call.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ from ..schedules.access import Operand
 from ..shapes import strides
 from . import routing
 
-MAX_PLANS = 16  # for one op on one thread; the oldest go first
-_LENGTH = 64  # of the tensors that stand for a group's in `bind`
+MAX_PLANS = 16  # for one op on one thread; the oldest are dropped first
+_LENGTH = 64  # the length of the dummy tensors that `bind` is given in place of a group's real ones
 _address = torch.Tensor.data_ptr
 
 
@@ -42,7 +43,7 @@ class Foreach(threading.local):
         self._plans: list[_ListPlan] = []
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
-        """A list of results, or a tuple of such lists. What is not a list is the same for each item."""
+        """Returns a list of results, or a tuple of lists. An argument that is no list goes to every item."""
         op = self._definition
         lengths = {name: len(value) for name, value in arguments.items() if isinstance(value, (list, tuple))}
         if len(set(lengths.values())) != 1:
@@ -63,7 +64,7 @@ class Foreach(threading.local):
         return lists if len(lists) > 1 else lists[0]
 
     def _together(self, columns: Sequence[Sequence[Any]], results: list[Any]) -> Sequence[int]:
-        """Runs the items that can share launches, and returns the others."""
+        """Runs the items that can share launches, and returns the indices of the others."""
         listed = [index for index, column in enumerate(columns) if isinstance(column[0], torch.Tensor)]
         tensors = list(chain.from_iterable(columns[index] for index in listed))
         varying = (
@@ -90,7 +91,7 @@ class Foreach(threading.local):
 
 
 class _ListPlan:
-    """Serves calls whose lists look alike."""
+    """Sorts the items into groups, once for all calls whose lists have the same dtypes and layouts."""
 
     def __init__(
         self,
@@ -113,7 +114,10 @@ class _ListPlan:
 
 
 class _Group:
-    """Items whose tensors have the same dtypes, and are each either in one dense layout or single."""
+    """Items that share a launch. They have the same device and dtypes.
+
+    Within an item, the tensors all have one dense layout, except those that have a single element.
+    """
 
     def __init__(
         self,
@@ -135,12 +139,12 @@ class _Group:
         self.targets = op.targets if op.returned else (None,) * op.results
         self.plan: Plan | None = None
         self.launchers: dict[tuple[Any, ...], tuple[Launcher, np.ndarray, torch.Tensor]] = {}
-        self.known: tuple[Any, ...] = ()  # the stream and the addresses that the rest is for
+        self.known: tuple[Any, ...] = ()  # the stream and the addresses that `rows` and `table` were made for
         self.rows: np.ndarray | None = None
         self.table: tuple[Launcher, torch.Tensor] | None = None
 
     def bind(self, columns: Sequence[Sequence[Any]]) -> Call | None:
-        """None if one kernel cannot take the items."""
+        """Binds the op to the dummy tensors, or returns None if one kernel cannot take the items."""
         arguments = [self.stand_ins.get(position, column[0]) for position, column in enumerate(columns)]
         plan = self.plan = self.plan or Plan(self.op, arguments)
         call = plan.bind(arguments)
@@ -154,7 +158,7 @@ class _Group:
         return None if call.terms or plan.obstacle(call, arguments) else call
 
     def run(self, call: Call, columns: Sequence[Sequence[Any]], results: list[Any]) -> bool:
-        """Does nothing, and returns False, if what is written overlaps anything else."""
+        """Launches the group. Does nothing and returns False if a written tensor overlaps any other."""
         assert self.plan is not None
         own = {position: [columns[position][index] for index in self.items] for position in self.listed}
         fresh = {
@@ -190,6 +194,7 @@ class _Group:
         return True
 
     def _is_safe(self, addresses: np.ndarray) -> bool:
+        """Whether no tensor that is written shares memory with another tensor of the group."""
         sizes = [np.where(t.numel() > 1, self.counts, 1) * t.itemsize for t in self.stand_ins.values()]
         starts = addresses[: len(sizes)].ravel()
         writes = np.repeat([position in self.targets for position in self.listed], len(self.items))
@@ -199,7 +204,7 @@ class _Group:
         return not (np.where(writes[1:], reach, written_reach) > starts[1:]).any()
 
     def _launcher(self, call: Call, aligned: bool) -> tuple[Launcher, np.ndarray, torch.Tensor]:
-        """With each item's first program, and each program's item."""
+        """Returns the launcher, the first program of each item, and the item of each program."""
         assert self.plan is not None
         key = (aligned, self.known[0], *executable.key_of(call))
         if key not in self.launchers:
@@ -212,7 +217,7 @@ class _Group:
         return self.launchers[key]
 
     def _launch(self, call: Call, plan: Plan) -> Launch:
-        """For the stand-ins. Each operand's position is that of its column in the table."""
+        """Plans a launch for the dummy tensors. An operand's position is its address column in the table."""
         places = {plan.metas[index].name: Place(plan.positions[index]) for index in plan.inputs}
         spare = iter(range(len(plan.positions), len(plan.positions) + len(call.results)))
         targets = {
@@ -226,7 +231,10 @@ class _Group:
 
 
 def _kind(item: Sequence[torch.Tensor]) -> tuple[Any, ...] | None:
-    """What items that share a launch have in common: a device, and each stand-in's dtype and shape."""
+    """The key that groups items: the device, and each dummy tensor's dtype and shape.
+
+    Returns None for an item that has to run by itself.
+    """
     if routing.is_needed(item) or any(t.layout is not torch.strided or t.is_nested for t in item):
         return None
     whole = max(item, key=lambda tensor: (tensor.numel(), tensor.ndim))
@@ -242,7 +250,7 @@ def _kind(item: Sequence[torch.Tensor]) -> tuple[Any, ...] | None:
 
 
 def _listed(launch: Launch, columns: int, aligned: bool) -> Launch:
-    """The same body, on tensors whose addresses are in a table."""
+    """Turns a `linear` launch into a `listed` one, which reads its tensors' addresses from the table."""
     body, arguments, outputs, linear = launch.arguments
     width = linear.WIDTH if aligned else 1
 
@@ -262,11 +270,11 @@ def _listed(launch: Launch, columns: int, aligned: bool) -> Launch:
 
 
 def _uploaded(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """From pinned memory, so that the copy does not wait for the GPU."""
+    """Copies an array to the device, through pinned memory so that the host does not wait for the GPU."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _is_captured(tensor: torch.Tensor) -> bool:
-    """A CUDA graph would replay the table's upload from memory that has long been reused."""
+    """Whether a CUDA graph is being captured. It would replay the table's upload from reused memory."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -14,8 +14,8 @@ FIRST_ARGUMENT_ALIASES = ("input", "self", "a", "A")
 
 
 def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) -> Callable[..., Any]:
-    """`form` is the suffix that tells them apart."""
-    call.__qualname__ = op.definition.name  # for Python's own complaints about the arguments
+    """Makes one of an op's public functions. `form` is its suffix: "", "_", "_out" or "_foreach"."""
+    call.__qualname__ = op.definition.name  # so that Python's own errors about arguments name the op
     signature = inspect.signature(call)
     first, *_ = declared = list(signature.parameters)
     aliases = [alias for alias in FIRST_ARGUMENT_ALIASES if alias not in declared]

@@ -21,17 +21,18 @@ _SCALAR_TYPES: dict[str, tuple[type, ...]] = {
 
 
 class UnknownOption(RuntimeError, ValueError):
-    """A value that a Literal does not list. Torch raises either of the two base classes for that."""
+    """An argument is not one of its Literal's values. Torch's ops raise either base class for that."""
 
 
 class Parameter(NamedTuple):
     name: str
-    types: tuple[str, ...] = ()  # of Tensor, Scalar, float, int, bool and None
-    choices: tuple[object, ...] = ()  # of a Literal
+    types: tuple[str, ...] = ()  # any of "Tensor", "Scalar", "float", "int", "bool" and "None"
+    choices: tuple[object, ...] = ()  # the allowed values, if the parameter is a Literal
 
     def admit(self, value: Any) -> Any:
         """Checks an argument's type, and returns it as `bind` takes it: a tensor or a plain Python value."""
-        if type(value) is float and "Scalar" in self.types:  # first, as a changing scalar is usually a float
+        # Checked first for speed: a scalar that changes between calls is usually a float.
+        if type(value) is float and "Scalar" in self.types:
             return value
         if type(value) is torch.memory_format and self.choices:
             value = str(value)
@@ -66,21 +67,21 @@ class Gradient(NamedTuple):
 
     of: str  # the name of a tensor parameter
     reads: tuple[str, ...] = ()  # the parameters whose elements it needs, which a call has to save
-    fed_by: tuple[int, ...] = (0,)  # the positions of the incoming gradients that can reach it
-    lacking: str = ""  # a derivative that it needs and that is not implemented, if there is one
+    fed_by: tuple[int, ...] = (0,)  # the positions of the incoming gradients that it depends on
+    lacking: str = ""  # names a derivative that it needs and that is not implemented, if there is one
 
 
 class Definition(NamedTuple):
     name: str
     parameters: Sequence[Parameter]
     bind: Callable[..., Call]
-    gradients: Sequence[Gradient] = ()  # none if no result can be a float
+    gradients: Sequence[Gradient] = ()  # empty if no result can be a float
     results: int = 1
     # If the formula has a cat: how many pieces each result has. The backward op takes a gradient for each.
     pieces: tuple[int, ...] = ()
     # Whether the formula depends on ranks or sizes, so that a batch or a shard would give other values.
     reads_shapes: bool = False
-    takes_numbers: bool = False  # a call can do without any tensor
+    takes_numbers: bool = False  # a call may pass only Python numbers, and no tensor
     # For each result: the position of the parameter that a call in place writes it to, or None.
     targets: tuple[int | None, ...] = (0,)
     returned: int = 0  # for an op with `mutates`: how many of the results a call returns
@@ -98,7 +99,7 @@ def naming_errors(op: str) -> Iterator[None]:
 
 
 def _plain_number(value: Any) -> Any:
-    """NumPy's scalars and subclasses of Python's, as the built-in type."""
+    """Converts a NumPy scalar, a symbolic number or a subclass of int or float to the built-in type."""
     if type(value) in _SCALAR_TYPES["Scalar"]:
         return value
     if type(value).__module__ == "numpy" and not hasattr(value, "__len__"):

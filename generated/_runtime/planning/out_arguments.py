@@ -15,18 +15,18 @@ from ..shapes.meta import KINDS, Meta, kind
 
 
 class Overlap(NamedTuple):
-    """An output and another tensor, which must be the very same elements or share none."""
+    """An output and another tensor, which must either share no memory or be exactly the same elements."""
 
-    out: int  # the positions of their addresses
+    out: int  # this and `other` are positions in the call's list of addresses
     other: int
     out_bytes: int
     other_bytes: int
-    alike: bool  # the other is an input that can be the very same elements
+    alike: bool  # the two may be exactly the same elements, as in `add(x, y, out=x)`
     names: tuple[str, str]
 
 
 def check(result: Meta, out: Meta, device: torch.device, tensor: torch.Tensor) -> None:
-    """Raises if `result` cannot be written to `tensor`, which `out` describes, whatever its shape."""
+    """Raises if `result` cannot be written to `tensor`, which `out` describes. Shapes are not compared."""
     if tensor.device != device:
         raise RuntimeError(f"argument '{out.name}' is on {tensor.device}, but the inputs are on {device}")
     if not torch.can_cast(result.dtype, out.dtype):
@@ -63,7 +63,7 @@ def resize(op: str, out: torch.Tensor, result: Meta, inputs: Mapping[str, torch.
 def possible_overlaps(
     tensors: Mapping[int, Meta], outs: Sequence[int], can_replace: Callable[[int, str], bool]
 ) -> list[Overlap]:
-    """As in torch, overlap with a tensor that has gaps is too hard to judge and is let through."""
+    """The pairs for `check_overlaps`. As in torch, a tensor with gaps is too hard to judge and is skipped."""
     sizes = {position: size for position, tensor in tensors.items() if (size := _dense_bytes(tensor))}
     return [
         Overlap(
@@ -100,7 +100,7 @@ def _dense_bytes(tensor: Meta) -> int:
 def copy_into(
     op: str, results: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], in_place: bool
 ) -> tuple[torch.Tensor, ...]:
-    """Writes by `copy_`, which autograd and tracers can follow and which checks for overlap itself."""
+    """Writes results with `copy_`, which autograd and tracers can follow and which checks for overlap."""
     if len(outs) != len(results):
         raise TypeError(f"{op}(): argument 'out' must hold {len(results)} tensors")
     for result, out in zip(results, outs, strict=True):

@@ -16,19 +16,19 @@ from .pointwise import coordinates
 
 
 class Summed(NamedTuple):
-    """The fastest dimension as columns, some others together as rows, and the rest as a batch."""
+    """The terms to sum: the fastest dimension as columns, some others as rows, and the rest as a batch."""
 
     columns: Any
     rows: Any
-    row_divisors: Any  # of each of the rows' dimensions but the slowest
-    batch: Any  # the size of each of its dimensions but the slowest
-    across: Any  # programs
-    down: Any
-    steps: Any  # of each program
+    row_divisors: Any  # a `Divisor` for each dimension that makes up the rows, except the slowest
+    batch: Any  # the size of each batch dimension, except the slowest
+    across: Any  # the number of programs across the columns
+    down: Any  # the number of programs down the rows
+    steps: Any  # how many tiles each program steps through
     COLUMNS: Any
     ROWS: Any
     UNIT: Any  # the steps cover a multiple of this many columns
-    EDGE: Any  # there can be some more, which the first program across takes
+    EDGE: Any  # there are columns left over after those, which the first program across takes
     STAGES: Any  # how many steps' loads are in flight at once
     DOWNWARDS: Any  # the steps go down the rows, which are summed; or else across the columns
 
@@ -36,11 +36,11 @@ class Summed(NamedTuple):
 class Total(NamedTuple):
     """Where the sums of one of a body's values go."""
 
-    # Its last coordinate is the program's place down the rows. If columns are summed, its first is
-    # the program's place across them.
+    # The `Operand` to store to. Its last coordinate is the program's position down the rows. If columns are
+    # summed, its first coordinate is the program's position across them.
     operand: Any
     divisor: Any  # if this launch finishes a mean: a tuple that holds the number of terms; or else ABSENT
-    accumulator: Any  # a dtype
+    accumulator: Any  # the dtype of the running totals
     over_columns: Any
 
 
@@ -89,6 +89,7 @@ def _tile(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, st
 
 @triton.jit
 def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) -> At:
+    """The tile of the columns that are left over after the last whole UNIT."""
     at = _tile(space, right, below, batch, 0)
     column = (space.columns // space.UNIT * space.UNIT + tl.arange(0, space.UNIT))[None, :]
     return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < space.columns) & (right == 0))
@@ -96,7 +97,7 @@ def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) ->
 
 @triton.jit
 def _add(sums: tl.tuple, values: tl.tuple, at: At, totals: tl.tuple, BY_ROW: tl.constexpr) -> tl.tuple:
-    """The running sums after one more tile. A tile of another width than theirs has to be added BY_ROW."""
+    """Adds one tile to the running sums. BY_ROW sums each row first, for a tile of a different width."""
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         value = sum_of(values, totals[i].operand.positions[0])
@@ -110,6 +111,7 @@ def _add(sums: tl.tuple, values: tl.tuple, at: At, totals: tl.tuple, BY_ROW: tl.
 
 @triton.jit
 def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.tensor, space: Summed) -> None:
+    """Reduces a tile of running sums along the summed axes, divides if it is a mean, and stores it."""
     one = tl.full([1, 1], 1, tl.int1)
     if space.DOWNWARDS:
         sums = tl.sum(sums, 0, keep_dims=True)

@@ -52,25 +52,25 @@ def of_result(shape: Ints, inputs: Sequence[tuple[Ints, Ints]]) -> Ints:
 
 
 def dense_like(shape: Ints, order: Ints) -> Ints:
-    """Gapless strides for `shape`, with its dimensions in the order of the last strides in `order`."""
+    """Gapless strides for `shape` in the same memory order as the strides `order`, aligned from the end."""
     own = order[len(order) - len(shape) :]
     return dense(shape, sorted(reversed(range(len(shape))), key=own.__getitem__), floor=1)
 
 
 def regrouped(shape: Ints, strides: Ints, new: Ints, empty: bool) -> Ints | None:
-    """The strides that show the same elements in the same order with other sizes, if any do."""
+    """The strides of `view(new)` on a tensor, or None if that reshape needs a copy."""
     if empty:
         return dense(new, reversed(range(len(new))), floor=1)
-    runs: list[list[int]] = []  # the size and stride of each stretch that steps as one dimension
+    merged: list[list[int]] = []  # the size and stride of each group of dimensions that can be merged
     for size, stride in zip(shape[::-1], strides[::-1], strict=True):
-        if size != 1 and runs and stride == runs[-1][0] * runs[-1][1]:
-            runs[-1][0] *= size
+        if size != 1 and merged and stride == merged[-1][0] * merged[-1][1]:
+            merged[-1][0] *= size
         elif size != 1:
-            runs.append([size, stride])
+            merged.append([size, stride])
     found, left, stride = [], 1, 1
     for size in reversed(new):
-        if left == 1 and runs:
-            left, stride = runs.pop(0)
+        if left == 1 and merged:
+            left, stride = merged.pop(0)
         if left % size:
             return None
         found.append(stride)
@@ -79,7 +79,7 @@ def regrouped(shape: Ints, strides: Ints, new: Ints, empty: bool) -> Ints | None
 
 
 def channels_last(rank: int) -> list[int]:
-    """The dimensions, fastest first."""
+    """The dimensions of the channels-last format, fastest first."""
     return [1, *range(rank - 1, 1, -1), 0]
 
 
@@ -98,7 +98,7 @@ def suggests_channels_last(shape: Ints, strides: Ints) -> bool:
 def _fastest_first(shape: Ints, inputs: Sequence[Ints]) -> list[int]:
     """Sorts dimensions by the first input that tells them apart.
 
-    The comparison is not a total order, so only this very insertion sort agrees with torch.
+    The comparison is not a total order, so only torch's own insertion sort, copied here, gives its result.
     """
 
     def compare(a: int, b: int) -> int:

@@ -14,7 +14,7 @@ from . import bessel_fits as fits, large_angles, series
 
 @triton.jit
 def airy_ai(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """FAST is as in `fast.py`."""
+    """FAST is as in `arithmetic/fast.py`."""
     wide = series.widened(x, FAST)
     size = tl.abs(wide)
     root = libdevice.rsqrt(size)
@@ -32,7 +32,7 @@ def airy_ai(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _zeta(size: tl.tensor, inverse_root: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """As a sum of two floats, because its absolute error is the result's relative one."""
+    """2/3 * size**1.5 as a sum of two floats, because its absolute error becomes Ai's relative error."""
     root = size * inverse_root
     power = size * root
     two_thirds = fn.const(0.6666666666666666, size.dtype)
@@ -47,6 +47,7 @@ def _zeta(size: tl.tensor, inverse_root: tl.tensor, DTYPE: tl.constexpr) -> tl.t
 
 @triton.jit
 def _wave(x: tl.tensor, zeta: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """sin(zeta + pi / 4 + shift), the oscillating factor of Ai for a negative x."""
     huge = large_angles.is_huge(zeta) & (x < 0)
     quarter = fn.const(0.25, zeta.dtype)
     wave = large_angles.sine(zeta, quarter, shift, x.dtype)

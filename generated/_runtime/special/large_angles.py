@@ -13,12 +13,12 @@ from . import bessel_fits as fits
 
 @triton.jit
 def sine(angle: tl.tensor, half_turns: tl.tensor, shift: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """sin(angle + half_turns * pi + shift), for whole quarters in `half_turns` and a shift below 0.2.
+    """sin(angle + half_turns * pi + shift), for `half_turns` a multiple of 1/4 and a `shift` below 0.2.
 
-    The angle must not be huge.
+    The angle must not be one for which `is_huge` holds.
     """
     turned = tl.fma(angle, fn.const(0.3183098861837907, angle.dtype), half_turns)
-    # Adding 1.5 * 2**23, or 2**52, leaves the nearest integer in the low bits. Pi is in two parts.
+    # Adding 1.5 * 2**23, or 1.5 * 2**52, leaves the nearest integer in the low bits. Pi is in two parts.
     if angle.dtype.is_fp32():
         rounded = turned + 12582912.0
         k = (rounded - 12582912.0) - half_turns
@@ -37,19 +37,19 @@ def sine(angle: tl.tensor, half_turns: tl.tensor, shift: tl.tensor, DTYPE: tl.co
 
 @triton.jit
 def is_huge(angle: tl.tensor) -> tl.tensor:
-    """Too large for `sine`. Angles are not negative."""
+    """Whether an angle, which must not be negative, is too large for `sine`."""
     return angle > (65536.0 if angle.dtype.is_fp32() else 281474976710656.0)
 
 
 @triton.jit
 def wrapped(angle: tl.tensor) -> tl.tensor:
-    """Less whole turns, for a float64 angle that has been rounded already: this errs as much again."""
+    """A float64 angle modulo 2 pi. This adds about as much error as rounding the angle already did."""
     return _fraction(angle * 0.15915494309189535) * 6.283185307179586
 
 
 @triton.jit
 def wrapped_exactly(angle: tl.tensor) -> tl.tensor:
-    """Less whole turns, as a float64."""
+    """An angle modulo 2 pi, as a float64 that is accurate however large the angle is."""
     if angle.dtype.is_fp64():
         return libdevice.atan2(libdevice.sin(angle), libdevice.cos(angle))
     else:
