@@ -299,7 +299,7 @@ def _validate(
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A build keeps nearly all that it allocates, so looking for cycles takes time and frees little."""
+    """Pauses the garbage collector, which frees little in a build, as nearly all objects stay in use."""
     gc.disable()
     try:
         yield
@@ -308,7 +308,7 @@ def _without_collection() -> Iterator[None]:
 
 
 def _check_writable(*files: Path | None) -> None:
-    """So that a long run does not end with nowhere to put its results."""
+    """Checks the output folders first, so that a long run does not end with nowhere to put its results."""
     for file in files:
         if file and not file.parent.is_dir():
             raise GemsgenError(f"cannot write {file}: there is no folder {file.parent}")

@@ -1,4 +1,4 @@
-"""Mistakes of the user's, with where they are and a likely fix. Any other exception is our bug."""
+"""The errors for a user's mistakes, each with a position and a likely fix. Any other exception is our bug."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-_SHOWN = 160  # characters of a line or a name
+_SHOWN = 160  # the most characters of a line or a name that a message shows
 
 
 class GemsgenError(Exception):
-    """Shown as it is, with exit status 1 and no traceback."""
+    """A user's mistake. The command line prints its message and exits with status 1, without a traceback."""
 
 
 class SpecError(GemsgenError):
+    """A mistake in a spec file. The message gives the file and line, and points a caret at the place."""
+
     def __init__(self, path: str, line: int, message: str, snippet: str = "", column: int = 0) -> None:
         text = f"{path}:{line}: {message}"
         if snippet:
@@ -30,7 +32,7 @@ class Mistake(Exception):
 
 
 class TooBig(Exception):
-    """A limit on a whole op has been passed, so the step that passed it is not to blame."""
+    """Raised when an op exceeds a size limit. The error then points at the whole formula, not at one line."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Origin:
     """One key of one op in a spec file."""
 
     path: str
-    text: str  # of the whole file
+    text: str  # the contents of the whole file
     op: str
     key: str = ""
 
@@ -46,12 +48,15 @@ class Origin:
         return Origin(self.path, self.text, self.op, key)
 
     def error(self, message: str, snippet: str = "", column: int = 0) -> SpecError:
-        """`snippet` is the line of the key's value that is at fault."""
+        """Makes an error at this key. `snippet` is the line of the key's value that is at fault."""
         where = ".".join(filter(None, (self.op, self.key)))
         return SpecError(self.path, self.line(snippet), f"{where}: {message}", snippet, column)
 
     def line(self, snippet: str = "") -> int:
-        """TOML parsers keep no positions, so this finds the table, the key and the snippet in turn."""
+        """Finds the line number by searching for the table, the key and the snippet in turn.
+
+        The search is needed because TOML parsers keep no positions.
+        """
         lines = self.text.split("\n")
         op, key = re.escape(self.op[:_SHOWN]), re.escape(self.key.partition(".")[0][:_SHOWN])
         patterns = [rf"^\s*(\[\s*[\"']?{op}[\"']?\s*[\].]|[\"']?{op}[\"']?\s*[.=])"]
@@ -63,7 +68,7 @@ class Origin:
             found = next(matches, found)
         rest = range(found, len(lines) if snippet else found)
         whole = (i for i in rest if snippet in lines[i])
-        # An expression that goes on over lines has been joined into one.
+        # A snippet may have been joined from several lines of the file, so also look for its first line.
         begun = (i for i in rest if (code := lines[i].partition("#")[0].strip()) and snippet.startswith(code))
         return next(chain(whole, begun), found) + 1
 

@@ -21,7 +21,7 @@ from .resources import BUILT_IN_SPECS, SOURCE, TEMPLATES
 from .spec import library
 
 PathLike = str | os.PathLike[str]
-_DIGEST = "sha256"  # a file in each cached package
+_DIGEST = "sha256"  # the file in each cached package that holds the digest of its other files
 # An exported program refers to an op by the name of its package, so that name must not change with
 # gemsgen. The first release mixed this text into it.
 _NAME_SALT = "218783620bcd208bc37b7724e8c8821397cdbb4770607ac3d99918a3d5f1e729"
@@ -96,7 +96,7 @@ def _store(files: Mapping[str, str], package: Path) -> None:
 
 @cache
 def _compiler_digest() -> str:
-    """Of everything besides the specs that decides a package's text."""
+    """Hashes everything besides the user's specs that decides a package's text."""
     patterns = ((SOURCE, "*.py"), (TEMPLATES, "*.jinja"), (BUILT_IN_SPECS, "*.toml"))
     files = (file for folder, pattern in patterns for file in sorted(folder.rglob(pattern)))
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()

@@ -31,8 +31,9 @@ class Fit:
     function: Callable[[Real], Real]
     low: float
     high: float
-    centre: float = 0  # of the powers, where those of t itself would cancel
-    # The error is absolute and multiplied by this, for a term that places a zero. Otherwise it is relative.
+    centre: float = 0  # the polynomial is in t - centre, where powers of t itself would cancel
+    # If given, the error is absolute and multiplied by this, which suits a term that decides where a zero is.
+    # Otherwise the error is relative.
     weight: Callable[[Real], Real] | None = None
 
 
@@ -112,7 +113,7 @@ def hankel(n: int, t: Real) -> Real:
 
 
 def airy(t: Real) -> Real:
-    """DLMF 9.8.1 and 9.8.2, likewise."""
+    """DLMF 9.8.1 and 9.8.2, without the leading terms of the modulus and phase."""
     x = t ** (mp.mpf(-2) / 3)
     return mp.mpc(mp.airybi(-x), mp.airyai(-x)) * mp.expj(-2 / (3 * t) - mp.pi / 4) * mp.root(x, 4)
 

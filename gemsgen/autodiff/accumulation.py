@@ -17,13 +17,14 @@ class Term(NamedTuple):
 
     The runtime passes None for an incoming gradient that is absent, and the kernel loads a zero in its place.
     A zero times an infinite derivative is NaN, so a term has to be left out if all its `sources` are absent.
-    That is tested only where it meets a term with other sources.
+    That test is needed only where the term is added to one with other sources.
     """
 
     value: Value
     path: Path  # the options under which it arises
     sources: frozenset[Node]  # the incoming gradients that it is computed from
-    is_incoming: bool = False  # it is one of those itself, and so just zero if that is absent
+    # The term is an incoming gradient itself, so it is simply zero if that is absent.
+    is_incoming: bool = False
 
 
 class Accumulator:
@@ -49,7 +50,10 @@ class Accumulator:
         return found
 
     def tested(self, terms: Sequence[Term], sources: frozenset[Node]) -> list[Term]:
-        """Makes each term test for its own sources, unless any of `sources` would do for it."""
+        """Adds to each term's path the test that one of its own sources is present.
+
+        One of `sources` is known to be present, so a term that is computed from all of them needs no test.
+        """
         host, found = self._builder.host, []
         for term in terms:
             present = host.any_of(
@@ -68,7 +72,7 @@ class Accumulator:
         )
 
     def _added(self, total: Value | None, terms: Sequence[tuple[Path, Value]], node: Node) -> Value:
-        """Adds the terms to a running total, which is None until it has a term."""
+        """Adds the terms to a running total, or to None at first. Each test left becomes a conditional."""
         builder = self._builder
         for path, value in terms:
             if not path:

@@ -37,7 +37,8 @@ class _Reverse:
         self.forward = translation.program.forward
         self.nodes = device_nodes(self.forward.values)
         self.terms: dict[Node, list[Term]] = defaultdict(list)
-        self.lacking: dict[Node, str] = {}  # the nodes that a lacking derivative would reach
+        # For each node whose gradient needs a LACKING derivative: which derivative that is.
+        self.lacking: dict[Node, str] = {}
         count = len(self.forward.values)
         self.grads = [
             self.builder.graph.node(Code.PARAMETER, value=f"_grad{index}") for index in range(count)
@@ -55,9 +56,8 @@ class _Reverse:
         for name, argument in tensors.items():
             fed_by = [i for i, nodes in enumerate(connected) if any(_loads(node, name) for node in nodes)]
             own = [load for load in loads if _loads(load, name) and self.terms[load]]
-            for (
-                load
-            ) in own:  # the runtime asks for this gradient only if one of those that feed it is present
+            # The runtime asks for this gradient only if an incoming gradient that feeds it is present.
+            for load in own:
                 self.terms[load] = self.accumulator.tested(
                     self.terms[load], frozenset(sources[i] for i in fed_by)
                 )
@@ -74,7 +74,10 @@ class _Reverse:
         return Backward(tuple(self.grads), kernel, tuple(gradients))
 
     def _gradient_type(self) -> Node:
-        """The type in which derivatives are computed: the common one of the op's tensors, or float64."""
+        """Returns the type that derivatives are computed in: the common one of the op's tensors.
+
+        It is float64 if the formula casts to that or computes in it.
+        """
         host, types = self.host, self.types
         tensors = [value.type for value in self.translation.arguments.values() if value.device]
         type = host.call(functions.GRADIENT_TYPE, host.tuple_of(self.grads), *tensors, bounds=FLOAT)
@@ -94,8 +97,9 @@ class _Reverse:
     def _seed(self) -> list[Node]:
         """Gives each value of the forward kernel its incoming gradient.
 
-        One is absent if the loss does not depend on its result, or if it has another shape than those of this
-        launch. This returns, for each value, a gradient that is present exactly when the value's own is.
+        An incoming gradient is absent if the loss does not depend on its result, or if its shape differs from
+        that of the others in this launch. This returns, for each value, the incoming gradient to test for
+        presence. Pieces of one shape are present or absent together, so they all use the first.
         """
         sources: list[Node] = []
         for value, result in zip(self.translation.results, self.forward.results, strict=True):
@@ -103,7 +107,7 @@ class _Reverse:
             assert value.device is not None
             for index, (piece, grad) in enumerate(zip(result.pieces, own, strict=True)):
                 sources.append(own[0] if view_pushdown.has_even_pieces(value.device) else grad)
-                # A result has a gradient only if it is a float, so a cast that ends the formula passes it on.
+                # Only a float result has a gradient, so a cast that ends the formula can pass it on untested.
                 node = piece.value.args[0] if piece.value.code is Code.CAST else piece.value
                 self.names.hints[grad] = self._incoming_name(
                     node, result.name + f"_part{index}" * bool(own[1:])
@@ -122,8 +126,8 @@ class _Reverse:
         return f"grad_new_{name}" if name in arguments else f"grad_{name}"
 
     def _propagate(self) -> None:
-        """Leaves each load's gradient in `terms`."""
-        # This takes in every node, as an op's `grad` can send a gradient to one that its formula never reads.
+        """Pushes the gradients back through the graph, until `terms` holds only those of the loads."""
+        # Visit the whole graph, as an op's `grad` can send a gradient to a node that its formula never reads.
         for node in reversed(list(self.builder.graph)):
             if node.code is Code.LOAD or node not in self.terms:
                 continue
@@ -157,7 +161,8 @@ class _Reverse:
     def _as_gradient(self, value: Value) -> Value:
         return self.builder.tensor(self.builder.convert(value, self.type), self.type)
 
-    # Each of these rules lists args of a node, each with a condition and the gradient that it then gets.
+    # Each `_by_` rule returns (arg, condition, gradient) triples: where the condition holds, that arg of the
+    # node gets that gradient.
 
     def _by_arm(self, node: Node, grad: Value) -> list[tuple[Node, Node, Value]]:
         condition, a, b = node.args
@@ -235,7 +240,10 @@ class _Reverse:
         return Result(f"grad_{name}", argument.type, tuple(pieces))
 
     def _without_needless_zeros(self, kernel: Kernel, arguments: Sequence[Value]) -> Kernel:
-        """An absent argument's gradient is not stored, so it can be any value that is computed anyway."""
+        """Drops the `else 0` from an optional argument's gradient, if the other arm is computed anyway.
+
+        An absent argument's gradient is not stored, so its value does not matter.
+        """
         needed = guards(((value, ALWAYS) for value in kernel.values), on_device=True)
 
         def plain(piece: Piece, argument: Value) -> Piece:

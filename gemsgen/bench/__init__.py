@@ -1,1 +1,1 @@
-"""Times ops on a GPU beside the copy floor and their peers."""
+"""Times ops on a GPU beside their peers and the copy floor: the time that `copy_` takes for as many bytes."""

@@ -72,7 +72,7 @@ def _calls(
 
 
 def _enlarged(shapes: Shapes) -> dict[str, View]:
-    """Those that start as the largest does get a longer first dimension, for about 2**26 elements."""
+    """Grows the first dimension of the largest shape, and of any that match it, for about 2**26 elements."""
     largest = max(shapes.values(), key=math.prod)
     factor = max(1, 2**26 // math.prod(largest))
     return {
@@ -82,7 +82,7 @@ def _enlarged(shapes: Shapes) -> dict[str, View]:
 
 
 def _tried(oracle: Oracle, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
-    """Nothing if the op refuses them."""
+    """Returns eager's results for the arguments, or () if the op refuses them."""
     values = (each.make() if isinstance(each, Input) else each for each in arguments)
     named = {parameter.name: value for parameter, value in zip(oracle.op.parameters, values, strict=True)}
     try:

@@ -25,7 +25,7 @@ class Input:
     domain: tuple[float, float] = (-4, 4)
 
     def make(self) -> torch.Tensor:
-        """Random, because zeros hide wrong indexing and can run faster."""
+        """Makes the tensor, with random values, because zeros hide wrong indexing and can run faster."""
         storage = torch.empty(self.view.extent, device="cuda").uniform_(*self.domain)
         if self.dtype is torch.bool:
             storage = storage > storage.mean()
@@ -41,11 +41,11 @@ class Case:
     op: str
     arguments: tuple[Any, ...]  # an Input for each tensor
     in_suite: bool = False
-    trained: tuple[str, ...] = ()  # who gets a gradient, in a group where not every float does
+    trained: tuple[str, ...] = ()  # the parameters that get a gradient, in a group where not every float does
 
     @property
     def eager(self) -> Callable[..., Any] | None:
-        """The plain PyTorch of a case of the suite. For others it comes from the op's reference."""
+        """The plain PyTorch function for a case of the suite. Other cases give None, and use the oracle."""
         if not self.in_suite:
             return None
         return _EAGER.get(self.op) or getattr(torch, self.op, None) or getattr(F, self.op)
@@ -95,7 +95,7 @@ def _case(group: str, name: str, op: str, *arguments: Any, dtype: torch.dtype = 
 
 
 def suite() -> list[Case]:
-    """Inputs are bfloat16, with 2**27 elements, unless the name says otherwise."""
+    """Lists the standard cases. Inputs are bfloat16 with 2**27 elements, unless the name says otherwise."""
     flat, maps, channel = dense(N), dense(128, 256, 56, 56), dense(256, 1, 1)
     base, single = Input(flat, domain=(0.1, 4)), torch.float32
     heads, small = dense(16, 32, 2048, 128), dense(8, 512)

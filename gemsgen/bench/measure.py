@@ -32,7 +32,7 @@ class GpuFault(Exception):
 
 
 def measure(case: Case, package: Path, speed: float, left_out: Mapping[str, str]) -> Row:
-    """`speed` is the copy's, and `left_out` says which implementations not to run, and why."""
+    """Measures one case. `speed` is from `timing.copy_speed`; `left_out` says what not to run, and why."""
     ops, known = _loaded(package)
     torch.manual_seed(0)
     try:
@@ -80,7 +80,7 @@ def _measure(case: Case, ops: Any, oracle: Oracle, speed: float, skipped: dict[s
 def _exact(
     case: Case, oracle: Oracle, named: Mapping[str, Any]
 ) -> tuple[tuple[torch.Tensor, ...], list[torch.Tensor]]:
-    """The results and gradients with halves widened, and the results' gradients that they are for."""
+    """Returns the reference results and gradients, with halves widened, and the incoming gradients used."""
     wide = {name: widen(v.detach(), torch.float32) if torch.is_tensor(v) else v for name, v in named.items()}
     dtypes = {name: value.dtype for name, value in named.items() if torch.is_tensor(value)}
 

@@ -15,7 +15,7 @@ from . import timing
 from .cases import OPTIMIZERS
 from .results import Overhead, Row
 
-STEPS = 20  # after which the parameters are compared
+STEPS = 20  # the parameters are compared after this many steps
 _WIDTH = 768
 _BLOCK = [(_WIDTH,)] * 4 + [
     shape for rows, columns in ((1, 3), (1, 1), (1, 4), (4, 1))

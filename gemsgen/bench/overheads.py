@@ -33,7 +33,7 @@ print(time.perf_counter() - start)
 
 
 def measure(package: Path) -> list[Overhead]:
-    """`package` holds the built-in ops, is named `generated`, and has not been used yet."""
+    """Measures the overheads. `package` has to hold the built-in ops, be named `generated`, and be unused."""
     ops, found = import_ops(package), []
     x = torch.rand(1024, 1024, device="cuda", dtype=torch.bfloat16)
     with (

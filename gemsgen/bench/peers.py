@@ -26,7 +26,7 @@ def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str
     positional = [named[p.name] for p in op.parameters if p.name in named and not p.keyword_only]
     keywords = {p.name: named[p.name] for p in op.parameters if p.name in named and p.keyword_only}
     ours: dict[str, Ready] = {"gemsgen": partial(getattr(ops, op.name), *positional, **keywords)}
-    if op.answers:  # a tracer cannot follow these
+    if op.answers:  # torch.compile cannot trace an op that ends in item()
         return {"eager": partial(oracle.in_eager, named)} | ours
     eager, inputs = (case.eager, arguments) if case.eager else _traced(oracle, named)
     found: dict[str, Ready] = {"eager": partial(eager, *inputs)}

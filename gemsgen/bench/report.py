@@ -29,7 +29,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def show(results: Results) -> None:
-    """Markdown tables when the output is not a terminal."""
+    """Prints the results as tables, in Markdown if the output is not a terminal."""
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     style = box.SIMPLE_HEAD if console.is_terminal else box.MARKDOWN
     console.print(_setting(results))
@@ -83,7 +83,7 @@ def check_can_plot(file: Path) -> None:
 
 
 def plot(results: Results, file: Path) -> None:
-    """Each implementation's time over the floor; over eager's if no case has a floor."""
+    """Plots each implementation's time divided by the floor, or by eager's time if no case has a floor."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullFormatter
 

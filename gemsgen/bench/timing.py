@@ -22,9 +22,9 @@ def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
 
 
 def agrees(result: Any, exact: Sequence[torch.Tensor], in_distribution: bool = False) -> bool:
-    """Loose enough for eager's rounding after each step, and far too tight for a wrong index.
+    """Whether a result is right, loosely enough for eager's rounding but far too tightly for a wrong index.
 
-    Random results are compared `in_distribution`: by their root mean square.
+    Random results are compared `in_distribution`, which means by their root mean square.
     """
     for got, wanted in zip(map(torch.detach, as_tuple(result)), map(torch.detach, exact), strict=True):
         if got.shape != wanted.shape:
@@ -55,7 +55,7 @@ def brief_gpu_time(call: Callable[[], Any]) -> float:
 
 
 def kernel_time(call: Callable[[], Any]) -> float:
-    """Summed by the profiler. Events round several kernels would count the host's gaps as well."""
+    """Sums the kernels' times with the profiler. CUDA events would count the gaps between them too."""
     for _ in range(3):
         call()
     torch.cuda.synchronize()
@@ -89,7 +89,7 @@ def copy_speed() -> float:
 
 
 def bytes_to_move(values: Sequence[Any]) -> int:
-    """Each distinct element of each tensor, once."""
+    """Counts the bytes of the tensors, where a broadcast element counts only once."""
     return sum(
         tensor.itemsize * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
         for tensor in filter(torch.is_tensor, values)

@@ -1,1 +1,1 @@
-"""Runs the ops on the inputs of PyTorch's OpInfo database, which nobody here wrote."""
+"""Runs the ops on the inputs of PyTorch's OpInfo database, which are independent of this project."""

@@ -30,7 +30,7 @@ TORCH_TOLERANCE = {
     torch.float32: (1.3e-6, 1e-5),
     torch.float64: (1e-7, 1e-7),
 }
-HIGHEST_DEGREE = 2000  # of a polynomial: eager takes a step for each, up to 2**63 of them
+HIGHEST_DEGREE = 2000  # a polynomial's degree is capped, as eager loops that often, up to 2**63 times
 _INTERPRETED_ELEMENTS = 2500
 
 Verdict = tuple[str | None, str]  # the kind of finding, if any, and an example
@@ -43,7 +43,7 @@ class Checker:
     op: Entry
     device: torch.device
     pair: Pair
-    share: int = 0  # if not 0, only this many of the smaller samples of each check, drawn by a fixed seed
+    share: int = 0  # if not 0, each check runs only this many small samples, drawn with a fixed seed
 
     def run(self, dtype: torch.dtype) -> None:
         torch.manual_seed(0)
@@ -111,7 +111,7 @@ class Checker:
         return is_complex or all(tensor.device.type != self.device.type for tensor in tensors)
 
     def _in_eager(self, oracle: SampleOracle) -> Verdict:
-        """No kernel takes these, so even the right answer is a finding."""
+        """Judges a sample that no kernel takes, such as a complex one. Even a right answer is a finding."""
         with patch.dict(os.environ, GEMSGEN_BACKEND="auto"):
             try:
                 expected = oracle.expected(oracle.arguments)
@@ -125,7 +125,7 @@ class Checker:
         return FALLS_BACK, show(oracle.arguments)
 
     def _reference_inputs(self, oracles: Iterable[SampleOracle]) -> None:
-        """Nearly all are equal to the bit, which the device can find out without being waited for."""
+        """Compares all the samples with one wait for the GPU, as nearly all are equal to the bit."""
         pending = []
         for oracle in oracles:
             try:
@@ -165,12 +165,12 @@ class Checker:
         return LENIENT, f"{error!r}, for {show(oracle.arguments)}"
 
     def _written(self, oracle: SampleOracle) -> Verdict:
-        """The other forms have to write what the plain call returns, and refuse what torch's refuse."""
+        """Checks that out= and in place write what the plain call returns, and refuse what torch refuses."""
         trial, name, arguments = Trial(self.ops, oracle, self.device), self.op.name, oracle.arguments
         try:
             results = trial.call(name, arguments)
         except Fault:
-            return None, ""  # which the reference inputs have judged
+            return None, ""  # the check of the reference inputs reports a plain call that fails
 
         def raises(form: str, given: Arguments, **out: Any) -> bool:
             try:

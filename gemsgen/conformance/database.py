@@ -29,7 +29,7 @@ def _database() -> list[Any]:
 
 
 def entries(ops: Mapping[str, Entry]) -> dict[str, tuple[Any, Entry]]:
-    """By the database's name, with its variant."""
+    """Maps the name of each database entry, with its variant, to its OpInfo and our op."""
     known = {name: op for op in ops.values() if op.stands_for_aten for name in (op.name, *op.aliases)}
     found = {}
     for info in _database():

@@ -14,7 +14,7 @@ from ..errors import GemsgenError
 
 CHECKS = ("reference inputs", "error inputs", "out=", "gradients")
 # How a sample can fail to match.
-CLOSER = "eager is further from the true value"  # and outside torch's own tolerance of our result
+CLOSER = "eager is further from the true value"  # than we are, and outside torch's tolerance of our result
 ROUNDING = "within torch's tolerance, but beyond the validator's"
 CANCELS = "a gradient that cancels, within eager's own error at inputs close by"
 DIFFERS = "differs"
@@ -33,12 +33,12 @@ class Finding:
 
 @dataclass
 class Pair:
-    """One entry of the database with one dtype. Its error inputs have no dtype."""
+    """One entry of the database with one dtype. An entry's error inputs are a pair whose dtype is ""."""
 
     entry: str
     op: str
     dtype: str
-    samples: dict[str, int] = field(default_factory=dict)  # for each check
+    samples: dict[str, int] = field(default_factory=dict)  # how many samples each check ran
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -68,7 +68,7 @@ class Run:
         return [(pair, finding) for pair, finding in found if not listed(self.device, pair, finding)]
 
     def write(self, path: Path) -> None:
-        """A line for each pair. A run that is cut short leaves a whole file."""
+        """Writes JSON with a line for each pair, in one step so that the file is never half written."""
         ordered = sorted(self.pairs, key=lambda pair: pair.key)
         rows = ",\n".join(json.dumps(vars(pair), separators=(",", ":"), default=vars) for pair in ordered)
         head = json.dumps({"device": self.device, "versions": self.versions, "planned": self.planned})

@@ -34,7 +34,7 @@ def versions(device: torch.device) -> dict[str, str]:
 def pairs(
     package: Path, names: Sequence[str], device: torch.device, dtypes: Container[str] = ()
 ) -> list[Pair]:
-    """Those that the database lists for the device, not yet run. With no `dtypes`, for all."""
+    """Lists the pairs to run: the named ops in each dtype that the database has, or only in `dtypes`."""
     found = []
     for entry, (info, op) in _loaded(package)[1].items():
         listed = [str(d).removeprefix("torch.") for d in DTYPES if d in info.supported_dtypes(device.type)]
@@ -55,7 +55,7 @@ def check(package: Path, device: torch.device, pair: Pair, share: int = 0) -> Pa
 def check_all(
     package: Path, device: torch.device, todo: Sequence[Pair], share: int, jobs: int
 ) -> Iterator[Pair]:
-    """In the order in which they finish."""
+    """Checks the pairs, and yields them in the order in which they finish."""
     if jobs == 1:
         yield from (check(package, device, pair, share) for pair in todo)
         return

@@ -22,7 +22,7 @@ from .naming import Describer, Namer
 from .statements import Sequencer, Statement, Term, arranged, in_order
 from .text import INDENT, Text
 
-_MAX_VOTING_PATHS = 8  # beyond which a kernel is taken to vote under all options
+_MAX_VOTING_PATHS = 8  # with more paths than this, `Launch.votes` is taken to hold in every call
 # A call of one of these on plain names is short enough to be repeated.
 _CHEAP = (functions.DTYPE_OF, functions.NDIM, functions.SHAPE, functions.TORCH_IS_FROM)
 
@@ -33,12 +33,12 @@ class Launch:
 
     function: str
     kernel: Kernel
-    needs: Mapping[Input, Guard]
-    guards: Mapping[Node, Guard]  # of its device nodes
+    needs: Mapping[Input, Guard]  # the kernel's inputs, each with the conditions under which it is read
+    guards: Mapping[Node, Guard]  # the guard of each of the kernel's device nodes
 
     @property
     def votes(self) -> Guard:
-        """The conditions under which it takes a vote over its tile."""
+        """The conditions under which the kernel branches on a test of its whole tile (`Primitive.votes`)."""
         voting = (
             guard for node, guard in self.guards.items() if node.code is Code.PRIMITIVE and node.value.votes
         )
@@ -48,7 +48,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class _Guarded:
-    """Some terms that a call evaluates only under a condition, which is any of these lists of tests."""
+    """Terms that a call evaluates only if all the tests of one of the `conditions` hold."""
 
     terms: tuple[Term, ...]
     conditions: list[blocks.Tests]
@@ -61,6 +61,7 @@ class _Function:
         self.launch, self.needs = launch, needs
 
     def roots(self) -> Iterator[tuple[Node, Guard]]:
+        """Yields each host node that the `Call` needs, with the guard under which it is needed."""
         kernel = self.launch.kernel
         always = (kernel.terms, kernel.is_mean, *(result.type for result in kernel.results))
         wanted: list[tuple[Sequence[Node | None], Guard]] = [(always, ALWAYS), ((), self.launch.votes)]
@@ -82,7 +83,7 @@ class _Function:
 
         kernel = self.launch.kernel
         self.inputs = {
-            # A constant can be passed wherever the host has it, whether the kernel then reads it or not.
+            # A dtype or a flag is passed wherever the host has it, even if the kernel does not read it.
             given: guarded(
                 host_guards[given.node] if given.node and given.role >= Role.DTYPE else guard,
                 given.node,
@@ -107,6 +108,8 @@ class _Function:
 
 
 class Bind:
+    """Plans an op's `bind` function and the `backward` function inside it. `lines` then writes them."""
+
     def __init__(self, program: Program, forward: Launch, backward: Launch | None) -> None:
         self._program = program
         self._outer = outer = _Function(forward, forward.needs)
@@ -125,7 +128,7 @@ class Bind:
             if node in chosen.nodes and node in outer_guards and implies(guard, outer_guards[node])
         ]
 
-        # The checks and the variables come in the formula's order, so errors are raised in eager's.
+        # Checks and variables keep the formula's order, so a bad call raises the error that eager would.
         sequencer = Sequencer(outer_guards, chosen, _is_leaf)
         unconditional = [node for node in chosen.nodes if outer_guards.get(node) == ALWAYS]
         steps: list[Check | Node] = [*program.checks, *unconditional]
@@ -144,14 +147,12 @@ class Bind:
     def lines(
         self, parameters: Mapping[Node, str], inputs: Inputs, describer: Describer, used: set[str]
     ) -> list[str]:
-        """The function's lines. The names that they import are added to `used`."""
+        """Returns the function's lines, and adds the names that they need imported to `used`."""
         outer, inner, backward = self._outer, self._inner, self._program.backward
-        functions = [outer, *([inner] if inner else [])]
-        namer = Namer(
-            [*imports.RESERVED, *parameters.values(), *(each.launch.function for each in functions)]
-        )
+        scopes = [outer, *([inner] if inner else [])]
+        namer = Namer([*imports.RESERVED, *parameters.values(), *(each.launch.function for each in scopes)])
         shared, nested = namer.fresh("inputs"), namer.fresh("backward")
-        for statement in (each for function in functions for each in in_order(function.block)):
+        for statement in (each for function in scopes for each in in_order(function.block)):
             if statement.target and not statement.target.name:
                 statement.target.name = namer.fresh(*self._wanted(statement.target.node, describer))
         writer = _Writer(Speller(parameters, used), inputs)
@@ -172,7 +173,7 @@ class Bind:
         ]
 
     def _wanted(self, node: Node, describer: Describer) -> list[str]:
-        """A variable's name, and another for if that is taken."""
+        """Returns a variable's name, and a second choice in case that is taken."""
         name = describer.name(node)
         return [name, f"{name}_type" if self._program.types.is_step(node) else f"new_{name}"]
 
@@ -216,7 +217,7 @@ class _Writer:
         return text.bracketed("{", entries, "}")
 
     def call(self, function: _Function, inputs: Text, **more: Text) -> Text:
-        """The `return` statement."""
+        """Writes the `return Call(...)` statement."""
         speller, results = self.speller, []
         for type, pieces in function.results:
             views = [self._either(cases, lambda terms: speller.text(terms[0])) for cases in pieces]
@@ -256,7 +257,7 @@ class _Writer:
         return self._either(cases, spelled)
 
     def _either(self, cases: Sequence[_Guarded], spelled: Callable[[Sequence[Term]], Text]) -> Text:
-        """The terms of the first case whose condition holds, or else None."""
+        """Writes `a if ... else b if ... else None`, which gives the first case whose condition holds."""
         result = Text("None")
         for case in reversed(cases):
             value = spelled(case.terms)
@@ -268,7 +269,7 @@ class _Writer:
         return result
 
     def _condition(self, conditions: Sequence[blocks.Tests]) -> Text:
-        """Whether any of them holds. In `a or (not a and b)` the second test of `a` is left out."""
+        """Writes the `or` of the conditions. `a or (not a and b)` is shortened to `a or b`."""
         failed: set[tuple[Node, bool]] = set()
         operands = []
         for tests in sorted(conditions, key=len):
@@ -296,7 +297,7 @@ def _header(name: str, nodes: Sequence[Node], parameters: Mapping[Node, str]) ->
 
 
 def _own_needs(backward: Mapping[Input, Guard], forward: Mapping[Input, Guard]) -> dict[Input, Guard]:
-    """The inputs of the backward kernel that it cannot take as the forward kernel has them."""
+    """Returns the backward kernel's inputs that the forward `inputs` lack, in some calls or in all."""
     return {
         given: simplified([*forward.get(given, ()), *guard])
         for given, guard in backward.items()

@@ -18,7 +18,10 @@ def lines_of(
     condition: Callable[[Tests], Text],
     indent: str = INDENT,
 ) -> list[str]:
-    """`statement` gives None for one that needs no line, such as `x = x`. `condition` spells an `and`."""
+    """Returns the block's lines, using the two callbacks to spell its parts.
+
+    `statement` returns None for one that needs no line, such as `x = x`. `condition` joins tests with `and`.
+    """
 
     statement = cache(statement)
 

@@ -18,7 +18,7 @@ from .text import Text
 @dataclass
 class Speller:
     parameters: Mapping[Node, str]
-    used: set[str]  # gets the names that have to be imported
+    used: set[str]  # collects the names that have to be imported
 
     def text(self, term: Term) -> Text:
         if isinstance(term, Variable):
@@ -58,7 +58,7 @@ class Speller:
         return text.conditional(*args)
 
     def condition(self, tests: Tests) -> Text:
-        """Whether all the tests hold."""
+        """Spells the `and` of the tests."""
         return self._logic(Code.AND, tests)
 
     def call(self, module: str, function: str, *args: Text, **keywords: Text) -> Text:
@@ -82,7 +82,7 @@ class Speller:
         return text.unary("not", self.text(term))
 
     def _logic(self, code: Code, tests: Tests) -> Text:
-        """An `and` or an `or`. Comparisons of one value with several constants become `not in` or `in`."""
+        """Spells an `and` or an `or`. `x == 1 or x == 2` becomes `x in (1, 2)`, and its negation `not in`."""
 
         def compared(test: tuple[Term, bool]) -> Term | None:
             term, wanted = test

@@ -8,7 +8,7 @@ from dataclasses import replace
 from .text import Text, bracketed
 
 _SPECIAL = "airy bessel error_functions gamma_functions incomplete_gamma modified_bessel polynomials"
-# The names by the module of the runtime that they come from, in the order in which they are imported.
+# The names that each module of the runtime provides, in the order in which they are imported.
 _RUNTIME = {
     "arithmetic": ("bitwise", "casts", "fast", "fn", "powers", "rounding", "trigonometry"),
     "dispatch.op": ("Op",),

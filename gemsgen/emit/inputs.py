@@ -14,7 +14,7 @@ from .naming import Describer, Namer
 
 
 class Role(IntEnum):
-    """In the order of a kernel's parameters. Those from DTYPE on are compile-time constants."""
+    """What an input is, in the order of a kernel's parameters. DTYPE and later ones are `tl.constexpr`."""
 
     LOAD = 0
     SCALAR = 1
@@ -25,23 +25,25 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class Input:
+    """One parameter of a kernel, which is also one entry of the `inputs` dictionary in `bind`."""
+
     role: Role
-    node: Node | None = None  # on the host: the source of a load, a number, a type or a dtype, or a condition
-    step: Node | None = None  # the type that a load or a scalar arrives in, unless a load keeps its own
+    node: Node | None = None  # the host node: a tensor to load, a number, a type or a dtype, or a condition
+    step: Node | None = None  # the type that a load or a scalar is converted to; None if a load keeps its own
 
 
 FAST = Input(Role.FAST)
 
 
 def flags_of(condition: Node) -> list[Input]:
-    """The flags by which a kernel tests a condition: one, or one for each name in `HAS_A or HAS_B`."""
+    """Returns the flags that a kernel tests a condition by: usually one, but two for `HAS_A or HAS_B`."""
     if condition.code is Code.OR and (present := _presence_tests(condition)):
         return [Input(Role.FLAG, test) for test in present]
     return [Input(Role.FLAG, condition)]
 
 
 def _presence_tests(condition: Node) -> list[Node]:
-    """The `x is None` nodes of a condition which says that some of them are false, or else nothing."""
+    """Returns the IS_NONE nodes of `a is not None or b is not None`, and [] for any other condition."""
     found = []
     while condition.code is Code.OR:
         condition, last = condition.args
@@ -81,7 +83,7 @@ class Inputs:
         return self._names[given]
 
     def declare(self, inputs: Iterable[Input]) -> None:
-        """Names those that have no name yet."""
+        """Gives a name to each of the inputs that has none yet."""
         new = [given for given in inputs if given not in self._names]
         types = [
             given
@@ -101,7 +103,7 @@ class Inputs:
             )
 
     def _wanted(self, given: Input, is_only_type: bool) -> list[str]:
-        """A name, and others for if that is taken."""
+        """Returns the names to try for an input, best first."""
         node, describe = given.node, self._describer
         if node is None:
             return ["FAST"]

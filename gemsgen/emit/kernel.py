@@ -18,14 +18,15 @@ from .statements import Sequencer, Statement, arranged, in_order
 from .text import INDENT, Text
 from .triton_expressions import Speller, inputs_of
 
-_MOST_RETURNED_STEPS = 3  # that a `return` of several values computes; with more, each value gets a name
+# The most steps that a `return` of several values computes inline; with more, each value gets a variable.
+_MOST_RETURNED_STEPS = 3
 
 
 class Body:
-    """One kernel's statements. They are spelled later, when `bind` has heard of all the inputs."""
+    """One kernel's statements. `lines` spells them later, once the inputs of both kernels have names."""
 
     def __init__(self, program: Program, kernel: Kernel, inputs: Inputs, safe: Mapping[Node, Guard]) -> None:
-        """`safe` says where some nodes can be evaluated even if they are not needed."""
+        """Plans the statements. `safe` gives guards under which some nodes can run even if not needed."""
         self._program, self._kernel, self._inputs = program, kernel, inputs
         self.guards = guards(((value, ALWAYS) for value in kernel.values), on_device=True, safe=safe)
         # The terms of a sum can cancel, so they get no cheaper forms.
@@ -45,7 +46,7 @@ class Body:
         self.needs = self._needs()
 
     def lines(self, name: str, describer: Describer, used: set[str]) -> list[str]:
-        """The function's lines. The names that they import are added to `used`."""
+        """Returns the function's lines, and adds the names that they need imported to `used`."""
         names = {given: self._inputs.name(given) for given in self.needs}
         reserved = {
             *imports.RESERVED,
@@ -79,9 +80,10 @@ class Body:
         ]
 
     def _placement(self, node: Node) -> Guard:
-        """A load is written once, in the innermost `if` that holds all its uses.
+        """Returns the guard to write a node under. A load goes in the innermost `if` with all its uses.
 
-        That is safe even if the tensor is absent from a call, as it then loads as zero.
+        It is then written only once. That is safe even in a call without the tensor, which then loads as
+        zero.
         """
         if node.code is not Code.LOAD:
             return self.guards[node]
@@ -117,13 +119,13 @@ class Body:
         names, values = self._program.names, self._kernel.values
 
         gradient_of = names.gradient_of
-        # A gradient that is added up in steps gets its variable only at the end, unless it is long.
-        partial = {
+        # These are the partial sums of gradients. Only the total gets a variable, unless the sum is long.
+        subtotals = {
             arg for node in placed for arg in node.args if gradient_of.get(arg, arg) is gradient_of.get(node)
         }
 
         def is_kept(node: Node) -> bool:
-            is_named = node in names.own or (gradient_of.get(node) in names.own and node not in partial)
+            is_named = node in names.own or (gradient_of.get(node) in names.own and node not in subtotals)
             return node.code is Code.LOAD or (is_named and node.code is not Code.SCALAR)
 
         def repeats(node: Node) -> int:
@@ -145,7 +147,7 @@ class Body:
         return chosen
 
     def _position(self, node: Node) -> int:
-        """Loads come in the order of the op's parameters, and steps in that of the formula."""
+        """Returns a sort key: loads go in the order of the op's parameters, and steps in the formula's."""
         return node.args[0].number if node.code is Code.LOAD else self._program.names.position(node)
 
     def _needs(self) -> dict[Input, Guard]:

@@ -21,7 +21,10 @@ def name_locals(
     describer: Describer,
     names: Names,
 ) -> None:
-    """`inherited` gives the variables that take over the name of a parameter, as in `x = load(x, at)`."""
+    """Sets the name of each variable that the block assigns.
+
+    `inherited` gives the variables that take over the name of a parameter, as in `x = load(x, at)`.
+    """
     statements = [*in_order(block), *(Statement((), (), [], value=term) for term in returned)]
     assignments: dict[Variable, list[tuple[int, Statement]]] = defaultdict(list)
     mentions: dict[Variable, list[tuple[int, Path]]] = defaultdict(list)
@@ -63,7 +66,7 @@ def name_locals(
 
 
 def _other_name(wanted: str, node: Node, names: Names) -> str:
-    """For a variable whose name is still in use."""
+    """Returns a second choice of name, for when `wanted` still holds a live value."""
     if node in names.gradient_of and not names.of(node):
         return f"{wanted}_term"
     return f"promoted_{wanted}" if node.code is Code.CONVERT and not names.of(node) else f"new_{wanted}"

@@ -13,8 +13,8 @@ from ..ir.dtypes import DType
 from ..ir.graph import Code, Node, argument_of, passed_on
 from ..ir.program import Names
 
-_LONGEST = 32  # characters in a name that is made up
-_DEEPEST = 4  # levels of an expression that such a name can describe
+_LONGEST = 32  # the most characters in a made-up name
+_DEEPEST = 4  # the most levels of an expression that such a name describes
 
 # For each operator: the word between its operands, and a noun for when they are too long to spell out.
 _OPERATORS = {
@@ -53,13 +53,15 @@ class Namer:
 
 
 def candidates(wanted: str, *alternatives: str) -> Iterator[str]:
-    """Names to try, as Python will read them."""
+    """Yields the names to try: the given ones, then `wanted_2` and so on, normalized as Python reads them."""
     for name in (wanted, *alternatives):
         yield unicodedata.normalize("NFKC", name)
     yield from (unicodedata.normalize("NFKC", f"{wanted}_{number}") for number in count(2))
 
 
 class Describer:
+    """Makes up a name for a node from what it computes. The name may already be in use."""
+
     def __init__(self, names: Names) -> None:
         self._names = names
 
@@ -71,13 +73,13 @@ class Describer:
         return words
 
     def flag(self, condition: Node) -> str:
-        """A flag for `bias is None` says whether there is a bias."""
+        """Names the flag for a condition. That of `bias is None` is `HAS_BIAS`, which says the opposite."""
         if condition.code is Code.IS_NONE:
             return f"has_{self.name(condition.args[0])}".upper()
         return self.name(condition).upper()
 
     def _words(self, node: Node, depth: int) -> str:
-        """Words for the whole of an expression, or nothing if it has none."""
+        """Describes an expression down to `depth` levels, or returns "" if that does not cover all of it."""
         if name := self._names.of(node):
             return name
         if node in self._names.gradient_of and node.code is not Code.LOAD and not node.is_literal:
@@ -170,7 +172,7 @@ class Describer:
         return f"{tensor}_slice" if _step(view) in ("indexed", "narrow", "select") else tensor
 
     def _summary(self, node: Node) -> str:
-        """`lr_beta_ratio` for `lr / (1 - beta ** step)`."""
+        """Names a node by two inputs and its last step: `lr_beta_ratio` for `lr / (1 - beta ** t)`."""
         if node.code is Code.SELECT and (base := _main_arm(node)) and node not in self._names.gradient_of:
             return self.name(base)
         if node in self._names.gradient_of:
@@ -195,7 +197,7 @@ def _main_arm(select: Node) -> Node | None:
     That is `x` in `x if bias is None else x + bias`, and `eps` in `1e-5 if eps is None else eps`.
     """
     condition, a, b = map(passed_on, select.args)
-    if condition.code is Code.IS_SCALAR:  # the same step, on the host if it can be and else on the device
+    if condition.code is Code.IS_SCALAR:  # both arms are the same step, on the host and on the device
         return b
     for main, other in ((a, b), (b, a)):
         has_default = condition.code is Code.IS_NONE and condition.args[0] is main

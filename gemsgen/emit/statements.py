@@ -33,9 +33,11 @@ Term = Variable | Expression
 
 @dataclass(eq=False)
 class Statement:
+    """An assignment or a check, which runs only where `path` holds."""
+
     path: Path
     tests: tuple[Term, ...]  # the condition of each test of the path
-    needs: list[Statement]  # those that have to come before it
+    needs: list[Statement]  # the statements that have to come before this one
     target: Variable | None = None
     value: Term | None = None
     check: Check | None = None
@@ -63,7 +65,7 @@ class Sequencer:
         is_leaf: Callable[[Node], bool],
         outer: Mapping[Node, Variable] | None = None,
     ) -> None:
-        """`outer` are the variables of an enclosing function."""
+        """`chosen` holds the nodes that get a variable, and `outer` an enclosing function's variables."""
         self._guards, self._chosen, self._is_leaf, self._outer = guards, chosen, is_leaf, outer or {}
         self._assigned: dict[Node, list[tuple[Path, list[Statement]]]] = defaultdict(list)
         self._last_check: list[Statement] = []
@@ -71,7 +73,10 @@ class Sequencer:
         self.statements: list[Statement] = []
 
     def term(self, node: Node, path: Path = (), needs: list[Statement] | None = None) -> Term:
-        """The node as it is written where `path` holds. The statements that it reads are added to `needs`."""
+        """Returns the node as a variable or an expression where `path` holds, and assigns what that needs.
+
+        The statements that it reads are added to `needs`.
+        """
         needs = [] if needs is None else needs
         if node in self._outer:
             return self._outer[node]
@@ -80,7 +85,7 @@ class Sequencer:
         known = set(path)
         statements = next((found for own, found in self._assigned[node] if known.issuperset(own)), None)
         if statements is None:
-            # Its guard says where else it is needed, so that one statement can serve those places too.
+            # Assign it under a wider path of its guard, so that one statement serves its other uses too.
             widest = next((own for own in self._guards[node] if known.issuperset(own)), path)
             statements = self._assign(self.variables.setdefault(node, Variable(node)), node, widest)
             self._assigned[node].append((widest, statements))
@@ -88,7 +93,7 @@ class Sequencer:
         return self.variables[node]
 
     def check(self, check: Check) -> None:
-        """Nothing that is sequenced later will come before it."""
+        """Adds a check. No statement that is added later can be moved above it."""
         statement = self._statement(check.path, check.call)
         statement.check = check
         self._last_check = [statement]
@@ -167,7 +172,7 @@ def in_order(block: Block) -> Iterator[Statement]:
 
 
 def walk(term: Term) -> Iterator[Term]:
-    """A term and all those inside it."""
+    """Yields a term and all the terms inside it."""
     pending = [term]
     while pending:
         yield (term := pending.pop())

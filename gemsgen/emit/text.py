@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 WIDTH = 110
 INDENT = "    "
 
-# How tightly an expression binds, from the loosest
+# Python's levels of precedence, from the loosest to the tightest
 CONDITIONAL, OR, AND, NOT, COMPARISON = range(5)
 _BINARY = {"or": OR, "and": AND, "|": 5, "^": 6, "&": 7, "<<": 8, ">>": 8, "+": 9, "-": 9, "**": 12}
 _BINARY |= dict.fromkeys(("*", "/", "//", "%"), 10)
@@ -40,10 +40,11 @@ class Text:
         return bool(self.parts) and not self.opening
 
     def within(self, level: int) -> Text:
-        """In parentheses, if it binds less tightly than that."""
+        """Returns the expression, in parentheses if it binds less tightly than `level`."""
         return self if self.level >= level else Text(f"({self.code})", ATOM, (self,), "(", ")")
 
     def affixed(self, prefix: str, suffix: str = "") -> Text:
+        """Returns the expression with text before and after it, such as `x = `."""
         code = prefix + self.code + suffix
         if self.is_chain:  # it needs parentheses only when it is broken
             return Text(code, self.level, (self,), f"{prefix}(", f"){suffix}")
@@ -125,7 +126,7 @@ def returning(values: Sequence[Text]) -> Text:
 
 
 def literal(value: object, infinite: str = "math.{}") -> Text:
-    """`infinite` is the template for `inf` and `nan`, which Python has no literal for."""
+    """Spells a Python value. `infinite` is the template for `inf` and `nan`, which have no literal."""
     if isinstance(value, str):
         pieces = re.findall(rf".{{1,{_STRING_WIDTH}}}(?: |\Z)|.{{1,{_STRING_WIDTH}}}", value, re.DOTALL)
         return Text(quoted(value), ATOM, tuple(Text(quoted(piece)) for piece in pieces) if pieces[1:] else ())
@@ -155,7 +156,7 @@ def docstring(text: str) -> str:
 
 
 def folded(line: str, first_prefix: str, prefix: str) -> list[str]:
-    """A line of prose, or of a formula that is only quoted, broken at its spaces."""
+    """Wraps a line of a comment or a docstring at its spaces."""
     wrapper = textwrap.TextWrapper(
         WIDTH, first_prefix, prefix, break_long_words=False, break_on_hyphens=False
     )

@@ -30,7 +30,7 @@ class Speller:
     cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
     irrational: Set[Node]
     is_backward: bool
-    used: set[str]  # gets the names that have to be imported
+    used: set[str]  # collects the names that have to be imported
 
     def text(self, term: Term) -> Text:
         if isinstance(term, Variable):
@@ -52,14 +52,14 @@ class Speller:
             is_first = test.node.code is not Code.IS_NONE
             arms = (a, b) if is_first else (b, a)
             return text.conditional(self.condition([(test, is_first)]), *map(self.text, arms))
-        value, dtypes = self.text(term.args[0]), [self._dtype(arg) for arg in node.args[1:]]
+        value, dtype_args = self.text(term.args[0]), [self._dtype(arg) for arg in node.args[1:]]
         if node.code is Code.MARK:
             return self._call("fn", "detach", value)
         if node.code is Code.BITCAST:
-            return self._call("casts", "view", value, dtypes[1], dtypes[0])
+            return self._call("casts", "view", value, dtype_args[1], dtype_args[0])
         if node.code is Code.CAST and node.args[1].value not in _PLAIN_CASTS:
-            return self._call("casts", "round_to", value, *dtypes)
-        return text.suffixed(value, f".to({dtypes[0].code})")
+            return self._call("casts", "round_to", value, *dtype_args)
+        return text.suffixed(value, f".to({dtype_args[0].code})")
 
     def condition(self, tests: Tests) -> Text:
         def flag(term: Term, wanted: bool) -> Text:
@@ -112,7 +112,7 @@ class Speller:
 
 
 def inputs_of(types: Types, inputs: Inputs, node: Node) -> Iterator[Input]:
-    """The inputs that one step's own text names, with the dtypes of its literals."""
+    """Yields the inputs that appear in the text of one step, including the dtypes of its literals."""
     if node.code in (Code.LOAD, Code.SCALAR):
         if not node.is_literal:
             yield inputs.of(node)
@@ -130,10 +130,10 @@ def inputs_of(types: Types, inputs: Inputs, node: Node) -> Iterator[Input]:
 
 
 def _bare_numbers(types: Types, node: Node) -> list[float | None]:
-    """For each operand of a primitive: the plain number that it can be written as, if any.
+    """For each operand of a primitive, returns the plain number that it can be written as, or None.
 
-    That takes another operand to lend it a dtype, and a value that means the same in any dtype that
-    the step can have.
+    `x * 2` can replace `x * fn.const(2, DTYPE)` if another operand gives the step its dtype, and the number
+    means the same in every dtype that the step can have.
     """
     roles = list(zip(node.value.parameters, node.args, strict=True))
     is_typed = any(not arg.is_literal for role, arg in roles if role not in (CONDITION, COEFFICIENT))
@@ -154,5 +154,5 @@ def _bare_numbers(types: Types, node: Node) -> list[float | None]:
 
 
 def _is_float32(value: float) -> bool:
-    """Triton narrows the literal of a comparison to float32 first."""
+    """Whether float32 holds the value exactly. Triton narrows the literal of a comparison to float32."""
     return abs(value) < 2**31 and struct.unpack("f", struct.pack("f", value))[0] == value

@@ -13,8 +13,8 @@ from ..ir.scalars import EQUAL
 
 # The lengths of expressions are estimated in characters, as names are not known yet.
 _NAME, _NUMBER = 8, 3
-_LINE = 90  # an expression that is longer is split where a part of it has a name
-_TOO_LONG = 170  # and one that is longer than this is split anyway
+_LINE = 90  # a longer expression is split at any part that has a name to go by
+_TOO_LONG = 170  # a longer expression is split even at parts that need a made-up name
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def choose(
     has_name: Callable[[Node], bool],
     repeats: Callable[[Node], float],
 ) -> Variables:
-    """A node gets a variable if it `is_kept`, if it is long, or if one call would use it twice.
+    """Gives a variable to each node that `is_kept`, that is long, or that one call would use twice.
 
     A short step on plain names reads better when it is repeated. `repeats` says how often that may be.
     """
@@ -42,7 +42,7 @@ def choose(
     uses = Counter([*roots, *(arg for node in nodes if not is_leaf(node) for arg in node.args)])
     chosen: set[Node] = set()
     lengths: dict[Node, int] = {}
-    named_parts: dict[Node, list[Node]] = {}  # those inside each node that are written in place
+    named_parts: dict[Node, list[Node]] = {}  # the parts of each node that have a name but are still inline
 
     for node in nodes:
         inline = [arg for arg in node.args if arg in lengths and arg not in chosen]
@@ -66,7 +66,8 @@ def choose(
 
 
 def _own_length(node: Node) -> int:
-    if node.code is Code.OR and node.args[1].value is EQUAL:  # it adds one constant to an `in`
+    # It is spelled as one more constant in an `x in (...)`.
+    if node.code is Code.OR and node.args[1].value is EQUAL:
         return 2 - _NAME - _NUMBER
     is_operator = node.code is Code.OPERATOR or (node.code is Code.PRIMITIVE and not node.value.triton.module)
     return 3 if is_operator else len(getattr(node.value, "name", "")) + 4 + 2 * len(node.args)
@@ -79,10 +80,10 @@ def _leaf_length(node: Node) -> int:
 def _branching(
     selects: Sequence[Node], chosen: set[Node], guards: Mapping[Node, Guard], lengths: Mapping[Node, int]
 ) -> set[Node]:
-    """A conditional becomes an `if` statement if others can share it, or if it is long or nested.
+    """Returns the conditionals to write as `if` statements: those that are long, nested or share a test.
 
-    In host code, one that has no variable stays in its place unless it is long: there it often only guards an
-    argument against None.
+    In host code, a conditional without a variable stays inline unless it is long, since there it often only
+    guards an argument against None.
     """
     candidates = [node for node in selects if node.on_device or node in chosen or lengths[node] > _TOO_LONG]
     tested = Counter(node.args[0] for node in candidates)

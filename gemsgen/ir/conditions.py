@@ -1,4 +1,4 @@
-"""Works out under which of a call's conditions each node is needed.
+"""Works out each node's *guard*: the conditions, such as `bias is not None`, under which a call needs it.
 
 A node in an arm that is not taken must not be evaluated: it may read an absent tensor, or divide a
 scalar by zero.
@@ -20,17 +20,17 @@ Guard = tuple[Path, ...]  # holds if any of its paths does
 ALWAYS: Guard = ((),)
 
 _LEAVES = (Code.PARAMETER, Code.CONSTANT)
-# These cannot fail on a type that exists, so they can be evaluated wherever it is.
+# These functions cannot fail, so they can be evaluated wherever their operand is.
 _ADJUSTMENTS = (functions.INT_TO_FLOAT, functions.BOOL_TO_LONG)
 
 
 def guards(
     roots: Iterable[tuple[Node, Guard]], on_device: bool = False, safe: Mapping[Node, Guard] | None = None
 ) -> dict[Node, Guard]:
-    """The guard of each node, given those of the roots. `on_device` leaves out the host's nodes.
+    """Returns the guard of each node, given the guards of the roots. `on_device` leaves out host nodes.
 
-    `safe` says where some nodes are known to be safe to evaluate. Such a node takes that guard if it is
-    simpler than the one under which the node is needed.
+    `safe` gives, for some nodes, a guard under which evaluating them is known to be safe. Such a node takes
+    that guard if it is simpler than the one under which the node is needed.
     """
     paths: dict[Node, list[Path]] = {}
     for root, guard in roots:
@@ -52,14 +52,14 @@ def guards(
 
 
 def for_arg(node: Node, position: int, guard: Guard) -> Guard:
-    """The paths of a node's guard on which it evaluates that arg."""
+    """Narrows a node's guard to the calls that evaluate its arg at `position`, such as an arm of a SELECT."""
     if position and node.code in (Code.SELECT, Code.AND, Code.OR):
         return narrowed(guard, node.args[0], position == 1 and node.code is not Code.OR)
     return guard
 
 
 def narrowed(guard: Guard, condition: Node, wanted: bool) -> Guard:
-    """The paths of `guard` on which `condition` comes out as `wanted`."""
+    """Adds to each path the test that `condition` is `wanted`, and drops the paths that contradict it."""
     if condition.is_constant:
         return guard if bool(condition.value) == wanted else ()
     if condition.code is Code.NOT:
@@ -69,7 +69,7 @@ def narrowed(guard: Guard, condition: Node, wanted: bool) -> Guard:
 
 
 def simplified(paths: Sequence[Path]) -> Guard:
-    """Joins paths that differ in one outcome, and drops those that a shorter one covers."""
+    """Shortens a guard: `(a and b) or (a and not b)` becomes `a`, and so does `a or (a and b)`."""
     kept: dict[frozenset[Test], Path] = {}
     pending = sorted(dict.fromkeys(paths), key=len, reverse=True)
     while pending:
@@ -78,7 +78,8 @@ def simplified(paths: Sequence[Path]) -> Guard:
         if any(other <= tests for other in kept):
             continue
         for condition, wanted in path:
-            # A test may protect those after it. It can go only if they are made whichever way it comes out.
+            # A test may protect later ones, as in `x is not None and x > 0`. It can be dropped only if the
+            # other tests are made for both of its outcomes.
             twin = tests - {(condition, wanted)} | {(condition, not wanted)}
             if twin in kept:
                 pending.append(tuple(test for test in path if test[0] is not condition))
@@ -102,7 +103,7 @@ def shared_tests(paths: Sequence[Path]) -> Path:
 
 
 def _harmless(nodes: Sequence[Node]) -> set[Node]:
-    """The host nodes that any call can evaluate: leaves, and plain tests of them."""
+    """Returns the host nodes that cannot fail in any call: parameters, constants and plain tests of them."""
     found: set[Node] = set()
     for node in nodes:
         is_test = node.code in (Code.IS_NONE, Code.IS_SCALAR, Code.NOT, Code.AND, Code.OR)

@@ -1,4 +1,4 @@
-"""Takes out of a kernel the conversions that it need not spell. `promotion.py` says which those can be."""
+"""Removes the dtype conversions that a kernel need not write out. `promotion.py` decides which are safe."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from .types import Types
 
 
 def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[Node]) -> dict[Node, Node]:
-    """Gives each load the type to convert its operand to, which is that of its steps if they have just one.
+    """Folds a conversion into the load before it, if all the steps that read that load want one dtype.
 
-    `always` holds the types that every call evaluates.
+    Each LOAD gets the type to load as for its second arg. `always` holds the types that every call evaluates.
     """
     users = defaultdict(list)
     for node in device_nodes(values):
@@ -23,15 +23,14 @@ def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[N
 
     def load(node: Node) -> Node:
         (source,) = node.args
-        if any(
-            user.code is Code.BITCAST for user in users[node]
-        ):  # widening a half can change the bits of a NaN
+        # A bitcast reads the tensor in its own dtype, since widening a half can change the bits of a NaN.
+        if any(user.code is Code.BITCAST for user in users[node]):
             return graph.node(Code.LOAD, source, types.dtype_of(source))
         wanted = list(
             dict.fromkeys(user.args[1] if user.code is Code.CONVERT else source for user in users[node])
         )
         classes = set(map(types.dtype_class, wanted))
-        # Each of several types may exist only under the conditions of its own step.
+        # If there are several types, each may exist only under the conditions of its own step.
         usable = [type for type in wanted if type in always or len(wanted) == 1]
         is_converted = len(classes) == 1 and types.dtype_class(source) not in classes and node not in values
         type = usable[0] if is_converted and usable else source
@@ -49,14 +48,14 @@ def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[N
 
 
 def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, Node]:
-    """Leaves to Triton the conversions that its own promotion makes."""
+    """Drops the conversions that Triton's own promotion makes anyway, so `a.to(T) + b` becomes `a + b`."""
 
     def widens(node: Node) -> bool:
         held_as = node.args[0].compute if node.code is Code.CONVERT else None
         return held_as is not None and types.only_widens(held_as, *node.value)
 
     def for_derivative(node: Node, operand: Node) -> Node:
-        """A derivative reads a float as it is, since eager too computes each in its own step's dtype."""
+        """Drops a derivative's widening of a float, since eager too uses each step's own dtype there."""
         while widens(operand):
             operand = operand.args[0]
         converted = graph.with_args(node, [operand, node.args[1]])
@@ -80,7 +79,10 @@ def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, N
 
 
 def _meet_by_themselves(types: Types, conversions: Sequence[Node]) -> bool:
-    """Whether Triton promotes the operands to their step's dtype. It does not for a uint8 and an int8."""
+    """Whether Triton promotes the unconverted operands to their step's dtype.
+
+    It does not always: for a uint8 and an int8, its rule differs from torch's.
+    """
     step = conversions[0].args[1]
     operands = {types.dtype_class(each.args[0].compute) for each in conversions if each.args[0].compute}
     return types.lowest(step) >= Kind.FLOATING and types.dtype_class(step).operands == operands

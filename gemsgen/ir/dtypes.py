@@ -7,7 +7,7 @@ from enum import IntEnum
 
 
 class Kind(IntEnum):
-    """In the order in which one outranks another in promotion."""
+    """A category of dtypes. In promotion, a later kind outranks an earlier one."""
 
     BOOL = 0
     INTEGRAL = 1
@@ -17,10 +17,10 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class DType:
-    name: str  # torch's
+    name: str  # torch's name for it
     kind: Kind
-    triton: str = ""  # empty where there is no kernel
-    aliases: tuple[str, ...] = ()  # also the names of the methods that cast to it
+    triton: str = ""  # Triton's name for it; empty if no kernel can use it
+    aliases: tuple[str, ...] = ()  # torch's other names for it, which are also its cast methods, as `.half()`
 
 
 BOOL = DType("bool", Kind.BOOL, "int1")

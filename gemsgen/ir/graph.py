@@ -18,6 +18,8 @@ from .dtypes import Kind
 
 
 class Code(Enum):
+    """What a node does. The comments say what its `args` and its `value` are."""
+
     __hash__ = object.__hash__  # Enum's own is written in Python, and slows down every look-up of a node
 
     # On the host
@@ -37,23 +39,23 @@ class Code(Enum):
     # On either side
     SELECT = auto()  # args: a host condition, and two arms of which one is evaluated
     # On the device
-    LOAD = auto()  # args: the host node of a tensor argument or of a view; later also the type to load it as
+    LOAD = auto()  # args: a tensor argument or a view of one; `conversions.py` adds the type to load it as
     SCALAR = auto()  # args: a host value, and the type that it is passed in
     CONVERT = auto()  # args: a value and a type; value: a Conversion. A half is not rounded.
     CAST = auto()  # args: a value, and a host dtype that it is rounded to
-    BITCAST = auto()  # args: a value, the host dtype that its bits are read as, and its own
-    JOIN = auto()  # args: the host layout of a cat, and its parts; value: whether those have one shape
+    BITCAST = auto()  # args: a value, the host dtype that its bits are read as, and its own dtype
+    JOIN = auto()  # a cat or stack. args: its host layout, and its parts; value: whether they have one shape
     PRIMITIVE = auto()  # value: the Primitive
-    MARK = auto()  # its arg, unchanged; value: a Mark, or an op's own rule for its gradient
+    MARK = auto()  # passes its arg on; value: a Mark, or the Override that holds an op's `grad` formulas
     SURROGATE = auto()  # args: what the forward kernel computes, and what is differentiated in its place
 
 
 class Mark(Enum):
     """Why no gradient flows through a MARK node."""
 
-    DETACH = auto()  # the formula says so
+    DETACH = auto()  # the formula calls `detach`
     NO_DERIVATIVE = auto()  # autograd takes the result of this function for a constant
-    OVERRIDDEN = auto()  # it is an argument whose gradient the op's `grad` gives instead
+    OVERRIDDEN = auto()  # it is an argument whose gradient comes from the op's `grad` formula instead
 
 
 class Conversion(NamedTuple):
@@ -72,16 +74,16 @@ FLOAT: Bounds = (Kind.FLOATING, Kind.FLOATING)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """Equal nodes are the same object. `number` puts each node after its args."""
+    """One value of the graph. Equal nodes are the same object, and a node's `number` is above its args'."""
 
     number: int
     code: Code
     args: tuple[Node, ...]
     value: Any
     bounds: Bounds
-    compute: (
-        Node | None
-    )  # for a device node, the host type whose dtype it has; None for a value as it is stored
+    # The host type whose dtype a device node has. It is None for a host node, and for a load that is still in
+    # the dtype that it is stored in.
+    compute: Node | None
 
     @property
     def on_device(self) -> bool:
@@ -93,11 +95,13 @@ class Node:
 
     @property
     def is_literal(self) -> bool:
-        """Whether it is a number that a kernel's text can hold."""
+        """Whether the node is a constant number on the device, which a kernel's source can spell out."""
         return self.code is Code.SCALAR and self.args[0].is_constant
 
 
 class Graph:
+    """Makes and owns the nodes of one op. Asking twice for the same node gives the same object."""
+
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._work = 0
@@ -110,7 +114,7 @@ class Graph:
         return iter(self._nodes.values())
 
     def count_work(self) -> None:
-        """Limits the time of a build. Counting nodes would not, as inlining can revisit the same few."""
+        """Counts one step against `MAX_WORK`. Repeats count, as inlining can revisit the same few nodes."""
         self._work += 1
         if self._work > MAX_WORK:
             raise TooBig(
@@ -146,7 +150,10 @@ class Graph:
 def rewritten(
     graph: Graph, roots: Iterable[Node], rule: Callable[[Node, list[Node]], Node | None]
 ) -> dict[Node, Node]:
-    """What each device node becomes. `rule` is given its new args, and returns None to keep it."""
+    """Rebuilds the device nodes under `roots`, args first, and maps each old node to its new one.
+
+    `rule` is given a node and its new args. It returns a replacement, or None to keep the same step.
+    """
     new: dict[Node, Node] = {}
     for node in device_nodes(roots):
         args = [new.get(arg, arg) for arg in node.args]
@@ -155,7 +162,7 @@ def rewritten(
 
 
 def either(a: Node, b: Node) -> Bounds:
-    """The bounds of a value that is one of the two."""
+    """Returns the bounds of a value that may be `a` or `b`."""
     return min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
 
 
@@ -167,7 +174,7 @@ def argument_of(source: Node) -> str:
 
 
 def arms(node: Node) -> Iterator[Node]:
-    """What a host node can turn out to be, through any conditionals."""
+    """Yields the nodes that a value can turn out to be, looking through any nested conditionals."""
     if node.code is not Code.SELECT:
         yield node
         return
@@ -193,12 +200,12 @@ def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = No
 
 
 def device_nodes(roots: Iterable[Node]) -> list[Node]:
-    """Those of `reachable` that a kernel computes."""
+    """Returns the nodes that a kernel computes for `roots`, each after its args."""
     return reachable(roots, attrgetter("on_device"))
 
 
 def passed_on(node: Node) -> Node:
-    """The node whose value this one passes on, apart from its dtype."""
+    """Looks through conversions and gradient marks to the node that computes the value."""
     while node.code in (Code.CONVERT, Code.MARK, Code.SURROGATE):
         node = node.args[0]
     return node

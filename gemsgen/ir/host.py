@@ -100,7 +100,7 @@ class Host:
         return reduce(self.or_, conditions, self.false)
 
     def select(self, condition: Node, a: Node, b: Node, compute: Node | None = None) -> Node:
-        """On the host, or on the device if it is given the type of whichever arm is taken."""
+        """Builds `a if condition else b`. To make it a device node, pass the result's type as `compute`."""
         if condition.is_constant or a is b:
             return a if a is b or condition.value else b
         if condition.code is Code.NOT:

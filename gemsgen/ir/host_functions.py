@@ -12,11 +12,11 @@ class Function:
     # Whether its answer depends on a tensor's rank or sizes. An op that calls such a function would compute
     # something else if it were run on a whole batch at once, or on one shard of a tensor.
     reads_shapes: bool = False
-    keywords: tuple[str, ...] = ()  # the names of its last parameters, where a reader would need them
+    keywords: tuple[str, ...] = ()  # its last parameters, which generated code passes by name for clarity
 
 
 def view_function(name: str) -> Function:
-    """One of `runtime/shapes/views.py`."""
+    """Returns the function of that name in `runtime/shapes/views.py`."""
     keywords = ("dim", "index", "count") if name in ("chunk", "split", "unbind") else ()
     return Function("views", name, reads_shapes=True, keywords=keywords)
 
@@ -55,7 +55,7 @@ ISINSTANCE = Function("", "isinstance")
 LEN = Function("", "len")
 PRODUCT = Function("math", "prod")
 
-# Those that are called for the error that they may raise
+# Checks, which are called only for the error that they may raise
 ACCEPT = Function("meta", "accept")
 ACCEPT_EACH = Function("meta", "accept_each")
 CHECK_SAME_SIZE = Function("meta", "check_same_size")

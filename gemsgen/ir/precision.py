@@ -11,15 +11,16 @@ from .types import Types
 
 
 def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
-    """The nodes whose relative error reaches every output without growing.
+    """Returns the nodes that can afford a small relative error, as it reaches no output magnified.
 
-    That leaves out whatever feeds a subtraction, a comparison or a rounding: in `exp(x) - 1` the
-    last bits of the exponential are all that there is.
+    That leaves out whatever feeds a subtraction, a comparison or a rounding: `exp(x) - 1` can cancel all but
+    the last bits of the exponential.
     """
     outputs = list(outputs)
     nodes = device_nodes(outputs)
     used = {arg for node in nodes for arg in node.args}
-    closing = {n for n in outputs if n.code is Code.CAST and n not in used}  # the store's rounding
+    # Final casts round as a store would.
+    closing = {n for n in outputs if n.code is Code.CAST and n not in used}
     positive: set[Node] = set()
     for node in nodes:
         if _is_positive(types, node, positive):
@@ -32,7 +33,10 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
 
 
 def irrational(outputs: Iterable[Node]) -> set[Node]:
-    """The nodes that come from an exponential or the like, and so hit no round number but by chance."""
+    """Returns the nodes that depend on an exponential or the like, and so are round numbers only by chance.
+
+    Any other quotient often lands on a rounding tie of float8, so it uses `Primitive.fast_rational`.
+    """
     found: set[Node] = set()
     for node in device_nodes(outputs):
         is_source = node.code is Code.PRIMITIVE and node.value.fast and not node.value.fast_rational
@@ -42,7 +46,7 @@ def irrational(outputs: Iterable[Node]) -> set[Node]:
 
 
 def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
-    """Never negative. Integers are left out, as their arithmetic wraps."""
+    """Whether a float node can never be negative. An integer never counts, as its arithmetic can wrap."""
     if node.code is Code.LOAD or node.compute is None or types.lowest(node.compute) < Kind.FLOATING:
         return False
     if node.code is Code.SCALAR:
@@ -55,6 +59,7 @@ def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
 
 
 def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:
+    """Returns the positions of the args whose relative error the node passes on without magnifying it."""
     if node.code is Code.SELECT:
         return (1, 2)
     if node.code in (Code.CONVERT, Code.MARK):

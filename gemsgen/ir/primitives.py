@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Typing(Enum):
+    """How the dtype of a primitive's result follows from its operands' dtypes."""
+
     COMMON = auto()  # the operands' common dtype
     FLOAT = auto()  # the same, but an integer or a bool becomes the default float
     REAL = auto()  # the same, but a complex dtype gives its real one
@@ -19,7 +21,7 @@ class Sign(Enum):
 
     UNKNOWN = auto()
     ALWAYS = auto()
-    INHERITED = auto()  # if no operand is
+    INHERITED = auto()  # if no operand is negative
 
 
 class Steady(Enum):
@@ -35,7 +37,7 @@ class Spelling:
     """How a kernel writes a primitive: as one of Python's operators, or as a call."""
 
     module: str  # what generated code imports to reach it; empty for an operator
-    name: str  # of the function, or the operator's symbol
+    name: str  # the function's name, or the operator's symbol
     last: str = ""  # an argument that follows the operands: FAST, or False for a function's exact form
 
 
@@ -49,12 +51,12 @@ class Primitive:
     # with torch at kinks and ties. An empty or missing one is zero.
     derivatives: tuple[str, ...] = ()
     fast: Spelling | None = None  # the cheaper form, as `runtime/arithmetic/fast.py` describes it
-    fast_rational: Spelling | None = None  # for a quotient: that form where no operand is irrational
-    triton_bool: Spelling | None = None  # where the operands can be bools, if it differs
-    triton_backward: Spelling | None = None  # in a backward kernel, if it differs
+    fast_rational: Spelling | None = None  # replaces `fast` in a quotient that is not `precision.irrational`
+    triton_bool: Spelling | None = None  # replaces `triton` where the operands can be bools
+    triton_backward: Spelling | None = None  # replaces `triton` in a backward kernel
     accepts: tuple[str, ...] = ()  # the kinds that the common dtype can be of; empty for all
     each_operand: bool = False  # `accepts` holds for each operand by itself
-    votes: bool = False  # it branches on a test of the whole tile
+    votes: bool = False  # it branches on a test of the whole tile, so its warps wait for each other
     promotes: bool = True  # it takes operands of different dtypes, and widens them as Triton's operators do
     detached: bool = False  # as in torch, autograd takes its result for a constant
     sign: Sign = Sign.UNKNOWN
@@ -62,10 +64,10 @@ class Primitive:
 
 
 # A parameter of one of these names takes no part in promotion.
-CONDITION = "condition"  # it is a bool
-COEFFICIENT = "alpha"  # it is converted to the others' dtype
+CONDITION = "condition"  # this operand is read as a bool
+COEFFICIENT = "alpha"  # this operand is converted to the dtype of the others
 
-LACKING = "?"  # in place of a derivative that torch does not have either: asking for it raises
+LACKING = "?"  # marks a derivative that torch does not have either; asking for that gradient raises
 
 _ONE, _TWO = ("input",), ("input", "other")
 _NUMBERS = ("integral", "floating", "complex")
@@ -73,6 +75,7 @@ _BITS = ("bool", "integral")
 _REALS = (*_BITS, "floating")
 _DENSITY = "exp((input - 1) * log(other) - other - lgamma(input))"  # of the gamma distribution
 _COMMON, _FLOAT = Typing.COMMON, Typing.FLOAT
+# The facts of a primitive that keeps both its operands' sign and their relative error.
 _KEEPS: dict[str, Any] = {"sign": Sign.INHERITED, "steady": Steady.ALWAYS}
 
 
@@ -83,7 +86,10 @@ def _fast(name: str, module: str = "fast") -> Spelling:
 def _function(
     name: str, *derivatives: str, module: str = "libdevice", cheaper: bool = False, **facts: Any
 ) -> Primitive:
-    """A floating function of one or two operands. `cheaper` says that `fast.py` has it too."""
+    """Makes the row of a float function with one operand for each derivative.
+
+    `cheaper` says that `runtime/arithmetic/fast.py` has a cheaper form of it.
+    """
     fast = _fast(name) if cheaper else None
     return Primitive(
         name, _TWO[: len(derivatives)], _FLOAT, Spelling(module, name), derivatives, fast, **facts
@@ -98,12 +104,12 @@ def _helper(
     helper: str = "",
     **facts: Any,
 ) -> Primitive:
-    """A function of `runtime/arithmetic/`, in its operands' common dtype."""
+    """Makes the row of a function in `runtime/arithmetic/` that computes in its operands' common dtype."""
     return Primitive(name, parameters, _COMMON, Spelling(module, helper or name), derivatives, **facts)
 
 
 def _special(module: str, name: str, parameters: tuple[str, ...], *derivatives: str) -> Primitive:
-    """A function of that module of `runtime/special/`."""
+    """Makes the row of a function in the given module of `runtime/special/`."""
     return Primitive(
         name,
         parameters,
@@ -123,7 +129,7 @@ def _infix(name: str, symbol: str, *derivatives: str, typing: Typing = _COMMON, 
 
 
 def _extreme(name: str, loses: str) -> Primitive:
-    """Equal operands share the gradient."""
+    """Makes the row of maximum or minimum. At a tie, each operand gets half of the gradient."""
     share = "where(input == other, grad * 0.5, where({} " + loses + " {}, 0, grad))"
     return _helper(name, _TWO, share.format(*_TWO), share.format(*reversed(_TWO)), **_KEEPS)
 

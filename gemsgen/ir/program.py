@@ -9,20 +9,22 @@ from .conditions import ALWAYS, Guard, Path
 from .graph import Graph, Node
 from .types import Types
 
-KEY = "_key"  # the parameter that an op gets besides its own if it draws random numbers
+KEY = "_key"  # the hidden last parameter of an op that draws random numbers: their Philox key
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One of the values that a kernel returns."""
+    """One of the values that a kernel returns. It fills a whole result, or one part of a cat."""
 
     value: Node
-    view: Node | None = None  # the type of the part of the result that it fills, unless it fills all of it
+    view: Node | None = None  # the view of the result that it fills, or None if it fills all of it
     when: Guard = ALWAYS  # the options under which the result has this piece
 
 
 @dataclass(frozen=True)
 class Result:
+    """One tensor that a kernel computes: an output of the op, or the gradient of an argument."""
+
     name: str
     type: Node  # for a gradient, the argument that it is the gradient of
     pieces: tuple[Piece, ...]
@@ -31,9 +33,8 @@ class Result:
 @dataclass(frozen=True)
 class Kernel:
     results: tuple[Result, ...]
-    terms: Node | None = (
-        None  # if its values are summed down to their results' shapes: the type of the values
-    )
+    # For a sum or a gradient: the type of the values before they are summed to the shapes of the results.
+    terms: Node | None = None
     is_mean: Node | None = None  # whether each sum is divided by the number of its terms
 
     @property
@@ -55,7 +56,7 @@ class Kernel:
 class Gradient:
     """What the runtime has to know of one result of the backward kernel."""
 
-    of: str  # a parameter
+    of: str  # the name of the parameter that it is the gradient of
     reads: tuple[str, ...]  # the parameters whose elements it needs
     fed_by: tuple[int, ...]  # the positions of the incoming gradients that can reach it
     lacking: str  # a derivative that it needs and that is not implemented, if there is one
@@ -70,34 +71,35 @@ class Backward:
 
 @dataclass(frozen=True)
 class Check:
-    """Under the conditions of `path`, either makes a host call that may raise, or raises."""
+    """A check that `bind` makes where `path` holds. It runs `call`, which may raise, or else it raises."""
 
     path: Path
     call: Node | None = None
     exception: str = ""
     message: str = ""
-    position: int = field(default=0, compare=False)  # how many nodes the formula had made before it
+    # The graph's size when the check was made, which orders it among the nodes.
+    position: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
 class Names:
-    """What the generated code can call each node."""
+    """The names that generated code can give to nodes."""
 
-    own: dict[Node, str] = field(default_factory=dict)  # the formula's locals, which are always kept
-    hints: dict[Node, str] = field(default_factory=dict)  # for a node that turns out to need a name
+    own: dict[Node, str] = field(default_factory=dict)  # the formula's locals, which always get a variable
+    hints: dict[Node, str] = field(default_factory=dict)  # used only if the node needs a variable anyway
     gradient_of: dict[Node, Node] = field(default_factory=dict)  # the forward node of each gradient
 
     _positions: dict[Node, int] = field(default_factory=dict)
 
     def position(self, node: Node) -> int:
-        """Where the formula has a node: the number that it had before any rewrite."""
+        """Returns a node's place in the formula's order: the number that it had before any rewrite."""
         return self._positions.get(node, node.number)
 
     def of(self, node: Node) -> str:
         return self.own.get(node) or self.hints.get(node, "")
 
     def follow(self, new: Mapping[Node, Node]) -> None:
-        """Gives each rewritten node the name of the first node that became it."""
+        """Carries names and positions over a rewrite. If several nodes become one, the first name wins."""
         for node, rewritten in new.items():
             self._positions[rewritten] = min(self.position(rewritten), self.position(node))
         for names in (self.own, self.hints):
@@ -117,5 +119,6 @@ class Program:
     checks: tuple[Check, ...]
     forward: Kernel
     backward: Backward | None  # None if no result can be a float
-    draws: Node | None  # if it has random numbers: a test of plain options, false where it needs none
+    # A host condition that is false where a call needs no random key; None if no call does.
+    draws: Node | None
     names: Names

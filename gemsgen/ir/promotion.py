@@ -19,28 +19,28 @@ from .dtypes import DType, Kind
 class DtypeClass:
     """A set of steps that are computed in the same dtype in every call."""
 
-    floor: Kind  # that dtype is of this kind or a higher one, whatever the op's checks say
+    floor: Kind  # the dtype is of this kind or a higher one, even without the op's dtype checks
     can_be_number: bool  # a call can compute it from Python numbers alone, which are kept in double precision
-    operands: frozenset[DtypeClass] = frozenset()  # if it is the promotion of just these
-    covers: frozenset[DtypeClass] = frozenset()  # all that were promoted into it, at any depth
+    operands: frozenset[DtypeClass] = frozenset()  # the classes that it is the direct promotion of, if any
+    covers: frozenset[DtypeClass] = frozenset()  # every class promoted into it, directly or not
     constant: DType | None = None  # the dtype itself, if it is known
 
 
-# Torch promotes an operand by its dtype and by whether it has dimensions. A Rank holds the tensors of which
-# any one would give it dimensions, or is None if it is sure to have some.
+# Torch promotes an operand by its dtype and by whether it is 0-dim. A Rank says what is known of that: it is
+# a set of tensors, and the operand has dimensions if any of them has. None means that it always has some.
 Rank = frozenset[Hashable] | None
 
 
 @dataclass(frozen=True)
 class Operand:
-    """What is known of one type, for its part in a promotion."""
+    """What is known at build time of one type, as far as it matters to promotion."""
 
     dtype: DtypeClass
     rank: Rank
     covers: frozenset[tuple[DtypeClass, Rank]] = frozenset()  # the operands that were promoted into it
 
     def absorbs(self, other: Operand) -> bool:
-        """Whether promoting it with `other` leaves its dtype as it is."""
+        """Whether promoting this operand with `other` leaves this one's dtype as it is."""
         return (other.dtype, other.rank) in self.covers or (
             other.dtype is self.dtype and _outranks(self.rank, other.rank)
         )
@@ -56,7 +56,7 @@ class Promotions:
         self.tensor_parameters: frozenset[DtypeClass] = frozenset()  # every call has a tensor among these
 
     def unrelated(self, key: Hashable, lowest: Kind, can_be_number: bool = False) -> DtypeClass:
-        """A class of which nothing more is known."""
+        """Returns the class for `key`, which has no known relation to any other class."""
         return self._classes.setdefault(key, DtypeClass(lowest, can_be_number))
 
     def constant(self, dtype: DType) -> DtypeClass:
@@ -81,7 +81,7 @@ class Promotions:
         return Operand(dtype, rank_of(operands), covers)
 
     def raised(self, operand: Operand, kind: Kind) -> Operand:
-        """After a step with a Python number of that kind, as when an integer becomes the default float."""
+        """Returns the operand after a step with a Python number of that kind, as in `integers * 0.5`."""
         own = operand.dtype
         if self.lowest(own) >= kind:
             return operand
@@ -94,7 +94,7 @@ class Promotions:
         return self.unrelated((dtype, "tensor"), self.lowest(dtype)) if dtype.can_be_number else dtype
 
     def either(self, condition: Hashable, a: Operand, b: Operand) -> Operand:
-        """The type of a conditional whose arms have these."""
+        """Returns the operand for `a if condition else b`."""
         dtype = a.dtype
         if b.dtype is not dtype:
             lowest, can_be_number = (
@@ -121,19 +121,19 @@ class Promotions:
         if not step.absorbs(operand) or (operand.dtype.can_be_number and not step.dtype.can_be_number):
             return False
         rank = operand.rank
-        for _ in self._ranks:  # as often as one fact can lead to another
+        for _ in self._ranks:  # one fact can lead to another, so go over them once for each
             for larger, smaller in self._ranks:
                 rank = _broadcast([rank, smaller]) if _outranks(rank, larger) else rank
         # No float is computed in less than float32.
         return _outranks(rank, step.rank) or operand.dtype.constant is dtypes.FLOAT32
 
     def note_check(self, classes: Iterable[DtypeClass], lowest: Kind) -> None:
-        """Records that in every call which gets as far as a kernel, these promote to `lowest` or higher."""
+        """Records a dtype check: in any call that passes it, `classes` promote to `lowest` or higher."""
         checked = frozenset(classes)
         self._checked[checked] = max(lowest, self._checked.get(checked, lowest))
 
     def note_ranks(self, larger: Rank, smaller: Rank) -> None:
-        """Records that in every such call, `larger` has dimensions if `smaller` has."""
+        """Records a shape check: in any call that passes it, `larger` has dimensions if `smaller` has."""
         self._ranks.append((larger, smaller))
 
     def _promotion_of(self, classes: frozenset[DtypeClass]) -> DtypeClass:
@@ -143,7 +143,7 @@ class Promotions:
 
 
 def rank_of(operands: Sequence[Operand]) -> Rank:
-    """That of the operands when they are broadcast together."""
+    """Returns the rank of the operands when they are broadcast together."""
     return _broadcast([operand.rank for operand in operands])
 
 
@@ -152,7 +152,7 @@ def _broadcast(ranks: Sequence[Rank]) -> Rank:
 
 
 def with_rank(operand: Operand, rank: Rank) -> Operand:
-    """The same dtype in another shape. It still outranks its operands only if it has lost no dimensions."""
+    """Returns the operand with another rank. It keeps its `covers` only if it cannot have become 0-dim."""
     return replace(operand, rank=rank) if _outranks(rank, operand.rank) else Operand(operand.dtype, rank)
 
 

@@ -21,7 +21,7 @@ _Rule = Callable[[Sequence[Bounds]], Bounds]
 @dataclass(frozen=True, eq=False)
 class Operator:
     symbol: str
-    name: str  # of the primitive that it means if an operand is a tensor
+    name: str  # the primitive that the operator stands for if an operand is a tensor
     evaluate: Callable[..., Any]
     bounds: _Rule
     operands: int = 2
@@ -50,7 +50,7 @@ def _one_of(args: Sequence[Bounds]) -> Bounds:
 
 
 def _bounded(function: Callable[[Any, Any], Any], bits: Callable[[int, int], int]) -> Callable[..., Any]:
-    """Refuses a result that would take long, or much memory, to work out."""
+    """Wraps an operator so that it refuses strings, and integer results that are too big to work out."""
 
     def evaluate(a: Any, b: Any) -> Any:
         if isinstance(a, str) or isinstance(b, str):
@@ -63,7 +63,7 @@ def _bounded(function: Callable[[Any, Any], Any], bits: Callable[[int, int], int
 
 
 def _round(number: Any, *digits: Any) -> Any:
-    """Python raises 10 to the power of the digits that an integer loses."""
+    """Calls `round` with bounded digits, since `round(n, -d)` makes Python compute `10 ** d`."""
     return round(number, *(max(each, -MAX_BITS) for each in digits))
 
 

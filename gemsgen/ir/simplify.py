@@ -15,7 +15,8 @@ from .program import Kernel, Program
 
 _ABS, _ADD, _DIV, _MUL, _NEG, _SUB = (PRIMITIVES[name] for name in ("abs", "add", "div", "mul", "neg", "sub"))
 
-_Pass = Callable[[Sequence[Node]], Mapping[Node, Node]]  # gives what each node of a kernel's values becomes
+# Takes a kernel's values, and maps each old node to its new one.
+_Pass = Callable[[Sequence[Node]], Mapping[Node, Node]]
 
 
 def simplified(program: Program) -> Program:
@@ -45,7 +46,7 @@ def simplified(program: Program) -> Program:
 
 
 def _unmarked(program: Program, values: Sequence[Node], is_backward: bool) -> Mapping[Node, Node]:
-    """Without the nodes that were there for autodiff. A `detach` stays, as the eager fallback needs it."""
+    """Removes the nodes that only autodiff needed. A `detach` stays, as the eager fallback needs it."""
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.code is Code.SURROGATE:
@@ -55,14 +56,15 @@ def _unmarked(program: Program, values: Sequence[Node], is_backward: bool) -> Ma
         if node.code is Code.SELECT and args[1] is args[2]:
             return args[1]
         if node.value is _ABS and args[0].value is _NEG and _is_float(program, args[0]):
-            return program.graph.with_args(node, args[0].args)  # so that f(x) and f(-x) can share their work
+            # Abs(-x) becomes abs(x), so that f(x) and f(-x) can share their work.
+            return program.graph.with_args(node, args[0].args)
         return None
 
     return rewritten(program.graph, values, rule)
 
 
 def _decided(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
-    """Without the conditionals that come out the same way whenever they are needed."""
+    """Replaces a conditional by one arm if every call that needs it takes that arm."""
     needed = guards(((value, ALWAYS) for value in values), on_device=True)
 
     def rule(node: Node, args: list[Node]) -> Node | None:
@@ -81,7 +83,7 @@ def _with_subtractions(program: Program, values: Sequence[Node]) -> Mapping[Node
     uses = Counter([*values, *(arg for node in device_nodes(values) for arg in node.args)])
 
     def negated(old: Node, new: Node) -> Node | None:
-        """What an operand is the negation of, unless the negation is worth a line of its own."""
+        """Returns `b` if the operand is `-b`, unless that negation is shared or named and so stays anyway."""
         if new.value is not _NEG:
             return None
         is_free = (uses[old] == 1 and not names.of(old)) or new.args[0].code is Code.LOAD

@@ -37,17 +37,18 @@ class Types:
         return self._operand(type).dtype
 
     def lowest(self, type: Node) -> Kind:
-        """The lowest kind that its dtype can be of."""
+        """Returns the lowest kind that the type's dtype can be of."""
         return max(type.bounds[0], self._promotions.lowest(self.dtype_class(type)))
 
     def can_be_tensor(self, type: Node) -> bool:
         return any(arm in self._covers or arm in self.tensors for arm in arms(type))
 
     def is_step(self, type: Node) -> bool:
+        """Whether the type is that of a computed tensor, and not of an argument, a view or a number."""
         return type in self._covers
 
     def compute(self, type: Node) -> Node:
-        """What a kernel is told so that it can compute a step of this type: a dtype, if that is known."""
+        """Returns the node that tells a kernel the dtype to compute in: a constant if known, else `type`."""
         constant = self.dtype_class(type).constant
         return self._host.constant(constant) if constant else type
 
@@ -57,7 +58,8 @@ class Types:
     def only_widens(self, held_as: Node, type: Node, step: Node) -> bool:
         """Whether the conversion of a value of `type` to the dtype of `step` cannot narrow it.
 
-        The kernel holds the value in the dtype of `held_as`. A derivative may be wider than its type says.
+        The kernel holds the value in the dtype of `held_as`. A step of a derivative is allowed to come out
+        wider than the gradient's type, so there any tensor passes.
         """
         if step is self.gradient:
             return not self.dtype_class(held_as).can_be_number
@@ -77,20 +79,20 @@ class Types:
         return found
 
     def note_check(self, types: Sequence[Node], lowest: Kind) -> None:
-        """Records that every call checks the common dtype of `types` to be of that kind or higher."""
+        """Records that every call checks that the common dtype of `types` is of kind `lowest` or higher."""
         # The check looks at numbers only if it is given no tensor.
         tensors = [type for type in types if self.can_be_tensor(type)]
         has_tensor = any(not self.dtype_class(type).can_be_number for type in tensors)
         self._promotions.note_check(map(self.dtype_class, tensors if has_tensor else types), lowest)
 
     def note_broadcasts(self, type: Node, to: Node) -> None:
-        """Records that every call checks `type` to broadcast to the shape of `to`."""
+        """Records that every call checks that `type` broadcasts to the shape of `to`."""
         self._promotions.note_ranks(self._operand(to).rank, self._operand(type).rank)
 
     # Tensor arguments and views
 
     def declare(self, can_be_number: dict[Node, bool]) -> None:
-        """Makes the given parameters the op's tensors."""
+        """Registers the op's tensor parameters, each with whether a call can pass a number instead."""
         for node, is_either in can_be_number.items():
             dtype = self._promotions.unrelated(node, node.bounds[0], is_either)
             self._operands[node] = Operand(dtype, frozenset([node]))
@@ -98,7 +100,7 @@ class Types:
         self._promotions.tensor_parameters = frozenset(map(self.dtype_class, can_be_number))
 
     def view(self, type: Node, view: Node, has_dims: bool = False) -> Node:
-        """`has_dims` says that the view cannot be 0-dim."""
+        """Returns the type of a view of `type`. `has_dims` says that the view cannot be 0-dim."""
         result = self._host.call(functions.VIEW_OF, type, view, bounds=type.bounds)
         self.tensors.add(result)
         rank = None if has_dims else frozenset([result])
@@ -116,7 +118,7 @@ class Types:
     def promote(self, types: Sequence[Node], lowest: Kind = Kind.BOOL, with_tensor: bool = False) -> Node:
         """The type of a step on `types`, which the caller knows to be of kind `lowest` or higher.
 
-        `with_tensor` says that the step has a tensor besides, which has no say in its dtype.
+        `with_tensor` says that the step also has a tensor with no say in its dtype, as `where` has.
         """
         types = list(dict.fromkeys(types))
         if self.gradient is not None and self.gradient in types:
@@ -179,7 +181,7 @@ class Types:
         )
 
     def broadcast(self, type: Node, shaped_by: Sequence[Node]) -> Node:
-        """`type`, broadcast over operands that have no say in the dtype."""
+        """Returns `type` broadcast with operands that have no say in the dtype, such as a condition."""
         comparison = self.with_dtype(self._host.constant(dtypes.BOOL), [type])
         if all(each in (type, comparison) or not self.can_be_tensor(each) for each in shaped_by):
             if not self.dtype_class(type).can_be_number:
@@ -220,9 +222,8 @@ class Types:
     def select(self, condition: Node, a: Node, b: Node) -> Node:
         """The type of a conditional."""
         result = self._host.select(condition, a, b)
-        if (
-            result.code is Code.SELECT and _is_whole(a) and _is_whole(b)
-        ):  # two cats, whose layouts are needed anyway
+        # For two cats, choose between their layouts, which `bind` needs anyway, and take the type from that.
+        if result.code is Code.SELECT and _is_whole(a) and _is_whole(b):
             layout = self._host.select(condition, a.args[0], b.args[0])
             return self._step(self._host.attribute(layout, "whole", result.bounds), self._operand(result))
         if a in self._covers and b in self._covers and result not in self._covers:
@@ -232,7 +233,7 @@ class Types:
         return result
 
     def set_gradient(self, type: Node, same_as: Node | None) -> None:
-        """`same_as` is a step of the forward pass that has the same dtype, if one is known to."""
+        """Makes `type` the type of all derivatives. `same_as` is a forward type known to have its dtype."""
         dtype = self.dtype_class(same_as) if same_as else self._promotions.unrelated(type, Kind.FLOATING)
         self.gradient = self._step(type, Operand(dtype, None))
 
@@ -258,7 +259,7 @@ class Types:
         return self._operands[type]
 
     def _promoted(self, types: Sequence[Node], lowest: Kind) -> Operand:
-        """A Python number changes the dtype only if it is of a higher kind than the tensors."""
+        """Promotes the types. A Python number counts only if it can be of a higher kind than the tensors."""
         tensors = [type for type in types if self.can_be_tensor(type)] or types
         operand = self._promotions.joined([self._operand(type) for type in tensors])
         floor = max(lowest, self._promotions.lowest(operand.dtype), *(type.bounds[0] for type in tensors))
@@ -272,7 +273,7 @@ class Types:
         )
 
     def _is_unchanged(self, type: Node, by: Sequence[Node]) -> bool:
-        """Whether `type` is a step's, and promoting it with these changes neither its dtype nor its shape."""
+        """Whether `type` is a step's type that keeps its dtype and shape when it is promoted with `by`."""
         if type not in self._covers:
             return False
         others = (other for other in by if other is not type and not self._covers[type] & _bit(other))
@@ -284,6 +285,7 @@ class Types:
         return promotion.with_rank(own, rank) if dtype is own.dtype else Operand(dtype, rank)
 
     def _step(self, result: Node, operand: Operand, promoted: Sequence[Node] = ()) -> Node:
+        """Registers `result` as the type of a step, into which the `promoted` types went."""
         self._covers[result] = reduce(or_, (_bit(t) | self._covers.get(t, 0) for t in promoted), 0)
         if result.bounds == BOOLEAN:
             operand = Operand(self._promotions.constant(dtypes.BOOL), operand.rank)

@@ -39,7 +39,7 @@ def _check_replaceable(package: Path) -> None:
 
 
 def digest(package: Path, without: str) -> str:
-    """Of the names and contents of the folder's files."""
+    """Hashes the names and contents of the folder's files, except the file `without`."""
     names = _listing(package) - {without}
     return digest_of({name: _text(package / name).decode(errors="replace") for name in names})
 
@@ -49,7 +49,7 @@ def digest_of(files: Mapping[str, str]) -> str:
 
 
 def write(files: Mapping[str, str], package: Path, is_ours: bool = False) -> None:
-    """`is_ours` says that whatever the folder holds can go, as in a cache."""
+    """Replaces the folder's contents by `files`. With `is_ours`, as for a cache, any file there can go."""
     with claimed(package, is_ours):
         replace(files, package)
 
@@ -68,7 +68,7 @@ def claimed(package: Path, is_ours: bool = False) -> Iterator[None]:
 
 
 def replace(files: Mapping[str, str], package: Path) -> None:
-    """The package has to be `claimed`."""
+    """Writes the files unless the folder already holds them. The caller has to be inside `claimed`."""
     if differences(files, package):  # another build may just have written the same
         folders.replace(package.resolve(), files)
 

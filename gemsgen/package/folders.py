@@ -26,7 +26,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def replace(folder: Path, files: Mapping[str, str]) -> None:
-    """The folder has to be `claimed`."""
+    """Writes the files beside the folder, and then swaps them in. The caller has to be inside `claimed`."""
     new, old = _beside(folder)
     for name, text in files.items():
         (new / name).parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def replace(folder: Path, files: Mapping[str, str]) -> None:
     if not _exchanged(new, folder):
         folder.rename(old)
         new.rename(folder)
-        old.rename(new)  # so that a half-deleted folder is never taken for one to bring back
+        old.rename(new)  # or `_tidy` could restore it after a kill left it half deleted
 
 
 def _beside(folder: Path) -> tuple[Path, Path]:
@@ -66,7 +66,7 @@ def _exchanged(a: Path, b: Path) -> bool:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The lock is on the folder itself, so it leaves no file behind, and it ends with its process."""
+    """Locks the folder itself, so that no lock file is left behind, and the lock ends with its process."""
     if sys.platform == "win32":
         yield
         return

@@ -35,7 +35,7 @@ def import_as(name: str, folder: Path) -> ModuleType:
 @contextmanager
 def kernels_only(device_type: str) -> Iterator[None]:
     """Makes ops raise rather than fall back to eager PyTorch."""
-    from unittest.mock import patch  # which a build should not wait for
+    from unittest.mock import patch  # imported here because it is slow, and a build does not need it
 
     with patch.dict(os.environ, GEMSGEN_BACKEND="interpreter" if device_type == "cpu" else "triton"):
         yield

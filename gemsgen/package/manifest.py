@@ -25,7 +25,7 @@ class Entry:
     file: str
     parameters: tuple[Parameter, ...]
     formula: str
-    promotion: tuple[tuple[str, tuple[str, ...]], ...]  # each kind, and who takes part
+    promotion: tuple[tuple[str, tuple[str, ...]], ...]  # each kind, with the parameters that it covers
     dtypes: tuple[str, ...]
     reference: str
     requires: tuple[tuple[str, str], ...]  # each condition, and its exception
@@ -39,8 +39,8 @@ class Entry:
     mutates: tuple[str, ...] = ()
     foreach: bool = False
     random: bool = False
-    answers: bool = False  # it returns a Python value
-    stands_for_aten: bool = False  # it is the op of ATen's that has its name
+    answers: bool = False  # the op returns a Python value, as its formula ends in item()
+    stands_for_aten: bool = False  # the op can replace ATen's op of the same name
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
@@ -65,7 +65,7 @@ class Entry:
 
     @property
     def target(self) -> str:
-        """The parameter that its form in place writes to."""
+        """The parameter that the op's in-place form writes to."""
         return next(parameter.name for parameter in self.parameters if parameter.can_be_tensor)
 
     @property
@@ -113,7 +113,7 @@ def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry
 
 
 def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
-    """One line for each op, so that a change to a spec is a change to one line."""
+    """Returns the manifest's JSON, with one line for each op, so that a change to a spec changes one line."""
 
     def plain(op: Entry) -> str:
         fields = asdict(op)

@@ -24,7 +24,7 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     files, entries, imported = {}, [], set()
     with deep_stack():
         check_inlined_sizes(own, library.built_in())
-        # Each stage takes all the ops, so that one op's mistake does not wait for another's slow stages.
+        # Run each stage on all the ops, so that a mistake in one is reported before the slow stages start.
         translations = [Translation(spec, own, library.built_in()) for spec in specs.values()]
         programs = [with_backward(translation) for translation in translations]
         for spec, program in zip(specs.values(), programs, strict=True):

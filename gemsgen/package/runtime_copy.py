@@ -45,7 +45,7 @@ def _imports_of(path: str) -> list[str]:
 
 
 def _statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """At any depth, as some modules are imported only when a function first needs them."""
+    """Yields statements at any depth, as some modules are imported only when a function needs them."""
     for node in body:
         yield node
         yield from _statements(

@@ -54,9 +54,9 @@ def with_op(
 
 
 def _edited(text: str, name: str, fields: Mapping[str, str]) -> str:
-    """Takes out the op's statements and puts in the new. Lines that hold only a comment all stay."""
+    """Returns the file's text with the op's statements replaced. Lines that hold only a comment all stay."""
     kept: list[str] = []
-    remarks: dict[str, str] = {}  # what follows the values of the op's keys
+    remarks: dict[str, str] = {}  # the trailing comment of each of the op's keys
     position, table = None, None
     for statement, data in _statements(text):
         is_header = statement.lstrip().startswith("[")
@@ -78,7 +78,7 @@ def _edited(text: str, name: str, fields: Mapping[str, str]) -> str:
 
 
 def _statements(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each header, key with its value, comment or blank line, and what it says by itself."""
+    """Yields the text of each header, key with its value, comment or blank line, and what it parses to."""
     pending = ""
     for line in text.removesuffix("\n").split("\n") if text else ():
         pending += line + "\n"

@@ -13,8 +13,8 @@ from .in_place import is_in_place
 
 _ASSIGNING = frozenset("= += -= *= /= //= %= **= &= |= ^= <<= >>=".split())
 _INFIX = _ASSIGNING | set("* / // % ** @ & | ^ << >> < <= > >= == != . and or in is if else".split())
-_OPENERS = _INFIX | {","}  # no statement starts with one
-_CLOSERS = _INFIX | {"+", "-", "~", "not", "return"}  # no statement ends with one
+_OPENERS = _INFIX | {","}  # a line that starts with one of these continues the line above
+_CLOSERS = _INFIX | {"+", "-", "~", "not", "return"}  # a line that ends with one of these goes on below
 _LAYOUT = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
@@ -30,7 +30,10 @@ class _Statement:
 
 
 def joined_lines(lines: Sequence[str], origin: Origin, given: Collection[str]) -> tuple[str, ...]:
-    """`lines` have no indentation. `given` are the names that have a value before the formula starts."""
+    """Returns the formula's lines with each continued expression joined into one line.
+
+    `lines` have no indentation. `given` are the names that have a value before the formula starts.
+    """
     parts = _logical_lines(lines) if len(lines) > 1 else []
     runs: list[list[TokenInfo]] = []
     for part in parts:
@@ -49,7 +52,7 @@ def joined_lines(lines: Sequence[str], origin: Origin, given: Collection[str]) -
 
 
 def _starts(statements: Sequence[_Statement], origin: Origin, known: set[str]) -> set[tuple[int, int]]:
-    """Where statements begin, once the lines that could stand alone have been settled."""
+    """Returns the positions where statements begin, deciding each line that could stand alone or continue."""
     last_plain = max((i for i, each in enumerate(statements) if not each.is_signed), default=0)
     last_read = {name: i for i, each in enumerate(statements) for name in each.read}
     starts: set[tuple[int, int]] = set()
@@ -72,7 +75,10 @@ def _starts(statements: Sequence[_Statement], origin: Origin, known: set[str]) -
 
 
 def _is_term(line: _Statement, assigned: set[str], known: set[str], read_later: bool, origin: Origin) -> bool:
-    """Whether a closing line with a sign belongs to the assignment above it, or else is the output."""
+    """Whether a closing line such as `- b` continues the assignment above it, or else is the output.
+
+    Raises if it could be either.
+    """
     sign, operand = line.tokens[0], line.tokens[min(1, len(line.tokens) - 1)]
     spaced, used = operand.start != sign.end, assigned & line.read
     if not used and (sign.string == "+" or (spaced and not read_later)):
@@ -109,7 +115,7 @@ def _is_block(tokens: Sequence[TokenInfo]) -> bool:
 
 
 def _logical_lines(lines: Sequence[str]) -> list[list[TokenInfo]]:
-    """The tokens of each; none if the text is so broken that the parser had better say why."""
+    """Returns the tokens of each logical line, or none for broken text, which the parser will report."""
     parts: list[list[TokenInfo]] = [[]]
     try:
         for token in tokenize.generate_tokens(io.StringIO("\n".join(lines) + "\n").readline):

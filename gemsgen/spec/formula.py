@@ -27,8 +27,8 @@ class Formula:
     assignments: tuple[tuple[ast.expr, ast.expr], ...]  # a name or a tuple of names, and its value
     result: ast.expr
     origin: Origin
-    changed: tuple[ast.Name, ...] = ()  # the arguments that it writes to, as by `x += 1`
-    rebound: tuple[ast.expr, ...] = ()  # where one of those is then the target of a plain assignment
+    changed: tuple[ast.Name, ...] = ()  # the arguments that the formula changes in place, as by `x += 1`
+    rebound: tuple[ast.expr, ...] = ()  # the later plain assignments to those arguments, as in `x = y`
 
     @property
     def text(self) -> str:
@@ -45,7 +45,7 @@ class Formula:
         return self.origin.error(message, line, column)
 
     def tests(self) -> Iterator[ast.expr]:
-        """The conditions of its conditionals, with `and`, `or` and `not` taken apart."""
+        """Yields the test of each `a if test else b`, with `and`, `or` and `not` taken apart."""
         expressions = (*(value for _, value in self.assignments), self.result)
         pending = [
             node.test for each in expressions for node in ast.walk(each) if isinstance(node, ast.IfExp)
@@ -82,14 +82,17 @@ class Formula:
 
 
 def stripped_lines(text: str, origin: Origin) -> list[str]:
-    """The language has no blocks, so indentation carries no meaning."""
+    """Splits the text into lines without indentation, which means nothing in a language without blocks."""
     if len(text) > MAX_CHARACTERS:
         raise origin.error(f"this has over {MAX_CHARACTERS:,} characters; split the op")
     return [line.strip() for line in re.split(r"\r\n?|\n", text.strip())]
 
 
 def parse_python(text: str, origin: Origin, prefix: str = "", suffix: str = "") -> ast.Module:
-    """`ast.parse`, with its every way of failing turned into a spec error. `prefix` is whole lines."""
+    """Runs `ast.parse`, and turns each way in which it can fail into a spec error.
+
+    The text is parsed between `prefix` and `suffix`. `prefix` has to be whole lines, which positions skip.
+    """
     lines, skipped = text.split("\n"), prefix.count("\n")
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -124,7 +127,7 @@ def _check_size(tree: ast.Module, origin: Origin) -> None:
 
 
 def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> Formula:
-    """`given` are the names that are declared for it."""
+    """Parses one formula. `given` are the parameters that the op's signature declares, if it has one."""
     lines = joined_lines(stripped_lines(text, origin), origin, given)
     statements = parse_python("\n".join(lines), origin).body
     if not statements:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from ..errors import SpecError
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
-# Those whose result can be the memory of their first argument.
+# The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
     """
     broadcast_to chunk contiguous detach diagonal expand expand_as flatten moveaxis movedim narrow permute
@@ -20,14 +20,15 @@ _SHARING = frozenset(
 
 
 class InPlace:
-    """Takes a formula's statements in order."""
+    """Rewrites a formula's statements one by one, in order, and tracks which names may share memory."""
 
     def __init__(self, error: Callable[[ast.expr | ast.stmt, str], SpecError]) -> None:
         self._error = error
-        # What each assigned name may be: an argument, by its name, or the result of an expression.
+        # The memory that each assigned name may refer to: an argument (by its name), or an expression's
+        # result.
         self._memory: dict[str, set[str | ast.expr]] = {}
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
-        self.rebound: dict[str, ast.expr] = {}  # those of them that are given another value afterwards
+        self.rebound: dict[str, ast.expr] = {}  # the changed arguments that are later assigned to
 
     def rewritten(self, statement: ast.stmt) -> list[ast.stmt]:
         if isinstance(statement, ast.AugAssign) and isinstance(name := statement.target, ast.Name):
@@ -42,11 +43,15 @@ class InPlace:
         return [*updates, self._noted(statement)]
 
     def _hoisted(self, root: ast.AST) -> list[ast.stmt]:
-        """Takes out each call that changes a name, in Python's order, and leaves the name in its place."""
+        """Moves each in-place call out into an assignment before the statement, in Python's order.
+
+        `y = x.mul_(2) + 1` becomes `x = x.mul_(2)` and `y = x + 1`. This returns the new assignments.
+        """
         updates = []
-        read: Counter[str] = Counter()  # by what is left, so far
+        # How often the statement has read each name so far, not counting the calls that were moved out.
+        read: Counter[str] = Counter()
         reads: list[str] = []
-        before: dict[ast.AST, int] = {}  # how many of those came before each node
+        before: dict[ast.AST, int] = {}  # the length of `reads` when each node was entered
         for node, parent, is_conditional, is_done in _in_order(root):
             if not is_done:
                 before[node] = len(reads)
@@ -71,6 +76,7 @@ class InPlace:
         return updates
 
     def _written(self, name: ast.Name, value: ast.expr) -> ast.stmt:
+        """Returns `name = value` for a change in place. Raises if another name may share that memory."""
         own = self._of(name.id)
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
@@ -85,6 +91,7 @@ class InPlace:
         return ast.copy_location(ast.Assign([name], value), name)
 
     def _noted(self, statement: ast.stmt) -> ast.stmt:
+        """Records which memory a plain assignment gives its names, and returns the statement unchanged."""
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=ast.Name(id=same)) if name == same:
                 pass
@@ -105,7 +112,10 @@ class InPlace:
 
 
 def _in_order(root: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, bool, bool]]:
-    """Each node before and after its parts, with its parent, and whether only some calls evaluate it."""
+    """Visits each node twice, before and after its children, as (node, parent, is_conditional, is_done).
+
+    `is_conditional` says that the node is inside an `if`, `and` or `or`, and so may not be evaluated.
+    """
     pending = [(root, root, False, False)]
     while pending:
         node, parent, is_conditional, is_done = visit = pending.pop()

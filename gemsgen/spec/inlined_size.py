@@ -1,4 +1,4 @@
-"""Refuses an op that inlining would make too big, from the formulas alone and so at once."""
+"""Refuses an op that inlining would make too big. It only counts syntax nodes, so it fails fast."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from .op_spec import Spec
 
 
 def check_inlined_sizes(own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> None:
-    """`own` holds the ops of one build, by name and alias. Translation reports cycles and deep calls."""
+    """Raises for an op that is too big. Cycles and deep calls are left for the translation to report.
+
+    `own` holds the ops of one build, by name and alias.
+    """
     sizes: dict[Spec, int] = {}
 
     def size(spec: Spec, depth: int) -> int:

@@ -21,7 +21,7 @@ _NOT_UTF_8 = "this is not UTF-8 text; save the file as UTF-8"
 _TOO_DEEP = f"tables or lists are nested over {MAX_TOML_DEPTH} deep"
 # tomllib takes time and memory in the square of a dotted key's length.
 _LONG_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_TOML_DEPTH}}}"""
-# The start of tomllib's message, a pattern for the line, and the likely cause.
+# Each hint has the start of tomllib's message, a pattern for the faulty line, and the advice to add.
 _HINTS = (
     ("", "[‘’“”]", '; use straight quotes (")'),
     ("", "\xa0", "; replace the no-break space with a plain one"),
@@ -47,7 +47,7 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def _toml_files(folder: Path) -> Iterator[Path]:
-    """Editors and notebooks keep their copies in hidden files and folders."""
+    """Yields the folder's .toml files, except hidden ones, where editors and notebooks keep their copies."""
     for file in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if file.suffix.lower() == ".toml" and not hidden and file.is_file():
@@ -65,7 +65,7 @@ def read_text(path: Path) -> str:
 
 
 def encoding_of(data: bytes) -> str:
-    """One that keeps the byte order mark as a character."""
+    """Returns the file's encoding, as a codec that keeps any byte order mark as a character."""
     return {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(data[:2], "utf-8")
 
 
@@ -146,7 +146,7 @@ def load(texts: Mapping[Path, str]) -> dict[str, Spec]:
 
 
 def load_some(texts: Mapping[Path, str]) -> dict[str, Spec]:
-    """`load`, where having no op is a mistake."""
+    """Like `load`, but raises if the files hold no op."""
     if not (ops := load(texts)):
         where = f"in {', '.join(map(str, texts))}" if texts else "there"
         raise GemsgenError(f"there are no ops {where}: expected .toml files with a table for each op")
@@ -165,11 +165,15 @@ def by_any_name(specs: Mapping[str, Spec]) -> dict[str, Spec]:
 def built_in() -> dict[str, Spec]:
     """The ops that stand for torch's, which every formula can call, by name and alias."""
     ops = by_any_name(load(read_files(file for file in find_files([BUILT_IN_SPECS]) if file != FUSED_SPECS)))
-    return {name.removeprefix("special_"): op for name, op in ops.items()} | ops  # torch.special.i1
+    # So `torch.special.i1` finds `special_i1`.
+    return {name.removeprefix("special_"): op for name, op in ops.items()} | ops
 
 
 def stands_for_aten(spec: Spec) -> bool:
-    """Whether the op is a built-in one, or names torch's function of its own name as its reference."""
+    """Whether the op can replace ATen's op of the same name.
+
+    It can if it is a built-in op, or if its `reference` is torch's function of that name.
+    """
     if spec.is_copy_of(built_in().get(spec.name)):
         return True
     name = spec.reference.replace("special.", "special_").rpartition(".")[2]

@@ -26,7 +26,8 @@ PROMOTIONS = (
     "complex_to_float",
 )
 EXCEPTIONS = ("RuntimeError", "ValueError", "TypeError", "IndexError", "NotImplementedError")
-OPERATORS = ("__and__", "__or__", "__xor__", "__lshift__", "__rshift__")  # which can be aliases
+# The operator methods that an alias can name.
+OPERATORS = ("__and__", "__or__", "__xor__", "__lshift__", "__rshift__")
 KEYS = tuple(
     "formula signature promotion dtypes reference grad requires mutates foreach aliases doc domain"
     " shapes takes_numbers tolerance".split()
@@ -38,7 +39,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Promotion:
     kind: str
-    arguments: tuple[str, ...]  # those that take part
+    arguments: tuple[str, ...]  # the parameters that decide the common dtype
 
     def __str__(self) -> str:
         return f"{self.kind}({', '.join(self.arguments)})"
@@ -75,17 +76,22 @@ class Spec:
     doc: str
     domain: Mapping[str, tuple[float, float]]
     tolerance: Tolerance
-    # For each output, the parameter that it updates or None. The formula's result has these
-    # outputs, of which the op returns the first `returned`. Both are empty without the key.
+    # For each output of `formula`, the parameter that it is written to, or None. An updated parameter that
+    # the user's formula does not return is added as an output, so the op returns only the first `returned`.
+    # Without the `mutates` key these are () and 0.
     mutates: tuple[str | None, ...] = ()
     returned: int = 0
     foreach: bool = False
     takes_numbers: bool = False
-    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # of tensors, for validation
-    answer: str = ""  # a template that makes a Python value of the result, if the formula ends in item()
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the shapes that tensors are validated on
+    answer: str = ""  # if the formula ends in item(): the code that gives the Python value, as "{0}.item()"
 
     def is_copy_of(self, other: Spec | None) -> bool:
-        """A shared `reference` counts too, so that a copy stays one when a release rewords the original."""
+        """Whether both have the same parameters, and the same formula or the same `reference`.
+
+        The reference counts so that a user's copy of a built-in op is still one after a release rewords that
+        op.
+        """
         if other is None or self.parameters != other.parameters:
             return False
         return self.formula.lines == other.formula.lines or "" != self.reference == other.reference
@@ -156,18 +162,22 @@ def _formula(value: Any, origin: Origin, parameters: tuple[Parameter, ...]) -> F
 
 
 def public_name(name: str, form: str) -> str | None:
-    """The function for one form of an op, under one of its names. An operator has only two."""
+    """Returns the function name for one form of an op, such as `add_` for the form "_".
+
+    An operator has only a plain and an in-place form (`__and__`, `__iand__`), and gives None for others.
+    """
     if name in OPERATORS:
         return {"": name, "_": f"__i{name[2:]}"}.get(form)
     return name + form
 
 
 def _alias(name: str, op: str) -> str:
-    private = name == f"_{op}" and name not in ("_builtins", "_import_module")  # of ops.py
+    private = name == f"_{op}" and name not in ("_builtins", "_import_module")  # ops.py uses those two names
     return name if name in OPERATORS or private else check_op_name(name)
 
 
 def _without_item(formula: Formula) -> tuple[Formula, str]:
+    """Takes a closing `.item()` off the formula, and returns the rest with the template for `Spec.answer`."""
     result, template = formula.result, "{0}.item()"
     if isinstance(result, ast.UnaryOp) and isinstance(result.op, ast.Not):
         result, template = result.operand, f"not {template}"
@@ -194,7 +204,7 @@ def _mutated(value: Any, parameters: tuple[Parameter, ...], formula: Formula) ->
 def _mutating(
     parameters: tuple[Parameter, ...], formula: Formula, value: Any
 ) -> tuple[Formula, tuple[str | None, ...], int]:
-    """The formula with an output for each updated parameter; `Spec.mutates`; and `Spec.returned`."""
+    """Returns the formula with an output for each updated parameter, `Spec.mutates` and `Spec.returned`."""
     if not (mutated := _mutated(value, parameters, formula)):
         return formula, (), 0
     result = formula.result
@@ -245,7 +255,10 @@ def _free_parameters(formula: Formula) -> tuple[Parameter, ...]:
 
 
 def _free_types(formula: Formula, name: str) -> tuple[str, ...]:
-    """`Tensor | Scalar`, unless a conditional shows that the name is an option."""
+    """Infers an undeclared parameter's types: `Tensor | Scalar`, unless a conditional tests it.
+
+    `a if x is None else b` lets `x` be None too, and `a if x else b` makes it a `Scalar`.
+    """
     types: tuple[str, ...] = ("Tensor", "Scalar")
     for test in formula.tests():
         match test:
@@ -269,12 +282,12 @@ def _strings(value: Any) -> list[str]:
 
 
 def _words(value: Any) -> list[str]:
-    """Names, which can also be listed within one string."""
+    """Returns the names in a list of strings, or in one string with commas, such as "float32, float64"."""
     return [word.strip() for text in _strings(value) for word in text.split(",")]
 
 
 def _name(text: str) -> str:
-    """As Python reads a name in a formula, where the micro sign is the Greek mu."""
+    """Normalizes a name as Python does in a formula, where the micro sign becomes the Greek mu."""
     return unicodedata.normalize("NFKC", text.strip())
 
 

@@ -30,7 +30,7 @@ _WHOLE_HEADER = re.compile(r"(?:def +)?\w*+ *\((.*)\) *(?:->[^()\n]*|:)?", re.DO
 class Parameter:
     name: str
     types: tuple[str, ...] = ("Tensor", "Scalar")
-    choices: tuple[Any, ...] = ()  # of a Literal
+    choices: tuple[Any, ...] = ()  # the values that its Literal lists
     default: Any = REQUIRED
     keyword_only: bool = False
 
@@ -48,7 +48,7 @@ class Parameter:
 
     @property
     def options(self) -> tuple[Any, ...]:
-        """All the values that it can have, if a Literal lists them. Otherwise none."""
+        """All the values that the parameter can have if a Literal lists them, and otherwise ()."""
         is_listed = self.choices and set(self.types) <= {"None"}
         return (*self.choices, *([None] if self.types else [])) if is_listed else ()
 
@@ -63,7 +63,7 @@ def check_name(name: str) -> None:
     if name == "out" or name.startswith("_"):
         reason = "every op has its own `out`" if name == "out" else "it starts with an underscore"
         raise Mistake(f"a parameter cannot be named {name}, as {reason}; rename it")
-    if keyword.iskeyword(name):  # which styled letters can spell
+    if keyword.iskeyword(name):  # Python normalizes styled Unicode letters, so they can spell one
         raise Mistake(f"a parameter cannot be named {name}, as that is one of Python's keywords; rename it")
 
 

@@ -35,25 +35,24 @@ class Builder:
         self.types = Types(self.host)
         self.names = Names()
         self.checks: dict[Check, None] = {}
-        self.choices: dict[
-            Node, tuple[object, ...]
-        ] = {}  # all that each of the op's Literal parameters can be
-        self.path: tuple[Node, ...] = ()  # the conditions that hold where the formula now is
-        self.draws: list[tuple[Node, ...]] = []  # the path of each call that makes random numbers
+        # The values that each of the op's Literal parameters can have.
+        self.choices: dict[Node, tuple[object, ...]] = {}
+        self.path: tuple[Node, ...] = ()  # the conditions that hold at the expression being translated
+        self.draws: list[tuple[Node, ...]] = []  # the `path` at each place that draws random numbers
         self.views = 0  # how many views and cats have been made
-        self.unpacked = 0  # how many names the call that is being made is assigned to, if several
-        self.broadcasting = ""  # the op whose `promotion` has given its arguments one shape, if any
-        self._all_scalars: Node | None = None  # a condition that no call can meet
+        self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
+        self.broadcasting = ""  # the op being inlined, if its `promotion` broadcasts its arguments together
+        self._all_scalars: Node | None = None  # "no argument is a tensor", which is false in every call
 
     # Leaves
 
     def parameters(self, parameters: Sequence[Parameter], accepted: Sequence[str]) -> dict[str, Value]:
-        """`accepted` are the spec's `dtypes`."""
+        """Makes a value for each of the op's parameters. `accepted` are the spec's `dtypes`."""
         tensors = [parameter for parameter in parameters if parameter.can_be_tensor]
         kinds = [dtypes.kind_of(name) for name in accepted]
         values, can_be_number = {}, {}
         for parameter in parameters:
-            is_sole = tensors == [parameter]  # every call has a tensor, so this is it
+            is_sole = tensors == [parameter]  # every call has a tensor, so the only candidate must be one
             is_either = not is_sole and bool(set(parameter.types) - {"Tensor", "None"})
             bounds = _scalar_bounds(parameter)
             if parameter.can_be_tensor and kinds and not is_either:
@@ -99,6 +98,7 @@ class Builder:
     # Checks
 
     def check_shapes_are_own(self) -> None:
+        """Raises inside an op whose `promotion` broadcasts its arguments, as they lose their own shapes."""
         if self.broadcasting:
             raise Mistake(
                 f"the `promotion` of {self.broadcasting} broadcasts its arguments together, so its formula"
@@ -107,6 +107,7 @@ class Builder:
 
     @contextmanager
     def assuming(self, condition: Node) -> Iterator[None]:
+        """Translates the block as code that runs, and makes its checks, only where `condition` holds."""
         outer = self.path
         if len(outer) > MAX_CONDITIONS:
             raise Mistake(
@@ -133,7 +134,10 @@ class Builder:
     def accept(
         self, accepted: Sequence[str], what: str, operands: Sequence[Node], always: bool = False
     ) -> None:
-        """Has the call raise unless the common dtype of the operands' types is among `accepted`."""
+        """Adds a run-time check that the common dtype of the operands' types is among `accepted`.
+
+        The check is left out if it is sure to pass, unless `always` is set.
+        """
         if always or not self._is_accepted(accepted, operands):
             self._check_dtypes(functions.ACCEPT, accepted, what, [operands])
 
@@ -144,7 +148,7 @@ class Builder:
             )
 
     def _is_accepted(self, accepted: Sequence[str], operands: Sequence[Node]) -> bool:
-        """Only the tensors among several operands count, so any of them may decide the common dtype."""
+        """Whether the dtype check is sure to pass. It ignores numbers if there are tensors to go by."""
         tensors = [type for type in operands if self.types.can_be_tensor(type)] or operands
         low, high = min(map(self.types.lowest, tensors)), max(type.bounds[1] for type in operands)
         kinds = {dtypes.CLASSES.get(name) for name in accepted}
@@ -165,11 +169,11 @@ class Builder:
             self.types.note_check(group, min(map(dtypes.kind_of, accepted)))
 
     def _is_unconditional(self) -> bool:
-        """Whether every call makes a check that is made here. The backward pass makes none."""
+        """Whether a check that is added now runs in every call. One added during autodiff never runs."""
         return not self.path and self.types.gradient is None
 
     def check(self, call: Node) -> None:
-        """A host call that raises by itself."""
+        """Adds a check that consists of a host call, which raises if the check fails."""
         self._check(call=call)
 
     def _check(self, call: Node | None = None, exception: str = "", message: str = "") -> None:
@@ -180,7 +184,7 @@ class Builder:
             self.checks.setdefault(Check(path, call, exception, message, len(self.graph)))
 
     def on_host(self, value: Value, what: str) -> Node:
-        """The value as a Python object, for `what`, which cannot take a tensor."""
+        """Returns the value's host node, and requires it to be no tensor. `what` names its use in errors."""
         if value.host is None or value.is_scalar is self.host.false:
             raise Mistake(f"{what} needs a Python scalar or an option, and this is a tensor")
         if value.is_scalar is not self.host.true and value.is_scalar not in self.path:
@@ -251,7 +255,10 @@ class Builder:
         args: Sequence[Value],
         on_tensors: Callable[[Sequence[Value]], Value],
     ) -> Value:
-        """Python's own arithmetic if every operand is a scalar, and else torch's."""
+        """Applies an operator: on the host if every operand is a scalar, and otherwise by `on_tensors`.
+
+        With `Tensor | Scalar` operands only the call can tell, so both are built.
+        """
         host = self.host
         is_scalar = host.all_of(arg.is_scalar for arg in args)
         if self._cannot_hold(is_scalar):
@@ -270,6 +277,7 @@ class Builder:
         )
 
     def _cannot_hold(self, is_scalar: Node) -> bool:
+        """Whether `is_scalar`, the condition that all operands are scalars, is sure to be false here."""
         if is_scalar.code is not Code.IS_SCALAR:
             return is_scalar is self.host.false
         known = (test for test in self.path if test.code is Code.IS_SCALAR)
@@ -277,7 +285,7 @@ class Builder:
         return together is self._all_scalars or self.host.not_(together) in self.path
 
     def _as_tensor(self, value: Value) -> Value:
-        """A value that is known not to be a scalar here."""
+        """Narrows a `Tensor | Scalar` value to a tensor, for a place where it is known to be one."""
         type = value.type
         if type.code is Code.SELECT and type.args[0] is value.is_scalar:
             type = type.args[2]
@@ -294,7 +302,7 @@ class Builder:
         return self.select(condition, first, second)
 
     def _select_sum(self, condition: Node, a: Value, b: Value) -> Value:
-        """An arm that is no sum is one over no dimension."""
+        """Builds a conditional with a sum in an arm. A plain arm counts as a sum over no dimensions."""
         host, types = self.host, self.types
         a, b = (arm if arm.terms else self.materialize(arm) for arm in (a, b))
 
@@ -314,7 +322,7 @@ class Builder:
         )
 
     def _or_absent(self, condition: Node, tensor: Value) -> Node:
-        """A call raises if it needs this value and `condition` does not hold."""
+        """Builds `tensor if condition else None`. A call that takes the None and then uses it raises."""
         present = self.materialize(tensor).device
         assert present is not None and present.compute is not None
         absent = self.convert(self.scalar(self.host.call(functions.ABSENT)), present.compute)
@@ -360,7 +368,7 @@ class Builder:
         return all(is_plain) and len({argument_of(arm.type) for arm in arms}) == 1
 
     def _select_tensors(self, condition: Node, arms: Sequence[Value]) -> tuple[Node, Node]:
-        """The device node and the type of a conditional. There is one arm if the other is no tensor."""
+        """Returns a conditional's device node and type. `arms` holds only the arms that can be tensors."""
         steps = [self.types.promote([arm.type]) for arm in arms]
         # Promotion ignores a None, so in `x if bias is None else x + bias` the second type serves both arms.
         for test, first in ((condition, 0), (self.host.not_(condition), 1)) if arms[1:] else ():
@@ -375,7 +383,7 @@ class Builder:
         return self.host.select(condition, devices[0], devices[-1], self.types.compute(taken)), taken
 
     def cast(self, value: Value, dtype: Node, like: Node | None = None) -> Value:
-        """Rounds to `dtype`. `like` is a type of that dtype which the result may as well have."""
+        """Rounds the value to `dtype`. `like` is an existing type of that dtype for the result to reuse."""
         type = like or self.types.with_dtype(dtype, [value.type])
         source = value.device if value.is_scalar is self.host.false and not value.terms else None
         if source is None:
@@ -397,13 +405,13 @@ class Builder:
         return self.marked(self.tensor(node, type), Mark.NO_DERIVATIVE)
 
     def with_surrogate(self, value: Value, surrogate: Value) -> Value:
-        """`value`, whose gradient is to be that of `surrogate`."""
+        """Returns a value that computes as `value` does, but is differentiated as `surrogate`."""
         assert value.device is not None and surrogate.device is not None
         device = self.graph.node(Code.SURROGATE, value.device, surrogate.device, compute=value.device.compute)
         return value if value.device is surrogate.device else replace(value, device=device)
 
     def marked(self, value: Value, mark: object) -> Value:
-        """The same value, with something to say about its gradient."""
+        """Wraps the value in a MARK node. `mark` is a Mark that stops its gradient, or an Override."""
         if value.device is None:
             return value
         inner = value if value.terms or _is_converted(value) else self.materialize(self._as_tensor(value))
@@ -414,7 +422,7 @@ class Builder:
 
 
 def _fused(primitive: Primitive, operands: list[Node]) -> tuple[Primitive, list[Node]]:
-    """`1 + tanh(x)` as one step. Taken apart it cancels, and so could not use a cheaper tanh."""
+    """Makes `1 + tanh(x)` one primitive. As two steps it cancels, and so could not use a cheaper tanh."""
     for one, other in (operands, operands[::-1]) if primitive.name == "add" else ():
         is_one = one.code is Code.SCALAR and one.args[0].is_constant and one.args[0].value == 1
         if is_one and other.value is PRIMITIVES["tanh"]:
@@ -423,7 +431,7 @@ def _fused(primitive: Primitive, operands: list[Node]) -> tuple[Primitive, list[
 
 
 def _is_converted(value: Value) -> bool:
-    """Whether an op's `promotion` has settled the dtype that it has even as a scalar."""
+    """Whether an op's `promotion` has converted the value, which fixes its dtype even if it is a scalar."""
     return value.loaded and value.device is not None and value.device.code is not Code.LOAD
 
 

@@ -30,7 +30,7 @@ _SYNONYMS |= {f"arc{name}": f"a{name}" for name in "sin cos tan tan2 sinh cosh t
 _SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
 _SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma", "psi": "digamma"}
 _SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "swapdims": "transpose"}
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # torch accepts these spellings too
 _NOT_POINTWISE = """
 all amax amin argmax argmin batch_norm bmm conv1d conv2d cross_entropy cumprod cumsum dot einsum embedding
 flip gather group_norm index_select layer_norm linear log_softmax logsumexp matmul mm norm normalize outer
@@ -48,6 +48,8 @@ class Callee:
 
 
 class Ops:
+    """Translates the calls in a formula. `own` holds this build's ops, and `built_in` gemsgen's."""
+
     def __init__(
         self,
         builder: Builder,
@@ -126,7 +128,7 @@ class Ops:
         return target.apply(self.builder, *args)
 
     def operator(self, name: str, args: Sequence[Value]) -> Value:
-        """An operator on tensors. `**` is the op `pow`, which multiplies for small exponents."""
+        """Applies an operator to tensors. `**` inlines the op `pow`, which multiplies for small exponents."""
         if any(arg.terms for arg in args):
             return reductions.scaled(self.builder, name, args)
         if name != "pow":
@@ -152,10 +154,11 @@ class Ops:
         result = self._apply(spec, arguments)
         self._stack.pop()
         if isinstance(result, Value) and result.device and passed_on(result.device).code is Code.SELECT:
-            # No one step says what such a result is, so the generated code calls it after the op.
+            # A conditional has no single step to be named after, so it takes the name of the op.
             builder.names.hints.setdefault(passed_on(result.device), spec.name if self._stack else "out")
         builder.broadcasting = outer
-        if (len(builder.draws), builder.views) == before:  # each call has random numbers of its own
+        # Reuse the result only if it made no random numbers or views, which each call needs for itself.
+        if (len(builder.draws), builder.views) == before:
             self._inlined[key] = result
         return result
 
@@ -170,12 +173,16 @@ class Ops:
         return scalars.BUILTINS.get(name) or scalars.MATH.get(name)
 
     def _is_users(self, callee: Callee) -> bool:
-        """Whether the name is of an op of the same build, and not just of its copy of a built-in one."""
+        """Whether the name means one of the user's own ops, other than a copy of a built-in one."""
         own = self._visible_own(callee).get(callee.name)
         return own is not None and not own.is_copy_of(self._built_in.get(callee.name))
 
     def _visible_own(self, callee: Callee) -> Mapping[str, Spec]:
-        """A built-in op never calls a user's. An op's own name in its formula means the built-in."""
+        """Returns the ops of this build that the caller can see.
+
+        A built-in op sees none. Inside an op's formula, the op's own name means the built-in, if there is
+        one.
+        """
         if callee.caller is None or self._built_in.get(callee.caller.name) is callee.caller:
             return {}
         if self._own.get(callee.name) is callee.caller:
@@ -236,7 +243,7 @@ class Ops:
         return {parameter.name: given[parameter.name] for parameter in parameters}
 
     def _admit(self, name: str, parameter: Parameter, value: Value) -> Value:
-        """An argument as the callee would have received it from a call of its own."""
+        """Checks and converts an inlined op's argument, as the runtime would in a direct call of that op."""
         host = self.host
         if parameter.can_be_tensor:
             return value
@@ -256,7 +263,8 @@ class Ops:
     def _check(self, spec: Spec, arguments: Mapping[str, Value]) -> None:
         if spec.dtypes:
             operands = [arguments[p.name].type for p in spec.parameters if p.can_be_tensor]
-            # The op's own arguments are taken to be as its `dtypes` say, on the strength of this.
+            # The outermost op always checks, since the bounds of its parameters assume that its `dtypes`
+            # hold.
             self.builder.accept(spec.dtypes, spec.name, operands, always=len(self._stack) == 1)
         for requirement in spec.requires:
             condition = requirement.condition
@@ -287,11 +295,11 @@ class Ops:
         inner = dict(scope)
         if any(value.device and name not in spec.grad for name, value in scope.items()):
             inner |= {name: self.builder.marked(scope[name], Mark.OVERRIDDEN) for name in spec.grad}
-        views = self.builder.views
+        views_before = self.builder.views
         result = self._evaluate(spec, spec.formula, inner)
         if isinstance(result, tuple):
             raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
-        if self.builder.views != views:
+        if self.builder.views != views_before:
             given = set(reachable(value.device for value in inner.values() if value.device))
             steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
             loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
@@ -329,7 +337,7 @@ class Ops:
             else:
                 continue
             scope[name] = replace(value, device=device, type=type, loaded=True)
-        views = builder.views
+        views_before = builder.views
         result = self._formula(spec, scope)
         if bystanders:
             type = types.broadcast(type, [arguments[name].type for name in tensors])
@@ -338,7 +346,7 @@ class Ops:
         def finished(value: Value) -> Value:
             if value.terms:
                 return value
-            reshaped = builder.views > views  # a view or a cat has a shape of its own
+            reshaped = builder.views > views_before  # a view or a cat has a shape of its own
             own = types.with_dtype(types.dtype_of(type), [value.type]) if reshaped and value.device else type
             return builder.tensor(builder.convert(value, own), own)
 
@@ -351,9 +359,10 @@ class Ops:
 
 
 def _plainest(op: _Target, name: str) -> _Target:
-    """A built-in op that adds nothing to its primitive is that primitive.
+    """Returns the primitive in place of a built-in op that only calls it, and otherwise the op.
 
-    So is a comparison, which is then the same however it is spelled, though the op rounds as torch's does.
+    A comparison also becomes its primitive, so that `lt(a, b)` and `a < b` are the same, although the op `lt`
+    by itself rounds its operands as torch's does.
     """
     assert isinstance(op, Spec)
     plain = PRIMITIVES.get(name) or PRIMITIVES.get(op.name.removeprefix("special_"))

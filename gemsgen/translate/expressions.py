@@ -69,7 +69,7 @@ class Scope:
             names.hints.setdefault(value.type, name)
 
     def _unpacked(self, value: Value, count: int) -> tuple[Value, ...]:
-        """The sizes of a shape, or else the one value."""
+        """Splits a shape into `count` sizes, as in `b, n = x.shape`. Any other value stays whole."""
         host, sizes = self.host, value.type
         if count == 1 or value.device or not (sizes.value is functions.SHAPE or sizes.code is Code.SLICE):
             return (value,)
@@ -79,7 +79,7 @@ class Scope:
         return tuple(map(self.builder.scalar, items))
 
     def _result(self, node: ast.expr, unpacked: int = 0) -> Result:
-        """`unpacked` is the number of names that it is assigned to, if they are a tuple."""
+        """Translates an expression. `unpacked` counts the names that it is unpacked into, if any."""
         if isinstance(node, ast.Tuple | ast.List) and node.elts:
             values = tuple(map(self._value, node.elts))
             return values if len(values) > 1 else values[0]
@@ -96,7 +96,7 @@ class Scope:
         return value
 
     def _argument(self, node: ast.expr, unpacked: int = 0) -> Value:
-        """A value, or a tuple of them as one."""
+        """Translates an expression to one Value. A tuple or a list becomes a Value with `items`."""
         if not isinstance(node, ast.Tuple | ast.List):
             result = self._result(node, unpacked)
             return self.builder.several(result) if isinstance(result, tuple) else result
@@ -249,7 +249,7 @@ class Scope:
         return builder.scalar(host.item(value.host, number(key)))
 
     def _space(self, node: ast.expr) -> str | None:
-        """The namespace that `node` names, if it does."""
+        """Returns the namespace that `node` names, such as "torch" for `F`, or None."""
         if not isinstance(node, ast.Name | ast.Attribute):
             return None
         path = ast.unparse(node)

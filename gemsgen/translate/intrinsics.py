@@ -1,4 +1,4 @@
-"""The parts of the language that are no elementwise arithmetic: casts, sums, random numbers and questions."""
+"""The functions that are not elementwise arithmetic: casts, sums, random numbers, dtype and shape queries."""
 
 from __future__ import annotations
 
@@ -19,19 +19,21 @@ from .builder import Builder
 from .values import Value
 
 _NUMBER_TYPES = {each.__name__: each for each in (bool, int, float, complex)}
-_DEVICE = "the op's device"  # there is only one, so to name it changes nothing
+_DEVICE = "the op's device"  # the value of `x.device`; an op has one device, so passing it changes nothing
 _DTYPE_CALLS = (functions.DTYPE_OF, functions.KEPT_IN, functions.RESULT_TYPE)
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
 @dataclass(frozen=True)
 class Intrinsic:
+    """A function or a method that the compiler implements itself, and not by a spec or a primitive."""
+
     parameters: tuple[str, ...]
     apply: Callable[..., Value | tuple[Value, ...]]  # takes the builder, then the arguments
     variadic: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    takes_tensors: bool = False  # several in one argument
-    takes_sum: bool = False
+    takes_tensors: bool = False  # an argument can be a tuple of tensors, as for `cat`
+    takes_sum: bool = False  # it can be applied to the result of a sum
 
 
 def attribute(builder: Builder, value: Value, name: str) -> Value:
@@ -85,7 +87,7 @@ def is_dtype(node: Node) -> bool:
 
 
 def _dtype(builder: Builder, value: Value) -> Node:
-    """The dtype that a value is, or that a tensor has."""
+    """Returns a tensor's dtype, or the value itself if that is a dtype."""
     if value.device is not None:
         return builder.types.dtype_of(value.type)
     if not is_dtype(value.type):
@@ -144,7 +146,7 @@ def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
     if scalar.is_constant and (not isinstance(scalar.value, int | float) or abs(scalar.value) <= 127):
         return builder.scalar(host.true)
     fits = host.call(functions.FITS, scalar, _dtype(builder, dtype), bounds=BOOLEAN)
-    known = scalar.code is Code.PARAMETER  # the runtime lets a tensor through by itself
+    known = scalar.code is Code.PARAMETER  # `meta.fits` is true for a tensor, so a parameter needs no test
     return builder.scalar(fits if known else host.or_(host.not_(value.is_scalar), fits))
 
 
@@ -161,7 +163,7 @@ def _to(builder: Builder, value: Value, dtype: Value) -> Value:
 
 
 def _moved(builder: Builder, value: Value, device: Value, dtype: Value) -> Value:
-    """`to`, whose first argument can also be a dtype or a tensor."""
+    """Implements `Tensor.to`, whose first argument can be a device, a dtype or a tensor."""
     if dtype.is_none is builder.host.true and device.type.value != _DEVICE:
         return _to(builder, value, device)
     _check_device(builder, device)
@@ -178,7 +180,7 @@ def _cast(dtype: DType, builder: Builder, value: Value) -> Value:
 
 
 def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False) -> Value:
-    """What `target` is after an operation in place. A number is just replaced."""
+    """Returns `target` after an in-place operation writes `value` to it. A number is simply replaced."""
     host, types = builder.host, builder.types
 
     def tensor() -> Value:
@@ -193,7 +195,7 @@ def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False
 
 
 def _overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
-    """A method in place that takes only the shape and the dtype of its tensor."""
+    """Makes an in-place method such as `zero_`, which uses only the shape and the dtype of its tensor."""
 
     def apply(builder: Builder, target: Value, *args: Value) -> Value:
         return stored(builder, target, make(builder, target, *args), any_cast=True)
@@ -206,7 +208,7 @@ def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
 
 
 def _as_tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
-    """A number is rounded to its dtype, and from then on is promoted as a 0-dim tensor."""
+    """Implements `torch.as_tensor`. A number is rounded to its dtype, and then promotes as a 0-dim tensor."""
     if data.items:
         raise Mistake("a formula makes a tensor only of one number; pass a table to the op as an argument")
     _check_device(builder, device)
@@ -225,13 +227,16 @@ def _reduce(
 
 
 def _uniform(builder: Builder, like: Value) -> Value:
-    """Rounded to a half, the largest of the numbers would be 1."""
+    """Implements `rand_like`. It is capped below 1, as the largest numbers would round to 1 in a half."""
     largest = builder.scalar(builder.host.call(functions.BELOW_ONE, like.type, bounds=FLOAT))
     return builder.primitive(PRIMITIVES["minimum"], [builder.noise(like), largest])
 
 
 def _normal(builder: Builder, like: Value) -> Value:
-    """The quantile at the middle of each uniform number's step, which reaches 5.4 deviations."""
+    """Implements `randn_like` as the normal quantile of a uniform number, which reaches 5.4 deviations.
+
+    Each 24-bit uniform number is first moved to the middle of its interval, so no quantile is infinite.
+    """
 
     def step(name: str, value: Value, *numbers: float) -> Value:
         others = (builder.scalar(builder.host.constant(number)) for number in numbers)
@@ -242,7 +247,7 @@ def _normal(builder: Builder, like: Value) -> Value:
 
 
 def _bernoulli(builder: Builder, like: Value, p: Value) -> Value:
-    """With no `p`, the tensor holds the chances."""
+    """Implements `bernoulli`. Without `p`, the tensor itself holds the probabilities."""
     shaped, chance = (
         (like, like) if p.is_none is builder.host.true else (_cast(dtypes.FLOAT32, builder, like), p)
     )
@@ -251,7 +256,7 @@ def _bernoulli(builder: Builder, like: Value, p: Value) -> Value:
 
 
 def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
-    """One of torch's functions that take a tensor's shape, and its dtype unless they are given another."""
+    """Makes a function such as `zeros_like`, which takes a tensor's shape, and by default its dtype."""
 
     def apply(builder: Builder, value: Value, *args: Value) -> Value:
         *rest, dtype, device = args

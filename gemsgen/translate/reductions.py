@@ -34,7 +34,7 @@ def total(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
 
 
 def mean(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
-    """The schedule divides the total, which rounds once. For the gradient, each term is scaled instead."""
+    """Builds a mean. The runtime divides the total, which rounds once; the gradient scales each term."""
     builder.accept(("floating", "complex"), "mean", [value.type])
     if value.terms:
         return _again(builder, value, dim, keepdim, averaged=True)
@@ -44,7 +44,7 @@ def mean(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
 
 
 def _again(builder: Builder, sums: Value, dim: Value, keepdim: Value, averaged: bool) -> Value:
-    """A sum or a mean of all of some sums is one sum of their terms, scaled."""
+    """Builds a reduction of sums, such as `x.sum(-1).mean()`, as one scaled sum of all their terms."""
     host, one = builder.host, builder.host.constant(1)
     if dim.is_none is not host.true or keepdim.type is not host.false or sums.type.bounds == BOOLEAN:
         raise Mistake(SUM_COMES_LAST)
@@ -74,7 +74,7 @@ def _times(builder: Builder, sums: Value, factor: Node) -> Value:
 
 
 def cast(builder: Builder, sums: Value, dtype: Node) -> Value:
-    """The store does it. The terms keep the dtype that they are added up in."""
+    """Casts a sum's result, which happens at the store. The terms keep the dtype they are added up in."""
     types = builder.types
     _check_linear(builder, sums)
     assert sums.terms is not None
@@ -89,7 +89,7 @@ def cast(builder: Builder, sums: Value, dtype: Node) -> Value:
 
 
 def _check_linear(builder: Builder, sums: Value) -> None:
-    """A step can be applied to each term instead, unless a cast has made the sum an integer."""
+    """Refuses a step after a sum was cast to an integer, as the step could not be applied to each term."""
     if sums.recast:
         message = "no step can follow the cast of a sum to an integer; apply it to the op's result"
         builder.require(_is_float(builder, builder.types.dtype_of(sums.type)), "NotImplementedError", message)
@@ -107,14 +107,14 @@ def _is_float(builder: Builder, dtype: Node) -> Node:
 
 
 def any_(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
-    """A count, which the store makes a bool."""
+    """Implements `any` as a count of the true elements, which becomes a bool when it is stored."""
     boolean = builder.host.constant(dtypes.BOOL)
     count = total(builder, builder.cast(value, boolean), dim, keepdim)
     return replace(count, type=builder.types.with_dtype(boolean, [count.type]))
 
 
 def loss_reduction(builder: Builder, reduction: Value, size_average: Value, reduce: Value) -> Value:
-    """The `reduction` of one of torch's losses. Its two older parameters override that if given."""
+    """Returns a loss's `reduction`. As in torch, the older `size_average` and `reduce` override it."""
     host = builder.host
 
     def is_off(value: Value) -> Node:
@@ -144,7 +144,7 @@ def of_loss(builder: Builder, loss: Value, reduction: Value, size_average: Value
 
 
 def scaled(builder: Builder, name: str, args: Sequence[Value]) -> Value:
-    """A step of which an operand is a sum."""
+    """Applies a step to a sum's result by applying it to each term. Only mul, div and neg allow that."""
     host, types, sums = builder.host, builder.types, [arg for arg in args if arg.terms]
     if name not in LINEAR or len(sums) > 1 or (LINEAR[name] == "div" and sums[0] is not args[0]):
         raise Mistake(SUM_COMES_LAST)
@@ -161,13 +161,14 @@ def scaled(builder: Builder, name: str, args: Sequence[Value]) -> Value:
     if len(args) == 1:
         return result
     assert result.terms is not None
-    if types.lowest(result.terms) < Kind.FLOATING:  # integers are added up as such only while they stay so
+    # If the factor makes integer terms floats, they are added up as floats.
+    if types.lowest(result.terms) < Kind.FLOATING:
         result = replace(result, terms=types.with_dtype(types.dtype_of(step.type), [result.terms]))
     return _zero_over_zero(builder, result, args[1]) if LINEAR[name] == "div" else result
 
 
 def _zero_over_zero(builder: Builder, sums: Value, divisor: Value) -> Value:
-    """An empty sum over its size is NaN, as the mean of nothing is."""
+    """Makes an empty sum divided by 0 give NaN. It has no term to divide, so it is marked as a mean."""
     host = builder.host
     if divisor.device or not (divisor.host and sums.terms):
         return sums

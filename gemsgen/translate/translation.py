@@ -17,14 +17,15 @@ from .callees import Ops, Result
 from .expressions import Scope
 from .values import Value
 
-_MAX_PLAIN_TEST = 16  # nodes in a test that decides whether a call draws a key, which is written on one line
+# The most nodes in a test of whether a call needs a random key; that test is written on one line.
+_MAX_PLAIN_TEST = 16
 
 
 class Translation:
     """One op's formula in the IR. Autodiff adds to it, by way of `evaluate`."""
 
     def __init__(self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> None:
-        """`own` holds the ops of the same build; both mappings go by name and alias."""
+        """Translates `spec`. `own` holds the ops of the same build; both mappings go by name and alias."""
         self.spec, self.builder, self._built_in = spec, Builder(), built_in
         self._ops = Ops(self.builder, own, built_in, self.evaluate)
         builder = self.builder
@@ -58,6 +59,7 @@ class Translation:
             raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
 
     def _draws(self) -> Node | None:
+        """Returns `Program.draws`, which runs before `bind` and so keeps only short tests of scalars."""
         host = self.builder.host
 
         def is_plain(test: Node) -> bool:

@@ -18,7 +18,7 @@ from .values import Override, Value
 
 
 def viewed(builder: Builder, value: Value, view: Node, keeps_all: bool, has_dims: bool) -> Value:
-    """`view` is a call of `runtime/shapes/views.py`.
+    """Returns a view of a value. `view` is a host call of a function in `runtime/shapes/views.py`.
 
     `keeps_all` says that it only rearranges the elements, and `has_dims` that its result cannot be 0-dim.
     """
@@ -40,7 +40,7 @@ def viewed(builder: Builder, value: Value, view: Node, keeps_all: bool, has_dims
 
 
 def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) -> Value:
-    """`function` is cat or stack."""
+    """Returns the cat or the stack of `values`, as `function` says."""
     builder.views += 1
     for value in values:
         _device(value)
@@ -50,7 +50,7 @@ def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) 
 
 
 def pieces(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, Node]]:
-    """The parts of a result that are free of cats, each with the view of the result that it is."""
+    """Splits a result at its cats, and yields each piece with the view of the result that it fills."""
     if not _joins(device):
         yield device, type
         return
@@ -95,7 +95,7 @@ def _part(builder: Builder, layout: Node, type: Node, index: int) -> Node:
 
 
 def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]]:
-    """How the value is divided under a call's options, and what each part is."""
+    """Splits a value that holds a cat into the host node of its layout, and a node for each part."""
     host, absent = builder.host, builder.host.none
 
     def common(a: Node, b: Node) -> Node:
@@ -116,7 +116,7 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
 
 
 def _through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
-    """The same steps on a view of each load, and on one part of each cat."""
+    """Rebuilds the steps under `root` on a view of each load, and on the given part of each cat."""
     new: dict[Node, Node] = {}
     for node in _above_joins(root):
         if node.code is Code.LOAD:
@@ -138,13 +138,13 @@ def _rebound(override: Override, new: Callable[[Node], Node]) -> Override:
 
 
 def _inputs(node: Node) -> list[Node]:
-    """With those that only an op's `grad` reads."""
+    """Returns a node's device args, and also any values that only an op's `grad` formulas read."""
     scope = node.value.scope.values() if isinstance(node.value, Override) else ()
     return [*(arg for arg in node.args if arg.on_device), *(v.device for v in scope if v.device)]
 
 
 def _above_joins(root: Node) -> list[Node]:
-    """The device nodes of a value down to its cats, each after its inputs."""
+    """Returns the device nodes under `root`, each after its inputs, without going into the parts of a cat."""
     seen, pending = set(), [root]
     while pending:
         if (node := pending.pop()) not in seen:

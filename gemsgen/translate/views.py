@@ -52,7 +52,10 @@ def _swap_last(builder: Builder, value: Value) -> Value:
 
 
 def _several(function: str, builder: Builder, value: Value, *args: Value) -> tuple[Value, ...]:
-    """As many views as the call itself shows, or else as the formula unpacks."""
+    """Implements chunk, split and unbind. The number of views has to be known at build time.
+
+    It is the number of names that they are unpacked into, or else what constant arguments show.
+    """
     count = builder.unpacked or len(args[0].items)
     if function == "chunk" and not count and args[0].type.is_constant:
         count = args[0].type.value

@@ -20,11 +20,11 @@ from .oracle import Oracle
 from .samples import DTYPES, LARGE, LAYOUTS, SHAPED
 
 SPECIAL, KINKS = "special values", "kinks"
-GRADIENT = "gradient"  # as a form
+GRADIENT = "gradient"  # the `Case.form` that checks gradients
 FORMS = ("out=", "out= strided", "out= resized", "_out", "in place", "foreach")
 _MAX_PROBES = 300
 _MEMORY_FORMATS = [f"torch.{name}" for name in MEMORY_FORMATS]
-# For an op that cannot take one shape for all its tensors: the first one's, and those to try for others.
+# For an op whose tensors cannot all have one shape: the shapes to try for the first, and for the others.
 _FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48))
 _OTHER_SHAPES = ((4, 6, 24), (6, 24), (48,), (24,), (4, 6), (4, 48), (6,), (4,), (6, 12), (6, 16), (1,), ())
 
@@ -33,13 +33,13 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Case:
-    """A call, not yet made. An argument that is a dtype stands for a tensor."""
+    """A description of one call. An argument that is a dtype stands for a tensor, which `build` makes."""
 
     arguments: Mapping[str, Any]
     layout: str = "contiguous"
     form: str = ""
     nonzero: frozenset[str] = field(default_factory=frozenset)
-    shapes: Shapes | None = None  # in place of the layout's own
+    shapes: Shapes | None = None  # the tensors' shapes, if the op cannot take the layout's own
 
     def build(self, op: Entry, device: torch.device) -> dict[str, Any]:
         built = dict(self.arguments)
@@ -67,7 +67,7 @@ class Case:
 
     @staticmethod
     def _special(values: torch.Tensor, position: int) -> tuple[samples.View, torch.Tensor]:
-        """The first two tensors hold every pair between them."""
+        """Lays out the values in a square, so that the op's first two tensors meet in every pair of them."""
         size = 40
         index = torch.arange(size * size)
         shuffled = torch.randperm(size * size, generator=torch.Generator().manual_seed(position))
@@ -80,7 +80,7 @@ class Case:
 
 
 def cases(oracle: Oracle, quick: bool) -> list[Case]:
-    """A quick run takes each dtype, layout and option once, and not their products."""
+    """Lists the calls to check. A quick run takes each dtype, layout and option once, not their products."""
     op = oracle.op
     base = working_arguments(oracle)
     tensors = [name for name, value in base.items() if isinstance(value, torch.dtype)]
@@ -171,7 +171,7 @@ def working_arguments(oracle: Oracle) -> dict[str, Any]:
 
 
 def working_shapes(oracle: Oracle, arguments: Mapping[str, Any]) -> Shapes | None:
-    """Shapes that eager accepts, for an op that does not take the same odd one for all its tensors."""
+    """Finds shapes that eager accepts, or returns None if the op can use the standard layouts."""
     tensors = [name for name, value in arguments.items() if isinstance(value, torch.dtype)]
     usual = Case(arguments, nonzero=frozenset(tensors))
     if not oracle.op.shapes and _error_of(oracle, usual) is None:
@@ -182,7 +182,10 @@ def working_shapes(oracle: Oracle, arguments: Mapping[str, Any]) -> Shapes | Non
 
 
 def _proposals(op: Entry, tensors: Sequence[str]) -> Iterator[Shapes]:
-    """The spec's own, or else one shape for all, then another for all but the first, and so on."""
+    """Yields shapes to try: the spec's `shapes` if it has any, and otherwise a search.
+
+    The search starts with one shape for all tensors, and then gives some of them a second shape.
+    """
     if op.shapes:
         yield dict.fromkeys(tensors, max(op.shapes.values(), key=math.prod)) | dict(op.shapes)
         return
@@ -203,7 +206,7 @@ def _error_of(oracle: Oracle, case: Case) -> Exception | None:
 
 
 def _without_integer_division_by_zero(oracle: Oracle, case: Case) -> Case:
-    """Its result is undefined: eager raises on a CPU, and gives arbitrary bits on a GPU."""
+    """Changes a case that divides integers by zero: eager raises on a CPU, and gives any bits on a GPU."""
     exact = [n for n, v in case.arguments.items() if isinstance(v, torch.dtype) and v not in samples.FLOATS]
     if exact and "ZeroDivisionError" in str(_error_of(oracle, case)):
         case = replace(case, nonzero=frozenset(exact))
@@ -213,7 +216,7 @@ def _without_integer_division_by_zero(oracle: Oracle, case: Case) -> Case:
 
 
 def _options(op: Entry, base: Mapping[str, Any], quick: bool) -> Iterator[dict[str, Any]]:
-    """The base call with one argument changed at a time, then with several."""
+    """Yields the base call with one argument changed at a time, and then with several changed."""
     choices = {parameter.name: _scalars(op, parameter) for parameter in op.parameters}
     changes = [{name: value} for name, values in choices.items() for value in values]
     generator = random.Random(0)

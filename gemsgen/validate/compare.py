@@ -1,4 +1,4 @@
-"""Decides whether a result is right: eager's value, or no further from the float64 result than it."""
+"""Decides whether a result is right: it equals eager's, or is about as close to the float64 result."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import torch
 
 from ..spec.op_spec import Tolerance
 
-# Beyond eager's own error. In float64 the reference is itself rounded, so both sides count.
+# The ulps that are allowed beyond eager's own error. In float64 the reference is itself rounded, so the
+# errors of both sides count.
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2, torch.float64: 4}
-ULPS |= {torch.float8_e4m3fn: 0, torch.float8_e5m2: 0}  # whose steps are far larger than any error
+ULPS |= {torch.float8_e4m3fn: 0, torch.float8_e5m2: 0}  # a float8 ulp is far larger than any error
 NOISE_SEEDS = 4
 
 
@@ -27,7 +28,7 @@ def layout_fault(got: object, expected: torch.Tensor, strides_too: bool = True) 
 
 
 def same(a: torch.Tensor, b: torch.Tensor, zero_sign: bool = True) -> torch.Tensor:
-    """Equal, where NaN equals NaN."""
+    """Compares elementwise, with NaN equal to NaN. With `zero_sign`, 0.0 differs from -0.0."""
     if not a.is_floating_point():
         return a == b
     if a.itemsize == 1:  # torch has no arithmetic for float8
@@ -52,7 +53,10 @@ def wrong_elements(
     is_gradient: bool = False,
     is_sum: bool = False,
 ) -> torch.Tensor:
-    """A mask. `exact` gives the float64 result, and `noise` eager's error nearby, for a seed."""
+    """Returns a mask of the wrong elements of `got`.
+
+    `exact()` gives the float64 result, and `noise(seed)` gives eager's error on inputs close to these.
+    """
     # On a CPU, eager's maximum of 0.0 and -0.0 depends on where in the tensor they are.
     zero_sign = not (got.is_cpu or is_gradient or is_sum)
     right = same(got, eager, zero_sign)
@@ -75,7 +79,7 @@ def wrong_elements(
     error, eager_error = (ours - truth).abs(), (theirs - truth).abs().nan_to_num(0, 0)
     comparable = error.isfinite() & ~((ours == 0) & (theirs == 0))
     right |= comparable & (error <= eager_error + slack)
-    # Among thousands of elements, a few samples of eager's error will by chance all be small for one.
+    # Among thousands of elements, some will by chance see only small errors of eager's, so try several seeds.
     for seed in range(NOISE_SEEDS):
         if not (comparable & ~right).any():
             break

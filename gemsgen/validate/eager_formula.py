@@ -48,7 +48,8 @@ _GLOBALS: dict[str, Any] = {
 _GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
 REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
-# Those that torch has no function for, or one with other parameters. A view that needs a copy makes one.
+# These are called as methods, as torch has no function for them, or one with other parameters. `view` runs as
+# `reshape`, so a view that needs a copy makes one.
 _METHODS = "clone contiguous expand expand_as permute repeat reshape reshape_as size split"
 _ONLY_METHODS = {name: name for name in _METHODS.split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
@@ -57,12 +58,16 @@ _CASTS = "to type type_as bool byte char short int long half bfloat16 float doub
 
 @dataclass(frozen=True)
 class Twin:
+    """One tensor in both of its versions, `real` and `wide`, as the top of this module describes."""
+
     real: torch.Tensor
     wide: torch.Tensor
     updated: bool = False  # `real` is an argument that the op writes `wide` to
 
 
 class _Spelled(torch.autograd.Function):
+    """Passes a value on, and gives its inputs the gradients that the op's `grad` formulas spell out."""
+
     @staticmethod
     def forward(
         ctx: Any, backward: Callable[..., Any], value: torch.Tensor, *_: torch.Tensor
@@ -76,7 +81,7 @@ class _Spelled(torch.autograd.Function):
 
 
 class _Rounded(torch.autograd.Function):
-    """A cast that leaves the gradient as wide as it is."""
+    """Rounds a value to a dtype, but does not round its gradient."""
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -106,9 +111,9 @@ def as_tensor(number: Any) -> torch.Tensor:
 
 
 def unvectorized(value: Any) -> Any:
-    """A CPU tensor with gaps, on which torch calls the C library and not its vector routines.
+    """Copies a CPU tensor to one with gaps, so that torch calls the C library and not its vector routines.
 
-    Those are wrong in places: their remainder of a huge quotient is NaN.
+    The vector routines are wrong in places: their remainder of a huge quotient is NaN.
     """
     if isinstance(value, torch.Tensor) and value.is_cpu and value.is_floating_point():
         return torch.stack([value, value], dim=-1)[..., 0]
@@ -125,13 +130,13 @@ class EagerFormulas:
     def __init__(self, ops: Mapping[str, Entry], least: torch.dtype) -> None:
         self._ops = {name: op for op in ops.values() for name in (op.name, *op.aliases)}
         self._least = least
-        self._needs_values = False  # of `real` too, and not only its layout
-        self.rounded_to: set[torch.dtype] = set()  # by the casts that have been run
+        self._needs_values = False  # whether the values of `real` are used, and not only its dtype and layout
+        self.rounded_to: set[torch.dtype] = set()  # the dtypes of the casts that have been run
 
     def twins(
         self, arguments: Mapping[str, Any], dtypes: Mapping[str, torch.dtype] | None = None
     ) -> dict[str, Any]:
-        """`dtypes` are the real ones of tensors that have been widened already."""
+        """Makes each tensor a Twin. `dtypes` gives the real dtypes of tensors that are already widened."""
         return {
             name: Twin(value.to((dtypes or {}).get(name, value.dtype)), widen(value, self._least))
             if isinstance(value, torch.Tensor)
@@ -160,7 +165,7 @@ class EagerFormulas:
         return tuple(_written(arguments[n], v) if n else v for n, v in zip(names, outputs, strict=True))
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
-        """The formula alone, as a model's own code would run it."""
+        """Runs the formula as a model's own code would, without the op's checks or its `promotion`."""
         self._needs_values = True
         results = _real(self._results(op, self.twins(arguments)))
         for name, value in zip(op.mutates, results[op.outputs :], strict=True):
@@ -175,7 +180,7 @@ class EagerFormulas:
         return (*_as_tuple(self._run_in(op, op.formula, scope)), *(scope[name] for name in op.mutates))
 
     def _formula(self, op: Entry, scope: Mapping[str, Any]) -> tuple[Any, ...]:
-        """With the gradients that the op's `grad` spells out, in place of autograd's."""
+        """Runs the formula. Where the op has `grad` formulas, they replace autograd's gradients."""
         names = [name for name in op.grad if isinstance(scope[name], Twin)]
         if not names:
             return self._results(op, scope)
@@ -324,7 +329,7 @@ class EagerFormulas:
         function = function or getattr(torch.special, name.removeprefix("special_"), None)
         if owner is _PRIMS:
             function = PRIMITIVES.get(name, function)
-        if name in ("sigmoid", "tanh"):  # F's take no keywords
+        if name in ("sigmoid", "tanh"):  # the versions in F take no keywords
             function = getattr(torch, name)
         python = owner is None and not any(isinstance(arg, Twin) for arg in args)
         if python and hasattr(builtins, name):
@@ -372,7 +377,7 @@ def _parsed(text: str) -> Formula:
 
 
 def result_names(op: Entry) -> list[str | None]:
-    """For each of `EagerFormulas._results`, the argument that it is written to."""
+    """For each value of `EagerFormulas._results`, returns the argument that it is written to, or None."""
     result = _parsed(op.formula).result
     names = [getattr(each, "id", None) for each in getattr(result, "elts", [result] * op.outputs)]
     return [name if name in op.mutates else None for name in names] + list(op.mutates)

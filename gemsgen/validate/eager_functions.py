@@ -1,4 +1,4 @@
-"""What a formula's functions mean in eager PyTorch, where that is not just torch's of the same name."""
+"""What a formula's functions mean in eager PyTorch, where torch's function of that name will not do."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _scaled_last(
 
 
 def _ordering_zeros(own: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """A maximum, minimum or clamp in which -0 is less than 0, as on CUDA. A CPU takes either."""
+    """Calls a maximum, minimum or clamp so that -0 is less than 0, as on CUDA. A CPU may return either."""
 
     def apart(value: Any) -> Any:
         if not torch.is_tensor(value):
@@ -106,7 +106,7 @@ def _over_halves(function: Callable[..., torch.Tensor], input: torch.Tensor, cou
 
 
 def _ldexp(input: Any, other: Any) -> torch.Tensor:
-    """For whole exponents."""
+    """Computes `input * 2 ** other` for whole exponents, in three factors so that none overflows."""
     like = torch.add(input, other) * 1.0
     steps = (torch.as_tensor(other).double().nan_to_num(0).clamp(-3000, 3000).trunc() / 3).to(like.device)
     whole = torch.exp2(steps.trunc())
@@ -139,7 +139,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 def taking_scalars(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """A formula can pass a number where torch insists on a tensor, as in maximum(x, 0)."""
+    """Calls the function, and retries with tensors if torch refuses a number, as in maximum(x, 0)."""
     try:
         return function(*args, **keywords)
     except TypeError:

@@ -22,7 +22,7 @@ _SAME_FUNCTION = Tolerance(rtol=1e-4, atol=1e-6)
 def _pulled_back(
     function: Callable[[Arguments], Results], arguments: Arguments, names: Sequence[str]
 ) -> Results:
-    """The gradients of the named tensors. `arguments` also holds "grad 0" and so on, for the results."""
+    """Returns the named tensors' gradients. `arguments` holds the incoming ones as "grad 0" and so on."""
     own = {name: value for name, value in arguments.items() if not name.startswith("grad ")}
     leaves = {name: own[name].detach().requires_grad_() for name in names}
     with torch.enable_grad():
@@ -100,8 +100,8 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         other = GradientOracle(Oracle(replace(op, **changes), forward.ops), names)
         return GradientTrial(ops, other, device).check(inputs) is None
 
-    # A derived gradient is held to its formula's. The reference's is another expression, which
-    # saturates and overflows elsewhere, so of that it only has to be the same function.
+    # A derived gradient has to match autograd on the formula. The reference's gradient is another expression,
+    # which saturates and overflows elsewhere, so it only has to agree loosely, as the same function.
     if not agrees(arguments, reference=""):
         return outcome
     if agrees(arguments, tolerance=_SAME_FUNCTION):

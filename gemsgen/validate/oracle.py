@@ -20,7 +20,7 @@ from .eager_functions import default_dtype
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]
-_JITTERS = (2**-10,) * 10 + (2**-5,) * 6  # as shares of each input
+_JITTERS = (2**-10,) * 10 + (2**-5,) * 6  # the relative amounts by which `noise` moves the inputs
 
 
 class Oracle:
@@ -46,7 +46,10 @@ class Oracle:
     def widened(
         self, arguments: Arguments, least: torch.dtype, dtypes: Mapping[str, torch.dtype] | None = None
     ) -> Results:
-        """The results when no float is narrower than `least`. `dtypes`: of any widened already."""
+        """Returns the results with every float computed in `least` or wider.
+
+        `dtypes` gives the real dtypes of any arguments that are already widened.
+        """
         with warnings.catch_warnings(action="ignore"):
             if self._reference is None:
                 formulas = EagerFormulas(self.ops, least)
@@ -62,7 +65,7 @@ class Oracle:
     def exact(self, arguments: Arguments, dtype: torch.dtype) -> Results:
         """The float64 results that results of `dtype` are measured against.
 
-        For float64 itself they come from the CPU, as a second opinion: CUDA's hardswish, for one,
+        For float64 results they come from the CPU, as a second opinion: CUDA's hardswish, for one,
         multiplies by a float32 sixth.
         """
         if dtype is torch.float64:
@@ -70,13 +73,12 @@ class Oracle:
         return self.widened(arguments, torch.float64)
 
     def noise(self, arguments: Arguments, seed: int) -> Results:
-        """Eager's largest error on inputs close to these.
+        """Returns eager's largest error, for each element, on random inputs close to these.
 
-        Where a formula cancels, the error at one input is luck. This is its honest size. For a sum,
-        whose order is free and which a CPU takes in float64, and for a gradient, whose formula is,
-        it is at least the effect of changing each input's last bit.
-        With nothing wider to measure float64 by, float32's error is scaled,
-        and counted twice because there the reference errs as well.
+        Where a formula cancels, the error at a single input is luck, so this samples many. A sum can be added
+        in any order (a CPU adds in float64), and a gradient can be written in several ways, so for those the
+        error is at least the effect of changing each input's last bit. Nothing is wider than float64, so its
+        error is float32's scaled down, and doubled because there the reference errs as well.
         """
         generator = torch.Generator().manual_seed(seed)
 
@@ -130,7 +132,7 @@ class Oracle:
         return tuple(worst)
 
     def in_eager(self, arguments: Arguments) -> Results:
-        """What a user would run without the op."""
+        """Runs what a user would run without the op: its reference, or else its formula in eager PyTorch."""
         if self._reference is None:
             return EagerFormulas(self.ops, torch.float32).plain(self.op, arguments)
         return self._call_reference(arguments)
@@ -177,5 +179,5 @@ def _resolve(op: Entry) -> Callable[..., Any]:
 
 
 def _stored_like(real: torch.Tensor, wide: torch.Tensor, updated: bool) -> torch.Tensor:
-    # empty_like keeps the order of a formula's result that is just its input, and closes its gaps.
+    # If a formula just returns its input, empty_like keeps that input's memory order but closes its gaps.
     return (samples.copied(real) if updated else torch.empty_like(real)).copy_(wide)

@@ -1,7 +1,8 @@
 """Checks an op that draws random numbers: by their statistics, and by forward and backward agreeing.
 
 Each input holds one value throughout, so the elements of a result are draws from one distribution,
-which has to be eager's. So do the differences of neighbours, and the results mixed with their gradients.
+which has to be eager's. The differences between neighbours, and the results mixed with their gradients,
+have to be distributed as eager's too.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from .eager_formula import widen
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial
 
-# The ranks by which two sorted samples of n may differ, over sqrt(n): one false alarm in millions.
+# Two sorted samples of n values may be shifted by this many times sqrt(n) places. That gives one false alarm
+# in millions.
 _SHIFT = 3.9
 _REDRAWS = 10
 
@@ -32,7 +34,7 @@ def check_random(ops: ModuleType, oracle: Oracle, device: torch.device, case: Ca
         try:
             expected = oracle.expected(arguments)
         except Exception:
-            return trial.run(case)  # it knows which calls have to raise
+            return trial.run(case)  # `Trial.run` knows which calls have to raise
         try:
             _check(trial, oracle, arguments, expected, case.form == GRADIENT)
         except Fault as fault:
@@ -64,13 +66,13 @@ def _check(trial: Trial, oracle: Oracle, arguments: Arguments, expected: Results
             yield what, got, eager, size
 
     def is_one_draw(what: str, *samples: torch.Tensor) -> bool:
-        """Whether each has one value throughout, which changes from call to call."""
+        """Whether each sample is one value throughout that changes from call to call, and so one draw."""
         if not all(compare.same(each, each.flatten()[:1].expand_as(each)).all() for each in samples):
             return False
         later = (pair for _ in range(_REDRAWS) for name, *pair, _ in drawn() if name == what)
         return any(not compare.same(a, b).all() for pair in later for a, b in zip(pair, samples, strict=True))
 
-    # Eager's are computed wide, and ours rounded.
+    # Eager's samples are computed in float32 or wider, while ours are rounded to the result's dtype.
     eps = max(torch.finfo(t.dtype).eps for t in (*first, torch.empty(0)) if t.is_floating_point())
     for what, got, eager, size in drawn():
         if not _same_distribution(got, eager, 4 * eps * size) and not is_one_draw(what, got, eager):
@@ -83,7 +85,7 @@ def _check(trial: Trial, oracle: Oracle, arguments: Arguments, expected: Results
 def _statistics(
     function: Callable[[Arguments], Results], arguments: Arguments, backward: bool
 ) -> Iterator[tuple[str, torch.Tensor, float]]:
-    """What each is of, its sample, and the size of the values that it is made from."""
+    """Yields each sample to compare, as its description, its values, and the magnitude of their sources."""
     leaves = {
         name: value.detach().requires_grad_()
         for name, value in arguments.items()

@@ -84,7 +84,7 @@ class Report:
 
 
 def choose_device(name: str | None) -> torch.device:
-    """A GPU if there is one; the CPU stands for the interpreter."""
+    """Returns the named device, or by default a GPU if there is one. The CPU means Triton's interpreter."""
     if importlib.util.find_spec("triton") is None:
         raise GemsgenError("triton is not installed, so no kernel can run (it is available for Linux)")
     try:
@@ -106,7 +106,7 @@ def describe(device: torch.device) -> str:
 
 @contextmanager
 def comparing(device: torch.device) -> Iterator[None]:
-    """Ops run as kernels or raise. Eager does without oneDNN, whose results depend on the CPU's model."""
+    """Turns off the ops' fallback to eager, and also oneDNN, whose results depend on the CPU's model."""
     with kernels_only(device.type), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         yield
 
@@ -147,7 +147,7 @@ def _run_shard(
     trial = Trial(module, oracle, device)
     with deep_stack():
         every = cases(oracle, quick)
-    # Neighbouring cases share their compiled kernels.
+    # A shard takes neighbouring cases, since those share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
     with comparing(device), deep_stack():
         if oracle.op.random:

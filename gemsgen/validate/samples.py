@@ -38,7 +38,7 @@ def dense(*shape: int, order: tuple[int, ...] | None = None, pitch: int = 0, off
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 
-# The op's tensors take these views in turn.
+# The op's first tensor takes a layout's first view, its second tensor the next, and so on in a cycle.
 LAYOUTS: dict[str, tuple[View, ...]] = {
     "contiguous": (dense(33, 37),),
     "one element": (dense(1, 1),),
@@ -62,7 +62,7 @@ LAYOUTS: dict[str, tuple[View, ...]] = {
 }
 
 
-# For an op whose tensors need shapes of their own. Each takes a shape and the tensor's position.
+# The layouts for an op whose tensors need shapes of their own. Each takes a shape and the tensor's position.
 SHAPED: dict[str, Callable[[tuple[int, ...], int], View]] = {
     "in order": lambda shape, _: dense(*shape),
     "off alignment": lambda shape, position: dense(*shape, offset=1 + 2 * position),
@@ -72,7 +72,7 @@ SHAPED: dict[str, Callable[[tuple[int, ...], int], View]] = {
     ),
     "with gaps": lambda shape, _: dense(*shape, pitch=max(shape, default=0) + 8),
 }
-# For an op that draws random numbers, which takes many elements to judge.
+# The layouts for an op that draws random numbers, whose statistics need many elements.
 LARGE: dict[str, tuple[View, ...]] = {
     "large": (dense(64, 128),),
     "large, with an odd row": (dense(61, 131), dense(131)),
@@ -102,7 +102,7 @@ def special_values(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
 
 
 def kinks(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
-    """The special values at which a gradient is well defined by torch: not the ends of the range."""
+    """Returns the special values at which torch's gradients are well defined: not the tiny or huge ones."""
     values = special_values(dtype, domain)
     usual = values[(values.double().abs() <= 100) & ((values == 0) | (values.double().abs() >= 1e-4))]
     return usual if len(usual) else values
@@ -129,7 +129,7 @@ def storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same gaps and overlaps, unless autograd has to follow."""
+    """Copies a tensor with the same gaps and overlaps. One that requires grad is cloned instead."""
     if tensor.requires_grad:
         return tensor.clone()
     return storage(tensor).clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -20,14 +20,13 @@ from .oracle import Arguments, Oracle, Results, call
 
 @dataclass(frozen=True)
 class Outcome:
-    verdict: Literal[
-        "passed", "refused", "not compared", "warned", "failed"
-    ]  # refused: it raised as it should
+    # "refused" means that the op raised, as it should have.
+    verdict: Literal["passed", "refused", "not compared", "warned", "failed"]
     case: str
     detail: str = ""
     input: str = ""
     size: int = 0  # of the input, in elements
-    matches_formula: bool = False  # though not the named reference
+    matches_formula: bool = False  # the op fails against its reference, but matches its formula
 
 
 class Fault(Exception):
@@ -52,7 +51,7 @@ class Trial:
             return Outcome("refused", case.describe())
         except Exception as error:
             return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
-        # Fresh inputs, as a reference may have returned its own.
+        # Build the inputs again, as the reference may have returned one of them as its result.
         outcome = self.judge(case, case.build(self._op, self._device), expected)
         if outcome.verdict == "failed" and self._op.reference:
             own = Trial(self._ops, Oracle(replace(self._op, reference=""), self._oracle.ops), self._device)
@@ -87,7 +86,7 @@ class Trial:
     def wrong_elements(
         self, arguments: Arguments, index: int, got: torch.Tensor, eager: torch.Tensor
     ) -> torch.Tensor:
-        """A mask over one of the results."""
+        """Returns a mask of the wrong elements in the result at `index`."""
         oracle = self._oracle
         judge = partial(
             compare.wrong_elements,
@@ -109,7 +108,7 @@ class Trial:
         return "it" if self._op.outputs == 1 else f"output {index}"
 
     def call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
-        """The results as tensors, and then any arguments that the op updates, of which it gets copies."""
+        """Calls the op, and returns its results and then the arguments that it updates, which are copies."""
         updated = {n: samples.copied(arguments[n]) for n in self._op.mutates if torch.is_tensor(arguments[n])}
         try:
             results = call(getattr(self._ops, name), self._op, {**arguments, **updated}, *last, **extra)
@@ -171,7 +170,7 @@ class Trial:
             raise Fault(str(fault), alone) from None
 
     def _check_form(self, case: Case, results: Results) -> None:
-        """Another form has to write exactly what the plain call returned, and nothing else."""
+        """Checks that out=, in place or foreach writes exactly what the plain call returns, and no more."""
         arguments, name = case.build(self._op, self._device), self._op.name
         if case.form == "foreach":
             return self._check_lists(case)

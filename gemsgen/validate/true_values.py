@@ -12,12 +12,12 @@ import torch
 
 from ..package.manifest import Entry
 
-MOST_ELEMENTS = 400  # of one result, as each takes up to a millisecond
+MOST_ELEMENTS = 400  # the most that are looked up for one result, as each takes up to a millisecond
 _BITS = 160
 
 
 def _recurrence(first: Callable[[Any], Any], step: Callable[..., Any], x: Any, degree: Any) -> Any:
-    """`step` takes x, k, and the polynomials of degree k and k - 1."""
+    """Evaluates a polynomial by its recurrence. `step` takes x, k, and the values at degrees k and k - 1."""
     before, last = mp.mpf(1), first(x)
     for k in range(1, int(degree)):
         before, last = last, step(x, k, last, before)
@@ -57,7 +57,7 @@ def _zeta(s: Any, q: Any) -> Any:
         return mp.zeta(s, q)
 
 
-# By the last part of a reference's name. Each takes the op's arguments in order.
+# The keys are the last part of a reference's dotted name. Each function takes the op's arguments in order.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "airy_ai": mp.airyai,
     "digamma": mp.digamma,
@@ -99,18 +99,18 @@ for _kind, _first in {"t": (1, 0), "u": (2, 0), "v": (2, -1), "w": (2, 1)}.items
 
 
 def function(name: str) -> Callable[..., Any] | None:
-    """For one of torch's dotted names."""
+    """Returns the mpmath version of a function such as "torch.special.erfcx", or None."""
     return _FUNCTIONS.get(name.rpartition(".")[2]) if name.startswith("torch.") else None
 
 
 def is_known(op: Entry, gradient: bool = False) -> bool:
-    """A gradient is known only where there is one tensor, as then it holds no sum."""
+    """Whether mpmath can give the op's values. A gradient needs a sole tensor, so that it holds no sum."""
     tensors = sum(parameter.can_be_tensor for parameter in op.parameters)
     return function(op.reference) is not None and (tensors == 1 or not gradient)
 
 
 def value(name: str, *arguments: float, by: int | None = None) -> float:
-    """Rounded to float64, and NaN where there is no real value. `by` asks for that argument's derivative."""
+    """Returns the true value as a float64, or NaN if it is not real. `by` picks a partial derivative."""
     evaluate = function(name)
     assert evaluate is not None
     if not all(map(math.isfinite, arguments)):
@@ -129,9 +129,10 @@ def value(name: str, *arguments: float, by: int | None = None) -> float:
 def at(
     op: Entry, arguments: Mapping[str, Any], doubted: torch.Tensor, got: torch.Tensor, eager: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A mask of the doubted elements that were looked up, and their values in a float64 result.
+    """Looks up the doubted elements, and returns a mask of those it took and a float64 tensor of values.
 
-    Of too many it takes those where the two differ most, and as many spread over the rest.
+    If there are too many, it takes those where `got` and `eager` differ most, and as many spread over the
+    rest.
     """
     places = doubted.flatten().nonzero()[:, 0].cpu()
     if len(places) > MOST_ELEMENTS:
