@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..ir.conditions import ALWAYS, Path, narrowed, shared_tests, simplified
+from ..ir.conditions import ALWAYS, Path, merged, narrowed, shared_tests
 from ..ir.graph import Node
 from ..ir.primitives import PRIMITIVES
 from ..translate.builder import Builder
 from ..translate.values import Value
 
 
-class Term(NamedTuple):
+class GradientTerm(NamedTuple):
     """A part of a node's gradient.
 
     The runtime passes None for an incoming gradient that is absent, and the kernel loads a zero in its place.
@@ -32,7 +32,7 @@ class Accumulator:
         self._builder = builder
         self._zero = builder.tensor(builder.convert(builder.scalar(builder.host.constant(0)), type), type)
 
-    def grouped(self, terms: Sequence[Term], node: Node) -> list[Term]:
+    def grouped(self, terms: Sequence[GradientTerm], node: Node) -> list[GradientTerm]:
         """The gradient of `node`: one sum if one path covers all the terms, or else a sum for each path.
 
         One sum under a wider path would send a zero through the node's derivative when no term arises. That
@@ -41,15 +41,15 @@ class Accumulator:
         paths = list(dict.fromkeys(term.path for term in terms))
         shared = shared_tests(paths)
         groups = {path: [term for term in terms if term.path == path] for path in paths}
-        if any(len(path) == len(shared) for path in paths) or simplified(paths) in (ALWAYS, (shared,)):
+        if any(len(path) == len(shared) for path in paths) or merged(paths) in (ALWAYS, (shared,)):
             groups = {shared: list(terms)}
         found = []
         for path, group in groups.items():
             sources = frozenset(source for term in group for source in term.sources)
-            found.append(Term(self.total(self.tested(group, sources), path, node), path, sources))
+            found.append(GradientTerm(self.total(self.tested(group, sources), path, node), path, sources))
         return found
 
-    def tested(self, terms: Sequence[Term], sources: frozenset[Node]) -> list[Term]:
+    def tested(self, terms: Sequence[GradientTerm], sources: frozenset[Node]) -> list[GradientTerm]:
         """Adds to each term's path the test that one of its own sources is present.
 
         One of `sources` is known to be present, so a term that is computed from all of them needs no test.
@@ -65,7 +65,7 @@ class Accumulator:
             found.append(term._replace(path=(*test, *term.path)))
         return found
 
-    def total(self, terms: Sequence[Term], known: Path, node: Node) -> Value:
+    def total(self, terms: Sequence[GradientTerm], known: Path, node: Node) -> Value:
         """The sum of the terms that arise in a call, given that the `known` tests hold."""
         return self._added(
             None, [(tuple(t for t in term.path if t not in known), term.value) for term in terms], node

@@ -9,7 +9,7 @@ from functools import cache
 
 from ..errors import Origin
 from ..ir import dtypes, host_functions as functions
-from ..ir.conditions import ALWAYS, guards, narrowed, simplified
+from ..ir.conditions import ALWAYS, guards, merged, narrowed
 from ..ir.dtypes import Kind
 from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, arms, device_nodes, passed_on
 from ..ir.primitives import CONDITION, LACKING, Primitive
@@ -18,7 +18,7 @@ from ..spec.formula import Formula, parse_formula
 from ..translate import intrinsics, view_pushdown
 from ..translate.translation import Translation, reporting
 from ..translate.values import Override, Value
-from .accumulation import Accumulator, Term
+from .accumulation import Accumulator, GradientTerm
 
 
 def with_backward(translation: Translation) -> Program:
@@ -36,7 +36,7 @@ class _Reverse:
         self.host, self.types, self.names = self.builder.host, self.builder.types, self.builder.names
         self.forward = translation.program.forward
         self.nodes = device_nodes(self.forward.values)
-        self.terms: dict[Node, list[Term]] = defaultdict(list)
+        self.terms: dict[Node, list[GradientTerm]] = defaultdict(list)
         # For each node whose gradient needs a LACKING derivative: which derivative that is.
         self.lacking: dict[Node, str] = {}
         count = len(self.forward.values)
@@ -114,7 +114,7 @@ class _Reverse:
                 )
                 source = self.types.view(grad, value.with_summed_dims) if value.with_summed_dims else grad
                 seed = self._as_gradient(self.builder.load(source))
-                self.terms[node].append(Term(seed, (), frozenset(sources[-1:]), is_incoming=True))
+                self.terms[node].append(GradientTerm(seed, (), frozenset(sources[-1:]), is_incoming=True))
         return sources
 
     def _incoming_name(self, node: Node, otherwise: str) -> str:
@@ -135,7 +135,7 @@ class _Reverse:
             if node.compute and node.compute.bounds[1] >= Kind.FLOATING and node.code is not Code.SCALAR:
                 self._push(node, terms)
 
-    def _push(self, node: Node, terms: Sequence[Term]) -> None:
+    def _push(self, node: Node, terms: Sequence[GradientTerm]) -> None:
         """Hands a node's gradient on to its args."""
         if node.code is Code.CONVERT:
             self.terms[node.args[0]] += terms
@@ -155,7 +155,7 @@ class _Reverse:
                 for arg, condition, part in rule(node, term.value):
                     self._add(arg, condition, term._replace(value=self._as_gradient(part)))
 
-    def _add(self, node: Node, condition: Node, term: Term) -> None:
+    def _add(self, node: Node, condition: Node, term: GradientTerm) -> None:
         self.terms[node] += [term._replace(path=path) for path in narrowed((term.path,), condition, True)]
 
     def _as_gradient(self, value: Value) -> Value:
@@ -235,7 +235,7 @@ class _Reverse:
             terms = self.terms[load]
             value = self.accumulator.total(terms, (), load).device
             assert value is not None
-            when = ALWAYS if load is argument.device else simplified([term.path for term in terms])
+            when = ALWAYS if load is argument.device else merged([term.path for term in terms])
             pieces.append(Piece(value, None if is_whole else load.args[0], when))
         return Result(f"grad_{name}", argument.type, tuple(pieces))
 

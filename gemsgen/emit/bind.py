@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir import host_functions as functions
-from ..ir.conditions import ALWAYS, Guard, guards, implies, simplified
+from ..ir.conditions import ALWAYS, Guard, guards, implies, merged
 from ..ir.graph import Code, Node
 from ..ir.program import Check, Kernel, Program
 from ..ir.scalars import EQUAL
 from . import blocks, imports, text, variables
-from .host_expressions import Speller
+from .host_expressions import HostSpeller
 from .inputs import Input, Inputs, Role
 from .naming import Describer, Namer
 from .statements import Sequencer, Statement, Term, arranged, in_order
@@ -43,7 +43,7 @@ class Launch:
             guard for node, guard in self.guards.items() if node.code is Code.PRIMITIVE and node.value.votes
         )
         paths = list(dict.fromkeys(path for guard in voting for path in guard))
-        return simplified(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
+        return merged(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Bind:
         for statement in (each for function in scopes for each in in_order(function.block)):
             if statement.target and not statement.target.name:
                 statement.target.name = namer.fresh(*self._wanted(statement.target.node, describer))
-        writer = _Writer(Speller(parameters, used), inputs)
+        writer = _Writer(HostSpeller(parameters, used), inputs)
         lines = _header("bind", self._program.parameters, parameters).lines()
         lines += writer.block(outer, INDENT) + writer.inputs(outer).affixed(f"{shared} = ").lines(INDENT)
         if not (inner and backward):
@@ -203,7 +203,7 @@ class Bind:
 
 @dataclass
 class _Writer:
-    speller: Speller
+    speller: HostSpeller
     names: Inputs
 
     def block(self, function: _Function, indent: str) -> list[str]:
@@ -284,7 +284,7 @@ class _Writer:
 def key_function(program: Program, parameters: Mapping[Node, str], used: set[str]) -> list[str]:
     """Writes `_draw_key`, which draws a key for random numbers unless a call's options need none."""
     assert program.draws is not None
-    own, speller = program.parameters[:-1], Speller(parameters, used)
+    own, speller = program.parameters[:-1], HostSpeller(parameters, used)
     key = speller.call("random_numbers", "draw_key", *(Text(parameters[node]) for node in own))
     if not program.draws.is_constant:
         test = Sequencer({}, variables.Variables(set(), set()), _is_leaf).term(program.draws)
@@ -299,7 +299,7 @@ def _header(name: str, nodes: Sequence[Node], parameters: Mapping[Node, str]) ->
 def _own_needs(backward: Mapping[Input, Guard], forward: Mapping[Input, Guard]) -> dict[Input, Guard]:
     """Returns the backward kernel's inputs that the forward `inputs` lack, in some calls or in all."""
     return {
-        given: simplified([*forward.get(given, ()), *guard])
+        given: merged([*forward.get(given, ()), *guard])
         for given, guard in backward.items()
         if given not in forward or not implies(guard, forward[given])
     }

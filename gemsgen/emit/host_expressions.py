@@ -16,7 +16,7 @@ from .text import Text
 
 
 @dataclass
-class Speller:
+class HostSpeller:
     parameters: Mapping[Node, str]
     used: set[str]  # collects the names that have to be imported
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ..ir.conditions import ALWAYS, guards
 from ..ir.graph import Code, Node
 from ..ir.program import Program
 from ..ir.promotion import DtypeClass
@@ -60,12 +59,9 @@ class Inputs:
         self._types, self._describer = program.types, describer
         self._namer, self._names = Namer(reserved), dict[Input, str]()
         results = [result.type for result in program.forward.results]
-        self.always = {
-            node for node, guard in guards((type, ALWAYS) for type in results).items() if guard == ALWAYS
-        }
         # Steps that have the same dtype share one input. Its type has to be one that every call evaluates.
         self._representatives: dict[DtypeClass, Node] = {}
-        for type in (*results, *sorted(self.always, key=lambda node: node.number)):
+        for type in (*results, *sorted(program.certain_nodes, key=lambda node: node.number)):
             if self._types.is_step(type):
                 self._representatives.setdefault(self._types.dtype_class(type), type)
 

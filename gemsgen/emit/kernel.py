@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 
 from ..ir import precision
-from ..ir.conditions import ALWAYS, Guard, Path, for_arg, guards, simplified
+from ..ir.conditions import ALWAYS, Guard, Path, for_arg, guards, merged
 from ..ir.graph import Code, Node, reachable
 from ..ir.program import Kernel, Program
 from . import blocks, imports, text, variables
@@ -16,7 +16,7 @@ from .local_names import name_locals
 from .naming import Describer
 from .statements import Sequencer, Statement, arranged, in_order
 from .text import INDENT, Text
-from .triton_expressions import Speller, inputs_of
+from .triton_expressions import TritonSpeller, inputs_of
 
 # The most steps that a `return` of several values computes inline; with more, each value gets a variable.
 _MOST_RETURNED_STEPS = 3
@@ -63,7 +63,9 @@ class Body:
         )
         irrational = precision.irrational(self._kernel.values)
         is_backward = self._kernel is not self._program.forward
-        speller = Speller(self._program.types, self._inputs, self._cheaper, irrational, is_backward, used)
+        speller = TritonSpeller(
+            self._program.types, self._inputs, self._cheaper, irrational, is_backward, used
+        )
 
         def statement(each: Statement) -> Text | None:
             assert each.target is not None and each.value is not None
@@ -165,7 +167,7 @@ class Body:
             for flag in (each for condition, _ in statement.path for each in flags_of(condition)):
                 paths[flag] += []
         order = sorted(paths, key=lambda given: (given.role, given.node.number if given.node else 0))
-        return {given: simplified(paths[given]) for given in order}
+        return {given: merged(paths[given]) for given in order}
 
 
 def _is_leaf(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,7 +70,10 @@ def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[
     bodies: list[Body] = []
     for kernel in kernels:
         # Whatever the forward kernel evaluates, the backward kernel can evaluate under the same conditions.
-        safe = {**(bodies[0].guards if bodies else {}), **_certain_loads(spec, kernel.values, inputs)}
+        safe = {
+            **(bodies[0].guards if bodies else {}),
+            **_certain_loads(spec, program, kernel.values, inputs),
+        }
         bodies.append(Body(program, kernel, inputs, safe))
         inputs.declare(bodies[-1].needs)
     launches = [
@@ -87,7 +90,7 @@ def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[
     return functions, host.reads_shapes
 
 
-def _certain_loads(spec: Spec, values: Iterable[Node], inputs: Inputs) -> dict[Node, Guard]:
+def _certain_loads(spec: Spec, program: Program, values: Iterable[Node], inputs: Inputs) -> dict[Node, Guard]:
     """Returns the loads that are safe in every call, which can go at the top and not under several `if`s."""
     optional = {KEY, *(parameter.name for parameter in spec.parameters if parameter.optional)}
     loads = (
@@ -98,7 +101,7 @@ def _certain_loads(spec: Spec, values: Iterable[Node], inputs: Inputs) -> dict[N
     return {
         load: ALWAYS
         for load in loads
-        if load.args[0].value not in optional and inputs.of(load).step in (None, *inputs.always)
+        if load.args[0].value not in optional and inputs.of(load).step in (None, *program.certain_nodes)
     }
 
 
@@ -119,8 +122,7 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
     fields = {"parameters": text.bracketed("[", map(_parameter, parameters), "]"), "bind": Text("bind")}
     if program.backward:
         fields["gradients"] = text.bracketed("[", map(_gradient, program.backward.gradients), "]")
-    fields |= {key: literal(value) for key, (value, default) in facts.items() if value != default}
-    return text.call("Definition", literal(spec.name), **fields)
+    return text.call("Definition", literal(spec.name), **fields, **_unusual(facts))
 
 
 def _parameter(parameter: Parameter) -> Text:
@@ -135,8 +137,12 @@ def _gradient(gradient: Gradient) -> Text:
         "fed_by": (gradient.fed_by, (0,)),
         "lacking": (gradient.lacking, ""),
     }
-    fields = {key: literal(value) for key, (value, default) in facts.items() if value != default}
-    return text.call("Gradient", literal(gradient.of), **fields)
+    return text.call("Gradient", literal(gradient.of), **_unusual(facts))
+
+
+def _unusual(facts: Mapping[str, tuple[object, object]]) -> dict[str, Text]:
+    """Given each field's value and its default, returns the fields in which the two differ."""
+    return {key: literal(value) for key, (value, default) in facts.items() if value != default}
 
 
 def _run(spec: Spec, program: Program) -> Text:

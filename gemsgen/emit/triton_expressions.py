@@ -15,7 +15,7 @@ from ..ir.program import KEY
 from ..ir.types import Types
 from . import text
 from .blocks import Tests
-from .inputs import Input, Inputs, flags_of
+from .inputs import FAST, Input, Inputs, flags_of
 from .statements import Expression, Term, Variable
 from .text import Text
 
@@ -24,7 +24,7 @@ _PLAIN_CASTS = {dtypes.BY_NAME[name] for name in ("bool", "int32", "int64", "flo
 
 
 @dataclass
-class Speller:
+class TritonSpeller:
     types: Types
     inputs: Inputs
     cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
@@ -80,9 +80,11 @@ class Speller:
                 if operands[1:]
                 else text.unary(spelling.name, *operands)
             )
-        return self._call(
-            spelling.module, spelling.name, *operands, *([Text(spelling.last)] if spelling.last else [])
-        )
+        if spelling.takes_fast:
+            operands.append(
+                Text(self.inputs.name(FAST) if spelling is not term.node.value.triton else "False")
+            )
+        return self._call(spelling.module, spelling.name, *operands)
 
     def _spelling(self, node: Node) -> Spelling:
         primitive: Primitive = node.value

@@ -85,13 +85,13 @@ def _branching(
     In host code, a conditional without a variable stays inline unless it is long, since there it often only
     guards an argument against None.
     """
-    candidates = [node for node in selects if node.on_device or node in chosen or lengths[node] > _TOO_LONG]
+    candidates = {node for node in selects if node.on_device or node in chosen or lengths[node] > _TOO_LONG}
     tested = Counter(node.args[0] for node in candidates)
     tested.update({condition for node in chosen for path in guards[node] for condition, _ in path})
     found = set()
     for node in reversed(selects):
         nested = [arm for arm in node.args[1:] if arm.code is Code.SELECT and arm not in chosen]
         is_wanted = tested[node.args[0]] > 1 or nested or lengths[node] > _LINE
-        if node in found or (is_wanted and (node.on_device or node in chosen or lengths[node] > _TOO_LONG)):
+        if node in found or (is_wanted and node in candidates):
             found.update([node, *nested])
     return found

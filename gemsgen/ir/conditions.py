@@ -39,9 +39,9 @@ def guards(
     harmless = _harmless(nodes)
     result: dict[Node, Guard] = {}
     for node in reversed(nodes):
-        guard = ALWAYS if node in harmless else simplified(paths[node])
+        guard = ALWAYS if node in harmless else merged(paths[node])
         if len(guard) > 1 and safe and node in safe:
-            guard = simplified([*safe[node], *guard])
+            guard = merged([*safe[node], *guard])
         result[node] = guard
         for position, arg in enumerate(node.args):
             paths.setdefault(arg, []).extend(for_arg(node, position, guard))
@@ -68,7 +68,7 @@ def narrowed(guard: Guard, condition: Node, wanted: bool) -> Guard:
     return tuple(p if test in p else (*p, test) for p in guard if (condition, not wanted) not in p)
 
 
-def simplified(paths: Sequence[Path]) -> Guard:
+def merged(paths: Sequence[Path]) -> Guard:
     """Shortens a guard: `(a and b) or (a and not b)` becomes `a`, and so does `a or (a and b)`."""
     kept: dict[frozenset[Test], Path] = {}
     pending = sorted(dict.fromkeys(paths), key=len, reverse=True)

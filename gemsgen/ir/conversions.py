@@ -59,8 +59,7 @@ def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, N
         while widens(operand):
             operand = operand.args[0]
         converted = graph.with_args(node, [operand, node.args[1]])
-        is_float = operand.compute is not None and types.lowest(operand.compute) >= Kind.FLOATING
-        return operand if is_float and widens(converted) else converted
+        return operand if types.is_float(operand) and widens(converted) else converted
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.code is Code.CONVERT and node.value.step is types.gradient:

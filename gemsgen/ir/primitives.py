@@ -38,7 +38,8 @@ class Spelling:
 
     module: str  # what generated code imports to reach it; empty for an operator
     name: str  # the function's name, or the operator's symbol
-    last: str = ""  # an argument that follows the operands: FAST, or False for a function's exact form
+    # Whether FAST follows the operands. A cheaper form gets the kernel's, and an exact form gets False.
+    takes_fast: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ _KEEPS: dict[str, Any] = {"sign": Sign.INHERITED, "steady": Steady.ALWAYS}
 
 
 def _fast(name: str, module: str = "fast") -> Spelling:
-    return Spelling(module, name, "FAST")
+    return Spelling(module, name, takes_fast=True)
 
 
 def _function(
@@ -114,7 +115,7 @@ def _special(module: str, name: str, parameters: tuple[str, ...], *derivatives: 
         name,
         parameters,
         _FLOAT,
-        Spelling(module, name, "False"),
+        Spelling(module, name, takes_fast=True),
         derivatives,
         _fast(name, module),
         accepts=_REALS,
@@ -148,7 +149,7 @@ _ROWS = (
     Primitive("reciprocal", _ONE, _FLOAT, Spelling("fn", "reciprocal"),
               ("-grad * (result * result)",), _fast("reciprocal"), _fast("reciprocal_ratio"),
               **_KEEPS),
-    Primitive("pow", ("input", "exponent"), _COMMON, Spelling("powers", "power", "False"),
+    Primitive("pow", ("input", "exponent"), _COMMON, Spelling("powers", "power", takes_fast=True),
               ("where(exponent == 0, 0, grad * (exponent * pow(input, exponent - 1)))",
                "grad * where((input == 0) & (exponent >= 0), 0, result * log(input))"),
               _fast("power", "powers"), accepts=_NUMBERS, votes=True),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from .conditions import ALWAYS, Guard, Path
+from .conditions import ALWAYS, Guard, Path, guards
 from .graph import Graph, Node
 from .types import Types
 
@@ -122,3 +123,9 @@ class Program:
     # A host condition that is false where a call needs no random key; None if no call does.
     draws: Node | None
     names: Names
+
+    @cached_property
+    def certain_nodes(self) -> set[Node]:
+        """The host nodes that every call evaluates on its way to the types of its results."""
+        needed = guards((result.type, ALWAYS) for result in self.forward.results)
+        return {node for node, guard in needed.items() if guard == ALWAYS}

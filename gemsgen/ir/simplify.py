@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from . import conversions
 from .conditions import ALWAYS, guards, narrowed
-from .dtypes import Kind
 from .graph import Code, Mark, Node, device_nodes, rewritten
 from .primitives import PRIMITIVES
 from .program import Kernel, Program
@@ -20,14 +19,13 @@ _Pass = Callable[[Sequence[Node]], Mapping[Node, Node]]
 
 
 def simplified(program: Program) -> Program:
-    results = ((result.type, ALWAYS) for result in program.forward.results)
-    always = {node for node, guard in guards(results).items() if guard == ALWAYS}
-
     def kernel(old: Kernel, is_backward: bool) -> Kernel:
         passes: list[_Pass] = [
             lambda values: _unmarked(program, values, is_backward),
             lambda values: _decided(program, values),
-            lambda values: conversions.on_loading(program.graph, program.types, values, always),
+            lambda values: conversions.on_loading(
+                program.graph, program.types, values, program.certain_nodes
+            ),
             lambda values: conversions.implicit(program.graph, program.types, values),
             lambda values: _with_subtractions(program, values),
         ]
@@ -55,7 +53,7 @@ def _unmarked(program: Program, values: Sequence[Node], is_backward: bool) -> Ma
             return args[0]
         if node.code is Code.SELECT and args[1] is args[2]:
             return args[1]
-        if node.value is _ABS and args[0].value is _NEG and _is_float(program, args[0]):
+        if node.value is _ABS and args[0].value is _NEG and program.types.is_float(args[0]):
             # Abs(-x) becomes abs(x), so that f(x) and f(-x) can share their work.
             return program.graph.with_args(node, args[0].args)
         return None
@@ -107,7 +105,3 @@ def _with_subtractions(program: Program, values: Sequence[Node]) -> Mapping[Node
         return inner[0] if node.value is _NEG else None
 
     return rewritten(graph, values, rule)
-
-
-def _is_float(program: Program, node: Node) -> bool:
-    return node.compute is not None and program.types.lowest(node.compute) >= Kind.FLOATING

@@ -40,6 +40,10 @@ class Types:
         """Returns the lowest kind that the type's dtype can be of."""
         return max(type.bounds[0], self._promotions.lowest(self.dtype_class(type)))
 
+    def is_float(self, value: Node) -> bool:
+        """Whether a device node is a float or a complex number in every call."""
+        return value.compute is not None and self.lowest(value.compute) >= Kind.FLOATING
+
     def can_be_tensor(self, type: Node) -> bool:
         return any(arm in self._covers or arm in self.tensors for arm in arms(type))
 

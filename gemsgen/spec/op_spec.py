@@ -41,9 +41,6 @@ class Promotion:
     kind: str
     arguments: tuple[str, ...]  # the parameters that decide the common dtype
 
-    def __str__(self) -> str:
-        return f"{self.kind}({', '.join(self.arguments)})"
-
 
 @dataclass(frozen=True)
 class Requirement:

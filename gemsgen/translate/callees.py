@@ -22,7 +22,7 @@ from .builder import SUM_COMES_LAST, Builder
 from .intrinsics import Intrinsic
 from .values import Override, Value
 
-Result = Value | tuple[Value, ...]
+Values = Value | tuple[Value, ...]
 _Target = Spec | Primitive | Intrinsic
 
 _SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": "neg", "fix": "trunc"}
@@ -55,14 +55,14 @@ class Ops:
         builder: Builder,
         own: Mapping[str, Spec],
         built_in: Mapping[str, Spec],
-        evaluate: Callable[[Spec, Formula, Mapping[str, Value]], Result],
+        evaluate: Callable[[Spec, Formula, Mapping[str, Value]], Values],
     ) -> None:
         self.builder, self.host, self.types = builder, builder.host, builder.types
         self._own, self._built_in, self._evaluate = own, built_in, evaluate
         self._stack: list[Spec] = []
-        self._inlined: dict[tuple[Any, ...], Result] = {}
+        self._inlined: dict[tuple[Any, ...], Values] = {}
 
-    def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
+    def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Values:
         function = self._scalar_function(callee)
         if function and callee.space == "bare" and callee.name not in ("bool", "float", "int"):
             if keywords or not args:
@@ -84,11 +84,11 @@ class Ops:
         return self._call(callee, args, keywords)
 
     @staticmethod
-    def _one(result: Result) -> Value:
+    def _one(result: Values) -> Value:
         assert isinstance(result, Value)
         return result
 
-    def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Result:
+    def _call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Values:
         if callee.space == "method" and is_in_place(callee.name) and callee.name not in _METHODS:
             plain = callee.name[:-1]
             if _SYNONYMS.get(plain, plain) in views.FUNCTIONS | views.METHODS:
@@ -136,7 +136,7 @@ class Ops:
         spec = self._built_in[name]
         return self._one(self.inline(spec, self._bind(name, spec.parameters, args, {})))
 
-    def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
+    def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
         if spec in self._stack:
             cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
             raise Mistake(f"an op cannot call itself: {cycle}")
@@ -278,7 +278,7 @@ class Ops:
             holds = self.builder.on_host(value, "a condition")
             self.builder.require(holds, requirement.exception, requirement.message)
 
-    def _apply(self, spec: Spec, arguments: Mapping[str, Value]) -> Result:
+    def _apply(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
         if not spec.promotion:
             return self._formula(spec, arguments)
         results = {each: self._promoted(spec, each, arguments) for each in spec.promotion}
@@ -289,7 +289,7 @@ class Ops:
         outputs = tuple(results[spec.promotion[i % len(spec.promotion)]][i] for i in range(count))
         return outputs if count > 1 else outputs[0]
 
-    def _formula(self, spec: Spec, scope: Mapping[str, Value]) -> Result:
+    def _formula(self, spec: Spec, scope: Mapping[str, Value]) -> Values:
         if not spec.grad:
             return self._evaluate(spec, spec.formula, scope)
         inner = dict(scope)

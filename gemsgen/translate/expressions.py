@@ -17,7 +17,7 @@ from ..spec.formula import BARE_CONSTANTS, Formula
 from ..spec.op_spec import Spec
 from ..spec.signature import MEMORY_FORMATS
 from . import intrinsics, views
-from .callees import Callee, Ops, Result
+from .callees import Callee, Ops, Values
 from .values import Value
 
 _SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
@@ -34,13 +34,13 @@ class Scope:
     ops: Ops
     spec: Spec | None
     formula: Formula
-    variables: dict[str, Result]
+    variables: dict[str, Values]
     is_own: bool  # the formula is that of the op that is being built, and not of one that it calls
 
     def __post_init__(self) -> None:
         self.builder, self.host = self.ops.builder, self.ops.builder.host
 
-    def run(self) -> Result:
+    def run(self) -> Values:
         for target, expression in self.formula.assignments:
             targets = target.elts if isinstance(target, ast.Tuple) else [target]
             result = self._result(expression, len(targets) if isinstance(target, ast.Tuple) else 0)
@@ -78,7 +78,7 @@ class Scope:
         items = (host.item(sizes, host.constant(i)) for i in range(count))
         return tuple(map(self.builder.scalar, items))
 
-    def _result(self, node: ast.expr, unpacked: int = 0) -> Result:
+    def _result(self, node: ast.expr, unpacked: int = 0) -> Values:
         """Translates an expression. `unpacked` counts the names that it is unpacked into, if any."""
         if isinstance(node, ast.Tuple | ast.List) and node.elts:
             values = tuple(map(self._value, node.elts))
@@ -114,7 +114,7 @@ class Scope:
         except Mistake as mistake:
             raise self.formula.error(node, f"{mistake}{hint}") from None
 
-    def _evaluate(self, node: ast.expr, unpacked: int) -> Result:
+    def _evaluate(self, node: ast.expr, unpacked: int) -> Values:
         builder, host = self.builder, self.host
         match node:
             case ast.Constant(value=bool() | int() | float() | str() | None as constant):
@@ -194,7 +194,7 @@ class Scope:
             answer = host.apply(equal, [self._scalar(left, "`is`"), self._scalar(right, "`is`")])
         return builder.scalar(host.not_(answer) if isinstance(op, ast.NotIn | ast.IsNot) else answer)
 
-    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr, unpacked: int) -> Result:
+    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr, unpacked: int) -> Values:
         condition = self._scalar(test, "`if`", "; use where(condition, a, b)")
         if condition.is_constant:
             taken = self._argument(body if condition.value else orelse, unpacked)
@@ -275,7 +275,7 @@ class Scope:
             raise Mistake(unknown("constant", name, known))
         return self.builder.scalar(self.host.constant(known[name]))
 
-    def _call(self, node: ast.Call, unpacked: int) -> Result:
+    def _call(self, node: ast.Call, unpacked: int) -> Values:
         given, starred = node.args, any(isinstance(arg, ast.Starred) for arg in node.args)
         if starred and getattr(node.func, "attr", "") in ("expand", "permute", "repeat", "reshape", "view"):
             given = [ast.copy_location(ast.Tuple(node.args), node)]

@@ -13,7 +13,7 @@ from ..spec.formula import Formula
 from ..spec.op_spec import Spec
 from . import view_pushdown
 from .builder import Builder
-from .callees import Ops, Result
+from .callees import Ops, Values
 from .expressions import Scope
 from .values import Value
 
@@ -48,7 +48,7 @@ class Translation:
             names=builder.names,
         )
 
-    def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Result:
+    def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Values:
         """Translates one formula of `op`, or a primitive's derivative if there is no op."""
         is_own = op is self.spec and any(formula is each for each in (op.formula, *op.grad.values()))
         try:

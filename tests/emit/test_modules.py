@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from conftest import ROOT, function_of, randn
+from conftest import ROOT, assert_identical, function_of, randn
 from support.ahead_of_time import launches_of
 
 from gemsgen.emit.text import WIDTH
@@ -60,6 +60,18 @@ def test_an_optional_tensor_is_loaded_where_it_is_present():
 def test_a_name_is_not_taken_over_while_its_value_is_needed():
     lines = function_of("f_kernel", "old = x\nx = x * y\nx - old", **PROMOTED)
     assert lines[2:] == ["new_x = x * y", "return new_x - x"]
+
+
+@pytest.mark.parametrize("name", ["fast", "FAST", "has_y", "out_dtype", "compute", "inputs", "backward"])
+def test_an_option_can_have_the_name_of_another_input(package_of, name):
+    def result(name):
+        signature = f"x: Tensor, y: Tensor | None, {name}: bool"
+        formula = f"h = gelu(x) if {name} else x\\nh if y is None else h * y"
+        ops = package_of(f'[f]\nsignature = "{signature}"\nformula = "{formula}"').ops
+        return ops.f(x, None, True), ops.f(x.half(), x, False)
+
+    x = randn(256)
+    assert_identical(*map(torch.cat, (result(name), result("option"))))
 
 
 def test_a_long_formula_is_wrapped():

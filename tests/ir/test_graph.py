@@ -3,7 +3,7 @@
 import pytest
 
 from gemsgen.errors import Mistake
-from gemsgen.ir.conditions import ALWAYS, guards, implies, narrowed, simplified
+from gemsgen.ir.conditions import ALWAYS, guards, implies, merged, narrowed
 from gemsgen.ir.graph import Code, Graph, reachable
 from gemsgen.ir.host import Host
 from gemsgen.ir.scalars import MATH
@@ -68,6 +68,6 @@ def test_the_second_operand_of_an_and_waits_for_the_first(host):
 def test_paths_are_joined_and_dropped(host):
     a, b = parameters(host, "ab")
     both, only_a = ((a, True), (b, True)), ((a, True), (b, False))
-    assert simplified([both, only_a]) == (((a, True),),) == simplified([both, ((a, True),)])
+    assert merged([both, only_a]) == (((a, True),),) == merged([both, ((a, True),)])
     assert narrowed((both,), a, False) == ()
     assert implies((both,), (((a, True),),)) and not implies((((a, True),),), (both,))
