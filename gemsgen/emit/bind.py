@@ -7,7 +7,7 @@ all that `bind` has worked out.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir import host_functions as functions
@@ -155,7 +155,8 @@ class Bind:
         for statement in (each for function in scopes for each in in_order(function.block)):
             if statement.target and not statement.target.name:
                 statement.target.name = namer.fresh(*self._wanted(statement.target.node, describer))
-        writer = _Writer(HostSpeller(parameters, used), inputs)
+        optional_grads = backward.grads if backward and backward.grads[1:] else ()
+        writer = _Writer(HostSpeller(parameters, used), inputs, optional_grads)
         lines = _header("bind", self._program.parameters, parameters).lines()
         lines += writer.block(outer, INDENT) + writer.inputs(outer).affixed(f"{shared} = ").lines(INDENT)
         if not (inner and backward):
@@ -205,6 +206,7 @@ class Bind:
 class _Writer:
     speller: HostSpeller
     names: Inputs
+    optional_grads: Collection[Node]  # the incoming gradients that a call of the backward kernel can lack
 
     def block(self, function: _Function, indent: str) -> list[str]:
         return blocks.lines_of(function.block, self._statement, self.speller.condition, indent)
@@ -250,9 +252,10 @@ class _Writer:
             if given.role is Role.FLAG:
                 return speller.condition([(terms[0], terms[0].node.code is not Code.IS_NONE)])
             texts = map(speller.text, terms)
-            return (
-                next(texts) if given.role is Role.DTYPE else speller.call("", given.role.name.title(), *texts)
-            )
+            if given.role is Role.DTYPE:
+                return next(texts)
+            record = "incoming" if given.node in self.optional_grads else given.role.name.title()
+            return speller.call("", record, *texts)
 
         return self._either(cases, spelled)
 

@@ -13,7 +13,7 @@ _RUNTIME = {
     "arithmetic": ("bitwise", "casts", "fast", "fn", "powers", "rounding", "trigonometry"),
     "dispatch.op": ("Op",),
     "lang": ("libdevice", "tl", "triton"),
-    "planning.call": ("Call", "Load", "Result", "Scalar"),
+    "planning.call": ("Call", "Load", "Result", "Scalar", "incoming"),
     "planning.definition": ("Definition", "Gradient", "Parameter"),
     "schedules": ("random_numbers",),
     "schedules.access": ("load",),

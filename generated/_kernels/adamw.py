@@ -17,7 +17,7 @@ import torch
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
@@ -167,9 +167,9 @@ def bind(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_d
         return Call(
             adamw_backward_kernel,
             inputs | {
-                "grad_new_param": Load(grad_new_param, grad_type),
-                "grad_new_exp_avg": Load(grad_new_exp_avg, grad_type),
-                "grad_new_exp_avg_sq": Load(grad_new_exp_avg_sq, grad_type),
+                "grad_new_param": incoming(grad_new_param, grad_type),
+                "grad_new_exp_avg": incoming(grad_new_exp_avg, grad_type),
+                "grad_new_exp_avg_sq": incoming(grad_new_exp_avg_sq, grad_type),
                 "GRAD_DTYPE": grad_type,
                 "HAS_GRAD_NEW_PARAM": grad_new_param is not None,
                 "HAS_GRAD_NEW_EXP_AVG_SQ": grad_new_exp_avg_sq is not None,
@@ -212,7 +212,7 @@ _definition = Definition(
     targets=(0, 2, 3),
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xD163D839)
+_op = Op(_definition, module=__name__, digest=0x216511ED)
 
 
 def call(

@@ -10,7 +10,7 @@ import torch
 from .._runtime.arithmetic import bitwise, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
-from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.call import Call, Load, Result, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta
@@ -40,7 +40,9 @@ def bind(input):
     def backward(grad_out0, grad_exponent):
         return Call(
             frexp_backward_kernel,
-            inputs | {"grad_out0": Load(grad_out0, meta.gradient_type((grad_out0, grad_exponent), input))},
+            inputs | {
+                "grad_out0": incoming(grad_out0, meta.gradient_type((grad_out0, grad_exponent), input)),
+            },
             [Result(input)],
             terms=meta.promote(grad_out0, grad_exponent),
         )
@@ -55,7 +57,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     results=2,
 )
-_op = Op(_definition, module=__name__, digest=0x58634A30)
+_op = Op(_definition, module=__name__, digest=0xC8D0CF78)
 
 
 def call(input, *, out=None):

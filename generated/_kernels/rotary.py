@@ -10,7 +10,7 @@
 from .._runtime.arithmetic import casts
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Call, Load, Result
+from .._runtime.planning.call import Call, Load, Result, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, views
@@ -75,8 +75,8 @@ def bind(x, cos, sin, interleaved):
         return Call(
             rotary_backward_kernel,
             inputs | {
-                "grad_new_re": Load(grad_new_re, grad_type),
-                "grad_new_im": Load(grad_new_im, grad_type),
+                "grad_new_re": incoming(grad_new_re, grad_type),
+                "grad_new_im": incoming(grad_new_im, grad_type),
             },
             [Result(x, pieces=(re, im)), Result(cos), Result(sin)],
             terms=meta.promote(grad_new_re, grad_new_im),
@@ -107,7 +107,7 @@ _definition = Definition(
     pieces=(2,),
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC676300F)
+_op = Op(_definition, module=__name__, digest=0x6E7BCEFF)
 
 
 def call(x, cos, sin, interleaved=False, *, out=None):

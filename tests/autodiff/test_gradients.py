@@ -122,6 +122,13 @@ def test_what_no_gradient_reaches_has_none(package_of):
     assert z.grad.item() == 0
 
 
+@pytest.mark.parametrize("formula", ["h = x * x\nh.detach(), h", "h = x * x\nh, h", "x = x * x\nx, x + 0"])
+def test_one_result_has_its_gradient_when_another_of_the_same_name_has_none(package_of, formula):
+    ops = package_of(f'[f]\nsignature = "x: Tensor"\nformula = """{formula}"""').ops
+    x = randn(4).requires_grad_()
+    assert_identical(torch.autograd.grad(ops.f(x)[1].sum(), x)[0], 2 * x.detach())
+
+
 def test_sparse_and_flagged_zero_gradients(ops):
     x = randn(3, 2).requires_grad_()
     assert not gradients(lambda v: torch.sgn(ops.mul(v, 2)), x)[0].any()

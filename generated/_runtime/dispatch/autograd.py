@@ -55,10 +55,6 @@ def backward_definition(forward: Definition) -> Definition:
         ]
         # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
         inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
-        absent = (
-            name for name, grad in zip(parameter_names(backward), arguments, strict=False) if grad is None
-        )
-        inputs |= {name: None for name in absent if name in inputs}
         return call._replace(inputs=inputs, results=results)
 
     grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(count)]

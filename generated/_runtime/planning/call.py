@@ -29,6 +29,11 @@ class Load(NamedTuple):
         return meta.computed_in(self.step)
 
 
+def incoming(grad: Meta | None, step: Meta | torch.dtype | None = None) -> Load | None:
+    """The `Load` for the gradient of one of several results. It is None if the loss does not use that one."""
+    return None if grad is None else Load(grad, step)
+
+
 class Scalar(NamedTuple):
     """A number that reaches the kernel at run time, in `step`'s dtype."""
 
