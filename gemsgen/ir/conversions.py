@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .dtypes import Kind
 from .graph import Code, Graph, Node, device_nodes, rewritten
-from .primitives import CONDITION
+from .primitives import CONDITION, Typing
 from .types import Types
 
 
@@ -51,8 +51,12 @@ def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, N
     """Drops the conversions that Triton's own promotion makes anyway, so `a.to(T) + b` becomes `a + b`."""
 
     def widens(node: Node) -> bool:
-        held_as = node.args[0].compute if node.code is Code.CONVERT else None
+        # A literal keeps its conversion. It would otherwise be written as a plain number, with no dtype.
+        held_as = node.args[0].compute if node.code is Code.CONVERT and not node.args[0].is_literal else None
         return held_as is not None and types.only_widens(held_as, *node.value)
+
+    def is_for_gradient(node: Node) -> bool:
+        return node.code is Code.CONVERT and node.value.step is types.gradient
 
     def for_derivative(node: Node, operand: Node) -> Node:
         """Drops a derivative's widening of a float, since eager too uses each step's own dtype there."""
@@ -62,12 +66,21 @@ def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, N
         return operand if types.is_float(operand) and widens(converted) else converted
 
     def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.code is Code.CONVERT and node.value.step is types.gradient:
+        if is_for_gradient(node):
             return for_derivative(node, args[0])
         if node.code is not Code.PRIMITIVE or not node.value.promotes:
             return None
         roles = enumerate(node.value.parameters)
         operands = [i for i, role in roles if role != CONDITION and not args[i].is_literal]
+        if node.value.typing is Typing.COMPARE and operands[1:] and any(map(is_for_gradient, node.args)):
+            # The gradient's dtype is narrower than a 0-dim float64. To narrow one side only would hide a tie.
+            kept = (
+                graph.with_args(old, [new, old.args[1]])
+                if is_for_gradient(old) and not is_for_gradient(new)
+                else new
+                for old, new in zip(node.args, args, strict=True)
+            )
+            return graph.with_args(node, list(kept))
         widened = [i for i in operands if widens(args[i])]
         # One operand has to have the step's dtype, for Triton to widen the others to.
         if widened and widened == operands and not _meet_by_themselves(types, [args[i] for i in widened]):

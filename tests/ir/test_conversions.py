@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from conftest import DEVICE, assert_identical, program_of
+from conftest import DEVICE, assert_identical, program_of, tensor
 
 from gemsgen.ir.graph import Code, device_nodes
 
@@ -25,6 +25,15 @@ def test_an_op_that_promotes_its_arguments_first_has_none():
 def test_a_step_that_can_narrow_its_operand_has_one():
     """If x is a 0-dim float64 and y a float32 vector, torch multiplies in float32."""
     assert conversions("x * x * y", dtypes=["floating"]) > 0
+
+
+@pytest.mark.parametrize(
+    "formula", ["full_like(x.double(), 2) ** (x + 1)", "ones_like(x.double()) / (x + 4)"]
+)
+def test_a_constant_tensor_widens_the_step_that_it_is_in(package_of, formula):
+    x = tensor([3.0, 200.0])
+    ops = package_of(f'[f]\nsignature = "x: Tensor"\nformula = "{formula}"\ndtypes = ["floating"]').ops
+    torch.testing.assert_close(ops.f(x), eval(formula, vars(torch) | {"x": x}), rtol=1e-15, atol=0)
 
 
 FORMULAS = {
@@ -60,3 +69,15 @@ def test_mixed_dtypes_give_eagers_bits(package_of, monkeypatch, name, backend):
         x, y, z = (filled(*each) for each in operands)
         expected = eval(FORMULAS[name], {"where": torch.where, "x": x, "y": y, "z": z})
         assert_identical(ops.f(x.to(device), y.to(device), z.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize("formula", ["x * maximum(y, z)", "x * minimum(y, z * 1) * y", "x * clamp(y, z)"])
+@pytest.mark.parametrize("dtypes", ["", 'dtypes = ["floating"]'])
+def test_a_tie_of_0_dim_float64_tensors_is_one_in_a_float32_gradient_too(package_of, formula, dtypes):
+    ops = package_of(
+        f'[f]\nsignature = "x: Tensor, y: Tensor, z: Tensor"\nformula = "{formula}"\n{dtypes}'
+    ).ops
+    x, (y, z) = tensor([1.0, 2.0]), (tensor(0.1, torch.float64).requires_grad_() for _ in range(2))
+    expected = eval(formula, vars(torch) | {"x": x, "y": y, "z": z})
+    got, expected = (torch.autograd.grad(each.sum(), (y, z)) for each in (ops.f(x, y, z), expected))
+    torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
