@@ -92,8 +92,7 @@ class TritonSpeller:
             return primitive.fast if node in self.irrational else primitive.fast_rational or primitive.fast
         if primitive.triton_backward and self.is_backward:
             return primitive.triton_backward
-        can_be_bool = node.compute is not None and self.types.lowest(node.compute) == Kind.BOOL
-        return primitive.triton_bool if can_be_bool and primitive.triton_bool else primitive.triton
+        return (self.types.can_be_bool(node) and primitive.triton_bool) or primitive.triton
 
     def _literal(self, node: Node) -> Text:
         value, dtype = node.args[0].value, self._dtype(node.args[1])

@@ -82,6 +82,8 @@ def implicit(graph: Graph, types: Types, values: Sequence[Node]) -> dict[Node, N
             )
             return graph.with_args(node, list(kept))
         widened = [i for i in operands if widens(args[i])]
+        if node.value.each_operand:  # torch, which runs the same code in the fallback, subtracts no bool
+            widened = [i for i in widened if not types.can_be_bool(args[i].args[0])]
         # One operand has to have the step's dtype, for Triton to widen the others to.
         if widened and widened == operands and not _meet_by_themselves(types, [args[i] for i in widened]):
             widened.pop()

@@ -44,6 +44,10 @@ class Types:
         """Whether a device node is a float or a complex number in every call."""
         return value.compute is not None and self.lowest(value.compute) >= Kind.FLOATING
 
+    def can_be_bool(self, value: Node) -> bool:
+        """Whether a device node is a bool in some call."""
+        return value.compute is not None and self.lowest(value.compute) == Kind.BOOL
+
     def can_be_tensor(self, type: Node) -> bool:
         return any(arm in self._covers or arm in self.tensors for arm in arms(type))
 

@@ -7,6 +7,7 @@ import torch
 from conftest import DEVICE, assert_identical, program_of, tensor
 
 from gemsgen.ir.graph import Code, device_nodes
+from gemsgen.ir.primitives import PRIMITIVES, Typing
 
 
 def conversions(*args, **keys):
@@ -81,3 +82,32 @@ def test_a_tie_of_0_dim_float64_tensors_is_one_in_a_float32_gradient_too(package
     expected = eval(formula, vars(torch) | {"x": x, "y": y, "z": z})
     got, expected = (torch.autograd.grad(each.sum(), (y, z)) for each in (ops.f(x, y, z), expected))
     torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["kernel", "fallback"])
+@pytest.mark.parametrize(
+    "name", [name for name, row in PRIMITIVES.items() if row.promotes and row.parameters[1:]]
+)
+def test_a_primitive_that_promotes_takes_a_narrower_operand(package_of, monkeypatch, name, backend):
+    """Called by itself, `step` converts as it loads. Inlined, it leaves that to the primitive."""
+    row = PRIMITIVES[name]
+    wide = "long" if row.accepts and "floating" not in row.accepts else "double"
+    narrow = ["x > 1", "x.int()", *["x.float()"] * (wide == "double")]
+    pairs = [pair for each in narrow for pair in ((each, f"x.{wide}()"), (f"x.{wide}()", each))]
+    operands = iter("ab")
+    arguments = [{"condition": "a > b", "alpha": "3"}.get(each) or next(operands) for each in row.parameters]
+    ops = package_of(f"""
+        [step]
+        signature = "a: Tensor, b: Tensor"
+        formula = "prims.{name}({", ".join(arguments)})"
+        promotion = "{"always_bool" if row.typing is Typing.COMPARE else "default"}"
+        [f]
+        signature = "x: Tensor"
+        formula = "{", ".join(f"step({a}, {b})" for a, b in pairs)}"
+    """).ops
+    x = tensor([1.1, 2.3, 7.7], torch.float64)
+    if backend == "fallback":
+        monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+        x = x.cpu()
+    for got, pair in zip(ops.f(x), pairs, strict=True):
+        assert_identical(got, ops.step(*(eval(each, {"x": x}) for each in pair)))

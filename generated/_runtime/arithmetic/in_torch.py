@@ -92,6 +92,8 @@ def _view(value: torch.Tensor, own: torch.dtype, dtype: torch.dtype) -> torch.Te
 
 def _ldexp(value: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
     """Multiplies in three steps, as the power of two may be out of range by itself."""
+    dtype = torch.promote_types(value.dtype, exponent.dtype)
+    value, exponent = value.to(dtype), exponent.to(dtype)
     limit = -3 * math.log2(torch.finfo(value.dtype).tiny)
     exponent = exponent.detach().real.clamp(-limit, limit)
     third = (exponent / 3).trunc()
