@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from itertools import takewhile
 
 from ..ir import precision
-from ..ir.conditions import ALWAYS, Guard, Path, for_arg, guards, merged
+from ..ir.conditions import ALWAYS, Guard, Path, guards, merged
 from ..ir.graph import Code, Node, reachable
 from ..ir.program import Kernel, Program
 from . import blocks, imports, text, variables
@@ -31,11 +30,8 @@ class Body:
         self.guards = guards(((value, ALWAYS) for value in kernel.values), on_device=True, safe=safe)
         # The terms of a sum can cancel, so they get no cheaper forms.
         self._cheaper = set() if kernel.terms else precision.forgiving(program.types, kernel.values)
-        self._users: dict[Node, list[Node]] = defaultdict(list)
-        for node in self.guards:
-            for arg in node.args:
-                self._users[arg].append(node)
-        placed = {node: self._placement(node) for node in self.guards}
+        # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
+        placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         chosen = self._variables(placed)
         sequencer = Sequencer(placed, chosen, _is_leaf)
         for node in sorted(chosen.nodes, key=lambda node: (node.code is not Code.LOAD, self._position(node))):
@@ -81,25 +77,6 @@ class Body:
             *text.returning([speller.text(term) for term in self._returned]).lines(INDENT),
         ]
 
-    def _placement(self, node: Node) -> Guard:
-        """Returns the guard to write a node under. A load goes in the innermost `if` with all its uses.
-
-        It is then written only once. That is safe even in a call without the tensor, which then loads as
-        zero.
-        """
-        if node.code is not Code.LOAD:
-            return self.guards[node]
-        paths = list(self.guards[node])
-        for user in self._users[node]:
-            paths += (
-                path
-                for i, arg in enumerate(user.args)
-                if arg is node
-                for path in for_arg(user, i, self.guards[user])
-            )
-        shared = takewhile(lambda tests: len(set(tests)) == 1, zip(*paths, strict=False))
-        return (tuple(tests[0] for tests in shared),)
-
     def _inherited_names(self, names: Mapping[Input, str]) -> dict[Node, str]:
         """The variables that take over a parameter's name.
 
@@ -109,11 +86,11 @@ class Body:
         found = {node: names[self._inputs.of(node)] for node in self.guards if node.code is Code.LOAD}
         scalars = [node for node in self.guards if node.code is Code.SCALAR and not node.is_literal]
         reads = Counter(map(self._inputs.of, scalars))
+        uses = Counter([*self._kernel.values, *(arg for node in self.guards for arg in node.args)])
         for select in self.guards:
             if select.code is Code.SELECT and select.args[0].code is Code.IS_SCALAR:
-                scalar, step = arms = select.args[1:]
-                are_own = all(self._users[arm] == [select] and arm not in self._kernel.values for arm in arms)
-                if are_own and scalar in scalars and reads[self._inputs.of(scalar)] == 1:
+                scalar, step = select.args[1:]
+                if scalar in scalars and reads[self._inputs.of(scalar)] == uses[scalar] == uses[step] == 1:
                     found = dict.fromkeys((select, step), names[self._inputs.of(scalar)]) | found
         return found
 

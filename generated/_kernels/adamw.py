@@ -85,17 +85,17 @@ def adamw_backward_kernel(
     HAS_GRAD_NEW_EXP_AVG: tl.constexpr,
 ):
     grad = load(grad, at)
+    exp_avg = load(exp_avg, at)
+    exp_avg_sq = load(exp_avg_sq, at)
     grad_new_param = load(grad_new_param, at)
     grad_new_exp_avg = load(grad_new_exp_avg, at)
     grad_new_exp_avg_sq = load(grad_new_exp_avg_sq, at)
     grad_param = grad_new_param * decay
     if HAS_GRAD_NEW_PARAM:
-        exp_avg_sq = load(exp_avg_sq, at)
         exp_avg_sq = beta2 * exp_avg_sq + (one_minus_beta2 * grad * grad).to(NEW_EXP_AVG_SQ_DTYPE)
         sqrt_exp_avg_sq = fn.sqrt(exp_avg_sq)
         spread = sqrt_exp_avg_sq * correction + eps
         grad_step_size_times_exp_avg = fn.neg(fn.div(grad_new_param, spread.to(UPDATE_DTYPE)))
-        exp_avg = load(exp_avg, at)
         gap = grad.to(NEW_EXP_AVG_DTYPE) - exp_avg
         from_end = fn.add_scaled(grad.to(NEW_EXP_AVG_DTYPE), fn.neg(gap), rest)
         exp_avg = tl.where(is_near_start, fn.add_scaled(exp_avg, gap, one_minus_beta1), from_end)
@@ -212,7 +212,7 @@ _definition = Definition(
     targets=(0, 2, 3),
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0x216511ED)
+_op = Op(_definition, module=__name__, digest=0xA4468585)
 
 
 def call(

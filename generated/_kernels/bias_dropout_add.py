@@ -32,11 +32,10 @@ def bias_dropout_add_kernel(
 ):
     x = load(x, at)
     residual = load(residual, at)
-    if HAS_BIAS:
-        bias = load(bias, at)
-        x = fn.add(x, bias)
+    bias = load(bias, at)
+    uniform = random_numbers.rand(uniform, at)
+    x = fn.add(x, bias) if HAS_BIAS else x
     if TRAINING_AND_P_ABOVE_0:
-        uniform = random_numbers.rand(uniform, at)
         dropout = x * tl.where(uniform < p, 0, scale.to(X_AND_BIAS_DTYPE))
     else:
         dropout = x
@@ -47,9 +46,9 @@ def bias_dropout_add_kernel(
 def bias_dropout_add_backward_kernel(
     at, uniform, grad, p, scale, X_AND_BIAS_DTYPE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr
 ):
+    uniform = random_numbers.rand(uniform, at)
     grad = load(grad, at)
     if TRAINING_AND_P_ABOVE_0:
-        uniform = random_numbers.rand(uniform, at)
         grad_x = grad * tl.where(uniform < p, 0, scale.to(X_AND_BIAS_DTYPE))
     else:
         grad_x = grad
@@ -119,7 +118,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("_key",)), Gradient("residual"), Gradient("bias", reads=("_key",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x389E5F8E)
+_op = Op(_definition, module=__name__, digest=0xEAEBD67B)
 
 
 def call(x, residual, bias=None, p=0.1, training=True, *, out=None):

@@ -31,15 +31,12 @@ def binary_cross_entropy_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     loss = (
         (target.to(TARGET_DTYPE) - 1) * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
         - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
     )
-    if HAS_WEIGHT:
-        weight = load(weight, at)
-        weighted = loss.to(OUT_DTYPE) * weight
-    else:
-        weighted = loss.to(OUT_DTYPE)
+    weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
     return weighted
 
 
@@ -61,6 +58,7 @@ def binary_cross_entropy_backward_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     grad = load(grad, at)
     slope = fn.div(
         grad * (input - target.to(INPUT_AND_TARGET_DTYPE)),
@@ -71,7 +69,6 @@ def binary_cross_entropy_backward_kernel(
         * (libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)) - libdevice.log(input.to(FLOAT_INPUT_DTYPE)))
     )
     if HAS_WEIGHT:
-        weight = load(weight, at)
         slope = slope * weight
         new_slope = new_slope * weight
         grad_weighted = grad * one_over_count if IS_MEAN else grad
@@ -158,7 +155,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x4CB02AD6)
+_op = Op(_definition, module=__name__, digest=0x2525CD82)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -37,20 +37,17 @@ def binary_cross_entropy_with_logits_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
+    pos_weight = load(pos_weight, at)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
     if HAS_POS_WEIGHT:
-        pos_weight = load(pos_weight, at)
         log_p = (
             log_p.to(LOG_P_TARGET_DTYPE)
             * ((pos_weight - 1).to(POS_WEIGHT_AND_TARGET_DTYPE) * target.to(POS_WEIGHT_AND_TARGET_DTYPE) + 1)
         )
     log_p = log_p.to(LOSS_DTYPE)
     loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - log_p
-    if HAS_WEIGHT:
-        weight = load(weight, at)
-        weighted = loss.to(OUT_DTYPE) * weight
-    else:
-        weighted = loss.to(OUT_DTYPE)
+    weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
     return weighted
 
 
@@ -80,12 +77,13 @@ def binary_cross_entropy_with_logits_backward_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
+    pos_weight = load(pos_weight, at)
     grad = load(grad, at)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
     sigmoid_input = fn.sigmoid(input)
     grad_weighted = grad * one_over_count if IS_MEAN else grad
     if HAS_POS_WEIGHT:
-        pos_weight = load(pos_weight, at)
         hit = pos_weight.to(HIT_DTYPE) * target.to(HIT_DTYPE)
         expected = (hit + 1 - target.to(HIT_DTYPE)) * sigmoid_input.to(HIT_AND_INPUT_DTYPE)
         pos_weight_minus_1 = (pos_weight.to(POS_WEIGHT_DTYPE) - 1).to(POS_WEIGHT_AND_TARGET_DTYPE)
@@ -95,7 +93,6 @@ def binary_cross_entropy_with_logits_backward_kernel(
         grad_pos_weight = fn.const(0, GRAD_DTYPE)
     slope = (expected.to(EXPECTED_AND_HIT_DTYPE) - hit.to(EXPECTED_AND_HIT_DTYPE)) * grad
     if HAS_WEIGHT:
-        weight = load(weight, at)
         slope = slope * weight
         grad_loss = grad_weighted * weight.to(OUT_DTYPE)
         if HAS_POS_WEIGHT:
@@ -216,7 +213,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x882EC2AE)
+_op = Op(_definition, module=__name__, digest=0xE0B9687D)
 
 
 def call(

@@ -17,17 +17,10 @@ from .._runtime.shapes import meta
 @triton.jit
 def clamp_kernel(at, input, min, max, HAS_MIN: tl.constexpr, HAS_MAX: tl.constexpr):
     input = load(input, at)
-    if HAS_MIN:
-        min = load(min, at)
-        raised = fn.maximum(input, min)
-    else:
-        raised = input
-    if HAS_MAX:
-        max = load(max, at)
-        out = fn.minimum(raised, max)
-    else:
-        out = raised
-    return out
+    min = load(min, at)
+    max = load(max, at)
+    raised = fn.maximum(input, min) if HAS_MIN else input
+    return fn.minimum(raised, max) if HAS_MAX else raised
 
 
 @triton.jit
@@ -159,7 +152,7 @@ _definition = Definition(
         Gradient("max", reads=("input", "min", "max")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0xCC4B28D7)
+_op = Op(_definition, module=__name__, digest=0x6473A198)
 
 
 def call(input, min=None, max=None, *, out=None):

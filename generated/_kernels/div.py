@@ -39,14 +39,14 @@ def div_kernel(
 
 @triton.jit
 def div_backward_kernel(at, input, other, grad, GRAD_DTYPE: tl.constexpr, HAS_ROUNDING_MODE: tl.constexpr):
+    input = load(input, at)
+    other = load(other, at)
+    grad = load(grad, at)
     if HAS_ROUNDING_MODE:
         grad_input = fn.const(0, GRAD_DTYPE)
         grad_other = fn.const(0, GRAD_DTYPE)
     else:
-        grad = load(grad, at)
-        other = load(other, at)
         grad_input = fn.div(grad, other)
-        input = load(input, at)
         grad_other = fn.neg(grad_input * fn.div(input, other))
     return grad_input, grad_other
 
@@ -98,7 +98,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input", "other"))],
     takes_numbers=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB5A1F252)
+_op = Op(_definition, module=__name__, digest=0xEF04779A)
 
 
 def call(input, other, *, rounding_mode=None, out=None):

@@ -19,8 +19,8 @@ from .._runtime.shapes import meta
 @triton.jit
 def dropout_kernel(at, input, uniform, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr):
     input = load(input, at)
+    uniform = random_numbers.rand(uniform, at)
     if TRAINING_AND_P_ABOVE_0:
-        uniform = random_numbers.rand(uniform, at)
         out = input * tl.where(uniform < p, 0, scale.to(COMPUTE))
     else:
         out = input
@@ -31,9 +31,9 @@ def dropout_kernel(at, input, uniform, p, scale, COMPUTE: tl.constexpr, TRAINING
 def dropout_backward_kernel(
     at, uniform, grad, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr
 ):
+    uniform = random_numbers.rand(uniform, at)
     grad = load(grad, at)
     if TRAINING_AND_P_ABOVE_0:
-        uniform = random_numbers.rand(uniform, at)
         grad_input = grad * tl.where(uniform < p, 0, scale.to(COMPUTE))
     else:
         grad_input = grad
@@ -92,7 +92,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("_key",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x8135D9F4)
+_op = Op(_definition, module=__name__, digest=0x725560D5)
 
 
 def call(input, p=0.5, training=True, *, out=None):

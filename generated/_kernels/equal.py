@@ -27,9 +27,9 @@ def equal_kernel(
     DTYPE_INPUT_SUM_DTYPE: tl.constexpr,
     SHAPE_INPUT_IS_SHAPE_OTHER: tl.constexpr,
 ):
+    input = load(input, at)
+    other = load(other, at)
     if SHAPE_INPUT_IS_SHAPE_OTHER:
-        input = load(input, at)
-        other = load(other, at)
         differs = (
             casts.round_to(input, DTYPE).to(DTYPE_INPUT_DTYPE)
             != casts.round_to(other, DTYPE).to(DTYPE_INPUT_DTYPE)
@@ -72,7 +72,7 @@ _definition = Definition(
     bind=bind,
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x0D5F99A1)
+_op = Op(_definition, module=__name__, digest=0x5C8D34B2)
 
 
 def call(input, other):

@@ -26,11 +26,11 @@ def geglu_packed_kernel(
     FAST: tl.constexpr,
 ):
     x_gate = load(x_gate, at)
+    bias_gate = load(bias_gate, at)
     x_up = load(x_up, at)
+    bias_up = load(bias_up, at)
     if HAS_BIAS:
-        bias_gate = load(bias_gate, at)
         gate = x_gate + bias_gate
-        bias_up = load(bias_up, at)
         up = x_up + bias_up
     else:
         gate = x_gate
@@ -51,12 +51,12 @@ def geglu_packed_backward_kernel(
     at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr
 ):
     x_gate = load(x_gate, at)
+    bias_gate = load(bias_gate, at)
     x_up = load(x_up, at)
+    bias_up = load(bias_up, at)
     grad = load(grad, at)
     if HAS_BIAS:
-        bias_gate = load(bias_gate, at)
         gate = x_gate + bias_gate
-        bias_up = load(bias_up, at)
         up = x_up + bias_up
     else:
         gate = x_gate
@@ -139,7 +139,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x76236405)
+_op = Op(_definition, module=__name__, digest=0x0C4B33C7)
 
 
 def call(x, bias=None, approximate='none', *, out=None):

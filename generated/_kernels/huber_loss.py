@@ -30,13 +30,10 @@ def huber_loss_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     gap = input - target
     loss = tl.where(tl.abs(gap) < delta, 0.5 * gap.to(LOSS_DTYPE) * gap, delta * (tl.abs(gap) - half_delta))
-    if HAS_WEIGHT:
-        weight = load(weight, at)
-        weighted = loss.to(OUT_DTYPE) * weight
-    else:
-        weighted = loss.to(OUT_DTYPE)
+    weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
     return weighted
 
 
@@ -57,13 +54,13 @@ def huber_loss_backward_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     grad = load(grad, at)
     gap = input - target
     abs_gap_below_delta = tl.abs(gap) < delta
     half_gap = 0.5 * gap.to(LOSS_DTYPE)
     grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
-        weight = load(weight, at)
         grad_loss = grad_weighted * weight
         loss = tl.where(abs_gap_below_delta, half_gap * gap, delta * (tl.abs(gap) - half_delta))
         grad_weight = grad_weighted * loss.to(OUT_DTYPE)
@@ -136,7 +133,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x78A08416)
+_op = Op(_definition, module=__name__, digest=0xCBFAF2FD)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):

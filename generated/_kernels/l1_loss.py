@@ -29,12 +29,9 @@ def l1_loss_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     loss = tl.abs(input - target)
-    if HAS_WEIGHT:
-        weight = load(weight, at)
-        weighted = loss.to(WEIGHTED_DTYPE) * weight
-    else:
-        weighted = loss.to(WEIGHTED_DTYPE)
+    weighted = loss.to(WEIGHTED_DTYPE) * weight if HAS_WEIGHT else loss.to(WEIGHTED_DTYPE)
     if REDUCTION_IS_MEAN:
         out = weighted.to(SUM_TYPE_WEIGHTED_DTYPE)
     elif REDUCTION_IS_NONE:
@@ -59,10 +56,10 @@ def l1_loss_backward_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     grad = load(grad, at)
     grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
-        weight = load(weight, at)
         grad_loss = grad_weighted * weight
         loss = tl.abs(input - target)
         grad_weight = grad_weighted * loss.to(WEIGHTED_DTYPE)
@@ -151,7 +148,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB3884719)
+_op = Op(_definition, module=__name__, digest=0x6BC2B6F0)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

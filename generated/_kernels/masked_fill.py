@@ -22,9 +22,8 @@ def masked_fill_kernel(
 ):
     input = load(input, at)
     mask = load(mask, at)
-    if not VALUE_IS_SCALAR:
-        value = load(value, at)
-        value_for_out = casts.round_to(value, INPUT_DTYPE)
+    value = load(value, at)
+    value_for_out = value_for_out if VALUE_IS_SCALAR else casts.round_to(value, INPUT_DTYPE)
     return tl.where(mask, value_for_out, input)
 
 
@@ -103,7 +102,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xA5B0984F)
+_op = Op(_definition, module=__name__, digest=0x73E138BC)
 
 
 def call(input, mask, value, *, out=None):

@@ -20,13 +20,10 @@ from .._runtime.shapes import meta
 def mse_loss_kernel(at, input, target, weight, COMPUTE: tl.constexpr, HAS_WEIGHT: tl.constexpr):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     gap = input - target
     loss = gap * gap
-    if HAS_WEIGHT:
-        weight = load(weight, at)
-        weighted = loss.to(COMPUTE) * weight
-    else:
-        weighted = loss.to(COMPUTE)
+    weighted = loss.to(COMPUTE) * weight if HAS_WEIGHT else loss.to(COMPUTE)
     return weighted
 
 
@@ -44,11 +41,11 @@ def mse_loss_backward_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
+    weight = load(weight, at)
     grad = load(grad, at)
     gap = input - target
     grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
-        weight = load(weight, at)
         grad_loss = grad_weighted * weight
         loss = gap * gap
         grad_weight = grad_weighted * loss.to(COMPUTE)
@@ -126,7 +123,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x1872A4B6)
+_op = Op(_definition, module=__name__, digest=0x93421431)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

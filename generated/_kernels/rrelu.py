@@ -28,10 +28,10 @@ def rrelu_kernel(
     CHOICE: tl.constexpr,
 ):
     input = load(input, at)
+    uniform = random_numbers.rand(uniform, at)
     if CHOICE:
         slope_choice = slope
     else:
-        uniform = random_numbers.rand(uniform, at)
         new_slope = lower + upper_minus_lower * uniform
         slope_choice = new_slope.to(OUT_AND_SLOPE_DTYPE)
     return tl.where(
@@ -52,13 +52,13 @@ def rrelu_backward_kernel(
     CHOICE: tl.constexpr,
 ):
     input = load(input, at)
+    uniform = random_numbers.rand(uniform, at)
     grad = load(grad, at)
     grad_input = tl.where(input > 0, grad, 0)
     grad_input_slope_product = tl.where(input > 0, 0, grad)
     if CHOICE:
         slope_choice = slope
     else:
-        uniform = random_numbers.rand(uniform, at)
         new_slope = lower + upper_minus_lower * uniform
         slope_choice = new_slope.to(OUT_AND_SLOPE_DTYPE)
     return grad_input + grad_input_slope_product * slope_choice
@@ -117,7 +117,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "_key"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC186D181)
+_op = Op(_definition, module=__name__, digest=0xD132857F)
 
 
 def call(input, lower=0.125, upper=0.3333333333333333, training=False, *, out=None):

@@ -17,11 +17,11 @@ from .._runtime.shapes import meta, views
 @triton.jit
 def swiglu_packed_kernel(at, x_gate, bias_gate, x_up, bias_up, HAS_BIAS: tl.constexpr, FAST: tl.constexpr):
     x_gate = load(x_gate, at)
+    bias_gate = load(bias_gate, at)
     x_up = load(x_up, at)
+    bias_up = load(bias_up, at)
     if HAS_BIAS:
-        bias_gate = load(bias_gate, at)
         gate = x_gate + bias_gate
-        bias_up = load(bias_up, at)
         up = x_up + bias_up
     else:
         gate = x_gate
@@ -32,12 +32,12 @@ def swiglu_packed_kernel(at, x_gate, bias_gate, x_up, bias_up, HAS_BIAS: tl.cons
 @triton.jit
 def swiglu_packed_backward_kernel(at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr):
     x_gate = load(x_gate, at)
+    bias_gate = load(bias_gate, at)
     x_up = load(x_up, at)
+    bias_up = load(bias_up, at)
     grad = load(grad, at)
     if HAS_BIAS:
-        bias_gate = load(bias_gate, at)
         gate = x_gate + bias_gate
-        bias_up = load(bias_up, at)
         up = x_up + bias_up
     else:
         gate = x_gate
@@ -92,7 +92,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x8CD72721)
+_op = Op(_definition, module=__name__, digest=0xB0898071)
 
 
 def call(x, bias=None, *, out=None):

@@ -47,12 +47,12 @@ def test_an_option_has_one_if_however_many_steps_it_decides():
     ]
 
 
-def test_an_optional_tensor_is_loaded_where_it_is_present():
-    formula = "x = x if bias is None else x + bias\nx * x"
+def test_the_loads_come_first_even_for_an_optional_tensor():
+    formula = "x = x * x\nx = x if bias is None else x + bias\nx * x"
     assert function_of("f_kernel", formula, "x: Tensor, bias: Tensor | None", **PROMOTED)[1:] == [
-        "if HAS_BIAS:",
-        "    bias = load(bias, at)",
-        "    x = x + bias",
+        "bias = load(bias, at)",
+        "x = x * x",
+        "x = x + bias if HAS_BIAS else x",
         "return x * x",
     ]
 
