@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -52,6 +53,28 @@ class GradientOracle(Oracle):
         wide = {name: widen(value, least) for name, value in arguments.items()}
         dtypes = {name: arguments[name].dtype for name in self.names}
         return _pulled_back(lambda own: self._forward.widened(own, least, dtypes), wide, self.names)
+
+    def _unsampled_errors(self, arguments: Arguments, exact: Results) -> list[list[torch.Tensor]]:
+        """Adds the effect of changing the last bit of each term of a broadcast tensor's gradient.
+
+        The terms of a sum share one incoming gradient, so moving that cannot move them apart.
+        """
+        found = super()._unsampled_errors(arguments, exact)
+        tensors = {
+            p.name: arguments[p.name] for p in self.op.parameters if torch.is_tensor(arguments[p.name])
+        }
+        if self.op.summed:
+            with suppress(Exception):  # the tensors of a formula with views need not broadcast together
+                expanded = dict(zip(tensors, torch.broadcast_tensors(*tensors.values()), strict=True))
+                terms = self.widened({**arguments, **expanded}, torch.float64)
+                found.append(list(map(_last_bits, terms, (arguments[name] for name in self.names))))
+        return found
+
+
+def _last_bits(terms: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The usual size of the rounding errors in the terms of a tensor's gradient, taken together."""
+    eps = torch.finfo(torch.promote_types(tensor.dtype, torch.float32)).eps
+    return terms.square().sum_to_size(tensor.shape).sqrt().nan_to_num(0, 0) * eps / 2
 
 
 class GradientTrial(Trial):

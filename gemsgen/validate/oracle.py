@@ -115,6 +115,7 @@ class Oracle:
             with suppress(Exception):
                 rounds = [errors(share, integers) for share in _JITTERS]
                 break
+        rounds += self._unsampled_errors(arguments, here)
         worst = [torch.stack(each).amax(0) for each in zip(*rounds, strict=True)]
         # A value close to halfway can go either way at a cast that the formula spells out.
         formulas = EagerFormulas(self.ops, torch.float64)
@@ -130,6 +131,17 @@ class Oracle:
                     error + torch.finfo(dtype).eps * size for error, size in zip(worst, sizes, strict=True)
                 ]
         return tuple(worst)
+
+    def _unsampled_errors(self, arguments: Arguments, exact: Results) -> list[list[torch.Tensor]]:
+        """Returns errors that eager makes too, but that moving the tensors' values does not bring out.
+
+        A Python float in a tensor's place is rounded to float32, unless the op is computed in float64.
+        """
+        names = (p.name for p in self.op.parameters if p.can_be_tensor and type(arguments[p.name]) is float)
+        rounded = {name: torch.tensor(arguments[name], dtype=torch.float32).item() for name in names}
+        if not rounded or any(map(_is_float64, arguments.values())):
+            return []
+        return [list(map(_distance, self.widened({**arguments, **rounded}, torch.float64), exact))]
 
     def in_eager(self, arguments: Arguments) -> Results:
         """Runs what a user would run without the op: its reference, or else its formula in eager PyTorch."""

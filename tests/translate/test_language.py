@@ -139,6 +139,14 @@ def test_matches_eager(package, name):
     package.assert_valid(name)
 
 
+# These take less than torch's function of the same name. The ops that use them see to the rest.
+NARROWER = {
+    "angle": ("", 'dtypes = ["floating", "complex"]'),
+    "whole_pow": ("", 'dtypes = ["integral", "floating", "complex"]'),
+    "ldexp": ("other = other.nan_to_num().clamp(-120, 120).long()\\n", ""),
+}
+
+
 @pytest.mark.share(12)
 # Only their true values can judge the special functions, which is done for the ops that are made of them.
 @pytest.mark.parametrize(
@@ -147,7 +155,9 @@ def test_matches_eager(package, name):
 def test_primitive_matches_eager(package_of, name):
     parameters = PRIMITIVES[name].parameters
     signature = ", ".join(f"{each}: {'int' if each == 'alpha' else 'Tensor'}" for each in parameters)
-    package = package_of(f'[f]\nsignature = "{signature}"\nformula = "prims.{name}({", ".join(parameters)})"')
+    before, keys = NARROWER.get(name, ("", ""))
+    formula = f"{before}prims.{name}({', '.join(parameters)})"
+    package = package_of(f'[f]\nsignature = "{signature}"\nformula = "{formula}"\n{keys}')
     package.assert_valid("f")
     for dtype in (torch.bfloat16, torch.float64, torch.int8, torch.bool):
         x = torch.ones(8, dtype=dtype)

@@ -1,5 +1,7 @@
 """The validator fails what is wrong, and passes what is only rounded differently."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from conftest import DEVICE, tensor
@@ -7,7 +9,9 @@ from conftest import DEVICE, tensor
 from gemsgen.errors import GemsgenError
 from gemsgen.spec.op_spec import Tolerance
 from gemsgen.validate import compare
+from gemsgen.validate.gradients import GradientOracle, GradientTrial
 from gemsgen.validate.oracle import Oracle
+from gemsgen.validate.trial import Trial
 
 
 def spec(formula, reference, *more):
@@ -166,3 +170,25 @@ def test_eager_gets_no_allowance_where_it_refuses_the_inputs_close_by(package_of
     x = tensor([0.3, 0.7], torch.float64)
     (noise,) = Oracle(entries["f"], entries).noise({"x": x, "y": x}, 0)
     assert noise.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1 + 1e-5, False)])
+def test_a_scalar_in_a_tensors_place_may_be_rounded_to_float32(built_in, factor, is_right):
+    """The degree magnifies that rounding to 11 ulps, and eager's float32 steps happen to undo it."""
+    name = "special_chebyshev_polynomial_u"
+    op = getattr(built_in.ops, name)
+    scaled = SimpleNamespace(**{name: lambda *args, **out: op(*args, **out).mul_(factor)})
+    trial = Trial(scaled, Oracle(built_in.entries[name], built_in.entries), DEVICE)
+    assert (trial.check({"x": 0.3, "n": tensor([26.0])}) is None) == is_right
+
+
+@pytest.mark.parametrize(("error", "is_right"), [(2e-8, True), (1e-6, False)])
+def test_terms_of_a_gradient_that_cancel_may_leave_their_last_bits(built_in, error, is_right):
+    """The six terms of x's gradient are 1/6 and -1/6, whatever the inputs' last bits are."""
+    arguments = {"input": tensor([0.0]), "target": tensor([1.0, 2, 3, -1, -2, -3]), "grad 0": tensor(1.0)}
+    arguments |= {"size_average": None, "reduce": None, "reduction": "mean", "weight": None}
+    oracle = GradientOracle(Oracle(built_in.entries["l1_loss"], built_in.entries), ["input"])
+    wrong = GradientTrial(built_in.ops, oracle, DEVICE).wrong_elements(
+        arguments, 0, tensor([error]), tensor([0.0])
+    )
+    assert wrong.item() != is_right
