@@ -25,6 +25,25 @@ class GradientTerm(NamedTuple):
     sources: frozenset[Node]  # the incoming gradients that it is computed from
     # The term is an incoming gradient itself, so it is simply zero if that is absent.
     is_incoming: bool = False
+    # In an op with reductions: the type over whose shape the term is summed. See `spaces.py`.
+    space: Node | None = None
+
+
+def by_path(terms: Sequence[GradientTerm]) -> dict[Path, list[GradientTerm]]:
+    """One group if one path covers all the terms, or else a group for each path.
+
+    One sum under a wider path would send a zero through a derivative when no term arises. That derivative
+    may be infinite, or read a tensor that is absent.
+    """
+    paths = list(dict.fromkeys(term.path for term in terms))
+    shared = shared_tests(paths)
+    if any(len(path) == len(shared) for path in paths) or merged(paths) in (ALWAYS, (shared,)):
+        return {shared: list(terms)}
+    return {path: [term for term in terms if term.path == path] for path in paths}
+
+
+def sources_of(terms: Sequence[GradientTerm]) -> frozenset[Node]:
+    return frozenset(source for term in terms for source in term.sources)
 
 
 class Accumulator:
@@ -33,20 +52,12 @@ class Accumulator:
         self._zero = builder.tensor(builder.convert(builder.scalar(builder.host.constant(0)), type), type)
 
     def grouped(self, terms: Sequence[GradientTerm], node: Node) -> list[GradientTerm]:
-        """The gradient of `node`: one sum if one path covers all the terms, or else a sum for each path.
-
-        One sum under a wider path would send a zero through the node's derivative when no term arises. That
-        derivative may be infinite, or read a tensor that is absent.
-        """
-        paths = list(dict.fromkeys(term.path for term in terms))
-        shared = shared_tests(paths)
-        groups = {path: [term for term in terms if term.path == path] for path in paths}
-        if any(len(path) == len(shared) for path in paths) or merged(paths) in (ALWAYS, (shared,)):
-            groups = {shared: list(terms)}
+        """The gradient of `node` from terms of one space, as one sum for each of their `by_path` groups."""
         found = []
-        for path, group in groups.items():
-            sources = frozenset(source for term in group for source in term.sources)
-            found.append(GradientTerm(self.total(self.tested(group, sources), path, node), path, sources))
+        for path, group in by_path(terms).items():
+            sources = sources_of(group)
+            total = self.total(self.tested(group, sources), path, node)
+            found.append(GradientTerm(total, path, sources, space=group[0].space))
         return found
 
     def tested(self, terms: Sequence[GradientTerm], sources: frozenset[Node]) -> list[GradientTerm]:
@@ -65,13 +76,13 @@ class Accumulator:
             found.append(term._replace(path=(*test, *term.path)))
         return found
 
-    def total(self, terms: Sequence[GradientTerm], known: Path, node: Node) -> Value:
+    def total(self, terms: Sequence[GradientTerm], known: Path, node: Node | None) -> Value:
         """The sum of the terms that arise in a call, given that the `known` tests hold."""
         return self._added(
             None, [(tuple(t for t in term.path if t not in known), term.value) for term in terms], node
         )
 
-    def _added(self, total: Value | None, terms: Sequence[tuple[Path, Value]], node: Node) -> Value:
+    def _added(self, total: Value | None, terms: Sequence[tuple[Path, Value]], node: Node | None) -> Value:
         """Adds the terms to a running total, or to None at first. Each test left becomes a conditional."""
         builder = self._builder
         for path, value in terms:
@@ -92,7 +103,7 @@ class Accumulator:
             rest = [term for term in rest if term[0][0][0] is not condition]
         return total or self._zero
 
-    def _named(self, gradient: Value, node: Node) -> Value:
-        if gradient.device is not None:
+    def _named(self, gradient: Value, node: Node | None) -> Value:
+        if gradient.device and node:
             self._builder.names.gradient_of.setdefault(gradient.device, node)
         return gradient

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial, reduce
 
-from ..errors import Origin
+from ..errors import Mistake, Origin
 from ..ir import dtypes, host_functions as functions
 from ..ir.conditions import ALWAYS, guards, merged, narrowed
 from ..ir.dtypes import Kind
 from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, arms, device_nodes, passed_on
-from ..ir.primitives import CONDITION, LACKING, Primitive
-from ..ir.program import Backward, Gradient, Kernel, Piece, Program, Result
+from ..ir.primitives import CONDITION, LACKING, PRIMITIVES, Primitive
+from ..ir.program import Backward, Gradient, Kernel, Piece, Program, Reduction, Result
 from ..spec.formula import Formula, parse_formula
 from ..translate import intrinsics, view_pushdown
 from ..translate.translation import Translation, reporting
 from ..translate.values import Override, Value
+from . import saved_results
 from .accumulation import Accumulator, GradientTerm
+from .spaces import Spaces
 
 
 def with_backward(translation: Translation) -> Program:
@@ -45,6 +47,10 @@ class _Reverse:
         ]
         self.type = self._gradient_type()
         self.accumulator = Accumulator(self.builder, self.type)
+        self.spaces = Spaces(self.builder, self.forward, self.accumulator, self.type)
+        # For each reduction: the terms of the gradient for each view of its statistic.
+        self.reads: dict[Reduction, dict[Node, list[GradientTerm]]] = defaultdict(dict)
+        self.terms_of_pieces: dict[Piece, tuple[Node, list[GradientTerm]]] = {}
 
     def derive(self) -> Backward:
         sources = self._seed()
@@ -63,15 +69,18 @@ class _Reverse:
                 )
             results.append(self._result(name, argument, own))
             lacking = next((why for node, why in self.lacking.items() if _loads(node, name)), "")
-            gradients.append(Gradient(name, self._read_by(results[-1]), tuple(fed_by), lacking))
+            gradients.append(Gradient(name, (), tuple(fed_by), lacking))
         first = self.translation.results[0]
         # A sole incoming gradient has the shape of its result, whose memory order counts too.
         is_whole = [piece.view for piece in self.forward.pieces] == [None]
-        terms = first.terms or self.host.call(
-            functions.PROMOTE, *self.grads, *([first.type] if is_whole else [])
-        )
-        kernel = self._without_needless_zeros(Kernel(tuple(results), terms), list(tensors.values()))
-        return Backward(tuple(self.grads), kernel, tuple(gradients))
+        terms = self.host.call(functions.PROMOTE, *self.grads, *([first.type] if is_whole else []))
+        kernel = Kernel(tuple(results), None if self.spaces.has_reductions else terms)
+        kernel, saved = self._without_needless_zeros(kernel, list(tensors.values())), dict[int, Node]()
+        if self.spaces.has_reductions:
+            kernel, saved = saved_results.substituted(self.builder, self.forward, kernel)
+        pairs = zip(gradients, kernel.results, strict=True)
+        gradients = [replace(gradient, reads=self._read_by(result)) for gradient, result in pairs]
+        return Backward(tuple(self.grads), kernel, tuple(gradients), saved)
 
     def _gradient_type(self) -> Node:
         """Returns the type that derivatives are computed in: the common one of the op's tensors.
@@ -106,15 +115,15 @@ class _Reverse:
             own = self.grads[len(sources) :][: len(result.pieces)]
             assert value.device is not None
             for index, (piece, grad) in enumerate(zip(result.pieces, own, strict=True)):
+                space = (piece.view or result.type) if self.spaces.has_reductions else None
                 sources.append(own[0] if view_pushdown.has_even_pieces(value.device) else grad)
                 # Only a float result has a gradient, so a cast that ends the formula can pass it on untested.
                 node = piece.value.args[0] if piece.value.code is Code.CAST else piece.value
                 self.names.hints[grad] = self._incoming_name(
                     node, result.name + f"_part{index}" * bool(own[1:])
                 )
-                source = self.types.view(grad, value.with_summed_dims) if value.with_summed_dims else grad
-                seed = self._as_gradient(self.builder.load(source))
-                self.terms[node].append(GradientTerm(seed, (), frozenset(sources[-1:]), is_incoming=True))
+                seed = self._as_gradient(self.builder.load(grad))
+                self.terms[node].append(GradientTerm(seed, (), frozenset(sources[-1:]), True, space))
         return sources
 
     def _incoming_name(self, node: Node, otherwise: str) -> str:
@@ -129,31 +138,80 @@ class _Reverse:
         """Pushes the gradients back through the graph, until `terms` holds only those of the loads."""
         # Visit the whole graph, as an op's `grad` can send a gradient to a node that its formula never reads.
         for node in reversed(list(self.builder.graph)):
-            if node.code is Code.LOAD or node not in self.terms:
+            if node.code in (Code.LOAD, Code.SCALAR) or not node.compute:
                 continue
-            terms = self.terms.pop(node)
-            if node.compute and node.compute.bounds[1] >= Kind.FLOATING and node.code is not Code.SCALAR:
+            terms = self.terms.pop(node, [])
+            if node.compute.bounds[1] >= Kind.FLOATING and (terms or node.code is Code.REDUCE):
                 self._push(node, terms)
 
     def _push(self, node: Node, terms: Sequence[GradientTerm]) -> None:
         """Hands a node's gradient on to its args."""
         if node.code is Code.CONVERT:
             self.terms[node.args[0]] += terms
-        elif node.code is Code.SURROGATE:
-            self.terms[node.args[1]] += terms
+        elif node.code is Code.REDUCE:
+            self.reads[node.value][node.args[0]] = list(terms)
+            if node.args[0] is node.value.statistic:  # this read is the first, so the others have had theirs
+                self._through_reduction(node)
         elif node.code is Code.CAST:
             is_float = intrinsics.attribute(
                 self.builder, self.builder.scalar(node.args[1]), "is_floating_point"
             )
             for term in terms:
                 self._add(node.args[0], is_float.type, term)
-        elif node.code in (Code.SELECT, Code.PRIMITIVE) or isinstance(node.value, Override):
-            rule = {Code.SELECT: self._by_arm, Code.PRIMITIVE: self._by_table}.get(
-                node.code, self._by_override
+        elif isinstance(node.value, Override):
+            override: Override = node.value
+            for term, result in self._for_override(node, terms):
+                self._hand_on(term, self._by_override(override, term.value, result))
+            if any(value.device and name not in override.spec.grad for name, value in override.scope.items()):
+                self.terms[node.args[0]] += self._grouped(terms, node)
+        elif node.code is Code.SELECT:
+            for term in self._grouped(terms, node):
+                self._hand_on(term, self._by_arm(node, term.value))
+        elif node.code is Code.PRIMITIVE:
+            for term in self._grouped(self.spaces.per_row(node, terms), node):
+                self._hand_on(term, self._by_table(node, term.value))
+
+    def _grouped(self, terms: Sequence[GradientTerm], node: Node) -> list[GradientTerm]:
+        return [
+            each for own in self.spaces.apart(terms).values() for each in self.accumulator.grouped(own, node)
+        ]
+
+    def _hand_on(self, term: GradientTerm, parts: Sequence[tuple[Node, Node, Value]]) -> None:
+        for arg, condition, part in parts:
+            self._add(arg, condition, term._replace(value=self._as_gradient(part)))
+
+    def _through_reduction(self, node: Node) -> None:
+        """Spreads the gradient of a statistic over its terms."""
+        reduction: Reduction = node.value
+        summed = self.spaces.summed(node, reduction.statistic, self.reads.pop(reduction))
+        for term in self._grouped(summed, node):
+            for part, terms in zip(reduction.parts, node.args[1:], strict=True):
+                grad = reduce(self.spaces.viewed, part.cuts, term.value)
+                if reduction.combine == "sum_exp":
+                    assert terms.compute is not None
+                    slope = self.builder.graph.node(
+                        Code.PRIMITIVE, terms, value=PRIMITIVES["exp"], compute=terms.compute
+                    )
+                    grad = self.builder.step("mul", grad, self._value(slope))
+                elif part.slope:
+                    grad = self.builder.step("mul", grad, self._value(part.slope))
+                self.terms[terms].append(term._replace(value=self._as_gradient(grad), space=part.terms))
+
+    def _for_override(self, node: Node, terms: Sequence[GradientTerm]) -> list[tuple[GradientTerm, Value]]:
+        """The `grad` and the `result` for an op's `grad` formulas, in the space of that op's terms."""
+        reducing, result, sources = node.value.reducing, self._value(node), self.builder.shapes.sources
+        if not reducing or sources(reducing.terms) <= sources(reducing.result):
+            return [(term, result) for term in self._grouped(terms, node)]
+        if reducing.is_viewed:
+            raise Mistake(
+                f"{node.value.spec.name} reduces and has a `grad`, so its result cannot be viewed here"
             )
-            for term in self.accumulator.grouped(terms, node):
-                for arg, condition, part in rule(node, term.value):
-                    self._add(arg, condition, term._replace(value=self._as_gradient(part)))
+        own = self._grouped(self.spaces.summed(node, reducing.result, {reducing.result: terms}), node)
+        restored = partial(self.spaces.viewed, view=reducing.unsqueezed)
+        return [
+            (term._replace(value=restored(term.value), space=reducing.terms), restored(result))
+            for term in own
+        ]
 
     def _add(self, node: Node, condition: Node, term: GradientTerm) -> None:
         self.terms[node] += [term._replace(path=path) for path in narrowed((term.path,), condition, True)]
@@ -184,10 +242,9 @@ class _Reverse:
                 )
         return parts
 
-    def _by_override(self, node: Node, grad: Value) -> list[tuple[Node, Node, Value]]:
-        override: Override = node.value
+    def _by_override(self, override: Override, grad: Value, result: Value) -> list[tuple[Node, Node, Value]]:
         spec, inputs = override.spec, override.scope
-        scope = {**inputs, "grad": grad, "result": self._value(node)}
+        scope = {**inputs, "grad": grad, "result": result}
         parts = []
         for name, formula in spec.grad.items():
             value = inputs[name]
@@ -200,15 +257,15 @@ class _Reverse:
                     parts.append(
                         (value.device, present, self._evaluate(override, formula, scope | {name: known}))
                     )
-        if any(value.device and name not in spec.grad for name, value in inputs.items()):
-            parts.append((node.args[0], self.host.true, grad))
         return parts
 
     def _evaluate(self, override: Override | None, formula: Formula, scope: Mapping[str, Value]) -> Value:
-        before = len(self.builder.draws), self.builder.views
+        before = len(self.builder.draws), self.builder.views, len(self.builder.reduced)
         value = self.translation.evaluate(override.spec if override else None, formula, scope)
-        if (len(self.builder.draws), self.builder.views) != before:
-            raise formula.error(formula.result, "a gradient's formula cannot use views or random numbers")
+        if (len(self.builder.draws), self.builder.views, len(self.builder.reduced)) != before:
+            raise formula.error(
+                formula.result, "a gradient's formula cannot use views, reductions or random numbers"
+            )
         if isinstance(value, tuple):
             raise formula.error(formula.result, "a gradient is one value, not a tuple")
         return value
@@ -227,16 +284,20 @@ class _Reverse:
         )
 
     def _result(self, name: str, argument: Value, loads: Sequence[Node]) -> Result:
-        """The gradient of an argument, with a piece for each view of it that the formula reads."""
+        """The gradient of an argument, with a piece for each view of it that is read, in each space."""
         assert argument.device is not None
         is_whole = list(loads) in ([], [argument.device])
         pieces = []
         for load in loads or [argument.device]:
-            terms = self.terms[load]
-            value = self.accumulator.total(terms, (), load).device
-            assert value is not None
-            when = ALWAYS if load is argument.device else merged([term.path for term in terms])
-            pieces.append(Piece(value, None if is_whole else load.args[0], when))
+            unused = {argument.type if self.spaces.has_reductions else None: list[GradientTerm]()}
+            for space, terms in (self.spaces.apart(self.terms[load]) or unused).items():
+                value = self.accumulator.total(terms, (), load).device
+                assert value is not None
+                when = (
+                    ALWAYS if load is argument.device and not space else merged([term.path for term in terms])
+                )
+                pieces.append(Piece(value, None if is_whole else load.args[0], when, space))
+                self.terms_of_pieces[pieces[-1]] = load, terms
         return Result(f"grad_{name}", argument.type, tuple(pieces))
 
     def _without_needless_zeros(self, kernel: Kernel, arguments: Sequence[Value]) -> Kernel:
@@ -248,8 +309,8 @@ class _Reverse:
 
         def plain(piece: Piece, argument: Value) -> Piece:
             for stored_if in narrowed(piece.when, argument.is_none, False) if len(piece.when) == 1 else ():
-                load = self.builder.graph.node(Code.LOAD, piece.view or argument.type)
-                value = self.accumulator.total(self.terms[load], stored_if, load).device
+                load, terms = self.terms_of_pieces[piece]
+                value = self.accumulator.total(terms, stored_if, load).device
                 if value is not None and needed.get(value) == ALWAYS:
                     return replace(piece, value=value)
             return piece

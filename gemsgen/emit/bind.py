@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..ir import host_functions as functions
-from ..ir.conditions import ALWAYS, Guard, guards, implies, merged
+from ..ir import host_functions as functions, statistics
+from ..ir.conditions import ALWAYS, Guard, both, guards, implies, merged
 from ..ir.graph import Code, Node
-from ..ir.program import Check, Kernel, Program
+from ..ir.program import Check, Kernel, Program, Result
 from ..ir.scalars import EQUAL
 from . import blocks, imports, text, variables
 from .host_expressions import HostSpeller
@@ -45,6 +45,21 @@ class Launch:
         paths = list(dict.fromkeys(path for guard in voting for path in guard))
         return merged(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
 
+    def fields(self, result: Result) -> dict[str, list[tuple[Node, Guard]]]:
+        """The host nodes of a `Result(...)` by its fields, each with the conditions under which it is given."""
+        guard = statistics.guard_of(result.type, self.guards) if result.reduction else ALWAYS
+        pieces = [
+            (piece, both(guard, piece.when) if result.reduction else piece.when) for piece in result.pieces
+        ]
+        has_views = any(piece.view for piece in result.pieces)
+        peak = result.reduction and result.reduction.peak
+        return {
+            "meta": [(result.type, guard)],
+            "pieces": [(piece.view or result.type, when) for piece, when in pieces if has_views],
+            "terms": [(piece.terms, when) for piece, when in pieces if piece.terms],
+            "peak": [(peak, guard)] if peak else [],
+        }
+
 
 @dataclass(frozen=True)
 class _Guarded:
@@ -63,10 +78,15 @@ class _Function:
     def roots(self) -> Iterator[tuple[Node, Guard]]:
         """Yields each host node that the `Call` needs, with the guard under which it is needed."""
         kernel = self.launch.kernel
-        always = (kernel.terms, kernel.is_mean, *(result.type for result in kernel.results))
-        wanted: list[tuple[Sequence[Node | None], Guard]] = [(always, ALWAYS), ((), self.launch.votes)]
+        wanted: list[tuple[Sequence[Node | None], Guard]] = [
+            ((kernel.terms,), ALWAYS),
+            ((), self.launch.votes),
+        ]
         wanted += [((given.node, given.step), guard) for given, guard in self.needs.items()]
-        wanted += [((piece.view,), piece.when) for piece in kernel.pieces]
+        for result in (*kernel.results, *kernel.statistics):
+            wanted += [
+                ((node,), when) for field in self.launch.fields(result).values() for node, when in field
+            ]
         for nodes, guard in wanted:
             yield from ((node, guard) for node in nodes if node)
             yield from _tests_of(guard)
@@ -91,18 +111,14 @@ class _Function:
             )
             for given, guard in self.needs.items()
         }
-        self.results = [
-            (
-                sequencer.term(result.type),
-                [guarded(piece.when, piece.view) for piece in result.pieces if piece.view],
-            )
-            for result in kernel.results
-        ]
-        self.options = {
-            key: sequencer.term(node)
-            for key, node in (("terms", kernel.terms), ("is_mean", kernel.is_mean))
-            if node
-        }
+        self.results, self.statistics = (
+            [
+                {key: [guarded(when, node) for node, when in field] for key, field in fields.items()}
+                for fields in map(self.launch.fields, results)
+            ]
+            for results in (kernel.results, kernel.statistics)
+        )
+        self.terms = kernel.terms and sequencer.term(kernel.terms)
         self.votes = guarded(self.launch.votes)
         self.block = arranged(sequencer.statements)
 
@@ -142,7 +158,7 @@ class Bind:
             inherited = {node: sequencer.variables[node] for node in shared if node in sequencer.variables}
             inner.sequence(Sequencer(inner_guards, chosen, _is_leaf, inherited), inner_guards)
         called = (node.value for node in (*outer_guards, *inner_guards) if node.code is Code.CALL)
-        self.reads_shapes = forward.kernel.is_mean is not None or any(each.reads_shapes for each in called)
+        self.reads_shapes = any(each.reads_shapes for each in called)
 
     def lines(
         self, parameters: Mapping[Node, str], inputs: Inputs, describer: Describer, used: set[str]
@@ -166,7 +182,7 @@ class Bind:
         return [
             *lines,
             "",
-            *_header(nested, backward.grads, parameters).lines(INDENT),
+            *_header(nested, backward.parameters, parameters).lines(INDENT),
             *writer.block(inner, 2 * INDENT),
             *writer.call(inner, own.affixed(f"{shared} | ") if is_shared else own).lines(2 * INDENT),
             "",
@@ -220,19 +236,32 @@ class _Writer:
 
     def call(self, function: _Function, inputs: Text, **more: Text) -> Text:
         """Writes the `return Call(...)` statement."""
-        speller, results = self.speller, []
-        for type, pieces in function.results:
-            views = [self._either(cases, lambda terms: speller.text(terms[0])) for cases in pieces]
-            results.append(
-                speller.call(
-                    "", "Result", speller.text(type), **({"pieces": text.tuple_of(views)} if views else {})
-                )
+        speller, kernel = self.speller, function.launch.kernel
+        results = map(self._result, kernel.results, function.results)
+        options = {"terms": speller.text(function.terms)} if function.terms else {}
+        if function.statistics:
+            options["statistics"] = text.bracketed(
+                "[", map(self._result, kernel.statistics, function.statistics), "]"
             )
-        options = {key: speller.text(term) for key, term in function.options.items()}
         if function.votes:
             options["votes"] = self._condition(function.votes[0].conditions)
         arguments = Text(function.launch.function), inputs, text.bracketed("[", results, "]")
         return speller.call("", "Call", *arguments, **options, **more).affixed("return ")
+
+    def _result(self, result: Result, fields: Mapping[str, Sequence[Sequence[_Guarded]]]) -> Text:
+        keywords = {
+            key: text.tuple_of(list(map(self._given, fields[key])))
+            for key in ("pieces", "terms")
+            if fields[key]
+        }
+        if result.reduction and result.reduction.combine != "sum":
+            keywords["combine"] = text.literal(result.reduction.combine)
+        if fields["peak"]:
+            keywords["peak"] = self._given(fields["peak"][0])
+        return self.speller.call("", "Result", self._given(fields["meta"][0]), **keywords)
+
+    def _given(self, cases: Sequence[_Guarded]) -> Text:
+        return self._either(cases, lambda terms: self.speller.text(terms[0]))
 
     def _statement(self, statement: Statement) -> Text:
         if statement.value is None:
@@ -247,7 +276,7 @@ class _Writer:
         def spelled(terms: Sequence[Term]) -> Text:
             if given.role is Role.FAST:
                 return speller.call(
-                    "meta", "narrowest_bits", *(speller.text(type) for type, _ in function.results)
+                    "meta", "narrowest_bits", *(self._given(result["meta"][0]) for result in function.results)
                 )
             if given.role is Role.FLAG:
                 return speller.condition([(terms[0], terms[0].node.code is not Code.IS_NONE)])

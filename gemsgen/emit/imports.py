@@ -15,9 +15,9 @@ _RUNTIME = {
     "lang": ("libdevice", "tl", "triton"),
     "planning.call": ("Call", "Load", "Result", "Scalar", "incoming"),
     "planning.definition": ("Definition", "Gradient", "Parameter"),
-    "schedules": ("random_numbers",),
+    "schedules": ("random_numbers", "reduced"),
     "schedules.access": ("load",),
-    "shapes": ("meta", "views"),
+    "shapes": ("meta", "reductions", "views"),
     "special": tuple(_SPECIAL.split()),
 }
 _ALIASES = {"fn": "functions"}

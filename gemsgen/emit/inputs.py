@@ -66,7 +66,9 @@ class Inputs:
                 self._representatives.setdefault(self._types.dtype_class(type), type)
 
     def of(self, node: Node) -> Input:
-        """The input for a LOAD or a SCALAR node."""
+        """The input for a LOAD, a REDUCE or a SCALAR node."""
+        if node.code is Code.REDUCE:
+            return Input(Role.LOAD, node.args[0])
         source, step = node.args
         if node.code is Code.SCALAR:
             return Input(Role.SCALAR, source, self._representative(step))

@@ -19,6 +19,7 @@ from .triton_expressions import TritonSpeller, inputs_of
 
 # The most steps that a `return` of several values computes inline; with more, each value gets a variable.
 _MOST_RETURNED_STEPS = 3
+_READS = (Code.LOAD, Code.REDUCE)
 
 
 class Body:
@@ -28,14 +29,18 @@ class Body:
         """Plans the statements. `safe` gives guards under which some nodes can run even if not needed."""
         self._program, self._kernel, self._inputs = program, kernel, inputs
         self.guards = guards(((value, ALWAYS) for value in kernel.values), on_device=True, safe=safe)
-        # The terms of a sum can cancel, so they get no cheaper forms.
-        self._cheaper = set() if kernel.terms else precision.forgiving(program.types, kernel.values)
+        # The terms of a gradient can cancel, so they get no cheaper forms.
+        results = [piece.value for result in kernel.results for piece in result.pieces]
+        self._cheaper = precision.forgiving(program.types, results) if kernel is program.forward else set()
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         chosen = self._variables(placed)
         sequencer = Sequencer(placed, chosen, _is_leaf)
         for node in sorted(chosen.nodes, key=lambda node: (node.code is not Code.LOAD, self._position(node))):
-            if placed[node] == ALWAYS and (node not in kernel.values or node in program.names.own):
+            is_returned = (
+                node in kernel.values and node not in program.names.own and node.code is not Code.LOAD
+            )
+            if placed[node] == ALWAYS and not is_returned:
                 sequencer.term(node)
         self._returned = [sequencer.term(value) for value in kernel.values]
         self._block = arranged(sequencer.statements)
@@ -80,10 +85,10 @@ class Body:
     def _inherited_names(self, names: Mapping[Input, str]) -> dict[Node, str]:
         """The variables that take over a parameter's name.
 
-        Those are the loads, and the steps that the host computes for a number and the kernel for a tensor,
+        Those are the loads and the reductions, and the steps that the host computes for a number and the kernel for a tensor,
         as in `if not X_IS_SCALAR: rest = 1 - x`.
         """
-        found = {node: names[self._inputs.of(node)] for node in self.guards if node.code is Code.LOAD}
+        found = {node: names[self._inputs.of(node)] for node in self.guards if node.code in _READS}
         scalars = [node for node in self.guards if node.code is Code.SCALAR and not node.is_literal]
         reads = Counter(map(self._inputs.of, scalars))
         uses = Counter([*self._kernel.values, *(arg for node in self.guards for arg in node.args)])
@@ -105,7 +110,7 @@ class Body:
 
         def is_kept(node: Node) -> bool:
             is_named = node in names.own or (gradient_of.get(node) in names.own and node not in subtotals)
-            return node.code is Code.LOAD or (is_named and node.code is not Code.SCALAR)
+            return node.code in _READS or (is_named and node.code is not Code.SCALAR)
 
         def repeats(node: Node) -> int:
             is_operator = node.code is Code.PRIMITIVE and (

@@ -82,7 +82,7 @@ def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[
     ]
     host = bind.Bind(program, launches[0], launches[1] if launches[1:] else None)
     namer = Namer([*imports.RESERVED, *names])
-    nodes = (*program.parameters, *(program.backward.grads if program.backward else ()))
+    nodes = (*program.parameters, *(program.backward.parameters if program.backward else ()))
     parameters = {node: namer.fresh(describer.name(node)) for node in nodes}
     functions = [body.lines(name, describer, used) for name, body in zip(names, bodies, strict=False)]
     functions.append(host.lines(parameters, inputs, describer, used))
@@ -110,7 +110,7 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
     names = [parameter.name for parameter in spec.parameters]
     first = [parameter.can_be_tensor for parameter in spec.parameters].index(True)
     results = program.forward.results
-    has_cat = any(piece.view for piece in program.forward.pieces) and program.forward.terms is None
+    has_cat = any(piece.view for result in results for piece in result.pieces)
     facts = {
         "results": (len(results), 1),
         "pieces": (tuple(len(result.pieces) for result in results) if has_cat else (), ()),
@@ -118,6 +118,9 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
         "takes_numbers": (spec.takes_numbers, False),
         "targets": (tuple(name and names.index(name) for name in spec.mutates) or (first,), (0,)),
         "returned": (spec.returned, 0),
+        "reduces": (bool(program.forward.statistics), False),
+        "saves": (program.backward.saved if program.backward else (), ()),
+        "saves_results": (tuple(program.backward.saved_results) if program.backward else (), ()),
     }
     fields = {"parameters": text.bracketed("[", map(_parameter, parameters), "]"), "bind": Text("bind")}
     if program.backward:
@@ -136,6 +139,7 @@ def _gradient(gradient: Gradient) -> Text:
         "reads": (gradient.reads, ()),
         "fed_by": (gradient.fed_by, (0,)),
         "lacking": (gradient.lacking, ""),
+        "same_as": (gradient.same_as, ""),
     }
     return text.call("Gradient", literal(gradient.of), **_unusual(facts))
 
@@ -165,11 +169,16 @@ def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:
     """Raises if the op's `torch.library` schema would have more arguments than PyTorch allows.
 
     This counts as the runtime's `LibraryOp` does: a slot for each kind of value that a parameter takes, and
-    one for the digest. The backward op adds one for each incoming gradient, and two for `wide` and `wanted`.
+    one for the digest. The backward op adds one for each incoming gradient and for each tensor that is saved,
+    and two for `wide` and `wanted`.
     """
-    slots = 1 + (len(program.backward.grads) + 2 if program.backward else 0)
+    slots = 1 + (len(backward.parameters) + len(backward.saved) + 2 if (backward := program.backward) else 0)
     for parameter in parameters:
-        kinds = {name if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
+        kinds = {
+            name if name in ("Tensor", "Sequence[int]", "dtype") else "Scalar"
+            for name in parameter.types
+            if name != "None"
+        }
         kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
         slots += len(kinds)
     if slots > MAX_SLOTS:

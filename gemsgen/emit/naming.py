@@ -32,12 +32,22 @@ _OPERATORS = {
     "bitwise_and": ("and", "mask"),
     "bitwise_or": ("or", "mask"),
 }
+_COMBINED = {"amax": "max", "amin": "min", "checked": "valid"}
 _FACTORS = {0.5: "half", 2: "twice"}
 _LOGIC = {Code.AND: "and", Code.OR: "or"}
-_PASSED_ON = (Code.CONVERT, Code.MARK, Code.SCALAR, Code.SURROGATE)
+_PASSED_ON = (Code.CONVERT, Code.MARK, Code.SCALAR)
+_POSITIONS = (functions.ARANGE, functions.POSITIONS)
 _SIZES = (functions.SHAPE, functions.NUMEL)
 _VIEW_NOUNS = {"of": "viewed", "indexed": "index", "part": "view"}
-_SAME_TENSOR = (functions.COMPLEX_TO_FLOAT, functions.BOOL_TO_LONG, functions.CONTIGUOUS, functions.STORED)
+_VIEWED = dict.fromkeys(("indexed", "narrow", "select"), "{}_slice")
+_VIEWED |= {"gather_source": "{}_rows", "gather_index": "{}_index", "squeezed": "squeezed_{}"}
+_SAME_TENSOR = (
+    functions.COMPLEX_TO_FLOAT,
+    functions.BOOL_TO_LONG,
+    functions.CONTIGUOUS,
+    functions.STORED,
+    functions.WIDENED,
+)
 
 
 class Namer:
@@ -84,12 +94,20 @@ class Describer:
             return name
         if node in self._names.gradient_of and node.code is not Code.LOAD and not node.is_literal:
             return f"grad_{self.name(self._names.gradient_of[node])}"
+        if node in self._names.terms_of and node.code in (Code.PRIMITIVE, Code.SELECT):
+            return f"{self.name(self._names.terms_of[node])}_terms"
         if node.code is Code.PARAMETER:
             return str(node.value).lstrip("_")
         if node.is_constant:
             return _constant(node.value)
-        if node.code is Code.LOAD:
+        if node.code is Code.LOAD or (node.code is Code.REDUCE and node.args[0] is not node.value.statistic):
             return self.source(node.args[0])
+        if node.code is Code.REDUCE:
+            terms = self._words(node.args[1], 2) or _noun(node.args[1])
+            prefix = _COMBINED.get(node.value.combine, node.value.combine)
+            return f"{prefix}_{terms}" if terms.isidentifier() and len(terms) < _LONGEST - 8 else prefix
+        if node in self._names.statistics:
+            return self.name(self._names.statistics[node])
         if node.code in _PASSED_ON or node.value in _SAME_TENSOR or _step(node) in ("bool", "float"):
             return self._words(node.args[0], depth)
         if node.code is Code.CAST:
@@ -99,7 +117,13 @@ class Describer:
             )
         if node.value is functions.VIEW_OF and self._is_of_argument(node):
             return self.source(node)
-        if node.code is Code.CALL and node.value.module == "views" and node.value not in _SIZES:
+        if node.value in _POSITIONS:
+            return "position"
+        if (
+            node.code is Code.CALL
+            and node.value.module in ("views", "reductions")
+            and node.value not in _SIZES
+        ):
             return _VIEW_NOUNS.get(_step(node), _step(node))
         if not depth:
             return ""
@@ -151,13 +175,13 @@ class Describer:
     def _is_of_argument(self, view: Node) -> bool:
         while view.value is functions.VIEW_OF:
             view = view.args[0]
-        return view.code is Code.PARAMETER
+        return view.code is Code.PARAMETER or view in self._names.statistics
 
     def source(self, source: Node) -> str:
         """The name of a tensor that a kernel loads: an argument, or a view of one."""
         if name := self._names.own.get(source):
             return name
-        if source.code is Code.PARAMETER:
+        if source.code is Code.PARAMETER or source in self._names.statistics or source.value in _POSITIONS:
             return self.name(source)
         if source.value is functions.NOISE:
             return "uniform"
@@ -169,7 +193,7 @@ class Describer:
         if _step(view) in ("chunk", "part", "split", "unbind"):
             index = view.args[-1 if _step(view) == "part" else -2]
             return f"{tensor}_part{index.value}"
-        return f"{tensor}_slice" if _step(view) in ("indexed", "narrow", "select") else tensor
+        return _VIEWED.get(_step(view), "{}").format(tensor)
 
     def _summary(self, node: Node) -> str:
         """Names a node by two inputs and its last step: `lr_beta_ratio` for `lr / (1 - beta ** t)`."""

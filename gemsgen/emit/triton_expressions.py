@@ -45,6 +45,11 @@ class TritonSpeller:
                 ("random_numbers", "rand") if argument_of(node.args[0]) == KEY else ("", "load")
             )
             return self._call(module, function, Text(self.inputs.name(self.inputs.of(node))), Text("at"))
+        if node.code is Code.REDUCE:
+            parts = list(map(self.text, term.args[1:]))
+            statistic = Text(self.inputs.name(self.inputs.of(node)))
+            terms = text.tuple_of(parts) if parts[1:] else parts[0]
+            return self._call("reduced", node.value.combine, terms, statistic, Text("at"))
         if node.code is Code.PRIMITIVE:
             return self._primitive(term)
         if node.code is Code.SELECT:
@@ -118,6 +123,8 @@ def inputs_of(types: Types, inputs: Inputs, node: Node) -> Iterator[Input]:
         if not node.is_literal:
             yield inputs.of(node)
         return
+    if node.code is Code.REDUCE:
+        yield inputs.of(node)
     if node.code is Code.SELECT:
         yield from flags_of(node.args[0])
     numbers = _bare_numbers(types, node) if node.code is Code.PRIMITIVE else [None] * len(node.args)

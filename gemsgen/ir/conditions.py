@@ -68,6 +68,17 @@ def narrowed(guard: Guard, condition: Node, wanted: bool) -> Guard:
     return tuple(p if test in p else (*p, test) for p in guard if (condition, not wanted) not in p)
 
 
+def both(a: Guard, b: Guard) -> Guard:
+    """The guard that holds where the two do."""
+    found: list[Path] = []
+    for path in b:
+        own = a
+        for condition, wanted in path:
+            own = narrowed(own, condition, wanted)
+        found += own
+    return merged(found)
+
+
 def merged(paths: Sequence[Path]) -> Guard:
     """Shortens a guard: `(a and b) or (a and not b)` becomes `a`, and so does `a or (a and b)`."""
     kept: dict[frozenset[Test], Path] = {}

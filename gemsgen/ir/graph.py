@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ..errors import Mistake, TooBig
 from ..limits import MAX_BITS, MAX_NODES, MAX_WORK
 from .dtypes import Kind
+from .host_functions import ARANGE, POSITIONS
 
 
 class Code(Enum):
@@ -47,7 +48,9 @@ class Code(Enum):
     JOIN = auto()  # a cat or stack. args: its host layout, and its parts; value: whether they have one shape
     PRIMITIVE = auto()  # value: the Primitive
     MARK = auto()  # passes its arg on; value: a Mark, or the Override that holds an op's `grad` formulas
-    SURROGATE = auto()  # args: what the forward kernel computes, and what is differentiated in its place
+    # Reads the result of a reduction. args: its statistic or a view of that, and the terms of each of its
+    # parts; value: the Reduction
+    REDUCE = auto()
 
 
 class Mark(Enum):
@@ -167,8 +170,10 @@ def either(a: Node, b: Node) -> Bounds:
 
 
 def argument_of(source: Node) -> str:
-    """The parameter that a load reads, through any views."""
+    """The parameter that a load reads, through any views. It is "" for a load of positions."""
     while source.code is not Code.PARAMETER:
+        if source.value in (ARANGE, POSITIONS):
+            return ""
         source = source.args[1 if source.code is Code.SELECT else 0]
     return str(source.value)
 
@@ -206,6 +211,6 @@ def device_nodes(roots: Iterable[Node]) -> list[Node]:
 
 def passed_on(node: Node) -> Node:
     """Looks through conversions and gradient marks to the node that computes the value."""
-    while node.code in (Code.CONVERT, Code.MARK, Code.SURROGATE):
+    while node.code in (Code.CONVERT, Code.MARK):
         node = node.args[0]
     return node

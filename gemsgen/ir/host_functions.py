@@ -21,6 +21,12 @@ def view_function(name: str) -> Function:
     return Function("views", name, reads_shapes=True, keywords=keywords)
 
 
+def reduction_function(name: str) -> Function:
+    """Returns the function of that name in `runtime/shapes/reductions.py`."""
+    keywords = ("number",) if name in ("over", "over_all", "shaped_like", "gradient") else ()
+    return Function("reductions", name, reads_shapes=True, keywords=keywords)
+
+
 # The type of a step
 PROMOTE = Function("meta", "promote")
 PROMOTE_FOR_TENSOR = Function("meta", "promote_for_tensor")
@@ -31,15 +37,27 @@ COMPLEX_TO_FLOAT = Function("meta", "complex_to_float")
 CONTIGUOUS = Function("meta", "contiguous")
 FORMATTED = Function("meta", "formatted", reads_shapes=True)
 STORED = Function("meta", "stored")
-SUM_TYPE = Function("meta", "sum_type")
 GRADIENT_TYPE = Function("meta", "gradient_type")
 NOISE = Function("meta", "noise", reads_shapes=True)
 VIEW_OF = view_function("of")
+WIDENED = reduction_function("widened")
+ARANGE = reduction_function("arange")
+POSITIONS = reduction_function("positions")
+
+# Statistics, and the views that drop and restore their reduced dimensions
+OVER = reduction_function("over")
+OVER_ALL = reduction_function("over_all")
+SHAPED_LIKE = reduction_function("shaped_like")
+GRADIENT_OF = reduction_function("gradient")
+SQUEEZED = reduction_function("squeezed")
+UNSQUEEZED = reduction_function("unsqueezed")
 
 # Dtypes
 DTYPE_OF = Function("meta", "dtype_of")
+FLOATING = Function("meta", "floating")
 KEPT_IN = Function("meta", "kept_in")
 RESULT_TYPE = Function("meta", "result_type")
+TRUTH_DTYPE = reduction_function("truth_dtype")
 FINFO = Function("torch", "finfo")
 IINFO = Function("torch", "iinfo")
 
@@ -47,7 +65,7 @@ IINFO = Function("torch", "iinfo")
 SHAPE = view_function("shape")
 NUMEL = view_function("numel")
 NDIM = Function("meta", "ndim", reads_shapes=True)
-SHARE = Function("meta", "share", reads_shapes=True)
+COUNT = reduction_function("count")
 BELOW_ONE = Function("meta", "below_one")
 FITS = Function("meta", "fits")
 TORCH_IS_FROM = Function("meta", "torch_is_from")
@@ -60,4 +78,5 @@ ACCEPT = Function("meta", "accept")
 ACCEPT_EACH = Function("meta", "accept_each")
 CHECK_SAME_SIZE = Function("meta", "check_same_size")
 CHECK_STORED = Function("meta", "check_stored")
+CHECK_NOT_EMPTY = reduction_function("check_not_empty")
 ABSENT = Function("meta", "absent")

@@ -5,12 +5,33 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from .conditions import ALWAYS, Guard, Path, guards
 from .graph import Graph, Node
 from .types import Types
 
 KEY = "_key"  # the hidden last parameter of an op that draws random numbers: their Philox key
+
+
+class Part(NamedTuple):
+    """The terms of a reduction, or those that one part of a cat gives it, or one use of a statistic."""
+
+    terms: Node  # their type
+    view: Node | None = None  # the view of the statistic that they go to, or None if that is all of it
+    cuts: tuple[Node, ...] = ()  # for a part of a cat: the views that select it from the whole
+    when: Guard = ALWAYS
+    slope: Node | None = None  # the derivative of the statistic by each term, where that is not 1
+
+
+class Reduction(NamedTuple):
+    """The `value` of a REDUCE node."""
+
+    combine: str  # see `runtime/schedules/combining.py`
+    statistic: Node  # the type of its result
+    parts: tuple[Part, ...]
+    dims: Node | None = None
+    peak: Node | None = None  # for "sum_exp" of `x - peak`: the statistic that is the maximum of `x`
 
 
 @dataclass(frozen=True)
@@ -20,27 +41,31 @@ class Piece:
     value: Node
     view: Node | None = None  # the view of the result that it fills, or None if it fills all of it
     when: Guard = ALWAYS  # the options under which the result has this piece
+    terms: Node | None = (
+        None  # in an op with reductions: the value's type before it is reduced to the piece's
+    )
 
 
 @dataclass(frozen=True)
 class Result:
-    """One tensor that a kernel computes: an output of the op, or the gradient of an argument."""
+    """One tensor that a kernel computes: an output of the op, the gradient of an argument, or a statistic."""
 
     name: str
     type: Node  # for a gradient, the argument that it is the gradient of
     pieces: tuple[Piece, ...]
+    reduction: Reduction | None = None  # for a statistic
 
 
 @dataclass(frozen=True)
 class Kernel:
     results: tuple[Result, ...]
-    # For a sum or a gradient: the type of the values before they are summed to the shapes of the results.
+    # For the gradients of an op without reductions: the type of all the values before they are summed.
     terms: Node | None = None
-    is_mean: Node | None = None  # whether each sum is divided by the number of its terms
+    statistics: tuple[Result, ...] = ()  # `statistics.py` adds these, once the kernel is simplified
 
     @property
     def pieces(self) -> list[Piece]:
-        return [piece for result in self.results for piece in result.pieces]
+        return [piece for result in (*self.results, *self.statistics) for piece in result.pieces]
 
     @property
     def values(self) -> list[Node]:
@@ -61,6 +86,7 @@ class Gradient:
     reads: tuple[str, ...]  # the parameters whose elements it needs
     fed_by: tuple[int, ...]  # the positions of the incoming gradients that can reach it
     lacking: str  # a derivative that it needs and that is not implemented, if there is one
+    same_as: str = ""  # an earlier parameter whose gradient has the same values
 
 
 @dataclass(frozen=True)
@@ -68,6 +94,14 @@ class Backward:
     grads: tuple[Node, ...]  # the parameters for the incoming gradients: one for each forward value
     kernel: Kernel
     gradients: tuple[Gradient, ...]
+    # The forward results that it reads, by their positions, each with the parameter that holds it.
+    saved_results: Mapping[int, Node] = field(default_factory=dict)
+    saved: tuple[int, ...] = ()  # the positions of the forward statistics that are worth saving for it
+
+    @property
+    def parameters(self) -> tuple[Node, ...]:
+        """What it takes besides the op's own arguments and the saved statistics."""
+        return (*self.grads, *self.saved_results.values())
 
 
 @dataclass(frozen=True)
@@ -89,6 +123,10 @@ class Names:
     own: dict[Node, str] = field(default_factory=dict)  # the formula's locals, which always get a variable
     hints: dict[Node, str] = field(default_factory=dict)  # used only if the node needs a variable anyway
     gradient_of: dict[Node, Node] = field(default_factory=dict)  # the forward node of each gradient
+    statistics: dict[Node, Node] = field(default_factory=dict)  # the first REDUCE node of each statistic
+    terms_of: dict[Node, Node] = field(
+        default_factory=dict
+    )  # the sum that each of a gradient's terms goes to
 
     _positions: dict[Node, int] = field(default_factory=dict)
 
@@ -106,8 +144,9 @@ class Names:
         for names in (self.own, self.hints):
             for node, name in list(names.items()):
                 names.setdefault(new.get(node, node), name)
-        for node, forward in list(self.gradient_of.items()):
-            self.gradient_of.setdefault(new.get(node, node), forward)
+        for owners in (self.gradient_of, self.terms_of):
+            for node, owner in list(owners.items()):
+                owners.setdefault(new.get(node, node), owner)
 
 
 @dataclass(frozen=True)

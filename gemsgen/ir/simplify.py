@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from . import conversions
+from . import conversions, statistics
 from .conditions import ALWAYS, guards, narrowed
 from .graph import Code, Mark, Node, device_nodes, rewritten
 from .primitives import PRIMITIVES
-from .program import Kernel, Program
+from .program import Backward, Gradient, Kernel, Program
 
 _ABS, _ADD, _DIV, _MUL, _NEG, _SUB = (PRIMITIVES[name] for name in ("abs", "add", "div", "mul", "neg", "sub"))
 
@@ -19,9 +19,9 @@ _Pass = Callable[[Sequence[Node]], Mapping[Node, Node]]
 
 
 def simplified(program: Program) -> Program:
-    def kernel(old: Kernel, is_backward: bool) -> Kernel:
+    def kernel(old: Kernel) -> Kernel:
         passes: list[_Pass] = [
-            lambda values: _unmarked(program, values, is_backward),
+            lambda values: _unmarked(program, values),
             lambda values: _decided(program, values),
             lambda values: conversions.on_loading(
                 program.graph, program.types, values, program.certain_nodes
@@ -33,22 +33,33 @@ def simplified(program: Program) -> Program:
             new = rewrite(old.values)
             program.names.follow(new)
             old = old.rewritten(new)
-        return old
+        return statistics.listed(program, old)
 
-    forward, backward = kernel(program.forward, False), program.backward
-    return replace(
-        program,
-        forward=forward,
-        backward=backward and replace(backward, kernel=kernel(backward.kernel, True)),
-    )
+    forward, backward = kernel(program.forward), program.backward
+    if backward:
+        backward = replace(backward, kernel=kernel(backward.kernel))
+        backward = replace(backward, gradients=_shared(backward), saved=statistics.saved(forward, backward))
+    return replace(program, forward=forward, backward=backward)
 
 
-def _unmarked(program: Program, values: Sequence[Node], is_backward: bool) -> Mapping[Node, Node]:
+def _shared(backward: Backward) -> tuple[Gradient, ...]:
+    """Notes the gradients that are the same as an earlier one, as those of `x` and `y` are in `x + y`."""
+    first: dict[object, str] = {}
+    found = []
+    for gradient, result in zip(backward.gradients, backward.kernel.results, strict=True):
+        is_plain = not any(piece.view or piece.value.is_literal for piece in result.pieces)
+        owner = first.setdefault((result.pieces, gradient.fed_by), gradient.of) if is_plain else gradient.of
+        found.append(gradient if owner == gradient.of else replace(gradient, same_as=owner))
+    return tuple(found)
+
+
+def _unmarked(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
     """Removes the nodes that only autodiff needed. A `detach` stays, as the eager fallback needs it."""
 
     def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.code is Code.SURROGATE:
-            return args[is_backward]
+        if node.code is Code.REDUCE:
+            plain = node.value._replace(parts=tuple(part._replace(slope=None) for part in node.value.parts))
+            return program.graph.node(Code.REDUCE, *args, value=plain, compute=node.compute)
         if node.code is Code.MARK and node.value is not Mark.DETACH:
             return args[0]
         if node.code is Code.SELECT and args[1] is args[2]:

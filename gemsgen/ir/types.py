@@ -21,7 +21,7 @@ _RAISING = {Kind.FLOATING: functions.INT_TO_FLOAT, Kind.INTEGRAL: functions.BOOL
 
 class Types:
     def __init__(self, host: Host) -> None:
-        self._host = host
+        self.host, self.graph = host, host.graph
         self._promotions = Promotions()
         self._operands: dict[Node, Operand] = {}
         self._classes_of_dtypes: dict[Node, DtypeClass] = {}
@@ -29,6 +29,8 @@ class Types:
         # They are the bits of an integer, by node number, because these sets grow along a chain of steps.
         self._covers: dict[Node, int] = {}
         self.tensors: set[Node] = set()  # the parameters that can be tensors, and views of them
+        self._statistics: dict[Node, tuple[Node, Node | None, object]] = {}  # the terms of each, and how
+        self.dtype_parameters: set[Node] = set()
         self.gradient: Node | None = None  # the type of every step that a gradient takes part in
 
     # What is known of a type
@@ -58,7 +60,7 @@ class Types:
     def compute(self, type: Node) -> Node:
         """Returns the node that tells a kernel the dtype to compute in: a constant if known, else `type`."""
         constant = self.dtype_class(type).constant
-        return self._host.constant(constant) if constant else type
+        return self.host.constant(constant) if constant else type
 
     def have_one_dtype(self, a: Node, b: Node) -> bool:
         return self.dtype_class(a) is self.dtype_class(b)
@@ -109,17 +111,28 @@ class Types:
 
     def view(self, type: Node, view: Node, has_dims: bool = False) -> Node:
         """Returns the type of a view of `type`. `has_dims` says that the view cannot be 0-dim."""
-        result = self._host.call(functions.VIEW_OF, type, view, bounds=type.bounds)
+        result = self.host.call(functions.VIEW_OF, type, view, bounds=type.bounds)
         self.tensors.add(result)
         rank = None if has_dims else frozenset([result])
         self._operands.setdefault(result, promotion.with_rank(self._operand(type), rank))
         return result
 
     def noise(self, key: Node, like: Node, stream: int) -> Node:
-        result = self._host.call(functions.NOISE, key, like, self._host.constant(stream), bounds=FLOAT)
+        result = self.host.call(functions.NOISE, key, like, self.host.constant(stream), bounds=FLOAT)
         self.tensors.add(result)
         self._operands[result] = Operand(self._promotions.constant(dtypes.FLOAT32), self._operand(like).rank)
         return result
+
+    def positions(self, source: Node) -> Node:
+        """Registers a tensor of positions, which are int32 or int64."""
+        self.tensors.add(source)
+        rank = None if source.value is functions.ARANGE else self._operand(source.args[0]).rank
+        self._operands[source] = Operand(self._promotions.unrelated(source, Kind.INTEGRAL), rank)
+        return source
+
+    def declare_dtype(self, parameter: Node) -> None:
+        self.dtype_parameters.add(parameter)
+        self._classes_of_dtypes[parameter] = self._promotions.unrelated(parameter, Kind.BOOL)
 
     # Steps
 
@@ -131,6 +144,7 @@ class Types:
         types = list(dict.fromkeys(types))
         if self.gradient is not None and self.gradient in types:
             return self.gradient
+        types = [type for i, type in enumerate(types) if not self._adds_nothing(type, to=types[:i])]
         tensors = [type for type in types if self.can_be_tensor(type)]
         numbers = {type.bounds for type in types if type not in tensors}
         if (
@@ -153,19 +167,17 @@ class Types:
                     first = next(filter(self.can_be_tensor, types))
                     if first is candidate or len(self.tensors) == 1:
                         return candidate
-                    result = self._host.call(function, first, candidate, bounds=candidate.bounds)
+                    result = self.host.call(function, first, candidate, bounds=candidate.bounds)
                     return self._step(result, self._operand(candidate), [candidate])
         low = max(low, self._promotions.lowest(operand.dtype))
-        result = self._host.call(
-            function, *types, bounds=(low, max(low, *(type.bounds[1] for type in types)))
-        )
+        result = self.host.call(function, *types, bounds=(low, max(low, *(type.bounds[1] for type in types))))
         return self._step(result, operand, types)
 
     def raised(self, type: Node, kind: Kind) -> Node:
         """The same type, raised to a float if `kind` is FLOATING, or from bool to int64 if INTEGRAL."""
         if self.lowest(type) >= kind:
             return type
-        result = self._host.call(_RAISING[kind], type, bounds=(kind, max(kind, type.bounds[1])))
+        result = self.host.call(_RAISING[kind], type, bounds=(kind, max(kind, type.bounds[1])))
         return self._step(result, self._promotions.raised(self._operand(type), kind), [type])
 
     def complex_to_float(self, type: Node) -> Node:
@@ -177,12 +189,12 @@ class Types:
             (own.dtype, "real"), min(self.lowest(type), Kind.FLOATING), own.dtype.can_be_number
         )
         return self._step(
-            self._host.call(functions.COMPLEX_TO_FLOAT, type, bounds=bounds), Operand(dtype, own.rank)
+            self.host.call(functions.COMPLEX_TO_FLOAT, type, bounds=bounds), Operand(dtype, own.rank)
         )
 
     def with_dtype(self, dtype: Node, shaped_by: Sequence[Node]) -> Node:
         """The type of a step on `shaped_by` whose result has the given dtype."""
-        result = self._host.call(functions.ELEMENTWISE, dtype, *shaped_by, bounds=dtype.bounds)
+        result = self.host.call(functions.ELEMENTWISE, dtype, *shaped_by, bounds=dtype.bounds)
         rank = promotion.rank_of([self._operand(type) for type in shaped_by])
         return self._step(
             result, Operand(self._classes_of_dtypes.get(dtype) or self.dtype_class(dtype), rank)
@@ -190,50 +202,64 @@ class Types:
 
     def broadcast(self, type: Node, shaped_by: Sequence[Node]) -> Node:
         """Returns `type` broadcast with operands that have no say in the dtype, such as a condition."""
-        comparison = self.with_dtype(self._host.constant(dtypes.BOOL), [type])
+        comparison = self.with_dtype(self.host.constant(dtypes.BOOL), [type])
         if all(each in (type, comparison) or not self.can_be_tensor(each) for each in shaped_by):
             if not self.dtype_class(type).can_be_number:
                 return type
-        result = self._host.call(functions.ELEMENTWISE, self.dtype_of(type), *shaped_by, bounds=type.bounds)
+        result = self.host.call(functions.ELEMENTWISE, self.dtype_of(type), *shaped_by, bounds=type.bounds)
         rank = promotion.rank_of([self._operand(each) for each in shaped_by])
         return self._step(result, self._as_tensor(type, rank), [type])
 
     def formatted(self, type: Node, memory_format: Node) -> Node:
-        if memory_format is self._host.none:
+        if memory_format is self.host.none:
             return type
         if memory_format.value == "torch.contiguous_format":
-            result = self._host.call(functions.CONTIGUOUS, type, bounds=type.bounds)
+            result = self.host.call(functions.CONTIGUOUS, type, bounds=type.bounds)
         else:
-            result = self._host.call(functions.FORMATTED, type, memory_format, bounds=type.bounds)
+            result = self.host.call(functions.FORMATTED, type, memory_format, bounds=type.bounds)
         return self._step(result, self._as_tensor(type, self._operand(type).rank), [type])
 
-    def sum_type(self, type: Node, *options: Node) -> Node:
-        bounds = (max(type.bounds[0], Kind.INTEGRAL), max(type.bounds[1], Kind.INTEGRAL))
-        result = self._host.call(functions.SUM_TYPE, type, *options, bounds=bounds)
+    def widened(self, type: Node) -> Node:
+        """The type in which a sum or a product takes its terms: int64, unless they are floats."""
         if self.lowest(type) >= Kind.FLOATING:
-            return self._step(result, self._as_tensor(type, frozenset([result])))
-        dtype = self._promotions.unrelated((self.dtype_class(type), "sum"), bounds[0])
-        return self._step(result, Operand(dtype, frozenset([result])))
+            return type
+        bounds = (max(type.bounds[0], Kind.INTEGRAL), max(type.bounds[1], Kind.INTEGRAL))
+        result = self.host.call(functions.WIDENED, type, bounds=bounds)
+        if bounds == INTEGER:
+            dtype = self._promotions.constant(dtypes.BY_NAME["int64"])
+        else:
+            dtype = self._promotions.unrelated((self.dtype_class(type), "widened"), bounds[0])
+        return self._step(result, Operand(dtype, self._operand(type).rank))
+
+    def statistic(self, terms: Node, dims: Node | None, number: int, is_reduced: bool) -> Node:
+        """The type of the op's statistic `number`, over `dims`, or over all the terms if that is None."""
+        function = functions.OVER if dims else functions.OVER_ALL if is_reduced else functions.SHAPED_LIKE
+        options = *([dims] if dims else []), self.host.constant(number)
+        result = self.host.call(function, terms, *options, bounds=terms.bounds)
+        self.tensors.add(result)
+        self._statistics[result] = terms, dims, function
+        rank = frozenset() if function is functions.OVER_ALL else self._operand(terms).rank
+        return self._step(result, self._as_tensor(terms, rank))
 
     def whole(self, layout: Node, parts: Sequence[Node]) -> Node:
         """The type of a cat of `parts`."""
         bounds = (max(part.bounds[0] for part in parts), max(part.bounds[1] for part in parts))
         operand = self._promotions.joined([self._as_tensor(part, None) for part in parts])
-        return self._step(self._host.attribute(layout, "whole", bounds), operand)
+        return self._step(self.host.attribute(layout, "whole", bounds), operand)
 
     def stored(self, target: Node, value: Node) -> Node:
         """The type of `target` after an operation in place."""
-        result = self._host.call(functions.STORED, target, value, bounds=either(target, value))
+        result = self.host.call(functions.STORED, target, value, bounds=either(target, value))
         own = self._operand(target)
         return self._step(result, self._operand(result) if own.dtype.can_be_number else own)
 
     def select(self, condition: Node, a: Node, b: Node) -> Node:
         """The type of a conditional."""
-        result = self._host.select(condition, a, b)
+        result = self.host.select(condition, a, b)
         # For two cats, choose between their layouts, which `bind` needs anyway, and take the type from that.
         if result.code is Code.SELECT and _is_whole(a) and _is_whole(b):
-            layout = self._host.select(condition, a.args[0], b.args[0])
-            return self._step(self._host.attribute(layout, "whole", result.bounds), self._operand(result))
+            layout = self.host.select(condition, a.args[0], b.args[0])
+            return self._step(self.host.attribute(layout, "whole", result.bounds), self._operand(result))
         if a in self._covers and b in self._covers and result not in self._covers:
             self._covers[result] = (self._covers[a] | _bit(a)) & (self._covers[b] | _bit(b))
         elif a in self.tensors and b in self.tensors:
@@ -247,9 +273,9 @@ class Types:
 
     def dtype_of(self, type: Node) -> Node:
         if type in self._covers:
-            dtype = self._host.attribute(type, "dtype", type.bounds)
+            dtype = self.host.attribute(type, "dtype", type.bounds)
         else:
-            dtype = self._host.call(functions.DTYPE_OF, type, bounds=type.bounds)
+            dtype = self.host.call(functions.DTYPE_OF, type, bounds=type.bounds)
         self._classes_of_dtypes[dtype] = self._promotions.as_tensor(self.dtype_class(type))
         return dtype
 
@@ -278,6 +304,16 @@ class Types:
             self._promotions.raised(operand, max(number.bounds[0] for number in numbers))
             if numbers
             else operand
+        )
+
+    def _adds_nothing(self, type: Node, to: Sequence[Node]) -> bool:
+        """Whether `type` is a statistic, and promoting with it leaves the types `to` as they are."""
+        if type not in self._statistics:
+            return False
+        terms = self._statistics[type][0]
+        is_alike = (self._statistics.get(other) == self._statistics[type] for other in to)
+        return any(is_alike) or any(
+            other is terms or self._covers.get(other, 0) & _bit(terms) for other in to
         )
 
     def _is_unchanged(self, type: Node, by: Sequence[Node]) -> bool:

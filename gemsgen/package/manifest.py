@@ -35,7 +35,7 @@ class Entry:
     domain: Mapping[str, tuple[float, float]]
     tolerance: Tolerance
     outputs: int
-    summed: bool
+    summed: bool  # the formula has a reduction
     mutates: tuple[str, ...] = ()
     foreach: bool = False
     random: bool = False

@@ -34,7 +34,7 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
             imported |= module.runtime
             forward = program.forward
             entries.append(
-                manifest.entry(spec, len(forward.results), bool(forward.terms), bool(program.draws))
+                manifest.entry(spec, len(forward.results), bool(forward.statistics), bool(program.draws))
             )
     files["__init__.py"] = templates.render("__init__.py.jinja")
     files["_kernels/__init__.py"] = templates.render("kernels_init.py.jinja")
@@ -80,6 +80,7 @@ def _stubs(ops: list[manifest.Entry]) -> str:
             for line in _stub(op, name, form).lines()
         ],
         math=any(text.needs_math(parameter.default) for parameter in parameters),
+        types={name for parameter in parameters for name in parameter.types},
         literal=any(parameter.choices for parameter in parameters),
     )
 

@@ -13,7 +13,7 @@ from ..errors import Mistake, Origin, unknown
 from ..limits import MAX_PARAMETERS
 from .formula import NAMESPACES, parse_python, stripped_lines
 
-TYPES = ("Tensor", "Scalar", "float", "int", "bool", "None")
+TYPES = ("Tensor", "Scalar", "float", "int", "bool", "Sequence[int]", "dtype", "None")
 REQUIRED: Any = ...  # the default of a parameter that has none
 _DEFAULT_TYPES = {
     "Scalar": (bool, int, float),
@@ -22,6 +22,7 @@ _DEFAULT_TYPES = {
     "bool": (bool,),
     "None": (type(None),),
 }
+_SEQUENCES = ("list[int]", "List[int]", "tuple[int, ...]", "Tuple[int, ...]", "Size")
 MEMORY_FORMATS = ("preserve_format", "contiguous_format", "channels_last", "channels_last_3d")
 _WHOLE_HEADER = re.compile(r"(?:def +)?\w*+ *\((.*)\) *(?:->[^()\n]*|:)?", re.DOTALL)
 
@@ -154,6 +155,7 @@ def _annotation(node: ast.expr) -> tuple[list[str], list[Any]]:
             elements = inner.elts if isinstance(inner, ast.Tuple) and inner.elts else [inner]
             return [], [_constant(element) for element in elements]
     name = ast.unparse(node).removeprefix("torch.")
+    name = "Sequence[int]" if name in _SEQUENCES else name
     if name == "str":
         raise Mistake("list the strings that it can be, as in Literal['none', 'tanh']")
     if name not in TYPES:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -14,18 +14,20 @@ from ..ir.dtypes import DType, Kind
 from ..ir.graph import ANY, BOOLEAN, FLOAT, INTEGER, Bounds, Code, Conversion, Graph, Mark, Node, argument_of
 from ..ir.host import Host
 from ..ir.primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
-from ..ir.program import KEY, Check, Names
-from ..ir.scalars import EQUAL, Operator, ScalarFunction
+from ..ir.program import KEY, Check, Names, Reduction
+from ..ir.scalars import EQUAL, OPERATORS, Operator, ScalarFunction
+from ..ir.shapes import Shapes
 from ..ir.types import Types
 from ..limits import MAX_CONDITIONS
 from ..spec.signature import Parameter
-from .values import Value
+from .values import Reduced, Value
 
-SUM_COMES_LAST = (
-    "a sum has to be the formula's last step, but for scaling, negating or casting it, or a sum or mean"
-    " of all of it; apply the rest to the op's result"
-)
-_SCALAR_BOUNDS: dict[str, Bounds] = {"bool": BOOLEAN, "int": INTEGER, "float": FLOAT}
+_SCALAR_BOUNDS: dict[str, Bounds] = {
+    "bool": BOOLEAN,
+    "int": INTEGER,
+    "float": FLOAT,
+    "Sequence[int]": INTEGER,
+}
 
 
 class Builder:
@@ -33,12 +35,15 @@ class Builder:
         self.graph = Graph()
         self.host = Host(self.graph)
         self.types = Types(self.host)
+        self.shapes = Shapes(self.types)
         self.names = Names()
         self.checks: dict[Check, None] = {}
         # The values that each of the op's Literal parameters can have.
         self.choices: dict[Node, tuple[object, ...]] = {}
         self.path: tuple[Node, ...] = ()  # the conditions that hold at the expression being translated
         self.draws: list[tuple[Node, ...]] = []  # the `path` at each place that draws random numbers
+        self.statistics: dict[Hashable, int] = {}  # the number of each, by what it reduces and how
+        self.reduced: list[Reduced] = []
         self.views = 0  # how many views and cats have been made
         self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
         self.broadcasting = ""  # the op being inlined, if its `promotion` broadcasts its arguments together
@@ -67,6 +72,8 @@ class Builder:
                 values[parameter.name] = replace(self.scalar(node), is_none=is_none)
                 if options := parameter.options:
                     self.choices[node] = options
+                if "dtype" in parameter.types:
+                    self.types.declare_dtype(node)
         self.types.declare(can_be_number)
         self._all_scalars = self.host.is_scalar(*can_be_number)
         return values
@@ -74,6 +81,9 @@ class Builder:
     def scalar(self, node: Node) -> Value:
         is_none = self.host.constant(node.is_constant and node.value is None)
         return Value(self.host.true, node, None, node, is_none)
+
+    def constant(self, value: object) -> Value:
+        return self.scalar(self.host.constant(value))
 
     def load(self, node: Node) -> Value:
         device = self.graph.node(Code.LOAD, node)
@@ -197,8 +207,6 @@ class Builder:
 
     def convert(self, value: Value, type: Node) -> Node:
         """The value on the device, in the dtype in which a step of `type` is computed."""
-        if value.terms is not None:
-            raise Mistake(SUM_COMES_LAST)
         types, device, compute = self.types, value.device, self.types.compute(type)
         if device is not None and not (device.compute and types.have_one_dtype(device.compute, type)):
             conversion = Conversion(self._as_tensor(value).type, type)
@@ -248,6 +256,16 @@ class Builder:
             type = types.broadcast(type, [arg.type for arg in args])
         result = self.tensor(node, type)
         return self.marked(result, Mark.NO_DERIVATIVE) if primitive.detached else result
+
+    def step(self, name: str, *args: Value | float) -> Value:
+        """Applies the primitive of that name. An operand can be a plain number."""
+        return self.primitive(
+            PRIMITIVES[name], [a if isinstance(a, Value) else self.constant(a) for a in args]
+        )
+
+    def operator_on_host(self, name: str, value: Value, number: float) -> Value:
+        (operator,) = (each for each in OPERATORS.values() if each.name == name)
+        return self.scalar(self.host.apply(operator, [self.on_host(value, name), self.host.constant(number)]))
 
     def operator(
         self,
@@ -301,26 +319,6 @@ class Builder:
             second = b()
         return self.select(condition, first, second)
 
-    def _select_sum(self, condition: Node, a: Value, b: Value) -> Value:
-        """Builds a conditional with a sum in an arm. A plain arm counts as a sum over no dimensions."""
-        host, types = self.host, self.types
-        a, b = (arm if arm.terms else self.materialize(arm) for arm in (a, b))
-
-        def pick(x: Node | None, y: Node | None, default: object) -> Node | None:
-            absent = host.constant(default)
-            return host.select(condition, x or absent, y or absent) if x or y else None
-
-        assert a.device and b.device
-        type = types.select(condition, a.type, b.type)
-        return replace(
-            self.tensor(host.select(condition, a.device, b.device, types.compute(type)), type),
-            terms=host.select(condition, a.terms or a.type, b.terms or b.type),
-            with_summed_dims=pick(a.with_summed_dims, b.with_summed_dims, None),
-            is_mean=pick(a.is_mean, b.is_mean, False),
-            recast=a.recast or b.recast,
-            scaled=a.scaled or b.scaled,
-        )
-
     def _or_absent(self, condition: Node, tensor: Value) -> Node:
         """Builds `tensor if condition else None`. A call that takes the None and then uses it raises."""
         present = self.materialize(tensor).device
@@ -334,8 +332,6 @@ class Builder:
         def pick(x: Node | None, y: Node | None) -> Node | None:
             return host.select(condition, x, y) if x and y else x or y
 
-        if a.terms or b.terms:
-            return self._select_sum(condition, a, b)
         if self._are_views_of_one_tensor(a, b):  # then the host can choose, and the kernel has one load
             return self.load(types.select(condition, a.type, b.type))
         type = types.select(condition, a.type, b.type)
@@ -385,7 +381,7 @@ class Builder:
     def cast(self, value: Value, dtype: Node, like: Node | None = None) -> Value:
         """Rounds the value to `dtype`. `like` is an existing type of that dtype for the result to reuse."""
         type = like or self.types.with_dtype(dtype, [value.type])
-        source = value.device if value.is_scalar is self.host.false and not value.terms else None
+        source = value.device if value.is_scalar is self.host.false else None
         if source is None:
             source = self.convert(value, like) if like else self.materialize(value).device
         assert source is not None
@@ -396,7 +392,7 @@ class Builder:
         host, types = self.host, self.types
         self.check(host.call(functions.CHECK_SAME_SIZE, dtype, value.type))
         type = types.with_dtype(dtype, [value.type])
-        source = value.device if value.is_scalar is host.false and not value.terms else None
+        source = value.device if value.is_scalar is host.false else None
         source = source or self.materialize(value).device
         assert source is not None
         node = self.graph.node(
@@ -404,17 +400,19 @@ class Builder:
         )
         return self.marked(self.tensor(node, type), Mark.NO_DERIVATIVE)
 
-    def with_surrogate(self, value: Value, surrogate: Value) -> Value:
-        """Returns a value that computes as `value` does, but is differentiated as `surrogate`."""
-        assert value.device is not None and surrogate.device is not None
-        device = self.graph.node(Code.SURROGATE, value.device, surrogate.device, compute=value.device.compute)
-        return value if value.device is surrogate.device else replace(value, device=device)
+    def reduce(self, reduction: Reduction, terms: Sequence[Node], type: Node) -> Node:
+        """The node that reads a reduction's statistic, in the dtype of `type`."""
+        node = self.graph.node(
+            Code.REDUCE, reduction.statistic, *terms, value=reduction, compute=self.types.compute(type)
+        )
+        self.names.statistics.setdefault(reduction.statistic, node)
+        return node
 
     def marked(self, value: Value, mark: object) -> Value:
         """Wraps the value in a MARK node. `mark` is a Mark that stops its gradient, or an Override."""
         if value.device is None:
             return value
-        inner = value if value.terms or _is_converted(value) else self.materialize(self._as_tensor(value))
+        inner = value if _is_converted(value) else self.materialize(self._as_tensor(value))
         assert inner.device is not None
         device = self.graph.node(Code.MARK, inner.device, value=mark, compute=inner.device.compute)
         type = inner.type if value.is_scalar is self.host.false else value.type

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import Mistake, unknown
-from ..ir import dtypes, scalars
+from ..ir import dtypes, host_functions as functions, scalars
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, Mark, Node, argument_of, passed_on, reachable
 from ..ir.primitives import PRIMITIVES, Primitive, Typing
@@ -17,10 +17,10 @@ from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
-from . import intrinsics, reductions, views
-from .builder import SUM_COMES_LAST, Builder
+from . import gathering, intrinsics, reducing_functions, views
+from .builder import Builder
 from .intrinsics import Intrinsic
-from .values import Override, Value
+from .values import Override, Reduced, Reducing, Value
 
 Values = Value | tuple[Value, ...]
 _Target = Spec | Primitive | Intrinsic
@@ -31,12 +31,24 @@ _SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal"
 _SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma", "psi": "digamma"}
 _SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "swapdims": "transpose"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # torch accepts these spellings too
-_NOT_POINTWISE = """
-all amax amin argmax argmin batch_norm bmm conv1d conv2d cross_entropy cumprod cumsum dot einsum embedding
-flip gather group_norm index_select layer_norm linear log_softmax logsumexp matmul mm norm normalize outer
-pad prod rms_norm roll scatter softmax sort std topk tril triu var
-""".split()
-_FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS
+_FIRST = "compute it first and pass the result to the op"
+_AROUND = "end the op before it, and pass its result to a second op"
+# Torch's functions that a formula cannot have, each with the reason and what to do instead.
+_REFUSED = {
+    name: reason
+    for names, reason in {
+        "batch_norm bmm conv1d conv2d dot einsum embedding flip index_select linear matmul mm outer pad roll"
+        " scatter tril triu": f"is neither pointwise nor a reduction; {_FIRST}",
+        "argsort kthvalue median mode msort nanmedian quantile sort topk": (
+            f"needs a row in order, and a kernel can only reduce it; {_FIRST}, or {_AROUND}"
+        ),
+        "cummax cummin cumprod cumsum logcumsumexp": (
+            f"is a scan, and a kernel can only reduce a row; {_FIRST}, or {_AROUND}"
+        ),
+    }.items()
+    for name in names.split()
+}
+_FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
 _METHODS = intrinsics.METHODS | views.METHODS
 
 
@@ -44,7 +56,7 @@ _METHODS = intrinsics.METHODS | views.METHODS
 class Callee:
     space: str  # how it is spelled: "bare", "method", "torch", "math" or "prims"
     name: str
-    caller: Spec | None  # None for a primitive's derivative, whose names are all primitives
+    caller: Spec | None  # None for one of the compiler's own formulas, whose names are never ops
 
 
 class Ops:
@@ -55,7 +67,7 @@ class Ops:
         builder: Builder,
         own: Mapping[str, Spec],
         built_in: Mapping[str, Spec],
-        evaluate: Callable[[Spec, Formula, Mapping[str, Value]], Values],
+        evaluate: Callable[[Spec | None, Formula, Mapping[str, Value]], Values],
     ) -> None:
         self.builder, self.host, self.types = builder, builder.host, builder.types
         self._own, self._built_in, self._evaluate = own, built_in, evaluate
@@ -98,16 +110,12 @@ class Ops:
                 raise Mistake(f"{plain}() gives several values, so it has no form in place")
             return intrinsics.stored(self.builder, args[0], result)
         target, operands = self._resolve(callee), [*args, *keywords.values()]
-        if any(arg.terms for arg in operands) and not getattr(target, "takes_sum", False):
-            if keywords or self._is_users(callee):
-                raise Mistake(SUM_COMES_LAST)
-            return reductions.scaled(self.builder, callee.name, args)
         if any(arg.items and not arg.host for arg in operands) and not getattr(
             target, "takes_tensors", False
         ):
             raise Mistake(f"{callee.name}() takes no tuple of tensors")
-        if callee.space != "bare" and callee.name in ("max", "min") and not (args[1:] and args[1].device):
-            raise Mistake(f"torch's {callee.name} is a reduction unless it is given two tensors; use clamp")
+        if callee.space != "bare" and callee.name in ("max", "min"):
+            target = reducing_functions.extreme(callee.name, args, keywords) or target
         if callee.space == "method" and callee.name == "where" and len(args) > 1:
             args = [args[1], args[0], *args[2:]]  # x.where(condition, y)
         if isinstance(target, Spec):
@@ -125,12 +133,12 @@ class Ops:
             args = list(self._bind(callee.name, parameters, args, keywords).values())
         if isinstance(target, Primitive):
             return self.builder.primitive(target, args)
+        if isinstance(target.apply, Formula):
+            return self._evaluate(None, target.apply, dict(zip(target.parameters, args, strict=True)))
         return target.apply(self.builder, *args)
 
     def operator(self, name: str, args: Sequence[Value]) -> Value:
         """Applies an operator to tensors. `**` inlines the op `pow`, which multiplies for small exponents."""
-        if any(arg.terms for arg in args):
-            return reductions.scaled(self.builder, name, args)
         if name != "pow":
             return self.builder.primitive(PRIMITIVES[name], args)
         spec = self._built_in[name]
@@ -146,7 +154,7 @@ class Ops:
         if key in self._inlined:
             return self._inlined[key]
         builder = self.builder
-        outer, before = builder.broadcasting, (len(builder.draws), builder.views)
+        outer, before = builder.broadcasting, (len(builder.draws), builder.views, len(builder.reduced))
         self._stack.append(spec)
         self._check(spec, arguments)
         if spec.promotion and sum(parameter.can_be_tensor for parameter in spec.parameters) > 1:
@@ -157,8 +165,8 @@ class Ops:
             # A conditional has no single step to be named after, so it takes the name of the op.
             builder.names.hints.setdefault(passed_on(result.device), spec.name if self._stack else "out")
         builder.broadcasting = outer
-        # Reuse the result only if it made no random numbers or views, which each call needs for itself.
-        if (len(builder.draws), builder.views) == before:
+        # Reuse the result only if it made no random numbers, views or reductions, which each call needs for itself.
+        if (len(builder.draws), builder.views, len(builder.reduced)) == before:
             self._inlined[key] = result
         return result
 
@@ -193,19 +201,20 @@ class Ops:
     def _resolve(self, callee: Callee) -> _Target:
         built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]
         tables: list[Mapping[str, _Target]] = {
+            "private": [*built_in[1:], reducing_functions.PRIVATE],
             "prims": built_in[1:],
             "torch": built_in,
             "bare": [self._visible_own(callee), *built_in],
             "method": [_METHODS, *built_in, self._visible_own(callee)],
-        }[callee.space if callee.caller else "prims"]
+        }[callee.space if callee.caller else "private"]
         for name in (callee.name, _SYNONYMS.get(callee.name, "")):
             for table in tables:
                 if name in table:
                     found = table[name]
                     is_ours = isinstance(found, Spec) and found.is_copy_of(self._built_in.get(name))
                     return _plainest(found, name) if is_ours else found
-        if callee.name in _NOT_POINTWISE:
-            raise Mistake(f"{callee.name} is not pointwise; compute it first and pass the result to the op")
+        if callee.name in _REFUSED:
+            raise Mistake(f"{callee.name} {_REFUSED[callee.name]}")
         if callee.name in ("item", "tolist"):
             raise Mistake(f"{callee.name}() would wait for the GPU; use the tensor itself")
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
@@ -295,7 +304,7 @@ class Ops:
         inner = dict(scope)
         if any(value.device and name not in spec.grad for name, value in scope.items()):
             inner |= {name: self.builder.marked(scope[name], Mark.OVERRIDDEN) for name in spec.grad}
-        views_before = self.builder.views
+        views_before, reduced_before = self.builder.views, len(self.builder.reduced)
         result = self._evaluate(spec, spec.formula, inner)
         if isinstance(result, tuple):
             raise spec.origin.at("grad").error("`grad` needs an op with one output; give each its own op")
@@ -303,15 +312,27 @@ class Ops:
             given = set(reachable(value.device for value in inner.values() if value.device))
             steps = (node for node in reachable(filter(None, [result.device])) if node not in given)
             loads = (node for node in steps if node.code in (Code.LOAD, Code.JOIN))
-            if any(node.code is Code.JOIN or argument_of(node.args[0]) != KEY for node in loads):
+            if any(node.code is Code.JOIN or argument_of(node.args[0]) not in (KEY, "") for node in loads):
                 raise spec.origin.at("grad").error(
                     "`grad` cannot be used with a view; pass the view to the op"
                 )
-        for formula in spec.grad.values() if result.terms else ():
-            for name in formula.free_names():
-                if name.id == "result":
-                    raise formula.error(name, "the gradient of a sum cannot use `result`")
-        return self.builder.marked(result, Override(spec, scope))
+        reduced = self.builder.reduced[reduced_before:]
+        return self.builder.marked(
+            result, Override(spec, scope, self._reducing(result, reduced) if reduced else None)
+        )
+
+    def _reducing(self, result: Value, reduced: Sequence[Reduced]) -> Reducing:
+        """Finds the first reduction that an op makes, under each of its options."""
+        host, terms, view = self.host, result.type, self.host.none
+        for path, own, statistic, dims in reversed(reduced):
+            restored = host.call(functions.UNSQUEEZED, result.type, statistic, dims) if dims else host.none
+            for condition in reversed(path[len(self.builder.path) :]):
+                own, restored = (
+                    self.types.select(condition, own, terms),
+                    host.select(condition, restored, view),
+                )
+            terms, view = own, restored
+        return Reducing(result.type, terms, None if view is host.none else view)
 
     def _promoted(self, spec: Spec, promotion: Promotion, arguments: Mapping[str, Value]) -> list[Value]:
         """The formula's outputs, with the arguments converted to their common dtype first."""
@@ -337,14 +358,14 @@ class Ops:
             else:
                 continue
             scope[name] = replace(value, device=device, type=type, loaded=True)
-        views_before = builder.views
+        views_before, reduced_before = builder.views, len(builder.reduced)
         result = self._formula(spec, scope)
         if bystanders:
             type = types.broadcast(type, [arguments[name].type for name in tensors])
         type = self._result_type(promotion, type)
 
         def finished(value: Value) -> Value:
-            if value.terms:
+            if builder.reduced[reduced_before:]:  # a reduction decides its own dtype and shape
                 return value
             reshaped = builder.views > views_before  # a view or a cat has a shape of its own
             own = types.with_dtype(types.dtype_of(type), [value.type]) if reshaped and value.device else type

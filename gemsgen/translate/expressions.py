@@ -21,9 +21,16 @@ from .callees import Callee, Ops, Values
 from .values import Value
 
 _SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
-_SPACES |= {"math": "math", "prims": "prims", "nn.functional": "torch", "np": "math"}
+_SPACES |= {
+    "math": "math",
+    "prims": "prims",
+    "nn.functional": "torch",
+    "np": "math",
+    "torch.linalg": "linalg",
+}
+_PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
 _REFUSED: dict[type[ast.AST], str] = {
-    ast.MatMult: "a matrix product is not pointwise; compute it first and pass the result to the op",
+    ast.MatMult: "a matrix product is neither pointwise nor a reduction; compute it first and pass the result to the op",
 }
 
 
@@ -215,7 +222,7 @@ class Scope:
         builder, host, value = self.builder, self.host, self._argument(owner)
 
         def number(node: ast.expr | None) -> Node:
-            hint = "; indexing by a tensor is not pointwise, so do it first and pass the result to the op"
+            hint = "; for indexing by a tensor use gather, or do it first and pass the result to the op"
             return self._scalar(node, "an index", hint) if node else host.none
 
         def ends(node: ast.Slice) -> list[Node]:
@@ -266,6 +273,8 @@ class Scope:
             raise Mistake(f"a formula has no module round it; write {name}, and pass that to the op")
         if space is None and name in views.ATTRIBUTES:
             return views.ATTRIBUTES[name](self.builder, self._value(node.value))
+        if space is None and name in _PAIR and len(pair := self._argument(node.value).items) == 2:
+            return pair[_PAIR.index(name)]
         if space is None:
             return intrinsics.attribute(self.builder, self._value(node.value), name)
         known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)
@@ -291,6 +300,7 @@ class Scope:
                 space = "bare"
             case ast.Attribute(value=owner, attr=name):
                 space = self._space(owner) or "method"
+                space, name = ("torch", f"linalg_{name}") if space == "linalg" else (space, name)
                 receiver = [self._value(owner)] if space == "method" else []
             case _:
                 raise Mistake("only a function or a method can be called")

@@ -1,10 +1,10 @@
-"""The functions that are not elementwise arithmetic: casts, sums, random numbers, dtype and shape queries."""
+"""The functions that are not elementwise arithmetic: casts, random numbers, dtype and shape queries."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,20 @@ from ..ir import dtypes, host_functions as functions
 from ..ir.dtypes import DType, Kind
 from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Code, Mark, Node, arms
 from ..ir.primitives import PRIMITIVES
+from ..spec.formula import Formula
 from ..spec.in_place import STORE
-from . import reductions
 from .builder import Builder
 from .values import Value
 
 _NUMBER_TYPES = {each.__name__: each for each in (bool, int, float, complex)}
 _DEVICE = "the op's device"  # the value of `x.device`; an op has one device, so passing it changes nothing
-_DTYPE_CALLS = (functions.DTYPE_OF, functions.KEPT_IN, functions.RESULT_TYPE)
+_DTYPE_CALLS = (
+    functions.DTYPE_OF,
+    functions.FLOATING,
+    functions.KEPT_IN,
+    functions.RESULT_TYPE,
+    functions.TRUTH_DTYPE,
+)
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
@@ -29,11 +35,11 @@ class Intrinsic:
     """A function or a method that the compiler implements itself, and not by a spec or a primitive."""
 
     parameters: tuple[str, ...]
-    apply: Callable[..., Value | tuple[Value, ...]]  # takes the builder, then the arguments
+    # A function that takes the builder and then the arguments, or a formula over the parameters.
+    apply: Callable[..., Value | tuple[Value, ...]] | Formula
     variadic: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
     takes_tensors: bool = False  # an argument can be a tuple of tensors, as for `cat`
-    takes_sum: bool = False  # it can be applied to the result of a sum
 
 
 def attribute(builder: Builder, value: Value, name: str) -> Value:
@@ -45,8 +51,8 @@ def attribute(builder: Builder, value: Value, name: str) -> Value:
         return _dim(builder, value)
     if name == "shape":
         return shape(builder, value)
-    if name in ("is_floating_point", "is_complex") and is_dtype(value.type):
-        return _ask(name, builder, value)
+    if name in ("is_floating_point", "is_complex") and is_dtype(builder, value.type):
+        return ask(name, builder, value)
     if name in _LIMITS and value.type.value in (functions.FINFO, functions.IINFO):
         bounds = INTEGER if name == "bits" else value.type.bounds
         return builder.scalar(builder.host.attribute(value.type, name, bounds))
@@ -79,18 +85,19 @@ def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
     return builder.scalar(host.any_of(map(test, names)))
 
 
-def is_dtype(node: Node) -> bool:
+def is_dtype(builder: Builder, node: Node) -> bool:
     if node.code is Code.SELECT:
-        return all(map(is_dtype, arms(node)))
+        return all(is_dtype(builder, arm) for arm in arms(node))
     is_attribute = node.code is Code.ATTRIBUTE and node.value == "dtype"
-    return is_attribute or node.value in _DTYPE_CALLS or isinstance(node.value, DType)
+    is_given = isinstance(node.value, DType) or node in builder.types.dtype_parameters
+    return is_attribute or is_given or node.value in _DTYPE_CALLS
 
 
 def _dtype(builder: Builder, value: Value) -> Node:
     """Returns a tensor's dtype, or the value itself if that is a dtype."""
     if value.device is not None:
         return builder.types.dtype_of(value.type)
-    if not is_dtype(value.type):
+    if not is_dtype(builder, value.type):
         raise Mistake("expected a dtype, such as torch.float32 or y.dtype")
     return value.type
 
@@ -124,8 +131,8 @@ def _info(function: functions.Function, kind: Kind, builder: Builder, dtype: Val
     return builder.scalar(builder.host.call(function, _dtype(builder, dtype), bounds=(kind, kind)))
 
 
-def _ask(question: str, builder: Builder, value: Value) -> Value:
-    dtype = value.type if is_dtype(value.type) else builder.types.dtype_of(value.type)
+def ask(question: str, builder: Builder, value: Value) -> Value:
+    dtype = value.type if is_dtype(builder, value.type) else builder.types.dtype_of(value.type)
     kind = Kind.COMPLEX if question == "is_complex" else Kind.FLOATING
     low, high = dtype.bounds
     if low == high or not low <= kind <= high:
@@ -159,18 +166,18 @@ def _to(builder: Builder, value: Value, dtype: Value) -> Value:
     wanted = _dtype(builder, dtype)
     if wanted.is_constant and not wanted.value.triton:
         raise Mistake(f"no kernel can compute in {wanted.value.name}")
-    return reductions.cast(builder, value, wanted) if value.terms else builder.cast(value, wanted)
+    return builder.cast(value, wanted)
 
 
 def _moved(builder: Builder, value: Value, device: Value, dtype: Value) -> Value:
     """Implements `Tensor.to`, whose first argument can be a device, a dtype or a tensor."""
     if dtype.is_none is builder.host.true and device.type.value != _DEVICE:
         return _to(builder, value, device)
-    _check_device(builder, device)
+    check_device(builder, device)
     return _to(builder, value, value if dtype.is_none is builder.host.true else dtype)
 
 
-def _check_device(builder: Builder, device: Value) -> None:
+def check_device(builder: Builder, device: Value) -> None:
     if device.is_none is not builder.host.true and device.type.value != _DEVICE:
         raise Mistake("an op runs on the device of its tensors; leave the device out, or write x.device")
 
@@ -184,10 +191,8 @@ def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False
     host, types = builder.host, builder.types
 
     def tensor() -> Value:
-        own = target.type if target.terms else builder.materialize(target).type
+        own = builder.materialize(target).type
         builder.check(host.call(functions.CHECK_STORED, own, value.type, host.constant(any_cast)))
-        if target.terms:
-            return replace(reductions.cast(builder, value, types.dtype_of(own)), recast=value.recast)
         type = types.stored(own, value.type)
         return builder.cast(value, host.call(functions.KEPT_IN, type, bounds=type.bounds), like=type)
 
@@ -200,30 +205,25 @@ def _overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
     def apply(builder: Builder, target: Value, *args: Value) -> Value:
         return stored(builder, target, make(builder, target, *args), any_cast=True)
 
-    return _row(apply, "self", **defaults)
+    return row(apply, "self", **defaults)
 
 
-def _typed(builder: Builder, value: Value, dtype: Value) -> Value:
-    return value if dtype.is_none is builder.host.true else _to(builder, value, dtype)
+def typed(builder: Builder, value: Value, dtype: Value) -> Value:
+    """The value in `dtype`, or as it is if that is None."""
+    return builder.choose(dtype.is_none, lambda: value, lambda: _to(builder, value, dtype))
 
 
 def _as_tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
     """Implements `torch.as_tensor`. A number is rounded to its dtype, and then promotes as a 0-dim tensor."""
     if data.items:
         raise Mistake("a formula makes a tensor only of one number; pass a table to the op as an argument")
-    _check_device(builder, device)
+    check_device(builder, device)
     own = builder.scalar(builder.types.dtype_of(data.type))
     return _to(builder, data, own if dtype.is_none is builder.host.true else dtype)
 
 
 def _tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value:
     return builder.marked(_as_tensor(builder, data, dtype, device), Mark.DETACH)
-
-
-def _reduce(
-    function: Callable[..., Value], builder: Builder, value: Value, dim: Value, keepdim: Value, dtype: Value
-) -> Value:
-    return function(builder, _typed(builder, value, dtype), dim, keepdim)
 
 
 def _uniform(builder: Builder, like: Value) -> Value:
@@ -237,11 +237,7 @@ def _normal(builder: Builder, like: Value) -> Value:
 
     Each 24-bit uniform number is first moved to the middle of its interval, so no quantile is infinite.
     """
-
-    def step(name: str, value: Value, *numbers: float) -> Value:
-        others = (builder.scalar(builder.host.constant(number)) for number in numbers)
-        return builder.primitive(PRIMITIVES[name], [value, *others])
-
+    step = builder.step
     centred = step("add", step("mul", builder.noise(like), 2), 2.0**-24 - 1)
     return step("mul", step("erfinv", centred), math.sqrt(2))
 
@@ -260,13 +256,13 @@ def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
 
     def apply(builder: Builder, value: Value, *args: Value) -> Value:
         *rest, dtype, device = args
-        _check_device(builder, device)
-        return make(builder, _typed(builder, value, dtype), *rest)
+        check_device(builder, device)
+        return make(builder, typed(builder, value, dtype), *rest)
 
-    return _row(apply, "input", *parameters, dtype=None, device=None)
+    return row(apply, "input", *parameters, dtype=None, device=None)
 
 
-def _formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
+def formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
     step = builder.materialize(value)
     assert step.device is not None
     return builder.tensor(
@@ -279,61 +275,52 @@ def _full_like(builder: Builder, value: Value, fill: Value) -> Value:
     return builder.tensor(builder.convert(builder.scalar(builder.on_host(fill, "a fill value")), type), type)
 
 
-def _filled(number: int, builder: Builder, value: Value) -> Value:
+def filled(number: int, builder: Builder, value: Value) -> Value:
     return _full_like(builder, value, builder.scalar(builder.host.constant(number)))
 
 
-def _row(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
+def row(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
     return Intrinsic((*parameters, *defaults), apply, defaults=defaults)
 
 
-def _after_sum(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intrinsic:
-    return replace(_row(apply, *parameters, **defaults), takes_sum=True)
-
-
 FUNCTIONS = {
-    "any": _row(reductions.any_, "input", dim=None, keepdim=False),
-    "as_tensor": _row(_as_tensor, "data", dtype=None, device=None),
-    "bernoulli": _row(_bernoulli, "input", p=None),
-    "clone": _row(_formatted, "input", memory_format=None),
+    "as_tensor": row(_as_tensor, "data", dtype=None, device=None),
+    "bernoulli": row(_bernoulli, "input", p=None),
+    "clone": row(formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
-    "empty_like": _like(partial(_filled, 0)),
-    "finfo": _row(partial(_info, functions.FINFO, Kind.FLOATING), "type"),
+    "empty_like": _like(partial(filled, 0)),
+    "finfo": row(partial(_info, functions.FINFO, Kind.FLOATING), "type"),
     "fits": Intrinsic(("value", "dtype"), _fits),
     "full_like": _like(_full_like, "fill_value"),
-    "iinfo": _row(partial(_info, functions.IINFO, Kind.INTEGRAL), "type"),
-    "is_complex": Intrinsic(("input",), partial(_ask, "is_complex")),
-    "is_floating_point": Intrinsic(("input",), partial(_ask, "is_floating_point")),
+    "iinfo": row(partial(_info, functions.IINFO, Kind.INTEGRAL), "type"),
+    "is_complex": Intrinsic(("input",), partial(ask, "is_complex")),
+    "is_floating_point": Intrinsic(("input",), partial(ask, "is_floating_point")),
     "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),
     "len": Intrinsic(("obj",), _len, takes_tensors=True),
-    "loss_reduction": _row(reductions.loss_reduction, "reduction", size_average=None, reduce=None),
-    "mean": _after_sum(partial(_reduce, reductions.mean), "input", dim=None, keepdim=False, dtype=None),
     "noise_like": _like(Builder.noise),
-    "numel": _row(_numel, "input"),
-    "ones_like": _like(partial(_filled, 1)),
+    "numel": row(_numel, "input"),
+    "ones_like": _like(partial(filled, 1)),
     "rand_like": _like(_uniform),
     "randn_like": _like(_normal),
-    "reduce_loss": _row(reductions.of_loss, "loss", "reduction", size_average=None, reduce=None),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
-    "sum": _after_sum(partial(_reduce, reductions.total), "input", dim=None, keepdim=False, dtype=None),
-    "tensor": _row(_tensor, "data", dtype=None, device=None),
-    "torch_is_from": _row(_torch_is_from, "major", "minor"),
-    "zeros_like": _like(partial(_filled, 0)),
+    "tensor": row(_tensor, "data", dtype=None, device=None),
+    "torch_is_from": row(_torch_is_from, "major", "minor"),
+    "zeros_like": _like(partial(filled, 0)),
 }
 METHODS = {
     "bernoulli_": _overwritten(_bernoulli, p=0.5),
-    "contiguous": _row(_formatted, "self", memory_format="torch.contiguous_format"),
-    "copy_": _row(partial(stored, any_cast=True), "self", "src"),
+    "contiguous": row(formatted, "self", memory_format="torch.contiguous_format"),
+    "copy_": row(partial(stored, any_cast=True), "self", "src"),
     "dim": Intrinsic(("self",), _dim),
-    "fill_": _row(partial(stored, any_cast=True), "self", "value"),
-    "size": _row(_size, "self", dim=None),
-    "to": _after_sum(_moved, "self", device=None, dtype=None),
-    "type": _after_sum(_to, "self", "dtype"),
-    "type_as": _after_sum(_to, "self", "other"),
-    "zero_": _overwritten(partial(_filled, 0)),
-    STORE: _after_sum(stored, "self", "value"),
+    "fill_": row(partial(stored, any_cast=True), "self", "value"),
+    "size": row(_size, "self", dim=None),
+    "to": row(_moved, "self", device=None, dtype=None),
+    "type": row(_to, "self", "dtype"),
+    "type_as": row(_to, "self", "other"),
+    "zero_": _overwritten(partial(filled, 0)),
+    STORE: row(stored, "self", "value"),
     **{
-        (*dtype.aliases, dtype.name)[0]: _after_sum(partial(_cast, dtype), "self")
+        (*dtype.aliases, dtype.name)[0]: row(partial(_cast, dtype), "self")
         for dtype in dtypes.ALL
         if dtype.triton
     },

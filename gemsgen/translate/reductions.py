@@ -1,181 +1,116 @@
-"""The sums that can close a formula. A factor that follows one is applied to each of its terms."""
+"""Builds the nodes of a reduction. Torch's functions are written with these, in `reducing_functions.py`.
+
+The result of a reduction is a *statistic*. Later steps load it as they load an argument, through any views, so
+a formula can go on after a reduction in any way. The runtime decides whether it is ever in memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ..errors import Mistake
-from ..ir import dtypes, host_functions as functions
-from ..ir.dtypes import Kind
-from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Code, Node
-from ..ir.host_functions import view_function
+from ..ir import host_functions as functions
+from ..ir.graph import INTEGER, Code, Mark, Node, passed_on
 from ..ir.primitives import PRIMITIVES
+from ..ir.program import Part, Reduction
 from . import view_pushdown
-from .builder import SUM_COMES_LAST, Builder
-from .values import Value
+from .builder import Builder
+from .values import Reduced, Value
 
-LINEAR = {"mul": "mul", "multiply": "mul", "div": "div", "divide": "div", "true_divide": "div"}
-LINEAR |= {"neg": "neg", "negative": "neg"}
-
-
-def total(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
-    host, types = builder.host, builder.types
-    if value.terms:
-        return _again(builder, value, dim, keepdim, averaged=False)
-    if view_pushdown.is_joined(value):
-        raise Mistake("the result of cat or stack cannot be summed; add up its parts instead")
-    dims, keep = builder.on_host(dim, "dim"), builder.on_host(keepdim, "keepdim")
-    over_all = dims is host.none and keep is host.false
-    type = types.sum_type(value.type, *(() if over_all else (dims, keep)))
-    terms = value.type if value.is_scalar is host.false else builder.materialize(value).type
-    view = None if over_all else host.call(view_function("with_summed_dims"), type, terms, dims)
-    return replace(builder.tensor(builder.convert(value, type), type), terms=terms, with_summed_dims=view)
+_EXP, _SUB = PRIMITIVES["exp"], PRIMITIVES["sub"]
 
 
-def mean(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
-    """Builds a mean. The runtime divides the total, which rounds once; the gradient scales each term."""
-    builder.accept(("floating", "complex"), "mean", [value.type])
-    if value.terms:
-        return _again(builder, value, dim, keepdim, averaged=True)
-    result = replace(total(builder, value, dim, keepdim), is_mean=builder.host.true)
-    dims = [] if dim.is_none is builder.host.true else [builder.on_host(dim, "dim")]
-    return builder.with_surrogate(result, _times(builder, result, _share(builder, value.type, *dims)))
+def statistic(builder: Builder, value: Value, combine: Value, dim: Value, keepdim: Value) -> Value:
+    """Reduces a value, and keeps the reduced dimensions until `finished` drops them.
+
+    `combine` is the name of a way to combine terms, of those in `runtime/schedules/combining.py`.
+    """
+    dims = None if _is_over_all(builder, dim, keepdim) else builder.on_host(dim, "dim")
+    return reduced(builder, value, combine.type.value, dims)
 
 
-def _again(builder: Builder, sums: Value, dim: Value, keepdim: Value, averaged: bool) -> Value:
-    """Builds a reduction of sums, such as `x.sum(-1).mean()`, as one scaled sum of all their terms."""
-    host, one = builder.host, builder.host.constant(1)
-    if dim.is_none is not host.true or keepdim.type is not host.false or sums.type.bounds == BOOLEAN:
-        raise Mistake(SUM_COMES_LAST)
-    _check_linear(builder, sums)
-    count, share = _count(builder, sums.type), _share(builder, sums.type) if averaged else one
-    result = unscaled = replace(sums, type=builder.types.sum_type(sums.type), with_summed_dims=None)
-    # If the first sums were means, the schedule now divides by the number of all the terms.
-    factor = host.select(sums.is_mean or host.false, one if averaged else count, share)
-    if factor is not one:
-        result = scaled(builder, "mul", [result, builder.scalar(factor)])
-    result = builder.with_surrogate(result, _times(builder, unscaled, share) if averaged else unscaled)
-    if averaged:  # the mean of nothing is NaN
-        return replace(result, is_mean=host.or_(sums.is_mean or host.false, host.equals(count, 0)))
-    return replace(result, is_mean=sums.is_mean and host.and_(sums.is_mean, host.not_(host.not_(count))))
-
-
-def _share(builder: Builder, type: Node, *dims: Node) -> Node:
-    """One over the number of terms of a mean."""
-    share = builder.host.call(functions.SHARE, type, *dims, bounds=FLOAT)
-    builder.names.hints.setdefault(share, "one_over_count")
-    return share
-
-
-def _times(builder: Builder, sums: Value, factor: Node) -> Value:
-    """The terms of a sum, times a number."""
-    return builder.primitive(PRIMITIVES["mul"], [replace(sums, terms=None), builder.scalar(factor)])
-
-
-def cast(builder: Builder, sums: Value, dtype: Node) -> Value:
-    """Casts a sum's result, which happens at the store. The terms keep the dtype they are added up in."""
+def reduced(builder: Builder, value: Value, combine: str, dims: Node | None) -> Value:
+    """The same, for the host node of the dimensions, or None for a reduction to a 0-dim tensor."""
+    if value.device is None:
+        raise Mistake("this needs a tensor, and is given a Python value")
     types = builder.types
-    _check_linear(builder, sums)
-    assert sums.terms is not None
-    if sums.scaled:  # fifty fiftieths can add up to less than 1
-        with builder.assuming(_is_float(builder, types.dtype_of(sums.type))):
-            message = "a scaled sum cannot be cast to an integer; cast the op's result instead"
-            builder.require(_is_float(builder, dtype), "NotImplementedError", message)
-    terms = sums.terms if sums.recast else types.with_dtype(types.dtype_of(sums.type), [sums.terms])
-    if sums.type.bounds == BOOLEAN:
-        raise Mistake(SUM_COMES_LAST)
-    return replace(sums, type=types.with_dtype(dtype, [sums.type]), terms=terms, recast=True)
+    shape = value.type if value.is_scalar is builder.host.false else builder.materialize(value).type
+    own = types.widened(shape) if combine in ("sum", "prod") else shape
+    device, peak = builder.convert(value, types.promote([own])), None
+    if combine == "sum" and (peak := _peak_under(builder, device, shape, dims)):
+        combine, device = "sum_exp", device.args[0]
+    number = builder.statistics.setdefault((combine, device, shape, dims), len(builder.statistics) + 1)
+    type = types.statistic(own, dims, number, is_reduced=combine != "checked")
+    found = list(view_pushdown.parts(builder, device, shape))
+    parts = tuple(Part(terms, _viewed(builder, type, views), views) for _, terms, views in found)
+    builder.reduced.append(Reduced(builder.path, shape, type, dims))
+    reduction = Reduction(combine, type, parts, dims, peak)
+    return builder.tensor(builder.reduce(reduction, [part for part, _, _ in found], type), type)
 
 
-def _check_linear(builder: Builder, sums: Value) -> None:
-    """Refuses a step after a sum was cast to an integer, as the step could not be applied to each term."""
-    if sums.recast:
-        message = "no step can follow the cast of a sum to an integer; apply it to the op's result"
-        builder.require(_is_float(builder, builder.types.dtype_of(sums.type)), "NotImplementedError", message)
-
-
-def _count(builder: Builder, type: Node) -> Node:
-    return builder.host.call(functions.NUMEL, type, bounds=INTEGER)
-
-
-def _is_float(builder: Builder, dtype: Node) -> Node:
-    low, high = dtype.bounds
-    if low >= Kind.FLOATING or high < Kind.FLOATING:
-        return builder.host.constant(low >= Kind.FLOATING)
-    return builder.host.attribute(dtype, "is_floating_point", BOOLEAN)
-
-
-def any_(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
-    """Implements `any` as a count of the true elements, which becomes a bool when it is stored."""
-    boolean = builder.host.constant(dtypes.BOOL)
-    count = total(builder, builder.cast(value, boolean), dim, keepdim)
-    return replace(count, type=builder.types.with_dtype(boolean, [count.type]))
-
-
-def loss_reduction(builder: Builder, reduction: Value, size_average: Value, reduce: Value) -> Value:
-    """Returns a loss's `reduction`. As in torch, the older `size_average` and `reduce` override it."""
-    host = builder.host
-
-    def is_off(value: Value) -> Node:
-        return host.and_(host.not_(value.is_none), host.not_(builder.on_host(value, "a reduction")))
-
-    none, summed, averaged = map(host.constant, ("none", "sum", "mean"))
-    older = host.select(is_off(reduce), none, host.select(is_off(size_average), summed, averaged))
-    is_usual = host.and_(size_average.is_none, reduce.is_none)
-    chosen = host.select(is_usual, builder.on_host(reduction, "a reduction"), older)
-    if chosen.code is Code.SELECT:
-        builder.names.hints.setdefault(chosen, "reduction")
-    return builder.scalar(chosen)
-
-
-def of_loss(builder: Builder, loss: Value, reduction: Value, size_average: Value, reduce: Value) -> Value:
-    """The mean or the sum of a loss, or the loss itself, as the parameters of torch's losses ask."""
-    host = builder.host
-    chosen = loss_reduction(builder, reduction, size_average, reduce).type
-    everything = builder.scalar(host.none), builder.scalar(host.false)
-
-    def not_mean() -> Value:
-        return builder.choose(
-            host.equals(chosen, "none"), lambda: loss, lambda: total(builder, loss, *everything)
-        )
-
-    return builder.choose(host.equals(chosen, "mean"), lambda: mean(builder, loss, *everything), not_mean)
-
-
-def scaled(builder: Builder, name: str, args: Sequence[Value]) -> Value:
-    """Applies a step to a sum's result by applying it to each term. Only mul, div and neg allow that."""
-    host, types, sums = builder.host, builder.types, [arg for arg in args if arg.terms]
-    if name not in LINEAR or len(sums) > 1 or (LINEAR[name] == "div" and sums[0] is not args[0]):
-        raise Mistake(SUM_COMES_LAST)
-    primitive = PRIMITIVES[LINEAR[name]]
-    if len(args) != len(primitive.parameters) or sums[0].type.bounds == BOOLEAN:
-        raise Mistake(SUM_COMES_LAST)
-    _check_linear(builder, sums[0])
-    for factor in (arg for arg in args if arg.device and not arg.terms):
-        rank = host.call(functions.NDIM, factor.type, bounds=INTEGER)
-        message = "a sum can be scaled only by a number or a 0-dim tensor; scale its terms instead"
-        builder.require(host.equals(rank, 0), "RuntimeError", message)
-    step = builder.primitive(primitive, [replace(arg, terms=None) for arg in args])
-    result = replace(sums[0], device=step.device, type=step.type, scaled=sums[0].scaled or len(args) > 1)
-    if len(args) == 1:
-        return result
-    assert result.terms is not None
-    # If the factor makes integer terms floats, they are added up as floats.
-    if types.lowest(result.terms) < Kind.FLOATING:
-        result = replace(result, terms=types.with_dtype(types.dtype_of(step.type), [result.terms]))
-    return _zero_over_zero(builder, result, args[1]) if LINEAR[name] == "div" else result
-
-
-def _zero_over_zero(builder: Builder, sums: Value, divisor: Value) -> Value:
-    """Makes an empty sum divided by 0 give NaN. It has no term to divide, so it is marked as a mean."""
-    host = builder.host
-    if divisor.device or not (divisor.host and sums.terms):
-        return sums
-    count = _count(builder, sums.terms)
-    undefined = host.and_(host.equals(divisor.host, 0), host.equals(count, 0))
-    return (
-        sums
-        if undefined is host.false
-        else replace(sums, is_mean=host.or_(sums.is_mean or host.false, undefined))
+def finished(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
+    """Drops the reduced dimensions from a value that is computed from statistics, unless `keepdim` is set."""
+    host, keep = builder.host, builder.on_host(keepdim, "keepdim")
+    if keep is host.true or _is_over_all(builder, dim, keepdim):
+        return value
+    options = builder.on_host(dim, "dim"), *([] if keep is host.false else [keep])
+    return view_pushdown.viewed(
+        builder, value, host.call(functions.SQUEEZED, value.type, *options), True, False
     )
+
+
+def with_slope(builder: Builder, value: Value, slope: Value) -> Value:
+    """Gives a statistic its derivative by each of its terms, where that is not 1."""
+    node = value.device
+    assert node is not None and node.code is Code.REDUCE
+    whole = builder.materialize(slope)
+    assert whole.device is not None
+    slopes = (part for part, _, _ in view_pushdown.parts(builder, whole.device, whole.type))
+    parts = tuple(part._replace(slope=each) for part, each in zip(node.value.parts, slopes, strict=True))
+    return replace(value, device=builder.reduce(node.value._replace(parts=parts), node.args[1:], value.type))
+
+
+def cancelling(builder: Builder, value: Value) -> Value:
+    """Marks a value whose gradient is known to add up to zero, such as the shift of a softmax.
+
+    Unlike a `detach`, the mark does not hide the value from second derivatives.
+    """
+    return builder.marked(value, Mark.NO_DERIVATIVE)
+
+
+def term_count(builder: Builder, value: Value, dim: Value) -> Value:
+    dims = [] if dim.is_none is builder.host.true else [builder.on_host(dim, "dim")]
+    count = builder.host.call(functions.COUNT, value.type, *dims, bounds=INTEGER)
+    builder.names.hints.setdefault(count, "count")
+    return builder.scalar(count)
+
+
+def positions(builder: Builder, value: Value, dim: Value) -> Value:
+    source = builder.host.call(functions.POSITIONS, value.type, builder.on_host(dim, "dim"), bounds=INTEGER)
+    return builder.load(builder.types.positions(source))
+
+
+def _is_over_all(builder: Builder, dim: Value, keepdim: Value) -> bool:
+    return dim.is_none is builder.host.true and keepdim.type is builder.host.false
+
+
+def _viewed(builder: Builder, type: Node, views: tuple[Node, ...]) -> Node | None:
+    for view in views:
+        type = builder.types.view(type, view)
+    return type if views else None
+
+
+def _peak_under(builder: Builder, terms: Node, shape: Node, dims: Node | None) -> Node | None:
+    """If the terms of a sum are `exp(x - peak)`, and `peak` is the maximum of the same `x`, returns `peak`.
+
+    One pass can find both, by rescaling the sum whenever the running maximum grows.
+    """
+    if terms.value is not _EXP or passed_on(terms.args[0]).value is not _SUB:
+        return None
+    x, peak = map(passed_on, passed_on(terms.args[0]).args)
+    if peak.code is not Code.REDUCE or peak.args[0] is not peak.value.statistic or peak.args[2:]:
+        return None
+    own: Reduction = peak.value
+    is_same = passed_on(peak.args[1]) is x and own.dims is dims
+    is_alike = builder.shapes.sources(own.parts[0].terms) == builder.shapes.sources(shape)
+    return own.statistic if own.combine == "amax" and is_same and is_alike else None

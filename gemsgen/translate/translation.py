@@ -33,7 +33,7 @@ class Translation:
             self.arguments = builder.parameters(spec.parameters, spec.dtypes)
             result = self._ops.inline(spec, self.arguments)
             values = result if isinstance(result, tuple) else (result,)
-            self.results = [self._checked(value, len(values)) for value in values]
+            self.results = list(map(self._checked, values))
             results = tuple(map(self._result, range(len(values))))
         parameters = [value.type for value in self.arguments.values()]
         parameters += [builder.graph.node(Code.PARAMETER, value=program.KEY)] if builder.draws else []
@@ -42,19 +42,21 @@ class Translation:
             types=builder.types,
             parameters=tuple(parameters),
             checks=tuple(builder.checks),
-            forward=program.Kernel(results, self.results[0].terms, self.results[0].is_mean),
+            forward=program.Kernel(results),
             backward=None,
             draws=self._draws(),
             names=builder.names,
         )
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Values:
-        """Translates one formula of `op`, or a primitive's derivative if there is no op."""
+        """Translates one formula of `op`, or one of the compiler's own if there is no op."""
         is_own = op is self.spec and any(formula is each for each in (op.formula, *op.grad.values()))
         try:
             return Scope(self._ops, op, formula, dict(scope), is_own).run()
         except SpecError as error:
-            if op is None or self._built_in.get(op.name) is not op:
+            if op is None:
+                raise Mistake(error.reason.removeprefix(": ")) from None
+            if self._built_in.get(op.name) is not op:
                 raise
             raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
 
@@ -69,23 +71,16 @@ class Translation:
         paths = [host.all_of(takewhile(is_plain, path)) for path in self.builder.draws]
         return host.any_of(paths) if paths else None
 
-    def _checked(self, value: Value, count: int) -> Value:
+    def _checked(self, value: Value) -> Value:
         if value.device is None:
             raise Mistake("the output does not depend on any tensor")
-        if value.terms is not None and count > 1:
-            raise Mistake("a sum has to be the op's only output")
-        if value.terms is not None and view_pushdown.is_joined(value):
-            raise Mistake("one arm of a conditional is a sum, so the other cannot be a cat")
-        return value if value.terms else self.builder.materialize(value)
+        return self.builder.materialize(value)
 
     def _result(self, index: int) -> program.Result:
         value, builder = self.results[index], self.builder
         assert value.device is not None
-        type = (
-            builder.types.view(value.type, value.with_summed_dims) if value.with_summed_dims else value.type
-        )
-        parts = view_pushdown.pieces(builder, value.device, type)
-        pieces = tuple(program.Piece(part, None if view is value.type else view) for part, view in parts)
+        parts = view_pushdown.parts(builder, value.device, value.type)
+        pieces = tuple(program.Piece(part, view if cuts else None) for part, view, cuts in parts)
         name = f"out{index}" if self.results[1:] else "out"
         if target := self.spec.mutates and self.spec.mutates[index]:
             name = f"new_{target}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir.graph import Node
 from ..spec.op_spec import Spec
@@ -19,14 +20,25 @@ class Value:
     type: Node
     is_none: Node
     loaded: bool = False  # `device` holds the value even in a call where it is a scalar
-    # The next five fields describe a sum. Its `device` holds the terms, which the runtime adds up.
-    terms: Node | None = None  # the type of the terms; None if the value is not a sum
-    # The view that gives the sum its summed dimensions back, if it needs one to broadcast to its terms.
-    with_summed_dims: Node | None = None
-    is_mean: Node | None = None  # a host condition: whether the sum is divided by the number of its terms
-    recast: bool = False  # whether the sum may have been cast to a dtype other than that of its terms
-    scaled: bool = False  # whether a factor that follows the sum may have been moved onto its terms
     items: tuple[Value, ...] = ()  # for a tuple or a list
+
+
+class Reduced(NamedTuple):
+    """One place at which a formula reduces."""
+
+    path: tuple[Node, ...]  # the conditions that hold there
+    terms: Node
+    statistic: Node
+    dims: Node | None
+
+
+class Reducing(NamedTuple):
+    """What the `grad` formulas of an op with a reduction need. They are written for one of its terms."""
+
+    result: Node  # the type of the op's result
+    terms: Node  # the type of the terms of its first reduction
+    unsqueezed: Node | None  # the view that gives the result its reduced dimensions back
+    is_viewed: bool = False  # the caller has taken a view of the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +47,4 @@ class Override:
 
     spec: Spec
     scope: Mapping[str, Value]
+    reducing: Reducing | None = None

@@ -1,7 +1,8 @@
 """Views, cat and stack on the IR. No kernel sees them: they end as views of its operands and results.
 
-A view of a computed value is the same computation on views of what it loads. A cat stays one node
-until a view or the output needs its parts; then the steps after it are repeated for each part.
+A view of a computed value is the same computation on views of what it loads, and of the statistics that it
+reads. A cat stays one node until a view, a reduction or the output needs its parts; then the steps after it are
+repeated for each part.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from functools import reduce
 from ..errors import Mistake
 from ..ir.graph import Code, Node
 from ..ir.host_functions import view_function
-from .builder import SUM_COMES_LAST, Builder
+from .builder import Builder
 from .values import Override, Value
 
 
@@ -29,14 +30,14 @@ def viewed(builder: Builder, value: Value, view: Node, keeps_all: bool, has_dims
             raise Mistake(
                 "the result of cat or stack cannot be cut up again or repeated; use its parts themselves"
             )
-        layout, parts = _split(builder, device, value.type)
-        values = [builder.tensor(part, value.type) for part in parts]
+        layout, found = _split(builder, device, value.type)
+        values = [builder.tensor(part, value.type) for part in found]
         layout = builder.host.call(view_function("reshaped"), layout, value.type, view)
         return _join(builder, layout, values, has_even_pieces(device))
     type = builder.types.view(value.type, view, has_dims)
     if device.code is Code.LOAD and device.args[0] is value.type:
         return builder.load(type)
-    return builder.tensor(_through(builder, device, view), type)
+    return builder.tensor(through(builder, device, view), type)
 
 
 def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) -> Value:
@@ -49,15 +50,19 @@ def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) 
     return _join(builder, layout, values, function == "stack" or all(each == shapes[0] for each in shapes))
 
 
-def pieces(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, Node]]:
-    """Splits a result at its cats, and yields each piece with the view of the result that it fills."""
+def parts(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, Node, tuple[Node, ...]]]:
+    """Splits a value at its cats.
+
+    Yields each part, with the view of `type` that it fills, and the views that cut it from the whole.
+    """
     if not _joins(device):
-        yield device, type
+        yield device, type, ()
         return
-    layout, parts = _split(builder, device, type)
-    for index, part in enumerate(parts):
+    layout, found = _split(builder, device, type)
+    for index, part in enumerate(found):
         view = builder.host.call(view_function("piece"), type, layout, builder.host.constant(index))
-        yield from pieces(builder, part, view)
+        for piece, own, cuts in parts(builder, part, view):
+            yield piece, own, (_part(builder, layout, type, index), *cuts)
 
 
 def has_even_pieces(device: Node) -> bool:
@@ -76,8 +81,6 @@ def is_joined(value: Value) -> bool:
 
 
 def _device(value: Value) -> Node:
-    if value.terms is not None:
-        raise Mistake(SUM_COMES_LAST)
     if value.device is None:
         raise Mistake("this needs a tensor, and is given a Python value")
     return value.device
@@ -85,8 +88,10 @@ def _device(value: Value) -> Node:
 
 def _join(builder: Builder, layout: Node, values: Sequence[Value], are_even: bool) -> Value:
     type = builder.types.whole(layout, [value.type for value in values])
-    parts = (builder.convert(value, type) for value in values)
-    node = builder.graph.node(Code.JOIN, layout, *parts, value=are_even, compute=builder.types.compute(type))
+    converted = (builder.convert(value, type) for value in values)
+    node = builder.graph.node(
+        Code.JOIN, layout, *converted, value=are_even, compute=builder.types.compute(type)
+    )
     return builder.tensor(node, type)
 
 
@@ -112,15 +117,19 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
     count = max(len(join.args) - 1 for join in _joins(device))
     layout = layouts[device]
     builder.names.hints.setdefault(layout, "layout")
-    return layout, [_through(builder, device, _part(builder, layout, type, i), i) for i in range(count)]
+    return layout, [through(builder, device, _part(builder, layout, type, i), i) for i in range(count)]
 
 
-def _through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
+def through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
     """Rebuilds the steps under `root` on a view of each load, and on the given part of each cat."""
     new: dict[Node, Node] = {}
     for node in _above_joins(root):
         if node.code is Code.LOAD:
             new[node] = builder.graph.node(Code.LOAD, builder.types.view(node.args[0], view))
+        elif node.code is Code.REDUCE:
+            new[node] = builder.graph.with_args(
+                node, [builder.types.view(node.args[0], view), *node.args[1:]]
+            )
         elif node.code is Code.JOIN:
             new[node] = node.args[min(1 + part, len(node.args) - 1)]
         else:
@@ -134,11 +143,16 @@ def _through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
 
 def _rebound(override: Override, new: Callable[[Node], Node]) -> Override:
     scope = {name: replace(v, device=v.device and new(v.device)) for name, v in override.scope.items()}
-    return Override(override.spec, scope)
+    return Override(override.spec, scope, override.reducing and override.reducing._replace(is_viewed=True))
 
 
 def _inputs(node: Node) -> list[Node]:
-    """Returns a node's device args, and also any values that only an op's `grad` formulas read."""
+    """Returns a node's device args, and also any values that only an op's `grad` formulas read.
+
+    A statistic has none, since a view of it is not a view of its terms.
+    """
+    if node.code is Code.REDUCE:
+        return []
     scope = node.value.scope.values() if isinstance(node.value, Override) else ()
     return [*(arg for arg in node.args if arg.on_device), *(v.device for v in scope if v.device)]
 

@@ -36,7 +36,7 @@ def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args:
 
 
 def _view_or_bits(builder: Builder, value: Value, *args: Value) -> Value:
-    if len(args) == 1 and intrinsics.is_dtype(args[0].type):
+    if len(args) == 1 and intrinsics.is_dtype(builder, args[0].type):
         return builder.bitcast(value, args[0].type)
     return _view("reshape", True, builder, value, *args)
 

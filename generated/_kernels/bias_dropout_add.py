@@ -115,7 +115,11 @@ _definition = Definition(
         Parameter("_key", ("Tensor", "None")),
     ],
     bind=bind,
-    gradients=[Gradient("x", reads=("_key",)), Gradient("residual"), Gradient("bias", reads=("_key",))],
+    gradients=[
+        Gradient("x", reads=("_key",)),
+        Gradient("residual"),
+        Gradient("bias", reads=("_key",), same_as="x"),
+    ],
     reads_shapes=True,
 )
 _op = Op(_definition, module=__name__, digest=0xEAEBD67B)

@@ -90,7 +90,7 @@ _definition = Definition(
         Parameter("approximate", choices=("none", "tanh")),
     ],
     bind=bind,
-    gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
+    gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"), same_as="x")],
 )
 _op = Op(_definition, module=__name__, digest=0x90E5B908)
 

@@ -9,13 +9,14 @@
 import builtins
 import math
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, views
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
@@ -24,10 +25,15 @@ def binary_cross_entropy_kernel(
     input,
     target,
     weight,
+    sum_weighted,
+    count,
     TARGET_DTYPE: tl.constexpr,
     FLOAT_INPUT_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
+    IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -37,7 +43,15 @@ def binary_cross_entropy_kernel(
         - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
     )
     weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
-    return weighted
+    if IS_MEAN:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = fast.div(sum_weighted, count, FAST)
+    elif REDUCTION_IS_NONE:
+        out = weighted
+    else:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = sum_weighted
+    return out, weighted
 
 
 @triton.jit
@@ -47,7 +61,8 @@ def binary_cross_entropy_backward_kernel(
     target,
     weight,
     grad,
-    one_over_count,
+    grad_sum_weighted_over_count,
+    count,
     share,
     TARGET_DTYPE: tl.constexpr,
     FLOAT_INPUT_DTYPE: tl.constexpr,
@@ -71,16 +86,20 @@ def binary_cross_entropy_backward_kernel(
     if HAS_WEIGHT:
         slope = slope * weight
         new_slope = new_slope * weight
-        grad_weighted = grad * one_over_count if IS_MEAN else grad
         loss = (
             (target.to(TARGET_DTYPE) - 1)
             * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
             - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
         )
+        if IS_MEAN:
+            grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
+            grad_weighted = fn.div(grad_sum_weighted_over_count, count)
+        else:
+            grad_weighted = grad
         grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
         grad_weight = fn.const(0, OUT_DTYPE)
-    return slope * share, new_slope * share, grad_weight
+    return slope * share, new_slope * share, grad_weight, grad
 
 
 def bind(input, target, weight, size_average, reduce, reduction):
@@ -104,36 +123,71 @@ def bind(input, target, weight, size_average, reduce, reduction):
     else:
         new_reduction = "mean"
     is_mean = new_reduction == "mean"
-    out = weighted if new_reduction == "none" else meta.sum_type(weighted)
+    reduction_is_none = new_reduction == "none"
+    if reduction_is_none:
+        out = weighted
+    else:
+        sum_weighted = reductions.over_all(weighted, number=1)
+        out = sum_weighted
+    if is_mean:
+        sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
         "input": Load(input),
         "target": Load(target),
         "weight": Load(weight, out) if weight is not None else None,
+        "sum_weighted": Load(sum_weighted) if is_mean or not reduction_is_none else None,
+        "count": Scalar(reductions.count(weighted), out) if is_mean else None,
         "TARGET_DTYPE": target_2,
         "FLOAT_INPUT_DTYPE": float_input,
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
+        "IS_MEAN": is_mean,
+        "REDUCTION_IS_NONE": reduction_is_none,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
-        share = 1 / builtins.max(math.prod(views.shape(input)), 1) if is_mean else 1.0
+        if weight is not None and is_mean:
+            grad_type = meta.gradient_type((grad,), input, target, weight)
+            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
+        if is_mean:
+            share = 1 / builtins.max(math.prod(views.shape(input)), 1)
+        else:
+            share = 1.0
         return Call(
             binary_cross_entropy_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "one_over_count": (
-                    Scalar(meta.share(weighted), out) if weight is not None and is_mean else None
+                "grad_sum_weighted_over_count": (
+                    Load(grad_sum_weighted_over_count) if weight is not None and is_mean else None
                 ),
                 "share": Scalar(share, out),
                 "INPUT_AND_TARGET_DTYPE": meta.promote(input, target),
-                "IS_MEAN": is_mean,
             },
-            [Result(input), Result(target), Result(weight)],
-            terms=weighted,
+            [
+                Result(input, terms=(weighted,)),
+                Result(target, terms=(weighted,)),
+                Result(weight, terms=(weighted if weight is not None else None,)),
+            ],
+            statistics=[
+                Result(
+                    grad_sum_weighted_over_count if weight is not None and is_mean else None,
+                    terms=(out if weight is not None and is_mean else None,),
+                ),
+            ],
         )
 
     return Call(
-        binary_cross_entropy_kernel, inputs, [Result(out)], terms=weighted, is_mean=is_mean, backward=backward
+        binary_cross_entropy_kernel,
+        inputs,
+        [Result(out)],
+        statistics=[
+            Result(
+                sum_weighted if is_mean or not reduction_is_none else None,
+                terms=(weighted if is_mean or not reduction_is_none else None,),
+            ),
+        ],
+        backward=backward,
     )
 
 
@@ -154,8 +208,9 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target")),
     ],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x2525CD82)
+_op = Op(_definition, module=__name__, digest=0xC99D858B)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

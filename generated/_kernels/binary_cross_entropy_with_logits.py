@@ -11,13 +11,14 @@
 import builtins
 import math
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, views
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
@@ -27,6 +28,8 @@ def binary_cross_entropy_with_logits_kernel(
     target,
     weight,
     pos_weight,
+    sum_weighted,
+    count,
     TARGET_DTYPE: tl.constexpr,
     POS_WEIGHT_AND_TARGET_DTYPE: tl.constexpr,
     LOG_P_TARGET_DTYPE: tl.constexpr,
@@ -34,6 +37,9 @@ def binary_cross_entropy_with_logits_kernel(
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     HAS_POS_WEIGHT: tl.constexpr,
+    IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -48,7 +54,15 @@ def binary_cross_entropy_with_logits_kernel(
     log_p = log_p.to(LOSS_DTYPE)
     loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - log_p
     weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
-    return weighted
+    if IS_MEAN:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = fast.div(sum_weighted, count, FAST)
+    elif REDUCTION_IS_NONE:
+        out = weighted
+    else:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = sum_weighted
+    return out, weighted
 
 
 @triton.jit
@@ -59,7 +73,8 @@ def binary_cross_entropy_with_logits_backward_kernel(
     weight,
     pos_weight,
     grad,
-    one_over_count,
+    grad_sum_weighted_over_count,
+    count,
     share,
     TARGET_DTYPE: tl.constexpr,
     POS_WEIGHT_DTYPE: tl.constexpr,
@@ -82,7 +97,6 @@ def binary_cross_entropy_with_logits_backward_kernel(
     grad = load(grad, at)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
     sigmoid_input = fn.sigmoid(input)
-    grad_weighted = grad * one_over_count if IS_MEAN else grad
     if HAS_POS_WEIGHT:
         hit = pos_weight.to(HIT_DTYPE) * target.to(HIT_DTYPE)
         expected = (hit + 1 - target.to(HIT_DTYPE)) * sigmoid_input.to(HIT_AND_INPUT_DTYPE)
@@ -94,7 +108,6 @@ def binary_cross_entropy_with_logits_backward_kernel(
     slope = (expected.to(EXPECTED_AND_HIT_DTYPE) - hit.to(EXPECTED_AND_HIT_DTYPE)) * grad
     if HAS_WEIGHT:
         slope = slope * weight
-        grad_loss = grad_weighted * weight.to(OUT_DTYPE)
         if HAS_POS_WEIGHT:
             new_log_p = (
                 log_p.to(LOG_P_TARGET_DTYPE)
@@ -103,16 +116,24 @@ def binary_cross_entropy_with_logits_backward_kernel(
         else:
             new_log_p = log_p
         loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - new_log_p.to(LOSS_DTYPE)
+    else:
+        grad_weight = fn.const(0, GRAD_DTYPE)
+    if IS_MEAN:
+        grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
+        grad_weighted = fn.div(grad_sum_weighted_over_count, count)
+    else:
+        grad_weighted = grad
+    if HAS_WEIGHT:
+        grad_loss = grad_weighted * weight.to(OUT_DTYPE)
         grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
         grad_loss = grad_weighted
-        grad_weight = fn.const(0, GRAD_DTYPE)
     grad_target = fn.neg(grad_loss * input)
     if HAS_POS_WEIGHT:
         grad_target_pos_weight_sum = fn.neg(grad_loss * log_p.to(LOG_P_TARGET_DTYPE))
         grad_target = grad_target + grad_target_pos_weight_sum * pos_weight_minus_1
         grad_pos_weight = grad_target_pos_weight_sum * target.to(POS_WEIGHT_AND_TARGET_DTYPE)
-    return slope * share, grad_target, grad_weight, grad_pos_weight
+    return slope * share, grad_target, grad_weight, grad_pos_weight, grad
 
 
 def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
@@ -142,12 +163,21 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
     else:
         new_reduction = "mean"
     is_mean = new_reduction == "mean"
-    out = weighted if new_reduction == "none" else meta.sum_type(weighted)
+    reduction_is_none = new_reduction == "none"
+    if reduction_is_none:
+        out = weighted
+    else:
+        sum_weighted = reductions.over_all(weighted, number=1)
+        out = sum_weighted
+    if is_mean:
+        sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
         "input": Load(input),
         "target": Load(target),
         "weight": Load(weight, out) if weight is not None else None,
         "pos_weight": Load(pos_weight, pos_weight_type) if pos_weight is not None else None,
+        "sum_weighted": Load(sum_weighted) if is_mean or not reduction_is_none else None,
+        "count": Scalar(reductions.count(weighted), out) if is_mean else None,
         "TARGET_DTYPE": target_type,
         "POS_WEIGHT_AND_TARGET_DTYPE": pos_weight_and_target if pos_weight is not None else None,
         "LOG_P_TARGET_DTYPE": log_p_target_type if pos_weight is not None else None,
@@ -155,13 +185,20 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
         "HAS_POS_WEIGHT": pos_weight is not None,
+        "IS_MEAN": is_mean,
+        "REDUCTION_IS_NONE": reduction_is_none,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight, pos_weight)
-        share = 1 / builtins.max(math.prod(views.shape(input)), 1) if is_mean else 1.0
         hit = meta.promote(pos_weight, target)
         input_2 = meta.promote(input)
+        if is_mean:
+            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
+            share = 1 / builtins.max(math.prod(views.shape(input)), 1)
+        else:
+            share = 1.0
         if pos_weight is not None:
             hit_and_input = meta.promote(hit, input_2)
         return Call(
@@ -170,25 +207,35 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
                 "weight": Load(weight) if weight is not None else None,
                 "pos_weight": Load(pos_weight) if pos_weight is not None else None,
                 "grad": Load(grad, grad_type),
-                "one_over_count": Scalar(meta.share(weighted), out) if is_mean else None,
+                "grad_sum_weighted_over_count": Load(grad_sum_weighted_over_count) if is_mean else None,
                 "share": Scalar(share, grad_type),
                 "POS_WEIGHT_DTYPE": pos_weight_type if pos_weight is not None else None,
                 "GRAD_DTYPE": grad_type,
                 "HIT_DTYPE": hit,
                 "HIT_AND_INPUT_DTYPE": hit_and_input if pos_weight is not None else None,
                 "EXPECTED_AND_HIT_DTYPE": meta.promote(input_2 if pos_weight is None else hit_and_input, hit),
-                "IS_MEAN": is_mean,
             },
-            [Result(input), Result(target), Result(weight), Result(pos_weight)],
-            terms=weighted,
+            [
+                Result(input, terms=(weighted,)),
+                Result(target, terms=(weighted,)),
+                Result(weight, terms=(weighted if weight is not None else None,)),
+                Result(pos_weight, terms=(weighted if pos_weight is not None else None,)),
+            ],
+            statistics=[
+                Result(grad_sum_weighted_over_count if is_mean else None, terms=(out if is_mean else None,)),
+            ],
         )
 
     return Call(
         binary_cross_entropy_with_logits_kernel,
         inputs,
         [Result(out)],
-        terms=weighted,
-        is_mean=is_mean,
+        statistics=[
+            Result(
+                sum_weighted if is_mean or not reduction_is_none else None,
+                terms=(weighted if is_mean or not reduction_is_none else None,),
+            ),
+        ],
         backward=backward,
     )
 
@@ -212,8 +259,9 @@ _definition = Definition(
         Gradient("pos_weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xE0B9687D)
+_op = Op(_definition, module=__name__, digest=0x9E2B2E30)
 
 
 def call(

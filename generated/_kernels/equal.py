@@ -13,8 +13,9 @@ from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, views
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
@@ -22,21 +23,25 @@ def equal_kernel(
     at,
     input,
     other,
+    sum,
     DTYPE: tl.constexpr,
-    DTYPE_INPUT_DTYPE: tl.constexpr,
-    DTYPE_INPUT_SUM_DTYPE: tl.constexpr,
+    COMPUTE: tl.constexpr,
     SHAPE_INPUT_IS_SHAPE_OTHER: tl.constexpr,
 ):
     input = load(input, at)
     other = load(other, at)
     if SHAPE_INPUT_IS_SHAPE_OTHER:
-        differs = (
-            casts.round_to(input, DTYPE).to(DTYPE_INPUT_DTYPE)
-            != casts.round_to(other, DTYPE).to(DTYPE_INPUT_DTYPE)
-        ).to(tl.int1).to(DTYPE_INPUT_SUM_DTYPE)
+        cast = (
+            casts.round_to(input, DTYPE).to(COMPUTE) != casts.round_to(other, DTYPE).to(COMPUTE)
+        ).to(tl.int1).to(tl.int64)
+        sum = reduced.sum(cast, sum, at)
+        differs = sum != 0
+        out = differs
+        sum_terms = cast
     else:
-        differs = fn.const(1, tl.int1)
-    return differs
+        out = fn.const(1, tl.int1)
+        sum_terms = fn.const(0, tl.float32)
+    return out, sum_terms
 
 
 def bind(input, other):
@@ -45,24 +50,26 @@ def bind(input, other):
         dtype = meta.result_type(input, other)
         dtype_input_type = meta.promote(meta.elementwise(dtype, input), meta.elementwise(dtype, other))
         dtype_input_type_type = meta.elementwise(torch.bool, meta.elementwise(torch.bool, dtype_input_type))
-        dtype_input_sum_type = meta.sum_type(dtype_input_type_type)
-        out = meta.elementwise(torch.bool, dtype_input_sum_type)
-    else:
-        type = meta.promote(True)
-        out = type
+        sum = reductions.over_all(reductions.widened(dtype_input_type_type), number=1)
+    out = meta.promote(meta.elementwise(torch.bool, sum) if shape_input_is_shape_other else True)
     inputs = {
         "input": Load(input) if shape_input_is_shape_other else None,
         "other": Load(other) if shape_input_is_shape_other else None,
+        "sum": Load(sum) if shape_input_is_shape_other else None,
         "DTYPE": dtype if shape_input_is_shape_other else None,
-        "DTYPE_INPUT_DTYPE": dtype_input_type if shape_input_is_shape_other else None,
-        "DTYPE_INPUT_SUM_DTYPE": dtype_input_sum_type if shape_input_is_shape_other else None,
+        "COMPUTE": dtype_input_type if shape_input_is_shape_other else None,
         "SHAPE_INPUT_IS_SHAPE_OTHER": shape_input_is_shape_other,
     }
     return Call(
         equal_kernel,
         inputs,
         [Result(out)],
-        terms=dtype_input_type_type if shape_input_is_shape_other else type,
+        statistics=[
+            Result(
+                sum if shape_input_is_shape_other else None,
+                terms=(dtype_input_type_type if shape_input_is_shape_other else None,),
+            ),
+        ],
     )
 
 
@@ -71,8 +78,9 @@ _definition = Definition(
     parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
     bind=bind,
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x5C8D34B2)
+_op = Op(_definition, module=__name__, digest=0x677DDB02)
 
 
 def call(input, other):

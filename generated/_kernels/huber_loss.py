@@ -7,13 +7,14 @@
     prims.reduce_loss(weighted, reduction)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, reductions
 
 
 @triton.jit
@@ -22,11 +23,16 @@ def huber_loss_kernel(
     input,
     target,
     weight,
+    sum_weighted,
     delta,
     half_delta,
+    count,
     LOSS_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -34,7 +40,15 @@ def huber_loss_kernel(
     gap = input - target
     loss = tl.where(tl.abs(gap) < delta, 0.5 * gap.to(LOSS_DTYPE) * gap, delta * (tl.abs(gap) - half_delta))
     weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
-    return weighted
+    if REDUCTION_IS_MEAN:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = fast.ratio(sum_weighted, count, FAST)
+    elif REDUCTION_IS_NONE:
+        out = weighted
+    else:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = sum_weighted
+    return out, weighted
 
 
 @triton.jit
@@ -44,9 +58,10 @@ def huber_loss_backward_kernel(
     target,
     weight,
     grad,
+    grad_sum_weighted_over_count,
     delta,
     half_delta,
-    one_over_count,
+    count,
     LOSS_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
@@ -59,7 +74,11 @@ def huber_loss_backward_kernel(
     gap = input - target
     abs_gap_below_delta = tl.abs(gap) < delta
     half_gap = 0.5 * gap.to(LOSS_DTYPE)
-    grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    if REDUCTION_IS_MEAN:
+        grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
+        grad_weighted = fn.div(grad_sum_weighted_over_count, count)
+    else:
+        grad_weighted = grad
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = tl.where(abs_gap_below_delta, half_gap * gap, delta * (tl.abs(gap) - half_delta))
@@ -71,7 +90,7 @@ def huber_loss_backward_kernel(
     grad_abs_gap_minus_half_delta = tl.where(abs_gap_below_delta, 0, grad_loss) * delta
     grad_gap = grad_half_gap_times_gap * half_gap + grad_half_gap_times_gap * gap * 0.5
     grad_gap = grad_gap + grad_abs_gap_minus_half_delta * fn.sign(gap.to(OUT_DTYPE))
-    return grad_gap, fn.neg(grad_gap), grad_weight
+    return grad_gap, fn.neg(grad_gap), grad_weight, grad
 
 
 def bind(input, target, reduction, delta, weight):
@@ -82,36 +101,64 @@ def bind(input, target, reduction, delta, weight):
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
     loss = meta.int_to_float(gap)
     weighted = meta.promote(loss, weight)
-    out = weighted if reduction == "none" else meta.sum_type(weighted)
+    if reduction == "none":
+        out = weighted
+    else:
+        sum_weighted = reductions.over_all(weighted, number=1)
+        out = sum_weighted
+    if reduction == "mean":
+        sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
         "input": Load(input, gap),
         "target": Load(target, gap),
         "weight": Load(weight, out) if weight is not None else None,
+        "sum_weighted": Load(sum_weighted) if reduction == "mean" or reduction != "none" else None,
         "delta": Scalar(delta, loss),
         "half_delta": Scalar(0.5 * delta, loss),
+        "count": Scalar(reductions.count(weighted), out) if reduction == "mean" else None,
         "LOSS_DTYPE": loss,
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
+        "REDUCTION_IS_MEAN": reduction == "mean",
+        "REDUCTION_IS_NONE": reduction == "none",
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
+        if reduction == "mean":
+            grad_type = meta.gradient_type((grad,), input, target, weight)
+            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
         return Call(
             huber_loss_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "one_over_count": Scalar(meta.share(weighted), out) if reduction == "mean" else None,
-                "REDUCTION_IS_MEAN": reduction == "mean",
+                "grad_sum_weighted_over_count": (
+                    Load(grad_sum_weighted_over_count) if reduction == "mean" else None
+                ),
             },
-            [Result(input), Result(target), Result(weight)],
-            terms=weighted,
+            [
+                Result(input, terms=(weighted,)),
+                Result(target, terms=(weighted,)),
+                Result(weight, terms=(weighted if weight is not None else None,)),
+            ],
+            statistics=[
+                Result(
+                    grad_sum_weighted_over_count if reduction == "mean" else None,
+                    terms=(out if reduction == "mean" else None,),
+                ),
+            ],
         )
 
     return Call(
         huber_loss_kernel,
         inputs,
         [Result(out)],
-        terms=weighted,
-        is_mean=reduction == "mean",
+        statistics=[
+            Result(
+                sum_weighted if reduction == "mean" or reduction != "none" else None,
+                terms=(weighted if reduction == "mean" or reduction != "none" else None,),
+            ),
+        ],
         backward=backward,
     )
 
@@ -132,8 +179,9 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target")),
     ],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xCBFAF2FD)
+_op = Op(_definition, module=__name__, digest=0x023C87AB)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):

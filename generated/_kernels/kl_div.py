@@ -8,13 +8,14 @@
     total / batch_size
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, views
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
@@ -22,11 +23,16 @@ def kl_div_kernel(
     at,
     input,
     target,
+    sum_loss,
+    count,
     batch_size,
     FLOAT_TARGET_DTYPE: tl.constexpr,
     TARGET_AND_INPUT_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     LOG_TARGET: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -42,7 +48,15 @@ def kl_div_kernel(
             ).to(OUT_DTYPE)
             - target.to(TARGET_AND_INPUT_DTYPE) * input
         )
-    return fn.div(loss, batch_size)
+    if REDUCTION_IS_MEAN:
+        sum_loss = reduced.sum(loss, sum_loss, at)
+        total = fast.div(sum_loss, count, FAST)
+    elif REDUCTION_IS_NONE:
+        total = loss
+    else:
+        sum_loss = reduced.sum(loss, sum_loss, at)
+        total = sum_loss
+    return fast.div(total, batch_size, FAST), loss
 
 
 @triton.jit
@@ -51,7 +65,8 @@ def kl_div_backward_kernel(
     input,
     target,
     grad,
-    one_over_count,
+    grad_sum_loss_over_count,
+    count,
     batch_size,
     FLOAT_TARGET_DTYPE: tl.constexpr,
     TARGET_AND_INPUT_DTYPE: tl.constexpr,
@@ -64,7 +79,11 @@ def kl_div_backward_kernel(
     grad = load(grad, at)
     promoted_target = target.to(FLOAT_TARGET_DTYPE)
     grad_total = fn.div(grad, batch_size)
-    grad_loss = grad_total * one_over_count if REDUCTION_IS_MEAN else grad_total
+    if REDUCTION_IS_MEAN:
+        grad_sum_loss_over_count = reduced.sum(grad_total, grad_sum_loss_over_count, at)
+        grad_loss = fn.div(grad_sum_loss_over_count, count)
+    else:
+        grad_loss = grad_total
     if LOG_TARGET:
         exp_target = libdevice.exp(promoted_target)
         grad_target_minus_input = grad_loss * exp_target.to(OUT_DTYPE)
@@ -86,7 +105,7 @@ def kl_div_backward_kernel(
             + tl.where(unseen | (promoted_target == 0) & (promoted_target <= 0), 0, grad_loss * slope)
         )
         grad_target = grad_target + fn.div(grad_loss * target, target)
-    return grad_input, grad_target
+    return grad_input, grad_target, grad_total
 
 
 def bind(input, target, size_average, reduce, reduction, log_target):
@@ -109,35 +128,60 @@ def bind(input, target, size_average, reduce, reduction, log_target):
         new_reduction = "sum"
     else:
         new_reduction = "mean"
-    out = loss if new_reduction == "none" else meta.sum_type(loss)
+    reduction_is_mean = new_reduction == "mean"
+    reduction_is_none = new_reduction == "none"
+    if reduction_is_none:
+        out = loss
+    else:
+        sum_loss = reductions.over_all(loss, number=1)
+        out = sum_loss
+    if reduction_is_mean:
+        sum_loss = reductions.over_all(loss, number=1)
     inputs = {
         "input": Load(input, target_and_input),
         "target": Load(target),
+        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
+        "count": Scalar(reductions.count(loss), out) if reduction_is_mean else None,
         "batch_size": Scalar(batch_size, out),
         "FLOAT_TARGET_DTYPE": float_target,
         "TARGET_AND_INPUT_DTYPE": target_and_input,
         "OUT_DTYPE": out,
         "LOG_TARGET": log_target,
+        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_NONE": reduction_is_none,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
+        if reduction_is_mean:
+            grad_sum_loss_over_count = reductions.gradient(
+                sum_loss, meta.gradient_type((grad,), input, target), number=2
+            )
         return Call(
             kl_div_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "one_over_count": Scalar(meta.share(loss), out) if new_reduction == "mean" else None,
-                "REDUCTION_IS_MEAN": new_reduction == "mean",
+                "grad_sum_loss_over_count": Load(grad_sum_loss_over_count) if reduction_is_mean else None,
             },
-            [Result(input), Result(target)],
-            terms=loss,
+            [Result(input, terms=(loss,)), Result(target, terms=(loss,))],
+            statistics=[
+                Result(
+                    grad_sum_loss_over_count if reduction_is_mean else None,
+                    terms=(out if reduction_is_mean else None,),
+                ),
+            ],
         )
 
     return Call(
         kl_div_kernel,
         inputs,
         [Result(out)],
-        terms=loss,
-        is_mean=new_reduction == "mean" or batch_size == 0 and views.numel(loss) == 0,
+        statistics=[
+            Result(
+                sum_loss if reduction_is_mean or not reduction_is_none else None,
+                terms=(loss if reduction_is_mean or not reduction_is_none else None,),
+            ),
+        ],
         backward=backward,
     )
 
@@ -155,8 +199,9 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("target",)), Gradient("target", reads=("input", "target"))],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x139F7DD3)
+_op = Op(_definition, module=__name__, digest=0xB966B9EF)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

@@ -6,13 +6,14 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, reductions
 
 
 @triton.jit
@@ -21,11 +22,14 @@ def l1_loss_kernel(
     input,
     target,
     weight,
+    sum_weighted,
+    count,
     WEIGHTED_DTYPE: tl.constexpr,
-    SUM_TYPE_WEIGHTED_DTYPE: tl.constexpr,
+    WEIGHTED_DTYPE_2: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
     REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -33,12 +37,17 @@ def l1_loss_kernel(
     loss = tl.abs(input - target)
     weighted = loss.to(WEIGHTED_DTYPE) * weight if HAS_WEIGHT else loss.to(WEIGHTED_DTYPE)
     if REDUCTION_IS_MEAN:
-        out = weighted.to(SUM_TYPE_WEIGHTED_DTYPE)
+        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), sum_weighted, at)
+        out = fast.ratio(sum_weighted, count, FAST)
+        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE_2)
     elif REDUCTION_IS_NONE:
         out = weighted
+        sum_weighted_terms = fn.const(0, tl.float32)
     else:
-        out = weighted.to(SUM_TYPE_WEIGHTED_DTYPE)
-    return out
+        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), sum_weighted, at)
+        out = sum_weighted
+        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE_2)
+    return out, sum_weighted_terms
 
 
 @triton.jit
@@ -48,7 +57,7 @@ def l1_loss_backward_kernel(
     target,
     weight,
     grad,
-    one_over_count,
+    count,
     WEIGHTED_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
@@ -58,7 +67,7 @@ def l1_loss_backward_kernel(
     target = load(target, at)
     weight = load(weight, at)
     grad = load(grad, at)
-    grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    grad_weighted = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = tl.abs(input - target)
@@ -89,44 +98,56 @@ def bind(input, target, size_average, reduce, reduction, weight):
     reduction_is_mean = new_reduction == "mean"
     if reduction_is_mean:
         meta.accept(("floating", "complex"), "mean", weighted)
-        sum_type_weighted = meta.sum_type(weighted)
-    if new_reduction == "none":
-        out = weighted
+        sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
+        out = meta.int_to_float(sum_weighted)
     else:
-        sum_type_weighted = meta.sum_type(weighted)
-        out = sum_type_weighted
+        reduction_is_none = new_reduction == "none"
+        if reduction_is_none:
+            out = weighted
+        else:
+            sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
+            out = sum_weighted
     inputs = {
         "input": Load(input, input_and_target),
         "target": Load(target, input_and_target),
         "weight": Load(weight, weighted) if weight is not None else None,
+        "sum_weighted": Load(sum_weighted) if reduction_is_mean or not reduction_is_none else None,
+        "count": (
+            Scalar(reductions.count(weighted), meta.int_to_float(sum_weighted)) if reduction_is_mean else None
+        ),
         "WEIGHTED_DTYPE": weighted,
-        "SUM_TYPE_WEIGHTED_DTYPE": (
-            sum_type_weighted if new_reduction != "none" or reduction_is_mean else None
+        "WEIGHTED_DTYPE_2": (
+            reductions.widened(weighted) if reduction_is_mean or not reduction_is_none else None
         ),
         "HAS_WEIGHT": weight is not None,
         "REDUCTION_IS_MEAN": reduction_is_mean,
-        "REDUCTION_IS_NONE": new_reduction == "none",
+        "REDUCTION_IS_NONE": reduction_is_none if not reduction_is_mean else None,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
         return Call(
             l1_loss_backward_kernel,
-            inputs | {
-                "grad": Load(grad, grad_type),
-                "one_over_count": (
-                    Scalar(meta.share(weighted), meta.int_to_float(sum_type_weighted))
-                    if reduction_is_mean
-                    else None
-                ),
-                "GRAD_DTYPE": grad_type,
-            },
-            [Result(input), Result(target), Result(weight)],
-            terms=weighted,
+            inputs | {"grad": Load(grad, grad_type), "GRAD_DTYPE": grad_type},
+            [
+                Result(input, terms=(weighted,)),
+                Result(target, terms=(weighted,)),
+                Result(weight, terms=(weighted if weight is not None else None,)),
+            ],
         )
 
     return Call(
-        l1_loss_kernel, inputs, [Result(out)], terms=weighted, is_mean=reduction_is_mean, backward=backward
+        l1_loss_kernel,
+        inputs,
+        [Result(out)],
+        statistics=[
+            Result(
+                sum_weighted if reduction_is_mean or not reduction_is_none else None,
+                terms=(weighted if reduction_is_mean or not reduction_is_none else None,),
+            ),
+        ],
+        backward=backward,
     )
 
 
@@ -147,8 +168,9 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target")),
     ],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x6BC2B6F0)
+_op = Op(_definition, module=__name__, digest=0x85D6D65F)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

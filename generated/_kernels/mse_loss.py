@@ -7,24 +7,45 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, reductions
 
 
 @triton.jit
-def mse_loss_kernel(at, input, target, weight, COMPUTE: tl.constexpr, HAS_WEIGHT: tl.constexpr):
+def mse_loss_kernel(
+    at,
+    input,
+    target,
+    weight,
+    sum_weighted,
+    count,
+    COMPUTE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
+):
     input = load(input, at)
     target = load(target, at)
     weight = load(weight, at)
     gap = input - target
     loss = gap * gap
     weighted = loss.to(COMPUTE) * weight if HAS_WEIGHT else loss.to(COMPUTE)
-    return weighted
+    if REDUCTION_IS_MEAN:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = fast.ratio(sum_weighted, count, FAST)
+    elif REDUCTION_IS_NONE:
+        out = weighted
+    else:
+        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        out = sum_weighted
+    return out, weighted
 
 
 @triton.jit
@@ -34,7 +55,8 @@ def mse_loss_backward_kernel(
     target,
     weight,
     grad,
-    one_over_count,
+    grad_sum_weighted_over_count,
+    count,
     COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
@@ -44,7 +66,11 @@ def mse_loss_backward_kernel(
     weight = load(weight, at)
     grad = load(grad, at)
     gap = input - target
-    grad_weighted = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    if REDUCTION_IS_MEAN:
+        grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
+        grad_weighted = fn.div(grad_sum_weighted_over_count, count)
+    else:
+        grad_weighted = grad
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = gap * gap
@@ -54,7 +80,7 @@ def mse_loss_backward_kernel(
         grad_weight = fn.const(0, COMPUTE)
     grad_gap = grad_loss * gap
     grad_gap = grad_gap + grad_gap
-    return grad_gap, fn.neg(grad_gap), grad_weight
+    return grad_gap, fn.neg(grad_gap), grad_weight, grad
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
@@ -74,33 +100,63 @@ def bind(input, target, size_average, reduce, reduction, weight):
         new_reduction = "sum"
     else:
         new_reduction = "mean"
-    out = weighted if new_reduction == "none" else meta.sum_type(weighted)
+    reduction_is_mean = new_reduction == "mean"
+    reduction_is_none = new_reduction == "none"
+    if reduction_is_none:
+        out = weighted
+    else:
+        sum_weighted = reductions.over_all(weighted, number=1)
+        out = sum_weighted
+    if reduction_is_mean:
+        sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
         "input": Load(input, gap),
         "target": Load(target, gap),
         "weight": Load(weight, out) if weight is not None else None,
+        "sum_weighted": Load(sum_weighted) if reduction_is_mean or not reduction_is_none else None,
+        "count": Scalar(reductions.count(weighted), out) if reduction_is_mean else None,
         "COMPUTE": out,
         "HAS_WEIGHT": weight is not None,
+        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_NONE": reduction_is_none,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
+        if reduction_is_mean:
+            grad_type = meta.gradient_type((grad,), input, target, weight)
+            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
         return Call(
             mse_loss_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "one_over_count": Scalar(meta.share(weighted), out) if new_reduction == "mean" else None,
-                "REDUCTION_IS_MEAN": new_reduction == "mean",
+                "grad_sum_weighted_over_count": (
+                    Load(grad_sum_weighted_over_count) if reduction_is_mean else None
+                ),
             },
-            [Result(input), Result(target), Result(weight)],
-            terms=weighted,
+            [
+                Result(input, terms=(weighted,)),
+                Result(target, terms=(weighted,)),
+                Result(weight, terms=(weighted if weight is not None else None,)),
+            ],
+            statistics=[
+                Result(
+                    grad_sum_weighted_over_count if reduction_is_mean else None,
+                    terms=(out if reduction_is_mean else None,),
+                ),
+            ],
         )
 
     return Call(
         mse_loss_kernel,
         inputs,
         [Result(out)],
-        terms=weighted,
-        is_mean=new_reduction == "mean",
+        statistics=[
+            Result(
+                sum_weighted if reduction_is_mean or not reduction_is_none else None,
+                terms=(weighted if reduction_is_mean or not reduction_is_none else None,),
+            ),
+        ],
         backward=backward,
     )
 
@@ -122,8 +178,9 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target")),
     ],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x93421431)
+_op = Op(_definition, module=__name__, digest=0xE3024FC8)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -6,17 +6,30 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, reductions
 
 
 @triton.jit
-def smooth_l1_loss_kernel(at, input, target, beta, half_beta, BETA_IS_0: tl.constexpr):
+def smooth_l1_loss_kernel(
+    at,
+    input,
+    target,
+    sum_loss,
+    beta,
+    half_beta,
+    count,
+    BETA_IS_0: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
+    REDUCTION_IS_NONE: tl.constexpr,
+    FAST: tl.constexpr,
+):
     input = load(input, at)
     target = load(target, at)
     gap = input - target
@@ -24,18 +37,38 @@ def smooth_l1_loss_kernel(at, input, target, beta, half_beta, BETA_IS_0: tl.cons
         loss = tl.abs(gap)
     else:
         loss = tl.where(tl.abs(gap) < beta, fn.div(0.5 * gap * gap, beta), tl.abs(gap) - half_beta)
-    return loss
+    if REDUCTION_IS_MEAN:
+        sum_loss = reduced.sum(loss, sum_loss, at)
+        out = fast.ratio(sum_loss, count, FAST)
+    elif REDUCTION_IS_NONE:
+        out = loss
+    else:
+        sum_loss = reduced.sum(loss, sum_loss, at)
+        out = sum_loss
+    return out, loss
 
 
 @triton.jit
 def smooth_l1_loss_backward_kernel(
-    at, input, target, grad, beta, one_over_count, BETA_IS_0: tl.constexpr, REDUCTION_IS_MEAN: tl.constexpr
+    at,
+    input,
+    target,
+    grad,
+    grad_sum_loss_over_count,
+    beta,
+    count,
+    BETA_IS_0: tl.constexpr,
+    REDUCTION_IS_MEAN: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
     grad = load(grad, at)
     gap = input - target
-    grad_loss = grad * one_over_count if REDUCTION_IS_MEAN else grad
+    if REDUCTION_IS_MEAN:
+        grad_sum_loss_over_count = reduced.sum(grad, grad_sum_loss_over_count, at)
+        grad_loss = fn.div(grad_sum_loss_over_count, count)
+    else:
+        grad_loss = grad
     if BETA_IS_0:
         grad_abs_gap = grad_loss
     else:
@@ -45,7 +78,7 @@ def smooth_l1_loss_backward_kernel(
     grad_gap = grad_abs_gap * fn.sign(gap)
     if not BETA_IS_0:
         grad_gap = grad_gap + grad_half_gap_times_gap * (0.5 * gap) + grad_half_gap_times_gap * gap * 0.5
-    return grad_gap, fn.neg(grad_gap)
+    return grad_gap, fn.neg(grad_gap), grad
 
 
 def bind(input, target, size_average, reduce, reduction, beta):
@@ -62,33 +95,58 @@ def bind(input, target, size_average, reduce, reduction, beta):
         new_reduction = "sum"
     else:
         new_reduction = "mean"
-    out = gap if new_reduction == "none" else meta.sum_type(gap)
+    reduction_is_mean = new_reduction == "mean"
+    reduction_is_none = new_reduction == "none"
+    if reduction_is_none:
+        out = gap
+    else:
+        sum_loss = reductions.over_all(gap, number=1)
+        out = sum_loss
+    if reduction_is_mean:
+        sum_loss = reductions.over_all(gap, number=1)
     inputs = {
         "input": Load(input, out),
         "target": Load(target, out),
+        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
         "beta": Scalar(beta, out) if beta != 0 else None,
         "half_beta": Scalar(0.5 * beta, out) if beta != 0 else None,
+        "count": Scalar(reductions.count(gap), out) if reduction_is_mean else None,
         "BETA_IS_0": beta == 0,
+        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_NONE": reduction_is_none,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
+        if reduction_is_mean:
+            grad_sum_loss_over_count = reductions.gradient(
+                sum_loss, meta.gradient_type((grad,), input, target), number=2
+            )
         return Call(
             smooth_l1_loss_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "one_over_count": Scalar(meta.share(gap), out) if new_reduction == "mean" else None,
-                "REDUCTION_IS_MEAN": new_reduction == "mean",
+                "grad_sum_loss_over_count": Load(grad_sum_loss_over_count) if reduction_is_mean else None,
             },
-            [Result(input), Result(target)],
-            terms=gap,
+            [Result(input, terms=(gap,)), Result(target, terms=(gap,))],
+            statistics=[
+                Result(
+                    grad_sum_loss_over_count if reduction_is_mean else None,
+                    terms=(out if reduction_is_mean else None,),
+                ),
+            ],
         )
 
     return Call(
         smooth_l1_loss_kernel,
         inputs,
         [Result(out)],
-        terms=gap,
-        is_mean=new_reduction == "mean",
+        statistics=[
+            Result(
+                sum_loss if reduction_is_mean or not reduction_is_none else None,
+                terms=(gap if reduction_is_mean or not reduction_is_none else None,),
+            ),
+        ],
         backward=backward,
     )
 
@@ -106,8 +164,9 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "target")), Gradient("target", reads=("input", "target"))],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x87C2AB9D)
+_op = Op(_definition, module=__name__, digest=0x3036B895)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', beta=1.0, *, out=None):

@@ -8,14 +8,16 @@ from .._runtime.dispatch.op import Op
 from .._runtime.lang import triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
+from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, views
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
-def trace_kernel(at, input):
+def trace_kernel(at, input, out):
     input = load(input, at)
-    return input
+    out = reduced.sum(input, out, at)
+    return out, input
 
 
 @triton.jit
@@ -28,18 +30,19 @@ def bind(input):
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
     new_input = views.of(input, views.diagonal(input))
-    out = meta.sum_type(new_input)
-    inputs = {"input": Load(new_input, out)}
+    out = reductions.over_all(reductions.widened(new_input), number=1)
+    inputs = {"input": Load(new_input, out), "out": Load(out)}
 
     def backward(grad):
         return Call(
             trace_backward_kernel,
             {"grad": Load(grad, meta.gradient_type((grad,), input))},
-            [Result(input, pieces=(new_input,))],
-            terms=new_input,
+            [Result(input, pieces=(new_input,), terms=(new_input,))],
         )
 
-    return Call(trace_kernel, inputs, [Result(out)], terms=new_input, backward=backward)
+    return Call(
+        trace_kernel, inputs, [Result(out)], statistics=[Result(out, terms=(new_input,))], backward=backward
+    )
 
 
 _definition = Definition(
@@ -48,8 +51,9 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input")],
     reads_shapes=True,
+    reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x55F26511)
+_op = Op(_definition, module=__name__, digest=0xF4FA4B97)
 
 
 def call(input, *, out=None):

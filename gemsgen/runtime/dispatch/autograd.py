@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from ..planning.definition import Definition, Parameter
 from ..planning.plan import Plan
 from ..shapes import meta, strides, view_steps
 from ..shapes.meta import Meta
+from . import saving
 
 Tensors = tuple[torch.Tensor, ...]
 Optionals = Sequence[torch.Tensor | None]
@@ -34,19 +36,27 @@ class Unsaved(NamedTuple):
 def backward_definition(forward: Definition) -> Definition:
     """Defines the op that runs the backward kernel.
 
-    It takes a gradient or None for each value of the forward body, then the op's own arguments, then `wide`
-    and `wanted`. `wanted` has a bit for each gradient to return. `wide` says that the results of several
-    launches will be added up, so a gradient that depends on several incoming ones must not be rounded yet.
+    It takes a gradient or None for each value of the forward body, then the op's own arguments, then any
+    results and statistics that were saved, then `wide` and `wanted`. `wanted` has a bit for each gradient to
+    return. `wide` says that the results of several launches will be added up, so a gradient that depends on
+    several incoming ones must not be rounded yet.
     """
-    count = len(_owners(forward))
+    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(len(_owners(forward)))]
+    results = [Parameter(f"_result{index}", ("Tensor",)) for index in forward.saves_results]
+    statistics = [
+        Parameter(f"_saved{index}", ("Tensor", "None")) for index in forward.saves if forward.is_saving
+    ]
+    groups = (grads, forward.parameters, results, statistics)
 
     def bind(*values: Any) -> Call:
-        *arguments, wide, wanted = values
-        backward = forward.bind(*arguments[count:]).backward
-        assert backward is not None
-        call = backward(*arguments[:count])
-        assert call.terms is not None
-        results = [
+        rest = iter(values)
+        incoming, arguments, saved_results, saved = ([next(rest) for _ in group] for group in groups)
+        wide, wanted = rest
+        own = forward.bind(*arguments)
+        assert own.backward is not None
+        call = own.backward(*incoming, *saved_results)
+        call = saving.restored(forward, own, call, saved) if saved else call
+        wanted_results = [
             result._replace(meta=_gradient_meta(result, call.terms, wide and len(gradient.fed_by) > 1))
             if wanted >> bit & 1
             else result._replace(meta=None)
@@ -54,33 +64,39 @@ def backward_definition(forward: Definition) -> Definition:
         ]
         # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
         inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
-        return call._replace(inputs=inputs, results=results)
+        return call._replace(inputs=inputs, results=wanted_results)
 
-    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(count)]
     return Definition(
         f"_{forward.name}_backward",
-        (*grads, *forward.parameters, Parameter("_wide", ("bool",)), Parameter("_wanted", ("int",))),
+        (*chain(*groups), Parameter("_wide", ("bool",)), Parameter("_wanted", ("int",))),
         bind,
         results=len(forward.gradients),
         reads_shapes=forward.reads_shapes,
         is_backward=True,
+        is_saving=forward.is_saving,
     )
 
 
-def _gradient_meta(result: Result, terms: Meta, unrounded: bool) -> Meta:
+def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
     """The tensor for the gradient of an argument: dense, and in the order in which the kernel writes it."""
     source = result.meta
+    terms = terms or next(filter(None, result.terms), source)
     steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.steps]
     order = terms.strides if not steps and strides.broadcasts(source.shape, terms.shape) else source.strides
-    if any(map(view_steps.merges, steps)) or (steps and 0 in order):
+    if any(map(view_steps.merges, steps)) or ((steps or result.terms) and 0 in order):
         order = meta.contiguous(source).strides
     dtype = meta.compute_dtype(source.dtype) if unrounded else source.dtype
     return source._replace(dtype=dtype, strides=strides.dense_like(source.shape, order))
 
 
+def _result_count(op: Definition) -> int:
+    """How many of the tensors that the op returns are results of its formula."""
+    return op.results - (len(op.saves) if op.is_saving else 0)
+
+
 def _owners(op: Definition) -> list[int]:
-    """For each value of the forward kernel, the result that it goes to."""
-    return [index for index, count in enumerate(op.pieces or [1] * op.results) for _ in range(count)]
+    """For each value of the forward kernel that goes to a result, the position of that result."""
+    return [index for index, count in enumerate(op.pieces or [1] * _result_count(op)) for _ in range(count)]
 
 
 class Autograd:
@@ -93,8 +109,15 @@ class Autograd:
         differentiable = {self._owners[value] for gradient in op.gradients for value in gradient.fed_by}
         self._constant_results = [index for index in range(op.results) if index not in differentiable]
 
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Tensors, needs: Sequence[bool]) -> None:
-        """Saves in `ctx` the inputs that the needed gradients read. No intermediate value is saved."""
+    def save(
+        self,
+        ctx: Any,
+        arguments: Sequence[Any],
+        results: Tensors,
+        needs: Sequence[bool],
+        keeps_for_forward: bool = False,
+    ) -> None:
+        """Saves in `ctx` the inputs that the needed gradients read, and any results and statistics."""
         names = read = self._names
         ctx.autograd = self
         ctx.by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
@@ -107,16 +130,29 @@ class Autograd:
                 if names[index] in read:
                     ctx.saved_at.append(index)
                     saved.append(value)
+        if ctx.by_kernel:
+            saved += [
+                *(results[index] for index in self._op.saves_results),
+                *results[_result_count(self._op) :],
+            ]
         ctx.save_for_backward(*saved)
+        if keeps_for_forward:
+            ctx.save_for_forward(*saved)
         ctx.set_materialize_grads(False)
         if ctx.by_kernel and not torch_private.is_transformed():
             ctx.mark_non_differentiable(*(results[index] for index in self._constant_results))
 
     def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.Tensor | None]:
         """A gradient or None for each of the op's arguments, given one for each of its results."""
-        arguments = list(ctx.arguments)
-        for index, tensor in zip(ctx.saved_at, ctx.saved_tensors, strict=True):
+        arguments, tensors = list(ctx.arguments), ctx.saved_tensors
+        for index, tensor in zip(ctx.saved_at, tensors, strict=False):
             arguments[index] = tensor
+        saved = list(tensors[len(ctx.saved_at) :])
+        if (
+            torch.is_grad_enabled()
+        ):  # a second derivative has to see how the statistics follow from the inputs
+            saved[len(self._op.saves_results) :] = [None] * (len(saved) - len(self._op.saves_results))
+        grads = grads[: _result_count(self._op)]
         found: list[torch.Tensor | None] = [None] * len(arguments)
         grads = [None if grad is None else _with_memory(grad) for grad in grads]
         if (like := next((grad for grad in grads if grad is not None), None)) is not None:
@@ -126,10 +162,13 @@ class Autograd:
             ]
             if ctx.by_kernel and self._op.pieces:
                 grads = self._in_pieces(arguments, grads)
+        if self._op.reduces and ctx.by_kernel and like is not None:
+            gradients = dict(self._by_kernel(arguments, grads, needs, saved, wide=False))
+            return [gradients.get(index) for index in range(len(arguments))]
         # Gradients of different shapes are summed over different dimensions, so each shape takes a launch.
         pending = [grad for grad in grads if grad is not None]
         several = any(not _same_shape(grad, pending[0]) for grad in pending[1:])
-        pull_back = partial(self._by_kernel, wide=several) if ctx.by_kernel else self._by_eager
+        pull_back = partial(self._by_kernel, saved=saved, wide=several) if ctx.by_kernel else self._by_eager
         while pending:
             like = pending[0]
             pending = [grad for grad in pending if not _same_shape(grad, like)]
@@ -167,13 +206,13 @@ class Autograd:
     def _in_pieces(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
         """Splits the results' gradients into views, one for each value that the forward body returns."""
         found: list[torch.Tensor | None] = [None] * len(self._owners)
-        for value, result, steps in Plan(self._op, arguments).bind(arguments).destinations():
-            if (grad := grads[result]) is not None:
+        for value, result, steps, _ in Plan(self._op, arguments).bind(arguments).destinations():
+            if result < len(grads) and (grad := grads[result]) is not None:
                 found[value] = view_steps.in_torch(grad, steps)
         return found
 
     def _by_kernel(
-        self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], wide: bool
+        self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], saved: Optionals, wide: bool
     ) -> list[tuple[int, Any]]:
         """Runs the backward kernel, and returns each gradient that it gives with its argument's position."""
         assert self._run_backward is not None
@@ -190,9 +229,18 @@ class Autograd:
                     f"{self._op.name}(): the gradient of '{each.of}' needs the derivative of {each.lacking},"
                     " which is not implemented; detach that tensor"
                 )
-        results = self._run_backward((*grads, *arguments, wide, sum(1 << bit for bit, _ in wanted)))
-        indices = (self._names.index(each.of) for _, each in wanted)
-        return list(zip(indices, results if len(wanted) > 1 else (results,), strict=True))
+        position = self._names.index
+        names = [each.of for _, each in wanted]
+        shared = {
+            each.of: each.same_as
+            for _, each in wanted
+            if each.same_as in names
+            and _are_alike(arguments[position(each.of)], arguments[position(each.same_as)])
+        }
+        own = {each.of: 1 << bit for bit, each in wanted if each.of not in shared}
+        results = self._run_backward((*grads, *arguments, *saved, wide, sum(own.values())))
+        found = dict(zip(own, results if len(own) > 1 else (results,), strict=True))
+        return [(position(name), found[shared.get(name, name)]) for name in names]
 
     def _by_eager(
         self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
@@ -210,7 +258,7 @@ class Autograd:
                 values[index] = tensor
             plan = Plan(self._op, values)
             results = plan.in_eager(plan.bind(values), values)
-            return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
+            return [result for result, grad in zip(results, grads, strict=False) if grad is not None]
 
         pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
         return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
@@ -228,6 +276,10 @@ def _with_memory(grad: torch.Tensor) -> torch.Tensor:
 def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
     return a.ndim == b.ndim and a.shape == b.shape
+
+
+def _are_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and a.device == b.device and _same_shape(a, b)
 
 
 def _is_complex(value: Any) -> bool:

@@ -30,7 +30,7 @@ def mapped(
     with naming_errors(op.name):
         plan = Plan(op, sample)
         call = plan.bind(sample)
-    if op.reads_shapes or (call.terms is not None and not op.is_backward):
+    if op.reads_shapes:
         each = (run([v if dim is None else v[index] for v, dim in pairs]) for index in range(size))
         return tuple(torch.stack(results) for results in zip(*each, strict=True))
 

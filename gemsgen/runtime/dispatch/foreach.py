@@ -154,7 +154,7 @@ class _Group:
                 out_arguments.check(result, plan.metas[target], self.device, columns[target][self.items[0]])
                 if plan.metas[target].shape != result.shape:
                     return None
-        return None if call.terms or plan.obstacle(call, arguments) else call
+        return None if call.statistics or plan.obstacle(call, arguments) else call
 
     def run(self, call: Call, columns: Sequence[Sequence[Any]], results: list[Any]) -> bool:
         """Launches the group. Does nothing and returns False if a written tensor overlaps any other."""

@@ -17,6 +17,11 @@ from .autograd import Autograd
 
 Tensors = tuple[torch.Tensor, ...]
 _SHARDED = "torch.distributed.tensor"
+_SLOTS = {
+    "Tensor": "Tensor",
+    "Sequence[int]": "SymInt[]",
+    "dtype": "ScalarType",
+}  # any other type is a Scalar
 
 
 class LibraryOp:
@@ -43,15 +48,16 @@ class LibraryOp:
         self._is_backward = definition.is_backward
         self._slots: list[tuple[int, str]] = []  # each is a parameter's position and a type in the schema
         for index, parameter in enumerate(definition.parameters):
-            kinds = {"Tensor" if name == "Tensor" else "Scalar" for name in parameter.types if name != "None"}
+            kinds = {_SLOTS.get(name, "Scalar") for name in parameter.types if name != "None"}
             kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
             self._slots += [(index, kind) for kind in sorted(kinds)]
         self._slots.sort(key=lambda slot: slot[1] != "Tensor")
         self._tensor_slots = sum(kind == "Tensor" for _, kind in self._slots)
-        declared = [f"{kind}? {kind.lower()}{index}" for index, kind in self._slots]
+        declared = [f"{kind}? {kind.lower().removesuffix('[]')}{index}" for index, kind in self._slots]
         declared.insert(self._tensor_slots, "int digest")
         returns = "Tensor" if definition.results == 1 else f"({', '.join(['Tensor'] * definition.results)})"
         namespace, name = _identifier(module.rpartition("._kernels.")[0]), definition.name
+        name = f"_saving_{name}" if definition.is_saving else name
         custom = torch.library.custom_op(
             f"gemsgen_{namespace}::{name}",
             self._run,
@@ -77,9 +83,7 @@ class LibraryOp:
         for index, kind in self._slots:
             value = arguments[index]
             value = str(value) if isinstance(value, torch.memory_format) else value
-            own = (
-                "Tensor" if isinstance(value, torch.Tensor) else "str" if isinstance(value, str) else "Scalar"
-            )
+            own = _slot_for(value)
             flat.append(value if own == kind else None)
             placed += [index] if own == kind else []
         for index, parameter in enumerate(self._definition.parameters):
@@ -161,6 +165,14 @@ class LibraryOp:
 
         self._knows_sharding = True
         register_sharding(self.overload)(strategies)
+
+
+def _slot_for(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return "Tensor"
+    if isinstance(value, (list, tuple)):
+        return "SymInt[]"
+    return "str" if isinstance(value, str) else "ScalarType" if isinstance(value, torch.dtype) else "Scalar"
 
 
 def _identifier(name: str) -> str:

@@ -38,6 +38,7 @@ class Router:
     run_directly: Callable[..., Tensors]  # a launch on plain tensors, which PyTorch does not see
     autograd: Autograd
     library_op: LibraryOp
+    saving: Router | None  # for the variant of `saving.py`, if the op has one
 
     def call(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         op = self.definition
@@ -53,20 +54,26 @@ class Router:
             # Dynamo cannot compile this under a transform, and would then try each function that it calls.
             results = torch.compiler.disable(_transformed)(self, arguments)
         elif _needs_library_op(tensors):
-            results = self.library_op.call(arguments)
+            results = self._for(arguments).library_op.call(arguments)
         else:
             if any(tensor.layout is not torch.strided for tensor in tensors):
                 with naming_errors(op.name):
                     Plan(op, arguments)  # which raises the error for a sparse tensor
-            results = _Recorded.apply(self, *arguments)
+            results = _Recorded.apply(self._for(arguments), *arguments)
         return self._delivered(results, outs, in_place)
 
     def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         """The same as `call`, written with only what Dynamo can trace."""
         if torch_private.is_transformed():
             return torch.compiler.disable(Router.call)(self, arguments, outs, in_place)
-        results = self.library_op.call(self._kept_from_writes(arguments, outs, in_place))
+        results = self._for(arguments).library_op.call(self._kept_from_writes(arguments, outs, in_place))
         return self._delivered(results, outs, in_place)
+
+    def _for(self, arguments: Sequence[Any]) -> Router:
+        """The router of the variant that a call runs."""
+        if self.saving is None or not _is_recorded(arguments) or torch.compiler.is_exporting():
+            return self
+        return self.saving
 
     def _kept_from_writes(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Sequence[Any]:
         """Copies each argument that is about to change, as the backward pass needs its old values."""
@@ -83,8 +90,9 @@ class Router:
 
     def _delivered(self, results: Tensors, outs: Tensors, in_place: bool) -> Any:
         """Copies results to the `out=` or in-place tensors, if any, and returns what the call returns."""
+        op = self.definition
+        results = results[: op.results]
         if outs:
-            op = self.definition
             places = [i for i in range(len(results)) if not in_place or op.targets[i] is not None]
             written = out_arguments.copy_into(op.name, [results[i] for i in places], outs, in_place)
             results = tuple([written[places.index(i)] if i in places else r for i, r in enumerate(results)])
@@ -120,8 +128,7 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         router, *arguments = inputs
-        router.autograd.save(ctx, arguments, output, [True] * len(arguments))
-        ctx.save_for_forward(*(arguments[index] for index in ctx.saved_at))
+        router.autograd.save(ctx, arguments, output, [True] * len(arguments), keeps_for_forward=True)
         ctx.results = [Unsaved(result.shape, result.dtype) for result in output]
         ctx.device = output[0].device
 

@@ -18,7 +18,8 @@ from .compilation import TRITON_LOCK, compile_launch
 _FORMATS = {"u1": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "u32": "I", "i64": "q"}
 _FORMATS |= {"u64": "Q", "fp32": "f", "fp64": "d"}
 _SPARE_PARAMETERS = 4  # Triton appends scratch pointers, which are null for these kernels
-_STATIC_SHARED_BYTES = 48 * 1024
+_STATIC_SHARED_BYTES = 48 * 1024  # a kernel that needs more has to ask for it, by the attribute below
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 _kernels: dict[tuple[Any, ...], Any] = {}
 _functions: dict[Any, ctypes.c_void_p] = {}
@@ -40,10 +41,8 @@ def for_gpu(launch: Launch, device: int, addresses: int) -> Launcher:
             if key not in _kernels:
                 _kernels[key] = compile_launch(launch, _target(device))
     kernel = _kernels[key]
-    needs_more = kernel.metadata.shared > _STATIC_SHARED_BYTES or any(
-        getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile")
-    )
-    if needs_more or _driver() is None:
+    needs_scratch = any(getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
+    if needs_scratch or _driver() is None:
         return TritonLauncher(kernel, launch)
     return DriverLauncher(kernel, launch, device, addresses)
 
@@ -152,6 +151,10 @@ def _load(kernel: Any, device: int) -> ctypes.c_void_p:
         module, function = ctypes.c_void_p(), ctypes.c_void_p()
         _check(driver.cuModuleLoadData(ctypes.byref(module), kernel.asm["cubin"]))
         _check(driver.cuModuleGetFunction(ctypes.byref(function), module, kernel.name.encode()))
+        if kernel.metadata.shared > _STATIC_SHARED_BYTES:
+            _check(
+                driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.metadata.shared)
+            )
         _functions[kernel] = function
     return _functions[kernel]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from .launches import Launches
 from .operands import Buffer, Place
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
+_INTERPRETED = 4  # the multiprocessors that the interpreter is taken to have
 
 
 class Executable:
@@ -46,22 +46,22 @@ class Executable:
             **{index: Buffer(fresh[index], Place(i)) for i, index in enumerate(fresh, addresses)},
         }
         addresses += len(fresh)
-        planned = Launches(name, call, inputs, targets, addresses)
-        launches, scratch = planned.launches, planned.scratch
+        processors = (
+            _INTERPRETED if gpu is None else torch.cuda.get_device_properties(gpu).multi_processor_count
+        )
+        planned = Launches(name, call, inputs, targets, addresses, processors, overwrites=bool(outs))
+        launches, scratch = planned.launches, planned.memory.scratch
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
-        # `order` and `unwritten` index the list that `run` builds: the outs, and then the allocations.
+        # `order` and `fills` index the list that `run` builds: the outs, and then the allocations.
         self.order = [list(targets).index(index) for index in results]
-        self.unwritten = [list(targets).index(index) for index in planned.unwritten]
-        is_float_mean = call.is_mean and all(each.dtype.is_floating_point for each in results.values())
-        self.filler = math.nan if is_float_mean else 0  # the mean of nothing is NaN
+        first = addresses - len(targets)
+        self.fills = [(position - first, value) for position, value in planned.memory.fills.items()]
         self.gpu, self.bumps = gpu, bumps
         self.empty = _empty_on_cpu if gpu is None else torch_private.empty_on_current_gpu
         self.launchers = launchers_of(launches, gpu, addresses + len(scratch))
         usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(launches) == 1
-        self.entry: Run = (
-            self.write if outs else self._run_usual() if usual and not self.unwritten else self.run
-        )
+        self.entry: Run = self.write if outs else self._run_usual() if usual and not self.fills else self.run
 
     def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
         numbers = numbers_of(call, tensors)
@@ -77,8 +77,8 @@ class Executable:
             tensor = self.empty(shape, strides, dtype)
             tensors.append(tensor)
             addresses.append(tensor.data_ptr())
-        for position in self.unwritten:
-            tensors[position].fill_(self.filler)
+        for position, value in self.fills:
+            tensors[position].fill_(value)
         for launcher in self.launchers:
             launcher.start(addresses)
         return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
@@ -108,7 +108,7 @@ class Executable:
 
 def key_of(call: Call) -> tuple[Any, ...]:
     """The cache key of a call's launches: everything in the call but the values of its numbers."""
-    key = [call.terms, call.is_mean, *call.results]
+    key = [call.terms, call.saved, *call.results, *call.statistics]
     for given in call.inputs.values():
         if type(given) is Scalar:
             given = given.step
@@ -121,14 +121,15 @@ def key_of(call: Call) -> tuple[Any, ...]:
 def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The values of the inputs that are passed as numbers.
 
-    `tensors` holds the values of any 0-dim CPU tensors in a GPU call, by name.
+    `tensors` holds the values of any 0-dim CPU tensors in a GPU call, by name. Any other tensor gets a zero,
+    for the launches that do not read it.
     """
     numbers = {}
     for name, given in call.inputs.items():
         if type(given) is Scalar:
             numbers[name] = given.value
         elif type(given) is Load:
-            numbers[name] = tensors.get(given.source.name) if type(given.source) is Meta else given.source
+            numbers[name] = tensors.get(given.source.name, 0) if type(given.source) is Meta else given.source
     return numbers
 
 

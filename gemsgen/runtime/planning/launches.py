@@ -1,4 +1,8 @@
-"""Turns the `Call` that an op's `bind` function returns into kernel launches."""
+"""Turns the `Call` that an op's `bind` function returns into kernel launches.
+
+The statistics come first, the largest first. A launch of `rows` takes one if it can, together with all the
+jobs that can follow in the same rows. Any other job goes to `summed` or to a pointwise schedule.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +10,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
-from ..launch.arguments import Launch, Size
+from ..launch.arguments import Launch
 from ..schedules import passes, pointwise, summed
-from ..schedules.access import ABSENT
-from ..shapes import meta, strides, subdimensions
+from ..schedules.combining import COMBINERS
+from ..shapes import strides
 from ..shapes.meta import Meta
-from . import layout, operands, packing, sum_layout
-from .call import Call, Load
-from .operands import BY_VALUE, Buffer, Output, Place, Shape
+from . import jobs, layout, operands, packing, row_groups, row_launch, sum_layout
+from .call import Call
+from .jobs import Job, Memory
+from .operands import Buffer, Output, Place, Shape
+from .packing import Loads
 
 Inputs = Mapping[str, Buffer]  # by the names of the body's parameters
 
@@ -30,158 +34,145 @@ class Launches:
         places: Mapping[str, Place],
         targets: Mapping[int, Buffer],
         addresses: int,
+        processors: int = 1,
+        overwrites: bool = False,
     ) -> None:
-        """`places` locates the tensor arguments on the kernel's device, and `targets` the results.
+        """`places` locates the tensor arguments on the kernel's device, and `targets` what the call returns.
 
         `addresses` is the length of the call's list of addresses before any temporaries are added.
+        `processors` counts the device's multiprocessors. `overwrites` says that a target may be an argument.
         """
         self.launches: list[Launch] = []
-        self.scratch: list[Meta] = []  # temporaries, allocated for each call; their addresses come last
-        self._addresses = addresses
-        dtypes = {index: result.dtype for index, result in call.metas().items()}
-        targets = dict(targets)
+        self._name, self._processors, self._overwrites = name, processors, overwrites
+        # A statistic that is returned keeps its name, by which loads find it.
+        named = {i: t.meta if i < 0 else t.meta._replace(name=f"result {i}") for i, t in targets.items()}
+        self.memory = memory = Memory(
+            {**places, **{named[i].name: t.place for i, t in targets.items()}}, addresses
+        )
+        self._pending, halves = jobs.of_call(call, {i: t for i, t in named.items() if i >= 0}, memory)
+        while self._pending:
+            self._launch_next(uses_rows=bool(call.statistics))
+            self._combine_overlaps()
+        for temporary, half in halves.items():
+            self._pass(f"{name}_round", passes.copy, half, {"source": temporary})
 
-        # Overlapping pieces of a half-precision result are added up in a float32 temporary, so that the sum
-        # is rounded once.
-        pieces = packing.pieces(call, {index: target.meta for index, target in targets.items()})
-        halves = {p.result: targets[p.result] for p in pieces if p.overlaps and p.view.dtype in meta.NARROW}
-        for index, half in halves.items():
-            targets[index] = self._new_scratch(half.meta.dtype, half.meta.shape, _gapless(half.meta))
-            dtypes[index] = targets[index].meta.dtype
-            self._pass(f"{name}_clear", passes.zeros, targets[index])
-        if halves:
-            pieces = packing.pieces(call, {index: target.meta for index, target in targets.items()})
-
-        # Random numbers are indexed as a tensor is, even if their key is passed by value.
-        sources = {key: load.source for key, load in call.loads().items() if type(load.source) is Meta}
-        sources = {key: source for key, source in sources.items() if source.name in places or source.stream}
-        split = subdimensions.Splits([*sources.values(), *(piece.view for piece in pieces)]).applied
-        pieces = [piece._replace(view=split(piece.view)) for piece in pieces]
-        # The results that the launches do not write in full. These are filled first, with 0 or NaN.
-        self.unwritten = [
-            index
-            for index, target in targets.items()
-            if index not in halves and not packing.is_covered(index, target.meta, pieces)
-        ]
-        call = call._replace(terms=call.terms and split(call.terms._replace(subdimensions=())))
-        inputs = {
-            key: operands.in_words(Buffer(split(source), places.get(source.name, BY_VALUE)))
-            for key, source in sources.items()
-        }
-        outputs, overlaps = [], []
-        for piece in pieces:
-            view = piece.view
-            buffer = Buffer(view, targets[piece.result].place)
-            if piece.overlaps:
-                total, buffer = buffer, self._new_scratch(view.dtype, view.shape)
-                overlaps.append((total, buffer))
-            divisor = packing.term_count(call, view.shape) if call.is_mean else None
-            outputs.append(Output(buffer, dtypes[piece.result], (piece.values,), divisor))
-
-        if call.terms is None:
-            self._by_shape(name, call, inputs, outputs)
+    def _launch_next(self, uses_rows: bool) -> None:
+        unfinished = {job.target for job in self._pending}
+        ready = [job for job in self._pending if unfinished.isdisjoint(t.name for t in job.loads.values())]
+        urgent = [job for job in ready if job.target in self.memory.statistics]
+        first = max(urgent, key=lambda job: math.prod(job.shape)) if urgent else ready[0]
+        if uses_rows and (urgent or first.is_later_pass):
+            if group := row_groups.grown(first, self._pending, self.memory, self._overwrites):
+                self._pending = [job for job in self._pending if job not in group.members]
+                launch, later = row_launch.planned(
+                    self._name, group, self._pending, self.memory, self._processors
+                )
+                self.launches.append(launch)
+                self._pending += later
+                return
+        # A result may overwrite an argument, so it then waits until no statistic has to read that.
+        together, loads = [], dict(first.loads)
+        for job in urgent if urgent and self._overwrites else ready:
+            if job is first or (_can_share(first, job) and packing.agree(loads, job.loads)):
+                together.append(job)
+                loads |= job.loads
+        self._pending = [job for job in self._pending if job not in together]
+        if first.terms is None:
+            self._by_shape(first.call, self.memory.inputs(loads), list(map(self.memory.output, together)))
         else:
-            self._sums(name, call, inputs, outputs, is_later_pass=False)
-        for total, addend in overlaps:
-            self._pass(f"{name}_overlap", passes.add, total, total=total, addend=addend)
-        for index, half in halves.items():
-            self._pass(f"{name}_round", passes.copy, half, source=targets[index])
+            self._reductions(first, self.memory.inputs(loads), together)
 
-    def _pass(self, name: str, body: Any, target: Buffer, /, **inputs: Buffer) -> None:
+    def _combine_overlaps(self) -> None:
+        """Adds the overlapping pieces to each target whose other pieces have all been written."""
+        unfinished = {job.target for job in self._pending}
+        for target in [each for each in self.memory.overlaps if each not in unfinished]:
+            for total, addend, combine in self.memory.overlaps.pop(target):
+                loads = {"total": total, "addend": addend}
+                self._pass(
+                    f"{self._name}_overlap", passes.combine, total, loads, PAIR=COMBINERS[combine].PAIR
+                )
+
+    def _pass(self, name: str, body: Any, target: Meta, loads: Loads, **constants: Any) -> None:
         """Adds a launch of one of the bodies in `schedules/passes.py`."""
-        output = Output(target, target.meta.dtype)
-        self._pointwise(name, _reading(body, inputs), target.meta.shape, inputs, [output])
+        inputs = {key: self.memory.buffer(each) for key, each in loads.items()}
+        output = Output(self.memory.buffer(target), target.dtype)
+        self._pointwise(name, jobs.reading(body, loads, **constants), target.shape, inputs, [output])
 
-    def _by_shape(self, name: str, call: Call, inputs: Inputs, outputs: Sequence[Output]) -> None:
+    def _by_shape(self, call: Call, inputs: Inputs, outputs: Sequence[Output]) -> None:
         """Adds pointwise launches. Outputs share one if they broadcast to the largest of them."""
         while outputs:
             largest = max(map(_shape, outputs), key=lambda shape: (math.prod(shape), len(shape)))
             together = [output for output in outputs if strides.broadcasts(_shape(output), largest)]
-            self._pointwise(name, call, largest, inputs, together)
+            self._pointwise(self._name, call, largest, inputs, together)
             outputs = [output for output in outputs if output not in together]
 
     def _pointwise(
-        self, name: str, call: Call, shape: Shape, inputs: Inputs, outputs: Sequence[Output]
-    ) -> None:
-        # The launch follows the first buffer's memory order, so that has to be an output of the whole shape.
-        outputs = sorted(operands.interleaved(outputs), key=lambda output: _shape(output) != shape)
-        tensors = _strided(shape, inputs, outputs)
-        chosen = layout.pointwise(shape, tensors, call.votes, long=call.terms is not None)
-        schedule = pointwise.tiled if isinstance(chosen.space, pointwise.Tiled) else pointwise.linear
-        self._add(name, schedule, _arguments(call, shape, inputs, outputs, chosen.accesses), chosen)
-
-    def _sums(
-        self, name: str, call: Call, inputs: Inputs, outputs: Sequence[Output], is_later_pass: bool
-    ) -> None:
-        """Adds the launches that sum the body's values down to each output's shape, if that is smaller."""
-        assert call.terms is not None
-        dims = {output: packing.summed_dims(_shape(output), call.terms.shape) for output in outputs}
-        whole = [output for output in outputs if not dims[output]]
-        pending = [output for output in outputs if dims[output]]
-        if whole and not pending:
-            self._pointwise(name, call, call.terms.shape, inputs, whole)
-        while pending:
-            # Sums with no summed dimension in common, such as row sums and column sums, take a launch each.
-            common, totals = dims[pending[0]], []
-            for output in pending:
-                if common & dims[output]:
-                    common = common & dims[output]
-                    totals.append(output)
-            self._summed(name, call, inputs, whole, totals, is_later_pass)
-            pending, whole = [output for output in pending if output not in totals], []
-
-    def _summed(
         self,
         name: str,
         call: Call,
+        shape: Shape,
         inputs: Inputs,
-        whole: Sequence[Output],
-        totals: Sequence[Output],
-        is_later_pass: bool,
+        outputs: Sequence[Output],
+        long: bool = False,
     ) -> None:
-        """Adds one launch of `summed`, and a later pass for each of `totals` that gets only partial sums.
+        # The launch follows the first buffer's memory order, so that has to be an output of the whole shape.
+        outputs = sorted(operands.interleaved(outputs), key=lambda output: _shape(output) != shape)
+        chosen = layout.pointwise(shape, _strided(shape, inputs, outputs), call.votes, long)
+        schedule = pointwise.tiled if isinstance(chosen.space, pointwise.Tiled) else pointwise.linear
+        self._add(name, schedule, _arguments(call, shape, inputs, outputs, chosen.accesses), chosen)
+
+    def _reductions(self, first: Job, inputs: Inputs, together: Sequence[Job]) -> None:
+        """Adds the launches for jobs whose terms have one shape, and reduces those whose views are smaller."""
+        dims = {job: packing.summed_dims(job.view.shape, job.shape) for job in together}
+        whole = [self.memory.output(job) for job in together if not dims[job]]
+        pending = [job for job in together if dims[job]]
+        if whole and not pending:
+            self._pointwise(self._name, first.call, first.shape, inputs, whole, long=True)
+        while pending:
+            # Sums with no summed dimension in common, such as row sums and column sums, take a launch each.
+            common, totals = dims[pending[0]], [pending[0]]
+            for job in pending[1:]:
+                if common & dims[job]:
+                    common = common & dims[job]
+                    totals.append(job)
+            self._summed(first, inputs, whole, totals)
+            pending, whole = [job for job in pending if job not in totals], []
+
+    def _summed(self, first: Job, inputs: Inputs, whole: Sequence[Output], totals: Sequence[Job]) -> None:
+        """Adds one launch of `summed`, and a later job for each of `totals` that gets only partial sums.
 
         The same launch writes the outputs in `whole`, which need no summing.
         """
-        terms = call.terms
+        call, terms = first.call, first.terms
         assert terms is not None
         tensors = [
             operands.strided(Buffer(terms, Place(0)), terms.shape),
             *_strided(terms.shape, inputs, whole),
         ]
         # Partial sums are laid out as their output is, but without its gaps.
-        dense = [
-            total.buffer.meta._replace(strides=_gapless(total.buffer.meta), offset=0) for total in totals
-        ]
+        dense = [job.view._replace(strides=_gapless(job.view), offset=0) for job in totals]
         dense_tensors = [operands.strided(Buffer(each, Place(0)), terms.shape) for each in dense]
         chosen, sums = sum_layout.summing(
-            terms.shape, tensors, dense_tensors, is_later_pass, call.votes, not whole
+            terms.shape, tensors, dense_tensors, first.is_later_pass, call.votes, not whole
         )
-        targets, unfinished = [], []
-        for total, own, each in zip(totals, dense, sums, strict=True):
-            accumulator, target = _accumulator(terms.dtype, total.dtype), total
-            if each.parts > 1 or not strides.is_dense(own.shape, total.buffer.meta.strides):
-                partial_strides = (math.prod(own.shape), *own.strides)
-                partial = self._new_scratch(accumulator, (each.parts, *own.shape), partial_strides)
-                target = total._replace(buffer=partial, dtype=accumulator)
-                unfinished.append((partial, total))
-            divisor = ABSENT if total.divisor is None or each.parts > 1 else (Size("i64", total.divisor),)
-            operand = operands.output_operand(target, each.access)
+        targets = []
+        for job, own, each in zip(totals, dense, sums, strict=True):
+            if each.parts > 1 or not (job.overlaps or strides.is_dense(own.shape, job.view.strides)):
+                order = (math.prod(own.shape), *own.strides)
+                partials = self.memory.temporary(job.accumulator, (each.parts, *own.shape), order)
+                output = Output(self.memory.buffer(partials), job.accumulator, (job.values,))
+                self._pending.append(job.finishing(partials, job.view))
+            else:
+                output = self.memory.output(job)
+            operand, accumulator = operands.output_operand(output, each.access), job.accumulator
             targets.append(
-                summed.Total(operand, divisor, operands.triton_dtype(accumulator), each.over_columns)
+                summed.Total(
+                    operand, COMBINERS[job.combine], operands.triton_dtype(accumulator), each.over_columns
+                )
             )
         arguments = _arguments(call, terms.shape, inputs, whole, chosen.accesses[1:])
+        name = f"{self._name}_partials" if first.is_later_pass else self._name
         self._add(name, summed.summed, (*arguments, tuple(targets)), chosen)
-        for partial, total in unfinished:
-            partials = {"source": partial}
-            rest = _reading(passes.copy, partials)._replace(terms=partial.meta)
-            later = name if is_later_pass else f"{name}_partials"
-            self._sums(later, rest, partials, [total._replace(values=((0,),))], is_later_pass=True)
-
-    def _new_scratch(self, dtype: torch.dtype, shape: Shape, order: Shape | None = None) -> Buffer:
-        order = strides.dense(shape, reversed(range(len(shape)))) if order is None else order
-        self.scratch.append(Meta(meta.compute_dtype(dtype), shape, order, "scratch"))
-        return Buffer(self.scratch[-1], Place(self._addresses + len(self.scratch) - 1))
 
     def _add(self, name: str, schedule: Any, arguments: tuple[Any, ...], chosen: layout.Layout) -> None:
         arguments = (*arguments, chosen.space)
@@ -190,9 +181,11 @@ class Launches:
         )
 
 
-def _reading(body: Any, inputs: Inputs) -> Call:
-    """A `Call` for a body that takes just these tensors."""
-    return Call(body, {name: Load(buffer.meta) for name, buffer in inputs.items()}, [])
+def _can_share(first: Job, job: Job) -> bool:
+    """Whether the launches for `first` can do `job` too. A pointwise one stores its values as they are."""
+    is_plain = job.combine == "sum" or bool(packing.summed_dims(job.view.shape, job.shape))
+    has_same_terms = (job.terms and job.shape) == (first.terms and first.shape)
+    return job.call is first.call and has_same_terms and is_plain
 
 
 def _read_by(shape: Shape, inputs: Inputs) -> dict[str, Buffer]:
@@ -209,21 +202,15 @@ def _strided(shape: Shape, inputs: Inputs, outputs: Sequence[Output]) -> list[la
 def _arguments(
     call: Call, shape: Shape, inputs: Inputs, outputs: Sequence[Output], accesses: Sequence[layout.Access]
 ) -> tuple[Any, ...]:
-    """The three arguments that every schedule starts with. `accesses` are in the order of `_strided`."""
+    """The three arguments that these schedules start with. `accesses` are in the order of `_strided`."""
     pairs = zip(_read_by(shape, inputs).items(), accesses[len(outputs) :], strict=True)
     read = {key: (buffer, access) for (key, buffer), access in pairs}
     written = tuple(map(operands.output_operand, outputs, accesses))
-    return call.body, operands.body_arguments(call, read, inputs), written
+    return call.body, operands.body_arguments(call, read), written
 
 
 def _shape(output: Output) -> Shape:
     return output.buffer.meta.shape
-
-
-def _accumulator(terms: torch.dtype, result: torch.dtype) -> torch.dtype:
-    if not terms.is_floating_point:
-        return torch.int64
-    return meta.compute_dtype(terms if terms is torch.float64 or not result.is_floating_point else result)
 
 
 def _gapless(tensor: Meta) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,6 @@ class Output(NamedTuple):
     # The positions of the body's values that are added up to give an element. If the buffer is written in
     # whole words, there is one such entry for each lane of a word.
     values: tuple[tuple[int, ...], ...] = ((0,),)
-    divisor: int | None = None  # for a mean: the number of its terms
 
 
 def in_words(buffer: Buffer) -> Buffer:
@@ -69,7 +68,7 @@ def strided(buffer: Buffer, shape: Shape) -> layout.Strided:
     """The buffer as the layout rules see it, in a launch over `shape`."""
     tensor = buffer.meta
     broadcast = strides.expanded(tensor.shape, tensor.strides, shape)
-    if tensor.stream:  # random numbers move no bytes, and their alignment is in elements
+    if tensor.stream:  # random numbers and positions move no bytes, and their alignment is in elements
         return layout.Strided(broadcast, 1, tensor.offset % layout.VECTOR_BYTES)
     (lanes, lane), itemsize = buffer.word, tensor.dtype.itemsize
     start = buffer.place.misalignment + (tensor.offset - lane) * itemsize
@@ -83,12 +82,14 @@ def output_operand(output: Output, access: layout.Access) -> Operand:
 
 
 def body_arguments(
-    call: Call, read: Mapping[str, tuple[Buffer, layout.Access]], tensors: Container[str]
+    call: Call, read: Mapping[str, tuple[Buffer, layout.Access]], held: Mapping[str, int] | None = None
 ) -> tuple[Any, ...]:
-    """The body's arguments after its first, `at`.
+    """The body's distinct arguments after its first, `at`, and then the position of each parameter's.
 
-    `tensors` names all the inputs that are in memory, and `read` holds the ones that this launch reads. The
-    others cannot affect its outputs, so the body gets a zero in their place.
+    Two parameters that load the same elements share an argument, so that Triton merges their loads.
+
+    `read` holds the tensors that this launch reads from memory, and `held` the position of each statistic that
+    it keeps in registers. Other tensors cannot affect its outputs, so the body gets a zero in their place.
     """
 
     def argument(name: str) -> Any:
@@ -97,8 +98,8 @@ def body_arguments(
             return _operand(*read[name], given.dtype, name)
         if type(given) is Load:
             number = _number(name, meta.exact_dtype(given.source))
-            data = Size(number.type, 0) if name in tensors else number
-            return Operand(data, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)
+            operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)
+            return operand._replace(held=held[name]) if held and name in held else operand
         if type(given) is Scalar:
             return _number(name, given.dtype)
         if isinstance(given, Meta | torch.dtype):
@@ -106,7 +107,13 @@ def body_arguments(
         is_constexpr = name in python_function(call.body).__annotations__
         return (given or False) if is_constexpr else ABSENT
 
-    return sealed(tuple(argument(name) for name in parameter_names(call.body)[1:]))
+    def identity(name: str) -> Any:
+        return (read[name][0], call.inputs[name].dtype) if name in read else name
+
+    names = parameter_names(call.body)[1:]
+    distinct = {identity(name): name for name in names}
+    order = tuple(list(distinct).index(identity(name)) for name in names)
+    return sealed((*map(argument, distinct.values()), order))
 
 
 def triton_dtype(dtype: torch.dtype) -> Any:

@@ -7,46 +7,46 @@ reads through several views, such as the two halves of `x.chunk(2)`.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from ..shapes import strides, subdimensions, view_steps
 from ..shapes.meta import Meta
+from ..shapes.view_steps import Permute, Regroup, View
+from . import reads
 from .call import Call
+
+Loads = Mapping[str, Meta]  # tensors, by the names of the body's parameters
 
 
 class Piece(NamedTuple):
-    result: int
+    result: int  # a position in `Call.computed`
     view: Meta  # of that result's tensor
     values: tuple[int, ...]  # the positions of the body's values that are added up to fill it
-    overlaps: bool = False  # it shares elements with an earlier piece, so a later launch has to add it
+    terms: Meta | None  # the shape of those values, if they are reduced to that of the view
+    loads: Loads  # what they read
+    overlaps: bool = False  # it shares elements with an earlier piece, so it has to be combined with that
 
 
-def pieces(call: Call, targets: Mapping[int, Meta]) -> list[Piece]:
+def pieces(call: Call, targets: Mapping[int, Meta], loads: Loads) -> list[Piece]:
     """The pieces that have something to write. `targets` are the results' tensors."""
-    found: list[Piece] = []
-    for value, result, steps in call.destinations():
+    needs = reads.of(call) if call.statistics else None
+    by_result: dict[int, list[Piece]] = {}
+    for value, result, steps, terms in call.destinations():
         view = view_steps.replayed(targets[result], steps)
-        if 0 in view.shape or not _has_terms(call, view.shape):
-            continue
-        siblings = [index for index, other in enumerate(found) if other.result == result]
-        if same := [index for index in siblings if _elements(found[index].view) == _elements(view)]:
-            found[same[0]] = found[same[0]]._replace(values=(*found[same[0]].values, value))
-        else:
-            direct = (found[index].view.steps for index in siblings if not found[index].overlaps)
-            overlaps = not all(view_steps.are_disjoint(other, steps) for other in direct)
-            found.append(Piece(result, view, (value,), overlaps))
-    return found
-
-
-def term_count(call: Call, shape: tuple[int, ...]) -> int:
-    """How many terms each element of a sum of this shape has."""
-    assert call.terms is not None
-    return math.prod(call.terms.shape[dim] for dim in summed_dims(shape, call.terms.shape))
+        if 0 not in view.shape and _has_terms(terms, view.shape):
+            own = {name: each for name, each in loads.items() if not needs or name in needs[value]}
+            by_result.setdefault(result, []).append(Piece(result, view, (value,), terms, own))
+    return [
+        piece
+        for result, found in by_result.items()
+        for piece in _joined(_cut_alike(found) if needs else found, call.computed[result].combine == "sum")
+    ]
 
 
 def summed_dims(shape: tuple[int, ...], terms: tuple[int, ...]) -> set[int]:
-    """The dimensions of the shape `terms` that are summed over to give a result of `shape`."""
+    """The dimensions of the shape `terms` that are reduced to give a result of `shape`."""
     padded = (1,) * (len(terms) - len(shape)) + shape
     return {dim for dim, size in enumerate(terms) if padded[dim] != size}
 
@@ -59,7 +59,7 @@ def is_covered(result: int, target: Meta, found: Sequence[Piece]) -> bool:
 
 def can_replace(call: Call, result: int, argument: str) -> bool:
     """Whether a result can overwrite an argument, as each element is read only where it is written."""
-    destinations = list(call.destinations())
+    destinations = [each for each in call.destinations() if each.result < len(call.results)]
     shapes = {view_steps.replayed(call.results[each.result].meta, each.steps).shape for each in destinations}
     written = [each.steps for each in destinations if each.result == result]
     sources = (load.source for load in call.loads().values())
@@ -67,13 +67,70 @@ def can_replace(call: Call, result: int, argument: str) -> bool:
     return len(shapes) == 1 and all(steps in written for steps in read)
 
 
-def _has_terms(call: Call, shape: tuple[int, ...]) -> bool:
-    """Whether anything is summed into a piece of this shape.
+def agree(a: Mapping[str, object], b: Mapping[str, object]) -> bool:
+    """Whether one run of a body can serve both, as they give no parameter two different tensors."""
+    return all(a[name] == b[name] for name in a.keys() & b.keys())
 
-    Nothing is if the sum is empty, or if this launch's incoming gradients do not reach the piece.
+
+def _joined(found: Sequence[Piece], adds: bool) -> list[Piece]:
+    """Makes one piece of those whose values can be added in registers, and marks the others that overlap."""
+    joined: list[Piece] = []
+    for piece in found:
+        for index, other in enumerate(joined):
+            if adds and _elements(other) == _elements(piece) and agree(other.loads, piece.loads):
+                joined[index] = other._replace(
+                    values=other.values + piece.values, loads={**other.loads, **piece.loads}
+                )
+                break
+        else:
+            direct = (other.view.steps for other in joined if not other.overlaps)
+            overlaps = not all(view_steps.are_disjoint(steps, piece.view.steps) for steps in direct)
+            joined.append(piece._replace(overlaps=overlaps))
+    return joined
+
+
+def _cut_alike(found: Sequence[Piece]) -> list[Piece]:
+    """Gives the pieces that fill the whole result the same views as the others, so that they can be joined.
+
+    A formula may reduce `x` whole and go on with its halves, or reduce a reshaped `x`. The gradient of `x`
+    then has pieces that overlap. One is moved to another view by giving that view to all that it loads.
     """
-    return call.terms is None or (0 not in call.terms.shape and strides.broadcasts(shape, call.terms.shape))
+    plain = [piece for piece in found if piece.terms and piece.terms.shape == piece.view.shape]
+    whole = [p for p in plain if all(type(step) in (Regroup, Permute) for step in p.view.steps)]
+    if not whole:
+        return list(found)
+    parts = {piece.view.steps: piece for piece in plain if piece not in whole}
+    size = sum(math.prod(piece.view.shape) for piece in parts.values())
+    tile = size == math.prod(whole[0].view.shape) and all(
+        view_steps.are_disjoint(a, b) for a, b in combinations(parts, 2)
+    )
+    models = list(parts.values()) if tile else [max(whole, key=lambda piece: len(piece.view.steps))]
+    if any(type(step) is view_steps.Expand for model in models for step in model.view.steps):
+        return list(found)
+    try:
+        return [moved for p in found for moved in (_moved(p, models) if p in whole else [p])]
+    except RuntimeError:  # one of the loads has no such view
+        return list(found)
 
 
-def _elements(view: Meta) -> tuple[object, ...]:
-    return view.shape, subdimensions.of(view), view.offset
+def _moved(piece: Piece, models: Sequence[Piece]) -> Iterator[Piece]:
+    for model in models:
+        own, wanted = piece.view.steps, model.view.steps
+        while own and wanted and own[0] == wanted[0]:
+            own, wanted = own[1:], wanted[1:]
+        view = View(piece.view.shape, (*map(view_steps.inverse, reversed(own)), *wanted))
+        loads = {name: view_steps.applied(each, view) for name, each in piece.loads.items()}
+        yield model._replace(values=piece.values, loads=loads)
+
+
+def _has_terms(terms: Meta | None, shape: tuple[int, ...]) -> bool:
+    """Whether anything goes into a piece of this shape.
+
+    Nothing does if the reduction is empty, or if this launch's incoming gradients do not reach the piece.
+    """
+    return terms is None or (0 not in terms.shape and strides.broadcasts(shape, terms.shape))
+
+
+def _elements(piece: Piece) -> tuple[object, ...]:
+    view = piece.view
+    return view.shape, subdimensions.of(view), view.offset, piece.terms and piece.terms.shape

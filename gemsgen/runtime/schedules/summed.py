@@ -1,15 +1,16 @@
-"""The schedule that sums: for `trace`, losses, and the gradients of broadcast inputs.
+"""The schedule that spreads a reduction over programs: for losses, and the gradients of broadcast inputs.
 
 A program steps through tiles along one axis and keeps a running total for each element of the tile.
-The order of additions depends on the layout alone, so every run gives the same bits.
+The order of additions depends on the layout alone, so every run gives the same bits. Sums are the usual case,
+but a total can be any reduction of `combining.py`.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..arithmetic import functions as fn
 from ..lang import tl, triton
+from . import combining
 from .access import At, compute, store, sum_of
 from .pointwise import coordinates
 
@@ -38,7 +39,7 @@ class Total(NamedTuple):
     # The `Operand` to store to. Its last coordinate is the program's position down the rows. If columns are
     # summed, its first coordinate is the program's position across them.
     operand: Any
-    divisor: Any  # if this launch finishes a mean: a tuple that holds the number of terms; or else ABSENT
+    COMBINER: Any
     accumulator: Any  # the dtype of the running totals
     over_columns: Any
 
@@ -61,7 +62,9 @@ def summed(
 
     sums = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
-        sums = sums + (tl.full([space.ROWS, space.COLUMNS], 0, totals[i].accumulator),)
+        sums = sums + (
+            combining.identity(space.ROWS, space.COLUMNS, totals[i].accumulator, totals[i].COMBINER),
+        )
     for step in tl.range(space.steps, num_stages=space.STAGES):
         at = _tile(space, right, below, batch, step)
         sums = _add(sums, compute(BODY, arguments, outputs, at), at, totals, False)
@@ -83,7 +86,7 @@ def _tile(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, st
     row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
     coords = (column,) + coordinates(row, space.row_divisors, 0) + batch
     # Rounding down shows Triton that the mask holds for whole vectors.
-    return At(row, coords, row < space.rows, column < space.columns // space.UNIT * space.UNIT)
+    return At(row, coords, row < space.rows, column < space.columns // space.UNIT * space.UNIT, ())
 
 
 @triton.jit
@@ -91,7 +94,7 @@ def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) ->
     """The tile of the columns that are left over after the last whole UNIT."""
     at = _tile(space, right, below, batch, 0)
     column = (space.columns // space.UNIT * space.UNIT + tl.arange(0, space.UNIT))[None, :]
-    return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < space.columns) & (right == 0))
+    return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < space.columns) & (right == 0), ())
 
 
 @triton.jit
@@ -100,24 +103,24 @@ def _add(sums: tl.tuple, values: tl.tuple, at: At, totals: tl.tuple, BY_ROW: tl.
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         value = sum_of(values, totals[i].operand.positions[0])
-        terms = tl.where(at.row_mask & at.column_mask, value.to(sums[i].dtype), 0)
+        before = sums[i]
+        terms = combining.terms_of(value, at.row_mask & at.column_mask, before.dtype, totals[i].COMBINER)
         if BY_ROW:
-            added = added + (tl.sum(sums[i], 1, keep_dims=True) + tl.sum(terms, 1, keep_dims=True),)
-        else:
-            added = added + (sums[i] + terms,)
+            before = combining.along(before, 1, totals[i].COMBINER.PAIR)
+            terms = combining.along(terms, 1, totals[i].COMBINER.PAIR)
+        added = added + (totals[i].COMBINER.PAIR(before, terms),)
     return added
 
 
 @triton.jit
 def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.tensor, space: Summed) -> None:
-    """Reduces a tile of running sums along the summed axes, divides if it is a mean, and stores it."""
+    """Reduces a tile of running sums along the summed axes, and stores it."""
     one = tl.full([1, 1], 1, tl.int1)
     if space.DOWNWARDS:
-        sums = tl.sum(sums, 0, keep_dims=True)
+        sums = combining.along(sums, 0, total.COMBINER.PAIR)
     if total.over_columns:
-        sums = tl.sum(sums, 1, keep_dims=True)
-    if len(total.divisor) > 0:
-        sums = fn.div(sums, tl.full([1, 1], 0, sums.dtype) + total.divisor[0].to(sums.dtype))
+        sums = combining.along(sums, 1, total.COMBINER.PAIR)
     coords = (right if total.over_columns else at.coords[0],) + at.coords[1:] + (below,)
     row_mask = one if space.DOWNWARDS else at.row_mask
-    store(total.operand, At(at.index, coords, row_mask, one if total.over_columns else at.column_mask), sums)
+    column_mask = one if total.over_columns else at.column_mask
+    store(total.operand, At(at.index, coords, row_mask, column_mask, ()), sums)

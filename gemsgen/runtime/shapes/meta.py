@@ -21,6 +21,7 @@ Subdimensions = tuple[tuple[int, int], ...]
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
+POSITIONS = -1  # the `stream` of a tensor whose elements are their own offsets, as in `torch.arange`
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
@@ -34,7 +35,8 @@ class Meta(NamedTuple):
     steps: tuple[Any, ...] = ()  # if it is a view: the steps of `view_steps.py` that make it
     weak: bool = False  # it is computed from Python scalars alone, so it promotes as a scalar does
     offset: int = 0  # of a view, in elements
-    stream: int = 0  # if above 0, this is that stream of random numbers, and `name` is their key
+    # Set for a tensor that is not in memory: POSITIONS, or a stream of random numbers whose key is `name`.
+    stream: int = 0
     # Set only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
     subdimensions: tuple[Subdimensions, ...] = ()
 
@@ -126,21 +128,6 @@ def bool_to_long(value: Meta) -> Meta:
 
 def complex_to_float(value: Meta) -> Meta:
     return value._replace(dtype=value.dtype.to_real())
-
-
-def sum_type(value: Value, dim: int | tuple[int, ...] | None = None, keepdim: bool = False) -> Meta:
-    """The result of `value.sum(dim, keepdim)`. Integers and bools are summed in int64."""
-    terms = promote(value)
-    exact, summed = kind(terms.dtype) in ("bool", "integral"), dimensions(dim, len(terms.shape))
-    shape = tuple(1 if d in summed else n for d, n in enumerate(terms.shape) if keepdim or d not in summed)
-    return contiguous(Meta(torch.int64 if exact else terms.dtype, shape, (), terms.name))
-
-
-def share(value: Value, dim: int | tuple[int, ...] | None = None) -> float:
-    """The weight of each term in a mean over `dim`: 1 divided by the number of terms."""
-    shape = promote(value).shape
-    count = math.prod([shape[d] for d in dimensions(dim, len(shape))])
-    return 1 / max(count, 1)
 
 
 def contiguous(value: Meta) -> Meta:
@@ -260,6 +247,12 @@ def accept(accepted: Sequence[str], what: str, *values: Value | None) -> None:
             f"{what} is not implemented for {name}, the dtype of {origin or 'its arguments'};"
             f" it accepts {', '.join(accepted)}"
         )
+
+
+def floating(what: str, value: Value, dtype: torch.dtype | None) -> torch.dtype:
+    """`dtype`, or if that is None, the dtype of `value`. Raises unless it is a real float."""
+    accept(("floating",), what, value if dtype is None else elementwise(dtype, value))
+    return dtype or dtype_of(value)
 
 
 def accept_each(accepted: Sequence[str], what: str, *values: Value | None) -> None:

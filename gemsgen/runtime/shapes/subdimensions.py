@@ -14,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 
+import torch
+
 from .meta import Meta, Subdimensions
 from .strides import Ints
 
@@ -21,6 +23,16 @@ from .strides import Ints
 def of(value: Meta) -> tuple[Subdimensions, ...]:
     """The subdimensions of each dimension. An ordinary dimension has just one."""
     return value.subdimensions or tuple((pair,) for pair in zip(value.shape, value.strides, strict=True))
+
+
+def offsets(value: Meta) -> torch.Tensor:
+    """The offset of each element, as a tensor with at least one dimension."""
+    found = torch.full(value.shape or (1,), value.offset)
+    for tail, (length, parts) in enumerate(zip(value.shape[::-1], of(value)[::-1], strict=True)):
+        place = torch.arange(length).view(length, *[1] * tail)
+        for size, stride in parts:
+            found, place = found + place % size * stride, place // size
+    return found
 
 
 def sliced(dimension: Subdimensions, start: int, length: int, step: int) -> tuple[Subdimensions, int] | None:

@@ -13,7 +13,7 @@ import torch
 from ..planning.definition import Definition, naming_errors
 from ..planning.plan import Plan, backend
 from ..torch_private import dual_level, guard
-from . import routing
+from . import routing, saving
 from .autograd import Autograd, backward_definition
 from .library import LibraryOp
 from .routing import PLAIN, Router
@@ -51,7 +51,11 @@ class Op:
         backward = Op(backward_definition(definition), module, digest) if definition.gradients else None
         autograd = Autograd(definition, backward.run if backward else None)
         self.library_op = LibraryOp(definition, self.run_directly, autograd, module, digest)
-        self._router = Router(definition, self.run, self.run_directly, autograd, self.library_op)
+        saves = definition.saves and not definition.is_saving
+        variant = Op(saving.definition(definition), module, digest)._router if saves else None
+        self._router: Router = Router(
+            definition, self.run, self.run_directly, autograd, self.library_op, variant
+        )
 
     def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
         """Runs a call. Every call takes this path, so it is written for speed: a line here costs 1%."""

@@ -29,6 +29,7 @@ def compile_launch(launch: Launch, target: Any) -> Any:
     source = triton.compiler.ASTSource(entry, dict(zip(entry.arg_names, types, strict=True)), constants)
     # Eager rounds after every op, so `a * b - a * b` is 0; a fused multiply-add would break that.
     options = {"num_warps": launch.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    options["debug"] = True  # this only keeps `device_assert`, which checks indices
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # libdevice keeps subnormals
     with TRITON_LOCK:

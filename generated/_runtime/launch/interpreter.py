@@ -108,6 +108,7 @@ def _interpreting() -> Iterator[None]:
         kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(kernel).restore)
         stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
+        stack.enter_context(patch.multiple(tl, reduce=_reduce, device_assert=_assert))
         stack.enter_context(
             patch.multiple(
                 builder,
@@ -136,6 +137,21 @@ def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
     if function.fn in _ASSEMBLY:
         return _elementwise(_ASSEMBLY[function.fn])(*arguments)
     return function.fn(*arguments, **keywords)
+
+
+def _reduce(tile: Any, axis: int, combine: Any, keep_dims: bool) -> Any:
+    """Combines halves of the tile, where the interpreter would make a Python call for each element."""
+    assert keep_dims
+    while tile.shape[axis] > 1:
+        halves = (np.ascontiguousarray(half) for half in np.split(tile.handle.data, 2, axis))
+        handles = [interpreter.TensorHandle(half, tile.dtype) for half in halves]
+        tile = combine(*(tl.tensor(h, tl.block_type(tile.dtype, list(h.data.shape))) for h in handles))
+    return tile
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition.handle.data.all():
+        raise IndexError(message)
 
 
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:

@@ -51,17 +51,26 @@ class Result(NamedTuple):
     The result of a `cat` has pieces, and so has the gradient of an argument that is read through views.
     """
 
-    meta: Any  # a Meta; in a backward pass, None if the gradient is not wanted
+    meta: Any  # a Meta, or None if this call does not need the result
     # The views of the result that the values fill. A piece is None if this call's options leave it out.
     pieces: tuple[Meta | None, ...] = ()
+    # For each value, the shape that it has before it is reduced to that of its piece; or None, as above.
+    terms: tuple[Meta | None, ...] = ()
+    combine: str = "sum"  # how terms are reduced: see `schedules/combining.py`
+    peak: Meta | None = None  # for "sum_exp" of `x - peak`: the statistic that is the maximum of `x`
+
+    @property
+    def value_count(self) -> int:
+        return len(self.pieces or self.terms) or 1
 
 
 class Destination(NamedTuple):
     """Where one of the body's values is written."""
 
     value: int  # the value's position among those that the body returns
-    result: int  # the position in `Call.results`
+    result: int  # a position in `Call.computed`
     steps: tuple[Any, ...]  # the steps of `shapes/view_steps.py` that select the piece from the result
+    terms: Meta | None  # the shape of the value, if it is reduced to that of the piece
 
 
 class Call(NamedTuple):
@@ -70,25 +79,33 @@ class Call(NamedTuple):
     # dtype. An input is None if this call's options leave it out of the formula.
     inputs: Mapping[str, Any]
     results: Sequence[Result]
-    # For a sum or a gradient: the shape of the body's values, which are summed down to their results' shapes.
-    terms: Meta | None = None
-    is_mean: bool = False  # each sum is divided by the number of its terms
+    # The results of the formula's reductions, each after those that it reads. Loads find them by their names.
+    statistics: Sequence[Result] = ()
+    terms: Meta | None = None  # stands for `Result.terms` where all the body's values have one shape
     votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
     backward: Callable[..., Call] | None = None  # binds the backward kernel, given the incoming gradients
+    saved: tuple[Meta, ...] = ()  # statistics that the call returns after its results, for its backward pass
+
+    @property
+    def computed(self) -> list[Result]:
+        """The results and the statistics, in the order of the body's values."""
+        return [*self.results, *self.statistics]
 
     def metas(self) -> dict[int, Meta]:
-        """The results that are wanted, by their positions."""
-        return {index: result.meta for index, result in enumerate(self.results) if result.meta is not None}
+        """The tensors that the call returns. A wanted result goes by its position, and `saved` count from -1."""
+        wanted = {index: result.meta for index, result in enumerate(self.results) if result.meta is not None}
+        return wanted | {~index: statistic for index, statistic in enumerate(self.saved)}
 
     def loads(self) -> dict[str, Load]:
         return {name: each for name, each in self.inputs.items() if type(each) is Load}
 
     def destinations(self) -> Iterator[Destination]:
-        """Yields a destination for each of the body's values that this call wants."""
+        """Yields a destination for each of the body's values that this call has."""
         value = 0
-        for index, result in enumerate(self.results):
-            paths = [piece.steps if type(piece) is Meta else None for piece in result.pieces] or [()]
-            for steps in paths:
-                if result.meta is not None and steps is not None:
-                    yield Destination(value, index, steps)
-                value += 1
+        for index, result in enumerate(self.computed):
+            for position in range(result.value_count):
+                piece = result.pieces[position] if result.pieces else result.meta
+                terms = result.terms[position] if result.terms else self.terms
+                if result.meta is not None and type(piece) is Meta and not (result.terms and terms is None):
+                    yield Destination(value + position, index, piece.steps if result.pieces else (), terms)
+            value += result.value_count

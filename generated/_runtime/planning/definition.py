@@ -26,7 +26,8 @@ class UnknownOption(RuntimeError, ValueError):
 
 class Parameter(NamedTuple):
     name: str
-    types: tuple[str, ...] = ()  # any of "Tensor", "Scalar", "float", "int", "bool" and "None"
+    # Any of "Tensor", "Scalar", "float", "int", "bool", "Sequence[int]", "dtype" and "None".
+    types: tuple[str, ...] = ()
     choices: tuple[object, ...] = ()  # the allowed values, if the parameter is a Literal
 
     def admit(self, value: Any) -> Any:
@@ -48,6 +49,11 @@ class Parameter(NamedTuple):
             return self.choices[self.choices.index(value)]
         elif value is None and "None" in self.types:
             return None
+        elif isinstance(value, torch.dtype) and "dtype" in self.types:
+            return value
+        elif isinstance(value, list | tuple) and "Sequence[int]" in self.types:
+            if all(isinstance(size, numbers.Integral | torch.SymInt) for size in value):
+                return tuple(map(_plain_number, value))
         else:
             number = _plain_number(value)
             for name in self.types:
@@ -69,6 +75,8 @@ class Gradient(NamedTuple):
     reads: tuple[str, ...] = ()  # the parameters whose elements it needs, which a call has to save
     fed_by: tuple[int, ...] = (0,)  # the positions of the incoming gradients that it depends on
     lacking: str = ""  # names a derivative that it needs and that is not implemented, if there is one
+    # An earlier parameter that has the same gradient if it has the same shape and dtype, as in `x + residual`.
+    same_as: str = ""
 
 
 class Definition(NamedTuple):
@@ -85,7 +93,12 @@ class Definition(NamedTuple):
     # For each result: the position of the parameter that a call in place writes it to, or None.
     targets: tuple[int | None, ...] = (0,)
     returned: int = 0  # for an op with `mutates`: how many of the results a call returns
+    # Whether the formula has reductions. Each value of the backward body then has a shape of its own.
+    reduces: bool = False
+    saves: tuple[int, ...] = ()  # the positions in `Call.statistics` of those that the backward body reads
+    saves_results: tuple[int, ...] = ()  # the positions of the results that the backward body reads
     is_backward: bool = False
+    is_saving: bool = False  # this is the variant of `dispatch/saving.py`
 
 
 @contextmanager

@@ -6,36 +6,43 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from ..arithmetic import in_torch
 from ..lang import parameter_names
-from ..shapes import meta, strides, view_steps
+from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
-from . import packing
+from . import jobs, packing
 from .call import Call, Load, Scalar
 
 
 def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """The call's results, with their dtypes and shapes, by torch ops that autograd can follow."""
+    known = dict(tensors)
+    statistics = {each.meta.name: i for i, each in enumerate(call.statistics, len(call.results)) if each.meta}
+    starts = [0, *accumulate(each.value_count for each in call.computed)]
+
+    def finished(load: Load, terms: Sequence[torch.Tensor]) -> Any:
+        """What the body gets when it reduces `terms` to a statistic, and loads that."""
+        if (name := load.source.name) not in known:
+            index = statistics[name]
+            known[name] = _result(call, index, dict(enumerate(terms, starts[index])), device)
+        return _argument(load, known, device)
+
+    def argument(given: Any) -> Any:
+        is_statistic = type(given) is Load and type(given.source) is Meta and given.source.name in statistics
+        return partial(finished, given) if is_statistic else _argument(given, known, device)
+
     # Some of torch's GPU ops refuse a CPU tensor as an operand, so constants are made on the GPU too.
     with device if device.type == "cuda" else torch.device("cpu"):
-        arguments = (_argument(call.inputs[name], tensors, device) for name in parameter_names(call.body)[1:])
+        arguments = [argument(call.inputs[name]) for name in parameter_names(call.body)[1:]]
         returned = in_torch.body_in_torch(call.body)(None, *arguments)
-    values = returned if isinstance(returned, tuple) else (returned,)
-    results = call.metas()
-    pieces: dict[int, list[tuple[Any, torch.Tensor]]] = {index: [] for index in results}
-    for position, index, steps in call.destinations():
-        shape, value = view_steps.replayed(results[index], steps).shape, values[position].to(device)
-        if call.terms is None:
-            pieces[index].append((steps, _expanded(value, shape)))
-        elif strides.broadcasts(shape, call.terms.shape):
-            total = _expanded(value, call.terms.shape).sum_to_size(shape)
-            pieces[index].append((steps, total / packing.term_count(call, shape) if call.is_mean else total))
-    adds = call.terms is not None
-    return [_assembled(wanted, pieces[index], adds, device) for index, wanted in results.items()]
+    values = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))
+    results = [_result(call, index, values, device) for index in call.metas() if index >= 0]
+    return results + [known.get(each.name, results[0].new_empty(0, dtype=each.dtype)) for each in call.saved]
 
 
 def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -58,10 +65,37 @@ def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.dev
     source = given.source
     if type(source) is not Meta:
         return in_torch.const(source, given.dtype)
+    if source.stream == meta.POSITIONS:
+        return subdimensions.offsets(source).to(device, given.dtype)
     if source.stream:
         return tensors[source.name], source, given.dtype
     viewed = view_steps.in_torch(tensors[source.name].to(device), source.steps)
     return (viewed if viewed.ndim else viewed[None]).to(given.dtype)
+
+
+def _result(call: Call, index: int, values: Mapping[int, torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Builds one of `Call.computed` from the body's values."""
+    wanted, combine = call.computed[index].meta, call.computed[index].combine
+    if index >= len(call.results):
+        wanted = wanted._replace(dtype=meta.compute_dtype(wanted.dtype))
+    pieces, is_reduced = [], bool(call.terms or call.computed[index].terms)
+    for position, _, steps, terms in (each for each in call.destinations() if each.result == index):
+        shape, value = view_steps.replayed(wanted, steps).shape, values[position].to(device)
+        if terms is None:
+            pieces.append((steps, _expanded(value, shape)))
+        elif strides.broadcasts(shape, terms.shape) and (combine == "sum" or 0 not in terms.shape):
+            pieces.append((steps, _reduced(_expanded(value, terms.shape), shape, combine)))
+    return _assembled(wanted, pieces, combine if is_reduced else "", device)
+
+
+def _reduced(terms: torch.Tensor, shape: tuple[int, ...], combine: str) -> torch.Tensor:
+    if combine == "checked" and (terms < 0).any():
+        raise IndexError("an index of one_hot or gather is out of range")
+    if combine in ("sum", "sum_exp", "checked"):
+        return (terms.exp() if combine == "sum_exp" else terms).sum_to_size(shape)
+    for dim in packing.summed_dims(shape, tuple(terms.shape)):
+        terms = getattr(terms, combine)(dim, keepdim=True)
+    return terms.reshape(shape)
 
 
 def _expanded(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -71,18 +105,22 @@ def _expanded(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _assembled(
-    wanted: Meta, pieces: Sequence[tuple[Any, torch.Tensor]], adds: bool, device: torch.device
+    wanted: Meta, pieces: Sequence[tuple[Any, torch.Tensor]], combine: str, device: torch.device
 ) -> torch.Tensor:
-    """Builds a result from pairs of view steps and values. `adds` says that the pieces may overlap."""
+    """Builds a result from pairs of view steps and values. With a `combine`, they may overlap."""
     if len(pieces) == 1 and all(type(step) is view_steps.Regroup for step in pieces[0][0]):
         value = pieces[0][1].to(wanted.dtype)
         return value.reshape(wanted.shape) if pieces[0][0] else value
     count = math.prod(wanted.shape)
-    flat = torch.zeros(count, dtype=meta.compute_dtype(wanted.dtype), device=device)
+    dtype = meta.compute_dtype(wanted.dtype)
+    flat = torch.full((count,), jobs.identity(combine or "sum", dtype), dtype=dtype, device=device)
     places = torch.arange(count, device=device).view(wanted.shape)
     for steps, value in pieces:
-        put = flat.index_add if adds else flat.index_copy
-        flat = put(0, view_steps.in_torch(places, steps).flatten(), value.flatten().to(flat.dtype))
+        arguments = 0, view_steps.in_torch(places, steps).flatten(), value.flatten().to(dtype)
+        if combine in ("amax", "amin", "prod"):
+            flat = flat.scatter_reduce(*arguments, combine)
+        else:
+            flat = flat.index_add(*arguments) if combine else flat.index_copy(*arguments)
     return flat.view(wanted.shape).to(wanted.dtype)
 
 

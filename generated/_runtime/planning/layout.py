@@ -118,7 +118,7 @@ def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | Non
 
 def index_type(sizes: Sequence[int], tensors: Sequence[Strided]) -> str:
     reach = (sum(s * (n - 1) for s, n in zip(t.strides, sizes, strict=True)) for t in tensors)
-    return "i32" if max(math.prod(sizes), *reach) < INT32_LIMIT else "i64"
+    return "i32" if max([math.prod(sizes), *reach]) < INT32_LIMIT else "i64"
 
 
 def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:

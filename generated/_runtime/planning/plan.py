@@ -99,6 +99,7 @@ class Plan:
             executable = self.executables[key] = self._new_executable(call, arguments)
         self._set_numbers(executable, call, arguments)
         self.run = executable.entry
+        scalars = [list(v) if type(v) is list else v for v in scalars]  # the caller may change a list later
         self.scalars, self._settled = scalars, None if self.binds_values else (executable, call)
         # 0.0 and -0.0 compare equal but can give different results, so a zero is never taken as unchanged.
         has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)

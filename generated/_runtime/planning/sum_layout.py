@@ -124,7 +124,7 @@ def _tile(
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
         area, warps = (layout.FEW, layout.FEW // layout.WARP) if count <= layout.FEW else (4096, 16)
     elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # likewise, one per row
-        area = min(max(_power_of_two(columns), 512), 4096)
+        area = min(max(power_of_two(columns), 512), 4096)
         warps = area // 256
     elif evict_first:
         area, warps = 2048, 8
@@ -136,7 +136,7 @@ def _tile(
         area //= 2 if unit == 4 and not (downwards or votes) else 1  # one vector for each thread
     # A later pass has little to read, and narrow tiles spread it over more programs.
     widest = area if not downwards else 32 if later_pass else 128
-    tile_rows = min(area // min(_power_of_two(columns), widest), _power_of_two(rows))
+    tile_rows = min(area // min(power_of_two(columns), widest), power_of_two(rows))
     return tile_rows, area // tile_rows, warps
 
 
@@ -150,5 +150,5 @@ def _steps(length: int, tiles: int, terms: int, later_pass: bool) -> int:
     return min(length, max(1, FEWEST_TERMS // terms, tiles // ENOUGH_PROGRAMS))
 
 
-def _power_of_two(size: int) -> int:
+def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -32,13 +32,16 @@ class Operand(NamedTuple):
     evict_first: Any  # it is read once and is too large for the cache, so its lines should be dropped first
     dtype: Any  # what an input is converted to, or what an output's values are rounded to
     negated: Any  # torch's lazy negation bit
-    stream: Any = 0  # if above 0, the operand is that stream of random numbers, and `data` is their key
+    # If above 0, the operand is that stream of random numbers, and `data` is their key. If below 0, its
+    # elements are their own offsets.
+    stream: Any = 0
     words: Any = ABSENT  # a `Words` if it is accessed in wider words; its strides then count words
     # For an output: the positions of the body's values that are added up to give an element. There is one
     # such tuple, or one for each lane of a word.
     # (Triton's own tuple class has the attribute `values`, so no field can have that name.)
     positions: Any = ABSENT
     listed: Any = -1  # for `pointwise.listed`: which address in the table row at `At.coords[0]` is its own
+    held: Any = -1  # for `rows`: its position in `At.statistics`, if it is a statistic in registers
 
 
 class At(NamedTuple):
@@ -48,6 +51,7 @@ class At(NamedTuple):
     coords: Any  # its coordinates, fastest first; each broadcasts to the tile
     row_mask: Any  # which rows exist
     column_mask: Any  # which columns exist
+    statistics: Any  # for `rows`: the statistics in registers, each with one column
 
 
 @triton.jit
@@ -58,6 +62,10 @@ def load(operand: Operand, at: At) -> tl.tensor:
     """
     if len(operand) == 0:
         return tl.full([], 0, tl.float32)
+    elif operand.held >= 0:
+        return at.statistics[operand.held].to(operand.dtype)
+    elif operand.stream < 0:
+        return (tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at) + operand.start).to(operand.dtype)
     else:
         value = _read(operand, at) if operand.data.dtype.is_ptr() else operand.data
         if operand.negated:
@@ -68,7 +76,7 @@ def load(operand: Operand, at: At) -> tl.tensor:
 @triton.jit
 def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) -> tl.tuple:
     """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
-    returned = BODY(at, *arguments[:-1])  # the last is padding: see `sealed` in `launch/arguments.py`
+    returned = BODY(at, *[arguments[i] for i in arguments[-2]])  # see `body_arguments` in `planning/`
     values = (returned,) if isinstance(returned, tl.tensor) else returned
     for i in tl.static_range(len(outputs)):
         if len(outputs[i].words) > 0:

@@ -8,15 +8,10 @@ from .access import At, Operand, load
 
 
 @triton.jit
-def zeros(at: At) -> tl.tensor:
-    return tl.full([], 0, tl.float32)
-
-
-@triton.jit
 def copy(at: At, source: Operand) -> tl.tensor:
     return load(source, at)
 
 
 @triton.jit
-def add(at: At, total: Operand, addend: Operand) -> tl.tensor:
-    return load(total, at) + load(addend, at)
+def combine(at: At, total: Operand, addend: Operand, PAIR: tl.constexpr) -> tl.tensor:
+    return PAIR(load(total, at), load(addend, at))

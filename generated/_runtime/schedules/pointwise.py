@@ -85,7 +85,7 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Til
     for dim in tl.static_range(len(space.batch)):
         coords = coords + (rest % space.batch[dim],)
         rest = rest // space.batch[dim]
-    compute(BODY, arguments, outputs, At(tile, coords + (rest,), row < rows, column < columns))
+    compute(BODY, arguments, outputs, At(tile, coords + (rest,), row < rows, column < columns, ()))
 
 
 @triton.jit
@@ -94,12 +94,13 @@ def listed(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Li
     count, block = tl.load(row), tl.program_id(0) - tl.load(row + 1)
     vector = (block * space.ROWS + tl.arange(0, space.ROWS))[:, None]
     index = vector * space.WIDTH + tl.arange(0, space.WIDTH)[None, :]
-    at = At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1))
+    at = At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1), ())
     compute(BODY, arguments, outputs, at)
     if space.WIDTH > 1:
         if (block == 0) & (count % space.WIDTH != 0):
             rest = (count // space.WIDTH * space.WIDTH + tl.arange(0, space.WIDTH))[:, None]
-            compute(BODY, arguments, outputs, At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1)))
+            edge = At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1), ())
+            compute(BODY, arguments, outputs, edge)
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def _vectors(space: Linear, block: tl.tensor) -> At:
         coords = coordinates(start, space.divisors, lane)
     else:
         coords = coordinates(start + lane, space.divisors, 0)
-    return At(start + lane, coords, vector < space.vectors, tl.full([1, space.WIDTH], 1, tl.int1))
+    return At(start + lane, coords, vector < space.vectors, tl.full([1, space.WIDTH], 1, tl.int1), ())
 
 
 @triton.jit
@@ -123,7 +124,7 @@ def _edges(space: Linear) -> At:
     place = tl.arange(0, 2 * space.WIDTH)[:, None]
     index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
     coords = coordinates(index, space.divisors, 0)
-    return At(index, coords, index < space.count, tl.full([1, 1], 1, tl.int1))
+    return At(index, coords, index < space.count, tl.full([1, 1], 1, tl.int1), ())
 
 
 @triton.jit
@@ -131,14 +132,14 @@ def coordinates(index: tl.tensor, divisors: tl.tuple, lane: tl.tensor) -> tl.tup
     """The coordinates of `index`, with `lane` added to the fastest."""
     coords = ()  # type: tl.tuple
     for dim in tl.static_range(len(divisors)):
-        quotient = _divide(index, divisors[dim])
+        quotient = divide(index, divisors[dim])
         coords = coords + (index - quotient * divisors[dim].size + (lane if dim == 0 else 0),)
         index = quotient
     return coords + (index + (lane if len(divisors) == 0 else 0),)
 
 
 @triton.jit
-def _divide(index: tl.tensor, divisor: Divisor) -> tl.tensor:
+def divide(index: tl.tensor, divisor: Divisor) -> tl.tensor:
     if index.dtype.is_int64():
         return index // divisor.size
     else:

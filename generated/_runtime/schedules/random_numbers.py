@@ -61,11 +61,4 @@ def rand_in_torch(operand: tuple[torch.Tensor, Meta, torch.dtype] | None, at: No
     if operand is None:
         return None
     key, source, dtype = operand
-    index = torch.full(source.shape or (1,), source.offset)
-    for tail, (length, parts) in enumerate(
-        zip(source.shape[::-1], subdimensions.of(source)[::-1], strict=True)
-    ):
-        place = torch.arange(length).view(length, *[1] * tail)
-        for size, stride in parts:
-            index, place = index + place % size * stride, place // size
-    return philox.uniform_in_torch(key, index, source.stream).to(dtype)
+    return philox.uniform_in_torch(key, subdimensions.offsets(source), source.stream).to(dtype)

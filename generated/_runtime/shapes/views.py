@@ -196,13 +196,6 @@ def diagonal(value: Any) -> View:
     return View(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
 
 
-def with_summed_dims(total: Meta, terms: Meta, dim: int | Ints | None) -> View:
-    """The view of a sum that has the summed dimensions back, so that it broadcasts to its terms."""
-    summed = meta.dimensions(dim, len(terms.shape))
-    missing = sorted(summed, reverse=True) if 0 < len(total.shape) < len(terms.shape) else ()
-    return View(total.shape, tuple(Regroup(len(terms.shape) - 1 - d, (), (1,)) for d in missing))
-
-
 def cat(dim: int, *values: Any) -> Cat:
     shapes = [shape(value) for value in values]
     if not all(shapes):

@@ -1,0 +1,56 @@
+"""The variant of an op that also returns its statistics, so that its backward pass need not reduce again.
+
+A call that autograd records runs this variant. Any other runs the op itself, whose backward pass recomputes
+the statistics. So the op's own schema, which exported programs hold, does not depend on what is saved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..planning.call import Call, Load
+from ..planning.definition import Definition
+from ..shapes import meta, view_steps
+from ..shapes.meta import Meta
+
+# A statistic is saved if it is this many times smaller than the terms of the call's largest reduction. Rows
+# that are shorter stay in the registers of one warp, where reducing them again is cheaper than the memory.
+FEWEST_TERMS = 256
+_NOTHING = Meta(torch.float32, (0,), (1,), "")  # is returned in the place of a statistic that is not saved
+
+
+def definition(op: Definition) -> Definition:
+    def bind(*arguments: Any) -> Call:
+        call = op.bind(*arguments)
+        sizes = [math.prod(terms.shape) for each in call.statistics for terms in each.terms if terms]
+
+        def saved(statistic: Meta | None) -> Meta:
+            if statistic is None or all(size < FEWEST_TERMS * math.prod(statistic.shape) for size in sizes):
+                return _NOTHING
+            return statistic._replace(dtype=meta.compute_dtype(statistic.dtype))
+
+        return call._replace(saved=tuple(saved(call.statistics[index].meta) for index in op.saves))
+
+    return op._replace(bind=bind, results=op.results + len(op.saves), is_saving=True)
+
+
+def restored(op: Definition, forward: Call, backward: Call, saved: Sequence[Meta | None]) -> Call:
+    """Makes a backward call load the statistics that were saved, and compute only the others."""
+    pairs = zip((forward.statistics[index].meta for index in op.saves), saved, strict=True)
+    stand_ins = {own.name: tensor for own, tensor in pairs if own and tensor and 0 not in tensor.shape}
+
+    def given(each: Any) -> Any:
+        if type(each) is Load and type(each.source) is Meta and each.source.name in stand_ins:
+            return each._replace(source=view_steps.replayed(stand_ins[each.source.name], each.source.steps))
+        return each
+
+    return backward._replace(
+        inputs={name: given(each) for name, each in backward.inputs.items()},
+        statistics=[
+            s._replace(meta=None) if s.meta and s.meta.name in stand_ins else s for s in backward.statistics
+        ],
+    )

@@ -1,0 +1,273 @@
+"""Torch's reductions, as a formula can call them. Most are formulas themselves, over `reductions.py`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..errors import Mistake, Origin
+from ..ir import host_functions as functions
+from ..ir.dtypes import Kind
+from ..ir.graph import FLOAT, INTEGER, Node
+from ..ir.host_functions import reduction_function
+from ..spec.formula import parse_formula
+from . import intrinsics, reductions
+from .builder import Builder
+from .intrinsics import Intrinsic, row
+from .values import Value
+
+_ORDERED = ("bool", "integral", "floating")
+_ALONG: dict[str, Any] = {"dim": None, "keepdim": False}
+
+
+def _sum(builder: Builder, value: Value, dim: Value, keepdim: Value, dtype: Value) -> Value:
+    value = intrinsics.typed(builder, value, dtype)
+    total = reductions.statistic(builder, value, builder.constant("sum"), dim, keepdim)
+    return _narrowed(builder, reductions.finished(builder, total, dim, keepdim), dtype)
+
+
+def _mean(builder: Builder, value: Value, dim: Value, keepdim: Value, dtype: Value) -> Value:
+    value = intrinsics.typed(builder, value, dtype)
+    builder.accept(("floating", "complex"), "mean", [value.type])
+    total = reductions.statistic(builder, value, builder.constant("sum"), dim, keepdim)
+    mean = builder.step("div", total, reductions.term_count(builder, value, dim))
+    return reductions.finished(builder, mean, dim, keepdim)
+
+
+def _narrowed(builder: Builder, total: Value, dtype: Value) -> Value:
+    """Gives a sum or a product the integer dtype that it was asked for. It was computed in int64."""
+    return total if dtype.type.bounds[0] >= Kind.FLOATING else intrinsics.typed(builder, total, dtype)
+
+
+def _peak(builder: Builder, value: Value, dim: Value, keepdim: Value) -> Value:
+    """The maximum as the shift of a softmax. It has no gradient, and is -inf for an empty row."""
+    peak = reductions.statistic(builder, value, builder.constant("amax"), dim, keepdim)
+    return reductions.cancelling(builder, peak)
+
+
+def _extreme(builder: Builder, value: Value, combine: Value, dim: Value, keepdim: Value) -> Value:
+    builder.accept(_ORDERED, combine.type.value, [value.type])
+    builder.check(builder.host.call(functions.CHECK_NOT_EMPTY, value.type, builder.on_host(dim, "dim")))
+    return reductions.statistic(builder, value, combine, dim, keepdim)
+
+
+def _as_truth(builder: Builder, truth: Value, like: Value) -> Value:
+    """Gives the result of `any` or `all` its dtype, which is uint8 if that of the input is."""
+    if not builder.types.lowest(like.type) <= Kind.INTEGRAL <= like.type.bounds[1]:
+        return truth
+    dtype = builder.host.call(functions.TRUTH_DTYPE, like.type, bounds=(Kind.BOOL, Kind.INTEGRAL))
+    return builder.cast(truth, dtype)
+
+
+def _floats(builder: Builder, value: Value, name: Value, dtype: Value) -> Value:
+    """The value in `dtype`, if there is one. The function of that `name` takes only real floats."""
+    host = builder.host
+    if dtype.type.is_constant or dtype.type.value is functions.DTYPE_OF:
+        value = intrinsics.typed(builder, value, dtype)
+        builder.accept(("floating",), name.type.value, [value.type])
+        return value
+    wanted = host.call(
+        functions.FLOATING, name.type, value.type, builder.on_host(dtype, "dtype"), bounds=FLOAT
+    )
+    builder.names.hints.setdefault(wanted, "dtype")
+    return builder.cast(value, wanted)
+
+
+def _as_float(builder: Builder, value: Value) -> Value:
+    builder.accept(_ORDERED, "logsumexp", [value.type])
+    type = builder.types.raised(builder.types.promote([value.type]), Kind.FLOATING)
+    return builder.tensor(builder.convert(value, type), type)
+
+
+def _last_dims(builder: Builder, value: Value, sizes: Value, *alike: Value) -> Value:
+    builder.check_shapes_are_own()
+    present = (each.type for each in alike if each.is_none is not builder.host.true)
+    sizes_node = builder.on_host(sizes, "normalized_shape")
+    dims = builder.host.call(
+        reduction_function("last_dims"), value.type, sizes_node, *present, bounds=INTEGER
+    )
+    builder.names.hints.setdefault(dims, "dims")
+    return builder.scalar(dims)
+
+
+def _loss_reduction(builder: Builder, reduction: Value, size_average: Value, reduce: Value) -> Value:
+    """Returns a loss's `reduction`. As in torch, the older `size_average` and `reduce` override it."""
+    host = builder.host
+
+    def is_off(value: Value) -> Node:
+        return host.and_(host.not_(value.is_none), host.not_(builder.on_host(value, "a reduction")))
+
+    none, summed, averaged = map(host.constant, ("none", "sum", "mean"))
+    older = host.select(is_off(reduce), none, host.select(is_off(size_average), summed, averaged))
+    is_usual = host.and_(size_average.is_none, reduce.is_none)
+    chosen = host.select(is_usual, builder.on_host(reduction, "a reduction"), older)
+    if not chosen.is_constant and chosen is not reduction.type:
+        builder.names.hints.setdefault(chosen, "reduction")
+    return builder.scalar(chosen)
+
+
+def _reduce_loss(
+    builder: Builder, loss: Value, reduction: Value, size_average: Value, reduce: Value
+) -> Value:
+    """The mean or the sum of a loss, or the loss itself, as the parameters of torch's losses ask."""
+    host, chosen = builder.host, _loss_reduction(builder, reduction, size_average, reduce).type
+    everything = builder.constant(None), builder.constant(False), builder.constant(None)
+
+    def not_mean() -> Value:
+        return builder.choose(
+            host.equals(chosen, "none"), lambda: loss, partial(_sum, builder, loss, *everything)
+        )
+
+    return builder.choose(host.equals(chosen, "mean"), partial(_mean, builder, loss, *everything), not_mean)
+
+
+def _formula(text: str, *parameters: str, **defaults: Any) -> Intrinsic:
+    formula = parse_formula(textwrap.dedent(text), Origin("reducing_functions.py", "", ""))
+    return Intrinsic((*parameters, *defaults), formula, defaults=defaults)
+
+
+def _both_extremes(name: str, make: Callable[[str], Intrinsic]) -> dict[str, Intrinsic]:
+    return {name.format(end): make(f"a{end}") for end in ("max", "min")}
+
+
+# Torch shares a gradient evenly among ties, but for `max(dim)`, which gives all of it to the first.
+_AMAX = """
+    peak = _extreme(input, {0!r}, dim, keepdim)
+    is_peak = where((input == peak){1}, ones_like(input), 0)
+    _finished(_with_slope(peak, is_peak / _statistic(is_peak, 'sum', dim, keepdim)), dim, keepdim)
+"""
+_FIRST = """
+    peak = _extreme(input, {0!r}, dim, keepdim)
+    position = _positions(input, dim)
+    is_peak = (input == peak) | isnan(input)
+    first = _statistic(where(is_peak, position, _count(input, dim)), 'amin', dim, keepdim)
+    indices = _finished(as_tensor(first, dtype=torch.int64), dim, keepdim)
+"""
+_WITH_INDICES = """
+    values = _with_slope(peak, where(position == first, ones_like(input), 0))
+    _finished(values, dim, keepdim), indices
+"""
+# The second pass also finds how far the first mean was off, so a large mean costs no accuracy.
+_MOMENTS = """
+    count = _count(input, dim)
+    mean = _statistic(input, 'sum', dim, keepdim) / count
+    offset = input - _cancelling(mean)
+    drift = _statistic(offset, 'sum', dim, keepdim) / count
+    squares = _statistic(offset * offset, 'sum', dim, keepdim) - drift * drift * count
+    squares = where(squares < 0, 0, squares)
+"""
+_VARIANCE = f"""
+    input = floats(input, 'a variance')
+    unbiased, dim = (dim, None) if isinstance(dim, bool) else (unbiased, dim)
+    correction = correction if correction is not None else 1 if unbiased is None or unbiased else 0
+    {_MOMENTS.strip()}
+    variance = squares / max(count - correction, 0)
+"""
+_VAR = {"dim": None, "unbiased": None, "keepdim": False, "correction": None}
+_NORM = """
+    x = floats(x, 'a norm', dtype)
+    size = abs(x)
+    (
+        _finished(_root(_statistic(x * x, 'sum', dim, keepdim)), dim, keepdim) if ord == 2
+        else sum(size, dim, keepdim) if ord == 1
+        else sum(where(x != 0, ones_like(x), 0), dim, keepdim) if ord == 0
+        else amax(size, dim, keepdim) if ord == inf
+        else amin(size, dim, keepdim) if ord == -inf
+        else _finished(_power(_statistic(_power(size, ord), 'sum', dim, keepdim), 1 / ord), dim, keepdim)
+    )
+"""
+
+# Only gemsgen's own formulas can call these.
+PRIVATE = {
+    "_as_float": row(_as_float, "input"),
+    "_as_truth": row(_as_truth, "truth", "like"),
+    "_cancelling": row(reductions.cancelling, "input"),
+    "_count": row(reductions.term_count, "input", "dim"),
+    "_extreme": row(_extreme, "input", "combine", "dim", "keepdim"),
+    "_finished": row(reductions.finished, "input", "dim", "keepdim"),
+    "_narrowed": row(_narrowed, "total", "dtype"),
+    "_positions": row(reductions.positions, "input", "dim"),
+    "_statistic": row(reductions.statistic, "input", "combine", "dim", "keepdim"),
+    "_typed": row(intrinsics.typed, "input", "dtype"),
+    "_with_slope": row(reductions.with_slope, "statistic", "slope"),
+    # As in torch, a norm's gradient is 0 where these two have an infinite slope.
+    "_root": _formula("where(x == 0, 0, sqrt(where(x == 0, 1, x)))", "x"),
+    "_power": _formula("where(x == 0, 0.0 if p > 0 else inf, pow(where(x == 0, 1, x), p))", "x", "p"),
+}
+_OVER_ALL = _both_extremes(
+    "{}", lambda end: _formula(_AMAX.format(end, " | isnan(input)"), "input", **_ALONG)
+)
+_ALONG_DIM = _both_extremes(
+    "{}", lambda end: _formula(_FIRST.format(end).rstrip() + _WITH_INDICES, "input", "dim", keepdim=False)
+)
+FUNCTIONS = {
+    **_both_extremes("a{}", lambda end: _formula(_AMAX.format(end, ""), "input", **_ALONG)),
+    **_both_extremes("arg{}", lambda end: _formula(_FIRST.format(end) + "    indices", "input", **_ALONG)),
+    "all": _formula("_as_truth(sum(input == 0, dim, keepdim) == 0, input)", "input", **_ALONG),
+    "any": _formula(
+        "_as_truth(sum(as_tensor(input, dtype=torch.bool), dim, keepdim) != 0, input)", "input", **_ALONG
+    ),
+    "floats": row(_floats, "input", "name", dtype=None),
+    "last_dims": Intrinsic(("input", "normalized_shape"), _last_dims, variadic=True),
+    "linalg_vector_norm": _formula(_NORM, "x", ord=2, **_ALONG, dtype=None),
+    "logsumexp": _formula(
+        """
+        input = _as_float(input)
+        peak = softmax_shift(input, dim, keepdim)
+        total = _statistic(exp(input - peak), 'sum', dim, keepdim)
+        _finished(peak + log(where(abs(peak) == inf, 1, total)), dim, keepdim)
+        """,
+        "input",
+        "dim",
+        keepdim=False,
+    ),
+    "loss_reduction": row(_loss_reduction, "reduction", size_average=None, reduce=None),
+    "mean": row(_mean, "input", **_ALONG, dtype=None),
+    "moments": _formula(_MOMENTS + "    offset - drift, squares / count", "input", "dim", keepdim=True),
+    "norm": _formula(
+        "linalg_vector_norm(input, 2 if p is None or p == 'fro' else p, dim, keepdim, dtype)",
+        "input",
+        p="fro",
+        **_ALONG,
+        dtype=None,
+    ),
+    "prod": _formula(
+        """
+        input = _typed(input, dtype)
+        product = _statistic(input, 'prod', dim, keepdim)
+        is_zero = input == 0
+        zeros = _statistic(is_zero, 'sum', dim, keepdim)
+        nonzero = where(is_zero, 1, input)
+        others = _statistic(nonzero, 'prod', dim, keepdim)
+        slope = where((zeros == 0) | is_zero & (zeros == 1), others / nonzero, 0)
+        _narrowed(_finished(_with_slope(product, slope), dim, keepdim), dtype)
+        """,
+        "input",
+        **_ALONG,
+        dtype=None,
+    ),
+    "reduce_loss": row(_reduce_loss, "loss", "reduction", size_average=None, reduce=None),
+    "softmax_shift": row(_peak, "input", "dim", keepdim=True),
+    "std": _formula(_VARIANCE + "    _finished(_root(variance), dim, keepdim)", "input", **_VAR),
+    "std_mean": _formula(
+        _VARIANCE + "    _finished(_root(variance), dim, keepdim), _finished(mean, dim, keepdim)",
+        "input",
+        **_VAR,
+    ),
+    "sum": row(_sum, "input", **_ALONG, dtype=None),
+    "var": _formula(_VARIANCE + "    _finished(variance, dim, keepdim)", "input", **_VAR),
+    "var_mean": _formula(
+        _VARIANCE + "    _finished(variance, dim, keepdim), _finished(mean, dim, keepdim)", "input", **_VAR
+    ),
+}
+
+
+def extreme(name: str, args: list[Value], keywords: dict[str, Value]) -> Intrinsic | None:
+    """What torch's `max` or `min` means for these arguments, or None if it compares two tensors."""
+    if "other" in keywords or (args[1:] and args[1].device):
+        return None
+    if args[1:] and args[1].type.bounds[0] >= Kind.FLOATING:
+        raise Mistake(f"torch's {name} takes a dimension or a second tensor, and not a number; use clamp")
+    return (_ALONG_DIM if args[1:] or {"dim", "axis"} & keywords.keys() else _OVER_ALL)[name]
