@@ -179,6 +179,7 @@ def conform_command(
 @click.option("--survey", is_flag=True, help="Time each op once, contiguous and forward, beside eager.")
 @click.option("--suite", is_flag=True, help="Run the standard suite on the built-in ops instead.")
 @click.option("--layers", is_flag=True, help="Run the fused layers, a loss and an optimizer instead.")
+@click.option("--rows", is_flag=True, help="Run the norms, softmaxes and other row-wise formulas instead.")
 @click.option(
     "--dtype",
     type=_DTYPE,
@@ -194,14 +195,15 @@ def bench_command(
     survey: bool,
     suite: bool,
     layers: bool,
+    rows: bool,
     dtype: str,
     json_file: Path | None,
     plot_file: Path | None,
 ) -> None:
     """Time OPS, or all ops, beside the copy floor, eager, torch.compile and FlagGems."""
-    if suite + layers + (survey or bool(ops)) > 1:
-        raise click.UsageError("--suite and --layers each have their own cases, and take no OPS")
-    selected = [] if suite or layers else manifest.read(package).select(ops)
+    if suite + layers + rows + (survey or bool(ops)) > 1:
+        raise click.UsageError("--suite, --layers and --rows each have their own cases, and take no OPS")
+    selected = [] if suite or layers or rows else manifest.read(package).select(ops)
     _check_writable(json_file, plot_file)
     import torch
 
@@ -211,9 +213,8 @@ def bench_command(
 
     if plot_file:
         report.check_can_plot(plot_file)
-    results = (
-        run.suite() if suite else run.fused_layers() if layers else run.ops(package, selected, dtype, survey)
-    )
+    standard = run.suite if suite else run.fused_layers if layers else run.row_wise if rows else None
+    results = standard() if standard else run.ops(package, selected, dtype, survey)
     report.show(results)
     if json_file:
         _write_json(json_file, asdict(results))

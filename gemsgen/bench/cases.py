@@ -15,6 +15,7 @@ FORWARD, SHAPES, SUMS, HOST = "forward", "other shapes and formulas", "sums", "h
 TRAINING, HOST_TRAINING = "forward and backward", "host time, forward and backward"
 LAYERS, LOSSES, OPTIMIZERS = "layers", "losses", "optimizers, wall time"
 SURVEY = "every op, furthest from the floor first"
+ROWS, WIDTHS = "row-wise formulas", "norms by width"
 N = 2**27
 
 
@@ -24,9 +25,9 @@ class Input:
     dtype: torch.dtype = torch.bfloat16
     domain: tuple[float, float] = (-4, 4)
 
-    def make(self) -> torch.Tensor:
+    def make(self, device: str = "cuda") -> torch.Tensor:
         """Makes the tensor, with random values, because zeros hide wrong indexing and can run faster."""
-        storage = torch.empty(self.view.extent, device="cuda").uniform_(*self.domain)
+        storage = torch.empty(self.view.extent, device=device).uniform_(*self.domain)
         if self.dtype is torch.bool:
             storage = storage > storage.mean()
         else:
@@ -42,16 +43,22 @@ class Case:
     arguments: tuple[Any, ...]  # an Input for each tensor
     in_suite: bool = False
     trained: tuple[str, ...] = ()  # the parameters that get a gradient, in a group where not every float does
+    source: str = ""  # the formula as a Python function with the op's name
+    device: str = "cuda"
 
     @property
     def eager(self) -> Callable[..., Any] | None:
-        """The plain PyTorch function for a case of the suite. Other cases give None, and use the oracle."""
+        """The plain PyTorch function for a case of the suite or with a source. Others use the oracle."""
+        if self.source:
+            scope: dict[str, Any] = {"torch": torch, "F": F}
+            exec(self.source, scope)
+            return scope[self.op]
         if not self.in_suite:
             return None
         return _EAGER.get(self.op) or getattr(torch, self.op, None) or getattr(F, self.op)
 
     def make(self) -> list[Any]:
-        return [each.make() if isinstance(each, Input) else each for each in self.arguments]
+        return [each.make(self.device) if isinstance(each, Input) else each for each in self.arguments]
 
 
 def _channels_last(*shape: int) -> View:

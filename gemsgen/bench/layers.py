@@ -19,7 +19,7 @@ SPECS = Path(__file__).with_name("layers.toml")
 def cases(ops: Mapping[str, Entry]) -> list[Case]:
     found = []
     for name, table in tomllib.loads(SPECS.with_name("layer_calls.toml").read_text(encoding="utf-8")).items():
-        arguments = tuple(_argument(table["call"].get(p.name, p.default)) for p in ops[name].parameters)
+        arguments = tuple(argument(table["call"].get(p.name, p.default)) for p in ops[name].parameters)
         found.append(Case(LAYERS, name, name, arguments, trained=tuple(table.get("grad", ()))))
     return found
 
@@ -29,7 +29,8 @@ def huber_loss() -> Case:
     return Case(LOSSES, "mean Huber loss, 2^26 bfloat16", "huber_loss", (values, values, "mean", 1.0, None))
 
 
-def _argument(value: Any) -> Any:
+def argument(value: Any, shape: str = "shape") -> Any:
+    """Reads one argument of a call. A tensor is a table, which has its shape under the key `shape`."""
     if not isinstance(value, dict):
         return value
-    return Input(dense(*value["shape"]), getattr(torch, value.get("dtype", "float32")), tuple(value["range"]))
+    return Input(dense(*value[shape]), getattr(torch, value.get("dtype", "float32")), tuple(value["range"]))

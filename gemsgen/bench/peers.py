@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -12,28 +13,37 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..package.manifest import Entry
 from ..validate.eager_formula import widen
 from ..validate.oracle import Oracle
-from .cases import LAYERS, LOSSES, SURVEY, TRAINING, Case
+from . import liger
+from .cases import LAYERS, LOSSES, ROWS, SURVEY, TRAINING, WIDTHS, Case
+from .steps import Step
 
-NAMES = ("eager", "compile", "compile, dynamic", "FlagGems", "gemsgen")
+NAMES = ("eager", "compile", "compile, dynamic", "FlagGems", "Liger", "gemsgen")
 _FLAG_GEMS_NAMES = {"div": "div_mode", "swiglu": "silu_and_mul", "where": "where_self"}
-Ready = Callable[[], Any]  # an implementation, bound to its arguments
 
 
-def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str, Any]) -> dict[str, Ready]:
+def our_call(ops: ModuleType, op: Entry, named: dict[str, Any]) -> Step:
+    return _bound(getattr(ops, op.name), op, named)
+
+
+def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str, Any]) -> dict[str, Step]:
+    """Returns each implementation's forward call, bound to its arguments."""
     op, arguments = oracle.op, list(named.values())
-    positional = [named[p.name] for p in op.parameters if p.name in named and not p.keyword_only]
-    keywords = {p.name: named[p.name] for p in op.parameters if p.name in named and p.keyword_only}
-    ours: dict[str, Ready] = {"gemsgen": partial(getattr(ops, op.name), *positional, **keywords)}
+    ours = {"gemsgen": our_call(ops, op, named)}
+    if case.group == WIDTHS:
+        return _from_liger(op.name, arguments) | ours
     if op.answers:  # torch.compile cannot trace an op that ends in item()
         return {"eager": partial(oracle.in_eager, named)} | ours
     eager, inputs = (case.eager, arguments) if case.eager else _traced(oracle, named)
-    found: dict[str, Ready] = {"eager": partial(eager, *inputs)}
+    found: dict[str, Step] = {"eager": partial(eager, *inputs)}
     if case.group == SURVEY:
         return found | ours
     torch.compiler.reset()  # or a later shape would be compiled as dynamic
     found["compile"] = partial(torch.compile(lambda *values: eager(*values), dynamic=False), *inputs)
+    if case.group == ROWS:
+        return found | _from_liger(op.name, arguments) | ours
     if case.group == TRAINING:
         found["compile, dynamic"] = partial(
             torch.compile(lambda *values: eager(*values), dynamic=True), *inputs
@@ -42,7 +52,7 @@ def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str
     recorded = any(torch.is_tensor(value) and value.requires_grad for value in arguments)
     if not recorded and case.group not in (LAYERS, LOSSES):
         if theirs := _flag_gems_function(op.name, arguments):
-            found["FlagGems"] = partial(theirs, *positional, **keywords)
+            found["FlagGems"] = _bound(theirs, op, named)
     return found | ours
 
 
@@ -56,12 +66,22 @@ def as_eager_takes(oracle: Oracle, named: dict[str, Any]) -> dict[str, Any]:
     return named
 
 
-def versions() -> dict[str, str]:
+def versions(tried: Collection[str]) -> dict[str, str]:
+    """Names the GPU, and the versions of torch, Triton and the optional peers that were tried."""
     found = {"GPU": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
     found["triton"] = importlib.import_module("triton").__version__
-    if gems := _flag_gems():
+    if "FlagGems" in tried and (gems := _optional("flag_gems", "FlagGems")):
         found["FlagGems"] = getattr(gems, "__version__", "of an unknown version")
+    if "Liger" in tried:
+        installed = (each.version for each in importlib.metadata.distributions(name="liger_kernel"))
+        found["Liger"] = next(installed, "of an unknown version")
     return found
+
+
+def _bound(function: Callable[..., Any], op: Entry, named: dict[str, Any]) -> Step:
+    positional = [named[p.name] for p in op.parameters if p.name in named and not p.keyword_only]
+    keywords = {p.name: named[p.name] for p in op.parameters if p.name in named and p.keyword_only}
+    return partial(function, *positional, **keywords)
 
 
 def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], list[torch.Tensor]]:
@@ -94,14 +114,20 @@ def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], 
 def _flag_gems_function(name: str, arguments: Sequence[Any]) -> Callable[..., Any] | None:
     if name == "pow":
         name = "pow_tensor_tensor" if torch.is_tensor(arguments[1]) else "pow_tensor_scalar"
-    return getattr(_flag_gems(), _FLAG_GEMS_NAMES.get(name, name), None)
+    return getattr(_optional("flag_gems", "FlagGems"), _FLAG_GEMS_NAMES.get(name, name), None)
+
+
+def _from_liger(name: str, arguments: Sequence[Any]) -> dict[str, Step]:
+    if name in liger.CALLS and (module := _optional("liger_kernel.transformers.functional", "Liger-Kernel")):
+        return {"Liger": liger.CALLS[name](module, *arguments)}
+    return {}
 
 
 @cache
-def _flag_gems() -> ModuleType | None:
+def _optional(module: str, title: str) -> ModuleType | None:
     try:
-        return importlib.import_module("flag_gems")
+        return importlib.import_module(module)
     except Exception as error:
-        if not (isinstance(error, ModuleNotFoundError) and error.name == "flag_gems"):
-            warnings.warn(f"FlagGems is installed but fails to import: {error!r}", stacklevel=1)
+        if not (isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]):
+            warnings.warn(f"{title} is installed but fails to import: {error!r}", stacklevel=1)
         return None

@@ -21,6 +21,7 @@ _COLOURS = {
     "compile": "#e69f00",
     "compile, dynamic": "#cc79a7",
     "FlagGems": "#009e73",
+    "Liger": "#009e73",
     "foreach=True": "#56b4e9",
     "fused=True": "#d55e00",
     "gemsgen": "#0072b2",
@@ -35,6 +36,8 @@ def show(results: Results) -> None:
     console.print(_setting(results))
     for group in dict.fromkeys(row.group for row in results.rows):
         console.print(_table(group, [row for row in results.rows if row.group == group], style))
+    if measured := [row for row in results.rows if row.peaks]:
+        console.print(_memory_table(measured, style))
     if results.overheads:
         table = Table("overhead", Column("measured", justify="right"), box=style)
         for each in results.overheads:
@@ -68,6 +71,16 @@ def _table(group: str, rows: Sequence[Row], style: box.Box) -> Table:
         over = ([r.times[name] / r.floor for r in rows if r.floor and name in r.times] for name in names)
         means = (_cell(geometric_mean(ratios), 3) for ratios in over)
         table.add_row("geometric mean over the floor", "1", *means)
+    return table
+
+
+def _memory_table(rows: Sequence[Row], style: box.Box) -> Table:
+    headers = ("compile", "gemsgen", "/ compile")
+    table = Table("peak memory, MiB", *(Column(header, justify="right") for header in headers), box=style)
+    for row in rows:
+        theirs, ours = (row.peaks[name] / 2**20 if name in row.peaks else None for name in headers[:2])
+        ratio = ours / theirs if ours is not None and theirs else None
+        table.add_row(row.case, _cell(theirs, 1), _cell(ours, 1), _cell(ratio, 3))
     return table
 
 

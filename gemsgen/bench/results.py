@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Row:
     floor: float | None  # all times are in microseconds
     times: dict[str, float]
     skipped: dict[str, str]  # why an implementation has no time
+    peaks: dict[str, int] = field(default_factory=dict)  # the most bytes that a step adds to those in use
 
 
 @dataclass(frozen=True)

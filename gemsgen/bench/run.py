@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from ..package import build, manifest, render
 from ..resources import BUILT_IN_SPECS
 from ..spec import library
 from ..validate.oracle import Oracle
-from . import any_op, cases, layers, optimizer, overheads, peers, timing
+from . import any_op, cases, layers, optimizer, overheads, peers, rows, timing, warming
 from .cases import Case
 from .measure import GpuFault, measure
 from .results import Results, Row
@@ -41,22 +42,30 @@ def ops(package: Path, selected: Sequence[manifest.Entry], dtype: str, survey: b
 
 
 def suite() -> Results:
-    with _built(BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")) as package:
+    with built(BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")) as package:
         costs = overheads.measure(package)
         return replace(_run(package, cases.suite()), overheads=costs)
 
 
 def fused_layers() -> Results:
-    with _built(layers.SPECS) as package, _built(BUILT_IN_SPECS) as built_in:
+    with built(layers.SPECS) as package, built(BUILT_IN_SPECS) as built_in:
         results = _run(package, layers.cases(manifest.read(package).ops))
         speed = 1e3 * results.copy_speed
         row, difference = optimizer.measure(built_in, speed)
-        rows = [*results.rows, measure(layers.huber_loss(), built_in, speed, {}), row]
-        return replace(results, rows=rows, overheads=[difference])
+        loss = measure(layers.huber_loss(), built_in, speed, {})
+        return replace(results, rows=[*results.rows, loss, row], overheads=[difference])
+
+
+def row_wise(names: Sequence[str] = ()) -> Results:
+    """Runs the named cases of `bench --rows`, or all if there are no names."""
+    todo = [rows.case(name) for name in names] or rows.cases()
+    with built(rows.SPECS) as package, warming.shared_caches():
+        return _run(package, todo, warm_with=rows.formulas(small=True)[0])
 
 
 @contextmanager
-def _built(*specs: Path) -> Iterator[Path]:
+def built(*specs: Path) -> Iterator[Path]:
+    """Builds the specs into a package that lasts as long as the block."""
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, "generated")
         build.write(render.render_package(library.load(library.read_files(specs))), package)
@@ -89,15 +98,24 @@ class _Worker:
                 self.start()
 
 
-def _run(package: Path, todo: Sequence[Case]) -> Results:
+def _run(package: Path, todo: Sequence[Case], warm_with: Case | None = None) -> Results:
+    """With `warm_with`, other processes compile all cases first, while the worker starts up on that one."""
     worker, console = _Worker(), Console(stderr=True)
-    rows: list[Row] = []
+    done: list[Row] = []
     try:
+        if warm_with:
+            console.print("Compiling")
+            start = time.time()
+            with warming.in_background(todo, package):
+                worker.call(warming.run_once, warm_with, package, ("compile", "Liger"))
+            worker.call(warming.forget_tuning, start)
+            console.print(f"Compiled in {time.time() - start:.0f} s")
         speed = worker.call(timing.copy_speed)
         for case in track(todo, "Timing", console=console, transient=True):
             if not console.is_terminal:
-                console.print(f"[{len(rows) + 1}/{len(todo)}] {case.group}: {case.name}", markup=False)
-            rows.append(worker.row(case, package, speed))
-        return Results(worker.call(peers.versions), speed / 1e3, rows, [])
+                console.print(f"[{len(done) + 1}/{len(todo)}] {case.group}: {case.name}", markup=False)
+            done.append(worker.row(case, package, speed))
+        tried = {name for row in done for name in (*row.times, *row.skipped)}
+        return Results(worker.call(peers.versions, tried), speed / 1e3, done, [])
     finally:
         worker.stop()

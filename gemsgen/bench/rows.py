@@ -1,0 +1,59 @@
+"""The cases of `bench --rows`: formulas that reduce a row and then go on, and two norms at several widths."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import GemsgenError, unknown
+from ..spec import library
+from ..spec.op_spec import Spec
+from ..validate.samples import dense
+from .cases import ROWS, WIDTHS, Case, Input
+from .layers import argument
+
+SPECS = Path(__file__).with_name("rows.toml")
+_NORMS = {"llama_rms_norm": "RMSNorm", "layer_norm": "LayerNorm"}
+_WIDTHS = (64, 128, 768, 1152, 3584, 4096, 5120, 8192)
+_ELEMENTS = 2**26
+
+
+def cases() -> list[Case]:
+    real = formulas()
+    return [*real, *(each for case in real if case.op in _NORMS for each in _at_widths(case))]
+
+
+def case(name: str) -> Case:
+    """Finds a case by its name in the tables, such as "softmax" or "RMSNorm, 768"."""
+    known = {each.name: each for each in cases()}
+    if name not in known:
+        raise GemsgenError(unknown("case", name, known, f"the cases are {'; '.join(known)}"))
+    return known[name]
+
+
+def formulas(small: bool = False) -> list[Case]:
+    """Lists a case for each formula, at the shapes of a real model or at small ones."""
+    specs, found = library.load(library.read_files([SPECS])), []
+    for name, table in tomllib.loads(SPECS.with_name("row_calls.toml").read_text(encoding="utf-8")).items():
+        given = (table["call"].get(parameter.name, parameter.default) for parameter in specs[name].parameters)
+        arguments = tuple(argument(value, "small" if small else "shape") for value in given)
+        trained = tuple(table.get("grad", ()))
+        found.append(Case(ROWS, name, name, arguments, trained=trained, source=_as_python(specs[name])))
+    return found
+
+
+def _as_python(spec: Spec) -> str:
+    """Spells the formula as a function. Each statement in rows.toml is plain Python on one line."""
+    *statements, result = spec.formula.lines
+    header = f"def {spec.name}({', '.join(parameter.name for parameter in spec.parameters)}):"
+    return "\n    ".join([header, *statements, f"return {result}"])
+
+
+def _at_widths(norm: Case) -> Iterator[Case]:
+    x, *others = norm.arguments
+    for width in _WIDTHS:
+        matrix = replace(x, view=dense(_ELEMENTS // width, width))
+        rest = (replace(each, view=dense(width)) if isinstance(each, Input) else each for each in others)
+        yield replace(norm, group=WIDTHS, name=f"{_NORMS[norm.op]}, {width}", arguments=(matrix, *rest))
