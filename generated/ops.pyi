@@ -141,14 +141,6 @@ def binary_cross_entropy(
     *,
     out: Tensor | None = None,
 ) -> Tensor: ...
-def binary_cross_entropy_(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: Literal['none', 'mean', 'sum'] = 'mean',
-) -> Tensor: ...
 def binary_cross_entropy_out(
     input: Tensor,
     target: Tensor,
@@ -169,15 +161,6 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
     *,
     out: Tensor | None = None,
-) -> Tensor: ...
-def binary_cross_entropy_with_logits_(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: Literal['none', 'mean', 'sum'] = 'mean',
-    pos_weight: Tensor | None = None,
 ) -> Tensor: ...
 def binary_cross_entropy_with_logits_out(
     input: Tensor,
@@ -295,7 +278,6 @@ def cosh_out(input: Tensor, out: Tensor) -> Tensor: ...
 def cross_entropy(
     input: Tensor, target: Tensor, ignore_index: int = -100, *, out: Tensor | None = None
 ) -> Tensor: ...
-def cross_entropy_(input: Tensor, target: Tensor, ignore_index: int = -100) -> Tensor: ...
 def cross_entropy_out(input: Tensor, target: Tensor, ignore_index: int = -100, *, out: Tensor) -> Tensor: ...
 def deg2rad(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def deg2rad_(input: Tensor) -> Tensor: ...
@@ -491,13 +473,6 @@ def huber_loss(
     *,
     out: Tensor | None = None,
 ) -> Tensor: ...
-def huber_loss_(
-    input: Tensor,
-    target: Tensor,
-    reduction: Literal['none', 'mean', 'sum'] = 'mean',
-    delta: float = 1.0,
-    weight: Tensor | None = None,
-) -> Tensor: ...
 def huber_loss_out(
     input: Tensor,
     target: Tensor,
@@ -568,14 +543,6 @@ def kl_div(
     *,
     out: Tensor | None = None,
 ) -> Tensor: ...
-def kl_div_(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: Literal['none', 'batchmean', 'mean', 'sum'] = 'mean',
-    log_target: bool = False,
-) -> Tensor: ...
 def kl_div_out(
     input: Tensor,
     target: Tensor,
@@ -596,14 +563,6 @@ def l1_loss(
     *,
     out: Tensor | None = None,
 ) -> Tensor: ...
-def l1_loss_(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: Literal['none', 'mean', 'sum'] = 'mean',
-    weight: Tensor | None = None,
-) -> Tensor: ...
 def l1_loss_out(
     input: Tensor,
     target: Tensor,
@@ -622,13 +581,6 @@ def layer_norm(
     eps: float = 1e-05,
     *,
     out: Tensor | None = None,
-) -> Tensor: ...
-def layer_norm_(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-05,
 ) -> Tensor: ...
 def layer_norm_out(
     input: Tensor,
@@ -681,7 +633,6 @@ def logsigmoid_out(input: Tensor, out: Tensor) -> Tensor: ...
 def log_softmax(
     input: Tensor, dim: int, dtype: dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor: ...
-def log_softmax_(input: Tensor, dim: int, dtype: dtype | None = None) -> Tensor: ...
 def log_softmax_out(input: Tensor, dim: int, dtype: dtype | None = None, *, out: Tensor) -> Tensor: ...
 def logaddexp(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def logaddexp_(input: Tensor, other: Tensor) -> Tensor: ...
@@ -746,14 +697,6 @@ def mse_loss(
     weight: Tensor | None = None,
     *,
     out: Tensor | None = None,
-) -> Tensor: ...
-def mse_loss_(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: Literal['none', 'mean', 'sum'] = 'mean',
-    weight: Tensor | None = None,
 ) -> Tensor: ...
 def mse_loss_out(
     input: Tensor,
@@ -931,14 +874,6 @@ def smooth_l1_loss(
     *,
     out: Tensor | None = None,
 ) -> Tensor: ...
-def smooth_l1_loss_(
-    input: Tensor,
-    target: Tensor,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: Literal['none', 'mean', 'sum'] = 'mean',
-    beta: float = 1.0,
-) -> Tensor: ...
 def smooth_l1_loss_out(
     input: Tensor,
     target: Tensor,
@@ -953,7 +888,6 @@ def soft_cap(x: Tensor, cap: float, *, out: Tensor | None = None) -> Tensor: ...
 def soft_cap_(x: Tensor, cap: float) -> Tensor: ...
 def soft_cap_out(x: Tensor, cap: float, out: Tensor) -> Tensor: ...
 def softmax(input: Tensor, dim: int, dtype: dtype | None = None, *, out: Tensor | None = None) -> Tensor: ...
-def softmax_(input: Tensor, dim: int, dtype: dtype | None = None) -> Tensor: ...
 def softmax_out(input: Tensor, dim: int, dtype: dtype | None = None, *, out: Tensor) -> Tensor: ...
 def softplus(
     input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None
@@ -1147,7 +1081,6 @@ def threshold_backward(
 def threshold_backward_(grad_output: Tensor, input: Tensor, threshold: Scalar) -> Tensor: ...
 def threshold_backward_out(grad_output: Tensor, input: Tensor, threshold: Scalar, out: Tensor) -> Tensor: ...
 def trace(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
-def trace_(input: Tensor) -> Tensor: ...
 def trace_out(input: Tensor, out: Tensor) -> Tensor: ...
 def trunc(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def trunc_(input: Tensor) -> Tensor: ...

@@ -152,6 +152,8 @@ class _Reverse:
             self.reads[node.value][node.args[0]] = list(terms)
             if node.args[0] is node.value.statistic:  # this read is the first, so the others have had theirs
                 self._through_reduction(node)
+        elif node.code is Code.CAST and self.types.is_float(node):
+            self.terms[node.args[0]] += terms
         elif node.code is Code.CAST:
             is_float = intrinsics.attribute(
                 self.builder, self.builder.scalar(node.args[1]), "is_floating_point"

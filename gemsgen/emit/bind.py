@@ -72,8 +72,8 @@ class _Guarded:
 class _Function:
     """The statements of `bind` or of the function inside it, and the terms of the `Call` that it returns."""
 
-    def __init__(self, launch: Launch, needs: Mapping[Input, Guard]) -> None:
-        self.launch, self.needs = launch, needs
+    def __init__(self, launch: Launch, needs: Mapping[Input, Guard], is_backward: bool = False) -> None:
+        self.launch, self.needs, self.is_backward = launch, needs, is_backward
 
     def roots(self) -> Iterator[tuple[Node, Guard]]:
         """Yields each host node that the `Call` needs, with the guard under which it is needed."""
@@ -131,7 +131,9 @@ class Bind:
         self._outer = outer = _Function(forward, forward.needs)
         roots = [*outer.roots(), *_roots_of_checks(program)]
         outer_guards = guards(roots)
-        self._inner = inner = backward and _Function(backward, _own_needs(backward.needs, forward.needs))
+        self._inner = inner = backward and _Function(
+            backward, _own_needs(backward.needs, forward.needs), is_backward=True
+        )
         inner_roots = list(inner.roots()) if inner else []
         inner_guards = guards(inner_roots)
         inner_guards |= {node: ALWAYS for node in inner_guards if outer_guards.get(node) == ALWAYS}
@@ -276,7 +278,9 @@ class _Writer:
         def spelled(terms: Sequence[Term]) -> Text:
             if given.role is Role.FAST:
                 return speller.call(
-                    "meta", "narrowest_bits", *(self._given(result["meta"][0]) for result in function.results)
+                    "meta",
+                    "gradient_bits" if function.is_backward else "narrowest_bits",
+                    *(self._given(result["meta"][0]) for result in function.results),
                 )
             if given.role is Role.FLAG:
                 return speller.condition([(terms[0], terms[0].node.code is not Code.IS_NONE)])
@@ -333,7 +337,7 @@ def _own_needs(backward: Mapping[Input, Guard], forward: Mapping[Input, Guard]) 
     return {
         given: merged([*forward.get(given, ()), *guard])
         for given, guard in backward.items()
-        if given not in forward or not implies(guard, forward[given])
+        if given not in forward or given.role is Role.FAST or not implies(guard, forward[given])
     }
 
 

@@ -32,6 +32,8 @@ class Body:
         # The terms of a gradient can cancel, so they get no cheaper forms.
         results = [piece.value for result in kernel.results for piece in result.pieces]
         self._cheaper = precision.forgiving(program.types, results) if kernel is program.forward else set()
+        if program.is_row_wise:
+            self._cheaper |= precision.close_enough(results)
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         chosen = self._variables(placed)

@@ -110,12 +110,12 @@ class Host:
                 return self.not_(condition)
             if b is self.false:
                 return self.and_(condition, a)
-        if b.code is Code.SELECT and b.args[2] is a and _exclude_each_other(condition, b.args[0]):
+        if b.code is Code.SELECT and b.args[2] is a and exclude_each_other(condition, b.args[0]):
             return b
         return self.graph.node(Code.SELECT, condition, a, b, bounds=either(a, b), compute=compute)
 
 
-def _exclude_each_other(a: Node, b: Node) -> bool:
+def exclude_each_other(a: Node, b: Node) -> bool:
     """Whether the conditions compare one value with two different constants."""
     if not (a.value is b.value is EQUAL and a.args[0] is b.args[0]):
         return False

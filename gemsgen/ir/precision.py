@@ -32,6 +32,14 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     return set(nodes) - strict
 
 
+def close_enough(outputs: Iterable[Node]) -> set[Node]:
+    """Returns the steps whose cheaper form adds no more error than the order of a sum does.
+
+    In an op that goes on after a reduction, these may use it wherever they stand, and in the gradient too.
+    """
+    return {node for node in irrational(outputs) if node.code is Code.PRIMITIVE and node.value.is_fast_close}
+
+
 def irrational(outputs: Iterable[Node]) -> set[Node]:
     """Returns the nodes that depend on an exponential or the like, and so are round numbers only by chance.
 
@@ -53,7 +61,7 @@ def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
         return node.args[0].is_constant and node.args[0].value >= 0
     inherited = all(arg in positive for arg in node.args if arg.on_device)
     if node.code is not Code.PRIMITIVE:
-        return inherited or (node.code is Code.REDUCE and node.value.combine == "sum_exp")
+        return inherited
     square = node.value.name == "mul" and node.args[0] is node.args[1]
     return square or node.value.sign is Sign.ALWAYS or (node.value.sign is Sign.INHERITED and inherited)
 
@@ -64,8 +72,6 @@ def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:
         return (1, 2)
     if node.code in (Code.CONVERT, Code.MARK):
         return (0,)
-    if node.code is Code.REDUCE and node.value.combine == "sum" and positive.issuperset(node.args[1:]):
-        return tuple(range(1, len(node.args)))
     if node.code is not Code.PRIMITIVE or node.value.steady is Steady.NEVER:
         return ()
     if node.value.steady is Steady.IF_POSITIVE and not positive.issuperset(node.args):

@@ -53,6 +53,7 @@ class Primitive:
     derivatives: tuple[str, ...] = ()
     fast: Spelling | None = None  # the cheaper form, as `runtime/arithmetic/fast.py` describes it
     fast_rational: Spelling | None = None  # replaces `fast` in a quotient that is not `precision.irrational`
+    is_fast_close: bool = False  # the cheaper form is within a few ulps of float32 for usual operands
     triton_bool: Spelling | None = None  # replaces `triton` where the operands can be bools
     triton_backward: Spelling | None = None  # replaces `triton` in a backward kernel
     accepts: tuple[str, ...] = ()  # the kinds that the common dtype can be of; empty for all
@@ -145,10 +146,10 @@ _ROWS = (
     _helper("add_scaled", (*_TWO, COEFFICIENT), "grad", "grad * alpha", "grad * other"),
     _helper("neg", _ONE, "-grad", accepts=_NUMBERS, steady=Steady.ALWAYS),
     _function("div", "grad / other", "-(grad / other) * result",
-              module="fn", cheaper=True, fast_rational=_fast("ratio"), **_KEEPS),
+              module="fn", cheaper=True, fast_rational=_fast("ratio"), is_fast_close=True, **_KEEPS),
     Primitive("reciprocal", _ONE, _FLOAT, Spelling("fn", "reciprocal"),
               ("-grad * (result * result)",), _fast("reciprocal"), _fast("reciprocal_ratio"),
-              **_KEEPS),
+              is_fast_close=True, **_KEEPS),
     Primitive("pow", ("input", "exponent"), _COMMON, Spelling("powers", "power", takes_fast=True),
               ("where(exponent == 0, 0, grad * (exponent * pow(input, exponent - 1)))",
                "grad * where((input == 0) & (exponent >= 0), 0, result * log(input))"),
@@ -186,7 +187,7 @@ _ROWS = (
     Primitive("where", (CONDITION, *_TWO), _COMMON, Spelling("tl", "where"),
               ("", "where(condition, grad, 0)", "where(condition, 0, grad)"), steady=Steady.ALWAYS),
     # Exponentials, logarithms and roots
-    _function("exp", "grad * result", cheaper=True, sign=Sign.ALWAYS),
+    _function("exp", "grad * result", cheaper=True, is_fast_close=True, sign=Sign.ALWAYS),
     _function("exp2", "grad * result * math.log(2)", sign=Sign.ALWAYS),
     _function("expm1", "grad * (result + 1)", cheaper=True),
     _function("log", "grad / input"),
@@ -196,7 +197,7 @@ _ROWS = (
     _function("sqrt", "grad / (2 * result)", module="fn", sign=Sign.ALWAYS, steady=Steady.ALWAYS),
     _function("rsqrt", "-0.5 * grad * (result * result * result)", **_KEEPS),
     _function("sigmoid", "grad * (1 - result) * result",
-              module="fn", cheaper=True, sign=Sign.ALWAYS),
+              module="fn", cheaper=True, is_fast_close=True, sign=Sign.ALWAYS),
     # Trigonometric and hyperbolic
     Primitive("sin", _ONE, _FLOAT, Spelling("libdevice", "sin"), ("grad * cos(input)",),
               _fast("fast_sin", "trigonometry"), triton_backward=Spelling("trigonometry", "sin"), votes=True),

@@ -163,6 +163,11 @@ class Program:
     draws: Node | None
     names: Names
 
+    @property
+    def is_row_wise(self) -> bool:
+        """Whether the op reduces along dimensions, and not only all of a tensor."""
+        return any(result.reduction and result.reduction.dims for result in self.forward.statistics)
+
     @cached_property
     def certain_nodes(self) -> set[Node]:
         """The host nodes that every call evaluates on its way to the types of its results."""

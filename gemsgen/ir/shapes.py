@@ -12,6 +12,7 @@ from typing import NamedTuple
 from . import host_functions as functions
 from .conditions import Path
 from .graph import Code, Node
+from .host import exclude_each_other
 from .types import Types
 
 Sources = frozenset[Hashable]
@@ -61,7 +62,8 @@ class Shapes:
             return frozenset()
         if type.code is Code.SELECT:
             condition, *arms = type.args
-            possible = [taken for taken in (True, False) if (condition, not taken) not in path]
+            is_excluded = any(holds and exclude_each_other(condition, test) for test, holds in path)
+            possible = [each for each in (True, False)[is_excluded:] if (condition, not each) not in path]
             found = {self.sources(arms[not taken], _with(path, condition, taken)) for taken in possible}
             return found.pop() if len(found) == 1 else frozenset([type])
         if type.value is functions.OVER:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from . import conversions, statistics
+from . import conversions, dtypes, host_functions as functions, statistics
 from .conditions import ALWAYS, guards, narrowed
 from .graph import Code, Mark, Node, device_nodes, rewritten
 from .primitives import PRIMITIVES
@@ -35,11 +35,28 @@ def simplified(program: Program) -> Program:
             old = old.rewritten(new)
         return statistics.listed(program, old)
 
-    forward, backward = kernel(program.forward), program.backward
+    forward, backward = kernel(_without_float8_casts(program, program.forward)), program.backward
     if backward:
         backward = replace(backward, kernel=kernel(backward.kernel))
         backward = replace(backward, gradients=_shared(backward), saved=statistics.saved(forward, backward))
     return replace(program, forward=forward, backward=backward)
+
+
+def _without_float8_casts(program: Program, kernel: Kernel) -> Kernel:
+    """Leaves a closing cast to float8 to the store, which makes it anyway. Triton would keep both."""
+
+    def plain(value: Node, type: Node) -> Node:
+        is_stored = (
+            type.value is functions.ELEMENTWISE and value.code is Code.CAST and type.args[0] is value.args[1]
+        )
+        is_computed = is_stored and program.types.is_float(value.args[0])
+        return value.args[0] if is_computed and value.args[1].value in dtypes.FLOAT8S else value
+
+    results = (
+        replace(r, pieces=tuple(replace(p, value=plain(p.value, r.type)) for p in r.pieces))
+        for r in kernel.results
+    )
+    return replace(kernel, results=tuple(results))
 
 
 def _shared(backward: Backward) -> tuple[Gradient, ...]:

@@ -27,9 +27,10 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
         # Run each stage on all the ops, so that a mistake in one is reported before the slow stages start.
         translations = [Translation(spec, own, library.built_in()) for spec in specs.values()]
         programs = [with_backward(translation) for translation in translations]
-        for spec, program in zip(specs.values(), programs, strict=True):
+        for spec, derived in zip(specs.values(), programs, strict=True):
             with reporting(spec):
-                module = emit_module(spec, simplified(program))
+                program = simplified(derived)
+                module = emit_module(spec, program)
             files[f"_kernels/{spec.name}.py"] = module.text
             imported |= module.runtime
             forward = program.forward

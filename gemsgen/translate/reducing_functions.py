@@ -75,6 +75,12 @@ def _floats(builder: Builder, value: Value, name: Value, dtype: Value) -> Value:
     return builder.cast(value, wanted)
 
 
+def _typed_as(builder: Builder, value: Value, like: Value) -> Value:
+    """Gives a value the dtype of `like` without rounding it, as the last step of a built-in op."""
+    type = builder.types.with_dtype(builder.types.dtype_of(like.type), [value.type])
+    return builder.tensor(builder.convert(value, type), type)
+
+
 def _as_float(builder: Builder, value: Value) -> Value:
     builder.accept(_ORDERED, "logsumexp", [value.type])
     type = builder.types.raised(builder.types.promote([value.type]), Kind.FLOATING)
@@ -257,6 +263,7 @@ FUNCTIONS = {
         **_VAR,
     ),
     "sum": row(_sum, "input", **_ALONG, dtype=None),
+    "typed_as": row(_typed_as, "input", "like"),
     "var": _formula(_VARIANCE + "    _finished(variance, dim, keepdim)", "input", **_VAR),
     "var_mean": _formula(
         _VARIANCE + "    _finished(variance, dim, keepdim), _finished(mean, dim, keepdim)", "input", **_VAR

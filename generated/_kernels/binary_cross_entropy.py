@@ -61,7 +61,6 @@ def binary_cross_entropy_backward_kernel(
     target,
     weight,
     grad,
-    grad_sum_weighted_over_count,
     count,
     share,
     TARGET_DTYPE: tl.constexpr,
@@ -86,20 +85,16 @@ def binary_cross_entropy_backward_kernel(
     if HAS_WEIGHT:
         slope = slope * weight
         new_slope = new_slope * weight
+        grad_weighted = fn.div(grad, count) if IS_MEAN else grad
         loss = (
             (target.to(TARGET_DTYPE) - 1)
             * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
             - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
         )
-        if IS_MEAN:
-            grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
-            grad_weighted = fn.div(grad_sum_weighted_over_count, count)
-        else:
-            grad_weighted = grad
         grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
         grad_weight = fn.const(0, OUT_DTYPE)
-    return slope * share, new_slope * share, grad_weight, grad
+    return slope * share, new_slope * share, grad_weight
 
 
 def bind(input, target, weight, size_average, reduce, reduction):
@@ -147,9 +142,6 @@ def bind(input, target, weight, size_average, reduce, reduction):
     }
 
     def backward(grad):
-        if weight is not None and is_mean:
-            grad_type = meta.gradient_type((grad,), input, target, weight)
-            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
         if is_mean:
             share = 1 / builtins.max(math.prod(views.shape(input)), 1)
         else:
@@ -158,9 +150,6 @@ def bind(input, target, weight, size_average, reduce, reduction):
             binary_cross_entropy_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "grad_sum_weighted_over_count": (
-                    Load(grad_sum_weighted_over_count) if weight is not None and is_mean else None
-                ),
                 "share": Scalar(share, out),
                 "INPUT_AND_TARGET_DTYPE": meta.promote(input, target),
             },
@@ -168,12 +157,6 @@ def bind(input, target, weight, size_average, reduce, reduction):
                 Result(input, terms=(weighted,)),
                 Result(target, terms=(weighted,)),
                 Result(weight, terms=(weighted if weight is not None else None,)),
-            ],
-            statistics=[
-                Result(
-                    grad_sum_weighted_over_count if weight is not None and is_mean else None,
-                    terms=(out if weight is not None and is_mean else None,),
-                ),
             ],
         )
 
@@ -210,7 +193,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC99D858B)
+_op = Op(_definition, module=__name__, digest=0x297CBC39)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

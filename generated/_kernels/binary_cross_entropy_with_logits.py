@@ -73,7 +73,6 @@ def binary_cross_entropy_with_logits_backward_kernel(
     weight,
     pos_weight,
     grad,
-    grad_sum_weighted_over_count,
     count,
     share,
     TARGET_DTYPE: tl.constexpr,
@@ -97,6 +96,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
     grad = load(grad, at)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
     sigmoid_input = fn.sigmoid(input)
+    grad_weighted = fn.div(grad, count) if IS_MEAN else grad
     if HAS_POS_WEIGHT:
         hit = pos_weight.to(HIT_DTYPE) * target.to(HIT_DTYPE)
         expected = (hit + 1 - target.to(HIT_DTYPE)) * sigmoid_input.to(HIT_AND_INPUT_DTYPE)
@@ -108,6 +108,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
     slope = (expected.to(EXPECTED_AND_HIT_DTYPE) - hit.to(EXPECTED_AND_HIT_DTYPE)) * grad
     if HAS_WEIGHT:
         slope = slope * weight
+        grad_loss = grad_weighted * weight.to(OUT_DTYPE)
         if HAS_POS_WEIGHT:
             new_log_p = (
                 log_p.to(LOG_P_TARGET_DTYPE)
@@ -116,24 +117,16 @@ def binary_cross_entropy_with_logits_backward_kernel(
         else:
             new_log_p = log_p
         loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - new_log_p.to(LOSS_DTYPE)
-    else:
-        grad_weight = fn.const(0, GRAD_DTYPE)
-    if IS_MEAN:
-        grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
-        grad_weighted = fn.div(grad_sum_weighted_over_count, count)
-    else:
-        grad_weighted = grad
-    if HAS_WEIGHT:
-        grad_loss = grad_weighted * weight.to(OUT_DTYPE)
         grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
         grad_loss = grad_weighted
+        grad_weight = fn.const(0, GRAD_DTYPE)
     grad_target = fn.neg(grad_loss * input)
     if HAS_POS_WEIGHT:
         grad_target_pos_weight_sum = fn.neg(grad_loss * log_p.to(LOG_P_TARGET_DTYPE))
         grad_target = grad_target + grad_target_pos_weight_sum * pos_weight_minus_1
         grad_pos_weight = grad_target_pos_weight_sum * target.to(POS_WEIGHT_AND_TARGET_DTYPE)
-    return slope * share, grad_target, grad_weight, grad_pos_weight, grad
+    return slope * share, grad_target, grad_weight, grad_pos_weight
 
 
 def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
@@ -195,7 +188,6 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
         hit = meta.promote(pos_weight, target)
         input_2 = meta.promote(input)
         if is_mean:
-            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
             share = 1 / builtins.max(math.prod(views.shape(input)), 1)
         else:
             share = 1.0
@@ -207,7 +199,6 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
                 "weight": Load(weight) if weight is not None else None,
                 "pos_weight": Load(pos_weight) if pos_weight is not None else None,
                 "grad": Load(grad, grad_type),
-                "grad_sum_weighted_over_count": Load(grad_sum_weighted_over_count) if is_mean else None,
                 "share": Scalar(share, grad_type),
                 "POS_WEIGHT_DTYPE": pos_weight_type if pos_weight is not None else None,
                 "GRAD_DTYPE": grad_type,
@@ -220,9 +211,6 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
                 Result(target, terms=(weighted,)),
                 Result(weight, terms=(weighted if weight is not None else None,)),
                 Result(pos_weight, terms=(weighted if pos_weight is not None else None,)),
-            ],
-            statistics=[
-                Result(grad_sum_weighted_over_count if is_mean else None, terms=(out if is_mean else None,)),
             ],
         )
 
@@ -261,7 +249,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x9E2B2E30)
+_op = Op(_definition, module=__name__, digest=0x3C2E5806)
 
 
 def call(

@@ -91,6 +91,7 @@ def cross_entropy_backward_kernel(
     ignore_index,
     POSITION_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     index = load(index, at)
@@ -108,7 +109,7 @@ def cross_entropy_backward_kernel(
     grad_picked = reduced.sum(grad_log_p, grad_picked, at)
     grad_total_terms = fn.neg(fn.div(grad_log_p, total))
     grad_total = reduced.sum(grad_total_terms, grad_total, at)
-    grad_shifted = grad_total * libdevice.exp(shifted)
+    grad_shifted = grad_total * fast.exp(shifted, FAST)
     grad_input_rows = tl.where(is_hit, grad_picked, 0)
     return (
         grad_shifted,
@@ -179,6 +180,7 @@ def bind(input, target, ignore_index):
                 "grad_picked": Load(grad_picked),
                 "grad_total": Load(grad_total),
                 "GRAD_DTYPE": grad_type,
+                "FAST": meta.gradient_bits(input, target),
             },
             [
                 Result(input, pieces=(input, input_rows), terms=(input, candidates)),
@@ -221,7 +223,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 4),
 )
-_op = Op(_definition, module=__name__, digest=0x4008A0DB)
+_op = Op(_definition, module=__name__, digest=0x9F00C1CD)
 
 
 def call(input, target, ignore_index=-100, *, out=None):

@@ -27,23 +27,12 @@ def ema_kernel(at, average, param, one_minus_decay, is_near_start, rest, AVERAGE
 
 
 @triton.jit
-def ema_backward_kernel(
-    at,
-    grad,
-    one_minus_decay,
-    is_near_start,
-    rest,
-    COMPUTE: tl.constexpr,
-    AVERAGE_DTYPE_IS_FLOATING_POINT: tl.constexpr,
-):
+def ema_backward_kernel(at, grad, one_minus_decay, is_near_start, rest):
     grad = load(grad, at)
     grad_from_start = tl.where(is_near_start, grad, 0)
     grad_from_end = tl.where(is_near_start, 0, grad)
     grad_gap = grad_from_start * one_minus_decay - grad_from_end * rest
-    return (
-        grad_from_start - grad_gap,
-        grad_from_end + grad_gap if AVERAGE_DTYPE_IS_FLOATING_POINT else fn.const(0, COMPUTE),
-    )
+    return grad_from_start - grad_gap, grad_from_end + grad_gap
 
 
 def bind(average, param, decay):
@@ -62,14 +51,9 @@ def bind(average, param, decay):
     }
 
     def backward(grad):
-        grad_type = meta.gradient_type((grad,), average, param)
         return Call(
             ema_backward_kernel,
-            inputs | {
-                "grad": Load(grad, grad_type),
-                "COMPUTE": grad_type,
-                "AVERAGE_DTYPE_IS_FLOATING_POINT": meta.dtype_of(average).is_floating_point,
-            },
+            inputs | {"grad": Load(grad, meta.gradient_type((grad,), average, param))},
             [Result(average), Result(param)],
             terms=meta.promote(grad, new_average),
         )
@@ -88,7 +72,7 @@ _definition = Definition(
     gradients=[Gradient("average"), Gradient("param")],
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xD3CA291E)
+_op = Op(_definition, module=__name__, digest=0x791A0881)
 
 
 def call(average, param, decay=0.999):

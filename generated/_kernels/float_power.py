@@ -56,44 +56,12 @@ def float_power_backward_kernel(
     EXPONENT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
-    WIDE_IS_FLOATING_POINT: tl.constexpr,
 ):
     input = load(input, at)
     exponent = load(exponent, at)
     grad = load(grad, at)
     rounded_input = casts.round_to(input, WIDE)
-    if EXPONENT_IS_SCALAR:
-        if EXPONENT_IS_0_5:
-            grad_exponent = fn.const(0, tl.float64)
-            if WIDE_IS_FLOATING_POINT:
-                grad_input = fn.div(grad, 2 * fn.sqrt(rounded_input))
-            else:
-                grad_input = fn.const(0, tl.float64)
-        elif EXPONENT_IS_MINUS_0_5:
-            grad_exponent = fn.const(0, tl.float64)
-            if WIDE_IS_FLOATING_POINT:
-                rsqrt_rounded_input = libdevice.rsqrt(rounded_input)
-                grad_input = -0.5 * grad * (rsqrt_rounded_input * rsqrt_rounded_input * rsqrt_rounded_input)
-            else:
-                grad_input = fn.const(0, tl.float64)
-        else:
-            exponent = exponent.to(COMPUTE)
-            rounded_input = rounded_input.to(COMPUTE)
-            grad_exponent = (
-                grad
-                * tl.where(
-                    (rounded_input == 0) & (exponent >= 0),
-                    0,
-                    powers.power(rounded_input, exponent, False) * libdevice.log(rounded_input),
-                )
-            )
-            if WIDE_IS_FLOATING_POINT:
-                grad_input = tl.where(
-                    exponent == 0, 0, grad * (exponent * powers.power(rounded_input, exponent - 1, False))
-                )
-            else:
-                grad_input = fn.const(0, tl.float64)
-    elif WIDE_IS_FLOATING_POINT:
+    if not EXPONENT_IS_SCALAR:
         rounded_exponent = casts.round_to(exponent, WIDE)
         grad_input = tl.where(
             rounded_exponent == 0,
@@ -108,9 +76,27 @@ def float_power_backward_kernel(
                 powers.power(rounded_input, rounded_exponent, False) * libdevice.log(rounded_input),
             )
         )
-    else:
-        grad_input = fn.const(0, tl.float64)
+    elif EXPONENT_IS_0_5:
+        grad_input = fn.div(grad, 2 * fn.sqrt(rounded_input))
         grad_exponent = fn.const(0, tl.float64)
+    elif EXPONENT_IS_MINUS_0_5:
+        rsqrt_rounded_input = libdevice.rsqrt(rounded_input)
+        grad_input = -0.5 * grad * (rsqrt_rounded_input * rsqrt_rounded_input * rsqrt_rounded_input)
+        grad_exponent = fn.const(0, tl.float64)
+    else:
+        exponent = exponent.to(COMPUTE)
+        rounded_input = rounded_input.to(COMPUTE)
+        grad_input = tl.where(
+            exponent == 0, 0, grad * (exponent * powers.power(rounded_input, exponent - 1, False))
+        )
+        grad_exponent = (
+            grad
+            * tl.where(
+                (rounded_input == 0) & (exponent >= 0),
+                0,
+                powers.power(rounded_input, exponent, False) * libdevice.log(rounded_input),
+            )
+        )
     return grad_input, grad_exponent
 
 
@@ -141,13 +127,10 @@ def bind(input, exponent):
     def backward(grad):
         return Call(
             float_power_backward_kernel,
-            inputs | {"grad": Load(grad, torch.float64), "WIDE_IS_FLOATING_POINT": wide.is_floating_point},
+            inputs | {"grad": Load(grad, torch.float64)},
             [Result(input), Result(exponent)],
             terms=meta.promote(grad, out),
-            votes=(
-                not exponent_is_scalar and wide.is_floating_point
-                or exponent_is_scalar and exponent not in (0.5, -0.5)
-            ),
+            votes=not exponent_is_scalar or exponent not in (0.5, -0.5),
         )
 
     return Call(
@@ -168,7 +151,7 @@ _definition = Definition(
         Gradient("exponent", reads=("input", "exponent")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x22158AC1)
+_op = Op(_definition, module=__name__, digest=0xE9A1398B)
 
 
 def call(input, exponent, *, out=None):

@@ -58,7 +58,6 @@ def huber_loss_backward_kernel(
     target,
     weight,
     grad,
-    grad_sum_weighted_over_count,
     delta,
     half_delta,
     count,
@@ -74,11 +73,7 @@ def huber_loss_backward_kernel(
     gap = input - target
     abs_gap_below_delta = tl.abs(gap) < delta
     half_gap = 0.5 * gap.to(LOSS_DTYPE)
-    if REDUCTION_IS_MEAN:
-        grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
-        grad_weighted = fn.div(grad_sum_weighted_over_count, count)
-    else:
-        grad_weighted = grad
+    grad_weighted = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = tl.where(abs_gap_below_delta, half_gap * gap, delta * (tl.abs(gap) - half_delta))
@@ -90,7 +85,7 @@ def huber_loss_backward_kernel(
     grad_abs_gap_minus_half_delta = tl.where(abs_gap_below_delta, 0, grad_loss) * delta
     grad_gap = grad_half_gap_times_gap * half_gap + grad_half_gap_times_gap * gap * 0.5
     grad_gap = grad_gap + grad_abs_gap_minus_half_delta * fn.sign(gap.to(OUT_DTYPE))
-    return grad_gap, fn.neg(grad_gap), grad_weight, grad
+    return grad_gap, fn.neg(grad_gap), grad_weight
 
 
 def bind(input, target, reduction, delta, weight):
@@ -125,27 +120,13 @@ def bind(input, target, reduction, delta, weight):
     }
 
     def backward(grad):
-        if reduction == "mean":
-            grad_type = meta.gradient_type((grad,), input, target, weight)
-            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
         return Call(
             huber_loss_backward_kernel,
-            inputs | {
-                "grad": Load(grad, out),
-                "grad_sum_weighted_over_count": (
-                    Load(grad_sum_weighted_over_count) if reduction == "mean" else None
-                ),
-            },
+            inputs | {"grad": Load(grad, out)},
             [
                 Result(input, terms=(weighted,)),
                 Result(target, terms=(weighted,)),
                 Result(weight, terms=(weighted if weight is not None else None,)),
-            ],
-            statistics=[
-                Result(
-                    grad_sum_weighted_over_count if reduction == "mean" else None,
-                    terms=(out if reduction == "mean" else None,),
-                ),
             ],
         )
 
@@ -181,7 +162,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x023C87AB)
+_op = Op(_definition, module=__name__, digest=0xC62F9786)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):

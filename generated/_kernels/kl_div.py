@@ -65,7 +65,6 @@ def kl_div_backward_kernel(
     input,
     target,
     grad,
-    grad_sum_loss_over_count,
     count,
     batch_size,
     FLOAT_TARGET_DTYPE: tl.constexpr,
@@ -79,11 +78,7 @@ def kl_div_backward_kernel(
     grad = load(grad, at)
     promoted_target = target.to(FLOAT_TARGET_DTYPE)
     grad_total = fn.div(grad, batch_size)
-    if REDUCTION_IS_MEAN:
-        grad_sum_loss_over_count = reduced.sum(grad_total, grad_sum_loss_over_count, at)
-        grad_loss = fn.div(grad_sum_loss_over_count, count)
-    else:
-        grad_loss = grad_total
+    grad_loss = fn.div(grad_total, count) if REDUCTION_IS_MEAN else grad_total
     if LOG_TARGET:
         exp_target = libdevice.exp(promoted_target)
         grad_target_minus_input = grad_loss * exp_target.to(OUT_DTYPE)
@@ -105,7 +100,7 @@ def kl_div_backward_kernel(
             + tl.where(unseen | (promoted_target == 0) & (promoted_target <= 0), 0, grad_loss * slope)
         )
         grad_target = grad_target + fn.div(grad_loss * target, target)
-    return grad_input, grad_target, grad_total
+    return grad_input, grad_target
 
 
 def bind(input, target, size_average, reduce, reduction, log_target):
@@ -153,23 +148,10 @@ def bind(input, target, size_average, reduce, reduction, log_target):
     }
 
     def backward(grad):
-        if reduction_is_mean:
-            grad_sum_loss_over_count = reductions.gradient(
-                sum_loss, meta.gradient_type((grad,), input, target), number=2
-            )
         return Call(
             kl_div_backward_kernel,
-            inputs | {
-                "grad": Load(grad, out),
-                "grad_sum_loss_over_count": Load(grad_sum_loss_over_count) if reduction_is_mean else None,
-            },
+            inputs | {"grad": Load(grad, out)},
             [Result(input, terms=(loss,)), Result(target, terms=(loss,))],
-            statistics=[
-                Result(
-                    grad_sum_loss_over_count if reduction_is_mean else None,
-                    terms=(out if reduction_is_mean else None,),
-                ),
-            ],
         )
 
     return Call(
@@ -201,7 +183,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB966B9EF)
+_op = Op(_definition, module=__name__, digest=0xB46E084E)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

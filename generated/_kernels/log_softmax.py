@@ -8,7 +8,7 @@
     (shifted - log(total)).contiguous()
 """
 
-from .._runtime.arithmetic import casts, functions as fn
+from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -42,6 +42,7 @@ def log_softmax_backward_kernel(
     DTYPE: tl.constexpr,
     X_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     grad = load(grad, at)
@@ -51,7 +52,7 @@ def log_softmax_backward_kernel(
     total = reduced.sum_exp(shifted, total, at)
     grad_log_total = reduced.sum(fn.neg(grad), grad_log_total, at)
     grad_total = fn.div(grad_log_total, total)
-    grad_shifted = grad + grad_total * libdevice.exp(shifted).to(GRAD_DTYPE)
+    grad_shifted = grad + grad_total * fast.exp(shifted, FAST).to(GRAD_DTYPE)
     return grad_shifted, x, shifted, fn.neg(grad)
 
 
@@ -79,6 +80,7 @@ def bind(input, dim, dtype):
                 "grad": Load(grad, grad_type),
                 "grad_log_total": Load(grad_log_total),
                 "GRAD_DTYPE": grad_type,
+                "FAST": meta.gradient_bits(input),
             },
             [Result(input, terms=(x,))],
             statistics=[
@@ -113,7 +115,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x3CBB04FA)
+_op = Op(_definition, module=__name__, digest=0xEC467DB1)
 
 
 def call(input, dim, dtype=None, *, out=None):

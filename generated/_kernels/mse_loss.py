@@ -55,7 +55,6 @@ def mse_loss_backward_kernel(
     target,
     weight,
     grad,
-    grad_sum_weighted_over_count,
     count,
     COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
@@ -66,11 +65,7 @@ def mse_loss_backward_kernel(
     weight = load(weight, at)
     grad = load(grad, at)
     gap = input - target
-    if REDUCTION_IS_MEAN:
-        grad_sum_weighted_over_count = reduced.sum(grad, grad_sum_weighted_over_count, at)
-        grad_weighted = fn.div(grad_sum_weighted_over_count, count)
-    else:
-        grad_weighted = grad
+    grad_weighted = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = gap * gap
@@ -80,7 +75,7 @@ def mse_loss_backward_kernel(
         grad_weight = fn.const(0, COMPUTE)
     grad_gap = grad_loss * gap
     grad_gap = grad_gap + grad_gap
-    return grad_gap, fn.neg(grad_gap), grad_weight, grad
+    return grad_gap, fn.neg(grad_gap), grad_weight
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
@@ -123,27 +118,13 @@ def bind(input, target, size_average, reduce, reduction, weight):
     }
 
     def backward(grad):
-        if reduction_is_mean:
-            grad_type = meta.gradient_type((grad,), input, target, weight)
-            grad_sum_weighted_over_count = reductions.gradient(sum_weighted, grad_type, number=2)
         return Call(
             mse_loss_backward_kernel,
-            inputs | {
-                "grad": Load(grad, out),
-                "grad_sum_weighted_over_count": (
-                    Load(grad_sum_weighted_over_count) if reduction_is_mean else None
-                ),
-            },
+            inputs | {"grad": Load(grad, out)},
             [
                 Result(input, terms=(weighted,)),
                 Result(target, terms=(weighted,)),
                 Result(weight, terms=(weighted if weight is not None else None,)),
-            ],
-            statistics=[
-                Result(
-                    grad_sum_weighted_over_count if reduction_is_mean else None,
-                    terms=(out if reduction_is_mean else None,),
-                ),
             ],
         )
 
@@ -180,7 +161,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xE3024FC8)
+_op = Op(_definition, module=__name__, digest=0xB19B99B6)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

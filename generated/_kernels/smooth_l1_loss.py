@@ -50,25 +50,13 @@ def smooth_l1_loss_kernel(
 
 @triton.jit
 def smooth_l1_loss_backward_kernel(
-    at,
-    input,
-    target,
-    grad,
-    grad_sum_loss_over_count,
-    beta,
-    count,
-    BETA_IS_0: tl.constexpr,
-    REDUCTION_IS_MEAN: tl.constexpr,
+    at, input, target, grad, beta, count, BETA_IS_0: tl.constexpr, REDUCTION_IS_MEAN: tl.constexpr
 ):
     input = load(input, at)
     target = load(target, at)
     grad = load(grad, at)
     gap = input - target
-    if REDUCTION_IS_MEAN:
-        grad_sum_loss_over_count = reduced.sum(grad, grad_sum_loss_over_count, at)
-        grad_loss = fn.div(grad_sum_loss_over_count, count)
-    else:
-        grad_loss = grad
+    grad_loss = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
     if BETA_IS_0:
         grad_abs_gap = grad_loss
     else:
@@ -78,7 +66,7 @@ def smooth_l1_loss_backward_kernel(
     grad_gap = grad_abs_gap * fn.sign(gap)
     if not BETA_IS_0:
         grad_gap = grad_gap + grad_half_gap_times_gap * (0.5 * gap) + grad_half_gap_times_gap * gap * 0.5
-    return grad_gap, fn.neg(grad_gap), grad
+    return grad_gap, fn.neg(grad_gap)
 
 
 def bind(input, target, size_average, reduce, reduction, beta):
@@ -118,23 +106,10 @@ def bind(input, target, size_average, reduce, reduction, beta):
     }
 
     def backward(grad):
-        if reduction_is_mean:
-            grad_sum_loss_over_count = reductions.gradient(
-                sum_loss, meta.gradient_type((grad,), input, target), number=2
-            )
         return Call(
             smooth_l1_loss_backward_kernel,
-            inputs | {
-                "grad": Load(grad, out),
-                "grad_sum_loss_over_count": Load(grad_sum_loss_over_count) if reduction_is_mean else None,
-            },
+            inputs | {"grad": Load(grad, out)},
             [Result(input, terms=(gap,)), Result(target, terms=(gap,))],
-            statistics=[
-                Result(
-                    grad_sum_loss_over_count if reduction_is_mean else None,
-                    terms=(out if reduction_is_mean else None,),
-                ),
-            ],
         )
 
     return Call(
@@ -166,7 +141,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x3036B895)
+_op = Op(_definition, module=__name__, digest=0xE40E8BAC)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', beta=1.0, *, out=None):

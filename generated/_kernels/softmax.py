@@ -11,7 +11,7 @@
 
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
@@ -51,13 +51,14 @@ def softmax_backward_kernel(
     DTYPE: tl.constexpr,
     X_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     grad = load(grad, at)
     x = casts.round_to(input, DTYPE)
     peak = reduced.amax(x, peak, at)
     x_minus_peak = x - peak.to(X_DTYPE)
-    weights = libdevice.exp(x_minus_peak)
+    weights = fast.exp(x_minus_peak, FAST)
     total = reduced.sum_exp(x_minus_peak, total, at)
     share = fn.reciprocal(total)
     grad_weights = grad * share.to(X_DTYPE).to(GRAD_DTYPE)
@@ -90,7 +91,12 @@ def bind(input, dim, dtype):
         grad_share = reductions.gradient(total, grad_type, number=3)
         return Call(
             softmax_backward_kernel,
-            inputs | {"grad": Load(grad, grad_type), "grad_share": Load(grad_share), "GRAD_DTYPE": grad_type},
+            inputs | {
+                "grad": Load(grad, grad_type),
+                "grad_share": Load(grad_share),
+                "GRAD_DTYPE": grad_type,
+                "FAST": meta.gradient_bits(input),
+            },
             [Result(input, terms=(x,))],
             statistics=[
                 Result(peak, terms=(x,), combine="amax"),
@@ -124,7 +130,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x3190615F)
+_op = Op(_definition, module=__name__, digest=0x37D4B274)
 
 
 def call(input, dim, dtype=None, *, out=None):

@@ -140,12 +140,11 @@ def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def _reduce(tile: Any, axis: int, combine: Any, keep_dims: bool) -> Any:
     """Combines halves of the tile, where the interpreter would make a Python call for each element."""
-    assert keep_dims
     while tile.shape[axis] > 1:
         halves = (np.ascontiguousarray(half) for half in np.split(tile.handle.data, 2, axis))
         handles = [interpreter.TensorHandle(half, tile.dtype) for half in halves]
         tile = combine(*(tl.tensor(h, tl.block_type(tile.dtype, list(h.data.shape))) for h in handles))
-    return tile
+    return tile if keep_dims else tl.reshape(tile, [n for d, n in enumerate(tile.shape) if d != axis])
 
 
 def _assert(condition: Any, message: str) -> None:

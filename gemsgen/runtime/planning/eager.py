@@ -68,6 +68,8 @@ def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.dev
         return subdimensions.offsets(source).to(device, given.dtype)
     if source.stream:
         return tensors[source.name], source, given.dtype
+    if source.name not in tensors:  # a forward statistic, which this backward call has no use for
+        return None
     viewed = view_steps.in_torch(tensors[source.name].to(device), source.steps)
     return (viewed if viewed.ndim else viewed[None]).to(given.dtype)
 

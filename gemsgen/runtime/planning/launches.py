@@ -63,7 +63,9 @@ class Launches:
         first = max(urgent, key=lambda job: math.prod(job.shape)) if urgent else ready[0]
         if uses_rows and (urgent or first.is_later_pass):
             if group := row_groups.grown(first, self._pending, self.memory, self._overwrites):
-                self._pending = [job for job in self._pending if job not in group.members]
+                self._pending = [
+                    group.started.get(job, job) for job in self._pending if job not in group.members
+                ]
                 launch, later = row_launch.planned(
                     self._name, group, self._pending, self.memory, self._processors
                 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -42,6 +42,8 @@ class Group:
     rows: int
     members: dict[Job, Member] = field(default_factory=dict)
     held: list[str] = field(default_factory=list)  # the statistics that stay in registers, in order
+    # Jobs that the launch only starts, each with the job that then has to finish it.
+    started: dict[Job, Job] = field(default_factory=dict)
     across: bool | None = None  # whether neighbours in memory are in different rows; None if no job says
 
     @property
@@ -69,6 +71,9 @@ def grown(first: Job, pending: Sequence[Job], memory: Memory, overwrites: bool) 
     while statistic := _next_statistic(group, pending, unfinished, memory):
         group.add(statistic)
         group.held.append(next(iter(statistic)).target)
+    for job in pending:
+        if job.target in memory.statistics and job not in group.members:
+            _reduce_rows_first(job, group, unfinished, memory)
     # If one job of a shape needs another launch, that reads the inputs anyway, and can do the others too.
     results = [job for job in pending if job.target not in memory.statistics]
     for shape in dict.fromkeys(job.shape for job in results):
@@ -113,6 +118,23 @@ def _next_statistic(
     return {}
 
 
+def _reduce_rows_first(job: Job, group: Group, unfinished: set[str], memory: Memory) -> None:
+    """Lets the launch start a reduction over several of its rows, if that reads what the rows' passes do."""
+    read = next((tensor for tensor in job.loads.values() if tensor.name in group.held), None)
+    row_dims = read and _row_dims(read, job.shape, group.rows)
+    if not row_dims:
+        return
+    shape = tuple(n if dim in row_dims else 1 for dim, n in enumerate(job.shape))
+    by_row = Meta(job.accumulator, shape, strides.dense(shape, row_dims), "")
+    member = _member(replace(job, view=by_row), group, unfinished, memory)
+    if member and member.columns > 1 and strides.broadcasts(job.view.shape, shape):
+        partials = memory.temporary(by_row.dtype, by_row.shape, by_row.strides)
+        group.add(
+            {replace(job, target=partials.name, view=partials, dtype=partials.dtype, overlaps=False): member}
+        )
+        group.started[job] = job.finishing(partials, job.view)
+
+
 def _member(job: Job, group: Group, unfinished: set[str], memory: Memory) -> Member | None:
     """How the job would take part in the group, or None if it cannot."""
     awaited = [tensor for tensor in job.loads.values() if tensor.name in unfinished]
@@ -141,7 +163,7 @@ def _can_take(group: Group, members: dict[Job, Member], pending: Sequence[Job], 
     together = {**group.members, **members}
     if overwrites:  # then each element has to be read by the program that writes it, and by no later launch
         spaces = {(job.shape, member.row_dims) for job, member in together.items()}
-        return len(spaces) == 1 and len(together) == len(pending)
+        return len(spaces) == 1 and len(together) == len(pending) and not group.started
     has_totals = any(member.role is Role.TOTAL for member in together.values())
     widest = max(member.columns for member in together.values())
     is_fixed = any(job.is_later_pass for job in together)
@@ -154,7 +176,7 @@ def _row_dims(tensor: Meta, shape: Shape, rows: int) -> Dims | None:
     dims = sorted((d for d in range(len(shape)) if shape[d] > 1 and paces[d]), key=paces.__getitem__)
     in_order = strides.dense(shape, dims)
     is_whole = size(shape, dims) == rows and all(paces[dim] == in_order[dim] for dim in dims)
-    return tuple(dims) if is_whole and not tensor.offset else None
+    return tuple(dims) if is_whole else None
 
 
 def _lies_across(job: Job, row_dims: Dims) -> bool:

@@ -11,10 +11,16 @@ from typing import NamedTuple
 from .sum_layout import power_of_two
 
 AREA = 2048  # the elements of a tile of narrow rows
-PER_THREAD = 16
+PER_THREAD = 32  # the elements of a tile that a thread has
+HEAVY_PER_THREAD = 16  # the same if a launch loads more than two whole tiles
+STREAMED_PER_THREAD = 16
+LOOP_PASSES = 3
+ACROSS_UNIT = 4
+FREE_WARPS = 32
+MOST_WARPS = 16
 WIDEST = 16384  # wider rows do not fit in a program's registers, and are streamed
 WIDEST_WITH_TOTALS = 8192  # the running sums take registers too
-STREAMED = 8192  # the columns of a streamed tile
+STREAMED = 4096  # the columns of a streamed tile
 ACROSS_AREA = 4096
 ACROSS_WIDEST = 512
 ACROSS_FEWEST_ROWS = 16  # a sector of halves
@@ -33,7 +39,7 @@ class Tile(NamedTuple):
     is_streamed: bool = False
 
 
-def tile(rows: int, columns: int, across: bool, is_later_pass: bool = False) -> Tile:
+def tile(rows: int, columns: int, across: bool, is_later_pass: bool = False, loads: int = 1) -> Tile:
     """The tile for the widest space of a launch."""
     # The width of these two is another launch's number of rows or of programs, so their tiles are fixed.
     if rows == 1:
@@ -41,6 +47,11 @@ def tile(rows: int, columns: int, across: bool, is_later_pass: bool = False) -> 
     if is_later_pass:
         return Tile(32, 256, 16, is_streamed=True)
     width = power_of_two(columns)
+
+    def _sized(rows: int, columns: int, is_streamed: bool = False) -> Tile:
+        each = STREAMED_PER_THREAD if is_streamed else HEAVY_PER_THREAD if loads > 2 else PER_THREAD
+        return Tile(rows, columns, max(1, min(MOST_WARPS, rows * columns // (32 * each))), is_streamed)
+
     if across and width > ACROSS_WIDEST:
         return _sized(32, ACROSS_AREA // 32, is_streamed=True)
     if across:
@@ -60,16 +71,12 @@ def can_total(columns: int, across: bool) -> bool:
     return columns <= (ACROSS_WIDEST if across else WIDEST_WITH_TOTALS)
 
 
-def programs_with_totals(chosen: Tile, rows: int, batches: int, processors: int) -> int:
+def programs_with_totals(chosen: Tile, rows: int, batches: int, processors: int, has_totals: bool) -> int:
     """How many programs share a batch of `rows`."""
-    wanted = processors * max(1, WARPS_PER_PROCESSOR // chosen.warps)
+    wanted = processors * max(1, (WARPS_PER_PROCESSOR if has_totals else FREE_WARPS) // chosen.warps)
     return max(1, min(wanted // batches, -(-rows // max(chosen.rows, FEWEST_ROWS))))
 
 
 def stages(tile_bytes: int) -> int:
     """How many tiles' loads can be in flight at once."""
     return min(STAGES, 1 + SHARED_BYTES // max(1, tile_bytes))
-
-
-def _sized(rows: int, columns: int, is_streamed: bool = False) -> Tile:
-    return Tile(rows, columns, max(1, min(16, rows * columns // (32 * PER_THREAD))), is_streamed)

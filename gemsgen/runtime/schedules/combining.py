@@ -34,18 +34,20 @@ def terms_of(value: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, combiner: C
 
 
 @triton.jit
-def along(terms: tl.tensor, AXIS: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
-    """Reduces a tile along one axis, which keeps a size of 1."""
-    if terms.shape[AXIS] == 1:
+def along(
+    terms: tl.tensor, AXIS: tl.constexpr, PAIR: tl.constexpr, keep_dims: tl.constexpr = True
+) -> tl.tensor:
+    """Reduces a tile along one axis."""
+    if terms.shape[AXIS] == 1 and keep_dims:
         return terms
     elif PAIR == fn.maximum:  # `tl.reduce` has to be given a function by its name
-        return tl.reduce(terms, AXIS, fn.maximum, keep_dims=True)
+        return tl.reduce(terms, AXIS, fn.maximum, keep_dims)
     elif PAIR == fn.minimum:
-        return tl.reduce(terms, AXIS, fn.minimum, keep_dims=True)
+        return tl.reduce(terms, AXIS, fn.minimum, keep_dims)
     elif PAIR == _multiply:
-        return tl.reduce(terms, AXIS, _multiply, keep_dims=True)
+        return tl.reduce(terms, AXIS, _multiply, keep_dims)
     else:
-        return tl.sum(terms, AXIS, keep_dims=True)
+        return tl.sum(terms, AXIS, keep_dims)
 
 
 @triton.jit

@@ -222,6 +222,14 @@ def narrowest_bits(*results: Meta) -> int:
     return min(8 * dtype.itemsize for dtype in dtypes) if all(dtype in NARROW for dtype in dtypes) else 0
 
 
+def gradient_bits(*arguments: Value | None) -> int:
+    """The same for a backward kernel, given the op's tensor arguments. Only floats can have a gradient."""
+    floats = [
+        each for each in arguments if type(each) is Meta and kind(each.dtype) in ("floating", "complex")
+    ]
+    return narrowest_bits(*floats) if floats else 0
+
+
 def fits(value: Value | None, dtype: torch.dtype) -> bool:
     """Whether torch converts a Python scalar to `dtype` without reporting an overflow."""
     if not isinstance(value, int | float) or dtype is torch.bool:

@@ -82,6 +82,10 @@ def output_operand(output: Output, access: layout.Access) -> Operand:
     return _operand(output.buffer, access, output.dtype)._replace(positions=output.values)
 
 
+def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) -> Operand:
+    return _operand(buffer, access, call.inputs[name].dtype, name)
+
+
 def body_arguments(
     call: Call, read: Mapping[str, tuple[Buffer, layout.Access]], held: Mapping[str, int] | None = None
 ) -> tuple[Any, ...]:
@@ -89,14 +93,14 @@ def body_arguments(
 
     Two parameters that load the same elements share an argument, so that Triton merges their loads.
 
-    `read` holds the tensors that this launch reads from memory, and `held` the position of each statistic that
+    `read` holds the tensors that this launch reads from memory, and `held` the position of each that
     it keeps in registers. Other tensors cannot affect its outputs, so the body gets a zero in their place.
     """
 
     def argument(name: str) -> Any:
         given = call.inputs[name]
         if name in read:
-            return _operand(*read[name], given.dtype, name)
+            return input_operand(call, name, *read[name])
         if type(given) is Load:
             number = _number(name, meta.exact_dtype(given.source))
             operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)

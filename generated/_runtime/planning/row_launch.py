@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..launch.arguments import Launch, Size
-from ..schedules import rows
+from ..schedules import row_passes, rows
 from ..schedules.access import Operand
 from ..schedules.combining import COMBINERS
 from ..shapes import strides
@@ -53,7 +53,15 @@ class _Planner:
         summed = (size(job.shape, summed_rows(job, members[job].row_dims)) for job in self._totals)
         self._batch = math.gcd(group.rows, *summed)
         self._is_later_pass = any(job.is_later_pass for job in members)
-        self._tile = row_layout.tile(group.rows, group.columns, bool(group.across), self._is_later_pass)
+        whole = {
+            t
+            for job, member in members.items()
+            for t in job.loads.values()
+            if member.columns > 1 and t.shape == job.shape and not t.stream
+        }
+        self._tile = row_layout.tile(
+            group.rows, group.columns, bool(group.across), self._is_later_pass, len(whole)
+        )
 
         # The jobs of each statistic in registers. A result that is reduced along the rows is held there too.
         self._held = [[job for job in members if job.target == name] for name in group.held]
@@ -74,14 +82,23 @@ class _Planner:
         self._index = "i64" if "i64" in needs else "i32"
 
     def launch(self, name: str, processors: int) -> tuple[Launch, list[Job]]:
-        spaces = tuple(map(self._lay_out, self._spaces))
         levels = self._levels()
+        has_weights = any(
+            space.columns > 1 and any(t.strides) and not any(t.strides[d] for d in space.row_dims)
+            for space in self._spaces
+            for t in self._strided(space)
+        )
+        is_deep = max(levels.values()) + 1 >= row_layout.LOOP_PASSES
+        self._loops = bool(self._totals) or (has_weights and is_deep and not self._tile.is_streamed)
+        spaces = tuple(map(self._lay_out, self._spaces))
         order = sorted({(levels[job], self._spaces.index(space)) for job, space in self._space_of.items()})
         passes = [[job for job in self._spaces[index].jobs if levels[job] == level] for level, index in order]
         batches, tile = self._group.rows // self._batch, self._tile
-        programs, stages = -(-self._batch // tile.rows), 1
-        if self._totals:
-            programs = row_layout.programs_with_totals(tile, self._batch, batches, processors)
+        programs, stages = -(-self._batch // tile.rows), 0
+        if self._loops:
+            programs = row_layout.programs_with_totals(
+                tile, self._batch, batches, processors, bool(self._totals)
+            )
             stages = row_layout.stages(sum(space.loaded_bytes for space in self._spaces))
         totals = [self._total(job, passes, programs, spaces) for job in self._totals]
         arguments = (
@@ -89,7 +106,7 @@ class _Planner:
             tuple(self._pass(passes, index) for index in range(len(passes))),
             tuple(map(self._statistic, self._held)),
             tuple(total for total, _ in totals),
-            rows.Rows(Size(self._index, self._batch), Size(self._index, programs), tile.rows, stages),
+            rows.Rows(Size(self._index, self._batch), Size(self._index, programs), stages),
         )
         name = f"{name}_partials" if self._is_later_pass else name
         launch = Launch(f"{name}_rows", rows.rows, arguments, tile.warps, batches * programs)
@@ -139,7 +156,7 @@ class _Planner:
         buffers = [*(output.buffer for output in space.outputs.values()), *self._inputs(space).values()]
         return [operands.strided(buffer, space.first.shape) for buffer in buffers]
 
-    def _lay_out(self, space: _Space) -> rows.Space:
+    def _lay_out(self, space: _Space) -> row_passes.Space:
         """Merges the dimensions of a space, and makes its operands."""
         shape, index, tile, tensors = space.first.shape, self._index, self._tile, self._strided(space)
         paces = lead_strides(space.first)
@@ -151,51 +168,72 @@ class _Planner:
 
         # Vectors lie along whichever axis is contiguous in memory, if no vector would cross a dimension's end.
         width = layout.vector_width(row_sizes + column_sizes, tensors) if tensors else 1
+        width = min(width, row_layout.ACROSS_UNIT) if self._group.across else width
         row_unit = column_unit = 1
         if self._group.across and row_sizes[0] % width == self._batch % width == 0:
             row_unit = width
         elif not self._group.across and self._group.rows > 1 and column_sizes[0] % width == 0:
             column_unit = width
-        accesses = [
-            Access(
-                layout.stride_slots(tensor, index),
-                False,
-                layout.alignment(tensor, 0, row_unit) if row_unit > 1 else 1,
-                layout.alignment(tensor, len(row_sizes), column_unit) if column_unit > 1 else 1,
-            )
-            for tensor in tensors
-        ]
-        for (job, output), access in zip(space.outputs.items(), accesses, strict=False):
-            space.operands[job] = operands.output_operand(output, access)
-        inputs, count = self._inputs(space), len(space.outputs)
-        read = {key: (inputs[key], access) for key, access in zip(inputs, accesses[count:], strict=True)}
-        held = {
-            key: self._group.held.index(each.name) for key, each in space.loads.items() if key not in read
-        }
-        is_streamed = self._is_streamed(space)
+
+        def access(tensor: Strided) -> Access:
+            slots = layout.stride_slots(tensor, index)
+            # Triton gives a short row of weights a layout of its own, unless it takes it for a whole tile.
+            if column_unit > 1 and tile.rows > 1 and not any(slots[: len(row_sizes)]) and any(slots):
+                slots = (Size(index, 0), *slots[1:])
+            along_rows = layout.alignment(tensor, 0, row_unit) if row_unit > 1 else 1
+            along_columns = layout.alignment(tensor, len(row_sizes), column_unit) if column_unit > 1 else 1
+            return Access(slots, False, along_rows, along_columns)
+
+        for (job, output), tensor in zip(space.outputs.items(), tensors, strict=False):
+            space.operands[job] = operands.output_operand(output, access(tensor))
+        is_streamed, call = self._is_streamed(space), space.first.call
         columns = tile.columns if is_streamed else power_of_two(space.columns)
-        space.loaded_bytes = sum(
-            tensor.itemsize * (tile.rows if any(a) else 1) * (columns if any(b) else 1)
-            for tensor, a, b in list(zip(tensors, by_row, by_column, strict=True))[count:]
-        )
-        return rows.Space(
-            BODY=space.first.call.body,
-            arguments=operands.body_arguments(space.first.call, read, held),
+        held = {
+            key: self._group.held.index(t.name)
+            for key, t in space.loads.items()
+            if t.name in self._group.held
+        }
+        read, steady = {}, list[Operand]()
+        for (key, buffer), tensor in zip(
+            self._inputs(space).items(), tensors[len(space.outputs) :], strict=True
+        ):
+            has_rows, has_columns = (
+                any(tensor.strides[: len(row_sizes)]),
+                any(tensor.strides[len(row_sizes) :]),
+            )
+            is_steady = not has_rows if self._loops else is_streamed and not has_columns
+            if is_steady and not buffer.meta.stream:
+                held[key] = len(self._held) + len(steady)
+                steady.append(operands.input_operand(call, key, buffer, access(tensor)))
+                continue
+            if not buffer.meta.stream and all(buffer != other for other, _ in read.values()):
+                space.loaded_bytes += tensor.itemsize * tile.rows * (columns if has_columns else 1)
+            read[key] = buffer, access(tensor)
+        return row_passes.Space(
+            BODY=call.body,
+            arguments=operands.body_arguments(call, read, held),
+            steady=tuple(steady),
             columns=Size(index, space.columns),
             column_divisors=tuple(layout.divisor(each, index) for each in column_sizes[:-1]),
             row_divisors=tuple(layout.divisor(each, index) for each in row_sizes[:-1]),
+            ROWS=tile.rows,
             COLUMNS=columns,
             COLUMN_UNIT=column_unit,
             ROW_UNIT=row_unit,
+            GROUP=1
+            if tile.rows > 1
+            else 8
+            if column_unit == 1 and is_streamed and self._group.rows > 1
+            else column_unit,
             STAGES=row_layout.stages(space.loaded_bytes) if is_streamed else 0,
         )
 
-    def _pass(self, passes: Sequence[Sequence[Job]], index: int) -> rows.Pass:
+    def _pass(self, passes: Sequence[Sequence[Job]], index: int) -> row_passes.Pass:
         jobs, members = passes[index], self._group.members
         space = self._space_of[jobs[0]]
         in_order = [job for each in passes for job in each]
         reductions = tuple(
-            rows.Reduce(
+            row_passes.Reduce(
                 slot,
                 job.values,
                 COMBINERS[job.combine],
@@ -208,7 +246,7 @@ class _Planner:
         )
         outputs = tuple(space.operands[job] for job in jobs if members[job].role is Role.STORE)
         earlier = sum(self._is_streamed(self._space_of[each[0]]) for each in passes[:index])
-        return rows.Pass(outputs, reductions, self._spaces.index(space), earlier % 2 == 1)
+        return row_passes.Pass(outputs, reductions, self._spaces.index(space), earlier % 2 == 1)
 
     def _statistic(self, jobs: Sequence[Job]) -> rows.Statistic:
         job, space = jobs[0], self._space_of[jobs[0]]
@@ -217,7 +255,7 @@ class _Planner:
         return rows.Statistic(stores, self._spaces.index(space), dtype, COMBINERS[job.combine].CHECKS)
 
     def _total(
-        self, job: Job, passes: Sequence[Sequence[Job]], programs: int, spaces: Sequence[rows.Space]
+        self, job: Job, passes: Sequence[Sequence[Job]], programs: int, spaces: Sequence[row_passes.Space]
     ) -> tuple[rows.Total, Job]:
         """Returns where a job's partial sums go, and the job that finishes them."""
         space, shape = self._space_of[job], job.shape

@@ -41,7 +41,7 @@ class Operand(NamedTuple):
     # (Triton's own tuple class has the attribute `values`, so no field can have that name.)
     positions: Any = ABSENT
     listed: Any = -1  # for `pointwise.listed`: which address in the table row at `At.coords[0]` is its own
-    held: Any = -1  # for `rows`: its position in `At.statistics`, if it is a statistic in registers
+    held: Any = -1  # for `rows`: its position in `At.held`, if it is in registers
 
 
 class At(NamedTuple):
@@ -51,7 +51,7 @@ class At(NamedTuple):
     coords: Any  # its coordinates, fastest first; each broadcasts to the tile
     row_mask: Any  # which rows exist
     column_mask: Any  # which columns exist
-    statistics: Any  # for `rows`: the statistics in registers, each with one column
+    held: Any  # for `rows`: the statistics and the inputs that are in registers
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def load(operand: Operand, at: At) -> tl.tensor:
     if len(operand) == 0:
         return tl.full([], 0, tl.float32)
     elif operand.held >= 0:
-        return at.statistics[operand.held].to(operand.dtype)
+        return at.held[operand.held].to(operand.dtype)
     elif operand.stream < 0:
         return (tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at) + operand.start).to(operand.dtype)
     else:
@@ -174,12 +174,15 @@ def _pointers(operand: Operand, at: At) -> tl.tensor:
     if len(operand.words) > 0:
         first = first.to(tl.pointer_type(operand.words.word))
     pointers = first + offsets_of(operand, at)
-    # The planner knows the alignment; Triton cannot see it in sizes that arrive at run time.
+    # The planner knows where the vectors are; Triton cannot see that in sizes that arrive at run time.
+    SIZE: tl.constexpr = (pointers.dtype.element_ty.primitive_bitwidth + 7) // 8
     if len(pointers.shape) == 2:
         if operand.column_align > 1 and pointers.shape[1] > 1:
             pointers = tl.multiple_of(pointers, [1, operand.column_align])
+            pointers = tl.max_contiguous(pointers, [1, operand.column_align // SIZE])
         elif operand.row_align > 1 and pointers.shape[0] > 1:
             pointers = tl.multiple_of(pointers, [operand.row_align, 1])
+            pointers = tl.max_contiguous(pointers, [operand.row_align // SIZE, 1])
     return pointers
 
 

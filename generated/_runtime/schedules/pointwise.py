@@ -132,14 +132,14 @@ def coordinates(index: tl.tensor, divisors: tl.tuple, lane: tl.tensor) -> tl.tup
     """The coordinates of `index`, with `lane` added to the fastest."""
     coords = ()  # type: tl.tuple
     for dim in tl.static_range(len(divisors)):
-        quotient = divide(index, divisors[dim])
+        quotient = _divide(index, divisors[dim])
         coords = coords + (index - quotient * divisors[dim].size + (lane if dim == 0 else 0),)
         index = quotient
     return coords + (index + (lane if len(divisors) == 0 else 0),)
 
 
 @triton.jit
-def divide(index: tl.tensor, divisor: Divisor) -> tl.tensor:
+def _divide(index: tl.tensor, divisor: Divisor) -> tl.tensor:
     if index.dtype.is_int64():
         return index // divisor.size
     else:
