@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..ir.conditions import ALWAYS, Path, merged, narrowed, shared_tests
@@ -27,6 +27,9 @@ class GradientTerm(NamedTuple):
     is_incoming: bool = False
     # In an op with reductions: the type over whose shape the term is summed. See `spaces.py`.
     space: Node | None = None
+    summed_from: Node | None = (
+        None  # the space of all the terms of the sum that it follows from, if they had one
+    )
 
 
 def by_path(terms: Sequence[GradientTerm]) -> dict[Path, list[GradientTerm]]:
@@ -40,6 +43,11 @@ def by_path(terms: Sequence[GradientTerm]) -> dict[Path, list[GradientTerm]]:
     if any(len(path) == len(shared) for path in paths) or merged(paths) in (ALWAYS, (shared,)):
         return {shared: list(terms)}
     return {path: [term for term in terms if term.path == path] for path in paths}
+
+
+def the_only(spaces: Iterable[Node | None]) -> Node | None:
+    first, *others = set(spaces)
+    return None if others else first
 
 
 def sources_of(terms: Sequence[GradientTerm]) -> frozenset[Node]:
@@ -57,7 +65,11 @@ class Accumulator:
         for path, group in by_path(terms).items():
             sources = sources_of(group)
             total = self.total(self.tested(group, sources), path, node)
-            found.append(GradientTerm(total, path, sources, space=group[0].space))
+            found.append(
+                GradientTerm(
+                    total, path, sources, False, group[0].space, the_only(t.summed_from for t in group)
+                )
+            )
         return found
 
     def tested(self, terms: Sequence[GradientTerm], sources: frozenset[Node]) -> list[GradientTerm]:

@@ -152,7 +152,7 @@ class _Reverse:
             self.reads[node.value][node.args[0]] = list(terms)
             if node.args[0] is node.value.statistic:  # this read is the first, so the others have had theirs
                 self._through_reduction(node)
-        elif node.code is Code.CAST and self.types.is_float(node):
+        elif node.code is Code.CAST and (self.types.is_float(node) or _casts_back(node)):
             self.terms[node.args[0]] += terms
         elif node.code is Code.CAST:
             is_float = intrinsics.attribute(
@@ -188,7 +188,10 @@ class _Reverse:
         summed = self.spaces.summed(node, reduction.statistic, self.reads.pop(reduction))
         for term in self._grouped(summed, node):
             for part, terms in zip(reduction.parts, node.args[1:], strict=True):
-                grad = reduce(self.spaces.viewed, part.cuts, term.value)
+                own = self.spaces.spread(
+                    term._replace(value=reduce(self.spaces.viewed, part.cuts, term.value)), part.terms
+                )
+                grad = own.value
                 if reduction.combine == "sum_exp":
                     assert terms.compute is not None
                     slope = self.builder.graph.node(
@@ -197,7 +200,7 @@ class _Reverse:
                     grad = self.builder.step("mul", grad, self._value(slope))
                 elif part.slope:
                     grad = self.builder.step("mul", grad, self._value(part.slope))
-                self.terms[terms].append(term._replace(value=self._as_gradient(grad), space=part.terms))
+                self.terms[terms].append(own._replace(value=self._as_gradient(grad)))
 
     def _for_override(self, node: Node, terms: Sequence[GradientTerm]) -> list[tuple[GradientTerm, Value]]:
         """The `grad` and the `result` for an op's `grad` formulas, in the space of that op's terms."""
@@ -343,6 +346,14 @@ def _connected(output: Node) -> set[Node]:
         if not isinstance(node.value, Mark) and node.compute and node.compute.bounds[1] >= Kind.FLOATING:
             pending += node.args
     return found
+
+
+def _casts_back(cast: Node) -> bool:
+    """Whether it is `f(x).to(x.dtype)`. That dtype is then a float whenever a gradient is asked for."""
+    dtype = cast.args[1]
+    if dtype.value is not functions.DTYPE_OF or dtype.args[0].code is not Code.PARAMETER:
+        return False
+    return all(_loads(node, dtype.args[0].value) for node in _connected(cast) if node.code is Code.LOAD)
 
 
 @cache

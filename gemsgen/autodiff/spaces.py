@@ -20,7 +20,7 @@ from ..ir.program import Kernel, Part, Reduction
 from ..translate import view_pushdown
 from ..translate.builder import Builder
 from ..translate.values import Value
-from .accumulation import Accumulator, GradientTerm, by_path, sources_of
+from .accumulation import Accumulator, GradientTerm, by_path, sources_of, the_only
 
 Terms = Sequence[GradientTerm]
 
@@ -80,8 +80,25 @@ class Spaces:
                         Part(space, None if view is type else view, when=merged([t.path for t in terms]))
                     )
                     values.append(self._accumulator.total(terms, path, None))
-            found.append(GradientTerm(self._statistic(node, type, parts, values), path, sources, space=type))
+            total = self._statistic(node, type, parts, values)
+            found.append(
+                GradientTerm(total, path, sources, False, type, the_only(part.terms for part in parts))
+            )
         return found
+
+    def spread(self, term: GradientTerm, terms: Node) -> GradientTerm:
+        """Puts the gradient of a statistic into a space in which the statistic's `terms` can take it.
+
+        That is usually the space that it was summed from, so that the two paths to the terms can be added at
+        once. If that space repeats each term, each repeat gets an equal share.
+        """
+        wide = term.summed_from
+        if wide is None or not self._sources(terms, term.path) < self._sources(wide, term.path):
+            return term._replace(space=terms, summed_from=None)
+        share = self._builder.host.call(functions.SHARE, terms, wide, bounds=FLOAT)
+        self._builder.names.hints.setdefault(share, "broadcast_share")
+        value = self._builder.step("mul", term.value, self._builder.scalar(share))
+        return term._replace(value=value, space=wide, summed_from=None)
 
     def viewed(self, value: Value, view: Node | None) -> Value:
         assert value.device is not None

@@ -90,6 +90,8 @@ class Describer:
 
     def _words(self, node: Node, depth: int) -> str:
         """Describes an expression down to `depth` levels, or returns "" if that does not cover all of it."""
+        if node in self._names.statistics:  # later steps can have its type too, and would lend it their names
+            return self.name(self._names.statistics[node])
         if name := self._names.of(node):
             return name
         if node in self._names.gradient_of and node.code is not Code.LOAD and not node.is_literal:
@@ -106,8 +108,6 @@ class Describer:
             terms = self._words(node.args[1], 2) or _noun(node.args[1])
             prefix = _COMBINED.get(node.value.combine, node.value.combine)
             return f"{prefix}_{terms}" if terms.isidentifier() and len(terms) < _LONGEST - 8 else prefix
-        if node in self._names.statistics:
-            return self.name(self._names.statistics[node])
         if node.code in _PASSED_ON or node.value in _SAME_TENSOR or _step(node) in ("bool", "float"):
             return self._words(node.args[0], depth)
         if node.code is Code.CAST:
@@ -179,7 +179,7 @@ class Describer:
 
     def source(self, source: Node) -> str:
         """The name of a tensor that a kernel loads: an argument, or a view of one."""
-        if name := self._names.own.get(source):
+        if (name := self._names.own.get(source)) and source not in self._names.statistics:
             return name
         if source.code is Code.PARAMETER or source in self._names.statistics or source.value in _POSITIONS:
             return self.name(source)

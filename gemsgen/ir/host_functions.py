@@ -64,6 +64,7 @@ IINFO = Function("torch", "iinfo")
 # Numbers and truth values
 SHAPE = view_function("shape")
 NUMEL = view_function("numel")
+SHARE = reduction_function("share")
 NDIM = Function("meta", "ndim", reads_shapes=True)
 COUNT = reduction_function("count")
 BELOW_ONE = Function("meta", "below_one")

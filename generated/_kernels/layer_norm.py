@@ -27,7 +27,7 @@ def layer_norm_kernel(
     bias,
     sum_input,
     sum_offset,
-    variance,
+    sum_offset_squared,
     eps,
     count,
     SCALED_DTYPE: tl.constexpr,
@@ -43,8 +43,8 @@ def layer_norm_kernel(
     sum_offset = reduced.sum(offset, sum_offset, at)
     drift = fn.div(sum_offset, count)
     offset_squared = offset * offset
-    variance = reduced.sum(offset_squared, variance, at)
-    squares = variance - drift * drift * count
+    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
+    squares = sum_offset_squared - drift * drift * count
     centered = offset - drift
     variance = fn.div(tl.where(squares < 0, 0, squares), count)
     rstd = libdevice.rsqrt(variance + eps)
@@ -61,12 +61,13 @@ def layer_norm_backward_kernel(
     weight,
     sum_input,
     sum_offset,
-    variance,
+    sum_offset_squared,
     grad,
     grad_rstd,
     grad_drift,
     eps,
     count,
+    broadcast_share,
     SCALED_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
@@ -79,8 +80,8 @@ def layer_norm_backward_kernel(
     sum_offset = reduced.sum(offset, sum_offset, at)
     drift = fn.div(sum_offset, count)
     offset_squared = offset * offset
-    variance = reduced.sum(offset_squared, variance, at)
-    squares = variance - drift * drift * count
+    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
+    squares = sum_offset_squared - drift * drift * count
     centered = offset - drift
     variance = fn.div(tl.where(squares < 0, 0, squares), count)
     rstd = libdevice.rsqrt(variance + eps)
@@ -91,27 +92,23 @@ def layer_norm_backward_kernel(
     else:
         grad_normed = grad
         grad_weight = fn.const(0, OUT_DTYPE)
+    grad_centered = grad_normed * rstd
     grad_rstd_terms = grad_normed * centered
     grad_rstd = reduced.sum(grad_rstd_terms, grad_rstd, at)
     grad_squares = fn.div(-0.5 * grad_rstd * (rstd * rstd * rstd), count)
     grad_squares = tl.where(squares < 0, 0, grad_squares)
     grad_drift_term = fn.neg(grad_squares * count * drift)
-    grad_offset = grad_squares * offset
-    grad_centered = grad_normed * rstd
+    grad_offset_squared_times_offset = grad_squares * broadcast_share * offset
     grad_drift_terms = fn.neg(grad_centered)
     grad_drift = reduced.sum(grad_drift_terms, grad_drift, at)
-    grad_offset = grad_offset + grad_offset + fn.div(grad_drift_term + grad_drift_term + grad_drift, count)
-    return (
-        grad_centered,
-        grad_offset,
-        grad_weight,
-        grad,
-        input,
-        offset,
-        offset_squared,
-        grad_rstd_terms,
-        grad_drift_terms,
+    grad_sum_offset = fn.div(grad_drift_term + grad_drift_term + grad_drift, count)
+    grad_offset = (
+        grad_centered
+        + grad_offset_squared_times_offset
+        + grad_offset_squared_times_offset
+        + grad_sum_offset * broadcast_share
     )
+    return grad_offset, grad_weight, grad, input, offset, offset_squared, grad_rstd_terms, grad_drift_terms
 
 
 def bind(input, normalized_shape, weight, bias, eps):
@@ -121,7 +118,7 @@ def bind(input, normalized_shape, weight, bias, eps):
     centered = meta.promote(input)
     sum_input = reductions.over(input, dims, number=1)
     sum_offset = reductions.over(centered, dims, number=2)
-    variance = reductions.over(centered, dims, number=3)
+    sum_offset_squared = reductions.over(centered, dims, number=3)
     scaled = meta.promote(centered, weight)
     out = meta.contiguous(meta.promote(scaled, bias))
     inputs = {
@@ -130,7 +127,7 @@ def bind(input, normalized_shape, weight, bias, eps):
         "bias": Load(bias, out) if bias is not None else None,
         "sum_input": Load(sum_input),
         "sum_offset": Load(sum_offset),
-        "variance": Load(variance),
+        "sum_offset_squared": Load(sum_offset_squared),
         "eps": Scalar(eps, centered),
         "count": Scalar(reductions.count(input, dims), centered),
         "SCALED_DTYPE": scaled,
@@ -141,20 +138,25 @@ def bind(input, normalized_shape, weight, bias, eps):
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, weight, bias)
-        grad_rstd = reductions.gradient(variance, grad_type, number=4)
+        grad_rstd = reductions.gradient(sum_offset_squared, grad_type, number=4)
         grad_drift = reductions.gradient(sum_offset, grad_type, number=5)
         return Call(
             layer_norm_backward_kernel,
-            inputs | {"grad": Load(grad, out), "grad_rstd": Load(grad_rstd), "grad_drift": Load(grad_drift)},
+            inputs | {
+                "grad": Load(grad, out),
+                "grad_rstd": Load(grad_rstd),
+                "grad_drift": Load(grad_drift),
+                "broadcast_share": Scalar(reductions.share(centered, out), out),
+            },
             [
-                Result(input, terms=(out, input)),
+                Result(input, terms=(out,)),
                 Result(weight, terms=(out if weight is not None else None,)),
                 Result(bias, terms=(out if bias is not None else None,)),
             ],
             statistics=[
                 Result(sum_input, terms=(input,)),
                 Result(sum_offset, terms=(centered,)),
-                Result(variance, terms=(centered,)),
+                Result(sum_offset_squared, terms=(centered,)),
                 Result(grad_rstd, terms=(out,)),
                 Result(grad_drift, terms=(out,)),
             ],
@@ -167,7 +169,7 @@ def bind(input, normalized_shape, weight, bias, eps):
         statistics=[
             Result(sum_input, terms=(input,)),
             Result(sum_offset, terms=(centered,)),
-            Result(variance, terms=(centered,)),
+            Result(sum_offset_squared, terms=(centered,)),
         ],
         backward=backward,
     )
@@ -192,7 +194,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0xB03E231C)
+_op = Op(_definition, module=__name__, digest=0x0A78CD22)
 
 
 def call(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -16,6 +16,9 @@ HEAVY_PER_THREAD = 16  # the same if a launch loads more than two whole tiles
 STREAMED_PER_THREAD = 16
 LOOP_PASSES = 3
 ACROSS_UNIT = 4
+ACROSS_STEADY = True
+ACROSS_PER_THREAD = 16
+STORE_EVICT = False
 FREE_WARPS = 32
 MOST_WARPS = 16
 WIDEST = 16384  # wider rows do not fit in a program's registers, and are streamed
@@ -50,6 +53,13 @@ def tile(rows: int, columns: int, across: bool, is_later_pass: bool = False, loa
 
     def _sized(rows: int, columns: int, is_streamed: bool = False) -> Tile:
         each = STREAMED_PER_THREAD if is_streamed else HEAVY_PER_THREAD if loads > 2 else PER_THREAD
+        if across:
+            return Tile(
+                rows,
+                columns,
+                min(32, max(columns // 16, rows * columns // (32 * ACROSS_PER_THREAD))),
+                is_streamed,
+            )
         return Tile(rows, columns, max(1, min(MOST_WARPS, rows * columns // (32 * each))), is_streamed)
 
     if across and width > ACROSS_WIDEST:

@@ -147,7 +147,7 @@ def _as_stored(operand: Operand, value: tl.tensor) -> tl.tensor:
 @triton.jit
 def _write(operand: Operand, at: At, value: tl.tensor) -> None:
     pointers, mask = tl.broadcast(_pointers(operand, at), at.row_mask & at.column_mask)
-    tl.store(pointers, value, mask=mask)
+    tl.store(pointers, value, mask=mask, eviction_policy="evict_first" if operand.evict_first else "")
 
 
 @triton.jit

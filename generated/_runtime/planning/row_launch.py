@@ -185,7 +185,9 @@ class _Planner:
             return Access(slots, False, along_rows, along_columns)
 
         for (job, output), tensor in zip(space.outputs.items(), tensors, strict=False):
-            space.operands[job] = operands.output_operand(output, access(tensor))
+            space.operands[job] = operands.output_operand(
+                output, access(tensor)._replace(evict_first=row_layout.STORE_EVICT)
+            )
         is_streamed, call = self._is_streamed(space), space.first.call
         columns = tile.columns if is_streamed else power_of_two(space.columns)
         held = {
@@ -202,7 +204,7 @@ class _Planner:
                 any(tensor.strides[len(row_sizes) :]),
             )
             is_steady = not has_rows if self._loops else is_streamed and not has_columns
-            if is_steady and not buffer.meta.stream:
+            if is_steady and not buffer.meta.stream and (row_layout.ACROSS_STEADY or not self._group.across):
                 held[key] = len(self._held) + len(steady)
                 steady.append(operands.input_operand(call, key, buffer, access(tensor)))
                 continue

@@ -56,6 +56,11 @@ def count(value: Any, dim: Dims = None) -> int:
     return math.prod([shape[d] for d in meta.dimensions(dim, len(shape))])
 
 
+def share(terms: Meta, wide: Meta) -> float:
+    """1 over the number of times that each of the terms is repeated when they are broadcast to `wide`."""
+    return count(terms) / max(count(wide), 1)
+
+
 def check_not_empty(value: Any, dim: Dims) -> None:
     if count(value, dim) == 0:
         raise IndexError(
