@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .dtypes import Kind
 from .graph import Code, Node, device_nodes
@@ -32,12 +32,22 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     return set(nodes) - strict
 
 
-def close_enough(outputs: Iterable[Node]) -> set[Node]:
+def close_enough(outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form adds no more error than the order of a sum does.
 
-    In an op that goes on after a reduction, these may use it wherever they stand, and in the gradient too.
+    An op that reduces rows may use these wherever they stand, and in its gradient too. That leaves out a
+    quotient that may land exactly on the edge of a comparison or a rounding.
     """
-    return {node for node in irrational(outputs) if node.code is Code.PRIMITIVE and node.value.is_fast_close}
+    nodes = device_nodes(outputs)
+    jumps = (node for node in nodes if _can_jump(node) and node not in outputs)
+    exact = set(device_nodes(jumps)) - irrational(outputs)
+    return {node for node in nodes if node.code is Code.PRIMITIVE and node.value.is_fast_close} - exact
+
+
+def _can_jump(node: Node) -> bool:
+    if node.code is Code.PRIMITIVE:
+        return not node.value.derivatives or node.value.triton.module == "rounding"
+    return node.code in (Code.CAST, Code.BITCAST)
 
 
 def irrational(outputs: Iterable[Node]) -> set[Node]:

@@ -105,9 +105,9 @@ def cross_entropy_backward_kernel(
     total = reduced.sum_exp(shifted, total, at)
     promoted_counts = counts.to(tl.int64)
     sum_counts = reduced.sum(promoted_counts, sum_counts, at)
-    grad_log_p = fn.neg(tl.where(counts, fn.div(grad, sum_counts), 0))
+    grad_log_p = fn.neg(tl.where(counts, fast.ratio(grad, sum_counts, FAST), 0))
     grad_picked = reduced.sum(grad_log_p, grad_picked, at)
-    grad_total_terms = fn.neg(fn.div(grad_log_p, total))
+    grad_total_terms = fn.neg(fast.ratio(grad_log_p, total, FAST))
     grad_total = reduced.sum(grad_total_terms, grad_total, at)
     grad_shifted = grad_total * fast.exp(shifted, FAST)
     grad_input_rows = tl.where(is_hit, grad_picked, 0)
@@ -223,7 +223,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 4),
 )
-_op = Op(_definition, module=__name__, digest=0x9F00C1CD)
+_op = Op(_definition, module=__name__, digest=0x2A65A12A)
 
 
 def call(input, target, ignore_index=-100, *, out=None):

@@ -9,7 +9,7 @@
     (scaled if bias is None else scaled + bias).contiguous()
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -34,6 +34,7 @@ def layer_norm_kernel(
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     HAS_BIAS: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     weight = load(weight, at)
@@ -46,7 +47,7 @@ def layer_norm_kernel(
     sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
     squares = sum_offset_squared - drift * drift * count
     centered = offset - drift
-    variance = fn.div(tl.where(squares < 0, 0, squares), count)
+    variance = fast.ratio(tl.where(squares < 0, 0, squares), count, FAST)
     rstd = libdevice.rsqrt(variance + eps)
     normed = centered * rstd
     scaled = normed.to(SCALED_DTYPE) * weight if HAS_WEIGHT else normed.to(SCALED_DTYPE)
@@ -71,6 +72,7 @@ def layer_norm_backward_kernel(
     SCALED_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     weight = load(weight, at)
@@ -83,7 +85,7 @@ def layer_norm_backward_kernel(
     sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
     squares = sum_offset_squared - drift * drift * count
     centered = offset - drift
-    variance = fn.div(tl.where(squares < 0, 0, squares), count)
+    variance = fast.ratio(tl.where(squares < 0, 0, squares), count, FAST)
     rstd = libdevice.rsqrt(variance + eps)
     if HAS_WEIGHT:
         grad_normed = grad * weight
@@ -95,13 +97,13 @@ def layer_norm_backward_kernel(
     grad_centered = grad_normed * rstd
     grad_rstd_terms = grad_normed * centered
     grad_rstd = reduced.sum(grad_rstd_terms, grad_rstd, at)
-    grad_squares = fn.div(-0.5 * grad_rstd * (rstd * rstd * rstd), count)
+    grad_squares = fast.ratio(-0.5 * grad_rstd * (rstd * rstd * rstd), count, FAST)
     grad_squares = tl.where(squares < 0, 0, grad_squares)
     grad_drift_term = fn.neg(grad_squares * count * drift)
     grad_offset_squared_times_offset = grad_squares * broadcast_share * offset
     grad_drift_terms = fn.neg(grad_centered)
     grad_drift = reduced.sum(grad_drift_terms, grad_drift, at)
-    grad_sum_offset = fn.div(grad_drift_term + grad_drift_term + grad_drift, count)
+    grad_sum_offset = fast.ratio(grad_drift_term + grad_drift_term + grad_drift, count, FAST)
     grad_offset = (
         grad_centered
         + grad_offset_squared_times_offset
@@ -134,6 +136,7 @@ def bind(input, normalized_shape, weight, bias, eps):
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
         "HAS_BIAS": bias is not None,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
@@ -147,6 +150,7 @@ def bind(input, normalized_shape, weight, bias, eps):
                 "grad_rstd": Load(grad_rstd),
                 "grad_drift": Load(grad_drift),
                 "broadcast_share": Scalar(reductions.share(centered, out), out),
+                "FAST": meta.gradient_bits(input, weight, bias),
             },
             [
                 Result(input, terms=(out,)),
@@ -194,7 +198,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0x0A78CD22)
+_op = Op(_definition, module=__name__, digest=0x91CD3F58)
 
 
 def call(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -51,7 +51,7 @@ def log_softmax_backward_kernel(
     shifted = x - peak.to(X_DTYPE)
     total = reduced.sum_exp(shifted, total, at)
     grad_log_total = reduced.sum(fn.neg(grad), grad_log_total, at)
-    grad_total = fn.div(grad_log_total, total)
+    grad_total = fast.ratio(grad_log_total, total, FAST)
     grad_shifted = grad + grad_total * fast.exp(shifted, FAST).to(GRAD_DTYPE)
     return grad_shifted, x, shifted, fn.neg(grad)
 
@@ -115,7 +115,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0xEC467DB1)
+_op = Op(_definition, module=__name__, digest=0xE08588FB)
 
 
 def call(input, dim, dtype=None, *, out=None):

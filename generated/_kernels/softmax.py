@@ -9,7 +9,7 @@
     (weights * share).contiguous()
 """
 
-from .._runtime.arithmetic import casts, fast, functions as fn
+from .._runtime.arithmetic import casts, fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -60,7 +60,7 @@ def softmax_backward_kernel(
     x_minus_peak = x - peak.to(X_DTYPE)
     weights = fast.exp(x_minus_peak, FAST)
     total = reduced.sum_exp(x_minus_peak, total, at)
-    share = fn.reciprocal(total)
+    share = fast.reciprocal_ratio(total, FAST)
     grad_weights = grad * share.to(X_DTYPE).to(GRAD_DTYPE)
     grad_share_terms = grad * weights.to(GRAD_DTYPE)
     grad_share = reduced.sum(grad_share_terms, grad_share, at)
@@ -130,7 +130,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x37D4B274)
+_op = Op(_definition, module=__name__, digest=0xDB3430D7)
 
 
 def call(input, dim, dtype=None, *, out=None):

@@ -104,13 +104,19 @@ def _div_by_shared(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
     That is half the work of `div_rn`, which also takes a slow path for each zero.
     """
-    scale = tl.where(tl.abs(b) < 1e-30, 4294967296.0, tl.where(tl.abs(b) > 1e30, 2.3283064365386963e-10, 1.0))
+    scale = scale_for_reciprocal(b)
     a, b = a * scale, b * scale
     inverse = hardware.reciprocal(b)
     guess = a * inverse
     better = tl.fma(tl.fma(guess, neg(b), a), inverse, guess)
     # A guess of zero or infinity is kept: the correction would lose its sign, or make it NaN.
     return tl.where(tl.abs(better) > 0, better, guess)
+
+
+@triton.jit
+def scale_for_reciprocal(x: tl.tensor) -> tl.tensor:
+    """A power of two that keeps both a float32 and its reciprocal clear of the subnormals."""
+    return tl.where(tl.abs(x) < 1e-30, 4294967296.0, tl.where(tl.abs(x) > 1e30, 2.3283064365386963e-10, 1.0))
 
 
 @triton.jit

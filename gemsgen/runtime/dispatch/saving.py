@@ -17,25 +17,36 @@ from ..planning.definition import Definition
 from ..shapes import meta, view_steps
 from ..shapes.meta import Meta
 
-# A statistic is saved if it is this many times smaller than the terms of the call's largest reduction. Rows
-# that are shorter stay in the registers of one warp, where reducing them again is cheaper than the memory.
-FEWEST_TERMS = 256
+# A statistic is saved if it is this many times smaller than the terms of one of the call's reductions. Shorter
+# rows stay in the registers of one warp, where reducing them again is cheaper than the memory. Rows that lie
+# across memory are spread over warps at any length.
+FEWEST_TERMS, FEWEST_TERMS_ACROSS = 256, 32
 _NOTHING = Meta(torch.float32, (0,), (1,), "")  # is returned in the place of a statistic that is not saved
 
 
 def definition(op: Definition) -> Definition:
     def bind(*arguments: Any) -> Call:
         call = op.bind(*arguments)
-        sizes = [math.prod(terms.shape) for each in call.statistics for terms in each.terms if terms]
+        reductions = [
+            (each.meta, terms) for each in call.statistics for terms in each.terms if each.meta and terms
+        ]
 
         def saved(statistic: Meta | None) -> Meta:
-            if statistic is None or all(size < FEWEST_TERMS * math.prod(statistic.shape) for size in sizes):
+            if statistic is None or not any(_is_worth_saving(statistic, *each) for each in reductions):
                 return _NOTHING
             return statistic._replace(dtype=meta.compute_dtype(statistic.dtype))
 
         return call._replace(saved=tuple(saved(call.statistics[index].meta) for index in op.saves))
 
     return op._replace(bind=bind, results=op.results + len(op.saves), is_saving=True)
+
+
+def _is_worth_saving(statistic: Meta, reduced: Meta, terms: Meta) -> bool:
+    kept = zip(reduced.shape[::-1], terms.strides[::-1], strict=False)
+    is_across = any(stride == 1 and size != 1 for size, stride in kept)
+    return math.prod(terms.shape) >= (FEWEST_TERMS_ACROSS if is_across else FEWEST_TERMS) * math.prod(
+        statistic.shape
+    )
 
 
 def restored(op: Definition, forward: Call, backward: Call, saved: Sequence[Meta | None]) -> Call:

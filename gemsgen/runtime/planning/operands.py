@@ -47,6 +47,10 @@ class Output(NamedTuple):
     values: tuple[tuple[int, ...], ...] = ((0,),)
 
 
+# How a launch reads a tensor: from memory, or from this position in `At.held`.
+Read = tuple[Buffer, layout.Access] | int
+
+
 def in_words(buffer: Buffer) -> Buffer:
     """The buffer, set to be accessed in the wider words of `interleaving.py` if its strides allow that."""
     return buffer._replace(word=interleaving.word_of(buffer.meta, buffer.place.misalignment))
@@ -85,39 +89,37 @@ def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) 
     return _operand(buffer, access, call.inputs[name].dtype, name)
 
 
-def body_arguments(
-    call: Call, read: Mapping[str, tuple[Buffer, layout.Access]], held: Mapping[str, int] | None = None
-) -> tuple[Any, ...]:
-    """The body's distinct arguments after its first, `at`, and then the position of each parameter's.
+def body_arguments(*runs: tuple[Call, Mapping[str, Read]]) -> tuple[Any, ...]:
+    """The distinct arguments of a body after its first, `at`, and then their positions for each run of it.
 
-    Two parameters that load the same elements share an argument, so that Triton merges their loads.
-
-    `read` holds the tensors that this launch reads from memory, and `held` the position of each that
-    it keeps in registers. Other tensors cannot affect its outputs, so the body gets a zero in their place.
+    A run names the tensors that it reads. The others cannot affect its outputs, so the body gets a zero in their
+    place. Two parameters that read the same elements share an argument, so that Triton merges their loads.
     """
+    distinct: dict[Any, Any] = {}
+    orders = []
+    for call, read in runs:
+        keys = {
+            n: (read[n], call.inputs[n].dtype) if n in read else n for n in parameter_names(call.body)[1:]
+        }
+        distinct |= {key: _argument(call, name, read.get(name)) for name, key in keys.items()}
+        orders.append(tuple(map(list(distinct).index, keys.values())))
+    return sealed((*distinct.values(), tuple(orders)))
 
-    def argument(name: str) -> Any:
-        given = call.inputs[name]
-        if name in read:
-            return input_operand(call, name, *read[name])
-        if type(given) is Load:
-            number = _number(name, meta.exact_dtype(given.source))
-            operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)
-            return operand._replace(held=held[name]) if held and name in held else operand
-        if type(given) is Scalar:
-            return _number(name, given.dtype)
-        if isinstance(given, Meta | torch.dtype):
-            return triton_dtype(meta.computed_in(given))
-        is_constexpr = name in python_function(call.body).__annotations__
-        return (given or False) if is_constexpr else ABSENT
 
-    def identity(name: str) -> Any:
-        return (read[name][0], call.inputs[name].dtype) if name in read else name
-
-    names = parameter_names(call.body)[1:]
-    distinct = {identity(name): name for name in names}
-    order = tuple(list(distinct).index(identity(name)) for name in names)
-    return sealed((*map(argument, distinct.values()), order))
+def _argument(call: Call, name: str, read: Read | None) -> Any:
+    given = call.inputs[name]
+    if isinstance(read, tuple):
+        return input_operand(call, name, *read)
+    if type(given) is Load:
+        number = _number(name, meta.exact_dtype(given.source))
+        operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)
+        return operand if read is None else operand._replace(held=read)
+    if type(given) is Scalar:
+        return _number(name, given.dtype)
+    if isinstance(given, Meta | torch.dtype):
+        return triton_dtype(meta.computed_in(given))
+    is_constexpr = name in python_function(call.body).__annotations__
+    return (given or False) if is_constexpr else ABSENT
 
 
 def triton_dtype(dtype: torch.dtype) -> Any:

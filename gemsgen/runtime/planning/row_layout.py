@@ -1,38 +1,49 @@
 """Chooses the tiles and the grid for the kernel in `schedules/rows.py`, by rule and with no tuning.
 
-A tile follows from the width of the rows, rounded up to a power of two, and not from their number. `across`
-says that neighbours in memory are in different rows, as in a reduction over the channels of an NCHW tensor.
+A tile follows from the width of the rows, rounded up to a power of two, and not from their number.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from .layout import WARP
 from .sum_layout import power_of_two
 
-AREA = 2048  # the elements of a tile of narrow rows
-PER_THREAD = 32  # the elements of a tile that a thread has
-HEAVY_PER_THREAD = 16  # the same if a launch loads more than two whole tiles
-STREAMED_PER_THREAD = 16
-LOOP_PASSES = 3
-ACROSS_UNIT = 4
-ACROSS_STEADY = True
-ACROSS_PER_THREAD = 16
-STORE_EVICT = False
-FREE_WARPS = 32
-MOST_WARPS = 16
+NARROW = 256  # rows up to this width share a tile of AREA elements
+AREA = 2048
 WIDEST = 16384  # wider rows do not fit in a program's registers, and are streamed
 WIDEST_WITH_TOTALS = 8192  # the running sums take registers too
 STREAMED = 4096  # the columns of a streamed tile
-ACROSS_AREA = 4096
-ACROSS_WIDEST = 512
-ACROSS_FEWEST_ROWS = 16  # a sector of halves
+# Rows that are streamed twice get the largest programs. Few rows are then under way, and stay in the L2 cache.
+STREAMED_AGAIN = 16384
+# For rows that lie across memory: the widest that stay in registers, a tile's elements, and a vector's.
+ACROSS_WIDEST, ACROSS_AREA, ACROSS_UNIT = 512, 4096, 2
+ACROSS_PER_THREAD = 16
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 MOST_STEPS = 8  # with fewer programs than that, longer rows are split over programs instead
 STAGES = 3
 SHARED_BYTES = 96 * 1024  # for loads in flight; every GPU that has them has this much shared memory
-WARPS_PER_PROCESSOR = 16  # of programs that keep totals; more would only make more partial sums
+# For programs that take several tiles: the elements of the tiles that a multiprocessor has under way. This many
+# fit its registers, so that all the programs run at once.
+UNDER_WAY, UNDER_WAY_WITH_TOTALS = 16384, 8192
 FEWEST_ROWS = 4  # that such a program takes
+LOOP_PASSES = 3
+HEAVY = 16
+HEAVY_STEADY = True
+
+
+class Work(NamedTuple):
+    """What the rules look at in a launch."""
+
+    rows: int
+    columns: int  # of its widest space
+    across: bool  # neighbours in memory are in different rows, as the channels of an NCHW tensor are
+    is_later_pass: bool = False
+    loads: int = 1  # how many tensors it reads that differ along both the rows and the columns
+    passes: int = 1  # over the widest space
+    has_weights: bool = False  # it reads a tensor that is the same for all rows
+    has_totals: bool = False
 
 
 class Tile(NamedTuple):
@@ -40,40 +51,38 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     is_streamed: bool = False
+    loops: bool = False  # a program takes several tiles of rows
 
 
-def tile(rows: int, columns: int, across: bool, is_later_pass: bool = False, loads: int = 1) -> Tile:
+def tile(work: Work) -> Tile:
     """The tile for the widest space of a launch."""
     # The width of these two is another launch's number of rows or of programs, so their tiles are fixed.
-    if rows == 1:
+    if work.rows == 1:
         return Tile(1, 2048, 16, is_streamed=True)
-    if is_later_pass:
+    if work.is_later_pass:
         return Tile(32, 256, 16, is_streamed=True)
-    width = power_of_two(columns)
-
-    def _sized(rows: int, columns: int, is_streamed: bool = False) -> Tile:
-        each = STREAMED_PER_THREAD if is_streamed else HEAVY_PER_THREAD if loads > 2 else PER_THREAD
-        if across:
-            return Tile(
-                rows,
-                columns,
-                min(32, max(columns // 16, rows * columns // (32 * ACROSS_PER_THREAD))),
-                is_streamed,
-            )
-        return Tile(rows, columns, max(1, min(MOST_WARPS, rows * columns // (32 * each))), is_streamed)
-
-    if across and width > ACROSS_WIDEST:
-        return _sized(32, ACROSS_AREA // 32, is_streamed=True)
-    if across:
-        return _sized(max(ACROSS_FEWEST_ROWS, ACROSS_AREA // width), width)
+    width = power_of_two(work.columns)
+    # With several reductions in turn, a program should load its next rows meanwhile, and its weights only once.
+    loops = work.has_totals or (work.has_weights and work.passes >= LOOP_PASSES)
+    if work.across:
+        columns = 128 if width > ACROSS_WIDEST else width
+        rows = max(16, ACROSS_AREA // columns)
+        # With no more threads than columns, Triton would give a row of weights a layout of its own.
+        warps = max(columns // 16, rows * columns // (WARP * ACROSS_PER_THREAD))
+        return Tile(rows, columns, warps, columns < width, loops and columns == width)
     if width > WIDEST:
-        return _sized(1, STREAMED, is_streamed=True)
-    return _sized(max(1, AREA // width), width)
+        columns = STREAMED if work.passes == 1 else STREAMED_AGAIN
+        return Tile(1, columns, columns // (WARP * 16), is_streamed=True)
+    if width <= NARROW:
+        return Tile(AREA // width, width, AREA // (WARP * 16), loops=work.has_totals)
+    # Each thread repeats the steps on a row's statistics, so it gets as many elements as its registers hold.
+    each = HEAVY if work.loads > 2 else 64 if work.loads == 1 and loops and not work.has_totals else 32
+    return Tile(1, width, min(16, max(1, width // (WARP * each))), loops=loops)
 
 
 def suits(rows: int, columns: int, across: bool) -> bool:
     """Whether programs that take whole rows would keep the GPU busy, or be done quickly."""
-    chosen = tile(rows, columns, across)
+    chosen = tile(Work(rows, columns, across))
     return rows >= ENOUGH_PROGRAMS * chosen.rows or columns <= MOST_STEPS * max(chosen.columns, 256)
 
 
@@ -81,9 +90,13 @@ def can_total(columns: int, across: bool) -> bool:
     return columns <= (ACROSS_WIDEST if across else WIDEST_WITH_TOTALS)
 
 
-def programs_with_totals(chosen: Tile, rows: int, batches: int, processors: int, has_totals: bool) -> int:
-    """How many programs share a batch of `rows`."""
-    wanted = processors * max(1, (WARPS_PER_PROCESSOR if has_totals else FREE_WARPS) // chosen.warps)
+def programs(work: Work, batches: int, processors: int) -> int:
+    """How many programs share each of the batches of rows."""
+    chosen, rows = tile(work), work.rows // batches
+    if not chosen.loops:
+        return -(-rows // chosen.rows)
+    under_way = UNDER_WAY_WITH_TOTALS if work.has_totals else UNDER_WAY
+    wanted = processors * max(1, under_way // (chosen.rows * chosen.columns))
     return max(1, min(wanted // batches, -(-rows // max(chosen.rows, FEWEST_ROWS))))
 
 

@@ -15,7 +15,16 @@ from . import functions as fn, hardware
 
 @triton.jit
 def div(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    if FAST:
+    if (
+        FAST
+        and isinstance(a, tl.tensor)
+        and isinstance(b, tl.tensor)
+        and b.numel < a.numel
+        and b.dtype.is_fp32()
+    ):
+        scale = fn.scale_for_reciprocal(b)
+        return a * scale * hardware.reciprocal(b * scale)
+    elif FAST:
         a, b = fn.alike(a, b)
         return a / b
     else:

@@ -20,6 +20,7 @@ def mapped(
     size: int,
 ) -> tuple[torch.Tensor, ...]:
     """The results for a batch of `size`, with the batch first. `dims` has each input's batch dimension."""
+    dims = [dim if isinstance(v, torch.Tensor) else None for v, dim in zip(arguments, dims, strict=True)]
     arguments = [v if dim is None else v.movedim(dim, 0) for v, dim in zip(arguments, dims, strict=True)]
     pairs = list(zip(arguments, dims, strict=True))
 

@@ -44,6 +44,7 @@ class Launches:
         `processors` counts the device's multiprocessors. `overwrites` says that a target may be an argument.
         """
         self.launches: list[Launch] = []
+        self._rereads = 0  # counts the launches of `summed` whose inputs a later one reads again
         self._name, self._processors, self._overwrites = name, processors, overwrites
         # A statistic that is returned keeps its name, by which loads find it.
         named = {i: t.meta if i < 0 else t.meta._replace(name=f"result {i}") for i, t in targets.items()}
@@ -155,9 +156,16 @@ class Launches:
         # Partial sums are laid out as their output is, but without its gaps.
         dense = [job.view._replace(strides=_gapless(job.view), offset=0) for job in totals]
         dense_tensors = [operands.strided(Buffer(each, Place(0)), terms.shape) for each in dense]
+        names = {buffer.meta.name for buffer in inputs.values()} - self.memory.statistics.keys()
+        is_read_again = any(tensor.name in names for job in self._pending for tensor in job.loads.values())
         chosen, sums = sum_layout.summing(
-            terms.shape, tensors, dense_tensors, first.is_later_pass, call.votes, not whole
+            terms.shape, tensors, dense_tensors, first.is_later_pass, call.votes, not whole, is_read_again
         )
+        if (
+            is_read_again and not first.is_later_pass
+        ):  # the next launch starts where this one leaves the cache
+            chosen = chosen._replace(space=chosen.space._replace(REVERSED=self._rereads % 2 == 1))
+            self._rereads += 1
         targets = []
         for job, own, each in zip(totals, dense, sums, strict=True):
             if each.parts > 1 or not (job.overlaps or strides.is_dense(own.shape, job.view.strides)):
@@ -209,7 +217,7 @@ def _arguments(
     pairs = zip(_read_by(shape, inputs).items(), accesses[len(outputs) :], strict=True)
     read = {key: (buffer, access) for (key, buffer), access in pairs}
     written = tuple(map(operands.output_operand, outputs, accesses))
-    return call.body, operands.body_arguments(call, read), written
+    return call.body, operands.body_arguments((call, read)), written
 
 
 def _shape(output: Output) -> Shape:

@@ -34,12 +34,14 @@ def summing(
     later_pass: bool,
     votes: bool,
     only_reads: bool,
+    is_read_again: bool,
 ) -> tuple[Layout, list[Sums]]:
     """The layout of a launch that sums terms of `shape`, and how it writes each of `totals`.
 
     `tensors[0]` only gives the order of iteration. The rest are read or written element by element. `totals`
     are dense, and there is at least one dimension that all of them are summed over. `later_pass` says that
     the terms are an earlier launch's partial sums, and `only_reads` that nothing but the totals is written.
+    `is_read_again` says that a later launch has the same inputs, so they should stay in the cache.
     """
     sizes, merged = layout.merged(shape, [*tensors, *totals])
     lacking = [dim for dim in range(1, len(sizes)) if not any(t.strides[dim] for t in merged[len(tensors) :])]
@@ -64,7 +66,7 @@ def summing(
     read_once = [t for t in tensors[1:] if all(s or n == 1 for s, n in zip(t.strides, sizes, strict=True))]
     read = math.prod(sizes) * sum(t.itemsize for t in read_once)
     evict_first = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
-    evicted = read_once if evict_first else []
+    evicted = read_once if evict_first and not is_read_again else []
     tile = _tile(rows, columns, batches, unit, downwards, later_pass, votes, evict_first)
     tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)

@@ -29,7 +29,7 @@ class Operand(NamedTuple):
     dense: Any  # whether its offsets are simply `At.index`, so that the strides are not needed
     row_align: Any  # the bytes to which each vector along axis 0 of a tile is aligned
     column_align: Any  # the same along axis 1
-    evict_first: Any  # it is read once and is too large for the cache, so its lines should be dropped first
+    evict_first: Any  # it is used once and is too large for the cache, so its lines should be dropped first
     dtype: Any  # what an input is converted to, or what an output's values are rounded to
     negated: Any  # torch's lazy negation bit
     # If above 0, the operand is that stream of random numbers, and `data` is their key. If below 0, its
@@ -76,8 +76,10 @@ def load(operand: Operand, at: At) -> tl.tensor:
 @triton.jit
 def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) -> tl.tuple:
     """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
-    returned = BODY(at, *[arguments[i] for i in arguments[-2]])  # see `body_arguments` in `planning/`
-    values = (returned,) if isinstance(returned, tl.tensor) else returned
+    values = ()  # type: tl.tuple
+    for run in tl.static_range(len(arguments[-2])):  # see `body_arguments` in `planning/operands.py`
+        returned = BODY(at, *[arguments[i] for i in arguments[-2][run]])
+        values = values + ((returned,) if isinstance(returned, tl.tensor) else returned)
     for i in tl.static_range(len(outputs)):
         if len(outputs[i].words) > 0:
             _store_words(outputs[i], at, values)

@@ -32,6 +32,7 @@ class Summed(NamedTuple):
     EDGE: Any  # there are columns left over after those, which the first program across takes
     STAGES: Any  # how many steps' loads are in flight at once
     DOWNWARDS: Any  # the steps go down the rows, which are summed; or else across the columns
+    REVERSED: Any = False  # the first programs take the last tiles
 
 
 class Total(NamedTuple):
@@ -50,7 +51,9 @@ def summed(
     BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, totals: tl.tuple, space: Summed
 ) -> None:
     """`outputs` take values of the body element by element, and `totals` take sums of them."""
-    program = tl.program_id(0).to(space.columns.dtype)
+    program = (tl.num_programs(0) - 1 - tl.program_id(0) if space.REVERSED else tl.program_id(0)).to(
+        space.columns.dtype
+    )
     rest = program // space.across
     right = program - rest * space.across
     below = rest % space.down
