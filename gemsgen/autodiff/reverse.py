@@ -237,6 +237,14 @@ class _Reverse:
             role: self._value(arg, role) for role, arg in zip(primitive.parameters, node.args, strict=True)
         }
         scope |= {"grad": grad, "result": self._value(node)}
+        if primitive.name == "mul" and node.args[0] is node.args[1]:
+            return [
+                (
+                    node.args[0],
+                    self.host.true,
+                    self.builder.step("mul", self.builder.step("mul", grad, 2), scope["input"]),
+                )
+            ]
         parts = []
         for arg, role, text in zip(node.args, primitive.parameters, primitive.derivatives, strict=False):
             if text == LACKING:

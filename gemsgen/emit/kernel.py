@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from ..ir import precision
 from ..ir.conditions import ALWAYS, Guard, Path, guards, merged
 from ..ir.graph import Code, Node, reachable
+from ..ir.primitives import PRIMITIVES
 from ..ir.program import Kernel, Program
 from . import blocks, imports, text, variables
 from .inputs import FAST, Input, Inputs, Role, flags_of
@@ -19,6 +20,7 @@ from .triton_expressions import TritonSpeller, inputs_of
 
 # The most steps that a `return` of several values computes inline; with more, each value gets a variable.
 _MOST_RETURNED_STEPS = 3
+_DIV = PRIMITIVES["div"]
 _READS = (Code.LOAD, Code.REDUCE)
 
 
@@ -32,8 +34,15 @@ class Body:
         # The terms of a gradient can cancel, so they get no cheaper forms.
         results = [piece.value for result in kernel.results for piece in result.pieces]
         self._cheaper = precision.forgiving(program.types, results) if kernel is program.forward else set()
+        self._multiplying: set[Node] = set()
         if program.is_row_wise:
-            self._cheaper |= precision.close_enough(results)
+            # The forward kernel decides for both, so that the backward kernel recomputes the same values.
+            forward = [piece.value for result in program.forward.results for piece in result.pieces]
+            places = set(map(program.names.position, precision.by_reciprocal(forward)))
+            self._multiplying = {
+                n for n in self.guards if n.value is _DIV and program.names.position(n) in places
+            }
+            self._cheaper = (self._cheaper | precision.close_enough(results)) - self._multiplying
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         chosen = self._variables(placed)
@@ -67,7 +76,7 @@ class Body:
         irrational = precision.irrational(self._kernel.values)
         is_backward = self._kernel is not self._program.forward
         speller = TritonSpeller(
-            self._program.types, self._inputs, self._cheaper, irrational, is_backward, used
+            self._program.types, self._inputs, self._cheaper, self._multiplying, irrational, is_backward, used
         )
 
         def statement(each: Statement) -> Text | None:

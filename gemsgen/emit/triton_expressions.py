@@ -28,6 +28,7 @@ class TritonSpeller:
     types: Types
     inputs: Inputs
     cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
+    multiplying: Set[Node]  # the divisions by a number that may multiply by its reciprocal
     irrational: Set[Node]
     is_backward: bool
     used: set[str]  # collects the names that have to be imported
@@ -93,6 +94,8 @@ class TritonSpeller:
 
     def _spelling(self, node: Node) -> Spelling:
         primitive: Primitive = node.value
+        if node in self.multiplying:
+            return Spelling("fn", "div_by_number")
         if primitive.fast and node in self.cheaper:
             return primitive.fast if node in self.irrational else primitive.fast_rational or primitive.fast
         if primitive.triton_backward and self.is_backward:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from .dtypes import Kind
 from .graph import Code, Node, device_nodes
-from .primitives import CONDITION, Sign, Steady
+from .primitives import CONDITION, PRIMITIVES, Sign, Steady
 from .types import Types
 
 
@@ -36,12 +36,32 @@ def close_enough(outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form adds no more error than the order of a sum does.
 
     An op that reduces rows may use these wherever they stand, and in its gradient too. That leaves out a
-    quotient that may land exactly on the edge of a comparison or a rounding.
+    quotient that may land exactly on the edge of a comparison or a rounding. It also leaves out the terms of a
+    maximum, which have to be the same in both kernels.
     """
     nodes = device_nodes(outputs)
-    jumps = (node for node in nodes if _can_jump(node) and node not in outputs)
-    exact = set(device_nodes(jumps)) - irrational(outputs)
+    extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))
+    exact = (_before_jumps(outputs) - irrational(outputs)).union(device_nodes(extremes))
     return {node for node in nodes if node.code is Code.PRIMITIVE and node.value.is_fast_close} - exact
+
+
+def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
+    """Returns the divisions of elements by a Python number, in an op that reduces rows, that may multiply.
+
+    Eager on CUDA multiplies by the reciprocal too.
+    """
+    found, elementwise = set(), set[Node]()
+    for node in device_nodes(outputs):
+        if node.code is Code.LOAD or (node.code is not Code.REDUCE and not elementwise.isdisjoint(node.args)):
+            elementwise.add(node)
+            found.update([node] * (node.value is PRIMITIVES["div"] and node.args[1].code is Code.SCALAR))
+    return found - _before_jumps(outputs)
+
+
+def _before_jumps(outputs: Sequence[Node]) -> set[Node]:
+    return set(
+        device_nodes(node for node in device_nodes(outputs) if _can_jump(node) and node not in outputs)
+    )
 
 
 def _can_jump(node: Node) -> bool:

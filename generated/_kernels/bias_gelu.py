@@ -48,10 +48,7 @@ def bias_gelu_backward_kernel(at, x, bias, grad, APPROXIMATE_IS_TANH: tl.constex
             + grad_x_bias_sum
             + grad_x_plus_bias_cubed * (x_plus_bias * x_plus_bias)
         )
-        grad_x_plus_bias_squared_product = grad_x_plus_bias_cubed * x_plus_bias * x_plus_bias
-        grad_x_plus_bias = (
-            grad_x_plus_bias + grad_x_plus_bias_squared_product + grad_x_plus_bias_squared_product
-        )
+        grad_x_plus_bias = grad_x_plus_bias + grad_x_plus_bias_cubed * x_plus_bias * 2 * x_plus_bias
     else:
         grad_x_plus_bias = grad * fn.ndtr(x_plus_bias)
         grad_x_plus_bias = (
@@ -92,7 +89,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"), same_as="x")],
 )
-_op = Op(_definition, module=__name__, digest=0x90E5B908)
+_op = Op(_definition, module=__name__, digest=0x9928B0D4)
 
 
 def call(x, bias, approximate='none', *, out=None):

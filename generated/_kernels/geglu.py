@@ -43,14 +43,12 @@ def geglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr, APPROXIMATE
             grad_gelu * (0.5 * gate) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
         )
         grad_gate_cubed = grad_gate_plus_scaled_gate_cubed * 0.044715
-        grad_gate_squared_times_gate = grad_gate_cubed * gate * gate
         grad_gate = (
             grad_gelu * one_plus_tanh_inner * 0.5
             + grad_gate_plus_scaled_gate_cubed
             + grad_gate_cubed * (gate * gate)
-            + grad_gate_squared_times_gate
         )
-        grad_gate = grad_gate + grad_gate_squared_times_gate
+        grad_gate = grad_gate + grad_gate_cubed * gate * 2 * gate
     else:
         ndtr_gate = fn.ndtr(gate)
         gelu = gate * ndtr_gate
@@ -94,7 +92,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_op = Op(_definition, module=__name__, digest=0x6A4AFEA0)
+_op = Op(_definition, module=__name__, digest=0xCD80837C)
 
 
 def call(gate, up, approximate='none', *, out=None):

@@ -71,14 +71,12 @@ def geglu_packed_backward_kernel(
             grad_gelu * (0.5 * gate) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
         )
         grad_gate_cubed = grad_gate_plus_scaled_gate_cubed * 0.044715
-        grad_gate_squared_times_gate = grad_gate_cubed * gate * gate
         grad_gate = (
             grad_gelu * one_plus_tanh_inner * 0.5
             + grad_gate_plus_scaled_gate_cubed
             + grad_gate_cubed * (gate * gate)
-            + grad_gate_squared_times_gate
         )
-        grad_gate = grad_gate + grad_gate_squared_times_gate
+        grad_gate = grad_gate + grad_gate_cubed * gate * 2 * gate
     else:
         ndtr_gate = fn.ndtr(gate)
         gelu = gate * ndtr_gate
@@ -139,7 +137,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x0C4B33C7)
+_op = Op(_definition, module=__name__, digest=0xBAF9C599)
 
 
 def call(x, bias=None, approximate='none', *, out=None):

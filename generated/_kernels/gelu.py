@@ -36,8 +36,7 @@ def gelu_backward_kernel(at, input, grad, APPROXIMATE_IS_TANH: tl.constexpr):
         grad_sum = grad_inner * 0.7978845608028654
         grad_input_cubed = grad_sum * 0.044715
         grad_input = grad * fn.one_plus_tanh(inner) * 0.5 + grad_sum + grad_input_cubed * (input * input)
-        grad_input_squared_times_input = grad_input_cubed * input * input
-        grad_input = grad_input + grad_input_squared_times_input + grad_input_squared_times_input
+        grad_input = grad_input + grad_input_cubed * input * 2 * input
     else:
         grad_input = grad * fn.ndtr(input)
         grad_input = grad_input + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * (grad * input)
@@ -70,7 +69,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x92ED5A67)
+_op = Op(_definition, module=__name__, digest=0x9DFED05E)
 
 
 def call(input, approximate='none', *, out=None):

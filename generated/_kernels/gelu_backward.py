@@ -65,9 +65,8 @@ def gelu_backward_backward_kernel(at, grad_output, input, grad, APPROXIMATE_IS_T
             grad_input_t_product * add_scaled_1_t_minus_t * 0.5
             + grad_sum
             + grad_input_cubed * square
-            + grad_square * input
+            + grad_square * 2 * input
         )
-        grad_input = grad_input + grad_square * input
     else:
         exp_scaled_input_times_input = libdevice.exp(-0.5 * input * input)
         density = exp_scaled_input_times_input * 0.3989422804014327
@@ -116,7 +115,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0xEB472DA3)
+_op = Op(_definition, module=__name__, digest=0xDAF51EA5)
 
 
 def call(grad_output, input, *, approximate='none', out=None):

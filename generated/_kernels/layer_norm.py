@@ -99,16 +99,11 @@ def layer_norm_backward_kernel(
     grad_rstd = reduced.sum(grad_rstd_terms, grad_rstd, at)
     grad_squares = fast.ratio(-0.5 * grad_rstd * (rstd * rstd * rstd), count, FAST)
     grad_squares = tl.where(squares < 0, 0, grad_squares)
-    grad_drift_term = fn.neg(grad_squares * count * drift)
-    grad_offset_squared_times_offset = grad_squares * broadcast_share * offset
     grad_drift_terms = fn.neg(grad_centered)
     grad_drift = reduced.sum(grad_drift_terms, grad_drift, at)
-    grad_sum_offset = fast.ratio(grad_drift_term + grad_drift_term + grad_drift, count, FAST)
+    grad_sum_offset = fast.ratio(grad_drift - grad_squares * count * 2 * drift, count, FAST)
     grad_offset = (
-        grad_centered
-        + grad_offset_squared_times_offset
-        + grad_offset_squared_times_offset
-        + grad_sum_offset * broadcast_share
+        grad_centered + grad_squares * broadcast_share * 2 * offset + grad_sum_offset * broadcast_share
     )
     return grad_offset, grad_weight, grad, input, offset, offset_squared, grad_rstd_terms, grad_drift_terms
 
@@ -198,7 +193,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0x91CD3F58)
+_op = Op(_definition, module=__name__, digest=0xBAA29970)
 
 
 def call(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -73,8 +73,7 @@ def mse_loss_backward_kernel(
     else:
         grad_loss = grad_weighted
         grad_weight = fn.const(0, COMPUTE)
-    grad_gap = grad_loss * gap
-    grad_gap = grad_gap + grad_gap
+    grad_gap = grad_loss * 2 * gap
     return grad_gap, fn.neg(grad_gap), grad_weight
 
 
@@ -161,7 +160,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB19B99B6)
+_op = Op(_definition, module=__name__, digest=0x003CC126)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -22,8 +22,7 @@ def square_kernel(at, input):
 def square_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    grad_input = grad * input
-    return grad_input + grad_input
+    return grad * 2 * input
 
 
 def bind(input):
@@ -47,7 +46,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x9F9C1831)
+_op = Op(_definition, module=__name__, digest=0x227F20C4)
 
 
 def call(input, *, out=None):

@@ -84,6 +84,13 @@ def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def div_by_number(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a / b` as torch has it on CUDA for a Python number `b`: in float32, a product with the reciprocal."""
+    number = b if isinstance(b, tl.tensor) else const(b, a.dtype)
+    return a * div(1, number) if a.dtype.is_fp32() and number.dtype.is_fp32() else div(a, b)
+
+
+@triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     return div(1, x)
 

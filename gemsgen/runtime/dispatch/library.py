@@ -152,15 +152,26 @@ class LibraryOp:
         from torch.distributed.tensor.experimental import register_sharding
 
         def strategies(*flat: Any) -> list[tuple[list[Any], list[Any]]]:
-            specs = flat[: self._tensor_slots]
-            dummies = [spec and sharding.dummy(spec) for spec in specs]
-            arguments = self._unflatten([*dummies, *flat[self._tensor_slots :]])
-            call = self._bind(arguments)[0]
-            shapes = [None if dummy is None else tuple(dummy.shape) for dummy in dummies]
-            others = [None] * (len(flat) - len(specs))
+            names = [
+                self._definition.parameters[index].name for index, _ in self._slots[: self._tensor_slots]
+            ]
+            specs = {name: spec for name, spec in zip(names, flat, strict=False) if spec is not None}
+            rest = flat[self._tensor_slots :]
+
+            def arguments(shapes: sharding.Shapes) -> list[Any]:
+                dummies = (sharding.dummy(specs[n], shapes[n]) if n in specs else None for n in names)
+                return self._unflatten([*dummies, *rest])
+
+            shapes = {name: tuple(spec.shape) for name, spec in specs.items()}
+            found = sharding.strategies(
+                lambda each: self._bind(arguments(each))[0], shapes, self._definition.reads_shapes
+            )
             return [
-                (self._padded(results, arguments, Replicate), [*inputs, *others])
-                for results, inputs in sharding.strategies(call, shapes, self._definition.reads_shapes)
+                (
+                    self._padded(results, arguments(shapes), Replicate),
+                    [*map(inputs.get, names), *[None] * len(rest)],
+                )
+                for results, inputs in found
             ]
 
         self._knows_sharding = True

@@ -20,6 +20,7 @@ from .call import Call
 from .jobs import Job, Memory
 from .operands import Buffer, Output, Place, Shape
 from .packing import Loads
+from .row_layout import Device
 
 Inputs = Mapping[str, Buffer]  # by the names of the body's parameters
 
@@ -34,17 +35,17 @@ class Launches:
         places: Mapping[str, Place],
         targets: Mapping[int, Buffer],
         addresses: int,
-        processors: int = 1,
+        device: Device,
         overwrites: bool = False,
     ) -> None:
         """`places` locates the tensor arguments on the kernel's device, and `targets` what the call returns.
 
         `addresses` is the length of the call's list of addresses before any temporaries are added.
-        `processors` counts the device's multiprocessors. `overwrites` says that a target may be an argument.
+        `overwrites` says that a target may be an argument.
         """
         self.launches: list[Launch] = []
         self._rereads = 0  # counts the launches of `summed` whose inputs a later one reads again
-        self._name, self._processors, self._overwrites = name, processors, overwrites
+        self._name, self._device, self._overwrites = name, device, overwrites
         # A statistic that is returned keeps its name, by which loads find it.
         named = {i: t.meta if i < 0 else t.meta._replace(name=f"result {i}") for i, t in targets.items()}
         self.memory = memory = Memory(
@@ -68,7 +69,7 @@ class Launches:
                     group.started.get(job, job) for job in self._pending if job not in group.members
                 ]
                 launch, later = row_launch.planned(
-                    self._name, group, self._pending, self.memory, self._processors
+                    self._name, group, self._pending, self.memory, self._device
                 )
                 self.launches.append(launch)
                 self._pending += later

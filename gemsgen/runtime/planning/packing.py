@@ -36,7 +36,7 @@ def pieces(call: Call, targets: Mapping[int, Meta], loads: Loads) -> list[Piece]
     for value, result, steps, terms in call.destinations():
         view = view_steps.replayed(targets[result], steps)
         if 0 not in view.shape and _has_terms(terms, view.shape):
-            own = {name: each for name, each in loads.items() if not needs or name in needs[value]}
+            own = {name: each for name, each in loads.items() if not needs or name in needs[value].names}
             by_result.setdefault(result, []).append(Piece(result, view, (value,), terms, own))
     return [
         piece

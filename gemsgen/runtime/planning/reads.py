@@ -18,52 +18,53 @@ from ..shapes.meta import Meta
 from .call import Call, Load, Scalar
 
 
-class _Reads:
+class Reads:
     """Stands for a value, a function or a module. Whatever is done with it gathers the operands' names."""
 
-    def __init__(self, names: frozenset[str] = frozenset()) -> None:
-        self.names = names
+    def __init__(self, names: frozenset[str] = frozenset(), is_copy: bool = False) -> None:
+        self.names = names  # of the parameters whose loads it needs
+        self.is_copy = is_copy  # it is one of those, as it was loaded
 
-    def __call__(self, *operands: Any) -> _Reads:
-        return _Reads(self.names.union(*(each.names for each in operands if type(each) is _Reads)))
+    def __call__(self, *operands: Any) -> Reads:
+        return Reads(self.names.union(*(each.names for each in operands if type(each) is Reads)))
 
-    def __getattr__(self, name: str) -> _Reads:
+    def __getattr__(self, name: str) -> Reads:
         return self
 
 
-for _name in "add radd sub rsub mul rmul and rand or ror xor rxor invert eq ne lt le gt ge".split():
-    setattr(_Reads, f"__{_name}__", _Reads.__call__)
+for _operator in "add radd sub rsub mul rmul and rand or ror xor rxor invert eq ne lt le gt ge".split():
+    setattr(Reads, f"__{_operator}__", Reads.__call__)
 
 
 class _Reduced:
     def __getattr__(self, name: str) -> Any:
-        return lambda terms, statistic, at: _Reads()(statistic)
+        return lambda terms, statistic, at: statistic
 
 
-def of(call: Call) -> tuple[frozenset[str], ...]:
-    """For each of the body's values, the parameters whose loads it needs."""
-    given = (call.inputs[name] for name in parameter_names(call.body)[1:])
-    return _traced(call.body, tuple(_kind(each) for each in given))
+def of(call: Call) -> tuple[Reads, ...]:
+    """What each of the body's values reads."""
+    return _traced(call.body, tuple(_kind(call.inputs[name]) for name in parameter_names(call.body)[1:]))
 
 
 def _kind(given: Any) -> Any:
+    """All that matters of an input: that it is loaded, or is a number or a dtype, or else its truth."""
     if type(given) is Load:
         return Load
     return Scalar if isinstance(given, Scalar | Meta | torch.dtype) else bool(given)
 
 
 @lru_cache(maxsize=1024)
-def _traced(body: Any, kinds: tuple[Any, ...]) -> tuple[frozenset[str], ...]:
+def _traced(body: Any, kinds: tuple[Any, ...]) -> tuple[Reads, ...]:
     function = python_function(body)
+
+    def argument(name: str, kind: Any) -> Any:
+        if kind is Load:
+            return Reads(frozenset([name]), is_copy=True)
+        return kind if kind is not Scalar and name in function.__annotations__ else Reads()
+
     scope: dict[str, Any] = {
-        n: _Reads() for n, v in function.__globals__.items() if isinstance(v, ModuleType)
+        name: Reads() for name, each in function.__globals__.items() if isinstance(each, ModuleType)
     }
-    scope |= {"__builtins__": builtins, "load": _Reads(), "reduced": _Reduced()}
-    arguments = (
-        kind
-        if name in function.__annotations__ and kind is not Scalar
-        else _Reads(frozenset([name] * (kind is Load)))
-        for name, kind in zip(parameter_names(body)[1:], kinds, strict=True)
-    )
-    returned = FunctionType(function.__code__, scope)(None, *arguments)
-    return tuple(value.names for value in (returned if isinstance(returned, tuple) else (returned,)))
+    scope |= {"__builtins__": builtins, "load": lambda operand, at: operand, "reduced": _Reduced()}
+    returned = FunctionType(function.__code__, scope)(None, *map(argument, parameter_names(body)[1:], kinds))
+    return returned if isinstance(returned, tuple) else (returned,)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from .layout import WARP
 from .sum_layout import power_of_two
 
@@ -15,22 +17,27 @@ AREA = 2048
 WIDEST = 16384  # wider rows do not fit in a program's registers, and are streamed
 WIDEST_WITH_TOTALS = 8192  # the running sums take registers too
 STREAMED = 4096  # the columns of a streamed tile
-# Rows that are streamed twice get the largest programs. Few rows are then under way, and stay in the L2 cache.
-STREAMED_AGAIN = 16384
-# For rows that lie across memory: the widest that stay in registers, a tile's elements, and a vector's.
-ACROSS_WIDEST, ACROSS_AREA, ACROSS_UNIT = 512, 4096, 2
-ACROSS_PER_THREAD = 16
+MOST_WARPS = 16 if torch.version.hip else 32  # a program has at most 1,024 threads
+# For rows that lie across memory: the widest that stay in registers, a tile's elements, and a vector's. A thread
+# repeats the steps on the statistics of each of its rows, so its vectors are short.
+ACROSS_WIDEST, ACROSS_AREA, ACROSS_UNIT = 16 * MOST_WARPS, 4096, 2
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 MOST_STEPS = 8  # with fewer programs than that, longer rows are split over programs instead
 STAGES = 3
-SHARED_BYTES = 96 * 1024  # for loads in flight; every GPU that has them has this much shared memory
 # For programs that take several tiles: the elements of the tiles that a multiprocessor has under way. This many
 # fit its registers, so that all the programs run at once.
 UNDER_WAY, UNDER_WAY_WITH_TOTALS = 16384, 8192
 FEWEST_ROWS = 4  # that such a program takes
-LOOP_PASSES = 3
-HEAVY = 16
-HEAVY_STEADY = True
+
+
+class Device(NamedTuple):
+    processors: int = 4  # few, so that a program in the interpreter takes several tiles
+    shared_bytes: int = 227 * 1024  # the most shared memory that a program can have
+
+    @staticmethod
+    def of(gpu: int) -> Device:
+        facts = torch.cuda.get_device_properties(gpu)
+        return Device(facts.multi_processor_count, getattr(facts, "shared_memory_per_block_optin", 48 * 1024))
 
 
 class Work(NamedTuple):
@@ -62,21 +69,22 @@ def tile(work: Work) -> Tile:
     if work.is_later_pass:
         return Tile(32, 256, 16, is_streamed=True)
     width = power_of_two(work.columns)
-    # With several reductions in turn, a program should load its next rows meanwhile, and its weights only once.
-    loops = work.has_totals or (work.has_weights and work.passes >= LOOP_PASSES)
+    # With much to do for a row, a program should load its next rows meanwhile, and its weights only once.
+    loops = work.has_totals or (work.has_weights and (work.passes > 2 or work.loads == 2))
     if work.across:
         columns = 128 if width > ACROSS_WIDEST else width
         rows = max(16, ACROSS_AREA // columns)
         # With no more threads than columns, Triton would give a row of weights a layout of its own.
-        warps = max(columns // 16, rows * columns // (WARP * ACROSS_PER_THREAD))
+        warps = max(columns // 16, rows * columns // (WARP * 16))
         return Tile(rows, columns, warps, columns < width, loops and columns == width)
     if width > WIDEST:
-        columns = STREAMED if work.passes == 1 else STREAMED_AGAIN
+        # Rows that are streamed twice get the largest programs. Few are then under way, and stay in the cache.
+        columns = STREAMED if work.passes == 1 else MOST_WARPS * WARP * 16
         return Tile(1, columns, columns // (WARP * 16), is_streamed=True)
     if width <= NARROW:
         return Tile(AREA // width, width, AREA // (WARP * 16), loops=work.has_totals)
     # Each thread repeats the steps on a row's statistics, so it gets as many elements as its registers hold.
-    each = HEAVY if work.loads > 2 else 64 if work.loads == 1 and loops and not work.has_totals else 32
+    each = 16 if work.loads > 2 else 64 if work.loads == 1 and loops and not work.has_totals else 32
     return Tile(1, width, min(16, max(1, width // (WARP * each))), loops=loops)
 
 
@@ -100,6 +108,6 @@ def programs(work: Work, batches: int, processors: int) -> int:
     return max(1, min(wanted // batches, -(-rows // max(chosen.rows, FEWEST_ROWS))))
 
 
-def stages(tile_bytes: int) -> int:
-    """How many tiles' loads can be in flight at once."""
-    return min(STAGES, 1 + SHARED_BYTES // max(1, tile_bytes))
+def stages(tile_bytes: int, device: Device) -> int:
+    """How many tiles' loads can be in flight at once. They wait in shared memory, which has other uses too."""
+    return min(STAGES, 1 + device.shared_bytes * 2 // 3 // max(1, tile_bytes))

@@ -111,6 +111,7 @@ _TWINS: dict[str, _Function] = {
     "add_scaled": _add_scaled,
     "binary_exponent": lambda x: torch.frexp(x)[1].to(x.dtype),
     "conj": torch.conj_physical,
+    "div_by_number": torch.div,
     "fast_sin": torch.sin,
     # torch.floor_divide has no derivative, which the second derivative of a remainder would ask for.
     "floor_divide": partial(torch.div, rounding_mode="floor"),

@@ -27,6 +27,7 @@ from ..planning.launches import Launches
 from ..planning.layout import VECTOR_BYTES
 from ..planning.operands import Buffer, Place
 from ..planning.plan import Plan, backend
+from ..planning.row_layout import Device
 from ..schedules import pointwise
 from ..schedules.access import Operand
 from ..shapes import strides
@@ -226,7 +227,7 @@ class _Group:
             else Buffer(plan.metas[at], Place(plan.positions[at]))
             for (index, result), at in zip(call.metas().items(), self.targets, strict=True)
         }
-        (launch,) = Launches(self.op.name, call, places, targets, 0).launches
+        (launch,) = Launches(self.op.name, call, places, targets, 0, Device()).launches
         return launch
 
 

@@ -17,9 +17,9 @@ from . import out_arguments
 from .call import Call, Load, Scalar
 from .launches import Launches
 from .operands import Buffer, Place
+from .row_layout import Device
 
 Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
-_INTERPRETED = 4  # the multiprocessors that the interpreter is taken to have
 
 
 class Executable:
@@ -47,10 +47,8 @@ class Executable:
             **{index: Buffer(fresh[index], Place(i)) for i, index in enumerate(fresh, addresses)},
         }
         addresses += len(fresh)
-        processors = (
-            _INTERPRETED if gpu is None else torch.cuda.get_device_properties(gpu).multi_processor_count
-        )
-        planned = Launches(name, call, inputs, targets, addresses, processors, overwrites=bool(outs))
+        device = Device() if gpu is None else Device.of(gpu)
+        planned = Launches(name, call, inputs, targets, addresses, device, overwrites=bool(outs))
         launches, scratch = planned.launches, planned.memory.scratch
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]

@@ -20,10 +20,10 @@ from .row_spaces import Setting, Space
 
 
 def planned(
-    name: str, group: Group, others: Sequence[Job], memory: Memory, processors: int
+    name: str, group: Group, others: Sequence[Job], memory: Memory, device: row_layout.Device
 ) -> tuple[Launch, list[Job]]:
     """Returns the launch, and the jobs that add up its partial sums. `others` are the jobs that come later."""
-    return _Planner(group, others, memory).launch(name, processors)
+    return _Planner(group, others, memory).launch(name, device)
 
 
 class _Planner:
@@ -63,15 +63,17 @@ class _Planner:
         needs = [layout.index_type(space.first.shape, space.tensors()) for space in self._spaces]
         self._index = "i64" if "i64" in needs else "i32"
 
-    def launch(self, name: str, processors: int) -> tuple[Launch, list[Job]]:
+    def launch(self, name: str, device: row_layout.Device) -> tuple[Launch, list[Job]]:
         work, index, tile = self._work, self._index, row_layout.tile(self._work)
-        setting = Setting(work, self._batch, index, [jobs[0].target for jobs in self._held])
+        setting = Setting(work, device, self._batch, index, [jobs[0].target for jobs in self._held])
         spaces, written = zip(*(space.laid_out(setting) for space in self._spaces), strict=True)
         outputs = {job: operand for each in written for job, operand in each.items()}
         batches = work.rows // self._batch
-        programs = row_layout.programs(work, batches, processors)
+        programs = row_layout.programs(work, batches, device.processors)
         stages = (
-            row_layout.stages(sum(space.loaded_bytes(work) for space in self._spaces)) if tile.loops else 0
+            row_layout.stages(sum(space.loaded_bytes(work) for space in self._spaces), device)
+            if tile.loops
+            else 0
         )
         totals = [self._total(job, programs, spaces) for job in self._totals]
         arguments = (
@@ -111,7 +113,7 @@ class _Planner:
     def _in_passes(self) -> list[list[Job]]:
         """Puts each job in the first pass that has its statistics.
 
-        A store waits for its space's last pass, as Triton merges no loads across a store.
+        Stores and totals wait for their space's last pass, as Triton merges no loads across a store.
         """
         levels: dict[Job, int] = {}
         finished: dict[str, int] = {}
@@ -122,7 +124,7 @@ class _Planner:
             finished[job.target] = max(levels[job], finished.get(job.target, 0))
         levels |= {
             job: max(map(levels.__getitem__, self._space_of[job].positions))
-            for job in self._with_role(Role.STORE)
+            for job in self._with_role(Role.STORE) + self._totals
         }
         places = {job: (level, self._position(job)) for job, level in levels.items()}
         return [[job for job in places if places[job] == place] for place in sorted(set(places.values()))]

@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     """What all the spaces of a launch share."""
 
     work: row_layout.Work
+    device: row_layout.Device
     batch: int  # the rows of one batch
     index: str  # the dtype of all indices
     statistics: Sequence[str]  # the name of each value that the launch holds, other than steady inputs
@@ -147,7 +148,7 @@ class Space:
             COLUMN_UNIT=column_unit,
             ROW_UNIT=row_unit,
             GROUP=1 if tile.rows > 1 else 8 if is_long and column_unit == 1 else column_unit,
-            STAGES=row_layout.stages(self.loaded_bytes(work)) if is_streamed else 0,
+            STAGES=row_layout.stages(self.loaded_bytes(work), setting.device) if is_streamed else 0,
         ), written
 
     def _arguments(self, setting: Setting, accesses: dict[Buffer, Access]) -> tuple[Any, tuple[Operand, ...]]:
@@ -172,7 +173,9 @@ class Space:
 
     def _is_steady(self, tensor: Strided, work: row_layout.Work) -> bool:
         by_row, by_column = self.varies(tensor)
-        if work.loads > 2 and by_column and not row_layout.HEAVY_STEADY:
+        if (
+            work.loads > 2 and by_column and row_layout.tile(work).rows == 1
+        ):  # there are no registers to spare
             return False
         return not by_row if row_layout.tile(work).loops else self.is_streamed(work) and not by_column
 
