@@ -6,6 +6,8 @@ in memory anyway, so it reads one tensor where it would read two, and neither ad
 
 from __future__ import annotations
 
+from functools import partial
+
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, Node, device_nodes, reachable, rewritten
 from ..ir.program import Kernel
@@ -26,12 +28,14 @@ def substituted(builder: Builder, forward: Kernel, backward: Kernel) -> tuple[Ke
         saved[index] = builder.graph.node(Code.PARAMETER, value=f"_result{index}", bounds=result.type.bounds)
         builder.names.hints[saved[index]] = builder.names.of(value) or result.name
         loaded = builder.convert(builder.load(saved[index]), result.type)
-        new = rewritten(
-            builder.graph, backward.values, lambda n, _, old=value, new=loaded: new if n is old else None
-        )
+        new = rewritten(builder.graph, backward.values, partial(_replacing, value, loaded))
         builder.names.follow(new)
         backward = backward.rewritten(new)
     return backward, saved
+
+
+def _replacing(old: Node, new: Node, node: Node, _: list[Node]) -> Node | None:
+    return new if node is old else None
 
 
 def _spares_loads(value: Node, backward: Kernel) -> bool:

@@ -287,7 +287,10 @@ class _Writer:
             texts = map(speller.text, terms)
             if given.role is Role.DTYPE:
                 return next(texts)
-            record = "incoming" if given.node in self.optional_grads else given.role.name.title()
+            source = given.node
+            while source and source.value is functions.VIEW_OF:
+                source = source.args[0]
+            record = "incoming" if source in self.optional_grads else given.role.name.title()
             return speller.call("", record, *texts)
 
         return self._either(cases, spelled)

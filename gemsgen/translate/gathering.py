@@ -150,13 +150,8 @@ class _Gather:
             builder.step("where", hit, builder.tensor(builder.convert(source, type), type), filler), type
         )
         picked = reductions.reduced(builder, builder.tensor(terms, type), "amax", along)
-        for each, name in (
-            (hit.device, "is_hit"),
-            (terms, "candidates"),
-            (type, "candidates"),
-            (picked.device, "picked"),
-        ):
-            builder.names.hints.setdefault(each, name)
+        named = {hit.device: "is_hit", terms: "candidates", type: "candidates", picked.device: "picked"}
+        builder.names.hints.update({node: name for node, name in named.items() if node})
         shape = host.call(functions.SHAPE, self.index.type, bounds=INTEGER)
         view = host.call(view_function("reshape"), picked.type, shape)
         return builder.convert(view_pushdown.viewed(builder, picked, view, True, False), node.compute)

@@ -61,6 +61,7 @@ def parts(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, No
     layout, found = _split(builder, device, type)
     for index, part in enumerate(found):
         view = builder.host.call(view_function("piece"), type, layout, builder.host.constant(index))
+        builder.types.tensors.add(view)
         for piece, own, cuts in parts(builder, part, view):
             yield piece, own, (_part(builder, layout, type, index), *cuts)
 
