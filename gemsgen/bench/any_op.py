@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from ..validate.cases import Shapes, working_arguments, working_shapes
+from ..validate.case import Shapes, tensor_names
 from ..validate.eager_formula import Broken
 from ..validate.oracle import Oracle
 from ..validate.samples import FLOATS, View, dense
+from ..validate.search import working_arguments, working_shapes
 from . import peers
 from .cases import FORWARD, HOST, HOST_TRAINING, LAYOUTS, SUMS, SURVEY, TRAINING, Case, Input
 
@@ -48,7 +49,7 @@ def _calls(
 ) -> Iterator[tuple[str, tuple[Any, ...], Sequence[torch.Tensor]]]:
     """Each layout that the op takes, the arguments for it, and the results of a small call like it."""
     op, base = oracle.op, working_arguments(oracle)
-    names = [name for name, value in base.items() if isinstance(value, torch.dtype)]
+    names = tensor_names(op, base)
 
     def arguments(views: Mapping[str, View]) -> tuple[Any, ...]:
         return tuple(

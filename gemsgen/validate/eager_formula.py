@@ -10,7 +10,7 @@ import ast
 import builtins
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import Any
@@ -23,7 +23,9 @@ from ..package.manifest import Entry
 from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
+from . import eager_reductions
 from .eager_functions import EXTRAS, PRIMITIVES, common_dtype, default_dtype, taking_scalars
+from .eager_reductions import CASTING, Reduction, compares, reduction_of
 
 # fmt: off
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -127,16 +129,23 @@ def accepts(op: Entry, dtype: torch.dtype) -> bool:
 
 
 class EagerFormulas:
-    def __init__(self, ops: Mapping[str, Entry], least: torch.dtype) -> None:
+    def __init__(self, ops: Mapping[str, Entry], least: torch.dtype, rounded: Container[int] = ()) -> None:
+        """`rounded` has the positions in `steps` of those to round, although no cast says so."""
         self._ops = {name: op for op in ops.values() for name in (op.name, *op.aliases)}
         self._least = least
         self._needs_values = False  # whether the values of `real` are used, and not only its dtype and layout
         self.rounded_to: set[torch.dtype] = set()  # the dtypes of the casts that have been run
+        self.reductions: list[Reduction] = []  # those that have been run
+        self.steps: list[Twin] = []  # the tensors that have been computed
+        self._rounded = rounded
+        self._device: torch.device | None = None
 
     def twins(
         self, arguments: Mapping[str, Any], dtypes: Mapping[str, torch.dtype] | None = None
     ) -> dict[str, Any]:
         """Makes each tensor a Twin. `dtypes` gives the real dtypes of tensors that are already widened."""
+        devices = (value.device for value in arguments.values() if isinstance(value, torch.Tensor))
+        self._device = max(devices, key=lambda device: device.type != "cpu", default=None)
         return {
             name: Twin(value.to((dtypes or {}).get(name, value.dtype)), widen(value, self._least))
             if isinstance(value, torch.Tensor)
@@ -185,12 +194,20 @@ class EagerFormulas:
         if not names:
             return self._results(op, scope)
         detached = {name: Twin(scope[name].real, scope[name].wide.detach()) for name in names}
+        before = len(self.reductions)
         result = self._run(op, op.formula, {**scope, **detached})
+        # A `grad` is written for one term of the op's first reduction.
+        first = next(iter(self.reductions[before:]), Reduction((), ()))
 
         def backward(grad: torch.Tensor) -> Iterator[torch.Tensor]:
-            known = {**scope, "grad": Twin(grad, grad), "result": result}
+            grad, restored = (
+                first.restored(grad),
+                Twin(first.restored(result.real), first.restored(result.wide)),
+            )
+            known = {**scope, "grad": Twin(grad, grad), "result": restored}
+            ones = torch.ones_like(grad) * grad.new_ones(first.shape)
             for name in names:
-                yield _wide(self._run(op, op.grad[name], known)) * torch.ones_like(grad)
+                yield _wide(self._run(op, op.grad[name], known)) * ones
 
         return (
             Twin(result.real, _Spelled.apply(backward, result.wide, *(scope[name].wide for name in names))),
@@ -276,6 +293,8 @@ class EagerFormulas:
                 return value[inner(key)]
             case ast.Attribute(value=operand, attr="T" | "mT" as name):
                 return self._both(operator.attrgetter(name), [inner(operand)], {})
+            case ast.Attribute(value=operand, attr="values" | "indices" as name):
+                return inner(operand)[name == "indices"]
             case ast.Attribute(value=operand, attr=name):
                 return _attribute(_real(inner(operand)), name)
             case ast.UnaryOp(op=symbol, operand=operand):
@@ -317,20 +336,14 @@ class EagerFormulas:
             if name in _CASTS:
                 owner = _as_twin(owner)
                 dtype = getattr(owner.real, name)(*map(_real, args[1:]), **keywords).dtype
-                self.rounded_to.add(dtype)
-                return self._to(owner, dtype, rounded=True)
+                return self._cast(owner, dtype)
             if name == "view" and isinstance(dtype := [*args, *keywords.values()][-1], torch.dtype):
                 self.rounded_to.add(owner.real.dtype)
                 bits = owner.wide.detach().to(owner.real.dtype).view(dtype)
                 return Twin(owner.real.view(dtype), widen(bits, self._least))
             if name in _ONLY_METHODS and isinstance(owner, Twin):
                 return self._both(getattr(torch.Tensor, _ONLY_METHODS[name]), args, keywords)
-        function = EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
-        function = function or getattr(torch.special, name.removeprefix("special_"), None)
-        if owner is _PRIMS:
-            function = PRIMITIVES.get(name, function)
-        if name in ("sigmoid", "tanh"):  # the versions in F take no keywords
-            function = getattr(torch, name)
+        function = _function(owner, name, _real(tuple(args)), keywords)
         python = owner is None and not any(isinstance(arg, Twin) for arg in args)
         if python and hasattr(builtins, name):
             return getattr(builtins, name)(*args, **keywords)
@@ -342,12 +355,36 @@ class EagerFormulas:
             return results if len(results) > 1 else results[0]
         function = (python and getattr(math, name, None)) or function
         assert function is not None
-        return self._both(partial(taking_scalars, function), args, keywords)
+        if name == "arange":
+            made = self._both(torch.arange, args, {**keywords, "device": self._device, "dtype": None})
+            return self._cast(made, keywords["dtype"]) if keywords.get("dtype") else made
+        if name in CASTING:
+            args, keywords = self._cast_first(args, keywords)
+        result = self._both(partial(taking_scalars, function), args, keywords)
+        if function is not EXTRAS.get(name) or name not in ("max", "min"):
+            found = reduction_of(name, _real(tuple(args)), {key: _real(v) for key, v in keywords.items()})
+            self.reductions += [found] if found else []
+        return result
+
+    def _cast(self, value: Twin, dtype: torch.dtype) -> Twin:
+        self.rounded_to.add(dtype)
+        return self._to(value, dtype, rounded=True)
+
+    def _cast_first(self, args: list[Any], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Turns the `dtype` of a reduction into a cast of its input. An integer one stays for the total."""
+        dtype = next((each for each in (*args, *keywords.values()) if isinstance(each, torch.dtype)), None)
+
+        def cast(value: Any) -> Any:
+            return self._cast(value, dtype) if dtype and isinstance(value, Twin) else value
+
+        if dtype is None or dtype.is_floating_point:
+            args = [arg for arg in args if not isinstance(arg, torch.dtype)]
+            keywords = {key: value for key, value in keywords.items() if key != "dtype"}
+        return list(map(cast, args)), {key: cast(value) for key, value in keywords.items()}
 
     def _tensor(self, data: Any, dtype: Any = None, device: Any = None) -> Twin:
         dtype = dtype or common_dtype(_real(data))
-        self.rounded_to.add(dtype)
-        return self._to(_as_twin(data, device), dtype, rounded=True)
+        return self._cast(_as_twin(data, device), dtype)
 
     def _stored(self, target: Any, value: Any, any_cast: bool) -> Any:
         if not isinstance(target, Twin):
@@ -368,7 +405,25 @@ class EagerFormulas:
             wides = list(map(unvectorized, wides))
         with default_dtype(self._least):
             wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
-        return tuple(map(Twin, real, wide)) if isinstance(real, tuple) else Twin(real, wide)
+        return tuple(map(self._step, real, wide)) if isinstance(real, tuple) else self._step(real, wide)
+
+    def _step(self, real: torch.Tensor, wide: torch.Tensor) -> Twin:
+        step = Twin(real, wide)
+        self.steps.append(self._cast(step, real.dtype) if len(self.steps) in self._rounded else step)
+        return self.steps[-1]
+
+
+def _function(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """The function of eager PyTorch that a call names, or None if there is none."""
+    if owner is torch.linalg:
+        return getattr(torch.linalg, name)
+    if name in ("max", "min") and owner is not None and not compares(args, keywords):
+        return getattr(torch, name)
+    if name in ("sigmoid", "tanh") or (name.endswith("softmax") and len(args) > 2 and owner is not F):
+        return getattr(torch, name)  # the versions in F have other parameters
+    own = (PRIMITIVES | eager_reductions.PRIMITIVES).get(name) if owner is _PRIMS else None
+    function = own or EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
+    return function or getattr(torch.special, name.removeprefix("special_"), None)
 
 
 @cache

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from ..spec.op_spec import Tolerance
 from . import samples
-from .cases import Case
+from .case import Case
 from .eager_formula import result_names, widen
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial
@@ -54,33 +53,25 @@ class GradientOracle(Oracle):
         dtypes = {name: arguments[name].dtype for name in self.names}
         return _pulled_back(lambda own: self._forward.widened(own, least, dtypes), wide, self.names)
 
-    def _unsampled_errors(self, arguments: Arguments, exact: Results) -> list[list[torch.Tensor]]:
-        """Adds the effect of changing the last bit of each term of a broadcast tensor's gradient.
-
-        The terms of a sum share one incoming gradient, so moving that cannot move them apart.
-        """
-        found = super()._unsampled_errors(arguments, exact)
-        tensors = {
-            p.name: arguments[p.name] for p in self.op.parameters if torch.is_tensor(arguments[p.name])
-        }
-        if self.op.summed:
-            with suppress(Exception):  # the tensors of a formula with views need not broadcast together
-                expanded = dict(zip(tensors, torch.broadcast_tensors(*tensors.values()), strict=True))
-                terms = self.widened({**arguments, **expanded}, torch.float64)
-                found.append(list(map(_last_bits, terms, (arguments[name] for name in self.names))))
-        return found
-
-
-def _last_bits(terms: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """The usual size of the rounding errors in the terms of a tensor's gradient, taken together."""
-    eps = torch.finfo(torch.promote_types(tensor.dtype, torch.float32)).eps
-    return terms.square().sum_to_size(tensor.shape).sqrt().nan_to_num(0, 0) * eps / 2
+    def reading_results(self, arguments: Arguments) -> Iterator[Oracle]:
+        return (GradientOracle(each, self.names) for each in self._forward.reading_results(arguments))
 
 
 class GradientTrial(Trial):
     def __init__(self, ops: ModuleType, oracle: GradientOracle, device: torch.device) -> None:
         super().__init__(ops, oracle, device)
         self._names = oracle.names
+
+    def wrong_elements(
+        self, arguments: Arguments, index: int, got: torch.Tensor, eager: torch.Tensor
+    ) -> torch.Tensor:
+        """The backward pass of an op with a reduction can read a result in place of recomputing it."""
+        wrong = super().wrong_elements(arguments, index, got, eager)
+        for other in self._oracle.reading_results(arguments) if self._op.summed and wrong.any() else ():
+            trial = Trial(self._ops, other, self._device)
+            if not trial.wrong_elements(arguments, index, got, other.expected(arguments)[index]).any():
+                return torch.zeros_like(wrong)
+        return wrong
 
     def _subject(self, index: int) -> str:
         return f"the gradient of {self._names[index]}"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import pkgutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,20 +15,24 @@ import torch
 from ..errors import GemsgenError
 from ..package.manifest import Entry
 from ..spec.signature import REQUIRED
-from . import samples
-from .eager_formula import REMAINDERS, EagerFormulas, as_tensor, unvectorized, widen
+from . import compare, samples
+from .eager_formula import REMAINDERS, EagerFormulas, Twin, as_tensor, unvectorized, widen
 from .eager_functions import default_dtype
+from .eager_reductions import Reduction
+from .roundoff import Roundoff
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]
 _JITTERS = (2**-10,) * 10 + (2**-5,) * 6  # the relative amounts by which `noise` moves the inputs
+_REROUNDINGS = 8  # for each seed
 
 
 class Oracle:
     is_gradient = False
 
-    def __init__(self, op: Entry, ops: Mapping[str, Entry]) -> None:
-        self.op, self.ops = op, ops
+    def __init__(self, op: Entry, ops: Mapping[str, Entry], rounded: frozenset[int] = frozenset()) -> None:
+        """`rounded` has the numbers of the formula's steps that are rounded, although no cast says so."""
+        self.op, self.ops, self._rounded = op, ops, rounded
         self._reference = _resolve(op) if op.reference else None
 
     def expected(self, arguments: Arguments) -> Results:
@@ -52,7 +57,7 @@ class Oracle:
         """
         with warnings.catch_warnings(action="ignore"):
             if self._reference is None:
-                formulas = EagerFormulas(self.ops, least)
+                formulas = EagerFormulas(self.ops, least, self._rounded)
                 return tuple(twin.wide for twin in formulas.apply(self.op, formulas.twins(arguments, dtypes)))
             with default_dtype(least):
                 return self._call_reference(
@@ -79,6 +84,8 @@ class Oracle:
         in any order (a CPU adds in float64), and a gradient can be written in several ways, so for those the
         error is at least the effect of changing each input's last bit. Nothing is wider than float64, so its
         error is float32's scaled down, and doubled because there the reference errs as well.
+
+        For a formula with a reduction, the error is also at least that of the results of `rerounded`.
         """
         generator = torch.Generator().manual_seed(seed)
 
@@ -110,13 +117,17 @@ class Oracle:
 
         here = self.widened(arguments, torch.float64)
         rounds = [[torch.zeros_like(each, dtype=torch.float64) for each in here]]
-        for integers in (True, False):
+        for integers in (False,) if self.op.summed else (True, False):
             # The op may need its integers as they are, or refuse even the other floats, as lerp can.
             with suppress(Exception):
                 rounds = [errors(share, integers) for share in _JITTERS]
                 break
         rounds += self._unsampled_errors(arguments, here)
+        if self.op.summed:
+            rounds += [list(map(_distance, each, here)) for each in self.rerounded(arguments, seed)]
         worst = [torch.stack(each).amax(0) for each in zip(*rounds, strict=True)]
+        if self.op.summed:
+            return tuple(worst)
         # A value close to halfway can go either way at a cast that the formula spells out.
         formulas = EagerFormulas(self.ops, torch.float64)
         if self._reference is None:
@@ -131,6 +142,43 @@ class Oracle:
                     error + torch.finfo(dtype).eps * size for error, size in zip(worst, sizes, strict=True)
                 ]
         return tuple(worst)
+
+    def rerounded(self, arguments: Arguments, seed: int) -> Iterator[Results]:
+        """Yields results that are as right as eager's, with the errors that `roundoff.py` describes."""
+        is_cheap = not self.is_gradient and all(each.itemsize <= 2 for each in self.expected(arguments))
+        for index in range(_REROUNDINGS):
+            with Roundoff(seed * _REROUNDINGS + index, is_cheap):
+                results = self.widened(arguments, torch.float32)
+            yield results
+
+    def reductions(self, arguments: Arguments) -> list[Reduction]:
+        """The reductions that the formula makes in this call, in order."""
+        return self._walked(arguments)[0].reductions
+
+    def reading_results(self, arguments: Arguments) -> Iterator[Oracle]:
+        """Yields oracles in which the formula goes on from some of its results as they were stored."""
+        if self._reference is not None or self.op.outputs + len(self.op.mutates) < 2:
+            return
+        formulas, results = self._walked(arguments)
+
+        def are_alike(a: Twin, b: Twin) -> bool:
+            alike = (a.real.dtype, a.wide.shape) == (b.real.dtype, b.wide.shape)
+            return alike and bool(compare.same(a.wide, b.wide).all())
+
+        stored = dict.fromkeys(
+            frozenset(index for index, step in enumerate(formulas.steps) if are_alike(step, result))
+            for result in results
+            if result.real.dtype != result.wide.dtype
+        )
+        for count in range(1, len(stored) + 1):
+            for some in itertools.combinations(filter(None, stored), count):
+                yield Oracle(self.op, self.ops, frozenset().union(*some))
+
+    def _walked(self, arguments: Arguments) -> tuple[EagerFormulas, tuple[Twin, ...]]:
+        formulas = EagerFormulas(self.ops, torch.float32)
+        own = {p.name: arguments[p.name] for p in self.op.parameters}
+        with warnings.catch_warnings(action="ignore"):
+            return formulas, formulas.apply(self.op, formulas.twins(own))
 
     def _unsampled_errors(self, arguments: Arguments, exact: Results) -> list[list[torch.Tensor]]:
         """Returns errors that eager makes too, but that moving the tensors' values does not bring out.

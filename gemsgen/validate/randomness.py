@@ -14,7 +14,7 @@ from types import ModuleType
 import torch
 
 from . import compare, samples
-from .cases import GRADIENT, Case
+from .case import GRADIENT, Case
 from .eager_formula import widen
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial

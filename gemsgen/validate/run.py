@@ -19,7 +19,8 @@ from ..errors import GemsgenError
 from ..limits import deep_stack
 from ..package import manifest
 from ..package.importing import import_ops, kernels_only
-from .cases import GRADIENT, cases
+from .case import GRADIENT
+from .cases import cases
 from .gradients import check_gradients
 from .oracle import Oracle
 from .randomness import check_random

@@ -36,6 +36,11 @@ def dense(*shape: int, order: tuple[int, ...] | None = None, pitch: int = 0, off
     return View(shape, tuple(strides), offset)
 
 
+def _expanded(shape: tuple[int, ...], dim: int) -> View:
+    strides = dense(*shape).strides
+    return View(shape, tuple(0 if i == dim % len(shape) else each for i, each in enumerate(strides)))
+
+
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 # The op's first tensor takes a layout's first view, its second tensor the next, and so on in a cycle.
@@ -72,6 +77,11 @@ SHAPED: dict[str, Callable[[tuple[int, ...], int], View]] = {
     ),
     "with gaps": lambda shape, _: dense(*shape, pitch=max(shape, default=0) + 8),
 }
+# The same for tensors that are broadcast along one dimension, which is another one for each tensor.
+EXPANDED: dict[str, Callable[[tuple[int, ...], int], View]] = {
+    "with repeated rows": _expanded,
+    "with repeated columns": lambda shape, position: _expanded(shape, position - 1),
+}
 # The layouts for an op that draws random numbers, whose statistics need many elements.
 LARGE: dict[str, tuple[View, ...]] = {
     "large": (dense(64, 128),),
@@ -106,6 +116,13 @@ def kinks(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
     values = special_values(dtype, domain)
     usual = values[(values.double().abs() <= 100) & ((values == 0) | (values.double().abs() >= 1e-4))]
     return usual if len(usual) else values
+
+
+def addable(values: torch.Tensor) -> torch.Tensor:
+    """Leaves out the largest floats, since whether a sum of those overflows depends on its order."""
+    if not values.is_floating_point() or values.dtype is torch.float16:  # that is added in float32
+        return values
+    return values[values.abs() != torch.finfo(values.dtype).max]
 
 
 def random_values(dtype: torch.dtype, domain: Domain, count: int, seed: int) -> torch.Tensor:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from . import compare, samples, true_values
-from .cases import FORMS, Case
+from .case import FORMS, Case
 from .eager_formula import Broken, as_tensor, why_not_in_place
 from .oracle import Arguments, Oracle, Results, call
 
@@ -102,6 +102,10 @@ class Trial:
         if true_values.is_known(self._op, oracle.is_gradient) and wrong.any():
             asked, true = true_values.at(self._op, arguments, wrong, got, eager)
             wrong = asked & judge(lambda: true)
+        # No distance measures an index, an infinity or a NaN, but another rounding can give just that value.
+        for seed in range(compare.NOISE_SEEDS if self._op.summed else 0):
+            for results in oracle.rerounded(arguments, seed) if wrong.any() else ():
+                wrong &= ~compare.same(got, results[index].to(got.device, got.dtype), zero_sign=False)
         return wrong
 
     def _subject(self, index: int) -> str:
@@ -143,7 +147,7 @@ class Trial:
             wrong = self.wrong_elements(arguments, index, got, eager)
             if wrong.any():
                 at = _simplest(wrong, arguments)
-                if shrink and got.numel() > 1:
+                if shrink and got.numel() > 1 and not (self._op.summed and _has_integers(arguments)):
                     self._check_one_element(arguments, got.shape, at)
                 exact = self._oracle.exact(arguments, got.dtype)[index]
                 place = f" at {list(at)}" if got.numel() > 1 else ""
@@ -242,6 +246,11 @@ def _out_for(result: torch.Tensor, form: str) -> torch.Tensor:
         view = samples.dense(*result.shape, order=order, pitch=max(result.shape[:1], default=0) + 3, offset=1)
         dtype = torch.float64 if dtype.is_floating_point else torch.int64
     return samples.laid_out(view, samples.random_values(dtype, None, view.extent, 99), result.device)
+
+
+def _has_integers(arguments: Arguments) -> bool:
+    """Whether an argument may be an index, which would be out of range in a smaller call."""
+    return any(torch.is_tensor(v) and not v.is_floating_point() for v in arguments.values())
 
 
 def _snapshot(arguments: Arguments) -> dict[str, torch.Tensor]:

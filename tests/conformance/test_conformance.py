@@ -11,8 +11,8 @@ from conftest import DEVICE, ROOT
 from gemsgen.cli import main
 from gemsgen.conformance import page, results, run
 from gemsgen.package import manifest
-from gemsgen.validate.cases import working_arguments
 from gemsgen.validate.oracle import Oracle, call
+from gemsgen.validate.search import working_arguments
 
 PACKAGE = ROOT / "generated"
 OPS = manifest.read(PACKAGE).ops

@@ -2,6 +2,7 @@
 
 import tomllib
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gemsgen.bench import layers
 from gemsgen.package import manifest
-from gemsgen.validate.cases import Case, working_arguments, working_shapes
+from gemsgen.validate.case import tensor_names
 from gemsgen.validate.oracle import Oracle, call
+from gemsgen.validate.search import working_case
 
 LAYERS = layers.SPECS.read_text()
 BUILT_IN = manifest.read(ROOT / "generated").ops
@@ -27,10 +29,10 @@ class Subject:
     def __init__(self, package, name):
         self.op, self.function = package.entries[name], getattr(package.ops, name)
         self.oracle = Oracle(self.op, package.entries)
-        usual = working_arguments(self.oracle)
-        self.names = [key for key, value in usual.items() if isinstance(value, torch.dtype)]
-        shapes = working_shapes(self.oracle, usual) or dict.fromkeys(self.names, (3, 4))
-        self.arguments = Case(usual, nonzero=frozenset(self.names), shapes=shapes).build(self.op, DEVICE)
+        usual = working_case(self.oracle)
+        self.names = tensor_names(self.op, usual.arguments)
+        shapes = usual.shapes or dict.fromkeys(self.names, (3, 4))
+        self.arguments = replace(usual, nonzero=frozenset(self.names), shapes=shapes).build(self.op, DEVICE)
         self.tensors = usual = [self.arguments[key] for key in self.names]
         for low in (0.1, 1.1, 3.1):  # NaN would agree with anything
             if all(each.float().isfinite().all() for each in self.ours(*self.tensors)):

@@ -11,9 +11,9 @@ from conftest import ROOT, Package
 from support.ahead_of_time import access_widths, compiled, stack_bytes
 
 from gemsgen.package import manifest
-from gemsgen.validate.cases import working_arguments, working_shapes
 from gemsgen.validate.eager_formula import accepts
 from gemsgen.validate.oracle import Oracle
+from gemsgen.validate.search import working_arguments, working_shapes
 
 NAMES = list(manifest.read(ROOT / "generated").ops)
 NVIDIA = (80, 90, 100)

@@ -1,0 +1,100 @@
+"""Runs eager PyTorch as another correct implementation might: each step rounds a little differently.
+
+The model has three rules, in which `eps` is that of the dtype that the step is computed in.
+
+- A step that rounds is off by up to `2 * eps` of its result. The error depends only on the result's value, so
+  equal values stay equal, and a tie stays a tie. A result that ends in eight zero bits is taken to be exact.
+- A sum of `n` terms can be added in any order. It is off by up to `eps * sqrt(1 + log2(n))` times the length
+  of the vector of its terms and its total, because each level of a tree of additions rounds once. Small whole
+  numbers add up exactly.
+- A function that torch computes in one piece, such as a softmax, is taken apart into its steps. Where torch
+  has no such steps, the function is right for inputs that are off as in the first rule.
+
+The errors then grow or shrink through the rest of the formula as real ones do: through cancellation, and
+through casts, which can go either way for a value close to halfway.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+CHEAP_ERROR = 2**-14  # twice the relative error of the cheaper forms that an op with half results can use
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_EXACT = frozenset(
+    "abs clamp clamp_max clamp_min clone fmax fmin hardtanh masked_fill maximum minimum nan_to_num neg relu"
+    " threshold_backward where".split()
+)
+_TAKEN_APART = frozenset(
+    "_fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _softmax"
+    " _softmax_backward_data native_group_norm_backward native_layer_norm_backward nll_loss_forward"
+    " nll_loss2d_forward".split()
+)
+_IN_ONE_PIECE = frozenset(
+    "binary_cross_entropy binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"
+    " native_group_norm native_layer_norm norm prod smooth_l1_loss std std_mean trace var var_mean".split()
+)
+
+
+class Roundoff(TorchDispatchMode):
+    """Under this mode, torch's steps make the errors of the model. `seed` decides which.
+
+    `is_cheap` adds the error of the cheaper forms to each value that is cast to a half or a float8.
+    """
+
+    def __init__(self, seed: int, is_cheap: bool) -> None:
+        super().__init__()
+        self._generator, self._is_cheap = torch.Generator().manual_seed(seed), is_cheap
+        self._factor = 2 * int(torch.randint(2**61, (), generator=self._generator)) + 1
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the mode imports dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name in _TAKEN_APART and func in decomposition_table and args[0].numel():
+            with self:
+                return decomposition_table[func](*args, **kwargs)
+        if name in _IN_ONE_PIECE:
+            results = func(*(self._moved(arg, even_exact=True) for arg in args), **kwargs)
+            return tuple(map(self._moved, results)) if isinstance(results, tuple) else self._moved(results)
+        if name == "_to_copy" and self._is_cheap and _is_narrow(kwargs.get("dtype")):
+            return func(self._moved(args[0], CHEAP_ERROR), **kwargs)
+        result = func(*args, **kwargs)
+        if name in ("sum", "mean"):
+            return self._reordered(result, args[0], args[1] if args[1:] else None, name == "mean")
+        rounds = torch.Tag.pointwise in func.tags and name not in _EXACT and not name.endswith("_")
+        return self._moved(result) if rounds else result
+
+    def _moved(self, value: Any, share: float | None = None, even_exact: bool = False) -> Any:
+        if not isinstance(value, torch.Tensor) or value.dtype not in _BITS:
+            return value
+        bits = value.abs().view(_BITS[value.dtype]).long()
+        mixed = bits * self._factor
+        unit = ((mixed ^ (mixed >> 29)) * self._factor).to(value.dtype) * 2.0**-63  # from -1 to 1
+        moved = value + value * (unit * (share or 2 * torch.finfo(value.dtype).eps))
+        return torch.where(moved.isfinite() & (value != 0) & ((bits & 255 != 0) | even_exact), moved, value)
+
+    def _reordered(
+        self, total: torch.Tensor, terms: torch.Tensor, dims: Sequence[int] | None, is_mean: bool
+    ) -> torch.Tensor:
+        if total.dtype not in _BITS or terms.numel() <= total.numel() or not terms.numel():
+            return total
+        count, eps, terms = terms.numel() // total.numel(), torch.finfo(total.dtype).eps, terms.double()
+        length = torch.linalg.vector_norm(terms, 2, dims or None).reshape(total.shape)
+        is_whole = (terms.frac().abs().sum(dims).reshape(total.shape) == 0) & (length * count**0.5 < 1 / eps)
+        size = torch.hypot(length / (count if is_mean else 1), total.double())
+        unit = 2 * torch.rand(total.shape, generator=self._generator, device="cpu").to(total.device) - 1
+        moved = (total + unit * size * eps * math.sqrt(1 + math.log2(count))).to(total.dtype)
+        exact = self._moved(total) if is_mean else total
+        return torch.where(is_whole | ~moved.isfinite(), exact, moved)
+
+
+def _is_narrow(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize <= 2

@@ -1,0 +1,203 @@
+"""Finds the dtypes, shapes and index ranges of a natural call of an op with a reduction.
+
+Each parameter has a list of guesses, in an order that its name suggests. Eager decides which of them work.
+"""
+
+from __future__ import annotations
+
+import ast
+import heapq
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..package.manifest import Entry
+from ..spec.signature import Parameter
+from .case import Case, tensor_names
+from .eager_formula import accepts
+from .options import names_sizes, scalars
+from .oracle import Oracle
+from .row_values import Indices
+from .samples import DTYPES
+
+Shape = tuple[int, ...]
+
+_MAX_PROBES = 3000
+# The sizes in a shape differ, so that a size says which dimension it stands for.
+FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48), (3, 256), (48,), (12, 12), (2, 1024))
+_WEIGHT = re.compile(r"weight|bias|gamma|beta|^[wb]\d?$")
+_INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
+_INDEXING = re.compile(r"\b(gather|one_hot|nll_loss|cross_entropy)\b")
+_FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
+
+
+def natural_case(oracle: Oracle) -> Case | None:
+    """A call that eager accepts, in which a weight is a vector and an index is an int64."""
+    if oracle not in _FOUND:
+        op = oracle.op
+        present = [p for p in op.parameters if p.can_be_tensor]
+        guesses = {p.name: _dtypes(oracle, p) if p in present else scalars(op, p) for p in op.parameters}
+        # Eager may refuse tensors where the op takes either, or take only some of the optional ones.
+        fewer = guesses | {p.name: scalars(op, p) + guesses[p.name] for p in present}
+        firsts = [op.shapes.get(present[0].name, max(op.shapes.values(), key=math.prod))] if op.shapes else []
+        if not firsts and re.search(
+            "cross_entropy|nll_loss", op.name + op.formula
+        ):  # these reduce dimension 1
+            firsts = sorted(FIRST_SHAPES, key=lambda shape: len(shape) != 2)
+        searches = (search(oracle, each, firsts or FIRST_SHAPES, _MAX_PROBES) for each in (guesses, fewer))
+        _FOUND[oracle] = next(filter(None, searches), None)
+    return _FOUND[oracle]
+
+
+def search(
+    oracle: Oracle, guesses: Mapping[str, Sequence[Any]], firsts: Sequence[Shape], probes: int
+) -> Case | None:
+    """Tries combinations of arguments and shapes, the likeliest first. `firsts` suit the first tensor."""
+    op, inflated = oracle.op, None
+    lists = {first: [_choices(op, p, guesses[p.name], first) for p in op.parameters] for first in firsts}
+    orders = [_by_rank(lists[first], 5 * place) for place, first in enumerate(firsts)]
+    for _, chosen in itertools.islice(heapq.merge(*orders, key=lambda pair: pair[0]), probes):
+        named = dict(zip((p.name for p in op.parameters), chosen, strict=True))
+        shapes = {name: shape for name, (_, shape) in named.items() if shape is not None}
+        case = Case({name: value for name, (value, _) in named.items()}, shapes=shapes)
+        if shapes and (results := _results(oracle, _with_zeros(op, case))):
+            if not _is_inflated(results, shapes):
+                return with_indices(oracle, case)
+            inflated = inflated or case
+    return inflated and with_indices(oracle, inflated)
+
+
+def takes_any_layout(oracle: Oracle, case: Case) -> bool:
+    """Whether the tensors can also all have one shape, as they do in the standard layouts."""
+    if oracle.op.shapes or case.indices:
+        return False
+    plain = Case(case.arguments, nonzero=frozenset(case.arguments))
+    shapes = {"": next(filter(torch.is_tensor, plain.build(oracle.op, torch.device("cpu")).values())).shape}
+    return bool(results := _results(oracle, plain)) and not _is_inflated(results, shapes)
+
+
+def with_indices(oracle: Oracle, case: Case) -> Case | None:
+    """The case with the range of each tensor that holds indices, or None if eager rejects it for any index.
+
+    A tensor holds indices if eager refuses a large value in it. Their count is one of the sizes in the call.
+    """
+    op, zeros = oracle.op, _with_zeros(oracle.op, case)
+    if not _results(oracle, zeros):
+        return None
+    sizes = [size for shape in (case.shapes or {}).values() for size in shape]
+    given = [value for value in case.arguments.values() if type(value) is int]
+    numbers = {*given, *_integers(op), -100}
+    counts = sorted({1, *sizes, *(abs(number) for number in numbers)} - {0}, reverse=True)
+
+    def takes(name: str, *values: int) -> bool:
+        built = zeros.build(op, torch.device("cpu"))
+        try:
+            for value in values:
+                oracle.expected({**built, name: torch.full_like(built[name], value)})
+        except Exception:
+            return False
+        return True
+
+    found = {}
+    for name in (name for name in zeros.indices if _has_indexing(oracle) and not takes(name, 2**30 + 1)):
+        count = next(n for n in counts if takes(name, n - 1, n // 2))
+        ignored = (n for n in sorted(numbers) if (n in given or n < 0) and takes(name, n))
+        found[name] = Indices(count, tuple(ignored))
+    return replace(case, indices=found)
+
+
+def _with_zeros(op: Entry, case: Case) -> Case:
+    """The case with 0 in each tensor that may hold indices."""
+    names = (name for name in tensor_names(op, case.arguments) if case.arguments[name] is torch.int64)
+    return replace(case, indices=dict.fromkeys(names, Indices(1)))
+
+
+def _results(oracle: Oracle, case: Case) -> Sequence[torch.Tensor]:
+    with suppress(Exception):
+        return oracle.expected(case.build(oracle.op, torch.device("cpu")))
+    return ()
+
+
+def _is_inflated(results: Sequence[torch.Tensor], shapes: Mapping[str, Sequence[int]]) -> bool:
+    """Whether a result is far larger than any input, as when `w[:, None]` meets a matrix for `w`."""
+    return max(each.numel() for each in results) > 3 * max(map(math.prod, shapes.values()))
+
+
+def _has_indexing(oracle: Oracle) -> bool:
+    """Whether the formula takes indices, itself or through the ops that it calls."""
+    formulas = [oracle.op.formula]
+    for formula in formulas:
+        called = (oracle.ops[name].formula for name in re.findall(r"(\w+)\(", formula) if name in oracle.ops)
+        formulas += [each for each in dict.fromkeys(called) if each not in formulas]
+    return any(map(_INDEXING.search, formulas))
+
+
+def _integers(op: Entry) -> Iterator[int]:
+    """The whole numbers in the formula, each with both signs."""
+    for node in ast.walk(ast.parse(op.formula)):
+        if isinstance(node, ast.Constant) and type(node.value) is int and node.value < 2**20:
+            yield from (node.value, -node.value)
+
+
+def _dtypes(oracle: Oracle, parameter: Parameter) -> list[torch.dtype]:
+    usual = next((dtype for dtype in DTYPES if accepts(oracle.op, dtype)), torch.float32)
+    if not _has_indexing(oracle):
+        kinds = [usual, torch.bool, torch.int64]
+    else:
+        kinds = [usual, torch.int64, torch.bool]
+        kinds.insert(0, torch.int64 if _INDEX.search(parameter.name) else usual)
+    return list(dict.fromkeys([torch.bool, *kinds] if "mask" in parameter.name else kinds))
+
+
+def _choices(
+    op: Entry, parameter: Parameter, values: Sequence[Any], first: Shape
+) -> list[tuple[Any, Shape | None]]:
+    """The pairs of an argument and a shape to try, the likeliest first. Only a tensor has a shape."""
+    if not parameter.can_be_tensor:
+        sizes = [first[-1:], first[-2:], first] if names_sizes(parameter) and values in ([], [None]) else []
+        return [(value, None) for value in (*sizes, *values)]
+    rows = [first[:-1], first[:1] + first[2:], (*first[:-1], 1)]
+    vectors = [first[-1:], first[1:2], first[:1]]
+    half = (first[-1] // 2,) if first else ()
+    if parameter.name in op.shapes or parameter.name == op.target:
+        shapes = [op.shapes.get(parameter.name, first)]
+    elif _WEIGHT.search(parameter.name):
+        shapes = [*vectors, first, first[-2:], *rows, half, ()]
+    else:
+        shapes = [first, *rows, *vectors, first[-2:], first[:-1] + half, half, ()]
+    ranked = [
+        (2 * index + place, (value, shape if isinstance(value, torch.dtype) else None))
+        for index, value in enumerate(values)
+        for place, shape in enumerate(
+            dict.fromkeys(rows + shapes if _is_index(parameter, value, op) else shapes)
+        )
+    ]
+    return list(dict.fromkeys(pair for _, pair in sorted(ranked, key=lambda each: each[0])))
+
+
+def _is_index(parameter: Parameter, value: Any, op: Entry) -> bool:
+    return value is torch.int64 and parameter.name not in (op.target, *op.shapes)
+
+
+def _by_rank(lists: Sequence[Sequence[Any]], cost: int) -> Iterator[tuple[int, list[Any]]]:
+    """Yields each way to take an item from every list with its cost, the cheapest first.
+
+    An item costs the logarithm of its place, so one unlikely guess comes before several second guesses.
+    """
+    start = (0,) * len(lists)
+    heap, seen = [(cost, start)], {start}
+    while heap:
+        total, places = heapq.heappop(heap)
+        yield total, [items[place] for items, place in zip(lists, places, strict=True)]
+        for index, place in enumerate(places):
+            following = (*places[:index], place + 1, *places[index + 1 :])
+            if place + 1 < len(lists[index]) and following not in seen:
+                seen.add(following)
+                heapq.heappush(heap, (cost + sum(each.bit_length() for each in following), following))
