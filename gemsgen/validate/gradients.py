@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -86,6 +88,20 @@ class GradientTrial(Trial):
             raise Fault(f"its backward pass raised {type(error).__name__}: {error}") from error
 
 
+def _differentiated(
+    forward: Oracle, arguments: Arguments, names: Sequence[str]
+) -> tuple[GradientOracle, Results]:
+    """Eager's gradients. Where it has none for some tensors, as for a loss's weight, those are left out."""
+    try:
+        oracle = GradientOracle(forward, names)
+        return oracle, oracle.expected(arguments)
+    except RuntimeError as error:
+        refused = re.search(r"not differentiable with respect to argument '(\w+)'", str(error))
+        if not refused or refused[1] not in names or len(names) == 1:
+            raise
+        return _differentiated(forward, arguments, [name for name in names if name != refused[1]])
+
+
 def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case: Case) -> Outcome:
     arguments = case.build(forward.op, device)
     names = [
@@ -93,7 +109,6 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
     ]
     if not names:
         return Outcome("not compared", case.describe(), "no argument can have a gradient")
-    oracle = GradientOracle(forward, names)
     try:
         for index, result in enumerate(forward.expected(arguments)):
             values = samples.random_values(result.dtype, (-2, 2), result.numel(), 50 + index)
@@ -102,7 +117,7 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         written = result_names(forward.op)
         for index in (i for i, name in enumerate(written) if name and name in written[:i]):
             arguments[f"grad {index}"].zero_()
-        expected = oracle.expected(arguments)
+        oracle, expected = _differentiated(forward, arguments, names)
     except Exception as error:
         return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
     outcome = GradientTrial(ops, oracle, device).judge(case, arguments, expected)
@@ -111,13 +126,17 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         return outcome
 
     def agrees(inputs: Arguments, **changes: Any) -> bool:
-        other = GradientOracle(Oracle(replace(op, **changes), forward.ops), names)
-        return GradientTrial(ops, other, device).check(inputs) is None
+        other = GradientOracle(Oracle(replace(op, **changes), forward.ops), oracle.names)
+        with suppress(Exception):  # the formula may refuse a call that the reference takes
+            return GradientTrial(ops, other, device).check(inputs) is None
+        return False
 
     # A derived gradient has to match autograd on the formula. The reference's gradient is another expression,
     # which saturates and overflows elsewhere, so it only has to agree loosely, as the same function.
     if not agrees(arguments, reference=""):
         return outcome
+    if any(torch.is_tensor(value) and not value.numel() for value in arguments.values()):
+        return Outcome("not compared", case.describe(), "the reference's sum of no terms is not 0")
     if agrees(arguments, tolerance=_SAME_FUNCTION):
         return Outcome("passed", case.describe())
     beside = dict(arguments)

@@ -201,8 +201,10 @@ class Oracle:
         assert self._reference is not None
         updated = {name: samples.copied(arguments[name]) for name in self.op.mutates}
         arguments = {**arguments, **updated}
+        # In F.softmax, another parameter stands before `dtype`.
+        usual = tuple(replace(p, keyword_only=True) if "dtype" in p.types else p for p in self.op.parameters)
         try:
-            results = call(self._reference, self.op, arguments)
+            results = call(self._reference, replace(self.op, parameters=usual), arguments)
         except TypeError:  # torch makes some options keyword-only
             named = tuple(replace(p, keyword_only=p.default is not REQUIRED) for p in self.op.parameters)
             results = call(self._reference, replace(self.op, parameters=named), arguments)

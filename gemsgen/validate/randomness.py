@@ -2,7 +2,7 @@
 
 Each input holds one value throughout, so the elements of a result are draws from one distribution,
 which has to be eager's. The differences between neighbours, and the results mixed with their gradients,
-have to be distributed as eager's too.
+have to be distributed as eager's too. The elements of a row that is reduced count as one draw.
 """
 
 from __future__ import annotations
@@ -74,8 +74,11 @@ def _check(trial: Trial, oracle: Oracle, arguments: Arguments, expected: Results
 
     # Eager's samples are computed in float32 or wider, while ours are rounded to the result's dtype.
     eps = max(torch.finfo(t.dtype).eps for t in (*first, torch.empty(0)) if t.is_floating_point())
+    together = (
+        max((each.length for each in oracle.reductions(arguments)), default=1) if oracle.op.summed else 1
+    )
     for what, got, eager, size in drawn():
-        if not _same_distribution(got, eager, 4 * eps * size) and not is_one_draw(what, got, eager):
+        if not _same_distribution(got, eager, 4 * eps * size, together) and not is_one_draw(what, got, eager):
             raise Fault(
                 f"the distribution of {what} is not eager's: its mean and deviation are {got.mean():.4g}"
                 f" and {got.std():.4g}, not {eager.mean():.4g} and {eager.std():.4g}"
@@ -114,11 +117,14 @@ def _size(tensors: Sequence[torch.Tensor]) -> float:
     return max(tensor.double().abs().nan_to_num(0, 0).max().item() for tensor in tensors)
 
 
-def _same_distribution(a: torch.Tensor, b: torch.Tensor, rounding: float) -> bool:
-    """Kolmogorov and Smirnov's test, where values that differ only by rounding count as equal."""
+def _same_distribution(a: torch.Tensor, b: torch.Tensor, rounding: float, together: int) -> bool:
+    """Kolmogorov and Smirnov's test, where values that differ only by rounding count as equal.
+
+    Each value can depend on others, in groups of `together`.
+    """
     for dim in range(a.ndim):  # numbers that are broadcast have been drawn only once
         if a.shape[dim] > 1 and all((each.diff(dim=dim) == 0).all() for each in (a, b)) and a.max() > a.min():
             a, b = a.narrow(dim, 0, 1), b.narrow(dim, 0, 1)
     a, b = (each.flatten().nan_to_num(1e300, 1e299, -1e299).sort().values for each in (a, b))
-    shift = math.ceil(_SHIFT * math.sqrt(len(a)))
+    shift = math.ceil(_SHIFT * math.sqrt(len(a) * together))
     return bool(((a[:-shift] <= b[shift:] + rounding) & (b[:-shift] <= a[shift:] + rounding)).all())

@@ -6,7 +6,8 @@ The model has three rules, in which `eps` is that of the dtype that the step is 
   equal values stay equal, and a tie stays a tie. A result that ends in eight zero bits is taken to be exact.
 - A sum of `n` terms can be added in any order. It is off by up to `eps * sqrt(1 + log2(n))` times the length
   of the vector of its terms and its total, because each level of a tree of additions rounds once. Small whole
-  numbers add up exactly.
+  numbers add up exactly. A backward pass can multiply first and sum later, so each use of one of its sums
+  has an error of its own.
 - A function that torch computes in one piece, such as a softmax, is taken apart into its steps. Where torch
   has no such steps, the function is right for inputs that are off as in the first rule.
 
@@ -18,7 +19,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
@@ -41,6 +42,12 @@ _IN_ONE_PIECE = frozenset(
 )
 
 
+class _Sum(NamedTuple):
+    total: torch.Tensor
+    bound: torch.Tensor  # of its error
+    result: torch.Tensor  # kept so that no other tensor gets its address
+
+
 class Roundoff(TorchDispatchMode):
     """Under this mode, torch's steps make the errors of the model. `seed` decides which.
 
@@ -51,6 +58,7 @@ class Roundoff(TorchDispatchMode):
         super().__init__()
         self._generator, self._is_cheap = torch.Generator().manual_seed(seed), is_cheap
         self._factor = 2 * int(torch.randint(2**61, (), generator=self._generator)) + 1
+        self._sums: dict[int, _Sum] = {}  # those of the backward pass, by their result's address
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,11 +74,11 @@ class Roundoff(TorchDispatchMode):
             return tuple(map(self._moved, results)) if isinstance(results, tuple) else self._moved(results)
         if name == "_to_copy" and self._is_cheap and _is_narrow(kwargs.get("dtype")):
             return func(self._moved(args[0], CHEAP_ERROR), **kwargs)
-        result = func(*args, **kwargs)
+        is_pointwise = torch.Tag.pointwise in func.tags and not name.endswith("_")
+        result = func(*(map(self._summed_again, args) if is_pointwise else args), **kwargs)
         if name in ("sum", "mean"):
             return self._reordered(result, args[0], args[1] if args[1:] else None, name == "mean")
-        rounds = torch.Tag.pointwise in func.tags and name not in _EXACT and not name.endswith("_")
-        return self._moved(result) if rounds else result
+        return self._moved(result) if is_pointwise and name not in _EXACT else result
 
     def _moved(self, value: Any, share: float | None = None, even_exact: bool = False) -> Any:
         if not isinstance(value, torch.Tensor) or value.dtype not in _BITS:
@@ -90,10 +98,23 @@ class Roundoff(TorchDispatchMode):
         length = torch.linalg.vector_norm(terms, 2, dims or None).reshape(total.shape)
         is_whole = (terms.frac().abs().sum(dims).reshape(total.shape) == 0) & (length * count**0.5 < 1 / eps)
         size = torch.hypot(length / (count if is_mean else 1), total.double())
+        bound = (size * eps * math.sqrt(1 + math.log2(count))).masked_fill(is_whole, 0)
+        total = self._moved(total) if is_mean else total
+        result = self._within(total, bound)
+        if not torch.is_grad_enabled():
+            self._sums[result.data_ptr()] = _Sum(total, bound, result)
+        return result
+
+    def _summed_again(self, value: Any) -> Any:
+        found = self._sums.get(value.data_ptr()) if isinstance(value, torch.Tensor) else None
+        if found is None or value.numel() != found.total.numel():
+            return value
+        return self._within(found.total, found.bound).as_strided(value.shape, value.stride())
+
+    def _within(self, total: torch.Tensor, bound: torch.Tensor) -> torch.Tensor:
         unit = 2 * torch.rand(total.shape, generator=self._generator, device="cpu").to(total.device) - 1
-        moved = (total + unit * size * eps * math.sqrt(1 + math.log2(count))).to(total.dtype)
-        exact = self._moved(total) if is_mean else total
-        return torch.where(is_whole | ~moved.isfinite(), exact, moved)
+        moved = (total + unit * bound).to(total.dtype)
+        return torch.where(moved.isfinite(), moved, total).contiguous()
 
 
 def _is_narrow(dtype: torch.dtype | None) -> bool:

@@ -102,11 +102,23 @@ class Trial:
         if true_values.is_known(self._op, oracle.is_gradient) and wrong.any():
             asked, true = true_values.at(self._op, arguments, wrong, got, eager)
             wrong = asked & judge(lambda: true)
-        # No distance measures an index, an infinity or a NaN, but another rounding can give just that value.
-        for seed in range(compare.NOISE_SEEDS if self._op.summed else 0):
-            for results in oracle.rerounded(arguments, seed) if wrong.any() else ():
-                wrong &= ~compare.same(got, results[index].to(got.device, got.dtype), zero_sign=False)
+        if self._op.summed and wrong.any():
+            wrong &= ~self._is_another_rounding(arguments, index, got)
         return wrong
+
+    def _is_another_rounding(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
+        """Judges what no distance can: an index, an infinity or a NaN is right if another rounding gives it.
+
+        At a pole that another rounding misses, as where a divisor's terms cancel exactly, any value is right.
+        """
+        is_pole = ~self._oracle.exact(arguments, got.dtype)[index].to(got.device).double().isfinite()
+        right = torch.zeros_like(got, dtype=torch.bool)
+        for seed in range(compare.NOISE_SEEDS):
+            for results in self._oracle.rerounded(arguments, seed):
+                other = results[index].to(got.device)
+                right |= compare.same(got, other.to(got.dtype), zero_sign=False)
+                right |= is_pole & other.double().isfinite()
+        return right
 
     def _subject(self, index: int) -> str:
         return "it" if self._op.outputs == 1 else f"output {index}"

@@ -25,7 +25,7 @@ SIGNATURE = (
     "x: Tensor, y: Tensor, n: Tensor, v: Tensor | Scalar, o: Tensor | None, s: float, k: int, flag: bool"
 )
 # Not the functions that eager itself has wrong, which only their true values can judge, nor those that
-# draw, sum or answer. ATen's derivative ops have no function that the validator could call.
+# draw, reduce or answer. ATen's derivative ops have no function that the validator could call.
 _APART = ("_loss", "_backward", "_entropy", "_logits", "dropout", "rrelu", "trace", "equal", "frexp")
 _APART += ("kl_div",)
 # Torch's float64 gradient of the one has a float32 sixth, and the other is always contiguous on a CPU.
@@ -39,7 +39,8 @@ def _built_in(tensors, family):
     for op in library.built_in().values():
         needed = [p for p in op.parameters if p.default is REQUIRED]
         own = next((kind for kind in files if op.origin.path.endswith(files[kind])), "float")
-        usable = not (op.name.endswith(_APART) or true_values.function(op.reference))
+        is_norm = op.origin.path.endswith("norms.toml")
+        usable = not (is_norm or op.name.endswith(_APART) or true_values.function(op.reference))
         if usable and own == family and len(needed) == tensors and all(p.can_be_tensor for p in needed):
             names.add(op.name)
     return sorted(names - {"gcd", "lcm", "where", "masked_fill", "prelu", "nextafter", "clamp", *_QUIRKS})
@@ -51,7 +52,7 @@ def _calls(family, *operands):
 
 # Each capital letter is a hole: F a float tensor, I an integer one, B a bool one, S a scalar, T a test.
 _CASTS = ["F.float()", "F.double()", "F.half()", "F.to(torch.bfloat16)", "F.to(y.dtype)", "F.type_as(x)"]
-_RULES = {
+RULES = {
     "F": [
         ["(F + F)", "(F * F)", "(F - F)", "(F / F)", "(-F)", "(F * S)", "(S - F)", "(F / S)", "(F + v)"],
         ["(F + F)", "(F * F)", "(S * F)", "(F * I)", "(F * B)", "(I / I)", "(v * S * F)", "(F + S)"],
@@ -97,7 +98,7 @@ _RULES = {
     "S": [["(S * S)", "(1 - S)", "math.sqrt(abs(S))", "max(S, S)", "(S if T else S)", "(S / 4)"]],
     "T": [["(T and T)", "(T or T)", "(not T)"]],
 }
-_LEAVES = {
+LEAVES = {
     "F": ["x", "y"],
     "I": ["n"],
     "B": ["(x > 0)", "(n > 1)", "(y < x)"],
@@ -105,7 +106,7 @@ _LEAVES = {
     "T": ["flag", "s > 0", "k == 2", "o is None", "x.ndim > 1", "y.ndim == 0"],
 }
 # What comes before and after the formula's steps. The last size is even, and the rank is at least 2.
-_OPENINGS = [
+OPENINGS = [
     *[""] * 5,
     "x, y = (x + y + n).chunk(2, dim=-1)\nn = (x > y).int()",
     "h = x * y + n\nx = h[..., ::2]\ny = h[..., 1::2]\nn = (x > 0).long()",
@@ -125,26 +126,26 @@ _ENDINGS = [
 ]
 
 
-def _filled(draw, template, depth, leaves):
+def filled(draw, template, depth, leaves, rules=RULES):
     def fill(piece):
-        if piece not in _RULES:
+        if piece not in rules:
             return piece
-        if depth == 0 or draw(st.integers(0, 3 if piece in "FIB" else 1)) == 0:
+        if depth == 0 or draw(st.integers(0, 3 if piece in "FIBWR" else 1)) == 0:
             return draw(st.sampled_from(leaves[piece]))
-        rule = draw(st.sampled_from(draw(st.sampled_from(_RULES[piece]))))
-        return _filled(draw, rule, depth - 1, leaves)
+        rule = draw(st.sampled_from(draw(st.sampled_from(rules[piece]))))
+        return filled(draw, rule, depth - 1, leaves, rules)
 
-    return "".join(map(fill, re.split(r"\b([FIBST])\b", template)))
+    return "".join(map(fill, re.split(r"\b([A-Z])\b", template)))
 
 
 @st.composite
 def formulas(draw):
-    lines, leaves = [draw(st.sampled_from(_OPENINGS))], dict(_LEAVES)
+    lines, leaves = [draw(st.sampled_from(OPENINGS))], dict(LEAVES)
     for index in range(draw(st.integers(0, 3))):
         kind = draw(st.sampled_from("FFFFIBS"))
-        lines.append(f"t{index} = {_filled(draw, kind, 2, leaves)}")
+        lines.append(f"t{index} = {filled(draw, kind, 2, leaves)}")
         leaves[kind] = [f"t{index}"] * 2 + leaves[kind]
-    lines.append(_filled(draw, draw(st.sampled_from(_ENDINGS)), 3, leaves))
+    lines.append(filled(draw, draw(st.sampled_from(_ENDINGS)), 3, leaves))
     return "\n".join(filter(None, lines))
 
 
