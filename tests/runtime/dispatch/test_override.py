@@ -120,6 +120,14 @@ def test_python_scalars_promote_as_before_and_a_write_bumps_the_version_once(ove
     assert handle.served == {"mul": 3, "add": 1}
 
 
+def test_ops_that_aten_decomposes_are_left_alone(override):
+    names, x = ["softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "nll_loss"], randn(3, 4)
+    with override(only=names) as handle:
+        got = torch.softmax(x, 1, out=torch.empty_like(x))
+    assert handle.ops == () and not handle.served
+    assert_identical(got, x.softmax(1))
+
+
 def test_other_threads_are_served(impostor):
     results = []
     with impostor.override():
