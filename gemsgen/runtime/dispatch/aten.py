@@ -42,7 +42,9 @@ def bridges(package: str, op: Known, key: str) -> Iterator[Bridge]:
         if torch_private.has_own_kernel(overload, key)
         and (sources := _sources(op, torch_private.schema(overload)))
     ]
-    if not all(any(each.is_out for each in torch_private.schema(overload).arguments) for overload, _ in found):
+    if not all(
+        any(each.is_out for each in torch_private.schema(overload).arguments) for overload, _ in found
+    ):
         yield from (Bridge(package, op, overload, sources) for overload, sources in found)
 
 
