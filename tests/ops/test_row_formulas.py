@@ -22,7 +22,7 @@ def widened(arguments):
 
 
 def with_gradients(package, case, function, arguments):
-    """The results, and then the gradients that the case asks for. The upstream ones are exact in any dtype."""
+    """The results, and then the gradients that the case asks for. No dtype rounds the upstream ones."""
     named = dict(zip((p.name for p in package.entries[case.op].parameters), arguments, strict=True))
     leaves = {name: named[name].detach().requires_grad_() for name in case.trained}
     results = function(*(named | leaves).values())
@@ -50,7 +50,7 @@ def test_matches_eager_in_float32(package, monkeypatch, name, backend):
 
 @pytest.mark.parametrize("name", CASES)
 def test_is_as_accurate_as_eager_in_a_models_dtypes(package, name):
-    """The largest error is at most eager's, plus one rounding of the largest value."""
+    """In bfloat16 the largest error is at most eager's, plus one rounding of the largest value."""
     case = CASES[name]
     arguments = case.make()
     got, eager = (
@@ -59,6 +59,8 @@ def test_is_as_accurate_as_eager_in_a_models_dtypes(package, name):
     exact = with_gradients(package, case, case.eager, widened(arguments))
     for ours, theirs, true in zip(got, eager, exact, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if ours.dtype is torch.float32:
+            assert_close(ours, true)
+            continue
         our_error, their_error = ((each.float() - true.float()).abs().max() for each in (ours, theirs))
-        rounding = {1: 0, 2: 2**-8, 4: 1.3e-6}[ours.itemsize] * true.float().abs().max()
-        assert our_error <= their_error + rounding
+        assert our_error <= their_error + (2**-8 * true.abs().max() if ours.dtype is torch.bfloat16 else 0)

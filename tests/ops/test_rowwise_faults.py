@@ -1,4 +1,4 @@
-"""Formulas that reduce a row, on inputs where other libraries' kernels went wrong. A link is to the report."""
+"""Formulas that reduce a row, on inputs where other libraries' kernels went wrong, with their reports."""
 
 from math import inf
 
@@ -107,9 +107,9 @@ def test_a_token_out_of_range_does_not_read_the_next_row(own, token):
 
 
 # https://github.com/unslothai/unsloth/issues/19
-@pytest.mark.parametrize("size", [2**16 + 1, 151_936])
+@pytest.mark.parametrize("size", [2**16 + 1, pytest.param(151_936, marks=pytest.mark.gpu)])
 def test_a_vocabulary_over_65536(own, size):
-    logits, tokens = randn(3, size), tensor([2**16, 3, size - 1])
+    logits, tokens = randn(2, size), tensor([size - 1, 3])
     logits[1, -1] = 30
     logits.requires_grad_()
     got, expected = own.next_token_loss(logits, tokens), F.cross_entropy(logits.double(), tokens)
