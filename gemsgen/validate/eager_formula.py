@@ -422,6 +422,7 @@ def _function(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str,
     if name in ("sigmoid", "tanh") or (name.endswith("softmax") and len(args) > 2 and owner is not F):
         return getattr(torch, name)  # the versions in F have other parameters
     own = (PRIMITIVES | eager_reductions.PRIMITIVES).get(name) if owner is _PRIMS else None
+    own = own or eager_reductions.FUNCTIONS.get(name)
     function = own or EXTRAS.get(name) or getattr(F, name, None) or getattr(torch, name, None)
     return function or getattr(torch.special, name.removeprefix("special_"), None)
 

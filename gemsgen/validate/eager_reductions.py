@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +91,18 @@ def _softmax_shift(input: torch.Tensor, dim: Any, keepdim: bool = True) -> torch
     return input.detach().amax(dim, keepdim=True)
 
 
+def _with_mean(name: str, *args: Any, **keywords: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Torch's running mean of a row with an infinity depends on where that stands, so this uses `mean`."""
+    spread, mean = getattr(torch, name)(*args, **keywords)
+    reduction = reduction_of(name, args, keywords)
+    assert reduction
+    plain = [*args, *keywords.values()][0].mean(reduction.dims).reshape(mean.shape)
+    return spread, torch.empty_like(mean).copy_(plain)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: partial(_with_mean, name) for name in ("std_mean", "var_mean")
+}
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "floats": _floats,
     "last_dims": _last_dims,

@@ -1,7 +1,7 @@
 """Random formulas, dtypes, layouts and values, forward and backward, against eager.
 
-`--formulas N` tries more, and `--exhaustive` also compiles each for a GPU.
-Each fault that was found this way has a test of its own.
+`--formulas N` tries N formulas and a quarter as many with reductions, and `--exhaustive` also
+compiles each for a GPU. Each fault that was found this way has a test of its own.
 """
 
 from contextlib import nullcontext
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, seed, settings, strategies as st
 from support.ahead_of_time import compile_what_is_interpreted
 from support.random_programs import Bench, calls, faults, formulas
+from support.random_rows import row_formulas
 
 SHARDS = 16
 
@@ -21,14 +22,23 @@ def bench(tmp_path_factory):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_matches_eager(request, bench, shard):
-    wanted, compared = -(-request.config.getoption("formulas") // SHARDS), set()
+    compare(request, bench, shard, formulas(), -(-request.config.getoption("formulas") // SHARDS))
+
+
+@pytest.mark.parametrize("shard", range(SHARDS // 4))
+def test_reductions_match_eager(request, bench, shard):
+    compare(request, bench, shard, row_formulas(), -(-request.config.getoption("formulas") // SHARDS))
+
+
+def compare(request, bench, shard, strategy, wanted):
+    compared = set()
     exhaustive = request.config.getoption("exhaustive")
     failed = []  # after the first failure every example runs, so that it can be shrunk
 
     # Hypothesis repeats most formulas with other calls, and only the first time counts.
     @seed(shard)
     @settings(max_examples=12 * wanted + 50)
-    @given(formulas(), st.lists(calls(), min_size=2, max_size=2))
+    @given(strategy, st.lists(calls(), min_size=2, max_size=2))
     def check(formula, some_calls):
         if formula not in compared and (len(compared) < wanted or failed):
             ops, oracle = bench.add(formula)
