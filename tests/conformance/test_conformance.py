@@ -16,7 +16,8 @@ from gemsgen.validate.search import working_arguments
 
 PACKAGE = ROOT / "generated"
 OPS = manifest.read(PACKAGE).ops
-REAL_ONLY = ("dropout", "nan_to_num")  # the first is random; torch takes complex for both
+# The first is random. Torch takes complex input for all of them, though for `mse_loss` only with a weight.
+REAL_ONLY = ("dropout", "mse_loss", "nan_to_num", "normalize", "rms_norm")
 RECORD = ROOT / "docs" / "conformance.json"
 
 
