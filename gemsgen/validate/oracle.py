@@ -147,9 +147,10 @@ class Oracle:
         """Yields results that are as right as eager's, with the errors that `roundoff.py` describes."""
         is_cheap = not self.is_gradient and all(each.itemsize <= 2 for each in self.expected(arguments))
         for index in range(_REROUNDINGS):
-            with Roundoff(seed * _REROUNDINGS + index, is_cheap):
-                results = self.widened(arguments, torch.float32)
-            yield results
+            with suppress(RuntimeError):  # a step may refuse a value that has moved out of its range
+                with Roundoff(seed * _REROUNDINGS + index, is_cheap):
+                    results = self.widened(arguments, torch.float32)
+                yield results
 
     def reductions(self, arguments: Arguments) -> list[Reduction]:
         """The reductions that the formula makes in this call, in order."""

@@ -18,7 +18,6 @@ through casts, which can go either way for a value close to halfway.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +33,10 @@ _EXACT = frozenset(
 _TAKEN_APART = frozenset(
     "_fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _softmax"
     " _softmax_backward_data native_group_norm_backward native_layer_norm_backward nll_loss_forward"
-    " nll_loss2d_forward".split()
+    " nll_loss2d_forward binary_cross_entropy".split()
 )
 _IN_ONE_PIECE = frozenset(
-    "binary_cross_entropy binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"
+    "binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"
     " native_group_norm native_layer_norm norm prod smooth_l1_loss std std_mean trace var var_mean".split()
 )
 
@@ -90,7 +89,7 @@ class Roundoff(TorchDispatchMode):
         return torch.where(moved.isfinite() & (value != 0) & ((bits & 255 != 0) | even_exact), moved, value)
 
     def _reordered(
-        self, total: torch.Tensor, terms: torch.Tensor, dims: Sequence[int] | None, is_mean: bool
+        self, total: torch.Tensor, terms: torch.Tensor, dims: list[int] | None, is_mean: bool
     ) -> torch.Tensor:
         if total.dtype not in _BITS or terms.numel() <= total.numel() or not terms.numel():
             return total

@@ -84,7 +84,7 @@ def of_rows(oracle: Oracle, quick: bool) -> list[Case]:
     }
     plain = list(filter(None, [*sized.values(), *_variants(oracle, natural)]))
     plain += [replace(natural, layout=layout) for layout in ([] if quick else samples.SHAPED)]
-    found = [_typed(oracle, case, dtype) for dtype in dtypes[:2] or [None] for case in plain]
+    found = [_typed(oracle, case, dtype) for dtype in dtypes[:2] or [torch.float32] for case in plain]
     padded = [sized["above a power of two"] or natural]
     if not quick:
         padded += filter(None, (sized[name] for name in ("streamed", "across, split over programs")))
@@ -174,8 +174,8 @@ def _variants(oracle: Oracle, natural: Case) -> Iterator[Case | None]:
     yield from (replace(natural, layout=layout) for layout in samples.EXPANDED)
 
 
-def _typed(oracle: Oracle, case: Case, dtype: torch.dtype | None) -> Case:
+def _typed(oracle: Oracle, case: Case, dtype: torch.dtype) -> Case:
     floats = (
         name for name in tensor_names(oracle.op, case.arguments) if case.arguments[name] in samples.FLOATS
     )
-    return replace(case, arguments={**case.arguments, **dict.fromkeys(floats if dtype else (), dtype)})
+    return replace(case, arguments={**case.arguments, **dict.fromkeys(floats, dtype)})

@@ -68,7 +68,7 @@ def search(
         shapes = {name: shape for name, (_, shape) in named.items() if shape is not None}
         case = Case({name: value for name, (value, _) in named.items()}, shapes=shapes)
         if shapes and (results := _results(oracle, _with_zeros(op, case))):
-            if not _is_inflated(results, shapes):
+            if _has_indexing(oracle) or not _is_inflated(results, shapes):
                 return with_indices(oracle, case)
             inflated = inflated or case
     return inflated and with_indices(oracle, inflated)
@@ -152,7 +152,11 @@ def _dtypes(oracle: Oracle, parameter: Parameter) -> list[torch.dtype]:
         kinds = [usual, torch.bool, torch.int64]
     else:
         kinds = [usual, torch.int64, torch.bool]
-        kinds.insert(0, torch.int64 if _INDEX.search(parameter.name) else usual)
+        is_weight = _WEIGHT.search(parameter.name)
+        is_target = re.search(rf"cross_entropy\(.*?, (target=)?{parameter.name}\b", oracle.op.formula)
+        kinds.insert(
+            0, torch.int64 if _INDEX.search(parameter.name) or (is_target and not is_weight) else usual
+        )
     return list(dict.fromkeys([torch.bool, *kinds] if "mask" in parameter.name else kinds))
 
 

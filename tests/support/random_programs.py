@@ -241,6 +241,8 @@ def faults(ops, oracle, call):
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return
     fault = Trial(ops, oracle, DEVICE).check(arguments)
+    if fault and oracle.op.summed and "would need a copy" in fault:  # docs/limits.md lists these views
+        return
     # With mixed dtypes a CPU makes copies first, which gives an expanded input an order. CUDA does not.
     expanded = any(0 in each.view.strides for each in call.values() if isinstance(each, Given))
     yield None if fault and "the result's strides" in fault and expanded and DEVICE.type == "cpu" else fault

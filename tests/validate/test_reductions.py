@@ -85,7 +85,7 @@ def one_pass_variance(x):
 
 WRONG = {
     "padding in a total": ("shares", lambda x: padded(x).softmax(-1)[..., : x.shape[-1]].contiguous(), "65)"),
-    "padding in a maximum": ("peak", lambda x: padded(x).amax(-1), "negative values"),
+    "padding in a maximum": ("peak", lambda x: padded(x).amax(-1), "65)"),
     "a lost term of a long row": ("total", lambda x: x[..., :16384].sum(-1), "16385)"),
     "a total in float16": ("total", lambda x: x.sum(-1).half().float(), ""),
     "a biased variance": ("spread", lambda x: x.var(-1, correction=int(x.shape[-1] < 9999)), "16385)"),
@@ -104,6 +104,7 @@ WRONG = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize(("name", "function", "case"), WRONG.values(), ids=WRONG)
 def test_a_wrong_kernel_fails(package, name, function, case):
     found = first_failure(package, name, function)
@@ -171,7 +172,7 @@ def test_no_case_has_an_index_out_of_range(built_in, name):
 
 
 def test_the_boundaries_are_those_of_the_schedules():
-    """The validator shares no code with the runtime, so its sizes have to follow `row_layout` by hand."""
+    """The validator shares no code with the runtime, so this ties its sizes to `row_layout`."""
 
     def kind(rows, width, layout, _):
         across = layout == row_cases.ACROSS
@@ -182,7 +183,7 @@ def test_the_boundaries_are_those_of_the_schedules():
             return "streamed"
         if not row_layout.can_total(width, across):
             return "too wide for a weight's gradient"
-        return "several programs" if row_layout.programs_with_totals(tile, rows, 1, 4) > 1 else "one program"
+        return "several programs" if rows > tile.rows else "one program"
 
     for name, boundary in row_cases.BOUNDARIES.items():
         if any(word in name for word in ("split", "streamed", "too wide", "several")):
