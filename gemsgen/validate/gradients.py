@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
@@ -12,7 +13,7 @@ import torch
 
 from ..spec.op_spec import Tolerance
 from . import samples
-from .cases import Case
+from .case import Case
 from .eager_formula import result_names, widen
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial
@@ -54,33 +55,25 @@ class GradientOracle(Oracle):
         dtypes = {name: arguments[name].dtype for name in self.names}
         return _pulled_back(lambda own: self._forward.widened(own, least, dtypes), wide, self.names)
 
-    def _unsampled_errors(self, arguments: Arguments, exact: Results) -> list[list[torch.Tensor]]:
-        """Adds the effect of changing the last bit of each term of a broadcast tensor's gradient.
-
-        The terms of a sum share one incoming gradient, so moving that cannot move them apart.
-        """
-        found = super()._unsampled_errors(arguments, exact)
-        tensors = {
-            p.name: arguments[p.name] for p in self.op.parameters if torch.is_tensor(arguments[p.name])
-        }
-        if self.op.summed:
-            with suppress(Exception):  # the tensors of a formula with views need not broadcast together
-                expanded = dict(zip(tensors, torch.broadcast_tensors(*tensors.values()), strict=True))
-                terms = self.widened({**arguments, **expanded}, torch.float64)
-                found.append(list(map(_last_bits, terms, (arguments[name] for name in self.names))))
-        return found
-
-
-def _last_bits(terms: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """The usual size of the rounding errors in the terms of a tensor's gradient, taken together."""
-    eps = torch.finfo(torch.promote_types(tensor.dtype, torch.float32)).eps
-    return terms.square().sum_to_size(tensor.shape).sqrt().nan_to_num(0, 0) * eps / 2
+    def reading_results(self, arguments: Arguments) -> Iterator[Oracle]:
+        return (GradientOracle(each, self.names) for each in self._forward.reading_results(arguments))
 
 
 class GradientTrial(Trial):
     def __init__(self, ops: ModuleType, oracle: GradientOracle, device: torch.device) -> None:
         super().__init__(ops, oracle, device)
         self._names = oracle.names
+
+    def wrong_elements(
+        self, arguments: Arguments, index: int, got: torch.Tensor, eager: torch.Tensor
+    ) -> torch.Tensor:
+        """The backward pass of an op with a reduction can read a result in place of recomputing it."""
+        wrong = super().wrong_elements(arguments, index, got, eager)
+        for other in self._oracle.reading_results(arguments) if self._op.summed and wrong.any() else ():
+            trial = Trial(self._ops, other, self._device)
+            if not trial.wrong_elements(arguments, index, got, other.expected(arguments)[index]).any():
+                return torch.zeros_like(wrong)
+        return wrong
 
     def _subject(self, index: int) -> str:
         return f"the gradient of {self._names[index]}"
@@ -95,6 +88,20 @@ class GradientTrial(Trial):
             raise Fault(f"its backward pass raised {type(error).__name__}: {error}") from error
 
 
+def _differentiated(
+    forward: Oracle, arguments: Arguments, names: Sequence[str]
+) -> tuple[GradientOracle, Results]:
+    """Eager's gradients. Where it has none for some tensors, as for a loss's weight, those are left out."""
+    try:
+        oracle = GradientOracle(forward, names)
+        return oracle, oracle.expected(arguments)
+    except RuntimeError as error:
+        refused = re.search(r"not differentiable with respect to argument '(\w+)'", str(error))
+        if not refused or refused[1] not in names or len(names) == 1:
+            raise
+        return _differentiated(forward, arguments, [name for name in names if name != refused[1]])
+
+
 def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case: Case) -> Outcome:
     arguments = case.build(forward.op, device)
     names = [
@@ -102,7 +109,6 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
     ]
     if not names:
         return Outcome("not compared", case.describe(), "no argument can have a gradient")
-    oracle = GradientOracle(forward, names)
     try:
         for index, result in enumerate(forward.expected(arguments)):
             values = samples.random_values(result.dtype, (-2, 2), result.numel(), 50 + index)
@@ -111,7 +117,7 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         written = result_names(forward.op)
         for index in (i for i, name in enumerate(written) if name and name in written[:i]):
             arguments[f"grad {index}"].zero_()
-        expected = oracle.expected(arguments)
+        oracle, expected = _differentiated(forward, arguments, names)
     except Exception as error:
         return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
     outcome = GradientTrial(ops, oracle, device).judge(case, arguments, expected)
@@ -120,13 +126,17 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         return outcome
 
     def agrees(inputs: Arguments, **changes: Any) -> bool:
-        other = GradientOracle(Oracle(replace(op, **changes), forward.ops), names)
-        return GradientTrial(ops, other, device).check(inputs) is None
+        other = GradientOracle(Oracle(replace(op, **changes), forward.ops), oracle.names)
+        with suppress(Exception):  # the formula may refuse a call that the reference takes
+            return GradientTrial(ops, other, device).check(inputs) is None
+        return False
 
     # A derived gradient has to match autograd on the formula. The reference's gradient is another expression,
     # which saturates and overflows elsewhere, so it only has to agree loosely, as the same function.
     if not agrees(arguments, reference=""):
         return outcome
+    if any(torch.is_tensor(value) and not value.numel() for value in arguments.values()):
+        return Outcome("not compared", case.describe(), "the reference's sum of no terms is not 0")
     if agrees(arguments, tolerance=_SAME_FUNCTION):
         return Outcome("passed", case.describe())
     beside = dict(arguments)
