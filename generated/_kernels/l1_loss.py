@@ -3,7 +3,10 @@
 
     loss = abs(input - target)
     weighted = loss if weight is None else loss * weight
-    prims.reduce_loss(weighted, reduction, size_average, reduce)
+    chosen = prims.loss_reduction(reduction, size_average, reduce)
+    total = weighted.sum()
+    mean = weighted.mean() if weight is None else total / weight.sum()
+    weighted if chosen == 'none' else mean if chosen == 'mean' else total
 """
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -13,7 +16,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
@@ -22,32 +25,48 @@ def l1_loss_kernel(
     input,
     target,
     weight,
-    sum_weighted,
+    total,
+    sum_weight,
     count,
     WEIGHTED_DTYPE: tl.constexpr,
     WEIGHTED_DTYPE_2: tl.constexpr,
+    WEIGHT_DTYPE: tl.constexpr,
+    FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    REDUCTION_IS_MEAN: tl.constexpr,
-    REDUCTION_IS_NONE: tl.constexpr,
+    CHOSEN_IS_NONE: tl.constexpr,
+    CHOSEN_IS_MEAN: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
     weight = load(weight, at)
     loss = tl.abs(input - target)
-    weighted = loss.to(WEIGHTED_DTYPE) * weight if HAS_WEIGHT else loss.to(WEIGHTED_DTYPE)
-    if REDUCTION_IS_MEAN:
-        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), sum_weighted, at)
-        out = fast.ratio(sum_weighted, count, FAST)
-        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE_2)
-    elif REDUCTION_IS_NONE:
-        out = weighted
-        sum_weighted_terms = fn.const(0, tl.float32)
+    if HAS_WEIGHT:
+        weighted = loss.to(WEIGHTED_DTYPE) * weight.to(WEIGHTED_DTYPE)
     else:
-        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), sum_weighted, at)
-        out = sum_weighted
-        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE_2)
-    return out, sum_weighted_terms
+        weighted = loss.to(WEIGHTED_DTYPE)
+    if CHOSEN_IS_NONE:
+        out = weighted
+        total_terms = fn.const(0, tl.float32)
+    else:
+        total = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), total, at)
+        total_terms = weighted.to(WEIGHTED_DTYPE_2)
+        if CHOSEN_IS_MEAN:
+            if HAS_WEIGHT:
+                sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
+                mean = fast.ratio(total, sum_weight.to(FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE), FAST)
+            else:
+                mean = fast.ratio(total, count, FAST)
+            out = mean
+        else:
+            out = total
+    if not CHOSEN_IS_MEAN:
+        sum_weight_terms = fn.const(0, tl.float32)
+    elif HAS_WEIGHT:
+        sum_weight_terms = weight.to(WEIGHT_DTYPE)
+    else:
+        sum_weight_terms = fn.const(0, tl.float32)
+    return out, total_terms, sum_weight_terms
 
 
 @triton.jit
@@ -56,84 +75,168 @@ def l1_loss_backward_kernel(
     input,
     target,
     weight,
+    total,
+    sum_weight,
     grad,
     count,
     WEIGHTED_DTYPE: tl.constexpr,
+    WEIGHTED_DTYPE_2: tl.constexpr,
+    WEIGHT_DTYPE: tl.constexpr,
+    FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    REDUCTION_IS_MEAN: tl.constexpr,
+    CHOSEN_IS_MEAN: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
     weight = load(weight, at)
     grad = load(grad, at)
-    grad_weighted = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
-    if HAS_WEIGHT:
-        grad_loss = grad_weighted * weight
-        loss = tl.abs(input - target)
-        grad_weight = grad_weighted * loss.to(WEIGHTED_DTYPE)
-    else:
-        grad_loss = grad_weighted
+    if not CHOSEN_IS_MEAN:
+        grad_total = grad
         grad_weight = fn.const(0, GRAD_DTYPE)
+        total_terms = fn.const(0, tl.float32)
+        sum_weight_terms = fn.const(0, tl.float32)
+    elif HAS_WEIGHT:
+        sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
+        grad_total = fn.div(grad, sum_weight)
+        sum_weight_terms = weight.to(WEIGHT_DTYPE)
+    else:
+        grad_total = fn.div(grad, count)
+        grad_weight = fn.const(0, GRAD_DTYPE)
+        total_terms = fn.const(0, tl.float32)
+        sum_weight_terms = fn.const(0, tl.float32)
+    if HAS_WEIGHT:
+        grad_loss = grad_total * weight.to(WEIGHTED_DTYPE)
+        loss = tl.abs(input - target)
+        grad_weight_term = grad_total * loss.to(WEIGHTED_DTYPE)
+    else:
+        grad_loss = grad_total
+        grad_weight_term = fn.const(0, GRAD_DTYPE)
     grad_input_minus_target = grad_loss * fn.sign((input - target).to(GRAD_DTYPE))
-    return grad_input_minus_target, fn.neg(grad_input_minus_target), grad_weight
+    if CHOSEN_IS_MEAN and HAS_WEIGHT:
+        weighted = loss.to(WEIGHTED_DTYPE) * weight.to(WEIGHTED_DTYPE)
+        total = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), total, at)
+        grad_weight = fn.neg(grad_total * fn.div(total, sum_weight.to(FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE)))
+        total_terms = weighted.to(WEIGHTED_DTYPE_2)
+    return (
+        grad_input_minus_target,
+        fn.neg(grad_input_minus_target),
+        grad_weight,
+        grad_weight_term,
+        total_terms,
+        sum_weight_terms,
+    )
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
-    if weight is not None and reduction == "mean":
-        raise NotImplementedError(
-            "a weighted mean takes two sums; ask for reduction='sum' and divide by weight.sum()"
-        )
+    if weight is not None and views.shape(weight) != views.shape(input):
+        raise ValueError("'weight' and 'input' must have the same shape")
     input_and_target = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
     weighted = meta.promote(meta.complex_to_float(input_and_target), weight)
     if size_average is None and reduce is None:
-        new_reduction = reduction
+        chosen = reduction
     elif reduce is not None and not reduce:
-        new_reduction = "none"
+        chosen = "none"
     elif size_average is not None and not size_average:
-        new_reduction = "sum"
+        chosen = "sum"
     else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    if reduction_is_mean:
+        chosen = "mean"
+    if weight is None:
         meta.accept(("floating", "complex"), "mean", weighted)
-        sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
-        out = meta.int_to_float(sum_weighted)
+    chosen_is_none = chosen == "none"
+    chosen_is_mean = chosen == "mean"
+    if chosen_is_none:
+        out = weighted
     else:
-        reduction_is_none = new_reduction == "none"
-        if reduction_is_none:
-            out = weighted
-        else:
-            sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
-            out = sum_weighted
+        weighted_type = reductions.widened(weighted)
+        total = reductions.over_all(weighted_type, number=1)
+        float_total = meta.int_to_float(total)
+        if not chosen_is_mean:
+            out = total
+        elif weight is None:
+            out = float_total
+            count = reductions.count(weighted)
+    if chosen_is_mean and weight is not None:
+        weight_type = reductions.widened(weight)
+    if not chosen_is_none and chosen_is_mean and weight is not None:
+        sum_weight = reductions.over_all(weight_type, number=2)
+        float_total_and_sum_weight = meta.int_to_float(meta.promote(total, sum_weight))
+        out = float_total_and_sum_weight
     inputs = {
         "input": Load(input, input_and_target),
         "target": Load(target, input_and_target),
-        "weight": Load(weight, weighted) if weight is not None else None,
-        "sum_weighted": Load(sum_weighted) if reduction_is_mean or not reduction_is_none else None,
+        "weight": Load(weight) if weight is not None else None,
+        "total": Load(total) if not chosen_is_none else None,
+        "sum_weight": (
+            Load(sum_weight) if not chosen_is_none and chosen_is_mean and weight is not None else None
+        ),
         "count": (
-            Scalar(reductions.count(weighted), meta.int_to_float(sum_weighted)) if reduction_is_mean else None
+            Scalar(count, float_total) if not chosen_is_none and chosen_is_mean and weight is None else None
         ),
         "WEIGHTED_DTYPE": weighted,
-        "WEIGHTED_DTYPE_2": (
-            reductions.widened(weighted) if reduction_is_mean or not reduction_is_none else None
+        "WEIGHTED_DTYPE_2": weighted_type if not chosen_is_none else None,
+        "WEIGHT_DTYPE": weight_type if chosen_is_mean and weight is not None else None,
+        "FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE": (
+            float_total_and_sum_weight
+            if not chosen_is_none and chosen_is_mean and weight is not None
+            else None
         ),
         "HAS_WEIGHT": weight is not None,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none if not reduction_is_mean else None,
+        "CHOSEN_IS_NONE": chosen_is_none,
+        "CHOSEN_IS_MEAN": chosen_is_mean,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
+        if not chosen_is_none:
+            weighted_2 = reductions.widened(weighted)
+            total_type = reductions.over_all(weighted_2, number=1)
+        if chosen_is_mean:
+            weighted_2 = reductions.widened(weighted)
+            total_type = reductions.over_all(weighted_2, number=1)
+            float_total_type = meta.int_to_float(total_type)
+            if weight is not None:
+                sum_weight_type = reductions.over_all(weight_type, number=2)
+                float_total_and_sum_weight_type = meta.int_to_float(meta.promote(total_type, sum_weight_type))
+            else:
+                new_count = reductions.count(weighted)
         return Call(
             l1_loss_backward_kernel,
-            inputs | {"grad": Load(grad, grad_type), "GRAD_DTYPE": grad_type},
+            inputs | {
+                "total": (
+                    Load(total_type) if not chosen_is_none or chosen_is_mean and weight is not None else None
+                ),
+                "sum_weight": Load(sum_weight_type) if chosen_is_mean and weight is not None else None,
+                "grad": Load(grad, grad_type),
+                "count": Scalar(new_count, float_total_type) if chosen_is_mean and weight is None else None,
+                "WEIGHTED_DTYPE_2": weighted_2 if chosen_is_mean or not chosen_is_none else None,
+                "FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE": (
+                    float_total_and_sum_weight_type if chosen_is_mean and weight is not None else None
+                ),
+                "GRAD_DTYPE": grad_type,
+            },
             [
                 Result(input, terms=(weighted,)),
                 Result(target, terms=(weighted,)),
-                Result(weight, terms=(weighted if weight is not None else None,)),
+                Result(
+                    weight,
+                    terms=(
+                        weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
+                        weighted if weight is not None else None,
+                    ),
+                ),
+            ],
+            statistics=[
+                Result(
+                    total_type if chosen_is_mean and weight is not None else None,
+                    terms=(weighted if chosen_is_mean and weight is not None else None,),
+                ),
+                Result(
+                    sum_weight_type if chosen_is_mean and weight is not None else None,
+                    terms=(weight if chosen_is_mean and weight is not None else None,),
+                ),
             ],
         )
 
@@ -142,9 +245,10 @@ def bind(input, target, size_average, reduce, reduction, weight):
         inputs,
         [Result(out)],
         statistics=[
+            Result(total if not chosen_is_none else None, terms=(weighted if not chosen_is_none else None,)),
             Result(
-                sum_weighted if reduction_is_mean or not reduction_is_none else None,
-                terms=(weighted if reduction_is_mean or not reduction_is_none else None,),
+                sum_weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
+                terms=(weight if not chosen_is_none and chosen_is_mean and weight is not None else None,),
             ),
         ],
         backward=backward,
@@ -165,14 +269,15 @@ _definition = Definition(
     gradients=[
         Gradient("input", reads=("input", "target", "weight")),
         Gradient("target", reads=("input", "target", "weight")),
-        Gradient("weight", reads=("input", "target")),
+        Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
     reduces=True,
+    saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x85D6D65F)
+_op = Op(_definition, module=__name__, digest=0x9532197C)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):
-    """The absolute error."""
+    """The absolute error. A weighted mean divides by the sum of the weights."""
     return _op.run((input, target, size_average, reduce, reduction, weight), out)

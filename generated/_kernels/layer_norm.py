@@ -6,7 +6,8 @@
     rstd = rsqrt(variance + eps)
     normed = centered * rstd
     scaled = normed if weight is None else normed * weight
-    (scaled if bias is None else scaled + bias).contiguous()
+    affine = scaled if bias is None else scaled + bias
+    prims.typed_as(affine, input).contiguous()
 """
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -31,6 +32,7 @@ def layer_norm_kernel(
     eps,
     count,
     SCALED_DTYPE: tl.constexpr,
+    AFFINE_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     HAS_BIAS: tl.constexpr,
@@ -43,16 +45,15 @@ def layer_norm_kernel(
     offset = input - fn.div(sum_input, count)
     sum_offset = reduced.sum(offset, sum_offset, at)
     drift = fn.div(sum_offset, count)
-    offset_squared = offset * offset
-    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
+    sum_offset_squared = reduced.sum(offset * offset, sum_offset_squared, at)
     squares = sum_offset_squared - drift * drift * count
     centered = offset - drift
     variance = fast.ratio(tl.where(squares < 0, 0, squares), count, FAST)
     rstd = libdevice.rsqrt(variance + eps)
     normed = centered * rstd
     scaled = normed.to(SCALED_DTYPE) * weight if HAS_WEIGHT else normed.to(SCALED_DTYPE)
-    out = scaled.to(OUT_DTYPE) + bias if HAS_BIAS else scaled.to(OUT_DTYPE)
-    return out, input, offset, offset_squared
+    affine = scaled.to(AFFINE_DTYPE) + bias if HAS_BIAS else scaled.to(AFFINE_DTYPE)
+    return affine.to(OUT_DTYPE), input, offset, offset * offset
 
 
 @triton.jit
@@ -70,7 +71,7 @@ def layer_norm_backward_kernel(
     count,
     broadcast_share,
     SCALED_DTYPE: tl.constexpr,
-    OUT_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     FAST: tl.constexpr,
 ):
@@ -93,7 +94,7 @@ def layer_norm_backward_kernel(
         grad_weight = grad * normed.to(SCALED_DTYPE)
     else:
         grad_normed = grad
-        grad_weight = fn.const(0, OUT_DTYPE)
+        grad_weight = fn.const(0, GRAD_DTYPE)
     grad_centered = grad_normed * rstd
     grad_rstd_terms = grad_normed * centered
     grad_rstd = reduced.sum(grad_rstd_terms, grad_rstd, at)
@@ -117,17 +118,19 @@ def bind(input, normalized_shape, weight, bias, eps):
     sum_offset = reductions.over(centered, dims, number=2)
     sum_offset_squared = reductions.over(centered, dims, number=3)
     scaled = meta.promote(centered, weight)
-    out = meta.contiguous(meta.promote(scaled, bias))
+    affine = meta.promote(scaled, bias)
+    out = meta.contiguous(meta.elementwise(meta.dtype_of(input), affine))
     inputs = {
         "input": Load(input),
         "weight": Load(weight, scaled) if weight is not None else None,
-        "bias": Load(bias, out) if bias is not None else None,
+        "bias": Load(bias, affine) if bias is not None else None,
         "sum_input": Load(sum_input),
         "sum_offset": Load(sum_offset),
         "sum_offset_squared": Load(sum_offset_squared),
-        "eps": Scalar(eps, centered),
-        "count": Scalar(reductions.count(input, dims), centered),
+        "eps": Scalar(eps, out),
+        "count": Scalar(reductions.count(input, dims), out),
         "SCALED_DTYPE": scaled,
+        "AFFINE_DTYPE": affine,
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
         "HAS_BIAS": bias is not None,
@@ -141,10 +144,11 @@ def bind(input, normalized_shape, weight, bias, eps):
         return Call(
             layer_norm_backward_kernel,
             inputs | {
-                "grad": Load(grad, out),
+                "grad": Load(grad, grad_type),
                 "grad_rstd": Load(grad_rstd),
                 "grad_drift": Load(grad_drift),
-                "broadcast_share": Scalar(reductions.share(centered, out), out),
+                "broadcast_share": Scalar(reductions.share(centered, out), grad_type),
+                "GRAD_DTYPE": grad_type,
                 "FAST": meta.gradient_bits(input, weight, bias),
             },
             [
@@ -193,9 +197,9 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0xBAA29970)
+_op = Op(_definition, module=__name__, digest=0x72053B76)
 
 
 def call(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, out=None):
-    """layer_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-05)"""
+    """Gives the last dimensions a mean of 0 and a variance of 1, and then applies weight and bias."""
     return _op.run((input, normalized_shape, weight, bias, eps), out)

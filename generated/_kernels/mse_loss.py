@@ -4,7 +4,10 @@
     gap = input - target
     loss = gap * gap
     weighted = loss if weight is None else loss * weight
-    prims.reduce_loss(weighted, reduction, size_average, reduce)
+    chosen = prims.loss_reduction(reduction, size_average, reduce)
+    total = weighted.sum()
+    mean = weighted.mean() if weight is None else total / weight.sum()
+    weighted if chosen == 'none' else mean if chosen == 'mean' else total
 """
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -14,7 +17,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import meta, reductions, views
 
 
 @triton.jit
@@ -23,12 +26,14 @@ def mse_loss_kernel(
     input,
     target,
     weight,
-    sum_weighted,
+    total,
+    sum_weight,
     count,
-    COMPUTE: tl.constexpr,
+    WEIGHTED_DTYPE: tl.constexpr,
+    WEIGHT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    REDUCTION_IS_MEAN: tl.constexpr,
-    REDUCTION_IS_NONE: tl.constexpr,
+    CHOSEN_IS_NONE: tl.constexpr,
+    CHOSEN_IS_MEAN: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
@@ -36,16 +41,30 @@ def mse_loss_kernel(
     weight = load(weight, at)
     gap = input - target
     loss = gap * gap
-    weighted = loss.to(COMPUTE) * weight if HAS_WEIGHT else loss.to(COMPUTE)
-    if REDUCTION_IS_MEAN:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
-        out = fast.ratio(sum_weighted, count, FAST)
-    elif REDUCTION_IS_NONE:
+    if HAS_WEIGHT:
+        weighted = loss.to(WEIGHTED_DTYPE) * weight.to(WEIGHTED_DTYPE)
+    else:
+        weighted = loss.to(WEIGHTED_DTYPE)
+    if CHOSEN_IS_NONE:
         out = weighted
     else:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
-        out = sum_weighted
-    return out, weighted
+        total = reduced.sum(weighted, total, at)
+        if CHOSEN_IS_MEAN:
+            if HAS_WEIGHT:
+                sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
+                mean = fast.ratio(total, sum_weight, FAST)
+            else:
+                mean = fast.ratio(total, count, FAST)
+            out = mean
+        else:
+            out = total
+    if not CHOSEN_IS_MEAN:
+        sum_weight_terms = fn.const(0, tl.float32)
+    elif HAS_WEIGHT:
+        sum_weight_terms = weight.to(WEIGHT_DTYPE)
+    else:
+        sum_weight_terms = fn.const(0, tl.float32)
+    return out, weighted, sum_weight_terms
 
 
 @triton.jit
@@ -54,76 +73,142 @@ def mse_loss_backward_kernel(
     input,
     target,
     weight,
+    total,
+    sum_weight,
     grad,
     count,
-    COMPUTE: tl.constexpr,
+    WEIGHTED_DTYPE: tl.constexpr,
+    WEIGHT_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    REDUCTION_IS_MEAN: tl.constexpr,
+    CHOSEN_IS_MEAN: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
     weight = load(weight, at)
     grad = load(grad, at)
     gap = input - target
-    grad_weighted = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
-    if HAS_WEIGHT:
-        grad_loss = grad_weighted * weight
-        loss = gap * gap
-        grad_weight = grad_weighted * loss.to(COMPUTE)
+    if not CHOSEN_IS_MEAN:
+        grad_total = grad
+        grad_weight = fn.const(0, GRAD_DTYPE)
+        total_terms = fn.const(0, tl.float32)
+        sum_weight_terms = fn.const(0, tl.float32)
+    elif HAS_WEIGHT:
+        sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
+        grad_total = fn.div(grad, sum_weight)
+        sum_weight_terms = weight.to(WEIGHT_DTYPE)
     else:
-        grad_loss = grad_weighted
-        grad_weight = fn.const(0, COMPUTE)
+        grad_total = fn.div(grad, count)
+        grad_weight = fn.const(0, GRAD_DTYPE)
+        total_terms = fn.const(0, tl.float32)
+        sum_weight_terms = fn.const(0, tl.float32)
+    if HAS_WEIGHT:
+        grad_loss = grad_total * weight.to(WEIGHTED_DTYPE)
+        loss = gap * gap
+        grad_weight_term = grad_total * loss.to(WEIGHTED_DTYPE)
+    else:
+        grad_loss = grad_total
+        grad_weight_term = fn.const(0, GRAD_DTYPE)
     grad_gap = grad_loss * 2 * gap
-    return grad_gap, fn.neg(grad_gap), grad_weight
+    if CHOSEN_IS_MEAN and HAS_WEIGHT:
+        weighted = loss.to(WEIGHTED_DTYPE) * weight.to(WEIGHTED_DTYPE)
+        total = reduced.sum(weighted, total, at)
+        grad_weight = fn.neg(grad_total * fn.div(total, sum_weight))
+        total_terms = weighted
+    return grad_gap, fn.neg(grad_gap), grad_weight, grad_weight_term, total_terms, sum_weight_terms
 
 
 def bind(input, target, size_average, reduce, reduction, weight):
     meta.accept(("floating",), "mse_loss", input, target, weight)
-    if weight is not None and reduction == "mean":
-        raise NotImplementedError(
-            "a weighted mean takes two sums; ask for reduction='sum' and divide by weight.sum()"
-        )
+    if weight is not None and views.shape(weight) != views.shape(input):
+        raise ValueError("'weight' and 'input' must have the same shape")
     gap = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
     weighted = meta.promote(gap, weight)
     if size_average is None and reduce is None:
-        new_reduction = reduction
+        chosen = reduction
     elif reduce is not None and not reduce:
-        new_reduction = "none"
+        chosen = "none"
     elif size_average is not None and not size_average:
-        new_reduction = "sum"
+        chosen = "sum"
     else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
-    if reduction_is_none:
+        chosen = "mean"
+    chosen_is_none = chosen == "none"
+    chosen_is_mean = chosen == "mean"
+    if chosen_is_none:
         out = weighted
     else:
-        sum_weighted = reductions.over_all(weighted, number=1)
-        out = sum_weighted
-    if reduction_is_mean:
-        sum_weighted = reductions.over_all(weighted, number=1)
+        total = reductions.over_all(weighted, number=1)
+        if not chosen_is_mean:
+            out = total
+        elif weight is None:
+            out = total
+            count = reductions.count(weighted)
+    if chosen_is_mean and weight is not None:
+        weight_type = reductions.widened(weight)
+    if not chosen_is_none and chosen_is_mean and weight is not None:
+        sum_weight = reductions.over_all(weight_type, number=2)
+        out = meta.promote(total, sum_weight)
     inputs = {
         "input": Load(input, gap),
         "target": Load(target, gap),
-        "weight": Load(weight, out) if weight is not None else None,
-        "sum_weighted": Load(sum_weighted) if reduction_is_mean or not reduction_is_none else None,
-        "count": Scalar(reductions.count(weighted), out) if reduction_is_mean else None,
-        "COMPUTE": out,
+        "weight": Load(weight) if weight is not None else None,
+        "total": Load(total) if not chosen_is_none else None,
+        "sum_weight": (
+            Load(sum_weight) if not chosen_is_none and chosen_is_mean and weight is not None else None
+        ),
+        "count": (
+            Scalar(count, weighted) if not chosen_is_none and chosen_is_mean and weight is None else None
+        ),
+        "WEIGHTED_DTYPE": weighted,
+        "WEIGHT_DTYPE": weight_type if chosen_is_mean and weight is not None else None,
         "HAS_WEIGHT": weight is not None,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none,
+        "CHOSEN_IS_NONE": chosen_is_none,
+        "CHOSEN_IS_MEAN": chosen_is_mean,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, target, weight)
+        if not chosen_is_none:
+            total_type = reductions.over_all(weighted, number=1)
+        if chosen_is_mean:
+            if weight is not None:
+                total_type = reductions.over_all(weighted, number=1)
+                sum_weight_type = reductions.over_all(weight_type, number=2)
+            else:
+                new_count = reductions.count(weighted)
         return Call(
             mse_loss_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {
+                "total": (
+                    Load(total_type) if not chosen_is_none or chosen_is_mean and weight is not None else None
+                ),
+                "sum_weight": Load(sum_weight_type) if chosen_is_mean and weight is not None else None,
+                "grad": Load(grad, grad_type),
+                "count": Scalar(new_count, weighted) if chosen_is_mean and weight is None else None,
+                "GRAD_DTYPE": grad_type,
+            },
             [
                 Result(input, terms=(weighted,)),
                 Result(target, terms=(weighted,)),
-                Result(weight, terms=(weighted if weight is not None else None,)),
+                Result(
+                    weight,
+                    terms=(
+                        weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
+                        weighted if weight is not None else None,
+                    ),
+                ),
+            ],
+            statistics=[
+                Result(
+                    total_type if chosen_is_mean and weight is not None else None,
+                    terms=(weighted if chosen_is_mean and weight is not None else None,),
+                ),
+                Result(
+                    sum_weight_type if chosen_is_mean and weight is not None else None,
+                    terms=(weight if chosen_is_mean and weight is not None else None,),
+                ),
             ],
         )
 
@@ -132,9 +217,10 @@ def bind(input, target, size_average, reduce, reduction, weight):
         inputs,
         [Result(out)],
         statistics=[
+            Result(total if not chosen_is_none else None, terms=(weighted if not chosen_is_none else None,)),
             Result(
-                sum_weighted if reduction_is_mean or not reduction_is_none else None,
-                terms=(weighted if reduction_is_mean or not reduction_is_none else None,),
+                sum_weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
+                terms=(weight if not chosen_is_none and chosen_is_mean and weight is not None else None,),
             ),
         ],
         backward=backward,
@@ -155,14 +241,15 @@ _definition = Definition(
     gradients=[
         Gradient("input", reads=("input", "target", "weight")),
         Gradient("target", reads=("input", "target", "weight")),
-        Gradient("weight", reads=("input", "target")),
+        Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
     reduces=True,
+    saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x003CC126)
+_op = Op(_definition, module=__name__, digest=0xDB328410)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):
-    """The squared error."""
+    """The squared error. A weighted mean divides by the sum of the weights."""
     return _op.run((input, target, size_average, reduce, reduction, weight), out)

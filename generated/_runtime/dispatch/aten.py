@@ -32,15 +32,21 @@ class Known(NamedTuple):
 def bridges(package: str, op: Known, key: str) -> Iterator[Bridge]:
     """Yields a `Bridge` for each ATen overload of the op that has a kernel of its own.
 
-    The other overloads decompose into those, and autograd follows the decomposition.
+    The other overloads decompose into those, and autograd follows the decomposition. An op is left alone if
+    only its `out=` form has a kernel, because its plain calls would not be served.
     """
-    for name in op.names:
-        for packet in (getattr(torch.ops.aten, name + form, None) for form in ("", "_")):
-            for overload in (getattr(packet, each) for each in packet.overloads()) if packet else ():
-                if torch_private.has_own_kernel(overload, key) and (
-                    sources := _sources(op, torch_private.schema(overload))
-                ):
-                    yield Bridge(package, op, overload, sources)
+    packets = (getattr(torch.ops.aten, name + form, None) for name in op.names for form in ("", "_"))
+    overloads = (getattr(packet, each) for packet in packets if packet for each in packet.overloads())
+    found = [
+        (overload, sources)
+        for overload in overloads
+        if torch_private.has_own_kernel(overload, key)
+        and (sources := _sources(op, torch_private.schema(overload)))
+    ]
+    if not all(
+        any(each.is_out for each in torch_private.schema(overload).arguments) for overload, _ in found
+    ):
+        yield from (Bridge(package, op, overload, sources) for overload, sources in found)
 
 
 def _sources(op: Known, schema: Any) -> dict[str, str] | None:

@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     work: row_layout.Work
     device: row_layout.Device
     batch: int  # the rows of one batch
-    index: str  # the dtype of all indices
+    index_type: str
     statistics: Sequence[str]  # the name of each value that the launch holds, other than steady inputs
 
 
@@ -101,7 +101,7 @@ class Space:
 
     def laid_out(self, setting: Setting) -> tuple[row_passes.Space, dict[Job, Operand]]:
         """Returns the kernel's description of the space, and the operand for each of its outputs."""
-        work, index, tensors = setting.work, setting.index, self.tensors()
+        work, index, tensors = setting.work, setting.index_type, self.tensors()
         row_sizes, by_row = _merged(self.first.shape, self.row_dims, tensors)
         column_sizes, by_column = _merged(self.first.shape, self.column_dims, tensors)
         merged = [t._replace(strides=a + b) for t, a, b in zip(tensors, by_row, by_column, strict=True)]
