@@ -15,7 +15,7 @@ from gemsgen.ir.primitives import PRIMITIVES
 from gemsgen.package import manifest
 from gemsgen.spec import library
 from gemsgen.spec.op_spec import KEYS
-from gemsgen.translate import intrinsics, views
+from gemsgen.translate import gathering, intrinsics, reducing_functions, views
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -72,7 +72,8 @@ def test_the_tutorial(tmp_path):
 
 
 def test_the_architecture_shows_what_the_compiler_writes():
-    source = rendered(*blocks("architecture.md", "toml"))["_kernels/swish.py"]
+    files = rendered("\n".join(blocks("architecture.md", "toml")))
+    source = files["_kernels/swish.py"] + files["_kernels/scale_rows.py"]
     shown = blocks("architecture.md", "python")
     assert shown and all(block in source for block in shown)
 
@@ -94,6 +95,8 @@ def test_the_listed_keys_and_functions_exist():
         *PRIMITIVES,
         *library.built_in(),
         *intrinsics.FUNCTIONS,
+        *reducing_functions.FUNCTIONS,
+        *gathering.FUNCTIONS,
         *views.FUNCTIONS,
         *views.METHODS,
     }

@@ -1,7 +1,7 @@
 """Moves gradients between the shapes of an op with reductions.
 
-A gradient is carried element by element, and is summed only when it has to be. Its *space* is the shape that it
-has until then: that of the result or of the reduction's terms that it came from. Terms of different spaces
+A gradient is carried element by element, and is summed only when it has to be. Its *space* is the shape that
+it has until then: that of the result or of the reduction's terms that it came from. Terms of different spaces
 cannot be added, since a broadcast operand would be counted a different number of times in each.
 
 The gradient of a statistic has to be summed before it can go on to the statistic's terms. That sum is a

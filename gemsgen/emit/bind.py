@@ -46,7 +46,7 @@ class Launch:
         return merged(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
 
     def fields(self, result: Result) -> dict[str, list[tuple[Node, Guard]]]:
-        """The host nodes of a `Result(...)` by its fields, each with the conditions under which it is given."""
+        """The host nodes of a `Result(...)` by its fields, each with the guard under which it is given."""
         guard = statistics.guard_of(result.type, self.guards) if result.reduction else ALWAYS
         pieces = [
             (piece, both(guard, piece.when) if result.reduction else piece.when) for piece in result.pieces

@@ -96,7 +96,8 @@ class Body:
     def _inherited_names(self, names: Mapping[Input, str]) -> dict[Node, str]:
         """The variables that take over a parameter's name.
 
-        Those are the loads and the reductions, and the steps that the host computes for a number and the kernel for a tensor,
+        Those are the loads and the reductions, and the steps that the host computes for a number and the
+        kernel for a tensor,
         as in `if not X_IS_SCALAR: rest = 1 - x`.
         """
         found = {node: names[self._inputs.of(node)] for node in self.guards if node.code in _READS}

@@ -36,8 +36,8 @@ def close_enough(outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form adds no more error than the order of a sum does.
 
     An op that reduces rows may use these wherever they stand, and in its gradient too. That leaves out a
-    quotient that may land exactly on the edge of a comparison or a rounding. It also leaves out the terms of a
-    maximum, which have to be the same in both kernels.
+    quotient that may land exactly on the edge of a comparison or a rounding. It also leaves out the terms of
+    a maximum, which have to be the same in both kernels.
     """
     nodes = device_nodes(outputs)
     extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))

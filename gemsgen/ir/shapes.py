@@ -1,7 +1,8 @@
 """What the compiler can know about shapes, which a call decides only at run time.
 
 A type's shape is that of some tensors broadcast together, which are its *sources*. Two types with the same
-sources have the same shape in every call. Two with different sources often have too, but only `bind` can tell.
+sources have the same shape in every call. Two with different sources often have too, but only `bind` can
+tell.
 """
 
 from __future__ import annotations
@@ -77,5 +78,5 @@ class Shapes:
 
 
 def _with(path: Path, condition: Node, wanted: bool) -> Path:
-    """Adds a test to a short path. A long one stays as it is, so that nested conditionals share their work."""
+    """Adds a test to a short path. A long one stays, so that nested conditionals share their work."""
     return path if (condition, wanted) in path or len(path) >= 4 else (*path, (condition, wanted))

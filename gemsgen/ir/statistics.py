@@ -1,4 +1,4 @@
-"""Lists the statistics of a finished kernel, and chooses those that the forward pass saves for the backward."""
+"""Lists the statistics of a finished kernel, and chooses those to save for the backward pass."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def saved(forward: Kernel, backward: Backward) -> tuple[int, ...]:
 
 
 def _or_zero(program: Program, read: Node, terms: Node, guard: Guard) -> Node:
-    """The terms in the calls for which `guard` holds. In others they may not exist, and nothing reads them."""
+    """The terms in the calls for which `guard` holds. In others they may not exist."""
     graph, float32 = program.graph, program.types.host.constant(dtypes.FLOAT32)
     result = graph.node(Code.SCALAR, program.types.host.constant(0), float32, compute=float32)
     for path in reversed(guard):

@@ -49,6 +49,9 @@ _REFUSED = {
     for name in names.split()
 }
 _FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
+_ROW_WISE = {*reducing_functions.FUNCTIONS, *gathering.FUNCTIONS} - {"any", "mean", "sum"}
+_ROW_WISE |= {"cosine_similarity", "cross_entropy", "log_softmax", "nll_loss", "normalize", "softmax"}
+_ROW_WISE |= {"group_norm", "layer_norm", "rms_norm"}
 _METHODS = intrinsics.METHODS | views.METHODS
 
 
@@ -109,7 +112,10 @@ class Ops:
             if isinstance(result, tuple):
                 raise Mistake(f"{plain}() gives several values, so it has no form in place")
             return intrinsics.stored(self.builder, args[0], result)
-        target, operands = self._resolve(callee), [*args, *keywords.values()]
+        target, operands = (
+            self._older_meaning(callee, len(args)) or self._resolve(callee),
+            [*args, *keywords.values()],
+        )
         if any(arg.items and not arg.host for arg in operands) and not getattr(
             target, "takes_tensors", False
         ):
@@ -165,7 +171,8 @@ class Ops:
             # A conditional has no single step to be named after, so it takes the name of the op.
             builder.names.hints.setdefault(passed_on(result.device), spec.name if self._stack else "out")
         builder.broadcasting = outer
-        # Reuse the result only if it made no random numbers, views or reductions, which each call needs for itself.
+        # Reuse the result only if it made no random numbers, views or reductions, which each call needs for
+        # itself.
         if (len(builder.draws), builder.views, len(builder.reduced)) == before:
             self._inlined[key] = result
         return result
@@ -194,9 +201,23 @@ class Ops:
         if callee.caller is None or self._built_in.get(callee.caller.name) is callee.caller:
             return {}
         if self._own.get(callee.name) is callee.caller:
-            shadowed = callee.name in self._built_in or callee.name in PRIMITIVES
+            shadowed = any(callee.name in table for table in (self._built_in, PRIMITIVES, _FUNCTIONS))
             return {} if shadowed else self._own
         return self._own
+
+    def _older_meaning(self, callee: Callee, count: int) -> Spec | None:
+        """The user's own op that `x.name(...)` meant before the language had a function of that name.
+
+        Specs from then have to keep their meaning, so it still means that op if that takes these arguments.
+        """
+        own = self._visible_own(callee).get(callee.name) if callee.space == "method" else None
+        if own is None or own is callee.caller or callee.name not in _ROW_WISE or not self._is_users(callee):
+            return None
+        return (
+            own
+            if sum(each.default is REQUIRED for each in own.parameters) <= count <= len(own.parameters)
+            else None
+        )
 
     def _resolve(self, callee: Callee) -> _Target:
         built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]

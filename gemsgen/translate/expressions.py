@@ -30,7 +30,7 @@ _SPACES |= {
 }
 _PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
 _REFUSED: dict[type[ast.AST], str] = {
-    ast.MatMult: "a matrix product is neither pointwise nor a reduction; compute it first and pass the result to the op",
+    ast.MatMult: "a formula cannot hold a matrix product; compute it first and pass the result to the op",
 }
 
 

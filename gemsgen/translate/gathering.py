@@ -1,4 +1,4 @@
-"""`gather`, `one_hot` and `arange`. Each compares or counts positions, so no index ever becomes an address."""
+"""`gather`, `one_hot` and `arange`. They compare or count positions, so no index becomes an address."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Builds the nodes of a reduction. Torch's functions are written with these, in `reducing_functions.py`.
 
-The result of a reduction is a *statistic*. Later steps load it as they load an argument, through any views, so
-a formula can go on after a reduction in any way. The runtime decides whether it is ever in memory.
+The result of a reduction is a *statistic*. Later steps load it as they load an argument, through any views,
+so a formula can go on after a reduction in any way. The runtime decides whether it is ever in memory.
 """
 
 from __future__ import annotations

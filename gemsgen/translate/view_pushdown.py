@@ -1,8 +1,8 @@
 """Views, cat and stack on the IR. No kernel sees them: they end as views of its operands and results.
 
 A view of a computed value is the same computation on views of what it loads, and of the statistics that it
-reads. A cat stays one node until a view, a reduction or the output needs its parts; then the steps after it are
-repeated for each part.
+reads. A cat stays one node until a view, a reduction or the output needs its parts; then the steps after it
+are repeated for each part.
 """
 
 from __future__ import annotations

@@ -60,6 +60,39 @@ def main(rank, folder):
     assert_close(total.full_tensor(), (w * x * x).sum())
     assert_close(torch.autograd.grad(total.full_tensor(), args)[1].full_tensor(), (x * x).sum(0))
     assert_close(ops.diagonal_energy(args[0]).full_tensor(), (x.diagonal() ** 2).sum())
+
+    def check_rows(op, eager, placements, result_at, tensors=(x, w)):
+        """Compares with one process, and returns how often the ranks had to talk."""
+        args, expected = list(map(spread, tensors, placements)), eager(*tensors)
+        trained = [index for index, each in enumerate(tensors) if each.requires_grad]
+        seed = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1))
+        shared_seed = spread(seed, result_at)
+        with CommDebugMode() as communication:
+            y = op(*args)
+            grads = torch.autograd.grad(y, [args[index] for index in trained], shared_seed)
+        assert y.placements == (result_at,)
+        wanted = torch.autograd.grad(expected, [tensors[index] for index in trained], seed)
+        assert_close([each.full_tensor() for each in (y, *grads)], [expected, *wanted], rtol=1e-4, atol=1e-4)
+        return communication.get_total_counts()
+
+    def norm(x, w):
+        return F.layer_norm(x, w.shape, w)
+
+    def losses(logits, target):
+        return F.cross_entropy(logits, target, reduction="none")
+
+    wide, square = (torch.randn(shape, requires_grad=True) for shape in ((3, 300), (6, 6)))
+    by_rows = (Shard(0), Replicate())
+    assert check_rows(ops.norm, norm, by_rows, Shard(0)) == 0
+    assert check_rows(ops.norm, norm, by_rows, Shard(0), (square, w)) == 0
+    assert check_rows(ops.norm, norm, by_rows, Shard(0), (wide, wide[0].detach())) == 0  # saves statistics
+    assert (
+        check_rows(ops.losses, losses, (Shard(0), Shard(0)), Shard(0), (wide, torch.tensor([7, 0, 299]))) == 0
+    )
+    for op, eager in ((ops.norm, norm), (ops.centered, lambda x, w: (x - x.mean()) * w)):
+        for tensor in (x, square):  # a reduced dimension is cut
+            assert_close(op(spread(tensor, Shard(1)), spread(w, Shard(0))).full_tensor(), eager(tensor, w))
+    assert_close(ops.shifted(spread(square, Shard(0))).full_tensor(), square.softmax(-1).T + square[1:2])
     dist.destroy_process_group()
     print("rank is done", flush=True)
 

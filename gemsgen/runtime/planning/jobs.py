@@ -76,8 +76,8 @@ class Memory:
         self.fills: dict[
             int, Any
         ] = {}  # the address of each tensor that has to be filled first, and with what
-        # For each target, the pieces that overlap others: a view, the temporary that holds its values, and how
-        # the two are combined.
+        # For each target, the pieces that overlap others: a view, the temporary that holds its values, and
+        # how the two are combined.
         self.overlaps: dict[str, list[tuple[Meta, Meta, str]]] = {}
         self.started: set[str] = set()  # the targets that some launch writes
         self._addresses = addresses
@@ -181,7 +181,7 @@ def identity(combine: str, dtype: torch.dtype) -> Any:
 
 
 def _tensors_among(loads: Mapping[str, Load], memory: Memory) -> dict[str, Meta]:
-    """The loads that a kernel indexes. Random numbers are among them, even if their key is passed by value."""
+    """The loads that a kernel indexes, which random numbers are even if their key is passed by value."""
     found = {}
     for name, load in loads.items():
         if type(source := load.source) is Meta:

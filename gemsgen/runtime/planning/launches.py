@@ -126,7 +126,7 @@ class Launches:
         self._add(name, schedule, _arguments(call, shape, inputs, outputs, chosen.accesses), chosen)
 
     def _reductions(self, first: Job, inputs: Inputs, together: Sequence[Job]) -> None:
-        """Adds the launches for jobs whose terms have one shape, and reduces those whose views are smaller."""
+        """Adds the launches for jobs whose terms have one shape. Those with a smaller view reduce them."""
         dims = {job: packing.summed_dims(job.view.shape, job.shape) for job in together}
         whole = [self.memory.output(job) for job in together if not dims[job]]
         pending = [job for job in together if dims[job]]

@@ -1,6 +1,7 @@
 """Finds the jobs that one launch of `schedules/rows.py` can do together.
 
-The launch has one row for each element of a statistic, in the order of that statistic's memory. A job can join
+The launch has one row for each element of a statistic, in the order of that statistic's memory. A job can
+join
 if some of its dimensions make up exactly those rows, and it needs the statistics of no other row.
 """
 
@@ -171,7 +172,7 @@ def _can_take(group: Group, members: dict[Job, Member], pending: Sequence[Job], 
 
 
 def _row_dims(tensor: Meta, shape: Shape, rows: int) -> Dims | None:
-    """The dimensions of `shape` along which a tensor counts from its first element to its last, if it does."""
+    """The dimensions of `shape` along which a tensor of `rows` elements is read in order, if it is."""
     paces = strides.expanded(tensor.shape, tensor.strides, shape)
     dims = sorted((d for d in range(len(shape)) if shape[d] > 1 and paces[d]), key=paces.__getitem__)
     in_order = strides.dense(shape, dims)

@@ -21,7 +21,7 @@ from .row_spaces import Setting, Space
 def planned(
     name: str, group: Group, others: Sequence[Job], memory: Memory, device: row_layout.Device
 ) -> tuple[Launch, list[Job]]:
-    """Returns the launch, and the jobs that add up its partial sums. `others` are the jobs that come later."""
+    """Returns the launch, and the jobs that add up its partial sums. The `others` come later."""
     return _Planner(group, others, memory).launch(name, device)
 
 

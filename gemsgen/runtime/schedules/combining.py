@@ -1,4 +1,4 @@
-"""How a reduction combines its terms. `COMBINERS` has the ways by name, and a kernel gets one as a constant."""
+"""How a reduction combines its terms. A kernel gets one of `COMBINERS` as a constant."""
 
 from __future__ import annotations
 

@@ -17,7 +17,8 @@ class Space(NamedTuple):
     BODY: Any
     arguments: Any
     # The inputs that are the same at each step of a loop, and so are loaded before it: those of a row if the
-    # rows are streamed, and those of a column if a program takes several tiles. They follow the statistics in `At.held`.
+    # rows are streamed, and those of a column if a program takes several tiles. They follow the statistics in
+    # `At.held`.
     steady: Any
     columns: Any
     column_divisors: Any  # a `Divisor` for each dimension that makes up the columns, except the slowest

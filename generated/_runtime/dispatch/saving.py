@@ -18,9 +18,9 @@ from ..planning.definition import Definition
 from ..shapes import meta, view_steps
 from ..shapes.meta import Meta
 
-# A statistic is saved if it is this many times smaller than the terms of one of the call's reductions. Shorter
-# rows stay in the registers of one warp, where reducing them again is cheaper than the memory. Rows that lie
-# across memory are spread over warps at any length.
+# A statistic is saved if it is this many times smaller than the terms of one of the call's reductions.
+# Shorter rows stay in the registers of one warp, where reducing them again is cheaper than the memory. Rows
+# that lie across memory are spread over warps at any length.
 FEWEST_TERMS, FEWEST_TERMS_ACROSS = 256, 32
 _NOTHING = Meta(torch.float32, (0,), (1,), "")  # is returned in the place of a statistic that is not saved
 

@@ -92,7 +92,7 @@ class Call(NamedTuple):
         return [*self.results, *self.statistics]
 
     def metas(self) -> dict[int, Meta]:
-        """The tensors that the call returns. A wanted result goes by its position, and `saved` count from -1."""
+        """The tensors that the call returns: wanted results by their positions, and `saved` from -1 down."""
         wanted = {index: result.meta for index, result in enumerate(self.results) if result.meta is not None}
         return wanted | {~index: statistic for index, statistic in enumerate(self.saved)}
 

@@ -93,8 +93,9 @@ def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) 
 def body_arguments(*runs: tuple[Call, Mapping[str, Read]]) -> tuple[Any, ...]:
     """The distinct arguments of a body after its first, `at`, and then their positions for each run of it.
 
-    A run names the tensors that it reads. The others cannot affect its outputs, so the body gets a zero in their
-    place. Two parameters that read the same elements share an argument, so that Triton merges their loads.
+    A run names the tensors that it reads. The others cannot affect its outputs, so the body gets a zero in
+    their place. Two parameters that read the same elements share an argument, so that Triton merges their
+    loads.
     """
     distinct: dict[Any, Any] = {}
     orders = []

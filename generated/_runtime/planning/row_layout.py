@@ -19,14 +19,14 @@ WIDEST = 16384  # wider rows do not fit in a program's registers, and are stream
 WIDEST_WITH_TOTALS = 8192  # the running sums take registers too
 STREAMED = 4096  # the columns of a streamed tile
 MOST_WARPS = 16 if torch.version.hip else 32  # a program has at most 1,024 threads
-# For rows that lie across memory: the widest that stay in registers, a tile's elements, and a vector's. A thread
-# repeats the steps on the statistics of each of its rows, so its vectors are short.
+# For rows that lie across memory: the widest that stay in registers, a tile's elements, and a vector's. A
+# thread repeats the steps on the statistics of each of its rows, so its vectors are short.
 ACROSS_WIDEST, ACROSS_AREA, ACROSS_UNIT = 16 * MOST_WARPS, 4096, 2
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 MOST_STEPS = 8  # with fewer programs than that, longer rows are split over programs instead
 STAGES = 3
-# For programs that take several tiles: the elements of the tiles that a multiprocessor has under way. This many
-# fit its registers, so that all the programs run at once.
+# For programs that take several tiles: the elements of the tiles that a multiprocessor has under way. This
+# many fit its registers, so that all the programs run at once.
 UNDER_WAY, UNDER_WAY_WITH_TOTALS = 16384, 8192
 FEWEST_ROWS = 4  # that such a program takes
 
@@ -79,7 +79,8 @@ def tile(work: Work) -> Tile:
         warps = max(columns // 16, rows * columns // (WARP * 16))
         return Tile(rows, columns, warps, columns < width, loops and columns == width)
     if width > WIDEST:
-        # Rows that are streamed twice get the largest programs. Few are then under way, and stay in the cache.
+        # Rows that are streamed twice get the largest programs. Few are then under way, and stay in the
+        # cache.
         columns = STREAMED if work.passes == 1 else MOST_WARPS * WARP * 16
         return Tile(1, columns, columns // (WARP * 16), is_streamed=True)
     if width <= NARROW:
@@ -110,5 +111,5 @@ def programs(work: Work, batches: int, processors: int) -> int:
 
 
 def stages(tile_bytes: int, device: Device) -> int:
-    """How many tiles' loads can be in flight at once. They wait in shared memory, which has other uses too."""
+    """How many tiles' loads can be in flight at once. They wait in part of the shared memory."""
     return min(STAGES, 1 + device.shared_bytes * 2 // 3 // max(1, tile_bytes))

@@ -107,7 +107,8 @@ class Space:
         merged = [t._replace(strides=a + b) for t, a, b in zip(tensors, by_row, by_column, strict=True)]
         tile, is_streamed = row_layout.tile(work), self.is_streamed(work)
 
-        # Vectors lie along whichever axis is contiguous in memory, if no vector would cross a dimension's end.
+        # Vectors lie along whichever axis is contiguous in memory, if no vector would cross a dimension's
+        # end.
         width = layout.vector_width(row_sizes + column_sizes, merged) if merged else 1
         row_unit = column_unit = 1
         if work.across:

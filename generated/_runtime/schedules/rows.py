@@ -120,7 +120,7 @@ def _updated(held: tl.tuple, reduction: Reduce, terms: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _added(totals: tl.tuple, sums: tl.tuple, values: tl.tuple, at: At, PASS: tl.constexpr) -> tl.tuple:
-    """Adds a tile to this pass's running sums. Columns that do not exist are never stored, so need no mask."""
+    """Adds a tile to this pass's running sums. Columns past the end are never stored, so need no mask."""
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         if totals[i].PASS == PASS:

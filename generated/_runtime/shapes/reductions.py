@@ -102,7 +102,7 @@ def squeezed(statistic: Meta, dim: Dims, keepdim: bool = False) -> View:
 
 
 def unsqueezed(value: Meta, statistic: Meta, dim: Dims) -> View:
-    """The view that gives `value` the dimensions that `squeezed` dropped from `statistic`, if it lacks any."""
+    """The view that gives `value` the dimensions that `squeezed` dropped from `statistic`."""
     rank = len(statistic.shape)
     missing = meta.dimensions(dim, rank) if 0 < len(value.shape) < rank else []
     return View(value.shape, tuple(Regroup(rank - 1 - d, (), (1,)) for d in reversed(missing)))

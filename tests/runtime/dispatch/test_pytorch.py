@@ -5,6 +5,7 @@ import math  # noqa: F401 (for the formulas that are evaluated)
 import re
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -252,7 +253,17 @@ def test_mixed_dtypes_under_autocast(mine):
 
 
 def test_dtensor(package_of):
-    folder = package_of(SPECS).folder.parent
+    rows = """
+        [norm]
+        formula = "F.layer_norm(x, w.shape, w)"
+        [losses]
+        formula = "F.cross_entropy(logits, target, reduction='none')"
+        [centered]
+        formula = "(x - x.mean()) * w"
+        [shifted]
+        formula = "x.softmax(-1).T + x[1:2]"
+        """
+    folder = package_of(SPECS + textwrap.dedent(rows)).folder.parent
     run = subprocess.run(
         [sys.executable, ROOT / "tests" / "support" / "two_ranks.py", folder],
         capture_output=True,
