@@ -108,6 +108,12 @@ def widen(value: Any, least: torch.dtype) -> Any:
     return value
 
 
+def rounded_like(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Rounds a float to a dtype's precision. It keeps its own dtype, and its gradient is not rounded."""
+    result: torch.Tensor = _Rounded.apply(value, dtype)
+    return result
+
+
 def as_tensor(number: Any) -> torch.Tensor:
     return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
 

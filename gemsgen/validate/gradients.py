@@ -120,6 +120,9 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
         oracle, expected = _differentiated(forward, arguments, names)
     except Exception as error:
         return Outcome("not compared", case.describe(), f"{type(error).__name__}: {error}")
+    is_empty = any(torch.is_tensor(value) and not value.numel() for value in arguments.values())
+    if is_empty and any(each.isnan().any() for each in expected):
+        return Outcome("not compared", case.describe(), "eager's gradient is NaN, although it sums no terms")
     outcome = GradientTrial(ops, oracle, device).judge(case, arguments, expected)
     op = forward.op
     if outcome.verdict == "passed" or not op.reference or op.grad:
@@ -135,8 +138,6 @@ def check_gradients(ops: ModuleType, forward: Oracle, device: torch.device, case
     # which saturates and overflows elsewhere, so it only has to agree loosely, as the same function.
     if not agrees(arguments, reference=""):
         return outcome
-    if any(torch.is_tensor(value) and not value.numel() for value in arguments.values()):
-        return Outcome("not compared", case.describe(), "the reference's sum of no terms is not 0")
     if agrees(arguments, tolerance=_SAME_FUNCTION):
         return Outcome("passed", case.describe())
     beside = dict(arguments)

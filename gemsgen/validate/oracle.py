@@ -16,7 +16,7 @@ from ..errors import GemsgenError
 from ..package.manifest import Entry
 from ..spec.signature import REQUIRED
 from . import compare, samples
-from .eager_formula import REMAINDERS, EagerFormulas, Twin, as_tensor, unvectorized, widen
+from .eager_formula import REMAINDERS, EagerFormulas, Twin, as_tensor, rounded_like, unvectorized, widen
 from .eager_functions import default_dtype
 from .eager_reductions import Reduction
 from .roundoff import Roundoff
@@ -59,6 +59,7 @@ class Oracle:
             if self._reference is None:
                 formulas = EagerFormulas(self.ops, least, self._rounded)
                 return tuple(twin.wide for twin in formulas.apply(self.op, formulas.twins(arguments, dtypes)))
+            arguments = self._with_wide_dtype(arguments, least)
             with default_dtype(least):
                 return self._call_reference(
                     {
@@ -66,6 +67,15 @@ class Oracle:
                         for name, v in arguments.items()
                     }
                 )
+
+    def _with_wide_dtype(self, arguments: Arguments, least: torch.dtype) -> Arguments:
+        """A reference casts its input to its `dtype`, and computes in that. This keeps only the cast."""
+        name = next((p.name for p in self.op.parameters if "dtype" in p.types), "")
+        dtype, input = arguments[name] if name else torch.float64, arguments[self.op.target]
+        if dtype not in samples.FLOATS or dtype.itemsize >= least.itemsize or not torch.is_tensor(input):
+            return arguments
+        cast = rounded_like(input, dtype) if input.is_floating_point() else input.to(dtype)
+        return {**arguments, self.op.target: cast, name: least}
 
     def exact(self, arguments: Arguments, dtype: torch.dtype) -> Results:
         """The float64 results that results of `dtype` are measured against.
