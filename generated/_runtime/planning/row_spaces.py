@@ -26,8 +26,9 @@ class Setting(NamedTuple):
     """What all the spaces of a launch share."""
 
     work: row_layout.Work
+    device: row_layout.Device
     batch: int  # the rows of one batch
-    index: str  # the dtype of all indices
+    index_type: str
     statistics: Sequence[str]  # the name of each value that the launch holds, other than steady inputs
 
 
@@ -100,7 +101,7 @@ class Space:
 
     def laid_out(self, setting: Setting) -> tuple[row_passes.Space, dict[Job, Operand]]:
         """Returns the kernel's description of the space, and the operand for each of its outputs."""
-        work, index, tensors = setting.work, setting.index, self.tensors()
+        work, index, tensors = setting.work, setting.index_type, self.tensors()
         row_sizes, by_row = _merged(self.first.shape, self.row_dims, tensors)
         column_sizes, by_column = _merged(self.first.shape, self.column_dims, tensors)
         merged = [t._replace(strides=a + b) for t, a, b in zip(tensors, by_row, by_column, strict=True)]
@@ -147,7 +148,7 @@ class Space:
             COLUMN_UNIT=column_unit,
             ROW_UNIT=row_unit,
             GROUP=1 if tile.rows > 1 else 8 if is_long and column_unit == 1 else column_unit,
-            STAGES=row_layout.stages(self.loaded_bytes(work)) if is_streamed else 0,
+            STAGES=row_layout.stages(self.loaded_bytes(work), setting.device) if is_streamed else 0,
         ), written
 
     def _arguments(self, setting: Setting, accesses: dict[Buffer, Access]) -> tuple[Any, tuple[Operand, ...]]:
@@ -172,7 +173,9 @@ class Space:
 
     def _is_steady(self, tensor: Strided, work: row_layout.Work) -> bool:
         by_row, by_column = self.varies(tensor)
-        if work.loads > 2 and by_column and not row_layout.HEAVY_STEADY:
+        if (
+            work.loads > 2 and by_column and row_layout.tile(work).rows == 1
+        ):  # there are no registers to spare
             return False
         return not by_row if row_layout.tile(work).loops else self.is_streamed(work) and not by_column
 
