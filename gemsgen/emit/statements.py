@@ -97,6 +97,8 @@ class Sequencer:
         statement = self._statement(check.path, check.call)
         statement.check = check
         self._last_check = [statement]
+        if isinstance(statement.value, Variable):  # the call was made when the variable was assigned
+            self._last_check = self.statements.pop().needs
 
     def _assign(self, target: Variable, node: Node, path: Path) -> list[Statement]:
         if node not in self._chosen.branching:

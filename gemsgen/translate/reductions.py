@@ -33,6 +33,7 @@ def reduced(builder: Builder, value: Value, combine: str, dims: Node | None) -> 
     """The same, for the host node of the dimensions, or None for a reduction to a 0-dim tensor."""
     if value.device is None:
         raise Mistake("this needs a tensor, and is given a Python value")
+    builder.require(builder.host.not_(value.is_none), "TypeError", "the formula reduces a value that is None")
     types = builder.types
     shape = value.type if value.is_scalar is builder.host.false else builder.materialize(value).type
     own = types.widened(shape) if combine in ("sum", "prod") else shape

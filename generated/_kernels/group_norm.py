@@ -274,7 +274,7 @@ _op = Op(_definition, module=__name__, digest=0x24E8ACC5)
 
 
 def call(input, num_groups, weight=None, bias=None, eps=1e-05, *, out=None):
-    """Gives each sample's groups of channels a mean of 0 and a variance of 1, and then applies weight and bias.
+    """Gives each sample's groups of channels mean 0 and variance 1, and then applies weight and bias.
 
 The channels are dimension 1, and weight and bias have one element for each."""
     return _op.run((input, num_groups, weight, bias, eps), out)

@@ -281,12 +281,9 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction):
     label = views.unsqueeze(index, dim)
     new_label = views.of(index, label)
     label_accept = meta.accept(("int32", "int64"), "the index of gather", new_label)
-    if weight is not None:
-        label_accept
     gather_index = reductions.gather_index(new_label, dim)
     viewed = views.of(new_label, gather_index)
     gather_dim = reductions.gather_dim(new_label, dim)
-    label_accept
     input_type = meta.promote(input)
     gather_source = reductions.gather_source(input_type, dim, new_label)
     new_viewed = views.of(input_type, gather_source)
@@ -496,7 +493,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2, 3),
 )
-_op = Op(_definition, module=__name__, digest=0x677A9440)
+_op = Op(_definition, module=__name__, digest=0x730699E7)
 
 
 def call(

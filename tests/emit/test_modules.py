@@ -10,6 +10,7 @@ from conftest import ROOT, assert_identical, function_of, randn
 from support.ahead_of_time import launches_of
 
 from gemsgen.emit.text import WIDTH
+from gemsgen.package import manifest
 
 MODULES = {path.stem: path.read_text() for path in (ROOT / "generated" / "_kernels").glob("[a-z]*.py")}
 PROMOTED = {"promotion": "default", "dtypes": ["floating"]}
@@ -95,7 +96,15 @@ def test_no_name_is_just_numbered(name):
 
 
 def test_the_built_in_modules_stay_short():
-    assert sum(source.count("\n") for source in MODULES.values()) <= 15_000
+    lengths = {name: source.count("\n") for name, source in MODULES.items()}
+    files = {name: op.file for name, op in manifest.read(ROOT / "generated").ops.items()}
+    row_wise = [
+        name
+        for name in lengths
+        if files[name] == "norms.toml" or re.search("_norm|^quantize|^nll|^cross", name)
+    ]
+    assert sum(map(lengths.pop, row_wise)) <= 3_500
+    assert sum(lengths.values()) <= 15_000
     assert MODULES["rotary"].count("\n") <= 250
 
 

@@ -326,7 +326,7 @@ def test_a_local_that_can_be_none(package_of):
     assert_identical(package.ops.f(x, b), (x + b * 2).clamp(min=b * 2).clamp(max=3))
 
 
-@pytest.mark.parametrize("output", ["x * w", "w", "w.sum()", "w[1:].half()"])
+@pytest.mark.parametrize("output", ["x * w", "w", "w.sum()", "w.amax(0)", "w.softmax(0)", "w[1:].half()"])
 def test_a_local_that_is_none_has_no_value(package_of, output):
     formula = f"w = x.exp() if on else None\\n{output}"
     f = package_of(f'[f]\nsignature = "x: Tensor, on: bool"\nformula = "{formula}"').ops.f

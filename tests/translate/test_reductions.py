@@ -1,4 +1,4 @@
-"""Reductions in the formula language, against eager: as kernels, in the fallback, and differentiated twice."""
+"""Reductions in formulas, against eager: as kernels, in the fallback, and differentiated twice."""
 
 import math
 
@@ -42,7 +42,7 @@ FORMULAS = [
     "(x * y).mean(-1, keepdim=True).mean((0, 1)).exp() - (x * y).mean(0).sum() / 2",
     "(x * y).prod(1) + x.prod()",
     "x.amax((0, 2), keepdim=True) * y - x.amin(1, keepdim=True)",
-    "values, indices = (x + y).max(-1)\nvalues * indices, x.min(dim=0, keepdim=True).values, x.max() - y.min()",
+    "values, indices = (x + y).max(-1)\nvalues * indices, x.min(0, keepdim=True).values, x.max() - y.min()",
     "x.argmax(1), (x * y).argmin(), x.min(-1).indices, x.argmax(keepdim=True) * y",
     "(x > 0).any(-1), (x < 3).all(), (x > y).all((0, 1), keepdim=True) * y",
     "x.var(-1) + x.std(2, unbiased=False), x.var(False), torch.var(x, (0, 1), correction=2) * y",
@@ -63,7 +63,8 @@ FORMULAS = [
     "x.log_softmax(-1).gather(-1, (x * y).argmax(-1, keepdim=True))",
     "(x * y).softmax(1).gather(1, (x[:1, :, :4] > 0).long().repeat(1, 2, 1))",
     "F.one_hot(x.argmax(-1), x.shape[-1]) * x * y",
-    "(x.softmax(-1) * torch.arange(x.shape[-1], device=x.device)).sum(-1), y * torch.arange(1, 4, 0.5, device=x.device)",
+    "(x.softmax(-1) * torch.arange(x.shape[-1], device=x.device)).sum(-1),"
+    " y * torch.arange(1, 4, 0.5, device=x.device)",
     "total = x + y\ntotal * (total * total).mean(-1, keepdim=True).rsqrt(), total",
     "x.sum(-1, dtype=torch.float64).float(), F.softmax(x * y, -1, dtype=torch.float64)",
 ]
@@ -249,7 +250,7 @@ def test_a_softmax_written_by_hand_gets_a_running_maximum():
 
 
 def test_a_method_still_means_the_users_op_of_that_name(package_of):
-    """These specs built before the language had `norm`, and `softmax` takes the built-in for its arguments."""
+    """These specs built before the language had `norm`. `softmax` is the built-in, by its arguments."""
     ops = package_of(
         """
         [norm]

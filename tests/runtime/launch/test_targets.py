@@ -47,7 +47,7 @@ def kernels_of(package, name, dtype, arch):
     shapes = working_shapes(oracle, base) or {}
     dtype = dtype if accepts(op, dtype) else torch.float32
     arguments = {
-        key: torch.ones(shapes.get(key, (64, 64)), dtype=dtype if value.is_floating_point else value)
+        key: torch.ones(shapes.get(key, (256, 128)), dtype=dtype if value.is_floating_point else value)
         if isinstance(value, torch.dtype)
         else value
         for key, value in base.items()

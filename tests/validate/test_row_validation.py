@@ -176,7 +176,7 @@ def test_the_boundaries_are_those_of_the_schedules():
 
     def kind(rows, width, layout, _):
         across = layout == row_cases.ACROSS
-        tile = row_layout.tile(rows, width, across)
+        tile = row_layout.tile(row_layout.Work(rows, width, across))
         if not row_layout.suits(rows, width, across):
             return "split over programs"
         if tile.is_streamed:
