@@ -198,6 +198,9 @@ class Bind:
 
     def _variables(self, host_guards: Mapping[Node, Guard], roots: Sequence[Node]) -> variables.Variables:
         names, types = self._program.names, self._program.types
+        # A call that is made only for its error has no value to keep.
+        just_checked = {check.call for check in self._program.checks}
+        just_checked -= {arg for node in host_guards for arg in node.args}
 
         def is_kept(node: Node) -> bool:
             return not _is_leaf(node) and node in names.own
@@ -205,7 +208,7 @@ class Bind:
         def repeats(node: Node) -> float:
             tested = node.args[0] if node.code is Code.NOT else node
             is_test = tested.code is Code.IS_NONE or tested.value in (EQUAL, functions.ISINSTANCE)
-            if is_test and all(map(_is_leaf, tested.args)):
+            if node in just_checked or (is_test and all(map(_is_leaf, tested.args))):
                 return math.inf
             is_call = node.code is Code.CALL and node.value not in _CHEAP
             return 1 if is_call or node.code is Code.SELECT or types.is_step(node) else 3

@@ -555,7 +555,9 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
     index = meta.elementwise(torch.int64, new_target)
     label = views.unsqueeze(index, dim)
     new_label = views.of(index, label)
-    label_accept = meta.accept(("int32", "int64"), "the index of gather", new_label)
+    if weight is not None:
+        meta.accept(("int32", "int64"), "the index of gather", new_label)
+    meta.accept(("int32", "int64"), "the index of gather", new_label)
     if not is_soft:
         log_p = meta.contiguous(input_type)
         elementwise_log_p_dtype_label = meta.contiguous(meta.elementwise(log_p.dtype, new_label))
@@ -942,7 +944,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 3, 4, 6, 7),
 )
-_op = Op(_definition, module=__name__, digest=0x6A3D8961)
+_op = Op(_definition, module=__name__, digest=0x9D9977C9)
 
 
 def call(

@@ -280,10 +280,12 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction):
     is_counted = meta.elementwise(torch.bool, index)
     label = views.unsqueeze(index, dim)
     new_label = views.of(index, label)
-    label_accept = meta.accept(("int32", "int64"), "the index of gather", new_label)
+    if weight is not None:
+        meta.accept(("int32", "int64"), "the index of gather", new_label)
     gather_index = reductions.gather_index(new_label, dim)
     viewed = views.of(new_label, gather_index)
     gather_dim = reductions.gather_dim(new_label, dim)
+    meta.accept(("int32", "int64"), "the index of gather", new_label)
     input_type = meta.promote(input)
     gather_source = reductions.gather_source(input_type, dim, new_label)
     new_viewed = views.of(input_type, gather_source)
@@ -493,7 +495,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2, 3),
 )
-_op = Op(_definition, module=__name__, digest=0x730699E7)
+_op = Op(_definition, module=__name__, digest=0xAF150793)
 
 
 def call(

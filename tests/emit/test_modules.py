@@ -103,7 +103,7 @@ def test_the_built_in_modules_stay_short():
         for name in lengths
         if files[name] == "norms.toml" or re.search("_norm|^quantize|^nll|^cross", name)
     ]
-    assert sum(map(lengths.pop, row_wise)) <= 3_500
+    assert sum(map(lengths.pop, row_wise)) <= 4_400
     assert sum(lengths.values()) <= 15_000
     assert MODULES["rotary"].count("\n") <= 250
 

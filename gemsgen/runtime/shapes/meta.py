@@ -250,6 +250,8 @@ def accept(accepted: Sequence[str], what: str, *values: Value | None) -> None:
     dtype = result_type(*(tensors or values))
     name = str(dtype).removeprefix("torch.")
     if name not in accepted and kind(dtype) not in accepted:
+        if all(value is None for value in values):
+            raise TypeError(f"{what} is given None")
         origin = " and ".join(dict.fromkeys(f"'{tensor.name}'" for tensor in tensors))
         raise NotImplementedError(
             f"{what} is not implemented for {name}, the dtype of {origin or 'its arguments'};"
