@@ -27,6 +27,8 @@ _DIGEST = "sha256"  # the file in each cached package that holds the digest of i
 _NAME_SALT = "218783620bcd208bc37b7724e8c8821397cdbb4770607ac3d99918a3d5f1e729"
 _folders: dict[str, Path] = {}
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child could never get the lock from another thread
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def op(formula: str, signature: str | None = None, *, name: str = "op", **keys: Any) -> Callable[..., Any]:

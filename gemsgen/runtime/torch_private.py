@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def _find(path: str, fallback: Callable[..., Any] | None) -> Any:
@@ -41,6 +43,23 @@ _transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", l
 def is_observed() -> bool:
     """Whether a dispatch mode or `torch.jit.trace` is active, and so has to see each op."""
     return bool(_dispatch_modes() or _tracing())
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the torch calls of the block from any mode, tracer or transform that is active."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has no storage, as those that `is_grads_batched` makes have none."""
+    return not torch._C._has_storage(tensor)
+
+
+def transforms() -> list[str]:
+    """The kinds of the active `torch.func` transforms, such as "Vmap", "Grad" and "Functionalize"."""
+    return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
 
 
 def is_transformed() -> bool:

@@ -7,20 +7,17 @@ move such a step ahead of the conversion. Bits are taken from a float16 of the s
 from __future__ import annotations
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from .. import torch_private
 from ..lang import tl, triton
 
 
 def _e4m3_saturates() -> bool:
-    """Whether torch saturates on overflow to e4m3. Older versions give NaN instead.
-
-    The probe runs on another thread, where this thread's tracers and modes cannot see it.
-    """
-    with ThreadPoolExecutor(1) as pool:
-        return not math.isnan(pool.submit(lambda: torch.tensor(1e3).to(torch.float8_e4m3fn).item()).result())
+    """Whether torch saturates on overflow to e4m3. Older versions give NaN instead."""
+    with torch_private.unobserved():
+        return not math.isnan(torch.full((), 1e3, device="cpu").to(torch.float8_e4m3fn).item())
 
 
 @triton.jit

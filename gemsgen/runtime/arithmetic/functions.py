@@ -38,7 +38,12 @@ def widened_for(x: tl.tensor, other: tl.tensor) -> tl.tensor:
 @triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
     """The maximum over the whole tile."""
-    return x if len(x.shape) == 0 else tl.max(x)
+    return x if len(x.shape) == 0 else tl.reduce(x, None, _larger)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
 
 
 @triton.jit

@@ -32,7 +32,17 @@ def uniform(key: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, IN_FOURS: tl
 def _words(key: tl.tensor, index: tl.tensor, STREAM: tl.constexpr) -> tl.tuple:
     block, zero = index.to(tl.int64) >> 2, tl.full(index.shape, 0, tl.uint32)
     high = (block >> 32).to(tl.uint32) if index.dtype.is_int64() else zero
-    return tl.philox(key, block.to(tl.uint32), high, zero + STREAM, zero)
+    a, b, c, d = block.to(tl.uint32), high, zero + STREAM, zero
+    key_low, key_high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        a, b, c, d = (
+            tl.umulhi(c, 0xCD9E8D57) ^ b ^ key_low,
+            c * 0xCD9E8D57,
+            tl.umulhi(a, 0xD2511F53) ^ d ^ key_high,
+            a * 0xD2511F53,
+        )
+        key_low, key_high = key_low + 0x9E3779B9, key_high + 0xBB67AE85
+    return a, b, c, d
 
 
 def uniform_in_torch(key: torch.Tensor, index: torch.Tensor, stream: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import torch_private
-from ..lang import triton
+from ..lang import compiler
 from .arguments import Launch, Number, Pointer, Size, Slot, mapped, slots
 from .compilation import TRITON_LOCK, compile_launch
 
@@ -120,9 +120,9 @@ class DriverLauncher:
 
 def _target(device: int) -> Any:
     if torch.version.hip is not None:
-        return triton.runtime.driver.active.get_current_target()
+        return compiler.runtime.driver.active.get_current_target()
     major, minor = torch.cuda.get_device_capability(device)
-    return triton.backends.compiler.GPUTarget("cuda", 10 * major + minor, 32)
+    return compiler.backends.compiler.GPUTarget("cuda", 10 * major + minor, 32)
 
 
 @cache
@@ -144,19 +144,26 @@ def _context(device: int) -> ctypes.c_void_p:
 
 
 def _load(kernel: Any, device: int) -> ctypes.c_void_p:
-    driver = _driver()
-    # A thread that has only taken memory from torch's cache has no context yet.
+    """Loads a kernel into the GPU's primary context, and leaves any context that the caller chose current."""
+    driver, current = _driver(), ctypes.c_void_p()
+    _check(driver.cuCtxGetCurrent(ctypes.byref(current)))
     _check(driver.cuCtxSetCurrent(_context(device)))
-    if kernel not in _functions:
-        module, function = ctypes.c_void_p(), ctypes.c_void_p()
-        _check(driver.cuModuleLoadData(ctypes.byref(module), kernel.asm["cubin"]))
-        _check(driver.cuModuleGetFunction(ctypes.byref(function), module, kernel.name.encode()))
-        if kernel.metadata.shared > _STATIC_SHARED_BYTES:
-            _check(
-                driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.metadata.shared)
-            )
-        _functions[kernel] = function
+    try:
+        if kernel not in _functions:
+            _functions[kernel] = _new_function(kernel)
+    finally:
+        if current:  # a thread that has only taken memory from torch's cache has none yet
+            _check(driver.cuCtxSetCurrent(current))
     return _functions[kernel]
+
+
+def _new_function(kernel: Any) -> ctypes.c_void_p:
+    driver, module, function = _driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    _check(driver.cuModuleLoadData(ctypes.byref(module), kernel.asm["cubin"]))
+    _check(driver.cuModuleGetFunction(ctypes.byref(function), module, kernel.name.encode()))
+    if kernel.metadata.shared > _STATIC_SHARED_BYTES:
+        _check(driver.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.metadata.shared))
+    return function
 
 
 def _check(status: int) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
 from ..arithmetic import philox
 from ..lang import tl, triton
 from ..shapes import subdimensions
@@ -22,21 +21,7 @@ def draw_key(*arguments: Any) -> torch.Tensor:
     """Draws a call's key, a 0-dim int64 tensor, from torch's generator for the device of the arguments."""
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-    if (
-        device.type != "cuda"
-        or torch.compiler.is_compiling()
-        or torch_private.is_observed()
-        or torch_private.is_transformed()
-        or torch.cuda.is_current_stream_capturing()
-    ):
-        return torch.randint(-(2**63), 2**63 - 1, (), device=device)
-    # Drawing on the GPU takes a launch. Where no tracer or graph replays the call, the key can be made on
-    # the host from the generator's seed and offset instead.
-    generator = torch.cuda.default_generators[device.index]
-    offset = generator.get_offset()
-    generator.set_offset(offset + 4)
-    key = (generator.initial_seed() * 0xD1342543DE82EF95 + offset * 0x9E3779B97F4A7C15) % 2**64
-    return torch.scalar_tensor(key - 2**63, dtype=torch.int64, device="cpu")
+    return torch.randint(-(2**63), 2**63 - 1, (), device=device)
 
 
 @triton.jit

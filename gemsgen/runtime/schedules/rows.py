@@ -108,7 +108,7 @@ def _updated(held: tl.tuple, reduction: Reduce, terms: tl.tensor) -> tl.tuple:
     """The statistics, after a tile of terms has been reduced into one of them."""
     value = combining.along(terms, 1, reduction.COMBINER.PAIR)
     if len(held[reduction.STATISTIC].shape) == 0:
-        value = tl.sum(tl.sum(value, 1), 0)  # of one element, to make it a scalar
+        value = tl.reduce(tl.reduce(value, 1, combining.add), 0, combining.add)  # makes one element a scalar
     if not reduction.IS_FIRST:
         value = reduction.COMBINER.PAIR(held[reduction.STATISTIC], value)
     updated = ()  # type: tl.tuple

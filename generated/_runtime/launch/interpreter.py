@@ -21,7 +21,7 @@ import torch
 from triton.runtime import interpreter
 
 from ..arithmetic import hardware
-from ..lang import libdevice, tl, triton
+from ..lang import compiler, libdevice, tl
 from .arguments import Launch, Pointer, Slot, mapped
 from .compilation import BUSY, TRITON_LOCK
 
@@ -107,7 +107,7 @@ def _interpreting() -> Iterator[None]:
         # Triton patches the language modules that it finds among a kernel's globals.
         kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(kernel).restore)
-        stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
+        stack.enter_context(patch.object(compiler.JITFunction, "__call__", _call))
         stack.enter_context(patch.multiple(tl, reduce=_reduce, device_assert=_assert))
         stack.enter_context(
             patch.multiple(
@@ -139,13 +139,19 @@ def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return function.fn(*arguments, **keywords)
 
 
-def _reduce(tile: Any, axis: int, combine: Any, keep_dims: bool) -> Any:
+def _reduce(tile: Any, axis: int | None, combine: Any, keep_dims: bool = False) -> Any:
     """Combines halves of the tile, where the interpreter would make a Python call for each element."""
+    if axis is None:
+        tile, axis = tl.reshape(tile, [tile.handle.data.size]), 0
     while tile.shape[axis] > 1:
         halves = (np.ascontiguousarray(half) for half in np.split(tile.handle.data, 2, axis))
-        handles = [interpreter.TensorHandle(half, tile.dtype) for half in halves]
-        tile = combine(*(tl.tensor(h, tl.block_type(tile.dtype, list(h.data.shape))) for h in handles))
-    return tile if keep_dims else tl.reshape(tile, [n for d, n in enumerate(tile.shape) if d != axis])
+        tile = combine(*(_tensor_of(half, tile.dtype) for half in halves))
+    return tile if keep_dims else _tensor_of(tile.handle.data.squeeze(axis), tile.dtype)
+
+
+def _tensor_of(data: np.ndarray, dtype: Any) -> Any:
+    type = tl.block_type(dtype, list(data.shape)) if data.ndim else dtype
+    return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), dtype), type)
 
 
 def _assert(condition: Any, message: str) -> None:

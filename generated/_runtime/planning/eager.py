@@ -36,8 +36,7 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
         is_statistic = type(given) is Load and type(given.source) is Meta and given.source.name in statistics
         return partial(finished, given) if is_statistic else _argument(given, known, device)
 
-    # Some of torch's GPU ops refuse a CPU tensor as an operand, so constants are made on the GPU too.
-    with device if device.type == "cuda" else torch.device("cpu"):
+    with device:  # the body's constants have dimensions, so they have to be on its tensors' device
         arguments = [argument(call.inputs[name]) for name in parameter_names(call.body)[1:]]
         returned = in_torch.body_in_torch(call.body)(None, *arguments)
     values = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))

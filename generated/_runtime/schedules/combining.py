@@ -48,7 +48,7 @@ def along(
     elif PAIR == _multiply:
         return tl.reduce(terms, AXIS, _multiply, keep_dims)
     else:
-        return tl.sum(terms, AXIS, keep_dims)
+        return tl.reduce(terms, AXIS, add, keep_dims)
 
 
 @triton.jit
