@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..ir import host_functions as functions, statistics
 from ..ir.conditions import ALWAYS, Guard, both, guards, implies, merged
-from ..ir.graph import Code, Node
+from ..ir.graph import Code, Node, reachable
 from ..ir.program import Check, Kernel, Program, Result
 from ..ir.scalars import EQUAL
 from . import blocks, imports, text, variables
@@ -326,11 +326,17 @@ class _Writer:
 def key_function(program: Program, parameters: Mapping[Node, str], used: set[str]) -> list[str]:
     """Writes `_draw_key`, which draws a key for random numbers unless a call's options need none."""
     assert program.draws is not None
-    own, speller = program.parameters[:-1], HostSpeller(parameters, used)
+    own, speller = program.parameters[: -1 - program.autocasts], HostSpeller(parameters, used)
     key = speller.call("random_numbers", "draw_key", *(Text(parameters[node]) for node in own))
     if not program.draws.is_constant:
         test = Sequencer({}, variables.Variables(set(), set()), _is_leaf).term(program.draws)
-        key = text.conditional(speller.text(test), key, Text("None"))
+        needs_key = speller.text(test)
+        # Testing a number that is in a tensor would wait for the GPU.
+        numbers = [
+            Text(parameters[node]) for node in reachable([program.draws]) if node.code is Code.PARAMETER
+        ]
+        is_unknown = speller.call("random_numbers", "has_tensor", *numbers)
+        key = text.conditional(text.joined("or", [is_unknown, needs_key]), key, Text("None"))
     return [*_header("_draw_key", own, parameters).lines(), *key.affixed("return ").lines(INDENT)]
 
 

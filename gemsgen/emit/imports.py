@@ -17,11 +17,11 @@ _RUNTIME = {
     "planning.definition": ("Definition", "Gradient", "Parameter"),
     "schedules": ("random_numbers", "reduced"),
     "schedules.access": ("load",),
-    "shapes": ("meta", "reductions", "views"),
+    "shapes": ("amp", "meta", "reductions", "scalars", "views"),
     "special": tuple(_SPECIAL.split()),
 }
 _ALIASES = {"fn": "functions"}
-_OTHERS = (("builtins", "math"), ("torch",))
+_OTHERS = (("math",), ("torch",))
 _BUILT_IN = "abs bool complex float int isinstance len"
 _BUILT_IN += " IndexError NotImplementedError RuntimeError TypeError ValueError"
 

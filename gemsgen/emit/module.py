@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import Mistake
 from ..ir.conditions import ALWAYS, Guard
 from ..ir.graph import Code, Node, device_nodes
-from ..ir.program import KEY, Gradient, Program
+from ..ir.program import AUTOCAST, KEY, Gradient, Program
 from ..limits import MAX_SLOTS
 from ..spec import signature
 from ..spec.op_spec import Spec
@@ -34,6 +34,7 @@ class Module:
 def emit_module(spec: Spec, program: Program) -> Module:
     parameters = (*spec.parameters, *([Parameter(KEY, ("Tensor", "None"))] if program.draws else []))
     _check_slots(parameters, program)
+    parameters += (Parameter(AUTOCAST, ("str", "None")),) * program.autocasts
     used = {"Definition", "Op", "Parameter", *["Gradient"] * bool(program.backward)}
     used.update("math" for each in parameters if text.needs_math((each.default, *each.choices)))
     functions, reads_shapes = _functions(spec, program, used)
@@ -111,6 +112,7 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
     first = [parameter.can_be_tensor for parameter in spec.parameters].index(True)
     results = program.forward.results
     has_cat = any(piece.view for result in results for piece in result.pieces)
+    deciding = program.shaped_by()
     facts = {
         "results": (len(results), 1),
         "pieces": (tuple(len(result.pieces) for result in results) if has_cat else (), ()),
@@ -118,6 +120,12 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
         "takes_numbers": (spec.takes_numbers, False),
         "targets": (tuple(name and names.index(name) for name in spec.mutates) or (first,), (0,)),
         "returned": (spec.returned, 0),
+        "shaped_by": (
+            tuple(
+                p.name for p in spec.parameters if p.name in deciding and {"float", "Scalar"} & set(p.types)
+            ),
+            (),
+        ),
         "reduces": (bool(program.forward.statistics), False),
         "saves": (program.backward.saved if program.backward else (), ()),
         "saves_results": (tuple(program.backward.saved_results) if program.backward else (), ()),
@@ -152,7 +160,10 @@ def _unusual(facts: Mapping[str, tuple[object, object]]) -> dict[str, Text]:
 def _run(spec: Spec, program: Program) -> Text:
     """Writes what the public function returns. It uses names such as `_op`, which no parameter can hide."""
     names = [Text(parameter.name) for parameter in spec.parameters]
-    arguments = text.tuple_of([*names, *([text.call("_draw_key", *names)] if program.draws else [])])
+    tensors = (Text(parameter.name) for parameter in spec.parameters if parameter.can_be_tensor)
+    hidden = [text.call("_draw_key", *names)] if program.draws else []
+    hidden += [text.call("_op.autocast", *tensors)] if program.autocasts else []
+    arguments = text.tuple_of([*names, *hidden])
     if spec.answer:
         if len(program.forward.results) > 1 or spec.mutates or spec.foreach:
             raise Mistake("item() needs an op with one result, and without `mutates` or `foreach`")

@@ -47,6 +47,7 @@ _SAME_TENSOR = (
     functions.CONTIGUOUS,
     functions.STORED,
     functions.WIDENED,
+    *functions.AUTOCAST_RULES,
 )
 
 

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .conditions import ALWAYS, Guard, Path, guards
-from .graph import Graph, Node
+from .graph import Code, Graph, Node
+from .host_functions import DTYPE_OF, ISINSTANCE
 from .types import Types
 
 KEY = "_key"  # the hidden last parameter of an op that draws random numbers: their Philox key
+AUTOCAST = "_autocast"  # and that of an op with a function that autocast covers: how autocast is set
 
 
 class Part(NamedTuple):
@@ -167,6 +169,32 @@ class Program:
     def is_row_wise(self) -> bool:
         """Whether the op reduces along dimensions, and not only all of a tensor."""
         return any(result.reduction and result.reduction.dims for result in self.forward.statistics)
+
+    @property
+    def autocasts(self) -> bool:
+        return self.parameters[-1].value == AUTOCAST
+
+    def shaped_by(self) -> set[str]:
+        """The parameters whose values, and not only their types, can decide what tensors a call computes."""
+        results = (*self.forward.results, *self.forward.statistics)
+        pending = [(result.type, False) for result in results]
+        needed = guards(
+            (value, ALWAYS) for result in self.forward.results for value in (p.value for p in result.pieces)
+        )
+        reductions = (guard for node, guard in needed.items() if node.code is Code.REDUCE)
+        pending += [(test, True) for guard in reductions for path in guard for test, _ in path]
+        seen = set(pending)
+        while pending:
+            node, by_value = pending.pop()
+            by_type = node.code in (Code.IS_NONE, Code.IS_SCALAR) or node.value in (ISINSTANCE, DTYPE_OF)
+            by_value = by_value and not by_type and not self.types.can_be_tensor(node)
+            by_value |= node.code is Code.CALL and node.value.reads_shapes
+            found = {
+                (arg, by_value or (node.code is Code.SELECT and i == 0)) for i, arg in enumerate(node.args)
+            }
+            pending += found - seen
+            seen |= found
+        return {node.value for node, by_value in seen if by_value and node.code is Code.PARAMETER}
 
     @cached_property
     def certain_nodes(self) -> set[Node]:

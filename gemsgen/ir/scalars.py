@@ -104,22 +104,21 @@ _MATH_NAMES = {
     BOOLEAN: "isfinite isinf isnan",
 }
 MATH = {
-    name: ScalarFunction(Function("math", name), getattr(math, name), _fixed(bounds))
+    name: ScalarFunction(Function("scalars", name), getattr(math, name), _fixed(bounds))
     for bounds, names in _MATH_NAMES.items()
     for name in names.split()
 }
 MATH_CONSTANTS = {name: getattr(math, name) for name in ("e", "inf", "nan", "pi", "tau")}
 
-# Parameters can be named `min`, `max` or `round`, so those are spelled through `builtins`.
 BUILTINS: dict[str, Operator | ScalarFunction] = {
     "abs": ScalarFunction(Function("", "abs"), abs, _ARITHMETIC),
     "bool": ScalarFunction(Function("", "bool"), bool, _TRUTH),
-    "float": ScalarFunction(Function("", "float"), float, _fixed(FLOAT)),
+    "float": ScalarFunction(Function("scalars", "float"), float, _fixed(FLOAT)),
     "pow": OPERATORS[ast.Pow],
     "round": ScalarFunction(
-        Function("builtins", "round"), _round, lambda args: INTEGER if len(args) == 1 else args[0]
+        Function("scalars", "round"), _round, lambda args: INTEGER if len(args) == 1 else args[0]
     ),
-    "int": ScalarFunction(Function("", "int"), int, _fixed(INTEGER)),
-    "max": ScalarFunction(Function("builtins", "max"), max, _one_of),
-    "min": ScalarFunction(Function("builtins", "min"), min, _one_of),
+    "int": ScalarFunction(Function("scalars", "int"), int, _fixed(INTEGER)),
+    "max": ScalarFunction(Function("scalars", "max"), max, _one_of),
+    "min": ScalarFunction(Function("scalars", "min"), min, _one_of),
 }

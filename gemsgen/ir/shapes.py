@@ -33,6 +33,7 @@ _SHAPED_BY = {
             functions.FORMATTED,
             functions.WIDENED,
             functions.SHAPED_LIKE,
+            *functions.AUTOCAST_RULES,
         ),
         slice(1),
     ),

@@ -84,6 +84,8 @@ class Types:
             if node.value in (functions.PROMOTE, *_RAISING.values()):
                 pending += set(node.args) - seen
                 seen.update(node.args)
+            elif node.value in functions.AUTOCAST_RULES:
+                pending.append(node.args[0])
             elif self.can_be_tensor(node):
                 found.add(node)
         return found
@@ -218,6 +220,11 @@ class Types:
         else:
             result = self.host.call(functions.FORMATTED, type, memory_format, bounds=type.bounds)
         return self._step(result, self._as_tensor(type, self._operand(type).rank), [type])
+
+    def autocast(self, rule: functions.Function, type: Node, *options: Node) -> Node:
+        """The type of a function's result under autocast. It is computed in the same dtype as without."""
+        result = self.host.call(rule, type, *options, bounds=type.bounds)
+        return self._step(result, self._operand(type), [] if rule is functions.TO_HALF else [type])
 
     def widened(self, type: Node) -> Node:
         """The type in which a sum or a product takes its terms: int64, unless they are floats."""

@@ -11,6 +11,7 @@ from ..emit.module import emit_module
 from ..emit.text import INDENT, Text, literal
 from ..ir.simplify import simplified
 from ..limits import deep_stack
+from ..resources import FUSED_SPECS
 from ..spec import library, signature
 from ..spec.inlined_size import check_inlined_sizes
 from ..spec.op_spec import Spec
@@ -42,9 +43,19 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     files["ops.py"] = templates.render("ops.py.jinja")
     files["_index.py"] = _index(entries)
     files["ops.pyi"] = _stubs(entries)
+    if any(spec.mutates and spec.foreach for spec in specs.values()):
+        files["optim.py"] = templates.render("optim.py.jinja", has_adamw=_is_ready_adamw(specs.get("adamw")))
+        imported.add("dispatch.optimizer")
     files |= runtime_files(imported)
     files[manifest.FILE] = manifest.dumps(files, entries)
     return files
+
+
+def _is_ready_adamw(spec: Spec | None) -> bool:
+    """Whether an op is the `adamw` of the ready library, and so can stand for torch's optimizer."""
+    if spec is None or not (spec.mutates and spec.foreach):
+        return False
+    return spec.is_copy_of(library.load(library.read_files([FUSED_SPECS]))["adamw"])
 
 
 def _index(ops: list[manifest.Entry]) -> str:

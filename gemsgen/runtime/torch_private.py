@@ -1,4 +1,4 @@
-"""Every use of torch's private API. The names that a plain call needs fall back on public ones."""
+"""Every use of torch's private API. Those that are there only for speed fall back on public names."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -30,6 +31,8 @@ empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], 
 bump_versions: Callable[[Sequence[torch.Tensor]], None] = _find(
     "_C._increment_version", torch.autograd.graph.increment_version
 )
+assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_zero_flag: Callable[[torch.Tensor], bool] = _find("_is_zerotensor", lambda tensor: False)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
@@ -55,6 +58,27 @@ def unobserved() -> Iterator[None]:
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether a tensor has no storage, as those that `is_grads_batched` makes have none."""
     return not torch._C._has_storage(tensor)
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's elements exist, as those of a meta tensor and of a tracer's tensors do not."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def guarded(condition: Any) -> bool | None:
+    """The truth of a condition, on which a tracer then guards. It is None if that depends on data."""
+    if not torch.compiler.is_dynamo_compiling() and type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+    return truth if (truth := guard_or_false(condition)) == guard_or_true(condition) else None
+
+
+def holds_for_most_sizes(condition: torch.SymBool) -> bool:
+    """The truth of a condition if its symbols are large, different from each other, and divide evenly."""
+    expression = condition.node.expr
+    symbols = sorted(expression.free_symbols, key=str)  # those that depend on data come last
+    return bool(expression.xreplace({each: 5040 * 2**10 * i for i, each in enumerate(symbols, 1)}))
 
 
 def transforms() -> list[str]:
@@ -109,6 +133,31 @@ def schema(overload: Any) -> Any:
 def unregister(library: torch.library.Library) -> None:
     """Removes a library's kernels now. If torch lacks `_destroy`, they go when the library is collected."""
     getattr(library, "_destroy", lambda: None)()
+
+
+def has_autocast_rule(packet: Any, device: str) -> bool:
+    """Whether autocast, on that type of device, converts the arguments of one of ATen's functions."""
+    key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
+    names = (getattr(packet, each).name() for each in packet.overloads())
+    return any(
+        torch._C._dispatch_has_kernel(n) and torch._C._dispatch_has_kernel_for_dispatch_key(n, key)
+        for n in names
+    )
+
+
+def replicates_implicitly(dtensor: Any) -> bool:
+    return bool(dtensor._op_dispatcher._allow_implicit_replication)
+
+
+def handle_dtensors(dtensor: Any, overload: Any, handler: Callable[..., Any]) -> None:
+    """Has a library op call `handler` if any of its arguments is a DTensor."""
+    dtensor._op_dispatcher._custom_op_handlers[overload] = lambda _, arguments, keywords: handler(*arguments)
+
+
+def broadcast(tensor: torch.Tensor, mesh: Any, axis: int) -> torch.Tensor:
+    """The tensor of the first rank along one dimension of a mesh, by a collective that can be traced."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.broadcast(tensor, 0, mesh.get_group(axis).group_name))
 
 
 def has_own_kernel(overload: Any, key: str) -> bool:

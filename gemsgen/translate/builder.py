@@ -44,6 +44,7 @@ class Builder:
         self.draws: list[tuple[Node, ...]] = []  # the `path` at each place that draws random numbers
         self.statistics: dict[Hashable, int] = {}  # the number of each, by what it reduces and how
         self.reduced: list[Reduced] = []
+        self.autocast: Node | None = None  # the hidden parameter, once a step depends on it
         self.views = 0  # how many views and cats have been made
         self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
         self.broadcasting = ""  # the op being inlined, if its `promotion` broadcasts its arguments together

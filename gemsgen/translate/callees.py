@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
-from . import gathering, intrinsics, reducing_functions, views
+from . import autocast, gathering, intrinsics, reducing_functions, views
 from .builder import Builder
 from .intrinsics import Intrinsic
 from .values import Override, Reduced, Reducing, Value
@@ -75,6 +76,7 @@ class Ops:
         self.builder, self.host, self.types = builder, builder.host, builder.types
         self._own, self._built_in, self._evaluate = own, built_in, evaluate
         self._stack: list[Spec] = []
+        self._is_hidden = False  # see `_as_one_step`
         self._inlined: dict[tuple[Any, ...], Values] = {}
 
     def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Values:
@@ -137,26 +139,57 @@ class Ops:
             defaults = target.defaults if isinstance(target, Intrinsic) else {}
             parameters = [Parameter(name, default=defaults.get(name, REQUIRED)) for name in target.parameters]
             args = list(self._bind(callee.name, parameters, args, keywords).values())
-        if isinstance(target, Primitive):
-            return self.builder.primitive(target, args)
-        if isinstance(target.apply, Formula):
-            return self._evaluate(None, target.apply, dict(zip(target.parameters, args, strict=True)))
-        return target.apply(self.builder, *args)
+        named = dict(zip(target.parameters, args, strict=False))
+        with self._as_one_step():
+            if isinstance(target, Primitive):
+                result = self.builder.primitive(target, args)
+            elif isinstance(target.apply, Formula):
+                result = self._evaluate(None, target.apply, named)
+            else:
+                result = target.apply(self.builder, *args)
+        return self._autocast(_SYNONYMS.get(callee.name, callee.name), result, named)
 
     def operator(self, name: str, args: Sequence[Value]) -> Value:
         """Applies an operator to tensors. `**` inlines the op `pow`, which multiplies for small exponents."""
-        if name != "pow":
-            return self.builder.primitive(PRIMITIVES[name], args)
-        spec = self._built_in[name]
-        return self._one(self.inline(spec, self._bind(name, spec.parameters, args, {})))
+        if name == "pow":
+            spec = self._built_in[name]
+            return self._one(self.inline(spec, self._bind(name, spec.parameters, args, {})))
+        result = self.builder.primitive(PRIMITIVES[name], args)
+        if name == "div" and args[0].is_scalar is not self.host.false:  # torch takes `2 / x` as a reciprocal
+            widened = self._one(self._autocast("reciprocal", result, {}))
+            return replace(result, type=self.types.select(args[0].is_scalar, widened.type, result.type))
+        return result
 
     def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
+        is_torchs = spec.is_copy_of(self._built_in.get(spec.name))
+        with self._as_one_step(is_torchs or bool(spec.promotion)):
+            result = self._inline(spec, arguments)
+        return self._autocast(spec.name, result, arguments) if is_torchs else result
+
+    @contextmanager
+    def _as_one_step(self, is_one: bool = True) -> Iterator[None]:
+        """Hides the calls in the block from autocast, which sees one of torch's functions as a whole.
+
+        An op with a `promotion` has said what its dtype is, so it counts as one step too.
+        """
+        outer, self._is_hidden = self._is_hidden, self._is_hidden or is_one
+        try:
+            yield
+        finally:
+            self._is_hidden = outer
+
+    def _autocast(self, name: str, result: Values, arguments: Mapping[str, Value]) -> Values:
+        if self._is_hidden or self.types.gradient is not None or isinstance(result, tuple):
+            return result
+        return autocast.result_of(self.builder, name, result, arguments)
+
+    def _inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
         if spec in self._stack:
             cycle = " -> ".join(op.name for op in (*self._stack[self._stack.index(spec) :], spec))
             raise Mistake(f"an op cannot call itself: {cycle}")
         if len(self._stack) >= MAX_CALL_DEPTH:
             raise Mistake(f"ops call each other over {MAX_CALL_DEPTH} deep, from {self._stack[0].name} on")
-        key = (spec, self.builder.path, *arguments.values())
+        key = (spec, self._is_hidden, self.builder.path, *arguments.values())
         if key in self._inlined:
             return self._inlined[key]
         builder = self.builder

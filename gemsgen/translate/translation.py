@@ -37,6 +37,7 @@ class Translation:
             results = tuple(map(self._result, range(len(values))))
         parameters = [value.type for value in self.arguments.values()]
         parameters += [builder.graph.node(Code.PARAMETER, value=program.KEY)] if builder.draws else []
+        parameters += [builder.autocast] if builder.autocast else []
         self.program = program.Program(
             graph=builder.graph,
             types=builder.types,

@@ -10,8 +10,6 @@
     param = param * decay - update
 """
 
-import math
-
 import torch
 
 from .._runtime.arithmetic import functions as fn
@@ -20,7 +18,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, scalars
 
 
 @triton.jit
@@ -134,7 +132,7 @@ def bind(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_d
     beta2_and_exp_avg_sq = meta.promote(beta2, exp_avg_sq)
     one_minus_beta2_and_grad = meta.promote(1 - beta2, grad)
     new_exp_avg_sq = meta.promote(beta2_and_exp_avg_sq, one_minus_beta2_and_grad)
-    correction = 1 / math.sqrt(1 - beta2 ** step)
+    correction = 1 / scalars.sqrt(1 - beta2 ** step)
     decay = 1 - lr * weight_decay
     step_size = lr / (1 - beta1 ** step)
     update = meta.promote(new_exp_avg, new_exp_avg_sq)
@@ -212,7 +210,7 @@ _definition = Definition(
     targets=(0, 2, 3),
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xA4468585)
+_op = Op(_definition, module=__name__, digest=0xB221796C)
 
 
 def call(

@@ -12,7 +12,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def add_layer_norm_backward_kernel(
     )
 
 
-def bind(x, residual, weight, bias, eps):
+def bind(x, residual, weight, bias, eps, autocast):
     meta.accept(("floating",), "add_layer_norm", x, residual, weight, bias)
     x_and_residual = meta.promote(x, residual)
     result_type_x_residual = meta.result_type(x, residual)
@@ -167,7 +167,9 @@ def bind(x, residual, weight, bias, eps):
     out1_and_weight = meta.promote(out1, weight)
     bias_out1_type = meta.promote(out1_and_weight, bias)
     out1_bias_type = meta.elementwise(out1.dtype, bias_out1_type)
-    out0 = meta.elementwise(meta.dtype_of(x), meta.contiguous(out1_bias_type))
+    out0 = meta.elementwise(
+        meta.dtype_of(x), amp.to_float32(meta.contiguous(out1_bias_type), "layer_norm", autocast)
+    )
     inputs = {
         "x": Load(x, x_and_residual),
         "residual": Load(residual, x_and_residual),
@@ -271,6 +273,7 @@ _definition = Definition(
         Parameter("weight", ("Tensor", "None")),
         Parameter("bias", ("Tensor", "None")),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -284,11 +287,11 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x540493FF)
+_op = Op(_definition, module=__name__, digest=0x95896E89)
 
 
 def call(x, residual, weight=None, bias=None, eps=1e-05, *, out=None):
     """Adds a branch to the residual stream, and returns the LayerNorm of the new stream and that stream.
 
 The norm is over the last dimension and has the dtype of x, so the stream can be kept in float32."""
-    return _op.run((x, residual, weight, bias, eps), out)
+    return _op.run((x, residual, weight, bias, eps, _op.autocast(x, residual, weight, bias)), out)

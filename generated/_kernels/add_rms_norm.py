@@ -12,7 +12,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def add_rms_norm_backward_kernel(
     return grad_x, grad_x_term, grad_x, grad_x_term, grad_weight, sum_squares_terms, grad_inverse_rms_terms
 
 
-def bind(x, residual, weight, eps):
+def bind(x, residual, weight, eps, autocast):
     meta.accept(("floating",), "add_rms_norm", x, residual, weight)
     x_and_residual = meta.promote(x, residual)
     result_type_x_residual = meta.result_type(x, residual)
@@ -114,7 +114,9 @@ def bind(x, residual, weight, eps):
     sum_squares = reductions.over(out1, dims, number=1)
     out1_and_weight = meta.promote(out1, weight)
     out1_weight_type = meta.elementwise(out1.dtype, out1_and_weight)
-    out0 = meta.elementwise(meta.dtype_of(x), meta.contiguous(out1_weight_type))
+    out0 = meta.elementwise(
+        meta.dtype_of(x), amp.to_float32(meta.contiguous(out1_weight_type), "rms_norm", autocast)
+    )
     inputs = {
         "x": Load(x, x_and_residual),
         "residual": Load(residual, x_and_residual),
@@ -191,6 +193,7 @@ _definition = Definition(
         Parameter("residual", ("Tensor",)),
         Parameter("weight", ("Tensor", "None")),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -203,11 +206,11 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x874F6B70)
+_op = Op(_definition, module=__name__, digest=0xFCA1F4CA)
 
 
 def call(x, residual, weight=None, eps=1e-06, *, out=None):
     """Adds a branch to the residual stream, and returns the RMSNorm of the new stream and that stream.
 
 The norm is over the last dimension and has the dtype of x, so the stream can be kept in float32."""
-    return _op.run((x, residual, weight, eps), out)
+    return _op.run((x, residual, weight, eps, _op.autocast(x, residual, weight)), out)

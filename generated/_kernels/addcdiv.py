@@ -10,7 +10,7 @@ from .._runtime.lang import triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -30,12 +30,12 @@ def addcdiv_backward_kernel(at, tensor1, tensor2, grad, value):
     return grad, grad_tensor1, fn.neg(grad_tensor1 * fn.div(tensor1, tensor2))
 
 
-def bind(input, tensor1, tensor2, value):
+def bind(input, tensor1, tensor2, value, autocast):
     meta.accept(("floating", "complex"), "addcdiv", input, tensor1, tensor2)
     dtype = meta.result_type(tensor1, tensor2)
     if not dtype.is_floating_point and not dtype.is_complex:
         raise RuntimeError("'tensor1' and 'tensor2' cannot both be integers; use div for the quotient")
-    out = meta.promote(input, tensor1, tensor2)
+    out = amp.to_widest(meta.promote(input, tensor1, tensor2), "addcdiv", autocast, input, tensor1, tensor2)
     inputs = {
         "input": Load(input, out),
         "tensor1": Load(tensor1, out),
@@ -61,6 +61,7 @@ _definition = Definition(
         Parameter("tensor1", ("Tensor",)),
         Parameter("tensor2", ("Tensor",)),
         Parameter("value", ("Scalar",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -69,9 +70,9 @@ _definition = Definition(
         Gradient("tensor2", reads=("tensor1", "tensor2")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0xB630B947)
+_op = Op(_definition, module=__name__, digest=0x034D1A58)
 
 
 def call(input, tensor1, tensor2, *, value=1, out=None):
     """input + value * tensor1 / tensor2."""
-    return _op.run((input, tensor1, tensor2, value), out)
+    return _op.run((input, tensor1, tensor2, value, _op.autocast(input, tensor1, tensor2)), out)

@@ -11,7 +11,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -41,12 +41,12 @@ def addcmul_backward_kernel(at, tensor1, tensor2, grad, value, VALUE_IS_1: tl.co
     return grad, grad_tensor1, grad_tensor2
 
 
-def bind(input, tensor1, tensor2, value):
+def bind(input, tensor1, tensor2, value, autocast):
     meta.accept(("integral", "floating", "complex"), "addcmul", input, tensor1, tensor2)
     dtype = meta.result_type(input, tensor1, tensor2)
     if not dtype.is_floating_point and not meta.fits(value, dtype):
         raise RuntimeError("argument 'value' cannot be converted to the result's dtype without overflow")
-    out = meta.promote(input, tensor1, tensor2)
+    out = amp.to_widest(meta.promote(input, tensor1, tensor2), "addcmul", autocast, input, tensor1, tensor2)
     inputs = {
         "input": Load(input, out),
         "tensor1": Load(tensor1, out),
@@ -73,6 +73,7 @@ _definition = Definition(
         Parameter("tensor1", ("Tensor",)),
         Parameter("tensor2", ("Tensor",)),
         Parameter("value", ("Scalar",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -81,9 +82,9 @@ _definition = Definition(
         Gradient("tensor2", reads=("tensor1",)),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0xC42E25C7)
+_op = Op(_definition, module=__name__, digest=0x6F11366B)
 
 
 def call(input, tensor1, tensor2, *, value=1, out=None):
     """input + value * tensor1 * tensor2."""
-    return _op.run((input, tensor1, tensor2, value), out)
+    return _op.run((input, tensor1, tensor2, value, _op.autocast(input, tensor1, tensor2)), out)

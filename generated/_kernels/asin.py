@@ -9,7 +9,7 @@ from .._runtime.lang import libdevice, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -25,8 +25,8 @@ def asin_backward_kernel(at, input, grad):
     return grad * libdevice.rsqrt(1 - input * input)
 
 
-def bind(input):
-    out = meta.int_to_float(meta.promote(input))
+def bind(input, autocast):
+    out = amp.to_float32(meta.int_to_float(meta.promote(input)), "asin", autocast)
     inputs = {"input": Load(input, out)}
 
     def backward(grad):
@@ -42,13 +42,13 @@ def bind(input):
 
 _definition = Definition(
     "asin",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xF6C46BAE)
+_op = Op(_definition, module=__name__, digest=0x0CFD733B)
 
 
 def call(input, *, out=None):
     """The inverse sine of input."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

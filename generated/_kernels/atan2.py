@@ -10,7 +10,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -31,9 +31,9 @@ def atan2_backward_kernel(at, input, other, grad):
     return grad_input, grad_other
 
 
-def bind(input, other):
+def bind(input, other, autocast):
     meta.accept(("bool", "integral", "floating"), "atan2", input, other)
-    out = meta.int_to_float(meta.promote(input, other))
+    out = amp.to_widest(meta.int_to_float(meta.promote(input, other)), "atan2", autocast, input, other)
     inputs = {"input": Load(input, out), "other": Load(other, out)}
 
     def backward(grad):
@@ -49,13 +49,17 @@ def bind(input, other):
 
 _definition = Definition(
     "atan2",
-    parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("other", ("Tensor",)),
+        Parameter("_autocast", ("str", "None")),
+    ],
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x4DD0F139)
+_op = Op(_definition, module=__name__, digest=0x4B521F3E)
 
 
 def call(input, other, *, out=None):
     """The angle of the point (other, input), from -pi to pi."""
-    return _op.run((input, other), out)
+    return _op.run((input, other, _op.autocast(input, other)), out)

@@ -101,7 +101,11 @@ def bind(x, residual, bias, p, training, key):
 
 
 def _draw_key(x, residual, bias, p, training):
-    return random_numbers.draw_key(x, residual, bias, p, training) if training and p > 0 else None
+    return (
+        random_numbers.draw_key(x, residual, bias, p, training)
+        if random_numbers.has_tensor(p, training) or training and p > 0
+        else None
+    )
 
 
 _definition = Definition(
@@ -121,8 +125,9 @@ _definition = Definition(
         Gradient("bias", reads=("_key",), same_as="x"),
     ],
     reads_shapes=True,
+    shaped_by=("p",),
 )
-_op = Op(_definition, module=__name__, digest=0xEAEBD67B)
+_op = Op(_definition, module=__name__, digest=0xD1F8730C)
 
 
 def call(x, residual, bias=None, p=0.1, training=True, *, out=None):

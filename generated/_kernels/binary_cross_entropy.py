@@ -6,7 +6,6 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-import builtins
 import math
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -16,7 +15,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, scalars, views
 
 
 @triton.jit
@@ -97,7 +96,7 @@ def binary_cross_entropy_backward_kernel(
     return slope * share, new_slope * share, grad_weight
 
 
-def bind(input, target, weight, size_average, reduce, reduction):
+def bind(input, target, weight, size_average, reduce, reduction, autocast):
     meta.accept(("floating",), "binary_cross_entropy", input, target, weight)
     if views.shape(input) != views.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
@@ -119,11 +118,9 @@ def bind(input, target, weight, size_average, reduce, reduction):
         new_reduction = "mean"
     is_mean = new_reduction == "mean"
     reduction_is_none = new_reduction == "none"
-    if reduction_is_none:
-        out = weighted
-    else:
+    if not reduction_is_none:
         sum_weighted = reductions.over_all(weighted, number=1)
-        out = sum_weighted
+    out = amp.to_float32(weighted if reduction_is_none else sum_weighted, "binary_cross_entropy", autocast)
     if is_mean:
         sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
@@ -143,7 +140,7 @@ def bind(input, target, weight, size_average, reduce, reduction):
 
     def backward(grad):
         if is_mean:
-            share = 1 / builtins.max(math.prod(views.shape(input)), 1)
+            share = 1 / scalars.max(math.prod(views.shape(input)), 1)
         else:
             share = 1.0
         return Call(
@@ -183,6 +180,7 @@ _definition = Definition(
         Parameter("size_average", ("bool", "None")),
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -193,9 +191,11 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x297CBC39)
+_op = Op(_definition, module=__name__, digest=0x13941C06)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):
     """The cross entropy of probabilities. Outside 0 to 1 it is NaN, where torch stops the process."""
-    return _op.run((input, target, weight, size_average, reduce, reduction), out)
+    return _op.run(
+        (input, target, weight, size_average, reduce, reduction, _op.autocast(input, target, weight)), out
+    )

@@ -8,7 +8,6 @@
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
-import builtins
 import math
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -18,7 +17,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, scalars, views
 
 
 @triton.jit
@@ -129,7 +128,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
     return slope * share, grad_target, grad_weight, grad_pos_weight
 
 
-def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
+def bind(input, target, weight, size_average, reduce, reduction, pos_weight, autocast):
     meta.accept(("floating",), "binary_cross_entropy_with_logits", input, target, weight, pos_weight)
     if views.shape(input) != views.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
@@ -157,11 +156,11 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
         new_reduction = "mean"
     is_mean = new_reduction == "mean"
     reduction_is_none = new_reduction == "none"
-    if reduction_is_none:
-        out = weighted
-    else:
+    if not reduction_is_none:
         sum_weighted = reductions.over_all(weighted, number=1)
-        out = sum_weighted
+    out = amp.to_float32(
+        weighted if reduction_is_none else sum_weighted, "binary_cross_entropy_with_logits", autocast
+    )
     if is_mean:
         sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
@@ -188,7 +187,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight):
         hit = meta.promote(pos_weight, target)
         input_2 = meta.promote(input)
         if is_mean:
-            share = 1 / builtins.max(math.prod(views.shape(input)), 1)
+            share = 1 / scalars.max(math.prod(views.shape(input)), 1)
         else:
             share = 1.0
         if pos_weight is not None:
@@ -238,6 +237,7 @@ _definition = Definition(
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
         Parameter("pos_weight", ("Tensor", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -249,11 +249,23 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x3C2E5806)
+_op = Op(_definition, module=__name__, digest=0xF966DE61)
 
 
 def call(
     input, target, weight=None, size_average=None, reduce=None, reduction='mean', pos_weight=None, *, out=None
 ):
     """The cross entropy of sigmoid(input)."""
-    return _op.run((input, target, weight, size_average, reduce, reduction, pos_weight), out)
+    return _op.run(
+        (
+            input,
+            target,
+            weight,
+            size_average,
+            reduce,
+            reduction,
+            pos_weight,
+            _op.autocast(input, target, weight, pos_weight),
+        ),
+        out,
+    )

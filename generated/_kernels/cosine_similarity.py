@@ -20,7 +20,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def cosine_similarity_backward_kernel(
     return grad_x1_a, grad_x2_b, a_squared, b_squared, grad_divisor_b_terms, grad_divisor_a_terms
 
 
-def bind(x1, x2, dim, eps):
+def bind(x1, x2, dim, eps, autocast):
     meta.accept(("floating",), "cosine_similarity", x1, x2)
     if not eps >= 0:
         raise RuntimeError("argument 'eps' must not be negative")
@@ -134,7 +134,7 @@ def bind(x1, x2, dim, eps):
     products = meta.promote(meta.promote(new_a, sum_a_squared), meta.promote(new_b, sum_b_squared))
     sum_products = reductions.over(products, dim, number=3)
     squeezed_sum_products = views.of(sum_products, reductions.squeezed(sum_products, dim))
-    out = meta.promote(squeezed_sum_products)
+    out = amp.to_float32(squeezed_sum_products, "cosine_similarity", autocast)
     inputs = {
         "x1_a": Load(x1_a),
         "x2_b": Load(x2_b),
@@ -191,6 +191,7 @@ _definition = Definition(
         Parameter("x2", ("Tensor",)),
         Parameter("dim", ("int",)),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("x1", reads=("x1", "x2")), Gradient("x2", reads=("x1", "x2"))],
@@ -198,9 +199,9 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x146E3FE7)
+_op = Op(_definition, module=__name__, digest=0xE5B4C56C)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):
     """The cosine of the angle between x1 and x2 along dim. A length below eps counts as eps."""
-    return _op.run((x1, x2, dim, eps), out)
+    return _op.run((x1, x2, dim, eps, _op.autocast(x1, x2)), out)

@@ -37,7 +37,6 @@
     loss.contiguous() if chosen == 'none' else mean if chosen == 'mean' else total_loss
 """
 
-import builtins
 import math
 
 import torch
@@ -49,7 +48,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, scalars, views
 
 
 @triton.jit
@@ -507,7 +506,7 @@ def cross_entropy_backward_kernel(
     )
 
 
-def bind(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing):
+def bind(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing, autocast):
     meta.accept(("floating",), "cross_entropy", input, target, weight)
     if not meta.ndim(input) >= 1:
         raise IndexError("'input' must have at least 1 dimension")
@@ -624,7 +623,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         weighted_log_p = log_p_and_class_weight
     if is_smoothed:
         kept = 1 - label_smoothing
-        classes = builtins.max(shape_input[dim], 1)
+        classes = scalars.max(shape_input[dim], 1)
         spread = label_smoothing / classes
     if is_soft:
         if is_smoothed:
@@ -649,15 +648,11 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         chosen = "mean"
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
-    if chosen_is_none:
-        out = meta.contiguous(loss)
-    else:
+    if not chosen_is_none:
         total_loss = reductions.over_all(loss, number=8)
-        if not chosen_is_mean:
-            out = total_loss
-        elif is_soft:
-            out = total_loss
-            classes = builtins.max(shape_input[dim], 1)
+        if chosen_is_mean and is_soft:
+            mean = total_loss
+            classes = scalars.max(shape_input[dim], 1)
             rows = math.prod(shape_input) // classes
     if chosen_is_mean and not is_soft:
         if weight is not None:
@@ -668,7 +663,12 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         row_weight_type = reductions.widened(row_weight)
     if not chosen_is_none and chosen_is_mean and not is_soft:
         total_weight = reductions.over_all(row_weight_type, number=7)
-        out = meta.promote(total_loss, total_weight)
+        mean = meta.promote(total_loss, total_weight)
+    out = amp.to_float32(
+        meta.contiguous(loss) if chosen_is_none else mean if chosen_is_mean else total_loss,
+        "nll_loss",
+        autocast,
+    )
     inputs = {
         "input": Load(input),
         "target": Load(target) if is_soft else None,
@@ -737,7 +737,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         if is_soft:
             grad_log_total = reductions.gradient(total, grad_type, number=13)
             if chosen_is_mean:
-                new_classes = builtins.max(shape_input[dim], 1)
+                new_classes = scalars.max(shape_input[dim], 1)
                 new_rows = math.prod(shape_input) // new_classes
         else:
             grad_picked = reductions.gradient(picked, grad_type, number=10)
@@ -933,6 +933,7 @@ _definition = Definition(
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
         Parameter("label_smoothing", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -941,10 +942,11 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
+    shaped_by=("label_smoothing",),
     reduces=True,
     saves=(0, 1, 3, 4, 6, 7),
 )
-_op = Op(_definition, module=__name__, digest=0x9D9977C9)
+_op = Op(_definition, module=__name__, digest=0x64B78C83)
 
 
 def call(
@@ -964,5 +966,16 @@ def call(
 The classes are dimension 1, or 0 for a vector. An index that is out of range gives NaN, where torch stops the
 process."""
     return _op.run(
-        (input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing), out
+        (
+            input,
+            target,
+            weight,
+            size_average,
+            ignore_index,
+            reduce,
+            reduction,
+            label_smoothing,
+            _op.autocast(input, target, weight),
+        ),
+        out,
     )

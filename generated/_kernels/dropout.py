@@ -77,7 +77,11 @@ def bind(input, p, training, key):
 
 
 def _draw_key(input, p, training):
-    return random_numbers.draw_key(input, p, training) if training and p > 0 else None
+    return (
+        random_numbers.draw_key(input, p, training)
+        if random_numbers.has_tensor(p, training) or training and p > 0
+        else None
+    )
 
 
 _definition = Definition(
@@ -91,8 +95,9 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("_key",))],
     reads_shapes=True,
+    shaped_by=("p",),
 )
-_op = Op(_definition, module=__name__, digest=0x725560D5)
+_op = Op(_definition, module=__name__, digest=0x4D584F93)
 
 
 def call(input, p=0.5, training=True, *, out=None):

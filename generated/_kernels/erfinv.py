@@ -9,7 +9,7 @@ from .._runtime.lang import libdevice, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -26,9 +26,9 @@ def erfinv_backward_kernel(at, input, grad):
     return 0.8862269254527579 * libdevice.exp(out * out) * grad
 
 
-def bind(input):
+def bind(input, autocast):
     meta.accept(("bool", "integral", "floating"), "erfinv", input)
-    out = meta.int_to_float(meta.promote(input))
+    out = amp.to_float32(meta.int_to_float(meta.promote(input)), "erfinv", autocast)
     inputs = {"input": Load(input, out)}
 
     def backward(grad):
@@ -44,13 +44,13 @@ def bind(input):
 
 _definition = Definition(
     "erfinv",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xD7D67A7B)
+_op = Op(_definition, module=__name__, digest=0x3D979321)
 
 
 def call(input, *, out=None):
     """The inverse of the error function."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

@@ -150,6 +150,7 @@ _definition = Definition(
         Gradient("input", reads=("input", "exponent")),
         Gradient("exponent", reads=("input", "exponent")),
     ],
+    shaped_by=("input", "exponent"),
 )
 _op = Op(_definition, module=__name__, digest=0xE9A1398B)
 

@@ -12,7 +12,6 @@
     prims.typed_as(affine, input).reshape(input.shape).contiguous()
 """
 
-import builtins
 import math
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -22,7 +21,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, scalars, views
 
 
 @triton.jit
@@ -141,7 +140,7 @@ def group_norm_backward_kernel(
     )
 
 
-def bind(input, num_groups, weight, bias, eps):
+def bind(input, num_groups, weight, bias, eps, autocast):
     meta.accept(("floating",), "group_norm", input, weight, bias)
     if not meta.ndim(input) >= 2:
         raise RuntimeError("'input' must have at least 2 dimensions")
@@ -157,7 +156,7 @@ def bind(input, num_groups, weight, bias, eps):
     ):
         raise RuntimeError("'weight' and 'bias' must be vectors with one element for each channel")
     group_size = shape_input[1] // num_groups
-    pixels = prod_shape_input // builtins.max(shape_input[0] * shape_input[1], 1)
+    pixels = prod_shape_input // scalars.max(shape_input[0] * shape_input[1], 1)
     meta.accept(("floating",), "group_norm", input)
     groups = views.of(input, views.reshape(input, shape_input[0], num_groups, group_size, pixels))
     tuple = (2, 3)
@@ -181,7 +180,11 @@ def bind(input, num_groups, weight, bias, eps):
     new_groups = views.of(groups, reshape)
     new_sum_offset = views.of(sum_offset, reshape)
     new_sum_offset_squared = views.of(sum_offset_squared, reshape)
-    out = meta.contiguous(meta.promote(views.of(elementwise_input_dtype_affine, reshape)))
+    out = amp.to_float32(
+        meta.contiguous(meta.promote(views.of(elementwise_input_dtype_affine, reshape))),
+        "group_norm",
+        autocast,
+    )
     if weight is not None:
         weight_2 = views.of(new_weight, reshape)
     if bias is not None:
@@ -259,6 +262,7 @@ _definition = Definition(
         Parameter("weight", ("Tensor", "None")),
         Parameter("bias", ("Tensor", "None")),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -270,11 +274,11 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0x24E8ACC5)
+_op = Op(_definition, module=__name__, digest=0x770A7013)
 
 
 def call(input, num_groups, weight=None, bias=None, eps=1e-05, *, out=None):
     """Gives each sample's groups of channels mean 0 and variance 1, and then applies weight and bias.
 
 The channels are dimension 1, and weight and bias have one element for each."""
-    return _op.run((input, num_groups, weight, bias, eps), out)
+    return _op.run((input, num_groups, weight, bias, eps, _op.autocast(input, weight, bias)), out)

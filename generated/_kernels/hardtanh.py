@@ -12,7 +12,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, scalars
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def bind(input, min_val, max_val):
     meta.accept(("integral", "floating"), "hardtanh", input)
     if not min_val <= max_val:
         raise ValueError("argument 'min_val' cannot be greater than 'max_val'")
-    if meta.dtype_of(input) == torch.uint8 and not int(min_val) >= 0:
+    if meta.dtype_of(input) == torch.uint8 and not scalars.int(min_val) >= 0:
         raise RuntimeError("argument 'min_val' cannot be negative for an unsigned dtype")
     out = meta.promote(input)
     inputs = {"input": Load(input), "min_val": Scalar(min_val, out), "max_val": Scalar(max_val, out)}
@@ -58,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x3285DED9)
+_op = Op(_definition, module=__name__, digest=0xFC2810B7)
 
 
 def call(input, min_val=-1.0, max_val=1.0, *, out=None):

@@ -14,7 +14,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def huber_loss_backward_kernel(
     return grad_gap, fn.neg(grad_gap), grad_weight
 
 
-def bind(input, target, reduction, delta, weight):
+def bind(input, target, reduction, delta, weight, autocast):
     meta.accept(("floating",), "huber_loss", input, target, weight)
     if not delta > 0:
         raise RuntimeError("argument 'delta' must be positive")
@@ -96,11 +96,9 @@ def bind(input, target, reduction, delta, weight):
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
     loss = meta.int_to_float(gap)
     weighted = meta.promote(loss, weight)
-    if reduction == "none":
-        out = weighted
-    else:
+    if reduction != "none":
         sum_weighted = reductions.over_all(weighted, number=1)
-        out = sum_weighted
+    out = amp.to_float32(weighted if reduction == "none" else sum_weighted, "huber_loss", autocast)
     if reduction == "mean":
         sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
@@ -152,6 +150,7 @@ _definition = Definition(
         Parameter("reduction", choices=("none", "mean", "sum")),
         Parameter("delta", ("float",)),
         Parameter("weight", ("Tensor", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -162,9 +161,9 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC62F9786)
+_op = Op(_definition, module=__name__, digest=0x202B8F04)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):
     """Half the squared error up to delta, and a straight line from there."""
-    return _op.run((input, target, reduction, delta, weight), out)
+    return _op.run((input, target, reduction, delta, weight, _op.autocast(input, target, weight)), out)

@@ -117,6 +117,7 @@ _definition = Definition(
         Parameter("equal_nan", ("bool",)),
     ],
     bind=bind,
+    shaped_by=("rtol", "atol"),
 )
 _op = Op(_definition, module=__name__, digest=0x71073761)
 

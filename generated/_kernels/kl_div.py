@@ -15,7 +15,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def kl_div_backward_kernel(
     return grad_input, grad_target
 
 
-def bind(input, target, size_average, reduce, reduction, log_target):
+def bind(input, target, size_average, reduce, reduction, log_target, autocast):
     meta.accept(("floating",), "kl_div", input, target)
     float_target = meta.int_to_float(meta.promote(target))
     target_and_input = meta.promote(target, input)
@@ -125,11 +125,9 @@ def bind(input, target, size_average, reduce, reduction, log_target):
         new_reduction = "mean"
     reduction_is_mean = new_reduction == "mean"
     reduction_is_none = new_reduction == "none"
-    if reduction_is_none:
-        out = loss
-    else:
+    if not reduction_is_none:
         sum_loss = reductions.over_all(loss, number=1)
-        out = sum_loss
+    out = amp.to_float32(loss if reduction_is_none else sum_loss, "kl_div", autocast)
     if reduction_is_mean:
         sum_loss = reductions.over_all(loss, number=1)
     inputs = {
@@ -177,15 +175,18 @@ _definition = Definition(
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "batchmean", "mean", "sum")),
         Parameter("log_target", ("bool",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("target",)), Gradient("target", reads=("input", "target"))],
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB46E084E)
+_op = Op(_definition, module=__name__, digest=0xDE060A8A)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):
     """The Kullback-Leibler divergence, from the log-probabilities in input."""
-    return _op.run((input, target, size_average, reduce, reduction, log_target), out)
+    return _op.run(
+        (input, target, size_average, reduce, reduction, log_target, _op.autocast(input, target)), out
+    )

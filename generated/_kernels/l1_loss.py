@@ -16,7 +16,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def l1_loss_backward_kernel(
     )
 
 
-def bind(input, target, size_average, reduce, reduction, weight):
+def bind(input, target, size_average, reduce, reduction, weight, autocast):
     if weight is not None and views.shape(weight) != views.shape(input):
         raise ValueError("'weight' and 'input' must have the same shape")
     input_and_target = meta.promote(input, target)
@@ -146,23 +146,22 @@ def bind(input, target, size_average, reduce, reduction, weight):
         meta.accept(("floating", "complex"), "mean", weighted)
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
-    if chosen_is_none:
-        out = weighted
-    else:
+    if not chosen_is_none:
         weighted_type = reductions.widened(weighted)
         total = reductions.over_all(weighted_type, number=1)
         float_total = meta.int_to_float(total)
-        if not chosen_is_mean:
-            out = total
-        elif weight is None:
-            out = float_total
+        if chosen_is_mean and weight is None:
+            mean = float_total
             count = reductions.count(weighted)
     if chosen_is_mean and weight is not None:
         weight_type = reductions.widened(weight)
     if not chosen_is_none and chosen_is_mean and weight is not None:
         sum_weight = reductions.over_all(weight_type, number=2)
         float_total_and_sum_weight = meta.int_to_float(meta.promote(total, sum_weight))
-        out = float_total_and_sum_weight
+        mean = float_total_and_sum_weight
+    out = amp.to_float32(
+        weighted if chosen_is_none else mean if chosen_is_mean else total, "l1_loss", autocast
+    )
     inputs = {
         "input": Load(input, input_and_target),
         "target": Load(target, input_and_target),
@@ -264,6 +263,7 @@ _definition = Definition(
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
         Parameter("weight", ("Tensor", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -275,9 +275,11 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x9532197C)
+_op = Op(_definition, module=__name__, digest=0x043729B6)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):
     """The absolute error. A weighted mean divides by the sum of the weights."""
-    return _op.run((input, target, size_average, reduce, reduction, weight), out)
+    return _op.run(
+        (input, target, size_average, reduce, reduction, weight, _op.autocast(input, target, weight)), out
+    )

@@ -17,7 +17,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def layer_norm_backward_kernel(
     return grad_offset, grad_weight, grad, input, offset, offset_squared, grad_rstd_terms, grad_drift_terms
 
 
-def bind(input, normalized_shape, weight, bias, eps):
+def bind(input, normalized_shape, weight, bias, eps, autocast):
     meta.accept(("floating",), "layer_norm", input, weight, bias)
     dims = reductions.last_dims(input, normalized_shape, weight, bias)
     meta.accept(("floating",), "layer_norm", input)
@@ -119,7 +119,9 @@ def bind(input, normalized_shape, weight, bias, eps):
     sum_offset_squared = reductions.over(centered, dims, number=3)
     scaled = meta.promote(centered, weight)
     affine = meta.promote(scaled, bias)
-    out = meta.contiguous(meta.elementwise(meta.dtype_of(input), affine))
+    out = amp.to_float32(
+        meta.contiguous(meta.elementwise(meta.dtype_of(input), affine)), "layer_norm", autocast
+    )
     inputs = {
         "input": Load(input),
         "weight": Load(weight, scaled) if weight is not None else None,
@@ -186,6 +188,7 @@ _definition = Definition(
         Parameter("weight", ("Tensor", "None")),
         Parameter("bias", ("Tensor", "None")),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -197,9 +200,9 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0x72053B76)
+_op = Op(_definition, module=__name__, digest=0x7FA66EBD)
 
 
 def call(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, out=None):
     """Gives the last dimensions a mean of 0 and a variance of 1, and then applies weight and bias."""
-    return _op.run((input, normalized_shape, weight, bias, eps), out)
+    return _op.run((input, normalized_shape, weight, bias, eps, _op.autocast(input, weight, bias)), out)

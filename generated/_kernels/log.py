@@ -10,7 +10,7 @@ from .._runtime.lang import libdevice, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -26,8 +26,8 @@ def log_backward_kernel(at, input, grad):
     return fn.div(grad, input)
 
 
-def bind(input):
-    out = meta.int_to_float(meta.promote(input))
+def bind(input, autocast):
+    out = amp.to_float32(meta.int_to_float(meta.promote(input)), "log", autocast)
     inputs = {"input": Load(input, out)}
 
     def backward(grad):
@@ -43,13 +43,13 @@ def bind(input):
 
 _definition = Definition(
     "log",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x94940018)
+_op = Op(_definition, module=__name__, digest=0x245EC4B5)
 
 
 def call(input, *, out=None):
     """The natural logarithm of input."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

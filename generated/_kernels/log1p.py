@@ -10,7 +10,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -26,8 +26,8 @@ def log1p_backward_kernel(at, input, grad):
     return fn.div(grad, input + 1)
 
 
-def bind(input):
-    out = meta.int_to_float(meta.promote(input))
+def bind(input, autocast):
+    out = amp.to_float32(meta.int_to_float(meta.promote(input)), "log1p", autocast)
     inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
@@ -43,13 +43,13 @@ def bind(input):
 
 _definition = Definition(
     "log1p",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x8DD40B77)
+_op = Op(_definition, module=__name__, digest=0x7ED12293)
 
 
 def call(input, *, out=None):
     """log(1 + input), accurate near 0."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

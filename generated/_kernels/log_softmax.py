@@ -16,7 +16,7 @@ from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -57,10 +57,10 @@ def log_softmax_backward_kernel(
     return grad_shifted, x, shifted, fn.neg(grad)
 
 
-def bind(input, dim, dtype):
+def bind(input, dim, dtype, autocast):
     new_dtype = meta.floating("log_softmax", input, dtype)
     x = meta.elementwise(new_dtype, input)
-    out = meta.contiguous(x)
+    out = amp.to_float32(meta.contiguous(x), "log_softmax", autocast, dtype)
     if dim is not None:
         axis = dim
     elif meta.ndim(input) in (0, 1, 3):
@@ -115,6 +115,7 @@ _definition = Definition(
         Parameter("input", ("Tensor",)),
         Parameter("dim", ("int", "None")),
         Parameter("dtype", ("dtype", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
@@ -122,9 +123,9 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x05AE5F60)
+_op = Op(_definition, module=__name__, digest=0xD4841059)
 
 
 def call(input, dim=None, dtype=None, *, out=None):
     """The logarithm of softmax, which stays finite where softmax underflows."""
-    return _op.run((input, dim, dtype), out)
+    return _op.run((input, dim, dtype, _op.autocast(input)), out)

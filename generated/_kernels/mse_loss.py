@@ -17,7 +17,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def mse_loss_backward_kernel(
     return grad_gap, fn.neg(grad_gap), grad_weight, grad_weight_term, total_terms, sum_weight_terms
 
 
-def bind(input, target, size_average, reduce, reduction, weight):
+def bind(input, target, size_average, reduce, reduction, weight, autocast):
     meta.accept(("floating",), "mse_loss", input, target, weight)
     if weight is not None and views.shape(weight) != views.shape(input):
         raise ValueError("'weight' and 'input' must have the same shape")
@@ -135,20 +135,19 @@ def bind(input, target, size_average, reduce, reduction, weight):
         chosen = "mean"
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
-    if chosen_is_none:
-        out = weighted
-    else:
+    if not chosen_is_none:
         total = reductions.over_all(weighted, number=1)
-        if not chosen_is_mean:
-            out = total
-        elif weight is None:
-            out = total
+        if chosen_is_mean and weight is None:
+            mean = total
             count = reductions.count(weighted)
     if chosen_is_mean and weight is not None:
         weight_type = reductions.widened(weight)
     if not chosen_is_none and chosen_is_mean and weight is not None:
         sum_weight = reductions.over_all(weight_type, number=2)
-        out = meta.promote(total, sum_weight)
+        mean = meta.promote(total, sum_weight)
+    out = amp.to_float32(
+        weighted if chosen_is_none else mean if chosen_is_mean else total, "mse_loss", autocast
+    )
     inputs = {
         "input": Load(input, gap),
         "target": Load(target, gap),
@@ -236,6 +235,7 @@ _definition = Definition(
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
         Parameter("weight", ("Tensor", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -247,9 +247,11 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0xDB328410)
+_op = Op(_definition, module=__name__, digest=0x09D70AC1)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):
     """The squared error. A weighted mean divides by the sum of the weights."""
-    return _op.run((input, target, size_average, reduce, reduction, weight), out)
+    return _op.run(
+        (input, target, size_average, reduce, reduction, weight, _op.autocast(input, target, weight)), out
+    )

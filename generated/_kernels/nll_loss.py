@@ -30,7 +30,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -250,7 +250,7 @@ def nll_loss_backward_kernel(
     )
 
 
-def bind(input, target, weight, size_average, ignore_index, reduce, reduction):
+def bind(input, target, weight, size_average, ignore_index, reduce, reduction, autocast):
     meta.accept(("floating",), "nll_loss", input, target, weight)
     if not meta.ndim(input) >= 1:
         raise ValueError("'input' must have at least 1 dimension")
@@ -336,12 +336,8 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction):
         chosen = "mean"
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
-    if chosen_is_none:
-        out = meta.contiguous(loss)
-    else:
+    if not chosen_is_none:
         total_loss = reductions.over_all(loss, number=4)
-        if not chosen_is_mean:
-            out = total_loss
     if chosen_is_mean:
         if weight is not None:
             label_weight_type = meta.promote_for_tensor(label_weight, 0)
@@ -351,7 +347,12 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction):
         row_weight_type = reductions.widened(row_weight)
     if not chosen_is_none and chosen_is_mean:
         total_weight = reductions.over_all(row_weight_type, number=3)
-        out = meta.promote(total_loss, total_weight)
+        mean = meta.promote(total_loss, total_weight)
+    out = amp.to_float32(
+        meta.contiguous(loss) if chosen_is_none else mean if chosen_is_mean else total_loss,
+        "nll_loss",
+        autocast,
+    )
     inputs = {
         "target_part": Load(new_target),
         "weight_rows": Load(weight_rows) if weight is not None else None,
@@ -484,6 +485,7 @@ _definition = Definition(
         Parameter("ignore_index", ("int",)),
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -495,7 +497,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2, 3),
 )
-_op = Op(_definition, module=__name__, digest=0xAF150793)
+_op = Op(_definition, module=__name__, digest=0x6802B231)
 
 
 def call(
@@ -512,4 +514,16 @@ def call(
     """The negated log-probability of each target class. The classes are dimension 1, or 0 for a vector.
 
 A target that is out of range gives NaN, where torch stops the process."""
-    return _op.run((input, target, weight, size_average, ignore_index, reduce, reduction), out)
+    return _op.run(
+        (
+            input,
+            target,
+            weight,
+            size_average,
+            ignore_index,
+            reduce,
+            reduction,
+            _op.autocast(input, target, weight),
+        ),
+        out,
+    )

@@ -16,7 +16,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -319,7 +319,7 @@ def normalize_backward_kernel(
     )
 
 
-def bind(input, p, dim, eps):
+def bind(input, p, dim, eps, autocast):
     meta.accept(("floating",), "normalize", input)
     input_type = meta.promote(input)
     if p == 2:
@@ -351,7 +351,7 @@ def bind(input, p, dim, eps):
         raise RuntimeError(
             "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
         )
-    out = meta.promote(input, length)
+    out = amp.to_float32(meta.promote(input, length), "linalg_vector_norm", autocast)
     inputs = {
         "input": Load(input),
         "sum_x_squared": Load(sum_x_squared) if p == 2 else None,
@@ -523,16 +523,18 @@ _definition = Definition(
         Parameter("p", ("float",)),
         Parameter("dim", ("int", "Sequence[int]", "None")),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
+    shaped_by=("p",),
     reduces=True,
     saves=(0, 1, 2, 5),
 )
-_op = Op(_definition, module=__name__, digest=0x813D9C30)
+_op = Op(_definition, module=__name__, digest=0xEDB88495)
 
 
 def call(input, p=2.0, dim=1, eps=1e-12, *, out=None):
     """Divides by the p-norm along dim, or by eps if that is larger."""
-    return _op.run((input, p, dim, eps), out)
+    return _op.run((input, p, dim, eps, _op.autocast(input)), out)

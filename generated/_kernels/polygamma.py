@@ -9,7 +9,6 @@
     (signed * prims.zeta(n + 1, input.double())).to(input.dtype))
 """
 
-import builtins
 import math
 
 import torch
@@ -20,7 +19,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import meta, scalars
 from .._runtime.special import gamma_functions
 
 
@@ -80,8 +79,8 @@ def bind(n, input):
         if n > 170:
             factorial = math.inf
         else:
-            max_n_0 = builtins.max(n, 0)
-            factorial = math.gamma(max_n_0 + 1)
+            max_n_0 = scalars.max(n, 0)
+            factorial = scalars.gamma(max_n_0 + 1)
         signed = factorial if remainder_n_2 else -factorial
     inputs = {
         "input": Load(input, out),
@@ -100,8 +99,8 @@ def bind(n, input):
         if n != 0:
             new_remainder_n_2 = bool(n % 2)
             if not n > 169:
-                new_max_n_0 = builtins.max(n, 0)
-            new_factorial = math.inf if n > 169 else math.gamma(new_max_n_0 + 2)
+                new_max_n_0 = scalars.max(n, 0)
+            new_factorial = math.inf if n > 169 else scalars.gamma(new_max_n_0 + 2)
         return Call(
             polygamma_backward_kernel,
             inputs | {
@@ -126,7 +125,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     targets=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x28094188)
+_op = Op(_definition, module=__name__, digest=0x87CEE5F7)
 
 
 def call(n, input, *, out=None):

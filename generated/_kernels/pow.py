@@ -22,7 +22,7 @@ from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -30,8 +30,8 @@ def pow_kernel(
     at,
     input,
     exponent,
+    FLOAT_INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
-    FLOAT_OUT_DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     IS_SMALL_WHOLE: tl.constexpr,
     EXPONENT_IS_0: tl.constexpr,
@@ -60,13 +60,13 @@ def pow_kernel(
     elif EXPONENT_IS_4:
         out = input * input * (input * input)
     elif EXPONENT_IS_0_5:
-        out = fn.sqrt(input.to(FLOAT_OUT_DTYPE))
+        out = fn.sqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif EXPONENT_IS_MINUS_0_5:
-        out = libdevice.rsqrt(input.to(FLOAT_OUT_DTYPE))
+        out = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif EXPONENT_IS_MINUS_1:
-        out = fast.reciprocal_ratio(input.to(FLOAT_OUT_DTYPE), FAST)
+        out = fast.reciprocal_ratio(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE), FAST)
     elif EXPONENT_IS_MINUS_2:
-        out = fast.reciprocal_ratio((input * input).to(FLOAT_OUT_DTYPE), FAST)
+        out = fast.reciprocal_ratio((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE), FAST)
     elif IS_SMALL_WHOLE:
         out = powers.whole_power(input, exponent)
     else:
@@ -82,8 +82,8 @@ def pow_backward_kernel(
     grad,
     exponent_minus_1,
     exponent_minus_1_for_out,
+    FLOAT_INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
-    FLOAT_OUT_DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     IS_SMALL_WHOLE: tl.constexpr,
     EXPONENT_IS_0: tl.constexpr,
@@ -99,7 +99,7 @@ def pow_backward_kernel(
     input = load(input, at)
     exponent = load(exponent, at)
     grad = load(grad, at)
-    promoted_input = input.to(FLOAT_OUT_DTYPE)
+    promoted_input = input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE)
     if not EXPONENT_IS_SCALAR:
         out = powers.power(input, exponent, False)
         grad_input = tl.where(exponent == 0, 0, grad * (exponent * powers.power(input, exponent - 1, False)))
@@ -129,7 +129,7 @@ def pow_backward_kernel(
         elif EXPONENT_IS_MINUS_1:
             out = fn.reciprocal(promoted_input)
         elif EXPONENT_IS_MINUS_2:
-            out = fn.reciprocal((input * input).to(FLOAT_OUT_DTYPE))
+            out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
         elif IS_SMALL_WHOLE:
             out = powers.whole_power(input, exponent)
         else:
@@ -142,7 +142,7 @@ def pow_backward_kernel(
     return grad_input, grad_exponent
 
 
-def bind(input, exponent):
+def bind(input, exponent, autocast):
     exponent_is_scalar = meta.is_scalar(exponent)
     if (
         exponent_is_scalar
@@ -154,14 +154,15 @@ def bind(input, exponent):
         raise RuntimeError("Integers to negative integer powers are not allowed; make 'exponent' a float")
     if isinstance(exponent, int) and not meta.fits(exponent, meta.result_type(input, exponent)):
         raise RuntimeError("argument 'exponent' cannot be converted to the result's dtype without overflow")
-    out = meta.bool_to_long(meta.promote(input, exponent))
+    input_and_exponent = meta.bool_to_long(meta.promote(input, exponent))
     is_small_whole = exponent_is_scalar and exponent in (5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
-    float_out = meta.int_to_float(out)
+    float_input_and_exponent = meta.int_to_float(input_and_exponent)
+    out = amp.to_float32(input_and_exponent, "pow", autocast)
     inputs = {
         "input": Load(input, out),
         "exponent": Load(exponent, out),
+        "FLOAT_INPUT_AND_EXPONENT_DTYPE": float_input_and_exponent,
         "OUT_DTYPE": out,
-        "FLOAT_OUT_DTYPE": float_out,
         "EXPONENT_IS_SCALAR": exponent_is_scalar,
         "IS_SMALL_WHOLE": is_small_whole,
         "EXPONENT_IS_0": exponent == 0,
@@ -182,7 +183,7 @@ def bind(input, exponent):
             inputs | {
                 "grad": Load(grad, out),
                 "exponent_minus_1": (
-                    Scalar(exponent - 1, meta.promote(out, exponent - 1))
+                    Scalar(exponent - 1, meta.promote(input_and_exponent, exponent - 1))
                     if exponent_is_scalar and exponent not in (0, 1, 2, 3, 4, 0.5) and not is_small_whole
                     else None
                 ),
@@ -191,7 +192,7 @@ def bind(input, exponent):
                     if exponent_is_scalar and exponent not in (0, 1, 2, 3, 4, 0.5) and is_small_whole
                     else None
                 ),
-                "FLOAT_OUT_DTYPE": float_out,
+                "FLOAT_INPUT_AND_EXPONENT_DTYPE": float_input_and_exponent,
                 "IS_SMALL_WHOLE": is_small_whole,
             },
             [Result(input), Result(exponent)],
@@ -213,16 +214,20 @@ def bind(input, exponent):
 
 _definition = Definition(
     "pow",
-    parameters=[Parameter("input", ("Tensor", "Scalar")), Parameter("exponent", ("Tensor", "Scalar"))],
+    parameters=[
+        Parameter("input", ("Tensor", "Scalar")),
+        Parameter("exponent", ("Tensor", "Scalar")),
+        Parameter("_autocast", ("str", "None")),
+    ],
     bind=bind,
     gradients=[
         Gradient("input", reads=("input", "exponent")),
         Gradient("exponent", reads=("input", "exponent")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x92FC0DD8)
+_op = Op(_definition, module=__name__, digest=0x38F3E63A)
 
 
 def call(input, exponent, *, out=None):
     """input to the power of exponent. Either can be a Python scalar."""
-    return _op.run((input, exponent), out)
+    return _op.run((input, exponent, _op.autocast(input, exponent)), out)

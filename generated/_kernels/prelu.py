@@ -14,7 +14,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, views
+from .._runtime.shapes import amp, meta, views
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def prelu_backward_kernel(at, input, slopes, grad, INPUT_DTYPE: tl.constexpr, OU
     return tl.where(input_above_0, grad, 0) + grad_slopes_times_input * slopes, grad_slopes
 
 
-def bind(input, weight):
+def bind(input, weight, autocast):
     meta.accept(("floating",), "prelu", input, weight)
     if meta.dtype_of(input) != meta.dtype_of(weight):
         raise RuntimeError("'input' and 'weight' must have the same dtype")
@@ -51,11 +51,15 @@ def bind(input, weight):
     new_slopes = views.of(weight, slopes)
     input_type = meta.promote(input, 0)
     slopes_and_input = meta.promote(new_slopes, input)
-    out = meta.elementwise(
-        meta.promote(input, slopes_and_input).dtype,
-        meta.elementwise(torch.bool, input_type),
-        input,
-        slopes_and_input,
+    out = amp.to_half(
+        meta.elementwise(
+            meta.promote(input, slopes_and_input).dtype,
+            meta.elementwise(torch.bool, input_type),
+            input,
+            slopes_and_input,
+        ),
+        "prelu",
+        autocast,
     )
     inputs = {
         "input": Load(input),
@@ -77,14 +81,18 @@ def bind(input, weight):
 
 _definition = Definition(
     "prelu",
-    parameters=[Parameter("input", ("Tensor",)), Parameter("weight", ("Tensor",))],
+    parameters=[
+        Parameter("input", ("Tensor",)),
+        Parameter("weight", ("Tensor",)),
+        Parameter("_autocast", ("str", "None")),
+    ],
     bind=bind,
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x105DC9CD)
+_op = Op(_definition, module=__name__, digest=0x8E390F12)
 
 
 def call(input, weight, *, out=None):
     """leaky_relu with a slope for each channel, or one for all."""
-    return _op.run((input, weight), out)
+    return _op.run((input, weight, _op.autocast(input, weight)), out)

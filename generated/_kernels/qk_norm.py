@@ -11,7 +11,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -132,7 +132,7 @@ def qk_norm_backward_kernel(
     )
 
 
-def bind(q, k, q_weight, k_weight, eps):
+def bind(q, k, q_weight, k_weight, eps, autocast):
     meta.accept(("floating",), "qk_norm", q, k, q_weight, k_weight)
     meta.accept(("floating",), "rms_norm", q, q_weight)
     dims = reductions.last_dims(q, views.shape(q)[-1:], q_weight)
@@ -140,14 +140,18 @@ def bind(q, k, q_weight, k_weight, eps):
     q_type = meta.promote(q)
     sum_squares = reductions.over(q_type, dims, number=1)
     q_weight_q_type = meta.promote(meta.promote(q, sum_squares), q_weight)
-    out0 = meta.contiguous(meta.elementwise(meta.dtype_of(q), q_weight_q_type))
+    out0 = amp.to_float32(
+        meta.contiguous(meta.elementwise(meta.dtype_of(q), q_weight_q_type)), "rms_norm", autocast
+    )
     meta.accept(("floating",), "rms_norm", k, k_weight)
     new_dims = reductions.last_dims(k, views.shape(k)[-1:], k_weight)
     meta.accept(("floating",), "rms_norm", k)
     k_type = meta.promote(k)
     sum_squares_type = reductions.over(k_type, new_dims, number=2)
     k_weight_k_type = meta.promote(meta.promote(k, sum_squares_type), k_weight)
-    out1 = meta.contiguous(meta.elementwise(meta.dtype_of(k), k_weight_k_type))
+    out1 = amp.to_float32(
+        meta.contiguous(meta.elementwise(meta.dtype_of(k), k_weight_k_type)), "rms_norm", autocast
+    )
     inputs = {
         "q": Load(q),
         "k": Load(k),
@@ -215,6 +219,7 @@ _definition = Definition(
         Parameter("q_weight", ("Tensor", "None")),
         Parameter("k_weight", ("Tensor", "None")),
         Parameter("eps", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[
@@ -228,11 +233,11 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x7807C289)
+_op = Op(_definition, module=__name__, digest=0x69040DB1)
 
 
 def call(q, k, q_weight=None, k_weight=None, eps=1e-06, *, out=None):
     """The RMSNorm of each head of the queries and of the keys, whose last dimension is one head.
 
 They can have different numbers of heads, and can be slices of one packed projection."""
-    return _op.run((q, k, q_weight, k_weight, eps), out)
+    return _op.run((q, k, q_weight, k_weight, eps, _op.autocast(q, k, q_weight, k_weight)), out)

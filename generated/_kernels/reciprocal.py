@@ -10,7 +10,7 @@ from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -27,8 +27,8 @@ def reciprocal_backward_kernel(at, input, grad):
     return fn.neg(grad * (out * out))
 
 
-def bind(input):
-    out = meta.int_to_float(meta.promote(input))
+def bind(input, autocast):
+    out = amp.to_float32(meta.int_to_float(meta.promote(input)), "reciprocal", autocast)
     inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
@@ -44,13 +44,13 @@ def bind(input):
 
 _definition = Definition(
     "reciprocal",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x346DE01C)
+_op = Op(_definition, module=__name__, digest=0xEB084DC4)
 
 
 def call(input, *, out=None):
     """1 / input."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

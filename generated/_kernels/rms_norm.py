@@ -21,7 +21,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -87,14 +87,16 @@ def rms_norm_backward_kernel(
     return grad_x, grad_weight, squares, grad_normed * input
 
 
-def bind(input, normalized_shape, weight, eps):
+def bind(input, normalized_shape, weight, eps, autocast):
     meta.accept(("floating",), "rms_norm", input, weight)
     dims = reductions.last_dims(input, normalized_shape, weight)
     meta.accept(("floating",), "rms_norm", input)
     squares = meta.promote(input)
     sum_squares = reductions.over(squares, dims, number=1)
     scaled = meta.promote(meta.promote(input, sum_squares), weight)
-    out = meta.contiguous(meta.elementwise(meta.dtype_of(input), scaled))
+    out = amp.to_float32(
+        meta.contiguous(meta.elementwise(meta.dtype_of(input), scaled)), "rms_norm", autocast
+    )
     if eps is not None:
         epsilon = eps
     elif meta.dtype_of(input) == torch.float64:
@@ -145,6 +147,7 @@ _definition = Definition(
         Parameter("normalized_shape", ("Sequence[int]",)),
         Parameter("weight", ("Tensor", "None")),
         Parameter("eps", ("float", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
@@ -152,11 +155,11 @@ _definition = Definition(
     reduces=True,
     saves=(0,),
 )
-_op = Op(_definition, module=__name__, digest=0xE8AF7E1F)
+_op = Op(_definition, module=__name__, digest=0x22067486)
 
 
 def call(input, normalized_shape, weight=None, eps=None, *, out=None):
     """Divides the last dimensions by their root mean square, and then applies weight.
 
 Without eps it takes the machine epsilon of float32, or of float64 for such an input."""
-    return _op.run((input, normalized_shape, weight, eps), out)
+    return _op.run((input, normalized_shape, weight, eps, _op.autocast(input, weight)), out)

@@ -101,7 +101,11 @@ def bind(input, lower, upper, training, key):
 
 
 def _draw_key(input, lower, upper, training):
-    return random_numbers.draw_key(input, lower, upper, training) if training else None
+    return (
+        random_numbers.draw_key(input, lower, upper, training)
+        if random_numbers.has_tensor(training) or training
+        else None
+    )
 
 
 _definition = Definition(
@@ -117,7 +121,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "_key"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xD132857F)
+_op = Op(_definition, module=__name__, digest=0x3E3452CA)
 
 
 def call(input, lower=0.125, upper=0.3333333333333333, training=False, *, out=None):

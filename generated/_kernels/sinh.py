@@ -10,7 +10,7 @@ from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -26,8 +26,8 @@ def sinh_backward_kernel(at, input, grad):
     return grad * libdevice.cosh(input)
 
 
-def bind(input):
-    out = meta.int_to_float(meta.promote(input))
+def bind(input, autocast):
+    out = amp.to_float32(meta.int_to_float(meta.promote(input)), "sinh", autocast)
     inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
@@ -43,13 +43,13 @@ def bind(input):
 
 _definition = Definition(
     "sinh",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xB72592D3)
+_op = Op(_definition, module=__name__, digest=0xBD99D58F)
 
 
 def call(input, *, out=None):
     """The hyperbolic sine of input."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

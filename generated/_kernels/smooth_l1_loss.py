@@ -13,7 +13,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def smooth_l1_loss_backward_kernel(
     return grad_gap, fn.neg(grad_gap)
 
 
-def bind(input, target, size_average, reduce, reduction, beta):
+def bind(input, target, size_average, reduce, reduction, beta, autocast):
     meta.accept(("floating",), "smooth_l1_loss", input, target)
     if not beta >= 0:
         raise RuntimeError("argument 'beta' must not be negative")
@@ -85,11 +85,9 @@ def bind(input, target, size_average, reduce, reduction, beta):
         new_reduction = "mean"
     reduction_is_mean = new_reduction == "mean"
     reduction_is_none = new_reduction == "none"
-    if reduction_is_none:
-        out = gap
-    else:
+    if not reduction_is_none:
         sum_loss = reductions.over_all(gap, number=1)
-        out = sum_loss
+    out = amp.to_float32(gap if reduction_is_none else sum_loss, "smooth_l1_loss", autocast)
     if reduction_is_mean:
         sum_loss = reductions.over_all(gap, number=1)
     inputs = {
@@ -135,15 +133,16 @@ _definition = Definition(
         Parameter("reduce", ("bool", "None")),
         Parameter("reduction", choices=("none", "mean", "sum")),
         Parameter("beta", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("input", "target")), Gradient("target", reads=("input", "target"))],
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xE40E8BAC)
+_op = Op(_definition, module=__name__, digest=0x2C289FB1)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', beta=1.0, *, out=None):
     """The absolute error, rounded off to a parabola below beta."""
-    return _op.run((input, target, size_average, reduce, reduction, beta), out)
+    return _op.run((input, target, size_average, reduce, reduction, beta, _op.autocast(input, target)), out)

@@ -18,7 +18,7 @@ from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -72,10 +72,10 @@ def softmax_backward_kernel(
     return grad_shifted, x, shifted, grad_share_terms
 
 
-def bind(input, dim, dtype):
+def bind(input, dim, dtype, autocast):
     new_dtype = meta.floating("softmax", input, dtype)
     x = meta.elementwise(new_dtype, input)
-    out = meta.contiguous(x)
+    out = amp.to_float32(meta.contiguous(x), "softmax", autocast, dtype)
     if dim is not None:
         axis = dim
     elif meta.ndim(input) in (0, 1, 3):
@@ -131,6 +131,7 @@ _definition = Definition(
         Parameter("input", ("Tensor",)),
         Parameter("dim", ("int", "None")),
         Parameter("dtype", ("dtype", "None")),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
@@ -138,9 +139,9 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0xDA978F91)
+_op = Op(_definition, module=__name__, digest=0x430BBBC4)
 
 
 def call(input, dim=None, dtype=None, *, out=None):
     """Each element's share of the sum of exponentials along dim. A row of -inf gives NaN."""
-    return _op.run((input, dim, dtype), out)
+    return _op.run((input, dim, dtype, _op.autocast(input)), out)

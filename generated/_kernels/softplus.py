@@ -11,7 +11,7 @@ from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -31,9 +31,9 @@ def softplus_backward_kernel(at, input, grad, beta, threshold):
     return tl.where(scaled > threshold, grad, fn.div(grad * z, z + 1))
 
 
-def bind(input, beta, threshold):
+def bind(input, beta, threshold, autocast):
     meta.accept(("floating",), "softplus", input)
-    out = meta.promote(input, beta, threshold)
+    out = amp.to_float32(meta.promote(input, beta, threshold), "softplus", autocast)
     inputs = {
         "input": Load(input),
         "beta": Scalar(beta, out),
@@ -58,13 +58,14 @@ _definition = Definition(
         Parameter("input", ("Tensor",)),
         Parameter("beta", ("float",)),
         Parameter("threshold", ("float",)),
+        Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x2FCD113C)
+_op = Op(_definition, module=__name__, digest=0xE3C542D3)
 
 
 def call(input, beta=1.0, threshold=20.0, *, out=None):
     """log(1 + exp(beta * input)) / beta, and input itself where beta * input is above threshold."""
-    return _op.run((input, beta, threshold), out)
+    return _op.run((input, beta, threshold, _op.autocast(input)), out)

@@ -9,7 +9,7 @@ from .._runtime.lang import triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta
+from .._runtime.shapes import amp, meta
 
 
 @triton.jit
@@ -25,8 +25,8 @@ def square_backward_kernel(at, input, grad):
     return grad * 2 * input
 
 
-def bind(input):
-    out = meta.bool_to_long(meta.promote(input))
+def bind(input, autocast):
+    out = amp.to_float32(meta.bool_to_long(meta.promote(input)), "pow", autocast)
     inputs = {"input": Load(input, out)}
 
     def backward(grad):
@@ -42,13 +42,13 @@ def bind(input):
 
 _definition = Definition(
     "square",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x227F20C4)
+_op = Op(_definition, module=__name__, digest=0xDE13693C)
 
 
 def call(input, *, out=None):
     """input * input."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

@@ -10,7 +10,7 @@ from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -26,12 +26,13 @@ def trace_backward_kernel(at, grad):
     return grad
 
 
-def bind(input):
+def bind(input, autocast):
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
     new_input = views.of(input, views.diagonal(input))
     out = reductions.over_all(reductions.widened(new_input), number=1)
-    inputs = {"input": Load(new_input, out), "out": Load(out)}
+    out_type = amp.to_float32(out, "trace", autocast)
+    inputs = {"input": Load(new_input, out_type), "out": Load(out)}
 
     def backward(grad):
         return Call(
@@ -41,21 +42,25 @@ def bind(input):
         )
 
     return Call(
-        trace_kernel, inputs, [Result(out)], statistics=[Result(out, terms=(new_input,))], backward=backward
+        trace_kernel,
+        inputs,
+        [Result(out_type)],
+        statistics=[Result(out, terms=(new_input,))],
+        backward=backward,
     )
 
 
 _definition = Definition(
     "trace",
-    parameters=[Parameter("input", ("Tensor",))],
+    parameters=[Parameter("input", ("Tensor",)), Parameter("_autocast", ("str", "None"))],
     bind=bind,
     gradients=[Gradient("input")],
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xF4FA4B97)
+_op = Op(_definition, module=__name__, digest=0xC88FDC5E)
 
 
 def call(input, *, out=None):
     """The sum of a matrix's diagonal. Integers are summed in int64."""
-    return _op.run((input,), out)
+    return _op.run((input, _op.autocast(input)), out)

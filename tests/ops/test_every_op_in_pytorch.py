@@ -1,14 +1,16 @@
-"""Each built-in op and fused layer under torch.compile, vmap, forward mode and second derivatives."""
+"""Each built-in op and fused layer in PyTorch's machinery: compilers, transforms, autocast and more."""
 
 import tomllib
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from conftest import DEVICE, ROOT
+from support.ahead_of_time import launches_of
+from support.numbers import in_tensor, never_read
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._pytree import tree_leaves
 
 from gemsgen.bench import layers
 from gemsgen.package import manifest
@@ -28,7 +30,7 @@ class Subject:
 
     def __init__(self, package, name):
         self.op, self.function = package.entries[name], getattr(package.ops, name)
-        self.oracle = Oracle(self.op, package.entries)
+        self.ops, self.oracle = package.ops, Oracle(self.op, package.entries)
         usual = working_case(self.oracle)
         self.names = tensor_names(self.op, usual.arguments)
         shapes = usual.shapes or dict.fromkeys(self.names, (3, 4))
@@ -93,8 +95,7 @@ def unless_it_has_no_derivative(function, *args):
 def test_compiled_with_dynamic_shapes(subject):
     torch.compiler.reset()
     compiled = torch.compile(subject.ours, backend="aot_eager", dynamic=True, fullgraph=True)
-    with FlopCounterMode(display=False) if subject.op.random else nullcontext():  # to draw the key alike
-        expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
+    expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
     assert_close(subject.derivatives(compiled, 1), expected)
 
 
@@ -102,11 +103,128 @@ def test_compiled_with_dynamic_shapes(subject):
 def test_vmap(subject):
     if subject.op.random:
         pytest.skip("each sample draws other numbers")
-    flipped = [each.flip(-1) if each.ndim else each for each in subject.tensors]
-    batch = list(map(torch.stack, zip(subject.tensors, flipped, strict=True)))
-    one_by_one = zip(subject.ours(*subject.tensors), subject.ours(*flipped), strict=True)
-    for got, expected in zip(torch.func.vmap(subject.ours)(*batch), one_by_one, strict=True):
-        assert_close(got.float(), torch.stack(expected).float())
+
+    def flipped(tensors):
+        return [each.flip(-1) if each.ndim else each for each in tensors]
+
+    def one_by_one(*tensors):
+        return list(
+            map(torch.stack, zip(subject.ours(*tensors), subject.ours(*flipped(tensors)), strict=True))
+        )
+
+    def together(*tensors):
+        return torch.func.vmap(subject.ours)(*map(torch.stack, zip(tensors, flipped(tensors), strict=True)))
+
+    order = 0 if has_float8(subject) else 1
+    expected = unless_it_has_no_derivative(subject.derivatives, one_by_one, order)
+    assert_close(subject.derivatives(together, order), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_vmap_takes_no_more_launches_for_more_samples(subject):
+    def mapped(size):
+        batch = [each.cpu().expand(size, *each.shape) for each in subject.tensors]
+        return torch.func.vmap(subject.ours, randomness="different")(*batch)
+
+    assert (
+        0
+        < len(launches_of(subject.ops, lambda: mapped(9)))
+        <= len(launches_of(subject.ops, lambda: mapped(2)))
+    )
+    shapes = [(0, *each.shape) for each in subject.ours(*subject.tensors)]
+    launches_of(subject.ops, lambda: shapes.extend(each.shape for each in mapped(0)))
+    assert shapes[: len(shapes) // 2] == shapes[len(shapes) // 2 :]
+
+
+class Image(torch.Tensor):
+    pass
+
+
+WAYS = {
+    "subclass": lambda f: lambda *tensors: f(*(each.as_subclass(Image) for each in tensors)),
+    "functionalize": torch.func.functionalize,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", NAMES)
+def test_other_ways_to_call(subject, way):
+    order = int(way == "subclass")
+    expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, order)
+    assert_close(subject.derivatives(WAYS[way](subject.ours), order), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_symbolic_trace(subject):
+    traced = torch.fx.symbolic_trace(
+        lambda given: subject.ours(*(given[i] for i in range(len(subject.tensors))))
+    )
+    assert [node.target for node in traced.graph.nodes].count(subject.function) == 1
+    expected = subject.derivatives(subject.ours, 0)
+    assert_close(subject.derivatives(lambda *tensors: tree_leaves(traced(tensors)), 0), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_batched_gradients(subject):
+    unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
+    leaves = [t.clone().requires_grad_(t.is_floating_point()) for t in subject.tensors]
+    results = [each for each in subject.ours(*leaves) if each.requires_grad and each.itemsize > 1]
+    if not results:
+        pytest.skip("no result has a gradient")
+    seeds = [torch.randn(2, *each.shape, device=DEVICE).to(each.dtype) for each in results]
+    varied = [leaf for leaf in leaves if leaf.requires_grad]
+    grad = partial(torch.autograd.grad, results, varied, retain_graph=True, allow_unused=True)
+    for index, got in enumerate(grad(seeds, is_grads_batched=True)):
+        expected = [grad([seed[sample] for seed in seeds])[index] for sample in range(2)]
+        assert_close(got if got is None else list(got), expected if expected[0] is not None else None)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_numbers_in_tensors(subject):
+    numbers = [p.name for p in subject.op.parameters if not p.can_be_tensor]
+    numbers = [name for name in numbers if isinstance(subject.arguments[name], int | float)]
+    if not numbers:
+        pytest.skip("it takes no number")
+    expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
+    sizes = ("dim", "keepdim", "num_groups", "group_size", "reduce", "size_average", "training")
+    for kept in ([], sizes):  # a size has to be read
+        plain = subject.arguments
+        subject.arguments = plain | {name: in_tensor(plain[name]) for name in numbers if name not in kept}
+        with never_read(subject.ops, enforced=bool(kept)):
+            assert_close(subject.derivatives(subject.ours, 1), expected)
+        subject.arguments = plain
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_autocast_gives_eagers_dtypes(subject):
+    if subject.op.mutates or has_float8(subject) or subject.op.name == "binary_cross_entropy":
+        pytest.skip("its dtypes are fixed, or torch refuses it under autocast")
+    halves = [each.bfloat16() if each.is_floating_point() else each for each in subject.tensors]
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        got = subject.ours(*halves)
+        expected = subject.oracle.eager(subject.arguments | dict(zip(subject.names, halves, strict=True)))
+    assert [each.dtype for each in got] == [each.dtype for each in expected]
+    if not subject.op.random and all(each.dtype is torch.float32 for each in got):
+        exact = subject.ours(*(each.float() if each.is_floating_point() else each for each in halves))
+        assert_close(got, exact, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_compiled_on_rows_that_a_mask_picks(subject):
+    count = len(subject.tensors[0])
+    if subject.op.name in ("trace", "rotary") or not all(each.ndim for each in subject.tensors):
+        pytest.skip("its tensors have no rows in common")
+
+    def picked(*tensors):
+        return subject.ours(*(each[keep] if each.shape[0] == count else each for each in tensors))
+
+    torch.compiler.reset()
+    compiled = torch.compile(picked, backend="aot_eager", fullgraph=True)
+    for kept in (2, 1):
+        keep = torch.arange(count, device=DEVICE) < kept
+        expected = unless_it_has_no_derivative(subject.derivatives, picked, 1)
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            assert_close(subject.derivatives(compiled, 1), expected)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -20,6 +20,7 @@ import torch
 
 from ..lang import parameter_names, python_function
 from ..shapes import meta
+from ..shapes.unknown import Unknown
 
 _Function = Callable[..., Any]
 
@@ -37,6 +38,10 @@ def body_in_torch(body: Any) -> _Function:
 
 def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
     """A Python number as a tensor, on the default device."""
+    if type(value) is Unknown:
+        if value.is_tensor:
+            return value.value.reshape(1).to(dtype)
+        value = value.value
     return torch.full((1,), value, dtype=meta.exact_dtype(value)).to(dtype)
 
 

@@ -11,8 +11,10 @@ import torch
 
 from .. import torch_private
 from ..launch.arguments import TYPES
+from ..planning.definition import AUTOCAST
 from ..planning.plan import Plan
 from ..shapes.meta import FLOAT8S
+from ..shapes.unknown import ERRORS
 from .op import Mode
 from .routing import PLAIN
 
@@ -91,7 +93,7 @@ class Bridge:
         outs = [given[name] for name in self._written]
         try:
             return self._op.run((*self._arguments(given), *outs), Mode.DIRECT)
-        except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+        except ERRORS:
             return None  # ATen then runs the bad call, and raises its own error
 
     @property
@@ -100,7 +102,8 @@ class Bridge:
             module: Any = import_module(self._module_name)
             parameters = inspect.signature(module.call).parameters
             self._own_defaults = {
-                p.name: parameters[p.name].default for p in module._op.definition.parameters
+                p.name: parameters[p.name].default if p.name != AUTOCAST else None
+                for p in module._op.definition.parameters
             }
             self._module = module
         return self._module._op

@@ -73,7 +73,9 @@ def backward_definition(forward: Definition) -> Definition:
         results=len(forward.gradients),
         reads_shapes=forward.reads_shapes,
         is_backward=True,
+        shaped_by=forward.shaped_by,
         is_saving=forward.is_saving,
+        variant=forward.variant,
     )
 
 
@@ -127,7 +129,7 @@ class Autograd:
         for index, value in enumerate(arguments):
             if isinstance(value, torch.Tensor):
                 ctx.arguments[index] = Unsaved(value.shape, value.dtype)
-                if names[index] in read:
+                if names[index] in read or "Tensor" not in self._op.parameters[index].types:
                     ctx.saved_at.append(index)
                     saved.append(value)
         if ctx.by_kernel:
@@ -148,9 +150,7 @@ class Autograd:
         for index, tensor in zip(ctx.saved_at, tensors, strict=False):
             arguments[index] = tensor
         saved = list(tensors[len(ctx.saved_at) :])
-        if (
-            torch.is_grad_enabled()
-        ):  # a second derivative has to see how the statistics follow from the inputs
+        if torch.is_grad_enabled():  # a second derivative has to see how statistics follow from the inputs
             saved[len(self._op.saves_results) :] = [None] * (len(saved) - len(self._op.saves_results))
         grads = grads[: _result_count(self._op)]
         found: list[torch.Tensor | None] = [None] * len(arguments)
@@ -206,7 +206,7 @@ class Autograd:
     def _in_pieces(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
         """Splits the results' gradients into views, one for each value that the forward body returns."""
         found: list[torch.Tensor | None] = [None] * len(self._owners)
-        for value, result, steps, _ in Plan(self._op, arguments).bind(arguments).destinations():
+        for value, result, steps, _ in Plan(self._op, arguments).results(arguments).destinations():
             if result < len(grads) and (grad := grads[result]) is not None:
                 found[value] = view_steps.in_torch(grad, steps)
         return found
@@ -275,7 +275,9 @@ def _with_memory(grad: torch.Tensor) -> torch.Tensor:
 
 def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
-    return a.ndim == b.ndim and a.shape == b.shape
+    return a.ndim == b.ndim and all(
+        torch_private.guarded(m == n) for m, n in zip(a.shape, b.shape, strict=True)
+    )
 
 
 def _are_alike(a: torch.Tensor, b: torch.Tensor) -> bool:

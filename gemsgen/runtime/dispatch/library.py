@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from ..planning.call import Call
-from ..planning.definition import Definition, naming_errors
+from .. import torch_private
+from ..planning.definition import AUTOCAST, Definition, naming_errors
 from ..planning.plan import Plan
-from . import sharding
+from ..shapes import unknown
 from .autograd import Autograd
+from .distributed import Distributed
 
 Tensors = tuple[torch.Tensor, ...]
+_Slot = tuple[int, str]  # the position of one of the op's parameters, and a kind of value
+MAX_SLOTS = 64  # that torch allows
 _SHARDED = "torch.distributed.tensor"
-_SLOTS = {
-    "Tensor": "Tensor",
-    "Sequence[int]": "SymInt[]",
-    "dtype": "ScalarType",
-}  # any other type is a Scalar
+# The slot for each type of parameter. Any other type is a Scalar.
+_SLOTS = {"Tensor": "Tensor", "Sequence[int]": "SymInt[]", "dtype": "ScalarType", "str": "str"}
+_NUMBER = "number"  # the kind of the slot for a number that is in a 0-dim tensor
 
 
 class LibraryOp:
@@ -32,6 +33,7 @@ class LibraryOp:
     gradients; those that are not wanted are empty.
 
     Exported programs hold the op's name and its slots, so neither may change from one release to the next.
+    A new kind of slot goes at the end and has a default, as those for autocast and for numbers in tensors do.
     """
 
     def __init__(
@@ -39,64 +41,102 @@ class LibraryOp:
         definition: Definition,
         run: Callable[..., Tensors],
         autograd: Autograd,
+        distributed: Distributed,
         module: str,
         digest: int,
     ) -> None:
         """`run` launches the op on plain tensors."""
         self._definition, self._run_directly, self._autograd = definition, run, autograd
-        self._digest, self._knows_sharding = digest, False
+        self._distributed, self._digest, self._knows_dtensor = distributed, digest, False
         self._is_backward = definition.is_backward
-        self._slots: list[tuple[int, str]] = []  # each is a parameter's position and a type in the schema
-        for index, parameter in enumerate(definition.parameters):
-            kinds = {_SLOTS.get(name, "Scalar") for name in parameter.types if name != "None"}
-            kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
-            self._slots += [(index, kind) for kind in sorted(kinds)]
-        self._slots.sort(key=lambda slot: slot[1] != "Tensor")
-        self._tensor_slots = sum(kind == "Tensor" for _, kind in self._slots)
-        declared = [f"{kind}? {kind.lower().removesuffix('[]')}{index}" for index, kind in self._slots]
+        required, optional = _slots(definition)
+        self._tensor_slots = sum(kind == "Tensor" for _, kind in required)
+        declared = list(required.values())
         declared.insert(self._tensor_slots, "int digest")
+        self._required = len(declared)
+        declared = [*declared, *optional.values()][:MAX_SLOTS]
+        self._slots = [*required, *optional][: MAX_SLOTS - 1]
         returns = "Tensor" if definition.results == 1 else f"({', '.join(['Tensor'] * definition.results)})"
-        namespace, name = _identifier(module.rpartition("._kernels.")[0]), definition.name
-        name = f"_saving_{name}" if definition.is_saving else name
-        custom = torch.library.custom_op(
-            f"gemsgen_{namespace}::{name}",
-            self._run,
-            mutates_args=(),
-            schema=f"({', '.join(declared)}) -> {returns}",
+        namespace, name = (
+            _identifier(module.rpartition("._kernels.")[0]),
+            definition.variant + definition.name,
         )
+        self.name = f"gemsgen_{namespace}::{name}"
+        schema = f"({', '.join(declared)}) -> {returns}"
+        custom = torch.library.custom_op(self.name, self._run, mutates_args=(), schema=schema)
         custom.register_fake(self._fake)
         custom.register_autograd(self._backward, setup_context=self._save)
         self.overload = getattr(getattr(torch.ops, f"gemsgen_{namespace}"), name).default
-        if _SHARDED in sys.modules:
-            self._teach_sharding()
+        self.learn_of_dtensor()
 
     def call(self, arguments: Sequence[Any]) -> Tensors:
-        if not torch.compiler.is_dynamo_compiling() and not self._knows_sharding and _SHARDED in sys.modules:
-            self._teach_sharding()
         results = self.overload(*self.flatten(arguments))
         results = tuple(results) if isinstance(results, (tuple, list)) else (results,)
         return self._wanted(results, arguments)
 
+    def learn_of_dtensor(self) -> None:
+        """Lets a program that calls the library op itself pass it DTensors, once their module is imported."""
+        if not self._knows_dtensor and (module := sys.modules.get(_SHARDED)):
+            self._knows_dtensor = True
+            torch_private.handle_dtensors(module.DTensor, self.overload, self._on_shards)
+
     def flatten(self, arguments: Sequence[Any]) -> list[Any]:
         """Converts the op's own arguments to those of its schema."""
-        flat, placed = [], []
-        for index, kind in self._slots:
-            value = arguments[index]
-            value = str(value) if isinstance(value, torch.memory_format) else value
-            own = _slot_for(value)
-            flat.append(value if own == kind else None)
-            placed += [index] if own == kind else []
-        for index, parameter in enumerate(self._definition.parameters):
-            if arguments[index] is not None and index not in placed:
-                raise TypeError(f"{self._definition.name}(): argument '{parameter.name}' has the wrong type")
+        placed = {}
+        for index, value in enumerate(arguments):
+            if value is not None:
+                slot, value = self._placed(index, value)
+                if slot not in self._slots:
+                    name = self._definition.parameters[index].name
+                    raise TypeError(f"{self._definition.name}(): argument '{name}' has the wrong type")
+                placed[self._slots.index(slot)] = value
+        flat = [placed.get(position) for position in range(max([self._required - 2, *placed]) + 1)]
         return [*flat[: self._tensor_slots], self._digest, *flat[self._tensor_slots :]]
 
+    def varying_in_tensor(self, index: int, value: Any) -> Any:
+        """Puts a float that has changed between the calls of a compiled function into a 0-dim tensor.
+
+        `torch.compile` would compile again for each value, unless all it does with it is such a product.
+        """
+        if not (torch.compiler.is_dynamo_compiling() and isinstance(value, float)):
+            return value
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        is_kept = self._definition.parameters[index].name in self._definition.shaped_by
+        if (
+            is_kept
+            or has_static_value(value)
+            or torch.compiler.is_exporting()
+            or (index, _NUMBER) not in self._slots
+        ):
+            return value
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+
+    def _placed(self, index: int, value: Any) -> tuple[_Slot, Any]:
+        """An argument's slot, and what goes in it."""
+        if isinstance(value, torch.Tensor):
+            return (
+                index,
+                "Tensor" if "Tensor" in self._definition.parameters[index].types else _NUMBER,
+            ), value
+        if isinstance(value, (list, tuple)):
+            return (index, "SymInt[]"), value
+        if isinstance(value, (str, torch.memory_format)):
+            return (index, "str"), str(value)
+        if isinstance(value, torch.dtype):
+            return (index, "ScalarType"), value
+        value = value.value if type(value) is unknown.Unknown else self.varying_in_tensor(index, value)
+        return (index, _NUMBER if isinstance(value, torch.Tensor) else "Scalar"), value
+
     def _unflatten(self, flat: Sequence[Any]) -> list[Any]:
-        arguments: list[Any] = [None] * len(self._definition.parameters)
+        parameters = self._definition.parameters
+        arguments: list[Any] = [None] * len(parameters)
         values = [*flat[: self._tensor_slots], *flat[self._tensor_slots + 1 :]]
-        for (index, _), value in zip(self._slots, values, strict=True):
+        for (index, kind), value in zip(self._slots, values, strict=False):
             if value is not None:
-                arguments[index] = value
+                # A parameter that takes tensors too has to get this as a number, which promotes differently.
+                is_wrapped = kind == _NUMBER and "Tensor" in parameters[index].types
+                arguments[index] = unknown.of(value) if is_wrapped else value
         return arguments
 
     def _wanted(self, each: Sequence[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -115,26 +155,30 @@ class LibraryOp:
         padded = self._padded(results, arguments, lambda: results[0].new_empty(0))
         return padded[0] if len(padded) == 1 else tuple(padded)
 
-    def _bind(self, arguments: Sequence[Any]) -> tuple[Call, torch.device]:
-        with naming_errors(self._definition.name):
-            plan = Plan(self._definition, arguments)
-            return plan.bind(arguments), plan.device
-
     def _run(self, *flat: Any) -> Any:
-        arguments = self._unflatten(flat)
+        # A subclass has had its turn by now, in its `__torch_function__`.
+        arguments = self._unflatten([v.as_subclass(torch.Tensor) if _is_subclass(v) else v for v in flat])
+        arguments = [value.read() if type(value) is unknown.Unknown else value for value in arguments]
         return self._returned(self._run_directly(arguments), arguments)
+
+    def _on_shards(self, *flat: Any) -> Any:
+        arguments = self._unflatten(flat)
+        return self._returned(self._distributed.call(arguments, is_recorded_here=False), arguments)
 
     def _fake(self, *flat: Any) -> Any:
         arguments = self._unflatten(flat)
-        call, device = self._bind(arguments)
-        results = [
-            torch.empty_strided(r.shape, r.strides, dtype=r.dtype, device=device)
-            for r in call.metas().values()
-        ]
+        with naming_errors(self._definition.name):
+            plan = Plan(self._definition, arguments)
+            metas = plan.results(arguments).metas().values()
+        results = [torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device=plan.device) for m in metas]
         return self._returned(results, arguments)
 
     def _needs(self, ctx: Any) -> list[bool]:
-        needed = {index for (index, _), need in zip(self._slots, ctx.needs_input_grad, strict=False) if need}
+        needed = {
+            index
+            for (index, _), need in zip(self._slots[: self._tensor_slots], ctx.needs_input_grad, strict=False)
+            if need
+        }
         return [index in needed for index in range(len(self._definition.parameters))]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -145,45 +189,29 @@ class LibraryOp:
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         found = self._autograd.gradients(ctx, self._wanted(grads, ctx.arguments), self._needs(ctx))
         for_tensors = [found[index] for index, _ in self._slots[: self._tensor_slots]]
-        return (*for_tensors, *[None] * (len(self._slots) + 1 - self._tensor_slots))
-
-    def _teach_sharding(self) -> None:
-        from torch.distributed.tensor import Replicate
-        from torch.distributed.tensor.experimental import register_sharding
-
-        def strategies(*flat: Any) -> list[tuple[list[Any], list[Any]]]:
-            names = [
-                self._definition.parameters[index].name for index, _ in self._slots[: self._tensor_slots]
-            ]
-            specs = {name: spec for name, spec in zip(names, flat, strict=False) if spec is not None}
-            rest = flat[self._tensor_slots :]
-
-            def arguments(shapes: sharding.Shapes) -> list[Any]:
-                dummies = (sharding.dummy(specs[n], shapes[n]) if n in specs else None for n in names)
-                return self._unflatten([*dummies, *rest])
-
-            shapes = {name: tuple(spec.shape) for name, spec in specs.items()}
-            found = sharding.strategies(
-                lambda each: self._bind(arguments(each))[0], shapes, self._definition.reads_shapes
-            )
-            return [
-                (
-                    self._padded(results, arguments(shapes), Replicate),
-                    [*map(inputs.get, names), *[None] * len(rest)],
-                )
-                for results, inputs in found
-            ]
-
-        self._knows_sharding = True
-        register_sharding(self.overload)(strategies)
+        return (*for_tensors, *[None] * (len(ctx.needs_input_grad) - self._tensor_slots))
 
 
-def _slot_for(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return "Tensor"
-    if isinstance(value, (list, tuple)):
-        return "SymInt[]"
-    return "str" if isinstance(value, str) else "ScalarType" if isinstance(value, torch.dtype) else "Scalar"
+def _slots(op: Definition) -> tuple[dict[_Slot, str], dict[_Slot, str]]:
+    """The declarations of the slots that every call fills, and of those that have a default."""
+    own = [(index, each) for index, each in enumerate(op.parameters) if each.name != AUTOCAST]
+    optional = {
+        (i, "str"): "str? autocast=None" for i, each in enumerate(op.parameters) if each.name == AUTOCAST
+    }
+    required: dict[_Slot, str] = {}
+    for number, (index, parameter) in enumerate(own):
+        kinds = {_SLOTS.get(name, "Scalar") for name in parameter.types if name != "None"}
+        kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
+        required |= {
+            (index, kind): f"{kind}? {kind.lower().removesuffix('[]')}{number}" for kind in sorted(kinds)
+        }
+        if parameter.takes_number and not parameter.name.startswith("_"):
+            optional[index, _NUMBER] = f"Tensor? number{number}=None"
+    return dict(sorted(required.items(), key=lambda item: item[0][1] != "Tensor")), optional
+
+
+def _is_subclass(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, torch.nn.Parameter)
 
 
 def _identifier(name: str) -> str:

@@ -14,14 +14,17 @@ import torch
 
 from .. import torch_private
 from ..planning import out_arguments
-from ..planning.definition import Definition, naming_errors
+from ..planning.definition import Definition, Parameter, naming_errors
 from ..planning.plan import Plan
+from ..shapes import unknown
 from . import batching
 from .autograd import Autograd, Unsaved
+from .distributed import Distributed, is_distributed
 from .library import LibraryOp
 
 Tensors = tuple[torch.Tensor, ...]
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))  # the types of tensor that a launch can take directly
+_ROUTERS: dict[str, Router] = {}  # by the names of their library ops, as a graph can hold only a name
 
 
 def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
@@ -38,41 +41,63 @@ class Router:
     run_directly: Callable[..., Tensors]  # a launch on plain tensors, which PyTorch does not see
     autograd: Autograd
     library_op: LibraryOp
+    distributed: Distributed
+    batched: Callable[[bool], Callable[..., Any]]  # gives the `run` of a variant of `batching.py`
     saving: Router | None  # for the variant of `saving.py`, if the op has one
+
+    def __post_init__(self) -> None:
+        _ROUTERS[self.library_op.name] = self
 
     def call(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         op = self.definition
-        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         with naming_errors(op.name):
-            arguments = [
-                parameter.admit(value) for parameter, value in zip(op.parameters, arguments, strict=True)
-            ]
-        if op.takes_numbers and not any(isinstance(value, torch.Tensor) for value in (*arguments, *outs)):
+            arguments = [_admitted(*pair) for pair in zip(op.parameters, arguments, strict=True)]
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        if op.takes_numbers and not tensors and not outs:
             return self.run((torch.tensor(arguments[0], device="cpu"), *arguments[1:]))
+        if any(tensor.layout is not torch.strided for tensor in tensors):
+            with naming_errors(op.name):
+                Plan(op, arguments)  # which raises the error for a sparse tensor
         arguments = self._kept_from_writes(arguments, outs, in_place)
         if torch_private.is_transformed():
             # Dynamo cannot compile this under a transform, and would then try each function that it calls.
             results = torch.compiler.disable(_transformed)(self, arguments)
-        elif _needs_library_op(tensors):
-            results = self._for(arguments).library_op.call(arguments)
-        else:
-            if any(tensor.layout is not torch.strided for tensor in tensors):
-                with naming_errors(op.name):
-                    Plan(op, arguments)  # which raises the error for a sparse tensor
+        elif not _needs_library_op(tensors):
             results = _Recorded.apply(self._for(arguments), *arguments)
+        elif any(map(is_distributed, tensors)):
+            self.library_op.learn_of_dtensor()
+            results = self.distributed.call(arguments)
+        else:
+            results = self._for(arguments).library_op.call(arguments)
         return self._delivered(results, outs, in_place)
 
     def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         """The same as `call`, written with only what Dynamo can trace."""
         if torch_private.is_transformed():
             return torch.compiler.disable(Router.call)(self, arguments, outs, in_place)
-        results = self._for(arguments).library_op.call(self._kept_from_writes(arguments, outs, in_place))
+        arguments, library_op = self._kept_from_writes(arguments, outs, in_place), self.library_op
+        if any([is_distributed(value) for value in arguments]):
+            arguments = [
+                v
+                if self.definition.reads_shapes or "Tensor" in p.types
+                else library_op.varying_in_tensor(i, v)
+                for i, (p, v) in enumerate(zip(self.definition.parameters, arguments, strict=True))
+            ]
+            results = torch._dynamo.nonstrict_trace(_on_shards)(library_op.name, list(arguments))
+        else:
+            results = self._for(arguments).library_op.call(arguments)
         return self._delivered(results, outs, in_place)
 
     def _for(self, arguments: Sequence[Any]) -> Router:
         """The router of the variant that a call runs."""
         if self.saving is None or not _is_recorded(arguments) or torch.compiler.is_exporting():
             return self
+        # Which statistics are saved follows from the sizes and the numbers, so those have to be known.
+        for parameter, value in zip(self.definition.parameters, arguments, strict=True):
+            if isinstance(value, torch.Tensor) and (
+                "Tensor" not in parameter.types or _has_unknown_size(value)
+            ):
+                return self
         return self.saving
 
     def _kept_from_writes(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Sequence[Any]:
@@ -144,17 +169,44 @@ class _Transformable(torch.autograd.Function):
     def vmap(
         info: Any, in_dims: tuple[int | None, ...], router: Router, *arguments: Any
     ) -> tuple[Tensors, tuple[int, ...]]:
-        results = batching.mapped(router.definition, router.run, arguments, in_dims[1:], info.batch_size)
+        results = batching.mapped(router.definition, router.batched, arguments, in_dims[1:], info.batch_size)
         return results, (0,) * len(results)
 
 
 def _transformed(router: Router, arguments: Sequence[Any]) -> Any:
-    return _Transformable.apply(router, *arguments)
+    kinds = set(torch_private.transforms())
+    if "Functionalize" not in kinds:
+        return _Transformable.apply(router, *arguments)
+    # That transform takes no Function, and the others take no library op.
+    if len(kinds) == 1:
+        return router.library_op.call(arguments)
+    with naming_errors(router.definition.name):
+        plan = Plan(router.definition, arguments)
+        return tuple(plan.in_eager(plan.bind(arguments), arguments))
+
+
+def _on_shards(name: str, arguments: Sequence[Any]) -> Tensors:
+    return _ROUTERS[name].distributed.call(arguments)
+
+
+def _admitted(parameter: Parameter, value: Any) -> Any:
+    """Checks an argument. A number in a CPU tensor is read now, as it may change before the backward."""
+    if type(value) in PLAIN and "Tensor" not in parameter.types and not is_needed([value]):
+        if not unknown.stays_on_device(value, value.device):
+            return parameter.number_in(value)
+    return parameter.admit(value)
 
 
 def _needs_library_op(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether a mode, a tracer, a subclass or the meta device has to see the call as one op."""
-    return torch_private.is_observed() or any(type(t) not in PLAIN or t.is_meta for t in tensors)
+    return torch_private.is_observed() or any(
+        type(t) not in PLAIN or t.is_meta or torch_private.is_wrapper(t) for t in tensors
+    )
+
+
+def _has_unknown_size(tensor: torch.Tensor) -> bool:
+    """Whether one of its sizes depends on data. A tracer knows of any other size whether it is above 1."""
+    return any([torch_private.guarded(size > 1) is None for size in tensor.shape])
 
 
 def _is_recorded(values: Sequence[Any]) -> bool:

@@ -1,16 +1,15 @@
-"""Lists the ways an op can run on the shards of DTensors. DTensor picks the cheapest to redistribute to."""
+"""Works out from an op's `bind` function along which dimensions a call can be cut into shards."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-import torch
-
 from ..planning import executable, reads
 from ..planning.call import Call
-from ..shapes import strides, view_steps
+from ..planning.plan import Plan
+from ..shapes import meta, strides, unknown, view_steps
 from ..shapes.meta import Meta
 
 Shape = tuple[int, ...]
@@ -25,34 +24,29 @@ class Cut(NamedTuple):
 
     inputs: Mapping[str, int]  # the dimension along which each sharded argument is cut
     results: Mapping[int, int]  # the same for the results
-    partial: frozenset[int]  # the results of which a rank has only its part of a sum
+    partial: frozenset[int] = frozenset()  # the results of which a rank has only its part of a sum
+    draws_apart: bool = False  # the shards have different random numbers
 
 
-def dummy(spec: Any, shape: Shape) -> torch.Tensor:
-    """A tensor without data that stands for a DTensor, or for one like it that has the given shape."""
-    order = strides.dense_like(shape, spec.stride)
-    return torch.empty_strided(shape, order, dtype=spec.tensor_meta.dtype, device="meta")
+def cuts(plan: Plan, arguments: Sequence[Any]) -> list[Cut]:
+    """The cuts that leave a call's results as they are. No cut takes an argument that is a partial sum."""
+    if not plan.op.reads_shapes:
+        return list(_by_broadcasting(_shapes(plan), plan.results(arguments)))
+
+    def bind(shapes: Shapes) -> Call:
+        given = {i: (plan.metas[i], shapes[plan.metas[i].name]) for i in plan.inputs}
+        metas = {
+            i: m._replace(shape=shape, strides=strides.dense_like(shape, m.strides))
+            for i, (m, shape) in given.items()
+        }
+        return plan.bind(arguments, metas)
+
+    # A trial compares the numbers that the body gets, so it needs their values.
+    return [] if plan.unknown else list(_by_trial(bind, _shapes(plan), plan.bind(arguments)))
 
 
-def strategies(
-    bind: Callable[[Shapes], Call], shapes: Shapes, reads_shapes: bool
-) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    """Yields the valid placements of the results and the tensor arguments, on one dimension of the mesh.
-
-    No strategy takes a `Partial` input, so DTensor reduces such an input first.
-    """
-    from torch.distributed.tensor import Partial, Replicate, Shard
-
-    def placed(key: Any, dims: Mapping[Any, int]) -> Any:
-        return Shard(dims[key]) if key in dims else Replicate()
-
-    call = bind(shapes)
-    cuts = _by_trial(bind, shapes, call) if reads_shapes else _by_broadcasting(shapes, call)
-    for cut in (Cut({}, {}, frozenset()), *cuts):
-        results = [
-            Partial() if index in cut.partial else placed(index, cut.results) for index in call.metas()
-        ]
-        yield results, {name: placed(name, cut.inputs) for name in shapes}
+def _shapes(plan: Plan) -> Shapes:
+    return {plan.metas[index].name: plan.metas[index].shape for index in plan.inputs}
 
 
 def _by_broadcasting(shapes: Shapes, call: Call) -> Iterator[Cut]:
@@ -63,14 +57,12 @@ def _by_broadcasting(shapes: Shapes, call: Call) -> Iterator[Cut]:
         return
 
     def dims(each: Mapping[Any, Shape], last: int) -> dict[Any, int]:
-        return {
-            key: len(shape) - last for key, shape in each.items() if last <= len(shape) and shape[-last] != 1
-        }
+        fitting = {key: shape for key, shape in each.items() if last <= len(shape)}
+        return {key: len(shape) - last for key, shape in fitting.items() if shape[-last] == whole[-last]}
 
     for last in range(len(whole), 0, -1):
-        if whole[-last] > 1:
-            cut = dims(results, last)
-            yield Cut(dims(shapes, last), cut, frozenset(results.keys() - cut.keys() if call.terms else ()))
+        cut = dims(results, last)
+        yield Cut(dims(shapes, last), cut, frozenset(results.keys() - cut.keys() if call.terms else ()))
 
 
 def _by_trial(bind: Callable[[Shapes], Call], shapes: Shapes, call: Call) -> Iterator[Cut]:
@@ -105,7 +97,7 @@ def _tried(
             bind({name: _resized(shape, dims.get(name), n) for name, shape in shapes.items()})
             for n in (_MARK, 1)
         )
-    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+    except unknown.ERRORS:
         return None
     results = {
         index: each.shape.index(_MARK) for index, each in marked.metas().items() if _MARK in each.shape
@@ -120,7 +112,14 @@ def _tried(
             return None
     is_ambiguous = any(_MARK in shape for shape in shapes.values())
     partial = None if is_ambiguous else _partial_results(marked, set(dims))
-    return None if partial is None else Cut(dims, results, partial)
+    # There is one key, so either all of a call's random numbers differ between the shards or none do.
+    noise = (
+        each.source
+        for each in marked.loads().values()
+        if type(each.source) is Meta and each.source.stream > 0
+    )
+    apart = {_MARK in each.shape and each.strides[each.shape.index(_MARK)] != 0 for each in noise}
+    return None if partial is None or len(apart) > 1 else Cut(dims, results, partial, True in apart)
 
 
 def _partial_results(call: Call, cut: set[str]) -> frozenset[int] | None:
@@ -128,8 +127,8 @@ def _partial_results(call: Call, cut: set[str]) -> frozenset[int] | None:
     cut = cut | {each.meta.name for each in call.statistics if each.meta and _MARK in each.meta.shape}
     loads = {name: load.source for name, load in call.loads().items() if type(load.source) is Meta}
     for source in loads.values():
-        is_positioned = source.stream > 0 or (source.stream and _MARK in source.shape)
-        if is_positioned or (source.name in cut and not _follows_mark(source)):
+        is_cut = _MARK in source.shape if source.stream else source.name in cut
+        if is_cut and (source.stream == meta.POSITIONS or not _follows_mark(source)):
             return None
     partial: dict[int, bool] = {}
     summed: set[str] = set()  # the statistics of which a rank has only its part

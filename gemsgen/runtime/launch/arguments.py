@@ -56,10 +56,13 @@ class Pointer(Slot):
 
 @dataclass(frozen=True, slots=True)
 class Number(Slot):
+    """One of a body's numbers, or the address of one that is on the GPU."""
+
     name: str = field(compare=False)  # of the body's parameter
 
     def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
-        return _converted(numbers[self.name], self.type)
+        value = numbers[self.name]
+        return value.data_ptr() if self.type[0] == "*" else _converted(value, self.type)
 
 
 class Launch(NamedTuple):

@@ -32,7 +32,7 @@ def compile_launch(launch: Launch, target: Any) -> Any:
     types = mapped(lambda leaf: leaf.type if isinstance(leaf, Slot) else "constexpr", launch.arguments)
     constants = {path: leaf for path, leaf in leaves(launch.arguments) if not isinstance(leaf, Slot)}
     source = compiler.compiler.ASTSource(entry, dict(zip(entry.arg_names, types, strict=True)), constants)
-    # Triton's cache key lacks the name, so two ops could share a kernel and a profile would show the wrong one.
+    # Triton's cache key lacks the name, so two ops could share a kernel, and its name in a profile.
     key = f"{source.hash()}-{launch.name}"
     source.hash = lambda: key
     # Eager rounds after every op, so `a * b - a * b` is 0; a fused multiply-add would break that.

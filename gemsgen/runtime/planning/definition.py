@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..shapes import scalars, unknown
 from .call import Call
 
+# The hidden last parameters of an op that draws random numbers, and of one that autocast can affect.
+KEY, AUTOCAST = "_key", "_autocast"
 _SCALAR_TYPES: dict[str, tuple[type, ...]] = {
     "Scalar": (bool, int, float, complex),
     "float": (bool, int, float),
@@ -25,29 +28,32 @@ class UnknownOption(RuntimeError, ValueError):
 
 class Parameter(NamedTuple):
     name: str
-    # Any of "Tensor", "Scalar", "float", "int", "bool", "Sequence[int]", "dtype" and "None".
+    # Any of "Tensor", "Scalar", "float", "int", "bool", "Sequence[int]", "dtype", "str" and "None".
     types: tuple[str, ...] = ()
     choices: tuple[object, ...] = ()  # the allowed values, if the parameter is a Literal
 
     def admit(self, value: Any) -> Any:
-        """Checks an argument's type, and returns it as `bind` takes it: a tensor or a plain Python value."""
+        """Checks an argument's type, and returns it as a tensor, a plain Python value or a symbol."""
         # Checked first for speed: a scalar that changes between calls is usually a float.
         if type(value) is float and "Scalar" in self.types:
             return value
         if type(value) is torch.memory_format and self.choices:
             value = str(value)
         if isinstance(value, torch.Tensor):
-            if "Tensor" in self.types:
+            if "Tensor" in self.types or (self.takes_number and value.ndim == 0 and not value.requires_grad):
                 return value
-            if value.ndim == 0 and value.is_cpu and not value.requires_grad:
-                return self.admit(value.item())
+            if self.takes_number:
+                raise TypeError(
+                    f"argument '{self.name}' must be {self._wanted}, not a Tensor that has dimensions or"
+                    " requires grad; the op's signature would have to declare it a Tensor"
+                )
         elif self.choices and (isinstance(value, str) or value in self.choices):
             if value not in self.choices:
                 allowed = ", ".join(map(repr, self.choices))
                 raise UnknownOption(f"argument '{self.name}' must be one of {allowed}, not {value!r}")
             return self.choices[self.choices.index(value)]
-        elif value is None and "None" in self.types:
-            return None
+        elif (value is None and "None" in self.types) or (type(value) is str and "str" in self.types):
+            return value
         elif isinstance(value, torch.dtype) and "dtype" in self.types:
             return value
         elif isinstance(value, list | tuple) and "Sequence[int]" in self.types:
@@ -56,10 +62,31 @@ class Parameter(NamedTuple):
         else:
             number = _plain_number(value)
             for name in self.types:
-                if type(number) in _SCALAR_TYPES.get(name, ()):
-                    return self._in_range(float(number) if name == "float" else number)
-        wanted = " or ".join([*self.types, *map(repr, self.choices)])
-        raise TypeError(f"argument '{self.name}' must be {wanted}, not {type(value).__name__}")
+                if (kind := unknown.kind_of(number)) in _SCALAR_TYPES.get(name, ()):
+                    is_converted = name == "float" and kind is not float
+                    return self._in_range(scalars.float(number) if is_converted else number)
+        raise TypeError(
+            f"argument '{self.name}' must be {self._wanted}, not {unknown.kind_of(value).__name__}"
+        )
+
+    def number_in(self, tensor: torch.Tensor, is_unknown: bool = False) -> Any:
+        """The number in a 0-dim tensor. A float can stand for an int, as torch.optim's `step` does."""
+        number = unknown.of(tensor) if is_unknown else self.admit(tensor).item()
+        if isinstance(number, float) and "int" in self.types and not {"float", "Scalar"} & set(self.types):
+            if number % 1 != 0:
+                raise TypeError(f"argument '{self.name}' must be int, but its tensor is no whole number")
+            number = scalars.int(number)
+        return self.admit(number)
+
+    @property
+    def takes_number(self) -> bool:
+        return any(map(_SCALAR_TYPES.get, self.types)) or any(
+            isinstance(c, int | float) for c in self.choices
+        )
+
+    @property
+    def _wanted(self) -> str:
+        return " or ".join([*self.types, *map(repr, self.choices)])
 
     def _in_range(self, number: Any) -> Any:
         if type(number) is int and not -(2**63) <= number < 2**64:
@@ -74,8 +101,7 @@ class Gradient(NamedTuple):
     reads: tuple[str, ...] = ()  # the parameters whose elements it needs, which a call has to save
     fed_by: tuple[int, ...] = (0,)  # the positions of the incoming gradients that it depends on
     lacking: str = ""  # names a derivative that it needs and that is not implemented, if there is one
-    # An earlier parameter that has the same gradient if it has the same shape and dtype, as in `x +
-    # residual`.
+    # An earlier parameter that has the same gradient if it has the same shape and dtype, as in `x + y`.
     same_as: str = ""
 
 
@@ -97,8 +123,11 @@ class Definition(NamedTuple):
     reduces: bool = False
     saves: tuple[int, ...] = ()  # the positions in `Call.statistics` of those that the backward body reads
     saves_results: tuple[int, ...] = ()  # the positions of the results that the backward body reads
+    # The parameters whose values, if they are floats, can decide the shape or the dtype of a result.
+    shaped_by: tuple[str, ...] = ()
     is_backward: bool = False
     is_saving: bool = False  # this is the variant of `dispatch/saving.py`
+    variant: str = ""  # for any variant of an op: what the name of its library op starts with
 
 
 @contextmanager
@@ -106,17 +135,17 @@ def naming_errors(op: str) -> Iterator[None]:
     """Puts the op's name in front of the message of any error in a call."""
     try:
         yield
-    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except unknown.ERRORS as error:
         error.args = (f"{op}(): {error}",)
         raise
 
 
 def _plain_number(value: Any) -> Any:
-    """Converts a NumPy scalar, a symbolic number or a subclass of int or float to the built-in type."""
-    if type(value) in _SCALAR_TYPES["Scalar"]:
+    """Converts a NumPy scalar or a subclass of int or float to the built-in type."""
+    if unknown.kind_of(value) in _SCALAR_TYPES["Scalar"]:
         return value
     if type(value).__module__ == "numpy" and not hasattr(value, "__len__"):
         return value.item()
-    if isinstance(value, numbers.Integral | torch.SymInt):
+    if isinstance(value, numbers.Integral):
         return int(value)
-    return float(value) if isinstance(value, numbers.Real | torch.SymFloat) else value
+    return float(value) if isinstance(value, numbers.Real) else value

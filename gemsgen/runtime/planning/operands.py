@@ -12,6 +12,7 @@ from ..launch.arguments import TYPES, Number, Pointer, Size, sealed
 from ..schedules.access import ABSENT, Operand, Words
 from ..shapes import meta, strides
 from ..shapes.meta import Meta
+from ..shapes.unknown import Unknown
 from . import interleaving, layout
 from .call import Call, Load, Scalar
 
@@ -116,7 +117,8 @@ def _argument(call: Call, name: str, read: Read | None) -> Any:
         operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)
         return operand if read is None else operand._replace(held=read)
     if type(given) is Scalar:
-        return _number(name, given.dtype)
+        number = _number(name, given.dtype)
+        return Number(f"*{number.type}", name) if type(given.value) is Unknown else number
     if isinstance(given, Meta | torch.dtype):
         return triton_dtype(meta.computed_in(given))
     is_constexpr = name in python_function(call.body).__annotations__

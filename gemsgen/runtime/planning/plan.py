@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..lang import HAVE_TRITON
 from ..launch.arguments import TYPES
-from ..shapes import meta
+from ..shapes import meta, unknown
 from ..shapes.meta import Meta
+from ..shapes.unknown import Outcome, Unknown
 from . import eager, out_arguments, packing
 from .call import Call, Load, Scalar
 from .definition import Definition
@@ -23,7 +25,10 @@ from .operands import Buffer, Place
 
 BACKENDS = ("auto", "interpreter", "triton")
 MAX_EXECUTABLES = 64  # for one plan, which needs another when a scalar changes a branch of the formula
-_NUMBERS = meta.Scalar | meta.Symbolic
+Choice = tuple[Call, Callable[[], torch.Tensor]]  # a call, and whether it is the right one
+# A view of a freed storage has its offset for an address, so only a tensor below this can lack memory.
+LOW_ADDRESS = 2**40
+_NUMBERS = meta.Scalar | unknown.Symbolic
 
 
 class Plan:
@@ -58,23 +63,65 @@ class Plan:
         self.device = _device({names[i]: tensors[i] for i in self.inputs})
         self.gpu = self.device.index if self.device.type == "cuda" else None
         self.by_value = [i for i in self.inputs if tensors[i].device != self.device]
-        # A 0-dim tensor is passed for a scalar parameter, so every call has to read its value again.
-        self.binds_values = len(self.inputs) + len(self.outs) < len(tensors)
+        # The 0-dim tensors that are passed for numbers, whose values can differ in every call.
+        self.numbers = [i for i in tensors if i < count and i not in self.inputs]
+        for index in self.numbers:
+            op.parameters[index].admit(tensors[index])
+        self.unknown = [i for i in self.numbers if unknown.stays_on_device(tensors[i], self.device)]
         self.backend = backend()
 
-    def bind(self, arguments: Sequence[Any]) -> Call:
-        """Checks the op's own arguments, and calls the op's `bind` function with a `Meta` for each tensor."""
-        values = []
+    def bind(self, arguments: Sequence[Any], given: Mapping[int, Any] | None = None) -> Call:
+        """Checks the op's own arguments, and calls the op's `bind` function with a `Meta` for each tensor.
+
+        `given` has values to pass in place of those, by their positions.
+        """
+        values, given = [], given or self.metas
         for index, parameter in enumerate(self.op.parameters):
-            value = parameter.admit(arguments[index])
-            values.append(self.metas[index] if index in self.inputs else value)
+            if index in self.numbers:
+                values.append(parameter.number_in(arguments[index], index in self.unknown))
+            else:
+                value = parameter.admit(arguments[index])
+                values.append(given.get(index, value))
         call = self.op.bind(*values)
-        for name, given in call.inputs.items():
-            if type(given) is Load and given.source is None:
+        for name, each in call.inputs.items():
+            if type(each) is Load and each.source is None:
                 raise TypeError(f"argument '{name}' is None, but the formula uses its value")
-            if type(given) is Scalar and not isinstance(given.value, _NUMBERS):
-                raise TypeError(f"'{name}' is {given.value!r}, but the formula uses it as a number")
+            if type(each) is Scalar and not isinstance(each.value, _NUMBERS):
+                raise TypeError(f"'{name}' is {each.value!r}, but the formula uses it as a number")
+            if type(each) is Unknown:  # a flag, which is a constant of the kernel
+                call = call._replace(inputs={**call.inputs, name: bool(each)})
         return call
+
+    def outcomes(
+        self, arguments: Sequence[Any], given: Mapping[int, Any] | None = None
+    ) -> list[Outcome[Call]]:
+        """Binds the call for each way that the conditions on its unknown numbers can go.
+
+        At least one of these has a result, and the results of all have the same shapes and dtypes.
+        """
+        found = unknown.outcomes(partial(self.bind, arguments, given)) or []
+        calls = [outcome.result for outcome in found if outcome.result]
+        if found and not calls:
+            raise found[0].error or AssertionError
+        looks = [[(r.dtype, repr(r.shape)) for r in call.metas().values()] for call in calls]
+        if not calls or any(each != looks[0] for each in looks):
+            return [Outcome([], self.bind(arguments, given))]  # which has to read the numbers
+        return found
+
+    def results(self, arguments: Sequence[Any]) -> Call:
+        """Binds a call of which only the results are of interest. A tracer gets as few guards as possible."""
+        given = {
+            i: m._replace(shape=unknown.of(m.shape), strides=unknown.of(m.strides))
+            for i, m in self.metas.items()
+        }
+        own = [
+            unknown.of(tuple(v) if type(v) is list else v) if i not in given else v
+            for i, v in enumerate(arguments)
+        ]
+        call = next(outcome.result for outcome in self.outcomes(own, given) if outcome.result)
+        return call._replace(
+            results=unknown.unwrapped(call.results), saved=unknown.unwrapped(call.saved), statistics=()
+        )
 
     def in_eager(self, call: Call, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return eager.compute(call, self._input_tensors(arguments), self.device)
@@ -86,7 +133,16 @@ class Plan:
                 self._set_numbers(*self._settled, arguments)
             return
         self.stale, self._settled = True, None
-        call = self.bind(arguments)
+        if not self.unknown:
+            self._set_up(self.bind(arguments), arguments, scalars)
+            return
+        (call, _), *others = choices = checked(self.outcomes(arguments))
+        if others:
+            self.run = self._instead_of_kernels(call, arguments, choices) or self.run
+        else:
+            self._set_up(call, arguments, scalars)
+
+    def _set_up(self, call: Call, arguments: Sequence[Any], scalars: list[Any]) -> None:
         key = key_of(call)
         executable = self.executables.get(key)
         if executable is None:
@@ -99,10 +155,10 @@ class Plan:
         self._set_numbers(executable, call, arguments)
         self.run = executable.entry
         scalars = [list(v) if type(v) is list else v for v in scalars]  # the caller may change a list later
-        self.scalars, self._settled = scalars, None if self.binds_values else (executable, call)
+        self.scalars, self._settled = scalars, None if self.numbers else (executable, call)
         # 0.0 and -0.0 compare equal but can give different results, so a zero is never taken as unchanged.
         has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
-        self.stale = self.binds_values or bool(self.by_value) or has_zero
+        self.stale = bool(self.numbers or self.by_value) or has_zero
 
     def _set_numbers(self, executable: Executable, call: Call, arguments: Sequence[Any]) -> None:
         executable.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
@@ -133,12 +189,17 @@ class Plan:
             return "triton is not installed"
         if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
             return f"the tensors are on {self.device}"
-        if any(arguments[i].data_ptr() == 0 and arguments[i].numel() for i in self.inputs):
+        if not all(has_memory(arguments[i]) for i in self.inputs):
             return "a tensor has no memory"
         return _unsupported(call, [self.metas[i] for i in self.outs])
 
-    def _instead_of_kernels(self, call: Call, arguments: Sequence[Any]) -> Run | None:
+    def _instead_of_kernels(
+        self, call: Call, arguments: Sequence[Any], choices: Sequence[Choice] = ()
+    ) -> Run | None:
         """Checks the outputs, and returns what has to run in place of a plain launch, if anything."""
+        for index, tensor in self.metas.items():
+            if not has_memory(arguments[index]) and not torch_private.is_zero_flag(arguments[index]):
+                raise RuntimeError(f"the storage of argument '{tensor.name}' has been freed")
         written = self._written(call)
         for key, index in written.items():
             out_arguments.check(call.results[key].meta, self.metas[index], self.device, arguments[index])
@@ -147,12 +208,14 @@ class Plan:
             raise RuntimeError(f"GEMSGEN_BACKEND={self.backend} cannot run this call: {obstacle}")
         if any(self.metas[index].shape != call.results[key].meta.shape for key, index in written.items()):
             return partial(self._resize_and_run, call)
+        if choices:
+            return partial(self._run_and_copy, call, partial(self._run_each, choices))
         if obstacle:
             return partial(self._run_and_copy, call, partial(self._run_eager, call))
         if self.in_place and not all(
             packing.can_replace(call, k, self.metas[i].name) for k, i in written.items()
         ):
-            return partial(self._run_and_copy, call, self._run_apart)
+            return partial(self._run_and_copy, call, partial(self._run_apart, call))
         return None
 
     def _input_tensors(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
@@ -179,13 +242,21 @@ class Plan:
     def _run_eager(self, call: Call, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
         return eager.as_new(self.in_eager(call, arguments), call, self._input_tensors(arguments).values())
 
-    def _run_apart(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
-        """Runs the op out of place, for an in-place call that would overwrite elements it has yet to read."""
+    def _run_apart(self, call: Call, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        """Runs the op out of place, for a call that would overwrite what it has yet to read."""
         own = arguments[: len(self.op.parameters)]
         plan = self._apart = self._apart or Plan(self.op, own)
-        plan.set_up(own, [value for value in own if not isinstance(value, torch.Tensor)])
+        plan._set_up(call, own, [])
         results = plan.run(own, [own[index].data_ptr() for index in plan.positions])
         return results if isinstance(results, tuple) else (results,)
+
+    def _run_each(self, choices: Sequence[Choice], arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
+        """Runs each arm of a condition that only the GPU can decide, and lets that choose the results."""
+        results = self._run_apart(choices[0][0], arguments)
+        for call, holds in choices[1:]:
+            for result, other in zip(results, self._run_apart(call, arguments), strict=True):
+                torch.where(holds(), other, result, out=result)
+        return results
 
     def _overlaps(self, call: Call, at_once: bool = True) -> list[out_arguments.Overlap]:
         """The pairs of tensors whose addresses each call has to check for overlap.
@@ -198,6 +269,21 @@ class Plan:
         return out_arguments.possible_overlaps(
             tensors, list(keys), lambda out, name: not at_once or packing.can_replace(call, keys[out], name)
         )
+
+
+def checked(outcomes: Sequence[Outcome[Call]]) -> list[Choice]:
+    """Returns the outcomes that have a call. The GPU checks that none of the others is the true one."""
+    for outcome in outcomes:
+        if outcome.error:
+            torch_private.assert_on_device(~outcome.holds().any(), str(outcome.error))
+    return [(outcome.result, outcome.holds) for outcome in outcomes if outcome.result]
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False if the tensor's storage has been freed, as FSDP does, and for torch's zeros without memory."""
+    return not tensor.numel() or (
+        not torch_private.is_zero_flag(tensor) and tensor.untyped_storage().nbytes() > 0
+    )
 
 
 def backend() -> str:

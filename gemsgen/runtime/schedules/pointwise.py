@@ -89,16 +89,17 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Til
 
 @triton.jit
 def listed(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Listed) -> None:
-    row = space.table + tl.load(space.owners + tl.program_id(0)) * space.PITCH
+    item = tl.load(space.owners + tl.program_id(0))
+    row = space.table + item * space.PITCH
     count, block = tl.load(row), tl.program_id(0) - tl.load(row + 1)
     vector = (block * space.ROWS + tl.arange(0, space.ROWS))[:, None]
     index = vector * space.WIDTH + tl.arange(0, space.WIDTH)[None, :]
-    at = At(index, (row + 2,), vector < count // space.WIDTH, tl.full([1, space.WIDTH], 1, tl.int1), ())
-    compute(BODY, arguments, outputs, at)
+    columns = tl.full([1, space.WIDTH], 1, tl.int1)
+    compute(BODY, arguments, outputs, At(index, (row + 2,), vector < count // space.WIDTH, columns, (), item))
     if space.WIDTH > 1:
         if (block == 0) & (count % space.WIDTH != 0):
             rest = (count // space.WIDTH * space.WIDTH + tl.arange(0, space.WIDTH))[:, None]
-            edge = At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1), ())
+            edge = At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1), (), item)
             compute(BODY, arguments, outputs, edge)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import meta, strides, views
+from . import meta, scalars, strides, unknown, views
 from .meta import POSITIONS, Meta
 from .strides import Ints
 from .view_steps import Regroup, Slice, Step, View
@@ -109,10 +109,11 @@ def unsqueezed(value: Meta, statistic: Meta, dim: Dims) -> View:
 
 def arange(start: Any, end: Any, step: Any) -> Meta:
     """The numbers from 0 up, as many as `torch.arange(start, end, step)` has."""
+    start, end, step = map(unknown.size, (start, end, step))
     if step == 0 or (end - start) * step < 0:
         raise RuntimeError(f"arange cannot go from {start} to {end} in steps of {step}")
     are_whole = not any(isinstance(each, float | torch.SymFloat) for each in (start, end, step))
-    return _positions((-((start - end) // step) if are_whole else math.ceil((end - start) / step),))
+    return _positions((-((start - end) // step) if are_whole else scalars.ceil((end - start) / step),))
 
 
 def positions(value: Any, dim: Dims) -> Meta:

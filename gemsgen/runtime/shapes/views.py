@@ -67,6 +67,7 @@ def indexed(value: Any, *key: Any) -> View:
 
 def narrow(value: Any, dim: int, start: int, length: int) -> View:
     size, tail = _size_and_tail(value, dim)
+    start, length = meta.integer(start), meta.integer(length)
     start += size if start < 0 else 0
     if not 0 <= start <= start + length <= size:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds the dimension's size ({size})")
@@ -79,7 +80,7 @@ def select(value: Any, dim: int, index: int) -> View:
 
 def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> View:
     """`value.chunk(chunks, dim)[index]`. `count` is how many chunks the formula unpacks, if it does."""
-    if chunks < 1:
+    if (chunks := meta.integer(chunks)) < 1:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
     size = _size_and_tail(value, dim)[0]
     return split(value, (size + chunks - 1) // chunks if size else (0,) * chunks, dim, index, count)
@@ -88,10 +89,10 @@ def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> V
 def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
     size = _size_and_tail(value, dim)[0]
     if not isinstance(sizes, tuple):
-        if sizes < 1:
+        if (sizes := meta.integer(sizes)) < 1:
             raise RuntimeError(f"split expects a size greater than 0, got: {sizes}")
         sizes = (sizes,) * (size // sizes) + ((size % sizes,) if size % sizes or not size else ())
-    if sum(sizes) != size:
+    if sum(sizes := _flat(sizes)) != size:
         raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
     _check_count(value, len(sizes), count)
     return narrow(value, dim, sum(sizes[:index]), sizes[index])
@@ -123,7 +124,7 @@ def flatten(value: Any, start_dim: int, end_dim: int) -> View:
 
 def unflatten(value: Any, dim: int, sizes: Ints) -> View:
     size, tail = _size_and_tail(value, dim)
-    return View(value.shape, (Regroup(tail, (size,), _inferred(sizes, size)),))
+    return View(value.shape, (Regroup(tail, (size,), _inferred(_flat(sizes), size)),))
 
 
 def reshape(value: Any, *sizes: int | Ints) -> View:
@@ -161,7 +162,7 @@ def reversed_dims(value: Any) -> View:
 
 
 def expand(value: Any, *sizes: int | Ints) -> View:
-    new = tuple(map(meta.integer, _flat(sizes)))
+    new = _flat(sizes)
     old, steps = _padded(value, len(new))
     for tail, (have, size) in enumerate(zip(old[::-1], new[::-1], strict=True)):
         if size != have and (size != -1 or tail >= len(value.shape)):
@@ -278,7 +279,7 @@ def _sliced(size: int, tail: int, start: int | None, stop: int | None, step: int
 def _selected(size: int, tail: int, index: int) -> tuple[Step, ...]:
     if isinstance(index, bool):
         raise TypeError("an index in a formula must be an int, not a bool")
-    if not -size <= meta.integer(index) < size:
+    if not -size <= (index := meta.integer(index)) < size:
         raise IndexError(f"index {index} is out of bounds for a dimension of size {size}")
     return Slice(tail, index % size, 1), Regroup(tail, (1,), ())
 
@@ -293,7 +294,7 @@ def _padded(value: Any, rank: int) -> tuple[Ints, list[Step]]:
 
 def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
     """The steps that repeat a dimension `count` times: as aabb if `each` is set, and otherwise as abab."""
-    if meta.integer(count) < 0:
+    if (count := meta.integer(count)) < 0:
         raise RuntimeError(f"a number of repeats cannot be negative, but it is {count}")
     single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
     spread = Regroup(tail, (size,), single), Expand(tail if each else tail + 1, count)
@@ -309,12 +310,12 @@ def _check_count(value: Meta, pieces: int, count: int | None) -> None:
 
 
 def _flat(items: Sequence[int | Ints]) -> Ints:
-    return tuple(n for item in items for n in (item if isinstance(item, tuple) else (item,)))
+    return tuple(meta.integer(n) for item in items for n in (item if isinstance(item, tuple) else (item,)))
 
 
 def _inferred(sizes: Ints, count: int) -> Ints:
     """The sizes for `count` elements, with any -1 filled in."""
-    known = math.prod(size for size in map(meta.integer, sizes) if size != -1)
+    known = math.prod(size for size in sizes if size != -1)
     full = tuple(count // known if size == -1 and known else size for size in sizes)
     if sizes.count(-1) > 1 or any(size < 0 for size in full) or math.prod(full) != count:
         raise RuntimeError(f"shape {list(sizes)} is invalid for {count} elements")

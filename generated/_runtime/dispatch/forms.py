@@ -5,8 +5,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
 from .op import Mode, Op
 
@@ -28,12 +31,16 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
                 keywords[first] = keywords.pop(alias)
 
     def functional(*arguments: Any, **keywords: Any) -> Any:
-        if not keywords:
+        if not (keywords or has_torch_function(arguments)):
             return call(*arguments)
+        if proxies := _proxies(arguments, keywords):
+            return handle_torch_function(function, proxies, *arguments, **keywords)
         unalias(arguments, keywords)
         return call(*arguments, **keywords)
 
     def in_place(*arguments: Any, **keywords: Any) -> Any:
+        if (keywords or has_torch_function(arguments)) and (proxies := _proxies(arguments, keywords)):
+            return handle_torch_function(function, proxies, *arguments, **keywords)
         if keywords:
             if "out" in keywords:
                 raise TypeError(f"{name}() got an unexpected keyword argument 'out'")
@@ -48,6 +55,12 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
         return functional(*arguments, **keywords)
 
     def over_lists(*arguments: Any, **keywords: Any) -> Any:
+        firsts = [
+            each[0] if isinstance(each, (list, tuple)) and each else each
+            for each in (*arguments, *keywords.values())
+        ]
+        if proxies := _proxies(firsts, {}):
+            return handle_torch_function(function, proxies, *arguments, **keywords)
         unalias(arguments, keywords)
         try:
             bound = without_out.bind(*arguments, **keywords)
@@ -68,3 +81,9 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
     if form in ("_", "_foreach"):
         function.__signature__ = without_out
     return function
+
+
+def _proxies(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """The arguments by which `torch.fx.symbolic_trace` records the call as one node."""
+    values = (*arguments, *keywords.values())
+    return [each for each in values if isinstance(each, torch.fx.Proxy)] if has_torch_function(values) else []

@@ -4,17 +4,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from ..planning.definition import Definition, naming_errors
-from ..planning.plan import Plan, backend
+from ..planning.plan import LOW_ADDRESS, Plan, backend, has_memory
+from ..shapes import amp
 from ..torch_private import dual_level, guard
-from . import routing, saving
+from . import batching, routing, saving
 from .autograd import Autograd, backward_definition
+from .distributed import Distributed
 from .library import LibraryOp
 from .routing import PLAIN, Router
 
@@ -22,6 +24,7 @@ from .routing import PLAIN, Router
 MAX_KEYS = 512  # a key is mainly the shapes of the arguments
 MAX_PLANS_PER_KEY = 12  # plans with the same key differ in dtypes, strides or devices
 
+_making_variants = threading.Lock()
 _is_compiling = torch.compiler.is_dynamo_compiling
 _grad_enabled = torch.is_grad_enabled
 _default_dtype = torch.get_default_dtype
@@ -43,18 +46,28 @@ class _Plans(threading.local):
 
 class Op:
     IN_PLACE = Mode.IN_PLACE
+    autocast = staticmethod(amp.state)
 
     def __init__(self, definition: Definition, module: str, digest: int) -> None:
         """`digest` changes with the op's code, so that torch.compile's caches can tell versions apart."""
-        self.definition = definition
+        self.definition, self._module, self._digest = definition, module, digest
+        self._for_batches: dict[bool, Op] = {}
         self._plans = _Plans()
         backward = Op(backward_definition(definition), module, digest) if definition.gradients else None
         autograd = Autograd(definition, backward.run if backward else None)
-        self.library_op = LibraryOp(definition, self.run_directly, autograd, module, digest)
+        distributed = Distributed(definition, self.run)
+        self.library_op = LibraryOp(definition, self.run_directly, autograd, distributed, module, digest)
         saves = definition.saves and not definition.is_saving
         variant = Op(saving.definition(definition), module, digest)._router if saves else None
         self._router: Router = Router(
-            definition, self.run, self.run_directly, autograd, self.library_op, variant
+            definition,
+            self.run,
+            self.run_directly,
+            autograd,
+            self.library_op,
+            distributed,
+            self._batched,
+            variant,
         )
 
     def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
@@ -74,7 +87,7 @@ class Op:
                 if type(x) in PLAIN:
                     tensors.append(x)
                     addresses.append(address := x.data_ptr())
-                    key += (x.shape, address & 15)
+                    key += (x.shape, address & 15 if address >= LOW_ADDRESS or has_memory(x) else None)
                 else:
                     scalars.append(x)
                     key += (type(x),)
@@ -97,6 +110,14 @@ class Op:
         """Runs a call on plain tensors, unseen by autograd, modes and tracers."""
         results = self.run(tuple(arguments), Mode.DIRECT)
         return results if isinstance(results, tuple) else (results,)
+
+    def _batched(self, draws_apart: bool) -> Callable[..., Any]:
+        """The `run` of the variant for `vmap`, which is made when it is first needed."""
+        with _making_variants:
+            if draws_apart not in self._for_batches:
+                variant = batching.definition(self.definition, draws_apart)
+                self._for_batches[draws_apart] = Op(variant, self._module, self._digest)
+        return self._for_batches[draws_apart].run
 
     def _new_plan(self, key: tuple[Any, ...], arguments: Sequence[Any], mode: Mode | None) -> Plan | None:
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]

@@ -39,7 +39,9 @@ def definition(op: Definition) -> Definition:
 
         return call._replace(saved=tuple(saved(call.statistics[index].meta) for index in op.saves))
 
-    return op._replace(bind=bind, results=op.results + len(op.saves), is_saving=True)
+    return op._replace(
+        bind=bind, results=op.results + len(op.saves), is_saving=True, variant=f"_saving_{op.variant}"
+    )
 
 
 def _is_worth_saving(statistic: Meta, reduced: Meta, terms: Meta) -> bool:

@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 
 from ..arithmetic import hardware
 from ..lang import compiler, libdevice, tl
-from .arguments import Launch, Pointer, Slot, mapped
+from .arguments import Launch, Slot, mapped
 from .compilation import BUSY, TRITON_LOCK
 
 
@@ -85,7 +85,7 @@ class InterpretedLauncher:
             if not isinstance(leaf, Slot):
                 return leaf
             dtype = tl.str_to_ty(leaf.type, None)
-            storage = np.uint64 if isinstance(leaf, Pointer) else interpreter._get_np_dtype(dtype)
+            storage = np.uint64 if dtype.is_ptr() else interpreter._get_np_dtype(dtype)
             data = np.array([leaf.value_in(addresses, self._numbers)], storage)
             return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 

@@ -18,6 +18,7 @@ from .compilation import TRITON_LOCK, compile_launch
 
 _FORMATS = {"u1": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "u32": "I", "i64": "q"}
 _FORMATS |= {"u64": "Q", "fp32": "f", "fp64": "d"}
+_FORMATS |= {f"*{type}": "Q" for type in _FORMATS}
 _SPARE_PARAMETERS = 4  # Triton appends scratch pointers, which are null for these kernels
 _STATIC_SHARED_BYTES = 48 * 1024  # a kernel that needs more has to ask for it, by the attribute below
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8

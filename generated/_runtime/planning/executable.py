@@ -13,6 +13,7 @@ from ..launch import launchers
 from ..launch.arguments import Launch
 from ..shapes import meta
 from ..shapes.meta import Meta
+from ..shapes.unknown import Unknown
 from . import out_arguments
 from .call import Call, Load, Scalar
 from .launches import Launches
@@ -63,9 +64,9 @@ class Executable:
         self.entry: Run = self.write if outs else self._run_usual() if usual and not self.fills else self.run
 
     def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
-        numbers = numbers_of(call, tensors)
+        self.numbers = numbers_of(call, tensors)  # kept, as the launchers have only a tensor's address
         for launcher in self.launchers:
-            launcher.set_numbers(numbers)
+            launcher.set_numbers(self.numbers)
 
     def run(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
         if self.gpu is not None and torch_private.current_device() != self.gpu:
@@ -110,7 +111,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
     key = [call.terms, call.saved, *call.results, *call.statistics]
     for given in call.inputs.values():
         if type(given) is Scalar:
-            given = given.step
+            given = given.step, type(given.value) is Unknown
         elif type(given) is Load and type(given.source) is not Meta:
             given = meta.exact_dtype(given.source), given.step
         key.append(given)
@@ -118,7 +119,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
 
 def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of the inputs that are passed as numbers.
+    """The values of the inputs that are passed as numbers. One that only the GPU knows is a tensor.
 
     `tensors` holds the values of any 0-dim CPU tensors in a GPU call, by name. Any other tensor gets a zero,
     for the launches that do not read it.
@@ -126,7 +127,10 @@ def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
     numbers = {}
     for name, given in call.inputs.items():
         if type(given) is Scalar:
-            numbers[name] = given.value
+            is_unknown = type(given.value) is Unknown
+            numbers[name] = (
+                given.value.value.to(meta.compute_dtype(given.dtype)) if is_unknown else given.value
+            )
         elif type(given) is Load:
             numbers[name] = tensors.get(given.source.name, 0) if type(given.source) is Meta else given.source
     return numbers

@@ -52,6 +52,7 @@ class At(NamedTuple):
     row_mask: Any  # which rows exist
     column_mask: Any  # which columns exist
     held: Any  # for `rows`: the statistics and the inputs that are in registers
+    item: Any = 0  # for `pointwise.listed`: the item of the lists that the tile is part of
 
 
 @triton.jit
@@ -78,7 +79,16 @@ def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) 
     """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
     values = ()  # type: tl.tuple
     for run in tl.static_range(len(arguments[-2])):  # see `body_arguments` in `planning/operands.py`
-        returned = BODY(at, *[arguments[i] for i in arguments[-2][run]])
+        # An argument that is a pointer is to a number that only the GPU knows.
+        returned = BODY(
+            at,
+            *[
+                tl.load(arguments[i] + at.item)
+                if isinstance(arguments[i], tl.tensor) and arguments[i].dtype.is_ptr()
+                else arguments[i]
+                for i in arguments[-2][run]
+            ],
+        )
         values = values + ((returned,) if isinstance(returned, tl.tensor) else returned)
     for i in tl.static_range(len(outputs)):
         if len(outputs[i].words) > 0:

@@ -25,6 +25,10 @@ def draw_key(*arguments: Any) -> torch.Tensor:
     return torch.randint(-(2**63), 2**63 - 1, (), device=device)
 
 
+def has_tensor(*numbers: Any) -> bool:
+    return any([isinstance(each, torch.Tensor) for each in numbers])
+
+
 @triton.jit
 def rand(operand: Operand, at: At) -> tl.tensor:
     """`load` for uniform random numbers in [0, 1). The operand's data is the key."""

@@ -6,17 +6,15 @@ An op's `bind` function calls these on `Meta` records and Python scalars, so no 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from . import strides
+from . import scalars, strides, unknown
 
 Scalar = bool | int | float | complex
-Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat  # what a tracer makes of a dynamic size
 # The (size, stride) pairs that make up one dimension, fastest first. See `subdimensions.py`.
 Subdimensions = tuple[tuple[int, int], ...]
 KINDS = ("bool", "integral", "floating", "complex")
@@ -58,14 +56,14 @@ def ndim(value: Value) -> int:
 
 
 def dtype_of(value: Value) -> torch.dtype:
-    return value.dtype if type(value) is Meta else _scalar_dtype(type(value))
+    return value.dtype if type(value) is Meta else _scalar_dtype(value.__class__)
 
 
 def exact_dtype(value: Value) -> torch.dtype:
     """A dtype that holds the value without rounding it."""
     if type(value) is int and not -(2**63) <= value < 2**63:
         return torch.uint64 if 0 < value < 2**64 else torch.float64
-    return {float: torch.float64, complex: torch.complex128}.get(type(value)) or dtype_of(value)
+    return {float: torch.float64, complex: torch.complex128}.get(value.__class__) or dtype_of(value)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -101,7 +99,7 @@ def result_type(*values: Value | None) -> torch.dtype:
 
 def promote(*values: Value | None) -> Meta:
     """The result of an elementwise op on `values`."""
-    known: Any = tuple([v if type(v) is Meta else type(v) for v in values if v is not None])
+    known: Any = tuple([v if type(v) is Meta else v.__class__ for v in values if v is not None])
     try:
         return _promote(known, torch.get_default_dtype())
     except TypeError:  # a tracer's symbolic sizes cannot be hashed
@@ -185,13 +183,13 @@ def check_same_size(dtype: torch.dtype, value: Value) -> None:
 def integer(value: Any) -> int:
     if not isinstance(value, int | torch.SymInt):
         raise TypeError(f"a size, an index or a dimension must be an int, not {value!r}")
-    return cast(int, value)
+    return cast(int, unknown.size(value))
 
 
 def wrapped(dim: int, rank: int) -> int:
     """Turns a negative `dim` into a positive one. As in torch, a 0-dim tensor counts as having one."""
-    rank = max(rank, 1)
-    if not -rank <= integer(dim) < rank:
+    dim, rank = integer(dim), max(rank, 1)
+    if not -rank <= dim < rank:
         raise IndexError(
             f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
         )
@@ -236,7 +234,7 @@ def fits(value: Value | None, dtype: torch.dtype) -> bool:
     if not isinstance(value, int | float) or dtype is torch.bool:
         return True
     if dtype.is_floating_point or dtype.is_complex:
-        return not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+        return not scalars.isfinite(value) or abs(value) <= torch.finfo(dtype).max
     info = torch.iinfo(dtype)
     return (info.min or -info.max) <= value <= info.max  # an unsigned dtype also takes values down to -max
 
@@ -306,10 +304,10 @@ def _scalar_dtype(python_type: type) -> torch.dtype:
 def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Meta:
     """`_default_dtype` is there only for the cache's key, as the result depends on the default dtype."""
     tensors = [value for value in values if isinstance(value, Meta) and not value.weak]
-    scalars = [_scalar_dtype(value) for value in values if isinstance(value, type)]
-    scalars += [value.dtype for value in values if isinstance(value, Meta) and value.weak]
+    numbers = [_scalar_dtype(value) for value in values if isinstance(value, type)]
+    numbers += [value.dtype for value in values if isinstance(value, Meta) and value.weak]
     groups = (
-        scalars,
+        numbers,
         [tensor.dtype for tensor in tensors if not tensor.shape],
         [tensor.dtype for tensor in tensors if tensor.shape],
     )
@@ -317,7 +315,7 @@ def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Me
     dtype = reduce(_outrank, common) if common else torch.bool
     shape = broadcast_shape(tensors)
     # Eager wraps a Python scalar as a 0-dim tensor, which can change the strides of size-1 dims.
-    layouts = [(t.shape, t.strides) for t in tensors] + [((), ())] * len(scalars)
+    layouts = [(t.shape, t.strides) for t in tensors] + [((), ())] * len(numbers)
     name = max(tensors, key=lambda tensor: len(tensor.shape)).name if tensors else ""
     return Meta(dtype, shape, strides.of_result(shape, layouts), name, weak=not tensors)
 

@@ -1,0 +1,237 @@
+"""Numbers whose values the host does not have while `bind` runs.
+
+One kind is a 0-dim tensor on the GPU that a call passes for a number, as reading it would wait for the GPU.
+The other is a tracer's symbolic size or number. `bind` gets an `Unknown` for either, and computes with it as
+with any number. That only records the steps, which are carried out if their result is ever needed.
+
+An `if` cannot wait, so `outcomes` runs `bind` once for each way that its conditions can go.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property, partialmethod, reduce
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from .. import torch_private
+
+T = TypeVar("T")
+Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat
+ERRORS = (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError)  # that a bad call can raise
+
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+_MOST_OUTCOMES = 64
+
+
+class Function(NamedTuple):
+    """One step that can be applied to an `Unknown`."""
+
+    on_numbers: Callable[..., Any]
+    on_tensors: Callable[..., Any]
+    kind: type | None = None  # of its result; if None, it is what `on_numbers` gives for such operands
+
+
+class Unknown:
+    """A bool, an int or a float that is a function of its operands, or is one tensor or symbol itself."""
+
+    def __init__(self, kind: type, function: Function | None, operands: tuple[Any, ...]) -> None:
+        self.kind, self.function, self.operands = kind, function, operands
+        self.is_tensor: bool = any(
+            each.is_tensor if type(each) is Unknown else isinstance(each, torch.Tensor) for each in operands
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind  # for a formula's `isinstance(alpha, float)`
+
+    @cached_property
+    def value(self) -> Any:
+        """The number as a tensor with the precision of Python's, or as a symbol."""
+        operands = [each.value if type(each) is Unknown else each for each in self.operands]
+        if not self.is_tensor:
+            return self.function.on_numbers(*operands) if self.function else operands[0]
+        if self.function:
+            dtype = reduce(torch.promote_types, (_DTYPES[each.__class__] for each in (self, *self.operands)))
+            operands = [each.to(dtype) if isinstance(each, torch.Tensor) else each for each in operands]
+        return (self.function.on_tensors(*operands) if self.function else operands[0]).to(_DTYPES[self.kind])
+
+    def read(self) -> Any:
+        """The number itself. This waits for the GPU, or has a tracer specialise on the value."""
+        if self.is_tensor and not torch_private.has_values(self.value):
+            raise NoValue
+        return self.kind(self.value)
+
+    def __bool__(self) -> bool:
+        truth: Any = self if self.kind is bool else self != 0
+        return _state.search.decided(truth) if _state.search else truth.read()
+
+    def __index__(self) -> int:
+        return operator.index(self.read())
+
+    def __float__(self) -> float:
+        return float(self.read())
+
+    def __repr__(self) -> str:
+        return f"a tensor's {self.kind.__name__}" if self.is_tensor else str(self.value)
+
+    def _applied(self, function: Function, is_reflected: bool, *others: Any) -> Any:
+        if not all(each.__class__ in _DTYPES for each in others):
+            return NotImplemented
+        operands = (*others, self) if is_reflected else (self, *others)
+        if function.on_numbers is operator.pow and isinstance(operands[0], int):
+            if isinstance(operands[1], int) and operands[1] < 0:
+                function = function._replace(kind=float)  # as in Python
+        return applied(function, *operands)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _define(names: str, prefixes: tuple[str, ...]) -> None:
+    for name in names.split():
+        function = Function(*[getattr(operator, f"__{name}__")] * 2)
+        for prefix in prefixes:
+            setattr(Unknown, f"__{prefix}{name}__", partialmethod(Unknown._applied, function, bool(prefix)))
+
+
+_define("add sub mul truediv floordiv mod pow lshift rshift and or xor", ("", "r"))
+_define("neg pos abs invert eq ne lt le gt ge", ("",))
+
+
+class NoValue(TypeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a number that decides a result's shape or dtype cannot be a tensor while a call is traced"
+        )
+
+
+def kind_of(value: Any) -> type:
+    """The Python type that a value stands for."""
+    return _KINDS.get(type(value)) or value.__class__
+
+
+def of(source: Any) -> Any:
+    """Wraps a tensor, a symbol, or the symbols in a tuple. Any other value is returned as it is."""
+    if type(source) is tuple:
+        return tuple(map(of, source))
+    if isinstance(source, torch.Tensor):
+        kind = float if source.is_floating_point() else bool if source.dtype is torch.bool else int
+        return _shared(kind, None, (source,))
+    return _shared(kind_of(source), None, (source,)) if isinstance(source, Symbolic) else source
+
+
+def unwrapped(tree: Any) -> Any:
+    """Puts the symbols back in nested tuples and lists."""
+    if type(tree) is Unknown:
+        return tree.read() if tree.is_tensor else tree.value
+    if not isinstance(tree, tuple | list):
+        return tree
+    return getattr(tree, "_make", type(tree))(map(unwrapped, tree))
+
+
+def applied(function: Function, *operands: Any) -> Any:
+    """Applies a function to numbers, of which some may be unknown."""
+    if Unknown not in map(type, operands):
+        return function.on_numbers(*operands)
+    samples = (each.kind(1) if type(each) is Unknown else each for each in operands)
+    return _shared(function.kind or type(function.on_numbers(*samples)), function, operands)
+
+
+def size(value: Any) -> Any:
+    """A number that is used as a size or a dimension. No launch can be planned without a tensor's value."""
+    return value.read() if type(value) is Unknown and value.is_tensor else value
+
+
+def stays_on_device(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether a tensor that is passed for a number, to a call on that device, has to become an `Unknown`."""
+    is_beside = tensor.is_cuda and tensor.device == device and not tensor.is_complex()
+    return is_beside or not torch_private.has_values(tensor)
+
+
+@dataclass
+class Outcome(Generic[T]):
+    """What a function returns or raises where some conditions on tensors hold."""
+
+    conditions: list[tuple[Unknown, bool]]
+    result: T | None = None
+    error: Exception | None = None
+
+    def holds(self) -> torch.Tensor:
+        return reduce(
+            operator.and_, (each.value if truth else ~each.value for each, truth in self.conditions)
+        )
+
+
+def outcomes(function: Callable[[], T]) -> list[Outcome[T]] | None:
+    """Runs the function both ways for each condition on a tensor. Returns None if there are too many ways."""
+    outer, _state.search = _state.search, _Search()
+    try:
+        return _state.search.explored(function, {})
+    finally:
+        _state.search = outer
+
+
+class _Undecided(Exception):
+    """Stops a run at a condition that it has no answer for."""
+
+
+@dataclass
+class _Search:
+    known: dict[Hashable, Unknown] = field(default_factory=dict)  # so that each run gets the same objects
+    answers: dict[Hashable, tuple[Unknown, bool]] = field(default_factory=dict)
+    finished: int = 0
+
+    def decided(self, condition: Unknown) -> bool:
+        if not condition.is_tensor and (truth := torch_private.guarded(condition.value)) is not None:
+            return truth
+        key = id(condition) if condition.is_tensor else str(condition.value)
+        if key not in self.answers:
+            raise _Undecided(key, condition)
+        return self.answers[key][1]
+
+    def explored(self, function: Callable[[], T], answers: dict[Hashable, Any]) -> list[Outcome[T]] | None:
+        self.answers = answers
+        conditions = [answer for answer in answers.values() if answer[0].is_tensor]
+        try:
+            outcome = Outcome(conditions, function())
+        except ERRORS as error:
+            outcome = Outcome(conditions, error=error)
+        except _Undecided as stop:
+            return self._forked(function, answers, *stop.args)
+        self.finished += 1
+        return [outcome] if self.finished <= _MOST_OUTCOMES else None
+
+    def _forked(
+        self, function: Callable[[], T], answers: dict[Hashable, Any], key: Hashable, condition: Unknown
+    ) -> list[Outcome[T]] | None:
+        """A size that depends on data is taken to be like most sizes, unless the call would then fail."""
+        usual = condition.is_tensor or torch_private.holds_for_most_sizes(condition.value)
+        first = self.explored(function, answers | {key: (condition, usual)})
+        if first is None or (not condition.is_tensor and _has_result(first)):
+            return first
+        second = self.explored(function, answers | {key: (condition, not usual)})
+        if condition.is_tensor:
+            return second and first + second
+        return second if second and _has_result(second) else first
+
+
+class _State(threading.local):
+    search: _Search | None = None
+
+
+_state = _State()
+
+
+def _has_result(found: list[Outcome[T]]) -> bool:
+    return any(outcome.error is None for outcome in found)
+
+
+def _shared(kind: type, function: Function | None, operands: tuple[Any, ...]) -> Unknown:
+    new = Unknown(kind, function, operands)
+    key = function, *(repr(each) if type(each) in _DTYPES else id(each) for each in operands)
+    return _state.search.known.setdefault(key, new) if _state.search else new

@@ -1,0 +1,46 @@
+"""Gives the result of a function its dtype under `torch.autocast`. See `runtime/shapes/amp.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..ir import host_functions as functions
+from ..ir.graph import Code
+from ..ir.program import AUTOCAST
+from .builder import Builder
+from .values import Value
+
+_IN_FLOAT32 = """
+acos asin binary_cross_entropy binary_cross_entropy_with_logits cosh cosine_similarity erfinv exp expm1
+group_norm huber_loss kl_div l1_loss layer_norm linalg_vector_norm log log10 log1p log2 log_softmax logsumexp
+mse_loss nll_loss pow prod reciprocal rms_norm rsqrt sinh smooth_l1_loss softmax softplus sum tan trace
+"""
+# The rule for each of ATen's functions that autocast covers on some device.
+_RULES = {
+    **dict.fromkeys(_IN_FLOAT32.split(), functions.TO_FLOAT32),
+    **dict.fromkeys(("addcdiv", "addcmul", "atan2"), functions.TO_WIDEST),
+    "prelu": functions.TO_HALF,
+}
+# Torch computes each of these with another function, which decides its dtype.
+_COMPUTED_WITH = {
+    "cross_entropy": "nll_loss",
+    "norm": "linalg_vector_norm",
+    "normalize": "linalg_vector_norm",
+    "square": "pow",
+}
+
+
+def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str, Value]) -> Value:
+    """The result of a call of torch's function of that name."""
+    host, name = builder.host, _COMPUTED_WITH.get(name, name)
+    rule, dtype = _RULES.get(name), arguments.get("dtype")
+    if rule is None or result.device is None or (dtype and dtype.type.is_constant and dtype.type.value):
+        return result
+    if rule is functions.TO_WIDEST:
+        more = [each.type for each in arguments.values() if each.device]
+    else:
+        more = [dtype.type] if dtype and dtype.type is not host.none else []
+    builder.autocast = builder.graph.node(Code.PARAMETER, value=AUTOCAST)
+    type = builder.types.autocast(rule, result.type, host.constant(name), builder.autocast, *more)
+    return replace(result, type=type)
