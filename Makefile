@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The oldest versions that pyproject.toml allows.
+OLDEST := torch==2.11.0 triton==3.6.0
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: .venv/installed
 	$(BIN)/gemsgen build specs/
@@ -11,6 +13,9 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -q -n auto --maxprocesses 8
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -19,4 +24,9 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[dev]' $(OLDEST) $(shell grep -o '^hypothesis[^ ]*' constraints.txt)
 	touch $@

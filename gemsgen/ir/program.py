@@ -177,7 +177,10 @@ class Program:
     def shaped_by(self) -> set[str]:
         """The parameters whose values, and not only their types, can decide what tensors a call computes."""
         results = (*self.forward.results, *self.forward.statistics)
-        pending = [(result.type, False) for result in results]
+        types = (
+            each for result in results for each in (result.type, *(piece.view for piece in result.pieces))
+        )
+        pending = [(each, False) for each in types if each]
         needed = guards(
             (value, ALWAYS) for result in self.forward.results for value in (p.value for p in result.pieces)
         )

@@ -145,6 +145,18 @@ def has_autocast_rule(packet: Any, device: str) -> bool:
     )
 
 
+def is_dtensor(value: Any) -> bool:
+    """Tells without importing that class, which would take a second."""
+    return (
+        isinstance(value, torch.Tensor) and hasattr(value, "_local_tensor") and hasattr(value, "placements")
+    )
+
+
+def call_in_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Has Dynamo put a call in its graph without looking inside. No argument can be or hold None."""
+    return torch._dynamo.nonstrict_trace(function)(*arguments)
+
+
 def replicates_implicitly(dtensor: Any) -> bool:
     return bool(dtensor._op_dispatcher._allow_implicit_replication)
 

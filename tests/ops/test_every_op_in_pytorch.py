@@ -6,74 +6,24 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import DEVICE, ROOT
 from support.ahead_of_time import launches_of
 from support.numbers import in_tensor, never_read
+from support.subjects import Subject, has_float8, weights
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemsgen.bench import layers
+from gemsgen.errors import GemsgenError
 from gemsgen.package import manifest
-from gemsgen.validate.case import tensor_names
 from gemsgen.validate.oracle import Oracle, call
-from gemsgen.validate.search import working_case
 
 LAYERS = layers.SPECS.read_text()
 BUILT_IN = manifest.read(ROOT / "generated").ops
 PLAIN = [name for name, op in BUILT_IN.items() if not op.answers]
 NAMES = PLAIN + [f"layer {name}" for name in tomllib.loads(LAYERS)]
 pytestmark = pytest.mark.share(8)
-
-
-class Subject:
-    """An op and its formula in eager PyTorch, as functions of its tensors."""
-
-    def __init__(self, package, name):
-        self.op, self.function = package.entries[name], getattr(package.ops, name)
-        self.ops, self.oracle = package.ops, Oracle(self.op, package.entries)
-        usual = working_case(self.oracle)
-        self.names = tensor_names(self.op, usual.arguments)
-        shapes = usual.shapes or dict.fromkeys(self.names, (3, 4))
-        self.arguments = replace(usual, nonzero=frozenset(self.names), shapes=shapes).build(self.op, DEVICE)
-        self.tensors = usual = [self.arguments[key] for key in self.names]
-        for low in (0.1, 1.1, 3.1):  # NaN would agree with anything
-            if all(each.float().isfinite().all() for each in self.ours(*self.tensors)):
-                break
-            self.tensors = [low + 0.8 * torch.rand_like(t) if t.is_floating_point() else t for t in usual]
-
-    def ours(self, *tensors):
-        copies = [each.clone() for each in tensors]
-        results = call(self.function, self.op, self.arguments | dict(zip(self.names, copies, strict=True)))
-        return results if isinstance(results, tuple) else (results,)
-
-    def eager(self, *tensors):
-        arguments = self.arguments | dict(zip(self.names, tensors, strict=True))
-        return self.oracle.widened(arguments, torch.float32)[: self.op.outputs]
-
-    def derivatives(self, function, order):
-        """The results, and then the gradients up to that order of a sum that weighs them unevenly."""
-        leaves = [t.clone().requires_grad_(t.is_floating_point()) for t in self.tensors]
-        torch.manual_seed(0)
-        found = [last := function(*leaves)]
-        for step in range(order):
-            live = [each for each in last if each.requires_grad and each.itemsize > 1]
-            total = sum((each.float() * weights(each)).sum() for each in live)
-            varied = [leaf for leaf in leaves if leaf.requires_grad]
-            last = [torch.zeros_like(leaf) for leaf in varied]
-            if live:
-                last = torch.autograd.grad(
-                    total, varied, create_graph=step + 1 < order, materialize_grads=True
-                )
-            found.append(last)
-        return [[each.detach().float() for each in group] for group in found]
-
-
-def has_float8(subject):
-    return any(each.is_floating_point() and each.itemsize == 1 for each in subject.ours(*subject.tensors))
-
-
-def weights(like):
-    return torch.arange(like.numel(), device=DEVICE).view(like.shape).cos()
 
 
 @pytest.fixture
@@ -186,7 +136,7 @@ def test_numbers_in_tensors(subject):
     if not numbers:
         pytest.skip("it takes no number")
     expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
-    sizes = ("dim", "keepdim", "num_groups", "group_size", "reduce", "size_average", "training")
+    sizes = ("dim", "keepdim", "num_groups", "group_size", "interleaved")
     for kept in ([], sizes):  # a size has to be read
         plain = subject.arguments
         subject.arguments = plain | {name: in_tensor(plain[name]) for name in numbers if name not in kept}
@@ -197,15 +147,23 @@ def test_numbers_in_tensors(subject):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_autocast_gives_eagers_dtypes(subject):
-    if subject.op.mutates or has_float8(subject) or subject.op.name == "binary_cross_entropy":
-        pytest.skip("its dtypes are fixed, or torch refuses it under autocast")
+    op = subject.op
     halves = [each.bfloat16() if each.is_floating_point() else each for each in subject.tensors]
+    given = subject.arguments | dict(zip(subject.names, halves, strict=True))
+    if op.name in ("l1_loss", "mse_loss"):  # with a weight, torch's are other functions
+        given["weight"] = None
+    if op.stands_for_aten and not op.reference:
+        op = replace(op, reference=f"torch.{'nn.functional.' * hasattr(F, op.name)}{op.name}")
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        got = subject.ours(*halves)
-        expected = subject.oracle.eager(subject.arguments | dict(zip(subject.names, halves, strict=True)))
+        try:
+            expected = Oracle(op, subject.oracle.ops).in_eager(given)[: op.outputs]
+        except (AttributeError, GemsgenError, RuntimeError) as error:
+            pytest.skip(f"eager has no answer: {error}")
+        got = tree_leaves(call(subject.function, op, tree_map_only(torch.Tensor, torch.clone, given)))
     assert [each.dtype for each in got] == [each.dtype for each in expected]
-    if not subject.op.random and all(each.dtype is torch.float32 for each in got):
-        exact = subject.ours(*(each.float() if each.is_floating_point() else each for each in halves))
+    if not op.random and all(each.dtype is torch.float32 for each in got):
+        wide = {k: v.float() if torch.is_tensor(v) and v.is_floating_point() else v for k, v in given.items()}
+        exact = tree_leaves(call(subject.function, op, wide))
         assert_close(got, exact, rtol=1e-4, atol=1e-4)
 
 

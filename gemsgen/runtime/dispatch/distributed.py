@@ -1,102 +1,83 @@
 """Runs an op on DTensors, as a plain call on each rank's shards.
 
-For each dimension of the mesh it takes the one of the op's cuts (`sharding.py`) that leaves the most data
-where it is. Autograd records the plain call, so the backward pass has the same cut and the same random
-numbers.
+For each axis of the mesh it takes that one of the op's cuts (`sharding.py`) which leaves the most data where
+it is. Autograd records the plain call, so the backward pass has the same cut and the same random numbers.
+
+Importing DTensor takes a second, so this module is imported only once a call has one.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from .. import torch_private
 from ..planning.definition import KEY, Definition, naming_errors
 from ..planning.item_groups import Columns
 from ..planning.plan import Plan
+from ..shapes import strides
 from ..shapes.meta import Meta
 from . import sharding
 from .sharding import Cut
 
-Tensors = tuple[torch.Tensor, ...]
-MAX_KNOWN = 256  # for one op: how many kinds of call it keeps the cuts of
+Placements = tuple[Placement, ...]
+MAX_KNOWN = 4096  # how many kinds of call it keeps the cuts of
+_known: dict[tuple[Any, str], tuple[dict[int, Meta], list[Cut]]] = {}
 
 
-def is_distributed(value: Any) -> bool:
-    """Whether a value is a DTensor. Importing that class would take a second."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh") and hasattr(value, "placements")
+class _Axis(NamedTuple):
+    """How a call is cut along one axis of the mesh."""
+
+    cut: Cut = Cut({}, {})
+    like: Any = None  # the placement, plain or strided, that all the cut tensors follow; None for no cut
+
+    def of_argument(self, name: str) -> Placement:
+        return self._along(self.cut.inputs.get(name))
+
+    def of_gradient(self, name: str) -> Placement:
+        """Each rank has only its part of the gradient of a tensor that all the shards read."""
+        return Partial() if self.like and name not in self.cut.inputs else self.of_argument(name)
+
+    def of_result(self, index: int) -> Placement:
+        return Partial() if index in self.cut.partial else self._along(self.cut.results.get(index))
+
+    def _along(self, dim: int | None) -> Placement:
+        if dim is None:
+            return Replicate()
+        strided = {"split_factor": self.like.split_factor} if hasattr(self.like, "split_factor") else {}
+        return type(self.like)(dim, **strided)
 
 
-class Distributed:
-    def __init__(self, op: Definition, run: Callable[..., Any]) -> None:
-        """`run` makes a call of the op."""
-        self._op, self._run = op, run
-        self._known: dict[str, tuple[dict[int, Meta], list[Cut]]] = {}
+def call(
+    op: Definition, run: Callable[..., Any], arguments: Sequence[Any], is_recorded_here: bool = True
+) -> tuple[torch.Tensor, ...]:
+    """Returns the results as DTensors. `run` makes a call of the op.
 
-    def call(self, arguments: Sequence[Any], is_recorded_here: bool = True) -> Tensors:
-        """Without `is_recorded_here`, autograd has seen the DTensors and will choose a cut of its own."""
-        from torch.distributed.tensor import Partial, Replicate
+    Without `is_recorded_here`, autograd has seen the DTensors, and the backward pass will choose its own cut.
+    """
+    with naming_errors(op.name):
+        mesh, given = _on_one_mesh(op, arguments)
+        results, cuts = _cuts(op, list(given.values()))
+    spread = {name: value for name, value in given.items() if isinstance(value, DTensor)}
+    cuts = [cut for cut in cuts if is_recorded_here or not cut.draws_apart]
+    axes = [_best(cuts, spread, axis) for axis in range(mesh.ndim)]
+    for name, tensor in spread.items():
+        wanted, of_gradient = zip(*((a.of_argument(name), a.of_gradient(name)) for a in axes), strict=True)
+        given[name] = _ToShard.apply(tensor, wanted, of_gradient)
+    if given.get(KEY) is not None:
+        given[KEY] = _key_here(given[KEY], mesh, axes)
+    shards = run(tuple(given.values()))
 
-        parameters = self._op.parameters
-        arguments = [
-            v.full_tensor() if is_distributed(v) and "Tensor" not in p.types else v
-            for p, v in zip(parameters, arguments, strict=True)
-        ]
-        spread = {p.name: v for p, v in zip(parameters, arguments, strict=True) if is_distributed(v)}
-        if not spread:
-            return _as_tuple(self._run(tuple(arguments)))
-        with naming_errors(self._op.name):
-            mesh = _common_mesh(spread)
-            for parameter, value in zip(parameters, arguments, strict=True):
-                if isinstance(value, torch.Tensor) and parameter.name not in spread:
-                    arguments = [
-                        _replicated(parameter.name, v, mesh, spread) if v is value else v for v in arguments
-                    ]
-            results, cuts = self._cuts(arguments)
-        cuts = [cut for cut in cuts if is_recorded_here or not cut.draws_apart]
-        spread = {p.name: v for p, v in zip(parameters, arguments, strict=True) if is_distributed(v)}
-        chosen = [_best(cuts, spread, axis) for axis in range(mesh.ndim)]
+    def spread_out(index: int, shard: torch.Tensor) -> torch.Tensor:
+        placements = tuple(axis.of_result(index) for axis in axes)
+        repeated = (i for i, axis in enumerate(axes) if axis.like and placements[i] == Replicate())
+        return _FromShard.apply(shard, mesh, placements, results[index], math.prod(map(mesh.size, repeated)))
 
-        def local(name: str, value: Any) -> Any:
-            if name not in spread:
-                return _key_here(value, mesh, chosen) if name == KEY and value is not None else value
-            placements = tuple(_moved(like, cut.inputs.get(name)) for cut, like in chosen)
-            # Each rank has only its part of the gradient of a tensor that all the ranks read.
-            of_gradient = [
-                Partial() if like and p == Replicate() else p
-                for p, (_, like) in zip(placements, chosen, strict=True)
-            ]
-            value = value if value.placements == placements else value.redistribute(mesh, placements)
-            return value.to_local(grad_placements=of_gradient)
-
-        def spread_out(index: int, shard: torch.Tensor) -> torch.Tensor:
-            placements = [
-                Partial() if index in cut.partial else _moved(like, cut.results.get(index))
-                for cut, like in chosen
-            ]
-            pairs = enumerate(zip(placements, chosen, strict=True))
-            copies = math.prod(mesh.size(axis) for axis, (p, (_, like)) in pairs if like and p == Replicate())
-            return _from_shard().apply(shard, mesh, tuple(placements), results[index], copies)
-
-        shards = self._run(tuple(local(p.name, v) for p, v in zip(parameters, arguments, strict=True)))
-        return tuple(map(spread_out, results, _as_tuple(shards)))
-
-    def _cuts(self, arguments: Sequence[Any]) -> tuple[dict[int, Meta], list[Cut]]:
-        """The results of the whole call, and the ways to cut it."""
-        plan = Plan(self._op, arguments)
-        key = repr(
-            [plan.metas, torch.get_default_dtype(), [v for v in arguments if not isinstance(v, torch.Tensor)]]
-        )
-        if key in self._known:
-            return self._known[key]
-        found = plan.results(arguments).metas(), sharding.cuts(plan, arguments)
-        if not (plan.numbers or torch_private.is_observed()):
-            self._known = {**self._known, key: found} if len(self._known) < MAX_KNOWN else {}
-        return found
+    return tuple(map(spread_out, results, shards if isinstance(shards, tuple) else (shards,)))
 
 
 def over_lists(op: Definition, columns: Columns, run: Callable[[Columns], dict[int, Any]]) -> dict[int, Any]:
@@ -104,36 +85,17 @@ def over_lists(op: Definition, columns: Columns, run: Callable[[Columns], dict[i
 
     `run` takes columns of plain tensors. As it does, this returns the results of the items that it has run.
     """
-    from torch.distributed.tensor import DTensor
-
-    def layout(tensor: Any) -> Any:
-        if not is_distributed(tensor) or any(each.is_partial() for each in tensor.placements):
-            return None
-        is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-        return None if is_recorded else (tensor.device_mesh, tensor.placements, tensor.shape)
-
-    items = {}
-    for index, item in enumerate(zip(*columns, strict=True)):
-        first, *others = [
-            layout(v) for v in item if is_distributed(v) or (torch.is_tensor(v) and v.ndim)
-        ] or [None]
-        if first and all(each == first for each in others):
-            items[index] = item
+    items = {index: item for index, item in enumerate(zip(*columns, strict=True)) if _is_spread_alike(item)}
     with torch.no_grad():
-        shards = [
-            [v.to_local() if is_distributed(v) else v for v in column]
-            for column in zip(*items.values(), strict=True)
-        ]
-        found = run(shards) if items else {}
+        shards = [[v.to_local() if isinstance(v, DTensor) else v for v in item] for item in items.values()]
+        found = run(list(zip(*shards, strict=True))) if items else {}
 
     def spread_out(item: Sequence[Any], shard: torch.Tensor, target: int | None) -> torch.Tensor:
         if target is not None:
             torch_private.bump_versions([item[target]])
             return item[target]
-        like = next(filter(is_distributed, item))
-        return DTensor.from_local(
-            shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-        )
+        like = next(each for each in item if isinstance(each, DTensor))
+        return _spread(shard, like.device_mesh, like.placements, like.shape, like.stride())
 
     targets = op.targets if op.returned else (None,) * op.results
     return {
@@ -143,100 +105,115 @@ def over_lists(op: Definition, columns: Columns, run: Callable[[Columns], dict[i
     }
 
 
-def _as_tuple(results: Any) -> Tensors:
-    return results if isinstance(results, tuple) else (results,)
+def _is_spread_alike(item: Sequence[Any]) -> bool:
+    tensors = [each for each in item if isinstance(each, torch.Tensor)]
+    spread = [each for each in tensors if isinstance(each, DTensor)]
+    if not spread or any(each.ndim and not isinstance(each, DTensor) for each in tensors):
+        return False
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return False
+    first, *others = ((each.device_mesh, each.placements, each.shape) for each in spread)
+    return all(each == first for each in others) and not any(each.is_partial() for each in first[1])
 
 
-def _common_mesh(spread: Mapping[str, Any]) -> Any:
-    (first, mesh), *others = ((name, tensor.device_mesh) for name, tensor in spread.items())
-    for name, other in others:
-        if other != mesh:
-            raise ValueError(f"'{first}' and '{name}' are DTensors on different meshes")
-    return mesh
+def _on_one_mesh(op: Definition, arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+    """The mesh, and the arguments by name. Those that stay plain tensors are the same on every rank."""
+    named = {parameter.name: value for parameter, value in zip(op.parameters, arguments, strict=True)}
+    first, mesh = next((name, v.device_mesh) for name, v in named.items() if isinstance(v, DTensor))
+    for parameter, value in zip(op.parameters, arguments, strict=True):
+        name = parameter.name
+        if isinstance(value, DTensor):
+            if value.device_mesh != mesh:
+                raise ValueError(f"'{first}' and '{name}' are DTensors on different meshes")
+            named[name] = value if "Tensor" in parameter.types else value.full_tensor()
+        elif isinstance(value, torch.Tensor) and (value.ndim or value.requires_grad):
+            if value.numel() != 1 and not torch_private.replicates_implicitly(DTensor):
+                raise RuntimeError(
+                    f"mixed torch.Tensor and DTensor: '{first}' is a DTensor, and '{name}' is not"
+                )
+            named[name] = DTensor.from_local(value, mesh)
+    return mesh, named
 
 
-def _replicated(name: str, tensor: torch.Tensor, mesh: Any, spread: Mapping[str, Any]) -> torch.Tensor:
-    """A plain tensor among DTensors. As in torch it has to be 0-dim, but under `implicit_replication`."""
-    from torch.distributed.tensor import DTensor
-
-    if tensor.ndim == 0:
-        return tensor
-    if tensor.numel() != 1 and not torch_private.replicates_implicitly(DTensor):
-        raise RuntimeError(
-            f"got mixed torch.Tensor and DTensor: '{next(iter(spread))}' is a DTensor, and '{name}' is not"
-        )
-    return DTensor.from_local(tensor, mesh)
-
-
-def _best(cuts: Sequence[Cut], spread: Mapping[str, Any], axis: int) -> tuple[Cut, Any]:
-    """The cut for one dimension of the mesh, and a placement that follows it. That is None for no cut."""
-    best, most = (Cut({}, {}), None), -1
-    for cut in cuts:
-        for like in dict.fromkeys(tensor.placements[axis] for tensor in spread.values()):
-            kept = [
-                tensor.numel() * tensor.itemsize
-                for name, tensor in spread.items()
-                if hasattr(like, "dim")
-                and name in cut.inputs
-                and tensor.placements[axis] == _moved(like, cut.inputs[name])
-            ]
-            if kept and sum(kept) > most:
-                best, most = (cut, like), sum(kept)
-    return best
+def _cuts(op: Definition, arguments: Sequence[Any]) -> tuple[dict[int, Meta], list[Cut]]:
+    """The results of the whole call, and the ways to cut it."""
+    plan, others = Plan(op, arguments), [each for each in arguments if not isinstance(each, torch.Tensor)]
+    key = op.bind, repr([plan.metas, others, torch.get_default_dtype()])
+    found = _known.get(key) or (plan.results(arguments).metas(), sharding.cuts(plan, arguments))
+    if len(_known) >= MAX_KNOWN:
+        _known.clear()
+    if not (plan.numbers or torch_private.is_observed()):  # a tracer's symbols last only for its trace
+        _known[key] = found
+    return found
 
 
-def _moved(like: Any, dim: int | None) -> Any:
-    """The placement that shards `dim`, if there is one, in the way of `like`, which may be strided."""
-    from torch.distributed.tensor import Replicate
+def _best(cuts: Sequence[Cut], spread: Mapping[str, DTensor], axis: int) -> _Axis:
+    def kept(choice: _Axis) -> list[int]:
+        """The bytes of each sharded tensor that can stay where it is."""
+        cut = {name: tensor for name, tensor in spread.items() if name in choice.cut.inputs}
+        return [
+            t.numel() * t.itemsize
+            for name, t in cut.items()
+            if t.placements[axis] == choice.of_argument(name)
+        ]
 
-    if dim is None:
-        return Replicate()
-    return (
-        type(like)(dim, split_factor=like.split_factor) if hasattr(like, "split_factor") else type(like)(dim)
-    )
+    likes = [each.placements[axis] for each in spread.values() if hasattr(each.placements[axis], "dim")]
+    choices = (_Axis(cut, like) for cut in cuts for like in dict.fromkeys(likes))
+    return max(filter(kept, choices), key=lambda choice: sum(kept(choice)), default=_Axis())
 
 
-def _key_here(key: torch.Tensor, mesh: Any, chosen: Sequence[tuple[Cut, Any]]) -> torch.Tensor:
+def _key_here(key: torch.Tensor, mesh: Any, axes: Sequence[_Axis]) -> torch.Tensor:
     """This rank's key. Each shard gets its own, and its copies the same, whatever the ranks' seeds."""
     shard = 0
-    for axis, (cut, _) in enumerate(chosen):
-        if cut.draws_apart:
-            shard = shard * mesh.size(axis) + mesh.get_local_rank(axis)
-        elif mesh.size(axis) > 1:
-            key = torch_private.broadcast(key, mesh, axis)
+    for index, axis in enumerate(axes):
+        if axis.cut.draws_apart:
+            shard = shard * mesh.size(index) + mesh.get_local_rank(index)
+        elif mesh.size(index) > 1:
+            key = torch_private.broadcast(key, mesh, index)
     return key + shard
 
 
-@cache
-def _from_shard() -> Any:
-    from torch.distributed.tensor import DTensor, Replicate
+def _spread(shard: torch.Tensor, mesh: Any, placements: Placements, shape: Any, stride: Any) -> DTensor:
+    return DTensor.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=stride)
 
-    class FromShard(torch.autograd.Function):
-        """`DTensor.from_local` for a result, which `copies` of the ranks have all computed alike."""
 
-        @staticmethod
-        def forward(
-            ctx: Any, shard: torch.Tensor, mesh: Any, placements: Any, whole: Meta, copies: int
-        ) -> Any:
-            ctx.placements, ctx.copies = (
-                tuple(Replicate() if p.is_partial() else p for p in placements),
-                copies,
-            )
-            ctx.set_materialize_grads(False)
-            return DTensor.from_local(
-                shard, mesh, placements, shape=torch.Size(whole.shape), stride=whole.strides
-            )
+def _shard(tensor: DTensor, placements: Placements) -> torch.Tensor:
+    is_there = tensor.placements == placements
+    return (tensor if is_there else tensor.redistribute(placements=placements)).to_local()
 
-        @staticmethod
-        def backward(ctx: Any, grad: Any) -> tuple[torch.Tensor | None, ...]:
-            if grad is not None:
-                grad = (
-                    grad
-                    if grad.placements == ctx.placements
-                    else grad.redistribute(placements=ctx.placements)
-                )
-                # The ranks' gradients of the inputs are added up, and this one has to count only once.
-                grad = grad.to_local() / ctx.copies if ctx.copies > 1 else grad.to_local()
-            return grad, None, None, None, None
 
-    return FromShard
+class _ToShard(torch.autograd.Function):
+    """This rank's shard of an argument. As with torch's ops, its gradient is not moved back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, placements: Placements, of_gradient: Placements) -> torch.Tensor:
+        ctx.mesh, ctx.placements, ctx.shape = tensor.device_mesh, of_gradient, tensor.shape
+        ctx.set_materialize_grads(False)
+        shard = _shard(tensor, placements)
+        return shard.view_as(shard)  # so that autograd marks a new tensor, and not the DTensor's own
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        whole = strides.dense_like(tuple(ctx.shape), grad.stride())
+        return _spread(grad, ctx.mesh, ctx.placements, ctx.shape, whole), None, None
+
+
+class _FromShard(torch.autograd.Function):
+    """A result, from this rank's shard of it. `copies` of the ranks have all computed the same values."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, shard: torch.Tensor, mesh: Any, placements: Placements, whole: Meta, copies: int
+    ) -> Any:
+        ctx.placements = tuple(Replicate() if each.is_partial() else each for each in placements)
+        ctx.copies = copies
+        ctx.set_materialize_grads(False)
+        return _spread(shard, mesh, placements, whole.shape, whole.strides)
+
+    @staticmethod
+    def backward(ctx: Any, grad: DTensor | None) -> tuple[torch.Tensor | None, ...]:
+        shard = None if grad is None else _shard(grad, ctx.placements)
+        # The ranks' gradients of the arguments are added up, and in that sum this one has to count only once.
+        return shard if shard is None or ctx.copies == 1 else shard / ctx.copies, None, None, None, None

@@ -14,7 +14,6 @@ from ..planning.definition import AUTOCAST, Definition, naming_errors
 from ..planning.plan import Plan
 from ..shapes import unknown
 from .autograd import Autograd
-from .distributed import Distributed
 
 Tensors = tuple[torch.Tensor, ...]
 _Slot = tuple[int, str]  # the position of one of the op's parameters, and a kind of value
@@ -41,13 +40,12 @@ class LibraryOp:
         definition: Definition,
         run: Callable[..., Tensors],
         autograd: Autograd,
-        distributed: Distributed,
         module: str,
         digest: int,
     ) -> None:
         """`run` launches the op on plain tensors."""
         self._definition, self._run_directly, self._autograd = definition, run, autograd
-        self._distributed, self._digest, self._knows_dtensor = distributed, digest, False
+        self._digest, self._knows_dtensor = digest, False
         self._is_backward = definition.is_backward
         required, optional = _slots(definition)
         self._tensor_slots = sum(kind == "Tensor" for _, kind in required)
@@ -162,8 +160,11 @@ class LibraryOp:
         return self._returned(self._run_directly(arguments), arguments)
 
     def _on_shards(self, *flat: Any) -> Any:
+        from . import distributed
+
         arguments = self._unflatten(flat)
-        return self._returned(self._distributed.call(arguments, is_recorded_here=False), arguments)
+        results = distributed.call(self._definition, self.call, arguments, is_recorded_here=False)
+        return self._returned(results, arguments)
 
     def _fake(self, *flat: Any) -> Any:
         arguments = self._unflatten(flat)

@@ -15,7 +15,6 @@ from ..shapes import amp
 from ..torch_private import dual_level, guard
 from . import batching, routing, saving
 from .autograd import Autograd, backward_definition
-from .distributed import Distributed
 from .library import LibraryOp
 from .routing import PLAIN, Router
 
@@ -54,8 +53,7 @@ class Op:
         self._plans = _Plans()
         backward = Op(backward_definition(definition), module, digest) if definition.gradients else None
         autograd = Autograd(definition, backward.run if backward else None)
-        distributed = Distributed(definition, self.run)
-        self.library_op = LibraryOp(definition, self.run_directly, autograd, distributed, module, digest)
+        self.library_op = LibraryOp(definition, self.run_directly, autograd, module, digest)
         saves = definition.saves and not definition.is_saving
         variant = Op(saving.definition(definition), module, digest)._router if saves else None
         self._router: Router = Router(
@@ -64,7 +62,6 @@ class Op:
             self.run_directly,
             autograd,
             self.library_op,
-            distributed,
             self._batched,
             variant,
         )

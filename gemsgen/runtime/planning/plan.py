@@ -103,8 +103,7 @@ class Plan:
         calls = [outcome.result for outcome in found if outcome.result]
         if found and not calls:
             raise found[0].error or AssertionError
-        looks = [[(r.dtype, repr(r.shape)) for r in call.metas().values()] for call in calls]
-        if not calls or any(each != looks[0] for each in looks):
+        if not calls or (calls[1:] and len(set(map(_looks, calls))) > 1):
             return [Outcome([], self.bind(arguments, given))]  # which has to read the numbers
         return found
 
@@ -291,6 +290,14 @@ def backend() -> str:
     if name not in BACKENDS:
         raise ValueError(f"GEMSGEN_BACKEND must be one of {', '.join(BACKENDS)}, not {name!r}")
     return name
+
+
+def _looks(call: Call) -> str:
+    """The dtypes and shapes of a call's results, and where the parts of any cat lie in them."""
+    parts = [
+        steps for _, result, steps, _ in call.destinations() if result < len(call.results) and call.backward
+    ]
+    return repr([parts, *((result.dtype, result.shape) for result in call.metas().values())])
 
 
 def _out_names(count: int) -> list[str]:

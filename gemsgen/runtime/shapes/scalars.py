@@ -32,8 +32,8 @@ def _extreme(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any], *op
     """`min` or `max`. If it is unknown which operand wins, the result has the highest of their types."""
     if unknown.Unknown not in map(type, operands):
         return on_numbers(*operands)
-    kind = builtins.max(map(unknown.kind_of, operands), key=(bool, builtins.int, builtins.float).index)
-    return reduce(partial(unknown.applied, Function(on_numbers, on_tensors, kind)), operands)
+    function = Function(on_numbers, on_tensors, unknown.widest(*operands))
+    return reduce(partial(unknown.applied, function), operands)
 
 
 # Those that torch has under another name, or lacks.
@@ -62,7 +62,8 @@ def __getattr__(name: str) -> Callable[..., Any]:
 int = partial(unknown.applied, Function(torch.sym_int, torch.trunc, builtins.int))
 float = partial(unknown.applied, Function(torch.sym_float, torch.positive, builtins.float))
 round = partial(
-    unknown.applied, Function(builtins.round, lambda x, digits=0: x.double().round(decimals=digits))
+    unknown.applied,
+    Function(builtins.round, lambda x, digits=0: x.double().round(decimals=builtins.int(digits))),
 )
 min = partial(_extreme, builtins.min, partial(_on_tensors, torch.minimum))
 max = partial(_extreme, builtins.max, partial(_on_tensors, torch.maximum))

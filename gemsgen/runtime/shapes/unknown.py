@@ -57,8 +57,8 @@ class Unknown:
         if not self.is_tensor:
             return self.function.on_numbers(*operands) if self.function else operands[0]
         if self.function:
-            dtype = reduce(torch.promote_types, (_DTYPES[each.__class__] for each in (self, *self.operands)))
-            operands = [each.to(dtype) if isinstance(each, torch.Tensor) else each for each in operands]
+            kind = widest(self, *self.operands)
+            operands = [each.to(_DTYPES[kind]) if torch.is_tensor(each) else kind(each) for each in operands]
         return (self.function.on_tensors(*operands) if self.function else operands[0]).to(_DTYPES[self.kind])
 
     def read(self) -> Any:
@@ -101,6 +101,7 @@ def _define(names: str, prefixes: tuple[str, ...]) -> None:
 
 _define("add sub mul truediv floordiv mod pow lshift rshift and or xor", ("", "r"))
 _define("neg pos abs invert eq ne lt le gt ge", ("",))
+_EQUAL, _NOT_EQUAL = Function(operator.eq, operator.eq), Function(operator.ne, operator.ne)
 
 
 class NoValue(TypeError):
@@ -113,6 +114,10 @@ class NoValue(TypeError):
 def kind_of(value: Any) -> type:
     """The Python type that a value stands for."""
     return _KINDS.get(type(value)) or value.__class__
+
+
+def widest(*numbers: Any) -> type:
+    return max(map(kind_of, numbers), key=list(_DTYPES).index)
 
 
 def of(source: Any) -> Any:
@@ -189,20 +194,43 @@ class _Search:
     def decided(self, condition: Unknown) -> bool:
         if not condition.is_tensor and (truth := torch_private.guarded(condition.value)) is not None:
             return truth
+        # `bind` relies on `a != b` being `not a == b`, and on a number being equal to only one constant.
+        if condition.function == _NOT_EQUAL:
+            return not self.decided(applied(_EQUAL, *condition.operands))
+        if self._is_ruled_out(condition):
+            return False
         key = id(condition) if condition.is_tensor else str(condition.value)
         if key not in self.answers:
             raise _Undecided(key, condition)
         return self.answers[key][1]
 
+    def _is_ruled_out(self, condition: Unknown) -> bool:
+        """Whether it is `x == 1` in a run that has taken `x == 2` to hold."""
+
+        def compared(each: Unknown) -> Any:
+            return (
+                id(each.operands[0])
+                if each.function == _EQUAL and type(each.operands[1]) in _DTYPES
+                else None
+            )
+
+        holding = (each for each, truth in self.answers.values() if truth and compared(each))
+        return any(
+            compared(each) == compared(condition) and each.operands[1] != condition.operands[1]
+            for each in holding
+        )
+
     def explored(self, function: Callable[[], T], answers: dict[Hashable, Any]) -> list[Outcome[T]] | None:
         self.answers = answers
         conditions = [answer for answer in answers.values() if answer[0].is_tensor]
         try:
-            outcome = Outcome(conditions, function())
+            outcome: Outcome[T] | None = Outcome(conditions, function())
         except ERRORS as error:
             outcome = Outcome(conditions, error=error)
         except _Undecided as stop:
-            return self._forked(function, answers, *stop.args)
+            outcome, fork = None, stop.args
+        if outcome is None:
+            return self._forked(function, answers, *fork)
         self.finished += 1
         return [outcome] if self.finished <= _MOST_OUTCOMES else None
 

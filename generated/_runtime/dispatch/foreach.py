@@ -18,7 +18,7 @@ from ..planning.definition import AUTOCAST, Definition, naming_errors
 from ..planning.item_groups import LENGTH, Columns, Group, is_capturing
 from ..planning.plan import Plan, backend
 from ..shapes import amp, strides, unknown
-from . import distributed, routing
+from . import routing
 
 MAX_PLANS = 16  # for one op on one thread; the oldest are dropped first
 
@@ -59,7 +59,9 @@ class Foreach(threading.local):
         op = self._definition
         if torch_private.is_transformed() or torch_private.is_observed():
             return {}
-        if any(distributed.is_distributed(column[0]) for column in columns):
+        if any(torch_private.is_dtensor(column[0]) for column in columns):
+            from . import distributed
+
             return distributed.over_lists(op, columns, self._shared)
         columns = [
             column if "Tensor" in parameter.types else _numbers(parameter, column)

@@ -20,7 +20,6 @@ from ..planning.plan import Plan
 from ..shapes import unknown
 from . import batching
 from .autograd import Autograd, Unsaved
-from .distributed import Distributed, is_distributed
 from .library import LibraryOp
 
 Tensors = tuple[torch.Tensor, ...]
@@ -42,7 +41,6 @@ class Router:
     run_directly: Callable[..., Tensors]  # a launch on plain tensors, which PyTorch does not see
     autograd: Autograd
     library_op: LibraryOp
-    distributed: Distributed
     batched: Callable[[bool], Callable[..., Any]]  # gives the `run` of a variant of `batching.py`
     saving: Router | None  # for the variant of `saving.py`, if the op has one
 
@@ -65,9 +63,8 @@ class Router:
             results = torch.compiler.disable(_transformed)(self, arguments)
         elif not _needs_library_op(tensors):
             results = _Recorded.apply(self._for(arguments), *arguments)
-        elif any(map(is_distributed, tensors)):
-            self.library_op.learn_of_dtensor()
-            results = self.distributed.call(arguments)
+        elif any(map(torch_private.is_dtensor, tensors)):
+            results = self._on_shards(arguments)
         else:
             results = self._for(arguments).library_op.call(arguments)
         return self._delivered(results, outs, in_place)
@@ -76,18 +73,24 @@ class Router:
         """The same as `call`, written with only what Dynamo can trace."""
         if torch_private.is_transformed():
             return torch.compiler.disable(Router.call)(self, arguments, outs, in_place)
-        arguments, library_op = self._kept_from_writes(arguments, outs, in_place), self.library_op
-        if any([is_distributed(value) for value in arguments]):
-            arguments = [
-                v
-                if self.definition.reads_shapes or "Tensor" in p.types
-                else library_op.varying_in_tensor(i, v)
-                for i, (p, v) in enumerate(zip(self.definition.parameters, arguments, strict=True))
-            ]
-            results = torch._dynamo.nonstrict_trace(_on_shards)(library_op.name, list(arguments))
-        else:
-            results = self._for(arguments).library_op.call(arguments)
-        return self._delivered(results, outs, in_place)
+        arguments = self._kept_from_writes(arguments, outs, in_place)
+        if not any([torch_private.is_dtensor(value) for value in arguments]):
+            return self._delivered(self._for(arguments).library_op.call(arguments), outs, in_place)
+        given = {}
+        for index, (parameter, value) in enumerate(zip(self.definition.parameters, arguments, strict=True)):
+            # The cuts of an op that reads shapes can depend on its numbers, so those stay as they are.
+            is_free = not self.definition.reads_shapes and "Tensor" not in parameter.types
+            if value is not None:
+                given[parameter.name] = self.library_op.varying_in_tensor(index, value) if is_free else value
+        return self._delivered(
+            torch_private.call_in_graph(_on_shards, self.library_op.name, given), outs, in_place
+        )
+
+    def _on_shards(self, arguments: Sequence[Any]) -> Tensors:
+        from . import distributed
+
+        self.library_op.learn_of_dtensor()
+        return distributed.call(self.definition, self.run, arguments)
 
     def _for(self, arguments: Sequence[Any]) -> Router:
         """The router of the variant that a call runs."""
@@ -95,15 +98,16 @@ class Router:
             return self
         # Which statistics are saved follows from the sizes and the numbers, so those have to be known.
         for parameter, value in zip(self.definition.parameters, arguments, strict=True):
-            if isinstance(value, torch.Tensor) and (
-                "Tensor" not in parameter.types or _has_unknown_size(value)
-            ):
-                return self
+            if isinstance(value, torch.Tensor):
+                if "Tensor" not in parameter.types or _has_unknown_size(value):
+                    return self
         return self.saving
 
     def _kept_from_writes(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Sequence[Any]:
         """Copies each argument that is about to change, as the backward pass needs its old values."""
-        if not outs or not _is_recorded([*arguments, *outs]):
+        # Under a transform, a tensor does not show whether autograd records it further out.
+        is_hidden = in_place and torch_private.is_transformed()
+        if not outs or not (is_hidden or _is_recorded([*arguments, *outs])):
             return arguments
         if not in_place:
             raise RuntimeError(
@@ -186,8 +190,9 @@ def _transformed(router: Router, arguments: Sequence[Any]) -> Any:
         return tuple(plan.in_eager(plan.bind(arguments), arguments))
 
 
-def _on_shards(name: str, arguments: Sequence[Any]) -> Tensors:
-    return _ROUTERS[name].distributed.call(arguments)
+def _on_shards(name: str, given: dict[str, Any]) -> Tensors:
+    router = _ROUTERS[name]
+    return router._on_shards([given.get(each.name) for each in router.definition.parameters])
 
 
 def _admitted(parameter: Parameter, value: Any) -> Any:
@@ -207,7 +212,8 @@ def _needs_library_op(tensors: Iterable[torch.Tensor]) -> bool:
 
 def _has_unknown_size(tensor: torch.Tensor) -> bool:
     """Whether one of its sizes depends on data. A tracer knows of any other size whether it is above 1."""
-    return any([torch_private.guarded(size > 1) is None for size in tensor.shape])
+    is_traced = torch.compiler.is_dynamo_compiling() or type(tensor) not in PLAIN
+    return is_traced and any([torch_private.guarded(size > 1) is None for size in tensor.shape])
 
 
 def _is_recorded(values: Sequence[Any]) -> bool:

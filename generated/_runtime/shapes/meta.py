@@ -188,7 +188,7 @@ def integer(value: Any) -> int:
 
 def wrapped(dim: int, rank: int) -> int:
     """Turns a negative `dim` into a positive one. As in torch, a 0-dim tensor counts as having one."""
-    dim, rank = integer(dim), max(rank, 1)
+    dim, rank = int(integer(dim)), max(rank, 1)
     if not -rank <= dim < rank:
         raise IndexError(
             f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"

@@ -5,7 +5,6 @@ import math  # noqa: F401 (for the formulas that are evaluated)
 import re
 import subprocess
 import sys
-import textwrap
 
 import pytest
 import torch
@@ -250,27 +249,6 @@ def test_mixed_dtypes_under_autocast(mine):
         ours, theirs = mine.layer(h, w), EAGER["layer"](h.float(), w)
     assert (h.dtype, ours.dtype) == (torch.bfloat16, torch.float32)
     assert_close(torch.autograd.grad(ours.sum(), (h, w)), torch.autograd.grad(theirs.sum(), (h, w)))
-
-
-def test_dtensor(package_of):
-    rows = """
-        [norm]
-        formula = "F.layer_norm(x, w.shape, w)"
-        [losses]
-        formula = "F.cross_entropy(logits, target, reduction='none')"
-        [centered]
-        formula = "(x - x.mean()) * w"
-        [shifted]
-        formula = "x.softmax(-1).T + x[1:2]"
-        """
-    folder = package_of(SPECS + textwrap.dedent(rows)).folder.parent
-    run = subprocess.run(
-        [sys.executable, ROOT / "tests" / "support" / "two_ranks.py", folder],
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert run.returncode == 0 and run.stdout.count("rank is done") == 2, run.stdout + run.stderr
 
 
 def test_the_example_follows_the_eager_model():

@@ -1,0 +1,68 @@
+"""DTensors and FSDP2, on CPU processes. `support/ranks.py` has what each rank checks."""
+
+import os
+import re
+import subprocess
+import sys
+
+from conftest import ROOT
+
+SPECS = """
+[layer]
+formula = "F.silu(x) * w"
+foreach = true
+[pair]
+formula = "w.exp(), x * w"
+signature = "x: Tensor, w: Tensor"
+[energy]
+formula = "(w * x * x).sum()"
+signature = "x: Tensor, w: Tensor"
+[diagonal_energy]
+formula = "(x.diagonal() ** 2).sum()"
+[norm]
+formula = "F.layer_norm(x, w.shape, w)"
+[losses]
+formula = "F.cross_entropy(logits, target, reduction='none')"
+[centered]
+formula = "(x - x.mean()) * w"
+[shifted]
+formula = "x.softmax(-1).T + x[1:2]"
+[noisy]
+formula = "F.dropout(x, 0.5)"
+[drop_path]
+formula = "x * F.dropout(torch.ones_like(x[:, :1]), 0.5)"
+[jittered]
+formula = "x * torch.rand_like(w)"
+"""
+
+
+def output_of(*command):
+    variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "GEMSGEN_BACKEND": "interpreter"}
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path])
+    run = subprocess.run(
+        [sys.executable, *map(str, command)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_on_two_ranks(package_of, request):
+    share = 1 if request.config.getoption("exhaustive") else 8
+    assert output_of("-m", "support.ranks", package_of(SPECS).folder, 2, share).count("rank is done") == 2
+
+
+def test_on_a_mesh_of_two_by_two(package_of):
+    assert output_of("-m", "support.ranks", package_of(SPECS).folder, 4, 0).count("rank is done") == 4
+
+
+def test_fsdp_trains_as_one_process_does():
+    output = output_of(ROOT / "examples" / "fsdp.py")
+    sharded, alone = ([float(loss) for loss in line[12:].split()] for line in output.splitlines()[:2])
+    assert (
+        sharded[-1] < sharded[0] / 2 and max(abs(a - b) for a, b in zip(sharded, alone, strict=True)) < 2e-4
+    )
+    assert float(re.search(r"difference in a parameter: (\S+)", output)[1]) < 1e-5
