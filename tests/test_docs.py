@@ -1,11 +1,13 @@
 """The examples in the docs work, and their links and names exist."""
 
+import importlib
 import re
 import shlex
 import sys
 import tomllib
 
 import pytest
+import tomlkit
 import torch
 from click.testing import CliRunner
 from conftest import DEVICE, ROOT, Package, randn, rendered
@@ -47,11 +49,18 @@ def test_specs(package_of, text):
         package.assert_valid(name)
 
 
-def test_calls(built_in, monkeypatch):
-    monkeypatch.setitem(sys.modules, "generated", sys.modules[built_in.ops.__package__])
-    scope = {"device": DEVICE}
-    exec("".join(blocks("ops.md", "python")), scope)
+def test_calls(package_of, monkeypatch):
+    python, built_in = (
+        "".join(blocks("ops.md", "python")),
+        tomllib.loads("\n".join(path.read_text() for path in (ROOT / "specs").glob("*.toml"))),
+    )
+    used = {name: built_in[name] for name in "add adamw gelu mul pow silu soft_cap".split()}
+    ops = package_of("\n".join([tomlkit.dumps(used), *blocks("ops.md", "toml")])).ops
+    monkeypatch.setitem(sys.modules, "generated", sys.modules[ops.__package__])
+    monkeypatch.setitem(sys.modules, "generated.optim", importlib.import_module(f"{ops.__package__}.optim"))
+    exec(python, scope := {"device": DEVICE})
     assert scope["bias"].grad.shape == (16,) and set(scope["handle"].served) == {"silu", "mul"}
+    assert scope["optimizer"].state[scope["model"].bias]["velocity"] == 3
 
 
 def test_the_readme(tmp_path, monkeypatch):

@@ -86,6 +86,11 @@ def transforms() -> list[str]:
     return [each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()]
 
 
+def is_exporting() -> bool:
+    """Under torch 2.11, `torch.compiler.is_exporting` is true in `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is active."""
     # The Dynamo of torch 2.11 cannot trace `dual_level`.

@@ -104,7 +104,7 @@ class LibraryOp:
         if (
             is_kept
             or has_static_value(value)
-            or torch.compiler.is_exporting()
+            or torch_private.is_exporting()
             or (index, _NUMBER) not in self._slots
         ):
             return value

@@ -94,7 +94,7 @@ class Router:
 
     def _for(self, arguments: Sequence[Any]) -> Router:
         """The router of the variant that a call runs."""
-        if self.saving is None or not _is_recorded(arguments) or torch.compiler.is_exporting():
+        if self.saving is None or not _is_recorded(arguments) or torch_private.is_exporting():
             return self
         # Which statistics are saved follows from the sizes and the numbers, so those have to be known.
         for parameter, value in zip(self.definition.parameters, arguments, strict=True):

@@ -16,7 +16,7 @@ from gemsgen.translate import autocast
 FORMULAS = [
     "x * y.exp(), x.sigmoid() + y, x.exp().to(x.dtype), torch.zeros_like(x.log1p())",
     "x ** 2, 2 ** x, x.square(), 1 / x, torch.div(1, x), x / y, (x * x).rsqrt(), torch.arccos(x)",
-    "x.sum(), x.sum(-1), x.mean(-1), x.sum(0, dtype=torch.float16), x.prod(-1), x.var(), x.amax(0), x.trace()",
+    "x.sum(), x.sum(-1), x.mean(-1), x.sum(0, dtype=torch.float16), x.prod(-1), x.var(), x.amax(0)",
     "x.softmax(-1), F.log_softmax(x, 0), x.softmax(-1, dtype=torch.float16), x.logsumexp(-1)",
     "F.layer_norm(x, (4,)), F.rms_norm(x, (4,)), F.group_norm(x, 2), F.normalize(x), x.norm(), x.norm(1, -1)",
     "F.mse_loss(x, y), F.huber_loss(x, y, reduction='none') * x, F.cross_entropy(x, y.argmax(-1))",

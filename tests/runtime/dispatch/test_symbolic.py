@@ -105,3 +105,11 @@ def test_numbers_and_two_sizes_from_data(ops):
     x, y, keep = randn(6, 4), randn(6, 4), torch.arange(6, device=DEVICE) < 4
     arguments = x, y, keep, keep.flip(0), torch.tensor(0.5, device=DEVICE)
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(*arguments), model(*arguments))
+
+
+def test_a_compiled_norm_saves_its_statistics(ops):
+    graphs, x = [], randn(4, 300).requires_grad_()
+    torch.compile(lambda x: ops.rms_norm(x, (300,)), backend=lambda graph, _: graphs.append(graph) or graph)(
+        x
+    )
+    assert "_saving_rms_norm" in graphs[0].code

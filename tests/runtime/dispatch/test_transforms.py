@@ -12,7 +12,7 @@ FORMULAS = {
     "norm": "F.layer_norm(x, w.shape, w).softmax(0) * x.shape[0]",
     "viewed": "torch.cat([x.T.flatten()[::2] * w[0], w.repeat(2), x[1]])",
     "whole": "(x - x.mean()) * w.amax() + x.diagonal().sum()",
-    "gathered": "x.gather(-1, x.argmax(-1, keepdim=True)) * (w * torch.arange(6, device=w.device)).unsqueeze(0)",
+    "gathered": "x.gather(-1, x.argmax(-1, keepdim=True)) * (w * torch.arange(6, device=w.device))[None]",
     "stacked": "torch.stack([x.sum(-1), x[:, 0] * w[1]], -1).flatten()",
 }
 

@@ -72,7 +72,8 @@ def test_a_users_triton_interpret_changes_nothing():
         def calls(x):
             return ops.tanh(x), ops.softmax(x, -1), ops.dropout(x, 0.5), ops.pow(x.long(), x.long().abs())
         tanh, softmax, *_ = calls(x := x.bfloat16())
-        print(close(tanh, x.tanh()), close(softmax, x.softmax(-1)), len(compiled(ops, lambda: calls(x.cpu()))))
+        kernels = compiled(ops, lambda: calls(x.cpu()))
+        print(close(tanh, x.tanh()), close(softmax, x.softmax(-1)), len(kernels))
         """
     assert output_of(script, TRITON_INTERPRET="1") == "True True 4"
 
