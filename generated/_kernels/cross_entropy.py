@@ -515,7 +515,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
     shape_target = views.shape(target)
     shape_input = views.shape(input)
     if not (shape_target == shape_input if is_soft else shape_target != shape_input):
-        raise RuntimeError(
+        raise NotImplementedError(
             "'target' must hold either probabilities, as floats in the shape of 'input', or class indices"
         )
     if not ignore_index < 0 and is_soft:
@@ -946,7 +946,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 3, 4, 6, 7),
 )
-_op = Op(_definition, module=__name__, digest=0x64B78C83)
+_op = Op(_definition, module=__name__, digest=0xFF5E91AD)
 
 
 def call(

@@ -188,11 +188,12 @@ def _pointers(operand: Operand, at: At) -> tl.tensor:
     pointers = first + offsets_of(operand, at)
     # The planner knows where the vectors are; Triton cannot see that in sizes that arrive at run time.
     SIZE: tl.constexpr = (pointers.dtype.element_ty.primitive_bitwidth + 7) // 8
+    # One element is no vector. Saying that it is would hide from Triton which axis is contiguous.
     if len(pointers.shape) == 2:
-        if operand.column_align > 1 and pointers.shape[1] > 1:
+        if operand.column_align > SIZE and pointers.shape[1] > 1:
             pointers = tl.multiple_of(pointers, [1, operand.column_align])
             pointers = tl.max_contiguous(pointers, [1, operand.column_align // SIZE])
-        elif operand.row_align > 1 and pointers.shape[0] > 1:
+        elif operand.row_align > SIZE and pointers.shape[0] > 1:
             pointers = tl.multiple_of(pointers, [operand.row_align, 1])
             pointers = tl.max_contiguous(pointers, [operand.row_align // SIZE, 1])
     return pointers

@@ -46,6 +46,17 @@ def test_an_odd_broadcast_leaves_the_large_operands_wide_and_divides_nothing(ops
     assert not re.search(r"\b(div|rem)\.[su](32|64)", kernel.asm["ptx"])
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
+def test_an_odd_transpose_moves_each_tensor_in_its_own_order(ops, dtype):
+    """Without vectors, the threads of a warp still have to take neighbours in memory."""
+    x = empty(dense(999, 999), dtype)
+    (kernel,) = compiled(ops, lambda: ops.add(x, x.T))
+    code = kernel.asm["ttgir"]
+    threads = dict(re.findall(r"(#blocked\d*) = .*threadsPerWarp = (\[.*?\])", code))
+    accesses = re.findall(r"tt\.(?:load|store) .*(#blocked\d*)>", code)
+    assert [threads[each] for each in accesses] == ["[1, 32]", "[32, 1]", "[1, 32]"]
+
+
 def test_misaligned_starts_are_wide(ops):
     x, y = empty(dense(4099, offset=1)), empty(dense(4099, offset=1))
     (fresh,) = compiled(ops, lambda: ops.add(x, y))
