@@ -12,6 +12,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from conftest import ROOT, Package, randn
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemsgen
 from gemsgen.cli import main
@@ -98,7 +99,10 @@ def test_a_build_replaces_a_stored_package_with_one_that_does_the_same(stored):
         gradients = torch.autograd.grad(loss, (x, angle))
         return loss, gradients, ops.descend_foreach([x.detach(), angle.detach()], list(gradients), 0.1)
 
-    torch.testing.assert_close(results(new.ops), results(old.ops))
+    # On a GPU, the first release drew other random numbers without a mode. Now both draw the same.
+    with FlopCounterMode(display=False):
+        expected = results(old.ops)
+    torch.testing.assert_close(results(new.ops), expected)
 
 
 def test_exported_programs_load_after_a_rebuild(release, stored):
