@@ -12,6 +12,8 @@ from ..ir.program import Names
 from .naming import Describer, candidates
 from .statements import Block, Statement, Term, Variable, are_compatible, in_order, walk
 
+_RETRIED = 16  # of the numbered names in use; trying them all would be quadratic for a long formula
+
 
 def name_locals(
     block: Block,
@@ -53,14 +55,16 @@ def name_locals(
         if variable.node in inherited:
             variable.name = inherited[variable.node]
             holders[variable.name].append(variable)
+    latest: dict[str, int] = defaultdict(int)  # for each wanted name, the furthest choice that was taken
     for variable in (each for each in assignments if not each.name):
         wanted = describer.name(variable.node)
-        for name in candidates(wanted, _other_name(wanted, variable.node, names)):
+        choices = enumerate(candidates(wanted, _other_name(wanted, variable.node, names)))
+        for rank, name in (each for each in choices if not 2 <= each[0] < latest[wanted] - _RETRIED):
             is_allowed = name not in reserved and name != "__debug__" and not keyword.iskeyword(name)
             if is_allowed and not any(
                 overwrites(variable, o) or overwrites(o, variable) for o in holders[name]
             ):
-                variable.name = name
+                variable.name, latest[wanted] = name, max(rank, latest[wanted])
                 holders[name].append(variable)
                 break
 

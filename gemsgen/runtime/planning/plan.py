@@ -32,9 +32,10 @@ _NUMBERS = meta.Scalar | unknown.Symbolic
 
 
 class Plan:
-    """Serves calls with the same dtypes, layouts and devices. It keeps no tensor, and is for one thread.
+    """Serves calls with the same dtypes, layouts and devices. It is for one thread.
 
-    The arguments are the op's own, followed by any tensors to write the results to.
+    The arguments are the op's own, followed by any tensors to write the results to. A plan keeps none of
+    their tensors, other than the last call's numbers on the GPU.
     """
 
     run: Run

@@ -28,11 +28,11 @@ def _on_tensors(function: Callable[..., torch.Tensor], *operands: Any) -> torch.
     )
 
 
-def _extreme(on_numbers: Callable[..., Any], on_tensors: Callable[..., Any], *operands: Any) -> Any:
+def _extreme(on_numbers: Any, on_symbols: Any, on_tensors: Any, *operands: Any) -> Any:
     """`min` or `max`. If it is unknown which operand wins, the result has the highest of their types."""
     if unknown.Unknown not in map(type, operands):
         return on_numbers(*operands)
-    function = Function(on_numbers, on_tensors, unknown.widest(*operands))
+    function = Function(on_symbols, on_tensors, unknown.widest(*operands))
     return reduce(partial(unknown.applied, function), operands)
 
 
@@ -65,5 +65,5 @@ round = partial(
     unknown.applied,
     Function(builtins.round, lambda x, digits=0: x.double().round(decimals=builtins.int(digits))),
 )
-min = partial(_extreme, builtins.min, partial(_on_tensors, torch.minimum))
-max = partial(_extreme, builtins.max, partial(_on_tensors, torch.maximum))
+min = partial(_extreme, builtins.min, torch.sym_min, partial(_on_tensors, torch.minimum))
+max = partial(_extreme, builtins.max, torch.sym_max, partial(_on_tensors, torch.maximum))

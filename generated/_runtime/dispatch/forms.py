@@ -55,10 +55,8 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
         return functional(*arguments, **keywords)
 
     def over_lists(*arguments: Any, **keywords: Any) -> Any:
-        firsts = [
-            each[0] if isinstance(each, (list, tuple)) and each else each
-            for each in (*arguments, *keywords.values())
-        ]
+        given = (*arguments, *keywords.values())
+        firsts = [each[0] if isinstance(each, (list, tuple)) and each else each for each in given]
         if proxies := _proxies(firsts, {}):
             return handle_torch_function(function, proxies, *arguments, **keywords)
         unalias(arguments, keywords)

@@ -209,11 +209,8 @@ class _Search:
         """Whether it is `x == 1` in a run that has taken `x == 2` to hold."""
 
         def compared(each: Unknown) -> Any:
-            return (
-                id(each.operands[0])
-                if each.function == _EQUAL and type(each.operands[1]) in _DTYPES
-                else None
-            )
+            is_with_constant = each.function == _EQUAL and type(each.operands[1]) in _DTYPES
+            return id(each.operands[0]) if is_with_constant else None
 
         holding = (each for each, truth in self.answers.values() if truth and compared(each))
         return any(
