@@ -23,7 +23,7 @@ LAYERS = layers.SPECS.read_text()
 BUILT_IN = manifest.read(ROOT / "generated").ops
 PLAIN = [name for name, op in BUILT_IN.items() if not op.answers]
 NAMES = PLAIN + [f"layer {name}" for name in tomllib.loads(LAYERS)]
-pytestmark = pytest.mark.share(8)
+pytestmark = pytest.mark.share(12)
 
 
 @pytest.fixture

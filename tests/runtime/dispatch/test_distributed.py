@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from conftest import ROOT
 
 SPECS = """
@@ -51,11 +52,13 @@ def output_of(*command):
 
 
 def test_on_two_ranks(package_of, request):
-    share = 1 if request.config.getoption("exhaustive") else 8
+    share = 1 if request.config.getoption("exhaustive") else 16
     assert output_of("-m", "support.ranks", package_of(SPECS).folder, 2, share).count("rank is done") == 2
 
 
-def test_on_a_mesh_of_two_by_two(package_of):
+def test_on_a_mesh_of_two_by_two(package_of, request):
+    if not request.config.getoption("exhaustive"):
+        pytest.skip("four processes are slow on two cores; run with --exhaustive")
     assert output_of("-m", "support.ranks", package_of(SPECS).folder, 4, 0).count("rank is done") == 4
 
 

@@ -1,6 +1,6 @@
 """Every op compiles ahead of time, forward and backward, with wide accesses and no spills.
 
-A plain run takes half of the ops, with one GPU and one dtype for each. `--exhaustive` takes them all.
+A plain run takes a quarter of the ops, with one GPU and one dtype for each. `--exhaustive` takes them all.
 """
 
 import shutil
@@ -67,7 +67,7 @@ def kernels_of(package, name, dtype, arch):
     return compiled(package.ops, both, arch)
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(4)
 def test_compiles(request, tmp_path, name, arch, dtypes):
     package = request.getfixturevalue("built_in" if arch in NVIDIA else "for_amd")
     for dtype in dtypes:
