@@ -55,16 +55,18 @@ def name_locals(
         if variable.node in inherited:
             variable.name = inherited[variable.node]
             holders[variable.name].append(variable)
-    latest: dict[str, int] = defaultdict(int)  # for each wanted name, the furthest choice that was taken
+    highest: dict[str, int] = defaultdict(int)  # for `x`, it is 7 once `x_7` is in use
     for variable in (each for each in assignments if not each.name):
         wanted = describer.name(variable.node)
-        choices = enumerate(candidates(wanted, _other_name(wanted, variable.node, names)))
-        for rank, name in (each for each in choices if not 2 <= each[0] < latest[wanted] - _RETRIED):
+        unnumbered = wanted, _other_name(wanted, variable.node, names)
+        first_number = max(2, highest[wanted] - _RETRIED)
+        choices = candidates(*unnumbered, first_number=first_number)
+        for number, name in enumerate(choices, first_number - len(unnumbered)):
             is_allowed = name not in reserved and name != "__debug__" and not keyword.iskeyword(name)
             if is_allowed and not any(
                 overwrites(variable, o) or overwrites(o, variable) for o in holders[name]
             ):
-                variable.name, latest[wanted] = name, max(rank, latest[wanted])
+                variable.name, highest[wanted] = name, max(number, highest[wanted])
                 holders[name].append(variable)
                 break
 

@@ -63,11 +63,11 @@ class Namer:
         return name
 
 
-def candidates(wanted: str, *alternatives: str) -> Iterator[str]:
+def candidates(wanted: str, *alternatives: str, first_number: int = 2) -> Iterator[str]:
     """Yields the names to try: the given ones, then `wanted_2` and so on, normalized as Python reads them."""
     for name in (wanted, *alternatives):
         yield unicodedata.normalize("NFKC", name)
-    yield from (unicodedata.normalize("NFKC", f"{wanted}_{number}") for number in count(2))
+    yield from (unicodedata.normalize("NFKC", f"{wanted}_{number}") for number in count(first_number))
 
 
 class Describer:
