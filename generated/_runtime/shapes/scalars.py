@@ -29,7 +29,12 @@ def _on_tensors(function: Callable[..., torch.Tensor], *operands: Any) -> torch.
     )
 
 
-def _extreme(on_numbers: Any, on_symbols: Any, on_tensors: Any, *operands: Any) -> Any:
+def _extreme(
+    on_numbers: Callable[..., Any],
+    on_symbols: Callable[..., Any],
+    on_tensors: Callable[..., Any],
+    *operands: Any,
+) -> Any:
     """`min` or `max`. If it is unknown which operand wins, the result has the highest of their types."""
     if unknown.Unknown not in map(type, operands):
         return on_numbers(*operands)
