@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 _SHOWN = 160  # the most characters of a line or a name that a message shows
@@ -31,6 +31,10 @@ class Mistake(Exception):
     """Raised by code that knows what is wrong but not where; its caller adds the position."""
 
 
+class Unsupported(Mistake):
+    """A step that no formula can have, and that every call would reach, whatever its arguments are."""
+
+
 class TooBig(Exception):
     """Raised when an op exceeds a size limit. The error then points at the whole formula, not at one line."""
 
@@ -43,9 +47,10 @@ class Origin:
     text: str  # the contents of the whole file
     op: str
     key: str = ""
+    start: int = 0  # for an op that is a Python function: the line of its `def`
 
     def at(self, key: str) -> Origin:
-        return Origin(self.path, self.text, self.op, key)
+        return replace(self, key=key)
 
     def error(self, message: str, snippet: str = "", column: int = 0) -> SpecError:
         """Makes an error at this key. `snippet` is the line of the key's value that is at fault."""
@@ -57,6 +62,8 @@ class Origin:
 
         The search is needed because TOML parsers keep no positions.
         """
+        if self.start:
+            return self.start
         lines = self.text.split("\n")
         op, key = re.escape(self.op[:_SHOWN]), re.escape(self.key.partition(".")[0][:_SHOWN])
         patterns = [rf"^\s*(\[\s*[\"']?{op}[\"']?\s*[\].]|[\"']?{op}[\"']?\s*[.=])"]

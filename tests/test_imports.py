@@ -11,7 +11,7 @@ from conftest import ROOT
 
 # A module may import from its own folder, and from those before it in its list.
 COMPILER = (
-    "errors limits resources ir spec translate autodiff emit package validate conformance bench live cli"
+    "errors limits resources ir spec translate autodiff emit package validate conformance bench live ops cli"
 )
 RUNTIME = "lang torch_private shapes arithmetic special schedules launch planning dispatch"
 

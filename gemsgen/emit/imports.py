@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -11,22 +12,23 @@ _SPECIAL = "airy bessel error_functions gamma_functions incomplete_gamma modifie
 # The names that each module of the runtime provides, in the order in which they are imported.
 _RUNTIME = {
     "arithmetic": ("bitwise", "casts", "fast", "fn", "powers", "rounding", "trigonometry"),
+    "dispatch": ("_complex",),
     "dispatch.op": ("Op",),
     "lang": ("libdevice", "tl", "triton"),
     "planning.call": ("Call", "Load", "Result", "Scalar", "incoming"),
     "planning.definition": ("Definition", "Gradient", "Parameter"),
     "schedules": ("random_numbers", "reduced"),
     "schedules.access": ("load",),
-    "shapes": ("amp", "meta", "reductions", "scalars", "views"),
+    "shapes": ("amp", "boxes", "meta", "reductions", "scalars", "views"),
     "special": tuple(_SPECIAL.split()),
 }
-_ALIASES = {"fn": "functions"}
+_ALIASES = {"fn": "functions", "_complex": "complex_arguments"}  # no parameter can hide a name with a `_`
 _OTHERS = (("math",), ("torch",))
-_BUILT_IN = "abs bool complex float int isinstance len"
-_BUILT_IN += " IndexError NotImplementedError RuntimeError TypeError ValueError"
+_BUILT_IN = "abs bool complex float int isinstance len".split()
+_BUILT_IN += [name for name in dir(builtins) if name.endswith(("Error", "Exception"))]
 
 # A user's name that is one of these gets a suffix in generated code.
-RESERVED = frozenset(name for names in (*_RUNTIME.values(), *_OTHERS, _BUILT_IN.split()) for name in names)
+RESERVED = frozenset(name for names in (*_RUNTIME.values(), *_OTHERS, _BUILT_IN) for name in names)
 
 
 def import_groups(used: Collection[str]) -> list[list[str]]:

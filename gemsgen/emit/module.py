@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import Mistake
 from ..ir.conditions import ALWAYS, Guard
 from ..ir.graph import Code, Node, device_nodes
-from ..ir.program import AUTOCAST, KEY, Gradient, Program
+from ..ir.program import AUTOCAST, KEY, Gradient, Program, imaginary
 from ..limits import MAX_SLOTS
 from ..spec import signature
 from ..spec.op_spec import Spec
@@ -32,11 +32,16 @@ class Module:
 
 
 def emit_module(spec: Spec, program: Program) -> Module:
-    parameters = (*spec.parameters, *([Parameter(KEY, ("Tensor", "None"))] if program.draws else []))
+    parts = [
+        replace(each, name=imaginary(each.name)) for each in spec.parameters if each.name in program.pairs
+    ]
+    parameters = (*spec.parameters, *parts, *([Parameter(KEY, ("Tensor", "None"))] if program.draws else []))
     _check_slots(parameters, program)
     parameters += (Parameter(AUTOCAST, ("str", "None")),) * program.autocasts
     used = {"Definition", "Op", "Parameter", *["Gradient"] * bool(program.backward)}
     used.update("math" for each in parameters if text.needs_math((each.default, *each.choices)))
+    used.update("torch" for each in parameters if each.has_default_dtype)
+    used.update(["_complex"] if program.pairs else [])
     functions, reads_shapes = _functions(spec, program, used)
     code = "\n".join(line for lines in functions for line in lines)
     definition = _definition(spec, parameters, program, reads_shapes)
@@ -46,7 +51,9 @@ def emit_module(spec: Spec, program: Program) -> Module:
         spec.parameters, *([] if spec.mutates or spec.answer else ["out=None"]), annotated=False
     )
     formula = "".join(
-        f"{each}\n" for line in spec.formula.lines for each in text.folded(line, INDENT, 2 * INDENT)
+        f"{each}\n"
+        for line in spec.formula.lines
+        for each in text.folded(line, INDENT, 2 * INDENT + _indent(line))
     )
     source = templates.render(
         _TEMPLATE,
@@ -60,6 +67,10 @@ def emit_module(spec: Spec, program: Program) -> Module:
         run=_run(spec, program).affixed("return ").lines(INDENT),
     )
     return Module(source, imports.runtime_modules(used))
+
+
+def _indent(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())][: 8 * len(INDENT)]
 
 
 def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[str]], bool]:
@@ -94,6 +105,7 @@ def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[
 def _certain_loads(spec: Spec, program: Program, values: Iterable[Node], inputs: Inputs) -> dict[Node, Guard]:
     """Returns the loads that are safe in every call, which can go at the top and not under several `if`s."""
     optional = {KEY, *(parameter.name for parameter in spec.parameters if parameter.optional)}
+    optional |= set(map(imaginary, optional))
     loads = (
         node
         for node in device_nodes(values)
@@ -159,7 +171,8 @@ def _unusual(facts: Mapping[str, tuple[object, object]]) -> dict[str, Text]:
 
 def _run(spec: Spec, program: Program) -> Text:
     """Writes what the public function returns. It uses names such as `_op`, which no parameter can hide."""
-    names = [Text(parameter.name) for parameter in spec.parameters]
+    names = [Text(f"_complex.real({p.name})" if p.name in program.pairs else p.name) for p in spec.parameters]
+    names += [Text(f"_complex.imag({name})") for name in program.pairs]
     tensors = (Text(parameter.name) for parameter in spec.parameters if parameter.can_be_tensor)
     hidden = [text.call("_draw_key", *names)] if program.draws else []
     hidden += [text.call("_op.autocast", *tensors)] if program.autocasts else []

@@ -21,6 +21,11 @@ def view_function(name: str) -> Function:
     return Function("views", name, reads_shapes=True, keywords=keywords)
 
 
+def box_function(name: str) -> Function:
+    """Returns the function of that name in `runtime/shapes/boxes.py`."""
+    return Function("boxes", name, reads_shapes=True)
+
+
 def reduction_function(name: str) -> Function:
     """Returns the function of that name in `runtime/shapes/reductions.py`."""
     keywords = ("number",) if name in ("over", "over_all", "shaped_like", "gradient") else ()
@@ -42,6 +47,7 @@ NOISE = Function("meta", "noise", reads_shapes=True)
 TO_FLOAT32, TO_WIDEST, TO_HALF = (Function("amp", f"to_{name}") for name in ("float32", "widest", "half"))
 AUTOCAST_RULES = (TO_FLOAT32, TO_WIDEST, TO_HALF)
 VIEW_OF = view_function("of")
+BLANK = view_function("blank")
 WIDENED = reduction_function("widened")
 ARANGE = reduction_function("arange")
 POSITIONS = reduction_function("positions")

@@ -16,6 +16,11 @@ KEY = "_key"  # the hidden last parameter of an op that draws random numbers: th
 AUTOCAST = "_autocast"  # and that of an op with a function that autocast covers: how autocast is set
 
 
+def imaginary(parameter: str) -> str:
+    """The name of the hidden parameter that holds the imaginary part of one of `Program.pairs`."""
+    return f"_{parameter}_imag"
+
+
 class Part(NamedTuple):
     """The terms of a reduction, or those that one part of a cat gives it, or one use of a statistic."""
 
@@ -164,6 +169,7 @@ class Program:
     # A host condition that is false where a call needs no random key; None if no call does.
     draws: Node | None
     names: Names
+    pairs: tuple[str, ...] = ()  # the parameters that are passed as a real and an imaginary part
 
     @property
     def is_row_wise(self) -> bool:

@@ -132,6 +132,12 @@ class Types:
         self._operands[source] = Operand(self._promotions.unrelated(source, Kind.INTEGRAL), rank)
         return source
 
+    def blank(self, source: Node) -> Node:
+        """Registers a tensor that has only a shape, from which `torch.zeros` and its kin take theirs."""
+        self.tensors.add(source)
+        self._operands[source] = Operand(self._promotions.constant(dtypes.BOOL), frozenset([source]))
+        return source
+
     def declare_dtype(self, parameter: Node) -> None:
         self.dtype_parameters.add(parameter)
         self._classes_of_dtypes[parameter] = self._promotions.unrelated(parameter, Kind.BOOL)

@@ -92,6 +92,7 @@ def _stubs(ops: list[manifest.Entry]) -> str:
             for line in _stub(op, name, form).lines()
         ],
         math=any(text.needs_math(parameter.default) for parameter in parameters),
+        torch=any(parameter.has_default_dtype for parameter in parameters),
         types={name for parameter in parameters for name in parameter.types},
         literal=any(parameter.choices for parameter in parameters),
     )

@@ -6,6 +6,7 @@ import io
 import tokenize
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from tokenize import TokenInfo
 
 from ..errors import Origin
@@ -15,6 +16,7 @@ _ASSIGNING = frozenset("= += -= *= /= //= %= **= &= |= ^= <<= >>=".split())
 _INFIX = _ASSIGNING | set("* / // % ** @ & | ^ << >> < <= > >= == != . and or in is if else".split())
 _OPENERS = _INFIX | {","}  # a line that starts with one of these continues the line above
 _CLOSERS = _INFIX | {"+", "-", "~", "not", "return"}  # a line that ends with one of these goes on below
+_BLOCKS = "class def elif else for if try while with".split()
 _LAYOUT = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
@@ -29,12 +31,19 @@ class _Statement:
         return self.tokens[0].string in ("+", "-")
 
 
-def joined_lines(lines: Sequence[str], origin: Origin, given: Collection[str]) -> tuple[str, ...]:
+def block_keywords(lines: Sequence[str]) -> set[str]:
+    """The words with which the text's blocks start, such as `if` and `def`."""
+    has_colon = any(":" in line for line in lines)  # which saves most formulas the tokenizer's time
+    return {part[0].string for part in _logical_lines(lines) if _is_block(part)} if has_colon else set()
+
+
+def joined_lines(lines: Sequence[str], origin: Origin, given: Collection[str]) -> list[str]:
     """Returns the formula's lines with each continued expression joined into one line.
 
-    `lines` have no indentation. `given` are the names that have a value before the formula starts.
+    `given` are the names that have a value before the formula starts.
     """
-    parts = _logical_lines(lines) if len(lines) > 1 else []
+    bare = [line.lstrip() for line in lines]
+    parts = _logical_lines(bare) if len(lines) > 1 else []
     runs: list[list[TokenInfo]] = []
     for part in parts:
         if runs and (runs[-1][-1].string in _CLOSERS or part[0].string in _OPENERS) and not _is_block(part):
@@ -46,9 +55,10 @@ def joined_lines(lines: Sequence[str], origin: Origin, given: Collection[str]) -
     for before, part in reversed(list(zip(parts, parts[1:], strict=False))):
         if part[0].start not in starts:
             (first, column), last = before[-1].end, part[0].start[0]
+            column += len(lines[first - 1]) - len(bare[first - 1])
             space = "" if "." in (before[-1].string, part[0].string) else " "
-            result[first - 1 : last] = [result[first - 1][:column] + space + result[last - 1]]
-    return tuple(result)
+            result[first - 1 : last] = [result[first - 1][:column] + space + result[last - 1].lstrip()]
+    return result
 
 
 def _starts(statements: Sequence[_Statement], origin: Origin, known: set[str]) -> set[tuple[int, int]]:
@@ -58,7 +68,7 @@ def _starts(statements: Sequence[_Statement], origin: Origin, known: set[str]) -
     starts: set[tuple[int, int]] = set()
     assigned: set[str] = set()
     for i, statement in enumerate(statements):
-        if not i or statement.assigned:
+        if not i or statement.assigned or statements[i - 1].tokens[-1].string == ":":
             continues = False
         elif statement.is_signed:
             read_later = any(last_read.get(name, 0) > i for name in assigned)
@@ -111,7 +121,12 @@ def _statement(tokens: list[TokenInfo]) -> _Statement:
 
 
 def _is_block(tokens: Sequence[TokenInfo]) -> bool:
-    return tokens[0].string in ("if", "else") and tokens[-1].string == ":"
+    """Whether the line starts a block. The rest of `a if test else b` has no colon outside brackets."""
+    depths = accumulate(
+        (each.string in ("(", "[", "{")) - (each.string in (")", "]", "}")) for each in tokens
+    )
+    has_colon = any(each.string == ":" and not depth for each, depth in zip(tokens, depths, strict=True))
+    return has_colon and tokens[0].string in _BLOCKS
 
 
 def _logical_lines(lines: Sequence[str]) -> list[list[TokenInfo]]:

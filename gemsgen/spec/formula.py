@@ -1,55 +1,65 @@
-"""Parses a formula's text into statements. It is never run as Python."""
+"""A formula: plain statements and one result, which is all that the later stages see of Python."""
 
 from __future__ import annotations
 
 import ast
-import re
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
-from ..errors import Origin, SpecError
-from ..limits import MAX_BITS, MAX_CHARACTERS, MAX_DEPTH
-from .continuation import joined_lines
-from .in_place import InPlace
-
-NAMESPACES = ("torch", "F", "math", "prims", "nn", "np")
-BARE_CONSTANTS = ("inf", "nan", "pi")
-_TYPOGRAPHY = {"‘": "'", "’": "'", "“": '"', "”": '"', "−": "-", "–": "-", "×": "*", "·": "*"}
-_TYPOGRAPHY |= {"÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "²": "** 2", "³": "** 3", "\xa0": "a plain space"}
-_TOO_DEEP = f"the expression is nested too deeply, or has over {MAX_DEPTH:,} terms; split it into locals"
+from ..errors import Mistake, Origin, SpecError
+from .in_place import InPlace, changed_name
+from .listing import Listing, Located, Source
+from .python import header, parsed, reader
+from .python.frames import Draft
+from .signature import Parameter
+from .syntax import BARE_CONSTANTS, NAMESPACES, parse_statements
 
 
 @dataclass(frozen=True)
 class Formula:
-    lines: tuple[str, ...]
-    assignments: tuple[tuple[ast.expr, ast.expr], ...]  # a name or a tuple of names, and its value
+    text: str
+    # Each is an `ast.Assign`, an `ast.If` with more of them, or an `ast.Raise`. An assignment is to a name,
+    # to a tuple of names, or to a slice of a name.
+    body: tuple[ast.stmt, ...]
     result: ast.expr
-    origin: Origin
+    listing: Listing
     changed: tuple[ast.Name, ...] = ()  # the arguments that the formula changes in place, as by `x += 1`
     rebound: tuple[ast.expr, ...] = ()  # the later plain assignments to those arguments, as in `x = y`
+    is_function: bool = False
+    # For a function, all its parameters. For any other formula, those that stand for attributes of `self`.
+    parameters: tuple[Parameter, ...] = ()
 
     @property
-    def text(self) -> str:
-        return "\n".join(self.lines)
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
 
-    def error(self, node: ast.expr | ast.stmt, message: str) -> SpecError:
-        if isinstance(node, ast.Call):
-            node = node.func
-        number, offset = node.lineno, node.col_offset
-        if isinstance(node, ast.Attribute) and node.end_lineno and node.end_col_offset:
-            number, offset = node.end_lineno, node.end_col_offset - len(node.attr.encode())
-        line = self.lines[number - 1]
-        column = len(line.encode()[:offset].decode(errors="ignore"))  # `ast` counts bytes
-        return self.origin.error(message, line, column)
+    @property
+    def origin(self) -> Origin:
+        return self.listing.origin
+
+    def error(self, node: Located, message: str) -> SpecError:
+        return self.listing.error(node, message)
+
+    def statements(self) -> Iterator[ast.stmt]:
+        """Yields the statements at any depth, in the order of the text."""
+        pending = list(reversed(self.body))
+        while pending:
+            yield (statement := pending.pop())
+            if isinstance(statement, ast.If):
+                pending += reversed([*statement.body, *statement.orelse])
+
+    def nodes(self) -> Iterator[ast.expr]:
+        """Yields each node of each expression that the formula evaluates."""
+        roots = [*(root for each in self.statements() for root in _evaluated(each)), self.result]
+        return (node for root in roots for node in ast.walk(root) if isinstance(node, ast.expr))
+
+    def assigned(self) -> set[str]:
+        return {name for statement in self.statements() for name in _assigned(statement)}
 
     def tests(self) -> Iterator[ast.expr]:
-        """Yields the test of each `a if test else b`, with `and`, `or` and `not` taken apart."""
-        expressions = (*(value for _, value in self.assignments), self.result)
-        pending = [
-            node.test for each in expressions for node in ast.walk(each) if isinstance(node, ast.IfExp)
-        ]
+        """Yields the test of each `if`, with `and`, `or` and `not` taken apart."""
+        nodes = (*self.statements(), *self.nodes())
+        pending = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
         while pending:
             match test := pending.pop():
                 case ast.BoolOp(values=operands):
@@ -62,98 +72,86 @@ class Formula:
     def free_names(self) -> list[ast.Name]:
         """The first use of each name that is read before it is assigned, in order."""
         free: dict[str, ast.Name] = {}
-        known = set(BARE_CONSTANTS)
-        for target, value in (*self.assignments, (None, self.result)):
-            nodes = list(ast.walk(value))
-            calls = [node for node in nodes if isinstance(node, ast.Call)]
-            not_values: set[ast.AST] = {call.func for call in calls}
-            owners = (node.value for node in nodes if isinstance(node, ast.Attribute))
-            not_values.update(n for n in owners if isinstance(n, ast.Name) and n.id in NAMESPACES)
-            for call in calls:
-                if isinstance(call.func, ast.Name) and call.func.id == "isinstance":
-                    not_values.update(node for arg in call.args[1:] for node in ast.walk(arg))
-            names = [n for n in nodes if isinstance(n, ast.Name) and n not in not_values]
-            for name in sorted(names, key=lambda node: (node.lineno, node.col_offset)):
-                if name.id not in known:
-                    free.setdefault(name.id, name)
-            if target is not None:
-                known.update(node.id for node in ast.walk(target) if isinstance(node, ast.Name))
+
+        def follow(statements: Sequence[ast.stmt], known: set[str]) -> set[str]:
+            for statement in statements:
+                for name in (name for root in _evaluated(statement) for name in _value_names(root)):
+                    if name.id not in known:
+                        free.setdefault(name.id, name)
+                if isinstance(statement, ast.If):
+                    known |= follow(statement.body, set(known)) | follow(statement.orelse, set(known))
+                known.update(_assigned(statement))
+            return known
+
+        follow([*self.body, ast.Expr(self.result)], set(BARE_CONSTANTS))
         return list(free.values())
 
 
-def stripped_lines(text: str, origin: Origin) -> list[str]:
-    """Splits the text into lines without indentation, which means nothing in a language without blocks."""
-    if len(text) > MAX_CHARACTERS:
-        raise origin.error(f"this has over {MAX_CHARACTERS:,} characters; split the op")
-    return [line.strip() for line in re.split(r"\r\n?|\n", text.strip())]
+def _evaluated(statement: ast.stmt) -> list[ast.expr]:
+    match statement:
+        case ast.Assign(targets=[ast.Subscript() as part], value=value):
+            return [value, part]
+        case ast.Assign(value=value) | ast.Expr(value=value) | ast.If(test=value):
+            return [value]
+    return []
 
 
-def parse_python(text: str, origin: Origin, prefix: str = "", suffix: str = "") -> ast.Module:
-    """Runs `ast.parse`, and turns each way in which it can fail into a spec error.
-
-    The text is parsed between `prefix` and `suffix`. `prefix` has to be whole lines, which positions skip.
-    """
-    lines, skipped = text.split("\n"), prefix.count("\n")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(prefix + text + suffix)
-    except SyntaxError as error:
-        number = (error.lineno or 1) - skipped
-        line = lines[max(1, min(number, len(lines))) - 1]
-        column = len(line) if number > len(lines) else max(0, min((error.offset or 1) - 1, len(line)))
-        plain = _TYPOGRAPHY.get(line[column : column + 1])
-        hint = f"; type {plain} instead" if plain else ""
-        if any(each.startswith("if ") and each.endswith(":") for each in lines):
-            hint = "; a formula has no blocks, so write `a if test else b`"
-        raise origin.error(f"{error.msg}{hint}", line, column) from None
-    except (RecursionError, MemoryError):
-        raise origin.error(_TOO_DEEP) from None
-    except ValueError as error:
-        raise origin.error(str(error)) from None
-    _check_size(tree, origin)
-    return ast.increment_lineno(tree, -skipped) if skipped else tree
+def _assigned(statement: ast.stmt) -> list[str]:
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            return [name]
+        case ast.Assign(targets=[ast.Tuple(elts=names)]):
+            return list(map(ast.unparse, names))
+    return []
 
 
-def _check_size(tree: ast.Module, origin: Origin) -> None:
-    level: list[ast.AST] = [part for statement in tree.body for part in ast.iter_child_nodes(statement)]
-    for _ in range(MAX_DEPTH):
-        for node in level:
-            if isinstance(node, ast.Constant) and type(node.value) is int and node.value >> MAX_BITS:
-                raise origin.error(f"an integer here has over {MAX_BITS} bits; write it as a float")
-        children = (child for node in level for child in ast.iter_child_nodes(node))
-        if not (level := [child for child in children if not isinstance(child, ast.expr_context)]):
-            return
-    raise origin.error(_TOO_DEEP)
+def _value_names(root: ast.expr) -> list[ast.Name]:
+    """The names in an expression that are not those of functions, namespaces or types, from left to right."""
+    nodes = list(ast.walk(root))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    not_values: set[ast.AST] = {call.func for call in calls}
+    owners = (node.value for node in nodes if isinstance(node, ast.Attribute))
+    not_values.update(n for n in owners if isinstance(n, ast.Name) and n.id in NAMESPACES)
+    for call in calls:
+        if isinstance(call.func, ast.Name) and call.func.id == "isinstance":
+            not_values.update(node for arg in call.args[1:] for node in ast.walk(arg))
+    names = [n for n in nodes if isinstance(n, ast.Name) and n not in not_values]
+    return sorted(names, key=lambda node: (node.lineno, node.col_offset))
 
 
 def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> Formula:
     """Parses one formula. `given` are the parameters that the op's signature declares, if it has one."""
-    lines = joined_lines(stripped_lines(text, origin), origin, given)
-    statements = parse_python("\n".join(lines), origin).body
+    lines, statements = parse_statements(text, origin, given)
     if not statements:
         raise origin.error("the formula is empty")
-    partial = Formula(lines, (), ast.Constant(None), origin)
-    assignments = []
-    result: ast.expr | None = None
-    in_place = InPlace(partial.error)
-    for statement in chain.from_iterable(map(in_place.rewritten, statements)):
-        if result is not None:
-            raise partial.error(
-                statement, "the line before this one is already the output; assign it to a name"
-            )
-        match statement:
-            case ast.Assign(targets=[target], value=value) if _is_names(target):
-                assignments.append((target, value))
-            case ast.Expr(value=value) | ast.Return(value=ast.expr() as value):
-                result = value
-            case ast.Assign(targets=[ast.Subscript()]) | ast.AugAssign(target=ast.Subscript()):
-                raise partial.error(statement, "a part of a tensor cannot be assigned to; use cat or where")
-            case _:
-                raise partial.error(statement, "expected `name = expression`, or the output")
-    changed, rebound = tuple(in_place.changed.values()), tuple(in_place.rebound.values())
-    return Formula(lines, tuple(assignments), result or assignments[-1][0], origin, changed, rebound)
+    draft, source, text = Draft(origin), Source(lines), "\n".join(lines)
+    if isinstance(last := statements[-1], ast.FunctionDef):
+        function = parsed.function_of(parsed.ParsedModule(statements, source).names[last.name])
+        assert function is not None
+        try:
+            result, parameters = header.read_alone(draft, parsed.undecorated(function))
+        except Mistake as mistake:
+            raise origin.error(str(mistake), lines[last.lineno - 1]) from None
+        return finished(draft, result, text, parameters, is_function=True)
+    instance = parsed.Instance(draft, can_be_tensor=True)
+    result = reader.read_lines(draft, statements, source, {"self": parsed.Attribute(instance)}.get, given)
+    uses = [node for root in (*draft.statements, result) for node in ast.walk(root) if instance.parameters]
+    return finished(draft, result, text, tuple(header.attribute_parameters(instance, uses)))
 
 
-def _is_names(target: ast.expr) -> bool:
-    elements = target.elts if isinstance(target, ast.Tuple) else [target]
-    return bool(elements) and all(isinstance(element, ast.Name) for element in elements)
+def finished(
+    draft: Draft, result: ast.expr, text: str, parameters: tuple[Parameter, ...], is_function: bool = False
+) -> Formula:
+    """Makes a formula of what has been read, in which each change in place is an assignment."""
+    if isinstance(result, ast.Constant) and result.value is None:  # as in a step of an optimizer
+        reader.check_can_return(draft)
+        nodes = (node for statement in draft.statements for node in ast.walk(statement))
+        names = set(map(changed_name, nodes))
+        if not (changed := [each.name for each in parameters if each.name in names]):
+            raise draft.listing.error(result, "this returns nothing, and changes none of its arguments")
+        result = ast.copy_location(ast.Name(changed[0]), result)
+    in_place = InPlace(draft.listing.error, draft.written_as)
+    body = in_place.block(draft.statements)
+    updates, result = in_place.result(result)
+    changes = tuple(in_place.changed.values()), tuple(in_place.rebound.values())
+    return Formula(text, (*body, *updates), result, draft.listing, *changes, is_function, parameters)

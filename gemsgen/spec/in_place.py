@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import SpecError
 
@@ -13,8 +13,8 @@ STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 _SHARING = frozenset(
     """
     broadcast_to chunk contiguous detach diagonal expand expand_as flatten moveaxis movedim narrow permute
-    positive reshape reshape_as select split squeeze swapaxes swapdims t transpose unbind unflatten unsqueeze
-    view view_as
+    positive reshape reshape_as select split squeeze swapaxes swapdims t tensor_split transpose unbind
+    unflatten unsqueeze view view_as view_as_complex view_as_real
     """.split()
 )
 
@@ -22,25 +22,51 @@ _SHARING = frozenset(
 class InPlace:
     """Rewrites a formula's statements one by one, in order, and tracks which names may share memory."""
 
-    def __init__(self, error: Callable[[ast.expr | ast.stmt, str], SpecError]) -> None:
-        self._error = error
+    def __init__(
+        self, error: Callable[[ast.expr | ast.stmt, str], SpecError], written_as: Mapping[str, str]
+    ) -> None:
+        """`written_as` has the names to show in messages, for the locals of inlined helpers."""
+        self._error, self._written_as = error, written_as
         # The memory that each assigned name may refer to: an argument (by its name), or an expression's
         # result.
         self._memory: dict[str, set[str | ast.expr]] = {}
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
         self.rebound: dict[str, ast.expr] = {}  # the changed arguments that are later assigned to
 
-    def rewritten(self, statement: ast.stmt) -> list[ast.stmt]:
-        if isinstance(statement, ast.AugAssign) and isinstance(name := statement.target, ast.Name):
-            step = ast.BinOp(name, statement.op, statement.value)
-            new = ast.Call(ast.Attribute(name, STORE), [step], [])
-            for node in (new, new.func, step):
-                ast.copy_location(node, statement)
-            return [*self._hoisted(step), self._written(name, new)]
-        updates = self._hoisted(statement)
-        if updates and isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Name):
-            return updates
-        return [*updates, self._noted(statement)]
+    def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        return [new for statement in statements for new in self._rewritten(statement)]
+
+    def result(self, expression: ast.expr) -> tuple[list[ast.stmt], ast.expr]:
+        """Returns the assignments that an expression makes, and what is left of it."""
+        holder = ast.Expr(expression)
+        return self._hoisted(holder), holder.value
+
+    def _rewritten(self, statement: ast.stmt) -> list[ast.stmt]:
+        match statement:
+            case ast.AugAssign(target=target, op=op, value=value):
+                step = ast.BinOp(target, op, value)
+                new = ast.Call(ast.Attribute(target, STORE), [step], [])
+                for node in (new, new.func, step):
+                    ast.copy_location(node, statement)
+                return [*self._hoisted(step), self._written(target, new)]
+            case ast.Assign(targets=[ast.Subscript() as target], value=value):
+                updates, value = self.result(value)
+                return [*updates, self._written(target, value)]
+            case ast.Assign(value=value):
+                updates, statement.value = self.result(value)
+                return [*updates, self._noted(statement)]
+            case ast.Expr(value=value):
+                return self.result(value)[0]
+            case ast.If(test=test, body=body, orelse=orelse):
+                updates, statement.test = self.result(test)
+                before, arms = self._memory, []
+                for arm in (body, orelse):
+                    self._memory = dict(before)
+                    arm[:] = self.block(arm)
+                    arms.append(self._memory)
+                self._memory = {n: {m for arm in arms for m in arm.get(n, {n})} for n in arms[0] | arms[1]}
+                return [*updates, statement]
+        return [statement]
 
     def _hoisted(self, root: ast.AST) -> list[ast.stmt]:
         """Moves each in-place call out into an assignment before the statement, in Python's order.
@@ -56,8 +82,7 @@ class InPlace:
             if not is_done:
                 before[node] = len(reads)
                 continue
-            owner = _changed_by(node)
-            if owner and (source := next(_sources(owner), None)) not in (None, "torch", "F"):
+            if (owner := _changed_by(node)) and (source := changed_name(node)):
                 assert isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
                 read.subtract(reads[before[node] :])
                 del reads[before[node] :]
@@ -70,25 +95,36 @@ class InPlace:
                 updates.append(self._written(owner, node))
                 _replace(parent, node, owner)
                 node = owner
-            if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            if isinstance(node, ast.Name):
                 read[node.id] += 1
                 reads.append(node.id)
         return updates
 
-    def _written(self, name: ast.Name, value: ast.expr) -> ast.stmt:
-        """Returns `name = value` for a change in place. Raises if another name may share that memory."""
+    def _written(self, target: ast.expr, value: ast.expr) -> ast.stmt:
+        """Returns `target = value` for a change in place. Raises if another name may share that memory."""
+        name = target.value if isinstance(target, ast.Subscript) else target
+        if not isinstance(name, ast.Name):
+            raise self._error(target, "only a name can be sliced and assigned to; use one pair of brackets")
         own = self._of(name.id)
+        if name is not target and name.id in own:
+            raise self._error(
+                target,
+                f"a part of the argument {name.id} cannot be assigned to; start from `{name.id}.clone()`,"
+                " or use cat or where",
+            )
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
         if other := min((*shared, *arguments), default=None):
+            mine, theirs = (self._written_as.get(each, each) for each in (name.id, other))
+            theirs = f"the caller's {theirs}" if mine == theirs else theirs
             raise self._error(
-                name, f"this would change {other} too, if that is a tensor; write `{name.id} = ...` instead"
+                name, f"this would change {theirs} too, if that is a tensor; write `{mine} = ...` instead"
             )
         if name.id in own and name.id in self._memory:
             raise self._error(name, f"this would change a part of the argument {name.id}; use its own name")
         if name.id in own:
             self.changed.setdefault(name.id, name)
-        return ast.copy_location(ast.Assign([name], value), name)
+        return ast.copy_location(ast.Assign([target], value), name)
 
     def _noted(self, statement: ast.stmt) -> ast.stmt:
         """Records which memory a plain assignment gives its names, and returns the statement unchanged."""
@@ -141,6 +177,16 @@ def _changed_by(node: ast.AST) -> ast.expr | None:
     return None
 
 
+def changed_name(node: ast.AST) -> str | None:
+    """The name whose tensor this node changes in place, if there is one."""
+    match node:
+        case ast.AugAssign(target=changed) | ast.Assign(targets=[ast.Subscript() as changed]):
+            return next(_sources(changed), None)
+        case ast.expr() if owner := _changed_by(node):
+            return None if (name := next(_sources(owner), None)) in ("torch", "F") else name
+    return None
+
+
 def is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.startswith("_")
 
@@ -152,7 +198,10 @@ def _sources(expression: ast.expr) -> Iterator[str]:
         match pending.pop():
             case ast.Name(id=name):
                 yield name
-            case ast.Subscript(value=owner) | ast.Attribute(value=owner, attr="T" | "mT"):
+            case (
+                ast.Subscript(value=owner)
+                | ast.Attribute(value=owner, attr="T" | "mT" | "data" | "real" | "imag")
+            ):
                 pending.append(owner)
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
                 pending.append(operand)

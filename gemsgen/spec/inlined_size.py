@@ -19,8 +19,7 @@ def check_inlined_sizes(own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -
     def size(spec: Spec, depth: int) -> int:
         if spec not in sizes and depth <= MAX_CALL_DEPTH:
             sizes[spec] = 0
-            roots = (*(value for _, value in spec.formula.assignments), spec.formula.result)
-            nodes = [node for root in roots for node in ast.walk(root) if isinstance(node, ast.expr)]
+            nodes = list(spec.formula.nodes())
             functions = [node.func for node in nodes if isinstance(node, ast.Call)]
             called = [f.id for f in functions if isinstance(f, ast.Name)]
             called += [f.attr for f in functions if isinstance(f, ast.Attribute) and f.attr not in built_in]

@@ -91,10 +91,12 @@ class Spec:
         """
         if other is None or self.parameters != other.parameters:
             return False
-        return self.formula.lines == other.formula.lines or "" != self.reference == other.reference
+        return self.formula.text == other.formula.text or "" != self.reference == other.reference
 
 
 def parse_spec(table: Any, origin: Origin) -> Spec:
+    """The table's `formula` is text, or a `Formula` that has been read from a function."""
+
     def field(key: str, parse: Callable[[Any], T], default: T) -> T:
         try:
             return parse(table[key]) if key in table else default
@@ -114,14 +116,18 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
     formula = field("formula", lambda text: _formula(text, origin.at("formula"), declared or ()), None)
     if formula is None:
         raise origin.error('there is no formula; add one, such as formula = "x * sigmoid(x)"')
-    parameters = _free_parameters(formula) if declared is None else declared
+    parameters = declared or (formula.parameters if formula.is_function else _free_parameters(formula))
+    check_count(len(parameters), formula.origin)
     if not any(parameter.can_be_tensor for parameter in parameters):
         raise origin.at("signature" if declared else "formula").error("the op has no tensor parameter")
     formula, answer = _without_item(formula)
     updating = partial(_mutating, parameters, formula)
-    whole, mutates, returned = field("mutates", updating, updating([]))
+    # A function changes its arguments as it would in Python. Any other formula has to say that it means to.
+    tensors = [parameter.name for parameter in parameters if parameter.can_be_tensor]
+    implied = [name.id for name in formula.changed if formula.is_function and name.id in tensors]
+    whole, mutates, returned = field("mutates", updating, updating(implied))
     for name in formula.changed:
-        if name.id not in mutates and any(p.name == name.id and p.can_be_tensor for p in parameters):
+        if name.id not in mutates and name.id in tensors:
             fixes = f"list it in `mutates`, or leave it as it is with `{name.id} = ...`"
             raise formula.error(name, f"this changes the argument {name.id} in place; {fixes}")
     for target in formula.rebound:
@@ -155,6 +161,8 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
 
 
 def _formula(value: Any, origin: Origin, parameters: tuple[Parameter, ...]) -> Formula:
+    if isinstance(value, Formula):
+        return value
     return parse_formula(_string(value), origin, [parameter.name for parameter in parameters])
 
 
@@ -186,9 +194,7 @@ def _without_item(formula: Formula) -> tuple[Formula, str]:
 
 def _mutated(value: Any, parameters: tuple[Parameter, ...], formula: Formula) -> tuple[str, ...]:
     tensors = [parameter.name for parameter in parameters if parameter.can_be_tensor]
-    assigned = {
-        n.id for target, _ in formula.assignments for n in ast.walk(target) if isinstance(n, ast.Name)
-    }
+    assigned = formula.assigned()
     names = tuple(dict.fromkeys(map(_name, _words(value))))
     for name in names:
         if name not in tensors:
@@ -248,7 +254,8 @@ def _free_parameters(formula: Formula) -> tuple[Parameter, ...]:
             check_name(name.id)
         except Mistake as mistake:
             raise formula.error(name, str(mistake)) from None
-    return tuple(Parameter(name.id, _free_types(formula, name.id)) for name in names)
+    known = {parameter.name: parameter for parameter in formula.parameters}
+    return tuple(known.get(name.id) or Parameter(name.id, _free_types(formula, name.id)) for name in names)
 
 
 def _free_types(formula: Formula, name: str) -> tuple[str, ...]:

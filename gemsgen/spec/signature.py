@@ -6,23 +6,30 @@ import ast
 import keyword
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Mistake, Origin, unknown
+from ..ir import dtypes
 from ..limits import MAX_PARAMETERS
-from .formula import NAMESPACES, parse_python, stripped_lines
+from .syntax import NAMESPACES, parse_python, stripped_lines
 
-TYPES = ("Tensor", "Scalar", "float", "int", "bool", "Sequence[int]", "dtype", "None")
+TYPES = ("Tensor", "Scalar", "float", "int", "bool", "Sequence[int]", "dtype", "str", "None")
 REQUIRED: Any = ...  # the default of a parameter that has none
 _DEFAULT_TYPES = {
     "Scalar": (bool, int, float),
     "float": (int, float),
     "int": (int,),
     "bool": (bool,),
+    "str": (str,),
     "None": (type(None),),
 }
-_SEQUENCES = ("list[int]", "List[int]", "tuple[int, ...]", "Tuple[int, ...]", "Size")
+# Other spellings of the types, once any module's name is taken off them.
+_SPELLINGS = {
+    "Sequence[int]": re.compile(r"Size|([Ll]ist|[Tt]uple)\[int(, int)*(, \.\.\.)?\]"),
+    "Tensor": re.compile(r"Parameter|(Bool|Byte|Double|Float|Half|Int|Long)Tensor"),
+}
 MEMORY_FORMATS = ("preserve_format", "contiguous_format", "channels_last", "channels_last_3d")
 _WHOLE_HEADER = re.compile(r"(?:def +)?\w*+ *\((.*)\) *(?:->[^()\n]*|:)?", re.DOTALL)
 
@@ -46,6 +53,11 @@ class Parameter:
     @property
     def optional(self) -> bool:
         return "None" in self.types or None in self.choices
+
+    @property
+    def has_default_dtype(self) -> bool:
+        """Such a default is kept as its name, like "torch.float32", since the compiler has no torch."""
+        return "dtype" in self.types and isinstance(self.default, str)
 
     @property
     def options(self) -> tuple[Any, ...]:
@@ -73,7 +85,10 @@ def check_count(count: int, origin: Origin) -> None:
         raise origin.error(f"the op has {count} parameters, and the limit is {MAX_PARAMETERS}; split the op")
 
 
-def spell_default(value: Any) -> str:
+def spell_default(parameter: Parameter) -> str:
+    value = parameter.default
+    if parameter.has_default_dtype:
+        return str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value).replace("inf", "math.inf").replace("nan", "math.nan")
     return repr(value)
@@ -90,7 +105,7 @@ def spelled(parameters: tuple[Parameter, ...], *extra_keywords: str, annotated: 
     for parameter in parameters:
         text = f"{parameter.name}: {parameter.annotation}" if annotated else parameter.name
         if parameter.default is not REQUIRED:
-            text += (" = " if annotated else "=") + spell_default(parameter.default)
+            text += (" = " if annotated else "=") + spell_default(parameter)
         parts[parameter.keyword_only].append(text)
     keywords = [*parts[True], *extra_keywords]
     return [*parts[False], *(["*", *keywords] if keywords else [])]
@@ -126,14 +141,17 @@ def parse_signature(text: str, origin: Origin) -> tuple[Parameter, ...]:
 
 def _parameter(node: ast.arg, default_node: ast.expr | None, keyword_only: bool) -> Parameter:
     check_name(node.arg)
-    types, choices = _annotation(node.annotation) if node.annotation else (["Tensor", "Scalar"], [])
-    default = REQUIRED if default_node is None else _constant(default_node)
+    types, choices = annotated(node.annotation) if node.annotation else (["Tensor", "Scalar"], [])
+    default = REQUIRED if default_node is None else constant(default_node)
     if default is None and None not in choices:
         types.append("None")
+    if "dtype" in types and ("str" in types or choices):
+        raise Mistake("a parameter cannot be both a dtype and a string or a Literal")
     if "Tensor" in types and choices:
         raise Mistake("a parameter cannot be both a Tensor and a Literal")
     allowed = [kind for name in types for kind in _DEFAULT_TYPES.get(name, ())]
-    if default is not REQUIRED and type(default) not in allowed and default not in choices:
+    is_dtype = "dtype" in types and default in (f"torch.{name}" for name in dtypes.BY_NAME)
+    if default is not REQUIRED and not (type(default) in allowed or default in choices or is_dtype):
         raise Mistake(f"the default of {node.arg}, {default!r}, is not of its type")
     if type(default) is int and not -(2**63) <= default < 2**64:
         raise Mistake(f"the default of {node.arg} is too big for a 64-bit integer; write it as a float")
@@ -143,31 +161,34 @@ def _parameter(node: ast.arg, default_node: ast.expr | None, keyword_only: bool)
     return Parameter(node.arg, ordered, tuple(choices), default, keyword_only)
 
 
-def _annotation(node: ast.expr) -> tuple[list[str], list[Any]]:
+def annotated(node: ast.expr) -> tuple[list[str], list[Any]]:
+    """The types that an annotation names, and the values that its Literals list."""
+    parts: list[ast.expr] = []
     match node:
+        case ast.Constant(value=str(text)):
+            with suppress(SyntaxError, ValueError):
+                parts = [ast.parse(text, mode="eval").body]
         case ast.BinOp(left=left, op=ast.BitOr(), right=right):
-            (types, choices), (more_types, more_choices) = _annotation(left), _annotation(right)
-            return types + more_types, choices + more_choices
-        case ast.Subscript(value=ast.Name(id="Optional"), slice=inner):
-            types, choices = _annotation(inner)
-            return [*types, "None"], choices
-        case ast.Subscript(value=ast.Name(id="Literal"), slice=inner):
+            parts = [left, right]
+        case ast.Subscript(value=ast.Name(id=kind) | ast.Attribute(attr=kind), slice=inner):
             elements = inner.elts if isinstance(inner, ast.Tuple) and inner.elts else [inner]
-            return [], [_constant(element) for element in elements]
-    name = ast.unparse(node).removeprefix("torch.")
-    name = "Sequence[int]" if name in _SEQUENCES else name
-    if name == "str":
-        raise Mistake("list the strings that it can be, as in Literal['none', 'tanh']")
+            if kind == "Literal":
+                return [], [constant(element) for element in elements]
+            parts = {"Optional": [inner, ast.Constant(None)], "Union": elements}.get(kind, [])
+    if found := list(map(annotated, parts)):
+        return [t for types, _ in found for t in types], [c for _, choices in found for c in choices]
+    name = re.sub(r"^(torch\.|nn\.|typing\.)+", "", ast.unparse(node))
+    name = next((plain for plain, spelling in _SPELLINGS.items() if spelling.fullmatch(name)), name)
     if name not in TYPES:
         raise Mistake(unknown("type", name, [*TYPES, "Literal"]))
     return [name], []
 
 
-def _constant(node: ast.expr) -> Any:
+def constant(node: ast.expr) -> Any:
     match node:
         case ast.Constant(value=bool() | int() | float() | str() | None as value):
             return value
-        case ast.UnaryOp(op=ast.USub(), operand=operand) if type(number := _constant(operand)) in (
+        case ast.UnaryOp(op=ast.USub(), operand=operand) if type(number := constant(operand)) in (
             int,
             float,
         ):
@@ -178,6 +199,8 @@ def _constant(node: ast.expr) -> Any:
             return getattr(math, name)
         case ast.Attribute(value=ast.Name(id="torch"), attr=name) if name in MEMORY_FORMATS:
             return f"torch.{name}"
+        case ast.Attribute(value=ast.Name(id="torch"), attr=name) if name in dtypes.BY_NAME:
+            return f"torch.{dtypes.BY_NAME[name].name}"
         case ast.Call(func=ast.Name(id="float"), args=[ast.Constant(value="inf" | "-inf" | "nan" as word)]):
             return float(word)
-    raise Mistake(f"{ast.unparse(node)} must be a number, a string, True, False or None")
+    raise Mistake(f"{ast.unparse(node)} must be a number, a string, a dtype, True, False or None")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
-from ..errors import Mistake
+from ..errors import Mistake, Unsupported
 from ..ir import dtypes, host_functions as functions
 from ..ir.conditions import ALWAYS, narrowed
 from ..ir.dtypes import DType, Kind
@@ -20,7 +20,7 @@ from ..ir.shapes import Shapes
 from ..ir.types import Types
 from ..limits import MAX_CONDITIONS
 from ..spec.signature import Parameter
-from .values import Reduced, Value
+from .values import Overwritten, Reduced, Value
 
 _SCALAR_BOUNDS: dict[str, Bounds] = {
     "bool": BOOLEAN,
@@ -44,6 +44,8 @@ class Builder:
         self.draws: list[tuple[Node, ...]] = []  # the `path` at each place that draws random numbers
         self.statistics: dict[Hashable, int] = {}  # the number of each, by what it reduces and how
         self.reduced: list[Reduced] = []
+        self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes
+        self.undecided: set[str] = set()  # the parameters that are neither pairs nor known to be real
         self.autocast: Node | None = None  # the hidden parameter, once a step depends on it
         self.views = 0  # how many views and cats have been made
         self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
@@ -107,6 +109,10 @@ class Builder:
         return self.tensor(self.convert(self.load(source), type), type)
 
     # Checks
+
+    def refusal(self, message: str) -> Mistake:
+        """The mistake for a function that no formula can call."""
+        return Mistake(message) if self.path else Unsupported(message)
 
     def check_shapes_are_own(self) -> None:
         """Raises inside an op whose `promotion` broadcasts its arguments, as they lose their own shapes."""
@@ -329,6 +335,13 @@ class Builder:
 
     def select(self, condition: Node, a: Value, b: Value) -> Value:
         host, types = self.host, self.types
+        if a.parts or b.parts:
+            if not (a.parts and b.parts):
+                raise Mistake("one arm is complex and the other real; use torch.complex for the real one")
+            real, imag = map(partial(self.select, condition), a.parts, b.parts)
+            return replace(
+                a, type=real.type, is_none=real.is_none, parts=(real, imag), doubt=a.doubt and b.doubt
+            )
 
         def pick(x: Node | None, y: Node | None) -> Node | None:
             return host.select(condition, x, y) if x and y else x or y

@@ -18,12 +18,12 @@ from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
-from . import autocast, gathering, intrinsics, reducing_functions, views
+from . import autocast, complex_numbers, factories, gathering, intrinsics, reducing_functions, views
 from .builder import Builder
 from .intrinsics import Intrinsic
 from .values import Override, Reduced, Reducing, Value
+from .variables import Values
 
-Values = Value | tuple[Value, ...]
 _Target = Spec | Primitive | Intrinsic
 
 _SYNONYMS = {"max": "maximum", "min": "minimum", "absolute": "abs", "negative": "neg", "fix": "trunc"}
@@ -32,6 +32,7 @@ _SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal"
 _SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma", "psi": "digamma"}
 _SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "swapdims": "transpose"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # torch accepts these spellings too
+_PREFIXES = {"bare": "", "math": "math.", "numpy": "np."}
 _FIRST = "compute it first and pass the result to the op"
 _AROUND = "end the op before it, and pass its result to a second op"
 # Torch's functions that a formula cannot have, each with the reason and what to do instead.
@@ -50,15 +51,18 @@ _REFUSED = {
     for name in names.split()
 }
 _FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
-_ROW_WISE = {*reducing_functions.FUNCTIONS, *gathering.FUNCTIONS} - {"any", "mean", "sum"}
-_ROW_WISE |= {"cosine_similarity", "cross_entropy", "log_softmax", "nll_loss", "normalize", "softmax"}
-_ROW_WISE |= {"group_norm", "layer_norm", "rms_norm"}
-_METHODS = intrinsics.METHODS | views.METHODS
+_FUNCTIONS |= factories.FUNCTIONS
+# The functions that the first release lacked. A spec from then can have an op of its own with such a name.
+_NEWER = {*reducing_functions.FUNCTIONS, *gathering.FUNCTIONS} - {"any", "mean", "sum"}
+_NEWER |= {*factories.FUNCTIONS, *factories.METHODS}
+_NEWER |= {"cosine_similarity", "cross_entropy", "log_softmax", "nll_loss", "normalize", "softmax"}
+_NEWER |= {"group_norm", "layer_norm", "rms_norm"}
+_METHODS = intrinsics.METHODS | views.METHODS | factories.METHODS
 
 
 @dataclass(frozen=True)
 class Callee:
-    space: str  # how it is spelled: "bare", "method", "torch", "math" or "prims"
+    space: str  # how it is spelled: "bare", "method", "torch", "math", "numpy" or "prims"
     name: str
     caller: Spec | None  # None for one of the compiler's own formulas, whose names are never ops
 
@@ -80,6 +84,9 @@ class Ops:
         self._inlined: dict[tuple[Any, ...], Values] = {}
 
     def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Values:
+        if self._is_complex(callee, [*args, *keywords.values()]):
+            name = _SYNONYMS.get(callee.name, callee.name)
+            return complex_numbers.called(self.builder, self._on_reals, name, args, keywords)
         function = self._scalar_function(callee)
         if function and callee.space == "bare" and callee.name not in ("bool", "float", "int"):
             if keywords or not args:
@@ -91,14 +98,29 @@ class Ops:
         if function:
             if keywords or not args:
                 raise Mistake(f"{callee.name}() takes its arguments by position, and at least one")
-            nodes = [
-                self.builder.on_host(
-                    arg, f"{callee.name}()" if callee.space == "bare" else f"math.{callee.name}()"
+            spelled = _PREFIXES[callee.space] + callee.name
+            if any(arg.is_scalar is self.host.false for arg in args) and callee.space != "bare":
+                raise Mistake(
+                    f"{spelled}() needs a Python scalar, and this is a tensor; use torch.{callee.name}"
                 )
-                for arg in args
-            ]
+            nodes = [self.builder.on_host(arg, f"{spelled}()") for arg in args]
             return self.builder.scalar(self.host.apply(function, nodes))
         return self._call(callee, args, keywords)
+
+    def function(self, name: str, args: Sequence[Value]) -> Value:
+        """Calls torch's function of that name, for an operator or an attribute that stands for it."""
+        return self._one(
+            self.call(Callee("torch", name, self._stack[-1] if self._stack else None), [*args], {})
+        )
+
+    def _is_complex(self, callee: Callee, operands: Sequence[Value]) -> bool:
+        if callee.space in ("math", "numpy") or (callee.space != "torch" and self._is_users(callee)):
+            return False
+        is_named = callee.name in complex_numbers.NAMES and callee.space != "prims" and bool(callee.caller)
+        return is_named or complex_numbers.has_pair(operands)
+
+    def _on_reals(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Values:
+        return self._call(Callee("method", name, next(iter(self._built_in.values()))), args, keywords)
 
     @staticmethod
     def _one(result: Values) -> Value:
@@ -135,6 +157,8 @@ class Ops:
                 reason = "changes tensors in place" if target.mutates else "waits for the GPU"
                 raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
             return self.inline(target, self._bind(callee.name, target.parameters, args, keywords))
+        if isinstance(target, Intrinsic) and (first := target.sizes_from) is not None and args[first + 1 :]:
+            args = [*args[:first], self.builder.several(args[first:])]
         if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
             defaults = target.defaults if isinstance(target, Intrinsic) else {}
             parameters = [Parameter(name, default=defaults.get(name, REQUIRED)) for name in target.parameters]
@@ -161,6 +185,8 @@ class Ops:
         return result
 
     def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
+        if (spec.promotion or spec.grad) and (paired := [v for v in arguments.values() if v.parts]):
+            raise complex_numbers.refuse(paired[0], f"{spec.name} cannot take a complex value")
         is_torchs = spec.is_copy_of(self._built_in.get(spec.name))
         with self._as_one_step(is_torchs or bool(spec.promotion)):
             result = self._inline(spec, arguments)
@@ -212,9 +238,13 @@ class Ops:
 
     def _scalar_function(self, callee: Callee) -> scalars.Operator | scalars.ScalarFunction | None:
         name = callee.name
-        if callee.space == "math":
+        if callee.space in ("math", "numpy"):
             if name not in scalars.MATH:
-                raise Mistake(unknown("function", name, scalars.MATH))
+                otherwise = "a formula cannot run NumPy; use torch's function" * (callee.space == "numpy")
+                prefix = _PREFIXES[callee.space]
+                raise Mistake(
+                    unknown("function", prefix + name, (prefix + e for e in scalars.MATH), otherwise)
+                )
             return scalars.MATH[name]
         if callee.space != "bare" or self._is_users(callee):
             return None
@@ -244,7 +274,7 @@ class Ops:
         Specs from then have to keep their meaning, so it still means that op if that takes these arguments.
         """
         own = self._visible_own(callee).get(callee.name) if callee.space == "method" else None
-        if own is None or own is callee.caller or callee.name not in _ROW_WISE or not self._is_users(callee):
+        if own is None or own is callee.caller or callee.name not in _NEWER or not self._is_users(callee):
             return None
         return (
             own
@@ -268,14 +298,15 @@ class Ops:
                     is_ours = isinstance(found, Spec) and found.is_copy_of(self._built_in.get(name))
                     return _plainest(found, name) if is_ours else found
         if callee.name in _REFUSED:
-            raise Mistake(f"{callee.name} {_REFUSED[callee.name]}")
+            raise self.builder.refusal(f"{callee.name} {_REFUSED[callee.name]}")
         if callee.name in ("item", "tolist"):
             raise Mistake(f"{callee.name}() would wait for the GPU; use the tensor itself")
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
             raise Mistake(f"only a method can change a tensor in place; use {callee.name[:-1]}")
         known = {name for table in tables for name in table}
         otherwise = "spell it out, or give it a spec of its own and call it by its bare name"
-        raise Mistake(unknown("function", callee.name, known, otherwise))
+        message = unknown("function", callee.name, known, otherwise)
+        raise self.builder.refusal(message) if callee.space == "torch" else Mistake(message)
 
     def _bind(
         self,
@@ -302,7 +333,7 @@ class Ops:
             elif parameter.default is REQUIRED:
                 raise Mistake(f"{name}() is missing its argument {parameter.name}")
             else:
-                given[parameter.name] = self.builder.scalar(self.host.constant(parameter.default))
+                given[parameter.name] = self.builder.constant(_default_of(parameter))
         return {parameter.name: given[parameter.name] for parameter in parameters}
 
     def _admit(self, name: str, parameter: Parameter, value: Value) -> Value:
@@ -431,6 +462,12 @@ class Ops:
         if promotion.kind == "always_bool":
             return self.types.with_dtype(self.host.constant(dtypes.BOOL), [type])
         return self.types.complex_to_float(type) if promotion.kind == "complex_to_float" else type
+
+
+def _default_of(parameter: Parameter) -> object:
+    if parameter.has_default_dtype:
+        return dtypes.BY_NAME[parameter.default.removeprefix("torch.")]
+    return parameter.default
 
 
 def _plainest(op: _Target, name: str) -> _Target:

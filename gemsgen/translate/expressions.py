@@ -13,22 +13,26 @@ from ..ir import dtypes, host_functions as functions, scalars
 from ..ir.dtypes import Kind
 from ..ir.graph import BOOLEAN, Code, Node
 from ..ir.host_functions import view_function
-from ..spec.formula import BARE_CONSTANTS, Formula
+from ..spec.formula import Formula
 from ..spec.op_spec import Spec
 from ..spec.signature import MEMORY_FORMATS
-from . import intrinsics, views
-from .callees import Callee, Ops, Values
+from ..spec.syntax import BARE_CONSTANTS, NAMESPACES
+from . import complex_numbers, intrinsics, overwriting, views
+from .callees import Callee, Ops
 from .values import Value
+from .variables import Either, Values, current, selected
 
 _SPACES = {"torch": "torch", "F": "torch", "torch.nn.functional": "torch", "torch.special": "torch"}
 _SPACES |= {
     "math": "math",
     "prims": "prims",
     "nn.functional": "torch",
-    "np": "math",
+    "np": "numpy",
     "torch.linalg": "linalg",
 }
 _PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
+_TAKE_SIZES = "expand new_empty new_ones new_zeros empty ones zeros permute repeat reshape tile view".split()
+_AS_CALLS = {"data": "detach", "imag": "imag", "real": "real"}  # attributes that are functions of a tensor
 _REFUSED: dict[type[ast.AST], str] = {
     ast.MatMult: "a formula cannot hold a matrix product; compute it first and pass the result to the op",
 }
@@ -41,31 +45,35 @@ class Scope:
     ops: Ops
     spec: Spec | None
     formula: Formula
-    variables: dict[str, Values]
+    variables: dict[str, Values | Either]
     is_own: bool  # the formula is that of the op that is being built, and not of one that it calls
 
     def __post_init__(self) -> None:
         self.builder, self.host = self.ops.builder, self.ops.builder.host
 
-    def run(self) -> Values:
-        for target, expression in self.formula.assignments:
-            targets = target.elts if isinstance(target, ast.Tuple) else [target]
-            result = self._result(expression, len(targets) if isinstance(target, ast.Tuple) else 0)
-            if isinstance(target, ast.Name) and isinstance(result, tuple):
-                self.variables[target.id] = result
-                for index, value in enumerate(result):
-                    self._name(value, f"{target.id}{index}")
-                continue
-            values = result if isinstance(result, tuple) else self._unpacked(result, len(targets))
-            if len(targets) != len(values):
-                raise self.formula.error(target, f"{len(targets)} names for {len(values)} values")
-            for name, value in zip(map(ast.unparse, targets), values, strict=True):
-                self.variables[name] = value
-                self._name(value, name)
-        return self._result(self.formula.result)
+    def assign(self, name: str, values: Values) -> None:
+        self.variables[name] = values
+        self._name(values, name)
 
-    def _name(self, value: Value, name: str) -> None:
+    def _read(self, name: str) -> Values:
+        held = self.variables.get(name)
+        if (values := current(self.builder, name, held)) is None:
+            if held is not None:
+                raise Mistake(f"{name} is assigned only in the other arm of the same condition")
+            raise Mistake(unknown("name", name, self.variables, "add it to the signature"))
+        if isinstance(held, Either):
+            self._name(values, name)
+        return values
+
+    def _name(self, value: Values, name: str) -> None:
         """Gives the formula's name to a value, to its type, and to the view that made it, if any."""
+        if isinstance(value, tuple):
+            for index, each in enumerate(value):
+                self._name(each, f"{name}{index}")
+            return
+        if value.parts:
+            self._name(value.parts[0], f"{name}_real")
+            return self._name(value.parts[1], f"{name}_imag")
         names = self.builder.names
         for node in filter(None, (value.device, value.host)):
             if node.code not in (Code.PARAMETER, Code.CONSTANT):
@@ -75,20 +83,10 @@ class Scope:
         if self.is_own and value.device and value.type.code is not Code.PARAMETER:
             names.hints.setdefault(value.type, name)
 
-    def _unpacked(self, value: Value, count: int) -> tuple[Value, ...]:
-        """Splits a shape into `count` sizes, as in `b, n = x.shape`. Any other value stays whole."""
-        host, sizes = self.host, value.type
-        if count == 1 or value.device or not (sizes.value is functions.SHAPE or sizes.code is Code.SLICE):
-            return (value,)
-        fits = host.equals(host.call(functions.LEN, sizes, bounds=sizes.bounds), count)
-        self.builder.require(fits, "ValueError", f"the formula unpacks a shape into {count} sizes")
-        items = (host.item(sizes, host.constant(i)) for i in range(count))
-        return tuple(map(self.builder.scalar, items))
-
-    def _result(self, node: ast.expr, unpacked: int = 0) -> Values:
+    def result(self, node: ast.expr, unpacked: int = 0) -> Values:
         """Translates an expression. `unpacked` counts the names that it is unpacked into, if any."""
         if isinstance(node, ast.Tuple | ast.List) and node.elts:
-            values = tuple(map(self._value, node.elts))
+            values = tuple(map(self.value, node.elts))
             return values if len(values) > 1 else values[0]
         try:
             self.builder.graph.count_work()
@@ -96,7 +94,7 @@ class Scope:
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
 
-    def _value(self, node: ast.expr) -> Value:
+    def value(self, node: ast.expr) -> Value:
         value = self._argument(node)
         if value.items and value.host is None:
             raise self.formula.error(node, "this gives several values; assign them to names first")
@@ -105,10 +103,10 @@ class Scope:
     def _argument(self, node: ast.expr, unpacked: int = 0) -> Value:
         """Translates an expression to one Value. A tuple or a list becomes a Value with `items`."""
         if not isinstance(node, ast.Tuple | ast.List):
-            result = self._result(node, unpacked)
+            result = self.result(node, unpacked)
             return self.builder.several(result) if isinstance(result, tuple) else result
         if not any(isinstance(item, ast.Starred) for item in node.elts):
-            return self.builder.several(list(map(self._value, node.elts)))
+            return self.builder.several(list(map(self.value, node.elts)))
         runs = (item.value if isinstance(item, ast.Starred) else ast.Tuple([item]) for item in node.elts)
         sizes = [self._scalar(ast.copy_location(run, node), "`*`") for run in runs]
         return self.builder.scalar(
@@ -117,7 +115,7 @@ class Scope:
 
     def _scalar(self, node: ast.expr, what: str, hint: str = "") -> Node:
         try:
-            return self.builder.on_host(self._value(node), what)
+            return self.builder.on_host(self.value(node), what)
         except Mistake as mistake:
             raise self.formula.error(node, f"{mistake}{hint}") from None
 
@@ -126,26 +124,28 @@ class Scope:
         match node:
             case ast.Constant(value=bool() | int() | float() | str() | None as constant):
                 return builder.scalar(host.constant(constant))
+            case ast.Constant(value=complex() as number):
+                return complex_numbers.pair(
+                    builder, builder.constant(number.real), builder.constant(number.imag)
+                )
             case ast.Name(id=name) if name in BARE_CONSTANTS and name not in self.variables:
                 return builder.scalar(host.constant(scalars.MATH_CONSTANTS[name]))
             case ast.Name(id=name):
-                if name not in self.variables:
-                    raise Mistake(unknown("name", name, self.variables, "add it to the signature"))
-                return self.variables[name]
+                return self._read(name)
             case ast.Attribute():
                 return self._attribute(node)
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-                return self._value(operand)
+                return self.value(operand)
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return builder.scalar(host.not_(self._scalar(operand, "`not`", "; use ~")))
             case ast.UnaryOp(op=op, operand=operand):
-                return self._operator(op, [self._value(operand)])
+                return self._operator(op, [self.value(operand)])
             case ast.BinOp(left=left, op=ast.BitXor(), right=ast.Constant(value=2 | 3 | 4)) if (
                 self._can_be_float(left)
             ):
                 raise Mistake("^ is a bitwise xor; for a power, write **, and for an xor, bitwise_xor(a, b)")
             case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
-                return self._operator(op, [self._value(left), self._value(right)])
+                return self._operator(op, [self.value(left), self.value(right)])
             case ast.BoolOp(op=op, values=operands):
                 return builder.scalar(self._logic(isinstance(op, ast.And), operands))
             case ast.Compare(left=left, ops=[op], comparators=[right]):
@@ -161,15 +161,17 @@ class Scope:
             case ast.Call():
                 return self._call(node, unpacked)
         culprit = node.op if isinstance(node, ast.BinOp) else node
-        raise Mistake(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
+        raise builder.refusal(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
 
     def _can_be_float(self, node: ast.expr) -> bool:
         accepted = self.spec.dtypes if self.spec else ()
         highest = max(map(dtypes.kind_of, accepted), default=Kind.FLOATING)
-        return min(highest, self._value(node).type.bounds[1]) >= Kind.FLOATING
+        return min(highest, self.value(node).type.bounds[1]) >= Kind.FLOATING
 
     def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
         function = scalars.OPERATORS[type(op)]
+        if complex_numbers.has_pair(args):
+            return self.ops.function(function.name, args)
         if isinstance(op, ast.BitXor) and any(a.type.bounds[0] >= Kind.FLOATING for a in args):
             raise Mistake("^ is a bitwise xor, which floats do not have; for a power, write **")
         return self.builder.operator(function, args, partial(self.ops.operator, function.name))
@@ -187,7 +189,7 @@ class Scope:
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
         builder, host = self.builder, self.host
         if type(op) in scalars.OPERATORS:
-            return self._operator(op, [self._value(left), self._value(right)])
+            return self._operator(op, [self.value(left), self.value(right)])
         equal = scalars.EQUAL
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(right, ast.Tuple | ast.List | ast.Set):
@@ -196,64 +198,71 @@ class Scope:
             tests = [host.apply(equal, [value, self._scalar(each, "`in`")]) for each in right.elts]
             answer = host.any_of(tests)
         elif isinstance(right, ast.Constant) and right.value is None:
-            answer = self._value(left).is_none
+            answer = self.value(left).is_none
         else:
             answer = host.apply(equal, [self._scalar(left, "`is`"), self._scalar(right, "`is`")])
         return builder.scalar(host.not_(answer) if isinstance(op, ast.NotIn | ast.IsNot) else answer)
 
-    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr, unpacked: int) -> Values:
+    def condition(self, test: ast.expr) -> Node:
         condition = self._scalar(test, "`if`", "; use where(condition, a, b)")
+        if condition.is_constant or condition.bounds == BOOLEAN:
+            return condition
+        return self.host.apply(scalars.BUILTINS["bool"], [condition])
+
+    def _conditional(self, test: ast.expr, body: ast.expr, orelse: ast.expr, unpacked: int) -> Values:
+        def arm(node: ast.expr) -> Values:
+            value = self._argument(node, unpacked)
+            return value.items if value.items and (unpacked or value.host is None) else value
+
+        condition = self.condition(test)
         if condition.is_constant:
-            taken = self._argument(body if condition.value else orelse, unpacked)
-            return taken.items if taken.items and (unpacked or taken.host is None) else taken
-        if condition.bounds != BOOLEAN:
-            condition = self.host.apply(scalars.BUILTINS["bool"], [condition])
+            return arm(body if condition.value else orelse)
         with self.builder.assuming(condition):
-            a = self._argument(body, unpacked)
+            a = arm(body)
         with self.builder.assuming(self.host.not_(condition)):
-            b = self._argument(orelse, unpacked)
-        if not any(arm.items and (unpacked or arm.host is None) for arm in (a, b)):
-            return self.builder.select(condition, a, b)
-        if len(a.items) != len(b.items):
-            raise Mistake("the two arms have to give the same number of values")
-        return tuple(map(partial(self.builder.select, condition), a.items, b.items))
+            b = arm(orelse)
+        return selected(self.builder, condition, a, b)
 
-    def _subscript(self, owner: ast.expr, key: ast.expr) -> Value:
-        builder, host, value = self.builder, self.host, self._argument(owner)
-
-        def number(node: ast.expr | None) -> Node:
-            hint = "; for indexing by a tensor use gather, or do it first and pass the result to the op"
-            return self._scalar(node, "an index", hint) if node else host.none
-
-        def ends(node: ast.Slice) -> list[Node]:
-            return [number(each) for each in (node.lower, node.upper, node.step)]
+    def key(self, key: ast.expr) -> list[Node]:
+        """The items between the brackets after a tensor."""
 
         def item(node: ast.expr) -> Node:
             if isinstance(node, ast.Constant) and node.value is ...:
-                return host.constant(...)
+                return self.host.constant(...)
             if isinstance(node, ast.Slice):
-                return host.call(view_function("Span"), *ends(node))
+                return self.host.call(view_function("Span"), *self._ends(node))
             if isinstance(node, ast.List | ast.Tuple) or self._argument(node).items:
-                raise Mistake("a list as an index gathers; take each element by itself, and stack them")
-            return number(node)
+                message = "a list as an index gathers; take each element by itself, and stack them"
+                raise self.formula.error(node, message)
+            return self._index(node)
 
-        if value.device is not None:
+        return list(map(item, key.elts if isinstance(key, ast.Tuple) else [key]))
+
+    def _index(self, node: ast.expr | None) -> Node:
+        hint = "; for indexing by a tensor use gather or where, or do it first and pass the result to the op"
+        return self._scalar(node, "an index", hint) if node else self.host.none
+
+    def _ends(self, node: ast.Slice) -> list[Node]:
+        return [self._index(each) for each in (node.lower, node.upper, node.step)]
+
+    def _subscript(self, owner: ast.expr, key: ast.expr) -> Value:
+        builder, host, value = self.builder, self.host, self._argument(owner)
+        if value.device is not None or value.parts:
             items = key.elts if isinstance(key, ast.Tuple) else [key]
             keeps_all = all(ast.unparse(each) in ("None", "...", ":") for each in items)
-            return views.indexed(builder, value, list(map(item, items)), keeps_all)
+            view = partial(overwriting.indexed, builder, key=self.key(key), keeps_all=keeps_all)
+            return complex_numbers.on_parts(builder, value, view)
         if value.host is None:
-            if type(index := number(key).value) is not int or not -len(value.items) <= index < len(
-                value.items
-            ):
-                raise Mistake(f"these are {len(value.items)} tensors; pick one by a constant index")
+            index, count = self._index(key).value, len(value.items)
+            if type(index) is not int or not -count <= index < count:
+                raise Mistake(f"these are {count} tensors; pick one by a constant index")
             return value.items[index]
         if value.host.is_constant:
             raise Mistake("only a tensor, a shape or a tuple can be indexed")
         if isinstance(key, ast.Slice):
-            return builder.scalar(
-                builder.graph.node(Code.SLICE, value.host, *ends(key), bounds=value.host.bounds)
-            )
-        return builder.scalar(host.item(value.host, number(key)))
+            ends = self._ends(key)
+            return builder.scalar(builder.graph.node(Code.SLICE, value.host, *ends, bounds=value.host.bounds))
+        return builder.scalar(host.item(value.host, self._index(key)))
 
     def _space(self, node: ast.expr) -> str | None:
         """Returns the namespace that `node` names, such as "torch" for `F`, or None."""
@@ -265,18 +274,20 @@ class Scope:
 
     def _attribute(self, node: ast.Attribute) -> Value:
         space, name = self._space(node.value), node.attr
-        if (
-            isinstance(node.value, ast.Name)
-            and node.value.id == "self"
-            and name not in ("dtype", "ndim", "shape")
-        ):
-            raise Mistake(f"a formula has no module round it; write {name}, and pass that to the op")
         if space is None and name in views.ATTRIBUTES:
-            return views.ATTRIBUTES[name](self.builder, self._value(node.value))
+            view = partial(views.ATTRIBUTES[name], self.builder)
+            return complex_numbers.on_parts(self.builder, self.value(node.value), view)
+        if space is None and name in _AS_CALLS:
+            return self.ops.function(_AS_CALLS[name], [self.value(node.value)])
         if space is None and name in _PAIR and len(pair := self._argument(node.value).items) == 2:
             return pair[_PAIR.index(name)]
         if space is None:
-            return intrinsics.attribute(self.builder, self._value(node.value), name)
+            self._check_is_no_module(node)
+            if (owner := self.value(node.value)).parts and name == "dtype":
+                raise complex_numbers.refuse(
+                    owner, "a complex value has no dtype here; use that of its .real"
+                )
+            return intrinsics.attribute(self.builder, owner, name)
         known: dict[str, Any] = dict(scalars.MATH_CONSTANTS)
         if space == "torch":
             known |= dtypes.BY_NAME | {name: f"torch.{name}" for name in MEMORY_FORMATS}
@@ -284,9 +295,18 @@ class Scope:
             raise Mistake(unknown("constant", name, known))
         return self.builder.scalar(self.host.constant(known[name]))
 
+    def _check_is_no_module(self, node: ast.Attribute) -> None:
+        """Raises for a name in a part of torch that a formula has nothing from, as in `torch.fft.fft`."""
+        root = node.value
+        while isinstance(root, ast.Attribute) and root.attr not in dtypes.BY_NAME:
+            root = root.value
+        if isinstance(root, ast.Name) and root.id in NAMESPACES and root.id not in self.variables:
+            if not self._space(node.value):
+                raise Mistake(f"a formula has nothing from {ast.unparse(node.value)}; write {node.attr} out")
+
     def _call(self, node: ast.Call, unpacked: int) -> Values:
         given, starred = node.args, any(isinstance(arg, ast.Starred) for arg in node.args)
-        if starred and getattr(node.func, "attr", "") in ("expand", "permute", "repeat", "reshape", "view"):
+        if starred and getattr(node.func, "attr", "") in _TAKE_SIZES:
             given = [ast.copy_location(ast.Tuple(node.args), node)]
         elif starred or any(not keyword.arg for keyword in node.keywords):
             raise Mistake("* and ** are not supported in a call; spell the arguments out")
@@ -295,13 +315,14 @@ class Scope:
             case ast.Name(id="isinstance") if len(node.args) == 2:
                 kinds = [n for n in ast.walk(node.args[1]) if isinstance(n, ast.Name | ast.Attribute)]
                 names = [ast.unparse(n).removeprefix("torch.") for n in kinds if not self._space(n)]
-                return intrinsics.is_instance(self.builder, self._value(node.args[0]), names)
+                return intrinsics.is_instance(self.builder, self.value(node.args[0]), names)
             case ast.Name(id=name):
                 space = "bare"
             case ast.Attribute(value=owner, attr=name):
                 space = self._space(owner) or "method"
                 space, name = ("torch", f"linalg_{name}") if space == "linalg" else (space, name)
-                receiver = [self._value(owner)] if space == "method" else []
+                self._check_is_no_module(node.func)
+                receiver = [self.value(owner)] if space == "method" else []
             case _:
                 raise Mistake("only a function or a method can be called")
         args = receiver + list(map(self._argument, given))

@@ -27,6 +27,7 @@ _DTYPE_CALLS = (
     functions.RESULT_TYPE,
     functions.TRUTH_DTYPE,
 )
+_ATTRIBUTES = "data, device, dtype, imag, ndim, real, shape, T and mT"
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
@@ -40,6 +41,7 @@ class Intrinsic:
     variadic: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
     takes_tensors: bool = False  # an argument can be a tuple of tensors, as for `cat`
+    sizes_from: int | None = None  # the position of a shape that can also be given as several sizes
 
 
 def attribute(builder: Builder, value: Value, name: str) -> Value:
@@ -56,7 +58,7 @@ def attribute(builder: Builder, value: Value, name: str) -> Value:
     if name in _LIMITS and value.type.value in (functions.FINFO, functions.IINFO):
         bounds = INTEGER if name == "bits" else value.type.bounds
         return builder.scalar(builder.host.attribute(value.type, name, bounds))
-    otherwise = "a formula can read dtype, device, ndim, shape, T and mT; for a method, add parentheses"
+    otherwise = f"a formula can read {_ATTRIBUTES}; for a method, add parentheses"
     raise Mistake(unknown("attribute", name, ["dtype", "ndim", "shape"], otherwise))
 
 
@@ -87,13 +89,13 @@ def is_instance(builder: Builder, value: Value, names: Sequence[str]) -> Value:
 
 def is_dtype(builder: Builder, node: Node) -> bool:
     if node.code is Code.SELECT:
-        return all(is_dtype(builder, arm) for arm in arms(node))
+        return all(is_dtype(builder, arm) for arm in arms(node) if arm is not builder.host.none)
     is_attribute = node.code is Code.ATTRIBUTE and node.value == "dtype"
     is_given = isinstance(node.value, DType) or node in builder.types.dtype_parameters
     return is_attribute or is_given or node.value in _DTYPE_CALLS
 
 
-def _dtype(builder: Builder, value: Value) -> Node:
+def as_dtype(builder: Builder, value: Value) -> Node:
     """Returns a tensor's dtype, or the value itself if that is a dtype."""
     if value.device is not None:
         return builder.types.dtype_of(value.type)
@@ -128,7 +130,7 @@ def _numel(builder: Builder, value: Value) -> Value:
 
 
 def _info(function: functions.Function, kind: Kind, builder: Builder, dtype: Value) -> Value:
-    return builder.scalar(builder.host.call(function, _dtype(builder, dtype), bounds=(kind, kind)))
+    return builder.scalar(builder.host.call(function, as_dtype(builder, dtype), bounds=(kind, kind)))
 
 
 def ask(question: str, builder: Builder, value: Value) -> Value:
@@ -152,7 +154,7 @@ def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
         return builder.scalar(host.true)
     if scalar.is_constant and (not isinstance(scalar.value, int | float) or abs(scalar.value) <= 127):
         return builder.scalar(host.true)
-    fits = host.call(functions.FITS, scalar, _dtype(builder, dtype), bounds=BOOLEAN)
+    fits = host.call(functions.FITS, scalar, as_dtype(builder, dtype), bounds=BOOLEAN)
     known = scalar.code is Code.PARAMETER  # `meta.fits` is true for a tensor, so a parameter needs no test
     return builder.scalar(fits if known else host.or_(host.not_(value.is_scalar), fits))
 
@@ -163,22 +165,31 @@ def _torch_is_from(builder: Builder, *version: Value) -> Value:
 
 
 def _to(builder: Builder, value: Value, dtype: Value) -> Value:
-    wanted = _dtype(builder, dtype)
+    wanted = as_dtype(builder, dtype)
     if wanted.is_constant and not wanted.value.triton:
         raise Mistake(f"no kernel can compute in {wanted.value.name}")
     return builder.cast(value, wanted)
 
 
-def _moved(builder: Builder, value: Value, device: Value, dtype: Value) -> Value:
-    """Implements `Tensor.to`, whose first argument can be a device, a dtype or a tensor."""
-    if dtype.is_none is builder.host.true and device.type.value != _DEVICE:
-        return _to(builder, value, device)
+def _moved(builder: Builder, value: Value, device: Value, dtype: Value, *_: Value) -> Value:
+    """Implements `Tensor.to`, whose first argument can be a device, a dtype or a tensor.
+
+    The result is a new tensor on the same device in any case, so `non_blocking` and `copy` change nothing.
+    """
+    if dtype.type.bounds == BOOLEAN and not is_dtype(builder, dtype.type):  # `non_blocking`, by position
+        dtype = builder.constant(None)
+    if dtype.is_none is builder.host.true and not is_device(device):
+        return typed(builder, value, device)
     check_device(builder, device)
-    return _to(builder, value, value if dtype.is_none is builder.host.true else dtype)
+    return _to(builder, value, value) if dtype.is_none is builder.host.true else typed(builder, value, dtype)
+
+
+def is_device(value: Value) -> bool:
+    return value.type.value == _DEVICE
 
 
 def check_device(builder: Builder, device: Value) -> None:
-    if device.is_none is not builder.host.true and device.type.value != _DEVICE:
+    if device.is_none is not builder.host.true and not is_device(device):
         raise Mistake("an op runs on the device of its tensors; leave the device out, or write x.device")
 
 
@@ -310,12 +321,16 @@ FUNCTIONS = {
 METHODS = {
     "bernoulli_": _overwritten(_bernoulli, p=0.5),
     "contiguous": row(formatted, "self", memory_format="torch.contiguous_format"),
-    "copy_": row(partial(stored, any_cast=True), "self", "src"),
+    "copy_": row(
+        lambda builder, target, src, _: stored(builder, target, src, True), "self", "src", non_blocking=False
+    ),
     "dim": Intrinsic(("self",), _dim),
     "fill_": row(partial(stored, any_cast=True), "self", "value"),
     "size": row(_size, "self", dim=None),
-    "to": row(_moved, "self", device=None, dtype=None),
-    "type": row(_to, "self", "dtype"),
+    "to": row(_moved, "self", device=None, dtype=None, non_blocking=False, copy=False),
+    "type": row(
+        lambda builder, value, dtype, _: _to(builder, value, dtype), "self", "dtype", non_blocking=False
+    ),
     "type_as": row(_to, "self", "other"),
     "zero_": _overwritten(partial(filled, 0)),
     STORE: row(stored, "self", "value"),

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import takewhile
 
 from ..errors import Mistake, SpecError, TooBig
-from ..ir import program
+from ..ir import dtypes, program
+from ..ir.dtypes import Kind
 from ..ir.graph import Code, Node, reachable
 from ..spec.formula import Formula
 from ..spec.op_spec import Spec
-from . import view_pushdown
+from . import complex_numbers, statements, view_pushdown
 from .builder import Builder
-from .callees import Ops, Values
+from .callees import Ops
 from .expressions import Scope
 from .values import Value
+from .variables import Values
 
 # The most nodes in a test of whether a call needs a random key; that test is written on one line.
 _MAX_PLAIN_TEST = 16
@@ -26,15 +29,16 @@ class Translation:
 
     def __init__(self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> None:
         """Translates `spec`. `own` holds the ops of the same build; both mappings go by name and alias."""
-        self.spec, self.builder, self._built_in = spec, Builder(), built_in
-        self._ops = Ops(self.builder, own, built_in, self.evaluate)
-        builder = self.builder
+        self.spec, self._own, self._built_in = spec, own, built_in
+        are_pairs: dict[str, bool] = {}  # for the arguments that the formula shows to be complex, or real
         with reporting(spec):
-            self.arguments = builder.parameters(spec.parameters, spec.dtypes)
-            result = self._ops.inline(spec, self.arguments)
-            values = result if isinstance(result, tuple) else (result,)
-            self.results = list(map(self._checked, values))
-            results = tuple(map(self._result, range(len(values))))
+            while True:
+                try:
+                    results = self._forward(are_pairs)
+                    break
+                except complex_numbers.Reconsider as news:
+                    are_pairs |= dict.fromkeys(news.names, news.are_pairs)
+        builder = self.builder
         parameters = [value.type for value in self.arguments.values()]
         parameters += [builder.graph.node(Code.PARAMETER, value=program.KEY)] if builder.draws else []
         parameters += [builder.autocast] if builder.autocast else []
@@ -47,13 +51,33 @@ class Translation:
             backward=None,
             draws=self._draws(),
             names=builder.names,
+            pairs=tuple(each.name for each in spec.parameters if are_pairs.get(each.name)),
         )
+
+    def _forward(self, are_pairs: Mapping[str, bool]) -> tuple[program.Result, ...]:
+        spec, builder = self.spec, Builder()
+        self.builder, self._ops = builder, Ops(builder, self._own, self._built_in, self.evaluate)
+        pairs = [each for each in spec.parameters if are_pairs.get(each.name)]
+        if pairs and (spec.foreach or spec.mutates or spec.promotion or spec.grad):
+            raise Mistake("an op with a complex argument has no `foreach`, `mutates`, `promotion` or `grad`")
+        hidden = [replace(each, name=program.imaginary(each.name)) for each in pairs]
+        self.arguments = builder.parameters([*spec.parameters, *hidden], spec.dtypes)
+        if not spec.dtypes or Kind.COMPLEX in map(dtypes.kind_of, spec.dtypes):
+            builder.undecided = {each.name for each in spec.parameters} - are_pairs.keys()
+        scope = {each.name: self.arguments[each.name] for each in spec.parameters}
+        for name in (each.name for each in pairs):
+            parts = scope[name], self.arguments[program.imaginary(name)]
+            builder.names.own[parts[1].type] = f"{name}_imag"
+            scope[name] = complex_numbers.pair(builder, *parts, doubt=frozenset([name]))
+        result = self._ops.inline(spec, scope)
+        self.results = list(map(self._checked, result if isinstance(result, tuple) else (result,)))
+        return tuple(map(self._result, range(len(self.results))))
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Values:
         """Translates one formula of `op`, or one of the compiler's own if there is no op."""
         is_own = op is self.spec and any(formula is each for each in (op.formula, *op.grad.values()))
         try:
-            return Scope(self._ops, op, formula, dict(scope), is_own).run()
+            return statements.run(Scope(self._ops, op, formula, dict(scope), is_own))
         except SpecError as error:
             if op is None:
                 raise Mistake(error.reason.removeprefix(": ")) from None
@@ -73,6 +97,8 @@ class Translation:
         return host.any_of(paths) if paths else None
 
     def _checked(self, value: Value) -> Value:
+        if value.parts:
+            raise complex_numbers.refuse(value, "the output is complex; end with torch.view_as_real(...)")
         if value.device is None:
             raise Mistake("the output does not depend on any tensor")
         return self.builder.materialize(value)

@@ -21,6 +21,15 @@ class Value:
     is_none: Node
     loaded: bool = False  # `device` holds the value even in a call where it is a scalar
     items: tuple[Value, ...] = ()  # for a tuple or a list
+    parts: tuple[Value, Value] | None = None  # for a complex number: see `complex_numbers.py`
+    doubt: frozenset[str] = frozenset()  # the arguments that make it a pair, if all of them may be real
+
+
+class Overwritten(NamedTuple):
+    """A local after assignments to its slices."""
+
+    base: Value  # what it held before
+    written: Mapping[tuple[Node, ...], Value]  # by their keys
 
 
 class Reduced(NamedTuple):

@@ -33,7 +33,7 @@ def viewed(builder: Builder, value: Value, view: Node, keeps_all: bool, has_dims
         layout, found = _split(builder, device, value.type)
         values = [builder.tensor(part, value.type) for part in found]
         layout = builder.host.call(view_function("reshaped"), layout, value.type, view)
-        return _join(builder, layout, values, has_even_pieces(device))
+        return join(builder, layout, values, has_even_pieces(device))
     type = builder.types.view(value.type, view, has_dims)
     if device.code is Code.LOAD and device.args[0] is value.type:
         return builder.load(type)
@@ -47,7 +47,7 @@ def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) 
         _device(value)
     layout = builder.host.call(view_function(function), dim, *(value.type for value in values))
     shapes = [builder.types.shape_sources(value.type) for value in values]
-    return _join(builder, layout, values, function == "stack" or all(each == shapes[0] for each in shapes))
+    return join(builder, layout, values, function == "stack" or all(each == shapes[0] for each in shapes))
 
 
 def parts(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, Node, tuple[Node, ...]]]:
@@ -87,7 +87,8 @@ def _device(value: Value) -> Node:
     return value.device
 
 
-def _join(builder: Builder, layout: Node, values: Sequence[Value], are_even: bool) -> Value:
+def join(builder: Builder, layout: Node, values: Sequence[Value], are_even: bool) -> Value:
+    """The value whose parts are `values`. `layout` is a host call that gives a `Cat`."""
     type = builder.types.whole(layout, [value.type for value in values])
     converted = (builder.convert(value, type) for value in values)
     node = builder.graph.node(

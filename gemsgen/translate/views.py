@@ -76,6 +76,15 @@ def _joined(function: str, builder: Builder, tensors: Value, dim: Value) -> Valu
     return view_pushdown.joined(builder, function, tensors.items, builder.on_host(dim, f"{function}()"))
 
 
+def unbound(builder: Builder, value: Value, dim: int, count: int) -> tuple[Value, ...]:
+    builder.unpacked = count
+    return _several("unbind", builder, value, builder.constant(dim))
+
+
+def stacked(builder: Builder, values: Sequence[Value], dim: int) -> Value:
+    return _joined("stack", builder, builder.several(values), builder.constant(dim))
+
+
 def _row(
     function: str, keeps_all: bool, *parameters: str, variadic: bool = False, **defaults: Any
 ) -> Intrinsic:

@@ -24,7 +24,16 @@ from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
 from . import eager_reductions
-from .eager_functions import EXTRAS, PRIMITIVES, common_dtype, default_dtype, taking_scalars
+from .eager_functions import (
+    EXTRAS,
+    FILLS,
+    PRIMITIVES,
+    common_dtype,
+    default_dtype,
+    new_tensor,
+    taking_scalars,
+    with_part,
+)
 from .eager_reductions import CASTING, Reduction, compares, reduction_of
 
 # fmt: off
@@ -270,11 +279,24 @@ class EagerFormulas:
 
     def _run_in(self, op: Entry, text: str, scope: dict[str, Any]) -> Any:
         formula = _parsed(text)
-        for target, expression in formula.assignments:
-            value = self._evaluate(op, expression, scope)
-            names, values = (target.elts, value) if isinstance(target, ast.Tuple) else ([target], [value])
-            scope.update(zip(map(ast.unparse, names), values, strict=True))
+        self._execute(op, formula.body, scope)
         return self._evaluate(op, formula.result, scope)
+
+    def _execute(self, op: Entry, statements: Sequence[ast.stmt], scope: dict[str, Any]) -> None:
+        for statement in statements:
+            match statement:
+                case ast.If(test=test, body=body, orelse=orelse):
+                    self._execute(op, body if self._evaluate(op, test, scope) else orelse, scope)
+                case ast.Raise(exc=ast.Call(func=ast.Name(id=name), args=[ast.Constant(value=message)])):
+                    raise Broken(getattr(builtins, name), str(message))
+                case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name), slice=key)], value=value):
+                    new, index = self._evaluate(op, value, scope), self._evaluate(op, key, scope)
+                    new = self._stored(self._both(operator.getitem, [scope[name], index], {}), new, True)
+                    scope[name] = self._both(with_part, [scope[name], index, new], {})
+                case ast.Assign(targets=[ast.Tuple(elts=names)], value=value):
+                    scope.update(zip(map(ast.unparse, names), self._evaluate(op, value, scope), strict=True))
+                case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                    scope[name] = self._evaluate(op, value, scope)
 
     def _evaluate(self, op: Entry, node: ast.expr, scope: Mapping[str, Any]) -> Any:
         def inner(child: ast.expr) -> Any:
@@ -297,6 +319,8 @@ class EagerFormulas:
                 if isinstance(value := inner(operand), Twin):
                     return self._both(operator.getitem, [value, inner(key)], {})
                 return value[inner(key)]
+            case ast.Attribute(value=operand, attr="real" | "imag" | "data" as name):
+                return self._both(EXTRAS[name], [inner(operand)], {})
             case ast.Attribute(value=operand, attr="T" | "mT" as name):
                 return self._both(operator.attrgetter(name), [inner(operand)], {})
             case ast.Attribute(value=operand, attr="values" | "indices" as name):
@@ -337,6 +361,11 @@ class EagerFormulas:
         if name in ("tensor", "as_tensor") and (owner is not None or name not in self._ops):
             made = self._tensor(*args, **keywords)
             return self._both(torch.detach, [made], {}) if name == "tensor" else made
+        is_new = name.removeprefix("new_") in FILLS or name == "new_tensor"
+        if is_new and (owner is torch or name not in self._ops):
+            like = [_real(owner)] if name.startswith("new_") else []
+            made = new_tensor(name, self._device, *like, *_real(tuple(args)), **keywords)
+            return Twin(made, widen(made, self._least))
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:

@@ -63,6 +63,40 @@ def _ordering_zeros(own: Callable[..., Any], *args: Any, **keywords: Any) -> Any
     return result
 
 
+def with_part(whole: torch.Tensor, key: Any, part: torch.Tensor) -> torch.Tensor:
+    """A copy of `whole` after `whole[key] = part`."""
+    whole = whole.clone()
+    whole[key] = part
+    return whole
+
+
+FILLS = {
+    "empty": "zeros",
+    "full": "full",
+    "ones": "ones",
+    "zeros": "zeros",
+}  # an op's empty tensor holds zeros
+
+
+def new_tensor(name: str, device: torch.device | None, /, *args: Any, **keywords: Any) -> torch.Tensor:
+    """Calls `torch.zeros`, `Tensor.new_zeros` or one of their kin."""
+    prefix, _, fill = name.rpartition("_")
+    function = (
+        getattr(torch.Tensor, f"new_{FILLS.get(fill, fill)}") if prefix else getattr(torch, FILLS[fill])
+    )
+    made: torch.Tensor = function(*args, **{**keywords, "device": device})
+    return made
+
+
+def _imaginary(value: Any) -> Any:
+    return torch.zeros_like(value) if torch.is_tensor(value) and not value.is_complex() else value.imag
+
+
+def _view_as_complex(input: torch.Tensor) -> torch.Tensor:
+    """Torch's takes only a last dimension that is contiguous."""
+    return torch.view_as_complex(input.clone(memory_format=torch.contiguous_format))
+
+
 def _bernoulli(input: torch.Tensor, p: Any = None) -> torch.Tensor:
     return torch.bernoulli(input) if p is None else torch.empty_like(input).bernoulli_(p)
 
@@ -74,10 +108,12 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "addcdiv": partial(_scaled_last, torch.addcdiv, torch.div),
     "addcmul": partial(_scaled_last, torch.addcmul, torch.mul),
     "bernoulli": _bernoulli,
+    "data": torch.detach,
     "dim": lambda value: getattr(value, "ndim", 0),
     "empty_like": torch.zeros_like,
     "expit": torch.sigmoid,
     "fits": _fits,
+    "imag": _imaginary,
     "is_complex": lambda value: common_dtype(value).is_complex,
     "is_floating_point": lambda value: common_dtype(value).is_floating_point,
     "isinstance": isinstance,
@@ -86,10 +122,12 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "log_sigmoid": F.logsigmoid,
     "ndtr": torch.special.ndtr,
     "one_plus_tanh": lambda input: 1 + torch.tanh(input),
+    "real": lambda value: value.real,
     "result_type": common_dtype,
     "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
     "trigamma": partial(torch.polygamma, 1),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
+    "view_as_complex": _view_as_complex,
     "zero": torch.zeros_like,
 }
 _EXTREMES = {"max": torch.maximum, "min": torch.minimum} | {

@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from . import meta, strides, view_steps
 from .meta import Meta
 from .strides import Ints
@@ -194,6 +196,13 @@ def diagonal(value: Any) -> View:
     if meta.ndim(value) < 2:
         raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {meta.ndim(value)}")
     return View(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
+
+
+def blank(size: int | Ints) -> Meta:
+    """A contiguous tensor of that size, of which only the shape and the strides are used."""
+    if any(each < 0 for each in _flat([size])):
+        raise RuntimeError(f"a new tensor cannot have a negative size, as in {size}")
+    return meta.contiguous(Meta(torch.bool, _flat([size]), (), "a new tensor"))
 
 
 def cat(dim: int, *values: Any) -> Cat:

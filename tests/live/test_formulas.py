@@ -71,7 +71,8 @@ def test_load_takes_text_files_and_folders_and_sees_edits(tmp_path):
         ({"formula": "sigmod(x)"}, "op.formula: unknown function sigmod: did you mean sigmoid"),
         ({"formula": "x", "promotoin": "default"}, "did you mean promotion"),
         ({"formula": "x", "name": "../up"}, "cannot name an op"),
-        ({"formula": lambda x: x}, "a spec holds strings"),
+        ({"formula": "x", "doc": object()}, "a spec holds strings"),
+        ({"formula": torch.nn.ReLU()}, "decorate its `forward`"),
     ],
 )
 def test_a_mistake_is_a_gemsgen_error_and_caches_nothing(cache, keys, message):

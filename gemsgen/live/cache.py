@@ -1,4 +1,4 @@
-"""Ops for a notebook or a script: the same compiler, with the package kept in a cache on disk."""
+"""Builds the package of some specs into a cache on disk, and imports it from there."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ import hashlib
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-import tomlkit
+from ..errors import GemsgenError
+from ..package import build, render
+from ..package.importing import import_as
+from ..resources import BUILT_IN_SPECS, SOURCE, TEMPLATES
+from ..spec import library
+from ..spec.op_spec import Spec
 
-from .errors import GemsgenError
-from .package import build, render
-from .package.importing import import_as
-from .resources import BUILT_IN_SPECS, SOURCE, TEMPLATES
-from .spec import library
-
-PathLike = str | os.PathLike[str]
 _DIGEST = "sha256"  # the file in each cached package that holds the digest of its other files
 # An exported program refers to an op by the name of its package, so that name must not change with
 # gemsgen. The first release mixed this text into it.
@@ -31,50 +28,21 @@ if hasattr(os, "register_at_fork"):  # a child could never get the lock from ano
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def op(formula: str, signature: str | None = None, *, name: str = "op", **keys: Any) -> Callable[..., Any]:
-    """Compiles one formula. `keys` are the other keys of a spec, such as `promotion` or `mutates`.
-
-    The function has the op's other forms, where they exist, as its attributes `in_place` and `foreach`.
-    """
-    table = {"signature": signature, "formula": formula, **keys}
-    if isinstance(dtypes := table.get("dtypes"), list | tuple | set):
-        table["dtypes"] = sorted(map(str, dtypes))  # so that torch's own dtypes will do
-    elif dtypes is not None:
-        table["dtypes"] = str(dtypes)
-    try:
-        text = tomlkit.dumps({name: {key: value for key, value in table.items() if value is not None}})
-    except (TypeError, ValueError) as error:
-        raise GemsgenError(f"a spec holds strings, numbers, lists and tables: {error}") from None
-    ops = _compiled({Path("<gemsgen.op>"): text})
-    function = getattr(ops, name)
-    for attribute, suffix in (("in_place", "_"), ("foreach", "_foreach")):
-        if name + suffix in dir(ops):
-            setattr(function, attribute, getattr(ops, name + suffix))
-    return function
-
-
-def load(specs: PathLike | Iterable[PathLike]) -> ModuleType:
-    """The `ops` module of some specs: a file, a folder, a list of those, or the text of a file."""
-    if isinstance(specs, str) and "\n" in specs:
-        return _compiled({Path("<gemsgen.load>"): library.normalized(specs)})
-    paths = [specs] if isinstance(specs, str | os.PathLike) else specs
-    return _compiled(library.read_files(map(Path, paths)))
-
-
 def cache_folder() -> Path:
     if own := os.environ.get("GEMSGEN_CACHE_DIR"):
         return Path(own).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gemsgen")
 
 
-def _compiled(texts: Mapping[Path, str]) -> ModuleType:
+def compiled(texts: Mapping[Path, str], specs: Callable[[], Mapping[str, Spec]] | None = None) -> ModuleType:
+    """The `ops` module. `specs` can give the ops of the texts, as read from the functions they came from."""
     contents = ascii([_NAME_SALT, *((path.name, text) for path, text in texts.items())])
     name = f"ops_{hashlib.sha256(contents.encode()).hexdigest()[:24]}"
     with _lock:
         # An imported package goes on reading its ops from the folder that it came from.
         package = _folders.get(name) or cache_folder().absolute() / f"{name}_{_compiler_digest()[:12]}"
         if not _is_intact(package):
-            _store(render.render_package(library.load_some(texts)), package)
+            _store(render.render_package(specs() if specs else library.load_some(texts)), package)
         _folders[name] = package
         return import_as(f"_gemsgen_{name}", package)
 

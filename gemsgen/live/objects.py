@@ -1,0 +1,255 @@
+"""What names mean in a function that Python has loaded: its arguments, its globals, and their attributes.
+
+The reader sees only the kind of each value. So the formula that it writes holds for every call whose reads
+give the same kinds, and each tensor and number among them becomes a parameter of the op.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+from ..errors import Mistake
+from ..limits import MAX_ENTRIES
+from ..spec.python.frames import Draft
+from ..spec.python.meanings import Bound, Function, Given, Library, Meaning, Object
+from ..spec.signature import TYPES, Parameter
+from . import sources
+from .portable import PortableOp
+from .reads import CompiledFunction, Kind, Missing, Read
+
+# The keys that make an op compute or check more than its function does.
+_MEANINGFUL_KEYS = {"dtypes", "grad", "mutates", "promotion", "requires"}
+
+
+class World:
+    """Gives meanings to values, which it knows by their positions in the order in which they are read."""
+
+    def __init__(self, draft: Draft, kinds: Sequence[Kind], learn: Callable[[Read], Kind]) -> None:
+        """`kinds` are those of the first values, and `learn` gives that of each further one."""
+        self.draft, self.kinds, self._learn = draft, list(kinds), learn
+        self.parameters: dict[int, Parameter] = {}  # by the positions of their values
+        self.called: dict[str, dict[str, Any]] = {}  # the specs of the ops that the formula calls
+        self._positions: dict[Read, int] = {}
+        self._op_names: dict[object, str] = {}
+
+    def read(self, how: str, owner: int, key: Any = None) -> int:
+        if (how, owner, key) not in self._positions:
+            self.kinds.append(self._learn((how, owner, key)))
+            self._positions[how, owner, key] = len(self.kinds) - 1
+        return self._positions[how, owner, key]
+
+    def attribute(self, owner: int, name: str, label: str) -> Meaning | None:
+        position = self.read("attribute", owner, name)
+        return None if self.kinds[position] == ("fixed", Missing) else self.meaning(position, label, owner)
+
+    def meaning(self, position: int, label: str, owner: int = 0) -> Meaning:
+        """`label` is how the source spells the value, and `owner` is what it was read from."""
+        name, detail = self.kinds[position]
+        if name in TYPES:
+            return self.parameter(position, label)
+        if name == "option":
+            return ast.Constant(detail)
+        if name == "function":
+            return self._function(position, label)
+        if name == "fixed":
+            return self._fixed(position, label) or Instance(self, position, label)
+        if name == "method":
+            instance = owner if detail else self.read("member", position, "__self__")
+            method = self.meaning(self.read("member", position, "__func__"), label)
+            return Bound(method, (self.meaning(instance, label.rpartition(".")[0]),))
+        if name == "partial":
+            function, args, keywords = (
+                self.read("member", position, n) for n in ("func", "args", "keywords")
+            )
+            named = {key: self.meaning(self.read("item", keywords, key), key) for key in detail}
+            given = self.meaning(args, label)
+            if not isinstance(given, tuple):
+                raise Mistake(f"{label} is a partial with numbers by position; pass them by name")
+            return Bound(self.meaning(function, label), given, named)
+        if name == "items" and detail[0] <= MAX_ENTRIES:
+            items = (self.meaning(self.read("item", position, i), f"{label}_{i}") for i in range(detail[0]))
+            return Record(label, detail[1], tuple(items)) if detail[1] else tuple(items)
+        return Instance(self, position, label)
+
+    def parameter(self, position: int, label: str) -> Meaning:
+        if position not in self.parameters:
+            parts = label.split(".")
+            name = self.draft.fresh(*("_".join(parts[start:]) for start in reversed(range(len(parts)))))
+            self.parameters[position] = Parameter(name, (self.kinds[position][0],))
+        return Given(self.parameters[position].name)
+
+    def _fixed(self, position: int, label: str) -> Meaning | None:
+        """The meaning of a value that is part of its own kind, if that needs no further reads."""
+        value = self.kinds[position][1]
+        if isinstance(value, torch.dtype | torch.memory_format):
+            return Library(str(value))
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in ("torch", "math", "numpy"):
+            return LibraryModule(self, value, lambda: position)
+        if isinstance(value, PortableOp) and value.table:
+            return self._op(value, lambda: value.table or {}, label)
+        if isinstance(value, CompiledFunction) and _MEANINGFUL_KEYS & value.keys.keys():
+            return self._op(value, value.table, label)
+        path = _library_paths().get(id(value))
+        return Library(path) if path else None
+
+    def _op(self, op: object, table: Callable[[], dict[str, Any]], label: str) -> Meaning:
+        """An op with a spec of its own is built together with the formula, which calls it by a new name."""
+        if op not in self._op_names:
+            self._op_names[op] = self.draft.fresh(f"called_{len(self.called)}")
+            self.called[self._op_names[op]] = table()
+        return ast.Name(self._op_names[op])
+
+    def _function(self, position: int, label: str) -> Meaning:
+        code: CodeType = self.kinds[position][1]
+        if path := _library_paths().get(id(code)):
+            return Library(path)
+        if "compiled_method" in code.co_freevars:  # the wrapper of `functions.py`
+            return self.meaning(self.read("cell", position, code.co_freevars.index("compiled_method")), label)
+        return Lazy(label, partial(self.function, position))
+
+    def function(self, position: int) -> Function:
+        code: CodeType = self.kinds[position][1]
+        if "_runtime" in code.co_filename and "call" in code.co_freevars:
+            raise Mistake(
+                "an op of a generated package cannot be inlined; call torch's function, or a helper"
+            )
+        node, source = sources.definition_of(code)
+
+        def outer(name: str) -> Meaning | None:
+            if name in code.co_freevars:
+                return self.meaning(self.read("cell", position, code.co_freevars.index(name)), name)
+            found = self.read("global", position, name)
+            if self.kinds[found] != ("fixed", Missing):
+                return self.meaning(found, name)
+            if name not in vars(builtins):
+                raise Mistake(f"the name {name} is not defined")
+            return Library(f"builtins.{name}")
+
+        def default(name: str) -> Meaning:
+            positional = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+            attribute, key = "__kwdefaults__", name
+            if name in positional:
+                attribute, key = "__defaults__", positional.index(name) - len(positional)  # type: ignore[assignment]
+            return self.meaning(self.read("item", self.read("member", position, attribute), key), name)
+
+        def inherited(instance: Meaning, name: str) -> Meaning:
+            own = outer("__class__")
+            if not (isinstance(instance, Instance) and isinstance(own, Instance)):
+                raise Mistake("super() needs an instance of the class")
+            classes = instance.type.__mro__
+            later = range(classes.index(own.kind[1]) + 1, len(classes))
+            base = next((index for index in later if name in vars(classes[index])), None)
+            if base is None:
+                raise Mistake(f"no base class has {name}")
+            method = self.attribute(self.read("base", instance.position, base), name, name)
+            assert method is not None
+            return Bound(method, (instance,))
+
+        return Function(node, source, outer, default, inherited)
+
+
+class Lazy(Object):
+    """A function whose source is looked for only if it is called."""
+
+    def __init__(self, label: str, find: Callable[[], Function]) -> None:
+        super().__init__(label)
+        self._find = find
+
+    def attribute(self, name: str) -> None:
+        return None
+
+    def callee(self) -> Meaning:
+        return self._find()
+
+
+class Record(Object):
+    """A named tuple."""
+
+    def __init__(self, label: str, fields: Sequence[str], items: tuple[Meaning, ...]) -> None:
+        super().__init__(label)
+        self._fields, self._items = fields, items
+
+    def attribute(self, name: str) -> Meaning | None:
+        return dict(zip(self._fields, self._items, strict=True)).get(name)
+
+    def item(self, key: Any) -> Meaning:
+        return self._items[key] if key in range(len(self._items)) else super().item(key)
+
+
+class Instance(Object):
+    """Any other object: a layer of a model, a config, a dict, a class, or a Python module of the user's."""
+
+    def __init__(self, world: World, position: int, label: str) -> None:
+        super().__init__(label)
+        self._world, self.position, self.kind = world, position, world.kinds[position]
+        self.type: type = self.kind[1] if self.kind[0] == "object" else type(self.kind[1])
+
+    def attribute(self, name: str) -> Meaning | None:
+        if issubclass(self.type, type) and issubclass(self.kind[1], torch.autograd.Function):
+            raise Mistake(f"{self.label} is an autograd.Function; write it as an op, with the key `grad`")
+        return self._world.attribute(self.position, name, f"{self.label}.{name}")
+
+    def item(self, key: Any) -> Meaning:
+        if not hasattr(self.type, "__getitem__"):
+            return super().item(key)
+        return self._world.meaning(self._world.read("item", self.position, key), f"{self.label}.{key}")
+
+    def callee(self) -> Meaning:
+        world, name = self._world, "__call__"
+        if issubclass(self.type, CompiledFunction):
+            name = "function"
+        elif issubclass(self.type, torch.nn.Module):
+            name = "forward"
+            if world.kinds[world.read("hooks", self.position)] != ("option", False):
+                raise Mistake(f"{self.label} has hooks, which inlining it would skip; call it outside the op")
+        elif self.kind[0] == "fixed":
+            what = (
+                "is a class, and a formula makes no objects" if self.type is type else "has no source to read"
+            )
+            raise Mistake(f"{self.label} {what}; write out what it computes, or pass its result to the op")
+        return self.attribute(name) or super().callee()
+
+    def value(self) -> ast.expr:
+        raise Mistake(f"{self.label} is a {self.type.__name__}, and not a tensor, a number or an option")
+
+
+class LibraryModule(Object):
+    """A module of torch, NumPy or math. Their functions do not change, so a call does not read them."""
+
+    def __init__(self, world: World, module: ModuleType, position: Callable[[], int]) -> None:
+        super().__init__(module.__name__)
+        self._world, self._module, self._position = world, module, position
+
+    def attribute(self, name: str) -> Meaning:
+        def position() -> int:
+            return self._world.read("member", self._position(), name)
+
+        value = getattr(self._module, name, None)
+        if isinstance(value, ModuleType):
+            return LibraryModule(self._world, value, position)
+        if isinstance(value, type) and issubclass(value, torch.nn.Module):  # as in `nn.LayerNorm.forward`
+            return Instance(self._world, position(), f"{self.label}.{name}")
+        return Library(f"{self.label}.{name}")
+
+
+@cache
+def _library_paths() -> dict[int, str]:
+    """The full name of each function that `from torch import sigmoid` and the like can give, by its id."""
+
+    def entries() -> Iterator[tuple[int, str]]:
+        for module in (builtins, functools, math, torch.linalg, torch.special, torch, torch.nn.functional):
+            for name, value in reversed(vars(module).items()):
+                is_ours = module not in (functools, torch) or name in ("partial", "Tensor")
+                if callable(value) and not name.startswith("_") and (is_ours or not isinstance(value, type)):
+                    yield id(getattr(value, "__code__", value)), f"{module.__name__}.{name}"
+
+    return dict(entries())

@@ -1,0 +1,85 @@
+"""What a decorated function reads at each call, and what gemsgen has to know about each of those values.
+
+`torch.compile` traces `read` and `kind_of`, so they use only what Dynamo can follow.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from .portable import PortableOp
+
+# The name of a sort of value, and whatever else about the value decides the formula. Calls whose values are
+# of the same kinds run the same op. For a parameter of that op, the name is its type.
+Kind = tuple[str, Any]
+# How to read a value, the position of the earlier value that it is read from, and its name or its key.
+Read = tuple[str, int, Any]
+
+
+class Missing:
+    """What is read in place of an attribute, an item or a global that does not exist."""
+
+
+class CompiledFunction:
+    """What `@gemsgen.op` has made of a function."""
+
+    function: Any
+    keys: dict[str, Any]
+
+    def table(self) -> dict[str, Any]:
+        """A spec of the function, for any arguments."""
+        raise NotImplementedError
+
+
+def read(how: str, owner: Any, key: Any) -> Any:
+    if how == "attribute":
+        return getattr(owner, key, Missing)
+    if how == "member":  # an attribute that is sure to exist
+        return getattr(owner, key)
+    if how == "base":
+        return type(owner).__mro__[key]
+    if how == "global":
+        return owner.__globals__.get(key, Missing)
+    if how == "cell":
+        return owner.__closure__[key].cell_contents
+    if how == "hooks":
+        forward = len(owner._forward_hooks) + len(owner._forward_pre_hooks)
+        return forward + len(owner._backward_hooks) + len(owner._backward_pre_hooks) > 0
+    return owner[key]
+
+
+def kind_of(value: Any, owner: Any = None) -> Kind:
+    """`owner` is what the value has been read from."""
+    if isinstance(value, torch.Tensor):
+        return "Tensor", None
+    if value is None or isinstance(value, (bool, str)):
+        return "option", value
+    if isinstance(value, (float, torch.SymFloat)):
+        return "float", None
+    if isinstance(value, (int, torch.SymInt)):
+        return "int", None
+    if isinstance(value, torch.nn.Module):
+        return "object", type(value)
+    if isinstance(value, (ModuleType, type, torch.dtype, torch.memory_format, BuiltinFunctionType)):
+        return "fixed", value
+    if isinstance(value, FunctionType):
+        return "function", value.__code__
+    if isinstance(value, MethodType):
+        return "method", value.__self__ is owner
+    if isinstance(value, (tuple, list)):
+        are_sizes = len(value) > 0 and all([kind_of(item)[0] == "int" for item in value])
+        return (
+            ("Sequence[int]", None) if are_sizes else ("items", (len(value), getattr(value, "_fields", ())))
+        )
+    if isinstance(value, functools.partial):
+        return "partial", tuple(value.keywords)
+    if isinstance(value, (PortableOp, CompiledFunction)):
+        return "fixed", value
+    if isinstance(value, numbers.Number):  # one of NumPy's, or a complex number
+        return "Scalar", None
+    return ("Tensor", None) if isinstance(value, torch.fx.Proxy) else ("object", type(value))

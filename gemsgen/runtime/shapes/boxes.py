@@ -1,0 +1,80 @@
+"""The parts of a tensor after assignments to its slices. A box is a range of indices for each dimension."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from . import views
+from .meta import Meta
+from .view_steps import Slice, Step
+
+Box = tuple[range, ...]
+Key = tuple[Any, ...]  # as `views.indexed` takes it
+
+
+def overwritten(whole: Meta, count: int, *keys: Key) -> views.Cat:
+    """The slices with these keys, and then `count` boxes that hold the rest of the tensor."""
+    rest = [tuple(map(range, whole.shape))]
+    for position, key in enumerate(keys):
+        check_apart(whole, key, *keys[:position])
+        rest = [left for box in rest for left in _without(box, _box(whole, key))]
+    if len(rest) > count:
+        raise RuntimeError("the slices that the formula assigns to leave too many parts; use cat or where")
+    nothing: tuple[Step, ...] = (Slice(0, 0, 0),)
+    written = (views.indexed(whole, *key).steps for key in keys)
+    kept = [_steps(whole, box) for box in rest] + [nothing] * (count - len(rest))
+    return views.Cat(Meta(whole.dtype, whole.shape, whole.strides, whole.name), (*written, *kept))
+
+
+def check_apart(whole: Meta, key: Key, *written: Key) -> None:
+    if any(all(map(_common, _box(whole, key), _box(whole, other))) for other in written):
+        raise RuntimeError(
+            "a slice in the formula overlaps one that it has assigned to; spell the two alike, or use cat or"
+            " where"
+        )
+
+
+def _box(whole: Meta, key: Key) -> Box:
+    views.indexed(whole, *key)  # which raises for a bad key
+    items = [item for item in key if item is not None]
+    position = items.index(...) if ... in items else len(items)
+    before, after = items[:position], items[position + 1 :]
+    items = [*before, *[views.Span(None, None, None)] * (len(whole.shape) - len(before + after)), *after]
+    return tuple(
+        range(size)[slice(*item)] if type(item) is views.Span else range(item % size, item % size + 1)
+        for size, item in zip(whole.shape, items, strict=True)
+    )
+
+
+def _steps(whole: Meta, box: Box) -> tuple[Step, ...]:
+    return views.indexed(whole, *(views.Span(each.start, each.stop, each.step) for each in box)).steps
+
+
+def _common(a: range, b: range) -> range:
+    step, low = math.lcm(a.step, b.step), max(a.start, b.start)
+    first = next((index for index in range(low, low + step) if index in a and index in b), None)
+    return range(0) if first is None else range(first, min(a.stop, b.stop), step)
+
+
+def _without(box: Box, taken: Box) -> Sequence[Box]:
+    """Boxes that hold the elements of `box` that are not in `taken`."""
+    common = tuple(map(_common, box, taken))
+    if not all(common):
+        return [box]
+    return [
+        (*common[:dim], left, *box[dim + 1 :])
+        for dim in range(len(box))
+        for left in filter(None, _around(box[dim], common[dim]))
+    ]
+
+
+def _around(indices: range, inner: range) -> Iterator[range]:
+    """Ranges that hold the indices that are not in `inner`, which is a part of them."""
+    every = inner.step // indices.step
+    for run in (indices[first::every] for first in range(every)):
+        if inner[0] in run:
+            yield from (run[: run.index(inner[0])], run[run.index(inner[-1]) + 1 :])
+        else:
+            yield run

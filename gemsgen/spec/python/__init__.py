@@ -1,0 +1,1 @@
+"""Reads Python as people write it, with helpers, attributes and early returns, into plain statements."""

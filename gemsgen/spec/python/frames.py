@@ -1,0 +1,131 @@
+"""The names of the function that is being read, and the statements that reading it has produced so far."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import keyword
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from ...errors import Mistake, Origin, TooBig, Unsupported
+from ...limits import MAX_WORK
+from ..in_place import changed_name
+from ..listing import Listing, Located, Source
+from ..syntax import BARE_CONSTANTS, NAMESPACES
+from .meanings import Function, Lookup, Meaning
+
+T = TypeVar("T")
+N = TypeVar("N", bound=Located)
+
+
+@dataclass
+class Frame:
+    """One call of a function, or the top level of a formula."""
+
+    source: Source
+    offset: int  # of the source in the listing
+    outer: Lookup
+    function: Function | None = None
+    own: frozenset[str] = frozenset()  # the function's locals, which hide the outer names even while unset
+    names: dict[str, Meaning] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)  # the formula's name for each of its locals
+
+    def lookup(self, name: str) -> Meaning | None:
+        if name not in self.names and name in self.own:
+            raise Mistake(f"{name} is read before it is assigned")
+        return self.names[name] if name in self.names else self.outer(name)
+
+    def placed(self, new: N, old: Located) -> N:
+        """Gives a new node the position that a node of this frame's source has in the listing."""
+        new.lineno, new.col_offset = old.lineno + self.offset, old.col_offset
+        new.end_lineno, new.end_col_offset = (old.end_lineno or old.lineno) + self.offset, old.end_col_offset
+        return new
+
+
+class Draft:
+    """The formula that is being written."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.listing = Listing(origin)
+        self.statements: list[ast.stmt] = []
+        self.taken: set[str] = set()
+        self.written_as: dict[str, str] = {}  # the source's name for each variable that has another
+        self.conditions = 0  # how many conditions that only a call can decide are round the current place
+        self.has_update = False  # the statement being read has already changed a tensor in place
+        self._work = 0
+
+    def fresh(self, *wishes: str) -> str:
+        """Takes the first of these names that is free, or else the last with a number."""
+        names = [_usable(wish) for wish in wishes]
+        numbered = (f"{names[-1]}_{number}" for number in itertools.count(2))
+        reserved = (*NAMESPACES, *BARE_CONSTANTS, "out")
+        name = next(n for n in itertools.chain(names, numbered) if n not in self.taken and n not in reserved)
+        self.taken.add(name)
+        self.written_as[name] = wishes[-1]
+        return name
+
+    def conditional(self, read: Callable[[], T]) -> tuple[list[ast.stmt], T]:
+        """Reads one arm of a condition, and returns its statements apart from the others."""
+        outer, self.statements = self.statements, []
+        self.conditions += 1
+        result = read()
+        self.conditions -= 1
+        inner, self.statements = self.statements, outer
+        return inner, result
+
+    def refusal(self, message: str) -> Mistake:
+        """The mistake for a kind of statement or expression that no formula can have."""
+        return Mistake(message) if self.conditions else Unsupported(message)
+
+    def count_work(self) -> None:
+        self._work += 1
+        if self._work > MAX_WORK:
+            raise TooBig(f"the formula has over {MAX_WORK:,} steps after inlining; split the op")
+
+
+def _usable(wish: str) -> str:
+    name = "".join(each if each.isalnum() else "_" for each in wish).strip("_")
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"value_{name}".strip("_")
+
+
+def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yields the nodes under the roots, but not those inside a nested function."""
+    pending = list(roots)
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, ast.FunctionDef | ast.Lambda):
+            pending += ast.iter_child_nodes(node)
+
+
+def assigned_names(roots: Iterable[ast.AST]) -> set[str]:
+    nodes = list(own_nodes(roots))
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return names | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+def changed_names(roots: Iterable[ast.AST]) -> set[str]:
+    """The names whose tensors are changed in place."""
+    return {name for node in own_nodes(roots) if (name := changed_name(node))}
+
+
+def parameters_of(node: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
+    """All of a function's parameters, in the order in which it declares them."""
+    given = node.args
+    return list(filter(None, [*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg]))
+
+
+def defaults_of(node: ast.FunctionDef | ast.Lambda) -> dict[str, ast.expr]:
+    given = node.args
+    pairs = [
+        *zip([*given.posonlyargs, *given.args][::-1], given.defaults[::-1], strict=False),
+        *zip(given.kwonlyargs, given.kw_defaults, strict=True),
+    ]
+    return {parameter.arg: default for parameter, default in pairs if default}
+
+
+def body_of(node: ast.FunctionDef | ast.Lambda) -> list[ast.stmt]:
+    if isinstance(node, ast.Lambda):
+        return [ast.copy_location(ast.Return(node.body), node.body)]
+    return node.body

@@ -1,0 +1,201 @@
+"""What names mean in Python that is parsed and never run: a `def` in a spec, or a file for `new-op --from`.
+
+No object exists there. So whatever the code reads from `self` becomes a parameter of the op.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ...errors import Mistake
+from ..listing import Source
+from .frames import Draft, assigned_names
+from .meanings import Bound, Function, Library, Meaning, Object, Unread
+
+TENSOR_ATTRIBUTES = ("T", "data", "device", "dtype", "imag", "mT", "ndim", "real", "shape")
+# The decorators that do not change what a function computes, by the last part of their names.
+_HARMLESS = "compile jit_fuser op override script script_if_tracing staticmethod wrap".split()
+
+
+class ParsedModule:
+    def __init__(self, statements: Sequence[ast.stmt], source: Source) -> None:
+        self.source = source
+        self.names: dict[str, Meaning] = {}
+        for statement in statements:
+            self.names = self.names | dict(self._bindings(statement))
+
+    def lookup(self, name: str) -> Meaning | None:
+        return _lookup(self.names, name)
+
+    def _bindings(self, statement: ast.stmt) -> Iterator[tuple[str, Meaning]]:
+        match statement:
+            case ast.Import(names=aliases):
+                for each in aliases:
+                    path = each.name if each.asname else each.name.partition(".")[0]
+                    yield each.asname or path, Library(path)
+            case ast.ImportFrom(module=module, names=aliases, level=level):
+                for each in aliases:
+                    path = ".".join(filter(None, (module, each.name)))
+                    yield each.asname or each.name, Library("." * level + path)
+            case ast.FunctionDef(name=name):
+                yield name, _Defined(Function(statement, self.source, self.lookup))
+            case ast.ClassDef(name=name):
+                yield name, ParsedClass(statement, self)
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=value)
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+            ):
+                yield name, Unread(value, self.source, partial(_lookup, self.names))
+            case _:
+                reason = f"is set by line {statement.lineno}, which would have to be run"
+                yield from ((name, _Unknown(name, reason)) for name in assigned_names([statement]))
+
+
+def _lookup(names: dict[str, Meaning], name: str) -> Meaning | None:
+    return names.get(name) or (Library(f"builtins.{name}") if callable(vars(builtins).get(name)) else None)
+
+
+class _Unknown(Object):
+    def __init__(self, label: str, reason: str) -> None:
+        super().__init__(label)
+        self._message = f"{label} {reason}; make it a parameter, or use `@gemsgen.op`, which sees its value"
+
+    def attribute(self, name: str) -> Meaning:
+        raise Mistake(self._message)
+
+    def callee(self) -> Meaning:
+        raise Mistake(self._message)
+
+    def value(self) -> ast.expr:
+        raise Mistake(self._message)
+
+
+class _Defined(Object):
+    """A `def`, whose decorators are looked at only if it is used."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function.name)
+        self.function = function
+
+    def attribute(self, name: str) -> None:
+        return None
+
+    def callee(self) -> Function:
+        if any(op_keys(self.function)):
+            raise Mistake(
+                f"{self.label} is an op with keys of its own; give it a spec, and call it by its name"
+            )
+        return undecorated(self.function)
+
+
+def function_of(meaning: Meaning | None) -> Function | None:
+    return meaning.function if isinstance(meaning, _Defined) else None
+
+
+def decorators(function: Function) -> dict[str, ast.expr]:
+    """A function's decorators, by the last part of their names."""
+    nodes = getattr(function.node, "decorator_list", ())
+    return {ast.unparse(getattr(each, "func", each)).rpartition(".")[2]: each for each in nodes}
+
+
+def op_keys(function: Function) -> dict[str, ast.expr]:
+    """The keywords of the function's `@gemsgen.op(...)`, if it has one."""
+    return {each.arg or "": each.value for each in getattr(decorators(function).get("op"), "keywords", ())}
+
+
+def undecorated(function: Function) -> Function:
+    """Returns the function, unless it has a decorator that may change its result."""
+    for name, node in decorators(function).items():
+        if name not in _HARMLESS:
+            raise Mistake(
+                f"{function.name} has the decorator @{ast.unparse(node)}, which may change what it computes;"
+                " take that off, or use `@gemsgen.op`, which sees what it does"
+            )
+    return function
+
+
+class ParsedClass(Object):
+    def __init__(self, node: ast.ClassDef, module: ParsedModule) -> None:
+        super().__init__(node.name)
+        self._node, self._module = node, module
+        bases = (module.names.get(ast.unparse(base)) for base in node.bases)
+        self._bases = [base for base in bases if isinstance(base, ParsedClass)]
+
+    def methods(self, name: str) -> Iterator[Function]:
+        """Its own method of that name, and then those of its base classes in the same file."""
+        for node in reversed(self._node.body):
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                yield Function(node, self._module.source, self._module.lookup, inherited=self._inherited)
+        for base in self._bases:
+            yield from base.methods(name)
+
+    def attribute(self, name: str) -> Meaning | None:
+        return next(map(_Defined, self.methods(name)), None)
+
+    def _inherited(self, instance: Meaning, name: str) -> Meaning:
+        for method in (method for base in self._bases for method in base.methods(name)):
+            return Bound(_Defined(method), (instance,))
+        raise Mistake(
+            f"the base class of {self.label} is in another file; write out what its {name} does, or use"
+            " `@gemsgen.op`, which finds it"
+        )
+
+
+@dataclass
+class Instance:
+    """The `self` of a method. It collects the attributes that become parameters."""
+
+    draft: Draft
+    parsed_class: ParsedClass | None = None
+    can_be_tensor: bool = False  # in a formula that is no method, `self` can also be a parameter's name
+    parameters: dict[tuple[str, ...], str] = field(default_factory=dict)  # by their paths after `self`
+
+    def parameter(self, path: tuple[str, ...]) -> str:
+        if path not in self.parameters:
+            longer = ("_".join(("self", *path)[start:]) for start in range(len(path), -1, -1))
+            self.parameters[path] = self.draft.fresh(*longer)
+        return self.parameters[path]
+
+
+class Attribute(Object):
+    """`self`, or a chain of attributes from it. Its use shows whether the chain has reached a value."""
+
+    is_running = False
+
+    def __init__(self, instance: Instance, path: tuple[str, ...] = ()) -> None:
+        super().__init__(".".join(("self", *path)))
+        self._instance, self._path = instance, path
+
+    @property
+    def could_be_value(self) -> bool:
+        return bool(self._path) or self._instance.can_be_tensor
+
+    def attribute(self, name: str) -> Meaning:
+        if self.could_be_value and name in TENSOR_ATTRIBUTES:
+            return ast.Attribute(self.value(), name)
+        return Attribute(self._instance, (*self._path, name))
+
+    def value(self) -> ast.expr:
+        if not self.could_be_value:
+            return super().value()
+        return ast.Name(self._instance.parameter(self._path) if self._path else "self")
+
+    def callee(self) -> Meaning:
+        *path, name = self._path or ("forward",)
+        owner, known = Attribute(self._instance, tuple(path)), self._instance.parsed_class
+        if owner.could_be_value:
+            return ast.Attribute(owner.value(), name)
+        for method in known.methods(name) if known else ():
+            return (
+                _Defined(method)
+                if "staticmethod" in decorators(method)
+                else Bound(_Defined(method), (owner,))
+            )
+        raise Mistake(
+            f"{self.label} is not a method in this source, so what it computes is not known; write that out,"
+            " pass its result to the op, or use `@gemsgen.op`, which sees the object"
+        )

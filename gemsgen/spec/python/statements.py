@@ -1,0 +1,403 @@
+"""Reads statements. What is left of them are assignments, `if` and `raise`, and one result at the end."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from functools import partial
+
+from ...errors import Mistake
+from ...limits import MAX_CALL_DEPTH
+from ..in_place import changed_name
+from ..listing import Located
+from .expressions import NO_LOOPS, Expressions, items_of
+from .frames import (
+    Draft,
+    Frame,
+    assigned_names,
+    body_of,
+    changed_names,
+    defaults_of,
+    own_nodes,
+    parameters_of,
+)
+from .meanings import Function, Given, Meaning, Object, Unread
+
+AFTER_OUTPUT = "the line before this one is already the output; assign it to a name"
+_REFUSED: dict[type[ast.stmt], str] = {
+    ast.For: NO_LOOPS,
+    ast.While: NO_LOOPS,
+    ast.With: "a formula has no `with`; for no_grad use .detach(), and enter other contexts round the call",
+    ast.Try: "a formula has no `try`; catch the exception round the call",
+    ast.Match: "a formula has no `match`; write it with `if` and `elif`",
+}
+
+
+class Ending(Enum):
+    """How statements end if they return nothing."""
+
+    GOES_ON = auto()
+    RAISES = auto()
+
+
+class Statements:
+    """Reads the statements of one frame, and inlines the functions that they call."""
+
+    def __init__(self, draft: Draft, frame: Frame, callers: tuple[Function, ...] = ()) -> None:
+        self.draft, self.frame, self._callers = draft, frame, callers
+        self.expressions = Expressions(draft, frame, self._inline)
+        self._results: dict[int, str] = {}  # the variables that hold what several `return`s give
+
+    def block(self, statements: Sequence[ast.stmt]) -> Meaning | Ending:
+        """Reads statements up to the first that ends them, and gives what that returns."""
+        for position, statement in enumerate(statements):
+            self.draft.count_work()
+            try:
+                ending = self._statement(statement, statements[position + 1 :])
+            except Mistake as mistake:
+                raise self.expressions.error(statement, mistake) from None
+            if ending is not None:
+                return ending
+        return Ending.GOES_ON
+
+    def _statement(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> Meaning | Ending | None:
+        """Returns None if the next statement is to be read."""
+        read = self.expressions
+        if not isinstance(node, ast.If | ast.FunctionDef):
+            self._settle(changed_names([node]), node)
+        match node:
+            case ast.Pass() | ast.AnnAssign(value=None):
+                return None
+            case ast.Expr(value=ast.Constant(value=str())) if rest or self.frame.function:  # a docstring
+                return None
+            case ast.Assign(targets=[first, *others], value=value):
+                self._assign(first, read.meaning(value), value)
+                for target in others:
+                    self._assign(target, read.meaning(_as_read(first)), value)
+            case ast.AnnAssign(target=target, value=ast.expr() as value):
+                self._assign(target, read.meaning(value), value)
+            case ast.AugAssign(target=ast.Name() | ast.Subscript() as target, op=op, value=value):
+                changed = read.value(target)
+                assert isinstance(changed, ast.Name | ast.Subscript)
+                self._add(ast.AugAssign(changed, op, read.value(value)), node)
+            case ast.AugAssign(target=target):
+                raise self.draft.refusal(_not_assignable(target))
+            case ast.Expr(value=value):
+                return self._expression(value, rest)
+            case ast.Return(value=value):
+                return read.meaning(value) if value else ast.Constant(None)
+            case ast.If(test=test, body=body, orelse=orelse):
+                return self._if(node, read.test(test), body, orelse, rest)
+            case ast.Assert(test=test, msg=message):
+                failure = ast.Call(
+                    ast.Name("AssertionError", ast.Load()), [message or ast.Constant(ast.unparse(test))], []
+                )
+                return self._if(
+                    node, read.test(test), [], [ast.copy_location(ast.Raise(failure), node)], rest
+                )
+            case ast.Raise(exc=exception):
+                self._add(_raise(exception), node)
+                return Ending.RAISES
+            case ast.FunctionDef(name=name, decorator_list=[]):
+                self.frame.names[name] = Function(node, self.frame.source, self.frame.lookup)
+            case _:
+                raise self.draft.refusal(
+                    _REFUSED.get(type(node), "expected `name = expression`, an `if`, or the output")
+                )
+        return None
+
+    def _add(self, statement: ast.stmt, place: Located) -> None:
+        self.draft.has_update = False
+        self.draft.statements.append(self.frame.placed(statement, place))
+
+    def _expression(self, node: ast.expr, rest: Sequence[ast.stmt]) -> Meaning | None:
+        """An expression by itself changes a tensor in place, or else is the output of a formula."""
+        found = self.expressions.meaning(node)
+        if isinstance(found, ast.expr) and changed_name(found):
+            self._add(ast.Expr(found), node)
+        elif not self.frame.function:
+            if rest:
+                raise self.expressions.error(rest[0], f"{AFTER_OUTPUT}, or start it with `return`")
+            return found
+        elif not isinstance(found, ast.Constant | ast.Name | Given):  # as a helper that only checks gives
+            raise Mistake("the value of this line is not used; assign it to a name, or return it")
+        return None
+
+    # Assignments
+
+    def _assign(self, target: ast.expr, value: Meaning, place: ast.expr) -> None:
+        read, items = self.expressions, items_of(value)
+        match target:
+            case ast.Name(id=name) if self.frame.function and not _needs_variable(value):
+                self._bind(name, value, place)
+            case ast.Name(id=name) if isinstance(value, Function):
+                self.frame.names[name] = value
+            case ast.Name(id=name):
+                self._store([name], read.as_value(value, place), target)
+            case ast.Subscript():
+                new = read.as_value(value, place)
+                self._add(ast.Assign([read.value(target)], new), target)
+            case ast.Tuple(elts=names) | ast.List(elts=names) if names and all(map(_is_name, names)):
+                self._store(list(map(ast.unparse, names)), read.as_value(value, place), target)
+            case ast.Tuple(elts=names) | ast.List(elts=names) if names:
+                self._unpack(names, self._kept("values", value, place), items, place)
+            case _:
+                raise self.draft.refusal(_not_assignable(target))
+
+    def _unpack(
+        self, targets: Sequence[ast.expr], whole: Meaning, items: Sequence[Meaning] | None, place: ast.expr
+    ) -> None:
+        """Assigns item by item, for targets such as `*batch, width` and `(a, b), c`."""
+        star = next((i for i, each in enumerate(targets) if isinstance(each, ast.Starred)), len(targets))
+        if items is not None and star == len(targets) != len(items):
+            raise Mistake(f"{len(targets)} names for {len(items)} values")
+
+        def number(value: int | None) -> ast.expr:
+            return self.frame.placed(ast.Constant(value), place)
+
+        for position, target in enumerate(targets):
+            key = number(position if position < star else position - len(targets))
+            if isinstance(target, ast.Starred):
+                target = target.value
+                key = self.frame.placed(
+                    ast.Slice(number(star), number(star + 1 - len(targets) or None)), place
+                )
+            item = ast.Subscript(self.expressions.as_value(whole, place), key)
+            is_plain = isinstance(whole, tuple) and star == len(targets)
+            self._assign(target, whole[position] if is_plain else self.frame.placed(item, place), place)  # type: ignore[index]
+
+    def _store(self, names: Sequence[str], value: ast.expr, target: Located) -> None:
+        """Adds an assignment to the variables of these locals."""
+        variables: list[ast.expr] = [self.frame.placed(ast.Name(self._variable(n)), target) for n in names]
+        is_tuple = isinstance(target, ast.Tuple | ast.List)
+        written = self.frame.placed(ast.Tuple(variables), target) if is_tuple else variables[0]
+        self._add(ast.Assign([written], value), target)
+        self.frame.names.update({name: ast.Name(self._variable(name)) for name in names})
+
+    def _variable(self, name: str) -> str:
+        if name not in self.frame.variables:
+            self.frame.variables[name] = self.draft.fresh(name)
+        return self.frame.variables[name]
+
+    def _bind(self, name: str, value: Meaning, place: ast.expr) -> None:
+        """Lets a local stand for something that a formula cannot or need not put in a variable."""
+        items = items_of(value)
+        self.frame.names[name] = value if items is None else tuple(self._kept(name, i, place) for i in items)
+
+    def _kept(self, name: str, value: Meaning, place: ast.expr) -> Meaning:
+        """A meaning that stays the same whatever is assigned later. It may need a variable of its own."""
+        if (items := items_of(value)) is not None:
+            return tuple(self._kept(name, item, place) for item in items)
+        if not isinstance(value, ast.expr | Given) or isinstance(value, ast.Constant):
+            return value
+        variable = self.frame.placed(ast.Name(self.draft.fresh(name)), place)
+        self.draft.statements.append(
+            self.frame.placed(ast.Assign([variable], self.expressions.as_value(value, place)), place)
+        )
+        return ast.Name(variable.id)
+
+    def _settle(self, names: set[str], place: Located) -> None:
+        """Gives these locals their own variables, where they have so far only stood for other values."""
+        for name in sorted(names & self.frame.names.keys()):
+            value = self.frame.names[name]
+            if getattr(value, "id", getattr(value, "name", "")) != self.frame.variables.get(name):
+                spelled = ast.copy_location(ast.Name(name), place)
+                self._store([name], self.expressions.as_value(value, spelled), spelled)
+            self.frame.names[name] = ast.Name(self._variable(name))
+
+    # Conditions
+
+    def _if(
+        self,
+        node: ast.stmt,
+        test: ast.expr,
+        body: Sequence[ast.stmt],
+        orelse: Sequence[ast.stmt],
+        rest: Sequence[ast.stmt],
+    ) -> Meaning | Ending | None:
+        # After an arm that may return, the statements that follow belong to each arm that does not.
+        returns = any(map(self._returns, own_nodes([*body, *orelse])))
+        body, orelse = ([*arm, *rest] if returns else arm for arm in (body, orelse))
+        if isinstance(test, ast.Constant):
+            ending = self.block(body if test.value else orelse)
+            return None if ending is Ending.GOES_ON and not returns else ending
+        written = set() if returns else assigned_names([*body, *orelse]) | changed_names([*body, *orelse])
+        self._settle(written, node)
+        before, arms = self.frame.names, []
+        for statements in (body, orelse):
+            self.frame.names = dict(before)
+            read = partial(self._arm, statements, written, node)
+            arms.append((*self.draft.conditional(read), self.frame.names))
+        ways = [
+            (statements, ending, names) for statements, ending, names in arms if ending is not Ending.RAISES
+        ]
+        self.frame.names = {name: value for *_, names in ways for name, value in names.items()}
+        result = self._joined([way[:2] for way in ways], node) if returns and ways else None
+        if arms[0][0]:
+            self._add(ast.If(test, arms[0][0], arms[1][0]), node)
+        elif arms[1][0]:
+            self._add(ast.If(ast.copy_location(ast.UnaryOp(ast.Not(), test), test), arms[1][0], []), node)
+        return result if ways else Ending.RAISES
+
+    def _returns(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Expr) and not self.frame.function:
+            return not changed_name(node.value)
+        return isinstance(node, ast.Return)
+
+    def _arm(self, statements: Sequence[ast.stmt], written: set[str], node: ast.stmt) -> Meaning | Ending:
+        ending = self.block(statements)
+        self._settle(written if ending is Ending.GOES_ON else set(), node)
+        return ending
+
+    def _joined(
+        self, ways: Sequence[tuple[list[ast.stmt], Meaning | Ending]], node: ast.stmt
+    ) -> Meaning | Ending:
+        """Ends each arm by assigning what it returns to the same variables, and returns those."""
+        returned = [ending for _, ending in ways if not isinstance(ending, Ending)]
+        if len(returned) < len(ways):
+            if returned:
+                raise Mistake("only one arm of this `if` leads to an output; give the other one too")
+            return Ending.GOES_ON
+        place = ast.copy_location(ast.Name("if"), node)
+        values = [self.expressions.as_value(each, place) for each in returned]
+        if all(isinstance(value, ast.Constant) and value.value is None for value in values):
+            return values[0]
+        rows = [items_of(value) for value in values]
+        if len({len(row) for row in rows if row is not None}) > 1:
+            raise Mistake("the arms of this `if` have to return the same number of values")
+        if is_several := all(row is not None for row in rows):
+            columns = list(zip(*(getattr(value, "elts", ()) for value in values), strict=True))
+        else:
+            columns = [tuple(values)]
+        results = [self._result(i if is_several else -1, column) for i, column in enumerate(columns)]
+        for way, (statements, _) in enumerate(ways):
+            pairs = [(n, c[way]) for n, c in zip(results, columns, strict=True) if ast.unparse(c[way]) != n]
+            for name, value in pairs:
+                target = self.frame.placed(ast.Name(name), node)
+                statements.append(self.frame.placed(ast.Assign([target], value), node))
+        return tuple(map(ast.Name, results)) if is_several else ast.Name(results[0])
+
+    def _result(self, position: int, values: Sequence[ast.expr]) -> str:
+        if all(isinstance(each, ast.Name) for each in values) and len(set(map(ast.unparse, values))) == 1:
+            return ast.unparse(values[0])
+        if position not in self._results:
+            base = self.frame.function.name if self._callers and self.frame.function else "result"
+            self._results[position] = self.draft.fresh(base if position < 0 else f"{base}{position}")
+        return self._results[position]
+
+    # Calls
+
+    def _inline(
+        self, function: Function, args: Sequence[Meaning], keywords: dict[str, Meaning], call: Located
+    ) -> Meaning:
+        callers = (*self._callers, function)
+        if len(callers) > MAX_CALL_DEPTH:
+            raise Mistake(
+                f"{function.name} calls itself, or helpers call each other over {MAX_CALL_DEPTH} deep"
+            )
+        inner = Statements(self.draft, frame_for(self.draft, function, call), callers)
+        had_update, self.draft.has_update = self.draft.has_update, False
+        before = len(self.draft.statements)
+        for name, value in bound_arguments(function, args, keywords).items():
+            inner._receive(name, value)
+        ending = inner.block(body_of(function.node))
+        if had_update and len(self.draft.statements) > before:  # these would run before the change
+            raise Mistake("this line changes a tensor in place and then calls a helper; split it in two")
+        self.draft.has_update |= had_update
+        return ast.Constant(None) if isinstance(ending, Ending) else ending
+
+    def _receive(self, name: str, value: Meaning) -> None:
+        """Binds a parameter. A name or a constant is used as it is, and anything else is computed once."""
+        assert self.frame.function is not None
+        place = ast.copy_location(ast.Name(name), self.frame.function.node)
+
+        def passed(each: Meaning) -> Meaning:
+            each = self.expressions.resolved(each)
+            if (items := items_of(each)) is not None:
+                return tuple(map(passed, items))
+            if isinstance(each, ast.Starred):
+                raise Mistake("the number of items after this `*` is not known; spell the arguments out")
+            if isinstance(each, dict):
+                return {key: passed(item) for key, item in each.items()}
+            return each if isinstance(each, ast.Name | Given) else self._kept(name, each, place)
+
+        self.frame.names[name] = passed(value)
+
+
+def frame_for(draft: Draft, function: Function, call: Located | None = None) -> Frame:
+    own = assigned_names(body_of(function.node)) | {each.arg for each in parameters_of(function.node)}
+    offset = draft.listing.add(function.source, call)
+    return Frame(function.source, offset, function.outer, function, frozenset(own))
+
+
+def bound_arguments(
+    function: Function, args: Sequence[Meaning], keywords: Mapping[str, Meaning]
+) -> dict[str, Meaning]:
+    """Matches a call's arguments with the function's parameters, as Python does."""
+    declared, name = function.node.args, function.name
+    positional = [each.arg for each in (*declared.posonlyargs, *declared.args)]
+    named = [each.arg for each in (*declared.args, *declared.kwonlyargs)]
+    bound: dict[str, Meaning] = dict(zip(positional, args, strict=False))
+    others = {key: value for key, value in keywords.items() if key not in named}
+    if len(args) > len(positional) and not declared.vararg:
+        raise Mistake(f"{name}() takes {len(positional)} arguments by position, not {len(args)}")
+    if others and not declared.kwarg:
+        raise Mistake(f"{name}() has no argument {min(others)}")
+    if twice := bound.keys() & keywords.keys() & set(named):
+        raise Mistake(f"{name}() is given {min(twice)} twice")
+    bound |= {key: value for key, value in keywords.items() if key in named}
+    bound |= {declared.vararg.arg: tuple(args[len(positional) :])} if declared.vararg else {}
+    bound |= {declared.kwarg.arg: others} if declared.kwarg else {}
+    defaults = defaults_of(function.node)
+    for key in (each.arg for each in parameters_of(function.node) if each.arg not in bound):
+        if key not in defaults:
+            raise Mistake(f"{name}() is missing its argument {key}")
+        is_literal = function.default is None or isinstance(defaults[key], ast.Constant)
+        unread = Unread(defaults[key], function.source, function.outer)
+        bound[key] = unread if is_literal or function.default is None else function.default(key)
+    return bound
+
+
+def _needs_variable(value: Meaning) -> bool:
+    """Whether it is a number or a tensor. A formula takes a tuple of one item for that item."""
+    if isinstance(value, ast.Constant):
+        return not isinstance(value.value, bool | str | None)
+    if isinstance(value, Object):
+        return False
+    if (items := items_of(value)) is not None:
+        return len(items) > 1 and all(map(_needs_variable, items))
+    return isinstance(value, ast.expr | Given)
+
+
+def _is_name(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name)
+
+
+def _as_read(target: ast.expr) -> ast.expr:
+    if not isinstance(target, ast.Name):
+        raise Mistake("assign to one target at a time")
+    return ast.copy_location(ast.Name(target.id), target)
+
+
+def _not_assignable(target: ast.expr) -> str:
+    if isinstance(target, ast.Attribute):
+        return f"an op cannot set {ast.unparse(target)}; return the value, and set it outside the op"
+    return "expected `name = expression`, an `if`, or the output"
+
+
+def _raise(exception: ast.expr | None) -> ast.Raise:
+    """Keeps a built-in exception's class, and the text of its message. Values in the message stay names."""
+    call = exception if isinstance(exception, ast.Call) else ast.Call(exception or ast.Name(""), [], [])
+    name = ast.unparse(call.func)
+    known = getattr(builtins, name, None)
+    is_plain = isinstance(known, type) and issubclass(known, Exception) and "Unicode" not in name
+    match call.args[:1]:
+        case [ast.Constant(value=value)]:
+            message = str(value)
+        case [ast.JoinedStr(values=parts)]:
+            message = "".join(str(p.value) if isinstance(p, ast.Constant) else ast.unparse(p) for p in parts)
+        case given:
+            message = ", ".join(map(ast.unparse, given)) or name
+    return ast.Raise(ast.Call(ast.Name(name if is_plain else "RuntimeError"), [ast.Constant(message)], []))

@@ -1,0 +1,85 @@
+"""Follows a formula's statements: assignments, `if` and `raise`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from ..errors import Mistake
+from ..ir import host_functions as functions
+from ..ir.graph import Code
+from . import overwriting
+from .expressions import Scope
+from .values import Value
+from .variables import Either, Values
+
+
+def run(scope: Scope) -> Values:
+    _block(scope, scope.formula.body)
+    return scope.result(scope.formula.result)
+
+
+def _block(scope: Scope, statements: Sequence[ast.stmt]) -> bool:
+    """Returns whether a call can get past these statements without raising."""
+    builder = scope.builder
+    for statement in statements:
+        match statement:
+            case ast.Raise(exc=ast.Call(func=ast.Name(id=name), args=[ast.Constant(value=str(message))])):
+                if not builder.path:
+                    raise scope.formula.error(statement, f"every call would raise {name}({message!r})")
+                builder.require(builder.host.false, name, message)
+                return False
+            case ast.If() if not _if(scope, statement):
+                return False
+            case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name)) as part], value=value):
+                new, whole = scope.value(value), scope.value(part.value)
+                try:
+                    written = overwriting.with_part(builder, whole, scope.key(part.slice), new)
+                except Mistake as mistake:
+                    raise scope.formula.error(part, str(mistake)) from None
+                scope.assign(name, written)
+            case ast.Assign(targets=[target], value=value):
+                _assign(scope, target, value)
+    return True
+
+
+def _if(scope: Scope, statement: ast.If) -> bool:
+    condition = scope.condition(statement.test)
+    if condition.is_constant:
+        return _block(scope, statement.body if condition.value else statement.orelse)
+    before, arms = scope.variables, []
+    for holds, statements in ((condition, statement.body), (scope.host.not_(condition), statement.orelse)):
+        scope.variables = dict(before)
+        with scope.builder.assuming(holds):
+            arms += [scope.variables] if _block(scope, statements) else []
+    if len(arms) == 2:
+        pairs = {name: (arms[0].get(name), arms[1].get(name)) for name in arms[0] | arms[1]}
+        scope.variables = {
+            name: a if a and a is b else Either(condition, a, b) for name, (a, b) in pairs.items()
+        }
+    else:
+        scope.variables = arms[0] if arms else before
+    return bool(arms)
+
+
+def _assign(scope: Scope, target: ast.expr, expression: ast.expr) -> None:
+    if isinstance(target, ast.Name):
+        return scope.assign(target.id, scope.result(expression))
+    assert isinstance(target, ast.Tuple)
+    result = scope.result(expression, len(target.elts))
+    values = result if isinstance(result, tuple) else _unpacked(scope, result, len(target.elts))
+    if len(target.elts) != len(values):
+        raise scope.formula.error(target, f"{len(target.elts)} names for {len(values)} values")
+    for name, value in zip(map(ast.unparse, target.elts), values, strict=True):
+        scope.assign(name, value)
+
+
+def _unpacked(scope: Scope, value: Value, count: int) -> tuple[Value, ...]:
+    """Splits a shape into `count` sizes, as in `b, n = x.shape`. Any other value stays whole."""
+    builder, host, sizes = scope.builder, scope.host, value.type
+    is_shape = sizes.value is functions.SHAPE or sizes.code is Code.SLICE
+    if value.device or not value.host or sizes.is_constant or (count == 1 and not is_shape):
+        return (value,)
+    fits = host.equals(host.call(functions.LEN, sizes, bounds=sizes.bounds), count)
+    builder.require(fits, "ValueError", f"the formula unpacks a shape into {count} sizes")
+    return tuple(builder.scalar(host.item(sizes, host.constant(i))) for i in range(count))

@@ -1,0 +1,236 @@
+"""Decorates the activations, norms and rotary functions of the installed transformers, and checks each.
+
+    python tools/try_transformers.py [NAME...] [-j PROCESSES] [-v]
+
+Each is decorated as it stands, and compared with the original in float32, forward and backward. The kernels run
+on a GPU if there is one, and otherwise in the interpreter. The exit status is 1 if any result is wrong, if a
+refusal is no `SpecError`, if an original cannot be called, or if under 90% are accepted.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import copy
+import importlib
+import importlib.util
+import inspect
+import itertools
+import multiprocessing
+import re
+import sys
+import types
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import gemsgen
+from gemsgen.package.importing import kernels_only
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WIDTH, HEADS, LENGTH = 8, 2, 6
+CLASSES = re.compile(r"Norm(Gated|Zero|1P|\dd)?$|Activation(\dd)?$|GRN$|Snake")
+FUNCTIONS = re.compile(r"rotary|rotate|rope", re.IGNORECASE)
+# Whole layers that only have such a word in their names: they hold attention, convolutions or projections.
+LAYERS = re.compile(r"Encoder|Attention|^Conv(Dropout|Activation)")
+
+
+class Subject(NamedTuple):
+    module: str
+    name: str
+
+
+class Outcome(NamedTuple):
+    subject: Subject
+    verdict: str  # "accepted", "refused", "wrong" or "not run"
+    reason: str = ""
+
+
+def subjects() -> Iterator[Subject]:
+    found = importlib.util.find_spec("transformers")
+    assert found and found.origin, "install transformers first"
+    root = Path(found.origin).parent
+    for file in (root / "activations.py", *sorted(root.glob("models/*/modeling_*.py"))):
+        module = ".".join(file.relative_to(root.parent).with_suffix("").parts)
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, ast.FunctionDef) and FUNCTIONS.search(node.name):
+                yield Subject(module, node.name)
+            elif isinstance(node, ast.ClassDef) and not LAYERS.search(node.name):
+                has_forward = any(getattr(each, "name", "") == "forward" for each in node.body)
+                if has_forward and (CLASSES.search(node.name) or file.stem == "activations"):
+                    yield Subject(module, node.name)
+
+
+# Inputs. Nothing here knows a model: arguments are guessed from their names, until the original takes them.
+
+
+class Config:
+    """A config whose every size is `WIDTH`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return guess(name)
+
+
+def guess(name: str) -> Any:
+    by_word = {
+        "config": Config(),
+        "eps|epsilon": 1e-5,
+        "^min$": -1.0,
+        "^max$": 1.0,
+        "groups|heads|group_size|chunks": 2,
+        "hidden_act": "silu",
+        "^activation$": nn.SiLU(),
+        "feature_dims": (LENGTH,),
+        "bias": True,
+    }
+    return next((value for words, value in by_word.items() if re.search(words, name)), WIDTH)
+
+
+def instances(kind: type[nn.Module]) -> Iterator[nn.Module]:
+    """The class made with its required arguments, and with each of its options changed in turn."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for base in kind.__mro__[:-2]:
+        own = inspect.signature(base.__init__).parameters  # type: ignore[misc]
+        parameters = {
+            n: p for n, p in own.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        } | parameters
+        if not any(p.kind is p.VAR_POSITIONAL for p in own.values()):
+            break
+    required = {
+        n: guess(n) for n, p in parameters.items() if n != "self" and (p.default is p.empty or "size" in n)
+    }
+    changes = [{n: not p.default} for n, p in parameters.items() if isinstance(p.default, bool)]
+    changes += [{"data_format": "channels_first"}] * ("data_format" in parameters)
+    for change in [{}, *changes]:
+        layer = kind(**required | change).float().to(DEVICE)
+        with torch.no_grad():
+            for tensor in (*layer.parameters(), *layer.buffers()):
+                tensor.copy_(torch.rand(tensor.shape) + 0.5) if tensor.is_floating_point() else None
+        yield layer
+
+
+def calls(function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
+    """Calls to try, of which the original has to take one. Those with the optional tensors come first."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default in (p.empty, None)]
+    required = [p.name for p in parameters if p.name in names and p.default is p.empty]
+    data = [(3, HEADS, LENGTH, WIDTH), (3, LENGTH, HEADS, WIDTH), (3, LENGTH, WIDTH), (3, WIDTH, 5, LENGTH)]
+    data += [(3, WIDTH, LENGTH), (LENGTH, HEADS, WIDTH), (3, WIDTH)]
+    angles = [
+        (*front, w) for w in (WIDTH, WIDTH // 2, 2) for front in ((3, LENGTH), (LENGTH,), (1, 1, LENGTH))
+    ]
+    for given, shape, angle in itertools.product((names, required), data, angles):
+        yield {name: argument(name, shape, angle) for name in given}
+
+
+def argument(name: str, shape: tuple[int, ...], angle: tuple[int, ...]) -> torch.Tensor:
+    if name == "position_ids":
+        return torch.randint(0, 2, (3, LENGTH, 2)[: 2 + (len(angle) == 3)], device=DEVICE)
+    if "mask" in name:
+        return torch.rand(shape, device=DEVICE) > 0.3
+    size = (
+        angle[:-1]
+        if name == "pos"
+        else angle
+        if re.search("cos|sin|freqs", name) and "single" not in name
+        else shape
+    )
+    dtype = torch.complex64 if name.startswith("freqs_ci") else torch.float32
+    return torch.randn(size, dtype=dtype, device=DEVICE, requires_grad=True)
+
+
+# The comparison
+
+
+def results(function: Callable[..., Any], arguments: dict[str, Any], layer: nn.Module | None) -> list[Any]:
+    """What a call returns, and the gradients of a random weighting of that."""
+    torch.manual_seed(0)
+    returned = function(**arguments)
+    outputs = [each for each in (returned if isinstance(returned, tuple) else [returned])]
+    leaves = [
+        each for each in (*arguments.values(), *(layer.parameters() if layer else ())) if each.requires_grad
+    ]
+    torch.manual_seed(1)
+    loss = sum((each * torch.randn(each.shape, device=DEVICE)).sum() for each in outputs)
+    return [returned, torch.autograd.grad(loss, leaves, materialize_grads=True)]
+
+
+def pairs(subject: Subject) -> Iterator[tuple[Callable[..., Any], Callable[..., Any], nn.Module | None]]:
+    """The original and the decorated function, with the layer that they belong to."""
+    found = getattr(importlib.import_module(subject.module), subject.name)
+    if not isinstance(found, type):
+        original = found.forward.__func__ if isinstance(found, nn.Module) else found
+        yield found, gemsgen.op(original, name="subject"), None
+        return
+    decorated = gemsgen.op(found.forward, name="subject")  # type: ignore[attr-defined]
+    for layer in instances(found):
+        yield layer.forward, types.MethodType(decorated, layer), layer
+
+
+def check(subject: Subject) -> Outcome:
+    torch.set_num_threads(1)
+    compared, failure = 0, ""
+    try:
+        for original, decorated, layer in pairs(subject):
+            taken = set()
+            for arguments in calls(original):
+                if tuple(arguments) in taken:
+                    continue
+                try:
+                    expected = results(original, copy.copy(arguments), layer)
+                except Exception as error:
+                    failure = repr(error)
+                    continue
+                taken.add(tuple(arguments))
+                try:
+                    with kernels_only(DEVICE):
+                        got = results(decorated, arguments, layer)
+                    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+                except gemsgen.SpecError:
+                    raise
+                except Exception as error:
+                    return Outcome(subject, "wrong", repr(error))
+                compared += 1
+    except gemsgen.SpecError as error:
+        return Outcome(subject, "refused", str(error))
+    except Exception as error:
+        return Outcome(subject, "not run", repr(error))
+    return Outcome(subject, "accepted") if compared else Outcome(subject, "not run", failure)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help="only the classes and functions whose names or modules hold these"
+    )
+    parser.add_argument("-j", "--jobs", type=int, default=1)
+    parser.add_argument("-v", "--verbose", action="store_true", help="print each refusal in full")
+    options = parser.parse_args()
+    chosen = [s for s in subjects() if not options.names or any(n in ".".join(s) for n in options.names)]
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        outcomes = pool.map(check, chosen, chunksize=8)
+    by_reason = defaultdict(list)
+    for subject, verdict, reason in outcomes:
+        cause = reason if options.verbose else reason.partition("\n")[0].rpartition("subject: ")[2]
+        by_reason[verdict, cause].append(
+            f"{subject.module.split('.')[-1].removeprefix('modeling_')}.{subject.name}"
+        )
+    for (verdict, cause), names in sorted(by_reason.items()):
+        if verdict != "accepted":
+            print(f"{verdict}: {', '.join(names)}\n    {cause}")
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    print(
+        f"Of {len(outcomes)} on {DEVICE}: "
+        + ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common())
+    )
+    return int(counts["accepted"] < 0.9 * len(outcomes) or counts["wrong"] + counts["not run"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
