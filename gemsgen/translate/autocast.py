@@ -12,9 +12,10 @@ from .builder import Builder
 from .values import Value
 
 _IN_FLOAT32 = """
-acos asin binary_cross_entropy binary_cross_entropy_with_logits cosh cosine_similarity erfinv exp expm1
-group_norm huber_loss kl_div l1_loss layer_norm linalg_vector_norm log log10 log1p log2 log_softmax logsumexp
-mse_loss nll_loss pow prod reciprocal rms_norm rsqrt sinh smooth_l1_loss softmax softplus sum tan trace
+acos asin binary_cross_entropy binary_cross_entropy_with_logits cosh cosine_embedding_loss cosine_similarity
+erfinv exp expm1 group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_vector_norm log
+log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss nll_loss poisson_nll_loss pow prod
+reciprocal rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan trace
 """
 # The rule for each of ATen's functions that autocast covers on some device.
 _RULES = {
@@ -25,8 +26,11 @@ _RULES = {
 # Torch computes each of these with another function, which decides its dtype.
 _COMPUTED_WITH = {
     "cross_entropy": "nll_loss",
+    "gaussian_nll_loss": "log",
+    "multilabel_soft_margin_loss": "sum",
     "norm": "linalg_vector_norm",
     "normalize": "linalg_vector_norm",
+    "pairwise_distance": "linalg_vector_norm",
     "square": "pow",
 }
 
