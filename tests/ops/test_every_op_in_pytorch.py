@@ -136,7 +136,7 @@ def test_numbers_in_tensors(subject):
     if not numbers:
         pytest.skip("it takes no number")
     expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
-    sizes = ("dim", "keepdim", "num_groups", "group_size", "interleaved")
+    sizes = ("dim", "keepdim", "num_groups", "group_size", "interleaved", "unsqueeze_dim")
     for kept in ([], sizes):  # a size has to be read
         plain = subject.arguments
         subject.arguments = plain | {name: in_tensor(plain[name]) for name in numbers if name not in kept}

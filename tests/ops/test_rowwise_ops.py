@@ -235,6 +235,35 @@ def test_weighted_errors(check, name, reduction):
     check(name, randn(3, 7), randn(3, 7), None, None, reduction, probabilities(3, 7))
 
 
+def signs(*shape):
+    return labels(2, *shape) * 2 - 1
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "options"),
+    [
+        ("soft_margin_loss", lambda: (randn(3, 7), signs(7)), {}),
+        ("margin_ranking_loss", lambda: (randn(3, 7), randn(3, 1), signs(1, 7)), {"margin": 0.5}),
+        ("hinge_embedding_loss", lambda: (randn(3, 7), labels(3, 3, 7) - 1), {"reduction": "sum"}),
+        ("poisson_nll_loss", lambda: (probabilities(3, 7), randn(3, 7) > 0), {"log_input": False}),
+        ("poisson_nll_loss", lambda: (randn(3, 7).half(), labels(5, 3, 7)), {"full": True}),
+        ("gaussian_nll_loss", lambda: (randn(3, 3), randn(3, 3), tensor([0, 0.5, 2])), {"eps": 0.25}),
+        ("gaussian_nll_loss", lambda: (randn(2, 3, 4), randn(4), randn(2, 1, 4).exp()), {"full": True}),
+        ("gaussian_nll_loss", lambda: (randn(3, 7), randn(3, 7), 0.5), {"reduction": "none"}),
+        ("multilabel_soft_margin_loss", lambda: (randn(3, 7), labels(2, 3, 7), probabilities(7)), {}),
+        ("cosine_embedding_loss", lambda: (randn(8, 5), randn(1, 5), signs(8)), {"margin": -0.25}),
+        ("pairwise_distance", lambda: (randn(3, 1, 7), randn(2, 7)), {"p": 3, "eps": 0.5, "keepdim": True}),
+    ],
+)
+def test_losses_with_integer_labels_and_broadcasting(check, name, make, options):
+    check(name, *make(), **options)
+
+
+def test_a_negative_variance_gives_nan(ops):
+    loss = ops.gaussian_nll_loss(randn(3), randn(3), tensor([1, -1e-9, 0]), reduction="none")
+    assert loss.isnan().tolist() == [False, True, False]
+
+
 CALLS = {
     "softmax": lambda x: (x, 1),
     "log_softmax": lambda x: (x, -1),
@@ -283,6 +312,17 @@ BAD_CALLS = {
     "integer probabilities": ("cross_entropy", lambda: (randn(3, 4), labels(2, 3, 4)), {}),
     "ignored probabilities": ("cross_entropy", lambda: (randn(3, 4), randn(3, 4)), {"ignore_index": 1}),
     "too smooth": ("cross_entropy", lambda: (randn(3, 4), labels(4, 3)), {"label_smoothing": 1.5}),
+    "more targets": ("soft_margin_loss", lambda: (randn(3), signs(2, 3)), {}),
+    "targets of a lower rank": ("margin_ranking_loss", lambda: (randn(2, 3), randn(2, 3), signs(3)), {}),
+    "a negative variance": ("gaussian_nll_loss", lambda: (randn(3), randn(3), -1.0), {}),
+    "a variance for each column": (
+        "gaussian_nll_loss",
+        lambda: (randn(2, 3), randn(2, 3), randn(3).exp()),
+        {},
+    ),
+    "two sizes of 1": ("gaussian_nll_loss", lambda: (randn(2, 3), randn(2, 3), randn(1, 1).exp()), {}),
+    "no classes": ("multilabel_soft_margin_loss", lambda: (randn(), randn()), {}),
+    "a matrix of targets": ("cosine_embedding_loss", lambda: (randn(2, 3), randn(2, 3), signs(2, 1)), {}),
     "a smaller weight": (
         "mse_loss",
         lambda: (randn(3, 4), randn(3, 4)),
@@ -330,6 +370,33 @@ def test_qk_norm_of_a_packed_projection_with_fewer_keys(ops):
         assert_matches(partial(of_packed, ops.qk_norm), partial(of_packed, each), randn(5, 8, 12), *weights)
 
 
+class TestRotaryOfQueriesAndKeys:
+    @staticmethod
+    def in_eager(q, k, cos, sin, unsqueeze_dim=1):
+        half = q.shape[-1] // 2
+        sign = tensor([-1] * half + [1] * half)
+        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+        return tuple(x * cos + x.roll(half, -1) * sign * sin for x in (q, k))
+
+    @pytest.mark.parametrize(
+        ("heads_dim", "key_heads", "batch", "dtype"),
+        [(1, 2, 2, torch.float32), (1, 1, 1, torch.bfloat16), (2, 4, 2, torch.float32)],
+    )
+    def test_matches_eager(self, ops, heads_dim, key_heads, batch, dtype):
+        q, k = (randn(2, 5, heads, 12, dtype=dtype).transpose(2, heads_dim) for heads in (4, key_heads))
+        arguments = q, k, randn(batch, 5, 12, dtype=dtype), randn(batch, 5, 12, dtype=dtype), heads_dim
+        new_q, new_k, *_ = assert_matches(ops.rotary_qk, self.in_eager, *arguments)
+        for new, old in ((new_q, q), (new_k, k)):
+            assert (
+                new.dtype == dtype and new.transpose(2, heads_dim).is_contiguous() and new.shape == old.shape
+            )
+
+    @pytest.mark.parametrize(("width", "angles"), [(12, 6), (4, 2), (3, 3)])
+    def test_refuses_half_width_angles_and_an_odd_width(self, ops, width, angles):
+        with pytest.raises(RuntimeError, match="same last size, which must be even"):
+            ops.rotary_qk(*randn(2, 1, 2, 5, width), *randn(2, 1, 5, angles))
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype", "top"), [("fp8", torch.float8_e4m3fn, 448), ("int8", torch.int8, 127)]
 )
@@ -366,6 +433,8 @@ LAUNCHES = {
     "normalize": (lambda: (blank(2048, 1024),), 1, 1),
     "cosine_similarity": (lambda: (blank(2048, 1024), blank(2048, 1024)), 1, 1),
     "cross_entropy": (lambda: (blank(2048, 32000), torch.zeros(2048, dtype=torch.int64)), 2, 1),
+    "pairwise_distance": (lambda: (blank(2048, 1024), blank(2048, 1024)), 1, 1),
+    "cosine_embedding_loss": (lambda: (blank(2048, 1024), blank(2048, 1024), torch.ones(2048)), 2, 1),
     "add_rms_norm": (lambda: (blank(2048, 1024), blank(2048, 1024), blank(1024)), 1, 2),
     "add_layer_norm": (lambda: (blank(2048, 1024), blank(2048, 1024), blank(1024), blank(1024)), 1, 2),
     "quantize_per_token_fp8": (lambda: (blank(2048, 1024),), 1, 0),
