@@ -17,7 +17,7 @@ from gemsgen.ir.primitives import PRIMITIVES
 from gemsgen.package import manifest
 from gemsgen.spec import library
 from gemsgen.spec.op_spec import KEYS
-from gemsgen.translate import gathering, intrinsics, reducing_functions, views
+from gemsgen.translate import gathering, intrinsics, random_functions, reducing_functions, views
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -104,6 +104,7 @@ def test_the_listed_keys_and_functions_exist():
         *PRIMITIVES,
         *library.built_in(),
         *intrinsics.FUNCTIONS,
+        *random_functions.FUNCTIONS,
         *reducing_functions.FUNCTIONS,
         *gathering.FUNCTIONS,
         *views.FUNCTIONS,

@@ -18,7 +18,7 @@ from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
-from . import autocast, complex_numbers, factories, gathering, intrinsics, reducing_functions, views
+from . import autocast, complex_numbers, factories, gathering, intrinsics, random_functions, reducing_functions, views
 from .builder import Builder
 from .intrinsics import Intrinsic
 from .values import Override, Reduced, Reducing, Value
@@ -51,13 +51,13 @@ _REFUSED = {
     for name in names.split()
 }
 _FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
-_FUNCTIONS |= factories.FUNCTIONS
+_FUNCTIONS |= factories.FUNCTIONS | random_functions.FUNCTIONS
 # The functions that the first release lacked. A spec from then can have an op of its own with such a name.
 _NEWER = {*reducing_functions.FUNCTIONS, *gathering.FUNCTIONS} - {"any", "mean", "sum"}
 _NEWER |= {*factories.FUNCTIONS, *factories.METHODS}
 _NEWER |= {"cosine_similarity", "cross_entropy", "log_softmax", "nll_loss", "normalize", "softmax"}
 _NEWER |= {"group_norm", "layer_norm", "rms_norm"}
-_METHODS = intrinsics.METHODS | views.METHODS | factories.METHODS
+_METHODS = intrinsics.METHODS | views.METHODS | factories.METHODS | random_functions.METHODS
 
 
 @dataclass(frozen=True)

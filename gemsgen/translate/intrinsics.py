@@ -1,8 +1,7 @@
-"""The functions that are not elementwise arithmetic: casts, random numbers, dtype and shape queries."""
+"""The functions that are not elementwise arithmetic: casts, filled tensors, dtype and shape queries."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,8 +10,7 @@ from typing import Any
 from ..errors import Mistake, unknown
 from ..ir import dtypes, host_functions as functions
 from ..ir.dtypes import DType, Kind
-from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Code, Mark, Node, arms
-from ..ir.primitives import PRIMITIVES
+from ..ir.graph import BOOLEAN, INTEGER, Code, Mark, Node, arms
 from ..spec.formula import Formula
 from ..spec.in_place import STORE
 from .builder import Builder
@@ -210,7 +208,7 @@ def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False
     return builder.choose(target.is_scalar, lambda: value, tensor)
 
 
-def _overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
+def overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
     """Makes an in-place method such as `zero_`, which uses only the shape and the dtype of its tensor."""
 
     def apply(builder: Builder, target: Value, *args: Value) -> Value:
@@ -237,32 +235,7 @@ def _tensor(builder: Builder, data: Value, dtype: Value, device: Value) -> Value
     return builder.marked(_as_tensor(builder, data, dtype, device), Mark.DETACH)
 
 
-def _uniform(builder: Builder, like: Value) -> Value:
-    """Implements `rand_like`. It is capped below 1, as the largest numbers would round to 1 in a half."""
-    largest = builder.scalar(builder.host.call(functions.BELOW_ONE, like.type, bounds=FLOAT))
-    return builder.primitive(PRIMITIVES["minimum"], [builder.noise(like), largest])
-
-
-def _normal(builder: Builder, like: Value) -> Value:
-    """Implements `randn_like` as the normal quantile of a uniform number, which reaches 5.4 deviations.
-
-    Each 24-bit uniform number is first moved to the middle of its interval, so no quantile is infinite.
-    """
-    step = builder.step
-    centred = step("add", step("mul", builder.noise(like), 2), 2.0**-24 - 1)
-    return step("mul", step("erfinv", centred), math.sqrt(2))
-
-
-def _bernoulli(builder: Builder, like: Value, p: Value) -> Value:
-    """Implements `bernoulli`. Without `p`, the tensor itself holds the probabilities."""
-    shaped, chance = (
-        (like, like) if p.is_none is builder.host.true else (_cast(dtypes.FLOAT32, builder, like), p)
-    )
-    hit = builder.primitive(PRIMITIVES["lt"], [builder.noise(shaped), chance])
-    return builder.marked(_to(builder, hit, like), Mark.NO_DERIVATIVE)
-
-
-def _like(make: Callable[..., Value], *parameters: str) -> Intrinsic:
+def like_row(make: Callable[..., Value], *parameters: str) -> Intrinsic:
     """Makes a function such as `zeros_like`, which takes a tensor's shape, and by default its dtype."""
 
     def apply(builder: Builder, value: Value, *args: Value) -> Value:
@@ -296,30 +269,25 @@ def row(apply: Callable[..., Value], *parameters: str, **defaults: Any) -> Intri
 
 FUNCTIONS = {
     "as_tensor": row(_as_tensor, "data", dtype=None, device=None),
-    "bernoulli": row(_bernoulli, "input", p=None),
     "clone": row(formatted, "input", memory_format=None),
     "detach": Intrinsic(("input",), lambda builder, value: builder.marked(value, Mark.DETACH)),
-    "empty_like": _like(partial(filled, 0)),
+    "empty_like": like_row(partial(filled, 0)),
     "finfo": row(partial(_info, functions.FINFO, Kind.FLOATING), "type"),
     "fits": Intrinsic(("value", "dtype"), _fits),
-    "full_like": _like(_full_like, "fill_value"),
+    "full_like": like_row(_full_like, "fill_value"),
     "iinfo": row(partial(_info, functions.IINFO, Kind.INTEGRAL), "type"),
     "is_complex": Intrinsic(("input",), partial(ask, "is_complex")),
     "is_floating_point": Intrinsic(("input",), partial(ask, "is_floating_point")),
     "is_tensor": Intrinsic(("obj",), lambda builder, value: is_instance(builder, value, ["Tensor"])),
     "len": Intrinsic(("obj",), _len, takes_tensors=True),
-    "noise_like": _like(Builder.noise),
     "numel": row(_numel, "input"),
-    "ones_like": _like(partial(filled, 1)),
-    "rand_like": _like(_uniform),
-    "randn_like": _like(_normal),
+    "ones_like": like_row(partial(filled, 1)),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
     "tensor": row(_tensor, "data", dtype=None, device=None),
     "torch_is_from": row(_torch_is_from, "major", "minor"),
-    "zeros_like": _like(partial(filled, 0)),
+    "zeros_like": like_row(partial(filled, 0)),
 }
 METHODS = {
-    "bernoulli_": _overwritten(_bernoulli, p=0.5),
     "contiguous": row(formatted, "self", memory_format="torch.contiguous_format"),
     "copy_": row(
         lambda builder, target, src, _: stored(builder, target, src, True), "self", "src", non_blocking=False
@@ -332,7 +300,7 @@ METHODS = {
         lambda builder, value, dtype, _: _to(builder, value, dtype), "self", "dtype", non_blocking=False
     ),
     "type_as": row(_to, "self", "other"),
-    "zero_": _overwritten(partial(filled, 0)),
+    "zero_": overwritten(partial(filled, 0)),
     STORE: row(stored, "self", "value"),
     **{
         (*dtype.aliases, dtype.name)[0]: row(partial(_cast, dtype), "self")

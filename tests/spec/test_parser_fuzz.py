@@ -21,7 +21,7 @@ from gemsgen.ir import scalars
 from gemsgen.ir.primitives import PRIMITIVES
 from gemsgen.package import render
 from gemsgen.spec import library, op_spec
-from gemsgen.translate import intrinsics, views
+from gemsgen.translate import intrinsics, random_functions, views
 
 many = settings(max_examples=100 * int(os.environ.get("GEMSGEN_FUZZ_SCALE", 1)))
 
@@ -38,7 +38,9 @@ x x x x y y b k n on m grad result 0 1 2 -1 0.5 1e400 1j True None ... 'a' b'' (
 x.ndim x.device torch.int32 torch.bool torch.complex64 math.pi torch.channels_last 2**63 2**1023 größe
 """.split()
 BINARY = [*"+ - * / // % ** << >> & | ^ @ < <= == != and or in is".split(), "is not", "not in"]
-SPECIAL = sorted({*intrinsics.FUNCTIONS, *intrinsics.METHODS, *views.FUNCTIONS, *views.METHODS})
+SPECIAL = sorted(
+    {name for each in (intrinsics, random_functions, views) for name in each.FUNCTIONS | each.METHODS}
+)
 FUNCTIONS = sorted({*library.built_in(), *PRIMITIVES, *scalars.MATH})
 KEYWORDS = (
     "axis device dim dtype keepdim alpha min other inplace approximate rounding_mode reduction out".split()
