@@ -112,8 +112,9 @@ class TritonSpeller:
     def _dtype(self, node: Node) -> Text:
         if not node.is_constant:
             return Text(self.inputs.name(self.inputs.dtype(node)))
-        self.used.add("tl")
-        return Text(f"tl.{node.value.triton}")
+        module = "casts" if node.value == dtypes.E8M0 else "tl"
+        self.used.add(module)
+        return Text(f"{module}.{node.value.triton}")
 
     def _call(self, module: str, function: str, *args: Text) -> Text:
         self.used.add(module or function)

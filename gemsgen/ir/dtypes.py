@@ -30,10 +30,12 @@ HALVES = (
     DType("float16", Kind.FLOATING, "float16", ("half",)),
     DType("bfloat16", Kind.FLOATING, "bfloat16"),
 )
+E8M0 = DType("float8_e8m0fnu", Kind.FLOATING, "E8M0")  # Triton lacks it, so the name is the runtime's own
 # These are only cast to and from, as torch has no arithmetic for them.
 FLOAT8S = (
     DType("float8_e4m3fn", Kind.FLOATING, "float8e4nv"),
     DType("float8_e5m2", Kind.FLOATING, "float8e5"),
+    E8M0,
 )
 ALL = (
     BOOL,

@@ -11,7 +11,8 @@ from ..spec.op_spec import Tolerance
 # The ulps that are allowed beyond eager's own error. In float64 the reference is itself rounded, so the
 # errors of both sides count.
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 2, torch.float64: 4}
-ULPS |= {torch.float8_e4m3fn: 0, torch.float8_e5m2: 0}  # a float8 ulp is far larger than any error
+# A float8 ulp is far larger than any error.
+ULPS |= {torch.float8_e4m3fn: 0, torch.float8_e5m2: 0, torch.float8_e8m0fnu: 0}
 NOISE_SEEDS = 4
 
 

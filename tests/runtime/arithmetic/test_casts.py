@@ -9,6 +9,7 @@ from conftest import DEVICE, assert_identical, tensor
 from support.ahead_of_time import compile_what_is_interpreted, compiled
 
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
+E8M0 = torch.float8_e8m0fnu
 SPECS = """
 [like]
 formula = "x.to(y.dtype)"
@@ -21,6 +22,13 @@ formula = "x.to(y.dtype).view(torch.uint8)"
 
 [exponent_bits]
 formula = "(x.view(torch.int16) >> 7) & 0xFF"
+
+[from_code]
+formula = "x.view(torch.float8_e8m0fnu), x.view(torch.float8_e8m0fnu).double()"
+
+[rescaled]
+signature = "x: Tensor, scale: Tensor"
+formula = "(x * scale.float()).amax(-1).to(torch.float8_e8m0fnu), scale.view(torch.uint8)"
 """
 
 
@@ -63,6 +71,43 @@ def test_quantizing_breaks_ties_as_torch_does(casts, scale):
     x = every(torch.bfloat16)
     x, scales = x[x.abs() < 400 * scale], tensor([scale])
     assert_identical(casts.scaled(x, scales).float(), (x.float() / scales).to(FLOAT8S[0]).float())
+
+
+def test_every_e8m0_widens_and_keeps_its_bits(casts):
+    x, codes = every(E8M0), every(torch.uint8)
+    assert_identical(casts.like(x, tensor([1.0])), x.float())
+    assert_identical(casts.code(x, x), codes)
+    viewed, wide = casts.from_code(codes)
+    assert viewed.dtype is E8M0 and torch.equal(viewed.view(torch.uint8), codes)
+    assert_identical(wide, x.double())
+
+
+def test_float32_rounds_to_e8m0_as_in_torch_round_every_boundary(casts):
+    """The mantissas are round each power of two and each tie. The exponents include the sign."""
+    exponents = torch.arange(512, device=DEVICE)[:, None] << 23
+    x = (
+        (exponents + tensor([0, 1, 0x3FFFFF, 0x400000, 0x400001, 0x600000, 0x7FFFFF]))
+        .int()
+        .view(torch.float32)
+    )
+    expected = x.to(E8M0)
+    assert_identical(casts.like(x, expected).view(torch.uint8), expected.view(torch.uint8))
+    wide = casts.like(x, expected, out=torch.empty_like(x))
+    assert_identical(wide, expected.float())
+
+
+def test_e8m0_scales_in_rows_and_across_a_transpose(casts):
+    x, scale = tensor([[0.25, 1, 0.75]]).repeat(256, 1), every(E8M0)[:, None]
+    largest, codes = casts.rescaled(x, scale)
+    assert_identical(largest.view(torch.uint8), every(torch.uint8))
+    assert_identical(codes, scale.view(torch.uint8))
+    square = every(E8M0).view(16, 16).t()[:, 1::2]
+    assert_identical(casts.like(square, x, out=x.new_empty(16, 8)), square.float())
+
+
+def test_nothing_flushes_the_smallest_e8m0(casts):
+    (kernel,) = compiled(casts, lambda: casts.from_code(torch.empty((), dtype=torch.uint8)))
+    assert "cvt.f64.f32" in kernel.asm["ptx"] and ".ftz" not in kernel.asm["ptx"]
 
 
 def test_bits(casts):
