@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
@@ -101,6 +102,14 @@ def _bernoulli(input: torch.Tensor, p: Any = None) -> torch.Tensor:
     return torch.bernoulli(input) if p is None else torch.empty_like(input).bernoulli_(p)
 
 
+def _randint_like(input: torch.Tensor, *bounds: Any, **keywords: Any) -> torch.Tensor:
+    """Takes only numbers for bounds, as an op does. Torch warns of a range that a float has gaps in."""
+    if any(map(torch.is_tensor, (*bounds, *keywords.values()))):
+        raise TypeError("a bound of randint_like is a tensor")
+    with warnings.catch_warnings(action="ignore"):
+        return torch.randint_like(input, *bounds, **keywords)
+
+
 EXTRAS: dict[str, Callable[..., Any]] = {
     "add_scaled": lambda input, other, alpha: (
         torch.addcmul(input, other, alpha) if torch.is_tensor(alpha) else torch.add(input, other, alpha=alpha)
@@ -123,6 +132,7 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "ndtr": torch.special.ndtr,
     "one_plus_tanh": lambda input: 1 + torch.tanh(input),
     "real": lambda value: value.real,
+    "randint_like": _randint_like,
     "result_type": common_dtype,
     "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
     "trigamma": partial(torch.polygamma, 1),

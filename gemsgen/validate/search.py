@@ -79,6 +79,17 @@ def _working_arguments(oracle: Oracle) -> dict[str, Any]:
         arguments = usual | {p.name: scalars(op, p)[0] for p in subset}
         if error_of(oracle, Case(arguments, "one element")) is None:
             return arguments
+    return _with_other_numbers(oracle, usual) if op.random else usual
+
+
+def _with_other_numbers(oracle: Oracle, usual: dict[str, Any]) -> dict[str, Any]:
+    """Searches the scalars, since `randint_like(x, low, high)` refuses floats and two equal bounds."""
+    op = oracle.op
+    choices = {p.name: [usual[p.name], *scalars(op, p)] for p in op.parameters}
+    for values in itertools.islice(itertools.product(*choices.values()), _MAX_PROBES):
+        arguments = dict(zip(choices, values, strict=True))
+        if tensor_names(op, arguments) and error_of(oracle, Case(arguments, "one element")) is None:
+            return arguments
     return usual
 
 

@@ -2,10 +2,14 @@
 
 import pytest
 import torch
-from conftest import DEVICE, assert_identical, randn
+from conftest import DEVICE, assert_identical, randn, rendered
+from support.numbers import in_tensor, never_read
 from torch.utils.checkpoint import checkpoint
 
+from gemsgen.errors import SpecError
 from gemsgen.runtime.arithmetic import philox
+from gemsgen.validate.oracle import Oracle
+from gemsgen.validate.search import working_arguments
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +123,94 @@ def test_a_repeated_mask_is_the_same_in_each_copy(package_of):
 
 def test_one_draw_for_a_whole_tensor_is_no_false_alarm(package_of):
     package_of('[f]\nformula = "x + torch.randn_like(x) * sigma"').assert_valid("f")
+
+
+@pytest.fixture(scope="module")
+def integers(package_of):
+    return package_of("""
+        [between]
+        signature = "x: Tensor, low: Scalar, high: Scalar"
+        formula = "torch.randint_like(x, low, high=high)"
+
+        [widest]
+        formula = "torch.randint_like(x, low=-2**63, high=2**63 - 1, dtype=torch.int64)"
+
+        [jitter]
+        signature = "x: Tensor, low: int, high: int"
+        formula = "x * torch.randint_like(x, low, high)"
+        dtypes = ["float32"]
+        """)
+
+
+def zeros(count, dtype=torch.int64):
+    return torch.zeros(count, dtype=dtype, device=DEVICE)
+
+
+@pytest.mark.parametrize("count", [2**16, 2**32, 3 * 2**22, 3 * 2**62])
+def test_integers_are_even_in_their_high_and_low_digits(integers, count):
+    """With too few random bits, some remainders would never come up, or would come up more often."""
+    low = -(count // 2) - 1
+    drawn = [each - low for each in integers.ops.between(zeros(2048), low, low + count).tolist()]
+    assert 0 <= min(drawn) and max(drawn) < count
+    for modulus in (3, 4):
+        for parts in ([each % modulus for each in drawn], [each * modulus // count for each in drawn]):
+            assert all(abs(parts.count(part) / 2048 - 1 / modulus) < 0.045 for part in range(modulus))
+
+
+def test_integers_are_the_same_however_the_bounds_arrive_and_in_the_fallback(integers, monkeypatch):
+    def seeded(op, *bounds):
+        torch.manual_seed(5)
+        return op(zeros(64), *bounds)
+
+    ops = integers.ops
+    widest, small = seeded(ops.widest), seeded(ops.between, -7, 1000)
+    assert_identical(seeded(ops.between, -(2**63), 2**63 - 1), widest)
+    with never_read(ops):
+        assert_identical(seeded(ops.between, in_tensor(-7), in_tensor(1000)), small)
+    if DEVICE.type == "cpu":
+        monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+        assert_identical(seeded(ops.widest), widest)
+        assert_identical(seeded(ops.between, -7, 1000), small)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "expected"),
+    [
+        (torch.bool, 0, 2, [False, True]),
+        (torch.uint8, 254, 256, [254, 255]),
+        (torch.bfloat16, 257, 264, [258, 260, 262]),
+        (torch.float32, -(2**24) - 3, -(2**24) + 1, [-(2**24) - 2, -(2**24)]),
+    ],
+)
+def test_integers_stay_in_their_range_in_any_dtype(integers, dtype, low, high, expected):
+    drawn = integers.ops.between(zeros(256, dtype), low, high)
+    assert drawn.dtype is dtype and sorted(set(drawn.tolist())) == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "exception"),
+    [
+        (torch.int64, 3, 3, RuntimeError),
+        (torch.int32, 0, 2**31 + 1, RuntimeError),
+        (torch.uint8, -1, 3, RuntimeError),
+        (torch.bool, 0, 3, RuntimeError),
+        (torch.float16, 0, 70_000, RuntimeError),
+        (torch.float32, 0, 2.0, TypeError),
+    ],
+)
+def test_bad_bounds_raise_as_in_torch(integers, dtype, low, high, exception):
+    for function in (torch.randint_like, integers.ops.between):
+        with pytest.raises(exception):
+            function(zeros(4, dtype), low, high)
+
+
+@pytest.mark.parametrize("arguments", ["x", "x, low=1", "x, 3, low=1", "x, 2.5", "x, 2**63"])
+def test_bad_constant_bounds_are_refused_at_build_time(arguments):
+    with pytest.raises(SpecError, match="randint_like"):
+        rendered(f'[f]\nformula = "torch.randint_like({arguments})"')
+
+
+def test_the_validator_finds_bounds_that_are_in_order(integers):
+    entries = integers.entries
+    arguments = working_arguments(Oracle(entries["jitter"], entries))
+    assert arguments["low"] < arguments["high"]
