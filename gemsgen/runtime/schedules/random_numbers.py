@@ -35,6 +35,8 @@ def rand(operand: Operand, at: At) -> tl.tensor:
     """`load` for uniform random numbers in [0, 1). The operand's data is the key."""
     if len(operand) == 0:
         return tl.full([], 0, tl.float32)
+    elif operand.stream == 0:  # no output of this launch depends on the numbers, so it is given no key
+        return tl.full([], 0, operand.dtype)
     else:
         key = tl.load(operand.data) if operand.data.dtype.is_ptr() else operand.data
         index = tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at)

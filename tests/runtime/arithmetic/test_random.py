@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conftest import DEVICE, assert_identical, randn, rendered
+from support.ahead_of_time import compiled
 from support.numbers import in_tensor, never_read
 from torch.utils.checkpoint import checkpoint
 
@@ -123,6 +124,11 @@ def test_a_repeated_mask_is_the_same_in_each_copy(package_of):
 
 def test_one_draw_for_a_whole_tensor_is_no_false_alarm(package_of):
     package_of('[f]\nformula = "x + torch.randn_like(x) * sigma"').assert_valid("f")
+
+
+def test_a_launch_that_reads_none_of_the_numbers_compiles(package_of):
+    ops = package_of('[f]\nformula = "torch.rand_like(x), y"').ops
+    assert len(compiled(ops, lambda: ops.f(torch.ones(0), torch.ones(())))) == 1
 
 
 @pytest.fixture(scope="module")
