@@ -43,7 +43,11 @@ class _Planner:
             self._space_of[job].write(job)
 
         is_later_pass = any(job.is_later_pass for job in group.members)
-        self._work = row_layout.Work(group.rows, group.columns, bool(group.across), is_later_pass)
+        loaded = {tensor.name for job in group.members for tensor in job.loads.values()}
+        reads_statistics = any(name in memory.statistics for name in loaded.difference(group.held))
+        self._work = row_layout.Work(
+            group.rows, group.columns, bool(group.across), is_later_pass, reads_statistics
+        )
         self._passes = self._in_passes()
         wide = [space for space in self._spaces if space.columns > 1]
         varying = {

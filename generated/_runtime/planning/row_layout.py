@@ -48,6 +48,7 @@ class Work(NamedTuple):
     columns: int  # of its widest space
     across: bool  # neighbours in memory are in different rows, as the channels of an NCHW tensor are
     is_later_pass: bool = False
+    reads_statistics: bool = False  # of an earlier launch, as the mean of the losses of rows does
     loads: int = 1  # how many tensors it reads that differ along both the rows and the columns
     passes: int = 1  # over the widest space
     has_weights: bool = False  # it reads a tensor that is the same for all rows
@@ -64,12 +65,15 @@ class Tile(NamedTuple):
 
 def tile(work: Work) -> Tile:
     """The tile for the widest space of a launch."""
-    # The width of these two is another launch's number of rows or of programs, so their tiles are fixed.
+    width = power_of_two(work.columns)
     if work.rows == 1:
-        return Tile(1, 2048, 16, is_streamed=True)
+        # One program does it all, and is done soonest if each thread has few elements. The tile is fixed
+        # where the width is another launch's number of rows or of programs, as it is in any later pass.
+        is_streamed = width > AREA or work.is_later_pass or work.reads_statistics
+        columns = AREA if is_streamed else width
+        return Tile(1, columns, max(1, columns // (WARP * 4)), is_streamed)
     if work.is_later_pass:
         return Tile(32, 256, 16, is_streamed=True)
-    width = power_of_two(work.columns)
     # With much to do for a row, a program should load its next rows meanwhile, and its weights only once.
     loops = work.has_totals or (work.has_weights and (work.passes > 2 or work.loads == 2))
     if work.across:

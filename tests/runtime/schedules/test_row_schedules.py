@@ -174,6 +174,18 @@ def test_only_a_width_past_a_power_of_two_compiles_again(own):
     assert kernels(64, 1032) != usual
 
 
+def test_a_single_short_row_is_tiled_by_its_width(own):
+    def launch(width):
+        (only,) = launches_of(own, lambda: own.soft(unfilled(width).detach(), unfilled(1).detach()))
+        return only
+
+    for width, columns, warps in ((33, 64, 1), (64, 64, 1), (65, 128, 1), (2048, 2048, 16), (9000, 2048, 16)):
+        assert max(space.COLUMNS for space in launch(width).arguments[0]) == columns
+        assert launch(width).warps == warps
+    assert launch(33).arguments == launch(64).arguments
+    assert launch(2049).arguments == launch(9000).arguments
+
+
 def test_indices_are_int64_past_2_to_the_31(own):
     x = unfilled(1, 4096).detach().expand(2**19 + 1, 4096)
     with pytest.MonkeyPatch.context() as patch:
