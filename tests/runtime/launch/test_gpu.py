@@ -154,6 +154,35 @@ def test_more_than_2_to_the_31_elements_forward_and_backward(ops):
     assert ops.dropout(x.detach(), 0.5)[-1].count_nonzero().item() in range(400, 620)
 
 
+def test_a_sum_of_more_than_2_to_the_31_elements(package_of):
+    ops = package_of('[total]\nformula = "x.sum()"\n[place]\nformula = "x.argmax()"').ops
+    x = torch.zeros(2**31 + 4099, dtype=torch.bfloat16, device="cuda")
+    # Each is a bit of the sum, so one that is left out or is counted twice shows.
+    for bit, index in enumerate((0, 2**31 - 1, 2**31, 2**31 + 2048, 2**31 + 4098)):
+        x[index] = 2**bit
+    assert ops.total(x).item() == 31
+    assert ops.place(x).item() == 2**31 + 4098
+    del x
+    ones = torch.ones(2**31 + 4099, dtype=torch.int8, device="cuda")
+    assert ops.total(ones).item() == ones.numel()
+
+
+def test_rows_of_more_than_2_to_the_31_elements_in_all(ops):
+    """Only the last three rows lie past index 2**31, and only they are not zero."""
+    x = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device="cuda")
+    x[-3:], weight = randn(3, 1024), randn(1024, dtype=torch.bfloat16)
+
+    def step(rms_norm, x, weight):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = rms_norm(x, (1024,), weight, 1e-5)
+        return y.detach(), *torch.autograd.grad(y, (x, weight), x.detach())
+
+    y, grad_x, grad_weight = step(ops.rms_norm, x, weight)
+    expected = step(torch.nn.functional.rms_norm, x[-3:].double(), weight.double())
+    torch.testing.assert_close((y[-3:], grad_x[-3:], grad_weight), [each.bfloat16() for each in expected])
+    assert not y[:-3].any() and not grad_x[:-3].any()
+
+
 def test_many_threads_train_on_side_streams(ops):
     x, bias = randn(300, 512), randn(512)
 
