@@ -309,6 +309,28 @@ def cos_out(input: Tensor, out: Tensor) -> Tensor: ...
 def cosh(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def cosh_(input: Tensor) -> Tensor: ...
 def cosh_out(input: Tensor, out: Tensor) -> Tensor: ...
+def cosine_embedding_loss(
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def cosine_embedding_loss_out(
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def cosine_similarity(
     x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-08, *, out: Tensor | None = None
 ) -> Tensor: ...
@@ -451,6 +473,26 @@ def frac_(input: Tensor) -> Tensor: ...
 def frac_out(input: Tensor, out: Tensor) -> Tensor: ...
 def frexp(input: Tensor, *, out: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]: ...
 def frexp_out(input: Tensor, out: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]: ...
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-06,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def gaussian_nll_loss_out(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-06,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def gcd(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def gcd_(input: Tensor, other: Tensor) -> Tensor: ...
 def gcd_out(input: Tensor, other: Tensor, out: Tensor) -> Tensor: ...
@@ -542,6 +584,26 @@ def hardtanh_out(input: Tensor, min_val: Scalar = -1.0, max_val: Scalar = 1.0, *
 def heaviside(input: Tensor, values: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def heaviside_(input: Tensor, values: Tensor) -> Tensor: ...
 def heaviside_out(input: Tensor, values: Tensor, out: Tensor) -> Tensor: ...
+def hinge_embedding_loss(
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def hinge_embedding_loss_out(
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -754,6 +816,28 @@ def lt_out(input: Tensor, other: Tensor | Scalar, out: Tensor) -> Tensor: ...
 def less(input: Tensor, other: Tensor | Scalar, *, out: Tensor | None = None) -> Tensor: ...
 def less_(input: Tensor, other: Tensor | Scalar) -> Tensor: ...
 def less_out(input: Tensor, other: Tensor | Scalar, out: Tensor) -> Tensor: ...
+def margin_ranking_loss(
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def margin_ranking_loss_out(
+    input1: Tensor,
+    input2: Tensor,
+    target: Tensor,
+    margin: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def masked_fill(
     input: Tensor, mask: Tensor, value: Tensor | Scalar, *, out: Tensor | None = None
 ) -> Tensor: ...
@@ -800,6 +884,26 @@ def mul_out(input: Tensor | Scalar, other: Tensor | Scalar, out: Tensor) -> Tens
 def multiply(input: Tensor | Scalar, other: Tensor | Scalar, *, out: Tensor | None = None) -> Tensor: ...
 def multiply_(input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor: ...
 def multiply_out(input: Tensor | Scalar, other: Tensor | Scalar, out: Tensor) -> Tensor: ...
+def multilabel_soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def multilabel_soft_margin_loss_out(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def mvlgamma(input: Tensor, p: int, *, out: Tensor | None = None) -> Tensor: ...
 def mvlgamma_(input: Tensor, p: int) -> Tensor: ...
 def mvlgamma_out(input: Tensor, p: int, out: Tensor) -> Tensor: ...
@@ -874,6 +978,42 @@ def normalize(
 ) -> Tensor: ...
 def normalize_out(
     input: Tensor, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *, out: Tensor
+) -> Tensor: ...
+def pairwise_distance(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    eps: float = 1e-06,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def pairwise_distance_out(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-06, keepdim: bool = False, *, out: Tensor
+) -> Tensor: ...
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-08,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def poisson_nll_loss_out(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: float = 1e-08,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
 ) -> Tensor: ...
 def polygamma(n: int, input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def polygamma_(n: int, input: Tensor) -> Tensor: ...
@@ -974,6 +1114,18 @@ def rotary(
 ) -> Tensor: ...
 def rotary_(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor: ...
 def rotary_out(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, *, out: Tensor) -> Tensor: ...
+def rotary_qk(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]: ...
+def rotary_qk_out(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, *, out: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]: ...
 def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor: ...
 def round_(input: Tensor, *, decimals: int = 0) -> Tensor: ...
 def round_out(input: Tensor, out: Tensor, *, decimals: int = 0) -> Tensor: ...
@@ -1060,6 +1212,24 @@ def smooth_l1_loss_out(
 def soft_cap(x: Tensor, cap: float, *, out: Tensor | None = None) -> Tensor: ...
 def soft_cap_(x: Tensor, cap: float) -> Tensor: ...
 def soft_cap_out(x: Tensor, cap: float, out: Tensor) -> Tensor: ...
+def soft_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def soft_margin_loss_out(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def softmax(
     input: Tensor, dim: int | None = None, dtype: dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor: ...

@@ -205,11 +205,18 @@ def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:
         }
         kinds |= {"str" if isinstance(c, str) else "Scalar" for c in parameter.choices if c is not None}
         slots += len(kinds)
-    if slots > MAX_SLOTS:
-        raise Mistake(
-            f"the op's parameters and outputs need {slots} of the {MAX_SLOTS} arguments that PyTorch allows;"
-            " a `Tensor | Scalar` takes two, so give each parameter one type, or split the op"
-        )
+    if slots <= MAX_SLOTS:
+        return
+    pieces = len(backward.parameters) if backward else 0
+    if 2 * pieces > slots:
+        cause = f"each of its {pieces} outputs and parts of a cat or a stack takes one for its gradient; join fewer"
+    elif any(parameter.can_be_tensor and parameter.can_be_number for parameter in parameters):
+        cause = "a `Tensor | Scalar` takes two, so give each parameter one type"
+    else:
+        cause = "pass fewer"
+    raise Mistake(
+        f"the op needs {slots} of the {MAX_SLOTS} arguments that PyTorch allows: {cause}, or split it"
+    )
 
 
 def _origin(spec: Spec) -> list[str]:

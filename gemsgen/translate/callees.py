@@ -18,7 +18,17 @@ from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
-from . import autocast, complex_numbers, factories, gathering, intrinsics, random_functions, reducing_functions, views
+from . import (
+    autocast,
+    complex_numbers,
+    factories,
+    first_release,
+    gathering,
+    intrinsics,
+    random_functions,
+    reducing_functions,
+    views,
+)
 from .builder import Builder
 from .intrinsics import Intrinsic
 from .values import Override, Reduced, Reducing, Value
@@ -52,11 +62,6 @@ _REFUSED = {
 }
 _FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
 _FUNCTIONS |= factories.FUNCTIONS | random_functions.FUNCTIONS
-# The functions that the first release lacked. A spec from then can have an op of its own with such a name.
-_NEWER = {*reducing_functions.FUNCTIONS, *gathering.FUNCTIONS} - {"any", "mean", "sum"}
-_NEWER |= {*factories.FUNCTIONS, *factories.METHODS}
-_NEWER |= {"cosine_similarity", "cross_entropy", "log_softmax", "nll_loss", "normalize", "softmax"}
-_NEWER |= {"group_norm", "layer_norm", "rms_norm"}
 _METHODS = intrinsics.METHODS | views.METHODS | factories.METHODS | random_functions.METHODS
 
 
@@ -273,14 +278,11 @@ class Ops:
 
         Specs from then have to keep their meaning, so it still means that op if that takes these arguments.
         """
-        own = self._visible_own(callee).get(callee.name) if callee.space == "method" else None
-        if own is None or own is callee.caller or callee.name not in _NEWER or not self._is_users(callee):
+        if callee.space != "method" or callee.name in first_release.FUNCTIONS or not self._is_users(callee):
             return None
-        return (
-            own
-            if sum(each.default is REQUIRED for each in own.parameters) <= count <= len(own.parameters)
-            else None
-        )
+        own = self._visible_own(callee)[callee.name]
+        required = sum(each.default is REQUIRED for each in own.parameters)
+        return own if own is not callee.caller and required <= count <= len(own.parameters) else None
 
     def _resolve(self, callee: Callee) -> _Target:
         built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]

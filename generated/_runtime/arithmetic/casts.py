@@ -6,6 +6,8 @@ from __future__ import annotations
 from ..lang import tl, triton
 from . import float8
 
+E8M0 = float8.E8M0  # a body finds it here, as it does not import `float8`
+
 
 @triton.jit
 def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
@@ -20,7 +22,9 @@ def cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE.is_fp8():
+    if DTYPE == float8.E8M0:
+        return float8.from_e8m0(float8.to_e8m0(x.to(tl.float32)))
+    elif DTYPE.is_fp8():
         return float8.narrowed(x.to(tl.float32), DTYPE)
     elif DTYPE.is_fp16() or DTYPE.is_bf16():
         return x.to(tl.float32).to(DTYPE)
@@ -41,16 +45,36 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def view(x: tl.tensor, OWN: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """The bits that `x` has in its OWN dtype, read as DTYPE."""
-    if OWN.is_fp8():
+    if OWN != float8.E8M0 and OWN.is_fp8():
         x = float8.bits(x.to(tl.float32), OWN)
     else:
-        x = cast(x, OWN)
-    if OWN.is_bool():
+        x = to_memory(x, OWN)
+    if x.dtype.is_bool():
         x = x.to(tl.uint8)
-    if DTYPE.is_bool():
+    if DTYPE == float8.E8M0:
+        return float8.from_e8m0(x.to(tl.uint8, bitcast=True))
+    elif DTYPE.is_bool():
         return x.to(tl.uint8, bitcast=True) != 0
     else:
         return _widened(x.to(DTYPE, bitcast=True))
+
+
+@triton.jit
+def to_memory(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What is written for `x` to a tensor of DTYPE."""
+    return float8.to_e8m0(x.to(tl.float32)) if DTYPE == float8.E8M0 else cast(x, DTYPE)
+
+
+@triton.jit
+def from_memory(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The value of what was read from a tensor of DTYPE.
+
+    A float8 becomes a float32, as Triton converts it to few other dtypes.
+    """
+    if DTYPE == float8.E8M0:
+        return float8.from_e8m0(x)
+    else:
+        return x.to(tl.float32) if DTYPE.is_fp8() else x
 
 
 @triton.jit

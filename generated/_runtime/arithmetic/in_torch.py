@@ -107,7 +107,11 @@ def _ldexp(value: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
 
 # These are used without `_with_tensors`: the functions that take dtypes, and Triton's names for dtypes.
 _AS_THEY_ARE: dict[str, Any] = {"const": const, "round_to": _round_to, "view": _view, "int1": torch.bool}
-_AS_THEY_ARE |= {"float8e4nv": torch.float8_e4m3fn, "float8e5": torch.float8_e5m2}
+_AS_THEY_ARE |= {
+    "float8e4nv": torch.float8_e4m3fn,
+    "float8e5": torch.float8_e5m2,
+    "E8M0": torch.float8_e8m0fnu,
+}
 _AS_THEY_ARE |= {
     name: getattr(torch, name)
     for name in "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()

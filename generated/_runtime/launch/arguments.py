@@ -22,6 +22,7 @@ TYPES = {
     torch.int64: "i64",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
+    torch.float8_e8m0fnu: "u8",  # Triton has no such type, so a kernel moves its bytes
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",

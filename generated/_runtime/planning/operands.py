@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..arithmetic import casts
 from ..lang import parameter_names, python_function, tl
 from ..launch.arguments import TYPES, Number, Pointer, Size, sealed
 from ..schedules.access import ABSENT, Operand, Words
@@ -88,7 +89,7 @@ def output_operand(output: Output, access: layout.Access) -> Operand:
 
 
 def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) -> Operand:
-    return _operand(buffer, access, call.inputs[name].dtype, name)
+    return _operand(buffer, access, _loaded_as(call.inputs[name]), name)
 
 
 def body_arguments(*runs: tuple[Call, Mapping[str, Read]]) -> tuple[Any, ...]:
@@ -115,7 +116,7 @@ def _argument(call: Call, name: str, read: Read | None) -> Any:
         return input_operand(call, name, *read)
     if type(given) is Load:
         number = _number(name, meta.exact_dtype(given.source))
-        operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(given.dtype), False)
+        operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(_loaded_as(given)), False)
         return operand if read is None else operand._replace(held=read)
     if type(given) is Scalar:
         number = _number(name, given.dtype)
@@ -126,8 +127,13 @@ def _argument(call: Call, name: str, read: Read | None) -> Any:
     return (given or False) if is_constexpr else ABSENT
 
 
+def _loaded_as(load: Load) -> torch.dtype:
+    """A kernel holds a float8 as a float32, even where `bind` asks for it in its own dtype."""
+    return torch.float32 if load.dtype in meta.FLOAT8S else load.dtype
+
+
 def triton_dtype(dtype: torch.dtype) -> Any:
-    return tl.str_to_ty(TYPES[dtype], None)
+    return casts.E8M0 if dtype is torch.float8_e8m0fnu else tl.str_to_ty(TYPES[dtype], None)
 
 
 def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype, name: str = "") -> Operand:
@@ -137,7 +143,7 @@ def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype, name: st
     start = Size("i64", tensor.offset - lane) if tensor.offset != lane else 0
     operand = Operand(
         data, access.strides, start, *access[1:], triton_dtype(dtype), place.negated, tensor.stream
-    )
+    )._replace(element=triton_dtype(tensor.dtype))
     if lanes == 1:
         return operand
     bits = 8 * tensor.dtype.itemsize

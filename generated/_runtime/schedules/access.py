@@ -42,6 +42,7 @@ class Operand(NamedTuple):
     positions: Any = ABSENT
     listed: Any = -1  # for `pointwise.listed`: which address in the table row at `At.coords[0]` is its own
     held: Any = -1  # for `rows`: its position in `At.held`, if it is in registers
+    element: Any = ABSENT  # the dtype of the tensor in memory
 
 
 class At(NamedTuple):
@@ -71,7 +72,7 @@ def load(operand: Operand, at: At) -> tl.tensor:
         value = _read(operand, at) if operand.data.dtype.is_ptr() else operand.data
         if operand.negated:
             value = _negate(value)
-        return value if operand.dtype.is_fp8() else value.to(operand.dtype)
+        return value.to(operand.dtype)
 
 
 @triton.jit
@@ -124,9 +125,7 @@ def _read(operand: Operand, at: At) -> tl.tensor:
     if len(operand.words) > 0:
         value = (value >> operand.words.lane * operand.words.bits).to(operand.words.element)
         value = value.to(operand.data.dtype.element_ty, bitcast=True)
-    if value.dtype.is_fp8():  # Triton converts these to few other dtypes
-        value = value.to(tl.float32)
-    return value
+    return casts.from_memory(value, operand.element)
 
 
 @triton.jit
@@ -153,7 +152,9 @@ def _mask(pointers: tl.tensor, at: At) -> tl.tensor:
 
 @triton.jit
 def _as_stored(operand: Operand, value: tl.tensor) -> tl.tensor:
-    value = casts.cast(casts.cast(value, operand.dtype), operand.data.dtype.element_ty)
+    if operand.dtype != operand.element:
+        value = casts.cast(value, operand.dtype)
+    value = casts.to_memory(value, operand.element)
     return _negate(value) if operand.negated else value
 
 

@@ -18,7 +18,7 @@ Scalar = bool | int | float | complex
 # The (size, stride) pairs that make up one dimension, fastest first. See `subdimensions.py`.
 Subdimensions = tuple[tuple[int, int], ...]
 KINDS = ("bool", "integral", "floating", "complex")
-FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
 POSITIONS = -1  # the `stream` of a tensor whose elements are their own offsets, as in `torch.arange`
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))

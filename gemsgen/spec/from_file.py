@@ -1,0 +1,89 @@
+"""Makes a spec's keys from a function in a Python file, which is parsed and never run."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..errors import GemsgenError, Mistake, Origin, SpecError, unknown
+from ..limits import MAX_FILE_BYTES, deep_stack
+from .formula import Formula, finished
+from .listing import Source
+from .python import header, parsed
+from .python.frames import Draft, body_of
+from .python.meanings import Function
+from .python.reader import as_text
+from .signature import spell
+from .syntax import check_size
+
+
+def keys_from(target: str, op: str) -> tuple[dict[str, Any], Formula]:
+    """`target` is `FILE.py:FUNCTION` or `FILE.py:Class.method`, and `op` the name that the op will have.
+
+    Returns the keys, and the formula with the file's own lines, for errors that point there.
+    """
+    file, _, name = target.rpartition(":")
+    if not (file and all(map(str.isidentifier, name.split(".")))):
+        raise GemsgenError(f"expected FILE.py:FUNCTION or FILE.py:Class.method, not {target}")
+    with deep_stack():
+        function, owner = _find(_parse(Path(file)), name)
+        origin = Origin(file, "", op, start=function.node.lineno)
+        check_size(body_of(function.node), origin)
+        try:
+            draft, keys = Draft(origin), _decorator_keys(function)
+            result, parameters = header.read_alone(draft, parsed.undecorated(function), owner)
+        except Mistake as mistake:
+            raise origin.error(str(mistake)) from None
+        text = as_text(draft.statements, result).removesuffix("\nreturn None")
+        formula = finished(draft, result, text, parameters, is_function=True)
+    names = [name.id for name in formula.changed]
+    changed = [each.name for each in parameters if each.can_be_tensor and each.name in names]
+    doc = ast.get_docstring(function.node) if isinstance(function.node, ast.FunctionDef) else None
+    implied = {"signature": spell(parameters), "formula": text, "mutates": changed, "doc": doc}
+    return {key: value for key, value in implied.items() if value} | keys, formula
+
+
+def _parse(path: Path) -> parsed.ParsedModule:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise GemsgenError(f"{path} has over {MAX_FILE_BYTES:,} bytes; copy the function to a smaller file")
+    try:
+        text = importlib.util.decode_source(path.read_bytes())
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(text).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        line, reason = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+        raise SpecError(str(path), line, f"this cannot be parsed as Python: {reason}") from None
+    return parsed.ParsedModule(statements, Source(text.split("\n"), str(path)))
+
+
+def _find(module: parsed.ParsedModule, name: str) -> tuple[Function, parsed.ParsedClass | None]:
+    first, _, method = name.partition(".")
+    found, path = module.names.get(first), module.source.path
+    if isinstance(found, parsed.ParsedClass):
+        for function in found.methods(method or "forward"):
+            return function, found
+        raise GemsgenError(f"{path}: {first} has no method {method or 'forward'} in this file")
+    if not method and (plain := parsed.function_of(found)):
+        return plain, None
+    known = (
+        n for n, each in module.names.items() if parsed.function_of(each) or type(each) is parsed.ParsedClass
+    )
+    otherwise = "the file has no `def` or `class` of that name at its top level"
+    raise GemsgenError(f"{path}: {unknown('function', name, known, otherwise)}")
+
+
+def _decorator_keys(function: Function) -> dict[str, Any]:
+    """The keys that `@gemsgen.op(...)` gives the function. A dtype such as `torch.half` becomes its name."""
+
+    def plain(node: ast.expr) -> Any:
+        if isinstance(node, ast.List | ast.Tuple | ast.Set):
+            return list(map(plain, node.elts))
+        try:
+            return ast.unparse(node) if isinstance(node, ast.Attribute) else ast.literal_eval(node)
+        except (TypeError, ValueError):
+            raise Mistake(f"the key {ast.unparse(node)} would have to be run; write its value out") from None
+
+    return {key: plain(node) for key, node in parsed.op_keys(function).items() if key != "name"}
