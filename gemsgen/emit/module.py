@@ -209,7 +209,7 @@ def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:
         return
     pieces = len(backward.parameters) if backward else 0
     if 2 * pieces > slots:
-        cause = f"each of its {pieces} outputs and parts of a cat or a stack takes one for its gradient; join fewer"
+        cause = f"its {pieces} outputs and parts of a cat each take one for a gradient, so join fewer"
     elif any(parameter.can_be_tensor and parameter.can_be_number for parameter in parameters):
         cause = "a `Tensor | Scalar` takes two, so give each parameter one type"
     else:

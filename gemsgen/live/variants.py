@@ -43,8 +43,8 @@ def next_step(
 ) -> tuple[Any, ...]:
     """What a call does once it has values of these kinds: one more `Read`, or a call of an op.
 
-    The latter is "call", its name in `FUNCTIONS`, the positions of its arguments, and the `Shape` of the result.
-    The first kind is not that of a value, but gives the suffix of the form that is called.
+    The latter is "call", its name in `FUNCTIONS`, the positions of its arguments, and the `Shape` of the
+    result. The first kind is not that of a value, but gives the suffix of the form that is called.
     """
     draft, (_, form), count = Draft(origin), kinds[0], 1 + _parameter_count(function)
     later = iter(kinds[count:])

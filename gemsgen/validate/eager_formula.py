@@ -364,8 +364,8 @@ class EagerFormulas:
         is_new = name.removeprefix("new_") in FILLS or name == "new_tensor"
         if is_new and (owner is torch or name not in self._ops):
             like = [_real(owner)] if name.startswith("new_") else []
-            made = new_tensor(name, self._device, *like, *_real(tuple(args)), **keywords)
-            return Twin(made, widen(made, self._least))
+            new = new_tensor(name, self._device, *like, *_real(tuple(args)), **keywords)
+            return Twin(new, widen(new, self._least))
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:

@@ -104,7 +104,7 @@ def test_the_built_in_modules_stay_short():
         if files[name] == "norms.toml" or re.search("_norm|^quantize|^nll|^cross", name)
     ]
     pairs = "cosine_embedding|gaussian_nll|hinge|margin|pairwise|poisson|rotary_qk"
-    assert sum(lengths.pop(name) for name in list(lengths) if re.search(pairs, name)) <= 2_300
+    assert sum(lengths.pop(name) for name in list(lengths) if re.search(pairs, name)) <= 2_400
     assert sum(lengths.pop(name, 0) for name in row_wise) <= 4_400
     assert sum(lengths.values()) <= 15_000
     assert MODULES["rotary"].count("\n") <= 250

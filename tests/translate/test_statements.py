@@ -1,4 +1,4 @@
-"""A formula with blocks, helpers, slices that it assigns to, or complex numbers does what Python does with it."""
+"""A formula with blocks, helpers, slice assignment or complex numbers does what Python does with it."""
 
 import math
 import textwrap

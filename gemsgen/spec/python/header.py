@@ -33,8 +33,8 @@ _BY_POSITION = {
     ("dropout", 2): "bool",
 }
 # Torch's functions whose first argument need not be a tensor.
-_TAKE_NUMBERS = """add arange as_tensor cat concat div empty finfo full iinfo is_tensor mul ones pow result_type
-stack sub tensor zeros""".split()
+_TAKE_NUMBERS = """add arange as_tensor cat concat div empty finfo full iinfo is_tensor mul ones pow
+result_type stack sub tensor zeros""".split()
 _OF_DEFAULT = {bool: "bool", int: "Scalar", float: "float", str: "str"}
 
 
