@@ -51,7 +51,9 @@ def main() -> None:
 
 @main.command("build")
 @click.argument("specs", nargs=-1, required=True, type=_PATH)
-@click.option("-o", "--output", type=_PATH, default=GENERATED, show_default=True, help="The package.")
+@click.option(
+    "-o", "--output", "--package", type=_PATH, default=GENERATED, show_default=True, help="The package."
+)
 @click.option("--check", is_flag=True, help="Write nothing, and fail if the package is not up to date.")
 def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
     """Render spec files, or folders of them, into a package."""

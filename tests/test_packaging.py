@@ -1,4 +1,4 @@
-"""Installed from a wheel or from a git URL, gemsgen works away from the checkout."""
+"""Installed from a wheel or from a git URL, gemsgen works away from the checkout. So does a package."""
 
 import os
 import shutil
@@ -7,7 +7,11 @@ import sys
 import sysconfig
 
 import pytest
-from conftest import ROOT
+from click.testing import CliRunner
+from conftest import ROOT, rendered
+
+from gemsgen.cli import main
+from gemsgen.package import build
 
 pytest.importorskip("hatchling")
 
@@ -73,3 +77,26 @@ from mine.kernels import ops
 print(ops.hardswish(torch.tensor([3.0])).item())
 """
     assert run(*python, "-c", code, cwd=work, PYTHONPATH=libraries, GEMSGEN_BACKEND="interpreter") == "3.0\n"
+
+
+def test_the_commands_work_on_a_package_from_a_default_setuptools_wheel(tmp_path):
+    def command(*args):
+        result = CliRunner().invoke(main, [*args, "--package", str(installed)], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    doc = 'Quotes """ and \\" and \\'
+    build.write(
+        rendered(f"[f]\nformula = '-x'\ndtypes = 'int8'\ndoc = '{doc}'"), tmp_path / "mine" / "kernels"
+    )
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"\n')
+    run(sys.executable, "-c", "from setuptools.build_meta import build_wheel; build_wheel('.')", cwd=tmp_path)
+    shutil.unpack_archive(*tmp_path.glob("*.whl"), tmp_path / "site", "zip")
+    installed = tmp_path / "site" / "mine" / "kernels"
+    (installed / "ops.pyi").unlink(missing_ok=True)  # as setuptools does before version 69
+    assert command("list") == "f(x: Tensor | Scalar)\n"
+    assert doc in command("show", "f")
+    assert "all passed" in command("validate", "--quick")
+    (tmp_path / "ops.toml").write_text('[g]\nformula = "x"')
+    command("build", str(tmp_path / "ops.toml"))
+    assert command("list") == "g(x: Tensor | Scalar)\n"

@@ -1,19 +1,22 @@
-"""`manifest.json`: what a generated package says about itself to `list`, `show`, `validate` and `bench`."""
+"""`_manifest.py`: what a generated package says about itself to `list`, `show`, `validate` and `bench`."""
 
 from __future__ import annotations
 
+import ast
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..emit import templates
 from ..errors import GemsgenError, unknown
 from ..spec.library import stands_for_aten
 from ..spec.op_spec import Spec, Tolerance, public_name
 from ..spec.signature import REQUIRED, Parameter, spell
 
-FILE = "manifest.json"
+FILE = "_manifest.py"
+_RELEASED_FILE = "manifest.json"  # where gemsgen 0.1.0 put the same JSON
 FORMAT = 1
 
 
@@ -113,7 +116,7 @@ def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry
 
 
 def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
-    """Returns the manifest's JSON, with one line for each op, so that a change to a spec changes one line."""
+    """Returns the manifest's text, with one line for each op, so that a change to a spec changes one line."""
 
     def plain(op: Entry) -> str:
         fields = asdict(op)
@@ -127,7 +130,9 @@ def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
         return "[" + ",".join(f"\n  {item}" for item in items) + "\n ]"
 
     names = (json.dumps(file, ensure_ascii=False) for file in sorted([*files, FILE]))
-    return f'{{\n "gemsgen": {FORMAT},\n "files": {array(names)},\n "ops": {array(map(plain, entries))}\n}}\n'
+    text = f'{{\n "gemsgen": {FORMAT},\n "files": {array(names)},\n "ops": {array(map(plain, entries))}\n}}'
+    # JSON never has three bare quotes in a row, so it can stand in a raw string as it is.
+    return templates.render("manifest.py.jinja", json=text)
 
 
 def read(package: Path) -> Manifest:
@@ -143,16 +148,29 @@ def read(package: Path) -> Manifest:
 
 def written_files(package: Path) -> list[str]:
     """Every file that a build wrote there. All versions of the format list them in the same way."""
-    return list(_load(package)["files"]) if (package / FILE).exists() else []
+    return list(_load(package)["files"]) if _path(package) else []
+
+
+def _path(package: Path) -> Path | None:
+    return next((path for path in (package / FILE, package / _RELEASED_FILE) if path.is_file()), None)
+
+
+def _json_in(path: Path) -> str:
+    """The file's JSON, or "" if it has none. The package may be a stranger's, so it is not run."""
+    if path.name == _RELEASED_FILE:
+        return path.read_text(encoding="utf-8")
+    match ast.parse(path.read_bytes()).body:
+        case [*_, ast.Assign(value=ast.Constant(value=str() as text))]:
+            return text
+    return ""
 
 
 def _load(package: Path) -> dict[str, Any]:
-    path = package / FILE
-    if not path.is_file():
+    if (path := _path(package)) is None:
         raise GemsgenError(f"{package} is not a generated package; run `gemsgen build specs/` first")
     try:
-        data = json.loads(path.read_text(encoding="utf-8"))
-    except (ValueError, RecursionError):
+        data = json.loads(_json_in(path))
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
         data = None
     match data:
         case {"gemsgen": _, "files": [*names]} if all(isinstance(name, str) for name in names):

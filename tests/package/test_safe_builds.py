@@ -131,13 +131,17 @@ def test_someone_elses_file_stops_a_build(name):
 
 
 @pytest.mark.parametrize(
-    "text", ['{"name": "an app"}', "<<<<<<<", '{"gemsgen": 1, "files": [[]]}', "[" * 9999]
+    "text", ['{"name": "an app"}', "<<<<<<<", '{"gemsgen": 1, "files": [[]]}', "[" * 9999], ids=range(4)
 )
-def test_a_manifest_that_is_not_ours_stops_a_build(text):
-    (PACKAGE / "manifest.json").write_text(text)
+@pytest.mark.parametrize(
+    ("name", "form"), [("manifest.json", "{}"), ("_manifest.py", "{}"), ("_manifest.py", "JSON = {!r}")]
+)
+def test_a_manifest_that_is_not_ours_stops_a_build(text, name, form):
+    (PACKAGE / "_manifest.py").unlink()
+    (PACKAGE / name).write_text(form.format(text))
     with pytest.raises(GemsgenError, match="damaged, or gemsgen did not write it"):
         build.write(rendered(NEW), PACKAGE)
-    assert (PACKAGE / "manifest.json").read_text() == text
+    assert (PACKAGE / name).read_text() == form.format(text)
 
 
 def test_links_permissions_and_litter():

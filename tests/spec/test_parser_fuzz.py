@@ -143,7 +143,7 @@ def outcome(tmp_path_factory):
             if name.endswith((".py", ".pyi")) and not name.startswith("_runtime/"):
                 compile(text.encode(), name, "exec")
                 assert not undefined_names(text), text
-        for op in json.loads(files["manifest.json"].encode())["ops"]:
+        for op in json.loads(ast.parse(files["_manifest.py"].encode()).body[-1].value.value)["ops"]:
             for formula in (op["formula"], *op["grad"].values(), *(text for text, _ in op["requires"])):
                 ast.parse(formula)
         return ""
