@@ -58,8 +58,7 @@ def main() -> None:
 def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
     """Render spec files, or folders of them, into a package."""
     with _without_collection():
-        ops = library.load_some(library.read_files(specs))
-        files = render.render_package(ops)
+        ops, files = render.render_texts(library.read_files(specs))
     if not check:
         build.write(files, output)
         click.echo(f"Built {_count(len(ops), 'op')} into {output}")

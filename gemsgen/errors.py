@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -24,7 +25,32 @@ class SpecError(GemsgenError):
             start = max(0, min(column - _SHOWN // 2, len(snippet) - _SHOWN))
             text += f"\n    {snippet[start : start + _SHOWN]}\n    {' ' * (column - start)}^"
         super().__init__(text)
-        self.reason = message
+        self.reason, self.place = message, (path, line)
+
+
+class SpecErrors:
+    """Gathers the mistakes of several specs, so that one run can report them all."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, SpecError] = {}  # by message, as an op's mistake recurs in those that call it
+
+    def add(self, error: SpecError) -> None:
+        self._found.setdefault(str(error), error)
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Keeps a `SpecError` that the block raises, and goes on after the block."""
+        try:
+            yield
+        except SpecError as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        """Raises the first error, with the messages of all of them in the order of their files and lines."""
+        if errors := sorted(self._found.values(), key=lambda error: error.place):
+            if len(errors) > 1:
+                errors[0].args = ("\n".join([f"the specs have {len(errors)} mistakes", *map(str, errors)]),)
+            raise errors[0]
 
 
 class Mistake(Exception):

@@ -1,6 +1,7 @@
 """The commands, run in a user's own folder."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,33 @@ def test_a_spec_error_changes_no_file():
         "build", "specs", status=1
     )
     assert tree() == before
+
+
+def test_one_run_reports_every_bad_spec_and_no_op_that_only_calls_one():
+    ops = {
+        "unknown": 'formula = "sigmod(x)"',
+        "unparsed": 'formula = "x +"\naliases = ["other_name"]',
+        "good": 'formula = "x"',
+        "bad_key": 'formula = "x"\ndtype = "int8"',
+        "bad_grad": 'formula = "x"\ngrad.x = "nope(grad)"',
+        "caller": 'formula = "other_name(x)"',
+        "callers_caller": 'formula = "caller(x)"',
+        "inliner": 'formula = "unknown(x)"',
+        "far_caller": 'formula = "far(x)"',
+    }
+    write("specs/a.toml", "".join(f"[{name}]\n{keys}\n" for name, keys in ops.items()))
+    write("specs/b.toml", "[far]\nformula = x")
+    write("specs/c.toml", '[good]\nformula = "-x"')
+    output = gemsgen("build", "specs", status=1)
+    assert output.startswith("Error: the specs have 6 mistakes\n")
+    assert re.findall(r"^specs/(\S+ [\w. ]+)", output, re.MULTILINE) == [
+        "a.toml:2: unknown.formula",
+        "a.toml:4: unparsed.formula",
+        "a.toml:10: bad_key.dtype",
+        "a.toml:13: bad_grad.grad.x",
+        "b.toml:2: not valid TOML",
+        "c.toml:1: good",
+    ]
 
 
 def test_build_refuses_a_folder_with_someone_elses_files():

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from ..autodiff.reverse import with_backward
 from ..emit import templates, text
 from ..emit.module import emit_module
 from ..emit.text import INDENT, Text, literal
+from ..errors import SpecError, SpecErrors
+from ..ir.program import Program
 from ..ir.simplify import simplified
 from ..limits import deep_stack
 from ..resources import FUSED_SPECS
@@ -20,24 +23,32 @@ from . import manifest
 from .runtime_copy import runtime_files
 
 
-def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
-    own = library.by_any_name(specs)
+def render_texts(texts: Mapping[Path, str]) -> tuple[dict[str, Spec], dict[str, str]]:
+    """The ops of some spec files, and their package. One error has the mistakes that all the stages find."""
+    errors = SpecErrors()
+    specs = library.load_valid(texts, errors)
+    files = render_package(specs, errors)
+    if not specs:
+        raise library.no_ops_in(texts)
+    return specs, files
+
+
+def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) -> dict[str, str]:
+    """`errors` has the mistakes that were found so far, which are raised together with any others."""
+    errors = errors or SpecErrors()
     files, entries, imported = {}, [], set()
     with deep_stack():
-        check_inlined_sizes(own, library.built_in())
-        # Run each stage on all the ops, so that a mistake in one is reported before the slow stages start.
-        translations = [Translation(spec, own, library.built_in()) for spec in specs.values()]
-        programs = [with_backward(translation) for translation in translations]
-        for spec, derived in zip(specs.values(), programs, strict=True):
-            with reporting(spec):
+        for spec, derived in _programs(specs, errors):
+            with errors.gathering(), reporting(spec):
                 program = simplified(derived)
                 module = emit_module(spec, program)
-            files[f"_kernels/{spec.name}.py"] = module.text
-            imported |= module.runtime
-            forward = program.forward
-            entries.append(
-                manifest.entry(spec, len(forward.results), bool(forward.statistics), bool(program.draws))
-            )
+                files[f"_kernels/{spec.name}.py"] = module.text
+                imported |= module.runtime
+                forward = program.forward
+                entries.append(
+                    manifest.entry(spec, len(forward.results), bool(forward.statistics), bool(program.draws))
+                )
+    errors.raise_any()
     files["__init__.py"] = templates.render("__init__.py.jinja")
     files["_kernels/__init__.py"] = templates.render("kernels_init.py.jinja")
     files["ops.py"] = templates.render("ops.py.jinja")
@@ -49,6 +60,20 @@ def render_package(specs: Mapping[str, Spec]) -> dict[str, str]:
     files |= runtime_files(imported)
     files[manifest.FILE] = manifest.dumps(files, entries)
     return files
+
+
+def _programs(specs: Mapping[str, Spec], errors: SpecErrors) -> Iterator[tuple[Spec, Program]]:
+    """Yields each op that translates, with its forward and backward passes."""
+    own, built_in = library.by_any_name(specs), library.built_in()
+    skipped: set[str] = set()  # the callers of an op with a mistake, which would only repeat it
+    with errors.gathering():
+        check_inlined_sizes(own, built_in)  # this stops them all, as any could call the op that is too big
+        for spec in (spec for spec in specs.values() if spec.name not in skipped):
+            try:
+                yield spec, with_backward(Translation(spec, own, built_in))
+            except SpecError as error:
+                errors.add(error)
+                skipped |= library.callers_of((spec.name, *spec.aliases), specs)
 
 
 def _is_ready_adamw(spec: Spec | None) -> bool:

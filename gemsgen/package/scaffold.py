@@ -24,7 +24,7 @@ def added(
     """The file that the op goes in, that file's new text, and the package's new files."""
     texts = library.read_files([specs] if specs.exists() else [])
     path, text = with_op(texts, specs, name, fields, force)
-    files = render.render_package(library.load({**texts, path: text}))
+    _, files = render.render_texts({**texts, path: text})
     kernels = (file for file in manifest.written_files(package) if file.startswith("_kernels/"))
     if lost := [Path(file).stem for file in kernels if file not in files]:
         raise GemsgenError(

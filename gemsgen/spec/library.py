@@ -5,12 +5,12 @@ from __future__ import annotations
 import codecs
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import GemsgenError, Origin, SpecError
+from ..errors import GemsgenError, Origin, SpecError, SpecErrors
 from ..limits import MAX_BITS, MAX_ENTRIES, MAX_FILE_BYTES, MAX_TOML_DEPTH, deep_stack
 from ..resources import BUILT_IN_SPECS, FUSED_SPECS
 from .op_spec import Spec, parse_spec, public_name
@@ -78,9 +78,12 @@ def normalized(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
-def parse_file(path: Path, text: str) -> Iterator[Spec]:
-    for name, table in _tables(path, text).items():
-        yield parse_spec(table, Origin(str(path), text, name))
+def names_in(path: Path, text: str) -> list[str]:
+    """The ops that a file defines, valid or not. If it is not valid TOML, those that its headers name."""
+    try:
+        return list(_tables(path, text))
+    except SpecError:
+        return re.findall(r"""^[ \t]*+\[[ \t"']*+(\w+)""", text, re.MULTILINE)
 
 
 def line_of(path: Path, text: str, name: str) -> int | None:
@@ -94,14 +97,11 @@ def _tables(path: Path, text: str) -> dict[str, Any]:
         if found := re.search(pattern, text):
             raise SpecError(str(path), text.count("\n", 0, found.start()) + 1, message)
     try:
-        tables = tomllib.loads(text)
+        return tomllib.loads(text)
     except RecursionError:
         raise SpecError(str(path), 1, _TOO_DEEP) from None
     except ValueError as error:
         raise _syntax_error(path, text, error) from None
-    for name, table in tables.items():
-        _check_values(table, Origin(str(path), text, name))
-    return tables
 
 
 def _syntax_error(path: Path, text: str, error: ValueError) -> SpecError:
@@ -129,32 +129,83 @@ def _check_values(table: Any, origin: Origin) -> None:
 
 def load(texts: Mapping[Path, str]) -> dict[str, Spec]:
     """The ops of the given files, sorted by name."""
-    with deep_stack():
-        specs = [spec for path, text in texts.items() for spec in parse_file(path, text)]
-    # An op's module is a file, and some file systems ignore case.
+    errors = SpecErrors()
+    specs = load_valid(texts, errors)
+    errors.raise_any()
+    return specs
+
+
+def load_valid(texts: Mapping[Path, str], errors: SpecErrors) -> dict[str, Spec]:
+    """The ops that parse, and call no op that does not. The mistakes of the others go to `errors`."""
+    specs: dict[str, Spec] = {}
     owners: dict[str, tuple[str, Spec]] = {}
-    for spec in specs:
-        forms = (*FORMS, "_foreach") if spec.foreach else FORMS
-        for public in filter(None, (public_name(n, f) for n in (spec.name, *spec.aliases) for f in forms)):
-            if taken := owners.get(public.casefold()):
-                name, owner = taken
-                clash = "is already" if name == public else f"differs only in case from {name},"
-                where = f"{owner.origin.path}:{owner.origin.line()}"
-                raise spec.origin.error(f"{public} {clash} a function of {owner.name}, at {where}")
-            owners[public.casefold()] = public, spec
-    return {spec.name: spec for spec in sorted(specs, key=lambda spec: spec.name)}
+    broken: set[str] = set()  # the names and aliases of the ops that do not parse
+    for path, text in texts.items():
+        tables = None
+        with errors.gathering():
+            tables = _tables(path, text)
+        if tables is None:
+            broken.update(names_in(path, text))
+        for name, table in (tables or {}).items():
+            with errors.gathering(), deep_stack():
+                _check_values(table, origin := Origin(str(path), text, name))
+                specs[name] = _claiming_names(parse_spec(table, origin), owners)
+            if name not in specs:
+                aliases = table.get("aliases") if isinstance(table, dict) else None
+                words = aliases if isinstance(aliases, list) else [aliases]
+                broken.update([name], *(re.findall(r"\w+", each) for each in words if isinstance(each, str)))
+    callers = callers_of(broken, specs) if broken else set()  # they would be blamed for an unknown function
+    return {name: specs[name] for name in sorted(specs) if name not in callers}
+
+
+def _claiming_names(spec: Spec, owners: dict[str, tuple[str, Spec]]) -> Spec:
+    """Adds the op's functions to `owners`, and raises if one is there already."""
+    forms = (*FORMS, "_foreach") if spec.foreach else FORMS
+    for public in filter(None, (public_name(n, f) for n in (spec.name, *spec.aliases) for f in forms)):
+        # An op's module is a file, and some file systems ignore case.
+        if taken := owners.get(public.casefold()):
+            name, owner = taken
+            clash = "is already" if name == public else f"differs only in case from {name},"
+            where = f"{owner.origin.path}:{owner.origin.line()}"
+            raise spec.origin.error(f"{public} {clash} a function of {owner.name}, at {where}")
+        owners[public.casefold()] = public, spec
+    return spec
+
+
+def callers_of(names: Iterable[str], specs: Mapping[str, Spec]) -> set[str]:
+    """The ops that call a function with one of these names, themselves or through other ops."""
+    direct: dict[str, list[Spec]] = {}
+    for spec in specs.values():
+        for formula in (spec.formula, *spec.grad.values(), *(each.condition for each in spec.requires)):
+            for called in re.findall(r"\b(\w++)\s*+\(", formula.text):
+                direct.setdefault(called, []).append(spec)
+    found, pending = set(), list(names)
+    while pending:
+        for spec in direct.pop(pending.pop(), ()):
+            found.add(spec.name)
+            pending += (spec.name, *spec.aliases)
+    return found
 
 
 def load_some(texts: Mapping[Path, str]) -> dict[str, Spec]:
     """Like `load`, but raises if the files hold no op."""
     if not (ops := load(texts)):
-        where = f"in {', '.join(map(str, texts))}" if texts else "there"
-        raise GemsgenError(f"there are no ops {where}: expected .toml files with a table for each op")
+        raise no_ops_in(texts)
     return ops
 
 
+def no_ops_in(paths: Collection[Path]) -> GemsgenError:
+    where = f"in {', '.join(map(str, paths))}" if paths else "there"
+    return GemsgenError(f"there are no ops {where}: expected .toml files with a table for each op")
+
+
 def read_files(paths: Iterable[Path]) -> dict[Path, str]:
-    return {file: read_text(file) for file in find_files(paths)}
+    texts, errors = {}, SpecErrors()
+    for file in find_files(paths):
+        with errors.gathering():
+            texts[file] = read_text(file)
+    errors.raise_any()
+    return texts
 
 
 def by_any_name(specs: Mapping[str, Spec]) -> dict[str, Spec]:
