@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def replace(folder: Path, files: Mapping[str, str]) -> None:
     """Writes the files beside the folder, and then swaps them in. The caller has to be inside `claimed`."""
+    check_writable(folder)
     new, old = _beside(folder)
     for name, text in files.items():
         (new / name).parent.mkdir(parents=True, exist_ok=True)
@@ -41,6 +43,15 @@ def replace(folder: Path, files: Mapping[str, str]) -> None:
         old.rename(new)  # or `_tidy` could restore it after a kill left it half deleted
 
 
+def check_writable(folder: Path) -> None:
+    """Raises unless this process may replace the folder, and delete all that is in it."""
+    for each in (folder.parent, *(inner for inner, _, _ in os.walk(folder))):
+        if not os.access(each, os.W_OK):
+            raise PermissionError(
+                f"{each} is read-only, so nothing was built; make it writable, or build elsewhere"
+            )
+
+
 def _beside(folder: Path) -> tuple[Path, Path]:
     return folder.with_name(f".{folder.name}.gemsgen-new"), folder.with_name(f".{folder.name}.gemsgen-old")
 
@@ -51,7 +62,15 @@ def _tidy(folder: Path) -> None:
         old.rename(folder)
     for each in (new, old):
         if each.exists():
-            shutil.rmtree(each)
+            _remove(each)
+
+
+def _remove(folder: Path) -> None:
+    """Deletes a build's own hidden folder, even if it has since been made read-only."""
+    for inner, _, _ in os.walk(folder):
+        if not os.access(inner, os.W_OK):
+            os.chmod(inner, stat.S_IRWXU)
+    shutil.rmtree(folder)
 
 
 def _exchanged(a: Path, b: Path) -> bool:

@@ -1,12 +1,15 @@
 """However a build ends, the folder holds a whole package, and nobody's own files are lost."""
 
+import ctypes
 import errno
 import os
 import resource
+import shutil
 import signal
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -154,6 +157,39 @@ def test_links_permissions_and_litter():
     (PACKAGE / "data").symlink_to("..")
     with pytest.raises(GemsgenError, match=r"did not write \(data\)"):
         build.write(rendered(OLD), PACKAGE)
+
+
+def write_as_a_plain_user(text):
+    """Root may write anywhere, so this builds in a thread that has given up all of Linux's capabilities."""
+
+    def write():
+        version_3_of_this_thread, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(version_3_of_this_thread, none) == 0
+        build.write(files, PACKAGE)
+
+    files = rendered(text)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(write).result()
+
+
+@pytest.mark.parametrize("name", ["generated", "generated/_runtime/shapes", "."])
+def test_a_read_only_package_stays_as_it_is(name):
+    Path(name).chmod(0o555)
+    write_as_a_plain_user(OLD)  # there is nothing to write
+    with pytest.raises(PermissionError, match=f"^{Path(name).resolve()} is read-only"):
+        write_as_a_plain_user(NEW)
+    assert holds(OLD)
+    assert_tidy()
+    Path(name).chmod(0o755)
+
+
+def test_neither_read_only_files_nor_a_read_only_hidden_folder_stop_a_build():
+    hidden = shutil.copytree(PACKAGE, Path(".generated.gemsgen-new"))
+    for path in (hidden, *hidden.rglob("*"), *PACKAGE.rglob("*.py")):
+        path.chmod(0o555)
+    write_as_a_plain_user(NEW)
+    assert holds(NEW)
+    assert_tidy()
 
 
 def add_op(formula="-x", **fields):
