@@ -6,6 +6,7 @@ import ast
 import gc
 import json
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from typing import Any
 import click
 
 from . import __version__
-from .errors import GemsgenError
+from .errors import GemsgenError, SpecWarning
 from .ir import dtypes
 from .package import build, manifest, render
 from .spec import library
@@ -36,7 +37,8 @@ _DTYPE = click.Choice([dtype.name for dtype in dtypes.ALL if dtype.triton])
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _printing_warnings():
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise
         except (GemsgenError, OSError) as error:
@@ -297,6 +299,23 @@ def _validate(
             {"backend": backend, "device": run.describe(device), "ok": not failed, "ops": ops},
         )
     return not failed
+
+
+@contextmanager
+def _printing_warnings() -> Iterator[None]:
+    """Prints each `SpecWarning` once, without Python's file and line. Other warnings are shown as usual."""
+    usual, shown = warnings.showwarning, set()
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **keywords: Any) -> None:
+        if category is not SpecWarning:
+            usual(message, category, *args, **keywords)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            click.echo(f"Warning: {message}", err=True)
+
+    with warnings.catch_warnings(action="always", category=SpecWarning):
+        warnings.showwarning = show
+        yield
 
 
 @contextmanager

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, takewhile
 
 _SHOWN = 160  # the most characters of a line or a name that a message shows
 
@@ -26,6 +29,17 @@ class SpecError(GemsgenError):
             text += f"\n    {snippet[start : start + _SHOWN]}\n    {' ' * (column - start)}^"
         super().__init__(text)
         self.reason, self.place = message, (path, line)
+
+
+class SpecWarning(UserWarning):
+    """Specs that build, but may not do what their author expects. The command line prints the message."""
+
+
+def warn(message: str) -> None:
+    """Gives a `SpecWarning`, at the line of the user's program that called gemsgen."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = list(takewhile(lambda name: name.partition(".")[0] == __package__, modules))
+    warnings.warn(message, SpecWarning, stacklevel=len(ours) + 1)
 
 
 class SpecErrors:

@@ -89,6 +89,14 @@ def test_one_run_reports_every_bad_spec_and_no_op_that_only_calls_one():
     ]
 
 
+def test_a_warning_goes_to_stderr_and_the_op_is_still_built():
+    write("specs/a.toml", '[f]\nformula = "x * (2^7)"')
+    result = CliRunner().invoke(main, ["build", "specs", "--package", "mine"])
+    assert result.stdout == "Built 1 op into mine\n"
+    assert result.stderr.startswith("Warning: specs/a.toml:2: f.formula: ^ is an xor")
+    assert result.stderr.endswith("\n    x * (2^7)\n          ^\n")
+
+
 def test_build_refuses_a_folder_with_someone_elses_files():
     write("specs/a.toml", '[f]\nformula = "x"')
     gemsgen("build", "specs")

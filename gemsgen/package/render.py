@@ -16,6 +16,7 @@ from ..ir.simplify import simplified
 from ..limits import deep_stack
 from ..resources import FUSED_SPECS
 from ..spec import library, signature
+from ..spec.carets import warn_of_carets
 from ..spec.inlined_size import check_inlined_sizes
 from ..spec.op_spec import Spec
 from ..translate.translation import Translation, reporting
@@ -36,6 +37,7 @@ def render_texts(texts: Mapping[Path, str]) -> tuple[dict[str, Spec], dict[str, 
 def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) -> dict[str, str]:
     """`errors` has the mistakes that were found so far, which are raised together with any others."""
     errors = errors or SpecErrors()
+    warn_of_carets(specs.values())
     files, entries, imported = {}, [], set()
     with deep_stack():
         for spec, derived in _programs(specs, errors):
