@@ -16,6 +16,7 @@ from ..package import build, render
 from ..package.importing import import_as
 from ..resources import BUILT_IN_SPECS, SOURCE, TEMPLATES
 from ..spec import library
+from ..spec.carets import warn_of_carets
 from ..spec.op_spec import Spec
 
 _DIGEST = "sha256"  # the file in each cached package that holds the digest of its other files
@@ -42,7 +43,9 @@ def compiled(texts: Mapping[Path, str], specs: Callable[[], Mapping[str, Spec]] 
         # An imported package goes on reading its ops from the folder that it came from.
         package = _folders.get(name) or cache_folder().absolute() / f"{name}_{_compiler_digest()[:12]}"
         if not _is_intact(package):
-            _store(render.render_package(specs() if specs else library.load_some(texts)), package)
+            _store(render.render_package(specs()) if specs else render.render_texts(texts)[1], package)
+        elif any("^" in text for text in texts.values()):
+            warn_of_carets((specs() if specs else library.load(texts)).values())
         _folders[name] = package
         return import_as(f"_gemsgen_{name}", package)
 

@@ -136,3 +136,15 @@ def test_a_change_anywhere_in_gemsgen_builds_the_package_again(tmp_path, cache):
     deepest = max((tmp_path / "gemsgen" / "runtime").rglob("*.py"), key=lambda path: len(path.parts))
     deepest.write_text(deepest.read_text() + "\n")
     assert build() == 2
+
+
+def test_a_warning_comes_from_the_cache_too():
+    for _ in range(2):
+        with pytest.warns(gemsgen.SpecWarning, match="is an xor") as caught:
+            gemsgen.op("x * (2^3)")
+        assert [each.filename for each in caught] == [__file__]
+
+
+def test_one_error_has_all_the_mistakes():
+    with pytest.raises(gemsgen.SpecError, match=r"(?s)2 mistakes.*f\.formula: unknown.*g\.formula: invalid"):
+        gemsgen.load('[f]\nformula = "sigmod(x)"\n[g]\nformula = "x +"')
