@@ -168,3 +168,17 @@ def test_every_op_with_a_kernel_in_aten_is_served_and_right(built_in, override):
         unserved |= set() if handle.served else {op.name}
     # Torch makes no call at all for the conjugate of a real tensor.
     assert unserved <= {"conj_physical"} and len(everything.ops) > 160
+
+
+def test_a_package_with_no_built_in_op_says_that_it_replaces_nothing(package_of):
+    with pytest.warns(UserWarning, match="replaces nothing, as this package has no op") as caught:
+        with root(package_of('[f]\nformula = "x"')).override() as handle:
+            assert handle.ops == ()
+    assert caught[0].filename == __file__
+
+
+def test_without_a_gpu_it_says_that_it_replaces_nothing(impostor, monkeypatch):
+    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="replaces nothing, as it needs Triton and a GPU"):
+        assert impostor.override().ops == ()
