@@ -6,6 +6,7 @@ import ast
 import gc
 import json
 import tempfile
+import tomllib
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,8 +20,9 @@ import click
 from . import __version__
 from .errors import GemsgenError, SpecWarning
 from .ir import dtypes
-from .package import build, manifest, render
+from .package import build, changes, manifest, render
 from .spec import library
+from .spec.op_spec import KEYS
 
 SPECS, GENERATED = Path("specs"), Path("generated")
 _PATH = click.Path(path_type=Path)
@@ -62,7 +64,9 @@ def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
     with _without_collection():
         ops, files = render.render_texts(library.read_files(specs))
     if not check:
-        build.write(files, output)
+        with build.claimed(output):
+            changes.warn_of_new_parameters(output, ops)
+            build.replace(files, output)
         click.echo(f"Built {_count(len(ops), 'op')} into {output}")
     elif differences := build.differences(files, output):
         listed = "".join(f"\n  {line}" for line in differences)
@@ -71,37 +75,74 @@ def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
         click.echo(f"{output} is up to date ({_count(len(ops), 'op')})")
 
 
+def _numbers_by_name(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+    """Reads flags such as `x=0,1` into a table of lists, and a lone `0,1` into a list."""
+    table = {}
+    for text in texts:
+        name, _, numbers = text.rpartition("=")
+        try:
+            table[name.strip()] = tomllib.loads(f"list = [{numbers.strip(' []()')}]")["list"]
+        except ValueError:
+            raise click.BadParameter(f"expected {option.metavar}, not {text}") from None
+    if "" in table and len(texts) > 1:
+        raise click.BadParameter("name a parameter in each, as there are several")
+    return table.get("", table or None)
+
+
 @main.command("new-op")
 @click.argument("name")
 @click.option("--formula", required=True, help='As in PyTorch: "x * sigmoid(x)".')
 @click.option("--signature", help='Python parameters: "x: Tensor, beta: float = 1.0".')
 @click.option("--promotion", help="One of PyTorch's kinds, such as int_to_float.")
+@click.option("--dtypes", help='The dtypes that the op accepts: "floating", or "int8, uint8".')
 @click.option("--reference", help="The dotted name of a function to validate against.")
+@click.option(
+    "--domain",
+    multiple=True,
+    metavar="[NAME=]LOW,HIGH",
+    callback=_numbers_by_name,
+    help="The values to validate on, for one parameter or for all tensors. Can be repeated.",
+)
+@click.option(
+    "--shapes",
+    multiple=True,
+    metavar="NAME=SIZE,...",
+    callback=_numbers_by_name,
+    help="The shape to validate a tensor on. Can be repeated.",
+)
+@click.option("--specs", type=_PATH, default=SPECS, show_default=True, help="A folder of specs, or one file.")
+@_package
 @click.option("--force", is_flag=True, help="Replace an op of this name.")
-def new_op(name: str, force: bool, **given: str | None) -> None:
-    """Add an op under specs/, build generated/, and validate the op."""
+def new_op(name: str, specs: Path, package: Path, force: bool, **given: Any) -> None:
+    """Add an op to the specs, build the package, and validate the op."""
     from .package import scaffold
 
-    keys = ("signature", "formula", "promotion", "reference")
-    fields = {key: value for key in keys if (value := given[key]) is not None}
-    with build.claimed(GENERATED):
-        _, _, files = scaffold.added(SPECS, GENERATED, name, fields, force)
+    fields = {key: given[key] for key in ("signature", *KEYS) if given.get(key) is not None}
+    with build.claimed(package):
+        _, _, files = scaffold.added(specs, package, name, fields, force)
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, "generated")
         build.write(files, trial)
         if not _validate(trial, [name], None, quick=True):
             raise GemsgenError(f"{name} did not validate, so nothing was written")
-    with build.claimed(GENERATED):  # the specs are read again, as they may have changed meanwhile
-        path, text, files = scaffold.added(SPECS, GENERATED, name, fields, force)
+    with build.claimed(package):  # the specs are read again, as they may have changed meanwhile
+        path, text, files = scaffold.added(specs, package, name, fields, force)
         scaffold.save(path, text)
-        build.replace(files, GENERATED)
-    signature = manifest.read(GENERATED).ops[name].signature
-    click.echo(f"Wrote {path} and built {GENERATED}/\n  from generated import ops\n  ops.{signature}")
+        build.replace(files, package)
+    signature = manifest.read(package).ops[name].signature
+    module = ".".join(package.parts) if all(map(str.isidentifier, package.parts)) else package.name
+    click.echo(f"Wrote {path} and built {package}/\n  from {module} import ops\n  ops.{signature}")
 
 
 @main.command("validate")
 @click.argument("ops", nargs=-1)
 @_package
+@click.option(
+    "--specs",
+    multiple=True,
+    type=_PATH,
+    help="The package's specs. Can be repeated.  [default: specs, if it exists]",
+)
 @_device
 @click.option("--json", "json_file", type=_FILE, help="Write the results to this file.")
 @click.option("--quick", is_flag=True, help="Take each dtype and layout once, and not their products.")
@@ -109,15 +150,18 @@ def new_op(name: str, force: bool, **given: str | None) -> None:
 def validate_command(
     ops: Sequence[str],
     package: Path,
+    specs: Sequence[Path],
     device: str | None,
     json_file: Path | None,
     quick: bool,
     jobs: int | None,
 ) -> None:
     """Run the kernels of OPS, or of all ops, and compare them with their references."""
+    texts = library.read_files(specs or ([SPECS] if SPECS.is_dir() else []))
+    is_whole = changes.check_is_current(package, texts, bool(specs)) if specs or texts else True
     names = [op.name for op in manifest.read(package).select(ops)]
     _check_writable(json_file)
-    if not _validate(package, names, device, quick, jobs, json_file):
+    if not _validate(package, names, device, quick, jobs, json_file, is_whole):
         raise SystemExit(1)
 
 
@@ -277,7 +321,9 @@ def _validate(
     quick: bool,
     jobs: int | None = None,
     json_file: Path | None = None,
+    is_whole: bool = True,
 ) -> bool:
+    """Prints the reports, and returns whether they are good. `is_whole` says that no spec is left unbuilt."""
     from .validate import run
 
     device = run.choose_device(device_name)
@@ -287,7 +333,8 @@ def _validate(
         reports.append(report)
         click.echo("\n".join(report.lines()))
     failed = [report.op for report in reports if not report.ok]
-    verdict = f"FAILED: {', '.join(failed)}" if failed else "all passed"
+    passed = "all passed" if is_whole else "these passed, but the package may be older than the specs"
+    verdict = f"FAILED: {', '.join(failed)}" if failed else passed
     click.echo(
         f"{_count(sum(report.cases for report in reports), 'case')} on {run.describe(device)}; {verdict}"
     )

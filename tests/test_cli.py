@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from conftest import DEVICE, ROOT, Package, tensor
 
 from gemsgen.cli import main
+from gemsgen.validate.run import Report
 
 HARDSWISH = ("new-op", "hardswish", "--formula", "x * clamp(x + 3, 0, 6) / 6")
 
@@ -138,6 +139,9 @@ def test_a_failed_write_leaves_the_old_package(monkeypatch):
             "no folder no",
         ),
         (("new-op", "f"), 2, "Missing option '--formula'"),
+        (("new-op", "f", "--formula", "x", "--domain", "x=0..1"), 2, "expected [NAME=]LOW,HIGH"),
+        (("new-op", "f", "--formula", "x", "--domain", "0,1", "--domain", "x=0,2"), 2, "name a parameter"),
+        (("new-op", "f", "--formula", "x", "--domain", "x=1"), 1, "must be [low, high]"),
         (("bench", "--suite", "add"), 2, "take no OPS"),
     ],
 )
@@ -159,7 +163,8 @@ def test_new_op_offers_force_and_keeps_the_rest_of_the_file():
     output = gemsgen(*HARDSWISH, status=1)
     assert "already defined at specs/mine.toml:5; pass --force" in output
     gemsgen(*HARDSWISH, "--force")
-    expected = mine.replace('[hardswish]\nformula = "x"', f'[hardswish]\nformula = "{HARDSWISH[-1]}"')
+    keys = f'signature = "x: Tensor | Scalar"\nformula = "{HARDSWISH[-1]}"'
+    expected = mine.replace('[hardswish]\nformula = "x"', f"[hardswish]\n{keys}")
     assert Path("specs/mine.toml").read_text() == expected
 
 
@@ -226,3 +231,52 @@ def test_a_new_op_keeps_one_that_was_added_while_it_was_validated(monkeypatch):
     monkeypatch.setattr("gemsgen.cli._validate", validate)
     gemsgen("new-op", "f", "--formula", "x * 2")
     assert "up to date (2 ops)" in gemsgen("build", "specs", "--check")
+
+
+@pytest.fixture
+def unvalidated(monkeypatch):
+    """For tests of what the commands do before and after they run kernels."""
+    report = Report("f", 1, 0, {}, [], [], 0)
+    monkeypatch.setattr("gemsgen.validate.run.validate", lambda *_: [report])
+
+
+def test_every_command_takes_a_package():
+    assert all(any("--package" in p.opts for p in command.params) for command in main.commands.values())
+
+
+def test_new_op_writes_its_flags_and_the_signature_where_it_is_told_to(unvalidated):
+    flags = "--dtypes floating --domain b=-1,2.5 --domain a=[0,1] --shapes a=4,8"
+    flags += " --specs ops.toml --package my/ops"
+    assert "from my.ops import ops" in gemsgen("new-op", "f", "--formula", "b * a", *flags.split())
+    assert Path("ops.toml").read_text().splitlines() == [
+        "[f]",
+        'signature = "b: Tensor | Scalar, a: Tensor | Scalar"',
+        'formula = "b * a"',
+        'dtypes = "floating"',
+        "domain = { b = [-1, 2.5], a = [0, 1] }",
+        "shapes = { a = [4, 8] }",
+    ]
+    gemsgen("build", "ops.toml", "--package", "my/ops", "--check")
+
+
+def test_build_and_new_op_warn_once_of_swapped_parameters(unvalidated):
+    write("specs/f.toml", '[f]\nformula = "a - b"')
+    assert "Warning" not in gemsgen("build", "specs")
+    write("specs/f.toml", '[f]\nformula = "-b + a"')
+    output = gemsgen("build", "specs")
+    assert output.startswith("Warning: specs/f.toml:1: f: its parameters have changed")
+    assert re.findall(r"(was|now): f\((.).*, (.)", output) == [("was", "a", "b"), ("now", "b", "a")]
+    assert gemsgen("new-op", "f", "--formula", "a - b", "--force").count("Warning") == 1
+
+
+def test_validate_does_not_pass_a_package_that_is_older_than_its_specs(unvalidated):
+    write("specs/a.toml", '[f]\nformula = "x"')
+    gemsgen("build", "specs")
+    assert "all passed" in gemsgen("validate")
+    write("specs/b.toml", '[g]\nformula = "x"')  # which may be meant for another package
+    output = gemsgen("validate")
+    assert "Warning: generated has nothing from specs/b.toml" in output and "all passed" not in output
+    assert "not built: g" in gemsgen("validate", "--specs", "specs", status=1)
+    assert "all passed" in gemsgen("validate", "--specs", "specs/a.toml")
+    write("specs/a.toml", '[f]\nformula = "-x"')
+    assert "older than its specs; run `gemsgen build` first\n  changed: f" in gemsgen("validate", status=1)

@@ -80,7 +80,9 @@ def test_list_show_and_validate_read_a_stored_package(stored):
     shown = command("show", "turn")
     assert {"turn_kernel", "turn_backward_kernel"} <= set(re.findall(r"@triton.jit\ndef (\w+)", shown))
     assert "def bind" not in shown
-    assert "all passed" in command("validate", "--quick", "square", "turn", "descend")
+    assert "all passed" in command(
+        "validate", "--quick", "--specs", "specs.toml", "square", "turn", "descend"
+    )
 
 
 def test_a_build_replaces_a_stored_package_with_one_that_does_the_same(stored):

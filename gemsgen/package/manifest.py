@@ -45,6 +45,9 @@ class Entry:
     answers: bool = False  # the op returns a Python value, as its formula ends in item()
     stands_for_aten: bool = False  # the op can replace ATen's op of the same name
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # These only serve to tell whether a spec has changed. A package of gemsgen 0.1.0 has neither.
+    messages: tuple[str, ...] | None = field(default=None, compare=False)  # one for each of `requires`
+    takes_numbers: bool | None = field(default=None, compare=False)
 
     @property
     def forms(self) -> tuple[str, ...]:
@@ -112,6 +115,8 @@ def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry
         answers=bool(spec.answer),
         stands_for_aten=stands_for_aten(spec),
         shapes=dict(spec.shapes),
+        messages=tuple(each.message for each in spec.requires),
+        takes_numbers=spec.takes_numbers,
     )
 
 

@@ -12,37 +12,51 @@ from typing import Any
 
 import tomlkit
 
-from ..errors import GemsgenError, Mistake
+from ..errors import GemsgenError, Mistake, Origin, SpecError
 from ..spec import library
-from ..spec.op_spec import check_op_name
-from . import manifest, render
+from ..spec.op_spec import check_op_name, parse_spec
+from ..spec.signature import spell
+from . import changes, folders, manifest, render
 
 
 def added(
-    specs: Path, package: Path, name: str, fields: Mapping[str, str], force: bool
+    specs: Path, package: Path, name: str, fields: Mapping[str, Any], force: bool
 ) -> tuple[Path, str, dict[str, str]]:
-    """The file that the op goes in, that file's new text, and the package's new files."""
+    """The file that the op goes in, that file's new text, and the package's new files.
+
+    `specs` is a folder or one .toml file, and `fields` is any table of a spec's keys.
+    """
+    folders.check_writable(package.resolve())
     texts = library.read_files([specs] if specs.exists() else [])
-    path, text = with_op(texts, specs, name, fields, force)
-    _, files = render.render_texts({**texts, path: text})
+    path, text = with_op(texts, specs, name, _with_signature(name, fields), force)
+    ops, files = render.render_texts({**texts, path: text})
     kernels = (file for file in manifest.written_files(package) if file.startswith("_kernels/"))
     if lost := [Path(file).stem for file in kernels if file not in files]:
         raise GemsgenError(
             f"{package} has ops that are not under {specs} ({', '.join(lost)}), which this would remove;"
-            f" move their specs there, or run `gemsgen build {specs}/` to drop them"
+            f" move their specs there, or run `gemsgen build {specs} -o {package}` to drop them"
         )
+    changes.warn_of_new_parameters(package, ops)
     return path, text, files
 
 
+def _with_signature(name: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Writes an inferred signature out, so that no later change to the formula can reorder the parameters."""
+    with suppress(SpecError):  # the build reports it, with its file and line
+        if "signature" not in fields:
+            return {"signature": spell(parse_spec(dict(fields), Origin("", "", name)).parameters), **fields}
+    return fields
+
+
 def with_op(
-    texts: Mapping[Path, str], folder: Path, name: str, fields: Mapping[str, str], force: bool
+    texts: Mapping[Path, str], specs: Path, name: str, fields: Mapping[str, Any], force: bool
 ) -> tuple[Path, str]:
     """The file that the op goes in, and that file's new text."""
     try:
         check_op_name(name)
     except Mistake as mistake:
         raise GemsgenError(str(mistake)) from None
-    path = folder / f"{name}.toml"
+    path = specs if specs.suffix.lower() == ".toml" and not specs.is_dir() else specs / f"{name}.toml"
     # The file may have been read under another name: through a link, or in another letter case.
     path = next((file for file in texts if path.exists() and file.samefile(path)), path)
     for file, text in texts.items():
@@ -53,7 +67,7 @@ def with_op(
     return path, _edited(texts.get(path, ""), name, fields)
 
 
-def _edited(text: str, name: str, fields: Mapping[str, str]) -> str:
+def _edited(text: str, name: str, fields: Mapping[str, Any]) -> str:
     """Returns the file's text with the op's statements replaced. Lines that hold only a comment all stay."""
     kept: list[str] = []
     remarks: dict[str, str] = {}  # the trailing comment of each of the op's keys
@@ -71,7 +85,7 @@ def _edited(text: str, name: str, fields: Mapping[str, str]) -> str:
             if key and key.key in fields:
                 position = position if remarks else len(kept)
                 remarks[key.key] = value.trivia.comment_ws + value.trivia.comment
-    lines = [f"{key} = {_string(value)}{remarks.get(key, '')}\n" for key, value in fields.items()]
+    lines = [f"{key} = {_toml(value)}{remarks.get(key, '')}\n" for key, value in fields.items()]
     if position is None:
         position, lines = len(kept), ["\n" * bool(kept) + f"[{name}]\n", *lines]
     return "".join([*kept[:position], *lines, *kept[position:]])
@@ -85,6 +99,16 @@ def _statements(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
         with suppress(tomllib.TOMLDecodeError):
             yield pending, tomllib.loads(pending)
             pending = ""
+
+
+def _toml(value: Any) -> str:
+    """Spells a value as it stands after a key's `=`."""
+    if isinstance(value, Mapping):
+        pairs = (f"{tomlkit.key(key).as_string()} = {_toml(item)}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return _string(value) if isinstance(value, str) else tomlkit.item(value).as_string()
 
 
 def _string(value: str) -> str:
