@@ -45,7 +45,7 @@ def replace(folder: Path, files: Mapping[str, str]) -> None:
 
 def check_writable(folder: Path) -> None:
     """Raises unless this process may replace the folder, and delete all that is in it."""
-    for each in (folder.parent, *(inner for inner, _, _ in os.walk(folder))):
+    for each in (folder.parent, *(Path(inner) for inner, _, _ in os.walk(folder))):
         if not os.access(each, os.W_OK):
             raise PermissionError(
                 f"{each} is read-only, so nothing was built; make it writable, or build elsewhere"
