@@ -236,7 +236,7 @@ def test_a_new_op_keeps_one_that_was_added_while_it_was_validated(monkeypatch):
 @pytest.fixture
 def unvalidated(monkeypatch):
     """For tests of what the commands do before and after they run kernels."""
-    report = Report("f", 1, 0, {}, [], [], 0)
+    report = Report("f", 1, 0, {}, [], [], 0, 1)
     monkeypatch.setattr("gemsgen.validate.run.validate", lambda *_: [report])
 
 

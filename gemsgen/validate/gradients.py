@@ -69,6 +69,10 @@ class GradientTrial(Trial):
     ) -> torch.Tensor:
         """The backward pass of an op with a reduction can read a result in place of recomputing it."""
         wrong = super().wrong_elements(arguments, index, got, eager)
+        if self._oracle.runs_formula and (wrong & eager.isnan()).any():
+            # Where one of eager's own steps overflows, it gives no measure of how close a gradient can be.
+            exact = self._oracle.exact(arguments, got.dtype)[index].to(got.device)
+            wrong &= ~(eager.isnan() & exact.isfinite())
         for other in self._oracle.reading_results(arguments) if self._op.summed and wrong.any() else ():
             trial = Trial(self._ops, other, self._device)
             if not trial.wrong_elements(arguments, index, got, other.expected(arguments)[index]).any():

@@ -35,6 +35,11 @@ class Oracle:
         self.op, self.ops, self._rounded = op, ops, rounded
         self._reference = _resolve(op) if op.reference else None
 
+    @property
+    def runs_formula(self) -> bool:
+        """Whether the op is compared with its own formula, and not with another function."""
+        return self._reference is None
+
     def expected(self, arguments: Arguments) -> Results:
         """Eager's results, with its strides. Raises `Broken`, or whatever eager raises."""
         formulas = EagerFormulas(self.ops, torch.float32)
@@ -95,7 +100,7 @@ class Oracle:
         error is at least the effect of changing each input's last bit. Nothing is wider than float64, so its
         error is float32's scaled down, and doubled because there the reference errs as well.
 
-        For a formula with a reduction, the error is also at least that of the results of `rerounded`.
+        Where close inputs cannot bring it out, the error is also at least that of the results of `rerounded`.
         """
         generator = torch.Generator().manual_seed(seed)
 
@@ -133,7 +138,7 @@ class Oracle:
                 rounds = [errors(share, integers) for share in _JITTERS]
                 break
         rounds += self._unsampled_errors(arguments, here)
-        if self.op.summed:
+        if self._needs_rerounding(arguments):
             rounds += [list(map(_distance, each, here)) for each in self.rerounded(arguments, seed)]
         worst = [torch.stack(each).amax(0) for each in zip(*rounds, strict=True)]
         if self.op.summed:
@@ -152,6 +157,16 @@ class Oracle:
                     error + torch.finfo(dtype).eps * size for error, size in zip(worst, sizes, strict=True)
                 ]
         return tuple(worst)
+
+    def _needs_rerounding(self, arguments: Arguments) -> bool:
+        """Whether the call has a sum, whose order is free, or integers, which have no values close by.
+
+        The gradient of a tensor that is broadcast is such a sum.
+        """
+        tensors = [value for value in arguments.values() if torch.is_tensor(value)]
+        has_integers = any(not each.is_floating_point() and each.dtype is not torch.bool for each in tensors)
+        sums_gradients = self.is_gradient and len({each.shape for each in tensors}) > 1
+        return self.op.summed or (self.runs_formula and (has_integers or sums_gradients))
 
     def rerounded(self, arguments: Arguments, seed: int) -> Iterator[Results]:
         """Yields results that are as right as eager's, with the errors that `roundoff.py` describes."""

@@ -39,7 +39,7 @@ def check_random(ops: ModuleType, oracle: Oracle, device: torch.device, case: Ca
             _check(trial, oracle, arguments, expected, case.form == GRADIENT)
         except Fault as fault:
             return Outcome("failed", case.describe(), str(fault), "each tensor filled with one value")
-    return Outcome("passed", case.describe())
+    return Outcome("passed", case.describe(), size=sum(each.numel() for each in expected))
 
 
 def _check(trial: Trial, oracle: Oracle, arguments: Arguments, expected: Results, backward: bool) -> None:

@@ -6,8 +6,8 @@ The model has three rules, in which `eps` is that of the dtype that the step is 
   equal values stay equal, and a tie stays a tie. A result that ends in eight zero bits is taken to be exact.
 - A sum of `n` terms can be added in any order. It is off by up to `eps * sqrt(1 + log2(n))` times the length
   of the vector of its terms and its total, because each level of a tree of additions rounds once. Small whole
-  numbers add up exactly. A backward pass can multiply first and sum later, so each use of one of its sums
-  has an error of its own.
+  numbers add up exactly. A backward pass can multiply first and sum later, so each use of one of its sums,
+  or of a multiple of one, has an error of its own.
 - A function that torch computes in one piece, such as a softmax, is taken apart into its steps. Where torch
   has no such steps, the function is right for inputs that are off as in the first rule.
 
@@ -77,7 +77,18 @@ class Roundoff(TorchDispatchMode):
         result = func(*(map(self._summed_again, args) if is_pointwise else args), **kwargs)
         if name in ("sum", "mean"):
             return self._reordered(result, args[0], args[1] if args[1:] else None, name == "mean")
-        return self._moved(result) if is_pointwise and name not in _EXACT else result
+        result = self._moved(result) if is_pointwise and name not in _EXACT else result
+        if name == "mul":
+            self._note_multiple(result, *args)
+        return result
+
+    def _note_multiple(self, product: torch.Tensor, a: Any, b: Any) -> None:
+        """Keeps a product of one of the backward pass's sums as a sum too."""
+        for value, factor in ((a, b), (b, a)):
+            found = self._sums.get(value.data_ptr()) if isinstance(value, torch.Tensor) else None
+            if found and value.shape == found.total.shape == product.shape and product.is_contiguous():
+                total, bound = found.total * factor, (found.bound * factor).abs()
+                self._sums[product.data_ptr()] = _Sum(total.to(product.dtype), bound, product)
 
     def _moved(self, value: Any, share: float | None = None, even_exact: bool = False) -> Any:
         if not isinstance(value, torch.Tensor) or value.dtype not in _BITS:

@@ -19,12 +19,12 @@ from ..errors import GemsgenError
 from ..limits import deep_stack
 from ..package import manifest
 from ..package.importing import import_ops, kernels_only
+from . import advice
 from .case import GRADIENT
 from .cases import cases
-from .gradients import check_gradients
+from .judging import outcomes_of
 from .oracle import Oracle
-from .randomness import check_random
-from .trial import Outcome, Trial
+from .trial import Outcome
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Report:
     failures: list[Outcome]  # the smallest first
     warnings: list[Outcome]
     gradients: int  # how many of the cases that passed are of gradients
+    elements: int  # of the results that passed
 
     @property
     def cases(self) -> int:
@@ -49,7 +50,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return self.passed > 0 and not self.failures
+        return self.elements > 0 and not self.failures
 
     def lines(self) -> list[str]:
         counts = {
@@ -74,13 +75,19 @@ class Report:
                     " reference.\n    If that is only rounding, give the spec a `tolerance` or a"
                     " `domain`, or no reference."
                 )
-        elif not self.passed:
-            lines.append("    nothing could be compared: the reference or `requires` rejects every input")
+            settling = advice.lines([failure.avoided_by for failure in self.failures])
+            lines += [f"    to settle this: {line}" for line in settling]
+        elif not self.elements:
+            lines += [
+                "    nothing could be compared: no input that was tried has an answer, and meets `requires`",
+                "    to settle this: say what the op takes in its `signature`, `dtypes`, `domain` or `shapes`"
+                " (new-op has a flag for each)",
+            ]
         if self.warnings:
             lines.append(f"    warning: {self.warnings[0].detail}")
         if self.not_compared and not self.failures:
             reason = max(self.not_compared, key=self.not_compared.__getitem__)
-            lines.append(f"    not compared where the reference raises, as in {reason[:100]}")
+            lines.append(f"    not compared where the reference has no answer, as in {reason[:100]}")
         return lines
 
 
@@ -145,17 +152,12 @@ def _run_shard(
     ops = manifest.read(package).ops
     oracle = Oracle(ops[name], ops)
     module = import_ops(package)
-    trial = Trial(module, oracle, device)
     with deep_stack():
         every = cases(oracle, quick)
     # A shard takes neighbouring cases, since those share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
     with comparing(device), deep_stack():
-        if oracle.op.random:
-            return [check_random(module, oracle, device, case) for case in mine]
-        return [
-            check_gradients(module, oracle, device, c) if c.form == GRADIENT else trial.run(c) for c in mine
-        ]
+        return list(outcomes_of(module, oracle, device, mine))
 
 
 def _report(name: str, outcomes: list[Outcome]) -> Report:
@@ -164,4 +166,7 @@ def _report(name: str, outcomes: list[Outcome]) -> Report:
     failures = sorted((o for o in outcomes if o.verdict == "failed"), key=lambda o: o.size or 2**30)
     warnings = [outcome for outcome in outcomes if outcome.verdict == "warned"]
     gradients = sum(o.verdict == "passed" and o.case.endswith(GRADIENT) for o in outcomes)
-    return Report(name, counts["passed"], counts["refused"], dict(reasons), failures, warnings, gradients)
+    elements = sum(outcome.size for outcome in outcomes if outcome.verdict == "passed")
+    return Report(
+        name, counts["passed"], counts["refused"], dict(reasons), failures, warnings, gradients, elements
+    )

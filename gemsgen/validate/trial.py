@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from . import compare, samples, true_values
+from . import compare, samples, true_values, undefined
 from .case import FORMS, Case
 from .eager_formula import Broken, as_tensor, why_not_in_place
 from .oracle import Arguments, Oracle, Results, call
@@ -25,8 +25,9 @@ class Outcome:
     case: str
     detail: str = ""
     input: str = ""
-    size: int = 0  # of the input, in elements
+    size: int = 0  # in elements: of a failing input, or of the forward results that passed
     matches_formula: bool = False  # the op fails against its reference, but matches its formula
+    avoided_by: tuple[str, ...] = ()  # the keys of a spec that could keep this failing call from the op
 
 
 class Fault(Exception):
@@ -73,12 +74,16 @@ class Trial:
                 self._check_form(case, results)
         except Fault as fault:
             return _failure(case, fault, arguments)
-        return Outcome("passed", case.describe())
+        except undefined.Undefined as reason:
+            return Outcome("not compared", case.describe(), str(reason))
+        size = 0 if self._oracle.is_gradient else sum(each.numel() for each in results)
+        return Outcome("passed", case.describe(), size=size)
 
     def check(self, arguments: Arguments) -> str | None:
         """What is wrong with the op's results for these arguments, if anything."""
         try:
-            self._check_results(arguments, self._oracle.expected(arguments), shrink=True)
+            with suppress(undefined.Undefined):
+                self._check_results(arguments, self._oracle.expected(arguments), shrink=True)
         except Fault as fault:
             return f"{fault}, for {show(fault.smaller or arguments)}"
         return None
@@ -104,7 +109,18 @@ class Trial:
             wrong = asked & judge(lambda: true)
         if self._op.summed and wrong.any():
             wrong &= ~self._is_another_rounding(arguments, index, got)
+        elif oracle.runs_formula and wrong.any() and not (got.is_floating_point() or got.dtype is torch.bool):
+            wrong &= ~self._is_between_roundings(arguments, index, got)
         return wrong
+
+    def _is_between_roundings(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
+        """Judges an integer that is cast from a float, and so has that float's error."""
+        seeds = range(compare.NOISE_SEEDS)
+        runs = [results[index] for seed in seeds for results in self._oracle.rerounded(arguments, seed)]
+        if not runs:
+            return torch.zeros_like(got, dtype=torch.bool)
+        others = torch.stack(runs).to(got.device)
+        return (others.amin(0) <= got) & (got <= others.amax(0))
 
     def _is_another_rounding(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
         """Judges what no distance can: an index, an infinity or a NaN is right if another rounding gives it.
@@ -153,10 +169,14 @@ class Trial:
         _check_untouched(before, arguments)
         if len(results) != len(expected):
             raise Fault(f"there are {len(results)} results, not {len(expected)}")
+        unanswered = 0  # the number of results that have no defined element
         for index, (got, eager) in enumerate(zip(results, expected, strict=True)):
             if fault := compare.layout_fault(got, eager, strides_too=not self._oracle.is_gradient):
                 raise Fault(fault)
             wrong = self.wrong_elements(arguments, index, got, eager)
+            if wrong.any():
+                is_open = undefined.by_casts(self._oracle, arguments, index).to(wrong.device)
+                wrong, unanswered = wrong & ~is_open, unanswered + bool(is_open.all())
             if wrong.any():
                 at = _simplest(wrong, arguments)
                 if shrink and got.numel() > 1 and not (self._op.summed and _has_integers(arguments)):
@@ -168,6 +188,8 @@ class Trial:
                     f" where eager gives {eager[at].item()!r}"
                     + (f" and float64 {exact[at].item()!r}" if got.is_floating_point() else "")
                 )
+        if unanswered == len(results):
+            raise undefined.Undefined("a float does not fit the integer dtype that it is cast to")
         return results
 
     def _check_one_element(self, arguments: Arguments, shape: torch.Size, at: tuple[int, ...]) -> None:
@@ -181,7 +203,8 @@ class Trial:
         except Exception:
             return
         try:
-            self._check_results(alone, expected, shrink=False)
+            with suppress(undefined.Undefined):
+                self._check_results(alone, expected, shrink=False)
         except Fault as fault:
             raise Fault(str(fault), alone) from None
 
