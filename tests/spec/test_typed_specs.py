@@ -11,7 +11,7 @@ import torch
 from conftest import DEVICE, ROOT, Package, randn, rendered
 from support.ahead_of_time import compiled
 
-from gemsgen.errors import SpecError
+from gemsgen.errors import SpecError, SpecWarning
 from gemsgen.package import build, render
 from gemsgen.spec import library
 
@@ -116,7 +116,9 @@ def test_the_validator_reads_a_continued_formula(package_of):
 
 
 def test_xor_of_integers_builds():
-    assert "^" in built(formula="x ^ 2", dtypes="integral")["_kernels/f.py"].partition("@triton.jit")[2]
+    with pytest.warns(SpecWarning):
+        files = built(formula="x ^ 2", dtypes="integral")
+    assert "^" in files["_kernels/f.py"].partition("@triton.jit")[2]
 
 
 def test_text_reaches_the_user_unchanged(package_of):
