@@ -109,18 +109,22 @@ class Trial:
             wrong = asked & judge(lambda: true)
         if self._op.summed and wrong.any():
             wrong &= ~self._is_another_rounding(arguments, index, got)
-        elif oracle.runs_formula and wrong.any() and not (got.is_floating_point() or got.dtype is torch.bool):
+        if oracle.runs_formula and wrong.any() and not (got.is_floating_point() or got.dtype is torch.bool):
             wrong &= ~self._is_between_roundings(arguments, index, got)
         return wrong
 
     def _is_between_roundings(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
-        """Judges an integer that is cast from a float, and so has that float's error."""
+        """Judges an integer that is cast from a float, and so has that float's error.
+
+        An index that lies between two right ones is wrong, so this leaves out any value that could be one.
+        """
         seeds = range(compare.NOISE_SEEDS)
         runs = [results[index] for seed in seeds for results in self._oracle.rerounded(arguments, seed)]
         if not runs:
             return torch.zeros_like(got, dtype=torch.bool)
         others = torch.stack(runs).to(got.device)
-        return (others.amin(0) <= got) & (got <= others.amax(0))
+        indices = max(v.numel() for v in arguments.values() if torch.is_tensor(v)) if self._op.summed else 0
+        return (others.amin(0) <= got) & (got <= others.amax(0)) & ((got < 0) | (got.long() >= indices))
 
     def _is_another_rounding(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
         """Judges what no distance can: an index, an infinity or a NaN is right if another rounding gives it.

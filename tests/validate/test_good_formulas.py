@@ -17,6 +17,7 @@ FORMULAS = {
     "cast_back": "(x * a ** 0.5).to(x.dtype)",
     "to_int": "(x * 2).to(torch.int32) >> 1",
     "power": "(x.float().pow(1.5) + x / 3).to(x.dtype)",
+    "centered": "(x * y.cos() + x.float().mean(-1, keepdim=True) * y.sin()).to(x.dtype)",
     "add_noise": "a ** 0.5 * x + (1 - a) ** 0.5 * noise",
     "fake_quant": "(x / s).clamp(-8, 7).round() * s",
     "levels": "2 ** bits - 1",
@@ -85,6 +86,7 @@ def impatient(monkeypatch):
     ("name", "case"),
     [
         ("power", Case({"x": I64}, SPECIAL)),
+        ("centered", Case({"x": I64, "y": I64}, SPECIAL)),
         ("add_noise", Case({"a": U8, "x": F64, "noise": U8})),
         ("fake_quant", Case({"x": F32, "s": F32}, KINKS, GRADIENT)),
         ("levels", Case({"bits": F32}, "transposed")),
