@@ -157,8 +157,10 @@ def validate_command(
     jobs: int | None,
 ) -> None:
     """Run the kernels of OPS, or of all ops, and compare them with their references."""
-    texts = library.read_files(specs or ([SPECS] if SPECS.is_dir() else []))
-    is_whole = changes.check_is_current(package, texts, bool(specs)) if specs or texts else True
+    files = library.find_files(specs or ([SPECS] if SPECS.is_dir() else []))
+    is_whole = True
+    if specs or (files and package == GENERATED) or changes.has_ops_from(package, files):
+        is_whole = changes.check_is_current(package, library.read_files(files), are_its_own=bool(specs))
     names = [op.name for op in manifest.read(package).select(ops)]
     _check_writable(json_file)
     if not _validate(package, names, device, quick, jobs, json_file, is_whole):

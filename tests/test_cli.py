@@ -280,3 +280,7 @@ def test_validate_does_not_pass_a_package_that_is_older_than_its_specs(unvalidat
     assert "all passed" in gemsgen("validate", "--specs", "specs/a.toml")
     write("specs/a.toml", '[f]\nformula = "-x"')
     assert "older than its specs; run `gemsgen build` first\n  changed: f" in gemsgen("validate", status=1)
+    Path("generated").rename("mine")
+    assert "changed: f" in gemsgen("validate", "--package", "mine", status=1)
+    Path("specs/a.toml").unlink()
+    assert "all passed" in gemsgen("validate", "--package", "mine")

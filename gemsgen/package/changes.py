@@ -44,6 +44,11 @@ def _keeps_callers(old: Sequence[Parameter], new: Sequence[Parameter]) -> bool:
     )
 
 
+def has_ops_from(package: Path, files: Sequence[Path]) -> bool:
+    """Whether it was built from any of the files, as far as their names tell."""
+    return not {op.file for op in manifest.read(package).ops.values()}.isdisjoint(file.name for file in files)
+
+
 def check_is_current(package: Path, texts: Mapping[Path, str], are_its_own: bool) -> bool:
     """Raises if the package is older than its specs. Returns whether it holds just the ops of these files.
 
