@@ -91,7 +91,13 @@ def _numbers_by_name(ctx: click.Context, option: click.Parameter, texts: Sequenc
 
 @main.command("new-op")
 @click.argument("name")
-@click.option("--formula", required=True, help='As in PyTorch: "x * sigmoid(x)".')
+@click.option("--formula", help='As in PyTorch: "x * sigmoid(x)".')
+@click.option(
+    "--from",
+    "function",
+    metavar="FILE.py:FUNCTION",
+    help="A function, or a Class.method, to take the formula from. The file is parsed, and never run.",
+)
 @click.option("--signature", help='Python parameters: "x: Tensor, beta: float = 1.0".')
 @click.option("--promotion", help="One of PyTorch's kinds, such as int_to_float.")
 @click.option("--dtypes", help='The dtypes that the op accepts: "floating", or "int8, uint8".')
@@ -113,11 +119,15 @@ def _numbers_by_name(ctx: click.Context, option: click.Parameter, texts: Sequenc
 @click.option("--specs", type=_PATH, default=SPECS, show_default=True, help="A folder of specs, or one file.")
 @_package
 @click.option("--force", is_flag=True, help="Replace an op of this name.")
-def new_op(name: str, specs: Path, package: Path, force: bool, **given: Any) -> None:
+def new_op(name: str, function: str | None, specs: Path, package: Path, force: bool, **given: Any) -> None:
     """Add an op to the specs, build the package, and validate the op."""
     from .package import scaffold
 
     fields = {key: given[key] for key in ("signature", *KEYS) if given.get(key) is not None}
+    if ("formula" in fields) == bool(function):
+        raise click.UsageError("give either --formula or --from")
+    if function:
+        fields = scaffold.fields_from(function, name, fields)
     with build.claimed(package):
         _, _, files = scaffold.added(specs, package, name, fields, force)
     with tempfile.TemporaryDirectory() as folder:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import GemsgenError, warn
+from ..errors import GemsgenError, Origin, warn
 from ..spec import library
 from ..spec.op_spec import Spec
 from ..spec.signature import REQUIRED, Parameter, spell
+from ..spec.syntax import parse_statements
 from . import manifest
 
 
@@ -95,7 +96,7 @@ def _meaning(op: manifest.Entry) -> str:
     """The entry without its formulas' comments and spacing. It is text, in which a NaN equals a NaN."""
 
     def plain(formula: str) -> str:
-        return ast.dump(ast.parse(formula))
+        return ast.dump(ast.Module(parse_statements(formula, Origin(manifest.FILE, "", op.name), ())[1], []))
 
     return repr(
         replace(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+import textwrap
 import tomllib
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +14,9 @@ from typing import Any
 
 import tomlkit
 
-from ..errors import GemsgenError, Mistake, Origin, SpecError
+from ..errors import GemsgenError, Mistake, Origin, SpecError, SpecWarning
 from ..spec import library
+from ..spec.from_file import keys_from
 from ..spec.op_spec import check_op_name, parse_spec
 from ..spec.signature import spell
 from . import changes, folders, manifest, render
@@ -40,6 +43,23 @@ def added(
     return path, text, files
 
 
+def fields_from(function: str, name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys for an op that is made from `FILE.py:FUNCTION`. `fields` replace those that the file gives."""
+    _check_name(name)
+    found, formula = keys_from(function, name)
+    spec = parse_spec({**found, **fields, "formula": formula}, formula.origin)
+    with warnings.catch_warnings(action="ignore", category=SpecWarning):  # the build gives them
+        render.render_package({name: spec})  # so that a mistake is shown at its line in the user's file
+    return {**found, **fields}
+
+
+def _check_name(name: str) -> None:
+    try:
+        check_op_name(name)
+    except Mistake as mistake:
+        raise GemsgenError(str(mistake)) from None
+
+
 def _with_signature(name: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
     """Writes an inferred signature out, so that no later change to the formula can reorder the parameters."""
     with suppress(SpecError):  # the build reports it, with its file and line
@@ -52,10 +72,7 @@ def with_op(
     texts: Mapping[Path, str], specs: Path, name: str, fields: Mapping[str, Any], force: bool
 ) -> tuple[Path, str]:
     """The file that the op goes in, and that file's new text."""
-    try:
-        check_op_name(name)
-    except Mistake as mistake:
-        raise GemsgenError(str(mistake)) from None
+    _check_name(name)
     path = specs if specs.suffix.lower() == ".toml" and not specs.is_dir() else specs / f"{name}.toml"
     # The file may have been read under another name: through a link, or in another letter case.
     path = next((file for file in texts if path.exists() and file.samefile(path)), path)
@@ -112,7 +129,7 @@ def _toml(value: Any) -> str:
 
 
 def _string(value: str) -> str:
-    value = library.normalized(value).strip()
+    value = textwrap.dedent(library.normalized(value)).strip("\n").rstrip()  # blocks keep their indentation
     if "\n" not in value:
         return tomlkit.string(value).as_string()
     return '"""\n' + tomlkit.string(value + "\n", multiline=True).as_string()[3:]

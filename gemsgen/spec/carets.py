@@ -25,11 +25,10 @@ def _suspects(formula: Formula) -> Iterator[tuple[int, int]]:
     """Yields the line and the offset of each `^` that looks like a power."""
     if "^" not in formula.text:
         return
-    for root in (*(value for _, value in formula.assignments), formula.result):
-        for node in ast.walk(root):
-            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
-                if _is_like_a_power(formula, _nearest(node.left, "right"), _nearest(node.right, "left")):
-                    yield from _carets_after(formula, node.left)
+    for node in formula.nodes():
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
+            if _is_like_a_power(formula, _nearest(node.left, "right"), _nearest(node.right, "left")):
+                yield from _caret_in(formula, node)
 
 
 def _nearest(operand: ast.expr, side: str) -> ast.expr:
@@ -44,18 +43,23 @@ def _nearest(operand: ast.expr, side: str) -> ast.expr:
 def _is_like_a_power(formula: Formula, base: ast.expr, exponent: ast.expr) -> bool:
     """Whether it has a usual base or exponent, a float, or two decimal numbers."""
     texts = [
-        ast.get_source_segment(formula.text, each) or "" if isinstance(each, ast.Constant) else ""
+        formula.listing.line(each.lineno)[each.col_offset : each.end_col_offset].decode(errors="ignore")
+        if isinstance(each, ast.Constant)
+        else ""
         for each in (base, exponent)
     ]
     has_float = any(isinstance(each, ast.Constant) and type(each.value) is float for each in (base, exponent))
     return texts[0] in _BASES or texts[1] in _EXPONENTS or has_float or all(map(str.isdecimal, texts))
 
 
-def _carets_after(formula: Formula, operand: ast.expr) -> Iterator[tuple[int, int]]:
-    """Yields the place of the first `^` after the operand, as a syntax tree has no place for an operator."""
-    number, start = operand.end_lineno or operand.lineno, operand.end_col_offset or 0
-    for line in formula.lines[number - 1 :]:
-        if (offset := line.encode()[start:].partition(b"#")[0].find(b"^")) >= 0:
-            yield number, start + offset
+def _caret_in(formula: Formula, xor: ast.BinOp) -> Iterator[tuple[int, int]]:
+    """Yields the place of the first `^` after its left side, as a syntax tree has no place for an operator."""
+    lines = range(xor.lineno, (xor.end_lineno or xor.lineno) + 1)
+    after = (xor.left.end_lineno or 0, xor.left.end_col_offset or 0)
+    # An operand that a helper or a constant has given lies elsewhere.
+    first, start = after if after[0] in lines else (xor.lineno, xor.col_offset)
+    for number in range(first, lines.stop):
+        if (offset := formula.listing.line(number).partition(b"#")[0].find(b"^", start)) >= 0:
+            yield number, offset
             return
-        number, start = number + 1, 0
+        start = 0

@@ -59,6 +59,13 @@ class Listing:
         number, offset = node.lineno, node.col_offset
         if isinstance(node, ast.Attribute) and node.end_lineno and node.end_col_offset:
             number, offset = node.end_lineno, max(0, node.end_col_offset - len(node.attr.encode()))
-        part = self._parts[bisect_left(self._parts, number, key=lambda part: part.offset) - 1]
-        line = part.source.lines[number - part.offset - 1]
-        return part, number - part.offset, len(line.encode()[:offset].decode(errors="ignore"))  # of bytes
+        part = self._part(number)
+        return part, number - part.offset, len(self.line(number)[:offset].decode(errors="ignore"))
+
+    def line(self, number: int) -> bytes:
+        """The line of that number, in bytes, which is what a node's `col_offset` counts."""
+        part = self._part(number)
+        return part.source.lines[number - part.offset - 1].encode()
+
+    def _part(self, number: int) -> _Part:
+        return self._parts[bisect_left(self._parts, number, key=lambda part: part.offset) - 1]

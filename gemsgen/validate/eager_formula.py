@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import Origin
-from ..package.manifest import Entry
+from ..package.manifest import FILE, Entry
 from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
@@ -278,7 +278,7 @@ class EagerFormulas:
         return self._run_in(op, text, dict(arguments))
 
     def _run_in(self, op: Entry, text: str, scope: dict[str, Any]) -> Any:
-        formula = _parsed(text)
+        formula = parsed(text)
         self._execute(op, formula.body, scope)
         return self._evaluate(op, formula.result, scope)
 
@@ -463,13 +463,13 @@ def _function(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str,
 
 
 @cache
-def _parsed(text: str) -> Formula:
-    return parse_formula(text, Origin("manifest.json", "", ""))
+def parsed(text: str) -> Formula:
+    return parse_formula(text, Origin(FILE, "", ""))
 
 
 def result_names(op: Entry) -> list[str | None]:
     """For each value of `EagerFormulas._results`, returns the argument that it is written to, or None."""
-    result = _parsed(op.formula).result
+    result = parsed(op.formula).result
     names = [getattr(each, "id", None) for each in getattr(result, "elts", [result] * op.outputs)]
     return [name if name in op.mutates else None for name in names] + list(op.mutates)
 

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ..ir import dtypes
 from ..package.manifest import Entry
 from ..spec.signature import MEMORY_FORMATS, REQUIRED, Parameter
 from .case import tensor_names
+from .eager_formula import parsed
 
-_MEMORY_FORMATS = [f"torch.{name}" for name in MEMORY_FORMATS]
+_TORCHS = [f"torch.{name}" for name in (*MEMORY_FORMATS, *dtypes.BY_NAME)]  # a manifest has these as text
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64, torch.int32)
 _ORDERS = (1, 0, float("inf"))  # of a norm
 
@@ -44,7 +46,7 @@ def scalars(op: Entry, parameter: Parameter) -> list[Any]:
     elif {"Scalar", "int"} & set(parameter.types):
         numbers += [3, -2]
         numbers += [2, 1, 16] if op.summed and "group" in parameter.name else []
-    if op.summed and parameter.name in ("p", "ord") and not op.random:
+    if op.summed and parameter.name in ("p", "ord") and parameter.can_be_number and not op.random:
         numbers += [3, *(_ORDERS if {"Scalar", "float"} & set(parameter.types) else _ORDERS[:2])]
     if parameter.can_be_number:
         numbers += _tested_values(op, parameter.name)
@@ -56,18 +58,25 @@ def scalars(op: Entry, parameter: Parameter) -> list[Any]:
     values = [] if parameter.default in (REQUIRED, None) else [parameter.default]
     values += [*numbers, *parameter.choices, *([False, True] if "bool" in parameter.types else [])]
     values += _DTYPES if "dtype" in parameter.types else []
+    values += _strings(op) if "str" in parameter.types else []
     if "Sequence[int]" in parameter.types and names_dims(parameter):
         values += [(-1,), (0, -1), (0,)]
     if parameter.optional:
         values.insert(0 if parameter.default is None and not parameter.can_be_number else len(values), None)
-    values = [getattr(torch, v[6:]) if v in _MEMORY_FORMATS else v for v in values]
+    values = [getattr(torch, v[6:]) if v in _TORCHS else v for v in values]
     return list({repr(value): value for value in values}.values())
+
+
+def _strings(op: Entry) -> list[str]:
+    """Each string in the formula, those that torch's functions take, and one that is none of them."""
+    nodes = parsed(op.formula).nodes()
+    own = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    return [*own, "none", "mean", "tanh", "other"]
 
 
 def _tested_values(op: Entry, name: str) -> Iterator[float]:
     """The numbers that the formula's conditionals compare a parameter with."""
-    tests = (node.test for node in ast.walk(ast.parse(op.formula)) if isinstance(node, ast.IfExp))
-    for test in tests:
+    for test in parsed(op.formula).tests():
         nodes = list(ast.walk(test))
         if any(isinstance(node, ast.Name) and node.id == name for node in nodes):
             for node in nodes:

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .eager_formula import parsed
 from .oracle import Arguments, Oracle
 
 # What a cast out of range gives in turn. A later step is unlikely to give the same for all of them.
@@ -22,7 +23,7 @@ class Undefined(Exception):
 
 def turns_complex(oracle: Oracle, arguments: Arguments) -> bool:
     """Whether Python's arithmetic makes a complex number out of real ones, as `(-2) ** 0.5` does."""
-    nodes = ast.walk(ast.parse(oracle.op.formula))
+    nodes = parsed(oracle.op.formula).nodes()
     if any(isinstance(node, ast.Constant) and isinstance(node.value, complex) for node in nodes):
         return False
     with _Watching() as watch, suppress(Exception):

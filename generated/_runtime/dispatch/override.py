@@ -82,6 +82,11 @@ class Override:
         )
         key = "CPU" if backend() == "interpreter" else "CUDA"
         usable = HAVE_TRITON and (key == "CPU" or torch.cuda.is_available())
+        if not (ops and usable):
+            reason = (
+                "it needs Triton and a GPU" if ops else "this package has no op that stands for one of ATen's"
+            )
+            warnings.warn(f"override() replaces nothing, as {reason}", stacklevel=3)
         bridges = [
             each for name in sorted(chosen) if usable for each in aten.bridges(package, ops[name], key)
         ]
