@@ -3,8 +3,8 @@
     python tools/try_transformers.py [NAME...] [-j PROCESSES] [-v]
 
 Each is decorated as it stands, and compared with the original in float32, forward and backward. The kernels
-run on a GPU if there is one, and otherwise in the interpreter. The exit status is 1 if any result is wrong, if a
-refusal is no `SpecError`, if an original cannot be called, or if under 90% are accepted.
+run on a GPU if there is one, and otherwise in the interpreter. The exit status is 1 if any result is wrong,
+if a refusal is no `SpecError`, if an original cannot be called, or if under 90% are accepted.
 """
 
 from __future__ import annotations

@@ -48,7 +48,7 @@ def fields_from(function: str, name: str, fields: Mapping[str, Any]) -> dict[str
     _check_name(name)
     found, formula = keys_from(function, name)
     spec = parse_spec({**found, **fields, "formula": formula}, formula.origin)
-    with warnings.catch_warnings(action="ignore", category=SpecWarning):  # the build gives them
+    with warnings.catch_warnings(action="ignore", category=SpecWarning):  # the build gives these
         render.render_package({name: spec})  # so that a mistake is shown at its line in the user's file
     return {**found, **fields}
 

@@ -53,7 +53,7 @@ def _is_like_a_power(formula: Formula, base: ast.expr, exponent: ast.expr) -> bo
 
 
 def _caret_in(formula: Formula, xor: ast.BinOp) -> Iterator[tuple[int, int]]:
-    """Yields the place of the first `^` after its left side, as a syntax tree has no place for an operator."""
+    """Yields the place of the `^`, as a syntax tree has no place for an operator."""
     lines = range(xor.lineno, (xor.end_lineno or xor.lineno) + 1)
     after = (xor.left.end_lineno or 0, xor.left.end_col_offset or 0)
     # An operand that a helper or a constant has given lies elsewhere.

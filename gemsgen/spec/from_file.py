@@ -41,7 +41,8 @@ def keys_from(target: str, op: str) -> tuple[dict[str, Any], Formula]:
         formula = finished(draft, result, text, parameters, is_function=True)
     names = [name.id for name in formula.changed]
     changed = [each.name for each in parameters if each.can_be_tensor and each.name in names]
-    doc = ast.get_docstring(function.node) if isinstance(function.node, ast.FunctionDef) else None
+    assert isinstance(function.node, ast.FunctionDef)
+    doc = (ast.get_docstring(function.node) or "").partition("\n\n")[0]
     implied = {"signature": spell(parameters), "formula": text, "mutates": changed, "doc": doc}
     return {key: value for key, value in implied.items() if value} | keys, formula
 

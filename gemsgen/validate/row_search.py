@@ -21,7 +21,7 @@ import torch
 from ..package.manifest import Entry
 from ..spec.signature import Parameter
 from .case import Case, tensor_names
-from .eager_formula import accepts
+from .eager_formula import accepts, parsed
 from .options import names_sizes, scalars
 from .oracle import Oracle
 from .row_values import Indices
@@ -141,7 +141,7 @@ def _has_indexing(oracle: Oracle) -> bool:
 
 def _integers(op: Entry) -> Iterator[int]:
     """The whole numbers in the formula, each with both signs."""
-    for node in ast.walk(ast.parse(op.formula)):
+    for node in parsed(op.formula).nodes():
         if isinstance(node, ast.Constant) and type(node.value) is int and node.value < 2**20:
             yield from (node.value, -node.value)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ...errors import Mistake
+from ...errors import Mistake, warn
 from ..listing import Source
 from .frames import Draft, assigned_names
 from .meanings import Bound, Function, Library, Meaning, Object, Unread
@@ -19,6 +19,7 @@ from .meanings import Bound, Function, Library, Meaning, Object, Unread
 TENSOR_ATTRIBUTES = ("T", "data", "device", "dtype", "imag", "mT", "ndim", "real", "shape")
 # The decorators that do not change what a function computes, by the last part of their names.
 _HARMLESS = "compile jit_fuser op override script script_if_tracing staticmethod wrap".split()
+_HARMFUL = "autocast classmethod custom_fwd inference_mode no_grad property vmap".split()
 
 
 class ParsedModule:
@@ -108,13 +109,15 @@ def op_keys(function: Function) -> dict[str, ast.expr]:
 
 
 def undecorated(function: Function) -> Function:
-    """Returns the function, unless it has a decorator that may change its result."""
+    """Returns the function without its decorators. One that may change its result is an error or a warning."""
     for name, node in decorators(function).items():
-        if name not in _HARMLESS:
+        found = f"{function.name} has the decorator @{ast.unparse(node)}"
+        if name in _HARMFUL or (name not in _HARMLESS and not function.source.path):
             raise Mistake(
-                f"{function.name} has the decorator @{ast.unparse(node)}, which may change what it computes;"
-                " take that off, or use `@gemsgen.op`, which sees what it does"
+                f"{found}, which may change what it computes; take that off, or write out what it does"
             )
+        if name not in _HARMLESS:
+            warn(f"{function.source.path}:{node.lineno}: {found}, which the op leaves out")
     return function
 
 
