@@ -125,7 +125,11 @@ def new_op(name: str, function: str | None, specs: Path, package: Path, force: b
 
     fields = {key: given[key] for key in ("signature", *KEYS) if given.get(key) is not None}
     if ("formula" in fields) == bool(function):
-        raise click.UsageError("give either --formula or --from")
+        raise click.UsageError(
+            "--formula and --from exclude each other"
+            if function
+            else "Missing option '--formula' or '--from'."
+        )
     if function:
         fields = scaffold.fields_from(function, name, fields)
     with build.claimed(package):

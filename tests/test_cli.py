@@ -284,3 +284,64 @@ def test_validate_does_not_pass_a_package_that_is_older_than_its_specs(unvalidat
     assert "changed: f" in gemsgen("validate", "--package", "mine", status=1)
     Path("specs/a.toml").unlink()
     assert "all passed" in gemsgen("validate", "--package", "mine")
+
+
+MODEL = """
+import os
+from torch import nn
+from torch.nn.functional import softplus
+from elsewhere import rotate
+
+os.mkdir("ran")
+FLOOR = -1 / 4
+
+def floored(x):
+    return x.clamp(min=FLOOR)
+
+class Base(nn.Module):
+    def __init__(self, eps=1e-6):
+        self.weight, self.eps = nn.Parameter(torch.ones(1)), eps
+
+    def forward(self, x):
+        return softplus(x) * self.weight + self.eps
+
+class Layer(Base):
+    @gemsgen.op(dtypes=[torch.float32])
+    def forward(self, x, out=False):
+        if out:
+            x = floored(x)
+        return super().forward(x)
+
+def bad(x):
+    return floored(x).cumsum(0)
+
+def imported(x):
+    return rotate(x)
+"""
+
+
+def test_new_op_takes_a_method_from_a_file_that_it_does_not_run():
+    write("model.py", MODEL)
+    output = gemsgen("new-op", "layer", "--from", "model.py:Layer.forward")
+    assert "ops.layer(x: Tensor, out_2: bool = False, *, weight: Tensor, eps: float)" in output
+    assert 'dtypes = ["torch.float32"]' in Path("specs/layer.toml").read_text() and not Path("ran").exists()
+    got = Package(Path("generated")).ops.layer(tensor([-9.0]), True, weight=tensor([2.0]), eps=1.0)
+    assert got.item() == pytest.approx(2 * 0.575939 + 1)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("model.py:bad", "model.py:28: f: cumsum is a scan"),
+        ("model.py:imported", "model.py:31: f: elsewhere.rotate is from a module that is not read"),
+        ("model.py:flored", "did you mean floored?"),
+        ("model.py:Layer.backward", "Layer has no method backward"),
+        ("model.py", "expected FILE.py:FUNCTION"),
+        ("broken.py:f", "broken.py:1: this cannot be parsed as Python"),
+    ],
+)
+def test_new_op_names_what_it_cannot_take_from_a_file(target, message):
+    write("model.py", MODEL)
+    write("broken.py", "def f(:")
+    assert message in gemsgen("new-op", "f", "--from", target, status=1)
+    assert not Path("specs").exists()

@@ -17,7 +17,15 @@ from gemsgen.ir.primitives import PRIMITIVES
 from gemsgen.package import manifest
 from gemsgen.spec import library
 from gemsgen.spec.op_spec import KEYS
-from gemsgen.translate import gathering, intrinsics, random_functions, reducing_functions, views
+from gemsgen.translate import (
+    complex_numbers,
+    factories,
+    gathering,
+    intrinsics,
+    random_functions,
+    reducing_functions,
+    views,
+)
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -73,11 +81,22 @@ def test_the_readme(tmp_path, monkeypatch):
     torch.testing.assert_close(up.grad, torch.nn.functional.silu(gate.detach()))
 
 
+def run_as_file(path, text, scope):
+    """A decorated function needs its source in a file."""
+    path.write_text(text)
+    exec(compile(text, str(path), "exec"), scope)
+    return scope
+
+
 def test_the_tutorial(tmp_path):
-    exec(*blocks("tutorial.md", "python"), {})
-    (tmp_path / "specs").mkdir()
-    (tmp_path / "specs" / "mlp.toml").write_text(*blocks("tutorial.md", "toml"))
-    assert "all passed" in run_commands("tutorial.md")
+    run_as_file(tmp_path / "mlp.py", *blocks("tutorial.md", "python"), {})
+    assert "is up to date" in run_commands("tutorial.md")
+    assert [(tmp_path / "specs" / "geglu.toml").read_text()] == blocks("tutorial.md", "toml")
+
+
+def test_functions(tmp_path):
+    scope = run_as_file(tmp_path / "model.py", *blocks("functions.md", "python"), {"device": DEVICE})
+    assert scope["snake"].alpha.grad.shape == (8, 1)
 
 
 def test_the_architecture_shows_what_the_compiler_writes():
@@ -103,6 +122,8 @@ def test_the_listed_keys_and_functions_exist():
     assert listed <= {
         *PRIMITIVES,
         *library.built_in(),
+        *complex_numbers.NAMES,
+        *factories.FUNCTIONS,
         *intrinsics.FUNCTIONS,
         *random_functions.FUNCTIONS,
         *reducing_functions.FUNCTIONS,

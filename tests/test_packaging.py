@@ -68,6 +68,10 @@ def test_new_op_works_when_installed(tmp_path, source):
     )
     assert "all passed" in run(*python, *command, cwd=work, PYTHONPATH=f"{site}{os.pathsep}{libraries}")
 
+    code = "from gemsgen import ops; import torch; print(ops.swiglu(*torch.zeros(2, 1)).item())"
+    environment = {"PYTHONPATH": f"{site}{os.pathsep}{libraries}", "GEMSGEN_BACKEND": "interpreter"}
+    assert source == "git" or run(*python, "-c", code, cwd=work, **environment) == "0.0\n"
+
     (work / "mine").mkdir()
     (work / "generated").rename(work / "mine" / "kernels")
     code = """

@@ -171,7 +171,7 @@ def _unusual(facts: Mapping[str, tuple[object, object]]) -> dict[str, Text]:
 
 def _run(spec: Spec, program: Program) -> Text:
     """Writes what the public function returns. It uses names such as `_op`, which no parameter can hide."""
-    names = [Text(f"_complex.real({p.name})" if p.name in program.pairs else p.name) for p in spec.parameters]
+    names = [_passed(spec, program, parameter) for parameter in spec.parameters]
     names += [Text(f"_complex.imag({name})") for name in program.pairs]
     tensors = (Text(parameter.name) for parameter in spec.parameters if parameter.can_be_tensor)
     hidden = [text.call("_draw_key", *names)] if program.draws else []
@@ -187,6 +187,13 @@ def _run(spec: Spec, program: Program) -> Text:
         "" if spec.returned == len(spec.mutates) else "[0]" if spec.returned == 1 else f"[:{spec.returned}]"
     )
     return text.call("_op.run", arguments, Text("_op.IN_PLACE")).affixed("", shown)
+
+
+def _passed(spec: Spec, program: Program, parameter: Parameter) -> Text:
+    if parameter.name not in program.pairs:
+        return Text(parameter.name)
+    is_target = parameter is next(each for each in spec.parameters if each.can_be_tensor) and not spec.answer
+    return Text(f"_complex.real({parameter.name}{', out' * is_target})")
 
 
 def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:

@@ -17,7 +17,7 @@ from gemsgen.validate.search import working_arguments
 PACKAGE = ROOT / "generated"
 OPS = manifest.read(PACKAGE).ops
 # The first is random. Torch takes complex input for all of them, though for `mse_loss` only with a weight.
-REAL_ONLY = ("dropout", "mse_loss", "nan_to_num", "normalize", "rms_norm")
+REAL_ONLY = ("dropout", "mse_loss", "nan_to_num", "normalize", "pairwise_distance", "rms_norm")
 RECORD = ROOT / "docs" / "conformance.json"
 
 

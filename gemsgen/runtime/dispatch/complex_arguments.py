@@ -9,8 +9,13 @@ from typing import Any
 
 import torch
 
+from .op import Mode
 
-def real(value: Any) -> Any:
+
+def real(value: Any, out: Any = None) -> Any:
+    """`out` is given for the argument that a call in place would write to."""
+    if out is Mode.IN_PLACE and isinstance(value, torch.Tensor) and value.is_complex():
+        raise RuntimeError("the op's result is real, so it cannot be written to a complex argument in place")
     return value.real if isinstance(value, torch.Tensor | complex) else value
 
 

@@ -104,7 +104,7 @@ def _parameter(name: str, annotation: ast.expr | None, default: Any, uses: Seque
 
 
 def _used_as(name: str, nodes: Sequence[ast.AST]) -> Iterator[str]:
-    """The type that each use of a name suggests, up to the statement that first assigns to it."""
+    """The type that each use of a name suggests."""
 
     def is_it(node: ast.AST) -> bool:
         while isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):

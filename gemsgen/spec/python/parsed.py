@@ -109,7 +109,7 @@ def op_keys(function: Function) -> dict[str, ast.expr]:
 
 
 def undecorated(function: Function) -> Function:
-    """Returns the function without its decorators. One that may change its result is an error or a warning."""
+    """Returns the function without its decorators. It raises or warns if one may change its result."""
     for name, node in decorators(function).items():
         found = f"{function.name} has the decorator @{ast.unparse(node)}"
         if name in _HARMFUL or (name not in _HARMLESS and not function.source.path):
