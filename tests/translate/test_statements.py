@@ -114,7 +114,7 @@ CASES = {
         def f(x, angle, scale):
             z = torch.complex(x, x * x) / torch.polar(torch.ones_like(angle) * 2, angle)
             z = (z - 1j) ** 2 * scale.clamp(min=0) + torch.exp(1j * angle)
-            return z.abs() + z.angle(), z.real * z.imag
+            return z.abs() + z.angle().cos(), z.real * z.imag
         """,
         [((4,), (2, 4), (4,))],
     ),
@@ -192,7 +192,7 @@ def test_it_gives_what_python_gives(package, name):
         torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.share(3)
+@pytest.mark.share(6)
 @pytest.mark.parametrize("name", [*CASES, *OTHERS])
 def test_the_validator_follows_it(package, name):
     package.assert_valid(name)

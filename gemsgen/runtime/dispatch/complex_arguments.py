@@ -21,5 +21,6 @@ def real(value: Any, out: Any = None) -> Any:
 
 def imag(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.imag if value.is_complex() else value.new_zeros(()).expand(value.shape)
+        dtype = torch.int8 if value.dtype is torch.bool else value.dtype  # as a bool cannot be negated
+        return value.imag if value.is_complex() else value.new_zeros((), dtype=dtype).expand(value.shape)
     return value.imag if isinstance(value, int | float | complex) else value

@@ -161,10 +161,12 @@ def _values_of(attribute: str, method: ast.AST) -> Iterator[ast.expr]:
                 ast.Assign(targets=[target], value=value)
                 | ast.AnnAssign(target=target, value=ast.expr() as value)
             ):
-                if ast.unparse(target) == f"self.{attribute}":
-                    yield from (value.body, value.orelse) if isinstance(value, ast.IfExp) else (value,)
-            case ast.Call(func=ast.Attribute(attr=function), args=[ast.Constant(value=name), value, *_]):
-                if function in ("register_buffer", "register_parameter") and name == attribute:
+                pairs = zip(getattr(target, "elts", [target]), getattr(value, "elts", []), strict=False)
+                for name, item in pairs if isinstance(target, ast.Tuple) else [(target, value)]:
+                    if ast.unparse(name) == f"self.{attribute}":
+                        yield from (item.body, item.orelse) if isinstance(item, ast.IfExp) else (item,)
+            case ast.Call(func=ast.Attribute(attr=function), args=[ast.Constant(value=key), value, *_]):
+                if function in ("register_buffer", "register_parameter") and key == attribute:
                     yield value if isinstance(value, ast.Constant) else ast.Name("Tensor")
 
 
