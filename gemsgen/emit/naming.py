@@ -191,7 +191,7 @@ class Describer:
         tensor, view = self.source(source.args[0]), source.args[1]
         if part := self._names.of(view):
             return part if part == tensor else f"{tensor}_{part}"
-        if _step(view) in ("chunk", "part", "split", "unbind"):
+        if _step(view) in ("chunk", "part", "split", "tensor_split", "unbind"):
             index = view.args[-1 if _step(view) == "part" else -2]
             return f"{tensor}_part{index.value}"
         return _VIEWED.get(_step(view), "{}").format(tensor)

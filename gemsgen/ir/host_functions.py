@@ -17,7 +17,7 @@ class Function:
 
 def view_function(name: str) -> Function:
     """Returns the function of that name in `runtime/shapes/views.py`."""
-    keywords = ("dim", "index", "count") if name in ("chunk", "split", "unbind") else ()
+    keywords = ("dim", "index", "count") if name in ("chunk", "split", "tensor_split", "unbind") else ()
     return Function("views", name, reads_shapes=True, keywords=keywords)
 
 

@@ -49,7 +49,7 @@ _AROUND = "end the op before it, and pass its result to a second op"
 _REFUSED = {
     name: reason
     for names, reason in {
-        "batch_norm bmm conv1d conv2d dot einsum embedding flip index_select linear matmul mm outer pad roll"
+        "batch_norm bmm conv1d conv2d dot einsum embedding index_select linear matmul mm outer pad roll"
         " scatter tril triu": f"is neither pointwise nor a reduction; {_FIRST}",
         "argsort kthvalue median mode msort nanmedian quantile sort topk": (
             f"needs a row in order, and a kernel can only reduce it; {_FIRST}, or {_AROUND}"

@@ -24,7 +24,8 @@ def indexed(builder: Builder, value: Value, key: Sequence[Node], keeps_all: bool
 
 
 # The views that cannot be 0-dim. Knowing that spares a kernel some conversions.
-_WITH_DIMS = "chunk diagonal flatten narrow repeat_interleave split unflatten unsqueeze".split()
+_WITH_DIMS = "chunk diagonal flatten fliplr flipud narrow repeat_interleave split tensor_split".split()
+_WITH_DIMS += ["unflatten", "unsqueeze"]
 
 
 def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args: Value) -> Value:
@@ -52,19 +53,25 @@ def _swap_last(builder: Builder, value: Value) -> Value:
 
 
 def _several(function: str, builder: Builder, value: Value, *args: Value) -> tuple[Value, ...]:
-    """Implements chunk, split and unbind. The number of views has to be known at build time.
+    """Implements chunk, split, tensor_split and unbind. The number of views has to be known at build time.
 
     It is the number of names that they are unpacked into, or else what constant arguments show.
     """
-    count = builder.unpacked or len(args[0].items)
-    if function == "chunk" and not count and args[0].type.is_constant:
-        count = args[0].type.value
+    count = builder.unpacked or _shown_count(function, args[0])
     if type(count) is not int or not 0 < count <= MAX_PIECES:
         raise Mistake(
             f"unpack the pieces into names, so that their number is known: a, b = x.{function}(...)"
         )
     numbers = [builder.scalar(builder.host.constant(number)) for number in range(count + 1)]
     return tuple(_view(function, False, builder, value, *args, index, numbers[-1]) for index in numbers[:-1])
+
+
+def _shown_count(function: str, sections: Value) -> object:
+    """The number of views that the argument after the tensor asks for, if the formula spells that out."""
+    if sections.items:  # split takes the size of each piece, and tensor_split the places between them
+        return len(sections.items) + (function == "tensor_split")
+    takes_count = function in ("chunk", "tensor_split")
+    return sections.type.value if takes_count and sections.type.is_constant else None
 
 
 def _joined(function: str, builder: Builder, tensors: Value, dim: Value) -> Value:
@@ -99,8 +106,11 @@ FUNCTIONS = {
     "chunk": Intrinsic(("input", "chunks", "dim"), partial(_several, "chunk"), defaults={"dim": 0}),
     "concat": _CAT,
     "concatenate": _CAT,
-    "diagonal": _row("diagonal", False),
+    "diagonal": _row("diagonal", False, offset=0, dim1=0, dim2=1),
     "flatten": _row("flatten", True, start_dim=0, end_dim=-1),
+    "flip": _row("flip", True, "dims", variadic=True),
+    "fliplr": _row("fliplr", True),
+    "flipud": _row("flipud", True),
     "movedim": _row("movedim", True, "source", "destination"),
     "narrow": _row("narrow", False, "dim", "start", "length"),
     "permute": _row("permute", True, "dims", variadic=True),
@@ -115,6 +125,10 @@ FUNCTIONS = {
         ("tensors", "dim"), partial(_joined, "stack"), defaults={"dim": 0}, takes_tensors=True
     ),
     "t": _row("reversed_dims", True),
+    "tensor_split": Intrinsic(
+        ("input", "indices_or_sections", "dim"), partial(_several, "tensor_split"), defaults={"dim": 0}
+    ),
+    "tile": _row("tile", False, "dims", variadic=True),
     "transpose": _row("transpose", True, "dim0", "dim1"),
     "unbind": Intrinsic(("input", "dim"), partial(_several, "unbind"), defaults={"dim": 0}),
     "unflatten": _row("unflatten", True, "dim", "sizes"),
@@ -128,6 +142,7 @@ METHODS = {
     "view": Intrinsic(("self", "dtype"), _view_or_bits, variadic=True),
     "view_as": Intrinsic(("self", "other"), partial(_like, "reshape", True)),
 }
+VARIADIC = {name for name, row in (FUNCTIONS | METHODS).items() if row.variadic}  # these take `*sizes`
 ATTRIBUTES: dict[str, Callable[[Builder, Value], Value]] = {
     "T": partial(_view, "reversed_dims", True),
     "mT": _swap_last,

@@ -61,7 +61,7 @@ _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
 REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
 # These are called as methods, as torch has no function for them, or one with other parameters. `view` runs as
 # `reshape`, so a view that needs a copy makes one.
-_METHODS = "clone contiguous expand expand_as permute repeat reshape reshape_as size split"
+_METHODS = "clone contiguous expand expand_as flip permute repeat reshape reshape_as size split tile"
 _ONLY_METHODS = {name: name for name in _METHODS.split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
 _CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..planning import executable, reads
 from ..planning.call import Call
 from ..planning.plan import Plan
-from ..shapes import meta, strides, unknown, view_steps
+from ..shapes import meta, strides, subdimensions, unknown, view_steps
 from ..shapes.meta import Meta
 
 Shape = tuple[int, ...]
@@ -166,7 +166,15 @@ def _follows_mark(view: Meta) -> bool:
         else type(step) is not view_steps.Diagonal
         for step in view.steps
     )
-    return view.shape.count(_MARK) == 1 and all(is_kept)
+    return view.shape.count(_MARK) == 1 and all(is_kept) and min(_marked_strides(view)) >= 0
+
+
+def _marked_strides(view: Meta) -> list[int]:
+    """The strides by which a view moves along the marked dimension. They are negative if it is flipped."""
+    dimensions = (
+        each for size, each in zip(view.shape, subdimensions.of(view), strict=True) if size == _MARK
+    )
+    return [stride for each in dimensions for size, stride in each if size > 1]
 
 
 def _settings(call: Call) -> tuple[Any, ...]:

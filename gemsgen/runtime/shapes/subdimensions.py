@@ -1,8 +1,8 @@
 """Views that no strides can express, such as the reshape of a transposed or a broadcast tensor.
 
 Eager copies these. Here a dimension can instead be made of several subdimensions, each a size and a stride,
-listed fastest first. A subdimension with a stride of 0 repeats its element. A launch splits such a dimension
-in the same way in all its tensors.
+listed fastest first. A subdimension with a stride of 0 repeats its element, and one with a negative stride
+runs backwards. A launch splits such a dimension in the same way in all its tensors.
 
 For a contiguous `x` of shape (2, 3), the one dimension of `x.t().flatten()` is ((2, 3), (3, 1)).
 """
@@ -53,6 +53,12 @@ def sliced(dimension: Subdimensions, start: int, length: int, step: int) -> tupl
     else:
         return None
     return outer and (((taken, stride * step), *outer[0]), first * stride + outer[1])
+
+
+def flipped(dimension: Subdimensions) -> tuple[Subdimensions, int]:
+    """Reverses one dimension, and returns its new subdimensions and the offset of its first element."""
+    last = sum((size - 1) * stride for size, stride in dimension)
+    return tuple((size, -stride) for size, stride in dimension), last
 
 
 def regrouped(dimensions: Iterable[Subdimensions], new: Ints) -> tuple[Subdimensions, ...] | None:

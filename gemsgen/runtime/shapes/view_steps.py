@@ -1,4 +1,4 @@
-"""The five view steps that every view is made of, and what each does to a shape and strides.
+"""The six view steps that every view is made of, and what each does to a shape and strides.
 
 A view of a computed value is the same computation on views of its operands: `(a + b)[0]` is `a[0] + b[0]`. An
 operand that is broadcast stays broadcast wherever it can. Steps count dimensions from the end, as
@@ -53,7 +53,13 @@ class Expand(NamedTuple):
     size: int
 
 
-Step = Slice | Regroup | Permute | Diagonal | Expand
+class Flip(NamedTuple):
+    """Reverses a dimension. That takes a negative stride, which only a subdimension can have."""
+
+    tail: int
+
+
+Step = Slice | Regroup | Permute | Diagonal | Expand | Flip
 
 
 class View(NamedTuple):
@@ -92,7 +98,7 @@ def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
 
 def stepped(value: Meta, step: Step) -> Meta:
     """Applies one step. Where strides cannot express the result, it gets subdimensions."""
-    if not value.subdimensions and type(step) is not Expand and (plain := _strided(value, step)):
+    if not value.subdimensions and type(step) not in (Expand, Flip) and (plain := _strided(value, step)):
         return plain
     as_eager = _strided_or_copied(value, step)
     if 0 in as_eager.shape:
@@ -112,7 +118,11 @@ def _strided_or_copied(value: Meta, step: Step) -> Meta:
 
 
 def _strided(value: Meta, step: Step) -> Meta | None:
-    """Applies one step by changing the strides, or returns None if eager would have to copy."""
+    """Applies one step by changing the strides, or returns None if eager would make a contiguous copy."""
+    if type(step) is Flip:  # eager's copy keeps the order of the dimensions in memory
+        return value._replace(
+            strides=strides.preserved(value.shape, value.strides), steps=(*value.steps, step)
+        )
     group = _group(step, len(value.shape))
     # `paces` are the strides of the dimensions that the step replaces, as `strides` names a module here.
     sizes, paces, offset = value.shape[group], value.strides[group], value.offset
@@ -154,6 +164,9 @@ def _in_subdimensions(old: Sequence[Subdimensions], step: Step) -> tuple[Sequenc
         return [old[dim] for dim in step.order], 0
     if type(step) is Expand:
         return [((step.size, 0),)], 0
+    if type(step) is Flip:
+        dimension, last = subdimensions.flipped(old[0])
+        return [dimension], last
     if type(step) is Regroup:
         new = subdimensions.regrouped(old, step.new)
         return None if new is None else (new, 0)
@@ -164,7 +177,7 @@ def _in_subdimensions(old: Sequence[Subdimensions], step: Step) -> tuple[Sequenc
 
 
 def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
-    """Applies the steps to a real tensor."""
+    """Applies the steps to a real tensor. Torch has no negative strides, so a `Flip` copies it."""
     for step in steps:
         group = _group(step, tensor.ndim)
         first = group.start
@@ -178,13 +191,17 @@ def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
             tensor = tensor.expand((*tensor.shape[:first], step.size, *tensor.shape[group.stop :]))
         elif type(step) is Regroup:
             tensor = tensor.reshape((*tensor.shape[:first], *step.new, *tensor.shape[group.stop :]))
+        elif type(step) is Flip:
+            tensor = tensor.flip(first)
         else:
             tensor = tensor.diagonal(0, first, first + 1).movedim(-1, first)
     return tensor
 
 
 def inverse(step: Step) -> Step:
-    """The step that undoes a `Permute` or a `Regroup`."""
+    """The step that undoes a `Permute`, a `Regroup` or a `Flip`."""
+    if type(step) is Flip:
+        return step
     if type(step) is Permute:
         return Permute(step.tail, tuple(map(step.order.index, range(len(step.order)))))
     assert type(step) is Regroup
@@ -225,7 +242,7 @@ def _for_operand(step: Step, value: Meta, whole: Meta) -> Sequence[Step]:
     own, full = (each.shape[_group(step, len(each.shape))] for each in (value, whole))
     if own == full or type(step) is Permute:
         return [step]
-    if type(step) is Slice:
+    if type(step) in (Slice, Flip):
         return []
     if type(step) is Regroup and 0 not in full:
         in_order = strides.dense(own, reversed(range(len(own))), floor=1)

@@ -15,7 +15,7 @@ import torch
 from . import meta, strides, view_steps
 from .meta import Meta
 from .strides import Ints
-from .view_steps import Diagonal, Expand, Permute, Regroup, Slice, Step, View
+from .view_steps import Diagonal, Expand, Flip, Permute, Regroup, Slice, Step, View
 
 
 class Cat(NamedTuple):
@@ -100,6 +100,19 @@ def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None
     return narrow(value, dim, sum(sizes[:index]), sizes[index])
 
 
+def tensor_split(value: Any, places: int | Ints, dim: int, index: int, count: int | None) -> View:
+    """`places` is the number of pieces, or else the indices at which one piece ends and the next starts."""
+    size, tail = _size_and_tail(value, dim)
+    if not isinstance(places, tuple):
+        if (pieces := meta.integer(places)) < 1:
+            raise RuntimeError(f"tensor_split expects a number of sections greater than 0, got: {pieces}")
+        # The first `size % pieces` pieces have one element more than the others.
+        places = tuple(i * (size // pieces) + min(i, size % pieces) for i in range(1, pieces))
+    _check_count(value, len(places) + 1, count)
+    bounds = (None, *places, None)
+    return View(value.shape, _sliced(size, tail, bounds[index], bounds[index + 1], 1))
+
+
 def unbind(value: Any, dim: int, index: int, count: int | None) -> View:
     _check_count(value, _size_and_tail(value, dim)[0], count)
     return select(value, dim, index)
@@ -163,6 +176,23 @@ def reversed_dims(value: Any) -> View:
     return permute(value, *reversed(range(len(shape(value)))))
 
 
+def flip(value: Any, *dims: int | Ints) -> View:
+    rank, named = len(shape(value)), _flat(dims)
+    return View(value.shape, tuple(Flip(rank - 1 - dim) for dim in meta.dimensions(named, rank) if named))
+
+
+def fliplr(value: Any) -> View:
+    if len(shape(value)) < 2:
+        raise RuntimeError(f"fliplr() needs a tensor of 2 or more dimensions, not {len(value.shape)}")
+    return flip(value, 1)
+
+
+def flipud(value: Any) -> View:
+    if not shape(value):
+        raise RuntimeError("flipud() needs a tensor of 1 or more dimensions, not 0")
+    return flip(value, 0)
+
+
 def expand(value: Any, *sizes: int | Ints) -> View:
     new = _flat(sizes)
     old, steps = _padded(value, len(new))
@@ -184,6 +214,12 @@ def repeat(value: Any, *repeats: int | Ints) -> View:
     return View(value.shape, tuple(steps))
 
 
+def tile(value: Any, *repeats: int | Ints) -> View:
+    """`repeat`, which here may leave out the counts of the first dimensions."""
+    counts = _flat(repeats)
+    return repeat(value, (1,) * (len(shape(value)) - len(counts)), counts)
+
+
 def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
     if dim is None:
         return View(
@@ -192,10 +228,17 @@ def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
     return View(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
 
 
-def diagonal(value: Any) -> View:
-    if meta.ndim(value) < 2:
-        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {meta.ndim(value)}")
-    return View(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
+def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
+    if (rank := meta.ndim(value)) < 2:
+        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {rank}")
+    offset, rows, columns = meta.integer(offset), meta.wrapped(dim1, rank), meta.wrapped(dim2, rank)
+    if rows == columns:
+        raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
+    order = (*(dim for dim in range(rank) if dim not in (rows, columns)), rows, columns)
+    # Any other diagonal is the main one of the matrix without its first rows or columns.
+    dim, tail = (rows, 1) if offset < 0 else (columns, 0)
+    rest = _sliced(value.shape[dim], tail, abs(offset), None, 1) if offset else ()
+    return View(value.shape, (Permute(0, order), *rest, Diagonal(0)))
 
 
 def blank(size: int | Ints) -> Meta:
