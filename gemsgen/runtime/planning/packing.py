@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from ..shapes import strides, subdimensions, view_steps
+from ..shapes import overlap, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from ..shapes.view_steps import Permute, Regroup, View
 from . import reads
@@ -83,8 +83,8 @@ def _joined(found: Sequence[Piece], adds: bool) -> list[Piece]:
                 )
                 break
         else:
-            direct = (other.view.steps for other in joined if not other.overlaps)
-            overlaps = not all(view_steps.are_disjoint(steps, piece.view.steps) for steps in direct)
+            direct = (other.view for other in joined if not other.overlaps)
+            overlaps = not all(overlap.are_disjoint(view, piece.view) for view in direct)
             joined.append(piece._replace(overlaps=overlaps))
     return joined
 
@@ -102,7 +102,7 @@ def _cut_alike(found: Sequence[Piece]) -> list[Piece]:
     parts = {piece.view.steps: piece for piece in plain if piece not in whole}
     size = sum(math.prod(piece.view.shape) for piece in parts.values())
     tile = size == math.prod(whole[0].view.shape) and all(
-        view_steps.are_disjoint(a, b) for a, b in combinations(parts, 2)
+        overlap.are_disjoint(a.view, b.view) for a, b in combinations(parts.values(), 2)
     )
     models = list(parts.values()) if tile else [max(whole, key=lambda piece: len(piece.view.steps))]
     if any(type(step) is view_steps.Expand for model in models for step in model.view.steps):

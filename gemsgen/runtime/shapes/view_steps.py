@@ -7,7 +7,6 @@ broadcasting does.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -211,18 +210,6 @@ def inverse(step: Step) -> Step:
 def merges(step: Step) -> bool:
     """Whether the step merges dimensions, which is a view in some memory orders and a copy in others."""
     return type(step) is Regroup and sum(size != 1 for size in step.old) > 1
-
-
-def are_disjoint(a: Sequence[Step], b: Sequence[Step]) -> bool:
-    """Whether two views of one tensor are sure to share no element."""
-    for first, second in zip(a, b, strict=False):
-        if first != second:
-            if type(first) is not Slice or type(second) is not Slice or first.tail != second.tail:
-                return False
-            low, high = sorted((first, second), key=lambda each: each.start)
-            apart = low.start + (low.length - 1) * low.step < high.start
-            return apart or (high.start - low.start) % math.gcd(low.step, high.step) != 0
-    return False
 
 
 def _width(step: Step) -> int:

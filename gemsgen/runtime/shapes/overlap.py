@@ -1,0 +1,41 @@
+"""Decides whether two views of one tensor share an element, from their offsets and strides."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from . import subdimensions
+from .meta import Meta
+
+_MOST_TRIES = 8  # for one stride. Views that cut a tensor into parts need two or three.
+
+
+def are_disjoint(a: Meta, b: Meta) -> bool:
+    """Whether the views are sure to share no element.
+
+    They share one if steps along their strides can make up the distance between their lowest elements.
+    """
+    # The fewest and the most steps of each length. Those of `b` count backwards.
+    fewest, most, distance = defaultdict[int, int](int), defaultdict[int, int](int), b.offset - a.offset
+    for view, sign in ((a, 1), (b, -1)):
+        for size, stride in (part for dimension in subdimensions.of(view) for part in dimension):
+            if size > 1 and stride:
+                (most if sign > 0 else fewest)[abs(stride)] += sign * (size - 1)
+                distance -= sign * min(stride, 0) * (size - 1)
+    lengths = sorted({*fewest, *most}, reverse=True)
+    return not _may_make_up(distance, [(length, fewest[length], most[length]) for length in lengths])
+
+
+def _may_make_up(distance: int, steps: Sequence[tuple[int, int, int]]) -> bool:
+    """`steps` has each length, longest first, with the fewest and the most times that it can be taken."""
+    if not steps:
+        return distance == 0
+    if distance % math.gcd(*(length for length, _, _ in steps)):
+        return False
+    (length, fewest, most), *shorter = steps
+    back, ahead = (sum(each[0] * each[end] for each in shorter) for end in (1, 2))
+    # Only these counts leave a distance that the shorter steps can reach.
+    counts = range(max(fewest, -((ahead - distance) // length)), min(most, (distance - back) // length) + 1)
+    return len(counts) > _MOST_TRIES or any(_may_make_up(distance - n * length, shorter) for n in counts)
