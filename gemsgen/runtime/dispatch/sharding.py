@@ -130,6 +130,9 @@ def _partial_results(call: Call, cut: set[str]) -> frozenset[int] | None:
         is_cut = _MARK in source.shape if source.stream else source.name in cut
         if is_cut and (source.stream == meta.POSITIONS or not _follows_mark(source)):
             return None
+        # Each rank has all of a tensor that is not cut, and would slice it from the start for its own shard.
+        if not is_cut and any(_marked_strides(source)):
+            return None
     partial: dict[int, bool] = {}
     summed: set[str] = set()  # the statistics of which a rank has only its part
     values = reads.of(call)
@@ -174,7 +177,7 @@ def _marked_strides(view: Meta) -> list[int]:
     dimensions = (
         each for size, each in zip(view.shape, subdimensions.of(view), strict=True) if size == _MARK
     )
-    return [stride for each in dimensions for size, stride in each if size > 1]
+    return [stride for each in dimensions for size, stride in each.parts if size > 1]
 
 
 def _settings(call: Call) -> tuple[Any, ...]:

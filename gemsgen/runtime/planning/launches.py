@@ -196,7 +196,7 @@ def _can_share(first: Job, job: Job) -> bool:
     """Whether the launches for `first` can do `job` too. A pointwise one stores its values as they are."""
     is_plain = job.combine == "sum" or bool(packing.summed_dims(job.view.shape, job.shape))
     has_same_terms = (job.terms and job.shape) == (first.terms and first.shape)
-    return job.call is first.call and has_same_terms and is_plain
+    return job.call is first.call and job.region == first.region and has_same_terms and is_plain
 
 
 def _read_by(shape: Shape, inputs: Inputs) -> dict[str, Buffer]:

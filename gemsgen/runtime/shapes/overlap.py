@@ -13,14 +13,14 @@ _MOST_TRIES = 8  # for one stride. Views that cut a tensor into parts need two o
 
 
 def are_disjoint(a: Meta, b: Meta) -> bool:
-    """Whether the views are sure to share no element.
+    """Whether the views are sure to share no element. A ragged one counts as all that it is cut from.
 
     They share one if steps along their strides can make up the distance between their lowest elements.
     """
     # The fewest and the most steps of each length. Those of `b` count backwards.
     fewest, most, distance = defaultdict[int, int](int), defaultdict[int, int](int), b.offset - a.offset
     for view, sign in ((a, 1), (b, -1)):
-        for size, stride in (part for dimension in subdimensions.of(view) for part in dimension):
+        for size, stride in (part for dimension in subdimensions.of(view) for part in dimension.parts):
             if size > 1 and stride:
                 (most if sign > 0 else fewest)[abs(stride)] += sign * (size - 1)
                 distance -= sign * min(stride, 0) * (size - 1)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import meta, strides, subdimensions
-from .meta import Meta, Subdimensions
+from .meta import Dimension, Meta
 from .strides import Ints
 
 # Each step has a first field `tail`: how many dimensions come after those that it changes.
@@ -151,7 +151,7 @@ def _strided(value: Meta, step: Step) -> Meta | None:
     )
 
 
-def _in_subdimensions(old: Sequence[Subdimensions], step: Step) -> tuple[Sequence[Subdimensions], int] | None:
+def _in_subdimensions(old: Sequence[Dimension], step: Step) -> tuple[Sequence[Dimension], int] | None:
     """Applies a step to the dimensions `old`, and returns the new ones and the change in the offset.
 
     Returns None if not even subdimensions can express the result.
@@ -162,17 +162,14 @@ def _in_subdimensions(old: Sequence[Subdimensions], step: Step) -> tuple[Sequenc
     if type(step) is Permute:
         return [old[dim] for dim in step.order], 0
     if type(step) is Expand:
-        return [((step.size, 0),)], 0
+        return [Dimension(((step.size, 0),))], 0
     if type(step) is Flip:
         dimension, last = subdimensions.flipped(old[0])
         return [dimension], last
     if type(step) is Regroup:
-        new = subdimensions.regrouped(old, step.new)
-        return None if new is None else (new, 0)
-    if any(len(each) > 1 for each in old):
-        return None
-    ((rows, down),), ((columns, across),) = old
-    return [((min(rows, columns), down + across),)], 0
+        return subdimensions.regrouped(old, step.new)
+    diagonal = subdimensions.diagonal(*old)
+    return diagonal and ([diagonal], 0)
 
 
 def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
