@@ -128,8 +128,9 @@ class Launches:
     def _reductions(self, first: Job, inputs: Inputs, together: Sequence[Job]) -> None:
         """Adds the launches for jobs whose terms have one shape. Those with a smaller view reduce them."""
         dims = {job: packing.summed_dims(job.view.shape, job.shape) for job in together}
-        whole = [self.memory.output(job) for job in together if not dims[job]]
-        pending = [job for job in together if dims[job]]
+        # A sum of exponentials is not its term, even where it has only one.
+        pending = [job for job in together if dims[job] or COMBINERS[job.combine].EXPONENTIATES]
+        whole = [self.memory.output(job) for job in together if job not in pending]
         if whole and not pending:
             self._pointwise(self._name, first.call, first.shape, inputs, whole, long=True)
         while pending:
