@@ -191,9 +191,9 @@ class Describer:
         tensor, view = self.source(source.args[0]), source.args[1]
         if part := self._names.of(view):
             return part if part == tensor else f"{tensor}_{part}"
-        if _step(view) in ("chunk", "part", "split", "tensor_split", "unbind"):
+        if _step(view) in ("chunk", "chunk_in_cat", "part", "split", "tensor_split", "unbind"):
             index = view.args[-1 if _step(view) == "part" else -2]
-            return f"{tensor}_part{index.value}"
+            return f"{tensor}_part{index.value}".replace("-", "_minus")
         return _VIEWED.get(_step(view), "{}").format(tensor)
 
     def _summary(self, node: Node) -> str:

@@ -49,6 +49,8 @@ class Builder:
         self.autocast: Node | None = None  # the hidden parameter, once a step depends on it
         self.views = 0  # how many views and cats have been made
         self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
+        # The tensor and the arguments of each `chunk` that is not unpacked, by the pieces that it asks for.
+        self.chunked: dict[tuple[Value, ...], tuple[Value, ...]] = {}
         self.broadcasting = ""  # the op being inlined, if its `promotion` broadcasts its arguments together
         self._all_scalars: Node | None = None  # "no argument is a tensor", which is false in every call
 

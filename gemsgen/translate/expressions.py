@@ -256,7 +256,7 @@ class Scope:
             index, count = self._index(key).value, len(value.items)
             if type(index) is not int or not -count <= index < count:
                 raise Mistake(f"these are {count} tensors; pick one by a constant index")
-            return value.items[index]
+            return views.picked(builder, value.items, index)
         if value.host.is_constant:
             raise Mistake("only a tensor, a shape or a tuple can be indexed")
         if isinstance(key, ast.Slice):

@@ -24,8 +24,8 @@ def indexed(builder: Builder, value: Value, key: Sequence[Node], keeps_all: bool
 
 
 # The views that cannot be 0-dim. Knowing that spares a kernel some conversions.
-_WITH_DIMS = "chunk diagonal flatten fliplr flipud narrow repeat_interleave split tensor_split".split()
-_WITH_DIMS += ["unflatten", "unsqueeze"]
+_WITH_DIMS = "chunk chunk_in_cat diagonal flatten fliplr flipud narrow repeat_interleave split".split()
+_WITH_DIMS += ["tensor_split", "unflatten", "unsqueeze"]
 
 
 def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args: Value) -> Value:
@@ -47,9 +47,7 @@ def _like(function: str, keeps_all: bool, builder: Builder, value: Value, other:
 
 
 def _swap_last(builder: Builder, value: Value) -> Value:
-    return _view(
-        "transpose", True, builder, value, *(builder.scalar(builder.host.constant(d)) for d in (-2, -1))
-    )
+    return _view("transpose", True, builder, value, _constant(builder, -2), _constant(builder, -1))
 
 
 def _several(function: str, builder: Builder, value: Value, *args: Value) -> tuple[Value, ...]:
@@ -62,8 +60,25 @@ def _several(function: str, builder: Builder, value: Value, *args: Value) -> tup
         raise Mistake(
             f"unpack the pieces into names, so that their number is known: a, b = x.{function}(...)"
         )
-    numbers = [builder.scalar(builder.host.constant(number)) for number in range(count + 1)]
-    return tuple(_view(function, False, builder, value, *args, index, numbers[-1]) for index in numbers[:-1])
+    known = _constant(builder, count)
+    pieces = tuple(
+        _view(function, False, builder, value, *args, _constant(builder, i), known) for i in range(count)
+    )
+    if function == "chunk" and not builder.unpacked:
+        builder.chunked[pieces] = (value, *args)
+    return pieces
+
+
+def picked(builder: Builder, items: tuple[Value, ...], index: int) -> Value:
+    """Implements `items[index]`. A call can give fewer chunks than were asked for, so `bind` picks those."""
+    if items not in builder.chunked:
+        return items[index]
+    value, *args = builder.chunked[items]
+    return _view("chunk", False, builder, value, *args, _constant(builder, index), _constant(builder, None))
+
+
+def _constant(builder: Builder, number: int | None) -> Value:
+    return builder.scalar(builder.host.constant(number))
 
 
 def _shown_count(function: str, sections: Value) -> object:
@@ -80,7 +95,12 @@ def _joined(function: str, builder: Builder, tensors: Value, dim: Value) -> Valu
         raise Mistake(
             f"{function}() takes its tensors in a tuple or a list, as in {function}((a, b), dim=-1)"
         )
-    return view_pushdown.joined(builder, function, tensors.items, builder.on_host(dim, f"{function}()"))
+    parts = tensors.items
+    if function == "cat" and parts in builder.chunked:
+        value, *args = builder.chunked[parts]
+        indices = (_constant(builder, index) for index in range(len(parts)))
+        parts = tuple(_view("chunk_in_cat", False, builder, value, *args, index, dim) for index in indices)
+    return view_pushdown.joined(builder, function, parts, builder.on_host(dim, f"{function}()"))
 
 
 def unbound(builder: Builder, value: Value, dim: int, count: int) -> tuple[Value, ...]:

@@ -82,10 +82,21 @@ def select(value: Any, dim: int, index: int) -> View:
 
 def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> View:
     """`value.chunk(chunks, dim)[index]`. `count` is how many chunks the formula unpacks, if it does."""
-    if (chunks := meta.integer(chunks)) < 1:
-        raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
-    size = _size_and_tail(value, dim)[0]
-    return split(value, (size + chunks - 1) // chunks if size else (0,) * chunks, dim, index, count)
+    sizes = _chunk_sizes(value, chunks, dim)
+    if count is None and not -len(sizes) <= index < len(sizes):
+        raise IndexError(
+            f"the formula takes piece {index} of '{value.name}', but its shape {list(value.shape)} gives"
+            f" only {len(sizes)}"
+        )
+    return split(value, sizes, dim, index, count)
+
+
+def chunk_in_cat(value: Any, chunks: int, dim: int, index: int, along: int) -> View:
+    """A part of `cat(value.chunk(chunks, dim), along)`. It is empty if there are fewer chunks than that."""
+    if index < len(_chunk_sizes(value, chunks, dim)):
+        return chunk(value, chunks, dim, index, None)
+    nothing = Slice(_size_and_tail(value, along)[1], 0, 0)
+    return View(value.shape, (*chunk(value, chunks, dim, 0, None).steps, nothing))
 
 
 def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
@@ -93,7 +104,7 @@ def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None
     if not isinstance(sizes, tuple):
         if (sizes := meta.integer(sizes)) < 1:
             raise RuntimeError(f"split expects a size greater than 0, got: {sizes}")
-        sizes = (sizes,) * (size // sizes) + ((size % sizes,) if size % sizes or not size else ())
+        sizes = _in_lengths_of(sizes, size)
     if sum(sizes := _flat(sizes)) != size:
         raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
     _check_count(value, len(sizes), count)
@@ -351,6 +362,18 @@ def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
     single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
     spread = Regroup(tail, (size,), single), Expand(tail if each else tail + 1, count)
     return (*spread, Regroup(tail, repeated, (size * count,))) if count != 1 else ()
+
+
+def _chunk_sizes(value: Any, chunks: int, dim: int) -> Ints:
+    """There can be fewer than `chunks`: a size of 6 gives three chunks of 2 where four are asked for."""
+    if (chunks := meta.integer(chunks)) < 1:
+        raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
+    size = _size_and_tail(value, dim)[0]
+    return _in_lengths_of((size + chunks - 1) // chunks, size) if size else (0,) * chunks
+
+
+def _in_lengths_of(length: int, size: int) -> Ints:
+    return (length,) * (size // length) + ((size % length,) if size % length or not size else ())
 
 
 def _check_count(value: Meta, pieces: int, count: int | None) -> None:
