@@ -133,14 +133,14 @@ def _moved(piece: Piece, models: Sequence[Piece]) -> Iterator[Piece]:
         yield model._replace(values=piece.values, loads=loads)
 
 
-def _in_regions(found: Sequence[Piece], results: int) -> Sequence[Piece]:
+def _in_regions(found: Sequence[Piece], results: int) -> list[Piece]:
     """Cuts the pieces so that none has a ragged tensor. `results` counts the call's results.
 
     Results of one shape are cut alike, so that they still share launches: one of them may overwrite what
     another reads. A statistic is cut only for its own terms, as it is fastest with its rows whole.
     """
     if not any(subdimensions.is_ragged(each) for p in found for each in (p.view, *p.loads.values())):
-        return found
+        return list(found)
 
     def kind(piece: Piece) -> object:
         return piece.shape, piece.result if piece.result >= results else None

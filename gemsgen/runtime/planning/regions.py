@@ -28,7 +28,8 @@ def of(shape: tuple[int, ...], tensors: Iterable[Meta]) -> list[Region]:
 def _slices(tail: int, size: int, tensors: Iterable[Meta]) -> list[Slice]:
     """Cuts one dimension at each ragged place. A cut for one tensor can leave another one ragged."""
     spanning = [tensor for tensor in tensors if tail < len(tensor.shape) and tensor.shape[-1 - tail] == size]
-    found, pending = [], [(0, size)]
+    found: list[Slice] = []
+    pending = [(0, size)]
     while pending:
         start, length = pending.pop()
         for tensor in spanning:
