@@ -78,6 +78,7 @@ RULES = {
         ["F.masked_fill(B, S)", "F.lerp(F, S)", "torch.add(F, F, alpha=s)", "torch.zeros_like(F)"],
         ["(F if T else F)", "(F if o is None else F * o)", "(F + (S if T else F))", "leaky_relu(F, s)"],
         [*_CASTS, "I.float()", "B.to(x.dtype)"],
+        ["(F + x).flip(-1)", "torch.flipud(F * x)", "(F - x).fliplr()"],
     ],
     "I": [
         ["(I + I)", "(I * I)", "(I - k)", "(I & 12)", "(I | B)", "(I >> 1)", "(I // 3)", "(I % -5)", "(~I)"],
@@ -115,6 +116,12 @@ OPENINGS = [
     "x = x.unsqueeze(0)",
     "h = x + y + n\nx = h.mT.flatten(-2)\ny = x.cos()\nn = (x > 0).int()",
     "h = x * y + n\nx = h.repeat_interleave(2, -1)\ny = x * 0.5\ny -= 1\nn = (y > 0).int()",
+    "h = x + y + n\nx = h.flip(-1)\ny = torch.flip(h, (0, -1))\nn = (y > 0).int()",
+    "x = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)",
+    "x = (x * y + n).unflatten(-1, (-1, 2)).diagonal(k, -2, 0).mT\ny = x.cos()\nn = (x > 0).int()",
+    "y, rest, x = (x - y + n).tensor_split([1, -2], -1)\nn = (x > y).int()",
+    "y = x.repeat_interleave(3, -1)[..., :x.shape[-1]] * y",
+    "y = x[..., :2, :3].tile(9, 22)[..., -x.shape[-2]:, :x.shape[-1]] + y",
 ]
 _ENDINGS = [
     *["F"] * 6,
@@ -122,6 +129,8 @@ _ENDINGS = [
     "F.sum(-1).mean()",
     "h = x + y + n\ntorch.cat((F + h, F * h), dim=-1)",
     "h = x + y + n\ntorch.stack((F * h, F - h), dim=-1).flatten(-2)",
+    "h = x + y + n\ntorch.cat((F + h, F * h), dim=-1).flip(-1, 0)",
+    "a, b = (F + x + y + n).tensor_split(2)\ntorch.cat((b * S, a.sin()))",
     "h = x + y + n\ntorch.stack([F + h, F * h, h]) * S",
 ]
 
@@ -241,7 +250,9 @@ def faults(ops, oracle, call):
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return
     fault = Trial(ops, oracle, DEVICE).check(arguments)
-    if fault and oracle.op.summed and "would need a copy" in fault:  # docs/limits.md lists these views
+    # The blocks of a ragged view and of its flip do not line up.
+    is_shifted = "flip" in oracle.op.formula and ":x.shape[-1]]" in oracle.op.formula
+    if fault and (oracle.op.summed or is_shifted) and "would need a copy" in fault:  # see docs/limits.md
         return
     # With mixed dtypes a CPU makes copies first, which gives an expanded input an order. CUDA does not.
     expanded = any(0 in each.view.strides for each in call.values() if isinstance(each, Given))
