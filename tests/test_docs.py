@@ -24,6 +24,7 @@ from gemsgen.translate import (
     intrinsics,
     random_functions,
     reducing_functions,
+    rolling,
     views,
 )
 
@@ -128,6 +129,7 @@ def test_the_listed_keys_and_functions_exist():
         *random_functions.FUNCTIONS,
         *reducing_functions.FUNCTIONS,
         *gathering.FUNCTIONS,
+        *rolling.FUNCTIONS,
         *views.FUNCTIONS,
         *views.METHODS,
     }

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import copy
 import importlib
 import importlib.util
@@ -86,6 +87,7 @@ def guess(name: str) -> Any:
         "groups|heads|group_size|chunks": 2,
         "hidden_act": "silu",
         "^activation$": nn.SiLU(),
+        "out_channels": 32,
         "feature_dims": (LENGTH,),
         "bias": True,
     }
@@ -94,21 +96,24 @@ def guess(name: str) -> Any:
 
 def instances(kind: type[nn.Module]) -> Iterator[nn.Module]:
     """The class made with its required arguments, and with each of its options changed in turn."""
-    parameters: dict[str, inspect.Parameter] = {}
-    for base in kind.__mro__[:-2]:
-        own = inspect.signature(base.__init__).parameters  # type: ignore[misc]
-        parameters = {
-            n: p for n, p in own.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        } | parameters
-        if not any(p.kind is p.VAR_POSITIONAL for p in own.values()):
-            break
+    own, base = (dict(inspect.signature(each.__init__).parameters) for each in kind.__mro__[:2])  # type: ignore[misc]
+    passes_on = len(own) > 1 and list(own.values())[1].kind is inspect.Parameter.VAR_POSITIONAL
+    passes_on |= list(own) == ["self", "kwargs"]
+    declared = (base | own if passes_on else own).items()
+    parameters = {
+        n: p for n, p in declared if n != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
     required = {
-        n: guess(n) for n, p in parameters.items() if n != "self" and (p.default is p.empty or "size" in n)
+        n: guess(n) for n, p in parameters.items() if p.default is p.empty or n in ("dim", "hidden_size")
     }
     changes = [{n: not p.default} for n, p in parameters.items() if isinstance(p.default, bool)]
     changes += [{"data_format": "channels_first"}] * ("data_format" in parameters)
     for change in [{}, *changes]:
-        layer = kind(**required | change).float().to(DEVICE)
+        try:
+            layer = kind(**required | change)
+        except TypeError:  # it wants a shape, and not a size
+            layer = kind(**{name: (LENGTH, WIDTH) for name in required} | change)
+        layer.float().to(DEVICE)
         with torch.no_grad():
             for tensor in (*layer.parameters(), *layer.buffers()):
                 tensor.copy_(torch.rand(tensor.shape) + 0.5) if tensor.is_floating_point() else None
@@ -197,6 +202,9 @@ def check(subject: Subject) -> Outcome:
                 except Exception as error:
                     return Outcome(subject, "wrong", repr(error))
                 compared += 1
+            if not taken:  # a refusal needs no working call
+                with contextlib.suppress(RuntimeError, ValueError):
+                    decorated(**arguments)
     except gemsgen.SpecError as error:
         return Outcome(subject, "refused", str(error))
     except Exception as error:

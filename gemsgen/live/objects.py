@@ -112,6 +112,8 @@ class World:
         code: CodeType = self.kinds[position][1]
         if path := _library_paths().get(id(code)):
             return Library(path)
+        if code.co_filename.startswith("<frozen"):  # one of the modules that are built into Python
+            return Library(label)
         if "compiled_method" in code.co_freevars:  # the wrapper of `functions.py`
             return self.meaning(self.read("cell", position, code.co_freevars.index("compiled_method")), label)
         return Lazy(label, partial(self.function, position))

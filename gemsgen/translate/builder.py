@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -31,7 +31,8 @@ _SCALAR_BOUNDS: dict[str, Bounds] = {
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, facts: Mapping[Hashable, bool] | None = None) -> None:
+        self.facts = dict(facts or {})  # what earlier tries at the formula have found: see `Reconsider`
         self.graph = Graph()
         self.host = Host(self.graph)
         self.types = Types(self.host)

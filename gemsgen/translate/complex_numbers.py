@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from ..errors import Mistake
 from ..ir import dtypes
@@ -16,7 +17,7 @@ from ..ir.dtypes import Kind
 from ..ir.graph import Code, argument_of, device_nodes
 from . import intrinsics, views
 from .builder import Builder
-from .values import Value
+from .values import Reconsider, Value
 from .variables import Values
 
 # Calls one of torch's functions on real values.
@@ -28,11 +29,10 @@ _QUESTIONS = ("dim", "numel", "size")  # either part gives the answer
 _REAL_DTYPES = {f"complex{2 * bits}": dtypes.BY_NAME[f"float{bits}"] for bits in (16, 32, 64)}
 
 
-class Reconsider(Exception):
-    """The formula has to be translated again, with these arguments taken as pairs, or as surely real."""
+class IsPair(NamedTuple):
+    """The fact that an argument is taken as a pair. If it is false, the argument is known to be real."""
 
-    def __init__(self, names: frozenset[str], are_pairs: bool) -> None:
-        self.names, self.are_pairs = names, are_pairs
+    name: str
 
 
 def pair(builder: Builder, real: Value, imag: Value, doubt: frozenset[str] = frozenset()) -> Value:
@@ -53,7 +53,7 @@ def on_parts(builder: Builder, value: Value, function: Callable[[Value], Value])
 
 def refuse(value: Value, message: str) -> Exception:
     """The error for a use that no complex number has. If the value need not be one, it is real."""
-    return Reconsider(value.doubt, are_pairs=False) if value.doubt else Mistake(message)
+    return Reconsider(dict.fromkeys(map(IsPair, value.doubt), False)) if value.doubt else Mistake(message)
 
 
 def called(builder: Builder, call: Call, name: str, args: list[Value], keywords: dict[str, Value]) -> Values:
@@ -106,7 +106,7 @@ def _parts(builder: Builder, value: Value) -> _Parts:
     if value.device is not None and value.type.bounds[1] >= Kind.COMPLEX:
         loads = (node for node in device_nodes([value.device]) if node.code is Code.LOAD)
         if names := builder.undecided & {argument_of(node.args[0]) for node in loads}:
-            raise Reconsider(frozenset(names), are_pairs=True)
+            raise Reconsider(dict.fromkeys(map(IsPair, names), True))
     builder.accept(("bool", "integral", "floating"), "this step of complex arithmetic", [value.type])
     return value, None
 

@@ -17,7 +17,7 @@ from ..spec.formula import Formula
 from ..spec.op_spec import Spec
 from ..spec.signature import MEMORY_FORMATS
 from ..spec.syntax import BARE_CONSTANTS, NAMESPACES
-from . import complex_numbers, intrinsics, overwriting, views
+from . import complex_numbers, factories, intrinsics, overwriting, views
 from .callees import Callee, Ops
 from .values import Value
 from .variables import Either, Values, current, selected
@@ -31,7 +31,7 @@ _SPACES |= {
     "torch.linalg": "linalg",
 }
 _PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
-_TAKE_SIZES = "expand new_empty new_ones new_zeros empty ones zeros permute repeat reshape tile view".split()
+_TAKE_SIZES = {*views.VARIADIC, *factories.FUNCTIONS, *factories.METHODS}
 _AS_CALLS = {"data": "detach", "imag": "imag", "real": "real"}  # attributes that are functions of a tensor
 _REFUSED: dict[type[ast.AST], str] = {
     ast.MatMult: "a formula cannot hold a matrix product; compute it first and pass the result to the op",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -16,8 +16,9 @@ from ..spec.op_spec import Spec
 from . import complex_numbers, statements, view_pushdown
 from .builder import Builder
 from .callees import Ops
+from .complex_numbers import IsPair
 from .expressions import Scope
-from .values import Value
+from .values import Reconsider, Value
 from .variables import Values
 
 # The most nodes in a test of whether a call needs a random key; that test is written on one line.
@@ -30,14 +31,14 @@ class Translation:
     def __init__(self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> None:
         """Translates `spec`. `own` holds the ops of the same build; both mappings go by name and alias."""
         self.spec, self._own, self._built_in = spec, own, built_in
-        are_pairs: dict[str, bool] = {}  # for the arguments that the formula shows to be complex, or real
+        facts: dict[Hashable, bool] = {}
         with reporting(spec):
             while True:
                 try:
-                    results = self._forward(are_pairs)
+                    results = self._forward(facts)
                     break
-                except complex_numbers.Reconsider as news:
-                    are_pairs |= dict.fromkeys(news.names, news.are_pairs)
+                except Reconsider as news:
+                    facts.update(news.facts)
         builder = self.builder
         parameters = [value.type for value in self.arguments.values()]
         parameters += [builder.graph.node(Code.PARAMETER, value=program.KEY)] if builder.draws else []
@@ -51,19 +52,19 @@ class Translation:
             backward=None,
             draws=self._draws(),
             names=builder.names,
-            pairs=tuple(each.name for each in spec.parameters if are_pairs.get(each.name)),
+            pairs=tuple(each.name for each in spec.parameters if facts.get(IsPair(each.name))),
         )
 
-    def _forward(self, are_pairs: Mapping[str, bool]) -> tuple[program.Result, ...]:
-        spec, builder = self.spec, Builder()
+    def _forward(self, facts: Mapping[Hashable, bool]) -> tuple[program.Result, ...]:
+        spec, builder = self.spec, Builder(facts)
         self.builder, self._ops = builder, Ops(builder, self._own, self._built_in, self.evaluate)
-        pairs = [each for each in spec.parameters if are_pairs.get(each.name)]
+        pairs = [each for each in spec.parameters if facts.get(IsPair(each.name))]
         if pairs and (spec.foreach or spec.mutates or spec.promotion or spec.grad):
             raise Mistake("an op with a complex argument has no `foreach`, `mutates`, `promotion` or `grad`")
         hidden = [replace(each, name=program.imaginary(each.name)) for each in pairs]
         self.arguments = builder.parameters([*spec.parameters, *hidden], spec.dtypes)
         if not spec.dtypes or Kind.COMPLEX in map(dtypes.kind_of, spec.dtypes):
-            builder.undecided = {each.name for each in spec.parameters} - are_pairs.keys()
+            builder.undecided = {each.name for each in spec.parameters if IsPair(each.name) not in facts}
         scope = {each.name: self.arguments[each.name] for each in spec.parameters}
         for name in (each.name for each in pairs):
             parts = scope[name], self.arguments[program.imaginary(name)]

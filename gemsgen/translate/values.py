@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,13 @@ class Value:
     items: tuple[Value, ...] = ()  # for a tuple or a list
     parts: tuple[Value, Value] | None = None  # for a complex number: see `complex_numbers.py`
     doubt: frozenset[str] = frozenset()  # the arguments that make it a pair, if all of them may be real
+
+
+class Reconsider(Exception):
+    """A later step shows that an earlier one needs another form, so the formula is translated again."""
+
+    def __init__(self, facts: Mapping[Hashable, bool]) -> None:
+        self.facts = facts  # for `Builder.facts`
 
 
 class Overwritten(NamedTuple):

@@ -10,7 +10,7 @@ from ..errors import Mistake
 from ..ir.graph import Node
 from ..ir.host_functions import view_function
 from ..limits import MAX_PIECES
-from . import intrinsics, view_pushdown
+from . import intrinsics, rolling, view_pushdown
 from .builder import Builder
 from .intrinsics import Intrinsic
 from .values import Value
@@ -30,6 +30,8 @@ _WITH_DIMS += ["tensor_split", "unflatten", "unsqueeze"]
 
 def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args: Value) -> Value:
     builder.check_shapes_are_own()
+    if function in ("flatten", "reshape", "unflatten"):
+        rolling.check_can_reshape(builder, value)
     nodes = [builder.on_host(arg, f"{function}()") for arg in args]
     view = builder.host.call(view_function(function), value.type, *nodes)
     has_sizes = function in ("expand", "reshape") and (len(args) > 1 or any(arg.items for arg in args))
@@ -47,7 +49,7 @@ def _like(function: str, keeps_all: bool, builder: Builder, value: Value, other:
 
 
 def _swap_last(builder: Builder, value: Value) -> Value:
-    return _view("transpose", True, builder, value, _constant(builder, -2), _constant(builder, -1))
+    return _view("transpose", True, builder, value, builder.constant(-2), builder.constant(-1))
 
 
 def _several(function: str, builder: Builder, value: Value, *args: Value) -> tuple[Value, ...]:
@@ -60,9 +62,9 @@ def _several(function: str, builder: Builder, value: Value, *args: Value) -> tup
         raise Mistake(
             f"unpack the pieces into names, so that their number is known: a, b = x.{function}(...)"
         )
-    known = _constant(builder, count)
+    known = builder.constant(count)
     pieces = tuple(
-        _view(function, False, builder, value, *args, _constant(builder, i), known) for i in range(count)
+        _view(function, False, builder, value, *args, builder.constant(i), known) for i in range(count)
     )
     if function == "chunk" and not builder.unpacked:
         builder.chunked[pieces] = (value, *args)
@@ -74,11 +76,7 @@ def picked(builder: Builder, items: tuple[Value, ...], index: int) -> Value:
     if items not in builder.chunked:
         return items[index]
     value, *args = builder.chunked[items]
-    return _view("chunk", False, builder, value, *args, _constant(builder, index), _constant(builder, None))
-
-
-def _constant(builder: Builder, number: int | None) -> Value:
-    return builder.scalar(builder.host.constant(number))
+    return _view("chunk", False, builder, value, *args, builder.constant(index), builder.constant(None))
 
 
 def _shown_count(function: str, sections: Value) -> object:
@@ -98,7 +96,7 @@ def _joined(function: str, builder: Builder, tensors: Value, dim: Value) -> Valu
     parts = tensors.items
     if function == "cat" and parts in builder.chunked:
         value, *args = builder.chunked[parts]
-        indices = (_constant(builder, index) for index in range(len(parts)))
+        indices = (builder.constant(index) for index in range(len(parts)))
         parts = tuple(_view("chunk_in_cat", False, builder, value, *args, index, dim) for index in indices)
     return view_pushdown.joined(builder, function, parts, builder.on_host(dim, f"{function}()"))
 

@@ -29,7 +29,7 @@ def trace_backward_kernel(at, grad):
 def bind(input, autocast):
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
-    new_input = views.of(input, views.diagonal(input))
+    new_input = views.of(input, views.diagonal(input, 0, 0, 1))
     out = reductions.over_all(reductions.widened(new_input), number=1)
     out_type = amp.to_float32(out, "trace", autocast)
     inputs = {"input": Load(new_input, out_type), "out": Load(out)}
@@ -58,7 +58,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC88FDC5E)
+_op = Op(_definition, module=__name__, digest=0x27395825)
 
 
 def call(input, *, out=None):

@@ -118,6 +118,30 @@ CASES = {
         """,
         [((4,), (2, 4), (4,))],
     ),
+    "stencil": (
+        """
+        def f(x, shift: int = 1):
+            return x.roll(shift, -1) + x.roll((-1, 1), (-1, 0)) - 2 * x, (x - x.roll(1, 0)).abs().sum()
+        """,
+        [((3, 5), 1), ((3, 5), 5), ((1, 2), -3)],
+    ),
+    "windows": (
+        """
+        def f(x, shift: int = 1):
+            if shift:
+                x = torch.roll(x, shifts=(-shift, -shift), dims=(0, 1))
+            return x.view(2, 3, 2, 3).permute(0, 2, 1, 3).reshape(4, 9)
+        """,
+        [((6, 6), 0), ((6, 6), 2)],
+    ),
+    "matrices": (
+        """
+        def f(x, angle):
+            turn = torch.stack((angle.cos(), -angle.sin(), angle.sin(), angle.cos()), -1).view(-1, 2, 2)
+            return (x.unsqueeze(-2) * turn.unsqueeze(1)).sum(-1), x.roll(5)
+        """,
+        [((3, 4, 2), (3,))],
+    ),
     "dtypes": (
         """
         def f(x, inner=torch.float16, outer: torch.dtype | None = None):
@@ -152,7 +176,9 @@ OTHERS = {
 @pytest.fixture(scope="module")
 def package(package_of):
     texts = {name: text for name, (text, _) in CASES.items()} | OTHERS
-    return package_of(tomlkit.dumps({name: {"formula": text} for name, text in texts.items()}))
+    specs = {name: {"formula": text} for name, text in texts.items()}
+    specs["polar"]["domain"] = [-4, 4]  # the validator cannot measure eager's error beyond float32's range
+    return package_of(tomlkit.dumps(specs))
 
 
 def in_python(text):

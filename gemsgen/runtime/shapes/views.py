@@ -239,6 +239,39 @@ def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
     return View(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
 
 
+def roll(value: Any, shifts: int | Ints, dims: int | Ints) -> View:
+    """A dimension that is rolled is a stretch of that dimension repeated twice."""
+    steps: list[Step] = []
+    for size, tail, shift in _shifts(value, shifts, dims):
+        steps += (*_repeated(size, tail, 2, each=False), Slice(tail, size - shift, size)) if shift else ()
+    return View(value.shape, tuple(steps))
+
+
+def roll_part(
+    value: Any, shifts: int | Ints, dims: int | Ints, count: int, position: int, index: int
+) -> View:
+    """The end or, for `index` 1, the start of one of the `count` dimensions. A roll swaps the two."""
+    if len(found := _shifts(value, shifts, dims)) != count:
+        raise RuntimeError(
+            "a roll that is then reshaped needs its dimensions spelled out, and each only once"
+        )
+    size, tail, shift = found[position]
+    return View(value.shape, (Slice(tail, 0, size - shift) if index else Slice(tail, size - shift, shift),))
+
+
+def _shifts(value: Any, shifts: int | Ints, dims: int | Ints) -> list[tuple[int, int, int]]:
+    """The size and the tail of each dimension that is rolled, and its shift, which is less than that size."""
+    shifts, dims = _flat([shifts]), _flat([dims])
+    if len(shifts) != len(dims):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(shifts)}, dims: {len(dims)}")
+    totals: dict[int, tuple[int, int, int]] = {}
+    for shift, dim in zip(shifts, dims, strict=True):
+        size, tail = _size_and_tail(value, dim)
+        shift += totals[tail][2] if tail in totals else 0
+        totals[tail] = size, tail, shift % size if size else 0
+    return list(totals.values())
+
+
 def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
     if (rank := meta.ndim(value)) < 2:
         raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {rank}")
@@ -293,9 +326,26 @@ def reshaped(joined: Cat | None, whole: Meta, view: View) -> Cat:
 
     `whole` is that result, or is broadcast from it. If `joined` is None, all of `whole` is one part.
     """
-    viewed = view_steps.like_eagers(whole, view.steps)
-    back = tuple(map(view_steps.inverse, reversed(view.steps)))
-    return Cat(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
+    back: tuple[Step, ...] = ()
+    for step in view.steps:
+        whole = view_steps.like_eagers(whole, [step])
+        back = (*_undoing(step, len(whole.shape)), *back)
+    whole = view_steps.like_eagers(whole, [])
+    return Cat(whole, tuple(back + steps for steps in (joined.parts if joined else [()])))
+
+
+def _undoing(step: Step, rank: int) -> tuple[Step, ...]:
+    """The steps that undo one that gave `rank` dimensions.
+
+    A size of 1 that it gave may have been broadcast since. So that dimension goes to the front, where the
+    parts of the cat broadcast to it, and is not dropped.
+    """
+    if type(step) is not Regroup or 1 not in step.new:
+        return (view_steps.inverse(step),)
+    first = rank - step.tail - len(step.new)
+    added = [first + dim for dim, size in enumerate(step.new) if size == 1]
+    order = (*added, *(dim for dim in range(rank - step.tail) if dim not in added))
+    return Permute(step.tail, order), Regroup(step.tail, tuple(n for n in step.new if n != 1), step.old)
 
 
 def common(a: Cat | None, b: Cat | None) -> Cat | None:

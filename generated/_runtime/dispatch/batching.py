@@ -17,7 +17,7 @@ from ..planning.call import Call, Load, Result
 from ..planning.definition import KEY, Definition, naming_errors
 from ..planning.plan import Plan
 from ..shapes import view_steps
-from ..shapes.meta import Meta
+from ..shapes.meta import Dimension, Meta
 
 _NOISE_APART = 2**32  # how far apart the random numbers of two samples are in their stream
 
@@ -140,7 +140,7 @@ class _Batch:
     def _noise(self, sample: Meta) -> Meta:
         """The random numbers of all the samples. A sample may itself be the batch of an inner vmap."""
         apart = max([_NOISE_APART, *(n * s for n, s in zip(sample.shape, sample.strides, strict=True))])
-        parts = sample.subdimensions and (((self._size, apart),), *sample.subdimensions)
+        parts = sample.subdimensions and (Dimension(((self._size, apart),)), *sample.subdimensions)
         return sample._replace(
             shape=(self._size, *sample.shape), strides=(apart, *sample.strides), subdimensions=parts
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..planning import executable, reads
 from ..planning.call import Call
 from ..planning.plan import Plan
-from ..shapes import meta, strides, unknown, view_steps
+from ..shapes import meta, strides, subdimensions, unknown, view_steps
 from ..shapes.meta import Meta
 
 Shape = tuple[int, ...]
@@ -131,6 +131,9 @@ def _partial_results(call: Call, cut: set[str]) -> frozenset[int] | None:
         is_cut = _MARK in source.shape if source.stream else source.name in cut
         if is_cut and (source.stream == meta.POSITIONS or not _follows_mark(source)):
             return None
+        # Each rank has all of a tensor that is not cut, and would slice it from the start for its own shard.
+        if not is_cut and any(_marked_strides(source)):
+            return None
     partial: dict[int, bool] = {}
     summed: set[str] = set()  # the statistics of which a rank has only its part
     values = reads.of(call)
@@ -167,7 +170,15 @@ def _follows_mark(view: Meta) -> bool:
         else type(step) is not view_steps.Diagonal
         for step in view.steps
     )
-    return view.shape.count(_MARK) == 1 and all(is_kept)
+    return view.shape.count(_MARK) == 1 and all(is_kept) and min(_marked_strides(view)) >= 0
+
+
+def _marked_strides(view: Meta) -> list[int]:
+    """The strides by which a view moves along the marked dimension. They are negative if it is flipped."""
+    dimensions = (
+        each for size, each in zip(view.shape, subdimensions.of(view), strict=True) if size == _MARK
+    )
+    return [stride for each in dimensions for size, stride in each.parts if size > 1]
 
 
 def _settings(call: Call) -> tuple[Any, ...]:

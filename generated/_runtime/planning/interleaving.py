@@ -28,7 +28,7 @@ def word_of(tensor: Meta, misalignment: int) -> Word:
 
     Words are aligned, so reading a whole one never goes outside the memory that holds its element.
     """
-    used = [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size > 1 and stride]
+    used = [abs(s) for size, s in zip(tensor.shape, tensor.strides, strict=True) if size > 1 and s]
     lanes, itemsize = min(used, default=1), tensor.dtype.itemsize
     usable = lanes in (2, 4) and lanes * itemsize <= MAX_BYTES and tensor.dtype not in (torch.bool, *FLOAT8S)
     if not usable or tensor.stream or any(stride % lanes for stride in used) or misalignment % itemsize:

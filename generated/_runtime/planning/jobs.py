@@ -21,6 +21,7 @@ from . import operands, packing
 from .call import Call, Load
 from .operands import BY_VALUE, Buffer, Output, Place, Shape
 from .packing import Loads
+from .regions import Region
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Job:
     overlaps: bool = False
     peak: str = ""  # the name of `Result.peak`
     is_later_pass: bool = False  # its terms are an earlier launch's partial results
+    region: Region = ()  # as in `packing.Piece`
 
     @property
     def shape(self) -> Shape:
@@ -166,7 +168,9 @@ def of_call(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
             dtype=dtypes[piece.result],
             combine=result.combine,
             overlaps=piece.overlaps,
-            peak=result.peak.name if result.peak else "",
+            # A region has only part of each row, and so cannot find the peak while it sums.
+            peak=result.peak.name if result.peak and not piece.region else "",
+            region=piece.region,
         )
 
     return [job(piece) for piece in sorted(pieces, key=lambda p: p.result < len(call.results))], halves

@@ -129,8 +129,8 @@ class Launches:
     def _reductions(self, first: Job, inputs: Inputs, together: Sequence[Job]) -> None:
         """Adds the launches for jobs whose terms have one shape. Those with a smaller view reduce them."""
         dims = {job: packing.summed_dims(job.view.shape, job.shape) for job in together}
-        whole = [self.memory.output(job) for job in together if not dims[job]]
-        pending = [job for job in together if dims[job]]
+        pending = [job for job in together if dims[job] or _acts_on_terms(job)]
+        whole = [self.memory.output(job) for job in together if job not in pending]
         if whole and not pending:
             self._pointwise(self._name, first.call, first.shape, inputs, whole, long=True)
         while pending:
@@ -197,7 +197,13 @@ def _can_share(first: Job, job: Job) -> bool:
     """Whether the launches for `first` can do `job` too. A pointwise one stores its values as they are."""
     is_plain = job.combine == "sum" or bool(packing.summed_dims(job.view.shape, job.shape))
     has_same_terms = (job.terms and job.shape) == (first.terms and first.shape)
-    return job.call is first.call and has_same_terms and is_plain
+    return job.call is first.call and job.region == first.region and has_same_terms and is_plain
+
+
+def _acts_on_terms(job: Job) -> bool:
+    """Whether its reduction has work to do even on a single term, which a pointwise launch would skip."""
+    combiner = COMBINERS[job.combine]
+    return bool(combiner.EXPONENTIATES or combiner.CHECKS)
 
 
 def _read_by(shape: Shape, inputs: Inputs) -> dict[str, Buffer]:

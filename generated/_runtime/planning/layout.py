@@ -23,7 +23,9 @@ INT32_LIMIT = 2**31 - 2**16
 class Strided(NamedTuple):
     """One tensor of a launch, reduced to what the layout rules look at."""
 
-    strides: tuple[int, ...]  # one for each dimension of the launch; 0 where the tensor is broadcast
+    strides: tuple[
+        int, ...
+    ]  # for each dimension of the launch; 0 if it is broadcast, and negative if flipped
     itemsize: int
     misalignment: int  # its address modulo VECTOR_BYTES
 
@@ -74,7 +76,7 @@ def pointwise(
 def merged(shape: Sequence[int], tensors: Sequence[Strided]) -> tuple[list[int], list[Strided]]:
     """Orders dimensions fastest first, and merges neighbours that are contiguous in every tensor."""
     dims = [dim for dim in reversed(range(len(shape))) if shape[dim] > 1]
-    dims.sort(key=lambda dim: tensors[0].strides[dim] or math.inf)
+    dims.sort(key=lambda dim: abs(tensors[0].strides[dim]) or math.inf)
     sizes: list[int] = []
     by_dim: list[list[int]] = []
     for dim in dims:
@@ -110,21 +112,21 @@ def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | Non
         return None
     # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
     for tensor in sorted(tensors, key=lambda tensor: -_distinct(sizes, tensor)):
-        stride, dim = min((s or math.inf, dim) for dim, s in enumerate(tensor.strides))
-        if stride < tensor.strides[0] and stride * tensor.itemsize < SECTOR_BYTES:
+        stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
+        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
             return dim
     return None
 
 
 def index_type(sizes: Sequence[int], tensors: Sequence[Strided]) -> str:
-    reach = (sum(s * (n - 1) for s, n in zip(t.strides, sizes, strict=True)) for t in tensors)
+    reach = (sum(abs(s) * (n - 1) for s, n in zip(t.strides, sizes, strict=True)) for t in tensors)
     return "i32" if max([math.prod(sizes), *reach]) < INT32_LIMIT else "i64"
 
 
 def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:
     """The bytes to which each vector of `width` elements along `dim` is aligned, or 1 if they are not.
 
-    The first vector starts after `head` elements.
+    The first vector starts after `head` elements. Elements that run backwards make no vectors.
     """
     wanted = min(VECTOR_BYTES, width * tensor.itemsize)
     others = [stride for other, stride in enumerate(tensor.strides) if other != dim]

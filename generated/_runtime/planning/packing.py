@@ -2,21 +2,23 @@
 """Works out which piece of a result each of the body's values is written to.
 
 A result has several pieces if it comes from a `cat`, or if it is the gradient of an argument that the formula
-reads through several views, such as the two halves of `x.chunk(2)`.
+reads through several views, such as the two halves of `x.chunk(2)`. A piece that reads or writes a ragged
+view is cut further, into one for each of its regions.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import NamedTuple
 
-from ..shapes import strides, subdimensions, view_steps
+from ..shapes import overlap, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from ..shapes.view_steps import Permute, Regroup, View
-from . import reads
+from . import reads, regions
 from .call import Call
+from .regions import Region
 
 Loads = Mapping[str, Meta]  # tensors, by the names of the body's parameters
 
@@ -28,6 +30,12 @@ class Piece(NamedTuple):
     terms: Meta | None  # the shape of those values, if they are reduced to that of the view
     loads: Loads  # what they read
     overlaps: bool = False  # it shares elements with an earlier piece, so it has to be combined with that
+    region: Region = ()  # the slices that have cut it from a larger piece
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape over which its values are computed."""
+        return (self.terms or self.view).shape
 
 
 def pieces(call: Call, targets: Mapping[int, Meta], loads: Loads) -> list[Piece]:
@@ -39,10 +47,12 @@ def pieces(call: Call, targets: Mapping[int, Meta], loads: Loads) -> list[Piece]
         if 0 not in view.shape and _has_terms(terms, view.shape):
             own = {name: each for name, each in loads.items() if not needs or name in needs[value].names}
             by_result.setdefault(result, []).append(Piece(result, view, (value,), terms, own))
+    found = [piece for own in by_result.values() for piece in (_cut_alike(own) if needs else own)]
+    found = _in_regions(found, len(call.results))
     return [
         piece
-        for result, found in by_result.items()
-        for piece in _joined(_cut_alike(found) if needs else found, call.computed[result].combine == "sum")
+        for result, own in groupby(found, lambda piece: piece.result)
+        for piece in _joined(list(own), call.computed[result].combine == "sum")
     ]
 
 
@@ -84,8 +94,8 @@ def _joined(found: Sequence[Piece], adds: bool) -> list[Piece]:
                 )
                 break
         else:
-            direct = (other.view.steps for other in joined if not other.overlaps)
-            overlaps = not all(view_steps.are_disjoint(steps, piece.view.steps) for steps in direct)
+            direct = (other.view for other in joined if not other.overlaps)
+            overlaps = not all(overlap.are_disjoint(view, piece.view) for view in direct)
             joined.append(piece._replace(overlaps=overlaps))
     return joined
 
@@ -103,7 +113,7 @@ def _cut_alike(found: Sequence[Piece]) -> list[Piece]:
     parts = {piece.view.steps: piece for piece in plain if piece not in whole}
     size = sum(math.prod(piece.view.shape) for piece in parts.values())
     tile = size == math.prod(whole[0].view.shape) and all(
-        view_steps.are_disjoint(a, b) for a, b in combinations(parts, 2)
+        overlap.are_disjoint(a.view, b.view) for a, b in combinations(parts.values(), 2)
     )
     models = list(parts.values()) if tile else [max(whole, key=lambda piece: len(piece.view.steps))]
     if any(type(step) is view_steps.Expand for model in models for step in model.view.steps):
@@ -122,6 +132,38 @@ def _moved(piece: Piece, models: Sequence[Piece]) -> Iterator[Piece]:
         view = View(piece.view.shape, (*map(view_steps.inverse, reversed(own)), *wanted))
         loads = {name: view_steps.applied(each, view) for name, each in piece.loads.items()}
         yield model._replace(values=piece.values, loads=loads)
+
+
+def _in_regions(found: Sequence[Piece], results: int) -> list[Piece]:
+    """Cuts the pieces so that none has a ragged tensor. `results` counts the call's results.
+
+    Results of one shape are cut alike, so that they still share launches: one of them may overwrite what
+    another reads. A statistic is cut only for its own terms, as it is fastest with its rows whole.
+    """
+    if not any(subdimensions.is_ragged(each) for p in found for each in (p.view, *p.loads.values())):
+        return list(found)
+
+    def kind(piece: Piece) -> object:
+        return piece.shape, piece.result if piece.result >= results else None
+
+    def read_by(piece: Piece) -> Loads:  # a load of any other shape is for another piece
+        return {
+            name: each for name, each in piece.loads.items() if strides.broadcasts(each.shape, piece.shape)
+        }
+
+    def within(piece: Piece, region: Region) -> Piece:
+        view = View(piece.shape, region)
+        return piece._replace(
+            view=view_steps.applied(piece.view, view),
+            terms=piece.terms and view_steps.like_eagers(piece.terms, region),
+            loads={name: view_steps.applied(each, view) for name, each in read_by(piece).items()},
+            region=region,
+        )
+
+    tensors: dict[object, list[Meta]] = {}
+    for piece in found:
+        tensors.setdefault(kind(piece), []).extend((piece.view, *read_by(piece).values()))
+    return [within(p, region) for p in found for region in regions.of(p.shape, tensors[kind(p)])]
 
 
 def _has_terms(terms: Meta | None, shape: tuple[int, ...]) -> bool:

@@ -97,14 +97,14 @@ def size(shape: Shape, dims: Sequence[int]) -> int:
 
 
 def lead_strides(job: Job) -> Shape:
-    """The strides of the tensor that moves the most bytes, whose memory order the launch should follow."""
+    """The unsigned strides of the tensor that moves the most bytes, whose order the launch should follow."""
 
     def moved(tensor: Meta) -> int:
         sizes = (n for n, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
         return 0 if tensor.stream else math.prod(sizes) * tensor.dtype.itemsize
 
     lead = max((*job.loads.values(), job.view), key=moved)
-    return strides.expanded(lead.shape, lead.strides, job.shape)
+    return tuple(map(abs, strides.expanded(lead.shape, lead.strides, job.shape)))
 
 
 def _next_statistic(

@@ -39,14 +39,14 @@ def summing(
     """The layout of a launch that sums terms of `shape`, and how it writes each of `totals`.
 
     `tensors[0]` only gives the order of iteration. The rest are read or written element by element. `totals`
-    are dense, and there is at least one dimension that all of them are summed over. `later_pass` says that
-    the terms are an earlier launch's partial sums, and `only_reads` that nothing but the totals is written.
+    are dense. All of them are summed over some one dimension, or else none is summed over any. `later_pass`
+    says that the terms are an earlier launch's partial sums, and `only_reads` that only totals are written.
     `is_read_again` says that a later launch has the same inputs, so they should stay in the cache.
     """
     sizes, merged = layout.merged(shape, [*tensors, *totals])
     lacking = [dim for dim in range(1, len(sizes)) if not any(t.strides[dim] for t in merged[len(tensors) :])]
-    downwards = bool(lacking)
-    row_dims = lacking or list(range(1, len(sizes)))
+    downwards = bool(lacking) or any(t.strides[0] for t in merged[len(tensors) :])
+    row_dims = lacking if downwards else list(range(1, len(sizes)))
     batch_dims = [dim for dim in range(1, len(sizes)) if dim not in row_dims]
     spare = len(sizes)  # an extra dimension of size 1, for the rows or the batch if it has no other
     dims = [0, *(row_dims or [spare]), *(batch_dims or [spare])]

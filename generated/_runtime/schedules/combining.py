@@ -31,7 +31,14 @@ def terms_of(value: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, combiner: C
     value = value.to(DTYPE)
     if combiner.EXPONENTIATES:
         value = small_exp(value)
+    if combiner.CHECKS:
+        check_index(value, mask)
     return tl.where(mask, value, identity(1, 1, DTYPE, combiner))
+
+
+@triton.jit
+def check_index(index: tl.tensor, mask: tl.tensor) -> None:
+    tl.device_assert((index >= 0) | ~mask, "an index of one_hot or gather is out of range")
 
 
 @triton.jit

@@ -134,7 +134,7 @@ def _added(totals: tl.tuple, sums: tl.tuple, values: tl.tuple, at: At, PASS: tl.
 @triton.jit
 def _finish(statistic: Statistic, at: At, value: tl.tensor) -> None:
     if statistic.CHECKS:
-        tl.device_assert((value >= 0) | ~at.row_mask, "an index of one_hot or gather is out of range")
+        combining.check_index(value, at.row_mask)
     for i in tl.static_range(len(statistic.stores)):
         store(statistic.stores[i], at, value)
 

@@ -24,6 +24,14 @@ POSITIONS = -1  # the `stream` of a tensor whose elements are their own offsets,
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
+class Dimension(NamedTuple):
+    """One dimension of a view that strides cannot express."""
+
+    parts: Subdimensions
+    # If it is ragged, it has only a stretch of the elements that `parts` give: this start and this length.
+    stretch: tuple[int, int] | None = None
+
+
 class Meta(NamedTuple):
     """A tensor without its data."""
 
@@ -37,7 +45,7 @@ class Meta(NamedTuple):
     # Set for a tensor that is not in memory: POSITIONS, or a stream of random numbers whose key is `name`.
     stream: int = 0
     # Set only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
-    subdimensions: tuple[Subdimensions, ...] = ()
+    subdimensions: tuple[Dimension, ...] = ()
 
 
 Value = Meta | Scalar

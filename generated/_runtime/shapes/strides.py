@@ -51,10 +51,17 @@ def of_result(shape: Ints, inputs: Sequence[tuple[Ints, Ints]]) -> Ints:
     return dense(shape, order, floor=1 if order == row_major else 0)
 
 
+def preserved(shape: Ints, strides: Ints) -> Ints:
+    """The strides that `torch.empty_like` gives a copy of a tensor."""
+    if is_dense(shape, strides):
+        return strides
+    return dense(shape, _fastest_first(shape, [strides]), floor=1)
+
+
 def dense_like(shape: Ints, order: Ints) -> Ints:
     """Gapless strides for `shape` in the same memory order as the strides `order`, aligned from the end."""
     own = order[len(order) - len(shape) :]
-    return dense(shape, sorted(reversed(range(len(shape))), key=own.__getitem__), floor=1)
+    return dense(shape, sorted(reversed(range(len(shape))), key=lambda dim: abs(own[dim])), floor=1)
 
 
 def regrouped(shape: Ints, strides: Ints, new: Ints, empty: bool) -> Ints | None:

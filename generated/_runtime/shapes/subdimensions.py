@@ -2,84 +2,119 @@
 """Views that no strides can express, such as the reshape of a transposed or a broadcast tensor.
 
 Eager copies these. Here a dimension can instead be made of several subdimensions, each a size and a stride,
-listed fastest first. A subdimension with a stride of 0 repeats its element. A launch splits such a dimension
-in the same way in all its tensors.
+listed fastest first. A subdimension with a stride of 0 repeats its element, and one with a negative stride
+runs backwards. A launch splits such a dimension in the same way in all its tensors.
 
 For a contiguous `x` of shape (2, 3), the one dimension of `x.t().flatten()` is ((2, 3), (3, 1)).
+
+A slice that starts or ends inside a subdimension leaves the dimension *ragged*, as `x.repeat(3)[:7]` does for
+an `x` of size 3. It then keeps all its subdimensions, and notes which stretch of their elements it has. No
+launch sees such a dimension, as `planning/regions.py` first cuts it into slices that are even.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
 
-from .meta import Meta, Subdimensions
+from .meta import Dimension, Meta, Subdimensions
 from .strides import Ints
 
 
-def of(value: Meta) -> tuple[Subdimensions, ...]:
+def of(value: Meta) -> tuple[Dimension, ...]:
     """The subdimensions of each dimension. An ordinary dimension has just one."""
-    return value.subdimensions or tuple((pair,) for pair in zip(value.shape, value.strides, strict=True))
+    pairs = zip(value.shape, value.strides, strict=True)
+    return value.subdimensions or tuple(Dimension((pair,)) for pair in pairs)
+
+
+def is_ragged(value: Meta) -> bool:
+    return any(dimension.stretch for dimension in value.subdimensions)
 
 
 def offsets(value: Meta) -> torch.Tensor:
     """The offset of each element, as a tensor with at least one dimension."""
     found = torch.full(value.shape or (1,), value.offset)
-    for tail, (length, parts) in enumerate(zip(value.shape[::-1], of(value)[::-1], strict=True)):
-        place = torch.arange(length).view(length, *[1] * tail)
-        for size, stride in parts:
+    for tail, dimension in enumerate(reversed(of(value))):
+        start, length = _stretch(dimension)
+        place = torch.arange(start, start + length).view(length, *[1] * tail)
+        for size, stride in dimension.parts:
             found, place = found + place % size * stride, place // size
     return found
 
 
-def sliced(dimension: Subdimensions, start: int, length: int, step: int) -> tuple[Subdimensions, int] | None:
-    """Slices one dimension, and returns its new subdimensions and the offset of its first element.
+def sliced(dimension: Dimension, start: int, length: int, step: int) -> tuple[Dimension, int] | None:
+    """Slices one dimension, and returns the new one and the change in the offset.
 
-    Returns None if the slice divides a subdimension unevenly.
+    Returns None if the step divides a subdimension unevenly.
     """
-    (size, stride), *slower = _joined(dimension) or [(1, 0)]
-    if not slower:
-        return ((length, stride * step),), start * stride
-    block, first = start // size, start % size
-    if first + (length - 1) * step < size:
-        taken, outer = length, sliced(tuple(slower), block, 1, 1)
-    elif step % size == 0:
-        taken, outer = 1, sliced(tuple(slower), block, length, step // size)
-    elif size % step == 0 and first < step and length % (size // step) == 0:
-        taken, outer = size // step, sliced(tuple(slower), block, length // (size // step), 1)
-    else:
+    start += _stretch(dimension)[0]
+    if found := _sliced_evenly(dimension.parts, start, length, step):
+        return Dimension(found[0]), found[1]
+    first = start % step  # the slice is a stretch of the one that goes from end to end with the same step
+    found = _sliced_evenly(dimension.parts, first, (_count(dimension.parts) - first + step - 1) // step, step)
+    return found and (Dimension(found[0], (start // step, length)), found[1])
+
+
+def even_length(dimension: Dimension, start: int, length: int) -> int:
+    """The length of the longest slice from `start` that is not ragged, up to `length`."""
+    start, block = start + _stretch(dimension)[0], 1
+    for size, _ in _joined(dimension.parts):
+        larger = block * size
+        if start % larger or length < larger:  # the slice takes whole blocks, within one of the larger ones
+            return min(length // block * block, larger - start % larger)
+        block = larger
+    return length
+
+
+def flipped(dimension: Dimension) -> tuple[Dimension, int]:
+    """Reverses one dimension, and returns the new one and the change in the offset."""
+    parts, stretch = dimension
+    mirrored = stretch and (_count(parts) - sum(stretch), stretch[1])
+    last = sum((size - 1) * stride for size, stride in parts)
+    return Dimension(tuple((size, -stride) for size, stride in parts), mirrored), last
+
+
+def diagonal(rows: Dimension, columns: Dimension) -> Dimension | None:
+    """The diagonal of two dimensions, or None unless each of them has a single stride."""
+    parts = [_joined(each.parts) or [(1, 0)] for each in (rows, columns)]
+    if any(len(each) > 1 for each in parts):
         return None
-    return outer and (((taken, stride * step), *outer[0]), first * stride + outer[1])
+    ((height, down),), ((width, across),) = parts
+    return Dimension(((min(height, width), down + across),))
 
 
-def regrouped(dimensions: Iterable[Subdimensions], new: Ints) -> tuple[Subdimensions, ...] | None:
-    """Reshapes dimensions to the sizes `new`, or returns None if a size divides a subdimension unevenly.
+def regrouped(dimensions: Sequence[Dimension], new: Ints) -> tuple[Sequence[Dimension], int] | None:
+    """Reshapes dimensions to the sizes `new`, and returns the new ones and the change in the offset.
 
-    The dimensions must not be empty.
+    Returns None if a size divides a subdimension unevenly, or if a ragged dimension is not the slowest. The
+    dimensions must not be empty.
     """
-    left = _joined(pair for dimension in reversed(list(dimensions)) for pair in dimension)
-    found = []
-    for wanted in reversed(new):
-        taken = []
-        while wanted != 1:
-            size, stride = left.pop(0)
-            if size % wanted == 0 and size != wanted:
-                left.insert(0, (size // wanted, stride * wanted))
-                size = wanted
-            elif wanted % size:
-                return None
-            taken.append((size, stride))
-            wanted //= size
-        found.append(tuple(taken) or ((1, 1),))
-    return tuple(reversed(found))
+    parts = tuple(part for dimension in reversed(dimensions) for part in dimension.parts)
+    if not any(dimension.stretch for dimension in dimensions):
+        found = _regrouped_evenly(parts, new)
+        return None if found is None else (found, 0)
+    # This reshapes all that the ragged dimension is cut from, and then cuts the slowest of the new ones.
+    slowest, *faster = (dimension for dimension in dimensions if _count(dimension.parts) != 1)
+    lead = next(dim for dim, size in enumerate(new) if size != 1)
+    skipped = _stretch(slowest)[0] * math.prod(_count(dimension.parts) for dimension in faster)
+    pitch = math.prod(new[lead + 1 :])
+    if any(dimension.stretch for dimension in faster) or skipped % pitch or _count(parts) % pitch:
+        return None
+    found = _regrouped_evenly(parts, (*new[:lead], _count(parts) // pitch, *new[lead + 1 :]))
+    if found is None or (cut := sliced(found[lead], skipped // pitch, new[lead], 1)) is None:
+        return None
+    return (*found[:lead], cut[0], *found[lead + 1 :]), cut[1]
 
 
 class Splits:
-    """The sizes into which a launch splits its dimensions, so that each of its tensors has plain strides."""
+    """The sizes into which a launch splits its dimensions, so that each of its tensors has plain strides.
+
+    None of the tensors may be ragged.
+    """
 
     def __init__(self, tensors: Iterable[Meta]) -> None:
         # The key is a dimension's position from the end, and its size. The value holds the element counts at
@@ -87,7 +122,7 @@ class Splits:
         ends: dict[tuple[int, int], set[int]] = defaultdict(set)
         for tensor in tensors:
             for tail, dimension in enumerate(reversed(tensor.subdimensions if 0 not in tensor.shape else ())):
-                sizes = [size for size, _ in _joined(dimension)]
+                sizes = [size for size, _ in _joined(dimension.parts)]
                 own = ends[tail, math.prod(sizes)]
                 own.update(math.prod(sizes[:count]) for count in range(len(sizes) + 1))
                 if any(longer % shorter for shorter, longer in pairwise(sorted(own))):
@@ -110,11 +145,11 @@ class Splits:
         for tail, size, own in zip(range(len(tensor.shape))[::-1], tensor.shape, of(tensor), strict=True):
             sizes = self._sizes.get((tail, size), (size,))
             sizes = (1,) * (self._widths[tail] - len(sizes)) + sizes
-            parts = regrouped([own], sizes) if 0 not in tensor.shape else [((n, 1),) for n in sizes]
-            assert parts is not None
-            found += [
-                (1, 1) if tensor.subdimensions and not stride else (n, stride) for ((n, stride),) in parts
-            ]
+            is_empty = 0 in tensor.shape
+            split = [Dimension(((n, 1),)) for n in sizes] if is_empty else _regrouped_evenly(own.parts, sizes)
+            assert split is not None
+            for ((n, stride),) in (each.parts for each in split):
+                found.append((1, 1) if tensor.subdimensions and not stride else (n, stride))
         shape, strides = (tuple(pair[field] for pair in found) for field in (0, 1))
         return tensor._replace(shape=shape, strides=strides, subdimensions=())
 
@@ -124,6 +159,52 @@ def needs_copy(value: Meta) -> RuntimeError:
         f"a view in the formula would need a copy of '{value.name}', as it cuts across the order in which"
         " that is stored or repeated; make that view outside the op"
     )
+
+
+def _sliced_evenly(
+    parts: Subdimensions, start: int, length: int, step: int
+) -> tuple[Subdimensions, int] | None:
+    """The subdimensions of a slice and the offset of its first element, or None if it cuts one unevenly."""
+    (size, stride), *slower = _joined(parts) or [(1, 0)]
+    if not slower:
+        return ((length, stride * step),), start * stride
+    block, first = start // size, start % size
+    if first + (length - 1) * step < size:
+        taken, outer = length, _sliced_evenly(tuple(slower), block, 1, 1)
+    elif step % size == 0:
+        taken, outer = 1, _sliced_evenly(tuple(slower), block, length, step // size)
+    elif size % step == 0 and first < step and length % (size // step) == 0:
+        taken, outer = size // step, _sliced_evenly(tuple(slower), block, length // (size // step), 1)
+    else:
+        return None
+    return outer and (((taken, stride * step), *outer[0]), first * stride + outer[1])
+
+
+def _regrouped_evenly(parts: Subdimensions, new: Ints) -> Sequence[Dimension] | None:
+    """Shares subdimensions out among dimensions of the sizes `new`, or returns None if that is uneven."""
+    left = _joined(parts)
+    found = []
+    for wanted in reversed(new):
+        taken = []
+        while wanted != 1:
+            size, stride = left.pop(0)
+            if size % wanted == 0 and size != wanted:
+                left.insert(0, (size // wanted, stride * wanted))
+                size = wanted
+            elif wanted % size:
+                return None
+            taken.append((size, stride))
+            wanted //= size
+        found.append(Dimension(tuple(taken) or ((1, 1),)))
+    return found[::-1]
+
+
+def _count(parts: Subdimensions) -> int:
+    return math.prod(size for size, _ in parts)
+
+
+def _stretch(dimension: Dimension) -> tuple[int, int]:
+    return dimension.stretch or (0, _count(dimension.parts))
 
 
 def _joined(subdimensions: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

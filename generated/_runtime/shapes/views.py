@@ -16,7 +16,7 @@ import torch
 from . import meta, strides, view_steps
 from .meta import Meta
 from .strides import Ints
-from .view_steps import Diagonal, Expand, Permute, Regroup, Slice, Step, View
+from .view_steps import Diagonal, Expand, Flip, Permute, Regroup, Slice, Step, View
 
 
 class Cat(NamedTuple):
@@ -83,10 +83,21 @@ def select(value: Any, dim: int, index: int) -> View:
 
 def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> View:
     """`value.chunk(chunks, dim)[index]`. `count` is how many chunks the formula unpacks, if it does."""
-    if (chunks := meta.integer(chunks)) < 1:
-        raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
-    size = _size_and_tail(value, dim)[0]
-    return split(value, (size + chunks - 1) // chunks if size else (0,) * chunks, dim, index, count)
+    sizes = _chunk_sizes(value, chunks, dim)
+    if count is None and not -len(sizes) <= index < len(sizes):
+        raise IndexError(
+            f"the formula takes piece {index} of '{value.name}', but its shape {list(value.shape)} gives"
+            f" only {len(sizes)}"
+        )
+    return split(value, sizes, dim, index, count)
+
+
+def chunk_in_cat(value: Any, chunks: int, dim: int, index: int, along: int) -> View:
+    """A part of `cat(value.chunk(chunks, dim), along)`. It is empty if there are fewer chunks than that."""
+    if index < len(_chunk_sizes(value, chunks, dim)):
+        return chunk(value, chunks, dim, index, None)
+    nothing = Slice(_size_and_tail(value, along)[1], 0, 0)
+    return View(value.shape, (*chunk(value, chunks, dim, 0, None).steps, nothing))
 
 
 def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
@@ -94,11 +105,24 @@ def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None
     if not isinstance(sizes, tuple):
         if (sizes := meta.integer(sizes)) < 1:
             raise RuntimeError(f"split expects a size greater than 0, got: {sizes}")
-        sizes = (sizes,) * (size // sizes) + ((size % sizes,) if size % sizes or not size else ())
+        sizes = _in_lengths_of(sizes, size)
     if sum(sizes := _flat(sizes)) != size:
         raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
     _check_count(value, len(sizes), count)
     return narrow(value, dim, sum(sizes[:index]), sizes[index])
+
+
+def tensor_split(value: Any, places: int | Ints, dim: int, index: int, count: int | None) -> View:
+    """`places` is the number of pieces, or else the indices at which one piece ends and the next starts."""
+    size, tail = _size_and_tail(value, dim)
+    if not isinstance(places, tuple):
+        if (pieces := meta.integer(places)) < 1:
+            raise RuntimeError(f"tensor_split expects a number of sections greater than 0, got: {pieces}")
+        # The first `size % pieces` pieces have one element more than the others.
+        places = tuple(i * (size // pieces) + min(i, size % pieces) for i in range(1, pieces))
+    _check_count(value, len(places) + 1, count)
+    bounds = (None, *places, None)
+    return View(value.shape, _sliced(size, tail, bounds[index], bounds[index + 1], 1))
 
 
 def unbind(value: Any, dim: int, index: int, count: int | None) -> View:
@@ -164,6 +188,23 @@ def reversed_dims(value: Any) -> View:
     return permute(value, *reversed(range(len(shape(value)))))
 
 
+def flip(value: Any, *dims: int | Ints) -> View:
+    rank, named = len(shape(value)), _flat(dims)
+    return View(value.shape, tuple(Flip(rank - 1 - dim) for dim in meta.dimensions(named, rank) if named))
+
+
+def fliplr(value: Any) -> View:
+    if len(shape(value)) < 2:
+        raise RuntimeError(f"fliplr() needs a tensor of 2 or more dimensions, not {len(value.shape)}")
+    return flip(value, 1)
+
+
+def flipud(value: Any) -> View:
+    if not shape(value):
+        raise RuntimeError("flipud() needs a tensor of 1 or more dimensions, not 0")
+    return flip(value, 0)
+
+
 def expand(value: Any, *sizes: int | Ints) -> View:
     new = _flat(sizes)
     old, steps = _padded(value, len(new))
@@ -185,6 +226,12 @@ def repeat(value: Any, *repeats: int | Ints) -> View:
     return View(value.shape, tuple(steps))
 
 
+def tile(value: Any, *repeats: int | Ints) -> View:
+    """`repeat`, which here may leave out the counts of the first dimensions."""
+    counts = _flat(repeats)
+    return repeat(value, (1,) * (len(shape(value)) - len(counts)), counts)
+
+
 def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
     if dim is None:
         return View(
@@ -193,10 +240,50 @@ def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
     return View(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
 
 
-def diagonal(value: Any) -> View:
-    if meta.ndim(value) < 2:
-        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {meta.ndim(value)}")
-    return View(value.shape, (Permute(0, (*range(2, len(value.shape)), 0, 1)), Diagonal(0)))
+def roll(value: Any, shifts: int | Ints, dims: int | Ints) -> View:
+    """A dimension that is rolled is a stretch of that dimension repeated twice."""
+    steps: list[Step] = []
+    for size, tail, shift in _shifts(value, shifts, dims):
+        steps += (*_repeated(size, tail, 2, each=False), Slice(tail, size - shift, size)) if shift else ()
+    return View(value.shape, tuple(steps))
+
+
+def roll_part(
+    value: Any, shifts: int | Ints, dims: int | Ints, count: int, position: int, index: int
+) -> View:
+    """The end or, for `index` 1, the start of one of the `count` dimensions. A roll swaps the two."""
+    if len(found := _shifts(value, shifts, dims)) != count:
+        raise RuntimeError(
+            "a roll that is then reshaped needs its dimensions spelled out, and each only once"
+        )
+    size, tail, shift = found[position]
+    return View(value.shape, (Slice(tail, 0, size - shift) if index else Slice(tail, size - shift, shift),))
+
+
+def _shifts(value: Any, shifts: int | Ints, dims: int | Ints) -> list[tuple[int, int, int]]:
+    """The size and the tail of each dimension that is rolled, and its shift, which is less than that size."""
+    shifts, dims = _flat([shifts]), _flat([dims])
+    if len(shifts) != len(dims):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(shifts)}, dims: {len(dims)}")
+    totals: dict[int, tuple[int, int, int]] = {}
+    for shift, dim in zip(shifts, dims, strict=True):
+        size, tail = _size_and_tail(value, dim)
+        shift += totals[tail][2] if tail in totals else 0
+        totals[tail] = size, tail, shift % size if size else 0
+    return list(totals.values())
+
+
+def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
+    if (rank := meta.ndim(value)) < 2:
+        raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {rank}")
+    offset, rows, columns = meta.integer(offset), meta.wrapped(dim1, rank), meta.wrapped(dim2, rank)
+    if rows == columns:
+        raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
+    order = (*(dim for dim in range(rank) if dim not in (rows, columns)), rows, columns)
+    # Any other diagonal is the main one of the matrix without its first rows or columns.
+    dim, tail = (rows, 1) if offset < 0 else (columns, 0)
+    rest = _sliced(value.shape[dim], tail, abs(offset), None, 1) if offset else ()
+    return View(value.shape, (Permute(0, order), *rest, Diagonal(0)))
 
 
 def blank(size: int | Ints) -> Meta:
@@ -240,9 +327,26 @@ def reshaped(joined: Cat | None, whole: Meta, view: View) -> Cat:
 
     `whole` is that result, or is broadcast from it. If `joined` is None, all of `whole` is one part.
     """
-    viewed = view_steps.like_eagers(whole, view.steps)
-    back = tuple(map(view_steps.inverse, reversed(view.steps)))
-    return Cat(viewed, tuple(back + steps for steps in (joined.parts if joined else [()])))
+    back: tuple[Step, ...] = ()
+    for step in view.steps:
+        whole = view_steps.like_eagers(whole, [step])
+        back = (*_undoing(step, len(whole.shape)), *back)
+    whole = view_steps.like_eagers(whole, [])
+    return Cat(whole, tuple(back + steps for steps in (joined.parts if joined else [()])))
+
+
+def _undoing(step: Step, rank: int) -> tuple[Step, ...]:
+    """The steps that undo one that gave `rank` dimensions.
+
+    A size of 1 that it gave may have been broadcast since. So that dimension goes to the front, where the
+    parts of the cat broadcast to it, and is not dropped.
+    """
+    if type(step) is not Regroup or 1 not in step.new:
+        return (view_steps.inverse(step),)
+    first = rank - step.tail - len(step.new)
+    added = [first + dim for dim, size in enumerate(step.new) if size == 1]
+    order = (*added, *(dim for dim in range(rank - step.tail) if dim not in added))
+    return Permute(step.tail, order), Regroup(step.tail, tuple(n for n in step.new if n != 1), step.old)
 
 
 def common(a: Cat | None, b: Cat | None) -> Cat | None:
@@ -309,6 +413,18 @@ def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
     single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
     spread = Regroup(tail, (size,), single), Expand(tail if each else tail + 1, count)
     return (*spread, Regroup(tail, repeated, (size * count,))) if count != 1 else ()
+
+
+def _chunk_sizes(value: Any, chunks: int, dim: int) -> Ints:
+    """There can be fewer than `chunks`: a size of 6 gives three chunks of 2 where four are asked for."""
+    if (chunks := meta.integer(chunks)) < 1:
+        raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
+    size = _size_and_tail(value, dim)[0]
+    return _in_lengths_of((size + chunks - 1) // chunks, size) if size else (0,) * chunks
+
+
+def _in_lengths_of(length: int, size: int) -> Ints:
+    return (length,) * (size // length) + ((size % length,) if size % length or not size else ())
 
 
 def _check_count(value: Meta, pieces: int, count: int | None) -> None:
