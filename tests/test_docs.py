@@ -52,6 +52,12 @@ def run_commands(page):
 
 
 @pytest.mark.parametrize("text", blocks("specs.md", "toml"), ids=lambda text: text.split()[0])
+def test_specs_build(text):
+    assert {f"_kernels/{name}.py" for name in tomllib.loads(text)} <= set(rendered(text))
+
+
+@pytest.mark.share(4)
+@pytest.mark.parametrize("text", blocks("specs.md", "toml"), ids=lambda text: text.split()[0])
 def test_specs(package_of, text):
     package = package_of(text)
     for name in tomllib.loads(text):

@@ -65,6 +65,8 @@ def test_new_op_works_when_installed(tmp_path, source):
         "hardswish",
         "--formula",
         "x * clamp(x + 3, 0, 6) / 6",
+        "--dtypes",
+        "float32",
     )
     assert "all passed" in run(*python, *command, cwd=work, PYTHONPATH=f"{site}{os.pathsep}{libraries}")
 

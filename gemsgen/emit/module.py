@@ -222,7 +222,7 @@ def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:
     else:
         cause = "pass fewer"
     raise Mistake(
-        f"the op needs {slots} of the {MAX_SLOTS} arguments that PyTorch allows: {cause}, or split it"
+        f"the op would need {slots} of the {MAX_SLOTS} arguments that PyTorch allows: {cause}, or split it"
     )
 
 

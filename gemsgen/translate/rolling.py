@@ -11,7 +11,7 @@ from ..ir.graph import Code, Node, device_nodes, reachable
 from ..ir.host_functions import view_function
 from . import view_pushdown
 from .builder import Builder
-from .intrinsics import row, shape
+from .intrinsics import formatted, row, shape
 from .values import Reconsider, Value
 
 _AS_CATS = "rolls are cats"
@@ -27,6 +27,13 @@ def check_can_reshape(builder: Builder, value: Value) -> None:
 
 
 def _roll(builder: Builder, value: Value, shifts: Value, dims: Value) -> Value:
+    """The result is contiguous, as torch's is on a GPU."""
+    return formatted(
+        builder, _rolled(builder, value, shifts, dims), builder.constant("torch.contiguous_format")
+    )
+
+
+def _rolled(builder: Builder, value: Value, shifts: Value, dims: Value) -> Value:
     builder.check_shapes_are_own()
     host, by = builder.host, builder.on_host(shifts, "roll()")
     if dims.is_none is host.true:

@@ -134,6 +134,7 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "real": lambda value: value.real,
     "randint_like": _randint_like,
     "result_type": common_dtype,
+    "roll": lambda *args, **keywords: torch.roll(*args, **keywords).contiguous(),  # as on a GPU
     "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
     "trigamma": partial(torch.polygamma, 1),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),

@@ -133,7 +133,7 @@ def package(package_of):
     return package_of(SPECS)
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(4)
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_eager(package, name):
     package.assert_valid(name)
