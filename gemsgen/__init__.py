@@ -2,6 +2,7 @@
 
 from .errors import GemsgenError, SpecError, SpecWarning
 from .live import load, op
+from .models import backend, scan
 
-__all__ = ["GemsgenError", "SpecError", "SpecWarning", "load", "op"]
+__all__ = ["GemsgenError", "SpecError", "SpecWarning", "backend", "load", "op", "scan"]
 __version__ = "0.1.0"

@@ -244,6 +244,11 @@ def conform_command(
 @click.option("--layers", is_flag=True, help="Run the fused layers, a loss and an optimizer instead.")
 @click.option("--rows", is_flag=True, help="Run the norms, softmaxes and other row-wise formulas instead.")
 @click.option(
+    "--model",
+    metavar="FILE.py:FUNCTION",
+    help="Time a training step instead. FUNCTION is run, and returns a model and its arguments.",
+)
+@click.option(
     "--dtype",
     type=_DTYPE,
     default="bfloat16",
@@ -259,14 +264,17 @@ def bench_command(
     suite: bool,
     layers: bool,
     rows: bool,
+    model: str | None,
     dtype: str,
     json_file: Path | None,
     plot_file: Path | None,
 ) -> None:
     """Time OPS, or all ops, beside the copy floor, eager, torch.compile and FlagGems."""
-    if suite + layers + rows + (survey or bool(ops)) > 1:
-        raise click.UsageError("--suite, --layers and --rows each have their own cases, and take no OPS")
-    selected = [] if suite or layers or rows else manifest.read(package).select(ops)
+    if suite + layers + rows + bool(model) + (survey or bool(ops)) > 1:
+        raise click.UsageError(
+            "--suite, --layers, --rows and --model each have their own cases, and take no OPS"
+        )
+    selected = [] if suite or layers or rows or model else manifest.read(package).select(ops)
     _check_writable(json_file, plot_file)
     import torch
 
@@ -276,6 +284,8 @@ def bench_command(
 
     if plot_file:
         report.check_can_plot(plot_file)
+    if model:
+        return _bench_model(model, json_file, plot_file)
     standard = run.suite if suite else run.fused_layers if layers else run.row_wise if rows else None
     results = standard() if standard else run.ops(package, selected, dtype, survey)
     report.show(results)
@@ -285,6 +295,44 @@ def bench_command(
         report.plot(results, plot_file)
     if wrong := [row.case for row in results.rows if "gemsgen" not in row.times]:
         raise GemsgenError(f"gemsgen's result was wrong or missing for: {'; '.join(wrong)}")
+
+
+def _bench_model(function: str, json_file: Path | None, plot_file: Path | None) -> None:
+    import torch
+
+    from .bench import model, model_report
+
+    results, title = model.measure(function), f"{function} on {torch.cuda.get_device_name()}"
+    model_report.show(title, results)
+    if json_file:
+        _write_json(json_file, {name: asdict(each) for name, each in results.items()})
+    if plot_file:
+        model_report.plot(title, results, plot_file)
+    if not results["gemsgen"].is_right:
+        raise GemsgenError("the loss or the gradients are too far from eager's")
+
+
+@main.command("scan")
+@click.argument("function", metavar="FILE.py:FUNCTION")
+@click.option("-o", "--output", type=_FILE, help="Write a spec for each region to this .toml file.")
+@click.option("--json", "json_file", type=_FILE, help="Write the regions to this file.")
+def scan_command(function: str, output: Path | None, json_file: Path | None) -> None:
+    """List the regions of a model that ops could compute. This runs your code.
+
+    FUNCTION takes no arguments, and returns a model and the arguments to call it with: a tuple or a dict.
+    """
+    _check_writable(json_file)
+    from .capture.user_function import model_and_arguments
+    from .models import scan
+
+    model, args, keywords = model_and_arguments(function)
+    found = scan(model, *args, **keywords)
+    click.echo(repr(found))
+    if json_file:
+        _write_json(json_file, found.to_json())
+    if output and found.regions:
+        found.write(output)
+        click.echo(f"Wrote {_count(len(found.regions), 'spec')} to {output}")
 
 
 @main.command("list")

@@ -16,7 +16,7 @@ from ..errors import GemsgenError
 from .cases import TRAINING
 from .results import Results, Row
 
-_COLOURS = {
+COLOURS = {
     "eager": "#999999",
     "compile": "#e69f00",
     "compile, dynamic": "#cc79a7",
@@ -29,10 +29,14 @@ _COLOURS = {
 _FORMATS = (".png", ".svg", ".pdf")
 
 
-def show(results: Results) -> None:
-    """Prints the results as tables, in Markdown if the output is not a terminal."""
+def console_and_style() -> tuple[Console, box.Box]:
+    """Tables are in Markdown if the output is not a terminal."""
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
-    style = box.SIMPLE_HEAD if console.is_terminal else box.MARKDOWN
+    return console, box.SIMPLE_HEAD if console.is_terminal else box.MARKDOWN
+
+
+def show(results: Results) -> None:
+    console, style = console_and_style()
     console.print(_setting(results))
     for group in dict.fromkeys(row.group for row in results.rows):
         console.print(_table(group, [row for row in results.rows if row.group == group], style))
@@ -54,7 +58,7 @@ def _setting(results: Results) -> str:
 
 
 def _names(rows: Sequence[Row]) -> list[str]:
-    return [name for name in _COLOURS if any(name in row.times for row in rows)]
+    return [name for name in COLOURS if any(name in row.times for row in rows)]
 
 
 def _table(group: str, rows: Sequence[Row], style: box.Box) -> Table:
@@ -112,7 +116,7 @@ def plot(results: Results, file: Path) -> None:
             [x for x, _ in points],
             [y for _, y in points],
             label=name,
-            color=_COLOURS[name],
+            color=COLOURS[name],
             **marker,
         )
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)

@@ -22,9 +22,12 @@ _SWAPPED = ("polygamma", "where")
 def _database() -> list[Any]:
     try:
         with warnings.catch_warnings(action="ignore"):
+            from torch.testing._internal import common_utils
             from torch.testing._internal.common_methods_invocations import op_db
     except ModuleNotFoundError as error:
         raise GemsgenError(f"PyTorch's OpInfo database needs {error.name}; pip install it") from None
+    # Each list of samples looks for one of torch's own tests on the stack, which takes a tenth of a second.
+    common_utils.extract_test_fn = lambda: None
     return op_db
 
 

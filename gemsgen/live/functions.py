@@ -25,7 +25,7 @@ from ..errors import GemsgenError, Mistake, Origin, SpecError, Unsupported
 from ..limits import deep_stack
 from ..spec import library
 from ..spec.formula import finished
-from ..spec.op_spec import parse_spec
+from ..spec.op_spec import can_name_op, parse_spec
 from ..spec.python import header
 from ..spec.python.frames import Draft
 from ..spec.python.reader import as_text
@@ -217,11 +217,13 @@ def _name_of(function: FunctionType) -> str:
     """The name that profiles show: `llama_rms_norm` for `LlamaRMSNorm.forward`."""
     name = function.__name__
     if _is_in_class(function) and name in ("forward", "__call__"):
-        name = re.sub(
-            r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", function.__qualname__.split(".")[-2]
-        )
+        name = snake_case(function.__qualname__.split(".")[-2])
     name = re.sub(r"[^a-z0-9_]", "", name.lower()).strip("_")[:90]
-    return name if variants.can_name_op(name) else f"op_{name}".strip("_")
+    return name if can_name_op(name) else f"op_{name}".strip("_")
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def _binder(function: FunctionType) -> Callable[..., tuple[Any, ...]]:

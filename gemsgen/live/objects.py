@@ -98,7 +98,7 @@ class World:
             return self._op(value, lambda: value.table or {}, label)
         if isinstance(value, CompiledFunction) and _MEANINGFUL_KEYS & value.keys.keys():
             return self._op(value, value.table, label)
-        path = _library_paths().get(id(value))
+        path = library_paths().get(id(value))
         return Library(path) if path else None
 
     def _op(self, op: object, table: Callable[[], dict[str, Any]], label: str) -> Meaning:
@@ -110,7 +110,7 @@ class World:
 
     def _function(self, position: int, label: str) -> Meaning:
         code: CodeType = self.kinds[position][1]
-        if path := _library_paths().get(id(code)):
+        if path := library_paths().get(id(code)):
             return Library(path)
         if code.co_filename.startswith("<frozen"):  # one of the modules that are built into Python
             return Library(label)
@@ -244,7 +244,7 @@ class LibraryModule(Object):
 
 
 @cache
-def _library_paths() -> dict[int, str]:
+def library_paths() -> dict[int, str]:
     """The full name of each function that `from torch import sigmoid` and the like can give, by its id."""
 
     def entries() -> Iterator[tuple[int, str]]:

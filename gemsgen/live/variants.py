@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import GemsgenError, Mistake, Origin
 from ..spec.formula import finished
-from ..spec.op_spec import check_op_name, parse_spec
+from ..spec.op_spec import parse_spec
 from ..spec.python.frames import Draft, parameters_of
 from ..spec.python.meanings import Given, Meaning
 from ..spec.python.reader import FunctionReader, as_text
@@ -167,10 +167,3 @@ def rebuilt(shape: Shape, results: Any) -> Any:
         items = [rebuilt(each, results) for each in shape[1:]]
         return tuple(items) if shape[0] == "tuple" else items
     return None if shape is None else results[shape] if isinstance(results, tuple) else results
-
-
-def can_name_op(name: str) -> bool:
-    try:
-        return bool(check_op_name(name))
-    except Mistake:
-        return False

@@ -84,6 +84,10 @@ def with_op(
     return path, _edited(texts.get(path, ""), name, fields)
 
 
+def table_text(name: str, fields: Mapping[str, Any]) -> str:
+    return _edited("", name, fields)
+
+
 def _edited(text: str, name: str, fields: Mapping[str, Any]) -> str:
     """Returns the file's text with the op's statements replaced. Lines that hold only a comment all stay."""
     kept: list[str] = []

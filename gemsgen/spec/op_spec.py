@@ -246,6 +246,13 @@ def check_op_name(name: str) -> str:
     return name
 
 
+def can_name_op(name: str) -> bool:
+    try:
+        return bool(check_op_name(name))
+    except Mistake:
+        return False
+
+
 def _free_parameters(formula: Formula) -> tuple[Parameter, ...]:
     names = formula.free_names()
     check_count(len(names), formula.origin)

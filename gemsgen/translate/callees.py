@@ -14,6 +14,7 @@ from ..ir.graph import Code, Mark, Node, argument_of, passed_on, reachable
 from ..ir.primitives import PRIMITIVES, Primitive, Typing
 from ..ir.program import KEY
 from ..limits import MAX_CALL_DEPTH
+from ..spec import library
 from ..spec.formula import Formula
 from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
@@ -465,6 +466,12 @@ class Ops:
         if promotion.kind == "always_bool":
             return self.types.with_dtype(self.host.constant(dtypes.BOOL), [type])
         return self.types.complex_to_float(type) if promotion.kind == "complex_to_float" else type
+
+
+def has_function(name: str) -> bool:
+    """Whether a formula can call a function or a method of this name."""
+    tables = (library.built_in(), PRIMITIVES, _FUNCTIONS, _METHODS, _SYNONYMS)
+    return any(name in table or f"linalg_{name}" in table for table in tables)
 
 
 def _default_of(parameter: Parameter) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -132,6 +133,10 @@ def resized(oracle: Oracle, natural: Case, boundary: Boundary) -> Case | None:
             lists = (p.name for p in oracle.op.parameters if names_sizes(p) and natural.arguments[p.name])
             arguments = {**natural.arguments, **{name: mapped(natural.arguments[name]) for name in lists}}
             shapes = {name: mapped(shape) for name, shape in natural.shapes.items()}
+            if (
+                max(map(math.prod, shapes.values())) > 64 * boundary.rows * new
+            ):  # another size equals the width
+                continue
             if found := row_search.with_indices(oracle, Case(arguments, boundary.layout, shapes=shapes)):
                 return found
     return None

@@ -24,6 +24,7 @@ from .case import GRADIENT
 from .cases import cases
 from .judging import outcomes_of
 from .oracle import Oracle
+from .shrinking import with_small_shapes
 from .trial import Outcome
 
 
@@ -150,9 +151,9 @@ def _run_shard(
 ) -> list[Outcome]:
     name, shard = work
     ops = manifest.read(package).ops
-    oracle = Oracle(ops[name], ops)
     module = import_ops(package)
     with deep_stack():
+        oracle = Oracle(with_small_shapes(ops[name], ops), ops)
         every = cases(oracle, quick)
     # A shard takes neighbouring cases, since those share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]

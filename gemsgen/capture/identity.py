@@ -1,0 +1,50 @@
+"""Tells whether two formulas are the same but for their names, the order of their lines, and their locals."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+from collections.abc import Sequence
+
+from ..spec.signature import Parameter
+
+_Scope = dict[str, "_Held"]
+_Held = tuple[ast.expr, _Scope, int | None]  # an expression, the names that it sees, and which of its values
+
+
+def of(
+    statements: Sequence[ast.stmt], result: ast.expr, parameters: Sequence[Parameter]
+) -> tuple[str, tuple[int, ...]]:
+    """Returns a key, and the positions of the parameters in the order in which the result reads them."""
+    positions = {parameter.name: index for index, parameter in enumerate(parameters)}
+    order: dict[int, int] = {}
+    known: dict[tuple[int, int], str] = {}
+
+    def key(node: object, scope: _Scope) -> str:
+        if isinstance(node, ast.Name) and node.id in scope:
+            value, earlier, index = scope[node.id]
+            if (place := (id(value), id(earlier))) not in known:
+                known[place] = key(value, earlier)
+            return known[place] if index is None else f"{known[place]}[{index}]"
+        if isinstance(node, ast.Name) and node.id in positions:
+            position = positions[node.id]
+            return f"{parameters[position].annotation} {order.setdefault(position, len(order))}"
+        if isinstance(node, ast.AST):
+            fields = [getattr(node, name, None) for name in node._fields if name != "ctx"]
+            return _hash(f"{type(node).__name__}{key(fields, scope)}")
+        return f"({', '.join(key(item, scope) for item in node)})" if isinstance(node, list) else repr(node)
+
+    scope: _Scope = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                scope = scope | {name: (value, scope, None)}
+            case ast.Assign(targets=[ast.Tuple(elts=names)], value=value):
+                scope = scope | {ast.unparse(each): (value, scope, i) for i, each in enumerate(names)}
+            case _:  # no region has such a statement
+                return "", ()
+    return key(result, scope), tuple(order)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

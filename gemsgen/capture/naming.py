@@ -1,0 +1,94 @@
+"""Names for a region and its values, from what Dynamo recorded of the model's source."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..live.functions import snake_case
+from .region import Region
+from .steps import Call
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
+_TORCH = str(Path(torch.__file__).parent)
+_NOT_A_NAME = re.compile(r"forward|_.*|<.*|wrapper|inner|torch_dynamo_resume.*")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}" if self.file else ""
+
+
+def place(node: Node) -> Place:
+    """The line of the model that made a node. One in torch's own layers counts as their caller's."""
+    frames = [
+        Place(file, int(line), name)
+        for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or "")
+    ]
+    return next((each for each in frames[::-1] if not each.file.startswith(f"{_TORCH}/")), Place("", 0, ""))
+
+
+def variable(node: Node) -> str | None:
+    """The variable that the source assigns a node's value to. Dynamo names any other after its function."""
+    name = re.sub(r"(_\d+)+$", "", node.name)
+    function = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return None if name.strip("_") == function.strip("_") else name
+
+
+def of_step(call: Call | None) -> str:
+    return "h" if call is None or call.space == "operator" else f"{call.name}_result"
+
+
+def parameter(node: Node) -> str:
+    """`weight` for a layer's weight, and `gate_proj` for the result of `self.gate_proj(x)`."""
+    if node.op == "placeholder":
+        words = re.split("_(?:parameters|buffers|modules)_", str(node.target))
+        return re.sub(r"^[LG]_(kwargs_|self_)?", "", words[-1]).strip("_")
+    if name := variable(node):
+        return name
+    layers = list(node.meta.get("nn_module_stack", {}).values())
+    if layers and layers[-1][1].__module__.startswith("torch.nn"):
+        return str(re.findall(r"[A-Za-z]\w*", layers[-1][0])[-1])
+    sources = [each for each in node.all_input_nodes[:1] if node.op == "call_method"]
+    return parameter(sources[0]) if sources else "x"
+
+
+def of_region(region: Region) -> str:
+    """`add_llama_rms_norm`, after a step that comes first, and the owner of most of the others."""
+    owners, main = _owners(region)
+    before = [region.steps.calls[node].name for node in region.computing[: owners.index(main[0])]]
+    calls = [call for node in region.computing if (call := region.steps.calls[node]).space != "operator"]
+    main = [each or "_".join(dict.fromkeys(call.name for call in calls[-2:])) for each in main]
+    name = "_".join([*dict.fromkeys(each for each in before if each in ("add", "dropout", "mul")), *main])
+    return re.sub(r"[^a-z0-9_]", "", name).lstrip("_0123456789")[:80].rstrip("_") or "region"
+
+
+def main_place(region: Region) -> Place:
+    """The first line of the function that the region is named after."""
+    owners, main = _owners(region)
+    return place(region.computing[owners.index(main[0])])
+
+
+def _owners(region: Region) -> tuple[list[str], list[str]]:
+    """The owner of each step, and the one or two that have the most."""
+    owners = [_owner(node) for node in region.computing]
+    (first, _), *others = Counter(owners[::-1]).most_common(2)
+    return owners, sorted([first, *(name for name, count in others if count >= 4)], key=owners.index)
+
+
+def _owner(node: Node) -> str:
+    """It is "" for the outermost `forward`, whose class Dynamo does not record."""
+    layers, function = list(node.meta.get("nn_module_stack", {}).values()), place(node).function
+    is_torchs = bool(layers) and layers[-1][1].__module__.startswith("torch.nn")
+    if function and not _NOT_A_NAME.fullmatch(function) and not is_torchs:
+        return snake_case(function)
+    return snake_case(layers[-1][1].__name__) if layers else ""

@@ -1,0 +1,88 @@
+"""A set of steps that one op can compute, and the bytes that this saves."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from torch.fx import Node
+
+from . import examples
+from .steps import Steps
+
+# The views that take a part of a tensor. In eager, the gradient of each part is padded to the whole.
+_CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
+# How many times eager goes over the tensors of a function that it runs as several kernels.
+_PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "layer_norm": 1.5, "normalize": 2, "rms_norm": 1.5}
+
+
+class Region:
+    """Views cost nothing, so they belong to no region. Each region repeats those that it needs."""
+
+    def __init__(self, steps: Steps, computing: Iterable[Node]) -> None:
+        self.steps, self.computing = steps, sorted(computing, key=steps.position.__getitem__)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Its steps, with the views between them, and those that cut its inputs."""
+        found = set(self.computing)
+        for chain in (
+            view_chain(self.steps, node, each) for node in found.copy() for each in node.all_input_nodes
+        ):
+            *views, source = chain
+            cuts = [index for index, view in enumerate(views) if self._cuts(view)]
+            found.update(views if source in self.computing else views[: max(cuts, default=-1) + 1])
+        return sorted(found, key=self.steps.position.__getitem__)
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        """The nodes outside it that it reads: tensors and numbers."""
+        own = set(self.nodes)
+        return list(
+            dict.fromkeys(each for node in self.nodes for each in node.all_input_nodes if each not in own)
+        )
+
+    @cached_property
+    def outputs(self) -> list[Node]:
+        own = set(self.nodes)
+
+        def is_needed(node: Node) -> bool:
+            return any(
+                user not in own or (user in self.steps.views and is_needed(user)) for user in node.users
+            )
+
+        return list(filter(is_needed, self.computing))
+
+    @cached_property
+    def eager_bytes(self) -> int:
+        passes = (_PASSES.get(self.steps.calls[node].name, 1) for node in self.computing)
+        each = (traffic(examples.tensor_inputs(node), [node]) for node in self.computing)
+        return int(sum(count * size for count, size in zip(passes, each, strict=True)))
+
+    @cached_property
+    def saved_bytes(self) -> int:
+        return self.eager_bytes - traffic(self.inputs, self.outputs)
+
+    def _cuts(self, view: Node) -> bool:
+        call = self.steps.calls[view]
+        is_smaller = examples.element_count(view) < examples.element_count(view.all_input_nodes[0])
+        return call.name in _CUTTING or (call.name == "getitem" and is_smaller)
+
+
+def view_chain(steps: Steps, user: Node, node: Node) -> list[Node]:
+    """The views that lead from an argument of `user` back to the node that it is a view of, and that node."""
+    chain = [node]
+    while chain[-1] in steps.views and steps.stretch[chain[-1]] == steps.stretch[user]:
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain
+
+
+def traffic(inputs: Collection[Node], outputs: Collection[Node]) -> int:
+    """The bytes that one kernel moves, with those of a backward kernel if its results need gradients.
+
+    That one reads the inputs and the incoming gradients, and writes the outgoing gradients.
+    """
+    tensors = [*inputs, *outputs]
+    if any(map(examples.needs_gradient, outputs)):
+        tensors += [*inputs, *filter(examples.needs_gradient, tensors)]
+    return sum(map(examples.byte_count, tensors))

@@ -1,0 +1,194 @@
+"""Writes a region as a formula, with the names that the model's source has for its values."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..errors import Mistake, Origin
+from ..spec.python.frames import Draft
+from ..spec.python.reader import as_text
+from ..spec.signature import Parameter, spell
+from . import examples, identity, naming, sizes
+from .region import Region
+from .steps import Call
+
+# fmt: off
+_BINARY: dict[str, ast.operator] = {
+    "add": ast.Add(), "sub": ast.Sub(), "mul": ast.Mult(), "truediv": ast.Div(), "floordiv": ast.FloorDiv(),
+    "mod": ast.Mod(), "pow": ast.Pow(), "and_": ast.BitAnd(), "or_": ast.BitOr(), "xor": ast.BitXor(),
+    "lshift": ast.LShift(), "rshift": ast.RShift(),
+}
+_COMPARING: dict[str, ast.cmpop] = {
+    "eq": ast.Eq(), "ne": ast.NotEq(), "lt": ast.Lt(), "le": ast.LtE(), "gt": ast.Gt(), "ge": ast.GtE(),
+}
+# fmt: on
+_UNARY: dict[str, ast.unaryop] = {"neg": ast.USub(), "pos": ast.UAdd(), "invert": ast.Invert()}
+_LONGEST = 60  # the characters of an expression that is written inside another
+
+
+class Spelling(NamedTuple):
+    formula: str
+    parameters: tuple[Parameter, ...]
+    arguments: tuple[Any, ...]  # a node or a number for each parameter
+    key: str  # equal for formulas that differ only in their names
+    order: tuple[int, ...]  # the positions of the parameters, in an order that equal formulas agree on
+
+    @property
+    def signature(self) -> str:
+        return spell(self.parameters)
+
+
+def spelled(region: Region) -> Spelling:
+    """Raises a `Mistake` if a step has an argument that no formula can spell."""
+    return _Writer(region).spelling()
+
+
+class _Writer:
+    def __init__(self, region: Region) -> None:
+        self._region, self._draft = region, Draft(Origin("", "", ""))
+        self._values: dict[Node, ast.expr] = {}
+        self._pieces: dict[Node, list[ast.Name]] = {}  # for a node that gives several views
+        self._arguments: list[tuple[Parameter, Any]] = []
+        steps = region.steps
+        self._calls = {node: sizes.generalized(node, steps.calls[node]) for node in region.nodes}
+        self._uses = Counter(region.outputs)
+        for node, call in self._calls.items():
+            self._uses.update(_nodes_in([call.args, call.keywords] if call else node.args[0]))
+
+    def spelling(self) -> Spelling:
+        for node in filter(self._uses.__contains__, self._region.inputs):
+            self._values[node] = self._parameter(naming.parameter(node), node)
+        for node, call in self._calls.items():
+            self._write(node, call)
+        outputs = [self._values[node] for node in self._region.outputs]
+        result = outputs[0] if len(outputs) == 1 else ast.Tuple(outputs)
+        statements = self._draft.statements
+        if statements and ast.unparse(statements[-1]).startswith(f"{ast.unparse(result)} = "):
+            result = statements.pop().value  # type: ignore[attr-defined]
+        pairs = sorted(self._arguments, key=lambda pair: not pair[0].can_be_tensor)
+        parameters = tuple(parameter for parameter, _ in pairs)
+        key, order = identity.of(statements, result, parameters)
+        return Spelling(
+            as_text(statements, result), parameters, tuple(value for _, value in pairs), key, order
+        )
+
+    def _write(self, node: Node, call: Call | None) -> None:
+        source: Any = node.args[0] if node.args else None
+        if call and call.name == "getitem" and source in self._pieces:
+            self._values[node] = self._pieces[source][call.args[1]]
+            return
+        value = self._expression(node, call) if call else self._argument(source)
+        if isinstance(example := examples.of(node), tuple | list):
+            users = {user.args[1]: user for user in node.users if user in self._calls}
+            if not all(self._region.steps.calls[user].name == "getitem" for user in users.values()):
+                raise Mistake("its pieces are used as a whole")
+            wishes = (naming.variable(users[i]) if i in users else None for i in range(len(example)))
+            self._pieces[node] = [ast.Name(self._draft.fresh(wish or "part")) for wish in wishes]
+            self._assign(ast.Tuple([*self._pieces[node]]), value)
+        elif isinstance(value, ast.Name):
+            self._values[node] = value
+        elif (name := naming.variable(node)) or self._uses[node] > 1 or len(ast.unparse(value)) > _LONGEST:
+            self._values[node] = ast.Name(self._variable(name or naming.of_step(call), value))
+            self._assign(self._values[node], value)
+        else:
+            self._values[node] = value
+
+    def _variable(self, wish: str, value: ast.expr) -> str:
+        """A name for a value. As in the source, it can be that of an earlier value that is now dead."""
+        live = (each for node, each in self._values.items() if self._uses[node] > 0)
+        pieces = (each for names in self._pieces.values() for each in names)
+        read = {name.id for root in (*live, *pieces) for name in ast.walk(root) if isinstance(name, ast.Name)}
+        return wish if wish in self._draft.taken and wish not in read else self._draft.fresh(wish)
+
+    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        self._draft.statements.append(ast.Assign([target], value, lineno=0))
+
+    def _expression(self, node: Node, call: Call) -> ast.expr:
+        device = next(examples.tensors_in(examples.of(node))).device
+        given = [each for each in call.args if not _names_device(each, device)]
+        options = {key: each for key, each in call.keywords.items() if not _names_device(each, device)}
+        if call.name == "getattr":
+            return ast.Attribute(self._argument(given[0]), given[1])
+        args = list(map(self._argument, given))
+        keywords = [ast.keyword(key, self._argument(each)) for key, each in options.items()]
+        match call.space, args:
+            case "operator", [a, b] if call.name == "getitem":
+                return ast.Subscript(a, b)
+            case "operator", [a, b] if call.name in _BINARY:
+                return ast.BinOp(a, _BINARY[call.name], b)
+            case "operator", [a, b] if call.name in _COMPARING:
+                return ast.Compare(a, [_COMPARING[call.name]], [b])
+            case "operator", [a] if call.name in _UNARY:
+                return ast.UnaryOp(_UNARY[call.name], a)
+            case "operator", _:
+                raise Mistake("a formula has no such operator")
+            case "method", [a] if call.name == "to" and not keywords:
+                return a
+            case "method", [a, *rest]:
+                return ast.Call(ast.Attribute(a, call.name), rest, keywords)
+        return ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
+
+    def _argument(self, value: Any) -> ast.expr:
+        match value:
+            case Node():
+                self._uses[value] -= 1
+                return self._values[value]
+            case sizes.Given(name=name, value=size):
+                return self._parameter(name, size)
+            case sizes.Share(tensor=tensor, dim=dim, parts=parts):
+                return _parsed(f"({ast.unparse(self._argument(tensor))}).shape[{dim}] // {parts}")
+            case sizes.LastSizes(tensor=tensor, rank=rank):
+                return _parsed(f"({ast.unparse(self._argument(tensor))}).shape[-{rank}:]")
+            case slice():
+                ends = (value.start, value.stop, value.step)
+                return ast.Slice(*(None if each is None else self._argument(each) for each in ends))
+            case tuple() | list():
+                return (ast.Tuple if isinstance(value, tuple) else ast.List)(list(map(self._argument, value)))
+            case float() if not math.isfinite(value):
+                return _parsed(str(value))
+            case torch.dtype() | torch.memory_format():
+                return _parsed(str(value))
+            case bool() | int() | float() | str() | None:
+                return _parsed(repr(value))
+        if value is ...:
+            return ast.Constant(...)
+        raise Mistake(f"a formula cannot spell its argument {value!r}")
+
+    def _parameter(self, wish: str, argument: Any) -> ast.expr:
+        example = examples.of(argument)
+        types = {torch.Tensor: "Tensor", tuple: "Sequence[int]", bool: "bool", int: "int", float: "float"}
+        kind = next((name for each, name in types.items() if isinstance(examples.seen(example), each)), None)
+        if kind is None or (kind == "Sequence[int]" and list(examples.tensors_in(example))):
+            raise Mistake(f"a formula cannot take its argument {argument}")
+        self._arguments.append((Parameter(name := self._draft.fresh(wish), (kind,)), argument))
+        return ast.Name(name)
+
+
+def _parsed(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def _names_device(value: Any, device: torch.device) -> bool:
+    """Whether an argument only says that the result stays where it is."""
+    return isinstance(value, torch.device) or (
+        isinstance(value, str) and value.partition(":")[0] == device.type
+    )
+
+
+def _nodes_in(value: Any) -> list[Node]:
+    """Each node in an argument, as often as the formula reads it."""
+    if isinstance(value, slice):
+        return _nodes_in([value.start, value.stop, value.step])
+    if isinstance(value, tuple | list | dict):
+        return [
+            node
+            for item in (value.values() if isinstance(value, dict) else value)
+            for node in _nodes_in(item)
+        ]
+    return [value] if isinstance(value, Node) else []

@@ -1,0 +1,241 @@
+"""`torch.compile(backend="gemsgen")` and `gemsgen.scan` keep a model's meaning, and fuse what gains."""
+
+import importlib.metadata
+import json
+import sys
+import tomllib
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from click.testing import CliRunner
+from conftest import DEVICE, ROOT, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gemsgen
+from gemsgen.bench import model as model_bench
+from gemsgen.capture import backend
+from gemsgen.cli import main
+
+
+@pytest.fixture(autouse=True)
+def strict(tmp_path_factory, monkeypatch):
+    """A region that falls back to eager, or a graph that is given up on, is a warning, and so fails here."""
+    monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "regions"))
+    torch.compiler.reset()
+    with warnings.catch_warnings(action="error", category=gemsgen.SpecWarning):
+        yield
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(8))
+
+    def forward(self, x):
+        variance = x.pow(2).mean(-1, keepdim=True)
+        return self.weight * (x * torch.rsqrt(variance + 1e-6))
+
+
+class GatedLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up_proj, self.down_proj = Norm(), nn.Linear(8, 16), nn.Linear(8, 8)
+
+    def forward(self, stream):
+        both = self.up_proj(self.norm(stream))
+        gate, up = both[..., :8], both[..., 8:]
+        return stream + self.down_proj(F.silu(gate) * up)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = nn.Sequential(*(GatedLayer() for _ in range(3))), nn.Linear(8, 5)
+
+    def forward(self, x, labels):
+        logits = self.head(self.layers(x))
+        return F.cross_entropy((2 * logits.tanh()).view(-1, 5), labels.view(-1))
+
+
+def batch(length=3):
+    return randn(2, length, 8), torch.randint(5, (2, length), device=DEVICE)
+
+
+def example():
+    return Model().to(DEVICE), batch()
+
+
+class Recorded:
+    """The backend, with the names of the calls that it leaves in its graphs."""
+
+    def __init__(self, **options):
+        self.calls, self.options = [], options
+
+    def __call__(self, graph, inputs):
+        run = gemsgen.backend(graph, inputs, options=self.options)
+        graphs = (each.graph for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
+        nodes = (node for each in graphs for node in each.nodes if node.op.startswith("call"))
+        self.calls += [getattr(node.target, "__name__", node.target) for node in nodes]
+        return run
+
+
+def outcome(function, arguments, parameters=()):
+    arguments = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in arguments]
+    results = function(*(each.clone() for each in arguments))
+    results = results if isinstance(results, tuple) else (results,)
+    leaves = [each for each in (*arguments, *parameters) if each.requires_grad]
+    loss = sum(each.float().cos().sum() for each in results)
+    looks = [[each.requires_grad, *each.stride()] for each in results]
+    return results, looks, torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+def calls_left(function, *arguments, compiler=None, **tolerances):
+    """Checks the compiled function against eager, and returns the calls in its graphs."""
+    compiler, parameters = compiler or Recorded(), list(getattr(function, "parameters", list)())
+    got = outcome(torch.compile(function, backend=compiler), arguments, parameters)
+    torch.testing.assert_close(got, outcome(function, arguments, parameters), **tolerances)
+    return compiler.calls
+
+
+def test_a_model_keeps_only_its_matmuls_and_a_new_length_builds_nothing():
+    model, arguments = example()
+    calls = calls_left(model, *arguments)
+    assert not {"rsqrt", "silu", "tanh", "cross_entropy"} & set(calls) and calls.count("linear") == 7
+    built = set(backend._built)
+    assert "rsqrt" not in calls_left(model, *batch(5))
+    compiled = torch.compile(model, backend=gemsgen.backend, dynamic=True)
+    torch.testing.assert_close(compiled(*(arguments := batch(7))), model(*arguments))
+    assert set(backend._built) == built
+
+
+def mutated_between(x, y):
+    h = (x + y).exp()
+    y.mul_(2)
+    return (h * y).sin().cos()
+
+
+def temporary_in_place(x, y):
+    h = x @ x.T
+    h += y[:, :1]
+    return F.relu(h, inplace=True) * 2
+
+
+def modes(x, y):
+    with torch.no_grad():
+        scale = (x.abs() + 1).sqrt()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        h = F.mse_loss(F.linear(x, y).sin(), F.linear(y, y), reduction="none").cos()
+    return (x * scale).sin(), h, (x > 0).float() * 2
+
+
+def strides_and_unknown_steps(x, y):
+    h = (x.T * 2).sin() + y.T
+    return h.cos().cumsum(0).exp().neg(), torch.cat([x * 2, y * 3])[1:].exp().sin()
+
+
+def checkpointed(x, y):
+    return checkpoint(lambda a, b: (F.silu(a) * b) @ b.T, x, y, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "gone", "kept"),
+    [
+        (mutated_between, {"sin", "cos"}, {"mul_", "add"}),
+        (temporary_in_place, {"iadd", "relu"}, {"matmul"}),
+        (modes, {"sqrt", "mse_loss"}, {"_set_grad_enabled", "_enter_autocast"}),
+        (strides_and_unknown_steps, {"sin", "exp"}, {"cumsum"}),
+        (checkpointed, {"silu"}, {"matmul"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_it_keeps_the_meaning(function, gone, kept):
+    # An op rounds halves once, and eager after each step.
+    calls = set(
+        calls_left(
+            function, randn(3, 4), randn(3, 4), **({"atol": 0.3, "rtol": 0.1} if function is modes else {})
+        )
+    )
+    assert not gone & calls and kept <= calls
+
+
+def test_results_share_memory_as_in_eager_and_keep_their_whole_gradients():
+    def function(x):
+        h = (x * 2).sin()
+        return h, h[0], x.T, (h * h).exp()
+
+    x = randn(2, 3).requires_grad_()
+    h, row, transposed, last = torch.compile(function, backend=gemsgen.backend)(x)
+    assert (row.data_ptr(), transposed.data_ptr()) == (h.data_ptr(), x.data_ptr())
+    torch.testing.assert_close(torch.autograd.grad(last.sum(), h)[0], 2 * h * last)
+
+
+def test_a_step_that_gains_nothing_stays_in_eager():
+    assert calls_left(lambda x, y: (x + y) @ y.T, randn(3, 4), randn(3, 4)) == ["add", "getattr", "matmul"]
+
+
+def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
+    model, arguments = example()
+    found = gemsgen.scan(model, *arguments)
+    counts = {each.name: each.count for each in found.regions}
+    assert counts == {"add_norm": 2, "gated_layer": 3, "norm": 1, "tanh_cross_entropy": 1}
+    assert "test_backend.py:" in repr(found) and "linear: a formula has no such function" in repr(found)
+    found.write(tmp_path / "model.toml")
+    text = (tmp_path / "model.toml").read_text()
+    assert tomllib.loads(text)["norm"] | {"doc": ""} == {
+        "signature": "x: Tensor, weight: Tensor",
+        "formula": "variance = x.pow(2).mean(-1, keepdim=True)\n"
+        "return weight * (x * torch.rsqrt(variance + 1e-06))\n",
+        "dtypes": ["floating"],
+        "shapes": {"x": [2, 3, 8], "weight": [8]},
+        "doc": "",
+    }
+    package = package_of(text.replace("variance", "mean_square").replace("F.silu", "F.gelu"))
+    package.assert_valid("tanh_cross_entropy")
+    with pytest.warns(
+        gemsgen.SpecWarning, match="no op for these regions.*\n    gated_layer at test_backend.py"
+    ):
+        calls = calls_left(model, *arguments, compiler=Recorded(package=sys.modules[package.ops.__package__]))
+    assert calls.count("add_norm") == 2 and "silu" in calls
+
+
+def test_the_scan_command(tmp_path):
+    arguments = ["scan", f"{__file__}:example", "-o", tmp_path / "m.toml", "--json", tmp_path / "m.json"]
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert "Wrote 4 specs" in result.output
+    assert {each["name"] for each in json.loads((tmp_path / "m.json").read_text())["regions"]} == set(
+        tomllib.loads((tmp_path / "m.toml").read_text())
+    )
+    result = CliRunner().invoke(main, ["scan", f"{__file__}:batch"])
+    assert result.exit_code == 1 and "has to return a model and its arguments" in result.output
+
+
+def test_the_backend_has_an_entry_point():
+    entries = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    value = entries["torch_dynamo_backends"]["gemsgen"]
+    assert importlib.metadata.EntryPoint("gemsgen", value, "").load() is gemsgen.backend
+
+
+def test_the_benchmark_notices_a_wrong_op(monkeypatch):
+    monkeypatch.setattr(model_bench, "STEPS", 1)
+    model = nn.Sequential(nn.Linear(8, 8), Norm())
+    assert model_bench.measured(model, [randn(2, 8)], {}, gemsgen.backend, DEVICE).is_right
+    wrong = {key: op._replace(function=lambda *args: args[0] * args[1]) for key, op in backend._built.items()}
+    monkeypatch.setattr(backend, "_built", wrong)
+    torch.compiler.reset()
+    assert not model_bench.measured(model, [randn(2, 8)], {}, gemsgen.backend, DEVICE).is_right
+
+
+def test_a_model_and_its_layers_from_transformers(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    import try_architectures
+    import try_transformers
+
+    found = try_architectures.check(("llama", "language", "CausalLM"))
+    assert found.verdict == "same" and found.fused > 0.9 * found.total, found.detail
+    for name in ("LlamaRMSNorm", "apply_rotary_pos_emb"):
+        subject = try_transformers.Subject("transformers.models.llama.modeling_llama", name)
+        assert try_transformers.check(subject).verdict == "accepted"

@@ -1,0 +1,165 @@
+"""Runs tiny models of many architectures from transformers through the backend, and compares them with eager.
+
+    python tools/try_architectures.py [MODEL_TYPE...] [-j PROCESSES] [-v]
+
+Each has random weights and no dropout, and runs forward and backward in float32. The kernels run on a GPU if
+there is one, and otherwise in the interpreter. The exit status is 1 if a loss or a gradient differs
+from eager's, if a region falls back to eager, or if a model fails only with this backend.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import re
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import gemsgen
+from gemsgen.package.importing import kernels_only
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The model types of each family, with the class that puts a head and a loss on them.
+FAMILIES = {
+    (
+        "language",
+        "CausalLM",
+    ): """bloom codegen cohere falcon gemma gemma2 gemma3_text glm gpt2 gpt_neox gptj granite
+        llama mistral nemotron olmo olmo2 opt phi phi3 qwen2 qwen3 stablelm starcoder2""",
+    ("language", "MaskedLM"): "albert bert deberta-v2 distilbert electra modernbert roberta",
+    ("language", "Seq2SeqLM"): "bart t5",
+    ("mixture of experts", "CausalLM"): "granitemoe mixtral olmoe qwen2_moe qwen3_moe",
+    ("state space", "CausalLM"): "falcon_mamba mamba mamba2",
+    ("vision", "ImageClassification"): "beit convnext convnextv2 dinov2 poolformer resnet swin vit",
+    ("audio", "AudioClassification"): "audio-spectrogram-transformer hubert wav2vec2 whisper",
+}
+# The value for each setting whose name matches. The first match counts.
+SMALL: dict[str, Any] = {
+    "drop|layerdrop|mask_\\w+_prob": 0.0,
+    "vocab_size": 64,
+    "(pad|bos|eos|cls|sep|decoder_start)_token_id": 1,
+    "key_value_heads|kv_heads": 2,
+    "^(num_attention_heads|n_heads?|num_heads|(en|de)coder_attention_heads)$": 2,
+    "^(num_hidden_layers|n_layers?|num_layers|num_decoder_layers|(en|de)coder_layers)$": 2,
+    "^(head_dim|d_kv)$": 8,
+    "rotary_dim|state_size|^chunk_size$|time_step_rank|num_conv_pos_embeddings": 4,
+    "^(hidden_size|n_embd|d_model|dim|embedding_size|embed_dim)$": 16,
+    "word_embed_proj_dim|classifier_proj_size": 16,
+    "intermediate_size|ffn_dim|ffn_hidden_size|^d_ff$|hidden_dim": 32,
+    "^num_(local_)?experts$": 4,
+    "num_experts_per_tok|num_conv_pos_embedding_groups": 2,
+    "image_size": 32,
+    "n_groups": 1,
+    "num_mel_bins|^max_length$": 32,
+    "max_source_positions": 16,
+}
+EXTRA: dict[str, dict[str, Any]] = {
+    "codegen": {"n_head": 4},
+    "nemotron": {"num_key_value_heads": 2, "head_dim": 8},
+    "t5": {"decoder_start_token_id": 1},
+    "mamba2": {"num_heads": 4},
+    "swin": {"num_heads": [2, 2], "window_size": 4},
+}
+
+
+class Outcome(NamedTuple):
+    model_type: str
+    family: str
+    verdict: str  # "same", "WRONG", or "not traced" if Dynamo fails on it with any backend
+    fused: int = 0
+    total: int = 0
+    detail: str = ""
+
+
+def tiny(model_type: str, head: str) -> torch.nn.Module:
+    settings = {}
+    for name, value in transformers.AutoConfig.for_model(model_type).to_dict().items():
+        small = next((each for pattern, each in SMALL.items() if re.search(pattern, name)), None)
+        if isinstance(value, int | float) and not isinstance(value, bool) and small is not None:
+            settings[name] = small
+        elif name in ("hidden_sizes", "conv_dim"):
+            settings[name] = [8] * len(value)
+        elif name == "depths":
+            settings[name] = [2, 2] if model_type == "swin" else [1] * len(value)
+    config = transformers.AutoConfig.for_model(model_type, **settings | EXTRA.get(model_type, {}))
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config).float().to(DEVICE).train()
+
+
+def inputs(model: Any) -> dict[str, torch.Tensor]:
+    name = model.main_input_name
+    if name == "input_ids":
+        tokens = torch.randint(2, 64, (2, 6), device=DEVICE)
+        return {name: tokens, "labels": tokens}
+    is_waveform = hasattr(model.config, "conv_dim")
+    shape = (2, 3, 32, 32) if name == "pixel_values" else (2, 1200) if is_waveform else (2, 32, 32)
+    return {name: torch.randn(shape, device=DEVICE), "labels": torch.tensor([0, 1], device=DEVICE)}
+
+
+def step(model: torch.nn.Module, run: Any, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    loss = run(**given).loss
+    trained = [each for each in model.parameters() if each.requires_grad]
+    return [loss, *torch.autograd.grad(loss, trained, materialize_grads=True)]
+
+
+def check(case: tuple[str, str, str]) -> Outcome:
+    model_type, family, head = case
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    transformers.logging.set_verbosity_error()
+    torch.compiler.reset()
+    model = tiny(model_type, head)
+    expected = step(model, model, given := inputs(model))
+    try:
+        with kernels_only(DEVICE), warnings.catch_warnings(action="error", category=gemsgen.SpecWarning):
+            got = step(model, torch.compile(model, backend=gemsgen.backend), given)
+    except Exception as error:
+        try:
+            step(model, torch.compile(model, backend="eager"), given)
+        except Exception:
+            return Outcome(model_type, family, "not traced", detail=repr(error))
+        return Outcome(model_type, family, "WRONG", detail=repr(error))
+    # A gradient that is zero but for rounding is measured against the others.
+    floor = 1e-3 * max(each.norm().item() for each in expected[1:])
+    error = max(((a - b).norm() / (b.norm() + floor)).item() for a, b in zip(got, expected, strict=True))
+    torch.compiler.reset()
+    found = gemsgen.scan(model, **given)
+    verdict = "same" if error < 1e-3 else "WRONG"
+    return Outcome(
+        model_type, family, verdict, found.fused_bytes, found.total_bytes, f"error {error:.1e}\n{found}"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("-j", "--jobs", type=int, default=1)
+    parser.add_argument("-v", "--verbose", action="store_true", help="print each model's regions")
+    options = parser.parse_args()
+    cases = [(name, *key) for key, names in FAMILIES.items() for name in names.split()]
+    cases = [case for case in cases if not options.model_types or case[0] in options.model_types]
+    outcomes = []
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        for each in pool.imap(check, cases):
+            detail = each.detail if options.verbose else each.detail.partition("\n")[0][:300]
+            share = each.fused / max(each.total, 1)
+            print(
+                f"{each.model_type:<30}{each.family:<20}{each.verdict:<12}{share:>4.0%} fused  {detail}",
+                flush=True,
+            )
+            outcomes.append(each)
+    shares = sorted(each.fused / each.total for each in outcomes if each.verdict == "same")
+    print(f"{len(shares)} of {len(outcomes)} give eager's loss and gradients on {DEVICE}.")
+    if shares:
+        print(
+            f"Bytes fused: median {shares[len(shares) // 2]:.0%}, from {shares[0]:.0%} to {shares[-1]:.0%}."
+        )
+    return int(any(each.verdict == "WRONG" for each in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
