@@ -316,18 +316,24 @@ def _bench_model(function: str, json_file: Path | None, plot_file: Path | None) 
 @click.argument("function", metavar="FILE.py:FUNCTION")
 @click.option("-o", "--output", type=_FILE, help="Write a spec for each region to this .toml file.")
 @click.option("--json", "json_file", type=_FILE, help="Write the regions to this file.")
-def scan_command(function: str, output: Path | None, json_file: Path | None) -> None:
+@click.option("--package", type=_PATH, help="Also list the regions that this package has no op for.")
+def scan_command(function: str, output: Path | None, json_file: Path | None, package: Path | None) -> None:
     """List the regions of a model that ops could compute. This runs your code.
 
     FUNCTION takes no arguments, and returns a model and the arguments to call it with: a tuple or a dict.
     """
     _check_writable(json_file)
+    from .capture.backend import formulas_in
     from .capture.user_function import model_and_arguments
     from .models import scan
 
+    built = formulas_in(package) if package else {}
     model, args, keywords = model_and_arguments(function)
     found = scan(model, *args, **keywords)
     click.echo(repr(found))
+    if package:
+        lacking = [each.name for each in found.regions if each.spelling.key not in built]
+        click.echo(f"{package} lacks {', '.join(lacking)}" if lacking else f"{package} has an op for each")
     if json_file:
         _write_json(json_file, found.to_json())
     if output and found.regions:

@@ -305,7 +305,11 @@ class Base(nn.Module):
     def forward(self, x):
         return softplus(x) * self.weight + self.eps
 
-class Layer(Base):
+class Left(Base): pass
+class Right(Base):
+    def forward(self, x):
+        return super().forward(x + 1)
+class Layer(Left, Right):
     @gemsgen.op(dtypes=[torch.float32])
     def forward(self, x, out=False):
         if out:
@@ -326,14 +330,14 @@ def test_new_op_takes_a_method_from_a_file_that_it_does_not_run():
     assert "ops.layer(x: Tensor, out_2: bool = False, *, weight: Tensor, eps: float)" in output
     assert 'dtypes = ["torch.float32"]' in Path("specs/layer.toml").read_text() and not Path("ran").exists()
     got = Package(Path("generated")).ops.layer(tensor([-9.0]), True, weight=tensor([2.0]), eps=1.0)
-    assert got.item() == pytest.approx(2 * 0.575939 + 1)
+    assert got.item() == pytest.approx(2 * 1.136871 + 1)
 
 
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ("model.py:bad", "model.py:28: f: cumsum is a scan"),
-        ("model.py:imported", "model.py:31: f: elsewhere.rotate is from a module that is not read"),
+        ("model.py:bad", "model.py:32: f: cumsum is a scan"),
+        ("model.py:imported", "model.py:35: f: elsewhere.rotate is from a module that is not read"),
         ("model.py:flored", "did you mean floored?"),
         ("model.py:Layer.backward", "Layer has no method backward"),
         ("model.py", "expected FILE.py:FUNCTION"),

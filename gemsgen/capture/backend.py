@@ -79,12 +79,18 @@ def _ops_in(package: Any) -> dict[str, _Op]:
         raise GemsgenError(
             f"the option 'package' takes a generated package that is imported, not {package!r}"
         )
+    return {
+        key: _Op(_by_position(ops, op), order) for key, (op, order) in formulas_in(Path(file).parent).items()
+    }
+
+
+def formulas_in(package: Path) -> dict[str, tuple[manifest.Entry, tuple[int, ...]]]:
     found = {}
-    for name, op in manifest.read(Path(file).parent).ops.items():
+    for name, op in manifest.read(package).ops.items():
         formula = parse_formula(op.formula, Origin(manifest.FILE, "", name))
         key, order = identity.of(formula.body, formula.result, op.parameters)
         if len(order) == len(op.parameters) and not (op.mutates or op.promotion):
-            found[key] = _Op(_by_position(ops, op), order)
+            found[key] = op, order
     return found
 
 

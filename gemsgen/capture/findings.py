@@ -19,6 +19,7 @@ from ..package import scaffold
 from ..spec.library import FORMS
 from ..spec.op_spec import can_name_op
 from ..spec.signature import spell
+from ..translate.callees import has_function
 from . import examples, naming
 from .partition import Fusion, Partition
 from .spelling import Spelling
@@ -70,7 +71,8 @@ class Findings:
 
     def _new(self, fusion: Fusion) -> Finding:
         base, place = naming.of_region(fusion.region), naming.main_place(fusion.region)
-        base = base if can_name_op(base) else f"{base}_region"
+        # An op that is named after one of torch's functions would claim to be that function.
+        base = base if can_name_op(base) and not has_function(base) else f"fused_{base}"
         taken = {each.name + form for each in self._by_key.values() for form in FORMS}
         names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
         name = next(each for each in names if taken.isdisjoint(each + form for form in FORMS))

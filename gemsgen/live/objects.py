@@ -9,10 +9,12 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from types import CodeType, ModuleType
+from enum import Enum
+from functools import cache
+from types import CodeType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from . import sources
 from .portable import PortableOp
 from .reads import CompiledFunction, Kind, Missing, Read
 
+_VALUE_TYPES = ("torch.Tensor", "builtins.bool", "builtins.float", "builtins.int")
 # The keys that make an op compute or check more than its function does.
 _MEANINGFUL_KEYS = {"dtypes", "grad", "mutates", "promotion", "requires"}
 
@@ -58,6 +61,8 @@ class World:
             return self.parameter(position, label)
         if name == "option":
             return ast.Constant(detail)
+        if isinstance(detail, int | str) and isinstance(detail, Enum):  # which equals its plain value
+            return ast.Constant(detail.value)
         if name == "function":
             return self._function(position, label)
         if name == "fixed":
@@ -85,13 +90,15 @@ class World:
             parts = label.split(".")
             name = self.draft.fresh(*("_".join(parts[start:]) for start in reversed(range(len(parts)))))
             self.parameters[position] = Parameter(name, (self.kinds[position][0],))
-        return Given(self.parameters[position].name)
+        return Given(self.parameters[position].name, self.kinds[position][0])
 
     def _fixed(self, position: int, label: str) -> Meaning | None:
         """The meaning of a value that is part of its own kind, if that needs no further reads."""
         value = self.kinds[position][1]
         if isinstance(value, torch.dtype | torch.memory_format):
             return Library(str(value))
+        if isinstance(value, MethodDescriptorType) and issubclass(torch.Tensor, value.__objclass__):
+            return Library(f"torch.Tensor.{value.__name__}")
         if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in ("torch", "math", "numpy"):
             return LibraryModule(self, value, lambda: position)
         if isinstance(value, PortableOp) and value.table:
@@ -116,7 +123,7 @@ class World:
             return Library(label)
         if "compiled_method" in code.co_freevars:  # the wrapper of `functions.py`
             return self.meaning(self.read("cell", position, code.co_freevars.index("compiled_method")), label)
-        return Lazy(label, partial(self.function, position))
+        return Instance(self, position, label)
 
     def function(self, position: int) -> Function:
         code: CodeType = self.kinds[position][1]
@@ -143,8 +150,8 @@ class World:
                 attribute, key = "__defaults__", positional.index(name) - len(positional)  # type: ignore[assignment]
             return self.meaning(self.read("item", self.read("member", position, attribute), key), name)
 
-        def inherited(instance: Meaning, name: str) -> Meaning:
-            own = outer("__class__")
+        def inherited(instance: Meaning, name: str, after: Meaning | None) -> Meaning:
+            own = after or outer("__class__")
             if not (isinstance(instance, Instance) and isinstance(own, Instance)):
                 raise Mistake("super() needs an instance of the class")
             classes = instance.type.__mro__
@@ -154,23 +161,9 @@ class World:
                 raise Mistake(f"no base class has {name}")
             method = self.attribute(self.read("base", instance.position, base), name, name)
             assert method is not None
-            return Bound(method, (instance,))
+            return Bound(method, (instance,)) if inspect.isfunction(vars(classes[base])[name]) else method
 
         return Function(node, source, outer, default, inherited)
-
-
-class Lazy(Object):
-    """A function whose source is looked for only if it is called."""
-
-    def __init__(self, label: str, find: Callable[[], Function]) -> None:
-        super().__init__(label)
-        self._find = find
-
-    def attribute(self, name: str) -> None:
-        return None
-
-    def callee(self) -> Meaning:
-        return self._find()
 
 
 class Record(Object):
@@ -193,7 +186,15 @@ class Instance(Object):
     def __init__(self, world: World, position: int, label: str) -> None:
         super().__init__(label)
         self._world, self.position, self.kind = world, position, world.kinds[position]
-        self.type: type = self.kind[1] if self.kind[0] == "object" else type(self.kind[1])
+        name, detail = self.kind
+        self.type: type = {"object": detail, "function": FunctionType}.get(name) or type(detail)
+        self.member = detail if isinstance(detail, Enum) else None
+        self.is_true = not (hasattr(self.type, "__len__") or hasattr(self.type, "__bool__"))
+
+    def is_instance(self, kind: Meaning) -> bool | None:
+        if isinstance(kind, Instance) and isinstance(kind.kind[1], type) and kind.kind[0] == "fixed":
+            return issubclass(self.type, kind.kind[1])
+        return False if isinstance(kind, Library) and kind.path in _VALUE_TYPES else None
 
     def attribute(self, name: str) -> Meaning | None:
         if issubclass(self.type, type) and issubclass(self.kind[1], torch.autograd.Function):
@@ -207,13 +208,21 @@ class Instance(Object):
 
     def callee(self) -> Meaning:
         world, name = self._world, "__call__"
+        if self.type is FunctionType:
+            return world.function(self.position)
         if issubclass(self.type, CompiledFunction):
             name = "function"
-        elif issubclass(self.type, torch.nn.Module):
+        elif issubclass(self.type, torch.jit.ScriptFunction):
+            name = "_torchdynamo_inline"  # the function that was scripted
+        elif self.type.__call__ is torch.nn.Module.__call__:
             name = "forward"
             if world.kinds[world.read("hooks", self.position)] != ("option", False):
                 raise Mistake(f"{self.label} has hooks, which inlining it would skip; call it outside the op")
-        elif self.kind[0] == "fixed":
+        elif issubclass(self.type, torch.nn.Module):
+            raise Mistake(
+                f"{self.label} has a __call__ of its own; call its forward, or call it outside the op"
+            )
+        elif self.kind[0] == "fixed" or not inspect.isfunction(self.type.__call__):
             what = (
                 "is a class, and a formula makes no objects" if self.type is type else "has no source to read"
             )

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import numbers
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ def kind_of(value: Any, owner: Any = None) -> Kind:
     """`owner` is what the value has been read from."""
     if isinstance(value, torch.Tensor):
         return "Tensor", None
+    if isinstance(value, Enum):
+        return "fixed", value
     if value is None or isinstance(value, (bool, str)):
         return "option", value
     if isinstance(value, (float, torch.SymFloat)):
@@ -72,13 +75,17 @@ def kind_of(value: Any, owner: Any = None) -> Kind:
     if isinstance(value, MethodType):
         return "method", value.__self__ is owner
     if isinstance(value, (tuple, list)):
-        are_sizes = len(value) > 0 and all([kind_of(item)[0] == "int" for item in value])
+        are_sizes = (
+            len(value) > 0
+            and not hasattr(value, "_fields")
+            and all([kind_of(item)[0] == "int" for item in value])
+        )
         return (
             ("Sequence[int]", None) if are_sizes else ("items", (len(value), getattr(value, "_fields", ())))
         )
     if isinstance(value, functools.partial):
         return "partial", tuple(value.keywords)
-    if isinstance(value, (PortableOp, CompiledFunction)):
+    if isinstance(value, (PortableOp, CompiledFunction, MethodDescriptorType)):
         return "fixed", value
     if isinstance(value, numbers.Number):  # one of NumPy's, or a complex number
         return "Scalar", None

@@ -110,7 +110,7 @@ def _arguments(world: World, reader: FunctionReader, keys: Mapping[str, Any]) ->
         if name in declared:
             world.parameters[position], arguments[name] = declared[name], ast.Name(own)
         elif kind in TYPES:
-            world.parameters[position], arguments[name] = Parameter(own, (kind,)), Given(own)
+            world.parameters[position], arguments[name] = Parameter(own, (kind,)), Given(own, kind)
         else:
             arguments[name] = world.meaning(position, name)
             if kind == "option":  # which the formula no longer reads, but `grad` or `requires` may

@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ..errors import SpecError
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
+THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
+# The methods that return their own tensor if it has the dtype already, and those that read no elements.
+_CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
+_QUERIES = frozenset("device dim dtype ndim numel shape size".split())
 # The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
     """
@@ -23,10 +27,15 @@ class InPlace:
     """Rewrites a formula's statements one by one, in order, and tracks which names may share memory."""
 
     def __init__(
-        self, error: Callable[[ast.expr | ast.stmt, str], SpecError], written_as: Mapping[str, str]
+        self,
+        error: Callable[[ast.expr | ast.stmt, str], SpecError],
+        written_as: Mapping[str, str],
+        is_function: bool,
     ) -> None:
         """`written_as` has the names to show in messages, for the locals of inlined helpers."""
-        self._error, self._written_as = error, written_as
+        self._error, self._written_as, self._is_function = error, written_as, is_function
+        self._cast_from: dict[str, set[str]] = {}  # for a name that holds a cast: the names of its source
+        self._unclear: dict[str, str] = {}  # for the source of a cast that has been changed: the cast's name
         # The memory that each assigned name may refer to: an argument (by its name), or an expression's
         # result.
         self._memory: dict[str, set[str | ast.expr]] = {}
@@ -39,12 +48,13 @@ class InPlace:
     def result(self, expression: ast.expr) -> tuple[list[ast.stmt], ast.expr]:
         """Returns the assignments that an expression makes, and what is left of it."""
         holder = ast.Expr(expression)
+        self._check_reads(expression)
         return self._hoisted(holder), holder.value
 
     def _rewritten(self, statement: ast.stmt) -> list[ast.stmt]:
         match statement:
             case ast.AugAssign(target=target, op=op, value=value):
-                step = ast.BinOp(target, op, value)
+                self._check_reads(step := ast.BinOp(target, op, value))
                 new = ast.Call(ast.Attribute(target, STORE), [step], [])
                 for node in (new, new.func, step):
                     ast.copy_location(node, statement)
@@ -86,6 +96,8 @@ class InPlace:
                 assert isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
                 read.subtract(reads[before[node] :])
                 del reads[before[node] :]
+                if ast.unparse(owner) in (f"{source}.data", f"{source}.detach()"):
+                    raise self._error(node, THROUGH_DATA.format(source))
                 if is_conditional or not isinstance(owner, ast.Name) or read[owner.id]:
                     raise self._error(
                         node,
@@ -118,10 +130,13 @@ class InPlace:
             mine, theirs = (self._written_as.get(each, each) for each in (name.id, other))
             theirs = f"the caller's {theirs}" if mine == theirs else theirs
             raise self._error(
-                name, f"this would change {theirs} too, if that is a tensor; write `{mine} = ...` instead"
+                name,
+                f"this would change {theirs} too, if that is a tensor; write `{mine} = ...` instead,"
+                " or change that by its own name",
             )
         if name.id in own and name.id in self._memory:
             raise self._error(name, f"this would change a part of the argument {name.id}; use its own name")
+        self._unclear |= dict.fromkeys(self._cast_from.get(name.id, ()), name.id)
         if name.id in own:
             self.changed.setdefault(name.id, name)
         return ast.copy_location(ast.Assign([target], value), name)
@@ -135,6 +150,10 @@ class InPlace:
                 names = target.elts if isinstance(target, ast.Tuple) else [target]
                 apart = isinstance(value, ast.Tuple) and len(value.elts) == len(names)
                 values = getattr(value, "elts", []) if apart else [value] * len(names)
+                for key, each in zip(map(ast.unparse, names), values, strict=True):
+                    self._cast_from[key] = set(_sources(each, through_casts=self._is_function)) - {key}
+                    self._unclear.pop(key, None)
+                    self._cast_from |= {n: held - {key} for n, held in self._cast_from.items() if n != key}
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._memory |= {
                     ast.unparse(name): {held for source in _sources(each) for held in self._of(source)}
@@ -142,6 +161,21 @@ class InPlace:
                     for name, each in zip(names, values, strict=True)
                 }
         return statement
+
+    def _check_reads(self, root: ast.expr) -> None:
+        """In Python, `y = x.float(); y *= 2` changes x too, but only if that is float32 already."""
+        nodes = list(ast.walk(root)) if self._unclear else []
+        asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _QUERIES}
+        casts = (
+            node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _CASTS
+        )
+        asked.update(arg for node in casts for arg in node.args)
+        for node in (node for node in nodes if isinstance(node, ast.Name) and node not in asked):
+            if cast := self._unclear.get(node.id):
+                message = (
+                    f"the change to {cast} reaches {node.id} for some dtypes only; clone {cast} before it"
+                )
+                raise self._error(node, message)
 
     def _of(self, name: str) -> set[str | ast.expr]:
         return self._memory.get(name, {name})
@@ -191,7 +225,7 @@ def is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.startswith("_")
 
 
-def _sources(expression: ast.expr) -> Iterator[str]:
+def _sources(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
     """The names whose memory a value may share."""
     pending = [expression]
     while pending:
@@ -209,6 +243,8 @@ def _sources(expression: ast.expr) -> Iterator[str]:
                 pending += body, orelse
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 pending += items
+            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if through_casts and name in _CASTS:
+                pending.append(owner)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(ast.Name(id="torch"), name)) as call:
                 named = [each.value for each in call.keywords if each.arg in ("input", "tensor")]
                 pending += (call.args or named)[:1] if name in _SHARING else ()

@@ -156,10 +156,8 @@ class Ops:
         if callee.space == "method" and callee.name == "where" and len(args) > 1:
             args = [args[1], args[0], *args[2:]]  # x.where(condition, y)
         if isinstance(target, Spec):
-            if keywords.get("inplace") == self.builder.scalar(self.host.false):
-                del keywords["inplace"]
-            if "inplace" in keywords:
-                raise Mistake("only a method can change a tensor in place; leave `inplace` out")
+            if all(each.name != "inplace" for each in target.parameters) and "inplace" in keywords:
+                self._require_out_of_place(callee.name, keywords.pop("inplace"))
             if target.mutates or target.answer:
                 reason = "changes tensors in place" if target.mutates else "waits for the GPU"
                 raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
@@ -179,6 +177,12 @@ class Ops:
             else:
                 result = target.apply(self.builder, *args)
         return self._autocast(_SYNONYMS.get(callee.name, callee.name), result, named)
+
+    def _require_out_of_place(self, name: str, inplace: Value) -> None:
+        message = f"{name}() cannot work in place here; leave `inplace` out, or call the method {name}_"
+        if (is_off := self.host.not_(self.builder.on_host(inplace, "inplace"))) is self.host.false:
+            raise Mistake(message)
+        self.builder.require(is_off, "NotImplementedError", message)
 
     def operator(self, name: str, args: Sequence[Value]) -> Value:
         """Applies an operator to tensors. `**` inlines the op `pow`, which multiplies for small exponents."""

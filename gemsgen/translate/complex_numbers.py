@@ -15,6 +15,7 @@ from ..errors import Mistake
 from ..ir import dtypes
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, argument_of, device_nodes
+from ..spec.in_place import STORE
 from . import intrinsics, views
 from .builder import Builder
 from .values import Reconsider, Value
@@ -60,6 +61,8 @@ def called(builder: Builder, call: Call, name: str, args: list[Value], keywords:
     """A call of one of `NAMES`, or of any function with a pair among its arguments."""
     if name in _LINEAR and args and not (name == "view" and intrinsics.is_dtype(builder, args[-1].type)):
         return _linear(builder, call, name, args, keywords)
+    if name == STORE and args[0].parts:
+        return args[1]
     if name in _QUESTIONS and args[0].parts:
         return call(name, [args[0].parts[0], *args[1:]], keywords)
     if name in ("to", "type_as", "cfloat", "cdouble") and args[0].parts:

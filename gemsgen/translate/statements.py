@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..errors import Mistake
 from ..ir import host_functions as functions
 from ..ir.graph import Code
-from . import overwriting
+from . import overwriting, views
 from .expressions import Scope
 from .values import Value
 from .variables import Either, Values
@@ -67,6 +67,11 @@ def _assign(scope: Scope, target: ast.expr, expression: ast.expr) -> None:
         return scope.assign(target.id, scope.result(expression))
     assert isinstance(target, ast.Tuple)
     result = scope.result(expression, len(target.elts))
+    if isinstance(result, Value) and result.device and not isinstance(expression, ast.Tuple | ast.List):
+        try:
+            result = views.unbound(scope.builder, result, dim=0, count=len(target.elts))
+        except Mistake as mistake:
+            raise scope.formula.error(target, str(mistake)) from None
     values = result if isinstance(result, tuple) else _unpacked(scope, result, len(target.elts))
     if len(target.elts) != len(values):
         raise scope.formula.error(target, f"{len(target.elts)} names for {len(values)} values")

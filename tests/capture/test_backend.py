@@ -180,11 +180,11 @@ def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
     model, arguments = example()
     found = gemsgen.scan(model, *arguments)
     counts = {each.name: each.count for each in found.regions}
-    assert counts == {"add_norm": 2, "gated_layer": 3, "norm": 1, "tanh_cross_entropy": 1}
+    assert counts == {"add_norm": 2, "gated_layer": 3, "fused_norm": 1, "tanh_cross_entropy": 1}
     assert "test_backend.py:" in repr(found) and "linear: a formula has no such function" in repr(found)
     found.write(tmp_path / "model.toml")
     text = (tmp_path / "model.toml").read_text()
-    assert tomllib.loads(text)["norm"] | {"doc": ""} == {
+    assert tomllib.loads(text)["fused_norm"] | {"doc": ""} == {
         "signature": "x: Tensor, weight: Tensor",
         "formula": "variance = x.pow(2).mean(-1, keepdim=True)\n"
         "return weight * (x * torch.rsqrt(variance + 1e-06))\n",
@@ -203,8 +203,9 @@ def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
 
 def test_the_scan_command(tmp_path):
     arguments = ["scan", f"{__file__}:example", "-o", tmp_path / "m.toml", "--json", tmp_path / "m.json"]
+    arguments += ["--package", ROOT / "generated"]
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert "Wrote 4 specs" in result.output
+    assert "Wrote 4 specs" in result.output and "generated lacks add_norm, " in result.output
     assert {each["name"] for each in json.loads((tmp_path / "m.json").read_text())["regions"]} == set(
         tomllib.loads((tmp_path / "m.toml").read_text())
     )

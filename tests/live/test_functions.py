@@ -1,6 +1,7 @@
 """`@gemsgen.op` on functions and methods, as a model's file has them."""
 
 import copy
+import enum
 import functools
 import inspect
 import io
@@ -62,7 +63,7 @@ def with_gradients(function, *arguments, leaves=()):
 
 
 def assert_same(op, *arguments, layer=None):
-    original = functools.partial(op.__wrapped__, layer) if layer else op.__wrapped__
+    original = functools.partial(op.__wrapped__, layer) if layer is not None else op.__wrapped__
     leaves = list(layer.parameters()) if layer else []
     expected = with_gradients(original, *arguments, leaves=leaves)
     torch.testing.assert_close(with_gradients(op, *arguments, leaves=leaves), expected)
@@ -97,6 +98,51 @@ def test_attributes_are_read_at_each_call():
     assert_same(layer.forward, leaf(3, 4), layer=layer)
     layer.bias = None
     assert_same(layer.eval().forward, leaf(3, 4), layer=layer)
+
+
+class Mode(enum.Enum):
+    PLAIN, DOUBLE = 1, 2
+
+
+class Base(nn.Module):
+    def act(self, x):
+        return x.tanh()
+
+
+class Middle(Base):
+    def act(self, x):
+        return x * 100
+
+
+class Stock(Middle):
+    def __init__(self):
+        super().__init__()
+        self.relu, self.drop, self.softmax = nn.ReLU6(inplace=True), nn.Dropout().eval(), nn.Softmax(-1)
+        self.mode, self.kind, self.method, self.count = Mode.DOUBLE, "GELU_tanh", torch.Tensor.sigmoid, 2
+
+    @gemsgen.op
+    def forward(self, x):
+        count = self.count
+        count += 1
+        h = super(Middle, self).act(x) * count  # noqa: UP008
+        h = self.relu(h)
+        g = self.softmax(self.drop(h))
+        if self.mode is Mode.DOUBLE and "tanh" in self.kind.lower() and isinstance(self.relu, nn.Hardtanh):
+            g = self.method(g)
+        both = [g + h, torch.cat([g] * 2)]
+        return g, both
+
+
+def test_stock_layers_enums_and_named_base_classes():
+    layer = Stock()
+    assert_same(layer.forward, leaf(2, 3), layer=layer)
+    assert type(layer(randn(3))[1]) is list
+
+
+def test_what_has_no_source_is_refused():
+    cached = functools.lru_cache(scaled)
+    with pytest.raises(gemsgen.SpecError, match="cached has no source to read"):
+        gemsgen.op(lambda x: cached(x))(randn(2))
 
 
 def test_a_layer_with_hooks_is_not_inlined():

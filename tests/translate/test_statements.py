@@ -58,6 +58,25 @@ CASES = {
         """,
         [((3, 4), True), ((3, 4), False)],
     ),
+    "captures": (
+        """
+        from functools import partial
+        def times(k):
+            return lambda t: t * k
+        def f(x):
+            h = x + 1
+            early, given = times(h), partial(torch.sub, h)
+            def less(t, base=h):
+                return t - base * h
+            h = h * 7
+            (first,) = h
+            copy = first.float()
+            copy = copy + 1
+            copy *= 2
+            return early(h) + given(h) + less(h), F.relu(copy, True).type_as(x) + copy + first
+        """,
+        [((1, 4),)],
+    ),
     "sizes": (
         """
         def f(x, groups: int = 2):

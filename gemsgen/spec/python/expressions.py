@@ -10,10 +10,13 @@ from functools import partial
 from typing import Any
 
 from ...errors import Mistake
+from ...limits import MAX_PIECES
 from ..in_place import is_in_place
 from ..listing import Located
-from .frames import Draft, Frame, N
-from .meanings import Bound, Function, Given, Library, Meaning, Object, Unread
+from ..syntax import NAMESPACES
+from . import answers
+from .frames import Draft, Frame, N, defaults_of
+from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Unread, items_of
 
 # How a formula spells each library that it can call. The second name is for one that has a local `F`.
 _SPELLINGS = {
@@ -24,13 +27,11 @@ _SPELLINGS = {
     "builtins": ("",),
 }
 _BUILTINS = "abs bool complex float int isinstance len max min pow round".split()
-_ALWAYS_FALSE = ("torch.jit.is_scripting", "torch.jit.is_tracing")
-# fmt: off
-_COMPARISONS: dict[type[ast.AST], Callable[[Any, Any], bool]] = {
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not,
-    ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
-}
-# fmt: on
+# The position of `inplace` in those of torch.nn.functional's functions that have it.
+_INPLACE = {"dropout": 3, "hardtanh": 3, "rrelu": 4, "threshold": 3} | dict.fromkeys(
+    ("celu", "elu", "leaky_relu"), 2
+)
+_INPLACE |= dict.fromkeys(("hardsigmoid", "hardswish", "mish", "relu", "relu6", "selu", "silu"), 1)
 NO_LOOPS = "a formula has no loops; write the steps out, or use one tensor operation for all of them"
 
 Inline = Callable[[Function, Sequence[Meaning], dict[str, Meaning], Located], Meaning]
@@ -69,6 +70,8 @@ class Expressions:
                 case ast.expr() if hasattr(meaning, "lineno"):
                     return meaning
                 case ast.Name(id=name) | Given(name=name):  # each use of a name gets its own position
+                    if isinstance(meaning, Given) and meaning.type != "Tensor":
+                        self.draft.is_number.setdefault(name, True)
                     return self._new(ast.Name(name), place)
                 case ast.Constant(value=int() | float() as number) if repr(number).startswith("-"):
                     return self._new(ast.UnaryOp(ast.USub(), self._new(ast.Constant(-number), place)), place)
@@ -77,7 +80,8 @@ class Expressions:
                 case ast.Attribute(value=owner, attr=name):
                     return self._new(ast.Attribute(self.as_value(owner, place), name), place)
                 case tuple():
-                    return self._new(ast.Tuple([self.as_value(each, place) for each in meaning]), place)
+                    kind = ast.List if isinstance(meaning, List) else ast.Tuple
+                    return self._new(kind([self.as_value(each, place) for each in meaning]), place)
                 case Library(path=path):
                     return self._spelled(path, place)
                 case Object():
@@ -98,8 +102,8 @@ class Expressions:
             case ast.Name(id=name):
                 found = self.frame.lookup(name)
                 return ast.Name(name) if found is None else found
-            case ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr=name):
-                return self._inherited(name)
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="super"), args=args), attr=name):
+                return self._inherited(name, list(map(self.meaning, args)))
             case ast.Attribute(value=owner, attr=name):
                 return self._attribute(self.meaning(owner), name, node)
             case ast.Subscript(value=owner, slice=key):
@@ -107,7 +111,7 @@ class Expressions:
             case ast.Call():
                 return self._call(node)
             case ast.Lambda():
-                return Function(node, self.frame.source, self.frame.lookup)
+                return self.function(node)
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 arms = partial(self.meaning, body), partial(self.meaning, orelse)
                 return self._either(self.test(test), *arms, node)
@@ -119,10 +123,17 @@ class Expressions:
                 return self._new(ast.UnaryOp(ast.Not(), test), node)
             case ast.Compare(left=left, ops=[op], comparators=[right]):
                 return self._compare(node, left, op, right)
+            case ast.BinOp(
+                left=ast.List() | ast.Tuple() as left, op=ast.Mult(), right=ast.Constant(value=int(count))
+            ):
+                if (items := items_of(self.kept("item", self.meaning(left), left))) and count <= MAX_PIECES:
+                    return (*items,) * count
+            case ast.NamedExpr():
+                raise self.draft.refusal("a formula has no `:=`; assign the value on a line of its own")
             case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
                 raise self.draft.refusal(NO_LOOPS)
-            case ast.Tuple(elts=items) | ast.List(elts=items):
-                pairs = self._several(items)
+            case ast.Tuple(elts=elements) | ast.List(elts=elements):
+                pairs = self._several(elements)
                 if not all(isinstance(each, ast.expr | Given) for each, _ in pairs):
                     return tuple(each for each, _ in pairs)
                 return self._new(type(node)([self.as_value(*pair) for pair in pairs]), node)
@@ -169,11 +180,12 @@ class Expressions:
             return owner[operator.index(index.value)]  # type: ignore[arg-type]
         return self._new(ast.Subscript(self.as_value(owner, node.value), index), node)
 
-    def _inherited(self, name: str) -> Meaning:
+    def _inherited(self, name: str, args: Sequence[Meaning]) -> Meaning:
         function = self.frame.function
         if function is None or function.inherited is None or not function.node.args.args:
             raise Mistake("the base class is not known here; write out what its method does")
-        return function.inherited(self.frame.names[function.node.args.args[0].arg], name)
+        after, instance = args if len(args) == 2 else (None, self.frame.names[function.node.args.args[0].arg])
+        return function.inherited(instance, name, after)
 
     def _spelled(self, path: str, place: ast.expr) -> ast.expr:
         library = next((each for each in _SPELLINGS if path.startswith(f"{each}.")), None)
@@ -216,21 +228,77 @@ class Expressions:
         meanings, named = [each for each, _ in args], {name: each for name, (each, _) in keywords.items()}
         if isinstance(callee, Function):
             return self._inline(callee, meanings, named, self._new(ast.Name(callee.name), node))
-        if isinstance(callee, Library) and (answer := _answered(callee.path, meanings, named)) is not None:
+        if callee == Library("functools.partial") and meanings:
+            return self._partial(meanings, named, node)
+        if (answer := answers.called(callee, meanings)) is not None:
             return answer
         call = ast.Call(
             self.as_value(callee, node.func),
             [self.as_value(*pair) for pair in args],
             [ast.keyword(name, self.as_value(*pair)) for name, pair in keywords.items()],
         )
+        self._respell(call)
         self.draft.has_update |= isinstance(call.func, ast.Attribute) and is_in_place(call.func.attr)
         return self._new(call, node)
+
+    def _partial(self, args: Sequence[Meaning], keywords: dict[str, Meaning], node: ast.Call) -> Bound:
+        callee, *given = args
+        if isinstance(callee, ast.Attribute) and ast.unparse(callee).partition(".")[0] not in NAMESPACES:
+            owner = self.as_value(self.kept("owner", callee.value, node), node)
+            callee = self._new(ast.Attribute(owner, callee.attr), node)
+        kept = tuple(self.kept("given", each, node) for each in given)
+        return Bound(callee, kept, {key: self.kept(key, each, node) for key, each in keywords.items()})
+
+    def _respell(self, call: ast.Call) -> None:
+        """Makes a method of `F.relu(x, inplace=True)` and of `torch.Tensor.relu(x)`."""
+        if not isinstance(call.func, ast.Attribute) or not call.args:
+            return
+        space, name = (
+            (ast.unparse(call.func.value) if isinstance(call.func.value, ast.Name | ast.Attribute) else ""),
+            call.func.attr,
+        )
+        is_method = space == "torch.Tensor"
+        if space in ("F", "nn.functional", "torch.nn.functional"):
+            call.keywords = [each for each in call.keywords if each.arg != "_stacklevel"]
+            if len(call.args) - 1 == _INPLACE.get(name):
+                call.keywords.append(ast.keyword("inplace", call.args.pop()))
+            flag = next((each for each in call.keywords if each.arg == "inplace"), None)
+            if flag and isinstance(flag.value, ast.Constant):
+                call.keywords.remove(flag)
+                is_method, name = bool(flag.value.value), f"{name}_"
+        if is_method:
+            call.func = ast.copy_location(ast.Attribute(call.args.pop(0), name), call.func)
+
+    def function(self, node: ast.FunctionDef | ast.Lambda) -> Function:
+        """A nested function. Its defaults are evaluated here, and the names in its body when it is called."""
+        defaults = {
+            name: self.kept(name, self.meaning(each), each) for name, each in defaults_of(node).items()
+        }
+        return Function(node, self.frame.source, self.frame.lookup, defaults.__getitem__)
+
+    def kept(self, name: str, value: Meaning, place: ast.expr) -> Meaning:
+        """A meaning that stays the same whatever is assigned later. It may need a variable of its own."""
+        if (items := items_of(value)) is not None:
+            kind = List if isinstance(value, ast.List | List) else tuple
+            return kind(self.kept(name, item, place) for item in items)
+        if not isinstance(value, ast.expr | Given) or isinstance(value, ast.Constant):
+            return value
+        variable, new = self._new(ast.Name(self.draft.fresh(name)), place), self.as_value(value, place)
+        self.draft.note_assignment(variable.id, new)
+        self.draft.statements.append(self._new(ast.Assign([variable], new), place))
+        return ast.Name(variable.id)
 
     # Conditions
 
     def test(self, node: ast.expr) -> ast.expr:
-        found = self.meaning(node)
-        return ast.Constant(bool(found)) if isinstance(found, tuple | dict) else self.as_value(found, node)
+        return self._truth(self.meaning(node), node)
+
+    def _truth(self, found: Meaning, node: ast.expr) -> ast.expr:
+        if isinstance(found, tuple | dict | Function | Bound) or (
+            isinstance(found, Object) and found.is_true
+        ):
+            found = ast.Constant(bool(found))
+        return self.as_value(found, node)
 
     def _either(
         self, test: ast.expr, first: Callable[[], Meaning], second: Callable[[], Meaning], node: ast.expr
@@ -255,10 +323,10 @@ class Expressions:
     def _logic(self, op: ast.boolop, operands: Sequence[ast.expr], node: ast.expr) -> Meaning:
         if len(operands) == 1:
             return self.meaning(operands[0])
-        first, is_and = self.test(operands[0]), isinstance(op, ast.And)
-        rest = partial(self._logic, op, operands[1:], node)
+        found, is_and = self.meaning(operands[0]), isinstance(op, ast.And)
+        first, rest = self._truth(found, operands[0]), partial(self._logic, op, operands[1:], node)
         if isinstance(first, ast.Constant):
-            return rest() if bool(first.value) == is_and else first
+            return rest() if bool(first.value) == is_and else found
         match self._either(
             first, rest if is_and else lambda: first, (lambda: first) if is_and else rest, node
         ):
@@ -269,47 +337,6 @@ class Expressions:
 
     def _compare(self, node: ast.Compare, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Meaning:
         a, b = self.meaning(left), self.meaning(right)
-        if isinstance(op, ast.Is | ast.IsNot) and _is_none(b) and _is_not_none(a):
-            return ast.Constant(isinstance(op, ast.IsNot))
-        values = self.as_value(a, left), self.as_value(b, right)
-        if type(op) in _COMPARISONS and _is_option(values[0]):
-            others = items_of(values[1]) if isinstance(op, ast.In | ast.NotIn) else [values[1]]
-            if others is not None and all(map(_is_option, others)):
-                return ast.Constant(_COMPARISONS[type(op)](*map(ast.literal_eval, values)))
-        return self._new(ast.Compare(values[0], [op], [values[1]]), node)
-
-
-def items_of(meaning: Meaning) -> Sequence[Meaning] | None:
-    """The items of a tuple or a list, or None if it is something else or their number is not known."""
-    if isinstance(meaning, ast.Tuple | ast.List | ast.Set):
-        return None if any(isinstance(item, ast.Starred) for item in meaning.elts) else meaning.elts
-    return meaning if isinstance(meaning, tuple) else None
-
-
-def _answered(function: str, args: Sequence[Meaning], keywords: dict[str, Meaning]) -> Meaning | None:
-    """The result of one of Python's functions that is about the program, and not about tensors."""
-    match args:
-        case [callee, *rest] if function == "functools.partial":
-            return Bound(callee, tuple(rest), keywords)
-        case [Object(is_running=True) as owner, ast.Constant(value=str(name))] if (
-            function == "builtins.hasattr"
-        ):
-            return ast.Constant(owner.attribute(name) is not None)
-        case [Object() as owner, ast.Constant(value=str(name)), *default] if function == "builtins.getattr":
-            found = owner.attribute(name)
-            return default[0] if found is None and default else found
-    return ast.Constant(False) if function in _ALWAYS_FALSE else None
-
-
-def _is_option(meaning: Meaning) -> bool:
-    return isinstance(meaning, ast.Constant) and isinstance(meaning.value, bool | str | None)
-
-
-def _is_none(meaning: Meaning) -> bool:
-    return isinstance(meaning, ast.Constant) and meaning.value is None
-
-
-def _is_not_none(meaning: Meaning) -> bool:
-    if isinstance(meaning, Object):
-        return not meaning.could_be_value
-    return not isinstance(meaning, ast.expr)
+        if (answer := answers.compared(a, op, b)) is not None:
+            return ast.Constant(answer)
+        return self._new(ast.Compare(self.as_value(a, left), [op], [self.as_value(b, right)]), node)

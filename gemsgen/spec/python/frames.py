@@ -52,6 +52,7 @@ class Draft:
         self.statements: list[ast.stmt] = []
         self.taken: set[str] = set()
         self.written_as: dict[str, str] = {}  # the source's name for each variable that has another
+        self.is_number: dict[str, bool] = {}  # whether all that a variable has been given are Python numbers
         self.conditions = 0  # how many conditions that only a call can decide are round the current place
         self.has_update = False  # the statement being read has already changed a tensor in place
         self._work = 0
@@ -65,6 +66,12 @@ class Draft:
         self.taken.add(name)
         self.written_as[name] = wishes[-1]
         return name
+
+    def note_assignment(self, name: str, value: ast.expr) -> None:
+        plain = (ast.BinOp, ast.UnaryOp, ast.Constant, ast.operator, ast.unaryop, ast.expr_context)
+        nodes = (node for node in ast.walk(value) if not isinstance(node, plain))
+        is_number = all(isinstance(node, ast.Name) and self.is_number.get(node.id) for node in nodes)
+        self.is_number[name] = is_number and self.is_number.get(name, True)
 
     def conditional(self, read: Callable[[], T]) -> tuple[list[ast.stmt], T]:
         """Reads one arm of a condition, and returns its statements apart from the others."""

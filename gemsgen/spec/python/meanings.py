@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import TypeAlias
 
 from ...errors import Mistake
@@ -16,6 +17,11 @@ class Given:
     """A parameter of the op that is known not to be None."""
 
     name: str
+    type: str  # as a signature spells it
+
+
+class List(tuple["Meaning", ...]):
+    """The items of a list. Those of a tuple are a plain tuple."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,8 @@ class Function:
     source: Source
     outer: Lookup  # gives the names that are not its own
     default: Callable[[str], Meaning] | None = None  # gives a parameter's default, if it has been evaluated
-    inherited: Callable[[Meaning, str], Meaning] | None = (
-        None  # gives `super().name`, from `self` and the name
+    inherited: Callable[[Meaning, str, Meaning | None], Meaning] | None = (
+        None  # gives `super().name`, from `self`, the name and any class that is named
     )
 
     @property
@@ -65,12 +71,19 @@ class Object:
 
     is_running = True  # it exists in a running program, so it is known which attributes it has
 
+    is_true = False  # an `if` is sure to take it for true
+    member: Enum | None = None  # if it is a member of an enum
+
     def __init__(self, label: str) -> None:
         self.label = label  # how messages spell it
 
     def attribute(self, name: str) -> Meaning | None:
         """Returns None if there is no such attribute."""
         raise NotImplementedError
+
+    def is_instance(self, kind: Meaning) -> bool | None:
+        """Returns None if that is not known."""
+        return None
 
     def item(self, key: object) -> Meaning:
         raise Mistake(f"{self.label} cannot be indexed in a formula")
@@ -99,3 +112,10 @@ Meaning: TypeAlias = (
     | dict[str, "Meaning"]
 )
 Lookup: TypeAlias = Callable[[str], Meaning | None]
+
+
+def items_of(meaning: Meaning) -> Sequence[Meaning] | None:
+    """The items of a tuple or a list, or None if it is something else or their number is not known."""
+    if isinstance(meaning, ast.Tuple | ast.List | ast.Set):
+        return None if any(isinstance(item, ast.Starred) for item in meaning.elts) else meaning.elts
+    return meaning if isinstance(meaning, tuple) else None

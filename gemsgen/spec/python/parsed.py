@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -82,8 +83,8 @@ class _Defined(Object):
         super().__init__(function.name)
         self.function = function
 
-    def attribute(self, name: str) -> None:
-        return None
+    def attribute(self, name: str) -> Meaning:
+        raise Mistake(f"{self.label}.{name} is set when the program runs; make it a parameter")
 
     def callee(self) -> Function:
         if any(op_keys(self.function)):
@@ -121,27 +122,36 @@ def undecorated(function: Function) -> Function:
     return function
 
 
+def _of_instance(method: Function, instance: Meaning) -> Meaning:
+    return _Defined(method) if "staticmethod" in decorators(method) else Bound(_Defined(method), (instance,))
+
+
 class ParsedClass(Object):
     def __init__(self, node: ast.ClassDef, module: ParsedModule) -> None:
         super().__init__(node.name)
         self._node, self._module = node, module
         bases = (module.names.get(ast.unparse(base)) for base in node.bases)
-        self._bases = [base for base in bases if isinstance(base, ParsedClass)]
+        known = tuple(dict.fromkeys(base._type for base in bases if isinstance(base, ParsedClass)))
+        # An empty class with the same bases, so that Python works out the order in which they are searched.
+        self._type: type = type(node.name, (), {"parsed": self})
+        with suppress(TypeError):  # Python would refuse the user's class too
+            self._type = type(node.name, known, {"parsed": self})
 
-    def methods(self, name: str) -> Iterator[Function]:
+    def methods(self, name: str, after: ParsedClass | None = None) -> Iterator[Function]:
         """Its own method of that name, and then those of its base classes in the same file."""
-        for node in reversed(self._node.body):
-            if isinstance(node, ast.FunctionDef) and node.name == name:
-                yield Function(node, self._module.source, self._module.lookup, inherited=self._inherited)
-        for base in self._bases:
-            yield from base.methods(name)
+        classes: list[ParsedClass] = [vars(each)["parsed"] for each in self._type.__mro__[:-1]]
+        for each in classes[classes.index(after) + 1 if after in classes else 0 :]:
+            for node in reversed(each._node.body):
+                if isinstance(node, ast.FunctionDef) and node.name == name:
+                    yield Function(node, self._module.source, self._module.lookup, inherited=each._inherited)
 
     def attribute(self, name: str) -> Meaning | None:
         return next(map(_Defined, self.methods(name)), None)
 
-    def _inherited(self, instance: Meaning, name: str) -> Meaning:
-        for method in (method for base in self._bases for method in base.methods(name)):
-            return Bound(_Defined(method), (instance,))
+    def _inherited(self, instance: Meaning, name: str, after: Meaning | None) -> Meaning:
+        own = instance.instance.parsed_class if isinstance(instance, Attribute) else None
+        for method in (own or self).methods(name, after if isinstance(after, ParsedClass) else self):
+            return _of_instance(method, instance)
         raise Mistake(
             f"the base class of {self.label} is in another file; write out what its {name} does, or use"
             " `@gemsgen.op`, which finds it"
@@ -171,33 +181,29 @@ class Attribute(Object):
 
     def __init__(self, instance: Instance, path: tuple[str, ...] = ()) -> None:
         super().__init__(".".join(("self", *path)))
-        self._instance, self._path = instance, path
+        self.instance, self._path = instance, path
 
     @property
     def could_be_value(self) -> bool:
-        return bool(self._path) or self._instance.can_be_tensor
+        return bool(self._path) or self.instance.can_be_tensor
 
     def attribute(self, name: str) -> Meaning:
         if self.could_be_value and name in TENSOR_ATTRIBUTES:
             return ast.Attribute(self.value(), name)
-        return Attribute(self._instance, (*self._path, name))
+        return Attribute(self.instance, (*self._path, name))
 
     def value(self) -> ast.expr:
         if not self.could_be_value:
             return super().value()
-        return ast.Name(self._instance.parameter(self._path) if self._path else "self")
+        return ast.Name(self.instance.parameter(self._path) if self._path else "self")
 
     def callee(self) -> Meaning:
         *path, name = self._path or ("forward",)
-        owner, known = Attribute(self._instance, tuple(path)), self._instance.parsed_class
+        owner, known = Attribute(self.instance, tuple(path)), self.instance.parsed_class
         if owner.could_be_value:
             return ast.Attribute(owner.value(), name)
         for method in known.methods(name) if known else ():
-            return (
-                _Defined(method)
-                if "staticmethod" in decorators(method)
-                else Bound(_Defined(method), (owner,))
-            )
+            return _of_instance(method, owner)
         raise Mistake(
             f"{self.label} is not a method in this source, so what it computes is not known; write that out,"
             " pass its result to the op, or use `@gemsgen.op`, which sees the object"

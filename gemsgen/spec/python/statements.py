@@ -9,10 +9,12 @@ from enum import Enum, auto
 from functools import partial
 
 from ...errors import Mistake
+from ...ir import dtypes
 from ...limits import MAX_CALL_DEPTH
-from ..in_place import changed_name
+from ..in_place import THROUGH_DATA, changed_name
 from ..listing import Located
-from .expressions import NO_LOOPS, Expressions, items_of
+from ..syntax import BARE_CONSTANTS
+from .expressions import NO_LOOPS, Expressions
 from .frames import (
     Draft,
     Frame,
@@ -23,7 +25,7 @@ from .frames import (
     own_nodes,
     parameters_of,
 )
-from .meanings import Function, Given, Meaning, Object, Unread
+from .meanings import Bound, Function, Given, Library, Meaning, Object, Unread, items_of
 
 AFTER_OUTPUT = "the line before this one is already the output; assign it to a name"
 _REFUSED: dict[type[ast.stmt], str] = {
@@ -31,6 +33,9 @@ _REFUSED: dict[type[ast.stmt], str] = {
     ast.While: NO_LOOPS,
     ast.With: "a formula has no `with`; for no_grad use .detach(), and enter other contexts round the call",
     ast.Try: "a formula has no `try`; catch the exception round the call",
+    ast.Delete: "a formula has no `del`, and needs none; take the line out",
+    ast.Global: "a formula has no `global`, as an op cannot set a name outside it",
+    ast.Nonlocal: "a formula has no `nonlocal`; return the value instead",
     ast.Match: "a formula has no `match`; write it with `if` and `elif`",
 }
 
@@ -81,7 +86,14 @@ class Statements:
             case ast.AugAssign(target=ast.Name() | ast.Subscript() as target, op=op, value=value):
                 changed = read.value(target)
                 assert isinstance(changed, ast.Name | ast.Subscript)
-                self._add(ast.AugAssign(changed, op, read.value(value)), node)
+                if isinstance(target, ast.Name) and self.draft.is_number.get(ast.unparse(changed)):
+                    self._store(
+                        [target.id],
+                        self.frame.placed(ast.BinOp(changed, op, read.value(value)), node),
+                        target,
+                    )
+                else:
+                    self._add(ast.AugAssign(changed, op, read.value(value)), node)
             case ast.AugAssign(target=target):
                 raise self.draft.refusal(_not_assignable(target))
             case ast.Expr(value=value):
@@ -101,7 +113,7 @@ class Statements:
                 self._add(_raise(exception), node)
                 return Ending.RAISES
             case ast.FunctionDef(name=name, decorator_list=[]):
-                self.frame.names[name] = Function(node, self.frame.source, self.frame.lookup)
+                self.frame.names[name] = read.function(node)
             case _:
                 raise self.draft.refusal(
                     _REFUSED.get(type(node), "expected `name = expression`, an `if`, or the output")
@@ -130,8 +142,10 @@ class Statements:
     def _assign(self, target: ast.expr, value: Meaning, place: ast.expr) -> None:
         read, items = self.expressions, items_of(value)
         match target:
-            case ast.Name(id=name) if self.frame.function and not _needs_variable(value):
-                self._bind(name, value, place)
+            case ast.Name(id=name) if self.frame.function and (
+                not _needs_variable(value) or self._is_output(name, value)
+            ):
+                self.frame.names[name] = read.kept(name, value, place)
             case ast.Name(id=name) if isinstance(value, Function):
                 self.frame.names[name] = value
             case ast.Name(id=name):
@@ -139,12 +153,23 @@ class Statements:
             case ast.Subscript():
                 new = read.as_value(value, place)
                 self._add(ast.Assign([read.value(target)], new), target)
-            case ast.Tuple(elts=names) | ast.List(elts=names) if names and all(map(_is_name, names)):
+            case ast.Tuple(elts=names) | ast.List(elts=names) if _are_plain(names, items or ()):
                 self._store(list(map(ast.unparse, names)), read.as_value(value, place), target)
             case ast.Tuple(elts=names) | ast.List(elts=names) if names:
-                self._unpack(names, self._kept("values", value, place), items, place)
+                self._unpack(names, self.expressions.kept("values", value, place), items, place)
             case _:
                 raise self.draft.refusal(_not_assignable(target))
+
+    def _is_output(self, name: str, value: Meaning) -> bool:
+        """Whether it is a tuple or a list that the function returns, and so has to keep its nesting."""
+        assert self.frame.function is not None
+        returned = (
+            each.value
+            for each in own_nodes(body_of(self.frame.function.node))
+            if isinstance(each, ast.Return)
+        )
+        parts = (part for each in returned for part in getattr(each, "elts", [each]))
+        return items_of(value) is not None and any(getattr(part, "id", "") == name for part in parts)
 
     def _unpack(
         self, targets: Sequence[ast.expr], whole: Meaning, items: Sequence[Meaning] | None, place: ast.expr
@@ -164,9 +189,11 @@ class Statements:
                 key = self.frame.placed(
                     ast.Slice(number(star), number(star + 1 - len(targets) or None)), place
                 )
-            item = ast.Subscript(self.expressions.as_value(whole, place), key)
-            is_plain = isinstance(whole, tuple) and star == len(targets)
-            self._assign(target, whole[position] if is_plain else self.frame.placed(item, place), place)  # type: ignore[index]
+            if isinstance(whole, tuple) and star == len(targets):
+                self._assign(target, whole[position], place)
+            else:
+                item = ast.Subscript(self.expressions.as_value(whole, place), key)
+                self._assign(target, self.frame.placed(item, place), place)
 
     def _store(self, names: Sequence[str], value: ast.expr, target: Located) -> None:
         """Adds an assignment to the variables of these locals."""
@@ -174,6 +201,8 @@ class Statements:
         is_tuple = isinstance(target, ast.Tuple | ast.List)
         written = self.frame.placed(ast.Tuple(variables), target) if is_tuple else variables[0]
         self._add(ast.Assign([written], value), target)
+        for name in names:
+            self.draft.note_assignment(self._variable(name), value)
         self.frame.names.update({name: ast.Name(self._variable(name)) for name in names})
 
     def _variable(self, name: str) -> str:
@@ -181,27 +210,13 @@ class Statements:
             self.frame.variables[name] = self.draft.fresh(name)
         return self.frame.variables[name]
 
-    def _bind(self, name: str, value: Meaning, place: ast.expr) -> None:
-        """Lets a local stand for something that a formula cannot or need not put in a variable."""
-        items = items_of(value)
-        self.frame.names[name] = value if items is None else tuple(self._kept(name, i, place) for i in items)
-
-    def _kept(self, name: str, value: Meaning, place: ast.expr) -> Meaning:
-        """A meaning that stays the same whatever is assigned later. It may need a variable of its own."""
-        if (items := items_of(value)) is not None:
-            return tuple(self._kept(name, item, place) for item in items)
-        if not isinstance(value, ast.expr | Given) or isinstance(value, ast.Constant):
-            return value
-        variable = self.frame.placed(ast.Name(self.draft.fresh(name)), place)
-        self.draft.statements.append(
-            self.frame.placed(ast.Assign([variable], self.expressions.as_value(value, place)), place)
-        )
-        return ast.Name(variable.id)
-
     def _settle(self, names: set[str], place: Located) -> None:
         """Gives these locals their own variables, where they have so far only stood for other values."""
         for name in sorted(names & self.frame.names.keys()):
             value = self.frame.names[name]
+            if isinstance(value, Function | Bound | Object | Library) and name in assigned_names([place]):
+                if not _is_value(value):
+                    raise Mistake(f"only a call can decide what {name} stands for here; call it in each arm")
             if getattr(value, "id", getattr(value, "name", "")) != self.frame.variables.get(name):
                 spelled = ast.copy_location(ast.Name(name), place)
                 self._store([name], self.expressions.as_value(value, spelled), spelled)
@@ -313,6 +328,9 @@ class Statements:
         assert self.frame.function is not None
         place = ast.copy_location(ast.Name(name), self.frame.function.node)
 
+        nodes = own_nodes(body_of(self.frame.function.node))
+        has_closures = any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes)
+
         def passed(each: Meaning) -> Meaning:
             each = self.expressions.resolved(each)
             if (items := items_of(each)) is not None:
@@ -321,7 +339,9 @@ class Statements:
                 raise Mistake("the number of items after this `*` is not known; spell the arguments out")
             if isinstance(each, dict):
                 return {key: passed(item) for key, item in each.items()}
-            return each if isinstance(each, ast.Name | Given) else self._kept(name, each, place)
+            # A nested function may read the parameter after the caller has assigned to its own variable.
+            is_shared = isinstance(each, ast.Name | Given) and not has_closures
+            return each if is_shared else self.expressions.kept(name, each, place)
 
         self.frame.names[name] = passed(value)
 
@@ -371,8 +391,17 @@ def _needs_variable(value: Meaning) -> bool:
     return isinstance(value, ast.expr | Given)
 
 
-def _is_name(node: ast.expr) -> bool:
-    return isinstance(node, ast.Name)
+def _is_value(meaning: Meaning) -> bool:
+    """Whether a variable can hold it. Of torch's names, only a dtype or a constant can."""
+    if isinstance(meaning, Library):
+        return meaning.path.rpartition(".")[2] in (*dtypes.BY_NAME, *BARE_CONSTANTS, "e")
+    return isinstance(meaning, Object) and meaning.could_be_value
+
+
+def _are_plain(targets: Sequence[ast.expr], items: Sequence[Meaning]) -> bool:
+    """Whether a formula's own `a, b = ...` can make the assignment."""
+    are_names = bool(targets) and all(isinstance(each, ast.Name) for each in targets)
+    return are_names and not any(isinstance(each, Function | Bound) for each in items)
 
 
 def _as_read(target: ast.expr) -> ast.expr:
@@ -382,6 +411,8 @@ def _as_read(target: ast.expr) -> ast.expr:
 
 
 def _not_assignable(target: ast.expr) -> str:
+    if isinstance(target, ast.Attribute) and target.attr == "data":
+        return THROUGH_DATA.format(ast.unparse(target.value))
     if isinstance(target, ast.Attribute):
         return f"an op cannot set {ast.unparse(target)}; return the value, and set it outside the op"
     return "expected `name = expression`, an `if`, or the output"
