@@ -106,6 +106,14 @@ def test_functions(tmp_path):
     assert scope["snake"].alpha.grad.shape == (8, 1)
 
 
+def test_models(tmp_path):
+    torch.compiler.reset()
+    exec("".join(blocks("models.md", "python")), scope := {"device": DEVICE})
+    assert scope["model"][0].weight.grad.shape == (64, 64)
+    (spec,) = tomllib.loads((tmp_path / "specs" / "model.toml").read_text()).values()
+    assert "F.gelu(" in spec["formula"] and "F.layer_norm(" in spec["formula"]
+
+
 def test_the_architecture_shows_what_the_compiler_writes():
     files = rendered("\n".join(blocks("architecture.md", "toml")))
     source = files["_kernels/swish.py"] + files["_kernels/scale_rows.py"]
