@@ -28,5 +28,5 @@ lint: .venv/installed
 
 .venv-oldest/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --editable '.[dev]' $(OLDEST) $(shell grep -o '^hypothesis[^ ]*' constraints.txt)
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[dev]' $(OLDEST) $(shell grep -oE '^(hypothesis|transformers)[^ ]*' constraints.txt)
 	touch $@

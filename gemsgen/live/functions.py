@@ -47,10 +47,11 @@ def decorated(function: Any, name: str | None, keys: dict[str, Any]) -> Callable
         hint = "; decorate its `forward`" if isinstance(function, torch.nn.Module) else ""
         raise GemsgenError(f"gemsgen.op takes a formula or a Python function, not {function!r}{hint}")
     compiled_method = FunctionOp(function, name, keys)
-    if not _is_in_class(function):
+    if not _is_in_class(function) and function.__code__.co_varnames[:1] != ("self",):
         return compiled_method
 
-    # Only a plain function is a method to everything that inspects one, such as `torch.export`.
+    # Only a plain function is a method to everything that inspects one, such as `torch.export`. An op with
+    # a `__get__` would also break the graph, in torch 2.11, wherever it is an attribute of an instance.
     @functools.wraps(function)
     def method(*args: Any, **keywords: Any) -> Any:
         return compiled_method.run("", args, keywords)
@@ -82,9 +83,6 @@ class FunctionOp(CompiledFunction):
 
     def foreach(self, /, *args: Any, **keywords: Any) -> Any:
         return self.run("_foreach", args, keywords)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
 
     def run(self, form: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         out = None if self._has_out else keywords.pop("out", None)

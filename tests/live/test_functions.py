@@ -79,7 +79,8 @@ def test_a_function_keeps_its_face_and_is_one_op():
     assert_same(gated, leaf(3), leaf(2, 3))
     assert_same(gated, leaf(3), None, functools.partial(F.leaky_relu, negative_slope=0.3))
     x = leaf(3)
-    assert [each.variable for each, _ in gated(x, up=x.detach())[0].grad_fn.next_functions if each] == [x]
+    result = gated(x, up=x.detach())[0]
+    assert [each.variable for each, _ in result.grad_fn.next_functions if each] == [x]
     with pytest.raises(TypeError, match="gated.. missing 1 required positional argument: 'gate'"):
         gated()
 
