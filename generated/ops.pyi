@@ -752,6 +752,48 @@ def lerp_out(input: Tensor, end: Tensor, weight: Tensor | Scalar, out: Tensor) -
 def lgamma(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def lgamma_(input: Tensor) -> Tensor: ...
 def lgamma_out(input: Tensor, out: Tensor) -> Tensor: ...
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    soft_cap: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def linear_cross_entropy_out(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    out: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    reduction: Literal['none', 'mean', 'sum'] = 'mean',
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    soft_cap: float | None = None,
+) -> Tensor: ...
+def linear_log_probs(
+    input: Tensor,
+    weight: Tensor,
+    index: Tensor,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
+def linear_log_probs_out(
+    input: Tensor,
+    weight: Tensor,
+    index: Tensor,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    *,
+    out: Tensor,
+) -> Tensor: ...
 def log(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def log_(input: Tensor) -> Tensor: ...
 def log_out(input: Tensor, out: Tensor) -> Tensor: ...

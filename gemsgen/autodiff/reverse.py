@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
 
 from ..errors import Mistake, Origin
-from ..ir import dtypes, host_functions as functions
+from ..ir import dtypes, host_functions as functions, projections
 from ..ir.conditions import ALWAYS, guards, merged, narrowed
 from ..ir.dtypes import Kind
 from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, arms, device_nodes, passed_on
@@ -38,6 +38,7 @@ class _Reverse:
         self.host, self.types, self.names = self.builder.host, self.builder.types, self.builder.names
         self.forward = translation.program.forward
         self.nodes = device_nodes(self.forward.values)
+        self.projections = projections.loaded_by(self.nodes)
         self.terms: dict[Node, list[GradientTerm]] = defaultdict(list)
         # For each node whose gradient needs a LACKING derivative: which derivative that is.
         self.lacking: dict[Node, str] = {}
@@ -58,9 +59,11 @@ class _Reverse:
         loads = sorted((node for node in self.terms if node.code is Code.LOAD), key=lambda node: node.number)
         connected = [_connected(value) for value in self.forward.values]
         tensors = {name: value for name, value in self.translation.arguments.items() if value.device}
+        projected = projections.loaded_by(load for load in loads if self.terms[load])
         results, gradients = [], []
         for name, argument in tensors.items():
-            fed_by = [i for i, nodes in enumerate(connected) if any(_loads(node, name) for node in nodes)]
+            routes = {name, *self._projections_of(name)}
+            fed_by = [i for i, nodes in enumerate(connected) if not routes.isdisjoint(_loaded(nodes))]
             own = [load for load in loads if _loads(load, name) and self.terms[load]]
             # The runtime asks for this gradient only if an incoming gradient that feeds it is present.
             for load in own:
@@ -68,8 +71,15 @@ class _Reverse:
                     self.terms[load], frozenset(sources[i] for i in fed_by)
                 )
             results.append(self._result(name, argument, own))
-            lacking = next((why for node, why in self.lacking.items() if _loads(node, name)), "")
+            lacking = next((why for node, why in self.lacking.items() if routes & _loaded([node])), "")
             gradients.append(Gradient(name, (), tuple(fed_by), lacking))
+        for name, projection in projected.items():
+            own = [load for load in loads if _loads(load, name) and self.terms[load]]
+            for load in own:
+                self.terms[load] = self.accumulator.tested(self.terms[load], frozenset(sources))
+            tensors[name] = self.builder.load(projection)
+            result = self._result(self.names.of(projection), tensors[name], own)
+            results.append(replace(result, when=merged([path for p in result.pieces for path in p.when])))
         first = self.translation.results[0]
         # A sole incoming gradient has the shape of its result, whose memory order counts too.
         is_whole = [piece.view for piece in self.forward.pieces] == [None]
@@ -78,8 +88,8 @@ class _Reverse:
         kernel, saved = self._without_needless_zeros(kernel, list(tensors.values())), dict[int, Node]()
         if self.spaces.has_reductions:
             kernel, saved = saved_results.substituted(self.builder, self.forward, kernel)
-        pairs = zip(gradients, kernel.results, strict=True)
-        gradients = [replace(gradient, reads=self._read_by(result)) for gradient, result in pairs]
+        by_name = dict(zip(tensors, kernel.results, strict=True))
+        gradients = [replace(gradient, reads=self._read_by(gradient.of, by_name)) for gradient in gradients]
         return Backward(tuple(self.grads), kernel, tuple(gradients), saved)
 
     def _gradient_type(self) -> Node:
@@ -334,10 +344,17 @@ class _Reverse:
         )
         return replace(kernel, results=tuple(results))
 
-    def _read_by(self, result: Result) -> tuple[str, ...]:
-        """The parameters whose elements a gradient needs."""
-        nodes = device_nodes(piece.value for piece in result.pieces)
-        read = {argument_of(node.args[0]) for node in nodes if node.code is Code.LOAD}
+    def _projections_of(self, name: str) -> list[str]:
+        """The projections that pass a gradient on to a parameter."""
+        pairs = self.projections.items()
+        return [key for key, each in pairs if name in projections.arguments(each, detached=False)]
+
+    def _read_by(self, name: str, results: Mapping[str, Result]) -> tuple[str, ...]:
+        """The parameters whose elements a gradient needs. `results` has those of projections too."""
+        routes = [key for key in (name, *self._projections_of(name)) if key in results]
+        read = _loaded(device_nodes(piece.value for key in routes for piece in results[key].pieces))
+        for key in self.projections.keys() & {*read, *routes}:
+            read |= projections.arguments(self.projections[key], detached=True)
         return tuple(each.value for each in self.translation.program.parameters if each.value in read)
 
 
@@ -371,3 +388,7 @@ def _derivative(primitive: str, text: str) -> Formula:
 
 def _loads(node: Node, name: str) -> bool:
     return node.code is Code.LOAD and argument_of(node.args[0]) == name
+
+
+def _loaded(nodes: Iterable[Node]) -> set[str]:
+    return {argument_of(node.args[0]) for node in nodes if node.code is Code.LOAD}

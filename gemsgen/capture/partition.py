@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from ..errors import Mistake
+from ..runtime.planning.blocks import block_bytes
 from . import examples, trial
 from .region import Region, view_chain
 from .spelling import Spelling, spelled
@@ -34,6 +35,9 @@ class Partition:
         for region in self._distinct():
             if region.saved_bytes > 0 and self._failure(region):
                 self._grow(region.computing, is_careful=True)
+        for node in steps.products:
+            if examples.byte_count(node) > block_bytes():
+                self._absorb(node)
         # The bytes of all that eager does between the matmuls, as far as a formula could do it too.
         self.total_bytes = sum(Region(steps, [node]).eager_bytes for node in steps.computing)
         self.fusions = self._worthwhile()
@@ -63,6 +67,17 @@ class Partition:
                     self.apart[producer, node] = reason
                 else:
                     self._regions.update(dict.fromkeys(both.computing, both))
+
+    def _absorb(self, product: Node) -> None:
+        """Adds a matmul to the only region that reads it, if the op can then compute it in blocks."""
+        for region in self._distinct():
+            both = Region(self.steps, [product, *region.computing])
+            if not _is_used_in(both, product) or product in both.outputs:
+                continue
+            is_apart = self.steps.stretch[product] != self.steps.stretch[region.computing[0]]
+            if not (is_apart or self._failure(both)):
+                self._regions.update(dict.fromkeys(both.computing, both))
+                del self.left_out[product]
 
     def _obstacle(self, both: Region, earlier: Region, producer: Node, node: Node) -> str | None:
         steps = self.steps

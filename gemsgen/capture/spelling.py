@@ -22,7 +22,7 @@ from .steps import Call
 _BINARY: dict[str, ast.operator] = {
     "add": ast.Add(), "sub": ast.Sub(), "mul": ast.Mult(), "truediv": ast.Div(), "floordiv": ast.FloorDiv(),
     "mod": ast.Mod(), "pow": ast.Pow(), "and_": ast.BitAnd(), "or_": ast.BitOr(), "xor": ast.BitXor(),
-    "lshift": ast.LShift(), "rshift": ast.RShift(),
+    "lshift": ast.LShift(), "rshift": ast.RShift(), "matmul": ast.MatMult(),
 }
 _COMPARING: dict[str, ast.cmpop] = {
     "eq": ast.Eq(), "ne": ast.NotEq(), "lt": ast.Lt(), "le": ast.LtE(), "gt": ast.Gt(), "ge": ast.GtE(),

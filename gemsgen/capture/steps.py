@@ -21,6 +21,7 @@ _IN_PLACE_OPERATORS = {
 }
 _WATCHING = ("backward", "register_hook", "retain_grad")  # methods that need a tensor's whole gradient
 _UPDATING = ("batch_norm", "instance_norm")  # these write to their running statistics
+_PRODUCTS = ("linear", "matmul")
 _IGNORED = ("_stacklevel", "inplace")
 
 
@@ -77,6 +78,7 @@ class Steps:
         self.calls = {node: call for node in graph.nodes if (call := call_of(node))}
         self.views: set[Node] = set()  # the nodes that only give another look at their input's memory
         self.computing: list[Node] = []  # the nodes that a formula seems able to compute
+        self.products: list[Node] = []  # the matmuls, which a formula can hold if it reduces them
         self.left_out: dict[Node, str] = {}  # why it cannot compute some others
         self.stretch: dict[Node, int] = {}  # how many barriers come before each node
         self.autocast: dict[Node, dict[str, torch.dtype]] = {}  # the devices on which it is on at each node
@@ -150,6 +152,9 @@ class Steps:
             self.left_out[node] = reason
         elif node not in self._temporary and _is_view(node):
             self.views.add(node)
+        elif self.calls[node].name in _PRODUCTS:
+            self.products.append(node)
+            self.left_out[node] = "it is a matmul"
         elif not torch.is_tensor(examples.of(node)):
             self.left_out[node] = "it has several results"
         else:

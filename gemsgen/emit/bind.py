@@ -47,7 +47,7 @@ class Launch:
 
     def fields(self, result: Result) -> dict[str, list[tuple[Node, Guard]]]:
         """The host nodes of a `Result(...)` by its fields, each with the guard under which it is given."""
-        guard = statistics.guard_of(result.type, self.guards) if result.reduction else ALWAYS
+        guard = statistics.guard_of(result.type, self.guards) if result.reduction else result.when
         pieces = [
             (piece, both(guard, piece.when) if result.reduction else piece.when) for piece in result.pieces
         ]

@@ -19,7 +19,7 @@ _RUNTIME = {
     "planning.definition": ("Definition", "Gradient", "Parameter"),
     "schedules": ("random_numbers", "reduced"),
     "schedules.access": ("load",),
-    "shapes": ("amp", "boxes", "meta", "reductions", "scalars", "views"),
+    "shapes": ("amp", "boxes", "meta", "projections", "reductions", "scalars", "views"),
     "special": tuple(_SPECIAL.split()),
 }
 _ALIASES = {"fn": "functions", "_complex": "complex_arguments"}  # no parameter can hide a name with a `_`

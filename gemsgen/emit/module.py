@@ -139,6 +139,7 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
             (),
         ),
         "reduces": (bool(program.forward.statistics), False),
+        "projects": (program.projects, False),
         "saves": (program.backward.saved if program.backward else (), ()),
         "saves_results": (tuple(program.backward.saved_results) if program.backward else (), ()),
     }

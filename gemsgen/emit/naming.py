@@ -10,7 +10,7 @@ from itertools import count
 
 from ..ir import host_functions as functions
 from ..ir.dtypes import DType
-from ..ir.graph import Code, Node, argument_of, passed_on
+from ..ir.graph import Code, Node, argument_of, base_of, passed_on
 from ..ir.program import Names
 
 _LONGEST = 32  # the most characters in a made-up name
@@ -176,18 +176,27 @@ class Describer:
     def _is_of_argument(self, view: Node) -> bool:
         while view.value is functions.VIEW_OF:
             view = view.args[0]
-        return view.code is Code.PARAMETER or view in self._names.statistics
+        return self._is_whole(view)
+
+    def _is_whole(self, tensor: Node) -> bool:
+        """Whether it is an argument, a statistic or a projection, and not a view of one."""
+        return (
+            tensor.code is Code.PARAMETER
+            or tensor in self._names.statistics
+            or tensor.value is functions.LINEAR
+        )
 
     def source(self, source: Node) -> str:
         """The name of a tensor that a kernel loads: an argument, or a view of one."""
         if (name := self._names.own.get(source)) and source not in self._names.statistics:
             return name
-        if source.code is Code.PARAMETER or source in self._names.statistics or source.value in _POSITIONS:
+        if self._is_whole(source) or source.value in _POSITIONS:
             return self.name(source)
         if source.value is functions.NOISE:
             return "uniform"
         if source.value is not functions.VIEW_OF:
-            return f"{argument_of(source)}_part"
+            base = base_of(source)
+            return f"{self.name(base) if base.value is functions.LINEAR else argument_of(base)}_part"
         tensor, view = self.source(source.args[0]), source.args[1]
         if part := self._names.of(view):
             return part if part == tensor else f"{tensor}_{part}"

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..errors import Mistake, TooBig
 from ..limits import MAX_BITS, MAX_NODES, MAX_WORK
 from .dtypes import Kind
-from .host_functions import ARANGE, POSITIONS
+from .host_functions import ARANGE, LINEAR, POSITIONS
 
 
 class Code(Enum):
@@ -169,13 +169,19 @@ def either(a: Node, b: Node) -> Bounds:
     return min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
 
 
-def argument_of(source: Node) -> str:
-    """The parameter that a load reads, through any views. It is "" for a load of positions."""
-    while source.code is not Code.PARAMETER:
-        if source.value in (ARANGE, POSITIONS):
-            return ""
+def base_of(source: Node) -> Node:
+    """What a load reads, through any views: a parameter, a projection, or positions."""
+    while source.code is not Code.PARAMETER and source.value not in (ARANGE, POSITIONS, LINEAR):
         source = source.args[1 if source.code is Code.SELECT else 0]
-    return str(source.value)
+    return source
+
+
+def argument_of(source: Node) -> str:
+    """The name of the parameter or the projection that a load reads. It is "" for positions."""
+    base = base_of(source)
+    if base.value is LINEAR:
+        return f"projection {base.args[-1].value}"
+    return str(base.value) if base.code is Code.PARAMETER else ""
 
 
 def arms(node: Node) -> Iterator[Node]:

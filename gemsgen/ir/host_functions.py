@@ -60,6 +60,10 @@ GRADIENT_OF = reduction_function("gradient")
 SQUEEZED = reduction_function("squeezed")
 UNSQUEEZED = reduction_function("unsqueezed")
 
+# Projections, and what can be done to their operands
+LINEAR = Function("projections", "linear", reads_shapes=True, keywords=("number",))
+CAST_OPERAND, DETACHED, TRANSPOSED = (Function("projections", n) for n in ("cast", "detached", "transposed"))
+
 # Dtypes
 DTYPE_OF = Function("meta", "dtype_of")
 FLOATING = Function("meta", "floating")

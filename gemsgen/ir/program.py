@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from . import projections
 from .conditions import ALWAYS, Guard, Path, guards
-from .graph import Code, Graph, Node
+from .graph import Code, Graph, Node, device_nodes
 from .host_functions import DTYPE_OF, ISINSTANCE
 from .types import Types
 
@@ -61,6 +62,7 @@ class Result:
     type: Node  # for a gradient, the argument that it is the gradient of
     pieces: tuple[Piece, ...]
     reduction: Reduction | None = None  # for a statistic
+    when: Guard = ALWAYS  # for the gradient of a projection: the options under which there is one
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Gradient:
 @dataclass(frozen=True)
 class Backward:
     grads: tuple[Node, ...]  # the parameters for the incoming gradients: one for each forward value
-    kernel: Kernel
+    kernel: Kernel  # it has a result for each of `gradients`, and then one for each projection
     gradients: tuple[Gradient, ...]
     # The forward results that it reads, by their positions, each with the parameter that holds it.
     saved_results: Mapping[int, Node] = field(default_factory=dict)
@@ -175,6 +177,10 @@ class Program:
     def is_row_wise(self) -> bool:
         """Whether the op reduces along dimensions, and not only all of a tensor."""
         return any(result.reduction and result.reduction.dims for result in self.forward.statistics)
+
+    @property
+    def projects(self) -> bool:
+        return bool(projections.loaded_by(device_nodes(self.forward.values)))
 
     @property
     def autocasts(self) -> bool:

@@ -63,8 +63,9 @@ def _shared(backward: Backward) -> tuple[Gradient, ...]:
     """Notes the gradients that are the same as an earlier one, as those of `x` and `y` are in `x + y`."""
     first: dict[object, str] = {}
     found = []
-    for gradient, result in zip(backward.gradients, backward.kernel.results, strict=True):
+    for gradient, result in zip(backward.gradients, backward.kernel.results, strict=False):
         is_plain = not any(piece.view or piece.value.is_literal for piece in result.pieces)
+        is_plain &= len(backward.kernel.results) == len(backward.gradients)  # or a projection may add to it
         owner = first.setdefault((result.pieces, gradient.fed_by), gradient.of) if is_plain else gradient.of
         found.append(gradient if owner == gradient.of else replace(gradient, same_as=owner))
     return tuple(found)

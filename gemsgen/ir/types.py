@@ -132,6 +132,12 @@ class Types:
         self._operands[source] = Operand(self._promotions.unrelated(source, Kind.INTEGRAL), rank)
         return source
 
+    def projection(self, source: Node) -> Node:
+        """Registers the result of a matrix product, whose dtype may be autocast's."""
+        self.tensors.add(source)
+        self._operands[source] = Operand(self._promotions.unrelated(source, Kind.FLOATING), None)
+        return source
+
     def blank(self, source: Node) -> Node:
         """Registers a tensor that has only a shape, from which `torch.zeros` and its kin take theirs."""
         self.tensors.add(source)

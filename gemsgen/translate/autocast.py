@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..ir import host_functions as functions
-from ..ir.graph import Code
-from ..ir.program import AUTOCAST
 from .builder import Builder
 from .values import Value
 
@@ -45,6 +43,5 @@ def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str
         more = [each.type for each in arguments.values() if each.device]
     else:
         more = [dtype.type] if dtype and dtype.type is not host.none else []
-    builder.autocast = builder.graph.node(Code.PARAMETER, value=AUTOCAST)
-    type = builder.types.autocast(rule, result.type, host.constant(name), builder.autocast, *more)
+    type = builder.types.autocast(rule, result.type, host.constant(name), builder.autocast_state(), *more)
     return replace(result, type=type)

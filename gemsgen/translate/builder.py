@@ -14,7 +14,7 @@ from ..ir.dtypes import DType, Kind
 from ..ir.graph import ANY, BOOLEAN, FLOAT, INTEGER, Bounds, Code, Conversion, Graph, Mark, Node, argument_of
 from ..ir.host import Host
 from ..ir.primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
-from ..ir.program import KEY, Check, Names, Reduction
+from ..ir.program import AUTOCAST, KEY, Check, Names, Reduction
 from ..ir.scalars import EQUAL, OPERATORS, Operator, ScalarFunction
 from ..ir.shapes import Shapes
 from ..ir.types import Types
@@ -44,6 +44,7 @@ class Builder:
         self.path: tuple[Node, ...] = ()  # the conditions that hold at the expression being translated
         self.draws: list[tuple[Node, ...]] = []  # the `path` at each place that draws random numbers
         self.statistics: dict[Hashable, int] = {}  # the number of each, by what it reduces and how
+        self.projections: dict[tuple[Node, ...], int] = {}  # the number of each, by its operands
         self.reduced: list[Reduced] = []
         self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes
         self.undecided: set[str] = set()  # the parameters that are neither pairs nor known to be real
@@ -110,6 +111,11 @@ class Builder:
         type = self.materialize(like).type
         self.accept(("floating",), "rand_like", [type])
         return self.tensor(self.convert(self.load(source), type), type)
+
+    def autocast_state(self) -> Node:
+        """The hidden parameter that says how autocast is set. Asking for it adds it to the op."""
+        self.autocast = self.graph.node(Code.PARAMETER, value=AUTOCAST)
+        return self.autocast
 
     # Checks
 

@@ -26,6 +26,7 @@ from . import (
     first_release,
     gathering,
     intrinsics,
+    projections,
     random_functions,
     reducing_functions,
     rolling,
@@ -51,7 +52,7 @@ _AROUND = "end the op before it, and pass its result to a second op"
 _REFUSED = {
     name: reason
     for names, reason in {
-        "batch_norm bmm conv1d conv2d dot einsum embedding index_select linear matmul mm outer pad"
+        "batch_norm bmm conv1d conv2d dot einsum embedding index_select mm outer pad"
         " scatter tril triu": f"is neither pointwise nor a reduction; {_FIRST}",
         "argsort kthvalue median mode msort nanmedian quantile sort topk": (
             f"needs a row in order, and a kernel can only reduce it; {_FIRST}, or {_AROUND}"
@@ -63,7 +64,7 @@ _REFUSED = {
     for name in names.split()
 }
 _FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
-_FUNCTIONS |= factories.FUNCTIONS | random_functions.FUNCTIONS | rolling.FUNCTIONS
+_FUNCTIONS |= factories.FUNCTIONS | random_functions.FUNCTIONS | rolling.FUNCTIONS | projections.FUNCTIONS
 _METHODS = intrinsics.METHODS | views.METHODS | factories.METHODS | random_functions.METHODS
 
 

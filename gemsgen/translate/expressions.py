@@ -33,9 +33,6 @@ _SPACES |= {
 _PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
 _TAKE_SIZES = {*views.VARIADIC, *factories.FUNCTIONS, *factories.METHODS}
 _AS_CALLS = {"data": "detach", "imag": "imag", "real": "real"}  # attributes that are functions of a tensor
-_REFUSED: dict[type[ast.AST], str] = {
-    ast.MatMult: "a formula cannot hold a matrix product; compute it first and pass the result to the op",
-}
 
 
 @dataclass
@@ -144,6 +141,8 @@ class Scope:
                 self._can_be_float(left)
             ):
                 raise Mistake("^ is a bitwise xor; for a power, write **, and for an xor, bitwise_xor(a, b)")
+            case ast.BinOp(left=left, op=ast.MatMult(), right=right):
+                return self.ops.function("matmul", [self.value(left), self.value(right)])
             case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
                 return self._operator(op, [self.value(left), self.value(right)])
             case ast.BoolOp(op=op, values=operands):
@@ -160,8 +159,7 @@ class Scope:
                 return self._subscript(owner, key)
             case ast.Call():
                 return self._call(node, unpacked)
-        culprit = node.op if isinstance(node, ast.BinOp) else node
-        raise builder.refusal(_REFUSED.get(type(culprit), "a formula cannot hold this kind of expression"))
+        raise builder.refusal("a formula cannot hold this kind of expression")
 
     def _can_be_float(self, node: ast.expr) -> bool:
         accepted = self.spec.dtypes if self.spec else ()

@@ -13,7 +13,7 @@ from ..ir.dtypes import Kind
 from ..ir.graph import Code, Node, reachable
 from ..spec.formula import Formula
 from ..spec.op_spec import Spec
-from . import complex_numbers, statements, view_pushdown
+from . import complex_numbers, projections, statements, view_pushdown
 from .builder import Builder
 from .callees import Ops
 from .complex_numbers import IsPair
@@ -72,7 +72,11 @@ class Translation:
             scope[name] = complex_numbers.pair(builder, *parts, doubt=frozenset([name]))
         result = self._ops.inline(spec, scope)
         self.results = list(map(self._checked, result if isinstance(result, tuple) else (result,)))
-        return tuple(map(self._result, range(len(self.results))))
+        results = tuple(map(self._result, range(len(self.results))))
+        projections.check_reduced(builder, program.Kernel(results).values)
+        if builder.projections and (spec.foreach or spec.promotion or spec.grad):
+            raise Mistake("an op with a matrix product has no `foreach`, `promotion` or `grad`")
+        return results
 
     def evaluate(self, op: Spec | None, formula: Formula, scope: Mapping[str, Value]) -> Values:
         """Translates one formula of `op`, or one of the compiler's own if there is no op."""

@@ -23,7 +23,7 @@ from ..package.manifest import FILE, Entry
 from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
-from . import eager_reductions
+from . import eager_products, eager_reductions
 from .eager_functions import (
     EXTRAS,
     FILLS,
@@ -45,7 +45,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.UAdd: lambda x: x, ast.Invert: operator.invert, ast.Not: operator.not_,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
-    ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b,
+    ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b, ast.MatMult: torch.matmul,
 }
 # fmt: on
 _PRIMS = object()
@@ -259,6 +259,8 @@ class EagerFormulas:
                 if self._needs_values and isinstance(value, Twin)
                 else like
             )
+            if real is like and not (dtype.is_floating_point or op.summed):  # it may go on to be an index
+                real = torch.empty_like(like).copy_(wide)
             return value if op.summed else Twin(real, wide.expand(like.shape))
 
         return tuple(map(finish, results))
@@ -436,8 +438,14 @@ class EagerFormulas:
         if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
             return real
         wides = list(map(_wide, args))
-        if self._least is torch.float64 or getattr(function, "args", [function])[0] in REMAINDERS:
+        plain = getattr(function, "args", [function])[0]
+        if self._least is torch.float64 or plain in REMAINDERS:
             wides = list(map(unvectorized, wides))
+        if plain in eager_products.FUNCTIONS:
+            if not real.is_floating_point():
+                raise Broken(NotImplementedError, "a matrix product takes only floats")
+            if self._least is torch.float32:
+                function = partial(eager_products.in_dtype, real.dtype, function)
         with default_dtype(self._least):
             wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
         return tuple(map(self._step, real, wide)) if isinstance(real, tuple) else self._step(real, wide)

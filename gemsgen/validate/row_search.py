@@ -33,8 +33,11 @@ _MAX_PROBES = 3000
 # The sizes in a shape differ, so that a size says which dimension it stands for.
 FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48), (3, 256), (48,), (12, 12), (2, 1024))
 _WEIGHT = re.compile(r"weight|bias|gamma|beta|^[wb]\d?$")
+_BIAS = re.compile(r"bias|^b\d?$")
 _INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
 _INDEXING = re.compile(r"\b(gather|one_hot|nll_loss|cross_entropy)\b")
+_PROJECTING = re.compile(r"\b(linear|matmul)\(| @ ")
+_CLASSES = 20  # of a projection
 _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
 
@@ -113,6 +116,10 @@ def with_indices(oracle: Oracle, case: Case) -> Case | None:
     return replace(case, indices=found)
 
 
+def is_projecting(op: Entry) -> bool:
+    return bool(_PROJECTING.search(op.formula))
+
+
 def _with_zeros(op: Entry, case: Case) -> Case:
     """The case with 0 in each tensor that may hold indices."""
     names = (name for name in tensor_names(op, case.arguments) if case.arguments[name] is torch.int64)
@@ -172,6 +179,13 @@ def _choices(
     half = (first[-1] // 2,) if first else ()
     if parameter.name in op.shapes or parameter.name == op.target:
         shapes = [op.shapes.get(parameter.name, first)]
+    elif is_projecting(op):
+        projected = [(_CLASSES, *first[-1:]), (*first[-1:], _CLASSES), (_CLASSES,)]
+        others = [first, *rows, (*first[:-1], _CLASSES), ()]
+        is_weight, is_bias = _WEIGHT.search(parameter.name), _BIAS.search(parameter.name)
+        shapes = (
+            projected[::-1] + others if is_bias else projected + others if is_weight else others + projected
+        )
     elif _WEIGHT.search(parameter.name):
         shapes = [*vectors, first, first[-2:], *rows, half, ()]
     else:

@@ -111,6 +111,22 @@ def test_a_model_keeps_only_its_matmuls_and_a_new_length_builds_nothing():
     assert set(backend._built) == built
 
 
+def test_a_large_projection_joins_the_loss_that_reduces_it(monkeypatch):
+    def loss(h, w, target, keeps_logits=False):
+        logits = F.linear(h[:, :-1], w)
+        found = F.cross_entropy(logits.float().view(-1, w.shape[0]), target[:, 1:].reshape(-1))
+        return (found, logits) if keeps_logits else found
+
+    arguments = randn(2, 5, 4), randn(9, 4), torch.randint(9, (2, 5), device=DEVICE)
+    assert "linear" in calls_left(loss, *arguments)
+    monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", "256")
+    torch.compiler.reset()
+    assert not {"linear", "cross_entropy"} & set(calls_left(loss, *arguments))
+    assert "linear" in calls_left(lambda *each: loss(*each, True), *arguments)
+    assert "matmul" not in calls_left(lambda h, w: (h @ w.T).tanh().sum(-1), *arguments[:2])
+    assert "matmul" in calls_left(lambda h, w: (h @ w.T).tanh().softmax(-1), *arguments[:2])
+
+
 def mutated_between(x, y):
     h = (x + y).exp()
     y.mul_(2)
@@ -181,7 +197,7 @@ def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
     found = gemsgen.scan(model, *arguments)
     counts = {each.name: each.count for each in found.regions}
     assert counts == {"add_norm": 2, "gated_layer": 3, "fused_norm": 1, "tanh_cross_entropy": 1}
-    assert "test_backend.py:" in repr(found) and "linear: a formula has no such function" in repr(found)
+    assert "test_backend.py:" in repr(found) and "linear: it is a matmul" in repr(found)
     found.write(tmp_path / "model.toml")
     text = (tmp_path / "model.toml").read_text()
     assert tomllib.loads(text)["fused_norm"] | {"doc": ""} == {

@@ -31,7 +31,7 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("", "the formula is empty"),
         ("x +", "invalid syntax"),
         ("x − 1", "type - instead"),
-        ("x @ y", "cannot hold a matrix product"),
+        ("x @ y", "can hold a matrix product only if it reduces that"),
         ("x[y]", "for indexing by a tensor use gather"),
         ("x ^ 2.0", "for a power, write **"),
         ("x^2", "for a power, write **"),

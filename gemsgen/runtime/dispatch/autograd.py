@@ -20,7 +20,7 @@ from ..planning.definition import Definition, Parameter
 from ..planning.plan import Plan
 from ..shapes import meta, strides, view_steps
 from ..shapes.meta import Meta
-from . import saving
+from . import early, saving
 
 Tensors = tuple[torch.Tensor, ...]
 Optionals = Sequence[torch.Tensor | None]
@@ -60,8 +60,12 @@ def backward_definition(forward: Definition) -> Definition:
             result._replace(meta=_gradient_meta(result, call.terms, wide and len(gradient.fed_by) > 1))
             if wanted >> bit & 1
             else result._replace(meta=None)
-            for bit, (result, gradient) in enumerate(zip(call.results, forward.gradients, strict=True))
+            for bit, (result, gradient) in enumerate(zip(call.results, forward.gradients, strict=False))
         ]
+        wants = call._replace(results=wanted_results).wants
+        for result in call.results[len(forward.gradients) :]:  # the gradients of projections
+            is_wanted = result.meta is not None and any(map(wants, result.meta.operands))
+            wanted_results.append(result if is_wanted else result._replace(meta=None))
         # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
         inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
         return call._replace(inputs=inputs, results=wanted_results)
@@ -72,6 +76,7 @@ def backward_definition(forward: Definition) -> Definition:
         bind,
         results=len(forward.gradients),
         reads_shapes=forward.reads_shapes,
+        projects=forward.projects,
         is_backward=True,
         shaped_by=forward.shaped_by,
         is_saving=forward.is_saving,
@@ -93,7 +98,7 @@ def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
 
 def _result_count(op: Definition) -> int:
     """How many of the tensors that the op returns are results of its formula."""
-    return op.results - (len(op.saves) if op.is_saving else 0)
+    return op.results - op.early - (len(op.saves) if op.is_saving else 0)
 
 
 def _owners(op: Definition) -> list[int]:
@@ -104,8 +109,11 @@ def _owners(op: Definition) -> list[int]:
 class Autograd:
     """Saves inputs and computes derivatives, for the Functions in `routing.py` and for the library op."""
 
-    def __init__(self, op: Definition, run_backward: Callable[..., Any] | None) -> None:
-        self._op, self._run_backward = op, run_backward
+    def __init__(self, op: Definition, make: Callable[[Definition], Callable[..., Any]]) -> None:
+        """`make` builds an op, and returns the function that runs it."""
+        self._op = op
+        self._run_backward = make(backward_definition(op)) if op.gradients else None
+        self._run_scaling = make(early.scaling(op)) if op.early else None
         self._names = [parameter.name for parameter in op.parameters]
         self._owners = _owners(op)
         differentiable = {self._owners[value] for gradient in op.gradients for value in gradient.fed_by}
@@ -149,13 +157,16 @@ class Autograd:
         arguments, tensors = list(ctx.arguments), ctx.saved_tensors
         for index, tensor in zip(ctx.saved_at, tensors, strict=False):
             arguments[index] = tensor
-        saved = list(tensors[len(ctx.saved_at) :])
+        end = len(tensors) - (self._op.early if ctx.by_kernel else 0)
+        saved = list(tensors[len(ctx.saved_at) : end])
         if torch.is_grad_enabled():  # a second derivative has to see how statistics follow from the inputs
             saved[len(self._op.saves_results) :] = [None] * (len(saved) - len(self._op.saves_results))
         grads = grads[: _result_count(self._op)]
         found: list[torch.Tensor | None] = [None] * len(arguments)
         grads = [None if grad is None else _with_memory(grad) for grad in grads]
         if (like := next((grad for grad in grads if grad is not None), None)) is not None:
+            if not torch.is_grad_enabled() and (scaled := self._scaled(tensors[end:], grads)):
+                return [scaled.get(name) for name in self._names]
             arguments = [
                 like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is Unsaved else v
                 for v in arguments
@@ -202,6 +213,15 @@ class Autograd:
         # A linear function has one derivative everywhere. Ones avoid gradients' special cases at zero.
         ones = [torch.ones(results[i].shape, dtype=results[i].dtype, device=device) for i in inexact]
         return spread(torch.func.vjp(backward, *ones)[1](given) if ones else ())
+
+    def _scaled(self, made: Tensors, grads: Optionals) -> dict[str, torch.Tensor]:
+        """Finishes any gradients that the forward pass has made: see `early.py`."""
+        found = {}
+        for gradient, tensor in zip(self._op.gradients, made, strict=False):
+            if 0 not in tensor.shape and (factor := grads[gradient.fed_by[0]]) is not None:
+                assert self._run_scaling is not None
+                found[gradient.of] = self._run_scaling((tensor, factor))
+        return found
 
     def _in_pieces(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
         """Splits the results' gradients into views, one for each value that the forward body returns."""

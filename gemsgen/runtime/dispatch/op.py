@@ -13,7 +13,7 @@ from ..planning.definition import Definition, naming_errors
 from ..planning.plan import LOW_ADDRESS, Plan, backend, has_memory
 from ..shapes import amp
 from ..torch_private import dual_level, guard
-from . import batching, routing, saving
+from . import batching, early, routing, saving
 from .autograd import Autograd, backward_definition
 from .library import LibraryOp
 from .routing import PLAIN, Router
@@ -51,11 +51,10 @@ class Op:
         self.definition, self._module, self._digest = definition, module, digest
         self._for_batches: dict[bool, Op] = {}
         self._plans = _Plans()
-        backward = Op(backward_definition(definition), module, digest) if definition.gradients else None
-        autograd = Autograd(definition, backward.run if backward else None)
+        autograd = Autograd(definition, lambda own: Op(own, module, digest).run)
         self.library_op = LibraryOp(definition, self.run_directly, autograd, module, digest)
-        saves = definition.saves and not definition.is_saving
-        variant = Op(saving.definition(definition), module, digest)._router if saves else None
+        recorded = _recorded_variant(definition)
+        variant = Op(recorded, module, digest)._router if recorded else None
         self._router: Router = Router(
             definition,
             self.run,
@@ -147,3 +146,11 @@ class Op:
                     f" Tensor, not {type(each).__name__}"
                 )
         return outs
+
+
+def _recorded_variant(op: Definition) -> Definition | None:
+    """The variant for calls that autograd records, if those can do part of the backward pass's work."""
+    if op.is_saving or not op.gradients or not (op.saves or op.projects):
+        return None
+    variant = saving.definition(op)
+    return early.definition(variant, backward_definition(op).bind) if op.projects else variant

@@ -13,6 +13,7 @@ import torch
 
 from ..shapes import meta
 from ..shapes.meta import Meta
+from ..shapes.projections import Operand, whole
 
 
 class Load(NamedTuple):
@@ -77,13 +78,14 @@ class Call(NamedTuple):
     # For each of the body's parameters: a Load, a Scalar, or a compile-time constant such as a flag or a
     # dtype. An input is None if this call's options leave it out of the formula.
     inputs: Mapping[str, Any]
-    results: Sequence[Result]
+    results: Sequence[Result]  # a backward call's end with the gradients of any projections
     # The results of the formula's reductions, each after those that it reads. Loads find them by their names.
     statistics: Sequence[Result] = ()
     terms: Meta | None = None  # stands for `Result.terms` where all the body's values have one shape
     votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
     backward: Callable[..., Call] | None = None  # binds the backward kernel, given the incoming gradients
     saved: tuple[Meta, ...] = ()  # statistics that the call returns after its results, for its backward pass
+    early: Call | None = None  # a backward call to run with this one, whose results are among `saved`
 
     @property
     def computed(self) -> list[Result]:
@@ -92,11 +94,22 @@ class Call(NamedTuple):
 
     def metas(self) -> dict[int, Meta]:
         """The tensors that the call returns: wanted results by their positions, and `saved` from -1 down."""
-        wanted = {index: result.meta for index, result in enumerate(self.results) if result.meta is not None}
+        results = enumerate(result.meta for result in self.results)
+        wanted = {index: each for index, each in results if each is not None and not each.operands}
         return wanted | {~index: statistic for index, statistic in enumerate(self.saved)}
 
     def loads(self) -> dict[str, Load]:
         return {name: each for name, each in self.inputs.items() if type(each) is Load}
+
+    def projections(self) -> dict[str, Meta]:
+        """The projections that the call loads or has a gradient for, whole and by name."""
+        views = (*(each.source for each in self.loads().values()), *(each.meta for each in self.results))
+        return {each.name: whole(each) for each in views if type(each) is Meta and each.operands}
+
+    def wants(self, operand: Operand) -> bool:
+        """Whether a backward call returns the gradient of the argument behind a projection's operand."""
+        names = (result.meta.name for result in self.results if result.meta is not None)
+        return not operand.is_detached and operand.source.name in names
 
     def destinations(self) -> Iterator[Destination]:
         """Yields a destination for each of the body's values that this call has."""
@@ -108,3 +121,8 @@ class Call(NamedTuple):
                 if result.meta is not None and type(piece) is Meta and not (result.terms and terms is None):
                     yield Destination(value + position, index, piece.steps if result.pieces else (), terms)
             value += result.value_count
+
+
+def early_name(gradient: Meta) -> str:
+    """The name in `Call.saved` for a result of `Call.early`."""
+    return f"gradient of {gradient.name}"

@@ -25,38 +25,48 @@ from .row_layout import Device
 Inputs = Mapping[str, Buffer]  # by the names of the body's parameters
 
 
+def of_call(
+    name: str,
+    call: Call,
+    places: Mapping[str, Place],
+    targets: Mapping[int, Buffer],
+    addresses: int,
+    device: Device,
+    overwrites: bool = False,
+) -> Launches:
+    """`places` locates the tensor arguments on the kernel's device, and `targets` what the call returns.
+
+    `addresses` is the length of the call's list of addresses before any temporaries are added.
+    """
+    # A statistic that is returned keeps its name, by which loads find it.
+    named = {i: t.meta if i < 0 else t.meta._replace(name=f"result {i}") for i, t in targets.items()}
+    memory = Memory({**places, **{named[i].name: t.place for i, t in targets.items()}}, addresses)
+    pending, halves = jobs.of_call(call, {i: t for i, t in named.items() if i >= 0}, memory)
+    planned = Launches(name, memory, device, overwrites)
+    planned.add(pending)
+    for temporary, half in halves.items():
+        planned.add_rounding(temporary, half)
+    return planned
+
+
 class Launches:
-    """The launches that compute a call's results, in order, and the temporaries that they need."""
+    """The launches that do some jobs, in order. `memory` gets the temporaries that they need."""
 
-    def __init__(
-        self,
-        name: str,
-        call: Call,
-        places: Mapping[str, Place],
-        targets: Mapping[int, Buffer],
-        addresses: int,
-        device: Device,
-        overwrites: bool = False,
-    ) -> None:
-        """`places` locates the tensor arguments on the kernel's device, and `targets` what the call returns.
-
-        `addresses` is the length of the call's list of addresses before any temporaries are added.
-        `overwrites` says that a target may be an argument.
-        """
+    def __init__(self, name: str, memory: Memory, device: Device, overwrites: bool = False) -> None:
+        """`overwrites` says that a job's target may be an argument."""
         self.launches: list[Launch] = []
+        self.memory = memory
         self._rereads = 0  # counts the launches of `summed` whose inputs a later one reads again
         self._name, self._device, self._overwrites = name, device, overwrites
-        # A statistic that is returned keeps its name, by which loads find it.
-        named = {i: t.meta if i < 0 else t.meta._replace(name=f"result {i}") for i, t in targets.items()}
-        self.memory = memory = Memory(
-            {**places, **{named[i].name: t.place for i, t in targets.items()}}, addresses
-        )
-        self._pending, halves = jobs.of_call(call, {i: t for i, t in named.items() if i >= 0}, memory)
+
+    def add(self, pending: Sequence[Job]) -> None:
+        self._pending = list(pending)
         while self._pending:
-            self._launch_next(uses_rows=bool(call.statistics))
+            self._launch_next(uses_rows=bool(pending[0].call.statistics))
             self._combine_overlaps()
-        for temporary, half in halves.items():
-            self._pass(f"{name}_round", passes.copy, half, {"source": temporary})
+
+    def add_rounding(self, temporary: Meta, half: Meta) -> None:
+        self._pass(f"{self._name}_round", passes.copy, half, {"source": temporary})
 
     def _launch_next(self, uses_rows: bool) -> None:
         unfinished = {job.target for job in self._pending}

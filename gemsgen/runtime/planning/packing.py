@@ -39,7 +39,7 @@ class Piece(NamedTuple):
 
 def pieces(call: Call, targets: Mapping[int, Meta], loads: Loads) -> list[Piece]:
     """The pieces that have something to write. `targets` are the results' tensors."""
-    needs = reads.of(call) if call.statistics else None
+    needs = reads.of(call) if call.statistics or call.projections() else None
     by_result: dict[int, list[Piece]] = {}
     for value, result, steps, terms in call.destinations():
         view = view_steps.replayed(targets[result], steps)

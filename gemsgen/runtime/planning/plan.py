@@ -17,6 +17,7 @@ from ..shapes import meta, unknown
 from ..shapes.meta import Meta
 from ..shapes.unknown import Outcome, Unknown
 from . import eager, out_arguments, packing
+from .blockwise import Blockwise
 from .call import Call, Load, Scalar
 from .definition import Definition
 from .executable import Executable, Run, key_of
@@ -48,9 +49,9 @@ class Plan:
         self.scalars: list[Any] = []  # the non-tensor arguments that `run` is set up for
         self.stale = True  # whether `set_up` has to be called even if the scalars compare equal to those
         # What `set_up` chose last, kept if it can be reused when the scalars are the very same objects.
-        self._settled: tuple[Executable, Call] | None = None
+        self._settled: tuple[Executable | Blockwise, Call] | None = None
         self._apart: Plan | None = None  # the out-of-place plan that `_run_apart` uses
-        self.executables: dict[tuple[Any, ...], Executable] = {}
+        self.executables: dict[tuple[Any, ...], Executable | Blockwise] = {}
         count = len(op.parameters)
         out_names = _out_names(len(arguments) - count)
         if in_place:
@@ -160,15 +161,18 @@ class Plan:
         has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
         self.stale = bool(self.numbers or self.by_value) or has_zero
 
-    def _set_numbers(self, executable: Executable, call: Call, arguments: Sequence[Any]) -> None:
+    def _set_numbers(self, executable: Executable | Blockwise, call: Call, arguments: Sequence[Any]) -> None:
         executable.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
 
-    def _new_executable(self, call: Call, arguments: Sequence[Any]) -> Executable:
+    def _new_executable(self, call: Call, arguments: Sequence[Any]) -> Executable | Blockwise:
         def place(index: int) -> Place:
             tensor = arguments[index]
             return Place(self.positions[index], tensor.data_ptr() % VECTOR_BYTES, tensor.is_neg())
 
         inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
+        if call.projections():
+            indices = {self.metas[index].name: index for index in self.inputs}
+            return Blockwise(self.op.name, call, self.device, inputs, indices, len(self.metas))
         outs = {key: Buffer(self.metas[index], place(index)) for key, index in self._written(call).items()}
         return Executable(
             self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas), self.bumps
@@ -212,8 +216,9 @@ class Plan:
             return partial(self._run_and_copy, call, partial(self._run_each, choices))
         if obstacle:
             return partial(self._run_and_copy, call, partial(self._run_eager, call))
-        if self.in_place and not all(
-            packing.can_replace(call, k, self.metas[i].name) for k, i in written.items()
+        if (written and call.projections()) or (
+            self.in_place
+            and not all(packing.can_replace(call, k, self.metas[i].name) for k, i in written.items())
         ):
             return partial(self._run_and_copy, call, partial(self._run_apart, call))
         return None

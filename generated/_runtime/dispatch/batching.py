@@ -58,6 +58,19 @@ def mapped(
     return results if isinstance(results, tuple) else (results,)
 
 
+def one_by_one(
+    run: Callable[..., Any], arguments: Sequence[Any], dims: Sequence[int | None], size: int
+) -> tuple[torch.Tensor, ...]:
+    """The same results from a call for each sample. A matrix product has no place for a batch of weights."""
+    samples = []
+    for index in range(max(size, 1)):  # an empty batch takes a sample of zeros, for the results' shapes
+        pairs = zip(arguments, dims, strict=True)
+        own = (v if d is None else v.select(d, index) if size else v.sum(d, dtype=v.dtype) for v, d in pairs)
+        results = run(tuple(own))
+        samples.append(results if isinstance(results, tuple) else (results,))
+    return tuple(torch.stack(each)[:size] for each in zip(*samples, strict=True))
+
+
 def definition(op: Definition, draws_apart: bool) -> Definition:
     """The variant whose tensors have a batch in front. `draws_apart` gives each sample its own noise."""
 

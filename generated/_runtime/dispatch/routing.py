@@ -18,7 +18,7 @@ from ..planning import out_arguments
 from ..planning.definition import Definition, Parameter, naming_errors
 from ..planning.plan import Plan
 from ..shapes import unknown
-from . import batching
+from . import batching, early
 from .autograd import Autograd, Unsaved
 from .library import LibraryOp
 
@@ -62,11 +62,12 @@ class Router:
             # Dynamo cannot compile this under a transform, and would then try each function that it calls.
             results = torch.compiler.disable(_transformed)(self, arguments)
         elif not _needs_library_op(tensors):
-            results = _Recorded.apply(self._for(arguments), *arguments)
+            router, arguments = self._for(arguments)
+            results = _Recorded.apply(router, *arguments)
         elif any(map(torch_private.is_dtensor, tensors)):
             results = self._on_shards(arguments)
         else:
-            results = self._for(arguments).library_op.call(arguments)
+            results = self._by_library_op(arguments)
         return self._delivered(results, outs, in_place)
 
     def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
@@ -75,7 +76,7 @@ class Router:
             return torch.compiler.disable(Router.call)(self, arguments, outs, in_place)
         arguments = self._kept_from_writes(arguments, outs, in_place)
         if not any([torch_private.is_dtensor(value) for value in arguments]):
-            return self._delivered(self._for(arguments).library_op.call(arguments), outs, in_place)
+            return self._delivered(self._by_library_op(arguments), outs, in_place)
         given = {}
         for index, (parameter, value) in enumerate(zip(self.definition.parameters, arguments, strict=True)):
             # The cuts of an op that reads shapes can depend on its numbers, so those stay as they are.
@@ -92,16 +93,22 @@ class Router:
         self.library_op.learn_of_dtensor()
         return distributed.call(self.definition, self.run, arguments)
 
-    def _for(self, arguments: Sequence[Any]) -> Router:
-        """The router of the variant that a call runs."""
+    def _by_library_op(self, arguments: Sequence[Any]) -> Tensors:
+        router, arguments = self._for(arguments)
+        return router.library_op.call(arguments)
+
+    def _for(self, arguments: Sequence[Any]) -> tuple[Router, Sequence[Any]]:
+        """The router of the variant that a call runs, and the arguments for that."""
         if self.saving is None or not _is_recorded(arguments) or torch_private.is_exporting():
-            return self
+            return self, arguments
         # Which statistics are saved follows from the sizes and the numbers, so those have to be known.
         for parameter, value in zip(self.definition.parameters, arguments, strict=True):
             if isinstance(value, torch.Tensor):
                 if "Tensor" not in parameter.types or _has_unknown_size(value):
-                    return self
-        return self.saving
+                    return self, arguments
+        if self.definition.projects:
+            return self.saving, [*arguments, early.wanted(self.definition, arguments)]
+        return self.saving, arguments
 
     def _kept_from_writes(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Sequence[Any]:
         """Copies each argument that is about to change, as the backward pass needs its old values."""
@@ -174,7 +181,11 @@ class _Transformable(torch.autograd.Function):
     def vmap(
         info: Any, in_dims: tuple[int | None, ...], router: Router, *arguments: Any
     ) -> tuple[Tensors, tuple[int, ...]]:
-        results = batching.mapped(router.definition, router.batched, arguments, in_dims[1:], info.batch_size)
+        op, dims = router.definition, in_dims[1:]
+        if op.projects:
+            results = batching.one_by_one(router.run, arguments, dims, info.batch_size)
+        else:
+            results = batching.mapped(op, router.batched, arguments, dims, info.batch_size)
         return results, (0,) * len(results)
 
 

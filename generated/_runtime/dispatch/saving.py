@@ -22,7 +22,7 @@ from ..shapes.meta import Meta
 # Shorter rows stay in the registers of one warp, where reducing them again is cheaper than the memory. Rows
 # that lie across memory are spread over warps at any length.
 FEWEST_TERMS, FEWEST_TERMS_ACROSS = 256, 32
-_NOTHING = Meta(torch.float32, (0,), (1,), "")  # is returned in the place of a statistic that is not saved
+NOTHING = Meta(torch.float32, (0,), (1,), "")  # is returned in the place of a statistic that is not saved
 
 
 def definition(op: Definition) -> Definition:
@@ -34,7 +34,7 @@ def definition(op: Definition) -> Definition:
 
         def saved(statistic: Meta | None) -> Meta:
             if statistic is None or not any(_is_worth_saving(statistic, *each) for each in reductions):
-                return _NOTHING
+                return NOTHING
             return statistic._replace(dtype=meta.compute_dtype(statistic.dtype))
 
         return call._replace(saved=tuple(saved(call.statistics[index].meta) for index in op.saves))

@@ -31,6 +31,8 @@ class Cut(NamedTuple):
 
 def cuts(plan: Plan, arguments: Sequence[Any]) -> list[Cut]:
     """The cuts that leave a call's results as they are. No cut takes an argument that is a partial sum."""
+    if plan.op.projects:  # a trial would not see what the matmul sums over
+        return []
     if not plan.op.reads_shapes:
         return list(_by_broadcasting(_shapes(plan), plan.results(arguments)))
 

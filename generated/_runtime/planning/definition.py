@@ -122,12 +122,14 @@ class Definition(NamedTuple):
     returned: int = 0  # for an op with `mutates`: how many of the results a call returns
     # Whether the formula has reductions. Each value of the backward body then has a shape of its own.
     reduces: bool = False
+    projects: bool = False  # whether it has matrix products
     saves: tuple[int, ...] = ()  # the positions in `Call.statistics` of those that the backward body reads
     saves_results: tuple[int, ...] = ()  # the positions of the results that the backward body reads
     # The parameters whose values, if they are floats, can decide the shape or the dtype of a result.
     shaped_by: tuple[str, ...] = ()
     is_backward: bool = False
     is_saving: bool = False  # this is the variant of `dispatch/saving.py`
+    early: int = 0  # in the variant of `dispatch/early.py`: how many of the last results are gradients
     variant: str = ""  # for any variant of an op: what the name of its library op starts with
 
 

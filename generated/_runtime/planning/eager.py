@@ -15,13 +15,18 @@ from ..arithmetic import in_torch
 from ..lang import parameter_names
 from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
-from . import jobs, packing
-from .call import Call, Load, Scalar
+from . import jobs, packing, products
+from .call import Call, Load, Scalar, early_name
 
 
 def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """The call's results, with their dtypes and shapes, by torch ops that autograd can follow."""
-    known = dict(tensors)
+    loaded = {each.source.name for each in call.loads().values() if type(each.source) is Meta}
+    projections = call.projections()
+    known = {
+        **tensors,
+        **{name: products.whole(projections[name], tensors) for name in loaded & {*projections}},
+    }
     statistics = {each.meta.name: i for i, each in enumerate(call.statistics, len(call.results)) if each.meta}
     starts = [0, *accumulate(each.value_count for each in call.computed)]
 
@@ -40,7 +45,17 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
         arguments = [argument(call.inputs[name]) for name in parameter_names(call.body)[1:]]
         returned = in_torch.body_in_torch(call.body)(None, *arguments)
     values = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))
-    results = [_result(call, index, values, device) for index in call.metas() if index >= 0]
+    found = {i: _result(call, i, values, device) for i, each in enumerate(call.results) if each.meta}
+    gradients = [
+        each
+        for index, result in enumerate(call.results)
+        if index in found and result.meta.operands
+        for each in products.whole_gradients(call, result.meta, found.pop(index), tensors)
+    ]
+    results = list(products.results(call, found, gradients).values())
+    if call.early:
+        names = map(early_name, call.early.metas().values())
+        known.update(zip(names, compute(call.early, tensors, device), strict=True))
     return results + [known.get(each.name, results[0].new_empty(0, dtype=each.dtype)) for each in call.saved]
 
 
@@ -49,10 +64,15 @@ def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.T
     taken = list(inputs)
     new: list[torch.Tensor] = []
     for result, wanted in zip(results, call.metas().values(), strict=True):
-        if result.stride() != wanted.strides or any(map(partial(_shares_memory, result), taken + new)):
-            result = result.new_empty_strided(wanted.shape, wanted.strides).copy_(result)
-        new.append(result)
+        new.append(laid_out(result, wanted, copy=any(map(partial(_shares_memory, result), taken + new))))
     return new
+
+
+def laid_out(result: torch.Tensor, wanted: Meta, copy: bool = False) -> torch.Tensor:
+    """The result with the strides of `wanted`."""
+    if copy or result.stride() != wanted.strides:
+        return result.new_empty_strided(wanted.shape, wanted.strides).copy_(result)
+    return result
 
 
 def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
@@ -115,8 +135,8 @@ def _assembled(
     count = math.prod(wanted.shape)
     dtype = meta.compute_dtype(wanted.dtype)
     flat = torch.full((count,), jobs.identity(combine or "sum", dtype), dtype=dtype, device=device)
-    places = torch.arange(count, device=device).view(wanted.shape)
     for steps, value in pieces:
+        places = torch.arange(count, device=device).view(wanted.shape)
         arguments = 0, view_steps.in_torch(places, steps).flatten(), value.flatten().to(dtype)
         if combine in ("amax", "amin", "prod"):
             flat = flat.scatter_reduce(*arguments, combine)

@@ -14,9 +14,8 @@ from ..launch.arguments import Launch
 from ..shapes import meta
 from ..shapes.meta import Meta
 from ..shapes.unknown import Unknown
-from . import out_arguments
+from . import launches, out_arguments
 from .call import Call, Load, Scalar
-from .launches import Launches
 from .operands import Buffer, Place
 from .row_layout import Device
 
@@ -49,8 +48,8 @@ class Executable:
         }
         addresses += len(fresh)
         device = Device() if gpu is None else Device.of(gpu)
-        planned = Launches(name, call, inputs, targets, addresses, device, overwrites=bool(outs))
-        launches, scratch = planned.launches, planned.memory.scratch
+        planned = launches.of_call(name, call, inputs, targets, addresses, device, overwrites=bool(outs))
+        scratch = planned.memory.scratch
         self.name, self.outs, self.overlaps = name, len(outs), overlaps
         self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
         # `order` and `fills` index the list that `run` builds: the outs, and then the allocations.
@@ -59,8 +58,8 @@ class Executable:
         self.fills = [(position - first, value) for position, value in planned.memory.fills.items()]
         self.gpu, self.bumps = gpu, bumps
         self.empty = _empty_on_cpu if gpu is None else torch_private.empty_on_current_gpu
-        self.launchers = launchers_of(launches, gpu, addresses + len(scratch))
-        usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(launches) == 1
+        self.launchers = launchers_of(planned.launches, gpu, addresses + len(scratch))
+        usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(self.launchers) == 1
         self.entry: Run = self.write if outs else self._run_usual() if usual and not self.fills else self.run
 
     def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
@@ -108,7 +107,7 @@ class Executable:
 
 def key_of(call: Call) -> tuple[Any, ...]:
     """The cache key of a call's launches: everything in the call but the values of its numbers."""
-    key = [call.terms, call.saved, *call.results, *call.statistics]
+    key = [call.terms, call.saved, call.early and key_of(call.early), *call.results, *call.statistics]
     for given in call.inputs.values():
         if type(given) is Scalar:
             given = given.step, type(given.value) is Unknown
@@ -136,13 +135,13 @@ def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return numbers
 
 
-def launchers_of(launches: Sequence[Launch], gpu: int | None, addresses: int) -> list[launchers.Launcher]:
+def launchers_of(planned: Sequence[Launch], gpu: int | None, addresses: int) -> list[launchers.Launcher]:
     if gpu is None:
         from ..launch.interpreter import InterpretedLauncher
 
-        return [InterpretedLauncher(launch) for launch in launches]
+        return [InterpretedLauncher(launch) for launch in planned]
     with torch.cuda.device(gpu):
-        return [launchers.for_gpu(launch, gpu, addresses) for launch in launches]
+        return [launchers.for_gpu(launch, gpu, addresses) for launch in planned]
 
 
 def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -19,10 +19,9 @@ from ..launch.arguments import Launch, Pointer
 from ..launch.launchers import Launcher
 from ..schedules import pointwise
 from ..schedules.access import Operand
-from . import executable, out_arguments
+from . import executable, launches, out_arguments
 from .call import Call
 from .definition import Definition
-from .launches import Launches
 from .layout import VECTOR_BYTES
 from .operands import Buffer, Place
 from .plan import LOW_ADDRESS, Plan, checked, has_memory
@@ -163,7 +162,7 @@ class Group:
             for (index, result), at in zip(call.metas().items(), self.targets, strict=True)
         }
         by_name = {plan.metas[position].name: place for position, place in places.items()}
-        (launch,) = Launches(self.op.name, call, by_name, targets, 0, Device()).launches
+        (launch,) = launches.of_call(self.op.name, call, by_name, targets, 0, Device()).launches
         return launch
 
 

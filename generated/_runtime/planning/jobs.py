@@ -127,7 +127,7 @@ def of_call(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
     second value gives, for each such temporary, the result that it has to be copied to.
     """
     targets = dict(targets)
-    dtypes = {index: result.dtype for index, result in call.metas().items()}
+    dtypes = {index: call.results[index].meta.dtype for index in targets}
     for index, statistic in enumerate(call.statistics, len(call.results)):
         if statistic.meta is not None:
             dtypes[index] = meta.compute_dtype(statistic.meta.dtype)

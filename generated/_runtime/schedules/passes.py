@@ -15,3 +15,8 @@ def copy(at: At, source: Operand) -> tl.tensor:
 @triton.jit
 def combine(at: At, total: Operand, addend: Operand, PAIR: tl.constexpr) -> tl.tensor:
     return PAIR(load(total, at), load(addend, at))
+
+
+@triton.jit
+def scale(at: At, source: Operand, factor: Operand) -> tl.tensor:
+    return load(source, at) * load(factor, at)

@@ -46,6 +46,8 @@ class Meta(NamedTuple):
     stream: int = 0
     # Set only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
     subdimensions: tuple[Dimension, ...] = ()
+    # Set for a projection and its views: the input, the weight and any bias. See `projections.py`.
+    operands: tuple[Any, ...] = ()
 
 
 Value = Meta | Scalar

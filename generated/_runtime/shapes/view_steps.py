@@ -195,6 +195,21 @@ def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
     return tensor
 
 
+def undone(grad: torch.Tensor, whole: Meta, steps: Sequence[Step]) -> torch.Tensor:
+    """The gradient of a tensor like `whole`, given that of its view."""
+    for count, step in reversed(list(enumerate(steps))):
+        shape = like_eagers(whole, steps[:count]).shape
+        first = _group(step, len(shape)).start
+        if type(step) is Slice:
+            stop = step.start + step.length * step.step
+            grad = torch.ops.aten.slice_backward(grad, shape, first, step.start, stop, step.step)
+        elif type(step) is Diagonal:
+            grad = torch.ops.aten.diagonal_backward(grad.movedim(first, -1), shape, 0, first, first + 1)
+        else:
+            grad = grad.sum_to_size(shape) if type(step) is Expand else in_torch(grad, [inverse(step)])
+    return grad
+
+
 def inverse(step: Step) -> Step:
     """The step that undoes a `Permute`, a `Regroup` or a `Flip`."""
     if type(step) is Flip:

@@ -1,0 +1,84 @@
+"""The variant of an op with projections that computes a loss's gradients during its forward pass.
+
+A backward pass would have to compute each projection again. But if the loss is one number, its gradients are
+known up to a factor, so each block can give its share while it is still in memory. That takes three matmuls
+for a block, and not four. The backward pass then only scales them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..planning.call import Call, Load, Result, early_name
+from ..planning.definition import Definition, Parameter
+from ..schedules import passes
+from ..shapes import meta
+from ..shapes.meta import Meta
+from .saving import NOTHING
+
+_ONE = "the gradient of the loss"
+
+
+def definition(op: Definition, bind_backward: Callable[..., Call]) -> Definition:
+    """Adds to the variant of `saving.py`. `bind_backward` is that of the plain op's backward pass.
+
+    It takes one more argument, from `wanted`. It also returns each gradient, or else an empty tensor.
+    """
+    values = {value for gradient in op.gradients for value in gradient.fed_by}
+    lacking = sum(1 << bit for bit, gradient in enumerate(op.gradients) if gradient.lacking)
+
+    def gradients(call: Call, arguments: Sequence[Any], bits: int) -> Call | None:
+        if len(values) != 1 or op.pieces or op.saves_results or bits & lacking or not call.projections():
+            return None
+        if (loss := call.results[min(values)].meta).shape or not loss.dtype.is_floating_point:
+            return None
+        grads = [Meta(loss.dtype, (), (), _ONE) if i in values else None for i in range(len(call.results))]
+        backward = bind_backward(*grads, *arguments, False, bits)
+        # In float16 the gradients would underflow, as the factor is what a loss scaler sets to prevent that.
+        if any(r.meta and (r.meta.dtype is torch.float16 or 0 in r.meta.shape) for r in backward.results):
+            return None
+        ones = {
+            name: Load(1.0, each.dtype)
+            for name, each in backward.loads().items()
+            if type(each.source) is Meta and each.source.name == _ONE
+        }
+        return backward._replace(inputs={**backward.inputs, **ones})
+
+    def bind(*arguments: Any) -> Call:
+        call = op.bind(*arguments[:-1])
+        early = gradients(call, arguments[:-1], arguments[-1]) if arguments[-1] else None
+        made = early.metas() if early else {}
+        saved = (
+            made[bit]._replace(name=early_name(made[bit])) if bit in made else NOTHING
+            for bit in range(len(op.gradients))
+        )
+        return call._replace(saved=(*call.saved, *saved), early=early)
+
+    parameters = (*op.parameters, Parameter("_early", ("int",)))
+    return op._replace(
+        parameters=parameters, bind=bind, results=op.results + len(op.gradients), early=len(op.gradients)
+    )
+
+
+def wanted(op: Definition, arguments: Sequence[Any]) -> int:
+    """The variant's last argument, which has a bit for each gradient that a backward pass will ask for."""
+    names, bits = [parameter.name for parameter in op.parameters], 0
+    for bit, gradient in enumerate(op.gradients):
+        argument = arguments[names.index(gradient.of)]
+        if gradient.fed_by and isinstance(argument, torch.Tensor) and argument.requires_grad:
+            bits += 1 << bit
+    return bits
+
+
+def scaling(op: Definition) -> Definition:
+    """Defines the op that scales a gradient. Torch's `mul` would first round the factor to a half."""
+
+    def bind(gradient: Meta, factor: Meta) -> Call:
+        out = meta.promote(gradient)
+        return Call(passes.scale, {"source": Load(gradient, out), "factor": Load(factor, out)}, [Result(out)])
+
+    parameters = [Parameter(name, ("Tensor",)) for name in ("gradient", "factor")]
+    return Definition(f"_{op.name}_scale", parameters, bind)
