@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from .roundoff import Roundoff
 
 FUNCTIONS = (F.linear, torch.matmul)
-_LARGEST_SCALE = 2  # of the incoming gradients that the validator draws
 
 
 class _RoundedGradient(torch.autograd.Function):
-    """An op can round a gradient before it is scaled by that of the loss, so that it underflows sooner."""
+    """Rounds a gradient to `dtype`. An op can do that before it multiplies by the gradient of the loss."""
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -22,7 +24,9 @@ class _RoundedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return (grads[0] / _LARGEST_SCALE).to(ctx.dtype).to(grads[0].dtype) * _LARGEST_SCALE, None
+        mode = _get_current_dispatch_mode()
+        scale = mode.gradient_scale() if isinstance(mode, Roundoff) else 1
+        return (grads[0] / scale).to(ctx.dtype).to(grads[0].dtype) * scale, None
 
 
 def in_dtype(dtype: torch.dtype, product: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

@@ -36,7 +36,7 @@ _TAKEN_APART = frozenset(
     " nll_loss2d_forward binary_cross_entropy".split()
 )
 _IN_ONE_PIECE = frozenset(
-    "binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"
+    "addmm bmm mm mv binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"
     " native_group_norm native_layer_norm norm prod smooth_l1_loss std std_mean trace var var_mean".split()
 )
 
@@ -81,6 +81,10 @@ class Roundoff(TorchDispatchMode):
         if name == "mul":
             self._note_multiple(result, *args)
         return result
+
+    def gradient_scale(self) -> float:
+        """A factor from 1 to 2, by which a gradient can be multiplied after it is rounded."""
+        return 1 + self._factor % 1021 / 1021
 
     def _note_multiple(self, product: torch.Tensor, a: Any, b: Any) -> None:
         """Keeps a product of one of the backward pass's sums as a sum too."""

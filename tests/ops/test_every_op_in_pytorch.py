@@ -23,6 +23,8 @@ LAYERS = layers.SPECS.read_text()
 BUILT_IN = manifest.read(ROOT / "generated").ops
 PLAIN = [name for name, op in BUILT_IN.items() if not op.answers]
 NAMES = PLAIN + [f"layer {name}" for name in tomllib.loads(LAYERS)]
+# These take no float64, their logits have the dtype of their operands, and vmap runs each sample in turn.
+PROJECTING = ["linear_cross_entropy", "linear_log_probs"]
 pytestmark = pytest.mark.share(12)
 
 
@@ -70,7 +72,7 @@ def test_vmap(subject):
     assert_close(subject.derivatives(together, order), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in PROJECTING])
 def test_vmap_takes_no_more_launches_for_more_samples(subject):
     def mapped(size):
         batch = [each.cpu().expand(size, *each.shape) for each in subject.tensors]
@@ -161,7 +163,7 @@ def test_autocast_gives_eagers_dtypes(subject):
             pytest.skip(f"eager has no answer: {error}")
         got = tree_leaves(call(subject.function, op, tree_map_only(torch.Tensor, torch.clone, given)))
     assert [each.dtype for each in got] == [each.dtype for each in expected]
-    if not op.random and all(each.dtype is torch.float32 for each in got):
+    if not op.random and op.name not in PROJECTING and all(each.dtype is torch.float32 for each in got):
         wide = {k: v.float() if torch.is_tensor(v) and v.is_floating_point() else v for k, v in given.items()}
         exact = tree_leaves(call(subject.function, op, wide))
         assert_close(got, exact, rtol=1e-4, atol=1e-4)
@@ -205,7 +207,7 @@ def test_forward_mode_is_the_transpose_of_backward(subject):
     assert sum(forward) == pytest.approx(sum(each.sum().item() for each in terms), abs=1e-4 * size)
 
 
-@pytest.mark.parametrize("name", [name for name in PLAIN if not BUILT_IN[name].mutates])
+@pytest.mark.parametrize("name", [n for n in PLAIN if not BUILT_IN[n].mutates and n not in PROJECTING])
 def test_second_derivatives_against_finite_differences(subject):
     unless_it_has_no_derivative(subject.derivatives, subject.ours, 2)
     leaves = [t.double().requires_grad_() if t.is_floating_point() else t for t in subject.tensors]
@@ -219,7 +221,7 @@ def test_second_derivatives_against_finite_differences(subject):
     assert torch.autograd.gradgradcheck(results, leaves, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLAIN])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLAIN] + PROJECTING)
 def test_second_derivatives_against_eager(subject):
     if subject.op.random or subject.op.mutates or has_float8(subject):
         pytest.skip("eager's differ, or it has none")

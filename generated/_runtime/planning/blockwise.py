@@ -118,12 +118,12 @@ class Blockwise:
     def _results(
         self, call: Call, tensors: Mapping[str, torch.Tensor], gradients: products.Gradients
     ) -> list[torch.Tensor]:
-        """A call's results, with the dtypes and strides that it gives them."""
+        """A call's results, with the dtypes and strides that it gives them. None counts as a view."""
         wanted = {index: each for index, each in call.metas().items() if index >= 0}
         direct = {index: tensors[name] for index in wanted if (name := result_name(call, index)) in tensors}
         found = products.results(call, direct, gradients)
         return [
-            eager.laid_out(found[index], each) if index in found else self._empty(each).zero_()
+            eager.laid_out(found[index], each).detach() if index in found else self._empty(each).zero_()
             for index, each in wanted.items()
         ]
 
