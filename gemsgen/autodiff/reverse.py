@@ -289,8 +289,10 @@ class _Reverse:
             raise formula.error(
                 formula.result, "a gradient's formula cannot use views, reductions or random numbers"
             )
-        if isinstance(value, tuple):
-            raise formula.error(formula.result, "a gradient is one value, not a tuple")
+        if isinstance(value, tuple) or value.items:
+            raise formula.error(formula.result, "a gradient is one value, not a tuple or a list")
+        if value.parts:
+            raise formula.error(formula.result, "a gradient is real, and this one is complex")
         return value
 
     def _value(self, node: Node, role: str = "") -> Value:

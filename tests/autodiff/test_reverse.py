@@ -1,6 +1,9 @@
 """The backward pass as autodiff derives it, without running a kernel."""
 
+import pytest
 from conftest import function_of, program_of
+
+from gemsgen.errors import SpecError
 
 
 def gradients(*args, **keys):
@@ -46,3 +49,17 @@ def test_a_derivative_that_is_lacking_is_named():
 
 def test_an_op_with_no_float_result_has_no_backward_pass():
     assert program_of("x < y").backward is None
+
+
+@pytest.mark.parametrize(
+    ("grad", "message"),
+    [
+        ("1j", "this one is complex"),
+        ("torch.complex(grad, x)", "this one is complex"),
+        ("[grad]", "not a tuple or a list"),
+        ("grad, grad", "not a tuple or a list"),
+    ],
+)
+def test_a_gradient_is_one_real_value(grad, message):
+    with pytest.raises(SpecError, match=message):
+        program_of("x * y", grad={"x": grad})
