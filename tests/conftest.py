@@ -1,6 +1,8 @@
 """The tests run real kernels: on the GPU if there is one, and through the interpreter if not."""
 
 import ast
+import os
+import sys
 import textwrap
 import zlib
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ from gemsgen.validate.oracle import Oracle
 from gemsgen.validate.trial import Trial
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join([str(ROOT), *sys.path])  # a child process imports as this one does
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 settings.register_profile(

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
-from conftest import ROOT, Package, randn
+from conftest import PYTHONPATH, ROOT, Package, randn
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemsgen
@@ -109,7 +109,7 @@ def test_a_build_replaces_a_stored_package_with_one_that_does_the_same(stored):
 
 def test_exported_programs_load_after_a_rebuild(release, stored):
     command("build", "specs.toml")
-    settings = {"GEMSGEN_BACKEND": "interpreter", "GEMSGEN_CACHE_DIR": str(stored), "PYTHONPATH": str(ROOT)}
+    settings = {"GEMSGEN_BACKEND": "interpreter", "GEMSGEN_CACHE_DIR": str(stored), "PYTHONPATH": PYTHONPATH}
     run = subprocess.run(
         [sys.executable, "-c", LOAD_PROGRAMS, release],
         env=os.environ | settings,

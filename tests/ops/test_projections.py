@@ -212,7 +212,9 @@ def test_autocast_gives_the_product_its_dtype(package):
         )
     assert_all_close(got[:1], expected[:1])
     assert_all_close(got, expected, 2e-2)
-    assert not torch.allclose(got[0], package.ops.cross_entropy_of(*arguments), rtol=1e-5)
+    plain = trained(package.ops.cross_entropy_of, arguments)
+    assert_all_close(plain, trained(in_eager("cross_entropy_of"), arguments))
+    assert not torch.allclose(got[1], plain[1], rtol=1e-4)
 
 
 def test_a_loss_scale_reaches_float16_gradients_before_they_are_rounded(package):

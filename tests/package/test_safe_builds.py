@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, rendered
+from conftest import PYTHONPATH, rendered
 
 from gemsgen.errors import GemsgenError
 from gemsgen.package import build, scaffold
@@ -42,7 +42,7 @@ def hook(event, arguments):
 sys.addaudithook(hook)
 cli.main(["build", "ops.toml"])
 """
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
+ENVIRONMENT = os.environ | {"PYTHONPATH": PYTHONPATH, "PYTHONDONTWRITEBYTECODE": "1"}
 PACKAGE = Path("generated")
 
 

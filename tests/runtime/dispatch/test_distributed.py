@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import PYTHONPATH, ROOT
 
 SPECS = """
 [layer]
@@ -39,7 +39,7 @@ formula = "x * torch.rand_like(w)"
 
 def output_of(*command):
     variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "GEMSGEN_BACKEND": "interpreter"}
-    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path])
+    variables["PYTHONPATH"] = PYTHONPATH
     run = subprocess.run(
         [sys.executable, *map(str, command)],
         env=os.environ | variables,
