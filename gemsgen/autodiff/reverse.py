@@ -289,7 +289,7 @@ class _Reverse:
             raise formula.error(
                 formula.result, "a gradient's formula cannot use views, reductions or random numbers"
             )
-        if isinstance(value, tuple) or value.items:
+        if isinstance(value, tuple):
             raise formula.error(formula.result, "a gradient is one value, not a tuple or a list")
         if value.parts:
             raise formula.error(formula.result, "a gradient is real, and this one is complex")

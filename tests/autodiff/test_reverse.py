@@ -56,7 +56,7 @@ def test_an_op_with_no_float_result_has_no_backward_pass():
     [
         ("1j", "this one is complex"),
         ("torch.complex(grad, x)", "this one is complex"),
-        ("[grad]", "not a tuple or a list"),
+        ("[grad, grad]", "not a tuple or a list"),
         ("grad, grad", "not a tuple or a list"),
     ],
 )
