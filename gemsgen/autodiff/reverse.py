@@ -56,29 +56,29 @@ class _Reverse:
     def derive(self) -> Backward:
         sources = self._seed()
         self._propagate()
-        loads = sorted((node for node in self.terms if node.code is Code.LOAD), key=lambda node: node.number)
-        connected = [_connected(value) for value in self.forward.values]
+        reached = [node for node, terms in self.terms.items() if node.code is Code.LOAD and terms]
+        loads = sorted(reached, key=lambda node: node.number)
+        connected = [_loaded(_connected(value)) for value in self.forward.values]
         tensors = {name: value for name, value in self.translation.arguments.items() if value.device}
-        projected = projections.loaded_by(load for load in loads if self.terms[load])
-        results, gradients = [], []
-        for name, argument in tensors.items():
-            routes = {name, *self._projections_of(name)}
-            fed_by = [i for i, nodes in enumerate(connected) if not routes.isdisjoint(_loaded(nodes))]
-            own = [load for load in loads if _loads(load, name) and self.terms[load]]
+
+        def result_for(name: str, label: str, fed_by: Iterable[int]) -> Result:
+            own = [load for load in loads if argument_of(load.args[0]) == name]
             # The runtime asks for this gradient only if an incoming gradient that feeds it is present.
+            feeding = frozenset(sources[index] for index in fed_by)
             for load in own:
-                self.terms[load] = self.accumulator.tested(
-                    self.terms[load], frozenset(sources[i] for i in fed_by)
-                )
-            results.append(self._result(name, argument, own))
+                self.terms[load] = self.accumulator.tested(self.terms[load], feeding)
+            return self._result(label, tensors[name], own)
+
+        results, gradients = [], []
+        for name in tensors:
+            routes = {name, *self._projections_of(name)}
+            fed_by = [index for index, names in enumerate(connected) if routes & names]
+            results.append(result_for(name, name, fed_by))
             lacking = next((why for node, why in self.lacking.items() if routes & _loaded([node])), "")
             gradients.append(Gradient(name, (), tuple(fed_by), lacking))
-        for name, projection in projected.items():
-            own = [load for load in loads if _loads(load, name) and self.terms[load]]
-            for load in own:
-                self.terms[load] = self.accumulator.tested(self.terms[load], frozenset(sources))
+        for name, projection in projections.loaded_by(loads).items():
             tensors[name] = self.builder.load(projection)
-            result = self._result(self.names.of(projection), tensors[name], own)
+            result = result_for(name, self.names.of(projection), range(len(sources)))
             results.append(replace(result, when=merged([path for p in result.pieces for path in p.when])))
         first = self.translation.results[0]
         # A sole incoming gradient has the shape of its result, whose memory order counts too.
@@ -380,16 +380,12 @@ def _casts_back(cast: Node) -> bool:
     dtype = cast.args[1]
     if dtype.value is not functions.DTYPE_OF or dtype.args[0].code is not Code.PARAMETER:
         return False
-    return all(_loads(node, dtype.args[0].value) for node in _connected(cast) if node.code is Code.LOAD)
+    return _loaded(_connected(cast)) <= {dtype.args[0].value}
 
 
 @cache
 def _derivative(primitive: str, text: str) -> Formula:
     return parse_formula(text, Origin("primitives.py", "", primitive))
-
-
-def _loads(node: Node, name: str) -> bool:
-    return node.code is Code.LOAD and argument_of(node.args[0]) == name
 
 
 def _loaded(nodes: Iterable[Node]) -> set[str]:

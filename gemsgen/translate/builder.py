@@ -22,6 +22,7 @@ from ..limits import MAX_CONDITIONS
 from ..spec.signature import Parameter
 from .values import Overwritten, Reduced, Value
 
+COMPUTE_FIRST = "compute it first and pass the result to the op"  # the advice for a step that is refused
 _SCALAR_BOUNDS: dict[str, Bounds] = {
     "bool": BOOLEAN,
     "int": INTEGER,

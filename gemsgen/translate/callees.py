@@ -32,7 +32,7 @@ from . import (
     rolling,
     views,
 )
-from .builder import Builder
+from .builder import COMPUTE_FIRST, Builder
 from .intrinsics import Intrinsic
 from .values import Override, Reduced, Reducing, Value
 from .variables import Values
@@ -46,19 +46,18 @@ _SYNONYMS |= {"expit": "sigmoid", "gammaln": "lgamma", "multigammaln": "mvlgamma
 _SYNONYMS |= {"moveaxis": "movedim", "swapaxes": "transpose", "swapdims": "transpose"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # torch accepts these spellings too
 _PREFIXES = {"bare": "", "math": "math.", "numpy": "np."}
-_FIRST = "compute it first and pass the result to the op"
 _AROUND = "end the op before it, and pass its result to a second op"
 # Torch's functions that a formula cannot have, each with the reason and what to do instead.
 _REFUSED = {
     name: reason
     for names, reason in {
         "batch_norm bmm conv1d conv2d dot einsum embedding index_select mm outer pad"
-        " scatter tril triu": f"is neither pointwise nor a reduction; {_FIRST}",
+        " scatter tril triu": f"is neither pointwise nor a reduction; {COMPUTE_FIRST}",
         "argsort kthvalue median mode msort nanmedian quantile sort topk": (
-            f"needs a row in order, and a kernel can only reduce it; {_FIRST}, or {_AROUND}"
+            f"needs a row in order, and a kernel can only reduce it; {COMPUTE_FIRST}, or {_AROUND}"
         ),
         "cummax cummin cumprod cumsum logcumsumexp": (
-            f"is a scan, and a kernel can only reduce a row; {_FIRST}, or {_AROUND}"
+            f"is a scan, and a kernel can only reduce a row; {COMPUTE_FIRST}, or {_AROUND}"
         ),
     }.items()
     for name in names.split()

@@ -8,11 +8,9 @@ from typing import NamedTuple
 from ..ir import host_functions as functions, projections
 from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, base_of, reachable
 from ..ir.program import KEY
-from .builder import Builder
+from .builder import COMPUTE_FIRST, Builder
 from .intrinsics import row
 from .values import Reconsider, Value
-
-_OTHERWISE = "compute it first and pass the result to the op"
 
 
 class _IsReturned(NamedTuple):
@@ -41,7 +39,7 @@ def _projection(builder: Builder, *operands: Node) -> Value:
     number = builder.host.constant(builder.projections.setdefault(operands, len(builder.projections) + 1))
     source = builder.host.call(functions.LINEAR, *operands, builder.autocast_state(), number, bounds=FLOAT)
     if builder.facts.get(_IsReturned(argument_of(source))):
-        raise builder.refusal(f"a formula can hold a matrix product only if it reduces that; {_OTHERWISE}")
+        raise builder.refusal(f"a formula can hold a matrix product only if it reduces that; {COMPUTE_FIRST}")
     if builder.types.gradient is not None:
         raise builder.refusal("a gradient's formula cannot hold a matrix product")
     builder.check_shapes_are_own()
@@ -72,7 +70,7 @@ def _operand(builder: Builder, value: Value) -> Node:
                 return node.args[0]
         raise builder.refusal(
             "a matrix product in a formula takes only arguments, which can be viewed, cast or detached;"
-            f" for anything else, {_OTHERWISE}"
+            f" for anything else, {COMPUTE_FIRST}"
         )
 
     if value.is_none is host.true:

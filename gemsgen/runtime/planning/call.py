@@ -92,11 +92,14 @@ class Call(NamedTuple):
         """The results and the statistics, in the order of the body's values."""
         return [*self.results, *self.statistics]
 
-    def metas(self) -> dict[int, Meta]:
-        """The tensors that the call returns: wanted results by their positions, and `saved` from -1 down."""
+    def wanted(self) -> dict[int, Meta]:
+        """The results that the call returns, by their positions. A projection's gradient is never one."""
         results = enumerate(result.meta for result in self.results)
-        wanted = {index: each for index, each in results if each is not None and not each.operands}
-        return wanted | {~index: statistic for index, statistic in enumerate(self.saved)}
+        return {index: each for index, each in results if each is not None and not each.operands}
+
+    def metas(self) -> dict[int, Meta]:
+        """The tensors that the call returns: those of `wanted`, and `saved` from -1 down."""
+        return self.wanted() | {~index: statistic for index, statistic in enumerate(self.saved)}
 
     def loads(self) -> dict[str, Load]:
         return {name: each for name, each in self.inputs.items() if type(each) is Load}
@@ -126,3 +129,7 @@ class Call(NamedTuple):
 def early_name(gradient: Meta) -> str:
     """The name in `Call.saved` for a result of `Call.early`."""
     return f"gradient of {gradient.name}"
+
+
+def by_early_name(early: Call, results: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return dict(zip(map(early_name, early.wanted().values()), results, strict=True))

@@ -15,7 +15,7 @@ from ..lang import parameter_names
 from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from . import jobs, packing, products
-from .call import Call, Load, Scalar, early_name
+from .call import Call, Load, Scalar, by_early_name
 
 
 def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -53,8 +53,7 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
     ]
     results = list(products.results(call, found, gradients).values())
     if call.early:
-        names = map(early_name, call.early.metas().values())
-        known.update(zip(names, compute(call.early, tensors, device), strict=True))
+        known |= by_early_name(call.early, compute(call.early, tensors, device))
     return results + [known.get(each.name, results[0].new_empty(0, dtype=each.dtype)) for each in call.saved]
 
 
@@ -134,8 +133,10 @@ def _assembled(
     count = math.prod(wanted.shape)
     dtype = meta.compute_dtype(wanted.dtype)
     flat = torch.full((count,), jobs.identity(combine or "sum", dtype), dtype=dtype, device=device)
+    if not pieces:  # as for a projection's weight, which is too large to number its elements for nothing
+        return flat.view(wanted.shape).to(wanted.dtype)
+    places = torch.arange(count, device=device).view(wanted.shape)
     for steps, value in pieces:
-        places = torch.arange(count, device=device).view(wanted.shape)
         arguments = 0, view_steps.in_torch(places, steps).flatten(), value.flatten().to(dtype)
         if combine in ("amax", "amin", "prod"):
             flat = flat.scatter_reduce(*arguments, combine)

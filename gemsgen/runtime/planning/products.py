@@ -114,7 +114,7 @@ def results(call: Call, direct: Mapping[int, torch.Tensor], gradients: Gradients
 
     `direct` has what the body gave each result, if it gave anything.
     """
-    wanted = {index: each for index, each in call.metas().items() if index >= 0}
+    wanted = call.wanted()
     found = dict(direct)
     for operand, grad in gradients:
         index = next(index for index, each in wanted.items() if each.name == operand.source.name)

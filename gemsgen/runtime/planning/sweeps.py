@@ -42,8 +42,7 @@ def of(jobs: Sequence[Job], streamed: Mapping[str, Edges]) -> Iterator[Sweep]:
     while pending:
         whole: list[Job] = []
         for target, own in list(pending.items()):
-            touched = {each.name for job in own for each in job.loads.values()}
-            if target not in streamed and touched.isdisjoint({*streamed, *pending}):
+            if target not in streamed and _loaded_by(own).isdisjoint({*streamed, *pending}):
                 whole += pending.pop(target)
         yield Sweep([whole], {}, {}) if whole else _in_blocks(pending, streamed)
 
@@ -53,7 +52,7 @@ def _in_blocks(pending: dict[str, list[Job]], projections: Mapping[str, Edges]) 
     count = len(next(iter(projections.values()))) - 1
     sweep, unfinished = Sweep([[] for _ in range(count)], dict(projections), {}), set(pending)
     for target, own in list(pending.items()):
-        touched = {each.name for job in own for each in job.loads.values()}
+        touched = _loaded_by(own)
         if not touched.isdisjoint(unfinished - sweep.streamed.keys()):
             continue
         regions = [each for job in own if (each := _regions(job, sweep.streamed, count))]
@@ -83,6 +82,10 @@ def _in_blocks(pending: dict[str, list[Job]], projections: Mapping[str, Edges]) 
             " view the rows before they are projected, or let GEMSGEN_BLOCK_BYTES hold all of it"
         )
     return sweep
+
+
+def _loaded_by(jobs: Sequence[Job]) -> set[str]:
+    return {each.name for job in jobs for each in job.loads.values()}
 
 
 def _regions(job: Job, streamed: Mapping[str, Edges], count: int) -> Regions | None:

@@ -14,7 +14,7 @@ from ..launch.launchers import Launcher
 from ..shapes.meta import Meta
 from . import eager, products
 from .blocks import Block, Blocks, result_name
-from .call import Call, early_name
+from .call import Call, by_early_name
 from .executable import launchers_of, numbers_of
 from .jobs import Memory
 from .launches import Launches
@@ -51,7 +51,7 @@ class Blockwise:
 
     def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
         # These are kept, as the launchers have only a tensor's address.
-        self._numbers = [numbers_of(each, tensors) for each in (call, call.early or call)]
+        self._numbers = [numbers_of(each, tensors) for each in (call, call.early) if each]
         for kernels in (each for own in self._kernels for each in own):
             for launcher in kernels.launchers:
                 launcher.set_numbers(self._numbers[kernels.is_early])
@@ -70,8 +70,7 @@ class Blockwise:
 
         gradients = [each for product in work.values() for each in product.gradients()]
         if call.early:
-            names = map(early_name, call.early.metas().values())
-            tensors.update(zip(names, self._results(call.early, tensors, gradients), strict=True))
+            tensors |= by_early_name(call.early, self._results(call.early, tensors, gradients))
         results = self._results(call, tensors, [] if call.early else gradients)
         results += [tensors[each.name] if each.name else self._empty(each) for each in call.saved]
         return tuple(results) if results[1:] else results[0]
@@ -119,7 +118,7 @@ class Blockwise:
         self, call: Call, tensors: Mapping[str, torch.Tensor], gradients: products.Gradients
     ) -> list[torch.Tensor]:
         """A call's results, with the dtypes and strides that it gives them. None counts as a view."""
-        wanted = {index: each for index, each in call.metas().items() if index >= 0}
+        wanted = call.wanted()
         direct = {index: tensors[name] for index in wanted if (name := result_name(call, index)) in tensors}
         found = products.results(call, direct, gradients)
         return [
