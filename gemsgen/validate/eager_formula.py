@@ -438,16 +438,19 @@ class EagerFormulas:
         if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
             return real
         wides = list(map(_wide, args))
+        wide_keywords = {name: _wide(value) for name, value in keywords.items()}
         plain = getattr(function, "args", [function])[0]
         if self._least is torch.float64 or plain in REMAINDERS:
             wides = list(map(unvectorized, wides))
         if plain in eager_products.FUNCTIONS:
             if not real.is_floating_point():
                 raise Broken(NotImplementedError, "a matrix product takes only floats")
+            if not eager_products.has_projections_shapes(real, *wides, **wide_keywords):
+                raise Broken(RuntimeError, "a projection's weight is a matrix, and its bias a vector")
             if self._least is torch.float32:
                 function = partial(eager_products.in_dtype, real.dtype, function)
         with default_dtype(self._least):
-            wide = function(*wides, **{name: _wide(value) for name, value in keywords.items()})
+            wide = function(*wides, **wide_keywords)
         return tuple(map(self._step, real, wide)) if isinstance(real, tuple) else self._step(real, wide)
 
     def _step(self, real: torch.Tensor, wide: torch.Tensor) -> Twin:

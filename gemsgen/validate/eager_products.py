@@ -1,4 +1,4 @@
-"""Where a formula's matrix product rounds, which is part of the error that the validator allows."""
+"""Which operands a formula's matrix product takes, and where it rounds, for the error that is allowed."""
 
 from __future__ import annotations
 
@@ -27,6 +27,14 @@ class _RoundedGradient(torch.autograd.Function):
         mode = _get_current_dispatch_mode()
         scale = mode.gradient_scale() if isinstance(mode, Roundoff) else 1
         return (grads[0] / scale).to(ctx.dtype).to(grads[0].dtype) * scale, None
+
+
+def has_projections_shapes(
+    product: torch.Tensor, input: Any, weight: Any = None, bias: Any = None, other: Any = None
+) -> bool:
+    """Torch also takes a vector or a batch for the weight, which `matmul` calls `other`, and any bias."""
+    matrix = other if weight is None else weight
+    return bool(matrix.ndim == 2 and (bias is None or bias.shape == product.shape[-1:]))
 
 
 def in_dtype(dtype: torch.dtype, product: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

@@ -117,7 +117,7 @@ def resized(oracle: Oracle, natural: Case, boundary: Boundary) -> Case | None:
     """The natural case with that many rows of that width, or of the next width that the op takes."""
     assert natural.shapes
     first = max(natural.shapes.values(), key=len)
-    if row_search.is_projecting(oracle.op):  # then no argument has the shape of the rows that are reduced
+    if row_search.is_projecting(oracle):  # then no argument has the shape of the rows that are reduced
         reduced = oracle.reductions(natural.build(oracle.op, torch.device("cpu")))
         first = max((each.shape for each in reduced), key=math.prod, default=first)
     if not first:

@@ -36,7 +36,7 @@ _WEIGHT = re.compile(r"weight|bias|gamma|beta|^[wb]\d?$")
 _BIAS = re.compile(r"bias|^b\d?$")
 _INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
 _INDEXING = re.compile(r"\b(gather|one_hot|nll_loss|cross_entropy)\b")
-_PROJECTING = re.compile(r"\b(linear|matmul)\(| @ ")
+_PROJECTING = re.compile(r"\b(linear|matmul)\(|\S *@|@ ")  # but not a decorator
 _CLASSES = 20  # of a projection
 _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
@@ -64,7 +64,7 @@ def search(
 ) -> Case | None:
     """Tries combinations of arguments and shapes, the likeliest first. `firsts` suit the first tensor."""
     op, inflated = oracle.op, None
-    lists = {first: [_choices(op, p, guesses[p.name], first) for p in op.parameters] for first in firsts}
+    lists = {first: [_choices(oracle, p, guesses[p.name], first) for p in op.parameters] for first in firsts}
     orders = [_by_rank(lists[first], 5 * place) for place, first in enumerate(firsts)]
     for _, chosen in itertools.islice(heapq.merge(*orders, key=lambda pair: pair[0]), probes):
         named = dict(zip((p.name for p in op.parameters), chosen, strict=True))
@@ -116,8 +116,8 @@ def with_indices(oracle: Oracle, case: Case) -> Case | None:
     return replace(case, indices=found)
 
 
-def is_projecting(op: Entry) -> bool:
-    return bool(_PROJECTING.search(op.formula))
+def is_projecting(oracle: Oracle) -> bool:
+    return _mentions(oracle, _PROJECTING)
 
 
 def _with_zeros(op: Entry, case: Case) -> Case:
@@ -138,12 +138,16 @@ def _is_inflated(results: Sequence[torch.Tensor], shapes: Mapping[str, Sequence[
 
 
 def _has_indexing(oracle: Oracle) -> bool:
-    """Whether the formula takes indices, itself or through the ops that it calls."""
+    return _mentions(oracle, _INDEXING)
+
+
+def _mentions(oracle: Oracle, pattern: re.Pattern[str]) -> bool:
+    """Whether the formula has that pattern, itself or through the ops that it calls."""
     formulas = [oracle.op.formula]
     for formula in formulas:
         called = (oracle.ops[name].formula for name in re.findall(r"(\w+)\(", formula) if name in oracle.ops)
         formulas += [each for each in dict.fromkeys(called) if each not in formulas]
-    return any(map(_INDEXING.search, formulas))
+    return any(map(pattern.search, formulas))
 
 
 def _integers(op: Entry) -> Iterator[int]:
@@ -168,18 +172,19 @@ def _dtypes(oracle: Oracle, parameter: Parameter) -> list[torch.dtype]:
 
 
 def _choices(
-    op: Entry, parameter: Parameter, values: Sequence[Any], first: Shape
+    oracle: Oracle, parameter: Parameter, values: Sequence[Any], first: Shape
 ) -> list[tuple[Any, Shape | None]]:
     """The pairs of an argument and a shape to try, the likeliest first. Only a tensor has a shape."""
     if not parameter.can_be_tensor:
         sizes = [first[-1:], first[-2:], first] if names_sizes(parameter) and values in ([], [None]) else []
         return [(value, None) for value in (*sizes, *values)]
+    op = oracle.op
     rows = [first[:-1], first[:1] + first[2:], (*first[:-1], 1)]
     vectors = [first[-1:], first[1:2], first[:1]]
     half = (first[-1] // 2,) if first else ()
     if parameter.name in op.shapes or parameter.name == op.target:
         shapes = [op.shapes.get(parameter.name, first)]
-    elif is_projecting(op):
+    elif is_projecting(oracle):
         projected = [(_CLASSES, *first[-1:]), (*first[-1:], _CLASSES), (_CLASSES,)]
         others = [first, *rows, (*first[:-1], _CLASSES), ()]
         is_weight, is_bias = _WEIGHT.search(parameter.name), _BIAS.search(parameter.name)

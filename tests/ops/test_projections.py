@@ -335,3 +335,15 @@ def test_the_validator_finds_shapes_for_a_projection(package, monkeypatch, name)
     monkeypatch.delenv("GEMSGEN_BLOCK_BYTES")
     (report,) = run.validate(package.folder, [name], DEVICE, quick=True)
     assert report.ok, "\n".join(report.lines())
+
+
+def test_the_validator_passes_a_product_that_is_unspaced_or_in_another_op(package_of, monkeypatch):
+    """Torch's matmul takes a vector for `w` too, which the op has to refuse."""
+    monkeypatch.delenv("GEMSGEN_BLOCK_BYTES")
+    keys = {"signature": "h: Tensor, w: Tensor", "dtypes": ["float32"]}
+    specs = {
+        "inner": keys | {"formula": "(h@w.T).logsumexp(-1)"},
+        "outer": keys | {"formula": "-inner(h, w)"},
+    }
+    (report,) = run.validate(package_of(tomlkit.dumps(specs)).folder, ["outer"], DEVICE, quick=True)
+    assert report.ok and report.gradients, "\n".join(report.lines())
