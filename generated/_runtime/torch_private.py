@@ -98,15 +98,17 @@ def is_transformed() -> bool:
     return _transforms() or getattr(forward_ad, "_current_level", -1) >= 0
 
 
-def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def guard(tensors: Sequence[torch.Tensor], *layouts: Sequence[Sequence[int | None]]) -> Callable[..., bool]:
     """Returns a test of whether other tensors have the same dtypes, devices, sizes, strides and flags.
 
-    The test also fails if the thread's modes, such as inference mode, are no longer as they are now.
+    `layouts` can give the sizes and then the strides, with None for any that may differ. The test also fails
+    if the thread's modes, such as inference mode, are no longer as they are now.
     """
+    sizes, strides = layouts or ([list(t.shape) for t in tensors], [list(t.stride()) for t in tensors])
     if _TensorGuards is None:
-        expected = _looks(tensors)
-        return lambda *others: _looks(others) == expected
-    # Torch's guard fails if it is given one tensor twice, as a call in place does.
+        expected = _looks(tensors, sizes, strides)
+        return lambda *others: _looks(others, sizes, strides) == expected
+    # Torch's guard fails if it is given one tensor twice, as a list may hold it.
     firsts: dict[int, int] = {}
     sources = [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
     if len(firsts) < len(tensors):
@@ -120,16 +122,22 @@ def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
             return distinct(*[others[index] for index in kept])
 
         return fits
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
-def _looks(tensors: Sequence[torch.Tensor]) -> list[Any]:
+def _looks(tensors: Sequence[torch.Tensor], *layouts: Sequence[Sequence[int | None]]) -> list[Any]:
     """What `guard` compares if this version of torch has no `TensorGuards`."""
-    return [is_observed(), is_transformed(), torch.is_inference_mode_enabled()] + [
-        (t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg(), t.is_inference())
-        for t in tensors
-    ]
+    found: list[Any] = [is_observed(), is_transformed(), torch.is_inference_mode_enabled()]
+    for t, sizes, strides in zip(tensors, *layouts, strict=True):
+        numbers = zip((*t.shape, *t.stride()), (*sizes, *strides), strict=False)
+        found += [t.dtype, t.device, t.ndim, t.requires_grad, t.is_neg(), t.is_inference()]
+        found += [number for number, expected in numbers if expected is not None]
+    return found
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """A Function's `apply`, without the steps in Python that only a transform needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def schema(overload: Any) -> Any:

@@ -14,13 +14,9 @@ def launches_of(ops, call):
     """The launches that `call()` plans for CPU tensors. Nothing is run."""
     interpreter = importlib.import_module(f"{ops.__package__}._runtime.launch.interpreter")
     found = []
-
-    def record(launcher, addresses):
-        found.append(launcher._launch)
-
     with (
         patch.dict(os.environ, GEMSGEN_BACKEND="interpreter"),
-        patch.object(interpreter.InterpretedLauncher, "start", record),
+        patch.object(interpreter, "interpret", found.append),
     ):
         call()
     return found

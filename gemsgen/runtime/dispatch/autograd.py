@@ -7,7 +7,8 @@ gradients of complex calls, come from running the Triton body in eager PyTorch a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from ..planning.plan import Plan
 from ..shapes import meta, strides, view_steps
 from ..shapes.meta import Meta
 from . import early, saving
+from .pieces import Pieces
 
 Tensors = tuple[torch.Tensor, ...]
 Optionals = Sequence[torch.Tensor | None]
@@ -106,8 +108,44 @@ def _owners(op: Definition) -> list[int]:
     return [index for index, count in enumerate(op.pieces or [1] * _result_count(op)) for _ in range(count)]
 
 
+@dataclass(frozen=True, slots=True)
+class Saving:
+    """What a call keeps for its backward pass. That does not depend on its sizes or its numbers."""
+
+    autograd: Autograd
+    by_kernel: bool  # whether the backward kernel will compute its gradients
+    saved_at: Sequence[int]  # the positions of the tensor arguments that are saved
+    unsaved_at: Sequence[int]  # and of the others
+    results: Sequence[int]  # the positions of the results and statistics that are saved
+    constant: Sequence[int]  # those of the results that have no gradient
+
+    def save(self, ctx: Any, arguments: Sequence[Any], results: Tensors) -> list[torch.Tensor]:
+        """Returns the tensors that it has saved in `ctx`."""
+        ctx.saving, ctx.arguments, saved = self, (kept := list(arguments)), []
+        for index in self.saved_at:
+            saved.append(arguments[index])
+            kept[index] = None
+        for index in self.unsaved_at:
+            kept[index] = Unsaved(arguments[index].shape, arguments[index].dtype)
+        for index in self.results:
+            saved.append(results[index])
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if self.constant:
+            ctx.mark_non_differentiable(*[results[index] for index in self.constant])
+        return saved
+
+
+class _Wanted(NamedTuple):
+    """One gradient that a backward kernel has to give."""
+
+    bit: int
+    position: int  # of its argument
+    same_as: int | None  # the position of an argument whose gradient it can share
+
+
 class Autograd:
-    """Saves inputs and computes derivatives, for the Functions in `routing.py` and for the library op."""
+    """Computes derivatives, for the Functions in `routing.py` and for the library op."""
 
     def __init__(self, op: Definition, make: Callable[[Definition], Callable[..., Any]]) -> None:
         """`make` builds an op, and returns the function that runs it."""
@@ -115,83 +153,54 @@ class Autograd:
         self._run_backward = make(backward_definition(op)) if op.gradients else None
         self._run_scaling = make(early.scaling(op)) if op.early else None
         self._names = [parameter.name for parameter in op.parameters]
-        self._owners = _owners(op)
-        differentiable = {self._owners[value] for gradient in op.gradients for value in gradient.fed_by}
-        self._constant_results = [index for index in range(op.results) if index not in differentiable]
+        self._owners, self._result_count = _owners(op), _result_count(op)
+        self._pieces = Pieces(op, len(self._owners))
+        self._wanted = lru_cache(maxsize=64)(self._find_wanted)
 
-    def save(
-        self,
-        ctx: Any,
-        arguments: Sequence[Any],
-        results: Tensors,
-        needs: Sequence[bool],
-        keeps_for_forward: bool = False,
-    ) -> None:
-        """Saves in `ctx` the inputs that the needed gradients read, and any results and statistics."""
-        names = read = self._names
-        ctx.autograd = self
-        ctx.by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
-        if ctx.by_kernel and all(type(result) is torch.Tensor for result in results):
-            read = [name for each in self._op.gradients if needs[names.index(each.of)] for name in each.reads]
-        ctx.arguments, ctx.saved_at, saved = list(arguments), [], []
-        for index, value in enumerate(arguments):
-            if isinstance(value, torch.Tensor):
-                ctx.arguments[index] = Unsaved(value.shape, value.dtype)
-                if names[index] in read or "Tensor" not in self._op.parameters[index].types:
-                    ctx.saved_at.append(index)
-                    saved.append(value)
-        if ctx.by_kernel:
-            saved += [
-                *(results[index] for index in self._op.saves_results),
-                *results[_result_count(self._op) :],
-            ]
-        ctx.save_for_backward(*saved)
-        if keeps_for_forward:
-            ctx.save_for_forward(*saved)
-        ctx.set_materialize_grads(False)
-        if ctx.by_kernel and not torch_private.is_transformed():
-            ctx.mark_non_differentiable(*(results[index] for index in self._constant_results))
+    def saving(
+        self, arguments: Sequence[Any], needs: Sequence[bool] | None = None, results: Tensors = ()
+    ) -> Saving:
+        """Chooses the inputs that the needed gradients read, and any results and statistics.
 
-    def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> list[torch.Tensor | None]:
+        By default those gradients are needed whose tensors require one, and the results are plain tensors.
+        """
+        op, names, read = self._op, self._names, self._names
+        tensors = [index for index, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
+        needs = needs or [index in tensors and value.requires_grad for index, value in enumerate(arguments)]
+        by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
+        if by_kernel and all(type(result) is torch.Tensor for result in results):
+            read = [name for each in op.gradients if needs[names.index(each.of)] for name in each.reads]
+        saved = [i for i in tensors if names[i] in read or "Tensor" not in op.parameters[i].types]
+        kept = [*op.saves_results, *range(self._result_count, op.results)] if by_kernel else []
+        varying = {self._owners[value] for gradient in op.gradients for value in gradient.fed_by}
+        is_marked = by_kernel and not torch_private.is_transformed()
+        constant = [index for index in range(op.results) if is_marked and index not in varying]
+        return Saving(self, by_kernel, saved, [i for i in tensors if i not in saved], kept, constant)
+
+    def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> Optionals:
         """A gradient or None for each of the op's arguments, given one for each of its results."""
-        arguments, tensors = list(ctx.arguments), ctx.saved_tensors
-        for index, tensor in zip(ctx.saved_at, tensors, strict=False):
+        op, saving, arguments, tensors = self._op, ctx.saving, list(ctx.arguments), ctx.saved_tensors
+        for index, tensor in zip(saving.saved_at, tensors, strict=False):
             arguments[index] = tensor
-        end = len(tensors) - (self._op.early if ctx.by_kernel else 0)
-        saved = list(tensors[len(ctx.saved_at) : end])
+        end = len(tensors) - (op.early if saving.by_kernel else 0)
+        saved = tensors[len(saving.saved_at) : end]
+        grads = [None if grad is None else _with_memory(grad) for grad in grads[: self._result_count]]
+        if not (given := [grad for grad in grads if grad is not None]):
+            return [None] * len(arguments)
         if torch.is_grad_enabled():  # a second derivative has to see how statistics follow from the inputs
-            saved[len(self._op.saves_results) :] = [None] * (len(saved) - len(self._op.saves_results))
-        grads = grads[: _result_count(self._op)]
-        found: list[torch.Tensor | None] = [None] * len(arguments)
-        grads = [None if grad is None else _with_memory(grad) for grad in grads]
-        if (like := next((grad for grad in grads if grad is not None), None)) is not None:
-            if not torch.is_grad_enabled() and (scaled := self._scaled(tensors[end:], grads)):
-                return [scaled.get(name) for name in self._names]
-            arguments = [
-                like.new_empty((), dtype=v.dtype).expand(v.shape) if type(v) is Unsaved else v
-                for v in arguments
-            ]
-            if ctx.by_kernel and self._op.pieces:
-                grads = self._in_pieces(arguments, grads)
-        if self._op.reduces and ctx.by_kernel and like is not None:
-            gradients = dict(self._by_kernel(arguments, grads, needs, saved, wide=False))
-            return [gradients.get(index) for index in range(len(arguments))]
-        # Gradients of different shapes are summed over different dimensions, so each shape takes a launch.
-        pending = [grad for grad in grads if grad is not None]
-        several = any(not _same_shape(grad, pending[0]) for grad in pending[1:])
-        pull_back = partial(self._by_kernel, saved=saved, wide=several) if ctx.by_kernel else self._by_eager
-        while pending:
-            like = pending[0]
-            pending = [grad for grad in pending if not _same_shape(grad, like)]
-            group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
-            for index, grad in pull_back(arguments, group, needs):
-                earlier = found[index]
-                found[index] = grad if earlier is None else earlier + grad
-        if several:
-            return [
-                grad if grad is None else grad.to(v.dtype) for grad, v in zip(found, arguments, strict=True)
-            ]
-        return found
+            saved = [each if place < len(op.saves_results) else None for place, each in enumerate(saved)]
+        elif op.early and (scaled := self._scaled(tensors[end:], grads)):
+            return [scaled.get(name) for name in self._names]
+        for index in saving.unsaved_at:
+            shape, dtype = arguments[index]
+            arguments[index] = given[0].new_empty((), dtype=dtype).expand(shape)
+        if not saving.by_kernel:
+            return _by_shape(partial(self._by_eager, arguments, needs), arguments, grads)
+        if op.pieces:
+            grads = self._pieces.of(arguments, grads)
+        if op.reduces or len(grads) == 1:
+            return self._by_kernel(arguments, needs, saved, grads)
+        return _by_shape(partial(self._by_kernel, arguments, needs, saved), arguments, grads)
 
     def tangents(
         self, ctx: Any, tangents: Optionals, results: Sequence[Unsaved], device: torch.device
@@ -223,48 +232,49 @@ class Autograd:
                 found[gradient.of] = self._run_scaling((tensor, factor))
         return found
 
-    def _in_pieces(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
-        """Splits the results' gradients into views, one for each value that the forward body returns."""
-        found: list[torch.Tensor | None] = [None] * len(self._owners)
-        for value, result, steps, _ in Plan(self._op, arguments).results(arguments).destinations():
-            if result < len(grads) and (grad := grads[result]) is not None:
-                found[value] = view_steps.in_torch(grad, steps)
+    def _by_kernel(
+        self,
+        arguments: Sequence[Any],
+        needs: Sequence[bool],
+        saved: Optionals,
+        grads: Optionals,
+        wide: bool = False,
+    ) -> Optionals:
+        """Runs the backward kernel, and returns a gradient or None for each argument."""
+        found: list[torch.Tensor | None] = [None] * len(arguments)
+        bits, own, shared = 0, [], []
+        for bit, position, same_as in self._wanted(tuple(needs), *[grad is not None for grad in grads]):
+            if same_as is not None and _are_alike(arguments[position], arguments[same_as]):
+                shared.append((position, same_as))
+            else:
+                bits += 1 << bit
+                own.append(position)
+        if own:
+            assert self._run_backward is not None
+            results = self._run_backward((*grads, *arguments, *saved, wide, bits))
+            for position, result in zip(own, results if len(own) > 1 else (results,), strict=True):
+                found[position] = result
+        for position, same_as in shared:
+            found[position] = found[same_as]
         return found
 
-    def _by_kernel(
-        self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool], saved: Optionals, wide: bool
-    ) -> list[tuple[int, Any]]:
-        """Runs the backward kernel, and returns each gradient that it gives with its argument's position."""
-        assert self._run_backward is not None
-        wanted = [
-            (bit, each)
-            for bit, each in enumerate(self._op.gradients)
-            if needs[self._names.index(each.of)] and any(grads[index] is not None for index in each.fed_by)
-        ]
-        if not wanted:
-            return []
-        for _, each in wanted:
-            if each.lacking:
-                raise NotImplementedError(
-                    f"{self._op.name}(): the gradient of '{each.of}' needs the derivative of {each.lacking},"
-                    " which is not implemented; detach that tensor"
-                )
-        position = self._names.index
-        names = [each.of for _, each in wanted]
-        shared = {
-            each.of: each.same_as
-            for _, each in wanted
-            if each.same_as in names
-            and _are_alike(arguments[position(each.of)], arguments[position(each.same_as)])
-        }
-        own = {each.of: 1 << bit for bit, each in wanted if each.of not in shared}
-        results = self._run_backward((*grads, *arguments, *saved, wide, sum(own.values())))
-        found = dict(zip(own, results if len(own) > 1 else (results,), strict=True))
-        return [(position(name), found[shared.get(name, name)]) for name in names]
+    def _find_wanted(self, needs: Sequence[bool], *has_grad: bool) -> list[_Wanted]:
+        """The gradients that are needed, and that the incoming ones reach."""
+        found: dict[str, _Wanted] = {}
+        for bit, each in enumerate(self._op.gradients):
+            if needs[self._names.index(each.of)] and any(has_grad[index] for index in each.fed_by):
+                if each.lacking:
+                    raise NotImplementedError(
+                        f"{self._op.name}(): the gradient of '{each.of}' needs the derivative of"
+                        f" {each.lacking}, which is not implemented; detach that tensor"
+                    )
+                same_as = found[each.same_as].position if each.same_as in found else None
+                found[each.of] = _Wanted(bit, self._names.index(each.of), same_as)
+        return list(found.values())
 
     def _by_eager(
-        self, arguments: Sequence[Any], grads: Optionals, needs: Sequence[bool]
-    ) -> list[tuple[int, Any]]:
+        self, arguments: Sequence[Any], needs: Sequence[bool], grads: Optionals, wide: bool
+    ) -> Optionals:
         """Does the job of `_by_kernel` by differentiating the forward body in eager PyTorch."""
         varying = [index for index, need in enumerate(needs) if need]
         # A saved tensor can still be wrapped for a transform that has ended. Any op unwraps it.
@@ -281,7 +291,24 @@ class Autograd:
             return [result for result, grad in zip(results, grads, strict=False) if grad is not None]
 
         pull_back = torch.func.vjp(formula, *(arguments[index] for index in varying))[1]
-        return list(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
+        found = dict(zip(varying, pull_back([grad for grad in grads if grad is not None]), strict=True))
+        return [found.get(index) for index in range(len(arguments))]
+
+
+def _by_shape(pull_back: Callable[..., Optionals], arguments: Sequence[Any], grads: Optionals) -> Optionals:
+    """Gradients of different shapes are summed over different dimensions, so each shape takes a launch."""
+    pending = [grad for grad in grads if grad is not None]
+    if all(_same_shape(grad, pending[0]) for grad in pending[1:]):
+        return pull_back(grads, False)
+    found: list[torch.Tensor | None] = [None] * len(arguments)
+    while pending:
+        like = pending[0]
+        pending = [grad for grad in pending if not _same_shape(grad, like)]
+        group = [grad if grad is not None and _same_shape(grad, like) else None for grad in grads]
+        for index, grad in enumerate(pull_back(group, True)):
+            earlier = found[index]
+            found[index] = grad if earlier is None else earlier if grad is None else earlier + grad
+    return [grad if grad is None else grad.to(v.dtype) for grad, v in zip(found, arguments, strict=True)]
 
 
 def _with_memory(grad: torch.Tensor) -> torch.Tensor:
@@ -294,6 +321,8 @@ def _with_memory(grad: torch.Tensor) -> torch.Tensor:
 
 
 def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if type(a) is type(b) is torch.Tensor and not torch.compiler.is_compiling():
+        return a.shape == b.shape
     # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
     return a.ndim == b.ndim and all(
         torch_private.guarded(m == n) for m, n in zip(a.shape, b.shape, strict=True)

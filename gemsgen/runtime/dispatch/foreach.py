@@ -18,6 +18,7 @@ from ..planning.item_groups import LENGTH, Columns, Group, is_capturing
 from ..planning.plan import Plan, backend
 from ..shapes import amp, strides, unknown
 from . import routing
+from .shortcuts import PLAIN
 
 MAX_PLANS = 16  # for one op on one thread; the oldest are dropped first
 
@@ -81,7 +82,7 @@ class Foreach(threading.local):
         """Checks items that differ only in their tensors, and returns the function that launches them."""
         listed = [index for index, column in enumerate(columns) if isinstance(column[0], torch.Tensor)]
         tensors = list(chain.from_iterable(columns[index] for index in listed))
-        if not tensors or not routing.PLAIN.issuperset(map(type, tensors)):
+        if not tensors or not PLAIN.issuperset(map(type, tensors)):
             return dict
         key = (listed, len(columns[0]), torch.is_grad_enabled(), torch.get_default_dtype(), backend())
         # A graph goes on reading the tables of a plan, so it gets one that nothing else will change.
@@ -119,7 +120,7 @@ def _numbers(parameter: Any, column: Sequence[Any]) -> Sequence[Any]:
     """Reads the numbers that are in CPU tensors."""
 
     def number(value: Any) -> Any:
-        is_read = type(value) in routing.PLAIN and not unknown.stays_on_device(value, value.device)
+        is_read = type(value) in PLAIN and not unknown.stays_on_device(value, value.device)
         return parameter.number_in(value) if is_read else value
 
     return [number(column[0])] * len(column) if _is_repeated(column) else list(map(number, column))
@@ -132,9 +133,7 @@ def _is_repeated(column: Sequence[Any]) -> bool:
 def _with_equal_numbers(columns: Columns) -> list[list[int]]:
     """Sorts the indices of the items by those of their arguments that are not tensors."""
     varying = [
-        column
-        for column in columns
-        if not (routing.PLAIN.issuperset(map(type, column)) or _is_repeated(column))
+        column for column in columns if not (PLAIN.issuperset(map(type, column)) or _is_repeated(column))
     ]
     parts: dict[tuple[str, ...], list[int]] = {}
     for index, values in enumerate(zip(*varying, strict=True)):

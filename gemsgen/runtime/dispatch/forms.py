@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from .op import Mode, Op
+from .op import Op
 
 FIRST_ARGUMENT_ALIASES = ("input", "self", "a", "A")
 
@@ -20,7 +20,7 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
     call.__qualname__ = op.definition.name  # so that Python's own errors about arguments name the op
     signature = inspect.signature(call)
     first, *_ = declared = list(signature.parameters)
-    aliases = [alias for alias in FIRST_ARGUMENT_ALIASES if alias not in declared]
+    aliases = set(FIRST_ARGUMENT_ALIASES).difference(declared)
 
     def unalias(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         for alias in aliases:
@@ -34,7 +34,8 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
             return call(*arguments)
         if proxies := _proxies(arguments, keywords):
             return handle_torch_function(function, proxies, *arguments, **keywords)
-        unalias(arguments, keywords)
+        if not aliases.isdisjoint(keywords):
+            unalias(arguments, keywords)
         return call(*arguments, **keywords)
 
     def in_place(*arguments: Any, **keywords: Any) -> Any:
@@ -44,7 +45,7 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
             if "out" in keywords:
                 raise TypeError(f"{name}() got an unexpected keyword argument 'out'")
             unalias(arguments, keywords)
-        return call(*arguments, **keywords, out=Mode.IN_PLACE)
+        return call(*arguments, **keywords, out=Op.IN_PLACE)
 
     def to_out(*arguments: Any, **keywords: Any) -> Any:
         if "out" not in keywords and arguments:

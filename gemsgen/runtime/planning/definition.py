@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..shapes import scalars, unknown
+from ..shapes import scalars, unknown, varying
 from .call import Call
 
 # The hidden last parameters of an op that draws random numbers, and of one that autocast can affect.
@@ -89,7 +89,7 @@ class Parameter(NamedTuple):
         return " or ".join([*self.types, *map(repr, self.choices)])
 
     def _in_range(self, number: Any) -> Any:
-        if type(number) is int and not -(2**63) <= number < 2**64:
+        if type(varying.value_of(number)) is int and not -(2**63) <= number < 2**64:
             raise OverflowError(f"argument '{self.name}' is too big for a 64-bit integer")
         return number
 

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..launch.arguments import Launch, Pointer
-from ..launch.launchers import Launcher
+from ..launch.arguments import Launch, Launcher, Pointer
 from ..schedules import pointwise
 from ..schedules.access import Operand
 from . import executable, launches, out_arguments
@@ -120,8 +119,7 @@ class Group:
             for name in numbers if self.numbers else ():
                 if isinstance(numbers[name], torch.Tensor):  # the kernel reads one for each item
                     numbers[name] = numbers[name].expand(len(self.items)).contiguous()
-            launcher.set_numbers(numbers)
-            launcher.start([self.table[1].data_ptr(), owners.data_ptr()])
+            launcher.run([self.table[1].data_ptr(), owners.data_ptr()], numbers)
         return zip(self.items, zip(*written, strict=True), strict=True)
 
     def _overlap(self, addresses: Sequence[Sequence[int]]) -> bool:
@@ -148,7 +146,7 @@ class Group:
             blocks = [max(1, -(-(count // space.WIDTH) // space.ROWS)) for count in self.counts]
             with torch.device("cpu"):
                 owners = torch.arange(len(blocks), dtype=torch.int32).repeat_interleave(torch.tensor(blocks))
-            (launcher,) = executable.launchers_of([launch._replace(programs=len(owners))], self.plan.gpu, 2)
+            (launcher,) = executable.launchers_of([launch._replace(programs=len(owners))], self.plan.gpu)
             self.launchers[key] = launcher, [0, *accumulate(blocks[:-1])], _uploaded(owners, self.device)
         return self.launchers[key]
 

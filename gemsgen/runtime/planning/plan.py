@@ -1,8 +1,7 @@
-"""A plan: all that follows from a call's dtypes, layouts and devices, worked out once and run many times."""
+"""A plan: all that follows from a call's dtypes, layouts and devices."""
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,13 +18,14 @@ from ..shapes.unknown import Outcome, Unknown
 from . import eager, out_arguments, packing
 from .blockwise import Blockwise
 from .call import Call, Load, Scalar
-from .definition import Definition
-from .executable import Executable, Run, key_of
+from .definition import Definition, naming_errors
+from .executable import Executable, key_of, numbers_of
 from .layout import VECTOR_BYTES
 from .operands import Buffer, Place
 
 BACKENDS = ("auto", "interpreter", "triton")
 MAX_EXECUTABLES = 64  # for one plan, which needs another when a scalar changes a branch of the formula
+Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
 Choice = tuple[Call, Callable[[], torch.Tensor]]  # a call, and whether it is the right one
 # A view of a freed storage has its offset for an address, so only a tensor below this can lack memory.
 LOW_ADDRESS = 2**40
@@ -36,20 +36,13 @@ class Plan:
     """Serves calls with the same dtypes, layouts and devices. It is for one thread.
 
     The arguments are the op's own, followed by any tensors to write the results to. A plan keeps none of
-    their tensors, other than the last call's numbers on the GPU.
+    their tensors.
     """
 
-    run: Run
-    needs_routing = False  # whether autograd, a mode or a transform has to see its calls
     bumps = True  # whether to bump the version counters of written tensors, for autograd
-    fits: Callable[..., bool]  # whether a call's tensors match those that the plan was made for
 
     def __init__(self, op: Definition, arguments: Sequence[Any], in_place: bool = False) -> None:
         self.op, self.in_place = op, in_place
-        self.scalars: list[Any] = []  # the non-tensor arguments that `run` is set up for
-        self.stale = True  # whether `set_up` has to be called even if the scalars compare equal to those
-        # What `set_up` chose last, kept if it can be reused when the scalars are the very same objects.
-        self._settled: tuple[Executable | Blockwise, Call] | None = None
         self._apart: Plan | None = None  # the out-of-place plan that `_run_apart` uses
         self.executables: dict[tuple[Any, ...], Executable | Blockwise] = {}
         count = len(op.parameters)
@@ -127,42 +120,37 @@ class Plan:
     def in_eager(self, call: Call, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return eager.compute(call, self._input_tensors(arguments), self.device)
 
-    def set_up(self, arguments: Sequence[Any], scalars: list[Any]) -> None:
-        """Makes `run` ready for these arguments: finds or compiles their kernels, and sets their scalars."""
-        if self._settled and all(map(operator.is_, scalars, self.scalars)):
-            if self.by_value:
-                self._set_numbers(*self._settled, arguments)
-            return
-        self.stale, self._settled = True, None
-        if not self.unknown:
-            self._set_up(self.bind(arguments), arguments, scalars)
-            return
-        (call, _), *others = choices = checked(self.outcomes(arguments))
-        if others:
-            self.run = self._instead_of_kernels(call, arguments, choices) or self.run
-        else:
-            self._set_up(call, arguments, scalars)
+    def run(self, arguments: Sequence[Any]) -> Any:
+        """Binds a call, finds or compiles its kernels, and runs them on the current GPU."""
+        with naming_errors(self.op.name):
+            if self.unknown:
+                (call, _), *others = choices = checked(self.outcomes(arguments))
+            else:
+                call, others = self.bind(arguments), []
+            run = self._prepared(call, arguments, choices if others else ())
+        return run(arguments, self._addresses(arguments))
 
-    def _set_up(self, call: Call, arguments: Sequence[Any], scalars: list[Any]) -> None:
+    def executable(self, call: Call, arguments: Sequence[Any]) -> Executable | Blockwise | Run:
+        """The kernels of a call, or else what has to run in their place."""
         key = key_of(call)
-        executable = self.executables.get(key)
-        if executable is None:
+        if key not in self.executables:
             if other := self._instead_of_kernels(call, arguments):
-                self.run = other
-                return
+                return other
             if len(self.executables) >= MAX_EXECUTABLES:
                 self.executables.clear()
-            executable = self.executables[key] = self._new_executable(call, arguments)
-        self._set_numbers(executable, call, arguments)
-        self.run = executable.entry
-        scalars = [list(v) if type(v) is list else v for v in scalars]  # the caller may change a list later
-        self.scalars, self._settled = scalars, None if self.numbers else (executable, call)
-        # 0.0 and -0.0 compare equal but can give different results, so a zero is never taken as unchanged.
-        has_zero = any(v == 0 and not isinstance(v, int) for v in scalars)
-        self.stale = bool(self.numbers or self.by_value) or has_zero
+            self.executables[key] = self._new_executable(call, arguments)
+        return self.executables[key]
 
-    def _set_numbers(self, executable: Executable | Blockwise, call: Call, arguments: Sequence[Any]) -> None:
-        executable.set_numbers(call, {self.metas[i].name: arguments[i].item() for i in self.by_value})
+    def _prepared(self, call: Call, arguments: Sequence[Any], choices: Sequence[Choice] = ()) -> Run:
+        found: Any = self._instead_of_kernels(call, arguments, choices) if choices else None
+        found = found or self.executable(call, arguments)
+        values = {self.metas[index].name: arguments[index].item() for index in self.by_value}
+        if type(found) is Blockwise:
+            return partial(found.run, [numbers_of(each, values) for each in (call, call.early) if each])
+        return partial(found.run, numbers_of(call, values)) if type(found) is Executable else found
+
+    def _addresses(self, arguments: Sequence[Any]) -> list[int]:
+        return [arguments[index].data_ptr() for index in self.positions]
 
     def _new_executable(self, call: Call, arguments: Sequence[Any]) -> Executable | Blockwise:
         def place(index: int) -> Place:
@@ -232,8 +220,7 @@ class Plan:
                 out_arguments.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
         resized = Plan(self.op, arguments, self.in_place)
         resized.bumps = self.bumps
-        resized.set_up(arguments, [])
-        return resized.run(arguments, [arguments[index].data_ptr() for index in self.positions])
+        return resized.run(arguments)
 
     def _run_and_copy(
         self, call: Call, compute: Callable[..., Any], arguments: Sequence[Any], addresses: list[int]
@@ -251,8 +238,7 @@ class Plan:
         """Runs the op out of place, for a call that would overwrite what it has yet to read."""
         own = arguments[: len(self.op.parameters)]
         plan = self._apart = self._apart or Plan(self.op, own)
-        plan._set_up(call, own, [])
-        results = plan.run(own, [own[index].data_ptr() for index in plan.positions])
+        results = plan._prepared(call, own)(own, plan._addresses(own))
         return results if isinstance(results, tuple) else (results,)
 
     def _run_each(self, choices: Sequence[Choice], arguments: Sequence[Any]) -> Sequence[torch.Tensor]:

@@ -83,7 +83,7 @@ def digit_count(low: int, high: int) -> int:
     if type(count) is Unknown:
         return 4
     bits = (count - 1).bit_length() + (32 if count & (count - 1) else 0)
-    return math.ceil(bits / 24)
+    return int((bits + 23) // 24)
 
 
 def first_held(low: int, dtype: torch.dtype) -> int:
@@ -111,7 +111,7 @@ def check_bounds(low: Any, high: Any, dtype: torch.dtype) -> None:
     for name, bound in (("low", low), ("high", high)):
         if not isinstance(bound, int) or isinstance(bound, bool):
             raise TypeError(f"the bound '{name}' of randint_like must be int, not {bound.__class__.__name__}")
-        if type(bound) is int and not -(2**63) <= bound < 2**63:
+        if type(bound) is not Unknown and not -(2**63) <= bound < 2**63:
             raise ValueError(f"the bound '{name}' of randint_like is too big for a 64-bit integer")
     if dtype.is_complex or dtype in meta.FLOAT8S:
         raise NotImplementedError(f"randint_like is not implemented for {dtype}")
@@ -123,7 +123,7 @@ def check_bounds(low: Any, high: Any, dtype: torch.dtype) -> None:
             f"randint_like from {low} to below {high} is out of bounds for {dtype},"
             f" which holds the integers from {least} to {greatest}"
         )
-    is_known = type(low) is type(high) is int
+    is_known = Unknown not in (type(low), type(high))
     if is_known and dtype.is_floating_point and first_held(low, dtype) >= high:
         raise RuntimeError(f"randint_like finds no integer from {low} to below {high} that {dtype} can hold")
 

@@ -6,12 +6,13 @@ An op's `bind` function calls these on `Meta` records and Python scalars, so no 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from . import scalars, strides, unknown
+from . import scalars, strides, unknown, varying
 
 Scalar = bool | int | float | complex
 # The (size, stride) pairs that make up one dimension, fastest first. See `subdimensions.py`.
@@ -70,8 +71,9 @@ def dtype_of(value: Value) -> torch.dtype:
 
 def exact_dtype(value: Value) -> torch.dtype:
     """A dtype that holds the value without rounding it."""
-    if type(value) is int and not -(2**63) <= value < 2**63:
-        return torch.uint64 if 0 < value < 2**64 else torch.float64
+    number: Any = value
+    if type(varying.value_of(number)) is int and not -(2**63) <= number < 2**63:
+        return torch.uint64 if 0 < number < 2**64 else torch.float64
     return {float: torch.float64, complex: torch.complex128}.get(value.__class__) or dtype_of(value)
 
 
@@ -109,10 +111,10 @@ def result_type(*values: Value | None) -> torch.dtype:
 def promote(*values: Value | None) -> Meta:
     """The result of an elementwise op on `values`."""
     known: Any = tuple([v if type(v) is Meta else v.__class__ for v in values if v is not None])
-    try:
-        return _promote(known, torch.get_default_dtype())
-    except TypeError:  # a tracer's symbolic sizes cannot be hashed
-        return _promote.__wrapped__(known, torch.get_default_dtype())
+    if not varying.state.is_recording:
+        with suppress(TypeError):  # a tracer's symbolic sizes cannot be hashed
+            return _promote(known, torch.get_default_dtype())
+    return _promote.__wrapped__(known, torch.get_default_dtype())
 
 
 def promote_for_tensor(*values: Value | None) -> Meta:

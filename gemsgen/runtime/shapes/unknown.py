@@ -19,6 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from .. import torch_private
+from . import varying
 
 T = TypeVar("T")
 Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat
@@ -142,7 +143,7 @@ def unwrapped(tree: Any) -> Any:
 def applied(function: Function, *operands: Any) -> Any:
     """Applies a function to numbers, of which some may be unknown."""
     if Unknown not in map(type, operands):
-        return function.on_numbers(*operands)
+        return varying.applied(function.on_numbers, *operands)
     samples = (each.kind(1) if type(each) is Unknown else each for each in operands)
     return _shared(function.kind or type(function.on_numbers(*samples)), function, operands)
 

@@ -17,7 +17,7 @@ from ..planning.plan import Plan
 from ..shapes.meta import FLOAT8S
 from ..shapes.unknown import ERRORS
 from .op import Mode
-from .routing import PLAIN
+from .shortcuts import PLAIN
 
 _REDUCTIONS = ("none", "mean", "sum")  # ATen passes a loss's `reduction` as an index into this
 

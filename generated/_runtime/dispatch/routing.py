@@ -19,11 +19,11 @@ from ..planning.definition import Definition, Parameter, naming_errors
 from ..planning.plan import Plan
 from ..shapes import unknown
 from . import batching, early
-from .autograd import Autograd, Unsaved
+from .autograd import Autograd, Saving, Unsaved
 from .library import LibraryOp
+from .shortcuts import PLAIN, Recording, can_stand_in
 
 Tensors = tuple[torch.Tensor, ...]
-PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))  # the types of tensor that a launch can take directly
 _ROUTERS: dict[str, Router] = {}  # by the names of their library ops, as a graph can hold only a name
 
 
@@ -54,21 +54,40 @@ class Router:
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
         if op.takes_numbers and not tensors and not outs:
             return self.run((torch.tensor(arguments[0], device="cpu"), *arguments[1:]))
-        if any(tensor.layout is not torch.strided for tensor in tensors):
+        if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
             with naming_errors(op.name):
-                Plan(op, arguments)  # which raises the error for a sparse tensor
+                Plan(op, arguments)  # which raises the error for such a tensor
         arguments = self._kept_from_writes(arguments, outs, in_place)
         if torch_private.is_transformed():
             # Dynamo cannot compile this under a transform, and would then try each function that it calls.
             results = torch.compiler.disable(_transformed)(self, arguments)
         elif not _needs_library_op(tensors):
             router, arguments = self._for(arguments)
-            results = _Recorded.apply(router, *arguments)
+            results = _Recorded.apply(router.run_directly, router.autograd.saving(arguments), *arguments)
         elif any(map(torch_private.is_dtensor, tensors)):
             results = self._on_shards(arguments)
         else:
             results = self._by_library_op(arguments)
         return self._delivered(results, outs, in_place)
+
+    def is_plainly_recorded(self, arguments: Sequence[Any]) -> bool:
+        """Whether only plain autograd has to see a call, and `call` would leave its arguments as they are."""
+        pairs = list(zip(self.definition.parameters, arguments, strict=True))
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        return (
+            not (_needs_library_op(tensors) or torch_private.is_transformed())
+            and all("Tensor" in each.types for each, value in pairs if isinstance(value, torch.Tensor))
+            and can_stand_in(arguments)
+        )
+
+    def record(self, recording: Recording) -> tuple[Any, None]:
+        """The `Record` of `shortcuts.py` for such a call. Nothing in it depends on a size."""
+        router, arguments = self._for(recording.arguments)
+        given = [*recording.named(recording.stand_ins()), *arguments[len(recording.arguments) :]]
+        recording.require_scalars()
+        saving, tape = router.autograd.saving(arguments), recording.tape
+        results = tape.perform(torch_private.plain_apply(_Recorded), router.run_directly, saving, *given)
+        return tape.perform(self._delivered, results, (), False), None
 
     def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         """The same as `call`, written with only what Dynamo can trace."""
@@ -140,14 +159,14 @@ class _Recorded(torch.autograd.Function):
     """The Function for plain autograd. A `setup_context` would make its `apply` several times slower."""
 
     @staticmethod
-    def forward(ctx: Any, router: Router, *arguments: Any) -> Tensors:
-        results = router.run_directly(arguments)
-        router.autograd.save(ctx, arguments, results, ctx.needs_input_grad[1:])
+    def forward(ctx: Any, run: Callable[..., Tensors], saving: Saving, *arguments: Any) -> Tensors:
+        results = run(arguments)
+        saving.save(ctx, arguments, results)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.autograd.gradients(ctx, grads, ctx.needs_input_grad[1:])
+        return None, None, *ctx.saving.autograd.gradients(ctx, grads, ctx.needs_input_grad[2:])
 
 
 class _Transformable(torch.autograd.Function):
@@ -165,17 +184,18 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         router, *arguments = inputs
-        router.autograd.save(ctx, arguments, output, [True] * len(arguments), keeps_for_forward=True)
+        saving = router.autograd.saving(arguments, [True] * len(arguments), output)
+        ctx.save_for_forward(*saving.save(ctx, arguments, output))
         ctx.results = [Unsaved(result.shape, result.dtype) for result in output]
         ctx.device = output[0].device
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.autograd.gradients(ctx, grads, ctx.needs_input_grad[1:])
+        return None, *ctx.saving.autograd.gradients(ctx, grads, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return ctx.autograd.tangents(ctx, tangents, ctx.results, ctx.device)
+        return ctx.saving.autograd.tangents(ctx, tangents, ctx.results, ctx.device)
 
     @staticmethod
     def vmap(

@@ -7,11 +7,16 @@ key of the compiled kernel.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+
+from ..shapes import varying
+
+Perform = Callable[..., Any]  # `operator.call`, or else a tape's `perform`, which only records the call
 
 TYPES = {
     torch.bool: "u1",
@@ -64,7 +69,7 @@ class Number(Slot):
 
     def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
         value = numbers[self.name]
-        return value.data_ptr() if self.type[0] == "*" else _converted(value, self.type)
+        return value.data_ptr() if self.type[0] == "*" else varying.applied(_converted, value, self.type)
 
 
 class Launch(NamedTuple):
@@ -73,6 +78,38 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int
     programs: int
+
+    @property
+    def kernel(self) -> tuple[Any, ...]:
+        """Equal for launches that run the same compiled kernel."""
+        return self[:-1]
+
+    def settled(self) -> Launch:
+        """Makes its compile-time constants plain numbers, where the planner has left them varying."""
+        arguments, warps = mapped(
+            lambda leaf: leaf.read() if type(leaf) is varying.Varying else leaf, (self.arguments, self.warps)
+        )
+        return self._replace(arguments=arguments, warps=warps)
+
+
+class Launcher:
+    """Starts one launch's kernel, with any values in its slots. It belongs to one thread."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.slots = launch, slots(launch.arguments)
+
+    def run(
+        self, addresses: Sequence[Any], numbers: Mapping[str, Any], perform: Perform = operator.call
+    ) -> None:
+        perform(self.start, self.launch.programs, *[slot.value_in(addresses, numbers) for slot in self.slots])
+
+    def start(self, programs: int, *values: Any) -> None:
+        """`values` has one for each slot. This class itself starts nothing, which suits a rehearsal."""
+
+    def filled(self, values: Iterable[Any]) -> tuple[Any, ...]:
+        """The launch's arguments, with these in the place of its slots."""
+        rest = iter(values)
+        return mapped(lambda leaf: next(rest) if isinstance(leaf, Slot) else leaf, self.launch.arguments)
 
 
 def sealed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from ..lang import compiler
@@ -21,10 +22,14 @@ if hasattr(os, "register_at_fork"):
 # While `BUSY.is_set`, a thread's torch calls are the runtime's own, so `dispatch/override.py` passes them on
 # to ATen's kernels.
 BUSY: threading.local = vars(compiler).setdefault("_gemsgen_busy", threading.local())
+# While a thread has `REHEARSAL.noted`, its calls compile and start no kernel. They only note there how to
+# compile each, so that many can be compiled at once.
+REHEARSAL: threading.local = vars(compiler).setdefault("_gemsgen_rehearsal", threading.local())
+Noted = dict[Any, Callable[[], Any]]
 
 
 def compile_launch(launch: Launch, target: Any) -> Any:
-    """Returns Triton's `CompiledKernel` for the launch.
+    """Returns Triton's `CompiledKernel` for the launch. Some thread has to hold `TRITON_LOCK` for this.
 
     The signature is spelled out, so Triton specialises on no value: a size of 1 or a multiple of 16
     causes no recompilation, and a Python float keeps the precision that its slot asks for.
@@ -41,5 +46,4 @@ def compile_launch(launch: Launch, target: Any) -> Any:
     options["debug"] = True  # this only keeps `device_assert`, which checks indices
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # libdevice keeps subnormals
-    with TRITON_LOCK:
-        return compiler.compile(source, target=target, options=options)
+    return compiler.compile(source, target=target, options=options)

@@ -8,7 +8,7 @@ so a run proves indexing and dtypes, not a GPU's last bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 
 from ..arithmetic import hardware
 from ..lang import compiler, libdevice, tl
-from .arguments import Launch, Slot, mapped
+from .arguments import Launch, Launcher, Size, mapped
 from .compilation import BUSY, TRITON_LOCK
 
 
@@ -72,30 +72,28 @@ _ASSEMBLY = {
 }
 
 
-class InterpretedLauncher:
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-        self._numbers: Mapping[str, Any] = {}
+class InterpretedLauncher(Launcher):
+    def start(self, programs: int, *values: Any) -> None:
+        given = (Size(slot.type, value) for slot, value in zip(self.slots, values, strict=True))
+        interpret(self.launch._replace(arguments=self.filled(given), programs=programs))
 
-    def set_numbers(self, numbers: Mapping[str, Any]) -> None:
-        self._numbers = numbers
 
-    def start(self, addresses: Sequence[int]) -> None:
-        def value(leaf: Any) -> Any:
-            if not isinstance(leaf, Slot):
-                return leaf
-            dtype = tl.str_to_ty(leaf.type, None)
-            storage = np.uint64 if dtype.is_ptr() else interpreter._get_np_dtype(dtype)
-            data = np.array([leaf.value_in(addresses, self._numbers)], storage)
-            return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+def interpret(launch: Launch) -> None:
+    """Each of the launch's slots has to be a `Size`, which holds its value."""
 
-        entry, programs = self._launch.entry.fn, self._launch.programs
-        with TRITON_LOCK, _interpreting():
-            arguments = mapped(value, self._launch.arguments)
-            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
-            for program in range(programs):
-                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
-                entry(*arguments)
+    def scalar(leaf: Any) -> Any:
+        if not isinstance(leaf, Size):
+            return leaf
+        dtype = tl.str_to_ty(leaf.type, None)
+        storage = np.uint64 if dtype.is_ptr() else interpreter._get_np_dtype(dtype)
+        return tl.tensor(interpreter.TensorHandle(np.array([leaf.value], storage), dtype), dtype)
+
+    with TRITON_LOCK, _interpreting():
+        arguments = mapped(scalar, launch.arguments)
+        interpreter.interpreter_builder.set_grid_dim(launch.programs, 1, 1)
+        for program in range(launch.programs):
+            interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+            launch.entry.fn(*arguments)
 
 
 @contextmanager

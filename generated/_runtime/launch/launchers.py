@@ -5,20 +5,21 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from .. import torch_private
 from ..lang import compiler
-from .arguments import Launch, Number, Pointer, Size, Slot, mapped, slots
+from .arguments import Launch, Launcher
 from .compilation import TRITON_LOCK, compile_launch
 
 _FORMATS = {"u1": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "u32": "I", "i64": "q"}
 _FORMATS |= {"u64": "Q", "fp32": "f", "fp64": "d"}
 _FORMATS |= {f"*{type}": "Q" for type in _FORMATS}
+# The driver's CUlaunchConfig: the grid, the block, the shared bytes, the stream, and no attributes.
+_CONFIG = "=3I3II4xQ16x"
 _SPARE_PARAMETERS = 4  # Triton appends scratch pointers, which are null for these kernels
 _STATIC_SHARED_BYTES = 48 * 1024  # a kernel that needs more has to ask for it, by the attribute below
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -27,95 +28,57 @@ _kernels: dict[tuple[Any, ...], Any] = {}
 _functions: dict[Any, ctypes.c_void_p] = {}
 
 
-class Launcher(Protocol):
-    """One launch with everything settled but the addresses. It belongs to one thread."""
-
-    def set_numbers(self, numbers: Mapping[str, Any]) -> None: ...
-
-    def start(self, addresses: Sequence[int]) -> None: ...
-
-
-def for_gpu(launch: Launch, device: int, addresses: int) -> Launcher:
+def for_gpu(launch: Launch, device: int) -> Launcher:
     """Compiles a launch unless it is cached. `device` must be the current GPU, now and at each start."""
-    key = (launch.name, launch.entry, launch.arguments, launch.warps, device)
-    if key not in _kernels:
+    if (kernel := _kernels.get((*launch.kernel, device))) is None:
         with TRITON_LOCK:
-            if key not in _kernels:
-                _kernels[key] = compile_launch(launch, _target(device))
-    kernel = _kernels[key]
+            kernel = compiled(launch, device)
     needs_scratch = any(getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
     if needs_scratch or _driver() is None:
         return TritonLauncher(kernel, launch)
-    return DriverLauncher(kernel, launch, device, addresses)
+    return DriverLauncher(kernel, launch, device)
 
 
-class TritonLauncher:
+def compiled(launch: Launch, device: int) -> Any:
+    if (key := (*launch.kernel, device)) not in _kernels:
+        _kernels[key] = compile_launch(launch, _target(device))
+    return _kernels[key]
+
+
+class TritonLauncher(Launcher):
     """Starts a compiled kernel through Triton's public launcher."""
 
     def __init__(self, kernel: Any, launch: Launch) -> None:
-        self._run = kernel[(launch.programs, 1, 1)]
-        self._arguments = launch.arguments
-        self._numbers: Mapping[str, Any] = {}
+        super().__init__(launch)
+        self._kernel = kernel
 
-    def set_numbers(self, numbers: Mapping[str, Any]) -> None:
-        self._numbers = numbers
-
-    def start(self, addresses: Sequence[int]) -> None:
-        def value(leaf: Any) -> Any:
-            return leaf.value_in(addresses, self._numbers) if isinstance(leaf, Slot) else leaf
-
-        self._run(*mapped(value, self._arguments))
+    def start(self, programs: int, *values: Any) -> None:
+        self._kernel[(programs, 1, 1)](*self.filled(values))
 
 
-class _Config(ctypes.Structure):
-    """The driver's CUlaunchConfig."""
-
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
-
-
-class DriverLauncher:
-    """Keeps a kernel's parameters packed, so that a start writes the addresses and calls the driver.
+class DriverLauncher(Launcher):
+    """Packs a kernel's grid and parameters into memory of its own, and calls the driver.
 
     Triton's launcher parses every argument on every call, and before 3.7 it runs a C compiler for
     each new signature.
     """
 
-    def __init__(self, kernel: Any, launch: Launch, device: int, addresses: int) -> None:
-        parameters = slots(launch.arguments)
-        # One 8-byte cell for each address, then for each other parameter, then one that stays null.
-        self._cells = (ctypes.c_uint64 * (addresses + len(parameters) + 1))()
-        self._numbers: list[tuple[Number, int]] = []
-        cells = []
-        for cell, slot in enumerate(parameters, addresses):
-            cells.append(slot.position if isinstance(slot, Pointer) else cell)
-            if isinstance(slot, Size):
-                struct.pack_into(_FORMATS[slot.type], self._cells, 8 * cell, slot.value)
-            elif isinstance(slot, Number):
-                self._numbers.append((slot, 8 * cell))
-        cells += [len(self._cells) - 1] * _SPARE_PARAMETERS
-        base = ctypes.addressof(self._cells)
-        self._parameters = (ctypes.c_void_p * len(cells))(*(base + 8 * cell for cell in cells))
-        self._pack = partial(struct.Struct(f"{addresses}Q").pack_into, self._cells, 0)
-        self._config = _Config((launch.programs, 1, 1), (32 * launch.warps, 1, 1))
-        self._config.shared_bytes = kernel.metadata.shared
+    def __init__(self, kernel: Any, launch: Launch, device: int) -> None:
+        super().__init__(launch)
+        # After the configuration comes an 8-byte cell for each parameter, and then one that stays null.
+        codes = [_FORMATS[slot.type] for slot in self.slots]
+        layout = struct.Struct(_CONFIG + "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes))
+        self._memory = (ctypes.c_uint64 * (layout.size // 8 + 1))()
+        first = ctypes.addressof(self._memory) + struct.calcsize(_CONFIG)
+        cells = [first + 8 * min(cell, len(codes)) for cell in range(len(codes) + _SPARE_PARAMETERS)]
+        parameters, function = (ctypes.c_void_p * len(cells))(*cells), _load(kernel, device)
+        self._pack = partial(layout.pack_into, self._memory, 0)
+        self._threads, self._shared_bytes = 32 * launch.warps, kernel.metadata.shared
         self._stream = partial(torch_private.current_stream, device)
-        config, function = ctypes.byref(self._config), _load(kernel, device)
-        self._launch = partial(_driver().cuLaunchKernelEx, config, function, self._parameters, None)
+        self._launch = partial(_driver().cuLaunchKernelEx, self._memory, function, parameters, None)
 
-    def set_numbers(self, numbers: Mapping[str, Any]) -> None:
-        for slot, offset in self._numbers:
-            struct.pack_into(_FORMATS[slot.type], self._cells, offset, slot.value_in((), numbers))
-
-    def start(self, addresses: Sequence[int]) -> None:
-        self._pack(*addresses)
-        self._config.stream = self._stream()
+    def start(self, programs: int, *values: Any) -> None:
+        self._pack(programs, 1, 1, self._threads, 1, 1, self._shared_bytes, self._stream(), *values)
         if status := self._launch():
             _check(status)
 

@@ -4,18 +4,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 
-from ..launch.launchers import Launcher
+from ..launch.arguments import Launcher
 from ..shapes.meta import Meta
 from . import eager, products
 from .blocks import Block, Blocks, result_name
 from .call import Call, by_early_name
-from .executable import launchers_of, numbers_of
+from .executable import launchers_of
 from .jobs import Memory
 from .launches import Launches
 from .operands import Place
@@ -49,14 +48,10 @@ class Blockwise:
         places = {**inputs, **{each: Place(position) for position, each in enumerate(owned, addresses)}}
         self._kernels = [self._compiled(block, places, addresses + len(owned)) for block in plan.blocks]
 
-    def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
-        # These are kept, as the launchers have only a tensor's address.
-        self._numbers = [numbers_of(each, tensors) for each in (call, call.early) if each]
-        for kernels in (each for own in self._kernels for each in own):
-            for launcher in kernels.launchers:
-                launcher.set_numbers(self._numbers[kernels.is_early])
-
-    def entry(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
+    def run(
+        self, numbers: Sequence[Mapping[str, Any]], arguments: Sequence[Any], addresses: list[int]
+    ) -> Any:
+        """`numbers` has those of the call, and then any of its `Call.early`."""
         call, plan = self._call, self._plan
         tensors = {name: self._empty(each) for name, each in plan.whole.items()}
         for name in tensors.keys() & plan.fills.keys():
@@ -64,9 +59,8 @@ class Blockwise:
         addresses += [each.data_ptr() for each in tensors.values()]
         given = {name: arguments[index] for name, index in self._indices.items()}
         work = {name: products.InBlocks(each, given) for name, each in plan.projections.items()}
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
-            for block, kernels in zip(plan.blocks, self._kernels, strict=True):
-                self._run(block, kernels, work, addresses)
+        for block, kernels in zip(plan.blocks, self._kernels, strict=True):
+            self._run(block, kernels, work, addresses, numbers)
 
         gradients = [each for product in work.values() for each in product.gradients()]
         if call.early:
@@ -84,8 +78,7 @@ class Blockwise:
             name = f"_{self._name}_backward" if is_early else self._name
             planned = Launches(name, memory, Device() if gpu is None else Device.of(gpu))
             planned.add(own)
-            launchers = launchers_of(planned.launches, gpu, addresses + len(memory.scratch))
-            found.append(_Kernels(is_early, launchers, memory.scratch))
+            found.append(_Kernels(is_early, launchers_of(planned.launches, gpu), memory.scratch))
         return found
 
     def _run(
@@ -94,6 +87,7 @@ class Blockwise:
         kernels: Sequence[_Kernels],
         work: Mapping[str, products.InBlocks],
         addresses: Sequence[int],
+        numbers: Sequence[Mapping[str, Any]],
     ) -> None:
         plan = self._plan
         held = {name: work[name].block(rows) for name, rows in block.rows.items() if name in work}
@@ -104,11 +98,11 @@ class Blockwise:
         }
         held |= grads
         addresses = [*addresses, *(held[name].data_ptr() if name in held else 0 for name in plan.in_blocks)]
-        for _, launchers, temporaries in kernels:
+        for is_early, launchers, temporaries in kernels:
             scratch = list(map(self._empty, temporaries))
             own = [*addresses, *(each.data_ptr() for each in scratch)]
             for launcher in launchers:
-                launcher.start(own)
+                launcher.run(own, numbers[is_early])
         held.clear()  # before the gradients of the operands take their memory
         for name, grad in grads.items():
             product = work[plan.gradients[name].name]

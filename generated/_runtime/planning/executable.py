@@ -3,14 +3,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import torch_private
 from ..launch import launchers
-from ..launch.arguments import Launch
+from ..launch.arguments import Launch, Launcher, Perform
+from ..launch.compilation import REHEARSAL
 from ..shapes import meta
 from ..shapes.meta import Meta
 from ..shapes.unknown import Unknown
@@ -18,8 +21,6 @@ from . import launches, out_arguments
 from .call import Call, Load, Scalar
 from .operands import Buffer, Place
 from .row_layout import Device
-
-Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
 
 
 class Executable:
@@ -56,53 +57,30 @@ class Executable:
         self.order = [list(targets).index(index) for index in results]
         first = addresses - len(targets)
         self.fills = [(position - first, value) for position, value in planned.memory.fills.items()]
-        self.gpu, self.bumps = gpu, bumps
+        self.bumps = bumps
         self.empty = _empty_on_cpu if gpu is None else torch_private.empty_on_current_gpu
-        self.launchers = launchers_of(planned.launches, gpu, addresses + len(scratch))
-        usual = self.gpu is not None and len(self.allocations) == len(fresh) == len(self.launchers) == 1
-        self.entry: Run = self.write if outs else self._run_usual() if usual and not self.fills else self.run
+        self.launchers = launchers_of(planned.launches, gpu)
 
-    def set_numbers(self, call: Call, tensors: dict[str, Any]) -> None:
-        self.numbers = numbers_of(call, tensors)  # kept, as the launchers have only a tensor's address
-        for launcher in self.launchers:
-            launcher.set_numbers(self.numbers)
-
-    def run(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
-        if self.gpu is not None and torch_private.current_device() != self.gpu:
-            with torch.cuda.device(self.gpu):
-                return self.run(arguments, addresses)
-        tensors = list(arguments[-self.outs :]) if self.outs else []
-        for shape, strides, dtype in self.allocations:
-            tensor = self.empty(shape, strides, dtype)
-            tensors.append(tensor)
-            addresses.append(tensor.data_ptr())
-        for position, value in self.fills:
-            tensors[position].fill_(value)
-        for launcher in self.launchers:
-            launcher.start(addresses)
-        return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
-
-    def _run_usual(self) -> Run:
-        """Returns a faster `run`, without loops or look-ups, for one new tensor from one launch on a GPU."""
-        ((shape, strides, dtype),), start = self.allocations, self.launchers[0].start
-        empty, current_device, gpu = self.empty, torch_private.current_device, self.gpu
-        several_gpus = torch.cuda.device_count() > 1
-
-        def run(arguments: Sequence[Any], addresses: list[int]) -> Any:
-            if several_gpus and current_device() != gpu:
-                return self.run(arguments, addresses)
-            result = empty(shape, strides, dtype)
-            addresses.append(result.data_ptr())
-            start(addresses)
-            return result
-
-        return run
-
-    def write(self, arguments: Sequence[Any], addresses: list[int]) -> Any:
+    def run(
+        self,
+        numbers: Mapping[str, Any],
+        arguments: Sequence[Any],
+        addresses: list[Any],
+        perform: Perform = operator.call,
+    ) -> Any:
+        """The call's GPU has to be the current one."""
+        tensors = list(arguments[len(arguments) - self.outs :])
         out_arguments.check_overlaps(self.name, self.overlaps, addresses)
-        if self.bumps:
-            torch_private.bump_versions(arguments[-self.outs :])  # autograd does not see a kernel's writes
-        return self.run(arguments, addresses)
+        if tensors and self.bumps:
+            perform(torch_private.bump_versions, tuple(tensors))  # autograd does not see a kernel's writes
+        for allocation in self.allocations:
+            tensors.append(perform(self.empty, *allocation))
+            addresses.append(perform(torch.Tensor.data_ptr, tensors[-1]))
+        for position, value in self.fills:
+            perform(torch.Tensor.fill_, tensors[position], value)
+        for launcher in self.launchers:
+            launcher.run(addresses, numbers, perform)
+        return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
 
 
 def key_of(call: Call) -> tuple[Any, ...]:
@@ -135,13 +113,17 @@ def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return numbers
 
 
-def launchers_of(planned: Sequence[Launch], gpu: int | None, addresses: int) -> list[launchers.Launcher]:
+def launchers_of(planned: Sequence[Launch], gpu: int | None) -> list[Launcher]:
+    planned = [launch.settled() for launch in planned]
+    if (noted := getattr(REHEARSAL, "noted", None)) is not None:
+        noted |= {(*launch.kernel, gpu): partial(launchers.compiled, launch, gpu or 0) for launch in planned}
+        return list(map(Launcher, planned))
     if gpu is None:
         from ..launch.interpreter import InterpretedLauncher
 
-        return [InterpretedLauncher(launch) for launch in planned]
+        return list(map(InterpretedLauncher, planned))
     with torch.cuda.device(gpu):
-        return [launchers.for_gpu(launch, gpu, addresses) for launch in planned]
+        return [launchers.for_gpu(launch, gpu) for launch in planned]
 
 
 def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

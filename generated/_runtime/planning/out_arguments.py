@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..shapes import strides
+from ..shapes import strides, varying
 from ..shapes.meta import KINDS, Meta, kind
 
 
@@ -84,12 +84,15 @@ def possible_overlaps(
 
 def check_overlaps(op: str, possible: Sequence[Overlap], addresses: Sequence[int]) -> None:
     for out, other, out_bytes, other_bytes, alike, names in possible:
-        distance = addresses[out] - addresses[other]
-        if -out_bytes < distance < other_bytes and (distance or not alike):
+        if varying.applied(_collide, addresses[out] - addresses[other], out_bytes, other_bytes, alike):
             raise RuntimeError(
                 f"{op}(): some elements of the written-to tensor '{names[0]}' and of '{names[1]}'"
                 " refer to a single memory location; clone() one of them first"
             )
+
+
+def _collide(distance: int, out_bytes: int, other_bytes: int, alike: bool) -> bool:
+    return -out_bytes < distance < other_bytes and (distance != 0 or not alike)
 
 
 def _dense_bytes(tensor: Meta) -> int:

@@ -10,7 +10,7 @@ from ..launch.arguments import Launch, Size
 from ..schedules import row_passes, rows
 from ..schedules.access import Operand
 from ..schedules.combining import COMBINERS
-from ..shapes import strides
+from ..shapes import strides, varying
 from . import layout, operands, row_layout
 from .jobs import Job, Memory
 from .layout import Access, Strided
@@ -50,20 +50,20 @@ class _Planner:
         )
         self._passes = self._in_passes()
         wide = [space for space in self._spaces if space.columns > 1]
-        varying = {
+        directions = {
             (b.meta.name, space.varies(t))
             for space in wide
             for b, t in space.inputs().items()
             if not b.meta.stream
         }
         self._work = self._work._replace(
-            loads=sum(how == (True, True) for _, how in varying),
+            loads=sum(how == (True, True) for _, how in directions),
             passes=sum(self._space_of[jobs[0]] in wide for jobs in self._passes),
-            has_weights=any(how == (False, True) for _, how in varying),
+            has_weights=any(how == (False, True) for _, how in directions),
             has_totals=bool(self._totals),
         )
         summed = (size(job.shape, summed_rows(job, group.members[job].row_dims)) for job in self._totals)
-        self._batch = math.gcd(group.rows, *summed)
+        self._batch = varying.applied(math.gcd, group.rows, *summed)
         needs = [layout.index_type(space.first.shape, space.tensors()) for space in self._spaces]
         self._index = "i64" if "i64" in needs else "i32"
 

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from . import subdimensions
+from . import subdimensions, varying
 from .meta import Meta
 
 _MOST_TRIES = 8  # for one stride. Views that cut a tensor into parts need two or three.
@@ -33,7 +33,7 @@ def _may_make_up(distance: int, steps: Sequence[tuple[int, int, int]]) -> bool:
     """`steps` has each length, longest first, with the fewest and the most times that it can be taken."""
     if not steps:
         return distance == 0
-    if distance % math.gcd(*(length for length, _, _ in steps)):
+    if distance % varying.applied(math.gcd, *(length for length, _, _ in steps)):
         return False
     (length, fewest, most), *shorter = steps
     back, ahead = (sum(each[0] * each[end] for each in shorter) for end in (1, 2))

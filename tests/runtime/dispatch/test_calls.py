@@ -128,19 +128,6 @@ def test_a_failed_call_leaves_the_plan_usable(ops):
     assert ops.pow(x, 3).item() == 8
 
 
-def test_the_plan_cache_is_bounded(package_of, monkeypatch):
-    ops = package_of('[f]\nformula = "x + 1"').ops
-    limits, storage = module(ops, "_runtime.dispatch.op"), randn(200)
-    monkeypatch.setattr(limits, "MAX_KEYS", 5)
-    for size in range(2, 20):
-        ops.f(storage[:size])
-    for step in range(1, 20):
-        ops.f(storage[::step][:2])
-    plans = module(ops, "_kernels.f")._op._plans.by_key
-    assert len(plans) == 5
-    assert max(map(len, plans.values())) == limits.MAX_PLANS_PER_KEY
-
-
 def test_without_torchs_private_guard(package_of, monkeypatch):
     ops = package_of('[f]\nformula = "x + 1"').ops
     monkeypatch.setattr(module(ops, "_runtime.torch_private"), "_TensorGuards", None)
