@@ -59,8 +59,9 @@ def test_no_module_imports_a_later_stage():
 def test_the_compiler_and_the_runtime_do_not_import_each_other():
     """A generated package holds a copy of the runtime, and has to work without gemsgen."""
     crossing = [(a, b) for a in MODULES for b in IMPORTS[a] if place(a)[0] != place(b)[0]]
-    assert crossing == [
+    assert sorted(crossing) == [
         ("gemsgen.capture.partition", "gemsgen.runtime.planning.blocks"),  # asks for the size of a block
+        ("gemsgen.capture.rehearsal", "gemsgen.runtime.launch.compilation"),  # has launches noted
         ("gemsgen.capture.trial", "gemsgen.runtime.shapes.meta"),  # calls an op's `bind`
     ]
 

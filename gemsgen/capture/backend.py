@@ -15,7 +15,7 @@ from ..errors import GemsgenError, Origin, unknown, warn
 from ..live import cache, portable
 from ..package import manifest
 from ..spec.formula import parse_formula
-from . import identity, trial
+from . import identity, rehearsal, trial
 from .findings import Findings, partitions_of
 from .partition import Partition
 from .rewriting import Replacement, rewrite
@@ -46,8 +46,10 @@ def compile_graph(module: GraphModule, options: Mapping[str, Any]) -> Callable[.
     if lacking := [each for each in findings.regions if each.spelling.key not in ops]:
         listed = "".join(f"\n    {each.name} at {each.place}, {each.count} times" for each in lacking)
         warn(f"the package has no op for these regions, which stay in eager; see `gemsgen scan`{listed}")
-    for graph, partition in partitions:
-        rewrite(graph, _replacements(partition, ops))
+    replacements = {graph: _replacements(partition, ops) for graph, partition in partitions}
+    rehearsal.compile_kernels([each for own in replacements.values() for each in own])
+    for graph, own in replacements.items():
+        rewrite(graph, own)
     return module.forward
 
 
