@@ -249,6 +249,9 @@ def conform_command(
     help="Time a training step instead. FUNCTION is run, and returns a model and its arguments.",
 )
 @click.option(
+    "--new-lengths", is_flag=True, help="With --model: also time steps that each have a new length."
+)
+@click.option(
     "--dtype",
     type=_DTYPE,
     default="bfloat16",
@@ -265,6 +268,7 @@ def bench_command(
     layers: bool,
     rows: bool,
     model: str | None,
+    new_lengths: bool,
     dtype: str,
     json_file: Path | None,
     plot_file: Path | None,
@@ -285,7 +289,7 @@ def bench_command(
     if plot_file:
         report.check_can_plot(plot_file)
     if model:
-        return _bench_model(model, json_file, plot_file)
+        return _bench_model(model, new_lengths, json_file, plot_file)
     standard = run.suite if suite else run.fused_layers if layers else run.row_wise if rows else None
     results = standard() if standard else run.ops(package, selected, dtype, survey)
     report.show(results)
@@ -297,12 +301,12 @@ def bench_command(
         raise GemsgenError(f"gemsgen's result was wrong or missing for: {'; '.join(wrong)}")
 
 
-def _bench_model(function: str, json_file: Path | None, plot_file: Path | None) -> None:
+def _bench_model(function: str, new_lengths: bool, json_file: Path | None, plot_file: Path | None) -> None:
     import torch
 
     from .bench import model, model_report
 
-    results, title = model.measure(function), f"{function} on {torch.cuda.get_device_name()}"
+    results, title = model.measure(function, new_lengths), f"{function} on {torch.cuda.get_device_name()}"
     model_report.show(title, results)
     if json_file:
         _write_json(json_file, {name: asdict(each) for name, each in results.items()})

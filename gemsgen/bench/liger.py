@@ -1,7 +1,9 @@
-"""The formulas of rows.toml that Liger-Kernel has, as calls of `liger_kernel.transformers.functional`."""
+"""Liger-Kernel as a peer: its functions for the formulas of rows.toml, and its patches for a model."""
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,6 +12,25 @@ import torch
 from torch import Tensor
 
 from .steps import Step
+
+
+def patch(model: torch.nn.Module, returns_only_loss: Callable[[], bool]) -> bool:
+    """Patches the model from transformers that `model` is or holds. Returns False if Liger has no patch.
+
+    Its fused head makes no logits, so only a model that returns none gets that.
+    """
+    if importlib.util.find_spec("liger_kernel") is None:
+        return False
+    patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+    for module in model.modules():
+        kind = getattr(getattr(module, "config", None), "model_type", None)
+        if kind in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
+            is_fused = returns_only_loss()
+            patches._apply_liger_kernel_to_instance(
+                module, fused_linear_cross_entropy=is_fused, cross_entropy=not is_fused
+            )
+            return True
+    return False
 
 
 def _rms_norm(liger: ModuleType, x: Tensor, weight: Tensor, eps: float) -> Step:

@@ -5,6 +5,9 @@ import json
 import sys
 import tomllib
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,9 +18,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gemsgen
-from gemsgen.bench import model as model_bench
+from gemsgen.bench.training import Training
 from gemsgen.capture import backend
 from gemsgen.cli import main
+from gemsgen.errors import GemsgenError
 
 
 @pytest.fixture(autouse=True)
@@ -235,14 +239,47 @@ def test_the_backend_has_an_entry_point():
     assert importlib.metadata.EntryPoint("gemsgen", value, "").load() is gemsgen.backend
 
 
+def test_a_rehearsal_finds_the_kernels_of_a_step_and_changes_nothing(monkeypatch):
+    model, arguments = example()
+    model.layers.insert(1, nn.Dropout())
+    noted, rehearsal = {}, backend.rehearsal
+    monkeypatch.setattr(rehearsal, "compile_kernels", lambda own: noted.update(rehearsal.launches_of(own)))
+    compiled, losses = torch.compile(model, backend=gemsgen.backend), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        losses.append(compiled(*arguments))
+    assert losses[0] == losses[1]
+    packages = {key[1].__module__.partition(".")[0] for key in noted}
+    launchers = [sys.modules[f"{package}._runtime.launch.arguments"].Launcher for package in packages]
+    with ExitStack() as stack:
+        spies = [
+            stack.enter_context(patch.object(c, "run", autospec=True, side_effect=c.run)) for c in launchers
+        ]
+        with ThreadPoolExecutor(1) as thread:  # which has to plan its calls anew
+            thread.submit(lambda: compiled(*arguments).backward()).result()
+    launched = {call.args[0].launch.kernel for spy in spies for call in spy.call_args_list}
+    assert len(launched) > 8 and launched <= {key[:-1] for key in noted}
+
+
 def test_the_benchmark_notices_a_wrong_op(monkeypatch):
-    monkeypatch.setattr(model_bench, "STEPS", 1)
-    model = nn.Sequential(nn.Linear(8, 8), Norm())
-    assert model_bench.measured(model, [randn(2, 8)], {}, gemsgen.backend, DEVICE).is_right
+    def is_right():
+        torch.compiler.reset()
+        training = Training(nn.Sequential(nn.Linear(8, 8), Norm()), [randn(2, 8)], {}, DEVICE)
+        return training.use("gemsgen") and training.errors()[1]
+
+    assert is_right()
     wrong = {key: op._replace(function=lambda *args: args[0] * args[1]) for key, op in backend._built.items()}
     monkeypatch.setattr(backend, "_built", wrong)
-    torch.compiler.reset()
-    assert not model_bench.measured(model, [randn(2, 8)], {}, gemsgen.backend, DEVICE).is_right
+    assert not is_right()
+
+
+def test_the_benchmark_gives_each_step_a_new_length():
+    lengths, model = [], Model()
+    model.register_forward_pre_hook(lambda _, arguments: lengths.append(arguments[1].shape[1]))
+    assert Training(model, batch(120), {}, DEVICE).new_lengths() > 0
+    assert len(set(lengths)) == len(lengths) == 52
+    with pytest.raises(GemsgenError, match="a length of at least 104"):
+        Training(model, batch(100), {}, DEVICE).new_lengths()
 
 
 def test_a_model_and_its_layers_from_transformers(monkeypatch):
