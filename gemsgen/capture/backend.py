@@ -15,7 +15,7 @@ from ..errors import GemsgenError, Origin, unknown, warn
 from ..live import cache, portable
 from ..package import manifest
 from ..spec.formula import parse_formula
-from . import identity, rehearsal, trial
+from . import identity, padding, rehearsal, trial
 from .findings import Findings, partitions_of
 from .partition import Partition
 from .rewriting import Replacement, rewrite
@@ -50,6 +50,7 @@ def compile_graph(module: GraphModule, options: Mapping[str, Any]) -> Callable[.
     rehearsal.compile_kernels([each for own in replacements.values() for each in own])
     for graph, own in replacements.items():
         rewrite(graph, own)
+        padding.pad_odd_products(graph)
     return module.forward
 
 

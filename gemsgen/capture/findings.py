@@ -20,7 +20,7 @@ from ..spec.library import FORMS
 from ..spec.op_spec import can_name_op
 from ..spec.signature import spell
 from ..translate.callees import has_function
-from . import examples, naming
+from . import attention, examples, naming
 from .partition import Fusion, Partition
 from .spelling import Spelling
 
@@ -29,6 +29,7 @@ _CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 
 def partitions_of(module: GraphModule) -> Iterator[tuple[GraphModule, Partition]]:
     """The graph's partition, and that of each function in it that runs under activation checkpointing."""
+    attention.drop_causal_masks(module)
     yield module, Partition(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=_CHECKPOINT):
         yield from partitions_of(getattr(module, node.args[0].target))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,18 +31,35 @@ def rewrite(module: GraphModule, replacements: Iterable[Replacement]) -> None:
             new |= {old: graph.call_function(operator.getitem, (call, i)) for i, old in enumerate(outputs)}
     for old, node in new.items():
         old.replace_all_uses_with(node)
-    covered = {node for each in replacements for node in each.region.nodes}
-    for node in reversed(graph.nodes):
-        if node in covered and not node.users:
-            graph.erase_node(node)
+    erase_unused(graph, {node for each in replacements for node in each.region.nodes})
     _reorder(graph)
     module.recompile()
+
+
+def erase_unused(graph: Graph, nodes: Collection[Node]) -> None:
+    for node in reversed(graph.nodes):
+        if node in nodes and not node.users:
+            graph.erase_node(node)
+
+
+def function_of(
+    nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
+) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """Copies some nodes of a graph into a function, which runs them in eager."""
+    graph = Graph()
+    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta = {}
+    graph.output(tuple(copies[node] for node in outputs))
+    return lambda *values: Interpreter(torch.nn.Module(), graph=graph).run(*values)
 
 
 def _call_of(replacement: Replacement) -> Callable[..., tuple[torch.Tensor, ...]]:
     """What the graph calls. If the op refuses a later call's sizes, this runs the region's own steps."""
     region, op, _ = replacement
-    steps, needs_gradient = _copied(region), list(map(examples.needs_gradient, region.outputs))
+    in_eager = function_of(region.nodes, region.inputs, region.outputs)
+    needs_gradient = list(map(examples.needs_gradient, region.outputs))
 
     def call(arguments: Sequence[Any], inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         try:
@@ -50,7 +67,7 @@ def _call_of(replacement: Replacement) -> Callable[..., tuple[torch.Tensor, ...]
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            own: tuple[torch.Tensor, ...] = Interpreter(torch.nn.Module(), graph=steps).run(*inputs)
+            own = in_eager(*inputs)
             warn(f"a region ran in eager PyTorch, as its op raised: {error}")
             return own
         if not isinstance(results, tuple):
@@ -62,16 +79,6 @@ def _call_of(replacement: Replacement) -> Callable[..., tuple[torch.Tensor, ...]
 
     call.__name__ = call.__qualname__ = op.__name__
     return call
-
-
-def _copied(region: Region) -> Graph:
-    graph = Graph()
-    nodes = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(region.inputs)}
-    for node in region.nodes:
-        nodes[node] = graph.node_copy(node, nodes.__getitem__)
-        nodes[node].meta = {}
-    graph.output(tuple(nodes[node] for node in region.outputs))
-    return graph
 
 
 def _reorder(graph: Graph) -> None:

@@ -97,6 +97,11 @@ class Steps:
             for user in node.users
         )
 
+    def is_exposed(self, node: Node) -> bool:
+        """Whether a barrier gets the node's memory, and so may change it."""
+        memory = examples.memory_of(node)
+        return any(memory & examples.memory_of(each) for b in self._barriers for each in b.all_input_nodes)
+
     def _follow(self, graph: Graph) -> None:
         """Goes through the nodes in order, for all that one of them can do to the later ones."""
         devices = ("cpu", "cuda")
@@ -140,7 +145,7 @@ class Steps:
         return target in self._temporary or not _is_view(target)
 
     def _is_pure(self, node: Node) -> bool:
-        if node.op in ("placeholder", "get_attr", "output"):
+        if node.op in ("placeholder", "get_attr", "output") or node.meta.get("is_pure"):
             return True
         if call := self.calls.get(node):
             return call.name not in _WATCHING and examples.of(node) is not None

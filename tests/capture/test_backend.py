@@ -192,6 +192,57 @@ def test_results_share_memory_as_in_eager_and_keep_their_whole_gradients():
     torch.testing.assert_close(torch.autograd.grad(last.sum(), h)[0], 2 * h * last)
 
 
+def attending(make_mask):
+    def function(q, k, v):
+        batch, heads, length, width = k.shape
+        k, v = (each[:, :, None].expand(batch, heads, 2, length, width) for each in (k, v))
+        k, v = (each.reshape(batch, 2 * heads, length, width) for each in (k, v))
+        places = torch.arange(length, device=q.device)
+        mask = make_mask(places[:, None], places, q)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=0.3)
+
+    return function
+
+
+def changed_later(row, column, q):
+    mask = column <= row
+    mask[-1].logical_and_(q[0, 0, :, 0] < 9)
+    return mask
+
+
+MASKS = {
+    "causal": (lambda row, column, q: column <= row, [True, True, True]),
+    "a window": (lambda row, column, q: (column <= row) & (row - column < 6), [True, True, False]),
+    "the other triangle": (lambda row, column, q: column >= row, [False] * 3),
+    "from data": (lambda row, column, q: (column <= row) & (q[0, 0, :, 0] < 9), [False] * 3),
+    "random": (lambda row, column, q: (column <= row) & (torch.rand_like(row * 1.0) < 2), [False] * 3),
+    "changed later": (changed_later, [False] * 3),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_attention_loses_a_mask_only_where_its_sizes_make_it_causal(name):
+    function, expected = attending(MASKS[name][0]), MASKS[name][1]
+    compiled, dropped = torch.compile(function, backend=gemsgen.backend), []
+    for length in (4, 5, 8):
+        arguments = [randn(2, length, heads, 8).transpose(1, 2) for heads in (4, 2, 2)]
+        torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
+        with torch.profiler.profile(record_shapes=True) as profile:
+            outcome(compiled, arguments)
+        (call,) = (each for each in profile.events() if each.name == "aten::scaled_dot_product_attention")
+        dropped.append(not call.input_shapes[3])
+    assert dropped == expected
+
+
+def test_a_large_matmul_of_odd_width_is_padded(monkeypatch):
+    monkeypatch.setattr(backend.padding, "DEVICES", (DEVICE.type,))
+    monkeypatch.setattr(backend.padding, "SHORTEST_SIDE", 8)
+    for width, rows, expected in ((9, 8, "padded_linear"), (16, 8, "linear"), (9, 2, "linear")):
+        torch.compiler.reset()
+        arguments = (randn(*shape, dtype=torch.bfloat16) for shape in ((rows, 8), (width, 8), (width,)))
+        assert calls_left(lambda *each: F.linear(*each), *arguments, atol=0.05, rtol=0.02) == [expected]
+
+
 def test_a_step_that_gains_nothing_stays_in_eager():
     assert calls_left(lambda x, y: (x + y) @ y.T, randn(3, 4), randn(3, 4)) == ["add", "getattr", "matmul"]
 

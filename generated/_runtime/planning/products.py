@@ -17,7 +17,7 @@ from .call import Call
 Tensors = Mapping[str, torch.Tensor]  # the op's arguments, by name
 Gradients = list[tuple[Operand, torch.Tensor]]
 
-_ALIGNMENT = 8  # of a row, in elements. With any other, cuBLAS takes kernels that are several times slower.
+ALIGNMENT = 8  # of a row, in elements. With any other, cuBLAS takes kernels that are several times slower.
 # A float32 total for the weight's gradient would take more memory than all the rest. So only after this many
 # blocks, when their rounding errors would start to show, does the sum of a half move on to one.
 _MOST_ROUNDINGS = 8
@@ -25,7 +25,7 @@ _MOST_ROUNDINGS = 8
 
 def pitch(projection: Meta) -> int:
     """How far apart the rows of a block are."""
-    return math.ceil(projection.shape[-1] / _ALIGNMENT) * _ALIGNMENT
+    return math.ceil(projection.shape[-1] / ALIGNMENT) * ALIGNMENT
 
 
 def row_count(projection: Meta) -> int:
