@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import gc
 import json
+import signal
 import tempfile
 import tomllib
 import warnings
@@ -278,6 +279,8 @@ def bench_command(
         raise click.UsageError(
             "--suite, --layers, --rows and --model each have their own cases, and take no OPS"
         )
+    if new_lengths and not model:
+        raise click.UsageError("--new-lengths needs --model")
     selected = [] if suite or layers or rows or model else manifest.read(package).select(ops)
     _check_writable(json_file, plot_file)
     import torch
@@ -285,16 +288,22 @@ def bench_command(
     if not torch.cuda.is_available():
         raise GemsgenError("bench needs a GPU, and there is none; the interpreter says nothing of speed")
     from .bench import report, run
+    from .bench.results import Results
 
     if plot_file:
         report.check_can_plot(plot_file)
     if model:
         return _bench_model(model, new_lengths, json_file, plot_file)
     standard = run.suite if suite else run.fused_layers if layers else run.row_wise if rows else None
-    results = standard() if standard else run.ops(package, selected, dtype, survey)
-    report.show(results)
-    if json_file:
-        _write_json(json_file, asdict(results))
+    results = Results()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `timeout` and job schedulers send it
+    try:
+        standard(results) if standard else run.ops(results, package, selected, dtype, survey)
+    finally:
+        if results.rows or results.overheads:
+            report.show(results)
+            if json_file:
+                _write_json(json_file, asdict(results))
     if plot_file:
         report.plot(results, plot_file)
     if wrong := [row.case for row in results.rows if "gemsgen" not in row.times]:

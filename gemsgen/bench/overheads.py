@@ -1,8 +1,7 @@
-"""The costs around a call: compilations, the first call, the import, the call's form, and memory."""
+"""The costs around a call: compilations, the first call, the import, and memory."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import random
 import subprocess
@@ -11,9 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +18,6 @@ import torch
 import triton
 
 from ..package.importing import import_ops, kernels_only
-from . import timing
 from .results import Overhead
 
 _IMPORT = """
@@ -59,7 +55,6 @@ def measure(package: Path) -> list[Overhead]:
         with _counting("200 values of add's alpha, after the first", found):
             for step in range(200):
                 ops.add(x, x, alpha=step if step % 2 else step / 7)
-        found += _host_times(ops)
     run = subprocess.run(
         [sys.executable, "-c", _IMPORT],
         cwd=package.parent,
@@ -70,23 +65,6 @@ def measure(package: Path) -> list[Overhead]:
     found.append(Overhead("from generated import ops", 1e3 * float(run.stdout), "ms"))
     spare = _bytes_beyond_result(lambda: ops.add(x[:, 1::2], x.T[:, :512]))
     return [*found, Overhead("memory beyond the result, strided + transposed", spare, "bytes")]
-
-
-def _host_times(ops: ModuleType) -> Iterator[Overhead]:
-    x, y, out = torch.rand(3, 8, 512, device="cuda", dtype=torch.bfloat16)
-    steps = itertools.count(2)
-    forms: dict[str, tuple[Any, Any, Callable[[Any], Any]]] = {
-        "add": (torch.add, ops.add, lambda add: add(x, y)),
-        "add with out=": (torch.add, ops.add, lambda add: add(x, y, out=out)),
-        "add_": (torch.Tensor.add_, ops.add_, lambda add_: add_(out, y)),
-        "add with a new alpha each call": (torch.add, ops.add, lambda add: add(x, y, alpha=next(steps))),
-        "dropout": (torch.nn.functional.dropout, ops.dropout, lambda dropout: dropout(x, 0.1)),
-    }
-    for name, (theirs, ours, call) in forms.items():
-        times = timing.in_turns(
-            timing.host_time, {"eager": partial(call, theirs), "ours": partial(call, ours)}
-        )
-        yield Overhead(f"host time of {name}", times["ours"] / times["eager"], "times eager's")
 
 
 def _shapes() -> list[tuple[int, int]]:

@@ -22,9 +22,11 @@ class Overhead:
     unit: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Results:
-    versions: dict[str, str]
-    copy_speed: float  # in GB/s
-    rows: list[Row]
-    overheads: list[Overhead]
+    """A run fills this in as it goes, so that an interrupted one has something to show."""
+
+    versions: dict[str, str] = field(default_factory=dict)
+    copy_speed: float = 0  # in GB/s
+    rows: list[Row] = field(default_factory=list)
+    overheads: list[Overhead] = field(default_factory=list)

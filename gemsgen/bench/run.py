@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ from ..package import build, manifest, render
 from ..resources import BUILT_IN_SPECS
 from ..spec import library
 from ..validate.oracle import Oracle
-from . import any_op, cases, layers, optimizer, overheads, peers, rows, timing, warming
+from . import any_op, cases, host, layers, optimizer, overheads, peers, rows, timing, warming
 from .cases import Case
 from .measure import GpuFault, measure
 from .results import Results, Row
@@ -30,37 +29,38 @@ from .results import Results, Row
 T = TypeVar("T")
 
 
-def ops(package: Path, selected: Sequence[manifest.Entry], dtype: str, survey: bool = False) -> Results:
+def ops(
+    results: Results, package: Path, selected: Sequence[manifest.Entry], dtype: str, survey: bool = False
+) -> None:
     known, cases_of = manifest.read(package).ops, any_op.surveyed if survey else any_op.on_layouts
     todo = [case for op in selected for case in cases_of(Oracle(op, known), getattr(torch, dtype))]
     if not todo:
         raise GemsgenError(f"none of the standard layouts in {dtype} suits these ops; try --dtype")
-    results = _run(package, todo)
+    _run(results, package, todo)
     if survey:
         results.rows.sort(key=lambda row: -row.times.get("gemsgen", math.inf) / (row.floor or 1))
-    return results
 
 
-def suite() -> Results:
+def suite(results: Results) -> None:
     with built(BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")) as package:
-        costs = overheads.measure(package)
-        return replace(_run(package, cases.suite()), overheads=costs)
+        results.overheads += overheads.measure(package)
+        results.rows += host.measure(package)
+        _run(results, package, cases.suite())
 
 
-def fused_layers() -> Results:
+def fused_layers(results: Results) -> None:
     with built(layers.SPECS) as package, built(BUILT_IN_SPECS) as built_in:
-        results = _run(package, layers.cases(manifest.read(package).ops))
+        _run(results, package, layers.cases(manifest.read(package).ops))
         speed = 1e3 * results.copy_speed
+        results.rows.append(measure(layers.huber_loss(), built_in, speed, {}))
         row, difference = optimizer.measure(built_in, speed)
-        loss = measure(layers.huber_loss(), built_in, speed, {})
-        return replace(results, rows=[*results.rows, loss, row], overheads=[difference])
+        results.rows.append(row)
+        results.overheads.append(difference)
 
 
-def row_wise(names: Sequence[str] = ()) -> Results:
-    """Runs the named cases of `bench --rows`, or all if there are no names."""
-    todo = [rows.case(name) for name in names] or rows.cases()
+def row_wise(results: Results) -> None:
     with built(rows.SPECS) as package, warming.shared_caches():
-        return _run(package, todo, warm_with=rows.formulas(small=True)[0])
+        _run(results, package, rows.cases(), warm_with=rows.formulas(small=True)[0])
 
 
 @contextmanager
@@ -98,10 +98,9 @@ class _Worker:
                 self.start()
 
 
-def _run(package: Path, todo: Sequence[Case], warm_with: Case | None = None) -> Results:
+def _run(results: Results, package: Path, todo: Sequence[Case], warm_with: Case | None = None) -> None:
     """With `warm_with`, other processes compile all cases first, while the worker starts up on that one."""
     worker, console = _Worker(), Console(stderr=True)
-    done: list[Row] = []
     try:
         if warm_with:
             console.print("Compiling")
@@ -111,11 +110,11 @@ def _run(package: Path, todo: Sequence[Case], warm_with: Case | None = None) -> 
             worker.call(warming.forget_tuning, start)
             console.print(f"Compiled in {time.time() - start:.0f} s")
         speed = worker.call(timing.copy_speed)
-        for case in track(todo, "Timing", console=console, transient=True):
+        results.copy_speed = speed / 1e3
+        for number, case in enumerate(track(todo, "Timing", console=console, transient=True), 1):
             if not console.is_terminal:
-                console.print(f"[{len(done) + 1}/{len(todo)}] {case.group}: {case.name}", markup=False)
-            done.append(worker.row(case, package, speed))
-        tried = {name for row in done for name in (*row.times, *row.skipped)}
-        return Results(worker.call(peers.versions, tried), speed / 1e3, done, [])
+                console.print(f"[{number}/{len(todo)}] {case.group}: {case.name}", markup=False)
+            results.rows.append(row := worker.row(case, package, speed))
+            results.versions |= worker.call(peers.versions, {*row.times, *row.skipped})
     finally:
         worker.stop()

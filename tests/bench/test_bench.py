@@ -1,10 +1,15 @@
 """The parts of the benchmark that need no GPU."""
 
+import json
+import signal
+
 import pytest
 import torch
+from click.testing import CliRunner
 
-from gemsgen.bench import cases, report, timing
+from gemsgen.bench import cases, report, run, timing
 from gemsgen.bench.results import Results, Row
+from gemsgen.cli import main
 from gemsgen.errors import GemsgenError
 
 RESULTS = Results(
@@ -46,3 +51,18 @@ def test_the_chart(tmp_path):
     assert "a[1:]" in (tmp_path / "chart.svg").read_text()
     with pytest.raises(GemsgenError, match="must end in .png"):
         report.check_can_plot(tmp_path / "chart.txt")
+
+
+def test_an_interrupted_suite_keeps_what_it_has_measured(tmp_path, monkeypatch):
+    def suite(results):
+        results.rows.append(RESULTS.rows[0])
+        signal.raise_signal(signal.SIGTERM)
+        results.rows.append(RESULTS.rows[1])
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(run, "suite", suite)
+    handler = signal.getsignal(signal.SIGTERM)
+    result = CliRunner().invoke(main, ["bench", "--suite", "--json", str(tmp_path / "kept.json")])
+    signal.signal(signal.SIGTERM, handler)
+    assert result.exit_code != 0 and "a[1:]" in result.output
+    assert [row["case"] for row in json.loads((tmp_path / "kept.json").read_text())["rows"]] == ["a[1:]"]
