@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..errors import GemsgenError, unknown
 from ..spec import library
 from ..spec.op_spec import Spec
 from ..validate.samples import dense
@@ -23,14 +22,6 @@ _ELEMENTS = 2**26
 def cases() -> list[Case]:
     real = formulas()
     return [*real, *(each for case in real if case.op in _NORMS for each in _at_widths(case))]
-
-
-def case(name: str) -> Case:
-    """Finds a case by its name in the tables, such as "softmax" or "RMSNorm, 768"."""
-    known = {each.name: each for each in cases()}
-    if name not in known:
-        raise GemsgenError(unknown("case", name, known, f"the cases are {'; '.join(known)}"))
-    return known[name]
 
 
 def formulas(small: bool = False) -> list[Case]:

@@ -7,6 +7,7 @@ spells the mask out and repeats its keys and values for each head. Attention the
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import examples, rewriting
 from .steps import Steps
@@ -49,7 +51,8 @@ def drop_causal_masks(module: GraphModule) -> None:
                     spare.update(repeat)
         strides = examples.seen(examples.of(node).stride())
         order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
-        _pure(node).target, node.args, node.kwargs = attention, (masks[mask], order), given
+        lengths_vary = isinstance(examples.of(node).shape[-2], torch.SymInt)
+        _pure(node).target, node.args, node.kwargs = attention, (masks[mask], order, lengths_vary), given
     rewriting.erase_unused(graph, spare)
     module.recompile()
 
@@ -57,6 +60,7 @@ def drop_causal_masks(module: GraphModule) -> None:
 def attention(
     mask: Tensor | None,
     order: tuple[int, ...],
+    lengths_vary: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -65,16 +69,19 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """It is causal if there is no mask. The result has its dimensions in this `order` in memory."""
+    asked = torch.backends.cuda.SDPAParams(query, key, value, None, dropout_p, True, True)
+    suits_flash = mask is None and (query.is_cpu or torch.backends.cuda.can_use_flash_attention(asked))
     if query.ndim == key.ndim == 4 and 1 <= key.shape[1] == value.shape[1] < query.shape[1]:
-        # Of torch's fused kernels, that for masks and for float32 cannot share a key among heads.
-        cuda = torch.backends.cuda
-        asked = cuda.SDPAParams(query, key, value, None, dropout_p, True, True)
-        if not (enable_gqa := mask is None and (query.is_cpu or cuda.can_use_flash_attention(asked))):
+        # The kernel that torch has for masks and for float32 cannot share a key among heads.
+        if not (enable_gqa := suits_flash):
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    result = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout_p, mask is None, scale=scale, enable_gqa=enable_gqa
-    )
+    # Torch may choose cuDNN's kernel, which is a little faster, but takes 0.1 s to plan each new shape.
+    is_chosen = lengths_vary and suits_flash and query.is_cuda
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if is_chosen else nullcontext():
+        result = F.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, mask is None, scale=scale, enable_gqa=enable_gqa
+        )
     if result.permute(order).is_contiguous():
         return result
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

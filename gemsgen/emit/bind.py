@@ -23,6 +23,7 @@ from .statements import Sequencer, Statement, Term, arranged, in_order
 from .text import INDENT, Text
 
 _MAX_VOTING_PATHS = 8  # with more paths than this, `Launch.votes` is taken to hold in every call
+_HEAVY = 5  # the sum of `Primitive.cost` from which a kernel is `Call.is_heavy`
 # A call of one of these on plain names is short enough to be repeated.
 _CHEAP = (functions.DTYPE_OF, functions.NDIM, functions.SHAPE, functions.TORCH_IS_FROM)
 
@@ -44,6 +45,13 @@ class Launch:
         )
         paths = list(dict.fromkeys(path for guard in voting for path in guard))
         return merged(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
+
+    @property
+    def is_heavy(self) -> bool:
+        """Counts the steps that every call computes, but for those that are cheap beside reductions."""
+        steps = [n.value for n, guard in self.guards.items() if n.code is Code.PRIMITIVE and guard == ALWAYS]
+        reduces = any(node.code is Code.REDUCE for node in self.guards)
+        return bool(sum(each.cost for each in steps if not (reduces and each.is_fast_close)) >= _HEAVY)
 
     def fields(self, result: Result) -> dict[str, list[tuple[Node, Guard]]]:
         """The host nodes of a `Result(...)` by its fields, each with the guard under which it is given."""
@@ -250,6 +258,8 @@ class _Writer:
             )
         if function.votes:
             options["votes"] = self._condition(function.votes[0].conditions)
+        if function.launch.is_heavy:
+            options["is_heavy"] = Text("True")
         arguments = Text(function.launch.function), inputs, text.bracketed("[", results, "]")
         return speller.call("", "Call", *arguments, **options, **more).affixed("return ")
 

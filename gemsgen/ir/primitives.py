@@ -59,6 +59,7 @@ class Primitive:
     accepts: tuple[str, ...] = ()  # the kinds that the common dtype can be of; empty for all
     each_operand: bool = False  # `accepts` holds for each operand by itself
     votes: bool = False  # it branches on a test of the whole tile, so its warps wait for each other
+    cost: int = 0  # 1 for a division, a root or a function such as `exp`, and more for a special function
     promotes: bool = True  # it takes operands of different dtypes, and widens them as Triton's operators do
     detached: bool = False  # as in torch, autograd takes its result for a constant
     sign: Sign = Sign.UNKNOWN
@@ -94,7 +95,7 @@ def _function(
     """
     fast = _fast(name) if cheaper else None
     return Primitive(
-        name, _TWO[: len(derivatives)], _FLOAT, Spelling(module, name), derivatives, fast, **facts
+        name, _TWO[: len(derivatives)], _FLOAT, Spelling(module, name), derivatives, fast, cost=1, **facts
     )
 
 
@@ -121,6 +122,7 @@ def _special(module: str, name: str, parameters: tuple[str, ...], *derivatives: 
         _fast(name, module),
         accepts=_REALS,
         votes=True,
+        cost=3,
         promotes=False,
         detached=not derivatives,
     )

@@ -45,6 +45,7 @@ def bind(input, other):
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
             votes=True,
+            is_heavy=True,
         )
 
     return Call(igamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -59,7 +60,7 @@ _definition = Definition(
         Gradient("other", reads=("input", "other")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x6008B791)
+_op = Op(_definition, module=__name__, digest=0xB45717DF)
 
 
 def call(input, other, *, out=None):

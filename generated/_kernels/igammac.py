@@ -45,6 +45,7 @@ def bind(input, other):
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
             votes=True,
+            is_heavy=True,
         )
 
     return Call(igammac_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -59,7 +60,7 @@ _definition = Definition(
         Gradient("other", reads=("input", "other")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x842E0303)
+_op = Op(_definition, module=__name__, digest=0xAA9D2366)
 
 
 def call(input, other, *, out=None):

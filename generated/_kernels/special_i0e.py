@@ -39,6 +39,7 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            is_heavy=True,
         )
 
     return Call(special_i0e_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -50,7 +51,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x28DFC714)
+_op = Op(_definition, module=__name__, digest=0xC219B8DA)
 
 
 def call(input, *, out=None):

@@ -46,6 +46,7 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            is_heavy=True,
         )
 
     return Call(special_i1_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -57,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x3ECA3298)
+_op = Op(_definition, module=__name__, digest=0xAC6F8D94)
 
 
 def call(input, *, out=None):

@@ -47,6 +47,7 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            is_heavy=True,
         )
 
     return Call(special_i1e_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -58,7 +59,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x7C6D8BD6)
+_op = Op(_definition, module=__name__, digest=0x325B8AE3)
 
 
 def call(input, *, out=None):

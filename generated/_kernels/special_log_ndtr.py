@@ -44,6 +44,7 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            is_heavy=True,
         )
 
     return Call(special_log_ndtr_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -55,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xBE4B5840)
+_op = Op(_definition, module=__name__, digest=0x2884939D)
 
 
 def call(input, *, out=None):

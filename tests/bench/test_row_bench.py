@@ -13,7 +13,6 @@ from conftest import DEVICE
 from gemsgen.bench import cases, liger, measure, peers, report, rows, steps, timing, warming
 from gemsgen.bench.cases import Case, Input
 from gemsgen.bench.results import Results, Row
-from gemsgen.errors import GemsgenError
 from gemsgen.validate.samples import dense
 
 # In µs at 2,960 GB/s, worked out apart from the code under test.
@@ -80,9 +79,7 @@ def test_each_norm_has_eight_widths_of_the_same_size():
     for case in found:
         count, width = case.arguments[0].view.shape
         assert 0 <= 2**26 - count * width < width and case.arguments[1].view.shape == (width,)
-    assert rows.case("LayerNorm, 1152").trained == ("x", "weight", "bias")
-    with pytest.raises(GemsgenError, match="did you mean softmax"):
-        rows.case("softmx")
+    assert {case.name: case.trained for case in found}["LayerNorm, 1152"] == ("x", "weight", "bias")
 
 
 @pytest.mark.parametrize("name", SMALL)

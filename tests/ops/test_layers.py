@@ -29,7 +29,7 @@ def test_is_one_wide_kernel_at_its_real_shape(layer_package, name):
     def both():
         result = getattr(layer_package.ops, name)(*arguments)
         if leaves:
-            torch.autograd.grad(result, leaves, torch.empty_like(result))
+            torch.autograd.grad(result, leaves, result)
 
     kernels = [kernel for kernel in compiled(layer_package.ops, both) if "_partials_" not in kernel.name]
     assert len(kernels) == 1 + bool(leaves)

@@ -16,7 +16,6 @@ from .compilation import TRITON_LOCK, compile_launch
 
 _FORMATS = {"u1": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "u32": "I", "i64": "q"}
 _FORMATS |= {"u64": "Q", "fp32": "f", "fp64": "d"}
-_FORMATS |= {f"*{type}": "Q" for type in _FORMATS}
 # The driver's CUlaunchConfig: the grid, the block, the shared bytes, the stream, and no attributes.
 _CONFIG = "=3I3II4xQ16x"
 _SPARE_PARAMETERS = 4  # Triton appends scratch pointers, which are null for these kernels
@@ -65,7 +64,7 @@ class DriverLauncher(Launcher):
     def __init__(self, kernel: Any, launch: Launch, device: int) -> None:
         super().__init__(launch)
         # After the configuration comes an 8-byte cell for each parameter, and then one that stays null.
-        codes = [_FORMATS[slot.type] for slot in self.slots]
+        codes = ["Q" if slot.type[0] == "*" else _FORMATS[slot.type] for slot in self.slots]
         layout = struct.Struct(_CONFIG + "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes))
         self._memory = (ctypes.c_uint64 * (layout.size // 8 + 1))()
         first = ctypes.addressof(self._memory) + struct.calcsize(_CONFIG)

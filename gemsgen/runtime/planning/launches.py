@@ -131,7 +131,7 @@ class Launches:
     ) -> None:
         # The launch follows the first buffer's memory order, so that has to be an output of the whole shape.
         outputs = sorted(operands.interleaved(outputs), key=lambda output: _shape(output) != shape)
-        chosen = layout.pointwise(shape, _strided(shape, inputs, outputs), call.votes, long)
+        chosen = layout.pointwise(shape, _strided(shape, inputs, outputs), call, long)
         schedule = pointwise.tiled if isinstance(chosen.space, pointwise.Tiled) else pointwise.linear
         self._add(name, schedule, _arguments(call, shape, inputs, outputs, chosen.accesses), chosen)
 
@@ -169,7 +169,7 @@ class Launches:
         names = {buffer.meta.name for buffer in inputs.values()} - self.memory.statistics.keys()
         is_read_again = any(tensor.name in names for job in self._pending for tensor in job.loads.values())
         chosen, sums = sum_layout.summing(
-            terms.shape, tensors, dense_tensors, first.is_later_pass, call.votes, not whole, is_read_again
+            terms.shape, tensors, dense_tensors, first.is_later_pass, call, not whole, is_read_again
         )
         if (
             is_read_again and not first.is_later_pass

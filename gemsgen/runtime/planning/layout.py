@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..launch.arguments import Size
 from ..schedules.pointwise import Divisor, Linear, Tiled
 from ..shapes import strides as geometry
+from .call import Call
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
 SECTOR_BYTES = 32  # the least that a cache fetches
@@ -46,9 +47,7 @@ class Layout(NamedTuple):
     programs: int
 
 
-def pointwise(
-    shape: Sequence[int], tensors: Sequence[Strided], votes: bool = False, long: bool = False
-) -> Layout:
+def pointwise(shape: Sequence[int], tensors: Sequence[Strided], call: Call, long: bool = False) -> Layout:
     """The layout of a kernel that visits each element once, in the memory order of `tensors[0]`.
 
     `long` says that the body is long, as a backward one is. On a few elements such a kernel spends its time
@@ -60,9 +59,11 @@ def pointwise(
     across = _crossing_dim(sizes, tensors)
     if across is not None:
         return _tiled(sizes, tensors, across)
+    if call.is_heavy:
+        return _linear(sizes, tensors, 4, per_thread=4)
     # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
     # If the body votes, its warps wait for each other, and do best in small programs with more in flight.
-    warps, least_bytes = (2, 6) if votes else (4, 4)
+    warps, least_bytes = (2, 6) if call.votes else (4, 4)
     layout = _linear(sizes, tensors, warps, per_thread=8)
     large = _streamed(sizes, tensors)
     moved = [(t, a) for t, a in zip(tensors, layout.accesses, strict=True) if t in large]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..launch.arguments import Size
 from ..schedules.summed import Summed
 from . import layout
+from .call import Call
 from .layout import Access, Layout, Strided
 
 STAGES = 3  # loads are pipelined, as with heavy arithmetic too few warps fit to hide their latency
@@ -31,7 +32,7 @@ def summing(
     tensors: Sequence[Strided],
     totals: Sequence[Strided],
     later_pass: bool,
-    votes: bool,
+    call: Call,
     only_reads: bool,
     is_read_again: bool,
 ) -> tuple[Layout, list[Sums]]:
@@ -64,9 +65,10 @@ def summing(
     # Pipelined loads cannot take that hint, so STAGES is then 1.
     read_once = [t for t in tensors[1:] if all(s or n == 1 for s, n in zip(t.strides, sizes, strict=True))]
     read = math.prod(sizes) * sum(t.itemsize for t in read_once)
-    evict_first = only_reads and read > CACHE_BYTES and unit > 1 and not (later_pass or votes or downwards)
+    is_plain = not (later_pass or call.votes or call.is_heavy or downwards)
+    evict_first = only_reads and read > CACHE_BYTES and unit > 1 and is_plain
     evicted = read_once if evict_first and not is_read_again else []
-    tile = _tile(rows, columns, batches, unit, downwards, later_pass, votes, evict_first)
+    tile = _tile(rows, columns, batches, unit, downwards, later_pass, call, evict_first)
     tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
@@ -84,7 +86,7 @@ def summing(
         ROWS=tile_rows,
         UNIT=unit,
         EDGE=columns % unit > 0,
-        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or evict_first) else 1,
+        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or evict_first or call.is_heavy) else 1,
         DOWNWARDS=downwards,
     )
 
@@ -117,27 +119,31 @@ def _tile(
     unit: int,
     downwards: bool,
     later_pass: bool,
-    votes: bool,
+    call: Call,
     evict_first: bool,
 ) -> tuple[int, int, int]:
     """A tile's rows, columns and warps."""
     count = rows * columns * batches
+    # A later pass has little to read, and narrow tiles spread it over more programs.
+    widest = 32 if later_pass else 128
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
         area, warps = (layout.FEW, layout.FEW // layout.WARP) if count <= layout.FEW else (4096, 16)
     elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # likewise, one per row
         area = min(max(power_of_two(columns), 512), 4096)
         warps = area // 256
+    elif count <= 2**18 and rows <= 256 and downwards and not later_pass:  # or one for every few columns
+        area, warps, widest = 128 * unit, 4, 2 * unit
+    elif call.is_heavy:
+        area, warps = 128 * max(unit, 4), 4
     elif evict_first:
         area, warps = 2048, 8
     elif later_pass:
         area, warps = 4096, 8
     else:
         # Adding up across warps is slow, as is a vote across them, so programs are small and many.
-        area, warps = (256, 1) if votes else (512, 2)
-        area //= 2 if unit == 4 and not (downwards or votes) else 1  # one vector for each thread
-    # A later pass has little to read, and narrow tiles spread it over more programs.
-    widest = area if not downwards else 32 if later_pass else 128
-    tile_rows = min(area // min(power_of_two(columns), widest), power_of_two(rows))
+        area, warps = (256, 1) if call.votes else (512, 2)
+        area //= 2 if unit == 4 and not (downwards or call.votes) else 1  # one vector for each thread
+    tile_rows = min(area // min(power_of_two(columns), widest if downwards else area), power_of_two(rows))
     return tile_rows, area // tile_rows, warps
 
 

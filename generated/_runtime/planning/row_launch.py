@@ -61,6 +61,7 @@ class _Planner:
             passes=sum(self._space_of[jobs[0]] in wide for jobs in self._passes),
             has_weights=any(how == (False, True) for _, how in directions),
             has_totals=bool(self._totals),
+            is_heavy=any(job.call.is_heavy for job in group.members),
         )
         summed = (size(job.shape, summed_rows(job, group.members[job].row_dims)) for job in self._totals)
         self._batch = varying.applied(math.gcd, group.rows, *summed)

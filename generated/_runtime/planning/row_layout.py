@@ -53,6 +53,7 @@ class Work(NamedTuple):
     passes: int = 1  # over the widest space
     has_weights: bool = False  # it reads a tensor that is the same for all rows
     has_totals: bool = False
+    is_heavy: bool = False  # as in `Call`
 
 
 class Tile(NamedTuple):
@@ -82,6 +83,8 @@ def tile(work: Work) -> Tile:
         # With no more threads than columns, Triton would give a row of weights a layout of its own.
         warps = max(columns // 16, rows * columns // (WARP * 16))
         return Tile(rows, columns, warps, columns < width, loops and columns == width)
+    if width > WIDEST and work.is_heavy:
+        return Tile(1, 1024, 16, is_streamed=True)
     if width > WIDEST:
         # Rows that are streamed twice get the largest programs. Few are then under way, and stay in the
         # cache.

@@ -60,7 +60,7 @@ def test_64_bit_indices_give_the_same(package_of, monkeypatch, strides):
     [((2**30,), (1,), "i32"), ((2**31 - 8,), (1,), "i64"), ((3, 5), (2**30, 1), "i64")],
 )
 def test_indices_widen_with_the_count_or_the_reach(shape, strides, index):
-    assert layout.pointwise(shape, [layout.Strided(strides, 2, 0)]).space.count.type == index
+    assert layout.index_type(shape, [layout.Strided(strides, 2, 0)]) == index
 
 
 @given(st.integers(2, 2**31 - 1), st.integers(0, 2**31 - 1))
