@@ -166,6 +166,18 @@ def test_results_and_gradients_are_eagers(package, matmuls, name):
         assert {columns for _, columns in matmuls} == {24}
 
 
+@pytest.mark.parametrize(("name", "most"), [("cross_entropy_of", 7), ("shifted", 4), ("soft_targets", 4)])
+def test_a_gradient_takes_its_projections_memory_only_if_nothing_else_needs_that(
+    package, matmuls, name, most
+):
+    """`shifted` leaves rows that have to be zeros, and other gradients of `soft_targets` read the logits."""
+    arguments = arguments_of(name)
+    results = getattr(package.ops, name)(*arguments)
+    forward = len(matmuls) * bool(results.ndim)
+    results.sum().backward()
+    assert max(rows for rows, _ in matmuls[forward:]) in (most, most + 1)
+
+
 @pytest.mark.parametrize(
     ("rows", "name"), [(1, "with_itself"), (15, "shifted"), (15, "preference"), (99, "z_loss")]
 )

@@ -46,6 +46,8 @@ class Blocks:
         used = {each.name for each in (*call.saved, *_views(pending))}
         self.whole = {name: each for name, each in self.whole.items() if name in used}
         self.in_blocks = {n: each for n, each in (self.projections | self.gradients).items() if n in used}
+        # The gradients that are written over their projections, so that a block can have twice the rows.
+        self.in_place = {name for name in self.gradients if self._can_overwrite(name, pending)}
         self.blocks = list(self._blocks(pending))
 
     def _jobs(self, call: Call, arguments: Collection[str]) -> list[Job]:
@@ -81,6 +83,25 @@ class Blocks:
         self.fills |= {name: memory.fills[at] for name, at in positions.items() if at in memory.fills}
         return found
 
+    def _can_overwrite(self, gradient: str, pending: Sequence[Job]) -> bool:
+        """Whether it reads its projection only where it writes, and all else that reads that can go first."""
+        projection, own = self.gradients[gradient], [job for job in pending if job.target == gradient]
+        if (
+            not own
+            or gradient in self.fills
+            or projection.dtype is not self.projections[projection.name].dtype
+        ):
+            return False
+        reads = [
+            (job, each) for job in pending for each in job.loads.values() if each.name == projection.name
+        ]
+        return any(job in own for job, _ in reads) and all(
+            _elements(each) == _elements(job.view) and job.shape == each.shape and not job.overlaps
+            if job in own
+            else job.target in self._statistics or job.call.body is not own[0].call.body
+            for job, each in reads
+        )
+
     def _blocks(self, pending: Sequence[Job]) -> Iterator[Block]:
         rows = self._row_edges(pending)
         edges = {name: [row * pitch(self.in_blocks[name]) for row in own] for name, own in rows.items()}
@@ -107,7 +128,7 @@ class Blocks:
         """Cuts all that is computed in blocks into the same number of them, some of which may be empty."""
         total, periods = 0, defaultdict[int, set[int]](set)
         for name, each in self.in_blocks.items():
-            copies = 1 + sum(job.overlaps for job in pending if job.target == name)
+            copies = (name not in self.in_place) + sum(job.overlaps for job in pending if job.target == name)
             total += copies * row_count(each) * pitch(each) * each.dtype.itemsize
         for view in _views(pending):
             if whole := self.in_blocks.get(view.name):
@@ -154,6 +175,10 @@ def row_edges(count: int, most: int, periods: Sequence[int]) -> list[int]:
 
 def _views(own: Sequence[Job]) -> Iterator[Meta]:
     return (each for job in own for each in (job.view, *job.loads.values()))
+
+
+def _elements(view: Meta) -> tuple[Any, ...]:
+    return view.shape, view.strides, view.offset
 
 
 def _padded(projection: Meta) -> Meta:

@@ -76,7 +76,8 @@ class Blockwise:
             targets = {job.target for job in own}
             memory.statistics = {name: each for name, each in block.statistics.items() if name in targets}
             name = f"_{self._name}_backward" if is_early else self._name
-            planned = Launches(name, memory, Device() if gpu is None else Device.of(gpu))
+            device = Device() if gpu is None else Device.of(gpu)
+            planned = Launches(name, memory, device, overwrites=not targets.isdisjoint(self._plan.in_place))
             planned.add(own)
             found.append(_Kernels(is_early, launchers_of(planned.launches, gpu), memory.scratch))
         return found
@@ -92,7 +93,9 @@ class Blockwise:
         plan = self._plan
         held = {name: work[name].block(rows) for name, rows in block.rows.items() if name in work}
         grads = {
-            name: work[each.name].new_gradient(block.rows[name], each.dtype, name in plan.fills)
+            name: work[each.name].as_gradient(held[each.name])
+            if name in plan.in_place and each.name in held
+            else work[each.name].new_gradient(block.rows[name], each.dtype, name in plan.fills)
             for name, each in plan.gradients.items()
             if name in block.rows
         }

@@ -74,9 +74,12 @@ class InBlocks:
 
     def new_gradient(self, rows: slice, dtype: torch.dtype, of_zeros: bool) -> torch.Tensor:
         """Memory for the gradient of a block. The padding is zero in any case."""
-        grad = self._input.new_empty(rows.stop - rows.start, len(self._weight), dtype=dtype)
-        grad[:, 0 if of_zeros else self._columns :].zero_()
-        return grad
+        new = self._input.new_zeros if of_zeros else self._input.new_empty
+        return self.as_gradient(new(rows.stop - rows.start, len(self._weight), dtype=dtype))
+
+    def as_gradient(self, memory: torch.Tensor) -> torch.Tensor:
+        memory[:, self._columns :].zero_()
+        return memory
 
     def add_gradients(self, call: Call, rows: slice, grad: torch.Tensor) -> None:
         """Adds a block's share to the wanted gradients of the operands. Each block has to come once."""
