@@ -6,27 +6,56 @@ then notes its launches and starts none. A kernel that this misses is compiled w
 
 from __future__ import annotations
 
+import gc
+import multiprocessing
 import os
+import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
-from ..runtime.launch.compilation import REHEARSAL, TRITON_LOCK, Noted
+from ..runtime.launch.compilation import REHEARSAL, Noted
 from . import examples
 from .rewriting import Replacement
+
+MOST_PROCESSES = 16
+PATIENCE = 60  # the seconds to wait for them, in case one has inherited a lock that it needs
 
 
 def compile_kernels(replacements: Sequence[Replacement]) -> None:
     on_gpu = [each for each in replacements if examples.of(each.region.outputs[0]).is_cuda]
-    noted = launches_of(on_gpu) if on_gpu else {}
-    # Triton's passes release the GIL. It also changes the filters of warnings, which threads would garble.
-    with TRITON_LOCK, warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        for compile_it in noted.values():
-            pool.submit(compile_it)  # an error shows when the kernel is needed
+    in_processes([job for job in launches_of(on_gpu).values() if job] if on_gpu else [])
+
+
+def in_processes(jobs: Sequence[Callable[[], Any]]) -> None:
+    """Shares the jobs out among forked processes, which leave their kernels in Triton's cache on disk.
+
+    Threads would gain nothing, as Triton holds the GIL. A spawned process would take seconds to import torch.
+    """
+    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES, len(jobs))
+    if count < 2 or multiprocessing.current_process().daemon:  # which may have no children
+        return
+    context, deadline = multiprocessing.get_context("fork"), time.monotonic() + PATIENCE
+    children = [context.Process(target=_do, args=(jobs[first::count], True)) for first in range(1, count)]
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning), suppress(OSError):
+        for child in children:
+            child.start()
+    _do(jobs[::count], is_child=False)
+    for child in filter(lambda each: each.pid, children):
+        child.join(deadline - time.monotonic())
+        child.kill()
+
+
+def _do(jobs: Iterable[Callable[[], Any]], is_child: bool) -> None:
+    if is_child:
+        gc.disable()  # a collection would copy every page of the parent's, and free its tensors on the GPU
+    for job in jobs:
+        with suppress(Exception):  # an error shows when the kernel is needed
+            job()
 
 
 def launches_of(replacements: Iterable[Replacement]) -> Noted:
@@ -36,13 +65,13 @@ def launches_of(replacements: Iterable[Replacement]) -> Noted:
 
     def rehearse() -> Noted:
         REHEARSAL.noted = noted = Noted()
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.random.fork_rng(gpus), torch.autograd.set_multithreading_enabled(False):
             for each in distinct.values():
                 with suppress(RuntimeError, ValueError, TypeError, IndexError):  # such as too little memory
                     _call(each)
         return noted
 
-    with torch.random.fork_rng(gpus), ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         return thread.submit(rehearse).result()
 
 

@@ -23,7 +23,6 @@ from .statements import Sequencer, Statement, Term, arranged, in_order
 from .text import INDENT, Text
 
 _MAX_VOTING_PATHS = 8  # with more paths than this, `Launch.votes` is taken to hold in every call
-_HEAVY = 5  # the sum of `Primitive.cost` from which a kernel is `Call.is_heavy`
 # A call of one of these on plain names is short enough to be repeated.
 _CHEAP = (functions.DTYPE_OF, functions.NDIM, functions.SHAPE, functions.TORCH_IS_FROM)
 
@@ -36,6 +35,7 @@ class Launch:
     kernel: Kernel
     needs: Mapping[Input, Guard]  # the kernel's inputs, each with the conditions under which it is read
     guards: Mapping[Node, Guard]  # the guard of each of the kernel's device nodes
+    is_row_wise: bool  # as in `Program`
 
     @property
     def votes(self) -> Guard:
@@ -47,11 +47,10 @@ class Launch:
         return merged(paths) if len(paths) <= _MAX_VOTING_PATHS else ALWAYS
 
     @property
-    def is_heavy(self) -> bool:
-        """Counts the steps that every call computes, but for those that are cheap beside reductions."""
+    def cost(self) -> int:
+        """Counts the steps that every call computes, but for those that a row-wise op has cheap forms of."""
         steps = [n.value for n, guard in self.guards.items() if n.code is Code.PRIMITIVE and guard == ALWAYS]
-        reduces = any(node.code is Code.REDUCE for node in self.guards)
-        return bool(sum(each.cost for each in steps if not (reduces and each.is_fast_close)) >= _HEAVY)
+        return int(sum(each.cost for each in steps if not (self.is_row_wise and each.is_fast_close)))
 
     def fields(self, result: Result) -> dict[str, list[tuple[Node, Guard]]]:
         """The host nodes of a `Result(...)` by its fields, each with the guard under which it is given."""
@@ -258,8 +257,8 @@ class _Writer:
             )
         if function.votes:
             options["votes"] = self._condition(function.votes[0].conditions)
-        if function.launch.is_heavy:
-            options["is_heavy"] = Text("True")
+        if function.launch.cost > 1:  # no rule of the planner's tells 1 from 0
+            options["cost"] = Text(str(function.launch.cost))
         arguments = Text(function.launch.function), inputs, text.bracketed("[", results, "]")
         return speller.call("", "Call", *arguments, **options, **more).affixed("return ")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ..ir import precision
 from ..ir.conditions import ALWAYS, Guard, Path, guards, merged
-from ..ir.graph import Code, Node, reachable
+from ..ir.graph import Code, Node, device_nodes, reachable
 from ..ir.primitives import PRIMITIVES
 from ..ir.program import Kernel, Program
 from . import blocks, imports, text, variables
@@ -34,15 +34,19 @@ class Body:
         # The terms of a gradient can cancel, so they get no cheaper forms.
         results = [piece.value for result in kernel.results for piece in result.pieces]
         self._cheaper = precision.forgiving(program.types, results) if kernel is program.forward else set()
-        self._multiplying: set[Node] = set()
+        self._divisions: dict[Node, str] = {}
         if program.is_row_wise:
             # The forward kernel decides for both, so that the backward kernel recomputes the same values.
             forward = [piece.value for result in program.forward.results for piece in result.pieces]
             places = set(map(program.names.position, precision.by_reciprocal(forward)))
-            self._multiplying = {
-                n for n in self.guards if n.value is _DIV and program.names.position(n) in places
-            }
-            self._cheaper = (self._cheaper | precision.close_enough(results)) - self._multiplying
+            multiplying = {n for n in self.guards if n.value is _DIV and program.names.position(n) in places}
+            self._cheaper = (self._cheaper | precision.close_enough(results)) - multiplying
+            self._divisions = dict.fromkeys(multiplying, "div_by_number")
+        if kernel is not program.forward:  # what it recomputes has to stay as the forward kernel has it
+            recomputed = set(map(program.names.position, device_nodes(program.forward.values)))
+            for node in precision.smooth_divisions(kernel.values) - self._cheaper:
+                if program.names.position(node) not in recomputed:
+                    self._divisions[node] = "gradient_div"
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         chosen = self._variables(placed)
@@ -76,7 +80,7 @@ class Body:
         irrational = precision.irrational(self._kernel.values)
         is_backward = self._kernel is not self._program.forward
         speller = TritonSpeller(
-            self._program.types, self._inputs, self._cheaper, self._multiplying, irrational, is_backward, used
+            self._program.types, self._inputs, self._cheaper, self._divisions, irrational, is_backward, used
         )
 
         def statement(each: Statement) -> Text | None:

@@ -89,7 +89,7 @@ def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[
         bodies.append(Body(program, kernel, inputs, safe))
         inputs.declare(bodies[-1].needs)
     launches = [
-        bind.Launch(name, kernel, body.needs, body.guards)
+        bind.Launch(name, kernel, body.needs, body.guards, program.is_row_wise)
         for name, kernel, body in zip(names, kernels, bodies, strict=False)
     ]
     host = bind.Bind(program, launches[0], launches[1] if launches[1:] else None)

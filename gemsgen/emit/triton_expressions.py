@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from ..ir import dtypes
@@ -28,7 +28,7 @@ class TritonSpeller:
     types: Types
     inputs: Inputs
     cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
-    multiplying: Set[Node]  # the divisions by a number that may multiply by its reciprocal
+    divisions: Mapping[Node, str]  # the names of the helpers for those that need not be correctly rounded
     irrational: Set[Node]
     is_backward: bool
     used: set[str]  # collects the names that have to be imported
@@ -94,8 +94,8 @@ class TritonSpeller:
 
     def _spelling(self, node: Node) -> Spelling:
         primitive: Primitive = node.value
-        if node in self.multiplying:
-            return Spelling("fn", "div_by_number")
+        if node in self.divisions:
+            return Spelling("fn", self.divisions[node])
         if primitive.fast and node in self.cheaper:
             return primitive.fast if node in self.irrational else primitive.fast_rational or primitive.fast
         if primitive.triton_backward and self.is_backward:

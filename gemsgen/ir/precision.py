@@ -58,6 +58,13 @@ def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
     return found - _before_jumps(outputs)
 
 
+def smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
+    """Returns the divisions whose last bit no comparison or rounding depends on."""
+    return {node for node in device_nodes(outputs) if node.value is PRIMITIVES["div"]} - _before_jumps(
+        outputs
+    )
+
+
 def _before_jumps(outputs: Sequence[Node]) -> set[Node]:
     return set(
         device_nodes(node for node in device_nodes(outputs) if _can_jump(node) and node not in outputs)

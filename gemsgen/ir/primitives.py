@@ -155,7 +155,7 @@ _ROWS = (
     Primitive("pow", ("input", "exponent"), _COMMON, Spelling("powers", "power", takes_fast=True),
               ("where(exponent == 0, 0, grad * (exponent * pow(input, exponent - 1)))",
                "grad * where((input == 0) & (exponent >= 0), 0, result * log(input))"),
-              _fast("power", "powers"), accepts=_NUMBERS, votes=True),
+              _fast("power", "powers"), accepts=_NUMBERS, votes=True, cost=1),
     Primitive("whole_pow", ("input", COEFFICIENT), _COMMON, Spelling("powers", "whole_power"),
               ("grad * (alpha * pow(input, alpha - 1))",), accepts=_NUMBERS, promotes=False),
     Primitive("abs", _ONE, Typing.REAL, Spelling("tl", "abs"), ("grad * sign(input)",),

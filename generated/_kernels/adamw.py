@@ -93,14 +93,14 @@ def adamw_backward_kernel(
         exp_avg_sq = beta2 * exp_avg_sq + (one_minus_beta2 * grad * grad).to(NEW_EXP_AVG_SQ_DTYPE)
         sqrt_exp_avg_sq = fn.sqrt(exp_avg_sq)
         spread = sqrt_exp_avg_sq * correction + eps
-        grad_step_size_times_exp_avg = fn.neg(fn.div(grad_new_param, spread.to(UPDATE_DTYPE)))
+        grad_step_size_times_exp_avg = fn.neg(fn.gradient_div(grad_new_param, spread.to(UPDATE_DTYPE)))
         gap = grad.to(NEW_EXP_AVG_DTYPE) - exp_avg
         from_end = fn.add_scaled(grad.to(NEW_EXP_AVG_DTYPE), fn.neg(gap), rest)
         exp_avg = tl.where(is_near_start, fn.add_scaled(exp_avg, gap, one_minus_beta1), from_end)
         update = fn.div((step_size * exp_avg).to(UPDATE_DTYPE), spread.to(UPDATE_DTYPE))
         grad_exp_avg_sq = (
             grad_new_exp_avg_sq
-            - fn.div(grad_step_size_times_exp_avg * update * correction, 2 * sqrt_exp_avg_sq)
+            - fn.gradient_div(grad_step_size_times_exp_avg * update * correction, 2 * sqrt_exp_avg_sq)
         )
         grad_exp_avg = grad_new_exp_avg + grad_step_size_times_exp_avg * step_size
     else:
@@ -181,6 +181,7 @@ def bind(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_d
         adamw_kernel,
         inputs,
         [Result(new_param), Result(new_exp_avg), Result(new_exp_avg_sq)],
+        cost=2,
         backward=backward,
     )
 
@@ -210,7 +211,7 @@ _definition = Definition(
     targets=(0, 2, 3),
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xB221796C)
+_op = Op(_definition, module=__name__, digest=0xC012137A)
 
 
 def call(

@@ -26,7 +26,7 @@ def addcdiv_backward_kernel(at, tensor1, tensor2, grad, value):
     tensor1 = load(tensor1, at)
     tensor2 = load(tensor2, at)
     grad = load(grad, at)
-    grad_tensor1 = fn.div(grad * value, tensor2)
+    grad_tensor1 = fn.gradient_div(grad * value, tensor2)
     return grad, grad_tensor1, fn.neg(grad_tensor1 * fn.div(tensor1, tensor2))
 
 
@@ -49,6 +49,7 @@ def bind(input, tensor1, tensor2, value, autocast):
             inputs | {"grad": Load(grad, out)},
             [Result(input), Result(tensor1), Result(tensor2)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(addcdiv_kernel, inputs, [Result(out)], backward=backward)
@@ -70,7 +71,7 @@ _definition = Definition(
         Gradient("tensor2", reads=("tensor1", "tensor2")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x034D1A58)
+_op = Op(_definition, module=__name__, digest=0xF1D240BD)
 
 
 def call(input, tensor1, tensor2, *, value=1, out=None):

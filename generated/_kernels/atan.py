@@ -23,7 +23,7 @@ def atan_kernel(at, input, FAST: tl.constexpr):
 def atan_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, input * input + 1)
+    return fn.gradient_div(grad, input * input + 1)
 
 
 def bind(input):
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xCED6BF7B)
+_op = Op(_definition, module=__name__, digest=0x85127A56)
 
 
 def call(input, *, out=None):

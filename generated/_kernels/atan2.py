@@ -26,8 +26,8 @@ def atan2_backward_kernel(at, input, other, grad):
     other = load(other, at)
     grad = load(grad, at)
     squares = input * input + other * other
-    grad_input = tl.where(squares == 0, 0, fn.div(grad * other, squares))
-    grad_other = tl.where(squares == 0, 0, fn.neg(fn.div(grad * input, squares)))
+    grad_input = tl.where(squares == 0, 0, fn.gradient_div(grad * other, squares))
+    grad_other = tl.where(squares == 0, 0, fn.neg(fn.gradient_div(grad * input, squares)))
     return grad_input, grad_other
 
 
@@ -42,6 +42,7 @@ def bind(input, other, autocast):
             inputs | {"grad": Load(grad, out)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(atan2_kernel, inputs, [Result(out)], backward=backward)
@@ -57,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x4B521F3E)
+_op = Op(_definition, module=__name__, digest=0xF941B65D)
 
 
 def call(input, other, *, out=None):

@@ -23,7 +23,7 @@ def atanh_kernel(at, input):
 def atanh_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, 1 - input * input)
+    return fn.gradient_div(grad, 1 - input * input)
 
 
 def bind(input):
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x884E1F6C)
+_op = Op(_definition, module=__name__, digest=0x815F3E9A)
 
 
 def call(input, *, out=None):

@@ -73,7 +73,7 @@ def binary_cross_entropy_backward_kernel(
     target = load(target, at)
     weight = load(weight, at)
     grad = load(grad, at)
-    slope = fn.div(
+    slope = fn.gradient_div(
         grad * (input - target.to(INPUT_AND_TARGET_DTYPE)),
         fn.maximum(((1 - input) * input).to(FLOAT_INPUT_DTYPE), 1e-12),
     )
@@ -84,7 +84,7 @@ def binary_cross_entropy_backward_kernel(
     if HAS_WEIGHT:
         slope = slope * weight
         new_slope = new_slope * weight
-        grad_weighted = fn.div(grad, count) if IS_MEAN else grad
+        grad_weighted = fn.gradient_div(grad, count) if IS_MEAN else grad
         loss = (
             (target.to(TARGET_DTYPE) - 1)
             * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
@@ -155,6 +155,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
                 Result(target, terms=(weighted,)),
                 Result(weight, terms=(weighted if weight is not None else None,)),
             ],
+            cost=3,
         )
 
     return Call(
@@ -167,6 +168,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
                 terms=(weighted if is_mean or not reduction_is_none else None,),
             ),
         ],
+        cost=2,
         backward=backward,
     )
 
@@ -191,7 +193,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x13941C06)
+_op = Op(_definition, module=__name__, digest=0xBE3C2C1D)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -95,7 +95,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
     grad = load(grad, at)
     log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
     sigmoid_input = fn.sigmoid(input)
-    grad_weighted = fn.div(grad, count) if IS_MEAN else grad
+    grad_weighted = fn.gradient_div(grad, count) if IS_MEAN else grad
     if HAS_POS_WEIGHT:
         hit = pos_weight.to(HIT_DTYPE) * target.to(HIT_DTYPE)
         expected = (hit + 1 - target.to(HIT_DTYPE)) * sigmoid_input.to(HIT_AND_INPUT_DTYPE)
@@ -211,6 +211,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
                 Result(weight, terms=(weighted if weight is not None else None,)),
                 Result(pos_weight, terms=(weighted if pos_weight is not None else None,)),
             ],
+            cost=3,
         )
 
     return Call(
@@ -223,6 +224,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
                 terms=(weighted if is_mean or not reduction_is_none else None,),
             ),
         ],
+        cost=2,
         backward=backward,
     )
 
@@ -249,7 +251,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xF966DE61)
+_op = Op(_definition, module=__name__, digest=0xAA130B97)
 
 
 def call(

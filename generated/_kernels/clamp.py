@@ -41,7 +41,7 @@ def clamp_backward_kernel(
     max = load(max, at)
     grad = load(grad, at)
     if HALVES_TIES:
-        grad_over_2 = fn.div(grad, 2)
+        grad_over_2 = fn.gradient_div(grad, 2)
         if not HAS_MIN:
             grad_input = tl.where(input > max, 0, tl.where(input == max, grad_over_2, grad))
         elif HAS_MAX:
@@ -68,7 +68,7 @@ def clamp_backward_kernel(
     if not HAS_MIN:
         grad_min = fn.const(0, COMPUTE)
     elif IS_NEWER:
-        grad_over_2 = fn.div(grad, 2)
+        grad_over_2 = fn.gradient_div(grad, 2)
         if HAS_MAX:
             grad_min = tl.where(
                 (input < min) & (min <= max), grad, tl.where((input == min) & (min < max), grad_over_2, 0)
@@ -89,7 +89,7 @@ def clamp_backward_kernel(
                 tl.where((input == max) & (min < max), grad_over_2, 0),
             )
         else:
-            grad_over_2 = fn.div(grad, 2)
+            grad_over_2 = fn.gradient_div(grad, 2)
             grad_max = tl.where(~(input <= max), grad, tl.where(input == max, grad_over_2, 0))
     elif HAS_MIN:
         grad_max = tl.where((input > max) | (max < min), grad, 0)
@@ -152,7 +152,7 @@ _definition = Definition(
         Gradient("max", reads=("input", "min", "max")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x6473A198)
+_op = Op(_definition, module=__name__, digest=0x81139673)
 
 
 def call(input, min=None, max=None, *, out=None):

@@ -26,13 +26,13 @@ def clamp_max_backward_kernel(at, input, max, grad, IS_NEWER: tl.constexpr, HALV
     max = load(max, at)
     grad = load(grad, at)
     if HALVES_TIES:
-        grad_input = tl.where(input > max, 0, tl.where(input == max, fn.div(grad, 2), grad))
+        grad_input = tl.where(input > max, 0, tl.where(input == max, fn.gradient_div(grad, 2), grad))
     elif IS_NEWER:
         grad_input = tl.where(input < max, grad, 0)
     else:
         grad_input = tl.where(input <= max, grad, 0)
     if IS_NEWER:
-        grad_max = tl.where(~(input <= max), grad, tl.where(input == max, fn.div(grad, 2), 0))
+        grad_max = tl.where(~(input <= max), grad, tl.where(input == max, fn.gradient_div(grad, 2), 0))
     else:
         grad_max = tl.where(input > max, grad, 0)
     return grad_input, grad_max
@@ -70,7 +70,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "max")), Gradient("max", reads=("input", "max"))],
 )
-_op = Op(_definition, module=__name__, digest=0x832419EF)
+_op = Op(_definition, module=__name__, digest=0x8D3495CF)
 
 
 def call(input, max, *, out=None):

@@ -26,13 +26,13 @@ def clamp_min_backward_kernel(at, input, min, grad, IS_NEWER: tl.constexpr, HALV
     min = load(min, at)
     grad = load(grad, at)
     if HALVES_TIES:
-        grad_input = tl.where(input < min, 0, tl.where(input == min, fn.div(grad, 2), grad))
+        grad_input = tl.where(input < min, 0, tl.where(input == min, fn.gradient_div(grad, 2), grad))
     elif IS_NEWER:
         grad_input = tl.where(input > min, grad, 0)
     else:
         grad_input = tl.where(input >= min, grad, 0)
     if IS_NEWER:
-        grad_min = tl.where(~(input >= min), grad, tl.where(input == min, fn.div(grad, 2), 0))
+        grad_min = tl.where(~(input >= min), grad, tl.where(input == min, fn.gradient_div(grad, 2), 0))
     else:
         grad_min = tl.where(input < min, grad, 0)
     return grad_input, grad_min
@@ -70,7 +70,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "min")), Gradient("min", reads=("input", "min"))],
 )
-_op = Op(_definition, module=__name__, digest=0x0B31F29B)
+_op = Op(_definition, module=__name__, digest=0x0862DF13)
 
 
 def call(input, min, *, out=None):

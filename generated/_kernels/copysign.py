@@ -26,7 +26,7 @@ def copysign_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
     other = load(other, at)
     grad = load(grad, at)
     out = bitwise.copysign(input, other)
-    grad_input = tl.where(input == 0, 0, grad * fn.div(out, input))
+    grad_input = tl.where(input == 0, 0, grad * fn.gradient_div(out, input))
     return grad_input, fn.const(0, COMPUTE)
 
 
@@ -41,6 +41,7 @@ def bind(input, other):
             inputs | {"grad": Load(grad, out), "COMPUTE": out},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(copysign_kernel, inputs, [Result(out)], backward=backward)
@@ -52,7 +53,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other")],
 )
-_op = Op(_definition, module=__name__, digest=0xBBEDA622)
+_op = Op(_definition, module=__name__, digest=0xAC43453B)
 
 
 def call(input, other, *, out=None):

@@ -38,9 +38,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=3,
         )
 
-    return Call(digamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(digamma_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -49,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x6D7A385F)
+_op = Op(_definition, module=__name__, digest=0x4050A488)
 
 
 def call(input, *, out=None):

@@ -46,7 +46,7 @@ def div_backward_kernel(at, input, other, grad, GRAD_DTYPE: tl.constexpr, HAS_RO
         grad_input = fn.const(0, GRAD_DTYPE)
         grad_other = fn.const(0, GRAD_DTYPE)
     else:
-        grad_input = fn.div(grad, other)
+        grad_input = fn.gradient_div(grad, other)
         grad_other = fn.neg(grad_input * fn.div(input, other))
     return grad_input, grad_other
 
@@ -98,7 +98,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input", "other"))],
     takes_numbers=True,
 )
-_op = Op(_definition, module=__name__, digest=0xEF04779A)
+_op = Op(_definition, module=__name__, digest=0x638EDCC4)
 
 
 def call(input, other, *, rounding_mode=None, out=None):

@@ -37,6 +37,7 @@ def bind(input, autocast):
             inputs | {"grad": Load(grad, out)},
             [Result(input)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(erfinv_kernel, inputs, [Result(out)], backward=backward)
@@ -48,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x3D979321)
+_op = Op(_definition, module=__name__, digest=0x0B6B3A29)
 
 
 def call(input, *, out=None):

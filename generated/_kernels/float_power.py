@@ -77,7 +77,7 @@ def float_power_backward_kernel(
             )
         )
     elif EXPONENT_IS_0_5:
-        grad_input = fn.div(grad, 2 * fn.sqrt(rounded_input))
+        grad_input = fn.gradient_div(grad, 2 * fn.sqrt(rounded_input))
         grad_exponent = fn.const(0, tl.float64)
     elif EXPONENT_IS_MINUS_0_5:
         rsqrt_rounded_input = libdevice.rsqrt(rounded_input)
@@ -152,7 +152,7 @@ _definition = Definition(
     ],
     shaped_by=("input", "exponent"),
 )
-_op = Op(_definition, module=__name__, digest=0xE9A1398B)
+_op = Op(_definition, module=__name__, digest=0x253B5E40)
 
 
 def call(input, exponent, *, out=None):

@@ -26,7 +26,7 @@ def fmax_backward_kernel(at, input, other, grad, TORCH_IS_FROM_2_14: tl.constexp
     other = load(other, at)
     grad = load(grad, at)
     if TORCH_IS_FROM_2_14:
-        grad_input_choice = tl.where(input == other, fn.div(grad, 2), grad)
+        grad_input_choice = tl.where(input == other, fn.gradient_div(grad, 2), grad)
         grad_input = tl.where(input < other, 0, grad_input_choice)
         grad_other = tl.where(input > other, 0, grad_input_choice)
     else:
@@ -58,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xED9075DF)
+_op = Op(_definition, module=__name__, digest=0xE2591A05)
 
 
 def call(input, other, *, out=None):

@@ -45,9 +45,10 @@ def bind(input):
             },
             [Result(input)],
             terms=meta.promote(grad_out0, grad_exponent),
+            cost=2,
         )
 
-    return Call(frexp_kernel, inputs, [Result(out0), Result(out1)], backward=backward)
+    return Call(frexp_kernel, inputs, [Result(out0), Result(out1)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -57,7 +58,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     results=2,
 )
-_op = Op(_definition, module=__name__, digest=0xC8D0CF78)
+_op = Op(_definition, module=__name__, digest=0x86C7854A)
 
 
 def call(input, *, out=None):

@@ -107,7 +107,7 @@ def gaussian_nll_loss_backward_kernel(
     var_2 = load(var_2, at)
     grad = load(grad, at)
     gap = input - target
-    grad_full_loss = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_full_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     grad_twice_loss = grad_full_loss * 0.5
     if IS_PER_ROW:
         given = var_2 * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
@@ -120,8 +120,8 @@ def gaussian_nll_loss_backward_kernel(
     is_small = checked < eps
     variance = tl.where(is_small, checked - fn.detach(checked) + eps, checked)
     misfit = fn.div((gap * gap).to(OUT_DTYPE), variance.to(OUT_DTYPE))
-    grad_gap_squared = fn.div(grad_twice_loss, variance.to(OUT_DTYPE))
-    grad_variance = fn.div(grad_twice_loss, variance) - grad_gap_squared * misfit
+    grad_gap_squared = fn.gradient_div(grad_twice_loss, variance.to(OUT_DTYPE))
+    grad_variance = fn.gradient_div(grad_twice_loss, variance) - grad_gap_squared * misfit
     grad_checked = tl.where(is_small, 0, grad_variance) + tl.where(is_small, grad_variance, 0)
     grad_given = tl.where(given_below_0, 0, grad_checked)
     grad_gap = grad_gap_squared * 2 * gap
@@ -225,6 +225,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
                     terms=(twice_loss if not is_per_row else None, twice_loss if is_per_row else None),
                 ),
             ],
+            cost=3,
         )
 
     return Call(
@@ -237,6 +238,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
                 terms=(twice_loss if reduction == "mean" or reduction != "none" else None,),
             ),
         ],
+        cost=2,
         backward=backward,
     )
 
@@ -262,7 +264,7 @@ _definition = Definition(
     shaped_by=("var",),
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x24308883)
+_op = Op(_definition, module=__name__, digest=0x2637B222)
 
 
 def call(input, target, var, full=False, eps=1e-06, reduction='mean', *, out=None):

@@ -23,7 +23,7 @@ def hardsigmoid_kernel(at, input, FAST: tl.constexpr):
 def hardsigmoid_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return tl.where((input > -3) & (input < 3), fn.div(grad, 6), 0)
+    return tl.where((input > -3) & (input < 3), fn.gradient_div(grad, 6), 0)
 
 
 def bind(input):
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xC1AC844B)
+_op = Op(_definition, module=__name__, digest=0xE33A9FC4)
 
 
 def call(input, *, out=None):

@@ -23,7 +23,7 @@ def hardswish_kernel(at, input, FAST: tl.constexpr):
 def hardswish_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return tl.where(input <= -3, 0, tl.where(input < 3, grad * (fn.div(input, 3) + 0.5), grad))
+    return tl.where(input <= -3, 0, tl.where(input < 3, grad * (fn.gradient_div(input, 3) + 0.5), grad))
 
 
 def bind(input):
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x10D6C312)
+_op = Op(_definition, module=__name__, digest=0x28C7B06A)
 
 
 def call(input, *, out=None):

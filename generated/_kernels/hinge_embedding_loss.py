@@ -67,7 +67,7 @@ def hinge_embedding_loss_backward_kernel(
     target = load(target, at)
     grad = load(grad, at)
     shortfall = margin - input
-    grad_loss = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     grad_raised = tl.where(target != 1, grad_loss, 0)
     if IS_NEWER:
         grad_shortfall = tl.where(shortfall > 0, grad_raised, 0)
@@ -157,7 +157,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x2A030868)
+_op = Op(_definition, module=__name__, digest=0x60E13544)
 
 
 def call(input, target, margin=1.0, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -73,7 +73,7 @@ def huber_loss_backward_kernel(
     gap = input - target
     abs_gap_below_delta = tl.abs(gap) < delta
     half_gap = 0.5 * gap.to(LOSS_DTYPE)
-    grad_weighted = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_weighted = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = tl.where(abs_gap_below_delta, half_gap * gap, delta * (tl.abs(gap) - half_delta))
@@ -161,7 +161,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x202B8F04)
+_op = Op(_definition, module=__name__, digest=0x438F7F9F)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):

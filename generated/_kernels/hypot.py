@@ -26,8 +26,8 @@ def hypot_backward_kernel(at, input, other, grad):
     other = load(other, at)
     grad = load(grad, at)
     out = fn.hypot(input, other)
-    grad_input = grad * fn.div(input, out)
-    grad_other = grad * fn.div(other, out)
+    grad_input = grad * fn.gradient_div(input, out)
+    grad_other = grad * fn.gradient_div(other, out)
     return grad_input, grad_other
 
 
@@ -42,6 +42,7 @@ def bind(input, other):
             inputs | {"grad": Load(grad, out)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=3,
         )
 
     return Call(hypot_kernel, inputs, [Result(out)], backward=backward)
@@ -53,7 +54,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x39EE6C6D)
+_op = Op(_definition, module=__name__, digest=0xF663CD30)
 
 
 def call(input, other, *, out=None):

@@ -38,9 +38,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=3,
         )
 
-    return Call(i0_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(i0_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -49,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x0BE2AE4D)
+_op = Op(_definition, module=__name__, digest=0x26451B73)
 
 
 def call(input, *, out=None):

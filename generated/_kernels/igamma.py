@@ -45,10 +45,10 @@ def bind(input, other):
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
             votes=True,
-            is_heavy=True,
+            cost=5,
         )
 
-    return Call(igamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(igamma_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -60,7 +60,7 @@ _definition = Definition(
         Gradient("other", reads=("input", "other")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0xB45717DF)
+_op = Op(_definition, module=__name__, digest=0x68AF7A56)
 
 
 def call(input, other, *, out=None):

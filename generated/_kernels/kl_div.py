@@ -99,7 +99,7 @@ def kl_div_backward_kernel(
             grad_target_times_input * input
             + tl.where(unseen | (promoted_target == 0) & (promoted_target <= 0), 0, grad_loss * slope)
         )
-        grad_target = grad_target + fn.div(grad_loss * target, target)
+        grad_target = grad_target + fn.gradient_div(grad_loss * target, target)
     return grad_input, grad_target
 
 
@@ -182,7 +182,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xDE060A8A)
+_op = Op(_definition, module=__name__, digest=0x82F185AE)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

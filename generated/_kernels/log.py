@@ -23,7 +23,7 @@ def log_kernel(at, input):
 def log_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, input)
+    return fn.gradient_div(grad, input)
 
 
 def bind(input, autocast):
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x245EC4B5)
+_op = Op(_definition, module=__name__, digest=0x4AAB5BCD)
 
 
 def call(input, *, out=None):

@@ -23,7 +23,7 @@ def log10_kernel(at, input):
 def log10_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, input * 2.302585092994046)
+    return fn.gradient_div(grad, input * 2.302585092994046)
 
 
 def bind(input, autocast):
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x8A4B78A9)
+_op = Op(_definition, module=__name__, digest=0x3347B0B9)
 
 
 def call(input, *, out=None):

@@ -23,7 +23,7 @@ def log1p_kernel(at, input, FAST: tl.constexpr):
 def log1p_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, input + 1)
+    return fn.gradient_div(grad, input + 1)
 
 
 def bind(input, autocast):
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x7ED12293)
+_op = Op(_definition, module=__name__, digest=0x215E94BC)
 
 
 def call(input, *, out=None):

@@ -23,7 +23,7 @@ def log2_kernel(at, input):
 def log2_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, input * 0.6931471805599453)
+    return fn.gradient_div(grad, input * 0.6931471805599453)
 
 
 def bind(input, autocast):
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x63D5D955)
+_op = Op(_definition, module=__name__, digest=0x3B6D7D6A)
 
 
 def call(input, *, out=None):

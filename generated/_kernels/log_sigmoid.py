@@ -41,7 +41,7 @@ def bind(input):
             terms=meta.promote(grad, out),
         )
 
-    return Call(log_sigmoid_kernel, inputs, [Result(out)], backward=backward)
+    return Call(log_sigmoid_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -50,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xED427BF9)
+_op = Op(_definition, module=__name__, digest=0xBDDFF7EE)
 
 
 def call(input, *, out=None):

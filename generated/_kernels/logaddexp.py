@@ -44,8 +44,8 @@ def logaddexp_backward_kernel(at, input, other, grad):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
-    grad_input = fn.div(grad, 1 + libdevice.exp(other - input))
-    grad_other = fn.div(grad, 1 + libdevice.exp(input - other))
+    grad_input = fn.gradient_div(grad, 1 + libdevice.exp(other - input))
+    grad_other = fn.gradient_div(grad, 1 + libdevice.exp(input - other))
     return grad_input, grad_other
 
 
@@ -67,6 +67,7 @@ def bind(input, other):
             inputs | {"grad": Load(grad, out)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=4,
         )
 
     return Call(logaddexp_kernel, inputs, [Result(out)], backward=backward)
@@ -78,7 +79,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xC6149579)
+_op = Op(_definition, module=__name__, digest=0xB8065E52)
 
 
 def call(input, other, *, out=None):

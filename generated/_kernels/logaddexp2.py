@@ -32,8 +32,8 @@ def logaddexp2_backward_kernel(at, input, other, grad):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
-    grad_input = fn.div(grad, 1 + libdevice.exp2(other - input))
-    grad_other = fn.div(grad, 1 + libdevice.exp2(input - other))
+    grad_input = fn.gradient_div(grad, 1 + libdevice.exp2(other - input))
+    grad_other = fn.gradient_div(grad, 1 + libdevice.exp2(input - other))
     return grad_input, grad_other
 
 
@@ -48,9 +48,10 @@ def bind(input, other):
             inputs | {"grad": Load(grad, out)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=4,
         )
 
-    return Call(logaddexp2_kernel, inputs, [Result(out)], backward=backward)
+    return Call(logaddexp2_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -59,7 +60,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x5818A881)
+_op = Op(_definition, module=__name__, digest=0x26FBF736)
 
 
 def call(input, other, *, out=None):

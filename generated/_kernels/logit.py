@@ -30,7 +30,9 @@ def logit_kernel(at, input, eps, one_minus_eps, HAS_EPS: tl.constexpr):
 def logit_backward_kernel(at, input, grad, low, one_minus_low, choice):
     input = load(input, at)
     grad = load(grad, at)
-    return tl.where((input < low) | (input > one_minus_low), choice, fn.div(grad, input * (1 - input)))
+    return tl.where(
+        (input < low) | (input > one_minus_low), choice, fn.gradient_div(grad, input * (1 - input))
+    )
 
 
 def bind(input, eps):
@@ -72,7 +74,7 @@ def bind(input, eps):
             terms=meta.promote(grad, out),
         )
 
-    return Call(logit_kernel, inputs, [Result(out)], backward=backward)
+    return Call(logit_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -81,7 +83,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x4E2008D2)
+_op = Op(_definition, module=__name__, digest=0x96CEDCCD)
 
 
 def call(input, eps=None, *, out=None):

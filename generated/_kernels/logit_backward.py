@@ -32,7 +32,7 @@ def logit_backward_backward_kernel(at, grad_output, input, grad, low, one_minus_
     input = load(input, at)
     grad = load(grad, at)
     input_times_one_minus_input = input * (1 - input)
-    grad_grad_output = fn.div(
+    grad_grad_output = fn.gradient_div(
         tl.where((input < low) | (input > one_minus_low), 0, grad), input_times_one_minus_input
     )
     grad_input_times_one_minus_input = fn.neg(
@@ -67,6 +67,7 @@ def bind(grad_output, input, eps):
             inputs | {"grad": Load(grad, out)},
             [Result(grad_output), Result(input)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(logit_backward_kernel, inputs, [Result(out)], backward=backward)
@@ -82,7 +83,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0x3802E6D8)
+_op = Op(_definition, module=__name__, digest=0xC8C6FF91)
 
 
 def call(grad_output, input, eps=None, *, out=None):

@@ -68,7 +68,7 @@ def margin_ranking_loss_backward_kernel(
     lead = input1 - input2
     minus_target = fn.neg(target).to(COMPUTE)
     shortfall = minus_target * lead.to(COMPUTE) + margin
-    grad_loss = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     if IS_NEWER:
         grad_shortfall = tl.where(shortfall > 0, grad_loss, 0)
     else:
@@ -164,7 +164,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x82B181B6)
+_op = Op(_definition, module=__name__, digest=0xB0A7335C)
 
 
 def call(input1, input2, target, margin=0.0, size_average=None, reduce=None, reduction='mean', *, out=None):

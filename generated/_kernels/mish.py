@@ -52,6 +52,7 @@ def bind(input):
             inputs | {"grad": Load(grad, out)},
             [Result(input)],
             terms=meta.promote(grad, out),
+            cost=4,
         )
 
     return Call(mish_kernel, inputs, [Result(out)], backward=backward)
@@ -63,7 +64,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x580D2E3F)
+_op = Op(_definition, module=__name__, digest=0xBC955982)
 
 
 def call(input, *, out=None):

@@ -95,10 +95,10 @@ def mse_loss_backward_kernel(
         sum_weight_terms = fn.const(0, tl.float32)
     elif HAS_WEIGHT:
         sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
-        grad_total = fn.div(grad, sum_weight)
+        grad_total = fn.gradient_div(grad, sum_weight)
         sum_weight_terms = weight.to(WEIGHT_DTYPE)
     else:
-        grad_total = fn.div(grad, count)
+        grad_total = fn.gradient_div(grad, count)
         grad_weight = fn.const(0, GRAD_DTYPE)
         total_terms = fn.const(0, tl.float32)
         sum_weight_terms = fn.const(0, tl.float32)
@@ -247,7 +247,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x09D70AC1)
+_op = Op(_definition, module=__name__, digest=0x2961A6D2)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -44,9 +44,10 @@ def bind(input, p):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=3,
         )
 
-    return Call(mvlgamma_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(mvlgamma_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -55,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x3394F645)
+_op = Op(_definition, module=__name__, digest=0x89630892)
 
 
 def call(input, p, *, out=None):

@@ -89,7 +89,7 @@ def poisson_nll_loss_backward_kernel(
     input = load(input, at)
     target = load(target, at)
     grad = load(grad, at)
-    grad_full_loss = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_full_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     grad_target_times_log_rate = fn.neg(grad_full_loss)
     grad_log_rate = grad_target_times_log_rate * target.to(TARGET_AND_LOG_RATE_DTYPE)
     if LOG_INPUT:
@@ -97,17 +97,17 @@ def poisson_nll_loss_backward_kernel(
         grad_input = grad_log_rate + grad_full_loss * libdevice.exp(input.to(FLOAT_INPUT_DTYPE))
     else:
         log_rate = libdevice.log(input + eps)
-        grad_input = fn.div(grad_log_rate, input + eps) + grad_full_loss
+        grad_input = fn.gradient_div(grad_log_rate, input + eps) + grad_full_loss
     grad_target = grad_target_times_log_rate * log_rate.to(TARGET_AND_LOG_RATE_DTYPE)
     if FULL:
         events = 1.0 * target.to(EVENTS_DTYPE)
         grad_stirling = tl.where(events <= 1, 0, grad_full_loss)
         grad_events = (
-            fn.div(grad_stirling * 0.5, 6.283185307179586 * events) * 6.283185307179586
+            fn.gradient_div(grad_stirling * 0.5, 6.283185307179586 * events) * 6.283185307179586
             - grad_stirling
             + grad_stirling * libdevice.log(events)
         )
-        grad_events = grad_events + fn.div(grad_stirling * events, events)
+        grad_events = grad_events + fn.gradient_div(grad_stirling * events, events)
         grad_target = grad_target + grad_events * 1.0
     return grad_input, grad_target
 
@@ -212,7 +212,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xA08147D1)
+_op = Op(_definition, module=__name__, digest=0x4CC9739A)
 
 
 def call(

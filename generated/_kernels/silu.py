@@ -40,7 +40,7 @@ def bind(input):
             terms=meta.promote(grad, out),
         )
 
-    return Call(silu_kernel, inputs, [Result(out)], backward=backward)
+    return Call(silu_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -49,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xFD348E92)
+_op = Op(_definition, module=__name__, digest=0xBB832723)
 
 
 def call(input, *, out=None):

@@ -29,7 +29,7 @@ def sinc_backward_kernel(at, input, grad):
     return tl.where(
         input * turned == 0,
         0,
-        grad * fn.div(turned * trigonometry.cos(turned) - trigonometry.sin(turned), input * turned),
+        grad * fn.gradient_div(turned * trigonometry.cos(turned) - trigonometry.sin(turned), input * turned),
     )
 
 
@@ -44,6 +44,7 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=2,
         )
 
     return Call(sinc_kernel, inputs, [Result(out)], votes=True, backward=backward)
@@ -55,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xB60D09D8)
+_op = Op(_definition, module=__name__, digest=0xD42DE4E2)
 
 
 def call(input, *, out=None):

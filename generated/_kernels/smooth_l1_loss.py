@@ -56,13 +56,13 @@ def smooth_l1_loss_backward_kernel(
     target = load(target, at)
     grad = load(grad, at)
     gap = input - target
-    grad_loss = fn.div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     if BETA_IS_0:
         grad_abs_gap = grad_loss
     else:
         abs_gap_below_beta = tl.abs(gap) < beta
         grad_abs_gap = tl.where(abs_gap_below_beta, 0, grad_loss)
-        grad_half_gap_times_gap = fn.div(tl.where(abs_gap_below_beta, grad_loss, 0), beta)
+        grad_half_gap_times_gap = fn.gradient_div(tl.where(abs_gap_below_beta, grad_loss, 0), beta)
     grad_gap = grad_abs_gap * fn.sign(gap)
     if not BETA_IS_0:
         grad_gap = grad_gap + grad_half_gap_times_gap * (0.5 * gap) + grad_half_gap_times_gap * gap * 0.5
@@ -140,7 +140,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x2C289FB1)
+_op = Op(_definition, module=__name__, digest=0x75533A9A)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', beta=1.0, *, out=None):

@@ -24,7 +24,7 @@ def soft_cap_backward_kernel(at, x, grad, cap):
     x = load(x, at)
     grad = load(grad, at)
     tanh_x_over_cap = libdevice.tanh(fn.div(x, cap))
-    return fn.div(grad * cap * fn.add_scaled(1, tanh_x_over_cap, fn.neg(tanh_x_over_cap)), cap)
+    return fn.gradient_div(grad * cap * fn.add_scaled(1, tanh_x_over_cap, fn.neg(tanh_x_over_cap)), cap)
 
 
 def bind(x, cap):
@@ -38,9 +38,10 @@ def bind(x, cap):
             inputs | {"grad": Load(grad, out)},
             [Result(x)],
             terms=meta.promote(grad, out),
+            cost=3,
         )
 
-    return Call(soft_cap_kernel, inputs, [Result(out)], backward=backward)
+    return Call(soft_cap_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -49,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", reads=("x",))],
 )
-_op = Op(_definition, module=__name__, digest=0x07A60D5A)
+_op = Op(_definition, module=__name__, digest=0x5CC0CBC5)
 
 
 def call(x, cap, *, out=None):

@@ -58,7 +58,7 @@ def soft_margin_loss_backward_kernel(at, input, target, grad, share):
     grad = load(grad, at)
     agreement = input * target
     odds = libdevice.exp(fn.neg(agreement))
-    p_wrong = fn.div(odds, 1 + odds)
+    p_wrong = fn.gradient_div(odds, 1 + odds)
     grad_input = fn.neg(p_wrong) * target * grad * share
     grad_target = fn.neg(p_wrong) * input * grad * share
     return grad_input, grad_target
@@ -118,6 +118,7 @@ def bind(input, target, size_average, reduce, reduction, autocast):
             soft_margin_loss_backward_kernel,
             inputs | {"grad": Load(grad, grad_type), "share": Scalar(share, grad_type)},
             [Result(input, terms=(loss,)), Result(target, terms=(loss,))],
+            cost=2,
         )
 
     return Call(
@@ -130,6 +131,7 @@ def bind(input, target, size_average, reduce, reduction, autocast):
                 terms=(loss if is_mean or not reduction_is_none else None,),
             ),
         ],
+        cost=2,
         backward=backward,
     )
 
@@ -149,7 +151,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x2F7C6886)
+_op = Op(_definition, module=__name__, digest=0xFDF66F11)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -28,7 +28,7 @@ def softplus_backward_kernel(at, input, grad, beta, threshold):
     grad = load(grad, at)
     scaled = input * beta
     z = libdevice.exp(scaled)
-    return tl.where(scaled > threshold, grad, fn.div(grad * z, z + 1))
+    return tl.where(scaled > threshold, grad, fn.gradient_div(grad * z, z + 1))
 
 
 def bind(input, beta, threshold, autocast):
@@ -47,9 +47,10 @@ def bind(input, beta, threshold, autocast):
             inputs | {"grad": Load(grad, out)},
             [Result(input)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
-    return Call(softplus_kernel, inputs, [Result(out)], backward=backward)
+    return Call(softplus_kernel, inputs, [Result(out)], cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -63,7 +64,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xE3C542D3)
+_op = Op(_definition, module=__name__, digest=0xEA360B19)
 
 
 def call(input, beta=1.0, threshold=20.0, *, out=None):

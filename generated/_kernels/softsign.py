@@ -25,7 +25,7 @@ def softsign_backward_kernel(at, input, grad, INPUT_DTYPE: tl.constexpr, OUT_DTY
     grad = load(grad, at)
     abs_input_plus_1 = tl.abs(input).to(INPUT_DTYPE) + 1
     out = fn.div(input, abs_input_plus_1.to(OUT_DTYPE))
-    grad_input = fn.div(grad, abs_input_plus_1)
+    grad_input = fn.gradient_div(grad, abs_input_plus_1)
     return grad_input - grad_input * out * fn.sign(input.to(OUT_DTYPE))
 
 
@@ -45,6 +45,7 @@ def bind(input):
             inputs | {"grad": Load(grad, out)},
             [Result(input)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(softsign_kernel, inputs, [Result(out)], backward=backward)
@@ -56,7 +57,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xD6602B7F)
+_op = Op(_definition, module=__name__, digest=0x2262F7FB)
 
 
 def call(input, *, out=None):

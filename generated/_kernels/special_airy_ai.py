@@ -35,7 +35,7 @@ def bind(x):
             special_airy_ai_backward_kernel, {"COMPUTE": out}, [Result(x)], terms=meta.promote(grad, out)
         )
 
-    return Call(special_airy_ai_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_airy_ai_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -44,7 +44,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x430BB6EB)
+_op = Op(_definition, module=__name__, digest=0x5611C63E)
 
 
 def call(x, *, out=None):

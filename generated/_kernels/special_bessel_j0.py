@@ -38,7 +38,7 @@ def bind(input):
             terms=meta.promote(grad, out),
         )
 
-    return Call(special_bessel_j0_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_bessel_j0_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x8ABB2B71)
+_op = Op(_definition, module=__name__, digest=0x9881E024)
 
 
 def call(input, *, out=None):

@@ -38,9 +38,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=3,
         )
 
-    return Call(special_erfcx_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_erfcx_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -49,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x3E5BDA1C)
+_op = Op(_definition, module=__name__, digest=0xBAFAF5C3)
 
 
 def call(input, *, out=None):

@@ -39,10 +39,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
-            is_heavy=True,
+            cost=6,
         )
 
-    return Call(special_i0e_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_i0e_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -51,7 +51,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xC219B8DA)
+_op = Op(_definition, module=__name__, digest=0xCDBAD525)
 
 
 def call(input, *, out=None):

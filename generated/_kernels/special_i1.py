@@ -28,7 +28,7 @@ def special_i1_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
         grad
         * tl.where(
             tl.abs(input) > fn.const(1e-09, COMPUTE),
-            modified_bessel.i0(input, False) - fn.div(modified_bessel.i1(input, False), input),
+            modified_bessel.i0(input, False) - fn.gradient_div(modified_bessel.i1(input, False), input),
             0.5,
         )
     )
@@ -46,10 +46,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
-            is_heavy=True,
+            cost=7,
         )
 
-    return Call(special_i1_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_i1_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -58,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xAC6F8D94)
+_op = Op(_definition, module=__name__, digest=0xA73E9E93)
 
 
 def call(input, *, out=None):

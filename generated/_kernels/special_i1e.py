@@ -29,7 +29,7 @@ def special_i1e_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
         grad
         * tl.where(
             tl.abs(input) > fn.const(1e-09, COMPUTE),
-            modified_bessel.i0e(input, False) - out * fn.sign(input) - fn.div(out, input),
+            modified_bessel.i0e(input, False) - out * fn.sign(input) - fn.gradient_div(out, input),
             0.5,
         )
     )
@@ -47,10 +47,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
-            is_heavy=True,
+            cost=7,
         )
 
-    return Call(special_i1e_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_i1e_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -59,7 +59,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x325B8AE3)
+_op = Op(_definition, module=__name__, digest=0x21AA8EE8)
 
 
 def call(input, *, out=None):

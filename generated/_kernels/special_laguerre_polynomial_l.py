@@ -41,7 +41,9 @@ def bind(x, n):
             terms=meta.promote(grad, out),
         )
 
-    return Call(special_laguerre_polynomial_l_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(
+        special_laguerre_polynomial_l_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward
+    )
 
 
 _definition = Definition(
@@ -50,7 +52,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", fed_by=()), Gradient("n", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x93C5B810)
+_op = Op(_definition, module=__name__, digest=0x25502859)
 
 
 def call(x, n, *, out=None):

@@ -26,7 +26,7 @@ def special_log_ndtr_backward_kernel(at, input, grad):
     grad = load(grad, at)
     scaled = error_functions.erfcx(tl.where(input > 0, input, fn.neg(input)) * 0.7071067811865476, False)
     bell = libdevice.exp(input * -0.5 * input)
-    return fn.div(
+    return fn.gradient_div(
         grad * 0.7978845608028654 * tl.where(input > 0, bell, 1),
         tl.where(input > 0, 2 - scaled * bell, scaled),
     )
@@ -44,10 +44,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
-            is_heavy=True,
+            cost=5,
         )
 
-    return Call(special_log_ndtr_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_log_ndtr_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -56,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x2884939D)
+_op = Op(_definition, module=__name__, digest=0x94E6B16E)
 
 
 def call(input, *, out=None):

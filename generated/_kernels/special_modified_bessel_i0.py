@@ -38,7 +38,9 @@ def bind(input):
             terms=meta.promote(grad, out),
         )
 
-    return Call(special_modified_bessel_i0_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(
+        special_modified_bessel_i0_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward
+    )
 
 
 _definition = Definition(
@@ -47,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x79CA405E)
+_op = Op(_definition, module=__name__, digest=0x12C4421B)
 
 
 def call(input, *, out=None):

@@ -38,7 +38,9 @@ def bind(input):
             terms=meta.promote(grad, out),
         )
 
-    return Call(special_modified_bessel_i1_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(
+        special_modified_bessel_i1_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward
+    )
 
 
 _definition = Definition(
@@ -47,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0xF1D74D48)
+_op = Op(_definition, module=__name__, digest=0x21F7D96B)
 
 
 def call(input, *, out=None):

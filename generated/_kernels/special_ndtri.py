@@ -39,9 +39,10 @@ def bind(input):
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=4,
         )
 
-    return Call(special_ndtri_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_ndtri_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -50,7 +51,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x95FE18B4)
+_op = Op(_definition, module=__name__, digest=0x97D59B5F)
 
 
 def call(input, *, out=None):

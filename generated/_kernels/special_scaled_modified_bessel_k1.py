@@ -40,7 +40,7 @@ def bind(x):
         )
 
     return Call(
-        special_scaled_modified_bessel_k1_kernel, inputs, [Result(out)], votes=True, backward=backward
+        special_scaled_modified_bessel_k1_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward
     )
 
 
@@ -50,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x7CBD4C4F)
+_op = Op(_definition, module=__name__, digest=0x8F60D703)
 
 
 def call(x, *, out=None):

@@ -42,7 +42,12 @@ def bind(x, n):
         )
 
     return Call(
-        special_shifted_chebyshev_polynomial_t_kernel, inputs, [Result(out)], votes=True, backward=backward
+        special_shifted_chebyshev_polynomial_t_kernel,
+        inputs,
+        [Result(out)],
+        votes=True,
+        cost=3,
+        backward=backward,
     )
 
 
@@ -52,7 +57,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", fed_by=()), Gradient("n", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x2E359EE5)
+_op = Op(_definition, module=__name__, digest=0xC3257E0B)
 
 
 def call(x, n, *, out=None):

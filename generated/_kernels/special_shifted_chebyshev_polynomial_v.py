@@ -42,7 +42,12 @@ def bind(x, n):
         )
 
     return Call(
-        special_shifted_chebyshev_polynomial_v_kernel, inputs, [Result(out)], votes=True, backward=backward
+        special_shifted_chebyshev_polynomial_v_kernel,
+        inputs,
+        [Result(out)],
+        votes=True,
+        cost=3,
+        backward=backward,
     )
 
 
@@ -52,7 +57,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", fed_by=()), Gradient("n", fed_by=())],
 )
-_op = Op(_definition, module=__name__, digest=0x9CCFCC54)
+_op = Op(_definition, module=__name__, digest=0x86BA4BFC)
 
 
 def call(x, n, *, out=None):

@@ -31,7 +31,7 @@ def special_xlog1py_backward_kernel(
     slope = libdevice.log1p(other)
     unseen = (grad == 0) & ~fn.isnan(other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
     grad_input = tl.where(unseen | (input == 0) & (other <= -1), 0, grad * slope)
-    grad_other = fn.div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
+    grad_other = fn.gradient_div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
     return grad_input, grad_other
 
 
@@ -51,6 +51,7 @@ def bind(input, other):
             },
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(special_xlog1py_kernel, inputs, [Result(out)], backward=backward)
@@ -62,7 +63,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xD11FC02F)
+_op = Op(_definition, module=__name__, digest=0x64BD5D78)
 
 
 def call(input, other, *, out=None):

@@ -42,9 +42,10 @@ def bind(input, other):
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
             votes=True,
+            cost=3,
         )
 
-    return Call(special_zeta_kernel, inputs, [Result(out)], votes=True, backward=backward)
+    return Call(special_zeta_kernel, inputs, [Result(out)], votes=True, cost=3, backward=backward)
 
 
 _definition = Definition(
@@ -53,7 +54,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", lacking="zeta by its input"), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x0D59C21D)
+_op = Op(_definition, module=__name__, digest=0xE55FE9D7)
 
 
 def call(input, other, *, out=None):

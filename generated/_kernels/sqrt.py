@@ -23,7 +23,7 @@ def sqrt_kernel(at, input):
 def sqrt_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.div(grad, 2 * fn.sqrt(input))
+    return fn.gradient_div(grad, 2 * fn.sqrt(input))
 
 
 def bind(input):
@@ -36,6 +36,7 @@ def bind(input):
             inputs | {"grad": Load(grad, out)},
             [Result(input)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(sqrt_kernel, inputs, [Result(out)], backward=backward)
@@ -47,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xE5A22DCF)
+_op = Op(_definition, module=__name__, digest=0x25D428D9)
 
 
 def call(input, *, out=None):

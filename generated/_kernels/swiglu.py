@@ -43,9 +43,10 @@ def bind(gate, up):
             inputs | {"grad": Load(grad, out)},
             [Result(gate), Result(up)],
             terms=meta.promote(grad, out),
+            cost=3,
         )
 
-    return Call(swiglu_kernel, inputs, [Result(out)], backward=backward)
+    return Call(swiglu_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -54,7 +55,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_op = Op(_definition, module=__name__, digest=0xB5AD64C8)
+_op = Op(_definition, module=__name__, digest=0xBF0A8E8B)
 
 
 def call(gate, up, *, out=None):

@@ -80,9 +80,10 @@ def bind(x, bias):
                 ),
             ],
             terms=meta.promote(grad, out),
+            cost=3,
         )
 
-    return Call(swiglu_packed_kernel, inputs, [Result(out)], backward=backward)
+    return Call(swiglu_packed_kernel, inputs, [Result(out)], cost=2, backward=backward)
 
 
 _definition = Definition(
@@ -92,7 +93,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB0898071)
+_op = Op(_definition, module=__name__, digest=0x2D302BB2)
 
 
 def call(x, bias=None, *, out=None):

@@ -29,7 +29,7 @@ def xlogy_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
     slope = libdevice.log(other)
     unseen = (grad == 0) & ~fn.isnan(other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
     grad_input = tl.where(unseen | (input == 0) & (other <= 0), 0, grad * slope)
-    grad_other = fn.div(grad * input, other)
+    grad_other = fn.gradient_div(grad * input, other)
     return grad_input, grad_other
 
 
@@ -44,6 +44,7 @@ def bind(input, other):
             inputs | {"grad": Load(grad, out), "COMPUTE": meta.complex_to_float(out)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
+            cost=2,
         )
 
     return Call(xlogy_kernel, inputs, [Result(out)], backward=backward)
@@ -55,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x0FE8F34C)
+_op = Op(_definition, module=__name__, digest=0x19761486)
 
 
 def call(input, other, *, out=None):

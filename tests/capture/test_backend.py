@@ -2,11 +2,15 @@
 
 import importlib.metadata
 import json
+import multiprocessing
+import os
 import sys
+import threading
 import tomllib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -309,7 +313,22 @@ def test_a_rehearsal_finds_the_kernels_of_a_step_and_changes_nothing(monkeypatch
         with ThreadPoolExecutor(1) as thread:  # which has to plan its calls anew
             thread.submit(lambda: compiled(*arguments).backward()).result()
     launched = {call.args[0].launch.kernel for spy in spies for call in spy.call_args_list}
-    assert len(launched) > 8 and launched <= {key[:-1] for key in noted}
+    assert len(launched) > 8 and launched <= noted.keys()
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_jobs_are_shared_among_processes_and_one_that_hangs_is_given_up(tmp_path, monkeypatch):
+    def job(number):
+        (tmp_path / str(number)).write_text(str(os.getpid()))
+        return 1 / number
+
+    backend.rehearsal.in_processes([partial(job, number) for number in range(5)])
+    assert len({(tmp_path / str(number)).read_text() for number in range(5)}) > 1
+    monkeypatch.setattr(backend.rehearsal, "PATIENCE", 0.1)
+    backend.rehearsal.in_processes([list, threading.Event().wait])
+    for child in multiprocessing.active_children():
+        child.join(30)
+    assert not multiprocessing.active_children()
 
 
 def test_the_benchmark_notices_a_wrong_op(monkeypatch):

@@ -12,7 +12,7 @@ import torch
 
 from ..planning.definition import Definition
 from ..shapes import amp
-from ..torch_private import current_device, dual_level
+from ..torch_private import current_device
 from . import batching, direct, early, routing, saving
 from .autograd import Autograd, backward_definition
 from .library import LibraryOp
@@ -21,8 +21,6 @@ from .shortcuts import Shortcuts, can_record
 
 _making_variants = threading.Lock()
 _is_compiling = torch.compiler.is_dynamo_compiling
-_grad_enabled = torch.is_grad_enabled
-_default_dtype = torch.get_default_dtype
 
 
 class Mode(Enum):
@@ -61,18 +59,19 @@ class Op:
     def run(self, arguments: tuple[Any, ...], out: Any = None) -> Any:
         """Runs a call. Every call takes this path, so it is written for speed: a line here costs 1%."""
         own, mode = arguments, None
-        if type(out) is Mode:
-            mode = out
+        if out is None:
+            form: Hashable = None
+        elif type(out) is Mode:
+            form = mode = out
             if out is self.IN_PLACE:
                 arguments += tuple([own[index] for index in self._targets])
-        elif out is not None:
+        else:
             arguments += tuple(out) if isinstance(out, (tuple, list)) and out else (out,)
+            form = len(arguments)
         if _is_compiling() and mode is not Mode.DIRECT:
             return self._router.call_traced(own, self._outs(arguments, mode), mode is Mode.IN_PLACE)
-        # The key holds what a shortcut does not check.
-        key = (mode, _grad_enabled(), _default_dtype(), dual_level(), *map(type, arguments))
-        results = self._shortcuts.run(key, arguments)
-        return self._without_shortcut(key, arguments, mode) if results is None else results
+        results = self._shortcuts.run(form, arguments)
+        return self._without_shortcut(form, arguments, mode) if results is None else results
 
     def run_directly(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """Runs a call on plain tensors, unseen by autograd, modes and tracers."""
@@ -87,7 +86,7 @@ class Op:
                 self._for_batches[draws_apart] = Op(variant, self._module, self._digest)
         return self._for_batches[draws_apart].run
 
-    def _without_shortcut(self, key: Hashable, arguments: tuple[Any, ...], mode: Mode | None) -> Any:
+    def _without_shortcut(self, form: Hashable, arguments: tuple[Any, ...], mode: Mode | None) -> Any:
         op, outs, in_place = self.definition, self._outs(arguments, mode), mode is Mode.IN_PLACE
         own = arguments[: len(op.parameters)]
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
@@ -96,13 +95,13 @@ class Op:
         if mode is not Mode.DIRECT and routing.is_needed(tensors):
             if outs or not self._router.is_plainly_recorded(own):
                 return self._router.call(own, outs, in_place)
-            return self._shortcuts.add(key, arguments, self._router.record, is_general=True)
+            return self._shortcuts.add(form, arguments, self._router.record, is_general=True)
         gpu = next((each.get_device() for each in tensors if each.is_cuda), None)
         if gpu is not None and gpu != current_device():
             with torch.cuda.device(gpu):
                 return self.run(arguments if mode is Mode.DIRECT else own, mode or outs or None)
         bumps = mode is not Mode.DIRECT
-        return self._shortcuts.add(key, arguments, partial(direct.record, op, in_place, bumps))
+        return self._shortcuts.add(form, arguments, partial(direct.record, op, in_place, bumps))
 
     def _outs(self, arguments: tuple[Any, ...], mode: Mode | None) -> tuple[Any, ...]:
         op = self.definition

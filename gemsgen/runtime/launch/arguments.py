@@ -100,7 +100,10 @@ class Launcher:
     def run(
         self, addresses: Sequence[Any], numbers: Mapping[str, Any], perform: Perform = operator.call
     ) -> None:
-        perform(self.start, self.launch.programs, *[slot.value_in(addresses, numbers) for slot in self.slots])
+        perform(self.start, self.launch.programs, *self.values(addresses, numbers))
+
+    def values(self, addresses: Sequence[Any], numbers: Mapping[str, Any]) -> list[Any]:
+        return [slot.value_in(addresses, numbers) for slot in self.slots]
 
     def start(self, programs: int, *values: Any) -> None:
         """`values` has one for each slot. This class itself starts nothing, which suits a rehearsal."""

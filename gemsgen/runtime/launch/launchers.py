@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import struct
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 
 from .. import torch_private
 from ..lang import compiler
-from .arguments import Launch, Launcher
+from .arguments import Launch, Launcher, Perform
 from .compilation import TRITON_LOCK, compile_launch
 
 _FORMATS = {"u1": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "u32": "I", "i64": "q"}
@@ -28,19 +30,23 @@ _functions: dict[Any, ctypes.c_void_p] = {}
 
 def for_gpu(launch: Launch, device: int) -> Launcher:
     """Compiles a launch unless it is cached. `device` must be the current GPU, now and at each start."""
-    if (kernel := _kernels.get((*launch.kernel, device))) is None:
+    key = (*launch.kernel, device)
+    if key not in _kernels:
         with TRITON_LOCK:
-            kernel = compiled(launch, device)
+            if key not in _kernels:
+                _kernels[key] = compile_launch(launch, _target(device))
+    kernel = _kernels[key]
     needs_scratch = any(getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
     if needs_scratch or _driver() is None:
         return TritonLauncher(kernel, launch)
     return DriverLauncher(kernel, launch, device)
 
 
-def compiled(launch: Launch, device: int) -> Any:
-    if (key := (*launch.kernel, device)) not in _kernels:
-        _kernels[key] = compile_launch(launch, _target(device))
-    return _kernels[key]
+def compiling(launch: Launch, device: int | None) -> Callable[[], Any] | None:
+    """A function that compiles a launch into Triton's cache and needs no GPU, or None if there is no need."""
+    if device is None or (*launch.kernel, device) in _kernels:
+        return None
+    return partial(compile_launch, launch, _target(device))
 
 
 class TritonLauncher(Launcher):
@@ -69,16 +75,17 @@ class DriverLauncher(Launcher):
         self._memory = (ctypes.c_uint64 * (layout.size // 8 + 1))()
         first = ctypes.addressof(self._memory) + struct.calcsize(_CONFIG)
         cells = [first + 8 * min(cell, len(codes)) for cell in range(len(codes) + _SPARE_PARAMETERS)]
-        parameters, function = (ctypes.c_void_p * len(cells))(*cells), _load(kernel, device)
-        self._pack = partial(layout.pack_into, self._memory, 0)
-        self._threads, self._shared_bytes = 32 * launch.warps, kernel.metadata.shared
-        self._stream = partial(torch_private.current_stream, device)
-        self._launch = partial(_driver().cuLaunchKernelEx, self._memory, function, parameters, None)
+        self._cells, self._function = (ctypes.c_void_p * len(cells))(*cells), _load(kernel, device)
+        self._layout, self._device, self._shared_bytes = layout, device, kernel.metadata.shared
 
-    def start(self, programs: int, *values: Any) -> None:
-        self._pack(programs, 1, 1, self._threads, 1, 1, self._shared_bytes, self._stream(), *values)
-        if status := self._launch():
-            _check(status)
+    def run(
+        self, addresses: Sequence[Any], numbers: Mapping[str, Any], perform: Perform = operator.call
+    ) -> None:
+        """A shortcut makes these calls itself, which saves it the time of a method around them."""
+        config = (self.launch.programs, 1, 1, 32 * self.launch.warps, 1, 1, self._shared_bytes)
+        stream = perform(torch_private.current_stream, self._device)
+        perform(self._layout.pack_into, self._memory, 0, *config, stream, *self.values(addresses, numbers))
+        perform(_check, perform(_driver().cuLaunchKernelEx, self._memory, self._function, self._cells, None))
 
 
 def _target(device: int) -> Any:

@@ -27,14 +27,13 @@ class Pieces:
 
     def of(self, arguments: Sequence[Any], grads: Optionals) -> Optionals:
         given = (*arguments, *grads)
-        key = (torch.get_default_dtype(), *map(type, given))
         is_traced = torch.compiler.is_compiling()
-        if not is_traced and (found := self._shortcuts.run(key, given)) is not None:
+        if not is_traced and (found := self._shortcuts.run(len(given), given)) is not None:
             return tuple(found)
         plan = Plan(self._op, arguments)
         if is_traced or plan.numbers or not (can_record(given) and can_stand_in(given)):
             return self._cut(plan.results(arguments), grads, operator.call)
-        return tuple(self._shortcuts.add(key, given, self._record))
+        return tuple(self._shortcuts.add(len(given), given, self._record))
 
     def _record(self, recording: Recording) -> tuple[Optionals, Hashable]:
         count = len(self._op.parameters)

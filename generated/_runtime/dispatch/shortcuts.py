@@ -20,8 +20,8 @@ from ..shapes import unknown, varying
 from ..shapes.varying import Named, Tape
 
 # Limits for one op on one thread. What has gone unused for longest is dropped first.
-MAX_SHORTCUTS = 128  # for calls with the same key
-MAX_KEYS = 256
+MAX_SHORTCUTS = 128  # for one form of call
+MAX_SEEN = 256
 # Some formulas need a size as a real int, and so hold for no other. This many tries show that.
 MOST_TRIES = 16
 
@@ -42,10 +42,13 @@ class Recording:
         self._constants: list[tuple[Any, Any]] = []
         distinct: dict[int, int] = {}
         for index, (name, value) in enumerate(zip(self.tape.parameters, arguments, strict=True)):
+            self.tape.require("type({}) is {}", name, type(value))
             if isinstance(value, torch.Tensor):
                 first = self.tensors[index] = self.tape.parameters[distinct.setdefault(id(value), index)]
                 # Torch's guard would crash on a nested tensor, and fails if it is given one tensor twice.
                 self.tape.require("not {}.is_nested" if first is name else "{} is {}", name, first)
+        for setting in (torch.is_grad_enabled, torch.get_default_dtype, torch_private.dual_level):
+            self.tape.require("{}() == {}", setting, setting())
         layouts = [
             [self._static(i, "shape", arguments[i].shape) for i in distinct.values()],
             [self._static(i, "stride()", arguments[i].stride()) for i in distinct.values()],
@@ -120,29 +123,31 @@ class Shortcuts(threading.local):
     """Each thread has its own, so the packed parameters of their kernels need no lock."""
 
     def __init__(self) -> None:
-        self.by_key: dict[Hashable, list[Shortcut]] = {}  # a key has to hold the types of the arguments
+        self.by_form: dict[Hashable, list[Shortcut]] = {}  # the calls of one form have as many arguments
         self._seen: dict[Hashable, _Seen] = {}
 
-    def run(self, key: Hashable, arguments: Sequence[Any]) -> Any:
+    def run(self, form: Hashable, arguments: Sequence[Any]) -> Any:
         """Runs the shortcut that suits the call, or returns None if there is none."""
-        shortcuts: Sequence[Shortcut] = self.by_key.get(key, ())
+        shortcuts: Sequence[Shortcut] = self.by_form.get(form, ())
         for shortcut in shortcuts:
             if (result := shortcut(*arguments)) is not None:
                 if shortcut is not shortcuts[0]:
-                    self._keep(key, shortcut)
+                    self._keep(form, shortcut)
                 return result
         return None
 
-    def add(self, key: Hashable, arguments: Sequence[Any], record: Record, is_general: bool = False) -> Any:
+    def add(self, form: Hashable, arguments: Sequence[Any], record: Record, is_general: bool = False) -> Any:
         """Records a call, and runs it. If the record `is_general`, all numbers vary from the start."""
         first = Recording(arguments, lambda label: is_general)
         result, likeness = record(first)
         tape = first.tape
-        if likeness is not None and (labels := self._varying((key, likeness, *first.numbers), first.numbers)):
+        if likeness is not None and (
+            labels := self._varying((form, likeness, *first.numbers), first.numbers)
+        ):
             with varying.recording(), suppress(*unknown.ERRORS):  # a function may refuse a `Varying`
                 second = Recording(arguments, labels.__contains__)
                 result, tape = record(second)[0], second.tape
-        self._keep(key, shortcut := tape.function(result))
+        self._keep(form, shortcut := tape.function(result))
         result = shortcut(*arguments)
         assert result is not None, "a shortcut does not suit the call that it was recorded from"
         return result
@@ -151,12 +156,14 @@ class Shortcuts(threading.local):
         """The numbers that have not been the same in all the calls like this one."""
         last = self._seen.pop(likeness, _Seen(numbers))
         labels = {*last.changed, *(label for label, value in numbers.items() if value != last.numbers[label])}
-        _put(self._seen, likeness, _Seen(numbers, labels, last.tries + bool(labels)))
+        self._seen[likeness] = _Seen(numbers, labels, last.tries + bool(labels))
+        if len(self._seen) > MAX_SEEN:
+            del self._seen[next(iter(self._seen))]
         return labels if last.tries < MOST_TRIES else ()
 
-    def _keep(self, key: Hashable, shortcut: Shortcut) -> None:
-        others = [each for each in self.by_key.pop(key, ()) if each is not shortcut]
-        _put(self.by_key, key, [shortcut, *others][:MAX_SHORTCUTS])
+    def _keep(self, form: Hashable, shortcut: Shortcut) -> None:
+        others = [each for each in self.by_form.get(form, ()) if each is not shortcut]
+        self.by_form[form] = [shortcut, *others][:MAX_SHORTCUTS]
 
 
 def can_record(arguments: Sequence[Any]) -> bool:
@@ -176,9 +183,3 @@ def can_stand_in(arguments: Sequence[Any]) -> bool:
         or (type(each) in _SEQUENCES and all(type(item) is int for item in each))
         for each in arguments
     )
-
-
-def _put(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    cache[key] = value
-    if len(cache) > MAX_KEYS:
-        del cache[next(iter(cache))]

@@ -25,11 +25,11 @@ BUSY: threading.local = vars(compiler).setdefault("_gemsgen_busy", threading.loc
 # While a thread has `REHEARSAL.noted`, its calls compile and start no kernel. They only note there how to
 # compile each, so that many can be compiled at once.
 REHEARSAL: threading.local = vars(compiler).setdefault("_gemsgen_rehearsal", threading.local())
-Noted = dict[Any, Callable[[], Any]]
+Noted = dict[Any, Callable[[], Any] | None]
 
 
 def compile_launch(launch: Launch, target: Any) -> Any:
-    """Returns Triton's `CompiledKernel` for the launch. Some thread has to hold `TRITON_LOCK` for this.
+    """Returns Triton's `CompiledKernel` for the launch.
 
     The signature is spelled out, so Triton specialises on no value: a size of 1 or a multiple of 16
     causes no recompilation, and a Python float keeps the precision that its slot asks for.
@@ -46,4 +46,5 @@ def compile_launch(launch: Launch, target: Any) -> Any:
     options["debug"] = True  # this only keeps `device_assert`, which checks indices
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # libdevice keeps subnormals
-    return compiler.compile(source, target=target, options=options)
+    with TRITON_LOCK:
+        return compiler.compile(source, target=target, options=options)

@@ -84,10 +84,15 @@ class Call(NamedTuple):
     statistics: Sequence[Result] = ()
     terms: Meta | None = None  # stands for `Result.terms` where all the body's values have one shape
     votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
-    is_heavy: bool = False  # it has so much arithmetic that a thread's registers hold only a few elements
+    cost: int = 0  # about how many divisions, roots and functions such as `exp` an element takes
     backward: Callable[..., Call] | None = None  # binds the backward kernel, given the incoming gradients
     saved: tuple[Meta, ...] = ()  # statistics that the call returns after its results, for its backward pass
     early: Call | None = None  # a backward call to run with this one, whose results are among `saved`
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has so much arithmetic that a thread's registers hold only a few elements."""
+        return self.cost >= 5
 
     @property
     def computed(self) -> list[Result]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -116,7 +115,7 @@ def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
 def launchers_of(planned: Sequence[Launch], gpu: int | None) -> list[Launcher]:
     planned = [launch.settled() for launch in planned]
     if (noted := getattr(REHEARSAL, "noted", None)) is not None:
-        noted |= {(*launch.kernel, gpu): partial(launchers.compiled, launch, gpu or 0) for launch in planned}
+        noted |= {launch.kernel: launchers.compiling(launch, gpu) for launch in planned}
         return list(map(Launcher, planned))
     if gpu is None:
         from ..launch.interpreter import InterpretedLauncher

@@ -66,7 +66,7 @@ def summing(
     # Pipelined loads cannot take that hint, so STAGES is then 1.
     read_once = [t for t in tensors[1:] if all(s or n == 1 for s, n in zip(t.strides, sizes, strict=True))]
     read = math.prod(sizes) * sum(t.itemsize for t in read_once)
-    is_plain = not (later_pass or call.votes or call.is_heavy or downwards)
+    is_plain = not (later_pass or call.votes or call.cost > 1 or downwards)
     evict_first = only_reads and read > CACHE_BYTES and unit > 1 and is_plain
     evicted = read_once if evict_first and not is_read_again else []
     tile = _tile(rows, columns, batches, unit, downwards, later_pass, call, evict_first)

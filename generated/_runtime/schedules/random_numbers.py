@@ -22,9 +22,10 @@ from .access import At, Operand, offsets_of
 
 def draw_key(*arguments: Any) -> torch.Tensor:
     """Draws a call's key, a 0-dim int64 tensor, from torch's generator for the device of the arguments."""
-    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
-    return torch.randint(-(2**63), 2**63 - 1, (), device=device)
+    for value in arguments:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            return torch.randint(-(2**63), 2**63 - 1, (), device=value.device)
+    return torch.randint(-(2**63), 2**63 - 1, (), device="cpu")
 
 
 def has_tensor(*numbers: Any) -> bool:

@@ -69,3 +69,12 @@ def test_fsdp_trains_as_one_process_does():
         sharded[-1] < sharded[0] / 2 and max(abs(a - b) for a, b in zip(sharded, alone, strict=True)) < 2e-4
     )
     assert float(re.search(r"difference in a parameter: (\S+)", output)[1]) < 1e-5
+
+
+def test_the_backend_under_ddp_and_fsdp(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path))
+    found = re.findall(r"(\w+) has (\d+) regions in (\d+) graphs", output_of("-m", "support.data_parallel"))
+    assert [name for name, regions, graphs in found if int(regions) > 2 and int(graphs) > 1] == [
+        *["with_ddp"] * 2,
+        *["with_fsdp"] * 2,
+    ]

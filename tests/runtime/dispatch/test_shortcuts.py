@@ -126,7 +126,7 @@ def test_the_shortcuts_are_bounded_and_keep_no_tensor(package_of, monkeypatch):
     monkeypatch.setattr(runtime(ops, "dispatch.shortcuts"), "MAX_SHORTCUTS", 5)
     for rank in range(12):
         ops.f(x := storage.view(4, *[1] * rank))
-    (kept,) = importlib.import_module(f"{ops.__package__}._kernels.f")._op._shortcuts.by_key.values()
+    (kept,) = importlib.import_module(f"{ops.__package__}._kernels.f")._op._shortcuts.by_form.values()
     last = weakref.ref(x)
     del x
     gc.collect()
