@@ -229,3 +229,10 @@ def test_an_empty_batch_with_a_broadcast_operand(package_of, formula):
     result = package_of(f'[f]\nformula = "{formula}"').ops.f(x=x, y=y)
     assert result.shape == eval(formula).shape
     assert torch.autograd.grad(result.sum(), y)[0].tolist() == [0] * 4
+
+
+def test_the_gradient_of_sliced_heads_is_laid_out_as_the_heads_are(ops):
+    """Or autograd would have to copy it, to undo the transpose."""
+    x = randn(2, 5, 3, 8).requires_grad_().transpose(1, 2)
+    (grad,) = torch.autograd.grad(ops.rotary(x, randn(5, 4), randn(5, 4)), x, x)
+    assert grad.stride() == x.stride()

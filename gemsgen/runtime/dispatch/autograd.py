@@ -91,7 +91,12 @@ def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
     source = result.meta
     terms = terms or next(filter(None, result.terms), source)
     steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.steps]
-    order = terms.strides if not steps and strides.broadcasts(source.shape, terms.shape) else source.strides
+    # An argument that was not saved has strides of 0. Its slices at least have their terms' dimensions.
+    is_sliced = all(type(step) is view_steps.Slice for step in steps) and len(source.shape) == len(
+        terms.shape
+    )
+    follows = is_sliced and 0 in source.strides if steps else strides.broadcasts(source.shape, terms.shape)
+    order = terms.strides if follows else source.strides
     if any(map(view_steps.merges, steps)) or ((steps or result.terms) and 0 in order):
         order = meta.contiguous(source).strides
     dtype = meta.compute_dtype(source.dtype) if unrounded else source.dtype
