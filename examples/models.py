@@ -26,7 +26,7 @@ def language_model(config: Any, batch: int, length: int) -> Example:
     with torch.device(DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         tokens = torch.randint(config.vocab_size, (batch, length))
-    return model.train(), {"input_ids": tokens, "labels": tokens}
+    return model.train(), {"input_ids": tokens, "labels": tokens.clone()}
 
 
 def llama() -> Example:

@@ -1,7 +1,8 @@
 """Compiles the kernels of a graph's ops side by side, where its first run would compile them one by one.
 
 Each op is called once, forward and backward, on zeros that are laid out as Dynamo's examples are. The runtime
-then notes its launches and starts none. A kernel that this misses is compiled when a call needs it.
+then notes its launches and starts none. Nothing waits for the compilers: a call that does not yet find its
+kernel in the cache compiles that itself, as any call does.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
-import time
+import signal
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,36 +24,36 @@ from . import examples
 from .rewriting import Replacement
 
 MOST_PROCESSES = 16
-PATIENCE = 60  # the seconds to wait for them, in case one has inherited a lock that it needs
+LIFETIME = 120  # of such a process, in seconds, in case it has inherited a lock that it needs
 
 
 def compile_kernels(replacements: Sequence[Replacement]) -> None:
     on_gpu = [each for each in replacements if examples.of(each.region.outputs[0]).is_cuda]
-    in_processes([job for job in launches_of(on_gpu).values() if job] if on_gpu else [])
+    noted = launches_of(on_gpu) if on_gpu else {}
+    forward_first = sorted(noted, key=lambda kernel: "_backward_" in kernel[0])
+    in_background([job for kernel in forward_first if (job := noted[kernel])])
 
 
-def in_processes(jobs: Sequence[Callable[[], Any]]) -> None:
+def in_background(jobs: Sequence[Callable[[], Any]]) -> None:
     """Shares the jobs out among forked processes, which leave their kernels in Triton's cache on disk.
 
     Threads would gain nothing, as Triton holds the GIL. A spawned process would take seconds to import torch.
     """
-    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES, len(jobs))
-    if count < 2 or multiprocessing.current_process().daemon:  # which may have no children
+    if len(jobs) < 2 or multiprocessing.current_process().daemon:  # which may have no children
         return
-    context, deadline = multiprocessing.get_context("fork"), time.monotonic() + PATIENCE
-    children = [context.Process(target=_do, args=(jobs[first::count], True)) for first in range(1, count)]
+    count = min(len(os.sched_getaffinity(0)) - 1, MOST_PROCESSES, len(jobs))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning), suppress(OSError):
-        for child in children:
-            child.start()
-    _do(jobs[::count], is_child=False)
-    for child in filter(lambda each: each.pid, children):
-        child.join(deadline - time.monotonic())
-        child.kill()
+        for first in range(count):
+            multiprocessing.get_context("fork").Process(
+                None, _do, args=[jobs[first::count]], daemon=True
+            ).start()
 
 
-def _do(jobs: Iterable[Callable[[], Any]], is_child: bool) -> None:
-    if is_child:
-        gc.disable()  # a collection would copy every page of the parent's, and free its tensors on the GPU
+def _do(jobs: Iterable[Callable[[], Any]]) -> None:
+    gc.disable()  # a collection would copy every page of the parent's, and free its tensors on the GPU
+    for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.alarm(LIFETIME)
     for job in jobs:
         with suppress(Exception):  # an error shows when the kernel is needed
             job()

@@ -317,18 +317,17 @@ def test_a_rehearsal_finds_the_kernels_of_a_step_and_changes_nothing(monkeypatch
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_jobs_are_shared_among_processes_and_one_that_hangs_is_given_up(tmp_path, monkeypatch):
+def test_other_processes_do_the_jobs_and_none_hangs_for_good(tmp_path, monkeypatch):
     def job(number):
         (tmp_path / str(number)).write_text(str(os.getpid()))
         return 1 / number
 
-    backend.rehearsal.in_processes([partial(job, number) for number in range(5)])
-    assert len({(tmp_path / str(number)).read_text() for number in range(5)}) > 1
-    monkeypatch.setattr(backend.rehearsal, "PATIENCE", 0.1)
-    backend.rehearsal.in_processes([list, threading.Event().wait])
+    monkeypatch.setattr(backend.rehearsal, "LIFETIME", 2)
+    backend.rehearsal.in_background([*(partial(job, number) for number in range(5)), threading.Event().wait])
     for child in multiprocessing.active_children():
-        child.join(30)
+        child.join(60)
     assert not multiprocessing.active_children()
+    assert os.getpid() not in [int((tmp_path / str(number)).read_text()) for number in range(5)]
 
 
 def test_the_benchmark_notices_a_wrong_op(monkeypatch):

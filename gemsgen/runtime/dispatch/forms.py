@@ -32,7 +32,9 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
     def functional(*arguments: Any, **keywords: Any) -> Any:
         if not (keywords or has_torch_function(arguments)):
             return call(*arguments)
-        if proxies := _proxies(arguments, keywords):
+        if has_torch_function((*arguments, *keywords.values())) and (
+            proxies := _proxies(arguments, keywords)
+        ):
             return handle_torch_function(function, proxies, *arguments, **keywords)
         if not aliases.isdisjoint(keywords):
             unalias(arguments, keywords)
@@ -83,5 +85,4 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
 
 def _proxies(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
     """The arguments by which `torch.fx.symbolic_trace` records the call as one node."""
-    values = (*arguments, *keywords.values())
-    return [each for each in values if isinstance(each, torch.fx.Proxy)] if has_torch_function(values) else []
+    return [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.fx.Proxy)]

@@ -61,6 +61,8 @@ class Op:
         own, mode = arguments, None
         if out is None:
             form: Hashable = None
+        elif type(out) is torch.Tensor:
+            form, arguments = len(arguments) + 1, (*arguments, out)
         elif type(out) is Mode:
             form = mode = out
             if out is self.IN_PLACE:
