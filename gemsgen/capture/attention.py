@@ -44,7 +44,7 @@ def drop_causal_masks(module: GraphModule) -> None:
             if masks[mask] is None:
                 continue
             repeats = [_repeat(steps, node, given[name]) for name in ("key", "value")]
-            if all(repeats) and not given.get("enable_gqa"):
+            if all(repeats) and not given.get("enable_gqa") and _share_heads(given["query"], repeats):
                 for name, repeat in zip(("key", "value"), repeats, strict=True):
                     given[name] = graph.call_method("squeeze", (repeat[-1].args[0], 2))
                     given[name].meta["example_value"] = examples.of(repeat[-1].args[0]).squeeze(2)
@@ -71,7 +71,7 @@ def attention(
     """It is causal if there is no mask. The result has its dimensions in this `order` in memory."""
     asked = torch.backends.cuda.SDPAParams(query, key, value, None, dropout_p, True, True)
     suits_flash = mask is None and (query.is_cpu or torch.backends.cuda.can_use_flash_attention(asked))
-    if query.ndim == key.ndim == 4 and 1 <= key.shape[1] == value.shape[1] < query.shape[1]:
+    if query.ndim == key.ndim == value.ndim == 4 and 1 <= key.shape[1] == value.shape[1] < query.shape[1]:
         # The kernel that torch has for masks and for float32 cannot share a key among heads.
         if not (enable_gqa := suits_flash):
             repeats = query.shape[1] // key.shape[1]
@@ -144,6 +144,13 @@ def _repeat(steps: Steps, user: Node, node: Node) -> list[Node]:
     batch, heads, repeats, *rest = expanded
     pairs = zip((*merged, *single), (batch, heads * repeats, *rest, batch, heads, 1, *rest), strict=True)
     return chain if all(examples.are_equal(a, b) for a, b in pairs) else []
+
+
+def _share_heads(query: Node, repeats: Sequence[Sequence[Node]]) -> bool:
+    """Whether the key and the value are repeated alike, and to as many heads as the query has."""
+    shape, key, value = (examples.of(each).shape for each in (query, repeats[0][1], repeats[1][1]))
+    pairs = zip((shape[1], *key[1:3]), (key[1] * key[2], *value[1:3]), strict=True)
+    return len(shape) == 4 and all(examples.are_equal(a, b) for a, b in pairs)
 
 
 def _pure(node: Node) -> Node:

@@ -40,14 +40,14 @@ def compile_graph(module: GraphModule, options: Mapping[str, Any]) -> Callable[.
         for _, partition in partitions:
             findings.add(partition)
         ops = _build(findings) if given is None else given
+        replacements = {graph: _replacements(partition, ops) for graph, partition in partitions}
+        rehearsal.compile_kernels([each for own in replacements.values() for each in own])
     except Exception as error:  # whatever the graph holds, the model has to run
         warn(f"gemsgen left a graph as it is, because of {error!r}")
         return module.forward
     if lacking := [each for each in findings.regions if each.spelling.key not in ops]:
         listed = "".join(f"\n    {each.name} at {each.place}, {each.count} times" for each in lacking)
         warn(f"the package has no op for these regions, which stay in eager; see `gemsgen scan`{listed}")
-    replacements = {graph: _replacements(partition, ops) for graph, partition in partitions}
-    rehearsal.compile_kernels([each for own in replacements.values() for each in own])
     for graph, own in replacements.items():
         rewrite(graph, own)
         padding.pad_odd_products(graph)

@@ -18,7 +18,7 @@ DEVICES = ("cuda",)  # whose matmuls need the alignment
 
 def pad_odd_products(module: GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=F.linear):
-        result, weight = examples.of(node), examples.of([*node.args, None][1] or node.kwargs["weight"])
+        result, weight = examples.of(node), examples.of(node.kwargs.get("weight") or node.args[1])
         if not examples.why_no_kernel([result, weight]) and result.itemsize == 2 and weight.ndim == 2:
             sides = (math.prod(examples.seen(result.shape[:-1])), *examples.seen(weight.shape))
             if sides[1] % ALIGNMENT and min(sides) >= SHORTEST_SIDE and result.device.type in DEVICES:
@@ -29,5 +29,5 @@ def pad_odd_products(module: GraphModule) -> None:
 def padded_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     width = len(weight)
     weight = F.pad(weight, (0, 0, 0, -width % ALIGNMENT))
-    bias = None if bias is None else F.pad(bias.expand(width), (0, -width % ALIGNMENT))
+    bias = None if bias is None else F.pad(bias.expand(*bias.shape[:-1], width), (0, -width % ALIGNMENT))
     return F.linear(input, weight, bias)[..., :width].contiguous()

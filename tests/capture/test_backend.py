@@ -238,13 +238,31 @@ def test_attention_loses_a_mask_only_where_its_sizes_make_it_causal(name):
     assert dropped == expected
 
 
+@pytest.mark.parametrize(
+    ("query", "repeats"), [((2, 1), (2, 2)), ((2, 4), (4, 2)), ((4,), (2, 2)), ((3, 2, 4), (2, 2))], ids=str
+)
+def test_heads_stay_repeated_unless_the_query_has_one_for_each(query, repeats):
+    def function(q, *both):
+        k, v = (
+            each[:, :, None].expand(2, -1, n, 6, 8).reshape(2, 4, 6, 8)
+            for each, n in zip(both, repeats, strict=True)
+        )
+        return F.scaled_dot_product_attention(q, k, v, torch.ones(6, 6, dtype=bool, device=DEVICE).tril())
+
+    assert "attention" in calls_left(
+        function, randn(*query, 6, 8), *(randn(2, 4 // n, 6, 8) for n in repeats)
+    )
+
+
 def test_a_large_matmul_of_odd_width_is_padded(monkeypatch):
     monkeypatch.setattr(backend.padding, "DEVICES", (DEVICE.type,))
     monkeypatch.setattr(backend.padding, "SHORTEST_SIDE", 8)
     for width, rows, expected in ((9, 8, "padded_linear"), (16, 8, "linear"), (9, 2, "linear")):
         torch.compiler.reset()
-        arguments = (randn(*shape, dtype=torch.bfloat16) for shape in ((rows, 8), (width, 8), (width,)))
-        assert calls_left(lambda *each: F.linear(*each), *arguments, atol=0.05, rtol=0.02) == [expected]
+        arguments = (randn(*shape, dtype=torch.bfloat16) for shape in ((rows, 8), (width, 8), (1, width)))
+        assert calls_left(
+            lambda x, w, b: F.linear(input=x, weight=w, bias=b), *arguments, atol=0.05, rtol=0.02
+        ) == [expected]
 
 
 def test_a_step_that_gains_nothing_stays_in_eager():

@@ -36,7 +36,7 @@ class Pieces:
 
     def _record(self, recording: Recording) -> tuple[Optionals, Hashable]:
         count = len(self._op.parameters)
-        call = direct.plan_of(self._op, recording).bind(recording.stand_ins())
+        call = direct.varied(Plan(self._op, recording.arguments), recording).bind(recording.stand_ins())
         recording.require_scalars()
         likeness = tuple(tuple(map(type, each.steps)) for each in call.destinations())
         return self._cut(call, recording.named(recording.arguments)[count:], recording.tape.perform), likeness

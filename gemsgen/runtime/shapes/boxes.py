@@ -12,39 +12,55 @@ from .view_steps import Slice, Step
 
 Box = tuple[range, ...]
 Key = tuple[Any, ...]  # as `views.indexed` takes it
+_ALL = views.Span(None, None, None)
 
 
 def overwritten(whole: Meta, count: int, *keys: Key) -> views.Cat:
     """The slices with these keys, and then `count` boxes that hold the rest of the tensor."""
-    rest = [tuple(map(range, whole.shape))]
+    cut = _where_cut(whole, keys)
+    rest = [tuple(map(range, cut.shape))]
     for position, key in enumerate(keys):
         check_apart(whole, key, *keys[:position])
-        rest = [left for box in rest for left in _without(box, _box(whole, key))]
+        rest = [left for box in rest for left in _without(box, _box(cut, key))]
     if len(rest) > count:
         raise RuntimeError("the slices that the formula assigns to leave too many parts; use cat or where")
     nothing: tuple[Step, ...] = (Slice(0, 0, 0),)
     written = (views.indexed(whole, *key).steps for key in keys)
-    kept = [_steps(whole, box) for box in rest] + [nothing] * (count - len(rest))
+    kept = [_steps(cut, box) for box in rest] + [nothing] * (count - len(rest))
     return views.Cat(Meta(whole.dtype, whole.shape, whole.strides, whole.name), (*written, *kept))
 
 
 def check_apart(whole: Meta, key: Key, *written: Key) -> None:
-    if any(all(map(_common, _box(whole, key), _box(whole, other))) for other in written):
+    cut = _where_cut(whole, (key, *written))
+    if any(all(map(_common, _box(cut, key), _box(cut, other))) for other in written):
         raise RuntimeError(
             "a slice in the formula overlaps one that it has assigned to; spell the two alike, or use cat or"
             " where"
         )
 
 
-def _box(whole: Meta, key: Key) -> Box:
+def _where_cut(whole: Meta, keys: Sequence[Key]) -> Meta:
+    """Shrinks the dimensions that no key cuts, so that the boxes hold for any size that those have."""
+    items = [_items(whole, key) for key in keys]
+    is_whole = [all(own[dim] == _ALL for own in items) for dim in range(len(whole.shape))]
+    return whole._replace(
+        shape=tuple(min(n, 1) if w else n for n, w in zip(whole.shape, is_whole, strict=True))
+    )
+
+
+def _items(whole: Meta, key: Key) -> list[Any]:
+    """The key's index or `Span` for each dimension."""
     views.indexed(whole, *key)  # which raises for a bad key
     items = [item for item in key if item is not None]
     position = items.index(...) if ... in items else len(items)
     before, after = items[:position], items[position + 1 :]
-    items = [*before, *[views.Span(None, None, None)] * (len(whole.shape) - len(before + after)), *after]
+    return [*before, *[_ALL] * (len(whole.shape) - len(before + after)), *after]
+
+
+def _box(whole: Meta, key: Key) -> Box:
     return tuple(
         range(size)[slice(*item)] if type(item) is views.Span else range(item % size, item % size + 1)
-        for size, item in zip(whole.shape, items, strict=True)
+        for size, item in zip(whole.shape, _items(whole, key), strict=True)
     )
 
 

@@ -106,6 +106,8 @@ class Varying:
         a, b = map(_simplest, (other, self) if is_reflected else (self, other))
         value = getattr(operator, f"__{name}__")(value_of(a), value_of(b))
         if a.__class__ is b.__class__ is int:
+            if name in ("floordiv", "mod", "lshift", "rshift") and type(b) is Varying:
+                b._compared("gt", 0)  # or the tape could drop an unused line that would raise
             if name in ("add", "mul") and _age(a) > _age(b):
                 a, b = b, a
             if type(b) is int and b == _NEUTRAL.get(name):

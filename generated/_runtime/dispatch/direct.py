@@ -20,8 +20,7 @@ def record(op: Definition, in_place: bool, bumps: bool, recording: Recording) ->
     """A `Record` of `shortcuts.py`. A call that is more than plain launches goes to its plan each time."""
     tape, arguments, found = recording.tape, recording.arguments, None
     with naming_errors(op.name):
-        plan = plan_of(op, recording, in_place)
-        plan.bumps = bumps
+        plan = varied(Plan(op, arguments, in_place, bumps), recording)
         if can_stand_in(arguments) and not plan.numbers:
             found = plan.executable(call := plan.bind(recording.stand_ins()), arguments)
     addresses = [_address(recording, index) for index in plan.positions]
@@ -40,9 +39,8 @@ def record(op: Definition, in_place: bool, bumps: bool, recording: Recording) ->
     return results, tuple(launcher.launch.kernel for launcher in found.launchers)
 
 
-def plan_of(op: Definition, recording: Recording, in_place: bool = False) -> Plan:
-    """A plan for the recording's arguments, in which their sizes and strides may vary."""
-    plan = Plan(op, recording.arguments, in_place)
+def varied(plan: Plan, recording: Recording) -> Plan:
+    """Gives a plan for the recording's arguments the sizes and strides that vary."""
     for index, tensor in plan.metas.items():
         shape, strides = recording.layout(index)
         plan.metas[index] = tensor._replace(shape=shape, strides=strides)

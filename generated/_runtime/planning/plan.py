@@ -40,10 +40,11 @@ class Plan:
     their tensors.
     """
 
-    bumps = True  # whether to bump the version counters of written tensors, for autograd
-
-    def __init__(self, op: Definition, arguments: Sequence[Any], in_place: bool = False) -> None:
-        self.op, self.in_place = op, in_place
+    def __init__(
+        self, op: Definition, arguments: Sequence[Any], in_place: bool = False, bumps: bool = True
+    ) -> None:
+        """`bumps` says whether to bump the version counters of written tensors, for autograd."""
+        self.op, self.in_place, self.bumps = op, in_place, bumps
         self._apart: Plan | None = None  # the out-of-place plan that `_run_apart` uses
         self.executables: dict[tuple[Any, ...], Executable | Blockwise] = {}
         count = len(op.parameters)
@@ -219,9 +220,7 @@ class Plan:
         for key, index in self._written(call).items():
             if arguments[index].shape != (result := call.results[key].meta).shape:
                 out_arguments.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
-        resized = Plan(self.op, arguments, self.in_place)
-        resized.bumps = self.bumps
-        return resized.run(arguments)
+        return Plan(self.op, arguments, self.in_place, self.bumps).run(arguments)
 
     def _run_and_copy(
         self, call: Call, compute: Callable[..., Any], arguments: Sequence[Any], addresses: list[int]

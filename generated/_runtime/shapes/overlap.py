@@ -38,5 +38,8 @@ def _may_make_up(distance: int, steps: Sequence[tuple[int, int, int]]) -> bool:
     (length, fewest, most), *shorter = steps
     back, ahead = (sum(each[0] * each[end] for each in shorter) for end in (1, 2))
     # Only these counts leave a distance that the shorter steps can reach.
-    counts = range(max(fewest, -((ahead - distance) // length)), min(most, (distance - back) // length) + 1)
-    return len(counts) > _MOST_TRIES or any(_may_make_up(distance - n * length, shorter) for n in counts)
+    first, last = max(fewest, -((ahead - distance) // length)), min(most, (distance - back) // length)
+    tries = max(last - first + 1, 0)
+    return tries > _MOST_TRIES or any(
+        _may_make_up(distance - (first + n) * length, shorter) for n in range(tries)
+    )

@@ -121,6 +121,22 @@ def test_a_size_that_a_formula_needs_whole_is_not_replayed_for_another(package_o
         assert_identical(ops.f(x), (x * 2).index_fill(0, tensor([1, 2]), 0))
 
 
+@pytest.mark.parametrize("formula", ["torch.cat((x, x * 2))", "x.roll(3, 0)", "y = x * 2\ny[:, :1] = 0\ny"])
+def test_views_along_or_across_the_rows_hold_for_new_rows(package_of, formula):
+    ops = package_of(f'[f]\nformula = """{formula}"""').ops
+    for rows in range(300, 310):
+        with counting_plans(ops) as plans:
+            assert launches_of(ops, lambda: (y := ops.f(empty(rows, 64))).backward(y))  # noqa: B023
+    assert not plans.called
+
+
+def test_a_replay_raises_for_a_number_that_no_kernel_gets(package_of):
+    ops = package_of('[f]\nsignature = "x: Tensor, k: int"\nformula = "x * (9 // k)"').ops
+    assert [ops.f(randn(0), k).shape for k in (2, 3, 4)] == [(0,)] * 3
+    with pytest.raises(ZeroDivisionError):
+        ops.f(randn(0), 0)
+
+
 def test_the_shortcuts_are_bounded_and_keep_no_tensor(package_of, monkeypatch):
     ops, storage = package_of('[f]\nformula = "x + 1"').ops, randn(4)
     monkeypatch.setattr(runtime(ops, "dispatch.shortcuts"), "MAX_SHORTCUTS", 5)
