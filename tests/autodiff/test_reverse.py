@@ -21,7 +21,7 @@ def test_the_product_rule():
 
 
 def test_the_chain_rule():
-    assert backward("log(x * 3)", "x: Tensor") == ["return fn.div(grad, x * 3) * 3"]
+    assert backward("log(x * 3)", "x: Tensor") == ["return fn.gradient_div(grad, x * 3) * 3"]
 
 
 def test_a_value_that_is_used_twice_gets_the_sum_of_its_gradients():

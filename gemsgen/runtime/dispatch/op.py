@@ -60,19 +60,16 @@ class Op:
         """Runs a call. Every call takes this path, so it is written for speed: a line here costs 1%."""
         own, mode = arguments, None
         if out is None:
-            form: Hashable = None
+            pass
         elif type(out) is torch.Tensor:
-            form, arguments = len(arguments) + 1, (*arguments, out)
-        elif type(out) is Mode:
-            form = mode = out
-            if out is self.IN_PLACE:
-                arguments += tuple([own[index] for index in self._targets])
-        else:
+            arguments += (out,)
+        elif type(out) is not Mode:
             arguments += tuple(out) if isinstance(out, (tuple, list)) and out else (out,)
-            form = len(arguments)
+        elif (mode := out) is self.IN_PLACE:
+            arguments += tuple([own[index] for index in self._targets])
         if _is_compiling() and mode is not Mode.DIRECT:
             return self._router.call_traced(own, self._outs(arguments, mode), mode is Mode.IN_PLACE)
-        results = self._shortcuts.run(form, arguments)
+        results = self._shortcuts.run(form := (mode, len(arguments)), arguments)
         return self._without_shortcut(form, arguments, mode) if results is None else results
 
     def run_directly(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
