@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..planning.definition import Definition
 from ..shapes import amp
-from ..torch_private import current_device
 from . import batching, direct, early, routing, saving
 from .autograd import Autograd, backward_definition
 from .library import LibraryOp
@@ -96,7 +96,7 @@ class Op:
                 return self._router.call(own, outs, in_place)
             return self._shortcuts.add(form, arguments, self._router.record, is_general=True)
         gpu = next((each.get_device() for each in tensors if each.is_cuda), None)
-        if gpu is not None and gpu != current_device():
+        if gpu is not None and gpu != torch_private.current_device():
             with torch.cuda.device(gpu):
                 return self.run(arguments if mode is Mode.DIRECT else own, mode or outs or None)
         bumps = mode is not Mode.DIRECT

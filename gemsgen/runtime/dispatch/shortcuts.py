@@ -22,7 +22,7 @@ from ..shapes.varying import Named, Tape
 MAX_SHORTCUTS = 128  # for one form of call
 MAX_SEEN = 256
 # Some formulas need a size as a real int, and so hold for no other. This many tries show that.
-MOST_TRIES = 16
+MOST_TRIES = 32
 
 Shortcut = Callable[..., Any]  # takes a call's arguments, and returns None if it does not suit them
 Label = tuple[int, str, int]  # of a number: its argument's position, its kind, and its place in that argument

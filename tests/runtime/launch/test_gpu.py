@@ -5,6 +5,7 @@ import importlib
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -121,12 +122,25 @@ def test_many_threads_share_an_op(ops):
 def test_the_device_guard_is_entered_for_another_current_device(package_of, monkeypatch):
     """With one GPU, all that can be shown is that a call switches to its tensor's device."""
     ops, x = package_of('[f]\nformula = "x + 1"').ops, randn(8)
-    answers = iter([x.device.index + 1] * 2)
+    current, entered = [x.device.index], []
+
+    @contextmanager
+    def device(index):
+        entered.append(index)
+        current.append(index)
+        yield
+        current.pop()
+
     private = importlib.import_module(f"{ops.__package__}._runtime.torch_private")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: x.device.index + 2)
-    monkeypatch.setattr(private, "current_device", lambda: next(answers, x.device.index))
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(private, "current_device", lambda: current[-1])
+    ops.f(x)
+    current[0] += 1
+    entered.clear()
     assert_identical(ops.f(x), x + 1)
-    assert next(answers, None) is None
+    assert_identical(ops.f(x, out=torch.empty_like(x)), x + 1)
+    assert entered[:2] == [x.device.index] * 2
 
 
 def test_tritons_own_launcher_gives_the_same(package_of, monkeypatch):
