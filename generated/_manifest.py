@@ -248,6 +248,7 @@ JSON = r"""
   "_runtime/dispatch/__init__.py",
   "_runtime/dispatch/aten.py",
   "_runtime/dispatch/autograd.py",
+  "_runtime/dispatch/backward.py",
   "_runtime/dispatch/batching.py",
   "_runtime/dispatch/direct.py",
   "_runtime/dispatch/distributed.py",

@@ -9,19 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
-from ..lang import parameter_names
-from ..planning.call import Call, Result
-from ..planning.definition import Definition, Parameter
+from ..planning.definition import Definition
 from ..planning.plan import Plan
-from ..shapes import meta, strides, view_steps
-from ..shapes.meta import Meta
-from . import early, saving
+from . import backward, early
 from .pieces import Pieces
 
 Tensors = tuple[torch.Tensor, ...]
@@ -33,84 +28,6 @@ class Unsaved(NamedTuple):
 
     shape: torch.Size
     dtype: torch.dtype
-
-
-def backward_definition(forward: Definition) -> Definition:
-    """Defines the op that runs the backward kernel.
-
-    It takes a gradient or None for each value of the forward body, then the op's own arguments, then any
-    results and statistics that were saved, then `wide` and `wanted`. `wanted` has a bit for each gradient to
-    return. `wide` says that the results of several launches will be added up, so a gradient that depends on
-    several incoming ones must not be rounded yet.
-    """
-    grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(len(_owners(forward)))]
-    results = [Parameter(f"_result{index}", ("Tensor",)) for index in forward.saves_results]
-    statistics = [
-        Parameter(f"_saved{index}", ("Tensor", "None")) for index in forward.saves if forward.is_saving
-    ]
-    groups = (grads, forward.parameters, results, statistics)
-
-    def bind(*values: Any) -> Call:
-        rest = iter(values)
-        incoming, arguments, saved_results, saved = ([next(rest) for _ in group] for group in groups)
-        wide, wanted = rest
-        own = forward.bind(*arguments)
-        assert own.backward is not None
-        call = own.backward(*incoming, *saved_results)
-        call = saving.restored(forward, own, call, saved) if saved else call
-        wanted_results = [
-            result._replace(meta=_gradient_meta(result, call.terms, wide and len(gradient.fed_by) > 1))
-            if wanted >> bit & 1
-            else result._replace(meta=None)
-            for bit, (result, gradient) in enumerate(zip(call.results, forward.gradients, strict=False))
-        ]
-        wants = call._replace(results=wanted_results).wants
-        for result in call.results[len(forward.gradients) :]:  # the gradients of projections
-            is_wanted = result.meta is not None and any(map(wants, result.meta.operands))
-            wanted_results.append(result if is_wanted else result._replace(meta=None))
-        # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
-        inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
-        return call._replace(inputs=inputs, results=wanted_results)
-
-    return Definition(
-        f"_{forward.name}_backward",
-        (*chain(*groups), Parameter("_wide", ("bool",)), Parameter("_wanted", ("int",))),
-        bind,
-        results=len(forward.gradients),
-        reads_shapes=forward.reads_shapes,
-        projects=forward.projects,
-        is_backward=True,
-        shaped_by=forward.shaped_by,
-        is_saving=forward.is_saving,
-        variant=forward.variant,
-    )
-
-
-def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
-    """The tensor for the gradient of an argument: dense, and in the order in which the kernel writes it."""
-    source = result.meta
-    terms = terms or next(filter(None, result.terms), source)
-    steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.steps]
-    # An argument that was not saved has strides of 0. Its slices at least have their terms' dimensions.
-    is_sliced = all(type(step) is view_steps.Slice for step in steps) and len(source.shape) == len(
-        terms.shape
-    )
-    follows = is_sliced and 0 in source.strides if steps else strides.broadcasts(source.shape, terms.shape)
-    order = terms.strides if follows else source.strides
-    if any(map(view_steps.merges, steps)) or ((steps or result.terms) and 0 in order):
-        order = meta.contiguous(source).strides
-    dtype = meta.compute_dtype(source.dtype) if unrounded else source.dtype
-    return source._replace(dtype=dtype, strides=strides.dense_like(source.shape, order))
-
-
-def _result_count(op: Definition) -> int:
-    """How many of the tensors that the op returns are results of its formula."""
-    return op.results - op.early - (len(op.saves) if op.is_saving else 0)
-
-
-def _owners(op: Definition) -> list[int]:
-    """For each value of the forward kernel that goes to a result, the position of that result."""
-    return [index for index, count in enumerate(op.pieces or [1] * _result_count(op)) for _ in range(count)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,10 +72,10 @@ class Autograd:
     def __init__(self, op: Definition, make: Callable[[Definition], Callable[..., Any]]) -> None:
         """`make` builds an op, and returns the function that runs it."""
         self._op = op
-        self._run_backward = make(backward_definition(op)) if op.gradients else None
+        self._run_backward = make(backward.definition(op)) if op.gradients else None
         self._run_scaling = make(early.scaling(op)) if op.early else None
         self._names = [parameter.name for parameter in op.parameters]
-        self._owners, self._result_count = _owners(op), _result_count(op)
+        self._owners, self._result_count = backward.owners(op), backward.result_count(op)
         self._pieces = Pieces(op, len(self._owners))
         self._wanted = lru_cache(maxsize=64)(self._find_wanted)
 
@@ -220,13 +137,13 @@ class Autograd:
         def spread(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
             return tuple(tensors[inexact.index(i)] if i in inexact else None for i in range(len(results)))
 
-        def backward(*seeds: torch.Tensor) -> list[torch.Tensor]:
+        def pulled_back(*seeds: torch.Tensor) -> list[torch.Tensor]:
             found = zip(self.gradients(ctx, spread(seeds), needs), tangents, strict=True)
             return [torch.zeros_like(t) if grad is None else grad for grad, t in found if t is not None]
 
         # A linear function has one derivative everywhere. Ones avoid gradients' special cases at zero.
         ones = [torch.ones(results[i].shape, dtype=results[i].dtype, device=device) for i in inexact]
-        return spread(torch.func.vjp(backward, *ones)[1](given) if ones else ())
+        return spread(torch.func.vjp(pulled_back, *ones)[1](given) if ones else ())
 
     def _scaled(self, made: Tensors, grads: Optionals) -> dict[str, torch.Tensor]:
         """Finishes any gradients that the forward pass has made: see `early.py`."""

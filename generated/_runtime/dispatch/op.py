@@ -14,8 +14,8 @@ import torch
 from .. import torch_private
 from ..planning.definition import Definition
 from ..shapes import amp
-from . import batching, direct, early, routing, saving
-from .autograd import Autograd, backward_definition
+from . import backward, batching, direct, early, routing, saving
+from .autograd import Autograd
 from .library import LibraryOp
 from .routing import Router
 from .shortcuts import Shortcuts, can_record
@@ -121,4 +121,4 @@ def _recorded_variant(op: Definition) -> Definition | None:
     if op.is_saving or not op.gradients or not (op.saves or op.projects):
         return None
     variant = saving.definition(op)
-    return early.definition(variant, backward_definition(op).bind) if op.projects else variant
+    return early.definition(variant, backward.definition(op).bind) if op.projects else variant
