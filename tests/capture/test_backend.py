@@ -326,9 +326,11 @@ def test_a_rehearsal_finds_the_kernels_of_a_step_and_changes_nothing(monkeypatch
     launchers = [sys.modules[f"{package}._runtime.launch.arguments"].Launcher for package in packages]
     with ExitStack() as stack:
         spies = [
-            stack.enter_context(patch.object(c, "run", autospec=True, side_effect=c.run)) for c in launchers
+            stack.enter_context(patch.object(c, "values", autospec=True, side_effect=c.values))
+            for c in launchers
         ]
         with ThreadPoolExecutor(1) as thread:  # which has to plan its calls anew
+            thread.submit(torch.autograd.set_multithreading_enabled, False).result()
             thread.submit(lambda: compiled(*arguments).backward()).result()
     launched = {call.args[0].launch.kernel for spy in spies for call in spy.call_args_list}
     assert len(launched) > 8 and launched <= noted.keys()
