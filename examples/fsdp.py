@@ -5,6 +5,7 @@
 The ranks are CPU processes, and the kernels run in Triton's interpreter.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -63,6 +64,8 @@ def train(rank: int | None) -> tuple[list[float], list[torch.Tensor]]:
 def main(rank: int, store: str) -> None:
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     losses, parameters = train(rank)
+    gc.collect()  # a model that is left holds the group, whose threads can abort the process as it exits
+    dist.barrier()
     dist.destroy_process_group()
     if rank == 0:
         alone, expected = train(None)

@@ -4,6 +4,7 @@ python -m support.data_parallel
 """
 
 import copy
+import gc
 import tempfile
 import warnings
 from unittest.mock import patch
@@ -63,6 +64,8 @@ def main(rank, folder):
         torch.testing.assert_close(got, gradients(eager, eager))
         regions = [len(call.args[1]) for call in spy.call_args_list]
         print(f"{wrap.__name__} has {sum(regions)} regions in {len(regions)} graphs\n", end="", flush=True)
+    gc.collect()  # a model that is left holds the group, whose threads can abort the process as it exits
+    dist.barrier()
     dist.destroy_process_group()
 
 
