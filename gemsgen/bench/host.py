@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import random
-import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -76,9 +76,13 @@ def _cases() -> Iterator[tuple[str, Form, list[Tensor]]]:
 
 
 def _row(name: str, form: Form, matrices: Sequence[Tensor], both: dict[str, Any]) -> Row:
-    turns: dict[str, list[float]] = {key: [] for key in both}
-    for first in range(0, len(matrices), CALLS):
-        for key, ops in both.items():
-            rest = iter(matrices[first:])
-            turns[key].append(timing.host_time(lambda: form(ops, next(rest)), CALLS))  # noqa: B023
-    return Row(GROUP, name, None, {key: statistics.median(own[1:]) for key, own in turns.items()}, {})
+    def with_next_matrix(ops: Any) -> Callable[[], Any]:
+        rest = iter(matrices)
+        return lambda: form(ops, next(rest))
+
+    calls, timer = (
+        {key: with_next_matrix(ops) for key, ops in both.items()},
+        partial(timing.host_time, calls=CALLS),
+    )
+    timing.in_turns(timer, calls, turns=1)
+    return Row(GROUP, name, None, timing.in_turns(timer, calls, TURNS), {})

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,14 +12,12 @@ from torch import Tensor
 from .steps import Step
 
 
-def patch(model: torch.nn.Module, returns_only_loss: Callable[[], bool]) -> bool:
+def patch(patches: ModuleType, model: torch.nn.Module, returns_only_loss: Callable[[], bool]) -> bool:
     """Patches the model from transformers that `model` is or holds. Returns False if Liger has no patch.
 
-    Its fused head makes no logits, so only a model that returns none gets that.
+    `patches` is Liger's module of those. Its fused head makes no logits, so only a model that returns none
+    gets that.
     """
-    if importlib.util.find_spec("liger_kernel") is None:
-        return False
-    patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
     for module in model.modules():
         kind = getattr(getattr(module, "config", None), "model_type", None)
         if kind in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:

@@ -70,7 +70,7 @@ def versions(tried: Collection[str]) -> dict[str, str]:
     """Names the GPU, and the versions of torch, Triton and the optional peers that were tried."""
     found = {"GPU": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
     found["triton"] = importlib.import_module("triton").__version__
-    if "FlagGems" in tried and (gems := _optional("flag_gems", "FlagGems")):
+    if "FlagGems" in tried and (gems := optional("flag_gems", "FlagGems")):
         found["FlagGems"] = getattr(gems, "__version__", "of an unknown version")
     if "Liger" in tried:
         installed = (each.version for each in importlib.metadata.distributions(name="liger_kernel"))
@@ -114,17 +114,17 @@ def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], 
 def _flag_gems_function(name: str, arguments: Sequence[Any]) -> Callable[..., Any] | None:
     if name == "pow":
         name = "pow_tensor_tensor" if torch.is_tensor(arguments[1]) else "pow_tensor_scalar"
-    return getattr(_optional("flag_gems", "FlagGems"), _FLAG_GEMS_NAMES.get(name, name), None)
+    return getattr(optional("flag_gems", "FlagGems"), _FLAG_GEMS_NAMES.get(name, name), None)
 
 
 def _from_liger(name: str, arguments: Sequence[Any]) -> dict[str, Step]:
-    if name in liger.CALLS and (module := _optional("liger_kernel.transformers.functional", "Liger-Kernel")):
+    if name in liger.CALLS and (module := optional("liger_kernel.transformers.functional", "Liger-Kernel")):
         return {"Liger": liger.CALLS[name](module, *arguments)}
     return {}
 
 
 @cache
-def _optional(module: str, title: str) -> ModuleType | None:
+def optional(module: str, title: str) -> ModuleType | None:
     try:
         return importlib.import_module(module)
     except Exception as error:

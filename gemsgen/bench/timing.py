@@ -118,8 +118,10 @@ def host_time(call: Callable[[], Any], calls: int = HOST_CALLS) -> float:
     return 1e6 * (time.perf_counter() - start) / calls
 
 
-def in_turns(timer: Callable[[Any], float], calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    rounds = [{name: timer(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+def in_turns(
+    timer: Callable[[Any], float], calls: Mapping[str, Callable[[], Any]], turns: int = ROUNDS
+) -> dict[str, float]:
+    rounds = [{name: timer(call) for name, call in calls.items()} for _ in range(turns)]
     return {name: statistics.median(each[name] for each in rounds) for name in calls}
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import GemsgenError
 from ..models import backend
-from . import liger
+from . import liger, peers
 
 NAMES = ("eager", "compile", "Liger", "gemsgen")
 STEPS = 5  # in one turn
@@ -37,7 +37,8 @@ class Training:
     def use(self, name: str) -> bool:
         """Returns False if that implementation cannot take the model."""
         if name == "Liger":
-            return liger.patch(self.model, self._returns_only_loss)
+            patches = peers.optional("liger_kernel.transformers.monkey_patch", "Liger-Kernel")
+            return patches is not None and liger.patch(patches, self.model, self._returns_only_loss)
         if name != "eager":
             self.run = torch.compile(self.model, backend=backend if name == "gemsgen" else "inductor")
         return True

@@ -60,9 +60,8 @@ def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
 
 def smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
     """Returns the divisions whose last bit no comparison or rounding depends on."""
-    return {node for node in device_nodes(outputs) if node.value is PRIMITIVES["div"]} - _before_jumps(
-        outputs
-    )
+    divisions = {node for node in device_nodes(outputs) if node.value is PRIMITIVES["div"]}
+    return divisions - _before_jumps(outputs)
 
 
 def _before_jumps(outputs: Sequence[Node]) -> set[Node]:

@@ -84,21 +84,16 @@ class Blocks:
 
     def _can_overwrite(self, gradient: str, pending: Sequence[Job]) -> bool:
         """Whether it reads its projection only where it writes, and all else that reads that can go first."""
-        projection, own = self.gradients[gradient], [job for job in pending if job.target == gradient]
-        if (
-            not own
-            or gradient in self.fills
-            or projection.dtype is not self.projections[projection.name].dtype
-        ):
+        name, dtype = self.gradients[gradient].name, self.gradients[gradient].dtype
+        reads = [(job, each) for job in pending for each in job.loads.values() if each.name == name]
+        own = [(job, each) for job, each in reads if job.target == gradient]
+        if not own or gradient in self.fills or dtype is not self.projections[name].dtype:
             return False
-        reads = [
-            (job, each) for job in pending for each in job.loads.values() if each.name == projection.name
-        ]
-        return any(job in own for job, _ in reads) and all(
+        body = own[0][0].call.body  # the jobs of the forward body come before all of this one's
+        others = (job for job, _ in reads if job.target != gradient and job.call.body is body)
+        return all(job.target in self._statistics for job in others) and all(
             _elements(each) == _elements(job.view) and job.shape == each.shape and not job.overlaps
-            if job in own
-            else job.target in self._statistics or job.call.body is not own[0].call.body
-            for job, each in reads
+            for job, each in own
         )
 
     def _blocks(self, pending: Sequence[Job]) -> Iterator[Block]:

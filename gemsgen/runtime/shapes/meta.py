@@ -6,7 +6,6 @@ An op's `bind` function calls these on `Meta` records and Python scalars, so no 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, cast
 
@@ -111,10 +110,11 @@ def result_type(*values: Value | None) -> torch.dtype:
 def promote(*values: Value | None) -> Meta:
     """The result of an elementwise op on `values`."""
     known: Any = tuple([v if type(v) is Meta else v.__class__ for v in values if v is not None])
-    if not varying.state.is_recording:
-        with suppress(TypeError):  # a tracer's symbolic sizes cannot be hashed
-            return _promote(known, torch.get_default_dtype())
-    return _promote.__wrapped__(known, torch.get_default_dtype())
+    try:
+        find = _promote.__wrapped__ if varying.state.is_recording else _promote
+        return find(known, torch.get_default_dtype())
+    except TypeError:  # a tracer's symbolic sizes cannot be hashed
+        return _promote.__wrapped__(known, torch.get_default_dtype())
 
 
 def promote_for_tensor(*values: Value | None) -> Meta:

@@ -18,10 +18,9 @@ from .. import torch_private
 from ..planning.definition import Definition
 from ..planning.plan import Plan
 from . import backward, early
-from .pieces import Pieces
+from .pieces import Optionals, Pieces
 
 Tensors = tuple[torch.Tensor, ...]
-Optionals = Sequence[torch.Tensor | None]
 
 
 class Unsaved(NamedTuple):
@@ -76,8 +75,10 @@ class Autograd:
         self._run_backward = make(backward.definition(op)) if op.gradients else None
         self._run_scaling = make(early.scaling(op)) if op.early else None
         self._names = [parameter.name for parameter in op.parameters]
-        self._owners, self._result_count = backward.owners(op), backward.result_count(op)
-        self._pieces = Pieces(op, len(self._owners))
+        owners, self._result_count = backward.owners(op), backward.result_count(op)
+        differentiable = {owners[value] for gradient in op.gradients for value in gradient.fed_by}
+        self._constant_results = [index for index in range(op.results) if index not in differentiable]
+        self._pieces = Pieces(op, len(owners))
         self._wanted = lru_cache(maxsize=64)(self._find_wanted)
 
     def saving(
@@ -95,9 +96,7 @@ class Autograd:
             read = [name for each in op.gradients if needs[names.index(each.of)] for name in each.reads]
         saved = [i for i in tensors if names[i] in read or "Tensor" not in op.parameters[i].types]
         kept = [*op.saves_results, *range(self._result_count, op.results)] if by_kernel else []
-        varying = {self._owners[value] for gradient in op.gradients for value in gradient.fed_by}
-        is_marked = by_kernel and not torch_private.is_transformed()
-        constant = [index for index in range(op.results) if is_marked and index not in varying]
+        constant = self._constant_results if by_kernel and not torch_private.is_transformed() else []
         return Saving(self, by_kernel, saved, [i for i in tensors if i not in saved], kept, constant)
 
     def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> Optionals:

@@ -15,7 +15,9 @@ from . import saving
 
 
 def definition(forward: Definition) -> Definition:
-    """It takes a gradient or None for each value of the forward body, then the op's own arguments, then any
+    """The backward op of `forward`.
+
+    It takes a gradient or None for each value of the forward body, then the op's own arguments, then any
     results and statistics that were saved, then `wide` and `wanted`. `wanted` has a bit for each gradient to
     return. `wide` says that the results of several launches will be added up, so a gradient that depends on
     several incoming ones must not be rounded yet.
@@ -68,11 +70,11 @@ def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
     source = result.meta
     terms = terms or next(filter(None, result.terms), source)
     steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.steps]
-    # An argument that was not saved has strides of 0. Its slices at least have their terms' dimensions.
-    is_sliced = all(type(step) is view_steps.Slice for step in steps) and len(source.shape) == len(
-        terms.shape
-    )
-    follows = is_sliced and 0 in source.strides if steps else strides.broadcasts(source.shape, terms.shape)
+    if steps:  # an unsaved argument has strides of 0, but its slices have the dimensions of their terms
+        is_sliced = all(type(step) is view_steps.Slice for step in steps)
+        follows = is_sliced and 0 in source.strides and len(source.shape) == len(terms.shape)
+    else:
+        follows = strides.broadcasts(source.shape, terms.shape)
     order = terms.strides if follows else source.strides
     if any(map(view_steps.merges, steps)) or ((steps or result.terms) and 0 in order):
         order = meta.contiguous(source).strides

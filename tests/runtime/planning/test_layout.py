@@ -10,6 +10,7 @@ from support.ahead_of_time import launches_of
 from support.layouts import filled, shapes, views
 
 from gemsgen.runtime.planning import layout
+from gemsgen.runtime.planning.call import Call
 from gemsgen.runtime.shapes import meta
 from gemsgen.validate.samples import DTYPES, View
 
@@ -60,7 +61,8 @@ def test_64_bit_indices_give_the_same(package_of, monkeypatch, strides):
     [((2**30,), (1,), "i32"), ((2**31 - 8,), (1,), "i64"), ((3, 5), (2**30, 1), "i64")],
 )
 def test_indices_widen_with_the_count_or_the_reach(shape, strides, index):
-    assert layout.index_type(shape, [layout.Strided(strides, 2, 0)]) == index
+    chosen = layout.pointwise(shape, [layout.Strided(strides, 2, 0)], Call(None, {}, []))
+    assert chosen.space.count.type == index
 
 
 @given(st.integers(2, 2**31 - 1), st.integers(0, 2**31 - 1))
