@@ -98,7 +98,7 @@ def div_by_number(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gradient_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`a / b` to 1 ulp. It has none of `div_rn`'s branches, which leave no room to overlap work."""
+    """`a / b` to 1.5 ulps. It has none of `div_rn`'s branches, which leave no room to overlap work."""
     divisor = b if isinstance(b, tl.tensor) else const(b, a.dtype)
     if not (isinstance(a, tl.tensor) and a.dtype.is_fp32() and divisor.dtype.is_fp32()):
         return div(a, b)
