@@ -105,7 +105,7 @@ def suite() -> list[Case]:
     """Lists the standard cases. Inputs are bfloat16 with 2**27 elements, unless the name says otherwise."""
     flat, maps, channel = dense(N), dense(128, 256, 56, 56), dense(256, 1, 1)
     base, single = Input(flat, domain=(0.1, 4)), torch.float32
-    heads, small = dense(16, 32, 2048, 128), dense(8, 512)
+    heads = dense(16, 32, 2048, 128)
     tokens, per_sample = dense(16, 4096, 1152), dense(16, 1, 1152)
     matrix, row = dense(16384, 4096), dense(4096)
     odd_square, late = dense(96, 999, 999), dense(96, 999, 999, order=(0, 2, 1))
@@ -172,10 +172,4 @@ def suite() -> list[Case]:
             dense(16, 512, 8192),
             Input(dense(1, 512, 1), domain=(0.5, 2)),
         ),
-        _case(HOST, "sigmoid", "sigmoid", small),
-        _case(HOST, "add", "add", small, small),
-        _case(HOST, "add, bias of (512)", "add", small, dense(512)),
-        _case(HOST, "silu(g) * u", "swiglu", small, small),
-        _case(HOST_TRAINING, "silu(g) * u", "swiglu", small, small),
-        _case(HOST_TRAINING, "gelu(x + b), tanh form", "bias_gelu", small, dense(512), "tanh"),
     ]

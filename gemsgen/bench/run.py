@@ -59,8 +59,8 @@ def fused_layers(results: Results) -> None:
 
 
 def row_wise(results: Results) -> None:
-    with built(rows.SPECS) as package, warming.shared_caches():
-        _run(results, package, rows.cases(), warm_with=rows.formulas(small=True)[0])
+    with built(rows.SPECS) as package:
+        _run(results, package, rows.cases())
 
 
 @contextmanager
@@ -98,17 +98,17 @@ class _Worker:
                 self.start()
 
 
-def _run(results: Results, package: Path, todo: Sequence[Case], warm_with: Case | None = None) -> None:
-    """With `warm_with`, other processes compile all cases first, while the worker starts up on that one."""
+@warming.shared_caches()
+def _run(results: Results, package: Path, todo: Sequence[Case]) -> None:
+    """Other processes compile all the cases first, while the worker starts up on one of them."""
     worker, console = _Worker(), Console(stderr=True)
     try:
-        if warm_with:
-            console.print("Compiling")
-            start = time.time()
-            with warming.in_background(todo, package):
-                worker.call(warming.run_once, warm_with, package, ("compile", "Liger"))
-            worker.call(warming.forget_tuning, start)
-            console.print(f"Compiled in {time.time() - start:.0f} s")
+        console.print("Compiling")
+        start = time.time()
+        with warming.in_background(todo[1:], package):
+            worker.call(warming.run_once, todo[0], package)
+        worker.call(warming.forget_tuning, start)
+        console.print(f"Compiled in {time.time() - start:.0f} s")
         speed = worker.call(timing.copy_speed)
         results.copy_speed = speed / 1e3
         for number, case in enumerate(track(todo, "Timing", console=console, transient=True), 1):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,15 +35,15 @@ def in_background(todo: Sequence[Case], package: Path) -> Iterator[None]:
     """Runs each case once in other processes, which have all ended when the block has."""
     with ProcessPoolExecutor(_process_count(), multiprocessing.get_context("spawn")) as pool:
         for case in todo:
-            pool.submit(run_once, case, package, ("compile", "Liger", "gemsgen"))
+            pool.submit(run_once, case, package)
         yield
 
 
-def run_once(case: Case, package: Path, names: Collection[str]) -> None:
-    """Runs the named implementations. A failure is left for the measurement to find and to report."""
+def run_once(case: Case, package: Path) -> None:
+    """Runs each implementation. A failure is left for the measurement to find and to report."""
     with suppress(Exception), kernels_only(case.device):
         for name, step in all_steps(case, package).items():
-            if name in names:
+            if name != "FlagGems":  # whose illegal memory accesses would leave the process without a GPU
                 with suppress(Exception):
                     step()
                 torch.cuda.empty_cache()
