@@ -53,6 +53,12 @@ def digamma_rest(r: Any) -> Any:
     return (mp.digamma(1 / r) + mp.log(r)) / r
 
 
+def digamma_slope(r: Any) -> Any:
+    """The change in `r * digamma_rest(r)` from digamma's zero to x = 1 / r - 1, over r times that in x."""
+    at_zero = 1 / (1 + DIGAMMA_ZERO)
+    return (r * digamma_rest(r) - at_zero * digamma_rest(at_zero)) / (1 - r / at_zero)
+
+
 def trigamma_rest(r: Any) -> Any:
     return (mp.psi(1, 1 / r) - r) / r**2
 
@@ -75,6 +81,7 @@ def temme(terms: int) -> list[Any]:
 
 LGAMMA_ZEROS = [mp.findroot(lambda x: mp.loggamma(x).real, x) for x in (-2.457, -2.7477)]
 DIGAMMA_ZERO = mp.findroot(mp.digamma, 1.46)
+DIGAMMA_ZERO_IN_FLOAT32 = mp.nint(DIGAMMA_ZERO * 2**23) / 2**23
 
 FLOAT32 = {
     "erfcx": Fit(erfcx_over_r, 0, 8 / 3, 8),
@@ -86,6 +93,7 @@ FLOAT32 = {
     "sine": Fit(lambda square: mp.sincpi(mp.sqrt(square)), 0, 0.25, 5),
     "digamma": Fit(digamma_rest, 0, 1, 7),
     "digamma_zero": Fit(lambda x: mp.digamma(x) / (x - DIGAMMA_ZERO), 1.43, 1.493, 3, DIGAMMA_ZERO),
+    "digamma_slope": Fit(digamma_slope, 0, 1, 6),
     "trigamma": Fit(trigamma_rest, 0, 1, 5),
     "cotangent": Fit(cotangent_rest, 0, 0.25, 6),
 }
@@ -118,7 +126,8 @@ def main() -> None:
             show(f"{kind}_{name}", coefficients, digits, float(error))
     show("temme", temme(24), 17)
     show("bernoulli", [mp.bernoulli(2 * k) / mp.factorial(2 * k) for k in range(12, 0, -1)], 17)
-    show("zeros", [*(zero + 2.5 for zero in LGAMMA_ZEROS), DIGAMMA_ZERO - 1.5], 9)
+    show("zeros", [*(zero + 2.5 for zero in LGAMMA_ZEROS), DIGAMMA_ZERO - DIGAMMA_ZERO_IN_FLOAT32], 9)
+    show("digamma_factors", [1 / (1 + DIGAMMA_ZERO), 1 / DIGAMMA_ZERO], 9)
 
 
 if __name__ == "__main__":

@@ -111,7 +111,9 @@ def _helper(
     return Primitive(name, parameters, _COMMON, Spelling(module, helper or name), derivatives, **facts)
 
 
-def _special(module: str, name: str, parameters: tuple[str, ...], *derivatives: str) -> Primitive:
+def _special(
+    module: str, name: str, parameters: tuple[str, ...], *derivatives: str, **facts: Any
+) -> Primitive:
     """Makes the row of a function in the given module of `runtime/special/`."""
     return Primitive(
         name,
@@ -125,6 +127,7 @@ def _special(module: str, name: str, parameters: tuple[str, ...], *derivatives: 
         cost=3,
         promotes=False,
         detached=not derivatives,
+        **facts,
     )
 
 
@@ -236,7 +239,8 @@ _ROWS = (
              " / where(input > 0, 2 - scaled * bell, scaled)"),
     # The gamma function's family
     _special("gamma_functions", "lgamma", _ONE, "grad * digamma(input)"),
-    _special("gamma_functions", "digamma", _ONE, "grad * trigamma(input)"),
+    _special("gamma_functions", "digamma", _ONE, "grad * trigamma(input)",
+             triton_backward=Spelling("gamma_functions", "gradient_digamma")),
     _special("gamma_functions", "trigamma", _ONE, "grad * (-2 * zeta(3, input))"),
     _special("gamma_functions", "zeta", _TWO, LACKING, "grad * -input * zeta(input + 1, other)"),
     _special("gamma_functions", "mvlgamma", (*_ONE, COEFFICIENT), "grad * mvdigamma(input, alpha)"),

@@ -23,6 +23,7 @@ def simplified(program: Program) -> Program:
         passes: list[_Pass] = [
             lambda values: _unmarked(program, values),
             lambda values: _decided(program, values),
+            lambda values: _without_ones(program, values),
             lambda values: conversions.on_loading(
                 program.graph, program.types, values, program.certain_nodes
             ),
@@ -99,6 +100,16 @@ def _decided(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
             if not narrowed(needed[node], node.args[0], otherwise):
                 return args[arm]
         return None
+
+    return rewritten(program.graph, values, rule)
+
+
+def _without_ones(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
+    """Drops `* 1` and `/ 1`, which an op's default arguments leave in a formula that calls it."""
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        is_by_one = node.value in (_MUL, _DIV) and args[1].is_literal and args[1].args[0].value == 1
+        return args[0] if is_by_one and args[0].compute is node.compute else None
 
     return rewritten(program.graph, values, rule)
 

@@ -16,7 +16,7 @@ from .._runtime.shapes import meta
 @triton.jit
 def angle_kernel(at, input, COMPUTE: tl.constexpr, INPUT_TEST: tl.constexpr):
     input = load(input, at)
-    return fn.angle(input if INPUT_TEST else input.to(COMPUTE) * 1.0)
+    return fn.angle(input if INPUT_TEST else input.to(COMPUTE))
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def bind(input):
 _definition = Definition(
     "angle", parameters=[Parameter("input", ("Tensor",))], bind=bind, gradients=[Gradient("input")]
 )
-_op = Op(_definition, module=__name__, digest=0xBD1D639C)
+_op = Op(_definition, module=__name__, digest=0x559B017B)
 
 
 def call(input, *, out=None):

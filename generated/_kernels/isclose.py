@@ -44,14 +44,13 @@ def isclose_kernel(
     if RTOL_IS_0_AND_ATOL_IS_0:
         out = same
     else:
-        wide = other.to(WIDE_DTYPE) * 1.0
+        wide = other.to(WIDE_DTYPE)
         gap = tl.abs(
             casts.round_to(
-                (input.to(INPUT_DTYPE) * 1.0).to(INPUT_AND_WIDE_DTYPE) - wide.to(INPUT_AND_WIDE_DTYPE),
-                WIDE_DTYPE_2,
+                input.to(INPUT_DTYPE).to(INPUT_AND_WIDE_DTYPE) - wide.to(INPUT_AND_WIDE_DTYPE), WIDE_DTYPE_2
             ),
         )
-        allowed = casts.round_to(atol + tl.abs(casts.round_to(rtol * wide, WIDE_DTYPE_2)), GAP_DTYPE_2)
+        allowed = casts.round_to(atol + tl.abs(casts.round_to(rtol * other, WIDE_DTYPE_2)), GAP_DTYPE_2)
         out = same | (tl.abs(gap) < fn.const(float("inf"), GAP_DTYPE)) & (gap <= allowed)
     return out
 
@@ -119,7 +118,7 @@ _definition = Definition(
     bind=bind,
     shaped_by=("rtol", "atol"),
 )
-_op = Op(_definition, module=__name__, digest=0x71073761)
+_op = Op(_definition, module=__name__, digest=0xF93B34EB)
 
 
 def call(input, other, rtol=1e-05, atol=1e-08, equal_nan=False, *, out=None):

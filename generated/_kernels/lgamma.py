@@ -23,7 +23,7 @@ def lgamma_kernel(at, input, FAST: tl.constexpr):
 def lgamma_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return grad * gamma_functions.digamma(input, False)
+    return grad * gamma_functions.gradient_digamma(input)
 
 
 def bind(input):
@@ -50,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xA66F2C43)
+_op = Op(_definition, module=__name__, digest=0xCD765C04)
 
 
 def call(input, *, out=None):

@@ -108,7 +108,7 @@ def poisson_nll_loss_backward_kernel(
             + grad_stirling * libdevice.log(events)
         )
         grad_events = grad_events + fn.gradient_div(grad_stirling * events, events)
-        grad_target = grad_target + grad_events * 1.0
+        grad_target = grad_target + grad_events
     return grad_input, grad_target
 
 
@@ -212,7 +212,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x4CC9739A)
+_op = Op(_definition, module=__name__, digest=0x3F8D3F5E)
 
 
 def call(

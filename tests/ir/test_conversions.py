@@ -23,6 +23,11 @@ def test_an_op_that_promotes_its_arguments_first_has_none():
     assert conversions("exp(x) * y - sin(y)", promotion="int_to_float") == 0
 
 
+def test_a_default_of_one_costs_no_step():
+    nodes = device_nodes(program_of("F.softplus(x) + y").forward.values)
+    assert not {PRIMITIVES["mul"], PRIMITIVES["div"]} & {n.value for n in nodes if n.code is Code.PRIMITIVE}
+
+
 def test_a_step_that_can_narrow_its_operand_has_one():
     """If x is a 0-dim float64 and y a float32 vector, torch multiplies in float32."""
     assert conversions("x * x * y", dtypes=["floating"]) > 0

@@ -123,6 +123,7 @@ _TWINS: dict[str, _Function] = {
     "fast_sin": torch.sin,
     # torch.floor_divide has no derivative, which the second derivative of a remainder would ask for.
     "floor_divide": partial(torch.div, rounding_mode="floor"),
+    "gradient_digamma": torch.digamma,
     "gradient_div": torch.div,
     "ldexp": _ldexp,
     "mvdigamma": partial(_over_halves, torch.digamma),

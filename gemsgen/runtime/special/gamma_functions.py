@@ -1,7 +1,7 @@
 """The logarithm of the gamma function, its derivatives, and Hurwitz's zeta function.
 
-FAST is as in `arithmetic/fast.py`. Without it float32 is computed in float64, except in `lgamma`, which calls
-libdevice as eager does. The coefficients come from gemsgen's tools/fit_gamma.py.
+FAST is as in `arithmetic/fast.py`. Without it float32 is computed in float64, except in `gradient_digamma`,
+and in `lgamma`, which calls libdevice as eager does. The coefficients are from gemsgen's tools/fit_gamma.py.
 
 Each function is first evaluated at y = 1 + |x|, with a polynomial in 1 / y. From there one step of the
 recurrence leads to a positive x, and the reflection formula to a negative one (DLMF 5.5 and 5.15).
@@ -32,7 +32,7 @@ def digamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
             -0.500000109,
         ))  # fmt: skip
         result = tl.fma(hardware.log2(y), 0.6931471805599453, tl.fma(r, rest, fn.neg(_pole(x))))
-        offset = (x - 1.5) + 0.038367855  # x minus digamma's positive zero, where the terms above cancel
+        offset = _past_zero(x)  # at that zero the terms above cancel
         near = offset * horner(offset, (0.258645069, -0.442885226, 0.967672229))
         result = tl.where(tl.abs(offset) < 0.03125, near, result)
     else:
@@ -50,6 +50,28 @@ def digamma(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
         ))  # fmt: skip
         result = (tl.fma(r, rest, libdevice.log(y)) - _pole(wide)).to(x.dtype)
     return tl.where((x < 0) & (x == libdevice.nearbyint(x)), float("nan"), result)
+
+
+@triton.jit
+def gradient_digamma(x: tl.tensor) -> tl.tensor:
+    """`digamma` with no float64 for a float32, and within 4 ulps if that is positive."""
+    if x.dtype.is_fp32():
+        positive = tl.where(x < 0, 1 - x, x)
+        # Each term is its change from digamma's positive zero. Those have one sign, so they do not cancel.
+        result = libdevice.log1p(_past_zero(positive) * 0.406234539)
+        capped = tl.minimum(positive, 1e30)  # where the other terms have reached their limits
+        r = hardware.reciprocal(1 + capped)
+        rest = horner(r, (
+            -0.000377938862, 0.00194151122, -0.00368277229, -0.0011817707, 0.0333245139, 0.216658035,
+        ))  # fmt: skip
+        result = tl.fma(_past_zero(capped) * r, rest, result)
+        result += fn.gradient_div(_past_zero(capped) * 0.684166672, capped)
+        if fn.anywhere(x < 0):
+            reflected = tl.where(x == libdevice.nearbyint(x), float("nan"), result - _pole(x))
+            result = tl.where(x < 0, reflected, result)
+        return result
+    else:
+        return digamma(x, False)
 
 
 @triton.jit
@@ -152,6 +174,12 @@ def _lgamma_for_halves(x: tl.tensor) -> tl.tensor:
         reflected = tl.where(tl.abs(x + 2.6) < 0.165, near, reflected)
         result = tl.where(unusual, tl.where(x == whole, float("inf"), reflected), result)
     return result
+
+
+@triton.jit
+def _past_zero(x: tl.tensor) -> tl.tensor:
+    """A float32 minus digamma's positive zero, which is given in two parts."""
+    return (x - 1.4616321325302124) - 1.24381499e-08
 
 
 @triton.jit

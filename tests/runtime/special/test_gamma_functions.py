@@ -70,6 +70,18 @@ def test_digamma_and_trigamma(ops, dtype):
     assert_true_to(5, ops, "polygamma", dtype, 1, x[::4])
 
 
+def test_the_gradient_of_lgamma_is_within_four_ulps_in_float32(ops):
+    next_to_zero = 1.4616321 + between(-1, 1, 2000) * decades(-7, 0, 2000)
+    x = torch.cat([next_to_zero, between(0, 30, 2000), decades(-45, 38.5, 2000), between(-20, 0, 2000)])
+    x = torch.cat([x, tensor([0.0, -0.0, -3, INF, -INF, NAN])]).float().requires_grad_()
+    (got,) = torch.autograd.grad(ops.lgamma(x), x, torch.ones_like(x))
+    true = torch.digamma(x.detach().double())
+    # Below 0 the error is that of the reflection's two terms, as eager's is.
+    terms = true.abs() + torch.where(x < 0, 1 + 2 * torch.digamma(1 - x.detach()).abs(), 0)
+    right = same(got, true.float()) | ((got.double() - true).abs() <= 4 * ulp(terms, torch.float32))
+    assert right.all(), (x[~right][:5], got[~right][:5], true[~right][:5])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_zeta(ops, dtype):
     s = torch.cat([1 + decades(-2, 0, 2), between(2, 8, 2), between(8, 60, 2), tensor([2, 3, 4, 21])])
