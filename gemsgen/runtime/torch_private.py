@@ -33,7 +33,7 @@ bump_versions: Callable[[Sequence[torch.Tensor]], None] = _find(
 )
 assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-is_zero_flag: Callable[[torch.Tensor], bool] = _find("_is_zerotensor", lambda tensor: False)
+is_zero_flag: Callable[[torch.Tensor], bool] = _find("Tensor._is_zerotensor", lambda tensor: False)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
 _dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)

@@ -74,8 +74,9 @@ class Op:
 
     def run_directly(self, arguments: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """Runs a call on plain tensors, unseen by autograd, modes and tracers."""
-        results = self.run(tuple(arguments), Mode.DIRECT)
-        return results if isinstance(results, tuple) else (results,)
+        if (results := self._shortcuts.run(form := (Mode.DIRECT, len(arguments)), arguments)) is None:
+            results = self._without_shortcut(form, tuple(arguments), Mode.DIRECT)
+        return results if type(results) is tuple else (results,)
 
     def _batched(self, draws_apart: bool) -> Callable[..., Any]:
         """The `run` of the variant for `vmap`, which is made when it is first needed."""

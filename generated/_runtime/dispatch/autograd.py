@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,14 @@ from . import backward, early
 from .pieces import Optionals, Pieces
 
 Tensors = tuple[torch.Tensor, ...]
+Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]
+
+
+def picking(positions: Sequence[int]) -> Pick:
+    """A function that returns those items of a tuple. It is several times as fast as a loop."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Unsaved(NamedTuple):
@@ -36,34 +46,23 @@ class Saving:
 
     autograd: Autograd
     by_kernel: bool  # whether the backward kernel will compute its gradients
-    saved_at: Sequence[int]  # the positions of the tensor arguments that are saved
-    unsaved_at: Sequence[int]  # and of the others
-    results: Sequence[int]  # the positions of the results and statistics that are saved
+    saved: Pick  # from the arguments and then the results: the tensors that are saved
+    others: Pick  # from the arguments: those that are no tensors
+    unsaved_at: Sequence[int]  # the positions of the tensor arguments that are not saved
     constant: Sequence[int]  # those of the results that have no gradient
+    arguments: Pick  # from the saved tensors and then `ctx.others`: all the arguments again
+    results: Pick  # from the saved tensors: the results and statistics that the backward kernel reads
 
-    def save(self, ctx: Any, arguments: Sequence[Any], results: Tensors) -> list[torch.Tensor]:
+    def save(self, ctx: Any, arguments: tuple[Any, ...], results: Tensors) -> Tensors:
         """Returns the tensors that it has saved in `ctx`."""
-        ctx.saving, ctx.arguments, saved = self, (kept := list(arguments)), []
-        for index in self.saved_at:
-            saved.append(arguments[index])
-            kept[index] = None
+        ctx.saving, ctx.others = self, self.others(arguments)
         for index in self.unsaved_at:
-            kept[index] = Unsaved(arguments[index].shape, arguments[index].dtype)
-        for index in self.results:
-            saved.append(results[index])
-        ctx.save_for_backward(*saved)
+            ctx.others += (Unsaved(arguments[index].shape, arguments[index].dtype),)
+        ctx.save_for_backward(*(saved := self.saved(arguments + results)))
         ctx.set_materialize_grads(False)
         if self.constant:
             ctx.mark_non_differentiable(*[results[index] for index in self.constant])
         return saved
-
-
-class _Wanted(NamedTuple):
-    """One gradient that a backward kernel has to give."""
-
-    bit: int
-    position: int  # of its argument
-    same_as: int | None  # the position of an argument whose gradient it can share
 
 
 class Autograd:
@@ -79,6 +78,9 @@ class Autograd:
         differentiable = {owners[value] for gradient in op.gradients for value in gradient.fed_by}
         self._constant_results = [index for index in range(op.results) if index not in differentiable]
         self._pieces = Pieces(op, len(owners))
+        place = self._names.index
+        # The positions of each pair of arguments that have the same gradient if they are alike.
+        self._twins = [(place(each.of), place(each.same_as)) for each in op.gradients if each.same_as]
         self._wanted = lru_cache(maxsize=64)(self._find_wanted)
 
     def saving(
@@ -97,25 +99,36 @@ class Autograd:
         saved = [i for i in tensors if names[i] in read or "Tensor" not in op.parameters[i].types]
         kept = [*op.saves_results, *range(self._result_count, op.results)] if by_kernel else []
         constant = self._constant_results if by_kernel and not torch_private.is_transformed() else []
-        return Saving(self, by_kernel, saved, [i for i in tensors if i not in saved], kept, constant)
+        unsaved, count = [index for index in tensors if index not in saved], len(arguments)
+        others = [index for index in range(count) if index not in tensors]
+        stored = [*saved, *(count + index for index in kept)]
+        return Saving(
+            self,
+            by_kernel,
+            saved=picking(stored),
+            others=picking(others),
+            unsaved_at=unsaved,
+            constant=constant,
+            arguments=picking([[*stored, *others, *unsaved].index(index) for index in range(count)]),
+            results=picking(range(len(saved), len(stored) - op.early)),
+        )
 
     def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> Optionals:
         """A gradient or None for each of the op's arguments, given one for each of its results."""
-        op, saving, arguments, tensors = self._op, ctx.saving, list(ctx.arguments), ctx.saved_tensors
-        for index, tensor in zip(saving.saved_at, tensors, strict=False):
-            arguments[index] = tensor
-        end = len(tensors) - (op.early if saving.by_kernel else 0)
-        saved = tensors[len(saving.saved_at) : end]
-        grads = [None if grad is None else _with_memory(grad) for grad in grads[: self._result_count]]
-        if not (given := [grad for grad in grads if grad is not None]):
+        op, saving, tensors = self._op, ctx.saving, ctx.saved_tensors
+        arguments, saved = saving.arguments((*tensors, *ctx.others)), saving.results(tensors)
+        grads, given = [*grads[: self._result_count]], None
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                given = grads[index] = _with_memory(grad)
+        if given is None:
             return [None] * len(arguments)
         if torch.is_grad_enabled():  # a second derivative has to see how statistics follow from the inputs
             saved = [each if place < len(op.saves_results) else None for place, each in enumerate(saved)]
-        elif op.early and (scaled := self._scaled(tensors[end:], grads)):
+        elif op.early and saving.by_kernel and (scaled := self._scaled(tensors[-op.early :], grads)):
             return [scaled.get(name) for name in self._names]
-        for index in saving.unsaved_at:
-            shape, dtype = arguments[index]
-            arguments[index] = given[0].new_empty((), dtype=dtype).expand(shape)
+        if saving.unsaved_at:
+            arguments = [_stand_in(each, given) if type(each) is Unsaved else each for each in arguments]
         if not saving.by_kernel:
             return _by_shape(partial(self._by_eager, arguments, needs), arguments, grads)
         if op.pieces:
@@ -163,36 +176,40 @@ class Autograd:
         wide: bool = False,
     ) -> Optionals:
         """Runs the backward kernel, and returns a gradient or None for each argument."""
-        found: list[torch.Tensor | None] = [None] * len(arguments)
-        bits, own, shared = 0, [], []
-        for bit, position, same_as in self._wanted(tuple(needs), *[grad is not None for grad in grads]):
-            if same_as is not None and _are_alike(arguments[position], arguments[same_as]):
-                shared.append((position, same_as))
+        key = [*needs]
+        for grad in grads:
+            key.append(grad is not None)
+        for a, b in self._twins:
+            key.append(needs[a] and needs[b] and _are_alike(arguments[a], arguments[b]))
+        bits, spread = self._wanted(*key)
+        assert self._run_backward is not None
+        results = self._run_backward((*grads, *arguments, *saved, wide, bits)) if bits else ()
+        return spread((None, *results) if type(results) is tuple else (None, results))
+
+    def _find_wanted(self, *key: bool) -> tuple[int, Pick]:
+        """Chooses the gradients that are needed, that the incoming ones reach, and that no twin has already.
+
+        Returns a bit for each, and what picks the arguments' gradients from None and the kernel's results.
+        """
+        count = len(self._names)
+        needs, has_grad, alike = key[:count], key[count:], key[len(key) - len(self._twins) :]
+        twins = dict(compress(self._twins, alike))
+        bits, sources = 0, [0] * count
+        for bit, each in enumerate(self._op.gradients):
+            position = self._names.index(each.of)
+            if not (needs[position] and any(has_grad[index] for index in each.fed_by)):
+                continue
+            if each.lacking:
+                raise NotImplementedError(
+                    f"{self._op.name}(): the gradient of '{each.of}' needs the derivative of"
+                    f" {each.lacking}, which is not implemented; detach that tensor"
+                )
+            if position in twins:
+                sources[position] = sources[twins[position]]
             else:
                 bits += 1 << bit
-                own.append(position)
-        if own:
-            assert self._run_backward is not None
-            results = self._run_backward((*grads, *arguments, *saved, wide, bits))
-            for position, result in zip(own, results if len(own) > 1 else (results,), strict=True):
-                found[position] = result
-        for position, same_as in shared:
-            found[position] = found[same_as]
-        return found
-
-    def _find_wanted(self, needs: Sequence[bool], *has_grad: bool) -> list[_Wanted]:
-        """The gradients that are needed, and that the incoming ones reach."""
-        found: dict[str, _Wanted] = {}
-        for bit, each in enumerate(self._op.gradients):
-            if needs[self._names.index(each.of)] and any(has_grad[index] for index in each.fed_by):
-                if each.lacking:
-                    raise NotImplementedError(
-                        f"{self._op.name}(): the gradient of '{each.of}' needs the derivative of"
-                        f" {each.lacking}, which is not implemented; detach that tensor"
-                    )
-                same_as = found[each.same_as].position if each.same_as in found else None
-                found[each.of] = _Wanted(bit, self._names.index(each.of), same_as)
-        return list(found.values())
+                sources[position] = bits.bit_count()
+        return bits, picking(sources)
 
     def _by_eager(
         self, arguments: Sequence[Any], needs: Sequence[bool], grads: Optionals, wide: bool
@@ -242,8 +259,12 @@ def _with_memory(grad: torch.Tensor) -> torch.Tensor:
     return grad
 
 
+def _stand_in(unsaved: Unsaved, like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty((), dtype=unsaved.dtype).expand(unsaved.shape)
+
+
 def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if type(a) is type(b) is torch.Tensor and not torch.compiler.is_compiling():
+    if type(a) is type(b) is torch.Tensor and not torch.compiler.is_dynamo_compiling():
         return a.shape == b.shape
     # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
     return a.ndim == b.ndim and all(

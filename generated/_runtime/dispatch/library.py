@@ -186,10 +186,10 @@ class LibraryOp:
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arguments = self._unflatten(inputs)
         results = self._wanted(output if isinstance(output, tuple) else (output,), arguments)
-        self._autograd.saving(arguments, self._needs(ctx), results).save(ctx, arguments, results)
+        self._autograd.saving(arguments, self._needs(ctx), results).save(ctx, (*arguments,), results)
 
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        found = self._autograd.gradients(ctx, self._wanted(grads, ctx.arguments), self._needs(ctx))
+        found = self._autograd.gradients(ctx, self._wanted(grads, ctx.others), self._needs(ctx))
         for_tensors = [found[index] for index, _ in self._slots[: self._tensor_slots]]
         return (*for_tensors, *[None] * (len(ctx.needs_input_grad) - self._tensor_slots))
 

@@ -7,6 +7,7 @@ raises. An `autograd.Function` with a `jvp` breaks the graph of `torch.compile`.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +88,8 @@ class Router:
         recording.require_scalars()
         saving, tape = router.autograd.saving(arguments), recording.tape
         results = tape.perform(torch_private.plain_apply(_Recorded), router.run_directly, saving, *given)
-        return tape.perform(self._delivered, results, (), False), None
+        count = self.definition.results
+        return tape.perform(operator.getitem, results, 0 if count == 1 else slice(count)), None
 
     def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         """The same as `call`, written with only what Dynamo can trace."""
@@ -185,7 +187,7 @@ class _Transformable(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         router, *arguments = inputs
         saving = router.autograd.saving(arguments, [True] * len(arguments), output)
-        ctx.save_for_forward(*saving.save(ctx, arguments, output))
+        ctx.save_for_forward(*saving.save(ctx, inputs[1:], output))
         ctx.results = [Unsaved(result.shape, result.dtype) for result in output]
         ctx.device = output[0].device
 

@@ -180,7 +180,7 @@ def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
         first = group.start
         if type(step) is Slice:
             stop = step.start + step.length * step.step
-            tensor = torch.ops.aten.slice(tensor, first, step.start, stop, step.step)
+            tensor = tensor[(*[slice(None)] * first, slice(step.start, stop, step.step))]
         elif type(step) is Permute:
             after = range(group.stop, tensor.ndim)
             tensor = tensor.permute((*range(first), *(first + dim for dim in step.order), *after))
