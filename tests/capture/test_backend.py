@@ -259,10 +259,9 @@ def test_a_large_matmul_of_odd_width_is_padded(monkeypatch):
     monkeypatch.setattr(backend.padding, "SHORTEST_SIDE", 8)
     for width, rows, expected in ((9, 8, "padded_linear"), (16, 8, "linear"), (9, 2, "linear")):
         torch.compiler.reset()
-        arguments = (randn(*shape, dtype=torch.bfloat16) for shape in ((rows, 8), (width, 8), (1, width)))
-        assert calls_left(
-            lambda x, w, b: F.linear(input=x, weight=w, bias=b), *arguments, atol=0.05, rtol=0.02
-        ) == [expected]
+        # Sums of small whole numbers are exact, so they do not depend on which kernel torch's matmul takes.
+        arguments = (randn(*shape).round().bfloat16() for shape in ((rows, 8), (width, 8), (1, width)))
+        assert calls_left(lambda x, w, b: F.linear(input=x, weight=w, bias=b), *arguments) == [expected]
 
 
 def test_a_step_that_gains_nothing_stays_in_eager():
