@@ -16,6 +16,7 @@ VECTOR_BYTES = 16  # the widest access that a thread can make
 SECTOR_BYTES = 32  # the least that a cache fetches
 WARP = 32
 FEW = 128  # up to this many elements fit one program that has a thread for each
+IDLE = 2**16  # up to this many elements, a thread for each vector leaves much of a large GPU idle
 THIN = 12  # up to this many rows count as thin, as the three channels of an image do
 # Indices are int32 below this. The margin keeps those of a last, partly masked tile from overflowing.
 INT32_LIMIT = 2**31 - 2**16
@@ -61,7 +62,7 @@ def pointwise(shape: Sequence[int], tensors: Sequence[Strided], call: Call, long
     if across is not None:
         return _tiled(sizes, tensors, across)
     if call.is_heavy:
-        return _linear(sizes, tensors, 4, per_thread=4)
+        return _linear(sizes, tensors, 4, per_thread=4 if math.prod(sizes) > IDLE else 1)
     # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
     # If the body votes, its warps wait for each other, and do best in small programs with more in flight.
     warps, least_bytes = (2, 6) if call.votes else (4, 4)
@@ -69,8 +70,12 @@ def pointwise(shape: Sequence[int], tensors: Sequence[Strided], call: Call, long
     large = _streamed(sizes, tensors)
     moved = [(t, a) for t, a in zip(tensors, layout.accesses, strict=True) if t in large]
     narrow = any(access.column_align == 1 and tensor.strides[0] for tensor, access in moved)
-    if narrow or sum(tensor.itemsize for tensor in large) < least_bytes:
+    element_bytes = sum(tensor.itemsize for tensor in large)
+    if narrow or element_bytes < least_bytes:
         return _linear(sizes, tensors, warps, per_thread=16)
+    # Functions such as `exp` need the further elements, to overlap their steps.
+    if element_bytes >= 8 and call.cost < 2 and not call.votes:
+        return _linear(sizes, tensors, warps, per_thread=4)
     return layout
 
 

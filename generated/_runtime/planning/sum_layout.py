@@ -73,7 +73,9 @@ def summing(
     tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
-    steps = _steps(length, down * across * batches, tile_rows if downwards else tile_columns, later_pass)
+    is_short = length <= (16 if later_pass else 4 if downwards else 8)  # quicker whole than in two passes
+    terms = tile_rows if downwards else tile_columns
+    steps = length if is_short else _steps(length, down * across * batches, terms)
     down, across = (-(-down // steps), across) if downwards else (down, -(-across // steps))
     space = Summed(
         columns=Size(index, columns),
@@ -129,13 +131,13 @@ def _tile(
     widest = 32 if later_pass else 128
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
         area, warps = (layout.FEW, layout.FEW // layout.WARP) if count <= layout.FEW else (4096, 16)
-    elif count <= 2**20 and columns <= 4096 and not (downwards or later_pass):  # likewise, one per row
-        area = min(max(power_of_two(columns), 512), 4096)
+    elif count <= 2**22 and columns <= 8192 and not (downwards or later_pass):  # likewise, one per row
+        area = max(power_of_two(columns), 512) if columns <= 4096 else 1024
         warps = area // 256
     elif count <= 2**18 and rows <= 256 and downwards and not later_pass:  # or one for every few columns
         area, warps, widest = 128 * unit, 4, 2 * unit
     elif call.is_heavy:
-        area, warps = 128 * max(unit, 4), 4
+        area, warps = 128 * max(unit, 2), 4
     elif evict_first:
         area, warps = 2048, 8
     elif later_pass:
@@ -145,16 +147,16 @@ def _tile(
         area, warps = (256, 1) if call.votes else (512, 2)
         area //= 2 if unit == 4 and not (downwards or call.votes) else 1  # one vector for each thread
     tile_rows = min(area // min(power_of_two(columns), widest if downwards else area), power_of_two(rows))
+    # A load takes a tile of one row for that of a broadcast operand, and would not mask steps past the end.
+    assert tile_rows > 1 or rows == 1 or not downwards
     return tile_rows, area // tile_rows, warps
 
 
-def _steps(length: int, tiles: int, terms: int, later_pass: bool) -> int:
+def _steps(length: int, tiles: int, terms: int) -> int:
     """How many of the `length` tiles along the summed axis one program takes.
 
     `tiles` counts all the tiles of the launch, and each adds `terms` terms to a sum.
     """
-    if length <= (16 if later_pass else 4):
-        return length
     return min(length, max(1, FEWEST_TERMS // terms, tiles // ENOUGH_PROGRAMS))
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from conftest import assert_identical
+from conftest import assert_identical, randn
 from hypothesis import given, settings, strategies as st
 from support.ahead_of_time import launches_of
 from support.layouts import filled, shapes, views
@@ -97,3 +97,21 @@ def test_new_scalars_need_no_variant(ops):
     x = torch.ones(64)
     launches = launches_of(ops, lambda: [ops.add(x, x, alpha=alpha) for alpha in (1, 0, 16, -2.5, 1e30)])
     assert len({launch.arguments for launch in launches}) == 1
+
+
+@pytest.mark.parametrize("columns", [2500, 4097, 8192])
+def test_rows_of_a_tensor_of_middle_size_are_summed_in_one_launch(ops, columns):
+    def gradient(x):
+        scale = torch.ones(len(x), 1, device=x.device, requires_grad=True)
+        return torch.autograd.grad(ops.mul(x, scale), scale, x)[0]
+
+    launches = launches_of(ops, lambda: gradient(torch.empty(500, columns)))
+    assert [launch.programs for launch in launches[1:]] == [500]
+    x = randn(3, columns).round()
+    assert_identical(gradient(x), x.square().sum(1, keepdim=True))
+
+
+def test_a_small_heavy_formula_has_a_thread_for_each_element(package_of):
+    ops = package_of('[f]\nformula = "x.exp().tanh() / (x.sigmoid().log() + x.erf())"').ops
+    small, large = launches_of(ops, lambda: [ops.f(torch.empty(count)) for count in (2**15, 2**20)])
+    assert [each.programs * each.warps * layout.WARP for each in (small, large)] == [2**15, 2**18]
