@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ..ir import host_functions as functions, statistics
 from ..ir.conditions import ALWAYS, Guard, both, guards, implies, merged
-from ..ir.graph import Code, Node, reachable
+from ..ir.graph import Code, Node, device_nodes, reachable
 from ..ir.program import Check, Kernel, Program, Result
 from ..ir.scalars import EQUAL
 from . import blocks, imports, text, variables
@@ -48,8 +48,12 @@ class Launch:
 
     @property
     def cost(self) -> int:
-        """Counts the steps that every call computes, but for those that a row-wise op has cheap forms of."""
-        steps = [n.value for n, guard in self.guards.items() if n.code is Code.PRIMITIVE and guard == ALWAYS]
+        """Counts the steps that every call takes for each element, but for a row-wise op's cheap forms."""
+        of_elements: set[Node] = set()  # the other nodes follow from statistics and numbers alone
+        for node in device_nodes(self.kernel.values):
+            if node.code is Code.LOAD or (node.code is not Code.REDUCE and of_elements & {*node.args}):
+                of_elements.add(node)
+        steps = [n.value for n in of_elements if n.code is Code.PRIMITIVE and self.guards.get(n) == ALWAYS]
         return int(sum(each.cost for each in steps if not (self.is_row_wise and each.is_fast_close)))
 
     def fields(self, result: Result) -> dict[str, list[tuple[Node, Guard]]]:

@@ -169,7 +169,6 @@ def bind(x1, x2, dim, eps, autocast):
                 Result(grad_divisor_b, terms=(products,)),
                 Result(grad_divisor_a, terms=(products,)),
             ],
-            cost=2,
         )
 
     return Call(
@@ -181,7 +180,6 @@ def bind(x1, x2, dim, eps, autocast):
             Result(sum_b_squared, terms=(b_type,)),
             Result(sum_products, terms=(products,)),
         ],
-        cost=2,
         backward=backward,
     )
 
@@ -201,7 +199,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x5C4A1676)
+_op = Op(_definition, module=__name__, digest=0xE5B4C56C)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):

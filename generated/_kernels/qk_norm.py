@@ -200,7 +200,6 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
                 Result(grad_inverse_rms, terms=(out1,)),
                 Result(new_grad_inverse_rms, terms=(out0,)),
             ],
-            cost=2,
         )
 
     return Call(
@@ -208,7 +207,6 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
         inputs,
         [Result(out0), Result(out1)],
         statistics=[Result(sum_squares, terms=(q_type,)), Result(sum_squares_type, terms=(k_type,))],
-        cost=2,
         backward=backward,
     )
 
@@ -235,7 +233,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x55993139)
+_op = Op(_definition, module=__name__, digest=0x69040DB1)
 
 
 def call(q, k, q_weight=None, k_weight=None, eps=1e-06, *, out=None):

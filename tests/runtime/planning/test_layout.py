@@ -1,6 +1,7 @@
 """Promotion, result strides and the layout planner, on random layouts against torch."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -115,3 +116,15 @@ def test_a_small_heavy_formula_has_a_thread_for_each_element(package_of):
     ops = package_of('[f]\nformula = "x.exp().tanh() / (x.sigmoid().log() + x.erf())"').ops
     small, large = launches_of(ops, lambda: [ops.f(torch.empty(count)) for count in (2**15, 2**20)])
     assert [each.programs * each.warps * layout.WARP for each in (small, large)] == [2**15, 2**18]
+
+
+def test_steps_on_statistics_do_not_make_a_formula_heavy(package_of):
+    ops = package_of(
+        '[plain]\nformula = "x.sum()"\n[light]\nformula = "x.sum().log().tanh().sqrt()"\n'
+        '[heavy]\nformula = "x.log().tanh().sqrt().sum()"'
+    ).ops
+    x = torch.empty(2**25)
+    plain, light, heavy = (
+        launches_of(ops, partial(f, x))[0].warps for f in (ops.plain, ops.light, ops.heavy)
+    )
+    assert plain == light != heavy
