@@ -34,9 +34,10 @@ def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str
     ours = {"gemsgen": our_call(ops, op, named)}
     if case.group == WIDTHS:
         return _from_liger(op.name, arguments) | ours
-    if op.answers:  # torch.compile cannot trace an op that ends in item()
+    traced = (case.eager, arguments) if case.eager else _traced(oracle, named)
+    if traced is None:
         return {"eager": partial(oracle.in_eager, named)} | ours
-    eager, inputs = (case.eager, arguments) if case.eager else _traced(oracle, named)
+    eager, inputs = traced
     found: dict[str, Step] = {"eager": partial(eager, *inputs)}
     if case.group == SURVEY:
         return found | ours
@@ -84,8 +85,11 @@ def _bound(function: Callable[..., Any], op: Entry, named: dict[str, Any]) -> St
     return partial(function, *positional, **keywords)
 
 
-def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], list[torch.Tensor]]:
-    """The reference as a plain graph of torch ops over the tensors, which torch.compile can take."""
+def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], list[Any]] | None:
+    """The reference as a plain graph of torch ops over the tensors, which torch.compile can take.
+
+    It is None if the reference reads a tensor's value on the host, as `item()` and some checks of inputs do.
+    """
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
 
     copies = {
@@ -105,7 +109,12 @@ def _traced(oracle: Oracle, named: dict[str, Any]) -> tuple[Callable[..., Any], 
             hasattr(node.target, "_schema") and node.target._schema.is_mutable
         )
 
-    graph = make_fx(run)(*copies.values())
+    try:
+        graph = make_fx(run)(*copies.values())
+    except RuntimeError as error:
+        if "get value out of a tracing tensor" in str(error):
+            return None
+        raise
     graph.graph.eliminate_dead_code(has_effect)
     graph.recompile()
     return graph.forward, list(tensors.values())

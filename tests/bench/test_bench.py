@@ -6,11 +6,13 @@ import signal
 import pytest
 import torch
 from click.testing import CliRunner
+from conftest import DEVICE
 
-from gemsgen.bench import cases, report, run, timing
+from gemsgen.bench import cases, measure, report, run, timing
 from gemsgen.bench.results import Results, Row
 from gemsgen.cli import main
 from gemsgen.errors import GemsgenError
+from gemsgen.validate.samples import dense
 
 RESULTS = Results(
     {"GPU": "Example", "torch": "2"},
@@ -37,6 +39,16 @@ def test_a_wrong_result_is_not_timed():
     assert timing.agrees(x.bfloat16(), [x])
     assert not timing.agrees(x.T.bfloat16(), [x])
     assert not timing.agrees(x * torch.nan, [x])
+
+
+@pytest.mark.parametrize("name", ["add", "equal", "gaussian_nll_loss"])
+def test_a_reference_that_reads_values_on_the_host_is_timed_as_it_is(built_in, name):
+    op, values = built_in.entries[name], cases.Input(dense(4), torch.float32, (1, 2))
+    arguments = tuple(values if each.can_be_tensor else each.default for each in op.parameters)
+    case = cases.Case(cases.FORWARD, name, name, arguments, device=DEVICE.type)
+    steps = measure.all_steps(case, built_in.folder)
+    assert ("compile" in steps) == (name == "add")
+    assert timing.agrees(steps["gemsgen"](), timing.as_tuple(steps["eager"]()))
 
 
 def test_the_table(capsys):
