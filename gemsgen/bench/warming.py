@@ -61,5 +61,5 @@ def forget_tuning(since: float) -> None:
 
 
 def _process_count() -> int:
-    fitting = torch.cuda.get_device_properties().total_memory // _BYTES_EACH
+    fitting = torch.cuda.mem_get_info()[0] // _BYTES_EACH  # of what is free, as others may use the GPU
     return max(1, min(_MOST_PROCESSES, os.cpu_count() or 1, fitting))

@@ -188,7 +188,8 @@ class LibraryOp:
         self._autograd.saving(arguments, self._needs(ctx), results).save(ctx, (*arguments,), results)
 
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        found = self._autograd.gradients(ctx, self._wanted(grads, ctx.others), self._needs(ctx))
+        wanted = self._wanted(grads, ctx.others)  # a backward op saves every tensor, so those end in its bits
+        found = self._autograd.gradients(ctx, wanted, self._needs(ctx))
         for_tensors = [found[index] for index, _ in self._slots[: self._tensor_slots]]
         return (*for_tensors, *[None] * (len(ctx.needs_input_grad) - self._tensor_slots))
 

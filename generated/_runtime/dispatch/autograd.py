@@ -184,7 +184,7 @@ class Autograd:
         bits, spread = self._wanted(*key)
         assert self._run_backward is not None
         results = self._run_backward((*grads, *arguments, *saved, wide, bits)) if bits else ()
-        return spread((None, *results) if type(results) is tuple else (None, results))
+        return spread((None, results) if isinstance(results, torch.Tensor) else (None, *results))
 
     def _find_wanted(self, *key: bool) -> tuple[int, Pick]:
         """Chooses the gradients that are needed, that the incoming ones reach, and that no twin has already.
