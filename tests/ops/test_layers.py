@@ -8,6 +8,7 @@ from support.ahead_of_time import access_widths, compiled, launches_of
 
 from gemsgen.bench import layers
 from gemsgen.bench.cases import Input
+from gemsgen.runtime.planning import layout
 
 SPECS = layers.SPECS.read_text()
 NAMES = list(tomllib.loads(SPECS))
@@ -31,10 +32,13 @@ def test_is_one_wide_kernel_at_its_real_shape(layer_package, name):
         if leaves:
             torch.autograd.grad(result, leaves, result)
 
-    kernels = [kernel for kernel in compiled(layer_package.ops, both) if "_partials_" not in kernel.name]
+    pairs = zip(launches_of(layer_package.ops, both), compiled(layer_package.ops, both), strict=True)
+    kernels = [(launch.arguments[-1], kernel) for launch, kernel in pairs if "_partials_" not in kernel.name]
     assert len(kernels) == 1 + bool(leaves)
-    if arguments[0].numel() > 10_000:
-        assert all(16 in access_widths(kernel, "ld") + access_widths(kernel, "st") for kernel in kernels)
+    for space, kernel in kernels if arguments[0].numel() > 10_000 else ():
+        # A launch that would leave the GPU idle can have a thread for each element instead.
+        is_small = hasattr(space, "vectors") and space.count.value <= layout.IDLE
+        assert is_small or 16 in access_widths(kernel, "ld") + access_widths(kernel, "st")
 
 
 @pytest.mark.parametrize(
