@@ -261,8 +261,8 @@ class _Writer:
             )
         if function.votes:
             options["votes"] = self._condition(function.votes[0].conditions)
-        if function.launch.cost > 1:  # no rule of the planner's tells 1 from 0
-            options["cost"] = Text(str(function.launch.cost))
+        if (cost := function.launch.cost) > 1:  # no rule of the planner's tells 1 from 0
+            options["cost"] = Text(str(cost))
         arguments = Text(function.launch.function), inputs, text.bracketed("[", results, "]")
         return speller.call("", "Call", *arguments, **options, **more).affixed("return ")
 

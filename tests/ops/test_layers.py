@@ -35,10 +35,11 @@ def test_is_one_wide_kernel_at_its_real_shape(layer_package, name):
     pairs = zip(launches_of(layer_package.ops, both), compiled(layer_package.ops, both), strict=True)
     kernels = [(launch.arguments[-1], kernel) for launch, kernel in pairs if "_partials_" not in kernel.name]
     assert len(kernels) == 1 + bool(leaves)
-    for space, kernel in kernels if arguments[0].numel() > 10_000 else ():
-        # A launch that would leave the GPU idle can have a thread for each element instead.
-        is_small = hasattr(space, "vectors") and space.count.value <= layout.IDLE
-        assert is_small or 16 in access_widths(kernel, "ld") + access_widths(kernel, "st")
+    if arguments[0].numel() > 10_000:
+        for space, kernel in kernels:
+            # A launch that would leave the GPU idle can have a thread for each element instead.
+            is_small = hasattr(space, "vectors") and space.count.value <= layout.IDLE
+            assert is_small or 16 in access_widths(kernel, "ld") + access_widths(kernel, "st")
 
 
 @pytest.mark.parametrize(

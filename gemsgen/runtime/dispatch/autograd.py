@@ -25,7 +25,7 @@ Tensors = tuple[torch.Tensor, ...]
 Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
-def picking(positions: Sequence[int]) -> Pick:
+def _picking(positions: Sequence[int]) -> Pick:
     """A function that returns those items of a tuple. It is several times as fast as a loop."""
     if len(positions) > 1:
         return itemgetter(*positions)
@@ -104,12 +104,12 @@ class Autograd:
         return Saving(
             self,
             by_kernel,
-            saved=picking(stored),
-            others=picking(others),
+            saved=_picking(stored),
+            others=_picking(others),
             unsaved_at=unsaved,
             constant=constant,
-            arguments=picking([[*stored, *others, *unsaved].index(index) for index in range(count)]),
-            results=picking(range(len(saved), len(stored) - op.early)),
+            arguments=_picking([[*stored, *others, *unsaved].index(index) for index in range(count)]),
+            results=_picking(range(len(saved), len(stored) - op.early)),
         )
 
     def gradients(self, ctx: Any, grads: Optionals, needs: Sequence[bool]) -> Optionals:
@@ -188,10 +188,11 @@ class Autograd:
     def _find_wanted(self, *key: bool) -> tuple[int, Pick]:
         """Chooses the gradients that are needed, that the incoming ones reach, and that no twin has already.
 
-        Returns a bit for each, and what picks the arguments' gradients from None and the kernel's results.
+        `key` has a flag for each argument, then for each incoming gradient, and then for each pair of twins.
+        Returns their bits, and what picks the arguments' gradients from None and the kernel's results.
         """
-        count = len(self._names)
-        needs, has_grad, alike = key[:count], key[count:], key[len(key) - len(self._twins) :]
+        count, end = len(self._names), len(key) - len(self._twins)
+        needs, has_grad, alike = key[:count], key[count:end], key[end:]
         twins = dict(compress(self._twins, alike))
         bits, sources = 0, [0] * count
         for bit, each in enumerate(self._op.gradients):
@@ -208,7 +209,7 @@ class Autograd:
             else:
                 bits += 1 << bit
                 sources[position] = bits.bit_count()
-        return bits, picking(sources)
+        return bits, _picking(sources)
 
     def _by_eager(
         self, arguments: Sequence[Any], needs: Sequence[bool], grads: Optionals, wide: bool
