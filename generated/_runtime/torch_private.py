@@ -36,7 +36,7 @@ assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_zero_flag: Callable[[torch.Tensor], bool] = _find("Tensor._is_zerotensor", lambda tensor: False)
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards", None)
-_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
+dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
 _tracing: Callable[[], object] = _find("_C._get_tracing_state", torch.jit.is_tracing)
 # Returns the current level of forward-mode autograd. It is a `partial`, as that is cheaper to call than a
 # Python function.
@@ -46,7 +46,7 @@ _transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", l
 
 def is_observed() -> bool:
     """Whether a dispatch mode or `torch.jit.trace` is active, and so has to see each op."""
-    return bool(_dispatch_modes() or _tracing())
+    return bool(dispatch_modes() or _tracing())
 
 
 @contextmanager

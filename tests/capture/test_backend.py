@@ -381,3 +381,19 @@ def test_a_model_and_its_layers_from_transformers(monkeypatch):
     for name in ("LlamaRMSNorm", "apply_rotary_pos_emb"):
         subject = try_transformers.Subject("transformers.models.llama.modeling_llama", name)
         assert try_transformers.check(subject).verdict == "accepted"
+
+
+def test_a_model_from_transformers_trains_with_checkpointing():
+    """Torch recomputes a layer under a dispatch mode, which has to see the ops of the forward pass again."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(DEVICE).train()
+    model.gradient_checkpointing_enable()
+    tokens, compiler = torch.randint(50, (2, 8), device=DEVICE), Recorded()
+
+    def step(run):
+        loss = run(input_ids=tokens, labels=tokens, use_cache=False).loss
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    torch.testing.assert_close(step(torch.compile(model, backend=compiler)), step(model))
+    assert "tag_activation_checkpoint" in compiler.calls and "rsqrt" not in compiler.calls

@@ -30,6 +30,13 @@ Label = tuple[int, str, int]  # of a number: its argument's position, its kind, 
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))  # the types of tensor that a launch can take directly
 _OPTIONS = (bool, str, torch.dtype, torch.memory_format)
 _SEQUENCES = (tuple, list, torch.Size)
+# What a call depends on, and torch's guard does not always see.
+_SETTINGS = (
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    torch_private.dual_level,
+    torch_private.dispatch_modes,
+)
 
 
 class Recording:
@@ -47,7 +54,7 @@ class Recording:
                 first = self.tensors[index] = self.tape.parameters[distinct.setdefault(id(value), index)]
                 # Torch's guard would crash on a nested tensor, and fails if it is given one tensor twice.
                 self.tape.require("not {}.is_nested" if first is name else "{} is {}", name, first)
-        for setting in (torch.is_grad_enabled, torch.get_default_dtype, torch_private.dual_level):
+        for setting in _SETTINGS:
             self.tape.require("{}() == {}", setting, setting())
         layouts = [
             [self._static(i, "shape", arguments[i].shape) for i in distinct.values()],
