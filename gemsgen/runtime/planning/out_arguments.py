@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..shapes import strides, varying
+from ..shapes import strides
 from ..shapes.meta import KINDS, Meta, kind
 
 
@@ -83,15 +83,15 @@ def possible_overlaps(
 
 def check_overlaps(op: str, possible: Sequence[Overlap], addresses: Sequence[int]) -> None:
     for out, other, out_bytes, other_bytes, alike, names in possible:
-        if varying.applied(_collide, addresses[out] - addresses[other], out_bytes, other_bytes, alike):
+        # Two spans meet if their middles are closer than half their lengths together. Put this way, the
+        # test is one line of a shortcut, which holds whichever of the two comes first in memory.
+        distance = addresses[out] - addresses[other]
+        meet = abs(2 * distance + (out_bytes - other_bytes)) < out_bytes + other_bytes
+        if meet and not (alike and distance == 0):
             raise RuntimeError(
                 f"{op}(): some elements of the written-to tensor '{names[0]}' and of '{names[1]}'"
                 " refer to a single memory location; clone() one of them first"
             )
-
-
-def _collide(distance: int, out_bytes: int, other_bytes: int, alike: bool) -> bool:
-    return -out_bytes < distance < other_bytes and (distance != 0 or not alike)
 
 
 def _dense_bytes(tensor: Meta) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
 
 from .op import Op
 
@@ -30,15 +30,21 @@ def public(call: Callable[..., Any], op: Op, module: str, name: str, form: str) 
                     raise TypeError(f"{name}() got multiple values for argument '{first}'")
                 keywords[first] = keywords.pop(alias)
 
-    def functional(*arguments: Any, **keywords: Any) -> Any:
-        if not (keywords or has_torch_function(arguments)):
-            return call(*arguments)
-        if has_torch_function((*arguments, *keywords.values())) and (
-            proxies := _proxies(arguments, keywords)
-        ):
+    def with_aliases_or_proxies(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if proxies := _proxies(arguments, keywords):
             return handle_torch_function(function, proxies, *arguments, **keywords)
-        if not aliases.isdisjoint(keywords):
-            unalias(arguments, keywords)
+        unalias(arguments, keywords)
+        return call(*arguments, **keywords)
+
+    def functional(*arguments: Any, **keywords: Any) -> Any:
+        """Most calls take this path, so it rules out the rare ones by the cheapest tests."""
+        if has_torch_function(arguments):
+            return with_aliases_or_proxies(arguments, keywords)
+        if not keywords:
+            return call(*arguments)
+        for key in keywords:
+            if key in aliases or has_torch_function_unary(keywords[key]):
+                return with_aliases_or_proxies(arguments, keywords)
         return call(*arguments, **keywords)
 
     def in_place(*arguments: Any, **keywords: Any) -> Any:

@@ -86,7 +86,9 @@ class DriverLauncher(Launcher):
         config = (self.launch.programs, 1, 1, 32 * self.launch.warps, 1, 1, self._shared_bytes)
         stream = perform(torch_private.current_stream, self._device)
         perform(self._layout.pack_into, self._memory, 0, *config, stream, *self.values(addresses, numbers))
-        perform(_check, perform(_driver().cuLaunchKernelEx, self._memory, self._function, self._cells, None))
+        # ctypes takes a `byref` as it is, where it would convert an array again in every call.
+        memory, cells = ctypes.byref(self._memory), ctypes.byref(self._cells)
+        perform(_check, perform(_driver().cuLaunchKernelEx, memory, self._function, cells, None))
 
 
 def _target(device: int) -> Any:

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -56,11 +57,17 @@ def test_writes_that_torch_refuses_change_nothing(ops):
     assert_identical(x, before)
 
 
-def test_overlap_is_checked_on_every_call(ops):
-    x = randn(16)
-    ops.add_(x[:8], x[8:])
-    with pytest.raises(RuntimeError, match="single memory location"):
-        ops.add_(x[:8], x[4:12])
+@pytest.mark.parametrize("length", [1, 8], ids=["a shorter input", "an input as long"])
+def test_overlap_is_checked_on_every_call_and_to_the_element(ops, length):
+    x, ones = randn(32), torch.ones_like(randn(8))
+    for start in [*range(24), *range(24)]:  # the second time, each call has shortcuts to choose from
+        call = partial(ops.add, ones, x[start : start + length], out=x[12:20])
+        if 12 - length < start < 20 and (start, length) != (12, 8):
+            with pytest.raises(RuntimeError, match="single memory location"):
+                call()
+        else:
+            expected = ones + x[start : start + length]
+            assert_identical(call(), expected)
 
 
 def test_in_place_on_itself_and_on_disjoint_halves(ops):

@@ -112,7 +112,7 @@ def test_subclasses(ops):
 
 def test_symbolic_trace_of_every_form(ops):
     def model(x, y):
-        z = ops.add_(ops.dropout(input=x, p=0.0), y, alpha=2)
+        z = ops.add_(ops.dropout(input=x, p=0.0), ops.mul(2, other=y), alpha=2)
         return ops.exp_out(z, torch.empty_like(z)), ops.ema_foreach([z, y.clone()], [x, x], 0.5)[1]
 
     x, y = randn(2, 5)

@@ -36,7 +36,7 @@ def test_each_parameter_is_where_its_pointer_says(ops, monkeypatch, dtype):
     launcher = launchers.DriverLauncher(SimpleNamespace(metadata=SimpleNamespace(shared=96)), launch, 0)
     launcher.run((), {})
     ((memory, _, parameters, _),) = calls
-    config = Config.from_buffer(memory)
+    config = Config.from_buffer(memory._obj)
     assert [*config.grid, *config.block] == [launch.programs, 1, 1, 32 * launch.warps, 1, 1]
     assert (config.shared_bytes, config.stream, config.attributes, config.attribute_count) == (
         96,
@@ -45,5 +45,5 @@ def test_each_parameter_is_where_its_pointer_says(ops, monkeypatch, dtype):
         0,
     )
     kinds = [CELLS.get(slot.type, ctypes.c_int64) for slot in launcher.slots] + [ctypes.c_int64] * 4
-    got = [kind.from_address(address).value for kind, address in zip(kinds, parameters, strict=True)]
+    got = [kind.from_address(address).value for kind, address in zip(kinds, parameters._obj, strict=True)]
     assert got == [slot.value for slot in launcher.slots] + [0] * 4 and {-3, x.data_ptr()} <= set(got)
