@@ -129,6 +129,14 @@ def test_promotion_traps(ops):
     assert_identical(ops.add(a, b), a | b)
 
 
+@pytest.mark.parametrize("name", ["eq", "lt", "div"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float32], ids=str)
+def test_an_int_that_only_uint64_holds(ops, name, dtype):
+    x = tensor([1, 0, 255], dtype)
+    for number in (2**63, 2**64 - 1):
+        assert_identical(getattr(ops, name)(x, number), getattr(torch, name)(x, number))
+
+
 def test_python_scalars_keep_their_precision(ops):
     x = tensor([0.0, -0.3], torch.float64)
     assert ops.add(x, 7e60).tolist() == [7e60, 7e60]

@@ -19,6 +19,7 @@ from . import interleaving, layout
 from .call import Call, Load, Scalar
 
 Shape = tuple[int, ...]
+_VALUE_TYPES = TYPES | {torch.uint64: "u64"}  # no tensor of a launch has that dtype, but a large int does
 
 
 class Place(NamedTuple):
@@ -133,7 +134,7 @@ def _loaded_as(load: Load) -> torch.dtype:
 
 
 def triton_dtype(dtype: torch.dtype) -> Any:
-    return casts.E8M0 if dtype is torch.float8_e8m0fnu else tl.str_to_ty(TYPES[dtype], None)
+    return casts.E8M0 if dtype is torch.float8_e8m0fnu else tl.str_to_ty(_VALUE_TYPES[dtype], None)
 
 
 def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype, name: str = "") -> Operand:
@@ -152,4 +153,4 @@ def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype, name: st
 
 
 def _number(name: str, dtype: torch.dtype) -> Number:
-    return Number("u64" if dtype is torch.uint64 else TYPES[meta.compute_dtype(dtype)], name)
+    return Number(_VALUE_TYPES[meta.compute_dtype(dtype)], name)
