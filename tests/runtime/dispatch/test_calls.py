@@ -179,6 +179,14 @@ def test_the_fallback_rounds_once_and_keeps_the_rules(ops, monkeypatch):
         ops.add_(x[1:], x[:-1])
 
 
+def test_the_fallback_takes_torchs_zeros_without_memory(ops, monkeypatch):
+    """Forward-mode autograd makes such tensors."""
+    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+    zeros, x = torch._efficientzerotensor(3, device=DEVICE), randn(3)
+    assert_identical(ops.add(x, zeros), x)
+    assert ops.exp(zeros).tolist() == [1, 1, 1]
+
+
 def test_errors_name_the_argument(ops):
     with pytest.raises(RuntimeError, match=r"tensor 'input' \(2\) must match .* 'other' \(3\)"):
         ops.add(randn(2), randn(3))
