@@ -383,17 +383,35 @@ def test_a_model_and_its_layers_from_transformers(monkeypatch):
         assert try_transformers.check(subject).verdict == "accepted"
 
 
-def test_a_model_from_transformers_trains_with_checkpointing():
-    """Torch recomputes a layer under a dispatch mode, which has to see the ops of the forward pass again."""
+@pytest.fixture
+def llama():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(DEVICE).train()
-    model.gradient_checkpointing_enable()
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(DEVICE)
+
+
+def test_a_model_from_transformers_trains_with_checkpointing(llama):
+    """Torch recomputes a layer under a dispatch mode, which has to see the ops of the forward pass again."""
+    llama.train().gradient_checkpointing_enable()
     tokens, compiler = torch.randint(50, (2, 8), device=DEVICE), Recorded()
 
     def step(run):
         loss = run(input_ids=tokens, labels=tokens, use_cache=False).loss
-        return loss, torch.autograd.grad(loss, list(model.parameters()))
+        return loss, torch.autograd.grad(loss, list(llama.parameters()))
 
-    torch.testing.assert_close(step(torch.compile(model, backend=compiler)), step(model))
+    torch.testing.assert_close(step(torch.compile(llama, backend=compiler)), step(llama))
     assert "tag_activation_checkpoint" in compiler.calls and "rsqrt" not in compiler.calls
+
+
+def test_a_model_from_transformers_generates(llama):
+    """The first call takes the prompt, and each later one a single token and a longer cache."""
+    tokens, compiler = torch.randint(3, 50, (2, 8), device=DEVICE), Recorded()
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "do_sample": False}
+
+    def logits():
+        return llama.generate(tokens, output_logits=True, return_dict_in_generate=True, **options).logits
+
+    expected = logits()
+    llama.forward = torch.compile(llama.forward, backend=compiler)
+    torch.testing.assert_close(logits(), expected)
+    assert "linear" in compiler.calls and "rsqrt" not in compiler.calls
