@@ -77,7 +77,7 @@ def _steps(case: Case, ops: Any, oracle: Oracle, named: dict[str, Any]) -> dict[
 def _measure(
     case: Case, ops: Any, oracle: Oracle, named: dict[str, Any], speed: float, skipped: dict[str, str]
 ) -> Row:
-    op, exact = oracle.op, _exact(case, oracle, named)
+    op, references = oracle.op, [_exact(case, oracle, named)]
     before = {name: named[name].clone() for name in op.mutates}
     right, peaks, moved = {}, {}, 0
     for name, step in _steps(case, ops, oracle, named).items():
@@ -87,9 +87,13 @@ def _measure(
             for key, old in before.items():
                 named[key].copy_(old)
             result = timing.as_tuple(step())
-            if not _is_right(case, result, exact, op.random):
-                skipped[name] = "wrong result"
-                continue
+            if not any(_is_right(case, result, each, op.random) for each in references):
+                if name != "eager":
+                    skipped[name] = "wrong result"
+                    continue
+                # Eager's own roundings can take it far from the wide result. It runs first, so that the
+                # others can be like either of the two.
+                references.append(tuple(each.detach().clone() for each in result))
             if case.group == cases.ROWS:
                 peaks[name] = timing.peak_memory(step)
             right[name], moved = step, steps.floor_bytes(named, result, op.mutates)

@@ -136,6 +136,24 @@ def test_a_peer_that_fails_or_is_wrong_gets_a_note(scale_package, monkeypatch):
     assert row.peaks == {"eager": 64, "gemsgen": 64}
 
 
+@pytest.mark.parametrize("is_like_eager", [True, False])
+def test_a_result_is_right_if_it_has_eagers_own_roundings(package_of, monkeypatch, is_like_eager):
+    """Eager rounds the product to bfloat16, and that shows in a float32 result."""
+    formula = "x * weight + torch.zeros_like(x, dtype=torch.float32)"
+    folder = package_of(f'[scale]\nsignature = "x: Tensor, weight: Tensor"\nformula = "{formula}"').folder
+    case = replace(SCALE, trained=(), source=f"def scale(x, weight):\n    return {formula}")
+
+    def peer(_, given):
+        return {"Liger": lambda: case.eager(*given) * (1 if is_like_eager else 1.01)}
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(peers, "_from_liger", peer)
+    monkeypatch.setattr(timing, "kernel_time", lambda step, calls: 5.0)
+    monkeypatch.setattr(timing, "peak_memory", lambda step: 64)
+    row = measure.measure(case, folder, 2.0, {})
+    assert row.skipped == ({} if is_like_eager else {"Liger": "wrong result"})
+
+
 def test_only_the_tuning_of_the_warm_up_is_forgotten(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     (folder := tmp_path / "ab").mkdir()
