@@ -47,6 +47,7 @@ class Checker:
 
     def run(self, dtype: torch.dtype) -> None:
         torch.manual_seed(0)
+        random.seed(0)  # from which the database draws options, such as a margin
         info, device = self.info, str(self.device)
         self._reference_inputs(self._oracles(REFERENCE, info.reference_inputs(device, dtype, set_seed=False)))
         for oracle in self._oracles(OUT, info.sample_inputs(device, dtype, set_seed=False), 4):

@@ -10,6 +10,7 @@ from conftest import DEVICE, ROOT
 
 from gemsgen.cli import main
 from gemsgen.conformance import page, results, run
+from gemsgen.conformance.checks import Checker
 from gemsgen.package import manifest
 from gemsgen.validate.oracle import Oracle, call
 from gemsgen.validate.search import working_arguments
@@ -52,6 +53,19 @@ def test_a_wrong_op_fails_the_run(package_of, tmp_path):
     result = CliRunner().invoke(main, ["conform", *map(str, arguments)])
     assert result.exit_code == 1 and "FAILED sin, float32, reference inputs: differs" in result.output
     assert json.loads((tmp_path / "r.json").read_text())["pairs"][0]["findings"]
+
+
+def test_every_run_draws_the_same_samples(monkeypatch):
+    """The database takes this op's margin from Python's generator, and its tensors from torch's."""
+    drawn = []
+    monkeypatch.setattr(Checker, "_oracles", lambda self, check, given, *_: drawn.append([*given]) or ())
+    pair = results.Pair("nn.functional.hinge_embedding_loss", "hinge_embedding_loss", "float32")
+    for _ in range(2):
+        run.check(PACKAGE, DEVICE, pair)
+    first, second = (
+        [(s.input.tolist(), s.kwargs.get("margin")) for s in each] for each in (drawn[1], drawn[4])
+    )
+    assert first == second and any(margin for _, margin in first)
 
 
 def test_the_recorded_run_is_of_every_op_and_has_only_listed_findings():
