@@ -57,8 +57,15 @@ def test_writes_that_torch_refuses_change_nothing(ops):
     assert_identical(x, before)
 
 
+def test_overlap_is_checked_on_every_call(ops):
+    x = randn(16)
+    ops.add_(x[:8], x[8:])
+    with pytest.raises(RuntimeError, match="single memory location"):
+        ops.add_(x[:8], x[4:12])
+
+
 @pytest.mark.parametrize("length", [1, 8], ids=["a shorter input", "an input as long"])
-def test_overlap_is_checked_on_every_call_and_to_the_element(ops, length):
+def test_overlap_with_out_is_found_to_the_element(ops, length):
     x, ones = randn(32), torch.ones_like(randn(8))
     for start in [*range(24), *range(24)]:  # the second time, each call has shortcuts to choose from
         call = partial(ops.add, ones, x[start : start + length], out=x[12:20])
