@@ -20,7 +20,7 @@ def backend(
     """
     from .capture.backend import compile_graph
 
-    return compile_graph(graph, options or {})
+    return compile_graph(graph, example_inputs, options or {})
 
 
 def scan(model: Callable[..., Any], /, *args: Any, **keywords: Any) -> Findings:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.backends.debugging import aot_eager
 from torch.fx import GraphModule
 
 from ..errors import GemsgenError, Origin, unknown, warn
@@ -16,7 +17,7 @@ from ..live import cache, portable
 from ..package import manifest
 from ..spec.formula import parse_formula
 from . import identity, padding, rehearsal, trial
-from .findings import Findings, partitions_of
+from .findings import Findings, has_subgraphs, partitions_of
 from .partition import Partition
 from .rewriting import Replacement, rewrite
 
@@ -30,7 +31,15 @@ _built: dict[str, _Op] = {}  # the ops of all graphs so far, by the keys of thei
 _lock = threading.Lock()
 
 
-def compile_graph(module: GraphModule, options: Mapping[str, Any]) -> Callable[..., Any]:
+def compile_graph(
+    module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    _fuse(module, options)
+    # Checkpointing and Dynamo's other higher-order ops have their meaning only under AOTAutograd.
+    return aot_eager(module, list(inputs)) if has_subgraphs(module) else module.forward
+
+
+def _fuse(module: GraphModule, options: Mapping[str, Any]) -> None:
     for key in options.keys() - {"package"}:
         raise GemsgenError(unknown("option", key, ["package"]))
     given = _ops_in(options["package"]) if "package" in options else None
@@ -44,14 +53,13 @@ def compile_graph(module: GraphModule, options: Mapping[str, Any]) -> Callable[.
         rehearsal.compile_kernels([each for own in replacements.values() for each in own])
     except Exception as error:  # whatever the graph holds, the model has to run
         warn(f"gemsgen left a graph as it is, because of {error!r}")
-        return module.forward
+        return
     if lacking := [each for each in findings.regions if each.spelling.key not in ops]:
         listed = "".join(f"\n    {each.name} at {each.place}, {each.count} times" for each in lacking)
         warn(f"the package has no op for these regions, which stay in eager; see `gemsgen scan`{listed}")
     for graph, own in replacements.items():
         rewrite(graph, own)
         padding.pad_odd_products(graph)
-    return module.forward
 
 
 def _replacements(partition: Partition, ops: Mapping[str, _Op]) -> list[Replacement]:

@@ -27,12 +27,17 @@ from .spelling import Spelling
 _CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 
 
-def partitions_of(module: GraphModule) -> Iterator[tuple[GraphModule, Partition]]:
+def has_subgraphs(module: GraphModule) -> bool:
+    return any(isinstance(each, GraphModule) for each in module.children())
+
+
+def partitions_of(module: GraphModule, is_root: bool = True) -> Iterator[tuple[GraphModule, Partition]]:
     """The graph's partition, and that of each function in it that runs under activation checkpointing."""
-    attention.drop_causal_masks(module)
+    if is_root and not has_subgraphs(module):  # AOTAutograd could not trace the look at a mask's values
+        attention.drop_causal_masks(module)
     yield module, Partition(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=_CHECKPOINT):
-        yield from partitions_of(getattr(module, node.args[0].target))
+        yield from partitions_of(getattr(module, node.args[0].target), is_root=False)
 
 
 @dataclass

@@ -185,6 +185,14 @@ def test_it_keeps_the_meaning(function, gone, kept):
     assert not gone & calls and kept <= calls
 
 
+@pytest.mark.parametrize("block", [lambda t: F.dropout(t * 2) * 3, F.dropout], ids=["fused", "in eager"])
+def test_checkpointing_recomputes_with_the_same_dropout_mask(block):
+    x = randn(4, 8).requires_grad_()
+    y = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend=gemsgen.backend)(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad * x, y)
+
+
 def test_results_share_memory_as_in_eager_and_keep_their_whole_gradients():
     def function(x):
         h = (x * 2).sin()
