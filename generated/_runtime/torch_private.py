@@ -9,7 +9,8 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -21,6 +22,7 @@ def _find(path: str, fallback: Callable[..., Any] | None) -> Any:
         return fallback
 
 
+PLAIN_OR_TRACED = (torch.Tensor, FakeTensor, FunctionalTensor)  # a tracer has the last two for plain tensors
 current_device: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream

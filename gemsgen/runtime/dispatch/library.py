@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
+from ..planning import eager
 from ..planning.definition import AUTOCAST, Definition, naming_errors
 from ..planning.plan import Plan
 from ..shapes import unknown
@@ -22,6 +24,16 @@ _SHARDED = "torch.distributed.tensor"
 # The slot for each type of parameter. Any other type is a Scalar.
 _SLOTS = {"Tensor": "Tensor", "Sequence[int]": "SymInt[]", "dtype": "ScalarType", "str": "str"}
 _NUMBER = "number"  # the kind of the slot for a number that is in a 0-dim tensor
+
+
+class DirectCall(NamedTuple):
+    """What a compiled graph can run in the place of one call of a library op, without torch's dispatcher."""
+
+    name: str
+    arguments: list[Any]  # the op's own
+    results: tuple[int, ...]  # the positions, among the library op's results, of those that the functions give
+    launch: Callable[[Sequence[Any]], Tensors]  # has shortcuts of its own, so it never searches for one
+    in_eager: Callable[[Sequence[Any]], Tensors]  # also takes a call that no kernel can
 
 
 class LibraryOp:
@@ -39,11 +51,12 @@ class LibraryOp:
         self,
         definition: Definition,
         run: Callable[..., Tensors],
+        new_run: Callable[[], Callable[..., Tensors]],
         autograd: Autograd,
         module: str,
         digest: int,
     ) -> None:
-        """`run` launches the op on plain tensors."""
+        """`run` launches the op on plain tensors, and `new_run` makes another such function."""
         self._definition, self._run_directly, self._autograd = definition, run, autograd
         self._digest, self._knows_dtensor = digest, False
         self._is_backward = definition.is_backward
@@ -65,6 +78,8 @@ class LibraryOp:
         custom.register_fake(self._fake)
         custom.register_autograd(self._backward, setup_context=self._save)
         self.overload = getattr(getattr(torch.ops, f"gemsgen_{namespace}"), name).default
+        # gemsgen's backend asks the ops of stored packages for this, so it has to keep its name and its form.
+        self.overload.direct_call = partial(self._direct_call, new_run)
         self.learn_of_dtensor()
 
     def call(self, arguments: Sequence[Any]) -> Tensors:
@@ -158,6 +173,22 @@ class LibraryOp:
         arguments = self._unflatten([v.as_subclass(torch.Tensor) if _is_subclass(v) else v for v in flat])
         arguments = [value.read() if type(value) is unknown.Unknown else value for value in arguments]
         return self._returned(self._run_directly(arguments), arguments)
+
+    def _direct_call(self, new_run: Callable[[], Any], flat: Sequence[Any]) -> DirectCall | None:
+        """`flat` can hold a graph's nodes. A call with a number in a tensor has to take the library op."""
+        given = zip(self._slots[self._required - 1 :], flat[self._required :], strict=False)
+        if any(kind == _NUMBER and value is not None for (_, kind), value in given):
+            return None
+        op, arguments = self._definition, self._unflatten(flat)
+        results = self._wanted(range(op.results), arguments)
+        return DirectCall(op.name, arguments, results, new_run(), self._in_eager)
+
+    def _in_eager(self, arguments: Sequence[Any]) -> Tensors:
+        with naming_errors(self._definition.name):
+            plan = Plan(self._definition, arguments)
+            call = plan.bind(arguments)
+        tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+        return tuple(eager.as_new(plan.in_eager(call, arguments), call, tensors))
 
     def _on_shards(self, *flat: Any) -> Any:
         from . import distributed

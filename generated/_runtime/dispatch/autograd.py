@@ -94,7 +94,7 @@ class Autograd:
         tensors = [index for index, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
         needs = needs or [index in tensors and value.requires_grad for index, value in enumerate(arguments)]
         by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
-        if by_kernel and all(type(result) is torch.Tensor for result in results):
+        if by_kernel and all(type(result) in torch_private.PLAIN_OR_TRACED for result in results):
             read = [name for each in op.gradients if needs[names.index(each.of)] for name in each.reads]
         saved = [i for i in tensors if names[i] in read or "Tensor" not in op.parameters[i].types]
         kept = [*op.saves_results, *range(self._result_count, op.results)] if by_kernel else []

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
@@ -44,7 +45,7 @@ class Op:
         self._shortcuts = Shortcuts()
         self._targets = [index for index in definition.targets if index is not None]
         autograd = Autograd(definition, lambda own: Op(own, module, digest).run)
-        self.library_op = LibraryOp(definition, self.run_directly, autograd, module, digest)
+        self.library_op = LibraryOp(definition, self.run_directly, self._new_run, autograd, module, digest)
         recorded = _recorded_variant(definition)
         variant = Op(recorded, module, digest)._router if recorded else None
         self._router: Router = Router(
@@ -78,6 +79,12 @@ class Op:
         if (results := self._shortcuts.run(form := (Mode.DIRECT, len(arguments)), arguments)) is None:
             results = self._without_shortcut(form, tuple(arguments), Mode.DIRECT)
         return results if type(results) is tuple else (results,)
+
+    def _new_run(self) -> Callable[[Sequence[Any]], tuple[torch.Tensor, ...]]:
+        """A `run_directly` with shortcuts of its own."""
+        twin = copy.copy(self)
+        twin._shortcuts = Shortcuts()
+        return twin.run_directly
 
     def _batched(self, draws_apart: bool) -> Callable[..., Any]:
         """The `run` of the variant for `vmap`, which is made when it is first needed."""
