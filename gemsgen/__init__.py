@@ -2,7 +2,7 @@
 
 from .errors import GemsgenError, SpecError, SpecWarning
 from .live import load, op
-from .models import backend, scan
+from .models import backend, report, scan
 
-__all__ = ["GemsgenError", "SpecError", "SpecWarning", "backend", "load", "op", "scan"]
+__all__ = ["GemsgenError", "SpecError", "SpecWarning", "backend", "load", "op", "report", "scan"]
 __version__ = "0.1.0"

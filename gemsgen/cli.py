@@ -336,7 +336,7 @@ def scan_command(function: str, output: Path | None, json_file: Path | None, pac
     FUNCTION takes no arguments, and returns a model and the arguments to call it with: a tuple or a dict.
     """
     _check_writable(json_file)
-    from .capture.backend import formulas_in
+    from .capture.region_ops import formulas_in
     from .capture.user_function import model_and_arguments
     from .models import scan
 
@@ -345,7 +345,7 @@ def scan_command(function: str, output: Path | None, json_file: Path | None, pac
     found = scan(model, *args, **keywords)
     click.echo(repr(found))
     if package:
-        lacking = [each.name for each in found.regions if each.spelling.key not in built]
+        lacking = [each.name for each in found.regions if each.key not in built]
         click.echo(f"{package} lacks {', '.join(lacking)}" if lacking else f"{package} has an op for each")
     if json_file:
         _write_json(json_file, found.to_json())

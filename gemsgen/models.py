@@ -1,4 +1,4 @@
-"""The two ways in for a whole model. They import torch only when they are called."""
+"""The ways in for a whole model. They import torch only when they are called."""
 
 from __future__ import annotations
 
@@ -12,15 +12,36 @@ if TYPE_CHECKING:
 
 
 def backend(
-    graph: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="gemsgen")`, which calls an op for each region of a graph.
 
-    With `options={"package": generated}` it builds nothing, and uses only that package's ops.
+    The options are `exclude`, `check`, `package` and `mode`. With `mode="reduce-overhead"` a graph runs on CUDA
+    graphs.
     """
     from .capture.backend import compile_graph
+    from .capture.options import Options
 
-    return compile_graph(graph, example_inputs, options or {})
+    return compile_graph(graph, example_inputs, Options.of(mode, options or {}))
+
+
+def _reset() -> None:
+    from .capture.after_autograd import cuda_graphs
+
+    cuda_graphs.reset()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # which `torch.compiler.reset` calls
+
+
+def report() -> Findings:
+    """What the backend has fused in this process, and what it has left out and why. It prints as tables."""
+    from .capture import backend
+
+    return backend.report()
 
 
 def scan(model: Callable[..., Any], /, *args: Any, **keywords: Any) -> Findings:

@@ -2,126 +2,183 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch._dynamo.backends.debugging import aot_eager
-from torch.fx import GraphModule
+from torch._dynamo.exc import TorchDynamoException
+from torch._ops import HigherOrderOperator
+from torch.fx import Graph, GraphModule, Node
 
-from ..errors import GemsgenError, Origin, unknown, warn
-from ..live import cache, portable
-from ..package import manifest
-from ..spec.formula import parse_formula
-from . import identity, padding, rehearsal, trial
-from .findings import Findings, has_subgraphs, partitions_of
-from .partition import Partition
+from ..errors import GemsgenError, warn
+from ..runtime.lang import HAVE_TRITON
+from ..runtime.planning.plan import backend as kernel_backend
+from . import checking, editing, effects, region_ops, trial
+from .after_autograd import pipeline
+from .before_autograd import eager_meaning, matmuls, padding
+from .before_autograd.preparation import prepared
+from .findings import Findings, base_name
+from .options import Options
+from .partition import Fusion, Partition
+from .region_ops import RegionOp
 from .rewriting import Replacement, rewrite
+from .steps import Steps
+
+# Without Inductor, the first builds the whole matrix of scores, the scans run step by step, and the last
+# copies each tensor that its kernel writes to.
+_FOR_INDUCTOR = ("flex_attention", "associative_scan", "scan", "triton_kernel_wrapper_mutation")
+_findings = Findings()  # of all the graphs of this process
+_lock = threading.RLock()  # for those and for the ops, as autograd's threads compile the backward passes
 
 
-class _Op(NamedTuple):
-    function: Callable[..., Any]
-    order: tuple[int, ...]  # as in `Spelling`
-
-
-_built: dict[str, _Op] = {}  # the ops of all graphs so far, by the keys of their formulas
-_lock = threading.Lock()
-
-
-def compile_graph(
-    module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]
-) -> Callable[..., Any]:
-    _fuse(module, options)
-    # Checkpointing and Dynamo's other higher-order ops have their meaning only under AOTAutograd.
-    return aot_eager(module, list(inputs)) if has_subgraphs(module) else module.forward
-
-
-def _fuse(module: GraphModule, options: Mapping[str, Any]) -> None:
-    for key in options.keys() - {"package"}:
-        raise GemsgenError(unknown("option", key, ["package"]))
-    given = _ops_in(options["package"]) if "package" in options else None
-    try:
-        partitions = list(partitions_of(module))
-        findings = Findings()
-        for _, partition in partitions:
-            findings.add(partition)
-        ops = _build(findings) if given is None else given
-        replacements = {graph: _replacements(partition, ops) for graph, partition in partitions}
-        rehearsal.compile_kernels([each for own in replacements.values() for each in own])
-    except Exception as error:  # whatever the graph holds, the model has to run
-        warn(f"gemsgen left a graph as it is, because of {error!r}")
-        return
-    if lacking := [each for each in findings.regions if each.spelling.key not in ops]:
-        listed = "".join(f"\n    {each.name} at {each.place}, {each.count} times" for each in lacking)
-        warn(f"the package has no op for these regions, which stay in eager; see `gemsgen scan`{listed}")
-    for graph, own in replacements.items():
-        rewrite(graph, own)
-        padding.pad_odd_products(graph)
-
-
-def _replacements(partition: Partition, ops: Mapping[str, _Op]) -> list[Replacement]:
-    return [
-        Replacement(region, op.function, trial.arranged(spelling, op.order))
-        for region, spelling in partition.fusions
-        if (op := ops.get(spelling.key))
-    ]
-
-
-def _build(findings: Findings) -> Mapping[str, _Op]:
-    """Builds one package of the formulas that no earlier graph had. It has no sizes, so it suits any."""
-    with _lock:
-        if new := [each for each in findings.regions if each.spelling.key not in _built]:
-            tables = {
-                each.name: {"signature": each.spelling.signature, "formula": each.spelling.formula}
-                for each in sorted(new, key=lambda each: each.name)
-            }
-            ops = cache.compiled(portable.texts_of(tables))
-            _built.update({e.spelling.key: _Op(getattr(ops, e.name), e.spelling.order) for e in new})
-    return _built
-
-
-def _ops_in(package: Any) -> dict[str, _Op]:
-    """The ops of a generated package that could stand for a region, by the keys of their formulas."""
-    ops = getattr(package, "ops", package)
-    if not isinstance(ops, ModuleType) or not (file := getattr(ops, "__file__", None)):
-        raise GemsgenError(
-            f"the option 'package' takes a generated package that is imported, not {package!r}"
-        )
-    return {
-        key: _Op(_by_position(ops, op), order) for key, (op, order) in formulas_in(Path(file).parent).items()
+def compile_graph(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    fuser = _Fuser(options)
+    originals = {
+        each: editing.copy_of(each.graph) for each in module.modules() if isinstance(each, GraphModule)
     }
+    try:
+        return _compiled(module, inputs, fuser)
+    except (TorchDynamoException, GemsgenError, Warning):  # Dynamo raises some only in order to trace again
+        raise
+    except Exception as error:  # whatever the graph holds, the model has to run
+        for each, graph in originals.items():
+            each.graph = graph
+        compiled = pipeline.compiled(module, inputs, pipeline.Settings(_note, options.uses_cuda_graphs))
+        warn(_note(f"gemsgen left a graph as it is, because of {error!r}"))
+        return compiled
 
 
-def formulas_in(package: Path) -> dict[str, tuple[manifest.Entry, tuple[int, ...]]]:
-    found = {}
-    for name, op in manifest.read(package).ops.items():
-        formula = parse_formula(op.formula, Origin(manifest.FILE, "", name))
-        key, order = identity.of(formula.body, formula.result, op.parameters)
-        if len(order) == len(op.parameters) and not (op.mutates or op.promotion):
-            found[key] = op, order
-    return found
+def report() -> Findings:
+    with _lock:
+        return copy.deepcopy(_findings)
 
 
-def _by_position(ops: ModuleType, op: manifest.Entry) -> Callable[..., Any]:
-    """The op's function, which is imported only if it is called, with its keyword-only parameters in line."""
-    count = sum(not each.keyword_only for each in op.parameters)
-    names = [each.name for each in op.parameters[count:]]
+def _compiled(module: GraphModule, inputs: Sequence[Any], fuser: _Fuser) -> Callable[..., Any]:
+    options, devices = fuser.options, _kernel_devices()
+    graphs = dict(prepared(module, effects.current_autocast(), devices))
+    unusual = _step_for_inductor(module, list(graphs.values()))
+    # Checkpointing computes everything again anyway, and Inductor makes such choices itself.
+    fuser.fuse(list(graphs.values()), with_tails=None if unusual else graphs[module])
+    for each, steps in graphs.items():
+        matmuls.restore_biases(each.graph.nodes)
+        padding.pad_odd_products(each.graph)
+        if not unusual:
+            eager_meaning.keep_resampling_kernels(steps)
+        each.recompile()
+    if unusual:
+        _note(f"A graph went on to Inductor with its regions replaced, because it has {unusual}.")
+        from torch._inductor.compile_fx import compile_fx
 
-    def call(*arguments: Any) -> Any:
-        return getattr(ops, op.name)(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
+        compiled: Any = compile_fx(module, inputs, config_patches=options.inductor_settings)
+    else:
+        settings = pipeline.Settings(_note, options.uses_cuda_graphs, devices, fuser.fuse_gradients)
+        compiled = pipeline.compiled(module, inputs, settings)
+    return checking.before_first_call(module, graphs[module], compiled) if options.check else compiled
 
-    call.__name__ = op.name
-    return call
+
+class _Fuser:
+    """Replaces regions by ops, as the options ask."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._given = None if options.package is None else region_ops.of_package(options.package)
+
+    def fuse(self, graphs: Sequence[Steps], with_tails: Steps | None) -> None:
+        """Fuses the steps that the model's source has. The ops of all the graphs are one package."""
+        with _lock:
+            partitions = [Partition(steps, self._given) for steps in graphs]
+            if lacking := {name for each in partitions for name in self._leave_out(each)}:
+                listed = "".join(f"\n    {name}" for name in sorted(lacking))
+                warn(
+                    f"the package has no op for these regions, which stay in eager; see `gemsgen scan`{listed}"
+                )
+            self._replace(partitions, with_tails)
+            for each in partitions:
+                _findings.add(each)
+
+    def fuse_gradients(self, graph: Graph, gradients: Container[Node]) -> None:
+        """Fuses the sums and the casts among those nodes of a backward pass."""
+        steps = Steps(graph, {}, _kernel_devices())
+        steps.computing = [node for node in steps.computing if node in gradients]
+        with _lock:
+            self._leave_out(partition := Partition(steps))
+            self._replace([partition], None)
+            _findings.add_regions(partition)
+
+    def _leave_out(self, partition: Partition) -> list[str]:
+        """Drops the regions that are excluded, and those that the package lacks, which it returns."""
+        lacking = []
+        for fusion in partition.fusions:
+            found, op = _findings.named(fusion), (self._given or {}).get(fusion.spelling.key)
+            names = {found.name, base_name(fusion), op and op.function.__name__}
+            if excluded := names.intersection(self.options.exclude):
+                partition.leave_out(fusion, f"its region {excluded.pop()} is excluded")
+            elif self._given is not None and op is None:
+                partition.leave_out(fusion, f"the package has no op for its region {found.name}")
+                lacking.append(f"{found.name} at {found.place}")
+            elif self.options.check and fusion.region.draws:
+                _note(f"{found.name} was not checked, because it draws other random numbers than eager.")
+        return lacking
+
+    def _replace(self, partitions: Sequence[Partition], with_tails: Steps | None) -> None:
+        fusions = [fusion for each in partitions for fusion in each.fusions]
+        tails = {
+            fusion.region: each.tails(fusion.region) if each.steps is with_tails else []
+            for each in partitions
+            for fusion in each.fusions
+        }
+        ops = self._given
+        if ops is None:
+            ops = region_ops.built([*(tail for own in tails.values() for tail in own), *fusions], _findings)
+        for each in partitions:
+            replacements = [_replacement(fusion, ops, tails[fusion.region]) for fusion in each.fusions]
+            rewrite(each.steps.graph, replacements, self.options.check)
+
+
+def _replacement(fusion: Fusion, ops: Mapping[str, RegionOp], tails: Sequence[Fusion] = ()) -> Replacement:
+    op, own = (
+        ops[fusion.spelling.key],
+        [_replacement(each, ops) for each in tails if each.spelling.key in ops],
+    )
+    return Replacement(fusion.region, op.function, trial.arranged(fusion.spelling, op.order), own)
+
+
+def _kernel_devices() -> tuple[str, ...]:
+    """The types of device on which an op runs kernels. Anywhere else an op is slower than the steps."""
+    return () if not HAVE_TRITON else ("cpu",) if kernel_backend() == "interpreter" else ("cuda",)
+
+
+def _step_for_inductor(module: GraphModule, graphs: Sequence[Steps]) -> str | None:
+    """The name of a step that only Inductor runs well, if there is one."""
+    for each in module.modules():
+        for node in each.graph.nodes if isinstance(each, GraphModule) else ():
+            if isinstance(node.target, HigherOrderOperator) and node.target.name() in _FOR_INDUCTOR:
+                return node.target.name()
+    # AOTAutograd would copy each tensor that a custom op writes to, such as a whole cache of keys.
+    ops = (op for steps in graphs for found in steps.effects.values() for op in found.ops or ())
+    return next((op.name() for op in ops if op._schema.is_mutable and not _is_torchs(op)), None)
+
+
+def _is_torchs(op: Any) -> bool:
+    return bool(op.namespace == "aten" or "c10d" in op.namespace or op.namespace == "fsdp")
+
+
+def _note(text: str) -> str:
+    with _lock:
+        _findings.notes[text] += 1
+    return text
 
 
 def scan(model: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Findings:
     findings = Findings()
 
     def record(module: GraphModule, _: Any) -> Callable[..., Any]:
-        partitions = [partition for _, partition in partitions_of(module)]
+        graphs = dict(prepared(module, effects.current_autocast(), (*effects.DEVICE_TYPES, "meta")))
+        partitions = list(map(Partition, graphs.values()))
+        for each in graphs:
+            each.recompile()
 
         def run(*inputs: Any) -> Any:  # a graph runs once for each layer, if the loop over those is not in it
             for partition in partitions:

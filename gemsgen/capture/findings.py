@@ -1,9 +1,10 @@
-"""The regions of a model, with equal ones taken together: as a table, and as specs."""
+"""The regions of a model, with equal ones taken together, and the steps that are left out."""
 
 from __future__ import annotations
 
 import io
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,31 +14,16 @@ import torch
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from ..package import scaffold
 from ..spec.library import FORMS
 from ..spec.op_spec import can_name_op
 from ..spec.signature import spell
 from ..translate.callees import has_function
-from . import attention, examples, naming
+from . import examples, naming
 from .partition import Fusion, Partition
 from .spelling import Spelling
-
-_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
-
-
-def has_subgraphs(module: GraphModule) -> bool:
-    return any(isinstance(each, GraphModule) for each in module.children())
-
-
-def partitions_of(module: GraphModule, is_root: bool = True) -> Iterator[tuple[GraphModule, Partition]]:
-    """The graph's partition, and that of each function in it that runs under activation checkpointing."""
-    if is_root and not has_subgraphs(module):  # AOTAutograd could not trace the look at a mask's values
-        attention.drop_causal_masks(module)
-    yield module, Partition(module.graph)
-    for node in module.graph.find_nodes(op="call_function", target=_CHECKPOINT):
-        yield from partitions_of(getattr(module, node.args[0].target), is_root=False)
 
 
 @dataclass
@@ -46,43 +32,72 @@ class Finding:
 
     name: str
     place: naming.Place
-    spelling: Spelling = field(repr=False)
+    key: str = field(repr=False)  # as in `Spelling`
     spec: dict[str, Any]  # its keys
     count: int = 0
     saved_bytes: int = 0  # of all those regions, forward and backward
     left_out: dict[str, str] = field(default_factory=dict)  # why each neighbouring step is not part of it
 
 
+@dataclass
+class LeftOut:
+    """The steps of one name that stay in eager for one reason."""
+
+    step: str
+    reason: str
+    place: naming.Place  # of the first
+    count: int = 0
+    bytes: int = 0  # that eager moves for them; 0 for matmuls, whose time the bytes do not decide
+
+
 class Findings:
-    """What `gemsgen.scan` returns. It prints as a table."""
+    """What `gemsgen.scan` and `gemsgen.report` return. It prints as tables."""
 
     def __init__(self) -> None:
         self._by_key: dict[str, Finding] = {}
-        self.total_bytes = 0  # that eager moves in the steps that a formula could compute
+        self._left_out: dict[tuple[str, str], LeftOut] = {}
+        self.total_bytes = 0  # that eager moves outside matmuls, convolutions and attention
         self.fused_bytes = 0  # the part of those that is in regions
+        self.notes = Counter[str]()  # about whole graphs, each with how often it applied
 
     @property
     def regions(self) -> list[Finding]:
         """The one that saves most comes first."""
-        return sorted(self._by_key.values(), key=lambda each: -each.saved_bytes)
+        return sorted((each for each in self._by_key.values() if each.count), key=lambda e: -e.saved_bytes)
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        """The steps that move most come first."""
+        return sorted(self._left_out.values(), key=lambda each: -each.bytes)
+
+    def named(self, fusion: Fusion) -> Finding:
+        """The entry of a region's formula, whose name is final from now on."""
+        if (key := fusion.spelling.key) not in self._by_key:
+            base, place = base_name(fusion), naming.main_place(fusion.region)
+            taken = {each.name + form for each in self._by_key.values() for form in FORMS}
+            names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
+            name = next(each for each in names if taken.isdisjoint(each + form for form in FORMS))
+            self._by_key[key] = Finding(name, place, key, _spec_of(fusion.spelling, place))
+        return self._by_key[key]
+
+    def add_regions(self, partition: Partition) -> None:
+        for fusion in partition.fusions:
+            found = self.named(fusion)
+            found.count += 1
+            found.saved_bytes += max(fusion.region.saved_bytes, 0)
+            found.left_out |= dict(_neighbours(partition, fusion))
 
     def add(self, partition: Partition) -> None:
-        self.total_bytes += partition.total_bytes
-        for fusion in partition.fusions:
-            region, key = fusion.region, fusion.spelling.key
-            found = self._by_key.get(key) or self._by_key.setdefault(key, self._new(fusion))
-            found.count, found.saved_bytes = found.count + 1, found.saved_bytes + region.saved_bytes
-            found.left_out |= dict(_neighbours(partition, fusion))
-            self.fused_bytes += region.eager_bytes
-
-    def _new(self, fusion: Fusion) -> Finding:
-        base, place = naming.of_region(fusion.region), naming.main_place(fusion.region)
-        # An op that is named after one of torch's functions would claim to be that function.
-        base = base if can_name_op(base) and not has_function(base) else f"fused_{base}"
-        taken = {each.name + form for each in self._by_key.values() for form in FORMS}
-        names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
-        name = next(each for each in names if taken.isdisjoint(each + form for form in FORMS))
-        return Finding(name, place, fusion.spelling, _spec_of(fusion.spelling, place))
+        """Counts the regions of one of the model's own graphs, and all its other steps."""
+        self.add_regions(partition)
+        moved = partition.bytes
+        self.total_bytes += sum(moved.values())
+        self.fused_bytes += sum(moved.get(n, 0) for each in partition.fusions for n in each.region.computing)
+        for node, reason in partition.left_out.items():
+            step = partition.steps.name_of(node)
+            found = self._left_out.setdefault((step, reason), LeftOut(step, reason, naming.place(node)))
+            found.count += 1
+            found.bytes += moved.get(node, 0)
 
     def to_toml(self) -> str:
         return "".join(
@@ -99,27 +114,52 @@ class Findings:
             | {"saved_bytes": each.saved_bytes, "left_out": each.left_out, **each.spec}
             for each in self.regions
         ]
-        return {"total_bytes": self.total_bytes, "fused_bytes": self.fused_bytes, "regions": regions}
+        left_out = [
+            {"step": each.step, "reason": each.reason, "file": each.place.file, "line": each.place.line}
+            | {"count": each.count, "bytes": each.bytes}
+            for each in self.left_out
+        ]
+        totals = {"total_bytes": self.total_bytes, "fused_bytes": self.fused_bytes}
+        return totals | {"regions": regions, "left_out": left_out, "notes": list(self.notes)}
 
     def __repr__(self) -> str:
-        if not self._by_key:
-            return "No region of the model would save any bytes."
-        numbers = (Column(header, justify="right") for header in ("count", "saved"))
-        table = Table(
-            "region", "source", *numbers, "neighbouring steps that are left out", box=box.SIMPLE_HEAD
-        )
-        for each in self.regions:
-            reasons = "\n".join(f"{step}: {reason}" for step, reason in each.left_out.items())
-            table.add_row(each.name, str(each.place), str(each.count), _bytes(each.saved_bytes), reasons)
-        console = Console(file=(text := io.StringIO()), markup=False, highlight=False, width=170)
-        console.print(table)
-        saved = sum(each.saved_bytes for each in self.regions)
-        summary = (
-            f"Eager moves {_bytes(self.total_bytes)} in the steps that a formula can compute,"
-            " forward and backward."
-            f" The regions hold {self.fused_bytes / self.total_bytes:.0%} of that, and save {_bytes(saved)}."
-        )
-        return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines() if line.strip()), summary])
+        regions = [
+            (each.name, each.place, each.count, _bytes(each.saved_bytes), _lines(each.left_out.items()))
+            for each in self.regions
+        ]
+        steps = [
+            (each.step, each.place, each.count, _bytes(each.bytes) if each.bytes else "", each.reason)
+            for each in self.left_out
+        ]
+        lines = _table(regions, "region", "saved", "neighbouring steps that are left out")
+        lines = (lines or ["No region is fused."]) + _table(steps, "left out", "moves", "why")
+        if self.total_bytes:
+            saved = _bytes(sum(each.saved_bytes for each in self.regions))
+            lines.append(
+                f"Eager moves {_bytes(self.total_bytes)} outside matmuls and attention, forward and backward."
+                f" The regions hold {self.fused_bytes / self.total_bytes:.0%} of that, and save {saved}."
+            )
+        return "\n".join([*lines, *self.notes])
+
+
+def base_name(fusion: Fusion) -> str:
+    """The name of a region, before a number tells it from those of other formulas."""
+    name = naming.of_region(fusion.region)
+    # An op that is named after one of torch's functions would claim to be that function.
+    return name if can_name_op(name) and not has_function(name) else f"fused_{name}"
+
+
+def _table(rows: list[tuple[Any, ...]], first: str, amount: str, last: str) -> list[str]:
+    numbers = (Column(header, justify="right") for header in ("count", amount))
+    table = Table(Column(first, overflow="fold"), "source", *numbers, last, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(file=(text := io.StringIO()), markup=False, highlight=False, width=200).print(table)
+    return [*(line.rstrip() for line in text.getvalue().splitlines() if line.strip()), ""] if rows else []
+
+
+def _lines(reasons: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{step}: {reason}" for step, reason in reasons)
 
 
 def _spec_of(spelling: Spelling, place: naming.Place) -> dict[str, Any]:
@@ -155,7 +195,7 @@ def _neighbours(partition: Partition, fusion: Fusion) -> Iterator[tuple[str, str
     users = (user for node in fusion.region.outputs for user in node.users)
     for node in (*beyond_views(fusion.region.inputs, False), *beyond_views(users, True)):
         if node in partition.left_out:
-            yield steps.calls[node].name, partition.left_out[node]
+            yield steps.name_of(node), partition.left_out[node]
     for (producer, user), reason in partition.apart.items():
         if (producer in own) != (user in own):
             yield steps.calls[user if producer in own else producer].name, reason

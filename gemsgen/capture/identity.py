@@ -1,4 +1,7 @@
-"""Tells whether two formulas are the same but for their names, the order of their lines, and their locals."""
+"""Tells whether two formulas are the same but for their names, the order of their lines, and their locals.
+
+They also have to share their values alike: one random draw that is used twice is not two draws.
+"""
 
 from __future__ import annotations
 
@@ -18,18 +21,21 @@ def of(
     """Returns a key, and the positions of the parameters in the order in which the result reads them."""
     positions = {parameter.name: index for index, parameter in enumerate(parameters)}
     order: dict[int, int] = {}
-    known: dict[tuple[int, int], str] = {}
+    numbers: dict[
+        int, int
+    ] = {}  # for each value that has been read, and that is therefore shared from now on
 
     def key(node: object, scope: _Scope) -> str:
         if isinstance(node, ast.Name) and node.id in scope:
             value, earlier, index = scope[node.id]
-            if (place := (id(value), id(earlier))) not in known:
-                known[place] = key(value, earlier)
-            return known[place] if index is None else f"{known[place]}[{index}]"
+            own = f"value {numbers[id(value)]}" if id(value) in numbers else key(value, earlier)
+            return own if index is None else f"{own}[{index}]"
         if isinstance(node, ast.Name) and node.id in positions:
             position = positions[node.id]
             return f"{parameters[position].annotation} {order.setdefault(position, len(order))}"
         if isinstance(node, ast.AST):
+            if not isinstance(node, ast.Name | ast.Constant | ast.operator | ast.unaryop | ast.cmpop):
+                numbers[id(node)] = len(numbers)
             fields = [getattr(node, name, None) for name in node._fields if name != "ctx"]
             return _hash(f"{type(node).__name__}{key(fields, scope)}")
         return f"({', '.join(key(item, scope) for item in node)})" if isinstance(node, list) else repr(node)

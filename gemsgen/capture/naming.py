@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from ..live.functions import snake_case
+from . import examples
+from .calls import Call
 from .region import Region
-from .steps import Call
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _TORCH = str(Path(torch.__file__).parent)
@@ -41,7 +42,7 @@ def variable(node: Node) -> str | None:
     """The variable that the source assigns a node's value to. Dynamo names any other after its function."""
     name = re.sub(r"(_\d+)+$", "", node.name)
     function = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return None if name.strip("_") == function.strip("_") else name
+    return None if name.strip("_") in (function.strip("_"), f"i{function}") or "." in function else name
 
 
 def of_step(call: Call | None) -> str:
@@ -64,9 +65,11 @@ def parameter(node: Node) -> str:
 
 def of_region(region: Region) -> str:
     """`add_llama_rms_norm`, after a step that comes first, and the owner of most of the others."""
+    if examples.BY_AUTOGRAD in region.computing[0].meta:  # these steps are autograd's, and not the source's
+        return "_".join(["gradient", *dict.fromkeys(map(region.steps.name_of, region.computing))])
     owners, main = _owners(region)
-    before = [region.steps.calls[node].name for node in region.computing[: owners.index(main[0])]]
-    calls = [call for node in region.computing if (call := region.steps.calls[node]).space != "operator"]
+    before = [region.steps.calls[node].name for node in _own(region)[: owners.index(main[0])]]
+    calls = [call for node in _own(region) if (call := region.steps.calls[node]).space != "operator"]
     main = [each or "_".join(dict.fromkeys(call.name for call in calls[-2:])) for each in main]
     name = "_".join([*dict.fromkeys(each for each in before if each in ("add", "dropout", "mul")), *main])
     return re.sub(r"[^a-z0-9_]", "", name).lstrip("_0123456789")[:80].rstrip("_") or "region"
@@ -75,12 +78,16 @@ def of_region(region: Region) -> str:
 def main_place(region: Region) -> Place:
     """The first line of the function that the region is named after."""
     owners, main = _owners(region)
-    return place(region.computing[owners.index(main[0])])
+    return place(_own(region)[owners.index(main[0])])
+
+
+def _own(region: Region) -> list[Node]:
+    return region.written or region.computing
 
 
 def _owners(region: Region) -> tuple[list[str], list[str]]:
     """The owner of each step, and the one or two that have the most."""
-    owners = [_owner(node) for node in region.computing]
+    owners = [_owner(node) for node in _own(region)]
     (first, _), *others = Counter(owners[::-1]).most_common(2)
     return owners, sorted([first, *(name for name, count in others if count >= 4)], key=owners.index)
 

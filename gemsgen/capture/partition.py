@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ..errors import Mistake
 from ..runtime.planning.blocks import block_bytes
 from . import examples, trial
-from .region import Region, view_chain
+from .region import Region, eager_bytes, view_chain
 from .spelling import Spelling, spelled
 from .steps import Steps
 
@@ -26,30 +27,80 @@ class Fusion(NamedTuple):
 
 
 class Partition:
-    def __init__(self, graph: Graph) -> None:
-        self.steps = steps = Steps(graph)
-        self.left_out = dict(steps.left_out)  # why no region can hold a step
+    def __init__(self, steps: Steps, available: Container[str] | None = None) -> None:
+        """If only some formulas are `available`, by their keys, a region is cut down to those if it can be."""
+        self.steps = steps
+        self.left_out = dict(steps.left_out)  # why no region holds a step
         self.apart: dict[tuple[Node, Node], str] = {}  # why a step is not in the region of one that feeds it
+        # What eager moves for each step whose time the memory decides.
+        self.bytes = {
+            node: eager_bytes(steps, node)
+            for node in (*steps.computing, *steps.left_out)
+            if not steps.effects[node].is_matmul
+        }
         self._regions: dict[Node, Region] = {}
-        self._grow(steps.computing, is_careful=False)
-        for region in self._distinct():
-            if region.saved_bytes > 0 and self._failure(region):
-                self._grow(region.computing, is_careful=True)
-        for node in steps.products:
-            if examples.byte_count(node) > block_bytes():
-                self._absorb(node)
-        # The bytes of all that eager does between the matmuls, as far as a formula could do it too.
-        self.total_bytes = sum(Region(steps, [node]).eager_bytes for node in steps.computing)
+        self._find(steps.computing)
+        if available is not None:
+            for region, spelling in self._worthwhile():
+                if spelling.key not in available:
+                    self._cut_down(region, available)
         self.fusions = self._worthwhile()
+        fused = {node for each in self.fusions for node in each.region.computing}
+        for node in fused:
+            self.left_out.pop(node, None)
+        for node, region in self._regions.items():
+            if node not in fused:
+                amount = "too few" if region.saved_bytes > 0 else "no"
+                self.left_out.setdefault(node, f"an op would save {amount} bytes")
 
-    def _distinct(self) -> list[Region]:
-        return list({id(region): region for region in self._regions.values()}.values())
+    def leave_out(self, fusion: Fusion, reason: str) -> None:
+        self.fusions = [each for each in self.fusions if each is not fusion]
+        self.left_out |= dict.fromkeys(fusion.region.computing, reason)
 
-    def _grow(self, nodes: Sequence[Node], is_careful: bool) -> None:
-        """Makes regions of these nodes. Only if it `is_careful` does it try the formula after each step."""
+    def tails(self, region: Region) -> list[Fusion]:
+        """For each output that a matmul would save, the formula that could compute it again instead."""
+        steps, found = self.steps, []
+        for output in region.outputs:
+            readers, tail = steps.readers(output), region.tail(output)
+            is_saved = any(
+                steps.effects[each].is_matmul and examples.needs_gradient(each) for each in readers
+            )
+            is_cheap = not tail.draws and set(tail.computing).isdisjoint(steps.products)
+            if is_saved and is_cheap and not self._failure(tail):
+                found.append(Fusion(tail, spelled(tail)))
+        return found
+
+    def _distinct(self, nodes: Iterable[Node] | None = None) -> list[Region]:
+        regions = self._regions.values() if nodes is None else filter(None, map(self._regions.get, nodes))
+        return list({id(region): region for region in regions}.values())
+
+    def _find(self, nodes: Sequence[Node], ends: Container[Node] = ()) -> None:
+        """Makes regions of these steps. None of the `ends` shares a region with a step that reads it."""
+        self._grow(nodes, ends, is_careful=False)
+        for region in self._distinct(nodes):
+            if _could_gain(region) and self._failure(region):
+                self._grow(region.computing, ends, is_careful=True)
+        for node in self.steps.products:
+            if examples.byte_count(node) > block_bytes() and node not in self._regions:
+                self._absorb(node)
+
+    def _cut_down(self, region: Region, available: Container[str]) -> None:
+        """Tries the steps as the source has them: without casts and biases, and up to the graph's results."""
+        before, steps = dict(self._regions), self.steps
+        for node in region.computing:
+            del self._regions[node]
+        written = [node for node in region.written if node not in steps.products]
+        self._find(written, {node for node in written if any(e.op == "output" for e in steps.readers(node))})
+        if any(_could_gain(each) and spelled(each).key in available for each in self._distinct(written)):
+            self.left_out |= dict.fromkeys({*region.computing} - {*written}, "the package's op lacks it")
+        else:
+            self._regions = before
+
+    def _grow(self, nodes: Sequence[Node], ends: Container[Node], is_careful: bool) -> None:
+        """Only if it `is_careful` does it try the formula after each step."""
         for node in nodes:
             self._regions.pop(node, None)
-        among = set(nodes)
+        among = {node for node in nodes if node not in ends}
         for node in nodes:
             region = Region(self.steps, [node])
             if is_careful and (reason := self._failure(region)):
@@ -70,21 +121,20 @@ class Partition:
 
     def _absorb(self, product: Node) -> None:
         """Adds a matmul to the only region that reads it, if the op can then compute it in blocks."""
-        for region in self._distinct():
+        for region in self._distinct(self.steps.readers(product)):
             both = Region(self.steps, [product, *region.computing])
             if not _is_used_in(both, product) or product in both.outputs:
                 continue
             is_apart = self.steps.stretch[product] != self.steps.stretch[region.computing[0]]
-            if not (is_apart or self._failure(both)):
+            if not (is_apart or self._is_circular(both) or self._failure(both)):
                 self._regions.update(dict.fromkeys(both.computing, both))
-                del self.left_out[product]
 
     def _obstacle(self, both: Region, earlier: Region, producer: Node, node: Node) -> str | None:
         steps = self.steps
         if steps.stretch[producer] != steps.stretch[node]:
             return "a change in place, a change of mode or an unknown call lies between them"
         if any(map(steps.is_watched, (each for each in both.computing if _is_used_in(both, each)))):
-            return "the tensor between them leaves the graph, and a hook may want its whole gradient"
+            return "an unknown call gets the tensor between them, and may want its whole gradient"
         widest = max(map(examples.element_count, (*earlier.computing, *earlier.inputs)))
         if widest < examples.element_count(node) and not set(both.outputs).isdisjoint(earlier.computing):
             return "the value between them is broadcast, and other steps need it too"
@@ -117,12 +167,19 @@ class Partition:
         return None
 
     def _worthwhile(self) -> list[Fusion]:
-        regions = [region for region in self._distinct() if region.saved_bytes > 0 and region.outputs]
-        fusions = [Fusion(region, spelled(region)) for region in regions]
-        saved: dict[str, int] = {}
+        fusions = [Fusion(region, spelled(region)) for region in self._distinct() if _could_gain(region)]
+        saved, least = Counter[str](), LEAST_SHARE * sum(self.bytes.values())
         for region, spelling in fusions:
-            saved[spelling.key] = saved.get(spelling.key, 0) + region.saved_bytes
-        return [each for each in fusions if saved[each.spelling.key] >= LEAST_SHARE * self.total_bytes]
+            saved[spelling.key] += region.saved_bytes
+        return [each for each in fusions if each.region.draws or saved[each.spelling.key] >= least]
+
+
+def _could_gain(region: Region) -> bool:
+    """The bytes depend on which gradients are needed, and so must not decide who draws random numbers.
+
+    Reentrant checkpointing runs a function without gradients and then with them, and needs the same numbers.
+    """
+    return bool(region.outputs) and (len(region.computing) > 1 if region.draws else region.saved_bytes > 0)
 
 
 def _is_used_in(region: Region, node: Node) -> bool:

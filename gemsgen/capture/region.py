@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
+import torch
 from torch.fx import Node
 
 from . import examples
-from .steps import Steps
+from .steps import EAGER_BYTES, Steps
 
 # The views that take a part of a tensor. In eager, the gradient of each part is padded to the whole.
 _CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
 # How many times eager goes over the tensors of a function that it runs as several kernels.
-_PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "layer_norm": 1.5, "normalize": 2, "rms_norm": 1.5}
+_PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
+_PASSES |= dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
 
 
 class Region:
@@ -55,13 +57,31 @@ class Region:
 
     @cached_property
     def eager_bytes(self) -> int:
-        passes = (_PASSES.get(self.steps.calls[node].name, 1) for node in self.computing)
-        each = (traffic(examples.tensor_inputs(node), [node]) for node in self.computing)
-        return int(sum(count * size for count, size in zip(passes, each, strict=True)))
+        return sum(eager_bytes(self.steps, node) for node in self.computing)
 
     @cached_property
     def saved_bytes(self) -> int:
         return self.eager_bytes - traffic(self.inputs, self.outputs)
+
+    @cached_property
+    def draws(self) -> bool:
+        return any(self.steps.effects[node].draws for node in self.computing)
+
+    @cached_property
+    def written(self) -> list[Node]:
+        """The steps that the model's source has, without those that the backend has spelled out."""
+        return [node for node in self.computing if EAGER_BYTES not in node.meta]
+
+    def tail(self, output: Node) -> Region:
+        """The steps that give one of its outputs from its inputs and its other outputs."""
+        found, pending = set(), [output]
+        while pending:
+            found.add(node := pending.pop())
+            sources = (view_chain(self.steps, node, each)[-1] for each in examples.tensor_inputs(node))
+            pending += {*self.computing}.intersection(sources) - {*self.outputs, *found}
+        tail = Region(self.steps, found)
+        tail.outputs = [output]
+        return tail
 
     def _cuts(self, view: Node) -> bool:
         call = self.steps.calls[view]
@@ -75,6 +95,15 @@ def view_chain(steps: Steps, user: Node, node: Node) -> list[Node]:
     while chain[-1] in steps.views and steps.stretch[chain[-1]] == steps.stretch[user]:
         chain.append(chain[-1].all_input_nodes[0])
     return chain
+
+
+def eager_bytes(steps: Steps, node: Node) -> int:
+    """The bytes that eager moves for one step, forward and backward."""
+    if EAGER_BYTES in node.meta:
+        return int(node.meta[EAGER_BYTES])
+    # ATen sums the columns of a gradient at half the speed of a copy.
+    passes = 2 if node.target is torch.ops.aten.sum.dim_IntList else _PASSES.get(steps.name_of(node), 1)
+    return int(passes * traffic(examples.tensor_inputs(node), [node]))
 
 
 def traffic(inputs: Collection[Node], outputs: Collection[Node]) -> int:

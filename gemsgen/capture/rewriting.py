@@ -3,65 +3,73 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import Graph, Node
 
 from ..errors import warn
-from . import examples
+from . import checking, editing, examples
+from .after_autograd import recomputation
 from .region import Region
+from .steps import IS_PURE
+
+Tensors = tuple[torch.Tensor, ...]
 
 
 class Replacement(NamedTuple):
     region: Region
     op: Callable[..., Any]
     arguments: Sequence[Any]  # nodes and numbers
+    tails: Sequence[Replacement] = ()  # each can compute one of the outputs again, for the backward pass
 
 
-def rewrite(module: GraphModule, replacements: Iterable[Replacement]) -> None:
-    graph, replacements = module.graph, list(replacements)
-    # Each function is made first, as it keeps a copy of nodes that other replacements will change.
-    functions = [(_call_of(each), each.region.inputs, each.region.outputs) for each in replacements]
+def rewrite(graph: Graph, replacements: Sequence[Replacement], checks: bool) -> None:
+    """If it `checks`, each op's first call on real tensors is compared with the steps that it replaces."""
+    # All calls are added first, as each keeps a copy of nodes that other replacements will change.
     new: dict[Node, Node] = {}
-    for (region, _, arguments), (function, inputs, outputs) in zip(replacements, functions, strict=True):
-        with graph.inserting_before(region.computing[-1]):
-            call = graph.call_function(function, (tuple(arguments), tuple(inputs)))
-            new |= {old: graph.call_function(operator.getitem, (call, i)) for i, old in enumerate(outputs)}
+    spare: dict[Node, Node] = {}
+    for each in replacements:
+        place = each.region.computing[-1]
+        new |= _results(each, place, _call_of(each, checks))
+        for tail in each.tails:
+            spare |= _results(tail, place, _unrecorded(_call_of(tail, checks)))
     for old, node in new.items():
+        if old in spare:
+            with graph.inserting_after(spare[old]):
+                node = graph.call_function(recomputation.either, (node, spare[old]))
+            node.meta = editing.meta_like(old, examples.of(old))
         old.replace_all_uses_with(node)
-    erase_unused(graph, {node for each in replacements for node in each.region.nodes})
+    editing.erase_unused(graph, {node for each in replacements for node in each.region.nodes})
     _reorder(graph)
-    module.recompile()
 
 
-def erase_unused(graph: Graph, nodes: Collection[Node]) -> None:
-    for node in reversed(graph.nodes):
-        if node in nodes and not node.users:
-            graph.erase_node(node)
+def _results(replacement: Replacement, place: Node, function: Callable[..., Tensors]) -> dict[Node, Node]:
+    """Adds a call before `place`, and returns the new node for each of the region's outputs."""
+    graph, region = place.graph, replacement.region
+    with graph.inserting_before(place):
+        call = graph.call_function(function, (tuple(replacement.arguments), tuple(region.inputs)))
+        new = {old: graph.call_function(operator.getitem, (call, i)) for i, old in enumerate(region.outputs)}
+    for old, node in new.items():
+        node.meta = editing.meta_like(old, examples.of(old))
+    call.meta = editing.meta_like(place, tuple(map(examples.of, new))) | {IS_PURE: True}
+    return new
 
 
-def function_of(
-    nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]
-) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """Copies some nodes of a graph into a function, which runs them in eager."""
-    graph = Graph()
-    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].meta = {}
-    graph.output(tuple(copies[node] for node in outputs))
-    return lambda *values: Interpreter(torch.nn.Module(), graph=graph).run(*values)
-
-
-def _call_of(replacement: Replacement) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """What the graph calls. If the op refuses a later call's sizes, this runs the region's own steps."""
-    region, op, _ = replacement
-    in_eager = function_of(region.nodes, region.inputs, region.outputs)
+def _call_of(replacement: Replacement, checks: bool) -> Callable[..., Tensors]:
+    """What the graph calls. If the op refuses a call, this runs the region's own steps."""
+    region, op = replacement.region, replacement.op
+    in_eager = editing.function_of(region.nodes, region.inputs, region.outputs)
     needs_gradient = list(map(examples.needs_gradient, region.outputs))
+    pending = (
+        [checking.Check(region, op, replacement.arguments, in_eager)] if checks and not region.draws else []
+    )
 
-    def call(arguments: Sequence[Any], inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    def call(arguments: Sequence[Any], inputs: Sequence[Any]) -> Tensors:
+        if pending and checking.are_real(inputs):
+            pending[0].run(inputs)
+            pending.clear()
         try:
             results = op(*arguments)
         except torch.OutOfMemoryError:
@@ -70,15 +78,20 @@ def _call_of(replacement: Replacement) -> Callable[..., tuple[torch.Tensor, ...]
             own = in_eager(*inputs)
             warn(f"a region ran in eager PyTorch, as its op raised: {error}")
             return own
-        if not isinstance(results, tuple):
-            return (results,)
         # To autograd, every result of an op depends on all of its inputs.
-        return tuple(
-            each if needs else each.detach() for each, needs in zip(results, needs_gradient, strict=True)
-        )
+        pairs = zip(results if isinstance(results, tuple) else (results,), needs_gradient, strict=True)
+        return tuple([each.detach() if each.requires_grad and not needs else each for each, needs in pairs])
 
     call.__name__ = call.__qualname__ = op.__name__
     return call
+
+
+def _unrecorded(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    def again(arguments: Sequence[Any], inputs: Sequence[Any]) -> Tensors:
+        with torch.no_grad():
+            return function(arguments, inputs)
+
+    return again
 
 
 def _reorder(graph: Graph) -> None:

@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from ..errors import Mistake
 from . import examples
+from .calls import Call
 from .examples import are_equal
-from .steps import Call
 
 
 class Share(NamedTuple):

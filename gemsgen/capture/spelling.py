@@ -15,8 +15,8 @@ from ..spec.python.frames import Draft
 from ..spec.python.reader import as_text
 from ..spec.signature import Parameter, spell
 from . import examples, identity, naming, sizes
+from .calls import Call
 from .region import Region
-from .steps import Call
 
 # fmt: off
 _BINARY: dict[str, ast.operator] = {
@@ -132,7 +132,11 @@ class _Writer:
                 return a
             case "method", [a, *rest]:
                 return ast.Call(ast.Attribute(a, call.name), rest, keywords)
-        return ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
+        value = ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
+        # A formula's group_norm is contiguous, where eager's can keep the layout of its input.
+        if call.name == "group_norm" and examples.is_channels_last(examples.of(node)):
+            return _parsed(f"{ast.unparse(value)}.contiguous(memory_format=torch.channels_last)")
+        return value
 
     def _argument(self, value: Any) -> ast.expr:
         match value:

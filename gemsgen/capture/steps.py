@@ -2,161 +2,122 @@
 
 from __future__ import annotations
 
-import inspect
-import operator
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from ..live.objects import library_paths
-from ..spec.in_place import is_in_place
 from ..translate.callees import has_function
-from . import examples
+from . import effects, examples
+from .calls import call_of
+from .effects import Autocast, Effects
 
-_OPERATORS = "add and_ floordiv lshift mod mul or_ pow rshift sub truediv xor".split()
-_IN_PLACE_OPERATORS = {
-    getattr(operator, f"i{name.strip('_')}"): getattr(operator, name) for name in _OPERATORS
-}
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+# Keys of the `meta` of a node that the backend has added.
+IS_PURE = "gemsgen_is_pure"  # its function is the backend's own, and only computes
+EAGER_BYTES = "gemsgen_eager_bytes"  # it spells out a part of another step, for which eager moves these bytes
 _WATCHING = ("backward", "register_hook", "retain_grad")  # methods that need a tensor's whole gradient
-_UPDATING = ("batch_norm", "instance_norm")  # these write to their running statistics
 _PRODUCTS = ("linear", "matmul")
-_IGNORED = ("_stacklevel", "inplace")
-
-
-class Call(NamedTuple):
-    """A node as a call that changes nothing in place."""
-
-    space: str  # "method", "operator", "torch", "F", or another of torch's modules
-    name: str
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
-    is_in_place: bool = False  # the node itself writes the result to its first argument
-
-
-def call_of(node: Node) -> Call | None:
-    """Returns None for a node that is no call of one of torch's functions, methods or operators."""
-    target, args, keywords = node.target, node.args, dict(node.kwargs)
-    if node.op == "call_method" and isinstance(target, str):
-        return Call("method", target.removesuffix("_"), args, keywords, is_in_place(target))
-    if node.op != "call_function" or isinstance(target, str):
-        return None
-    if target is getattr or getattr(target, "__module__", "") == "_operator":
-        plain = _IN_PLACE_OPERATORS.get(target, target)
-        return Call(
-            "operator", plain.__name__, args, keywords, plain is not target or target is operator.setitem
-        )
-    path = library_paths().get(id(getattr(target, "__code__", target)), "")
-    if not path and inspect.isbuiltin(target) and torch.is_tensor(examples.of(node)):
-        path = f"{target.__module__}.{target.__name__}"  # what a function such as `F.pad` calls
-    space, _, name = path.replace("torch.nn.functional", "F").rpartition(".")
-    if not path.startswith("torch"):
-        return None
-    is_changing = is_in_place(name)
-    if inspect.isfunction(target) and "args" not in (signature := _signature(target)).parameters:
-        given = signature.bind(*args, **keywords).arguments
-        is_changing |= bool(given.get("inplace"))
-        required = [key for key, each in signature.parameters.items() if each.default is each.empty]
-        args = tuple(given[key] for key in required if key in given)
-        keywords = {
-            key: value
-            for key, value in given.items()
-            if key not in (*required, *_IGNORED) and repr(value) != repr(signature.parameters[key].default)
-        }
-    return Call(space, name.removesuffix("_"), args, keywords, is_changing)
-
-
-_signature = cache(inspect.signature)
 
 
 class Steps:
     """The facts about one graph that decide which nodes a region can hold."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, autocast: Autocast, devices: Container[str]) -> None:
+        """`autocast` is the state in which the graph starts. Kernels can run on those types of `devices`."""
+        self.graph, self.devices = graph, devices
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.calls = {node: call for node in graph.nodes if (call := call_of(node))}
+        self.effects: dict[Node, Effects] = {}
+        self.memory: dict[Node, frozenset[Node]] = {}  # the nodes that made the memory of each node's value
+        self.stretch: dict[Node, int] = {}  # how many barriers come before each node
+        self.autocast: dict[Node, Autocast] = {}
+        self.barriers: set[Node] = set()
         self.views: set[Node] = set()  # the nodes that only give another look at their input's memory
         self.computing: list[Node] = []  # the nodes that a formula seems able to compute
         self.products: list[Node] = []  # the matmuls, which a formula can hold if it reduces them
-        self.left_out: dict[Node, str] = {}  # why it cannot compute some others
-        self.stretch: dict[Node, int] = {}  # how many barriers come before each node
-        self.autocast: dict[Node, dict[str, torch.dtype]] = {}  # the devices on which it is on at each node
-        self._temporary: set[Node] = set()  # the changes in place that nothing else can notice
-        self._written: dict[int, int] = {}  # the position of the last other write to each storage
-        self._barriers: set[Node] = set()
-        self._follow(graph)
-        for node in self.calls:
-            if node not in self._barriers and any(True for _ in examples.tensors_in(examples.of(node))):
+        self.left_out: dict[Node, str] = {}  # why it cannot compute the other nodes that move bytes
+        self._last_write: dict[Node, int] = {}  # its position, by the node that made the memory
+        self._follow(autocast)
+        for node in graph.nodes:
+            if node.op.startswith("call") and node.target is not CHECKPOINT:
                 self._sort(node)
 
+    def again(self) -> Steps:
+        """The facts about the same graph, after it has been changed."""
+        return Steps(self.graph, next(iter(self.autocast.values())), self.devices)
+
+    def name_of(self, node: Node) -> str:
+        name = self.calls[node].name if node in self.calls else getattr(node.target, "__name__", "")
+        return name.partition(".")[0]
+
     def is_watched(self, node: Node) -> bool:
-        """Whether code outside the graph may see this very tensor, and so its whole gradient."""
-        return examples.needs_gradient(node) and any(
-            user.op == "output" or user in self._barriers or (user in self.views and self.is_watched(user))
-            for user in node.users
+        """Whether a barrier gets this very tensor, and so may see its whole gradient."""
+        return any(
+            user in self.barriers or (user in self.views and self.is_watched(user)) for user in node.users
         )
 
-    def is_exposed(self, node: Node) -> bool:
-        """Whether a barrier gets the node's memory, and so may change it."""
-        memory = examples.memory_of(node)
-        return any(memory & examples.memory_of(each) for b in self._barriers for each in b.all_input_nodes)
+    def is_written_after(self, node: Node, step: Node) -> bool:
+        return any(self._last_write.get(each, -1) > self.position[step] for each in self.memory[node])
 
-    def _follow(self, graph: Graph) -> None:
+    def readers(self, node: Node) -> list[Node]:
+        """The steps that use the elements of a node's value, as it is or through views."""
+        users = (user for user in node.users if not _is_size(user))
+        return [each for user in users for each in (self.readers(user) if user in self.views else [user])]
+
+    def _follow(self, autocast: Autocast) -> None:
         """Goes through the nodes in order, for all that one of them can do to the later ones."""
-        devices = ("cpu", "cuda")
-        states = [
-            {each: torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)}
-        ]
-        for node in graph.nodes:
+        states, arguments = [autocast], dict[int, Node]()
+        for node in self.graph.nodes:
             name = getattr(node.target, "__name__", "")
             if name == "_enter_autocast":
                 states.append(_entered(states[-1], *node.args))
             elif name == "_exit_autocast" and states[1:]:
                 states.pop()
-            written = self._writes(node)
-            if written and self._is_temporary(node):
-                self._temporary.add(node)
-            elif written or not self._is_pure(node):
-                self._barriers.add(node)
-                self._written |= {
-                    key: self.position[node] for each in written for key in examples.memory_of(each)
-                }
-            self.stretch[node], self.autocast[node] = len(self._barriers), states[-1]
+            inputs = node.all_input_nodes
+            found = self.effects[node] = self._effects_of(node, states[-1])
+            shared = [each for index in found.aliases for each in self.memory[inputs[index]]]
+            if node.op == "placeholder":  # two arguments can be views of one tensor
+                shared = [arguments.setdefault(each, node) for each in examples.storages(examples.of(node))]
+            self.memory[node] = frozenset(shared or [node])
+            for index in found.writes:
+                self._last_write |= dict.fromkeys(self.memory[inputs[index]], self.position[node])
+            if found.writes or not self._is_pure(node):
+                self.barriers.add(node)
+            self.stretch[node], self.autocast[node] = len(self.barriers), states[-1]
 
-    def _writes(self, node: Node) -> list[Node]:
-        call, schema = self.calls.get(node), getattr(node.target, "_schema", None)
-        found: list[Node] = []
-        torch.fx.map_arg(node.kwargs.get("out"), found.append)
-        if call and call.is_in_place:
-            torch.fx.map_arg(node.args[:1], found.append)
-        elif call and call.name in _UPDATING:
-            found += [each for each in examples.tensor_inputs(node)[1:] if not examples.needs_gradient(each)]
-        elif (schema and schema.is_mutable) or is_in_place(getattr(node.target, "__name__", "")) and not call:
-            found += node.all_input_nodes
-        return [each for each in found if examples.memory_of(each)]
-
-    def _is_temporary(self, node: Node) -> bool:
-        """Whether the node writes to a new tensor that nothing else reads, as `out += identity` does."""
+    def _effects_of(self, node: Node, autocast: Autocast) -> Effects:
         call = self.calls.get(node)
-        target = call.args[0] if call and call.is_in_place and call.name != "setitem" and call.args else None
-        if not isinstance(target, Node) or target not in self.calls or len(target.users) > 1:
-            return False
-        return target in self._temporary or not _is_view(target)
+        if not node.op.startswith("call") or _is_size(node):
+            return Effects(())
+        is_torchs = call or node.meta.get(IS_PURE) or isinstance(node.target, OpOverload)
+        has_tensor = examples.has_tensors(node) or (call and call.is_in_place)
+        found = effects.of(node, autocast, bool(is_torchs and has_tensor and examples.BY_DYNAMO in node.meta))
+        # `requires_grad_` and its kin change a tensor without calling an ATen op.
+        is_changing = call and call.is_in_place and not found.writes and found.returns is not None
+        return found._replace(writes=found.aliases) if is_changing else found
 
     def _is_pure(self, node: Node) -> bool:
-        if node.op in ("placeholder", "get_attr", "output") or node.meta.get("is_pure"):
+        if not node.op.startswith("call") or node.meta.get(IS_PURE) or _is_size(node):
             return True
         if call := self.calls.get(node):
             return call.name not in _WATCHING and examples.of(node) is not None
-        is_number = isinstance(examples.of(node), (int, float, torch.Size, *examples.SYMBOLS))
-        return is_number or node.target is torch._C._log_api_usage_once
+        is_functional = examples.BY_AUTOGRAD in node.meta and examples.has_tensors(node)
+        return is_functional or node.target is torch._C._log_api_usage_once
 
     def _sort(self, node: Node) -> None:
-        if reason := self._obstacle(node):
+        found = self.effects[node]
+        if not (examples.has_tensors(node) or (found.writes and found.ops)):
+            return
+        reason = self._obstacle(node)
+        if found.aliases and not found.writes:
+            is_item = isinstance(examples.of(source := node.all_input_nodes[0]), tuple | list)
+            if not reason and (source in self.views or not is_item):
+                self.views.add(node)
+        elif reason:
             self.left_out[node] = reason
-        elif node not in self._temporary and _is_view(node):
-            self.views.add(node)
         elif self.calls[node].name in _PRODUCTS:
             self.products.append(node)
             self.left_out[node] = "it is a matmul"
@@ -166,38 +127,45 @@ class Steps:
             self.computing.append(node)
 
     def _obstacle(self, node: Node) -> str | None:
-        call, inputs = self.calls[node], examples.tensor_inputs(node)
-        if "._" in call.space or not (call.space == "operator" or has_function(call.name)):
+        call, inputs = self.calls.get(node), examples.tensor_inputs(node)
+        if not call or "._" in call.space or not (call.space == "operator" or has_function(call.name)):
             return "a formula has no such function"
         if call.space == "torch" and hasattr(torch.nn.functional, call.name) and _is_loss(call.name):
             return "its parameters are not those of the function in torch.nn.functional"
         values = [examples.of(each) for each in (node, *node.all_input_nodes)]
         if reason := examples.why_no_kernel(values):
             return reason
-        if not inputs or len({tensor.device for tensor in examples.tensors_in(values)}) > 1:
+        if node in self.barriers:
+            return "it changes a tensor that other steps can see"
+        device, *others = {tensor.device for tensor in examples.tensors_in(values)}
+        if not inputs or others:
             return "it makes a tensor, or moves one to another device"
+        if device.type not in self.devices:
+            return f"no kernel can run on the {device.type} device"
         if not examples.element_count(node):
             return "it has no elements"
-        last_writes = (
-            self._written.get(key, 0) for each in (node, *inputs) for key in examples.memory_of(each)
-        )
-        if max(last_writes) > self.position[node]:
+        if any(self.is_written_after(each, node) for each in (node, *inputs)):
             return "one of its tensors is later changed in place"  # which a backward pass could not read
         if call.name == "gather" and examples.element_count(node) * 8 > examples.element_count(inputs[0]):
             return "it picks many elements of each row, and a kernel would go over the row for each"
         return None
 
 
-def _entered(state: dict[str, torch.dtype], *args: Any) -> dict[str, torch.dtype]:
+def _is_size(node: Node) -> bool:
+    """Whether the node only works out a number or a shape, without reading any tensor's elements."""
+    value = examples.of(node)
+    return isinstance(value, (int, float, torch.Size, *examples.SYMBOLS)) and not examples.depends_on_data(
+        value
+    )
+
+
+def _entered(state: Autocast, *args: Any) -> Autocast:
     """The state of autocast inside `torch.autocast(*args)`."""
     device, dtype, is_on = (args + (None, True)[len(args) - 1 :])[:3]
     others = {key: value for key, value in state.items() if key != device}
-    return others | ({device: dtype or torch.get_autocast_dtype(device)} if is_on else {})
-
-
-def _is_view(node: Node) -> bool:
-    own = examples.memory_of(node)
-    return any(own & examples.memory_of(each) for each in node.all_input_nodes)
+    return others | (
+        {device: dtype or state.get(device) or torch.get_autocast_dtype(device)} if is_on else {}
+    )
 
 
 def _is_loss(name: str) -> bool:

@@ -1,0 +1,134 @@
+"""Takes a graph through AOTAutograd, and its forward and backward passes through the changes in this folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch.fx import Graph, GraphModule, Node
+
+from .. import editing
+from . import gradients, in_place, matmuls, recomputation, rehearsal, running, shared_launches, unused
+from .cuda_graphs import CudaGraphs
+from .running import Boxed
+
+
+class Settings(NamedTuple):
+    note: Callable[[str], Any]  # adds a sentence to the report
+    uses_cuda_graphs: bool
+    devices: Container[str] = ()  # the types of those on which the graph is changed
+    fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of those nodes by ops
+
+
+def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    passes = _Passes(settings)
+    function = aot_autograd(
+        partition_fn=passes.partition,
+        fw_compiler=passes.forward,
+        bw_compiler=passes.backward,
+        inference_compiler=passes.inference,
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+    def run(*inputs: Any) -> Any:
+        results = function(*inputs)
+        passes.adjust(results)
+        return results
+
+    return run if passes.facts is not None else function
+
+
+class _Passes:
+    """The functions that AOTAutograd calls for one graph."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cuda_graphs = CudaGraphs(settings.note) if settings.uses_cuda_graphs else None
+        self._takes_none = False  # whether the backward pass can do without the gradients of unused results
+        self.facts: Any = None  # AOTAutograd's, about a graph that has a backward pass
+
+    def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
+        joint.graph.eliminate_dead_code()
+        joint.graph = graph = fx_graph_cse(joint.graph)
+        shared_launches.share_keys(graph)
+        in_place.spare_running_statistics(graph)
+        recomputation.choose(graph)
+        rehearsal.compile_kernels(graph)
+        with config.patch(cse=False):  # which would take a recomputation for the first computation
+            halves = min_cut_rematerialization_partition(
+                joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
+            )
+        self._takes_none = unused.can_leave_out(halves[1].graph)
+        return halves
+
+    def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        shared_launches.share_keys(module.graph)
+        recomputation.choose(module.graph)
+        rehearsal.compile_kernels(module.graph)
+        return self._forward(module, is_inference=True)
+
+    def forward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        self.facts = TracingContext.get().fw_metadata
+        self.facts.bw_donated_idxs = []  # no saved tensor is overwritten here, so `retain_graph` can work
+        return self._forward(module, is_inference=False)
+
+    def backward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        """Compiles a version for each set of absent gradients that it meets."""
+        versions: dict[tuple[int, ...], Boxed] = {}
+        positions = unused.positions_of_gradients(module.graph)
+
+        def run(inputs: list[Any]) -> Any:
+            absent = tuple([position for position in positions if inputs[position] is None])
+            if absent not in versions:
+                versions[absent] = self._backward(module, absent)
+            for position in reversed(absent):
+                del inputs[position]
+            return versions[absent](inputs)
+
+        return running.boxed(run)
+
+    def adjust(self, results: Sequence[Any]) -> None:
+        """Finds the call's node in autograd's graph, and sets how that node takes its gradients."""
+        for result in results:
+            node = getattr(result, "grad_fn", None)
+            function = getattr(node, "_forward_cls", None)
+            if node is not None and getattr(function, "metadata", None) is self.facts:
+                node.set_materialize_grads(not self._takes_none or bool(function.maybe_subclass_metadata))  # type: ignore[union-attr]
+                node.register_prehook(_refusing_second_derivatives)
+                return
+
+    def _forward(self, module: GraphModule, is_inference: bool) -> Boxed:
+        graph = editing.copy_of(module.graph)
+        running.shorten_views(graph)
+        run = self._finished(module, graph)
+        return self._cuda_graphs.forward(module, graph, run, is_inference) if self._cuda_graphs else run
+
+    def _backward(self, module: GraphModule, absent: Sequence[int]) -> Boxed:
+        graph, settings = editing.copy_of(module.graph), self._settings
+        unused.leave_out(graph, absent)
+        running.shorten_views(graph)
+        matmuls.absorb_casts_and_sums(graph, gradients.among(graph), settings.devices)
+        if settings.fuse:
+            settings.fuse(graph, gradients.among(graph))
+        run = self._finished(module, graph)
+        return self._cuda_graphs.backward(module, graph, run) if self._cuda_graphs else run
+
+    def _finished(self, module: GraphModule, graph: Graph) -> Boxed:
+        shared_launches.share_casts(graph, self._settings.devices)
+        in_place.reuse_memory(graph)
+        return running.function_of(module, graph)
+
+
+def _refusing_second_derivatives(grads: Sequence[torch.Tensor | None]) -> Any:
+    """Unless something requires a gradient, torch 2.11 gives first derivatives that silently count as constants."""
+    if not torch.is_grad_enabled():
+        return None
+    return tuple(
+        each if each is None or each.requires_grad else each.detach().requires_grad_() for each in grads
+    )

@@ -1,0 +1,65 @@
+"""Makes one launch of many small ones: the casts of weights, and the keys of the ops that draw random numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .. import editing, examples
+from ..steps import IS_PURE
+
+aten = torch.ops.aten
+# A larger weight keeps the GPU busy by itself. The limit of a group bounds the casts that are held early.
+LARGEST_WEIGHT, LARGEST_GROUP = 2**24, 2**27
+_KEY = (-(2**63), 2**63 - 1)  # the bounds of `draw_key` in the runtime
+
+
+def share_keys(graph: Graph) -> None:
+    """The keys are also kept for the backward pass, so checkpointing needs no state of a generator for them."""
+    groups: dict[torch.device, list[Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.randint.low):
+        if node.args == (*_KEY, []):
+            groups.setdefault(examples.of(node).device, []).append(node)
+    for first, *others in groups.values():
+        keys = editing.insert(first, first, aten.randint.low, *_KEY, [1 + len(others)], **first.kwargs)
+        keys.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        for index, node in enumerate([first, *others]):
+            node.replace_all_uses_with(editing.insert(node, node, aten.select.int, keys, 0, index))
+            graph.erase_node(node)
+
+
+def share_casts(graph: Graph, devices: Container[str]) -> None:
+    groups: dict[Any, list[list[Node]]] = {}
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        source = node.all_input_nodes[0]
+        old, new = examples.of(source), examples.of(node)
+        if source.op != "placeholder" or examples.why_no_kernel([old, new]) or old.device.type not in devices:
+            continue
+        is_plain = old.device == new.device and examples.is_dense(old) and examples.have_same_layout(old, new)
+        if is_plain and (old.dtype, new.itemsize) == (torch.float32, 2) and new.is_floating_point():
+            if examples.byte_count(source) <= LARGEST_WEIGHT:
+                own = groups.setdefault((old.device, new.dtype), [[]])
+                if 2 * sum(map(examples.byte_count, [*own[-1], node])) > LARGEST_GROUP:
+                    own.append([])
+                own[-1].append(node)
+    for group in (group for own in groups.values() for group in own if len(group) > 1):
+        with graph.inserting_before(group[0]):
+            sources = [node.args[0] for node in group]
+            casts = graph.call_function(cast_all, (sources, examples.of(group[0]).dtype))
+            casts.meta = editing.meta_like(group[0], tuple(map(examples.of, group))) | {IS_PURE: True}
+            for index, node in enumerate(group):
+                node.replace_all_uses_with(
+                    graph.call_function(operator.getitem, (casts, index)), propagate_meta=True
+                )
+        editing.erase_unused(graph, group)
+
+
+def cast_all(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    results = [torch.empty_like(each, dtype=dtype) for each in tensors]
+    torch._foreach_copy_(results, list(tensors))
+    return results

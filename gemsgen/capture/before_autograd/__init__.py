@@ -1,0 +1,1 @@
+"""Changes to Dynamo's graph that come before its regions are chosen."""

@@ -1,0 +1,46 @@
+"""Makes those changes in order, in a graph and in each function that it runs under checkpointing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from ..effects import Autocast
+from ..steps import CHECKPOINT, Steps
+from . import attention, eager_meaning, layout, matmuls
+
+
+def prepared(
+    module: GraphModule,
+    autocast: Autocast,
+    devices: Container[str],
+    is_causal_argument: Callable[[Node], bool] = lambda node: False,
+) -> Iterator[tuple[GraphModule, Steps]]:
+    """`is_causal_argument` says whether one of the graph's placeholders is a causal mask."""
+    steps = Steps(module.graph, autocast, devices)
+    steps = _after(steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place)
+    masks = attention.Masks(steps, is_causal_argument)
+    for node in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
+        inner = getattr(module, node.args[0].target)
+        given = dict(zip(inner.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
+        yield from prepared(inner, steps.autocast[node], devices, lambda n, g=given: masks.is_causal(g[n]))  # type: ignore[misc]
+    yield (
+        module,
+        _after(
+            steps,
+            lambda steps: attention.drop_causal_masks(steps, masks),
+            matmuls.expose_casts,
+            layout.use_channels_last,
+            matmuls.expose_biases,
+        ),
+    )
+
+
+def _after(steps: Steps, *changes: Callable[[Steps], Any]) -> Steps:
+    """Each change returns whether it has done anything."""
+    for change in changes:
+        if change(steps):
+            steps = steps.again()
+    return steps

@@ -1,0 +1,83 @@
+"""Reads a node as a call of one of torch's functions, methods or operators, as a formula would spell it."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from ..live.objects import library_paths
+from ..spec.in_place import is_in_place
+from . import examples
+
+aten = torch.ops.aten
+_OPERATORS = "add and_ floordiv lshift mod mul or_ pow rshift sub truediv xor".split()
+IN_PLACE_OPERATORS = {
+    getattr(operator, f"i{name.strip('_')}"): getattr(operator, name) for name in _OPERATORS
+}
+_IGNORED = ("_stacklevel", "inplace")
+# The ops that autograd adds between the backward passes of the steps, each with its name as a method.
+_METHODS = {
+    aten.add.Tensor: "add",
+    aten.sum.dim_IntList: "sum",
+    aten._to_copy.default: "to",
+    aten.clone.default: "clone",
+    aten.view.default: "view",
+    aten._unsafe_view.default: "view",
+    aten.t.default: "t",
+    aten.transpose.int: "transpose",
+    aten.permute.default: "permute",
+    aten.squeeze.dim: "squeeze",
+}
+
+
+class Call(NamedTuple):
+    space: str  # "method", "operator", "torch", "F", or another of torch's modules
+    name: str  # without the underscore of a form in place
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    is_in_place: bool = False  # it is spelled as a change of its first argument
+
+
+def call_of(node: Node) -> Call | None:
+    """Returns None for a node that is no such call."""
+    target, args, keywords = node.target, node.args, dict(node.kwargs)
+    if node.op == "call_method" and isinstance(target, str):
+        return Call("method", target.removesuffix("_"), args, keywords, is_in_place(target))
+    if node.op != "call_function" or isinstance(target, str):
+        return None
+    if isinstance(target, OpOverload):
+        is_known = target in _METHODS and examples.BY_AUTOGRAD in node.meta
+        keywords.pop("layout", None)
+        return Call("method", _METHODS[target], args, keywords) if is_known else None
+    if target is getattr or getattr(target, "__module__", "") == "_operator":
+        plain = IN_PLACE_OPERATORS.get(target, target)
+        return Call(
+            "operator", plain.__name__, args, keywords, plain is not target or target is operator.setitem
+        )
+    path = library_paths().get(id(getattr(target, "__code__", target)), "")
+    if not path and inspect.isbuiltin(target) and torch.is_tensor(examples.of(node)):
+        path = f"{target.__module__}.{target.__name__}"  # what a function such as `F.pad` calls
+    space, _, name = path.replace("torch.nn.functional", "F").rpartition(".")
+    if not path.startswith("torch"):
+        return None
+    is_changing = is_in_place(name)
+    if inspect.isfunction(target) and "args" not in (signature := _signature(target)).parameters:
+        given = signature.bind(*args, **keywords).arguments
+        is_changing |= bool(given.get("inplace"))
+        required = [key for key, each in signature.parameters.items() if each.default is each.empty]
+        args = tuple(given[key] for key in required if key in given)
+        keywords = {
+            key: value
+            for key, value in given.items()
+            if key not in (*required, *_IGNORED) and repr(value) != repr(signature.parameters[key].default)
+        }
+    return Call(space, name.removesuffix("_"), args, keywords, is_changing)
+
+
+_signature = cache(inspect.signature)

@@ -1,0 +1,43 @@
+"""The backend's options, and what a mode of `torch.compile` means to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from ..errors import GemsgenError, unknown
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: str | None = None  # an option too, because torch.compile takes either a mode or options
+    package: Any = None  # a generated package, whose ops are the only ones to use
+    exclude: tuple[str, ...] = ()  # the names of regions that stay in eager
+    check: bool = False
+
+    @staticmethod
+    def of(mode: str | None, given: Mapping[str, Any]) -> Options:
+        known = [each.name for each in fields(Options)]
+        for key in given.keys() - known:
+            raise GemsgenError(unknown("option", key, known))
+        names = given.get("exclude") or ()
+        names = [names] if isinstance(names, str) else names
+        if not isinstance(names, list | tuple | set) or not all(isinstance(each, str) for each in names):
+            raise GemsgenError(f"the option 'exclude' takes a list of the names of regions, not {names!r}")
+        if not isinstance(given.get("check", False), bool):
+            raise GemsgenError(f"the option 'check' takes True or False, not {given['check']!r}")
+        options = Options(**{"mode": mode, **given, "exclude": tuple(names)})
+        if options.mode is not None and options.mode not in (modes := torch._inductor.list_mode_options()):
+            raise GemsgenError(unknown("mode", str(options.mode), modes))
+        return options
+
+    @property
+    def inductor_settings(self) -> dict[str, Any]:
+        return torch._inductor.list_mode_options(self.mode or "default")
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return bool(self.inductor_settings.get("triton.cudagraphs"))
