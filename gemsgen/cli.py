@@ -34,6 +34,11 @@ _package = click.option(
 _device = click.option(
     "--device", help="cuda, cuda:N, or cpu for the interpreter.  [default: a GPU if there is one]"
 )
+_autocast = click.option(
+    "--autocast",
+    type=click.Choice(["bfloat16", "float16"]),
+    help="Run the model under autocast to this dtype.",
+)
 _DTYPE = click.Choice([dtype.name for dtype in dtypes.ALL if dtype.triton])
 
 
@@ -252,6 +257,11 @@ def conform_command(
 @click.option(
     "--new-lengths", is_flag=True, help="With --model: also time steps that each have a new length."
 )
+@click.option("--mode", help="With --model: a mode of torch.compile, such as reduce-overhead.")
+@click.option(
+    "--batches", type=click.IntRange(min=1), help="With --model: take only this many of its batches."
+)
+@_autocast
 @click.option(
     "--dtype",
     type=_DTYPE,
@@ -270,6 +280,9 @@ def bench_command(
     rows: bool,
     model: str | None,
     new_lengths: bool,
+    mode: str | None,
+    batches: int | None,
+    autocast: str | None,
     dtype: str,
     json_file: Path | None,
     plot_file: Path | None,
@@ -279,8 +292,14 @@ def bench_command(
         raise click.UsageError(
             "--suite, --layers, --rows and --model each have their own cases, and take no OPS"
         )
-    if new_lengths and not model:
-        raise click.UsageError("--new-lengths needs --model")
+    for flag, value in {
+        "new-lengths": new_lengths,
+        "mode": mode,
+        "batches": batches,
+        "autocast": autocast,
+    }.items():
+        if value and not model:
+            raise click.UsageError(f"--{flag} needs --model")
     selected = [] if suite or layers or rows or model else manifest.read(package).select(ops)
     _check_writable(json_file, plot_file)
     import torch
@@ -293,7 +312,7 @@ def bench_command(
     if plot_file:
         report.check_can_plot(plot_file)
     if model:
-        return _bench_model(model, new_lengths, json_file, plot_file)
+        return _bench_model((model, autocast, mode, batches), new_lengths, json_file, plot_file)
     standard = run.suite if suite else run.fused_layers if layers else run.row_wise if rows else None
     results = Results()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `timeout` and job schedulers send it
@@ -310,12 +329,18 @@ def bench_command(
         raise GemsgenError(f"gemsgen's result was wrong or missing for: {'; '.join(wrong)}")
 
 
-def _bench_model(function: str, new_lengths: bool, json_file: Path | None, plot_file: Path | None) -> None:
+def _bench_model(
+    given: tuple[Any, ...], new_lengths: bool, json_file: Path | None, plot_file: Path | None
+) -> None:
     import torch
 
     from .bench import model, model_report
 
-    results, title = model.measure(function, new_lengths), f"{function} on {torch.cuda.get_device_name()}"
+    subject = model.Subject(*given)
+    results, title = (
+        model.measure(subject, new_lengths),
+        f"{subject.target} on {torch.cuda.get_device_name()}",
+    )
     model_report.show(title, results)
     if json_file:
         _write_json(json_file, {name: asdict(each) for name, each in results.items()})
@@ -330,19 +355,24 @@ def _bench_model(function: str, new_lengths: bool, json_file: Path | None, plot_
 @click.option("-o", "--output", type=_FILE, help="Write a spec for each region to this .toml file.")
 @click.option("--json", "json_file", type=_FILE, help="Write the regions to this file.")
 @click.option("--package", type=_PATH, help="Also list the regions that this package has no op for.")
-def scan_command(function: str, output: Path | None, json_file: Path | None, package: Path | None) -> None:
+@_autocast
+def scan_command(
+    function: str, output: Path | None, json_file: Path | None, package: Path | None, autocast: str | None
+) -> None:
     """List the regions of a model that ops could compute. This runs your code.
 
     FUNCTION takes no arguments, and returns a model and the arguments to call it with: a tuple or a dict.
+    If it returns a list of those, the first is taken.
     """
     _check_writable(json_file)
     from .capture.region_ops import formulas_in
-    from .capture.user_function import model_and_arguments
+    from .capture.user_function import example_of
     from .models import scan
 
     built = formulas_in(package) if package else {}
-    model, args, keywords = model_and_arguments(function)
-    found = scan(model, *args, **keywords)
+    example = example_of(function, autocast)
+    with example.under_autocast():
+        found = scan(example.model, *example.batches[0].args, **example.batches[0].keywords)
     click.echo(repr(found))
     if package:
         lacking = [each.name for each in found.regions if each.key not in built]

@@ -45,6 +45,7 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="every op and target, not a seeded share")
     parser.addoption("--formulas", type=int, default=64, help="how many random formulas to try")
+    parser.addoption("--graphs", type=int, default=16, help="how many random graphs to give the backend")
 
 
 def pytest_collection_modifyitems(config, items):

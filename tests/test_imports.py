@@ -60,9 +60,11 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
     """A generated package holds a copy of the runtime, and has to work without gemsgen."""
     crossing = [(a, b) for a in MODULES for b in IMPORTS[a] if place(a)[0] != place(b)[0]]
     assert sorted(crossing) == [
-        ("gemsgen.capture.padding", "gemsgen.runtime.planning.products"),  # pads as a projection does
+        ("gemsgen.capture.after_autograd.rehearsal", "gemsgen.runtime.launch.compilation"),  # notes launches
+        ("gemsgen.capture.backend", "gemsgen.runtime.lang"),  # asks where kernels can run
+        ("gemsgen.capture.backend", "gemsgen.runtime.planning.plan"),
+        ("gemsgen.capture.before_autograd.padding", "gemsgen.runtime.planning.products"),  # pads alike
         ("gemsgen.capture.partition", "gemsgen.runtime.planning.blocks"),  # asks for the size of a block
-        ("gemsgen.capture.rehearsal", "gemsgen.runtime.launch.compilation"),  # has launches noted
         ("gemsgen.capture.trial", "gemsgen.runtime.shapes.meta"),  # calls an op's `bind`
     ]
 

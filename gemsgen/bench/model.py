@@ -6,58 +6,85 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..capture.user_function import model_and_arguments
+from ..capture.user_function import example_of
 from .timing import ROUNDS
-from .training import NAMES, Training
+from .training import NAMES, Steps, Training, outside_matmuls
 
 _CACHES = ("GEMSGEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _training: Training  # of a child process
 
 
+class Subject(NamedTuple):
+    target: str  # FILE.py:FUNCTION
+    autocast: str | None = None
+    mode: str | None = None
+    batches: int | None = None  # how many of the function's batches to take, if not all
+
+
 @dataclass(frozen=True)
 class Measured:
     first_step: float  # in seconds, with empty caches
-    step: float  # the median, in seconds
+    step: float  # the mean over the batches of each batch's median, in seconds
     peak: int  # the most bytes that are allocated, with the model's own
+    outside_matmuls: float  # the seconds of a step's kernels that are no matmuls, convolutions or attention
     new_lengths: float | None = None  # the seconds of all the steps that each have a new sequence length
     # For gemsgen: the errors of the loss and of all the gradients together, relative to eager's norms.
     errors: tuple[float, float] | None = None
     is_right: bool = True
 
+    @staticmethod
+    def of(first_step: float, turns: Sequence[Steps], kernels: dict[str, float], *more: Any) -> Measured:
+        times = [pair for each in turns for pair in each.times]
+        medians = (statistics.median(t for i, t in times if i == batch) for batch in dict(times))
+        peak = max(each.peak for each in turns)
+        return Measured(first_step, statistics.mean(medians), peak, outside_matmuls(kernels), *more)
 
-def measure(target: str, new_lengths: bool = False) -> dict[str, Measured]:
-    """Gives each implementation a process of its own, so that none finds another's kernels or memory.
 
-    The processes make their models at the same time. After that only one of them works at a time.
-    """
+class Worker:
+    """A process for one implementation, so that it finds no other's kernels or memory."""
+
+    def __init__(self, stack: ExitStack, subject: Subject, name: str) -> None:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self._pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        self.suits = self._pool.submit(_start, subject, name, folder)  # whether it can take the model
+
+    def call(self, method: str) -> Future[Any]:
+        """Calls a method of its `Training`."""
+        return self._pool.submit(_call, method)
+
+    def kill(self) -> None:
+        for process in (self._pool._processes or {}).values():
+            process.kill()
+
+
+def measure(subject: Subject, new_lengths: bool = False) -> dict[str, Measured]:
+    """The processes make their models at the same time. After that only one of them works at a time."""
     with ExitStack() as stack:
-        pools, suits = {}, {}
-        for name in NAMES:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            pools[name] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            suits[name] = pools[name].submit(_start, target, name, folder)
-        names = [name for name, each in suits.items() if each.result()]
+        workers = {name: Worker(stack, subject, name) for name in NAMES}
+        names = [name for name, each in workers.items() if each.suits.result()]
 
         def in_turn(method: str, among: list[str] = names) -> dict[str, Any]:
-            return {name: pools[name].submit(_call, method).result() for name in among}
+            return {name: workers[name].call(method).result() for name in among}
 
         if new_lengths:
             in_turn("lengths", ["eager"])  # which raises at once if the model has no sequences
-        firsts, rounds = in_turn("first_step"), [in_turn("steps") for _ in range(ROUNDS)]
+        firsts, _ = in_turn("first_step"), in_turn("warm_up")
+        rounds, kernels = [in_turn("steps") for _ in range(ROUNDS)], in_turn("kernel_times")
         lengths = in_turn("new_lengths") if new_lengths else {}
         checks = in_turn("errors", ["gemsgen"])
     return {
-        name: Measured(
+        name: Measured.of(
             firsts[name],
-            statistics.median(time for each in rounds for time in each[name].times),
-            max(each[name].peak for each in rounds),
+            [each[name] for each in rounds],
+            kernels[name],
             lengths.get(name),
             *checks.get(name, ()),
         )
@@ -65,10 +92,13 @@ def measure(target: str, new_lengths: bool = False) -> dict[str, Measured]:
     }
 
 
-def _start(target: str, name: str, folder: str) -> bool:
+def _start(subject: Subject, name: str, folder: str) -> bool:
     global _training
     os.environ.update({key: os.path.join(folder, key) for key in _CACHES})
-    _training = Training(*model_and_arguments(target), torch.device("cuda"))
+    example = example_of(subject.target, subject.autocast)
+    example = example._replace(batches=example.batches[: subject.batches])
+    _training = Training(example, torch.device("cuda"), subject.mode)
+    torch.cuda.empty_cache()
     return _training.use(name)
 
 

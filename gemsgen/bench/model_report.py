@@ -14,6 +14,7 @@ from .training import NEW_LENGTHS
 _MEASURES: dict[str, Callable[[Measured], float]] = {
     "step, ms": lambda each: 1e3 * each.step,
     "peak memory, GiB": lambda each: each.peak / 2**30,
+    "GPU outside matmuls, ms": lambda each: 1e3 * each.outside_matmuls,
     "first step, s": lambda each: each.first_step,
     f"{NEW_LENGTHS} new lengths, s": lambda each: each.new_lengths or 0,
 }

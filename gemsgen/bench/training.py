@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,29 +11,36 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..capture.options import Options
+from ..capture.user_function import Batch, Example
 from ..errors import GemsgenError
 from ..models import backend
 from . import liger, peers
 
 NAMES = ("eager", "compile", "Liger", "gemsgen")
-STEPS = 5  # in one turn
+STEPS = 5  # in one turn, unless there are more batches
 NEW_LENGTHS, UNTIMED_LENGTHS = 50, 2  # a compiler needs two lengths to see that they vary
-
-Batch = tuple[tuple[Any, ...], dict[str, Any]]
+# The kernels of cuBLAS, cuDNN, CUTLASS and flash attention, but not cuDNN's changes of layout. A Triton kernel
+# can have any of these words in its name.
+_MATMUL = re.compile("gemm|gemv|nvjet|cutlass|cublas|xmma|cudnn|conv|[dw]grad|flash|fmha", re.IGNORECASE)
+_NO_MATMUL = re.compile("nchwToNhwc|nhwcToNchw|bn_[fb]w|^triton_[pr]|_(linear|tiled|rows|summed|listed)$")
 
 
 class Steps(NamedTuple):
-    times: list[float]
+    times: list[tuple[int, float]]  # each with the position of its batch
     peak: int
 
 
 class Training:
-    def __init__(self, model: Any, args: Any, keywords: Any, device: torch.device) -> None:
-        if not isinstance(model, torch.nn.Module):
+    def __init__(self, example: Example, device: torch.device, mode: str | None = None) -> None:
+        """`mode` is one of torch.compile's, for both compilers."""
+        if not isinstance(model := example.model, torch.nn.Module):
             raise GemsgenError("bench --model needs an nn.Module, to take the gradients of its parameters")
-        self.model, self.device = model.to(device), device
-        self.batch: Batch = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, keywords))
+        self.model, self._example, self._mode = model.to(device), example, mode
+        self.batches: list[Batch] = tree_map_only(torch.Tensor, lambda each: each.to(device), example.batches)
+        self.batch = self.batches[0]
         self.run: Callable[..., Any] = model
+        self._uses_cuda_graphs = False
 
     def use(self, name: str) -> bool:
         """Returns False if that implementation cannot take the model."""
@@ -40,16 +48,40 @@ class Training:
             patches = peers.optional("liger_kernel.transformers.monkey_patch", "Liger-Kernel")
             return patches is not None and liger.patch(patches, self.model, self._returns_only_loss)
         if name != "eager":
-            self.run = torch.compile(self.model, backend=backend if name == "gemsgen" else "inductor")
+            self.run = torch.compile(
+                self.model, backend=backend if name == "gemsgen" else "inductor", mode=self._mode
+            )
+            self._uses_cuda_graphs = Options.of(self._mode, {}).uses_cuda_graphs
         return True
 
     def first_step(self) -> float:
         return self.timed(self.batch)
 
+    def warm_up(self) -> None:
+        """A CUDA graph is recorded in the second step of its shape."""
+        for batch in self.batches * (3 if self._uses_cuda_graphs else 1):
+            self.timed(batch)
+            self.model.zero_grad()
+            torch.cuda.empty_cache()  # for any process that warms up beside this one
+
     def steps(self) -> Steps:
-        self.timed(self.batch)
+        for batch in self.batches:  # which fills the allocator's cache again
+            self.timed(batch)
         torch.cuda.reset_peak_memory_stats()
-        return Steps([self.timed(self.batch) for _ in range(STEPS)], torch.cuda.max_memory_allocated())
+        positions = [index % len(self.batches) for index in range(max(STEPS, len(self.batches)))]
+        times = [(index, self.timed(self.batches[index])) for index in positions]
+        # What a CUDA graph allocates inside its pool is not counted as allocated.
+        peak = torch.cuda.max_memory_reserved if self._uses_cuda_graphs else torch.cuda.max_memory_allocated
+        return Steps(times, peak())
+
+    def kernel_times(self) -> dict[str, float]:
+        """The seconds that the GPU spends in each kernel in a step, on average over the first batches."""
+        batches = self.batches[:2]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for batch in batches:
+                self.timed(batch)
+        found = {each.key: each.self_device_time_total for each in profile.key_averages()}
+        return {name: time / 1e6 / len(batches) for name, time in found.items() if time}
 
     def new_lengths(self) -> float:
         times = [self.timed(self._cut(length)) for length in self.lengths()]
@@ -71,11 +103,15 @@ class Training:
         self.model.eval()  # an op's dropout draws other numbers than eager's
         parameters = list(self.model.parameters())
         ours, eager = (
-            [self._step(each, self.batch), *(p.grad for p in parameters if p.grad is not None)]
+            [
+                self._step(each, self.batch).clone(),
+                *(p.grad.clone() for p in parameters if p.grad is not None),
+            ]
             for each in (self.run, self.model)
         )
         errors = _error(ours[:1], eager[:1]), _error(ours[1:], eager[1:])
-        allowed = max(0.01, *(8 * torch.finfo(each.dtype).eps for each in eager))
+        dtypes = {each.dtype for each in eager} | {self._example.autocast or torch.float32}
+        allowed = max(0.01, *(8 * torch.finfo(each).eps for each in dtypes))
         return errors, all(each <= allowed for each in errors)
 
     def timed(self, batch: Batch) -> float:
@@ -85,7 +121,8 @@ class Training:
 
     def _step(self, function: Callable[..., Any], batch: Batch) -> torch.Tensor:
         self.model.zero_grad()
-        loss = loss_in(function(*batch[0], **batch[1]))
+        with self._example.under_autocast():
+            loss = loss_in(function(*batch.args, **batch.keywords))
         loss.backward()
         return loss.detach()
 
@@ -94,15 +131,22 @@ class Training:
         return cut
 
     def _returns_only_loss(self) -> bool:
-        with torch.no_grad():
-            output = self.model(*self.batch[0], **self.batch[1])
+        with torch.no_grad(), self._example.under_autocast():
+            output = self.model(*self.batch.args, **self.batch.keywords)
         return all(not each.ndim for each in tree_leaves(output) if torch.is_tensor(each))
+
+
+def outside_matmuls(kernel_times: Mapping[str, float]) -> float:
+    """The time of the kernels that are no matmuls, convolutions or attention."""
+    return sum(t for name, t in kernel_times.items() if _NO_MATMUL.search(name) or not _MATMUL.search(name))
 
 
 def loss_in(output: Any) -> torch.Tensor:
     """A model's `loss`, or else its first scalar, or else the mean square of its first tensor."""
-    if isinstance(output, Mapping) and output.get("loss") is not None:
-        output = output["loss"]
+    if (
+        loss := output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    ) is not None:
+        output = loss
     trained: list[torch.Tensor] = [
         each for each in tree_leaves(output) if torch.is_tensor(each) and each.requires_grad
     ]

@@ -24,6 +24,7 @@ from ..translate.callees import has_function
 from . import examples, naming
 from .partition import Fusion, Partition
 from .spelling import Spelling
+from .steps import EAGER_BYTES
 
 
 @dataclass
@@ -94,6 +95,8 @@ class Findings:
         self.total_bytes += sum(moved.values())
         self.fused_bytes += sum(moved.get(n, 0) for each in partition.fusions for n in each.region.computing)
         for node, reason in partition.left_out.items():
+            if EAGER_BYTES in node.meta and not moved[node]:  # it is a part of a matmul
+                continue
             step = partition.steps.name_of(node)
             found = self._left_out.setdefault((step, reason), LeftOut(step, reason, naming.place(node)))
             found.count += 1

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from ..live.functions import snake_case
+from ..translate.callees import has_function
 from . import examples
 from .calls import Call
 from .region import Region
@@ -98,4 +99,5 @@ def _owner(node: Node) -> str:
     is_torchs = bool(layers) and layers[-1][1].__module__.startswith("torch.nn")
     if function and not _NOT_A_NAME.fullmatch(function) and not is_torchs:
         return snake_case(function)
-    return snake_case(layers[-1][1].__name__) if layers else ""
+    name = layers[-1][1].__name__ if layers else ""
+    return name.lower() if has_function(name.lower()) else snake_case(name)  # relu, and not re_lu

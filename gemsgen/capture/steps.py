@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Container
 from typing import Any
 
@@ -50,8 +51,8 @@ class Steps:
         return Steps(self.graph, next(iter(self.autocast.values())), self.devices)
 
     def name_of(self, node: Node) -> str:
-        name = self.calls[node].name if node in self.calls else getattr(node.target, "__name__", "")
-        return name.partition(".")[0]
+        is_named = node in self.calls and not inspect.isfunction(node.target)
+        return self.calls[node].name if is_named else getattr(node.target, "__name__", "").partition(".")[0]
 
     def is_watched(self, node: Node) -> bool:
         """Whether a barrier gets this very tensor, and so may see its whole gradient."""
@@ -116,11 +117,11 @@ class Steps:
             is_item = isinstance(examples.of(source := node.all_input_nodes[0]), tuple | list)
             if not reason and (source in self.views or not is_item):
                 self.views.add(node)
+        elif found.is_matmul:
+            self.left_out[node] = "it is a matmul"
+            self.products += [node] if not reason and self.calls[node].name in _PRODUCTS else []
         elif reason:
             self.left_out[node] = reason
-        elif self.calls[node].name in _PRODUCTS:
-            self.products.append(node)
-            self.left_out[node] = "it is a matmul"
         elif not torch.is_tensor(examples.of(node)):
             self.left_out[node] = "it has several results"
         else:

@@ -6,12 +6,54 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from ..errors import GemsgenError, unknown
 
 
-def model_and_arguments(target: str) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+class Batch(NamedTuple):
+    """The arguments of one call of a model."""
+
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class Example(NamedTuple):
+    model: Callable[..., Any]
+    batches: list[Batch]
+    autocast: torch.dtype | None = None
+
+    def under_autocast(self) -> torch.autocast:
+        """For the device of the model's parameters."""
+        first = next(iter(getattr(self.model, "parameters", list)()), None)
+        device = "cuda" if first is not None and first.is_cuda else "cpu"
+        return torch.autocast(device, self.autocast, enabled=self.autocast is not None)
+
+
+def example_of(target: str, autocast: str | None = None) -> Example:
+    """Without the name of a dtype for `autocast`, a model's attribute `under_autocast` asks for bfloat16."""
+    match _function(target)():
+        case (model, list() as batches) if batches and all(isinstance(b, Mapping | tuple) for b in batches):
+            pass
+        case (model, Mapping() | tuple() | list() as batch):
+            batches = [batch]
+        case _:
+            model = None
+    if not callable(model):
+        raise GemsgenError(
+            f"{target.rpartition(':')[2]}() has to return a model and its arguments, which are a tuple or a"
+            " dict, or a list of those"
+        )
+    calls = [
+        Batch((), dict(each)) if isinstance(each, Mapping) else Batch(tuple(each), {}) for each in batches
+    ]
+    name = autocast or ("bfloat16" if getattr(model, "under_autocast", False) else None)
+    return Example(model, calls, getattr(torch, name) if name else None)
+
+
+def _function(target: str) -> Callable[[], Any]:
     """`target` is `FILE.py:FUNCTION`. The file can import those beside it, as it could if Python ran it."""
     file, _, name = target.rpartition(":")
     if not (file and name.isidentifier()):
@@ -27,9 +69,4 @@ def model_and_arguments(target: str) -> tuple[Callable[..., Any], tuple[Any, ...
         raise GemsgenError(
             f"{file}: {unknown('function', name, vars(module), 'the file does not define it')}"
         )
-    match function():
-        case (model, Mapping() as keywords) if callable(model):
-            return model, (), dict(keywords)
-        case (model, tuple() | list() as args) if callable(model):
-            return model, tuple(args), {}
-    raise GemsgenError(f"{name}() has to return a model and its arguments, which are a tuple or a dict")
+    return function  # type: ignore[no-any-return]

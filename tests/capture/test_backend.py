@@ -1,122 +1,37 @@
-"""`torch.compile(backend="gemsgen")` and `gemsgen.scan` keep a model's meaning, and fuse what gains."""
+"""`torch.compile(backend="gemsgen")` keeps a model's meaning, and fuses what gains."""
 
 import importlib.metadata
-import json
-import multiprocessing
-import os
-import sys
-import threading
 import tomllib
-import warnings
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
-from click.testing import CliRunner
 from conftest import DEVICE, ROOT, randn
-from torch import nn
+from support.compiled import (
+    assert_near,
+    batch,
+    calls_left,
+    compiled,
+    example,
+    strict,  # noqa: F401
+)
 from torch.utils.checkpoint import checkpoint
 
 import gemsgen
-from gemsgen.bench.training import Training
-from gemsgen.capture import backend
-from gemsgen.cli import main
-from gemsgen.errors import GemsgenError
-
-
-@pytest.fixture(autouse=True)
-def strict(tmp_path_factory, monkeypatch):
-    """A region that falls back to eager, or a graph that is given up on, is a warning, and so fails here."""
-    monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "regions"))
-    torch.compiler.reset()
-    with warnings.catch_warnings(action="error", category=gemsgen.SpecWarning):
-        yield
-
-
-class Norm(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.rand(8))
-
-    def forward(self, x):
-        variance = x.pow(2).mean(-1, keepdim=True)
-        return self.weight * (x * torch.rsqrt(variance + 1e-6))
-
-
-class GatedLayer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.up_proj, self.down_proj = Norm(), nn.Linear(8, 16), nn.Linear(8, 8)
-
-    def forward(self, stream):
-        both = self.up_proj(self.norm(stream))
-        gate, up = both[..., :8], both[..., 8:]
-        return stream + self.down_proj(F.silu(gate) * up)
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers, self.head = nn.Sequential(*(GatedLayer() for _ in range(3))), nn.Linear(8, 5)
-
-    def forward(self, x, labels):
-        logits = self.head(self.layers(x))
-        return F.cross_entropy((2 * logits.tanh()).view(-1, 5), labels.view(-1))
-
-
-def batch(length=3):
-    return randn(2, length, 8), torch.randint(5, (2, length), device=DEVICE)
-
-
-def example():
-    return Model().to(DEVICE), batch()
-
-
-class Recorded:
-    """The backend, with the names of the calls that it leaves in its graphs."""
-
-    def __init__(self, **options):
-        self.calls, self.options = [], options
-
-    def __call__(self, graph, inputs):
-        run = gemsgen.backend(graph, inputs, options=self.options)
-        graphs = (each.graph for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
-        nodes = (node for each in graphs for node in each.nodes if node.op.startswith("call"))
-        self.calls += [getattr(node.target, "__name__", node.target) for node in nodes]
-        return run
-
-
-def outcome(function, arguments, parameters=()):
-    arguments = [each.detach().clone().requires_grad_(each.is_floating_point()) for each in arguments]
-    results = function(*(each.clone() for each in arguments))
-    results = results if isinstance(results, tuple) else (results,)
-    leaves = [each for each in (*arguments, *parameters) if each.requires_grad]
-    loss = sum(each.float().cos().sum() for each in results)
-    looks = [[each.requires_grad, *each.stride()] for each in results]
-    return results, looks, torch.autograd.grad(loss, leaves, materialize_grads=True)
-
-
-def calls_left(function, *arguments, compiler=None, **tolerances):
-    """Checks the compiled function against eager, and returns the calls in its graphs."""
-    compiler, parameters = compiler or Recorded(), list(getattr(function, "parameters", list)())
-    got = outcome(torch.compile(function, backend=compiler), arguments, parameters)
-    torch.testing.assert_close(got, outcome(function, arguments, parameters), **tolerances)
-    return compiler.calls
+from gemsgen.capture import region_ops
+from gemsgen.capture.before_autograd import padding
 
 
 def test_a_model_keeps_only_its_matmuls_and_a_new_length_builds_nothing():
     model, arguments = example()
     calls = calls_left(model, *arguments)
     assert not {"rsqrt", "silu", "tanh", "cross_entropy"} & set(calls) and calls.count("linear") == 7
-    built = set(backend._built)
+    built = set(region_ops._built)
     assert "rsqrt" not in calls_left(model, *batch(5))
     compiled = torch.compile(model, backend=gemsgen.backend, dynamic=True)
     torch.testing.assert_close(compiled(*(arguments := batch(7))), model(*arguments))
-    assert set(backend._built) == built
+    assert set(region_ops._built) == built
 
 
 def test_a_large_projection_joins_the_loss_that_reduces_it(monkeypatch):
@@ -168,7 +83,7 @@ def checkpointed(x, y):
     ("function", "gone", "kept"),
     [
         (mutated_between, {"sin", "cos"}, {"mul_", "add"}),
-        (temporary_in_place, {"iadd", "relu"}, {"matmul"}),
+        (temporary_in_place, {"iadd", "add", "relu"}, {"matmul"}),
         (modes, {"sqrt", "mse_loss"}, {"_set_grad_enabled", "_enter_autocast"}),
         (strides_and_unknown_steps, {"sin", "exp"}, {"cumsum"}),
         (checkpointed, {"silu"}, {"matmul"}),
@@ -193,78 +108,189 @@ def test_checkpointing_recomputes_with_the_same_dropout_mask(block):
     torch.testing.assert_close(x.grad * x, y)
 
 
-def test_results_share_memory_as_in_eager_and_keep_their_whole_gradients():
+def test_results_share_memory_as_in_eager():
     def function(x):
         h = (x * 2).sin()
         return h, h[0], x.T, (h * h).exp()
 
     x = randn(2, 3).requires_grad_()
-    h, row, transposed, last = torch.compile(function, backend=gemsgen.backend)(x)
+    h, row, transposed, last = compiled(function)(x)
     assert (row.data_ptr(), transposed.data_ptr()) == (h.data_ptr(), x.data_ptr())
-    torch.testing.assert_close(torch.autograd.grad(last.sum(), h)[0], 2 * h * last)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (last, function(x)[3])))
 
 
-def attending(make_mask):
-    def function(q, k, v):
-        batch, heads, length, width = k.shape
-        k, v = (each[:, :, None].expand(batch, heads, 2, length, width) for each in (k, v))
-        k, v = (each.reshape(batch, 2 * heads, length, width) for each in (k, v))
-        places = torch.arange(length, device=q.device)
-        mask = make_mask(places[:, None], places, q)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=0.3)
-
-    return function
+def idle_dropout(x, y):
+    before, alias = (x * 2).sin() * 2, F.dropout(x, 0.5, False)
+    alias += before
+    return (x * 3).tanh() * before + y
 
 
-def changed_later(row, column, q):
-    mask = column <= row
-    mask[-1].logical_and_(q[0, 0, :, 0] < 9)
-    return mask
+def comparisons_in_place(x, y):
+    return ((x * 2).gt_(0) + (y * 2).gt_(0)) * x
 
 
-MASKS = {
-    "causal": (lambda row, column, q: column <= row, [True, True, True]),
-    "a window": (lambda row, column, q: (column <= row) & (row - column < 6), [True, True, False]),
-    "the other triangle": (lambda row, column, q: column >= row, [False] * 3),
-    "from data": (lambda row, column, q: (column <= row) & (q[0, 0, :, 0] < 9), [False] * 3),
-    "random": (lambda row, column, q: (column <= row) & (torch.rand_like(row * 1.0) < 2), [False] * 3),
-    "changed later": (changed_later, [False] * 3),
-}
+def narrow_sum_in_place(x, y):
+    return (x.round() * 2).to(torch.bfloat16).add_(y.round() + 512).float() * y
 
 
-@pytest.mark.parametrize("name", MASKS)
-def test_attention_loses_a_mask_only_where_its_sizes_make_it_causal(name):
-    function, expected = attending(MASKS[name][0]), MASKS[name][1]
-    compiled, dropped = torch.compile(function, backend=gemsgen.backend), []
-    for length in (4, 5, 8):
-        arguments = [randn(2, length, heads, 8).transpose(1, 2) for heads in (4, 2, 2)]
-        torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
-        with torch.profiler.profile(record_shapes=True) as profile:
-            outcome(compiled, arguments)
-        (call,) = (each for each in profile.events() if each.name == "aten::scaled_dot_product_attention")
-        dropped.append(not call.input_shapes[3])
-    assert dropped == expected
+def renormed_embedding(x, y):
+    table = x.detach().clone()
+    before = (table * 2).sin()
+    return (before + F.embedding(torch.arange(3, device=DEVICE), table, max_norm=0.5)) * y
+
+
+def running_statistics(x, y):
+    mean, variance = x[0].detach() * 1, x[1].detach().abs()
+    before = (mean * 2).sin()
+    return F.instance_norm(torch.stack([x.T, y.T]), mean, variance).sum((0, 2)) * y + before * mean
+
+
+def written_by_out(x, y):
+    kept = x.detach() * 2
+    before = (kept + 1).sin()
+    torch.mul(y.detach(), 3, out=kept)
+    return before * kept * x
 
 
 @pytest.mark.parametrize(
-    ("query", "repeats"), [((2, 1), (2, 2)), ((2, 4), (4, 2)), ((4,), (2, 2)), ((3, 2, 4), (2, 2))], ids=str
+    "function",
+    [
+        idle_dropout,
+        comparisons_in_place,
+        narrow_sum_in_place,
+        renormed_embedding,
+        running_statistics,
+        written_by_out,
+    ],
+    ids=lambda function: function.__name__,
 )
-def test_heads_stay_repeated_unless_the_query_has_one_for_each(query, repeats):
-    def function(q, *both):
-        k, v = (
-            each[:, :, None].expand(2, -1, n, 6, 8).reshape(2, 4, 6, 8)
-            for each, n in zip(both, repeats, strict=True)
-        )
-        return F.scaled_dot_product_attention(q, k, v, torch.ones(6, 6, dtype=bool, device=DEVICE).tril())
+def test_torch_says_what_a_step_writes_and_shares(function):
+    calls_left(function, randn(3, 4), randn(3, 4), rtol=1e-4, atol=1e-4)
+    assert gemsgen.report().regions
 
-    assert "attention" in calls_left(
-        function, randn(*query, 6, 8), *(randn(2, 4 // n, 6, 8) for n in repeats)
+
+def test_a_buffer_that_changes_through_its_data_leaves_earlier_gradients_alone():
+    def loss(x, center):
+        center.data.mul_(0.5).add_(x.detach().mean(0))
+        return (x - center).square().mean()
+
+    def gradient(function):
+        x, center = start.clone().requires_grad_(), torch.ones(8, device=DEVICE)
+        return torch.autograd.grad(function(x, center) + function(x * 2, center), x), center
+
+    start = randn(4, 8)
+    torch.testing.assert_close(gradient(compiled(loss)), gradient(loss))
+
+
+def test_two_draws_are_not_one_draw_used_twice():
+    def function(x, y):
+        noise = torch.randn_like(x)
+        return noise * noise + x, torch.randn_like(y) * torch.randn_like(y) + y, (x + 1).bernoulli_() * 2 + x
+
+    squares, products, coins = compiled(function)(*(torch.zeros(256, device=DEVICE) for _ in "xy"))
+    assert (squares >= 0).all() and (products < 0).any() and set(coins.tolist()) == {0, 2}
+
+
+def test_a_compiled_layer_draws_the_same_numbers_when_a_reentrant_checkpoint_runs_it_again():
+    """The first run has no gradients, and so has a graph of its own."""
+    bias = torch.zeros(8, device=DEVICE, requires_grad=True)
+    layer = compiled(lambda x, w: F.dropout(F.dropout(F.linear(x, w, bias)) @ w) * 3)
+    x, w = randn(4, 8).requires_grad_(), randn(8, 8)
+    y = checkpoint(layer, x, w, use_reentrant=True)
+    y.sum().backward()
+    torch.testing.assert_close((x.grad * x).sum(), y.sum(), rtol=1e-4, atol=1e-4)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3 * ctx.saved_tensors[0] ** 2
+
+
+@pytest.mark.parametrize("function", [lambda x: Cube.apply(x) + x * x, torch.exp], ids=["Function", "exp"])
+def test_a_second_derivative_raises(function):
+    x = randn(3).requires_grad_()
+    (first,) = torch.autograd.grad(compiled(lambda x: function(x).sum())(x), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        (first.sum() + x.sum()).backward()
+
+
+def test_a_graph_can_be_kept_for_another_backward_pass():
+    model, arguments = example()
+    fast = compiled(model)
+    fast(*arguments).backward()
+    loss, weight = fast(*arguments), model.head.weight
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, weight, retain_graph=keeps) for keeps in (True, False))
     )
 
 
+def test_a_linear_layer_can_have_a_computed_weight():
+    def function(x, w):
+        return F.linear(x, F.normalize(w, dim=-1) * 3)
+
+    x, w = randn(4, 8).bfloat16(), randn(16, 8).bfloat16()
+    assert_near([compiled(function)(x, w)], [function(x, w)])
+
+
+def test_a_number_that_changes_between_calls():
+    def function(x, scale):
+        return F.silu(x * scale) + 1
+
+    fast, x = compiled(function), randn(3, 4).requires_grad_()
+    for scale in (0.5, 1.5, 2.5, 2, 3):
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, scale).sum(), x) for f in (fast, function)))
+
+
+def test_nothing_is_replaced_where_no_kernel_can_run(monkeypatch):
+    monkeypatch.delenv("GEMSGEN_BACKEND")
+    assert "silu" in calls_left(lambda x, y: F.silu(x) * y, torch.randn(3, 4), torch.randn(3, 4))
+    assert not gemsgen.report().regions and "no kernel can run on the cpu" in repr(gemsgen.report())
+
+
+def test_a_graph_that_the_backend_fails_on_still_runs(monkeypatch):
+    monkeypatch.setattr(padding, "pad_odd_products", lambda graph: 1 / 0)
+    with pytest.warns(gemsgen.SpecWarning, match="left a graph as it is.*ZeroDivisionError"):
+        assert "silu" in calls_left(checkpointed, randn(3, 4), randn(3, 4))
+
+
+def test_an_op_with_no_launch_for_its_layout_runs_in_eager():
+    def function(x, y):
+        return (x.repeat(2) + y.repeat_interleave(2)).sin()
+
+    with pytest.warns(gemsgen.SpecWarning, match="a region ran in eager"):
+        calls_left(function, randn(3), randn(3))
+
+
+def test_a_graph_with_flex_attention_goes_on_to_inductor():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def function(q, gate):
+        h = F.silu(gate) * q
+        return flex_attention(h, q, q, lambda score, b, h, i, j: score + (i - j) / 8)
+
+    def inductor(module, inputs, config_patches):
+        seen.extend(getattr(node.target, "__name__", "") for node in module.graph.nodes)
+        return (
+            real(module, inputs, config_patches=config_patches) if DEVICE.type == "cuda" else module.forward
+        )
+
+    from torch._inductor.compile_fx import compile_fx as real
+
+    arguments, seen = [randn(1, 2, 128, 16) for _ in "qg"], []
+    with patch("torch._inductor.compile_fx.compile_fx", inductor):
+        torch.testing.assert_close(compiled(function)(*arguments), function(*arguments), rtol=1e-3, atol=1e-3)
+    assert "flex_attention" in seen and "silu" not in seen and "to Inductor" in repr(gemsgen.report())
+
+
 def test_a_large_matmul_of_odd_width_is_padded(monkeypatch):
-    monkeypatch.setattr(backend.padding, "DEVICES", (DEVICE.type,))
-    monkeypatch.setattr(backend.padding, "SHORTEST_SIDE", 8)
+    monkeypatch.setattr(padding, "DEVICES", (DEVICE.type,))
+    monkeypatch.setattr(padding, "SHORTEST_SIDE", 8)
     for width, rows, expected in ((9, 8, "padded_linear"), (16, 8, "linear"), (9, 2, "linear")):
         torch.compiler.reset()
         # Sums of small whole numbers are exact, so they do not depend on which kernel torch's matmul takes.
@@ -276,150 +302,7 @@ def test_a_step_that_gains_nothing_stays_in_eager():
     assert calls_left(lambda x, y: (x + y) @ y.T, randn(3, 4), randn(3, 4)) == ["add", "getattr", "matmul"]
 
 
-def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
-    model, arguments = example()
-    found = gemsgen.scan(model, *arguments)
-    counts = {each.name: each.count for each in found.regions}
-    assert counts == {"add_norm": 2, "gated_layer": 3, "fused_norm": 1, "tanh_cross_entropy": 1}
-    assert "test_backend.py:" in repr(found) and "linear: it is a matmul" in repr(found)
-    found.write(tmp_path / "model.toml")
-    text = (tmp_path / "model.toml").read_text()
-    assert tomllib.loads(text)["fused_norm"] | {"doc": ""} == {
-        "signature": "x: Tensor, weight: Tensor",
-        "formula": "variance = x.pow(2).mean(-1, keepdim=True)\n"
-        "return weight * (x * torch.rsqrt(variance + 1e-06))\n",
-        "dtypes": ["floating"],
-        "shapes": {"x": [2, 3, 8], "weight": [8]},
-        "doc": "",
-    }
-    package = package_of(text.replace("variance", "mean_square").replace("F.silu", "F.gelu"))
-    package.assert_valid("tanh_cross_entropy")
-    with pytest.warns(
-        gemsgen.SpecWarning, match="no op for these regions.*\n    gated_layer at test_backend.py"
-    ):
-        calls = calls_left(model, *arguments, compiler=Recorded(package=sys.modules[package.ops.__package__]))
-    assert calls.count("add_norm") == 2 and "silu" in calls
-
-
-def test_the_scan_command(tmp_path):
-    arguments = ["scan", f"{__file__}:example", "-o", tmp_path / "m.toml", "--json", tmp_path / "m.json"]
-    arguments += ["--package", ROOT / "generated"]
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert "Wrote 4 specs" in result.output and "generated lacks add_norm, " in result.output
-    assert {each["name"] for each in json.loads((tmp_path / "m.json").read_text())["regions"]} == set(
-        tomllib.loads((tmp_path / "m.toml").read_text())
-    )
-    result = CliRunner().invoke(main, ["scan", f"{__file__}:batch"])
-    assert result.exit_code == 1 and "has to return a model and its arguments" in result.output
-
-
 def test_the_backend_has_an_entry_point():
     entries = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     value = entries["torch_dynamo_backends"]["gemsgen"]
     assert importlib.metadata.EntryPoint("gemsgen", value, "").load() is gemsgen.backend
-
-
-def test_a_rehearsal_finds_the_kernels_of_a_step_and_changes_nothing(monkeypatch):
-    model, arguments = example()
-    model.layers.insert(1, nn.Dropout())
-    noted, rehearsal = {}, backend.rehearsal
-    monkeypatch.setattr(rehearsal, "compile_kernels", lambda own: noted.update(rehearsal.launches_of(own)))
-    compiled, losses = torch.compile(model, backend=gemsgen.backend), []
-    for _ in range(2):
-        torch.manual_seed(0)
-        losses.append(compiled(*arguments))
-    assert losses[0] == losses[1]
-    packages = {key[1].__module__.partition(".")[0] for key in noted}
-    launchers = [sys.modules[f"{package}._runtime.launch.arguments"].Launcher for package in packages]
-    with ExitStack() as stack:
-        spies = [
-            stack.enter_context(patch.object(c, "values", autospec=True, side_effect=c.values))
-            for c in launchers
-        ]
-        with ThreadPoolExecutor(1) as thread:  # which has to plan its calls anew
-            thread.submit(torch.autograd.set_multithreading_enabled, False).result()
-            thread.submit(lambda: compiled(*arguments).backward()).result()
-    launched = {call.args[0].launch.kernel for spy in spies for call in spy.call_args_list}
-    assert len(launched) > 8 and launched <= noted.keys()
-
-
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_other_processes_do_the_jobs_and_none_hangs_for_good(tmp_path, monkeypatch):
-    def job(number):
-        (tmp_path / str(number)).write_text(str(os.getpid()))
-        return 1 / number
-
-    monkeypatch.setattr(backend.rehearsal, "LIFETIME", 2)
-    backend.rehearsal.in_background([*(partial(job, number) for number in range(5)), threading.Event().wait])
-    for child in multiprocessing.active_children():
-        child.join(60)
-    assert not multiprocessing.active_children()
-    assert os.getpid() not in [int((tmp_path / str(number)).read_text()) for number in range(5)]
-
-
-def test_the_benchmark_notices_a_wrong_op(monkeypatch):
-    def is_right():
-        torch.compiler.reset()
-        training = Training(nn.Sequential(nn.Linear(8, 8), Norm()), [randn(2, 8)], {}, DEVICE)
-        return training.use("gemsgen") and training.errors()[1]
-
-    assert is_right()
-    wrong = {key: op._replace(function=lambda *args: args[0] * args[1]) for key, op in backend._built.items()}
-    monkeypatch.setattr(backend, "_built", wrong)
-    assert not is_right()
-
-
-def test_the_benchmark_gives_each_step_a_new_length():
-    lengths, model = [], Model()
-    model.register_forward_pre_hook(lambda _, arguments: lengths.append(arguments[1].shape[1]))
-    assert Training(model, batch(120), {}, DEVICE).new_lengths() > 0
-    assert len(set(lengths)) == len(lengths) == 52
-    with pytest.raises(GemsgenError, match="a length of at least 104"):
-        Training(model, batch(100), {}, DEVICE).new_lengths()
-
-
-def test_a_model_and_its_layers_from_transformers(monkeypatch):
-    pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(ROOT / "tools")
-    import try_architectures
-    import try_transformers
-
-    found = try_architectures.check(("llama", "language", "CausalLM"))
-    assert found.verdict == "same" and found.fused > 0.9 * found.total, found.detail
-    for name in ("LlamaRMSNorm", "apply_rotary_pos_emb"):
-        subject = try_transformers.Subject("transformers.models.llama.modeling_llama", name)
-        assert try_transformers.check(subject).verdict == "accepted"
-
-
-@pytest.fixture
-def llama():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(DEVICE)
-
-
-def test_a_model_from_transformers_trains_with_checkpointing(llama):
-    """Torch recomputes a layer under a dispatch mode, which has to see the ops of the forward pass again."""
-    llama.train().gradient_checkpointing_enable()
-    tokens, compiler = torch.randint(50, (2, 8), device=DEVICE), Recorded()
-
-    def step(run):
-        loss = run(input_ids=tokens, labels=tokens, use_cache=False).loss
-        return loss, torch.autograd.grad(loss, list(llama.parameters()))
-
-    torch.testing.assert_close(step(torch.compile(llama, backend=compiler)), step(llama))
-    assert "tag_activation_checkpoint" in compiler.calls and "rsqrt" not in compiler.calls
-
-
-def test_a_model_from_transformers_generates(llama):
-    """The first call takes the prompt, and each later one a single token and a longer cache."""
-    tokens, compiler = torch.randint(3, 50, (2, 8), device=DEVICE), Recorded()
-    options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0, "do_sample": False}
-
-    def logits():
-        return llama.generate(tokens, output_logits=True, return_dict_in_generate=True, **options).logits
-
-    expected = logits()
-    llama.forward = torch.compile(llama.forward, backend=compiler)
-    torch.testing.assert_close(logits(), expected)
-    assert "linear" in compiler.calls and "rsqrt" not in compiler.calls

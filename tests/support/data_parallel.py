@@ -62,7 +62,7 @@ def main(rank, folder):
         with patch.object(backend, "rewrite", wraps=backend.rewrite) as spy:
             got = gradients(ours, torch.compile(ours, backend=gemsgen.backend))
         torch.testing.assert_close(got, gradients(eager, eager))
-        regions = [len(call.args[1]) for call in spy.call_args_list]
+        regions = [len(call.args[1]) for call in spy.call_args_list if call.args[1]]
         print(f"{wrap.__name__} has {sum(regions)} regions in {len(regions)} graphs\n", end="", flush=True)
     gc.collect()  # a model that is left holds the group, whose threads can abort the process as it exits
     dist.barrier()

@@ -14,7 +14,17 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from .. import editing
-from . import gradients, in_place, matmuls, recomputation, rehearsal, running, shared_launches, unused
+from . import (
+    checkpoints,
+    gradients,
+    in_place,
+    matmuls,
+    recomputation,
+    rehearsal,
+    running,
+    shared_launches,
+    unused,
+)
 from .cuda_graphs import CudaGraphs
 from .running import Boxed
 
@@ -60,10 +70,13 @@ class _Passes:
         in_place.spare_running_statistics(graph)
         recomputation.choose(graph)
         rehearsal.compile_kernels(graph)
+        checkpoints.mark_results(graph)
         with config.patch(cse=False):  # which would take a recomputation for the first computation
             halves = min_cut_rematerialization_partition(
                 joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
             )
+        for each in halves:
+            checkpoints.remove_marks(each)
         self._takes_none = unused.can_leave_out(halves[1].graph)
         return halves
 

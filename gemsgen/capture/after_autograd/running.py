@@ -40,18 +40,29 @@ def boxed(function: Boxed) -> Boxed:
 
 
 def shorten_views(graph: Graph) -> None:
-    """Removes the views that only autograd needed, and those that undo each other."""
+    """Removes the views that only autograd needed, those that undo each other, and slices of a whole."""
+    blanks: dict[
+        Any, Node
+    ] = {}  # an op's backward pass views one of these for each input that it does not read
     for node in graph.nodes:
         source: Any = node.args[0] if node.args else None
         if node.op != "call_function" or any(user.op == "output" for user in node.users):
             continue
-        if node.target in (aten.detach.default, aten.alias.default):
+        if node.target in (aten.detach.default, aten.alias.default) or _is_whole_slice(node):
             node.replace_all_uses_with(source)
+        elif node.target is aten.new_empty.default and not node.args[1]:
+            node.replace_all_uses_with(blanks.setdefault(examples.looks(examples.of(node)), node))
         elif node.target is aten.t.default and source.target is aten.t.default:
             node.replace_all_uses_with(source.args[0])
         elif node.target is aten.view.default and source.target in (node.target, aten._unsafe_view.default):
             node.replace_input_with(source, source.args[0])
     graph.eliminate_dead_code()
+
+
+def _is_whole_slice(node: Node) -> bool:
+    """A tracer keeps `x[:, :]` if the sizes are symbols, and its gradient would be a copy into zeros."""
+    is_slice = node.target in (aten.slice.Tensor, aten.slice_backward.default)
+    return is_slice and examples.are_equal(examples.of(node).shape, examples.of(node.args[0]).shape)
 
 
 def function_of(module: GraphModule, graph: Graph) -> Boxed:

@@ -1,4 +1,4 @@
-"""Gives attention `is_causal=True` in the place of a mask that says the same.
+"""Gives attention `is_causal=True` in the place of a mask that says the same, and keys that are not repeated.
 
 In eager, a model looks at its mask and drops it if it is causal. While Dynamo traces, it cannot look, so it
 spells the mask out and repeats its keys and values for each head. Attention then does twice the work.
@@ -51,7 +51,7 @@ class Masks:
         return True
 
 
-def drop_causal_masks(steps: Steps, masks: Masks) -> bool:
+def simplify(steps: Steps, masks: Masks) -> bool:
     graph, spare = steps.graph, set[Node]()
     calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
     if calls:  # the tracer chooses attention's kernel once, by the settings of that moment
@@ -59,21 +59,30 @@ def drop_causal_masks(steps: Steps, masks: Masks) -> bool:
         guards.require("the same kernels of attention are enabled", lambda: _settings() == settings)
     for node in calls:
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
-        mask, result = given.pop("attn_mask", None), examples.of(node)
+        mask, result = given.get("attn_mask"), examples.of(node)
         if mask is None or given.pop("is_causal", False) or examples.why_no_kernel(result):
             continue
-        lengths = (examples.of(given[name]).shape[-2] for name in ("query", "key"))
-        if not (examples.are_equal(examples.of(mask).shape[-2:], [*lengths]) and masks.is_causal(mask)):
-            continue
+        lengths = [examples.of(given[name]).shape[-2] for name in ("query", "key")]
+        if examples.are_equal(examples.of(mask).shape[-2:], lengths) and masks.is_causal(mask):
+            spare.add(given.pop("attn_mask"))
         repeats = [_repeat(steps, node, given[name]) for name in ("key", "value")]
-        if all(repeats) and not given.get("enable_gqa") and _share_heads(given["query"], repeats):
+        # Of the GPU's kernels that take a mask, only cuDNN's can share a key among heads.
+        ops = steps.effects[node].ops or ()
+        can_share = "attn_mask" not in given or not result.is_cuda or any("cudnn" in op.name() for op in ops)
+        if (
+            can_share
+            and all(repeats)
+            and not given.get("enable_gqa")
+            and _share_heads(given["query"], repeats)
+        ):
             for name, repeat in zip(("key", "value"), repeats, strict=True):
                 single: Any = repeat[-1].args[0]
                 given[name] = editing.insert(node, single, "squeeze", single, 2)
                 spare.update(repeat)
+        elif "attn_mask" in given:
+            continue
         node.target, node.args, node.kwargs = attention, (examples.order_of(result),), given
         node.meta[IS_PURE] = True
-        spare.add(mask)
     editing.erase_unused(graph, {node for node in spare | masks.making if node.op != "placeholder"})
     return bool(spare)
 
@@ -83,34 +92,37 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Causal attention, whose result has its dimensions in this `order` in memory."""
+    """It is causal if there is no mask. The result has its dimensions in this `order` in memory."""
     if not query.is_meta and torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    asked = cuda.SDPAParams(query, key, value, None, dropout_p, True, True)
-    suits_flash = query.is_cuda and cuda.can_use_flash_attention(asked)
+    is_causal = attn_mask is None
+    asked = cuda.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, True)
+    suits = query.is_cuda and (cuda.can_use_flash_attention if is_causal else cuda.can_use_cudnn_attention)(
+        asked
+    )
     if query.ndim == key.ndim == value.ndim == 4 and 1 <= key.shape[1] == value.shape[1] < query.shape[1]:
         # The kernel that torch has for float32 cannot share a key among heads.
-        if not (enable_gqa := suits_flash or not query.is_cuda):
+        if not (enable_gqa := suits or not query.is_cuda):
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     # Torch may choose cuDNN's kernel, which is a little faster, but takes 0.1 s to plan each new length.
     lengths_vary = isinstance(query.shape[-2], torch.SymInt)
-    if lengths_vary and suits_flash and query.shape[-1] % 8 == 0 and _is_left_to_torch():
+    if lengths_vary and is_causal and suits and query.shape[-1] % 8 == 0 and _is_left_to_torch():
         flash = torch.ops.aten._scaled_dot_product_flash_attention
         result: Tensor = flash(query, key, value, dropout_p, True, scale=scale)[0]
     else:
         result = F.scaled_dot_product_attention(
-            query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    back = sorted(range(len(order)), key=order.__getitem__)
-    return (
-        result if result.permute(order).is_contiguous() else result.permute(order).contiguous().permute(back)
-    )
+    if result.permute(order).is_contiguous():
+        return result
+    return result.permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 def _settings() -> tuple[Any, ...]:

@@ -64,18 +64,12 @@ def _gains(steps: Steps, node: Node) -> bool:
 
 def _seen_by(steps: Steps, node: Node) -> list[Node]:
     """The memory whose strides can matter to a node's meaning."""
-    inputs, found, value = node.all_input_nodes, steps.effects[node], examples.of(node)
-    if node.op == "output" or not _takes_any_layout(steps, node):
-        return [each for source in inputs for each in steps.memory[source]]
-    written = [each for index in found.writes for each in steps.memory[inputs[index]]]
-    # The results of a step that has several cannot be restored one by one.
-    return (
-        written if found.aliases or not isinstance(value, tuple | list) else [*written, *_all(steps, inputs)]
-    )
-
-
-def _all(steps: Steps, nodes: list[Node]) -> list[Node]:
-    return [each for node in nodes for each in steps.memory[node]]
+    inputs, found = node.all_input_nodes, steps.effects[node]
+    # The results of a step that makes several could not be given their strides back one by one.
+    makes_several = isinstance(examples.of(node), tuple | list) and not found.aliases
+    if _takes_any_layout(steps, node) and not (makes_several and examples.has_tensors(node)):
+        inputs = [inputs[index] for index in found.writes]
+    return [each for source in inputs for each in steps.memory[source]]
 
 
 def _takes_any_layout(steps: Steps, node: Node) -> bool:
@@ -92,7 +86,7 @@ def _takes_any_layout(steps: Steps, node: Node) -> bool:
 def _is_needless(steps: Steps, node: Node) -> bool:
     """Whether the node is a `contiguous()` that would take a value out of channels-last."""
     is_plain = node.target == "contiguous" and len(node.args) == 1 and not node.kwargs
-    if not is_plain or not steps.effects[node].ops or steps.is_watched(node):
+    if not is_plain or steps.is_watched(node):
         return False
     source = node.all_input_nodes[0]
     is_kept = source in steps.memory and steps.is_written_after(source, node)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from .. import editing
 from ..effects import Autocast
 from ..steps import CHECKPOINT, Steps
 from . import attention, eager_meaning, layout, matmuls
@@ -20,7 +21,9 @@ def prepared(
 ) -> Iterator[tuple[GraphModule, Steps]]:
     """`is_causal_argument` says whether one of the graph's placeholders is a causal mask."""
     steps = Steps(module.graph, autocast, devices)
-    steps = _after(steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place)
+    steps = _after(
+        steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place, _drop_dead_steps
+    )
     masks = attention.Masks(steps, is_causal_argument)
     for node in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
         inner = getattr(module, node.args[0].target)
@@ -30,12 +33,18 @@ def prepared(
         module,
         _after(
             steps,
-            lambda steps: attention.drop_causal_masks(steps, masks),
+            lambda steps: attention.simplify(steps, masks),
             matmuls.expose_casts,
             layout.use_channels_last,
             matmuls.expose_biases,
         ),
     )
+
+
+def _drop_dead_steps(steps: Steps) -> bool:
+    """A formula would have parameters for them that its result does not read."""
+    editing.erase_unused(steps.graph, steps.calls.keys() - steps.barriers)
+    return len(steps.graph.nodes) < len(steps.position)
 
 
 def _after(steps: Steps, *changes: Callable[[Steps], Any]) -> Steps:

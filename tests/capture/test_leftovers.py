@@ -1,0 +1,177 @@
+"""What autocast and autograd add is fused too, and what AOTAutograd adds is taken out again."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import DEVICE, randn
+from support.compiled import (
+    Model,
+    assert_near,
+    batch,
+    calls_left,
+    compiled,
+    profiled,
+    strict,  # noqa: F401
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gemsgen
+from gemsgen.capture.after_autograd import recomputation
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.out = nn.LayerNorm(16), nn.Linear(16, 16)
+        self.gate, self.up = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        h = self.norm(x)
+        return x + self.out(F.gelu(self.gate(h)) * self.up(h))
+
+
+def training(run, model, *arguments, autocast=True):
+    def step():
+        with torch.autocast(DEVICE.type, torch.bfloat16, autocast):
+            result = run(*arguments)
+        return result, *torch.autograd.grad(result, list(model.parameters()), result.detach())
+
+    return step
+
+
+def test_casts_biases_and_sums_of_gradients_take_no_pass_of_their_own():
+    model, x = nn.Sequential(Block(), Block()).to(DEVICE), randn(2, 6, 16)
+    step = training(compiled(model), model, x)
+    assert_near(step(), training(model, model, x)())
+    ran = profiled(step)
+    assert not {"add", "add_", "sum", "addmm", "gelu"} & set(ran)
+    assert (ran["_foreach_copy_"], ran["addmm_"]) == (1, 2)
+    assert ran["_to_copy"] == (
+        0 if DEVICE.type == "cuda" else 6
+    )  # cuBLAS writes a weight's gradient in float32
+
+
+def test_a_bias_that_no_region_takes_stays_in_its_matmul():
+    def function(x, w, b):
+        return F.linear(x, w, b.detach()).tanh() @ w, torch.addmm(b.detach(), x, w).tanh() @ w
+
+    calls = calls_left(function, randn(4, 8), randn(8, 8), randn(8))
+    assert calls == ["detach", "linear", "tanh", "matmul", "detach", "addmm", "tanh", "matmul"]
+
+
+def test_sums_of_several_gradients_are_one_op():
+    def function(x):
+        return x.cumsum(0) @ x.cumsum(1).T @ x.sort().values @ x.sort(0).values.T
+
+    calls_left(function, randn(4, 4), rtol=1e-3, atol=1e-3)
+    assert [each.name for each in gemsgen.report().regions] == ["gradient_add"]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+        self.norm = nn.GroupNorm(2, 8)
+
+    def forward(self, x):
+        h = F.silu(self.norm(self.first(x)))
+        h = F.interpolate(h, scale_factor=2.0)
+        return self.second(h).view(len(x), 8, -1).tanh() + h.flatten(2)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_convolutions_of_halves_run_in_channels_last_and_results_keep_their_strides(layout):
+    model, x = Residual().to(DEVICE, memory_format=layout), randn(2, 8, 4, 4).to(memory_format=layout)
+    step, eager = (training(run, model, x) for run in (compiled(model), model))
+    got, wanted = step(), eager()
+    assert_near(got[:4], wanted[:4], 0.05)
+    assert got[0].stride() == wanted[0].stride()
+    assert not {"native_group_norm", "sum", "_unsafe_index"} & set(profiled(step))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step()
+    calls = [each for each in profile.events() if each.name == "aten::convolution"]
+    assert [each.structured_input_strides[0][1] for each in calls] == [1, 1]
+
+
+def test_a_group_norm_keeps_the_layout_that_eager_gives_it():
+    x = randn(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
+    calls = calls_left(lambda x, w: F.silu(F.group_norm(x, 2, w)), x, randn(8), rtol=1e-4, atol=1e-4)
+    assert "group_norm" not in calls
+
+
+def saved_bytes(result):
+    return sum({t.untyped_storage().data_ptr(): t.nbytes for t in result.grad_fn.saved_tensors}.values())
+
+
+def test_a_cheap_result_is_computed_again_where_a_matmul_would_save_it(monkeypatch):
+    def saved(share_of_time):
+        monkeypatch.setattr(recomputation, "MOST_TIME", share_of_time)
+        torch.compiler.reset()
+        calls_left(model, *arguments)
+        return saved_bytes(compiled(model)(*arguments))
+
+    model, arguments = Model().to(DEVICE), batch(32)
+    # The products of three layers and the results of their norms, but for those of the last, which are at the peak.
+    assert saved(0) - saved(1) >= 4 * arguments[0].nbytes
+
+
+def test_recomputation_keeps_to_its_share_of_the_time():
+    """This step has about 40 launches and nothing else, so one more would be over 2%."""
+    model, arguments = Model().to(DEVICE), batch(32)
+    fast = compiled(model)
+    assert profiled(lambda: fast(*arguments).backward())["gemsgen::gated_layer"] == 3
+
+
+@pytest.mark.parametrize("ends", [lambda h: F.layer_norm(h, (256,)), lambda h: h.view(-1).view(4, 256)])
+def test_checkpointing_saves_the_input_of_each_layer_and_nothing_else(ends):
+    def layer(x, w):
+        return ends(x + F.gelu(x @ w) @ w.T)
+
+    def function(x, w):
+        for _ in range(3):
+            x = checkpoint(layer, x, w, use_reentrant=False)
+        return x
+
+    x, w = randn(4, 256).requires_grad_(), (randn(256, 32) / 16).requires_grad_()
+    assert saved_bytes(compiled(function)(x, w)) == w.nbytes + 3 * x.nbytes
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_result_that_nobody_uses_gets_no_gradient_of_zeros(dynamic):
+    def function(x, w, unused):
+        logits = x @ w
+        return logits.logsumexp(-1).sum(), logits, (x * 0).log() @ unused, torch.cat([x, x * 2]).cumsum(0)
+
+    def gradients(run, used):
+        results = run(*leaves)
+        return torch.autograd.grad([results[index].sum() for index in used], leaves, allow_unused=True)
+
+    fast, leaves = (
+        compiled(function, dynamic=dynamic),
+        [randn(*s).requires_grad_() for s in ((3, 4), (4, 5), (4, 2))],
+    )
+    for used in ([0], [1], [0, 3]):
+        torch.testing.assert_close(gradients(fast, used), gradients(function, used))
+    assert not {"zeros", "zero_", "add", "add_"} & set(profiled(lambda: gradients(fast, [0])))
+
+
+def test_a_cache_and_running_statistics_are_updated_in_place():
+    norm = nn.BatchNorm1d(4).to(DEVICE)
+
+    def function(cache, place, x):
+        cache.index_copy_(0, place, (h := norm(x)).detach())
+        return h + cache.sum(0)
+
+    cache, x = torch.zeros(16, 4, device=DEVICE), randn(2, 4).requires_grad_()
+    fast, place = compiled(function), torch.tensor([3, 5], device=DEVICE)
+    (fast(cache, place, x) * fast(cache, place + 1, x)).sum().backward()
+    assert cache.any(1).nonzero().flatten().tolist() == [3, 4, 5, 6] and norm.num_batches_tracked == 2
+    torch.testing.assert_close(norm.running_mean, 0.19 * x.detach().mean(0))
+    assert not {"copy_", "clone", "index_copy", "index_put"} & set(profiled(lambda: fast(cache, place, x)))
+
+
+def test_a_result_can_be_changed_in_place():
+    x, w = randn(2, 3, 4).requires_grad_(), randn(4, 4)
+    for function in (lambda x: x @ w, lambda x: (x.view(6, 4) @ w).view(2, 3, 4) + 1):
+        torch.testing.assert_close(compiled(function)(x).mul_(2), function(x) * 2)
