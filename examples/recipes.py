@@ -3,8 +3,9 @@
 gemsgen bench --model examples/recipes.py:bert
 gemsgen bench --model examples/recipes.py:bert --mode reduce-overhead
 
-Each function returns a model and a list of batches. A model with `under_autocast` runs under bfloat16 autocast.
-Without a GPU the sizes are tiny, which is enough for `gemsgen scan`. LoRA needs peft, and the UNet diffusers.
+Each function returns a model and a list of batches. A model with `under_autocast` runs under bfloat16
+autocast. Without a GPU the sizes are tiny, which is enough for `gemsgen scan`. LoRA needs peft, and the UNet
+diffusers.
 """
 
 from typing import Any

@@ -19,8 +19,8 @@ def backend(
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="gemsgen")`, which calls an op for each region of a graph.
 
-    The options are `exclude`, `check`, `package` and `mode`. With `mode="reduce-overhead"` a graph runs on CUDA
-    graphs.
+    The options are `exclude`, `check`, `package` and `mode`. With `mode="reduce-overhead"` a graph runs on
+    CUDA graphs.
     """
     from .capture.backend import compile_graph
     from .capture.options import Options

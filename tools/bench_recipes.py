@@ -2,9 +2,10 @@
 
     python tools/bench_recipes.py [--deadline SECONDS] [--json FILE] JOB...
 
-A job is FILE.py:FUNCTION=NAME[,NAME...][@MODE], where a name is eager, compile, Liger or gemsgen. With a mode it
-takes only the first batch. Each name of each job gets a process. Those all warm up side by side, so a first step
-is slower than it would be alone, and any that is not ready by the deadline is dropped. Then they take turns.
+A job is FILE.py:FUNCTION=NAME[,NAME...][@MODE], where a name is eager, compile, Liger or gemsgen. With a mode
+it takes only the first batch. Each name of each job gets a process. Those all warm up side by side, so a
+first step is slower than it would be alone, and any that is not ready by the deadline is dropped. Then they
+take turns.
 """
 
 from __future__ import annotations
@@ -40,10 +41,11 @@ def in_turns(job: str, firsts: dict[str, float], workers: dict[str, Worker]) -> 
     turns, kernels, found = [each("steps") for _ in range(TURNS)], each("kernel_times"), {}
     for name, first in firsts.items():
         got = Measured.of(first, [turn[name] for turn in turns], kernels[name])
+        busy = sum(kernels[name].values())
         found[name] = asdict(got) | {"kernels": kernels[name]}
         print(
             f"{job.rpartition(':')[2].partition('=')[0]:<16}{job.partition('@')[2]:<17}{name:<9}"
-            f"{1e3 * got.step:>8.1f}{1e3 * sum(kernels[name].values()):>8.1f}{1e3 * got.outside_matmuls:>9.1f}"
+            f"{1e3 * got.step:>8.1f}{1e3 * busy:>8.1f}{1e3 * got.outside_matmuls:>9.1f}"
             f"{got.peak / 2**30:>8.2f}{first:>8.1f}",
             flush=True,
         )

@@ -1,10 +1,13 @@
 """Runs tiny models of many architectures from transformers through the backend, and compares them with eager.
 
-    python tools/try_architectures.py [MODEL_TYPE...] [-j PROCESSES] [-v]
+    python tools/try_architectures.py [MODEL_TYPE...] [--checkpointing] [--autocast] [-j PROCESSES] [-v]
 
 Each has random weights and no dropout, and runs forward and backward in float32. The kernels run on a GPU if
 there is one, and otherwise in the interpreter. The exit status is 1 if a loss or a gradient differs
 from eager's, if a region falls back to eager, or if a model fails only with this backend.
+
+Under bfloat16 autocast the reference is still eager in float32, and each gradient may be a few times as far
+from that as it is in eager under autocast.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import multiprocessing
 import re
 import sys
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +73,7 @@ EXTRA: dict[str, dict[str, Any]] = {
 class Outcome(NamedTuple):
     model_type: str
     family: str
-    verdict: str  # "same", "WRONG", or "not traced" if Dynamo fails on it with any backend
+    verdict: str  # "same", "WRONG", or "not traced" if torch's own tracers fail on it
     fused: int = 0
     total: int = 0
     detail: str = ""
@@ -100,43 +104,55 @@ def inputs(model: Any) -> dict[str, torch.Tensor]:
     return {name: torch.randn(shape, device=DEVICE), "labels": torch.tensor([0, 1], device=DEVICE)}
 
 
-def step(model: torch.nn.Module, run: Any, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-    loss = run(**given).loss
+def step(
+    model: torch.nn.Module, run: Any, given: dict[str, Any], autocast: bool = False
+) -> list[torch.Tensor]:
+    with torch.autocast(DEVICE, torch.bfloat16, autocast):
+        loss = run(**given).loss
     trained = [each for each in model.parameters() if each.requires_grad]
     return [loss, *torch.autograd.grad(loss, trained, materialize_grads=True)]
 
 
-def check(case: tuple[str, str, str]) -> Outcome:
+def errors(got: list[torch.Tensor], expected: list[torch.Tensor]) -> torch.Tensor:
+    """A gradient that is zero but for rounding is measured against the others."""
+    floor = 1e-3 * max(each.norm().item() for each in expected[1:])
+    return torch.stack([(a - b).norm() / (b.norm() + floor) for a, b in zip(got, expected, strict=True)])
+
+
+def check(
+    case: tuple[str, str, str], checkpointing: bool = False, autocast: bool = False, verbose: bool = False
+) -> Outcome:
     model_type, family, head = case
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     transformers.logging.set_verbosity_error()
     torch.compiler.reset()
-    model = tiny(model_type, head)
+    model, before = tiny(model_type, head), gemsgen.report()
+    if checkpointing and model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     expected = step(model, model, given := inputs(model))
+    allowed = 1e-3 + (4 * errors(step(model, model, given, True), expected) + 2e-2 if autocast else 0)
     try:
         with kernels_only(DEVICE), warnings.catch_warnings(action="error", category=gemsgen.SpecWarning):
-            got = step(model, torch.compile(model, backend=gemsgen.backend), given)
+            got = step(model, torch.compile(model, backend=gemsgen.backend), given, autocast)
     except Exception as error:
         try:
-            step(model, torch.compile(model, backend="eager"), given)
+            step(model, torch.compile(model, backend="aot_eager"), given, autocast)
         except Exception:
             return Outcome(model_type, family, "not traced", detail=repr(error))
         return Outcome(model_type, family, "WRONG", detail=repr(error))
-    # A gradient that is zero but for rounding is measured against the others.
-    floor = 1e-3 * max(each.norm().item() for each in expected[1:])
-    error = max(((a - b).norm() / (b.norm() + floor)).item() for a, b in zip(got, expected, strict=True))
-    torch.compiler.reset()
-    found = gemsgen.scan(model, **given)
-    verdict = "same" if error < 1e-3 else "WRONG"
-    return Outcome(
-        model_type, family, verdict, found.fused_bytes, found.total_bytes, f"error {error:.1e}\n{found}"
-    )
+    error, found = errors(got, expected).max().item(), gemsgen.report()
+    verdict = "same" if (errors(got, expected) < allowed).all() else "WRONG"
+    fused, total = found.fused_bytes - before.fused_bytes, found.total_bytes - before.total_bytes
+    regions = gemsgen.scan(model, **given) if verbose else ""
+    return Outcome(model_type, family, verdict, fused, total, f"error {error:.1e}\n{regions}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--checkpointing", action="store_true", help="in the models that have it")
+    parser.add_argument("--autocast", action="store_true")
     parser.add_argument("-j", "--jobs", type=int, default=1)
     parser.add_argument("-v", "--verbose", action="store_true", help="print each model's regions")
     options = parser.parse_args()
@@ -144,7 +160,12 @@ def main() -> int:
     cases = [case for case in cases if not options.model_types or case[0] in options.model_types]
     outcomes = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for each in pool.imap(check, cases):
+        for each in pool.imap(
+            partial(
+                check, checkpointing=options.checkpointing, autocast=options.autocast, verbose=options.verbose
+            ),
+            cases,
+        ):
             detail = each.detail if options.verbose else each.detail.partition("\n")[0][:300]
             share = each.fused / max(each.total, 1)
             print(

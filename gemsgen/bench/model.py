@@ -52,7 +52,7 @@ class Worker:
     """A process for one implementation, so that it finds no other's kernels or memory."""
 
     def __init__(self, stack: ExitStack, subject: Subject, name: str) -> None:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self._pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         self.suits = self._pool.submit(_start, subject, name, folder)  # whether it can take the model
 

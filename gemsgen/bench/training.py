@@ -20,8 +20,8 @@ from . import liger, peers
 NAMES = ("eager", "compile", "Liger", "gemsgen")
 STEPS = 5  # in one turn, unless there are more batches
 NEW_LENGTHS, UNTIMED_LENGTHS = 50, 2  # a compiler needs two lengths to see that they vary
-# The kernels of cuBLAS, cuDNN, CUTLASS and flash attention, but not cuDNN's changes of layout. A Triton kernel
-# can have any of these words in its name.
+# The kernels of cuBLAS, cuDNN, CUTLASS and flash attention, but not cuDNN's changes of layout. A Triton
+# kernel can have any of these words in its name.
 _MATMUL = re.compile("gemm|gemv|nvjet|cutlass|cublas|xmma|cudnn|conv|[dw]grad|flash|fmha", re.IGNORECASE)
 _NO_MATMUL = re.compile("nchwToNhwc|nhwcToNchw|bn_[fb]w|^triton_[pr]|_(linear|tiled|rows|summed|listed)$")
 

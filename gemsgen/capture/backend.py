@@ -92,7 +92,8 @@ class _Fuser:
             if lacking := {name for each in partitions for name in self._leave_out(each)}:
                 listed = "".join(f"\n    {name}" for name in sorted(lacking))
                 warn(
-                    f"the package has no op for these regions, which stay in eager; see `gemsgen scan`{listed}"
+                    "the package has no op for these regions, which stay in eager;"
+                    f" see `gemsgen scan`{listed}"
                 )
             self._replace(partitions, with_tails)
             for each in partitions:
@@ -129,7 +130,7 @@ class _Fuser:
             for each in partitions
             for fusion in each.fusions
         }
-        ops = self._given
+        ops: Mapping[str, RegionOp] | None = self._given
         if ops is None:
             ops = region_ops.built([*(tail for own in tails.values() for tail in own), *fusions], _findings)
         for each in partitions:

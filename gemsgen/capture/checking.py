@@ -14,8 +14,9 @@ from . import effects, examples, naming
 from .region import Region
 from .steps import Steps
 
-# An op is right if it is within this many roundings of the steps, by the norm of the whole tensor. Where terms
-# cancel that is too strict, so it is also right if it is about as near as they are to the steps in float64.
+# An op is right if it is within this many roundings of the steps, by the norm of the whole tensor. Where
+# terms cancel that is too strict, so it is also right if it is about as near as they are to the steps in
+# float64.
 ROUNDINGS, TIMES_EAGERS_ERROR = 8, 4
 
 

@@ -17,7 +17,7 @@ _SOURCE = ("stack_trace", "nn_module_stack")  # the keys of `meta` that say wher
 
 
 def insert(before: Node, like: Node, target: Any, /, *args: Any, **keywords: Any) -> Node:
-    """Adds a call of a function, or of a method by its name. It counts as a part of `like`'s line of source."""
+    """Adds a call of a function, or of a method by its name. It comes from `like`'s line of source."""
     with before.graph.inserting_before(before):
         op = "call_method" if isinstance(target, str) else "call_function"
         node = before.graph.create_node(op, target, args, keywords)
@@ -66,7 +66,7 @@ def function_of(
     outputs: Sequence[Node],
     changed: Callable[[Any], Any] = lambda arguments: arguments,
 ) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """Copies some nodes of a graph into a function, which runs them in eager with their arguments `changed`."""
+    """Copies some nodes into a function that runs them in eager, with their arguments `changed`."""
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
     for node in nodes:
@@ -77,11 +77,19 @@ def function_of(
     return lambda *values: module().forward(*values)
 
 
+def put_arguments_first(graph: Graph) -> None:
+    """In the graph of an inner function, Dynamo can leave a placeholder after a node that reads it."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        first.prepend(node)
+
+
 def copy_of(graph: Graph) -> Graph:
     """A copy whose nodes keep the attributes that a tracer has given them."""
+    put_arguments_first(graph)
     copy, nodes = Graph(), dict[Node, Node]()
     for node in graph.nodes:
         nodes[node] = copy.node_copy(node, nodes.__getitem__)
         if hasattr(node, "_dynamo_source"):
-            nodes[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+            nodes[node]._dynamo_source = node._dynamo_source
     return copy

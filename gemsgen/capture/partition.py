@@ -28,7 +28,7 @@ class Fusion(NamedTuple):
 
 class Partition:
     def __init__(self, steps: Steps, available: Container[str] | None = None) -> None:
-        """If only some formulas are `available`, by their keys, a region is cut down to those if it can be."""
+        """If only the formulas of some keys are `available`, a region is cut down to those if it can be."""
         self.steps = steps
         self.left_out = dict(steps.left_out)  # why no region holds a step
         self.apart: dict[tuple[Node, Node], str] = {}  # why a step is not in the region of one that feeds it

@@ -69,4 +69,4 @@ def _function(target: str) -> Callable[[], Any]:
         raise GemsgenError(
             f"{file}: {unknown('function', name, vars(module), 'the file does not define it')}"
         )
-    return function  # type: ignore[no-any-return]
+    return function

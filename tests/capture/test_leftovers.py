@@ -112,7 +112,8 @@ def test_a_cheap_result_is_computed_again_where_a_matmul_would_save_it(monkeypat
         return saved_bytes(compiled(model)(*arguments))
 
     model, arguments = Model().to(DEVICE), batch(32)
-    # The products of three layers and the results of their norms, but for those of the last, which are at the peak.
+    # The products of three layers and the results of their norms, but for those of the last, which are at the
+    # peak.
     assert saved(0) - saved(1) >= 4 * arguments[0].nbytes
 
 

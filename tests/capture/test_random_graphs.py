@@ -1,7 +1,9 @@
 """Random functions give what eager gives, at three sizes. `--graphs N` tries more of them."""
 
+import re
 from itertools import count
 
+import torch
 from support.compiled import (
     compiled,
     strict,  # noqa: F401
@@ -16,16 +18,19 @@ def pytest_generate_tests(metafunc):
 
 
 def is_fair(seed):
-    """Whether autograd takes the function, and Dynamo's graph of it means the same."""
+    """Whether autograd takes the function, and torch's own tracers keep its meaning.
+
+    They refuse a change in place to the result of a Function. And a hook on an argument that the graph
+    changes sees none of the gradient from inside the graph.
+    """
     try:
-        wanted = observed(function_of(seed), seed, ROWS[0], count=3)
+        wanted = observed(function_of(seed), seed, ROWS[0], uses_all=True)
+        if not re.search("register_hook|Doubling", source_of(seed)):
+            return True
+        traced = observed(torch.compile(function_of(seed), backend="aot_eager"), seed, ROWS[0], uses_all=True)
     except RuntimeError:  # it changes a tensor that a gradient needs, or mixes dtypes
         return False
-    if "register_hook" not in source_of(seed):
-        return True
-    # Dynamo registers a hook on an argument after the graph has run, and so after any change in place.
-    traced = torch.compile(function_of(seed), backend="eager")
-    return difference(observed(traced, seed, ROWS[0], count=3), wanted, False) is None
+    return difference(traced, wanted, False) is None
 
 
 def test_a_random_graph_does_what_eager_does(number):

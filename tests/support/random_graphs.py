@@ -25,7 +25,7 @@ STEPS = [
     "F.linear(A.float(), weight, bias)",
     "F.linear(A.float(), weight, bias).tanh() + F.linear(A.float(), weight.T)",
     "torch.addmm(bias, A.float(), weight).cos()",
-    "F.conv2d(A.float().view(-1, 2, 2, 2), weight[:2].view(2, 2, 2, 2), bias[:2], 1, 1)[..., 1:, 1:].flatten(1)",
+    "F.conv2d(A.float().view(-1, 2, 2, 2), weight.view(8, 2, 2, 2), bias, 1, 1).tanh().mean((2, 3))",
     "torch.cat([A[:, 4:], -B[:, :4]], -1) * C",
     "A.cumsum(-1) / 4",
     "A * buffer",
@@ -110,14 +110,15 @@ def function_of(seed):
     return scope["function"]
 
 
-def observed(function, seed, rows, count=None):
-    """The results, the arguments afterwards, and the gradients of a loss that uses only some of the results."""
+def observed(function, seed, rows, uses_all=False):
+    """The results, the arguments afterwards, and the gradients of a loss of some of the results."""
     torch.manual_seed(seed)
     shapes = [(rows, WIDTH), (rows, WIDTH), (WIDTH, WIDTH), (WIDTH,)]
     leaves = [(torch.randn(shape, device=DEVICE) / 2).requires_grad_() for shape in shapes]
     arguments = [leaves[0].clone(), leaves[1].clone(), *leaves[2:], torch.ones(WIDTH, device=DEVICE)]
     results = function(*arguments)
-    used = [each for each in results[: count or 1 + seed % 3] if each.requires_grad]
+    used = [*results, *arguments[:2]] if uses_all else results[: 1 + seed % 3]
+    used = [each for each in used if each.requires_grad]
     if used:
         sum((each.float() * torch.randn(each.shape, device=DEVICE)).sum() for each in used).backward()
     tensors = [*results, *arguments]

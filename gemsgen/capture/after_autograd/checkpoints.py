@@ -1,7 +1,8 @@
 """Makes sure that the results of a checkpointed function are saved, and not computed again.
 
-The min-cut partitioner cannot be told to save a view, or one of the several results of an op. If each layer ends
-in one of those, the backward pass starts by computing all the layers again, and checkpointing saves no memory.
+The min-cut partitioner cannot be told to save a view, or one of the several results of an op. If each layer
+ends in one of those, the backward pass starts by computing all the layers again, and checkpointing saves no
+memory.
 """
 
 from __future__ import annotations

@@ -16,14 +16,15 @@ from .running import Boxed, boxed
 
 
 class CudaGraphs:
-    """Each method takes AOTAutograd's own `module`, the `graph` that has been made of it, and how to run that."""
+    """Each method takes AOTAutograd's own `module`, the `graph` that was made of it, and its function."""
 
     def __init__(self, note: Callable[[str], Any]) -> None:
         self._note = note
         self._gpu: int | None = None  # on which the forward pass is captured, if it is
 
     def forward(self, module: GraphModule, graph: Graph, run: Boxed, is_inference: bool) -> Boxed:
-        # Parameters and buffers stay where they are. Any other input is copied to where the CUDA graph reads it.
+        # Parameters and buffers stay where they are. Any other input is copied to where the CUDA graph reads
+        # it.
         static = TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
         if self._is_refused("A graph", module, static):
             return run
@@ -118,7 +119,7 @@ def _obstacle(module: GraphModule, static: Collection[int]) -> str | None:
 
 
 def _devices(graph: Graph) -> dict[torch.device, Node]:
-    """The first node on each device. Attention's seeds are not counted, as they move to the GPU in a capture."""
+    """The first node on each device."""
     found: dict[torch.device, Node] = {}
     for node in graph.nodes:
         if torch.is_tensor(value := examples.of(node)) and not value.is_meta:

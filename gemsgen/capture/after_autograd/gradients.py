@@ -17,7 +17,7 @@ def incoming(graph: Graph) -> list[Node]:
 
 
 def among(graph: Graph, sources: Iterable[Node] | None = None) -> set[Node]:
-    """The nodes whose tensors depend on an incoming gradient, or on one of the `sources` if those are given."""
+    """The nodes whose tensors depend on the `sources`, which are the incoming gradients by default."""
     found = set(incoming(graph) if sources is None else sources)
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes) and examples.has_tensors(node):

@@ -1,4 +1,4 @@
-"""Lets the matmuls of a backward pass do the casts and the sums that follow them, as they write their results."""
+"""Lets the matmuls of a backward pass do the casts and the sums that follow them."""
 
 from __future__ import annotations
 

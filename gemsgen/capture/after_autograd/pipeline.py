@@ -1,4 +1,4 @@
-"""Takes a graph through AOTAutograd, and its forward and backward passes through the changes in this folder."""
+"""Takes a graph through AOTAutograd, and then both its passes through the changes in this folder."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ class _Passes:
 
 
 def _refusing_second_derivatives(grads: Sequence[torch.Tensor | None]) -> Any:
-    """Unless something requires a gradient, torch 2.11 gives first derivatives that silently count as constants."""
+    """Unless one of its inputs requires a gradient, torch 2.11 takes a backward pass for a constant."""
     if not torch.is_grad_enabled():
         return None
     return tuple(

@@ -1,8 +1,9 @@
 """Computes a cheap op's result again in the backward pass, where a matmul would have saved that result.
 
 A matmul saves its input for the gradient of its weight. If an op made that input from tensors that are saved
-anyway, one more launch can take the place of the memory. Before autograd, `either` offers both ways to get the
-value. Here the joint graph shows which offers lower the peak, and the min-cut partitioner is told of those.
+anyway, one more launch can take the place of the memory. Before autograd, `either` offers both ways to get
+the value. Here the joint graph shows which offers lower the peak, and the min-cut partitioner is told of
+those.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ def _chosen(offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node
     kept = {
         owner for owner, own in readers.items() if owner.op == "placeholder" or backward.intersection(own)
     }
-    chosen, needed = [], set[Node]()
+    chosen, needed = list[_Offer](), set[Node]()
     for offer in sorted(offers, key=lambda each: _time(each.op) / max(examples.byte_count(each.value), 1)):
         value, sources = offer.value, {owner_of[each] for each in examples.tensor_inputs(offer.op)}
         if (

@@ -1,4 +1,4 @@
-"""Makes one launch of many small ones: the casts of weights, and the keys of the ops that draw random numbers."""
+"""Makes one launch of many small ones: the casts of weights, and the draws of the ops' random keys."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _KEY = (-(2**63), 2**63 - 1)  # the bounds of `draw_key` in the runtime
 
 
 def share_keys(graph: Graph) -> None:
-    """The keys are also kept for the backward pass, so checkpointing needs no state of a generator for them."""
+    """The keys are also saved for the backward pass, so checkpointing need not draw them again."""
     groups: dict[torch.device, list[Node]] = {}
     for node in graph.find_nodes(op="call_function", target=aten.randint.low):
         if node.args == (*_KEY, []):

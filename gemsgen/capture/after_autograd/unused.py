@@ -60,12 +60,12 @@ def _symbols(graph: Graph) -> dict[Any, Node]:
 def _zeros_like(node: Node, place: Node) -> Node:
     """Zeros that take no memory, for the steps that read an absent gradient together with another one."""
     like, symbols = examples.of(node), _symbols(node.graph)
-    sizes = [size if type(size) is int else size.node.expr for size in like.shape]
+    sizes: list[Any] = [size if type(size) is int else size.node.expr for size in like.shape]
     dtype, device = like.dtype, like.device
 
     def zeros(*values: int) -> torch.Tensor:
         known = dict(zip(symbols, values, strict=True))
-        shape = [size if type(size) is int else int(size.xreplace(known)) for size in sizes]
+        shape = [int(size.xreplace(known)) if hasattr(size, "xreplace") else size for size in sizes]
         return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
     with node.graph.inserting_before(place):

@@ -134,7 +134,8 @@ def _settings() -> tuple[Any, ...]:
         SDPBackend.CUDNN_ATTENTION.value: cuda.cudnn_sdp_enabled(),
     }
     enabled = tuple(each for each in torch._C._get_sdp_priority_order() if is_enabled.get(each))
-    # Torch itself moves cuDNN to the front in its first call on some GPUs, and that is no choice of the user's.
+    # Torch itself moves cuDNN to the front in its first call on some GPUs, and that is no choice of the
+    # user's.
     cudnn = SDPBackend.CUDNN_ATTENTION.value
     return tuple(each for each in enabled if each != cudnn) if all(is_enabled.values()) else (*enabled, None)
 

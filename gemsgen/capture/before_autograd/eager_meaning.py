@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import no_python_dispatcher
 from torch.fx import Node
 
 from .. import editing, examples
@@ -32,7 +33,7 @@ def drop_identities(steps: Steps) -> bool:
 
 
 def take_temporaries_out_of_place(steps: Steps) -> bool:
-    """Turns `out += identity` into `out + identity` if nothing else reads `out`, so that a region can hold it."""
+    """Turns `out += identity` into `out + identity` if nothing else reads `out`, so a region can hold it."""
     changed: set[Node] = set()
     for node, call in steps.calls.items():
         source = call.args[0] if call.is_in_place and call.args else None
@@ -88,7 +89,7 @@ def _respell(steps: Steps, node: Node, source: Node) -> bool:
 
 def _other_form(node: Node, space: str, name: str) -> str | Callable[..., Any]:
     if space == "operator":
-        return IN_PLACE_OPERATORS[node.target]  # type: ignore[no-any-return]
+        return IN_PLACE_OPERATORS[node.target]
     return name if space == "method" else operator.attrgetter(name)({"F": F, "torch": torch}[space])
 
 
@@ -102,7 +103,7 @@ def keep_resampling_kernels(steps: Steps) -> None:
 def interpolate(*args: Any, **keywords: Any) -> torch.Tensor:
     """Only ATen's own way to work out the new sizes needs them as plain numbers."""
     try:
-        with torch._dispatch.python.no_python_dispatcher():
-            return F.interpolate(*args, **keywords)  # type: ignore[no-any-return]
+        with no_python_dispatcher():
+            return F.interpolate(*args, **keywords)
     except RuntimeError:
-        return F.interpolate(*args, **keywords)  # type: ignore[no-any-return]
+        return F.interpolate(*args, **keywords)

@@ -1,7 +1,8 @@
 """Runs convolutions of halves in channels-last, and keeps that layout from one of them to the next.
 
 cuDNN computes them in channels-last whatever their inputs are, so for a contiguous input it would transpose
-the input, the weight and the result, in both directions. Only a value whose strides no code can see is changed.
+the input, the weight and the result, in both directions. Only a value whose strides no code can see is
+changed.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ def use_channels_last(steps: Steps) -> bool:
         if _gains(steps, node):
             for operand in node.args[:2]:
                 key = operand, old.dtype, steps.stretch[node]
-                converted[key] = converted.get(key) or _converted(node, operand)  # type: ignore[arg-type]
-                node.replace_input_with(operand, converted[key])  # type: ignore[arg-type]
+                converted[key] = converted.get(key) or _converted(node, operand)
+                node.replace_input_with(operand, converted[key])
         elif is_free and _is_needless(steps, node):
             changed.add(source := node.all_input_nodes[0])
             node.replace_all_uses_with(source)

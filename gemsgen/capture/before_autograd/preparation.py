@@ -20,6 +20,7 @@ def prepared(
     is_causal_argument: Callable[[Node], bool] = lambda node: False,
 ) -> Iterator[tuple[GraphModule, Steps]]:
     """`is_causal_argument` says whether one of the graph's placeholders is a causal mask."""
+    editing.put_arguments_first(module.graph)
     steps = Steps(module.graph, autocast, devices)
     steps = _after(
         steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place, _drop_dead_steps
