@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..errors import GemsgenError, warn
 from ..runtime.lang import HAVE_TRITON
 from ..runtime.planning.plan import backend as kernel_backend
-from . import checking, editing, effects, region_ops, trial
+from . import checking, editing, effects, examples, region_ops, trial
 from .after_autograd import pipeline
 from .before_autograd import eager_meaning, matmuls, padding
 from .before_autograd.preparation import prepared
@@ -59,8 +59,7 @@ def _compiled(module: GraphModule, inputs: Sequence[Any], fuser: _Fuser) -> Call
     options, devices = fuser.options, _kernel_devices()
     graphs = dict(prepared(module, effects.current_autocast(), devices))
     unusual = _step_for_inductor(module, list(graphs.values()))
-    # Checkpointing computes everything again anyway, and Inductor makes such choices itself.
-    fuser.fuse(list(graphs.values()), with_tails=None if unusual else graphs[module])
+    fuser.fuse(list(graphs.values()), outermost=None if unusual else graphs[module])
     for each, steps in graphs.items():
         matmuls.restore_biases(each.graph.nodes)
         padding.pad_odd_products(each.graph)
@@ -85,8 +84,11 @@ class _Fuser:
         self.options = options
         self._given = None if options.package is None else region_ops.of_package(options.package)
 
-    def fuse(self, graphs: Sequence[Steps], with_tails: Steps | None) -> None:
-        """Fuses the steps that the model's source has. The ops of all the graphs are one package."""
+    def fuse(self, graphs: Sequence[Steps], outermost: Steps | None) -> None:
+        """Fuses the steps that the model's source has. The ops of all the graphs are one package.
+
+        The `outermost` of them is given if `after_autograd` follows, which can choose what to save.
+        """
         with _lock:
             partitions = [Partition(steps, self._given) for steps in graphs]
             if lacking := {name for each in partitions for name in self._leave_out(each)}:
@@ -95,7 +97,7 @@ class _Fuser:
                     "the package has no op for these regions, which stay in eager;"
                     f" see `gemsgen scan`{listed}"
                 )
-            self._replace(partitions, with_tails)
+            self._replace(partitions, outermost)
             for each in partitions:
                 _findings.add(each)
 
@@ -123,27 +125,29 @@ class _Fuser:
                 _note(f"{found.name} was not checked, because it draws other random numbers than eager.")
         return lacking
 
-    def _replace(self, partitions: Sequence[Partition], with_tails: Steps | None) -> None:
+    def _replace(self, partitions: Sequence[Partition], outermost: Steps | None) -> None:
         fusions = [fusion for each in partitions for fusion in each.fusions]
-        tails = {
-            fusion.region: each.tails(fusion.region) if each.steps is with_tails else []
-            for each in partitions
-            for fusion in each.fusions
-        }
+        # A function under checkpointing is computed again as a whole anyway.
+        tails = {f.region: e.tails(f.region) for e in partitions if e.steps is outermost for f in e.fusions}
         ops: Mapping[str, RegionOp] | None = self._given
         if ops is None:
             ops = region_ops.built([*(tail for own in tails.values() for tail in own), *fusions], _findings)
+
+        def replacement(fusion: Fusion) -> Replacement:
+            op = ops[fusion.spelling.key]
+            return Replacement(fusion.region, op.function, trial.arranged(fusion.spelling, op.order))
+
+        def with_choices(fusion: Fusion) -> Replacement:
+            region = fusion.region
+            return replacement(fusion)._replace(
+                tails=[replacement(each) for each in tails.get(region, ()) if each.spelling.key in ops],
+                is_forward_only=region.has_free_gradient
+                and any(map(examples.needs_gradient, region.outputs)),
+            )
+
         for each in partitions:
-            replacements = [_replacement(fusion, ops, tails[fusion.region]) for fusion in each.fusions]
+            replacements = list(map(with_choices if outermost else replacement, each.fusions))
             rewrite(each.steps.graph, replacements, self.options.check)
-
-
-def _replacement(fusion: Fusion, ops: Mapping[str, RegionOp], tails: Sequence[Fusion] = ()) -> Replacement:
-    op, own = (
-        ops[fusion.spelling.key],
-        [_replacement(each, ops) for each in tails if each.spelling.key in ops],
-    )
-    return Replacement(fusion.region, op.function, trial.arranged(fusion.spelling, op.order), own)
 
 
 def _kernel_devices() -> tuple[str, ...]:

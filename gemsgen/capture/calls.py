@@ -21,11 +21,12 @@ IN_PLACE_OPERATORS = {
     getattr(operator, f"i{name.strip('_')}"): getattr(operator, name) for name in _OPERATORS
 }
 _IGNORED = ("_stacklevel", "inplace")
-# The ops that autograd adds between the backward passes of the steps, each with its name as a method.
+# The ops that are left between the ops of a backward pass, each with its name as a method.
 _METHODS = {
     aten.add.Tensor: "add",
     aten.sum.dim_IntList: "sum",
     aten._to_copy.default: "to",
+    aten.threshold_backward.default: "threshold_backward",
     aten.clone.default: "clone",
     aten.view.default: "view",
     aten._unsafe_view.default: "view",

@@ -17,6 +17,10 @@ _CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
 _PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
 _PASSES |= dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
 
+# The same for the ops of a backward pass that ATen runs slower than a copy: sums of columns, and transpositions.
+TRANSPOSING = 1.6
+_SLOW: dict[object, float] = {torch.ops.aten.sum.dim_IntList: 2, torch.ops.aten.clone.default: TRANSPOSING}
+
 
 class Region:
     """Views cost nothing, so they belong to no region. Each region repeats those that it needs."""
@@ -68,6 +72,19 @@ class Region:
         return any(self.steps.effects[node].draws for node in self.computing)
 
     @cached_property
+    def has_free_gradient(self) -> bool:
+        """Whether autograd's own backward pass reads no tensor but its results, where an op's reads its inputs.
+
+        That is so for sums and copies, which pass their gradient on, and for a ReLU that ends the region.
+        """
+        names = {node: self.steps.name_of(node) for node in self.nodes}
+        return all(
+            name in ("add", "clone", "contiguous", "reshape", "to")
+            or (name == "relu" and node in self.outputs)
+            for node, name in names.items()
+        )
+
+    @cached_property
     def written(self) -> list[Node]:
         """The steps that the model's source has, without those that the backend has spelled out."""
         return [node for node in self.computing if EAGER_BYTES not in node.meta]
@@ -101,8 +118,7 @@ def eager_bytes(steps: Steps, node: Node) -> int:
     """The bytes that eager moves for one step, forward and backward."""
     if EAGER_BYTES in node.meta:
         return int(node.meta[EAGER_BYTES])
-    # ATen sums the columns of a gradient at half the speed of a copy.
-    passes = 2 if node.target is torch.ops.aten.sum.dim_IntList else _PASSES.get(steps.name_of(node), 1)
+    passes = _SLOW.get(node.target) or _PASSES.get(steps.name_of(node), 1)
     return int(passes * traffic(examples.tensor_inputs(node), [node]))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class Replacement(NamedTuple):
     op: Callable[..., Any]
     arguments: Sequence[Any]  # nodes and numbers
     tails: Sequence[Replacement] = ()  # each can compute one of the outputs again, for the backward pass
+    is_forward_only: bool = False  # autograd takes the gradients from the region's own steps
 
 
 def rewrite(graph: Graph, replacements: Sequence[Replacement], checks: bool) -> None:
@@ -71,15 +73,20 @@ def _call_of(replacement: Replacement, checks: bool) -> Callable[..., Tensors]:
             pending[0].run(inputs)
             pending.clear()
         try:
-            results = op(*arguments)
+            with torch.no_grad() if replacement.is_forward_only else nullcontext():
+                results = op(*arguments)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             own = in_eager(*inputs)
             warn(f"a region ran in eager PyTorch, as its op raised: {error}")
             return own
+        results = results if isinstance(results, tuple) else (results,)
+        if replacement.is_forward_only:  # the steps are traced for their gradients, and then drop out
+            both = zip(in_eager(*inputs), results, strict=True)
+            return tuple([recomputation.either(own, result, True) for own, result in both])
         # To autograd, every result of an op depends on all of its inputs.
-        pairs = zip(results if isinstance(results, tuple) else (results,), needs_gradient, strict=True)
+        pairs = zip(results, needs_gradient, strict=True)
         return tuple([each.detach() if each.requires_grad and not needs else each for each, needs in pairs])
 
     call.__name__ = call.__qualname__ = op.__name__

@@ -132,11 +132,12 @@ class _Writer:
                 return a
             case "method", [a, *rest]:
                 return ast.Call(ast.Attribute(a, call.name), rest, keywords)
-        value = ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
-        # A formula's group_norm is contiguous, where eager's can keep the layout of its input.
-        if call.name == "group_norm" and examples.is_channels_last(examples.of(node)):
-            return _parsed(f"{ast.unparse(value)}.contiguous(memory_format=torch.channels_last)")
-        return value
+        if call.name == "group_norm" and call.space == "F" and _is_only_channels_last(given[0]):
+            value = ast.Call(_parsed("prims.group_norm_by_channel"), args, keywords)
+            # Eager keeps the layout on a CPU, and makes the result contiguous on a GPU.
+            layout = "memory_format=torch.channels_last" if _is_only_channels_last(node) else ""
+            return _parsed(f"{ast.unparse(value)}.contiguous({layout})")
+        return ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
 
     def _argument(self, value: Any) -> ast.expr:
         match value:
@@ -176,6 +177,11 @@ class _Writer:
 
 def _parsed(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
+
+
+def _is_only_channels_last(node: Node) -> bool:
+    value = examples.of(node)
+    return examples.is_channels_last(value) and not examples.is_dense(value, (0, 1, 2, 3))
 
 
 def _names_device(value: Any, device: torch.device) -> bool:

@@ -25,6 +25,7 @@ _RULES = {
 _COMPUTED_WITH = {
     "cross_entropy": "nll_loss",
     "gaussian_nll_loss": "log",
+    "group_norm_by_channel": "group_norm",
     "multilabel_soft_margin_loss": "sum",
     "norm": "linalg_vector_norm",
     "normalize": "linalg_vector_norm",

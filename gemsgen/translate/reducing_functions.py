@@ -172,6 +172,27 @@ _VARIANCE = f"""
     variance = squares / max(count - correction, 0)
 """
 _VAR = {"dim": None, "unbiased": None, "keepdim": False, "correction": None}
+# In channels-last, a group's elements lie in short runs. So this takes the moments of each channel, in vectors,
+# and combines those of a group. A sum of one term makes `scale` and `base` statistics, which are then loaded.
+_GROUP_NORM_BY_CHANNEL = """
+    x = floats(input, 'group_norm')
+    pixels, groups = _count(x, (2, 3)), (num_groups, input.shape[1] // num_groups)
+    shift = _cancelling(_statistic(x, 'sum', (2, 3), True) / pixels)
+    offset = x - shift
+    drift = (_statistic(offset, 'sum', (2, 3), True) / pixels).unflatten(1, groups)
+    spread = (_statistic(offset * offset, 'sum', (2, 3), True) / pixels).unflatten(1, groups) - drift * drift
+    shifts = shift.unflatten(1, groups)
+    mean = _statistic(shifts + drift, 'sum', 2, True) / groups[1]
+    gap = shifts - mean + drift
+    variance = _statistic(where(spread < 0, 0, spread) + gap * gap, 'sum', 2, True) / groups[1]
+    rstd = rsqrt(variance + eps) * ones_like(shifts)
+    scales = rstd if weight is None else rstd * weight.reshape(num_groups, -1, 1, 1)
+    bases = (shifts - mean) * scales
+    bases = bases if bias is None else bases + bias.reshape(num_groups, -1, 1, 1)
+    scale = _statistic(scales, 'sum', -1, True).flatten(1, 2)
+    base = _statistic(bases, 'sum', -1, True).flatten(1, 2)
+    typed_as(offset * scale + base, input)
+"""
 _NORM = """
     x = floats(x, 'a norm', dtype)
     size = abs(x)
@@ -216,6 +237,9 @@ FUNCTIONS = {
         "_as_truth(sum(as_tensor(input, dtype=torch.bool), dim, keepdim) != 0, input)", "input", **_ALONG
     ),
     "floats": row(_floats, "input", "name", dtype=None),
+    "group_norm_by_channel": _formula(
+        _GROUP_NORM_BY_CHANNEL, "input", "num_groups", weight=None, bias=None, eps=1e-5
+    ),
     "last_dims": Intrinsic(("input", "normalized_shape"), _last_dims, variadic=True),
     "linalg_vector_norm": _formula(_NORM, "x", ord=2, **_ALONG, dtype=None),
     "logsumexp": _formula(

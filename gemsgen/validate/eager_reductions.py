@@ -49,7 +49,7 @@ def reduction_of(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) ->
         dims = range(-len(args[1] if args[1:] else keywords["normalized_shape"]), 0)
     elif name in ("cross_entropy", "nll_loss"):
         dims = min(1, terms.ndim - 1)
-    elif name == "group_norm":
+    elif name in ("group_norm", "group_norm_by_channel"):
         dims = range(1, terms.ndim)
     elif name.endswith(("_loss", "_entropy", "_logits", "kl_div")):
         dims = None
@@ -105,6 +105,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "floats": _floats,
+    "group_norm_by_channel": torch.nn.functional.group_norm,
     "last_dims": _last_dims,
     "moments": _moments,
     "softmax_shift": _softmax_shift,

@@ -10,10 +10,12 @@ from support.compiled import (
     batch,
     calls_left,
     compiled,
+    outcome,
     profiled,
     strict,  # noqa: F401
 )
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gemsgen
@@ -68,6 +70,18 @@ def test_sums_of_several_gradients_are_one_op():
     assert [each.name for each in gemsgen.report().regions] == ["gradient_add"]
 
 
+class Convolutions(TorchDispatchMode):
+    ignore_compile_internals = classmethod(lambda cls: True)
+
+    def __init__(self):
+        super().__init__()
+        self.channel_strides = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.channel_strides += [args[0].stride(1)] if op is torch.ops.aten.convolution.default else []
+        return op(*args, **kwargs or {})
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
@@ -88,16 +102,58 @@ def test_convolutions_of_halves_run_in_channels_last_and_results_keep_their_stri
     assert_near(got[:4], wanted[:4], 0.05)
     assert got[0].stride() == wanted[0].stride()
     assert not {"native_group_norm", "sum", "_unsafe_index"} & set(profiled(step))
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with Convolutions() as seen:
         step()
-    calls = [each for each in profile.events() if each.name == "aten::convolution"]
-    assert [each.structured_input_strides[0][1] for each in calls] == [1, 1]
+    assert seen.channel_strides == [1, 1]
 
 
 def test_a_group_norm_keeps_the_layout_that_eager_gives_it():
     x = randn(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
     calls = calls_left(lambda x, w: F.silu(F.group_norm(x, 2, w)), x, randn(8), rtol=1e-4, atol=1e-4)
     assert "group_norm" not in calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_a_group_norm_by_channel_is_as_accurate_as_eagers(dtype, package_of):
+    spec = "[f]\nsignature = 'x: Tensor, w: Tensor | None, b: Tensor | None'\n"
+    op = package_of(f"{spec}formula = 'prims.group_norm_by_channel(x, 3, w, b, 0.01)'").ops.f
+    x = (randn(2, 12, 5, 7) + randn(12, 1, 1) + 100).to(dtype, memory_format=torch.channels_last)
+
+    def errors(function, arguments):
+        got, true = (
+            outcome(f, [each.to(d) for each in arguments])
+            for f, d in ((function, dtype), (eager, torch.float64))
+        )
+        return torch.stack(
+            [(a - b).norm() / b.norm() for a, b in zip(got[0] + got[2], true[0] + true[2], strict=True)]
+        )
+
+    def eager(x, w=None, b=None):
+        return F.group_norm(x.contiguous(), 3, w, b, 0.01)
+
+    for arguments in ([x, randn(12, dtype=dtype), randn(12, dtype=dtype)], [x]):
+        ours = errors(lambda x, w=None, b=None: op(x, w, b), arguments)
+        assert (ours <= 2 * errors(eager, arguments) + max(8 * torch.finfo(dtype).eps, 1e-12)).all()
+
+
+def test_a_sum_and_its_relu_save_only_their_result():
+    def function(x, y, w):
+        h = F.relu(x + y)
+        return h @ w + h.cumsum(0)
+
+    arguments = [randn(4, 8).requires_grad_(), randn(4, 8).requires_grad_(), randn(8, 8)]
+    assert "relu" not in calls_left(function, *arguments)
+    assert saved_bytes(compiled(function)(*arguments)) == arguments[0].nbytes + arguments[2].nbytes
+
+
+def test_a_bias_is_added_where_the_channels_have_become_the_last_dimension():
+    def function(x, w, b):
+        rows = F.conv2d(x, w, b).permute(0, 2, 3, 1).reshape(2, -1, 8)
+        return F.layer_norm(rows, (8,)) + rows
+
+    x = randn(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
+    calls_left(function, x, randn(8, 8, 1, 1), randn(8), rtol=1e-3, atol=1e-3)
+    assert [list(each.spec["shapes"].values()) for each in gemsgen.report().regions] == [[[2, 9, 8], [8]]]
 
 
 def saved_bytes(result):

@@ -1,13 +1,14 @@
-"""Tells the nodes of a backward pass from those of the forward pass."""
+"""The gradients that enter and leave a backward pass, and the nodes between them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from .. import examples
+from .. import editing, examples
 
 
 def incoming(graph: Graph) -> list[Node]:
@@ -23,3 +24,27 @@ def among(graph: Graph, sources: Iterable[Node] | None = None) -> set[Node]:
         if not found.isdisjoint(node.all_input_nodes) and examples.has_tensors(node):
             found.add(node)
     return found
+
+
+def lay_out_as_parameters(joint: Graph, first: int, weights: Container[int], devices: Container[str]) -> None:
+    """Copies a channels-last gradient of a contiguous weight here, where an op can do it faster than autograd.
+
+    The joint graph's outputs end in a gradient or None for each of its inputs, from the `first` on.
+    `weights` has the positions of the parameters among those inputs.
+    """
+    output = joint.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    for index, source in zip(range(first, len(results)), joint.find_nodes(op="placeholder"), strict=False):
+        grad, weight = examples.of(results[index]), examples.of(source)
+        if torch.is_tensor(grad) and torch.is_tensor(weight) and not examples.why_no_kernel([grad, weight]):
+            is_turned = examples.is_channels_last(grad) and not examples.have_same_layout(grad, weight)
+            if (
+                index - first in weights
+                and is_turned
+                and grad.device.type in devices
+                and weight.is_contiguous()
+            ):
+                clone, layout = torch.ops.aten.clone.default, torch.contiguous_format
+                node = results[index]
+                results[index] = editing.insert(node.next, node, clone, node, memory_format=layout)
+    output.args = (results,)

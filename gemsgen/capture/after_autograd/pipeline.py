@@ -70,6 +70,8 @@ class _Passes:
         in_place.spare_running_statistics(graph)
         recomputation.choose(graph)
         rehearsal.compile_kernels(graph)
+        weights = more.get("static_lifetime_input_indices") or ()
+        gradients.lay_out_as_parameters(graph, num_fwd_outputs, weights, self._settings.devices)
         checkpoints.mark_results(graph)
         with config.patch(cse=False):  # which would take a recomputation for the first computation
             halves = min_cut_rematerialization_partition(
@@ -135,6 +137,7 @@ class _Passes:
     def _finished(self, module: GraphModule, graph: Graph) -> Boxed:
         shared_launches.share_casts(graph, self._settings.devices)
         in_place.reuse_memory(graph)
+        shared_launches.share_counts(graph)
         return running.function_of(module, graph)
 
 

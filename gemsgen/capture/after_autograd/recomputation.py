@@ -9,6 +9,7 @@ those.
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +28,13 @@ FLOPS, BYTES, LAUNCHES = 7e14, 3e12, 2e5
 
 
 @torch.library.custom_op("gemsgen::either", mutates_args=())
-def _either(value: torch.Tensor, again: torch.Tensor) -> torch.Tensor:
+def _either(value: torch.Tensor, again: torch.Tensor, always: bool = False) -> torch.Tensor:
+    """Gradients flow to `value`. With `always`, both passes take the elements from `again`."""
     return value.clone()
 
 
-_either.register_fake(lambda value, again: torch.empty_like(value))
-_either.register_autograd(lambda ctx, grad: (grad, None))
+_either.register_fake(lambda value, again, always=False: torch.empty_like(value))
+_either.register_autograd(lambda ctx, grad: (grad, None, None)[: len(ctx.needs_input_grad)])
 either = torch.ops.gemsgen.either.default
 
 
@@ -49,14 +51,18 @@ def choose(graph: Graph) -> None:
     """Takes some of the offers in a joint graph, and removes the others."""
     offers = []
     for node in graph.find_nodes(op="call_function", target=either):
-        offers.append(_Offer(*node.args))
-        node.replace_all_uses_with(node.args[0])
+        value, again, *always = node.args
+        node.replace_all_uses_with(value)
         graph.erase_node(node)
+        if any(always):
+            value.replace_all_uses_with(again)
+        else:
+            offers.append(_Offer(value, again))
     if offers:
         backward, owner_of = gradients.among(graph), memory.owners(graph)
         for offer in _chosen([each for each in offers if memory.is_op(each.op)], owner_of, backward):
             _take(offer, owner_of, backward)
-        graph.eliminate_dead_code()
+    graph.eliminate_dead_code()
 
 
 def _chosen(offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node]) -> list[_Offer]:
@@ -131,7 +137,8 @@ def _time(node: Node) -> float:
     flops, count = 0, flop_registry.get(getattr(node.target, "overloadpacket", None))
     if count and not examples.depends_on_data([examples.of(each) for each in (node, *node.all_input_nodes)]):
         args, keywords, result = tree_map(_shape, map_arg((node.args, node.kwargs, node), examples.of))
-        flops = count(*args, **keywords, out_val=result)
+        with suppress(AssertionError):  # torch 2.11 cannot count attention whose heads share their keys
+            flops = count(*args, **keywords, out_val=result)
     moved = sum(map(examples.byte_count, (node, *node.all_input_nodes)))
     return max(flops / FLOPS, moved / BYTES, 1 / LAUNCHES)
 

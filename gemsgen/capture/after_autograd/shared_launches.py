@@ -1,4 +1,4 @@
-"""Makes one launch of many small ones: the casts of weights, and the draws of the ops' random keys."""
+"""Makes one launch of many small ones: of weights' casts, of the ops' random keys, and of counters."""
 
 from __future__ import annotations
 
@@ -57,6 +57,22 @@ def share_casts(graph: Graph, devices: Container[str]) -> None:
                     graph.call_function(operator.getitem, (casts, index)), propagate_meta=True
                 )
         editing.erase_unused(graph, group)
+
+
+def share_counts(graph: Graph) -> None:
+    """Each batch norm adds 1 to a counter of its own, which nothing in the graph reads."""
+    counts = [
+        node
+        for node in graph.find_nodes(op="call_function", target=aten.add_.Tensor)
+        if node.args[1:] == (1,)
+        and not (node.kwargs or node.users)
+        and examples.of(node).dtype is torch.int64
+        if node.args[0].op == "placeholder" and len(node.args[0].users) == 1
+    ]
+    if counts[1:]:
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(aten._foreach_add_.Scalar, ([node.args[0] for node in counts], 1))
+        editing.erase_unused(graph, counts)
 
 
 def cast_all(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:

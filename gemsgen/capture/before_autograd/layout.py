@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .. import editing, examples
-from ..region import traffic
+from ..region import TRANSPOSING, traffic
 from ..steps import EAGER_BYTES, Steps
 
 _LAST = torch.channels_last
@@ -103,7 +103,7 @@ def _converted(convolution: Node, operand: Node) -> Node:
         new = editing.insert(convolution, operand, "contiguous", operand, memory_format=_LAST)
     else:  # autocast's cast can change the layout on its way
         new = editing.insert(convolution, operand, "to", operand, dtype, memory_format=_LAST)
-    new.meta[EAGER_BYTES] = traffic([operand], [new])
+    new.meta[EAGER_BYTES] = TRANSPOSING * traffic([operand], [new])
     return new
 
 
@@ -118,6 +118,6 @@ def _restore(node: Node, old: torch.Tensor) -> None:
     is_contiguous = examples.is_dense(old, tuple(range(old.ndim)))
     node = node if is_contiguous else editing.insert_after(node, "permute", order)
     node = editing.insert_after(node, "clone", memory_format=torch.contiguous_format)
-    node.meta[EAGER_BYTES] = traffic(node.all_input_nodes, [node])
+    node.meta[EAGER_BYTES] = TRANSPOSING * traffic(node.all_input_nodes, [node])
     if not is_contiguous:
         editing.insert_after(node, "permute", sorted(range(old.ndim), key=order.__getitem__))

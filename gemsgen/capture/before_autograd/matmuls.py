@@ -21,7 +21,9 @@ from ..steps import EAGER_BYTES, Steps
 # The gradients of the matmuls that share a cast are added up in the half, so each adds a rounding.
 MOST_SHARING = 8
 CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_ORIGINAL = "gemsgen_original"  # the key of `meta` for the matmul's own function, and the steps on its bias
+_ORIGINAL = (
+    "gemsgen_original"  # the key of `meta` for the matmul, its own function, and the steps on its bias
+)
 
 
 def expose_casts(steps: Steps) -> bool:
@@ -75,21 +77,40 @@ def expose_biases(steps: Steps) -> bool:
             continue
         # Eager reads the gradient once more for the bias, and after a convolution adds the bias in a pass.
         passes = examples.needs_gradient(bias) * result.requires_grad + 2 * (node.target in CONVOLUTIONS)
-        original, place = node.target, node.next
+        original, product = node.target, _with_channels_last(steps, node)
+        place = product.next
         node.target, node.args, node.kwargs = without
         added = []
         if examples.of(bias).dtype != result.dtype:
             added.append(bias := editing.insert(place, node, "to", bias, result.dtype))
-        if node.target in CONVOLUTIONS:
+        if node.target in CONVOLUTIONS and product is node:
             axes = examples.of(node.args[1]).ndim - 2
             added.append(bias := editing.insert(place, node, "reshape", bias, -1, *[1] * axes))
-        total = editing.insert(place, node, torch.add, node, bias)
-        node.replace_all_uses_with(total, lambda user, total=total: user is not total)  # type: ignore[misc]
+        total = editing.insert(place, node, torch.add, product, bias)
+        product.replace_all_uses_with(total, lambda user, total=total: user is not total)  # type: ignore[misc]
         for each in added:
             each.meta[EAGER_BYTES] = 0
         total.meta[EAGER_BYTES] = passes * examples.byte_count(node)
-        total.meta[_ORIGINAL], exposed = (original, added), True
+        total.meta[_ORIGINAL], exposed = (node, original, added), True
     return exposed
+
+
+def _with_channels_last(steps: Steps, matmul: Node) -> Node:
+    """The view by which all steps read a convolution's result, if its last dimension is the channels.
+
+    With the bias added there, a norm over the channels and the bias's gradient share their rows.
+    """
+    result, node = examples.of(matmul), matmul
+    if matmul.target not in CONVOLUTIONS or not examples.is_channels_last(result):
+        return matmul
+    while len(node.users) == 1 and (user := next(iter(node.users))) in steps.views:
+        if steps.name_of(user) not in ("flatten", "permute", "reshape", "transpose", "view"):
+            break
+        node = user
+    view = examples.of(node)
+    is_last = view.dtype == result.dtype and examples.is_dense(view, tuple(range(view.ndim)))
+    is_last &= node is not matmul and steps.stretch[node] == steps.stretch[matmul]
+    return node if is_last and examples.are_equal(view.shape[-1], result.shape[1]) else matmul
 
 
 def _taken_apart(node: Node) -> tuple[Any, Any]:
@@ -108,9 +129,8 @@ def _taken_apart(node: Node) -> tuple[Any, Any]:
 def restore_biases(nodes: Iterable[Node]) -> None:
     """Gives each bias that no op has taken back to its matmul, which adds it for nothing."""
     for total in [node for node in nodes if _ORIGINAL in node.meta]:
-        product: Any = total.args[0]
-        product.target, added = total.meta[_ORIGINAL]
+        product, product.target, added = total.meta[_ORIGINAL]
         bias, args = added[0].args[0] if added else total.args[1], product.args
         product.args = (bias, *args) if product.target is torch.addmm else (*args[:2], bias, *args[3:])
-        total.replace_all_uses_with(product)
+        total.replace_all_uses_with(total.args[0])
         editing.erase_unused(total.graph, {total, *added})
