@@ -1,6 +1,6 @@
 """Times many training steps in one run, as `gemsgen bench --model` does one. It needs a large GPU.
 
-    python tools/bench_recipes.py [--deadline SECONDS] [--json FILE] JOB...
+    python tools/bench_recipes.py [--check] [--deadline SECONDS] [--json FILE] JOB...
 
 A job is FILE.py:FUNCTION=NAME[,NAME...][@MODE], where a name is eager, compile, Liger or gemsgen. With a mode
 it takes only the first batch. Each name of each job gets a process. Those all warm up side by side, so a
@@ -55,6 +55,7 @@ def in_turns(job: str, firsts: dict[str, float], workers: dict[str, Worker]) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+")
+    parser.add_argument("--check", action="store_true", help="compare gemsgen's gradients with eager's")
     parser.add_argument("--deadline", type=float, default=600, help="seconds for the warm-up")
     parser.add_argument("--json", type=Path, help="write the results here, with the time of each kernel")
     options, results = parser.parse_args(), {}
@@ -74,10 +75,10 @@ def main() -> None:
         for job, own in jobs.items():
             for name, worker in own.items():
                 if worker not in ready:
-                    errors = (
+                    raised = (
                         c.exception() for c in (worker.suits, *calls[worker]) if c.done() and c.exception()
                     )
-                    print(f"{job}: {name} is dropped: {next(errors, 'it is not ready')!r}", file=sys.stderr)
+                    print(f"{job}: {name} is dropped: {next(raised, 'it is not ready')!r}", file=sys.stderr)
                     worker.kill()
         print(f"{torch.cuda.get_device_name():<42} step ms  GPU ms  outside     GiB first s", flush=True)
         for job, own in jobs.items():
@@ -85,6 +86,13 @@ def main() -> None:
             results[job] = in_turns(job, firsts, own)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1) + "\n")
+            if options.check and "gemsgen" in firsts:
+                errors, is_right = own["gemsgen"].call("errors").result(SECONDS_A_TURN)
+                print(
+                    "    {}: the loss is off by {:.1e}, the gradients by {:.1e}".format(
+                        "right" if is_right else "WRONG", *errors
+                    )
+                )
             for worker in own.values():
                 worker.kill()
 

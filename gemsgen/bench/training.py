@@ -100,7 +100,8 @@ class Training:
 
     def errors(self) -> tuple[tuple[float, float], bool]:
         """The errors of the loss and of the gradients, and whether rounding can explain them."""
-        self.model.eval()  # an op's dropout draws other numbers than eager's
+        if not torch.equal(*(self._step(self.model, self.batch) for _ in range(2))):
+            self.model.eval()  # an op's dropout draws other numbers than eager's
         parameters = list(self.model.parameters())
         ours, eager = (
             [

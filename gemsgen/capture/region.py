@@ -17,7 +17,8 @@ _CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
 _PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
 _PASSES |= dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
 
-# The same for the ops of a backward pass that ATen runs slower than a copy: sums of columns, and transpositions.
+# The same for the ops of a backward pass that ATen runs slower than a copy: sums of columns, and
+# transpositions.
 TRANSPOSING = 1.6
 _SLOW: dict[object, float] = {torch.ops.aten.sum.dim_IntList: 2, torch.ops.aten.clone.default: TRANSPOSING}
 
@@ -73,7 +74,7 @@ class Region:
 
     @cached_property
     def has_free_gradient(self) -> bool:
-        """Whether autograd's own backward pass reads no tensor but its results, where an op's reads its inputs.
+        """Whether autograd's own backward pass reads only its results, where an op's reads its inputs.
 
         That is so for sums and copies, which pass their gradient on, and for a ReLU that ends the region.
         """

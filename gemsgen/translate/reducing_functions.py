@@ -172,8 +172,9 @@ _VARIANCE = f"""
     variance = squares / max(count - correction, 0)
 """
 _VAR = {"dim": None, "unbiased": None, "keepdim": False, "correction": None}
-# In channels-last, a group's elements lie in short runs. So this takes the moments of each channel, in vectors,
-# and combines those of a group. A sum of one term makes `scale` and `base` statistics, which are then loaded.
+# In channels-last, a group's elements lie in short runs. So this takes the moments of each channel, in
+# vectors, and combines those of a group. A sum of one term makes `scale` and `base` statistics, which are
+# then loaded.
 _GROUP_NORM_BY_CHANNEL = """
     x = floats(input, 'group_norm')
     pixels, groups = _count(x, (2, 3)), (num_groups, input.shape[1] // num_groups)

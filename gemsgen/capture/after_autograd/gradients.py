@@ -27,7 +27,7 @@ def among(graph: Graph, sources: Iterable[Node] | None = None) -> set[Node]:
 
 
 def lay_out_as_parameters(joint: Graph, first: int, weights: Container[int], devices: Container[str]) -> None:
-    """Copies a channels-last gradient of a contiguous weight here, where an op can do it faster than autograd.
+    """Makes a contiguous weight's gradient contiguous here, where an op can do that faster than autograd.
 
     The joint graph's outputs end in a gradient or None for each of its inputs, from the `first` on.
     `weights` has the positions of the parameters among those inputs.

@@ -68,6 +68,7 @@ class _Passes:
         joint.graph = graph = fx_graph_cse(joint.graph)
         shared_launches.share_keys(graph)
         in_place.spare_running_statistics(graph)
+        running.shorten_views(graph)
         recomputation.choose(graph)
         rehearsal.compile_kernels(graph)
         weights = more.get("static_lifetime_input_indices") or ()

@@ -71,6 +71,8 @@ def function_of(module: GraphModule, graph: Graph) -> Boxed:
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in _METHODS:
             node.op, node.target = "call_method", _METHODS[node.target]
+            if node.args[1:] and isinstance(sizes := node.args[1], list) and sizes:
+                node.args = (node.args[0], *sizes)  # which are quicker to parse than a list
         elif memory.is_op(node):
             _call_directly(node, sites)
     graph.set_codegen(_BoxedCodeGen())

@@ -132,5 +132,5 @@ def restore_biases(nodes: Iterable[Node]) -> None:
         product, product.target, added = total.meta[_ORIGINAL]
         bias, args = added[0].args[0] if added else total.args[1], product.args
         product.args = (bias, *args) if product.target is torch.addmm else (*args[:2], bias, *args[3:])
-        total.replace_all_uses_with(total.args[0])
+        total.replace_all_uses_with(total.all_input_nodes[0])
         editing.erase_unused(total.graph, {total, *added})

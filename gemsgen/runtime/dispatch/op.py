@@ -80,9 +80,9 @@ class Op:
         return results if type(results) is tuple else (results,)
 
     def _new_run(self) -> Callable[[Sequence[Any]], tuple[torch.Tensor, ...]]:
-        """A `run_directly` with shortcuts of its own."""
+        """A `run_directly` with shortcuts of its own, for one kind of call in a compiled graph."""
         twin = copy.copy(self)
-        twin._shortcuts = Shortcuts()
+        twin._shortcuts = Shortcuts(is_compiled=True)
         return twin.run_directly
 
     def _batched(self, draws_apart: bool) -> Callable[..., Any]:

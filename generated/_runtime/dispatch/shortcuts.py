@@ -42,19 +42,24 @@ _SETTINGS = (
 class Recording:
     """A tape that starts with the check of a call's tensors. Their numbers are constant unless they vary."""
 
-    def __init__(self, arguments: Sequence[Any], varies: Callable[[Label], bool]) -> None:
+    def __init__(
+        self, arguments: Sequence[Any], varies: Callable[[Label], bool], is_compiled: bool = False
+    ) -> None:
+        """A call that `is_compiled` comes from a graph, which has fixed its types and the settings."""
         self.tape, self.arguments, self._varies = Tape(arguments), arguments, varies
         self.numbers: dict[Label, Any] = {}
         self.tensors: dict[int, Named] = {}  # by position; a tensor that is passed twice has one name
         self._constants: list[tuple[Any, Any]] = []
         distinct: dict[int, int] = {}
         for index, (name, value) in enumerate(zip(self.tape.parameters, arguments, strict=True)):
-            self.tape.require("type({}) is {}", name, type(value))
+            if not is_compiled:
+                self.tape.require("type({}) is {}", name, type(value))
             if isinstance(value, torch.Tensor):
                 first = self.tensors[index] = self.tape.parameters[distinct.setdefault(id(value), index)]
                 # Torch's guard would crash on a nested tensor, and fails if it is given one tensor twice.
-                self.tape.require("not {}.is_nested" if first is name else "{} is {}", name, first)
-        for setting in _SETTINGS:
+                if first is not name or not is_compiled:
+                    self.tape.require("not {}.is_nested" if first is name else "{} is {}", name, first)
+        for setting in () if is_compiled else _SETTINGS:
             self.tape.require("{}() == {}", setting, setting())
         layouts = [
             [self._static(i, "shape", arguments[i].shape) for i in distinct.values()],
@@ -129,7 +134,8 @@ class _Seen(NamedTuple):
 class Shortcuts(threading.local):
     """Each thread has its own, so the packed parameters of their kernels need no lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_compiled: bool = False) -> None:
+        self._is_compiled = is_compiled  # as for `Recording`
         self.by_form: dict[Hashable, list[Shortcut]] = {}  # the calls of one form have as many arguments
         self._seen: dict[Hashable, _Seen] = {}
 
@@ -145,14 +151,14 @@ class Shortcuts(threading.local):
 
     def add(self, form: Hashable, arguments: Sequence[Any], record: Record, is_general: bool = False) -> Any:
         """Records a call, and runs it. If the record `is_general`, all numbers vary from the start."""
-        first = Recording(arguments, lambda label: is_general)
+        first = Recording(arguments, lambda label: is_general, self._is_compiled)
         result, likeness = record(first)
         tape = first.tape
         if likeness is not None and (
             labels := self._varying((form, likeness, *first.numbers), first.numbers)
         ):
             with varying.recording(), suppress(*unknown.ERRORS):  # a function may refuse a `Varying`
-                second = Recording(arguments, labels.__contains__)
+                second = Recording(arguments, labels.__contains__, self._is_compiled)
                 result, tape = record(second)[0], second.tape
         self._keep(form, shortcut := tape.function(result))
         result = shortcut(*arguments)
