@@ -134,9 +134,10 @@ class _Writer:
                 return ast.Call(ast.Attribute(a, call.name), rest, keywords)
         if call.name == "group_norm" and call.space == "F" and _is_only_channels_last(given[0]):
             value = ast.Call(_parsed("prims.group_norm_by_channel"), args, keywords)
-            # Eager keeps the layout on a CPU, and makes the result contiguous on a GPU.
-            layout = "memory_format=torch.channels_last" if _is_only_channels_last(node) else ""
-            return _parsed(f"{ast.unparse(value)}.contiguous({layout})")
+            # That keeps the layout, as eager does on a CPU. On a GPU eager's result is contiguous.
+            is_laid_out = all(each in self._calls and each.target == "contiguous" for each in node.users)
+            is_right = is_laid_out or _is_only_channels_last(node)
+            return value if is_right else ast.Call(ast.Attribute(value, "contiguous"), [], [])
         return ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
 
     def _argument(self, value: Any) -> ast.expr:

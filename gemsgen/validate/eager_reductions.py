@@ -85,6 +85,11 @@ def _moments(input: torch.Tensor, dim: Any, keepdim: bool = True) -> tuple[torch
     return input - input.mean(dim, keepdim=True), input.var(dim, correction=0, keepdim=True)
 
 
+def _group_norm_by_channel(input: torch.Tensor, *args: Any, **keywords: Any) -> torch.Tensor:
+    result = torch.nn.functional.group_norm(input.contiguous(), *args, **keywords)
+    return torch.empty_like(input, dtype=result.dtype).copy_(result)
+
+
 def _softmax_shift(input: torch.Tensor, dim: Any, keepdim: bool = True) -> torch.Tensor:
     if not input.numel():
         return torch.full_like(input.sum(dim, keepdim=True), -math.inf)
@@ -105,7 +110,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "floats": _floats,
-    "group_norm_by_channel": torch.nn.functional.group_norm,
+    "group_norm_by_channel": _group_norm_by_channel,
     "last_dims": _last_dims,
     "moments": _moments,
     "softmax_shift": _softmax_shift,

@@ -450,3 +450,10 @@ def test_launches(ops, name):
     results = [r for r in (returned[0] if isinstance(returned[0], tuple) else returned) if r.requires_grad]
     upstream = list(map(torch.empty_like, results))
     assert len(launches_of(ops, lambda: torch.autograd.backward(results, upstream))) == backward
+
+
+def test_addends_that_are_not_saved_get_gradients_in_their_own_layout(ops):
+    x, residual = (randn(3, 5, 8).transpose(0, 1).requires_grad_() for _ in range(2))
+    results = ops.add_rms_norm(x, residual, randn(8))
+    grads = torch.autograd.grad(results, (x, residual), [torch.ones_like(x)] * 2)
+    assert [each.stride() for each in grads] == [x.stride()] * 2

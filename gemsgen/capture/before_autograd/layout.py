@@ -40,6 +40,7 @@ def use_channels_last(steps: Steps) -> bool:
             steps.graph.erase_node(node)
             continue
         elif changed.isdisjoint(node.all_input_nodes) or not examples.has_tensors(node):
+            changed |= _kept_through_norm(node) if is_free else set()
             continue
         if node.target == "view":  # as nothing writes to its input, a copy will do where a view no longer can
             node.target = "reshape"
@@ -49,6 +50,7 @@ def use_channels_last(steps: Steps) -> bool:
             changed.add(node)
         elif not is_free and (not is_alike or _has_become_view(node)):
             _restore(node, old)
+        changed |= _kept_through_norm(node) if is_free else set()
     return True
 
 
@@ -105,6 +107,16 @@ def _converted(convolution: Node, operand: Node) -> Node:
         new = editing.insert(convolution, operand, "to", operand, dtype, memory_format=_LAST)
     new.meta[EAGER_BYTES] = TRANSPOSING * traffic([operand], [new])
     return new
+
+
+def _kept_through_norm(node: Node) -> set[Node]:
+    """On a GPU, torch's group norm gives a contiguous result. Returns the step that undoes that, if any."""
+    image = examples.of(node.args[0]) if node.target is F.group_norm and node.args else None
+    if image is None or not examples.is_channels_last(image) or examples.is_channels_last(examples.of(node)):
+        return set()
+    new = editing.insert_after(node, "contiguous", memory_format=_LAST)
+    new.meta[EAGER_BYTES] = TRANSPOSING * traffic([node], [new])
+    return {new}
 
 
 def _has_become_view(node: Node) -> bool:

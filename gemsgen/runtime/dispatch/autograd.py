@@ -127,7 +127,8 @@ class Autograd:
         elif op.early and saving.by_kernel and (scaled := self._scaled(tensors[-op.early :], grads)):
             return [scaled.get(name) for name in self._names]
         if saving.unsaved_at:
-            arguments = [_stand_in(each, given) if type(each) is Unsaved else each for each in arguments]
+            results = () if torch.is_grad_enabled() else saved[: len(op.saves_results)]
+            arguments = [_stand_in(v, given, results) if type(v) is Unsaved else v for v in arguments]
         if not saving.by_kernel:
             return _by_shape(partial(self._by_eager, arguments, needs), arguments, grads)
         if op.pieces:
@@ -259,15 +260,23 @@ def _with_memory(grad: torch.Tensor) -> torch.Tensor:
     return grad
 
 
-def _stand_in(unsaved: Unsaved, like: torch.Tensor) -> torch.Tensor:
+def _stand_in(unsaved: Unsaved, like: torch.Tensor, results: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A tensor that no kernel reads. A saved result also tells the gradients their order in memory."""
+    for result in results:
+        if result.dtype == unsaved.dtype and _same_shape(result, unsaved):
+            return result
     return like.new_empty((), dtype=unsaved.dtype).expand(unsaved.shape)
 
 
-def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if type(a) is type(b) is torch.Tensor and not torch.compiler.is_dynamo_compiling():
+def _same_shape(a: torch.Tensor, b: torch.Tensor | Unsaved) -> bool:
+    if (
+        type(a) is torch.Tensor
+        and type(b) in (torch.Tensor, Unsaved)
+        and not torch.compiler.is_dynamo_compiling()
+    ):
         return a.shape == b.shape
     # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
-    return a.ndim == b.ndim and all(
+    return a.ndim == len(b.shape) and all(
         torch_private.guarded(m == n) for m, n in zip(a.shape, b.shape, strict=True)
     )
 
