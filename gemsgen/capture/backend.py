@@ -27,7 +27,7 @@ from .rewriting import Replacement, rewrite
 from .steps import Steps
 
 # Without Inductor, the first builds the whole matrix of scores, the scans run step by step, and the last
-# copies each tensor that its kernel writes to.
+# copies each tensor that its kernel writes to. On a CPU only the first is worth needing a C++ compiler for.
 _FOR_INDUCTOR = ("flex_attention", "associative_scan", "scan", "triton_kernel_wrapper_mutation")
 _findings = Findings()  # of all the graphs of this process
 _lock = threading.RLock()  # for those and for the ops, as autograd's threads compile the backward passes
@@ -35,15 +35,14 @@ _lock = threading.RLock()  # for those and for the ops, as autograd's threads co
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     fuser = _Fuser(options)
-    originals = {
-        each: editing.copy_of(each.graph) for each in module.modules() if isinstance(each, GraphModule)
-    }
+    originals, findings = {each: editing.copy_of(each.graph) for each in _modules_in(module)}, report()
     try:
         return _compiled(module, inputs, fuser)
-    except (TorchDynamoException, GemsgenError, Warning):  # Dynamo raises some only in order to trace again
-        raise
-    except Exception as error:  # whatever the graph holds, the model has to run
-        for each, graph in originals.items():
+    except Exception as error:
+        vars(_findings).update(vars(findings))
+        if isinstance(error, TorchDynamoException | GemsgenError | Warning):  # Dynamo may want to trace again
+            raise
+        for each, graph in originals.items():  # whatever the graph holds, the model has to run
             each.graph = graph
         compiled = pipeline.compiled(module, inputs, pipeline.Settings(_note, options.uses_cuda_graphs))
         warn(_note(f"gemsgen left a graph as it is, because of {error!r}"))
@@ -58,7 +57,8 @@ def report() -> Findings:
 def _compiled(module: GraphModule, inputs: Sequence[Any], fuser: _Fuser) -> Callable[..., Any]:
     options, devices = fuser.options, _kernel_devices()
     graphs = dict(prepared(module, effects.current_autocast(), devices))
-    unusual = _step_for_inductor(module, list(graphs.values()))
+    unusual = _step_for_inductor(module, inputs)
+    is_linear = not any(steps.has_own_gradients() for steps in graphs.values())
     fuser.fuse(list(graphs.values()), outermost=None if unusual else graphs[module])
     for each, steps in graphs.items():
         matmuls.restore_biases(each.graph.nodes)
@@ -72,7 +72,9 @@ def _compiled(module: GraphModule, inputs: Sequence[Any], fuser: _Fuser) -> Call
 
         compiled: Any = compile_fx(module, inputs, config_patches=options.inductor_settings)
     else:
-        settings = pipeline.Settings(_note, options.uses_cuda_graphs, devices, fuser.fuse_gradients)
+        settings = pipeline.Settings(
+            _note, options.uses_cuda_graphs, devices, fuser.fuse_gradients, is_linear
+        )
         compiled = pipeline.compiled(module, inputs, settings)
     return checking.before_first_call(module, graphs[module], compiled) if options.check else compiled
 
@@ -147,7 +149,7 @@ class _Fuser:
 
         for each in partitions:
             replacements = list(map(with_choices if outermost else replacement, each.fusions))
-            rewrite(each.steps.graph, replacements, self.options.check)
+            rewrite(each.steps, replacements, self.options.check)
 
 
 def _kernel_devices() -> tuple[str, ...]:
@@ -155,19 +157,15 @@ def _kernel_devices() -> tuple[str, ...]:
     return () if not HAVE_TRITON else ("cpu",) if kernel_backend() == "interpreter" else ("cuda",)
 
 
-def _step_for_inductor(module: GraphModule, graphs: Sequence[Steps]) -> str | None:
+def _step_for_inductor(module: GraphModule, inputs: Sequence[Any]) -> str | None:
     """The name of a step that only Inductor runs well, if there is one."""
-    for each in module.modules():
-        for node in each.graph.nodes if isinstance(each, GraphModule) else ():
-            if isinstance(node.target, HigherOrderOperator) and node.target.name() in _FOR_INDUCTOR:
-                return node.target.name()
-    # AOTAutograd would copy each tensor that a custom op writes to, such as a whole cache of keys.
-    ops = (op for steps in graphs for found in steps.effects.values() for op in found.ops or ())
-    return next((op.name() for op in ops if op._schema.is_mutable and not _is_torchs(op)), None)
+    names = _FOR_INDUCTOR if any(each.is_cuda for each in examples.tensors_in(inputs)) else _FOR_INDUCTOR[:1]
+    targets = (node.target for each in _modules_in(module) for node in each.graph.nodes)
+    return next((t.name() for t in targets if isinstance(t, HigherOrderOperator) and t.name() in names), None)
 
 
-def _is_torchs(op: Any) -> bool:
-    return bool(op.namespace == "aten" or "c10d" in op.namespace or op.namespace == "fsdp")
+def _modules_in(module: GraphModule) -> list[GraphModule]:
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
 def _note(text: str) -> str:

@@ -90,9 +90,10 @@ def before_first_call(module: GraphModule, steps: Steps, compiled: Callable[...,
 
     def run(*inputs: Any) -> Any:
         if pending:
-            own = [each.detach() if torch.is_tensor(each) else each for each in inputs]
+            own = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in inputs]
             gpus = {each.device.index for each in examples.tensors_in(inputs) if each.is_cuda}
-            with torch.random.fork_rng(gpus), torch.no_grad():
+            saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda each: each)
+            with torch.random.fork_rng(gpus), saving_nothing, torch.set_grad_enabled(torch.is_grad_enabled()):
                 module.forward(*(x.clone() if copy else x for x, copy in zip(own, is_changed, strict=True)))
             pending.clear()
         return compiled(*inputs)

@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
+from ..spec.in_place import is_in_place
 from . import examples
 
 Autocast = Mapping[str, torch.dtype]  # for each type of device on which autocast is on
@@ -33,7 +34,7 @@ class Effects(NamedTuple):
     writes: frozenset[int] = frozenset()
     aliases: frozenset[int] = frozenset()  # the inputs whose memory a result shares
     returns: int | None = None  # the input that is itself the result
-    casts: tuple[tuple[int, torch.dtype], ...] = ()  # the inputs that it converts, each with its new dtype
+    casts: tuple[tuple[int, torch.dtype], ...] = ()  # the inputs that it only converts, with the new dtypes
     draws: bool = False
 
     @property
@@ -89,7 +90,9 @@ class _Observer(TorchDispatchMode):
         self._inputs = inputs
         self.ops: list[OpOverload] = []
         self.written: set[int] = set()  # storages
-        self.casts: list[tuple[int, torch.dtype]] = []
+        self.uses: dict[
+            int, set[Any]
+        ] = {}  # of each input: the dtypes of its casts, and None for any other use
         self.draws = False
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,10 +102,12 @@ class _Observer(TorchDispatchMode):
         facts.add_argument_values({name: each for name, each in given.items() if type(each) is bool})
         self.written |= examples.storages([each for name, each in given.items() if facts.is_mutable(name)])
         self.draws |= torch.Tag.nondeterministic_seeded in op.tags
-        if op is torch.ops.aten._to_copy.default and given.get("dtype"):
-            self.casts += [(i, given["dtype"]) for i, each in enumerate(self._inputs) if each is args[0]]
         if op.namespace != "prim":  # a fake tensor is asked for its device in that way
             self.ops.append(op)
+            dtype = given.get("dtype") if op is torch.ops.aten._to_copy.default else None
+            read = set(map(id, examples.tensors_in(list(given.values()))))
+            for index in (index for index, each in enumerate(self._inputs) if id(each) in read):
+                self.uses.setdefault(index, set()).add(dtype)
         return op(*args, **kwargs or {})
 
 
@@ -122,7 +127,7 @@ def _observed(node: Node, autocast: Autocast) -> Effects | None:
         writes=frozenset(index for index, own in enumerate(memory) if own & seen.written),
         aliases=frozenset(index for index, own in enumerate(memory) if own & examples.storages(result)),
         returns=next((index for index, each in enumerate(inputs) if each is result and memory[index]), None),
-        casts=tuple(seen.casts),
+        casts=tuple((index, *own) for index, own in seen.uses.items() if len(own) == 1 and None not in own),
         draws=seen.draws,
     )
 
@@ -137,9 +142,12 @@ def _inferred(node: Node) -> Effects:
         return Effects((op,), frozenset(map(inputs.index, written)), aliases, draws=draws)
 
     def may_be_written(each: Node) -> bool:
-        """A call without a result is made for its effects. Any other write has counted up a version."""
+        """A call without a result is made for its effects. Most other writes count up a version."""
         tensors = examples.tensors_in(examples.of(each) if examples.BY_DYNAMO in each.meta else ())
-        return any(examples.of(node) is None or t.is_inference() or t._version for t in tensors)
+        is_changing = examples.of(node) is None or is_in_place(
+            getattr(node.target, "__name__", "").lstrip("_")
+        )
+        return any(is_changing or t.is_inference() or t._version for t in tensors)
 
     return Effects(None, frozenset(i for i, each in enumerate(inputs) if may_be_written(each)), aliases)
 

@@ -39,11 +39,11 @@ def tensor_inputs(node: Node) -> list[Node]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary dense tensor, and not a subclass, a sparse one, or one inside `vmap`."""
+    """Whether it is an ordinary tensor, and not a subclass, a sparse or conjugated one, or one in `vmap`."""
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return (
-        type(tensor) is FakeTensor and tensor.layout is torch.strided and not (tensor.is_nested or is_wrapped)
-    )
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) is FakeTensor and is_dense and not (is_wrapped or is_lazy)
 
 
 def why_no_kernel(value: Any) -> str | None:

@@ -1,4 +1,9 @@
-"""Cuts a graph into regions. Each step joins the regions of those that feed it, if it may."""
+"""Cuts a graph into regions. Each step joins the regions of those that feed it, if it may.
+
+Random numbers must not depend on those cuts, because checkpointing can run a function again through another
+graph: one with gradients, or one for any size. So every step that draws gets an op, even alone, no region has
+two such steps, and they keep their order.
+"""
 
 from __future__ import annotations
 
@@ -133,6 +138,8 @@ class Partition:
         steps = self.steps
         if steps.stretch[producer] != steps.stretch[node]:
             return "a change in place, a change of mode or an unknown call lies between them"
+        if both.draws[1:]:
+            return "each random step has a region of its own"
         if any(map(steps.is_watched, (each for each in both.computing if _is_used_in(both, each)))):
             return "an unknown call gets the tensor between them, and may want its whole gradient"
         widest = max(map(examples.element_count, (*earlier.computing, *earlier.inputs)))
@@ -149,14 +156,19 @@ class Partition:
     def _is_circular(self, region: Region) -> bool:
         """Whether one of its inputs needs one of its results, once every region is a single call."""
         own, stretch = set(region.computing), self.steps.stretch
-        seen, pending = set(), list(region.inputs)
+
+        def needed_by(nodes: Sequence[Node]) -> list[Node]:
+            draws = (self.steps.draw_before[node] for node in nodes if node in self.steps.draw_before)
+            return [each for node in nodes for each in node.all_input_nodes if each not in nodes] + [*draws]
+
+        seen, pending = set(), needed_by(region.nodes)
         while pending:
             if (node := pending.pop()) in own:
                 return True
             other = self._regions.get(node)
             if node not in seen and stretch[node] == stretch[region.computing[0]]:
                 seen.add(node)
-                pending += other.inputs if other else node.all_input_nodes
+                pending += needed_by(other.nodes if other else [node])
         return False
 
     def _failure(self, region: Region) -> str | None:
@@ -175,11 +187,7 @@ class Partition:
 
 
 def _could_gain(region: Region) -> bool:
-    """The bytes depend on which gradients are needed, and so must not decide who draws random numbers.
-
-    Reentrant checkpointing runs a function without gradients and then with them, and needs the same numbers.
-    """
-    return bool(region.outputs) and (len(region.computing) > 1 if region.draws else region.saved_bytes > 0)
+    return bool(region.outputs and (region.draws or region.saved_bytes > 0))
 
 
 def _is_used_in(region: Region, node: Node) -> bool:

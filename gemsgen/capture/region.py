@@ -69,8 +69,9 @@ class Region:
         return self.eager_bytes - traffic(self.inputs, self.outputs)
 
     @cached_property
-    def draws(self) -> bool:
-        return any(self.steps.effects[node].draws for node in self.computing)
+    def draws(self) -> list[Node]:
+        """The steps that draw random numbers."""
+        return [node for node in self.computing if self.steps.effects[node].draws]
 
     @cached_property
     def has_free_gradient(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from ..errors import warn
 from . import checking, editing, examples
 from .after_autograd import recomputation
 from .region import Region
-from .steps import IS_PURE
+from .steps import IS_PURE, Steps
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -27,14 +27,14 @@ class Replacement(NamedTuple):
     is_forward_only: bool = False  # autograd takes the gradients from the region's own steps
 
 
-def rewrite(graph: Graph, replacements: Sequence[Replacement], checks: bool) -> None:
+def rewrite(steps: Steps, replacements: Sequence[Replacement], checks: bool) -> None:
     """If it `checks`, each op's first call on real tensors is compared with the steps that it replaces."""
     # All calls are added first, as each keeps a copy of nodes that other replacements will change.
-    new: dict[Node, Node] = {}
-    spare: dict[Node, Node] = {}
+    graph, new, spare, calls = steps.graph, dict[Node, Node](), dict[Node, Node](), dict[Node, Node]()
     for each in replacements:
         place = each.region.computing[-1]
         new |= _results(each, place, _call_of(each, checks))
+        calls |= dict.fromkeys(each.region.draws, new[each.region.outputs[0]].all_input_nodes[0])
         for tail in each.tails:
             spare |= _results(tail, place, _unrecorded(_call_of(tail, checks)))
     for old, node in new.items():
@@ -44,7 +44,7 @@ def rewrite(graph: Graph, replacements: Sequence[Replacement], checks: bool) -> 
             node.meta = editing.meta_like(old, examples.of(old))
         old.replace_all_uses_with(node)
     editing.erase_unused(graph, {node for each in replacements for node in each.region.nodes})
-    _reorder(graph)
+    _reorder(graph, {calls.get(a, a): calls.get(b, b) for a, b in steps.draw_before.items()})
 
 
 def _results(replacement: Replacement, place: Node, function: Callable[..., Tensors]) -> dict[Node, Node]:
@@ -101,16 +101,20 @@ def _unrecorded(function: Callable[..., Tensors]) -> Callable[..., Tensors]:
     return again
 
 
-def _reorder(graph: Graph) -> None:
+def _reorder(graph: Graph, draw_before: Mapping[Node, Node]) -> None:
     """A region's call stands where its last step did. This delays whatever needed a result sooner."""
     placed: dict[Node, None] = {}
     waiting: list[Node] = []
+
+    def is_ready(node: Node) -> bool:
+        needed = [*node.all_input_nodes, *filter(None, [draw_before.get(node)])]
+        return all(map(placed.__contains__, needed))
+
     for node in graph.nodes:
         waiting.append(node)
-        while ready := next(
-            (each for each in waiting if all(map(placed.__contains__, each.all_input_nodes))), None
-        ):
+        while ready := next(filter(is_ready, waiting), None):
             waiting.remove(ready)
             placed[ready] = None
+    assert not waiting, "two regions need each other's results"
     for before, node in zip(placed, list(placed)[1:], strict=False):
         before.append(node)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Container
 from typing import Any
 
 import torch
+from torch._functorch.autograd_function import autograd_function_apply
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
@@ -15,6 +17,8 @@ from . import effects, examples
 from .calls import call_of
 from .effects import Autocast, Effects
 
+# The calls whose first argument is the graph of an inner function: a forward pass, or a checkpointed one.
+FUNCTION = autograd_function_apply
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 # Keys of the `meta` of a node that the backend has added.
 IS_PURE = "gemsgen_is_pure"  # its function is the backend's own, and only computes
@@ -35,15 +39,18 @@ class Steps:
         self.memory: dict[Node, frozenset[Node]] = {}  # the nodes that made the memory of each node's value
         self.stretch: dict[Node, int] = {}  # how many barriers come before each node
         self.autocast: dict[Node, Autocast] = {}
+        self.modes: dict[Node, int] = {}  # how many of those barriers can change a mode, such as grad mode
+        self.draw_before: dict[Node, Node] = {}  # for a step that draws random numbers, the last one that did
         self.barriers: set[Node] = set()
         self.views: set[Node] = set()  # the nodes that only give another look at their input's memory
         self.computing: list[Node] = []  # the nodes that a formula seems able to compute
         self.products: list[Node] = []  # the matmuls, which a formula can hold if it reduces them
         self.left_out: dict[Node, str] = {}  # why it cannot compute the other nodes that move bytes
         self._last_write: dict[Node, int] = {}  # its position, by the node that made the memory
+        self._has_tangents = any("dual_level" in self.name_of(node) for node in graph.nodes)
         self._follow(autocast)
         for node in graph.nodes:
-            if node.op.startswith("call") and node.target is not CHECKPOINT:
+            if node.op.startswith("call") and node.target not in (CHECKPOINT, FUNCTION):
                 self._sort(node)
 
     def again(self) -> Steps:
@@ -53,6 +60,14 @@ class Steps:
     def name_of(self, node: Node) -> str:
         is_named = node in self.calls and not inspect.isfunction(node.target)
         return self.calls[node].name if is_named else getattr(node.target, "__name__", "").partition(".")[0]
+
+    def has_own_gradients(self) -> bool:
+        """Whether a user has written the backward pass of one of the steps, which can then do anything."""
+        return any(
+            found.ops is None or any(op.namespace != "aten" for op in found.ops)
+            for node, found in self.effects.items()
+            if examples.needs_gradient(node) and node.target not in (CHECKPOINT, operator.getitem)
+        )
 
     def is_watched(self, node: Node) -> bool:
         """Whether a barrier gets this very tensor, and so may see its whole gradient."""
@@ -70,7 +85,7 @@ class Steps:
 
     def _follow(self, autocast: Autocast) -> None:
         """Goes through the nodes in order, for all that one of them can do to the later ones."""
-        states, arguments = [autocast], dict[int, Node]()
+        states, arguments, modes, last_draw = [autocast], dict[int, Node](), 0, None
         for node in self.graph.nodes:
             name = getattr(node.target, "__name__", "")
             if name == "_enter_autocast":
@@ -87,7 +102,11 @@ class Steps:
                 self._last_write |= dict.fromkeys(self.memory[inputs[index]], self.position[node])
             if found.writes or not self._is_pure(node):
                 self.barriers.add(node)
-            self.stretch[node], self.autocast[node] = len(self.barriers), states[-1]
+                modes += not (examples.tensor_inputs(node) or examples.has_tensors(node))
+            if found.draws:
+                self.draw_before |= {node: last_draw} if last_draw else {}
+                last_draw = node
+            self.stretch[node], self.modes[node], self.autocast[node] = len(self.barriers), modes, states[-1]
 
     def _effects_of(self, node: Node, autocast: Autocast) -> Effects:
         call = self.calls.get(node)
@@ -136,6 +155,8 @@ class Steps:
         values = [examples.of(each) for each in (node, *node.all_input_nodes)]
         if reason := examples.why_no_kernel(values):
             return reason
+        if self._has_tangents:
+            return "its graph uses forward-mode autograd"
         if node in self.barriers:
             return "it changes a tensor that other steps can see"
         device, *others = {tensor.device for tensor in examples.tensors_in(values)}

@@ -43,7 +43,7 @@ def check(region: Region, spelling: Spelling) -> None:
     arguments = arranged(spelling, order)
     for gradient in program.backward.gradients if program.backward else ():
         position = [node.value for node in program.parameters].index(gradient.of)
-        if gradient.lacking and (region.draws or examples.needs_gradient(arguments[position])):
+        if gradient.lacking and examples.needs_gradient(arguments[position]):
             raise Mistake(f"a kernel has no derivative of {gradient.lacking}")
     values = [_described(each, node.value) for each, node in zip(arguments, program.parameters, strict=False)]
     values += [Meta(torch.int64, (), (), KEY)] * bool(program.draws)

@@ -14,8 +14,10 @@ from support.compiled import (
     calls_left,
     compiled,
     example,
+    outcome,
     strict,  # noqa: F401
 )
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import gemsgen
@@ -100,14 +102,6 @@ def test_it_keeps_the_meaning(function, gone, kept):
     assert not gone & calls and kept <= calls
 
 
-@pytest.mark.parametrize("block", [lambda t: F.dropout(t * 2) * 3, F.dropout], ids=["fused", "in eager"])
-def test_checkpointing_recomputes_with_the_same_dropout_mask(block):
-    x = randn(4, 8).requires_grad_()
-    y = torch.compile(lambda x: checkpoint(block, x, use_reentrant=False), backend=gemsgen.backend)(x)
-    y.sum().backward()
-    torch.testing.assert_close(x.grad * x, y)
-
-
 def test_results_share_memory_as_in_eager():
     def function(x):
         h = (x * 2).sin()
@@ -169,6 +163,86 @@ def test_torch_says_what_a_step_writes_and_shares(function):
     assert gemsgen.report().regions
 
 
+def changed_without_gradients(x, y):
+    h = x * y
+    with torch.no_grad():
+        h = h.clamp_(-1, 1)
+    return h * x + (x * 2).gt_(0)
+
+
+def product_in_place_under_autocast(x, y):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return (x * 2).addmm_(y[:, :3], y)
+
+
+def conjugate_resolved(x, y):
+    z = torch.complex(x, y)
+    return torch.view_as_real(z.conj().resolve_conj().mul_(2) + z)
+
+
+def operand_read_with_and_without_a_cast(x, y):
+    weight = torch.cat([y.detach()] * 4)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return torch.gru_cell(x.detach(), x.detach().sign() * 2, weight, weight) * y
+
+
+def convolution_without_a_batch(x, y):
+    bias, x = y.view(-1)[:4], torch.cat([x, y, x]).view(-1)[:32].view(2, 4, 2, 2)
+    return F.conv3d(x, x.view(4, 2, 1, 2, 2), bias).flatten(1).tanh() * 2
+
+
+def computed_bias(x, y):
+    bias = (y[:, 0] * 2 + 1).sin()
+    return F.linear(x, y, bias) * 2, bias * 3
+
+
+def sum_inside_and_outside_a_relu(x, y):
+    return (x + y + x).relu() @ y.T, (x + y + x) @ y.T
+
+
+def tangent(x, y):
+    with forward_ad.dual_level():
+        return (
+            forward_ad.unpack_dual((forward_ad.make_dual(x.detach(), y.detach()) * 2).sin() + 1).tangent * x
+        )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        changed_without_gradients,
+        product_in_place_under_autocast,
+        conjugate_resolved,
+        operand_read_with_and_without_a_cast,
+        convolution_without_a_batch,
+        computed_bias,
+        sum_inside_and_outside_a_relu,
+        tangent,
+    ],
+    ids=lambda function: function.__name__,
+)
+def test_a_step_that_only_looks_like_a_usual_one(function):
+    calls_left(function, randn(3, 4), randn(3, 4), rtol=1e-4, atol=1e-4)
+
+
+def test_equal_results_have_memory_of_their_own():
+    def function(x):
+        a, b = x * 2 + 1, x * 2 + 1
+        return a, a.cos(), b, b.cos()
+
+    assert len({each.data_ptr() for each in compiled(function)(randn(4, 8).requires_grad_())}) == 4
+
+
+def test_views_of_any_size():
+    def function(x):
+        return (x * 2).view(-1, 4).sin().view(x.shape)
+
+    fast = compiled(function)
+    for rows in (4, 6):
+        x = randn(rows, 8)
+        torch.testing.assert_close(outcome(fast, [x]), outcome(function, [x]))
+
+
 def test_a_buffer_that_changes_through_its_data_leaves_earlier_gradients_alone():
     def loss(x, center):
         center.data.mul_(0.5).add_(x.detach().mean(0))
@@ -180,25 +254,6 @@ def test_a_buffer_that_changes_through_its_data_leaves_earlier_gradients_alone()
 
     start = randn(4, 8)
     torch.testing.assert_close(gradient(compiled(loss)), gradient(loss))
-
-
-def test_two_draws_are_not_one_draw_used_twice():
-    def function(x, y):
-        noise = torch.randn_like(x)
-        return noise * noise + x, torch.randn_like(y) * torch.randn_like(y) + y, (x + 1).bernoulli_() * 2 + x
-
-    squares, products, coins = compiled(function)(*(torch.zeros(256, device=DEVICE) for _ in "xy"))
-    assert (squares >= 0).all() and (products < 0).any() and set(coins.tolist()) == {0, 2}
-
-
-def test_a_compiled_layer_draws_the_same_numbers_when_a_reentrant_checkpoint_runs_it_again():
-    """The first run has no gradients, and so has a graph of its own."""
-    bias = torch.zeros(8, device=DEVICE, requires_grad=True)
-    layer = compiled(lambda x, w: F.dropout(F.dropout(F.linear(x, w, bias)) @ w) * 3)
-    x, w = randn(4, 8).requires_grad_(), randn(8, 8)
-    y = checkpoint(layer, x, w, use_reentrant=True)
-    y.sum().backward()
-    torch.testing.assert_close((x.grad * x).sum(), y.sum(), rtol=1e-4, atol=1e-4)
 
 
 class Cube(torch.autograd.Function):

@@ -71,7 +71,11 @@ def test_training_on_cuda_graphs_follows_eager():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("block", [lambda t: F.dropout(t * 2) * 3, F.dropout], ids=["fused", "in eager"])
+@pytest.mark.parametrize(
+    "block",
+    [lambda t: F.dropout(t * 2) * 3, lambda t: t * (torch.rand(t.shape, device="cuda") < 0.5)],
+    ids=["fused", "in eager"],
+)
 def test_each_replay_draws_a_new_mask_and_checkpointing_repeats_it(block):
     fast = compiled(lambda x: checkpoint(block, x, use_reentrant=False), mode="reduce-overhead")
     x, masks = randn(16, 16).requires_grad_(), set()

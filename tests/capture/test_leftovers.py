@@ -107,6 +107,23 @@ def test_convolutions_of_halves_run_in_channels_last_and_results_keep_their_stri
     assert seen.channel_strides == [1, 1]
 
 
+AFTER_A_CONVOLUTION = {
+    "roll": lambda y: y.roll(1, 2).neg(),
+    "one pixel": lambda y: F.interpolate(y[:, :, :1, :1], size=(3, 5)).view(2, -1),
+    "a view by keyword": lambda y: y.view(size=(2, -1)) * 2,
+    "as_strided": lambda y: (y * 2).as_strided((4, 4), (3, 1)),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
+def test_no_code_sees_the_layout_of_a_convolution(name):
+    def function(x, w):
+        return AFTER_A_CONVOLUTION[name](F.conv2d(x, w, padding=1))
+
+    x, w = (randn(*shape).round().bfloat16() for shape in ((2, 4, 4, 4), (4, 4, 3, 3)))
+    torch.testing.assert_close(compiled(function)(x, w), function(x, w), check_stride=True)
+
+
 def test_a_group_norm_keeps_the_layout_that_eager_gives_it():
     x = randn(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
     calls = calls_left(lambda x, w: F.silu(F.group_norm(x, 2, w)), x, randn(8), rtol=1e-4, atol=1e-4)
@@ -213,6 +230,28 @@ def test_a_result_that_nobody_uses_gets_no_gradient_of_zeros(dynamic):
     assert not {"zeros", "zero_", "add", "add_"} & set(profiled(lambda: gradients(fast, [0])))
 
 
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * 2, second * 3 + 0.1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: Pair.apply(x, x.sin()), lambda x: [*map(torch.view_as_real, torch.polar(x, x).chunk(2))]],
+    ids=["not linear", "complex"],
+)
+def test_a_step_that_reads_an_absent_gradient_gets_zeros(function):
+    x = randn(4, 8).requires_grad_()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x)[0].sum(), x) for f in (compiled(function), function))
+    )
+
+
 def test_a_cache_and_running_statistics_are_updated_in_place():
     norm = nn.BatchNorm1d(4).to(DEVICE)
 
@@ -230,5 +269,5 @@ def test_a_cache_and_running_statistics_are_updated_in_place():
 
 def test_a_result_can_be_changed_in_place():
     x, w = randn(2, 3, 4).requires_grad_(), randn(4, 4)
-    for function in (lambda x: x @ w, lambda x: (x.view(6, 4) @ w).view(2, 3, 4) + 1):
+    for function in (lambda x: x @ w, lambda x: ((x.view(6, 4) @ w).view(2, 3, 4) + 1).tril()):
         torch.testing.assert_close(compiled(function)(x).mul_(2), function(x) * 2)

@@ -139,7 +139,7 @@ def test_a_bad_option_is_named(settings, message):
 
 def test_a_check_passes_and_changes_nothing():
     def function(x, total):
-        total += 1
+        torch._foreach_add_([total], 1)
         return F.dropout(F.silu(x) * total @ x.T) * 2
 
     def step(**options):

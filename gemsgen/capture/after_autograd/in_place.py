@@ -27,6 +27,8 @@ def reuse_memory(graph: Graph) -> None:
     owner_of = memory.owners(graph)
     readers, position = memory.readers(owner_of), {node: index for index, node in enumerate(graph.nodes)}
 
+    views = {node for node, owner in owner_of.items() if owner is not node}
+
     def can_overwrite(node: Node, old: Any, new: Node) -> bool:
         """Whether `node` can write the value `new` over its input `old`."""
         if not isinstance(old, Node) or not _are_alike(examples.of(old), examples.of(new)):
@@ -42,7 +44,7 @@ def reuse_memory(graph: Graph) -> None:
         ):  # a later call would change what the backward pass of this one has saved
             return not is_returned and [_is_copy(each, old, new) for each in later] == [True]
         # Autograd does not let a caller change a result in place that is a view.
-        return not later and _is_known(owner) and not (is_returned and old is not owner)
+        return not later and _is_known(owner) and not (is_returned and old in views)
 
     for node in list(graph.nodes):
         if node.target is _BATCH_NORM:
@@ -55,6 +57,7 @@ def reuse_memory(graph: Graph) -> None:
                     graph.erase_node(items[index])
         elif (form := _form_in_place(node.target)) and can_overwrite(node, node.args[0], node):
             node.target = form
+            views |= {node} if node.args[0] in views else set()
             _erase_copies(node, node.args[0])
 
 
@@ -100,7 +103,7 @@ def _are_alike(old: Any, new: Any) -> bool:
     if not (torch.is_tensor(old) and torch.is_tensor(new)) or examples.why_no_kernel([old, new]):
         return False
     is_alike = (old.dtype, old.device) == (new.dtype, new.device) and examples.have_same_layout(old, new)
-    return is_alike and examples.is_dense(old)
+    return is_alike and examples.is_dense(old) and examples.are_equal(old.storage_offset(), 0)
 
 
 def _leaves(node: Node) -> list[Node]:

@@ -19,6 +19,7 @@ from . import (
     gradients,
     in_place,
     matmuls,
+    memory,
     recomputation,
     rehearsal,
     running,
@@ -34,6 +35,9 @@ class Settings(NamedTuple):
     uses_cuda_graphs: bool
     devices: Container[str] = ()  # the types of those on which the graph is changed
     fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of those nodes by ops
+    is_linear: bool = (
+        False  # whether each step's backward pass is known to give zeros for a gradient of zeros
+    )
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
@@ -64,8 +68,8 @@ class _Passes:
         self.facts: Any = None  # AOTAutograd's, about a graph that has a backward pass
 
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
-        joint.graph.eliminate_dead_code()
-        joint.graph = graph = fx_graph_cse(joint.graph)
+        recomputation.take_results_of_ops(joint.graph)
+        joint.graph = graph = _without_repeats(joint.graph)
         shared_launches.share_keys(graph)
         in_place.spare_running_statistics(graph)
         running.shorten_views(graph)
@@ -74,7 +78,7 @@ class _Passes:
         weights = more.get("static_lifetime_input_indices") or ()
         gradients.lay_out_as_parameters(graph, num_fwd_outputs, weights, self._settings.devices)
         checkpoints.mark_results(graph)
-        with config.patch(cse=False):  # which would take a recomputation for the first computation
+        with config.patch(cse=False):  # that has been done, and would now merge the recomputations too
             halves = min_cut_rematerialization_partition(
                 joint, inputs, num_fwd_outputs=num_fwd_outputs, **more
             )
@@ -85,6 +89,7 @@ class _Passes:
 
     def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         shared_launches.share_keys(module.graph)
+        recomputation.take_results_of_ops(module.graph)
         recomputation.choose(module.graph)
         rehearsal.compile_kernels(module.graph)
         return self._forward(module, is_inference=True)
@@ -127,7 +132,7 @@ class _Passes:
 
     def _backward(self, module: GraphModule, absent: Sequence[int]) -> Boxed:
         graph, settings = editing.copy_of(module.graph), self._settings
-        unused.leave_out(graph, absent)
+        unused.leave_out(graph, absent, settings.is_linear)
         running.shorten_views(graph)
         matmuls.absorb_casts_and_sums(graph, gradients.among(graph), settings.devices)
         if settings.fuse:
@@ -140,6 +145,16 @@ class _Passes:
         in_place.reuse_memory(graph)
         shared_launches.share_counts(graph)
         return running.function_of(module, graph)
+
+
+def _without_repeats(graph: Graph) -> Graph:
+    """Merges equal calls, but not those of ops. Two results of the graph could then share their memory."""
+    for index, node in enumerate(filter(memory.is_op, graph.nodes)):
+        node.update_kwarg("unique", index)
+    graph = fx_graph_cse(graph)
+    for node in filter(memory.is_op, graph.nodes):
+        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "unique"}
+    return graph
 
 
 def _refusing_second_derivatives(grads: Sequence[torch.Tensor | None]) -> Any:

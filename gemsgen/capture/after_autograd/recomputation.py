@@ -47,17 +47,23 @@ class _Offer(NamedTuple):
         return self.again.all_input_nodes[0] if self.again.target is operator.getitem else self.again
 
 
+def take_results_of_ops(graph: Graph) -> None:
+    """Drops the forward pass of the steps that were only traced for their gradients."""
+    for node in graph.find_nodes(op="call_function", target=either):
+        if any(node.args[2:]):
+            for old in (node, node.args[0]):
+                old.replace_all_uses_with(node.args[1])
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+
 def choose(graph: Graph) -> None:
     """Takes some of the offers in a joint graph, and removes the others."""
     offers = []
     for node in graph.find_nodes(op="call_function", target=either):
-        value, again, *always = node.args
-        node.replace_all_uses_with(value)
+        offers.append(_Offer(*node.args))
+        node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
-        if any(always):
-            value.replace_all_uses_with(again)
-        else:
-            offers.append(_Offer(value, again))
     if offers:
         backward, owner_of = gradients.among(graph), memory.owners(graph)
         for offer in _chosen([each for each in offers if memory.is_op(each.op)], owner_of, backward):
@@ -67,10 +73,7 @@ def choose(graph: Graph) -> None:
 
 def _chosen(offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node]) -> list[_Offer]:
     """The offers that free the most bytes at the peak for their time."""
-    spare = {
-        node for each in offers for node in (each.again, each.op) if not node.users or node is not each.value
-    }
-    spare -= {each.value.all_input_nodes[0] for each in offers if each.value.target is operator.getitem}
+    spare = {node for each in offers for node in (each.again, each.op)}
     position = {node: index for index, node in enumerate(owner_of)}
     readers = {
         owner: [each for each in own if each not in spare and owner_of[each] is each and _has_elements(each)]

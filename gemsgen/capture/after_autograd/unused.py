@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import editing, examples
-from . import gradients
+from . import gradients, memory
 
 
 def positions_of_gradients(graph: Graph) -> list[int]:
@@ -28,13 +28,15 @@ def can_leave_out(graph: Graph) -> bool:
     return is_plain and needed <= _symbols(graph).keys() and not torch._dynamo.config.compiled_autograd
 
 
-def leave_out(graph: Graph, positions: Sequence[int]) -> None:
-    """Removes the placeholders at those positions."""
+def leave_out(graph: Graph, positions: Sequence[int], is_linear: bool) -> None:
+    """Removes those placeholders. Unless the pass `is_linear`, only their views are known to be zeros."""
     if not positions:
         return
     arguments = graph.find_nodes(op="placeholder")
     absent = [arguments[position] for position in positions]
     zero = gradients.among(graph, absent) - gradients.among(graph, {*gradients.incoming(graph)} - {*absent})
+    owner_of = memory.owners(graph)
+    zero = {node for node in zero if is_linear or owner_of[node] in absent}
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
         others: list[Any] = [each for each in node.args if each not in zero]
         if node not in zero and not node.kwargs and len(others) == 1 and _are_alike(others[0], node):
@@ -42,7 +44,10 @@ def leave_out(graph: Graph, positions: Sequence[int]) -> None:
     output = graph.output_node()
     output.args = ([None if each in zero else each for each in output.args[0]],)  # type: ignore[union-attr]
     for node in absent:
-        node.replace_all_uses_with(_zeros_like(node, arguments[-1].next))
+        # A view in another dtype, such as a complex one, needs elements that are next to each other.
+        views = [examples.of(each) for each, owner in owner_of.items() if owner is node]
+        is_dense = len({each.dtype for each in examples.tensors_in(views)}) > 1
+        node.replace_all_uses_with(_zeros_like(node, arguments[-1].next, is_dense))
         graph.erase_node(node)
     graph.eliminate_dead_code()
 
@@ -57,8 +62,8 @@ def _symbols(graph: Graph) -> dict[Any, Node]:
     return {each.node.expr: node for node, each in values.items() if isinstance(each, torch.SymInt)}
 
 
-def _zeros_like(node: Node, place: Node) -> Node:
-    """Zeros that take no memory, for the steps that read an absent gradient together with another one."""
+def _zeros_like(node: Node, place: Node, is_dense: bool) -> Node:
+    """Zeros for the steps that read an absent gradient together with another one."""
     like, symbols = examples.of(node), _symbols(node.graph)
     sizes: list[Any] = [size if type(size) is int else size.node.expr for size in like.shape]
     dtype, device = like.dtype, like.device
@@ -66,7 +71,7 @@ def _zeros_like(node: Node, place: Node) -> Node:
     def zeros(*values: int) -> torch.Tensor:
         known = dict(zip(symbols, values, strict=True))
         shape = [int(size.xreplace(known)) if hasattr(size, "xreplace") else size for size in sizes]
-        return torch.zeros((), dtype=dtype, device=device).expand(shape)
+        return torch.zeros(shape if is_dense else (), dtype=dtype, device=device).expand(shape)
 
     with node.graph.inserting_before(place):
         new = node.graph.call_function(zeros, tuple(symbols.values()))

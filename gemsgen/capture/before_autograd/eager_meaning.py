@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch._dispatch.python import no_python_dispatcher
 from torch.fx import Node
 
-from .. import editing, examples
+from .. import editing, effects, examples
 from ..calls import IN_PLACE_OPERATORS
 from ..steps import Steps
 
@@ -40,6 +40,7 @@ def take_temporaries_out_of_place(steps: Steps) -> bool:
         if (
             isinstance(source, Node)
             and _is_temporary(steps, source, changed)
+            and steps.modes[source] == steps.modes[node]
             and _respell(steps, node, source)
         ):
             changed.add(node)
@@ -72,10 +73,12 @@ def _respell(steps: Steps, node: Node, source: Node) -> bool:
             call.keywords,
         )
         new = editing.example_now(node, steps.autocast[node], old.requires_grad)
+        new = None if effects.of(node, steps.autocast[node], can_run=True).casts else new  # by autocast
     except Exception:  # torch has no such form
         new = None
     if (
         not torch.is_tensor(new)
+        or new.requires_grad != old.requires_grad
         or examples.storages(new) & examples.storages(old)
         or not examples.have_same_layout(new, old)
     ):

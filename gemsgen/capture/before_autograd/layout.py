@@ -43,9 +43,10 @@ def use_channels_last(steps: Steps) -> bool:
             changed |= _kept_through_norm(node) if is_free else set()
             continue
         if node.target == "view":  # as nothing writes to its input, a copy will do where a view no longer can
-            node.target = "reshape"
+            node.target, node.args, node.kwargs = "reshape", (*node.args, *node.kwargs.values()), {}
         new = editing.refresh(node, steps.autocast[node])
-        is_alike = torch.is_tensor(old) and examples.have_same_layout(new, old)
+        # Some kernels keep channels-last where their examples do not, so an image always counts as changed.
+        is_alike = torch.is_tensor(old) and old.ndim != 4 and examples.have_same_layout(new, old)
         if is_free and not is_alike:
             changed.add(node)
         elif not is_free and (not is_alike or _has_become_view(node)):

@@ -32,7 +32,7 @@ def expose_casts(steps: Steps) -> bool:
     computing, uses, spare = set(steps.computing), Counter[tuple[Any, ...]](), set[Node]()
     for node, found in steps.effects.items():
         inputs = node.all_input_nodes
-        for index, dtype in dict.fromkeys(found.casts if found.is_matmul else ()):
+        for index, dtype in found.casts if found.is_matmul else ():
             operand = inputs[index]
             if dtype != steps.autocast[node].get(examples.of(operand).device.type):
                 continue
@@ -70,6 +70,8 @@ def expose_biases(steps: Steps) -> bool:
         bias, without = _taken_apart(node)
         if not isinstance(bias, Node) or examples.of(bias).ndim != 1:
             continue
+        if any(each.op.startswith("call") for each in steps.memory[bias]):  # it might come after the matmul
+            continue
         result, readers = examples.of(node), steps.readers(node)
         if not (readers and computing.issuperset(readers)):
             continue
@@ -101,7 +103,7 @@ def _with_channels_last(steps: Steps, matmul: Node) -> Node:
     With the bias added there, a norm over the channels and the bias's gradient share their rows.
     """
     result, node = examples.of(matmul), matmul
-    if matmul.target not in CONVOLUTIONS or not examples.is_channels_last(result):
+    if matmul.target not in (F.conv2d, F.conv_transpose2d) or not examples.is_channels_last(result):
         return matmul
     while len(node.users) == 1 and (user := next(iter(node.users))) in steps.views:
         if steps.name_of(user) not in ("flatten", "permute", "reshape", "transpose", "view"):

@@ -1,4 +1,4 @@
-"""Makes those changes in order, in a graph and in each function that it runs under checkpointing."""
+"""Makes those changes in order, in a graph and in the forward pass of each inner function that it calls."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from .. import editing
 from ..effects import Autocast
-from ..steps import CHECKPOINT, Steps
+from ..steps import CHECKPOINT, FUNCTION, Steps
 from . import attention, eager_meaning, layout, matmuls
 
 
@@ -30,6 +30,8 @@ def prepared(
         inner = getattr(module, node.args[0].target)
         given = dict(zip(inner.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
         yield from prepared(inner, steps.autocast[node], devices, lambda n, g=given: masks.is_causal(g[n]))  # type: ignore[misc]
+    for node in module.graph.find_nodes(op="call_function", target=FUNCTION):
+        yield from prepared(getattr(module, node.args[0].target), steps.autocast[node], devices)
     yield (
         module,
         _after(

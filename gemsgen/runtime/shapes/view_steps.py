@@ -221,7 +221,7 @@ def inverse(step: Step) -> Step:
 
 def merges(step: Step) -> bool:
     """Whether the step merges dimensions, which is a view in some memory orders and a copy in others."""
-    return type(step) is Regroup and sum(size != 1 for size in step.old) > 1
+    return type(step) is Regroup and len([size for size in step.old if size != 1]) > 1
 
 
 def _width(step: Step) -> int:

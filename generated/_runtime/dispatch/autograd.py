@@ -270,7 +270,11 @@ def _stand_in(unsaved: Unsaved, like: torch.Tensor, results: Sequence[torch.Tens
 
 
 def _same_shape(a: torch.Tensor, b: torch.Tensor | Unsaved) -> bool:
-    if type(a) is torch.Tensor and type(b) in (torch.Tensor, Unsaved) and not torch.compiler.is_dynamo_compiling():
+    if (
+        type(a) is torch.Tensor
+        and type(b) in (torch.Tensor, Unsaved)
+        and not torch.compiler.is_dynamo_compiling()
+    ):
         return a.shape == b.shape
     # Comparing the ranks first keeps a tracer from guarding on sizes that cannot match anyway.
     return a.ndim == len(b.shape) and all(
