@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -45,7 +46,7 @@ class Check:
     def run(self, inputs: Sequence[Any]) -> None:
         """Raises an error that names the op, and the result or the gradient that is wrong."""
         # A checkpoint round the call must not count what these calls save.
-        unseen = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
+        unseen = _disable_saved_tensors_hooks_during_tracing()
         with _disable_current_modes(), unseen, torch.enable_grad(), effects.under(self._autocast):
             ours, eager = dict(self._outcome(self._op, inputs)), dict(self._outcome(self._steps, inputs))
             for what in (
@@ -92,8 +93,8 @@ def before_first_call(module: GraphModule, steps: Steps, compiled: Callable[...,
         if pending:
             own = [x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in inputs]
             gpus = {each.device.index for each in examples.tensors_in(inputs) if each.is_cuda}
-            saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda each: each)
-            with torch.random.fork_rng(gpus), saving_nothing, torch.set_grad_enabled(torch.is_grad_enabled()):
+            unseen = _disable_saved_tensors_hooks_during_tracing()
+            with torch.random.fork_rng(gpus), unseen, torch.set_grad_enabled(torch.is_grad_enabled()):
                 module.forward(*(x.clone() if copy else x for x, copy in zip(own, is_changed, strict=True)))
             pending.clear()
         return compiled(*inputs)

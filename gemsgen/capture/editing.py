@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch.fx import Graph, GraphModule, Node
 
 from . import effects, examples
@@ -45,7 +46,8 @@ def example_now(node: Node, autocast: Autocast, is_recorded: bool, *like: Node) 
     tensor: Any = next(examples.tensors_in(list(map(examples.of, (*node.all_input_nodes, *like)))))
     mode = tensor.fake_mode
     with mode, enable_python_dispatcher(), effects.under(autocast), torch.set_grad_enabled(is_recorded):
-        return effects.run(node, examples.of)
+        with _disable_saved_tensors_hooks_during_tracing():  # a checkpoint round the call would count them
+            return effects.run(node, examples.of)
 
 
 def refresh(node: Node, autocast: Autocast) -> Any:

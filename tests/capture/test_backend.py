@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import tomllib
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -231,6 +232,18 @@ def test_equal_results_have_memory_of_their_own():
         return a, a.cos(), b, b.cos()
 
     assert len({each.data_ptr() for each in compiled(function)(randn(4, 8).requires_grad_())}) == 4
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_checkpoint_round_the_first_call_sees_nothing_of_the_compiling(check):
+    def function(x):
+        return F.silu(x * 2, inplace=True) @ x.T
+
+    fast, x = (
+        partial(checkpoint, compiled(function, options={"check": check}), use_reentrant=False),
+        randn(4, 8),
+    )
+    torch.testing.assert_close(outcome(fast, [x]), outcome(function, [x]), rtol=1e-4, atol=1e-4)
 
 
 def test_views_of_any_size():
