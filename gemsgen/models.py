@@ -39,9 +39,9 @@ backend.reset = _reset  # type: ignore[attr-defined]  # which `torch.compiler.re
 
 def report() -> Findings:
     """What the backend has fused in this process, and what it has left out and why. It prints as tables."""
-    from .capture import backend
+    from .capture import record
 
-    return backend.report()
+    return record.report()
 
 
 def scan(model: Callable[..., Any], /, *args: Any, **keywords: Any) -> Findings:

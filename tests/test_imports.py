@@ -61,9 +61,9 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
     crossing = [(a, b) for a in MODULES for b in IMPORTS[a] if place(a)[0] != place(b)[0]]
     assert sorted(crossing) == [
         ("gemsgen.capture.after_autograd.rehearsal", "gemsgen.runtime.launch.compilation"),  # notes launches
-        ("gemsgen.capture.backend", "gemsgen.runtime.lang"),  # asks where kernels can run
-        ("gemsgen.capture.backend", "gemsgen.runtime.planning.plan"),
         ("gemsgen.capture.before_autograd.padding", "gemsgen.runtime.planning.products"),  # pads alike
+        ("gemsgen.capture.fusing", "gemsgen.runtime.lang"),  # asks where kernels can run
+        ("gemsgen.capture.fusing", "gemsgen.runtime.planning.plan"),
         ("gemsgen.capture.partition", "gemsgen.runtime.planning.blocks"),  # asks for the size of a block
         ("gemsgen.capture.trial", "gemsgen.runtime.shapes.meta"),  # calls an op's `bind`
     ]

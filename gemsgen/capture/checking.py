@@ -22,7 +22,7 @@ ROUNDINGS, TIMES_EAGERS_ERROR = 8, 4
 
 
 class Check:
-    """The check of one region. It keeps none of the graph's nodes."""
+    """The check of one region."""
 
     def __init__(
         self, region: Region, op: Callable[..., Any], arguments: Sequence[Any], steps: Callable[..., Any]
@@ -49,13 +49,13 @@ class Check:
         unseen = _disable_saved_tensors_hooks_during_tracing()
         with _disable_current_modes(), unseen, torch.enable_grad(), effects.under(self._autocast):
             ours, eager = dict(self._outcome(self._op, inputs)), dict(self._outcome(self._steps, inputs))
-            for what in (
-                each for each in eager if _distance(ours.get(each), eager[each]) > self._allowed(eager[each])
-            ):
+            for what, wanted in eager.items():
+                if _distance(ours.get(what), wanted) <= self._allowed(wanted):
+                    continue
                 wide = [each.double() if _is_float(each) else each for each in inputs]
                 true = dict(self._outcome(self._steps, wide))[what]
                 error = _distance(ours.get(what), true)
-                if error > TIMES_EAGERS_ERROR * _distance(eager[what], true) + self._allowed(true):
+                if error > TIMES_EAGERS_ERROR * _distance(wanted, true) + self._allowed(true):
                     raise GemsgenError(
                         f"{self._title} gives another {what} than the steps that it replaces: it is off by"
                         f" {error:.3g}, and the norm is {_distance(None, true):.3g}."

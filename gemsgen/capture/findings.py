@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,7 +58,10 @@ class Findings:
         self._left_out: dict[tuple[str, str], LeftOut] = {}
         self.total_bytes = 0  # that eager moves outside matmuls, convolutions and attention
         self.fused_bytes = 0  # the part of those that is in regions
-        self.notes = Counter[str]()  # about whole graphs, each with how often it applied
+        self.notes: dict[str, None] = {}  # sentences about whole graphs and ops, in order and each once
+        self.excluded: dict[
+            str, bool
+        ] = {}  # the names in the option `exclude`, and whether a region had each
 
     @property
     def regions(self) -> list[Finding]:
@@ -142,7 +144,10 @@ class Findings:
                 f"Eager moves {_bytes(self.total_bytes)} outside matmuls and attention, forward and backward."
                 f" The regions hold {self.fused_bytes / self.total_bytes:.0%} of that, and save {saved}."
             )
-        return "\n".join([*lines, *self.notes])
+        unmet = (
+            f"No region is named {name}, which is excluded." for name, met in self.excluded.items() if not met
+        )
+        return "\n".join([*lines, *self.notes, *unmet])
 
 
 def base_name(fusion: Fusion) -> str:

@@ -38,8 +38,8 @@ class Steps:
         self.effects: dict[Node, Effects] = {}
         self.memory: dict[Node, frozenset[Node]] = {}  # the nodes that made the memory of each node's value
         self.stretch: dict[Node, int] = {}  # how many barriers come before each node
-        self.autocast: dict[Node, Autocast] = {}
         self.modes: dict[Node, int] = {}  # how many of those barriers can change a mode, such as grad mode
+        self.autocast: dict[Node, Autocast] = {}
         self.draw_before: dict[Node, Node] = {}  # for a step that draws random numbers, the last one that did
         self.barriers: set[Node] = set()
         self.views: set[Node] = set()  # the nodes that only give another look at their input's memory
@@ -176,18 +176,16 @@ class Steps:
 def _is_size(node: Node) -> bool:
     """Whether the node only works out a number or a shape, without reading any tensor's elements."""
     value = examples.of(node)
-    return isinstance(value, (int, float, torch.Size, *examples.SYMBOLS)) and not examples.depends_on_data(
-        value
-    )
+    is_number = isinstance(value, (int, float, torch.Size, *examples.SYMBOLS))
+    return is_number and not examples.depends_on_data(value)
 
 
 def _entered(state: Autocast, *args: Any) -> Autocast:
     """The state of autocast inside `torch.autocast(*args)`."""
     device, dtype, is_on = (args + (None, True)[len(args) - 1 :])[:3]
     others = {key: value for key, value in state.items() if key != device}
-    return others | (
-        {device: dtype or state.get(device) or torch.get_autocast_dtype(device)} if is_on else {}
-    )
+    dtype = dtype or state.get(device) or torch.get_autocast_dtype(device)
+    return others | ({device: dtype} if is_on else {})
 
 
 def _is_loss(name: str) -> bool:

@@ -327,6 +327,12 @@ def test_a_graph_that_the_backend_fails_on_still_runs(monkeypatch):
         assert "silu" in calls_left(checkpointed, randn(3, 4), randn(3, 4))
 
 
+def test_a_backward_pass_that_the_backend_fails_on_still_runs(monkeypatch):
+    monkeypatch.setattr("gemsgen.capture.fusing.Fuser.fuse_gradients", lambda *_: 1 / 0)
+    with pytest.warns(gemsgen.SpecWarning, match="left a backward pass as it is.*ZeroDivisionError"):
+        calls_left(checkpointed, randn(3, 4), randn(3, 4))
+
+
 def test_an_op_with_no_launch_for_its_layout_runs_in_eager():
     def function(x, y):
         return (x.repeat(2) + y.repeat_interleave(2)).sin()

@@ -1,5 +1,7 @@
 """What autocast and autograd add is fused too, and what AOTAutograd adds is taken out again."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,6 +124,27 @@ def test_no_code_sees_the_layout_of_a_convolution(name):
 
     x, w = (randn(*shape).round().bfloat16() for shape in ((2, 4, 4, 4), (4, 4, 3, 3)))
     torch.testing.assert_close(compiled(function)(x, w), function(x, w), check_stride=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_factor": 1.7},
+        {"scale_factor": (2, 1.7), "mode": "bilinear", "recompute_scale_factor": True},
+        {"size": (5, 9), "mode": "bicubic", "align_corners": True},
+    ],
+    ids=str,
+)
+def test_interpolation_keeps_its_kernels(options):
+    def function(x):
+        return F.interpolate(x, **options)
+
+    fast, kernels = compiled(function), []
+    for side in (4, 7):
+        x = randn(2, 3, side, side + 1)
+        torch.testing.assert_close(outcome(fast, [x]), outcome(function, [x]), rtol=1e-4, atol=1e-4)
+        kernels.append(sum("upsample" in name for name in profiled(partial(outcome, fast, [x]))))
+    assert kernels == [2, 0 if "mode" in options else 2]
 
 
 def test_a_group_norm_keeps_the_layout_that_eager_gives_it():

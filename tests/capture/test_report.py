@@ -118,9 +118,10 @@ def test_scan_takes_meta_tensors():
 
 def test_an_excluded_region_stays_in_eager():
     model, arguments = example()
-    calls = calls_left(model, *arguments, compiler=Recorded(exclude=["gated_layer"]))
+    calls = calls_left(model, *arguments, compiler=Recorded(exclude=["gated_layer", "gated"]))
     assert calls.count("silu") == 3 and "rsqrt" not in calls
     assert "its region gated_layer is excluded" in repr(gemsgen.report())
+    assert repr(gemsgen.report()).endswith(".\nNo region is named gated, which is excluded.")
 
 
 @pytest.mark.parametrize(

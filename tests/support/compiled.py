@@ -10,14 +10,14 @@ from conftest import DEVICE, randn
 from torch import nn
 
 import gemsgen
-from gemsgen.capture import backend, region_ops
+from gemsgen.capture import record, region_ops
 
 
 @pytest.fixture(autouse=True)
 def strict(tmp_path_factory, monkeypatch):
     """A region that falls back to eager, or a graph that is given up on, is a warning, and so fails here."""
     monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "regions"))
-    monkeypatch.setattr(backend, "_findings", backend.Findings())
+    monkeypatch.setattr(record, "findings", record.Findings())
     monkeypatch.setattr(region_ops, "_built", {})
     torch.compiler.reset()
     with warnings.catch_warnings(action="error", category=gemsgen.SpecWarning):

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gemsgen
-from gemsgen.capture import backend
+from gemsgen.capture import fusing
 
 
 class Block(nn.Module):
@@ -59,7 +59,7 @@ def main(rank, folder):
         torch.manual_seed(0)
         model = nn.Sequential(Block(), Block(), Block())
         eager, ours = wrap(copy.deepcopy(model)), wrap(model)
-        with patch.object(backend, "rewrite", wraps=backend.rewrite) as spy:
+        with patch.object(fusing, "rewrite", wraps=fusing.rewrite) as spy:
             got = gradients(ours, torch.compile(ours, backend=gemsgen.backend))
         torch.testing.assert_close(got, gradients(eager, eager))
         regions = [len(call.args[1]) for call in spy.call_args_list if call.args[1]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from ...errors import warn
-from .. import examples, naming
+from .. import examples, naming, record
 from . import gradients
 from .running import Boxed, boxed
 
@@ -18,8 +18,7 @@ from .running import Boxed, boxed
 class CudaGraphs:
     """Each method takes AOTAutograd's own `module`, the `graph` that was made of it, and its function."""
 
-    def __init__(self, note: Callable[[str], Any]) -> None:
-        self._note = note
+    def __init__(self) -> None:
         self._gpu: int | None = None  # on which the forward pass is captured, if it is
 
     def forward(self, module: GraphModule, graph: Graph, run: Boxed, is_inference: bool) -> Boxed:
@@ -53,7 +52,7 @@ class CudaGraphs:
 
     def _is_refused(self, subject: str, module: GraphModule, static: Collection[int]) -> bool:
         if reason := _obstacle(module, static):
-            self._note(message := f"{subject} runs without CUDA graphs, because {reason}.")
+            record.note(message := f"{subject} runs without CUDA graphs, because {reason}.")
             if any(device.type == "cuda" for device in _devices(module.graph)):
                 warn(message)
         return bool(reason)

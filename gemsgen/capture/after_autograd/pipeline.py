@@ -13,7 +13,8 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
-from .. import editing
+from ...errors import GemsgenError, warn
+from .. import editing, record
 from . import (
     checkpoints,
     gradients,
@@ -31,13 +32,10 @@ from .running import Boxed
 
 
 class Settings(NamedTuple):
-    note: Callable[[str], Any]  # adds a sentence to the report
     uses_cuda_graphs: bool
     devices: Container[str] = ()  # the types of those on which the graph is changed
     fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of those nodes by ops
-    is_linear: bool = (
-        False  # whether each step's backward pass is known to give zeros for a gradient of zeros
-    )
+    is_linear: bool = False  # each step's backward pass is known to give zeros for a gradient of zeros
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
@@ -63,18 +61,18 @@ class _Passes:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cuda_graphs = CudaGraphs(settings.note) if settings.uses_cuda_graphs else None
+        self._cuda_graphs = CudaGraphs() if settings.uses_cuda_graphs else None
         self._takes_none = False  # whether the backward pass can do without the gradients of unused results
         self.facts: Any = None  # AOTAutograd's, about a graph that has a backward pass
 
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         recomputation.take_results_of_ops(joint.graph)
+        shared_launches.share_keys(joint.graph)
+        rehearsal.compile_kernels(joint.graph)  # as early as can be, since the rest takes seconds
         joint.graph = graph = _without_repeats(joint.graph)
-        shared_launches.share_keys(graph)
         in_place.spare_running_statistics(graph)
         running.shorten_views(graph)
         recomputation.choose(graph)
-        rehearsal.compile_kernels(graph)
         weights = more.get("static_lifetime_input_indices") or ()
         gradients.lay_out_as_parameters(graph, num_fwd_outputs, weights, self._settings.devices)
         checkpoints.mark_results(graph)
@@ -107,7 +105,13 @@ class _Passes:
         def run(inputs: list[Any]) -> Any:
             absent = tuple([position for position in positions if inputs[position] is None])
             if absent not in versions:
-                versions[absent] = self._backward(module, absent)
+                try:
+                    versions[absent] = self._backward(module, absent, self._settings)
+                except (GemsgenError, Warning):
+                    raise
+                except Exception as error:  # whatever the graph holds, the model has to run
+                    versions[absent] = self._backward(module, absent, Settings(False))
+                    warn(record.note(f"gemsgen left a backward pass as it is, because of {error!r}"))
             for position in reversed(absent):
                 del inputs[position]
             return versions[absent](inputs)
@@ -117,10 +121,10 @@ class _Passes:
     def adjust(self, results: Sequence[Any]) -> None:
         """Finds the call's node in autograd's graph, and sets how that node takes its gradients."""
         for result in results:
-            node = getattr(result, "grad_fn", None)
-            function = getattr(node, "_forward_cls", None)
-            if node is not None and getattr(function, "metadata", None) is self.facts:
-                node.set_materialize_grads(not self._takes_none or bool(function.maybe_subclass_metadata))  # type: ignore[union-attr]
+            node: Any = getattr(result, "grad_fn", None)
+            function: Any = getattr(node, "_forward_cls", None)
+            if getattr(function, "metadata", None) is self.facts:
+                node.set_materialize_grads(not self._takes_none or bool(function.maybe_subclass_metadata))
                 node.register_prehook(_refusing_second_derivatives)
                 return
 
@@ -130,8 +134,8 @@ class _Passes:
         run = self._finished(module, graph)
         return self._cuda_graphs.forward(module, graph, run, is_inference) if self._cuda_graphs else run
 
-    def _backward(self, module: GraphModule, absent: Sequence[int]) -> Boxed:
-        graph, settings = editing.copy_of(module.graph), self._settings
+    def _backward(self, module: GraphModule, absent: Sequence[int], settings: Settings) -> Boxed:
+        graph = editing.copy_of(module.graph)
         unused.leave_out(graph, absent, settings.is_linear)
         running.shorten_views(graph)
         matmuls.absorb_casts_and_sums(graph, gradients.among(graph), settings.devices)

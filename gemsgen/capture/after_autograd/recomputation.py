@@ -66,7 +66,8 @@ def choose(graph: Graph) -> None:
         graph.erase_node(node)
     if offers:
         backward, owner_of = gradients.among(graph), memory.owners(graph)
-        for offer in _chosen([each for each in offers if memory.is_op(each.op)], owner_of, backward):
+        by_ops = [each for each in offers if memory.is_op(each.op) and each.value.op != "placeholder"]
+        for offer in _chosen(by_ops, owner_of, backward):
             _take(offer, owner_of, backward)
     graph.eliminate_dead_code()
 
@@ -84,18 +85,11 @@ def _chosen(offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node
         if own and owner.op != "placeholder" and torch.is_tensor(examples.of(owner)):
             held[position[owner] : position[own[-1]] + 1] += examples.byte_count(owner)
     time_left = MOST_TIME * sum(_time(node) for node in readers if node not in spare)
-    kept = {
-        owner for owner, own in readers.items() if owner.op == "placeholder" or backward.intersection(own)
-    }
+    kept = {node for node, own in readers.items() if node.op == "placeholder" or backward.intersection(own)}
     chosen, needed = list[_Offer](), set[Node]()
     for offer in sorted(offers, key=lambda each: _time(each.op) / max(examples.byte_count(each.value), 1)):
         value, sources = offer.value, {owner_of[each] for each in examples.tensor_inputs(offer.op)}
-        if (
-            owner_of[value] is not value
-            or value not in kept
-            or value in needed
-            or _time(offer.op) > time_left
-        ):
+        if value not in kept or value in needed or _time(offer.op) > time_left:
             continue
         last_forward = max(position[each] for each in (value, *readers[value]) if each not in backward)
         first_backward = min(position[each] for each in readers[value] if each in backward)

@@ -1,8 +1,9 @@
-"""Makes those changes in order, in a graph and in the forward pass of each inner function that it calls."""
+"""Makes the changes of this folder in order, in a graph and in the inner functions that it calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -22,26 +23,21 @@ def prepared(
     """`is_causal_argument` says whether one of the graph's placeholders is a causal mask."""
     editing.put_arguments_first(module.graph)
     steps = Steps(module.graph, autocast, devices)
-    steps = _after(
-        steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place, _drop_dead_steps
-    )
+    steps = _after(steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place)
+    steps = _after(steps, _drop_dead_steps)
     masks = attention.Masks(steps, is_causal_argument)
     for node in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
         inner = getattr(module, node.args[0].target)
         given = dict(zip(inner.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
-        yield from prepared(inner, steps.autocast[node], devices, lambda n, g=given: masks.is_causal(g[n]))  # type: ignore[misc]
+        yield from prepared(inner, steps.autocast[node], devices, partial(_is_causal, masks, given))
     for node in module.graph.find_nodes(op="call_function", target=FUNCTION):
         yield from prepared(getattr(module, node.args[0].target), steps.autocast[node], devices)
-    yield (
-        module,
-        _after(
-            steps,
-            lambda steps: attention.simplify(steps, masks),
-            matmuls.expose_casts,
-            layout.use_channels_last,
-            matmuls.expose_biases,
-        ),
-    )
+    steps = _after(steps, partial(attention.simplify, masks=masks))
+    yield module, _after(steps, matmuls.expose_casts, layout.use_channels_last, matmuls.expose_biases)
+
+
+def _is_causal(masks: attention.Masks, given: Mapping[Node, Any], placeholder: Node) -> bool:
+    return masks.is_causal(given[placeholder])
 
 
 def _drop_dead_steps(steps: Steps) -> bool:
