@@ -226,6 +226,17 @@ def test_a_step_that_only_looks_like_a_usual_one(function):
     calls_left(function, randn(3, 4), randn(3, 4), rtol=1e-4, atol=1e-4)
 
 
+def test_one_call_of_an_op_lacks_a_gradient_that_another_has():
+    def function(x, y, weight):
+        for _ in range(3):
+            x = x + y
+            y = (x.float() * torch.rsqrt(x.pow(2).mean(-1, keepdim=True))).type_as(x) @ weight
+        return y
+
+    calls_left(function, randn(3, 8), randn(3, 8), randn(8, 8), atol=1e-4, rtol=1e-4)
+    assert [each.count for each in gemsgen.report().regions] == [3]
+
+
 def test_equal_results_have_memory_of_their_own():
     def function(x):
         a, b = x * 2 + 1, x * 2 + 1

@@ -84,9 +84,15 @@ def source_of(seed):
         return f"{among[-1]} = {value}"
 
     for number in range(draw.randint(4, 9)):
-        kind = draw.choices(["step", "alias", "change", "block"], [6, 1, 2, 2])[0]
+        kind = draw.choices(["step", "alias", "change", "block", "layers"], [6, 1, 2, 2, 1])[0]
         if kind == "change":
             lines.append(filled(draw.choice(CHANGES), names))
+        elif kind == "layers":  # the same steps several times, each with two results that the next may read
+            own = ["a", "b"]
+            lines += [f"a, b = {filled('A, B', names)}", "for _ in range(3):"]
+            lines += [f"    {assigned(STEPS + ALIASES, own)}" for _ in range(3)]
+            lines.append(f"    a, b = {own[-2]}.tanh(), ({own[-1]}.float() @ weight).tanh()")
+            lines.append(assigned(["a", "b", "a + b"], names))
         elif kind != "block":
             lines.append(assigned(STEPS if kind == "step" else ALIASES, names))
         elif (block := draw.choice(BLOCKS)) != "checkpoint":

@@ -103,7 +103,8 @@ def _call_directly(node: Node, sites: dict[Any, Callable[..., Any]]) -> None:
         call = graph.call_function(function, tuple(direct.arguments))
         for old in [node] if is_single else list(node.users):
             index = 0 if is_single else direct.results.index(old.args[1])
-            old.replace_all_uses_with(graph.call_function(operator.getitem, (call, index)))
+            new = graph.call_function(operator.getitem, (call, index))
+            old.replace_all_uses_with(new, propagate_meta=True)  # which `likeness` reads for the next op
             if old is not node:
                 graph.erase_node(old)
     graph.erase_node(node)

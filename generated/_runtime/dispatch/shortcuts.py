@@ -45,14 +45,14 @@ class Recording:
     def __init__(
         self, arguments: Sequence[Any], varies: Callable[[Label], bool], is_compiled: bool = False
     ) -> None:
-        """A call that `is_compiled` comes from a graph, which has fixed its types and the settings."""
+        """A call that `is_compiled` comes from a graph, which has plain tensors and fixed settings."""
         self.tape, self.arguments, self._varies = Tape(arguments), arguments, varies
         self.numbers: dict[Label, Any] = {}
         self.tensors: dict[int, Named] = {}  # by position; a tensor that is passed twice has one name
         self._constants: list[tuple[Any, Any]] = []
         distinct: dict[int, int] = {}
         for index, (name, value) in enumerate(zip(self.tape.parameters, arguments, strict=True)):
-            if not is_compiled:
+            if not (is_compiled and isinstance(value, torch.Tensor)):
                 self.tape.require("type({}) is {}", name, type(value))
             if isinstance(value, torch.Tensor):
                 first = self.tensors[index] = self.tape.parameters[distinct.setdefault(id(value), index)]
