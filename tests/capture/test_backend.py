@@ -280,6 +280,23 @@ def test_a_buffer_that_changes_through_its_data_leaves_earlier_gradients_alone()
     torch.testing.assert_close(gradient(compiled(loss)), gradient(loss))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("view", [lambda c: c, lambda c: c[1:].T.flip(0), lambda c: c.unbind()[1]])
+@pytest.mark.parametrize("target", [lambda c: c, lambda c: c.data], ids=["itself", "its data"])
+def test_a_gradient_follows_from_the_value_that_a_buffer_had_before_it_changed(view, target, dynamic):
+    def function(x, center):
+        loss = ((x - view(center)).tanh() + view(center)).sin().sum()
+        target(center).mul_(0.5)
+        return loss
+
+    def gradient(function):
+        x, center = view(start).cos().requires_grad_(), start.clone()
+        return torch.autograd.grad(function(x, center), x), center
+
+    start = randn(4, 8)
+    torch.testing.assert_close(gradient(compiled(function, dynamic=dynamic)), gradient(function))
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

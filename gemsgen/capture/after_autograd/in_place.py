@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from .. import examples
+from .. import editing, examples
 from ..steps import IS_PURE
 from . import matmuls, memory
 
@@ -59,6 +59,28 @@ def reuse_memory(graph: Graph) -> None:
             node.target = form
             views |= {node} if node.args[0] in views else set()
             _erase_copies(node, node.args[0])
+
+
+def save_old_values(forward: GraphModule, result_count: int) -> None:
+    """Saves a copy of an input that the forward pass overwrites, if the backward pass reads that input.
+
+    The partitioner takes an input for a constant, and may compute a step again from it.
+    """
+    graph, output = forward.graph, forward.graph.output_node()
+    owner_of, outputs = memory.owners(graph), list[Any](output.args[0])  # type: ignore[arg-type]
+    changed = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+    @cache
+    def old(node: Node) -> Node:
+        if node.op == "placeholder":
+            start = graph.find_nodes(op="placeholder")[-1].next
+            return editing.insert(start, node, aten.clone.default, node)
+        source, *more = node.args
+        return editing.insert(output, node, node.target, old(source), *more, **node.kwargs)
+
+    saved = [old(each) if owner_of[each] in changed else each for each in outputs[result_count:]]
+    output.args = ((*outputs[:result_count], *saved),)
+    forward.recompile()
 
 
 def spare_running_statistics(graph: Graph) -> None:

@@ -82,6 +82,7 @@ class _Passes:
             )
         for each in halves:
             checkpoints.remove_marks(each)
+        in_place.save_old_values(halves[0], num_fwd_outputs)
         self._takes_none = unused.can_leave_out(halves[1].graph)
         return halves
 
