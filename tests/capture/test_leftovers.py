@@ -127,6 +127,44 @@ def test_no_code_sees_the_layout_of_a_convolution(name):
 
 
 @pytest.mark.parametrize(
+    "alias", [torch.Tensor.type_as, torch.Tensor.reshape_as, torch.Tensor.add_], ids=lambda f: f.__name__
+)
+def test_a_tensor_beside_a_convolution_is_still_changed_through_its_alias(alias):
+    def function(x, w, state):
+        alias(state, y := F.conv2d(x, w, padding=1)).mul_(2)
+        return y * 2, state
+
+    x, w, state = (randn(*shape).round().bfloat16() for shape in ((2, 4, 4, 4), (4, 4, 3, 3), (2, 4, 4, 4)))
+    torch.testing.assert_close(compiled(function)(x, w, state.clone()), function(x, w, state.clone()))
+
+
+@torch.library.custom_op("tests::second_in_memory", mutates_args=())
+def second_in_memory(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((), (), x.storage_offset() + 1).clone()
+
+
+second_in_memory.register_fake(lambda x: x.new_empty(()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: (y, y.flatten(1)),
+        lambda y: (y.as_strided((5,), (2,)) + 1,),
+        lambda y: (second_in_memory(y.detach()) * y.sum(),),
+    ],
+    ids=["returned", "as_strided", "a custom op"],
+)
+def test_a_kernel_that_gives_other_strides_than_its_tracer(use, dynamic):
+    def function(x):
+        return use(x.roll(1, 2).contiguous())
+
+    x = randn(2, 4, 5, 3).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(outcome(compiled(function, dynamic=dynamic), [x]), outcome(function, [x]))
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"scale_factor": 1.7},
@@ -251,6 +289,29 @@ def test_a_result_that_nobody_uses_gets_no_gradient_of_zeros(dynamic):
     for used in ([0], [1], [0, 3]):
         torch.testing.assert_close(gradients(fast, used), gradients(function, used))
     assert not {"zeros", "zero_", "add", "add_"} & set(profiled(lambda: gradients(fast, [0])))
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_an_input_that_only_an_unused_op_reads_gets_none(used):
+    def function(x, a, b):
+        return (x * a + 1) * 2 + 1, (x * b - 1) * 3 + 2
+
+    x, leaves = randn(3, 4), [randn(4).requires_grad_() for _ in range(2)]
+    got, wanted = (
+        torch.autograd.grad(each(x, *leaves)[used].sum(), leaves, allow_unused=True)
+        for each in (compiled(function), function)
+    )
+    torch.testing.assert_close(got, wanted)
+
+
+def test_two_parameters_never_share_the_memory_of_their_gradients():
+    def function(x, a, b):
+        return (a.view(4) + b) @ x, a.pow(2).sum()
+
+    x, fast, leaves = randn(4), compiled(function), [randn(2, 2).requires_grad_(), randn(4).requires_grad_()]
+    for _ in range(2):
+        fast(x, *leaves)[0].backward()
+    torch.testing.assert_close([each.grad.flatten() for each in leaves], [2 * x, 2 * x])
 
 
 class Pair(torch.autograd.Function):

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import editing, examples
+from . import memory
 
 
 def incoming(graph: Graph) -> list[Node]:
@@ -24,6 +25,22 @@ def among(graph: Graph, sources: Iterable[Node] | None = None) -> set[Node]:
         if not found.isdisjoint(node.all_input_nodes) and examples.has_tensors(node):
             found.add(node)
     return found
+
+
+def keep_apart(backward: Graph) -> None:
+    """Copies a gradient that overlaps another view of its memory. Autograd could make a `.grad` of both."""
+    output, owner_of = backward.output_node(), memory.owners(backward)
+    spans: dict[Node, list[range]] = {}  # by owner, the bytes that the gradients so far have
+    for node in output.all_input_nodes:
+        grad = examples.of(node)
+        if not torch.is_tensor(grad) or examples.why_no_kernel(grad) or not examples.is_dense(grad):
+            continue
+        start = examples.seen(grad.storage_offset()) * grad.itemsize
+        span, others = range(start, start + examples.byte_count(node)), spans.setdefault(owner_of[node], [])
+        if any(each.start < span.stop and span.start < each.stop for each in others):
+            output.replace_input_with(node, editing.insert(output, node, torch.ops.aten.clone.default, node))
+        else:
+            others.append(span)
 
 
 def lay_out_as_parameters(joint: Graph, first: int, weights: Container[int], devices: Container[str]) -> None:

@@ -36,7 +36,7 @@ def reuse_memory(graph: Graph) -> None:
         owner, own = owner_of[old], readers[owner_of[old]]
         sharing = [each for each in _leaves(node) if owner_of[each] is owner]
         later = [each for each in own if position[each] > position[node] and not _reads_size(each)]
-        if len(sharing) > 1 or not all(map(_is_known, (each for each in own if each.op != "output"))):
+        if len(sharing) > 1 or not all(map(is_known, (each for each in own if each.op != "output"))):
             return False
         is_returned = any(each.op == "output" for each in readers[new])
         if (
@@ -44,7 +44,7 @@ def reuse_memory(graph: Graph) -> None:
         ):  # a later call would change what the backward pass of this one has saved
             return not is_returned and [_is_copy(each, old, new) for each in later] == [True]
         # Autograd does not let a caller change a result in place that is a view.
-        return not later and _is_known(owner) and not (is_returned and old in views)
+        return not later and is_known(owner) and not (is_returned and old in views)
 
     for node in list(graph.nodes):
         if node.target is _BATCH_NORM:
@@ -75,8 +75,8 @@ def save_old_values(forward: GraphModule, result_count: int) -> None:
         if node.op == "placeholder":
             start = graph.find_nodes(op="placeholder")[-1].next
             return editing.insert(start, node, aten.clone.default, node)
-        source, *more = node.args
-        return editing.insert(output, node, node.target, old(source), *more, **node.kwargs)
+        source = old(node.all_input_nodes[0])
+        return editing.insert(output, node, node.target, source, *node.args[1:], **node.kwargs)
 
     saved = [old(each) if owner_of[each] in changed else each for each in outputs[result_count:]]
     output.args = ((*outputs[:result_count], *saved),)
@@ -135,10 +135,10 @@ def _leaves(node: Node) -> list[Node]:
     return found
 
 
-def _is_known(node: Node) -> bool:
+def is_known(node: Node) -> bool:
     """Whether a node's results are its own, and it has finished with its inputs when it returns."""
     if node.target is operator.getitem:
-        return _is_known(node.all_input_nodes[0])
+        return is_known(node.all_input_nodes[0])
     is_atens = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
     return is_atens or memory.is_op(node) or IS_PURE in node.meta or node.target in _OWN_FORMS.values()
 

@@ -25,6 +25,7 @@ from . import (
     rehearsal,
     running,
     shared_launches,
+    strides,
     unused,
 )
 from .cuda_graphs import CudaGraphs
@@ -63,6 +64,7 @@ class _Passes:
         self._settings = settings
         self._cuda_graphs = CudaGraphs() if settings.uses_cuda_graphs else None
         self._takes_none = False  # whether the backward pass can do without the gradients of unused results
+        self._result_count: int | None = None  # of the forward pass's outputs, if the others are saved
         self.facts: Any = None  # AOTAutograd's, about a graph that has a backward pass
 
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
@@ -83,7 +85,7 @@ class _Passes:
         for each in halves:
             checkpoints.remove_marks(each)
         in_place.save_old_values(halves[0], num_fwd_outputs)
-        self._takes_none = unused.can_leave_out(halves[1].graph)
+        self._takes_none, self._result_count = unused.can_leave_out(halves[1].graph), num_fwd_outputs
         return halves
 
     def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
@@ -132,23 +134,26 @@ class _Passes:
     def _forward(self, module: GraphModule, is_inference: bool) -> Boxed:
         graph = editing.copy_of(module.graph)
         running.shorten_views(graph)
-        run = self._finished(module, graph)
+        run = self._finished(module, graph, self._result_count)
         return self._cuda_graphs.forward(module, graph, run, is_inference) if self._cuda_graphs else run
 
     def _backward(self, module: GraphModule, absent: Sequence[int], settings: Settings) -> Boxed:
         graph = editing.copy_of(module.graph)
         unused.leave_out(graph, absent, settings.is_linear)
+        shared_launches.share_blanks(graph)
         running.shorten_views(graph)
         matmuls.absorb_casts_and_sums(graph, gradients.among(graph), settings.devices)
         if settings.fuse:
             settings.fuse(graph, gradients.among(graph))
-        run = self._finished(module, graph)
+        gradients.keep_apart(graph)
+        run = self._finished(module, graph, 0)
         return self._cuda_graphs.backward(module, graph, run) if self._cuda_graphs else run
 
-    def _finished(self, module: GraphModule, graph: Graph) -> Boxed:
+    def _finished(self, module: GraphModule, graph: Graph, result_count: int | None) -> Boxed:
         shared_launches.share_casts(graph, self._settings.devices)
         in_place.reuse_memory(graph)
         shared_launches.share_counts(graph)
+        strides.keep_traced(graph, result_count)
         return running.function_of(module, graph)
 
 

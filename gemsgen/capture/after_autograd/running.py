@@ -41,17 +41,12 @@ def boxed(function: Boxed) -> Boxed:
 
 def shorten_views(graph: Graph) -> None:
     """Removes the views that only autograd needed, those that undo each other, and slices of a whole."""
-    blanks: dict[
-        Any, Node
-    ] = {}  # an op's backward pass views one of these for each input that it does not read
     for node in graph.nodes:
         source: Any = node.args[0] if node.args else None
         if node.op != "call_function" or any(user.op == "output" for user in node.users):
             continue
         if node.target in (aten.detach.default, aten.alias.default) or _is_whole_slice(node):
             node.replace_all_uses_with(source)
-        elif node.target is aten.new_empty.default and not node.args[1]:
-            node.replace_all_uses_with(blanks.setdefault(examples.looks(examples.of(node)), node))
         elif node.target is aten.t.default and source.target is aten.t.default:
             node.replace_all_uses_with(source.args[0])
         elif node.target is aten.view.default and source.target in (node.target, aten._unsafe_view.default):

@@ -75,6 +75,15 @@ def share_counts(graph: Graph) -> None:
         editing.erase_unused(graph, counts)
 
 
+def share_blanks(graph: Graph) -> None:
+    """An op's backward pass views a new tensor of one element for each input that it does not read."""
+    blanks: dict[Any, Node] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.new_empty.default):
+        if not node.args[1] and all(user.target is aten.expand.default for user in node.users):
+            node.replace_all_uses_with(blanks.setdefault(examples.looks(examples.of(node)), node))
+    graph.eliminate_dead_code()
+
+
 def cast_all(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
     results = [torch.empty_like(each, dtype=dtype) for each in tensors]
     torch._foreach_copy_(results, list(tensors))

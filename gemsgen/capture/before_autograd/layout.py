@@ -39,7 +39,7 @@ def use_channels_last(steps: Steps) -> bool:
             node.replace_all_uses_with(source)
             steps.graph.erase_node(node)
             continue
-        elif changed.isdisjoint(node.all_input_nodes) or not examples.has_tensors(node):
+        elif changed.isdisjoint(_deciding_strides(steps, node)) or not examples.has_tensors(node):
             changed |= _kept_through_norm(node) if is_free else set()
             continue
         if node.target == "view":  # as nothing writes to its input, a copy will do where a view no longer can
@@ -64,6 +64,12 @@ def _gains(steps: Steps, node: Node) -> bool:
         return False
     is_done = examples.is_channels_last(image) and examples.is_channels_last(weight)
     return not is_done and examples.are_equal(image.shape[1], weight.shape[1])
+
+
+def _deciding_strides(steps: Steps, node: Node) -> list[Node]:
+    """The inputs that a node's strides follow from. Those of `a.type_as(b)` or `a.add_(b)` can be a's own."""
+    inputs = node.all_input_nodes
+    return [inputs[index] for index in steps.effects[node].aliases] or inputs
 
 
 def _seen_by(steps: Steps, node: Node) -> list[Node]:
