@@ -28,7 +28,7 @@ from gemsgen.translate import (
     views,
 )
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture(autouse=True)
@@ -151,7 +151,7 @@ def test_the_listed_keys_and_functions_exist():
 
 def test_the_count_of_ops():
     count = len(manifest.read(ROOT / "generated").ops)
-    assert f"the {count} ops" in PAGES[0].read_text()
+    assert f"the {count} ops" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
