@@ -48,7 +48,8 @@ def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
     assert calls.count("add_norm") == 2 and "silu" in calls
 
 
-def test_the_scan_command(tmp_path):
+def test_the_scan_command(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # the command adds the folder of the file
     arguments = [
         "scan",
         f"{support.compiled.__file__}:example",
