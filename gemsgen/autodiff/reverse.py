@@ -11,7 +11,7 @@ from ..errors import Mistake, Origin
 from ..ir import dtypes, host_functions as functions, projections
 from ..ir.conditions import ALWAYS, guards, merged, narrowed
 from ..ir.dtypes import Kind
-from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, arms, device_nodes, passed_on
+from ..ir.graph import FLOAT, Code, Node, argument_of, arms, device_nodes, passed_on
 from ..ir.primitives import CONDITION, LACKING, PRIMITIVES, Primitive
 from ..ir.program import Backward, Gradient, Kernel, Piece, Program, Reduction, Result
 from ..spec.formula import Formula, parse_formula
@@ -20,6 +20,7 @@ from ..translate.translation import Translation, reporting
 from ..translate.values import Override, Value
 from . import saved_results
 from .accumulation import Accumulator, GradientTerm
+from .connections import connected, holds_for_any_tensor, loaded, reaching
 from .spaces import Spaces
 
 
@@ -58,24 +59,27 @@ class _Reverse:
         self._propagate()
         reached = [node for node, terms in self.terms.items() if node.code is Code.LOAD and terms]
         loads = sorted(reached, key=lambda node: node.number)
-        connected = [_loaded(_connected(value)) for value in self.forward.values]
+        feeding = [loaded(connected(value)) for value in self.forward.values]
+        by_result = [reaching(piece.value for piece in result.pieces) for result in self.forward.results]
         tensors = {name: value for name, value in self.translation.arguments.items() if value.device}
 
         def result_for(name: str, label: str, fed_by: Iterable[int]) -> Result:
             own = [load for load in loads if argument_of(load.args[0]) == name]
             # The runtime asks for this gradient only if an incoming gradient that feeds it is present.
-            feeding = frozenset(sources[index] for index in fed_by)
+            present = frozenset(sources[index] for index in fed_by)
             for load in own:
-                self.terms[load] = self.accumulator.tested(self.terms[load], feeding)
+                self.terms[load] = self.accumulator.tested(self.terms[load], present)
             return self._result(label, tensors[name], own)
 
         results, gradients = [], []
         for name in tensors:
             routes = {name, *self._projections_of(name)}
-            fed_by = [index for index, names in enumerate(connected) if routes & names]
+            fed_by = [index for index, names in enumerate(feeding) if routes & names]
             results.append(result_for(name, name, fed_by))
-            lacking = next((why for node, why in self.lacking.items() if routes & _loaded([node])), "")
-            gradients.append(Gradient(name, (), tuple(fed_by), lacking))
+            lacking = next((why for node, why in self.lacking.items() if routes & loaded([node])), "")
+            reaches = [merged([path for key in sorted(routes) for path in each[key]]) for each in by_result]
+            is_fixed = all(holds_for_any_tensor(guard, tensors[name].type) for guard in reaches if guard)
+            gradients.append(Gradient(name, (), tuple(fed_by), lacking, () if is_fixed else tuple(reaches)))
         for name, projection in projections.loaded_by(loads).items():
             tensors[name] = self.builder.load(projection)
             result = result_for(name, self.names.of(projection), range(len(sources)))
@@ -156,7 +160,7 @@ class _Reverse:
 
     def _push(self, node: Node, terms: Sequence[GradientTerm]) -> None:
         """Hands a node's gradient on to its args."""
-        if node.code is Code.CONVERT:
+        if node.code in (Code.CONVERT, Code.ROUND):
             self.terms[node.args[0]] += terms
         elif node.code is Code.REDUCE:
             self.reads[node.value][node.args[0]] = list(terms)
@@ -258,7 +262,7 @@ class _Reverse:
         parts = []
         for arg, role, text in zip(node.args, primitive.parameters, primitive.derivatives, strict=False):
             if text == LACKING:
-                self.lacking |= dict.fromkeys(_connected(arg), f"{primitive.name} by its {role}")
+                self.lacking |= dict.fromkeys(connected(arg), f"{primitive.name} by its {role}")
             elif text and arg.code is not Code.SCALAR:
                 parts.append(
                     (arg, self.host.true, self._evaluate(None, _derivative(primitive.name, text), scope))
@@ -354,25 +358,10 @@ class _Reverse:
     def _read_by(self, name: str, results: Mapping[str, Result]) -> tuple[str, ...]:
         """The parameters whose elements a gradient needs. `results` has those of projections too."""
         routes = [key for key in (name, *self._projections_of(name)) if key in results]
-        read = _loaded(device_nodes(piece.value for key in routes for piece in results[key].pieces))
+        read = loaded(device_nodes(piece.value for key in routes for piece in results[key].pieces))
         for key in self.projections.keys() & {*read, *routes}:
             read |= projections.arguments(self.projections[key], detached=True)
         return tuple(each.value for each in self.translation.program.parameters if each.value in read)
-
-
-def _connected(output: Node) -> set[Node]:
-    """The nodes that autograd would pass a gradient to under some options, even if it is zero."""
-    found, pending = set(), [output]
-    while pending:
-        node = pending.pop()
-        if node in found or not node.on_device:
-            continue
-        found.add(node)
-        if isinstance(node.value, Override):
-            pending += filter(None, (node.value.scope[name].device for name in node.value.spec.grad))
-        if not isinstance(node.value, Mark) and node.compute and node.compute.bounds[1] >= Kind.FLOATING:
-            pending += node.args
-    return found
 
 
 def _casts_back(cast: Node) -> bool:
@@ -380,13 +369,9 @@ def _casts_back(cast: Node) -> bool:
     dtype = cast.args[1]
     if dtype.value is not functions.DTYPE_OF or dtype.args[0].code is not Code.PARAMETER:
         return False
-    return _loaded(_connected(cast)) <= {dtype.args[0].value}
+    return loaded(connected(cast)) <= {dtype.args[0].value}
 
 
 @cache
 def _derivative(primitive: str, text: str) -> Formula:
     return parse_formula(text, Origin("primitives.py", "", primitive))
-
-
-def _loaded(nodes: Iterable[Node]) -> set[str]:
-    return {argument_of(node.args[0]) for node in nodes if node.code is Code.LOAD}

@@ -11,8 +11,8 @@ import torch
 
 from ..package import manifest
 from ..package.importing import import_ops, kernels_only
-from ..validate.eager_formula import widen
 from ..validate.oracle import Oracle
+from ..validate.twins import widen
 from . import cases, peers, steps, timing
 from .cases import Case
 from .results import Row

@@ -14,8 +14,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..package.manifest import Entry
-from ..validate.eager_formula import widen
 from ..validate.oracle import Oracle
+from ..validate.twins import widen
 from . import liger
 from .cases import LAYERS, LOSSES, ROWS, SURVEY, TRAINING, WIDTHS, Case
 from .steps import Step

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from triton.testing import do_bench
 
-from ..validate.eager_formula import widen
+from ..validate.twins import widen
 
 HOST_CALLS = 2000
 PROFILED_CALLS = 20

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from ..ir import host_functions as functions, statistics
 from ..ir.conditions import ALWAYS, Guard, both, guards, implies, merged
 from ..ir.graph import Code, Node, device_nodes, reachable
-from ..ir.program import Check, Kernel, Program, Result
+from ..ir.program import Check, Gradient, Kernel, Program, Result
 from ..ir.scalars import EQUAL
 from . import blocks, imports, text, variables
 from .host_expressions import HostSpeller
@@ -83,8 +83,15 @@ class _Guarded:
 class _Function:
     """The statements of `bind` or of the function inside it, and the terms of the `Call` that it returns."""
 
-    def __init__(self, launch: Launch, needs: Mapping[Input, Guard], is_backward: bool = False) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        needs: Mapping[Input, Guard],
+        gradients: Sequence[Gradient] = (),
+        is_backward: bool = False,
+    ) -> None:
         self.launch, self.needs, self.is_backward = launch, needs, is_backward
+        self._reaches = {each.of: each.reaches for each in gradients if each.reaches}
 
     def roots(self) -> Iterator[tuple[Node, Guard]]:
         """Yields each host node that the `Call` needs, with the guard under which it is needed."""
@@ -93,6 +100,7 @@ class _Function:
             ((kernel.terms,), ALWAYS),
             ((), self.launch.votes),
         ]
+        wanted += [((), guard) for each in self._reaches.values() for guard in each]
         wanted += [((given.node, given.step), guard) for given, guard in self.needs.items()]
         for result in (*kernel.results, *kernel.statistics):
             wanted += [
@@ -131,6 +139,7 @@ class _Function:
         )
         self.terms = kernel.terms and sequencer.term(kernel.terms)
         self.votes = guarded(self.launch.votes)
+        self.reaches = {name: list(map(guarded, each)) for name, each in self._reaches.items()}
         self.block = arranged(sequencer.statements)
 
 
@@ -139,7 +148,9 @@ class Bind:
 
     def __init__(self, program: Program, forward: Launch, backward: Launch | None) -> None:
         self._program = program
-        self._outer = outer = _Function(forward, forward.needs)
+        self._outer = outer = _Function(
+            forward, forward.needs, program.backward.gradients if program.backward else ()
+        )
         roots = [*outer.roots(), *_roots_of_checks(program)]
         outer_guards = guards(roots)
         self._inner = inner = backward and _Function(
@@ -263,6 +274,14 @@ class _Writer:
             options["votes"] = self._condition(function.votes[0].conditions)
         if (cost := function.launch.cost) > 1:  # no rule of the planner's tells 1 from 0
             options["cost"] = Text(str(cost))
+        if function.reaches:
+            entries = (
+                text.tuple_of(
+                    [self._condition(c[0].conditions) if c else Text("False") for c in each]
+                ).affixed(f"{text.literal(name).code}: ")
+                for name, each in function.reaches.items()
+            )
+            options["reaches"] = text.bracketed("{", entries, "}")
         arguments = Text(function.launch.function), inputs, text.bracketed("[", results, "]")
         return speller.call("", "Call", *arguments, **options, **more).affixed("return ")
 
@@ -307,7 +326,8 @@ class _Writer:
             while source and source.value is functions.VIEW_OF:
                 source = source.args[0]
             record = "incoming" if source in self.optional_grads else given.role.name.title()
-            return speller.call("", record, *texts)
+            rounding = {"rounded_as": text.literal(given.rounded_as)} if given.rounded_as else {}
+            return speller.call("", record, *texts, **rounding)
 
         return self._either(cases, spelled)
 

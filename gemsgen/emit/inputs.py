@@ -29,6 +29,7 @@ class Input:
     role: Role
     node: Node | None = None  # the host node: a tensor to load, a number, a type or a dtype, or a condition
     step: Node | None = None  # the type that a load or a scalar is converted to; None if a load keeps its own
+    rounded_as: str = ""  # for a load that is rounded to the dtype of `step`: its role in that step
 
 
 FAST = Input(Role.FAST)
@@ -72,6 +73,8 @@ class Inputs:
         source, step = node.args
         if node.code is Code.SCALAR:
             return Input(Role.SCALAR, source, self._representative(step))
+        if node.value:
+            return Input(Role.LOAD, source, step, node.value)
         return Input(Role.LOAD, source, None if step is source else self._representative(step))
 
     def dtype(self, type: Node) -> Input:

@@ -126,7 +126,10 @@ class Body:
 
         def is_kept(node: Node) -> bool:
             is_named = node in names.own or (gradient_of.get(node) in names.own and node not in subtotals)
-            return node.code in _READS or (is_named and node.code is not Code.SCALAR)
+            is_rounded = (
+                node.code is Code.ROUND and node.args[0].code is not Code.SCALAR and node not in values
+            )
+            return node.code in _READS or is_rounded or (is_named and node.code is not Code.SCALAR)
 
         def repeats(node: Node) -> int:
             is_operator = node.code is Code.PRIMITIVE and (

@@ -160,6 +160,7 @@ def _gradient(gradient: Gradient) -> Text:
         "reads": (gradient.reads, ()),
         "fed_by": (gradient.fed_by, (0,)),
         "lacking": (gradient.lacking, ""),
+        "depends_on_options": (bool(gradient.reaches), False),
         "same_as": (gradient.same_as, ""),
     }
     return text.call("Gradient", literal(gradient.of), **_unusual(facts))

@@ -35,7 +35,7 @@ _OPERATORS = {
 _COMBINED = {"amax": "max", "amin": "min", "checked": "valid"}
 _FACTORS = {0.5: "half", 2: "twice"}
 _LOGIC = {Code.AND: "and", Code.OR: "or"}
-_PASSED_ON = (Code.CONVERT, Code.MARK, Code.SCALAR)
+_PASSED_ON = (Code.CONVERT, Code.MARK, Code.ROUND, Code.SCALAR)
 _POSITIONS = (functions.ARANGE, functions.POSITIONS)
 _SIZES = (functions.SHAPE, functions.NUMEL)
 _VIEW_NOUNS = {"of": "viewed", "indexed": "index", "part": "view"}
@@ -78,6 +78,12 @@ class Describer:
 
     def name(self, node: Node) -> str:
         """`one_minus_beta` for `1 - beta`. A long expression is named by its inputs and its last step."""
+        if rounded := self._names.rounded.get(node):
+            return (
+                "number_dtype"
+                if rounded.is_literal
+                else f"{self.name(rounded)}_dtype".removeprefix("rounded_")
+            )
         words = self._words(node, _DEEPEST)
         if not (words.isidentifier() and len(words) <= _LONGEST) and not self._names.of(node):
             words = self._summary(node)
@@ -109,6 +115,8 @@ class Describer:
             terms = self._words(node.args[1], 2) or _noun(node.args[1])
             prefix = _COMBINED.get(node.value.combine, node.value.combine)
             return f"{prefix}_{terms}" if terms.isidentifier() and len(terms) < _LONGEST - 8 else prefix
+        if node.code is Code.ROUND and node.args[0].code in (Code.LOAD, Code.SCALAR):
+            return self._joined("", node.args[:1], depth, prefix="rounded_")
         if node.code in _PASSED_ON or node.value in _SAME_TENSOR or _step(node) in ("bool", "float"):
             return self._words(node.args[0], depth)
         if node.code is Code.CAST:

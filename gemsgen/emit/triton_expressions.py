@@ -63,7 +63,7 @@ class TritonSpeller:
             return self._call("fn", "detach", value)
         if node.code is Code.BITCAST:
             return self._call("casts", "view", value, dtype_args[1], dtype_args[0])
-        if node.code is Code.CAST and node.args[1].value not in _PLAIN_CASTS:
+        if node.code in (Code.CAST, Code.ROUND) and node.args[1].value not in _PLAIN_CASTS:
             return self._call("casts", "round_to", value, *dtype_args)
         return text.suffixed(value, f".to({dtype_args[0].code})")
 
@@ -137,7 +137,7 @@ def inputs_of(types: Types, inputs: Inputs, node: Node) -> Iterator[Input]:
         for arg, number in zip(node.args, numbers, strict=True)
         if arg.is_literal and number is None
     ]
-    named += node.args[1:] if node.code in (Code.CONVERT, Code.CAST, Code.BITCAST) else ()
+    named += node.args[1:] if node.code in (Code.CONVERT, Code.CAST, Code.ROUND, Code.BITCAST) else ()
     yield from (inputs.dtype(type) for type in named if not type.is_constant)
 
 

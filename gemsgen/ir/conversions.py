@@ -14,6 +14,8 @@ from .types import Types
 def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[Node]) -> dict[Node, Node]:
     """Folds a conversion into the load before it, if all the steps that read that load want one dtype.
 
+    A rounding is folded too, if nothing else reads the load.
+
     Each LOAD gets the type to load as for its second arg. `always` holds the types that every call evaluates.
     """
     users = defaultdict(list)
@@ -26,6 +28,9 @@ def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[N
         # A bitcast reads the tensor in its own dtype, since widening a half can change the bits of a NaN.
         if any(user.code is Code.BITCAST for user in users[node]):
             return graph.node(Code.LOAD, source, types.dtype_of(source))
+        only, *others = {*users[node], *([node] * (node in values))}
+        if only.code is Code.ROUND and only.value and not others:
+            return graph.node(Code.LOAD, source, only.args[1].args[1], value=only.value, compute=only.compute)
         wanted = list(
             dict.fromkeys(user.args[1] if user.code is Code.CONVERT else source for user in users[node])
         )
@@ -39,6 +44,8 @@ def on_loading(graph: Graph, types: Types, values: Sequence[Node], always: set[N
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.code is Code.LOAD:
             return load(node)
+        if node.code is Code.ROUND and args[0].code is Code.LOAD and args[0].value:
+            return args[0]
         is_done = (
             node.code is Code.CONVERT and args[0].compute and types.have_one_dtype(args[0].compute, args[1])
         )

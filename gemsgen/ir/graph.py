@@ -40,10 +40,15 @@ class Code(Enum):
     # On either side
     SELECT = auto()  # args: a host condition, and two arms of which one is evaluated
     # On the device
-    LOAD = auto()  # args: a tensor argument or a view of one; `conversions.py` adds the type to load it as
+    # args: a tensor argument or a view of one. `conversions.py` adds the type to load it as, and as the value
+    # any role that it is rounded for.
+    LOAD = auto()
     SCALAR = auto()  # args: a host value, and the type that it is passed in
     CONVERT = auto()  # args: a value and a type; value: a Conversion. A half is not rounded.
     CAST = auto()  # args: a value, and a host dtype that it is rounded to
+    # Rounds a half where eager does, although the formula has no cast: see `translate/halves.py`. args: as
+    # for CAST; value: None for the result of a step, or the role of an operand
+    ROUND = auto()
     BITCAST = auto()  # args: a value, the host dtype that its bits are read as, and its own dtype
     JOIN = auto()  # a cat or stack. args: its host layout, and its parts; value: whether they have one shape
     PRIMITIVE = auto()  # value: the Primitive

@@ -68,6 +68,7 @@ CAST_OPERAND, DETACHED, TRANSPOSED = (Function("projections", n) for n in ("cast
 DTYPE_OF = Function("meta", "dtype_of")
 FLOATING = Function("meta", "floating")
 KEPT_IN = Function("meta", "kept_in")
+OPERAND_DTYPE = Function("meta", "operand_dtype")
 RESULT_TYPE = Function("meta", "result_type")
 TRUTH_DTYPE = reduction_function("truth_dtype")
 FINFO = Function("torch", "finfo")

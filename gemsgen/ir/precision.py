@@ -106,7 +106,7 @@ def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:
     """Returns the positions of the args whose relative error the node passes on without magnifying it."""
     if node.code is Code.SELECT:
         return (1, 2)
-    if node.code in (Code.CONVERT, Code.MARK):
+    if node.code in (Code.CONVERT, Code.MARK, Code.ROUND):
         return (0,)
     if node.code is not Code.PRIMITIVE or node.value.steady is Steady.NEVER:
         return ()

@@ -65,6 +65,11 @@ class Primitive:
     sign: Sign = Sign.UNKNOWN
     steady: Steady = Steady.NEVER
 
+    @property
+    def jumps(self) -> bool:
+        """Whether its value or its derivative has a jump, so that an operand's last bit can decide much."""
+        return self.typing is Typing.COMPARE or self.triton.module == "rounding" or self.name in _KINKED
+
 
 # A parameter of one of these names takes no part in promotion.
 CONDITION = "condition"  # this operand is read as a bool
@@ -72,6 +77,7 @@ COEFFICIENT = "alpha"  # this operand is converted to the dtype of the others
 
 LACKING = "?"  # marks a derivative that torch does not have either; asking for that gradient raises
 
+_KINKED = "abs angle binary_exponent copysign maximum minimum sgn sign".split()
 _ONE, _TWO = ("input",), ("input", "other")
 _NUMBERS = ("integral", "floating", "complex")
 _BITS = ("bool", "integral")

@@ -95,6 +95,8 @@ class Gradient:
     reads: tuple[str, ...]  # the parameters whose elements it needs
     fed_by: tuple[int, ...]  # the positions of the incoming gradients that can reach it
     lacking: str  # a derivative that it needs and that is not implemented, if there is one
+    # For each result: the calls in which the parameter reaches it. It is empty if options have no say.
+    reaches: tuple[Guard, ...] = ()
     same_as: str = ""  # an earlier parameter whose gradient has the same values
 
 
@@ -133,6 +135,7 @@ class Names:
     hints: dict[Node, str] = field(default_factory=dict)  # used only if the node needs a variable anyway
     gradient_of: dict[Node, Node] = field(default_factory=dict)  # the forward node of each gradient
     statistics: dict[Node, Node] = field(default_factory=dict)  # the first REDUCE node of each statistic
+    rounded: dict[Node, Node] = field(default_factory=dict)  # the first value that is rounded to each dtype
     terms_of: dict[Node, Node] = field(
         default_factory=dict
     )  # the sum that each of a gradient's terms goes to
@@ -172,6 +175,9 @@ class Program:
     draws: Node | None
     names: Names
     pairs: tuple[str, ...] = ()  # the parameters that are passed as a real and an imaginary part
+    # The steps that round halves as eager does: the op in whose formula each stands, and its position among
+    # that formula's nodes. It is None for one of torch's own functions, which is a single step.
+    rounded: tuple[tuple[str, int], ...] | None = None
 
     @property
     def is_row_wise(self) -> bool:

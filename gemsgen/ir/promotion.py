@@ -120,12 +120,16 @@ class Promotions:
             return True
         if not step.absorbs(operand) or (operand.dtype.can_be_number and not step.dtype.can_be_number):
             return False
+        # No float is computed in less than float32.
+        return self.outranks(operand, step) or operand.dtype.constant is dtypes.FLOAT32
+
+    def outranks(self, operand: Operand, step: Operand) -> bool:
+        """Whether the operand has dimensions whenever the step has, by the checks made so far."""
         rank = operand.rank
         for _ in self._ranks:  # one fact can lead to another, so go over them once for each
             for larger, smaller in self._ranks:
                 rank = _broadcast([rank, smaller]) if _outranks(rank, larger) else rank
-        # No float is computed in less than float32.
-        return _outranks(rank, step.rank) or operand.dtype.constant is dtypes.FLOAT32
+        return _outranks(rank, step.rank)
 
     def note_check(self, classes: Iterable[DtypeClass], lowest: Kind) -> None:
         """Records a dtype check: in any call that passes it, `classes` promote to `lowest` or higher."""

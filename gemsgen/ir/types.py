@@ -6,7 +6,7 @@ be known sooner is kept beside it, as an `Operand` of `promotion.py`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import reduce
 from operator import or_
 
@@ -17,6 +17,19 @@ from .host import Host
 from .promotion import DtypeClass, Operand, Promotions
 
 _RAISING = {Kind.FLOATING: functions.INT_TO_FLOAT, Kind.INTEGRAL: functions.BOOL_TO_LONG}
+# A call of one of these gives a half only if its first argument is one.
+_DTYPE_OF_FIRST = (
+    *_RAISING.values(),
+    functions.CONTIGUOUS,
+    functions.DTYPE_OF,
+    functions.ELEMENTWISE,
+    functions.FORMATTED,
+    functions.OVER,
+    functions.OVER_ALL,
+    functions.TO_FLOAT32,
+    functions.VIEW_OF,
+    functions.WIDENED,
+)
 
 
 class Types:
@@ -30,6 +43,8 @@ class Types:
         self._covers: dict[Node, int] = {}
         self.tensors: set[Node] = set()  # the parameters that can be tensors, and views of them
         self._statistics: dict[Node, tuple[Node, Node | None, object]] = {}  # the terms of each, and how
+        self._reduced_ranks: set[frozenset[Hashable]] = set()  # of the terms of reductions along dimensions
+        self._halves: dict[Node, bool] = {}
         self.dtype_parameters: set[Node] = set()
         self.gradient: Node | None = None  # the type of every step that a gradient takes part in
 
@@ -75,6 +90,38 @@ class Types:
             return not self.dtype_class(held_as).can_be_number
         operands = self._operand(type), type.bounds[1], self._operand(step)
         return self.have_one_dtype(type, held_as) and self._promotions.only_widens(*operands)
+
+    def can_be_half(self, type: Node) -> bool:
+        """Whether a type or a dtype can be float16 or bfloat16."""
+        if type not in self._halves:
+            self._halves[type] = type.bounds[1] >= Kind.FLOATING and self._may_give_half(type)
+        return self._halves[type]
+
+    def _may_give_half(self, type: Node) -> bool:
+        if type.is_constant:
+            return type.value in dtypes.HALVES
+        if type.code is Code.SELECT:
+            return any(map(self.can_be_half, type.args[1:]))
+        if type.value in (functions.PROMOTE, functions.PROMOTE_FOR_TENSOR):
+            tensors = list(filter(self.can_be_tensor, type.args))
+            wide = (each for each in tensors if not self.can_be_half(each))
+            return any(map(self.can_be_half, tensors)) and not any(map(self._is_float_with_dims, wide))
+        is_first = type.value in _DTYPE_OF_FIRST or (type.code is Code.ATTRIBUTE and type.value == "dtype")
+        return self.can_be_half(type.args[0]) if is_first else True
+
+    def can_narrow(self, operand: Node, step: Node) -> bool:
+        """Whether eager can round an operand on its way into a step: a 0-dim float, an int or a number."""
+        own, whole = self._operand(operand), self._operand(step)
+        if operand.bounds[1] is Kind.BOOL or self._is_float_with_dims(operand):
+            return False
+        is_own = whole.absorbs(own) and self._promotions.outranks(own, whole)
+        return own.dtype.can_be_number or operand.bounds[1] < Kind.FLOATING or not is_own
+
+    def _is_float_with_dims(self, type: Node) -> bool:
+        """A tensor that the formula reduces along a dimension is taken to have that dimension."""
+        rank = self._operand(type).rank
+        has_dims = rank is None or any(each <= rank for each in self._reduced_ranks)
+        return has_dims and self.lowest(type) >= Kind.FLOATING
 
     def shape_sources(self, type: Node) -> set[Node]:
         """The tensors whose shapes are broadcast together to give this type's."""
@@ -258,6 +305,7 @@ class Types:
         self.tensors.add(result)
         self._statistics[result] = terms, dims, function
         rank = frozenset() if function is functions.OVER_ALL else self._operand(terms).rank
+        self._reduced_ranks.update([rank] if dims and rank else ())
         return self._step(result, self._as_tensor(terms, rank))
 
     def whole(self, layout: Node, parts: Sequence[Node]) -> Node:

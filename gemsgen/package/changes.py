@@ -103,6 +103,7 @@ def _meaning(op: manifest.Entry) -> str:
             op,
             file="",
             stands_for_aten=False,
+            rounded=None,
             formula=plain(op.formula),
             grad={name: plain(text) for name, text in op.grad.items()},
             requires=tuple((plain(text), exception) for text, exception in op.requires),

@@ -45,6 +45,7 @@ class Entry:
     answers: bool = False  # the op returns a Python value, as its formula ends in item()
     stands_for_aten: bool = False  # the op can replace ATen's op of the same name
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    rounded: tuple[tuple[str, int], ...] | None = field(default=None, compare=False)  # as in `Program`
     # These only serve to tell whether a spec has changed. A package of gemsgen 0.1.0 has neither.
     messages: tuple[str, ...] | None = field(default=None, compare=False)  # one for each of `requires`
     takes_numbers: bool | None = field(default=None, compare=False)

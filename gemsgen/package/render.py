@@ -47,9 +47,10 @@ def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) 
                 files[f"_kernels/{spec.name}.py"] = module.text
                 imported |= module.runtime
                 forward = program.forward
-                entries.append(
-                    manifest.entry(spec, len(forward.results), bool(forward.statistics), bool(program.draws))
+                entry = manifest.entry(
+                    spec, len(forward.results), bool(forward.statistics), bool(program.draws)
                 )
+                entries.append(replace(entry, rounded=program.rounded))
     errors.raise_any()
     files["__init__.py"] = templates.render("__init__.py.jinja")
     files["_kernels/__init__.py"] = templates.render("kernels_init.py.jinja")

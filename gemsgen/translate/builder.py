@@ -20,6 +20,7 @@ from ..ir.shapes import Shapes
 from ..ir.types import Types
 from ..limits import MAX_CONDITIONS
 from ..spec.signature import Parameter
+from .halves import Halves
 from .values import Overwritten, Reduced, Value
 
 COMPUTE_FIRST = "compute it first and pass the result to the op"  # the advice for a step that is refused
@@ -39,6 +40,7 @@ class Builder:
         self.types = Types(self.host)
         self.shapes = Shapes(self.types)
         self.names = Names()
+        self.halves = Halves(self)
         self.checks: dict[Check, None] = {}
         # The values that each of the op's Literal parameters can have.
         self.choices: dict[Node, tuple[object, ...]] = {}
@@ -226,7 +228,7 @@ class Builder:
         """The value on the device, in the dtype in which a step of `type` is computed."""
         types, device, compute = self.types, value.device, self.types.compute(type)
         if device is not None and not (device.compute and types.have_one_dtype(device.compute, type)):
-            conversion = Conversion(self._as_tensor(value).type, type)
+            conversion = Conversion(self.as_tensor(value).type, type)
             device = self.graph.node(Code.CONVERT, device, compute, value=conversion, compute=compute)
         if device is not None and (value.loaded or value.is_scalar is self.host.false):
             return device
@@ -302,7 +304,7 @@ class Builder:
         if is_scalar is host.true or is_scalar in self.path:
             return scalar
         with self.assuming(host.not_(is_scalar)):
-            tensor = on_tensors([self._as_tensor(a) if a.is_scalar is is_scalar else a for a in args])
+            tensor = on_tensors([self.as_tensor(a) if a.is_scalar is is_scalar else a for a in args])
         return Value(
             is_scalar,
             scalar.host,
@@ -319,7 +321,7 @@ class Builder:
         together = reduce(self.host.and_, known, is_scalar)
         return together is self._all_scalars or self.host.not_(together) in self.path
 
-    def _as_tensor(self, value: Value) -> Value:
+    def as_tensor(self, value: Value) -> Value:
         """Narrows a `Tensor | Scalar` value to a tensor, for a place where it is known to be one."""
         type = value.type
         if type.code is Code.SELECT and type.args[0] is value.is_scalar:
@@ -366,7 +368,7 @@ class Builder:
         device = None
         if a.device or b.device:
             device, taken = self._select_tensors(
-                condition, [self._as_tensor(arm) for arm in (a, b) if arm.device]
+                condition, [self.as_tensor(arm) for arm in (a, b) if arm.device]
             )
             if a.is_scalar is b.is_scalar is host.false:
                 type = taken
@@ -436,7 +438,7 @@ class Builder:
         """Wraps the value in a MARK node. `mark` is a Mark that stops its gradient, or an Override."""
         if value.device is None:
             return value
-        inner = value if _is_converted(value) else self.materialize(self._as_tensor(value))
+        inner = value if _is_converted(value) else self.materialize(self.as_tensor(value))
         assert inner.device is not None
         device = self.graph.node(Code.MARK, inner.device, value=mark, compute=inner.device.compute)
         type = inner.type if value.is_scalar is self.host.false else value.type

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from ..errors import Mistake, unknown
 from ..ir import dtypes, host_functions as functions, scalars
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, Mark, Node, argument_of, passed_on, reachable
-from ..ir.primitives import PRIMITIVES, Primitive, Typing
+from ..ir.primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typing
 from ..ir.program import KEY
 from ..limits import MAX_CALL_DEPTH
 from ..spec import library
@@ -72,6 +73,7 @@ class Callee:
     space: str  # how it is spelled: "bare", "method", "torch", "math", "numpy" or "prims"
     name: str
     caller: Spec | None  # None for one of the compiler's own formulas, whose names are never ops
+    step: ast.expr | None = None  # the call, if it is a step of a user's formula: see `halves.py`
 
 
 class Ops:
@@ -89,6 +91,11 @@ class Ops:
         self._stack: list[Spec] = []
         self._is_hidden = False  # see `_as_one_step`
         self._inlined: dict[tuple[Any, ...], Values] = {}
+        self.inlined: dict[Spec, None] = {}  # each op whose formula has been translated
+
+    def is_torchs(self, spec: Spec) -> bool:
+        """Whether the op is one of torch's functions: a built-in op, or a user's copy of one."""
+        return spec.is_copy_of(self._built_in.get(spec.name))
 
     def call(self, callee: Callee, args: list[Value], keywords: dict[str, Value]) -> Values:
         if self._is_complex(callee, [*args, *keywords.values()]):
@@ -161,7 +168,10 @@ class Ops:
             if target.mutates or target.answer:
                 reason = "changes tensors in place" if target.mutates else "waits for the GPU"
                 raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
-            return self.inline(target, self._bind(callee.name, target.parameters, args, keywords))
+            given = self._bind(callee.name, target.parameters, args, keywords)
+            if target.promotion and self.is_torchs(target):
+                given |= self._operands(callee.step, target.name, given, target.promotion[0].arguments)
+            return self.inline(target, given)
         if isinstance(target, Intrinsic) and (first := target.sizes_from) is not None and args[first + 1 :]:
             args = [*args[:first], self.builder.several(args[first:])]
         if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
@@ -171,12 +181,21 @@ class Ops:
         named = dict(zip(target.parameters, args, strict=False))
         with self._as_one_step():
             if isinstance(target, Primitive):
-                result = self.builder.primitive(target, args)
+                promoted = [name for name in named if name not in (CONDITION, COEFFICIENT)]
+                named |= self._operands(callee.step, target.name, named, promoted)
+                result = self.builder.primitive(target, [*named.values()])
             elif isinstance(target.apply, Formula):
                 result = self._evaluate(None, target.apply, named)
             else:
                 result = target.apply(self.builder, *args)
         return self._autocast(_SYNONYMS.get(callee.name, callee.name), result, named)
+
+    def _operands(
+        self, step: ast.expr | None, function: str, given: Mapping[str, Value], promoted: Sequence[str]
+    ) -> dict[str, Value]:
+        """The arguments that take part in promotion, after any rounding to their common dtype."""
+        values = self.builder.halves.operands(step, function, [given[name] for name in promoted])
+        return dict(zip(promoted, values, strict=True))
 
     def _require_out_of_place(self, name: str, inplace: Value) -> None:
         message = f"{name}() cannot work in place here; leave `inplace` out, or call the method {name}_"
@@ -184,21 +203,30 @@ class Ops:
             raise Mistake(message)
         self.builder.require(is_off, "NotImplementedError", message)
 
-    def operator(self, name: str, args: Sequence[Value]) -> Value:
+    def operator(self, name: str, step: ast.expr | None, args: Sequence[Value]) -> Value:
         """Applies an operator to tensors. `**` inlines the op `pow`, which multiplies for small exponents."""
+        builder, operands = self.builder, self.builder.halves.operands(step, name, args)
         if name == "pow":
             spec = self._built_in[name]
-            return self._one(self.inline(spec, self._bind(name, spec.parameters, args, {})))
-        result = self.builder.primitive(PRIMITIVES[name], args)
-        if name == "div" and args[0].is_scalar is not self.host.false:  # torch takes `2 / x` as a reciprocal
-            widened = self._one(self._autocast("reciprocal", result, {}))
-            return replace(result, type=self.types.select(args[0].is_scalar, widened.type, result.type))
-        return result
+            return self._one(self.inline(spec, self._bind(name, spec.parameters, operands, {})))
+        result = builder.primitive(PRIMITIVES[name], operands)
+        if name != "div" or args[0].is_scalar is self.host.false:
+            return result
+
+        def by_reciprocal() -> Value:
+            """Torch takes `2 / x` as `x.reciprocal() * 2`."""
+            inverse = self._one(self._autocast("reciprocal", builder.step("reciprocal", args[1]), {}))
+            return builder.step("mul", builder.halves.rounded(inverse), args[0])
+
+        if builder.halves.is_rounded(step) and self.types.can_be_half(result.type):
+            return builder.choose(args[0].is_scalar, by_reciprocal, lambda: result)
+        widened = self._one(self._autocast("reciprocal", result, {}))
+        return replace(result, type=self.types.select(args[0].is_scalar, widened.type, result.type))
 
     def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
         if (spec.promotion or spec.grad) and (paired := [v for v in arguments.values() if v.parts]):
             raise complex_numbers.refuse(paired[0], f"{spec.name} cannot take a complex value")
-        is_torchs = spec.is_copy_of(self._built_in.get(spec.name))
+        is_torchs = self.is_torchs(spec)
         with self._as_one_step(is_torchs or bool(spec.promotion)):
             result = self._inline(spec, arguments)
         return self._autocast(spec.name, result, arguments) if is_torchs else result
@@ -232,6 +260,7 @@ class Ops:
         builder = self.builder
         outer, before = builder.broadcasting, (len(builder.draws), builder.views, len(builder.reduced))
         self._stack.append(spec)
+        self.inlined[spec] = None
         self._check(spec, arguments)
         if spec.promotion and sum(parameter.can_be_tensor for parameter in spec.parameters) > 1:
             builder.broadcasting = spec.name
@@ -487,8 +516,7 @@ def _default_of(parameter: Parameter) -> object:
 def _plainest(op: _Target, name: str) -> _Target:
     """Returns the primitive in place of a built-in op that only calls it, and otherwise the op.
 
-    A comparison also becomes its primitive, so that `lt(a, b)` and `a < b` are the same, although the op `lt`
-    by itself rounds its operands as torch's does.
+    A comparison also becomes its primitive, so that `lt(a, b)` and `a < b` are the same.
     """
     assert isinstance(op, Spec)
     plain = PRIMITIVES.get(name) or PRIMITIVES.get(op.name.removeprefix("special_"))

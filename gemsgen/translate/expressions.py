@@ -32,6 +32,7 @@ _SPACES |= {
 }
 _PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
 _TAKE_SIZES = {*views.VARIADIC, *factories.FUNCTIONS, *factories.METHODS}
+_STEPS = (ast.BinOp, ast.Call, ast.Compare, ast.UnaryOp)
 _AS_CALLS = {"data": "detach", "imag": "imag", "real": "real"}  # attributes that are functions of a tensor
 
 
@@ -47,6 +48,11 @@ class Scope:
 
     def __post_init__(self) -> None:
         self.builder, self.host = self.ops.builder, self.ops.builder.host
+        self._is_users = self.spec is not None and not self.ops.is_torchs(self.spec)
+
+    def _step(self, node: ast.expr) -> ast.expr | None:
+        """The node, if eager would run it as an op of its own."""
+        return node if self._is_users and isinstance(node, _STEPS) else None
 
     def assign(self, name: str, values: Values) -> None:
         self.variables[name] = values
@@ -83,11 +89,15 @@ class Scope:
     def result(self, node: ast.expr, unpacked: int = 0) -> Values:
         """Translates an expression. `unpacked` counts the names that it is unpacked into, if any."""
         if isinstance(node, ast.Tuple | ast.List) and node.elts:
-            values = tuple(map(self.value, node.elts))
-            return values if len(values) > 1 else values[0]
+            items = tuple(map(self.value, node.elts))
+            return items if len(items) > 1 else items[0]
         try:
             self.builder.graph.count_work()
-            return self._evaluate(node, unpacked)
+            values = self._evaluate(node, unpacked)
+            if not self._step(node):
+                return values
+            finished = partial(self.builder.halves.result, node)
+            return tuple(map(finished, values)) if isinstance(values, tuple) else finished(values)
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
 
@@ -136,7 +146,7 @@ class Scope:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return builder.scalar(host.not_(self._scalar(operand, "`not`", "; use ~")))
             case ast.UnaryOp(op=op, operand=operand):
-                return self._operator(op, [self.value(operand)])
+                return self._operator(node, op, [self.value(operand)])
             case ast.BinOp(left=left, op=ast.BitXor(), right=ast.Constant(value=2 | 3 | 4)) if (
                 self._can_be_float(left)
             ):
@@ -144,9 +154,11 @@ class Scope:
             case ast.BinOp(left=left, op=ast.MatMult(), right=right):
                 return self.ops.function("matmul", [self.value(left), self.value(right)])
             case ast.BinOp(left=left, op=op, right=right) if type(op) in scalars.OPERATORS:
-                return self._operator(op, [self.value(left), self.value(right)])
+                return self._operator(node, op, [self.value(left), self.value(right)])
             case ast.BoolOp(op=op, values=operands):
                 return builder.scalar(self._logic(isinstance(op, ast.And), operands))
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in scalars.OPERATORS:
+                return self._operator(node, op, [self.value(left), self.value(right)])
             case ast.Compare(left=left, ops=[op], comparators=[right]):
                 return self._compare(left, op, right)
             case ast.Compare(left=left, ops=ops, comparators=rights):
@@ -166,13 +178,15 @@ class Scope:
         highest = max(map(dtypes.kind_of, accepted), default=Kind.FLOATING)
         return min(highest, self.value(node).type.bounds[1]) >= Kind.FLOATING
 
-    def _operator(self, op: ast.AST, args: Sequence[Value]) -> Value:
+    def _operator(self, node: ast.expr, op: ast.AST, args: Sequence[Value]) -> Value:
         function = scalars.OPERATORS[type(op)]
         if complex_numbers.has_pair(args):
             return self.ops.function(function.name, args)
         if isinstance(op, ast.BitXor) and any(a.type.bounds[0] >= Kind.FLOATING for a in args):
             raise Mistake("^ is a bitwise xor, which floats do not have; for a power, write **")
-        return self.builder.operator(function, args, partial(self.ops.operator, function.name))
+        return self.builder.operator(
+            function, args, partial(self.ops.operator, function.name, self._step(node))
+        )
 
     def _logic(self, is_and: bool, operands: Sequence[ast.expr]) -> Node:
         host = self.host
@@ -186,8 +200,6 @@ class Scope:
 
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
         builder, host = self.builder, self.host
-        if type(op) in scalars.OPERATORS:
-            return self._operator(op, [self.value(left), self.value(right)])
         equal = scalars.EQUAL
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(right, ast.Tuple | ast.List | ast.Set):
@@ -326,4 +338,4 @@ class Scope:
         args = receiver + list(map(self._argument, given))
         keywords = {keyword.arg or "": self._argument(keyword.value) for keyword in node.keywords}
         self.builder.unpacked = unpacked
-        return self.ops.call(Callee(space, name, self.spec), args, keywords)
+        return self.ops.call(Callee(space, name, self.spec, self._step(node)), args, keywords)

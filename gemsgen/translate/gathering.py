@@ -164,7 +164,7 @@ class _Gather:
 
 def _commutes(node: Node) -> bool:
     """Whether a step can as well be done after a gather."""
-    return node.code in (Code.PRIMITIVE, Code.CONVERT, Code.CAST) or isinstance(node.value, Mark)
+    return node.code in (Code.PRIMITIVE, Code.CONVERT, Code.CAST, Code.ROUND) or isinstance(node.value, Mark)
 
 
 def _is_inside(builder: Builder, index: Value, size: Value) -> Value:

@@ -18,6 +18,7 @@ from .builder import Builder
 from .callees import Ops
 from .complex_numbers import IsPair
 from .expressions import Scope
+from .halves import IsRounded
 from .values import Reconsider, Value
 from .variables import Values
 
@@ -53,6 +54,7 @@ class Translation:
             draws=self._draws(),
             names=builder.names,
             pairs=tuple(each.name for each in spec.parameters if facts.get(IsPair(each.name))),
+            rounded=self._rounded(facts),
         )
 
     def _forward(self, facts: Mapping[Hashable, bool]) -> tuple[program.Result, ...]:
@@ -72,6 +74,8 @@ class Translation:
             scope[name] = complex_numbers.pair(builder, *parts, doubt=frozenset([name]))
         result = self._ops.inline(spec, scope)
         self.results = list(map(self._checked, result if isinstance(result, tuple) else (result,)))
+        if wanted := builder.halves.wanted():
+            raise Reconsider(wanted)
         results = tuple(map(self._result, range(len(self.results))))
         projections.check_reduced(builder, program.Kernel(results).values)
         if builder.projections and (spec.foreach or spec.promotion or spec.grad):
@@ -89,6 +93,17 @@ class Translation:
             if self._built_in.get(op.name) is not op:
                 raise
             raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
+
+    def _rounded(self, facts: Mapping[Hashable, bool]) -> tuple[tuple[str, int], ...] | None:
+        """Returns `Program.rounded`."""
+        if self._ops.is_torchs(self.spec):
+            return None
+        return tuple(
+            (op.name, position)
+            for op in self._ops.inlined
+            for position, node in enumerate(op.formula.nodes())
+            if IsRounded(node) in facts
+        )
 
     def _draws(self) -> Node | None:
         """Returns `Program.draws`, which runs before `bind` and so keeps only short tests of scalars."""

@@ -140,6 +140,7 @@ def through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
             new[node] = builder.graph.node(
                 node.code, *args, value=value, bounds=node.bounds, compute=node.compute
             )
+    builder.halves.follow(new)
     return new[root]
 
 

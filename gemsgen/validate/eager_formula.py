@@ -1,8 +1,4 @@
-"""Runs a formula in eager PyTorch by walking its syntax tree, as the reference for an op without one.
-
-Each tensor is carried twice. `real` is what eager gives, and decides dtypes and strides. `wide` is
-computed in at least the given float dtype, and rounded only at a cast that the formula spells out.
-"""
+"""Runs a formula in eager PyTorch by walking its syntax tree, as the reference for an op without one."""
 
 from __future__ import annotations
 
@@ -11,7 +7,6 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -35,6 +30,8 @@ from .eager_functions import (
     with_part,
 )
 from .eager_reductions import CASTING, Reduction, compares, reduction_of
+from .eager_rounding import HALVES, Rounding, Step
+from .twins import Twin, as_tensor, as_twin, real_of, rounded_like, wide_of, widen
 
 # fmt: off
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -65,15 +62,7 @@ _METHODS = "clone contiguous expand expand_as flip permute repeat reshape reshap
 _ONLY_METHODS = {name: name for name in _METHODS.split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
 _CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()
-
-
-@dataclass(frozen=True)
-class Twin:
-    """One tensor in both of its versions, `real` and `wide`, as the top of this module describes."""
-
-    real: torch.Tensor
-    wide: torch.Tensor
-    updated: bool = False  # `real` is an argument that the op writes `wide` to
+_NOT_POINTWISE = (*_CASTS, *_ONLY_METHODS, "expand_as", "one_hot", "result_type")
 
 
 class _Spelled(torch.autograd.Function):
@@ -91,40 +80,12 @@ class _Spelled(torch.autograd.Function):
         return None, grads[0], *ctx.formulas(grads[0])
 
 
-class _Rounded(torch.autograd.Function):
-    """Rounds a value to a dtype, but does not round its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return value.to(dtype).to(value.dtype, copy=True)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grads[0], None
-
-
 class Broken(Exception):
     """The call breaks one of the op's `requires` or `dtypes`, so it has to raise `exception`."""
 
     def __init__(self, exception: type[Exception], reason: str) -> None:
         super().__init__(reason)
         self.exception = exception
-
-
-def widen(value: Any, least: torch.dtype) -> Any:
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value if value.itemsize >= least.itemsize else value.to(least)
-    return value
-
-
-def rounded_like(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Rounds a float to a dtype's precision. It keeps its own dtype, and its gradient is not rounded."""
-    result: torch.Tensor = _Rounded.apply(value, dtype)
-    return result
-
-
-def as_tensor(number: Any) -> torch.Tensor:
-    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")
 
 
 def unvectorized(value: Any) -> Any:
@@ -154,6 +115,7 @@ class EagerFormulas:
         self.steps: list[Twin] = []  # the tensors that have been computed
         self._rounded = rounded
         self._device: torch.device | None = None
+        self._rounding = Rounding(())
 
     def twins(
         self, arguments: Mapping[str, Any], dtypes: Mapping[str, torch.dtype] | None = None
@@ -177,6 +139,16 @@ class EagerFormulas:
                 raise Broken(getattr(builtins, exception), f"the op requires {condition}")
 
     def apply(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Twin, ...]:
+        """Runs the op, and runs it again if that shows further steps that have to be rounded."""
+        self._rounding = Rounding(op.rounded or ())
+        while True:
+            self.reductions, self.steps = [], []
+            results, rounding = self._apply(op, arguments), self._rounding
+            if not rounding.overlooked:
+                return results
+            self._rounding = Rounding(rounding.rounded | rounding.overlooked)
+
+    def _apply(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Twin, ...]:
         self.check(op, arguments)
         results = [self._promoted(op, *promotion, arguments) for promotion in op.promotion]
         if len(results) > 1:
@@ -184,14 +156,14 @@ class EagerFormulas:
         else:
             outputs = results[0] if results else self._formula(op, arguments)
         if op.answers:
-            return (_as_twin(outputs[0]),)
+            return (as_twin(outputs[0]),)
         names = result_names(op)
         return tuple(_written(arguments[n], v) if n else v for n, v in zip(names, outputs, strict=True))
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """Runs the formula as a model's own code would, without the op's checks or its `promotion`."""
         self._needs_values = True
-        results = _real(self._results(op, self.twins(arguments)))
+        results = real_of(self._results(op, self.twins(arguments)))
         for name, value in zip(op.mutates, results[op.outputs :], strict=True):
             arguments[name].copy_(value)
         return tuple(
@@ -222,7 +194,7 @@ class EagerFormulas:
             known = {**scope, "grad": Twin(grad, grad), "result": restored}
             ones = torch.ones_like(grad) * grad.new_ones(first.shape)
             for name in names:
-                yield _wide(self._run(op, op.grad[name], known)) * ones
+                yield wide_of(self._run(op, op.grad[name], known)) * ones
 
         return (
             Twin(result.real, _Spelled.apply(backward, result.wide, *(scope[name].wide for name in names))),
@@ -231,7 +203,7 @@ class EagerFormulas:
     def _promoted(
         self, op: Entry, kind: str, names: tuple[str, ...], arguments: Mapping[str, Any]
     ) -> tuple[Twin, ...]:
-        taking_part = [_real(arguments[name]) for name in names]
+        taking_part = [real_of(arguments[name]) for name in names]
         dtype = common_dtype(*taking_part, kind=kind)
         inner = common_dtype(*taking_part) if kind == "always_bool" else dtype
         tensors = [value.real for value in arguments.values() if isinstance(value, Twin)]
@@ -270,7 +242,7 @@ class EagerFormulas:
         wide = value.wide
         if rounded:
             wide = (
-                _Rounded.apply(wide, dtype)
+                rounded_like(wide, dtype)
                 if wide.requires_grad and dtype.is_floating_point
                 else wide.to(dtype)
             )
@@ -308,6 +280,13 @@ class EagerFormulas:
             runs = (inner(item.value) if isinstance(item, ast.Starred) else [inner(item)] for item in items)
             return tuple(value for run in runs for value in run)
 
+        def operated(symbol: ast.AST, *operands: Any) -> Any:
+            function = _OPERATORS[type(symbol)]
+            return self._as_step(op, node, function.__name__, operands, partial(self._operator, function))
+
+        def viewed(function: Callable[..., Any], whole: Any, *key: Any) -> Any:
+            return self._rounding.viewed(whole, self._both(function, [whole, *key], {}))
+
         match node:
             case ast.Constant(value=value):
                 return value
@@ -319,23 +298,23 @@ class EagerFormulas:
                 return slice(*(end and inner(end) for end in (lower, upper, step)))
             case ast.Subscript(value=operand, slice=key):
                 if isinstance(value := inner(operand), Twin):
-                    return self._both(operator.getitem, [value, inner(key)], {})
+                    return viewed(operator.getitem, value, inner(key))
                 return value[inner(key)]
             case ast.Attribute(value=operand, attr="real" | "imag" | "data" as name):
-                return self._both(EXTRAS[name], [inner(operand)], {})
+                return viewed(EXTRAS[name], inner(operand))
             case ast.Attribute(value=operand, attr="T" | "mT" as name):
-                return self._both(operator.attrgetter(name), [inner(operand)], {})
+                return viewed(operator.attrgetter(name), inner(operand))
             case ast.Attribute(value=operand, attr="values" | "indices" as name):
                 return inner(operand)[name == "indices"]
             case ast.Attribute(value=operand, attr=name):
-                return _attribute(_real(inner(operand)), name)
+                return _attribute(real_of(inner(operand)), name)
             case ast.UnaryOp(op=symbol, operand=operand):
-                return self._both(_OPERATORS[type(symbol)], [inner(operand)], {})
+                return operated(symbol, inner(operand))
             case ast.BinOp(left=left, op=symbol, right=right):
-                return self._both(_OPERATORS[type(symbol)], [inner(left), inner(right)], {})
+                return operated(symbol, inner(left), inner(right))
             case ast.Compare(left=left, ops=symbols, comparators=rights):
                 links = zip([left, *rights], symbols, rights, strict=False)
-                answers = (self._both(_OPERATORS[type(s)], [inner(a), inner(b)], {}) for a, s, b in links)
+                answers = (operated(symbol, inner(a), inner(b)) for a, symbol, b in links)
                 return all(answers) if len(symbols) > 1 else next(answers)
             case ast.BoolOp(op=symbol, values=[*firsts, last]):
                 decisive = (v for v in map(inner, firsts) if bool(v) == isinstance(symbol, ast.Or))
@@ -347,8 +326,47 @@ class EagerFormulas:
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name) as function):
                 owner = inner(function.value) if isinstance(function, ast.Attribute) else None
                 keywords = {keyword.arg or "": inner(keyword.value) for keyword in node.keywords}
-                return self._call(op, owner, name, list(several(node.args)), keywords)
+                return self._called(op, node, owner, name, several(node.args), keywords)
         raise AssertionError(f"the compiler accepted {ast.unparse(node)}, which is not handled here")
+
+    def _as_step(
+        self, op: Entry, node: ast.expr, name: str, operands: Sequence[Any], run: Callable[..., Any]
+    ) -> Any:
+        """Runs an operator or a call. `run` takes whether the step is rounded, and then the operands."""
+        if op.rounded is None or self._needs_values:
+            return run(False, *operands)
+        step: Step = op.name, _positions(op.formula).get(node, -1)
+        is_pointwise = name not in _NOT_POINTWISE and not reduction_of(name, real_of(tuple(operands)), {})
+        given = self._rounding.operands(step, name, operands) if is_pointwise else operands
+        result = run(step in self._rounding.rounded, *given)
+        if step in self._rounding.rounded and isinstance(result, Twin):
+            self.rounded_to.update({result.real.dtype} & {*HALVES})
+        return self._rounding.result(step, "" if _casts_to_own(node) else name, operands, result)
+
+    def _operator(self, function: Callable[..., Any], is_rounded: bool, *operands: Any) -> Any:
+        if (
+            is_rounded
+            and function is operator.truediv
+            and [type(each) is Twin for each in operands] == [False, True]
+        ):
+            inverse = self._both(torch.reciprocal, [operands[1]], {})  # as torch computes `2 / x`
+            function, operands = operator.mul, (self._cast(inverse, inverse.real.dtype), operands[0])
+        return self._both(function, list(operands), {})
+
+    def _called(
+        self, op: Entry, node: ast.expr, owner: Any, name: str, args: Sequence[Any], keywords: dict[str, Any]
+    ) -> Any:
+        is_method, callee = isinstance(owner, Twin | int | float), self._ops.get(name)
+
+        def run(_: bool, *operands: Any) -> Any:
+            own, *given = operands if is_method else (owner, *operands)
+            named = dict(zip(keywords, given[len(args) :], strict=True))
+            return self._call(op, own, name, given[: len(args)], named)
+
+        operands = [*[owner] * is_method, *args, *keywords.values()]
+        if callee and callee is not op and callee.rounded is not None and (owner is None or is_method):
+            return run(False, *operands)  # a user's op, which has steps of its own
+        return self._as_step(op, node, name, operands, run)
 
     def _call(self, op: Entry, owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
         if owner is math:
@@ -365,14 +383,14 @@ class EagerFormulas:
             return self._both(torch.detach, [made], {}) if name == "tensor" else made
         is_new = name.removeprefix("new_") in FILLS or name == "new_tensor"
         if is_new and (owner is torch or name not in self._ops):
-            like = [_real(owner)] if name.startswith("new_") else []
-            new = new_tensor(name, self._device, *like, *_real(tuple(args)), **keywords)
+            like = [real_of(owner)] if name.startswith("new_") else []
+            new = new_tensor(name, self._device, *like, *real_of(tuple(args)), **keywords)
             return Twin(new, widen(new, self._least))
         if is_method:
             args = [args[0], owner, *args[1:]] if name == "where" and args else [owner, *args]
             if name in _CASTS:
-                owner = _as_twin(owner)
-                dtype = getattr(owner.real, name)(*map(_real, args[1:]), **keywords).dtype
+                owner = as_twin(owner)
+                dtype = getattr(owner.real, name)(*map(real_of, args[1:]), **keywords).dtype
                 return self._cast(owner, dtype)
             if name == "view" and isinstance(dtype := [*args, *keywords.values()][-1], torch.dtype):
                 self.rounded_to.add(owner.real.dtype)
@@ -380,7 +398,7 @@ class EagerFormulas:
                 return Twin(owner.real.view(dtype), widen(bits, self._least))
             if name in _ONLY_METHODS and isinstance(owner, Twin):
                 return self._both(getattr(torch.Tensor, _ONLY_METHODS[name]), args, keywords)
-        function = _function(owner, name, _real(tuple(args)), keywords)
+        function = _function(owner, name, real_of(tuple(args)), keywords)
         python = owner is None and not any(isinstance(arg, Twin) for arg in args)
         if python and hasattr(builtins, name):
             return getattr(builtins, name)(*args, **keywords)
@@ -388,7 +406,7 @@ class EagerFormulas:
         if callee and callee is not op and (owner is None or (is_method and function is None)):
             given = {p.name: p.default for p in callee.parameters if p.default is not REQUIRED}
             given |= dict(zip((p.name for p in callee.parameters), args, strict=False)) | keywords
-            results = self.apply(callee, {p.name: given[p.name] for p in callee.parameters})
+            results = self._apply(callee, {p.name: given[p.name] for p in callee.parameters})
             return results if len(results) > 1 else results[0]
         function = (python and getattr(math, name, None)) or function
         assert function is not None
@@ -399,7 +417,7 @@ class EagerFormulas:
             args, keywords = self._cast_first(args, keywords)
         result = self._both(partial(taking_scalars, function), args, keywords)
         if function is not EXTRAS.get(name) or name not in ("max", "min"):
-            found = reduction_of(name, _real(tuple(args)), {key: _real(v) for key, v in keywords.items()})
+            found = reduction_of(name, real_of(tuple(args)), {key: real_of(v) for key, v in keywords.items()})
             self.reductions += [found] if found else []
         return result
 
@@ -420,13 +438,13 @@ class EagerFormulas:
         return list(map(cast, args)), {key: cast(value) for key, value in keywords.items()}
 
     def _tensor(self, data: Any, dtype: Any = None, device: Any = None) -> Twin:
-        dtype = dtype or common_dtype(_real(data))
-        return self._cast(_as_twin(data, device), dtype)
+        dtype = dtype or common_dtype(real_of(data))
+        return self._cast(as_twin(data, device), dtype)
 
     def _stored(self, target: Any, value: Any, any_cast: bool) -> Any:
         if not isinstance(target, Twin):
             return value
-        value = _as_twin(value)
+        value = as_twin(value)
         if not (any_cast or torch.can_cast(value.real.dtype, target.real.dtype)):
             raise Broken(RuntimeError, "the result of an operation in place cannot be cast to its dtype")
         self.rounded_to.add(target.real.dtype)
@@ -434,11 +452,11 @@ class EagerFormulas:
         return Twin(torch.empty_like(target.real).copy_(value.real), wide.expand(target.real.shape))
 
     def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
-        real = function(*map(_real, args), **{name: _real(value) for name, value in keywords.items()})
+        real = function(*map(real_of, args), **{name: real_of(value) for name, value in keywords.items()})
         if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
             return real
-        wides = list(map(_wide, args))
-        wide_keywords = {name: _wide(value) for name, value in keywords.items()}
+        wides = list(map(wide_of, args))
+        wide_keywords = {name: wide_of(value) for name, value in keywords.items()}
         plain = getattr(function, "args", [function])[0]
         if self._least is torch.float64 or plain in REMAINDERS:
             wides = list(map(unvectorized, wides))
@@ -476,6 +494,19 @@ def _function(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str,
 @cache
 def parsed(text: str) -> Formula:
     return parse_formula(text, Origin(FILE, "", ""))
+
+
+def _casts_to_own(node: ast.expr) -> bool:
+    """Whether it casts to the dtype of a tensor, which an op may take for a float."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="to" | "type" | "type_as"), args=[dtype]):
+            return not ast.unparse(dtype).startswith("torch.")
+    return False
+
+
+@cache
+def _positions(text: str) -> dict[ast.expr, int]:
+    return {node: position for position, node in enumerate(parsed(text).nodes())}
 
 
 def result_names(op: Entry) -> list[str | None]:
@@ -516,24 +547,6 @@ def _elementwise_like(tensors: list[torch.Tensor], dtype: torch.dtype) -> torch.
         like = torch.addcmul(*dummies)
     device = max(tensors, key=lambda tensor: not tensor.is_cpu).device
     return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=device)
-
-
-def _as_twin(value: Any, device: Any = None) -> Twin:
-    if isinstance(value, Twin):
-        return value
-    return Twin(as_tensor(value).to(device), as_tensor(value).to(device))
-
-
-def _real(value: Any) -> Any:
-    return (
-        value.real if isinstance(value, Twin) else tuple(map(_real, value)) if type(value) is tuple else value
-    )
-
-
-def _wide(value: Any) -> Any:
-    return (
-        value.wide if isinstance(value, Twin) else tuple(map(_wide, value)) if type(value) is tuple else value
-    )
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

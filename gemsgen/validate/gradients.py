@@ -14,9 +14,10 @@ import torch
 from ..spec.op_spec import Tolerance
 from . import samples
 from .case import Case
-from .eager_formula import result_names, widen
+from .eager_formula import result_names
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial
+from .twins import widen
 
 _SAME_FUNCTION = Tolerance(rtol=1e-4, atol=1e-6)
 

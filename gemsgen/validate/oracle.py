@@ -16,10 +16,11 @@ from ..errors import GemsgenError
 from ..package.manifest import Entry
 from ..spec.signature import REQUIRED
 from . import compare, samples
-from .eager_formula import REMAINDERS, EagerFormulas, Twin, as_tensor, rounded_like, unvectorized, widen
+from .eager_formula import REMAINDERS, EagerFormulas, unvectorized
 from .eager_functions import default_dtype
 from .eager_reductions import Reduction
 from .roundoff import Roundoff
+from .twins import Twin, as_tensor, rounded_like, widen
 
 Arguments = Mapping[str, Any]
 Results = tuple[torch.Tensor, ...]

@@ -15,9 +15,9 @@ import torch
 
 from . import compare, samples
 from .case import GRADIENT, Case
-from .eager_formula import widen
 from .oracle import Arguments, Oracle, Results
 from .trial import Fault, Outcome, Trial
+from .twins import widen
 
 # Two sorted samples of n values may be shifted by this many times sqrt(n) places. That gives one false alarm
 # in millions.

@@ -14,8 +14,9 @@ import torch
 
 from . import compare, samples, true_values, undefined
 from .case import FORMS, Case
-from .eager_formula import Broken, as_tensor, why_not_in_place
+from .eager_formula import Broken, why_not_in_place
 from .oracle import Arguments, Oracle, Results, call
+from .twins import as_tensor
 
 
 @dataclass(frozen=True)

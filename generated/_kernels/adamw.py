@@ -127,8 +127,8 @@ def bind(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_d
     if not step >= 1:
         raise ValueError("steps are counted from 1")
     one_minus_beta1 = 1 - beta1
-    meta.accept(("floating", "complex"), "lerp", exp_avg, grad, one_minus_beta1)
     new_exp_avg = meta.promote(exp_avg, grad, one_minus_beta1)
+    meta.accept(("floating", "complex"), "lerp", exp_avg, grad, one_minus_beta1)
     beta2_and_exp_avg_sq = meta.promote(beta2, exp_avg_sq)
     one_minus_beta2_and_grad = meta.promote(1 - beta2, grad)
     new_exp_avg_sq = meta.promote(beta2_and_exp_avg_sq, one_minus_beta2_and_grad)
@@ -211,7 +211,7 @@ _definition = Definition(
     targets=(0, 2, 3),
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xC012137A)
+_op = Op(_definition, module=__name__, digest=0xF126FA21)
 
 
 def call(

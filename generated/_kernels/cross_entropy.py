@@ -918,6 +918,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
             ),
             Result(total_loss if not chosen_is_none else None, terms=(loss if not chosen_is_none else None,)),
         ],
+        reaches={"target": (is_soft,)},
         backward=backward,
     )
 
@@ -938,7 +939,7 @@ _definition = Definition(
     bind=bind,
     gradients=[
         Gradient("input", reads=("input", "target", "weight")),
-        Gradient("target", reads=("input", "target", "weight")),
+        Gradient("target", reads=("input", "target", "weight"), depends_on_options=True),
         Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
@@ -946,7 +947,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 3, 4, 6, 7),
 )
-_op = Op(_definition, module=__name__, digest=0xFF5E91AD)
+_op = Op(_definition, module=__name__, digest=0x2CDD1128)
 
 
 def call(

@@ -46,6 +46,7 @@ def linear_cross_entropy_kernel(
     count,
     count_for_target_and_ignore_index,
     one_minus_label_smoothing,
+    IGNORE_INDEX_DTYPE: tl.constexpr,
     POSITION_DTYPE: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
     LABEL_SMOOTHING_ABOVE_0: tl.constexpr,
@@ -59,9 +60,10 @@ def linear_cross_entropy_kernel(
     target_label_index = load(target_label_index, at)
     position = load(position, at)
     logits = logits.to(tl.float32)
-    is_counted = target != ignore_index
+    rounded_ignore_index = casts.round_to(ignore_index, IGNORE_INDEX_DTYPE)
+    is_counted = target != rounded_ignore_index
     logits_rows_float32 = logits_rows.to(tl.float32)
-    target_label_index_choice = tl.where(target_label_index != ignore_index, target_label_index, 0)
+    target_label_index_choice = tl.where(target_label_index != rounded_ignore_index, target_label_index, 0)
     is_hit = position == casts.round_to(target_label_index_choice, POSITION_DTYPE)
     if HAS_SOFT_CAP:
         logits = soft_cap * libdevice.tanh(fn.div(logits, soft_cap))
@@ -137,6 +139,7 @@ def linear_cross_entropy_backward_kernel(
     soft_cap,
     count,
     one_minus_label_smoothing,
+    IGNORE_INDEX_DTYPE: tl.constexpr,
     POSITION_DTYPE: tl.constexpr,
     COMPUTE: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
@@ -152,10 +155,13 @@ def linear_cross_entropy_backward_kernel(
     position = load(position, at)
     grad = load(grad, at)
     logits = logits.to(tl.float32)
-    is_counted = target != ignore_index
+    rounded_ignore_index = casts.round_to(ignore_index, IGNORE_INDEX_DTYPE)
+    is_counted = target != rounded_ignore_index
     is_hit = (
         position
-        == casts.round_to(tl.where(target_label_index != ignore_index, target_label_index, 0), POSITION_DTYPE)
+        == casts.round_to(
+            tl.where(target_label_index != rounded_ignore_index, target_label_index, 0), POSITION_DTYPE
+        )
     )
     if HAS_SOFT_CAP:
         tanh_logits_over_soft_cap = libdevice.tanh(fn.div(logits, soft_cap))
@@ -311,6 +317,7 @@ def bind(
         "one_minus_label_smoothing": (
             Scalar(1 - label_smoothing, torch.float32) if label_smoothing_above_0 else None
         ),
+        "IGNORE_INDEX_DTYPE": meta.operand_dtype(ignore_index, target_and_ignore_index, "compared"),
         "POSITION_DTYPE": meta.dtype_of(position),
         "HAS_SOFT_CAP": soft_cap is not None,
         "LABEL_SMOOTHING_ABOVE_0": label_smoothing_above_0,
@@ -407,7 +414,7 @@ _definition = Definition(
     projects=True,
     saves=(2, 3, 5),
 )
-_op = Op(_definition, module=__name__, digest=0xCE572ECC)
+_op = Op(_definition, module=__name__, digest=0x47EAF8D3)
 
 
 def call(

@@ -444,6 +444,7 @@ def bind(x1, x2, p, eps, keepdim, autocast):
             ),
         ],
         votes=p not in (2, 1, 0, math.inf, -math.inf),
+        reaches={"x1": (p == 2 or p == 1 or p != 0,), "x2": (p == 2 or p == 1 or p != 0,)},
         backward=backward,
     )
 
@@ -459,13 +460,16 @@ _definition = Definition(
         Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
-    gradients=[Gradient("x1", reads=("x1", "x2")), Gradient("x2", reads=("x1", "x2"))],
+    gradients=[
+        Gradient("x1", reads=("x1", "x2"), depends_on_options=True),
+        Gradient("x2", reads=("x1", "x2"), depends_on_options=True),
+    ],
     reads_shapes=True,
     shaped_by=("p",),
     reduces=True,
     saves=(0, 5),
 )
-_op = Op(_definition, module=__name__, digest=0x3AB792F0)
+_op = Op(_definition, module=__name__, digest=0xC096604C)
 
 
 def call(x1, x2, p=2.0, eps=1e-06, keepdim=False, *, out=None):

@@ -19,6 +19,7 @@ from .. import torch_private
 from ..planning.definition import Definition
 from ..planning.plan import Plan
 from . import backward, early
+from .edges import Edges, Links
 from .pieces import Optionals, Pieces
 
 Tensors = tuple[torch.Tensor, ...]
@@ -44,6 +45,7 @@ class Saving:
     """What a call keeps for its backward pass. That does not depend on its sizes or its numbers."""
 
     autograd: Autograd
+    links: Links
     by_kernel: bool  # whether the backward kernel will compute its gradients
     saved: Pick  # from the arguments and then the results: the tensors that are saved
     others: Pick  # from the arguments: those that are no tensors
@@ -73,36 +75,34 @@ class Autograd:
         self._run_backward = make(backward.definition(op)) if op.gradients else None
         self._run_scaling = make(early.scaling(op)) if op.early else None
         self._names = [parameter.name for parameter in op.parameters]
-        owners, self._result_count = backward.owners(op), backward.result_count(op)
-        differentiable = {owners[value] for gradient in op.gradients for value in gradient.fed_by}
-        self._constant_results = [index for index in range(op.results) if index not in differentiable]
-        self._pieces = Pieces(op, len(owners))
+        self.edges, self._result_count = Edges(op), backward.result_count(op)
+        self._pieces = Pieces(op, len(backward.owners(op)))
         place = self._names.index
         # The positions of each pair of arguments that have the same gradient if they are alike.
         self._twins = [(place(each.of), place(each.same_as)) for each in op.gradients if each.same_as]
         self._wanted = lru_cache(maxsize=64)(self._find_wanted)
 
-    def saving(
-        self, arguments: Sequence[Any], needs: Sequence[bool] | None = None, results: Tensors = ()
-    ) -> Saving:
-        """Chooses the inputs that the needed gradients read, and any results and statistics.
+    def saving(self, arguments: Sequence[Any], links: Links, results: Tensors = ()) -> Saving:
+        """Chooses the inputs that the gradients of the linked arguments read, and any results and statistics.
 
-        By default those gradients are needed whose tensors require one, and the results are plain tensors.
+        By default the results are plain tensors.
         """
         op, names, read = self._op, self._names, self._names
         tensors = [index for index, value in enumerate(arguments) if isinstance(value, torch.Tensor)]
-        needs = needs or [index in tensors and value.requires_grad for index, value in enumerate(arguments)]
+        linked = frozenset().union(*links)
         by_kernel = self._run_backward is not None and not any(map(_is_complex, arguments))
         if by_kernel and all(type(result) in torch_private.PLAIN_OR_TRACED for result in results):
-            read = [name for each in op.gradients if needs[names.index(each.of)] for name in each.reads]
+            read = [name for each in op.gradients if names.index(each.of) in linked for name in each.reads]
         saved = [i for i in tensors if names[i] in read or "Tensor" not in op.parameters[i].types]
         kept = [*op.saves_results, *range(self._result_count, op.results)] if by_kernel else []
-        constant = self._constant_results if by_kernel and not torch_private.is_transformed() else []
+        can_mark = op.gradients and not torch_private.is_transformed()
+        constant = [index for index, each in enumerate(links) if can_mark and not each]
         unsaved, count = [index for index in tensors if index not in saved], len(arguments)
         others = [index for index in range(count) if index not in tensors]
         stored = [*saved, *(count + index for index in kept)]
         return Saving(
             self,
+            links,
             by_kernel,
             saved=_picking(stored),
             others=_picking(others),
@@ -122,6 +122,9 @@ class Autograd:
                 given = grads[index] = _with_memory(grad)
         if given is None:
             return [None] * len(arguments)
+        if self.edges.depend_on_options:
+            fed = [each for each, grad in zip(saving.links, grads, strict=False) if grad is not None]
+            needs = [need and any(index in each for each in fed) for index, need in enumerate(needs)]
         if torch.is_grad_enabled():  # a second derivative has to see how statistics follow from the inputs
             saved = [each if place < len(op.saves_results) else None for place, each in enumerate(saved)]
         elif op.early and saving.by_kernel and (scaled := self._scaled(tensors[-op.early :], grads)):

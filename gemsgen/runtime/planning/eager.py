@@ -81,15 +81,15 @@ def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.dev
         return meta.computed_in(given) if type(given) is Meta else given
     source = given.source
     if type(source) is not Meta:
-        return in_torch.const(source, given.dtype)
+        return in_torch.const(source, given.conversions[0]).to(given.dtype)
     if source.stream == meta.POSITIONS:
-        return subdimensions.offsets(source).to(device, given.dtype)
+        return subdimensions.offsets(source).to(device, given.conversions[0]).to(given.dtype)
     if source.stream:
         return tensors[source.name], source, given.dtype
     if source.name not in tensors:  # a forward statistic, which this backward call has no use for
         return None
     viewed = view_steps.in_torch(tensors[source.name].to(device), source.steps)
-    return (viewed if viewed.ndim else viewed[None]).to(given.dtype)
+    return (viewed if viewed.ndim else viewed[None]).to(given.conversions[0]).to(given.dtype)
 
 
 def _result(call: Call, index: int, values: Mapping[int, torch.Tensor], device: torch.device) -> torch.Tensor:

@@ -88,7 +88,7 @@ def key_of(call: Call) -> tuple[Any, ...]:
         if type(given) is Scalar:
             given = given.step, type(given.value) is Unknown
         elif type(given) is Load and type(given.source) is not Meta:
-            given = meta.exact_dtype(given.source), given.step
+            given = meta.exact_dtype(given.source), given.step, given.rounded_as
         key.append(given)
     return tuple(key)
 

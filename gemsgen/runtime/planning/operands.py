@@ -89,7 +89,8 @@ def output_operand(output: Output, access: layout.Access) -> Operand:
 
 
 def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) -> Operand:
-    return _operand(buffer, access, _loaded_as(call.inputs[name]), name)
+    load = call.inputs[name]
+    return _operand(buffer, access, _loaded_as(load), name)._replace(halves=_halves(load))
 
 
 def body_arguments(*runs: tuple[Call, Mapping[str, Read]]) -> tuple[Any, ...]:
@@ -103,7 +104,8 @@ def body_arguments(*runs: tuple[Call, Mapping[str, Read]]) -> tuple[Any, ...]:
     orders = []
     for call, read in runs:
         keys = {
-            n: (read[n], call.inputs[n].dtype) if n in read else n for n in parameter_names(call.body)[1:]
+            n: (read[n], call.inputs[n].conversions) if n in read else n
+            for n in parameter_names(call.body)[1:]
         }
         distinct |= {key: _argument(call, name, read.get(name)) for name, key in keys.items()}
         orders.append(tuple(map(list(distinct).index, keys.values())))
@@ -117,7 +119,7 @@ def _argument(call: Call, name: str, read: Read | None) -> Any:
     if type(given) is Load:
         number = _number(name, meta.exact_dtype(given.source))
         operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(_loaded_as(given)), False)
-        return operand if read is None else operand._replace(held=read)
+        return operand._replace(halves=_halves(given)) if read is None else operand._replace(held=read)
     if type(given) is Scalar:
         number = _number(name, given.dtype)
         return Number(f"*{number.type}", name) if type(given.value) is Unknown else number
@@ -130,6 +132,10 @@ def _argument(call: Call, name: str, read: Read | None) -> Any:
 def _loaded_as(load: Load) -> torch.dtype:
     """A kernel holds a float8 as a float32, even where `bind` asks for it in its own dtype."""
     return torch.float32 if load.dtype in meta.FLOAT8S else load.dtype
+
+
+def _halves(load: Load) -> tuple[Any, ...]:
+    return tuple(map(triton_dtype, load.conversions[:-1]))
 
 
 def triton_dtype(dtype: torch.dtype) -> Any:

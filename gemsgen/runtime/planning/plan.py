@@ -86,7 +86,7 @@ class Plan:
                 raise TypeError(f"'{name}' is {each.value!r}, but the formula uses it as a number")
             if type(each) is Unknown:  # a flag, which is a constant of the kernel
                 call = call._replace(inputs={**call.inputs, name: bool(each)})
-        return call
+        return call._replace(reaches={name: tuple(map(bool, each)) for name, each in call.reaches.items()})
 
     def outcomes(
         self, arguments: Sequence[Any], given: Mapping[int, Any] | None = None
@@ -103,8 +103,8 @@ class Plan:
             return [Outcome([], self.bind(arguments, given))]  # which has to read the numbers
         return found
 
-    def results(self, arguments: Sequence[Any]) -> Call:
-        """Binds a call of which only the results are of interest. A tracer gets as few guards as possible."""
+    def possible_calls(self, arguments: Sequence[Any]) -> list[Call]:
+        """Binds a call that is not to be run. A tracer gets as few guards as possible."""
         given = {
             i: m._replace(shape=unknown.of(m.shape), strides=unknown.of(m.strides))
             for i, m in self.metas.items()
@@ -113,7 +113,11 @@ class Plan:
             unknown.of(tuple(v) if type(v) is list else v) if i not in given else v
             for i, v in enumerate(arguments)
         ]
-        call = next(outcome.result for outcome in self.outcomes(own, given) if outcome.result)
+        return [outcome.result for outcome in self.outcomes(own, given) if outcome.result]
+
+    def results(self, arguments: Sequence[Any]) -> Call:
+        """Binds a call of which only the results are of interest."""
+        call = self.possible_calls(arguments)[0]
         return call._replace(
             results=unknown.unwrapped(call.results), saved=unknown.unwrapped(call.saved), statistics=()
         )

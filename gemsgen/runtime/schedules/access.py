@@ -42,6 +42,7 @@ class Operand(NamedTuple):
     listed: Any = -1  # for `pointwise.listed`: which address in the table row at `At.coords[0]` is its own
     held: Any = -1  # for `rows`: its position in `At.held`, if it is in registers
     element: Any = ABSENT  # the dtype of the tensor in memory
+    halves: Any = ABSENT  # for an input: one dtype or none, which it is rounded to before it becomes `dtype`
 
 
 class At(NamedTuple):
@@ -65,12 +66,15 @@ def load(operand: Operand, at: At) -> tl.tensor:
         return tl.full([], 0, tl.float32)
     elif operand.held >= 0:
         return at.held[operand.held].to(operand.dtype)
-    elif operand.stream < 0:
-        return (tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at) + operand.start).to(operand.dtype)
     else:
-        value = _read(operand, at) if operand.data.dtype.is_ptr() else operand.data
+        if operand.stream < 0:
+            value = tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at) + operand.start
+        else:
+            value = _read(operand, at) if operand.data.dtype.is_ptr() else operand.data
         if operand.negated:
             value = _negate(value)
+        if len(operand.halves) > 0:
+            value = casts.cast(value, operand.halves[0])
         return value.to(operand.dtype)
 
 

@@ -27,7 +27,9 @@ def overwritten(whole: Meta, count: int, *keys: Key) -> views.Cat:
     nothing: tuple[Step, ...] = (Slice(0, 0, 0),)
     written = (views.indexed(whole, *key).steps for key in keys)
     kept = [_steps(cut, box) for box in rest] + [nothing] * (count - len(rest))
-    return views.Cat(Meta(whole.dtype, whole.shape, whole.strides, whole.name), (*written, *kept))
+    return views.Cat(
+        Meta(whole.dtype, whole.shape, whole.strides, whole.name, is_cpu=whole.is_cpu), (*written, *kept)
+    )
 
 
 def check_apart(whole: Meta, key: Key, *written: Key) -> None:

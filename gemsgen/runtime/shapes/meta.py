@@ -18,7 +18,8 @@ Scalar = bool | int | float | complex
 Subdimensions = tuple[tuple[int, int], ...]
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
-NARROW = (torch.float16, torch.bfloat16, *FLOAT8S)  # these are computed in float32
+HALVES = (torch.float16, torch.bfloat16)
+NARROW = (*HALVES, *FLOAT8S)  # these are computed in float32
 POSITIONS = -1  # the `stream` of a tensor whose elements are their own offsets, as in `torch.arange`
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
@@ -47,13 +48,14 @@ class Meta(NamedTuple):
     subdimensions: tuple[Dimension, ...] = ()
     # Set for a projection and its views: the input, the weight and any bias. See `projections.py`.
     operands: tuple[Any, ...] = ()
+    is_cpu: bool = False  # eager rounds some operands differently there: see `operand_dtype`
 
 
 Value = Meta | Scalar
 
 
 def describe(tensor: torch.Tensor, name: str) -> Meta:
-    return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), name)
+    return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), name, is_cpu=tensor.is_cpu)
 
 
 def is_scalar(*values: object) -> bool:
@@ -92,6 +94,25 @@ def kept_in(value: Meta) -> torch.dtype:
     """The value's dtype, but double precision for a float or complex computed from Python scalars alone."""
     inexact = value.dtype.is_floating_point or value.dtype.is_complex
     return torch.promote_types(value.dtype, torch.float64) if value.weak and inexact else value.dtype
+
+
+def operand_dtype(operand: Value, step: Meta, role: str) -> torch.dtype:
+    """The half in which eager hands an operand to `step`, or else the dtype in which that step is computed.
+
+    Eager rounds any tensor on the step's device. What it does with a Python number, and with a 0-dim tensor
+    on the CPU, depends on the operand's role:
+
+    - "compared": it rounds both.
+    - "addend": it rounds both on a CPU, and neither on a GPU.
+    - "scale", which is the second operand of a product or a quotient: it rounds neither.
+    - "operand", which is any other: it rounds only the tensor, and only on a CPU.
+    """
+    is_tensor = type(operand) is Meta and not operand.weak
+    is_on_host = type(operand) is not Meta or operand.weak or (operand.is_cpu and not operand.shape)
+    rounds = {"compared": True, "addend": step.is_cpu, "scale": False, "operand": is_tensor and step.is_cpu}
+    if step.dtype in HALVES and (rounds[role] or not is_on_host):
+        return step.dtype
+    return dtype_of(operand) if is_tensor and dtype_of(operand) in HALVES else computed_in(step)
 
 
 def kind(dtype: torch.dtype) -> str:
@@ -142,7 +163,7 @@ def complex_to_float(value: Meta) -> Meta:
 
 def contiguous(value: Meta) -> Meta:
     in_order = strides.dense(value.shape, reversed(range(len(value.shape))), floor=1)
-    return Meta(value.dtype, value.shape, in_order, value.name)
+    return Meta(value.dtype, value.shape, in_order, value.name, is_cpu=value.is_cpu)
 
 
 def formatted(value: Meta, memory_format: str | None) -> Meta:
@@ -328,7 +349,8 @@ def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Me
     # Eager wraps a Python scalar as a 0-dim tensor, which can change the strides of size-1 dims.
     layouts = [(t.shape, t.strides) for t in tensors] + [((), ())] * len(numbers)
     name = max(tensors, key=lambda tensor: len(tensor.shape)).name if tensors else ""
-    return Meta(dtype, shape, strides.of_result(shape, layouts), name, weak=not tensors)
+    is_cpu = any(each.is_cpu for each in [each for each in tensors if each.shape] or tensors)
+    return Meta(dtype, shape, strides.of_result(shape, layouts), name, weak=not tensors, is_cpu=is_cpu)
 
 
 def _outrank(weak: torch.dtype, strong: torch.dtype) -> torch.dtype:

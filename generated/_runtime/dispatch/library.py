@@ -219,7 +219,8 @@ class LibraryOp:
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arguments = self._unflatten(inputs)
         results = self._wanted(output if isinstance(output, tuple) else (output,), arguments)
-        self._autograd.saving(arguments, self._needs(ctx), results).save(ctx, (*arguments,), results)
+        links = self._autograd.edges.of(arguments, self._needs(ctx))
+        self._autograd.saving(arguments, links, results).save(ctx, (*arguments,), results)
 
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         wanted = self._wanted(grads, ctx.others)  # a backward op saves every tensor, so those end in its bits

@@ -103,7 +103,8 @@ class Op:
         if mode is not Mode.DIRECT and routing.is_needed(tensors):
             if outs or not self._router.is_plainly_recorded(own):
                 return self._router.call(own, outs, in_place)
-            return self._shortcuts.add(form, arguments, self._router.record, is_general=True)
+            is_general = not self._router.autograd.edges.depend_on_options
+            return self._shortcuts.add(form, arguments, self._router.record, is_general)
         gpu = next((each.get_device() for each in tensors if each.is_cuda), None)
         if gpu is not None and gpu != torch_private.current_device():
             with torch.cuda.device(gpu):

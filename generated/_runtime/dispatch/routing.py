@@ -19,8 +19,9 @@ from ..planning import out_arguments
 from ..planning.definition import Definition, Parameter, naming_errors
 from ..planning.plan import Plan
 from ..shapes import unknown
-from . import batching, early
+from . import batching, direct, early, edges
 from .autograd import Autograd, Saving, Unsaved
+from .edges import Links
 from .library import LibraryOp
 from .shortcuts import PLAIN, Recording, can_stand_in
 
@@ -62,9 +63,15 @@ class Router:
         if torch_private.is_transformed():
             # Dynamo cannot compile this under a transform, and would then try each function that it calls.
             results = torch.compiler.disable(_transformed)(self, arguments)
-        elif not _needs_library_op(tensors):
+            return self._delivered(results, outs, in_place)
+        links = (
+            self.autograd.edges.of(arguments, edges.needs_of(arguments)) if torch.is_grad_enabled() else ()
+        )
+        arguments = edges.only(frozenset().union(*links), arguments) if links else arguments
+        if not _needs_library_op(tensors):
             router, arguments = self._for(arguments)
-            results = _Recorded.apply(router.run_directly, router.autograd.saving(arguments), *arguments)
+            function, *first = router._recorder(arguments, links)
+            results = function(*first, *arguments)
         elif any(map(torch_private.is_dtensor, tensors)):
             results = self._on_shards(arguments)
         else:
@@ -81,21 +88,37 @@ class Router:
             and can_stand_in(arguments)
         )
 
-    def record(self, recording: Recording) -> tuple[Any, None]:
-        """The `Record` of `shortcuts.py` for such a call. Nothing in it depends on a size."""
-        router, arguments = self._for(recording.arguments)
-        given = [*recording.named(recording.stand_ins()), *arguments[len(recording.arguments) :]]
+    def record(self, recording: Recording) -> tuple[Any, Links]:
+        """The `Record` of `shortcuts.py` for such a call. Only its links can depend on a number."""
+        op, tape, own = self.definition, recording.tape, recording.arguments
+        stand_ins, call = recording.stand_ins(), None
+        if self.autograd.edges.depend_on_options:
+            with naming_errors(op.name):
+                call = direct.varied(Plan(op, own), recording).bind(stand_ins)
+        links = self.autograd.edges.of(own, edges.needs_of(own), call)
+        router, arguments = self._for(edges.only(frozenset().union(*links), own))
+        given = [
+            name if new is old else tape.perform(torch.Tensor.detach, name)
+            for name, new, old in zip(recording.named(stand_ins), arguments, own, strict=False)
+        ]
         recording.require_scalars()
-        saving, tape = router.autograd.saving(arguments), recording.tape
-        results = tape.perform(torch_private.plain_apply(_Recorded), router.run_directly, saving, *given)
-        count = self.definition.results
-        return tape.perform(operator.getitem, results, 0 if count == 1 else slice(count)), None
+        results = tape.perform(*router._recorder(arguments, links), *given, *arguments[len(own) :])
+        return tape.perform(operator.getitem, results, 0 if op.results == 1 else slice(op.results)), links
+
+    def _recorder(self, arguments: Sequence[Any], links: Links) -> tuple[Any, ...]:
+        """The function that runs such a call under plain autograd, and what it takes before the arguments."""
+        links += (frozenset(),) * (self.definition.results - len(links))  # for what is only saved
+        first, *others = savings = [self.autograd.saving(arguments, each) for each in edges.apart(links)]
+        return (
+            (_recorded_apart, self.run_directly, savings) if others else (_record, self.run_directly, first)
+        )
 
     def call_traced(self, arguments: Sequence[Any], outs: Tensors, in_place: bool) -> Any:
         """The same as `call`, written with only what Dynamo can trace."""
         if torch_private.is_transformed():
             return torch.compiler.disable(Router.call)(self, arguments, outs, in_place)
         arguments = self._kept_from_writes(arguments, outs, in_place)
+        arguments = edges.only(self.autograd.edges.can_be_linked, arguments)
         if not any([torch_private.is_dtensor(value) for value in arguments]):
             return self._delivered(self._by_library_op(arguments), outs, in_place)
         given = {}
@@ -171,6 +194,23 @@ class _Recorded(torch.autograd.Function):
         return None, None, *ctx.saving.autograd.gradients(ctx, grads, ctx.needs_input_grad[2:])
 
 
+_record = torch_private.plain_apply(_Recorded)
+
+
+def _recorded_apart(run: Callable[..., Tensors], savings: Sequence[Saving], *arguments: Any) -> Tensors:
+    """Runs a call once, and gives a node of its own to each group of results that share no input."""
+    with torch.no_grad():
+        plain = run(arguments)
+    results = list(plain)
+    for saving in savings:
+        own = edges.only(frozenset().union(*saving.links), arguments)
+        recorded = _record(lambda _: tuple([each.detach() for each in plain]), saving, *own)
+        results = [
+            new if linked else old for old, new, linked in zip(results, recorded, saving.links, strict=True)
+        ]
+    return tuple(results)
+
+
 class _Transformable(torch.autograd.Function):
     """The Function for `torch.func` and forward-mode autograd."""
 
@@ -186,7 +226,7 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         router, *arguments = inputs
-        saving = router.autograd.saving(arguments, [True] * len(arguments), output)
+        saving = router.autograd.saving(arguments, router.autograd.edges.possible, output)
         ctx.save_for_forward(*saving.save(ctx, inputs[1:], output))
         ctx.results = [Unsaved(result.shape, result.dtype) for result in output]
         ctx.device = output[0].device

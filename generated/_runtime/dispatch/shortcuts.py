@@ -154,9 +154,8 @@ class Shortcuts(threading.local):
         first = Recording(arguments, lambda label: is_general, self._is_compiled)
         result, likeness = record(first)
         tape = first.tape
-        if likeness is not None and (
-            labels := self._varying((form, likeness, *first.numbers), first.numbers)
-        ):
+        can_vary = likeness is not None and not is_general
+        if can_vary and (labels := self._varying((form, likeness, *first.numbers), first.numbers)):
             with varying.recording(), suppress(*unknown.ERRORS):  # a function may refuse a `Varying`
                 second = Recording(arguments, labels.__contains__, self._is_compiled)
                 result, tape = record(second)[0], second.tape

@@ -22,6 +22,15 @@ class Load(NamedTuple):
 
     source: Any  # a tensor's Meta, or the number that a call passes in a tensor's place
     step: Meta | torch.dtype | None = None  # if None, the dtype in which the source itself is computed
+    rounded_as: str = ""  # if it is rounded on its way into `step`, as in eager: its role in that step
+
+    @property
+    def conversions(self) -> tuple[torch.dtype, ...]:
+        """The dtypes that it is converted to in turn: any half that it is rounded to, and then `dtype`."""
+        if not (self.rounded_as and type(self.step) is Meta):
+            return (self.dtype,)
+        first = meta.operand_dtype(self.source, self.step, self.rounded_as)
+        return (self.dtype,) if first in (self.dtype, meta.exact_dtype(self.source)) else (first, self.dtype)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -86,6 +95,8 @@ class Call(NamedTuple):
     votes: bool = False  # the body branches on a test of its whole tile, so its warps wait for each other
     cost: int = 0  # about how many divisions, roots and functions such as `exp` an element takes
     backward: Callable[..., Call] | None = None  # binds the backward kernel, given the incoming gradients
+    # For each parameter that options can cut off: whether it reaches each result by differentiable steps.
+    reaches: Mapping[str, tuple[bool, ...]] = {}
     saved: tuple[Meta, ...] = ()  # statistics that the call returns after its results, for its backward pass
     early: Call | None = None  # a backward call to run with this one, whose results are among `saved`
 

@@ -102,6 +102,7 @@ class Gradient(NamedTuple):
     reads: tuple[str, ...] = ()  # the parameters whose elements it needs, which a call has to save
     fed_by: tuple[int, ...] = (0,)  # the positions of the incoming gradients that it depends on
     lacking: str = ""  # names a derivative that it needs and that is not implemented, if there is one
+    depends_on_options: bool = False  # some calls cut its parameter off from a result: see `Call.reaches`
     # An earlier parameter that has the same gradient if it has the same shape and dtype, as in `x + y`.
     same_as: str = ""
 

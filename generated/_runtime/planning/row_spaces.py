@@ -163,7 +163,7 @@ class Space:
                 elif tensor.stream or not self._is_steady(inputs[self._buffer(tensor)], setting.work):
                     given[name] = (buffer := self._buffer(tensor)), accesses[buffer]
                 else:
-                    key = (buffer := self._buffer(tensor)), call.inputs[name].dtype
+                    key = (buffer := self._buffer(tensor)), call.inputs[name].conversions
                     steady.setdefault(key, operands.input_operand(call, name, buffer, accesses[buffer]))
                     given[name] = len(setting.statistics) + list(steady).index(key)
             runs.append((call, given))
