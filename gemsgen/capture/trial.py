@@ -89,7 +89,13 @@ def _bind_of(spelling: Spelling) -> tuple[Any, Program]:
 def _described(argument: Any, name: str) -> Any:
     value = examples.of(argument)
     if isinstance(value, torch.Tensor):
-        return Meta(value.dtype, examples.seen(value.shape), examples.seen(value.stride()), name)
+        return Meta(
+            value.dtype,
+            examples.seen(value.shape),
+            examples.seen(value.stride()),
+            name,
+            device=value.device.type,
+        )
     return examples.seen(value)
 
 

@@ -124,6 +124,8 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
     first = [parameter.can_be_tensor for parameter in spec.parameters].index(True)
     results = program.forward.results
     has_cat = any(piece.view for result in results for piece in result.pieces)
+    tensors = {parameter.name for parameter in spec.parameters if parameter.can_be_tensor}
+    read_after = (pair for pair in spec.formula.read_after if tensors.issuperset(pair))
     deciding = program.shaped_by()
     facts = {
         "results": (len(results), 1),
@@ -131,6 +133,11 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
         "reads_shapes": (reads_shapes, False),
         "takes_numbers": (spec.takes_numbers, False),
         "targets": (tuple(name and names.index(name) for name in spec.mutates) or (first,), (0,)),
+        "unrecorded": (
+            tuple(i for i, name in enumerate(spec.mutates) if name in spec.formula.unrecorded),
+            (),
+        ),
+        "read_after": (tuple(sorted((names.index(a), names.index(b)) for a, b in read_after)), ()),
         "returned": (spec.returned, 0),
         "shaped_by": (
             tuple(

@@ -197,6 +197,8 @@ _ROWS = (
     _extreme("minimum", ">"),
     Primitive("where", (CONDITION, *_TWO), _COMMON, Spelling("tl", "where"),
               ("", "where(condition, grad, 0)", "where(condition, 0, grad)"), steady=Steady.ALWAYS),
+    # The value of `other` with the gradient of `input`, as after a write that autograd does not record
+    _helper("overwritten", _TWO, "grad"),
     # Exponentials, logarithms and roots
     _function("exp", "grad * result", cheaper=True, is_fast_close=True, sign=Sign.ALWAYS),
     _function("exp2", "grad * result * math.log(2)", sign=Sign.ALWAYS),

@@ -9,11 +9,13 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import linecache
 import pickle
 import re
 import sys
 import tomllib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from types import FunctionType, MethodType
@@ -33,9 +35,11 @@ from ..spec.signature import spell
 from ..translate.translation import Translation
 from . import portable, variants
 from .objects import World
-from .reads import CompiledFunction, Kind, Read, kind_of, read
+from .reads import FUNCTIONS, CompiledFunction, Kind, Read, kind_of, read_next
 
-_functions: list[FunctionOp] = []  # so that a number can stand for one, where Dynamo needs a constant
+# A string stands for each function where Dynamo needs a constant, as Dynamo would let a number vary.
+_functions: weakref.WeakValueDictionary[str, FunctionOp] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 def decorated(function: Any, name: str | None, keys: dict[str, Any]) -> Callable[..., Any]:
@@ -69,11 +73,11 @@ class FunctionOp(CompiledFunction):
         self.steps: dict[tuple[Kind, ...], tuple[Any, ...]] = {}  # a `Read` or a variant, by the kinds so far
         self._bind = _binder(function)
         self._has_out = "out" in inspect.signature(function, follow_wrapped=False).parameters
-        self._number = len(_functions)
+        self._key = f"{self.name}_{next(_numbers)}"
         linecache.checkcache(self.origin.path)
         linecache.getlines(self.origin.path, function.__globals__)  # now, as the file may be edited later
         self._rehearse()
-        _functions.append(self)
+        _functions[self._key] = self
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self.run("", args, keywords)
@@ -88,16 +92,16 @@ class FunctionOp(CompiledFunction):
         out = None if self._has_out else keywords.pop("out", None)
         values = [self.function, *self._bind(*args, **keywords)]
         samples = [_sample(each) for each in values[1:]] if form == "_foreach" else values[1:]
-        kinds: tuple[Kind, ...] = (("form", form), *[kind_of(each) for each in samples])
+        kinds: tuple[Kind, ...] = ((form, out is not None), *[kind_of(each) for each in samples])
         while True:
-            step = _next_step(self._number, kinds)
+            step = _next_step(self._key, kinds)
             if step[0] == "call":
                 break
-            how, owner, key = step
-            values.append(read(how, values[owner], key))
-            kinds += (kind_of(values[-1], values[owner]),)
+            kinds += (read_next(step, values),)
         _, name, inputs, shape = step
-        call, given = getattr(variants.FUNCTIONS, name), [values[position] for position in inputs]
+        if name is None:
+            return self.function(*args, **keywords)
+        call, given = getattr(FUNCTIONS, name), [values[position] for position in inputs]
         result = call(*given) if out is None else call(*given, out=out)
         return result if shape is True else variants.rebuilt(shape, result)
 
@@ -158,8 +162,8 @@ class FunctionOp(CompiledFunction):
         return f"<gemsgen op {self.name}>"
 
 
-def _next_step(number: int, kinds: tuple[Kind, ...]) -> tuple[Any, ...]:
-    op = _functions[number]
+def _next_step(key: str, kinds: tuple[Kind, ...]) -> tuple[Any, ...]:
+    op = _functions[key]
     if (step := op.steps.get(kinds)) is None:
         with deep_stack():
             step = op.steps[kinds] = variants.next_step(op.function, op.origin, op.keys, kinds)
@@ -178,12 +182,13 @@ class _PresentWorld(World):
         self._values: list[Any] = [function]
 
     def _read_now(self, step: Read) -> Kind:
-        how, owner, key = step
+        if step[0] == "global hooks":  # a spec is for later calls, whoever is watching now
+            self._values.append(False)
+            return kind_of(False)
         try:
-            self._values.append(read(how, self._values[owner], key))
-        except (LookupError, ValueError) as error:  # the latter for a variable that is not yet assigned
+            return read_next(step, self._values)
+        except ValueError as error:  # as for a variable that is not yet assigned
             raise Mistake(f"this cannot be read yet: {error!r}") from None
-        return kind_of(self._values[-1], self._values[owner])
 
     def parameter(self, position: int, label: str) -> Any:
         value = self._values[position]

@@ -11,6 +11,7 @@ import builtins
 import functools
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from functools import cache
@@ -21,16 +22,21 @@ import torch
 
 from ..errors import Mistake
 from ..limits import MAX_ENTRIES
-from ..spec.python.frames import Draft
+from ..spec.python.constants import UNKNOWN
+from ..spec.python.frames import Draft, changed_names, defaults_of
 from ..spec.python.meanings import Bound, Function, Given, Library, Meaning, Object
 from ..spec.signature import TYPES, Parameter
-from . import sources
+from . import questions, sources
 from .portable import PortableOp
 from .reads import CompiledFunction, Kind, Missing, Read
 
 _VALUE_TYPES = ("torch.Tensor", "builtins.bool", "builtins.float", "builtins.int")
 # The keys that make an op compute or check more than its function does.
-_MEANINGFUL_KEYS = {"dtypes", "grad", "mutates", "promotion", "requires"}
+MEANINGFUL_KEYS = {"dtypes", "grad", "mutates", "promotion", "requires"}
+
+
+class IsObserved(Exception):
+    """A layer would be inlined while a global hook is waiting for its call."""
 
 
 class World:
@@ -38,20 +44,48 @@ class World:
 
     def __init__(self, draft: Draft, kinds: Sequence[Kind], learn: Callable[[Read], Kind]) -> None:
         """`kinds` are those of the first values, and `learn` gives that of each further one."""
-        self.draft, self.kinds, self._learn = draft, list(kinds), learn
+        self.kinds, self._learn = list(kinds), learn
+        self._positions: dict[tuple[Read, int], int] = {}
+        self.twins: dict[int, int] = {}  # for a value that is the same tensor as an earlier one: that one
+        self.start(draft)
+
+    def start(self, draft: Draft) -> None:
+        """Starts another formula, with the values that have been read so far."""
+        self.draft = draft
         self.parameters: dict[int, Parameter] = {}  # by the positions of their values
         self.called: dict[str, dict[str, Any]] = {}  # the specs of the ops that the formula calls
-        self._positions: dict[Read, int] = {}
         self._op_names: dict[object, str] = {}
+        self._repeats = Counter[tuple[int, str]]()  # how often each property has been read
 
-    def read(self, how: str, owner: int, key: Any = None) -> int:
-        if (how, owner, key) not in self._positions:
+    def read(self, how: str, owner: Any, key: Any = None, repeat: int = 0) -> int:
+        if (step := ((how, owner, key), repeat)) not in self._positions:
             self.kinds.append(self._learn((how, owner, key)))
-            self._positions[how, owner, key] = len(self.kinds) - 1
-        return self._positions[how, owner, key]
+            self._positions[step] = len(self.kinds) - 1
+        return self._positions[step]
 
-    def attribute(self, owner: int, name: str, label: str) -> Meaning | None:
-        position = self.read("attribute", owner, name)
+    def answer(self, statements: Sequence[ast.stmt], question: ast.expr) -> Any:
+        """The value of an expression after the statements, in this call, or else UNKNOWN."""
+        positions = {each.name: position for position, each in self.parameters.items()}
+        tensors = {each.name for each in self.parameters.values() if each.can_be_tensor}
+        function, given = questions.asking(statements, question, list(positions), tensors)
+        value = self.kinds[self.read("answer", tuple(map(positions.get, given)), function)][1]
+        return (
+            Library(str(value))
+            if isinstance(value, torch.dtype)
+            else value
+            if isinstance(value, int | str)
+            else UNKNOWN
+        )
+
+    def attribute(self, owner: int, name: str, label: str, is_computed: bool = False) -> Meaning | None:
+        """An attribute that `is_computed`, as a property is, can give another value each time."""
+        if is_computed and self.draft.conditions:
+            raise Mistake(f"{label} is a property, and only a kernel could tell whether it is read here")
+        position = self.read("attribute", owner, name, self._repeats[owner, name])
+        if is_computed and self.kinds[position][0] in (*TYPES, "option"):
+            self._repeats[owner, name] += 1
+            if changed_names(self.draft.so_far()) & {each.name for each in self.parameters.values()}:
+                raise Mistake(f"the property {label} would be read before the change above it; read it first")
         return None if self.kinds[position] == ("fixed", Missing) else self.meaning(position, label, owner)
 
     def meaning(self, position: int, label: str, owner: int = 0) -> Meaning:
@@ -69,6 +103,11 @@ class World:
             return self._fixed(position, label) or Instance(self, position, label)
         if name == "method":
             instance = owner if detail else self.read("member", position, "__self__")
+            if self.kinds[instance] == (
+                "object",
+                torch.no_grad,
+            ):  # as the wrapper of `@torch.no_grad()` has it
+                return Library("torch.no_grad")
             method = self.meaning(self.read("member", position, "__func__"), label)
             return Bound(method, (self.meaning(instance, label.rpartition(".")[0]),))
         if name == "partial":
@@ -86,6 +125,7 @@ class World:
         return Instance(self, position, label)
 
     def parameter(self, position: int, label: str) -> Meaning:
+        position = self.twins.get(position, position)
         if position not in self.parameters:
             parts = label.split(".")
             name = self.draft.fresh(*("_".join(parts[start:]) for start in reversed(range(len(parts)))))
@@ -103,7 +143,7 @@ class World:
             return LibraryModule(self, value, lambda: position)
         if isinstance(value, PortableOp) and value.table:
             return self._op(value, lambda: value.table or {}, label)
-        if isinstance(value, CompiledFunction) and _MEANINGFUL_KEYS & value.keys.keys():
+        if isinstance(value, CompiledFunction) and MEANINGFUL_KEYS & value.keys.keys():
             return self._op(value, value.table, label)
         path = library_paths().get(id(value))
         return Library(path) if path else None
@@ -148,7 +188,10 @@ class World:
             attribute, key = "__kwdefaults__", name
             if name in positional:
                 attribute, key = "__defaults__", positional.index(name) - len(positional)  # type: ignore[assignment]
-            return self.meaning(self.read("item", self.read("member", position, attribute), key), name)
+            defaults = self.read("member", position, attribute)
+            if isinstance(defaults_of(node)[name], ast.Constant):  # it may have to be known, as a count does
+                return ast.Constant(self.kinds[self.read("constant", defaults, key)][1])
+            return self.meaning(self.read("item", defaults, key), name)
 
         def inherited(instance: Meaning, name: str, after: Meaning | None) -> Meaning:
             own = after or outer("__class__")
@@ -179,6 +222,9 @@ class Record(Object):
     def item(self, key: Any) -> Meaning:
         return self._items[key] if key in range(len(self._items)) else super().item(key)
 
+    def items(self) -> Sequence[Meaning]:
+        return self._items
+
 
 class Instance(Object):
     """Any other object: a layer of a model, a config, a dict, a class, or a Python module of the user's."""
@@ -199,12 +245,26 @@ class Instance(Object):
     def attribute(self, name: str) -> Meaning | None:
         if issubclass(self.type, type) and issubclass(self.kind[1], torch.autograd.Function):
             raise Mistake(f"{self.label} is an autograd.Function; write it as an op, with the key `grad`")
-        return self._world.attribute(self.position, name, f"{self.label}.{name}")
+        found = type(inspect.getattr_static(self.type, name, None))
+        is_computed = issubclass(found, property) or inspect.isfunction(getattr(found, "__get__", None))
+        is_computed &= not issubclass(found, functools.cached_property)
+        return self._world.attribute(self.position, name, f"{self.label}.{name}", is_computed)
 
     def item(self, key: Any) -> Meaning:
         if not hasattr(self.type, "__getitem__"):
             return super().item(key)
-        return self._world.meaning(self._world.read("item", self.position, key), f"{self.label}.{key}")
+        if self._world.kinds[position := self._world.read("item", self.position, key)] == ("fixed", Missing):
+            raise Mistake(f"{self.label} has no item {key!r}")
+        return self._world.meaning(position, f"{self.label}.{key}")
+
+    def items(self) -> Sequence[Meaning]:
+        is_container = hasattr(self.type, "__iter__") and hasattr(self.type, "__len__")
+        found = (
+            self._world.meaning(self._world.read("items", self.position), self.label)
+            if is_container
+            else None
+        )
+        return found if isinstance(found, tuple) else super().items()
 
     def callee(self) -> Meaning:
         world, name = self._world, "__call__"
@@ -218,6 +278,8 @@ class Instance(Object):
             name = "forward"
             if world.kinds[world.read("hooks", self.position)] != ("option", False):
                 raise Mistake(f"{self.label} has hooks, which inlining it would skip; call it outside the op")
+            if world.kinds[world.read("global hooks", 0)] != ("option", False):
+                raise IsObserved
         elif issubclass(self.type, torch.nn.Module):
             raise Mistake(
                 f"{self.label} has a __call__ of its own; call its forward, or call it outside the op"
@@ -259,8 +321,14 @@ def library_paths() -> dict[int, str]:
     def entries() -> Iterator[tuple[int, str]]:
         for module in (builtins, functools, math, torch.linalg, torch.special, torch, torch.nn.functional):
             for name, value in reversed(vars(module).items()):
-                is_ours = module not in (functools, torch) or name in ("partial", "Tensor")
-                if callable(value) and not name.startswith("_") and (is_ours or not isinstance(value, type)):
+                is_ours = module not in (functools, torch) or name in (
+                    "autocast",
+                    "no_grad",
+                    "partial",
+                    "Tensor",
+                )
+                is_public = not name.startswith("_") or name in ("_assert", "_check")
+                if callable(value) and is_public and (is_ours or not isinstance(value, type)):
                     yield id(getattr(value, "__code__", value)), f"{module.__name__}.{name}"
 
     return dict(entries())

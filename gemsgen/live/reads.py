@@ -6,12 +6,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import numbers
+import operator
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
+from torch.nn.modules import module as _modules
 
 from .portable import PortableOp
 
@@ -19,7 +22,11 @@ from .portable import PortableOp
 # of the same kinds run the same op. For a parameter of that op, the name is its type.
 Kind = tuple[str, Any]
 # How to read a value, the position of the earlier value that it is read from, and its name or its key.
-Read = tuple[str, int, Any]
+# For an "answer", that is the positions of several values, and the name of the function to call on them.
+Read = tuple[str, Any, Any]
+# The functions that calls run. Dynamo takes only literals for constants, and looks into a module afresh.
+FUNCTIONS = ModuleType("variants")
+_numbers = itertools.count()
 
 
 class Missing:
@@ -37,7 +44,26 @@ class CompiledFunction:
         raise NotImplementedError
 
 
-def read(how: str, owner: Any, key: Any) -> Any:
+def kept(function: object) -> str:
+    """Puts the function into `FUNCTIONS`, and returns its name there."""
+    setattr(FUNCTIONS, name := f"function_{next(_numbers)}", function)
+    return name
+
+
+def read_next(step: Read, values: list[Any]) -> Kind:
+    """Appends one more value, and returns its kind. A "constant" or an "answer" is part of its own kind."""
+    how, owner, key = step
+    if how == "answer":
+        values.append(getattr(FUNCTIONS, key)(*[values[position] for position in owner]))
+    else:
+        values.append(_read(how, values[owner], key))
+    if how != "answer" and how != "constant":
+        return kind_of(values[-1], values[owner])
+    is_whole = isinstance(values[-1], (int, torch.SymInt)) and not isinstance(values[-1], bool)
+    return "option", operator.index(values[-1]) if is_whole else values[-1]
+
+
+def _read(how: str, owner: Any, key: Any) -> Any:
     if how == "attribute":
         return getattr(owner, key, Missing)
     if how == "member":  # an attribute that is sure to exist
@@ -51,7 +77,17 @@ def read(how: str, owner: Any, key: Any) -> Any:
     if how == "hooks":
         forward = len(owner._forward_hooks) + len(owner._forward_pre_hooks)
         return forward + len(owner._backward_hooks) + len(owner._backward_pre_hooks) > 0
-    return owner[key]
+    if how == "global hooks":
+        forward = len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks)
+        return forward + len(_modules._global_backward_hooks) + len(_modules._global_backward_pre_hooks) > 0
+    if how == "items":
+        return list(owner)
+    if how == "constant":
+        return tuple(owner) if key is None else owner[key]
+    try:
+        return owner[key]
+    except LookupError:
+        return Missing
 
 
 def kind_of(value: Any, owner: Any = None) -> Kind:

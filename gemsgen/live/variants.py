@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import ast
 import builtins
-import itertools
+import functools
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from types import FunctionType, ModuleType
+from functools import partial
+from types import FunctionType
 from typing import Any
 
-from ..errors import GemsgenError, Mistake, Origin
+from ..errors import GemsgenError, Mistake, Origin, SpecError
 from ..spec.formula import finished
 from ..spec.op_spec import parse_spec
-from ..spec.python.frames import Draft, parameters_of
+from ..spec.python.frames import Draft, changed_names, parameters_of
 from ..spec.python.meanings import Given, Meaning
 from ..spec.python.reader import FunctionReader, as_text
 from ..spec.signature import REQUIRED, TYPES, Parameter, parse_signature, spell
-from . import cache, portable
-from .objects import World
-from .reads import Kind, Read, kind_of
+from . import cache, portable, questions, sharing
+from .objects import MEANINGFUL_KEYS, IsObserved, World
+from .reads import Kind, Read, kept, kind_of
 
 # How the function arranges the op's results: True if just as the op does, and otherwise None, the position of
 # one result, or "tuple" or "list" followed by more of these.
 Shape = Any
-# The function of each variant. Dynamo takes only literals for constants, and looks into a module afresh.
-FUNCTIONS = ModuleType("variants")
-_numbers = itertools.count()
 
 
 class _Unread(Exception):
@@ -44,9 +43,10 @@ def next_step(
     """What a call does once it has values of these kinds: one more `Read`, or a call of an op.
 
     The latter is "call", its name in `FUNCTIONS`, the positions of its arguments, and the `Shape` of the
-    result. The first kind is not that of a value, but gives the suffix of the form that is called.
+    result. The name is None if the function itself has to run. The first kind is not that of a value, but has
+    the suffix of the form that is called, and whether the call has `out=`.
     """
-    draft, (_, form), count = Draft(origin), kinds[0], 1 + _parameter_count(function)
+    count = 1 + _parameter_count(function)
     later = iter(kinds[count:])
 
     def learn(step: Read) -> Kind:
@@ -54,41 +54,141 @@ def next_step(
             raise _Unread(step)
         return kind
 
-    world = World(draft, [kind_of(function), *kinds[1:count]], learn)
+    variant = _Variant(World(Draft(origin), [kind_of(function), *kinds[1:count]], learn), keys, *kinds[0])
     try:
-        reader = FunctionReader(draft, world.function(0))
-        result = reader.read(_arguments(world, reader, keys))
+        # One op serves both arms of a condition on a number or a shape, if it can hold both.
+        with suppress(SpecError, _HasViews):
+            return variant.compiled(origin, asks_conditions=False)
+        return variant.compiled(origin, asks_conditions=True)
     except _Unread as unread:
         return unread.step
-    except Mistake as mistake:
-        raise origin.error(str(mistake)) from None
-    if draft.statements and isinstance(last := draft.statements[-1], ast.Raise):
-        return "call", _kept(_raising(last)), (), True
-    shape, result = _flattened(result)
-    text = as_text(draft.statements, result)
-    words = set(re.findall(r"\w+", f"{text} {keys}"))
-    inputs = {
-        position: each
-        for position, each in sorted(world.parameters.items())
-        if each.name in words or (position < count and each.can_be_tensor)
-    }
-    parameters = tuple(inputs.values())
-    table = {**_applicable(keys, parameters), "signature": spell(parameters)}
-    texts = portable.texts_of({origin.op: {**table, "formula": text}, **world.called})
-    tables = tomllib.loads(*texts.values())
-    tables[origin.op]["formula"] = finished(draft, result, text, parameters, is_function=True)
-    ops = cache.compiled(texts, lambda: {n: parse_spec(t, replace(origin, op=n)) for n, t in tables.items()})
-    if origin.op + form not in dir(ops):
-        advice = (
-            "add the key foreach=True" if form == "_foreach" else "that needs one output, and no reduction"
+    except IsObserved:
+        if variant.is_plain:
+            return "call", None, (), True
+        raise origin.error("a global module hook is set, which inlining a layer would skip") from None
+
+
+class _HasViews(Exception):
+    """A result may be a view, which only the arms that the call takes can show."""
+
+
+class _Variant:
+    def __init__(self, world: World, keys: Mapping[str, Any], form: str, has_out: bool) -> None:
+        self._world, self._keys, self._form = world, keys, form
+        self._count = len(world.kinds)  # of the function and its arguments
+        self.is_plain = not (
+            form or has_out or MEANINGFUL_KEYS & keys.keys()
+        )  # it does what the function does
+
+    def compiled(self, origin: Origin, asks_conditions: bool) -> tuple[Any, ...]:
+        """Returns the last step of `next_step`."""
+        world = self._world
+        draft, result = self._read(origin, asks_conditions)
+        if draft.statements and isinstance(last := draft.statements[-1], ast.Raise):
+            return "call", kept(_raising(last)), (), True
+        changed = changed_names([*draft.statements, result])
+        if not world.twins and (twins := self._twins(changed)):
+            world.twins = twins
+            draft, result = self._read(origin, asks_conditions)
+        shape, result = _flattened(result)
+        results = _tensors_in(result)
+        changed = changed_names([*draft.statements, result])
+        tensors = {each.name for each in world.parameters.values() if each.can_be_tensor}
+        views = sharing.Views(draft.statements, tensors, results)
+        may_be_views = views.positions(lambda *_: True) if self.is_plain else []
+        # The op itself returns an argument that it has changed.
+        bare = [ast.unparse(sharing.without_updates(each)) for each in results]
+        may_be_views = [index for index in may_be_views if bare[index] not in changed & tensors]
+        if not may_be_views:
+            return self._call(*self._op(origin, result), shape)
+        if not asks_conditions:
+            raise _HasViews
+        positions = set(views.positions(lambda *asked: world.answer(*asked) is True)) & set(may_be_views)
+        for view in (results[index] for index in positions if changed_names([results[index]])):
+            raise draft.listing.error(
+                view, "this changes a tensor in place and returns a view; split it in two"
+            )
+        own = [each for index, each in enumerate(results) if index not in positions]
+        op, inputs = self._op(origin, _as_result(own, result)) if own or changed & tensors else (None, ())
+        by_name = {each.name: position for position, each in world.parameters.items()}
+        make, used = views.maker(positions, list(by_name))
+        call = partial(_with_views, op, len(inputs), len(own), make)
+        return self._call(call, (*inputs, *map(by_name.__getitem__, used)), shape)
+
+    def _call(self, function: Any, inputs: Sequence[int], shape: Shape) -> tuple[Any, ...]:
+        return "call", kept(function), tuple(inputs), shape
+
+    def _read(self, origin: Origin, asks_conditions: bool) -> tuple[Draft, ast.expr]:
+        world, draft = self._world, Draft(origin)
+        world.start(draft)
+        if self._form != "_foreach":  # the items of its lists can differ
+            draft.ask = lambda question: world.answer(draft.so_far(), question)
+        draft.asks_conditions = asks_conditions
+        try:
+            reader = FunctionReader(draft, world.function(0))
+            return draft, reader.read(_arguments(world, reader, self._keys))
+        except Mistake as mistake:
+            raise origin.error(str(mistake)) from None
+
+    def _twins(self, names: set[str]) -> dict[int, int]:
+        """Finds the tensors that the call has passed twice, if the function changes them in place."""
+        world = self._world
+        tensors = {
+            i: each.name for i, each in sorted(world.parameters.items()) if world.kinds[i][0] == "Tensor"
+        }
+        changed = tuple(name in names for name in tensors.values())
+        if self._form == "_foreach" or not (any(changed) and changed[1:]):
+            return {}
+        pairs = world.kinds[world.read("answer", tuple(tensors), _finding_twins(changed))][1]
+        return {[*tensors][second]: [*tensors][first] for first, second in reversed(pairs)}
+
+    def _op(self, origin: Origin, result: ast.expr) -> tuple[Any, tuple[int, ...]]:
+        """Builds the op. Returns its function, and the positions of its arguments."""
+        world, draft, keys = self._world, self._world.draft, self._keys
+        if draft.asks_conditions:  # what only a condition has read may be no part of the language
+            draft.statements = questions.needed(draft.statements, questions.names_in([result]), True)
+        text = as_text(draft.statements, result)
+        words = set(re.findall(r"\w+", f"{text} {keys}"))
+        inputs = {
+            position: each
+            for position, each in sorted(world.parameters.items())
+            if each.name in words or (each.can_be_tensor and position < self._count)
+        }
+        parameters = tuple(inputs.values())
+        table = {**_applicable(keys, parameters), "signature": spell(parameters)}
+        texts = portable.texts_of({origin.op: {**table, "formula": text}, **world.called})
+        tables = tomllib.loads(*texts.values())
+        tables[origin.op]["formula"] = finished(draft, result, text, parameters, is_function=True)
+        ops = cache.compiled(
+            texts, lambda: {n: parse_spec(t, replace(origin, op=n)) for n, t in tables.items()}
         )
-        raise GemsgenError(f"{origin.op} has no such form; {advice}")
-    return "call", _kept(getattr(ops, origin.op + form)), tuple(inputs), shape
+        if origin.op + self._form not in dir(ops):
+            is_listed = self._form == "_foreach"
+            advice = "add the key foreach=True" if is_listed else "that needs one output, and no reduction"
+            raise GemsgenError(f"{origin.op} has no such form; {advice}")
+        return getattr(ops, origin.op + self._form), tuple(inputs)
 
 
-def _kept(function: object) -> str:
-    setattr(FUNCTIONS, name := f"variant_{next(_numbers)}", function)
-    return name
+@functools.cache
+def _finding_twins(changed: tuple[bool, ...]) -> str:
+    return kept(partial(sharing.twins, changed))
+
+
+def _with_views(op: Any, taken: int, count: int, make: Callable[..., Any], *values: Any) -> Any:
+    """Calls any op on the first values, and then `make` on its `count` results and the other values."""
+    results = () if op is None else op(*values[:taken])
+    results = make(*(results if isinstance(results, tuple) else (results,))[:count], *values[taken:])
+    return results if len(results) > 1 else results[0]
+
+
+def _tensors_in(result: ast.expr) -> list[ast.expr]:
+    return [] if isinstance(result, ast.Constant) else list(getattr(result, "elts", [result]))
+
+
+def _as_result(tensors: Sequence[ast.expr], place: ast.expr) -> ast.expr:
+    if len(tensors) == 1:
+        return tensors[0]
+    return ast.copy_location(ast.Tuple(list(tensors)) if tensors else ast.Constant(None), place)
 
 
 def _parameter_count(function: FunctionType) -> int:
@@ -107,7 +207,14 @@ def _arguments(world: World, reader: FunctionReader, keys: Mapping[str, Any]) ->
     arguments: dict[str, Meaning] = {}
     for position, name in enumerate(names, 1):
         (kind, detail), own = world.kinds[position], reader.parameter_name(name)
-        if name in declared:
+        if position in world.twins:
+            arguments[name] = reader.second_name(name, names[world.twins[position] - 1])
+        elif reader.function.node.args.kwarg and name == reader.function.node.args.kwarg.arg:
+            words = world.kinds[world.read("constant", position)][1]
+            arguments[name] = {
+                word: world.meaning(world.read("item", position, word), word) for word in words
+            }
+        elif name in declared:
             world.parameters[position], arguments[name] = declared[name], ast.Name(own)
         elif kind in TYPES:
             world.parameters[position], arguments[name] = Parameter(own, (kind,)), Given(own, kind)
@@ -115,6 +222,9 @@ def _arguments(world: World, reader: FunctionReader, keys: Mapping[str, Any]) ->
             arguments[name] = world.meaning(position, name)
             if kind == "option":  # which the formula no longer reads, but `grad` or `requires` may
                 world.parameters[position] = Parameter(own, (), (detail,))
+    for position in {*world.twins, *world.twins.values()}:
+        if position <= len(names):
+            reader.check_is_not_assigned(names[position - 1])
     return arguments
 
 
@@ -158,8 +268,7 @@ def _flattened(result: ast.expr) -> tuple[Shape, ast.expr]:
     shape = shape_of(result)
     if shape == 0 or (tensors[1:] and shape == ("tuple", *range(len(tensors)))):
         return True, result
-    flat = ast.Tuple(tensors) if tensors[1:] else tensors[0] if tensors else ast.Constant(None)
-    return shape, flat if len(tensors) == 1 else ast.copy_location(flat, result)
+    return shape, _as_result(tensors, result)
 
 
 def rebuilt(shape: Shape, results: Any) -> Any:

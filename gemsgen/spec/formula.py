@@ -18,14 +18,17 @@ from .syntax import BARE_CONSTANTS, NAMESPACES, parse_statements
 @dataclass(frozen=True)
 class Formula:
     text: str
-    # Each is an `ast.Assign`, an `ast.If` with more of them, or an `ast.Raise`. An assignment is to a name,
-    # to a tuple of names, or to a slice of a name.
+    # Each is an `ast.Assign`, an `ast.Raise`, or an `ast.If` or `ast.With` with more of them. An assignment
+    # is to a name, to a tuple of names, or to a slice of a name.
     body: tuple[ast.stmt, ...]
     result: ast.expr
     listing: Listing
     changed: tuple[ast.Name, ...] = ()  # the arguments that the formula changes in place, as by `x += 1`
     rebound: tuple[ast.expr, ...] = ()  # the later plain assignments to those arguments, as in `x = y`
     is_function: bool = False
+    unrecorded: frozenset[str] = frozenset()  # the changed arguments that only `torch.no_grad()` writes to
+    # The pairs of arguments of which the second is read after the first has been changed.
+    read_after: frozenset[tuple[str, str]] = frozenset()
     # For a function, all its parameters. For any other formula, those that stand for attributes of `self`.
     parameters: tuple[Parameter, ...] = ()
 
@@ -45,8 +48,8 @@ class Formula:
         pending = list(reversed(self.body))
         while pending:
             yield (statement := pending.pop())
-            if isinstance(statement, ast.If):
-                pending += reversed([*statement.body, *statement.orelse])
+            if isinstance(statement, ast.If | ast.With):
+                pending += reversed([*statement.body, *getattr(statement, "orelse", ())])
 
     def nodes(self) -> Iterator[ast.expr]:
         """Yields each node of each expression that the formula evaluates."""
@@ -80,6 +83,8 @@ class Formula:
                         free.setdefault(name.id, name)
                 if isinstance(statement, ast.If):
                     known |= follow(statement.body, set(known)) | follow(statement.orelse, set(known))
+                elif isinstance(statement, ast.With):
+                    follow(statement.body, known)
                 known.update(_assigned(statement))
             return known
 
@@ -154,4 +159,5 @@ def finished(
     body = in_place.block(draft.statements)
     updates, result = in_place.result(result)
     changes = tuple(in_place.changed.values()), tuple(in_place.rebound.values())
-    return Formula(text, (*body, *updates), result, draft.listing, *changes, is_function, parameters)
+    noted = frozenset(in_place.changed.keys() - in_place.recorded), frozenset(in_place.read_after)
+    return Formula(text, (*body, *updates), result, draft.listing, *changes, is_function, *noted, parameters)

@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..errors import SpecError
+from .contexts import NO_GRAD, context_of
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
 # The methods that return their own tensor if it has the dtype already, and those that read no elements.
 _CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
-_QUERIES = frozenset("device dim dtype ndim numel shape size".split())
+QUERIES = frozenset("device dim dtype ndim numel shape size".split())
 # The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
     """
-    broadcast_to chunk contiguous detach diagonal expand expand_as flatten moveaxis movedim narrow permute
+    broadcast_to chunk detach diagonal expand expand_as flatten moveaxis movedim narrow permute
     positive reshape reshape_as select split squeeze swapaxes swapdims t tensor_split transpose unbind
     unflatten unsqueeze view view_as view_as_complex view_as_real
     """.split()
@@ -41,6 +42,9 @@ class InPlace:
         self._memory: dict[str, set[str | ast.expr]] = {}
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
         self.rebound: dict[str, ast.expr] = {}  # the changed arguments that are later assigned to
+        self.recorded: set[str] = set()  # the changed arguments that are written to outside `torch.no_grad()`
+        self.read_after: set[tuple[str, str]] = set()  # as in `Formula`
+        self._is_recording = True
 
     def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         return [new for statement in statements for new in self._rewritten(statement)]
@@ -76,6 +80,11 @@ class InPlace:
                     arms.append(self._memory)
                 self._memory = {n: {m for arm in arms for m in arm.get(n, {n})} for n in arms[0] | arms[1]}
                 return [*updates, statement]
+            case ast.With(body=body):
+                outer = self._is_recording
+                self._is_recording = outer and context_of(statement) != NO_GRAD
+                body[:] = self.block(body)
+                self._is_recording = outer
         return [statement]
 
     def _hoisted(self, root: ast.AST) -> list[ast.stmt]:
@@ -108,6 +117,7 @@ class InPlace:
                 _replace(parent, node, owner)
                 node = owner
             if isinstance(node, ast.Name):
+                self._note_read(node.id)
                 read[node.id] += 1
                 reads.append(node.id)
         return updates
@@ -139,6 +149,7 @@ class InPlace:
         self._unclear |= dict.fromkeys(self._cast_from.get(name.id, ()), name.id)
         if name.id in own:
             self.changed.setdefault(name.id, name)
+            self.recorded.update([name.id] * self._is_recording)
         return ast.copy_location(ast.Assign([target], value), name)
 
     def _noted(self, statement: ast.stmt) -> ast.stmt:
@@ -165,7 +176,7 @@ class InPlace:
     def _check_reads(self, root: ast.expr) -> None:
         """In Python, `y = x.float(); y *= 2` changes x too, but only if that is float32 already."""
         nodes = list(ast.walk(root)) if self._unclear else []
-        asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _QUERIES}
+        asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in QUERIES}
         casts = (
             node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _CASTS
         )
@@ -176,6 +187,12 @@ class InPlace:
                     f"the change to {cast} reaches {node.id} for some dtypes only; clone {cast} before it"
                 )
                 raise self._error(node, message)
+
+    def _note_read(self, name: str) -> None:
+        arguments = [each for each in self._of(name) if isinstance(each, str)]
+        self.read_after.update(
+            (changed, each) for changed in self.changed for each in arguments if each != changed
+        )
 
     def _of(self, name: str) -> set[str | ast.expr]:
         return self._memory.get(name, {name})
@@ -221,34 +238,50 @@ def changed_name(node: ast.AST) -> str | None:
     return None
 
 
+def is_update(node: ast.expr) -> bool:
+    """Whether it is a call that gives its tensor a new value, as those do that `InPlace` assigns."""
+    method = getattr(getattr(node, "func", None), "attr", "")
+    return method == STORE or is_in_place(method)
+
+
 def is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.startswith("_")
 
 
 def _sources(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
     """The names whose memory a value may share."""
-    pending = [expression]
-    while pending:
-        match pending.pop():
+    for source in sources_of(expression):
+        match source:
             case ast.Name(id=name):
                 yield name
+            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name == "contiguous" or (
+                through_casts and name in _CASTS
+            ):
+                yield from _sources(owner, through_casts)
+
+
+def sources_of(expression: ast.expr) -> Iterator[ast.expr]:
+    """The expressions that a value may be a view of. A value that is no view is its own source."""
+    pending = [expression]
+    while pending:
+        match node := pending.pop():
             case (
                 ast.Subscript(value=owner)
                 | ast.Attribute(value=owner, attr="T" | "mT" | "data" | "real" | "imag")
+                | ast.UnaryOp(op=ast.UAdd(), operand=owner)
             ):
                 pending.append(owner)
-            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-                pending.append(operand)
             case ast.IfExp(body=body, orelse=orelse):
                 pending += body, orelse
             case ast.Tuple(elts=items) | ast.List(elts=items):
                 pending += items
-            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if through_casts and name in _CASTS:
-                pending.append(owner)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(ast.Name(id="torch"), name)) as call:
                 named = [each.value for each in call.keywords if each.arg in ("input", "tensor")]
                 pending += (call.args or named)[:1] if name in _SHARING else ()
+                yield from () if name in _SHARING else [node]
             case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _SHARING or is_in_place(
                 name
             ):
                 pending.append(owner)
+            case _:
+                yield node

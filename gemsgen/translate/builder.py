@@ -52,6 +52,8 @@ class Builder:
         self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes
         self.undecided: set[str] = set()  # the parameters that are neither pairs nor known to be real
         self.autocast: Node | None = None  # the hidden parameter, once a step depends on it
+        self.tensor_parameters: list[Node] = []
+        self.is_recording = True  # False inside `torch.no_grad()`
         self.views = 0  # how many views and cats have been made
         self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
         # The tensor and the arguments of each `chunk` that is not unpacked, by the pieces that it asks for.
@@ -85,6 +87,7 @@ class Builder:
                 if "dtype" in parameter.types:
                     self.types.declare_dtype(node)
         self.types.declare(can_be_number)
+        self.tensor_parameters = list(can_be_number)
         self._all_scalars = self.host.is_scalar(*can_be_number)
         return values
 

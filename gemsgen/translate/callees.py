@@ -24,7 +24,6 @@ from . import (
     autocast,
     complex_numbers,
     factories,
-    first_release,
     gathering,
     intrinsics,
     projections,
@@ -89,7 +88,7 @@ class Ops:
         self.builder, self.host, self.types = builder, builder.host, builder.types
         self._own, self._built_in, self._evaluate = own, built_in, evaluate
         self._stack: list[Spec] = []
-        self._is_hidden = False  # see `_as_one_step`
+        self._is_hidden = False  # see `hidden_from_autocast`
         self._inlined: dict[tuple[Any, ...], Values] = {}
         self.inlined: dict[Spec, None] = {}  # each op whose formula has been translated
 
@@ -150,10 +149,8 @@ class Ops:
             if isinstance(result, tuple):
                 raise Mistake(f"{plain}() gives several values, so it has no form in place")
             return intrinsics.stored(self.builder, args[0], result)
-        target, operands = (
-            self._older_meaning(callee, len(args)) or self._resolve(callee),
-            [*args, *keywords.values()],
-        )
+        operands = [*args, *keywords.values()]
+        target = self._resolve(callee, operands)
         if any(arg.items and not arg.host for arg in operands) and not getattr(
             target, "takes_tensors", False
         ):
@@ -179,7 +176,7 @@ class Ops:
             parameters = [Parameter(name, default=defaults.get(name, REQUIRED)) for name in target.parameters]
             args = list(self._bind(callee.name, parameters, args, keywords).values())
         named = dict(zip(target.parameters, args, strict=False))
-        with self._as_one_step():
+        with self.hidden_from_autocast():
             if isinstance(target, Primitive):
                 promoted = [name for name in named if name not in (CONDITION, COEFFICIENT)]
                 named |= self._operands(callee.step, target.name, named, promoted)
@@ -227,12 +224,12 @@ class Ops:
         if (spec.promotion or spec.grad) and (paired := [v for v in arguments.values() if v.parts]):
             raise complex_numbers.refuse(paired[0], f"{spec.name} cannot take a complex value")
         is_torchs = self.is_torchs(spec)
-        with self._as_one_step(is_torchs or bool(spec.promotion)):
+        with self.hidden_from_autocast(is_torchs or bool(spec.promotion)):
             result = self._inline(spec, arguments)
         return self._autocast(spec.name, result, arguments) if is_torchs else result
 
     @contextmanager
-    def _as_one_step(self, is_one: bool = True) -> Iterator[None]:
+    def hidden_from_autocast(self, is_one: bool = True) -> Iterator[None]:
         """Hides the calls in the block from autocast, which sees one of torch's functions as a whole.
 
         An op with a `promotion` has said what its dtype is, so it counts as one step too.
@@ -254,7 +251,7 @@ class Ops:
             raise Mistake(f"an op cannot call itself: {cycle}")
         if len(self._stack) >= MAX_CALL_DEPTH:
             raise Mistake(f"ops call each other over {MAX_CALL_DEPTH} deep, from {self._stack[0].name} on")
-        key = (spec, self._is_hidden, self.builder.path, *arguments.values())
+        key = (spec, self._is_hidden, self.builder.is_recording, self.builder.path, *arguments.values())
         if key in self._inlined:
             return self._inlined[key]
         builder = self.builder
@@ -308,24 +305,28 @@ class Ops:
             return {} if shadowed else self._own
         return self._own
 
-    def _older_meaning(self, callee: Callee, count: int) -> Spec | None:
-        """The user's own op that `x.name(...)` meant before the language had a function of that name.
+    def _check_is_clear(self, callee: Callee, count: int) -> None:
+        """Raises for `x.name(...)` if it could mean both torch's method and the user's op of that name."""
+        name = callee.name
+        if not (has_function(name) and self._is_users(callee)):
+            return
+        own = self._visible_own(callee)[name]
+        if sum(each.default is REQUIRED for each in own.parameters) <= count <= len(own.parameters):
+            raise Mistake(
+                f"{name} is both a method of torch's and an op of this build; write {name}(x, ...) for the"
+                f" op, or torch.{name}(x, ...) for the method. In the specs of gemsgen 0.1, `gemsgen migrate`"
+                " writes the one that was meant"
+            )
 
-        Specs from then have to keep their meaning, so it still means that op if that takes these arguments.
-        """
-        if callee.space != "method" or callee.name in first_release.FUNCTIONS or not self._is_users(callee):
-            return None
-        own = self._visible_own(callee)[callee.name]
-        required = sum(each.default is REQUIRED for each in own.parameters)
-        return own if own is not callee.caller and required <= count <= len(own.parameters) else None
-
-    def _resolve(self, callee: Callee) -> _Target:
+    def _resolve(self, callee: Callee, operands: Sequence[Value]) -> _Target:
+        if callee.space == "method":
+            self._check_is_clear(callee, len(operands))
         built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]
         tables: list[Mapping[str, _Target]] = {
             "private": [*built_in[1:], reducing_functions.PRIVATE],
             "prims": built_in[1:],
             "torch": built_in,
-            "bare": [self._visible_own(callee), *built_in],
+            "bare": [self._visible_own(callee), *built_in, intrinsics.PYTHONS],
             "method": [_METHODS, *built_in, self._visible_own(callee)],
         }[callee.space if callee.caller else "private"]
         for name in (callee.name, _SYNONYMS.get(callee.name, "")):
@@ -341,9 +342,10 @@ class Ops:
         if callee.name.endswith("_") and any(callee.name[:-1] in table for table in tables):
             raise Mistake(f"only a method can change a tensor in place; use {callee.name[:-1]}")
         known = {name for table in tables for name in table}
+        has_tensor = any(each.device for each in operands)  # any other call may be one that a decorator asks
         otherwise = "spell it out, or give it a spec of its own and call it by its bare name"
         message = unknown("function", callee.name, known, otherwise)
-        raise self.builder.refusal(message) if callee.space == "torch" else Mistake(message)
+        raise self.builder.refusal(message) if callee.space == "torch" and has_tensor else Mistake(message)
 
     def _bind(
         self,

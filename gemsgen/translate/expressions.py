@@ -11,9 +11,10 @@ from typing import Any
 from ..errors import Mistake, unknown
 from ..ir import dtypes, host_functions as functions, scalars
 from ..ir.dtypes import Kind
-from ..ir.graph import BOOLEAN, Code, Node
+from ..ir.graph import BOOLEAN, Code, Mark, Node
 from ..ir.host_functions import view_function
 from ..spec.formula import Formula
+from ..spec.in_place import is_update
 from ..spec.op_spec import Spec
 from ..spec.signature import MEMORY_FORMATS
 from ..spec.syntax import BARE_CONSTANTS, NAMESPACES
@@ -94,12 +95,20 @@ class Scope:
         try:
             self.builder.graph.count_work()
             values = self._evaluate(node, unpacked)
-            if not self._step(node):
+            if not self._is_users or isinstance(node, ast.Name | ast.IfExp):
                 return values
-            finished = partial(self.builder.halves.result, node)
+            finished = partial(self._finished, node)
             return tuple(map(finished, values)) if isinstance(values, tuple) else finished(values)
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
+
+    def _finished(self, step: ast.expr, value: Value) -> Value:
+        """The value of an expression in a user's formula, rounded and detached as in eager."""
+        builder = self.builder
+        value = builder.halves.result(step, value) if self._step(step) else value
+        if builder.is_recording or is_update(step):
+            return value
+        return complex_numbers.on_parts(builder, value, partial(builder.marked, mark=Mark.DETACH))
 
     def value(self, node: ast.expr) -> Value:
         value = self._argument(node)
@@ -262,7 +271,7 @@ class Scope:
             keeps_all = all(ast.unparse(each) in ("None", "...", ":") for each in items)
             view = partial(overwriting.indexed, builder, key=self.key(key), keeps_all=keeps_all)
             return complex_numbers.on_parts(builder, value, view)
-        if value.host is None:
+        if value.host is None or (value.items and not (isinstance(key, ast.Slice) or self._varies(key))):
             index, count = self._index(key).value, len(value.items)
             if type(index) is not int or not -count <= index < count:
                 raise Mistake(f"these are {count} tensors; pick one by a constant index")
@@ -273,6 +282,9 @@ class Scope:
             ends = self._ends(key)
             return builder.scalar(builder.graph.node(Code.SLICE, value.host, *ends, bounds=value.host.bounds))
         return builder.scalar(host.item(value.host, self._index(key)))
+
+    def _varies(self, index: ast.expr) -> bool:
+        return not self._index(index).is_constant
 
     def _space(self, node: ast.expr) -> str | None:
         """Returns the namespace that `node` names, such as "torch" for `F`, or None."""

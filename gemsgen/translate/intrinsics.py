@@ -22,10 +22,11 @@ _DTYPE_CALLS = (
     functions.DTYPE_OF,
     functions.FLOATING,
     functions.KEPT_IN,
+    functions.PROMOTE_TYPES,
     functions.RESULT_TYPE,
     functions.TRUTH_DTYPE,
 )
-_ATTRIBUTES = "data, device, dtype, imag, ndim, real, shape, T and mT"
+_ATTRIBUTES = "data, device, dtype, imag, is_cuda, ndim, real, shape, T and mT"
 _LIMITS = ("bits", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
@@ -47,6 +48,10 @@ def attribute(builder: Builder, value: Value, name: str) -> Value:
         return builder.scalar(builder.types.dtype_of(value.type))
     if name == "device":
         return builder.scalar(builder.host.constant(_DEVICE))
+    if (name == "type" and is_device(value)) or name in ("is_cpu", "is_cuda"):
+        tensors = builder.tensor_parameters if name == "type" else [value.type]
+        kind = builder.host.call(functions.DEVICE_TYPE, *tensors)
+        return builder.scalar(kind if name == "type" else builder.host.equals(kind, name.removeprefix("is_")))
     if name == "ndim":
         return _dim(builder, value)
     if name == "shape":
@@ -146,6 +151,25 @@ def _result_type(builder: Builder, *values: Value) -> Value:
     return builder.scalar(builder.host.call(functions.RESULT_TYPE, *types, bounds=(low, high)))
 
 
+def _promote_types(builder: Builder, *values: Value) -> Value:
+    a, b = (as_dtype(builder, value) for value in values)
+    bounds = max(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
+    return builder.scalar(builder.host.call(functions.PROMOTE_TYPES, a, b, bounds=bounds))
+
+
+def _range(builder: Builder, *bounds: Value) -> Value:
+    """Gives a tuple, which a function can take for its dimensions."""
+    numbers = [builder.on_host(each, "range()") for each in bounds]
+    return builder.scalar(builder.host.call(functions.RANGE, *numbers, bounds=INTEGER))
+
+
+def _sequence(builder: Builder, value: Value) -> Value | tuple[Value, ...]:
+    """Implements `list` and `tuple`, which are the same thing in a formula."""
+    if value.device is not None:
+        raise Mistake("only a call can tell how many rows this has; use unbind, and unpack it into names")
+    return value.items if value.items and value.host is None else value
+
+
 def _fits(builder: Builder, value: Value, dtype: Value) -> Value:
     host, scalar = builder.host, value.host
     if scalar is None or value.is_scalar is host.false:
@@ -203,9 +227,17 @@ def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False
         own = builder.materialize(target).type
         builder.check(host.call(functions.CHECK_STORED, own, value.type, host.constant(any_cast)))
         type = types.stored(own, value.type)
-        return builder.cast(value, host.call(functions.KEPT_IN, type, bounds=type.bounds), like=type)
+        new = builder.cast(value, host.call(functions.KEPT_IN, type, bounds=type.bounds), like=type)
+        return unrecorded(builder, target, new)
 
     return builder.choose(target.is_scalar, lambda: value, tensor)
+
+
+def unrecorded(builder: Builder, old: Value, new: Value) -> Value:
+    """A tensor after a write. Inside `torch.no_grad()` it keeps the place in the graph that it had before."""
+    if builder.is_recording:
+        return new
+    return builder.step("overwritten", builder.as_tensor(old), builder.marked(new, Mark.DETACH))
 
 
 def overwritten(make: Callable[..., Value], **defaults: Any) -> Intrinsic:
@@ -282,10 +314,15 @@ FUNCTIONS = {
     "len": Intrinsic(("obj",), _len, takes_tensors=True),
     "numel": row(_numel, "input"),
     "ones_like": like_row(partial(filled, 1)),
+    "promote_types": row(_promote_types, "type1", "type2"),
     "result_type": Intrinsic(("tensor", "other"), _result_type, variadic=True),
     "tensor": row(_tensor, "data", dtype=None, device=None),
     "torch_is_from": row(_torch_is_from, "major", "minor"),
     "zeros_like": like_row(partial(filled, 0)),
+}
+PYTHONS = {
+    **dict.fromkeys(("list", "tuple"), Intrinsic(("iterable",), _sequence, takes_tensors=True)),
+    "range": Intrinsic(("stop",), _range, variadic=True),
 }
 METHODS = {
     "contiguous": row(formatted, "self", memory_format="torch.contiguous_format"),

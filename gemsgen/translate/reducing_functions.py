@@ -257,6 +257,15 @@ FUNCTIONS = {
     "loss_reduction": row(_loss_reduction, "reduction", size_average=None, reduce=None),
     "mean": row(_mean, "input", **_ALONG, dtype=None),
     "moments": _formula(_MOMENTS + "    offset - drift, squares / count", "input", "dim", keepdim=True),
+    "nanmean": _formula(
+        "nansum(input, dim, keepdim, dtype) / sum(~isnan(floats(input, 'nanmean')), dim, keepdim)",
+        "input",
+        **_ALONG,
+        dtype=None,
+    ),
+    "nansum": _formula(
+        "sum(where(isnan(input), False, input), dim, keepdim, dtype)", "input", **_ALONG, dtype=None
+    ),
     "norm": _formula(
         "linalg_vector_norm(input, 2 if p is None or p == 'fro' else p, dim, keepdim, dtype)",
         "input",

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from ..errors import Mistake
 from ..ir import host_functions as functions
 from ..ir.graph import Code
-from . import overwriting, views
+from ..spec.contexts import NO_AUTOCAST, context_of
+from . import intrinsics, overwriting, views
 from .expressions import Scope
 from .values import Value
 from .variables import Either, Values
@@ -31,13 +32,15 @@ def _block(scope: Scope, statements: Sequence[ast.stmt]) -> bool:
                 return False
             case ast.If() if not _if(scope, statement):
                 return False
+            case ast.With() if not _with(scope, statement):
+                return False
             case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name)) as part], value=value):
                 new, whole = scope.value(value), scope.value(part.value)
                 try:
                     written = overwriting.with_part(builder, whole, scope.key(part.slice), new)
                 except Mistake as mistake:
                     raise scope.formula.error(part, str(mistake)) from None
-                scope.assign(name, written)
+                scope.assign(name, intrinsics.unrecorded(builder, whole, written))
             case ast.Assign(targets=[target], value=value):
                 _assign(scope, target, value)
     return True
@@ -60,6 +63,20 @@ def _if(scope: Scope, statement: ast.If) -> bool:
     else:
         scope.variables = arms[0] if arms else before
     return bool(arms)
+
+
+def _with(scope: Scope, statement: ast.With) -> bool:
+    builder, projections = scope.builder, len(scope.builder.projections)
+    if context_of(statement) == NO_AUTOCAST:
+        with scope.ops.hidden_from_autocast():
+            goes_on = _block(scope, statement.body)
+        if len(builder.projections) > projections:
+            raise scope.formula.error(statement, "a matrix product follows the autocast of the op's call")
+        return goes_on
+    outer, builder.is_recording = builder.is_recording, False
+    goes_on = _block(scope, statement.body)
+    builder.is_recording = outer
+    return goes_on
 
 
 def _assign(scope: Scope, target: ast.expr, expression: ast.expr) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from ..errors import Origin
 from ..package.manifest import FILE, Entry
+from ..spec.contexts import NO_GRAD, context_of
 from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
@@ -261,12 +262,17 @@ class EagerFormulas:
             match statement:
                 case ast.If(test=test, body=body, orelse=orelse):
                     self._execute(op, body if self._evaluate(op, test, scope) else orelse, scope)
+                case ast.With(body=body):
+                    with torch.set_grad_enabled(torch.is_grad_enabled() and context_of(statement) != NO_GRAD):
+                        self._execute(op, body, scope)
                 case ast.Raise(exc=ast.Call(func=ast.Name(id=name), args=[ast.Constant(value=message)])):
                     raise Broken(getattr(builtins, name), str(message))
                 case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name), slice=key)], value=value):
                     new, index = self._evaluate(op, value, scope), self._evaluate(op, key, scope)
                     new = self._stored(self._both(operator.getitem, [scope[name], index], {}), new, True)
-                    scope[name] = self._both(with_part, [scope[name], index, new], {})
+                    scope[name] = _unrecorded(
+                        scope[name], self._both(with_part, [scope[name], index, new], {})
+                    )
                 case ast.Assign(targets=[ast.Tuple(elts=names)], value=value):
                     scope.update(zip(map(ast.unparse, names), self._evaluate(op, value, scope), strict=True))
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
@@ -400,6 +406,8 @@ class EagerFormulas:
                 return self._both(getattr(torch.Tensor, _ONLY_METHODS[name]), args, keywords)
         function = _function(owner, name, real_of(tuple(args)), keywords)
         python = owner is None and not any(isinstance(arg, Twin) for arg in args)
+        if python and name in ("list", "range", "tuple"):
+            return tuple(getattr(builtins, name)(*args))
         if python and hasattr(builtins, name):
             return getattr(builtins, name)(*args, **keywords)
         callee = self._ops.get(name)
@@ -449,7 +457,8 @@ class EagerFormulas:
             raise Broken(RuntimeError, "the result of an operation in place cannot be cast to its dtype")
         self.rounded_to.add(target.real.dtype)
         wide = self._to(value, target.real.dtype, rounded=True).wide.to(target.real.device)
-        return Twin(torch.empty_like(target.real).copy_(value.real), wide.expand(target.real.shape))
+        new = Twin(torch.empty_like(target.real).copy_(value.real), wide.expand(target.real.shape))
+        return _unrecorded(target, new)
 
     def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         real = function(*map(real_of, args), **{name: real_of(value) for name, value in keywords.items()})
@@ -514,6 +523,14 @@ def result_names(op: Entry) -> list[str | None]:
     result = parsed(op.formula).result
     names = [getattr(each, "id", None) for each in getattr(result, "elts", [result] * op.outputs)]
     return [name if name in op.mutates else None for name in names] + list(op.mutates)
+
+
+def _unrecorded(old: Twin, new: Twin) -> Twin:
+    """After a write inside `torch.no_grad()`, a tensor's gradient still goes to what it was computed from."""
+    if torch.is_grad_enabled() or not old.wide.requires_grad:
+        return new
+    with torch.enable_grad():
+        return Twin(new.real, _Spelled.apply(lambda grad: [grad], new.wide.detach(), old.wide))
 
 
 def _written(target: Any, value: Twin) -> Twin:

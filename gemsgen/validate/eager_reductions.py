@@ -12,12 +12,12 @@ import torch
 # For each function, the position of its `dim` and the default. None stands for all dimensions.
 _DIM: dict[str, tuple[int, int | None]] = dict.fromkeys(
     "all amax amin any argmax argmin log_softmax logsumexp max mean min moments prod softmax softmax_shift"
-    " std std_mean sum var var_mean gather special_log_softmax special_softmax".split(),
+    " nanmean nansum std std_mean sum var var_mean gather special_log_softmax special_softmax".split(),
     (1, None),
 )
 _DIM |= {"norm": (2, None), "vector_norm": (2, None), "normalize": (2, 1), "cosine_similarity": (2, 1)}
 # These functions cast their input to their `dtype`, and then reduce it.
-CASTING = frozenset("floats log_softmax mean norm prod softmax sum vector_norm".split())
+CASTING = frozenset("floats log_softmax mean nanmean nansum norm prod softmax sum vector_norm".split())
 
 
 class Reduction(NamedTuple):

@@ -229,8 +229,11 @@ def test_what_no_call_could_take_is_refused_at_once_with_its_line():
 
 
 def test_a_decorator_below_is_not_skipped():
-    with pytest.raises(gemsgen.SpecError, match="a formula has no `with`"):
-        gemsgen.op(torch.no_grad()(scaled))
+    result = gemsgen.op(torch.no_grad()(scaled))(x := leaf(3), factor=3)
+    assert not result.requires_grad
+    torch.testing.assert_close(result, x * 6)
+    with pytest.raises(gemsgen.SpecError, match="can only turn off gradients or autocast"):
+        gemsgen.op(torch.inference_mode()(scaled))(x)
 
 
 def test_a_notebook_has_source_and_exec_has_none():

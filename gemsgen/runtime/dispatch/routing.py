@@ -174,8 +174,14 @@ class Router:
         results = results[: op.results]
         if outs:
             places = [i for i in range(len(results)) if not in_place or op.targets[i] is not None]
-            written = out_arguments.copy_into(op.name, [results[i] for i in places], outs, in_place)
-            results = tuple([written[places.index(i)] if i in places else r for i, r in enumerate(results)])
+            if len(outs) != len(places):
+                raise TypeError(f"{op.name}(): argument 'out' must hold {len(places)} tensors")
+            for index, out in zip(places, outs, strict=True):
+                result = results[index]
+                if index in op.unrecorded:
+                    result, out = result.detach(), out.detach()
+                out_arguments.copy_into(op.name, result, out, in_place)
+            results = tuple([outs[places.index(i)] if i in places else r for i, r in enumerate(results)])
         return results[0] if len(results) == 1 else results
 
 

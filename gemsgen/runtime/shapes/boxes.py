@@ -28,7 +28,7 @@ def overwritten(whole: Meta, count: int, *keys: Key) -> views.Cat:
     written = (views.indexed(whole, *key).steps for key in keys)
     kept = [_steps(cut, box) for box in rest] + [nothing] * (count - len(rest))
     return views.Cat(
-        Meta(whole.dtype, whole.shape, whole.strides, whole.name, is_cpu=whole.is_cpu), (*written, *kept)
+        Meta(whole.dtype, whole.shape, whole.strides, whole.name, device=whole.device), (*written, *kept)
     )
 
 

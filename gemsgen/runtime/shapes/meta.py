@@ -48,14 +48,14 @@ class Meta(NamedTuple):
     subdimensions: tuple[Dimension, ...] = ()
     # Set for a projection and its views: the input, the weight and any bias. See `projections.py`.
     operands: tuple[Any, ...] = ()
-    is_cpu: bool = False  # eager rounds some operands differently there: see `operand_dtype`
+    device: str = ""  # the type of its device; empty for one that the formula makes, which is on the op's
 
 
 Value = Meta | Scalar
 
 
 def describe(tensor: torch.Tensor, name: str) -> Meta:
-    return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), name, is_cpu=tensor.is_cpu)
+    return Meta(tensor.dtype, tuple(tensor.shape), tensor.stride(), name, device=tensor.device.type)
 
 
 def is_scalar(*values: object) -> bool:
@@ -64,6 +64,18 @@ def is_scalar(*values: object) -> bool:
 
 def ndim(value: Value) -> int:
     return len(value.shape) if type(value) is Meta else 0
+
+
+def device_type(*values: Value | None) -> str:
+    """That of a step on the values. As in torch, a 0-dim tensor on the CPU can go with any device."""
+    placed = [each for each in values if type(each) is Meta and each.device]
+    leading = (each for each in placed if each.shape or each.device != "cpu")
+    return next(leading, placed[0]).device if placed else ""
+
+
+def integers(*bounds: int) -> tuple[int, ...]:
+    """Python's `range`, as a tuple."""
+    return tuple(range(*map(int, map(integer, bounds))))
 
 
 def dtype_of(value: Value) -> torch.dtype:
@@ -108,8 +120,9 @@ def operand_dtype(operand: Value, step: Meta, role: str) -> torch.dtype:
     - "operand", which is any other: it rounds only the tensor, and only on a CPU.
     """
     is_tensor = type(operand) is Meta and not operand.weak
-    is_on_host = type(operand) is not Meta or operand.weak or (operand.is_cpu and not operand.shape)
-    rounds = {"compared": True, "addend": step.is_cpu, "scale": False, "operand": is_tensor and step.is_cpu}
+    is_on_host = type(operand) is not Meta or operand.weak or (operand.device == "cpu" and not operand.shape)
+    on_cpu = step.device == "cpu"
+    rounds = {"compared": True, "addend": on_cpu, "scale": False, "operand": is_tensor and on_cpu}
     if step.dtype in HALVES and (rounds[role] or not is_on_host):
         return step.dtype
     return dtype_of(operand) if is_tensor and dtype_of(operand) in HALVES else computed_in(step)
@@ -163,7 +176,7 @@ def complex_to_float(value: Meta) -> Meta:
 
 def contiguous(value: Meta) -> Meta:
     in_order = strides.dense(value.shape, reversed(range(len(value.shape))), floor=1)
-    return Meta(value.dtype, value.shape, in_order, value.name, is_cpu=value.is_cpu)
+    return Meta(value.dtype, value.shape, in_order, value.name, device=value.device)
 
 
 def formatted(value: Meta, memory_format: str | None) -> Meta:
@@ -349,8 +362,9 @@ def _promote(values: tuple[Meta | type, ...], _default_dtype: torch.dtype) -> Me
     # Eager wraps a Python scalar as a 0-dim tensor, which can change the strides of size-1 dims.
     layouts = [(t.shape, t.strides) for t in tensors] + [((), ())] * len(numbers)
     name = max(tensors, key=lambda tensor: len(tensor.shape)).name if tensors else ""
-    is_cpu = any(each.is_cpu for each in [each for each in tensors if each.shape] or tensors)
-    return Meta(dtype, shape, strides.of_result(shape, layouts), name, weak=not tensors, is_cpu=is_cpu)
+    return Meta(
+        dtype, shape, strides.of_result(shape, layouts), name, weak=not tensors, device=device_type(*tensors)
+    )
 
 
 def _outrank(weak: torch.dtype, strong: torch.dtype) -> torch.dtype:

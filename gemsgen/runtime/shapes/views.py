@@ -311,7 +311,7 @@ def cat(dim: int, *values: Any) -> Cat:
     slices = (Slice(len(after), sum(lengths[:i]), length) for i, length in enumerate(lengths))
     parts = tuple(() if each.length == sizes[dim] == 1 else (each,) for each in slices)
     return Cat(
-        Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name, is_cpu=values[0].is_cpu),
+        Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name, device=values[0].device),
         parts,
     )
 

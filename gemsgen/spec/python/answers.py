@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .meanings import Given, Library, Meaning, Object, items_of
+from .meanings import Given, Library, List, Meaning, Object, items_of
 
 _ALWAYS_FALSE = ("torch.jit.is_scripting", "torch.jit.is_tracing")
 _STRING_METHODS = ("endswith", "lower", "startswith", "upper")
@@ -44,6 +44,8 @@ def _is_instance(value: Meaning, kind: Meaning) -> bool | None:
         return value.is_instance(kind)
     if name == "str" and isinstance(value, ast.Constant | Given):
         return isinstance(_option(value), str)
+    if items_of(value) is not None:
+        return name == ("list" if isinstance(value, List | ast.List) else "tuple")
     if name in ("list", "tuple") and isinstance(value, ast.Constant | Given):
         return None if isinstance(value, Given) and value.type == "Sequence[int]" else False
     return None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,11 @@ from ...limits import MAX_PIECES
 from ..in_place import is_in_place
 from ..listing import Located
 from ..syntax import NAMESPACES
-from . import answers
+from . import answers, sequences
+from .constants import UNKNOWN
 from .frames import Draft, Frame, N, defaults_of
 from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Unread, items_of
+from .respelling import respell
 
 # How a formula spells each library that it can call. The second name is for one that has a local `F`.
 _SPELLINGS = {
@@ -26,14 +27,9 @@ _SPELLINGS = {
     "numpy": ("np",),
     "builtins": ("",),
 }
-_BUILTINS = "abs bool complex float int isinstance len max min pow round".split()
-# The position of `inplace` in those of torch.nn.functional's functions that have it.
-_INPLACE = {"dropout": 3, "hardtanh": 3, "rrelu": 4, "threshold": 3} | dict.fromkeys(
-    ("celu", "elu", "leaky_relu"), 2
-)
-_INPLACE |= dict.fromkeys(("hardsigmoid", "hardswish", "mish", "relu", "relu6", "selu", "silu"), 1)
-NO_LOOPS = "a formula has no loops; write the steps out, or use one tensor operation for all of them"
+_BUILTINS = "abs bool complex float int isinstance len list max min pow range round tuple".split()
 
+Placed = tuple[Meaning, ast.expr]  # with the place in the source that it comes from
 Inline = Callable[[Function, Sequence[Meaning], dict[str, Meaning], Located], Meaning]
 
 
@@ -72,16 +68,16 @@ class Expressions:
                 case ast.Name(id=name) | Given(name=name):  # each use of a name gets its own position
                     if isinstance(meaning, Given) and meaning.type != "Tensor":
                         self.draft.is_number.setdefault(name, True)
-                    return self._new(ast.Name(name), place)
+                    return self.new(ast.Name(name), place)
                 case ast.Constant(value=int() | float() as number) if repr(number).startswith("-"):
-                    return self._new(ast.UnaryOp(ast.USub(), self._new(ast.Constant(-number), place)), place)
+                    return self.new(ast.UnaryOp(ast.USub(), self.new(ast.Constant(-number), place)), place)
                 case ast.Constant(value=value):
-                    return self._new(ast.Constant(value), place)
+                    return self.new(ast.Constant(value), place)
                 case ast.Attribute(value=owner, attr=name):
-                    return self._new(ast.Attribute(self.as_value(owner, place), name), place)
+                    return self.new(ast.Attribute(self.as_value(owner, place), name), place)
                 case tuple():
                     kind = ast.List if isinstance(meaning, List) else ast.Tuple
-                    return self._new(kind([self.as_value(each, place) for each in meaning]), place)
+                    return self.new(kind([self.as_value(each, place) for each in meaning]), place)
                 case Library(path=path):
                     return self._spelled(path, place)
                 case Object():
@@ -92,9 +88,9 @@ class Expressions:
 
     def error(self, node: Located, reason: object) -> Exception:
         shown = node.func if isinstance(node, ast.Call) else node
-        return self.draft.listing.error(self._new(copy.copy(shown), shown), str(reason))
+        return self.draft.listing.error(self.new(copy.copy(shown), shown), str(reason))
 
-    def _new(self, new: N, old: Located) -> N:
+    def new(self, new: N, old: Located) -> N:
         return self.frame.placed(new, old)
 
     def _read(self, node: ast.expr) -> Meaning:
@@ -120,7 +116,7 @@ class Expressions:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 if isinstance(test := self.test(operand), ast.Constant):
                     return ast.Constant(not test.value)
-                return self._new(ast.UnaryOp(ast.Not(), test), node)
+                return self.new(ast.UnaryOp(ast.Not(), test), node)
             case ast.Compare(left=left, ops=[op], comparators=[right]):
                 return self._compare(node, left, op, right)
             case ast.BinOp(
@@ -130,31 +126,61 @@ class Expressions:
                     return (*items,) * count
             case ast.NamedExpr():
                 raise self.draft.refusal("a formula has no `:=`; assign the value on a line of its own")
-            case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
-                raise self.draft.refusal(NO_LOOPS)
+            case ast.ListComp(elt=item, generators=loops) | ast.GeneratorExp(elt=item, generators=loops):
+                return List(self._comprehension(item, loops))
+            case ast.SetComp() | ast.DictComp():
+                raise self.draft.refusal("a formula makes no sets or dicts; use a list")
             case ast.Tuple(elts=elements) | ast.List(elts=elements):
                 pairs = self._several(elements)
                 if not all(isinstance(each, ast.expr | Given) for each, _ in pairs):
                     return tuple(each for each, _ in pairs)
-                return self._new(type(node)([self.as_value(*pair) for pair in pairs]), node)
+                return self.new(type(node)([self.as_value(*pair) for pair in pairs]), node)
         fields = {name: self._field(value) for name, value in ast.iter_fields(node)}
-        return self._new(type(node)(**fields), node)
+        return self.new(type(node)(**fields), node)
+
+    def _comprehension(self, item: ast.expr, loops: Sequence[ast.comprehension]) -> Iterator[Meaning]:
+        if not loops:
+            yield self.meaning(item)
+            return
+        loop, frame = loops[0], self.frame
+        for value in sequences.iterated(self, self.meaning(loop.iter), loop.iter):
+            names = dict(self.unpacked(loop.target, value))
+            own = Frame(frame.source, frame.offset, frame.lookup, frame.function, names=names)
+            inner = Expressions(self.draft, own, self._inline)
+            if all(map(inner.holds, loop.ifs)):
+                yield from inner._comprehension(item, loops[1:])
+
+    def unpacked(self, target: ast.expr, value: Meaning) -> Iterator[tuple[str, Meaning]]:
+        """Gives the names in the target of a loop their parts of one item."""
+        if isinstance(target, ast.Name):
+            yield target.id, value if items_of(value) is not None else self._steady(target.id, value, target)
+            return
+        if not isinstance(target, ast.Tuple | ast.List):
+            raise Mistake("the target of a loop is a name, or a tuple of names")
+        items = sequences.iterated(self, value, target)
+        if len(items) != len(target.elts):
+            raise Mistake(f"{len(target.elts)} names for {len(items)} values")
+        for each, item in zip(target.elts, items, strict=True):
+            yield from self.unpacked(each, item)
+
+    def _steady(self, name: str, value: Meaning, place: ast.expr) -> Meaning:
+        return value if isinstance(value, ast.Name) else self.kept(name, value, place)
 
     def _field(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self._field, value))
         return self.value(value) if isinstance(value, ast.expr) else value
 
-    def _several(self, nodes: Sequence[ast.expr]) -> list[tuple[Meaning, ast.expr]]:
+    def _several(self, nodes: Sequence[ast.expr]) -> list[Placed]:
         """Reads a list of items, each with its place. A `*` is spread out if its items are known."""
-        found: list[tuple[Meaning, ast.expr]] = []
+        found: list[Placed] = []
         for node in nodes:
             if not isinstance(node, ast.Starred):
                 found.append((self.meaning(node), node))
             elif (items := items_of(spread := self.meaning(node.value))) is not None:
                 found += [(item, node) for item in items]
             else:
-                found.append((self._new(ast.Starred(self.as_value(spread, node.value)), node), node))
+                found.append((self.new(ast.Starred(self.as_value(spread, node.value)), node), node))
         return found
 
     # Names
@@ -163,22 +189,36 @@ class Expressions:
         if isinstance(owner, Library):
             return Library(f"{owner.path}.{name}")
         if not isinstance(owner, Object):
-            return self._new(ast.Attribute(self.as_value(owner, node.value), name), node)
+            return self.new(ast.Attribute(self.as_value(owner, node.value), name), node)
         if (found := owner.attribute(name)) is None:
             raise Mistake(f"{owner.label} has no attribute {name}")
         return found
 
     def _item(self, owner: Meaning, node: ast.Subscript, key: ast.expr) -> Meaning:
         index = self.value(key)
-        if isinstance(owner, Object | dict) and not getattr(owner, "could_be_value", False):
+        is_object = isinstance(owner, Object | dict) and not getattr(owner, "could_be_value", False)
+        if isinstance(index, ast.Slice) and (is_object or isinstance(owner, tuple)):
+            ends: list[Any] = [
+                end and self.draft.settled(end) for end in (index.lower, index.upper, index.step)
+            ]
+            if UNKNOWN not in ends:
+                return List(sequences.iterated(self, owner, node.value)[slice(*ends)])
+        elif is_object or (isinstance(owner, tuple) and not _holds_values(owner)):
+            settled = self.draft.settled(index) if not isinstance(index, ast.Constant) else UNKNOWN
+            index = index if settled is UNKNOWN else ast.Constant(settled)
+        if isinstance(owner, Object | dict) and is_object:
             if not isinstance(index, ast.Constant):
                 raise Mistake(f"the key into {ast.unparse(node.value)} has to be a constant or an option")
             if isinstance(owner, dict) and index.value not in owner:
                 raise Mistake(f"{ast.unparse(node.value)} has no key {index.value!r}")
             return owner[str(index.value)] if isinstance(owner, dict) else owner.item(index.value)
-        if isinstance(owner, tuple) and isinstance(index, ast.Constant) and index.value in range(len(owner)):
-            return owner[operator.index(index.value)]  # type: ignore[arg-type]
-        return self._new(ast.Subscript(self.as_value(owner, node.value), index), node)
+        if isinstance(owner, tuple) and isinstance(index, ast.Constant) and isinstance(index.value, int):
+            if not -len(owner) <= index.value < len(owner):
+                raise Mistake(
+                    f"{ast.unparse(node.value)} has {len(owner)} items, and so no item {index.value}"
+                )
+            return owner[index.value]
+        return self.new(ast.Subscript(self.as_value(owner, node.value), index), node)
 
     def _inherited(self, name: str, args: Sequence[Meaning]) -> Meaning:
         function = self.frame.function
@@ -201,9 +241,9 @@ class Expressions:
         *preferred, last = _SPELLINGS[library]
         space = next((each for each in preferred if each not in self.draft.taken), last)
         first, *others = filter(None, f"{space}.{name}".split("."))
-        spelled: ast.expr = self._new(ast.Name(first), place)
+        spelled: ast.expr = self.new(ast.Name(first), place)
         for each in others:
-            spelled = self._new(ast.Attribute(spelled, each), place)
+            spelled = self.new(ast.Attribute(spelled, each), place)
         return spelled
 
     # Calls
@@ -211,13 +251,18 @@ class Expressions:
     def _call(self, node: ast.Call) -> Meaning:
         callee = self.meaning(node.func)
         args = self._several(node.args)
-        keywords: dict[str, tuple[Meaning, ast.expr]] = {}
+        keywords: dict[str, Placed] = {}
         for each in node.keywords:
             given = self.meaning(each.value)
             if not (each.arg or isinstance(given, dict)):
                 raise Mistake("* and ** are not supported in a call; spell the arguments out")
             pairs = given if isinstance(given, dict) and not each.arg else {each.arg or "": given}
             keywords |= {name: (value, each.value) for name, value in pairs.items()}
+        return self.applied(callee, args, keywords, node)
+
+    def applied(
+        self, callee: Meaning, args: list[Placed], keywords: dict[str, Placed], node: ast.Call
+    ) -> Meaning:
         while isinstance(callee, Object | Bound):
             if isinstance(callee, Object):
                 callee = callee.callee()
@@ -227,47 +272,32 @@ class Expressions:
                 callee = callee.callee
         meanings, named = [each for each, _ in args], {name: each for name, (each, _) in keywords.items()}
         if isinstance(callee, Function):
-            return self._inline(callee, meanings, named, self._new(ast.Name(callee.name), node))
+            return self._inline(callee, meanings, named, self.new(ast.Name(callee.name), node))
         if callee == Library("functools.partial") and meanings:
             return self._partial(meanings, named, node)
         if (answer := answers.called(callee, meanings)) is not None:
+            return answer
+        if (answer := sequences.called(self, callee, meanings, named, node)) is not None:
             return answer
         call = ast.Call(
             self.as_value(callee, node.func),
             [self.as_value(*pair) for pair in args],
             [ast.keyword(name, self.as_value(*pair)) for name, pair in keywords.items()],
         )
-        self._respell(call)
+        respell(call)
+        if isinstance(callee, Library) and not (args or keywords) and self.draft.asks_conditions:
+            if isinstance(setting := self.draft.settled(call), Library):  # such as the default dtype
+                return setting
         self.draft.has_update |= isinstance(call.func, ast.Attribute) and is_in_place(call.func.attr)
-        return self._new(call, node)
+        return self.new(call, node)
 
     def _partial(self, args: Sequence[Meaning], keywords: dict[str, Meaning], node: ast.Call) -> Bound:
         callee, *given = args
         if isinstance(callee, ast.Attribute) and ast.unparse(callee).partition(".")[0] not in NAMESPACES:
             owner = self.as_value(self.kept("owner", callee.value, node), node)
-            callee = self._new(ast.Attribute(owner, callee.attr), node)
+            callee = self.new(ast.Attribute(owner, callee.attr), node)
         kept = tuple(self.kept("given", each, node) for each in given)
         return Bound(callee, kept, {key: self.kept(key, each, node) for key, each in keywords.items()})
-
-    def _respell(self, call: ast.Call) -> None:
-        """Makes a method of `F.relu(x, inplace=True)` and of `torch.Tensor.relu(x)`."""
-        if not isinstance(call.func, ast.Attribute) or not call.args:
-            return
-        space, name = (
-            (ast.unparse(call.func.value) if isinstance(call.func.value, ast.Name | ast.Attribute) else ""),
-            call.func.attr,
-        )
-        is_method = space == "torch.Tensor"
-        if space in ("F", "nn.functional", "torch.nn.functional"):
-            call.keywords = [each for each in call.keywords if each.arg != "_stacklevel"]
-            if len(call.args) - 1 == _INPLACE.get(name):
-                call.keywords.append(ast.keyword("inplace", call.args.pop()))
-            flag = next((each for each in call.keywords if each.arg == "inplace"), None)
-            if flag and isinstance(flag.value, ast.Constant):
-                call.keywords.remove(flag)
-                is_method, name = bool(flag.value.value), f"{name}_"
-        if is_method:
-            call.func = ast.copy_location(ast.Attribute(call.args.pop(0), name), call.func)
 
     def function(self, node: ast.FunctionDef | ast.Lambda) -> Function:
         """A nested function. Its defaults are evaluated here, and the names in its body when it is called."""
@@ -283,9 +313,9 @@ class Expressions:
             return kind(self.kept(name, item, place) for item in items)
         if not isinstance(value, ast.expr | Given) or isinstance(value, ast.Constant):
             return value
-        variable, new = self._new(ast.Name(self.draft.fresh(name)), place), self.as_value(value, place)
+        variable, new = self.new(ast.Name(self.draft.fresh(name)), place), self.as_value(value, place)
         self.draft.note_assignment(variable.id, new)
-        self.draft.statements.append(self._new(ast.Assign([variable], new), place))
+        self.draft.statements.append(self.new(ast.Assign([variable], new), place))
         return ast.Name(variable.id)
 
     # Conditions
@@ -298,7 +328,20 @@ class Expressions:
             isinstance(found, Object) and found.is_true
         ):
             found = ast.Constant(bool(found))
-        return self.as_value(found, node)
+        test = self.as_value(found, node)
+        return self._settled_test(test) if self.draft.asks_conditions else test
+
+    def _settled_test(self, test: ast.expr) -> ast.expr:
+        if isinstance(test, ast.Constant):
+            return test
+        truth = self.draft.settled(ast.IfExp(test, ast.Constant(True), ast.Constant(False)))
+        return test if truth is UNKNOWN else self.new(ast.Constant(truth), test)
+
+    def holds(self, node: ast.expr) -> bool:
+        """Reads a condition that decides how a loop goes on, and so cannot be left to the op."""
+        if not isinstance(test := self._settled_test(self.test(node)), ast.Constant):
+            raise self.error(node, sequences.UNKNOWN_COUNT)
+        return bool(test.value)
 
     def _either(
         self, test: ast.expr, first: Callable[[], Meaning], second: Callable[[], Meaning], node: ast.expr
@@ -311,13 +354,13 @@ class Expressions:
             for arm in (first, second)
         )
         if not (before_a or before_b):
-            return self._new(ast.IfExp(test, a, b), node)
+            return self.new(ast.IfExp(test, a, b), node)
         name = self.draft.fresh("chosen")
         body, orelse = (
-            [*before, self._new(ast.Assign([self._new(ast.Name(name), node)], arm), node)]
+            [*before, self.new(ast.Assign([self.new(ast.Name(name), node)], arm), node)]
             for before, arm in ((before_a, a), (before_b, b))
         )
-        self.draft.statements.append(self._new(ast.If(test, body, orelse), node))
+        self.draft.statements.append(self.new(ast.If(test, body, orelse), node))
         return ast.Name(name)
 
     def _logic(self, op: ast.boolop, operands: Sequence[ast.expr], node: ast.expr) -> Meaning:
@@ -331,7 +374,7 @@ class Expressions:
             first, rest if is_and else lambda: first, (lambda: first) if is_and else rest, node
         ):
             case ast.IfExp(body=a, orelse=b):
-                return self._new(ast.BoolOp(op, [first, a if is_and else b]), node)
+                return self.new(ast.BoolOp(op, [first, a if is_and else b]), node)
             case name:
                 return name
 
@@ -339,4 +382,9 @@ class Expressions:
         a, b = self.meaning(left), self.meaning(right)
         if (answer := answers.compared(a, op, b)) is not None:
             return ast.Constant(answer)
-        return self._new(ast.Compare(self.as_value(a, left), [op], [self.as_value(b, right)]), node)
+        return self.new(ast.Compare(self.as_value(a, left), [op], [self.as_value(b, right)]), node)
+
+
+def _holds_values(items: tuple[Meaning, ...]) -> bool:
+    """Whether the op itself can index the items."""
+    return not isinstance(items, List) and all(isinstance(each, ast.expr | Given) for each in items)

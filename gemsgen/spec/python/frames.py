@@ -7,13 +7,14 @@ import itertools
 import keyword
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...errors import Mistake, Origin, TooBig, Unsupported
 from ...limits import MAX_WORK
 from ..in_place import changed_name
 from ..listing import Listing, Located, Source
 from ..syntax import BARE_CONSTANTS, NAMESPACES
+from .constants import UNKNOWN, folded
 from .meanings import Function, Lookup, Meaning
 
 T = TypeVar("T")
@@ -55,7 +56,21 @@ class Draft:
         self.is_number: dict[str, bool] = {}  # whether all that a variable has been given are Python numbers
         self.conditions = 0  # how many conditions that only a call can decide are round the current place
         self.has_update = False  # the statement being read has already changed a tensor in place
+        # Gives the value that an expression has in the call that is being compiled, if there is such a call.
+        self.ask: Callable[[ast.expr], Any] = lambda _: UNKNOWN
+        self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
+        self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call
+        self._enclosing: list[list[ast.stmt]] = []  # the statements before each block that is being read
         self._work = 0
+
+    def settled(self, node: ast.expr) -> Any:
+        """The Python value of an expression at this place, or UNKNOWN."""
+        value = folded(node, self._constants)
+        return self.ask(node) if value is UNKNOWN and not self.conditions else value
+
+    def so_far(self) -> list[ast.stmt]:
+        """All the statements before this place."""
+        return [statement for block in (*self._enclosing, self.statements) for statement in block]
 
     def fresh(self, *wishes: str) -> str:
         """Takes the first of these names that is free, or else the last with a number."""
@@ -72,14 +87,21 @@ class Draft:
         nodes = (node for node in ast.walk(value) if not isinstance(node, plain))
         is_number = all(isinstance(node, ast.Name) and self.is_number.get(node.id) for node in nodes)
         self.is_number[name] = is_number and self.is_number.get(name, True)
+        self._constants[name] = UNKNOWN if self.conditions else folded(value, self._constants)
 
     def conditional(self, read: Callable[[], T]) -> tuple[list[ast.stmt], T]:
         """Reads one arm of a condition, and returns its statements apart from the others."""
-        outer, self.statements = self.statements, []
         self.conditions += 1
-        result = read()
+        found = self.nested(read)
         self.conditions -= 1
-        inner, self.statements = self.statements, outer
+        return found
+
+    def nested(self, read: Callable[[], T]) -> tuple[list[ast.stmt], T]:
+        """Reads a block, and returns its statements apart from the others."""
+        self._enclosing.append(self.statements)
+        self.statements = []
+        result = read()
+        inner, self.statements = self.statements, self._enclosing.pop()
         return inner, result
 
     def refusal(self, message: str) -> Mistake:

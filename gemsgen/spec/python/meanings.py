@@ -88,6 +88,10 @@ class Object:
     def item(self, key: object) -> Meaning:
         raise Mistake(f"{self.label} cannot be indexed in a formula")
 
+    def items(self) -> Sequence[Meaning]:
+        """What a loop over it takes."""
+        raise Mistake(f"a formula cannot loop over {self.label}")
+
     def callee(self) -> Meaning:
         raise Mistake(f"{self.label} cannot be called in a formula")
 

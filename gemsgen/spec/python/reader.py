@@ -10,8 +10,8 @@ from ...errors import Mistake, Origin, TooBig
 from ..in_place import changed_name
 from ..listing import Source
 from ..signature import check_name
-from .frames import Draft, Frame, body_of
-from .meanings import Function, Lookup, Meaning
+from .frames import Draft, Frame, assigned_names, body_of, own_nodes
+from .meanings import Function, Given, Lookup, Meaning
 from .statements import AFTER_OUTPUT, Ending, Statements, frame_for
 
 
@@ -23,7 +23,7 @@ class FunctionReader:
         self.frame = frame_for(draft, function)
         draft.taken |= self.frame.own
         self.frame.variables = {name: name for name in self.frame.own}
-        self._statements = Statements(draft, self.frame)
+        self._statements = Statements(draft, self.frame, body_of(function.node))
         self.expressions = self._statements.expressions
 
     def parameter_name(self, name: str) -> str:
@@ -33,6 +33,21 @@ class FunctionReader:
         except Mistake:
             self.frame.variables[name] = self.draft.fresh(name)
         return self.frame.variables[name]
+
+    def second_name(self, name: str, first: str) -> Given:
+        """Makes a parameter stand for an earlier one's tensor, also where that is changed in place."""
+        self.frame.variables[name] = self.frame.variables[first]
+        return Given(self.frame.variables[first], "Tensor")
+
+    def check_is_not_assigned(self, name: str) -> None:
+        statements = own_nodes(body_of(self.function.node))
+        if name in assigned_names(
+            each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign | ast.For)
+        ):
+            raise Mistake(
+                f"the call has passed {name} twice, and the function both changes that tensor in place and"
+                f" assigns to {name}; clone() the tensor, or give the new value another name"
+            )
 
     def read(self, arguments: Mapping[str, Meaning]) -> ast.expr:
         """Adds the statements to the draft, and returns the result. That is None if there is no `return`."""
@@ -51,7 +66,7 @@ def read_lines(
     names = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
     draft.taken |= names | set(given)
     frame.variables = {name: name for name in names}
-    reader = Statements(draft, frame)
+    reader = Statements(draft, frame, statements)
     for before, statement in pairwise(statements):
         if isinstance(before, ast.Return):  # Python would skip the rest, which is more likely a mistake here
             raise reader.expressions.error(statement, AFTER_OUTPUT)
@@ -77,6 +92,8 @@ def last_written(statements: Sequence[ast.stmt]) -> ast.expr | None:
             return ast.copy_location(ast.Name(name), written)
         case [ast.Assign(targets=[target])]:
             return target
+        case [ast.With(body=body)]:
+            return last_written(body)
         case [ast.If(body=body, orelse=orelse)]:
             arms = [arm for arm in (body, orelse) if arm and not isinstance(arm[-1], ast.Raise)]
             first, *others = [last_written(arm) for arm in arms] or [last_written(statements[:-1])]

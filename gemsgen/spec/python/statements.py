@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
 
 from ...errors import Mistake
 from ...ir import dtypes
-from ...limits import MAX_CALL_DEPTH
+from ...limits import MAX_CALL_DEPTH, MAX_ENTRIES
+from ..contexts import NO_AUTOCAST, NO_GRAD, within
 from ..in_place import THROUGH_DATA, changed_name
 from ..listing import Located
 from ..syntax import BARE_CONSTANTS
-from .expressions import NO_LOOPS, Expressions
+from . import sequences
+from .expressions import Expressions
 from .frames import (
     Draft,
     Frame,
@@ -25,13 +27,11 @@ from .frames import (
     own_nodes,
     parameters_of,
 )
-from .meanings import Bound, Function, Given, Library, Meaning, Object, Unread, items_of
+from .lists import changed_list, looped_over, own_lists
+from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Unread, items_of
 
 AFTER_OUTPUT = "the line before this one is already the output; assign it to a name"
 _REFUSED: dict[type[ast.stmt], str] = {
-    ast.For: NO_LOOPS,
-    ast.While: NO_LOOPS,
-    ast.With: "a formula has no `with`; for no_grad use .detach(), and enter other contexts round the call",
     ast.Try: "a formula has no `try`; catch the exception round the call",
     ast.Delete: "a formula has no `del`, and needs none; take the line out",
     ast.Global: "a formula has no `global`, as an op cannot set a name outside it",
@@ -45,13 +45,18 @@ class Ending(Enum):
 
     GOES_ON = auto()
     RAISES = auto()
+    BREAKS = auto()
+    CONTINUES = auto()
 
 
 class Statements:
     """Reads the statements of one frame, and inlines the functions that they call."""
 
-    def __init__(self, draft: Draft, frame: Frame, callers: tuple[Function, ...] = ()) -> None:
+    def __init__(
+        self, draft: Draft, frame: Frame, body: Sequence[ast.stmt], callers: tuple[Function, ...] = ()
+    ) -> None:
         self.draft, self.frame, self._callers = draft, frame, callers
+        self._lists, self._looped_over = own_lists(body), looped_over(body)
         self.expressions = Expressions(draft, frame, self._inline)
         self._results: dict[int, str] = {}  # the variables that hold what several `return`s give
 
@@ -70,7 +75,9 @@ class Statements:
     def _statement(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> Meaning | Ending | None:
         """Returns None if the next statement is to be read."""
         read = self.expressions
-        if not isinstance(node, ast.If | ast.FunctionDef):
+        if self._changes_list(node):
+            return None
+        if not isinstance(node, ast.If | ast.For | ast.While | ast.With | ast.FunctionDef):
             self._settle(changed_names([node]), node)
         match node:
             case ast.Pass() | ast.AnnAssign(value=None):
@@ -96,12 +103,25 @@ class Statements:
                     self._add(ast.AugAssign(changed, op, read.value(value)), node)
             case ast.AugAssign(target=target):
                 raise self.draft.refusal(_not_assignable(target))
+            case ast.Expr(value=ast.Call(func=function, args=[test, *message])) if self._asserts(function):
+                return self._statement(
+                    ast.copy_location(ast.Assert(test, next(iter(message), None)), node), rest
+                )
             case ast.Expr(value=value):
                 return self._expression(value, rest)
             case ast.Return(value=value):
                 return read.meaning(value) if value else ast.Constant(None)
             case ast.If(test=test, body=body, orelse=orelse):
-                return self._if(node, read.test(test), body, orelse, rest)
+                steers_loop = any(isinstance(each, ast.Break | ast.Continue) for each in own_nodes([node]))
+                condition = ast.Constant(read.holds(test)) if steers_loop else read.test(test)
+                return self._if(node, condition, body, orelse, rest)
+            case ast.For() | ast.While():
+                return self._loop(node)
+            case ast.Break() | ast.Continue():
+                return Ending.BREAKS if isinstance(node, ast.Break) else Ending.CONTINUES
+            case ast.With(items=[first, *others], body=body):
+                inner = [ast.copy_location(ast.With(others, body), node)] if others else body
+                return self._with(first, inner, node)
             case ast.Assert(test=test, msg=message):
                 failure = ast.Call(
                     ast.Name("AssertionError", ast.Load()), [message or ast.Constant(ast.unparse(test))], []
@@ -137,11 +157,122 @@ class Statements:
             raise Mistake("the value of this line is not used; assign it to a name, or return it")
         return None
 
+    def _asserts(self, function: ast.expr) -> bool:
+        match function:
+            case ast.Name(id=name) | ast.Attribute(attr=name) if name in ("_assert", "_check"):
+                return self._path_of(function) == f"torch.{name}"
+        return False
+
+    def _path_of(self, node: ast.expr) -> str:
+        """The full name of what an expression stands for, if that is in a library."""
+        found = self.expressions.meaning(node)
+        return (
+            found.path
+            if isinstance(found, Library)
+            else ast.unparse(found)
+            if isinstance(found, ast.expr)
+            else ""
+        )
+
+    # Loops and contexts
+
+    def _loop(self, node: ast.For | ast.While) -> Meaning | Ending | None:
+        """Reads the body once for each time that it runs."""
+        for _ in self._rounds(node):
+            if (ending := self.block(node.body)) is Ending.BREAKS:
+                return None
+            if ending not in (Ending.GOES_ON, Ending.CONTINUES):
+                return ending
+        ending = self.block(node.orelse)
+        return None if ending is Ending.GOES_ON else ending
+
+    def _rounds(self, node: ast.For | ast.While) -> Iterator[None]:
+        read = self.expressions
+        if isinstance(node, ast.For):
+            for item in sequences.iterated(read, read.meaning(node.iter), node.iter):
+                self.frame.names.update(dict(read.unpacked(node.target, item)))
+                yield
+            return
+        for _ in range(MAX_ENTRIES + 1):
+            if not read.holds(node.test):
+                return
+            yield
+        raise Mistake(sequences.TOO_MANY)
+
+    def _with(self, item: ast.withitem, body: Sequence[ast.stmt], node: ast.stmt) -> Meaning | Ending | None:
+        context = self._context(item)
+
+        def read() -> Meaning | Ending:
+            ending = self.block(body)
+            place = ast.copy_location(ast.Name("result"), node)
+            is_named = isinstance(ending, Ending | ast.Name | Given) or not context
+            return ending if is_named else self.expressions.kept("result", ending, place)  # type: ignore[arg-type]
+
+        statements, ending = self.draft.nested(read) if context else ([], read())
+        if statements:
+            self._add(within(context, statements), node)
+        return None if ending is Ending.GOES_ON else ending
+
+    def _context(self, item: ast.withitem) -> str:
+        """How a formula spells the context, or "" if entering it changes nothing."""
+        call, read = item.context_expr, self.expressions
+        if isinstance(call, ast.Call) and not item.optional_vars:
+            path, named = self._path_of(call.func), {each.arg: each.value for each in call.keywords}
+            if path == "torch.no_grad":
+                return NO_GRAD
+            if path == "torch.set_grad_enabled" and call.args and not read.holds(call.args[0]):
+                return NO_GRAD
+            if path.startswith("torch.") and path.endswith(".autocast") and "enabled" in named:
+                if not read.holds(named["enabled"]):
+                    return NO_AUTOCAST
+            if path in ("torch.profiler.record_function", "torch.autograd.profiler.record_function"):
+                return ""
+        raise self.draft.refusal(
+            "a formula's `with` can only turn off gradients or autocast; enter other contexts round the call"
+        )
+
+    # Lists
+
+    def _changes_list(self, node: ast.stmt) -> bool:
+        """Reads a statement if it changes a list, which then exists only while the function is being read."""
+        read, name = self.expressions, changed_list(node)
+        if not isinstance(old := self.frame.names.get(name), List):
+            return False
+        if self.draft.conditions or name not in self._lists:
+            raise Mistake(
+                f"the list {name} is changed under a condition, or has another name; build a new one"
+            )
+        new = list(old)
+        match node:
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr="append"), args=[value])):
+                new.append(read.kept(name, read.meaning(value), value))
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr="insert"), args=[key, value])):
+                new.insert(
+                    sequences.whole_number(read, read.value(key)), read.kept(name, read.meaning(value), value)
+                )
+            case (
+                ast.Expr(value=ast.Call(func=ast.Attribute(attr="extend"), args=[value]))
+                | ast.AugAssign(target=ast.Name(), op=ast.Add(), value=value)
+            ):
+                new += sequences.iterated(read, read.meaning(value), value)
+            case ast.Assign(targets=[ast.Subscript(slice=key)], value=value):
+                if not -len(new) <= (index := sequences.whole_number(read, read.value(key))) < len(new):
+                    raise Mistake(f"{name} has {len(new)} items, and so no item {index}")
+                new[index] = read.kept(name, read.meaning(value), value)
+            case _:
+                raise Mistake(f"a formula can only append to the list {name}, extend it, or set an item")
+        self.frame.names[name] = List(new)
+        return True
+
     # Assignments
 
     def _assign(self, target: ast.expr, value: Meaning, place: ast.expr) -> None:
         read, items = self.expressions, items_of(value)
         match target:
+            case ast.Name(id=name) if name in self._lists:
+                self.frame.names[name] = List(sequences.iterated(read, value, place))
+            case ast.Name(id=name) if items is not None and name in self._looped_over:
+                self.frame.names[name] = read.kept(name, value, place)
             case ast.Name(id=name) if self.frame.function and (
                 not _needs_variable(value) or self._is_output(name, value)
             ):
@@ -312,7 +443,7 @@ class Statements:
             raise Mistake(
                 f"{function.name} calls itself, or helpers call each other over {MAX_CALL_DEPTH} deep"
             )
-        inner = Statements(self.draft, frame_for(self.draft, function, call), callers)
+        inner = Statements(self.draft, frame_for(self.draft, function, call), body_of(function.node), callers)
         had_update, self.draft.has_update = self.draft.has_update, False
         before = len(self.draft.statements)
         for name, value in bound_arguments(function, args, keywords).items():
@@ -374,9 +505,8 @@ def bound_arguments(
     for key in (each.arg for each in parameters_of(function.node) if each.arg not in bound):
         if key not in defaults:
             raise Mistake(f"{name}() is missing its argument {key}")
-        is_literal = function.default is None or isinstance(defaults[key], ast.Constant)
         unread = Unread(defaults[key], function.source, function.outer)
-        bound[key] = unread if is_literal or function.default is None else function.default(key)
+        bound[key] = function.default(key) if function.default else unread
     return bound
 
 

@@ -6,6 +6,8 @@ In a function of two operands, one may be a plain Python number, or have a narro
 
 from __future__ import annotations
 
+import torch
+
 from ..lang import libdevice, tl, triton
 from . import hardware
 
@@ -70,6 +72,17 @@ def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
         return tl.fma(alpha, b, a)
     else:
         return add(a, alpha * b)
+
+
+@triton.jit
+def overwritten(old: tl.tensor, new: tl.tensor) -> tl.tensor:
+    return alike(old, new)[1]
+
+
+def overwritten_in_torch(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    result = torch.broadcast_tensors(old, new)[0].clone()
+    result.detach().copy_(new)
+    return result
 
 
 @triton.jit

@@ -170,7 +170,7 @@ def _is_in(value: Any, wholes: Mapping[str, Meta]) -> bool:
 
 def _sample(batch: Meta, ndim: int) -> Meta:
     first = len(batch.shape) - ndim
-    return Meta(batch.dtype, batch.shape[first:], batch.strides[first:], batch.name, is_cpu=batch.is_cpu)
+    return Meta(batch.dtype, batch.shape[first:], batch.strides[first:], batch.name, device=batch.device)
 
 
 def _unviewed(value: Meta) -> Meta:

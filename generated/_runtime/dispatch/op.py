@@ -115,6 +115,13 @@ class Op:
     def _outs(self, arguments: tuple[Any, ...], mode: Mode | None) -> tuple[Any, ...]:
         op = self.definition
         outs = arguments[len(op.parameters) :]
+        for changed, read in op.read_after:
+            if isinstance(arguments[read], torch.Tensor) and arguments[changed] is arguments[read]:
+                first, second = op.parameters[changed].name, op.parameters[read].name
+                raise RuntimeError(
+                    f"{op.name}(): '{first}' and '{second}' are one tensor, and the formula reads the second"
+                    " after it has changed the first; clone() one of them"
+                )
         for position, each in enumerate(outs):
             if not isinstance(each, torch.Tensor):
                 name = op.parameters[self._targets[position]].name if mode is Mode.IN_PLACE else "out"

@@ -120,6 +120,9 @@ class Definition(NamedTuple):
     takes_numbers: bool = False  # a call may pass only Python numbers, and no tensor
     # For each result: the position of the parameter that a call in place writes it to, or None.
     targets: tuple[int | None, ...] = (0,)
+    unrecorded: tuple[int, ...] = ()  # the results that are written to their targets under `torch.no_grad()`
+    # The pairs of parameters of which the formula reads the second after it has changed the first.
+    read_after: tuple[tuple[int, int], ...] = ()
     returned: int = 0  # for an op with `mutates`: how many of the results a call returns
     # Whether the formula has reductions. Each value of the backward body then has a shape of its own.
     reduces: bool = False

@@ -100,20 +100,15 @@ def _dense_bytes(tensor: Meta) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize if dense else 0
 
 
-def copy_into(
-    op: str, results: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], in_place: bool
-) -> tuple[torch.Tensor, ...]:
-    """Writes results with `copy_`, which autograd and tracers can follow and which checks for overlap."""
-    if len(outs) != len(results):
-        raise TypeError(f"{op}(): argument 'out' must hold {len(results)} tensors")
-    for result, out in zip(results, outs, strict=True):
-        if KINDS.index(kind(result.dtype)) > KINDS.index(kind(out.dtype)) or result.device != out.device:
-            raise RuntimeError(
-                f"{op}(): a result of {result.dtype} on {result.device} can't be cast to the output's"
-                f" {out.dtype} on {out.device}"
-            )
-        if out.shape != result.shape:
-            if in_place:
-                raise RuntimeError(f"{op}(): a shape written in place doesn't match the broadcast shape")
-            out.resize_(result.shape)
-    return tuple([out.copy_(result) for result, out in zip(results, outs, strict=True)])
+def copy_into(op: str, result: torch.Tensor, out: torch.Tensor, in_place: bool) -> None:
+    """Writes a result with `copy_`, which autograd and tracers can follow and which checks for overlap."""
+    if KINDS.index(kind(result.dtype)) > KINDS.index(kind(out.dtype)) or result.device != out.device:
+        raise RuntimeError(
+            f"{op}(): a result of {result.dtype} on {result.device} can't be cast to the output's"
+            f" {out.dtype} on {out.device}"
+        )
+    if out.shape != result.shape:
+        if in_place:
+            raise RuntimeError(f"{op}(): a shape written in place doesn't match the broadcast shape")
+        out.resize_(result.shape)
+    out.copy_(result)

@@ -1,0 +1,121 @@
+"""Answers the reader's questions about one call, such as the rank of a local, by running Python on that call.
+
+A question is an expression of the formula so far. It becomes a function of the parameters that it depends on,
+which each later call runs too. If it needs a step on a tensor, it runs on fake tensors, which have no data.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ..spec.in_place import QUERIES
+from ..spec.python.frames import changed_names
+from .reads import Missing, kept
+
+_LIBRARIES = {"torch": torch, "F": torch.nn.functional, "math": math, "np": math}
+_FACTS = {*QUERIES, *"is_complex is_contiguous is_cpu is_cuda is_floating_point requires_grad stride".split()}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.id for root in nodes for node in ast.walk(root) if isinstance(node, ast.Name)}
+
+
+def needed(statements: Sequence[ast.stmt], names: set[str], keeps_effects: bool = False) -> list[ast.stmt]:
+    """The statements that the names' values depend on. It adds to `names` what those statements read.
+
+    With `keeps_effects`, it also keeps those that raise or change a tensor.
+    """
+    found: list[ast.stmt] = []
+    for statement in reversed(statements):
+        if isinstance(statement, ast.With):
+            body = needed(statement.body, names, keeps_effects)
+            found += [ast.copy_location(ast.With(statement.items, body), statement)] if body else []
+            continue
+        changed, can_raise = changed_names([statement]), isinstance(statement, ast.If | ast.Raise)
+        if _written(statement) & names or changed & names or (keeps_effects and (changed or can_raise)):
+            found.append(statement)
+            names |= names_in([statement])
+    return found[::-1]
+
+
+def _written(statement: ast.stmt) -> set[str]:
+    targets = (each for node in ast.walk(statement) if isinstance(node, ast.Assign) for each in node.targets)
+    return names_in(each for each in targets if not isinstance(each, ast.Subscript))
+
+
+def function_of(
+    parameters: Sequence[str], statements: Sequence[ast.stmt], result: ast.expr
+) -> Callable[..., Any]:
+    """A Python function of statements that the reader has written from the user's own function."""
+    header = ast.parse(f"def question({', '.join(parameters)}): pass").body[0]
+    assert isinstance(header, ast.FunctionDef)
+    header.body = [*statements, ast.Return(result)]
+    return _compiled(ast.unparse(ast.fix_missing_locations(header)))
+
+
+@cache
+def _compiled(text: str) -> Callable[..., Any]:
+    exec(text, scope := dict(_LIBRARIES))
+    return scope["question"]  # type: ignore[return-value]
+
+
+def asking(
+    statements: Sequence[ast.stmt], question: ast.expr, parameters: Sequence[str], tensors: Collection[str]
+) -> tuple[str, list[str]]:
+    """Returns the name in `reads.FUNCTIONS` of a function that answers it, and that function's parameters."""
+    steps = needed(statements, names := names_in([question]))
+    given = [name for name in parameters if name in names]
+    nodes = [node for root in (*steps, question) for node in ast.walk(root)]
+    asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _FACTS}
+    asked |= {
+        node.args[0] for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "len"
+    }
+    computes = any(isinstance(node, ast.Name) and node.id in tensors and node not in asked for node in nodes)
+    return _answering(function_of(given, steps, question), computes), given
+
+
+@cache
+def _answering(function: Callable[..., Any], computes: bool) -> str:
+    @lru_cache(maxsize=1024)
+    def on_fakes(_: tuple[Any, ...], *descriptions: Any) -> Any:
+        with FakeTensorMode():
+            return answer_of(*map(_fake, descriptions))
+
+    def answer_of(*values: Any) -> Any:
+        try:
+            return function(*values)
+        except Exception:  # such as a test of a tensor's values, which the compiler then refuses
+            return Missing
+
+    def answer(*values: Any) -> Any:
+        tensors = [each for each in values if isinstance(each, torch.Tensor)]
+        if torch.compiler.is_compiling() or not all([type(each) in PLAIN for each in tensors]):
+            return answer_of(*[each.clone() if isinstance(each, torch.Tensor) else each for each in values])
+        kinds = {each.device.type for each in tensors} & {"cpu", "cuda"}
+        casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds]
+        return on_fakes(
+            (torch.is_grad_enabled(), torch.get_default_dtype(), *casts), *map(_described, values)
+        )
+
+    return kept(answer if computes else answer_of)
+
+
+def _described(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, torch.Tensor):
+        return torch.Tensor, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    return type(value), tuple(value) if isinstance(value, list) else value
+
+
+def _fake(description: tuple[Any, ...]) -> Any:
+    if description[0] is not torch.Tensor:
+        return list(description[1]) if description[0] is list else description[1]
+    _, shape, strides, dtype, device, requires_grad = description
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)

@@ -1,0 +1,177 @@
+"""Keeps a decorated function's tensors sharing memory as they would in Python.
+
+An op's results are all new tensors. So a result that is a view of an argument, or of another result, is left
+out of the op, and torch makes it after the call.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Callable, Collection, Sequence
+from itertools import combinations, count
+from typing import Any
+
+import torch
+
+from ..errors import GemsgenError
+from ..runtime.shapes import meta, overlap
+from ..spec.in_place import changed_name, is_in_place, sources_of
+from . import questions
+
+# These return their tensor itself if they have nothing to do, and otherwise a copy.
+_MAY_COPY = "as_tensor bfloat16 bool contiguous double dropout float half int long to type type_as".split()
+
+
+class Views:
+    """Follows the results of statements back to the tensors that they may be views of."""
+
+    def __init__(
+        self, statements: Sequence[ast.stmt], tensors: Collection[str], results: Sequence[ast.expr]
+    ) -> None:
+        self._tensors, self._numbers = tensors, count()
+        self._current: dict[str, str] = {}  # each assignment gets a name of its own here
+        self._values: dict[str, list[ast.expr]] = {}  # what each of those names may have been assigned
+        self._statements = self._renamed_all(statements)
+        self._results = [self._renamed(each) for each in results]
+        # The names of the values that are returned whole, each with the first result that is that value.
+        self._returned: dict[str, int] = {}
+        for index, result in enumerate(self._results):
+            if isinstance(result, ast.Name) and not self._leads_to(result, tensors, lambda _: True):
+                self._returned.setdefault(result.id, index)
+
+    def positions(self, holds: Callable[[Sequence[ast.stmt], ast.expr], bool]) -> list[int]:
+        """Those of the results that are views. `holds` says whether a test holds after some statements."""
+
+        def keeps(call: ast.expr) -> bool:
+            source = _operand(call)
+            return holds(self._statements, ast.Compare(call, [ast.Is()], [source]))
+
+        def is_view(index: int, result: ast.expr) -> bool:
+            others = [name for name, first in self._returned.items() if first != index]
+            return self._leads_to(result, [*self._tensors, *others], keeps)
+
+        return [index for index, result in enumerate(self._results) if is_view(index, result)]
+
+    def maker(
+        self, views: Collection[int], parameters: Sequence[str]
+    ) -> tuple[Callable[..., Any], list[str]]:
+        """A function that gives all the results, from the op's and then from the parameters in the list."""
+        own = [index for index in range(len(self._results)) if index not in views]
+        given = {index: f"result__{index}" for index in own}
+        made = {name: given[index] for name, index in self._returned.items() if index in given}
+        statements: list[ast.stmt] = []
+        for statement in self._statements:
+            statements += self._after_op(statement, made)
+        results = [
+            ast.Name(given[i]) if i in given else without_updates(r) for i, r in enumerate(self._results)
+        ]
+        steps = questions.needed(statements, names := questions.names_in(results))
+        used = [name for name in parameters if name in names]
+        return questions.function_of([*given.values(), *used], steps, ast.Tuple(results)), used
+
+    def _after_op(self, statement: ast.stmt, made: dict[str, str]) -> list[ast.stmt]:
+        """The op has made the changes in place, and has computed the values in `made`."""
+        match statement:
+            case ast.With(items=items, body=body):
+                inner = [new for each in body for new in self._after_op(each, made)]
+                return [ast.With(items, inner)] if inner else []
+            case ast.Assign(targets=[ast.Name(id=name)]) if name in made:
+                return [ast.Assign([ast.Name(name)], ast.Name(made[name]))]
+        if (changed := changed_name(statement)) and self._leads_to(
+            ast.Name(changed), [*self._tensors, *made], lambda _: True
+        ):
+            return []
+        return [] if isinstance(statement, ast.Expr) else [without_updates(statement)]
+
+    def _leads_to(self, value: ast.expr, roots: Collection[str], keeps: Callable[[ast.expr], bool]) -> bool:
+        """`keeps` says whether a step that may copy returns its tensor itself."""
+        for source in sources_of(value):
+            if isinstance(source, ast.Name):
+                earlier = self._values.get(source.id, ())
+                if source.id in roots or any(self._leads_to(each, roots, keeps) for each in earlier):
+                    return True
+            elif _may_copy(source) and self._leads_to(_operand(source), roots, keeps) and keeps(source):
+                return True
+        return False
+
+    def _renamed_all(self, statements: Sequence[ast.stmt], is_conditional: bool = False) -> list[ast.stmt]:
+        found: list[ast.stmt] = []
+        for statement in statements:
+            match statement:
+                case ast.With(items=items, body=body):
+                    found.append(ast.With(items, self._renamed_all(body, is_conditional)))
+                case ast.If(test=test, body=body, orelse=orelse):
+                    arms = (self._renamed_all(arm, True) for arm in (body, orelse))
+                    found.append(ast.If(self._renamed(test), *arms))
+                case ast.Assign(targets=[ast.Name() | ast.Tuple() as target], value=value):
+                    found.append(self._assignment(target, self._renamed(value), is_conditional))
+                case _:
+                    found.append(self._renamed(statement))
+        return found
+
+    def _assignment(self, target: ast.expr, value: ast.expr, is_conditional: bool) -> ast.stmt:
+        """Under a condition, a name may still hold its earlier value afterwards."""
+        names = getattr(target, "elts", [target])
+        are_apart = isinstance(target, ast.Tuple) and len(getattr(value, "elts", ())) == len(names)
+        for position, name in enumerate(names):
+            earlier = [self._renamed(name)] if is_conditional else []
+            self._current[name.id] = f"{name.id}__{next(self._numbers)}"
+            own = getattr(value, "elts", ())[position] if are_apart else value
+            self._values[self._current[name.id]] = [own, *earlier]
+        return ast.Assign([self._renamed(target)], value)
+
+    def _renamed(self, root: Any) -> Any:
+        root = copy.deepcopy(root)
+        for node in ast.walk(root):
+            if isinstance(node, ast.Name):
+                node.id = self._current.get(node.id, node.id)
+        return root
+
+
+def without_updates(root: Any) -> Any:
+    return _Unchanged().visit(copy.deepcopy(root))
+
+
+class _Unchanged(ast.NodeTransformer):
+    """Turns `x.mul_(2)` into `x`."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if isinstance(node.func, ast.Attribute) and is_in_place(node.func.attr):
+            return self.visit(node.func.value)
+        return self.generic_visit(node)
+
+
+def _may_copy(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MAY_COPY
+
+
+def _operand(call: Any) -> ast.expr:
+    is_function = ast.unparse(call.func.value) in ("torch", "F", "torch.nn.functional")
+    return [*call.args, *(each.value for each in call.keywords)][0] if is_function else call.func.value
+
+
+def twins(changed: tuple[bool, ...], *tensors: torch.Tensor) -> tuple[tuple[int, int], ...]:
+    """The pairs of positions that have the same elements, where one of the two is changed in place.
+
+    It raises if two share only some elements.
+    """
+    pairs = [(i, j) for i, j in combinations(range(len(tensors)), 2) if changed[i] or changed[j]]
+    if torch.compiler.is_compiling() or not all([type(each) in questions.PLAIN for each in tensors]):
+        return tuple([(i, j) for i, j in pairs if tensors[i] is tensors[j]])
+    storages = [each.untyped_storage() for each in tensors]
+    return tuple(
+        (i, j) for i, j in pairs if storages[i] is storages[j] and _are_twins(tensors[i], tensors[j])
+    )
+
+
+def _are_twins(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = (meta.describe(each, "")._replace(offset=int(each.storage_offset())) for each in (a, b))
+    if a is b or (first == second and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))):
+        return True
+    if a.numel() and b.numel() and not (a.itemsize == b.itemsize and overlap.are_disjoint(first, second)):
+        raise GemsgenError(
+            "a tensor that the function changes in place shares memory with another that it reads;"
+            " clone() one of them"
+        )
+    return False

@@ -1,0 +1,51 @@
+"""Finds, from a function's source alone, the locals whose items the reader has to keep track of."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from .frames import own_nodes
+
+
+def changed_list(node: ast.AST) -> str:
+    """The name that a statement changes, if that is a list."""
+    match node:
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr=method))):
+            return name if hasattr(list, method) else ""
+        case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))]):
+            return name
+        case ast.AugAssign(target=ast.Name(id=name) | ast.Subscript(value=ast.Name(id=name))):
+            return name
+    return ""
+
+
+def own_lists(body: Sequence[ast.stmt]) -> set[str]:
+    """The locals that hold only new lists, which are changed and get no second name."""
+    nodes = list(own_nodes(body))
+    names = set(map(changed_list, nodes)) - {""}
+    made, others = set[str](), set[str]()
+    for node in nodes:
+        match node:
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=value)
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+            ):
+                (made if _is_new_list(value) else others).add(name)
+                others.update([value.id] if isinstance(value, ast.Name) else ())
+    return names & made - others
+
+
+def looped_over(body: Sequence[ast.stmt]) -> set[str]:
+    """The names in the sequences of loops and comprehensions."""
+    loops = (node for node in own_nodes(body) if isinstance(node, ast.For | ast.comprehension))
+    return {node.id for loop in loops for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
+
+
+def _is_new_list(value: ast.expr) -> bool:
+    match value:
+        case ast.BinOp(left=left, op=ast.Add() | ast.Mult(), right=right):
+            return _is_new_list(left) or _is_new_list(right)
+        case ast.Call(func=ast.Name(id="list")):
+            return True
+    return isinstance(value, ast.List | ast.ListComp)

@@ -1,0 +1,247 @@
+"""A decorated function shares memory, reads objects and lives as the original does, or is refused."""
+
+import gc
+import importlib
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import randn
+from torch import nn
+
+import gemsgen
+
+
+def changes_first(a, b):
+    a.add_(1)
+    return a * b
+
+
+def changes_both(a, b):
+    b *= 2
+    a += b
+    return a - b * 3
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("function", [changes_first, changes_both])
+def test_a_tensor_that_is_passed_twice_changes_under_both_names(function, compiles):
+    op = gemsgen.op(function)
+    torch.compiler.reset()
+    op = torch.compile(op, backend="aot_eager", fullgraph=True) if compiles else op
+    for is_same in (True, False, True):
+        x, y = randn(8), randn(8)
+        a, b = x.clone(), y.clone()
+        expected = function(a, a if is_same else b)
+        torch.testing.assert_close((op(x, x if is_same else y), x, y), (expected, a, b))
+
+
+def test_a_second_tensor_on_the_same_memory_counts_too():
+    op, x = gemsgen.op(changes_first), randn(4, 4)
+    y = x.clone()
+    torch.testing.assert_close(op(x, x.detach()), changes_first(y, y.detach()))
+    torch.testing.assert_close(op(x[:, 0], x[:, 1]), changes_first(y[:, 0], y[:, 1]))
+    with pytest.raises(gemsgen.GemsgenError, match="shares memory with another"):
+        op(x, x[:, 0])
+    torch.testing.assert_close(x, y)
+
+
+def test_an_attribute_can_be_the_argument():
+    class Counter:
+        @gemsgen.op
+        def forward(self, x):
+            self.total.add_(1)
+            return x * self.total
+
+    counter = Counter()
+    counter.total = randn(3).zero_() + 2
+    assert counter.forward(counter.total).tolist() == [9] * 3
+
+
+def test_a_spec_refuses_a_tensor_that_it_would_read_under_its_old_value():
+    op, x = gemsgen.op("def f(a: Tensor, b: Tensor):\n    a.add_(1)\n    return a * b"), randn(3)
+    with pytest.raises(RuntimeError, match="'a' and 'b' are one tensor"):
+        op(x, x)
+    expected = x * 2
+    torch.testing.assert_close(gemsgen.op("def f(a: Tensor, b: Tensor):\n    a.add_(b)")(x, x), expected)
+
+
+def row_and_double(x, p):
+    return x[0], x * 2
+
+
+def unchanged_unless(x, p):
+    if p == 0:
+        return x
+    return x * p
+
+
+def reshaped(x, p):
+    rows, width = x.shape
+    x = x.view(rows, 2, width // 2)
+    first, second = x.unbind(1)
+    return [first.t(), second + 1], second.detach()
+
+
+def casts(x, p):
+    return x.float(), x.double(), x.contiguous(), x.t().contiguous(), F.dropout(x, p, training=False)
+
+
+def of_a_result(x, p):
+    h = x * 2
+    h += 1
+    return h[1:], h, h, h.float(), h.half()
+
+
+def after_an_update(x, p):
+    x.mul_(2)
+    return x[1], x + 1
+
+
+def sharing(function, p):
+    torch.manual_seed(0)
+    x = randn(2, 4)
+    results = torch.utils._pytree.tree_leaves(function(x, p))
+    for step, result in enumerate(results):
+        result += 10**step
+    return x, results, [each is x for each in results]
+
+
+VIEWING = [row_and_double, unchanged_unless, reshaped, casts, of_a_result, after_an_update]
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5])
+@pytest.mark.parametrize("function", VIEWING)
+def test_a_write_to_a_result_reaches_what_it_does_in_python(function, p):
+    torch.testing.assert_close(sharing(gemsgen.op(function), p), sharing(function, p))
+
+
+@pytest.mark.parametrize("function", [row_and_double, reshaped, casts])
+def test_views_under_autograd_and_compiled(function):
+    def gradient(function):
+        x = torch.ones_like(randn(2, 4)).requires_grad_()
+        results = torch.utils._pytree.tree_leaves(function(x, 0.5))
+        return torch.autograd.grad(sum(each.square().sum() for each in results), x)
+
+    op = gemsgen.op(function)
+    torch.compiler.reset()
+    fast = torch.compile(op, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close((gradient(op), gradient(fast)), (gradient(function),) * 2)
+    torch.testing.assert_close(sharing(fast, 0.5)[0], sharing(function, 0.5)[0])
+
+
+class Ticking:
+    ticks = 0
+
+    @property
+    def tick(self):
+        self.ticks += 1
+        return float(self.ticks)
+
+    @property
+    def doubled(self):
+        return self.total * 2
+
+    @gemsgen.op
+    def twice(self, x, p):
+        if p > 0:
+            x = x * self.tick
+        return x * self.tick + self.tick
+
+
+def test_a_property_is_read_as_often_as_in_python():
+    ours, theirs, x = Ticking(), Ticking(), randn(3)
+    for p in (1.0, 0.0, 1.0):
+        torch.testing.assert_close(ours.twice(x, p), Ticking.twice.__wrapped__(theirs, x, p))
+    assert ours.ticks == theirs.ticks
+
+
+def test_a_property_that_could_see_a_change_is_refused():
+    ticking = Ticking()
+    ticking.total = randn(3)
+
+    def too_late(self, x):
+        self.total.add_(x)
+        return self.doubled
+
+    with pytest.raises(gemsgen.SpecError, match="the property self.doubled would be read before"):
+        gemsgen.op(too_late)(ticking, randn(3))
+
+
+def test_a_global_hook_sees_an_inner_layer():
+    layer, x = nn.SiLU(), randn(3)
+    op = gemsgen.op(lambda x: layer(x) * 2)
+    torch.testing.assert_close(op(x), F.silu(x) * 2)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: result + 1):
+        torch.testing.assert_close(op(x), (F.silu(x) + 1) * 2)
+    assert type(op(x.requires_grad_()).grad_fn).__name__ == "_RecordedBackward"
+
+
+def test_a_closure_is_freed_with_its_function():
+    def use():
+        weight = randn(8)
+        gemsgen.op(lambda x: x * weight)(randn(8))
+        return weakref.ref(weight)
+
+    reference = use()
+    gc.collect()
+    assert reference() is None
+
+
+def test_threads_that_decorate_at_once_each_get_their_own_formula():
+    def plus(x):
+        return x + 1
+
+    def times(x):
+        return x * 100
+
+    def decorate(function, barrier):
+        barrier.wait(30)
+        made.append((function, gemsgen.op(function)))
+
+    made, usual, x = [], sys.getswitchinterval(), randn(2)
+    sys.setswitchinterval(1e-5)
+    try:
+        for barrier in (threading.Barrier(2) for _ in range(20)):
+            threads = [threading.Thread(target=decorate, args=(each, barrier)) for each in (plus, times)]
+            [each.start() for each in threads], [each.join(60) for each in threads]
+    finally:
+        sys.setswitchinterval(usual)
+    assert len(made) == 40
+    for function, op in made:
+        torch.testing.assert_close(op(x), function(x))
+
+
+HELPER = """import torch
+
+def act(x, k=2, flip=False):
+    if not flip:
+        x = -x
+    return torch.sin(x) * k + 1.5
+"""
+EDITS = [
+    ("1.5", "2.5"),
+    ("* k", "/ k"),
+    ("sin", "cos"),
+    ("-x", "+x"),
+    ("not flip", "    flip"),
+    (" + 1.5", ""),
+]
+EDITS += [("    return", "        return"), ("k=2", "k=3"), ("1.5", "1.5  # a remark")]
+
+
+@pytest.mark.parametrize(("old", "new"), EDITS)
+def test_a_helper_whose_file_was_edited_is_never_compiled_from_the_new_text(old, new, tmp_path, monkeypatch):
+    (file := tmp_path / "edited_helper.py").write_text(HELPER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "edited_helper", raising=False)
+    helper, x = importlib.import_module("edited_helper"), randn(4)
+    file.write_text(HELPER.replace(old, new))
+    if "k=" in new or "remark" in new:
+        torch.testing.assert_close(gemsgen.op(lambda x: helper.act(x))(x), helper.act(x))
+    else:
+        with pytest.raises(gemsgen.SpecError, match="act is not what .* has at line 3; load it again"):
+            gemsgen.op(lambda x: helper.act(x))(x)
