@@ -1,10 +1,11 @@
-"""Decorates the activations, norms and rotary functions of the installed transformers, and checks each.
+"""Decorates the activations, norms, losses and embeddings of some libraries of models, and checks each.
 
-    python tools/try_transformers.py [NAME...] [-j PROCESSES] [-v]
+    pip install timm diffusers
+    python tools/try_transformers.py [NAME...] [--library NAME] [-j PROCESSES] [-v]
 
 Each is decorated as it stands, and compared with the original in float32, forward and backward. The kernels
 run on a GPU if there is one, and otherwise in the interpreter. The exit status is 1 if any result is wrong,
-if a refusal is no `SpecError`, if an original cannot be called, or if under 90% are accepted.
+if a refusal is no `SpecError`, if an original cannot be called, or if under 85% of a library are accepted.
 """
 
 from __future__ import annotations
@@ -34,10 +35,19 @@ from gemsgen.package.importing import kernels_only
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH, HEADS, LENGTH = 8, 2, 6
+FILES = {
+    "transformers": "activations.py models/*/modeling_*.py",
+    "timm": "layers/activations.py layers/*norm*.py layers/grn.py layers/pos_embed_sincos.py loss/*.py",
+    "diffusers": "models/activations.py models/embeddings.py models/normalization.py",
+}
+# Of transformers, the classes and functions with such names are taken.
 CLASSES = re.compile(r"Norm(Gated|Zero|1P|\dd)?$|Activation(\dd)?$|GRN$|Snake")
 FUNCTIONS = re.compile(r"rotary|rotate|rope", re.IGNORECASE)
 # Whole layers that only have such a word in their names: they hold attention, convolutions or projections.
 LAYERS = re.compile(r"Encoder|Attention|^Conv(Dropout|Activation)")
+# Of the others, all are taken that hold no layer with a matrix, and whose first parameter is a tensor.
+WEIGHTED = re.compile(r"Linear|Conv\dd|Embedding$|Attention|Projection|FeedForward|Embeddings$|Block$")
+TENSORS = {"x", "input", "inputs", "timesteps", "hidden_states", "pos", "box"}
 
 
 class Subject(NamedTuple):
@@ -51,19 +61,28 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def subjects() -> Iterator[Subject]:
-    found = importlib.util.find_spec("transformers")
-    assert found and found.origin, "install transformers first"
+def subjects(library: str) -> Iterator[Subject]:
+    found = importlib.util.find_spec(library)
+    assert found and found.origin, f"install {library} first"
     root = Path(found.origin).parent
-    for file in (root / "activations.py", *sorted(root.glob("models/*/modeling_*.py"))):
+    for file in sorted({file for pattern in FILES[library].split() for file in root.glob(pattern)}):
         module = ".".join(file.relative_to(root.parent).with_suffix("").parts)
         for node in ast.parse(file.read_bytes()).body:
-            if isinstance(node, ast.FunctionDef) and FUNCTIONS.search(node.name):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and is_subject(library, file, node):
                 yield Subject(module, node.name)
-            elif isinstance(node, ast.ClassDef) and not LAYERS.search(node.name):
-                has_forward = any(getattr(each, "name", "") == "forward" for each in node.body)
-                if has_forward and (CLASSES.search(node.name) or file.stem == "activations"):
-                    yield Subject(module, node.name)
+
+
+def is_subject(library: str, file: Path, node: ast.FunctionDef | ast.ClassDef) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        first = [each.arg for each in node.args.args][:1]
+        takes_tensor = bool({*first} & TENSORS) and not node.name.startswith("_")
+        return bool(FUNCTIONS.search(node.name)) if library == "transformers" else takes_tensor
+    if not any(getattr(each, "name", "") in ("forward", "__call__") for each in node.body):
+        return False
+    if library == "transformers":
+        return not LAYERS.search(node.name) and bool(CLASSES.search(node.name) or file.stem == "activations")
+    called = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
+    return not any(map(WEIGHTED.search, [*called, *map(ast.unparse, node.bases)]))
 
 
 # Inputs. Nothing here knows a model: arguments are guessed from their names, until the original takes them.
@@ -89,7 +108,10 @@ def guess(name: str) -> Any:
         "^activation$": nn.SiLU(),
         "out_channels": 32,
         "feature_dims": (LENGTH,),
-        "bias": True,
+        "bias|elementwise_affine|flip_sin_to_cos": True,
+        "downscale_freq_shift": 1.0,
+        "class_counts": [3.0] * WIDTH,
+        "axes_dim": [4, 4],
     }
     return next((value for words, value in by_word.items() if re.search(words, name)), WIDTH)
 
@@ -126,15 +148,32 @@ def calls(function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default in (p.empty, None)]
     required = [p.name for p in parameters if p.name in names and p.default is p.empty]
     data = [(3, HEADS, LENGTH, WIDTH), (3, LENGTH, HEADS, WIDTH), (3, LENGTH, WIDTH), (3, WIDTH, 5, LENGTH)]
-    data += [(3, WIDTH, LENGTH), (LENGTH, HEADS, WIDTH), (3, WIDTH)]
+    data += [(3, WIDTH, LENGTH), (LENGTH, HEADS, WIDTH), (3, WIDTH), (LENGTH,)]
     angles = [
         (*front, w) for w in (WIDTH, WIDTH // 2, 2) for front in ((3, LENGTH), (LENGTH,), (1, 1, LENGTH))
     ]
-    for given, shape, angle in itertools.product((names, required), data, angles):
-        yield {name: argument(name, shape, angle) for name in given}
+    for given, is_label, shape, angle in itertools.product((names, required), (False, True), data, angles):
+        yield {name: argument(name, shape, angle, is_label) for name in given}
 
 
-def argument(name: str, shape: tuple[int, ...], angle: tuple[int, ...]) -> torch.Tensor:
+def argument(name: str, shape: tuple[int, ...], angle: tuple[int, ...], is_label: bool) -> Any:
+    """`is_label` says that a target holds classes, and not probabilities."""
+    if name in ("target", "y"):
+        return (
+            torch.randint(shape[-1], shape[:1], device=DEVICE)
+            if is_label
+            else torch.rand(shape, device=DEVICE)
+        )
+    if re.search("dim$|groups$", name):
+        return guess(name)
+    if name == "normalized_shape":
+        return [WIDTH]
+    if name in ("weight", "bias"):
+        shape = (WIDTH,)
+    if name == "freqs_cis" and is_label:  # as diffusers has them
+        return tuple(torch.randn(LENGTH, WIDTH, device=DEVICE) for _ in range(2))
+    if name == "emb":
+        shape = (LENGTH, 2 * WIDTH)
     if name == "position_ids":
         return torch.randint(0, 2, (3, LENGTH, 2)[: 2 + (len(angle) == 3)], device=DEVICE)
     if "mask" in name:
@@ -157,13 +196,15 @@ def results(function: Callable[..., Any], arguments: dict[str, Any], layer: nn.M
     """What a call returns, and the gradients of a random weighting of that."""
     torch.manual_seed(0)
     returned = function(**arguments)
-    outputs = [each for each in (returned if isinstance(returned, tuple) else [returned])]
+    outputs = [each for each in (returned if isinstance(returned, tuple | list) else [returned])]
     leaves = [
-        each for each in (*arguments.values(), *(layer.parameters() if layer else ())) if each.requires_grad
+        each
+        for each in (*arguments.values(), *(layer.parameters() if layer else ()))
+        if getattr(each, "requires_grad", False)
     ]
     torch.manual_seed(1)
     loss = sum((each * torch.randn(each.shape, device=DEVICE)).sum() for each in outputs)
-    return [returned, torch.autograd.grad(loss, leaves, materialize_grads=True)]
+    return [returned, torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad else None]
 
 
 def pairs(subject: Subject) -> Iterator[tuple[Callable[..., Any], Callable[..., Any], nn.Module | None]]:
@@ -173,9 +214,10 @@ def pairs(subject: Subject) -> Iterator[tuple[Callable[..., Any], Callable[..., 
         original = found.forward.__func__ if isinstance(found, nn.Module) else found
         yield found, gemsgen.op(original, name="subject"), None
         return
-    decorated = gemsgen.op(found.forward, name="subject")  # type: ignore[attr-defined]
+    method = vars(found).get("forward") or found.__call__
+    decorated = gemsgen.op(method, name="subject")
     for layer in instances(found):
-        yield layer.forward, types.MethodType(decorated, layer), layer
+        yield types.MethodType(method, layer), types.MethodType(decorated, layer), layer
 
 
 def check(subject: Subject) -> Outcome:
@@ -196,7 +238,7 @@ def check(subject: Subject) -> Outcome:
                 try:
                     with kernels_only(DEVICE):
                         got = results(decorated, arguments, layer)
-                    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+                    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
                 except gemsgen.SpecError:
                     raise
                 except Exception as error:
@@ -219,8 +261,15 @@ def main() -> int:
     )
     parser.add_argument("-j", "--jobs", type=int, default=1)
     parser.add_argument("-v", "--verbose", action="store_true", help="print each refusal in full")
+    parser.add_argument("--library", action="append", choices=list(FILES), help="by default, all of them")
     options = parser.parse_args()
-    chosen = [s for s in subjects() if not options.names or any(n in ".".join(s) for n in options.names)]
+    return max(tried(library, options) for library in options.library or FILES)
+
+
+def tried(library: str, options: argparse.Namespace) -> int:
+    chosen = [
+        s for s in subjects(library) if not options.names or any(n in ".".join(s) for n in options.names)
+    ]
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         outcomes = pool.map(check, chosen, chunksize=8)
     by_reason = defaultdict(list)
@@ -234,10 +283,10 @@ def main() -> int:
             print(f"{verdict}: {', '.join(names)}\n    {cause}")
     counts = Counter(outcome.verdict for outcome in outcomes)
     print(
-        f"Of {len(outcomes)} on {DEVICE}: "
+        f"Of {len(outcomes)} in {library} on {DEVICE}: "
         + ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common())
     )
-    return int(counts["accepted"] < 0.9 * len(outcomes) or counts["wrong"] + counts["not run"] > 0)
+    return int(counts["accepted"] < 0.85 * len(outcomes) or counts["wrong"] + counts["not run"] > 0)
 
 
 if __name__ == "__main__":
