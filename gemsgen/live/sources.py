@@ -20,7 +20,7 @@ from ..spec.python.frames import parameters_of
 
 Node = ast.FunctionDef | ast.Lambda
 _COMPUTES = re.compile(
-    r"LOAD_(CONST|DEREF|FAST|SMALL)|STORE_|BINARY_|UNARY_|BUILD_|\w+_OP$|KW_NAMES|RETURN_CONST"
+    r"LOAD_(CONST|DEREF|FAST|SMALL)|STORE_|BINARY_|UNARY_|BUILD_|\w+_OP$|\w+_IF_|KW_NAMES|RETURN_CONST"
 )
 
 
@@ -75,7 +75,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _steps(code: CodeType, skipped: set[int]) -> set[tuple[Any, ...]]:
     """The names, constants and operators of a function, with their places.
 
-    It leaves out how calls and jumps are made, which differs between a file and a notebook's cell.
+    It leaves out how calls are made and how far jumps go, which differs between a file and a notebook's cell.
     """
     found: set[tuple[Any, ...]] = set()
     for own, step in ((each, step) for each in _nested(code) for step in dis.get_instructions(each)):
@@ -85,6 +85,7 @@ def _steps(code: CodeType, skipped: set[int]) -> set[tuple[Any, ...]]:
             found.add((step.argval, step.positions.end_lineno, step.positions.end_col_offset))
         elif _COMPUTES.match(step.opname) and not (step.opcode in dis.hasconst and step.argval is None):
             operand = own.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+            operand = None if step.opcode in dis.hasjrel else operand
             operand = sorted(map(repr, operand)) if isinstance(operand, frozenset) else operand
             found.add((step.opname, repr(operand), step.positions))
     return found

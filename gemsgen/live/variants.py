@@ -122,7 +122,8 @@ class _Variant:
         world, draft = self._world, Draft(origin)
         world.start(draft)
         if self._form != "_foreach":  # the items of its lists can differ
-            draft.ask = lambda question: world.answer(draft.so_far(), question)
+            answer = ast.Name("answer__")
+            draft.ask = lambda question: world.answer(draft.so_far(ast.Assign([answer], question)), answer)
         draft.asks_conditions = asks_conditions
         try:
             reader = FunctionReader(draft, world.function(0))

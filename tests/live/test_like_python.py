@@ -130,7 +130,8 @@ def test_views_under_autograd_and_compiled(function):
     torch.compiler.reset()
     fast = torch.compile(op, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close((gradient(op), gradient(fast)), (gradient(function),) * 2)
-    torch.testing.assert_close(sharing(fast, 0.5)[0], sharing(function, 0.5)[0])
+    theirs = torch.compile(function, backend="aot_eager")
+    torch.testing.assert_close(sharing(fast, 0.5)[0], sharing(theirs, 0.5)[0])
 
 
 class Ticking:

@@ -146,6 +146,15 @@ def untaken_arms(x, y):
     return (x.sin() if x.requires_grad else x.cos()).to(torch.get_default_dtype()) * y
 
 
+def grad_mode(x, y):
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        h = x * y
+    with torch.no_grad():
+        g = h.exp()
+        g = g * 2 if g.requires_grad or torch.is_grad_enabled() else g * 3
+    return g * h
+
+
 def over_chunks(x, y):
     return sum(part.tanh() * (i + 1) for i, part in enumerate((x * y).chunk(3, dim=-1)))
 
@@ -158,7 +167,15 @@ def results(function, rank=3):
     return outputs, torch.autograd.grad(sum(each.cos().sum() for each in outputs), (x, y), allow_unused=True)
 
 
-OTHERS = [loop_over_rank, while_rank, shape_in_a_list, outside_constants, untaken_arms, over_chunks]
+OTHERS = [
+    loop_over_rank,
+    while_rank,
+    shape_in_a_list,
+    outside_constants,
+    untaken_arms,
+    grad_mode,
+    over_chunks,
+]
 
 
 @pytest.mark.parametrize("function", STATIC + OTHERS)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ...errors import Mistake, Origin, TooBig, Unsupported
 from ...limits import MAX_WORK
+from ..contexts import within
 from ..in_place import changed_name
 from ..listing import Listing, Located, Source
 from ..syntax import BARE_CONSTANTS, NAMESPACES
@@ -60,7 +61,8 @@ class Draft:
         self.ask: Callable[[ast.expr], Any] = lambda _: UNKNOWN
         self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
         self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call
-        self._enclosing: list[list[ast.stmt]] = []  # the statements before each block that is being read
+        # For each block that is being read: the statements before it, and the context of a `with`.
+        self._enclosing: list[tuple[list[ast.stmt], str]] = []
         self._work = 0
 
     def settled(self, node: ast.expr) -> Any:
@@ -68,9 +70,12 @@ class Draft:
         value = folded(node, self._constants)
         return self.ask(node) if value is UNKNOWN and not self.conditions else value
 
-    def so_far(self) -> list[ast.stmt]:
-        """All the statements before this place."""
-        return [statement for block in (*self._enclosing, self.statements) for statement in block]
+    def so_far(self, *last: ast.stmt) -> list[ast.stmt]:
+        """All the statements before this place, and then `last`, inside the contexts that hold here."""
+        statements = [*self.statements, *last]
+        for before, context in reversed(self._enclosing):
+            statements = [*before, *([within(context, statements)] if context else statements)]
+        return statements
 
     def fresh(self, *wishes: str) -> str:
         """Takes the first of these names that is free, or else the last with a number."""
@@ -96,12 +101,12 @@ class Draft:
         self.conditions -= 1
         return found
 
-    def nested(self, read: Callable[[], T]) -> tuple[list[ast.stmt], T]:
+    def nested(self, read: Callable[[], T], context: str = "") -> tuple[list[ast.stmt], T]:
         """Reads a block, and returns its statements apart from the others."""
-        self._enclosing.append(self.statements)
+        self._enclosing.append((self.statements, context))
         self.statements = []
         result = read()
-        inner, self.statements = self.statements, self._enclosing.pop()
+        inner, self.statements = self.statements, self._enclosing.pop()[0]
         return inner, result
 
     def refusal(self, message: str) -> Mistake:

@@ -208,7 +208,7 @@ class Statements:
             is_named = isinstance(ending, Ending | ast.Name | Given) or not context
             return ending if is_named else self.expressions.kept("result", ending, place)  # type: ignore[arg-type]
 
-        statements, ending = self.draft.nested(read) if context else ([], read())
+        statements, ending = self.draft.nested(read, context) if context else ([], read())
         if statements:
             self._add(within(context, statements), node)
         return None if ending is Ending.GOES_ON else ending
@@ -220,8 +220,11 @@ class Statements:
             path, named = self._path_of(call.func), {each.arg: each.value for each in call.keywords}
             if path == "torch.no_grad":
                 return NO_GRAD
-            if path == "torch.set_grad_enabled" and call.args and not read.holds(call.args[0]):
-                return NO_GRAD
+            if path == "torch.set_grad_enabled" and call.args:
+                if not read.holds(call.args[0]):
+                    return NO_GRAD
+                if self.draft.settled(ast.parse("torch.is_grad_enabled()", mode="eval").body) is True:
+                    return ""
             if path.startswith("torch.") and path.endswith(".autocast") and "enabled" in named:
                 if not read.holds(named["enabled"]):
                     return NO_AUTOCAST
