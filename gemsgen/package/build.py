@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -38,32 +36,21 @@ def _check_replaceable(package: Path) -> None:
         )
 
 
-def digest(package: Path, without: str) -> str:
-    """Hashes the names and contents of the folder's files, except the file `without`."""
-    names = _listing(package) - {without}
-    return digest_of({name: _text(package / name).decode(errors="replace") for name in names})
-
-
-def digest_of(files: Mapping[str, str]) -> str:
-    return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
-
-
-def write(files: Mapping[str, str], package: Path, is_ours: bool = False) -> None:
-    """Replaces the folder's contents by `files`. With `is_ours`, as for a cache, any file there can go."""
-    with claimed(package, is_ours):
+def write(files: Mapping[str, str], package: Path) -> None:
+    """Replaces the folder's contents by `files`."""
+    with claimed(package):
         replace(files, package)
 
 
 @contextmanager
-def claimed(package: Path, is_ours: bool = False) -> Iterator[None]:
+def claimed(package: Path) -> Iterator[None]:
     """Keeps other builds away from the folder. Raises if it is not ours to replace."""
     folder = package.resolve()
     if folder == Path.cwd() or folder in Path.cwd().parents:
         _check_replaceable(package)
         raise GemsgenError(f"a build replaces the folder {folder}, so run it from outside that folder")
     with folders.claimed(folder):
-        if not is_ours:
-            _check_replaceable(package)
+        _check_replaceable(package)
         yield
 
 

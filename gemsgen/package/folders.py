@@ -62,15 +62,27 @@ def _tidy(folder: Path) -> None:
         old.rename(folder)
     for each in (new, old):
         if each.exists():
-            _remove(each)
+            remove(each)
 
 
-def _remove(folder: Path) -> None:
-    """Deletes a build's own hidden folder, even if it has since been made read-only."""
-    for inner, _, _ in os.walk(folder):
-        if not os.access(inner, os.W_OK):
-            os.chmod(inner, stat.S_IRWXU)
-    shutil.rmtree(folder)
+def remove(path: Path) -> None:
+    """Deletes something of gemsgen's own, even if it has since been made read-only. It follows no link."""
+    if _is_folder(path):
+        _open_up(path)
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def _open_up(folder: Path) -> None:
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        folder.chmod(stat.S_IRWXU)
+    for inner in filter(_is_folder, folder.iterdir()):
+        _open_up(inner)
+
+
+def _is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(path.lstat().st_mode)
 
 
 def _exchanged(a: Path, b: Path) -> bool:

@@ -94,29 +94,6 @@ def test_a_second_process_renders_nothing():
     assert done.stdout == b"tensor(82)\n", done.stderr
 
 
-DAMAGE = {
-    "emptied file": lambda package: (package / "_kernels" / "f.py").write_text(""),
-    "missing file": lambda package: (package / "_kernels" / "f.py").unlink(),
-    "missing cache": lambda package: shutil.rmtree(package.parent),
-    "file for a folder": lambda package: (shutil.rmtree(package), package.touch()),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_cache_is_built_again(cache, damage):
-    text = f'[f]\nformula = "x + 1"\ndoc = "{damage}"'
-    gemsgen.load(text)
-    (package,) = cache.iterdir()
-    DAMAGE[damage](package)
-    assert gemsgen.load(text).f(tensor([1.0])).item() == 2
-
-
-def test_a_cache_that_cannot_be_written(cache):
-    cache.touch()
-    with pytest.raises(gemsgen.GemsgenError, match="cannot write to the cache.*set GEMSGEN_CACHE_DIR"):
-        gemsgen.op("x * 43")
-
-
 def test_threads_get_one_function():
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(gemsgen.op, ["x * 44"] * 4))) == 1
