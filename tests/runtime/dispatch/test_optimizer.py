@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -53,6 +55,194 @@ def test_each_goes_on_from_the_others_state(optim, ours_first):
     train(before := first(grouped(params), lr=0.05), params, range(1, 3))
     (after := second(grouped(params))).load_state_dict(copy.deepcopy(before.state_dict()))
     train(after, params, range(3, 6))
+    assert_close(params, expected)
+
+
+def assert_follows_torchs(optim, make, params=parameters):
+    """`make` gets a class and the parameters, and returns an optimizer."""
+    found = []
+    for kind in (optim.AdamW, torch.optim.AdamW):
+        optimizer = make(kind, params())
+        own = [param for group in optimizer.param_groups for param in group["params"]]
+        for _ in range(2):
+            for param in own:
+                param.grad = torch.randn_like(param).conj()
+            optimizer.step()
+        states = [optimizer.state[param] for param in own]
+        found.append((own, [state | {"step": float(state["step"])} for state in states]))
+    assert_close(*found)
+
+
+ONE = torch.ones(1, 1)
+OPTIONS = {
+    "lr of one element": {"lr": 0.05 * ONE},
+    "lr on the device": {"lr": 0.05 * ONE.to(DEVICE), "foreach": False},
+    "lr with a gradient": {"lr": torch.tensor([0.05], dtype=torch.float64, requires_grad=True)},
+    "whole numbers": {"lr": 1, "eps": 1, "weight_decay": 0},
+    "tensor betas": {"betas": (0.8 * ONE, 0.9 * ONE), "lr": 0.05},
+    "foreach": {"foreach": True, "amsgrad": False, "maximize": False, "differentiable": False},
+    "fused": {"fused": True},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_it_takes_torchs_options(optim, options):
+    assert_follows_torchs(optim, lambda kind, params: kind(params, **options))
+
+
+def test_named_parameters_and_a_later_group(optim):
+    def make(kind, params):
+        named = [(f"p{i}", param) for i, param in enumerate(params)]
+        (optimizer := kind(named[:2])).add_param_group({"params": named[2:], "lr": 0.1 * ONE})
+        assert optimizer.state_dict()["param_groups"][1]["param_names"] == ["p2", "p3", "p4"]
+        return optimizer
+
+    assert_follows_torchs(optim, make)
+
+
+def test_complex_parameters(optim):
+    def params():
+        return [*parameters(), torch.randn(3, 4, dtype=torch.complex64, device=DEVICE, requires_grad=True)]
+
+    def make(kind, params):
+        optimizer = kind(params, 0.05)
+        if kind is torch.optim.AdamW:  # which cannot take a lazy conjugate
+            optimizer.register_step_pre_hook(
+                lambda *_: setattr(z := params[-1], "grad", z.grad.resolve_conj())
+            )
+        return optimizer
+
+    assert_follows_torchs(optim, make, params)
+
+
+def checkpoint(params, step):
+    """As an old torch wrote it, whose groups lack the later options."""
+    group = {
+        "params": list(range(len(params))),
+        "lr": 0.05,
+        "betas": [0.8, 0.9],
+        "eps": 0.1,
+        "weight_decay": 0.2,
+    }
+    states = [
+        {
+            "step": copy.deepcopy(step),
+            "exp_avg": torch.randn(p.shape),
+            "exp_avg_sq": torch.rand(p.shape).double(),
+        }
+        for p in params[:-1]
+    ]
+    return {"param_groups": [group], "state": dict(enumerate(states))}
+
+
+STEPS = [
+    7,
+    7.0,
+    0,
+    torch.tensor(7),
+    torch.tensor([7.0]),
+    torch.tensor(7.0, dtype=torch.float64, device=DEVICE),
+]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=repr)
+def test_it_resumes_from_any_count_of_steps(optim, step):
+    def make(kind, params):
+        saved = checkpoint(params, step if kind is optim.AdamW else int(step))
+        (optimizer := kind(params)).load_state_dict(saved)
+        return optimizer
+
+    assert_follows_torchs(optim, make)
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_goes_on_from_an_int_for_a_count(optim, again):
+    def make(kind, params):
+        (optimizer := kind(params)).load_state_dict(checkpoint(params, 3))
+        optimizer.state[params[0]]["step"] = 5
+        del optimizer.param_groups[0]["capturable"]
+        return again(optimizer)
+
+    assert_follows_torchs(optim, make)
+
+
+def test_a_loaded_group_keeps_the_optimizers_value_for_what_it_lacks(optim):
+    def make(kind, params):
+        saved = checkpoint(params, 3)
+        if kind is optim.AdamW:
+            del saved["param_groups"][0]["eps"]
+        (optimizer := kind(params, eps=0.1)).load_state_dict(saved)
+        return optimizer
+
+    assert_follows_torchs(optim, make)
+
+
+def test_another_optimizers_state_is_refused(optim):
+    train(other := torch.optim.SGD(params := parameters(), 0.3, momentum=0.9), params, [1])
+    with pytest.raises(ValueError, match="the loaded state has no exp_avg, exp_avg_sq, step"):
+        (optimizer := optim.AdamW(params)).load_state_dict(other.state_dict())
+    assert not optimizer.state and optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_a_grad_scaler_unscales_and_skips(optim):
+    found = []
+    for kind in (optim.AdamW, torch.optim.AdamW):
+        optimizer, scaler = (
+            kind(params := parameters(), eps=1.0, fused=True),
+            torch.amp.GradScaler(DEVICE.type),
+        )
+        for factor in (1, torch.inf, 2):
+            optimizer.zero_grad()
+            scaler.scale(sum(p.cos().sum() for p in params) * factor).backward()
+            scaler.step(optimizer), scaler.update()
+        found.append((params, optimizer.state[params[0]]["step"].item()))
+    assert_close(*found)
+
+
+def test_a_sparse_gradient_is_refused_before_any_group_moves(optim):
+    optimizer = optim.AdamW(grouped(params := parameters()))
+    params[0].grad, params[4].grad = torch.ones_like(params[0]), torch.ones_like(params[4]).to_sparse()
+    with pytest.raises(RuntimeError, match="does not support sparse gradients"):
+        optimizer.step()
+    assert_close(params, parameters(), rtol=0, atol=0)
+    assert not any(state["step"] for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("name", ["amsgrad", "maximize", "differentiable"])
+def test_an_option_that_it_lacks_is_refused_at_once(optim, name):
+    with pytest.raises(ValueError, match=f"no option '{name}'"):
+        optim.AdamW(parameters(), **{name: True})
+    with pytest.raises(ValueError, match=f"no option '{name}'"):
+        optim.AdamW(parameters()).add_param_group({"params": parameters(), name: True})
+
+
+def test_capture_is_refused_unless_every_group_is_capturable(optim, ops, monkeypatch):
+    optimizer = optim.AdamW(grouped(params := parameters()))
+    optimizer.param_groups[0]["capturable"] = True
+    monkeypatch.setattr(f"{ops.__package__}._runtime.dispatch.optimizer.is_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="graph capture of step.*capturable is False"):
+        train(optimizer, params, [1])
+    assert not optimizer.state
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("when", ["never", "too late", "in a checkpoint"])
+def test_a_capture_needs_the_counts_on_the_gpu(optim, when):
+    params, expected = parameters(), parameters()
+    ours, theirs = optim.AdamW(params, 0.05), torch.optim.AdamW(expected, 0.05)
+    for param, other in zip(params, expected, strict=True):
+        param.grad = other.grad = torch.randn_like(param)
+    if when == "in a checkpoint":
+        theirs.load_state_dict(saved := checkpoint(params, 7))
+        saved["param_groups"][0]["capturable"] = True
+        ours.load_state_dict(copy.deepcopy(saved))
+    ours.step(), theirs.step()
+    ours.param_groups[0]["capturable"] = when != "never"
+    refusal = nullcontext() if when == "in a checkpoint" else pytest.raises(RuntimeError, match="capturable")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), refusal:
+        ours.step()
+    for _ in range(3 if when == "in a checkpoint" else 0):
+        graph.replay(), theirs.step()
     assert_close(params, expected)
 
 
