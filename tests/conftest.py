@@ -49,13 +49,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a test marked `share(n)`, a plain run takes the same one case in n."""
+    """Of a test marked `share(n)`, a plain run takes the same one case in n, and the ids in `always`."""
 
     def is_kept(item):
-        share = item.get_closest_marker("share")
-        return (
-            not share or config.getoption("exhaustive") or zlib.crc32(item.name.encode()) % share.args[0] == 0
-        )
+        if not (share := item.get_closest_marker("share")) or config.getoption("exhaustive"):
+            return True
+        is_named = any(item.name.endswith(f"[{each}]") for each in share.kwargs.get("always", ()))
+        return is_named or zlib.crc32(item.name.encode()) % share.args[0] == 0
 
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)

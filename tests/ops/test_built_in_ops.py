@@ -12,14 +12,21 @@ from gemsgen.package import manifest
 from gemsgen.validate.eager_formula import widen
 
 UNARY = {"reciprocal": torch.reciprocal, "sigmoid": torch.sigmoid, "hardswish": F.hardswish}
+OPS = manifest.read(ROOT / "generated").ops
+# Every run validates these, most of which were chosen for being quick, and an op of any file that has none.
+CHOSEN = """
+    angle bitwise_not clone cross_entropy dropout eq geglu_packed i0 isnan lgamma maximum neg relu rms_norm
+    softmax special_laguerre_polynomial_l special_ndtri square tanh_backward trace trunc xlogy
+""".split()
+ONE_OF_EACH_FILE = {op.file: name for name, op in OPS.items()} | {OPS[name].file: name for name in CHOSEN}
 
 
 def assert_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=4 * torch.finfo(got.dtype).eps, atol=0, equal_nan=True)
 
 
-@pytest.mark.share(20)
-@pytest.mark.parametrize("name", manifest.read(ROOT / "generated").ops)
+@pytest.mark.share(20, always={*CHOSEN, *ONE_OF_EACH_FILE.values()})
+@pytest.mark.parametrize("name", OPS)
 def test_validates(built_in, name):
     report = built_in.validate(name)
     # At 0 and 1 torch's gradient is not that of its own limited logarithms, and at -0 it has another sign.
