@@ -23,10 +23,10 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,triton]'
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --editable '.[dev]' $(OLDEST) $(shell grep -oE '^(hypothesis|transformers)[^ ]*' constraints.txt)
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[dev,triton]' $(OLDEST) $(shell grep -oE '^(hypothesis|transformers)[^ ]*' constraints.txt)
 	touch $@

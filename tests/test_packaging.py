@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 
 import pytest
 from click.testing import CliRunner
@@ -26,6 +27,12 @@ def run(*command, cwd, **env):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_pip_leaves_the_triton_of_torch_alone():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert not [each for each in project["dependencies"] if "triton" in each]
+    assert project["optional-dependencies"]["triton"][0].startswith("triton")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -95,7 +95,10 @@ class Report:
 def choose_device(name: str | None) -> torch.device:
     """Returns the named device, or by default a GPU if there is one. The CPU means Triton's interpreter."""
     if importlib.util.find_spec("triton") is None:
-        raise GemsgenError("triton is not installed, so no kernel can run (it is available for Linux)")
+        raise GemsgenError(
+            "triton is not installed, so no kernel can run; a torch for GPUs brings it, and with a CPU build"
+            " on Linux you can install gemsgen's extra `triton`, or run `pip install triton`"
+        )
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:

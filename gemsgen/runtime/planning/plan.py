@@ -183,7 +183,7 @@ class Plan:
     def obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
         """The reason why this call cannot run as a kernel, or None if it can."""
         if not HAVE_TRITON:
-            return "triton is not installed"
+            return "triton is not installed (with a CPU build of torch on Linux, run `pip install triton`)"
         if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
             return f"the tensors are on {self.device}"
         if not all(has_memory(arguments[i]) for i in self.inputs):
