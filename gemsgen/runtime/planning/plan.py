@@ -95,7 +95,7 @@ class Plan:
 
         At least one of these has a result, and the results of all have the same shapes and dtypes.
         """
-        found = unknown.outcomes(partial(self.bind, arguments, given)) or []
+        found = unknown.outcomes(partial(self.bind, arguments, given), _traced_sizes) or []
         calls = [outcome.result for outcome in found if outcome.result]
         if found and not calls:
             raise found[0].error or AssertionError
@@ -293,6 +293,15 @@ def _looks(call: Call) -> str:
         steps for _, result, steps, _ in call.destinations() if result < len(call.results) and call.backward
     ]
     return repr([parts, *((result.dtype, result.shape) for result in call.metas().values())])
+
+
+def _traced_sizes(call: Call) -> list[Any]:
+    """What a traced graph relies on: each result's dtype and shape, and the parts that cut its gradient."""
+    pieces = [piece for result in call.results if call.backward for piece in result.pieces]
+    return [
+        [(result.dtype, result.shape) for result in call.wanted().values()],
+        [(piece.shape, piece.offset) for piece in pieces if type(piece) is Meta],
+    ]
 
 
 def _out_names(count: int) -> list[str]:

@@ -45,9 +45,7 @@ def _where_cut(whole: Meta, keys: Sequence[Key]) -> Meta:
     """Shrinks the dimensions that no key cuts, so that the boxes hold for any size that those have."""
     items = [_items(whole, key) for key in keys]
     is_whole = [all(own[dim] == _ALL for own in items) for dim in range(len(whole.shape))]
-    return whole._replace(
-        shape=tuple(min(n, 1) if w else n for n, w in zip(whole.shape, is_whole, strict=True))
-    )
+    return whole._replace(shape=tuple(1 if w else n for n, w in zip(whole.shape, is_whole, strict=True)))
 
 
 def _items(whole: Meta, key: Key) -> list[Any]:
