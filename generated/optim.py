@@ -4,24 +4,51 @@
 import torch
 
 from . import ops
-from ._runtime.dispatch.optimizer import ForeachOptimizer
+from ._runtime.dispatch.optimizer import ForeachOptimizer, as_number
 
 __all__ = ["AdamW", "ForeachOptimizer"]
 
 
 class AdamW(ForeachOptimizer):
-    """`torch.optim.AdamW`, without `amsgrad` and `maximize`. Each loads the other's `state_dict`."""
+    """`torch.optim.AdamW`, without `amsgrad`, `maximize` and `differentiable`.
+
+    Each loads the other's `state_dict`. `foreach` and `fused` change nothing, as a step is always fused.
+    """
 
     update = ops.adamw_foreach
 
-    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, *, capturable=False):
+    def __init__(
+        self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, amsgrad=False, **keywords
+    ):
         # Torch's own checks the options, and has all the keys that its `load_state_dict` will look for.
-        like = torch.optim.AdamW([torch.empty(0)], lr, betas, eps, weight_decay, capturable=capturable)
+        like = torch.optim.AdamW([torch.empty(0)], lr, betas, eps, weight_decay, amsgrad, **keywords)
         torch.optim.Optimizer.__init__(self, params, like.defaults)
 
+    def add_param_group(self, param_group):
+        if isinstance(param_group, dict):  # torch refuses anything else
+            _check_options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
     def options(self, group):
-        for name in ("amsgrad", "maximize"):
-            if group.get(name):
-                raise ValueError(f"AdamW has no option '{name}', but a group of parameters sets it")
-        (beta1, beta2), others = group["betas"], ("lr", "eps", "weight_decay")
-        return {"beta1": beta1, "beta2": beta2, **{name: group[name] for name in others}}
+        _check_options(group)
+        beta1, beta2 = map(as_number, group["betas"])
+        others = {name: as_number(group[name]) for name in ("lr", "eps", "weight_decay")}
+        return {"beta1": beta1, "beta2": beta2, **others}
+
+    def operands(self, lists):
+        params, grads, *_ = lists
+        if any([grad.is_sparse for grad in grads]):
+            raise RuntimeError("AdamW does not support sparse gradients, please consider SparseAdam instead")
+        if any([param.dtype.is_complex for param in params]):  # as in torch, each part is a parameter
+            return [[_in_parts(tensor) for tensor in each] for each in lists]
+        return lists
+
+
+def _check_options(group):
+    for name in ("amsgrad", "maximize", "differentiable"):
+        if group.get(name):
+            raise ValueError(f"AdamW has no option '{name}', but a group of parameters sets it")
+
+
+def _in_parts(tensor):
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

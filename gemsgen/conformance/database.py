@@ -12,6 +12,7 @@ import torch
 
 from ..errors import GemsgenError
 from ..package.manifest import Entry
+from ..validate.eager_functions import AS_ON_CUDA
 from ..validate.oracle import Arguments, Oracle, Results
 
 # The database always puts the tensor that is tested first. These torch functions have it second.
@@ -59,13 +60,16 @@ class SampleOracle(Oracle):
 
     def expected(self, arguments: Arguments) -> Results:
         with warnings.catch_warnings(action="ignore"):
-            return self._call_reference(arguments)
+            return self._call_reference(
+                arguments, AS_ON_CUDA.get(self._reference) if self._reference else None
+            )
 
-    def _call_reference(self, arguments: Arguments) -> Results:
-        assert self._reference is not None
+    def _call_reference(self, arguments: Arguments, reference: Callable[..., Any] | None = None) -> Results:
+        reference = reference or self._reference
+        assert reference is not None
         positional = self._ordered([arguments[p.name] for p in self.op.parameters[: len(self.positional)]])
         keywords = {name: arguments.get(name, value) for name, value in self._keywords.items()}
-        results = self._reference(*positional, **keywords)
+        results = reference(*positional, **keywords)
         if self.op.answers:
             return (torch.tensor(results),)
         return tuple(results) if isinstance(results, tuple) else (results,)

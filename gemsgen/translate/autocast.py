@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..ir import host_functions as functions
+from ..ir.graph import FLOAT, Node
+from . import reducing_functions
 from .builder import Builder
 from .values import Value
 
@@ -28,21 +30,58 @@ _COMPUTED_WITH = {
     "group_norm_by_channel": "group_norm",
     "multilabel_soft_margin_loss": "sum",
     "norm": "linalg_vector_norm",
-    "normalize": "linalg_vector_norm",
     "pairwise_distance": "linalg_vector_norm",
     "square": "pow",
 }
+# Torch writes these in Python, so autocast sees each step. The dtype of one of those decides a rounding.
+SEEN_THROUGH = ("normalize",)
+# The values of these depend on the dtype that autocast gives their arguments.
+_CONVERTED = ("cosine_similarity", "hinge_embedding_loss", "prelu")
+_ROUNDED = functions.Function("amp", "rounded")
+
+
+def arguments_of(builder: Builder, name: str, arguments: Mapping[str, Value]) -> Mapping[str, Value]:
+    """The arguments as autocast passes them to torch's function of that name."""
+    if name not in _CONVERTED:
+        return arguments
+    host, types, rule = builder.host, builder.types, _RULES[name]
+
+    def converted(value: Value) -> Value:
+        own = builder.materialize(value)
+        type = types.autocast(rule, own.type, host.constant(name), builder.autocast_state())
+        if rule is not functions.TO_HALF:
+            return replace(own, type=type)
+        rounded = host.call(_ROUNDED, own.type, type, bounds=FLOAT)
+        return builder.cast(own, types.dtype_of(rounded), like=type)
+
+    return {key: converted(each) if each.is_scalar is host.false else each for key, each in arguments.items()}
 
 
 def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str, Value]) -> Value:
     """The result of a call of torch's function of that name."""
     host, name = builder.host, _COMPUTED_WITH.get(name, name)
     rule, dtype = _RULES.get(name), arguments.get("dtype")
+    if name in _CONVERTED:
+        return result
     if rule is None or result.device is None or (dtype and dtype.type.is_constant and dtype.type.value):
         return result
     if rule is functions.TO_WIDEST:
         more = [each.type for each in arguments.values() if each.device]
     else:
         more = [dtype.type] if dtype and dtype.type is not host.none else []
-    type = builder.types.autocast(rule, result.type, host.constant(name), builder.autocast_state(), *more)
+    function = _deciding_function(builder, name, arguments)
+    type = builder.types.autocast(rule, result.type, function, builder.autocast_state(), *more)
     return replace(result, type=type)
+
+
+def _deciding_function(builder: Builder, name: str, arguments: Mapping[str, Value]) -> Node:
+    """The name that autocast knows a call by. With a weight, torch spells out these two losses in Python."""
+    host = builder.host
+    if name not in ("l1_loss", "mse_loss"):
+        return host.constant(name)
+    spelled_with = host.constant("pow")
+    if name == "l1_loss":
+        options = (arguments[key] for key in ("reduction", "size_average", "reduce"))
+        is_kept = host.equals(reducing_functions.loss_reduction(builder, *options).type, "none")
+        spelled_with = host.select(is_kept, host.constant("abs"), host.constant("sum"))
+    return host.select(arguments["weight"].is_none, host.constant(name), spelled_with)

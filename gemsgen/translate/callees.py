@@ -223,10 +223,31 @@ class Ops:
     def inline(self, spec: Spec, arguments: Mapping[str, Value]) -> Values:
         if (spec.promotion or spec.grad) and (paired := [v for v in arguments.values() if v.parts]):
             raise complex_numbers.refuse(paired[0], f"{spec.name} cannot take a complex value")
-        is_torchs = self.is_torchs(spec)
-        with self.hidden_from_autocast(is_torchs or bool(spec.promotion)):
+        if not self.is_torchs(spec) or spec.name in autocast.SEEN_THROUGH:
+            with self.hidden_from_autocast(bool(spec.promotion)):
+                return self._inline(spec, arguments)
+        if not self._is_hidden and self.types.gradient is None:
+            arguments = autocast.arguments_of(self.builder, spec.name, arguments)
+        with self.hidden_from_autocast():
             result = self._inline(spec, arguments)
-        return self._autocast(spec.name, result, arguments) if is_torchs else result
+        if spec.name == "pow":
+            result = self._as_torchs_power(self._one(result), arguments["input"], arguments["exponent"])
+        return self._autocast(spec.name, result, arguments)
+
+    def _as_torchs_power(self, power: Value, base: Value, exponent: Value) -> Value:
+        """Applies the two rules of torch's `pow` that no `promotion` has.
+
+        The power of a number is contiguous, and a bool tensor to the power of a Python bool stays a bool.
+        """
+        builder, host, types = self.builder, self.host, self.types
+        if base.is_scalar is not host.false:
+            in_order = types.formatted(power.type, host.constant("torch.contiguous_format"))
+            power = replace(power, type=types.select(base.is_scalar, in_order, power.type))
+        if max(types.lowest(base.type), exponent.type.bounds[0]) > Kind.BOOL:
+            return power
+        is_bool = host.equals(types.dtype_of(base.type), dtypes.BOOL)
+        stays = host.and_(intrinsics.is_instance(builder, exponent, ["bool"]).type, is_bool)
+        return builder.choose(stays, lambda: builder.cast(power, host.constant(dtypes.BOOL)), lambda: power)
 
     @contextmanager
     def hidden_from_autocast(self, is_one: bool = True) -> Iterator[None]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..errors import Mistake, Origin
 from ..ir import host_functions as functions
 from ..ir.dtypes import Kind
-from ..ir.graph import FLOAT, INTEGER, Node
-from ..ir.host_functions import reduction_function
+from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Node
+from ..ir.host_functions import reduction_function, view_function
 from ..spec.formula import parse_formula
 from . import intrinsics, reductions
 from .builder import Builder
@@ -81,6 +83,28 @@ def _typed_as(builder: Builder, value: Value, like: Value) -> Value:
     return builder.tensor(builder.convert(value, type), type)
 
 
+def _held_by(builder: Builder, value: Value, like: Value) -> Value:
+    """Rounds a bound to the dtype of `like`, as some of torch's kernels do before they compare with it."""
+    if value.device is None and value.type.is_constant and _every_half_holds(value.type.value):
+        return value
+    if value.is_none is builder.host.true:
+        return value
+    dtype = builder.types.dtype_of(like.type)
+    rounded = builder.cast(value, dtype, like=builder.types.with_dtype(dtype, [value.type]))
+    return replace(rounded, is_none=value.is_none)
+
+
+def _every_half_holds(number: object) -> bool:
+    """Whether it is a multiple of 1/16 with at most the 8 significant bits of a bfloat16."""
+    if not isinstance(number, int | float) or not abs(number) <= 2**15 or number * 16 % 1:
+        return False
+    return math.frexp(number)[0] * 2**8 % 1 == 0
+
+
+def _is_channels_last(builder: Builder, value: Value) -> Value:
+    return builder.scalar(builder.host.call(view_function("is_channels_last"), value.type, bounds=BOOLEAN))
+
+
 def _as_float(builder: Builder, value: Value) -> Value:
     builder.accept(_ORDERED, "logsumexp", [value.type])
     type = builder.types.raised(builder.types.promote([value.type]), Kind.FLOATING)
@@ -98,7 +122,7 @@ def _last_dims(builder: Builder, value: Value, sizes: Value, *alike: Value) -> V
     return builder.scalar(dims)
 
 
-def _loss_reduction(builder: Builder, reduction: Value, size_average: Value, reduce: Value) -> Value:
+def loss_reduction(builder: Builder, reduction: Value, size_average: Value, reduce: Value) -> Value:
     """Returns a loss's `reduction`. As in torch, the older `size_average` and `reduce` override it."""
     host = builder.host
 
@@ -118,7 +142,7 @@ def _reduce_loss(
     builder: Builder, loss: Value, reduction: Value, size_average: Value, reduce: Value
 ) -> Value:
     """The mean or the sum of a loss, or the loss itself, as the parameters of torch's losses ask."""
-    host, chosen = builder.host, _loss_reduction(builder, reduction, size_average, reduce).type
+    host, chosen = builder.host, loss_reduction(builder, reduction, size_average, reduce).type
     everything = builder.constant(None), builder.constant(False), builder.constant(None)
 
     def not_mean() -> Value:
@@ -198,9 +222,9 @@ _NORM = """
     x = floats(x, 'a norm', dtype)
     size = abs(x)
     (
-        _finished(_root(_statistic(x * x, 'sum', dim, keepdim)), dim, keepdim) if ord == 2
+        _finished(_length(_statistic(x * x, 'sum', dim, keepdim)), dim, keepdim) if ord == 2
         else sum(size, dim, keepdim) if ord == 1
-        else sum(where(x != 0, ones_like(x), 0), dim, keepdim) if ord == 0
+        else sum(where(isnan(x), 1, sign(size)), dim, keepdim) if ord == 0
         else amax(size, dim, keepdim) if ord == inf
         else amin(size, dim, keepdim) if ord == -inf
         else _finished(_power(_statistic(_power(size, ord), 'sum', dim, keepdim), 1 / ord), dim, keepdim)
@@ -220,8 +244,10 @@ PRIVATE = {
     "_statistic": row(reductions.statistic, "input", "combine", "dim", "keepdim"),
     "_typed": row(intrinsics.typed, "input", "dtype"),
     "_with_slope": row(reductions.with_slope, "statistic", "slope"),
-    # As in torch, a norm's gradient is 0 where these two have an infinite slope.
+    # As in torch, the gradient is 0 where these have an infinite slope.
     "_root": _formula("where(x == 0, 0, sqrt(where(x == 0, 1, x)))", "x"),
+    # This one multiplies the gradient by 0 there, so as in torch a gradient that is NaN stays NaN.
+    "_length": _formula("sqrt(x + (x == 0)) * (x != 0)", "x"),
     "_power": _formula("where(x == 0, 0.0 if p > 0 else inf, pow(where(x == 0, 1, x), p))", "x", "p"),
 }
 _OVER_ALL = _both_extremes(
@@ -241,6 +267,8 @@ FUNCTIONS = {
     "group_norm_by_channel": _formula(
         _GROUP_NORM_BY_CHANNEL, "input", "num_groups", weight=None, bias=None, eps=1e-5
     ),
+    "held_by": row(_held_by, "input", "like"),
+    "is_channels_last": row(_is_channels_last, "input"),
     "last_dims": Intrinsic(("input", "normalized_shape"), _last_dims, variadic=True),
     "linalg_vector_norm": _formula(_NORM, "x", ord=2, **_ALONG, dtype=None),
     "logsumexp": _formula(
@@ -254,7 +282,7 @@ FUNCTIONS = {
         "dim",
         keepdim=False,
     ),
-    "loss_reduction": row(_loss_reduction, "reduction", size_average=None, reduce=None),
+    "loss_reduction": row(loss_reduction, "reduction", size_average=None, reduce=None),
     "mean": row(_mean, "input", **_ALONG, dtype=None),
     "moments": _formula(_MOMENTS + "    offset - drift, squares / count", "input", "dim", keepdim=True),
     "nanmean": _formula(

@@ -21,6 +21,7 @@ from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
 from . import eager_products, eager_reductions
 from .eager_functions import (
+    CLAMPS,
     EXTRAS,
     FILLS,
     PRIMITIVES,
@@ -28,6 +29,7 @@ from .eager_functions import (
     default_dtype,
     new_tensor,
     taking_scalars,
+    with_held_bounds,
     with_part,
 )
 from .eager_reductions import CASTING, Reduction, compares, reduction_of
@@ -404,6 +406,10 @@ class EagerFormulas:
                 return Twin(owner.real.view(dtype), widen(bits, self._least))
             if name in _ONLY_METHODS and isinstance(owner, Twin):
                 return self._both(getattr(torch.Tensor, _ONLY_METHODS[name]), args, keywords)
+        if name == "typed_as" and owner is _PRIMS:
+            return self._to(args[0], args[1].real.dtype, rounded=False)
+        if name == "held_by" and owner is _PRIMS:
+            return None if args[0] is None else self._tensor(args[0], args[1].real.dtype, self._device)
         function = _function(owner, name, real_of(tuple(args)), keywords)
         python = owner is None and not any(isinstance(arg, Twin) for arg in args)
         if python and name in ("list", "range", "tuple"):
@@ -421,9 +427,15 @@ class EagerFormulas:
         if name == "arange":
             made = self._both(torch.arange, args, {**keywords, "device": self._device, "dtype": None})
             return self._cast(made, keywords["dtype"]) if keywords.get("dtype") else made
+        dtypes = [each.real.dtype for each in (*args, *keywords.values()) if isinstance(each, Twin)]
+        unrounded = list(map(wide_of, args)), {key: wide_of(value) for key, value in keywords.items()}
+        args, keywords = with_held_bounds(name, dtypes, args, keywords)
         if name in CASTING:
             args, keywords = self._cast_first(args, keywords)
         result = self._both(partial(taking_scalars, function), args, keywords)
+        if name in CLAMPS and dtypes[:1] in ([torch.float16], [torch.bfloat16]):
+            values = taking_scalars(function, *unrounded[0], **unrounded[1])
+            result.wide.data.copy_(values)  # unseen by autograd
         if function is not EXTRAS.get(name) or name not in ("max", "min"):
             found = reduction_of(name, real_of(tuple(args)), {key: real_of(v) for key, v in keywords.items()})
             self.reductions += [found] if found else []

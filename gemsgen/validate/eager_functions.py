@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
@@ -64,6 +64,66 @@ def _ordering_zeros(own: Callable[..., Any], *args: Any, **keywords: Any) -> Any
     return result
 
 
+# The bounds that a function rounds to a half on CUDA: each one's position, name and default.
+_BOUNDS: dict[str, tuple[tuple[int, str, float | None], ...]] = {
+    **dict.fromkeys(("hardshrink", "softshrink"), ((1, "lambd", 0.5),)),
+    **dict.fromkeys(("clamp", "clip"), ((1, "min", None), (2, "max", None))),
+    "clamp_max": ((1, "max", None),),
+    "clamp_min": ((1, "min", None),),
+    "cosine_similarity": ((3, "eps", 1e-8),),
+    "gaussian_nll_loss": ((4, "eps", 1e-6),),
+    "hinge_embedding_loss": ((2, "margin", 1.0),),
+    "normalize": ((3, "eps", 1e-12),),
+    "threshold": ((1, "threshold", None),),
+    "threshold_backward": ((2, "threshold", None),),
+}
+CLAMPS = ("clamp", "clamp_max", "clamp_min", "clip")  # in a formula, only their gradients round the bounds
+
+
+def with_held_bounds(
+    name: str, dtypes: Sequence[torch.dtype], args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of a call on halves, with those bounds rounded. `dtypes` are those of its tensors."""
+    args, keywords = list(args), dict(keywords)
+    if name in ("cosine_similarity", "threshold_backward"):
+        dtypes = [reduce(torch.promote_types, dtypes)]
+    dtype = next(iter(dtypes[2:] or dtypes if name == "gaussian_nll_loss" else dtypes), None)
+    for position, key, default in _BOUNDS.get(name, ()) if dtype in (torch.float16, torch.bfloat16) else ():
+        bound = args[position] if position < len(args) else keywords.get(key, default)
+        if isinstance(bound, int | float):
+            held = torch.tensor(bound, dtype=dtype, device="cpu").item()
+            if position < len(args):
+                args[position] = held
+            else:
+                keywords[key] = held
+    return args, keywords
+
+
+def _holding_bounds(name: str, own: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """A CPU compares a half with a float32 in these functions, where CUDA rounds that first."""
+    held, keywords = with_held_bounds(name, [a.dtype for a in args if torch.is_tensor(a)], args, keywords)
+    return own(*held, **keywords)
+
+
+def _by_float32_sixth(own: Callable[..., Any], input: Any, *args: Any, **keywords: Any) -> Any:
+    """A CPU divides by 6 in hardswish and hardsigmoid, where CUDA multiplies by float32's sixth."""
+    result = own(input, *args, **keywords)
+    if result.is_cpu and result.dtype is torch.float64:
+        result.data.mul_(6 * torch.tensor(1 / 6, dtype=torch.float32).item())  # unseen by autograd
+    return result
+
+
+# What takes the place of each of torch's functions that gives other values on a CPU than on CUDA.
+AS_ON_CUDA: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{own: partial(_by_float32_sixth, own) for own in (F.hardsigmoid, F.hardswish)},
+    F.softshrink: partial(_holding_bounds, "softshrink", F.softshrink),
+    F.threshold: partial(_holding_bounds, "threshold", F.threshold),
+    torch.ops.aten.threshold_backward: partial(
+        _holding_bounds, "threshold_backward", torch.ops.aten.threshold_backward
+    ),
+}
+
+
 def with_part(whole: torch.Tensor, key: Any, part: torch.Tensor) -> torch.Tensor:
     """A copy of `whole` after `whole[key] = part`."""
     whole = whole.clone()
@@ -122,6 +182,8 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "empty_like": torch.zeros_like,
     "expit": torch.sigmoid,
     "fits": _fits,
+    "hardsigmoid": AS_ON_CUDA[F.hardsigmoid],
+    "hardswish": AS_ON_CUDA[F.hardswish],
     "imag": _imaginary,
     "is_complex": lambda value: common_dtype(value).is_complex,
     "is_floating_point": lambda value: common_dtype(value).is_floating_point,

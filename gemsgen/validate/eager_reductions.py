@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 # For each function, the position of its `dim` and the default. None stands for all dimensions.
 _DIM: dict[str, tuple[int, int | None]] = dict.fromkeys(
@@ -111,6 +112,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "floats": _floats,
     "group_norm_by_channel": _group_norm_by_channel,
+    "is_channels_last": lambda input: suggest_memory_format(input) is not torch.contiguous_format,
     "last_dims": _last_dims,
     "moments": _moments,
     "softmax_shift": _softmax_shift,

@@ -1,9 +1,7 @@
-"""The two ways in which an op differs from its formula in eager PyTorch, and is no worse for it.
+"""The one way in which an op differs from its formula in eager PyTorch, and is no worse for it.
 
-- No gradient goes through a function that is flat between its jumps, such as `round`. Eager sends zeros
-  through, which become NaN at the next infinite derivative.
-- A number to the power of a tensor keeps that tensor's memory order, as other pointwise steps do. Eager's is
-  contiguous.
+No gradient goes through a function that is flat between its jumps, such as `round`. Eager sends zeros
+through, which become NaN at the next infinite derivative.
 """
 
 from __future__ import annotations
@@ -21,7 +19,7 @@ _FLAT = ("ceil", "fix", "floor", "round", "sgn", "sign", "trunc")
 
 
 class OracleWithDifferences(Oracle):
-    """Eager, changed in those two ways."""
+    """Eager, changed in that way."""
 
     def expected(self, arguments: Arguments) -> Results:
         with _Differences():
@@ -35,7 +33,7 @@ class OracleWithDifferences(Oracle):
 
 
 def could_matter(oracle: Oracle, arguments: Arguments) -> bool:
-    """Whether the call has a step of either kind."""
+    """Whether the call has such a step."""
     with _Differences() as differences, suppress(Exception):
         oracle.expected(arguments)
     return differences.were_met
@@ -50,8 +48,4 @@ class _Differences(TorchFunctionMode):
         if name in _FLAT or kwargs.get("rounding_mode"):
             self.were_met = True
             return result.detach()
-        tensors = [each for each in args if torch.is_tensor(each)]
-        if len(tensors) == 1 and (name == "__rpow__" or (name == "pow" and tensors[0] is not args[0])):
-            self.were_met = True
-            return torch.empty_like(tensors[0], dtype=result.dtype).copy_(result)
         return result

@@ -17,7 +17,7 @@ from ..package.manifest import Entry
 from ..spec.signature import REQUIRED
 from . import compare, samples
 from .eager_formula import REMAINDERS, EagerFormulas, unvectorized
-from .eager_functions import default_dtype
+from .eager_functions import AS_ON_CUDA, default_dtype, with_held_bounds
 from .eager_reductions import Reduction
 from .roundoff import Roundoff
 from .twins import Twin, as_tensor, rounded_like, widen
@@ -49,7 +49,7 @@ class Oracle:
                 twins = formulas.apply(self.op, formulas.twins(arguments))
                 return tuple(_stored_like(twin.real, twin.wide, twin.updated) for twin in twins)
             formulas.check(self.op, formulas.twins(arguments))
-            results = self._call_reference(arguments)
+            results = self._call_reference(arguments, AS_ON_CUDA.get(self._reference))
             if self._reference in REMAINDERS and results[0].is_cpu and not results[0].requires_grad:
                 results[0].copy_(self._call_reference({n: unvectorized(v) for n, v in arguments.items()})[0])
             return results
@@ -65,7 +65,9 @@ class Oracle:
             if self._reference is None:
                 formulas = EagerFormulas(self.ops, least, self._rounded)
                 return tuple(twin.wide for twin in formulas.apply(self.op, formulas.twins(arguments, dtypes)))
-            arguments = self._with_wide_dtype(arguments, least)
+            given = [(dtypes or {}).get(n, v.dtype) for n, v in arguments.items() if torch.is_tensor(v)]
+            _, held = with_held_bounds(self.op.reference.rpartition(".")[2], given, (), arguments)
+            arguments = self._with_wide_dtype({name: held[name] for name in arguments}, least)
             with default_dtype(least):
                 return self._call_reference(
                     {
@@ -224,17 +226,18 @@ class Oracle:
             return EagerFormulas(self.ops, torch.float32).plain(self.op, arguments)
         return self._call_reference(arguments)
 
-    def _call_reference(self, arguments: Arguments) -> Results:
+    def _call_reference(self, arguments: Arguments, reference: Callable[..., Any] | None = None) -> Results:
         assert self._reference is not None
         updated = {name: samples.copied(arguments[name]) for name in self.op.mutates}
         arguments = {**arguments, **updated}
+        reference = reference or self._reference
         # In F.softmax, another parameter stands before `dtype`.
         usual = tuple(replace(p, keyword_only=True) if "dtype" in p.types else p for p in self.op.parameters)
         try:
-            results = call(self._reference, replace(self.op, parameters=usual), arguments)
+            results = call(reference, replace(self.op, parameters=usual), arguments)
         except TypeError:  # torch makes some options keyword-only
             named = tuple(replace(p, keyword_only=p.default is not REQUIRED) for p in self.op.parameters)
-            results = call(self._reference, replace(self.op, parameters=named), arguments)
+            results = call(reference, replace(self.op, parameters=named), arguments)
         results = as_tensor(results) if self.op.answers else results
         results = tuple(results) if isinstance(results, tuple | list) else (results,)
         if not all(map(torch.is_tensor, results)):

@@ -115,7 +115,12 @@ def bind(x, residual, weight, eps, autocast):
     out1_and_weight = meta.promote(out1, weight)
     out1_weight_type = meta.elementwise(out1.dtype, out1_and_weight)
     out0 = meta.elementwise(
-        meta.dtype_of(x), amp.to_float32(meta.contiguous(out1_weight_type), "rms_norm", autocast)
+        meta.dtype_of(x),
+        amp.to_float32(
+            out1_weight_type if views.is_channels_last(out1) else meta.contiguous(out1_weight_type),
+            "rms_norm",
+            autocast,
+        ),
     )
     inputs = {
         "x": Load(x, x_and_residual),
@@ -206,7 +211,7 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0xFCA1F4CA)
+_op = Op(_definition, module=__name__, digest=0x37B9FC42)
 
 
 def call(x, residual, weight=None, eps=1e-06, *, out=None):

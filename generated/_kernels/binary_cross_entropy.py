@@ -2,7 +2,7 @@
 """binary_cross_entropy:
 
     loss = (target - 1) * maximum(log1p(-input), -100) - target * maximum(log(input), -100)
-    weighted = loss if weight is None else loss * weight
+    weighted = prims.typed_as(loss if weight is None else loss * weight, input)
     prims.reduce_loss(weighted, reduction, size_average, reduce)
 """
 
@@ -26,9 +26,11 @@ def binary_cross_entropy_kernel(
     weight,
     sum_weighted,
     count,
+    INPUT_DTYPE: tl.constexpr,
     TARGET_DTYPE: tl.constexpr,
     FLOAT_INPUT_DTYPE: tl.constexpr,
-    OUT_DTYPE: tl.constexpr,
+    LOSS_AND_WEIGHT_DTYPE: tl.constexpr,
+    WEIGHTED_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     IS_MEAN: tl.constexpr,
     REDUCTION_IS_NONE: tl.constexpr,
@@ -41,16 +43,21 @@ def binary_cross_entropy_kernel(
         (target.to(TARGET_DTYPE) - 1) * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
         - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
     )
-    weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
+    weighted = (
+        loss.to(LOSS_AND_WEIGHT_DTYPE) * weight if HAS_WEIGHT else loss.to(LOSS_AND_WEIGHT_DTYPE)
+    ).to(INPUT_DTYPE)
     if IS_MEAN:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE), sum_weighted, at)
         out = fast.div(sum_weighted, count, FAST)
+        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE)
     elif REDUCTION_IS_NONE:
         out = weighted
+        sum_weighted_terms = fn.const(0, tl.float32)
     else:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
+        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE), sum_weighted, at)
         out = sum_weighted
-    return out, weighted
+        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE)
+    return out, sum_weighted_terms
 
 
 @triton.jit
@@ -64,7 +71,8 @@ def binary_cross_entropy_backward_kernel(
     share,
     TARGET_DTYPE: tl.constexpr,
     FLOAT_INPUT_DTYPE: tl.constexpr,
-    OUT_DTYPE: tl.constexpr,
+    LOSS_AND_WEIGHT_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
     INPUT_AND_TARGET_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     IS_MEAN: tl.constexpr,
@@ -75,7 +83,7 @@ def binary_cross_entropy_backward_kernel(
     grad = load(grad, at)
     slope = fn.gradient_div(
         grad * (input - target.to(INPUT_AND_TARGET_DTYPE)),
-        fn.maximum(((1 - input) * input).to(FLOAT_INPUT_DTYPE), 1e-12),
+        fn.maximum(((1 - input) * input).to(FLOAT_INPUT_DTYPE), 9.999999960041972e-13),
     )
     new_slope = (
         grad
@@ -84,15 +92,14 @@ def binary_cross_entropy_backward_kernel(
     if HAS_WEIGHT:
         slope = slope * weight
         new_slope = new_slope * weight
-        grad_weighted = fn.gradient_div(grad, count) if IS_MEAN else grad
         loss = (
             (target.to(TARGET_DTYPE) - 1)
             * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
             - target * fn.maximum(libdevice.log(input.to(FLOAT_INPUT_DTYPE)), -100)
         )
-        grad_weight = grad_weighted * loss.to(OUT_DTYPE)
+        grad_weight = (fn.gradient_div(grad, count) if IS_MEAN else grad) * loss.to(LOSS_AND_WEIGHT_DTYPE)
     else:
-        grad_weight = fn.const(0, OUT_DTYPE)
+        grad_weight = fn.const(0, GRAD_DTYPE)
     return slope * share, new_slope * share, grad_weight
 
 
@@ -107,7 +114,8 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
     meta.accept(("integral", "floating", "complex"), "neg", input_type)
     float_input = meta.int_to_float(input_type)
     loss = meta.promote(meta.promote(target_2, float_input), meta.promote(target_type, float_input))
-    weighted = meta.promote(loss, weight)
+    loss_and_weight = meta.promote(loss, weight)
+    weighted = meta.elementwise(input_type.dtype, loss_and_weight)
     if size_average is None and reduce is None:
         new_reduction = reduction
     elif reduce is not None and not reduce:
@@ -117,28 +125,37 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
     else:
         new_reduction = "mean"
     is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
-    if not reduction_is_none:
-        sum_weighted = reductions.over_all(weighted, number=1)
-    out = amp.to_float32(weighted if reduction_is_none else sum_weighted, "binary_cross_entropy", autocast)
     if is_mean:
-        sum_weighted = reductions.over_all(weighted, number=1)
+        meta.accept(("floating", "complex"), "mean", weighted)
+        sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
+    else:
+        reduction_is_none = new_reduction == "none"
+        if not reduction_is_none:
+            sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
+    out = amp.to_float32(
+        meta.int_to_float(sum_weighted) if is_mean else weighted if reduction_is_none else sum_weighted,
+        "binary_cross_entropy",
+        autocast,
+    )
     inputs = {
         "input": Load(input),
         "target": Load(target),
-        "weight": Load(weight, out) if weight is not None else None,
+        "weight": Load(weight, loss_and_weight) if weight is not None else None,
         "sum_weighted": Load(sum_weighted) if is_mean or not reduction_is_none else None,
-        "count": Scalar(reductions.count(weighted), out) if is_mean else None,
+        "count": Scalar(reductions.count(weighted), meta.int_to_float(sum_weighted)) if is_mean else None,
+        "INPUT_DTYPE": input_type,
         "TARGET_DTYPE": target_2,
         "FLOAT_INPUT_DTYPE": float_input,
-        "OUT_DTYPE": out,
+        "LOSS_AND_WEIGHT_DTYPE": loss_and_weight,
+        "WEIGHTED_DTYPE": reductions.widened(weighted) if is_mean or not reduction_is_none else None,
         "HAS_WEIGHT": weight is not None,
         "IS_MEAN": is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none,
+        "REDUCTION_IS_NONE": reduction_is_none if not is_mean else None,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, target, weight)
         if is_mean:
             share = 1 / scalars.max(math.prod(views.shape(input)), 1)
         else:
@@ -146,8 +163,10 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
         return Call(
             binary_cross_entropy_backward_kernel,
             inputs | {
-                "grad": Load(grad, out),
-                "share": Scalar(share, out),
+                "weight": Load(weight, grad_type) if weight is not None else None,
+                "grad": Load(grad, grad_type),
+                "share": Scalar(share, grad_type),
+                "GRAD_DTYPE": grad_type,
                 "INPUT_AND_TARGET_DTYPE": meta.promote(input, target),
             },
             [
@@ -193,7 +212,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xBE3C2C1D)
+_op = Op(_definition, module=__name__, digest=0xFC9D590C)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

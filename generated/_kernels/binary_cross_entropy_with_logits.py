@@ -5,7 +5,9 @@
     log_p = logsigmoid(input)
     loss = (1 - target) * input - (log_p if pos_weight is None else log_p * ((pos_weight - 1) * target + 1))
     weighted = loss if weight is None else loss * weight
-    prims.reduce_loss(weighted, reduction, size_average, reduce)
+    like = target if target.is_floating_point() else weighted
+    typed = prims.typed_as(weighted, like * 1.0)
+    prims.reduce_loss(typed, reduction, size_average, reduce)
 """
 
 import math
@@ -27,12 +29,13 @@ def binary_cross_entropy_with_logits_kernel(
     target,
     weight,
     pos_weight,
-    sum_weighted,
+    sum_typed,
     count,
     TARGET_DTYPE: tl.constexpr,
     POS_WEIGHT_AND_TARGET_DTYPE: tl.constexpr,
     LOG_P_TARGET_DTYPE: tl.constexpr,
     LOSS_DTYPE: tl.constexpr,
+    WEIGHTED_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     HAS_POS_WEIGHT: tl.constexpr,
@@ -52,16 +55,17 @@ def binary_cross_entropy_with_logits_kernel(
         )
     log_p = log_p.to(LOSS_DTYPE)
     loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - log_p
-    weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
+    weighted = loss.to(WEIGHTED_DTYPE) * weight if HAS_WEIGHT else loss.to(WEIGHTED_DTYPE)
+    typed = weighted.to(OUT_DTYPE)
     if IS_MEAN:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
-        out = fast.div(sum_weighted, count, FAST)
+        sum_typed = reduced.sum(typed, sum_typed, at)
+        out = fast.div(sum_typed, count, FAST)
     elif REDUCTION_IS_NONE:
-        out = weighted
+        out = typed
     else:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
-        out = sum_weighted
-    return out, weighted
+        sum_typed = reduced.sum(typed, sum_typed, at)
+        out = sum_typed
+    return out, typed
 
 
 @triton.jit
@@ -79,7 +83,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
     POS_WEIGHT_AND_TARGET_DTYPE: tl.constexpr,
     LOG_P_TARGET_DTYPE: tl.constexpr,
     LOSS_DTYPE: tl.constexpr,
-    OUT_DTYPE: tl.constexpr,
+    WEIGHTED_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     HIT_DTYPE: tl.constexpr,
     HIT_AND_INPUT_DTYPE: tl.constexpr,
@@ -107,7 +111,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
     slope = (expected.to(EXPECTED_AND_HIT_DTYPE) - hit.to(EXPECTED_AND_HIT_DTYPE)) * grad
     if HAS_WEIGHT:
         slope = slope * weight
-        grad_loss = grad_weighted * weight.to(OUT_DTYPE)
+        grad_loss = grad_weighted * weight.to(WEIGHTED_DTYPE)
         if HAS_POS_WEIGHT:
             new_log_p = (
                 log_p.to(LOG_P_TARGET_DTYPE)
@@ -116,7 +120,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
         else:
             new_log_p = log_p
         loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - new_log_p.to(LOSS_DTYPE)
-        grad_weight = grad_weighted * loss.to(OUT_DTYPE)
+        grad_weight = grad_weighted * loss.to(WEIGHTED_DTYPE)
     else:
         grad_loss = grad_weighted
         grad_weight = fn.const(0, GRAD_DTYPE)
@@ -146,6 +150,8 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
         meta.promote(target_type, input_type), log_p if pos_weight is None else log_p_target_type
     )
     weighted = meta.promote(loss, weight)
+    like = meta.promote(target) if meta.dtype_of(target).is_floating_point else weighted
+    typed = meta.elementwise(meta.int_to_float(like).dtype, weighted)
     if size_average is None and reduce is None:
         new_reduction = reduction
     elif reduce is not None and not reduce:
@@ -157,23 +163,24 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
     is_mean = new_reduction == "mean"
     reduction_is_none = new_reduction == "none"
     if not reduction_is_none:
-        sum_weighted = reductions.over_all(weighted, number=1)
+        sum_typed = reductions.over_all(typed, number=1)
     out = amp.to_float32(
-        weighted if reduction_is_none else sum_weighted, "binary_cross_entropy_with_logits", autocast
+        typed if reduction_is_none else sum_typed, "binary_cross_entropy_with_logits", autocast
     )
     if is_mean:
-        sum_weighted = reductions.over_all(weighted, number=1)
+        sum_typed = reductions.over_all(typed, number=1)
     inputs = {
         "input": Load(input),
         "target": Load(target),
-        "weight": Load(weight, out) if weight is not None else None,
+        "weight": Load(weight, weighted) if weight is not None else None,
         "pos_weight": Load(pos_weight, pos_weight_type) if pos_weight is not None else None,
-        "sum_weighted": Load(sum_weighted) if is_mean or not reduction_is_none else None,
-        "count": Scalar(reductions.count(weighted), out) if is_mean else None,
+        "sum_typed": Load(sum_typed) if is_mean or not reduction_is_none else None,
+        "count": Scalar(reductions.count(typed), out) if is_mean else None,
         "TARGET_DTYPE": target_type,
         "POS_WEIGHT_AND_TARGET_DTYPE": pos_weight_and_target if pos_weight is not None else None,
         "LOG_P_TARGET_DTYPE": log_p_target_type if pos_weight is not None else None,
         "LOSS_DTYPE": loss,
+        "WEIGHTED_DTYPE": weighted,
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
         "HAS_POS_WEIGHT": pos_weight is not None,
@@ -206,10 +213,10 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
                 "EXPECTED_AND_HIT_DTYPE": meta.promote(input_2 if pos_weight is None else hit_and_input, hit),
             },
             [
-                Result(input, terms=(weighted,)),
-                Result(target, terms=(weighted,)),
-                Result(weight, terms=(weighted if weight is not None else None,)),
-                Result(pos_weight, terms=(weighted if pos_weight is not None else None,)),
+                Result(input, terms=(typed,)),
+                Result(target, terms=(typed,)),
+                Result(weight, terms=(typed if weight is not None else None,)),
+                Result(pos_weight, terms=(typed if pos_weight is not None else None,)),
             ],
             cost=3,
         )
@@ -220,8 +227,8 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
         [Result(out)],
         statistics=[
             Result(
-                sum_weighted if is_mean or not reduction_is_none else None,
-                terms=(weighted if is_mean or not reduction_is_none else None,),
+                sum_typed if is_mean or not reduction_is_none else None,
+                terms=(typed if is_mean or not reduction_is_none else None,),
             ),
         ],
         cost=2,
@@ -251,13 +258,13 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xAA130B97)
+_op = Op(_definition, module=__name__, digest=0xDAD322C5)
 
 
 def call(
     input, target, weight=None, size_average=None, reduce=None, reduction='mean', pos_weight=None, *, out=None
 ):
-    """The cross entropy of sigmoid(input)."""
+    """The cross entropy of sigmoid(input), in the dtype of target."""
     return _op.run(
         (
             input,

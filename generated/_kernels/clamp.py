@@ -5,7 +5,7 @@
     raised if max is None else minimum(raised, max)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -31,6 +31,7 @@ def clamp_backward_kernel(
     max,
     grad,
     COMPUTE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
     HAS_MIN: tl.constexpr,
     HAS_MAX: tl.constexpr,
     IS_NEWER: tl.constexpr,
@@ -40,59 +41,70 @@ def clamp_backward_kernel(
     min = load(min, at)
     max = load(max, at)
     grad = load(grad, at)
+    if HAS_MIN:
+        if HAS_MAX:
+            max = casts.round_to(max, OUT_DTYPE)
+            new_min = casts.round_to(min, OUT_DTYPE)
+        if IS_NEWER:
+            new_min = casts.round_to(min, OUT_DTYPE)
+            grad_over_2 = fn.gradient_div(grad, 2)
+            if HAS_MAX:
+                grad_min = tl.where(
+                    (input < new_min) & (new_min <= max),
+                    grad,
+                    tl.where((input == new_min) & (new_min < max), grad_over_2, 0),
+                )
+            else:
+                grad_min = tl.where(~(input >= new_min), grad, tl.where(input == new_min, grad_over_2, 0))
+        elif HAS_MAX:
+            grad_min = tl.where((input < new_min) & (new_min < max), grad, 0)
+        else:
+            new_min = casts.round_to(min, OUT_DTYPE)
+            grad_min = tl.where(input < new_min, grad, 0)
+    else:
+        max = casts.round_to(max, OUT_DTYPE)
+        grad_min = fn.const(0, COMPUTE)
     if HALVES_TIES:
         grad_over_2 = fn.gradient_div(grad, 2)
-        if not HAS_MIN:
-            grad_input = tl.where(input > max, 0, tl.where(input == max, grad_over_2, grad))
-        elif HAS_MAX:
-            grad_input = tl.where(
-                (input < min) | (input > max),
-                0,
-                tl.where((input == min) != (input == max), grad_over_2, grad),
-            )
+        if HAS_MIN:
+            new_min = casts.round_to(min, OUT_DTYPE)
+            if HAS_MAX:
+                grad_input = tl.where(
+                    (input < new_min) | (input > max),
+                    0,
+                    tl.where((input == new_min) != (input == max), grad_over_2, grad),
+                )
+            else:
+                grad_input = tl.where(input < new_min, 0, tl.where(input == new_min, grad_over_2, grad))
         else:
-            grad_input = tl.where(input < min, 0, tl.where(input == min, grad_over_2, grad))
+            grad_input = tl.where(input > max, 0, tl.where(input == max, grad_over_2, grad))
     elif IS_NEWER:
         if not HAS_MIN:
             grad_input = tl.where(input < max, grad, 0)
         elif HAS_MAX:
-            grad_input = tl.where((input > min) & (input < max), grad, 0)
+            grad_input = tl.where((input > new_min) & (input < max), grad, 0)
         else:
-            grad_input = tl.where(input > min, grad, 0)
+            grad_input = tl.where(input > new_min, grad, 0)
     elif not HAS_MIN:
         grad_input = tl.where(input <= max, grad, 0)
     elif HAS_MAX:
-        grad_input = tl.where((input >= min) & (input <= max), grad, 0)
+        grad_input = tl.where((input >= new_min) & (input <= max), grad, 0)
     else:
-        grad_input = tl.where(input >= min, grad, 0)
-    if not HAS_MIN:
-        grad_min = fn.const(0, COMPUTE)
-    elif IS_NEWER:
-        grad_over_2 = fn.gradient_div(grad, 2)
-        if HAS_MAX:
-            grad_min = tl.where(
-                (input < min) & (min <= max), grad, tl.where((input == min) & (min < max), grad_over_2, 0)
-            )
-        else:
-            grad_min = tl.where(~(input >= min), grad, tl.where(input == min, grad_over_2, 0))
-    elif HAS_MAX:
-        grad_min = tl.where((input < min) & (min < max), grad, 0)
-    else:
-        grad_min = tl.where(input < min, grad, 0)
+        grad_input = tl.where(input >= new_min, grad, 0)
     if not HAS_MAX:
         grad_max = fn.const(0, COMPUTE)
     elif IS_NEWER:
         if HAS_MIN:
             grad_max = tl.where(
-                (input > max) & (min <= max) | (max < min),
+                (input > max) & (new_min <= max) | (max < new_min),
                 grad,
-                tl.where((input == max) & (min < max), grad_over_2, 0),
+                tl.where((input == max) & (new_min < max), grad_over_2, 0),
             )
         else:
             grad_over_2 = fn.gradient_div(grad, 2)
             grad_max = tl.where(~(input <= max), grad, tl.where(input == max, grad_over_2, 0))
     elif HAS_MIN:
-        grad_max = tl.where((input > max) | (max < min), grad, 0)
+        grad_max = tl.where((input > max) | (max < new_min), grad, 0)
     else:
         grad_max = tl.where(input > max, grad, 0)
     return grad_input, grad_min, grad_max
@@ -128,6 +140,7 @@ def bind(input, min, max):
                 "max": Load(max, out) if min is None or max is not None else None,
                 "grad": Load(grad, out),
                 "COMPUTE": out,
+                "OUT_DTYPE": out.dtype if True else None,
                 "IS_NEWER": is_newer,
                 "HALVES_TIES": halves_ties,
             },
@@ -152,7 +165,7 @@ _definition = Definition(
         Gradient("max", reads=("input", "min", "max")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x81139673)
+_op = Op(_definition, module=__name__, digest=0x1A835E44)
 
 
 def call(input, min=None, max=None, *, out=None):

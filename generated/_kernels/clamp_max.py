@@ -4,7 +4,7 @@
     clamp(input, None, max)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -21,10 +21,13 @@ def clamp_max_kernel(at, input, max):
 
 
 @triton.jit
-def clamp_max_backward_kernel(at, input, max, grad, IS_NEWER: tl.constexpr, HALVES_TIES: tl.constexpr):
+def clamp_max_backward_kernel(
+    at, input, max, grad, OUT_DTYPE: tl.constexpr, IS_NEWER: tl.constexpr, HALVES_TIES: tl.constexpr
+):
     input = load(input, at)
     max = load(max, at)
     grad = load(grad, at)
+    max = casts.round_to(max, OUT_DTYPE)
     if HALVES_TIES:
         grad_input = tl.where(input > max, 0, tl.where(input == max, fn.gradient_div(grad, 2), grad))
     elif IS_NEWER:
@@ -54,6 +57,7 @@ def bind(input, max):
             clamp_max_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
+                "OUT_DTYPE": out.dtype,
                 "IS_NEWER": is_newer,
                 "HALVES_TIES": is_newer and not meta.is_scalar(max),
             },
@@ -70,7 +74,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "max")), Gradient("max", reads=("input", "max"))],
 )
-_op = Op(_definition, module=__name__, digest=0x8D3495CF)
+_op = Op(_definition, module=__name__, digest=0x65382EAA)
 
 
 def call(input, max, *, out=None):

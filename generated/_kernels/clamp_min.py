@@ -4,7 +4,7 @@
     clamp(input, min)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -21,10 +21,13 @@ def clamp_min_kernel(at, input, min):
 
 
 @triton.jit
-def clamp_min_backward_kernel(at, input, min, grad, IS_NEWER: tl.constexpr, HALVES_TIES: tl.constexpr):
+def clamp_min_backward_kernel(
+    at, input, min, grad, OUT_DTYPE: tl.constexpr, IS_NEWER: tl.constexpr, HALVES_TIES: tl.constexpr
+):
     input = load(input, at)
     min = load(min, at)
     grad = load(grad, at)
+    min = casts.round_to(min, OUT_DTYPE)
     if HALVES_TIES:
         grad_input = tl.where(input < min, 0, tl.where(input == min, fn.gradient_div(grad, 2), grad))
     elif IS_NEWER:
@@ -54,6 +57,7 @@ def bind(input, min):
             clamp_min_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
+                "OUT_DTYPE": out.dtype,
                 "IS_NEWER": is_newer,
                 "HALVES_TIES": is_newer and not meta.is_scalar(min),
             },
@@ -70,7 +74,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "min")), Gradient("min", reads=("input", "min"))],
 )
-_op = Op(_definition, module=__name__, digest=0x0862DF13)
+_op = Op(_definition, module=__name__, digest=0x5B9819E4)
 
 
 def call(input, min, *, out=None):

@@ -6,12 +6,15 @@
     b = x2.to(common.dtype).expand_as(common)
     length_a = torch.linalg.vector_norm(a, 2, dim, keepdim=True)
     length_b = torch.linalg.vector_norm(b, 2, dim, keepdim=True)
-    divisor_a = where(length_a < eps, length_a - length_a.detach() + eps, length_a)
-    divisor_b = where(length_b < eps, length_b - length_b.detach() + eps, length_b)
+    least = prims.held_by(eps, common)
+    divisor_a = where(length_a < least, length_a - length_a.detach() + least, length_a)
+    divisor_b = where(length_b < least, length_b - length_b.detach() + least, length_b)
     unit_a, unit_b = a / divisor_a, b / divisor_b
     products = unit_a * unit_b
     products.sum(dim)
 """
+
+import torch
 
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
@@ -40,11 +43,12 @@ def cosine_similarity_kernel(
     a = casts.round_to(x1_a, COMMON_DTYPE)
     b = casts.round_to(x2_b, COMMON_DTYPE)
     sum_a_squared = reduced.sum(a * a, sum_a_squared, at)
-    length_a = tl.where(sum_a_squared == 0, 0, fn.sqrt(tl.where(sum_a_squared == 0, 1, sum_a_squared)))
+    length_a = fn.sqrt(sum_a_squared + (sum_a_squared == 0)) * (sum_a_squared != 0)
     sum_b_squared = reduced.sum(b * b, sum_b_squared, at)
-    length_b = tl.where(sum_b_squared == 0, 0, fn.sqrt(tl.where(sum_b_squared == 0, 1, sum_b_squared)))
-    divisor_a = tl.where(length_a < eps, length_a - fn.detach(length_a) + eps, length_a)
-    divisor_b = tl.where(length_b < eps, length_b - fn.detach(length_b) + eps, length_b)
+    length_b = fn.sqrt(sum_b_squared + (sum_b_squared == 0)) * (sum_b_squared != 0)
+    least = casts.round_to(eps, COMMON_DTYPE)
+    divisor_a = tl.where(length_a < least, length_a - fn.detach(length_a) + least, length_a)
+    divisor_b = tl.where(length_b < least, length_b - fn.detach(length_b) + least, length_b)
     unit_a = fast.ratio(a, divisor_a, FAST)
     unit_b = fast.ratio(b, divisor_b, FAST)
     products = unit_a * unit_b
@@ -75,16 +79,15 @@ def cosine_similarity_backward_kernel(
     b = casts.round_to(x2_b, COMMON_DTYPE)
     a_squared = a * a
     sum_a_squared = reduced.sum(a_squared, sum_a_squared, at)
-    sum_a_squared_is_0 = sum_a_squared == 0
-    sum_a_squared_sqrt = fn.sqrt(tl.where(sum_a_squared_is_0, 1, sum_a_squared))
-    length_a = tl.where(sum_a_squared_is_0, 0, sum_a_squared_sqrt)
+    sum_a_squared_sqrt = fn.sqrt(sum_a_squared + (sum_a_squared == 0))
+    length_a = sum_a_squared_sqrt * (sum_a_squared != 0)
     b_squared = b * b
     sum_b_squared = reduced.sum(b_squared, sum_b_squared, at)
-    sum_b_squared_is_0 = sum_b_squared == 0
-    sum_b_squared_sqrt = fn.sqrt(tl.where(sum_b_squared_is_0, 1, sum_b_squared))
-    length_b = tl.where(sum_b_squared_is_0, 0, sum_b_squared_sqrt)
-    divisor_a = tl.where(length_a < eps, length_a - fn.detach(length_a) + eps, length_a)
-    divisor_b = tl.where(length_b < eps, length_b - fn.detach(length_b) + eps, length_b)
+    sum_b_squared_sqrt = fn.sqrt(sum_b_squared + (sum_b_squared == 0))
+    length_b = sum_b_squared_sqrt * (sum_b_squared != 0)
+    least = casts.round_to(eps, COMMON_DTYPE)
+    divisor_a = tl.where(length_a < least, length_a - fn.detach(length_a) + least, length_a)
+    divisor_b = tl.where(length_b < least, length_b - fn.detach(length_b) + least, length_b)
     unit_a = fast.ratio(a, divisor_a, FAST)
     unit_b = fast.ratio(b, divisor_b, FAST)
     grad_unit_a = grad * unit_b
@@ -93,48 +96,74 @@ def cosine_similarity_backward_kernel(
     grad_x1_a = fast.ratio(grad_unit_a, divisor_a, FAST)
     grad_divisor_b_terms = fn.neg(grad_x2_b * unit_b)
     grad_divisor_b = reduced.sum(grad_divisor_b_terms, grad_divisor_b, at)
-    grad_length_b = tl.where(length_b < eps, 0, grad_divisor_b)
+    grad_length_b = tl.where(length_b < least, 0, grad_divisor_b)
     grad_divisor_a_terms = fn.neg(grad_x1_a * unit_a)
     grad_divisor_a = reduced.sum(grad_divisor_a_terms, grad_divisor_a, at)
-    grad_length_a = tl.where(length_a < eps, 0, grad_divisor_a)
-    grad_length_b = grad_length_b + tl.where(length_b < eps, grad_divisor_b, 0)
-    grad_sum_b_squared = tl.where(
-        sum_b_squared_is_0,
-        0,
-        fast.ratio(tl.where(sum_b_squared_is_0, 0, grad_length_b), 2 * sum_b_squared_sqrt, FAST),
+    grad_length_a = tl.where(length_a < least, 0, grad_divisor_a)
+    grad_length_b = grad_length_b + tl.where(length_b < least, grad_divisor_b, 0)
+    grad_length_a = grad_length_a + tl.where(length_a < least, grad_divisor_a, 0)
+    grad_x1_a = (
+        grad_x1_a
+        + (
+            fast.ratio(grad_length_a * (sum_a_squared != 0), 2 * sum_a_squared_sqrt, FAST)
+            * broadcast_share_for_out
+            * 2
+            * a
+        )
     )
-    grad_length_a = grad_length_a + tl.where(length_a < eps, grad_divisor_a, 0)
-    grad_sum_a_squared = tl.where(
-        sum_a_squared_is_0,
-        0,
-        fast.ratio(tl.where(sum_a_squared_is_0, 0, grad_length_a), 2 * sum_a_squared_sqrt, FAST),
+    grad_x2_b = (
+        grad_x2_b
+        + (
+            fast.ratio(grad_length_b * (sum_b_squared != 0), 2 * sum_b_squared_sqrt, FAST)
+            * broadcast_share
+            * 2
+            * b
+        )
     )
-    grad_x1_a = grad_x1_a + grad_sum_a_squared * broadcast_share_for_out * 2 * a
-    grad_x2_b = grad_x2_b + grad_sum_b_squared * broadcast_share * 2 * b
     return grad_x1_a, grad_x2_b, a_squared, b_squared, grad_divisor_b_terms, grad_divisor_a_terms
 
 
 def bind(x1, x2, dim, eps, autocast):
-    meta.accept(("floating",), "cosine_similarity", x1, x2)
+    x1_type = amp.to_float32(meta.promote(x1), "cosine_similarity", autocast)
+    x2_type = amp.to_float32(meta.promote(x2), "cosine_similarity", autocast)
+    meta.accept(("floating",), "cosine_similarity", x1_type, x2_type)
     if not eps >= 0:
         raise RuntimeError("argument 'eps' must not be negative")
-    common = meta.promote(x1, x2)
-    elementwise_common_dtype_x1 = meta.elementwise(common.dtype, x1)
+    common = meta.promote(x1_type, x2_type)
+    common_dtype = common.dtype
+    elementwise_common_dtype_x1 = meta.elementwise(common_dtype, x1_type)
     a = views.expand(elementwise_common_dtype_x1, views.shape(common))
     new_a = views.of(elementwise_common_dtype_x1, a)
     x1_a = views.of(x1, a)
-    elementwise_common_dtype_x2 = meta.elementwise(common.dtype, x2)
+    elementwise_common_dtype_x2 = meta.elementwise(common_dtype, x2_type)
     b = views.expand(elementwise_common_dtype_x2, views.shape(common))
     new_b = views.of(elementwise_common_dtype_x2, b)
     x2_b = views.of(x2, b)
     a_type = meta.promote(new_a)
     sum_a_squared = reductions.over(a_type, dim, number=1)
+    length_a = meta.promote(sum_a_squared, meta.elementwise(torch.bool, sum_a_squared))
     b_type = meta.promote(new_b)
     sum_b_squared = reductions.over(b_type, dim, number=2)
-    products = meta.promote(meta.promote(new_a, sum_a_squared), meta.promote(new_b, sum_b_squared))
+    length_b = meta.promote(sum_b_squared, meta.elementwise(torch.bool, sum_b_squared))
+    least = meta.elementwise(common_dtype, eps)
+    length_a_and_least = meta.promote(length_a, least)
+    divisor_a = meta.elementwise(
+        length_a_and_least.dtype,
+        meta.elementwise(torch.bool, length_a_and_least),
+        length_a_and_least,
+        length_a,
+    )
+    length_b_and_least = meta.promote(length_b, least)
+    divisor_b = meta.elementwise(
+        length_b_and_least.dtype,
+        meta.elementwise(torch.bool, length_b_and_least),
+        length_b_and_least,
+        length_b,
+    )
+    products = meta.promote(meta.promote(new_a, divisor_a), meta.promote(new_b, divisor_b))
     sum_products = reductions.over(products, dim, number=3)
     squeezed_sum_products = views.of(sum_products, reductions.squeezed(sum_products, dim))
-    out = amp.to_float32(squeezed_sum_products, "cosine_similarity", autocast)
+    out = meta.promote(squeezed_sum_products)
     inputs = {
         "x1_a": Load(x1_a),
         "x2_b": Load(x2_b),
@@ -142,7 +171,7 @@ def bind(x1, x2, dim, eps, autocast):
         "sum_b_squared": Load(sum_b_squared),
         "squeezed_sum_products": Load(squeezed_sum_products),
         "eps": Scalar(eps, out),
-        "COMMON_DTYPE": common.dtype,
+        "COMMON_DTYPE": common_dtype,
         "FAST": meta.narrowest_bits(out),
     }
 
@@ -199,7 +228,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0xE5B4C56C)
+_op = Op(_definition, module=__name__, digest=0xB2A4BD8C)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):

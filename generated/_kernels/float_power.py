@@ -2,7 +2,8 @@
 """float_power:
 
     wide = torch.complex128 if result_type(input, exponent).is_complex else torch.float64
-    (prims.pow(input.to(wide), exponent.to(wide)) if isinstance(exponent, Tensor) else
+    (prims.pow(input.to(wide), exponent.to(wide)).contiguous() if not isinstance(input, Tensor) else
+    prims.pow(input.to(wide), exponent.to(wide)) if isinstance(exponent, Tensor) else
     sqrt(input.to(wide)) if exponent == 0.5 else
     rsqrt(input.to(wide)) if exponent == -0.5 else
     prims.pow(input.to(wide), exponent))
@@ -26,6 +27,7 @@ def float_power_kernel(
     exponent,
     WIDE: tl.constexpr,
     COMPUTE: tl.constexpr,
+    INPUT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
@@ -34,8 +36,12 @@ def float_power_kernel(
     input = load(input, at)
     exponent = load(exponent, at)
     rounded_input = casts.round_to(input, WIDE)
-    if not EXPONENT_IS_SCALAR:
-        out = powers.power(rounded_input, casts.round_to(exponent, WIDE), FAST)
+    if INPUT_IS_SCALAR:
+        rounded_input_power = powers.power(rounded_input, casts.round_to(exponent, WIDE), FAST)
+        out = rounded_input_power
+    elif not EXPONENT_IS_SCALAR:
+        rounded_input_power = powers.power(rounded_input, casts.round_to(exponent, WIDE), FAST)
+        out = rounded_input_power
     elif EXPONENT_IS_0_5:
         out = fn.sqrt(rounded_input)
     elif EXPONENT_IS_MINUS_0_5:
@@ -53,6 +59,7 @@ def float_power_backward_kernel(
     grad,
     WIDE: tl.constexpr,
     COMPUTE: tl.constexpr,
+    INPUT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
@@ -61,7 +68,22 @@ def float_power_backward_kernel(
     exponent = load(exponent, at)
     grad = load(grad, at)
     rounded_input = casts.round_to(input, WIDE)
-    if not EXPONENT_IS_SCALAR:
+    if INPUT_IS_SCALAR:
+        rounded_exponent = casts.round_to(exponent, WIDE)
+        grad_input = tl.where(
+            rounded_exponent == 0,
+            0,
+            grad * (rounded_exponent * powers.power(rounded_input, rounded_exponent - 1, False)),
+        )
+        grad_exponent = (
+            grad
+            * tl.where(
+                (rounded_input == 0) & (rounded_exponent >= 0),
+                0,
+                powers.power(rounded_input, rounded_exponent, False) * libdevice.log(rounded_input),
+            )
+        )
+    elif not EXPONENT_IS_SCALAR:
         rounded_exponent = casts.round_to(exponent, WIDE)
         grad_input = tl.where(
             rounded_exponent == 0,
@@ -101,11 +123,16 @@ def float_power_backward_kernel(
 
 
 def bind(input, exponent):
+    input_is_scalar = meta.is_scalar(input)
     exponent_is_scalar = meta.is_scalar(exponent)
     wide = torch.complex128 if meta.result_type(input, exponent).is_complex else torch.float64
     elementwise_wide_input = meta.elementwise(wide, input)
-    if not exponent_is_scalar:
-        out = meta.promote(elementwise_wide_input, meta.elementwise(wide, exponent))
+    if input_is_scalar:
+        wide_input_type = meta.promote(elementwise_wide_input, meta.elementwise(wide, exponent))
+        out = meta.contiguous(wide_input_type)
+    elif not exponent_is_scalar:
+        wide_input_type = meta.promote(elementwise_wide_input, meta.elementwise(wide, exponent))
+        out = wide_input_type
     elif exponent == 0.5:
         out = elementwise_wide_input
     elif exponent == -0.5:
@@ -117,7 +144,12 @@ def bind(input, exponent):
         "input": Load(input),
         "exponent": Load(exponent),
         "WIDE": wide,
-        "COMPUTE": exponent_wide_type if exponent_is_scalar and exponent not in (0.5, -0.5) else None,
+        "COMPUTE": (
+            exponent_wide_type
+            if not input_is_scalar and exponent_is_scalar and exponent not in (0.5, -0.5)
+            else None
+        ),
+        "INPUT_IS_SCALAR": input_is_scalar,
         "EXPONENT_IS_SCALAR": exponent_is_scalar,
         "EXPONENT_IS_0_5": exponent == 0.5,
         "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
@@ -130,14 +162,14 @@ def bind(input, exponent):
             inputs | {"grad": Load(grad, torch.float64)},
             [Result(input), Result(exponent)],
             terms=meta.promote(grad, out),
-            votes=not exponent_is_scalar or exponent not in (0.5, -0.5),
+            votes=input_is_scalar or not exponent_is_scalar or exponent not in (0.5, -0.5),
         )
 
     return Call(
         float_power_kernel,
         inputs,
         [Result(out)],
-        votes=not exponent_is_scalar or exponent not in (0.5, -0.5),
+        votes=input_is_scalar or not exponent_is_scalar or exponent not in (0.5, -0.5),
         backward=backward,
     )
 
@@ -152,7 +184,7 @@ _definition = Definition(
     ],
     shaped_by=("input", "exponent"),
 )
-_op = Op(_definition, module=__name__, digest=0x253B5E40)
+_op = Op(_definition, module=__name__, digest=0xAAB4F5CA)
 
 
 def call(input, exponent, *, out=None):

@@ -5,8 +5,9 @@
     ones = ones_like(input)
     given = var.unsqueeze(-1) * ones if is_per_row else var * ones
     checked = where(given < 0, nan, given)
-    is_small = checked < eps
-    variance = where(is_small, checked - checked.detach() + eps, checked)
+    least = prims.held_by(eps, (var if isinstance(var, Tensor) else ones) * 1.0)
+    is_small = checked < least
+    variance = where(is_small, checked - checked.detach() + least, checked)
     gap = input - target
     misfit = gap * gap / variance
     twice_loss = log(variance) + misfit
@@ -19,7 +20,7 @@ import math
 
 import torch
 
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -44,6 +45,8 @@ def gaussian_nll_loss_kernel(
     VAR_AND_ONES_DTYPE_2: tl.constexpr,
     GIVEN_DTYPE: tl.constexpr,
     GIVEN_DTYPE_2: tl.constexpr,
+    VAR_ONES_DTYPE_OF: tl.constexpr,
+    CHECKED_AND_LEAST_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     FULL: tl.constexpr,
     IS_PER_ROW: tl.constexpr,
@@ -63,8 +66,9 @@ def gaussian_nll_loss_kernel(
     checked = tl.where(
         given.to(GIVEN_DTYPE) < 0, fn.const(float("nan"), GIVEN_DTYPE_2), given.to(GIVEN_DTYPE_2)
     )
-    is_small = checked < eps
-    variance = tl.where(is_small, checked - fn.detach(checked) + eps, checked)
+    least = casts.round_to(eps, VAR_ONES_DTYPE_OF)
+    is_small = checked < least.to(CHECKED_AND_LEAST_DTYPE)
+    variance = tl.where(is_small, checked - fn.detach(checked) + least.to(CHECKED_AND_LEAST_DTYPE), checked)
     gap = input - target
     misfit = fn.div((gap * gap).to(OUT_DTYPE), variance.to(OUT_DTYPE))
     twice_loss = libdevice.log(variance).to(OUT_DTYPE) + misfit
@@ -96,6 +100,8 @@ def gaussian_nll_loss_backward_kernel(
     VAR_AND_ONES_DTYPE_2: tl.constexpr,
     GIVEN_DTYPE: tl.constexpr,
     GIVEN_DTYPE_2: tl.constexpr,
+    VAR_ONES_DTYPE_OF: tl.constexpr,
+    CHECKED_AND_LEAST_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     IS_PER_ROW: tl.constexpr,
@@ -106,6 +112,7 @@ def gaussian_nll_loss_backward_kernel(
     var = load(var, at)
     var_2 = load(var_2, at)
     grad = load(grad, at)
+    least = casts.round_to(eps, VAR_ONES_DTYPE_OF)
     gap = input - target
     grad_full_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
     grad_twice_loss = grad_full_loss * 0.5
@@ -117,12 +124,12 @@ def gaussian_nll_loss_backward_kernel(
         grad_var_term = fn.const(0, GRAD_DTYPE)
     given_below_0 = given.to(GIVEN_DTYPE) < 0
     checked = tl.where(given_below_0, fn.const(float("nan"), GIVEN_DTYPE_2), given.to(GIVEN_DTYPE_2))
-    is_small = checked < eps
-    variance = tl.where(is_small, checked - fn.detach(checked) + eps, checked)
+    is_small = checked < least.to(CHECKED_AND_LEAST_DTYPE)
+    variance = tl.where(is_small, checked - fn.detach(checked) + least.to(CHECKED_AND_LEAST_DTYPE), checked)
     misfit = fn.div((gap * gap).to(OUT_DTYPE), variance.to(OUT_DTYPE))
     grad_gap_squared = fn.gradient_div(grad_twice_loss, variance.to(OUT_DTYPE))
     grad_variance = fn.gradient_div(grad_twice_loss, variance) - grad_gap_squared * misfit
-    grad_checked = tl.where(is_small, 0, grad_variance) + tl.where(is_small, grad_variance, 0)
+    grad_checked = tl.where(is_small, grad_variance, 0) + tl.where(is_small, 0, grad_variance)
     grad_given = tl.where(given_below_0, 0, grad_checked)
     grad_gap = grad_gap_squared * 2 * gap
     if IS_PER_ROW:
@@ -133,11 +140,11 @@ def gaussian_nll_loss_backward_kernel(
 
 
 def bind(input, target, var, full, eps, reduction, autocast):
+    var_is_scalar = meta.is_scalar(var)
     meta.accept(("floating",), "gaussian_nll_loss", input, target, var)
-    not_var_is_scalar = not meta.is_scalar(var)
-    if not not_var_is_scalar and var < 0:
+    if var_is_scalar and var < 0:
         raise ValueError("argument 'var' must not be negative")
-    if not meta.is_scalar(var):
+    if not var_is_scalar:
         shape_var = views.shape(var)
         shape_input = views.shape(input)
         if shape_var != shape_input and shape_var != shape_input[:-1]:
@@ -157,7 +164,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
                 and (meta.ndim(var) > 5 or new_var_input_test or shape_var == shape_input[:4] + tuple)
             )
     if (
-        not meta.is_scalar(var)
+        not var_is_scalar
         and shape_var != shape_input
         and shape_var != shape_input[:-1]
         and not var_input_test_2
@@ -165,7 +172,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
         raise ValueError(
             "'var' must have the shape of 'input', or that without its last size, or with a 1 for one size"
         )
-    is_per_row = not_var_is_scalar and meta.ndim(var) < meta.ndim(input)
+    is_per_row = not var_is_scalar and meta.ndim(var) < meta.ndim(input)
     ones = meta.promote(input)
     if is_per_row:
         new_var = views.of(var, views.unsqueeze(var, -1))
@@ -182,9 +189,19 @@ def bind(input, target, var, full, eps, reduction, autocast):
         )
     given_2 = meta.promote(math.nan, given)
     checked = meta.elementwise(given_2.dtype, meta.elementwise(torch.bool, given_type), given)
+    var_ones_dtype_of = meta.dtype_of(
+        var * 1.0
+        if (False if var_is_scalar else var_is_scalar)
+        else meta.promote(ones if var_is_scalar else var, 1.0),
+    )
+    least = meta.elementwise(var_ones_dtype_of, eps)
+    checked_and_least = meta.promote(checked, least)
+    variance = meta.elementwise(
+        checked_and_least.dtype, meta.elementwise(torch.bool, checked_and_least), checked_and_least, checked
+    )
     gap = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
-    twice_loss = meta.promote(checked, meta.promote(gap, checked))
+    twice_loss = meta.promote(variance, meta.promote(gap, variance))
     if reduction != "none":
         sum_full_loss = reductions.over_all(twice_loss, number=1)
     out = amp.to_float32(twice_loss if reduction == "none" else sum_full_loss, "log", autocast)
@@ -196,13 +213,15 @@ def bind(input, target, var, full, eps, reduction, autocast):
         "var": Load(var, var_and_ones_type) if not is_per_row else None,
         "var_2": Load(new_var, var_and_ones) if is_per_row else None,
         "sum_full_loss": Load(sum_full_loss) if reduction == "mean" or reduction != "none" else None,
-        "eps": Scalar(eps, given_2),
+        "eps": Scalar(eps, least),
         "count": Scalar(reductions.count(twice_loss), out) if reduction == "mean" else None,
         "ONES_DTYPE": ones,
         "VAR_AND_ONES_DTYPE": var_and_ones if is_per_row else None,
         "VAR_AND_ONES_DTYPE_2": var_and_ones_type if not is_per_row else None,
         "GIVEN_DTYPE": given_type,
         "GIVEN_DTYPE_2": given_2,
+        "VAR_ONES_DTYPE_OF": var_ones_dtype_of,
+        "CHECKED_AND_LEAST_DTYPE": checked_and_least,
         "OUT_DTYPE": out,
         "FULL": full,
         "IS_PER_ROW": is_per_row,
@@ -264,7 +283,7 @@ _definition = Definition(
     shaped_by=("var",),
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x2637B222)
+_op = Op(_definition, module=__name__, digest=0xC2ADE040)
 
 
 def call(input, target, var, full=False, eps=1e-06, reduction='mean', *, out=None):

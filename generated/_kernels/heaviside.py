@@ -49,7 +49,7 @@ _definition = Definition(
     "heaviside",
     parameters=[Parameter("input", ("Tensor",)), Parameter("values", ("Tensor",))],
     bind=bind,
-    gradients=[Gradient("input", fed_by=()), Gradient("values", reads=("input",))],
+    gradients=[Gradient("input"), Gradient("values", reads=("input",))],
 )
 _op = Op(_definition, module=__name__, digest=0x0A907F83)
 

@@ -160,7 +160,9 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         float_total_and_sum_weight = meta.int_to_float(meta.promote(total, sum_weight))
         mean = float_total_and_sum_weight
     out = amp.to_float32(
-        weighted if chosen_is_none else mean if chosen_is_mean else total, "l1_loss", autocast
+        weighted if chosen_is_none else mean if chosen_is_mean else total,
+        "l1_loss" if weight is None else "abs" if chosen_is_none else "sum",
+        autocast,
     )
     inputs = {
         "input": Load(input, input_and_target),
@@ -275,7 +277,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0xC59D3AA5)
+_op = Op(_definition, module=__name__, digest=0x9FCBE7EB)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

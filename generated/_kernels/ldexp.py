@@ -2,10 +2,16 @@
 """ldexp:
 
     whole = input.is_floating_point() and not (other.is_floating_point() or other.is_complex())
-    prims.ldexp(input, other) if whole else input * pow(2.0, other)
+    # As in torch, the base is a number for these, and otherwise a 0-dim tensor that takes part in promotion.
+    is_plain = input.dtype == torch.float32 or not (input.is_floating_point() or input.is_complex())
+    like = 2.0 * other if is_plain else as_tensor(2.0, dtype=input.dtype) * other
+    power = exp2(prims.typed_as(other, like))
+    prims.ldexp(input, other) if whole else input * (power.contiguous() if is_plain else power)
 """
 
-from .._runtime.arithmetic import bitwise, functions as fn, powers
+import torch
+
+from .._runtime.arithmetic import bitwise
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -19,21 +25,19 @@ def ldexp_kernel(
     at,
     input,
     other,
+    ELEMENTWISE_LIKE_DTYPE_OTHER_DTYPE: tl.constexpr,
+    POWER_DTYPE: tl.constexpr,
     FLOAT_INPUT_AND_OTHER_DTYPE: tl.constexpr,
-    OTHER_DTYPE: tl.constexpr,
-    INPUT_AND_OTHER_DTYPE: tl.constexpr,
+    INPUT_AND_POWER_DTYPE: tl.constexpr,
     WHOLE: tl.constexpr,
-    FAST: tl.constexpr,
 ):
     input = load(input, at)
     other = load(other, at)
     if WHOLE:
         out = bitwise.ldexp(input.to(FLOAT_INPUT_AND_OTHER_DTYPE), other.to(FLOAT_INPUT_AND_OTHER_DTYPE))
     else:
-        out = (
-            input.to(INPUT_AND_OTHER_DTYPE)
-            * powers.power(2.0, other.to(OTHER_DTYPE), FAST).to(INPUT_AND_OTHER_DTYPE)
-        )
+        power = libdevice.exp2(other.to(ELEMENTWISE_LIKE_DTYPE_OTHER_DTYPE).to(POWER_DTYPE))
+        out = input.to(INPUT_AND_POWER_DTYPE) * power.to(INPUT_AND_POWER_DTYPE)
     return out
 
 
@@ -43,12 +47,10 @@ def ldexp_backward_kernel(
     input,
     other,
     grad,
+    ELEMENTWISE_LIKE_DTYPE_OTHER_DTYPE: tl.constexpr,
+    POWER_DTYPE: tl.constexpr,
     FLOAT_INPUT_AND_OTHER_DTYPE: tl.constexpr,
-    OTHER_DTYPE: tl.constexpr,
-    INPUT_AND_OTHER_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
-    TYPE_DTYPE: tl.constexpr,
-    TYPE_DTYPE_2: tl.constexpr,
+    INPUT_AND_POWER_DTYPE: tl.constexpr,
     WHOLE: tl.constexpr,
 ):
     input = load(input, at)
@@ -62,23 +64,17 @@ def ldexp_backward_kernel(
             * 0.6931471805599453
         )
     else:
-        two_pow_other = powers.power(2.0, other.to(OTHER_DTYPE), False)
-        grad_input = grad * two_pow_other.to(INPUT_AND_OTHER_DTYPE)
-        grad_two_pow_other = grad * input.to(INPUT_AND_OTHER_DTYPE)
-        grad_other = (
-            grad_two_pow_other
-            * tl.where(
-                (fn.const(2.0, TYPE_DTYPE) == fn.const(0, TYPE_DTYPE)) & (other.to(OTHER_DTYPE) >= 0),
-                0,
-                two_pow_other * libdevice.log(fn.const(2.0, TYPE_DTYPE_2)).to(GRAD_DTYPE),
-            )
-        )
+        power = libdevice.exp2(other.to(ELEMENTWISE_LIKE_DTYPE_OTHER_DTYPE).to(POWER_DTYPE))
+        grad_input = grad * power.to(INPUT_AND_POWER_DTYPE)
+        grad_power = grad * input.to(INPUT_AND_POWER_DTYPE)
+        grad_other = grad_power * power * 0.6931471805599453
     return grad_input, grad_other
 
 
 def bind(input, other):
+    input_dtype = meta.dtype_of(input)
     whole = (
-        meta.dtype_of(input).is_floating_point
+        input_dtype.is_floating_point
         and not meta.dtype_of(other).is_floating_point
         and not meta.dtype_of(other).is_complex
     )
@@ -88,35 +84,36 @@ def bind(input, other):
         float_input_and_other = meta.int_to_float(input_and_other)
         out = float_input_and_other
     else:
-        other_type = meta.promote(2.0, other)
-        input_and_other_type = meta.promote(input, other_type)
-        out = input_and_other_type
+        is_plain = (
+            input_dtype == torch.float32 or not input_dtype.is_floating_point and not input_dtype.is_complex
+        )
+        if is_plain:
+            like = meta.promote(2.0, other)
+        else:
+            like = meta.promote(meta.elementwise(input_dtype, 2.0), other)
+        elementwise_like_dtype_other = meta.elementwise(like.dtype, other)
+        power = meta.int_to_float(elementwise_like_dtype_other)
+        input_and_power = meta.promote(input, meta.contiguous(power) if is_plain else power)
+        out = input_and_power
     inputs = {
         "input": Load(input),
         "other": Load(other),
+        "ELEMENTWISE_LIKE_DTYPE_OTHER_DTYPE": elementwise_like_dtype_other if not whole else None,
+        "POWER_DTYPE": power if not whole else None,
         "FLOAT_INPUT_AND_OTHER_DTYPE": float_input_and_other if whole else None,
-        "OTHER_DTYPE": other_type if not whole else None,
-        "INPUT_AND_OTHER_DTYPE": input_and_other_type if not whole else None,
+        "INPUT_AND_POWER_DTYPE": input_and_power if not whole else None,
         "WHOLE": whole,
-        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
-        grad_type = meta.gradient_type((grad,), input, other)
         return Call(
             ldexp_backward_kernel,
-            inputs | {
-                "grad": Load(grad, grad_type),
-                "GRAD_DTYPE": grad_type,
-                "TYPE_DTYPE": meta.promote(2.0, 0) if not whole else None,
-                "TYPE_DTYPE_2": meta.promote(2.0) if not whole else None,
-            },
+            inputs | {"grad": Load(grad, meta.gradient_type((grad,), input, other))},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
-            votes=not whole,
         )
 
-    return Call(ldexp_kernel, inputs, [Result(out)], votes=not whole, backward=backward)
+    return Call(ldexp_kernel, inputs, [Result(out)], backward=backward)
 
 
 _definition = Definition(
@@ -125,7 +122,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xFAD5467E)
+_op = Op(_definition, module=__name__, digest=0x899F2F17)
 
 
 def call(input, other, *, out=None):

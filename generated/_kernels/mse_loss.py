@@ -146,7 +146,9 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         sum_weight = reductions.over_all(weight_type, number=2)
         mean = meta.promote(total, sum_weight)
     out = amp.to_float32(
-        weighted if chosen_is_none else mean if chosen_is_mean else total, "mse_loss", autocast
+        weighted if chosen_is_none else mean if chosen_is_mean else total,
+        "mse_loss" if weight is None else "pow",
+        autocast,
     )
     inputs = {
         "input": Load(input, gap),
@@ -247,7 +249,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x2961A6D2)
+_op = Op(_definition, module=__name__, digest=0x97B53C92)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

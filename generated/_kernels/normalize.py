@@ -2,14 +2,14 @@
 """normalize:
 
     length = torch.linalg.vector_norm(input, p, dim, keepdim=True)
-    input / length.clamp_min(eps)
+    input / length.clamp_min(prims.held_by(eps, length))
 """
 
 import math
 
 import torch
 
-from .._runtime.arithmetic import fast, functions as fn, powers
+from .._runtime.arithmetic import casts, fast, functions as fn, powers
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -34,7 +34,7 @@ def normalize_kernel(
     choice,
     inverse_p,
     choice_for_out,
-    COMPUTE: tl.constexpr,
+    LENGTH_DTYPE: tl.constexpr,
     P_IS_2: tl.constexpr,
     P_IS_1: tl.constexpr,
     P_IS_0: tl.constexpr,
@@ -45,7 +45,7 @@ def normalize_kernel(
     input = load(input, at)
     if P_IS_2:
         sum_x_squared = reduced.sum(input * input, sum_x_squared, at)
-        length = tl.where(sum_x_squared == 0, 0, fn.sqrt(tl.where(sum_x_squared == 0, 1, sum_x_squared)))
+        length = fn.sqrt(sum_x_squared + (sum_x_squared == 0)) * (sum_x_squared != 0)
         sum_x_squared_terms = input * input
         sum_choice_terms = fn.const(0, tl.float32)
     else:
@@ -77,12 +77,13 @@ def normalize_kernel(
         sum_size = reduced.sum(size, sum_size, at)
         length = sum_size
     if P_IS_0:
-        x_choice = tl.where(input != 0, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        new_sum_choice_terms = x_choice
+        size = tl.abs(input)
+        x_size_choice = tl.where(fn.isnan(input), 1, fn.sign(size))
+        new_sum_choice_terms = x_size_choice
     else:
         new_sum_choice_terms = fn.const(0, tl.float32)
     if not P_IS_2 and not P_IS_1 and P_IS_0:
-        sum_choice = reduced.sum(x_choice, sum_choice, at)
+        sum_choice = reduced.sum(x_size_choice, sum_choice, at)
         length = sum_choice
     if P_IS_INF:
         size = tl.abs(input)
@@ -101,7 +102,7 @@ def normalize_kernel(
         peak_2 = reduced.amin(size, peak_2, at)
         length = peak_2
     return (
-        fast.div(input, fn.maximum(length, eps), FAST),
+        fast.div(input, fn.maximum(length, casts.round_to(eps, LENGTH_DTYPE)), FAST),
         sum_x_squared_terms,
         sum_size_terms,
         new_sum_choice_terms,
@@ -128,13 +129,15 @@ def normalize_backward_kernel(
     grad_min_size,
     grad_max_size,
     grad_sum_size,
-    grad_sum_x_squared_choice,
+    grad_sum_x_squared_product,
     p,
     eps,
     choice,
     inverse_p,
     choice_for_out,
+    LENGTH_DTYPE: tl.constexpr,
     COMPUTE: tl.constexpr,
+    LENGTH_EPS_ATTRIBUTE: tl.constexpr,
     P_IS_2: tl.constexpr,
     P_IS_1: tl.constexpr,
     P_IS_0: tl.constexpr,
@@ -145,17 +148,18 @@ def normalize_backward_kernel(
 ):
     input = load(input, at)
     grad = load(grad, at)
+    rounded_eps = casts.round_to(eps, LENGTH_DTYPE)
     if P_IS_2:
         sum_x_squared = reduced.sum(input * input, sum_x_squared, at)
-        sum_x_squared_is_0 = sum_x_squared == 0
-        sum_x_squared_sqrt = fn.sqrt(tl.where(sum_x_squared_is_0, 1, sum_x_squared))
-        length = tl.where(sum_x_squared_is_0, 0, sum_x_squared_sqrt)
+        sum_x_squared_sqrt = fn.sqrt(sum_x_squared + (sum_x_squared == 0))
+        length = sum_x_squared_sqrt * (sum_x_squared != 0)
+        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
         sum_x_squared_terms = input * input
         sum_choice_terms = fn.const(0, tl.float32)
         grad_sum_choice_choice_terms = fn.const(0, tl.float32)
     else:
         sum_x_squared_terms = fn.const(0, tl.float32)
-        grad_sum_x_squared_choice_terms = fn.const(0, tl.float32)
+        grad_sum_x_squared_product_terms = fn.const(0, tl.float32)
         if P_IS_1:
             sign_x = fn.sign(input)
             sum_choice_terms = fn.const(0, tl.float32)
@@ -182,9 +186,11 @@ def normalize_backward_kernel(
                 length = tl.where(
                     sum_choice_is_0, choice_for_out, powers.power(sum_choice_choice, inverse_p, False)
                 )
+                min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
                 sum_choice_terms = size_p_choice
     if P_IS_1:
         size = tl.abs(input)
+        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
         sum_size_terms = size
     else:
         sum_size_terms = fn.const(0, tl.float32)
@@ -193,16 +199,18 @@ def normalize_backward_kernel(
         sum_size = reduced.sum(size, sum_size, at)
         length = sum_size
     if P_IS_0:
-        x_choice = tl.where(input != 0, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        new_sum_choice_terms = x_choice
+        size = tl.abs(input)
+        x_size_choice = tl.where(fn.isnan(input), 1, fn.sign(size))
+        new_sum_choice_terms = x_size_choice
     else:
         new_sum_choice_terms = fn.const(0, tl.float32)
     if not P_IS_2 and not P_IS_1 and P_IS_0:
-        sum_choice = reduced.sum(x_choice, sum_choice, at)
+        sum_choice = reduced.sum(x_size_choice, sum_choice, at)
         length = sum_choice
     if P_IS_INF:
         size = tl.abs(input)
         peak = reduced.amax(size, peak, at)
+        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
         is_peak = tl.where(size == peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
         peak_terms = size
         sum_is_peak_terms = is_peak
@@ -216,6 +224,7 @@ def normalize_backward_kernel(
     if P_IS_MINUS_INF:
         size = tl.abs(input)
         peak_2 = reduced.amin(size, peak_2, at)
+        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
         new_is_peak = tl.where(size == peak_2, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
         new_peak_terms = size
         new_sum_is_peak_terms = new_is_peak
@@ -226,24 +235,26 @@ def normalize_backward_kernel(
     if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
         length = peak_2
         sum_is_peak_2 = reduced.sum(new_is_peak, sum_is_peak_2, at)
-    raised = fn.maximum(length, eps)
+    raised = fn.maximum(length, rounded_eps)
     if P_IS_2:
         grad_x = fast.div(grad, raised, FAST)
         grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
         if IS_NEWER:
-            grad_length = tl.where(length > eps, grad_raised, 0)
+            grad_length = tl.where(
+                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
+            )
         else:
-            grad_length = tl.where(length >= eps, grad_raised, 0)
-        grad_sum_x_squared_choice = reduced.sum(grad_length, grad_sum_x_squared_choice, at)
-        grad_sum_x_squared = tl.where(
-            sum_x_squared_is_0,
-            0,
-            fast.div(
-                tl.where(sum_x_squared_is_0, 0, grad_sum_x_squared_choice), 2 * sum_x_squared_sqrt, FAST
-            ),
+            grad_length = tl.where(length >= min, grad_raised, 0)
+        grad_sum_x_squared_product = reduced.sum(grad_length, grad_sum_x_squared_product, at)
+        grad_x_term = (
+            grad_x
+            + (
+                fast.div(grad_sum_x_squared_product * (sum_x_squared != 0), 2 * sum_x_squared_sqrt, FAST)
+                * 2
+                * input
+            )
         )
-        grad_x_term = grad_x + grad_sum_x_squared * 2 * input
-        grad_sum_x_squared_choice_terms = grad_length
+        grad_sum_x_squared_product_terms = grad_length
     elif not P_IS_1:
         if P_IS_0:
             grad_x = fast.div(grad, raised, FAST)
@@ -252,9 +263,11 @@ def normalize_backward_kernel(
             grad_x = fast.div(grad, raised, FAST)
             grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
             if IS_NEWER:
-                grad_length = tl.where(length > eps, grad_raised, 0)
+                grad_length = tl.where(
+                    length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
+                )
             else:
-                grad_length = tl.where(length >= eps, grad_raised, 0)
+                grad_length = tl.where(length >= min, grad_raised, 0)
             grad_sum_choice_choice = reduced.sum(grad_length, grad_sum_choice_choice, at)
             grad_sum_choice_power = tl.where(sum_choice_is_0, 0, grad_sum_choice_choice)
             grad_sum_choice_choice = tl.where(
@@ -272,9 +285,11 @@ def normalize_backward_kernel(
         grad_x = fast.div(grad, raised, FAST)
         grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
         if IS_NEWER:
-            grad_length = tl.where(length > eps, grad_raised, 0)
+            grad_length = tl.where(
+                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
+            )
         else:
-            grad_length = tl.where(length >= eps, grad_raised, 0)
+            grad_length = tl.where(length >= min, grad_raised, 0)
         grad_sum_size_terms = grad_length
     if not P_IS_2 and P_IS_1:
         grad_sum_size = reduced.sum(grad_length, grad_sum_size, at)
@@ -283,9 +298,11 @@ def normalize_backward_kernel(
         grad_x = fast.div(grad, raised, FAST)
         grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
         if IS_NEWER:
-            grad_length = tl.where(length > eps, grad_raised, 0)
+            grad_length = tl.where(
+                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
+            )
         else:
-            grad_length = tl.where(length >= eps, grad_raised, 0)
+            grad_length = tl.where(length >= min, grad_raised, 0)
         grad_max_size_terms = grad_length
     if not P_IS_2 and not P_IS_1 and not P_IS_0 and P_IS_INF:
         grad_max_size = reduced.sum(grad_length, grad_max_size, at)
@@ -294,9 +311,11 @@ def normalize_backward_kernel(
         grad_x = fast.div(grad, raised, FAST)
         grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
         if IS_NEWER:
-            grad_length = tl.where(length > eps, grad_raised, 0)
+            grad_length = tl.where(
+                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
+            )
         else:
-            grad_length = tl.where(length >= eps, grad_raised, 0)
+            grad_length = tl.where(length >= min, grad_raised, 0)
         grad_min_size_terms = grad_length
     if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
         grad_min_size = reduced.sum(grad_length, grad_min_size, at)
@@ -315,7 +334,7 @@ def normalize_backward_kernel(
         grad_min_size_terms,
         grad_max_size_terms,
         grad_sum_size_terms,
-        grad_sum_x_squared_choice_terms,
+        grad_sum_x_squared_product_terms,
     )
 
 
@@ -324,34 +343,31 @@ def bind(input, p, dim, eps, autocast):
     input_type = meta.promote(input)
     if p == 2:
         sum_x_squared = reductions.over(input_type, dim, number=1)
-        length = sum_x_squared
+        sum_x_squared_sum_size_choice = meta.promote(
+            sum_x_squared, meta.elementwise(torch.bool, sum_x_squared)
+        )
     elif p == 1:
         sum_size = reductions.over(input_type, dim, number=2)
-        length = sum_size
+        sum_x_squared_sum_size_choice = sum_size
     elif p == 0:
-        input_type_type = meta.elementwise(
-            input_type.dtype, meta.elementwise(torch.bool, meta.promote(input, 0)), input_type, 0
-        )
-        sum_choice = reductions.over(input_type_type, dim, number=3)
-        length = sum_choice
+        sum_choice = reductions.over(input_type, dim, number=3)
+        sum_x_squared_sum_size_choice = sum_choice
     elif p == math.inf:
         reductions.check_not_empty(input_type, dim)
         peak = reductions.over(input_type, dim, number=4)
-        length = peak
+        sum_x_squared_sum_size_choice = peak
     elif p == -math.inf:
         reductions.check_not_empty(input_type, dim)
         peak_type = reductions.over(input_type, dim, number=6)
-        length = peak_type
+        sum_x_squared_sum_size_choice = peak_type
     else:
         sum_choice_type = reductions.over(input_type, dim, number=8)
-        length = sum_choice_type
-    meta.accept(("bool", "integral", "floating"), "clamp", length, eps, None)
-    dtype = meta.result_type(length, eps, None)
-    if not dtype.is_floating_point and not meta.fits(eps, dtype):
-        raise RuntimeError(
-            "argument 'min' or 'max' cannot be converted to the result's dtype without overflow"
-        )
-    out = amp.to_float32(meta.promote(input, length), "linalg_vector_norm", autocast)
+        sum_x_squared_sum_size_choice = sum_choice_type
+    length = amp.to_float32(sum_x_squared_sum_size_choice, "linalg_vector_norm", autocast)
+    elementwise_length_dtype_eps = meta.elementwise(length.dtype, eps)
+    meta.accept(("bool", "integral", "floating"), "clamp", length, elementwise_length_dtype_eps, None)
+    length_eps_type = meta.promote(length, elementwise_length_dtype_eps)
+    out = meta.promote(input, length_eps_type)
     inputs = {
         "input": Load(input),
         "sum_x_squared": Load(sum_x_squared) if p == 2 else None,
@@ -369,7 +385,7 @@ def bind(input, p, dim, eps, autocast):
         "choice_for_out": (
             Scalar(0.0 if 1 / p > 0 else math.inf, out) if p not in (2, 1, 0, math.inf, -math.inf) else None
         ),
-        "COMPUTE": out,
+        "LENGTH_DTYPE": length.dtype,
         "P_IS_2": p == 2,
         "P_IS_1": p == 1,
         "P_IS_0": p == 0,
@@ -383,7 +399,7 @@ def bind(input, p, dim, eps, autocast):
             peak_2 = reductions.over(input_type, dim, number=4)
         if p == 2:
             grad_type = meta.gradient_type((grad,), input)
-            grad_sum_x_squared_choice = reductions.gradient(sum_x_squared, grad_type, number=14)
+            grad_sum_x_squared_product = reductions.gradient(sum_x_squared, grad_type, number=14)
         elif p == 1:
             grad_type = meta.gradient_type((grad,), input)
             grad_sum_size = reductions.gradient(sum_size, grad_type, number=13)
@@ -418,8 +434,13 @@ def bind(input, p, dim, eps, autocast):
                 ),
                 "grad_max_size": Load(grad_max_size) if p not in (2, 1, 0) and p == math.inf else None,
                 "grad_sum_size": Load(grad_sum_size) if p != 2 and p == 1 else None,
-                "grad_sum_x_squared_choice": Load(grad_sum_x_squared_choice) if p == 2 else None,
+                "grad_sum_x_squared_product": Load(grad_sum_x_squared_product) if p == 2 else None,
                 "COMPUTE": out,
+                "LENGTH_EPS_ATTRIBUTE": (
+                    length_eps_type.dtype
+                    if p == -math.inf or p == math.inf or p == 1 or p == 2 or p != 0
+                    else None
+                ),
                 "IS_NEWER": (
                     meta.torch_is_from(2, 14)
                     if p == 2 or p == 1 or p == math.inf or p == -math.inf or p != 0
@@ -436,7 +457,7 @@ def bind(input, p, dim, eps, autocast):
                 ),
                 Result(
                     sum_choice if p not in (2, 1) and p == 0 else None,
-                    terms=(input_type_type if p not in (2, 1) and p == 0 else None,),
+                    terms=(input_type if p not in (2, 1) and p == 0 else None,),
                 ),
                 Result(
                     peak_2 if p == math.inf else None,
@@ -477,7 +498,7 @@ def bind(input, p, dim, eps, autocast):
                     terms=(input_type if p != 2 and p == 1 else None,),
                 ),
                 Result(
-                    grad_sum_x_squared_choice if p == 2 else None, terms=(input_type if p == 2 else None,)
+                    grad_sum_x_squared_product if p == 2 else None, terms=(input_type if p == 2 else None,)
                 ),
             ],
             votes=p not in (2, 1, 0, math.inf, -math.inf),
@@ -494,7 +515,7 @@ def bind(input, p, dim, eps, autocast):
             ),
             Result(
                 sum_choice if p not in (2, 1) and p == 0 else None,
-                terms=(input_type_type if p not in (2, 1) and p == 0 else None,),
+                terms=(input_type if p not in (2, 1) and p == 0 else None,),
             ),
             Result(
                 peak if p not in (2, 1, 0) and p == math.inf else None,
@@ -532,7 +553,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2, 5),
 )
-_op = Op(_definition, module=__name__, digest=0xEDB88495)
+_op = Op(_definition, module=__name__, digest=0x2131ECF8)
 
 
 def call(input, p=2.0, dim=1, eps=1e-12, *, out=None):

@@ -7,6 +7,8 @@
 
 import math
 
+import torch
+
 from .._runtime.arithmetic import fast, functions as fn, powers
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -33,7 +35,6 @@ def pairwise_distance_kernel(
     choice,
     inverse_p,
     choice_for_out,
-    COMPUTE: tl.constexpr,
     P_IS_2: tl.constexpr,
     P_IS_1: tl.constexpr,
     P_IS_0: tl.constexpr,
@@ -46,10 +47,9 @@ def pairwise_distance_kernel(
     if P_IS_2:
         gap = x1 - x2 + eps
         squeezed_sum_gap_squared = reduced.sum(gap * gap, squeezed_sum_gap_squared, at)
-        out = tl.where(
-            squeezed_sum_gap_squared == 0,
-            0,
-            fn.sqrt(tl.where(squeezed_sum_gap_squared == 0, 1, squeezed_sum_gap_squared)),
+        out = (
+            fn.sqrt(squeezed_sum_gap_squared + (squeezed_sum_gap_squared == 0))
+            * (squeezed_sum_gap_squared != 0)
         )
         squeezed_sum_gap_squared_terms = gap * gap
         squeezed_sum_choice_terms = fn.const(0, tl.float32)
@@ -85,12 +85,13 @@ def pairwise_distance_kernel(
         out = squeezed_sum_size
     if P_IS_0:
         gap = x1 - x2 + eps
-        gap_choice = tl.where(gap != 0, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        new_squeezed_sum_choice_terms = gap_choice
+        size = tl.abs(gap)
+        gap_size_choice = tl.where(fn.isnan(gap), 1, fn.sign(size))
+        new_squeezed_sum_choice_terms = gap_size_choice
     else:
         new_squeezed_sum_choice_terms = fn.const(0, tl.float32)
     if not P_IS_2 and not P_IS_1 and P_IS_0:
-        squeezed_sum_choice = reduced.sum(gap_choice, squeezed_sum_choice, at)
+        squeezed_sum_choice = reduced.sum(gap_size_choice, squeezed_sum_choice, at)
         out = squeezed_sum_choice
     if P_IS_INF:
         gap = x1 - x2 + eps
@@ -159,14 +160,10 @@ def pairwise_distance_backward_kernel(
     if P_IS_2:
         gap = x1 - x2 + eps
         squeezed_sum_gap_squared_2 = reduced.sum(gap * gap, squeezed_sum_gap_squared_2, at)
-        grad_sum_gap_squared = tl.where(
-            squeezed_sum_gap_squared_2 == 0,
-            0,
-            fast.ratio(
-                tl.where(squeezed_sum_gap_squared_2 == 0, 0, grad_5),
-                2 * fn.sqrt(tl.where(squeezed_sum_gap_squared_2 == 0, 1, squeezed_sum_gap_squared_2)),
-                FAST,
-            ),
+        grad_sum_gap_squared = fast.ratio(
+            grad_5 * (squeezed_sum_gap_squared_2 != 0),
+            2 * fn.sqrt(squeezed_sum_gap_squared_2 + (squeezed_sum_gap_squared_2 == 0)),
+            FAST,
         )
         grad_gap = grad_sum_gap_squared * 2 * gap
         grad_x1 = grad_gap
@@ -273,33 +270,33 @@ def bind(x1, x2, p, eps, keepdim, autocast):
     gap = meta.int_to_float(x1_and_x2)
     if p == 2:
         sum_gap_squared = reductions.over(gap, -1, number=1)
-        squeezed_sum_gap_squared = views.of(
-            sum_gap_squared, reductions.squeezed(sum_gap_squared, -1, keepdim)
-        )
-        squeezed_sum_gap_squared_choice = meta.promote(squeezed_sum_gap_squared)
+        sum_gap_squared_type = meta.promote(sum_gap_squared, meta.elementwise(torch.bool, sum_gap_squared))
+        squeezed = reductions.squeezed(sum_gap_squared_type, -1, keepdim)
+        viewed_squeezed_sum_size_choice = meta.promote(views.of(sum_gap_squared_type, squeezed))
+        squeezed_sum_gap_squared = views.of(sum_gap_squared, squeezed)
     elif p == 1:
         sum_size = reductions.over(gap, -1, number=2)
         squeezed_sum_size = views.of(sum_size, reductions.squeezed(sum_size, -1, keepdim))
-        squeezed_sum_gap_squared_choice = meta.promote(squeezed_sum_size)
+        viewed_squeezed_sum_size_choice = meta.promote(squeezed_sum_size)
     elif p == 0:
         sum_choice = reductions.over(gap, -1, number=3)
         squeezed_sum_choice = views.of(sum_choice, reductions.squeezed(sum_choice, -1, keepdim))
-        squeezed_sum_gap_squared_choice = meta.promote(squeezed_sum_choice)
+        viewed_squeezed_sum_size_choice = meta.promote(squeezed_sum_choice)
     elif p == math.inf:
         reductions.check_not_empty(gap, -1)
         peak = reductions.over(gap, -1, number=4)
         squeezed_peak = views.of(peak, reductions.squeezed(peak, -1, keepdim))
-        squeezed_sum_gap_squared_choice = meta.promote(squeezed_peak)
+        viewed_squeezed_sum_size_choice = meta.promote(squeezed_peak)
     elif p == -math.inf:
         reductions.check_not_empty(gap, -1)
         peak_type = reductions.over(gap, -1, number=6)
         new_squeezed_peak = views.of(peak_type, reductions.squeezed(peak_type, -1, keepdim))
-        squeezed_sum_gap_squared_choice = meta.promote(new_squeezed_peak)
+        viewed_squeezed_sum_size_choice = meta.promote(new_squeezed_peak)
     else:
         sum_choice_type = reductions.over(gap, -1, number=8)
         new_squeezed_sum_choice = views.of(sum_choice_type, reductions.squeezed(sum_choice_type, -1, keepdim))
-        squeezed_sum_gap_squared_choice = meta.promote(new_squeezed_sum_choice)
-    out = amp.to_float32(squeezed_sum_gap_squared_choice, "linalg_vector_norm", autocast)
+        viewed_squeezed_sum_size_choice = meta.promote(new_squeezed_sum_choice)
+    out = amp.to_float32(viewed_squeezed_sum_size_choice, "linalg_vector_norm", autocast)
     inputs = {
         "x1": Load(x1, x1_and_x2),
         "x2": Load(x2, x1_and_x2),
@@ -322,7 +319,6 @@ def bind(x1, x2, p, eps, keepdim, autocast):
         "choice_for_out": (
             Scalar(0.0 if 1 / p > 0 else math.inf, out) if p not in (2, 1, 0, math.inf, -math.inf) else None
         ),
-        "COMPUTE": out,
         "P_IS_2": p == 2,
         "P_IS_1": p == 1,
         "P_IS_0": p == 0,
@@ -444,7 +440,6 @@ def bind(x1, x2, p, eps, keepdim, autocast):
             ),
         ],
         votes=p not in (2, 1, 0, math.inf, -math.inf),
-        reaches={"x1": (p == 2 or p == 1 or p != 0,), "x2": (p == 2 or p == 1 or p != 0,)},
         backward=backward,
     )
 
@@ -460,16 +455,13 @@ _definition = Definition(
         Parameter("_autocast", ("str", "None")),
     ],
     bind=bind,
-    gradients=[
-        Gradient("x1", reads=("x1", "x2"), depends_on_options=True),
-        Gradient("x2", reads=("x1", "x2"), depends_on_options=True),
-    ],
+    gradients=[Gradient("x1", reads=("x1", "x2")), Gradient("x2", reads=("x1", "x2"))],
     reads_shapes=True,
     shaped_by=("p",),
     reduces=True,
     saves=(0, 5),
 )
-_op = Op(_definition, module=__name__, digest=0xC096604C)
+_op = Op(_definition, module=__name__, digest=0x2EF399A1)
 
 
 def call(x1, x2, p=2.0, eps=1e-06, keepdim=False, *, out=None):

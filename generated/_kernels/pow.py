@@ -16,7 +16,9 @@
     prims.pow(input, exponent))
 """
 
-from .._runtime.arithmetic import fast, functions as fn, powers
+import torch
+
+from .._runtime.arithmetic import functions as fn, powers
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -30,8 +32,8 @@ def pow_kernel(
     at,
     input,
     exponent,
+    INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     FLOAT_INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
-    OUT_DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     IS_SMALL_WHOLE: tl.constexpr,
     EXPONENT_IS_0: tl.constexpr,
@@ -43,14 +45,14 @@ def pow_kernel(
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_1: tl.constexpr,
     EXPONENT_IS_MINUS_2: tl.constexpr,
-    FAST: tl.constexpr,
+    EXPONENT_INPUT_TEST: tl.constexpr,
 ):
     input = load(input, at)
     exponent = load(exponent, at)
     if not EXPONENT_IS_SCALAR:
-        out = powers.power(input, exponent, FAST)
+        out = powers.power(input, exponent, False)
     elif EXPONENT_IS_0:
-        out = fn.const(1, OUT_DTYPE)
+        out = fn.const(1, INPUT_AND_EXPONENT_DTYPE)
     elif EXPONENT_IS_1:
         out = input
     elif EXPONENT_IS_2:
@@ -64,14 +66,15 @@ def pow_kernel(
     elif EXPONENT_IS_MINUS_0_5:
         out = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif EXPONENT_IS_MINUS_1:
-        out = fast.reciprocal_ratio(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE), FAST)
+        out = fn.reciprocal(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif EXPONENT_IS_MINUS_2:
-        out = fast.reciprocal_ratio((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE), FAST)
+        out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif IS_SMALL_WHOLE:
         out = powers.whole_power(input, exponent)
     else:
-        out = powers.power(input, exponent, FAST)
-    return out.to(OUT_DTYPE)
+        out = powers.power(input, exponent, False)
+    out = out.to(INPUT_AND_EXPONENT_DTYPE)
+    return out.to(tl.int1) if EXPONENT_INPUT_TEST else out
 
 
 @triton.jit
@@ -81,9 +84,10 @@ def pow_backward_kernel(
     exponent,
     grad,
     exponent_minus_1,
-    exponent_minus_1_for_out,
+    exponent_minus_1_for_input_and_exponent,
+    INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     FLOAT_INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
-    OUT_DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     IS_SMALL_WHOLE: tl.constexpr,
     EXPONENT_IS_0: tl.constexpr,
@@ -95,50 +99,71 @@ def pow_backward_kernel(
     EXPONENT_IS_MINUS_0_5: tl.constexpr,
     EXPONENT_IS_MINUS_1: tl.constexpr,
     EXPONENT_IS_MINUS_2: tl.constexpr,
+    EXPONENT_INPUT_TEST: tl.constexpr,
 ):
     input = load(input, at)
     exponent = load(exponent, at)
     grad = load(grad, at)
-    promoted_input = input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE)
-    if not EXPONENT_IS_SCALAR:
-        out = powers.power(input, exponent, False)
+    if EXPONENT_INPUT_TEST:
+        grad_input = fn.const(0, GRAD_DTYPE)
+        grad_exponent = fn.const(0, GRAD_DTYPE)
+    elif not EXPONENT_IS_SCALAR:
         grad_input = tl.where(exponent == 0, 0, grad * (exponent * powers.power(input, exponent - 1, False)))
+        out = powers.power(input, exponent, False)
     elif EXPONENT_IS_0:
-        out = fn.const(1, OUT_DTYPE)
-        grad_input = fn.const(0, OUT_DTYPE)
+        grad_input = fn.const(0, GRAD_DTYPE)
+        out = fn.const(1, INPUT_AND_EXPONENT_DTYPE)
     elif EXPONENT_IS_1:
-        out = input
         grad_input = grad
+        out = input
     elif EXPONENT_IS_2:
-        out = input * input
         grad_input = grad * (2 * input)
+        out = input * input
     elif EXPONENT_IS_3:
-        input_cubed = input * input * input
-        out = input_cubed
         grad_input = grad * (3 * (input * input))
     elif EXPONENT_IS_4:
-        out = input * input * (input * input)
         input_cubed = input * input * input
         grad_input = grad * (4 * input_cubed)
+        out = input * input * (input * input)
     elif EXPONENT_IS_0_5:
-        out = fn.sqrt(promoted_input)
-        grad_input = grad * (0.5 * libdevice.rsqrt(promoted_input))
+        rsqrt_input = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
+        grad_input = grad * (0.5 * rsqrt_input)
+        out = fn.sqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     else:
-        if EXPONENT_IS_MINUS_0_5:
-            out = libdevice.rsqrt(promoted_input)
-        elif EXPONENT_IS_MINUS_1:
-            out = fn.reciprocal(promoted_input)
-        elif EXPONENT_IS_MINUS_2:
-            out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
-        elif IS_SMALL_WHOLE:
-            out = powers.whole_power(input, exponent)
-        else:
-            out = powers.power(input, exponent, False)
         if IS_SMALL_WHOLE:
-            grad_input = grad * (exponent * powers.whole_power(input, exponent_minus_1_for_out))
+            grad_input = (
+                grad * (exponent * powers.whole_power(input, exponent_minus_1_for_input_and_exponent))
+            )
         else:
             grad_input = grad * (exponent * powers.power(input, exponent_minus_1, False))
-    grad_exponent = grad * tl.where((input == 0) & (exponent >= 0), 0, out * libdevice.log(promoted_input))
+        if not EXPONENT_IS_MINUS_0_5:
+            if EXPONENT_IS_MINUS_1:
+                out = fn.reciprocal(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
+            elif EXPONENT_IS_MINUS_2:
+                out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
+            elif IS_SMALL_WHOLE:
+                out = powers.whole_power(input, exponent)
+            else:
+                out = powers.power(input, exponent, False)
+    if EXPONENT_IS_SCALAR and not EXPONENT_IS_0 and not EXPONENT_IS_1 and not EXPONENT_IS_2:
+        if EXPONENT_IS_3:
+            input_cubed = input * input * input
+        elif not EXPONENT_IS_4 and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5:
+            rsqrt_input = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
+    if not EXPONENT_INPUT_TEST:
+        if EXPONENT_IS_SCALAR and not EXPONENT_IS_0 and not EXPONENT_IS_1 and not EXPONENT_IS_2:
+            if EXPONENT_IS_3:
+                out = input_cubed
+            elif not EXPONENT_IS_4 and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5:
+                out = rsqrt_input
+        grad_exponent = (
+            grad
+            * tl.where(
+                (input == 0) & (exponent >= 0),
+                0,
+                out * libdevice.log(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE)),
+            )
+        )
     return grad_input, grad_exponent
 
 
@@ -157,12 +182,22 @@ def bind(input, exponent, autocast):
     input_and_exponent = meta.bool_to_long(meta.promote(input, exponent))
     is_small_whole = exponent_is_scalar and exponent in (5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
     float_input_and_exponent = meta.int_to_float(input_and_exponent)
-    out = amp.to_float32(input_and_exponent, "pow", autocast)
+    input_and_exponent_type = (
+        meta.contiguous(input_and_exponent) if meta.is_scalar(input) else input_and_exponent
+    )
+    exponent_input_test = isinstance(exponent, bool) and meta.dtype_of(input) == torch.bool
+    out = amp.to_float32(
+        meta.elementwise(torch.bool, input_and_exponent_type)
+        if exponent_input_test
+        else input_and_exponent_type,
+        "pow",
+        autocast,
+    )
     inputs = {
-        "input": Load(input, out),
-        "exponent": Load(exponent, out),
+        "input": Load(input, input_and_exponent),
+        "exponent": Load(exponent, input_and_exponent),
+        "INPUT_AND_EXPONENT_DTYPE": input_and_exponent,
         "FLOAT_INPUT_AND_EXPONENT_DTYPE": float_input_and_exponent,
-        "OUT_DTYPE": out,
         "EXPONENT_IS_SCALAR": exponent_is_scalar,
         "IS_SMALL_WHOLE": is_small_whole,
         "EXPONENT_IS_0": exponent == 0,
@@ -174,30 +209,46 @@ def bind(input, exponent, autocast):
         "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
         "EXPONENT_IS_MINUS_1": exponent == -1,
         "EXPONENT_IS_MINUS_2": exponent == -2,
-        "FAST": meta.narrowest_bits(out),
+        "EXPONENT_INPUT_TEST": exponent_input_test,
     }
 
     def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, exponent)
         return Call(
             pow_backward_kernel,
             inputs | {
-                "grad": Load(grad, out),
+                "grad": Load(grad, grad_type) if not exponent_input_test else None,
                 "exponent_minus_1": (
                     Scalar(exponent - 1, meta.promote(input_and_exponent, exponent - 1))
-                    if exponent_is_scalar and exponent not in (0, 1, 2, 3, 4, 0.5) and not is_small_whole
+                    if (
+                        not exponent_input_test
+                        and exponent_is_scalar
+                        and exponent not in (0, 1, 2, 3, 4, 0.5)
+                        and not is_small_whole
+                    )
                     else None
                 ),
-                "exponent_minus_1_for_out": (
-                    Scalar(exponent - 1, out)
-                    if exponent_is_scalar and exponent not in (0, 1, 2, 3, 4, 0.5) and is_small_whole
+                "exponent_minus_1_for_input_and_exponent": (
+                    Scalar(exponent - 1, input_and_exponent)
+                    if (
+                        not exponent_input_test
+                        and exponent_is_scalar
+                        and exponent not in (0, 1, 2, 3, 4, 0.5)
+                        and is_small_whole
+                    )
                     else None
                 ),
                 "FLOAT_INPUT_AND_EXPONENT_DTYPE": float_input_and_exponent,
+                "GRAD_DTYPE": grad_type,
                 "IS_SMALL_WHOLE": is_small_whole,
             },
             [Result(input), Result(exponent)],
             terms=meta.promote(grad, out),
-            votes=not exponent_is_scalar or exponent not in (0, 1, 2, 3, 4, 0.5) and not is_small_whole,
+            votes=(
+                not exponent_is_scalar
+                or not exponent_input_test and exponent not in (0, 1, 2, 3, 4, 0.5) and not is_small_whole
+                or exponent not in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2) and not is_small_whole
+            ),
         )
 
     return Call(
@@ -208,6 +259,7 @@ def bind(input, exponent, autocast):
             not exponent_is_scalar
             or exponent not in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2) and not is_small_whole
         ),
+        reaches={"input": (not exponent_input_test,), "exponent": (not exponent_input_test,)},
         backward=backward,
     )
 
@@ -221,11 +273,11 @@ _definition = Definition(
     ],
     bind=bind,
     gradients=[
-        Gradient("input", reads=("input", "exponent")),
-        Gradient("exponent", reads=("input", "exponent")),
+        Gradient("input", reads=("input", "exponent"), depends_on_options=True),
+        Gradient("exponent", reads=("input", "exponent"), depends_on_options=True),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x38F3E63A)
+_op = Op(_definition, module=__name__, digest=0x31740241)
 
 
 def call(input, exponent, *, out=None):

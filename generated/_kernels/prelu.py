@@ -9,6 +9,7 @@ import math
 
 import torch
 
+from .._runtime.arithmetic import casts
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -18,53 +19,88 @@ from .._runtime.shapes import amp, meta, views
 
 
 @triton.jit
-def prelu_kernel(at, input, slopes, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
+def prelu_kernel(
+    at,
+    input,
+    weight_slopes,
+    ROUNDED_INPUT_INPUT_DTYPE: tl.constexpr,
+    ROUNDED_WEIGHT_WEIGHT_DTYPE: tl.constexpr,
+    INPUT_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+):
     input = load(input, at)
-    slopes = load(slopes, at)
-    return tl.where(input.to(INPUT_DTYPE) > 0, input.to(OUT_DTYPE), slopes * input.to(OUT_DTYPE))
+    weight_slopes = load(weight_slopes, at)
+    rounded_input = casts.round_to(input, ROUNDED_INPUT_INPUT_DTYPE)
+    slopes = casts.round_to(weight_slopes, ROUNDED_WEIGHT_WEIGHT_DTYPE)
+    return tl.where(
+        rounded_input.to(INPUT_DTYPE) > 0,
+        rounded_input.to(OUT_DTYPE),
+        slopes.to(OUT_DTYPE) * rounded_input.to(OUT_DTYPE),
+    )
 
 
 @triton.jit
-def prelu_backward_kernel(at, input, slopes, grad, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
+def prelu_backward_kernel(
+    at,
+    input,
+    weight_slopes,
+    grad,
+    ROUNDED_INPUT_INPUT_DTYPE: tl.constexpr,
+    ROUNDED_WEIGHT_WEIGHT_DTYPE: tl.constexpr,
+    INPUT_DTYPE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+):
     input = load(input, at)
-    slopes = load(slopes, at)
+    weight_slopes = load(weight_slopes, at)
     grad = load(grad, at)
-    input_above_0 = input.to(INPUT_DTYPE) > 0
-    grad_slopes_times_input = tl.where(input_above_0, 0, grad)
-    grad_slopes = grad_slopes_times_input * input.to(OUT_DTYPE)
-    return tl.where(input_above_0, grad, 0) + grad_slopes_times_input * slopes, grad_slopes
+    rounded_input = casts.round_to(input, ROUNDED_INPUT_INPUT_DTYPE)
+    slopes = casts.round_to(weight_slopes, ROUNDED_WEIGHT_WEIGHT_DTYPE)
+    rounded_input_above_0 = rounded_input.to(INPUT_DTYPE) > 0
+    grad_slopes_times_rounded_input = tl.where(rounded_input_above_0, 0, grad)
+    grad_input = (
+        tl.where(rounded_input_above_0, grad, 0) + grad_slopes_times_rounded_input * slopes.to(OUT_DTYPE)
+    )
+    grad_weight_slopes = grad_slopes_times_rounded_input * rounded_input.to(OUT_DTYPE)
+    return grad_input, grad_weight_slopes
 
 
 def bind(input, weight, autocast):
-    meta.accept(("floating",), "prelu", input, weight)
-    if meta.dtype_of(input) != meta.dtype_of(weight):
+    input_type = meta.promote(input)
+    input_2 = amp.to_half(input_type, "prelu", autocast)
+    weight_type = meta.promote(weight)
+    weight_2 = amp.to_half(weight_type, "prelu", autocast)
+    meta.accept(("floating",), "prelu", input_2, weight_2)
+    if input_2.dtype != weight_2.dtype:
         raise RuntimeError("'input' and 'weight' must have the same dtype")
-    if not meta.ndim(weight) <= 1:
+    if not meta.ndim(weight_2) <= 1:
         raise RuntimeError("expected 'weight' to be a scalar or a 1D tensor")
-    prod_shape_weight = math.prod(views.shape(weight))
-    if prod_shape_weight != 1 and not (meta.ndim(input) > 1 and prod_shape_weight == views.shape(input)[1]):
+    prod_shape_weight = math.prod(views.shape(weight_2))
+    if (
+        prod_shape_weight != 1
+        and not (meta.ndim(input_2) > 1 and prod_shape_weight == views.shape(input_2)[1])
+    ):
         raise RuntimeError(
             "Mismatch of parameter numbers and input channel size: 'weight' needs one "
             "element, or one for each channel",
         )
-    slopes = views.reshape(weight, (-1,) + (1,) * (meta.ndim(input) - 2) if bool(meta.ndim(input)) else ())
-    new_slopes = views.of(weight, slopes)
-    input_type = meta.promote(input, 0)
-    slopes_and_input = meta.promote(new_slopes, input)
-    out = amp.to_half(
-        meta.elementwise(
-            meta.promote(input, slopes_and_input).dtype,
-            meta.elementwise(torch.bool, input_type),
-            input,
-            slopes_and_input,
-        ),
-        "prelu",
-        autocast,
+    slopes = views.reshape(
+        weight_2, (-1,) + (1,) * (meta.ndim(input_2) - 2) if bool(meta.ndim(input_2)) else ()
+    )
+    weight_slopes = views.of(weight, slopes)
+    input_3 = meta.bool_to_long(input_2)
+    slopes_and_input = meta.promote(views.of(weight_2, slopes), input_2)
+    out = meta.elementwise(
+        meta.promote(input_2, slopes_and_input).dtype,
+        meta.elementwise(torch.bool, input_3),
+        input_2,
+        slopes_and_input,
     )
     inputs = {
         "input": Load(input),
-        "slopes": Load(new_slopes, out),
-        "INPUT_DTYPE": input_type,
+        "weight_slopes": Load(weight_slopes),
+        "ROUNDED_INPUT_INPUT_DTYPE": meta.dtype_of(amp.rounded(input_type, input_2)),
+        "ROUNDED_WEIGHT_WEIGHT_DTYPE": meta.dtype_of(amp.rounded(weight_type, weight_2)),
+        "INPUT_DTYPE": input_3,
         "OUT_DTYPE": out,
     }
 
@@ -72,7 +108,7 @@ def bind(input, weight, autocast):
         return Call(
             prelu_backward_kernel,
             inputs | {"grad": Load(grad, out)},
-            [Result(input), Result(weight, pieces=(new_slopes,))],
+            [Result(input), Result(weight, pieces=(weight_slopes,))],
             terms=meta.promote(grad, out),
         )
 
@@ -90,7 +126,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x8E390F12)
+_op = Op(_definition, module=__name__, digest=0xD0E16C1C)
 
 
 def call(input, weight, *, out=None):

@@ -47,9 +47,9 @@ def qk_norm_kernel(
     promoted_normed = (
         k * libdevice.rsqrt(fast.ratio(sum_squares_2, count_for_out1, FAST) + eps)
     ).to(K_WEIGHT_K_DTYPE)
-    out0 = (normed * q_weight if HAS_Q_WEIGHT else normed).to(OUT0_DTYPE)
-    out1 = (promoted_normed * k_weight if HAS_K_WEIGHT else promoted_normed).to(OUT1_DTYPE)
-    return out0, out1, squares, new_squares
+    result = (normed * q_weight if HAS_Q_WEIGHT else normed).to(OUT0_DTYPE)
+    new_result = (promoted_normed * k_weight if HAS_K_WEIGHT else promoted_normed).to(OUT1_DTYPE)
+    return result, new_result, squares, new_squares
 
 
 @triton.jit
@@ -140,8 +140,11 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
     q_type = meta.promote(q)
     sum_squares = reductions.over(q_type, dims, number=1)
     q_weight_q_type = meta.promote(meta.promote(q, sum_squares), q_weight)
+    q_q_weight_type = meta.elementwise(meta.dtype_of(q), q_weight_q_type)
     out0 = amp.to_float32(
-        meta.contiguous(meta.elementwise(meta.dtype_of(q), q_weight_q_type)), "rms_norm", autocast
+        q_q_weight_type if views.is_channels_last(q) else meta.contiguous(q_q_weight_type),
+        "rms_norm",
+        autocast,
     )
     meta.accept(("floating",), "rms_norm", k, k_weight)
     new_dims = reductions.last_dims(k, views.shape(k)[-1:], k_weight)
@@ -149,8 +152,11 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
     k_type = meta.promote(k)
     sum_squares_type = reductions.over(k_type, new_dims, number=2)
     k_weight_k_type = meta.promote(meta.promote(k, sum_squares_type), k_weight)
+    k_k_weight_type = meta.elementwise(meta.dtype_of(k), k_weight_k_type)
     out1 = amp.to_float32(
-        meta.contiguous(meta.elementwise(meta.dtype_of(k), k_weight_k_type)), "rms_norm", autocast
+        k_k_weight_type if views.is_channels_last(k) else meta.contiguous(k_k_weight_type),
+        "rms_norm",
+        autocast,
     )
     inputs = {
         "q": Load(q),
@@ -233,7 +239,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x69040DB1)
+_op = Op(_definition, module=__name__, digest=0x5EF99138)
 
 
 def call(q, k, q_weight=None, k_weight=None, eps=1e-06, *, out=None):

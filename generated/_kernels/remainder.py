@@ -4,9 +4,9 @@
     prims.remainder(input, other)
 """
 
-from .._runtime.arithmetic import functions as fn, rounding
+from .._runtime.arithmetic import casts, functions as fn, rounding
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -14,30 +14,51 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def remainder_kernel(at, input, other):
+def remainder_kernel(at, input, other, OUT_DTYPE: tl.constexpr):
     input = load(input, at)
     other = load(other, at)
-    return rounding.remainder(input, other)
+    return rounding.remainder(casts.round_to(input, OUT_DTYPE), casts.round_to(other, OUT_DTYPE))
 
 
 @triton.jit
-def remainder_backward_kernel(at, input, other, grad):
+def remainder_backward_kernel(
+    at,
+    input,
+    other,
+    grad,
+    COMPUTE: tl.constexpr,
+    OUT_DTYPE: tl.constexpr,
+    OUT_DTYPE_IS_FLOATING_POINT: tl.constexpr,
+):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
-    return grad, fn.neg(grad * rounding.floor_divide(input, other))
+    if OUT_DTYPE_IS_FLOATING_POINT:
+        grad_input = grad
+        grad_other = fn.neg(
+            grad * rounding.floor_divide(casts.round_to(input, OUT_DTYPE), casts.round_to(other, OUT_DTYPE))
+        )
+    else:
+        grad_input = fn.const(0, COMPUTE)
+        grad_other = fn.const(0, COMPUTE)
+    return grad_input, grad_other
 
 
 def bind(input, other):
     meta.accept(("bool", "integral", "floating"), "remainder", input, other)
     out = meta.promote(input, other)
     meta.accept(("integral", "floating", "complex"), "remainder", out)
-    inputs = {"input": Load(input, out), "other": Load(other, out)}
+    inputs = {"input": Load(input, out), "other": Load(other, out), "OUT_DTYPE": out.dtype}
 
     def backward(grad):
+        out_dtype_is_floating_point = out.dtype.is_floating_point
         return Call(
             remainder_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {
+                "grad": Load(grad, out) if out_dtype_is_floating_point else None,
+                "COMPUTE": out,
+                "OUT_DTYPE_IS_FLOATING_POINT": out_dtype_is_floating_point,
+            },
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
         )
@@ -51,7 +72,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input"), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x02E5D1F7)
+_op = Op(_definition, module=__name__, digest=0x0AE71B26)
 
 
 def call(input, other, *, out=None):

@@ -9,7 +9,8 @@
     inverse_rms = rsqrt(mean_square + epsilon)
     normed = x * inverse_rms
     scaled = normed if weight is None else normed * weight
-    prims.typed_as(scaled, input).contiguous()
+    result = prims.typed_as(scaled, input)
+    result if prims.is_channels_last(input) else result.contiguous()
 """
 
 import torch
@@ -21,7 +22,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions
+from .._runtime.shapes import amp, meta, reductions, views
 
 
 @triton.jit
@@ -45,7 +46,8 @@ def rms_norm_kernel(
     inverse_rms = libdevice.rsqrt(mean_square + epsilon)
     normed = input * inverse_rms
     scaled = normed.to(SCALED_DTYPE) * weight if HAS_WEIGHT else normed.to(SCALED_DTYPE)
-    return scaled.to(OUT_DTYPE), squares
+    result = scaled.to(OUT_DTYPE)
+    return result, squares
 
 
 @triton.jit
@@ -94,8 +96,9 @@ def bind(input, normalized_shape, weight, eps, autocast):
     squares = meta.promote(input)
     sum_squares = reductions.over(squares, dims, number=1)
     scaled = meta.promote(meta.promote(input, sum_squares), weight)
+    result = meta.elementwise(meta.dtype_of(input), scaled)
     out = amp.to_float32(
-        meta.contiguous(meta.elementwise(meta.dtype_of(input), scaled)), "rms_norm", autocast
+        result if views.is_channels_last(input) else meta.contiguous(result), "rms_norm", autocast
     )
     if eps is not None:
         epsilon = eps
@@ -155,7 +158,7 @@ _definition = Definition(
     reduces=True,
     saves=(0,),
 )
-_op = Op(_definition, module=__name__, digest=0x22067486)
+_op = Op(_definition, module=__name__, digest=0x943F9A3B)
 
 
 def call(input, normalized_shape, weight=None, eps=None, *, out=None):

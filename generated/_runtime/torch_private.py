@@ -3,9 +3,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
@@ -82,6 +82,52 @@ def holds_for_most_sizes(condition: torch.SymBool) -> bool:
     expression = condition.node.expr
     symbols = sorted(expression.free_symbols, key=str)  # those that depend on data come last
     return bool(expression.xreplace({each: 5040 * 2**10 * i for i, each in enumerate(symbols, 1)}))
+
+
+def sizes_from_data(condition: torch.SymBool) -> list[Any]:
+    """The integer symbols of a condition whose values depend on data."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return [symbol for symbol in free_unbacked_symbols(condition.node.expr) if symbol.is_integer]
+
+
+def can_hold(condition: torch.SymBool, ranges: Mapping[Any, tuple[int | None, int | None]]) -> bool:
+    """False only if a condition is sure to fail while its symbols are in these ranges. None is no bound."""
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    expression, known = condition.node.expr, condition.node.shape_env.var_to_range
+    narrowed = []
+    for symbol in expression.free_symbols & known.keys():
+        own, (low, high) = known[symbol], ranges.get(symbol, (None, None))
+        low = own.lower if low is None else max(low, own.lower)
+        high = own.upper if high is None else min(high, own.upper)
+        if low > high:
+            return False
+        narrowed.append((symbol, ValueRanges(low, high)))
+    return _can_hold(expression, frozenset(narrowed))
+
+
+@lru_cache(maxsize=4096)
+def _can_hold(expression: Any, ranges: frozenset[Any]) -> bool:
+    from torch.utils._sympy.value_ranges import bound_sympy
+
+    try:
+        return bool(bound_sympy(expression, dict(ranges)).upper)
+    except Exception:  # torch cannot bound every function
+        return True
+
+
+def assert_when_run(condition: torch.SymBool) -> None:
+    """Has a traced graph check a condition on sizes that depend on data."""
+    from sympy import to_cnf, true  # type: ignore[import-untyped]
+
+    if to_cnf(condition.node.expr) is not true:  # torch fails on one that turns out to be a tautology
+        torch._check(condition)
+
+
+def needs_data(error: Exception) -> bool:
+    """Whether a tracer raised the error because it was asked for a number that depends on data."""
+    return type(error).__name__ == "GuardOnDataDependentSymNode"
 
 
 def transforms() -> list[str]:

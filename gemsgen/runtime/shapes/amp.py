@@ -1,8 +1,9 @@
 """The dtypes that `torch.autocast` gives the functions of a formula, for an op's `bind` function.
 
 Autocast converts a function's arguments between halves and float32. A kernel computes all of those in float32
-anyway, so here it only changes the dtype of the function's result. Whether it covers a function is asked of
-torch, since its lists differ between devices and between versions.
+anyway, so here it only changes the dtype of the function's result, and rounds the arguments of a function
+that runs in a half. Whether it covers a function is asked of torch, since its lists differ between devices
+and between versions.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from .meta import Meta
+from .meta import Meta, computed_in
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -50,6 +51,11 @@ def to_half(result: Any, function: str, autocast: str | None) -> Any:
     if autocast and _covers(autocast, function, result) and result.dtype in (torch.float32, *_HALVES):
         return result._replace(dtype=getattr(torch, autocast.split()[1]))
     return result
+
+
+def rounded(given: Meta, converted: Meta) -> Meta:
+    """An argument in the dtype that autocast rounds it to, or else in the one that it is computed in."""
+    return given._replace(dtype=computed_in(given)) if converted.dtype is given.dtype else converted
 
 
 def _covers(autocast: str | None, function: str, result: Any) -> bool:

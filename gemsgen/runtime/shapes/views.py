@@ -48,6 +48,10 @@ def numel(value: Any) -> int:
     return math.prod(shape(value))
 
 
+def is_channels_last(value: Any) -> bool:
+    return strides.suggests_channels_last(shape(value), value.strides)
+
+
 def indexed(value: Any, *key: Any) -> View:
     """`value[key]`, where each item of `key` is an int, None, Ellipsis, or a `Span`."""
     sizes = shape(value)
@@ -305,7 +309,7 @@ def cat(dim: int, *values: Any) -> Cat:
     _, before, after = others[0]
     lengths = [each[dim] for each in shapes]
     sizes = (*before, sum(lengths), *after)
-    last = all(strides.suggests_channels_last(value.shape, value.strides) for value in values)
+    last = all(map(is_channels_last, values))
     order = strides.channels_last(len(sizes)) if last else reversed(range(len(sizes)))
     dtype = meta.result_type(*(Meta(value.dtype, (1,), (1,), "") for value in values))
     # If the result has size 1 along `dim`, the part that fills it needs no slice. It then still covers the

@@ -96,7 +96,7 @@ class Plan:
 
         At least one of these has a result, and the results of all have the same shapes and dtypes.
         """
-        found = unknown.outcomes(partial(self.bind, arguments, given)) or []
+        found = unknown.outcomes(partial(self.bind, arguments, given), _traced_sizes) or []
         calls = [outcome.result for outcome in found if outcome.result]
         if found and not calls:
             raise found[0].error or AssertionError
@@ -184,7 +184,7 @@ class Plan:
     def obstacle(self, call: Call, arguments: Sequence[Any]) -> str | None:
         """The reason why this call cannot run as a kernel, or None if it can."""
         if not HAVE_TRITON:
-            return "triton is not installed"
+            return "triton is not installed (with a CPU build of torch on Linux, run `pip install triton`)"
         if self.device.type != ("cpu" if self.backend == "interpreter" else "cuda"):
             return f"the tensors are on {self.device}"
         if not all(has_memory(arguments[i]) for i in self.inputs):
@@ -294,6 +294,15 @@ def _looks(call: Call) -> str:
         steps for _, result, steps, _ in call.destinations() if result < len(call.results) and call.backward
     ]
     return repr([parts, *((result.dtype, result.shape) for result in call.metas().values())])
+
+
+def _traced_sizes(call: Call) -> list[Any]:
+    """What a traced graph relies on: each result's dtype and shape, and the parts that cut its gradient."""
+    pieces = [piece for result in call.results if call.backward for piece in result.pieces]
+    return [
+        [(result.dtype, result.shape) for result in call.wanted().values()],
+        [(piece.shape, piece.offset) for piece in pieces if type(piece) is Meta],
+    ]
 
 
 def _out_names(count: int) -> list[str]:

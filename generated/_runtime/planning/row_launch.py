@@ -56,12 +56,15 @@ class _Planner:
             for b, t in space.inputs().items()
             if not b.meta.stream
         }
+        itemsizes = [t.itemsize for space in wide for t in space.tensors() if space.varies(t)[1]]
+        itemsizes += [job.accumulator.itemsize for job in (*self._totals, *(jobs[0] for jobs in self._held))]
         self._work = self._work._replace(
             loads=sum(how == (True, True) for _, how in directions),
             passes=sum(self._space_of[jobs[0]] in wide for jobs in self._passes),
             has_weights=any(how == (False, True) for _, how in directions),
             has_totals=bool(self._totals),
             is_heavy=any(job.call.is_heavy for job in group.members),
+            itemsize=max([4, *itemsizes]),
         )
         summed = (size(job.shape, summed_rows(job, group.members[job].row_dims)) for job in self._totals)
         self._batch = varying.applied(math.gcd, group.rows, *summed)
@@ -75,11 +78,8 @@ class _Planner:
         outputs = {job: operand for each in written for job, operand in each.items()}
         batches = work.rows // self._batch
         programs = row_layout.programs(work, batches, device.processors)
-        stages = (
-            row_layout.stages(sum(space.loaded_bytes(work) for space in self._spaces), device)
-            if tile.loops
-            else 0
-        )
+        loaded = sum(space.loaded_bytes(work) for space in self._spaces)
+        stages = row_layout.stages(work, device, loaded, self._buffer_bytes()) if tile.loops else 0
         totals = [self._total(job, programs, spaces) for job in self._totals]
         arguments = (
             spaces,
@@ -91,6 +91,15 @@ class _Planner:
         name = f"{name}_partials" if work.is_later_pass else name
         launch = Launch(f"{name}_rows", rows.rows, arguments, tile.warps, batches * programs)
         return launch, [job for _, job in totals]
+
+    def _buffer_bytes(self) -> int:
+        """What the passes over one tile load. After each store, they load again what they still need."""
+        merged: dict[tuple[int, Space], list[Job]] = {}
+        stores = 0
+        for jobs in self._passes:
+            merged.setdefault((stores, self._space_of[jobs[0]]), []).extend(jobs)
+            stores += any(self._group.members[job].role is Role.STORE for job in jobs)
+        return sum(space.loaded_bytes(self._work, jobs) for (_, space), jobs in merged.items())
 
     def _with_role(self, role: Role) -> list[Job]:
         return [job for job, member in self._group.members.items() if member.role is role]

@@ -29,6 +29,7 @@ STAGES = 3
 # many fit its registers, so that all the programs run at once.
 UNDER_WAY, UNDER_WAY_WITH_TOTALS = 16384, 8192
 FEWEST_ROWS = 4  # that such a program takes
+PADDING = 1024  # the bytes of shared memory that are left for aligning the buffers there
 
 
 class Device(NamedTuple):
@@ -54,6 +55,7 @@ class Work(NamedTuple):
     has_weights: bool = False  # it reads a tensor that is the same for all rows
     has_totals: bool = False
     is_heavy: bool = False  # as in `Call`
+    itemsize: int = 4  # of the widest dtype in which it has a whole tile
 
 
 class Tile(NamedTuple):
@@ -117,6 +119,21 @@ def programs(work: Work, batches: int, processors: int) -> int:
     return max(1, min(wanted // batches, -(-rows // max(chosen.rows, FEWEST_ROWS))))
 
 
-def stages(tile_bytes: int, device: Device) -> int:
-    """How many tiles' loads can be in flight at once. They wait in part of the shared memory."""
-    return min(STAGES, 1 + device.shared_bytes * 2 // 3 // max(1, tile_bytes))
+def stages(work: Work, device: Device, tile_bytes: int, buffer_bytes: int) -> int:
+    """How many tiles' loads can be in flight at once. All but one wait in shared memory.
+
+    A tile's tensors have `tile_bytes`, and its loads take `buffer_bytes`, as some tensors are loaded twice.
+    """
+    wanted = device.shared_bytes * 2 // 3 // max(1, tile_bytes)
+    possible = max(0, device.shared_bytes - _scratch_bytes(work)) // max(1, buffer_bytes)
+    return min(STAGES, 1 + wanted, 1 + possible)
+
+
+def _scratch_bytes(work: Work) -> int:
+    """The most shared memory through which Triton moves a tile's values from some threads to others.
+
+    A tile of several rows can go through it whole, and a single row goes a vector for each thread at a time.
+    """
+    chosen = tile(work)
+    moved = chosen.rows * chosen.columns if chosen.rows > 1 else chosen.warps * WARP * 8
+    return moved * work.itemsize + PADDING

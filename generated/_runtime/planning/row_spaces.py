@@ -91,11 +91,14 @@ class Space:
             1 if work.is_later_pass or work.rows == 1 else tile.columns
         )
 
-    def loaded_bytes(self, work: row_layout.Work) -> int:
-        """What one step of a loop loads."""
+    def loaded_bytes(self, work: row_layout.Work, jobs: Sequence[Job] = ()) -> int:
+        """What one step of a loop loads for some of the space's jobs, or by default for all."""
         rows, columns = row_layout.tile(work).rows, self._tile_columns(work)
+        read = {tensor.name for job in jobs or self.positions for tensor in job.loads.values()}
         changing = (
-            t for buffer, t in self.inputs().items() if not (buffer.meta.stream or self._is_steady(t, work))
+            t
+            for buffer, t in self.inputs().items()
+            if buffer.meta.name in read and not (buffer.meta.stream or self._is_steady(t, work))
         )
         return sum(tensor.itemsize * rows * (columns if self.varies(tensor)[1] else 1) for tensor in changing)
 
@@ -136,7 +139,7 @@ class Space:
         arguments, steady = self._arguments(
             setting, dict(zip(self.inputs(), accesses[len(written) :], strict=True))
         )
-        is_long = is_streamed and work.rows > 1
+        is_long, loaded = is_streamed and work.rows > 1, self.loaded_bytes(work)
         return row_passes.Space(
             BODY=self.first.call.body,
             arguments=arguments,
@@ -149,7 +152,7 @@ class Space:
             COLUMN_UNIT=column_unit,
             ROW_UNIT=row_unit,
             GROUP=1 if tile.rows > 1 else 8 if is_long and column_unit == 1 else column_unit,
-            STAGES=row_layout.stages(self.loaded_bytes(work), setting.device) if is_streamed else 0,
+            STAGES=row_layout.stages(work, setting.device, loaded, loaded) if is_streamed else 0,
         ), written
 
     def _arguments(self, setting: Setting, accesses: dict[Buffer, Access]) -> tuple[Any, tuple[Operand, ...]]:

@@ -328,6 +328,8 @@ def broadcast_shape(values: Sequence[Meta]) -> tuple[int, ...]:
                     f"The size of tensor '{owners[dim]}' ({shape[dim]}) must match the size of"
                     f" tensor '{value.name}' ({size}) at non-singleton dimension {dim}"
                 )
+            elif type(size) is int and size != 1:  # it also holds if a size that depends on data is 1
+                shape[dim] = size
     return tuple(shape)
 
 

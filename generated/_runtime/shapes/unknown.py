@@ -5,7 +5,8 @@ One kind is a 0-dim tensor on the GPU that a call passes for a number, as readin
 The other is a tracer's symbolic size or number. `bind` gets an `Unknown` for either, and computes with it as
 with any number. That only records the steps, which are carried out if their result is ever needed.
 
-An `if` cannot wait, so `outcomes` runs `bind` once for each way that its conditions can go.
+An `if` cannot wait, so `outcomes` runs `bind` once for each way that its conditions can go. That includes
+conditions on sizes that depend on data, for which see `guesses.py`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from .. import torch_private
-from . import varying
+from . import guesses, varying
 
 T = TypeVar("T")
 Symbolic = torch.SymBool | torch.SymInt | torch.SymFloat
@@ -29,6 +30,7 @@ ERRORS = (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError)  # t
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _KINDS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _MOST_OUTCOMES = 64
+_MOST_GUESSES = 256  # other answers to conditions on sizes that are tried, before the rest are ruled out
 
 
 class Function(NamedTuple):
@@ -104,6 +106,7 @@ def _define(names: str, prefixes: tuple[str, ...]) -> None:
 _define("add sub mul truediv floordiv mod pow lshift rshift and or xor", ("", "r"))
 _define("neg pos abs invert eq ne lt le gt ge", ("",))
 _EQUAL, _NOT_EQUAL = Function(operator.eq, operator.eq), Function(operator.ne, operator.ne)
+_LEAST, _GREATEST = Function(torch.sym_min, torch.minimum, int), Function(torch.sym_max, torch.maximum, int)
 
 
 class NoValue(TypeError):
@@ -154,6 +157,28 @@ def size(value: Any) -> Any:
     return value.read() if type(value) is Unknown and value.is_tensor else value
 
 
+def is_sure(condition: Any) -> bool:
+    """Whether a condition holds. One on a size that depends on data counts as false, without a guess."""
+    return not _depends_on_data(condition) and bool(condition)
+
+
+def least(a: int, b: int) -> int:
+    """The smaller of two sizes. If data decides which that is, the result is a symbol for their minimum."""
+    is_less = a < b
+    return applied(_LEAST, a, b) if _depends_on_data(is_less) else a if is_less else b
+
+
+def greatest(a: int, b: int) -> int:
+    """The same for the larger of two sizes."""
+    is_less = a < b
+    return applied(_GREATEST, a, b) if _depends_on_data(is_less) else b if is_less else a
+
+
+def _depends_on_data(condition: Any) -> bool:
+    is_symbol = type(condition) is Unknown and not condition.is_tensor
+    return is_symbol and torch_private.guarded(condition.value) is None
+
+
 def stays_on_device(tensor: torch.Tensor, device: torch.device) -> bool:
     """Whether a tensor that is passed for a number, to a call on that device, has to become an `Unknown`."""
     is_beside = tensor.is_cuda and tensor.device == device and not tensor.is_complex()
@@ -167,6 +192,12 @@ class Outcome(Generic[T]):
     conditions: list[tuple[Unknown, bool]]
     result: T | None = None
     error: Exception | None = None
+    guessed: list[torch.SymBool] = field(default_factory=list)  # what it takes to hold of sizes from data
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the call itself raises, and not only its trace."""
+        return self.error is not None and not torch_private.needs_data(self.error)
 
     def holds(self) -> torch.Tensor:
         return reduce(
@@ -174,11 +205,18 @@ class Outcome(Generic[T]):
         )
 
 
-def outcomes(function: Callable[[], T]) -> list[Outcome[T]] | None:
-    """Runs the function both ways for each condition on a tensor. Returns None if there are too many ways."""
-    outer, _state.search = _state.search, _Search()
+def outcomes(function: Callable[[], T], sizes: Callable[[T], Any]) -> list[Outcome[T]] | None:
+    """Runs the function both ways for each condition on a tensor. Returns None if there are too many ways.
+
+    `sizes` gives what a traced graph relies on in a result. The graph raises where a guess makes that wrong.
+    """
+    outer, search = _state.search, _Search()
+    _state.search = search
     try:
-        return _state.search.explored(function, {})
+        found = search.explored(function, {})
+        if search.untried and (traced := [each.result for each in found or () if each.result]):
+            search.check_guesses(function, sizes, traced[0])
+        return found
     finally:
         _state.search = outer
 
@@ -192,6 +230,7 @@ class _Search:
     known: dict[Hashable, Unknown] = field(default_factory=dict)  # so that each run gets the same objects
     answers: dict[Hashable, tuple[Unknown, bool]] = field(default_factory=dict)
     finished: int = 0
+    untried: list[dict[Hashable, Any]] = field(default_factory=list)  # answers that end in a guess reversed
 
     def decided(self, condition: Unknown) -> bool:
         if not condition.is_tensor and (truth := torch_private.guarded(condition.value)) is not None:
@@ -221,11 +260,11 @@ class _Search:
 
     def explored(self, function: Callable[[], T], answers: dict[Hashable, Any]) -> list[Outcome[T]] | None:
         self.answers = answers
-        conditions = [answer for answer in answers.values() if answer[0].is_tensor]
+        conditions, guessed = [each for each in answers.values() if each[0].is_tensor], _guessed(answers)
         try:
-            outcome: Outcome[T] | None = Outcome(conditions, function())
+            outcome: Outcome[T] | None = Outcome(conditions, function(), guessed=guessed)
         except ERRORS as error:
-            outcome = Outcome(conditions, error=error)
+            outcome = Outcome(conditions, error=error, guessed=guessed)
         except _Undecided as stop:
             outcome, fork = None, stop.args
         if outcome is None:
@@ -238,13 +277,39 @@ class _Search:
     ) -> list[Outcome[T]] | None:
         """A size that depends on data is taken to be like most sizes, unless the call would then fail."""
         usual = condition.is_tensor or torch_private.holds_for_most_sizes(condition.value)
-        first = self.explored(function, answers | {key: (condition, usual)})
-        if first is None or (not condition.is_tensor and _has_result(first)):
+        likely, other = (answers | {key: (condition, truth)} for truth in (usual, not usual))
+        if not condition.is_tensor:
+            for possible, impossible in ((likely, other), (other, likely)):
+                if not guesses.can_all_hold(_guessed(impossible)):
+                    return self.explored(function, possible)
+        first = self.explored(function, likely)
+        if first is None:
+            return None
+        if not condition.is_tensor and _can_succeed(first):
+            self.untried.append(other)
             return first
-        second = self.explored(function, answers | {key: (condition, not usual)})
+        second = self.explored(function, other)
         if condition.is_tensor:
             return second and first + second
-        return second if second and _has_result(second) else first
+        return second if second is None or _can_succeed(second) else first
+
+    def check_guesses(self, function: Callable[[], T], sizes: Callable[[T], Any], traced: T) -> None:
+        """Tries the other answers, and rules out those for which the result is not like the traced one."""
+        refused, accepted = [], []
+        for tried, answers in enumerate(self.untried):  # which grows meanwhile
+            self.finished = 0
+            found = self.explored(function, answers) if tried < _MOST_GUESSES else None
+            if found is None:
+                refused.append(_guessed(answers))
+            for each in found or ():
+                if each.result is not None:
+                    accepted.append((each.guessed, unwrapped(sizes(each.result))))
+                elif not each.is_refusal:
+                    refused.append(each.guessed)
+        for conditions in refused:
+            guesses.rule_out(conditions)
+        for conditions, true in accepted:
+            guesses.rule_out_differences(conditions, unwrapped(sizes(traced)), true)
 
 
 class _State(threading.local):
@@ -254,8 +319,13 @@ class _State(threading.local):
 _state = _State()
 
 
-def _has_result(found: list[Outcome[T]]) -> bool:
-    return any(outcome.error is None for outcome in found)
+def _can_succeed(found: list[Outcome[T]]) -> bool:
+    return not all(outcome.is_refusal for outcome in found)
+
+
+def _guessed(answers: dict[Hashable, tuple[Unknown, bool]]) -> list[torch.SymBool]:
+    on_sizes = ((each.value, truth) for each, truth in answers.values() if not each.is_tensor)
+    return [condition if truth else torch.sym_not(condition) for condition, truth in on_sizes]
 
 
 def _shared(kind: type, function: Function | None, operands: tuple[Any, ...]) -> Unknown:

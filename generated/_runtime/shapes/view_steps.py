@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import meta, strides, subdimensions
+from . import meta, strides, subdimensions, unknown
 from .meta import Dimension, Meta
 from .strides import Ints
 
@@ -143,7 +143,7 @@ def _strided(value: Meta, step: Step) -> Meta | None:
             return None
         sizes, paces = step.new, regrouped
     else:
-        sizes, paces = (min(sizes),), (sum(paces),)
+        sizes, paces = (unknown.least(*sizes),), (sum(paces),)
     return value._replace(
         shape=value.shape[: group.start] + sizes + value.shape[group.stop :],
         strides=value.strides[: group.start] + paces + value.strides[group.stop :],

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import meta, strides, view_steps
+from . import meta, strides, unknown, view_steps
 from .meta import Meta
 from .strides import Ints
 from .view_steps import Diagonal, Expand, Flip, Permute, Regroup, Slice, Step, View
@@ -49,6 +49,10 @@ def numel(value: Any) -> int:
     return math.prod(shape(value))
 
 
+def is_channels_last(value: Any) -> bool:
+    return strides.suggests_channels_last(shape(value), value.strides)
+
+
 def indexed(value: Any, *key: Any) -> View:
     """`value[key]`, where each item of `key` is an int, None, Ellipsis, or a `Span`."""
     sizes = shape(value)
@@ -74,7 +78,7 @@ def narrow(value: Any, dim: int, start: int, length: int) -> View:
     start += size if start < 0 else 0
     if not 0 <= start <= start + length <= size:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds the dimension's size ({size})")
-    return View(value.shape, _sliced(size, tail, start, start + length, 1))
+    return View(value.shape, _stretch(size, Slice(tail, start, length)))
 
 
 def select(value: Any, dim: int, index: int) -> View:
@@ -103,9 +107,11 @@ def chunk_in_cat(value: Any, chunks: int, dim: int, index: int, along: int) -> V
 def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
     size = _size_and_tail(value, dim)[0]
     if not isinstance(sizes, tuple):
-        if (sizes := meta.integer(sizes)) < 1:
-            raise RuntimeError(f"split expects a size greater than 0, got: {sizes}")
-        sizes = _in_lengths_of(sizes, size)
+        if (length := meta.integer(sizes)) < 1:
+            raise RuntimeError(f"split expects a size greater than 0, got: {length}")
+        pieces = unknown.greatest((size + length - 1) // length, 1)
+        _check_count(value, pieces, count)
+        sizes = _in_lengths_of(length, size, count or pieces)
     if sum(sizes := _flat(sizes)) != size:
         raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
     _check_count(value, len(sizes), count)
@@ -119,7 +125,7 @@ def tensor_split(value: Any, places: int | Ints, dim: int, index: int, count: in
         if (pieces := meta.integer(places)) < 1:
             raise RuntimeError(f"tensor_split expects a number of sections greater than 0, got: {pieces}")
         # The first `size % pieces` pieces have one element more than the others.
-        places = tuple(i * (size // pieces) + min(i, size % pieces) for i in range(1, pieces))
+        places = tuple(i * (size // pieces) + unknown.least(i, size % pieces) for i in range(1, pieces))
     _check_count(value, len(places) + 1, count)
     bounds = (None, *places, None)
     return View(value.shape, _sliced(size, tail, bounds[index], bounds[index + 1], 1))
@@ -304,7 +310,7 @@ def cat(dim: int, *values: Any) -> Cat:
     _, before, after = others[0]
     lengths = [each[dim] for each in shapes]
     sizes = (*before, sum(lengths), *after)
-    last = all(strides.suggests_channels_last(value.shape, value.strides) for value in values)
+    last = all(map(is_channels_last, values))
     order = strides.channels_last(len(sizes)) if last else reversed(range(len(sizes)))
     dtype = meta.result_type(*(Meta(value.dtype, (1,), (1,), "") for value in values))
     # If the result has size 1 along `dim`, the part that fills it needs no slice. It then still covers the
@@ -384,13 +390,17 @@ def _size_and_tail(value: Any, dim: int) -> tuple[int, int]:
 def _sliced(size: int, tail: int, start: int | None, stop: int | None, step: int | None) -> tuple[Step, ...]:
     def inside(index: int | None, default: int) -> int:
         index = default if index is None else meta.integer(index)
-        return max(index + size, 0) if index < 0 else min(index, size)
+        return unknown.greatest(index + size, 0) if index < 0 else unknown.least(index, size)
 
     first, last, step = inside(start, 0), inside(stop, size), 1 if step is None else meta.integer(step)
     if step < 1:
         raise ValueError("the step of a slice must be greater than zero")
-    length = max(0, (last - first + step - 1) // step)
-    return () if length == size else (Slice(tail, first, length, step),)
+    return _stretch(size, Slice(tail, first, unknown.greatest(0, (last - first + step - 1) // step), step))
+
+
+def _stretch(size: int, step: Slice) -> tuple[Step, ...]:
+    """A slice of a dimension of that size, or no step if it takes all of it."""
+    return () if unknown.is_sure(step.length == size) else (step,)
 
 
 def _selected(size: int, tail: int, index: int) -> tuple[Step, ...]:
@@ -423,11 +433,14 @@ def _chunk_sizes(value: Any, chunks: int, dim: int) -> Ints:
     if (chunks := meta.integer(chunks)) < 1:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
     size = _size_and_tail(value, dim)[0]
-    return _in_lengths_of((size + chunks - 1) // chunks, size) if size else (0,) * chunks
+    length = (size + chunks - 1) // chunks
+    while size and (chunks - 1) * length >= size:
+        chunks -= 1
+    return _in_lengths_of(length, size, chunks)
 
 
-def _in_lengths_of(length: int, size: int) -> Ints:
-    return (length,) * (size // length) + ((size % length,) if size % length or not size else ())
+def _in_lengths_of(length: int, size: int, pieces: int) -> Ints:
+    return (length,) * (pieces - 1) + (size - (pieces - 1) * length,)
 
 
 def _check_count(value: Meta, pieces: int, count: int | None) -> None:
