@@ -5,4 +5,4 @@ from .live import load, op
 from .models import backend, report, scan
 
 __all__ = ["GemsgenError", "SpecError", "SpecWarning", "backend", "load", "op", "report", "scan"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -24,6 +24,7 @@ from .ir import dtypes
 from .package import build, changes, manifest, render
 from .spec import library
 from .spec.op_spec import KEYS
+from .spec.python.frames import PythonSource
 
 SPECS, GENERATED = Path("specs"), Path("generated")
 _PATH = click.Path(path_type=Path)
@@ -81,6 +82,18 @@ def build_command(specs: Sequence[Path], output: Path, check: bool) -> None:
         click.echo(f"{output} is up to date ({_count(len(ops), 'op')})")
 
 
+@main.command("migrate")
+@click.argument("specs", nargs=-1, required=True, type=_PATH)
+def migrate_command(specs: Sequence[Path]) -> None:
+    """Rewrite the spec files of an earlier gemsgen, so that they mean what they meant there."""
+    from .package import migration, scaffold
+
+    changed = migration.migrated(library.read_files(specs))
+    for path, text in changed.items():
+        scaffold.save(path, text)
+    click.echo("\n".join(f"Rewrote {path}" for path in changed) or "Nothing has to change")
+
+
 def _numbers_by_name(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
     """Reads flags such as `x=0,1` into a table of lists, and a lone `0,1` into a list."""
     table = {}
@@ -102,7 +115,7 @@ def _numbers_by_name(ctx: click.Context, option: click.Parameter, texts: Sequenc
     "--from",
     "function",
     metavar="FILE.py:FUNCTION",
-    help="A function, or a Class.method, to take the formula from. The file is parsed, and never run.",
+    help="A function, or a Class.method, to take the formula from. The file is never imported.",
 )
 @click.option("--signature", help='Python parameters: "x: Tensor, beta: float = 1.0".')
 @click.option("--promotion", help="One of PyTorch's kinds, such as int_to_float.")
@@ -128,6 +141,7 @@ def _numbers_by_name(ctx: click.Context, option: click.Parameter, texts: Sequenc
 def new_op(name: str, function: str | None, specs: Path, package: Path, force: bool, **given: Any) -> None:
     """Add an op to the specs, build the package, and validate the op."""
     from .package import scaffold
+    from .spec.from_file import keys_from
 
     fields = {key: given[key] for key in ("signature", *KEYS) if given.get(key) is not None}
     if ("formula" in fields) == bool(function):
@@ -143,7 +157,8 @@ def new_op(name: str, function: str | None, specs: Path, package: Path, force: b
     with tempfile.TemporaryDirectory() as folder:
         trial = Path(folder, "generated")
         build.write(files, trial)
-        if not _validate(trial, [name], None, quick=True):
+        source = keys_from(function, name)[1].source if function else None
+        if not _validate(trial, [name], None, quick=True, source=source):
             raise GemsgenError(f"{name} did not validate, so nothing was written")
     with build.claimed(package):  # the specs are read again, as they may have changed meanwhile
         path, text, files = scaffold.added(specs, package, name, fields, force)
@@ -435,6 +450,7 @@ def _validate(
     jobs: int | None = None,
     json_file: Path | None = None,
     is_whole: bool = True,
+    source: PythonSource | None = None,
 ) -> bool:
     """Prints the reports, and returns whether they are good. `is_whole` says that no spec is left unbuilt."""
     from .validate import run
@@ -442,7 +458,7 @@ def _validate(
     device = run.choose_device(device_name)
     click.echo(f"Validating {_count(len(names), 'op')} on {run.describe(device)}")
     reports = []
-    for report in run.validate(package, names, device, quick, jobs):
+    for report in run.validate(package, names, device, quick, jobs, source):
         reports.append(report)
         click.echo("\n".join(report.lines()))
     failed = [report.op for report in reports if not report.ok]

@@ -11,14 +11,13 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
-from conftest import PYTHONPATH, ROOT, Package, randn
+from conftest import DEVICE, PYTHONPATH, ROOT, Package, randn
 from torch.utils.flop_counter import FlopCounterMode
 
 import gemsgen
 from gemsgen.cli import main
 
 RELEASES = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/specs.toml"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 # A library op is named after its package, so this needs a process in which `generated` is the user's.
 LOAD_PROGRAMS = """
@@ -44,6 +43,11 @@ for name, result in expected.items():
     torch.testing.assert_close(program.module()(x.detach(), angle), result)
     print(name)
 """
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
@@ -101,7 +105,7 @@ def test_a_build_replaces_a_stored_package_with_one_that_does_the_same(stored):
         gradients = torch.autograd.grad(loss, (x, angle))
         return loss, gradients, ops.descend_foreach([x.detach(), angle.detach()], list(gradients), 0.1)
 
-    # On a GPU, the first release drew other random numbers without a mode. Now both draw the same.
+    # Without a mode, the package of 796943c draws other random numbers on a GPU.
     with FlopCounterMode(display=False):
         expected = results(old.ops)
     torch.testing.assert_close(results(new.ops), expected)
@@ -117,3 +121,53 @@ def test_exported_programs_load_after_a_rebuild(release, stored):
         text=True,
     )
     assert run.stdout.split() == ["forward", "backward", "live"], run.stderr
+
+
+WITH_PICKLES = ROOT / "tests" / "released" / "1a0cdd5"
+RESULTS = {
+    name: torch.tensor(each) for name, each in json.loads((WITH_PICKLES / "results.json").read_text()).items()
+}
+
+
+def test_a_saved_model_computes_what_it_did():
+    model = torch.load(WITH_PICKLES / "model.pt", weights_only=False)
+    for name in ("cube", "gated", "mixed"):
+        torch.testing.assert_close(getattr(model, name)(RESULTS["x"].to(DEVICE)).cpu(), RESULTS[name])
+
+
+def test_an_ambiguous_method_is_refused_until_it_is_migrated(tmp_path):
+    file = shutil.copy(WITH_PICKLES / "names.toml", tmp_path)
+    with pytest.raises(gemsgen.SpecError, match="gemsgen migrate"):
+        gemsgen.load(file)
+    assert command("migrate", file) == f"Rewrote {file}\n"
+    assert command("migrate", file) == "Nothing has to change\n"
+    expected = (WITH_PICKLES / "names.toml").read_text()
+    for old, new in {
+        "= (x + 1).norm().norm()": "= norm(norm(x + 1))",
+        "h.mean() +": "torch.Tensor.mean(h) +",
+        "* x.norm()": "* norm(x)",
+    }.items():
+        expected = expected.replace(old, new)
+    assert (tmp_path / "names.toml").read_text() == expected
+    ops, x = gemsgen.load(file), RESULTS["x"].to(DEVICE, copy=True).requires_grad_()
+    torch.testing.assert_close(ops.mixed(x).cpu(), RESULTS["mixed"])
+    torch.testing.assert_close(torch.autograd.grad(ops.sloped(x).sum(), x)[0], 2 * x)
+
+
+def test_a_migrated_op_in_place_and_its_validation(tmp_path, package_of):
+    file = tmp_path / "ops.toml"
+    text = """
+        [norm]
+        formula = "x * 2"
+        [add]
+        formula = "x - y"
+        [cumsum]
+        formula = "x + 1"
+        [f]
+        formula = "h = x * 1; h.norm_(); h.add_(y); h.cumsum()"
+    """
+    file.write_text(text)
+    command("migrate", str(file))
+    package, x, y = package_of(file.read_text()), randn(5), randn(5)
+    torch.testing.assert_close(package.ops.f(x, y), 2 * x + y + 1)
+    package.assert_valid("f")

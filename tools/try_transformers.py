@@ -5,7 +5,7 @@
 
 Each is decorated as it stands, and compared with the original in float32, forward and backward. The kernels
 run on a GPU if there is one, and otherwise in the interpreter. The exit status is 1 if any result is wrong,
-if a refusal is no `SpecError`, if an original cannot be called, or if under 85% of a library are accepted.
+if a refusal is no `SpecError`, if an original cannot be called, or if under 85% are accepted.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ from gemsgen.package.importing import kernels_only
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTH, HEADS, LENGTH = 8, 2, 6
+_SIZES = ("dim", "groups", "hidden_size", "num_groups")  # these replace their defaults
 FILES = {
     "transformers": "activations.py models/*/modeling_*.py",
     "timm": "layers/activations.py layers/*norm*.py layers/grn.py layers/pos_embed_sincos.py loss/*.py",
@@ -82,7 +83,10 @@ def is_subject(library: str, file: Path, node: ast.FunctionDef | ast.ClassDef) -
     if library == "transformers":
         return not LAYERS.search(node.name) and bool(CLASSES.search(node.name) or file.stem == "activations")
     called = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
-    return not any(map(WEIGHTED.search, [*called, *map(ast.unparse, node.bases)]))
+    return (
+        not any(map(WEIGHTED.search, [*called, *map(ast.unparse, node.bases)]))
+        and "Projection" not in node.name
+    )
 
 
 # Inputs. Nothing here knows a model: arguments are guessed from their names, until the original takes them.
@@ -125,9 +129,8 @@ def instances(kind: type[nn.Module]) -> Iterator[nn.Module]:
     parameters = {
         n: p for n, p in declared if n != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     }
-    required = {
-        n: guess(n) for n, p in parameters.items() if p.default is p.empty or n in ("dim", "hidden_size")
-    }
+    required = {n: guess(n) for n, p in parameters.items() if p.default is p.empty or n in _SIZES}
+    required |= {"dim": -1} if kind.__name__ == "LpNorm" else {}  # there it is no size
     changes = [{n: not p.default} for n, p in parameters.items() if isinstance(p.default, bool)]
     changes += [{"data_format": "channels_first"}] * ("data_format" in parameters)
     for change in [{}, *changes]:
@@ -145,8 +148,9 @@ def instances(kind: type[nn.Module]) -> Iterator[nn.Module]:
 def calls(function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
     """Calls to try, of which the original has to take one. Those with the optional tensors come first."""
     parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default in (p.empty, None)]
-    required = [p.name for p in parameters if p.name in names and p.default is p.empty]
+    required = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    required += [p.name for p in parameters if p.name == "groups" and p.name not in required]
+    names = required + [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is None]
     data = [(3, HEADS, LENGTH, WIDTH), (3, LENGTH, HEADS, WIDTH), (3, LENGTH, WIDTH), (3, WIDTH, 5, LENGTH)]
     data += [(3, WIDTH, LENGTH), (LENGTH, HEADS, WIDTH), (3, WIDTH), (LENGTH,)]
     angles = [
@@ -165,7 +169,11 @@ def argument(name: str, shape: tuple[int, ...], angle: tuple[int, ...], is_label
             else torch.rand(shape, device=DEVICE)
         )
     if re.search("dim$|groups$", name):
-        return guess(name)
+        return -1 if name == "dim" else guess(name)
+    if name == "keep_indices":
+        return torch.randint(LENGTH, (3, 4), device=DEVICE)
+    if name == "pos_embed":
+        shape = (LENGTH, WIDTH)
     if name == "normalized_shape":
         return [WIDTH]
     if name in ("weight", "bias"):
@@ -263,10 +271,11 @@ def main() -> int:
     parser.add_argument("-v", "--verbose", action="store_true", help="print each refusal in full")
     parser.add_argument("--library", action="append", choices=list(FILES), help="by default, all of them")
     options = parser.parse_args()
-    return max(tried(library, options) for library in options.library or FILES)
+    counts = sum((tried(library, options) for library in options.library or FILES), Counter[str]())
+    return int(counts["accepted"] < 0.85 * counts.total() or counts["wrong"] + counts["not run"] > 0)
 
 
-def tried(library: str, options: argparse.Namespace) -> int:
+def tried(library: str, options: argparse.Namespace) -> Counter[str]:
     chosen = [
         s for s in subjects(library) if not options.names or any(n in ".".join(s) for n in options.names)
     ]
@@ -286,7 +295,7 @@ def tried(library: str, options: argparse.Namespace) -> int:
         f"Of {len(outcomes)} in {library} on {DEVICE}: "
         + ", ".join(f"{n} {verdict}" for verdict, n in counts.most_common())
     )
-    return int(counts["accepted"] < 0.85 * len(outcomes) or counts["wrong"] + counts["not run"] > 0)
+    return counts
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from typing import Any
 
 import tomlkit
 
-from ..errors import GemsgenError
+from ..errors import GemsgenError, SpecError
+from ..package import migration
 from . import cache
 
 FORMS = {"in_place": "_", "foreach": "_foreach"}  # an op's attributes, and the suffixes of those functions
@@ -37,7 +38,11 @@ class PortableOp:
 
 def restored(files: list[tuple[str, str]], name: str) -> PortableOp:
     """Saved models name this function, so it has to keep its place and its parameters in every release."""
-    return _with_forms(module_of({Path(file): text for file, text in files}), name)
+    texts = {Path(file): text for file, text in files}
+    try:
+        return _with_forms(module_of(texts), name)
+    except SpecError:  # an earlier gemsgen stored it
+        return _with_forms(module_of(texts | migration.migrated(texts)), name)
 
 
 def module_of(texts: Mapping[Path, str]) -> ModuleType:

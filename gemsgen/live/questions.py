@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import math
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -63,7 +64,8 @@ def function_of(
 
 @cache
 def _compiled(text: str) -> Callable[..., Any]:
-    exec(text, scope := dict(_LIBRARIES))
+    with warnings.catch_warnings(action="ignore"):  # as of `1.0 is None`, where a constant is filled in
+        exec(text, scope := dict(_LIBRARIES))
     return scope["question"]  # type: ignore[return-value]
 
 

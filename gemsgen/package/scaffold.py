@@ -129,10 +129,10 @@ def _toml(value: Any) -> str:
         return f"{{ {', '.join(pairs)} }}"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
-    return _string(value) if isinstance(value, str) else tomlkit.item(value).as_string()
+    return toml_string(value) if isinstance(value, str) else tomlkit.item(value).as_string()
 
 
-def _string(value: str) -> str:
+def toml_string(value: str) -> str:
     value = textwrap.dedent(library.normalized(value)).strip("\n").rstrip()  # blocks keep their indentation
     if "\n" not in value:
         return tomlkit.string(value).as_string()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ..errors import Mistake, Origin, SpecError
 from .in_place import InPlace, changed_name
 from .listing import Listing, Located, Source
 from .python import header, parsed, reader
-from .python.frames import Draft
+from .python.frames import Draft, PythonSource
 from .signature import Parameter
 from .syntax import BARE_CONSTANTS, NAMESPACES, parse_statements
 
@@ -31,6 +31,9 @@ class Formula:
     read_after: frozenset[tuple[str, str]] = frozenset()
     # For a function, all its parameters. For any other formula, those that stand for attributes of `self`.
     parameters: tuple[Parameter, ...] = ()
+    # For each name that a change in place under another name has reached: the error for using it.
+    outdated: Mapping[str, SpecError] = field(default_factory=dict, compare=False)
+    source: PythonSource | None = field(default=None, compare=False)  # a decorated function has none
 
     @property
     def lines(self) -> list[str]:
@@ -137,11 +140,13 @@ def parse_formula(text: str, origin: Origin, given: Collection[str] = ()) -> For
             result, parameters = header.read_alone(draft, parsed.undecorated(function))
         except Mistake as mistake:
             raise origin.error(str(mistake), lines[last.lineno - 1]) from None
-        return finished(draft, result, text, parameters, is_function=True)
+        formula = finished(draft, result, text, parameters, is_function=True)
+        return replace(formula, source=draft.source(statements, last.name))
     instance = parsed.Instance(draft, can_be_tensor=True)
     result = reader.read_lines(draft, statements, source, {"self": parsed.Attribute(instance)}.get, given)
     uses = [node for root in (*draft.statements, result) for node in ast.walk(root) if instance.parameters]
-    return finished(draft, result, text, tuple(header.attribute_parameters(instance, uses)))
+    formula = finished(draft, result, text, tuple(header.attribute_parameters(instance, uses)))
+    return replace(formula, source=draft.source(statements))
 
 
 def finished(
@@ -160,4 +165,14 @@ def finished(
     updates, result = in_place.result(result)
     changes = tuple(in_place.changed.values()), tuple(in_place.rebound.values())
     noted = frozenset(in_place.changed.keys() - in_place.recorded), frozenset(in_place.read_after)
-    return Formula(text, (*body, *updates), result, draft.listing, *changes, is_function, *noted, parameters)
+    return Formula(
+        text,
+        (*body, *updates),
+        result,
+        draft.listing,
+        *changes,
+        is_function,
+        *noted,
+        parameters,
+        in_place.outdated(),
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ def keys_from(target: str, op: str) -> tuple[dict[str, Any], Formula]:
     if not (file and all(map(str.isidentifier, name.split(".")))):
         raise GemsgenError(f"expected FILE.py:FUNCTION or FILE.py:Class.method, not {target}")
     with deep_stack():
-        function, owner = _find(_parse(Path(file)), name)
+        statements, source = _parse(Path(file))
+        function, owner = _find(parsed.ParsedModule(statements, source), name)
         origin = Origin(file, "", op, start=function.node.lineno)
         check_size(body_of(function.node), origin)
         try:
@@ -39,6 +41,8 @@ def keys_from(target: str, op: str) -> tuple[dict[str, Any], Formula]:
             raise origin.error(str(mistake)) from None
         text = as_text(draft.statements, result).removesuffix("\nreturn None")
         formula = finished(draft, result, text, parameters, is_function=True)
+        path = f"{owner.label}.{function.name}" if owner else name
+        formula = replace(formula, source=draft.source(statements, path))
     names = [name.id for name in formula.changed]
     changed = [each.name for each in parameters if each.can_be_tensor and each.name in names]
     assert isinstance(function.node, ast.FunctionDef)
@@ -47,7 +51,7 @@ def keys_from(target: str, op: str) -> tuple[dict[str, Any], Formula]:
     return {key: value for key, value in implied.items() if value} | keys, formula
 
 
-def _parse(path: Path) -> parsed.ParsedModule:
+def _parse(path: Path) -> tuple[list[ast.stmt], Source]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise GemsgenError(f"{path} has over {MAX_FILE_BYTES:,} bytes; copy the function to a smaller file")
     try:
@@ -57,7 +61,7 @@ def _parse(path: Path) -> parsed.ParsedModule:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line, reason = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
         raise SpecError(str(path), line, f"this cannot be parsed as Python: {reason}") from None
-    return parsed.ParsedModule(statements, Source(text.split("\n"), str(path)))
+    return statements, Source(text.split("\n"), str(path))
 
 
 def _find(module: parsed.ParsedModule, name: str) -> tuple[Function, parsed.ParsedClass | None]:

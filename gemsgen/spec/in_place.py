@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from ..errors import SpecError
 from .contexts import NO_GRAD, context_of
@@ -24,6 +25,9 @@ _SHARING = frozenset(
 )
 
 
+_Refusal = Callable[[ast.Name | None], SpecError]  # takes the place where a name is read
+
+
 class InPlace:
     """Rewrites a formula's statements one by one, in order, and tracks which names may share memory."""
 
@@ -36,7 +40,8 @@ class InPlace:
         """`written_as` has the names to show in messages, for the locals of inlined helpers."""
         self._error, self._written_as, self._is_function = error, written_as, is_function
         self._cast_from: dict[str, set[str]] = {}  # for a name that holds a cast: the names of its source
-        self._unclear: dict[str, str] = {}  # for the source of a cast that has been changed: the cast's name
+        # For each name that a change through another name may have reached: the error for reading it.
+        self._outdated: dict[str, _Refusal] = {}
         # The memory that each assigned name may refer to: an argument (by its name), or an expression's
         # result.
         self._memory: dict[str, set[str | ast.expr]] = {}
@@ -53,7 +58,13 @@ class InPlace:
         """Returns the assignments that an expression makes, and what is left of it."""
         holder = ast.Expr(expression)
         self._check_reads(expression)
-        return self._hoisted(holder), holder.value
+        updates = self._hoisted(holder)
+        self._check_reads(holder.value)
+        return updates, holder.value
+
+    def outdated(self) -> dict[str, SpecError]:
+        """The error for each name whose value would be wrong if it were read here."""
+        return {name: error(None) for name, error in self._outdated.items()}
 
     def _rewritten(self, statement: ast.stmt) -> list[ast.stmt]:
         match statement:
@@ -62,9 +73,12 @@ class InPlace:
                 new = ast.Call(ast.Attribute(target, STORE), [step], [])
                 for node in (new, new.func, step):
                     ast.copy_location(node, statement)
-                return [*self._hoisted(step), self._written(target, new)]
+                updates = self._hoisted(step)
+                self._check_reads(step)
+                return [*updates, self._written(target, new)]
             case ast.Assign(targets=[ast.Subscript() as target], value=value):
                 updates, value = self.result(value)
+                self._check_reads(target)
                 return [*updates, self._written(target, value)]
             case ast.Assign(value=value):
                 updates, statement.value = self.result(value)
@@ -73,11 +87,13 @@ class InPlace:
                 return self.result(value)[0]
             case ast.If(test=test, body=body, orelse=orelse):
                 updates, statement.test = self.result(test)
-                before, arms = self._memory, []
+                before, arms, outdated = (self._memory, self._outdated), [], dict[str, _Refusal]()
                 for arm in (body, orelse):
-                    self._memory = dict(before)
+                    self._memory, self._outdated = dict(before[0]), dict(before[1])
                     arm[:] = self.block(arm)
                     arms.append(self._memory)
+                    outdated |= self._outdated
+                self._outdated = outdated
                 self._memory = {n: {m for arm in arms for m in arm.get(n, {n})} for n in arms[0] | arms[1]}
                 return [*updates, statement]
             case ast.With(body=body):
@@ -113,6 +129,7 @@ class InPlace:
                         f"{source} can be changed in place only as a whole, outside any condition, and before"
                         f" the line reads it; otherwise use {node.func.attr[:-1]}",
                     )
+                self._check_reads(node)
                 updates.append(self._written(owner, node))
                 _replace(parent, node, owner)
                 node = owner
@@ -136,21 +153,34 @@ class InPlace:
             )
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
-        if other := min((*shared, *arguments), default=None):
-            mine, theirs = (self._written_as.get(each, each) for each in (name.id, other))
-            theirs = f"the caller's {theirs}" if mine == theirs else theirs
-            raise self._error(
-                name,
-                f"this would change {theirs} too, if that is a tensor; write `{mine} = ...` instead,"
-                " or change that by its own name",
-            )
+        for other in sorted({*shared, *arguments}):
+            if other in own:
+                raise self._would_change(name, other)
+            # The other local is usually never read again, as when a helper has returned it.
+            self._outdated[other] = partial(self._would_change, name, other)
         if name.id in own and name.id in self._memory:
             raise self._error(name, f"this would change a part of the argument {name.id}; use its own name")
-        self._unclear |= dict.fromkeys(self._cast_from.get(name.id, ()), name.id)
+        self._outdated |= {
+            each: partial(self._may_change, name, each) for each in self._cast_from.get(name.id, ())
+        }
         if name.id in own:
             self.changed.setdefault(name.id, name)
             self.recorded.update([name.id] * self._is_recording)
         return ast.copy_location(ast.Assign([target], value), name)
+
+    def _would_change(self, name: ast.Name, other: str, _: ast.Name | None = None) -> SpecError:
+        mine, theirs = (self._written_as.get(each, each) for each in (name.id, other))
+        theirs = f"the caller's {theirs}" if mine == theirs else theirs
+        return self._error(
+            name,
+            f"this would change {theirs} too, if that is a tensor; write `{mine} = ...` instead,"
+            " or change that by its own name",
+        )
+
+    def _may_change(self, cast: ast.Name, source: str, read: ast.Name | None) -> SpecError:
+        """In Python, `y = x.float(); y *= 2` changes x too, but only if that is float32 already."""
+        message = f"the change to {cast.id} reaches {source} for some dtypes only; clone {cast.id} before it"
+        return self._error(read or cast, message)
 
     def _noted(self, statement: ast.stmt) -> ast.stmt:
         """Records which memory a plain assignment gives its names, and returns the statement unchanged."""
@@ -163,7 +193,7 @@ class InPlace:
                 values = getattr(value, "elts", []) if apart else [value] * len(names)
                 for key, each in zip(map(ast.unparse, names), values, strict=True):
                     self._cast_from[key] = set(_sources(each, through_casts=self._is_function)) - {key}
-                    self._unclear.pop(key, None)
+                    self._outdated.pop(key, None)
                     self._cast_from |= {n: held - {key} for n, held in self._cast_from.items() if n != key}
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._memory |= {
@@ -174,19 +204,15 @@ class InPlace:
         return statement
 
     def _check_reads(self, root: ast.expr) -> None:
-        """In Python, `y = x.float(); y *= 2` changes x too, but only if that is float32 already."""
-        nodes = list(ast.walk(root)) if self._unclear else []
+        nodes = list(ast.walk(root)) if self._outdated else []
         asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in QUERIES}
         casts = (
             node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _CASTS
         )
         asked.update(arg for node in casts for arg in node.args)
         for node in (node for node in nodes if isinstance(node, ast.Name) and node not in asked):
-            if cast := self._unclear.get(node.id):
-                message = (
-                    f"the change to {cast} reaches {node.id} for some dtypes only; clone {cast} before it"
-                )
-                raise self._error(node, message)
+            if error := self._outdated.get(node.id):
+                raise error(node)
 
     def _note_read(self, name: str) -> None:
         arguments = [each for each in self._of(name) if isinstance(each, str)]

@@ -130,6 +130,8 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
         if name.id not in mutates and name.id in tensors:
             fixes = f"list it in `mutates`, or leave it as it is with `{name.id} = ...`"
             raise formula.error(name, f"this changes the argument {name.id} in place; {fixes}")
+    for key in formula.outdated.keys() & {*mutates}:
+        raise formula.outdated[key]
     for target in formula.rebound:
         if (key := ast.unparse(target)) in mutates:
             raise formula.error(

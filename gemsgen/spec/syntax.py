@@ -1,4 +1,4 @@
-"""Parses the text of a formula or a signature into a syntax tree. It is never run as Python."""
+"""Parses the text of a formula or a signature into a syntax tree. A build never runs it as Python."""
 
 from __future__ import annotations
 

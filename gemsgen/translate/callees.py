@@ -73,6 +73,7 @@ class Callee:
     name: str
     caller: Spec | None  # None for one of the compiler's own formulas, whose names are never ops
     step: ast.expr | None = None  # the call, if it is a step of a user's formula: see `halves.py`
+    is_torchs: bool = False  # it is a method that was named through torch
 
 
 class Ops:
@@ -319,24 +320,18 @@ class Ops:
         A built-in op sees none. Inside an op's formula, the op's own name means the built-in, if there is
         one.
         """
-        if callee.caller is None or self._built_in.get(callee.caller.name) is callee.caller:
+        if callee.is_torchs or not callee.caller or self._built_in.get(callee.caller.name) is callee.caller:
             return {}
-        if self._own.get(callee.name) is callee.caller:
-            shadowed = any(callee.name in table for table in (self._built_in, PRIMITIVES, _FUNCTIONS))
-            return {} if shadowed else self._own
-        return self._own
+        return {} if self._own.get(callee.name) is callee.caller and has_function(callee.name) else self._own
 
     def _check_is_clear(self, callee: Callee, count: int) -> None:
         """Raises for `x.name(...)` if it could mean both torch's method and the user's op of that name."""
         name = callee.name
-        if not (has_function(name) and self._is_users(callee)):
-            return
-        own = self._visible_own(callee)[name]
-        if sum(each.default is REQUIRED for each in own.parameters) <= count <= len(own.parameters):
+        if self._is_users(callee) and could_be_both(name, self._visible_own(callee)[name], count):
             raise Mistake(
                 f"{name} is both a method of torch's and an op of this build; write {name}(x, ...) for the"
-                f" op, or torch.{name}(x, ...) for the method. In the specs of gemsgen 0.1, `gemsgen migrate`"
-                " writes the one that was meant"
+                f" op, or torch.Tensor.{name}(x, ...) for the method. In specs that an earlier gemsgen has"
+                " built, `gemsgen migrate` writes the one that was meant"
             )
 
     def _resolve(self, callee: Callee, operands: Sequence[Value]) -> _Target:
@@ -528,6 +523,12 @@ def has_function(name: str) -> bool:
     """Whether a formula can call a function or a method of this name."""
     tables = (library.built_in(), PRIMITIVES, _FUNCTIONS, _METHODS, _SYNONYMS)
     return any(name in table or f"linalg_{name}" in table for table in tables)
+
+
+def could_be_both(name: str, own: Spec, count: int) -> bool:
+    """Whether a method of that name, with `count` arguments, fits both the language and the user's op."""
+    required = sum(each.default is REQUIRED for each in own.parameters)
+    return has_function(name) and required <= count <= len(own.parameters)
 
 
 def _default_of(parameter: Parameter) -> object:

@@ -16,6 +16,7 @@ from ..ir.host_functions import view_function
 from ..spec.formula import Formula
 from ..spec.in_place import is_update
 from ..spec.op_spec import Spec
+from ..spec.python.respelling import TORCHS
 from ..spec.signature import MEMORY_FORMATS
 from ..spec.syntax import BARE_CONSTANTS, NAMESPACES
 from . import complex_numbers, factories, intrinsics, overwriting, views
@@ -350,4 +351,5 @@ class Scope:
         args = receiver + list(map(self._argument, given))
         keywords = {keyword.arg or "": self._argument(keyword.value) for keyword in node.keywords}
         self.builder.unpacked = unpacked
-        return self.ops.call(Callee(space, name, self.spec, self._step(node)), args, keywords)
+        is_torchs = getattr(node.func, "ctx", None) is TORCHS
+        return self.ops.call(Callee(space, name, self.spec, self._step(node), is_torchs), args, keywords)

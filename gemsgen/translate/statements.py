@@ -80,6 +80,8 @@ def _with(scope: Scope, statement: ast.With) -> bool:
 
 
 def _assign(scope: Scope, target: ast.expr, expression: ast.expr) -> None:
+    if isinstance(target, ast.Name) and len(getattr(expression, "elts", ())) == 1:
+        return scope.assign(target.id, (scope.value(expression.elts[0]),))  # type: ignore[attr-defined]
     if isinstance(target, ast.Name):
         return scope.assign(target.id, scope.result(expression))
     assert isinstance(target, ast.Tuple)

@@ -19,6 +19,7 @@ from ..spec.contexts import NO_GRAD, context_of
 from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
+from ..translate.callees import has_function
 from . import eager_products, eager_reductions
 from .eager_functions import (
     CLAMPS,
@@ -172,6 +173,21 @@ class EagerFormulas:
         return tuple(
             arguments[n] if n else v for n, v in zip(result_names(op), results[: op.outputs], strict=False)
         )
+
+    def function(self, op: Entry, space: str, name: str) -> Callable[..., Any]:
+        """A function of the language, for plain tensors. `space` is "prims", or "" for a bare name."""
+
+        def twin(value: Any) -> Any:
+            if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+                return tuple(map(twin, value))
+            return Twin(value, widen(value, self._least)) if torch.is_tensor(value) else value
+
+        def call(*args: Any, **keywords: Any) -> Any:
+            self._needs_values = True
+            named = {key: twin(value) for key, value in keywords.items()}
+            return real_of(self._call(op, _GLOBALS.get(space), name, list(map(twin, args)), named))
+
+        return call
 
     def _results(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
         """What the formula returns, and then the new value of each argument that it updates."""
@@ -372,7 +388,8 @@ class EagerFormulas:
             return self._call(op, own, name, given[: len(args)], named)
 
         operands = [*[owner] * is_method, *args, *keywords.values()]
-        if callee and callee is not op and callee.rounded is not None and (owner is None or is_method):
+        is_own = owner is None or (is_method and not has_function(name))
+        if callee and callee is not op and callee.rounded is not None and is_own:
             return run(False, *operands)  # a user's op, which has steps of its own
         return self._as_step(op, node, name, operands, run)
 
@@ -417,7 +434,7 @@ class EagerFormulas:
         if python and hasattr(builtins, name):
             return getattr(builtins, name)(*args, **keywords)
         callee = self._ops.get(name)
-        if callee and callee is not op and (owner is None or (is_method and function is None)):
+        if callee and callee is not op and (owner is None or (is_method and not has_function(name))):
             given = {p.name: p.default for p in callee.parameters if p.default is not REQUIRED}
             given |= dict(zip((p.name for p in callee.parameters), args, strict=False)) | keywords
             results = self._apply(callee, {p.name: given[p.name] for p in callee.parameters})
@@ -542,7 +559,11 @@ def _unrecorded(old: Twin, new: Twin) -> Twin:
     if torch.is_grad_enabled() or not old.wide.requires_grad:
         return new
     with torch.enable_grad():
-        return Twin(new.real, _Spelled.apply(lambda grad: [grad], new.wide.detach(), old.wide))
+        real, wide = (
+            _Spelled.apply(lambda grad: [grad], value.detach(), source)
+            for value, source in ((new.real, old.real), (new.wide, old.wide))
+        )
+        return Twin(real, wide)
 
 
 def _written(target: Any, value: Twin) -> Twin:

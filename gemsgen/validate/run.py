@@ -19,7 +19,8 @@ from ..errors import GemsgenError
 from ..limits import deep_stack
 from ..package import manifest
 from ..package.importing import import_ops, kernels_only
-from . import advice
+from ..spec.python.frames import PythonSource
+from . import advice, reading
 from .case import GRADIENT
 from .cases import cases
 from .judging import outcomes_of
@@ -129,13 +130,14 @@ def validate(
     device: torch.device,
     quick: bool = False,
     jobs: int | None = None,
+    source: PythonSource | None = None,
 ) -> Iterator[Report]:
-    """A report for each of the named ops, in order."""
+    """A report for each of the named ops, in order. `source` is that of an op that was made from a file."""
     # A process takes seconds to start, and on a GPU it holds half a GiB.
     jobs = jobs or (min(os.cpu_count() or 1, 8) if len(names) > 4 and not quick else 1)
     shards = 1 if jobs == 1 else 4
     work = [(name, shard) for name in names for shard in range(shards)]
-    run = partial(_run_shard, package, device, quick, shards)
+    run = partial(_run_shard, package, device, quick, source, shards)
     if jobs == 1:
         yield from (_report(name, run((name, 0))) for name in names)
         return
@@ -150,7 +152,12 @@ def validate(
 
 
 def _run_shard(
-    package: Path, device: torch.device, quick: bool, shards: int, work: tuple[str, int]
+    package: Path,
+    device: torch.device,
+    quick: bool,
+    source: PythonSource | None,
+    shards: int,
+    work: tuple[str, int],
 ) -> list[Outcome]:
     name, shard = work
     ops = manifest.read(package).ops
@@ -161,7 +168,7 @@ def _run_shard(
     # A shard takes neighbouring cases, since those share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
     with comparing(device), deep_stack():
-        return list(outcomes_of(module, oracle, device, mine))
+        return [*outcomes_of(module, oracle, device, mine), *reading.outcomes_of(oracle, mine, source)]
 
 
 def _report(name: str, outcomes: list[Outcome]) -> Report:

@@ -159,6 +159,41 @@ def over_chunks(x, y):
     return sum(part.tanh() * (i + 1) for i, part in enumerate((x * y).chunk(3, dim=-1)))
 
 
+def list_of_one(x, y):
+    if isinstance(x, torch.Tensor):
+        x = [x]
+    return torch.stack([each * y for each in x])
+
+
+def held_split(x, y):
+    parts = torch.split(x * y, 2, dim=-1)
+    return parts[0] * len(parts) + sum(each.sin() for each in parts)
+
+
+def in_place_in_a_helper(x, y):
+    def scaled(t):
+        h = t * y
+        return h
+
+    def swish(t):
+        return t.mul_(t.sigmoid().detach())
+
+    h = scaled(x)
+    g = swish(h)
+    return g + h
+
+
+def autocast_is_on(kind):
+    try:
+        return torch.is_autocast_enabled(kind)
+    except TypeError:
+        return torch.is_autocast_enabled()
+
+
+def version_test(x, y):
+    return x * y if autocast_is_on(x.device.type) else x + y
+
+
 def results(function, rank=3):
     torch.manual_seed(0)
     x, y = randn(*[3, 4, 2, 6][-rank:]).requires_grad_(), randn(6).requires_grad_()
@@ -175,6 +210,10 @@ OTHERS = [
     untaken_arms,
     grad_mode,
     over_chunks,
+    list_of_one,
+    held_split,
+    in_place_in_a_helper,
+    version_test,
 ]
 
 
@@ -266,12 +305,34 @@ def test_turning_autocast_off_keeps_a_half():
         ("for i in range(10 ** 12):\n    x = x + 1", "repeats over 256 times"),
         ("for i in range(200):\n    for j in range(200):\n        x = x + j", "steps after inlining"),
         ("a = [x]\nb = a\na.append(x)\nx = torch.cat(b)", "the list a .* has another name"),
+        ("try:\n    x = x + 1\nexcept RuntimeError:\n    pass", "no `try`"),
+        ("def g(t):\n    h = t * 2\n    k = h\n    h += 1\n    return k\nx = g(x)", "would change k too"),
         ("with open('f'):\n    x = x + 1", "can only turn off gradients or autocast"),
     ],
 )
 def test_what_cannot_be_written_out_is_refused(body, reason):
     with pytest.raises(gemsgen.SpecError, match=reason):
         gemsgen.op(f"def f(x: Tensor):\n{textwrap.indent(body, '    ')}\n    return x")
+
+
+def test_a_list_that_depends_on_a_number_stays_a_list():
+    def listed(x, n):
+        found = [x * 2]
+        if n > 1:
+            found = [x * 3]
+        return found
+
+    def either(x, n):
+        if n > 1:
+            return [x * 2, x * 3]
+        return x * 4, x * 5
+
+    x = randn(4)
+    for function in (listed, either):
+        for n in (1, 2):
+            got, expected = gemsgen.op(function)(x, n), function(x, n)
+            assert type(got) is type(expected)
+            torch.testing.assert_close(got, expected)
 
 
 def test_a_loop_that_depends_on_values_is_refused():

@@ -1,9 +1,10 @@
-"""Writes the files of one release into a folder that already holds its `specs.toml`.
+"""Writes the files of one release into a folder that already holds its `specs.toml` and `names.toml`.
 
 Run it from a checkout of that release, with the oldest supported torch, so that every later one can load
 the programs: `PYTHONPATH=. python path/to/write.py FOLDER`.
 """
 
+import ast
 import importlib
 import json
 import shutil
@@ -46,6 +47,22 @@ def write_programs(ops, folder):
     export(lambda x, angle: cube(x), folder / "live.pt2")
 
 
+def write_models(folder):
+    """A saved model that holds each kind of op that pickle stores as a spec."""
+
+    def gated(x, gate=2.0):
+        return x * torch.sigmoid(gate * x)
+
+    model = torch.nn.Module()
+    model.cube = gemsgen.op("x ** 3 * k", signature="x: Tensor, k: float = 2.0", name="cube")
+    model.gated = gemsgen.op(gated)
+    model.mixed = gemsgen.load(folder / "names.toml").mixed
+    torch.save(model, folder / "model.pt")
+    x = torch.linspace(-1, 2, 6)
+    results = {name: getattr(model, name)(x).tolist() for name in ("cube", "gated", "mixed")}
+    (folder / "results.json").write_text(json.dumps({"x": x.tolist(), **results}) + "\n")
+
+
 def interface():
     """What a program can be written against: gemsgen's names, its commands and the built-in ops."""
     stubs = Path(gemsgen.__file__).parent.parent / "generated" / "ops.pyi"
@@ -53,7 +70,9 @@ def interface():
     return {
         "names": gemsgen.__all__,
         "flags": [f"{name} {flag}" for name, each in commands for p in each.params for flag in p.opts],
-        "functions": [line for line in stubs.read_text().splitlines() if line.startswith("def ")],
+        "functions": [
+            ast.unparse(each) for each in ast.parse(stubs.read_text()).body if hasattr(each, "args")
+        ],
     }
 
 
@@ -64,6 +83,7 @@ def main(folder):
         shutil.make_archive(folder / "generated", "zip", root, "generated")
         sys.path.insert(0, root)
         write_programs(importlib.import_module("generated.ops"), folder)
+    write_models(folder)
     (folder / "interface.json").write_text(json.dumps(interface(), indent=0) + "\n")
 
 

@@ -28,6 +28,7 @@ _SPELLINGS = {
     "builtins": ("",),
 }
 _BUILTINS = "abs bool complex float int isinstance len list max min pow range round tuple".split()
+_SPLITS = ("chunk", "split", "tensor_split", "unbind")
 
 Placed = tuple[Meaning, ast.expr]  # with the place in the source that it comes from
 Inline = Callable[[Function, Sequence[Meaning], dict[str, Meaning], Located], Meaning]
@@ -40,7 +41,7 @@ class Expressions:
         self.draft, self.frame, self._inline = draft, frame, inline
 
     def meaning(self, node: ast.expr) -> Meaning:
-        self.draft.count_work()
+        self.draft.note_read(node)
         try:
             return self.resolved(self._read(node))
         except Mistake as mistake:
@@ -289,7 +290,19 @@ class Expressions:
             if isinstance(setting := self.draft.settled(call), Library):  # such as the default dtype
                 return setting
         self.draft.has_update |= isinstance(call.func, ast.Attribute) and is_in_place(call.func.attr)
-        return self.new(call, node)
+        return self._pieces(self.new(call, node))
+
+    def _pieces(self, call: ast.Call) -> Meaning:
+        """Gives each piece of a split a name, as the op needs. Any other call stays as it is."""
+        if not (self.draft.asks_conditions and getattr(call.func, "attr", "") in _SPLITS):
+            return call
+        count = self.draft.settled(ast.Call(ast.Name("len"), [call], []))
+        if count not in range(1, MAX_PIECES + 1):
+            return call
+        names = [self.draft.fresh("piece") for _ in range(count)]
+        target = ast.copy_location(ast.Tuple([ast.copy_location(ast.Name(n), call) for n in names]), call)
+        self.draft.statements.append(ast.copy_location(ast.Assign([target], call), call))
+        return tuple(map(ast.Name, names))
 
     def _partial(self, args: Sequence[Meaning], keywords: dict[str, Meaning], node: ast.Call) -> Bound:
         callee, *given = args

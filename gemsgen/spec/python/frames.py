@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import keyword
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -46,6 +46,16 @@ class Frame:
         return new
 
 
+@dataclass(frozen=True)
+class PythonSource:
+    """The text that a formula was read from, for the validator to run as Python."""
+
+    statements: Sequence[ast.stmt]
+    target: str  # the `function` or `Class.method` among them, or "" if the statements are the formula
+    read: Collection[ast.AST]  # the statements and expressions that the reader has taken
+    attributes: Mapping[tuple[str, ...], str]  # for each path after `self`, the parameter that it became
+
+
 class Draft:
     """The formula that is being written."""
 
@@ -59,10 +69,13 @@ class Draft:
         self.has_update = False  # the statement being read has already changed a tensor in place
         # Gives the value that an expression has in the call that is being compiled, if there is such a call.
         self.ask: Callable[[ast.expr], Any] = lambda _: UNKNOWN
+        self.keeps_nesting = False  # the caller gets the result in the very lists and tuples of the source
         self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
         self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call
         # For each block that is being read: the statements before it, and the context of a `with`.
         self._enclosing: list[tuple[list[ast.stmt], str]] = []
+        self.attributes: dict[tuple[str, ...], str] = {}  # as in `PythonSource`
+        self._read: set[ast.AST] = set()
         self._work = 0
 
     def settled(self, node: ast.expr) -> Any:
@@ -113,7 +126,11 @@ class Draft:
         """The mistake for a kind of statement or expression that no formula can have."""
         return Mistake(message) if self.conditions else Unsupported(message)
 
-    def count_work(self) -> None:
+    def source(self, statements: Sequence[ast.stmt], target: str = "") -> PythonSource:
+        return PythonSource(statements, target, self._read, self.attributes)
+
+    def note_read(self, node: ast.AST) -> None:
+        self._read.add(node)
         self._work += 1
         if self._work > MAX_WORK:
             raise TooBig(f"the formula has over {MAX_WORK:,} steps after inlining; split the op")

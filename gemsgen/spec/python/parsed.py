@@ -9,7 +9,7 @@ import ast
 import builtins
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from ...errors import Mistake, warn
@@ -165,7 +165,11 @@ class Instance:
     draft: Draft
     parsed_class: ParsedClass | None = None
     can_be_tensor: bool = False  # in a formula that is no method, `self` can also be a parameter's name
-    parameters: dict[tuple[str, ...], str] = field(default_factory=dict)  # by their paths after `self`
+
+    @property
+    def parameters(self) -> dict[tuple[str, ...], str]:
+        """By their paths after `self`."""
+        return self.draft.attributes
 
     def parameter(self, path: tuple[str, ...]) -> str:
         if path not in self.parameters:

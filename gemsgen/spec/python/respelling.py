@@ -20,6 +20,8 @@ _LOSSES = {
     "poisson_nll_loss": "input target log_input full eps reduction",
 }
 _REDUCTIONS = ("none", "mean", "sum")
+# The `ctx` of a method that was named through torch, as in `torch.Tensor.mean(x)`. It is never a user's op.
+TORCHS = ast.Load()
 
 
 def respell(call: ast.Call) -> None:
@@ -47,7 +49,7 @@ def respell(call: ast.Call) -> None:
 
 
 def _as_method(call: ast.Call, name: str) -> None:
-    call.func = ast.copy_location(ast.Attribute(call.args.pop(0), name), call.func)
+    call.func = ast.copy_location(ast.Attribute(call.args.pop(0), name, TORCHS), call.func)
 
 
 def _as_functional(call: ast.Call, name: str) -> None:

@@ -16,6 +16,7 @@ from ..in_place import THROUGH_DATA, changed_name
 from ..listing import Located
 from ..syntax import BARE_CONSTANTS
 from . import sequences
+from .constants import UNKNOWN
 from .expressions import Expressions
 from .frames import (
     Draft,
@@ -31,8 +32,9 @@ from .lists import changed_list, looped_over, own_lists
 from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Unread, items_of
 
 AFTER_OUTPUT = "the line before this one is already the output; assign it to a name"
+_NO_TRY = "a formula has no `try`; catch the exception round the call"
 _REFUSED: dict[type[ast.stmt], str] = {
-    ast.Try: "a formula has no `try`; catch the exception round the call",
+    ast.Try: _NO_TRY,
     ast.Delete: "a formula has no `del`, and needs none; take the line out",
     ast.Global: "a formula has no `global`, as an op cannot set a name outside it",
     ast.Nonlocal: "a formula has no `nonlocal`; return the value instead",
@@ -63,7 +65,7 @@ class Statements:
     def block(self, statements: Sequence[ast.stmt]) -> Meaning | Ending:
         """Reads statements up to the first that ends them, and gives what that returns."""
         for position, statement in enumerate(statements):
-            self.draft.count_work()
+            self.draft.note_read(statement)
             try:
                 ending = self._statement(statement, statements[position + 1 :])
             except Mistake as mistake:
@@ -77,7 +79,7 @@ class Statements:
         read = self.expressions
         if self._changes_list(node):
             return None
-        if not isinstance(node, ast.If | ast.For | ast.While | ast.With | ast.FunctionDef):
+        if not isinstance(node, ast.If | ast.For | ast.While | ast.With | ast.Try | ast.FunctionDef):
             self._settle(changed_names([node]), node)
         match node:
             case ast.Pass() | ast.AnnAssign(value=None):
@@ -122,6 +124,8 @@ class Statements:
             case ast.With(items=[first, *others], body=body):
                 inner = [ast.copy_location(ast.With(others, body), node)] if others else body
                 return self._with(first, inner, node)
+            case ast.Try(body=body, orelse=[], finalbody=[]):
+                return self._try(body)
             case ast.Assert(test=test, msg=message):
                 failure = ast.Call(
                     ast.Name("AssertionError", ast.Load()), [message or ast.Constant(ast.unparse(test))], []
@@ -233,6 +237,15 @@ class Statements:
         raise self.draft.refusal(
             "a formula's `with` can only turn off gradients or autocast; enter other contexts round the call"
         )
+
+    def _try(self, body: Sequence[ast.stmt]) -> Meaning | Ending | None:
+        """Takes a body that leaves the op nothing to run, and so nothing to raise, as a test of a version."""
+        statements, ending = self.draft.nested(partial(self.block, body))
+        if isinstance(ending, ast.Call) and (known := self.draft.settled(ending)) is not UNKNOWN:
+            ending = known if isinstance(known, Library) else ast.Constant(known)
+        if statements or not isinstance(ending, Ending | ast.Constant | Library):
+            raise Mistake(_NO_TRY)
+        return None if ending is Ending.GOES_ON else ending
 
     # Lists
 
@@ -348,6 +361,10 @@ class Statements:
         """Gives these locals their own variables, where they have so far only stood for other values."""
         for name in sorted(names & self.frame.names.keys()):
             value = self.frame.names[name]
+            if isinstance(value, ast.Name | Given) and name not in assigned_names([place]):
+                continue  # a change in place is to the variable that it stands for, which may be the caller's
+            if self.draft.keeps_nesting and self._is_output(name, value):
+                raise Mistake(f"only a call can decide what {name} holds here; return it in each arm")
             if isinstance(value, Function | Bound | Object | Library) and name in assigned_names([place]):
                 if not _is_value(value):
                     raise Mistake(f"only a call can decide what {name} stands for here; call it in each arm")
@@ -426,7 +443,10 @@ class Statements:
             for name, value in pairs:
                 target = self.frame.placed(ast.Name(name), node)
                 statements.append(self.frame.placed(ast.Assign([target], value), node))
-        return tuple(map(ast.Name, results)) if is_several else ast.Name(results[0])
+        kinds = {List if isinstance(value, ast.List) else tuple for value in values}
+        if is_several and len(kinds) > 1 and self.draft.keeps_nesting:
+            raise Mistake("one arm of this `if` returns a list, and the other a tuple")
+        return kinds.pop()(map(ast.Name, results)) if is_several else ast.Name(results[0])
 
     def _result(self, position: int, values: Sequence[ast.expr]) -> str:
         if all(isinstance(each, ast.Name) for each in values) and len(set(map(ast.unparse, values))) == 1:
