@@ -66,6 +66,8 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
         ("gemsgen.capture.fusing", "gemsgen.runtime.planning.plan"),
         ("gemsgen.capture.partition", "gemsgen.runtime.planning.blocks"),  # asks for the size of a block
         ("gemsgen.capture.trial", "gemsgen.runtime.shapes.meta"),  # calls an op's `bind`
+        ("gemsgen.live.sharing", "gemsgen.runtime.shapes.meta"),  # asks whether two arguments overlap
+        ("gemsgen.live.sharing", "gemsgen.runtime.shapes.overlap"),
     ]
 
 

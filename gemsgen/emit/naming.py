@@ -65,7 +65,8 @@ class Namer:
 
 def candidates(wanted: str, *alternatives: str, first_number: int = 2) -> Iterator[str]:
     """Yields the names to try: the given ones, then `wanted_2` and so on, normalized as Python reads them."""
-    for name in (wanted, *alternatives):
+    wanted, *others = (f"value_{each}" if each[:1].isdigit() else each for each in (wanted, *alternatives))
+    for name in (wanted, *others):
         yield unicodedata.normalize("NFKC", name)
     yield from (unicodedata.normalize("NFKC", f"{wanted}_{number}") for number in count(first_number))
 

@@ -124,7 +124,7 @@ class _Variant:
         if self._form != "_foreach":  # the items of its lists can differ
             answer = ast.Name("answer__")
             draft.ask = lambda question: world.answer(draft.so_far(ast.Assign([answer], question)), answer)
-        draft.asks_conditions, draft.keeps_nesting = asks_conditions, True
+        draft.asks_conditions, draft.has_call = asks_conditions, True
         try:
             reader = FunctionReader(draft, world.function(0))
             return draft, reader.read(_arguments(world, reader, self._keys))

@@ -151,6 +151,9 @@ class InPlace:
                 f"a part of the argument {name.id} cannot be assigned to; start from `{name.id}.clone()`,"
                 " or use cat or where",
             )
+        self._outdated |= {
+            each: partial(self._may_change, name, each) for each in self._cast_from.get(name.id, ())
+        }
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
         for other in sorted({*shared, *arguments}):
@@ -160,9 +163,6 @@ class InPlace:
             self._outdated[other] = partial(self._would_change, name, other)
         if name.id in own and name.id in self._memory:
             raise self._error(name, f"this would change a part of the argument {name.id}; use its own name")
-        self._outdated |= {
-            each: partial(self._may_change, name, each) for each in self._cast_from.get(name.id, ())
-        }
         if name.id in own:
             self.changed.setdefault(name.id, name)
             self.recorded.update([name.id] * self._is_recording)

@@ -17,17 +17,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..ir import host_functions as functions
 from ..ir.dtypes import Kind
-from ..ir.graph import Code, Node, base_of, device_nodes, reachable
+from ..ir.graph import Code, Graph, Node, base_of, device_nodes, reachable
+from ..ir.host import Host
 from ..ir.primitives import PRIMITIVES, Typing
+from ..ir.program import Names
+from ..ir.types import Types
 from .compensations import Compensations
 from .values import Value
-
-if TYPE_CHECKING:
-    from .builder import Builder
 
 # The roles of the first two operands of some functions. `meta.operand_dtype` says what each role means.
 _ROLES = {
@@ -45,10 +45,23 @@ class IsRounded(NamedTuple):
     step: ast.expr
 
 
+class _Builder(Protocol):
+    """What this module uses of the `Builder`, which holds it."""
+
+    facts: dict[Hashable, Any]
+    graph: Graph
+    host: Host
+    names: Names
+    types: Types
+
+    def as_tensor(self, value: Value) -> Value: ...
+    def convert(self, value: Value, type: Node) -> Node: ...
+
+
 class Halves:
     """Sets of steps are the bits of an integer here, because they grow along a chain of steps."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: _Builder) -> None:
         self._builder, self._types = builder, builder.types
         self._bits: dict[ast.expr, int] = {}
         self._leading_to: dict[Node, int] = {}  # for the result of a step: that step, and those before it

@@ -17,11 +17,11 @@ PROMOTED = {"promotion": "default", "dtypes": ["floating"]}
 
 
 def test_a_kernel_has_the_formulas_names_and_steps():
-    assert function_of("f_kernel", "gap = x - y\nsize = abs(gap)\nsize * gap + 1", **PROMOTED) == [
+    assert function_of("f_kernel", "gap = x - y\nsize = sqrt(gap)\nsize * gap + 1", **PROMOTED) == [
         "x = load(x, at)",
         "y = load(y, at)",
         "gap = x - y",
-        "size = tl.abs(gap)",
+        "size = fn.sqrt(gap)",
         "return size * gap + 1",
     ]
 
@@ -36,7 +36,7 @@ def test_a_scalar_that_the_host_computes_is_named_for_what_it_is(scalar, name):
 
 
 def test_an_option_has_one_if_however_many_steps_it_decides():
-    formula = "a = x + y if flag else x\nb = x * y if flag else y\na - b"
+    formula = "a = x + y if flag else x\nb = x * y if flag else y\na * b"
     assert function_of("f_kernel", formula, "x: Tensor, y: Tensor, flag: bool", **PROMOTED)[2:] == [
         "if FLAG:",
         "    a = x + y",
@@ -44,8 +44,12 @@ def test_an_option_has_one_if_however_many_steps_it_decides():
         "else:",
         "    a = x",
         "    b = y",
-        "return a - b",
+        "return a * b",
     ]
+
+
+def test_a_name_that_is_made_from_a_number_is_an_identifier():
+    assert function_of("f_kernel", "((x + x).flip(-1) % 1e-3) / (x * (x * x)) - y > 0")
 
 
 def test_the_loads_come_first_even_for_an_optional_tensor():

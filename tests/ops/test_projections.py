@@ -259,9 +259,8 @@ def test_options_decide_whether_there_is_a_projection(package, has_bias, project
     h, w, b = arguments_of("linear_in_it")
     arguments = [h, w, b if has_bias else None, projects]
     got, expected = trained(package.ops.optional, arguments), trained(eager, arguments)
-    assert_all_close(
-        got, [torch.zeros_like(a) if b is None else b for a, b in zip(got, expected, strict=True)]
-    )
+    assert [each is None for each in got] == [each is None for each in expected]
+    assert_all_close(*([each for each in both if each is not None] for both in (got, expected)))
 
 
 def test_the_backward_pass_draws_the_same_random_numbers(package):

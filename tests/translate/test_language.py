@@ -26,7 +26,7 @@ formula = "2 * sigmoid(x)"
 
 [calls_both]
 signature = "x: Tensor"
-formula = "sigmoid(x) - torch.sigmoid(x) + x.hardswish() * x.swiglu(x)"
+formula = "sigmoid(x) - torch.sigmoid(x) + F.hardswish(x) * x.swiglu(x)"
 
 [bias_gelu]
 signature = "x: Tensor, bias: Tensor | None = None, approximate: Literal['none', 'tanh'] = 'none'"

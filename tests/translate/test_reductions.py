@@ -249,16 +249,15 @@ def test_a_softmax_written_by_hand_gets_a_running_maximum():
     assert not any("sum_exp(" in line for line in function_of("f_kernel", other))
 
 
-def test_a_method_still_means_the_users_op_of_that_name(package_of):
-    """These specs built before the language had `norm`. `softmax` is the built-in, by its arguments."""
+def test_a_method_means_whichever_function_takes_its_arguments(package_of):
     ops = package_of(
         """
-        [norm]
+        [length]
         formula = "(a * a + b * b).sqrt()"
         [softmax]
         formula = "x * 0"
         [f]
-        formula = "x.norm(y) + x.softmax(-1)"
+        formula = "x.length(y) + x.softmax(-1)"
         """
     ).ops
     assert_close(ops.f(tensor([3.0, 3.0]), tensor([4.0, 4.0])), tensor([5.5, 5.5]))

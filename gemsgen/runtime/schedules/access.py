@@ -41,8 +41,8 @@ class Operand(NamedTuple):
     positions: Any = ABSENT
     listed: Any = -1  # for `pointwise.listed`: which address in the table row at `At.coords[0]` is its own
     held: Any = -1  # for `rows`: its position in `At.held`, if it is in registers
-    element: Any = ABSENT  # the dtype of the tensor in memory
     halves: Any = ABSENT  # for an input: one dtype or none, which it is rounded to before it becomes `dtype`
+    element: Any = ABSENT  # the dtype of the tensor in memory
 
 
 class At(NamedTuple):

@@ -16,7 +16,7 @@ from ..syntax import NAMESPACES
 from . import answers, sequences
 from .constants import UNKNOWN
 from .frames import Draft, Frame, N, defaults_of
-from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Unread, items_of
+from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Placed, Unread, items_of
 from .respelling import respell
 
 # How a formula spells each library that it can call. The second name is for one that has a local `F`.
@@ -30,7 +30,6 @@ _SPELLINGS = {
 _BUILTINS = "abs bool complex float int isinstance len list max min pow range round tuple".split()
 _SPLITS = ("chunk", "split", "tensor_split", "unbind")
 
-Placed = tuple[Meaning, ast.expr]  # with the place in the source that it comes from
 Inline = Callable[[Function, Sequence[Meaning], dict[str, Meaning], Located], Meaning]
 
 

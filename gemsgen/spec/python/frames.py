@@ -69,7 +69,7 @@ class Draft:
         self.has_update = False  # the statement being read has already changed a tensor in place
         # Gives the value that an expression has in the call that is being compiled, if there is such a call.
         self.ask: Callable[[ast.expr], Any] = lambda _: UNKNOWN
-        self.keeps_nesting = False  # the caller gets the result in the very lists and tuples of the source
+        self.has_call = False  # it is for one call of a decorated function, which gets its lists and tuples
         self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
         self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call
         # For each block that is being read: the statements before it, and the context of a `with`.

@@ -115,6 +115,7 @@ Meaning: TypeAlias = (
     | tuple["Meaning", ...]
     | dict[str, "Meaning"]
 )
+Placed: TypeAlias = tuple[Meaning, ast.expr]  # with the place in the source that it comes from
 Lookup: TypeAlias = Callable[[str], Meaning | None]
 
 

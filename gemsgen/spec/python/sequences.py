@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ...errors import Mistake
 from ...limits import MAX_ENTRIES
-from .meanings import Given, Library, List, Meaning, Object, items_of
-
-if TYPE_CHECKING:
-    from .expressions import Expressions
+from ..listing import Located
+from .frames import Draft, N
+from .meanings import Given, Library, List, Meaning, Object, Placed, items_of
 
 TOO_MANY = f"this repeats over {MAX_ENTRIES} times; write it with operations on whole tensors"
 UNKNOWN_COUNT = (
@@ -21,7 +20,20 @@ UNKNOWN_COUNT = (
 )
 
 
-def iterated(read: Expressions, sequence: Meaning, place: ast.expr) -> list[Meaning]:
+class Reader(Protocol):
+    """What this module uses of the `Expressions` that calls it."""
+
+    draft: Draft
+
+    def applied(
+        self, callee: Meaning, args: list[Placed], keywords: dict[str, Placed], node: ast.Call
+    ) -> Meaning: ...
+    def as_value(self, meaning: Meaning, place: ast.expr) -> ast.expr: ...
+    def kept(self, name: str, value: Meaning, place: ast.expr) -> Meaning: ...
+    def new(self, new: N, old: Located) -> N: ...
+
+
+def iterated(read: Reader, sequence: Meaning, place: ast.expr) -> list[Meaning]:
     """The items that a loop would take. Each stays the same whatever is assigned later."""
     if isinstance(sequence, Object) and not sequence.could_be_value:
         return list(sequence.items())
@@ -42,7 +54,7 @@ def iterated(read: Expressions, sequence: Meaning, place: ast.expr) -> list[Mean
     return [read.new(ast.Subscript(read.as_value(kept, place), index), place) for index in indices]
 
 
-def whole_number(read: Expressions, node: ast.expr) -> int:
+def whole_number(read: Reader, node: ast.expr) -> int:
     if not isinstance(number := read.draft.settled(node), int):
         raise Mistake(UNKNOWN_COUNT)
     return number
@@ -55,7 +67,7 @@ def _within_limit(numbers: range) -> range:
 
 
 def called(
-    read: Expressions, callee: Meaning, args: Sequence[Meaning], named: Mapping[str, Meaning], place: ast.Call
+    read: Reader, callee: Meaning, args: Sequence[Meaning], named: Mapping[str, Meaning], place: ast.Call
 ) -> Meaning | None:
     """The result of a call of such a function, or None if it is another, or is left for the op to make."""
     name = callee.path.removeprefix("builtins.") if isinstance(callee, Library) else ""
@@ -89,6 +101,8 @@ def called(
             if getattr(named.get("strict"), "value", False) and len(set(map(len, columns))) > 1:
                 raise Mistake("the arguments of zip() differ in length")
             return tuple(zip(*columns, strict=False))
+        case "sum", 1 if _is_opaque(args[0]) and not (read.draft.has_call or _range_of(args[0])):
+            raise Mistake("a formula cannot use Python's sum on a tensor or a shape; use torch.sum")
         case "sum", 1 | 2:
             start_value = [*args[1:], named.get("start", ast.Constant(0))][0]
             return folded(lambda a, b: ast.BinOp(a, ast.Add(), b), [start_value, *items()])

@@ -363,7 +363,7 @@ class Statements:
             value = self.frame.names[name]
             if isinstance(value, ast.Name | Given) and name not in assigned_names([place]):
                 continue  # a change in place is to the variable that it stands for, which may be the caller's
-            if self.draft.keeps_nesting and self._is_output(name, value):
+            if self.draft.has_call and self._is_output(name, value):
                 raise Mistake(f"only a call can decide what {name} holds here; return it in each arm")
             if isinstance(value, Function | Bound | Object | Library) and name in assigned_names([place]):
                 if not _is_value(value):
@@ -444,7 +444,7 @@ class Statements:
                 target = self.frame.placed(ast.Name(name), node)
                 statements.append(self.frame.placed(ast.Assign([target], value), node))
         kinds = {List if isinstance(value, ast.List) else tuple for value in values}
-        if is_several and len(kinds) > 1 and self.draft.keeps_nesting:
+        if is_several and len(kinds) > 1 and self.draft.has_call:
             raise Mistake("one arm of this `if` returns a list, and the other a tuple")
         return kinds.pop()(map(ast.Name, results)) if is_several else ast.Name(results[0])
 

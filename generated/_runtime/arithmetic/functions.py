@@ -80,7 +80,7 @@ def overwritten(old: tl.tensor, new: tl.tensor) -> tl.tensor:
 
 
 def overwritten_in_torch(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    result = torch.broadcast_tensors(old, new)[0].clone()
+    result = torch.broadcast_tensors(old, new)[0].to(torch.promote_types(old.dtype, new.dtype), copy=True)
     result.detach().copy_(new)
     return result
 

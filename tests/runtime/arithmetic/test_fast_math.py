@@ -23,7 +23,6 @@ UNARY = {
     "exp": torch.exp,
     "expm1": torch.expm1,
     "gelu": F.gelu,
-    "hardswish": F.hardswish,
     "mish": F.mish,
     "reciprocal": torch.reciprocal,
     "selu": F.selu,

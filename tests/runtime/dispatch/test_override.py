@@ -90,7 +90,7 @@ def test_what_no_kernel_can_run_goes_to_the_original(override):
     with override(only=["mul", "elu", "pow"]) as handle:
         results = [call() for call in calls]
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
-    assert not handle.served and handle.passed_on == {"mul": 2, "elu": 1, "pow": 1}
+    assert handle.served == {"pow": 1} and handle.passed_on == {"mul": 2, "elu": 1}
 
 
 @pytest.mark.parametrize(
