@@ -171,3 +171,19 @@ def test_a_migrated_op_in_place_and_its_validation(tmp_path, package_of):
     package, x, y = package_of(file.read_text()), randn(5), randn(5)
     torch.testing.assert_close(package.ops.f(x, y), 2 * x + y + 1)
     package.assert_valid("f")
+
+
+@pytest.mark.parametrize(
+    ("formula", "advice"),
+    [
+        ("from torch import norm\\ndef f(x): return x.norm()", "rename that"),
+        ("(x + 1).norm_()", "assign x \\+ 1"),
+    ],
+)
+def test_a_call_that_cannot_be_rewritten_leaves_its_file_alone(tmp_path, formula, advice):
+    (file := tmp_path / "ops.toml").write_text(
+        text := f'[norm]\nformula = "x * 2"\n[f]\nformula = "{formula}"'
+    )
+    result = CliRunner().invoke(main, ["migrate", str(file)])
+    assert result.exit_code == 1 and re.search(advice, result.output)
+    assert file.read_text() == text

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -17,16 +17,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..spec.in_place import QUERIES
-from ..spec.python.frames import changed_names
+from ..spec.python.frames import changed_names, names_in
 from .reads import Missing, kept
 
 _LIBRARIES = {"torch": torch, "F": torch.nn.functional, "math": math, "np": math}
 _FACTS = {*QUERIES, *"is_complex is_contiguous is_cpu is_cuda is_floating_point requires_grad stride".split()}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def names_in(nodes: Iterable[ast.AST]) -> set[str]:
-    return {node.id for root in nodes for node in ast.walk(root) if isinstance(node, ast.Name)}
 
 
 def needed(statements: Sequence[ast.stmt], names: set[str], keeps_effects: bool = False) -> list[ast.stmt]:

@@ -16,11 +16,9 @@ import torch
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
-from ..spec.in_place import changed_name, is_in_place, sources_of
+from ..spec.in_place import SPLITS, changed_name, is_in_place, may_copy, operand_of, sources_of
+from ..spec.python.frames import names_in
 from . import questions
-
-# These return their tensor itself if they have nothing to do, and otherwise a copy.
-_MAY_COPY = "as_tensor bfloat16 bool contiguous double dropout float half int long to type type_as".split()
 
 
 class Views:
@@ -40,11 +38,32 @@ class Views:
             if isinstance(result, ast.Name) and not self._leads_to(result, tensors, lambda _: True):
                 self._returned.setdefault(result.id, index)
 
+    def shared_locals(self) -> list[str]:
+        """The locals that are no results, but that several results may be views of, other than by a split."""
+        is_new = {
+            name: not self._leads_to(ast.Name(own), [*self._tensors, *self._returned], lambda _: False)
+            for name, own in self._current.items()
+            if not any(
+                isinstance(each, ast.Name) for value in self._values[own] for each in sources_of(value)
+            )
+        }
+        return [
+            name
+            for name in filter(is_new.get, is_new)
+            if not self._is_split(self._current[name])
+            and sum(self._leads_to(each, [self._current[name]], lambda _: True) for each in self._results) > 1
+        ]
+
+    def _is_split(self, name: str) -> bool:
+        calls = (value for values in self._values.values() for value in values if isinstance(value, ast.Call))
+        splits = (call for call in calls if getattr(call.func, "attr", "") in SPLITS)
+        return any(self._leads_to(call, [name], lambda _: True) for call in splits)
+
     def positions(self, holds: Callable[[Sequence[ast.stmt], ast.expr], bool]) -> list[int]:
         """Those of the results that are views. `holds` says whether a test holds after some statements."""
 
         def keeps(call: ast.expr) -> bool:
-            source = _operand(call)
+            source = operand_of(call)
             return holds(self._statements, ast.Compare(call, [ast.Is()], [source]))
 
         def is_view(index: int, result: ast.expr) -> bool:
@@ -66,7 +85,7 @@ class Views:
         results = [
             ast.Name(given[i]) if i in given else without_updates(r) for i, r in enumerate(self._results)
         ]
-        steps = questions.needed(statements, names := questions.names_in(results))
+        steps = questions.needed(statements, names := names_in(results))
         used = [name for name in parameters if name in names]
         return questions.function_of([*given.values(), *used], steps, ast.Tuple(results)), used
 
@@ -91,7 +110,7 @@ class Views:
                 earlier = self._values.get(source.id, ())
                 if source.id in roots or any(self._leads_to(each, roots, keeps) for each in earlier):
                     return True
-            elif _may_copy(source) and self._leads_to(_operand(source), roots, keeps) and keeps(source):
+            elif may_copy(source) and self._leads_to(operand_of(source), roots, keeps) and keeps(source):
                 return True
         return False
 
@@ -140,15 +159,6 @@ class _Unchanged(ast.NodeTransformer):
         if isinstance(node.func, ast.Attribute) and is_in_place(node.func.attr):
             return self.visit(node.func.value)
         return self.generic_visit(node)
-
-
-def _may_copy(node: ast.expr) -> bool:
-    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MAY_COPY
-
-
-def _operand(call: Any) -> ast.expr:
-    is_function = ast.unparse(call.func.value) in ("torch", "F", "torch.nn.functional")
-    return [*call.args, *(each.value for each in call.keywords)][0] if is_function else call.func.value
 
 
 def twins(changed: tuple[bool, ...], *tensors: torch.Tensor) -> tuple[tuple[int, int], ...]:

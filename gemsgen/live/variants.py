@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import ast
 import builtins
+import copy
 import functools
 import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from ..errors import GemsgenError, Mistake, Origin, SpecError
 from ..spec.formula import finished
+from ..spec.in_place import InPlace
 from ..spec.op_spec import parse_spec
-from ..spec.python.frames import Draft, changed_names, parameters_of
+from ..spec.python.frames import Draft, changed_names, names_in, parameters_of
 from ..spec.python.meanings import Given, Meaning
 from ..spec.python.reader import FunctionReader, as_text
 from ..spec.signature import REQUIRED, TYPES, Parameter, parse_signature, spell
@@ -57,15 +60,29 @@ def next_step(
     variant = _Variant(World(Draft(origin), [kind_of(function), *kinds[1:count]], learn), keys, *kinds[0])
     try:
         # One op serves both arms of a condition on a number or a shape, if it can hold both.
-        with suppress(SpecError, _HasViews):
-            return variant.compiled(origin, asks_conditions=False)
-        return variant.compiled(origin, asks_conditions=True)
+        with suppress(SpecError, _HasViews, _HasAliases):
+            return variant.compiled(origin, _Asks.LITTLE)
+        with suppress(_HasAliases):
+            return variant.compiled(origin, _Asks.CONDITIONS)
+        return variant.compiled(origin, _Asks.IDENTITIES)
     except _Unread as unread:
         return unread.step
     except IsObserved:
         if variant.is_plain:
             return "call", None, (), True
         raise origin.error("a global module hook is set, which inlining a layer would skip") from None
+
+
+class _Asks(IntEnum):
+    """What the reader asks about the call. Each question costs every later call some time."""
+
+    LITTLE = 0
+    CONDITIONS = 1
+    IDENTITIES = 2  # as in `Draft`
+
+
+class _HasAliases(Exception):
+    """The function depends on whether two names hold one tensor, as after a cast that has nothing to do."""
 
 
 class _HasViews(Exception):
@@ -80,28 +97,36 @@ class _Variant:
             form or has_out or MEANINGFUL_KEYS & keys.keys()
         )  # it does what the function does
 
-    def compiled(self, origin: Origin, asks_conditions: bool) -> tuple[Any, ...]:
+    def compiled(self, origin: Origin, asks: _Asks) -> tuple[Any, ...]:
         """Returns the last step of `next_step`."""
         world = self._world
-        draft, result = self._read(origin, asks_conditions)
+        draft, result = self._read(origin, asks)
         if draft.statements and isinstance(last := draft.statements[-1], ast.Raise):
             return "call", kept(_raising(last)), (), True
         changed = changed_names([*draft.statements, result])
         if not world.twins and (twins := self._twins(changed)):
             world.twins = twins
-            draft, result = self._read(origin, asks_conditions)
+            draft, result = self._read(origin, asks)
+        # The items of lists can differ, and with `mutates` it matters which name a value has.
+        can_ask = self._form != "_foreach" and "mutates" not in self._keys
+        if can_ask and asks < _Asks.IDENTITIES and _has_aliases(draft, result):
+            raise _HasAliases
         shape, result = _flattened(result)
         results = _tensors_in(result)
         changed = changed_names([*draft.statements, result])
         tensors = {each.name for each in world.parameters.values() if each.can_be_tensor}
         views = sharing.Views(draft.statements, tensors, results)
+        if self.is_plain and (shared := views.shared_locals()):  # the op returns those, and the call does not
+            shape = ("tuple", *range(len(results))) if shape is True else shape
+            results += [ast.copy_location(ast.Name(name), result) for name in shared]
+            result, views = _as_result(results, result), sharing.Views(draft.statements, tensors, results)
         may_be_views = views.positions(lambda *_: True) if self.is_plain else []
         # The op itself returns an argument that it has changed.
         bare = [ast.unparse(sharing.without_updates(each)) for each in results]
         may_be_views = [index for index in may_be_views if bare[index] not in changed & tensors]
         if not may_be_views:
             return self._call(*self._op(origin, result), shape)
-        if not asks_conditions:
+        if asks is _Asks.LITTLE:
             raise _HasViews
         positions = set(views.positions(lambda *asked: world.answer(*asked) is True)) & set(may_be_views)
         for view in (results[index] for index in positions if changed_names([results[index]])):
@@ -118,13 +143,14 @@ class _Variant:
     def _call(self, function: Any, inputs: Sequence[int], shape: Shape) -> tuple[Any, ...]:
         return "call", kept(function), tuple(inputs), shape
 
-    def _read(self, origin: Origin, asks_conditions: bool) -> tuple[Draft, ast.expr]:
+    def _read(self, origin: Origin, asks: _Asks) -> tuple[Draft, ast.expr]:
         world, draft = self._world, Draft(origin)
         world.start(draft)
         if self._form != "_foreach":  # the items of its lists can differ
             answer = ast.Name("answer__")
             draft.ask = lambda question: world.answer(draft.so_far(ast.Assign([answer], question)), answer)
-        draft.asks_conditions, draft.has_call = asks_conditions, True
+        draft.has_call, draft.asks_conditions = True, asks >= _Asks.CONDITIONS
+        draft.asks_identities = asks is _Asks.IDENTITIES
         try:
             reader = FunctionReader(draft, world.function(0))
             return draft, reader.read(_arguments(world, reader, self._keys))
@@ -147,7 +173,7 @@ class _Variant:
         """Builds the op. Returns its function, and the positions of its arguments."""
         world, draft, keys = self._world, self._world.draft, self._keys
         if draft.asks_conditions:  # what only a condition has read may be no part of the language
-            draft.statements = questions.needed(draft.statements, questions.names_in([result]), True)
+            draft.statements = questions.needed(draft.statements, names_in([result]), True)
         text = as_text(draft.statements, result)
         words = set(re.findall(r"\w+", f"{text} {keys}"))
         inputs = {
@@ -168,6 +194,16 @@ class _Variant:
             advice = "add the key foreach=True" if is_listed else "that needs one output, and no reduction"
             raise GemsgenError(f"{origin.op} has no such form; {advice}")
         return getattr(ops, origin.op + self._form), tuple(inputs)
+
+
+def _has_aliases(draft: Draft, result: ast.expr) -> bool:
+    in_place = InPlace(draft.listing.error, draft.written_as, casts_copy=False)
+    try:
+        in_place.block(copy.deepcopy(draft.statements))
+        in_place.result(copy.deepcopy(result))
+    except SpecError:
+        return True
+    return in_place.depends_on_copies
 
 
 @functools.cache

@@ -7,7 +7,7 @@ method for a name in `first_functions.txt`, and the op for any other. That file 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ def _unambiguous(formula: Formula, spec: Spec, own: Mapping[str, Spec]) -> str:
         calls = (node for each in statements for node in ast.walk(each) if _is_ambiguous(node, own))
         if not isinstance(call := next(calls, None), ast.Call):
             return text
+        _check_can_be_rewritten(call, statements, formula)
         text = _rewritten("\n".join(lines), call, own)
 
 
@@ -69,13 +70,30 @@ def _is_ambiguous(node: ast.AST, own: Mapping[str, Spec]) -> bool:
     return False
 
 
+def _check_can_be_rewritten(call: ast.Call, statements: Sequence[ast.stmt], formula: Formula) -> None:
+    assert isinstance(method := call.func, ast.Attribute)
+    name = method.attr.removesuffix("_")
+    nodes = [node for each in statements for node in ast.walk(each)]
+    bound = {each.asname or each.name for each in nodes if isinstance(each, ast.alias)}
+    bound |= {each.name for each in nodes if isinstance(each, ast.FunctionDef)}
+    bound |= {each.arg for each in nodes if isinstance(each, ast.arg)}
+    bound |= {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    if name not in _first_functions() and name in bound:
+        raise formula.origin.error(f"{name} is also a name in this formula; rename that, and migrate again")
+    if name not in _first_functions() and name != method.attr and not isinstance(method.value, ast.Name):
+        raise formula.origin.error(f"assign {ast.unparse(method.value)} to a name, and migrate again")
+
+
+def _first_functions() -> list[str]:
+    return Path(__file__).with_name("first_functions.txt").read_text(encoding="utf-8").split()
+
+
 def _rewritten(text: str, call: ast.Call, own: Mapping[str, Spec]) -> str:
     """Moves the tensor before the dot into the parentheses."""
     assert isinstance(method := call.func, ast.Attribute)
     name, tensor = method.attr.removesuffix("_"), ast.get_source_segment(text, method.value)
-    first = Path(__file__).with_name("first_functions.txt").read_text(encoding="utf-8").split()
     required = sum(each.default is REQUIRED for each in own[name].parameters)
-    if name in first or 1 + len(call.args) < required:
+    if name in _first_functions() or 1 + len(call.args) < required:
         head, tail = f"torch.Tensor.{method.attr}({tensor}", ""
     elif name == method.attr:
         head, tail = f"{name}({tensor}", ""

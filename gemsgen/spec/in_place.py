@@ -6,15 +6,18 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from ..errors import SpecError
 from .contexts import NO_GRAD, context_of
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
-# The methods that return their own tensor if it has the dtype already, and those that read no elements.
 _CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
-QUERIES = frozenset("device dim dtype ndim numel shape size".split())
+# These return their tensor itself if they have nothing to do, and otherwise a copy.
+MAY_COPY = _CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
+QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
+SPLITS = ("chunk", "split", "tensor_split", "unbind")
 # The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
     """
@@ -35,16 +38,21 @@ class InPlace:
         self,
         error: Callable[[ast.expr | ast.stmt, str], SpecError],
         written_as: Mapping[str, str],
-        is_function: bool,
+        casts_copy: bool,
     ) -> None:
-        """`written_as` has the names to show in messages, for the locals of inlined helpers."""
-        self._error, self._written_as, self._is_function = error, written_as, is_function
-        self._cast_from: dict[str, set[str]] = {}  # for a name that holds a cast: the names of its source
+        """`written_as` has the names to show in messages, for the locals of inlined helpers.
+
+        `casts_copy` says that each call in `MAY_COPY` gives a new tensor.
+        """
+        self._error, self._written_as, self._casts_copy = error, written_as, casts_copy
         # For each name that a change through another name may have reached: the error for reading it.
         self._outdated: dict[str, _Refusal] = {}
         # The memory that each assigned name may refer to: an argument (by its name), or an expression's
         # result.
         self._memory: dict[str, set[str | ast.expr]] = {}
+        self._may_share: dict[str, set[str | ast.expr]] = {}  # the same, if no call in `MAY_COPY` copies
+        # Whether such a call that does not copy would let an argument change, or keep its gradient.
+        self.depends_on_copies = False
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
         self.rebound: dict[str, ast.expr] = {}  # the changed arguments that are later assigned to
         self.recorded: set[str] = set()  # the changed arguments that are written to outside `torch.no_grad()`
@@ -87,14 +95,18 @@ class InPlace:
                 return self.result(value)[0]
             case ast.If(test=test, body=body, orelse=orelse):
                 updates, statement.test = self.result(test)
-                before, arms, outdated = (self._memory, self._outdated), [], dict[str, _Refusal]()
+                before, arms = (self._memory, self._may_share, self._outdated), []
                 for arm in (body, orelse):
-                    self._memory, self._outdated = dict(before[0]), dict(before[1])
+                    self._memory, self._may_share, self._outdated = (
+                        {**before[0]},
+                        {**before[1]},
+                        {**before[2]},
+                    )
                     arm[:] = self.block(arm)
-                    arms.append(self._memory)
-                    outdated |= self._outdated
-                self._outdated = outdated
-                self._memory = {n: {m for arm in arms for m in arm.get(n, {n})} for n in arms[0] | arms[1]}
+                    arms.append((self._memory, self._may_share, self._outdated))
+                first, second = arms
+                self._memory, self._may_share = _either(first[0], second[0]), _either(first[1], second[1])
+                self._outdated = first[2] | second[2]
                 return [*updates, statement]
             case ast.With(body=body):
                 outer = self._is_recording
@@ -151,9 +163,11 @@ class InPlace:
                 f"a part of the argument {name.id} cannot be assigned to; start from `{name.id}.clone()`,"
                 " or use cat or where",
             )
-        self._outdated |= {
-            each: partial(self._may_change, name, each) for each in self._cast_from.get(name.id, ())
-        }
+        reached = self._may_share.get(name.id, own)
+        unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
+        for other in {n for n, memory in self._may_share.items() if memory & reached} | unassigned:
+            self._outdated |= {other: partial(self._may_change, name, other)} if other != name.id else {}
+        self.depends_on_copies |= any(isinstance(each, str) for each in reached - own)
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
         for other in sorted({*shared, *arguments}):
@@ -179,7 +193,9 @@ class InPlace:
 
     def _may_change(self, cast: ast.Name, source: str, read: ast.Name | None) -> SpecError:
         """In Python, `y = x.float(); y *= 2` changes x too, but only if that is float32 already."""
-        message = f"the change to {cast.id} reaches {source} for some dtypes only; clone {cast.id} before it"
+        message = (
+            f"the change to {cast.id} reaches {source} for some dtypes only; clone one of them before it"
+        )
         return self._error(read or cast, message)
 
     def _noted(self, statement: ast.stmt) -> ast.stmt:
@@ -191,16 +207,16 @@ class InPlace:
                 names = target.elts if isinstance(target, ast.Tuple) else [target]
                 apart = isinstance(value, ast.Tuple) and len(value.elts) == len(names)
                 values = getattr(value, "elts", []) if apart else [value] * len(names)
-                for key, each in zip(map(ast.unparse, names), values, strict=True):
-                    self._cast_from[key] = set(_sources(each, through_casts=self._is_function)) - {key}
-                    self._outdated.pop(key, None)
-                    self._cast_from |= {n: held - {key} for n, held in self._cast_from.items() if n != key}
+                new = dict(zip(map(ast.unparse, names), values, strict=True))
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
-                self._memory |= {
-                    ast.unparse(name): {held for source in _sources(each) for held in self._of(source)}
-                    or {each}
-                    for name, each in zip(names, values, strict=True)
+                self._outdated = {key: error for key, error in self._outdated.items() if key not in new}
+                memory = {key: _held(self._memory, each, False) or {each} for key, each in new.items()}
+                shared = {
+                    key: _held(self._may_share, each, not self._casts_copy) for key, each in new.items()
                 }
+                self.depends_on_copies |= not self._is_recording and any(map(_is_cast_of_name, values))
+                self._memory |= memory
+                self._may_share |= {key: shared[key] | memory[key] for key in new}
         return statement
 
     def _check_reads(self, root: ast.expr) -> None:
@@ -215,13 +231,40 @@ class InPlace:
                 raise error(node)
 
     def _note_read(self, name: str) -> None:
-        arguments = [each for each in self._of(name) if isinstance(each, str)]
+        arguments = [each for each in self._may_share.get(name, {name}) if isinstance(each, str)]
         self.read_after.update(
             (changed, each) for changed in self.changed for each in arguments if each != changed
         )
 
     def _of(self, name: str) -> set[str | ast.expr]:
         return self._memory.get(name, {name})
+
+
+_Memory = Mapping[str, set[str | ast.expr]]
+
+
+def _held(memory: _Memory, value: ast.expr, through_casts: bool) -> set[str | ast.expr]:
+    return {held for source in _sources(value, through_casts) for held in memory.get(source, {source})}
+
+
+def _either(first: _Memory, second: _Memory) -> dict[str, set[str | ast.expr]]:
+    return {name: first.get(name, {name}) | second.get(name, {name}) for name in {*first, *second}}
+
+
+def _is_cast_of_name(value: ast.expr) -> bool:
+    return any(may_copy(each) and any(_sources(each, True)) for each in sources_of(value))
+
+
+def may_copy(node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.Call) and getattr(node.func, "attr", "") in MAY_COPY and bool(operand_of(node))
+    )
+
+
+def operand_of(call: Any) -> Any:
+    """The tensor that a call of a method, or of one of torch's functions, is about."""
+    is_function = ast.unparse(call.func.value) in ("torch", "F", "torch.nn.functional")
+    return [*call.args, *(each.value for each in call.keywords), None][0] if is_function else call.func.value
 
 
 def _in_order(root: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, bool, bool]]:
@@ -280,10 +323,9 @@ def _sources(expression: ast.expr, through_casts: bool = False) -> Iterator[str]
         match source:
             case ast.Name(id=name):
                 yield name
-            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name == "contiguous" or (
-                through_casts and name in _CASTS
-            ):
-                yield from _sources(owner, through_casts)
+            case ast.Call(func=ast.Attribute(attr=name)) if may_copy(source):
+                if through_casts or name == "contiguous":
+                    yield from _sources(operand_of(source), through_casts)
 
 
 def sources_of(expression: ast.expr) -> Iterator[ast.expr]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from ..ir.graph import Code, Node, reachable
+from ..ir.graph import Code, Node, base_of, reachable
 
 _SUMS = ("add", "add_scaled", "sub")
 _PASSED_ON = (Code.CAST, Code.CONVERT, Code.MARK, Code.ROUND)
@@ -26,12 +27,16 @@ class _Terms(NamedTuple):
 
     def scaled(self, factor: Node) -> _Terms:
         """`factor` is a device node."""
-        if factor.is_literal and abs(factor.args[0].value) == 1:
+        if _is_power_of_two(factor):  # which scales a term without rounding it
             return self if factor.args[0].value > 0 else self.negated()
         is_close = factor.code is Code.SCALAR and not (
             factor.is_literal and abs(factor.args[0].value - 1) > 0.1
         )
         return _Terms(0, 0, 0, self.added | self.decayed if is_close else 0)
+
+
+def _is_power_of_two(node: Node) -> bool:
+    return node.is_literal and abs(math.frexp(node.args[0].value)[0]) == 0.5
 
 
 class Compensations:
@@ -52,6 +57,8 @@ class Compensations:
 
     def _found(self, node: Node) -> _Terms:
         key: Hashable = node.args[0] if node.code is Code.SCALAR else node
+        if node.code is Code.LOAD:  # all views of a tensor count as one value
+            key = base_of(node.args[0])
         if node.code is Code.PRIMITIVE:
             key = (node.value, *(self._terms[arg].own for arg in node.args))
         own = self._bits.setdefault(key, 1 << len(self._bits))
@@ -68,6 +75,10 @@ class Compensations:
             return [*terms[:-1], terms[-1].negated()]
         if name == "add_scaled":
             return [terms[0], terms[1].scaled(args[2])]
+        if node.code is Code.REDUCE and node.value.combine == "sum":
+            return terms
+        if name == "div" and _is_power_of_two(args[1]):
+            return [terms[0].scaled(args[1])]
         if name == "mul":
             return [terms[0].scaled(args[1]), terms[1].scaled(args[0])]
         return []

@@ -66,6 +66,7 @@ class Halves:
         self._bits: dict[ast.expr, int] = {}
         self._leading_to: dict[Node, int] = {}  # for the result of a step: that step, and those before it
         self._wanted = 0
+        self.takes_floats = False  # the op's `dtypes` are all floats
         self._narrowing: set[ast.expr] = set()  # the steps for which eager may round an operand
         self._exact: dict[Node, bool] = {}
         self._compensations = Compensations()
@@ -172,7 +173,7 @@ class Halves:
         if node.code is Code.CAST:
             dtype = node.args[1]
             is_float = self._types.is_float(node) or dtype.value is functions.KEPT_IN
-            return not (is_float or _casts_back(node))
+            return not (is_float or _casts_back(node, self.takes_floats))
         return node.code is Code.BITCAST or (node.code is Code.PRIMITIVE and node.value.jumps)
 
     def _can_narrow(self, value: Value, role: str, type: Node) -> bool:
@@ -210,8 +211,11 @@ def _is_half(number: Node) -> bool:
     return (fraction * 2**8).is_integer() and -13 <= exponent <= 16
 
 
-def _casts_back(cast: Node) -> bool:
-    """Whether it is like `(x * y).to(x.dtype)`, which is taken for a cast from one float to another."""
+def _casts_back(cast: Node, takes_floats: bool) -> bool:
+    """Whether it is like `(x * 2).to(x.dtype)`, which casts a half only to a float.
+
+    In `(x * y).to(x.dtype)` the half could come from `y`. Only an op for floats takes `x` for a float there.
+    """
     owners = {node for node in reachable(cast.args[1:]) if node.code is Code.PARAMETER}
     loaded = {base_of(node.args[0]) for node in device_nodes(cast.args[:1]) if node.code is Code.LOAD}
-    return not owners.isdisjoint(loaded)
+    return not owners.isdisjoint(loaded) and (takes_floats or loaded <= owners)

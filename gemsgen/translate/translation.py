@@ -63,6 +63,7 @@ class Translation:
         pairs = [each for each in spec.parameters if facts.get(IsPair(each.name))]
         if pairs and (spec.foreach or spec.mutates or spec.promotion or spec.grad):
             raise Mistake("an op with a complex argument has no `foreach`, `mutates`, `promotion` or `grad`")
+        builder.halves.takes_floats = set(map(dtypes.kind_of, spec.dtypes)) == {Kind.FLOATING}
         hidden = [replace(each, name=program.imaginary(each.name)) for each in pairs]
         self.arguments = builder.parameters([*spec.parameters, *hidden], spec.dtypes)
         if not spec.dtypes or Kind.COMPLEX in map(dtypes.kind_of, spec.dtypes):

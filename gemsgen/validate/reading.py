@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..spec.in_place import MAY_COPY
 from ..spec.python.frames import PythonSource
 from . import python_source
 from .case import Case
@@ -70,7 +71,7 @@ def _observed(oracle: Oracle, case: Case, run: _Run) -> dict[str, torch.Tensor |
     leaves = {} if updated else {name: value for name, value in tensors.items() if value.is_floating_point()}
     tensors |= {name: value.requires_grad_().clone() for name, value in leaves.items()}
     versions = {name: value._version for name, value in tensors.items()}
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=()), _SameDraws():
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=()), _AsInSpecs():
         results = list(_flattened(run(arguments | tensors)))
     seen: dict[str, torch.Tensor | None] = {f"output {i}": each for i, each in enumerate(results)}
     for name, value in tensors.items():
@@ -107,9 +108,11 @@ def _difference(
     return ""
 
 
-class _SameDraws(TorchFunctionMode):
-    """Seeds the generator before each step, so that a draw does not depend on how many came before it."""
+class _AsInSpecs(TorchFunctionMode):
+    """Has each cast give a new tensor, and each draw the same numbers however many came before it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         torch.default_generator.manual_seed(0)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        is_same = getattr(func, "__name__", "") in MAY_COPY and args and result is args[0]
+        return result.clone() if is_same else result

@@ -29,7 +29,9 @@ def ema_kernel(
     is_near_start,
     rest,
     AVERAGE_DTYPE: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    AVERAGE_TIMES_DECAY_DTYPE: tl.constexpr,
+    PARAM_TIMES_ONE_MINUS_DECAY_DTYPE: tl.constexpr,
+    AVERAGE_DECAY_SUM_DTYPE: tl.constexpr,
     AVERAGE_DTYPE_IS_FLOATING_POINT: tl.constexpr,
 ):
     average = load(average, at)
@@ -42,7 +44,14 @@ def ema_kernel(
             is_near_start, fn.add_scaled(average, gap, one_minus_decay_for_new_average), from_end
         )
     else:
-        average = casts.round_to(average * decay + (param * one_minus_decay).to(COMPUTE), AVERAGE_DTYPE)
+        average_times_decay = casts.round_to(average * decay, AVERAGE_TIMES_DECAY_DTYPE)
+        param_times_one_minus_decay = casts.round_to(
+            param * one_minus_decay, PARAM_TIMES_ONE_MINUS_DECAY_DTYPE
+        )
+        average_decay_sum = casts.round_to(
+            average_times_decay + param_times_one_minus_decay, AVERAGE_DECAY_SUM_DTYPE
+        )
+        average = casts.round_to(average_decay_sum, AVERAGE_DTYPE)
     return average
 
 
@@ -53,7 +62,7 @@ def ema_backward_kernel(
     one_minus_decay_for_new_average,
     is_near_start,
     rest,
-    GRAD_DTYPE: tl.constexpr,
+    COMPUTE: tl.constexpr,
     AVERAGE_DTYPE_IS_FLOATING_POINT: tl.constexpr,
 ):
     grad = load(grad, at)
@@ -64,8 +73,8 @@ def ema_backward_kernel(
         grad_average = grad_from_start - grad_gap
         grad_param = grad_from_end + grad_gap
     else:
-        grad_average = fn.const(0, GRAD_DTYPE)
-        grad_param = fn.const(0, GRAD_DTYPE)
+        grad_average = fn.const(0, COMPUTE)
+        grad_param = fn.const(0, COMPUTE)
     return grad_average, grad_param
 
 
@@ -100,7 +109,17 @@ def bind(average, param, decay):
         ),
         "rest": Scalar(1 - one_minus_decay, new_average) if average_dtype_is_floating_point else None,
         "AVERAGE_DTYPE": average_dtype,
-        "COMPUTE": average_decay_type if not average_dtype_is_floating_point else None,
+        "AVERAGE_TIMES_DECAY_DTYPE": (
+            meta.operand_dtype(average_and_decay, average_decay_type, "addend")
+            if not average_dtype_is_floating_point
+            else None
+        ),
+        "PARAM_TIMES_ONE_MINUS_DECAY_DTYPE": (
+            meta.operand_dtype(param_and_one_minus_decay, average_decay_type, "addend")
+            if not average_dtype_is_floating_point
+            else None
+        ),
+        "AVERAGE_DECAY_SUM_DTYPE": average_decay_type.dtype if not average_dtype_is_floating_point else None,
         "AVERAGE_DTYPE_IS_FLOATING_POINT": average_dtype_is_floating_point,
     }
 
@@ -110,7 +129,7 @@ def bind(average, param, decay):
             ema_backward_kernel,
             inputs | {
                 "grad": Load(grad, grad_type) if average_dtype_is_floating_point else None,
-                "GRAD_DTYPE": grad_type,
+                "COMPUTE": grad_type,
             },
             [Result(average), Result(param)],
             terms=meta.promote(grad, new_average),
@@ -130,7 +149,7 @@ _definition = Definition(
     gradients=[Gradient("average"), Gradient("param")],
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xC4E632D4)
+_op = Op(_definition, module=__name__, digest=0x246BFB12)
 
 
 def call(average, param, decay=0.999):

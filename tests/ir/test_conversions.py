@@ -14,7 +14,7 @@ def conversions(*args, **keys):
     return sum(node.code is Code.CONVERT for node in device_nodes(program_of(*args, **keys).forward.values))
 
 
-@pytest.mark.parametrize("formula", ["x * y + x", "sigmoid(x + y) * 2", "where(x * y > 0, x * y, x + y)"])
+@pytest.mark.parametrize("formula", ["x * y + x", "sigmoid(x + y) * 2", "where(x > 0, x, x * 2)"])
 def test_steps_of_one_dtype_have_none(formula):
     assert conversions(formula, dtypes=["floating"]) == 0
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import randn
+from conftest import DEVICE, randn
 from torch import nn
 
 import gemsgen
@@ -246,3 +246,123 @@ def test_a_helper_whose_file_was_edited_is_never_compiled_from_the_new_text(old,
     else:
         with pytest.raises(gemsgen.SpecError, match="act is not what .* has at line 3; load it again"):
             gemsgen.op(lambda x: helper.act(x))(x)
+
+
+IDLE = torch.nn.Dropout(0.1).eval()
+
+
+def cast_of_a_changed_argument(x):
+    old = x.float()
+    x.sub_(1)
+    return x.float() - old
+
+
+def changed_cast(x):
+    h = x.float()
+    h *= 2
+    return h.to(x.dtype)
+
+
+def two_hops(x):
+    h = x + 1
+    k, g = h, h.float()
+    g *= 2
+    return k + 1
+
+
+def idle_dropout(x):
+    h = x * 2
+    residual = h
+    h = IDLE(h)
+    h += x
+    return h + residual
+
+
+def second_name_outlives_the_first(x):
+    h = x.float()
+    x = x * 3
+    h += 1
+    return h + x
+
+
+def late_binding(x):
+    steps = [lambda t: t * i for i in range(3)]  # noqa: B023
+    return steps[0](x) + steps[1](x)
+
+
+def views_of_one_local(x):
+    h = x + 1
+    return h[:, :2], h[:, 1:]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        cast_of_a_changed_argument,
+        changed_cast,
+        two_hops,
+        idle_dropout,
+        second_name_outlives_the_first,
+        late_binding,
+        views_of_one_local,
+    ],
+)
+def test_two_names_hold_one_tensor_just_where_they_do_in_python(function):
+    def observed(call, dtype):
+        x = torch.arange(8, device=DEVICE).view(2, 4).to(dtype)
+        results = call(x)
+        results = results if isinstance(results, tuple) else (results,)
+        results[0].add_(5)
+        return x, results
+
+    op = gemsgen.op(function)
+    for dtype in (torch.bfloat16, torch.float32, torch.bfloat16):
+        torch.testing.assert_close(observed(op, dtype), observed(function, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_under_no_grad_keeps_the_gradient_if_it_returns_its_input(dtype):
+    def function(x):
+        with torch.no_grad():
+            h = x.float()
+        return h * 2
+
+    x = randn(4).to(dtype).requires_grad_()
+    assert gemsgen.op(function)(x).requires_grad == function(x).requires_grad
+
+
+def doubled(t):
+    t.mul_(2)
+    return t
+
+
+def read_before_a_helpers_change(x):
+    h = x + 1
+    return h * 1 + doubled(h)
+
+
+def held_generator(x):
+    terms = (x * i for i in range(3))
+    return sum(terms) + sum(terms)
+
+
+def growing_list(x):
+    factors = [1]
+    for factor in factors:
+        x = x * factor
+        if len(factors) < 2:
+            factors.append(5)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (read_before_a_helpers_change, "split it in two"),
+        (held_generator, "only once"),
+        (growing_list, "later items"),
+    ],
+)
+def test_what_python_would_do_in_another_order_is_refused(function, reason):
+    with pytest.raises(gemsgen.SpecError, match=reason):
+        gemsgen.op(function)(randn(4))

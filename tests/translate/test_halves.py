@@ -142,15 +142,15 @@ def test_kahan_summation_keeps_small_updates(compile):
         "torch.logsumexp(x * y, -1)",
         "(x.float().exp() * y).to(x.dtype)",
         "(x * y + y).to(x.dtype)",
-        "(x.exp() + y / 2) - y",
+        "(x.exp() + y / 3) - y",
         "(x.float() * 3).floor() + y",
         "torch.where(x > 0, x * y, x / y)",
     ],
 )
 def test_other_steps_are_not_rounded(formula):
-    rounded = [line for line in function_of("f_kernel", formula) if "round_to" in line]
+    rounded = [line for line in function_of("f_kernel", formula, dtypes=["floating"]) if "round_to" in line]
     assert len(rounded) <= formula.endswith("dtype)")
-    assert "rounded_as" not in "".join(function_of("bind", formula))
+    assert "rounded_as" not in "".join(function_of("bind", formula, dtypes=["floating"]))
 
 
 @pytest.mark.parametrize("formula", ["x * y + x > y", "(x * 37 + y).floor()", "((x + y) - x) - y"])
@@ -159,3 +159,22 @@ def test_the_validator_fails_an_op_that_rounds_too_little(package_of, formula):
         package = package_of(tomlkit.dumps({"f": {"signature": "x: Tensor, y: Tensor", "formula": formula}}))
     assert package.entries["f"].rounded == ()
     assert any("float16" in failure.input for failure in package.validate("f").failures)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "(x + y).view(-1, 1) - x.view(-1, 1)",
+        "(x + y)[:1] - x[:1]",
+        "(x + y).sum() - x.sum()",
+        "(x + y) / 2 - x * 0.5",
+    ],
+)
+def test_a_compensation_is_found_through_views_sums_and_exact_scales(formula):
+    x, y = (torch.tensor([each], dtype=torch.bfloat16, device=DEVICE) for each in (1.0, 0.001))
+    assert gemsgen.op(formula, "x: Tensor, y: Tensor")(x, y).item() == 0
+
+
+def test_a_cast_to_the_dtype_of_an_integer_input_is_a_decision():
+    x, y = torch.tensor([0.7], device=DEVICE).bfloat16(), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    assert gemsgen.op("(x * 100 + y).to(y.dtype)", "x: Tensor, y: Tensor")(x, y).item() == 70

@@ -10,13 +10,25 @@ from typing import Any
 
 from ...errors import Mistake
 from ...limits import MAX_PIECES
-from ..in_place import is_in_place
+from ..in_place import SPLITS, is_in_place, may_copy, operand_of
 from ..listing import Located
 from ..syntax import NAMESPACES
 from . import answers, sequences
 from .constants import UNKNOWN
 from .frames import Draft, Frame, N, defaults_of
-from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Placed, Unread, items_of
+from .meanings import (
+    Bound,
+    Function,
+    Given,
+    Library,
+    List,
+    Meaning,
+    Object,
+    OneShot,
+    Placed,
+    Unread,
+    items_of,
+)
 from .respelling import respell
 
 # How a formula spells each library that it can call. The second name is for one that has a local `F`.
@@ -28,7 +40,6 @@ _SPELLINGS = {
     "builtins": ("",),
 }
 _BUILTINS = "abs bool complex float int isinstance len list max min pow range round tuple".split()
-_SPLITS = ("chunk", "split", "tensor_split", "unbind")
 
 Inline = Callable[[Function, Sequence[Meaning], dict[str, Meaning], Located], Meaning]
 
@@ -68,6 +79,7 @@ class Expressions:
                 case ast.Name(id=name) | Given(name=name):  # each use of a name gets its own position
                     if isinstance(meaning, Given) and meaning.type != "Tensor":
                         self.draft.is_number.setdefault(name, True)
+                    self.draft.in_use.add(name)
                     return self.new(ast.Name(name), place)
                 case ast.Constant(value=int() | float() as number) if repr(number).startswith("-"):
                     return self.new(ast.UnaryOp(ast.USub(), self.new(ast.Constant(-number), place)), place)
@@ -127,7 +139,10 @@ class Expressions:
             case ast.NamedExpr():
                 raise self.draft.refusal("a formula has no `:=`; assign the value on a line of its own")
             case ast.ListComp(elt=item, generators=loops) | ast.GeneratorExp(elt=item, generators=loops):
-                return List(self._comprehension(item, loops))
+                outer = self.frame
+                own = Frame(outer.source, outer.offset, outer.lookup, outer.function)
+                items = tuple(Expressions(self.draft, own, self._inline)._comprehension(item, loops))
+                return List(items) if isinstance(node, ast.ListComp) else OneShot(items)
             case ast.SetComp() | ast.DictComp():
                 raise self.draft.refusal("a formula makes no sets or dicts; use a list")
             case ast.Tuple(elts=elements) | ast.List(elts=elements):
@@ -142,13 +157,10 @@ class Expressions:
         if not loops:
             yield self.meaning(item)
             return
-        loop, frame = loops[0], self.frame
-        for value in sequences.iterated(self, self.meaning(loop.iter), loop.iter):
-            names = dict(self.unpacked(loop.target, value))
-            own = Frame(frame.source, frame.offset, frame.lookup, frame.function, names=names)
-            inner = Expressions(self.draft, own, self._inline)
-            if all(map(inner.holds, loop.ifs)):
-                yield from inner._comprehension(item, loops[1:])
+        for value in sequences.iterated(self, self.meaning(loops[0].iter), loops[0].iter):
+            self.frame.names.update(dict(self.unpacked(loops[0].target, value)))
+            if all(map(self.holds, loops[0].ifs)):
+                yield from self._comprehension(item, loops[1:])
 
     def unpacked(self, target: ast.expr, value: Meaning) -> Iterator[tuple[str, Meaning]]:
         """Gives the names in the target of a loop their parts of one item."""
@@ -289,11 +301,18 @@ class Expressions:
             if isinstance(setting := self.draft.settled(call), Library):  # such as the default dtype
                 return setting
         self.draft.has_update |= isinstance(call.func, ast.Attribute) and is_in_place(call.func.attr)
+        if self.draft.asks_identities and may_copy(call) and self._returns_its_tensor(call):
+            return operand_of(call)
         return self._pieces(self.new(call, node))
+
+    def _returns_its_tensor(self, call: ast.Call) -> bool:
+        tensor, name = operand_of(call), ast.Name("tensor__")
+        asked = copy.deepcopy(call, {id(tensor): name})
+        return self.draft.settled(ast.Compare(ast.NamedExpr(name, tensor), [ast.Is()], [asked])) is True
 
     def _pieces(self, call: ast.Call) -> Meaning:
         """Gives each piece of a split a name, as the op needs. Any other call stays as it is."""
-        if not (self.draft.asks_conditions and getattr(call.func, "attr", "") in _SPLITS):
+        if not (self.draft.asks_conditions and getattr(call.func, "attr", "") in SPLITS):
             return call
         count = self.draft.settled(ast.Call(ast.Name("len"), [call], []))
         if count not in range(1, MAX_PIECES + 1):

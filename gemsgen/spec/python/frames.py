@@ -67,10 +67,12 @@ class Draft:
         self.is_number: dict[str, bool] = {}  # whether all that a variable has been given are Python numbers
         self.conditions = 0  # how many conditions that only a call can decide are round the current place
         self.has_update = False  # the statement being read has already changed a tensor in place
+        self.in_use: set[str] = set()  # the variables that this statement has read so far
         # Gives the value that an expression has in the call that is being compiled, if there is such a call.
         self.ask: Callable[[ast.expr], Any] = lambda _: UNKNOWN
         self.has_call = False  # it is for one call of a decorated function, which gets its lists and tuples
         self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
+        self.asks_identities = False  # so is whether two values are one tensor, which then gets one variable
         self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call
         # For each block that is being read: the statements before it, and the context of a `with`.
         self._enclosing: list[tuple[list[ast.stmt], str]] = []
@@ -148,6 +150,10 @@ def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
         yield (node := pending.pop())
         if not isinstance(node, ast.FunctionDef | ast.Lambda):
             pending += ast.iter_child_nodes(node)
+
+
+def names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.id for root in nodes for node in ast.walk(root) if isinstance(node, ast.Name)}
 
 
 def assigned_names(roots: Iterable[ast.AST]) -> set[str]:

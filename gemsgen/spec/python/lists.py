@@ -42,6 +42,32 @@ def looped_over(body: Sequence[ast.stmt]) -> set[str]:
     return {node.id for loop in loops for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
 
 
+def lazily_read(sequence: ast.expr) -> set[str]:
+    """The names whose items a loop over the sequence takes one by one, as it comes to them."""
+    match sequence:
+        case ast.Name(id=name):
+            return {name}
+        case ast.Call(func=ast.Name(id="enumerate" | "reversed" | "zip"), args=args):
+            return {name for each in args for name in lazily_read(each)}
+    return set()
+
+
+def is_taken_at_once(target: ast.expr, rest: Sequence[ast.stmt], body: Sequence[ast.stmt]) -> bool:
+    """Whether only the first of the `rest` reads the name, and just once. Its items can then be made early."""
+    name = ast.unparse(target)
+
+    def reads(roots: Sequence[ast.AST]) -> int:
+        nodes = (node for root in roots for node in ast.walk(root) if isinstance(node, ast.Name))
+        return sum(node.id == name and isinstance(node.ctx, ast.Load) for node in nodes)
+
+    match rest[:1]:
+        case [ast.For(iter=value) | ast.Assign(value=value) | ast.Return(value=ast.expr() as value)]:
+            loops = [node for node in ast.walk(value) if isinstance(node, ast.comprehension | ast.Lambda)]
+            first = [each.iter for each in loops[:1] if isinstance(each, ast.comprehension)]
+            return reads(body) == reads(first if loops else [value]) == 1
+    return False
+
+
 def _is_new_list(value: ast.expr) -> bool:
     match value:
         case ast.BinOp(left=left, op=ast.Add() | ast.Mult(), right=right):

@@ -24,6 +24,10 @@ class List(tuple["Meaning", ...]):
     """The items of a list. Those of a tuple are a plain tuple."""
 
 
+class OneShot(tuple["Meaning", ...]):
+    """The items of a generator or an iterator. Python makes them as they are taken, and only once."""
+
+
 @dataclass(frozen=True)
 class Library:
     """A module that is not read, or something in it, by its full name: `torch.nn.functional.silu`."""

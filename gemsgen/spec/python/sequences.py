@@ -11,7 +11,7 @@ from ...errors import Mistake
 from ...limits import MAX_ENTRIES
 from ..listing import Located
 from .frames import Draft, N
-from .meanings import Given, Library, List, Meaning, Object, Placed, items_of
+from .meanings import Given, Library, List, Meaning, Object, OneShot, Placed, items_of
 
 TOO_MANY = f"this repeats over {MAX_ENTRIES} times; write it with operations on whole tensors"
 UNKNOWN_COUNT = (
@@ -90,17 +90,17 @@ def called(
         case "len", 1 if isinstance(args[0], List | dict) or _holds_no_values(args[0]):
             return ast.Constant(len(items()))
         case "reversed", 1:
-            return tuple(reversed(items()))
+            return OneShot(reversed(items()))
         case "enumerate", 1 | 2:
             start = whole_number(
                 read, read.as_value([*args[1:], named.get("start", ast.Constant(0))][0], place)
             )
-            return tuple((ast.Constant(index), item) for index, item in enumerate(items(), start))
+            return OneShot((ast.Constant(index), item) for index, item in enumerate(items(), start))
         case "zip", _:
             columns = list(map(items, range(len(args))))
             if getattr(named.get("strict"), "value", False) and len(set(map(len, columns))) > 1:
                 raise Mistake("the arguments of zip() differ in length")
-            return tuple(zip(*columns, strict=False))
+            return OneShot(zip(*columns, strict=False))
         case "sum", 1 if _is_opaque(args[0]) and not (read.draft.has_call or _range_of(args[0])):
             raise Mistake("a formula cannot use Python's sum on a tensor or a shape; use torch.sum")
         case "sum", 1 | 2:

@@ -25,14 +25,16 @@ from .frames import (
     body_of,
     changed_names,
     defaults_of,
+    names_in,
     own_nodes,
     parameters_of,
 )
-from .lists import changed_list, looped_over, own_lists
-from .meanings import Bound, Function, Given, Library, List, Meaning, Object, Unread, items_of
+from .lists import changed_list, is_taken_at_once, lazily_read, looped_over, own_lists
+from .meanings import Bound, Function, Given, Library, List, Meaning, Object, OneShot, Unread, items_of
 
 AFTER_OUTPUT = "the line before this one is already the output; assign it to a name"
 _NO_TRY = "a formula has no `try`; catch the exception round the call"
+_ONE_SHOT = "Python would make these items later, and only once; put list(...) round them"
 _REFUSED: dict[type[ast.stmt], str] = {
     ast.Try: _NO_TRY,
     ast.Delete: "a formula has no `del`, and needs none; take the line out",
@@ -57,7 +59,7 @@ class Statements:
     def __init__(
         self, draft: Draft, frame: Frame, body: Sequence[ast.stmt], callers: tuple[Function, ...] = ()
     ) -> None:
-        self.draft, self.frame, self._callers = draft, frame, callers
+        self.draft, self.frame, self._callers, self._body = draft, frame, callers, body
         self._lists, self._looped_over = own_lists(body), looped_over(body)
         self.expressions = Expressions(draft, frame, self._inline)
         self._results: dict[int, str] = {}  # the variables that hold what several `return`s give
@@ -66,6 +68,7 @@ class Statements:
         """Reads statements up to the first that ends them, and gives what that returns."""
         for position, statement in enumerate(statements):
             self.draft.note_read(statement)
+            self.draft.in_use = set()
             try:
                 ending = self._statement(statement, statements[position + 1 :])
             except Mistake as mistake:
@@ -87,7 +90,10 @@ class Statements:
             case ast.Expr(value=ast.Constant(value=str())) if rest or self.frame.function:  # a docstring
                 return None
             case ast.Assign(targets=[first, *others], value=value):
-                self._assign(first, read.meaning(value), value)
+                found = read.meaning(value)
+                if isinstance(found, OneShot) and not others and is_taken_at_once(first, rest, self._body):
+                    found = tuple(found)
+                self._assign(first, found, value)
                 for target in others:
                     self._assign(target, read.meaning(_as_read(first)), value)
             case ast.AnnAssign(target=target, value=ast.expr() as value):
@@ -193,9 +199,14 @@ class Statements:
     def _rounds(self, node: ast.For | ast.While) -> Iterator[None]:
         read = self.expressions
         if isinstance(node, ast.For):
-            for item in sequences.iterated(read, read.meaning(node.iter), node.iter):
+            items = sequences.iterated(read, read.meaning(node.iter), node.iter)
+            lists = {name: self.frame.names.get(name) for name in self._lists & lazily_read(node.iter)}
+            for done, item in enumerate(items, 1):
                 self.frame.names.update(dict(read.unpacked(node.target, item)))
                 yield
+                for name, old in lists.items():
+                    if isinstance(old, List) and items_of(self.frame.names[name])[done:] != old[done:]:  # type: ignore[index]
+                        raise Mistake(f"this loop changes later items of {name}; loop over list({name})")
             return
         for _ in range(MAX_ENTRIES + 1):
             if not read.holds(node.test):
@@ -285,6 +296,10 @@ class Statements:
     def _assign(self, target: ast.expr, value: Meaning, place: ast.expr) -> None:
         read, items = self.expressions, items_of(value)
         match target:
+            case ast.Name() if isinstance(value, OneShot):
+                raise Mistake(_ONE_SHOT)
+            case ast.Name(id=name) if self._is_one_tensor(value):
+                self.frame.names[name] = value
             case ast.Name(id=name) if name in self._lists:
                 self.frame.names[name] = List(sequences.iterated(read, value, place))
             case ast.Name(id=name) if items is not None and name in self._looped_over:
@@ -306,6 +321,13 @@ class Statements:
                 self._unpack(names, self.expressions.kept("values", value, place), items, place)
             case _:
                 raise self.draft.refusal(_not_assignable(target))
+
+    def _is_one_tensor(self, value: Meaning) -> bool:
+        """Whether a second name for the value can share its variable, which is then never assigned again."""
+        if not (self.draft.asks_identities and isinstance(value, ast.Name | Given)):
+            return False
+        name = value.id if isinstance(value, ast.Name) else value.name
+        return self.draft.settled(ast.parse(f"torch.is_tensor({name})", mode="eval").body) is True
 
     def _is_output(self, name: str, value: Meaning) -> bool:
         """Whether it is a tuple or a list that the function returns, and so has to keep its nesting."""
@@ -344,6 +366,8 @@ class Statements:
 
     def _store(self, names: Sequence[str], value: ast.expr, target: Located) -> None:
         """Adds an assignment to the variables of these locals."""
+        if self.draft.asks_identities and not self.draft.conditions:  # another local may share the old one
+            self.frame.variables |= {name: self.draft.fresh(name) for name in names}
         variables: list[ast.expr] = [self.frame.placed(ast.Name(self._variable(n)), target) for n in names]
         is_tuple = isinstance(target, ast.Tuple | ast.List)
         written = self.frame.placed(ast.Tuple(variables), target) if is_tuple else variables[0]
@@ -361,7 +385,9 @@ class Statements:
         """Gives these locals their own variables, where they have so far only stood for other values."""
         for name in sorted(names & self.frame.names.keys()):
             value = self.frame.names[name]
-            if isinstance(value, ast.Name | Given) and name not in assigned_names([place]):
+            if isinstance(value, ast.Name | Given) and (
+                name not in assigned_names([place]) or self._is_one_tensor(value)
+            ):
                 continue  # a change in place is to the variable that it stands for, which may be the caller's
             if self.draft.has_call and self._is_output(name, value):
                 raise Mistake(f"only a call can decide what {name} holds here; return it in each arm")
@@ -468,13 +494,19 @@ class Statements:
             )
         inner = Statements(self.draft, frame_for(self.draft, function, call), body_of(function.node), callers)
         had_update, self.draft.has_update = self.draft.has_update, False
-        before = len(self.draft.statements)
+        before, in_use = len(self.draft.statements), set(self.draft.in_use)
         for name, value in bound_arguments(function, args, keywords).items():
             inner._receive(name, value)
         ending = inner.block(body_of(function.node))
         if had_update and len(self.draft.statements) > before:  # these would run before the change
             raise Mistake("this line changes a tensor in place and then calls a helper; split it in two")
+        returned = [ending] if isinstance(ending, ast.expr) else []
+        if in_use & changed_names([*self.draft.statements[before:], *returned]):
+            raise Mistake(
+                "this line reads a tensor and then has a helper change it in place; split it in two"
+            )
         self.draft.has_update |= had_update
+        self.draft.in_use = in_use | names_in(returned)
         return ast.Constant(None) if isinstance(ending, Ending) else ending
 
     def _receive(self, name: str, value: Meaning) -> None:
@@ -486,7 +518,8 @@ class Statements:
         has_closures = any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in nodes)
 
         def passed(each: Meaning) -> Meaning:
-            each = self.expressions.resolved(each)
+            if isinstance(each := self.expressions.resolved(each), OneShot):
+                raise Mistake(_ONE_SHOT)
             if (items := items_of(each)) is not None:
                 return tuple(map(passed, items))
             if isinstance(each, ast.Starred):
