@@ -265,7 +265,8 @@ def changed_cast(x):
 
 def two_hops(x):
     h = x + 1
-    k, g = h, h.float()
+    k = h
+    g = h.float()
     g *= 2
     return k + 1
 
