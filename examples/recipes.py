@@ -90,6 +90,42 @@ def llama_packed() -> Recipe:
     return model, batches
 
 
+def flattened_by_hand(model: Any, batches: list[dict[str, Any]]) -> Recipe:
+    """Makes each batch one row for attention over variable lengths, as TRL's padding-free mode does."""
+
+    def attention(
+        module: Any, query: Any, key: Any, value: Any, mask: None, scaling: float, **given: Any
+    ) -> Any:
+        query, key, value = (
+            each.squeeze(0).transpose(0, 1).to(torch.bfloat16) for each in (query, key, value)
+        )
+        bounds, longest = given["cu_seq_lens_q"], given["max_length_q"]
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(query, key, value, bounds, bounds, longest, longest, 0.0, True, False, scale=scaling)[0][
+            None
+        ], None
+
+    transformers.AttentionInterface.register("by_hand", attention)
+    model.set_attn_implementation("by_hand")
+    flat = []
+    for batch in batches:
+        is_real = batch.pop("attention_mask", torch.ones_like(batch["labels"])).bool()
+        batch.setdefault("position_ids", is_real.cumsum(-1) - 1)
+        row = {name: each[is_real][None] for name, each in batch.items()}
+        starts = (row["position_ids"][0] == 0).nonzero()[:, 0]
+        bounds = torch.cat([starts, is_real.sum()[None]]).int()
+        flat.append(row | {"cu_seq_lens_q": bounds, "max_length_q": 1024})
+    return model, flat
+
+
+def llama_padded_by_hand() -> Recipe:
+    return flattened_by_hand(*llama_padded())
+
+
+def llama_packed_by_hand() -> Recipe:
+    return flattened_by_hand(*llama_packed())
+
+
 def llama_autocast() -> Recipe:
     """Weights in float32, as with the Trainer's `bf16=True`."""
     model = decoder(transformers.LlamaConfig, torch.float32)

@@ -2,7 +2,7 @@
 
 from .errors import GemsgenError, SpecError, SpecWarning
 from .live import load, op
-from .models import backend, report, scan
+from .models import backend, fuse, report, scan
 
-__all__ = ["GemsgenError", "SpecError", "SpecWarning", "backend", "load", "op", "report", "scan"]
+__all__ = ["GemsgenError", "SpecError", "SpecWarning", "backend", "fuse", "load", "op", "report", "scan"]
 __version__ = "0.2.0"

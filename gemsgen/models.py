@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
+    from torch.nn import Module
 
     from .capture.findings import Findings
+
+
+_Model = TypeVar("_Model", bound="Module")
+
+
+def fuse(model: _Model, *, mode: str | None = None, logits: bool = False, **options: Any) -> _Model:
+    """Compiles a model in place with gemsgen's backend, and returns it. `options` are the backend's.
+
+    A causal language model from transformers also skips the work that its loss cannot depend on. In training
+    it computes its logits only if they are read, unless `logits` is true.
+    """
+    from .fine_tuning.fusing import fuse_in_place
+
+    fuse_in_place(model, backend, {"mode": mode, **options}, logits)
+    return model
 
 
 def backend(

@@ -11,7 +11,7 @@ from conftest import ROOT
 
 # A module may import from its own folder, and from those before it in its list.
 COMPILER = "errors limits resources ir spec translate autodiff emit package"
-COMPILER += " validate conformance live ops capture models bench cli"
+COMPILER += " validate conformance live ops capture fine_tuning models bench cli"
 RUNTIME = "lang torch_private shapes arithmetic special schedules launch planning dispatch"
 
 MODULES = {

@@ -1,9 +1,9 @@
 """Times many training steps in one run, as `gemsgen bench --model` does one. It needs a large GPU.
 
-    python tools/bench_recipes.py [--check] [--deadline SECONDS] [--json FILE] JOB...
+    python tools/bench_recipes.py [--check] [--unseen] [--deadline SECONDS] [--json FILE] JOB...
 
-A job is FILE.py:FUNCTION=NAME[,NAME...][@MODE], where a name is eager, compile, Liger or gemsgen. With a mode
-it takes only the first batch. Each name of each job gets a process. Those all warm up side by side, so a
+A job is FILE.py:FUNCTION=NAME[@MODE][,NAME[@MODE]...], where a name is eager, compile, Liger or gemsgen. Each
+name of each job gets a process. Those all warm up side by side, so a
 first step is slower than it would be alone, and any that is not ready by the deadline is dropped. Then they
 take turns.
 """
@@ -28,10 +28,12 @@ TURNS, SECONDS_A_TURN = 2, 120
 
 
 def started(stack: ExitStack, job: str) -> dict[str, Worker]:
-    rest, _, mode = job.partition("@")
-    target, _, names = rest.partition("=")
-    subject = Subject(target, mode=mode or None, batches=1 if mode else None)
-    return {name: Worker(stack, subject, name) for name in names.split(",")}
+    target, _, names = job.partition("=")
+    parts = {each: each.partition("@") for each in names.split(",")}
+    return {
+        each: Worker(stack, Subject(target, mode=mode or None), name)
+        for each, (name, _, mode) in parts.items()
+    }
 
 
 def in_turns(job: str, firsts: dict[str, float], workers: dict[str, Worker]) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def in_turns(job: str, firsts: dict[str, float], workers: dict[str, Worker]) -> 
         busy = sum(kernels[name].values())
         found[name] = asdict(got) | {"kernels": kernels[name]}
         print(
-            f"{job.rpartition(':')[2].partition('=')[0]:<16}{job.partition('@')[2]:<17}{name:<9}"
+            f"{job.rpartition(':')[2].partition('=')[0]:<16}{name:<26}"
             f"{1e3 * got.step:>8.1f}{1e3 * busy:>8.1f}{1e3 * got.outside_matmuls:>9.1f}"
             f"{got.peak / 2**30:>8.2f}{first:>8.1f}",
             flush=True,
@@ -56,6 +58,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="+")
     parser.add_argument("--check", action="store_true", help="compare gemsgen's gradients with eager's")
+    parser.add_argument(
+        "--unseen", action="store_true", help="also time gemsgen on lengths that it has not had"
+    )
     parser.add_argument("--deadline", type=float, default=600, help="seconds for the warm-up")
     parser.add_argument("--json", type=Path, help="write the results here, with the time of each kernel")
     options, results = parser.parse_args(), {}
@@ -86,13 +91,14 @@ def main() -> None:
             results[job] = in_turns(job, firsts, own)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1) + "\n")
-            if options.check and "gemsgen" in firsts:
-                errors, is_right = own["gemsgen"].call("errors").result(SECONDS_A_TURN)
-                print(
-                    "    {}: the loss is off by {:.1e}, the gradients by {:.1e}".format(
-                        "right" if is_right else "WRONG", *errors
-                    )
-                )
+            for name in (name for name in firsts if name.startswith("gemsgen")):
+                if options.unseen:
+                    ratio = own[name].call("unseen_lengths").result(SECONDS_A_TURN)
+                    print(f"    {name} takes {ratio:.2f} times as long on new lengths")
+                if options.check:
+                    (loss, gradients), is_right = own[name].call("errors").result(SECONDS_A_TURN)
+                    verdict = "right" if is_right else "WRONG"
+                    print(f"    {name} is {verdict}: loss off by {loss:.1e}, gradients by {gradients:.1e}")
             for worker in own.values():
                 worker.kill()
 

@@ -1,10 +1,11 @@
-"""Runs tiny models of many architectures from transformers through the backend, and compares them with eager.
+"""Runs tiny models of many architectures through `gemsgen.fuse`, and compares them with eager.
 
-    python tools/try_architectures.py [MODEL_TYPE...] [--checkpointing] [--autocast] [-j PROCESSES] [-v]
+    python tools/try_architectures.py [MODEL_TYPE...] [--batch B] [--checkpointing] [--autocast] [-j N] [-v]
 
-Each has random weights and no dropout, and runs forward and backward in float32. The kernels run on a GPU if
-there is one, and otherwise in the interpreter. The exit status is 1 if a loss or a gradient differs
-from eager's, if a region falls back to eager, or if a model fails only with this backend.
+Each is from transformers, has random weights and no dropout, and is trained in float32. The kernels run on a
+GPU if there is one, and otherwise in the interpreter. The exit status is 1 if a loss or a gradient differs
+from eager's, if a region falls back to eager, or if a model fails only with this backend. A batch of
+another kind than "full" is padded on one side or packed, and is for the models that take tokens.
 
 Under bfloat16 autocast the reference is still eager in float32, and each gradient may be a few times as far
 from that as it is in eager under autocast.
@@ -13,6 +14,7 @@ from that as it is in eager under autocast.
 from __future__ import annotations
 
 import argparse
+import copy
 import multiprocessing
 import re
 import sys
@@ -73,10 +75,11 @@ EXTRA: dict[str, dict[str, Any]] = {
 class Outcome(NamedTuple):
     model_type: str
     family: str
-    verdict: str  # "same", "WRONG", or "not traced" if torch's own tracers fail on it
+    verdict: str  # "same", "WRONG", "not traced" by torch's own tracers, or "not taken" by eager
     fused: int = 0
     total: int = 0
     detail: str = ""
+    is_flat: bool = False  # it has skipped its padding, or its mask
 
 
 def tiny(model_type: str, head: str) -> torch.nn.Module:
@@ -94,11 +97,24 @@ def tiny(model_type: str, head: str) -> torch.nn.Module:
     return getattr(transformers, f"AutoModelFor{head}").from_config(config).float().to(DEVICE).train()
 
 
-def inputs(model: Any) -> dict[str, torch.Tensor]:
+def text(kind: str) -> dict[str, Any]:
+    """The first token of each example has no label, as in a prompt."""
+    tokens, places = torch.randint(2, 64, (2, 6), device=DEVICE), torch.arange(6, device=DEVICE)
+    if kind == "full":
+        return {"input_ids": tokens, "labels": tokens}
+    positions = torch.stack(
+        [places, {"right": places.where(places < 4, -1), "left": places - 2, "packed": places % 3}[kind]]
+    )
+    batch = {"input_ids": tokens, "labels": tokens.masked_fill(positions <= 0, -100)}
+    if kind == "packed":
+        return batch | {"position_ids": positions, "use_cache": False}
+    return batch | {"attention_mask": (positions >= 0).long()}
+
+
+def inputs(model: Any, kind: str) -> dict[str, Any]:
     name = model.main_input_name
     if name == "input_ids":
-        tokens = torch.randint(2, 64, (2, 6), device=DEVICE)
-        return {name: tokens, "labels": tokens}
+        return text(kind)
     is_waveform = hasattr(model.config, "conv_dim")
     shape = (2, 3, 32, 32) if name == "pixel_values" else (2, 1200) if is_waveform else (2, 32, 32)
     return {name: torch.randn(shape, device=DEVICE), "labels": torch.tensor([0, 1], device=DEVICE)}
@@ -120,7 +136,11 @@ def errors(got: list[torch.Tensor], expected: list[torch.Tensor]) -> torch.Tenso
 
 
 def check(
-    case: tuple[str, str, str], checkpointing: bool = False, autocast: bool = False, verbose: bool = False
+    case: tuple[str, str, str],
+    batch: str = "full",
+    checkpointing: bool = False,
+    autocast: bool = False,
+    verbose: bool = False,
 ) -> Outcome:
     model_type, family, head = case
     torch.set_num_threads(1)
@@ -130,11 +150,15 @@ def check(
     model, before = tiny(model_type, head), gemsgen.report()
     if checkpointing and model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    expected = step(model, model, given := inputs(model))
+    try:
+        expected = step(model, model, given := inputs(model, batch))
+    except TypeError as error:
+        return Outcome(model_type, family, "not taken", detail=repr(error))
     allowed = 1e-3 + (4 * errors(step(model, model, given, True), expected) + 2e-2 if autocast else 0)
     try:
         with kernels_only(DEVICE), warnings.catch_warnings(action="error", category=gemsgen.SpecWarning):
-            got = step(model, torch.compile(model, backend=gemsgen.backend), given, autocast)
+            fused = gemsgen.fuse(copy.deepcopy(model))
+            got = step(fused, fused, given, autocast)
     except Exception as error:
         try:
             step(model, torch.compile(model, backend="aot_eager"), given, autocast)
@@ -143,14 +167,25 @@ def check(
         return Outcome(model_type, family, "WRONG", detail=repr(error))
     error, found = errors(got, expected).max().item(), gemsgen.report()
     verdict = "same" if (errors(got, expected) < allowed).all() else "WRONG"
-    fused, total = found.fused_bytes - before.fused_bytes, found.total_bytes - before.total_bytes
+    notes = [note for note in found.notes if note not in before.notes and " because " in note]
+    is_flat = any(note.startswith(f"{type(model).__name__} attends within") for note in found.notes)
+    in_regions, total = found.fused_bytes - before.fused_bytes, found.total_bytes - before.total_bytes
     regions = gemsgen.scan(model, **given) if verbose else ""
-    return Outcome(model_type, family, verdict, fused, total, f"error {error:.1e}\n{regions}")
+    return Outcome(
+        model_type,
+        family,
+        verdict,
+        in_regions,
+        total,
+        f"error {error:.1e}  {' '.join(notes)}\n{regions}",
+        is_flat,
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--batch", choices=["full", "right", "left", "packed"], default="full")
     parser.add_argument("--checkpointing", action="store_true", help="in the models that have it")
     parser.add_argument("--autocast", action="store_true")
     parser.add_argument("-j", "--jobs", type=int, default=1)
@@ -158,11 +193,16 @@ def main() -> int:
     options = parser.parse_args()
     cases = [(name, *key) for key, names in FAMILIES.items() for name in names.split()]
     cases = [case for case in cases if not options.model_types or case[0] in options.model_types]
+    cases = [case for case in cases if options.batch == "full" or case[2].endswith("LM")]
     outcomes = []
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         for each in pool.imap(
             partial(
-                check, checkpointing=options.checkpointing, autocast=options.autocast, verbose=options.verbose
+                check,
+                batch=options.batch,
+                checkpointing=options.checkpointing,
+                autocast=options.autocast,
+                verbose=options.verbose,
             ),
             cases,
         ):
@@ -175,6 +215,8 @@ def main() -> int:
             outcomes.append(each)
     shares = sorted(each.fused / each.total for each in outcomes if each.verdict == "same")
     print(f"{len(shares)} of {len(outcomes)} give eager's loss and gradients on {DEVICE}.")
+    if options.batch != "full":
+        print(f"{sum(each.is_flat for each in outcomes)} of them run on a flat row.")
     if shares:
         print(
             f"Bytes fused: median {shares[len(shares) // 2]:.0%}, from {shares[0]:.0%} to {shares[-1]:.0%}."

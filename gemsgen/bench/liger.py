@@ -12,19 +12,15 @@ from torch import Tensor
 from .steps import Step
 
 
-def patch(patches: ModuleType, model: torch.nn.Module, returns_only_loss: Callable[[], bool]) -> bool:
+def patch(patches: ModuleType, model: torch.nn.Module) -> bool:
     """Patches the model from transformers that `model` is or holds. Returns False if Liger has no patch.
 
-    `patches` is Liger's module of those. Its fused head makes no logits, so only a model that returns none
-    gets that.
+    `patches` is Liger's module of those. The model gets its fused head too, which is its default.
     """
     for module in model.modules():
         kind = getattr(getattr(module, "config", None), "model_type", None)
         if kind in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
-            is_fused = returns_only_loss()
-            patches._apply_liger_kernel_to_instance(
-                module, fused_linear_cross_entropy=is_fused, cross_entropy=not is_fused
-            )
+            patches._apply_liger_kernel_to_instance(module)
             return True
     return False
 

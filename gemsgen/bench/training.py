@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import random
 import re
 import time
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..capture.options import Options
 from ..capture.user_function import Batch, Example
 from ..errors import GemsgenError
-from ..models import backend
+from ..models import fuse
 from . import liger, peers
 
 NAMES = ("eager", "compile", "Liger", "gemsgen")
@@ -39,19 +40,20 @@ class Training:
         self.model, self._example, self._mode = model.to(device), example, mode
         self.batches: list[Batch] = tree_map_only(torch.Tensor, lambda each: each.to(device), example.batches)
         self.batch = self.batches[0]
-        self.run: Callable[..., Any] = model
+        self.run: Any = model
         self._uses_cuda_graphs = False
 
     def use(self, name: str) -> bool:
         """Returns False if that implementation cannot take the model."""
         if name == "Liger":
             patches = peers.optional("liger_kernel.transformers.monkey_patch", "Liger-Kernel")
-            return patches is not None and liger.patch(patches, self.model, self._returns_only_loss)
-        if name != "eager":
-            self.run = torch.compile(
-                self.model, backend=backend if name == "gemsgen" else "inductor", mode=self._mode
-            )
-            self._uses_cuda_graphs = Options.of(self._mode, {}).uses_cuda_graphs
+            return patches is not None and liger.patch(patches, self.model)
+        if name == "gemsgen":  # a twin with the same tensors, as `errors` needs the model in eager too
+            tensors = {id(each): each for each in (*self.model.parameters(), *self.model.buffers())}
+            self.run = fuse(copy.deepcopy(self.model, tensors), mode=self._mode)
+        elif name == "compile":
+            self.run = torch.compile(self.model, mode=self._mode)
+        self._uses_cuda_graphs = name != "eager" and Options.of(self._mode, {}).uses_cuda_graphs
         return True
 
     def first_step(self) -> float:
@@ -84,8 +86,17 @@ class Training:
         return {name: time / 1e6 / len(batches) for name, time in found.items() if time}
 
     def new_lengths(self) -> float:
-        times = [self.timed(self._cut(length)) for length in self.lengths()]
+        times = [self.timed(self._cut(self.batch, length)) for length in self.lengths()]
         return sum(times[UNTIMED_LENGTHS:])
+
+    def unseen_lengths(self) -> float:
+        """The time of steps on lengths that no step has had, over that of the same steps a second time."""
+        cuts = [(batch, -length) for length in (3, 10, 17) for batch in self.batches]
+        batches = [self._cut(batch, length) for batch, length in cuts]
+        for batch in self.batches:  # which fills the allocator's cache again
+            self.timed(batch)
+        first, again = (sum(map(self.timed, batches)) for _ in range(2))
+        return first / again
 
     def lengths(self) -> list[int]:
         """Different sequence lengths, from a quarter of the batch's own up to that."""
@@ -102,6 +113,7 @@ class Training:
         """The errors of the loss and of the gradients, and whether rounding can explain them."""
         if not torch.equal(*(self._step(self.model, self.batch) for _ in range(2))):
             self.model.eval()  # an op's dropout draws other numbers than eager's
+            self.run.eval()
         parameters = list(self.model.parameters())
         ours, eager = (
             [
@@ -127,14 +139,9 @@ class Training:
         loss.backward()
         return loss.detach()
 
-    def _cut(self, length: int) -> Batch:
-        cut: Batch = tree_map_only(torch.Tensor, lambda each: each[:, :length].clone(), self.batch)
+    def _cut(self, batch: Batch, length: int) -> Batch:
+        cut: Batch = tree_map_only(torch.Tensor, lambda each: each[:, :length].clone(), batch)
         return cut
-
-    def _returns_only_loss(self) -> bool:
-        with torch.no_grad(), self._example.under_autocast():
-            output = self.model(*self.batch.args, **self.batch.keywords)
-        return all(not each.ndim for each in tree_leaves(output) if torch.is_tensor(each))
 
 
 def outside_matmuls(kernel_times: Mapping[str, float]) -> float:

@@ -125,14 +125,22 @@ class Partition:
                     self._regions.update(dict.fromkeys(both.computing, both))
 
     def _absorb(self, product: Node) -> None:
-        """Adds a matmul to the only region that reads it, if the op can then compute it in blocks."""
-        for region in self._distinct(self.steps.readers(product)):
-            both = Region(self.steps, [product, *region.computing])
-            if not _is_used_in(both, product) or product in both.outputs:
-                continue
-            is_apart = self.steps.stretch[product] != self.steps.stretch[region.computing[0]]
-            if not (is_apart or self._is_circular(both) or self._failure(both)):
-                self._regions.update(dict.fromkeys(both.computing, both))
+        """Joins a matmul and all the regions that read its many elements, if an op can do that in blocks."""
+        steps, both = self.steps, Region(self.steps, [product])
+        while wide := [
+            n for n in both.outputs if examples.element_count(n) >= examples.element_count(product)
+        ]:
+            readers = {reader for node in wide for reader in steps.readers(node)} - {*both.computing}
+            if not readers or not readers <= self._regions.keys():
+                return
+            both = Region(
+                steps, [*both.computing, *(n for r in self._distinct(readers) for n in r.computing)]
+            )
+        is_apart = len({steps.stretch[node] for node in both.computing}) > 1
+        if both.outputs and not (
+            is_apart or both.draws[1:] or self._is_circular(both) or self._failure(both)
+        ):
+            self._regions.update(dict.fromkeys(both.computing, both))
 
     def _obstacle(self, both: Region, earlier: Region, producer: Node, node: Node) -> str | None:
         steps = self.steps

@@ -1,5 +1,6 @@
 """`torch.compile(backend="gemsgen")` keeps a model's meaning, and fuses what gains."""
 
+import contextlib
 import importlib.metadata
 import tomllib
 from functools import partial
@@ -408,3 +409,24 @@ def test_the_backend_has_an_entry_point():
     entries = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     value = entries["torch_dynamo_backends"]["gemsgen"]
     assert importlib.metadata.EntryPoint("gemsgen", value, "").load() is gemsgen.backend
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.no_grad])
+def test_metrics_join_the_projection_of_a_loss(monkeypatch, context):
+    def step(hidden, weight, target):
+        logits = F.linear(hidden, weight)
+        loss = F.cross_entropy(logits, target)
+        with context():
+            plain = logits if context is torch.no_grad else logits.detach()
+            entropy = -(plain.softmax(-1) * plain.log_softmax(-1)).sum(-1)
+            predicted = plain.argmax(-1)
+        return loss, entropy.mean(), (predicted == target).float().mean(), predicted
+
+    monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", "1024")
+    trained = randn(24, 8).requires_grad_(), randn(40, 8).requires_grad_()
+    given, saved = (*trained, torch.randint(40, (24,), device=DEVICE)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (saved.append(t.numel()), t)[1], lambda t: t):
+        got = compiled(step)(*given)
+    wanted = step(*given)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each[0], trained)) for each in (got, wanted)))
+    assert [each.requires_grad for each in got] == [True, False, False, False] and max(saved) < 24 * 40

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -29,6 +30,35 @@ def drop_identities(steps: Steps) -> bool:
                 steps.graph.erase_node(node)
                 dropped = True
     return dropped
+
+
+def detach_in_place_of_no_grad(steps: Steps) -> bool:
+    """Has each plain `no_grad` block detach what it reads, so that one region can hold it and its source.
+
+    Metrics are computed in such blocks, and a loss's projection has to take them along.
+    """
+    switches = steps.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    nodes, changed = list(steps.graph.nodes), False
+    for start, end in pairwise(switches):
+        inside = nodes[steps.position[start] + 1 : steps.position[end]]
+        sources = {each for node in inside for each in node.all_input_nodes} - {*inside}
+        trained = [each for each in sources if examples.needs_gradient(each)]
+        # A view that is made without gradients is special to autograd, if it leaves the block.
+        escapes = any(
+            steps.memory[n] - {*inside} and {*n.users} - {*inside} for n in inside if examples.has_tensors(n)
+        )
+        is_plain = steps.barriers.isdisjoint(inside) and all(
+            torch.is_tensor(examples.of(each)) for each in trained
+        )
+        # Dynamo records only a change of the mode, so gradients were on before the block.
+        if (start.args, end.args) == ((False,), (True,)) and trained and is_plain and not escapes:
+            for source in sorted(trained, key=steps.position.__getitem__):
+                detached = editing.insert(start, source, "detach", source)
+                source.replace_all_uses_with(detached, inside.__contains__)
+            steps.graph.erase_node(start)
+            steps.graph.erase_node(end)
+            changed = True
+    return changed
 
 
 def take_temporaries_out_of_place(steps: Steps) -> bool:

@@ -24,7 +24,7 @@ def prepared(
     editing.put_arguments_first(module.graph)
     steps = Steps(module.graph, autocast, devices)
     steps = _after(steps, eager_meaning.drop_identities, eager_meaning.take_temporaries_out_of_place)
-    steps = _after(steps, _drop_dead_steps)
+    steps = _after(steps, eager_meaning.detach_in_place_of_no_grad, _drop_dead_steps)
     masks = attention.Masks(steps, is_causal_argument)
     for node in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
         inner = getattr(module, node.args[0].target)

@@ -78,3 +78,9 @@ def test_the_backend_under_ddp_and_fsdp(tmp_path, monkeypatch):
         *["with_ddp"] * 2,
         *["with_fsdp"] * 2,
     ]
+
+
+def test_a_fused_language_model_under_ddp_and_fsdp(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path))
+    assert output_of("-m", "support.fused_ranks").count("follows eager") == 4

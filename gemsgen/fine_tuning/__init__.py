@@ -1,0 +1,1 @@
+"""`gemsgen.fuse`: leaves out the work of a training step that its loss cannot depend on."""

@@ -1,0 +1,117 @@
+"""Runs a model on a small made-up batch, to find out which work it can do without.
+
+A NaN shows exactly what depends on what, even through a weight that is still zero. Comparing two runs then
+shows what a NaN cannot, such as a dependence on a token's place.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+ROWS, LENGTH = 3, 13
+# The real tokens of each row: padded on the right, on the left, and not at all.
+_REAL = (slice(0, 5), slice(4, LENGTH), slice(0, LENGTH))
+
+
+class Unsuited(Exception):
+    """The message says why the model has to do that work after all."""
+
+
+class Batch(NamedTuple):
+    """It is the same in every process, and is on the CPU."""
+
+    tokens: Tensor
+    is_real: Tensor
+    positions: Tensor  # of packed examples
+    is_labelled: Tensor  # whether a token's prediction has a label
+
+    @staticmethod
+    def made(vocabulary: int) -> Batch:
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(vocabulary // 8, vocabulary // 2, (ROWS, LENGTH), generator=generator)
+        is_real, is_labelled = torch.zeros(2, ROWS, LENGTH, dtype=torch.bool)
+        for row, real in enumerate(_REAL):
+            is_real[row, real] = True
+            is_labelled[row, real.start + 2 - row : real.stop - 1] = True
+        positions = torch.stack([torch.arange(LENGTH) % period for period in (4, 9, LENGTH)])
+        return Batch(tokens, is_real, positions, is_labelled)
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Turns dropout off, and leaves no trace in the model's buffers or in the random generators."""
+    buffers = [
+        (each, name, old, old.clone())
+        for each in model.modules()
+        for name, old in each.named_buffers(recurse=False)
+    ]
+    gpus = {each.device.index for each in model.parameters() if each.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"):
+        try:
+            with _WithoutDropout():
+                yield
+        finally:
+            for module, name, buffer, value in buffers:
+                if getattr(module, name) is buffer and not torch.equal(buffer, value):
+                    buffer.copy_(value)
+            torch.clear_autocast_cache()  # its casts were made without gradients
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.dropout, torch.dropout):
+            return args[0]
+        if func is F.scaled_dot_product_attention:
+            args, kwargs = args[:4], dict(zip(("_", "is_causal"), args[4:], strict=False)) | (kwargs or {})
+            kwargs = {name: value for name, value in kwargs.items() if name not in ("_", "dropout_p")}
+        return func(*args, **kwargs or {})
+
+
+class Numbering(TorchFunctionMode):
+    """Raises if a float is computed from the places in a row, which may matter only once the row is long."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size, self._places = size, WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and (
+            len(result) == self._size
+            if func is torch.arange
+            else any(isinstance(each, Tensor) and each in self._places for each in args[:1])
+        ):
+            if result.is_floating_point():
+                raise Unsuited("it numbers the tokens of a row by itself")
+            self._places[result] = True
+        return result
+
+
+def with_nan(values: Tensor, is_chosen: Tensor) -> Tensor:
+    """`is_chosen` has an element for each token."""
+    return values.masked_fill(is_chosen.to(values.device)[..., None], torch.nan)
+
+
+def has_nan(tree: Any) -> bool:
+    return any(each.isnan().any() for each in tree_leaves(tree) if isinstance(each, Tensor))
+
+
+def distance(got: Tensor, wanted: Tensor) -> float:
+    """The relative error, in units of what rounding can explain. A NaN is infinitely far."""
+    dtypes = [
+        got.dtype,
+        *[torch.get_autocast_dtype(got.device.type)] * torch.is_autocast_enabled(got.device.type),
+    ]
+    allowed = max(2e-3 if got.is_cuda else 1e-4, *(4 * torch.finfo(each).eps for each in dtypes))
+    error = (got.double() - wanted.double()).norm() / wanted.double().norm()
+    return error.nan_to_num(torch.inf).item() / allowed
