@@ -38,14 +38,9 @@ ATTENTION = "gemsgen_sdpa"  # torch's attention, which also takes a flat row
 _HIDDEN = "last_hidden_state"
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
 # A backbone only passes these on, and torch's attention ignores them.
-_UNREAD = (
-    "num_items_in_batch",
-    "shift_labels",
-    "cu_seq_lens_q",
-    "cu_seq_lens_k",
-    "max_length_q",
-    "max_length_k",
-)
+_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_UNREAD = ("num_items_in_batch", "shift_labels", *_FOR_FLASH)
+_OTHER_MASK = object()  # a model may make a mask that it never uses, so only a use is refused
 _SDPA, _SDPA_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
 
 # What this thread is doing. Each attribute is absent or None outside the `_during` block that sets it.
@@ -72,24 +67,22 @@ def _during(**settings: Any) -> Iterator[None]:
 def _mask(**given: Any) -> Any:
     if (sequences := getattr(_now, "sequences", None)) is None:
         return _SDPA_MASK(**given)
-    if getattr(_now, "is_probing", None):
-        _check_is_window(given)
+    if getattr(_now, "is_probing", None) and not _is_window(given):
+        return _OTHER_MASK
     return Sequences(sequences.bounds, sequences.longest, given.get("local_size"))
 
 
-def _check_is_window(given: Keywords) -> None:
+def _is_window(given: Keywords) -> bool:
     """Asks the mask's own function, also at places that are far beyond those of the probe."""
     window = given.get("local_size") or 2**30
     query = 2**31 + torch.arange(0, 2**17, 1021, device=given["device"])[:, None]
     distance = query.new_tensor(
         [-window, -2, -1, 0, 1, 2, 64, 4096, window - 1, *[window] * (window < 2**30)]
     )
-    with suppress(IndexError, RuntimeError):
-        if not given.get("use_vmap") and not _holds_tensors(given["mask_function"]):
-            seen = given["mask_function"](query.new_zeros(()), query.new_zeros(()), query, query - distance)
-            if (seen == ((distance >= 0) & (distance < window))).all():
-                return
-    raise Unsuited("its attention has a mask that is neither causal nor a sliding window")
+    if given.get("use_vmap") or _holds_tensors(given["mask_function"]):
+        return False
+    seen = given["mask_function"](query.new_zeros(()), query.new_zeros(()), query, query - distance)
+    return bool((seen == ((distance >= 0) & (distance < window))).all())
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -110,6 +103,8 @@ def _attend(
     **given: Any,
 ) -> Any:
     if not isinstance(attention_mask, Sequences):
+        if getattr(_now, "sequences", None) is not None:
+            raise Unsuited("its attention has a mask that is neither causal nor a sliding window")
         return _SDPA(module, query, key, value, attention_mask, *more, **given)
     if more or given.get("position_bias") is not None:
         raise Unsuited("its attention adds a bias to the scores")
@@ -235,7 +230,7 @@ class _Call:
         }
         kept = {name: new.get(name, value) for name, value in self.keywords.items() if value is not None}
         others = _other_inputs(kept)
-        return {name: value for name, value in kept.items() if name not in (*others, *_UNREAD[2:])} | {
+        return {name: value for name, value in kept.items() if name not in (*others, *_FOR_FLASH)} | {
             "input_ids": tokens
         }
 
@@ -326,13 +321,14 @@ class _Fused:
         varies = self._compiler.uses_cuda_graphs and len(self._shapes) > 1
         if (mask is None and positions is None and not varies) or keywords.get("past_key_values") is not None:
             return None
-        if keywords.get("use_cache") or (
-            not is_training
-            and keywords.get("use_cache") is None
-            and getattr(backbone.config, "use_cache", False)
-        ):
-            return None
-        if mask is not None and (call is None or call.targets is None):
+        has_labels = call is not None and call.targets is not None
+        wants_cache = keywords.get("use_cache")
+        if wants_cache is None:  # in training, only one that is asked for by name is made
+            wants_cache = not is_training and getattr(backbone.config, "use_cache", False)
+        if wants_cache or (mask is not None and not has_labels):
+            if is_training:
+                reason = "it is asked for a cache" if wants_cache else "it gets no labels"
+                record.note(f"{self._name} keeps its padding and its mask, because {reason}.")
             return None
         try:
             row = self._row_of(call, backbone, keywords)
@@ -495,18 +491,20 @@ class _Fused:
         """Returns whether the positions that the backbone makes up count the padding too."""
         if (chosen := backbone.config._attn_implementation) not in ("sdpa", ATTENTION):
             raise Unsuited(f"its attention is '{chosen}', and not 'sdpa'")
-        if not backbone.is_backend_compatible():
+        if not any(
+            hasattr(inspect.getmodule(type(each)), "ALL_ATTENTION_FUNCTIONS") for each in backbone.modules()
+        ):
             raise Unsuited("it does not use the AttentionInterface of transformers")
         batch, keywords = self._probe(call, backbone)
         is_real = batch.is_real if "attention_mask" in keywords else torch.ones_like(batch.is_real)
         if "position_ids" in keywords:
             keywords["position_ids"] = batch.positions.to(keywords["input_ids"].device)
         try:
-            backbone.set_attn_implementation("sdpa")
+            backbone.config._attn_implementation = "sdpa"
             output = self.backbone_forward(backbone, **keywords)
             if others := output.keys() - {_HIDDEN, "past_key_values"}:
                 raise Unsuited(f"it also returns its {', '.join(sorted(others))}")
-            backbone.set_attn_implementation(ATTENTION)
+            backbone.config._attn_implementation = ATTENTION
             self._check_is_isolated(backbone, keywords, _row(flat.Flattener(False), keywords, is_real, True))
             distances = {}
             for counts_padding in (True, False):
@@ -518,7 +516,7 @@ class _Fused:
             if min(distances.values()) > 1:
                 raise Unsuited("a flat row gives it other hidden states than its own batch does")
         except Exception:
-            backbone.set_attn_implementation(chosen)
+            backbone.config._attn_implementation = chosen
             raise
         return distances[True] <= min(1, 4 * distances[False])
 

@@ -21,6 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 ROWS, LENGTH = 3, 13
 # The real tokens of each row: padded on the right, on the left, and not at all.
 _REAL = (slice(0, 5), slice(4, LENGTH), slice(0, LENGTH))
+# Those with a label reach up to the padding, so that a model which shifts its labels otherwise reads that.
+_LABELLED = (slice(2, 5), slice(4, LENGTH - 1), slice(1, LENGTH - 2))
 
 
 class Unsuited(Exception):
@@ -40,9 +42,8 @@ class Batch(NamedTuple):
         generator = torch.Generator().manual_seed(0)
         tokens = torch.randint(vocabulary // 8, vocabulary // 2, (ROWS, LENGTH), generator=generator)
         is_real, is_labelled = torch.zeros(2, ROWS, LENGTH, dtype=torch.bool)
-        for row, real in enumerate(_REAL):
-            is_real[row, real] = True
-            is_labelled[row, real.start + 2 - row : real.stop - 1] = True
+        for row in range(ROWS):
+            is_real[row, _REAL[row]] = is_labelled[row, _LABELLED[row]] = True
         positions = torch.stack([torch.arange(LENGTH) % period for period in (4, 9, LENGTH)])
         return Batch(tokens, is_real, positions, is_labelled)
 
