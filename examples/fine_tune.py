@@ -94,7 +94,5 @@ if __name__ == "__main__":
     for step, pair in enumerate(pairs, 1):
         print("step {}: eager {:.4f}, gemsgen {:.4f}".format(step, *pair))
     print(f"The losses differ by at most {max(abs(a - b) for a, b in pairs):.1e}.")
-    print(
-        f"A step takes {1e3 * eager.step_time():.0f} ms in eager, and {1e3 * ours.step_time():.0f} ms with gemsgen."
-    )
+    print(f"A step takes {1e3 * eager.step_time():.0f} ms in eager, and {1e3 * ours.step_time():.0f} fused.")
     print(*gemsgen.report().notes, sep="\n")

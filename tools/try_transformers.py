@@ -85,7 +85,7 @@ def is_subject(library: str, file: Path, node: ast.FunctionDef | ast.ClassDef) -
     called = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
     return (
         not any(map(WEIGHTED.search, [*called, *map(ast.unparse, node.bases)]))
-        and "Projection" not in node.name
+        and "ImageProjection" not in node.name
     )
 
 

@@ -63,6 +63,7 @@ class Worker:
     def kill(self) -> None:
         for process in (self._pool._processes or {}).values():
             process.kill()
+            process.join(30)  # while the driver frees its memory, it holds up the other processes
 
 
 def measure(subject: Subject, new_lengths: bool = False) -> dict[str, Measured]:

@@ -124,8 +124,8 @@ class Steps:
             return True
         if call := self.calls.get(node):
             return call.name not in _WATCHING and examples.of(node) is not None
-        is_atens = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-        is_functional = (is_atens or examples.BY_AUTOGRAD in node.meta) and examples.has_tensors(node)
+        is_known = isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "gemsgen")
+        is_functional = (is_known or examples.BY_AUTOGRAD in node.meta) and examples.has_tensors(node)
         return is_functional or node.target is torch._C._log_api_usage_once
 
     def _sort(self, node: Node) -> None:

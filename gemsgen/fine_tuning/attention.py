@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import efficient_attention
+
 aten = torch.ops.aten
-_CAUSAL = 1  # the memory-efficient kernel's number for that mask
 
 
 class Sequences(NamedTuple):
@@ -38,12 +39,9 @@ def attend(
             window_size_left=left,
             window_size_right=right,
         )[0]
-    # This kernel takes float32, but its backward pass knows no window.
-    if _suits_efficient(query, value) and not dropout and (window is None or longest <= window):
+    if _suits_efficient(query, value) and not dropout:
         given = (each[None] for each in (query, *_for_each_head(query, key, value)))
-        return aten._efficient_attention_forward.default(
-            *given, None, bounds, bounds, longest, longest, 0.0, _CAUSAL, True, scale=scale
-        )[0].squeeze(0)
+        return efficient_attention.forward(*given, bounds, longest, window, scale)[0].squeeze(0)
     place = torch.arange(len(query), device=query.device)
     sequence = (place[:, None] >= bounds).sum(-1)
     return _with_mask(query, key, value, sequence[:, None] == sequence, window, dropout, scale)

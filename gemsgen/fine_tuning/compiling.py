@@ -29,9 +29,17 @@ class Compiler:
         return self._compiled[key]
 
 
+def parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """`model.parameters()` also spells out their names, which takes a step a millisecond or more."""
+    modules = [model]
+    for module in modules:
+        modules += [each for each in module._modules.values() if each is not None]
+    return [each for module in modules for each in module._parameters.values() if each is not None]
+
+
 def keep_gradients(model: nn.Module) -> None:
     """Copies any accumulated gradients out of the CUDA graphs' memory, which the next step overwrites."""
-    for parameter in model.parameters():
+    for parameter in parameters_of(model):
         if parameter.grad is not None and not hasattr(parameter.grad, _IS_OWN):
             parameter.grad = parameter.grad.clone()
             setattr(parameter.grad, _IS_OWN, True)

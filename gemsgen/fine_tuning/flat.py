@@ -50,7 +50,8 @@ class Flattener:
         starts = [*is_first.flatten()[tokens].nonzero().squeeze(1).tolist(), count]
         longest = max(2, *(end - start for start, end in zip(starts, starts[1:], strict=False)))
         if self._uses_cuda_graphs:  # a graph is recorded for each of these two, so they only ever grow
-            longest = self._longest = max(self._longest, _power_of_two(longest))
+            self._longest = max(self._longest, _power_of_two(longest))
+            longest = min(self._longest, size)
         starts += [*range(count + longest, size, longest), size]
         if self._uses_cuda_graphs:
             self._most = max(self._most, _power_of_two(len(starts)))

@@ -27,7 +27,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationM
 from ..capture import effects, record
 from . import attention, flat, probes
 from .attention import Sequences
-from .compiling import Compiler, keep_gradients
+from .compiling import Compiler, keep_gradients, parameters_of
 from .deferred import ADVICE, deferred
 from .probes import Unsuited
 
@@ -402,7 +402,7 @@ class _Fused:
 
             given = (each for each in call.keywords.values() if isinstance(each, Tensor))
             shape = (*hidden.shape[:-1], width)
-            fields["logits"] = deferred(logits, [*model.parameters(), *given], shape, dtype, hidden.device)
+            fields["logits"] = deferred(logits, [*parameters_of(model), *given], shape, dtype, hidden.device)
         if "past_key_values" in call.output:
             fields["past_key_values"] = call.output["past_key_values"]
         return kind(**fields)

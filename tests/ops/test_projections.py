@@ -358,3 +358,15 @@ def test_the_validator_passes_a_product_that_is_unspaced_or_in_another_op(packag
     }
     (report,) = run.validate(package_of(tomlkit.dumps(specs)).folder, ["outer"], DEVICE, quick=True)
     assert report.ok and report.gradients, "\n".join(report.lines())
+
+
+def test_under_autocast_an_early_gradient_waits_in_the_half(built_in):
+    hidden, weight = (randn(*shape).requires_grad_() for shape in ((24, 8), (40, 8)))
+    target, saved = torch.randint(40, (24,), device=DEVICE), []
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (saved.append(t), t)[1], lambda t: t):
+            got = built_in.ops.linear_cross_entropy(hidden, weight, target)
+        wanted = F.cross_entropy(F.linear(hidden, weight), target)
+    assert [each.dtype for each in saved if each.shape == weight.shape] == [torch.float32, torch.bfloat16]
+    grads = (torch.autograd.grad(3 * each, (hidden, weight)) for each in (got, wanted))
+    torch.testing.assert_close(*grads, rtol=0.03, atol=0.01)

@@ -506,7 +506,7 @@ class Statements:
                 "this line reads a tensor and then has a helper change it in place; split it in two"
             )
         self.draft.has_update |= had_update
-        self.draft.in_use = in_use | names_in(returned)
+        self.draft.in_use = in_use | names_in(each for each in returned if not isinstance(each, ast.Name))
         return ast.Constant(None) if isinstance(ending, Ending) else ending
 
     def _receive(self, name: str, value: Meaning) -> None:

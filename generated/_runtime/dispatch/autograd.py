@@ -74,7 +74,7 @@ class Autograd:
         """`make` builds an op, and returns the function that runs it."""
         self._op = op
         self._run_backward = make(backward.definition(op)) if op.gradients else None
-        self._run_scaling = make(early.scaling(op)) if op.early else None
+        self._run_scaling = [make(early.scaling(op, widens)) for widens in (False, True) if op.early]
         self._names = [parameter.name for parameter in op.parameters]
         self.edges, self._result_count = Edges(op), backward.result_count(op)
         self._pieces = Pieces(op, len(backward.owners(op)))
@@ -128,7 +128,7 @@ class Autograd:
             needs = [need and any(index in each for each in fed) for index, need in enumerate(needs)]
         if torch.is_grad_enabled():  # a second derivative has to see how statistics follow from the inputs
             saved = [each if place < len(op.saves_results) else None for place, each in enumerate(saved)]
-        elif op.early and saving.by_kernel and (scaled := self._scaled(tensors[-op.early :], grads)):
+        elif op.early and saving.by_kernel and (scaled := self._scaled(arguments, tensors, grads)):
             return [scaled.get(name) for name in self._names]
         if saving.unsaved_at:
             results = () if torch.is_grad_enabled() else saved[: len(op.saves_results)]
@@ -162,13 +162,13 @@ class Autograd:
         ones = [torch.ones(results[i].shape, dtype=results[i].dtype, device=device) for i in inexact]
         return spread(torch.func.vjp(pulled_back, *ones)[1](given) if ones else ())
 
-    def _scaled(self, made: Tensors, grads: Optionals) -> dict[str, torch.Tensor]:
+    def _scaled(self, arguments: Sequence[Any], saved: Tensors, grads: Optionals) -> dict[str, torch.Tensor]:
         """Finishes any gradients that the forward pass has made: see `early.py`."""
         found = {}
-        for gradient, tensor in zip(self._op.gradients, made, strict=False):
+        for gradient, tensor in zip(self._op.gradients, saved[-self._op.early :], strict=False):
             if 0 not in tensor.shape and (factor := grads[gradient.fed_by[0]]) is not None:
-                assert self._run_scaling is not None
-                found[gradient.of] = self._run_scaling((tensor, factor))
+                widens = arguments[self._names.index(gradient.of)].dtype is not tensor.dtype
+                found[gradient.of] = self._run_scaling[widens]((tensor, factor))
         return found
 
     def _by_kernel(

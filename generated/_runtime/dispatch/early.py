@@ -46,7 +46,14 @@ def definition(op: Definition, bind_backward: Callable[..., Call]) -> Definition
             for name, each in backward.loads().items()
             if type(each.source) is Meta and each.source.name == _ONE
         }
-        return backward._replace(inputs={**backward.inputs, **ones})
+        halves = _used_as_halves(call)
+        results = [
+            each._replace(meta=each.meta._replace(dtype=halves[each.meta.name]))
+            if each.meta and each.meta.name in halves
+            else each
+            for each in backward.results
+        ]
+        return backward._replace(inputs={**backward.inputs, **ones}, results=results)
 
     def bind(*arguments: Any) -> Call:
         call = op.bind(*arguments[:-1])
@@ -64,6 +71,22 @@ def definition(op: Definition, bind_backward: Callable[..., Call]) -> Definition
     )
 
 
+def _used_as_halves(call: Call) -> dict[str, torch.dtype]:
+    """The float32 arguments that only one matmul reads, in a half, as it reads a weight under autocast.
+
+    The matmul makes such a gradient in that half, so it stays there until it is scaled.
+    """
+    operands = [operand for each in call.projections().values() for operand in each.operands]
+    names = [each.source.name for each in (*operands, *call.loads().values()) if type(each.source) is Meta]
+    return {
+        each.source.name: each.dtype
+        for each in operands
+        if each.source.dtype is torch.float32
+        and each.dtype is torch.bfloat16
+        and names.count(each.source.name) == 1
+    }
+
+
 def wanted(op: Definition, arguments: Sequence[Any]) -> int:
     """The variant's last argument, which has a bit for each gradient that a backward pass will ask for."""
     names, bits = [parameter.name for parameter in op.parameters], 0
@@ -74,12 +97,12 @@ def wanted(op: Definition, arguments: Sequence[Any]) -> int:
     return bits
 
 
-def scaling(op: Definition) -> Definition:
+def scaling(op: Definition, widens: bool) -> Definition:
     """Defines the op that scales a gradient. Torch's `mul` would first round the factor to a half."""
 
     def bind(gradient: Meta, factor: Meta) -> Call:
-        out = meta.promote(gradient)
+        out = meta.promote(gradient._replace(dtype=torch.float32) if widens else gradient)
         return Call(passes.scale, {"source": Load(gradient, out), "factor": Load(factor, out)}, [Result(out)])
 
     parameters = [Parameter(name, ("Tensor",)) for name in ("gradient", "factor")]
-    return Definition(f"_{op.name}_scale", parameters, bind)
+    return Definition(f"_{op.name}_{'widen' if widens else 'scale'}", parameters, bind)
