@@ -23,7 +23,7 @@ def fuse(model: _Model, *, mode: str | None = None, logits: bool = False, **opti
     """
     from .fine_tuning.fusing import fuse_in_place
 
-    fuse_in_place(model, backend, {"mode": mode, **options}, logits)
+    fuse_in_place(model, {"mode": mode, **options}, logits)
     return model
 
 

@@ -58,7 +58,9 @@ def _compiled(module: GraphModule, inputs: Sequence[Any], options: Options) -> C
         record.note(f"A graph went on to Inductor with its regions replaced, because it has {for_inductor}.")
         compiled: Any = compile_fx(module, inputs, config_patches=options.inductor_settings)
     else:
-        settings = pipeline.Settings(options.uses_cuda_graphs, fuser.devices, fuser.fuse_gradients, is_linear)
+        settings = pipeline.Settings(
+            options.uses_cuda_graphs, fuser.devices, fuser.fuse_gradients, is_linear, options.share_of_step
+        )
         compiled = pipeline.compiled(module, inputs, settings)
     return checking.before_first_call(module, graphs[module], compiled) if options.check else compiled
 

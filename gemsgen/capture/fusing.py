@@ -31,7 +31,7 @@ class Fuser:
         The `outermost` of them is given if `after_autograd` follows, which can choose what to save.
         """
         with record.lock:
-            partitions = [Partition(steps, self._given) for steps in graphs]
+            partitions = [Partition(steps, self._given, self._options.is_head) for steps in graphs]
             if lacking := sorted({name for each in partitions for name in self._leave_out(each)}):
                 listed = "\n    ".join(["see `gemsgen scan`", *lacking])
                 warn(f"the package has no op for these regions, which stay in eager; {listed}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,10 +17,15 @@ class Options:
     package: Any = None  # a generated package, whose ops are the only ones to use
     exclude: tuple[str, ...] = ()  # the names of regions that stay in eager
     check: bool = False
+    # These are no options of the user's. `gemsgen.fuse` sets them for the parts of a model.
+    share_of_step: float = 1.0  # about how much of a step's time the graph takes
+    is_head: bool = (
+        False  # its matmul joins its loss even while that is small, as later batches may be larger
+    )
 
     @staticmethod
     def of(mode: str | None, given: Mapping[str, Any]) -> Options:
-        known = [each.name for each in fields(Options)]
+        known = ["mode", "package", "exclude", "check"]
         for key in given.keys() - known:
             raise GemsgenError(unknown("option", key, known))
         names = given.get("exclude") or ()

@@ -32,9 +32,10 @@ class Fusion(NamedTuple):
 
 
 class Partition:
-    def __init__(self, steps: Steps, available: Container[str] | None = None) -> None:
+    def __init__(self, steps: Steps, available: Container[str] | None = None, is_head: bool = False) -> None:
         """If only the formulas of some keys are `available`, a region is cut down to those if it can be."""
         self.steps = steps
+        self._least_projection = 0 if is_head else block_bytes()
         self.left_out = dict(steps.left_out)  # why no region holds a step
         self.apart: dict[tuple[Node, Node], str] = {}  # why a step is not in the region of one that feeds it
         # What eager moves for each step whose time the memory decides.
@@ -86,7 +87,7 @@ class Partition:
             if _could_gain(region) and self._failure(region):
                 self._grow(region.computing, ends, is_careful=True)
         for node in self.steps.products:
-            if examples.byte_count(node) > block_bytes() and node not in self._regions:
+            if examples.byte_count(node) > self._least_projection and node not in self._regions:
                 self._absorb(node)
 
     def _cut_down(self, region: Region, available: Container[str]) -> None:

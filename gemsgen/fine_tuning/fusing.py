@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..errors import GemsgenError
 from .compiling import Compiler
 
 
-def fuse_in_place(model: Any, backend: Callable[..., Any], options: Mapping[str, Any], logits: bool) -> None:
+def fuse_in_place(model: Any, options: Mapping[str, Any], logits: bool) -> None:
     if not isinstance(model, nn.Module):
         raise GemsgenError(
             f"gemsgen.fuse takes an nn.Module, not a {type(model).__name__}; for a function, use"
@@ -22,7 +22,7 @@ def fuse_in_place(model: Any, backend: Callable[..., Any], options: Mapping[str,
         )
     if not isinstance(logits, bool):
         raise GemsgenError(f"the option 'logits' takes True or False, not {logits!r}")
-    compiler = Compiler(backend, options, Options.of(None, options).uses_cuda_graphs)
+    compiler = Compiler(Options.of(None, options))
     if "transformers" in sys.modules:  # which gemsgen itself does not need
         from . import language_models
 

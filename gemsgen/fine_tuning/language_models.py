@@ -27,7 +27,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationM
 from ..capture import effects, record
 from . import attention, flat, probes
 from .attention import Sequences
-from .compiling import Compiler, keep_gradients, parameters_of
+from .compiling import Compiler, Gradients, parameters_of
 from .deferred import ADVICE, deferred
 from .probes import Unsuited
 
@@ -182,6 +182,14 @@ def _backbone_of(model: nn.Module) -> Any:
     return model
 
 
+def _share_of_step(model: Any, backbone: nn.Module) -> float:
+    """The backbone's share of the matmuls, going by the sizes of their weights."""
+    layers = (each for each in backbone.modules() if not isinstance(each, nn.Embedding))
+    own = sum(weight.numel() for each in layers for weight in each.parameters(recurse=False))
+    head = sum(each.numel() for each in (model.get_output_embeddings() or nn.Identity()).parameters())
+    return max(own / max(own + head, 1), 0.5)
+
+
 def _names_of(function: Callable[..., Any]) -> list[str]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -257,7 +265,8 @@ class _Fused:
         self.model_forward, self.backbone_forward = model.forward.__func__, backbone.forward.__func__
         self.model_names, self.backbone_names = map(_names_of, (self.model_forward, self.backbone_forward))
         self._name, self._compiler, self._keeps_logits = type(model).__name__, compiler, keeps_logits
-        self._flattener = flat.Flattener(compiler.uses_cuda_graphs)
+        self._flattener, self._gradients = flat.Flattener(compiler.uses_cuda_graphs), Gradients()
+        self._share = _share_of_step(model, backbone)
         self._verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._shapes: set[torch.Size] = set()  # the first two of the batches that it has been trained on
 
@@ -286,13 +295,15 @@ class _Fused:
             call = None  # the backbone gets other tokens than those that have the labels
         is_training = backbone.training and torch.is_grad_enabled()
         if is_training and self._compiler.uses_cuda_graphs:
-            keep_gradients(backbone)
+            self._gradients.keep(backbone)
         if is_training and len(self._shapes) < 2:
             self._shapes.update(each.shape[:2] for each in tokens if each is not None)
         with _during(call=None):
             output = self._on_flat_row(call, backbone, keywords, is_training)
             if output is None:
                 output = self._as_it_is(backbone, keywords, is_training)
+        if is_training and self._compiler.uses_cuda_graphs:
+            self._gradients.expect(backbone)
         if not (call and call.is_split):
             return output
         call.output = output
@@ -312,7 +323,7 @@ class _Fused:
         if cache is not None and not getattr(cache, "is_compileable", False):  # it grows with each token
             return self.backbone_forward(backbone, **keywords)
         has_one_shape = is_training and len(self._shapes) == 1
-        run = self._compiler.compiled(_run_backbone, "backbone", has_one_shape)
+        run = self._compiler.compiled(_run_backbone, "backbone", has_one_shape, share_of_step=self._share)
         return run(self.backbone_forward, backbone, keywords)
 
     def _on_flat_row(self, call: _Call | None, backbone: Any, keywords: Keywords, is_training: bool) -> Any:
@@ -336,7 +347,7 @@ class _Fused:
             record.note(f"{self._name} keeps its padding and its mask, because {reason}.")
             return None
         assert isinstance(tokens, Tensor)
-        run = self._compiler.compiled(_run_backbone, "flat_backbone", is_training)
+        run = self._compiler.compiled(_run_backbone, "flat_backbone", is_training, share_of_step=self._share)
         with _during(sequences=row.sequences):
             output = run(self.backbone_forward, backbone, _flat_keywords(keywords, row))
         record.note(f"{self._name} attends within each sequence of a flat row, with no padding and no mask.")
@@ -389,7 +400,7 @@ class _Fused:
         ):
             output, keywords = _labelled_rows(call, output)
         with _during(output=output):
-            run = self._compiler.compiled(_run_head, "head")
+            run = self._compiler.compiled(_run_head, "head", False, is_head=True)
             kind, fields, dtype, width = run(self.model_forward, model, keywords, keeps_logits)
         if not keeps_logits:
             hidden, autocast = call.output[_HIDDEN], effects.current_autocast()

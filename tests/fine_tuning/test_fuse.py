@@ -32,7 +32,7 @@ FLAT = "attends within each sequence of a flat row"
 @pytest.fixture
 def uncompiled():
     """For the tests of what is left out, which the compiler has no say in."""
-    with patch.object(compiling.Compiler, "compiled", lambda self, function, *_: function):
+    with patch.object(compiling.Compiler, "compiled", lambda self, function, *_, **__: function):
         yield
 
 
@@ -65,8 +65,7 @@ def test_a_bad_call_is_refused_at_once(model, options, message):
         gemsgen.fuse(model, **options)
 
 
-def test_new_lengths_compile_nothing_and_no_logits_are_saved(monkeypatch):
-    monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", "1024")
+def test_new_lengths_compile_nothing_and_no_logits_are_saved():
     ours, eager = pair(tiny("gemma2", sliding_window=3, num_hidden_layers=2, final_logit_softcapping=2.0))
     assert_trains_alike(ours, eager, padded())
     saved = []

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     devices: Container[str] = ()  # the types of those on which the graph is changed
     fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of those nodes by ops
     is_linear: bool = False  # each step's backward pass is known to give zeros for a gradient of zeros
+    share_of_step: float = 1.0  # as in `Options`
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
@@ -74,7 +75,7 @@ class _Passes:
         joint.graph = graph = _without_repeats(joint.graph)
         in_place.spare_running_statistics(graph)
         running.shorten_views(graph)
-        recomputation.choose(graph)
+        recomputation.choose(graph, self._settings.share_of_step)
         weights = more.get("static_lifetime_input_indices") or ()
         gradients.lay_out_as_parameters(graph, num_fwd_outputs, weights, self._settings.devices)
         checkpoints.mark_results(graph)
@@ -91,7 +92,7 @@ class _Passes:
     def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         shared_launches.share_keys(module.graph)
         recomputation.take_results_of_ops(module.graph)
-        recomputation.choose(module.graph)
+        recomputation.choose(module.graph, self._settings.share_of_step)
         rehearsal.compile_kernels(module.graph)
         return self._forward(module, is_inference=True)
 

@@ -57,7 +57,7 @@ def take_results_of_ops(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def choose(graph: Graph) -> None:
+def choose(graph: Graph, share_of_step: float) -> None:
     """Takes some of the offers in a joint graph, and removes the others."""
     offers = []
     for node in graph.find_nodes(op="call_function", target=either):
@@ -67,12 +67,14 @@ def choose(graph: Graph) -> None:
     if offers:
         backward, owner_of = gradients.among(graph), memory.owners(graph)
         by_ops = [each for each in offers if memory.is_op(each.op) and each.value.op != "placeholder"]
-        for offer in _chosen(by_ops, owner_of, backward):
+        for offer in _chosen(by_ops, owner_of, backward, MOST_TIME / share_of_step):
             _take(offer, owner_of, backward)
     graph.eliminate_dead_code()
 
 
-def _chosen(offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node]) -> list[_Offer]:
+def _chosen(
+    offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node], most_time: float
+) -> list[_Offer]:
     """The offers that free the most bytes at the peak for their time."""
     spare = {node for each in offers for node in (each.again, each.op)}
     position = {node: index for index, node in enumerate(owner_of)}
@@ -84,7 +86,7 @@ def _chosen(offers: list[_Offer], owner_of: dict[Node, Node], backward: set[Node
     for owner, own in readers.items():
         if own and owner.op != "placeholder" and torch.is_tensor(examples.of(owner)):
             held[position[owner] : position[own[-1]] + 1] += examples.byte_count(owner)
-    time_left = MOST_TIME * sum(_time(node) for node in readers if node not in spare)
+    time_left = most_time * sum(_time(node) for node in readers if node not in spare)
     kept = {node for node, own in readers.items() if node.op == "placeholder" or backward.intersection(own)}
     chosen, needed = list[_Offer](), set[Node]()
     for offer in sorted(offers, key=lambda each: _time(each.op) / max(examples.byte_count(each.value), 1)):
