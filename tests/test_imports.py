@@ -61,6 +61,7 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
     crossing = [(a, b) for a in MODULES for b in IMPORTS[a] if place(a)[0] != place(b)[0]]
     assert sorted(crossing) == [
         ("gemsgen.capture.after_autograd.rehearsal", "gemsgen.runtime.launch.compilation"),  # notes launches
+        ("gemsgen.capture.before_autograd.eager_meaning", "gemsgen.runtime.planning.blocks"),
         ("gemsgen.capture.before_autograd.padding", "gemsgen.runtime.planning.products"),  # pads alike
         ("gemsgen.capture.fusing", "gemsgen.runtime.lang"),  # asks where kernels can run
         ("gemsgen.capture.fusing", "gemsgen.runtime.planning.plan"),

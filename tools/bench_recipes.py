@@ -46,7 +46,7 @@ def in_turns(job: str, firsts: dict[str, float], workers: dict[str, Worker]) -> 
         busy = sum(kernels[name].values())
         found[name] = asdict(got) | {"kernels": kernels[name]}
         print(
-            f"{job.rpartition(':')[2].partition('=')[0]:<16}{name:<26}"
+            f"{job.rpartition(':')[2].partition('=')[0]:<22}{name:<24}"
             f"{1e3 * got.step:>8.1f}{1e3 * busy:>8.1f}{1e3 * got.outside_matmuls:>9.1f}"
             f"{got.peak / 2**30:>8.2f}{first:>8.1f}",
             flush=True,
@@ -85,7 +85,7 @@ def main() -> None:
                     )
                     print(f"{job}: {name} is dropped: {next(raised, 'it is not ready')!r}", file=sys.stderr)
                     worker.kill()
-        print(f"{torch.cuda.get_device_name():<42} step ms  GPU ms  outside     GiB first s", flush=True)
+        print(f"{torch.cuda.get_device_name():<46} step ms  GPU ms  outside     GiB first s", flush=True)
         for job, own in jobs.items():
             firsts = {name: calls[worker][0].result() for name, worker in own.items() if worker in ready}
             results[job] = in_turns(job, firsts, own)

@@ -53,8 +53,18 @@ class Training:
             self.run = fuse(copy.deepcopy(self.model, tensors), mode=self._mode)
         elif name == "compile":
             self.run = torch.compile(self.model, mode=self._mode)
+            self._mark_varying_sizes()
         self._uses_cuda_graphs = name != "eager" and Options.of(self._mode, {}).uses_cuda_graphs
         return True
+
+    def _mark_varying_sizes(self) -> None:
+        """Spares torch.compile the graphs by which it would find them out."""
+        for tensors in zip(
+            *(filter(torch.is_tensor, tree_leaves(each)) for each in self.batches), strict=False
+        ):
+            for dim, sizes in enumerate(zip(*(each.shape for each in tensors), strict=False)):
+                for tensor in tensors if len(set(sizes)) > 1 else ():
+                    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
     def first_step(self) -> float:
         return self.timed(self.batch)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.fx import GraphModule
 
 from ..capture.after_autograd import cuda_graphs
 from ..capture.backend import compile_graph
 from ..capture.options import Options
-
-_IS_OWN = "_gemsgen_is_own"  # an attribute of a gradient whose memory no CUDA graph will write to
 
 
 class Compiler:
@@ -40,28 +36,3 @@ class Compiler:
             own = FunctionType(function.__code__.replace(co_name=role), function.__globals__)
             self._compiled[key] = torch.compile(own, backend=gemsgen)
         return self._compiled[key]
-
-
-class Gradients:
-    """Copies accumulated gradients out of the CUDA graphs' memory, which the next step overwrites."""
-
-    def __init__(self) -> None:
-        self._trained: weakref.WeakKeyDictionary[nn.Module, list[nn.Parameter]] = weakref.WeakKeyDictionary()
-
-    def keep(self, model: nn.Module) -> None:
-        for parameter in self._trained.get(model, ()):
-            if parameter.grad is not None and not hasattr(parameter.grad, _IS_OWN):
-                parameter.grad = parameter.grad.clone()
-                setattr(parameter.grad, _IS_OWN, True)
-
-    def expect(self, model: nn.Module) -> None:
-        """Call this once the step's forward pass is under way, as it takes the host a while."""
-        self._trained[model] = [each for each in parameters_of(model) if each.requires_grad]
-
-
-def parameters_of(model: nn.Module) -> list[nn.Parameter]:
-    """`model.parameters()` also spells out their names, which takes several times as long."""
-    modules = [model]
-    for module in modules:
-        modules += [each for each in module._modules.values() if each is not None]
-    return [each for module in modules for each in module._parameters.values() if each is not None]

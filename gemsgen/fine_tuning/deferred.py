@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,33 +30,33 @@ def _count_step(*_: Any) -> None:
 register_optimizer_step_post_hook(_count_step)
 
 
+class Changed(Exception):
+    """The function that computes the logits has found that the model is not what it was."""
+
+
 class _Source:
-    """Computes the logits once, as long as the tensors that they depend on are unchanged."""
+    """Computes the logits, as long as the tensors that they depend on are unchanged."""
 
     def __init__(self, compute: Callable[[], Tensor], depends_on: Iterable[Tensor]) -> None:
         self._compute, self._tensors = compute, [each for each in depends_on if not each.is_inference()]
-        self._state, self._value = self._state_now(), Tensor()
-        self._is_computed = self._has_gradient = False
-        self.refusal = ""
+        self._state, self.is_sharded = self._state_now(), False
 
-    def value(self) -> Tensor:
-        wants_gradient = torch.is_grad_enabled()
-        if self.refusal:
-            raise GemsgenError(f"{self.refusal}; {ADVICE}")
-        if not self._is_computed or (wants_gradient and not self._has_gradient):
-            if self._state != self._state_now():
-                raise GemsgenError(
-                    f"the logits were not read before the model or its batch changed; {ADVICE}"
-                )
-            self._value, self._is_computed, self._has_gradient = self._compute(), True, wants_gradient
-        return self._value
+    def computed(self) -> Tensor:
+        if self.is_sharded:
+            raise GemsgenError(f"a sharded model cannot compute its logits after its forward pass; {ADVICE}")
+        with suppress(Changed):
+            if self._state == self._state_now():
+                return self._compute()
+        raise GemsgenError(f"the logits were not read before the model or its batch changed; {ADVICE}")
 
-    def _state_now(self) -> list[int]:
-        return [_steps, *(each._version for each in self._tensors)]
+    def _state_now(self) -> list[Any]:
+        return [_steps, *((each._version, each.dtype) for each in self._tensors)]
 
 
 class Deferred(Tensor):
     _source: _Source
+    _value: Tensor | None = None  # once it has been read
+    _has_gradient = False  # whether that value was computed with gradients on
 
     @staticmethod
     def __new__(
@@ -71,12 +72,13 @@ class Deferred(Tensor):
         if name in _FACTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        if name in ("float", "clone") and not (kwargs or args[1:]):  # as accelerate and DDP call them
-            return args[0]._like(torch.float32 if name == "float" else args[0].dtype)
+        # Accelerate and DDP call these two on every output.
+        if name in ("float", "clone") and not (kwargs or args[1:]) and args[0]._value is None:
+            return args[0]._converted(torch.float32) if name == "float" else args[0]._copy(args[0].dtype)
         if name == "register_hook" and args[1].__module__.startswith("torch.distributed"):
-            args[0]._source.refusal = "a sharded model cannot compute its logits after its forward pass"
+            args[0]._source.is_sharded = True
             return None
-        if name in ("register_hook", "retain_grad"):
+        if name in ("register_hook", "retain_grad") or func in (torch.autograd.grad, torch.autograd.backward):
             raise GemsgenError(f"the loss does not come from these logits, so they get no gradient; {ADVICE}")
         with torch.set_grad_enabled(torch.is_grad_enabled() and name not in _WITHOUT_GRADIENT):
             args, kwargs = tree_map_only(Deferred, Deferred._read, (args, kwargs or {}))
@@ -87,12 +89,20 @@ class Deferred(Tensor):
         raise GemsgenError(f"{func} cannot take logits that are not yet computed; {ADVICE}")
 
     def _read(self) -> Tensor:
-        value = self._source.value()
-        return (value if self.requires_grad else value.detach()).to(self.dtype)
+        wants_gradient = torch.is_grad_enabled() and self.requires_grad
+        if self._value is None or (wants_gradient and not self._has_gradient):
+            if self._value is not None and self._value._version:
+                raise GemsgenError(f"the logits were changed in place before they had gradients; {ADVICE}")
+            with torch.set_grad_enabled(wants_gradient):
+                value = self._source.computed().to(self.dtype)
+                self._value, self._has_gradient = value.clone() if value._version else value, wants_gradient
+        return self._value
 
-    def _like(self, dtype: torch.dtype) -> Tensor:
-        like = (self._source, tuple(self.shape), dtype, self.device)
-        return _InGraph.apply(self, *like)
+    def _converted(self, dtype: torch.dtype) -> Tensor:
+        return self if dtype is self.dtype else self._copy(dtype)
+
+    def _copy(self, dtype: torch.dtype) -> Tensor:
+        return _InGraph.apply(self, self._source, tuple(self.shape), dtype, self.device)
 
 
 class _InGraph(torch.autograd.Function):

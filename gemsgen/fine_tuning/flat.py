@@ -58,10 +58,9 @@ class Flattener:
             starts += [size] * (self._most - len(starts))
         # Some rotary embeddings depend on the batch's highest position, which the padding may have.
         tokens = torch.cat([tokens, positions.argmax().expand(size - count)])
-        on_device = sent(torch.stack([tokens, positions.flatten()[tokens]]), device)
         bounds = with_varying_size(sent(torch.tensor(starts, dtype=torch.int32), device), 0)
-        row = with_varying_size(on_device[1:].clone(), 1)
-        return Flat(on_device[0], row, count, Sequences(bounds, DynamicInt(longest)))
+        row = with_varying_size(sent(positions.flatten()[tokens[None]], device), 1)
+        return Flat(sent(tokens, device), row, count, Sequences(bounds, DynamicInt(longest)))
 
 
 def first_of_each_run(is_real: Tensor) -> Tensor:

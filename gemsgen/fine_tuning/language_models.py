@@ -15,8 +15,9 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -25,10 +26,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, PreTrainedModel
 
 from ..capture import effects, record
+from ..errors import GemsgenError
 from . import attention, flat, probes
 from .attention import Sequences
-from .compiling import Compiler, Gradients, parameters_of
-from .deferred import ADVICE, deferred
+from .compiling import Compiler
+from .deferred import ADVICE, Changed, deferred
+from .parts import Parts
 from .probes import Unsuited
 
 T = TypeVar("T")
@@ -36,16 +39,19 @@ Keywords = dict[str, Any]
 
 ATTENTION = "gemsgen_sdpa"  # torch's attention, which also takes a flat row
 _HIDDEN = "last_hidden_state"
+_TOKENS = ("input_ids", "inputs_embeds")
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
 # A backbone only passes these on, and torch's attention ignores them.
 _FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _UNREAD = ("num_items_in_batch", "shift_labels", *_FOR_FLASH)
+# The modules whose hooks mind neither a probe nor a flat row: FSDP's, and those that collect outputs.
+_HARMLESS_HOOKS = ("torch.distributed.", "transformers.modeling_utils", "transformers.utils.", __name__)
 _OTHER_MASK = object()  # a model may make a mask that it never uses, so only a use is refused
 _SDPA, _SDPA_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
 
 # What this thread is doing. Each attribute is absent or None outside the `_during` block that sets it.
 #   call        the `_Call` of the model that the backbone is being called for
-#   output      what the backbone is to return in the place of running
+#   output      a backbone, and what it is to return in the place of running
 #   sequences   those of the flat row that the backbone has
 #   is_probing  the wrappers are to stand aside
 _now = threading.local()
@@ -110,12 +116,10 @@ def _attend(
         raise Unsuited("its attention adds a bias to the scores")
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     if getattr(_now, "is_probing", None):
-        return attention.attend_one_by_one(query, key, value, attention_mask, given.get("scaling"))[
-            None
-        ].contiguous(), None
-    result = attention.attend(
-        query, key, value, attention_mask, given.get("dropout", 0.0), given.get("scaling")
-    )
+        result = attention.attend_one_by_one(query, key, value, attention_mask, given.get("scaling"))
+    else:
+        dropout = given.get("dropout", 0.0)
+        result = attention.attend(query, key, value, attention_mask, dropout, given.get("scaling"))
     return result[None].contiguous(), None
 
 
@@ -129,11 +133,7 @@ AttentionMaskInterface.register(ATTENTION, _mask)
 def fuse(outer: Any, compiler: Compiler, keeps_logits: bool) -> bool:
     """Returns False unless `outer` is a causal language model, or is DDP's or peft's wrapper of one."""
     outer = outer.module if isinstance(outer, nn.parallel.DistributedDataParallel) else outer
-    model: Any = (
-        outer.get_base_model()
-        if hasattr(outer, "peft_config") and hasattr(outer, "get_base_model")
-        else outer
-    )
+    model = _without_peft(outer)
     is_causal = isinstance(model, PreTrainedModel) and isinstance(model, GenerationMixin)
     if not is_causal or model.config.is_encoder_decoder or (backbone := _backbone_of(model)) is model:
         return False
@@ -150,8 +150,8 @@ def fuse(outer: Any, compiler: Compiler, keeps_logits: bool) -> bool:
 
     @functools.wraps(fused.backbone_forward)
     def backbone_forward(self: nn.Module, *args: Any, **keywords: Any) -> Any:
-        if (output := getattr(_now, "output", None)) is not None:
-            return output
+        if (given := getattr(_now, "output", None)) is not None and given[0] is self:
+            return given[1]
         if torch.compiler.is_compiling() or getattr(_now, "is_probing", None):
             return fused.backbone_forward(self, *args, **keywords)
         return fused.call_backbone(self, _by_name(fused.backbone_names, args, keywords))
@@ -166,12 +166,18 @@ def fuse(outer: Any, compiler: Compiler, keeps_logits: bool) -> bool:
 
 def _announce(module: nn.Module, args: Any, keywords: Keywords) -> None:
     if not (torch.compiler.is_compiling() or args):
-        _now.call = _Call(module, module.forward, keywords)
+        _now.call = _Call(module, _backbone_of(_without_peft(module)), module.forward, keywords)
 
 
 def _withdraw(*_: Any) -> None:
     if not torch.compiler.is_compiling():
         _now.call = None
+
+
+def _without_peft(model: Any) -> Any:
+    return (
+        model.get_base_model() if "base_model" in model._modules and hasattr(model, "peft_config") else model
+    )
 
 
 def _backbone_of(model: nn.Module) -> Any:
@@ -206,11 +212,15 @@ class _Call:
     """One call of a whole model."""
 
     module: nn.Module
+    backbone: Any
     forward: Callable[..., Any]  # which returns all that the caller would get
     keywords: Keywords
+    is_stock: bool = False  # its `forward` and its loss are transformers' own, and so have no surprises
     is_split: bool = False  # the head is to run apart, so the backbone ends the call
     output: Any = None  # the backbone's, if it has done that
-    with_padding: Callable[[], Any] | None = None  # gives that output whole, if it lacks its padding
+    with_padding: Callable[[], Tensor] | None = (
+        None  # gives all the hidden states, if that lacks the padding's
+    )
 
     @functools.cached_property
     def targets(self) -> Tensor | None:
@@ -219,11 +229,8 @@ class _Call:
         labels = self.keywords.get("labels") if given is None else given
         if not isinstance(labels, Tensor) or labels.ndim != 2:
             return None
-        return (
-            labels.cpu()
-            if given is not None
-            else nn.functional.pad(labels.cpu(), (-1, 1), value=self.ignored)
-        )
+        on_host = labels.cpu()
+        return on_host if given is not None else nn.functional.pad(on_host, (-1, 1), value=self.ignored)
 
     @property
     def ignored(self) -> int:
@@ -231,16 +238,16 @@ class _Call:
 
     def with_batch(self, tokens: Tensor, targets: Tensor, is_real: Tensor) -> Keywords:
         """Its keywords for another batch, whose last token in each row has no target."""
-        new = {"input_ids": tokens, "attention_mask": is_real.long(), "shift_labels": targets}
-        new |= {
-            "labels": targets.roll(1, -1),
-            "position_ids": torch.arange(tokens.shape[1], device=tokens.device)[None],
-        }
-        kept = {name: new.get(name, value) for name, value in self.keywords.items() if value is not None}
-        others = _other_inputs(kept)
-        return {name: value for name, value in kept.items() if name not in (*others, *_FOR_FLASH)} | {
-            "input_ids": tokens
-        }
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        new = {"attention_mask": is_real.long(), "position_ids": positions}
+        new |= {"labels": targets.roll(1, -1), "shift_labels": targets}
+        dropped = (*_other_inputs(self.keywords), *_FOR_FLASH)
+        kept = (name for name, value in self.keywords.items() if value is not None and name not in dropped)
+        return {name: new.get(name, self.keywords[name]) for name in kept} | {"input_ids": tokens}
+
+    def with_output(self, output: Any) -> AbstractContextManager[None]:
+        """Has its backbone return that."""
+        return _during(output=(self.backbone, output))
 
 
 class _BackboneHasRun(Exception):
@@ -265,65 +272,80 @@ class _Fused:
         self.model_forward, self.backbone_forward = model.forward.__func__, backbone.forward.__func__
         self.model_names, self.backbone_names = map(_names_of, (self.model_forward, self.backbone_forward))
         self._name, self._compiler, self._keeps_logits = type(model).__name__, compiler, keeps_logits
-        self._flattener, self._gradients = flat.Flattener(compiler.uses_cuda_graphs), Gradients()
-        self._share = _share_of_step(model, backbone)
+        self._flattener, self._share = (
+            flat.Flattener(compiler.uses_cuda_graphs),
+            _share_of_step(model, backbone),
+        )
+        self._is_stock = _is_transformers_own(self.model_forward)
         self._verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._parts: weakref.WeakKeyDictionary[nn.Module, Parts] = weakref.WeakKeyDictionary()
         self._shapes: set[torch.Size] = set()  # the first two of the batches that it has been trained on
 
     def call_model(self, model: Any, keywords: Keywords) -> Any:
         if keywords.get("labels") is None or keywords.get("return_dict") is False:
             with _during(call=None):
                 return self.model_forward(model, **keywords)
-        keeps_logits = self._keeps_logits or not (model.training and torch.is_grad_enabled())
+        is_whole = isinstance(kept := keywords.get("logits_to_keep", 0), int) and not kept
+        keeps_logits = self._keeps_logits or not (is_whole and model.training and torch.is_grad_enabled())
 
         def forward(**given: Any) -> Any:
             return _run_head(self.model_forward, model, given, keeps_logits)[1]
 
-        call, backbone = _Call(model, forward, keywords), _backbone_of(model)
-        call.is_split = self._allows("computes its head in eager", self._check_can_split, call, backbone)
+        loss = vars(model).get("_loss_function")  # which is set only if it is not the usual one
+        is_stock = self._is_stock and (loss is None or _is_transformers_own(loss))
+        call = _Call(model, _backbone_of(model), forward, keywords, is_stock)
+        call.is_split = self._allows("computes its head in eager", _check_can_split, call)
         with _during(call=call), suppress(_BackboneHasRun):
             return self.model_forward(model, **keywords)
-        return self._head(call, backbone, keeps_logits)
+        return self._head(call, keeps_logits)
 
     def call_backbone(self, backbone: Any, keywords: Keywords) -> Any:
         call: _Call | None = getattr(_now, "call", None)
-        tokens = [keywords.get(name) for name in ("input_ids", "inputs_embeds")]
-        if call and any(
-            call.keywords.get(n) is not each
-            for n, each in zip(("input_ids", "inputs_embeds"), tokens, strict=True)
-        ):
-            call = None  # the backbone gets other tokens than those that have the labels
-        is_training = backbone.training and torch.is_grad_enabled()
+        is_own = (
+            call
+            and call.backbone is backbone
+            and all(call.keywords.get(n) is keywords.get(n) for n in _TOKENS)
+        )
+        call = call if is_own else None  # the labels of any other call are not those of these tokens
+        owner, is_training = call.module if call else backbone, backbone.training and torch.is_grad_enabled()
         if is_training and self._compiler.uses_cuda_graphs:
-            self._gradients.keep(backbone)
+            self._parts_of(owner).keep_gradients()
         if is_training and len(self._shapes) < 2:
-            self._shapes.update(each.shape[:2] for each in tokens if each is not None)
+            self._shapes.update(
+                keywords[name].shape[:2] for name in _TOKENS if keywords.get(name) is not None
+            )
         with _during(call=None):
             output = self._on_flat_row(call, backbone, keywords, is_training)
             if output is None:
-                output = self._as_it_is(backbone, keywords, is_training)
-        if is_training and self._compiler.uses_cuda_graphs:
-            self._gradients.expect(backbone)
+                output = self._as_it_is(owner, backbone, keywords, is_training)
+        if is_training:
+            self._parts[owner] = Parts(owner)
         if not (call and call.is_split):
             return output
         call.output = output
         raise _BackboneHasRun
 
+    def _parts_of(self, module: nn.Module) -> Parts:
+        return self._parts.get(module) or self._parts.setdefault(module, Parts(module))
+
+    def _hooks_in(self, module: nn.Module) -> list[str]:
+        """The names of the user's hooks, which must see neither a probe nor a flat row."""
+        hooks = self._parts_of(module).hooks()
+        own = (each for each in hooks if not getattr(each, "__module__", "").startswith(_HARMLESS_HOOKS))
+        return [getattr(each, "__name__", type(each).__name__) for each in own]
+
     # The backbone
 
-    def _as_it_is(self, backbone: Any, keywords: Keywords, is_training: bool) -> Any:
-        cache = next(
-            (
-                each
-                for name, each in keywords.items()
-                if name in ("past_key_values", "cache_params") and each is not None
-            ),
-            None,
+    def _as_it_is(self, owner: nn.Module, backbone: Any, keywords: Keywords, is_training: bool) -> Any:
+        caches = (
+            keywords[name] for name in ("past_key_values", "cache_params") if keywords.get(name) is not None
         )
-        if cache is not None and not getattr(cache, "is_compileable", False):  # it grows with each token
+        if not all(getattr(each, "is_compileable", False) for each in caches):  # it grows with each token
             return self.backbone_forward(backbone, **keywords)
+        # Dynamo would not notice a new hook.
+        role = "_".join(["backbone", *self._hooks_in(owner)])
         has_one_shape = is_training and len(self._shapes) == 1
-        run = self._compiler.compiled(_run_backbone, "backbone", has_one_shape, share_of_step=self._share)
+        run = self._compiler.compiled(_run_backbone, role, has_one_shape, share_of_step=self._share)
         return run(self.backbone_forward, backbone, keywords)
 
     def _on_flat_row(self, call: _Call | None, backbone: Any, keywords: Keywords, is_training: bool) -> Any:
@@ -332,260 +354,288 @@ class _Fused:
         varies = self._compiler.uses_cuda_graphs and len(self._shapes) > 1
         if (mask is None and positions is None and not varies) or keywords.get("past_key_values") is not None:
             return None
-        has_labels = call is not None and call.targets is not None
-        wants_cache = keywords.get("use_cache")
-        if wants_cache is None:  # in training, only one that is asked for by name is made
-            wants_cache = not is_training and getattr(backbone.config, "use_cache", False)
-        if wants_cache or (mask is not None and not has_labels):
+        try:
+            row = self._row_of(call, backbone, keywords, is_training)
+        except Unsuited as reason:
             if is_training:
-                reason = "it is asked for a cache" if wants_cache else "it gets no labels"
                 record.note(f"{self._name} keeps its padding and its mask, because {reason}.")
             return None
-        try:
-            row = self._row_of(call, backbone, keywords)
-        except Unsuited as reason:
-            record.note(f"{self._name} keeps its padding and its mask, because {reason}.")
-            return None
         assert isinstance(tokens, Tensor)
+        if backbone.config._attn_implementation != ATTENTION:
+            backbone.config._attn_implementation = ATTENTION
         run = self._compiler.compiled(_run_backbone, "flat_backbone", is_training, share_of_step=self._share)
         with _during(sequences=row.sequences):
             output = run(self.backbone_forward, backbone, _flat_keywords(keywords, row))
         record.note(f"{self._name} attends within each sequence of a flat row, with no padding and no mask.")
         hidden = row.restored(output[_HIDDEN], tokens.shape)
-        if call and row.real < tokens.numel():
-            autocast = effects.current_autocast()
-
-            def with_padding() -> Any:
-                with effects.under(autocast):
-                    whole = self.backbone_forward(backbone, **keywords)[_HIDDEN]
-                return type(output)(**{_HIDDEN: torch.where(mask[..., None].bool(), hidden, whole)})  # type: ignore[index]
-
-            call.with_padding = with_padding
+        if call and mask is not None and row.real < tokens.numel():
+            call.with_padding = partial(
+                self._with_padding, backbone, keywords, hidden, effects.current_autocast()
+            )
+            if hidden.requires_grad and not call.is_stock:
+                hidden.register_hook(partial(_check_padding_is_unused, mask))
         return type(output)(**{_HIDDEN: hidden})
 
-    def _row_of(self, call: _Call | None, backbone: Any, keywords: Keywords) -> flat.Flat:
+    def _with_padding(
+        self, backbone: Any, keywords: Keywords, hidden: Tensor, autocast: effects.Autocast
+    ) -> Tensor:
+        """Computes the hidden states of the padding too, in eager."""
+        is_real = keywords["attention_mask"].bool()
+        with effects.under(autocast):
+            run = partial(self.backbone_forward, backbone, **keywords)
+            whole, is_same = probes.is_reproduced(run, hidden[is_real], lambda each: each[_HIDDEN][is_real])
+        if not is_same:
+            raise Changed
+        return torch.where(is_real[..., None], hidden, whole[_HIDDEN])
+
+    def _row_of(self, call: _Call | None, backbone: Any, keywords: Keywords, is_training: bool) -> flat.Flat:
         """The probes come before any look at the batch, so that all the ranks of a sharded model run them."""
         tokens, mask, positions = (keywords.get(name) for name in _PER_TOKEN[:3])
+        if (wants_cache := keywords.get("use_cache")) is None:  # in training, a cache has to be asked for
+            wants_cache = not is_training and getattr(backbone.config, "use_cache", False)
+        if wants_cache:
+            raise Unsuited("it is asked for a cache")
         if tokens is None or (others := _other_inputs(keywords | (call.keywords if call else {}))):
             raise Unsuited(f"its batch has {'no input_ids' if tokens is None else ', '.join(others)}")
         if mask is not None and not (isinstance(mask, Tensor) and mask.shape == tokens.shape):
             raise Unsuited("it gets a custom mask")
         if tokens.ndim != 2 or (positions is not None and positions.ndim != 2):
             raise Unsuited("its tokens or their positions are not a matrix")
-        if call and mask is not None:
-            self._verdict(self._check_ignores_unlabelled, call, backbone, False)
-        counts_padding = self._verdict(
-            self._check_can_flatten, _Call(backbone, self.backbone_forward, keywords), backbone
-        )
+        targets = call.targets if call else None
+        if mask is not None:
+            if call is None or targets is None or targets.shape != tokens.shape:
+                raise Unsuited("it gets no labels")
+            self._verdict(_check_ignores_padding, call)
+        own = _Call(backbone, backbone, partial(self.backbone_forward, backbone), keywords)
+        counts_padding = self._verdict(_check_can_flatten, own, call)
         is_real = torch.ones(tokens.shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
         if flat.first_of_each_run(is_real).sum(-1).max() != 1:
             raise Unsuited("its mask has gaps between real tokens, or no real token")
-        if call and mask is not None:
-            assert call.targets is not None
-            if call.targets.shape != tokens.shape or ((call.targets != call.ignored) & ~is_real).any():
-                raise Unsuited("a padded position has to predict a label that counts")
+        if call and mask is not None and ((targets != call.ignored) & ~is_real).any():
+            raise Unsuited("a padded position has to predict a label that counts")
         return _row(self._flattener, keywords, is_real, counts_padding)
 
     # The head
 
-    def _head(self, call: _Call, backbone: Any, keeps_logits: bool) -> Any:
-        model, output, keywords = call.module, call.output, call.keywords
-        is_plain = list(output.keys() - {"past_key_values"}) == [_HIDDEN] and not _other_inputs(keywords)
-        if (
-            not keeps_logits
-            and is_plain
-            and call.targets is not None
-            and call.targets.shape == output[_HIDDEN].shape[:2]
-            and self._allows("computes its head for all tokens", self._check_can_compact, call, backbone)
-        ):
-            output, keywords = _labelled_rows(call, output)
-        with _during(output=output):
+    def _head(self, call: _Call, keeps_logits: bool) -> Any:
+        output, keywords = call.output, call.keywords
+        is_plain = output.keys() - {"past_key_values"} == {_HIDDEN} and not _other_inputs(keywords)
+        has_targets = call.targets is not None and call.targets.shape == output[_HIDDEN].shape[:2]
+        if is_plain and has_targets and not keeps_logits:
+            if self._allows("computes its head for all tokens", _check_can_compact, call):
+                output, keywords = _labelled_rows(call, output)
+        with call.with_output(output):
             run = self._compiler.compiled(_run_head, "head", False, is_head=True)
-            kind, fields, dtype, width = run(self.model_forward, model, keywords, keeps_logits)
+            kind, fields, dtype, width = run(self.model_forward, call.module, keywords, keeps_logits)
         if not keeps_logits:
-            hidden, autocast = call.output[_HIDDEN], effects.current_autocast()
-
-            def logits() -> Any:
-                record.note(f"The logits of {self._name} were read after its step; {ADVICE}.")
-                whole = call.with_padding() if call.with_padding else call.output
-                with _during(output=whole), effects.under(autocast):
-                    return self.model_forward(model, **call.keywords | {"labels": None})["logits"]
-
-            given = (each for each in call.keywords.values() if isinstance(each, Tensor))
-            shape = (*hidden.shape[:-1], width)
-            fields["logits"] = deferred(logits, [*parameters_of(model), *given], shape, dtype, hidden.device)
+            hidden, loss = call.output[_HIDDEN], fields["loss"].detach().clone()
+            tensors = [
+                *self._parts_of(call.module).parameters,
+                *filter(torch.is_tensor, call.keywords.values()),
+            ]
+            compute = partial(self._logits, call, loss, effects.current_autocast())
+            fields["logits"] = deferred(compute, tensors, (*hidden.shape[:-1], width), dtype, hidden.device)
         if "past_key_values" in call.output:
             fields["past_key_values"] = call.output["past_key_values"]
         return kind(**fields)
 
-    # The probes
+    def _logits(self, call: _Call, loss: Tensor, autocast: effects.Autocast) -> Any:
+        """Runs the head in eager. If that gives another loss than the step did, the model has changed."""
+        record.note(f"The logits of {self._name} were read after its step; {ADVICE}.")
+        output = type(call.output)(**{_HIDDEN: call.with_padding()}) if call.with_padding else call.output
+        with call.with_output(output), effects.under(autocast):
+            run = partial(self.model_forward, call.module, **call.keywords)
+            whole, is_same = probes.is_reproduced(run, loss, lambda each: each["loss"])
+        if not is_same:
+            raise Changed
+        return whole["logits"]
 
-    def _allows(self, otherwise: str, check: Callable[..., Any], call: _Call, backbone: Any) -> bool:
+    # What the probes have found
+
+    def _allows(self, otherwise: str, check: Callable[[_Call], Any], call: _Call) -> bool:
         try:
-            self._verdict(check, call, backbone)
+            self._verdict(check, call)
         except Unsuited as reason:
             record.note(f"{self._name} {otherwise}, because {reason}.")
             return False
         return True
 
-    def _verdict(self, check: Callable[..., T], call: _Call, backbone: Any, *more: Any) -> T:
+    def _verdict(self, check: Callable[[_Call], T], call: _Call, outer: _Call | None = None) -> T:
         """What the check returns or raises. It runs once for each kind of call."""
-        known, key = self._verdicts.setdefault(call.module, {}), (check.__name__, _kind_of(call, backbone))
+        if hooks := self._hooks_in((outer or call).module):
+            raise Unsuited(f"one of its layers has the hook {hooks[0]}")
+        known, key = self._verdicts.setdefault(call.module, {}), (check, _kind_of(call))
         if key not in known:
             try:
-                _check_has_no_hooks(call.module)
                 with probes.probing(call.module), _during(is_probing=True, call=None):
-                    known[key] = check(call, backbone, *more), ""
+                    known[key] = check(call), ""
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                known[key] = (
-                    None,
-                    str(error) if isinstance(error, Unsuited) else f"a trial of that raised {error!r}",
-                )
+                cause = str(error) if isinstance(error, Unsuited) else f"a trial of that raised {error!r}"
+                known[key] = None, cause
         result, reason = known[key]
         if reason:
             raise Unsuited(reason)
         return result
 
-    def _probe(self, call: _Call, backbone: Any) -> tuple[probes.Batch, Keywords]:
-        embedding = backbone.get_input_embeddings()
-        batch = probes.Batch.made(backbone.config.get_text_config().vocab_size)
-        targets = batch.tokens.roll(-1, -1).masked_fill(~batch.is_labelled, call.ignored)
-        device = next(embedding.parameters()).device
-        return batch, call.with_batch(*(each.to(device) for each in (batch.tokens, targets, batch.is_real)))
 
-    def _outputs_of(self, call: _Call, backbone: Any, keywords: Keywords) -> list[Any]:
-        """What the backbone returns each time that the call's `forward` calls it."""
-        if backbone._forward_hooks or backbone._forward_pre_hooks:
-            raise Unsuited("its backbone has hooks")
-        found: list[Any] = []
-        with backbone.register_forward_hook(lambda module, args, output: found.append(output)):
-            call.forward(**keywords)
-        return found
-
-    def _check_can_split(self, call: _Call, backbone: Any) -> None:
-        match self._outputs_of(call, backbone, self._probe(call, backbone)[1]):
-            case [Mapping() as output] if _HIDDEN in output:
-                return
-        raise Unsuited("it does not get its hidden states from one call of its backbone")
-
-    def _check_ignores_unlabelled(self, call: _Call, backbone: Any, is_for_head: bool) -> Any:
-        """Returns the probe's call and its backbone's output. Only a head has to do without real tokens."""
-        batch, keywords = self._probe(call, backbone)
-        (output,) = self._outputs_of(call, backbone, keywords)
-        if others := output.keys() - {_HIDDEN, "past_key_values"}:
-            raise Unsuited(f"it also returns its {', '.join(sorted(others))}")
-        is_unused = ~batch.is_labelled if is_for_head else ~batch.is_real
-        with _during(output=type(output)(**{_HIDDEN: probes.with_nan(output[_HIDDEN], is_unused)})):
-            if probes.has_nan(call.forward(**keywords)):
-                raise Unsuited("its logits or its loss depend on tokens that have no label")
-        return (_Call(call.module, call.forward, keywords), output) if is_for_head else None
-
-    def _check_can_compact(self, call: _Call, backbone: Any) -> None:
-        probe, output = self._check_ignores_unlabelled(call, backbone, True)
-        hidden = output[_HIDDEN]
-        # With these factors the tokens' losses differ widely, so any weighting of them shows.
-        factors = 2.0 ** (torch.arange(hidden.shape[:2].numel(), device=hidden.device) % 7)
-        output = type(output)(**{_HIDDEN: hidden * factors.view(*hidden.shape[:2], 1).to(hidden.dtype)})
-        results = []
-        for given, keywords in ((output, probe.keywords), _labelled_rows(probe, output)):
-            with _during(output=given):
-                results.append(call.forward(**keywords))
+def _is_transformers_own(function: Any) -> bool:
+    """A function that only takes the name of one of transformers', by `functools.wraps`, is not."""
+    while function is not None:
         if (
-            results[0].keys() - {"loss", "past_key_values"}
-            or probes.distance(*(each["loss"] for each in results)) > 0.25
+            not getattr(function, "__globals__", {})
+            .get("__name__", "")
+            .startswith(("transformers.", "accelerate.", "torch.", __name__))
         ):
-            raise Unsuited("its loss depends on where a token stands in the batch")
-
-    def _check_can_flatten(self, call: _Call, backbone: Any) -> bool:
-        """Returns whether the positions that the backbone makes up count the padding too."""
-        if (chosen := backbone.config._attn_implementation) not in ("sdpa", ATTENTION):
-            raise Unsuited(f"its attention is '{chosen}', and not 'sdpa'")
-        if not any(
-            hasattr(inspect.getmodule(type(each)), "ALL_ATTENTION_FUNCTIONS") for each in backbone.modules()
-        ):
-            raise Unsuited("it does not use the AttentionInterface of transformers")
-        batch, keywords = self._probe(call, backbone)
-        is_real = batch.is_real if "attention_mask" in keywords else torch.ones_like(batch.is_real)
-        if "position_ids" in keywords:
-            keywords["position_ids"] = batch.positions.to(keywords["input_ids"].device)
-        try:
-            backbone.config._attn_implementation = "sdpa"
-            output = self.backbone_forward(backbone, **keywords)
-            if others := output.keys() - {_HIDDEN, "past_key_values"}:
-                raise Unsuited(f"it also returns its {', '.join(sorted(others))}")
-            backbone.config._attn_implementation = ATTENTION
-            self._check_is_isolated(backbone, keywords, _row(flat.Flattener(False), keywords, is_real, True))
-            distances = {}
-            for counts_padding in (True, False):
-                row = _row(flat.Flattener(False), keywords, is_real, counts_padding)
-                with _during(sequences=row.sequences), probes.Numbering(len(row.tokens)):
-                    hidden = self.backbone_forward(backbone, **_flat_keywords(keywords, row))[_HIDDEN]
-                wanted = row.of(output[_HIDDEN])
-                distances[counts_padding] = probes.distance(hidden[:, : row.real], wanted[:, : row.real])
-            if min(distances.values()) > 1:
-                raise Unsuited("a flat row gives it other hidden states than its own batch does")
-        except Exception:
-            backbone.config._attn_implementation = chosen
-            raise
-        return distances[True] <= min(1, 4 * distances[False])
-
-    def _check_is_isolated(self, backbone: Any, keywords: Keywords, row: flat.Flat) -> None:
-        """Makes all but the second sequence NaN, which then has to stay a number."""
-        place, (start, end) = torch.arange(len(row.tokens))[None], row.sequences.bounds[1:3].tolist()
-        is_other = (place < start) | (place >= end)
-
-        def poisoned(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-            return probes.with_nan(output, is_other)
-
-        with (
-            backbone.get_input_embeddings().register_forward_hook(poisoned),
-            _during(sequences=row.sequences),
-        ):
-            hidden = self.backbone_forward(backbone, **_flat_keywords(keywords, row))[_HIDDEN]
-        if probes.has_nan(hidden[:, start:end]):
-            raise Unsuited(
-                "its tokens also meet outside attention, as in a convolution or a state space layer"
-            )
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
-def _check_has_no_hooks(model: nn.Module) -> None:
-    """A user's hook must see neither a probe nor a flat row. Those of FSDP and of transformers may."""
-    for module in list(model.modules())[1:]:
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            is_known = getattr(hook, "__module__", "").partition(".")[0] in ("torch", "transformers")
-            if not is_known and hook not in (_announce, _withdraw):
-                raise Unsuited(f"its {type(module).__name__} has a hook")
+def _check_padding_is_unused(mask: Tensor, grad: Tensor | None) -> None:
+    """A probe has seen a user's own loss only once, and that loss may have changed since."""
+    if grad is not None and grad[mask == 0].any():
+        raise GemsgenError(f"the loss has come to depend on the padding, which was skipped; {ADVICE}")
 
 
-def _kind_of(call: _Call, backbone: Any) -> tuple[Any, ...]:
+# The probes. Each raises `Unsuited` unless the model allows one saving.
+
+
+def _probe(call: _Call) -> tuple[probes.Batch, Keywords]:
+    batch = probes.Batch.made(call.backbone.config.get_text_config().vocab_size)
+    targets = batch.tokens.roll(-1, -1).masked_fill(~batch.is_labelled, call.ignored)
+    device = next(call.backbone.get_input_embeddings().parameters()).device
+    return batch, call.with_batch(*(each.to(device) for each in (batch.tokens, targets, batch.is_real)))
+
+
+def _output_for(call: _Call, keywords: Keywords) -> Any:
+    """What the backbone returns when the call's `forward` gets those keywords."""
+    if call.backbone._forward_hooks or call.backbone._forward_pre_hooks:
+        raise Unsuited("its backbone has hooks")
+    found: list[Any] = []
+    with call.backbone.register_forward_hook(lambda module, args, output: found.append(output)):
+        call.forward(**keywords)
+    match found:
+        case [Mapping() as output] if _HIDDEN in output:
+            return output
+    raise Unsuited("it does not get its hidden states from one call of its backbone")
+
+
+def _hidden_in(output: Any) -> Any:
+    if others := output.keys() - {_HIDDEN, "past_key_values"}:
+        raise Unsuited(f"it also returns its {', '.join(sorted(others))}")
+    return output[_HIDDEN]
+
+
+def _check_can_split(call: _Call) -> None:
+    state = probes.State(call.module)
+    _output_for(call, _probe(call)[1])
+    if state.has_changed():
+        raise Unsuited("its forward changes its attributes, and so must run only once")
+
+
+def _check_ignores(call: _Call, keywords: Keywords, is_unused: Tensor) -> Any:
+    output = _output_for(call, keywords)
+    with call.with_output(type(output)(**{_HIDDEN: probes.with_nan(_hidden_in(output), is_unused)})):
+        if probes.has_nan(call.forward(**keywords)):
+            raise Unsuited("its logits or its loss depend on tokens that have no label")
+    return output
+
+
+def _check_ignores_padding(call: _Call) -> None:
+    batch, keywords = _probe(call)
+    _check_ignores(call, keywords, ~batch.is_real)
+
+
+def _check_can_compact(call: _Call) -> None:
+    if not call.is_stock:  # no probe could show a weight that follows a certain token
+        raise Unsuited("its forward or its loss is not the one from transformers")
+    batch, keywords = _probe(call)
+    output = _check_ignores(call, keywords, ~batch.is_labelled)
+    # With these factors the tokens' losses differ widely, so any weighting of them shows.
+    factors = 2.0 ** (torch.arange(batch.tokens.numel()) % 7).view(*batch.tokens.shape, 1)
+    output = type(output)(**{_HIDDEN: output[_HIDDEN] * factors.to(output[_HIDDEN])})
+    results = []
+    for given, own in ((output, keywords), _labelled_rows(replace(call, keywords=keywords), output)):
+        with call.with_output(given):
+            results.append(call.forward(**own))
+    whole, compact = results
+    if whole.keys() - {"loss", "past_key_values"} or probes.distance(compact["loss"], whole["loss"]) > 0.25:
+        raise Unsuited("its loss depends on where a token stands in the batch")
+
+
+def _check_can_flatten(call: _Call) -> bool:
+    """The call is the backbone's own. Returns whether the positions that it makes up count the padding."""
+    config, sources = (
+        call.backbone.config,
+        {inspect.getmodule(type(each)) for each in call.backbone.modules()},
+    )
+    if (chosen := config._attn_implementation) not in ("sdpa", ATTENTION):
+        raise Unsuited(f"its attention is '{chosen}', and not 'sdpa'")
+    if not any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources):
+        raise Unsuited("it does not use the AttentionInterface of transformers")
+    batch, keywords = _probe(call)
+    is_real = batch.is_real if "attention_mask" in keywords else torch.ones_like(batch.is_real)
+    if "position_ids" in keywords:
+        keywords["position_ids"] = batch.positions.to(keywords["input_ids"].device)
+    rows = [_row(flat.Flattener(False), keywords, is_real, counts) for counts in (True, False)]
+    try:
+        config._attn_implementation = "sdpa"
+        wanted = _hidden_in(call.forward(**keywords))
+        config._attn_implementation = ATTENTION
+        _check_is_isolated(call, keywords, rows[0])
+        counting, skipping = (_distance(call, keywords, row, wanted) for row in rows)
+    finally:
+        config._attn_implementation = chosen
+    if min(counting, skipping) > 1:
+        raise Unsuited("a flat row gives it other hidden states than its own batch does")
+    return counting <= min(1, 4 * skipping)
+
+
+def _distance(call: _Call, keywords: Keywords, row: flat.Flat, wanted: Tensor) -> float:
+    with _during(sequences=row.sequences), probes.Numbering(len(row.tokens)):
+        hidden = call.forward(**_flat_keywords(keywords, row))[_HIDDEN]
+    return probes.distance(hidden[:, : row.real], row.of(wanted)[:, : row.real])
+
+
+def _check_is_isolated(call: _Call, keywords: Keywords, row: flat.Flat) -> None:
+    """Makes all but the second sequence NaN, which then has to stay a number."""
+    place, (start, end) = torch.arange(len(row.tokens))[None], row.sequences.bounds[1:3].tolist()
+
+    def poisoned(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return probes.with_nan(output, (place < start) | (place >= end))
+
+    with (
+        call.backbone.get_input_embeddings().register_forward_hook(poisoned),
+        _during(sequences=row.sequences),
+    ):
+        hidden = call.forward(**_flat_keywords(keywords, row))[_HIDDEN]
+    if probes.has_nan(hidden[:, start:end]):
+        raise Unsuited("its tokens also meet outside attention, as in a convolution or a state space layer")
+
+
+def _kind_of(call: _Call) -> tuple[Any, ...]:
     """What a probe's result may depend on. A number counts only by whether it is zero."""
 
     def kind(value: Any) -> Any:
-        return (
-            value
-            if isinstance(value, str | None)
-            else bool(value)
-            if isinstance(value, int | float)
-            else type(value)
-        )
+        if isinstance(value, int | float):
+            return bool(value)
+        return value if isinstance(value, str | None) else type(value)
 
-    config = backbone.config
-    settings = (
-        each
-        for owner in (config, call.module)
-        for each in vars(owner).values()
-        if isinstance(each, int | float)
-    )
+    config = call.backbone.config
+    settings = (*vars(config).values(), *vars(call.module).values())
     return (
         tuple((name, kind(value)) for name, value in call.keywords.items()),
-        tuple(map(bool, settings)),
+        tuple(bool(each) for each in settings if isinstance(each, int | float)),
         config._attn_implementation in ("sdpa", ATTENTION),
         torch.is_grad_enabled(),
         getattr(call.module.forward, "__func__", None),
         vars(call.module).get("_loss_function"),
     )
+
+
+# The keywords for a flat row, and for a head
 
 
 def _other_inputs(keywords: Keywords) -> list[str]:

@@ -7,9 +7,10 @@ shows what a NaN cannot, such as a dependence on a token's place.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+T = TypeVar("T")
 
 ROWS, LENGTH = 3, 13
 # The real tokens of each row: padded on the right, on the left, and not at all.
@@ -50,22 +53,39 @@ class Batch(NamedTuple):
 
 @contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
-    """Turns dropout off, and leaves no trace in the model's buffers or in the random generators."""
-    buffers = [
-        (each, name, old, old.clone())
-        for each in model.modules()
-        for name, old in each.named_buffers(recurse=False)
-    ]
+    """Turns dropout off, and leaves no trace in the model's modules or in the random generators."""
+    states = list(map(State, model.modules()))
     gpus = {each.device.index for each in model.parameters() if each.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"):
         try:
             with _WithoutDropout():
                 yield
         finally:
-            for module, name, buffer, value in buffers:
-                if getattr(module, name) is buffer and not torch.equal(buffer, value):
-                    buffer.copy_(value)
+            for each in states:
+                each.restore()
             torch.clear_autocast_cache()  # its casts were made without gradients
+
+
+class State:
+    """A module's own attributes, buffers and hooks, as they are now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._holders: list[dict[Any, Any]] = [vars(module), module._buffers, module._forward_hooks]
+        self._held = list(map(dict, self._holders))
+        self._values = [(each, each.clone()) for each in module.buffers(recurse=False)]
+
+    def has_changed(self) -> bool:
+        pairs = zip(self._holders, self._held, strict=True)
+        is_replaced = any(value is not old.get(name) for new, old in pairs for name, value in new.items())
+        return is_replaced or not all(torch.equal(*each) for each in self._values)
+
+    def restore(self) -> None:
+        if self.has_changed():
+            for holder, held in zip(self._holders, self._held, strict=True):
+                holder.clear()
+                holder.update(held)
+            for buffer, value in self._values:
+                buffer.copy_(value)
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -116,3 +136,12 @@ def distance(got: Tensor, wanted: Tensor) -> float:
     allowed = max(2e-3 if got.is_cuda else 1e-4, *(4 * torch.finfo(each).eps for each in dtypes))
     error = (got.double() - wanted.double()).norm() / wanted.double().norm()
     return error.nan_to_num(torch.inf).item() / allowed
+
+
+def is_reproduced(run: Callable[[], T], wanted: Tensor, part: Callable[[T], Tensor]) -> tuple[T, bool]:
+    """Returns the result of `run`, and whether that `part` is as wanted. With dropout, it need not be."""
+    get_state = partial(torch.cuda.get_rng_state, wanted.device) if wanted.is_cuda else torch.get_rng_state
+    before, result = get_state(), run()
+    got = part(result).detach()
+    is_same = torch.equal(got.nan_to_num(), wanted.nan_to_num()) or distance(got, wanted) <= 1
+    return result, is_same or not torch.equal(before, get_state())

@@ -204,7 +204,71 @@ class TestWhatIsLeftOut:
         model, shapes = gemsgen.fuse(tiny()), []
         model.model.layers[0].register_forward_hook(lambda _, args, output: shapes.append(output.shape))
         step(model, padded())
-        assert shapes == [(3, 7, 16)] and "its LlamaDecoderLayer has a hook" in notes()
+        assert shapes == [(3, 7, 16)] and "one of its layers has the hook" in notes()
+
+    def test_a_loss_that_weights_what_follows_a_marker(self):
+        def loss(logits, labels, **_):
+            weights = 1 + 4 * ((labels == VOCABULARY - 1).cumsum(-1) > 0)[:, :-1]
+            return (F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none") * weights).sum()
+
+        model, batch = tiny(), padded()
+        model.loss_function, batch["labels"][0, 3] = loss, VOCABULARY - 1
+        assert_trains_alike(*pair(model), batch)
+
+    def test_a_loss_that_comes_to_read_the_padding_raises(self):
+        def loss(logits, labels, **_):
+            return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:]) + (logits.square().mean() if late else 0)
+
+        model, late = gemsgen.fuse(tiny()), False
+        model.loss_function = loss
+        step(model, padded())
+        late = True
+        model.lm_head.bias = nn.Parameter(torch.ones(VOCABULARY, device=DEVICE))
+        with pytest.raises(gemsgen.GemsgenError, match="depend on the padding"):
+            step(model, padded())
+
+    def test_a_forward_with_a_counter_and_a_fused_teacher(self):
+        class Student(transformers.LlamaForCausalLM):
+            def forward(self, input_ids, **batch):
+                output = super().forward(input_ids, **batch)
+                gap = output.logits - self.teacher[0](input_ids=input_ids).logits.detach()
+                self.calls += self.counts
+                output["loss"] = (
+                    output.loss + self.calls * gap[batch["attention_mask"].bool()].square().mean()
+                )
+                return output
+
+        for counts in (0, 1):
+            models = pair(Student(tiny().config).to(DEVICE))
+            for student, teacher in zip(models, pair(tiny()), strict=True):
+                student.teacher, student.calls, student.counts = [teacher], 1, counts
+            assert_trains_alike(*models, padded())
+            assert models[0].calls == 1 + counts
+
+    def test_each_layer_gives_its_hidden_states_once(self):
+        batch = padded() | {"output_hidden_states": True}
+        torch.testing.assert_close(*(each(**batch).hidden_states for each in pair(tiny())))
+
+    def test_changes_after_the_first_step(self):
+        ours, eager = pair(tiny())
+        assert_trains_alike(ours, eager, padded())
+        ours.set_attn_implementation("sdpa")
+        assert_trains_alike(ours, eager, padded())
+        for each in (ours, eager):
+            each.lm_head.register_forward_hook(lambda _, args, output: output / 2)
+        assert_trains_alike(ours, eager, padded())
+
+    def test_a_rotary_embedding_keeps_what_it_remembers(self):
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+        ours, eager = pair(tiny(rope_parameters=rope, max_position_embeddings=16))
+        for lengths in ((60, 5), (30, 5)):
+            assert_trains_alike(ours, eager, padded(lengths))
+
+    @pytest.mark.parametrize(
+        "more", [{"logits_to_keep": 64}, {"position_ids": torch.arange(40, device=DEVICE)[None] / 2}]
+    )
+    def test_rare_arguments(self, more):
+        assert_trains_alike(*pair(tiny()), padded((40, 38, 39)) | more)
 
     def test_a_layer_that_numbers_the_tokens_itself(self):
         class Late(nn.Identity):
@@ -256,13 +320,35 @@ class TestLogits:
         with pytest.raises(gemsgen.GemsgenError, match="logits=True"):
             output.logits.argmax(-1)
 
+    @pytest.mark.parametrize("layer", ["lm_head", "model.norm"])
+    def test_they_cannot_be_read_after_a_change_that_autograd_does_not_see(self, layer):
+        model = gemsgen.fuse(tiny())
+        output = model(**padded())
+        model.get_submodule(layer).weight.data *= 2
+        with pytest.raises(gemsgen.GemsgenError, match="logits=True"):
+            output.logits.sum()
+
+    def test_a_copy_is_apart_and_a_write_is_kept(self):
+        def written(output):
+            own, wide = output.logits.clone(), output.logits.float()
+            own /= 2
+            wide[..., 0] = -9
+            return own, wide, output.logits + 0
+
+        batch = padded()
+        torch.testing.assert_close(*(written(each(**batch)) for each in pair(tiny())), rtol=1e-4, atol=1e-4)
+
     def test_their_gradient_is_never_lost(self):
         class Total(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: (setattr(ctx, "shape", x.shape), x.sum())[1])
             backward = staticmethod(lambda ctx, grad: grad.expand(ctx.shape))
 
         output = gemsgen.fuse(tiny())(**padded())
-        for use in (lambda x: Total.apply(x).backward(), torch.Tensor.retain_grad):
+        for use in (
+            lambda x: Total.apply(x).backward(),
+            torch.Tensor.retain_grad,
+            lambda x: torch.autograd.grad(output.loss, x),
+        ):
             with pytest.raises(gemsgen.GemsgenError, match="logits=True"):
                 use(output.logits)
 
@@ -291,6 +377,14 @@ def test_the_model_stays_what_it_was(tmp_path):
     assert torch.equal(
         *(each.eval().generate(**prompt, max_new_tokens=4, do_sample=False) for each in (ours, eager))
     )
+
+
+def test_a_hook_that_comes_later_runs_in_the_compiled_model():
+    ours, eager = pair(tiny(attn_implementation="eager"))
+    assert_trains_alike(ours, eager, padded())
+    for each in (ours, eager):
+        each.model.embed_tokens.register_forward_hook(lambda _, args, output: output + 1)
+    assert_trains_alike(ours, eager, padded())
 
 
 def test_the_trainer_follows_eager(tmp_path):

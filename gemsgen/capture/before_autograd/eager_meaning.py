@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from ...runtime.planning.blocks import block_bytes
 from .. import editing, effects, examples
 from ..calls import IN_PLACE_OPERATORS
 from ..steps import Steps
@@ -37,6 +38,8 @@ def detach_in_place_of_no_grad(steps: Steps) -> bool:
 
     Metrics are computed in such blocks, and a loss's projection has to take them along.
     """
+    if all(examples.byte_count(each) <= block_bytes() for each in steps.products):
+        return False
     switches = steps.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     nodes, changed = list(steps.graph.nodes), False
     for start, end in pairwise(switches):

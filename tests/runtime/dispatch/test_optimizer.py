@@ -79,7 +79,7 @@ OPTIONS = {
     "lr on the device": {"lr": 0.05 * ONE.to(DEVICE), "foreach": False},
     "lr with a gradient": {"lr": torch.tensor([0.05], dtype=torch.float64, requires_grad=True)},
     "whole numbers": {"lr": 1, "eps": 1, "weight_decay": 0},
-    "tensor betas": {"betas": (0.8 * ONE, 0.9 * ONE), "lr": 0.05},
+    "tensor betas": {"betas": (0.8 * ONE, 0.9 * ONE), "lr": 0.05, "foreach": False},
     "foreach": {"foreach": True, "amsgrad": False, "maximize": False, "differentiable": False},
     "fused": {"fused": True},
 }
