@@ -240,8 +240,9 @@ def unvalidated(monkeypatch):
     monkeypatch.setattr("gemsgen.validate.run.validate", lambda *_: [report])
 
 
-def test_every_command_takes_a_package():
-    assert all(any("--package" in p.opts for p in command.params) for command in main.commands.values())
+def test_every_command_takes_a_package_but_the_one_that_only_rewrites_specs():
+    options = {name: {o for p in each.params for o in p.opts} for name, each in main.commands.items()}
+    assert [name for name in options if "--package" not in options[name]] == ["migrate"]
 
 
 def test_new_op_writes_its_flags_and_the_signature_where_it_is_told_to(unvalidated):

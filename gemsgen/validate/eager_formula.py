@@ -250,7 +250,8 @@ class EagerFormulas:
                 if self._needs_values and isinstance(value, Twin)
                 else like
             )
-            if real is like and not (dtype.is_floating_point or op.summed):  # it may go on to be an index
+            is_read = self._needs_values or not dtype.is_floating_point  # an integer may go on to be an index
+            if real is like and is_read and not op.summed:
                 real = torch.empty_like(like).copy_(wide)
             return value if op.summed else Twin(real, wide.expand(like.shape))
 

@@ -18,6 +18,7 @@ from gemsgen.validate.row_search import natural_case
 from gemsgen.validate.trial import Trial
 
 RMS = "h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-5)"
+FLOATING = 'dtypes = "floating"'
 SPECS = {
     "total": ("x: Tensor", "x.sum(-1)"),
     "peak": ("x: Tensor", "x.amax(-1)"),
@@ -25,7 +26,7 @@ SPECS = {
     "spread": ("x: Tensor", "x.var(-1)"),
     "shares": ("x: Tensor", "x.softmax(-1)"),
     "rms": ("x: Tensor, weight: Tensor", f"h = x.float()\nweight * ({RMS}).to(x.dtype)"),
-    "added": ("x: Tensor, y: Tensor", f"s = x + y\nh = s.float()\n({RMS}).to(x.dtype), s"),
+    "added": ("x: Tensor, y: Tensor", f"s = x + y\nh = s.float()\n({RMS}).to(x.dtype), s", FLOATING),
     "fp8": ("x: Tensor", "s = x.abs().amax(-1, keepdim=True) / 448\n(x / s).to(torch.float8_e4m3fn), s"),
     "picked": ("x: Tensor, k: Tensor", "x.gather(-1, k.unsqueeze(-1))"),
     "loss": ("x: Tensor, y: Tensor", "F.cross_entropy(x, y, ignore_index=-7)"),
