@@ -41,27 +41,6 @@ def qwen3() -> Example:
     )
 
 
-class LossOnly(torch.nn.Module):
-    """Returns no logits, so the backend can compute them in blocks together with the loss."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, **batch: torch.Tensor) -> Any:
-        return self.model(**batch).loss
-
-
-def llama_loss() -> Example:
-    model, batch = llama()
-    return LossOnly(model), batch
-
-
-def qwen3_loss() -> Example:
-    model, batch = qwen3()
-    return LossOnly(model), batch
-
-
 def gpt2() -> Example:
     return language_model(transformers.GPT2Config(use_cache=False), 8, 1024)
 

@@ -19,7 +19,8 @@ def patch(patches: ModuleType, model: torch.nn.Module) -> bool:
     """
     for module in model.modules():
         kind = getattr(getattr(module, "config", None), "model_type", None)
-        if kind in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        # A wrapper from peft has its model's config too.
+        if hasattr(type(module), "base_model_prefix") and kind in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:
             patches._apply_liger_kernel_to_instance(module)
             return True
     return False
