@@ -7,7 +7,7 @@ so a run proves indexing and dtypes, not a GPU's last bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -71,6 +71,30 @@ _ASSEMBLY = {
 }
 
 
+def _remembering(cls: Any, key: Callable[..., Hashable]) -> Callable[..., None]:
+    """Makes a constructor that copies the fields of an earlier object with the same key."""
+    construct, known = cls.__init__, dict[Hashable, dict[str, Any]]()
+
+    def __init__(self: Any, *arguments: Any) -> None:
+        if fields := known.get(found := key(*arguments)):
+            vars(self).update(fields)
+        else:
+            construct(self, *arguments)
+            known[found] = dict(vars(self))
+
+    return __init__
+
+
+# Triton works out a tile's type and shape anew at each step, which would take a quarter of the time.
+_new_block_type = _remembering(tl.block_type, lambda element, shape: (element.name, *map(int, shape)))
+_new_empty_tensor = _remembering(tl.tensor, lambda handle, type: type.name)
+
+
+def _new_tensor(self: Any, handle: Any, type: Any) -> None:
+    _new_empty_tensor(self, None, type)
+    self.handle = handle
+
+
 class InterpretedLauncher(Launcher):
     def start(self, programs: int, *values: Any) -> None:
         given = (Size(slot.type, value) for slot, value in zip(self.slots, values, strict=True))
@@ -125,6 +149,8 @@ def _interpreting() -> Iterator[None]:
         )
         # Triton 3.6's own `__index__` fails on NumPy 2.4.
         stack.enter_context(patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.flat[0])))
+        stack.enter_context(patch.object(tl.block_type, "__init__", _new_block_type))
+        stack.enter_context(patch.object(tl.tensor, "__init__", _new_tensor))
         stand_ins: dict[str, Any] = {name: _elementwise(function) for name, function in _LIBDEVICE.items()}
         stack.enter_context(patch.multiple(libdevice, **stand_ins))
         yield
