@@ -3,6 +3,9 @@ BIN := .venv/bin
 # The oldest versions that pyproject.toml allows.
 OLDEST := torch==2.11.0 triton==3.6.0
 
+# Python then keeps the bytecode of what the tests import, which is quicker than pip compiling all of torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest lint
 
 demo: .venv/installed
@@ -23,10 +26,10 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,triton]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,triton]'
 	touch $@
 
 .venv-oldest/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --editable '.[dev,triton]' $(OLDEST) $(shell grep -oE '^(hypothesis|transformers)[^ ]*' constraints.txt)
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --editable '.[dev,triton]' $(OLDEST) $(shell grep -oE '^(hypothesis|transformers)[^ ]*' constraints.txt)
 	touch $@

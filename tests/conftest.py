@@ -52,8 +52,10 @@ def pytest_collection_modifyitems(config, items):
     """Of a test marked `share(n)`, a plain run takes the same one case in n, and the ids in `always`."""
 
     def is_kept(item):
-        if not (share := item.get_closest_marker("share")) or config.getoption("exhaustive"):
+        if config.getoption("exhaustive"):
             return True
+        if not (share := item.get_closest_marker("share")):
+            return not item.get_closest_marker("exhaustive")
         is_named = any(item.name.endswith(f"[{each}]") for each in share.kwargs.get("always", ()))
         return is_named or zlib.crc32(item.name.encode()) % share.args[0] == 0
 

@@ -16,7 +16,7 @@ OPS = manifest.read(ROOT / "generated").ops
 # Every run validates these, most of which were chosen for being quick, and an op of any file that has none.
 CHOSEN = """
     angle bitwise_not clone cross_entropy dropout eq geglu_packed i0 isnan lgamma maximum neg relu rms_norm
-    softmax special_laguerre_polynomial_l special_ndtri square tanh_backward trace trunc xlogy
+    softmax special_hermite_polynomial_he special_ndtri square tanh_backward trace trunc xlogy
 """.split()
 ONE_OF_EACH_FILE = {op.file: name for name, op in OPS.items()} | {OPS[name].file: name for name in CHOSEN}
 

@@ -108,7 +108,9 @@ def test_a_misread_formula_fails(package_of, misread, formula, change, message):
     assert message in failures[0].detail
 
 
-@pytest.mark.parametrize("change", [None, subtraction_as_addition, without_contexts])
+@pytest.mark.parametrize(
+    "change", [None, subtraction_as_addition, pytest.param(without_contexts, marks=pytest.mark.exhaustive)]
+)
 def test_a_function_from_a_file_is_compared_with_that_file(tmp_path, monkeypatch, misread, change):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.py").write_text(MODEL)

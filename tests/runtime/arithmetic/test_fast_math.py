@@ -94,7 +94,7 @@ def pairs(dtype):
     return torch.cat(bases), torch.cat([b, reaching[0], reaching[0].round(), reaching[1], grid[1]])
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", ["pow", "div"])
 def test_binary_on_a_dense_sample(ops, name, dtype):
     a, b = pairs(dtype)

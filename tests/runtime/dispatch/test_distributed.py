@@ -56,9 +56,8 @@ def test_on_two_ranks(package_of, request):
     assert output_of("-m", "support.ranks", package_of(SPECS).folder, 2, share).count("rank is done") == 2
 
 
-def test_on_a_mesh_of_two_by_two(package_of, request):
-    if not request.config.getoption("exhaustive"):
-        pytest.skip("four processes are slow on two cores; run with --exhaustive")
+@pytest.mark.exhaustive
+def test_on_a_mesh_of_two_by_two(package_of):
     assert output_of("-m", "support.ranks", package_of(SPECS).folder, 4, 0).count("rank is done") == 4
 
 
@@ -71,6 +70,7 @@ def test_fsdp_trains_as_one_process_does():
     assert float(re.search(r"difference in a parameter: (\S+)", output)[1]) < 1e-5
 
 
+@pytest.mark.exhaustive
 def test_the_backend_under_ddp_and_fsdp(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path))
     found = re.findall(r"(\w+) has (\d+) regions in (\d+) graphs", output_of("-m", "support.data_parallel"))

@@ -95,7 +95,7 @@ def schedules(own, run):
         ((19, 257), (257,), -1),  # one row to a tile, and several tiles to a program
         ((3, 8200), (8200,), -1),  # too wide for totals
         ((2, 16392), (16392,), -1),  # streamed
-        ((2, 16387), (1,), -1),  # the same without vectors
+        pytest.param((2, 16387), (1,), -1, marks=pytest.mark.exhaustive),  # the same without vectors
         ((2, 40_000), (2, 1), -1),  # split over programs
         ((9000,), (9000,), 0),  # one row
         ((3, 13, 50), (13, 1), 1),  # across memory
