@@ -367,7 +367,7 @@ def _bench_model(
 
 @main.command("scan")
 @click.argument("function", metavar="FILE.py:FUNCTION")
-@click.option("-o", "--output", type=_FILE, help="Write a spec for each region to this .toml file.")
+@click.option("-o", "--output", type=_FILE, help="Add the specs that this .toml file lacks.")
 @click.option("--json", "json_file", type=_FILE, help="Write the regions to this file.")
 @click.option("--package", type=_PATH, help="Also list the regions that this package has no op for.")
 @_autocast
@@ -395,8 +395,10 @@ def scan_command(
     if json_file:
         _write_json(json_file, found.to_json())
     if output and found.regions:
-        found.write(output)
-        click.echo(f"Wrote {_count(len(found.regions), 'spec')} to {output}")
+        added = found.write(output)
+        click.echo(
+            f"Wrote {_count(len(added), 'spec')} to {output}" if added else f"{output} has a spec for each"
+        )
 
 
 @main.command("list")

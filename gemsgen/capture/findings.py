@@ -16,11 +16,11 @@ from rich.table import Column, Table
 from torch.fx import Node
 
 from ..package import scaffold
-from ..spec.library import FORMS
+from ..spec import library
 from ..spec.op_spec import can_name_op
 from ..spec.signature import spell
 from ..translate.callees import has_function
-from . import examples, naming
+from . import examples, identity, naming
 from .partition import Fusion, Partition
 from .spelling import Spelling
 from .steps import EAGER_BYTES
@@ -76,10 +76,8 @@ class Findings:
     def named(self, fusion: Fusion) -> Finding:
         """The entry of a region's formula, whose name is final from now on."""
         if (key := fusion.spelling.key) not in self._by_key:
-            base, place = base_name(fusion), naming.main_place(fusion.region)
-            taken = {each.name + form for each in self._by_key.values() for form in FORMS}
-            names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
-            name = next(each for each in names if taken.isdisjoint(each + form for form in FORMS))
+            name = _unused(base_name(fusion), [each.name for each in self._by_key.values()])
+            place = naming.main_place(fusion.region)
             self._by_key[key] = Finding(name, place, key, _spec_of(fusion.spelling, place))
         return self._by_key[key]
 
@@ -106,12 +104,23 @@ class Findings:
 
     def to_toml(self) -> str:
         return "".join(
-            scaffold.table_text(each.name, each.spec) + "\n" for each in self.regions
+            scaffold.edited("", each.name, each.spec) + "\n" for each in self.regions
         ).removesuffix("\n")
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Writes a spec for each region, in place of any file that is there."""
-        scaffold.save(Path(path), self.to_toml())
+    def write(self, path: str | os.PathLike[str]) -> list[str]:
+        """Adds a spec to the file for each region that has none there, and returns the new specs' names."""
+        path = Path(path)
+        text = library.read_text(path) if path.exists() else ""
+        specs = library.load({path: text})
+        keys = {identity.of_op(spec.formula, spec)[0] for spec in specs.values()}
+        added: list[str] = []
+        for each in self.regions:
+            if each.key not in keys:
+                added.append(_unused(each.name, [*library.by_any_name(specs), *added]))
+                text = scaffold.edited(text, added[-1], each.spec)
+        if added:
+            scaffold.save(path, text)
+        return added
 
     def to_json(self) -> dict[str, Any]:
         regions = [
@@ -148,6 +157,13 @@ class Findings:
             f"No region is named {name}, which is excluded." for name, met in self.excluded.items() if not met
         )
         return "\n".join([*lines, *self.notes, *unmet])
+
+
+def _unused(base: str, others: Iterable[str]) -> str:
+    """The name, with a number if another op has it, or has a form such as `_out` of that name."""
+    taken = {name + form for name in others for form in library.FORMS}
+    names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
+    return next(each for each in names if taken.isdisjoint(each + form for form in library.FORMS))
 
 
 def base_name(fusion: Fusion) -> str:

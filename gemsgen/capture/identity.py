@@ -9,6 +9,9 @@ import ast
 import hashlib
 from collections.abc import Sequence
 
+from ..package.manifest import Entry
+from ..spec.formula import Formula
+from ..spec.op_spec import Spec
 from ..spec.signature import Parameter
 
 _Scope = dict[str, "_Held"]
@@ -50,6 +53,13 @@ def of(
             case _:  # no region has such a statement
                 return "", ()
     return key(result, scope), tuple(order)
+
+
+def of_op(formula: Formula, op: Spec | Entry) -> tuple[str, tuple[int, ...]]:
+    """The same for an op of the user's. The key is empty if the op cannot stand for any region."""
+    key, order = of(formula.body, formula.result, op.parameters)
+    is_plain = len(order) == len(op.parameters) and not (op.mutates or op.promotion)
+    return (key, order) if is_plain else ("", ())
 
 
 def _hash(text: str) -> str:

@@ -51,8 +51,8 @@ def formulas_in(package: Path) -> dict[str, tuple[manifest.Entry, tuple[int, ...
     found = {}
     for name, op in manifest.read(package).ops.items():
         formula = parse_formula(op.formula, Origin(manifest.FILE, "", name))
-        key, order = identity.of(formula.body, formula.result, op.parameters)
-        if len(order) == len(op.parameters) and not (op.mutates or op.promotion):
+        key, order = identity.of_op(formula, op)
+        if key:
             found[key] = op, order
     return found
 

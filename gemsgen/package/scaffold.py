@@ -81,14 +81,10 @@ def with_op(
             if not force:
                 raise GemsgenError(f"{name} is already defined at {file}:{line}; pass --force to replace it")
             path = file
-    return path, _edited(texts.get(path, ""), name, fields)
+    return path, edited(texts.get(path, ""), name, fields)
 
 
-def table_text(name: str, fields: Mapping[str, Any]) -> str:
-    return _edited("", name, fields)
-
-
-def _edited(text: str, name: str, fields: Mapping[str, Any]) -> str:
+def edited(text: str, name: str, fields: Mapping[str, Any]) -> str:
     """Returns the file's text with the op's statements replaced. Lines that hold only a comment all stay."""
     kept: list[str] = []
     remarks: dict[str, str] = {}  # the trailing comment of each of the op's keys

@@ -48,6 +48,27 @@ def test_scan_writes_specs_that_the_backend_then_uses(tmp_path, package_of):
     assert calls.count("add_norm") == 2 and "silu" in calls
 
 
+def test_a_further_scan_keeps_the_edits_and_adds_what_is_missing(tmp_path):
+    model, arguments = example()
+    found, path = gemsgen.scan(model, *arguments), tmp_path / "model.toml"
+    assert found.write(path) == [each.name for each in found.regions]
+    renamed = (
+        path.read_text().replace("[fused_norm]", "# Reviewed.\n[rms]").replace("variance", "mean_square")
+    )
+    path.write_text(renamed)
+    assert found.write(path) == [] and path.read_text() == renamed
+
+    changed = renamed.replace("F.silu", "F.gelu")
+    path.write_bytes(saved := changed.replace("\n", "\r\n").rstrip().encode("utf-8-sig"))
+    assert found.write(path) == ["gated_layer_2"] and path.read_bytes().startswith(saved)
+    assert "F.silu" in tomllib.loads(path.read_text("utf-8-sig"))["gated_layer_2"]["formula"]
+
+    path.write_text(broken := changed + "[unfinished")
+    with pytest.raises(gemsgen.GemsgenError, match="model.toml"):
+        found.write(path)
+    assert path.read_text() == broken
+
+
 def test_the_scan_command(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())  # the command adds the folder of the file
     arguments = [
