@@ -60,12 +60,18 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
     """A generated package holds a copy of the runtime, and has to work without gemsgen."""
     crossing = [(a, b) for a in MODULES for b in IMPORTS[a] if place(a)[0] != place(b)[0]]
     assert sorted(crossing) == [
-        ("gemsgen.capture.after_autograd.rehearsal", "gemsgen.runtime.launch.compilation"),  # notes launches
-        ("gemsgen.capture.before_autograd.eager_meaning", "gemsgen.runtime.planning.blocks"),
-        ("gemsgen.capture.before_autograd.padding", "gemsgen.runtime.planning.products"),  # pads alike
+        ("gemsgen.capture.after_autograd.dry_run", "gemsgen.runtime.launch.compilation"),  # notes launches
+        ("gemsgen.capture.before_autograd.eager_meaning", "gemsgen.runtime.planning.projections.blocks"),
+        (
+            "gemsgen.capture.before_autograd.padding",
+            "gemsgen.runtime.planning.projections.matmuls",
+        ),  # pads alike
         ("gemsgen.capture.fusing", "gemsgen.runtime.lang"),  # asks where kernels can run
         ("gemsgen.capture.fusing", "gemsgen.runtime.planning.plan"),
-        ("gemsgen.capture.partition", "gemsgen.runtime.planning.blocks"),  # asks for the size of a block
+        (
+            "gemsgen.capture.partition",
+            "gemsgen.runtime.planning.projections.blocks",
+        ),  # asks for the size of a block
         ("gemsgen.capture.trial", "gemsgen.runtime.shapes.meta"),  # calls an op's `bind`
         ("gemsgen.live.sharing", "gemsgen.runtime.shapes.meta"),  # asks whether two arguments overlap
         ("gemsgen.live.sharing", "gemsgen.runtime.shapes.overlap"),

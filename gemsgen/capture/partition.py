@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ..errors import Mistake
-from ..runtime.planning.blocks import block_bytes
+from ..runtime.planning.projections.blocks import block_bytes
 from . import examples, trial
 from .region import Region, eager_bytes, view_chain
 from .spelling import Spelling, spelled

@@ -37,7 +37,6 @@ _FACTORS = {0.5: "half", 2: "twice"}
 _LOGIC = {Code.AND: "and", Code.OR: "or"}
 _PASSED_ON = (Code.CONVERT, Code.MARK, Code.ROUND, Code.SCALAR)
 _POSITIONS = (functions.ARANGE, functions.POSITIONS)
-_SIZES = (functions.SHAPE, functions.NUMEL)
 _VIEW_NOUNS = {"of": "viewed", "indexed": "index", "part": "view"}
 _VIEWED = dict.fromkeys(("indexed", "narrow", "select"), "{}_slice")
 _VIEWED |= {"gather_source": "{}_rows", "gather_index": "{}_index", "squeezed": "squeezed_{}"}
@@ -129,11 +128,7 @@ class Describer:
             return self.source(node)
         if node.value in _POSITIONS:
             return "position"
-        if (
-            node.code is Code.CALL
-            and node.value.module in ("views", "reductions")
-            and node.value not in _SIZES
-        ):
+        if node.code is Code.CALL and node.value.module in ("views", "reductions"):
             return _VIEW_NOUNS.get(_step(node), _step(node))
         if not depth:
             return ""

@@ -76,8 +76,9 @@ FINFO = Function("torch", "finfo")
 IINFO = Function("torch", "iinfo")
 
 # Numbers and truth values
-SHAPE = view_function("shape")
-NUMEL = view_function("numel")
+SHAPE = Function("meta", "shape", reads_shapes=True)
+IS_CHANNELS_LAST = Function("meta", "is_channels_last", reads_shapes=True)
+NUMEL = Function("meta", "numel", reads_shapes=True)
 SHARE = reduction_function("share")
 NDIM = Function("meta", "ndim", reads_shapes=True)
 COUNT = reduction_function("count")

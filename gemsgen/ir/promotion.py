@@ -32,14 +32,14 @@ Rank = frozenset[Hashable] | None
 
 
 @dataclass(frozen=True)
-class Operand:
+class TypeFacts:
     """What is known at build time of one type, as far as it matters to promotion."""
 
     dtype: DtypeClass
     rank: Rank
     covers: frozenset[tuple[DtypeClass, Rank]] = frozenset()  # the operands that were promoted into it
 
-    def absorbs(self, other: Operand) -> bool:
+    def absorbs(self, other: TypeFacts) -> bool:
         """Whether promoting this operand with `other` leaves this one's dtype as it is."""
         return (other.dtype, other.rank) in self.covers or (
             other.dtype is self.dtype and _outranks(self.rank, other.rank)
@@ -47,7 +47,7 @@ class Operand:
 
 
 class Promotions:
-    """Makes the `Operand` of each type of one op. Equal derivations give the same `DtypeClass`."""
+    """Makes the `TypeFacts` of each type of one op. Equal derivations give the same `DtypeClass`."""
 
     def __init__(self) -> None:
         self._classes: dict[Hashable, DtypeClass] = {}
@@ -63,9 +63,9 @@ class Promotions:
         computed = dtypes.FLOAT32 if dtype in (*dtypes.HALVES, *dtypes.FLOAT8S) else dtype
         return self._classes.setdefault(computed, DtypeClass(computed.kind, False, constant=computed))
 
-    def joined(self, operands: Sequence[Operand]) -> Operand:
+    def joined(self, operands: Sequence[TypeFacts]) -> TypeFacts:
         """The result of promoting the operands together."""
-        deciding: list[Operand] = []
+        deciding: list[TypeFacts] = []
         for operand in operands:
             if not any(other.absorbs(operand) for other in deciding):
                 deciding = [*(other for other in deciding if not operand.absorbs(other)), operand]
@@ -78,22 +78,22 @@ class Promotions:
             key = frozenset((each.dtype, each.rank) for each in deciding)
             dtype = self._classes.get(key) or self._classes.setdefault(key, self._promotion_of(classes))
         covers = frozenset(pair for each in operands for pair in ((each.dtype, each.rank), *each.covers))
-        return Operand(dtype, rank_of(operands), covers)
+        return TypeFacts(dtype, rank_of(operands), covers)
 
-    def raised(self, operand: Operand, kind: Kind) -> Operand:
+    def raised(self, operand: TypeFacts, kind: Kind) -> TypeFacts:
         """Returns the operand after a step with a Python number of that kind, as in `integers * 0.5`."""
         own = operand.dtype
         if self.lowest(own) >= kind:
             return operand
         raised = DtypeClass(kind, own.can_be_number, covers=own.covers | {own})
         dtype = self._classes.setdefault((own, kind), raised)
-        return Operand(dtype, operand.rank, operand.covers | {(own, operand.rank)})
+        return TypeFacts(dtype, operand.rank, operand.covers | {(own, operand.rank)})
 
     def as_tensor(self, dtype: DtypeClass) -> DtypeClass:
         """The class of a tensor of that dtype, which is not kept in double precision as a number is."""
         return self.unrelated((dtype, "tensor"), self.lowest(dtype)) if dtype.can_be_number else dtype
 
-    def either(self, condition: Hashable, a: Operand, b: Operand) -> Operand:
+    def either(self, condition: Hashable, a: TypeFacts, b: TypeFacts) -> TypeFacts:
         """Returns the operand for `a if condition else b`."""
         dtype = a.dtype
         if b.dtype is not dtype:
@@ -103,7 +103,7 @@ class Promotions:
             )
             dtype = self.unrelated((condition, dtype, b.dtype), lowest, can_be_number)
         rank = a.rank if a.rank == b.rank else frozenset([(condition, a.rank, b.rank)])
-        return Operand(dtype, rank, a.covers & b.covers)
+        return TypeFacts(dtype, rank, a.covers & b.covers)
 
     def lowest(self, dtype: DtypeClass) -> Kind:
         """The lowest kind that the dtype can be of, in a call that passes the checks made so far."""
@@ -114,7 +114,7 @@ class Promotions:
         )
         return max(checks, default=dtype.floor)
 
-    def only_widens(self, operand: Operand, highest: Kind, step: Operand) -> bool:
+    def only_widens(self, operand: TypeFacts, highest: Kind, step: TypeFacts) -> bool:
         """Whether converting an operand, of kind `highest` or lower, to its step's dtype cannot narrow it."""
         if highest < self.lowest(step.dtype) or operand.dtype.constant is dtypes.BOOL:
             return True
@@ -123,7 +123,7 @@ class Promotions:
         # No float is computed in less than float32.
         return self.outranks(operand, step) or operand.dtype.constant is dtypes.FLOAT32
 
-    def outranks(self, operand: Operand, step: Operand) -> bool:
+    def outranks(self, operand: TypeFacts, step: TypeFacts) -> bool:
         """Whether the operand has dimensions whenever the step has, by the checks made so far."""
         rank = operand.rank
         for _ in self._ranks:  # one fact can lead to another, so go over them once for each
@@ -146,7 +146,7 @@ class Promotions:
         return DtypeClass(max(each.floor for each in classes), can_be_number, classes, covers)
 
 
-def rank_of(operands: Sequence[Operand]) -> Rank:
+def rank_of(operands: Sequence[TypeFacts]) -> Rank:
     """Returns the rank of the operands when they are broadcast together."""
     return _broadcast([operand.rank for operand in operands])
 
@@ -155,9 +155,9 @@ def _broadcast(ranks: Sequence[Rank]) -> Rank:
     return None if None in ranks else frozenset(tensor for rank in ranks for tensor in rank or ())
 
 
-def with_rank(operand: Operand, rank: Rank) -> Operand:
+def with_rank(operand: TypeFacts, rank: Rank) -> TypeFacts:
     """Returns the operand with another rank. It keeps its `covers` only if it cannot have become 0-dim."""
-    return replace(operand, rank=rank) if _outranks(rank, operand.rank) else Operand(operand.dtype, rank)
+    return replace(operand, rank=rank) if _outranks(rank, operand.rank) else TypeFacts(operand.dtype, rank)
 
 
 def _outranks(a: Rank, b: Rank) -> bool:

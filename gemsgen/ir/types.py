@@ -1,7 +1,7 @@
 """Builds the host nodes for types. A type is the dtype, shape and strides that eager gives a tensor step.
 
 A type is a node for the runtime to evaluate, because dtypes and shapes are known only at the call. What can
-be known sooner is kept beside it, as an `Operand` of `promotion.py`.
+be known sooner is kept beside it, as the `TypeFacts` of `promotion.py`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from . import dtypes, host_functions as functions, promotion
 from .dtypes import DType, Kind
 from .graph import BOOLEAN, FLOAT, INTEGER, Code, Node, arms, either
 from .host import Host
-from .promotion import DtypeClass, Operand, Promotions
+from .promotion import DtypeClass, Promotions, TypeFacts
 
 _RAISING = {Kind.FLOATING: functions.INT_TO_FLOAT, Kind.INTEGRAL: functions.BOOL_TO_LONG}
 # A call of one of these gives a half only if its first argument is one.
@@ -36,7 +36,7 @@ class Types:
     def __init__(self, host: Host) -> None:
         self.host, self.graph = host, host.graph
         self._promotions = Promotions()
-        self._operands: dict[Node, Operand] = {}
+        self._operands: dict[Node, TypeFacts] = {}
         self._classes_of_dtypes: dict[Node, DtypeClass] = {}
         # For the type of each step: the types that were promoted into it, and so cannot change its shape.
         # They are the bits of an integer, by node number, because these sets grow along a chain of steps.
@@ -154,7 +154,7 @@ class Types:
         """Registers the op's tensor parameters, each with whether a call can pass a number instead."""
         for node, is_either in can_be_number.items():
             dtype = self._promotions.unrelated(node, node.bounds[0], is_either)
-            self._operands[node] = Operand(dtype, frozenset([node]))
+            self._operands[node] = TypeFacts(dtype, frozenset([node]))
         self.tensors.update(can_be_number)
         self._promotions.tensor_parameters = frozenset(map(self.dtype_class, can_be_number))
 
@@ -169,26 +169,28 @@ class Types:
     def noise(self, key: Node, like: Node, stream: int) -> Node:
         result = self.host.call(functions.NOISE, key, like, self.host.constant(stream), bounds=FLOAT)
         self.tensors.add(result)
-        self._operands[result] = Operand(self._promotions.constant(dtypes.FLOAT32), self._operand(like).rank)
+        self._operands[result] = TypeFacts(
+            self._promotions.constant(dtypes.FLOAT32), self._operand(like).rank
+        )
         return result
 
     def positions(self, source: Node) -> Node:
         """Registers a tensor of positions, which are int32 or int64."""
         self.tensors.add(source)
         rank = None if source.value is functions.ARANGE else self._operand(source.args[0]).rank
-        self._operands[source] = Operand(self._promotions.unrelated(source, Kind.INTEGRAL), rank)
+        self._operands[source] = TypeFacts(self._promotions.unrelated(source, Kind.INTEGRAL), rank)
         return source
 
     def projection(self, source: Node) -> Node:
         """Registers the result of a matrix product, whose dtype may be autocast's."""
         self.tensors.add(source)
-        self._operands[source] = Operand(self._promotions.unrelated(source, Kind.FLOATING), None)
+        self._operands[source] = TypeFacts(self._promotions.unrelated(source, Kind.FLOATING), None)
         return source
 
     def blank(self, source: Node) -> Node:
         """Registers a tensor that has only a shape, from which `torch.zeros` and its kin take theirs."""
         self.tensors.add(source)
-        self._operands[source] = Operand(self._promotions.constant(dtypes.BOOL), frozenset([source]))
+        self._operands[source] = TypeFacts(self._promotions.constant(dtypes.BOOL), frozenset([source]))
         return source
 
     def declare_dtype(self, parameter: Node) -> None:
@@ -219,7 +221,7 @@ class Types:
         operand = self._promoted(types, lowest)
         if with_tensor and operand.dtype.can_be_number:
             function = functions.PROMOTE_FOR_TENSOR
-            operand = Operand(self._promotions.as_tensor(operand.dtype), operand.rank)
+            operand = TypeFacts(self._promotions.as_tensor(operand.dtype), operand.rank)
         else:
             function = functions.PROMOTE
             for candidate in types:
@@ -250,7 +252,7 @@ class Types:
             (own.dtype, "real"), min(self.lowest(type), Kind.FLOATING), own.dtype.can_be_number
         )
         return self._step(
-            self.host.call(functions.COMPLEX_TO_FLOAT, type, bounds=bounds), Operand(dtype, own.rank)
+            self.host.call(functions.COMPLEX_TO_FLOAT, type, bounds=bounds), TypeFacts(dtype, own.rank)
         )
 
     def with_dtype(self, dtype: Node, shaped_by: Sequence[Node]) -> Node:
@@ -258,7 +260,7 @@ class Types:
         result = self.host.call(functions.ELEMENTWISE, dtype, *shaped_by, bounds=dtype.bounds)
         rank = promotion.rank_of([self._operand(type) for type in shaped_by])
         return self._step(
-            result, Operand(self._classes_of_dtypes.get(dtype) or self.dtype_class(dtype), rank)
+            result, TypeFacts(self._classes_of_dtypes.get(dtype) or self.dtype_class(dtype), rank)
         )
 
     def broadcast(self, type: Node, shaped_by: Sequence[Node]) -> Node:
@@ -295,7 +297,7 @@ class Types:
             dtype = self._promotions.constant(dtypes.BY_NAME["int64"])
         else:
             dtype = self._promotions.unrelated((self.dtype_class(type), "widened"), bounds[0])
-        return self._step(result, Operand(dtype, self._operand(type).rank))
+        return self._step(result, TypeFacts(dtype, self._operand(type).rank))
 
     def statistic(self, terms: Node, dims: Node | None, number: int, is_reduced: bool) -> Node:
         """The type of the op's statistic `number`, over `dims`, or over all the terms if that is None."""
@@ -336,7 +338,7 @@ class Types:
     def set_gradient(self, type: Node, same_as: Node | None) -> None:
         """Makes `type` the type of all derivatives. `same_as` is a forward type known to have its dtype."""
         dtype = self.dtype_class(same_as) if same_as else self._promotions.unrelated(type, Kind.FLOATING)
-        self.gradient = self._step(type, Operand(dtype, None))
+        self.gradient = self._step(type, TypeFacts(dtype, None))
 
     def dtype_of(self, type: Node) -> Node:
         if type in self._covers:
@@ -346,20 +348,22 @@ class Types:
         self._classes_of_dtypes[dtype] = self._promotions.as_tensor(self.dtype_class(type))
         return dtype
 
-    def _operand(self, type: Node) -> Operand:
+    def _operand(self, type: Node) -> TypeFacts:
         if type not in self._operands:
             if type.code is Code.SELECT:
                 condition, a, b = type.args
                 operand = self._promotions.either(condition, self._operand(a), self._operand(b))
             elif isinstance(type.value, DType):
-                operand = Operand(self._promotions.constant(type.value), frozenset())
+                operand = TypeFacts(self._promotions.constant(type.value), frozenset())
             else:  # a Python number, or a type of which nothing is known
                 rank = frozenset([type] if type.value is functions.STORED else [])
-                operand = Operand(self._promotions.unrelated(type, type.bounds[0], can_be_number=True), rank)
+                operand = TypeFacts(
+                    self._promotions.unrelated(type, type.bounds[0], can_be_number=True), rank
+                )
             self._operands[type] = operand
         return self._operands[type]
 
-    def _promoted(self, types: Sequence[Node], lowest: Kind) -> Operand:
+    def _promoted(self, types: Sequence[Node], lowest: Kind) -> TypeFacts:
         """Promotes the types. A Python number counts only if it can be of a higher kind than the tensors."""
         tensors = [type for type in types if self.can_be_tensor(type)] or types
         operand = self._promotions.joined([self._operand(type) for type in tensors])
@@ -390,16 +394,16 @@ class Types:
         others = (other for other in by if other is not type and not self._covers[type] & _bit(other))
         return all(other.bounds[1] <= self.lowest(type) and not self.can_be_tensor(other) for other in others)
 
-    def _as_tensor(self, type: Node, rank: promotion.Rank) -> Operand:
+    def _as_tensor(self, type: Node, rank: promotion.Rank) -> TypeFacts:
         own = self._operand(type)
         dtype = self._promotions.as_tensor(own.dtype)
-        return promotion.with_rank(own, rank) if dtype is own.dtype else Operand(dtype, rank)
+        return promotion.with_rank(own, rank) if dtype is own.dtype else TypeFacts(dtype, rank)
 
-    def _step(self, result: Node, operand: Operand, promoted: Sequence[Node] = ()) -> Node:
+    def _step(self, result: Node, operand: TypeFacts, promoted: Sequence[Node] = ()) -> Node:
         """Registers `result` as the type of a step, into which the `promoted` types went."""
         self._covers[result] = reduce(or_, (_bit(t) | self._covers.get(t, 0) for t in promoted), 0)
         if result.bounds == BOOLEAN:
-            operand = Operand(self._promotions.constant(dtypes.BOOL), operand.rank)
+            operand = TypeFacts(self._promotions.constant(dtypes.BOOL), operand.rank)
         self._operands[result] = operand
         return result
 

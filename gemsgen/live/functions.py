@@ -76,7 +76,7 @@ class FunctionOp(CompiledFunction):
         self._key = f"{self.name}_{next(_numbers)}"
         linecache.checkcache(self.origin.path)
         linecache.getlines(self.origin.path, function.__globals__)  # now, as the file may be edited later
-        self._rehearse()
+        self._check_early()
         _functions[self._key] = self
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -121,7 +121,7 @@ class FunctionOp(CompiledFunction):
         except Mistake as mistake:
             raise self.origin.error(str(mistake)) from None
 
-    def _rehearse(self) -> None:
+    def _check_early(self) -> None:
         """Raises now for what is wrong whatever the arguments are. Anything else has to wait for a call."""
         keys = tomllib.loads(*portable.texts_of(self.keys).values())
         check_keys = partial(parse_spec, origin=self.origin)

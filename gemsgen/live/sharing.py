@@ -176,7 +176,7 @@ def twins(changed: tuple[bool, ...], *tensors: torch.Tensor) -> tuple[tuple[int,
 
 
 def _are_twins(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = (meta.describe(each, "")._replace(offset=int(each.storage_offset())) for each in (a, b))
+    first, second = (meta.describe(each, "").selecting(offset=int(each.storage_offset())) for each in (a, b))
     if a is b or (first == second and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))):
         return True
     if a.numel() and b.numel() and not (a.itemsize == b.itemsize and overlap.are_disjoint(first, second)):

@@ -34,7 +34,7 @@ _SCALAR_BOUNDS: dict[str, Bounds] = {
 
 class Builder:
     def __init__(self, facts: Mapping[Hashable, bool] | None = None) -> None:
-        self.facts = dict(facts or {})  # what earlier tries at the formula have found: see `Reconsider`
+        self.facts = dict(facts or {})  # what earlier tries at the formula have found: see `Retranslate`
         self.graph = Graph()
         self.host = Host(self.graph)
         self.types = Types(self.host)
@@ -355,7 +355,11 @@ class Builder:
                 raise Mistake("one arm is complex and the other real; use torch.complex for the real one")
             real, imag = map(partial(self.select, condition), a.parts, b.parts)
             return replace(
-                a, type=real.type, is_none=real.is_none, parts=(real, imag), doubt=a.doubt and b.doubt
+                a,
+                type=real.type,
+                is_none=real.is_none,
+                parts=(real, imag),
+                maybe_real=a.maybe_real and b.maybe_real,
             )
 
         def pick(x: Node | None, y: Node | None) -> Node | None:

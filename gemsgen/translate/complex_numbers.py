@@ -18,7 +18,7 @@ from ..ir.graph import Code, argument_of, device_nodes
 from ..spec.in_place import STORE
 from . import intrinsics, views
 from .builder import Builder
-from .values import Reconsider, Value
+from .values import Retranslate, Value
 from .variables import Values
 
 # Calls one of torch's functions on real values.
@@ -36,9 +36,9 @@ class IsPair(NamedTuple):
     name: str
 
 
-def pair(builder: Builder, real: Value, imag: Value, doubt: frozenset[str] = frozenset()) -> Value:
+def pair(builder: Builder, real: Value, imag: Value, maybe_real: frozenset[str] = frozenset()) -> Value:
     false = builder.host.false
-    return Value(false, None, None, real.type, real.is_none, parts=(real, imag), doubt=doubt)
+    return Value(false, None, None, real.type, real.is_none, parts=(real, imag), maybe_real=maybe_real)
 
 
 def has_pair(values: Sequence[Value]) -> bool:
@@ -49,12 +49,16 @@ def on_parts(builder: Builder, value: Value, function: Callable[[Value], Value])
     """Applies a view to a value, whether it is real or a pair."""
     if value.parts is None:
         return function(value)
-    return pair(builder, function(value.parts[0]), function(value.parts[1]), value.doubt)
+    return pair(builder, function(value.parts[0]), function(value.parts[1]), value.maybe_real)
 
 
 def refuse(value: Value, message: str) -> Exception:
     """The error for a use that no complex number has. If the value need not be one, it is real."""
-    return Reconsider(dict.fromkeys(map(IsPair, value.doubt), False)) if value.doubt else Mistake(message)
+    return (
+        Retranslate(dict.fromkeys(map(IsPair, value.maybe_real), False))
+        if value.maybe_real
+        else Mistake(message)
+    )
 
 
 def called(builder: Builder, call: Call, name: str, args: list[Value], keywords: dict[str, Value]) -> Values:
@@ -85,12 +89,16 @@ def called(builder: Builder, call: Call, name: str, args: list[Value], keywords:
         result = rule(builder, _parts(builder, args[0]), args[1])
     else:
         result = rule(builder, *(_parts(builder, each) for each in args))
-    return pair(builder, *result, _doubt(args)) if isinstance(result, tuple) else result
+    return pair(builder, *result, _maybe_real(args)) if isinstance(result, tuple) else result
 
 
-def _doubt(values: Sequence[Value]) -> frozenset[str]:
+def _maybe_real(values: Sequence[Value]) -> frozenset[str]:
     pairs = [value for value in values if value.parts]
-    return frozenset().union(*(each.doubt for each in pairs)) if all(e.doubt for e in pairs) else frozenset()
+    return (
+        frozenset().union(*(each.maybe_real for each in pairs))
+        if all(e.maybe_real for e in pairs)
+        else frozenset()
+    )
 
 
 def _real(builder: Builder, function: str, value: Value) -> Value:
@@ -109,7 +117,7 @@ def _parts(builder: Builder, value: Value) -> _Parts:
     if value.device is not None and value.type.bounds[1] >= Kind.COMPLEX:
         loads = (node for node in device_nodes([value.device]) if node.code is Code.LOAD)
         if names := builder.undecided & {argument_of(node.args[0]) for node in loads}:
-            raise Reconsider(dict.fromkeys(map(IsPair, names), True))
+            raise Retranslate(dict.fromkeys(map(IsPair, names), True))
     builder.accept(("bool", "integral", "floating"), "this step of complex arithmetic", [value.type])
     return value, None
 
@@ -129,29 +137,29 @@ def _linear(builder: Builder, call: Call, name: str, args: list[Value], keywords
     else:
         inputs = list(first.parts)
     real, imag = (call(name, [each, *others], dict(keywords)) for each in inputs)
-    doubt = _doubt(first.items or [first])
+    maybe_real = _maybe_real(first.items or [first])
     if isinstance(real, Value) and isinstance(imag, Value):
-        return pair(builder, real, imag, doubt)
+        return pair(builder, real, imag, maybe_real)
     assert isinstance(real, tuple) and isinstance(imag, tuple)
-    return tuple(pair(builder, *each, doubt) for each in zip(real, imag, strict=True))
+    return tuple(pair(builder, *each, maybe_real) for each in zip(real, imag, strict=True))
 
 
 def _cast(builder: Builder, name: str, args: list[Value], keywords: Mapping[str, Value]) -> Values:
     """A cast to a complex dtype casts both parts, and a move to the op's own device changes nothing."""
-    value, doubt = args[0], args[0].doubt
+    value, maybe_real = args[0], args[0].maybe_real
     given = [each for key, each in (*enumerate(args[1:]), *keywords.items()) if key != "non_blocking"]
     if name in ("cfloat", "cdouble"):
         given = [builder.constant(dtypes.BY_NAME[name])]
     for each in given:
         if each.parts or getattr(each.type.value, "name", "") in _REAL_DTYPES:
             like = each.parts[0] if each.parts else builder.constant(_REAL_DTYPES[each.type.value.name])
-            value, doubt = (
+            value, maybe_real = (
                 on_parts(builder, value, partial(intrinsics.typed, builder, dtype=like)),
                 frozenset(),
             )
         elif not intrinsics.is_device(each):
             raise refuse(value, "this cast would drop the imaginary part; use .real, or torch.view_as_real")
-    return replace(value, doubt=doubt)
+    return replace(value, maybe_real=maybe_real)
 
 
 # Each rule takes the builder and the parts of each argument. It returns two parts, or one real value.

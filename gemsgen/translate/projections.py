@@ -10,7 +10,7 @@ from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, base_of, reachable
 from ..ir.program import KEY
 from .builder import COMPUTE_FIRST, Builder
 from .intrinsics import row
-from .values import Reconsider, Value
+from .values import Retranslate, Value
 
 
 class _IsReturned(NamedTuple):
@@ -23,7 +23,7 @@ def check_reduced(builder: Builder, values: Iterable[Node]) -> None:
     """Refuses results that read a projection without reducing it, as no memory could be saved."""
     unreduced = reachable(values, lambda node: node.on_device and node.code is not Code.REDUCE)
     if names := projections.loaded_by(unreduced):  # the next try raises, at the place of the product
-        raise Reconsider({_IsReturned(name): True for name in names})
+        raise Retranslate({_IsReturned(name): True for name in names})
 
 
 def _linear(builder: Builder, input: Value, weight: Value, bias: Value) -> Value:

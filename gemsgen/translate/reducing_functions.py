@@ -13,7 +13,7 @@ from ..errors import Mistake, Origin
 from ..ir import host_functions as functions
 from ..ir.dtypes import Kind
 from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Node
-from ..ir.host_functions import reduction_function, view_function
+from ..ir.host_functions import reduction_function
 from ..spec.formula import parse_formula
 from . import intrinsics, reductions
 from .builder import Builder
@@ -102,7 +102,7 @@ def _every_half_holds(number: object) -> bool:
 
 
 def _is_channels_last(builder: Builder, value: Value) -> Value:
-    return builder.scalar(builder.host.call(view_function("is_channels_last"), value.type, bounds=BOOLEAN))
+    return builder.scalar(builder.host.call(functions.IS_CHANNELS_LAST, value.type, bounds=BOOLEAN))
 
 
 def _as_float(builder: Builder, value: Value) -> Value:

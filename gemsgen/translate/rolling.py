@@ -12,7 +12,7 @@ from ..ir.host_functions import view_function
 from . import view_pushdown
 from .builder import Builder
 from .intrinsics import formatted, row, shape
-from .values import Reconsider, Value
+from .values import Retranslate, Value
 
 _AS_CATS = "rolls are cats"
 _ROLL = view_function("roll")
@@ -23,7 +23,7 @@ def check_can_reshape(builder: Builder, value: Value) -> None:
     if value.device is not None and builder.facts.get(_AS_CATS) is False:
         sources = (node.args[0] for node in device_nodes([value.device]) if node.code is Code.LOAD)
         if any(node.value == _ROLL for node in reachable(sources)):
-            raise Reconsider({_AS_CATS: True})
+            raise Retranslate({_AS_CATS: True})
 
 
 def _roll(builder: Builder, value: Value, shifts: Value, dims: Value) -> Value:

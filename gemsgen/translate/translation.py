@@ -19,7 +19,7 @@ from .callees import Ops
 from .complex_numbers import IsPair
 from .expressions import Scope
 from .halves import IsRounded
-from .values import Reconsider, Value
+from .values import Retranslate, Value
 from .variables import Values
 
 # The most nodes in a test of whether a call needs a random key; that test is written on one line.
@@ -38,7 +38,7 @@ class Translation:
                 try:
                     results = self._forward(facts)
                     break
-                except Reconsider as news:
+                except Retranslate as news:
                     facts.update(news.facts)
         builder = self.builder
         parameters = [value.type for value in self.arguments.values()]
@@ -72,11 +72,11 @@ class Translation:
         for name in (each.name for each in pairs):
             parts = scope[name], self.arguments[program.imaginary(name)]
             builder.names.own[parts[1].type] = f"{name}_imag"
-            scope[name] = complex_numbers.pair(builder, *parts, doubt=frozenset([name]))
+            scope[name] = complex_numbers.pair(builder, *parts, maybe_real=frozenset([name]))
         result = self._ops.inline(spec, scope)
         self.results = list(map(self._checked, result if isinstance(result, tuple) else (result,)))
         if wanted := builder.halves.wanted():
-            raise Reconsider(wanted)
+            raise Retranslate(wanted)
         results = tuple(map(self._result, range(len(self.results))))
         projections.check_reduced(builder, program.Kernel(results).values)
         if builder.projections and (spec.foreach or spec.promotion or spec.grad):

@@ -22,10 +22,10 @@ class Value:
     loaded: bool = False  # `device` holds the value even in a call where it is a scalar
     items: tuple[Value, ...] = ()  # for a tuple or a list
     parts: tuple[Value, Value] | None = None  # for a complex number: see `complex_numbers.py`
-    doubt: frozenset[str] = frozenset()  # the arguments that make it a pair, if all of them may be real
+    maybe_real: frozenset[str] = frozenset()  # the arguments that make it a pair, if all of them may be real
 
 
-class Reconsider(Exception):
+class Retranslate(Exception):
     """A later step shows that an earlier one needs another form, so the formula is translated again."""
 
     def __init__(self, facts: Mapping[Hashable, bool]) -> None:

@@ -127,14 +127,14 @@ def value(name: str, *arguments: float, by: int | None = None) -> float:
 
 
 def at(
-    op: Entry, arguments: Mapping[str, Any], doubted: torch.Tensor, got: torch.Tensor, eager: torch.Tensor
+    op: Entry, arguments: Mapping[str, Any], disputed: torch.Tensor, got: torch.Tensor, eager: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Looks up the doubted elements, and returns a mask of those it took and a float64 tensor of values.
+    """Looks up the disputed elements, and returns a mask of those it took and a float64 tensor of values.
 
     If there are too many, it takes those where `got` and `eager` differ most, and as many spread over the
     rest.
     """
-    places = doubted.flatten().nonzero()[:, 0].cpu()
+    places = disputed.flatten().nonzero()[:, 0].cpu()
     if len(places) > MOST_ELEMENTS:
         gaps = (got.double() / eager.double() - 1).abs().nan_to_num(math.inf).flatten().cpu()[places]
         places, half = places[gaps.argsort(descending=True)], MOST_ELEMENTS // 2

@@ -12,7 +12,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -159,7 +159,7 @@ def bind(x, residual, weight, bias, eps, autocast):
     result_type_x_residual = meta.result_type(x, residual)
     out1 = meta.elementwise(result_type_x_residual, x_and_residual)
     meta.accept(("floating",), "layer_norm", out1, weight, bias)
-    dims = reductions.last_dims(out1, views.shape(out1)[-1:], weight, bias)
+    dims = reductions.last_dims(out1, meta.shape(out1)[-1:], weight, bias)
     meta.accept(("floating",), "layer_norm", out1)
     sum_stream = reductions.over(out1, dims, number=1)
     sum_offset = reductions.over(out1, dims, number=2)
@@ -287,7 +287,7 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x95896E89)
+_op = Op(_definition, module=__name__, digest=0xAF6E59C5)
 
 
 def call(x, residual, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -12,7 +12,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -109,7 +109,7 @@ def bind(x, residual, weight, eps, autocast):
     result_type_x_residual = meta.result_type(x, residual)
     out1 = meta.elementwise(result_type_x_residual, x_and_residual)
     meta.accept(("floating",), "rms_norm", out1, weight)
-    dims = reductions.last_dims(out1, views.shape(out1)[-1:], weight)
+    dims = reductions.last_dims(out1, meta.shape(out1)[-1:], weight)
     meta.accept(("floating",), "rms_norm", out1)
     sum_squares = reductions.over(out1, dims, number=1)
     out1_and_weight = meta.promote(out1, weight)
@@ -117,7 +117,7 @@ def bind(x, residual, weight, eps, autocast):
     out0 = meta.elementwise(
         meta.dtype_of(x),
         amp.to_float32(
-            out1_weight_type if views.is_channels_last(out1) else meta.contiguous(out1_weight_type),
+            out1_weight_type if meta.is_channels_last(out1) else meta.contiguous(out1_weight_type),
             "rms_norm",
             autocast,
         ),
@@ -211,7 +211,7 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x37B9FC42)
+_op = Op(_definition, module=__name__, digest=0x60313644)
 
 
 def call(x, residual, weight=None, eps=1e-06, *, out=None):

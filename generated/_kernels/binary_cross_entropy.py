@@ -15,7 +15,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, scalars, views
+from .._runtime.shapes import amp, meta, reductions, scalars
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def binary_cross_entropy_backward_kernel(
 
 def bind(input, target, weight, size_average, reduce, reduction, autocast):
     meta.accept(("floating",), "binary_cross_entropy", input, target, weight)
-    if views.shape(input) != views.shape(target):
+    if meta.shape(input) != meta.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
     input_type = meta.promote(input)
     target_type = meta.promote(target)
@@ -157,7 +157,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
         if is_mean:
-            share = 1 / scalars.max(math.prod(views.shape(input)), 1)
+            share = 1 / scalars.max(math.prod(meta.shape(input)), 1)
         else:
             share = 1.0
         return Call(
@@ -212,7 +212,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xFC9D590C)
+_op = Op(_definition, module=__name__, digest=0x0B008D52)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -19,7 +19,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, scalars, views
+from .._runtime.shapes import amp, meta, reductions, scalars
 
 
 @triton.jit
@@ -134,7 +134,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
 
 def bind(input, target, weight, size_average, reduce, reduction, pos_weight, autocast):
     meta.accept(("floating",), "binary_cross_entropy_with_logits", input, target, weight, pos_weight)
-    if views.shape(input) != views.shape(target):
+    if meta.shape(input) != meta.shape(target):
         raise ValueError("'input' and 'target' must have the same shape")
     input_type = meta.promote(input)
     meta.accept(("floating",), "log_sigmoid", input_type)
@@ -194,7 +194,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
         hit = meta.promote(pos_weight, target)
         input_2 = meta.promote(input)
         if is_mean:
-            share = 1 / scalars.max(math.prod(views.shape(input)), 1)
+            share = 1 / scalars.max(math.prod(meta.shape(input)), 1)
         else:
             share = 1.0
         if pos_weight is not None:
@@ -258,7 +258,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xDAD322C5)
+_op = Op(_definition, module=__name__, digest=0xCA8E164A)
 
 
 def call(

@@ -132,11 +132,11 @@ def bind(x1, x2, dim, eps, autocast):
     common = meta.promote(x1_type, x2_type)
     common_dtype = common.dtype
     elementwise_common_dtype_x1 = meta.elementwise(common_dtype, x1_type)
-    a = views.expand(elementwise_common_dtype_x1, views.shape(common))
+    a = views.expand(elementwise_common_dtype_x1, meta.shape(common))
     new_a = views.of(elementwise_common_dtype_x1, a)
     x1_a = views.of(x1, a)
     elementwise_common_dtype_x2 = meta.elementwise(common_dtype, x2_type)
-    b = views.expand(elementwise_common_dtype_x2, views.shape(common))
+    b = views.expand(elementwise_common_dtype_x2, meta.shape(common))
     new_b = views.of(elementwise_common_dtype_x2, b)
     x2_b = views.of(x2, b)
     a_type = meta.promote(new_a)
@@ -228,7 +228,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0xB2A4BD8C)
+_op = Op(_definition, module=__name__, digest=0x59C80ACF)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):

@@ -512,8 +512,8 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         raise IndexError("'input' must have at least 1 dimension")
     target_dtype = meta.dtype_of(target)
     is_soft = target_dtype.is_floating_point
-    shape_target = views.shape(target)
-    shape_input = views.shape(input)
+    shape_target = meta.shape(target)
+    shape_input = meta.shape(input)
     if not (shape_target == shape_input if is_soft else shape_target != shape_input):
         raise NotImplementedError(
             "'target' must hold either probabilities, as floats in the shape of 'input', or class indices"
@@ -538,7 +538,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         dim = 0
     else:
         dim = 1
-    if weight is not None and views.shape(weight) != (shape_input[dim],):
+    if weight is not None and meta.shape(weight) != (shape_input[dim],):
         raise RuntimeError("'weight' must be a vector with one element for each class")
     if not label_smoothing <= 1:
         raise RuntimeError("argument 'label_smoothing' must be from 0 to 1")
@@ -573,7 +573,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
         picked = reductions.over(candidates, gather_dim, number=5)
         gathered_rows = reductions.gathered_rows(log_p, dim, new_label)
         picked_label_log_p = views.of(
-            views.of(picked, views.reshape(picked, views.shape(new_label))), label_log_p
+            views.of(picked, views.reshape(picked, meta.shape(new_label))), label_log_p
         )
         total_label_log_p = views.of(views.of(total, gathered_rows), label_log_p)
         position = reductions.positions(new_viewed, gather_dim)
@@ -587,7 +587,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
     if weight is not None:
         log_p = meta.contiguous(input_type)
         new_weight = views.of(
-            weight, views.expand(weight, views.shape(views.of(input, views.movedim(input, dim, -1))))
+            weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
         )
         weight_2 = views.of(new_weight, views.movedim(new_weight, -1, dim))
         class_weight = weight_2
@@ -609,7 +609,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
             candidates_type = meta.elementwise(meta.dtype_of(viewed_2), viewed_2, viewed)
             picked_type = reductions.over(candidates_type, gather_dim, number=4)
             new_picked = views.of(
-                views.of(picked_type, views.reshape(picked_type, views.shape(new_label))), squeeze
+                views.of(picked_type, views.reshape(picked_type, meta.shape(new_label))), squeeze
             )
             new_position = reductions.positions(viewed_2, gather_dim)
         if is_smoothed:
@@ -947,7 +947,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 3, 4, 6, 7),
 )
-_op = Op(_definition, module=__name__, digest=0x2CDD1128)
+_op = Op(_definition, module=__name__, digest=0x3BCA9621)
 
 
 def call(

@@ -15,7 +15,7 @@ from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import meta, reductions, views
+from .._runtime.shapes import meta, reductions
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def equal_kernel(
 
 
 def bind(input, other):
-    shape_input_is_shape_other = views.shape(input) == views.shape(other)
+    shape_input_is_shape_other = meta.shape(input) == meta.shape(other)
     if shape_input_is_shape_other:
         dtype = meta.result_type(input, other)
         dtype_input_type = meta.promote(meta.elementwise(dtype, input), meta.elementwise(dtype, other))
@@ -80,7 +80,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x677DDB02)
+_op = Op(_definition, module=__name__, digest=0xFEB082CA)
 
 
 def call(input, other):

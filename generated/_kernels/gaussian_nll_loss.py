@@ -145,8 +145,8 @@ def bind(input, target, var, full, eps, reduction, autocast):
     if var_is_scalar and var < 0:
         raise ValueError("argument 'var' must not be negative")
     if not var_is_scalar:
-        shape_var = views.shape(var)
-        shape_input = views.shape(input)
+        shape_var = meta.shape(var)
+        shape_input = meta.shape(input)
         if shape_var != shape_input and shape_var != shape_input[:-1]:
             if meta.ndim(var) == meta.ndim(input) and not meta.ndim(var) > 5:
                 tuple = (1,)
@@ -283,7 +283,7 @@ _definition = Definition(
     shaped_by=("var",),
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC2ADE040)
+_op = Op(_definition, module=__name__, digest=0x7AF095F4)
 
 
 def call(input, target, var, full=False, eps=1e-06, reduction='mean', *, out=None):

@@ -36,7 +36,7 @@ def bind(input, dim):
     meta.accept(("floating",), "glu", input)
     if not meta.ndim(input) > 0:
         raise RuntimeError("'input' must have at least one dimension")
-    if -meta.ndim(input) <= dim and dim < meta.ndim(input) and views.shape(input)[dim] % 2 != 0:
+    if -meta.ndim(input) <= dim and dim < meta.ndim(input) and meta.shape(input)[dim] % 2 != 0:
         raise RuntimeError("the halving dimension must be even")
     value = views.of(input, views.chunk(input, 2, dim=dim, index=0, count=2))
     gate = views.of(input, views.chunk(input, 2, dim=dim, index=1, count=2))
@@ -61,7 +61,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xA5EF0A78)
+_op = Op(_definition, module=__name__, digest=0xE3E5557A)
 
 
 def call(input, dim=-1, *, out=None):

@@ -144,15 +144,15 @@ def bind(input, num_groups, weight, bias, eps, autocast):
     meta.accept(("floating",), "group_norm", input, weight, bias)
     if not meta.ndim(input) >= 2:
         raise RuntimeError("'input' must have at least 2 dimensions")
-    shape_input = views.shape(input)
+    shape_input = meta.shape(input)
     if not (num_groups > 0 and shape_input[1] % num_groups == 0):
         raise RuntimeError("'num_groups' must be positive, and divide the number of channels")
     prod_shape_input = math.prod(shape_input)
     if prod_shape_input == num_groups:
         raise ValueError("expected more than 1 value for each group")
     if not (
-        (weight is None or views.shape(weight) == shape_input[1:2])
-        and (bias is None or views.shape(bias) == shape_input[1:2])
+        (weight is None or meta.shape(weight) == shape_input[1:2])
+        and (bias is None or meta.shape(bias) == shape_input[1:2])
     ):
         raise RuntimeError("'weight' and 'bias' must be vectors with one element for each channel")
     group_size = shape_input[1] // num_groups
@@ -274,7 +274,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0x770A7013)
+_op = Op(_definition, module=__name__, digest=0x954E18A2)
 
 
 def call(input, num_groups, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -15,7 +15,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def bind(input, target, size_average, reduce, reduction, log_target, autocast):
         meta.accept_each(("integral", "floating", "complex"), "sub", target, input)
     loss = meta.promote(float_target, target_and_input)
     by_batch = reduction == "batchmean"
-    batch_size = views.shape(input)[0] if by_batch and meta.ndim(input) > 0 else 1
+    batch_size = meta.shape(input)[0] if by_batch and meta.ndim(input) > 0 else 1
     if size_average is None and reduce is None:
         if by_batch:
             new_reduction = "sum"
@@ -182,7 +182,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x82F185AE)
+_op = Op(_definition, module=__name__, digest=0xDA08A4E3)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

@@ -16,7 +16,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -129,7 +129,7 @@ def l1_loss_backward_kernel(
 
 
 def bind(input, target, size_average, reduce, reduction, weight, autocast):
-    if weight is not None and views.shape(weight) != views.shape(input):
+    if weight is not None and meta.shape(weight) != meta.shape(input):
         raise ValueError("'weight' and 'input' must have the same shape")
     input_and_target = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
@@ -277,7 +277,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x9FCBE7EB)
+_op = Op(_definition, module=__name__, digest=0x8501EEF7)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

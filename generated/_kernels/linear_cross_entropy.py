@@ -240,7 +240,7 @@ def bind(
     meta.accept(
         ("float16", "bfloat16", "float32"), "linear_cross_entropy", input, linear_weight, target, linear_bias
     )
-    if views.shape(target) != views.shape(input)[:-1]:
+    if meta.shape(target) != meta.shape(input)[:-1]:
         raise ValueError("'target' must have the shape of 'input' without its last dimension")
     logits = projections.linear(input, linear_weight, linear_bias, autocast, number=1)
     logits_type = meta.elementwise(torch.float32, logits)
@@ -262,9 +262,7 @@ def bind(
     elementwise_logits_dtype_label = meta.contiguous(meta.elementwise(logits_type.dtype, new_label))
     label_logit = views.squeeze(elementwise_logits_dtype_label, -1)
     new_label_logit = views.of(elementwise_logits_dtype_label, label_logit)
-    picked_label_logit = views.of(
-        views.of(picked, views.reshape(picked, views.shape(new_label))), label_logit
-    )
+    picked_label_logit = views.of(views.of(picked, views.reshape(picked, meta.shape(new_label))), label_logit)
     label_smoothing_above_0 = label_smoothing > 0
     peak = reductions.over(logits_type, -1, number=3)
     total = reductions.over(logits_type, -1, number=4)
@@ -414,7 +412,7 @@ _definition = Definition(
     projects=True,
     saves=(2, 3, 5),
 )
-_op = Op(_definition, module=__name__, digest=0x47EAF8D3)
+_op = Op(_definition, module=__name__, digest=0xEAC1416B)
 
 
 def call(

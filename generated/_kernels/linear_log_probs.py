@@ -119,7 +119,7 @@ def linear_log_probs_backward_kernel(
 
 def bind(input, weight, index, bias, temperature, autocast):
     meta.accept(("float16", "bfloat16", "float32"), "linear_log_probs", input, weight, index, bias)
-    if views.shape(index) != views.shape(input)[:-1]:
+    if meta.shape(index) != meta.shape(input)[:-1]:
         raise ValueError("'index' must have the shape of 'input' without its last dimension")
     logits = projections.linear(input, weight, bias, autocast, number=1)
     logits_type = meta.elementwise(torch.float32, logits)
@@ -136,7 +136,7 @@ def bind(input, weight, index, bias, temperature, autocast):
     picked = reductions.over(candidates, gather_dim, number=1)
     elementwise_logits_dtype_index = meta.contiguous(meta.elementwise(logits_type.dtype, new_index))
     squeeze = views.squeeze(elementwise_logits_dtype_index, -1)
-    new_picked = views.of(views.of(picked, views.reshape(picked, views.shape(new_index))), squeeze)
+    new_picked = views.of(views.of(picked, views.reshape(picked, meta.shape(new_index))), squeeze)
     peak = reductions.over(logits_type, -1, number=2)
     total = reductions.over(logits_type, -1, number=3)
     peak_total_type = meta.promote(
@@ -225,7 +225,7 @@ _definition = Definition(
     projects=True,
     saves=(1, 2),
 )
-_op = Op(_definition, module=__name__, digest=0x90B477CE)
+_op = Op(_definition, module=__name__, digest=0x2AF6A498)
 
 
 def call(input, weight, index, bias=None, temperature=1.0, *, out=None):

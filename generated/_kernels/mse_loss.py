@@ -17,7 +17,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -120,7 +120,7 @@ def mse_loss_backward_kernel(
 
 def bind(input, target, size_average, reduce, reduction, weight, autocast):
     meta.accept(("floating",), "mse_loss", input, target, weight)
-    if weight is not None and views.shape(weight) != views.shape(input):
+    if weight is not None and meta.shape(weight) != meta.shape(input):
         raise ValueError("'weight' and 'input' must have the same shape")
     gap = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
@@ -249,7 +249,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x97B53C92)
+_op = Op(_definition, module=__name__, digest=0x423B709C)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -128,7 +128,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
     meta.accept(("integral", "floating", "complex"), "sub", target)
     target_and_log_p_type = meta.promote(target_type, log_p)
     weighted = meta.promote(meta.promote(target_and_log_p, target_and_log_p_type), weight)
-    classes = views.shape(input)[-1]
+    classes = meta.shape(input)[-1]
     ndim_input_minus_1 = meta.ndim(input) - 1
     sum_weighted = reductions.over(weighted, ndim_input_minus_1, number=1)
     squeezed_sum_weighted = views.of(sum_weighted, reductions.squeezed(sum_weighted, ndim_input_minus_1))
@@ -220,7 +220,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x45CAE42E)
+_op = Op(_definition, module=__name__, digest=0x34004EF3)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -256,12 +256,12 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         raise ValueError("'input' must have at least 1 dimension")
     ndim_input_is_1 = meta.ndim(input) == 1
     if not (
-        meta.ndim(target) <= 1 and math.prod(views.shape(target)) == 1
+        meta.ndim(target) <= 1 and math.prod(meta.shape(target)) == 1
         if ndim_input_is_1
-        else views.shape(target)[:1] == views.shape(input)[:1]
+        else meta.shape(target)[:1] == meta.shape(input)[:1]
     ):
         raise ValueError("'input' and 'target' must have the same batch size")
-    if not ndim_input_is_1 and views.shape(target)[1:] != views.shape(input)[2:]:
+    if not ndim_input_is_1 and meta.shape(target)[1:] != meta.shape(input)[2:]:
         raise RuntimeError("'target' must have the shape of 'input' without its classes")
     if meta.dtype_of(target) not in (torch.int64, torch.int32, torch.uint8):
         raise NotImplementedError("'target' must hold class indices, as int64, int32 or uint8")
@@ -269,7 +269,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         dim = 0
     else:
         dim = 1
-    if weight is not None and views.shape(weight) != (views.shape(input)[dim],):
+    if weight is not None and meta.shape(weight) != (meta.shape(input)[dim],):
         raise RuntimeError("'weight' must be a vector with one element for each class")
     meta.accept(("floating",), "nll_loss", input)
     if ndim_input_is_1:
@@ -295,13 +295,11 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
     picked = reductions.over(candidates, gather_dim, number=2)
     elementwise_input_dtype_label = meta.contiguous(meta.elementwise(input_type.dtype, new_label))
     label_log_p = views.squeeze(elementwise_input_dtype_label, dim)
-    picked_label_log_p = views.of(
-        views.of(picked, views.reshape(picked, views.shape(new_label))), label_log_p
-    )
+    picked_label_log_p = views.of(views.of(picked, views.reshape(picked, meta.shape(new_label))), label_log_p)
     label_log_p_type = meta.promote(views.of(elementwise_input_dtype_label, label_log_p))
     if weight is not None:
         new_weight = views.of(
-            weight, views.expand(weight, views.shape(views.of(input, views.movedim(input, dim, -1))))
+            weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
         )
         weight_2 = views.of(new_weight, views.movedim(new_weight, -1, dim))
         class_weight = weight_2
@@ -320,7 +318,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         candidates_type = meta.elementwise(meta.dtype_of(viewed_2), viewed_2, viewed)
         picked_type = reductions.over(candidates_type, gather_dim, number=1)
         new_picked = views.of(
-            views.of(picked_type, views.reshape(picked_type, views.shape(new_label))), squeeze
+            views.of(picked_type, views.reshape(picked_type, meta.shape(new_label))), squeeze
         )
         new_position = reductions.positions(viewed_2, gather_dim)
     else:
@@ -497,7 +495,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1, 2, 3),
 )
-_op = Op(_definition, module=__name__, digest=0x6802B231)
+_op = Op(_definition, module=__name__, digest=0x9C5AE622)
 
 
 def call(

@@ -74,10 +74,10 @@ def bind(input, weight, autocast):
         raise RuntimeError("'input' and 'weight' must have the same dtype")
     if not meta.ndim(weight_2) <= 1:
         raise RuntimeError("expected 'weight' to be a scalar or a 1D tensor")
-    prod_shape_weight = math.prod(views.shape(weight_2))
+    prod_shape_weight = math.prod(meta.shape(weight_2))
     if (
         prod_shape_weight != 1
-        and not (meta.ndim(input_2) > 1 and prod_shape_weight == views.shape(input_2)[1])
+        and not (meta.ndim(input_2) > 1 and prod_shape_weight == meta.shape(input_2)[1])
     ):
         raise RuntimeError(
             "Mismatch of parameter numbers and input channel size: 'weight' needs one "
@@ -126,7 +126,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xD0E16C1C)
+_op = Op(_definition, module=__name__, digest=0xA65E822B)
 
 
 def call(input, weight, *, out=None):

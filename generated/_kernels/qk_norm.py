@@ -11,7 +11,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -135,26 +135,26 @@ def qk_norm_backward_kernel(
 def bind(q, k, q_weight, k_weight, eps, autocast):
     meta.accept(("floating",), "qk_norm", q, k, q_weight, k_weight)
     meta.accept(("floating",), "rms_norm", q, q_weight)
-    dims = reductions.last_dims(q, views.shape(q)[-1:], q_weight)
+    dims = reductions.last_dims(q, meta.shape(q)[-1:], q_weight)
     meta.accept(("floating",), "rms_norm", q)
     q_type = meta.promote(q)
     sum_squares = reductions.over(q_type, dims, number=1)
     q_weight_q_type = meta.promote(meta.promote(q, sum_squares), q_weight)
     q_q_weight_type = meta.elementwise(meta.dtype_of(q), q_weight_q_type)
     out0 = amp.to_float32(
-        q_q_weight_type if views.is_channels_last(q) else meta.contiguous(q_q_weight_type),
+        q_q_weight_type if meta.is_channels_last(q) else meta.contiguous(q_q_weight_type),
         "rms_norm",
         autocast,
     )
     meta.accept(("floating",), "rms_norm", k, k_weight)
-    new_dims = reductions.last_dims(k, views.shape(k)[-1:], k_weight)
+    new_dims = reductions.last_dims(k, meta.shape(k)[-1:], k_weight)
     meta.accept(("floating",), "rms_norm", k)
     k_type = meta.promote(k)
     sum_squares_type = reductions.over(k_type, new_dims, number=2)
     k_weight_k_type = meta.promote(meta.promote(k, sum_squares_type), k_weight)
     k_k_weight_type = meta.elementwise(meta.dtype_of(k), k_weight_k_type)
     out1 = amp.to_float32(
-        k_k_weight_type if views.is_channels_last(k) else meta.contiguous(k_k_weight_type),
+        k_k_weight_type if meta.is_channels_last(k) else meta.contiguous(k_k_weight_type),
         "rms_norm",
         autocast,
     )
@@ -239,7 +239,7 @@ _definition = Definition(
     reduces=True,
     saves=(0, 1),
 )
-_op = Op(_definition, module=__name__, digest=0x5EF99138)
+_op = Op(_definition, module=__name__, digest=0xCC4DC568)
 
 
 def call(q, k, q_weight=None, k_weight=None, eps=1e-06, *, out=None):

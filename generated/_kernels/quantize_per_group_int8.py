@@ -48,7 +48,7 @@ def quantize_per_group_int8_backward_kernel(at, COMPUTE: tl.constexpr):
 
 def bind(x, group_size):
     meta.accept(("floating",), "quantize_per_group_int8", x)
-    x_index = views.shape(x)[-1]
+    x_index = meta.shape(x)[-1]
     if not (meta.ndim(x) >= 1 and group_size > 0 and x_index % group_size == 0):
         raise ValueError("'group_size' must be positive, and divide the last size of 'x'")
     groups = views.of(x, views.unflatten(x, -1, (x_index // group_size, group_size)))
@@ -94,7 +94,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xBE32AEA3)
+_op = Op(_definition, module=__name__, digest=0xD02D7116)
 
 
 def call(x, group_size=128, *, out=None):

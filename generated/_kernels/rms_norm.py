@@ -22,7 +22,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, meta, reductions
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def bind(input, normalized_shape, weight, eps, autocast):
     scaled = meta.promote(meta.promote(input, sum_squares), weight)
     result = meta.elementwise(meta.dtype_of(input), scaled)
     out = amp.to_float32(
-        result if views.is_channels_last(input) else meta.contiguous(result), "rms_norm", autocast
+        result if meta.is_channels_last(input) else meta.contiguous(result), "rms_norm", autocast
     )
     if eps is not None:
         epsilon = eps
@@ -158,7 +158,7 @@ _definition = Definition(
     reduces=True,
     saves=(0,),
 )
-_op = Op(_definition, module=__name__, digest=0x943F9A3B)
+_op = Op(_definition, module=__name__, digest=0xC125332A)
 
 
 def call(input, normalized_shape, weight=None, eps=None, *, out=None):

@@ -149,12 +149,12 @@ def rotary_qk_backward_kernel(
 
 def bind(q, k, cos, sin, unsqueeze_dim):
     meta.accept(("floating",), "rotary_qk", q, k, cos, sin)
-    q_index = views.shape(q)[-1]
-    k_index = views.shape(k)[-1]
+    q_index = meta.shape(q)[-1]
+    k_index = meta.shape(k)[-1]
     if q_index == k_index:
-        cos_index = views.shape(cos)[-1]
+        cos_index = meta.shape(cos)[-1]
     if not (
-        q_index == k_index and k_index == cos_index and cos_index == views.shape(sin)[-1] and q_index % 2 == 0
+        q_index == k_index and k_index == cos_index and cos_index == meta.shape(sin)[-1] and q_index % 2 == 0
     ):
         raise RuntimeError("'q', 'k', 'cos' and 'sin' must have the same last size, which must be even")
     new_cos = views.of(cos, views.unsqueeze(cos, unsqueeze_dim))
@@ -293,7 +293,7 @@ _definition = Definition(
     pieces=(2, 2),
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x17FD6EBD)
+_op = Op(_definition, module=__name__, digest=0x5CD0186C)
 
 
 def call(q, k, cos, sin, unsqueeze_dim=1, *, out=None):

@@ -16,7 +16,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, scalars, views
+from .._runtime.shapes import amp, meta, reductions, scalars
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def bind(input, target, size_average, reduce, reduction, autocast):
     ):
         raise RuntimeError("the loss cannot be stored in the dtype of 'input'")
     agreement = meta.promote(input, target)
-    if views.shape(agreement) != views.shape(input):
+    if meta.shape(agreement) != meta.shape(input):
         raise RuntimeError("'target' must broadcast to the shape of 'input'")
     loss = meta.elementwise(meta.dtype_of(input), agreement)
     if size_average is None and reduce is None:
@@ -111,7 +111,7 @@ def bind(input, target, size_average, reduce, reduction, autocast):
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target)
         if is_mean:
-            share = 1 / scalars.max(math.prod(views.shape(input)), 1)
+            share = 1 / scalars.max(math.prod(meta.shape(input)), 1)
         else:
             share = 1.0
         return Call(
@@ -151,7 +151,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xFDF66F11)
+_op = Op(_definition, module=__name__, digest=0x691E300E)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -8,7 +8,7 @@ from support.ahead_of_time import access_widths, compiled, launches_of
 
 from gemsgen.bench import layers
 from gemsgen.bench.cases import Input
-from gemsgen.runtime.planning import layout
+from gemsgen.runtime.planning.pointwise import layout
 
 SPECS = layers.SPECS.read_text()
 NAMES = list(tomllib.loads(SPECS))

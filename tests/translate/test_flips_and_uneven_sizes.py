@@ -101,7 +101,7 @@ def test_only_elements_that_run_forwards_from_an_aligned_address_move_in_vectors
 
 
 def test_a_flip_that_reaches_back_further_than_int32_gets_int64_indices(mine):
-    layout = runtime(mine, "planning.layout")
+    layout = runtime(mine, "planning.core.layout")
     assert layout.index_type([8, 3], [layout.Strided((1, -(2**30)), 1, 0)]) == "i64"
 
 

@@ -167,7 +167,7 @@ def test_a_summing_kernel_keeps_its_constants_on_triton_3_6(package_of):
 def test_a_sum_that_passes_through_the_cache(package_of, monkeypatch, shape):
     ops = package_of('[f]\nformula = "(x * y).sum(-1)"').ops
     monkeypatch.setattr(
-        importlib.import_module(f"{ops.__package__}._runtime.planning.sum_layout"), "CACHE_BYTES", 0
+        importlib.import_module(f"{ops.__package__}._runtime.planning.summed.layout"), "CACHE_BYTES", 0
     )
     x, y = (randn(*shape) * 4).round(), (randn(shape[-1]) * 4).round()
     assert torch.equal(ops.f(x, y), (x * y).sum(-1))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from conftest import DEVICE, randn, tensor
 
-from gemsgen.runtime.planning import row_layout
+from gemsgen.runtime.planning.rows import layout as row_layout
 from gemsgen.validate import row_cases
 from gemsgen.validate.case import GRADIENT, error_of
 from gemsgen.validate.cases import cases

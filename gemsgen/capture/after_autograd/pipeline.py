@@ -17,12 +17,12 @@ from ...errors import GemsgenError, warn
 from .. import editing, record
 from . import (
     checkpoints,
+    dry_run,
     gradients,
     in_place,
     matmuls,
     memory,
     recomputation,
-    rehearsal,
     running,
     shared_launches,
     strides,
@@ -71,7 +71,7 @@ class _Passes:
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         recomputation.take_results_of_ops(joint.graph)
         shared_launches.share_keys(joint.graph)
-        rehearsal.compile_kernels(joint.graph)  # as early as can be, since the rest takes seconds
+        dry_run.compile_kernels(joint.graph)  # as early as can be, since the rest takes seconds
         joint.graph = graph = _without_repeats(joint.graph)
         in_place.spare_running_statistics(graph)
         running.shorten_views(graph)
@@ -93,7 +93,7 @@ class _Passes:
         shared_launches.share_keys(module.graph)
         recomputation.take_results_of_ops(module.graph)
         recomputation.choose(module.graph, self._settings.share_of_step)
-        rehearsal.compile_kernels(module.graph)
+        dry_run.compile_kernels(module.graph)
         return self._forward(module, is_inference=True)
 
     def forward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:

@@ -80,7 +80,7 @@ def function_of(module: GraphModule, graph: Graph) -> Boxed:
     return boxed(run)
 
 
-def likeness(node: Node) -> Any:
+def call_key(node: Node) -> Any:
     """Equal for the calls of an op that take the same launches."""
     return node.target, repr(map_arg(node.args, lambda each: examples.looks(examples.of(each))))
 
@@ -93,13 +93,13 @@ def _call_directly(node: Node, sites: dict[Any, Callable[..., Any]]) -> None:
     graph, is_single = node.graph, torch.is_tensor(examples.of(node))
     if not is_single and not {user.args[1] for user in node.users} <= set(direct.results):
         return
-    function = sites.setdefault(likeness(node), _site(direct.name, direct.launch, direct.in_eager))
+    function = sites.setdefault(call_key(node), _site(direct.name, direct.launch, direct.in_eager))
     with graph.inserting_before(node):
         call = graph.call_function(function, tuple(direct.arguments))
         for old in [node] if is_single else list(node.users):
             index = 0 if is_single else direct.results.index(old.args[1])
             new = graph.call_function(operator.getitem, (call, index))
-            old.replace_all_uses_with(new, propagate_meta=True)  # which `likeness` reads for the next op
+            old.replace_all_uses_with(new, propagate_meta=True)  # which `call_key` reads for the next op
             if old is not node:
                 graph.erase_node(old)
     graph.erase_node(node)

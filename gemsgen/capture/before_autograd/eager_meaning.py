@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ...runtime.planning.blocks import block_bytes
+from ...runtime.planning.projections.blocks import block_bytes
 from .. import editing, effects, examples
 from ..calls import IN_PLACE_OPERATORS
 from ..steps import Steps

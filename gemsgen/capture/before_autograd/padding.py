@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
 
-from ...runtime.planning.products import ALIGNMENT
+from ...runtime.planning.projections.matmuls import ALIGNMENT
 from .. import examples
 
 # The weight, the result and its gradient are each copied. With a shorter side that costs more than it saves.

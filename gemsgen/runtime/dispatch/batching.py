@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
-from ..planning.call import Call, Load, Result
+from ..planning.call import Call, Result
 from ..planning.definition import KEY, Definition, naming_errors
 from ..planning.plan import Plan
 from ..shapes import view_steps
-from ..shapes.meta import Dimension, Meta
+from ..shapes.meta import Meta
+from ..shapes.origins import Noise
+from ..shapes.selection import Dimension
 
 _NOISE_APART = 2**32  # how far apart the random numbers of two samples are in their stream
 
@@ -94,33 +96,29 @@ class _Batch:
     def call(self, call: Call) -> Call:
         statistics = {each.meta.name: self._stacked(each.meta) for each in call.statistics if each.meta}
         wholes = {**self._batches, **statistics}
-        tensors = [load.source for load in call.loads().values()] + [call.terms]
+        tensors: list[Any] = [*call.tensors().values(), call.terms]
         tensors += [view for each in call.computed for view in (each.meta, *each.pieces, *each.terms)]
         rank = max(len(each.shape) for each in tensors if type(each) is Meta)
 
         def terms(each: Meta | None) -> Meta | None:
             return each and _aligned(self._stacked(each), len(each.shape), rank)
 
-        def given(each: Any) -> Any:
-            if type(each) is not Load or type(source := each.source) is not Meta:
-                return each
-            if source.stream > 0 and self._draws_apart:
-                return each._replace(source=_aligned(self._noise(source), len(source.shape), rank))
-            return (
-                each._replace(source=_viewed(wholes[source.name], source, rank))
-                if _is_in(source, wholes)
-                else each
-            )
+        def loaded(source: Meta) -> Meta:
+            if isinstance(source.origin, Noise) and self._draws_apart:
+                return _aligned(self._noise(source), len(source.shape), rank)
+            return _viewed(wholes[source.name], source, rank) if _is_in(source, wholes) else source
 
         def result(each: Result) -> Result:
             if type(each.meta) is not Meta:
                 return each
-            whole, pieces = self._stacked(each.meta), each.pieces or [_unviewed(each.meta)] * each.value_count
+            whole, pieces = (
+                self._stacked(each.meta),
+                each.pieces or [each.meta.selecting(steps=())] * each.value_count,
+            )
             views = tuple(_viewed(whole, piece, rank) if type(piece) is Meta else None for piece in pieces)
             return each._replace(meta=whole, pieces=views, terms=tuple(map(terms, each.terms)))
 
-        return call._replace(
-            inputs={name: given(each) for name, each in call.inputs.items()},
+        return call.loading({name: loaded(each) for name, each in call.tensors().items()})._replace(
             results=list(map(result, call.results)),
             statistics=list(map(result, call.statistics)),
             terms=terms(call.terms),
@@ -152,10 +150,9 @@ class _Batch:
     def _noise(self, sample: Meta) -> Meta:
         """The random numbers of all the samples. A sample may itself be the batch of an inner vmap."""
         apart = max([_NOISE_APART, *(n * s for n, s in zip(sample.shape, sample.strides, strict=True))])
-        parts = sample.subdimensions and (Dimension(((self._size, apart),)), *sample.subdimensions)
-        return sample._replace(
-            shape=(self._size, *sample.shape), strides=(apart, *sample.strides), subdimensions=parts
-        )
+        parts = sample.selection.subdimensions and (Dimension(((self._size, apart),)), *sample.dimensions)
+        batch = sample._replace(shape=(self._size, *sample.shape), strides=(apart, *sample.strides))
+        return batch.selecting(subdimensions=parts)
 
 
 def _is_single(value: Any, dim: int | None) -> bool:
@@ -164,7 +161,7 @@ def _is_single(value: Any, dim: int | None) -> bool:
 
 
 def _is_in(value: Any, wholes: Mapping[str, Meta]) -> bool:
-    return type(value) is Meta and not value.stream and value.name in wholes
+    return type(value) is Meta and value.takes_memory and value.name in wholes
 
 
 def _sample(batch: Meta, ndim: int) -> Meta:
@@ -172,13 +169,11 @@ def _sample(batch: Meta, ndim: int) -> Meta:
     return Meta(batch.dtype, batch.shape[first:], batch.strides[first:], batch.name, device=batch.device)
 
 
-def _unviewed(value: Meta) -> Meta:
-    return value._replace(steps=())
-
-
 def _viewed(whole: Meta, view: Meta, rank: int) -> Meta:
     """The view of a batched tensor that is `view` in each sample."""
-    return _aligned(view_steps.replayed(whole._replace(dtype=view.dtype), view.steps), len(view.shape), rank)
+    return _aligned(
+        view_steps.replayed(whole._replace(dtype=view.dtype), view.selection.steps), len(view.shape), rank
+    )
 
 
 def _aligned(batch: Meta, ndim: int, rank: int) -> Meta:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from .. import torch_private
 from ..planning.definition import KEY, Definition, naming_errors
-from ..planning.item_groups import Columns
+from ..planning.lists import Columns
 from ..planning.plan import Plan
 from ..shapes import strides
 from ..shapes.meta import Meta

@@ -14,6 +14,7 @@ import torch
 
 from ..planning.call import Call, Load, Result, early_name
 from ..planning.definition import Definition, Parameter
+from ..planning.projections.matmuls import inputs_of
 from ..schedules import passes
 from ..shapes import meta
 from ..shapes.meta import Meta
@@ -41,9 +42,9 @@ def definition(op: Definition, bind_backward: Callable[..., Call]) -> Definition
         if any(r.meta and (r.meta.dtype is torch.float16 or 0 in r.meta.shape) for r in backward.results):
             return None
         ones = {
-            name: Load(1.0, each.dtype)
-            for name, each in backward.loads().items()
-            if type(each.source) is Meta and each.source.name == _ONE
+            key: Load(1.0, backward.inputs[key].dtype)
+            for key, t in backward.tensors().items()
+            if t.name == _ONE
         }
         halves = _used_as_halves(call)
         results = [
@@ -75,14 +76,13 @@ def _used_as_halves(call: Call) -> dict[str, torch.dtype]:
 
     The matmul makes such a gradient in that half, so it stays there until it is scaled.
     """
-    operands = [operand for each in call.projections().values() for operand in each.operands]
-    names = [each.source.name for each in (*operands, *call.loads().values()) if type(each.source) is Meta]
+    inputs = [each for projection in call.projections().values() for each in inputs_of(projection)]
+    names = [each.name for each in (*(each.tensor for each in inputs), *call.tensors().values())]
     return {
-        each.source.name: each.dtype
-        for each in operands
-        if each.source.dtype is torch.float32
-        and each.dtype is torch.bfloat16
-        and names.count(each.source.name) == 1
+        each.tensor.name: each.dtype
+        for each in inputs
+        if (each.tensor.dtype, each.dtype) == (torch.float32, torch.bfloat16)
+        and names.count(each.tensor.name) == 1
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..planning.item_groups import is_capturing
+from ..planning.lists import is_capturing
 
 
 class ForeachOptimizer(torch.optim.Optimizer):

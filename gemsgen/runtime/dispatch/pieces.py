@@ -38,8 +38,8 @@ class Pieces:
         count = len(self._op.parameters)
         call = direct.varied(Plan(self._op, recording.arguments), recording).bind(recording.stand_ins())
         recording.require_scalars()
-        likeness = tuple(tuple(map(type, each.steps)) for each in call.destinations())
-        return self._cut(call, recording.named(recording.arguments)[count:], recording.tape.perform), likeness
+        key = tuple(tuple(map(type, each.steps)) for each in call.destinations())
+        return self._cut(call, recording.named(recording.arguments)[count:], recording.tape.perform), key
 
     def _cut(self, call: Call, grads: Sequence[Any], perform: Perform) -> Optionals:
         found: list[torch.Tensor | None] = [None] * self._count

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..planning.call import Call, Load
+from ..planning.call import Call
 from ..planning.definition import Definition
 from ..shapes import meta, view_steps
 from ..shapes.meta import Meta
@@ -34,7 +34,7 @@ def definition(op: Definition) -> Definition:
         def saved(statistic: Meta | None) -> Meta:
             if statistic is None or not any(_is_worth_saving(statistic, *each) for each in reductions):
                 return NOTHING
-            return statistic._replace(dtype=meta.compute_dtype(statistic.dtype))
+            return meta.as_computed(statistic)
 
         return call._replace(saved=tuple(saved(call.statistics[index].meta) for index in op.saves))
 
@@ -55,15 +55,10 @@ def restored(op: Definition, forward: Call, backward: Call, saved: Sequence[Meta
     """Makes a backward call load the statistics that were saved, and compute only the others."""
     pairs = zip((forward.statistics[index].meta for index in op.saves), saved, strict=True)
     stand_ins = {own.name: tensor for own, tensor in pairs if own and tensor and 0 not in tensor.shape}
-
-    def given(each: Any) -> Any:
-        if type(each) is Load and type(each.source) is Meta and each.source.name in stand_ins:
-            return each._replace(source=view_steps.replayed(stand_ins[each.source.name], each.source.steps))
-        return each
-
-    return backward._replace(
-        inputs={name: given(each) for name, each in backward.inputs.items()},
-        statistics=[
-            s._replace(meta=None) if s.meta and s.meta.name in stand_ins else s for s in backward.statistics
-        ],
-    )
+    loads = {
+        name: view_steps.replayed(stand_ins[each.name], each.selection.steps)
+        for name, each in backward.tensors().items()
+        if each.name in stand_ins
+    }
+    left = [s._replace(meta=None) if s.meta and s.meta.name in stand_ins else s for s in backward.statistics]
+    return backward.loading(loads)._replace(statistics=left)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-from ..planning import executable, reads
+from ..planning import executable
 from ..planning.call import Call
+from ..planning.core import dependencies
 from ..planning.plan import Plan
-from ..shapes import meta, strides, subdimensions, unknown, view_steps
+from ..shapes import strides, unknown, view_steps
 from ..shapes.meta import Meta
+from ..shapes.origins import POSITIONS, Noise
 
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]  # of the tensor arguments, by name
@@ -115,11 +117,7 @@ def _tried(
     is_ambiguous = any(_MARK in shape for shape in shapes.values())
     partial = None if is_ambiguous else _partial_results(marked, set(dims))
     # There is one key, so either all of a call's random numbers differ between the shards or none do.
-    noise = (
-        each.source
-        for each in marked.loads().values()
-        if type(each.source) is Meta and each.source.stream > 0
-    )
+    noise = (each for each in marked.tensors().values() if isinstance(each.origin, Noise))
     apart = {_MARK in each.shape and each.strides[each.shape.index(_MARK)] != 0 for each in noise}
     return None if partial is None or len(apart) > 1 else Cut(dims, results, partial, True in apart)
 
@@ -127,17 +125,17 @@ def _tried(
 def _partial_results(call: Call, cut: set[str]) -> frozenset[int] | None:
     """The results that are summed over the marked dimension, or None if a step would need other shards."""
     cut = cut | {each.meta.name for each in call.statistics if each.meta and _MARK in each.meta.shape}
-    loads = {name: load.source for name, load in call.loads().items() if type(load.source) is Meta}
+    loads = call.tensors()
     for source in loads.values():
-        is_cut = _MARK in source.shape if source.stream else source.name in cut
-        if is_cut and (source.stream == meta.POSITIONS or not _follows_mark(source)):
+        is_cut = source.name in cut if source.takes_memory else _MARK in source.shape
+        if is_cut and (source.origin is POSITIONS or not _follows_mark(source)):
             return None
         # Each rank has all of a tensor that is not cut, and would slice it from the start for its own shard.
         if not is_cut and any(_marked_strides(source)):
             return None
     partial: dict[int, bool] = {}
     summed: set[str] = set()  # the statistics of which a rank has only its part
-    values = reads.of(call)
+    values = dependencies.of(call)
     for value, index, steps, terms in sorted(
         call.destinations(), key=lambda each: each.result < len(call.results)
     ):
@@ -169,16 +167,14 @@ def _follows_mark(view: Meta) -> bool:
         before(step.old) == before(step.new)
         if type(step) is view_steps.Regroup
         else type(step) is not view_steps.Diagonal
-        for step in view.steps
+        for step in view.selection.steps
     )
     return view.shape.count(_MARK) == 1 and all(is_kept) and min(_marked_strides(view)) >= 0
 
 
 def _marked_strides(view: Meta) -> list[int]:
     """The strides by which a view moves along the marked dimension. They are negative if it is flipped."""
-    dimensions = (
-        each for size, each in zip(view.shape, subdimensions.of(view), strict=True) if size == _MARK
-    )
+    dimensions = (each for size, each in zip(view.shape, view.dimensions, strict=True) if size == _MARK)
     return [stride for each in dimensions for size, stride in each.parts if size > 1]
 
 

@@ -151,10 +151,10 @@ class Shortcuts(threading.local):
     def add(self, form: Hashable, arguments: Sequence[Any], record: Record, is_general: bool = False) -> Any:
         """Records a call, and runs it. If the record `is_general`, all numbers vary from the start."""
         first = Recording(arguments, lambda label: is_general, self._is_compiled)
-        result, likeness = record(first)
+        result, key = record(first)
         tape = first.tape
-        can_vary = likeness is not None and not is_general
-        if can_vary and (labels := self._varying((form, likeness, *first.numbers), first.numbers)):
+        can_vary = key is not None and not is_general
+        if can_vary and (labels := self._varying((form, key, *first.numbers), first.numbers)):
             with varying.recording(), suppress(*unknown.ERRORS):  # a function may refuse a `Varying`
                 second = Recording(arguments, labels.__contains__, self._is_compiled)
                 result, tape = record(second)[0], second.tape
@@ -163,11 +163,11 @@ class Shortcuts(threading.local):
         assert result is not None, "a shortcut does not suit the call that it was recorded from"
         return result
 
-    def _varying(self, likeness: Hashable, numbers: dict[Label, Any]) -> Collection[Label]:
+    def _varying(self, key: Hashable, numbers: dict[Label, Any]) -> Collection[Label]:
         """The numbers that have not been the same in all the calls like this one."""
-        last = self._seen.pop(likeness, _Seen(numbers))
+        last = self._seen.pop(key, _Seen(numbers))
         labels = {*last.changed, *(label for label, value in numbers.items() if value != last.numbers[label])}
-        self._seen[likeness] = _Seen(numbers, labels, last.tries + bool(labels))
+        self._seen[key] = _Seen(numbers, labels, last.tries + bool(labels))
         if len(self._seen) > MAX_SEEN:
             del self._seen[next(iter(self._seen))]
         return labels if last.tries < MOST_TRIES else ()

@@ -21,9 +21,9 @@ if hasattr(os, "register_at_fork"):
 # While `BUSY.is_set`, a thread's torch calls are the runtime's own, so `dispatch/override.py` passes them on
 # to ATen's kernels.
 BUSY: threading.local = vars(compiler).setdefault("_gemsgen_busy", threading.local())
-# While a thread has `REHEARSAL.noted`, its calls compile and start no kernel. They only note there how to
+# While a thread has `DRY_RUN.noted`, its calls compile and start no kernel. They only note there how to
 # compile each, so that many can be compiled at once.
-REHEARSAL: threading.local = vars(compiler).setdefault("_gemsgen_rehearsal", threading.local())
+DRY_RUN: threading.local = vars(compiler).setdefault("_gemsgen_dry_run", threading.local())
 Noted = dict[Any, Callable[[], Any] | None]
 
 

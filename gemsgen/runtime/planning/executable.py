@@ -1,89 +1,141 @@
-"""Allocates a call's results and starts its kernels."""
+"""A planned call as a list of steps, which allocate tensors, start kernels and call torch's matmul.
+
+A step does its work through `Frame.perform`. So the same steps either run a call, or record it as a shortcut.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
 from ..launch import launchers
 from ..launch.arguments import Launch, Launcher, Perform
-from ..launch.compilation import REHEARSAL
+from ..launch.compilation import DRY_RUN
 from ..shapes import meta
 from ..shapes.meta import Meta
 from ..shapes.unknown import Unknown
 from . import launches, out_arguments
 from .call import Call, Load, Scalar
-from .operands import Buffer, Place
-from .row_layout import Device
+from .core import pieces
+from .core.layout import Device
+from .core.memory import Memory
+from .core.operands import Buffer, Storage
+
+
+class Frame(NamedTuple):
+    """The state of one run. Tensors and their addresses go by name, and steps add to both."""
+
+    tensors: dict[str, Any]
+    addresses: dict[str, Any]
+    numbers: Mapping[str, Any]  # as `numbers_of` gives them
+    perform: Perform = operator.call
+
+    def add(self, name: str, tensor: Any) -> None:
+        self.tensors[name], self.addresses[name] = tensor, self.perform(torch.Tensor.data_ptr, tensor)
 
 
 class Executable:
-    """The compiled launches of a call, and the allocations that they need."""
+    """The steps of a call. `results` names the tensors that the call returns."""
 
-    def __init__(
-        self,
-        name: str,
-        call: Call,
-        gpu: int | None,
-        inputs: Mapping[str, Place],
-        outs: Mapping[int, Buffer],
-        overlaps: list[out_arguments.Overlap],
-        addresses: int,
-        bumps: bool,
-    ) -> None:
-        """Without a `gpu` the kernels are interpreted. `addresses` counts the tensor arguments.
+    def __init__(self, gpu: int | None) -> None:
+        """Without a `gpu` the kernels are interpreted."""
+        self.gpu, self.device = gpu, Device() if gpu is None else Device.of(gpu)
+        self.steps: list[Callable[[Frame], object]] = []
+        self.launches: list[Launch] = []
+        self.results: list[str] = []
+        self.settings: dict[
+            Callable[[], Any], Any
+        ] = {}  # what these functions gave when the call was planned
 
-        `outs` maps a result's position to the tensor that it is written to. Those are the last arguments.
-        """
-        results = call.metas()
-        fresh = {index: result for index, result in results.items() if index not in outs}
-        targets = {
-            **outs,
-            **{index: Buffer(fresh[index], Place(i)) for i, index in enumerate(fresh, addresses)},
-        }
-        addresses += len(fresh)
-        device = Device() if gpu is None else Device.of(gpu)
-        planned = launches.of_call(name, call, inputs, targets, addresses, device, overwrites=bool(outs))
-        scratch = planned.memory.scratch
-        self.name, self.outs, self.overlaps = name, len(outs), overlaps
-        self.allocations = [(new.shape, new.strides, new.dtype) for new in (*fresh.values(), *scratch)]
-        # `order` and `fills` index the list that `run` builds: the outs, and then the allocations.
-        self.order = [list(targets).index(index) for index in results]
-        first = addresses - len(targets)
-        self.fills = [(position - first, value) for position, value in planned.memory.fills.items()]
-        self.bumps = bumps
-        self.empty = _empty_on_cpu if gpu is None else torch_private.empty_on_current_gpu
-        self.launchers = launchers_of(planned.launches, gpu)
+    def run(self, frame: Frame) -> Any:
+        """Runs the steps on a frame that holds the arguments. The call's GPU has to be the current one."""
+        for step in self.steps:
+            step(frame)
+        first, *others = (frame.tensors[name] for name in self.results)
+        return (first, *others) if others else first
 
-    def run(
-        self,
-        numbers: Mapping[str, Any],
-        arguments: Sequence[Any],
-        addresses: list[Any],
-        perform: Perform = operator.call,
-    ) -> Any:
-        """The call's GPU has to be the current one."""
-        tensors = list(arguments[len(arguments) - self.outs :])
-        out_arguments.check_overlaps(self.name, self.overlaps, addresses)
-        if tensors and self.bumps:
-            perform(torch_private.bump_versions, tuple(tensors))  # autograd does not see a kernel's writes
-        for allocation in self.allocations:
-            tensors.append(perform(self.empty, *allocation))
-            addresses.append(perform(torch.Tensor.data_ptr, tensors[-1]))
-        for position, value in self.fills:
-            perform(torch.Tensor.fill_, tensors[position], value)
-        for launcher in self.launchers:
-            launcher.run(addresses, numbers, perform)
-        return tensors[0] if len(self.order) == 1 else tuple([tensors[index] for index in self.order])
+    def allocate(self, tensor: Meta, fill: Any = None) -> None:
+        empty = _empty_on_cpu if self.gpu is None else torch_private.empty_on_current_gpu
+        self.steps.append(
+            lambda f: f.add(tensor.name, f.perform(empty, tensor.shape, tensor.strides, tensor.dtype))
+        )
+        if fill is not None:
+            self.steps.append(
+                lambda frame: frame.perform(torch.Tensor.fill_, frame.tensors[tensor.name], fill)
+            )
+
+    def free(self, name: str) -> None:
+        """Gives a tensor's memory back before the call ends."""
+        self.steps.append(lambda frame: frame.perform(torch.Tensor.set_, frame.tensors[name]))
+
+    def start(self, planned: Sequence[Launch]) -> None:
+        for launcher in launchers_of(planned, self.gpu):
+            self.launches.append(launcher.launch)
+            self.steps.append(partial(_start, launcher))
+
+
+def of_call(
+    name: str,
+    call: Call,
+    gpu: int | None,
+    inputs: Mapping[str, Storage],
+    outs: Mapping[int, Buffer],
+    overlaps: Sequence[out_arguments.Overlap],
+    bumps: bool,
+) -> Executable:
+    """`inputs` has the tensor arguments on the kernels' device, and `outs` those that take results."""
+    executable, written = Executable(gpu), [each.meta.name for each in outs.values()]
+    targets = {index: outs.get(index) or Buffer(each, Storage()) for index, each in call.metas().items()}
+    planned, memory, named = launches_for(name, call, inputs, targets, executable.device, bool(outs))
+    executable.results = [each.name for each in named.values()]
+
+    def take_outs(frame: Frame) -> None:
+        out_arguments.check_overlaps(name, overlaps, frame.addresses)
+        if bumps:  # autograd does not see a kernel's writes
+            frame.perform(torch_private.bump_versions, tuple(frame.tensors[each] for each in written))
+        for own, out in zip((named[index].name for index in outs), written, strict=True):
+            frame.tensors[own], frame.addresses[own] = frame.tensors[out], frame.addresses[out]
+            if own in memory.fills:
+                frame.perform(torch.Tensor.fill_, frame.tensors[own], memory.fills[own])
+
+    executable.steps += [take_outs] if outs else []
+    for tensor in (*(each for index, each in named.items() if index not in outs), *memory.temporaries):
+        executable.allocate(tensor, memory.fills.get(tensor.name))
+    executable.start(planned)
+    return executable
+
+
+def launches_for(
+    name: str,
+    call: Call,
+    inputs: Mapping[str, Storage],
+    targets: Mapping[int, Buffer],
+    device: Device,
+    overwrites: bool = False,
+) -> tuple[list[Launch], Memory, dict[int, Meta]]:
+    """Returns a call's launches, the memory that they use, and the targets under the names that they use."""
+    # A statistic that is returned keeps its name, by which loads find it.
+    named = {
+        index: each.meta if index < 0 and each.meta.name else each.meta._replace(name=f"result {index}")
+        for index, each in targets.items()
+    }
+    memory = Memory(
+        {**inputs, **{named[index].name: each.storage or Storage() for index, each in targets.items()}}
+    )
+    pending, halves = pieces.jobs_of(
+        call, {index: each for index, each in named.items() if index >= 0}, memory
+    )
+    return launches.planned(name, pending, memory, device, overwrites, halves), memory, named
 
 
 def key_of(call: Call) -> tuple[Any, ...]:
     """The cache key of a call's launches: everything in the call but the values of its numbers."""
-    key = [call.terms, call.saved, call.early and key_of(call.early), *call.results, *call.statistics]
+    key = [call.body, call.terms, call.saved, call.early and key_of(call.early), *call.computed]
     for given in call.inputs.values():
         if type(given) is Scalar:
             given = given.step, type(given.value) is Unknown
@@ -94,12 +146,12 @@ def key_of(call: Call) -> tuple[Any, ...]:
 
 
 def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of the inputs that are passed as numbers. One that only the GPU knows is a tensor.
+    """The values of the inputs that are passed as numbers. A number that only the GPU knows is a tensor.
 
     `tensors` holds the values of any 0-dim CPU tensors in a GPU call, by name. Any other tensor gets a zero,
-    for the launches that do not read it.
+    for the launches that do not read it. An input has one name in a call and in its `Call.early`.
     """
-    numbers = {}
+    numbers = numbers_of(call.early, tensors) if call.early else {}
     for name, given in call.inputs.items():
         if type(given) is Scalar:
             is_unknown = type(given.value) is Unknown
@@ -113,7 +165,7 @@ def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def launchers_of(planned: Sequence[Launch], gpu: int | None) -> list[Launcher]:
     planned = [launch.settled() for launch in planned]
-    if (noted := getattr(REHEARSAL, "noted", None)) is not None:
+    if (noted := getattr(DRY_RUN, "noted", None)) is not None:
         noted |= {launch.kernel: launchers.compiling(launch, gpu) for launch in planned}
         return list(map(Launcher, planned))
     if gpu is None:
@@ -122,6 +174,10 @@ def launchers_of(planned: Sequence[Launch], gpu: int | None) -> list[Launcher]:
         return list(map(InterpretedLauncher, planned))
     with torch.cuda.device(gpu):
         return [launchers.for_gpu(launch, gpu) for launch in planned]
+
+
+def _start(launcher: Launcher, frame: Frame) -> None:
+    launcher.run(frame.addresses, frame.numbers, frame.perform)
 
 
 def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

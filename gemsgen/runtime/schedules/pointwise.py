@@ -1,7 +1,7 @@
 """The schedules that visit each element once. Each is a kernel that runs an op's body on a tile.
 
-`planning/layout.py` chooses a schedule and fills in its last argument, `space`, which is one of the named
-tuples below. Their fields in capitals are compile-time constants.
+`planning/pointwise/layout.py` chooses a schedule and fills in its last argument, `grid`, which is one of the
+named tuples below. Their fields in capitals are compile-time constants.
 """
 
 from __future__ import annotations
@@ -55,76 +55,76 @@ class Listed(NamedTuple):
 
 
 @triton.jit
-def linear(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Linear) -> None:
-    compute(BODY, arguments, outputs, _vectors(space, tl.program_id(0)))
-    if space.EDGES:
+def linear(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Linear) -> None:
+    compute(BODY, arguments, outputs, _vectors(grid, tl.program_id(0)))
+    if grid.EDGES:
         if tl.program_id(0) == 0:
-            compute(BODY, arguments, outputs, _edges(space))
+            compute(BODY, arguments, outputs, _edges(grid))
 
 
 @triton.jit
-def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Tiled) -> None:
+def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Tiled) -> None:
     # Rounding down changes nothing, but shows Triton that the masks hold for whole vectors.
-    columns = space.columns // space.UNIT * space.UNIT
-    rows = space.rows // space.UNIT * space.UNIT
-    across = (columns + (space.COLUMNS - 1)) // space.COLUMNS
-    down = (rows + (space.ROWS - 1)) // space.ROWS
+    columns = grid.columns // grid.UNIT * grid.UNIT
+    rows = grid.rows // grid.UNIT * grid.UNIT
+    across = (columns + (grid.COLUMNS - 1)) // grid.COLUMNS
+    down = (rows + (grid.ROWS - 1)) // grid.ROWS
     tile = tl.program_id(0).to(columns.dtype)
     rest = tile // (across * down)
     tile -= rest * (across * down)
     # A tile with few rows reads only part of each memory sector. The tiles below it read the rest, so they
     # run next, while the sector is still in the cache.
-    if space.ROWS < 16:
+    if grid.ROWS < 16:
         right, below = tile // down, tile % down
     else:
         right, below = tile % across, tile // across
-    column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
-    row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
+    column = (right * grid.COLUMNS + tl.arange(0, grid.COLUMNS))[None, :]
+    row = (below * grid.ROWS + tl.arange(0, grid.ROWS))[:, None]
     coords = (column, row)  # type: tl.tuple
-    for dim in tl.static_range(len(space.batch)):
-        coords = coords + (rest % space.batch[dim],)
-        rest = rest // space.batch[dim]
+    for dim in tl.static_range(len(grid.batch)):
+        coords = coords + (rest % grid.batch[dim],)
+        rest = rest // grid.batch[dim]
     compute(BODY, arguments, outputs, At(tile, coords + (rest,), row < rows, column < columns, ()))
 
 
 @triton.jit
-def listed(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, space: Listed) -> None:
-    item = tl.load(space.owners + tl.program_id(0))
-    row = space.table + item * space.PITCH
+def listed(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Listed) -> None:
+    item = tl.load(grid.owners + tl.program_id(0))
+    row = grid.table + item * grid.PITCH
     count, block = tl.load(row), tl.program_id(0) - tl.load(row + 1)
-    vector = (block * space.ROWS + tl.arange(0, space.ROWS))[:, None]
-    index = vector * space.WIDTH + tl.arange(0, space.WIDTH)[None, :]
-    columns = tl.full([1, space.WIDTH], 1, tl.int1)
-    compute(BODY, arguments, outputs, At(index, (row + 2,), vector < count // space.WIDTH, columns, (), item))
-    if space.WIDTH > 1:
-        if (block == 0) & (count % space.WIDTH != 0):
-            rest = (count // space.WIDTH * space.WIDTH + tl.arange(0, space.WIDTH))[:, None]
+    vector = (block * grid.ROWS + tl.arange(0, grid.ROWS))[:, None]
+    index = vector * grid.WIDTH + tl.arange(0, grid.WIDTH)[None, :]
+    columns = tl.full([1, grid.WIDTH], 1, tl.int1)
+    compute(BODY, arguments, outputs, At(index, (row + 2,), vector < count // grid.WIDTH, columns, (), item))
+    if grid.WIDTH > 1:
+        if (block == 0) & (count % grid.WIDTH != 0):
+            rest = (count // grid.WIDTH * grid.WIDTH + tl.arange(0, grid.WIDTH))[:, None]
             edge = At(rest, (row + 2,), rest < count, tl.full([1, 1], 1, tl.int1), (), item)
             compute(BODY, arguments, outputs, edge)
 
 
 @triton.jit
-def _vectors(space: Linear, block: tl.tensor) -> At:
-    vector = (block.to(space.count.dtype) * space.ROWS + tl.arange(0, space.ROWS))[:, None]
-    lane = tl.arange(0, space.WIDTH)[None, :]
-    start = space.head + vector * space.WIDTH
-    if space.WHOLE:
-        coords = coordinates(start, space.divisors, lane)
+def _vectors(grid: Linear, block: tl.tensor) -> At:
+    vector = (block.to(grid.count.dtype) * grid.ROWS + tl.arange(0, grid.ROWS))[:, None]
+    lane = tl.arange(0, grid.WIDTH)[None, :]
+    start = grid.head + vector * grid.WIDTH
+    if grid.WHOLE:
+        coords = coordinates(start, grid.divisors, lane)
     else:
-        coords = coordinates(start + lane, space.divisors, 0)
-    return At(start + lane, coords, vector < space.vectors, tl.full([1, space.WIDTH], 1, tl.int1), ())
+        coords = coordinates(start + lane, grid.divisors, 0)
+    return At(start + lane, coords, vector < grid.vectors, tl.full([1, grid.WIDTH], 1, tl.int1), ())
 
 
 @triton.jit
-def _edges(space: Linear) -> At:
+def _edges(grid: Linear) -> At:
     """The tile of the few elements before the first vector and after the last.
 
     With these handled separately, each vector needs only one mask bit.
     """
-    place = tl.arange(0, 2 * space.WIDTH)[:, None]
-    index = tl.where(place < space.head, place, place + space.vectors * space.WIDTH)
-    coords = coordinates(index, space.divisors, 0)
-    return At(index, coords, index < space.count, tl.full([1, 1], 1, tl.int1), ())
+    place = tl.arange(0, 2 * grid.WIDTH)[:, None]
+    index = tl.where(place < grid.head, place, place + grid.vectors * grid.WIDTH)
+    coords = coordinates(index, grid.divisors, 0)
+    return At(index, coords, index < grid.count, tl.full([1, 1], 1, tl.int1), ())
 
 
 @triton.jit

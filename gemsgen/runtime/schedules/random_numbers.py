@@ -15,6 +15,7 @@ from ..arithmetic import philox
 from ..lang import python_function, tl, triton
 from ..shapes import meta, subdimensions
 from ..shapes.meta import Meta
+from ..shapes.origins import Noise
 from ..shapes.unknown import Unknown
 from .access import At, Operand, offsets_of
 
@@ -54,7 +55,8 @@ def rand_in_torch(operand: tuple[torch.Tensor, Meta, torch.dtype] | None, at: No
     if operand is None:
         return None
     key, source, dtype = operand
-    return philox.uniform_in_torch(key, subdimensions.offsets(source), source.stream).to(dtype)
+    assert isinstance(source.origin, Noise)
+    return philox.uniform_in_torch(key, subdimensions.offsets(source), source.origin.stream).to(dtype)
 
 
 # Random integers. One of `count` values is the whole part of `count` times a random fraction. That fraction

@@ -47,57 +47,57 @@ class Total(NamedTuple):
 
 @triton.jit
 def summed(
-    BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, totals: tl.tuple, space: Summed
+    BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, totals: tl.tuple, grid: Summed
 ) -> None:
     """`outputs` take values of the body element by element, and `totals` take sums of them."""
-    program = (tl.num_programs(0) - 1 - tl.program_id(0) if space.REVERSED else tl.program_id(0)).to(
-        space.columns.dtype
+    program = (tl.num_programs(0) - 1 - tl.program_id(0) if grid.REVERSED else tl.program_id(0)).to(
+        grid.columns.dtype
     )
-    rest = program // space.across
-    right = program - rest * space.across
-    below = rest % space.down
-    rest = rest // space.down
+    rest = program // grid.across
+    right = program - rest * grid.across
+    below = rest % grid.down
+    rest = rest // grid.down
     batch = ()  # type: tl.tuple
-    for dim in tl.static_range(len(space.batch)):
-        batch = batch + (rest % space.batch[dim],)
-        rest = rest // space.batch[dim]
+    for dim in tl.static_range(len(grid.batch)):
+        batch = batch + (rest % grid.batch[dim],)
+        rest = rest // grid.batch[dim]
     batch = batch + (rest,)
 
     sums = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         sums = sums + (
-            combining.identity(space.ROWS, space.COLUMNS, totals[i].accumulator, totals[i].COMBINER),
+            combining.identity(grid.ROWS, grid.COLUMNS, totals[i].accumulator, totals[i].COMBINER),
         )
-    for step in tl.range(space.steps, num_stages=space.STAGES):
-        at = _tile(space, right, below, batch, step)
+    for step in tl.range(grid.steps, num_stages=grid.STAGES):
+        at = _tile(grid, right, below, batch, step)
         sums = _add(sums, compute(BODY, arguments, outputs, at), at, totals, False)
-    if space.EDGE:
-        at = _edge(space, right, below, batch)
+    if grid.EDGE:
+        at = _edge(grid, right, below, batch)
         sums = _add(sums, compute(BODY, arguments, outputs, at), at, totals, True)
 
     for i in tl.static_range(len(totals)):
-        _finish(totals[i], sums[i], _tile(space, right, below, batch, 0), right, below, space)
+        _finish(totals[i], sums[i], _tile(grid, right, below, batch, 0), right, below, grid)
 
 
 @triton.jit
-def _tile(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, step: tl.tensor) -> At:
-    if space.DOWNWARDS:
-        below = below * space.steps + step
+def _tile(grid: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple, step: tl.tensor) -> At:
+    if grid.DOWNWARDS:
+        below = below * grid.steps + step
     else:
-        right = right * space.steps + step
-    column = (right * space.COLUMNS + tl.arange(0, space.COLUMNS))[None, :]
-    row = (below * space.ROWS + tl.arange(0, space.ROWS))[:, None]
-    coords = (column,) + coordinates(row, space.row_divisors, 0) + batch
+        right = right * grid.steps + step
+    column = (right * grid.COLUMNS + tl.arange(0, grid.COLUMNS))[None, :]
+    row = (below * grid.ROWS + tl.arange(0, grid.ROWS))[:, None]
+    coords = (column,) + coordinates(row, grid.row_divisors, 0) + batch
     # Rounding down shows Triton that the mask holds for whole vectors.
-    return At(row, coords, row < space.rows, column < space.columns // space.UNIT * space.UNIT, ())
+    return At(row, coords, row < grid.rows, column < grid.columns // grid.UNIT * grid.UNIT, ())
 
 
 @triton.jit
-def _edge(space: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) -> At:
+def _edge(grid: Summed, right: tl.tensor, below: tl.tensor, batch: tl.tuple) -> At:
     """The tile of the columns that are left over after the last whole UNIT."""
-    at = _tile(space, right, below, batch, 0)
-    column = (space.columns // space.UNIT * space.UNIT + tl.arange(0, space.UNIT))[None, :]
-    return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < space.columns) & (right == 0), ())
+    at = _tile(grid, right, below, batch, 0)
+    column = (grid.columns // grid.UNIT * grid.UNIT + tl.arange(0, grid.UNIT))[None, :]
+    return At(at.index, (column,) + at.coords[1:], at.row_mask, (column < grid.columns) & (right == 0), ())
 
 
 @triton.jit
@@ -116,14 +116,14 @@ def _add(sums: tl.tuple, values: tl.tuple, at: At, totals: tl.tuple, BY_ROW: tl.
 
 
 @triton.jit
-def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.tensor, space: Summed) -> None:
+def _finish(total: Total, sums: tl.tensor, at: At, right: tl.tensor, below: tl.tensor, grid: Summed) -> None:
     """Reduces a tile of running sums along the summed axes, and stores it."""
     one = tl.full([1, 1], 1, tl.int1)
-    if space.DOWNWARDS:
+    if grid.DOWNWARDS:
         sums = combining.along(sums, 0, total.COMBINER.PAIR)
     if total.over_columns:
         sums = combining.along(sums, 1, total.COMBINER.PAIR)
     coords = (right if total.over_columns else at.coords[0],) + at.coords[1:] + (below,)
-    row_mask = one if space.DOWNWARDS else at.row_mask
+    row_mask = one if grid.DOWNWARDS else at.row_mask
     column_mask = one if total.over_columns else at.column_mask
     store(total.operand, At(at.index, coords, row_mask, column_mask, ()), sums)

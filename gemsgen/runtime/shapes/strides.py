@@ -30,6 +30,12 @@ def broadcasts(shape: Ints, to: Ints) -> bool:
     )
 
 
+def reduced_dims(shape: Ints, terms: Ints) -> set[int]:
+    """The dimensions of the shape `terms` that are reduced to give a result of `shape`."""
+    padded = (1,) * (len(terms) - len(shape)) + shape
+    return {dim for dim, size in enumerate(terms) if padded[dim] != size}
+
+
 def expanded(shape: Ints, strides: Ints, to: Ints) -> Ints:
     """The strides of a tensor broadcast to the shape `to`."""
     lead = len(to) - len(shape)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import meta, strides, subdimensions, unknown
-from .meta import Dimension, Meta
+from .meta import Meta
+from .selection import WHOLE, Dimension, Selection
 from .strides import Ints
 
 # Each step has a first field `tail`: how many dimensions come after those that it changes.
@@ -92,21 +93,25 @@ def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
     """A new tensor, not a view, with the shape and the strides that eager gives the result of the steps."""
     for step in steps:
         value = _strided_or_copied(value, step)
-    return value._replace(steps=(), subdimensions=(), offset=0)
+    return value._replace(selection=WHOLE)
 
 
 def stepped(value: Meta, step: Step) -> Meta:
     """Applies one step. Where strides cannot express the result, it gets subdimensions."""
-    if not value.subdimensions and type(step) not in (Expand, Flip) and (plain := _strided(value, step)):
+    if (
+        not value.selection.subdimensions
+        and type(step) not in (Expand, Flip)
+        and (plain := _strided(value, step))
+    ):
         return plain
     as_eager = _strided_or_copied(value, step)
     if 0 in as_eager.shape:
-        return as_eager._replace(subdimensions=(), offset=0)
-    dimensions, group = subdimensions.of(value), _group(step, len(value.shape))
+        return as_eager.selecting(subdimensions=(), offset=0)
+    dimensions, group = value.dimensions, _group(step, len(value.shape))
     if (found := _in_subdimensions(dimensions[group], step)) is None:
         raise subdimensions.needs_copy(value)
     new = (*dimensions[: group.start], *found[0], *dimensions[group.stop :])
-    return as_eager._replace(subdimensions=new, offset=value.offset + found[1])
+    return as_eager.selecting(subdimensions=new, offset=value.selection.offset + found[1])
 
 
 def _strided_or_copied(value: Meta, step: Step) -> Meta:
@@ -118,36 +123,39 @@ def _strided_or_copied(value: Meta, step: Step) -> Meta:
 
 def _strided(value: Meta, step: Step) -> Meta | None:
     """Applies one step by changing the strides, or returns None if eager would make a contiguous copy."""
+    steps, offset, parts = value.selection
     if type(step) is Flip:  # eager's copy keeps the order of the dimensions in memory
-        return value._replace(
-            strides=strides.preserved(value.shape, value.strides), steps=(*value.steps, step)
+        return value._replace(strides=strides.preserved(value.shape, value.strides)).selecting(
+            steps=(*steps, step)
         )
     group = _group(step, len(value.shape))
-    # `paces` are the strides of the dimensions that the step replaces, as `strides` names a module here.
-    sizes, paces, offset = value.shape[group], value.strides[group], value.offset
+    sizes, group_strides = value.shape[group], value.strides[group]
     if type(step) is Slice:
-        sizes, paces, offset = (step.length,), (paces[0] * step.step,), offset + step.start * paces[0]
+        sizes, group_strides, offset = (
+            (step.length,),
+            (group_strides[0] * step.step,),
+            offset + step.start * group_strides[0],
+        )
     elif type(step) is Permute:
-        sizes, paces = (tuple(each[dim] for dim in step.order) for each in (sizes, paces))
+        sizes, group_strides = (tuple(each[dim] for dim in step.order) for each in (sizes, group_strides))
     elif type(step) is Expand:
-        sizes, paces = (step.size,), (0,)
+        sizes, group_strides = (step.size,), (0,)
     elif type(step) is Regroup:
         if sizes != step.old:
             raise RuntimeError(
                 "the formula broadcasts a result of cat or stack along a dimension that a view gave it;"
                 " apply that view to the parts instead"
             )
-        regrouped = strides.regrouped(sizes, paces, step.new, empty=0 in value.shape)
+        regrouped = strides.regrouped(sizes, group_strides, step.new, empty=0 in value.shape)
         if regrouped is None:
             return None
-        sizes, paces = step.new, regrouped
+        sizes, group_strides = step.new, regrouped
     else:
-        sizes, paces = (unknown.least(*sizes),), (sum(paces),)
+        sizes, group_strides = (unknown.least(*sizes),), (sum(group_strides),)
     return value._replace(
         shape=value.shape[: group.start] + sizes + value.shape[group.stop :],
-        strides=value.strides[: group.start] + paces + value.strides[group.stop :],
-        steps=(*value.steps, step),
-        offset=offset,
+        strides=value.strides[: group.start] + group_strides + value.strides[group.stop :],
+        selection=Selection((*steps, step), offset, parts),
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import meta, strides, unknown, view_steps
-from .meta import Meta
+from .meta import Meta, is_channels_last, numel, shape
 from .strides import Ints
 from .view_steps import Diagonal, Expand, Flip, Permute, Regroup, Slice, Step, View
 
@@ -36,20 +36,6 @@ class Span(NamedTuple):
 def of(value: Any, view: View | None) -> Any:
     """The elements of `value` that a view reads, where `value` broadcasts to the view's own shape."""
     return view_steps.applied(value, view)
-
-
-def shape(value: Any) -> Ints:
-    if type(value) is not Meta:
-        raise TypeError(f"the formula needs a tensor where it is given {value!r}")
-    return value.shape
-
-
-def numel(value: Any) -> int:
-    return math.prod(shape(value))
-
-
-def is_channels_last(value: Any) -> bool:
-    return strides.suggests_channels_last(shape(value), value.strides)
 
 
 def indexed(value: Any, *key: Any) -> View:

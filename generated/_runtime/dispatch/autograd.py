@@ -19,11 +19,11 @@ import torch
 from .. import torch_private
 from ..planning.definition import Definition
 from ..planning.plan import Plan
-from . import backward, early
+from . import backward
 from .edges import Edges, Links
-from .pieces import Optionals, Pieces
 
 Tensors = tuple[torch.Tensor, ...]
+Optionals = Sequence[torch.Tensor | None]
 Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
@@ -74,10 +74,16 @@ class Autograd:
         """`make` builds an op, and returns the function that runs it."""
         self._op = op
         self._run_backward = make(backward.definition(op)) if op.gradients else None
-        self._run_scaling = [make(early.scaling(op, widens)) for widens in (False, True) if op.early]
+        if op.early:
+            from . import early
+
+            self._run_scaling = [make(early.scaling(op, widens)) for widens in (False, True)]
+        if op.pieces:
+            from .pieces import Pieces
+
+            self._pieces = Pieces(op, len(backward.owners(op)))
         self._names = [parameter.name for parameter in op.parameters]
         self.edges, self._result_count = Edges(op), backward.result_count(op)
-        self._pieces = Pieces(op, len(backward.owners(op)))
         place = self._names.index
         # The positions of each pair of arguments that have the same gradient if they are alike.
         self._twins = [(place(each.of), place(each.same_as)) for each in op.gradients if each.same_as]

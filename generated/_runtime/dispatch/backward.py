@@ -45,7 +45,7 @@ def definition(forward: Definition) -> Definition:
         ]
         wants = call._replace(results=wanted_results).wants
         for result in call.results[len(forward.gradients) :]:  # the gradients of projections
-            is_wanted = result.meta is not None and any(map(wants, result.meta.operands))
+            is_wanted = result.meta is not None and any(map(wants, result.meta.origin.inputs))
             wanted_results.append(result if is_wanted else result._replace(meta=None))
         # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
         inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
@@ -69,7 +69,7 @@ def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
     """The tensor for the gradient of an argument: dense, and in the order in which the kernel writes it."""
     source = result.meta
     terms = terms or next(filter(None, result.terms), source)
-    steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.steps]
+    steps = [step for piece in result.pieces if type(piece) is Meta for step in piece.selection.steps]
     if steps:  # an unsaved argument has strides of 0, but its slices have the dimensions of their terms
         is_sliced = all(type(step) is view_steps.Slice for step in steps)
         follows = is_sliced and 0 in source.strides and len(source.shape) == len(terms.shape)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from .. import torch_private
+from ..planning.core.layout import VECTOR_BYTES
 from ..planning.definition import Definition, naming_errors
-from ..planning.executable import Executable, numbers_of
-from ..planning.layout import VECTOR_BYTES
+from ..planning.executable import Executable, Frame, numbers_of
 from ..planning.plan import LOW_ADDRESS, Plan, backend, has_memory
 from .shortcuts import Recording, can_stand_in
 
@@ -23,7 +23,7 @@ def record(op: Definition, in_place: bool, bumps: bool, recording: Recording) ->
         plan = varied(Plan(op, arguments, in_place, bumps), recording)
         if can_stand_in(arguments) and not plan.numbers:
             found = plan.executable(call := plan.bind(recording.stand_ins()), arguments)
-    addresses = [_address(recording, index) for index in plan.positions]
+    addresses = plan.by_name({index: _address(recording, index) for index in plan.metas})
     if plan.gpu is None:
         tape.require("{}() == {}", backend, plan.backend)
     elif torch.cuda.device_count() > 1:
@@ -31,12 +31,14 @@ def record(op: Definition, in_place: bool, bumps: bool, recording: Recording) ->
     if type(found) is not Executable:
         return tape.perform(plan.run, tape.parameters), None
     recording.require_scalars()
+    for setting, value in found.settings.items():
+        tape.require("{}() == {}", setting, value)
     values = {
         plan.metas[index].name: tape.let("{}.item()", arguments[index].item(), recording.tensors[index])
         for index in plan.by_value
     }
-    results = found.run(numbers_of(call, values), recording.named(arguments), addresses, tape.perform)
-    return results, tuple(launcher.launch.kernel for launcher in found.launchers)
+    frame = Frame(plan.by_name(recording.tensors), addresses, numbers_of(call, values), tape.perform)
+    return found.run(frame), tuple(launch.kernel for launch in found.launches)
 
 
 def varied(plan: Plan, recording: Recording) -> Plan:

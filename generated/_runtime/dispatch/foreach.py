@@ -15,7 +15,7 @@ import torch
 
 from .. import torch_private
 from ..planning.definition import AUTOCAST, Definition, naming_errors
-from ..planning.item_groups import LENGTH, Columns, Group, is_capturing
+from ..planning.lists import LENGTH, Columns, ItemGroup, is_capturing
 from ..planning.plan import Plan, backend
 from ..shapes import amp, strides, unknown
 from . import routing
@@ -114,7 +114,7 @@ class _ListPlan:
         for index in members.pop(None, ()):  # so that a bad item is found before any other is updated
             arguments = [column[index] for column in columns]
             Plan(op, arguments).results(arguments)
-        self.groups = [Group(op, kind, items, columns, listed) for kind, items in members.items() if kind]
+        self.groups = [ItemGroup(op, kind, items, columns, listed) for kind, items in members.items() if kind]
 
 
 def _numbers(parameter: Any, column: Sequence[Any]) -> Sequence[Any]:

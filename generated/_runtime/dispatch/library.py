@@ -223,7 +223,7 @@ class LibraryOp:
         self._autograd.saving(arguments, links, results).save(ctx, (*arguments,), results)
 
     def _backward(self, ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        wanted = self._wanted(grads, ctx.others)  # a backward op saves every tensor, so those end in its bits
+        wanted = self._wanted(grads, ctx.others)  # the last of `ctx.others` is a backward op's `wanted`
         found = self._autograd.gradients(ctx, wanted, self._needs(ctx))
         for_tensors = [found[index] for index, _ in self._slots[: self._tensor_slots]]
         return (*for_tensors, *[None] * (len(ctx.needs_input_grad) - self._tensor_slots))

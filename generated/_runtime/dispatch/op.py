@@ -15,7 +15,7 @@ import torch
 from .. import torch_private
 from ..planning.definition import Definition
 from ..shapes import amp
-from . import backward, batching, direct, early, routing, saving
+from . import backward, batching, direct, routing, saving
 from .autograd import Autograd
 from .library import LibraryOp
 from .routing import Router
@@ -137,4 +137,8 @@ def _recorded_variant(op: Definition) -> Definition | None:
     if op.is_saving or not op.gradients or not (op.saves or op.projects):
         return None
     variant = saving.definition(op)
-    return early.definition(variant, backward.definition(op).bind) if op.projects else variant
+    if not op.projects:
+        return variant
+    from . import early
+
+    return early.definition(variant, backward.definition(op).bind)

@@ -8,7 +8,7 @@ key of the compiled kernel.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class Slot:
 
     type: str  # as Triton spells it in a signature
 
-    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+    def value_in(self, addresses: Mapping[str, Any], numbers: Mapping[str, Any]) -> Any:
         raise NotImplementedError
 
 
@@ -49,16 +49,16 @@ class Slot:
 class Size(Slot):
     value: int = field(compare=False)
 
-    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+    def value_in(self, addresses: Mapping[str, Any], numbers: Mapping[str, Any]) -> Any:
         return self.value
 
 
 @dataclass(frozen=True, slots=True)
 class Pointer(Slot):
-    position: int = field(compare=False)  # in the call's list of addresses
+    name: str = field(compare=False)  # of the tensor
 
-    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
-        return addresses[self.position]
+    def value_in(self, addresses: Mapping[str, Any], numbers: Mapping[str, Any]) -> Any:
+        return addresses[self.name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Number(Slot):
 
     name: str = field(compare=False)  # of the body's parameter
 
-    def value_in(self, addresses: Sequence[int], numbers: Mapping[str, Any]) -> Any:
+    def value_in(self, addresses: Mapping[str, Any], numbers: Mapping[str, Any]) -> Any:
         value = numbers[self.name]
         return value.data_ptr() if self.type[0] == "*" else varying.applied(_converted, value, self.type)
 
@@ -99,15 +99,15 @@ class Launcher:
         self.launch, self.slots = launch, slots(launch.arguments)
 
     def run(
-        self, addresses: Sequence[Any], numbers: Mapping[str, Any], perform: Perform = operator.call
+        self, addresses: Mapping[str, Any], numbers: Mapping[str, Any], perform: Perform = operator.call
     ) -> None:
         perform(self.start, self.launch.programs, *self.values(addresses, numbers))
 
-    def values(self, addresses: Sequence[Any], numbers: Mapping[str, Any]) -> list[Any]:
+    def values(self, addresses: Mapping[str, Any], numbers: Mapping[str, Any]) -> list[Any]:
         return [slot.value_in(addresses, numbers) for slot in self.slots]
 
     def start(self, programs: int, *values: Any) -> None:
-        """`values` has one for each slot. This class itself starts nothing, which suits a rehearsal."""
+        """`values` has one for each slot. This class itself starts nothing, which suits a dry run."""
 
     def filled(self, values: Iterable[Any]) -> tuple[Any, ...]:
         """The launch's arguments, with these in the place of its slots."""

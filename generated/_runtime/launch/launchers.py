@@ -6,7 +6,7 @@ from __future__ import annotations
 import ctypes
 import operator
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -80,7 +80,7 @@ class DriverLauncher(Launcher):
         self._layout, self._device, self._shared_bytes = layout, device, kernel.metadata.shared
 
     def run(
-        self, addresses: Sequence[Any], numbers: Mapping[str, Any], perform: Perform = operator.call
+        self, addresses: Mapping[str, Any], numbers: Mapping[str, Any], perform: Perform = operator.call
     ) -> None:
         """A shortcut makes these calls itself, which saves it the time of a method around them."""
         config = (self.launch.programs, 1, 1, 32 * self.launch.warps, 1, 1, self._shared_bytes)

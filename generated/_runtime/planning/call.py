@@ -14,7 +14,7 @@ import torch
 
 from ..shapes import meta
 from ..shapes.meta import Meta
-from ..shapes.projections import Operand, whole
+from ..shapes.origins import Matmul, MatmulInput
 
 
 class Load(NamedTuple):
@@ -113,24 +113,31 @@ class Call(NamedTuple):
     def wanted(self) -> dict[int, Meta]:
         """The results that the call returns, by their positions. A projection's gradient is never one."""
         results = enumerate(result.meta for result in self.results)
-        return {index: each for index, each in results if each is not None and not each.operands}
+        return {index: each for index, each in results if each is not None and not is_projection(each)}
 
     def metas(self) -> dict[int, Meta]:
         """The tensors that the call returns: those of `wanted`, and `saved` from -1 down."""
         return self.wanted() | {~index: statistic for index, statistic in enumerate(self.saved)}
 
-    def loads(self) -> dict[str, Load]:
-        return {name: each for name, each in self.inputs.items() if type(each) is Load}
+    def tensors(self) -> dict[str, Meta]:
+        """The tensors that the body loads, by the names of its parameters."""
+        loads = ((name, each.source) for name, each in self.inputs.items() if type(each) is Load)
+        return {name: source for name, source in loads if type(source) is Meta}
+
+    def loading(self, sources: Mapping[str, Any]) -> Call:
+        """The call in which these parameters of the body load other tensors, or numbers."""
+        loads = {name: self.inputs[name]._replace(source=source) for name, source in sources.items()}
+        return self._replace(inputs={**self.inputs, **loads})
 
     def projections(self) -> dict[str, Meta]:
         """The projections that the call loads or has a gradient for, whole and by name."""
-        views = (*(each.source for each in self.loads().values()), *(each.meta for each in self.results))
-        return {each.name: whole(each) for each in views if type(each) is Meta and each.operands}
+        views = (*self.tensors().values(), *(each.meta for each in self.results))
+        return {each.name: meta.whole_projection(each) for each in views if is_projection(each)}
 
-    def wants(self, operand: Operand) -> bool:
-        """Whether a backward call returns the gradient of the argument behind a projection's operand."""
+    def wants(self, input: MatmulInput) -> bool:
+        """Whether a backward call returns the gradient of the argument behind one of a matmul's inputs."""
         names = (result.meta.name for result in self.results if result.meta is not None)
-        return not operand.is_detached and operand.source.name in names
+        return not input.is_detached and input.tensor.name in names
 
     def destinations(self) -> Iterator[Destination]:
         """Yields a destination for each of the body's values that this call has."""
@@ -140,14 +147,15 @@ class Call(NamedTuple):
                 piece = result.pieces[position] if result.pieces else result.meta
                 terms = result.terms[position] if result.terms else self.terms
                 if result.meta is not None and type(piece) is Meta and not (result.terms and terms is None):
-                    yield Destination(value + position, index, piece.steps if result.pieces else (), terms)
+                    steps = piece.selection.steps if result.pieces else ()
+                    yield Destination(value + position, index, steps, terms)
             value += result.value_count
+
+
+def is_projection(value: Any) -> bool:
+    return type(value) is Meta and isinstance(value.origin, Matmul)
 
 
 def early_name(gradient: Meta) -> str:
     """The name in `Call.saved` for a result of `Call.early`."""
     return f"gradient of {gradient.name}"
-
-
-def by_early_name(early: Call, results: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-    return dict(zip(map(early_name, early.wanted().values()), results, strict=True))

@@ -15,18 +15,19 @@ from ..arithmetic import in_torch
 from ..lang import parameter_names
 from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
-from . import jobs, packing, products
-from .call import Call, Load, Scalar, by_early_name
+from ..shapes.origins import POSITIONS
+from .call import Call, Load, Scalar, early_name, is_projection
+from .core import jobs
 
 
 def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
     """The call's results, with their dtypes and shapes, by torch ops that autograd can follow."""
-    loaded = {each.source.name for each in call.loads().values() if type(each.source) is Meta}
-    projections = call.projections()
-    known = {
-        **tensors,
-        **{name: products.whole(projections[name], tensors) for name in loaded & {*projections}},
-    }
+    known = dict(tensors)
+    if projections := call.projections():
+        from .projections import matmuls
+
+        loaded = projections.keys() & {each.name for each in call.tensors().values()}
+        known |= {name: matmuls.whole(projections[name], tensors) for name in loaded}
     statistics = {each.meta.name: i for i, each in enumerate(call.statistics, len(call.results)) if each.meta}
     starts = [0, *accumulate(each.value_count for each in call.computed)]
 
@@ -46,15 +47,14 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
         returned = in_torch.body_in_torch(call.body)(None, *arguments)
     values = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))
     found = {i: _result(call, i, values, device) for i, each in enumerate(call.results) if each.meta}
-    gradients = [
-        each
-        for index, result in enumerate(call.results)
-        if index in found and result.meta.operands
-        for each in products.whole_gradients(call, result.meta, found.pop(index), tensors)
-    ]
-    results = list(products.results(call, found, gradients).values())
+    results: list[Any] = [found[index] for index in call.wanted()]
+    for index, grad in found.items():
+        if is_projection(projection := call.results[index].meta):
+            gradients = matmuls.whole_gradients(call, projection, grad, tensors)
+            results = matmuls.added(list(call.wanted().values()), results, gradients)
     if call.early:
-        known |= by_early_name(call.early, compute(call.early, tensors, device))
+        names = map(early_name, call.early.wanted().values())
+        known |= zip(names, compute(call.early, tensors, device), strict=True)
     return results + [known.get(each.name, results[0].new_empty(0, dtype=each.dtype)) for each in call.saved]
 
 
@@ -83,13 +83,13 @@ def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.dev
     source = given.source
     if type(source) is not Meta:
         return in_torch.const(source, given.conversions[0]).to(given.dtype)
-    if source.stream == meta.POSITIONS:
+    if source.origin is POSITIONS:
         return subdimensions.offsets(source).to(device, given.conversions[0]).to(given.dtype)
-    if source.stream:
+    if not source.takes_memory:
         return tensors[source.name], source, given.dtype
     if source.name not in tensors:  # a forward statistic, which this backward call has no use for
         return None
-    viewed = view_steps.in_torch(tensors[source.name].to(device), source.steps)
+    viewed = view_steps.in_torch(tensors[source.name].to(device), source.selection.steps)
     return (viewed if viewed.ndim else viewed[None]).to(given.conversions[0]).to(given.dtype)
 
 
@@ -97,7 +97,7 @@ def _result(call: Call, index: int, values: Mapping[int, torch.Tensor], device: 
     """Builds one of `Call.computed` from the body's values."""
     wanted, combine = call.computed[index].meta, call.computed[index].combine
     if index >= len(call.results):
-        wanted = wanted._replace(dtype=meta.compute_dtype(wanted.dtype))
+        wanted = meta.as_computed(wanted)
     pieces, is_reduced = [], bool(call.terms or call.computed[index].terms)
     for position, _, steps, terms in (each for each in call.destinations() if each.result == index):
         shape, value = view_steps.replayed(wanted, steps).shape, values[position].to(device)
@@ -113,7 +113,7 @@ def _reduced(terms: torch.Tensor, shape: tuple[int, ...], combine: str) -> torch
         raise IndexError("an index of one_hot or gather is out of range")
     if combine in ("sum", "sum_exp", "checked"):
         return (terms.exp() if combine == "sum_exp" else terms).sum_to_size(shape)
-    for dim in packing.summed_dims(shape, tuple(terms.shape)):
+    for dim in strides.reduced_dims(shape, tuple(terms.shape)):
         terms = getattr(terms, combine)(dim, keepdim=True)
     return terms.reshape(shape)
 

@@ -17,12 +17,11 @@ from ..shapes.meta import KINDS, Meta, kind
 class Overlap(NamedTuple):
     """An output and another tensor, which must either share no memory or be exactly the same elements."""
 
-    out: int  # this and `other` are positions in the call's list of addresses
-    other: int
+    out: str  # this and `other` are the names of arguments
+    other: str
     out_bytes: int
     other_bytes: int
     alike: bool  # the two may be exactly the same elements, as in `add(x, y, out=x)`
-    names: tuple[str, str]
 
 
 def check(result: Meta, out: Meta, device: torch.device, tensor: torch.Tensor) -> None:
@@ -67,14 +66,13 @@ def possible_overlaps(
     sizes = {position: size for position, tensor in tensors.items() if (size := _dense_bytes(tensor))}
     return [
         Overlap(
-            out,
-            other,
+            tensors[out].name,
+            tensors[other].name,
             sizes[out],
             size,
             other not in outs
             and can_replace(out, tensors[other].name)
             and (sizes[out], tensors[out].strides) == (size, tensors[other].strides),
-            (tensors[out].name, tensors[other].name),
         )
         for out in outs
         for other, size in sizes.items()
@@ -82,15 +80,15 @@ def possible_overlaps(
     ]
 
 
-def check_overlaps(op: str, possible: Sequence[Overlap], addresses: Sequence[int]) -> None:
-    for out, other, out_bytes, other_bytes, alike, names in possible:
+def check_overlaps(op: str, possible: Sequence[Overlap], addresses: Mapping[str, int]) -> None:
+    for out, other, out_bytes, other_bytes, alike in possible:
         # Two spans meet if their middles are closer than half their lengths together. Put this way, the
         # test is one line of a shortcut, which holds whichever of the two comes first in memory.
         distance = addresses[out] - addresses[other]
         meet = abs(2 * distance + (out_bytes - other_bytes)) < out_bytes + other_bytes
         if meet and not (alike and distance == 0):
             raise RuntimeError(
-                f"{op}(): some elements of the written-to tensor '{names[0]}' and of '{names[1]}'"
+                f"{op}(): some elements of the written-to tensor '{out}' and of '{other}'"
                 " refer to a single memory location; clone() one of them first"
             )
 

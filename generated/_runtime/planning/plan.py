@@ -16,17 +16,17 @@ from ..launch.arguments import TYPES
 from ..shapes import meta, unknown
 from ..shapes.meta import Meta
 from ..shapes.unknown import Outcome, Unknown
-from . import eager, out_arguments, packing
-from .blockwise import Blockwise
+from . import eager, executable, out_arguments
 from .call import Call, Load, Scalar
+from .core import pieces
+from .core.layout import VECTOR_BYTES
+from .core.operands import Buffer, Storage
 from .definition import Definition, naming_errors
-from .executable import Executable, key_of, numbers_of
-from .layout import VECTOR_BYTES
-from .operands import Buffer, Place
+from .executable import Executable, Frame, key_of, numbers_of
 
 BACKENDS = ("auto", "interpreter", "triton")
 MAX_EXECUTABLES = 64  # for one plan, which needs another when a scalar changes a branch of the formula
-Run = Callable[[Sequence[Any], list[int]], Any]  # takes the arguments and the tensors' addresses
+Run = Callable[[Sequence[Any]], Any]  # takes the arguments
 Choice = tuple[Call, Callable[[], torch.Tensor]]  # a call, and whether it is the right one
 # A view of a freed storage has its offset for an address, so only a tensor below this can lack memory.
 LOW_ADDRESS = 2**40
@@ -46,14 +46,13 @@ class Plan:
         """`bumps` says whether to bump the version counters of written tensors, for autograd."""
         self.op, self.in_place, self.bumps = op, in_place, bumps
         self._apart: Plan | None = None  # the out-of-place plan that `_run_apart` uses
-        self.executables: dict[tuple[Any, ...], Executable | Blockwise] = {}
+        self.executables: dict[tuple[Any, ...], Executable] = {}
         count = len(op.parameters)
         out_names = _out_names(len(arguments) - count)
         if in_place:
             out_names = [op.parameters[index].name for index in op.targets if index is not None]
         names = [parameter.name for parameter in op.parameters] + out_names
         tensors = {i: value for i, value in enumerate(arguments) if isinstance(value, torch.Tensor)}
-        self.positions = {index: position for position, index in enumerate(tensors)}
         self.metas = {i: _describe(tensor, names[i]) for i, tensor in tensors.items()}
         self.inputs = [i for i in tensors if i < count and "Tensor" in op.parameters[i].types]
         self.outs = [i for i in tensors if i >= count]
@@ -134,9 +133,9 @@ class Plan:
             else:
                 call, others = self.bind(arguments), []
             run = self._prepared(call, arguments, choices if others else ())
-        return run(arguments, self._addresses(arguments))
+        return run(arguments)
 
-    def executable(self, call: Call, arguments: Sequence[Any]) -> Executable | Blockwise | Run:
+    def executable(self, call: Call, arguments: Sequence[Any]) -> Executable | Run:
         """The kernels of a call, or else what has to run in their place."""
         key = key_of(call)
         if key not in self.executables:
@@ -151,25 +150,32 @@ class Plan:
         found: Any = self._instead_of_kernels(call, arguments, choices) if choices else None
         found = found or self.executable(call, arguments)
         values = {self.metas[index].name: arguments[index].item() for index in self.by_value}
-        if type(found) is Blockwise:
-            return partial(found.run, [numbers_of(each, values) for each in (call, call.early) if each])
-        return partial(found.run, numbers_of(call, values)) if type(found) is Executable else found
+        return (
+            partial(self._run_steps, found, numbers_of(call, values)) if type(found) is Executable else found
+        )
 
-    def _addresses(self, arguments: Sequence[Any]) -> list[int]:
-        return [arguments[index].data_ptr() for index in self.positions]
+    def _run_steps(self, steps: Executable, numbers: Mapping[str, Any], arguments: Sequence[Any]) -> Any:
+        return steps.run(Frame(self.by_name(arguments), self._addresses(arguments), numbers))
 
-    def _new_executable(self, call: Call, arguments: Sequence[Any]) -> Executable | Blockwise:
-        def place(index: int) -> Place:
-            tensor = arguments[index]
-            return Place(self.positions[index], tensor.data_ptr() % VECTOR_BYTES, tensor.is_neg())
+    def by_name(self, values: Any) -> dict[str, Any]:
+        """The items of `values` that are at the positions of the tensor arguments."""
+        return {tensor.name: values[index] for index, tensor in self.metas.items()}
 
-        inputs = {self.metas[i].name: place(i) for i in self.inputs if i not in self.by_value}
+    def _addresses(self, arguments: Sequence[Any]) -> dict[str, int]:
+        return {name: tensor.data_ptr() for name, tensor in self.by_name(arguments).items()}
+
+    def _new_executable(self, call: Call, arguments: Sequence[Any]) -> Executable:
+        def storage(index: int) -> Storage:
+            return Storage(arguments[index].data_ptr() % VECTOR_BYTES, arguments[index].is_neg())
+
+        inputs = {self.metas[i].name: storage(i) for i in self.inputs if i not in self.by_value}
         if call.projections():
-            indices = {self.metas[index].name: index for index in self.inputs}
-            return Blockwise(self.op.name, call, self.device, inputs, indices, len(self.metas))
-        outs = {key: Buffer(self.metas[index], place(index)) for key, index in self._written(call).items()}
-        return Executable(
-            self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), len(self.metas), self.bumps
+            from .projections import steps
+
+            return steps.of_call(self.op.name, call, self.gpu, inputs)
+        outs = {key: Buffer(self.metas[index], storage(index)) for key, index in self._written(call).items()}
+        return executable.of_call(
+            self.op.name, call, self.gpu, inputs, outs, self._overlaps(call), self.bumps
         )
 
     def _written(self, call: Call) -> dict[int, int]:
@@ -212,7 +218,7 @@ class Plan:
             return partial(self._run_and_copy, call, partial(self._run_eager, call))
         if (written and call.projections()) or (
             self.in_place
-            and not all(packing.can_replace(call, k, self.metas[i].name) for k, i in written.items())
+            and not all(pieces.can_replace(call, k, self.metas[i].name) for k, i in written.items())
         ):
             return partial(self._run_and_copy, call, partial(self._run_apart, call))
         return None
@@ -220,17 +226,17 @@ class Plan:
     def _input_tensors(self, arguments: Sequence[Any]) -> dict[str, torch.Tensor]:
         return {self.metas[index].name: arguments[index] for index in self.inputs}
 
-    def _resize_and_run(self, call: Call, arguments: Sequence[Any], _: list[int]) -> Any:
+    def _resize_and_run(self, call: Call, arguments: Sequence[Any]) -> Any:
         for key, index in self._written(call).items():
             if arguments[index].shape != (result := call.results[key].meta).shape:
                 out_arguments.resize(self.op.name, arguments[index], result, self._input_tensors(arguments))
         return Plan(self.op, arguments, self.in_place, self.bumps).run(arguments)
 
-    def _run_and_copy(
-        self, call: Call, compute: Callable[..., Any], arguments: Sequence[Any], addresses: list[int]
-    ) -> Any:
+    def _run_and_copy(self, call: Call, compute: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Computes new tensors first, and only then writes to any argument."""
-        out_arguments.check_overlaps(self.op.name, self._overlaps(call, at_once=False), addresses)
+        out_arguments.check_overlaps(
+            self.op.name, self._overlaps(call, at_once=False), self._addresses(arguments)
+        )
         results = dict(zip(call.metas(), compute(arguments), strict=True))
         results |= {key: arguments[index].copy_(results[key]) for key, index in self._written(call).items()}
         return tuple(results.values()) if len(results) > 1 else results.popitem()[1]
@@ -242,7 +248,7 @@ class Plan:
         """Runs the op out of place, for a call that would overwrite what it has yet to read."""
         own = arguments[: len(self.op.parameters)]
         plan = self._apart = self._apart or Plan(self.op, own)
-        results = plan._prepared(call, own)(own, plan._addresses(own))
+        results = plan._prepared(call, own)(own)
         return results if isinstance(results, tuple) else (results,)
 
     def _run_each(self, choices: Sequence[Choice], arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -259,10 +265,10 @@ class Plan:
         `at_once` says that results are written while arguments are still being read.
         """
         placed = [index for index in self.inputs + self.outs if index not in self.by_value]
-        tensors = {self.positions[index]: self.metas[index] for index in placed}
-        keys = {self.positions[index]: key for key, index in self._written(call).items()}
+        tensors = {index: self.metas[index] for index in placed}
+        keys = {index: key for key, index in self._written(call).items()}
         return out_arguments.possible_overlaps(
-            tensors, list(keys), lambda out, name: not at_once or packing.can_replace(call, keys[out], name)
+            tensors, list(keys), lambda out, name: not at_once or pieces.can_replace(call, keys[out], name)
         )
 
 
@@ -298,10 +304,10 @@ def _looks(call: Call) -> str:
 
 def _traced_sizes(call: Call) -> list[Any]:
     """What a traced graph relies on: each result's dtype and shape, and the parts that cut its gradient."""
-    pieces = [piece for result in call.results if call.backward for piece in result.pieces]
+    parts = [piece for result in call.results if call.backward for piece in result.pieces]
     return [
         [(result.dtype, result.shape) for result in call.wanted().values()],
-        [(piece.shape, piece.offset) for piece in pieces if type(piece) is Meta],
+        [(piece.shape, piece.selection.offset) for piece in parts if type(piece) is Meta],
     ]
 
 

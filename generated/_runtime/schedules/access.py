@@ -12,7 +12,7 @@ ABSENT = ()  # stands for None, which Triton 3.6 cannot have in a tuple
 
 
 class Words(NamedTuple):
-    """How an operand's elements lie in the wider words of `planning/interleaving.py`, at compile time."""
+    """How an operand's elements lie in the wider words of `planning/core/interleaving.py`."""
 
     lane: Any  # for an input: which element of each word is the operand's
     word: Any  # the unsigned dtype of a word
@@ -83,7 +83,7 @@ def load(operand: Operand, at: At) -> tl.tensor:
 def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) -> tl.tuple:
     """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
     values = ()  # type: tl.tuple
-    for run in tl.static_range(len(arguments[-2])):  # see `body_arguments` in `planning/operands.py`
+    for run in tl.static_range(len(arguments[-2])):  # see `body_arguments` in `planning/core/operands.py`
         # An argument that is a pointer is to a number that only the GPU knows.
         returned = BODY(
             at,

@@ -6,6 +6,7 @@ An op's `bind` function calls these on `Meta` records and Python scalars, so no 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple, cast
@@ -13,24 +14,15 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from . import scalars, strides, unknown, varying
+from .origins import Formula, Matmul, Noise
+from .selection import WHOLE, Dimension, Selection
 
 Scalar = bool | int | float | complex
-# The (size, stride) pairs that make up one dimension, fastest first. See `subdimensions.py`.
-Subdimensions = tuple[tuple[int, int], ...]
 KINDS = ("bool", "integral", "floating", "complex")
 FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 HALVES = (torch.float16, torch.bfloat16)
 NARROW = (*HALVES, *FLOAT8S)  # these are computed in float32
-POSITIONS = -1  # the `stream` of a tensor whose elements are their own offsets, as in `torch.arange`
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
-
-
-class Dimension(NamedTuple):
-    """One dimension of a view that strides cannot express."""
-
-    parts: Subdimensions
-    # If it is ragged, it has only a stretch of the elements that `parts` give: this start and this length.
-    stretch: tuple[int, int] | None = None
 
 
 class Meta(NamedTuple):
@@ -40,16 +32,24 @@ class Meta(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     name: str  # of the argument that this tensor is, is a view of, or is computed from
-    steps: tuple[Any, ...] = ()  # if it is a view: the steps of `view_steps.py` that make it
-    weak: bool = False  # it is computed from Python scalars alone, so it promotes as a scalar does
-    offset: int = 0  # of a view, in elements
-    # Set for a tensor that is not in memory: POSITIONS, or a stream of random numbers whose key is `name`.
-    stream: int = 0
-    # Set only for a view that strides cannot express; `strides` are then those of the copy that eager makes.
-    subdimensions: tuple[Dimension, ...] = ()
-    # Set for a projection and its views: the input, the weight and any bias. See `projections.py`.
-    operands: tuple[Any, ...] = ()
-    device: str = ""  # the type of its device; empty for one that the formula makes, which is on the op's
+    weak: bool = False  # the tensor is computed from Python scalars alone, so it promotes as a scalar does
+    device: str = ""  # the device's type; empty for a tensor that the formula makes on the op's device
+    selection: Selection = WHOLE
+    origin: Formula | Matmul | None = None  # None if the elements are in memory
+
+    @property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        """The subdimensions of each dimension. An ordinary dimension has just one."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self.selection.subdimensions or tuple(Dimension((pair,)) for pair in pairs)
+
+    @property
+    def takes_memory(self) -> bool:
+        return not isinstance(self.origin, Formula)
+
+    def selecting(self, **changes: Any) -> Meta:
+        """The tensor with other values for these fields of its `Selection`."""
+        return self._replace(selection=self.selection._replace(**changes))
 
 
 Value = Meta | Scalar
@@ -65,6 +65,20 @@ def is_scalar(*values: object) -> bool:
 
 def ndim(value: Value) -> int:
     return len(value.shape) if type(value) is Meta else 0
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    if type(value) is not Meta:
+        raise TypeError(f"the formula needs a tensor where it is given {value!r}")
+    return value.shape
+
+
+def numel(value: Any) -> int:
+    return math.prod(shape(value))
+
+
+def is_channels_last(value: Any) -> bool:
+    return strides.suggests_channels_last(shape(value), value.strides)
 
 
 def device_type(*values: Value | None) -> str:
@@ -96,6 +110,10 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype in NARROW:
         return torch.float32
     return torch.complex64 if dtype is torch.complex32 else dtype
+
+
+def as_computed(tensor: Meta) -> Meta:
+    return tensor._replace(dtype=compute_dtype(tensor.dtype))
 
 
 def computed_in(step: Meta | torch.dtype) -> torch.dtype:
@@ -180,6 +198,12 @@ def contiguous(value: Meta) -> Meta:
     return Meta(value.dtype, value.shape, in_order, value.name, device=value.device)
 
 
+def whole_projection(view: Meta) -> Meta:
+    """The projection that `view` is a view of."""
+    assert isinstance(view.origin, Matmul)
+    return contiguous(view._replace(shape=view.origin.shape))._replace(origin=view.origin)
+
+
 def formatted(value: Meta, memory_format: str | None) -> Meta:
     """The result of `value.clone(memory_format=...)`, with the format given by its name."""
     rank = {"torch.channels_last": 4, "torch.channels_last_3d": 5}.get(memory_format or "")
@@ -192,7 +216,7 @@ def formatted(value: Meta, memory_format: str | None) -> Meta:
 
 def noise(key: Meta, like: Value, stream: int) -> Meta:
     """Random numbers in the shape of `like`. They are numbered in row-major order, whatever its strides."""
-    return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, stream=stream)
+    return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, origin=Noise(stream))
 
 
 def below_one(like: Value) -> float:

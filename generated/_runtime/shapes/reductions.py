@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from . import meta, scalars, strides, unknown, views
-from .meta import POSITIONS, Meta
+from . import meta, scalars, strides, unknown
+from .meta import Meta
+from .origins import POSITIONS
 from .strides import Ints
 from .view_steps import Regroup, Slice, Step, View
 
@@ -128,7 +129,7 @@ def _positions(shape: Ints) -> Meta:
     """A kernel works these out from its coordinates. Comparing them is cheaper in int32."""
     dtype = torch.int32 if math.prod(shape) < 2**31 else torch.int64
     in_order = strides.dense(shape, reversed(range(len(shape))), floor=1)
-    return Meta(dtype, shape, in_order, "positions", stream=POSITIONS)
+    return Meta(dtype, shape, in_order, "positions", origin=POSITIONS)
 
 
 # A gather compares each index with the positions along `dim`. One index for each row broadcasts against its
@@ -137,7 +138,7 @@ def _positions(shape: Ints) -> Meta:
 
 def gathered_rows(value: Any, dim: int, index: Meta) -> View:
     """The view of `value` that `gather` reads, as the index may be smaller in the other dimensions."""
-    if len(views.shape(value) or (1,)) != len(views.shape(index) or (1,)):
+    if len(meta.shape(value) or (1,)) != len(meta.shape(index) or (1,)):
         raise RuntimeError(f"the index '{index.name}' must have as many dimensions as '{value.name}'")
     dim, rank = meta.wrapped(dim, len(value.shape)), len(value.shape)
     if value.shape and value.shape[dim] == 0 and 0 not in index.shape:

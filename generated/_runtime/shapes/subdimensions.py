@@ -9,7 +9,7 @@ For a contiguous `x` of shape (2, 3), the one dimension of `x.t().flatten()` is 
 
 A slice that starts or ends inside a subdimension leaves the dimension *ragged*, as `x.repeat(3)[:7]` does for
 an `x` of size 3. It then keeps all its subdimensions, and notes which stretch of their elements it has. No
-launch sees such a dimension, as `planning/regions.py` first cuts it into slices that are even.
+launch sees such a dimension, as `planning/core/views.py` first cuts it into slices that are even.
 """
 
 from __future__ import annotations
@@ -21,24 +21,19 @@ from itertools import pairwise
 
 import torch
 
-from .meta import Dimension, Meta, Subdimensions
+from .meta import Meta
+from .selection import Dimension, Subdimensions
 from .strides import Ints
 
 
-def of(value: Meta) -> tuple[Dimension, ...]:
-    """The subdimensions of each dimension. An ordinary dimension has just one."""
-    pairs = zip(value.shape, value.strides, strict=True)
-    return value.subdimensions or tuple(Dimension((pair,)) for pair in pairs)
-
-
 def is_ragged(value: Meta) -> bool:
-    return any(dimension.stretch for dimension in value.subdimensions)
+    return any(dimension.stretch for dimension in value.selection.subdimensions)
 
 
 def offsets(value: Meta) -> torch.Tensor:
     """The offset of each element, as a tensor with at least one dimension."""
-    found = torch.full(value.shape or (1,), value.offset)
-    for tail, dimension in enumerate(reversed(of(value))):
+    found = torch.full(value.shape or (1,), value.selection.offset)
+    for tail, dimension in enumerate(reversed(value.dimensions)):
         start, length = _stretch(dimension)
         place = torch.arange(start, start + length).view(length, *[1] * tail)
         for size, stride in dimension.parts:
@@ -121,7 +116,9 @@ class Splits:
         # which some tensor's subdimension ends: {1, 2, 6} for subdimensions of sizes 2 and 3.
         ends: dict[tuple[int, int], set[int]] = defaultdict(set)
         for tensor in tensors:
-            for tail, dimension in enumerate(reversed(tensor.subdimensions if 0 not in tensor.shape else ())):
+            for tail, dimension in enumerate(
+                reversed(tensor.selection.subdimensions if 0 not in tensor.shape else ())
+            ):
                 sizes = [size for size, _ in _joined(dimension.parts)]
                 own = ends[tail, math.prod(sizes)]
                 own.update(math.prod(sizes[:count]) for count in range(len(sizes) + 1))
@@ -139,19 +136,21 @@ class Splits:
 
         A subdimension that repeats gets a size of 1, so it is broadcast when read and summed when written.
         """
-        if not (self._sizes or tensor.subdimensions):
+        if not (self._sizes or tensor.selection.subdimensions):
             return tensor
         found: list[tuple[int, int]] = []
-        for tail, size, own in zip(range(len(tensor.shape))[::-1], tensor.shape, of(tensor), strict=True):
+        for tail, size, own in zip(
+            range(len(tensor.shape))[::-1], tensor.shape, tensor.dimensions, strict=True
+        ):
             sizes = self._sizes.get((tail, size), (size,))
             sizes = (1,) * (self._widths[tail] - len(sizes)) + sizes
             is_empty = 0 in tensor.shape
             split = [Dimension(((n, 1),)) for n in sizes] if is_empty else _regrouped_evenly(own.parts, sizes)
             assert split is not None
             for ((n, stride),) in (each.parts for each in split):
-                found.append((1, 1) if tensor.subdimensions and not stride else (n, stride))
+                found.append((1, 1) if tensor.selection.subdimensions and not stride else (n, stride))
         shape, strides = (tuple(pair[field] for pair in found) for field in (0, 1))
-        return tensor._replace(shape=shape, strides=strides, subdimensions=())
+        return tensor._replace(shape=shape, strides=strides).selecting(subdimensions=())
 
 
 def needs_copy(value: Meta) -> RuntimeError:

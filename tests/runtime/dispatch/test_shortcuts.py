@@ -43,12 +43,16 @@ CALLS = {
     "width": lambda ops, m, n: ops.layer_norm(empty(8, n), (n,), empty(n), empty(n)),
     "loss": lambda ops, m, n: ops.cross_entropy(empty(m, 1000), empty(m, dtype=torch.int64)),
     "sum": lambda ops, m, n: ops.huber_loss(empty(m, n), empty(m, n), delta=1 / n),
+    "projection": lambda ops, m, n: ops.linear_cross_entropy(
+        empty(m, 16), empty(40, 16), empty(m, dtype=torch.int64)
+    ),
     "random": lambda ops, m, n: ops.dropout(empty(m, 24), 1 / (n + 1)),
 }
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_replay_launches_what_a_new_plan_would(ops, name):
+def test_a_replay_launches_what_a_new_plan_would(ops, monkeypatch, name):
+    monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", str(1000 * 40 * 2))
     arguments, shortcuts = runtime(ops, "launch.arguments"), runtime(ops, "dispatch.shortcuts").Shortcuts
 
     def launches(m, n):
@@ -88,6 +92,23 @@ def test_replayed_calls_give_eagers_results_and_gradients(ops):
         with counting_plans(ops) as plans:
             results = [each.rms_norm(x, (16,), weight, eps) for each in (ops, F)]
             got, wanted = ([each, *torch.autograd.grad(each, (x, weight), x)] for each in results)
+        torch.testing.assert_close(got, wanted)
+    assert not plans.called
+
+
+@pytest.mark.parametrize("leading", [(), (3,)], ids=["rows", "sequences"])
+def test_a_replayed_projection_gives_eagers_results_and_gradients(ops, monkeypatch, leading):
+    monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", str(100 * 24 * 4))
+    weight = randn(20, 8).requires_grad_()
+
+    def eager(x, weight, target):
+        return F.cross_entropy(F.linear(x, weight).flatten(0, -2), target.flatten())
+
+    for length in range(35, 41) if leading else range(105, 111):
+        x, target = randn(*leading, length, 8).requires_grad_(), (randn(*leading, length).abs() * 4).long()
+        with counting_plans(ops) as plans:
+            results = [each(x, weight, target) for each in (ops.linear_cross_entropy, eager)]
+            got, wanted = ([each, *torch.autograd.grad(each, (x, weight))] for each in results)
         torch.testing.assert_close(got, wanted)
     assert not plans.called
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings, strategies as st
 from support.ahead_of_time import launches_of
 from support.layouts import filled, shapes, views
 
-from gemsgen.runtime.planning import layout
 from gemsgen.runtime.planning.call import Call
+from gemsgen.runtime.planning.core import layout
+from gemsgen.runtime.planning.pointwise import layout as pointwise_layout
 from gemsgen.runtime.shapes import meta
 from gemsgen.validate.samples import DTYPES, View
 
@@ -51,7 +52,7 @@ def test_64_bit_indices_give_the_same(package_of, monkeypatch, strides):
         filled(View((40, 33), (33, 1)), torch.int16)[0],
         filled(View((40, 33), strides), torch.int16)[0],
     )
-    monkeypatch.setattr(f"{ops.__package__}._runtime.planning.layout.INT32_LIMIT", 0)
+    monkeypatch.setattr(f"{ops.__package__}._runtime.planning.core.layout.INT32_LIMIT", 0)
     assert_identical(ops.f(a, b), a - b)
     (launch,) = launches_of(ops, lambda: ops.f(a.cpu().as_strided(a.shape, (33, 1)), b.cpu()))
     assert launch.arguments[-1][0].type == "i64"
@@ -62,8 +63,8 @@ def test_64_bit_indices_give_the_same(package_of, monkeypatch, strides):
     [((2**30,), (1,), "i32"), ((2**31 - 8,), (1,), "i64"), ((3, 5), (2**30, 1), "i64")],
 )
 def test_indices_widen_with_the_count_or_the_reach(shape, strides, index):
-    chosen = layout.pointwise(shape, [layout.Strided(strides, 2, 0)], Call(None, {}, []))
-    assert chosen.space.count.type == index
+    chosen = pointwise_layout.chosen(shape, [layout.Strided(strides, 2, 0)], Call(None, {}, []))
+    assert chosen.grid.count.type == index
 
 
 @given(st.integers(2, 2**31 - 1), st.integers(0, 2**31 - 1))

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import torch
 
-from gemsgen.runtime.planning import regions
+from gemsgen.runtime.planning.core import views as recutting
 from gemsgen.runtime.shapes import meta, overlap, subdimensions, view_steps, views
 
 
@@ -34,7 +34,7 @@ def random_step(generator, shape):
 def random_views(generator, tensor):
     """Yields each view of a chain, as a `Meta` and as a tensor, until one would need a copy."""
     view = meta.describe(tensor, "x")
-    while 0 < tensor.numel() < 300 and len(view.steps) < 12:
+    while 0 < tensor.numel() < 300 and len(view.selection.steps) < 12:
         name, *arguments = random_step(generator, view.shape)
         try:
             view = views.of(view, getattr(views, name)(view, *arguments))
@@ -46,17 +46,19 @@ def random_views(generator, tensor):
             yield view, tensor
 
 
-def test_a_view_and_each_of_its_regions_have_torchs_elements():
+def test_a_view_and_each_of_its_even_slices_have_torchs_elements():
     generator, ragged = random.Random(0), 0
     for _ in range(150):
         for view, expected in random_views(generator, torch.arange(12).view(3, 4)):
             assert torch.equal(subdimensions.offsets(view), expected)
             ragged += subdimensions.is_ragged(view)
-            parts = [view_steps.replayed(view, region) for region in regions.of(view.shape, [view])]
+            parts = [
+                view_steps.replayed(view, slices) for slices in recutting.even_slices(view.shape, [view])
+            ]
             assert not any(map(subdimensions.is_ragged, parts))
             assert sum(math.prod(part.shape) for part in parts) == expected.numel()
             for part in parts:
-                wanted = view_steps.in_torch(expected, part.steps[len(view.steps) :])
+                wanted = view_steps.in_torch(expected, part.selection.steps[len(view.selection.steps) :])
                 assert torch.equal(subdimensions.offsets(part), wanted)
     assert ragged > 50
 

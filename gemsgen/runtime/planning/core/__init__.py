@@ -1,0 +1,1 @@
+"""What all the schedules share: jobs, the memory that jobs use, and the operands of a launch."""

@@ -1,0 +1,1 @@
+"""Plans the schedules that visit each element once: `linear`, `tiled` and `listed`."""

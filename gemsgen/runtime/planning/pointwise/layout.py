@@ -1,0 +1,134 @@
+"""Chooses between `linear` and `tiled`, and the shape of a tile, by rule and with no tuning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...launch.arguments import Size
+from ...schedules.pointwise import Linear, Tiled
+from ...shapes import strides
+from ..call import Call
+from ..core import layout
+from ..core.layout import FEW, WARP, Access, Layout, Strided
+
+SECTOR_BYTES = 32  # the least that a cache fetches
+IDLE = 2**16  # up to this many elements, a thread for each vector leaves much of a large GPU idle
+THIN = 12  # up to this many rows count as thin, as the three channels of an image do
+
+
+def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long: bool = False) -> Layout:
+    """The layout of a kernel that visits each element once, in the memory order of `tensors[0]`.
+
+    `is_long` says that the body is long, as a backward one is. On a few elements such a kernel spends its
+    time fetching its code, so it gets a variant without vectors, whose code is shortest.
+    """
+    sizes, tensors = layout.merged(shape, tensors)
+    if is_long and math.prod(sizes) <= FEW:
+        return _linear(sizes, tensors, FEW // WARP, per_thread=1)
+    across = _crossing_dim(sizes, tensors)
+    if across is not None:
+        return _tiled(sizes, tensors, across)
+    if call.is_heavy:
+        return _linear(sizes, tensors, 4, per_thread=4 if math.prod(sizes) > IDLE else 1)
+    # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
+    # If the body votes, its warps wait for each other, and do best in small programs with more in flight.
+    warps, least_bytes = (2, 6) if call.votes else (4, 4)
+    usual = _linear(sizes, tensors, warps, per_thread=8)
+    large = layout.large(sizes, tensors)
+    moved = [(t, a) for t, a in zip(tensors, usual.accesses, strict=True) if t in large]
+    narrow = any(access.column_align == 1 and tensor.strides[0] for tensor, access in moved)
+    element_bytes = sum(tensor.itemsize for tensor in large)
+    if narrow or element_bytes < least_bytes:
+        return _linear(sizes, tensors, warps, per_thread=16)
+    # Functions such as `exp` need the further elements, to overlap their steps.
+    if element_bytes >= 8 and call.cost < 2 and not call.votes:
+        return _linear(sizes, tensors, warps, per_thread=4)
+    return usual
+
+
+def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
+    """The fastest dimension of a tensor that is transposed relative to `tensors[0]`, or None if none is."""
+    if sizes[0] < WARP:  # then the consecutive elements of one warp already span the next dimension
+        return None
+    # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
+    for tensor in sorted(tensors, key=lambda tensor: -layout.element_count(sizes, tensor)):
+        stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
+        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
+            return dim
+    return None
+
+
+def _head(sizes: Sequence[int], tensors: Sequence[Strided], width: int) -> int:
+    """How many leading elements to set aside so that the most bytes move in aligned vectors."""
+    if len(sizes) > 1 or sizes[0] < 2 * width:
+        return 0
+
+    def wide_bytes(head: int) -> int:
+        return sum(tensor.itemsize for tensor in tensors if layout.alignment(tensor, 0, width, head) > 1)
+
+    return max(range(width), key=wide_bytes) if any(t.misalignment for t in tensors) else 0
+
+
+def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: int) -> Layout:
+    count, index = math.prod(sizes), layout.index_type(sizes, tensors)
+    in_order = strides.dense(sizes, range(len(sizes)))
+    width = layout.vector_width(sizes, tensors) if per_thread > 1 else 1
+    head = _head(sizes, tensors, width)
+    whole = len(sizes) == 1 or sizes[0] % width == 0
+
+    def access(tensor: Strided) -> Access:
+        if tensor.strides == in_order:
+            return Access((), True, 1, layout.alignment(tensor._replace(strides=(1,)), 0, width, head))
+        align = layout.alignment(tensor, 0, width, head) if whole else 1
+        return Access(layout.stride_slots(tensor, index), False, 1, align)
+
+    accesses = [access(tensor) for tensor in tensors]
+    large = layout.large(sizes, tensors)
+    if width == 1 or all(a.column_align == 1 for t, a in zip(tensors, accesses, strict=True) if t in large):
+        accesses = [each._replace(column_align=1) for each in accesses]
+        width, head, whole = 1, 0, True
+    vectors = (count - head) // width
+    rows = WARP * warps * max(1, per_thread // width)
+    grid = Linear(
+        count=Size(index, count),
+        head=Size(index, head),
+        vectors=Size(index, vectors),
+        divisors=tuple(layout.divisor(size, index) for size in sizes[:-1]),
+        ROWS=rows,
+        WIDTH=width,
+        WHOLE=whole,
+        EDGES=width > 1 and (len(sizes) == 1 or not whole),
+    )
+    return Layout(grid, accesses, warps, max(1, -(-vectors // rows)))
+
+
+def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
+    dims = [0, across, *(dim for dim in range(1, len(sizes)) if dim != across)]
+    sizes = [sizes[dim] for dim in dims]
+    tensors = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
+    index = layout.index_type(sizes, tensors)
+    width = layout.vector_width(sizes, tensors)
+    # Using one vector width for both axes keeps the number of compiled variants small.
+    unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
+    rows, columns, warps = _tile_shape(sizes[1], unit)
+    accesses = [
+        Access(
+            layout.stride_slots(tensor, index),
+            False,
+            layout.alignment(tensor, 1, unit),
+            layout.alignment(tensor, 0, unit),
+        )
+        for tensor in tensors
+    ]
+    column_count, row_count, *batch = (Size(index, size) for size in sizes)
+    grid = Tiled(column_count, row_count, tuple(batch[:-1]), columns, rows, unit)
+    programs = -(-sizes[0] // columns) * -(-sizes[1] // rows) * math.prod(sizes[2:])
+    return Layout(grid, accesses, warps, programs)
+
+
+def _tile_shape(rows: int, unit: int) -> tuple[int, int, int]:
+    """A tile's rows, columns and warps. It is smaller without vectors, as each address takes registers."""
+    if rows <= THIN:
+        return 4, 512, 4
+    return (64, 64, 8) if unit > 1 else (32, 64, 4)

@@ -1,0 +1,198 @@
+"""The spaces of a launch of `schedules/rows.py`: the jobs of one shape, and how a tile lies in that shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...launch.arguments import Size
+from ...schedules import row_passes
+from ...schedules.access import Operand
+from ...shapes import strides
+from ...shapes.meta import Meta
+from ..call import Call
+from ..core import layout, operands
+from ..core.jobs import Job, agree
+from ..core.layout import Access, Device, Strided, power_of_two
+from ..core.memory import Memory
+from ..core.operands import Buffer, Output
+from . import layout as row_layout
+from .groups import lead_strides
+
+
+class Setting(NamedTuple):
+    """What all the spaces of a launch share."""
+
+    work: row_layout.Work
+    device: Device
+    batch: int  # the rows of one batch
+    index_type: str
+    statistics: Sequence[str]  # the name of each value that the launch holds, other than steady inputs
+
+
+@dataclass(eq=False)
+class SpacePlan:
+    row_dims: tuple[int, ...]
+    columns: int
+    memory: Memory
+    held: Sequence[str]  # the statistics that are in registers
+    # The body runs once for each of these sets of loads. Jobs that disagree on a parameter need two.
+    runs: list[tuple[Call, dict[str, Meta]]] = field(default_factory=list)
+    positions: dict[Job, tuple[int, ...]] = field(default_factory=dict)  # of each job's values, over all runs
+    outputs: dict[Job, Output] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Job:
+        return next(iter(self.positions))
+
+    @property
+    def column_dims(self) -> list[int]:
+        """The dimensions that make up the columns, fastest first."""
+        shape, lead = self.first.shape, lead_strides(self.first)
+        others = (dim for dim in reversed(range(len(shape))) if shape[dim] > 1 and dim not in self.row_dims)
+        return sorted(others, key=lambda dim: lead[dim] or math.inf)
+
+    def add(self, job: Job) -> None:
+        fitting = (
+            i for i, (call, loads) in enumerate(self.runs) if call is job.call and agree(loads, job.loads)
+        )
+        if (run := next(fitting, len(self.runs))) == len(self.runs):
+            self.runs.append((job.call, {}))
+        self.runs[run][1].update(job.loads)
+        count = sum(result.value_count for result in job.call.computed) or 1
+        self.positions[job] = tuple(run * count + value for value in job.values)
+
+    def write(self, job: Job) -> None:
+        self.outputs[job] = self.memory.output(job)._replace(values=(self.positions[job],))
+
+    def inputs(self) -> dict[Buffer, Strided]:
+        """The tensors that it reads from memory."""
+        tensors = (
+            tensor for _, loads in self.runs for tensor in loads.values() if tensor.name not in self.held
+        )
+        return {buffer: operands.strided(buffer, self.first.shape) for buffer in map(self._buffer, tensors)}
+
+    def tensors(self) -> list[Strided]:
+        """Its outputs, and then its inputs."""
+        written = (operands.strided(output.buffer, self.first.shape) for output in self.outputs.values())
+        return [*written, *self.inputs().values()]
+
+    def varies(self, tensor: Strided) -> tuple[bool, bool]:
+        """Whether a tensor differs from row to row, and from column to column."""
+        return any(tensor.strides[d] for d in self.row_dims), any(tensor.strides[d] for d in self.column_dims)
+
+    def is_streamed(self, work: row_layout.Work) -> bool:
+        tile = row_layout.tile(work)
+        return tile.is_streamed and self.columns > (
+            1 if work.is_later_pass or work.rows == 1 else tile.columns
+        )
+
+    def loaded_bytes(self, work: row_layout.Work, jobs: Sequence[Job] = ()) -> int:
+        """What one step of a loop loads for some of the space's jobs, or by default for all."""
+        rows, columns = row_layout.tile(work).rows, self._tile_columns(work)
+        read = {tensor.name for job in jobs or self.positions for tensor in job.loads.values()}
+        changing = (
+            t
+            for buffer, t in self.inputs().items()
+            if buffer.meta.name in read and buffer.meta.takes_memory and not self._is_steady(t, work)
+        )
+        return sum(tensor.itemsize * rows * (columns if self.varies(tensor)[1] else 1) for tensor in changing)
+
+    def laid_out(self, setting: Setting) -> tuple[row_passes.Space, dict[Job, Operand]]:
+        """Returns the kernel's description of the space, and the operand for each of its outputs."""
+        work, index, tensors = setting.work, setting.index_type, self.tensors()
+        row_sizes, by_row = _merged(self.first.shape, self.row_dims, tensors)
+        column_sizes, by_column = _merged(self.first.shape, self.column_dims, tensors)
+        merged = [t._replace(strides=a + b) for t, a, b in zip(tensors, by_row, by_column, strict=True)]
+        tile, is_streamed = row_layout.tile(work), self.is_streamed(work)
+
+        # Vectors lie along whichever axis is contiguous in memory, if no vector would cross a dimension's
+        # end.
+        width = layout.vector_width(row_sizes + column_sizes, merged) if merged else 1
+        row_unit = column_unit = 1
+        if work.across:
+            width = width if work.is_later_pass else min(width, row_layout.ACROSS_UNIT)
+            row_unit = width if row_sizes[0] % width == setting.batch % width == 0 else 1
+        elif work.rows > 1 and column_sizes[0] % width == 0:
+            column_unit = width
+
+        def access(tensor: Strided) -> Access:
+            slots = layout.stride_slots(tensor, index)
+            # Triton gives a short row of weights a layout of its own, unless it takes it for a whole tile.
+            if column_unit > 1 and tile.rows > 1 and any(slots) and not any(slots[: len(row_sizes)]):
+                slots = (Size(index, 0), *slots[1:])
+            along_rows = layout.alignment(tensor, 0, row_unit) if row_unit > 1 else 1
+            along_columns = layout.alignment(tensor, len(row_sizes), column_unit) if column_unit > 1 else 1
+            return Access(slots, False, along_rows, along_columns)
+
+        accesses = list(map(access, merged))
+        # A result should not push out of the cache what the rows' later passes will read again.
+        hint = is_streamed and work.passes > 1
+        written = {
+            job: operands.output_operand(output, each._replace(evict_first=hint))
+            for (job, output), each in zip(self.outputs.items(), accesses, strict=False)
+        }
+        arguments, steady = self._arguments(
+            setting, dict(zip(self.inputs(), accesses[len(written) :], strict=True))
+        )
+        is_long, loaded = is_streamed and work.rows > 1, self.loaded_bytes(work)
+        return row_passes.Space(
+            BODY=self.first.call.body,
+            arguments=arguments,
+            steady=steady,
+            columns=Size(index, self.columns),
+            column_divisors=tuple(layout.divisor(size, index) for size in column_sizes[:-1]),
+            row_divisors=tuple(layout.divisor(size, index) for size in row_sizes[:-1]),
+            ROWS=tile.rows,
+            COLUMNS=self._tile_columns(work),
+            COLUMN_UNIT=column_unit,
+            ROW_UNIT=row_unit,
+            GROUP=1 if tile.rows > 1 else 8 if is_long and column_unit == 1 else column_unit,
+            STAGES=row_layout.stages(work, setting.device, loaded, loaded) if is_streamed else 0,
+        ), written
+
+    def _arguments(self, setting: Setting, accesses: dict[Buffer, Access]) -> tuple[Any, tuple[Operand, ...]]:
+        """The arguments of the body's runs, and the inputs that are loaded before the loop."""
+        inputs, steady, runs = self.inputs(), dict[Any, Operand](), []
+        for call, loads in self.runs:
+            given: dict[str, operands.Source] = {}
+            for name, tensor in loads.items():
+                if tensor.name in self.held:
+                    given[name] = setting.statistics.index(tensor.name)
+                elif not tensor.takes_memory or not self._is_steady(
+                    inputs[self._buffer(tensor)], setting.work
+                ):
+                    given[name] = (buffer := self._buffer(tensor)), accesses[buffer]
+                else:
+                    key = (buffer := self._buffer(tensor)), call.inputs[name].conversions
+                    steady.setdefault(key, operands.input_operand(call, name, buffer, accesses[buffer]))
+                    given[name] = len(setting.statistics) + list(steady).index(key)
+            runs.append((call, given))
+        return operands.body_arguments(*runs), tuple(steady.values())
+
+    def _buffer(self, tensor: Meta) -> Buffer:
+        return operands.in_words(self.memory.buffer(tensor))
+
+    def _is_steady(self, tensor: Strided, work: row_layout.Work) -> bool:
+        by_row, by_column = self.varies(tensor)
+        if work.loads > 2 and by_column and row_layout.tile(work).rows == 1:
+            return False  # there are no registers to spare
+        return not by_row if row_layout.tile(work).loops else self.is_streamed(work) and not by_column
+
+    def _tile_columns(self, work: row_layout.Work) -> int:
+        return row_layout.tile(work).columns if self.is_streamed(work) else power_of_two(self.columns)
+
+
+def _merged(
+    shape: Sequence[int], dims: Sequence[int], tensors: Sequence[Strided]
+) -> tuple[list[int], list[Any]]:
+    """Merges the dimensions `dims`, in that order, and returns their sizes and each tensor's strides."""
+    if not dims:
+        return [1], [(0,)] * len(tensors)
+    sizes = [shape[dim] for dim in dims]
+    order = Strided(strides.dense(sizes, range(len(sizes))), 1, 0)
+    along = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
+    sizes, (_, *merged) = layout.merged(sizes, [order, *along])
+    return sizes, [tensor.strides for tensor in merged]

@@ -1,0 +1,1 @@
+"""Plans the schedule `summed`, which splits a reduction over programs."""
