@@ -9,10 +9,10 @@ from functools import cache, partial, reduce
 
 from ..errors import Mistake, Origin
 from ..ir import dtypes, host_functions as functions, projections
-from ..ir.conditions import ALWAYS, guards, merged, narrowed
+from ..ir.conditions import ALWAYS, loosened, merged, narrowed
 from ..ir.dtypes import Kind
 from ..ir.graph import FLOAT, Code, Node, argument_of, arms, device_nodes, passed_on
-from ..ir.primitives import CONDITION, LACKING, PRIMITIVES, Primitive
+from ..ir.primitives import CONDITION, INTEGERS, LACKING, PRIMITIVES, Primitive
 from ..ir.program import Backward, Gradient, Kernel, Piece, Program, Reduction, Result
 from ..spec.formula import Formula, parse_formula
 from ..translate import intrinsics, view_pushdown
@@ -52,7 +52,6 @@ class _Reverse:
         self.spaces = Spaces(self.builder, self.forward, self.accumulator, self.type)
         # For each reduction: the terms of the gradient for each view of its statistic.
         self.reads: dict[Reduction, dict[Node, list[GradientTerm]]] = defaultdict(dict)
-        self.terms_of_pieces: dict[Piece, tuple[Node, list[GradientTerm]]] = {}
 
     def derive(self) -> Backward:
         sources = self._seed()
@@ -79,7 +78,7 @@ class _Reverse:
             lacking = next((why for node, why in self.lacking.items() if routes & loaded([node])), "")
             reaches = [merged([path for key in sorted(routes) for path in each[key]]) for each in by_result]
             is_fixed = all(holds_for_any_tensor(guard, tensors[name].type) for guard in reaches if guard)
-            gradients.append(Gradient(name, (), tuple(fed_by), lacking, () if is_fixed else tuple(reaches)))
+            gradients.append(Gradient(name, (), tuple(fed_by), lacking, tuple(reaches), not is_fixed))
         for name, projection in projections.loaded_by(loads).items():
             tensors[name] = self.builder.load(projection)
             result = result_for(name, self.names.of(projection), range(len(sources)))
@@ -88,8 +87,14 @@ class _Reverse:
         # A sole incoming gradient has the shape of its result, whose memory order counts too.
         is_whole = [piece.view for piece in self.forward.pieces] == [None]
         terms = self.host.call(functions.PROMOTE, *self.grads, *([first.type] if is_whole else []))
-        kernel = Kernel(tuple(results), None if self.spaces.has_reductions else terms)
-        kernel, saved = self._without_needless_zeros(kernel, list(tensors.values())), dict[int, Node]()
+        unfed = {f"grad_{gradient.of}" for gradient in gradients if not gradient.fed_by}
+        used = [tuple(p for p in result.pieces if p.when and result.name not in unfed) for result in results]
+        if any(used):  # or else the body, which has to return something, keeps its zeros
+            results = [replace(result, pieces=own) for result, own in zip(results, used, strict=True)]
+        kernel, saved = (
+            Kernel(tuple(results), None if self.spaces.has_reductions else terms),
+            dict[int, Node](),
+        )
         if self.spaces.has_reductions:
             kernel, saved = saved_results.substituted(self.builder, self.forward, kernel)
         by_name = dict(zip(tensors, kernel.results, strict=True))
@@ -181,7 +186,7 @@ class _Reverse:
             if any(value.device and name not in override.spec.grad for name, value in override.scope.items()):
                 self.terms[node.args[0]] += self._grouped(terms, node)
         elif node.code is Code.SELECT:
-            for term in self._grouped(terms, node):
+            for term in self._grouped(self.spaces.per_row(node, terms), node):
                 self._hand_on(term, self._by_arm(node, term.value))
         elif node.code is Code.PRIMITIVE:
             for term in self._grouped(self.spaces.per_row(node, terms), node):
@@ -302,6 +307,8 @@ class _Reverse:
     def _value(self, node: Node, role: str = "") -> Value:
         """A step of the forward pass, as an operand of a derivative."""
         builder = self.builder
+        if role in INTEGERS and node.compute:
+            return builder.tensor(node, node.compute)
         if role == CONDITION:
             return builder.tensor(node, self.types.with_dtype(self.host.constant(dtypes.BOOL), [self.type]))
         assert node.compute is not None
@@ -325,30 +332,9 @@ class _Reverse:
                 when = (
                     ALWAYS if load is argument.device and not space else merged([term.path for term in terms])
                 )
-                pieces.append(Piece(value, None if is_whole else load.args[0], when, space))
-                self.terms_of_pieces[pieces[-1]] = load, terms
+                needed = narrowed(loosened(when), argument.is_none, False)
+                pieces.append(Piece(value, None if is_whole else load.args[0], when, space, needed))
         return Result(f"grad_{name}", argument.type, tuple(pieces))
-
-    def _without_needless_zeros(self, kernel: Kernel, arguments: Sequence[Value]) -> Kernel:
-        """Drops the `else 0` from an optional argument's gradient, if the other arm is computed anyway.
-
-        An absent argument's gradient is not stored, so its value does not matter.
-        """
-        needed = guards(((value, ALWAYS) for value in kernel.values), on_device=True)
-
-        def plain(piece: Piece, argument: Value) -> Piece:
-            for stored_if in narrowed(piece.when, argument.is_none, False) if len(piece.when) == 1 else ():
-                load, terms = self.terms_of_pieces[piece]
-                value = self.accumulator.total(terms, stored_if, load).device
-                if value is not None and needed.get(value) == ALWAYS:
-                    return replace(piece, value=value)
-            return piece
-
-        pairs = zip(kernel.results, arguments, strict=True)
-        results = (
-            replace(r, pieces=tuple(plain(piece, argument) for piece in r.pieces)) for r, argument in pairs
-        )
-        return replace(kernel, results=tuple(results))
 
     def _projections_of(self, name: str) -> list[str]:
         """The projections that pass a gradient on to a parameter."""

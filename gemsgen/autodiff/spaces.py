@@ -138,7 +138,10 @@ class Spaces:
                 found |= {node: node.args[0]} if node.args[0] is node.value.statistic else {}
             elif node.code is not Code.LOAD and not args:
                 numbers.add(node)
-            elif args and node.code is not Code.SELECT and all(arg in found for arg in args):
-                shapes = {self._sources(found[arg]) for arg in args}
+            elif args and all(arg in found for arg in args):
+                # The arms of a conditional need one statistic, as a call may have only one of two.
+                shapes = {
+                    found[arg] if node.code is Code.SELECT else self._sources(found[arg]) for arg in args
+                }
                 found |= {node: found[args[0]]} if len(shapes) == 1 else {}
         return found

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 from ..ir.graph import Code
-from .statements import Block, Branch, Statement, Term
+from .statements import Block, Branch, Statement
+from .terms import Tests
 from .text import INDENT, Text
-
-Tests = Sequence[tuple[Term, bool]]  # conditions, each with the value that it has to have
 
 
 def lines_of(
@@ -45,14 +44,14 @@ def lines_of(
         if not arms:
             return []
         (taken, body), *others = arms
-        tests = [(item.test, taken)]
+        tests: Tests = ((item.test, taken),)
         while (
             not others
             and (inner := sole_branch(body))
             and not (is_written(inner.then) and is_written(inner.otherwise))
         ):
             taken = is_written(inner.then)
-            tests, body = [*tests, (inner.test, taken)], inner.then if taken else inner.otherwise
+            tests, body = (*tests, (inner.test, taken)), inner.then if taken else inner.otherwise
         lines = [*condition(tests).affixed(f"{keyword} ", ":").lines(indent), *write(body, indent + INDENT)]
         for _, rest in others:
             inner = sole_branch(rest)

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from ..ir.dtypes import DType
 from ..ir.graph import BOOLEAN, Code, Node
 from ..ir.scalars import EQUAL, NOT_EQUAL
 from . import text
-from .blocks import Tests
-from .statements import Expression, Term, Variable
+from .terms import Brackets, Expression, Speller, Template, Term, Tests, Variable
 from .text import Text
+
+_Operands = Sequence[tuple[Any, bool]]  # variables and expressions, each with the truth that is wanted of it
 
 
 @dataclass
-class HostSpeller:
+class HostSpeller(Speller):
     parameters: Mapping[Node, str]
     used: set[str]  # collects the names that have to be imported
 
-    def text(self, term: Term) -> Text:
-        if isinstance(term, Variable):
-            return Text(term.name)
+    def text(self, term: Template | Term) -> Text:
+        if isinstance(term, Brackets):  # a call of `Load` or of `meta.promote` needs its first word imported
+            self.used.add(term.opening.removesuffix("(").partition(".")[0])
+        return super().text(term)
+
+    def step(self, term: Expression) -> Text:
         node = term.node
         if node.code is Code.PARAMETER:
             return Text(self.parameters[node])
@@ -57,8 +62,7 @@ class HostSpeller:
                 return self.call("meta", "is_scalar", *args)
         return text.conditional(*args)
 
-    def condition(self, tests: Tests) -> Text:
-        """Spells the `and` of the tests."""
+    def conjunction(self, tests: Tests) -> Text:
         return self._logic(Code.AND, tests)
 
     def call(self, module: str, function: str, *args: Text, **keywords: Text) -> Text:
@@ -74,24 +78,24 @@ class HostSpeller:
 
     def _negation(self, term: Term) -> Text:
         if isinstance(term, Expression) and term.node.code is Code.OR:
-            return self.condition([(term, False)])
+            return self._logic(Code.AND, [(term, False)])
         if isinstance(term, Expression) and term.node.code is Code.IS_NONE:
             return text.binary("is not", self.text(term.args[0]), Text("None"))
         if isinstance(term, Expression) and term.node.value in (EQUAL, NOT_EQUAL):
             return text.binary("!=" if term.node.value is EQUAL else "==", *map(self.text, term.args))
         return text.unary("not", self.text(term))
 
-    def _logic(self, code: Code, tests: Tests) -> Text:
+    def _logic(self, code: Code, tests: _Operands) -> Text:
         """Spells an `and` or an `or`. `x == 1 or x == 2` becomes `x in (1, 2)`, and its negation `not in`."""
 
-        def compared(test: tuple[Term, bool]) -> Term | None:
+        def compared(test: tuple[Any, bool]) -> Term | None:
             term, wanted = test
             is_equality = (
                 isinstance(term, Expression) and term.node.value is EQUAL and wanted == (code is Code.OR)
             )
             return (
                 term.args[0]
-                if is_equality and isinstance(term, Expression) and term.args[1].node.is_constant
+                if is_equality and isinstance(term, Expression) and term.node.args[1].is_constant
                 else None
             )
 
@@ -107,7 +111,7 @@ class HostSpeller:
         return text.joined(code.name.lower(), operands)
 
 
-def _flattened(code: Code, tests: Tests) -> Iterator[tuple[Term, bool]]:
+def _flattened(code: Code, tests: _Operands) -> Iterator[tuple[Any, bool]]:
     """The operands of a nested `and` or `or`. In an `and`, `not (a or b)` counts as `not a and not b`."""
     for term, wanted in tests:
         if isinstance(term, Variable):

@@ -11,7 +11,7 @@ from .text import Text, bracketed
 _SPECIAL = "airy bessel error_functions gamma_functions incomplete_gamma modified_bessel polynomials"
 # The names that each module of the runtime provides, in the order in which they are imported.
 _RUNTIME = {
-    "arithmetic": ("bitwise", "casts", "fast", "fn", "powers", "rounding", "trigonometry"),
+    "arithmetic": ("bitwise", "casts", "fast", "fn", "gathering", "powers", "rounding", "trigonometry"),
     "dispatch": ("_complex",),
     "dispatch.op": ("Op",),
     "lang": ("libdevice", "tl", "triton"),
@@ -23,7 +23,11 @@ _RUNTIME = {
     "special": tuple(_SPECIAL.split()),
 }
 _ALIASES = {"fn": "functions", "_complex": "complex_arguments"}  # no parameter can hide a name with a `_`
-_OTHERS = (("math",), ("torch",))
+# The lines for the standard library, and then for torch, by the names that they import.
+_OTHERS = (
+    {"math": "import math", "namedtuple": "from collections import namedtuple"},
+    {"torch": "import torch"},
+)
 _BUILT_IN = "abs bool complex float int isinstance len".split()
 _BUILT_IN += [name for name in dir(builtins) if name.endswith(("Error", "Exception"))]
 
@@ -33,7 +37,7 @@ RESERVED = frozenset(name for names in (*_RUNTIME.values(), *_OTHERS, _BUILT_IN)
 
 def import_groups(used: Collection[str]) -> list[list[str]]:
     """The lines for the standard library, for torch and for the runtime, as far as each is used."""
-    groups = [[f"import {name}" for name in names if name in used] for names in _OTHERS]
+    groups = [[line for name, line in lines.items() if name in used] for lines in _OTHERS]
     lines = []
     for module, names in _RUNTIME.items():
         items = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -83,7 +83,7 @@ class Inputs:
     def name(self, given: Input) -> str:
         return self._names[given]
 
-    def declare(self, inputs: Iterable[Input]) -> None:
+    def declare(self, inputs: Iterable[Input], preferred: Mapping[Input, str]) -> None:
         """Gives a name to each of the inputs that has none yet."""
         new = [given for given in inputs if given not in self._names]
         types = [
@@ -99,9 +99,8 @@ class Inputs:
                 if other.role is given.role is Role.LOAD and other.node is given.node
             )
             other = next(same_tensor, None)
-            self._names[given] = (
-                self._names[other] if other else self._namer.fresh(*self._wanted(given, types == [given]))
-            )
+            wanted = [*filter(None, [preferred.get(given)]), *self._wanted(given, types == [given])]
+            self._names[given] = self._names[other] if other else self._namer.fresh(*wanted)
 
     def _wanted(self, given: Input, is_only_type: bool) -> list[str]:
         """Returns the names to try for an input, best first."""
@@ -109,15 +108,17 @@ class Inputs:
         if node is None:
             return ["FAST"]
         if given.role is Role.LOAD:
-            return [describe.source(node)]
+            return describe.variations(describe.source(node), node)
         if given.role is Role.SCALAR:
             assert given.step is not None
-            return [describe.name(node), f"{describe.name(node)}_for_{describe.name(given.step)}"]
+            return describe.choices(node, f"{{}}_for_{describe.name(given.step)}")
         if given.role is Role.FLAG:
-            return [describe.flag(node)]
+            return [each.upper() for each in describe.variations(describe.flag(node), node)]
         if not self._types.is_step(node):
-            return [describe.name(node).upper()]
-        return ["COMPUTE"] * is_only_type + [f"{describe.name(node).removesuffix('_type')}_dtype".upper()]
+            return [each.upper() for each in describe.choices(node)]
+        return ["COMPUTE"] * is_only_type + [
+            f"{each.removesuffix('_type')}_dtype".upper() for each in describe.choices(node)
+        ]
 
     def _representative(self, type: Node) -> Node:
         return (

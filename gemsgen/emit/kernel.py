@@ -10,16 +10,18 @@ from ..ir.conditions import ALWAYS, Guard, Path, guards, merged
 from ..ir.graph import Code, Node, device_nodes, reachable
 from ..ir.primitives import PRIMITIVES
 from ..ir.program import Kernel, Program
-from . import blocks, imports, text, variables
+from . import blocks, imports, terms, text, variables
 from .inputs import FAST, Input, Inputs, Role, flags_of
 from .local_names import name_locals
-from .naming import Describer
+from .naming import Describer, Namer
 from .statements import Sequencer, Statement, arranged, in_order
+from .terms import NO_VALUE, Cases, Guarded
 from .text import INDENT, Text
 from .triton_expressions import TritonSpeller, inputs_of
 
 # The most steps that a `return` of several values computes inline; with more, each value gets a variable.
 _MOST_RETURNED_STEPS = 3
+_MOST_VOTING_PATHS = 8  # with more paths than this, a body is taken to vote in every call
 _DIV = PRIMITIVES["div"]
 _READS = (Code.LOAD, Code.REDUCE)
 
@@ -27,13 +29,24 @@ _READS = (Code.LOAD, Code.REDUCE)
 class Body:
     """One kernel's statements. `lines` spells them later, once the inputs of both kernels have names."""
 
-    def __init__(self, program: Program, kernel: Kernel, inputs: Inputs, safe: Mapping[Node, Guard]) -> None:
-        """Plans the statements. `safe` gives guards under which some nodes can run even if not needed."""
-        self._program, self._kernel, self._inputs = program, kernel, inputs
-        self.guards = guards(((value, ALWAYS) for value in kernel.values), on_device=True, safe=safe)
+    def __init__(
+        self,
+        names: tuple[str, str],
+        program: Program,
+        kernel: Kernel,
+        inputs: Inputs,
+        safe: Mapping[Node, Guard],
+    ) -> None:
+        """Plans the statements. `names` are those of the function, and of the named tuple that it may return.
+
+        `safe` gives guards under which some nodes can run even if they are not needed.
+        """
+        (self.name, self._tuple_name), self.is_backward = names, kernel is not program.forward
+        self._program, self.kernel, self._inputs = program, kernel, inputs
+        self.guards = {node: guard for node, guard in guards(kernel.roots, True, safe).items() if guard}
         # The terms of a gradient can cancel, so they get no cheaper forms.
         results = [piece.value for result in kernel.results for piece in result.pieces]
-        self._cheaper = precision.forgiving(program.types, results) if kernel is program.forward else set()
+        self._cheaper = precision.forgiving(program.types, results) if not self.is_backward else set()
         self._divisions: dict[Node, str] = {}
         if program.is_row_wise:
             # The forward kernel decides for both, so that the backward kernel recomputes the same values.
@@ -42,7 +55,7 @@ class Body:
             multiplying = {n for n in self.guards if n.value is _DIV and program.names.position(n) in places}
             self._cheaper = (self._cheaper | precision.close_enough(results)) - multiplying
             self._divisions = dict.fromkeys(multiplying, "div_by_number")
-        if kernel is not program.forward:  # what it recomputes has to stay as the forward kernel has it
+        if self.is_backward:  # what it recomputes has to stay as the forward kernel has it
             recomputed = set(map(program.names.position, device_nodes(program.forward.values)))
             for node in precision.smooth_divisions(kernel.values) - self._cheaper:
                 if program.names.position(node) not in recomputed:
@@ -57,30 +70,66 @@ class Body:
             )
             if placed[node] == ALWAYS and not is_returned:
                 sequencer.term(node)
-        self._returned = [sequencer.term(value) for value in kernel.values]
+        returned = (
+            Guarded(piece.needed, piece.value, NO_VALUE, is_plain_if_known=True) for piece in kernel.pieces
+        )
+        self._returned = [sequencer.filled(each) for each in returned]
         self._block = arranged(sequencer.statements)
         self.needs = self._needs()
 
-    def lines(self, name: str, describer: Describer, used: set[str]) -> list[str]:
-        """Returns the function's lines, and adds the names that they need imported to `used`."""
+    @property
+    def votes(self) -> Guard:
+        """The conditions under which the body branches on a test of its whole tile (`Primitive.votes`)."""
+        voting = (
+            guard for node, guard in self.guards.items() if node.code is Code.PRIMITIVE and node.value.votes
+        )
+        paths = list(dict.fromkeys(path for guard in voting for path in guard))
+        return merged(paths) if len(paths) <= _MOST_VOTING_PATHS else ALWAYS
+
+    @property
+    def cost(self) -> int:
+        """Counts the steps that every call takes for each element, but for a row-wise op's cheap forms."""
+        of_elements: set[Node] = set()  # the other nodes follow from statistics and numbers alone
+        for node in device_nodes(self.kernel.values):
+            if node.code is Code.LOAD or (node.code is not Code.REDUCE and of_elements & {*node.args}):
+                of_elements.add(node)
+        steps = [n.value for n in of_elements if n.code is Code.PRIMITIVE and self.guards.get(n) == ALWAYS]
+        return int(sum(each.cost for each in steps if not (self._program.is_row_wise and each.is_fast_close)))
+
+    def read_names(self) -> dict[Input, str]:
+        """The names that the formula gives to the statistics that the body reads."""
+        reads = (node for node in self.guards if node.code is Code.REDUCE and node in self._program.names.own)
+        return {self._inputs.of(node): self._program.names.own[node] for node in reads}
+
+    def lines(self, describer: Describer, used: set[str]) -> list[list[str]]:
+        """Returns the lines of the named tuple, if there is one, and then those of the function.
+
+        The names that the lines need imported are added to `used`.
+        """
         names = {given: self._inputs.name(given) for given in self.needs}
         reserved = {
             *imports.RESERVED,
             "at",
+            self._tuple_name,
             *(names[given] for given in names if given.role is not Role.LOAD),
         }
         name_locals(
             self._block,
-            self._returned,
+            terms.Brackets("(", tuple(self._returned), (), ")"),
             self._inherited_names(names),
             reserved,
             describer,
             self._program.names,
         )
-        irrational = precision.irrational(self._kernel.values)
-        is_backward = self._kernel is not self._program.forward
+        irrational = precision.irrational(self.kernel.values)
         speller = TritonSpeller(
-            self._program.types, self._inputs, self._cheaper, self._divisions, irrational, is_backward, used
+            self._program.types,
+            self._inputs,
+            self._cheaper,
+            self._divisions,
+            irrational,
+            self.is_backward,
+            used,
         )
 
         def statement(each: Statement) -> Text | None:
@@ -88,14 +137,43 @@ class Body:
             value = speller.text(each.value)
             return None if value.code == each.target.name else value.affixed(f"{each.target.name} = ")
 
+        block = blocks.lines_of(self._block, statement, speller.condition)
+        values = list(map(speller.text, self._returned))
+        # A test that follows from another is not written, so its flag may turn out to be needless.
+        self.needs = {
+            k: guard for k, guard in self.needs.items() if k.role is not Role.FLAG or k in speller.flags
+        }
         parameters = [names[given] + ": tl.constexpr" * (given.role >= Role.DTYPE) for given in self.needs]
         used.update(["triton", *["tl"] * any(given.role >= Role.DTYPE for given in self.needs)])
-        return [
-            "@triton.jit",
-            *text.bracketed(f"def {name}(", map(Text, ["at", *parameters]), "):").lines(),
-            *blocks.lines_of(self._block, statement, speller.condition),
-            *text.returning([speller.text(term) for term in self._returned]).lines(INDENT),
-        ]
+        header = text.bracketed(f"def {self.name}(", map(Text, ["at", *parameters]), "):")
+        function = ["@triton.jit", *header.lines(), *block]
+        if not values[1:] or not (
+            self.kernel.statistics or any(type(each) is Cases for each in self._returned)
+        ):
+            return [function + text.returning(values).lines(INDENT)]
+        used.add("namedtuple")
+        fields = self._fields(describer)
+        declared = text.call("namedtuple", text.literal(self._tuple_name), text.literal(" ".join(fields)))
+        returned = text.call(f"return {self._tuple_name}", **dict(zip(fields, values, strict=True)))
+        return [declared.affixed(f"{self._tuple_name} = ").lines(), function + returned.lines(INDENT)]
+
+    def _fields(self, describer: Describer) -> list[str]:
+        """A name for each of the body's values, which says where the value goes."""
+        namer, fields = Namer(()), []
+        reads = sorted((node for node in self.guards if node.code is Code.REDUCE), key=lambda n: -n.number)
+        statistics = {node.value.statistic: self._inputs.name(self._inputs.of(node)) for node in reads}
+        for result in (*self.kernel.results, *self.kernel.statistics):
+            name = (result.name or f"{statistics[result.type]}_terms").lstrip("_")
+            for position, piece in enumerate(result.pieces):
+                by_view = (
+                    f"grad_{describer.source(piece.view)}"
+                    if self.is_backward and piece.view and result.name
+                    else name
+                )
+                by_terms = [f"{name}_from_{describer.name(piece.terms)}"] if piece.terms else []
+                is_part = result.pieces[1:] and not self.is_backward
+                fields.append(namer.fresh(*[f"{name}_part{position}"] * bool(is_part), by_view, *by_terms))
+        return fields
 
     def _inherited_names(self, names: Mapping[Input, str]) -> dict[Node, str]:
         """The variables that take over a parameter's name.
@@ -107,7 +185,7 @@ class Body:
         found = {node: names[self._inputs.of(node)] for node in self.guards if node.code in _READS}
         scalars = [node for node in self.guards if node.code is Code.SCALAR and not node.is_literal]
         reads = Counter(map(self._inputs.of, scalars))
-        uses = Counter([*self._kernel.values, *(arg for node in self.guards for arg in node.args)])
+        uses = Counter([*self.kernel.values, *(arg for node in self.guards for arg in node.args)])
         for select in self.guards:
             if select.code is Code.SELECT and select.args[0].code is Code.IS_SCALAR:
                 scalar, step = select.args[1:]
@@ -116,7 +194,7 @@ class Body:
         return found
 
     def _variables(self, placed: Mapping[Node, Guard]) -> variables.Variables:
-        names, values = self._program.names, self._kernel.values
+        names, values = self._program.names, self.kernel.values
 
         gradient_of = names.gradient_of
         # These are the partial sums of gradients. Only the total gets a variable, unless the sum is long.
@@ -124,8 +202,11 @@ class Body:
             arg for node in placed for arg in node.args if gradient_of.get(arg, arg) is gradient_of.get(node)
         }
 
+        named = Counter(map(names.of, placed))
+
         def is_kept(node: Node) -> bool:
             is_named = node in names.own or (gradient_of.get(node) in names.own and node not in subtotals)
+            is_named |= node in names.inherited and named[names.of(node)] == 1  # not once for each view
             is_rounded = (
                 node.code is Code.ROUND and node.args[0].code is not Code.SCALAR and node not in values
             )
@@ -138,14 +219,16 @@ class Body:
             return 3 if is_operator or node.code is Code.CONVERT else 1
 
         def has_name(node: Node) -> bool:
-            return node in names.hints or node in gradient_of
+            return bool(names.of(node)) or node in gradient_of
 
         chosen = variables.choose(
             placed, values, is_leaf=_is_leaf, is_kept=is_kept, has_name=has_name, repeats=repeats
         )
-        computed = [value for value in values if value not in chosen.nodes and not _is_leaf(value)]
+        computed = [
+            each for each in values if each in placed and each not in chosen.nodes and not _is_leaf(each)
+        ]
         steps = reachable(computed, lambda node: node not in chosen.nodes and not _is_leaf(node))
-        if values[1:] and len(steps) > _MOST_RETURNED_STEPS:
+        if values[1:] and len(steps) > _MOST_RETURNED_STEPS and not self.kernel.statistics:
             chosen.nodes.update(computed)
         return chosen
 
@@ -161,12 +244,17 @@ class Body:
                 paths[given] += guard
             if node in self._cheaper and node.code is Code.PRIMITIVE and node.value.fast:
                 paths[FAST] = list(ALWAYS)
-        for value in self._kernel.values:
-            if value.is_literal and not value.args[1].is_constant:
-                paths[self._inputs.dtype(value.args[1])] += ALWAYS
-        for statement in in_order(self._block):
-            for flag in (each for condition, _ in statement.path for each in flags_of(condition)):
-                paths[flag] += []
+        for value, guard in self.kernel.roots:
+            if value.is_literal and guard and not value.args[1].is_constant:
+                paths[self._inputs.dtype(value.args[1])] += self.guards[value]
+        statements = list(in_order(self._block))
+        tested = [statement.path for statement in statements]
+        for term in (*self._returned, *(each.value for each in statements if each.value)):
+            tested += terms.paths_tested(term)
+        for path in tested:
+            for depth, (condition, _) in enumerate(path):
+                for flag in flags_of(condition):
+                    paths[flag] += [path[:depth]]
         order = sorted(paths, key=lambda given: (given.role, given.node.number if given.node else 0))
         return {given: merged(paths[given]) for given in order}
 

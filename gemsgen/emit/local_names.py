@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import keyword
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from ..ir.conditions import Path
+from ..ir.conditions import Path, are_compatible
 from ..ir.graph import Code, Node
 from ..ir.program import Names
 from .naming import Describer, candidates
-from .statements import Block, Statement, Term, Variable, are_compatible, in_order, walk
+from .statements import Block, Statement, in_order
+from .terms import Term, Variable, walk
 
 _RETRIED = 16  # of the numbered names in use; trying them all would be quadratic for a long formula
 
 
 def name_locals(
     block: Block,
-    returned: Sequence[Term],
+    returned: Term,
     inherited: Mapping[Node, str],
     reserved: Collection[str],
     describer: Describer,
@@ -27,7 +28,7 @@ def name_locals(
 
     `inherited` gives the variables that take over the name of a parameter, as in `x = load(x, at)`.
     """
-    statements = [*in_order(block), *(Statement((), (), [], value=term) for term in returned)]
+    statements = [*in_order(block), Statement((), (), [], value=returned)]
     assignments: dict[Variable, list[tuple[int, Statement]]] = defaultdict(list)
     mentions: dict[Variable, list[tuple[int, Path]]] = defaultdict(list)
     for line, statement in enumerate(statements):
@@ -57,8 +58,7 @@ def name_locals(
             holders[variable.name].append(variable)
     highest: dict[str, int] = defaultdict(int)  # for `x`, it is 7 once `x_7` is in use
     for variable in (each for each in assignments if not each.name):
-        wanted = describer.name(variable.node)
-        unnumbered = wanted, _other_name(wanted, variable.node, names)
+        wanted, *_ = unnumbered = describer.choices(variable.node, _second_choice(variable.node, names))
         first_number = max(2, highest[wanted] - _RETRIED)
         choices = candidates(*unnumbered, first_number=first_number)
         for number, name in enumerate(choices, first_number - len(unnumbered)):
@@ -71,8 +71,8 @@ def name_locals(
                 break
 
 
-def _other_name(wanted: str, node: Node, names: Names) -> str:
-    """Returns a second choice of name, for when `wanted` still holds a live value."""
+def _second_choice(node: Node, names: Names) -> str:
+    """How to change a variable's name if that name still holds a live value."""
     if node in names.gradient_of and not names.of(node):
-        return f"{wanted}_term"
-    return f"promoted_{wanted}" if node.code is Code.CONVERT and not names.of(node) else f"new_{wanted}"
+        return "{}_term"
+    return "promoted_{}" if node.code is Code.CONVERT and not names.of(node) else ""

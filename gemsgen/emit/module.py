@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import Mistake
 from ..ir.conditions import ALWAYS, Guard
@@ -16,10 +17,11 @@ from ..limits import MAX_SLOTS
 from ..spec import signature
 from ..spec.op_spec import Spec
 from ..spec.signature import Parameter
-from . import bind, imports, templates, text
+from . import imports, templates, text
+from .bind import HostCode
 from .inputs import Inputs
 from .kernel import Body
-from .naming import Describer, Namer
+from .naming import Describer
 from .text import INDENT, Text, literal
 
 _TEMPLATE = "kernel.py.jinja"
@@ -29,6 +31,25 @@ _TEMPLATE = "kernel.py.jinja"
 class Module:
     text: str
     runtime: set[str]  # what it imports from the runtime, as dotted paths
+
+
+class _Names(NamedTuple):
+    """The module's names for one computation."""
+
+    forward: str
+    values: str
+    backward: str
+    gradients: str
+    bind: str
+
+    @staticmethod
+    def of(op: str, label: str) -> _Names:
+        """`label` names the side of the op's choice, if the op has one."""
+        stem, title = f"{op}_{label}" if label else op, label.title().replace("_", "")
+        bind = f"bind_{label}" if label else "bind"
+        return _Names(
+            f"{stem}_kernel", f"{title}Values", f"{stem}_backward_kernel", f"{title}Gradients", bind
+        )
 
 
 def emit_module(spec: Spec, program: Program) -> Module:
@@ -60,6 +81,7 @@ def emit_module(spec: Spec, program: Program) -> Module:
         origin=_origin(spec),
         formula=text.docstring(f"{spec.name}:\n\n{formula}"),
         imports=imports.import_groups(used),
+        reduces="reduced" in used,
         functions=functions,
         definition=[*definition.affixed("_definition = ").lines(), *op.lines()],
         header=text.bracketed("def call(", map(Text, public), "):").lines(),
@@ -74,32 +96,39 @@ def _indent(line: str) -> str:
 
 
 def _functions(spec: Spec, program: Program, used: set[str]) -> tuple[list[list[str]], bool]:
-    """The lines of each function before the definition, and whether the op reads its tensors' shapes."""
-    names = [f"{spec.name}_kernel", f"{spec.name}_backward_kernel"]
-    describer = Describer(program.names)
-    inputs = Inputs(program, describer, [*imports.RESERVED, "at"])
-    kernels = [program.forward, *([program.backward.kernel] if program.backward else [])]
-    bodies: list[Body] = []
-    for kernel in kernels:
-        # Whatever the forward kernel evaluates, the backward kernel can evaluate under the same conditions.
-        safe = {
-            **(bodies[0].guards if bodies else {}),
-            **_certain_loads(spec, program, kernel.values, inputs),
-        }
-        bodies.append(Body(program, kernel, inputs, safe))
-        inputs.declare(bodies[-1].needs)
-    launches = [
-        bind.Launch(name, kernel, body.needs, body.guards, program.is_row_wise)
-        for name, kernel, body in zip(names, kernels, bodies, strict=False)
-    ]
-    host = bind.Bind(program, launches[0], launches[1] if launches[1:] else None)
-    namer = Namer([*imports.RESERVED, *names])
-    nodes = (*program.parameters, *(program.backward.parameters if program.backward else ()))
-    parameters = {node: namer.fresh(describer.name(node)) for node in nodes}
-    functions = [body.lines(name, describer, used) for name, body in zip(names, bodies, strict=False)]
-    functions.append(host.lines(parameters, inputs, describer, used))
-    functions += [bind.key_function(program, parameters, used)] if program.draws else []
-    return functions, host.reads_shapes
+    """The lines of each statement before the definition, and whether the op reads its tensors' shapes."""
+    describer, choice = Describer(program.names), program.choice
+    sides = dict(zip(describer.sides(choice.condition), choice[1:], strict=True)) if choice else {"": program}
+    names = {label: _Names.of(spec.name, label) for label in sides}
+    reserved = [*imports.RESERVED, *(name for own in names.values() for name in own if name != "bind")]
+    host = HostCode(program, describer, reserved, used)
+    # The checks from before the option are the same on both sides, and are made once.
+    first_own = choice.condition.number if choice else -1
+    functions, reads_shapes = [], False
+    for label, side in sides.items():
+        own, words = names[label], Describer(side.names)
+        inputs = Inputs(side, words, [*reserved, "at"])
+        bodies = [
+            Body(own[:2], side, side.forward, inputs, _certain_loads(spec, side, side.forward.values, inputs))
+        ]
+        inputs.declare(bodies[0].needs, bodies[0].read_names())
+        if side.backward:
+            # Whatever the forward body evaluates, the backward body can evaluate under the same conditions.
+            safe = bodies[0].guards | _certain_loads(spec, side, side.backward.kernel.values, inputs)
+            bodies.append(Body(own[2:4], side, side.backward.kernel, inputs, safe))
+            inputs.declare(bodies[1].needs, bodies[1].read_names())
+        functions += [lines for body in bodies for lines in body.lines(words, used)]
+        code, checks = (
+            HostCode(side, words, reserved, used),
+            [c for c in side.checks if c.position > first_own],
+        )
+        functions.append(code.bind(own.bind, checks, bodies, inputs))
+        reads_shapes |= code.reads_shapes
+    if choice:
+        checks = [check for check in program.checks if check.position <= first_own]
+        functions.append(host.choosing_bind(checks, choice.condition, *(own.bind for own in names.values())))
+    functions += [host.draw_key()] if program.draws else []
+    return functions, reads_shapes or host.reads_shapes
 
 
 def _certain_loads(spec: Spec, program: Program, values: Iterable[Node], inputs: Inputs) -> dict[Node, Guard]:
@@ -147,7 +176,7 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
         ),
         "reduces": (bool(program.forward.statistics), False),
         "projects": (program.projects, False),
-        "saves": (program.backward.saved if program.backward else (), ()),
+        "saves": (program.most_saved, 0),
         "saves_results": (tuple(program.backward.saved_results) if program.backward else (), ()),
     }
     fields = {"parameters": text.bracketed("[", map(_parameter, parameters), "]"), "bind": Text("bind")}
@@ -167,7 +196,7 @@ def _gradient(gradient: Gradient) -> Text:
         "reads": (gradient.reads, ()),
         "fed_by": (gradient.fed_by, (0,)),
         "lacking": (gradient.lacking, ""),
-        "depends_on_options": (bool(gradient.reaches), False),
+        "depends_on_options": (gradient.depends_on_options, False),
         "same_as": (gradient.same_as, ""),
     }
     return text.call("Gradient", literal(gradient.of), **_unusual(facts))
@@ -212,7 +241,7 @@ def _check_slots(parameters: Iterable[Parameter], program: Program) -> None:
     one for the digest. The backward op adds one for each incoming gradient and for each tensor that is saved,
     and two for `wide` and `wanted`.
     """
-    slots = 1 + (len(backward.parameters) + len(backward.saved) + 2 if (backward := program.backward) else 0)
+    slots = 1 + (len(backward.parameters) + program.most_saved + 2 if (backward := program.backward) else 0)
     for parameter in parameters:
         kinds = {
             name if name in ("Tensor", "Sequence[int]", "dtype") else "Scalar"

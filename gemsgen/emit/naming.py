@@ -34,12 +34,26 @@ _OPERATORS = {
 }
 _COMBINED = {"amax": "max", "amin": "min", "checked": "valid"}
 _FACTORS = {0.5: "half", 2: "twice"}
+_NUMBERS: dict[float, str] = dict(enumerate("zero one two three four five six seven eight nine ten".split()))
+_NUMBERS[0.5] = "half"
 _LOGIC = {Code.AND: "and", Code.OR: "or"}
 _PASSED_ON = (Code.CONVERT, Code.MARK, Code.ROUND, Code.SCALAR)
 _POSITIONS = (functions.ARANGE, functions.POSITIONS)
 _VIEW_NOUNS = {"of": "viewed", "indexed": "index", "part": "view"}
 _VIEWED = dict.fromkeys(("indexed", "narrow", "select"), "{}_slice")
-_VIEWED |= {"gather_source": "{}_rows", "gather_index": "{}_index", "squeezed": "squeezed_{}"}
+_VIEWED |= {"gather_source": "{}_rows", "gather_index": "{}_index"}
+# A view that has all of a tensor's elements goes by the tensor's name, unless that is taken.
+_REARRANGED = {
+    name: f"{word}_{{}}"
+    for word, names in {
+        "squeezed": "squeeze squeezed gathered_rows",
+        "unsqueezed": "unsqueeze unsqueezed",
+        "reshaped": "reshape flatten unflatten",
+        "transposed": "transpose permute movedim reversed_dims",
+        "expanded": "expand",
+    }.items()
+    for name in names.split()
+}
 _SAME_TENSOR = (
     functions.COMPLEX_TO_FLOAT,
     functions.BOOL_TO_LONG,
@@ -89,11 +103,39 @@ class Describer:
             words = self._summary(node)
         return words
 
+    def choices(self, node: Node, second: str = "") -> list[str]:
+        """The names to try for a node, best first. `second` is a pattern such as "{}_type"."""
+        name = self.name(node)
+        name += "_view" * (_is_view(node) and bool(self._names.of(node)))
+        return self.variations(name, node, second)
+
+    def variations(self, name: str, node: Node, second: str = "") -> list[str]:
+        """The name, and then longer ones that tell the node from others of that name."""
+        found = [name, second.format(name)]
+        view = node.args[1] if node.value is functions.VIEW_OF else self._names.views.get(node)
+        if view and (pattern := _VIEWED.get(_step(view)) or _REARRANGED.get(_step(view))):
+            found.append(pattern.format(name))
+        if view and self._names.of(view) not in ("", name):
+            found.append(f"{name}_for_{self._names.of(view)}")
+        operands = (
+            self.name(each) for each in _operands(node)[:2] if not (each.is_constant or each.is_literal)
+        )
+        found += [f"{each}_{name}" for each in operands if not set(each.split("_")) & set(name.split("_"))]
+        return [*filter(None, found), f"new_{name}", f"other_{name}"]
+
     def flag(self, condition: Node) -> str:
         """Names the flag for a condition. That of `bias is None` is `HAS_BIAS`, which says the opposite."""
         if condition.code is Code.IS_NONE:
             return f"has_{self.name(condition.args[0])}".upper()
         return self.name(condition).upper()
+
+    def sides(self, condition: Node) -> tuple[str, str]:
+        """Names the calls in which a condition holds, and the others: "soft" and "not_soft" for `is_soft`."""
+        name = self.flag(condition).lower()
+        if name.startswith("has_"):
+            words = f"with{name[3:]}", f"without{name[3:]}"
+            return (words[1], words[0]) if condition.code is Code.IS_NONE else words
+        return name.removeprefix("is_"), f"not_{name.removeprefix('is_')}"
 
     def _words(self, node: Node, depth: int) -> str:
         """Describes an expression down to `depth` levels, or returns "" if that does not cover all of it."""
@@ -128,6 +170,8 @@ class Describer:
             return self.source(node)
         if node.value in _POSITIONS:
             return "position"
+        if node.value is functions.TORCH_IS_FROM:
+            return "torch_is_newer"
         if node.code is Code.CALL and node.value.module in ("views", "reductions"):
             return _VIEW_NOUNS.get(_step(node), _step(node))
         if not depth:
@@ -157,8 +201,7 @@ class Describer:
         if step == "div" and _number(args[0]) == 1:
             return self._joined("", args[1:], depth, prefix="inverse_")
         if step in _OPERATORS or node.code in _LOGIC:
-            words = self._joined(f"_{_LOGIC.get(node.code) or _OPERATORS[step][0]}_", args, depth)
-            return re.sub(r"^[12]_", lambda match: {"1_": "one_", "2_": "two_"}[match[0]], words)
+            return self._joined(f"_{_LOGIC.get(node.code) or _OPERATORS[step][0]}_", args, depth)
         if node.code is Code.IS_SCALAR:
             return self._joined("_and_", args, depth, suffix="_are_scalars" if args[1:] else "_is_scalar")
         if node.code in (Code.IS_NONE, Code.ATTRIBUTE):
@@ -200,9 +243,9 @@ class Describer:
             return "uniform"
         if source.value is not functions.VIEW_OF:
             base = base_of(source)
-            return f"{self.name(base) if base.value is functions.LINEAR else argument_of(base)}_part"
+            return self.name(base) if base.value is functions.LINEAR else argument_of(base).lstrip("_")
         tensor, view = self.source(source.args[0]), source.args[1]
-        if part := self._names.of(view):
+        if (part := self._names.of(view)) and _step(view) not in _REARRANGED:
             return part if part == tensor else f"{tensor}_{part}"
         if _step(view) in ("chunk", "chunk_in_cat", "part", "split", "tensor_split", "unbind"):
             index = view.args[-1 if _step(view) == "part" else -2]
@@ -244,6 +287,15 @@ def _main_arm(select: Node) -> Node | None:
     return None
 
 
+def _is_view(node: Node) -> bool:
+    """Whether a host node is a `View`, which is not a tensor but the steps that make one."""
+    return (
+        node.code is Code.CALL
+        and node.value.module == "views"
+        and node.value.name not in ("of", "piece", "blank")
+    )
+
+
 def _step(node: Node) -> str:
     """The name of a node's primitive, operator or function, if it has one."""
     return node.value.name if node.code in (Code.PRIMITIVE, Code.OPERATOR, Code.CALL) else ""
@@ -272,6 +324,9 @@ def _number(node: Node) -> float | None:
 
 
 def _constant(value: object) -> str:
+    """Small numbers are spelled out, so that no name looks as if it had just been numbered."""
+    if isinstance(value, int | float) and type(value) is not bool and abs(value) in _NUMBERS:
+        return "minus_" * (value < 0) + _NUMBERS[abs(value)]
     text = value.name if isinstance(value, DType) else getattr(value, "__name__", None) or str(value)
     words = (
         re.sub(r"\W+", "_", text.removesuffix(".0").replace("-", "minus_"), flags=re.ASCII).strip("_").lower()

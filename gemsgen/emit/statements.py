@@ -8,27 +8,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ..ir.conditions import Guard, Path, for_arg
-from ..ir.graph import Node
+from ..ir.conditions import Guard, Path, are_compatible, extended, for_arg, implies, is_within, loosened
+from ..ir.graph import Code, Node
 from ..ir.program import Check
+from .terms import NO_VALUE, Brackets, Cases, Expression, Guarded, Template, Term, Tests, Variable
 from .variables import Variables
-
-
-@dataclass(eq=False)
-class Variable:
-    node: Node
-    name: str = ""  # given once all the statements are in place
-
-
-@dataclass(frozen=True)
-class Expression:
-    node: Node
-    args: tuple[Term, ...] = ()  # none for a leaf, such as a parameter
-
-
-Term = Variable | Expression
 
 
 @dataclass(eq=False)
@@ -36,7 +22,7 @@ class Statement:
     """An assignment or a check, which runs only where `path` holds."""
 
     path: Path
-    tests: tuple[Term, ...]  # the condition of each test of the path
+    tests: tuple[Variable | Expression, ...]  # the condition of each test of the path
     needs: list[Statement]  # the statements that have to come before this one
     target: Variable | None = None
     value: Term | None = None
@@ -47,7 +33,7 @@ class Statement:
 class Branch:
     """An `if` statement. Either arm may be empty."""
 
-    test: Term
+    test: Variable | Expression
     then: list[Statement | Branch] = field(default_factory=list)
     otherwise: list[Statement | Branch] = field(default_factory=list)
 
@@ -72,7 +58,9 @@ class Sequencer:
         self.variables: dict[Node, Variable] = {}
         self.statements: list[Statement] = []
 
-    def term(self, node: Node, path: Path = (), needs: list[Statement] | None = None) -> Term:
+    def term(
+        self, node: Node, path: Path = (), needs: list[Statement] | None = None
+    ) -> Variable | Expression:
         """Returns the node as a variable or an expression where `path` holds, and assigns what that needs.
 
         The statements that it reads are added to `needs`.
@@ -82,15 +70,40 @@ class Sequencer:
             return self._outer[node]
         if node not in self._chosen.nodes:
             return self._expression(node, path, needs)
-        known = set(path)
-        statements = next((found for own, found in self._assigned[node] if known.issuperset(own)), None)
+        statements = next((found for own, found in self._assigned[node] if is_within(path, own)), None)
         if statements is None:
             # Assign it under a wider path of its guard, so that one statement serves its other uses too.
-            widest = next((own for own in self._guards[node] if known.issuperset(own)), path)
+            widest = next((own for own in self._guards[node] if is_within(path, own)), path)
             statements = self._assign(self.variables.setdefault(node, Variable(node)), node, widest)
             self._assigned[node].append((widest, statements))
         needs += [each for each in statements if are_compatible(each.path, path)]
         return self.variables[node]
+
+    def filled(
+        self, template: Template | Term, path: Path = (), needs: list[Statement] | None = None
+    ) -> Term:
+        """Does what `term` does for each node of a template."""
+        if isinstance(template, Node):
+            return self.term(template, path, needs)
+        if isinstance(template, Brackets):
+            return replace(template, items=tuple(self.filled(each, path, needs) for each in template.items))
+        if not isinstance(template, Guarded):
+            return template
+        guard, node = template.guard, template.value
+        known = self._guards.get(node, ()) if isinstance(node, Node) and not node.is_literal else ()
+        if any(is_within(path, own) for own in (*guard, *known * template.is_plain_if_known)):
+            return self.filled(template.value, path, needs)
+        cases: dict[Term, tuple[Tests, ...]] = {}
+        for inner in (paths := tuple(each for own in guard for each in extended(path, own))):
+            depths = range(len(path), len(inner))
+            tests = tuple(
+                (self.term(inner[depth][0], inner[:depth], needs), inner[depth][1]) for depth in depths
+            )
+            value = self.filled(template.value, inner, needs)
+            cases[value] = (*cases.get(value, ()), tests)
+        if len(cases) == 1 and implies((path,), guard):
+            return next(iter(cases))
+        return Cases(tuple(cases.items()), template.otherwise, paths)
 
     def check(self, check: Check) -> None:
         """Adds a check. No statement that is added later can be moved above it."""
@@ -123,9 +136,15 @@ class Sequencer:
         self.statements.append(Statement(path, tests, needs, value=value))
         return self.statements[-1]
 
-    def _expression(self, node: Node, path: Path, needs: list[Statement]) -> Term:
+    def _expression(self, node: Node, path: Path, needs: list[Statement]) -> Variable | Expression:
         if self._is_leaf(node):
             return Expression(node)
+        if node.code is Code.REDUCE:
+            parts = zip(node.value.parts, node.args[1:], strict=True)
+            terms = (
+                Guarded(loosened(part.when), each, NO_VALUE, is_plain_if_known=True) for part, each in parts
+            )
+            return Expression(node, tuple(self.filled(each, path, needs) for each in terms))
         paths = [for_arg(node, position, (path,)) for position in range(len(node.args))]
         if not all(paths):  # the path has already decided this conditional
             taken = max(position for position, each in enumerate(paths) if each)
@@ -171,16 +190,3 @@ def in_order(block: Block) -> Iterator[Statement]:
             yield from in_order([*item.then, *item.otherwise])
         else:
             yield item
-
-
-def walk(term: Term) -> Iterator[Term]:
-    """Yields a term and all the terms inside it."""
-    pending = [term]
-    while pending:
-        yield (term := pending.pop())
-        pending += reversed(term.args) if isinstance(term, Expression) else ()
-
-
-def are_compatible(a: Path, b: Path) -> bool:
-    """Whether both paths can hold in one call."""
-    return not any((condition, not wanted) in b for condition, wanted in a)

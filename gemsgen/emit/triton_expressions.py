@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..ir import dtypes
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, Node, argument_of
-from ..ir.primitives import COEFFICIENT, CONDITION, Primitive, Spelling, Typing
+from ..ir.primitives import COEFFICIENT, CONDITION, INTEGERS, Primitive, Spelling, Typing
 from ..ir.program import KEY
 from ..ir.types import Types
 from . import text
-from .blocks import Tests
 from .inputs import FAST, Input, Inputs, flags_of
-from .statements import Expression, Term, Variable
+from .terms import Expression, Speller, Tests, Variable
 from .text import Text
 
 # Triton's own `to` rounds to these as torch does.
@@ -24,7 +23,7 @@ _PLAIN_CASTS = {dtypes.BY_NAME[name] for name in ("bool", "int32", "int64", "flo
 
 
 @dataclass
-class TritonSpeller:
+class TritonSpeller(Speller):
     types: Types
     inputs: Inputs
     cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
@@ -32,10 +31,9 @@ class TritonSpeller:
     irrational: Set[Node]
     is_backward: bool
     used: set[str]  # collects the names that have to be imported
+    flags: set[Input] = field(default_factory=set)  # collects the flags that the text tests
 
-    def text(self, term: Term) -> Text:
-        if isinstance(term, Variable):
-            return Text(term.name)
+    def step(self, term: Expression) -> Text:
         node = term.node
         if node.is_literal:
             return self._literal(node)
@@ -47,7 +45,7 @@ class TritonSpeller:
             )
             return self._call(module, function, Text(self.inputs.name(self.inputs.of(node))), Text("at"))
         if node.code is Code.REDUCE:
-            parts = list(map(self.text, term.args[1:]))
+            parts = list(map(self.text, term.args))
             statistic = Text(self.inputs.name(self.inputs.of(node)))
             terms = text.tuple_of(parts) if parts[1:] else parts[0]
             return self._call("reduced", node.value.combine, terms, statistic, Text("at"))
@@ -55,9 +53,10 @@ class TritonSpeller:
             return self._primitive(term)
         if node.code is Code.SELECT:
             test, a, b = term.args
+            assert isinstance(test, Variable | Expression)
             is_first = test.node.code is not Code.IS_NONE
             arms = (a, b) if is_first else (b, a)
-            return text.conditional(self.condition([(test, is_first)]), *map(self.text, arms))
+            return text.conditional(self.condition(((test, is_first),)), *map(self.text, arms))
         value, dtype_args = self.text(term.args[0]), [self._dtype(arg) for arg in node.args[1:]]
         if node.code is Code.MARK:
             return self._call("fn", "detach", value)
@@ -67,8 +66,9 @@ class TritonSpeller:
             return self._call("casts", "round_to", value, *dtype_args)
         return text.suffixed(value, f".to({dtype_args[0].code})")
 
-    def condition(self, tests: Tests) -> Text:
-        def flag(term: Term, wanted: bool) -> Text:
+    def conjunction(self, tests: Tests) -> Text:
+        def flag(term: Variable | Expression, wanted: bool) -> Text:
+            self.flags.update(flags_of(term.node))
             name = text.joined("or", [Text(self.inputs.name(each)) for each in flags_of(term.node)])
             # The flag for `bias is None` is HAS_BIAS, which says the opposite.
             return name if wanted != (term.node.code is Code.IS_NONE) else text.unary("not", name)
@@ -148,10 +148,12 @@ def _bare_numbers(types: Types, node: Node) -> list[float | None]:
     means the same in every dtype that the step can have.
     """
     roles = list(zip(node.value.parameters, node.args, strict=True))
-    is_typed = any(not arg.is_literal for role, arg in roles if role not in (CONDITION, COEFFICIENT))
+    is_typed = any(
+        not arg.is_literal for role, arg in roles if role not in (CONDITION, COEFFICIENT, *INTEGERS)
+    )
 
     def bare(role: str, arg: Node) -> float | None:
-        if not (is_typed and arg.is_literal) or role == CONDITION:
+        if not (is_typed and arg.is_literal) or role in (CONDITION, *INTEGERS):
             return None
         value, lowest = arg.args[0].value, types.lowest(arg.args[1])
         if isinstance(value, bool) or not math.isfinite(value) or repr(value) == "-0.0":

@@ -91,7 +91,7 @@ def _branching(
     found = set()
     for node in reversed(selects):
         nested = [arm for arm in node.args[1:] if arm.code is Code.SELECT and arm not in chosen]
-        is_wanted = tested[node.args[0]] > 1 or nested or lengths[node] > _LINE
+        is_wanted = (node.on_device and tested[node.args[0]] > 1) or nested or lengths[node] > _LINE
         if node in found or (is_wanted and node in candidates):
             found.update([node, *nested])
     return found

@@ -78,6 +78,7 @@ IINFO = Function("torch", "iinfo")
 # Numbers and truth values
 SHAPE = Function("meta", "shape", reads_shapes=True)
 IS_CHANNELS_LAST = Function("meta", "is_channels_last", reads_shapes=True)
+LOSS_REDUCTION = Function("reductions", "of_loss")
 NUMEL = Function("meta", "numel", reads_shapes=True)
 SHARE = reduction_function("share")
 NDIM = Function("meta", "ndim", reads_shapes=True)

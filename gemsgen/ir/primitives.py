@@ -74,6 +74,7 @@ class Primitive:
 # A parameter of one of these names takes no part in promotion.
 CONDITION = "condition"  # this operand is read as a bool
 COEFFICIENT = "alpha"  # this operand is converted to the dtype of the others
+INTEGERS = ("position", "index", "count")  # these operands of a gather keep their own dtypes
 
 LACKING = "?"  # marks a derivative that torch does not have either; asking for that gradient raises
 

@@ -49,9 +49,9 @@ class Piece:
     value: Node
     view: Node | None = None  # the view of the result that it fills, or None if it fills all of it
     when: Guard = ALWAYS  # the options under which the result has this piece
-    terms: Node | None = (
-        None  # in an op with reductions: the value's type before it is reduced to the piece's
-    )
+    terms: Node | None = None  # in an op with reductions: the value's type before it is reduced
+    # The calls that can use the value. For a gradient, these also pass the argument, if that is optional.
+    needed: Guard = field(default=ALWAYS, compare=False)
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Result:
 
     name: str
     type: Node  # for a gradient, the argument that it is the gradient of
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Piece, ...]  # empty for the gradient of an argument that no result depends on
     reduction: Reduction | None = None  # for a statistic
-    when: Guard = ALWAYS  # for the gradient of a projection: the options under which there is one
+    when: Guard = ALWAYS  # the options under which a statistic, or the gradient of a projection, exists
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,10 @@ class Kernel:
     def values(self) -> list[Node]:
         return [piece.value for piece in self.pieces]
 
+    @property
+    def roots(self) -> list[tuple[Node, Guard]]:
+        return [(piece.value, piece.needed) for piece in self.pieces]
+
     def rewritten(self, new: Mapping[Node, Node]) -> Kernel:
         def result(old: Result) -> Result:
             return replace(old, pieces=tuple(replace(piece, value=new[piece.value]) for piece in old.pieces))
@@ -95,8 +99,8 @@ class Gradient:
     reads: tuple[str, ...]  # the parameters whose elements it needs
     fed_by: tuple[int, ...]  # the positions of the incoming gradients that can reach it
     lacking: str  # a derivative that it needs and that is not implemented, if there is one
-    # For each result: the calls in which the parameter reaches it. It is empty if options have no say.
-    reaches: tuple[Guard, ...] = ()
+    reaches: tuple[Guard, ...]  # for each result: the calls in which the parameter reaches the result
+    depends_on_options: bool  # whether options have a say in `reaches`
     same_as: str = ""  # an earlier parameter whose gradient has the same values
 
 
@@ -139,6 +143,9 @@ class Names:
     terms_of: dict[Node, Node] = field(
         default_factory=dict
     )  # the sum that each of a gradient's terms goes to
+    # For a step that a view was moved down through: the formula's name from before, and that view.
+    inherited: dict[Node, str] = field(default_factory=dict)
+    views: dict[Node, Node] = field(default_factory=dict)
 
     _positions: dict[Node, int] = field(default_factory=dict)
 
@@ -147,18 +154,36 @@ class Names:
         return self._positions.get(node, node.number)
 
     def of(self, node: Node) -> str:
-        return self.own.get(node) or self.hints.get(node, "")
+        return self.own.get(node) or self.inherited.get(node) or self.hints.get(node, "")
 
     def follow(self, new: Mapping[Node, Node]) -> None:
         """Carries names and positions over a rewrite. If several nodes become one, the first name wins."""
         for node, rewritten in new.items():
             self._positions[rewritten] = min(self.position(rewritten), self.position(node))
-        for names in (self.own, self.hints):
+        for names in (self.own, self.inherited, self.hints):
             for node, name in list(names.items()):
                 names.setdefault(new.get(node, node), name)
-        for owners in (self.gradient_of, self.terms_of):
+        for owners in (self.gradient_of, self.terms_of, self.views):
             for node, owner in list(owners.items()):
                 owners.setdefault(new.get(node, node), owner)
+
+    def follow_view(self, new: Mapping[Node, Node], view: Node) -> None:
+        """Gives each step the name that it had before a view was moved down through it."""
+        for node, viewed in new.items():
+            if viewed is not node and node.code not in (Code.LOAD, Code.JOIN):
+                self.views.setdefault(viewed, view)
+                if name := self.own.get(node) or self.inherited.get(node):
+                    self.inherited.setdefault(viewed, name)
+                elif node in self.hints:
+                    self.hints.setdefault(viewed, self.hints[node])
+
+
+class Choice(NamedTuple):
+    """An option that chooses between two computations. Each side is a program with a graph of its own."""
+
+    condition: Node
+    first: Program  # for the calls in which the condition holds
+    second: Program
 
 
 @dataclass(frozen=True)
@@ -178,6 +203,7 @@ class Program:
     # The steps that round halves as eager does: the op in whose formula each stands, and its position among
     # that formula's nodes. It is None for one of torch's own functions, which is a single step.
     rounded: tuple[tuple[str, int], ...] | None = None
+    choice: Choice | None = None
 
     @property
     def is_row_wise(self) -> bool:
@@ -187,6 +213,13 @@ class Program:
     @property
     def projects(self) -> bool:
         return bool(projections.loaded_by(device_nodes(self.forward.values)))
+
+    @property
+    def most_saved(self) -> int:
+        """The most statistics that a call saves for its backward pass."""
+        if self.choice:
+            return max(self.choice.first.most_saved, self.choice.second.most_saved)
+        return len(self.backward.saved) if self.backward else 0
 
     @property
     def autocasts(self) -> bool:

@@ -11,9 +11,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from . import host_functions as functions
-from .conditions import Path
+from .conditions import Path, follows
 from .graph import Code, Node
-from .host import exclude_each_other
 from .types import Types
 
 Sources = frozenset[Hashable]
@@ -64,8 +63,7 @@ class Shapes:
             return frozenset()
         if type.code is Code.SELECT:
             condition, *arms = type.args
-            is_excluded = any(holds and exclude_each_other(condition, test) for test, holds in path)
-            possible = [each for each in (True, False)[is_excluded:] if (condition, not each) not in path]
+            possible = [each for each in (True, False) if not follows((condition, not each), path)]
             found = {self.sources(arms[not taken], _with(path, condition, taken)) for taken in possible}
             return found.pop() if len(found) == 1 else frozenset([type])
         if type.value is functions.OVER:

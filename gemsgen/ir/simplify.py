@@ -7,40 +7,41 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from . import conversions, dtypes, host_functions as functions, statistics
-from .conditions import ALWAYS, guards, narrowed
+from .conditions import guards, narrowed
 from .graph import Code, Mark, Node, device_nodes, rewritten
 from .primitives import PRIMITIVES
 from .program import Backward, Gradient, Kernel, Program
 
 _ABS, _ADD, _DIV, _MUL, _NEG, _SUB = (PRIMITIVES[name] for name in ("abs", "add", "div", "mul", "neg", "sub"))
 
-# Takes a kernel's values, and maps each old node to its new one.
-_Pass = Callable[[Sequence[Node]], Mapping[Node, Node]]
+_Pass = Callable[[Kernel], Mapping[Node, Node]]  # maps each old node to its new one
 
 
 def simplified(program: Program) -> Program:
     def kernel(old: Kernel) -> Kernel:
         passes: list[_Pass] = [
-            lambda values: _unmarked(program, values),
-            lambda values: _decided(program, values),
-            lambda values: _without_ones(program, values),
-            lambda values: conversions.on_loading(
-                program.graph, program.types, values, program.certain_nodes
+            lambda kernel: _unmarked(program, kernel.values),
+            lambda kernel: _decided(program, kernel),
+            lambda kernel: _without_ones(program, kernel.values),
+            lambda kernel: conversions.on_loading(
+                program.graph, program.types, kernel.values, program.certain_nodes
             ),
-            lambda values: conversions.implicit(program.graph, program.types, values),
-            lambda values: _with_subtractions(program, values),
+            lambda kernel: conversions.implicit(program.graph, program.types, kernel.values),
+            lambda kernel: _with_subtractions(program, kernel.values),
         ]
         for rewrite in passes:
-            new = rewrite(old.values)
+            new = rewrite(old)
             program.names.follow(new)
             old = old.rewritten(new)
-        return statistics.listed(program, old)
+        return statistics.listed(old)
 
     forward, backward = kernel(_without_float8_casts(program, program.forward)), program.backward
     if backward:
         backward = replace(backward, kernel=kernel(backward.kernel))
         backward = replace(backward, gradients=_shared(backward), saved=statistics.saved(forward, backward))
-    return replace(program, forward=forward, backward=backward)
+    if choice := program.choice:
+        choice = choice._replace(first=simplified(choice.first), second=simplified(choice.second))
+    return replace(program, forward=forward, backward=backward, choice=choice)
 
 
 def _without_float8_casts(program: Program, kernel: Kernel) -> Kernel:
@@ -65,7 +66,9 @@ def _shared(backward: Backward) -> tuple[Gradient, ...]:
     first: dict[object, str] = {}
     found = []
     for gradient, result in zip(backward.gradients, backward.kernel.results, strict=False):
-        is_plain = not any(piece.view or piece.value.is_literal for piece in result.pieces)
+        is_plain = bool(result.pieces) and not any(
+            piece.view or piece.value.is_literal for piece in result.pieces
+        )
         is_plain &= len(backward.kernel.results) == len(backward.gradients)  # or a projection may add to it
         owner = first.setdefault((result.pieces, gradient.fed_by), gradient.of) if is_plain else gradient.of
         found.append(gradient if owner == gradient.of else replace(gradient, same_as=owner))
@@ -91,9 +94,9 @@ def _unmarked(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
     return rewritten(program.graph, values, rule)
 
 
-def _decided(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
+def _decided(program: Program, kernel: Kernel) -> Mapping[Node, Node]:
     """Replaces a conditional by one arm if every call that needs it takes that arm."""
-    needed = guards(((value, ALWAYS) for value in values), on_device=True)
+    needed = guards(kernel.roots, on_device=True)
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         for arm, otherwise in ((1, False), (2, True)) if node.code is Code.SELECT else ():
@@ -101,7 +104,7 @@ def _decided(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
                 return args[arm]
         return None
 
-    return rewritten(program.graph, values, rule)
+    return rewritten(program.graph, kernel.values, rule)
 
 
 def _without_ones(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:

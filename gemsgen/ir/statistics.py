@@ -2,43 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from . import dtypes
-from .conditions import ALWAYS, Guard, guards, merged
+from .conditions import both, guards, loosened, merged
 from .graph import INTEGER, Code, Node, argument_of, device_nodes, passed_on, reachable
 from .primitives import PRIMITIVES
-from .program import Backward, Kernel, Piece, Program, Result
+from .program import Backward, Kernel, Piece, Result
 
 _EQUALITIES = (PRIMITIVES["eq"], PRIMITIVES["ne"])
 
 
-def listed(program: Program, kernel: Kernel) -> Kernel:
+def listed(kernel: Kernel) -> Kernel:
     """Makes the terms of each reduction values of the kernel, so that a schedule can combine them."""
-    needed = guards(((value, ALWAYS) for value in kernel.values), on_device=True)
-    reads = {node.value.statistic: node for node in device_nodes(kernel.values) if node.code is Code.REDUCE}
+    needed = guards(kernel.roots, on_device=True)
+    reads = [node for node in device_nodes(kernel.values) if node.code is Code.REDUCE and needed[node]]
+    by_statistic = {node.value.statistic: node for node in reads}
 
     def result(node: Node) -> Result:
-        guard = guard_of(node.value.statistic, needed)
+        statistic = node.value.statistic
+        guard = merged([path for each in reads if each.value.statistic is statistic for path in needed[each]])
         pieces = (
-            Piece(
-                terms if needed[terms] == ALWAYS else _or_zero(program, node, terms, guard),
-                part.view,
-                part.when,
-                part.terms,
-            )
+            Piece(terms, part.view, part.when, part.terms, both(guard, loosened(part.when)))
             for part, terms in zip(node.value.parts, node.args[1:], strict=True)
         )
-        return Result("", node.value.statistic, tuple(pieces), node.value)
+        return Result("", statistic, tuple(pieces), node.value, guard)
 
-    return replace(kernel, statistics=tuple(result(reads[each]) for each in sorted(reads, key=_number)))
-
-
-def guard_of(statistic: Node, needed: Mapping[Node, Guard]) -> Guard:
-    """The conditions under which a kernel reads a statistic, through any view."""
-    reads = (node for node in needed if node.code is Code.REDUCE and node.value.statistic is statistic)
-    return merged([path for node in reads for path in needed[node]])
+    return replace(
+        kernel, statistics=tuple(result(by_statistic[each]) for each in sorted(by_statistic, key=_number))
+    )
 
 
 def saved(forward: Kernel, backward: Backward) -> tuple[int, ...]:
@@ -69,21 +60,6 @@ def saved(forward: Kernel, backward: Backward) -> tuple[int, ...]:
         unfit.update([read.value.statistic] * any(argument_of(load.args[0]) in results for load in loads))
     wanted = {read.value.statistic for read in reads} - unfit
     return tuple(index for index, statistic in enumerate(own) if statistic in wanted)
-
-
-def _or_zero(program: Program, read: Node, terms: Node, guard: Guard) -> Node:
-    """The terms in the calls for which `guard` holds. In others they may not exist."""
-    graph, float32 = program.graph, program.types.host.constant(dtypes.FLOAT32)
-    result = graph.node(Code.SCALAR, program.types.host.constant(0), float32, compute=float32)
-    for path in reversed(guard):
-        taken = terms
-        for condition, wanted in reversed(path):
-            taken = program.types.host.select(
-                condition, *((taken, result) if wanted else (result, taken)), float32
-            )
-        result = taken
-        program.names.terms_of.setdefault(result, read)
-    return result
 
 
 def _number(statistic: Node) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ..autodiff.reverse import with_backward
+from ..autodiff.alternatives import program_of
 from ..emit import templates, text
 from ..emit.module import emit_module
 from ..emit.text import INDENT, Text, literal
@@ -19,7 +19,7 @@ from ..spec import library, signature
 from ..spec.carets import warn_of_carets
 from ..spec.inlined_size import check_inlined_sizes
 from ..spec.op_spec import Spec
-from ..translate.translation import Translation, reporting
+from ..translate.translation import reporting
 from . import manifest
 from .runtime_copy import runtime_files
 
@@ -73,7 +73,7 @@ def _programs(specs: Mapping[str, Spec], errors: SpecErrors) -> Iterator[tuple[S
         check_inlined_sizes(own, built_in)  # this stops them all, as any could call the op that is too big
         for spec in (spec for spec in specs.values() if spec.name not in skipped):
             try:
-                yield spec, with_backward(Translation(spec, own, built_in))
+                yield spec, program_of(spec, own, built_in)
             except SpecError as error:
                 errors.add(error)
                 skipped |= library.callers_of((spec.name, *spec.aliases), specs)

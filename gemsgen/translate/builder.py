@@ -182,6 +182,12 @@ class Builder:
     def _is_accepted(self, accepted: Sequence[str], operands: Sequence[Node]) -> bool:
         """Whether the dtype check is sure to pass. It ignores numbers if there are tensors to go by."""
         tensors = [type for type in operands if self.types.can_be_tensor(type)] or operands
+        if (
+            not tensors[1:]
+            and (known := self.types.dtype_class(tensors[0]).constant)
+            and known.name in accepted
+        ):
+            return True
         low, high = min(map(self.types.lowest, tensors)), max(type.bounds[1] for type in operands)
         kinds = {dtypes.CLASSES.get(name) for name in accepted}
         return all(kind in kinds for kind in Kind if low <= kind <= high)

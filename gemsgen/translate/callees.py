@@ -339,7 +339,7 @@ class Ops:
             self._check_is_clear(callee, len(operands))
         built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]
         tables: list[Mapping[str, _Target]] = {
-            "private": [*built_in[1:], reducing_functions.PRIVATE],
+            "private": [*built_in[1:], reducing_functions.PRIVATE, gathering.PRIVATE],
             "prims": built_in[1:],
             "torch": built_in,
             "bare": [self._visible_own(callee), *built_in, intrinsics.PYTHONS],

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import Mistake, unknown
 from ..ir import dtypes, host_functions as functions, scalars
@@ -36,6 +36,12 @@ _PAIR = ("values", "indices")  # the fields of the result of `max` or `min` alon
 _TAKE_SIZES = {*views.VARIADIC, *factories.FUNCTIONS, *factories.METHODS}
 _STEPS = (ast.BinOp, ast.Call, ast.Compare, ast.UnaryOp)
 _AS_CALLS = {"data": "detach", "imag": "imag", "real": "real"}  # attributes that are functions of a tensor
+
+
+class Holds(NamedTuple):
+    """The key in `Builder.facts` for a condition that this translation takes to be true, or else false."""
+
+    number: int  # of the condition's node
 
 
 @dataclass
@@ -95,13 +101,22 @@ class Scope:
             return items if len(items) > 1 else items[0]
         try:
             self.builder.graph.count_work()
-            values = self._evaluate(node, unpacked)
+            values = self._decided(self._evaluate(node, unpacked))
             if not self._is_users or isinstance(node, ast.Name | ast.IfExp):
                 return values
             finished = partial(self._finished, node)
             return tuple(map(finished, values)) if isinstance(values, tuple) else finished(values)
         except Mistake as mistake:
             raise self.formula.error(node, str(mistake)) from None
+
+    def _decided(self, values: Values) -> Values:
+        """Puts a constant in the place of a condition for which there is a `Holds`."""
+        if isinstance(values, Value) and values.host and not values.device:
+            is_negated = values.host.code is Code.NOT
+            condition = values.host.args[0] if is_negated else values.host
+            if (truth := self.builder.facts.get(Holds(condition.number))) is not None:
+                return self.builder.constant(truth != is_negated)
+        return values
 
     def _finished(self, step: ast.expr, value: Value) -> Value:
         """The value of an expression in a user's formula, rounded and detached as in eager."""

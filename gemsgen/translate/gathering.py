@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from ..errors import Mistake
 from ..ir import dtypes, host_functions as functions
 from ..ir.dtypes import Kind
-from ..ir.graph import INTEGER, Code, Mark, Node, reachable
+from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable
 from ..ir.host_functions import reduction_function, view_function
+from ..ir.primitives import INTEGERS, Primitive, Spelling, Steady, Typing
 from . import intrinsics, reductions, view_pushdown
 from .builder import Builder
 from .intrinsics import row
 from .values import Value
 
 _INDICES = ("int32", "int64")
-_FILLERS = (-math.inf, math.nan)  # for the other elements of a row, if its index is in range and if it is not
+# These are no rows of `PRIMITIVES`, because a formula cannot call them.
+_CANDIDATES = Primitive(
+    "candidates",
+    ("input", *INTEGERS),
+    Typing.COMMON,
+    Spelling("gathering", "candidates"),
+    ("_scatter(grad, position, index)",),
+    promotes=False,
+    steady=Steady.ALWAYS,
+)
+_SCATTER = Primitive(
+    "scatter",
+    ("input", *INTEGERS[:2]),
+    Typing.COMMON,
+    Spelling("gathering", "scatter"),
+    ("",),
+    promotes=False,
+)
 
 
 def _arange(builder: Builder, start: Value, end: Value, step: Value, dtype: Value, device: Value) -> Value:
@@ -62,14 +79,26 @@ def _gather(builder: Builder, value: Value, dim: Value, index: Value) -> Value:
     dims = builder.on_host(dim, "dim")
 
     def of_floats() -> Value:
-        return _Gather(builder, value, dims, index, size).result()
+        return _Gather(builder, value, dims, index, size, is_checked=False).result()
 
     def of_others() -> Value:
-        return _Gather(builder, value, dims, _checked(builder, index, size), None).result()
+        return _Gather(builder, value, dims, _checked(builder, index, size), size, is_checked=True).result()
 
     if builder.types.lowest(value.type) >= Kind.FLOATING:
         return of_floats()
     return builder.choose(intrinsics.ask("is_floating_point", builder, value).type, of_floats, of_others)
+
+
+def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value) -> Value:
+    """A gather of one float from each row of `like`, to which `value` broadcasts. It needs no views."""
+    builder.check_shapes_are_own()
+    builder.accept(("floating",), "pick", [value.type])
+    builder.accept(_INDICES, "the index of pick", [index.type])
+    dims, size = builder.on_host(dim, "dim"), reductions.term_count(builder, like, dim)
+    builder.check(
+        builder.host.call(reduction_function("check_picked"), value.type, dims, index.type, like.type)
+    )
+    return _Gather(builder, builder.materialize(value), dims, index, size, False, like).result()
 
 
 @dataclass
@@ -84,7 +113,9 @@ class _Gather:
     value: Value
     dims: Node
     index: Value
-    size: Value | None  # of the dimension, if an index may be out of range
+    size: Value  # of the dimension
+    is_checked: bool  # the index is known to be in range
+    like: Value | None = None  # if there is one index for each row of a tensor: that tensor
 
     def result(self) -> Value:
         builder, root = self.builder, self.value.device
@@ -92,7 +123,7 @@ class _Gather:
         movable = reachable([root], _commutes)
         leaves = {arg for node in movable for arg in node.args if arg.on_device and arg not in movable}
         after = {node for node in leaves if self._is_same_along_rows(node)}
-        for node in movable if self.size else ():
+        for node in () if self.is_checked else movable:
             after.update([node] if not after.isdisjoint(node.args) else ())
         new: dict[Node, Node] = {}
 
@@ -103,7 +134,11 @@ class _Gather:
                 if node not in after:
                     new[node] = self._picked(node)
                 elif node.code is Code.REDUCE:
-                    new[node] = view_pushdown.through(builder, node, self._view("gathered_rows"))
+                    new[node] = (
+                        node
+                        if self.like
+                        else view_pushdown.through(builder, node, self._view("gathered_rows"))
+                    )
                 else:
                     new[node] = builder.graph.with_args(node, list(map(gathered, node.args)))
             return new[node]
@@ -130,36 +165,62 @@ class _Gather:
         whole = builder.tensor(
             node, self.value.type if is_own else types.with_dtype(dtype, [self.value.type])
         )
+        if self.like:
+            return builder.convert(self._from_rows(whole, self.index, self.dims, self.like), node.compute)
         source = view_pushdown.viewed(builder, whole, self._view("gather_source"), False, False)
         spread = host.call(reduction_function("gather_index"), self.index.type, self.dims)
         index = view_pushdown.viewed(builder, self.index, spread, True, False)
         along = host.call(reduction_function("gather_dim"), self.index.type, self.dims, bounds=INTEGER)
-        positions = reductions.positions(builder, source, builder.scalar(along))
-        hit = builder.step("eq", positions, builder.cast(index, types.dtype_of(positions.type)))
-        type = types.with_dtype(types.dtype_of(source.type), [source.type, index.type])
-        if self.size:
-            lowest, nan = (
-                builder.tensor(builder.convert(builder.constant(each), type), type) for each in _FILLERS
-            )
-            filler = builder.step("where", _is_inside(builder, index, self.size), lowest, nan)
-        else:
-            filler = builder.scalar(
-                host.call(reduction_function("lowest"), type, bounds=(type.bounds[0],) * 2)
-            )
-        terms = builder.convert(
-            builder.step("where", hit, builder.tensor(builder.convert(source, type), type), filler), type
-        )
-        picked = reductions.reduced(builder, builder.tensor(terms, type), "amax", along)
-        named = {hit.device: "is_hit", terms: "candidates", type: "candidates", picked.device: "picked"}
-        builder.names.hints.update({node: name for node, name in named.items() if node})
+        picked = self._from_rows(source, index, along, source)
         shape = host.call(functions.SHAPE, self.index.type, bounds=INTEGER)
         view = host.call(view_function("reshape"), picked.type, shape)
         return builder.convert(view_pushdown.viewed(builder, picked, view, True, False), node.compute)
+
+    def _from_rows(self, source: Value, index: Value, along: Node, like: Value) -> Value:
+        """Picks an element from each row of `source`, which lies along that dimension of `like`."""
+        builder, types = self.builder, self.builder.types
+        positions = reductions.positions(builder, like, builder.scalar(along))
+        shaped_by = [like.type] if self.like else [source.type, index.type]
+        type = types.with_dtype(types.dtype_of(source.type), shaped_by)
+        integers = (
+            builder.materialize(positions).device,
+            _as_int64(builder, index),
+            _as_int64(builder, self.size),
+        )
+        terms = _applied(builder, _CANDIDATES, builder.tensor(builder.convert(source, type), type), *integers)
+        picked = reductions.reduced(builder, terms, "amax", along)
+        stems = (
+            argument_of(node.args[0])
+            for node in device_nodes(filter(None, [source.device]))
+            if node.code is Code.LOAD
+        )
+        stem = next((each for each in stems if each.isidentifier()), "").lstrip("_")
+        named = {terms.device: "{}_candidates", type: "{}_candidates", picked.device: "picked_{}"}
+        builder.names.hints.update(
+            {node: name.format(stem).strip("_") for node, name in named.items() if node}
+        )
+        return picked
 
     def _view(self, function: str) -> Node:
         return self.builder.host.call(
             reduction_function(function), self.value.type, self.dims, self.index.type
         )
+
+
+def _applied(builder: Builder, primitive: Primitive, value: Value, *integers: Node | None) -> Value:
+    assert value.device is not None
+    operands = value.device, *filter(None, integers)
+    node = builder.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=value.device.compute)
+    return builder.tensor(node, value.type)
+
+
+def _as_int64(builder: Builder, value: Value) -> Node:
+    int64 = builder.host.constant(dtypes.BY_NAME["int64"])
+    return builder.convert(value, builder.types.with_dtype(int64, [value.type]))
+
+
+def _scatter(builder: Builder, grad: Value, position: Value, index: Value) -> Value:
+    return _applied(builder, _SCATTER, grad, position.device, index.device)
 
 
 def _commutes(node: Node) -> bool:
@@ -179,8 +240,10 @@ def _checked(builder: Builder, index: Value, size: Value) -> Value:
     return reductions.reduced(builder, marked, "checked", None)
 
 
+PRIVATE = {"_scatter": row(_scatter, "grad", "position", "index")}  # only a derivative can call this
 FUNCTIONS = {
     "arange": row(_arange, start=None, end=None, step=1, dtype=None, device=None),
     "gather": row(_gather, "input", "dim", "index"),
+    "pick": row(_pick, "input", "dim", "index", "like"),
     "one_hot": row(_one_hot, "tensor", num_classes=-1),
 }

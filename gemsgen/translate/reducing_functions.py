@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import Mistake, Origin
 from ..ir import host_functions as functions
 from ..ir.dtypes import Kind
-from ..ir.graph import BOOLEAN, FLOAT, INTEGER, Node
+from ..ir.graph import BOOLEAN, FLOAT, INTEGER
 from ..ir.host_functions import reduction_function
 from ..spec.formula import parse_formula
 from . import intrinsics, reductions
@@ -125,16 +125,11 @@ def _last_dims(builder: Builder, value: Value, sizes: Value, *alike: Value) -> V
 def loss_reduction(builder: Builder, reduction: Value, size_average: Value, reduce: Value) -> Value:
     """Returns a loss's `reduction`. As in torch, the older `size_average` and `reduce` override it."""
     host = builder.host
-
-    def is_off(value: Value) -> Node:
-        return host.and_(host.not_(value.is_none), host.not_(builder.on_host(value, "a reduction")))
-
-    none, summed, averaged = map(host.constant, ("none", "sum", "mean"))
-    older = host.select(is_off(reduce), none, host.select(is_off(size_average), summed, averaged))
-    is_usual = host.and_(size_average.is_none, reduce.is_none)
-    chosen = host.select(is_usual, builder.on_host(reduction, "a reduction"), older)
-    if not chosen.is_constant and chosen is not reduction.type:
-        builder.names.hints.setdefault(chosen, "reduction")
+    if size_average.is_none is reduce.is_none is host.true:
+        return reduction
+    options = [builder.on_host(each, "a reduction") for each in (reduction, size_average, reduce)]
+    chosen = host.call(functions.LOSS_REDUCTION, *options)
+    builder.names.hints.setdefault(chosen, "reduction")
     return builder.scalar(chosen)
 
 
@@ -221,14 +216,21 @@ _GROUP_NORM_BY_CHANNEL = """
 _NORM = """
     x = floats(x, 'a norm', dtype)
     size = abs(x)
-    (
-        _finished(_length(_statistic(x * x, 'sum', dim, keepdim)), dim, keepdim) if ord == 2
-        else sum(size, dim, keepdim) if ord == 1
-        else sum(where(isnan(x), 1, sign(size)), dim, keepdim) if ord == 0
-        else amax(size, dim, keepdim) if ord == inf
-        else amin(size, dim, keepdim) if ord == -inf
-        else _finished(_power(_statistic(_power(size, ord), 'sum', dim, keepdim), 1 / ord), dim, keepdim)
-    )
+    if ord == inf:
+        norm = amax(size, dim, keepdim)
+    elif ord == -inf:
+        norm = amin(size, dim, keepdim)
+    else:
+        raised = (
+            x * x if ord == 2
+            else size if ord == 1
+            else where(isnan(x), 1, sign(size)) if ord == 0
+            else _power(size, ord)
+        )
+        total = _statistic(raised, 'sum', dim, keepdim)
+        root = _length(total) if ord == 2 else total if ord in (0, 1) else _power(total, 1 / ord)
+        norm = _finished(root, dim, keepdim)
+    norm
 """
 
 # Only gemsgen's own formulas can call these.
@@ -248,7 +250,11 @@ PRIVATE = {
     "_root": _formula("where(x == 0, 0, sqrt(where(x == 0, 1, x)))", "x"),
     # This one multiplies the gradient by 0 there, so as in torch a gradient that is NaN stays NaN.
     "_length": _formula("sqrt(x + (x == 0)) * (x != 0)", "x"),
-    "_power": _formula("where(x == 0, 0.0 if p > 0 else inf, pow(where(x == 0, 1, x), p))", "x", "p"),
+    "_power": _formula(
+        "at_zero = 0.0 if p > 0 else inf\nbase = where(x == 0, 1, x)\nwhere(x == 0, at_zero, pow(base, p))",
+        "x",
+        "p",
+    ),
 }
 _OVER_ALL = _both_extremes(
     "{}", lambda end: _formula(_AMAX.format(end, " | isnan(input)"), "input", **_ALONG)

@@ -29,10 +29,19 @@ _MAX_PLAIN_TEST = 16
 class Translation:
     """One op's formula in the IR. Autodiff adds to it, by way of `evaluate`."""
 
-    def __init__(self, spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> None:
-        """Translates `spec`. `own` holds the ops of the same build; both mappings go by name and alias."""
+    def __init__(
+        self,
+        spec: Spec,
+        own: Mapping[str, Spec],
+        built_in: Mapping[str, Spec],
+        known: Mapping[Hashable, bool] = {},
+    ) -> None:
+        """Translates `spec`. `own` holds the ops of the same build; both mappings go by name and alias.
+
+        `known` has facts to start with, as `Builder.facts` holds them.
+        """
         self.spec, self._own, self._built_in = spec, own, built_in
-        facts: dict[Hashable, bool] = {}
+        facts = dict(known)
         with reporting(spec):
             while True:
                 try:

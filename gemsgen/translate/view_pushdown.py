@@ -141,6 +141,7 @@ def through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
                 node.code, *args, value=value, bounds=node.bounds, compute=node.compute
             )
     builder.halves.follow(new)
+    builder.names.follow_view(new, view)
     return new[root]
 
 

@@ -115,5 +115,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "is_channels_last": lambda input: suggest_memory_format(input) is not torch.contiguous_format,
     "last_dims": _last_dims,
     "moments": _moments,
+    "pick": lambda input, dim, index, like: input.expand_as(like).gather(dim, index.long()),
     "softmax_shift": _softmax_shift,
 }

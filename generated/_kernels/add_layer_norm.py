@@ -5,6 +5,8 @@
     F.layer_norm(stream, stream.shape[-1:], weight, bias, eps).to(x.dtype), stream
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -13,6 +15,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out0 out1 sum_stream_terms sum_offset_terms sum_offset_squared_terms")
 
 
 @triton.jit
@@ -46,14 +52,26 @@ def add_layer_norm_kernel(
     offset = stream - fn.div(sum_stream, count).to(OUT1_DTYPE)
     sum_offset = reduced.sum(offset, sum_offset, at)
     drift = fn.div(sum_offset, count)
-    offset_squared = offset * offset
-    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
+    sum_offset_squared = reduced.sum(offset * offset, sum_offset_squared, at)
     squares = sum_offset_squared - drift * drift * count
     rstd = libdevice.rsqrt(fast.ratio(tl.where(squares < 0, 0, squares), count, FAST) + eps)
     normed = ((offset - drift.to(OUT1_DTYPE)) * rstd.to(OUT1_DTYPE)).to(OUT1_AND_WEIGHT_DTYPE)
     scaled = (normed * weight if HAS_WEIGHT else normed).to(BIAS_OUT1_DTYPE)
-    out0 = casts.round_to((scaled + bias if HAS_BIAS else scaled).to(OUT1_BIAS_DTYPE), X_DTYPE)
-    return out0, stream, stream, offset, offset_squared
+    return Values(
+        out0=casts.round_to((scaled + bias if HAS_BIAS else scaled).to(OUT1_BIAS_DTYPE), X_DTYPE),
+        out1=stream,
+        sum_stream_terms=stream,
+        sum_offset_terms=offset,
+        sum_offset_squared_terms=offset * offset,
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_x grad_x_from_out0 grad_residual grad_residual_from_out0 grad_weight "
+    "grad_bias sum_stream_terms sum_offset_terms sum_offset_squared_terms "
+    "grad_rstd_terms grad_drift_terms",
+)
 
 
 @triton.jit
@@ -75,16 +93,13 @@ def add_layer_norm_backward_kernel(
     OUT1_AND_WEIGHT_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
     HAS_GRAD_OUT0: tl.constexpr,
-    HAS_GRAD_OUT1: tl.constexpr,
     FAST: tl.constexpr,
 ):
     weight = load(weight, at)
     grad_out0 = load(grad_out0, at)
     grad_out1 = load(grad_out1, at)
     stream = load(stream, at)
-    grad_x = grad_out1 if HAS_GRAD_OUT1 else fn.const(0, GRAD_DTYPE)
     if HAS_GRAD_OUT0:
         sum_stream = reduced.sum(stream, sum_stream, at)
         offset = stream - fn.div(sum_stream, count).to(OUT1_DTYPE)
@@ -105,16 +120,11 @@ def add_layer_norm_backward_kernel(
         grad_squares = tl.where(squares < 0, 0, grad_squares)
         grad_drift = reduced.sum(fn.neg(grad_centered), grad_drift, at)
         grad_sum_offset = fast.ratio(grad_drift - grad_squares * count * 2 * drift, count, FAST)
-        grad_x_term = (
+        grad_offset = (
             grad_centered
             + grad_squares * broadcast_share * 2 * offset.to(GRAD_DTYPE)
             + grad_sum_offset * broadcast_share
         )
-        grad_drift_terms = fn.neg(grad_centered)
-    else:
-        grad_x_term = fn.const(0, GRAD_DTYPE)
-        grad_rstd_terms = fn.const(0, tl.float32)
-        grad_drift_terms = fn.const(0, tl.float32)
     if HAS_WEIGHT:
         sum_stream = reduced.sum(stream, sum_stream, at)
         offset = stream - fn.div(sum_stream, count).to(OUT1_DTYPE)
@@ -124,32 +134,20 @@ def add_layer_norm_backward_kernel(
         sum_offset_squared = reduced.sum(offset * offset, sum_offset_squared, at)
         squares = sum_offset_squared - drift * drift * count
         rstd = libdevice.rsqrt(fast.ratio(tl.where(squares < 0, 0, squares), count, FAST) + eps)
-        grad_weight = grad_out0 * (centered * rstd.to(OUT1_DTYPE)).to(OUT1_AND_WEIGHT_DTYPE)
-        sum_stream_terms = stream
-        sum_offset_terms = offset
-        sum_offset_squared_terms = offset * offset
-    else:
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        if HAS_GRAD_OUT0:
-            sum_stream_terms = stream
-            sum_offset_terms = offset
-            sum_offset_squared_terms = offset * offset
-        else:
-            sum_stream_terms = fn.const(0, tl.float32)
-            sum_offset_terms = fn.const(0, tl.float32)
-            sum_offset_squared_terms = fn.const(0, tl.float32)
-    return (
-        grad_x,
-        grad_x_term,
-        grad_x,
-        grad_x_term,
-        grad_weight,
-        grad_out0 if HAS_BIAS else fn.const(0, GRAD_DTYPE),
-        sum_stream_terms,
-        sum_offset_terms,
-        sum_offset_squared_terms,
-        grad_rstd_terms,
-        grad_drift_terms,
+    return Gradients(
+        grad_x=grad_out1,
+        grad_x_from_out0=grad_offset if HAS_GRAD_OUT0 else (),
+        grad_residual=grad_out1,
+        grad_residual_from_out0=grad_offset if HAS_GRAD_OUT0 else (),
+        grad_weight=(
+            grad_out0 * (centered * rstd.to(OUT1_DTYPE)).to(OUT1_AND_WEIGHT_DTYPE) if HAS_WEIGHT else ()
+        ),
+        grad_bias=grad_out0,
+        sum_stream_terms=stream,
+        sum_offset_terms=offset if HAS_WEIGHT or HAS_GRAD_OUT0 else (),
+        sum_offset_squared_terms=offset * offset if HAS_WEIGHT or HAS_GRAD_OUT0 else (),
+        grad_rstd_terms=grad_rstd_terms if HAS_GRAD_OUT0 else (),
+        grad_drift_terms=fn.neg(grad_centered) if HAS_GRAD_OUT0 else (),
     )
 
 
@@ -192,16 +190,22 @@ def bind(x, residual, weight, bias, eps, autocast):
     }
 
     def backward(grad_out0, grad_out1, stream):
-        grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight, bias)
+        if weight is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight, bias)
+        if bias is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight, bias)
         if grad_out0 is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight, bias)
             grad_rstd = reductions.gradient(sum_offset_squared, grad_type, number=4)
             grad_drift = reductions.gradient(sum_offset, grad_type, number=5)
+        if grad_out1 is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight, bias)
         return Call(
             add_layer_norm_backward_kernel,
             inputs | {
                 "grad_out0": (
                     incoming(grad_out0, grad_type)
-                    if bias is not None or weight is not None or grad_out0 is not None
+                    if weight is not None or bias is not None or grad_out0 is not None
                     else None
                 ),
                 "grad_out1": incoming(grad_out1, grad_type) if grad_out1 is not None else None,
@@ -211,9 +215,8 @@ def bind(x, residual, weight, bias, eps, autocast):
                 "broadcast_share": (
                     Scalar(reductions.share(out1, out0), grad_type) if grad_out0 is not None else None
                 ),
-                "GRAD_DTYPE": grad_type,
+                "GRAD_DTYPE": grad_type if grad_out0 is not None else None,
                 "HAS_GRAD_OUT0": grad_out0 is not None,
-                "HAS_GRAD_OUT1": grad_out1 is not None,
                 "FAST": meta.gradient_bits(x, residual, weight, bias),
             },
             [
@@ -229,26 +232,17 @@ def bind(x, residual, weight, bias, eps, autocast):
                 Result(bias, terms=(out0 if bias is not None else None,)),
             ],
             statistics=[
-                Result(
-                    sum_stream if grad_out0 is not None or weight is not None else None,
-                    terms=(out1 if weight is not None or grad_out0 is not None else None,),
-                ),
-                Result(
-                    sum_offset if weight is not None or grad_out0 is not None else None,
-                    terms=(out1 if grad_out0 is not None or weight is not None else None,),
-                ),
-                Result(
-                    sum_offset_squared if weight is not None or grad_out0 is not None else None,
-                    terms=(out1 if grad_out0 is not None or weight is not None else None,),
-                ),
-                Result(
-                    grad_rstd if grad_out0 is not None else None,
-                    terms=(out0 if grad_out0 is not None else None,),
-                ),
-                Result(
-                    grad_drift if grad_out0 is not None else None,
-                    terms=(out0 if grad_out0 is not None else None,),
-                ),
+                Result(sum_stream, terms=(out1,))
+                if weight is not None or grad_out0 is not None
+                else Result(None),
+                Result(sum_offset, terms=(out1,))
+                if weight is not None or grad_out0 is not None
+                else Result(None),
+                Result(sum_offset_squared, terms=(out1,))
+                if weight is not None or grad_out0 is not None
+                else Result(None),
+                Result(grad_rstd, terms=(out0,)) if grad_out0 is not None else Result(None),
+                Result(grad_drift, terms=(out0,)) if grad_out0 is not None else Result(None),
             ],
         )
 
@@ -287,7 +281,7 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0xAF6E59C5)
+_op = Op(_definition, module=__name__, digest=0x392FD2AF)
 
 
 def call(x, residual, weight=None, bias=None, eps=1e-05, *, out=None):

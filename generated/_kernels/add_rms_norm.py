@@ -5,6 +5,8 @@
     F.rms_norm(stream, stream.shape[-1:], weight, eps).to(x.dtype), stream
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -13,6 +15,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out0 out1 sum_squares_terms")
 
 
 @triton.jit
@@ -40,8 +46,18 @@ def add_rms_norm_kernel(
     sum_squares = reduced.sum(squares, sum_squares, at)
     normed = stream * libdevice.rsqrt(fast.ratio(sum_squares, count, FAST) + eps).to(OUT1_DTYPE)
     normed = normed.to(OUT1_AND_WEIGHT_DTYPE)
-    out0 = casts.round_to((normed * weight if HAS_WEIGHT else normed).to(OUT1_WEIGHT_DTYPE), X_DTYPE)
-    return out0, stream, squares
+    return Values(
+        out0=casts.round_to((normed * weight if HAS_WEIGHT else normed).to(OUT1_WEIGHT_DTYPE), X_DTYPE),
+        out1=stream,
+        sum_squares_terms=squares,
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_x grad_x_from_out0 grad_residual grad_residual_from_out0 grad_weight "
+    "sum_squares_terms grad_inverse_rms_terms",
+)
 
 
 @triton.jit
@@ -61,14 +77,12 @@ def add_rms_norm_backward_kernel(
     GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     HAS_GRAD_OUT0: tl.constexpr,
-    HAS_GRAD_OUT1: tl.constexpr,
     FAST: tl.constexpr,
 ):
     weight = load(weight, at)
     grad_out0 = load(grad_out0, at)
     grad_out1 = load(grad_out1, at)
     stream = load(stream, at)
-    grad_x = grad_out1 if HAS_GRAD_OUT1 else fn.const(0, GRAD_DTYPE)
     if HAS_GRAD_OUT0:
         squares = stream * stream
         sum_squares = reduced.sum(squares, sum_squares, at)
@@ -84,23 +98,22 @@ def add_rms_norm_backward_kernel(
             fast.ratio(-0.5 * grad_inverse_rms * (inverse_rms * inverse_rms * inverse_rms), count, FAST)
             * broadcast_share
         )
-        grad_x_term = grad_x_plus_residual + grad_squares * 2 * stream.to(GRAD_DTYPE)
-    else:
-        grad_x_term = fn.const(0, GRAD_DTYPE)
-        grad_inverse_rms_terms = fn.const(0, tl.float32)
+        grad_x_plus_residual = grad_x_plus_residual + grad_squares * 2 * stream.to(GRAD_DTYPE)
     if HAS_WEIGHT:
         squares = stream * stream
         sum_squares = reduced.sum(squares, sum_squares, at)
         inverse_rms = libdevice.rsqrt(fast.ratio(sum_squares, count, FAST) + eps)
-        grad_weight = grad_out0 * (stream * inverse_rms.to(OUT1_DTYPE)).to(OUT1_AND_WEIGHT_DTYPE)
-        sum_squares_terms = squares
-    else:
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        if HAS_GRAD_OUT0:
-            sum_squares_terms = squares
-        else:
-            sum_squares_terms = fn.const(0, tl.float32)
-    return grad_x, grad_x_term, grad_x, grad_x_term, grad_weight, sum_squares_terms, grad_inverse_rms_terms
+    return Gradients(
+        grad_x=grad_out1,
+        grad_x_from_out0=grad_x_plus_residual if HAS_GRAD_OUT0 else (),
+        grad_residual=grad_out1,
+        grad_residual_from_out0=grad_x_plus_residual if HAS_GRAD_OUT0 else (),
+        grad_weight=(
+            grad_out0 * (stream * inverse_rms.to(OUT1_DTYPE)).to(OUT1_AND_WEIGHT_DTYPE) if HAS_WEIGHT else ()
+        ),
+        sum_squares_terms=squares if HAS_WEIGHT or HAS_GRAD_OUT0 else (),
+        grad_inverse_rms_terms=grad_inverse_rms_terms if HAS_GRAD_OUT0 else (),
+    )
 
 
 def bind(x, residual, weight, eps, autocast):
@@ -139,9 +152,13 @@ def bind(x, residual, weight, eps, autocast):
     }
 
     def backward(grad_out0, grad_out1, stream):
-        grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight)
+        if weight is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight)
         if grad_out0 is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight)
             grad_inverse_rms = reductions.gradient(sum_squares, grad_type, number=2)
+        if grad_out1 is not None:
+            grad_type = meta.gradient_type((grad_out0, grad_out1), x, residual, weight)
         return Call(
             add_rms_norm_backward_kernel,
             inputs | {
@@ -154,9 +171,8 @@ def bind(x, residual, weight, eps, autocast):
                 "broadcast_share": (
                     Scalar(reductions.share(out1, out0), grad_type) if grad_out0 is not None else None
                 ),
-                "GRAD_DTYPE": grad_type,
+                "GRAD_DTYPE": grad_type if grad_out0 is not None else None,
                 "HAS_GRAD_OUT0": grad_out0 is not None,
-                "HAS_GRAD_OUT1": grad_out1 is not None,
                 "FAST": meta.gradient_bits(x, residual, weight),
             },
             [
@@ -171,14 +187,10 @@ def bind(x, residual, weight, eps, autocast):
                 Result(weight, terms=(out0 if weight is not None else None,)),
             ],
             statistics=[
-                Result(
-                    sum_squares if weight is not None or grad_out0 is not None else None,
-                    terms=(out1 if grad_out0 is not None or weight is not None else None,),
-                ),
-                Result(
-                    grad_inverse_rms if grad_out0 is not None else None,
-                    terms=(out0 if grad_out0 is not None else None,),
-                ),
+                Result(sum_squares, terms=(out1,))
+                if weight is not None or grad_out0 is not None
+                else Result(None),
+                Result(grad_inverse_rms, terms=(out0,)) if grad_out0 is not None else Result(None),
             ],
         )
 
@@ -211,7 +223,7 @@ _definition = Definition(
     reduces=True,
     saves_results=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x60313644)
+_op = Op(_definition, module=__name__, digest=0xE267A07E)
 
 
 def call(x, residual, weight=None, eps=1e-06, *, out=None):

@@ -15,11 +15,11 @@ from .._runtime.shapes import amp, meta
 
 
 @triton.jit
-def addcmul_kernel(at, input, tensor1, tensor2, value, VALUE_IS_1: tl.constexpr):
+def addcmul_kernel(at, input, tensor1, tensor2, value, VALUE_IS_ONE: tl.constexpr):
     input = load(input, at)
     tensor1 = load(tensor1, at)
     tensor2 = load(tensor2, at)
-    if VALUE_IS_1:
+    if VALUE_IS_ONE:
         out = fn.add_scaled(input, tensor1, tensor2)
     else:
         out = fn.add_scaled(input, tensor1 * tensor2, value)
@@ -27,11 +27,11 @@ def addcmul_kernel(at, input, tensor1, tensor2, value, VALUE_IS_1: tl.constexpr)
 
 
 @triton.jit
-def addcmul_backward_kernel(at, tensor1, tensor2, grad, value, VALUE_IS_1: tl.constexpr):
+def addcmul_backward_kernel(at, tensor1, tensor2, grad, value, VALUE_IS_ONE: tl.constexpr):
     tensor1 = load(tensor1, at)
     tensor2 = load(tensor2, at)
     grad = load(grad, at)
-    if VALUE_IS_1:
+    if VALUE_IS_ONE:
         grad_tensor1 = grad * tensor2
         grad_tensor2 = grad * tensor1
     else:
@@ -52,7 +52,7 @@ def bind(input, tensor1, tensor2, value, autocast):
         "tensor1": Load(tensor1, out),
         "tensor2": Load(tensor2, out),
         "value": Scalar(value, out) if value != 1 else None,
-        "VALUE_IS_1": value == 1,
+        "VALUE_IS_ONE": value == 1,
     }
 
     def backward(grad):
@@ -82,7 +82,7 @@ _definition = Definition(
         Gradient("tensor2", reads=("tensor1",)),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x6F11366B)
+_op = Op(_definition, module=__name__, digest=0x203FD1EB)
 
 
 def call(input, tensor1, tensor2, *, value=1, out=None):

@@ -26,11 +26,9 @@ def angle_backward_kernel(at, GRAD_DTYPE: tl.constexpr):
 
 def bind(input):
     input_test = meta.dtype_of(input).is_floating_point or meta.dtype_of(input).is_complex
-    if input_test:
-        input_choice = meta.promote(input)
-    else:
+    if not input_test:
         input_type = meta.promote(input, 1.0)
-        input_choice = input_type
+    input_choice = meta.promote(input) if input_test else input_type
     meta.accept(("floating", "complex"), "angle", input_choice)
     out = meta.complex_to_float(input_choice)
     inputs = {
@@ -53,7 +51,7 @@ def bind(input):
 _definition = Definition(
     "angle", parameters=[Parameter("input", ("Tensor",))], bind=bind, gradients=[Gradient("input")]
 )
-_op = Op(_definition, module=__name__, digest=0x559B017B)
+_op = Op(_definition, module=__name__, digest=0x6E04E675)
 
 
 def call(input, *, out=None):

@@ -28,14 +28,14 @@ def bias_dropout_add_kernel(
     X_AND_BIAS_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_BIAS: tl.constexpr,
-    TRAINING_AND_P_ABOVE_0: tl.constexpr,
+    TRAINING_AND_P_ABOVE_ZERO: tl.constexpr,
 ):
     x = load(x, at)
     residual = load(residual, at)
     bias = load(bias, at)
     uniform = random_numbers.rand(uniform, at)
     x = fn.add(x, bias) if HAS_BIAS else x
-    if TRAINING_AND_P_ABOVE_0:
+    if TRAINING_AND_P_ABOVE_ZERO:
         dropout = x * tl.where(uniform < p, 0, scale.to(X_AND_BIAS_DTYPE))
     else:
         dropout = x
@@ -44,11 +44,11 @@ def bias_dropout_add_kernel(
 
 @triton.jit
 def bias_dropout_add_backward_kernel(
-    at, uniform, grad, p, scale, X_AND_BIAS_DTYPE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr
+    at, uniform, grad, p, scale, X_AND_BIAS_DTYPE: tl.constexpr, TRAINING_AND_P_ABOVE_ZERO: tl.constexpr
 ):
     uniform = random_numbers.rand(uniform, at)
     grad = load(grad, at)
-    if TRAINING_AND_P_ABOVE_0:
+    if TRAINING_AND_P_ABOVE_ZERO:
         grad_x = grad * tl.where(uniform < p, 0, scale.to(X_AND_BIAS_DTYPE))
     else:
         grad_x = grad
@@ -60,8 +60,8 @@ def bind(x, residual, bias, p, training, key):
     x_and_bias = meta.promote(x, bias)
     if not (0 <= p and p <= 1):
         raise ValueError("argument 'p' has to be between 0 and 1")
-    training_and_p_above_0 = training and p > 0
-    if training_and_p_above_0:
+    training_and_p_above_zero = training and p > 0
+    if training_and_p_above_zero:
         meta.accept(("floating",), "rand_like", x_and_bias)
         x_and_bias_type = meta.promote(0, x_and_bias)
     float_x_and_bias = meta.int_to_float(x_and_bias)
@@ -73,20 +73,20 @@ def bind(x, residual, bias, p, training, key):
                 x_and_bias_type.dtype, meta.elementwise(torch.bool, float_x_and_bias), x_and_bias
             ),
         )
-        if training_and_p_above_0
+        if training_and_p_above_zero
         else x_and_bias,
     )
     inputs = {
         "x": Load(x, x_and_bias),
         "residual": Load(residual, out),
         "bias": Load(bias, x_and_bias) if bias is not None else None,
-        "uniform": Load(meta.noise(key, x_and_bias, 1), x_and_bias) if training_and_p_above_0 else None,
-        "p": Scalar(p, float_x_and_bias) if training_and_p_above_0 else None,
-        "scale": Scalar(0.0 if p == 1 else 1 / (1 - p), x_and_bias) if training_and_p_above_0 else None,
-        "X_AND_BIAS_DTYPE": x_and_bias_type if training_and_p_above_0 else None,
+        "uniform": Load(meta.noise(key, x_and_bias, 1), x_and_bias) if training_and_p_above_zero else None,
+        "p": Scalar(p, float_x_and_bias) if training_and_p_above_zero else None,
+        "scale": Scalar(0.0 if p == 1 else 1 / (1 - p), x_and_bias) if training_and_p_above_zero else None,
+        "X_AND_BIAS_DTYPE": x_and_bias_type if training_and_p_above_zero else None,
         "OUT_DTYPE": out,
         "HAS_BIAS": bias is not None,
-        "TRAINING_AND_P_ABOVE_0": training_and_p_above_0,
+        "TRAINING_AND_P_ABOVE_ZERO": training_and_p_above_zero,
     }
 
     def backward(grad):
@@ -127,7 +127,7 @@ _definition = Definition(
     reads_shapes=True,
     shaped_by=("p",),
 )
-_op = Op(_definition, module=__name__, digest=0xD1F8730C)
+_op = Op(_definition, module=__name__, digest=0x52BF9585)
 
 
 def call(x, residual, bias=None, p=0.1, training=True, *, out=None):

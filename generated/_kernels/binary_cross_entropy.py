@@ -7,6 +7,7 @@
 """
 
 import math
+from collections import namedtuple
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
@@ -16,6 +17,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, scalars
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_weighted_terms")
 
 
 @triton.jit
@@ -46,18 +51,18 @@ def binary_cross_entropy_kernel(
     weighted = (
         loss.to(LOSS_AND_WEIGHT_DTYPE) * weight if HAS_WEIGHT else loss.to(LOSS_AND_WEIGHT_DTYPE)
     ).to(INPUT_DTYPE)
-    if IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE), sum_weighted, at)
+    if IS_MEAN:
         out = fast.div(sum_weighted, count, FAST)
-        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE)
     elif REDUCTION_IS_NONE:
         out = weighted
-        sum_weighted_terms = fn.const(0, tl.float32)
     else:
-        sum_weighted = reduced.sum(weighted.to(WEIGHTED_DTYPE), sum_weighted, at)
         out = sum_weighted
-        sum_weighted_terms = weighted.to(WEIGHTED_DTYPE)
-    return out, sum_weighted_terms
+    return Values(out=out, sum_weighted_terms=weighted.to(WEIGHTED_DTYPE) if not REDUCTION_IS_NONE else ())
+
+
+Gradients = namedtuple("Gradients", "grad_input grad_target grad_weight")
 
 
 @triton.jit
@@ -72,7 +77,6 @@ def binary_cross_entropy_backward_kernel(
     TARGET_DTYPE: tl.constexpr,
     FLOAT_INPUT_DTYPE: tl.constexpr,
     LOSS_AND_WEIGHT_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     INPUT_AND_TARGET_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     IS_MEAN: tl.constexpr,
@@ -85,13 +89,13 @@ def binary_cross_entropy_backward_kernel(
         grad * (input - target.to(INPUT_AND_TARGET_DTYPE)),
         fn.maximum(((1 - input) * input).to(FLOAT_INPUT_DTYPE), 9.999999960041972e-13),
     )
-    new_slope = (
+    grad_slope = (
         grad
         * (libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)) - libdevice.log(input.to(FLOAT_INPUT_DTYPE)))
     )
     if HAS_WEIGHT:
         slope = slope * weight
-        new_slope = new_slope * weight
+        new_slope = grad_slope * weight
         loss = (
             (target.to(TARGET_DTYPE) - 1)
             * fn.maximum(libdevice.log1p(fn.neg(input).to(FLOAT_INPUT_DTYPE)), -100)
@@ -99,8 +103,12 @@ def binary_cross_entropy_backward_kernel(
         )
         grad_weight = (fn.gradient_div(grad, count) if IS_MEAN else grad) * loss.to(LOSS_AND_WEIGHT_DTYPE)
     else:
-        grad_weight = fn.const(0, GRAD_DTYPE)
-    return slope * share, new_slope * share, grad_weight
+        new_slope = grad_slope
+    grad_input = slope * share
+    grad_target = new_slope * share
+    return Gradients(
+        grad_input=grad_input, grad_target=grad_target, grad_weight=grad_weight if HAS_WEIGHT else ()
+    )
 
 
 def bind(input, target, weight, size_average, reduce, reduction, autocast):
@@ -109,31 +117,24 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
         raise ValueError("'input' and 'target' must have the same shape")
     input_type = meta.promote(input)
     target_type = meta.promote(target)
-    target_2 = meta.bool_to_long(target_type)
+    new_target = meta.bool_to_long(target_type)
     meta.accept(("integral", "floating", "complex"), "sub", target_type)
     meta.accept(("integral", "floating", "complex"), "neg", input_type)
     float_input = meta.int_to_float(input_type)
-    loss = meta.promote(meta.promote(target_2, float_input), meta.promote(target_type, float_input))
+    loss = meta.promote(meta.promote(new_target, float_input), meta.promote(target_type, float_input))
     loss_and_weight = meta.promote(loss, weight)
     weighted = meta.elementwise(input_type.dtype, loss_and_weight)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    is_mean = new_reduction == "mean"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    is_mean = size_average_reduction == "mean"
     if is_mean:
         meta.accept(("floating", "complex"), "mean", weighted)
-        sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
-    else:
-        reduction_is_none = new_reduction == "none"
-        if not reduction_is_none:
-            sum_weighted = reductions.over_all(reductions.widened(weighted), number=1)
+    reduction_is_none = size_average_reduction == "none"
+    if not reduction_is_none:
+        weighted_type = reductions.widened(weighted)
+        sum_weighted = reductions.over_all(weighted_type, number=1)
+        float_sum_weighted = meta.int_to_float(sum_weighted)
     out = amp.to_float32(
-        meta.int_to_float(sum_weighted) if is_mean else weighted if reduction_is_none else sum_weighted,
+        float_sum_weighted if is_mean else weighted if reduction_is_none else sum_weighted,
         "binary_cross_entropy",
         autocast,
     )
@@ -141,32 +142,28 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
         "input": Load(input),
         "target": Load(target),
         "weight": Load(weight, loss_and_weight) if weight is not None else None,
-        "sum_weighted": Load(sum_weighted) if is_mean or not reduction_is_none else None,
-        "count": Scalar(reductions.count(weighted), meta.int_to_float(sum_weighted)) if is_mean else None,
+        "sum_weighted": Load(sum_weighted) if not reduction_is_none else None,
+        "count": Scalar(reductions.count(weighted), float_sum_weighted) if is_mean else None,
         "INPUT_DTYPE": input_type,
-        "TARGET_DTYPE": target_2,
+        "TARGET_DTYPE": new_target,
         "FLOAT_INPUT_DTYPE": float_input,
         "LOSS_AND_WEIGHT_DTYPE": loss_and_weight,
-        "WEIGHTED_DTYPE": reductions.widened(weighted) if is_mean or not reduction_is_none else None,
+        "WEIGHTED_DTYPE": weighted_type if not reduction_is_none else None,
         "HAS_WEIGHT": weight is not None,
         "IS_MEAN": is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none if not is_mean else None,
+        "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
-        if is_mean:
-            share = 1 / scalars.max(math.prod(meta.shape(input)), 1)
-        else:
-            share = 1.0
+        share = 1 / scalars.max(math.prod(meta.shape(input)), 1) if is_mean else 1.0
         return Call(
             binary_cross_entropy_backward_kernel,
             inputs | {
                 "weight": Load(weight, grad_type) if weight is not None else None,
                 "grad": Load(grad, grad_type),
                 "share": Scalar(share, grad_type),
-                "GRAD_DTYPE": grad_type,
                 "INPUT_AND_TARGET_DTYPE": meta.promote(input, target),
             },
             [
@@ -181,12 +178,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
         binary_cross_entropy_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_weighted if is_mean or not reduction_is_none else None,
-                terms=(weighted if is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_weighted, terms=(weighted,)) if not reduction_is_none else Result(None)],
         cost=2,
         backward=backward,
     )
@@ -212,7 +204,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x0B008D52)
+_op = Op(_definition, module=__name__, digest=0xD612F186)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -11,6 +11,7 @@
 """
 
 import math
+from collections import namedtuple
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
@@ -20,6 +21,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, scalars
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_typed_terms")
 
 
 @triton.jit
@@ -57,15 +62,18 @@ def binary_cross_entropy_with_logits_kernel(
     loss = ((1 - target.to(TARGET_DTYPE)) * input).to(LOSS_DTYPE) - log_p
     weighted = loss.to(WEIGHTED_DTYPE) * weight if HAS_WEIGHT else loss.to(WEIGHTED_DTYPE)
     typed = weighted.to(OUT_DTYPE)
-    if IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_typed = reduced.sum(typed, sum_typed, at)
+    if IS_MEAN:
         out = fast.div(sum_typed, count, FAST)
     elif REDUCTION_IS_NONE:
         out = typed
     else:
-        sum_typed = reduced.sum(typed, sum_typed, at)
         out = sum_typed
-    return out, typed
+    return Values(out=out, sum_typed_terms=typed)
+
+
+Gradients = namedtuple("Gradients", "grad_input grad_target grad_weight grad_pos_weight")
 
 
 @triton.jit
@@ -84,7 +92,6 @@ def binary_cross_entropy_with_logits_backward_kernel(
     LOG_P_TARGET_DTYPE: tl.constexpr,
     LOSS_DTYPE: tl.constexpr,
     WEIGHTED_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     HIT_DTYPE: tl.constexpr,
     HIT_AND_INPUT_DTYPE: tl.constexpr,
     EXPECTED_AND_HIT_DTYPE: tl.constexpr,
@@ -103,11 +110,10 @@ def binary_cross_entropy_with_logits_backward_kernel(
     if HAS_POS_WEIGHT:
         hit = pos_weight.to(HIT_DTYPE) * target.to(HIT_DTYPE)
         expected = (hit + 1 - target.to(HIT_DTYPE)) * sigmoid_input.to(HIT_AND_INPUT_DTYPE)
-        pos_weight_minus_1 = (pos_weight.to(POS_WEIGHT_DTYPE) - 1).to(POS_WEIGHT_AND_TARGET_DTYPE)
+        pos_weight_minus_one = (pos_weight.to(POS_WEIGHT_DTYPE) - 1).to(POS_WEIGHT_AND_TARGET_DTYPE)
     else:
         hit = target.to(HIT_DTYPE)
         expected = sigmoid_input
-        grad_pos_weight = fn.const(0, GRAD_DTYPE)
     slope = (expected.to(EXPECTED_AND_HIT_DTYPE) - hit.to(EXPECTED_AND_HIT_DTYPE)) * grad
     if HAS_WEIGHT:
         slope = slope * weight
@@ -115,7 +121,7 @@ def binary_cross_entropy_with_logits_backward_kernel(
         if HAS_POS_WEIGHT:
             new_log_p = (
                 log_p.to(LOG_P_TARGET_DTYPE)
-                * (pos_weight_minus_1 * target.to(POS_WEIGHT_AND_TARGET_DTYPE) + 1)
+                * (pos_weight_minus_one * target.to(POS_WEIGHT_AND_TARGET_DTYPE) + 1)
             )
         else:
             new_log_p = log_p
@@ -123,13 +129,18 @@ def binary_cross_entropy_with_logits_backward_kernel(
         grad_weight = grad_weighted * loss.to(WEIGHTED_DTYPE)
     else:
         grad_loss = grad_weighted
-        grad_weight = fn.const(0, GRAD_DTYPE)
     grad_target = fn.neg(grad_loss * input)
+    grad_input = slope * share
     if HAS_POS_WEIGHT:
         grad_target_pos_weight_sum = fn.neg(grad_loss * log_p.to(LOG_P_TARGET_DTYPE))
-        grad_target = grad_target + grad_target_pos_weight_sum * pos_weight_minus_1
-        grad_pos_weight = grad_target_pos_weight_sum * target.to(POS_WEIGHT_AND_TARGET_DTYPE)
-    return slope * share, grad_target, grad_weight, grad_pos_weight
+        grad_target = grad_target + grad_target_pos_weight_sum * pos_weight_minus_one
+        grad_pos_weight_minus_one = grad_target_pos_weight_sum * target.to(POS_WEIGHT_AND_TARGET_DTYPE)
+    return Gradients(
+        grad_input=grad_input,
+        grad_target=grad_target,
+        grad_weight=grad_weight if HAS_WEIGHT else (),
+        grad_pos_weight=grad_pos_weight_minus_one if HAS_POS_WEIGHT else (),
+    )
 
 
 def bind(input, target, weight, size_average, reduce, reduction, pos_weight, autocast):
@@ -152,29 +163,20 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
     weighted = meta.promote(loss, weight)
     like = meta.promote(target) if meta.dtype_of(target).is_floating_point else weighted
     typed = meta.elementwise(meta.int_to_float(like).dtype, weighted)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    is_mean = size_average_reduction == "mean"
+    reduction_is_none = size_average_reduction == "none"
     if not reduction_is_none:
         sum_typed = reductions.over_all(typed, number=1)
     out = amp.to_float32(
         typed if reduction_is_none else sum_typed, "binary_cross_entropy_with_logits", autocast
     )
-    if is_mean:
-        sum_typed = reductions.over_all(typed, number=1)
     inputs = {
         "input": Load(input),
         "target": Load(target),
         "weight": Load(weight, weighted) if weight is not None else None,
         "pos_weight": Load(pos_weight, pos_weight_type) if pos_weight is not None else None,
-        "sum_typed": Load(sum_typed) if is_mean or not reduction_is_none else None,
+        "sum_typed": Load(sum_typed) if not reduction_is_none else None,
         "count": Scalar(reductions.count(typed), out) if is_mean else None,
         "TARGET_DTYPE": target_type,
         "POS_WEIGHT_AND_TARGET_DTYPE": pos_weight_and_target if pos_weight is not None else None,
@@ -191,14 +193,11 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight, pos_weight)
+        share = 1 / scalars.max(math.prod(meta.shape(input)), 1) if is_mean else 1.0
         hit = meta.promote(pos_weight, target)
-        input_2 = meta.promote(input)
-        if is_mean:
-            share = 1 / scalars.max(math.prod(meta.shape(input)), 1)
-        else:
-            share = 1.0
+        new_input = meta.promote(input)
         if pos_weight is not None:
-            hit_and_input = meta.promote(hit, input_2)
+            hit_and_input = meta.promote(hit, new_input)
         return Call(
             binary_cross_entropy_with_logits_backward_kernel,
             inputs | {
@@ -207,10 +206,11 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
                 "grad": Load(grad, grad_type),
                 "share": Scalar(share, grad_type),
                 "POS_WEIGHT_DTYPE": pos_weight_type if pos_weight is not None else None,
-                "GRAD_DTYPE": grad_type,
                 "HIT_DTYPE": hit,
                 "HIT_AND_INPUT_DTYPE": hit_and_input if pos_weight is not None else None,
-                "EXPECTED_AND_HIT_DTYPE": meta.promote(input_2 if pos_weight is None else hit_and_input, hit),
+                "EXPECTED_AND_HIT_DTYPE": meta.promote(
+                    new_input if pos_weight is None else hit_and_input, hit
+                ),
             },
             [
                 Result(input, terms=(typed,)),
@@ -225,12 +225,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
         binary_cross_entropy_with_logits_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_typed if is_mean or not reduction_is_none else None,
-                terms=(typed if is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_typed, terms=(typed,)) if not reduction_is_none else Result(None)],
         cost=2,
         backward=backward,
     )
@@ -258,7 +253,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xCA8E164A)
+_op = Op(_definition, module=__name__, digest=0xA5282278)
 
 
 def call(

@@ -5,6 +5,8 @@
     raised if max is None else minimum(raised, max)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import casts, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -23,6 +25,9 @@ def clamp_kernel(at, input, min, max, HAS_MIN: tl.constexpr, HAS_MAX: tl.constex
     return fn.minimum(raised, max) if HAS_MAX else raised
 
 
+Gradients = namedtuple("Gradients", "grad_input grad_min grad_max")
+
+
 @triton.jit
 def clamp_backward_kernel(
     at,
@@ -30,7 +35,6 @@ def clamp_backward_kernel(
     min,
     max,
     grad,
-    COMPUTE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_MIN: tl.constexpr,
     HAS_MAX: tl.constexpr,
@@ -47,15 +51,15 @@ def clamp_backward_kernel(
             new_min = casts.round_to(min, OUT_DTYPE)
         if IS_NEWER:
             new_min = casts.round_to(min, OUT_DTYPE)
-            grad_over_2 = fn.gradient_div(grad, 2)
+            grad_over_two = fn.gradient_div(grad, 2)
             if HAS_MAX:
                 grad_min = tl.where(
                     (input < new_min) & (new_min <= max),
                     grad,
-                    tl.where((input == new_min) & (new_min < max), grad_over_2, 0),
+                    tl.where((input == new_min) & (new_min < max), grad_over_two, 0),
                 )
             else:
-                grad_min = tl.where(~(input >= new_min), grad, tl.where(input == new_min, grad_over_2, 0))
+                grad_min = tl.where(~(input >= new_min), grad, tl.where(input == new_min, grad_over_two, 0))
         elif HAS_MAX:
             grad_min = tl.where((input < new_min) & (new_min < max), grad, 0)
         else:
@@ -63,21 +67,20 @@ def clamp_backward_kernel(
             grad_min = tl.where(input < new_min, grad, 0)
     else:
         max = casts.round_to(max, OUT_DTYPE)
-        grad_min = fn.const(0, COMPUTE)
     if HALVES_TIES:
-        grad_over_2 = fn.gradient_div(grad, 2)
+        grad_over_two = fn.gradient_div(grad, 2)
         if HAS_MIN:
             new_min = casts.round_to(min, OUT_DTYPE)
             if HAS_MAX:
                 grad_input = tl.where(
                     (input < new_min) | (input > max),
                     0,
-                    tl.where((input == new_min) != (input == max), grad_over_2, grad),
+                    tl.where((input == new_min) != (input == max), grad_over_two, grad),
                 )
             else:
-                grad_input = tl.where(input < new_min, 0, tl.where(input == new_min, grad_over_2, grad))
+                grad_input = tl.where(input < new_min, 0, tl.where(input == new_min, grad_over_two, grad))
         else:
-            grad_input = tl.where(input > max, 0, tl.where(input == max, grad_over_2, grad))
+            grad_input = tl.where(input > max, 0, tl.where(input == max, grad_over_two, grad))
     elif IS_NEWER:
         if not HAS_MIN:
             grad_input = tl.where(input < max, grad, 0)
@@ -91,23 +94,24 @@ def clamp_backward_kernel(
         grad_input = tl.where((input >= new_min) & (input <= max), grad, 0)
     else:
         grad_input = tl.where(input >= new_min, grad, 0)
-    if not HAS_MAX:
-        grad_max = fn.const(0, COMPUTE)
-    elif IS_NEWER:
-        if HAS_MIN:
-            grad_max = tl.where(
-                (input > max) & (new_min <= max) | (max < new_min),
-                grad,
-                tl.where((input == max) & (new_min < max), grad_over_2, 0),
-            )
+    if HAS_MAX:
+        if IS_NEWER:
+            if HAS_MIN:
+                grad_max = tl.where(
+                    (input > max) & (new_min <= max) | (max < new_min),
+                    grad,
+                    tl.where((input == max) & (new_min < max), grad_over_two, 0),
+                )
+            else:
+                grad_over_two = fn.gradient_div(grad, 2)
+                grad_max = tl.where(~(input <= max), grad, tl.where(input == max, grad_over_two, 0))
+        elif HAS_MIN:
+            grad_max = tl.where((input > max) | (max < new_min), grad, 0)
         else:
-            grad_over_2 = fn.gradient_div(grad, 2)
-            grad_max = tl.where(~(input <= max), grad, tl.where(input == max, grad_over_2, 0))
-    elif HAS_MIN:
-        grad_max = tl.where((input > max) | (max < new_min), grad, 0)
-    else:
-        grad_max = tl.where(input > max, grad, 0)
-    return grad_input, grad_min, grad_max
+            grad_max = tl.where(input > max, grad, 0)
+    return Gradients(
+        grad_input=grad_input, grad_min=grad_min if HAS_MIN else (), grad_max=grad_max if HAS_MAX else ()
+    )
 
 
 def bind(input, min, max):
@@ -139,8 +143,7 @@ def bind(input, min, max):
             inputs | {
                 "max": Load(max, out) if min is None or max is not None else None,
                 "grad": Load(grad, out),
-                "COMPUTE": out,
-                "OUT_DTYPE": out.dtype if True else None,
+                "OUT_DTYPE": out.dtype,
                 "IS_NEWER": is_newer,
                 "HALVES_TIES": halves_ties,
             },
@@ -165,7 +168,7 @@ _definition = Definition(
         Gradient("max", reads=("input", "min", "max")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x1A835E44)
+_op = Op(_definition, module=__name__, digest=0x97CF5F45)
 
 
 def call(input, min=None, max=None, *, out=None):

@@ -12,6 +12,8 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -23,6 +25,10 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_squares1_terms sum_squares2_terms sum_products_terms sum_loss_terms")
+
 
 @triton.jit
 def cosine_embedding_loss_kernel(
@@ -30,9 +36,9 @@ def cosine_embedding_loss_kernel(
     input1,
     input2,
     target,
-    squeezed_sum_squares1,
-    squeezed_sum_squares2,
-    squeezed_sum_products,
+    sum_squares1,
+    sum_squares2,
+    sum_products,
     sum_loss,
     margin,
     count,
@@ -42,7 +48,7 @@ def cosine_embedding_loss_kernel(
     SQUARES2_DTYPE: tl.constexpr,
     ENERGY2_DTYPE: tl.constexpr,
     LENGTHS_DTYPE: tl.constexpr,
-    PRODUCTS_DTYPE_2: tl.constexpr,
+    NEW_PRODUCTS_DTYPE: tl.constexpr,
     TARGET_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
@@ -55,26 +61,40 @@ def cosine_embedding_loss_kernel(
     products = input1.to(PRODUCTS_DTYPE) * input2.to(PRODUCTS_DTYPE)
     squares1 = input1 * input1
     squares2 = input2 * input2
-    squeezed_sum_squares1 = reduced.sum(squares1.to(SQUARES1_DTYPE), squeezed_sum_squares1, at)
-    energy1 = squeezed_sum_squares1.to(ENERGY1_DTYPE) + 1e-12
-    squeezed_sum_squares2 = reduced.sum(squares2.to(SQUARES2_DTYPE), squeezed_sum_squares2, at)
-    energy2 = squeezed_sum_squares2.to(ENERGY2_DTYPE) + 1e-12
+    sum_squares1 = reduced.sum(squares1.to(SQUARES1_DTYPE), sum_squares1, at)
+    energy1 = sum_squares1.to(ENERGY1_DTYPE) + 1e-12
+    sum_squares2 = reduced.sum(squares2.to(SQUARES2_DTYPE), sum_squares2, at)
+    energy2 = sum_squares2.to(ENERGY2_DTYPE) + 1e-12
     lengths = fn.sqrt(energy1.to(LENGTHS_DTYPE) * energy2.to(LENGTHS_DTYPE))
-    squeezed_sum_products = reduced.sum(products.to(PRODUCTS_DTYPE_2), squeezed_sum_products, at)
-    cosine = fast.ratio(squeezed_sum_products.to(OUT_DTYPE), lengths.to(OUT_DTYPE), FAST)
+    sum_products = reduced.sum(products.to(NEW_PRODUCTS_DTYPE), sum_products, at)
+    cosine = fast.ratio(sum_products.to(OUT_DTYPE), lengths.to(OUT_DTYPE), FAST)
     excess = cosine - margin
     pull = tl.where(target == 1, 1 - cosine, 0)
     push = tl.where(target == fn.const(-1, TARGET_DTYPE), fn.maximum(excess, 0), 0)
     loss = pull + push
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss, sum_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.ratio(sum_loss, count, FAST)
     elif REDUCTION_IS_NONE:
         out = loss
     else:
-        sum_loss = reduced.sum(loss, sum_loss, at)
         out = sum_loss
-    return out, squares1.to(SQUARES1_DTYPE), squares2.to(SQUARES2_DTYPE), products.to(PRODUCTS_DTYPE_2), loss
+    return Values(
+        out=out,
+        sum_squares1_terms=squares1.to(SQUARES1_DTYPE),
+        sum_squares2_terms=squares2.to(SQUARES2_DTYPE),
+        sum_products_terms=products.to(NEW_PRODUCTS_DTYPE),
+        sum_loss_terms=loss,
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_input1 grad_input1_from_products grad_input2 grad_input2_from_products "
+    "sum_squares1_terms sum_squares2_terms sum_products_terms grad_sum_products_terms "
+    "grad_sum_squares2_terms grad_sum_squares1_terms",
+)
 
 
 @triton.jit
@@ -83,9 +103,9 @@ def cosine_embedding_loss_backward_kernel(
     input1,
     input2,
     target,
-    squeezed_sum_squares1,
-    squeezed_sum_squares2,
-    squeezed_sum_products,
+    sum_squares1,
+    sum_squares2,
+    sum_products,
     grad,
     grad_sum_products,
     grad_sum_squares2,
@@ -98,10 +118,9 @@ def cosine_embedding_loss_backward_kernel(
     SQUARES2_DTYPE: tl.constexpr,
     ENERGY2_DTYPE: tl.constexpr,
     LENGTHS_DTYPE: tl.constexpr,
-    PRODUCTS_DTYPE_2: tl.constexpr,
+    NEW_PRODUCTS_DTYPE: tl.constexpr,
     TARGET_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
     IS_NEWER: tl.constexpr,
     FAST: tl.constexpr,
@@ -113,16 +132,13 @@ def cosine_embedding_loss_backward_kernel(
     products = input1.to(PRODUCTS_DTYPE) * input2.to(PRODUCTS_DTYPE)
     squares1 = input1 * input1
     squares2 = input2 * input2
-    squares1 = squares1.to(SQUARES1_DTYPE)
-    squeezed_sum_squares1 = reduced.sum(squares1, squeezed_sum_squares1, at)
-    energy1 = squeezed_sum_squares1.to(ENERGY1_DTYPE) + 1e-12
-    squares2 = squares2.to(SQUARES2_DTYPE)
-    squeezed_sum_squares2 = reduced.sum(squares2, squeezed_sum_squares2, at)
-    energy2 = squeezed_sum_squares2.to(ENERGY2_DTYPE) + 1e-12
+    sum_squares1 = reduced.sum(squares1.to(SQUARES1_DTYPE), sum_squares1, at)
+    energy1 = sum_squares1.to(ENERGY1_DTYPE) + 1e-12
+    sum_squares2 = reduced.sum(squares2.to(SQUARES2_DTYPE), sum_squares2, at)
+    energy2 = sum_squares2.to(ENERGY2_DTYPE) + 1e-12
     lengths = fn.sqrt(energy1.to(LENGTHS_DTYPE) * energy2.to(LENGTHS_DTYPE))
-    products = products.to(PRODUCTS_DTYPE_2)
-    squeezed_sum_products = reduced.sum(products, squeezed_sum_products, at)
-    cosine = fn.div(squeezed_sum_products.to(OUT_DTYPE), lengths.to(OUT_DTYPE))
+    sum_products = reduced.sum(products.to(NEW_PRODUCTS_DTYPE), sum_products, at)
+    cosine = fn.div(sum_products.to(OUT_DTYPE), lengths.to(OUT_DTYPE))
     excess = cosine - margin
     grad_loss = fast.ratio(grad, count, FAST) if REDUCTION_IS_MEAN else grad
     grad_raised = tl.where(target == fn.const(-1, TARGET_DTYPE), grad_loss, 0)
@@ -138,22 +154,17 @@ def cosine_embedding_loss_backward_kernel(
     grad_sum_squares2 = reduced.sum(grad_energy2, grad_sum_squares2, at)
     grad_energy1 = grad_energy1_times_energy2 * energy2.to(LENGTHS_DTYPE)
     grad_sum_squares1 = reduced.sum(grad_energy1, grad_sum_squares1, at)
-    grad_input1 = grad_sum_squares1 * 2 * input1
-    grad_input1_term = grad_sum_products * input2.to(PRODUCTS_DTYPE)
-    grad_input2 = grad_sum_squares2 * 2 * input2
-    grad_input2_term = grad_sum_products * input1.to(PRODUCTS_DTYPE)
-    return (
-        grad_input1,
-        grad_input1_term,
-        grad_input2,
-        grad_input2_term,
-        fn.const(0, GRAD_DTYPE),
-        squares1,
-        squares2,
-        products,
-        grad_sum_products_terms,
-        grad_energy2,
-        grad_energy1,
+    return Gradients(
+        grad_input1=grad_sum_squares1 * 2 * input1,
+        grad_input1_from_products=grad_sum_products * input2.to(PRODUCTS_DTYPE),
+        grad_input2=grad_sum_squares2 * 2 * input2,
+        grad_input2_from_products=grad_sum_products * input1.to(PRODUCTS_DTYPE),
+        sum_squares1_terms=squares1.to(SQUARES1_DTYPE),
+        sum_squares2_terms=squares2.to(SQUARES2_DTYPE),
+        sum_products_terms=products.to(NEW_PRODUCTS_DTYPE),
+        grad_sum_products_terms=grad_sum_products_terms,
+        grad_sum_squares2_terms=grad_energy2,
+        grad_sum_squares1_terms=grad_energy1,
     )
 
 
@@ -188,41 +199,31 @@ def bind(input1, input2, target, margin, size_average, reduce, reduction, autoca
     meta.accept(("bool", "integral", "floating"), "clamp", cosine, 0, None)
     push = meta.elementwise(cosine.dtype, meta.elementwise(torch.bool, meta.promote(target, -1)), cosine)
     loss = meta.promote(pull, push)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    reduction_is_none = size_average_reduction == "none"
     if not reduction_is_none:
         sum_loss = reductions.over_all(loss, number=4)
     out = amp.to_float32(loss if reduction_is_none else sum_loss, "cosine_embedding_loss", autocast)
-    if reduction_is_mean:
-        sum_loss = reductions.over_all(loss, number=4)
     inputs = {
         "input1": Load(input1),
         "input2": Load(input2),
         "target": Load(target, target_type),
-        "squeezed_sum_squares1": Load(squeezed_sum_squares1),
-        "squeezed_sum_squares2": Load(squeezed_sum_squares2),
-        "squeezed_sum_products": Load(squeezed_sum_products),
-        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
+        "sum_squares1": Load(squeezed_sum_squares1),
+        "sum_squares2": Load(squeezed_sum_squares2),
+        "sum_products": Load(squeezed_sum_products),
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
         "margin": Scalar(margin, out),
-        "count": Scalar(reductions.count(loss), out) if reduction_is_mean else None,
+        "count": Scalar(reductions.count(loss), out) if size_average_reduction == "mean" else None,
         "PRODUCTS_DTYPE": products,
         "SQUARES1_DTYPE": squares1_type,
         "ENERGY1_DTYPE": energy1,
         "SQUARES2_DTYPE": squares2_type,
         "ENERGY2_DTYPE": energy2,
         "LENGTHS_DTYPE": lengths,
-        "PRODUCTS_DTYPE_2": products_type,
+        "NEW_PRODUCTS_DTYPE": products_type,
         "TARGET_DTYPE": target_type,
         "OUT_DTYPE": out,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_MEAN": size_average_reduction == "mean",
         "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
@@ -239,14 +240,13 @@ def bind(input1, input2, target, margin, size_average, reduce, reduction, autoca
                 "grad_sum_products": Load(grad_sum_products),
                 "grad_sum_squares2": Load(grad_sum_squares2),
                 "grad_sum_squares1": Load(grad_sum_squares1),
-                "GRAD_DTYPE": grad_type,
                 "IS_NEWER": meta.torch_is_from(2, 14),
                 "FAST": meta.gradient_bits(input1, input2, target),
             },
             [
                 Result(input1, terms=(squares1, products)),
                 Result(input2, terms=(squares2, products)),
-                Result(target, terms=(None,)),
+                Result(target, has_values=False),
             ],
             statistics=[
                 Result(sum_squares1, terms=(squares1,)),
@@ -263,13 +263,10 @@ def bind(input1, input2, target, margin, size_average, reduce, reduction, autoca
         inputs,
         [Result(out)],
         statistics=[
-            Result(sum_squares1, terms=(squares1,)),
-            Result(sum_squares2, terms=(squares2,)),
-            Result(sum_products, terms=(products,)),
-            Result(
-                sum_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(loss if reduction_is_mean or not reduction_is_none else None,),
-            ),
+            Result(sum_squares1, terms=(squares1,), is_saved=True),
+            Result(sum_squares2, terms=(squares2,), is_saved=True),
+            Result(sum_products, terms=(products,), is_saved=True),
+            Result(sum_loss, terms=(loss,)) if not reduction_is_none else Result(None),
         ],
         backward=backward,
     )
@@ -295,9 +292,9 @@ _definition = Definition(
     ],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1, 2),
+    saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0x5A2AC7EC)
+_op = Op(_definition, module=__name__, digest=0x95C3023B)
 
 
 def call(input1, input2, target, margin=0.0, size_average=None, reduce=None, reduction='mean', *, out=None):

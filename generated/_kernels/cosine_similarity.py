@@ -14,6 +14,8 @@
     products.sum(dim)
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import casts, fast, functions as fn
@@ -25,44 +27,47 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out total_terms b_total_terms sum_products_terms")
+
 
 @triton.jit
 def cosine_similarity_kernel(
-    at,
-    x1_a,
-    x2_b,
-    sum_a_squared,
-    sum_b_squared,
-    squeezed_sum_products,
-    eps,
-    COMMON_DTYPE: tl.constexpr,
-    FAST: tl.constexpr,
+    at, x1, x2, total, b_total, sum_products, eps, COMMON_DTYPE: tl.constexpr, FAST: tl.constexpr
 ):
-    x1_a = load(x1_a, at)
-    x2_b = load(x2_b, at)
-    a = casts.round_to(x1_a, COMMON_DTYPE)
-    b = casts.round_to(x2_b, COMMON_DTYPE)
-    sum_a_squared = reduced.sum(a * a, sum_a_squared, at)
-    length_a = fn.sqrt(sum_a_squared + (sum_a_squared == 0)) * (sum_a_squared != 0)
-    sum_b_squared = reduced.sum(b * b, sum_b_squared, at)
-    length_b = fn.sqrt(sum_b_squared + (sum_b_squared == 0)) * (sum_b_squared != 0)
+    x1 = load(x1, at)
+    x2 = load(x2, at)
+    a = casts.round_to(x1, COMMON_DTYPE)
+    b = casts.round_to(x2, COMMON_DTYPE)
+    raised = a * a
+    total = reduced.sum(raised, total, at)
+    length_a = fn.sqrt(total + (total == 0)) * (total != 0)
+    b_raised = b * b
+    b_total = reduced.sum(b_raised, b_total, at)
+    length_b = fn.sqrt(b_total + (b_total == 0)) * (b_total != 0)
     least = casts.round_to(eps, COMMON_DTYPE)
     divisor_a = tl.where(length_a < least, length_a - fn.detach(length_a) + least, length_a)
     divisor_b = tl.where(length_b < least, length_b - fn.detach(length_b) + least, length_b)
     unit_a = fast.ratio(a, divisor_a, FAST)
     unit_b = fast.ratio(b, divisor_b, FAST)
     products = unit_a * unit_b
-    squeezed_sum_products = reduced.sum(products, squeezed_sum_products, at)
-    return squeezed_sum_products, a * a, b * b, products
+    sum_products = reduced.sum(products, sum_products, at)
+    return Values(out=sum_products, total_terms=raised, b_total_terms=b_raised, sum_products_terms=products)
+
+
+Gradients = namedtuple(
+    "Gradients", "grad_x1 grad_x2 total_terms b_total_terms grad_divisor_b_terms grad_divisor_a_terms"
+)
 
 
 @triton.jit
 def cosine_similarity_backward_kernel(
     at,
-    x1_a,
-    x2_b,
-    sum_a_squared,
-    sum_b_squared,
+    x1,
+    x2,
+    total,
+    b_total,
     grad,
     grad_divisor_b,
     grad_divisor_a,
@@ -72,19 +77,19 @@ def cosine_similarity_backward_kernel(
     COMMON_DTYPE: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    x1_a = load(x1_a, at)
-    x2_b = load(x2_b, at)
+    x1 = load(x1, at)
+    x2 = load(x2, at)
     grad = load(grad, at)
-    a = casts.round_to(x1_a, COMMON_DTYPE)
-    b = casts.round_to(x2_b, COMMON_DTYPE)
-    a_squared = a * a
-    sum_a_squared = reduced.sum(a_squared, sum_a_squared, at)
-    sum_a_squared_sqrt = fn.sqrt(sum_a_squared + (sum_a_squared == 0))
-    length_a = sum_a_squared_sqrt * (sum_a_squared != 0)
-    b_squared = b * b
-    sum_b_squared = reduced.sum(b_squared, sum_b_squared, at)
-    sum_b_squared_sqrt = fn.sqrt(sum_b_squared + (sum_b_squared == 0))
-    length_b = sum_b_squared_sqrt * (sum_b_squared != 0)
+    a = casts.round_to(x1, COMMON_DTYPE)
+    b = casts.round_to(x2, COMMON_DTYPE)
+    raised = a * a
+    total = reduced.sum(raised, total, at)
+    sqrt_total_plus_total_is_zero = fn.sqrt(total + (total == 0))
+    length_a = sqrt_total_plus_total_is_zero * (total != 0)
+    b_raised = b * b
+    b_total = reduced.sum(b_raised, b_total, at)
+    new_sqrt_total_plus_total_is_zero = fn.sqrt(b_total + (b_total == 0))
+    length_b = new_sqrt_total_plus_total_is_zero * (b_total != 0)
     least = casts.round_to(eps, COMMON_DTYPE)
     divisor_a = tl.where(length_a < least, length_a - fn.detach(length_a) + least, length_a)
     divisor_b = tl.where(length_b < least, length_b - fn.detach(length_b) + least, length_b)
@@ -92,35 +97,40 @@ def cosine_similarity_backward_kernel(
     unit_b = fast.ratio(b, divisor_b, FAST)
     grad_unit_a = grad * unit_b
     grad_unit_b = grad * unit_a
-    grad_x2_b = fast.ratio(grad_unit_b, divisor_b, FAST)
-    grad_x1_a = fast.ratio(grad_unit_a, divisor_a, FAST)
-    grad_divisor_b_terms = fn.neg(grad_x2_b * unit_b)
+    grad_x2 = fast.ratio(grad_unit_b, divisor_b, FAST)
+    grad_x1 = fast.ratio(grad_unit_a, divisor_a, FAST)
+    grad_divisor_b_terms = fn.neg(grad_x2 * unit_b)
     grad_divisor_b = reduced.sum(grad_divisor_b_terms, grad_divisor_b, at)
     grad_length_b = tl.where(length_b < least, 0, grad_divisor_b)
-    grad_divisor_a_terms = fn.neg(grad_x1_a * unit_a)
+    grad_divisor_a_terms = fn.neg(grad_x1 * unit_a)
     grad_divisor_a = reduced.sum(grad_divisor_a_terms, grad_divisor_a, at)
     grad_length_a = tl.where(length_a < least, 0, grad_divisor_a)
     grad_length_b = grad_length_b + tl.where(length_b < least, grad_divisor_b, 0)
     grad_length_a = grad_length_a + tl.where(length_a < least, grad_divisor_a, 0)
-    grad_x1_a = (
-        grad_x1_a
-        + (
-            fast.ratio(grad_length_a * (sum_a_squared != 0), 2 * sum_a_squared_sqrt, FAST)
-            * broadcast_share_for_out
-            * 2
-            * a
-        )
+    return Gradients(
+        grad_x1=(
+            grad_x1
+            + (
+                fast.ratio(grad_length_a * (total != 0), 2 * sqrt_total_plus_total_is_zero, FAST)
+                * broadcast_share_for_out
+                * 2
+                * a
+            )
+        ),
+        grad_x2=(
+            grad_x2
+            + (
+                fast.ratio(grad_length_b * (b_total != 0), 2 * new_sqrt_total_plus_total_is_zero, FAST)
+                * broadcast_share
+                * 2
+                * b
+            )
+        ),
+        total_terms=raised,
+        b_total_terms=b_raised,
+        grad_divisor_b_terms=grad_divisor_b_terms,
+        grad_divisor_a_terms=grad_divisor_a_terms,
     )
-    grad_x2_b = (
-        grad_x2_b
-        + (
-            fast.ratio(grad_length_b * (sum_b_squared != 0), 2 * sum_b_squared_sqrt, FAST)
-            * broadcast_share
-            * 2
-            * b
-        )
-    )
-    return grad_x1_a, grad_x2_b, a_squared, b_squared, grad_divisor_b_terms, grad_divisor_a_terms
 
 
 def bind(x1, x2, dim, eps, autocast):
@@ -132,19 +142,19 @@ def bind(x1, x2, dim, eps, autocast):
     common = meta.promote(x1_type, x2_type)
     common_dtype = common.dtype
     elementwise_common_dtype_x1 = meta.elementwise(common_dtype, x1_type)
-    a = views.expand(elementwise_common_dtype_x1, meta.shape(common))
-    new_a = views.of(elementwise_common_dtype_x1, a)
-    x1_a = views.of(x1, a)
+    a_view = views.expand(elementwise_common_dtype_x1, meta.shape(common))
+    a = views.of(elementwise_common_dtype_x1, a_view)
+    expanded_x1 = views.of(x1, a_view)
     elementwise_common_dtype_x2 = meta.elementwise(common_dtype, x2_type)
-    b = views.expand(elementwise_common_dtype_x2, meta.shape(common))
-    new_b = views.of(elementwise_common_dtype_x2, b)
-    x2_b = views.of(x2, b)
-    a_type = meta.promote(new_a)
-    sum_a_squared = reductions.over(a_type, dim, number=1)
-    length_a = meta.promote(sum_a_squared, meta.elementwise(torch.bool, sum_a_squared))
-    b_type = meta.promote(new_b)
-    sum_b_squared = reductions.over(b_type, dim, number=2)
-    length_b = meta.promote(sum_b_squared, meta.elementwise(torch.bool, sum_b_squared))
+    b_view = views.expand(elementwise_common_dtype_x2, meta.shape(common))
+    b = views.of(elementwise_common_dtype_x2, b_view)
+    expanded_x2 = views.of(x2, b_view)
+    a_type = meta.promote(a)
+    total = reductions.over(a_type, dim, number=1)
+    length_a = meta.promote(total, meta.elementwise(torch.bool, total))
+    b_type = meta.promote(b)
+    total_type = reductions.over(b_type, dim, number=2)
+    length_b = meta.promote(total_type, meta.elementwise(torch.bool, total_type))
     least = meta.elementwise(common_dtype, eps)
     length_a_and_least = meta.promote(length_a, least)
     divisor_a = meta.elementwise(
@@ -160,16 +170,16 @@ def bind(x1, x2, dim, eps, autocast):
         length_b_and_least,
         length_b,
     )
-    products = meta.promote(meta.promote(new_a, divisor_a), meta.promote(new_b, divisor_b))
+    products = meta.promote(meta.promote(a, divisor_a), meta.promote(b, divisor_b))
     sum_products = reductions.over(products, dim, number=3)
     squeezed_sum_products = views.of(sum_products, reductions.squeezed(sum_products, dim))
     out = meta.promote(squeezed_sum_products)
     inputs = {
-        "x1_a": Load(x1_a),
-        "x2_b": Load(x2_b),
-        "sum_a_squared": Load(sum_a_squared),
-        "sum_b_squared": Load(sum_b_squared),
-        "squeezed_sum_products": Load(squeezed_sum_products),
+        "x1": Load(expanded_x1),
+        "x2": Load(expanded_x2),
+        "total": Load(total),
+        "b_total": Load(total_type),
+        "sum_products": Load(squeezed_sum_products),
         "eps": Scalar(eps, out),
         "COMMON_DTYPE": common_dtype,
         "FAST": meta.narrowest_bits(out),
@@ -177,8 +187,8 @@ def bind(x1, x2, dim, eps, autocast):
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), x1, x2)
-        grad_divisor_b = reductions.gradient(sum_b_squared, grad_type, number=4)
-        grad_divisor_a = reductions.gradient(sum_a_squared, grad_type, number=5)
+        grad_divisor_b = reductions.gradient(total_type, grad_type, number=4)
+        grad_divisor_a = reductions.gradient(total, grad_type, number=5)
         return Call(
             cosine_similarity_backward_kernel,
             inputs | {
@@ -191,10 +201,13 @@ def bind(x1, x2, dim, eps, autocast):
                 "broadcast_share_for_out": Scalar(reductions.share(a_type, products), out),
                 "FAST": meta.gradient_bits(x1, x2),
             },
-            [Result(x1, pieces=(x1_a,), terms=(products,)), Result(x2, pieces=(x2_b,), terms=(products,))],
+            [
+                Result(x1, pieces=(expanded_x1,), terms=(products,)),
+                Result(x2, pieces=(expanded_x2,), terms=(products,)),
+            ],
             statistics=[
-                Result(sum_a_squared, terms=(a_type,)),
-                Result(sum_b_squared, terms=(b_type,)),
+                Result(total, terms=(a_type,)),
+                Result(total_type, terms=(b_type,)),
                 Result(grad_divisor_b, terms=(products,)),
                 Result(grad_divisor_a, terms=(products,)),
             ],
@@ -205,8 +218,8 @@ def bind(x1, x2, dim, eps, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(sum_a_squared, terms=(a_type,)),
-            Result(sum_b_squared, terms=(b_type,)),
+            Result(total, terms=(a_type,), is_saved=True),
+            Result(total_type, terms=(b_type,), is_saved=True),
             Result(sum_products, terms=(products,)),
         ],
         backward=backward,
@@ -226,9 +239,9 @@ _definition = Definition(
     gradients=[Gradient("x1", reads=("x1", "x2")), Gradient("x2", reads=("x1", "x2"))],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x59C80ACF)
+_op = Op(_definition, module=__name__, digest=0x77FF50D0)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):

@@ -3,45 +3,44 @@
 
     dim = 0 if input.ndim == 1 else 1
     classes = max(input.shape[dim], 1)
-    rows = input.numel() // classes
-    is_soft = target.is_floating_point()
     is_smoothed = label_smoothing > 0
     kept, spread = 1 - label_smoothing, label_smoothing / classes
-    log_p = log_softmax(input, dim)
-    class_weight = None if weight is None else weight.expand_as(input.movedim(dim, -1)).movedim(-1, dim)
-    weighted_log_p = log_p if weight is None else log_p * class_weight
-
-    # The target holds class probabilities.
-    probability = target * kept + spread if is_smoothed else target
-    soft_terms = weighted_log_p * probability
-    soft_sum = soft_terms.sum(dim)
-
-    # The target holds class indices.
-    index = (target.squeeze() if input.ndim == 1 else target).long()
-    is_counted = index != ignore_index
-    label = where(is_counted, index, 0).unsqueeze(dim)
-    label_weight = None if weight is None else class_weight.type_as(weighted_log_p).gather(dim,
-        label).squeeze(dim)
-    label_log_p = log_p.gather(dim, label).squeeze(dim)
-    label_loss = -label_log_p if weight is None else -label_log_p * label_weight
-    class_sum = weighted_log_p.sum(dim)
-    smoothed_loss = label_loss * kept - class_sum * spread if is_smoothed else label_loss
-    hard_loss = where(is_counted, smoothed_loss, 0)
-    row_weight = is_counted if weight is None else where(is_counted, label_weight, 0)
-    total_weight = row_weight.sum()
-
-    loss = -soft_sum if is_soft else hard_loss
     chosen = prims.loss_reduction(reduction, size_average, reduce)
+    if weight is not None:
+        class_weight = weight.expand_as(input.movedim(dim, -1)).movedim(-1, dim)
+    common = input if weight is None else input * class_weight
+    logits = prims.typed_as(prims.floats(input, 'cross_entropy'), common)
+    log_p = log_softmax(logits, dim)
+    weighted_log_p = log_p if weight is None else log_p * prims.typed_as(class_weight, common)
+    is_soft = target.is_floating_point()
+    if is_soft:
+        probability = target * kept + spread if is_smoothed else target
+        class_sum = (weighted_log_p * probability).sum(dim)
+        loss = -class_sum
+        total_weight = input.numel() // classes
+    else:
+        index = (target.squeeze() if input.ndim == 1 else target).long()
+        is_counted = index != ignore_index
+        label = where(is_counted, index, 0).unsqueeze(dim)
+        if weight is not None:
+            label_weight = prims.pick(prims.typed_as(class_weight, common), dim, label, input).squeeze(dim)
+        label_log_p = prims.pick(log_p, dim, label, input).squeeze(dim)
+        label_loss = -label_log_p if weight is None else -label_log_p * label_weight
+        class_sum = weighted_log_p.sum(dim)
+        smoothed_loss = label_loss * kept - class_sum * spread if is_smoothed else label_loss
+        loss = where(is_counted, smoothed_loss, 0)
+        row_weight = is_counted if weight is None else where(is_counted, label_weight, 0)
+        total_weight = row_weight.sum()
     total_loss = loss.sum()
-    mean = total_loss / rows if is_soft else total_loss / total_weight
-    loss.contiguous() if chosen == 'none' else mean if chosen == 'mean' else total_loss
+    loss.contiguous() if chosen == 'none' else total_loss / total_weight if chosen == 'mean' else total_loss
 """
 
 import math
+from collections import namedtuple
 
 import torch
 
-from .._runtime.arithmetic import casts, fast, functions as fn
+from .._runtime.arithmetic import fast, functions as fn, gathering
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -50,50 +49,26 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, scalars, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+SoftValues = namedtuple("SoftValues", "out peak_terms total_terms class_sum_terms total_loss_terms")
+
 
 @triton.jit
-def cross_entropy_kernel(
+def cross_entropy_soft_kernel(
     at,
     input,
     target,
+    class_weight,
     peak,
     total,
-    weight,
-    sum_soft_terms_soft_sum,
-    target_part,
-    weight_rows,
-    target_part_label_index,
-    position,
-    picked,
-    input_rows,
-    position_2,
-    picked_label_log_p,
-    peak_label_log_p,
-    total_label_log_p,
-    sum_weighted_log_p_class_sum,
-    total_weight,
+    class_sum,
     total_loss,
-    ignore_index,
-    rows,
     kept,
-    kept_for_target_and_kept,
     spread,
-    spread_for_target_and_kept,
-    count,
-    count_for_int64,
-    LOG_P_AND_CLASS_WEIGHT_DTYPE: tl.constexpr,
-    SOFT_TERMS_DTYPE: tl.constexpr,
-    WEIGHTED_LOG_P_DTYPE: tl.constexpr,
-    POSITION_DTYPE: tl.constexpr,
-    CANDIDATES_DTYPE: tl.constexpr,
-    POSITION_DTYPE_2: tl.constexpr,
-    CANDIDATES_DTYPE_2: tl.constexpr,
-    LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE: tl.constexpr,
-    LABEL_LOSS_CLASS_SUM_DTYPE: tl.constexpr,
-    LABEL_WEIGHT_DTYPE: tl.constexpr,
-    ROW_WEIGHT_DTYPE: tl.constexpr,
+    total_weight,
+    COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    IS_SOFT: tl.constexpr,
     IS_SMOOTHED: tl.constexpr,
     CHOSEN_IS_NONE: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
@@ -101,631 +76,568 @@ def cross_entropy_kernel(
 ):
     input = load(input, at)
     target = load(target, at)
-    weight = load(weight, at)
-    target_part = load(target_part, at)
-    weight_rows = load(weight_rows, at)
-    target_part_label_index = load(target_part_label_index, at)
-    position = load(position, at)
-    input_rows = load(input_rows, at)
-    position_2 = load(position_2, at)
+    class_weight = load(class_weight, at)
     peak = reduced.amax(input, peak, at)
     shifted = input - peak
-    if IS_SOFT:
-        total = reduced.sum_exp(shifted, total, at)
-        log_p = shifted - libdevice.log(total)
-        label_weight_terms = fn.const(0, tl.float32)
-        picked_label_log_p_terms = fn.const(0, tl.float32)
-        class_sum_terms = fn.const(0, tl.float32)
-        if HAS_WEIGHT:
-            weighted_log_p = log_p.to(LOG_P_AND_CLASS_WEIGHT_DTYPE) * weight.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-        else:
-            weighted_log_p = log_p
-        if IS_SMOOTHED:
-            probability = target * kept_for_target_and_kept + spread_for_target_and_kept
-        else:
-            probability = target
-        soft_terms = weighted_log_p.to(SOFT_TERMS_DTYPE) * probability.to(SOFT_TERMS_DTYPE)
-        sum_soft_terms_soft_sum = reduced.sum(soft_terms, sum_soft_terms_soft_sum, at)
-        loss = fn.neg(sum_soft_terms_soft_sum)
-        soft_sum_terms = soft_terms
-    else:
-        index = target_part.to(tl.int64)
-        is_counted = index != ignore_index
-        target_part_label_index_int64 = target_part_label_index.to(tl.int64)
-        choice = tl.where(target_part_label_index_int64 != ignore_index, target_part_label_index_int64, 0)
-        is_hit = position_2 == casts.round_to(choice, POSITION_DTYPE_2)
-        candidates = tl.where(
-            is_hit,
-            input_rows,
-            tl.where(
-                (choice >= 0) & (choice < count_for_int64),
-                fn.const(-float("inf"), CANDIDATES_DTYPE_2),
-                fn.const(float("nan"), CANDIDATES_DTYPE_2),
-            ),
-        )
-        picked_label_log_p = reduced.amax(candidates, picked_label_log_p, at)
-        peak_label_log_p = reduced.amax(input, peak_label_log_p, at)
-        total_label_log_p = reduced.sum_exp(shifted, total_label_log_p, at)
-        label_log_p = picked_label_log_p - peak_label_log_p - libdevice.log(total_label_log_p)
-        soft_sum_terms = fn.const(0, tl.float32)
-        picked_label_log_p_terms = candidates
-        if HAS_WEIGHT:
-            is_hit = position == casts.round_to(choice, POSITION_DTYPE)
-            candidates = tl.where(
-                is_hit,
-                casts.round_to(weight_rows, WEIGHTED_LOG_P_DTYPE),
-                tl.where(
-                    (choice >= 0) & (choice < count),
-                    fn.const(-float("inf"), CANDIDATES_DTYPE),
-                    fn.const(float("nan"), CANDIDATES_DTYPE),
-                ),
-            )
-            picked = reduced.amax(candidates, picked, at)
-            label_loss = (
-                fn.neg(label_log_p).to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-                * picked.to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-            )
-            label_weight_terms = candidates
-        else:
-            label_loss = fn.neg(label_log_p)
-            label_weight_terms = fn.const(0, tl.float32)
-        if IS_SMOOTHED:
-            total = reduced.sum_exp(shifted, total, at)
-            log_p = shifted - libdevice.log(total)
-            if HAS_WEIGHT:
-                weighted_log_p = (
-                    log_p.to(LOG_P_AND_CLASS_WEIGHT_DTYPE) * weight.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-                )
-            else:
-                weighted_log_p = log_p
-            sum_weighted_log_p_class_sum = reduced.sum(weighted_log_p, sum_weighted_log_p_class_sum, at)
-            smoothed_loss = (
-                (label_loss * kept).to(LABEL_LOSS_CLASS_SUM_DTYPE)
-                - (sum_weighted_log_p_class_sum * spread).to(LABEL_LOSS_CLASS_SUM_DTYPE)
-            )
-            class_sum_terms = weighted_log_p
-        else:
-            smoothed_loss = label_loss
-            class_sum_terms = fn.const(0, tl.float32)
-        hard_loss = tl.where(is_counted, smoothed_loss, 0)
-        loss = hard_loss
+    total = reduced.sum_exp(shifted, total, at)
+    log_p = shifted - libdevice.log(total)
+    weighted_log_p = log_p * class_weight if HAS_WEIGHT else log_p
+    probability = target * kept + spread if IS_SMOOTHED else target
+    weighted_log_p_times_probability = weighted_log_p.to(COMPUTE) * probability.to(COMPUTE)
+    class_sum = reduced.sum(weighted_log_p_times_probability, class_sum, at)
+    loss = fn.neg(class_sum)
     if CHOSEN_IS_NONE:
         out = loss
     else:
         total_loss = reduced.sum(loss, total_loss, at)
-        if not CHOSEN_IS_MEAN:
-            out = total_loss
-        elif IS_SOFT:
-            mean = fast.ratio(total_loss, rows, FAST)
-    if not CHOSEN_IS_MEAN:
-        total_weight_terms = fn.const(0, tl.float32)
-    elif IS_SOFT:
-        total_weight_terms = fn.const(0, tl.float32)
-    else:
-        if HAS_WEIGHT:
-            row_weight = tl.where(is_counted, picked.to(LABEL_WEIGHT_DTYPE), 0)
+        if CHOSEN_IS_MEAN:
+            out = fast.ratio(total_loss, total_weight, FAST)
         else:
-            row_weight = is_counted
-        total_weight_terms = row_weight.to(ROW_WEIGHT_DTYPE)
-    if not CHOSEN_IS_NONE and CHOSEN_IS_MEAN:
-        if not IS_SOFT:
-            total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
-            mean = fast.ratio(total_loss, total_weight, FAST)
-        out = mean
-    return (
-        out,
-        input,
-        shifted,
-        soft_sum_terms,
-        label_weight_terms,
-        picked_label_log_p_terms,
-        class_sum_terms,
-        total_weight_terms,
-        loss,
+            out = total_loss
+    return SoftValues(
+        out=out,
+        peak_terms=input,
+        total_terms=shifted,
+        class_sum_terms=weighted_log_p_times_probability,
+        total_loss_terms=loss,
     )
 
 
+SoftGradients = namedtuple(
+    "SoftGradients",
+    "grad_input grad_input_from_logits grad_target grad_class_weight peak_terms "
+    "total_terms grad_log_total_terms",
+)
+
+
 @triton.jit
-def cross_entropy_backward_kernel(
+def cross_entropy_soft_backward_kernel(
     at,
     input,
     target,
+    class_weight,
     peak,
     total,
-    weight,
-    target_part,
-    weight_rows,
-    target_part_label_index,
-    position,
-    picked,
-    input_rows,
-    position_2,
-    picked_label_log_p,
-    peak_label_log_p,
-    total_label_log_p,
-    sum_weighted_log_p_class_sum,
-    total_weight,
-    total_loss,
     grad,
-    grad_sum_weighted_log_p,
-    grad_picked,
-    grad_picked_2,
-    grad_2,
     grad_log_total,
-    grad_log_total_2,
-    grad_log_total_3,
-    grad_total,
-    ignore_index,
-    rows,
     kept,
-    kept_for_target_and_kept,
     spread,
-    spread_for_target_and_kept,
-    count,
-    count_for_int64,
-    LOG_P_AND_CLASS_WEIGHT_DTYPE: tl.constexpr,
-    SOFT_TERMS_DTYPE: tl.constexpr,
-    WEIGHTED_LOG_P_DTYPE: tl.constexpr,
-    POSITION_DTYPE: tl.constexpr,
-    CANDIDATES_DTYPE: tl.constexpr,
-    POSITION_DTYPE_2: tl.constexpr,
-    CANDIDATES_DTYPE_2: tl.constexpr,
-    LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE: tl.constexpr,
-    LABEL_LOSS_CLASS_SUM_DTYPE: tl.constexpr,
-    LABEL_WEIGHT_DTYPE: tl.constexpr,
-    ROW_WEIGHT_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
+    total_weight,
+    COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
-    IS_SOFT: tl.constexpr,
     IS_SMOOTHED: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
-    weight = load(weight, at)
-    target_part = load(target_part, at)
-    weight_rows = load(weight_rows, at)
-    target_part_label_index = load(target_part_label_index, at)
-    position = load(position, at)
-    input_rows = load(input_rows, at)
-    position_2 = load(position_2, at)
+    class_weight = load(class_weight, at)
     grad = load(grad, at)
-    grad_2 = load(grad_2, at)
     peak = reduced.amax(input, peak, at)
     shifted = input - peak
-    if IS_SOFT:
-        total = reduced.sum_exp(shifted, total, at)
-        grad_x = fn.const(0, GRAD_DTYPE)
-        grad_input_rows = fn.const(0, GRAD_DTYPE)
-        log_p = shifted - libdevice.log(total)
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        grad_weight_rows = fn.const(0, GRAD_DTYPE)
-        label_weight_terms = fn.const(0, tl.float32)
-        picked_label_log_p_terms = fn.const(0, tl.float32)
-        class_sum_terms = fn.const(0, tl.float32)
-        total_weight_terms = fn.const(0, tl.float32)
-        total_loss_terms = fn.const(0, tl.float32)
-        grad_sum_weighted_log_p_terms = fn.const(0, tl.float32)
-        grad_picked_terms = fn.const(0, tl.float32)
-        new_grad_picked_terms = fn.const(0, tl.float32)
-        grad_picked_terms_2 = fn.const(0, tl.float32)
-        grad_log_total_terms = fn.const(0, tl.float32)
-        new_grad_log_total_terms = fn.const(0, tl.float32)
-        grad_total_terms = fn.const(0, tl.float32)
-        if CHOSEN_IS_MEAN:
-            grad = fast.ratio(grad_2, rows, FAST)
-        else:
-            grad = grad_2
-        grad_sum_soft_terms = fn.neg(grad)
-        if IS_SMOOTHED:
-            probability = target * kept_for_target_and_kept + spread_for_target_and_kept
-        else:
-            probability = target
-        grad_weighted_log_p = grad_sum_soft_terms * probability.to(SOFT_TERMS_DTYPE)
-        if HAS_WEIGHT:
-            grad_log_p = grad_weighted_log_p * weight.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-            weighted_log_p = log_p.to(LOG_P_AND_CLASS_WEIGHT_DTYPE) * weight.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-            grad_class_weight = grad_weighted_log_p * log_p.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-            grad_weight_term = grad_class_weight
-        else:
-            grad_log_p = grad_weighted_log_p
-            weighted_log_p = log_p
-            grad_weight_term = fn.const(0, GRAD_DTYPE)
-        grad_log_total_2 = reduced.sum(fn.neg(grad_log_p), grad_log_total_2, at)
-        grad_total = fast.ratio(grad_log_total_2, total, FAST)
-        grad_x_term = grad_log_p
-        grad_probability = grad_sum_soft_terms * weighted_log_p.to(SOFT_TERMS_DTYPE)
-        grad_log_total_terms_2 = fn.neg(grad_log_p)
-        if IS_SMOOTHED:
-            grad_target = grad_probability * kept_for_target_and_kept
-        else:
-            grad_target = grad_probability
+    total = reduced.sum_exp(shifted, total, at)
+    log_p = shifted - libdevice.log(total)
+    grad_sum = fn.neg(fast.ratio(grad, total_weight, FAST) if CHOSEN_IS_MEAN else grad)
+    if HAS_WEIGHT:
+        weighted_log_p = log_p * class_weight
     else:
-        index = target_part.to(tl.int64)
-        is_counted = index != ignore_index
-        target_part_label_index_int64 = target_part_label_index.to(tl.int64)
-        choice = tl.where(target_part_label_index_int64 != ignore_index, target_part_label_index_int64, 0)
-        total_label_log_p = reduced.sum_exp(shifted, total_label_log_p, at)
-        grad_x_term = fn.const(0, GRAD_DTYPE)
-        is_hit = position_2 == casts.round_to(choice, POSITION_DTYPE_2)
-        grad_target = fn.const(0, GRAD_DTYPE)
-        grad_weight_term = fn.const(0, GRAD_DTYPE)
-        grad_log_total_terms_2 = fn.const(0, tl.float32)
-        if not CHOSEN_IS_MEAN:
-            grad_loss = grad
-            total_weight_terms = fn.const(0, tl.float32)
-        elif not HAS_WEIGHT:
-            row_weight = is_counted
-        if HAS_WEIGHT:
-            new_is_hit = position == casts.round_to(choice, POSITION_DTYPE)
-            candidates = tl.where(
-                new_is_hit,
-                casts.round_to(weight_rows, WEIGHTED_LOG_P_DTYPE),
-                tl.where(
-                    (choice >= 0) & (choice < count),
-                    fn.const(-float("inf"), CANDIDATES_DTYPE),
-                    fn.const(float("nan"), CANDIDATES_DTYPE),
-                ),
-            )
-            picked = reduced.amax(candidates, picked, at)
-            new_candidates = tl.where(
-                is_hit,
-                input_rows,
-                tl.where(
-                    (choice >= 0) & (choice < count_for_int64),
-                    fn.const(-float("inf"), CANDIDATES_DTYPE_2),
-                    fn.const(float("nan"), CANDIDATES_DTYPE_2),
-                ),
-            )
-            picked_label_log_p = reduced.amax(new_candidates, picked_label_log_p, at)
-            peak_label_log_p = reduced.amax(input, peak_label_log_p, at)
-            label_log_p = picked_label_log_p - peak_label_log_p - libdevice.log(total_label_log_p)
-            minus_label_log_p = fn.neg(label_log_p).to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-            label_weight_terms = candidates
-            picked_label_log_p_terms = new_candidates
-            if CHOSEN_IS_MEAN:
-                label_loss = minus_label_log_p * picked.to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-                if not IS_SMOOTHED:
-                    smoothed_loss = label_loss
-                    class_sum_terms = fn.const(0, tl.float32)
-            else:
-                grad_picked_terms = fn.const(0, GRAD_DTYPE)
-                class_sum_terms = fn.const(0, tl.float32)
-                total_loss_terms = fn.const(0, tl.float32)
-        else:
-            grad_weight_rows = fn.const(0, GRAD_DTYPE)
-            label_weight_terms = fn.const(0, tl.float32)
-            picked_label_log_p_terms = fn.const(0, tl.float32)
-            class_sum_terms = fn.const(0, tl.float32)
-            total_loss_terms = fn.const(0, tl.float32)
-            new_grad_picked_terms = fn.const(0, tl.float32)
-            grad_picked_terms_2 = fn.const(0, tl.float32)
-        if CHOSEN_IS_MEAN:
-            if HAS_WEIGHT:
-                row_weight = tl.where(is_counted, picked.to(LABEL_WEIGHT_DTYPE), 0)
-            total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
-            grad_total_loss = fast.ratio(grad, total_weight, FAST)
-            grad_loss = grad_total_loss
-            total_weight_terms = row_weight.to(ROW_WEIGHT_DTYPE)
-        grad_smoothed_loss = tl.where(is_counted, grad_loss, 0)
-        if IS_SMOOTHED:
-            grad_label_loss = grad_smoothed_loss * kept
-            grad_sum_weighted_log_p_terms = fn.neg(grad_smoothed_loss * spread)
-            grad_sum_weighted_log_p = reduced.sum(grad_sum_weighted_log_p_terms, grad_sum_weighted_log_p, at)
-            total = reduced.sum_exp(shifted, total, at)
-            log_p = shifted - libdevice.log(total)
-            if HAS_WEIGHT:
-                grad_log_p = grad_sum_weighted_log_p * weight.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-                grad_log_total_3 = reduced.sum(fn.neg(grad_log_p), grad_log_total_3, at)
-                grad_x = grad_log_p
-                grad_class_weight = grad_sum_weighted_log_p * log_p.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-                grad_weight = grad_class_weight
-                weighted_log_p = (
-                    log_p.to(LOG_P_AND_CLASS_WEIGHT_DTYPE) * weight.to(LOG_P_AND_CLASS_WEIGHT_DTYPE)
-                )
-                grad_log_total_terms = fn.const(0, tl.float32)
-                new_grad_log_total_terms = fn.neg(grad_log_p)
-            else:
-                grad_log_total = reduced.sum(fn.neg(grad_sum_weighted_log_p), grad_log_total, at)
-                grad_x = fn.const(0, GRAD_DTYPE)
-                grad_weight = fn.const(0, GRAD_DTYPE)
-                weighted_log_p = log_p
-                grad_log_total_terms = fn.neg(grad_sum_weighted_log_p)
-                new_grad_log_total_terms = fn.const(0, tl.float32)
-        else:
-            grad_label_loss = grad_smoothed_loss
-            grad_x = fn.const(0, GRAD_DTYPE)
-            grad_weight = fn.const(0, GRAD_DTYPE)
-            grad_sum_weighted_log_p_terms = fn.const(0, tl.float32)
-            grad_log_total_terms = fn.const(0, tl.float32)
-            new_grad_log_total_terms = fn.const(0, tl.float32)
-        if HAS_WEIGHT:
-            grad_minus_label_log_p = grad_label_loss * picked.to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-            grad_label_weight = grad_label_loss * minus_label_log_p
-            grad_picked_terms_2 = grad_label_weight
-            if CHOSEN_IS_MEAN:
-                if IS_SMOOTHED:
-                    sum_weighted_log_p_class_sum = reduced.sum(
-                        weighted_log_p, sum_weighted_log_p_class_sum, at
-                    )
-                    smoothed_loss = (
-                        (label_loss * kept).to(LABEL_LOSS_CLASS_SUM_DTYPE)
-                        - (sum_weighted_log_p_class_sum * spread).to(LABEL_LOSS_CLASS_SUM_DTYPE)
-                    )
-                    class_sum_terms = weighted_log_p
-                hard_loss = tl.where(is_counted, smoothed_loss, 0)
-                total_loss = reduced.sum(hard_loss, total_loss, at)
-                grad_total_weight = fn.neg(grad_total_loss * fast.ratio(total_loss, total_weight, FAST))
-                grad_label_weight_term = tl.where(is_counted, grad_total_weight, 0)
-                grad_picked_terms = grad_label_weight_term
-                total_loss_terms = hard_loss
-            grad_picked_2 = reduced.sum((grad_picked_terms, grad_label_weight), grad_picked_2, at)
-            grad_weight_rows = tl.where(new_is_hit, grad_picked_2, 0)
-            new_grad_picked_terms = grad_picked_terms
-        else:
-            grad_minus_label_log_p = grad_label_loss
-        grad_label_log_p = fn.neg(grad_minus_label_log_p)
-        grad_total_terms = fn.neg(fast.ratio(grad_label_log_p, total_label_log_p, FAST))
-        grad_total = reduced.sum(grad_total_terms, grad_total, at)
-        grad_picked = reduced.sum(grad_label_log_p, grad_picked, at)
-        grad_input_rows = tl.where(is_hit, grad_picked, 0)
-        grad_picked_terms = grad_label_log_p
-        if IS_SMOOTHED:
-            if HAS_WEIGHT:
-                grad_total = grad_total + fast.ratio(grad_log_total_3, total, FAST)
-            else:
-                grad_total = grad_total + fast.ratio(grad_log_total, total, FAST)
-    grad_shifted = grad_total * fast.exp(shifted, FAST)
-    if not IS_SOFT and IS_SMOOTHED and not HAS_WEIGHT:
-        grad_shifted = grad_shifted + grad_sum_weighted_log_p
-    return (
-        grad_shifted,
-        grad_x_term,
-        grad_x,
-        grad_input_rows,
-        grad_target,
-        grad_weight,
-        grad_weight_term,
-        grad_weight_rows,
-        input,
-        shifted,
-        label_weight_terms,
-        picked_label_log_p_terms,
-        class_sum_terms,
-        total_weight_terms,
-        total_loss_terms,
-        grad_sum_weighted_log_p_terms,
-        grad_picked_terms,
-        new_grad_picked_terms,
-        grad_picked_terms_2,
-        grad_log_total_terms,
-        grad_log_total_terms_2,
-        new_grad_log_total_terms,
-        grad_total_terms,
+        weighted_log_p = log_p
+    grad_probability = grad_sum * weighted_log_p.to(COMPUTE)
+    if IS_SMOOTHED:
+        probability = target * kept + spread
+        grad_target = grad_probability * kept
+    else:
+        probability = target
+        grad_target = grad_probability
+    grad_weighted_log_p = grad_sum * probability.to(COMPUTE)
+    if HAS_WEIGHT:
+        grad_log_p = grad_weighted_log_p * class_weight
+        grad_class_weight = grad_weighted_log_p * log_p
+    else:
+        grad_log_p = grad_weighted_log_p
+    grad_log_total = reduced.sum(fn.neg(grad_log_p), grad_log_total, at)
+    return SoftGradients(
+        grad_input=grad_log_p,
+        grad_input_from_logits=fast.ratio(grad_log_total, total, FAST) * fast.exp(shifted, FAST),
+        grad_target=grad_target,
+        grad_class_weight=grad_class_weight if HAS_WEIGHT else (),
+        peak_terms=input,
+        total_terms=shifted,
+        grad_log_total_terms=fn.neg(grad_log_p),
     )
 
 
-def bind(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing, autocast):
-    meta.accept(("floating",), "cross_entropy", input, target, weight)
-    if not meta.ndim(input) >= 1:
-        raise IndexError("'input' must have at least 1 dimension")
-    target_dtype = meta.dtype_of(target)
-    is_soft = target_dtype.is_floating_point
-    shape_target = meta.shape(target)
-    shape_input = meta.shape(input)
-    if not (shape_target == shape_input if is_soft else shape_target != shape_input):
+def bind_soft(
+    input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing, autocast
+):
+    if meta.shape(target) != meta.shape(input):
         raise NotImplementedError(
             "'target' must hold either probabilities, as floats in the shape of 'input', or class indices"
         )
-    if not ignore_index < 0 and is_soft:
+    if not ignore_index < 0:
         raise RuntimeError("'ignore_index' cannot be used with class probabilities")
-    ndim_input_is_1 = meta.ndim(input) == 1
-    if (
-        not is_soft
-        and not (
-            meta.ndim(target) <= 1 and math.prod(shape_target) == 1
-            if ndim_input_is_1
-            else shape_target[:1] == shape_input[:1]
+    dim = 0 if meta.ndim(input) == 1 else 1
+    if weight is not None:
+        dim_input_index = meta.shape(input)[dim]
+    if weight is not None and meta.shape(weight) != (dim_input_index,):
+        raise RuntimeError("'weight' must be a vector with one element for each class")
+    if not label_smoothing <= 1:
+        raise RuntimeError("argument 'label_smoothing' must be from 0 to 1")
+    is_smoothed = label_smoothing > 0
+    chosen = reductions.of_loss(reduction, size_average, reduce)
+    meta.accept(("floating",), "cross_entropy", input)
+    if weight is not None:
+        expanded_weight = views.of(
+            weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
         )
+        class_weight = views.of(expanded_weight, views.movedim(expanded_weight, -1, dim))
+    common = meta.promote(input) if weight is None else meta.promote(input, class_weight)
+    logits = meta.elementwise(common.dtype, input)
+    meta.accept(("floating",), "log_softmax", logits)
+    peak = reductions.over(logits, dim, number=1)
+    total = reductions.over(logits, dim, number=2)
+    log_p = meta.contiguous(logits)
+    chosen_is_none = chosen == "none"
+    if weight is not None:
+        weighted_log_p = meta.promote(log_p, meta.elementwise(common.dtype, class_weight))
+    else:
+        weighted_log_p = log_p
+    if is_smoothed:
+        kept = 1 - label_smoothing
+        target_and_kept = meta.promote(target, kept)
+        dim_input_index = meta.shape(input)[dim]
+        classes = scalars.max(dim_input_index, 1)
+        spread = label_smoothing / classes
+    weighted_log_p_and_probability = meta.promote(
+        weighted_log_p, target_and_kept if is_smoothed else meta.promote(target)
+    )
+    sum = reductions.over(weighted_log_p_and_probability, dim, number=3)
+    class_sum = views.of(sum, reductions.squeezed(sum, dim))
+    loss = meta.promote(class_sum)
+    if not chosen_is_none:
+        total_loss = reductions.over_all(loss, number=4)
+        if chosen == "mean":
+            dim_input_index = meta.shape(input)[dim]
+            classes = scalars.max(dim_input_index, 1)
+            total_weight = math.prod(meta.shape(input)) // classes
+    out = amp.to_float32(meta.contiguous(loss) if chosen_is_none else total_loss, "nll_loss", autocast)
+    inputs = {
+        "input": Load(input, common),
+        "target": Load(target),
+        "class_weight": Load(class_weight, common) if weight is not None else None,
+        "peak": Load(peak),
+        "total": Load(total),
+        "class_sum": Load(class_sum),
+        "total_loss": Load(total_loss) if not chosen_is_none else None,
+        "kept": Scalar(kept, target_and_kept) if is_smoothed else None,
+        "spread": Scalar(spread, target_and_kept) if is_smoothed else None,
+        "total_weight": Scalar(total_weight, out) if chosen == "mean" else None,
+        "COMPUTE": out,
+        "HAS_WEIGHT": weight is not None,
+        "IS_SMOOTHED": is_smoothed,
+        "CHOSEN_IS_NONE": chosen_is_none,
+        "CHOSEN_IS_MEAN": chosen == "mean",
+        "FAST": meta.narrowest_bits(out),
+    }
+
+    def backward(grad):
+        grad_type = meta.gradient_type((grad,), input, target, weight)
+        grad_log_total = reductions.gradient(total, grad_type, number=5)
+        return Call(
+            cross_entropy_soft_backward_kernel,
+            inputs | {
+                "grad": Load(views.of(grad, reductions.unsqueezed(class_sum, sum, dim)), grad_type),
+                "grad_log_total": Load(grad_log_total),
+                "CHOSEN_IS_MEAN": chosen == "mean",
+                "FAST": meta.gradient_bits(input, target, weight),
+            },
+            [
+                Result(input, terms=(weighted_log_p_and_probability, logits)),
+                Result(target, terms=(weighted_log_p_and_probability,)),
+                Result(
+                    weight,
+                    pieces=(class_weight if weight is not None else None,),
+                    terms=(weighted_log_p_and_probability if weight is not None else None,),
+                ),
+            ],
+            statistics=[
+                Result(peak, terms=(logits,), combine="amax"),
+                Result(total, terms=(logits,), combine="sum_exp", peak=peak),
+                Result(grad_log_total, terms=(weighted_log_p_and_probability,)),
+            ],
+        )
+
+    return Call(
+        cross_entropy_soft_kernel,
+        inputs,
+        [Result(out)],
+        statistics=[
+            Result(peak, terms=(logits,), combine="amax", is_saved=True),
+            Result(total, terms=(logits,), combine="sum_exp", peak=peak, is_saved=True),
+            Result(sum, terms=(weighted_log_p_and_probability,)),
+            Result(total_loss, terms=(loss,)) if not chosen_is_none else Result(None),
+        ],
+        reaches={"target": (True,)},
+        backward=backward,
+    )
+
+
+NotSoftValues = namedtuple(
+    "NotSoftValues",
+    "out peak_terms total_terms label_weight_terms picked_input_terms class_sum_terms "
+    "total_weight_terms total_loss_terms",
+)
+
+
+@triton.jit
+def cross_entropy_not_soft_kernel(
+    at,
+    input,
+    class_weight,
+    peak,
+    total,
+    target,
+    unsqueezed_target,
+    position,
+    label_weight,
+    squeezed_peak,
+    squeezed_total,
+    picked_input,
+    class_sum,
+    total_weight,
+    total_loss,
+    ignore_index,
+    kept,
+    spread,
+    count,
+    COMPUTE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    IS_SMOOTHED: tl.constexpr,
+    CHOSEN_IS_NONE: tl.constexpr,
+    CHOSEN_IS_MEAN: tl.constexpr,
+    FAST: tl.constexpr,
+):
+    input = load(input, at)
+    class_weight = load(class_weight, at)
+    target = load(target, at)
+    unsqueezed_target = load(unsqueezed_target, at)
+    position = load(position, at)
+    peak = reduced.amax(input, peak, at)
+    index = target.to(tl.int64)
+    is_counted = index != ignore_index
+    index = unsqueezed_target.to(tl.int64)
+    label = tl.where(index != ignore_index, index, 0)
+    squeezed_peak = reduced.amax(input, squeezed_peak, at)
+    shifted = input - peak
+    squeezed_total = reduced.sum_exp(shifted, squeezed_total, at)
+    input_candidates = gathering.candidates(input, position, label, count)
+    picked_input = reduced.amax(input_candidates, picked_input, at)
+    label_log_p = picked_input - squeezed_peak - libdevice.log(squeezed_total)
+    if HAS_WEIGHT:
+        weight_candidates = gathering.candidates(class_weight, position, label, count)
+        label_weight = reduced.amax(weight_candidates, label_weight, at)
+        label_loss = fn.neg(label_log_p) * label_weight
+    else:
+        label_loss = fn.neg(label_log_p)
+    if IS_SMOOTHED:
+        total = reduced.sum_exp(shifted, total, at)
+        log_p = shifted - libdevice.log(total)
+        if HAS_WEIGHT:
+            weighted_log_p = log_p * class_weight
+        else:
+            weighted_log_p = log_p
+        class_sum = reduced.sum(weighted_log_p, class_sum, at)
+        smoothed_loss = label_loss * kept - class_sum * spread
+    else:
+        smoothed_loss = label_loss
+    loss = tl.where(is_counted, smoothed_loss, 0)
+    if CHOSEN_IS_NONE:
+        out = loss
+    else:
+        total_loss = reduced.sum(loss, total_loss, at)
+        if CHOSEN_IS_MEAN:
+            if HAS_WEIGHT:
+                row_weight = tl.where(is_counted, label_weight, 0)
+            else:
+                row_weight = is_counted
+            total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
+            out = fast.ratio(total_loss, total_weight, FAST)
+        else:
+            out = total_loss
+    return NotSoftValues(
+        out=out,
+        peak_terms=input,
+        total_terms=shifted,
+        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
+        picked_input_terms=input_candidates,
+        class_sum_terms=weighted_log_p if IS_SMOOTHED else (),
+        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
+        total_loss_terms=loss,
+    )
+
+
+NotSoftGradients = namedtuple(
+    "NotSoftGradients",
+    "grad_input grad_input_from_weighted_log_p grad_class_weight "
+    "grad_weight_from_weighted_log_p peak_terms total_terms label_weight_terms "
+    "picked_input_terms class_sum_terms total_weight_terms total_loss_terms "
+    "grad_sum_weighted_log_p_terms grad_picked_input_terms grad_picked_weight_terms "
+    "grad_picked_weight_terms_from_loss grad_log_total_terms "
+    "grad_log_total_terms_from_weighted_log_p grad_total_terms",
+)
+
+
+@triton.jit
+def cross_entropy_not_soft_backward_kernel(
+    at,
+    input,
+    class_weight,
+    peak,
+    total,
+    target,
+    unsqueezed_target,
+    position,
+    label_weight,
+    squeezed_peak,
+    squeezed_total,
+    picked_input,
+    class_sum,
+    total_weight,
+    total_loss,
+    grad,
+    grad_sum_weighted_log_p,
+    grad_picked_input,
+    grad_picked_weight,
+    grad_log_total,
+    grad_total,
+    ignore_index,
+    kept,
+    spread,
+    count,
+    COMPUTE: tl.constexpr,
+    HAS_WEIGHT: tl.constexpr,
+    IS_SMOOTHED: tl.constexpr,
+    CHOSEN_IS_MEAN: tl.constexpr,
+    FAST: tl.constexpr,
+):
+    input = load(input, at)
+    class_weight = load(class_weight, at)
+    target = load(target, at)
+    unsqueezed_target = load(unsqueezed_target, at)
+    position = load(position, at)
+    grad = load(grad, at)
+    peak = reduced.amax(input, peak, at)
+    index = target.to(tl.int64)
+    is_counted = index != ignore_index
+    index = unsqueezed_target.to(tl.int64)
+    label = tl.where(index != ignore_index, index, 0)
+    shifted = input - peak
+    squeezed_total = reduced.sum_exp(shifted, squeezed_total, at)
+    if not CHOSEN_IS_MEAN:
+        grad_loss = grad
+    elif not HAS_WEIGHT:
+        row_weight = is_counted
+    if HAS_WEIGHT:
+        weight_candidates = gathering.candidates(class_weight, position, label, count)
+        label_weight = reduced.amax(weight_candidates, label_weight, at)
+        input_candidates = gathering.candidates(input, position, label, count)
+        picked_input = reduced.amax(input_candidates, picked_input, at)
+        squeezed_peak = reduced.amax(input, squeezed_peak, at)
+        label_log_p = picked_input - squeezed_peak - libdevice.log(squeezed_total)
+        if CHOSEN_IS_MEAN:
+            label_loss = fn.neg(label_log_p) * label_weight
+            if not IS_SMOOTHED:
+                smoothed_loss = label_loss
+    if CHOSEN_IS_MEAN:
+        if HAS_WEIGHT:
+            row_weight = tl.where(is_counted, label_weight, 0)
+        total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
+        grad_total_loss = fast.ratio(grad, total_weight, FAST)
+        grad_loss = grad_total_loss
+    grad_smoothed_loss = tl.where(is_counted, grad_loss, 0)
+    if IS_SMOOTHED:
+        grad_label_loss = grad_smoothed_loss * kept
+        grad_sum_weighted_log_p_terms = fn.neg(grad_smoothed_loss * spread)
+        grad_sum_weighted_log_p = reduced.sum(grad_sum_weighted_log_p_terms, grad_sum_weighted_log_p, at)
+        total = reduced.sum_exp(shifted, total, at)
+        if HAS_WEIGHT:
+            grad_log_p = grad_sum_weighted_log_p * class_weight
+            log_p = shifted - libdevice.log(total)
+            grad_class_weight = grad_sum_weighted_log_p * log_p
+        grad_log_total = reduced.sum(
+            (
+                fn.neg(grad_sum_weighted_log_p) if not HAS_WEIGHT else (),
+                fn.neg(grad_log_p) if HAS_WEIGHT else (),
+            ),
+            grad_log_total,
+            at,
+        )
+    else:
+        grad_label_loss = grad_smoothed_loss
+    if HAS_WEIGHT:
+        grad_minus_label_log_p = grad_label_loss * label_weight
+        grad_picked_weight_terms = grad_label_loss * fn.neg(label_log_p)
+        if CHOSEN_IS_MEAN:
+            if IS_SMOOTHED:
+                weighted_log_p = log_p * class_weight
+                class_sum = reduced.sum(weighted_log_p, class_sum, at)
+                smoothed_loss = label_loss * kept - class_sum * spread
+            loss = tl.where(is_counted, smoothed_loss, 0)
+            total_loss = reduced.sum(loss, total_loss, at)
+            grad_total_weight = fn.neg(grad_total_loss * fast.ratio(total_loss, total_weight, FAST))
+            is_counted_grad_picked_weight_terms = tl.where(is_counted, grad_total_weight, 0)
+        grad_picked_weight = reduced.sum(
+            (is_counted_grad_picked_weight_terms if CHOSEN_IS_MEAN else (), grad_picked_weight_terms),
+            grad_picked_weight,
+            at,
+        )
+        grad_class_weight_term = gathering.scatter(grad_picked_weight, position, label)
+    else:
+        grad_minus_label_log_p = grad_label_loss
+    grad_label_log_p = fn.neg(grad_minus_label_log_p)
+    grad_picked_input = reduced.sum(grad_label_log_p, grad_picked_input, at)
+    grad_total_terms = fn.neg(fast.ratio(grad_label_log_p, squeezed_total, FAST))
+    grad_total = reduced.sum(grad_total_terms, grad_total, at)
+    if IS_SMOOTHED:
+        grad_total = grad_total + fast.ratio(grad_log_total, total, FAST)
+    grad_shifted = grad_total * fast.exp(shifted, FAST)
+    if IS_SMOOTHED and not HAS_WEIGHT:
+        grad_shifted = grad_shifted + grad_sum_weighted_log_p
+    return NotSoftGradients(
+        grad_input=gathering.scatter(grad_picked_input, position, label) + grad_shifted,
+        grad_input_from_weighted_log_p=grad_log_p if IS_SMOOTHED and HAS_WEIGHT else (),
+        grad_class_weight=grad_class_weight_term if HAS_WEIGHT else (),
+        grad_weight_from_weighted_log_p=grad_class_weight if IS_SMOOTHED and HAS_WEIGHT else (),
+        peak_terms=input,
+        total_terms=shifted,
+        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
+        picked_input_terms=input_candidates if HAS_WEIGHT else (),
+        class_sum_terms=weighted_log_p if HAS_WEIGHT and CHOSEN_IS_MEAN and IS_SMOOTHED else (),
+        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
+        total_loss_terms=loss if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
+        grad_sum_weighted_log_p_terms=grad_sum_weighted_log_p_terms if IS_SMOOTHED else (),
+        grad_picked_input_terms=grad_label_log_p,
+        grad_picked_weight_terms=is_counted_grad_picked_weight_terms if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
+        grad_picked_weight_terms_from_loss=grad_picked_weight_terms if HAS_WEIGHT else (),
+        grad_log_total_terms=fn.neg(grad_sum_weighted_log_p) if IS_SMOOTHED and not HAS_WEIGHT else (),
+        grad_log_total_terms_from_weighted_log_p=fn.neg(grad_log_p) if IS_SMOOTHED and HAS_WEIGHT else (),
+        grad_total_terms=grad_total_terms,
+    )
+
+
+def bind_not_soft(
+    input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing, autocast
+):
+    shape_target = meta.shape(target)
+    shape_input = meta.shape(input)
+    if shape_target == shape_input:
+        raise NotImplementedError(
+            "'target' must hold either probabilities, as floats in the shape of 'input', or class indices"
+        )
+    ndim_input_is_one = meta.ndim(input) == 1
+    if not (
+        meta.ndim(target) <= 1 and math.prod(shape_target) == 1
+        if ndim_input_is_one
+        else shape_target[:1] == shape_input[:1]
     ):
         raise ValueError("'input' and 'target' must have the same batch size")
-    if not is_soft and not ndim_input_is_1 and shape_target[1:] != shape_input[2:]:
+    if not ndim_input_is_one and shape_target[1:] != shape_input[2:]:
         raise RuntimeError("'target' must have the shape of 'input' without its classes")
-    if not is_soft and target_dtype not in (torch.int64, torch.int32, torch.uint8):
+    if meta.dtype_of(target) not in (torch.int64, torch.int32, torch.uint8):
         raise NotImplementedError("class indices must be int64, int32 or uint8")
-    if ndim_input_is_1:
-        dim = 0
-    else:
-        dim = 1
+    dim = 0 if ndim_input_is_one else 1
     if weight is not None and meta.shape(weight) != (shape_input[dim],):
         raise RuntimeError("'weight' must be a vector with one element for each class")
     if not label_smoothing <= 1:
         raise RuntimeError("argument 'label_smoothing' must be from 0 to 1")
     is_smoothed = label_smoothing > 0
-    meta.accept(("floating",), "log_softmax", input)
-    input_type = meta.promote(input)
-    peak = reductions.over(input, dim, number=1)
-    total = reductions.over(input_type, dim, number=2)
-    if ndim_input_is_1:
-        new_target = views.of(target, views.squeeze(target, None))
-    else:
-        new_target = target
-    index = meta.elementwise(torch.int64, new_target)
-    label = views.unsqueeze(index, dim)
-    new_label = views.of(index, label)
+    chosen = reductions.of_loss(reduction, size_average, reduce)
+    meta.accept(("floating",), "cross_entropy", input)
     if weight is not None:
-        meta.accept(("int32", "int64"), "the index of gather", new_label)
-    meta.accept(("int32", "int64"), "the index of gather", new_label)
-    if not is_soft:
-        log_p = meta.contiguous(input_type)
-        elementwise_log_p_dtype_label = meta.contiguous(meta.elementwise(log_p.dtype, new_label))
-        label_log_p = views.squeeze(elementwise_log_p_dtype_label, dim)
-        label_log_p_type = meta.promote(views.of(elementwise_log_p_dtype_label, label_log_p))
-        is_counted = meta.elementwise(torch.bool, index)
-        gather_index = reductions.gather_index(new_label, dim)
-        viewed = views.of(new_label, gather_index)
-        gather_dim = reductions.gather_dim(new_label, dim)
-        gather_source = reductions.gather_source(log_p, dim, new_label)
-        new_viewed = views.of(log_p, gather_source)
-        input_rows = views.of(input, gather_source)
-        candidates = meta.elementwise(meta.dtype_of(new_viewed), new_viewed, viewed)
-        picked = reductions.over(candidates, gather_dim, number=5)
-        gathered_rows = reductions.gathered_rows(log_p, dim, new_label)
-        picked_label_log_p = views.of(
-            views.of(picked, views.reshape(picked, meta.shape(new_label))), label_log_p
-        )
-        total_label_log_p = views.of(views.of(total, gathered_rows), label_log_p)
-        position = reductions.positions(new_viewed, gather_dim)
-        if weight is None:
-            label_loss = label_log_p_type
-        if is_smoothed and weight is None:
-            weighted_log_p = log_p
-    elif weight is None:
-        log_p = meta.contiguous(input_type)
-        weighted_log_p = log_p
-    if weight is not None:
-        log_p = meta.contiguous(input_type)
-        new_weight = views.of(
+        expanded_weight = views.of(
             weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
         )
-        weight_2 = views.of(new_weight, views.movedim(new_weight, -1, dim))
-        class_weight = weight_2
-        log_p_and_class_weight = meta.promote(log_p, class_weight)
-    if not is_soft:
-        if weight is not None:
-            weighted_log_p = log_p_and_class_weight
-            class_weight_weighted_log_p_type = meta.elementwise(weighted_log_p.dtype, class_weight)
-            label_class_weight_contiguous = meta.contiguous(
-                meta.elementwise(class_weight_weighted_log_p_type.dtype, new_label)
-            )
-            squeeze = views.squeeze(label_class_weight_contiguous, dim)
-            label_weight = views.of(label_class_weight_contiguous, squeeze)
-            label_log_p_and_label_weight = meta.promote(label_log_p_type, label_weight)
-            label_loss = label_log_p_and_label_weight
-            new_gather_source = reductions.gather_source(class_weight_weighted_log_p_type, dim, new_label)
-            viewed_2 = views.of(class_weight_weighted_log_p_type, new_gather_source)
-            weight_rows = views.of(weight_2, new_gather_source)
-            candidates_type = meta.elementwise(meta.dtype_of(viewed_2), viewed_2, viewed)
-            picked_type = reductions.over(candidates_type, gather_dim, number=4)
-            new_picked = views.of(
-                views.of(picked_type, views.reshape(picked_type, meta.shape(new_label))), squeeze
-            )
-            new_position = reductions.positions(viewed_2, gather_dim)
-        if is_smoothed:
-            if weight is not None:
-                weighted_log_p = log_p_and_class_weight
-            sum_weighted_log_p = reductions.over(weighted_log_p, dim, number=6)
-            class_sum = views.of(sum_weighted_log_p, reductions.squeezed(sum_weighted_log_p, dim))
-        else:
-            smoothed_loss = label_loss
-    elif weight is not None:
-        weighted_log_p = log_p_and_class_weight
-    if is_smoothed:
-        kept = 1 - label_smoothing
-        classes = scalars.max(shape_input[dim], 1)
-        spread = label_smoothing / classes
-    if is_soft:
-        if is_smoothed:
-            target_and_kept = meta.promote(target, kept)
-        soft_terms = meta.promote(weighted_log_p, target_and_kept if is_smoothed else meta.promote(target))
-        sum_soft_terms = reductions.over(soft_terms, dim, number=3)
-        soft_sum = views.of(sum_soft_terms, reductions.squeezed(sum_soft_terms, dim))
-        loss = meta.promote(soft_sum)
-    else:
-        if is_smoothed:
-            class_sum_and_spread = meta.promote(class_sum, spread)
-            label_loss_class_sum_type = meta.promote(label_loss, class_sum_and_spread)
-            smoothed_loss = label_loss_class_sum_type
-        loss = meta.elementwise(smoothed_loss.dtype, is_counted, smoothed_loss)
-    if size_average is None and reduce is None:
-        chosen = reduction
-    elif reduce is not None and not reduce:
-        chosen = "none"
-    elif size_average is not None and not size_average:
-        chosen = "sum"
-    else:
-        chosen = "mean"
+        class_weight = views.of(expanded_weight, views.movedim(expanded_weight, -1, dim))
+    common = meta.promote(input) if weight is None else meta.promote(input, class_weight)
+    logits = meta.elementwise(common.dtype, input)
+    meta.accept(("floating",), "log_softmax", logits)
+    peak = reductions.over(logits, dim, number=1)
+    total = reductions.over(logits, dim, number=2)
+    log_p = meta.contiguous(logits)
+    new_target = views.of(target, views.squeeze(target, None)) if ndim_input_is_one else target
+    index = meta.elementwise(torch.int64, new_target)
+    is_counted = meta.elementwise(torch.bool, index)
+    label_view = views.unsqueeze(index, dim)
+    label = views.of(index, label_view)
+    if weight is not None:
+        class_weight_common_type = meta.elementwise(common.dtype, class_weight)
+        reductions.check_picked(class_weight_common_type, dim, label, input)
+    reductions.check_picked(log_p, dim, label, input)
+    input_candidates = meta.elementwise(log_p.dtype, input)
+    picked_input = reductions.over(input_candidates, dim, number=4)
+    elementwise_log_p_dtype_label = meta.contiguous(meta.elementwise(log_p.dtype, label))
+    label_log_p_view = views.squeeze(elementwise_log_p_dtype_label, dim)
+    squeezed_total = views.of(total, label_log_p_view)
+    squeezed_picked_input = views.of(picked_input, label_log_p_view)
+    label_log_p = meta.promote(views.of(elementwise_log_p_dtype_label, label_log_p_view))
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
+    if weight is not None:
+        label_class_weight_contiguous = meta.contiguous(
+            meta.elementwise(class_weight_common_type.dtype, label)
+        )
+        label_weight_view = views.squeeze(label_class_weight_contiguous, dim)
+        label_weight = views.of(label_class_weight_contiguous, label_weight_view)
+        weight_candidates = meta.elementwise(class_weight_common_type.dtype, input)
+        picked_weight = reductions.over(weight_candidates, dim, number=3)
+        squeezed_picked_weight = views.of(picked_weight, label_weight_view)
+    label_loss = label_log_p if weight is None else meta.promote(label_log_p, label_weight)
+    if is_smoothed:
+        weighted_log_p = log_p if weight is None else meta.promote(log_p, class_weight_common_type)
+        sum_weighted_log_p = reductions.over(weighted_log_p, dim, number=5)
+        class_sum = views.of(sum_weighted_log_p, reductions.squeezed(sum_weighted_log_p, dim))
+        classes = scalars.max(shape_input[dim], 1)
+        spread = label_smoothing / classes
+        kept = 1 - label_smoothing
+    smoothed_loss = meta.promote(label_loss, meta.promote(class_sum, spread)) if is_smoothed else label_loss
+    loss = meta.elementwise(smoothed_loss.dtype, is_counted, smoothed_loss)
     if not chosen_is_none:
-        total_loss = reductions.over_all(loss, number=8)
-        if chosen_is_mean and is_soft:
-            mean = total_loss
-            classes = scalars.max(shape_input[dim], 1)
-            rows = math.prod(shape_input) // classes
-    if chosen_is_mean and not is_soft:
-        if weight is not None:
-            label_weight_type = meta.promote_for_tensor(label_weight, 0)
-            row_weight = meta.elementwise(label_weight_type.dtype, is_counted, label_weight)
-        else:
-            row_weight = is_counted
-        row_weight_type = reductions.widened(row_weight)
-    if not chosen_is_none and chosen_is_mean and not is_soft:
-        total_weight = reductions.over_all(row_weight_type, number=7)
-        mean = meta.promote(total_loss, total_weight)
+        total_loss = reductions.over_all(loss, number=7)
+        if chosen_is_mean:
+            if weight is not None:
+                row_weight = meta.elementwise(meta.promote(label_weight, 0).dtype, is_counted, label_weight)
+            else:
+                row_weight = is_counted
+            row_weight_type = reductions.widened(row_weight)
+            total_weight = reductions.over_all(row_weight_type, number=6)
     out = amp.to_float32(
-        meta.contiguous(loss) if chosen_is_none else mean if chosen_is_mean else total_loss,
+        meta.contiguous(loss)
+        if chosen_is_none
+        else meta.promote(total_loss, total_weight) if chosen_is_mean else total_loss,
         "nll_loss",
         autocast,
     )
     inputs = {
-        "input": Load(input),
-        "target": Load(target) if is_soft else None,
+        "input": Load(input, common),
+        "class_weight": Load(class_weight, common) if weight is not None else None,
         "peak": Load(peak),
-        "total": Load(total) if is_soft or is_smoothed else None,
-        "weight": (
-            Load(weight_2)
-            if is_soft and weight is not None or not is_soft and is_smoothed and weight is not None
-            else None
-        ),
-        "sum_soft_terms_soft_sum": Load(soft_sum) if is_soft else None,
-        "target_part": Load(new_target) if not is_soft else None,
-        "weight_rows": Load(weight_rows) if not is_soft and weight is not None else None,
-        "target_part_label_index": (
-            Load(views.of(views.of(new_target, label), gather_index)) if not is_soft else None
-        ),
-        "position": Load(new_position) if not is_soft and weight is not None else None,
-        "picked": Load(new_picked) if not is_soft and weight is not None else None,
-        "input_rows": Load(input_rows) if not is_soft else None,
-        "position_2": Load(position) if not is_soft else None,
-        "picked_label_log_p": Load(picked_label_log_p) if not is_soft else None,
-        "peak_label_log_p": (
-            Load(views.of(views.of(peak, gathered_rows), label_log_p)) if not is_soft else None
-        ),
-        "total_label_log_p": Load(total_label_log_p) if not is_soft else None,
-        "sum_weighted_log_p_class_sum": Load(class_sum) if not is_soft and is_smoothed else None,
-        "total_weight": Load(total_weight) if not chosen_is_none and chosen_is_mean and not is_soft else None,
+        "total": Load(total) if is_smoothed else None,
+        "target": Load(new_target),
+        "unsqueezed_target": Load(views.of(new_target, label_view)),
+        "position": Load(reductions.positions(input, dim)),
+        "label_weight": Load(squeezed_picked_weight) if weight is not None else None,
+        "squeezed_peak": Load(views.of(peak, label_log_p_view)),
+        "squeezed_total": Load(squeezed_total),
+        "picked_input": Load(squeezed_picked_input),
+        "class_sum": Load(class_sum) if is_smoothed else None,
+        "total_weight": Load(total_weight) if chosen_is_mean else None,
         "total_loss": Load(total_loss) if not chosen_is_none else None,
-        "ignore_index": Scalar(ignore_index, torch.int64) if not is_soft else None,
-        "rows": Scalar(rows, loss) if not chosen_is_none and chosen_is_mean and is_soft else None,
-        "kept": Scalar(kept, label_loss) if not is_soft and is_smoothed else None,
-        "kept_for_target_and_kept": Scalar(kept, target_and_kept) if is_soft and is_smoothed else None,
-        "spread": Scalar(spread, class_sum_and_spread) if not is_soft and is_smoothed else None,
-        "spread_for_target_and_kept": Scalar(spread, target_and_kept) if is_soft and is_smoothed else None,
-        "count": (
-            Scalar(reductions.count(class_weight_weighted_log_p_type, dim), torch.int64)
-            if not is_soft and weight is not None
-            else None
-        ),
-        "count_for_int64": Scalar(reductions.count(log_p, dim), torch.int64) if not is_soft else None,
-        "LOG_P_AND_CLASS_WEIGHT_DTYPE": log_p_and_class_weight if weight is not None else None,
-        "SOFT_TERMS_DTYPE": soft_terms if is_soft else None,
-        "WEIGHTED_LOG_P_DTYPE": weighted_log_p.dtype if not is_soft and weight is not None else None,
-        "POSITION_DTYPE": meta.dtype_of(new_position) if not is_soft and weight is not None else None,
-        "CANDIDATES_DTYPE": candidates_type if not is_soft and weight is not None else None,
-        "POSITION_DTYPE_2": meta.dtype_of(position) if not is_soft else None,
-        "CANDIDATES_DTYPE_2": candidates if not is_soft else None,
-        "LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE": (
-            label_log_p_and_label_weight if not is_soft and weight is not None else None
-        ),
-        "LABEL_LOSS_CLASS_SUM_DTYPE": label_loss_class_sum_type if not is_soft and is_smoothed else None,
-        "LABEL_WEIGHT_DTYPE": (
-            label_weight_type if chosen_is_mean and not is_soft and weight is not None else None
-        ),
-        "ROW_WEIGHT_DTYPE": row_weight_type if chosen_is_mean and not is_soft else None,
+        "ignore_index": Scalar(ignore_index, torch.int64),
+        "kept": Scalar(kept, common) if is_smoothed else None,
+        "spread": Scalar(spread, common) if is_smoothed else None,
+        "count": Scalar(reductions.count(input, dim), torch.int64),
+        "COMPUTE": row_weight_type if chosen_is_mean else None,
         "HAS_WEIGHT": weight is not None,
-        "IS_SOFT": is_soft,
         "IS_SMOOTHED": is_smoothed,
         "CHOSEN_IS_NONE": chosen_is_none,
         "CHOSEN_IS_MEAN": chosen_is_mean,
@@ -734,192 +646,105 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, l
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
-        if is_soft:
-            grad_log_total = reductions.gradient(total, grad_type, number=13)
-            if chosen_is_mean:
-                new_classes = scalars.max(shape_input[dim], 1)
-                new_rows = math.prod(shape_input) // new_classes
-        else:
-            grad_picked = reductions.gradient(picked, grad_type, number=10)
-            grad_total = reductions.gradient(total, grad_type, number=15)
-            if chosen_is_mean:
-                total_weight_type = reductions.over_all(row_weight_type, number=7)
-            if weight is not None:
-                new_grad_picked = reductions.gradient(picked_type, grad_type, number=11)
-                if chosen_is_mean:
-                    total_loss_type = reductions.over_all(loss, number=8)
-            if is_smoothed:
-                grad_sum_weighted_log_p = reductions.gradient(sum_weighted_log_p, grad_type, number=9)
-                if weight is not None:
-                    grad_log_total_2 = reductions.gradient(total, grad_type, number=14)
-                else:
-                    new_grad_log_total = reductions.gradient(total, grad_type, number=12)
-        if not chosen_is_none:
-            total_loss_type = reductions.over_all(loss, number=8)
+        grad_picked_input = reductions.gradient(picked_input, grad_type, number=9)
+        grad_total = reductions.gradient(total, grad_type, number=12)
+        if is_smoothed:
+            grad_sum_weighted_log_p = reductions.gradient(sum_weighted_log_p, grad_type, number=8)
+            grad_log_total = reductions.gradient(total, grad_type, number=11)
+        if weight is not None:
+            grad_picked_weight = reductions.gradient(picked_weight, grad_type, number=10)
         return Call(
-            cross_entropy_backward_kernel,
+            cross_entropy_not_soft_backward_kernel,
             inputs | {
-                "total_weight": Load(total_weight_type) if not is_soft and chosen_is_mean else None,
-                "total_loss": (
-                    Load(total_loss_type)
-                    if not chosen_is_none or not is_soft and weight is not None and chosen_is_mean
-                    else None
-                ),
-                "grad": Load(grad, grad_type) if not is_soft else None,
-                "grad_sum_weighted_log_p": (
-                    Load(grad_sum_weighted_log_p) if not is_soft and is_smoothed else None
-                ),
-                "grad_picked": Load(grad_picked) if not is_soft else None,
-                "grad_picked_2": Load(new_grad_picked) if not is_soft and weight is not None else None,
-                "grad_2": (
-                    Load(views.of(grad, reductions.unsqueezed(soft_sum, sum_soft_terms, dim)), grad_type)
-                    if is_soft
-                    else None
-                ),
-                "grad_log_total": (
-                    Load(new_grad_log_total) if not is_soft and is_smoothed and weight is None else None
-                ),
-                "grad_log_total_2": Load(grad_log_total) if is_soft else None,
-                "grad_log_total_3": (
-                    Load(grad_log_total_2) if not is_soft and is_smoothed and weight is not None else None
-                ),
-                "grad_total": Load(grad_total) if not is_soft else None,
-                "rows": Scalar(new_rows, loss) if is_soft and chosen_is_mean else None,
-                "GRAD_DTYPE": grad_type,
+                "grad": Load(grad, grad_type),
+                "grad_sum_weighted_log_p": Load(grad_sum_weighted_log_p) if is_smoothed else None,
+                "grad_picked_input": Load(grad_picked_input),
+                "grad_picked_weight": Load(grad_picked_weight) if weight is not None else None,
+                "grad_log_total": Load(grad_log_total) if is_smoothed else None,
+                "grad_total": Load(grad_total),
+                "CHOSEN_IS_MEAN": chosen_is_mean,
                 "FAST": meta.gradient_bits(input, target, weight),
             },
             [
-                Result(
-                    input,
-                    pieces=(
-                        input,
-                        input if is_soft else None,
-                        input if not is_soft and is_smoothed and weight is not None else None,
-                        input_rows if not is_soft else None,
-                    ),
-                    terms=(
-                        input,
-                        soft_terms if is_soft else None,
-                        weighted_log_p if not is_soft and is_smoothed and weight is not None else None,
-                        candidates if not is_soft else None,
-                    ),
-                ),
-                Result(target, terms=(soft_terms if is_soft else None,)),
+                Result(input, terms=(logits, weighted_log_p if is_smoothed and weight is not None else None)),
+                Result(target, has_values=False),
                 Result(
                     weight,
                     pieces=(
-                        weight_2 if not is_soft and is_smoothed and weight is not None else None,
-                        weight_2 if is_soft and weight is not None else None,
-                        weight_rows if not is_soft and weight is not None else None,
+                        class_weight if weight is not None else None,
+                        class_weight if is_smoothed and weight is not None else None,
                     ),
                     terms=(
-                        weighted_log_p if not is_soft and is_smoothed and weight is not None else None,
-                        soft_terms if is_soft and weight is not None else None,
-                        candidates_type if not is_soft and weight is not None else None,
+                        logits if weight is not None else None,
+                        weighted_log_p if is_smoothed and weight is not None else None,
                     ),
                 ),
             ],
             statistics=[
-                Result(peak, terms=(input,), combine="amax"),
-                Result(total, terms=(input_type,), combine="sum_exp", peak=peak),
+                Result(peak, terms=(logits,), combine="amax"),
+                Result(total, terms=(logits,), combine="sum_exp", peak=peak),
+                Result(picked_weight, terms=(weight_candidates,), combine="amax")
+                if weight is not None
+                else Result(None),
+                Result(picked_input, terms=(input_candidates,), combine="amax")
+                if weight is not None
+                else Result(None),
+                Result(sum_weighted_log_p, terms=(weighted_log_p,))
+                if weight is not None and chosen_is_mean and is_smoothed
+                else Result(None),
+                Result(total_weight, terms=(row_weight,)) if chosen_is_mean else Result(None),
+                Result(total_loss, terms=(loss,)) if weight is not None and chosen_is_mean else Result(None),
+                Result(grad_sum_weighted_log_p, pieces=(class_sum,), terms=(loss,))
+                if is_smoothed
+                else Result(None),
+                Result(grad_picked_input, pieces=(squeezed_picked_input,), terms=(loss,)),
                 Result(
-                    picked_type if not is_soft and weight is not None else None,
-                    terms=(candidates_type if not is_soft and weight is not None else None,),
-                    combine="amax",
-                ),
+                    grad_picked_weight,
+                    pieces=(squeezed_picked_weight if chosen_is_mean else None, squeezed_picked_weight),
+                    terms=(row_weight if chosen_is_mean else None, loss),
+                )
+                if weight is not None
+                else Result(None, terms=(None, None)),
                 Result(
-                    picked if not is_soft and weight is not None else None,
-                    terms=(candidates if not is_soft and weight is not None else None,),
-                    combine="amax",
-                ),
-                Result(
-                    sum_weighted_log_p
-                    if not is_soft and weight is not None and chosen_is_mean and is_smoothed
-                    else None,
+                    grad_log_total,
                     terms=(
-                        weighted_log_p
-                        if not is_soft and weight is not None and chosen_is_mean and is_smoothed
-                        else None,
+                        logits if weight is None else None, weighted_log_p if weight is not None else None
                     ),
-                ),
-                Result(
-                    total_weight_type if not is_soft and chosen_is_mean else None,
-                    terms=(row_weight if not is_soft and chosen_is_mean else None,),
-                ),
-                Result(
-                    total_loss_type if not is_soft and weight is not None and chosen_is_mean else None,
-                    terms=(loss if not is_soft and weight is not None and chosen_is_mean else None,),
-                ),
-                Result(
-                    grad_sum_weighted_log_p if not is_soft and is_smoothed else None,
-                    pieces=(class_sum if not is_soft and is_smoothed else None,),
-                    terms=(loss if not is_soft and is_smoothed else None,),
-                ),
-                Result(
-                    grad_picked if not is_soft else None,
-                    pieces=(picked_label_log_p if not is_soft else None,),
-                    terms=(loss if not is_soft else None,),
-                ),
-                Result(
-                    new_grad_picked if not is_soft and weight is not None else None,
-                    pieces=(
-                        new_picked
-                        if not is_soft and weight is not None and not chosen_is_none and chosen_is_mean
-                        else None,
-                        new_picked if not is_soft and weight is not None else None,
-                    ),
-                    terms=(
-                        row_weight
-                        if not is_soft and weight is not None and not chosen_is_none and chosen_is_mean
-                        else None,
-                        loss if not is_soft and weight is not None else None,
-                    ),
-                ),
-                Result(
-                    new_grad_log_total if not is_soft and is_smoothed and weight is None else None,
-                    terms=(input if not is_soft and is_smoothed and weight is None else None,),
-                ),
-                Result(grad_log_total if is_soft else None, terms=(soft_terms if is_soft else None,)),
-                Result(
-                    grad_log_total_2 if not is_soft and is_smoothed and weight is not None else None,
-                    terms=(weighted_log_p if not is_soft and is_smoothed and weight is not None else None,),
-                ),
-                Result(
-                    grad_total if not is_soft else None,
-                    pieces=(total_label_log_p if not is_soft else None,),
-                    terms=(loss if not is_soft else None,),
-                ),
+                )
+                if is_smoothed
+                else Result(None, terms=(None, None)),
+                Result(grad_total, pieces=(squeezed_total,), terms=(loss,)),
             ],
         )
 
     return Call(
-        cross_entropy_kernel,
+        cross_entropy_not_soft_kernel,
         inputs,
         [Result(out)],
         statistics=[
-            Result(peak, terms=(input,), combine="amax"),
-            Result(total, terms=(input_type,), combine="sum_exp", peak=peak),
-            Result(sum_soft_terms if is_soft else None, terms=(soft_terms if is_soft else None,)),
-            Result(
-                picked_type if not is_soft and weight is not None else None,
-                terms=(candidates_type if not is_soft and weight is not None else None,),
-                combine="amax",
-            ),
-            Result(
-                picked if not is_soft else None, terms=(candidates if not is_soft else None,), combine="amax"
-            ),
-            Result(
-                sum_weighted_log_p if not is_soft and is_smoothed else None,
-                terms=(weighted_log_p if not is_soft and is_smoothed else None,),
-            ),
-            Result(
-                total_weight if not chosen_is_none and chosen_is_mean and not is_soft else None,
-                terms=(row_weight if not chosen_is_none and chosen_is_mean and not is_soft else None,),
-            ),
-            Result(total_loss if not chosen_is_none else None, terms=(loss if not chosen_is_none else None,)),
+            Result(peak, terms=(logits,), combine="amax", is_saved=True),
+            Result(total, terms=(logits,), combine="sum_exp", peak=peak, is_saved=True),
+            Result(picked_weight, terms=(weight_candidates,), combine="amax", is_saved=True)
+            if weight is not None
+            else Result(None),
+            Result(picked_input, terms=(input_candidates,), combine="amax", is_saved=True),
+            Result(sum_weighted_log_p, terms=(weighted_log_p,)) if is_smoothed else Result(None),
+            Result(total_weight, terms=(row_weight,), is_saved=True) if chosen_is_mean else Result(None),
+            Result(total_loss, terms=(loss,), is_saved=True) if not chosen_is_none else Result(None),
         ],
-        reaches={"target": (is_soft,)},
+        reaches={"target": (False,)},
         backward=backward,
+    )
+
+
+def bind(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing, autocast):
+    meta.accept(("floating",), "cross_entropy", input, target, weight)
+    if not meta.ndim(input) >= 1:
+        raise IndexError("'input' must have at least 1 dimension")
+    is_soft = meta.dtype_of(target).is_floating_point
+    chosen = bind_soft if is_soft else bind_not_soft
+    return chosen(
+        input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing, autocast
     )
 
 
@@ -939,15 +764,15 @@ _definition = Definition(
     bind=bind,
     gradients=[
         Gradient("input", reads=("input", "target", "weight")),
-        Gradient("target", reads=("input", "target", "weight"), depends_on_options=True),
+        Gradient("target", reads=("input", "weight"), depends_on_options=True),
         Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
     shaped_by=("label_smoothing",),
     reduces=True,
-    saves=(0, 1, 3, 4, 6, 7),
+    saves=6,
 )
-_op = Op(_definition, module=__name__, digest=0x3BCA9621)
+_op = Op(_definition, module=__name__, digest=0xB679A0FC)
 
 
 def call(

@@ -17,10 +17,12 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def dropout_kernel(at, input, uniform, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr):
+def dropout_kernel(
+    at, input, uniform, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_ZERO: tl.constexpr
+):
     input = load(input, at)
     uniform = random_numbers.rand(uniform, at)
-    if TRAINING_AND_P_ABOVE_0:
+    if TRAINING_AND_P_ABOVE_ZERO:
         out = input * tl.where(uniform < p, 0, scale.to(COMPUTE))
     else:
         out = input
@@ -29,11 +31,11 @@ def dropout_kernel(at, input, uniform, p, scale, COMPUTE: tl.constexpr, TRAINING
 
 @triton.jit
 def dropout_backward_kernel(
-    at, uniform, grad, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_0: tl.constexpr
+    at, uniform, grad, p, scale, COMPUTE: tl.constexpr, TRAINING_AND_P_ABOVE_ZERO: tl.constexpr
 ):
     uniform = random_numbers.rand(uniform, at)
     grad = load(grad, at)
-    if TRAINING_AND_P_ABOVE_0:
+    if TRAINING_AND_P_ABOVE_ZERO:
         grad_input = grad * tl.where(uniform < p, 0, scale.to(COMPUTE))
     else:
         grad_input = grad
@@ -43,26 +45,26 @@ def dropout_backward_kernel(
 def bind(input, p, training, key):
     if not (0 <= p and p <= 1):
         raise ValueError("argument 'p' has to be between 0 and 1")
-    training_and_p_above_0 = training and p > 0
+    training_and_p_above_zero = training and p > 0
     input_type = meta.promote(input)
-    if training_and_p_above_0:
+    if training_and_p_above_zero:
         meta.accept(("floating",), "rand_like", input_type)
-        input_2 = meta.promote(0, input_type)
+        new_input = meta.promote(0, input_type)
         scale = 0.0 if p == 1 else 1 / (1 - p)
     else:
         out = input_type
     float_input = meta.int_to_float(input_type)
-    if training_and_p_above_0:
+    if training_and_p_above_zero:
         out = meta.promote(
-            input, meta.elementwise(input_2.dtype, meta.elementwise(torch.bool, float_input), input_type)
+            input, meta.elementwise(new_input.dtype, meta.elementwise(torch.bool, float_input), input_type)
         )
     inputs = {
         "input": Load(input),
-        "uniform": Load(meta.noise(key, input, 1), input_type) if training_and_p_above_0 else None,
-        "p": Scalar(p, float_input) if training_and_p_above_0 else None,
-        "scale": Scalar(scale, input_type) if training_and_p_above_0 else None,
-        "COMPUTE": input_2 if training_and_p_above_0 else None,
-        "TRAINING_AND_P_ABOVE_0": training_and_p_above_0,
+        "uniform": Load(meta.noise(key, input, 1), input_type) if training_and_p_above_zero else None,
+        "p": Scalar(p, float_input) if training_and_p_above_zero else None,
+        "scale": Scalar(scale, input_type) if training_and_p_above_zero else None,
+        "COMPUTE": new_input if training_and_p_above_zero else None,
+        "TRAINING_AND_P_ABOVE_ZERO": training_and_p_above_zero,
     }
 
     def backward(grad):
@@ -97,7 +99,7 @@ _definition = Definition(
     reads_shapes=True,
     shaped_by=("p",),
 )
-_op = Op(_definition, module=__name__, digest=0x4D584F93)
+_op = Op(_definition, module=__name__, digest=0x75E1D567)
 
 
 def call(input, p=0.5, training=True, *, out=None):

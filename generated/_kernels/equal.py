@@ -6,6 +6,8 @@
     not differs.item()
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import casts, functions as fn
@@ -16,6 +18,10 @@ from .._runtime.planning.definition import Definition, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_terms")
 
 
 @triton.jit
@@ -37,11 +43,9 @@ def equal_kernel(
         sum = reduced.sum(cast, sum, at)
         differs = sum != 0
         out = differs
-        sum_terms = cast
     else:
         out = fn.const(1, tl.int1)
-        sum_terms = fn.const(0, tl.float32)
-    return out, sum_terms
+    return Values(out=out, sum_terms=cast if SHAPE_INPUT_IS_SHAPE_OTHER else ())
 
 
 def bind(input, other):
@@ -65,10 +69,7 @@ def bind(input, other):
         inputs,
         [Result(out)],
         statistics=[
-            Result(
-                sum if shape_input_is_shape_other else None,
-                terms=(dtype_input_type_type if shape_input_is_shape_other else None,),
-            ),
+            Result(sum, terms=(dtype_input_type_type,)) if shape_input_is_shape_other else Result(None),
         ],
     )
 
@@ -80,7 +81,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xFEB082CA)
+_op = Op(_definition, module=__name__, digest=0x7A0B9E7E)
 
 
 def call(input, other):

@@ -29,8 +29,8 @@ def float_power_kernel(
     COMPUTE: tl.constexpr,
     INPUT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
-    EXPONENT_IS_0_5: tl.constexpr,
-    EXPONENT_IS_MINUS_0_5: tl.constexpr,
+    EXPONENT_IS_HALF: tl.constexpr,
+    EXPONENT_IS_MINUS_HALF: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
@@ -42,9 +42,9 @@ def float_power_kernel(
     elif not EXPONENT_IS_SCALAR:
         rounded_input_power = powers.power(rounded_input, casts.round_to(exponent, WIDE), FAST)
         out = rounded_input_power
-    elif EXPONENT_IS_0_5:
+    elif EXPONENT_IS_HALF:
         out = fn.sqrt(rounded_input)
-    elif EXPONENT_IS_MINUS_0_5:
+    elif EXPONENT_IS_MINUS_HALF:
         out = libdevice.rsqrt(rounded_input)
     else:
         out = powers.power(rounded_input.to(COMPUTE), exponent.to(COMPUTE), FAST)
@@ -61,8 +61,8 @@ def float_power_backward_kernel(
     COMPUTE: tl.constexpr,
     INPUT_IS_SCALAR: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
-    EXPONENT_IS_0_5: tl.constexpr,
-    EXPONENT_IS_MINUS_0_5: tl.constexpr,
+    EXPONENT_IS_HALF: tl.constexpr,
+    EXPONENT_IS_MINUS_HALF: tl.constexpr,
 ):
     input = load(input, at)
     exponent = load(exponent, at)
@@ -98,10 +98,10 @@ def float_power_backward_kernel(
                 powers.power(rounded_input, rounded_exponent, False) * libdevice.log(rounded_input),
             )
         )
-    elif EXPONENT_IS_0_5:
+    elif EXPONENT_IS_HALF:
         grad_input = fn.gradient_div(grad, 2 * fn.sqrt(rounded_input))
         grad_exponent = fn.const(0, tl.float64)
-    elif EXPONENT_IS_MINUS_0_5:
+    elif EXPONENT_IS_MINUS_HALF:
         rsqrt_rounded_input = libdevice.rsqrt(rounded_input)
         grad_input = -0.5 * grad * (rsqrt_rounded_input * rsqrt_rounded_input * rsqrt_rounded_input)
         grad_exponent = fn.const(0, tl.float64)
@@ -151,8 +151,8 @@ def bind(input, exponent):
         ),
         "INPUT_IS_SCALAR": input_is_scalar,
         "EXPONENT_IS_SCALAR": exponent_is_scalar,
-        "EXPONENT_IS_0_5": exponent == 0.5,
-        "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
+        "EXPONENT_IS_HALF": exponent == 0.5,
+        "EXPONENT_IS_MINUS_HALF": exponent == -0.5,
         "FAST": meta.narrowest_bits(out),
     }
 
@@ -184,7 +184,7 @@ _definition = Definition(
     ],
     shaped_by=("input", "exponent"),
 )
-_op = Op(_definition, module=__name__, digest=0xAAB4F5CA)
+_op = Op(_definition, module=__name__, digest=0xF103C1CB)
 
 
 def call(input, exponent, *, out=None):

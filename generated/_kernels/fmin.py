@@ -21,11 +21,11 @@ def fmin_kernel(at, input, other):
 
 
 @triton.jit
-def fmin_backward_kernel(at, input, other, grad, TORCH_IS_FROM_2_14: tl.constexpr):
+def fmin_backward_kernel(at, input, other, grad, TORCH_IS_NEWER: tl.constexpr):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
-    if TORCH_IS_FROM_2_14:
+    if TORCH_IS_NEWER:
         grad_input_choice = tl.where(input == other, fn.gradient_div(grad, 2), grad)
         grad_input = tl.where(input > other, 0, grad_input_choice)
         grad_other = tl.where(input < other, 0, grad_input_choice)
@@ -44,7 +44,7 @@ def bind(input, other):
     def backward(grad):
         return Call(
             fmin_backward_kernel,
-            inputs | {"grad": Load(grad, out), "TORCH_IS_FROM_2_14": meta.torch_is_from(2, 14)},
+            inputs | {"grad": Load(grad, out), "TORCH_IS_NEWER": meta.torch_is_from(2, 14)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
         )
@@ -58,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xEA5BBA46)
+_op = Op(_definition, module=__name__, digest=0xD72C0239)
 
 
 def call(input, other, *, out=None):

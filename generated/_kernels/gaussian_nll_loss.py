@@ -17,6 +17,7 @@
 """
 
 import math
+from collections import namedtuple
 
 import torch
 
@@ -29,6 +30,10 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_full_loss_terms")
+
 
 @triton.jit
 def gaussian_nll_loss_kernel(
@@ -36,15 +41,15 @@ def gaussian_nll_loss_kernel(
     input,
     target,
     var,
-    var_2,
+    unsqueezed_var,
     sum_full_loss,
     eps,
     count,
     ONES_DTYPE: tl.constexpr,
     VAR_AND_ONES_DTYPE: tl.constexpr,
-    VAR_AND_ONES_DTYPE_2: tl.constexpr,
+    NEW_VAR_AND_ONES_DTYPE: tl.constexpr,
     GIVEN_DTYPE: tl.constexpr,
-    GIVEN_DTYPE_2: tl.constexpr,
+    NEW_GIVEN_DTYPE: tl.constexpr,
     VAR_ONES_DTYPE_OF: tl.constexpr,
     CHECKED_AND_LEAST_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
@@ -57,14 +62,14 @@ def gaussian_nll_loss_kernel(
     input = load(input, at)
     target = load(target, at)
     var = load(var, at)
-    var_2 = load(var_2, at)
+    unsqueezed_var = load(unsqueezed_var, at)
     given = (
-        var_2 * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
+        unsqueezed_var * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
         if IS_PER_ROW
-        else var * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE_2)
+        else var * fn.const(1, ONES_DTYPE).to(NEW_VAR_AND_ONES_DTYPE)
     )
     checked = tl.where(
-        given.to(GIVEN_DTYPE) < 0, fn.const(float("nan"), GIVEN_DTYPE_2), given.to(GIVEN_DTYPE_2)
+        given.to(GIVEN_DTYPE) < 0, fn.const(float("nan"), NEW_GIVEN_DTYPE), given.to(NEW_GIVEN_DTYPE)
     )
     least = casts.round_to(eps, VAR_ONES_DTYPE_OF)
     is_small = checked < least.to(CHECKED_AND_LEAST_DTYPE)
@@ -74,15 +79,18 @@ def gaussian_nll_loss_kernel(
     twice_loss = libdevice.log(variance).to(OUT_DTYPE) + misfit
     loss = 0.5 * twice_loss
     full_loss = loss + 0.9189385332046727 if FULL else loss
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_full_loss = reduced.sum(full_loss, sum_full_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.ratio(sum_full_loss, count, FAST)
     elif REDUCTION_IS_NONE:
         out = full_loss
     else:
-        sum_full_loss = reduced.sum(full_loss, sum_full_loss, at)
         out = sum_full_loss
-    return out, full_loss
+    return Values(out=out, sum_full_loss_terms=full_loss)
+
+
+Gradients = namedtuple("Gradients", "grad_input grad_target grad_var grad_var_from_twice_loss")
 
 
 @triton.jit
@@ -91,52 +99,56 @@ def gaussian_nll_loss_backward_kernel(
     input,
     target,
     var,
-    var_2,
+    unsqueezed_var,
     grad,
     eps,
     count,
     ONES_DTYPE: tl.constexpr,
     VAR_AND_ONES_DTYPE: tl.constexpr,
-    VAR_AND_ONES_DTYPE_2: tl.constexpr,
+    NEW_VAR_AND_ONES_DTYPE: tl.constexpr,
     GIVEN_DTYPE: tl.constexpr,
-    GIVEN_DTYPE_2: tl.constexpr,
+    NEW_GIVEN_DTYPE: tl.constexpr,
     VAR_ONES_DTYPE_OF: tl.constexpr,
     CHECKED_AND_LEAST_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     IS_PER_ROW: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
     var = load(var, at)
-    var_2 = load(var_2, at)
+    unsqueezed_var = load(unsqueezed_var, at)
     grad = load(grad, at)
+    given = (
+        unsqueezed_var * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
+        if IS_PER_ROW
+        else var * fn.const(1, ONES_DTYPE).to(NEW_VAR_AND_ONES_DTYPE)
+    )
+    given_below_zero = given.to(GIVEN_DTYPE) < 0
+    checked = tl.where(given_below_zero, fn.const(float("nan"), NEW_GIVEN_DTYPE), given.to(NEW_GIVEN_DTYPE))
     least = casts.round_to(eps, VAR_ONES_DTYPE_OF)
-    gap = input - target
-    grad_full_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
-    grad_twice_loss = grad_full_loss * 0.5
-    if IS_PER_ROW:
-        given = var_2 * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
-        grad_var = fn.const(0, GRAD_DTYPE)
-    else:
-        given = var * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE_2)
-        grad_var_term = fn.const(0, GRAD_DTYPE)
-    given_below_0 = given.to(GIVEN_DTYPE) < 0
-    checked = tl.where(given_below_0, fn.const(float("nan"), GIVEN_DTYPE_2), given.to(GIVEN_DTYPE_2))
     is_small = checked < least.to(CHECKED_AND_LEAST_DTYPE)
     variance = tl.where(is_small, checked - fn.detach(checked) + least.to(CHECKED_AND_LEAST_DTYPE), checked)
+    gap = input - target
     misfit = fn.div((gap * gap).to(OUT_DTYPE), variance.to(OUT_DTYPE))
+    grad_full_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
+    grad_twice_loss = grad_full_loss * 0.5
     grad_gap_squared = fn.gradient_div(grad_twice_loss, variance.to(OUT_DTYPE))
     grad_variance = fn.gradient_div(grad_twice_loss, variance) - grad_gap_squared * misfit
     grad_checked = tl.where(is_small, grad_variance, 0) + tl.where(is_small, 0, grad_variance)
-    grad_given = tl.where(given_below_0, 0, grad_checked)
+    grad_given = tl.where(given_below_zero, 0, grad_checked)
     grad_gap = grad_gap_squared * 2 * gap
+    grad_target = fn.neg(grad_gap)
     if IS_PER_ROW:
-        grad_var_term = grad_given * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
+        grad_var = grad_given * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE)
     else:
-        grad_var = grad_given * fn.const(1, ONES_DTYPE).to(VAR_AND_ONES_DTYPE_2)
-    return grad_gap, fn.neg(grad_gap), grad_var, grad_var_term
+        grad_var = grad_given * fn.const(1, ONES_DTYPE).to(NEW_VAR_AND_ONES_DTYPE)
+    return Gradients(
+        grad_input=grad_gap,
+        grad_target=grad_target,
+        grad_var=grad_var if not IS_PER_ROW else (),
+        grad_var_from_twice_loss=grad_var if IS_PER_ROW else (),
+    )
 
 
 def bind(input, target, var, full, eps, reduction, autocast):
@@ -159,7 +171,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
                     or shape_var == shape_input[:2] + tuple + shape_input[3:]
                     or shape_var == shape_input[:3] + tuple + shape_input[4:]
                 )
-            var_input_test_2 = (
+            other_var_input_test = (
                 meta.ndim(var) == meta.ndim(input)
                 and (meta.ndim(var) > 5 or new_var_input_test or shape_var == shape_input[:4] + tuple)
             )
@@ -167,7 +179,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
         not var_is_scalar
         and shape_var != shape_input
         and shape_var != shape_input[:-1]
-        and not var_input_test_2
+        and not other_var_input_test
     ):
         raise ValueError(
             "'var' must have the shape of 'input', or that without its last size, or with a 1 for one size"
@@ -175,20 +187,19 @@ def bind(input, target, var, full, eps, reduction, autocast):
     is_per_row = not var_is_scalar and meta.ndim(var) < meta.ndim(input)
     ones = meta.promote(input)
     if is_per_row:
-        new_var = views.of(var, views.unsqueeze(var, -1))
-        var_and_ones = meta.promote(new_var, ones)
-        given = var_and_ones
+        unsqueezed_var = views.of(var, views.unsqueeze(var, -1))
+        var_and_ones = meta.promote(unsqueezed_var, ones)
     else:
         var_and_ones_type = meta.promote(var, ones)
-        given = var_and_ones_type
+    given = var_and_ones if is_per_row else var_and_ones_type
     given_type = meta.bool_to_long(given)
     dtype = meta.result_type(math.nan, given)
     if not dtype.is_floating_point and not meta.fits(math.nan, dtype):
         raise RuntimeError(
             "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
         )
-    given_2 = meta.promote(math.nan, given)
-    checked = meta.elementwise(given_2.dtype, meta.elementwise(torch.bool, given_type), given)
+    new_given = meta.promote(math.nan, given)
+    checked = meta.elementwise(new_given.dtype, meta.elementwise(torch.bool, given_type), given)
     var_ones_dtype_of = meta.dtype_of(
         var * 1.0
         if (False if var_is_scalar else var_is_scalar)
@@ -205,21 +216,19 @@ def bind(input, target, var, full, eps, reduction, autocast):
     if reduction != "none":
         sum_full_loss = reductions.over_all(twice_loss, number=1)
     out = amp.to_float32(twice_loss if reduction == "none" else sum_full_loss, "log", autocast)
-    if reduction == "mean":
-        sum_full_loss = reductions.over_all(twice_loss, number=1)
     inputs = {
         "input": Load(input, gap),
         "target": Load(target, gap),
         "var": Load(var, var_and_ones_type) if not is_per_row else None,
-        "var_2": Load(new_var, var_and_ones) if is_per_row else None,
-        "sum_full_loss": Load(sum_full_loss) if reduction == "mean" or reduction != "none" else None,
+        "unsqueezed_var": Load(unsqueezed_var, var_and_ones) if is_per_row else None,
+        "sum_full_loss": Load(sum_full_loss) if reduction != "none" else None,
         "eps": Scalar(eps, least),
         "count": Scalar(reductions.count(twice_loss), out) if reduction == "mean" else None,
         "ONES_DTYPE": ones,
         "VAR_AND_ONES_DTYPE": var_and_ones if is_per_row else None,
-        "VAR_AND_ONES_DTYPE_2": var_and_ones_type if not is_per_row else None,
+        "NEW_VAR_AND_ONES_DTYPE": var_and_ones_type if not is_per_row else None,
         "GIVEN_DTYPE": given_type,
-        "GIVEN_DTYPE_2": given_2,
+        "NEW_GIVEN_DTYPE": new_given,
         "VAR_ONES_DTYPE_OF": var_ones_dtype_of,
         "CHECKED_AND_LEAST_DTYPE": checked_and_least,
         "OUT_DTYPE": out,
@@ -231,16 +240,15 @@ def bind(input, target, var, full, eps, reduction, autocast):
     }
 
     def backward(grad):
-        grad_type = meta.gradient_type((grad,), input, target, var)
         return Call(
             gaussian_nll_loss_backward_kernel,
-            inputs | {"grad": Load(grad, grad_type), "GRAD_DTYPE": grad_type},
+            inputs | {"grad": Load(grad, meta.gradient_type((grad,), input, target, var))},
             [
                 Result(input, terms=(twice_loss,)),
                 Result(target, terms=(twice_loss,)),
                 Result(
                     var,
-                    pieces=(var if not is_per_row else None, new_var if is_per_row else None),
+                    pieces=(var if not is_per_row else None, unsqueezed_var if is_per_row else None),
                     terms=(twice_loss if not is_per_row else None, twice_loss if is_per_row else None),
                 ),
             ],
@@ -251,12 +259,7 @@ def bind(input, target, var, full, eps, reduction, autocast):
         gaussian_nll_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_full_loss if reduction == "mean" or reduction != "none" else None,
-                terms=(twice_loss if reduction == "mean" or reduction != "none" else None,),
-            ),
-        ],
+        statistics=[Result(sum_full_loss, terms=(twice_loss,)) if reduction != "none" else Result(None)],
         cost=2,
         backward=backward,
     )
@@ -283,7 +286,7 @@ _definition = Definition(
     shaped_by=("var",),
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x7AF095F4)
+_op = Op(_definition, module=__name__, digest=0x1CF7EC10)
 
 
 def call(input, target, var, full=False, eps=1e-06, reduction='mean', *, out=None):

@@ -48,21 +48,25 @@ def gelu_backward_backward_kernel(at, grad_output, input, grad, APPROXIMATE_IS_T
         square = input * input
         input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
         t = libdevice.tanh(input_square_product)
-        add_scaled_1_t_minus_t = fn.add_scaled(1, t, fn.neg(t))
-        input_t_product = 0.5 * input * add_scaled_1_t_minus_t
+        add_scaled_one_t_minus_t = fn.add_scaled(1, t, fn.neg(t))
+        input_t_product = 0.5 * input * add_scaled_one_t_minus_t
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
         slope_input_choice = 0.5 * fn.one_plus_tanh(input_square_product) + input_t_product * slope
         grad_input_t_product = grad_slope_input_choice * slope
-        new_t = libdevice.tanh(input_square_product)
-        grad_input_square_product = grad_slope_input_choice * 0.5 * fn.add_scaled(1, new_t, fn.neg(new_t))
-        grad_add_scaled_1_t_minus_t = grad_input_t_product * (0.5 * input)
-        grad_t = grad_add_scaled_1_t_minus_t * fn.neg(t) - grad_add_scaled_1_t_minus_t * t
+        input_square_product_t = libdevice.tanh(input_square_product)
+        grad_input_square_product = (
+            grad_slope_input_choice
+            * 0.5
+            * fn.add_scaled(1, input_square_product_t, fn.neg(input_square_product_t))
+        )
+        grad_add_scaled_one_t_minus_t = grad_input_t_product * (0.5 * input)
+        grad_t = grad_add_scaled_one_t_minus_t * fn.neg(t) - grad_add_scaled_one_t_minus_t * t
         grad_sum = (grad_input_square_product + grad_t * fn.add_scaled(1, t, fn.neg(t))) * 0.7978845608028654
         grad_input_cubed = grad_sum * 0.044715
         grad_slope = grad_slope_input_choice * input_t_product
         grad_square = grad_slope * 0.7978845608028654 * 0.134145 + grad_input_cubed * input
         grad_input = (
-            grad_input_t_product * add_scaled_1_t_minus_t * 0.5
+            grad_input_t_product * add_scaled_one_t_minus_t * 0.5
             + grad_sum
             + grad_input_cubed * square
             + grad_square * 2 * input
@@ -115,7 +119,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0xDAF51EA5)
+_op = Op(_definition, module=__name__, digest=0xE2A3A847)
 
 
 def call(grad_output, input, *, approximate='none', out=None):

@@ -13,6 +13,7 @@
 """
 
 import math
+from collections import namedtuple
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
@@ -23,14 +24,18 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, scalars, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_groups_terms sum_offset_terms sum_offset_squared_terms")
+
 
 @triton.jit
 def group_norm_kernel(
     at,
     groups,
     sum_groups,
-    groups_2,
-    sum_groups_2,
+    reshaped_groups,
+    reshaped_sum_groups,
     sum_offset,
     sum_offset_squared,
     weight,
@@ -43,31 +48,36 @@ def group_norm_kernel(
     FAST: tl.constexpr,
 ):
     groups = load(groups, at)
-    groups_2 = load(groups_2, at)
+    reshaped_groups = load(reshaped_groups, at)
     weight = load(weight, at)
     bias = load(bias, at)
     sum_groups = reduced.sum(groups, sum_groups, at)
-    sum_groups_2 = reduced.sum(groups, sum_groups_2, at)
+    reshaped_sum_groups = reduced.sum(groups, reshaped_sum_groups, at)
     offset = groups - fn.div(sum_groups, count)
     sum_offset = reduced.sum(offset, sum_offset, at)
-    sum_offset_over_count = fn.div(sum_offset, count)
-    offset_squared = offset * offset
-    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
-    sum_offset_squared_difference = sum_offset_squared - sum_offset_over_count * sum_offset_over_count * count
-    groups_sum_offset_product = (
-        (groups_2 - fast.ratio(sum_groups_2, count, FAST) - sum_offset_over_count)
-        * libdevice.rsqrt(
-            fast.ratio(
-                tl.where(sum_offset_squared_difference < 0, 0, sum_offset_squared_difference), count, FAST
-            )
-            + eps,
-        )
+    drift = fn.div(sum_offset, count)
+    sum_offset_squared = reduced.sum(offset * offset, sum_offset_squared, at)
+    squares = sum_offset_squared - drift * drift * count
+    centered = reshaped_groups - fast.ratio(reshaped_sum_groups, count, FAST) - drift
+    variance = fast.ratio(tl.where(squares < 0, 0, squares), count, FAST)
+    rstd = libdevice.rsqrt(variance + eps)
+    normed = centered * rstd
+    scaled = normed * weight if HAS_WEIGHT else normed
+    affine = scaled + bias if HAS_BIAS else scaled
+    return Values(
+        out=affine.to(COMPUTE),
+        sum_groups_terms=groups,
+        sum_offset_terms=offset,
+        sum_offset_squared_terms=offset * offset,
     )
-    groups_sum_offset_product = (
-        groups_sum_offset_product * weight if HAS_WEIGHT else groups_sum_offset_product
-    )
-    out = (groups_sum_offset_product + bias if HAS_BIAS else groups_sum_offset_product).to(COMPUTE)
-    return out, groups, offset, offset_squared
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_groups grad_input_from_out grad_weight grad_bias sum_groups_terms "
+    "sum_offset_terms sum_offset_squared_terms grad_sum_offset_squared_terms "
+    "grad_sum_offset_terms",
+)
 
 
 @triton.jit
@@ -75,8 +85,8 @@ def group_norm_backward_kernel(
     at,
     groups,
     sum_groups,
-    groups_2,
-    sum_groups_2,
+    reshaped_groups,
+    reshaped_sum_groups,
     sum_offset,
     sum_offset_squared,
     weight,
@@ -85,58 +95,44 @@ def group_norm_backward_kernel(
     grad_sum_offset,
     eps,
     count,
-    GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     FAST: tl.constexpr,
 ):
     groups = load(groups, at)
-    groups_2 = load(groups_2, at)
+    reshaped_groups = load(reshaped_groups, at)
     weight = load(weight, at)
     grad = load(grad, at)
     sum_groups = reduced.sum(groups, sum_groups, at)
-    sum_groups_2 = reduced.sum(groups, sum_groups_2, at)
+    reshaped_sum_groups = reduced.sum(groups, reshaped_sum_groups, at)
     offset = groups - fn.div(sum_groups, count)
     sum_offset = reduced.sum(offset, sum_offset, at)
-    sum_offset_over_count = fn.div(sum_offset, count)
-    offset_squared = offset * offset
-    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
-    sum_offset_squared_difference = sum_offset_squared - sum_offset_over_count * sum_offset_over_count * count
-    groups_sum_offset_difference = groups_2 - fast.ratio(sum_groups_2, count, FAST) - sum_offset_over_count
-    eps_count_rsqrt = libdevice.rsqrt(
-        fast.ratio(tl.where(sum_offset_squared_difference < 0, 0, sum_offset_squared_difference), count, FAST)
-        + eps,
-    )
+    drift = fn.div(sum_offset, count)
+    sum_offset_squared = reduced.sum(offset * offset, sum_offset_squared, at)
+    squares = sum_offset_squared - drift * drift * count
+    centered = reshaped_groups - fast.ratio(reshaped_sum_groups, count, FAST) - drift
+    variance = fast.ratio(tl.where(squares < 0, 0, squares), count, FAST)
+    rstd = libdevice.rsqrt(variance + eps)
     if HAS_WEIGHT:
-        grad_groups_sum_offset_product = grad * weight
-        grad_weight = grad * (groups_sum_offset_difference * eps_count_rsqrt)
+        grad_normed = grad * weight
+        normed = centered * rstd
     else:
-        grad_groups_sum_offset_product = grad
-        grad_weight = fn.const(0, GRAD_DTYPE)
-    grad_choice = fast.ratio(
-        -0.5
-        * (grad_groups_sum_offset_product * groups_sum_offset_difference)
-        * (eps_count_rsqrt * eps_count_rsqrt * eps_count_rsqrt),
-        count,
-        FAST,
-    )
-    grad_difference = tl.where(sum_offset_squared_difference < 0, 0, grad_choice)
-    grad_sum_offset_squared = reduced.sum(grad_difference, grad_sum_offset_squared, at)
-    grad_difference_term = grad_groups_sum_offset_product * eps_count_rsqrt
-    grad_sum_offset_terms = fast.ratio(
-        fn.neg(grad_difference_term) - grad_difference * count * 2 * sum_offset_over_count, count, FAST
-    )
+        grad_normed = grad
+    grad_squares = fast.ratio(-0.5 * (grad_normed * centered) * (rstd * rstd * rstd), count, FAST)
+    grad_squares = tl.where(squares < 0, 0, grad_squares)
+    grad_sum_offset_squared = reduced.sum(grad_squares, grad_sum_offset_squared, at)
+    grad_centered = grad_normed * rstd
+    grad_sum_offset_terms = fast.ratio(fn.neg(grad_centered) - grad_squares * count * 2 * drift, count, FAST)
     grad_sum_offset = reduced.sum(grad_sum_offset_terms, grad_sum_offset, at)
-    grad_offset = grad_sum_offset_squared * 2 * offset + grad_sum_offset
-    return (
-        grad_offset,
-        grad_difference_term,
-        grad_weight,
-        grad,
-        groups,
-        offset,
-        offset_squared,
-        grad_difference,
-        grad_sum_offset_terms,
+    return Gradients(
+        grad_groups=grad_sum_offset_squared * 2 * offset + grad_sum_offset,
+        grad_input_from_out=grad_centered,
+        grad_weight=grad * normed if HAS_WEIGHT else (),
+        grad_bias=grad,
+        sum_groups_terms=groups,
+        sum_offset_terms=offset,
+        sum_offset_squared_terms=offset * offset,
+        grad_sum_offset_squared_terms=grad_squares,
+        grad_sum_offset_terms=grad_sum_offset_terms,
     )
 
 
@@ -165,39 +161,37 @@ def bind(input, num_groups, weight, bias, eps, autocast):
     sum_offset = reductions.over(centered, tuple, number=2)
     sum_offset_squared = reductions.over(centered, tuple, number=3)
     if weight is not None:
-        new_weight = views.of(weight, views.reshape(weight, num_groups, group_size, 1))
-        centered_and_weight = meta.promote(centered, new_weight)
-        scaled = centered_and_weight
-    else:
-        scaled = centered
+        reshaped_weight = views.of(weight, views.reshape(weight, num_groups, group_size, 1))
+        centered_and_weight = meta.promote(centered, reshaped_weight)
+    scaled = centered if weight is None else centered_and_weight
     if bias is not None:
-        new_bias = views.of(bias, views.reshape(bias, num_groups, group_size, 1))
-        scaled_and_bias = meta.promote(scaled, new_bias)
+        reshaped_bias = views.of(bias, views.reshape(bias, num_groups, group_size, 1))
+        scaled_and_bias = meta.promote(scaled, reshaped_bias)
     elementwise_input_dtype_affine = meta.elementwise(
         meta.dtype_of(input), scaled if bias is None else scaled_and_bias
     )
     reshape = views.reshape(elementwise_input_dtype_affine, shape_input)
-    new_groups = views.of(groups, reshape)
-    new_sum_offset = views.of(sum_offset, reshape)
-    new_sum_offset_squared = views.of(sum_offset_squared, reshape)
+    reshaped_groups = views.of(groups, reshape)
+    reshaped_sum_offset = views.of(sum_offset, reshape)
+    reshaped_sum_offset_squared = views.of(sum_offset_squared, reshape)
     out = amp.to_float32(
         meta.contiguous(meta.promote(views.of(elementwise_input_dtype_affine, reshape))),
         "group_norm",
         autocast,
     )
     if weight is not None:
-        weight_2 = views.of(new_weight, reshape)
+        reshape_weight = views.of(reshaped_weight, reshape)
     if bias is not None:
-        bias_2 = views.of(new_bias, reshape)
+        reshape_bias = views.of(reshaped_bias, reshape)
     inputs = {
         "groups": Load(groups),
         "sum_groups": Load(sum_groups),
-        "groups_2": Load(new_groups),
-        "sum_groups_2": Load(views.of(sum_groups, reshape)),
-        "sum_offset": Load(new_sum_offset),
-        "sum_offset_squared": Load(new_sum_offset_squared),
-        "weight": Load(weight_2, centered_and_weight) if weight is not None else None,
-        "bias": Load(bias_2, scaled_and_bias) if bias is not None else None,
+        "reshaped_groups": Load(reshaped_groups),
+        "reshaped_sum_groups": Load(views.of(sum_groups, reshape)),
+        "sum_offset": Load(reshaped_sum_offset),
+        "sum_offset_squared": Load(reshaped_sum_offset_squared),
+        "weight": Load(reshape_weight, centered_and_weight) if weight is not None else None,
+        "bias": Load(reshape_bias, scaled_and_bias) if bias is not None else None,
         "eps": Scalar(eps, out),
         "count": Scalar(reductions.count(groups, tuple), out),
         "COMPUTE": out,
@@ -216,19 +210,18 @@ def bind(input, num_groups, weight, bias, eps, autocast):
                 "grad": Load(grad, grad_type),
                 "grad_sum_offset_squared": Load(grad_sum_offset_squared),
                 "grad_sum_offset": Load(grad_sum_offset),
-                "GRAD_DTYPE": grad_type,
                 "FAST": meta.gradient_bits(input, weight, bias),
             },
             [
-                Result(input, pieces=(groups, new_groups), terms=(groups, out)),
+                Result(input, pieces=(groups, reshaped_groups), terms=(groups, out)),
                 Result(
                     weight,
-                    pieces=(weight_2 if weight is not None else None,),
+                    pieces=(reshape_weight if weight is not None else None,),
                     terms=(out if weight is not None else None,),
                 ),
                 Result(
                     bias,
-                    pieces=(bias_2 if bias is not None else None,),
+                    pieces=(reshape_bias if bias is not None else None,),
                     terms=(out if bias is not None else None,),
                 ),
             ],
@@ -236,8 +229,8 @@ def bind(input, num_groups, weight, bias, eps, autocast):
                 Result(sum_groups, terms=(groups,)),
                 Result(sum_offset, terms=(centered,)),
                 Result(sum_offset_squared, terms=(centered,)),
-                Result(grad_sum_offset_squared, pieces=(new_sum_offset_squared,), terms=(out,)),
-                Result(grad_sum_offset, pieces=(new_sum_offset,), terms=(out,)),
+                Result(grad_sum_offset_squared, pieces=(reshaped_sum_offset_squared,), terms=(out,)),
+                Result(grad_sum_offset, pieces=(reshaped_sum_offset,), terms=(out,)),
             ],
         )
 
@@ -246,9 +239,9 @@ def bind(input, num_groups, weight, bias, eps, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(sum_groups, terms=(groups,)),
-            Result(sum_offset, terms=(centered,)),
-            Result(sum_offset_squared, terms=(centered,)),
+            Result(sum_groups, terms=(groups,), is_saved=True),
+            Result(sum_offset, terms=(centered,), is_saved=True),
+            Result(sum_offset_squared, terms=(centered,), is_saved=True),
         ],
         backward=backward,
     )
@@ -272,9 +265,9 @@ _definition = Definition(
     ],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1, 2),
+    saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0x954E18A2)
+_op = Op(_definition, module=__name__, digest=0xDD435F51)
 
 
 def call(input, num_groups, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -8,6 +8,8 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import casts, fast, functions as fn
@@ -18,6 +20,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_loss_terms")
 
 
 @triton.jit
@@ -41,18 +47,15 @@ def hinge_embedding_loss_kernel(
     push = tl.where(target.to(TARGET_DTYPE) != 1, fn.maximum(shortfall, 0), 0)
     pull = tl.where(target.to(TARGET_DTYPE) != fn.const(-1, TARGET_DTYPE), input, 0)
     loss = push + pull
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss.to(LOSS_DTYPE), sum_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.ratio(sum_loss, count, FAST)
-        sum_loss_terms = loss.to(LOSS_DTYPE)
     elif REDUCTION_IS_NONE:
         out = loss
-        sum_loss_terms = fn.const(0, tl.float32)
     else:
-        sum_loss = reduced.sum(loss.to(LOSS_DTYPE), sum_loss, at)
         out = sum_loss
-        sum_loss_terms = loss.to(LOSS_DTYPE)
-    return out, sum_loss_terms
+    return Values(out=out, sum_loss_terms=loss.to(LOSS_DTYPE) if not REDUCTION_IS_NONE else ())
 
 
 @triton.jit
@@ -65,7 +68,6 @@ def hinge_embedding_loss_backward_kernel(
     count,
     INPUT_DTYPE: tl.constexpr,
     TARGET_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
     IS_NEWER: tl.constexpr,
 ):
@@ -79,10 +81,7 @@ def hinge_embedding_loss_backward_kernel(
         grad_shortfall = tl.where(shortfall > 0, grad_raised, 0)
     else:
         grad_shortfall = tl.where(shortfall >= 0, grad_raised, 0)
-    grad_input = (
-        tl.where(target.to(TARGET_DTYPE) != fn.const(-1, TARGET_DTYPE), grad_loss, 0) - grad_shortfall
-    )
-    return grad_input, fn.const(0, GRAD_DTYPE)
+    return tl.where(target.to(TARGET_DTYPE) != fn.const(-1, TARGET_DTYPE), grad_loss, 0) - grad_shortfall
 
 
 def bind(input, target, margin, size_average, reduce, reduction, autocast):
@@ -92,67 +91,55 @@ def bind(input, target, margin, size_average, reduce, reduction, autocast):
     elementwise_input_dtype_margin = meta.elementwise(input_type.dtype, margin)
     shortfall = meta.promote(elementwise_input_dtype_margin, input_type)
     meta.accept_each(("integral", "floating", "complex"), "sub", elementwise_input_dtype_margin, input_type)
-    target_2 = meta.bool_to_long(target_type)
-    elementwise_bool_target = meta.elementwise(torch.bool, target_2)
+    new_target = meta.bool_to_long(target_type)
+    elementwise_bool_target = meta.elementwise(torch.bool, new_target)
     meta.accept(("bool", "integral", "floating"), "clamp", shortfall, 0, None)
     push = meta.elementwise(shortfall.dtype, elementwise_bool_target, shortfall)
     loss = meta.promote(push, meta.elementwise(input_type.dtype, elementwise_bool_target, input_type))
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    reduction_is_mean = size_average_reduction == "mean"
     if reduction_is_mean:
         meta.accept(("floating", "complex"), "mean", loss)
-        sum_loss = reductions.over_all(reductions.widened(loss), number=1)
-        out = meta.int_to_float(sum_loss)
+    reduction_is_none = size_average_reduction == "none"
+    if not reduction_is_none:
+        loss_type = reductions.widened(loss)
+        sum_loss = reductions.over_all(loss_type, number=1)
+        float_sum_loss = meta.int_to_float(sum_loss)
+    if reduction_is_mean:
+        out = float_sum_loss
+    elif reduction_is_none:
+        out = loss
     else:
-        reduction_is_none = new_reduction == "none"
-        if reduction_is_none:
-            out = loss
-        else:
-            sum_loss = reductions.over_all(reductions.widened(loss), number=1)
-            out = sum_loss
+        out = sum_loss
     inputs = {
         "input": Load(input),
         "target": Load(target),
-        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
         "margin": Scalar(margin, meta.promote(margin)),
-        "count": Scalar(reductions.count(loss), meta.int_to_float(sum_loss)) if reduction_is_mean else None,
+        "count": Scalar(reductions.count(loss), float_sum_loss) if reduction_is_mean else None,
         "INPUT_DTYPE": input_type.dtype,
-        "TARGET_DTYPE": target_2,
-        "LOSS_DTYPE": reductions.widened(loss) if reduction_is_mean or not reduction_is_none else None,
+        "TARGET_DTYPE": new_target,
+        "LOSS_DTYPE": loss_type if not reduction_is_none else None,
         "REDUCTION_IS_MEAN": reduction_is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none if not reduction_is_mean else None,
+        "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
-        grad_type = meta.gradient_type((grad,), input, target)
         return Call(
             hinge_embedding_loss_backward_kernel,
             inputs | {
-                "grad": Load(grad, grad_type),
-                "GRAD_DTYPE": grad_type,
+                "grad": Load(grad, meta.gradient_type((grad,), input, target)),
                 "IS_NEWER": meta.torch_is_from(2, 14),
             },
-            [Result(input, terms=(loss,)), Result(target, terms=(None,))],
+            [Result(input, terms=(loss,)), Result(target, has_values=False)],
         )
 
     return Call(
         hinge_embedding_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(loss if reduction_is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_loss, terms=(loss,)) if not reduction_is_none else Result(None)],
         backward=backward,
     )
 
@@ -173,7 +160,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x568CB4B5)
+_op = Op(_definition, module=__name__, digest=0x779CBDCE)
 
 
 def call(input, target, margin=1.0, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -7,6 +7,8 @@
     prims.reduce_loss(weighted, reduction)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -15,6 +17,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_weighted_terms")
 
 
 @triton.jit
@@ -40,15 +46,18 @@ def huber_loss_kernel(
     gap = input - target
     loss = tl.where(tl.abs(gap) < delta, 0.5 * gap.to(LOSS_DTYPE) * gap, delta * (tl.abs(gap) - half_delta))
     weighted = loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else loss.to(OUT_DTYPE)
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_weighted = reduced.sum(weighted, sum_weighted, at)
+    if REDUCTION_IS_MEAN:
         out = fast.ratio(sum_weighted, count, FAST)
     elif REDUCTION_IS_NONE:
         out = weighted
     else:
-        sum_weighted = reduced.sum(weighted, sum_weighted, at)
         out = sum_weighted
-    return out, weighted
+    return Values(out=out, sum_weighted_terms=weighted)
+
+
+Gradients = namedtuple("Gradients", "grad_input grad_target grad_weight")
 
 
 @triton.jit
@@ -77,15 +86,17 @@ def huber_loss_backward_kernel(
     if HAS_WEIGHT:
         grad_loss = grad_weighted * weight
         loss = tl.where(abs_gap_below_delta, half_gap * gap, delta * (tl.abs(gap) - half_delta))
-        grad_weight = grad_weighted * loss.to(OUT_DTYPE)
     else:
         grad_loss = grad_weighted
-        grad_weight = fn.const(0, OUT_DTYPE)
     grad_half_gap_times_gap = tl.where(abs_gap_below_delta, grad_loss, 0)
     grad_abs_gap_minus_half_delta = tl.where(abs_gap_below_delta, 0, grad_loss) * delta
     grad_gap = grad_half_gap_times_gap * half_gap + grad_half_gap_times_gap * gap * 0.5
     grad_gap = grad_gap + grad_abs_gap_minus_half_delta * fn.sign(gap.to(OUT_DTYPE))
-    return grad_gap, fn.neg(grad_gap), grad_weight
+    return Gradients(
+        grad_input=grad_gap,
+        grad_target=fn.neg(grad_gap),
+        grad_weight=grad_weighted * loss.to(OUT_DTYPE) if HAS_WEIGHT else (),
+    )
 
 
 def bind(input, target, reduction, delta, weight, autocast):
@@ -99,13 +110,11 @@ def bind(input, target, reduction, delta, weight, autocast):
     if reduction != "none":
         sum_weighted = reductions.over_all(weighted, number=1)
     out = amp.to_float32(weighted if reduction == "none" else sum_weighted, "huber_loss", autocast)
-    if reduction == "mean":
-        sum_weighted = reductions.over_all(weighted, number=1)
     inputs = {
         "input": Load(input, gap),
         "target": Load(target, gap),
         "weight": Load(weight, out) if weight is not None else None,
-        "sum_weighted": Load(sum_weighted) if reduction == "mean" or reduction != "none" else None,
+        "sum_weighted": Load(sum_weighted) if reduction != "none" else None,
         "delta": Scalar(delta, loss),
         "half_delta": Scalar(0.5 * delta, loss),
         "count": Scalar(reductions.count(weighted), out) if reduction == "mean" else None,
@@ -132,12 +141,7 @@ def bind(input, target, reduction, delta, weight, autocast):
         huber_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_weighted if reduction == "mean" or reduction != "none" else None,
-                terms=(weighted if reduction == "mean" or reduction != "none" else None,),
-            ),
-        ],
+        statistics=[Result(sum_weighted, terms=(weighted,)) if reduction != "none" else Result(None)],
         backward=backward,
     )
 
@@ -161,7 +165,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x438F7F9F)
+_op = Op(_definition, module=__name__, digest=0x628520D8)
 
 
 def call(input, target, reduction='mean', delta=1.0, weight=None, *, out=None):

@@ -31,26 +31,26 @@ def isclose_kernel(
     WIDE_DTYPE: tl.constexpr,
     INPUT_DTYPE: tl.constexpr,
     INPUT_AND_WIDE_DTYPE: tl.constexpr,
-    WIDE_DTYPE_2: tl.constexpr,
+    NEW_WIDE_DTYPE: tl.constexpr,
     GAP_DTYPE: tl.constexpr,
-    GAP_DTYPE_2: tl.constexpr,
+    NEW_GAP_DTYPE: tl.constexpr,
     EQUAL_NAN: tl.constexpr,
-    RTOL_IS_0_AND_ATOL_IS_0: tl.constexpr,
+    RTOL_IS_ZERO_AND_ATOL_IS_ZERO: tl.constexpr,
 ):
     input = load(input, at)
     other = load(other, at)
     input_is_other = input.to(INPUT_AND_OTHER_DTYPE) == other.to(INPUT_AND_OTHER_DTYPE)
     same = input_is_other | fn.isnan(input) & fn.isnan(other) if EQUAL_NAN else input_is_other
-    if RTOL_IS_0_AND_ATOL_IS_0:
+    if RTOL_IS_ZERO_AND_ATOL_IS_ZERO:
         out = same
     else:
         wide = other.to(WIDE_DTYPE)
         gap = tl.abs(
             casts.round_to(
-                input.to(INPUT_DTYPE).to(INPUT_AND_WIDE_DTYPE) - wide.to(INPUT_AND_WIDE_DTYPE), WIDE_DTYPE_2
+                input.to(INPUT_DTYPE).to(INPUT_AND_WIDE_DTYPE) - wide.to(INPUT_AND_WIDE_DTYPE), NEW_WIDE_DTYPE
             ),
         )
-        allowed = casts.round_to(atol + tl.abs(casts.round_to(rtol * other, WIDE_DTYPE_2)), GAP_DTYPE_2)
+        allowed = casts.round_to(atol + tl.abs(casts.round_to(rtol * other, NEW_WIDE_DTYPE)), NEW_GAP_DTYPE)
         out = same | (tl.abs(gap) < fn.const(float("inf"), GAP_DTYPE)) & (gap <= allowed)
     return out
 
@@ -62,7 +62,7 @@ def bind(input, other, rtol, atol, equal_nan):
         raise RuntimeError("'rtol' and 'atol' must be greater than or equal to zero")
     input_and_other = meta.promote(input, other)
     elementwise_bool_input_and_other = meta.elementwise(torch.bool, input_and_other)
-    rtol_is_0_and_atol_is_0 = rtol == 0 and atol == 0
+    rtol_is_zero_and_atol_is_zero = rtol == 0 and atol == 0
     if equal_nan:
         same = meta.promote(
             elementwise_bool_input_and_other,
@@ -73,7 +73,7 @@ def bind(input, other, rtol, atol, equal_nan):
         )
     else:
         same = elementwise_bool_input_and_other
-    if rtol_is_0_and_atol_is_0:
+    if rtol_is_zero_and_atol_is_zero:
         out = same
     else:
         wide = meta.promote(other, 1.0)
@@ -91,17 +91,17 @@ def bind(input, other, rtol, atol, equal_nan):
     inputs = {
         "input": Load(input),
         "other": Load(other),
-        "rtol": Scalar(rtol, wide) if not rtol_is_0_and_atol_is_0 else None,
-        "atol": Scalar(atol, elementwise_wide_dtype_wide) if not rtol_is_0_and_atol_is_0 else None,
+        "rtol": Scalar(rtol, wide) if not rtol_is_zero_and_atol_is_zero else None,
+        "atol": Scalar(atol, elementwise_wide_dtype_wide) if not rtol_is_zero_and_atol_is_zero else None,
         "INPUT_AND_OTHER_DTYPE": input_and_other,
-        "WIDE_DTYPE": wide if not rtol_is_0_and_atol_is_0 else None,
-        "INPUT_DTYPE": input_type if not rtol_is_0_and_atol_is_0 else None,
-        "INPUT_AND_WIDE_DTYPE": input_and_wide if not rtol_is_0_and_atol_is_0 else None,
-        "WIDE_DTYPE_2": wide.dtype if not rtol_is_0_and_atol_is_0 else None,
-        "GAP_DTYPE": gap if not rtol_is_0_and_atol_is_0 else None,
-        "GAP_DTYPE_2": gap.dtype if not rtol_is_0_and_atol_is_0 else None,
+        "WIDE_DTYPE": wide if not rtol_is_zero_and_atol_is_zero else None,
+        "INPUT_DTYPE": input_type if not rtol_is_zero_and_atol_is_zero else None,
+        "INPUT_AND_WIDE_DTYPE": input_and_wide if not rtol_is_zero_and_atol_is_zero else None,
+        "NEW_WIDE_DTYPE": wide.dtype if not rtol_is_zero_and_atol_is_zero else None,
+        "GAP_DTYPE": gap if not rtol_is_zero_and_atol_is_zero else None,
+        "NEW_GAP_DTYPE": gap.dtype if not rtol_is_zero_and_atol_is_zero else None,
         "EQUAL_NAN": equal_nan,
-        "RTOL_IS_0_AND_ATOL_IS_0": rtol_is_0_and_atol_is_0,
+        "RTOL_IS_ZERO_AND_ATOL_IS_ZERO": rtol_is_zero_and_atol_is_zero,
     }
     return Call(isclose_kernel, inputs, [Result(out)])
 
@@ -118,7 +118,7 @@ _definition = Definition(
     bind=bind,
     shaped_by=("rtol", "atol"),
 )
-_op = Op(_definition, module=__name__, digest=0xF93B34EB)
+_op = Op(_definition, module=__name__, digest=0xB76B5A25)
 
 
 def call(input, other, rtol=1e-05, atol=1e-08, equal_nan=False, *, out=None):

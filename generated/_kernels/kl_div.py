@@ -8,6 +8,8 @@
     total / batch_size
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -16,6 +18,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_loss_terms")
 
 
 @triton.jit
@@ -48,15 +54,15 @@ def kl_div_kernel(
             ).to(OUT_DTYPE)
             - target.to(TARGET_AND_INPUT_DTYPE) * input
         )
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss, sum_loss, at)
+    if REDUCTION_IS_MEAN:
         total = fast.div(sum_loss, count, FAST)
     elif REDUCTION_IS_NONE:
         total = loss
     else:
-        sum_loss = reduced.sum(loss, sum_loss, at)
         total = sum_loss
-    return fast.div(total, batch_size, FAST), loss
+    return Values(out=fast.div(total, batch_size, FAST), sum_loss_terms=loss)
 
 
 @triton.jit
@@ -111,36 +117,23 @@ def bind(input, target, size_average, reduce, reduction, log_target, autocast):
         meta.accept_each(("integral", "floating", "complex"), "sub", target, input)
     loss = meta.promote(float_target, target_and_input)
     by_batch = reduction == "batchmean"
+    size_average_reduction = reductions.of_loss("sum" if by_batch else reduction, size_average, reduce)
+    reduction_is_none = size_average_reduction == "none"
     batch_size = meta.shape(input)[0] if by_batch and meta.ndim(input) > 0 else 1
-    if size_average is None and reduce is None:
-        if by_batch:
-            new_reduction = "sum"
-        else:
-            new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
     if not reduction_is_none:
         sum_loss = reductions.over_all(loss, number=1)
     out = amp.to_float32(loss if reduction_is_none else sum_loss, "kl_div", autocast)
-    if reduction_is_mean:
-        sum_loss = reductions.over_all(loss, number=1)
     inputs = {
         "input": Load(input, target_and_input),
         "target": Load(target),
-        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
-        "count": Scalar(reductions.count(loss), out) if reduction_is_mean else None,
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
+        "count": Scalar(reductions.count(loss), out) if size_average_reduction == "mean" else None,
         "batch_size": Scalar(batch_size, out),
         "FLOAT_TARGET_DTYPE": float_target,
         "TARGET_AND_INPUT_DTYPE": target_and_input,
         "OUT_DTYPE": out,
         "LOG_TARGET": log_target,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_MEAN": size_average_reduction == "mean",
         "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
@@ -156,12 +149,7 @@ def bind(input, target, size_average, reduce, reduction, log_target, autocast):
         kl_div_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(loss if reduction_is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_loss, terms=(loss,)) if not reduction_is_none else Result(None)],
         backward=backward,
     )
 
@@ -182,7 +170,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xDA08A4E3)
+_op = Op(_definition, module=__name__, digest=0x31741E1C)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

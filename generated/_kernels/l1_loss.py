@@ -9,6 +9,8 @@
     weighted if chosen == 'none' else mean if chosen == 'mean' else total
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -17,6 +19,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out total_terms sum_weight_terms")
 
 
 @triton.jit
@@ -29,7 +35,7 @@ def l1_loss_kernel(
     sum_weight,
     count,
     WEIGHTED_DTYPE: tl.constexpr,
-    WEIGHTED_DTYPE_2: tl.constexpr,
+    NEW_WEIGHTED_DTYPE: tl.constexpr,
     WEIGHT_DTYPE: tl.constexpr,
     FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
@@ -47,10 +53,8 @@ def l1_loss_kernel(
         weighted = loss.to(WEIGHTED_DTYPE)
     if CHOSEN_IS_NONE:
         out = weighted
-        total_terms = fn.const(0, tl.float32)
     else:
-        total = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), total, at)
-        total_terms = weighted.to(WEIGHTED_DTYPE_2)
+        total = reduced.sum(weighted.to(NEW_WEIGHTED_DTYPE), total, at)
         if CHOSEN_IS_MEAN:
             if HAS_WEIGHT:
                 sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
@@ -60,13 +64,16 @@ def l1_loss_kernel(
             out = mean
         else:
             out = total
-    if not CHOSEN_IS_MEAN:
-        sum_weight_terms = fn.const(0, tl.float32)
-    elif HAS_WEIGHT:
-        sum_weight_terms = weight.to(WEIGHT_DTYPE)
-    else:
-        sum_weight_terms = fn.const(0, tl.float32)
-    return out, total_terms, sum_weight_terms
+    return Values(
+        out=out,
+        total_terms=weighted.to(NEW_WEIGHTED_DTYPE) if not CHOSEN_IS_NONE else (),
+        sum_weight_terms=weight.to(WEIGHT_DTYPE) if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
+    )
+
+
+Gradients = namedtuple(
+    "Gradients", "grad_input grad_target grad_weight grad_weight_from_weighted total_terms sum_weight_terms"
+)
 
 
 @triton.jit
@@ -80,7 +87,7 @@ def l1_loss_backward_kernel(
     grad,
     count,
     WEIGHTED_DTYPE: tl.constexpr,
-    WEIGHTED_DTYPE_2: tl.constexpr,
+    NEW_WEIGHTED_DTYPE: tl.constexpr,
     WEIGHT_DTYPE: tl.constexpr,
     FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
@@ -93,38 +100,31 @@ def l1_loss_backward_kernel(
     grad = load(grad, at)
     if not CHOSEN_IS_MEAN:
         grad_total = grad
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        total_terms = fn.const(0, tl.float32)
-        sum_weight_terms = fn.const(0, tl.float32)
     elif HAS_WEIGHT:
         sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
         grad_total = fn.gradient_div(grad, sum_weight)
-        sum_weight_terms = weight.to(WEIGHT_DTYPE)
     else:
         grad_total = fn.gradient_div(grad, count)
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        total_terms = fn.const(0, tl.float32)
-        sum_weight_terms = fn.const(0, tl.float32)
     if HAS_WEIGHT:
         grad_loss = grad_total * weight.to(WEIGHTED_DTYPE)
         loss = tl.abs(input - target)
-        grad_weight_term = grad_total * loss.to(WEIGHTED_DTYPE)
     else:
         grad_loss = grad_total
-        grad_weight_term = fn.const(0, GRAD_DTYPE)
     grad_input_minus_target = grad_loss * fn.sign((input - target).to(GRAD_DTYPE))
     if CHOSEN_IS_MEAN and HAS_WEIGHT:
         weighted = loss.to(WEIGHTED_DTYPE) * weight.to(WEIGHTED_DTYPE)
-        total = reduced.sum(weighted.to(WEIGHTED_DTYPE_2), total, at)
-        grad_weight = fn.neg(grad_total * fn.div(total, sum_weight.to(FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE)))
-        total_terms = weighted.to(WEIGHTED_DTYPE_2)
-    return (
-        grad_input_minus_target,
-        fn.neg(grad_input_minus_target),
-        grad_weight,
-        grad_weight_term,
-        total_terms,
-        sum_weight_terms,
+        total = reduced.sum(weighted.to(NEW_WEIGHTED_DTYPE), total, at)
+    return Gradients(
+        grad_input=grad_input_minus_target,
+        grad_target=fn.neg(grad_input_minus_target),
+        grad_weight=(
+            fn.neg(grad_total * fn.div(total, sum_weight.to(FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE)))
+            if CHOSEN_IS_MEAN and HAS_WEIGHT
+            else ()
+        ),
+        grad_weight_from_weighted=grad_total * loss.to(WEIGHTED_DTYPE) if HAS_WEIGHT else (),
+        total_terms=weighted.to(NEW_WEIGHTED_DTYPE) if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
+        sum_weight_terms=weight.to(WEIGHT_DTYPE) if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
     )
 
 
@@ -134,14 +134,7 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
     input_and_target = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
     weighted = meta.promote(meta.complex_to_float(input_and_target), weight)
-    if size_average is None and reduce is None:
-        chosen = reduction
-    elif reduce is not None and not reduce:
-        chosen = "none"
-    elif size_average is not None and not size_average:
-        chosen = "sum"
-    else:
-        chosen = "mean"
+    chosen = reductions.of_loss(reduction, size_average, reduce)
     if weight is None:
         meta.accept(("floating", "complex"), "mean", weighted)
     chosen_is_none = chosen == "none"
@@ -150,15 +143,12 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         weighted_type = reductions.widened(weighted)
         total = reductions.over_all(weighted_type, number=1)
         float_total = meta.int_to_float(total)
-        if chosen_is_mean and weight is None:
-            mean = float_total
-            count = reductions.count(weighted)
-    if chosen_is_mean and weight is not None:
-        weight_type = reductions.widened(weight)
-    if not chosen_is_none and chosen_is_mean and weight is not None:
-        sum_weight = reductions.over_all(weight_type, number=2)
-        float_total_and_sum_weight = meta.int_to_float(meta.promote(total, sum_weight))
-        mean = float_total_and_sum_weight
+        if chosen_is_mean:
+            if weight is not None:
+                weight_type = reductions.widened(weight)
+                sum_weight = reductions.over_all(weight_type, number=2)
+                float_total_and_sum_weight = meta.int_to_float(meta.promote(total, sum_weight))
+            mean = float_total if weight is None else float_total_and_sum_weight
     out = amp.to_float32(
         weighted if chosen_is_none else mean if chosen_is_mean else total,
         "l1_loss" if weight is None else "abs" if chosen_is_none else "sum",
@@ -169,19 +159,15 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         "target": Load(target, input_and_target),
         "weight": Load(weight) if weight is not None else None,
         "total": Load(total) if not chosen_is_none else None,
-        "sum_weight": (
-            Load(sum_weight) if not chosen_is_none and chosen_is_mean and weight is not None else None
-        ),
+        "sum_weight": Load(sum_weight) if chosen_is_mean and weight is not None else None,
         "count": (
-            Scalar(count, float_total) if not chosen_is_none and chosen_is_mean and weight is None else None
+            Scalar(reductions.count(weighted), float_total) if chosen_is_mean and weight is None else None
         ),
         "WEIGHTED_DTYPE": weighted,
-        "WEIGHTED_DTYPE_2": weighted_type if not chosen_is_none else None,
+        "NEW_WEIGHTED_DTYPE": weighted_type if not chosen_is_none else None,
         "WEIGHT_DTYPE": weight_type if chosen_is_mean and weight is not None else None,
         "FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE": (
-            float_total_and_sum_weight
-            if not chosen_is_none and chosen_is_mean and weight is not None
-            else None
+            float_total_and_sum_weight if chosen_is_mean and weight is not None else None
         ),
         "HAS_WEIGHT": weight is not None,
         "CHOSEN_IS_NONE": chosen_is_none,
@@ -191,32 +177,12 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
-        if not chosen_is_none:
-            weighted_2 = reductions.widened(weighted)
-            total_type = reductions.over_all(weighted_2, number=1)
-        if chosen_is_mean:
-            weighted_2 = reductions.widened(weighted)
-            total_type = reductions.over_all(weighted_2, number=1)
-            float_total_type = meta.int_to_float(total_type)
-            if weight is not None:
-                sum_weight_type = reductions.over_all(weight_type, number=2)
-                float_total_and_sum_weight_type = meta.int_to_float(meta.promote(total_type, sum_weight_type))
-            else:
-                new_count = reductions.count(weighted)
         return Call(
             l1_loss_backward_kernel,
             inputs | {
-                "total": (
-                    Load(total_type) if not chosen_is_none or chosen_is_mean and weight is not None else None
-                ),
-                "sum_weight": Load(sum_weight_type) if chosen_is_mean and weight is not None else None,
                 "grad": Load(grad, grad_type),
-                "count": Scalar(new_count, float_total_type) if chosen_is_mean and weight is None else None,
-                "WEIGHTED_DTYPE_2": weighted_2 if chosen_is_mean or not chosen_is_none else None,
-                "FLOAT_TOTAL_AND_SUM_WEIGHT_DTYPE": (
-                    float_total_and_sum_weight_type if chosen_is_mean and weight is not None else None
-                ),
                 "GRAD_DTYPE": grad_type,
+                "CHOSEN_IS_MEAN": chosen_is_mean,
             },
             [
                 Result(input, terms=(weighted,)),
@@ -224,20 +190,16 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
                 Result(
                     weight,
                     terms=(
-                        weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
+                        weight if chosen_is_mean and weight is not None else None,
                         weighted if weight is not None else None,
                     ),
                 ),
             ],
             statistics=[
-                Result(
-                    total_type if chosen_is_mean and weight is not None else None,
-                    terms=(weighted if chosen_is_mean and weight is not None else None,),
-                ),
-                Result(
-                    sum_weight_type if chosen_is_mean and weight is not None else None,
-                    terms=(weight if chosen_is_mean and weight is not None else None,),
-                ),
+                Result(total, terms=(weighted,)) if chosen_is_mean and weight is not None else Result(None),
+                Result(sum_weight, terms=(weight,))
+                if chosen_is_mean and weight is not None
+                else Result(None),
             ],
         )
 
@@ -246,11 +208,10 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(total if not chosen_is_none else None, terms=(weighted if not chosen_is_none else None,)),
-            Result(
-                sum_weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
-                terms=(weight if not chosen_is_none and chosen_is_mean and weight is not None else None,),
-            ),
+            Result(total, terms=(weighted,), is_saved=True) if not chosen_is_none else Result(None),
+            Result(sum_weight, terms=(weight,), is_saved=True)
+            if chosen_is_mean and weight is not None
+            else Result(None),
         ],
         backward=backward,
     )
@@ -275,9 +236,9 @@ _definition = Definition(
     ],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x8501EEF7)
+_op = Op(_definition, module=__name__, digest=0x45A00CB9)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -10,6 +10,8 @@
     prims.typed_as(affine, input).contiguous()
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -18,6 +20,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_input_terms sum_offset_terms sum_offset_squared_terms")
 
 
 @triton.jit
@@ -53,7 +59,19 @@ def layer_norm_kernel(
     normed = centered * rstd
     scaled = normed.to(SCALED_DTYPE) * weight if HAS_WEIGHT else normed.to(SCALED_DTYPE)
     affine = scaled.to(AFFINE_DTYPE) + bias if HAS_BIAS else scaled.to(AFFINE_DTYPE)
-    return affine.to(OUT_DTYPE), input, offset, offset * offset
+    return Values(
+        out=affine.to(OUT_DTYPE),
+        sum_input_terms=input,
+        sum_offset_terms=offset,
+        sum_offset_squared_terms=offset * offset,
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_input grad_weight grad_bias sum_input_terms sum_offset_terms "
+    "sum_offset_squared_terms grad_rstd_terms grad_drift_terms",
+)
 
 
 @triton.jit
@@ -71,7 +89,6 @@ def layer_norm_backward_kernel(
     count,
     broadcast_share,
     SCALED_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     FAST: tl.constexpr,
 ):
@@ -82,8 +99,7 @@ def layer_norm_backward_kernel(
     offset = input - fn.div(sum_input, count)
     sum_offset = reduced.sum(offset, sum_offset, at)
     drift = fn.div(sum_offset, count)
-    offset_squared = offset * offset
-    sum_offset_squared = reduced.sum(offset_squared, sum_offset_squared, at)
+    sum_offset_squared = reduced.sum(offset * offset, sum_offset_squared, at)
     squares = sum_offset_squared - drift * drift * count
     centered = offset - drift
     variance = fast.ratio(tl.where(squares < 0, 0, squares), count, FAST)
@@ -91,22 +107,26 @@ def layer_norm_backward_kernel(
     if HAS_WEIGHT:
         grad_normed = grad * weight
         normed = centered * rstd
-        grad_weight = grad * normed.to(SCALED_DTYPE)
     else:
         grad_normed = grad
-        grad_weight = fn.const(0, GRAD_DTYPE)
     grad_centered = grad_normed * rstd
-    grad_rstd_terms = grad_normed * centered
-    grad_rstd = reduced.sum(grad_rstd_terms, grad_rstd, at)
+    grad_rstd = reduced.sum(grad_normed * centered, grad_rstd, at)
     grad_squares = fast.ratio(-0.5 * grad_rstd * (rstd * rstd * rstd), count, FAST)
     grad_squares = tl.where(squares < 0, 0, grad_squares)
-    grad_drift_terms = fn.neg(grad_centered)
-    grad_drift = reduced.sum(grad_drift_terms, grad_drift, at)
+    grad_drift = reduced.sum(fn.neg(grad_centered), grad_drift, at)
     grad_sum_offset = fast.ratio(grad_drift - grad_squares * count * 2 * drift, count, FAST)
-    grad_offset = (
-        grad_centered + grad_squares * broadcast_share * 2 * offset + grad_sum_offset * broadcast_share
+    return Gradients(
+        grad_input=(
+            grad_centered + grad_squares * broadcast_share * 2 * offset + grad_sum_offset * broadcast_share
+        ),
+        grad_weight=grad * normed.to(SCALED_DTYPE) if HAS_WEIGHT else (),
+        grad_bias=grad,
+        sum_input_terms=input,
+        sum_offset_terms=offset,
+        sum_offset_squared_terms=offset * offset,
+        grad_rstd_terms=grad_normed * centered,
+        grad_drift_terms=fn.neg(grad_centered),
     )
-    return grad_offset, grad_weight, grad, input, offset, offset_squared, grad_rstd_terms, grad_drift_terms
 
 
 def bind(input, normalized_shape, weight, bias, eps, autocast):
@@ -150,7 +170,6 @@ def bind(input, normalized_shape, weight, bias, eps, autocast):
                 "grad_rstd": Load(grad_rstd),
                 "grad_drift": Load(grad_drift),
                 "broadcast_share": Scalar(reductions.share(centered, out), grad_type),
-                "GRAD_DTYPE": grad_type,
                 "FAST": meta.gradient_bits(input, weight, bias),
             },
             [
@@ -172,9 +191,9 @@ def bind(input, normalized_shape, weight, bias, eps, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(sum_input, terms=(input,)),
-            Result(sum_offset, terms=(centered,)),
-            Result(sum_offset_squared, terms=(centered,)),
+            Result(sum_input, terms=(input,), is_saved=True),
+            Result(sum_offset, terms=(centered,), is_saved=True),
+            Result(sum_offset_squared, terms=(centered,), is_saved=True),
         ],
         backward=backward,
     )
@@ -198,9 +217,9 @@ _definition = Definition(
     ],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1, 2),
+    saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0x7FA66EBD)
+_op = Op(_definition, module=__name__, digest=0x213ACFED)
 
 
 def call(input, normalized_shape, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -82,7 +82,6 @@ def bind(input, other):
         input_and_other = meta.promote(input, other)
         meta.accept(("bool", "integral", "floating"), "ldexp", input_and_other)
         float_input_and_other = meta.int_to_float(input_and_other)
-        out = float_input_and_other
     else:
         is_plain = (
             input_dtype == torch.float32 or not input_dtype.is_floating_point and not input_dtype.is_complex
@@ -94,7 +93,7 @@ def bind(input, other):
         elementwise_like_dtype_other = meta.elementwise(like.dtype, other)
         power = meta.int_to_float(elementwise_like_dtype_other)
         input_and_power = meta.promote(input, meta.contiguous(power) if is_plain else power)
-        out = input_and_power
+    out = float_input_and_other if whole else input_and_power
     inputs = {
         "input": Load(input),
         "other": Load(other),
@@ -122,7 +121,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("other",)), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x899F2F17)
+_op = Op(_definition, module=__name__, digest=0xCBCEA164)
 
 
 def call(input, other, *, out=None):

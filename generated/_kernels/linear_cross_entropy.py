@@ -13,9 +13,11 @@
     loss if reduction == 'none' else loss.sum() if reduction == 'sum' else loss.sum() / is_counted.sum()
 """
 
+from collections import namedtuple
+
 import torch
 
-from .._runtime.arithmetic import casts, fast, functions as fn
+from .._runtime.arithmetic import casts, fast, functions as fn, gathering
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -24,6 +26,13 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, projections, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple(
+    "Values",
+    "out label_logit_terms sum_logits_terms peak_terms total_terms sum_loss_terms sum_is_counted_terms",
+)
+
 
 @triton.jit
 def linear_cross_entropy_kernel(
@@ -31,25 +40,24 @@ def linear_cross_entropy_kernel(
     target,
     logits,
     logits_rows,
-    target_label_index,
+    target_index,
     position,
-    picked_label_logit,
-    squeezed_sum_logits,
+    label_logit,
+    sum_logits,
     peak,
     squeezed_peak,
-    squeezed_total,
+    total,
     sum_loss,
     sum_is_counted,
     ignore_index,
     label_smoothing,
     soft_cap,
     count,
-    count_for_target_and_ignore_index,
+    count_for_int64,
     one_minus_label_smoothing,
     IGNORE_INDEX_DTYPE: tl.constexpr,
-    POSITION_DTYPE: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
-    LABEL_SMOOTHING_ABOVE_0: tl.constexpr,
+    LABEL_SMOOTHING_ABOVE_ZERO: tl.constexpr,
     REDUCTION_IS_NONE: tl.constexpr,
     REDUCTION_IS_SUM: tl.constexpr,
     FAST: tl.constexpr,
@@ -57,65 +65,60 @@ def linear_cross_entropy_kernel(
     target = load(target, at)
     logits = load(logits, at)
     logits_rows = load(logits_rows, at)
-    target_label_index = load(target_label_index, at)
+    target_index = load(target_index, at)
     position = load(position, at)
     logits = logits.to(tl.float32)
     rounded_ignore_index = casts.round_to(ignore_index, IGNORE_INDEX_DTYPE)
     is_counted = target != rounded_ignore_index
-    logits_rows_float32 = logits_rows.to(tl.float32)
-    target_label_index_choice = tl.where(target_label_index != rounded_ignore_index, target_label_index, 0)
-    is_hit = position == casts.round_to(target_label_index_choice, POSITION_DTYPE)
+    logits_rows = logits_rows.to(tl.float32)
+    label = tl.where(target_index != rounded_ignore_index, target_index, 0)
     if HAS_SOFT_CAP:
         logits = soft_cap * libdevice.tanh(fn.div(logits, soft_cap))
-        logits_rows_float32_choice = (
-            soft_cap * libdevice.tanh(fn.div_by_number(logits_rows_float32, soft_cap))
-        )
-    else:
-        logits_rows_float32_choice = logits_rows_float32
-    candidates = tl.where(
-        is_hit,
-        logits_rows_float32_choice,
-        tl.where(
-            (target_label_index_choice >= 0)
-            & (target_label_index_choice < count_for_target_and_ignore_index),
-            fn.const(-float("inf"), tl.float32),
-            fn.const(float("nan"), tl.float32),
-        ),
-    )
-    picked_label_logit = reduced.amax(candidates, picked_label_logit, at)
+        logits_rows = soft_cap * libdevice.tanh(fn.div_by_number(logits_rows, soft_cap))
+    candidates = gathering.candidates(logits_rows, position, label.to(tl.int64), count_for_int64)
+    label_logit = reduced.amax(candidates, label_logit, at)
     peak = reduced.amax(logits, peak, at)
     squeezed_peak = reduced.amax(logits, squeezed_peak, at)
-    squeezed_total = reduced.sum_exp(logits - peak, squeezed_total, at)
-    if LABEL_SMOOTHING_ABOVE_0:
-        squeezed_sum_logits = reduced.sum(logits, squeezed_sum_logits, at)
+    total = reduced.sum_exp(logits - peak, total, at)
+    if LABEL_SMOOTHING_ABOVE_ZERO:
+        sum_logits = reduced.sum(logits, sum_logits, at)
         label_logit = (
-            picked_label_logit * one_minus_label_smoothing
-            + fast.div(squeezed_sum_logits, count, FAST) * label_smoothing
+            label_logit * one_minus_label_smoothing + fast.div(sum_logits, count, FAST) * label_smoothing
         )
-    else:
-        label_logit = picked_label_logit
     loss = tl.where(
         is_counted,
         squeezed_peak
-        + libdevice.log(
-            tl.where(tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32), 1, squeezed_total)
-        )
+        + libdevice.log(tl.where(tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32), 1, total))
         - label_logit,
         0,
     )
     if REDUCTION_IS_NONE:
         out = loss
-        sum_is_counted_terms = fn.const(0, tl.float32)
     else:
         sum_loss = reduced.sum(loss, sum_loss, at)
         if REDUCTION_IS_SUM:
             out = sum_loss
-            sum_is_counted_terms = fn.const(0, tl.float32)
         else:
             sum_is_counted = reduced.sum(is_counted.to(tl.int64), sum_is_counted, at)
             out = fast.div(sum_loss, sum_is_counted, FAST)
-            sum_is_counted_terms = is_counted.to(tl.int64)
-    return out, candidates, logits, logits, logits - peak, loss, sum_is_counted_terms
+    return Values(
+        out=out,
+        label_logit_terms=candidates,
+        sum_logits_terms=logits,
+        peak_terms=logits,
+        total_terms=logits - peak,
+        sum_loss_terms=loss,
+        sum_is_counted_terms=(
+            is_counted.to(tl.int64) if not REDUCTION_IS_NONE and not REDUCTION_IS_SUM else ()
+        ),
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_logits grad_logits_rows peak_terms total_terms sum_is_counted_terms "
+    "grad_total_terms grad_sum_logits_terms grad_picked_terms",
+)
 
 
 @triton.jit
@@ -124,11 +127,11 @@ def linear_cross_entropy_backward_kernel(
     target,
     logits,
     logits_rows,
-    target_label_index,
+    target_index,
     position,
     peak,
     squeezed_peak,
-    squeezed_total,
+    total,
     sum_is_counted,
     grad,
     grad_total,
@@ -140,10 +143,8 @@ def linear_cross_entropy_backward_kernel(
     count,
     one_minus_label_smoothing,
     IGNORE_INDEX_DTYPE: tl.constexpr,
-    POSITION_DTYPE: tl.constexpr,
-    COMPUTE: tl.constexpr,
     HAS_SOFT_CAP: tl.constexpr,
-    LABEL_SMOOTHING_ABOVE_0: tl.constexpr,
+    LABEL_SMOOTHING_ABOVE_ZERO: tl.constexpr,
     REDUCTION_IS_NONE: tl.constexpr,
     REDUCTION_IS_SUM: tl.constexpr,
     FAST: tl.constexpr,
@@ -151,46 +152,40 @@ def linear_cross_entropy_backward_kernel(
     target = load(target, at)
     logits = load(logits, at)
     logits_rows = load(logits_rows, at)
-    target_label_index = load(target_label_index, at)
+    target_index = load(target_index, at)
     position = load(position, at)
     grad = load(grad, at)
     logits = logits.to(tl.float32)
     rounded_ignore_index = casts.round_to(ignore_index, IGNORE_INDEX_DTYPE)
     is_counted = target != rounded_ignore_index
-    is_hit = (
-        position
-        == casts.round_to(
-            tl.where(target_label_index != rounded_ignore_index, target_label_index, 0), POSITION_DTYPE
-        )
-    )
+    label = tl.where(target_index != rounded_ignore_index, target_index, 0)
     if HAS_SOFT_CAP:
         tanh_logits_over_soft_cap = libdevice.tanh(fn.div(logits, soft_cap))
         logits = soft_cap * tanh_logits_over_soft_cap
-        logits_rows_float32_tanh = libdevice.tanh(fn.div_by_number(logits_rows.to(tl.float32), soft_cap))
+        tanh_logits_over_soft_cap_rows = libdevice.tanh(
+            fn.div_by_number(logits_rows.to(tl.float32), soft_cap)
+        )
     peak = reduced.amax(logits, peak, at)
     squeezed_peak = reduced.amax(logits, squeezed_peak, at)
-    squeezed_total = reduced.sum_exp(logits - peak, squeezed_total, at)
-    abs_squeezed_peak_is_inf = tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32)
+    total = reduced.sum_exp(logits - peak, total, at)
+    abs_peak_is_inf = tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32)
     if REDUCTION_IS_NONE:
         grad_loss = grad
-        sum_is_counted_terms = fn.const(0, tl.float32)
     elif REDUCTION_IS_SUM:
         grad_loss = grad
-        sum_is_counted_terms = fn.const(0, tl.float32)
     else:
         sum_is_counted = reduced.sum(is_counted.to(tl.int64), sum_is_counted, at)
         grad_loss = fast.ratio(grad, sum_is_counted, FAST)
-        sum_is_counted_terms = is_counted.to(tl.int64)
-    grad_label_logit_difference = tl.where(is_counted, grad_loss, 0)
-    grad_label_logit = fn.neg(grad_label_logit_difference)
+    grad_label_logit_peak_difference = tl.where(is_counted, grad_loss, 0)
+    grad_label_logit = fn.neg(grad_label_logit_peak_difference)
     grad_total_terms = tl.where(
-        abs_squeezed_peak_is_inf,
+        abs_peak_is_inf,
         0,
-        fast.div(grad_label_logit_difference, tl.where(abs_squeezed_peak_is_inf, 1, squeezed_total), FAST),
+        fast.div(grad_label_logit_peak_difference, tl.where(abs_peak_is_inf, 1, total), FAST),
     )
     grad_total = reduced.sum(grad_total_terms, grad_total, at)
     grad_logits_minus_peak = grad_total * fast.exp(logits - peak, FAST)
-    if LABEL_SMOOTHING_ABOVE_0:
+    if LABEL_SMOOTHING_ABOVE_ZERO:
         grad_picked_terms = grad_label_logit * one_minus_label_smoothing
         grad_sum_logits_terms = fast.ratio(grad_label_logit * label_smoothing, count, FAST)
         grad_sum_logits = reduced.sum(grad_sum_logits_terms, grad_sum_logits, at)
@@ -198,9 +193,8 @@ def linear_cross_entropy_backward_kernel(
     else:
         grad_picked_terms = grad_label_logit
         grad_logits = grad_logits_minus_peak
-        grad_sum_logits_terms = fn.const(0, tl.float32)
     grad_picked = reduced.sum(grad_picked_terms, grad_picked, at)
-    grad_logits_rows_float32_choice = tl.where(is_hit, grad_picked, 0)
+    grad_logits_term = gathering.scatter(grad_picked, position, label.to(tl.int64))
     if HAS_SOFT_CAP:
         grad_logits = fast.div(
             grad_logits
@@ -210,27 +204,25 @@ def linear_cross_entropy_backward_kernel(
             FAST,
         )
         grad_logits_rows = fast.div(
-            grad_logits_rows_float32_choice
+            grad_logits_term
             * soft_cap
-            * fn.add_scaled(1, logits_rows_float32_tanh, fn.neg(logits_rows_float32_tanh)),
+            * fn.add_scaled(1, tanh_logits_over_soft_cap_rows, fn.neg(tanh_logits_over_soft_cap_rows)),
             soft_cap,
             FAST,
         )
     else:
-        grad_logits_rows = grad_logits_rows_float32_choice
-    return (
-        fn.const(0, COMPUTE),
-        fn.const(0, COMPUTE),
-        fn.const(0, COMPUTE),
-        fn.const(0, COMPUTE),
-        grad_logits,
-        grad_logits_rows,
-        logits,
-        logits - peak,
-        sum_is_counted_terms,
-        grad_total_terms,
-        grad_sum_logits_terms,
-        grad_picked_terms,
+        grad_logits_rows = grad_logits_term
+    return Gradients(
+        grad_logits=grad_logits,
+        grad_logits_rows=grad_logits_rows,
+        peak_terms=logits,
+        total_terms=logits - peak,
+        sum_is_counted_terms=(
+            is_counted.to(tl.int64) if not REDUCTION_IS_NONE and not REDUCTION_IS_SUM else ()
+        ),
+        grad_total_terms=grad_total_terms,
+        grad_sum_logits_terms=grad_sum_logits_terms if LABEL_SMOOTHING_ABOVE_ZERO else (),
+        grad_picked_terms=grad_picked_terms,
     )
 
 
@@ -247,23 +239,22 @@ def bind(
     target_and_ignore_index = meta.promote(target, ignore_index)
     is_counted = meta.elementwise(torch.bool, target_and_ignore_index)
     is_counted_target_type = meta.elementwise(meta.promote(target, 0).dtype, is_counted, target)
-    label = views.unsqueeze(is_counted_target_type, -1)
-    new_label = views.of(is_counted_target_type, label)
-    meta.accept(("int32", "int64"), "the index of gather", new_label)
+    label_view = views.unsqueeze(is_counted_target_type, -1)
+    label = views.of(is_counted_target_type, label_view)
+    meta.accept(("int32", "int64"), "the index of gather", label)
     count = reductions.count(logits_type, -1)
-    gather_source = reductions.gather_source(logits_type, -1, new_label)
+    gather_source = reductions.gather_source(logits_type, -1, label)
     viewed = views.of(logits_type, gather_source)
     logits_rows = views.of(logits, gather_source)
-    gather_index = reductions.gather_index(new_label, -1)
-    gather_dim = reductions.gather_dim(new_label, -1)
-    position = reductions.positions(viewed, gather_dim)
-    candidates = meta.elementwise(meta.dtype_of(viewed), viewed, views.of(new_label, gather_index))
+    gather_index = reductions.gather_index(label, -1)
+    gather_dim = reductions.gather_dim(label, -1)
+    candidates = meta.elementwise(meta.dtype_of(viewed), viewed, views.of(label, gather_index))
     picked = reductions.over(candidates, gather_dim, number=1)
-    elementwise_logits_dtype_label = meta.contiguous(meta.elementwise(logits_type.dtype, new_label))
-    label_logit = views.squeeze(elementwise_logits_dtype_label, -1)
-    new_label_logit = views.of(elementwise_logits_dtype_label, label_logit)
-    picked_label_logit = views.of(views.of(picked, views.reshape(picked, meta.shape(new_label))), label_logit)
-    label_smoothing_above_0 = label_smoothing > 0
+    elementwise_logits_dtype_label = meta.contiguous(meta.elementwise(logits_type.dtype, label))
+    label_logit_view = views.squeeze(elementwise_logits_dtype_label, -1)
+    label_logit = views.of(elementwise_logits_dtype_label, label_logit_view)
+    squeezed_picked = views.of(views.of(picked, views.reshape(picked, meta.shape(label))), label_logit_view)
+    label_smoothing_above_zero = label_smoothing > 0
     peak = reductions.over(logits_type, -1, number=3)
     total = reductions.over(logits_type, -1, number=4)
     peak_total_type = meta.promote(
@@ -271,15 +262,14 @@ def bind(
     )
     squeezed = reductions.squeezed(peak_total_type, -1)
     squeezed_total = views.of(total, squeezed)
-    if label_smoothing_above_0:
+    if label_smoothing_above_zero:
         sum_logits = reductions.over(logits_type, -1, number=2)
         squeezed_sum_logits = views.of(sum_logits, reductions.squeezed(sum_logits, -1))
         label_logit_type = meta.promote(
-            meta.promote(new_label_logit, 1 - label_smoothing),
-            meta.promote(squeezed_sum_logits, label_smoothing),
+            meta.promote(label_logit, 1 - label_smoothing), meta.promote(squeezed_sum_logits, label_smoothing)
         )
     else:
-        label_logit_type = meta.promote(new_label_logit)
+        label_logit_type = meta.promote(label_logit)
     viewed_and_label_logit = meta.promote(
         amp.to_float32(views.of(peak_total_type, squeezed), "logsumexp", autocast), label_logit_type
     )
@@ -298,27 +288,26 @@ def bind(
         "target": Load(target, target_and_ignore_index),
         "logits": Load(logits),
         "logits_rows": Load(logits_rows),
-        "target_label_index": Load(views.of(views.of(target, label), gather_index), target_and_ignore_index),
-        "position": Load(position),
-        "picked_label_logit": Load(picked_label_logit),
-        "squeezed_sum_logits": Load(squeezed_sum_logits) if label_smoothing_above_0 else None,
+        "target_index": Load(views.of(views.of(target, label_view), gather_index), target_and_ignore_index),
+        "position": Load(reductions.positions(viewed, gather_dim)),
+        "label_logit": Load(squeezed_picked),
+        "sum_logits": Load(squeezed_sum_logits) if label_smoothing_above_zero else None,
         "peak": Load(peak),
         "squeezed_peak": Load(views.of(peak, squeezed)),
-        "squeezed_total": Load(squeezed_total),
+        "total": Load(squeezed_total),
         "sum_loss": Load(sum_loss) if reduction != "none" else None,
         "sum_is_counted": Load(sum_is_counted) if reduction not in ("none", "sum") else None,
         "ignore_index": Scalar(ignore_index, target_and_ignore_index),
-        "label_smoothing": Scalar(label_smoothing, torch.float32) if label_smoothing_above_0 else None,
+        "label_smoothing": Scalar(label_smoothing, torch.float32) if label_smoothing_above_zero else None,
         "soft_cap": Scalar(soft_cap, torch.float32) if soft_cap is not None else None,
-        "count": Scalar(count, torch.float32) if label_smoothing_above_0 else None,
-        "count_for_target_and_ignore_index": Scalar(count, target_and_ignore_index),
+        "count": Scalar(count, torch.float32) if label_smoothing_above_zero else None,
+        "count_for_int64": Scalar(count, torch.int64),
         "one_minus_label_smoothing": (
-            Scalar(1 - label_smoothing, torch.float32) if label_smoothing_above_0 else None
+            Scalar(1 - label_smoothing, torch.float32) if label_smoothing_above_zero else None
         ),
         "IGNORE_INDEX_DTYPE": meta.operand_dtype(ignore_index, target_and_ignore_index, "compared"),
-        "POSITION_DTYPE": meta.dtype_of(position),
         "HAS_SOFT_CAP": soft_cap is not None,
-        "LABEL_SMOOTHING_ABOVE_0": label_smoothing_above_0,
+        "LABEL_SMOOTHING_ABOVE_ZERO": label_smoothing_above_zero,
         "REDUCTION_IS_NONE": reduction == "none",
         "REDUCTION_IS_SUM": reduction == "sum",
         "FAST": meta.narrowest_bits(out),
@@ -328,39 +317,35 @@ def bind(
         grad_type = meta.gradient_type((grad,), input, linear_weight, target, linear_bias)
         grad_total = reductions.gradient(total, grad_type, number=7)
         grad_picked = reductions.gradient(picked, grad_type, number=9)
-        if label_smoothing_above_0:
+        if label_smoothing_above_zero:
             grad_sum_logits = reductions.gradient(sum_logits, grad_type, number=8)
         return Call(
             linear_cross_entropy_backward_kernel,
             inputs | {
                 "grad": Load(grad, grad_type),
                 "grad_total": Load(grad_total),
-                "grad_sum_logits": Load(grad_sum_logits) if label_smoothing_above_0 else None,
+                "grad_sum_logits": Load(grad_sum_logits) if label_smoothing_above_zero else None,
                 "grad_picked": Load(grad_picked),
-                "COMPUTE": grad_type,
                 "FAST": meta.gradient_bits(input, linear_weight, target, linear_bias, logits),
             },
             [
-                Result(input, terms=(None,)),
-                Result(linear_weight, terms=(None,)),
-                Result(target, terms=(None,)),
-                Result(linear_bias, terms=(None,)),
+                Result(input, has_values=False),
+                Result(linear_weight, has_values=False),
+                Result(target, has_values=False),
+                Result(linear_bias, has_values=False),
                 Result(logits, pieces=(logits, logits_rows), terms=(logits_type, candidates)),
             ],
             statistics=[
                 Result(peak, terms=(logits_type,), combine="amax"),
                 Result(total, terms=(logits_type,), combine="sum_exp", peak=peak),
-                Result(
-                    sum_is_counted if reduction not in ("none", "sum") else None,
-                    terms=(is_counted if reduction not in ("none", "sum") else None,),
-                ),
+                Result(sum_is_counted, terms=(is_counted,))
+                if reduction not in ("none", "sum")
+                else Result(None),
                 Result(grad_total, pieces=(squeezed_total,), terms=(loss,)),
-                Result(
-                    grad_sum_logits if label_smoothing_above_0 else None,
-                    pieces=(squeezed_sum_logits if label_smoothing_above_0 else None,),
-                    terms=(loss if label_smoothing_above_0 else None,),
-                ),
-                Result(grad_picked, pieces=(picked_label_logit,), terms=(loss,)),
+                Result(grad_sum_logits, pieces=(squeezed_sum_logits,), terms=(loss,))
+                if label_smoothing_above_zero
+                else Result(None),
+                Result(grad_picked, pieces=(squeezed_picked,), terms=(loss,)),
             ],
         )
 
@@ -370,17 +355,13 @@ def bind(
         [Result(out)],
         statistics=[
             Result(picked, terms=(candidates,), combine="amax"),
-            Result(
-                sum_logits if label_smoothing_above_0 else None,
-                terms=(logits_type if label_smoothing_above_0 else None,),
-            ),
-            Result(peak, terms=(logits_type,), combine="amax"),
-            Result(total, terms=(logits_type,), combine="sum_exp", peak=peak),
-            Result(sum_loss if reduction != "none" else None, terms=(loss if reduction != "none" else None,)),
-            Result(
-                sum_is_counted if reduction not in ("none", "sum") else None,
-                terms=(is_counted if reduction not in ("none", "sum") else None,),
-            ),
+            Result(sum_logits, terms=(logits_type,)) if label_smoothing_above_zero else Result(None),
+            Result(peak, terms=(logits_type,), combine="amax", is_saved=True),
+            Result(total, terms=(logits_type,), combine="sum_exp", peak=peak, is_saved=True),
+            Result(sum_loss, terms=(loss,)) if reduction != "none" else Result(None),
+            Result(sum_is_counted, terms=(is_counted,), is_saved=True)
+            if reduction not in ("none", "sum")
+            else Result(None),
         ],
         backward=backward,
     )
@@ -410,9 +391,9 @@ _definition = Definition(
     shaped_by=("label_smoothing",),
     reduces=True,
     projects=True,
-    saves=(2, 3, 5),
+    saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0xEAC1416B)
+_op = Op(_definition, module=__name__, digest=0x7551622E)
 
 
 def call(

@@ -5,9 +5,11 @@
     logits.gather(-1, index.unsqueeze(-1)).squeeze(-1) - logits.logsumexp(-1)
 """
 
+from collections import namedtuple
+
 import torch
 
-from .._runtime.arithmetic import casts, fast, functions as fn
+from .._runtime.arithmetic import fast, functions as fn, gathering
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -15,6 +17,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, projections, reductions, views
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out picked_terms peak_terms total_terms")
 
 
 @triton.jit
@@ -27,41 +33,41 @@ def linear_log_probs_kernel(
     picked,
     peak,
     squeezed_peak,
-    squeezed_total,
+    total,
     inverse_temperature,
     count,
-    POSITION_DTYPE: tl.constexpr,
 ):
     logits = load(logits, at)
     logits_rows = load(logits_rows, at)
     index_index = load(index_index, at)
     position = load(position, at)
     logits = logits.to(tl.float32) * inverse_temperature
-    is_hit = position == casts.round_to(index_index, POSITION_DTYPE)
-    candidates = tl.where(
-        is_hit,
-        logits_rows.to(tl.float32) * inverse_temperature,
-        tl.where(
-            (index_index >= 0) & (index_index < count),
-            fn.const(-float("inf"), tl.float32),
-            fn.const(float("nan"), tl.float32),
-        ),
+    candidates = gathering.candidates(
+        logits_rows.to(tl.float32) * inverse_temperature, position, index_index, count
     )
     picked = reduced.amax(candidates, picked, at)
     peak = reduced.amax(logits, peak, at)
     squeezed_peak = reduced.amax(logits, squeezed_peak, at)
-    logits_minus_peak = logits - peak
-    squeezed_total = reduced.sum_exp(logits_minus_peak, squeezed_total, at)
-    out = (
-        picked
-        - (
-            squeezed_peak
-            + libdevice.log(
-                tl.where(tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32), 1, squeezed_total)
+    total = reduced.sum_exp(logits - peak, total, at)
+    return Values(
+        out=(
+            picked
+            - (
+                squeezed_peak
+                + libdevice.log(
+                    tl.where(tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32), 1, total)
+                )
             )
-        )
+        ),
+        picked_terms=candidates,
+        peak_terms=logits,
+        total_terms=logits - peak,
     )
-    return out, candidates, logits, logits_minus_peak
+
+
+Gradients = namedtuple(
+    "Gradients", "grad_logits grad_logits_rows peak_terms total_terms grad_total_terms grad_picked_terms"
+)
 
 
 @triton.jit
@@ -72,13 +78,11 @@ def linear_log_probs_backward_kernel(
     position,
     peak,
     squeezed_peak,
-    squeezed_total,
+    total,
     grad,
     grad_total,
     grad_picked,
     inverse_temperature,
-    POSITION_DTYPE: tl.constexpr,
-    COMPUTE: tl.constexpr,
     FAST: tl.constexpr,
 ):
     logits = load(logits, at)
@@ -88,32 +92,20 @@ def linear_log_probs_backward_kernel(
     logits = logits.to(tl.float32) * inverse_temperature
     peak = reduced.amax(logits, peak, at)
     squeezed_peak = reduced.amax(logits, squeezed_peak, at)
-    logits_minus_peak = logits - peak
-    squeezed_total = reduced.sum_exp(logits_minus_peak, squeezed_total, at)
-    abs_squeezed_peak_is_inf = tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32)
+    total = reduced.sum_exp(logits - peak, total, at)
+    abs_peak_is_inf = tl.abs(squeezed_peak) == fn.const(float("inf"), tl.float32)
     grad_total_terms = tl.where(
-        abs_squeezed_peak_is_inf,
-        0,
-        fn.neg(fast.ratio(grad, tl.where(abs_squeezed_peak_is_inf, 1, squeezed_total), FAST)),
+        abs_peak_is_inf, 0, fn.neg(fast.ratio(grad, tl.where(abs_peak_is_inf, 1, total), FAST))
     )
     grad_total = reduced.sum(grad_total_terms, grad_total, at)
     grad_picked = reduced.sum(grad, grad_picked, at)
-    grad_logits = grad_total * fast.exp(logits_minus_peak, FAST) * inverse_temperature
-    grad_logits_rows = (
-        tl.where(position == casts.round_to(index_index, POSITION_DTYPE), grad_picked, 0)
-        * inverse_temperature
-    )
-    return (
-        fn.const(0, COMPUTE),
-        fn.const(0, COMPUTE),
-        fn.const(0, COMPUTE),
-        fn.const(0, COMPUTE),
-        grad_logits,
-        grad_logits_rows,
-        logits,
-        logits_minus_peak,
-        grad_total_terms,
-        grad,
+    return Gradients(
+        grad_logits=grad_total * fast.exp(logits - peak, FAST) * inverse_temperature,
+        grad_logits_rows=gathering.scatter(grad_picked, position, index_index) * inverse_temperature,
+        peak_terms=logits,
+        total_terms=logits - peak,
+        grad_total_terms=grad_total_terms,
+        grad_picked_terms=grad,
     )
 
 
@@ -123,20 +115,18 @@ def bind(input, weight, index, bias, temperature, autocast):
         raise ValueError("'index' must have the shape of 'input' without its last dimension")
     logits = projections.linear(input, weight, bias, autocast, number=1)
     logits_type = meta.elementwise(torch.float32, logits)
-    new_index = views.of(index, views.unsqueeze(index, -1))
-    meta.accept(("int32", "int64"), "the index of gather", new_index)
-    count = reductions.count(logits_type, -1)
-    gather_source = reductions.gather_source(logits_type, -1, new_index)
+    unsqueezed_index = views.of(index, views.unsqueeze(index, -1))
+    meta.accept(("int32", "int64"), "the index of gather", unsqueezed_index)
+    gather_source = reductions.gather_source(logits_type, -1, unsqueezed_index)
     viewed = views.of(logits_type, gather_source)
     logits_rows = views.of(logits, gather_source)
-    index_index = views.of(new_index, reductions.gather_index(new_index, -1))
-    gather_dim = reductions.gather_dim(new_index, -1)
-    position = reductions.positions(viewed, gather_dim)
+    index_index = views.of(unsqueezed_index, reductions.gather_index(unsqueezed_index, -1))
+    gather_dim = reductions.gather_dim(unsqueezed_index, -1)
     candidates = meta.elementwise(meta.dtype_of(viewed), viewed, index_index)
     picked = reductions.over(candidates, gather_dim, number=1)
-    elementwise_logits_dtype_index = meta.contiguous(meta.elementwise(logits_type.dtype, new_index))
+    elementwise_logits_dtype_index = meta.contiguous(meta.elementwise(logits_type.dtype, unsqueezed_index))
     squeeze = views.squeeze(elementwise_logits_dtype_index, -1)
-    new_picked = views.of(views.of(picked, views.reshape(picked, meta.shape(new_index))), squeeze)
+    squeezed_picked = views.of(views.of(picked, views.reshape(picked, meta.shape(unsqueezed_index))), squeeze)
     peak = reductions.over(logits_type, -1, number=2)
     total = reductions.over(logits_type, -1, number=3)
     peak_total_type = meta.promote(
@@ -151,15 +141,14 @@ def bind(input, weight, index, bias, temperature, autocast):
     inputs = {
         "logits": Load(logits),
         "logits_rows": Load(logits_rows),
-        "index_index": Load(index_index),
-        "position": Load(position),
-        "picked": Load(new_picked),
+        "index_index": Load(index_index, torch.int64),
+        "position": Load(reductions.positions(viewed, gather_dim)),
+        "picked": Load(squeezed_picked),
         "peak": Load(peak),
         "squeezed_peak": Load(views.of(peak, squeezed)),
-        "squeezed_total": Load(squeezed_total),
+        "total": Load(squeezed_total),
         "inverse_temperature": Scalar(1 / temperature, torch.float32),
-        "count": Scalar(count, meta.promote(index_index, count)),
-        "POSITION_DTYPE": meta.dtype_of(position),
+        "count": Scalar(reductions.count(logits_type, -1), torch.int64),
     }
 
     def backward(grad):
@@ -172,21 +161,20 @@ def bind(input, weight, index, bias, temperature, autocast):
                 "grad": Load(grad, grad_type),
                 "grad_total": Load(grad_total),
                 "grad_picked": Load(grad_picked),
-                "COMPUTE": grad_type,
                 "FAST": meta.gradient_bits(input, weight, index, bias, logits),
             },
             [
-                Result(input, terms=(None,)),
-                Result(weight, terms=(None,)),
-                Result(index, terms=(None,)),
-                Result(bias, terms=(None,)),
+                Result(input, has_values=False),
+                Result(weight, has_values=False),
+                Result(index, has_values=False),
+                Result(bias, has_values=False),
                 Result(logits, pieces=(logits, logits_rows), terms=(logits_type, candidates)),
             ],
             statistics=[
                 Result(peak, terms=(logits_type,), combine="amax"),
                 Result(total, terms=(logits_type,), combine="sum_exp", peak=peak),
                 Result(grad_total, pieces=(squeezed_total,), terms=(out,)),
-                Result(grad_picked, pieces=(new_picked,), terms=(out,)),
+                Result(grad_picked, pieces=(squeezed_picked,), terms=(out,)),
             ],
         )
 
@@ -196,8 +184,8 @@ def bind(input, weight, index, bias, temperature, autocast):
         [Result(out)],
         statistics=[
             Result(picked, terms=(candidates,), combine="amax"),
-            Result(peak, terms=(logits_type,), combine="amax"),
-            Result(total, terms=(logits_type,), combine="sum_exp", peak=peak),
+            Result(peak, terms=(logits_type,), combine="amax", is_saved=True),
+            Result(total, terms=(logits_type,), combine="sum_exp", peak=peak, is_saved=True),
         ],
         backward=backward,
     )
@@ -223,9 +211,9 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
     projects=True,
-    saves=(1, 2),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x2AF6A498)
+_op = Op(_definition, module=__name__, digest=0x7FB57557)
 
 
 def call(input, weight, index, bias=None, temperature=1.0, *, out=None):

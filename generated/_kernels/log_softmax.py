@@ -9,6 +9,8 @@
     (shifted - log(total)).contiguous()
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -17,6 +19,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out peak_terms total_terms")
 
 
 @triton.jit
@@ -28,8 +34,12 @@ def log_softmax_kernel(
     peak = reduced.amax(x, peak, at)
     shifted = x - peak.to(X_DTYPE)
     total = reduced.sum_exp(shifted, total, at)
-    out = (shifted - libdevice.log(total).to(X_DTYPE)).to(OUT_DTYPE)
-    return out, x, shifted
+    return Values(
+        out=(shifted - libdevice.log(total).to(X_DTYPE)).to(OUT_DTYPE), peak_terms=x, total_terms=shifted
+    )
+
+
+Gradients = namedtuple("Gradients", "grad_input peak_terms total_terms grad_log_total_terms")
 
 
 @triton.jit
@@ -54,12 +64,14 @@ def log_softmax_backward_kernel(
     grad_log_total = reduced.sum(fn.neg(grad), grad_log_total, at)
     grad_total = fast.ratio(grad_log_total, total, FAST)
     grad_shifted = grad + grad_total * fast.exp(shifted, FAST).to(GRAD_DTYPE)
-    return grad_shifted, x, shifted, fn.neg(grad)
+    return Gradients(
+        grad_input=grad_shifted, peak_terms=x, total_terms=shifted, grad_log_total_terms=fn.neg(grad)
+    )
 
 
 def bind(input, dim, dtype, autocast):
-    new_dtype = meta.floating("log_softmax", input, dtype)
-    x = meta.elementwise(new_dtype, input)
+    input_dtype = meta.floating("log_softmax", input, dtype)
+    x = meta.elementwise(input_dtype, input)
     out = amp.to_float32(meta.contiguous(x), "log_softmax", autocast, dtype)
     if dim is not None:
         axis = dim
@@ -73,7 +85,7 @@ def bind(input, dim, dtype, autocast):
         "input": Load(input),
         "peak": Load(peak),
         "total": Load(total),
-        "DTYPE": new_dtype,
+        "DTYPE": input_dtype,
         "X_DTYPE": x,
         "OUT_DTYPE": out,
     }
@@ -102,8 +114,8 @@ def bind(input, dim, dtype, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(peak, terms=(x,), combine="amax"),
-            Result(total, terms=(x,), combine="sum_exp", peak=peak),
+            Result(peak, terms=(x,), combine="amax", is_saved=True),
+            Result(total, terms=(x,), combine="sum_exp", peak=peak, is_saved=True),
         ],
         backward=backward,
     )
@@ -121,9 +133,9 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0xD4841059)
+_op = Op(_definition, module=__name__, digest=0xC326C657)
 
 
 def call(input, dim=None, dtype=None, *, out=None):

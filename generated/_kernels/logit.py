@@ -45,8 +45,8 @@ def bind(input, eps):
             raise RuntimeError(
                 "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
             )
-        new_dtype = meta.result_type(eps, out)
-        if not new_dtype.is_floating_point and not meta.fits(eps, new_dtype):
+        eps_dtype = meta.result_type(eps, out)
+        if not eps_dtype.is_floating_point and not meta.fits(eps, eps_dtype):
             raise RuntimeError(
                 "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
             )
@@ -58,10 +58,7 @@ def bind(input, eps):
     }
 
     def backward(grad):
-        if eps is not None:
-            low = eps
-        else:
-            low = 0
+        low = 0 if eps is None else eps
         return Call(
             logit_backward_kernel,
             inputs | {
@@ -83,7 +80,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x96CEDCCD)
+_op = Op(_definition, module=__name__, digest=0xD8056574)
 
 
 def call(input, eps=None, *, out=None):

@@ -45,13 +45,9 @@ def logit_backward_backward_kernel(at, grad_output, input, grad, low, one_minus_
 def bind(grad_output, input, eps):
     meta.accept(("floating",), "logit_backward", grad_output, input)
     out = meta.promote(grad_output, input, eps)
-    eps_is_none_or_eps_below_0 = eps is None or eps < 0
-    if eps_is_none_or_eps_below_0:
-        low = 0
-        outside = math.nan
-    else:
-        low = eps
-        outside = 0
+    eps_is_none_or_eps_below_zero = eps is None or eps < 0
+    low = 0 if eps_is_none_or_eps_below_zero else eps
+    outside = math.nan if eps_is_none_or_eps_below_zero else 0
     inputs = {
         "grad_output": Load(grad_output, out),
         "input": Load(input, out),
@@ -83,7 +79,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0xC8C6FF91)
+_op = Op(_definition, module=__name__, digest=0x2623E35E)
 
 
 def call(grad_output, input, eps=None, *, out=None):

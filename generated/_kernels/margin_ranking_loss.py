@@ -7,6 +7,8 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -15,6 +17,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_loss_terms")
 
 
 @triton.jit
@@ -37,15 +43,15 @@ def margin_ranking_loss_kernel(
     lead = input1 - input2
     shortfall = fn.neg(target).to(COMPUTE) * lead.to(COMPUTE) + margin
     loss = fn.maximum(shortfall, 0)
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss, sum_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.ratio(sum_loss, count, FAST)
     elif REDUCTION_IS_NONE:
         out = loss
     else:
-        sum_loss = reduced.sum(loss, sum_loss, at)
         out = sum_loss
-    return out, loss
+    return Values(out=out, sum_loss_terms=loss)
 
 
 @triton.jit
@@ -90,30 +96,20 @@ def bind(input1, input2, target, margin, size_average, reduce, reduction, autoca
     target_and_lead = meta.promote(target_type, lead)
     shortfall = meta.int_to_float(target_and_lead)
     meta.accept(("bool", "integral", "floating"), "clamp", shortfall, 0, None)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    reduction_is_none = size_average_reduction == "none"
     if not reduction_is_none:
         sum_loss = reductions.over_all(shortfall, number=1)
     out = amp.to_float32(shortfall if reduction_is_none else sum_loss, "margin_ranking_loss", autocast)
-    if reduction_is_mean:
-        sum_loss = reductions.over_all(shortfall, number=1)
     inputs = {
         "input1": Load(input1, lead),
         "input2": Load(input2, lead),
         "target": Load(target),
-        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
         "margin": Scalar(margin, out),
-        "count": Scalar(reductions.count(shortfall), out) if reduction_is_mean else None,
+        "count": Scalar(reductions.count(shortfall), out) if size_average_reduction == "mean" else None,
         "COMPUTE": target_and_lead,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_MEAN": size_average_reduction == "mean",
         "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
@@ -133,12 +129,7 @@ def bind(input1, input2, target, margin, size_average, reduce, reduction, autoca
         margin_ranking_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(shortfall if reduction_is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_loss, terms=(shortfall,)) if not reduction_is_none else Result(None)],
         backward=backward,
     )
 
@@ -164,7 +155,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB0A7335C)
+_op = Op(_definition, module=__name__, digest=0xEC3F9805)
 
 
 def call(input1, input2, target, margin=0.0, size_average=None, reduce=None, reduction='mean', *, out=None):

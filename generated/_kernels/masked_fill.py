@@ -45,7 +45,7 @@ def masked_fill_backward_kernel(
         grad_value = grad_fill
     else:
         grad_value = fn.const(0, COMPUTE)
-    return tl.where(mask, 0, grad), fn.const(0, COMPUTE), grad_value
+    return tl.where(mask, 0, grad), grad_value
 
 
 def bind(input, mask, value):
@@ -80,7 +80,7 @@ def bind(input, mask, value):
                     input_dtype.is_floating_point if not value_is_scalar else None
                 ),
             },
-            [Result(input), Result(mask), Result(value)],
+            [Result(input), Result(mask, has_values=False), Result(value)],
             terms=meta.promote(grad, out),
         )
 
@@ -102,7 +102,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x73E138BC)
+_op = Op(_definition, module=__name__, digest=0x945A0873)
 
 
 def call(input, mask, value, *, out=None):

@@ -10,6 +10,8 @@
     weighted if chosen == 'none' else mean if chosen == 'mean' else total
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -18,6 +20,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out total_terms sum_weight_terms")
 
 
 @triton.jit
@@ -58,13 +64,16 @@ def mse_loss_kernel(
             out = mean
         else:
             out = total
-    if not CHOSEN_IS_MEAN:
-        sum_weight_terms = fn.const(0, tl.float32)
-    elif HAS_WEIGHT:
-        sum_weight_terms = weight.to(WEIGHT_DTYPE)
-    else:
-        sum_weight_terms = fn.const(0, tl.float32)
-    return out, weighted, sum_weight_terms
+    return Values(
+        out=out,
+        total_terms=weighted,
+        sum_weight_terms=weight.to(WEIGHT_DTYPE) if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
+    )
+
+
+Gradients = namedtuple(
+    "Gradients", "grad_input grad_target grad_weight grad_weight_from_weighted total_terms sum_weight_terms"
+)
 
 
 @triton.jit
@@ -79,7 +88,6 @@ def mse_loss_backward_kernel(
     count,
     WEIGHTED_DTYPE: tl.constexpr,
     WEIGHT_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
 ):
@@ -90,32 +98,28 @@ def mse_loss_backward_kernel(
     gap = input - target
     if not CHOSEN_IS_MEAN:
         grad_total = grad
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        total_terms = fn.const(0, tl.float32)
-        sum_weight_terms = fn.const(0, tl.float32)
     elif HAS_WEIGHT:
         sum_weight = reduced.sum(weight.to(WEIGHT_DTYPE), sum_weight, at)
         grad_total = fn.gradient_div(grad, sum_weight)
-        sum_weight_terms = weight.to(WEIGHT_DTYPE)
     else:
         grad_total = fn.gradient_div(grad, count)
-        grad_weight = fn.const(0, GRAD_DTYPE)
-        total_terms = fn.const(0, tl.float32)
-        sum_weight_terms = fn.const(0, tl.float32)
     if HAS_WEIGHT:
         grad_loss = grad_total * weight.to(WEIGHTED_DTYPE)
         loss = gap * gap
-        grad_weight_term = grad_total * loss.to(WEIGHTED_DTYPE)
     else:
         grad_loss = grad_total
-        grad_weight_term = fn.const(0, GRAD_DTYPE)
     grad_gap = grad_loss * 2 * gap
     if CHOSEN_IS_MEAN and HAS_WEIGHT:
         weighted = loss.to(WEIGHTED_DTYPE) * weight.to(WEIGHTED_DTYPE)
         total = reduced.sum(weighted, total, at)
-        grad_weight = fn.neg(grad_total * fn.div(total, sum_weight))
-        total_terms = weighted
-    return grad_gap, fn.neg(grad_gap), grad_weight, grad_weight_term, total_terms, sum_weight_terms
+    return Gradients(
+        grad_input=grad_gap,
+        grad_target=fn.neg(grad_gap),
+        grad_weight=fn.neg(grad_total * fn.div(total, sum_weight)) if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
+        grad_weight_from_weighted=grad_total * loss.to(WEIGHTED_DTYPE) if HAS_WEIGHT else (),
+        total_terms=weighted if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
+        sum_weight_terms=weight.to(WEIGHT_DTYPE) if CHOSEN_IS_MEAN and HAS_WEIGHT else (),
+    )
 
 
 def bind(input, target, size_average, reduce, reduction, weight, autocast):
@@ -125,26 +129,16 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
     gap = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
     weighted = meta.promote(gap, weight)
-    if size_average is None and reduce is None:
-        chosen = reduction
-    elif reduce is not None and not reduce:
-        chosen = "none"
-    elif size_average is not None and not size_average:
-        chosen = "sum"
-    else:
-        chosen = "mean"
+    chosen = reductions.of_loss(reduction, size_average, reduce)
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
     if not chosen_is_none:
         total = reductions.over_all(weighted, number=1)
-        if chosen_is_mean and weight is None:
-            mean = total
-            count = reductions.count(weighted)
-    if chosen_is_mean and weight is not None:
-        weight_type = reductions.widened(weight)
-    if not chosen_is_none and chosen_is_mean and weight is not None:
-        sum_weight = reductions.over_all(weight_type, number=2)
-        mean = meta.promote(total, sum_weight)
+        if chosen_is_mean:
+            if weight is not None:
+                weight_type = reductions.widened(weight)
+                sum_weight = reductions.over_all(weight_type, number=2)
+            mean = total if weight is None else meta.promote(total, sum_weight)
     out = amp.to_float32(
         weighted if chosen_is_none else mean if chosen_is_mean else total,
         "mse_loss" if weight is None else "pow",
@@ -155,12 +149,8 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         "target": Load(target, gap),
         "weight": Load(weight) if weight is not None else None,
         "total": Load(total) if not chosen_is_none else None,
-        "sum_weight": (
-            Load(sum_weight) if not chosen_is_none and chosen_is_mean and weight is not None else None
-        ),
-        "count": (
-            Scalar(count, weighted) if not chosen_is_none and chosen_is_mean and weight is None else None
-        ),
+        "sum_weight": Load(sum_weight) if chosen_is_mean and weight is not None else None,
+        "count": Scalar(reductions.count(weighted), weighted) if chosen_is_mean and weight is None else None,
         "WEIGHTED_DTYPE": weighted,
         "WEIGHT_DTYPE": weight_type if chosen_is_mean and weight is not None else None,
         "HAS_WEIGHT": weight is not None,
@@ -170,25 +160,11 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
     }
 
     def backward(grad):
-        grad_type = meta.gradient_type((grad,), input, target, weight)
-        if not chosen_is_none:
-            total_type = reductions.over_all(weighted, number=1)
-        if chosen_is_mean:
-            if weight is not None:
-                total_type = reductions.over_all(weighted, number=1)
-                sum_weight_type = reductions.over_all(weight_type, number=2)
-            else:
-                new_count = reductions.count(weighted)
         return Call(
             mse_loss_backward_kernel,
             inputs | {
-                "total": (
-                    Load(total_type) if not chosen_is_none or chosen_is_mean and weight is not None else None
-                ),
-                "sum_weight": Load(sum_weight_type) if chosen_is_mean and weight is not None else None,
-                "grad": Load(grad, grad_type),
-                "count": Scalar(new_count, weighted) if chosen_is_mean and weight is None else None,
-                "GRAD_DTYPE": grad_type,
+                "grad": Load(grad, meta.gradient_type((grad,), input, target, weight)),
+                "CHOSEN_IS_MEAN": chosen_is_mean,
             },
             [
                 Result(input, terms=(weighted,)),
@@ -196,20 +172,16 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
                 Result(
                     weight,
                     terms=(
-                        weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
+                        weight if chosen_is_mean and weight is not None else None,
                         weighted if weight is not None else None,
                     ),
                 ),
             ],
             statistics=[
-                Result(
-                    total_type if chosen_is_mean and weight is not None else None,
-                    terms=(weighted if chosen_is_mean and weight is not None else None,),
-                ),
-                Result(
-                    sum_weight_type if chosen_is_mean and weight is not None else None,
-                    terms=(weight if chosen_is_mean and weight is not None else None,),
-                ),
+                Result(total, terms=(weighted,)) if chosen_is_mean and weight is not None else Result(None),
+                Result(sum_weight, terms=(weight,))
+                if chosen_is_mean and weight is not None
+                else Result(None),
             ],
         )
 
@@ -218,11 +190,10 @@ def bind(input, target, size_average, reduce, reduction, weight, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(total if not chosen_is_none else None, terms=(weighted if not chosen_is_none else None,)),
-            Result(
-                sum_weight if not chosen_is_none and chosen_is_mean and weight is not None else None,
-                terms=(weight if not chosen_is_none and chosen_is_mean and weight is not None else None,),
-            ),
+            Result(total, terms=(weighted,), is_saved=True) if not chosen_is_none else Result(None),
+            Result(sum_weight, terms=(weight,), is_saved=True)
+            if chosen_is_mean and weight is not None
+            else Result(None),
         ],
         backward=backward,
     )
@@ -247,9 +218,9 @@ _definition = Definition(
     ],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x423B709C)
+_op = Op(_definition, module=__name__, digest=0xB6EBA0A0)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', weight=None, *, out=None):

@@ -10,6 +10,8 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -19,6 +21,10 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_weighted_terms sum_loss_terms")
+
 
 @triton.jit
 def multilabel_soft_margin_loss_kernel(
@@ -26,13 +32,13 @@ def multilabel_soft_margin_loss_kernel(
     input,
     target,
     weight,
-    squeezed_sum_weighted,
+    sum_weighted,
     sum_loss,
     classes,
     count,
     TARGET_AND_LOG_P_DTYPE: tl.constexpr,
     TARGET_DTYPE: tl.constexpr,
-    TARGET_AND_LOG_P_DTYPE_2: tl.constexpr,
+    NEW_TARGET_AND_LOG_P_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
@@ -47,21 +53,27 @@ def multilabel_soft_margin_loss_kernel(
     log_not_p = fn.minimum(fn.neg(input), 0) - log1p_z
     likelihood = (
         target.to(TARGET_AND_LOG_P_DTYPE) * log_p.to(TARGET_AND_LOG_P_DTYPE)
-        + (1 - target.to(TARGET_DTYPE)).to(TARGET_AND_LOG_P_DTYPE_2) * log_not_p.to(TARGET_AND_LOG_P_DTYPE_2)
+        + (
+            (1 - target.to(TARGET_DTYPE)).to(NEW_TARGET_AND_LOG_P_DTYPE)
+            * log_not_p.to(NEW_TARGET_AND_LOG_P_DTYPE)
+        )
     )
     class_loss = fn.neg(likelihood)
     weighted = class_loss.to(OUT_DTYPE) * weight if HAS_WEIGHT else class_loss.to(OUT_DTYPE)
-    squeezed_sum_weighted = reduced.sum(weighted, squeezed_sum_weighted, at)
-    loss = fast.div(squeezed_sum_weighted, classes, FAST)
-    if REDUCTION_IS_MEAN:
+    sum_weighted = reduced.sum(weighted, sum_weighted, at)
+    loss = fast.div(sum_weighted, classes, FAST)
+    if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss, sum_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.div(sum_loss, count, FAST)
     elif REDUCTION_IS_NONE:
         out = loss
     else:
-        sum_loss = reduced.sum(loss, sum_loss, at)
         out = sum_loss
-    return out, weighted, loss
+    return Values(out=out, sum_weighted_terms=weighted, sum_loss_terms=loss)
+
+
+Gradients = namedtuple("Gradients", "grad_input grad_target grad_weight")
 
 
 @triton.jit
@@ -75,7 +87,7 @@ def multilabel_soft_margin_loss_backward_kernel(
     count,
     TARGET_AND_LOG_P_DTYPE: tl.constexpr,
     TARGET_DTYPE: tl.constexpr,
-    TARGET_AND_LOG_P_DTYPE_2: tl.constexpr,
+    NEW_TARGET_AND_LOG_P_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
@@ -89,7 +101,7 @@ def multilabel_soft_margin_loss_backward_kernel(
     log1p_z = libdevice.log1p(z)
     log_p = fn.minimum(input, 0) - log1p_z
     log_not_p = fn.minimum(fn.neg(input), 0) - log1p_z
-    one_minus_target = (1 - target.to(TARGET_DTYPE)).to(TARGET_AND_LOG_P_DTYPE_2)
+    one_minus_target = (1 - target.to(TARGET_DTYPE)).to(NEW_TARGET_AND_LOG_P_DTYPE)
     grad_sum_weighted = fast.ratio(
         fast.ratio(grad, count, FAST) if REDUCTION_IS_MEAN else grad, classes, FAST
     )
@@ -98,13 +110,12 @@ def multilabel_soft_margin_loss_backward_kernel(
         grad_class_loss = grad_sum_weighted * weight
         likelihood = (
             target.to(TARGET_AND_LOG_P_DTYPE) * log_p.to(TARGET_AND_LOG_P_DTYPE)
-            + one_minus_target * log_not_p.to(TARGET_AND_LOG_P_DTYPE_2)
+            + one_minus_target * log_not_p.to(NEW_TARGET_AND_LOG_P_DTYPE)
         )
         class_loss = fn.neg(likelihood)
         grad_weight = grad_sum_weighted * class_loss.to(OUT_DTYPE)
     else:
         grad_class_loss = grad_sum_weighted
-        grad_weight = fn.const(0, OUT_DTYPE)
     grad_likelihood = fn.neg(grad_class_loss)
     grad_log_not_p = grad_likelihood * one_minus_target
     grad_log_p = grad_likelihood * target.to(TARGET_AND_LOG_P_DTYPE)
@@ -112,9 +123,11 @@ def multilabel_soft_margin_loss_backward_kernel(
     grad_input = grad_log_p * (tl.where(input < 0, 1, z) * reciprocal_one_plus_z) - grad_minus_input
     grad_target = (
         grad_likelihood * log_p.to(TARGET_AND_LOG_P_DTYPE)
-        - grad_likelihood * log_not_p.to(TARGET_AND_LOG_P_DTYPE_2)
+        - grad_likelihood * log_not_p.to(NEW_TARGET_AND_LOG_P_DTYPE)
     )
-    return grad_input, grad_target, grad_weight
+    return Gradients(
+        grad_input=grad_input, grad_target=grad_target, grad_weight=grad_weight if HAS_WEIGHT else ()
+    )
 
 
 def bind(input, target, weight, size_average, reduce, reduction, autocast):
@@ -129,39 +142,29 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
     target_and_log_p_type = meta.promote(target_type, log_p)
     weighted = meta.promote(meta.promote(target_and_log_p, target_and_log_p_type), weight)
     classes = meta.shape(input)[-1]
-    ndim_input_minus_1 = meta.ndim(input) - 1
-    sum_weighted = reductions.over(weighted, ndim_input_minus_1, number=1)
-    squeezed_sum_weighted = views.of(sum_weighted, reductions.squeezed(sum_weighted, ndim_input_minus_1))
+    ndim_input_minus_one = meta.ndim(input) - 1
+    sum_weighted = reductions.over(weighted, ndim_input_minus_one, number=1)
+    squeezed_sum_weighted = views.of(sum_weighted, reductions.squeezed(sum_weighted, ndim_input_minus_one))
     loss = meta.promote(squeezed_sum_weighted, classes)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    reduction_is_none = size_average_reduction == "none"
     if not reduction_is_none:
         sum_loss = reductions.over_all(loss, number=2)
     out = amp.to_float32(loss if reduction_is_none else sum_loss, "sum", autocast)
-    if reduction_is_mean:
-        sum_loss = reductions.over_all(loss, number=2)
     inputs = {
         "input": Load(input),
         "target": Load(target),
         "weight": Load(weight, out) if weight is not None else None,
-        "squeezed_sum_weighted": Load(squeezed_sum_weighted),
-        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
+        "sum_weighted": Load(squeezed_sum_weighted),
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
         "classes": Scalar(classes, out),
-        "count": Scalar(reductions.count(loss), out) if reduction_is_mean else None,
+        "count": Scalar(reductions.count(loss), out) if size_average_reduction == "mean" else None,
         "TARGET_AND_LOG_P_DTYPE": target_and_log_p,
         "TARGET_DTYPE": target_type,
-        "TARGET_AND_LOG_P_DTYPE_2": target_and_log_p_type,
+        "NEW_TARGET_AND_LOG_P_DTYPE": target_and_log_p_type,
         "OUT_DTYPE": out,
         "HAS_WEIGHT": weight is not None,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "REDUCTION_IS_MEAN": size_average_reduction == "mean",
         "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
@@ -172,7 +175,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
             inputs | {
                 "grad": Load(
                     views.of(
-                        grad, reductions.unsqueezed(squeezed_sum_weighted, sum_weighted, ndim_input_minus_1)
+                        grad, reductions.unsqueezed(squeezed_sum_weighted, sum_weighted, ndim_input_minus_one)
                     ),
                     out,
                 ),
@@ -191,10 +194,7 @@ def bind(input, target, weight, size_average, reduce, reduction, autocast):
         [Result(out)],
         statistics=[
             Result(sum_weighted, terms=(weighted,)),
-            Result(
-                sum_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(loss if reduction_is_mean or not reduction_is_none else None,),
-            ),
+            Result(sum_loss, terms=(loss,)) if not reduction_is_none else Result(None),
         ],
         backward=backward,
     )
@@ -220,7 +220,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x34004EF3)
+_op = Op(_definition, module=__name__, digest=0x7DCC0174)
 
 
 def call(input, target, weight=None, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -14,9 +14,9 @@ from .._runtime.special import gamma_functions
 
 
 @triton.jit
-def mvlgamma_kernel(at, input, p, scaled_p_times_p_minus_1_over_4):
+def mvlgamma_kernel(at, input, p, p_ratio):
     input = load(input, at)
-    return gamma_functions.mvlgamma(input, p, False) + scaled_p_times_p_minus_1_over_4
+    return gamma_functions.mvlgamma(input, p, False) + p_ratio
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def bind(input, p):
     inputs = {
         "input": Load(input, out),
         "p": Scalar(p, out),
-        "scaled_p_times_p_minus_1_over_4": Scalar(p * (p - 1) * 1.1447298858494002 / 4, out),
+        "p_ratio": Scalar(p * (p - 1) * 1.1447298858494002 / 4, out),
     }
 
     def backward(grad):
@@ -56,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x89630892)
+_op = Op(_definition, module=__name__, digest=0xAE330E1A)
 
 
 def call(input, p, *, out=None):

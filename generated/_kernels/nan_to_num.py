@@ -29,14 +29,14 @@ def nan_to_num_kernel(
     posinf,
     neginf,
     INPUT_DTYPE: tl.constexpr,
-    INPUT_DTYPE_2: tl.constexpr,
+    NEW_INPUT_DTYPE: tl.constexpr,
     INPUT_DTYPE_IS_FLOATING_POINT: tl.constexpr,
 ):
     input = load(input, at)
     if INPUT_DTYPE_IS_FLOATING_POINT:
         number = tl.where(fn.isnan(input), nan, input)
         below = tl.where(input.to(INPUT_DTYPE) == fn.const(float("inf"), INPUT_DTYPE), posinf, number)
-        out = tl.where(input.to(INPUT_DTYPE_2) == fn.const(-float("inf"), INPUT_DTYPE_2), neginf, below)
+        out = tl.where(input.to(NEW_INPUT_DTYPE) == fn.const(-float("inf"), NEW_INPUT_DTYPE), neginf, below)
     else:
         out = input
     return out
@@ -61,42 +61,38 @@ def bind(input, nan, posinf, neginf):
         )
     nan_and_input = meta.promote(new_nan, input)
     number = meta.elementwise(nan_and_input.dtype, meta.elementwise(torch.bool, input_type), input)
-    if posinf is not None:
-        new_posinf = posinf
-    else:
+    if posinf is None:
         limits = torch.finfo(meta.dtype_of(input) if input_dtype_is_floating_point else torch.float32)
-        new_posinf = limits.max
-    new_dtype = meta.result_type(new_posinf, number)
-    if not new_dtype.is_floating_point and not meta.fits(new_posinf, new_dtype):
+    limits_max_posinf = limits.max if posinf is None else posinf
+    posinf_dtype = meta.result_type(limits_max_posinf, number)
+    if not posinf_dtype.is_floating_point and not meta.fits(limits_max_posinf, posinf_dtype):
         raise RuntimeError(
             "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
         )
     if input_dtype_is_floating_point:
-        posinf_and_number = meta.promote(new_posinf, number)
-        input_2 = meta.promote(input, math.inf)
-        below = meta.elementwise(posinf_and_number.dtype, meta.elementwise(torch.bool, input_2), number)
-        if neginf is not None:
-            new_neginf = neginf
-        else:
+        posinf_and_number = meta.promote(limits_max_posinf, number)
+        new_input = meta.promote(input, math.inf)
+        below = meta.elementwise(posinf_and_number.dtype, meta.elementwise(torch.bool, new_input), number)
+        if neginf is None:
             limits = torch.finfo(meta.dtype_of(input))
-            new_neginf = limits.min
-        dtype_2 = meta.result_type(new_neginf, below)
-        if not dtype_2.is_floating_point and not meta.fits(new_neginf, dtype_2):
+        limits_min_neginf = limits.min if neginf is None else neginf
+        neginf_dtype = meta.result_type(limits_min_neginf, below)
+        if not neginf_dtype.is_floating_point and not meta.fits(limits_min_neginf, neginf_dtype):
             raise RuntimeError(
                 "argument 'input' or 'other' cannot be converted to the result's dtype without overflow"
             )
-        neginf_and_below = meta.promote(new_neginf, below)
-        input_3 = meta.promote(input, -math.inf)
-        out = meta.elementwise(neginf_and_below.dtype, meta.elementwise(torch.bool, input_3), below)
+        neginf_and_below = meta.promote(limits_min_neginf, below)
+        other_input = meta.promote(input, -math.inf)
+        out = meta.elementwise(neginf_and_below.dtype, meta.elementwise(torch.bool, other_input), below)
     else:
         out = input_type
     inputs = {
         "input": Load(input),
         "nan": Scalar(new_nan, nan_and_input) if input_dtype_is_floating_point else None,
-        "posinf": Scalar(new_posinf, posinf_and_number) if input_dtype_is_floating_point else None,
-        "neginf": Scalar(new_neginf, neginf_and_below) if input_dtype_is_floating_point else None,
-        "INPUT_DTYPE": input_2 if input_dtype_is_floating_point else None,
-        "INPUT_DTYPE_2": input_3 if input_dtype_is_floating_point else None,
+        "posinf": Scalar(limits_max_posinf, posinf_and_number) if input_dtype_is_floating_point else None,
+        "neginf": Scalar(limits_min_neginf, neginf_and_below) if input_dtype_is_floating_point else None,
+        "INPUT_DTYPE": new_input if input_dtype_is_floating_point else None,
+        "NEW_INPUT_DTYPE": other_input if input_dtype_is_floating_point else None,
         "INPUT_DTYPE_IS_FLOATING_POINT": input_dtype_is_floating_point,
     }
 
@@ -125,7 +121,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xA483DE59)
+_op = Op(_definition, module=__name__, digest=0xB174D7EF)
 
 
 def call(input, nan=0.0, posinf=None, neginf=None, *, out=None):

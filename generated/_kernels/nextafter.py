@@ -30,7 +30,7 @@ def nextafter_kernel(
     DTYPE: tl.constexpr,
     WORD: tl.constexpr,
     BITS_DTYPE: tl.constexpr,
-    BITS_DTYPE_2: tl.constexpr,
+    NEW_BITS_DTYPE: tl.constexpr,
     BITS_OUT_ATTRIBUTE: tl.constexpr,
 ):
     input = load(input, at)
@@ -43,7 +43,7 @@ def nextafter_kernel(
         BITS_OUT_ATTRIBUTE,
         DTYPE,
     )
-    least = bitwise.copysign(casts.view(fn.const(1, BITS_DTYPE), BITS_DTYPE_2, DTYPE), rounded_other)
+    least = bitwise.copysign(casts.view(fn.const(1, BITS_DTYPE), NEW_BITS_DTYPE, DTYPE), rounded_other)
     return tl.where(
         fn.isnan(rounded_input) | fn.isnan(rounded_other),
         fn.const(float("nan"), OUT_DTYPE),
@@ -84,7 +84,7 @@ def bind(input, other):
         "DTYPE": dtype,
         "WORD": word,
         "BITS_DTYPE": bits,
-        "BITS_DTYPE_2": bits.dtype,
+        "NEW_BITS_DTYPE": bits.dtype,
         "BITS_OUT_ATTRIBUTE": bits_out_type.dtype,
     }
 
@@ -105,7 +105,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other")],
 )
-_op = Op(_definition, module=__name__, digest=0x44676851)
+_op = Op(_definition, module=__name__, digest=0x86D84666)
 
 
 def call(input, other, *, out=None):

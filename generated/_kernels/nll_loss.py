@@ -2,28 +2,30 @@
 """nll_loss:
 
     dim = 0 if input.ndim == 1 else 1
-    log_p = prims.floats(input, 'nll_loss')
+    if weight is not None:
+        class_weight = weight.expand_as(input.movedim(dim, -1)).movedim(-1, dim)
+    common = input if weight is None else input * class_weight
+    log_p = prims.typed_as(prims.floats(input, 'nll_loss'), common)
     index = (target.squeeze() if input.ndim == 1 else target).long()
     is_counted = index != ignore_index
     label = where(is_counted, index, 0).unsqueeze(dim)
-    class_weight = None if weight is None else weight.expand_as(input.movedim(dim, -1)).movedim(-1, dim)
-    label_weight = None if weight is None else class_weight.type_as(log_p * class_weight).gather(dim,
-        label).squeeze(dim)
-    label_log_p = log_p.gather(dim, label).squeeze(dim)
+    if weight is not None:
+        label_weight = prims.pick(prims.typed_as(class_weight, common), dim, label, input).squeeze(dim)
+    label_log_p = prims.pick(log_p, dim, label, input).squeeze(dim)
     loss = where(is_counted, -label_log_p if weight is None else -label_log_p * label_weight, 0)
     row_weight = is_counted if weight is None else where(is_counted, label_weight, 0)
     total_weight = row_weight.sum()
     chosen = prims.loss_reduction(reduction, size_average, reduce)
     total_loss = loss.sum()
-    mean = total_loss / total_weight
-    loss.contiguous() if chosen == 'none' else mean if chosen == 'mean' else total_loss
+    loss.contiguous() if chosen == 'none' else total_loss / total_weight if chosen == 'mean' else total_loss
 """
 
 import math
+from collections import namedtuple
 
 import torch
 
-from .._runtime.arithmetic import casts, fast, functions as fn
+from .._runtime.arithmetic import fast, functions as fn, gathering
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -32,221 +34,156 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out label_weight_terms label_log_p_terms total_weight_terms total_loss_terms")
+
 
 @triton.jit
 def nll_loss_kernel(
     at,
-    target_part,
-    weight_rows,
-    target_part_label_index,
+    input,
+    class_weight,
+    target,
+    unsqueezed_target,
     position,
-    picked,
-    input_rows,
-    position_2,
-    picked_label_log_p,
+    label_weight,
+    label_log_p,
     total_weight,
     total_loss,
     ignore_index,
     count,
-    count_for_int64,
-    INPUT_AND_CLASS_WEIGHT_DTYPE: tl.constexpr,
-    POSITION_DTYPE: tl.constexpr,
-    CANDIDATES_DTYPE: tl.constexpr,
-    INPUT_DTYPE: tl.constexpr,
-    POSITION_DTYPE_2: tl.constexpr,
-    LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE: tl.constexpr,
-    LABEL_WEIGHT_DTYPE: tl.constexpr,
-    ROW_WEIGHT_DTYPE: tl.constexpr,
+    COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     CHOSEN_IS_NONE: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    target_part = load(target_part, at)
-    weight_rows = load(weight_rows, at)
-    target_part_label_index = load(target_part_label_index, at)
+    input = load(input, at)
+    class_weight = load(class_weight, at)
+    target = load(target, at)
+    unsqueezed_target = load(unsqueezed_target, at)
     position = load(position, at)
-    input_rows = load(input_rows, at)
-    position_2 = load(position_2, at)
-    index = target_part.to(tl.int64)
+    index = target.to(tl.int64)
     is_counted = index != ignore_index
-    target_part_label_index_int64 = target_part_label_index.to(tl.int64)
-    choice = tl.where(target_part_label_index_int64 != ignore_index, target_part_label_index_int64, 0)
-    is_hit = position_2 == casts.round_to(choice, POSITION_DTYPE_2)
-    candidates = tl.where(
-        is_hit,
-        input_rows,
-        tl.where(
-            (choice >= 0) & (choice < count_for_int64),
-            fn.const(-float("inf"), INPUT_DTYPE),
-            fn.const(float("nan"), INPUT_DTYPE),
-        ),
-    )
-    picked_label_log_p = reduced.amax(candidates, picked_label_log_p, at)
+    index = unsqueezed_target.to(tl.int64)
+    label = tl.where(index != ignore_index, index, 0)
+    input_candidates = gathering.candidates(input, position, label, count)
+    label_log_p = reduced.amax(input_candidates, label_log_p, at)
     if HAS_WEIGHT:
-        is_hit = position == casts.round_to(choice, POSITION_DTYPE)
-        new_candidates = tl.where(
-            is_hit,
-            casts.round_to(weight_rows, INPUT_AND_CLASS_WEIGHT_DTYPE),
-            tl.where(
-                (choice >= 0) & (choice < count),
-                fn.const(-float("inf"), CANDIDATES_DTYPE),
-                fn.const(float("nan"), CANDIDATES_DTYPE),
-            ),
-        )
-        picked = reduced.amax(new_candidates, picked, at)
-        minus_label_log_p = (
-            fn.neg(picked_label_log_p).to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-            * picked.to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-        )
-        label_weight_terms = new_candidates
+        weight_candidates = gathering.candidates(class_weight, position, label, count)
+        label_weight = reduced.amax(weight_candidates, label_weight, at)
+        minus_label_log_p = fn.neg(label_log_p) * label_weight
     else:
-        minus_label_log_p = fn.neg(picked_label_log_p)
-        label_weight_terms = fn.const(0, tl.float32)
+        minus_label_log_p = fn.neg(label_log_p)
     loss = tl.where(is_counted, minus_label_log_p, 0)
     if CHOSEN_IS_NONE:
         out = loss
     else:
         total_loss = reduced.sum(loss, total_loss, at)
-        if not CHOSEN_IS_MEAN:
-            out = total_loss
-    if CHOSEN_IS_MEAN:
-        if HAS_WEIGHT:
-            row_weight = tl.where(is_counted, picked.to(LABEL_WEIGHT_DTYPE), 0)
+        if CHOSEN_IS_MEAN:
+            if HAS_WEIGHT:
+                row_weight = tl.where(is_counted, label_weight, 0)
+            else:
+                row_weight = is_counted
+            total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
+            out = fast.ratio(total_loss, total_weight, FAST)
         else:
-            row_weight = is_counted
-        total_weight_terms = row_weight.to(ROW_WEIGHT_DTYPE)
-    else:
-        total_weight_terms = fn.const(0, tl.float32)
-    if not CHOSEN_IS_NONE and CHOSEN_IS_MEAN:
-        total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
-        mean = fast.ratio(total_loss, total_weight, FAST)
-        out = mean
-    return out, label_weight_terms, candidates, total_weight_terms, loss
+            out = total_loss
+    return Values(
+        out=out,
+        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
+        label_log_p_terms=input_candidates,
+        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
+        total_loss_terms=loss,
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_input grad_class_weight label_weight_terms label_log_p_terms "
+    "total_weight_terms total_loss_terms grad_picked_input_terms "
+    "grad_picked_weight_terms grad_picked_weight_terms_from_loss",
+)
 
 
 @triton.jit
 def nll_loss_backward_kernel(
     at,
-    target_part,
-    weight_rows,
-    target_part_label_index,
+    input,
+    class_weight,
+    target,
+    unsqueezed_target,
     position,
-    picked,
-    input_rows,
-    position_2,
-    picked_label_log_p,
+    label_weight,
+    label_log_p,
     total_weight,
     total_loss,
     grad,
-    grad_picked,
-    grad_picked_2,
+    grad_picked_input,
+    grad_picked_weight,
     ignore_index,
     count,
-    count_for_int64,
-    INPUT_AND_CLASS_WEIGHT_DTYPE: tl.constexpr,
-    POSITION_DTYPE: tl.constexpr,
-    CANDIDATES_DTYPE: tl.constexpr,
-    INPUT_DTYPE: tl.constexpr,
-    POSITION_DTYPE_2: tl.constexpr,
-    LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE: tl.constexpr,
-    LABEL_WEIGHT_DTYPE: tl.constexpr,
-    ROW_WEIGHT_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
+    COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    target_part = load(target_part, at)
-    weight_rows = load(weight_rows, at)
-    target_part_label_index = load(target_part_label_index, at)
+    input = load(input, at)
+    class_weight = load(class_weight, at)
+    target = load(target, at)
+    unsqueezed_target = load(unsqueezed_target, at)
     position = load(position, at)
-    input_rows = load(input_rows, at)
-    position_2 = load(position_2, at)
     grad = load(grad, at)
-    index = target_part.to(tl.int64)
+    index = target.to(tl.int64)
     is_counted = index != ignore_index
-    target_part_label_index_int64 = target_part_label_index.to(tl.int64)
-    choice = tl.where(target_part_label_index_int64 != ignore_index, target_part_label_index_int64, 0)
-    is_hit = position_2 == casts.round_to(choice, POSITION_DTYPE_2)
+    index = unsqueezed_target.to(tl.int64)
+    label = tl.where(index != ignore_index, index, 0)
     if not CHOSEN_IS_MEAN:
         grad_loss = grad
-        total_weight_terms = fn.const(0, tl.float32)
     elif not HAS_WEIGHT:
         row_weight = is_counted
     if HAS_WEIGHT:
-        new_is_hit = position == casts.round_to(choice, POSITION_DTYPE)
-        candidates = tl.where(
-            new_is_hit,
-            casts.round_to(weight_rows, INPUT_AND_CLASS_WEIGHT_DTYPE),
-            tl.where(
-                (choice >= 0) & (choice < count),
-                fn.const(-float("inf"), CANDIDATES_DTYPE),
-                fn.const(float("nan"), CANDIDATES_DTYPE),
-            ),
-        )
-        picked = reduced.amax(candidates, picked, at)
-        new_candidates = tl.where(
-            is_hit,
-            input_rows,
-            tl.where(
-                (choice >= 0) & (choice < count_for_int64),
-                fn.const(-float("inf"), INPUT_DTYPE),
-                fn.const(float("nan"), INPUT_DTYPE),
-            ),
-        )
-        picked_label_log_p = reduced.amax(new_candidates, picked_label_log_p, at)
-        minus_label_log_p = fn.neg(picked_label_log_p).to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-        label_weight_terms = candidates
-        label_log_p_terms = new_candidates
+        weight_candidates = gathering.candidates(class_weight, position, label, count)
+        label_weight = reduced.amax(weight_candidates, label_weight, at)
+        input_candidates = gathering.candidates(input, position, label, count)
+        label_log_p = reduced.amax(input_candidates, label_log_p, at)
         if CHOSEN_IS_MEAN:
-            loss = tl.where(is_counted, minus_label_log_p * picked.to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE), 0)
+            loss = tl.where(is_counted, fn.neg(label_log_p) * label_weight, 0)
             total_loss = reduced.sum(loss, total_loss, at)
-            total_loss_terms = loss
-        else:
-            grad_picked_terms = fn.const(0, GRAD_DTYPE)
-            total_loss_terms = fn.const(0, tl.float32)
-    else:
-        grad_weight_rows = fn.const(0, GRAD_DTYPE)
-        label_weight_terms = fn.const(0, tl.float32)
-        label_log_p_terms = fn.const(0, tl.float32)
-        total_loss_terms = fn.const(0, tl.float32)
-        grad_picked_terms = fn.const(0, tl.float32)
-        new_grad_picked_terms = fn.const(0, tl.float32)
     if CHOSEN_IS_MEAN:
         if HAS_WEIGHT:
-            row_weight = tl.where(is_counted, picked.to(LABEL_WEIGHT_DTYPE), 0)
-        total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
+            row_weight = tl.where(is_counted, label_weight, 0)
+        total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
         grad_total_loss = fast.ratio(grad, total_weight, FAST)
         grad_loss = grad_total_loss
-        total_weight_terms = row_weight.to(ROW_WEIGHT_DTYPE)
     grad_minus_label_log_p = tl.where(is_counted, grad_loss, 0)
     if HAS_WEIGHT:
-        grad_minus_label_log_p_term = grad_minus_label_log_p * picked.to(LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE)
-        grad_label_weight = grad_minus_label_log_p * minus_label_log_p
-        new_grad_picked_terms = grad_label_weight
+        grad_minus_label_log_p_term = grad_minus_label_log_p * label_weight
+        grad_picked_weight_terms = grad_minus_label_log_p * fn.neg(label_log_p)
         if CHOSEN_IS_MEAN:
-            mean = fast.ratio(total_loss, total_weight, FAST)
-            grad_total_weight = fn.neg(grad_total_loss * mean)
-            grad_label_weight_term = tl.where(is_counted, grad_total_weight, 0)
-            grad_picked_terms = grad_label_weight_term
-        grad_picked_2 = reduced.sum((grad_picked_terms, grad_label_weight), grad_picked_2, at)
-        grad_weight_rows = tl.where(new_is_hit, grad_picked_2, 0)
+            grad_total_weight = fn.neg(grad_total_loss * fast.ratio(total_loss, total_weight, FAST))
+            is_counted_grad_picked_weight_terms = tl.where(is_counted, grad_total_weight, 0)
+        grad_picked_weight = reduced.sum(
+            (is_counted_grad_picked_weight_terms if CHOSEN_IS_MEAN else (), grad_picked_weight_terms),
+            grad_picked_weight,
+            at,
+        )
+        grad_class_weight = gathering.scatter(grad_picked_weight, position, label)
     else:
         grad_minus_label_log_p_term = grad_minus_label_log_p
-    grad_picked_terms_2 = fn.neg(grad_minus_label_log_p_term)
-    grad_picked = reduced.sum(grad_picked_terms_2, grad_picked, at)
-    return (
-        tl.where(is_hit, grad_picked, 0),
-        fn.const(0, GRAD_DTYPE),
-        grad_weight_rows,
-        label_weight_terms,
-        label_log_p_terms,
-        total_weight_terms,
-        total_loss_terms,
-        grad_picked_terms_2,
-        grad_picked_terms,
-        new_grad_picked_terms,
+    grad_picked_input_terms = fn.neg(grad_minus_label_log_p_term)
+    grad_picked_input = reduced.sum(grad_picked_input_terms, grad_picked_input, at)
+    return Gradients(
+        grad_input=gathering.scatter(grad_picked_input, position, label),
+        grad_class_weight=grad_class_weight if HAS_WEIGHT else (),
+        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
+        label_log_p_terms=input_candidates if HAS_WEIGHT else (),
+        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
+        total_loss_terms=loss if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
+        grad_picked_input_terms=grad_picked_input_terms,
+        grad_picked_weight_terms=is_counted_grad_picked_weight_terms if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
+        grad_picked_weight_terms_from_loss=grad_picked_weight_terms if HAS_WEIGHT else (),
     )
 
 
@@ -254,129 +191,88 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
     meta.accept(("floating",), "nll_loss", input, target, weight)
     if not meta.ndim(input) >= 1:
         raise ValueError("'input' must have at least 1 dimension")
-    ndim_input_is_1 = meta.ndim(input) == 1
+    ndim_input_is_one = meta.ndim(input) == 1
     if not (
         meta.ndim(target) <= 1 and math.prod(meta.shape(target)) == 1
-        if ndim_input_is_1
+        if ndim_input_is_one
         else meta.shape(target)[:1] == meta.shape(input)[:1]
     ):
         raise ValueError("'input' and 'target' must have the same batch size")
-    if not ndim_input_is_1 and meta.shape(target)[1:] != meta.shape(input)[2:]:
+    if not ndim_input_is_one and meta.shape(target)[1:] != meta.shape(input)[2:]:
         raise RuntimeError("'target' must have the shape of 'input' without its classes")
     if meta.dtype_of(target) not in (torch.int64, torch.int32, torch.uint8):
         raise NotImplementedError("'target' must hold class indices, as int64, int32 or uint8")
-    if ndim_input_is_1:
-        dim = 0
-    else:
-        dim = 1
+    dim = 0 if ndim_input_is_one else 1
     if weight is not None and meta.shape(weight) != (meta.shape(input)[dim],):
         raise RuntimeError("'weight' must be a vector with one element for each class")
     meta.accept(("floating",), "nll_loss", input)
-    if ndim_input_is_1:
-        new_target = views.of(target, views.squeeze(target, None))
-    else:
-        new_target = target
+    new_target = views.of(target, views.squeeze(target, None)) if ndim_input_is_one else target
     index = meta.elementwise(torch.int64, new_target)
     is_counted = meta.elementwise(torch.bool, index)
-    label = views.unsqueeze(index, dim)
-    new_label = views.of(index, label)
+    label_view = views.unsqueeze(index, dim)
+    label = views.of(index, label_view)
     if weight is not None:
-        meta.accept(("int32", "int64"), "the index of gather", new_label)
-    gather_index = reductions.gather_index(new_label, dim)
-    viewed = views.of(new_label, gather_index)
-    gather_dim = reductions.gather_dim(new_label, dim)
-    meta.accept(("int32", "int64"), "the index of gather", new_label)
-    input_type = meta.promote(input)
-    gather_source = reductions.gather_source(input_type, dim, new_label)
-    new_viewed = views.of(input_type, gather_source)
-    input_rows = views.of(input, gather_source)
-    position = reductions.positions(new_viewed, gather_dim)
-    candidates = meta.elementwise(meta.dtype_of(new_viewed), new_viewed, viewed)
-    picked = reductions.over(candidates, gather_dim, number=2)
-    elementwise_input_dtype_label = meta.contiguous(meta.elementwise(input_type.dtype, new_label))
-    label_log_p = views.squeeze(elementwise_input_dtype_label, dim)
-    picked_label_log_p = views.of(views.of(picked, views.reshape(picked, meta.shape(new_label))), label_log_p)
-    label_log_p_type = meta.promote(views.of(elementwise_input_dtype_label, label_log_p))
-    if weight is not None:
-        new_weight = views.of(
+        expanded_weight = views.of(
             weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
         )
-        weight_2 = views.of(new_weight, views.movedim(new_weight, -1, dim))
-        class_weight = weight_2
-        input_and_class_weight_dtype = meta.promote(input, class_weight).dtype
-        class_weight_input_type = meta.elementwise(input_and_class_weight_dtype, class_weight)
-        label_class_weight_contiguous = meta.contiguous(
-            meta.elementwise(class_weight_input_type.dtype, new_label)
-        )
-        squeeze = views.squeeze(label_class_weight_contiguous, dim)
-        label_weight = views.of(label_class_weight_contiguous, squeeze)
-        label_log_p_and_label_weight = meta.promote(label_log_p_type, label_weight)
-        label_log_p_2 = label_log_p_and_label_weight
-        new_gather_source = reductions.gather_source(class_weight_input_type, dim, new_label)
-        viewed_2 = views.of(class_weight_input_type, new_gather_source)
-        weight_rows = views.of(weight_2, new_gather_source)
-        candidates_type = meta.elementwise(meta.dtype_of(viewed_2), viewed_2, viewed)
-        picked_type = reductions.over(candidates_type, gather_dim, number=1)
-        new_picked = views.of(
-            views.of(picked_type, views.reshape(picked_type, meta.shape(new_label))), squeeze
-        )
-        new_position = reductions.positions(viewed_2, gather_dim)
-    else:
-        label_log_p_2 = label_log_p_type
-    loss = meta.elementwise(label_log_p_2.dtype, is_counted, label_log_p_2)
-    if size_average is None and reduce is None:
-        chosen = reduction
-    elif reduce is not None and not reduce:
-        chosen = "none"
-    elif size_average is not None and not size_average:
-        chosen = "sum"
-    else:
-        chosen = "mean"
+        class_weight = views.of(expanded_weight, views.movedim(expanded_weight, -1, dim))
+    common = meta.promote(input) if weight is None else meta.promote(input, class_weight)
+    log_p = meta.elementwise(common.dtype, input)
+    if weight is not None:
+        class_weight_common_type = meta.elementwise(common.dtype, class_weight)
+        meta.accept(("floating",), "pick", class_weight_common_type)
+        reductions.check_picked(class_weight_common_type, dim, label, input)
+    meta.accept(("floating",), "pick", log_p)
+    reductions.check_picked(log_p, dim, label, input)
+    input_candidates = meta.elementwise(log_p.dtype, input)
+    picked_input = reductions.over(input_candidates, dim, number=2)
+    elementwise_log_p_dtype_label = meta.contiguous(meta.elementwise(log_p.dtype, label))
+    label_log_p_view = views.squeeze(elementwise_log_p_dtype_label, dim)
+    squeezed_picked_input = views.of(picked_input, label_log_p_view)
+    label_log_p = meta.promote(views.of(elementwise_log_p_dtype_label, label_log_p_view))
+    chosen = reductions.of_loss(reduction, size_average, reduce)
     chosen_is_none = chosen == "none"
     chosen_is_mean = chosen == "mean"
+    if weight is not None:
+        label_class_weight_contiguous = meta.contiguous(
+            meta.elementwise(class_weight_common_type.dtype, label)
+        )
+        label_weight_view = views.squeeze(label_class_weight_contiguous, dim)
+        label_weight = views.of(label_class_weight_contiguous, label_weight_view)
+        weight_candidates = meta.elementwise(class_weight_common_type.dtype, input)
+        picked_weight = reductions.over(weight_candidates, dim, number=1)
+        squeezed_picked_weight = views.of(picked_weight, label_weight_view)
+    label_log_p_type = label_log_p if weight is None else meta.promote(label_log_p, label_weight)
+    loss = meta.elementwise(label_log_p_type.dtype, is_counted, label_log_p_type)
     if not chosen_is_none:
         total_loss = reductions.over_all(loss, number=4)
-    if chosen_is_mean:
-        if weight is not None:
-            label_weight_type = meta.promote_for_tensor(label_weight, 0)
-            row_weight = meta.elementwise(label_weight_type.dtype, is_counted, label_weight)
-        else:
-            row_weight = is_counted
-        row_weight_type = reductions.widened(row_weight)
-    if not chosen_is_none and chosen_is_mean:
-        total_weight = reductions.over_all(row_weight_type, number=3)
-        mean = meta.promote(total_loss, total_weight)
+        if chosen_is_mean:
+            if weight is not None:
+                row_weight = meta.elementwise(meta.promote(label_weight, 0).dtype, is_counted, label_weight)
+            else:
+                row_weight = is_counted
+            row_weight_type = reductions.widened(row_weight)
+            total_weight = reductions.over_all(row_weight_type, number=3)
     out = amp.to_float32(
-        meta.contiguous(loss) if chosen_is_none else mean if chosen_is_mean else total_loss,
+        meta.contiguous(loss)
+        if chosen_is_none
+        else meta.promote(total_loss, total_weight) if chosen_is_mean else total_loss,
         "nll_loss",
         autocast,
     )
     inputs = {
-        "target_part": Load(new_target),
-        "weight_rows": Load(weight_rows) if weight is not None else None,
-        "target_part_label_index": Load(views.of(views.of(new_target, label), gather_index)),
-        "position": Load(new_position) if weight is not None else None,
-        "picked": Load(new_picked) if weight is not None else None,
-        "input_rows": Load(input_rows),
-        "position_2": Load(position),
-        "picked_label_log_p": Load(picked_label_log_p),
-        "total_weight": Load(total_weight) if not chosen_is_none and chosen_is_mean else None,
+        "input": Load(input, common),
+        "class_weight": Load(class_weight, common) if weight is not None else None,
+        "target": Load(new_target),
+        "unsqueezed_target": Load(views.of(new_target, label_view)),
+        "position": Load(reductions.positions(input, dim)),
+        "label_weight": Load(squeezed_picked_weight) if weight is not None else None,
+        "label_log_p": Load(squeezed_picked_input),
+        "total_weight": Load(total_weight) if chosen_is_mean else None,
         "total_loss": Load(total_loss) if not chosen_is_none else None,
         "ignore_index": Scalar(ignore_index, torch.int64),
-        "count": (
-            Scalar(reductions.count(class_weight_input_type, dim), torch.int64)
-            if weight is not None
-            else None
-        ),
-        "count_for_int64": Scalar(reductions.count(input, dim), torch.int64),
-        "INPUT_AND_CLASS_WEIGHT_DTYPE": input_and_class_weight_dtype if weight is not None else None,
-        "POSITION_DTYPE": meta.dtype_of(new_position) if weight is not None else None,
-        "CANDIDATES_DTYPE": candidates_type if weight is not None else None,
-        "INPUT_DTYPE": input_type,
-        "POSITION_DTYPE_2": meta.dtype_of(position),
-        "LABEL_LOG_P_AND_LABEL_WEIGHT_DTYPE": label_log_p_and_label_weight if weight is not None else None,
-        "LABEL_WEIGHT_DTYPE": label_weight_type if chosen_is_mean and weight is not None else None,
-        "ROW_WEIGHT_DTYPE": row_weight_type if chosen_is_mean else None,
+        "count": Scalar(reductions.count(input, dim), torch.int64),
+        "COMPUTE": row_weight_type if chosen_is_mean else None,
         "HAS_WEIGHT": weight is not None,
         "CHOSEN_IS_NONE": chosen_is_none,
         "CHOSEN_IS_MEAN": chosen_is_mean,
@@ -385,70 +281,44 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
-        grad_picked = reductions.gradient(picked, grad_type, number=5)
-        if chosen_is_mean:
-            total_weight_type = reductions.over_all(row_weight_type, number=3)
-        if not chosen_is_none:
-            total_loss_type = reductions.over_all(loss, number=4)
+        grad_picked_input = reductions.gradient(picked_input, grad_type, number=5)
         if weight is not None:
-            new_grad_picked = reductions.gradient(picked_type, grad_type, number=6)
-            if chosen_is_mean:
-                total_loss_type = reductions.over_all(loss, number=4)
+            grad_picked_weight = reductions.gradient(picked_weight, grad_type, number=6)
         return Call(
             nll_loss_backward_kernel,
             inputs | {
-                "total_weight": Load(total_weight_type) if chosen_is_mean else None,
-                "total_loss": (
-                    Load(total_loss_type)
-                    if not chosen_is_none or weight is not None and chosen_is_mean
-                    else None
-                ),
                 "grad": Load(grad, grad_type),
-                "grad_picked": Load(grad_picked),
-                "grad_picked_2": Load(new_grad_picked) if weight is not None else None,
-                "GRAD_DTYPE": grad_type,
+                "grad_picked_input": Load(grad_picked_input),
+                "grad_picked_weight": Load(grad_picked_weight) if weight is not None else None,
+                "CHOSEN_IS_MEAN": chosen_is_mean,
                 "FAST": meta.gradient_bits(input, target, weight),
             },
             [
-                Result(input, pieces=(input_rows,), terms=(candidates,)),
-                Result(target, terms=(None,)),
+                Result(input, terms=(input_candidates,)),
+                Result(target, has_values=False),
                 Result(
                     weight,
-                    pieces=(weight_rows if weight is not None else None,),
-                    terms=(candidates_type if weight is not None else None,),
+                    pieces=(class_weight if weight is not None else None,),
+                    terms=(weight_candidates if weight is not None else None,),
                 ),
             ],
             statistics=[
+                Result(picked_weight, terms=(weight_candidates,), combine="amax")
+                if weight is not None
+                else Result(None),
+                Result(picked_input, terms=(input_candidates,), combine="amax")
+                if weight is not None
+                else Result(None),
+                Result(total_weight, terms=(row_weight,)) if chosen_is_mean else Result(None),
+                Result(total_loss, terms=(loss,)) if weight is not None and chosen_is_mean else Result(None),
+                Result(grad_picked_input, pieces=(squeezed_picked_input,), terms=(loss,)),
                 Result(
-                    picked_type if weight is not None else None,
-                    terms=(candidates_type if weight is not None else None,),
-                    combine="amax",
-                ),
-                Result(
-                    picked if weight is not None else None,
-                    terms=(candidates if weight is not None else None,),
-                    combine="amax",
-                ),
-                Result(
-                    total_weight_type if chosen_is_mean else None,
-                    terms=(row_weight if chosen_is_mean else None,),
-                ),
-                Result(
-                    total_loss_type if weight is not None and chosen_is_mean else None,
-                    terms=(loss if weight is not None and chosen_is_mean else None,),
-                ),
-                Result(grad_picked, pieces=(picked_label_log_p,), terms=(loss,)),
-                Result(
-                    new_grad_picked if weight is not None else None,
-                    pieces=(
-                        new_picked if weight is not None and not chosen_is_none and chosen_is_mean else None,
-                        new_picked if weight is not None else None,
-                    ),
-                    terms=(
-                        row_weight if weight is not None and not chosen_is_none and chosen_is_mean else None,
-                        loss if weight is not None else None,
-                    ),
-                ),
+                    grad_picked_weight,
+                    pieces=(squeezed_picked_weight if chosen_is_mean else None, squeezed_picked_weight),
+                    terms=(row_weight if chosen_is_mean else None, loss),
+                )
+                if weight is not None
+                else Result(None, terms=(None, None)),
             ],
         )
 
@@ -457,17 +327,12 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         inputs,
         [Result(out)],
         statistics=[
-            Result(
-                picked_type if weight is not None else None,
-                terms=(candidates_type if weight is not None else None,),
-                combine="amax",
-            ),
-            Result(picked, terms=(candidates,), combine="amax"),
-            Result(
-                total_weight if not chosen_is_none and chosen_is_mean else None,
-                terms=(row_weight if not chosen_is_none and chosen_is_mean else None,),
-            ),
-            Result(total_loss if not chosen_is_none else None, terms=(loss if not chosen_is_none else None,)),
+            Result(picked_weight, terms=(weight_candidates,), combine="amax", is_saved=True)
+            if weight is not None
+            else Result(None),
+            Result(picked_input, terms=(input_candidates,), combine="amax", is_saved=True),
+            Result(total_weight, terms=(row_weight,), is_saved=True) if chosen_is_mean else Result(None),
+            Result(total_loss, terms=(loss,), is_saved=True) if not chosen_is_none else Result(None),
         ],
         backward=backward,
     )
@@ -493,9 +358,9 @@ _definition = Definition(
     ],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1, 2, 3),
+    saves=4,
 )
-_op = Op(_definition, module=__name__, digest=0x9C5AE622)
+_op = Op(_definition, module=__name__, digest=0xC0D6B1A7)
 
 
 def call(

@@ -6,6 +6,7 @@
 """
 
 import math
+from collections import namedtuple
 
 import torch
 
@@ -18,490 +19,289 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out peak_terms input_peak_terms total_terms")
+
 
 @triton.jit
 def normalize_kernel(
     at,
     input,
-    sum_x_squared,
-    sum_size,
-    sum_choice,
     peak,
-    peak_2,
-    sum_choice_2,
+    input_peak,
+    total,
     p,
     eps,
-    choice,
+    at_zero,
     inverse_p,
-    choice_for_out,
+    at_zero_for_out,
     LENGTH_DTYPE: tl.constexpr,
-    P_IS_2: tl.constexpr,
-    P_IS_1: tl.constexpr,
-    P_IS_0: tl.constexpr,
     P_IS_INF: tl.constexpr,
     P_IS_MINUS_INF: tl.constexpr,
+    P_IS_TWO: tl.constexpr,
+    P_IS_ONE: tl.constexpr,
+    P_IS_ZERO: tl.constexpr,
+    P_IS_ZERO_OR_P_IS_ONE: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
-    if P_IS_2:
-        sum_x_squared = reduced.sum(input * input, sum_x_squared, at)
-        length = fn.sqrt(sum_x_squared + (sum_x_squared == 0)) * (sum_x_squared != 0)
-        sum_x_squared_terms = input * input
-        sum_choice_terms = fn.const(0, tl.float32)
-    else:
-        sum_x_squared_terms = fn.const(0, tl.float32)
-        if P_IS_1:
-            sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_0:
-            sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_INF:
-            sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_MINUS_INF:
-            sum_choice_terms = fn.const(0, tl.float32)
-        else:
-            size = tl.abs(input)
-            size_p_choice = tl.where(size == 0, choice, powers.power(tl.where(size == 0, 1, size), p, False))
-            sum_choice_2 = reduced.sum(size_p_choice, sum_choice_2, at)
-            length = tl.where(
-                sum_choice_2 == 0,
-                choice_for_out,
-                powers.power(tl.where(sum_choice_2 == 0, 1, sum_choice_2), inverse_p, FAST),
-            )
-            sum_choice_terms = size_p_choice
-    if P_IS_1:
+    if not P_IS_TWO:
         size = tl.abs(input)
-        sum_size_terms = size
-    else:
-        sum_size_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and P_IS_1:
-        sum_size = reduced.sum(size, sum_size, at)
-        length = sum_size
-    if P_IS_0:
-        size = tl.abs(input)
-        x_size_choice = tl.where(fn.isnan(input), 1, fn.sign(size))
-        new_sum_choice_terms = x_size_choice
-    else:
-        new_sum_choice_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and P_IS_0:
-        sum_choice = reduced.sum(x_size_choice, sum_choice, at)
-        length = sum_choice
     if P_IS_INF:
-        size = tl.abs(input)
-        peak_terms = size
-    else:
-        peak_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and P_IS_INF:
         peak = reduced.amax(size, peak, at)
         length = peak
-    if P_IS_MINUS_INF:
-        size = tl.abs(input)
-        new_peak_terms = size
+    elif P_IS_MINUS_INF:
+        input_peak = reduced.amin(size, input_peak, at)
+        length = input_peak
     else:
-        new_peak_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
-        peak_2 = reduced.amin(size, peak_2, at)
-        length = peak_2
-    return (
-        fast.div(input, fn.maximum(length, casts.round_to(eps, LENGTH_DTYPE)), FAST),
-        sum_x_squared_terms,
-        sum_size_terms,
-        new_sum_choice_terms,
-        peak_terms,
-        new_peak_terms,
-        sum_choice_terms,
+        if P_IS_TWO:
+            raised = input * input
+        elif P_IS_ONE:
+            raised = size
+        elif P_IS_ZERO:
+            raised = tl.where(fn.isnan(input), 1, fn.sign(size))
+        else:
+            base = tl.where(size == 0, 1, size)
+            raised = tl.where(size == 0, at_zero, powers.power(base, p, False))
+        total = reduced.sum(raised, total, at)
+        if P_IS_TWO:
+            length = fn.sqrt(total + (total == 0)) * (total != 0)
+        elif P_IS_ZERO_OR_P_IS_ONE:
+            length = total
+        else:
+            base = tl.where(total == 0, 1, total)
+            length = tl.where(total == 0, at_zero_for_out, powers.power(base, inverse_p, FAST))
+    return Values(
+        out=fast.div(input, fn.maximum(length, casts.round_to(eps, LENGTH_DTYPE)), FAST),
+        peak_terms=size if P_IS_INF else (),
+        input_peak_terms=size if P_IS_MINUS_INF else (),
+        total_terms=raised if not P_IS_INF and not P_IS_MINUS_INF else (),
     )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_input peak_terms sum_is_peak_terms input_peak_terms input_sum_is_peak_terms "
+    "total_terms grad_root_terms grad_norm_terms peak_grad_norm_terms",
+)
 
 
 @triton.jit
 def normalize_backward_kernel(
     at,
     input,
-    sum_x_squared,
-    sum_size,
-    sum_choice,
     peak,
     sum_is_peak,
-    peak_2,
-    sum_is_peak_2,
-    sum_choice_2,
+    input_peak,
+    input_sum_is_peak,
+    total,
     grad,
-    grad_sum_choice_choice,
-    grad_min_size,
-    grad_max_size,
-    grad_sum_size,
-    grad_sum_x_squared_product,
+    grad_root,
+    grad_norm,
+    peak_grad_norm,
     p,
     eps,
-    choice,
+    at_zero,
     inverse_p,
-    choice_for_out,
+    at_zero_for_out,
     LENGTH_DTYPE: tl.constexpr,
     COMPUTE: tl.constexpr,
     LENGTH_EPS_ATTRIBUTE: tl.constexpr,
-    P_IS_2: tl.constexpr,
-    P_IS_1: tl.constexpr,
-    P_IS_0: tl.constexpr,
     P_IS_INF: tl.constexpr,
     P_IS_MINUS_INF: tl.constexpr,
+    P_IS_TWO: tl.constexpr,
+    P_IS_ONE: tl.constexpr,
+    P_IS_ZERO: tl.constexpr,
+    P_IS_ZERO_OR_P_IS_ONE: tl.constexpr,
     IS_NEWER: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
     grad = load(grad, at)
     rounded_eps = casts.round_to(eps, LENGTH_DTYPE)
-    if P_IS_2:
-        sum_x_squared = reduced.sum(input * input, sum_x_squared, at)
-        sum_x_squared_sqrt = fn.sqrt(sum_x_squared + (sum_x_squared == 0))
-        length = sum_x_squared_sqrt * (sum_x_squared != 0)
-        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
-        sum_x_squared_terms = input * input
-        sum_choice_terms = fn.const(0, tl.float32)
-        grad_sum_choice_choice_terms = fn.const(0, tl.float32)
-    else:
-        sum_x_squared_terms = fn.const(0, tl.float32)
-        grad_sum_x_squared_product_terms = fn.const(0, tl.float32)
-        if P_IS_1:
-            sign_x = fn.sign(input)
-            sum_choice_terms = fn.const(0, tl.float32)
-            grad_sum_choice_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_0:
-            sum_choice_terms = fn.const(0, tl.float32)
-            grad_sum_choice_choice_terms = fn.const(0, tl.float32)
-        else:
-            sign_x = fn.sign(input)
-            if P_IS_INF:
-                sum_choice_terms = fn.const(0, tl.float32)
-                grad_sum_choice_choice_terms = fn.const(0, tl.float32)
-            elif P_IS_MINUS_INF:
-                sum_choice_terms = fn.const(0, tl.float32)
-                grad_sum_choice_choice_terms = fn.const(0, tl.float32)
-            else:
-                size = tl.abs(input)
-                size_is_0 = size == 0
-                size_choice = tl.where(size_is_0, 1, size)
-                size_p_choice = tl.where(size_is_0, choice, powers.power(size_choice, p, False))
-                sum_choice_2 = reduced.sum(size_p_choice, sum_choice_2, at)
-                sum_choice_is_0 = sum_choice_2 == 0
-                sum_choice_choice = tl.where(sum_choice_is_0, 1, sum_choice_2)
-                length = tl.where(
-                    sum_choice_is_0, choice_for_out, powers.power(sum_choice_choice, inverse_p, False)
-                )
-                min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
-                sum_choice_terms = size_p_choice
-    if P_IS_1:
+    if not P_IS_TWO:
         size = tl.abs(input)
-        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
-        sum_size_terms = size
-    else:
-        sum_size_terms = fn.const(0, tl.float32)
-        grad_sum_size_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and P_IS_1:
-        sum_size = reduced.sum(size, sum_size, at)
-        length = sum_size
-    if P_IS_0:
-        size = tl.abs(input)
-        x_size_choice = tl.where(fn.isnan(input), 1, fn.sign(size))
-        new_sum_choice_terms = x_size_choice
-    else:
-        new_sum_choice_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and P_IS_0:
-        sum_choice = reduced.sum(x_size_choice, sum_choice, at)
-        length = sum_choice
+        if not P_IS_ZERO:
+            sign_x = fn.sign(input)
     if P_IS_INF:
-        size = tl.abs(input)
         peak = reduced.amax(size, peak, at)
-        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
-        is_peak = tl.where(size == peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        peak_terms = size
-        sum_is_peak_terms = is_peak
-    else:
-        peak_terms = fn.const(0, tl.float32)
-        sum_is_peak_terms = fn.const(0, tl.float32)
-        grad_max_size_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and P_IS_INF:
         length = peak
+        is_peak = tl.where(size == peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
         sum_is_peak = reduced.sum(is_peak, sum_is_peak, at)
-    if P_IS_MINUS_INF:
-        size = tl.abs(input)
-        peak_2 = reduced.amin(size, peak_2, at)
-        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
-        new_is_peak = tl.where(size == peak_2, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        new_peak_terms = size
-        new_sum_is_peak_terms = new_is_peak
+    elif P_IS_MINUS_INF:
+        input_peak = reduced.amin(size, input_peak, at)
+        length = input_peak
+        is_peak = tl.where(size == input_peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
+        input_sum_is_peak = reduced.sum(is_peak, input_sum_is_peak, at)
     else:
-        new_peak_terms = fn.const(0, tl.float32)
-        new_sum_is_peak_terms = fn.const(0, tl.float32)
-        grad_min_size_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
-        length = peak_2
-        sum_is_peak_2 = reduced.sum(new_is_peak, sum_is_peak_2, at)
-    raised = fn.maximum(length, rounded_eps)
-    if P_IS_2:
-        grad_x = fast.div(grad, raised, FAST)
-        grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
+        if P_IS_TWO:
+            raised = input * input
+        elif P_IS_ONE:
+            raised = size
+        elif P_IS_ZERO:
+            raised = tl.where(fn.isnan(input), 1, fn.sign(size))
+        else:
+            size_is_zero = size == 0
+            base = tl.where(size_is_zero, 1, size)
+            raised = tl.where(size_is_zero, at_zero, powers.power(base, p, False))
+        total = reduced.sum(raised, total, at)
+        if P_IS_TWO:
+            sqrt_total_plus_total_is_zero = fn.sqrt(total + (total == 0))
+            length = sqrt_total_plus_total_is_zero * (total != 0)
+        elif P_IS_ZERO_OR_P_IS_ONE:
+            length = total
+        else:
+            total_is_zero_base = tl.where(total == 0, 1, total)
+            length = tl.where(total == 0, at_zero_for_out, powers.power(total_is_zero_base, inverse_p, False))
+    length_raised = fn.maximum(length, rounded_eps)
+    grad_x = fast.div(grad, length_raised, FAST)
+    if not P_IS_ZERO:
+        min = casts.round_to(rounded_eps, LENGTH_EPS_ATTRIBUTE)
+        grad_raised = fn.neg(grad_x * fast.div(input, length_raised, FAST))
         if IS_NEWER:
             grad_length = tl.where(
                 length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
             )
         else:
             grad_length = tl.where(length >= min, grad_raised, 0)
-        grad_sum_x_squared_product = reduced.sum(grad_length, grad_sum_x_squared_product, at)
-        grad_x_term = (
-            grad_x
-            + (
-                fast.div(grad_sum_x_squared_product * (sum_x_squared != 0), 2 * sum_x_squared_sqrt, FAST)
-                * 2
-                * input
-            )
-        )
-        grad_sum_x_squared_product_terms = grad_length
-    elif not P_IS_1:
-        if P_IS_0:
-            grad_x = fast.div(grad, raised, FAST)
-            grad_x_term = grad_x
-        elif not P_IS_INF and not P_IS_MINUS_INF:
-            grad_x = fast.div(grad, raised, FAST)
-            grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
-            if IS_NEWER:
-                grad_length = tl.where(
-                    length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
-                )
-            else:
-                grad_length = tl.where(length >= min, grad_raised, 0)
-            grad_sum_choice_choice = reduced.sum(grad_length, grad_sum_choice_choice, at)
-            grad_sum_choice_power = tl.where(sum_choice_is_0, 0, grad_sum_choice_choice)
-            grad_sum_choice_choice = tl.where(
-                inverse_p == 0,
-                0,
-                grad_sum_choice_power * (inverse_p * powers.power(sum_choice_choice, inverse_p - 1, False)),
-            )
-            grad_p_size_power = tl.where(size_is_0, 0, tl.where(sum_choice_is_0, 0, grad_sum_choice_choice))
-            grad_size_choice = tl.where(
-                p == 0, 0, grad_p_size_power * (p * powers.power(size_choice, p - 1, False))
-            )
-            grad_x_term = grad_x + tl.where(size_is_0, 0, grad_size_choice) * sign_x
-            grad_sum_choice_choice_terms = grad_length
-    if P_IS_1:
-        grad_x = fast.div(grad, raised, FAST)
-        grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
-        if IS_NEWER:
-            grad_length = tl.where(
-                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
-            )
-        else:
-            grad_length = tl.where(length >= min, grad_raised, 0)
-        grad_sum_size_terms = grad_length
-    if not P_IS_2 and P_IS_1:
-        grad_sum_size = reduced.sum(grad_length, grad_sum_size, at)
-        grad_x_term = grad_x + grad_sum_size * sign_x
     if P_IS_INF:
-        grad_x = fast.div(grad, raised, FAST)
-        grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
-        if IS_NEWER:
-            grad_length = tl.where(
-                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
-            )
-        else:
-            grad_length = tl.where(length >= min, grad_raised, 0)
-        grad_max_size_terms = grad_length
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and P_IS_INF:
-        grad_max_size = reduced.sum(grad_length, grad_max_size, at)
-        grad_x_term = grad_x + grad_max_size * fast.ratio(is_peak, sum_is_peak, FAST) * sign_x
-    if P_IS_MINUS_INF:
-        grad_x = fast.div(grad, raised, FAST)
-        grad_raised = fn.neg(grad_x * fast.div(input, raised, FAST))
-        if IS_NEWER:
-            grad_length = tl.where(
-                length < min, 0, tl.where(length == min, fast.div(grad_raised, 2, FAST), grad_raised)
-            )
-        else:
-            grad_length = tl.where(length >= min, grad_raised, 0)
-        grad_min_size_terms = grad_length
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
-        grad_min_size = reduced.sum(grad_length, grad_min_size, at)
-        grad_x_term = grad_x + grad_min_size * fast.ratio(new_is_peak, sum_is_peak_2, FAST) * sign_x
-    return (
-        grad_x_term,
-        sum_x_squared_terms,
-        sum_size_terms,
-        new_sum_choice_terms,
-        peak_terms,
-        sum_is_peak_terms,
-        new_peak_terms,
-        new_sum_is_peak_terms,
-        sum_choice_terms,
-        grad_sum_choice_choice_terms,
-        grad_min_size_terms,
-        grad_max_size_terms,
-        grad_sum_size_terms,
-        grad_sum_x_squared_product_terms,
+        peak_grad_norm = reduced.sum(grad_length, peak_grad_norm, at)
+        grad_x = grad_x + peak_grad_norm * fast.ratio(is_peak, sum_is_peak, FAST) * sign_x
+    elif P_IS_MINUS_INF:
+        grad_norm = reduced.sum(grad_length, grad_norm, at)
+        grad_x = grad_x + grad_norm * fast.ratio(is_peak, input_sum_is_peak, FAST) * sign_x
+    else:
+        if not P_IS_ZERO:
+            grad_root = reduced.sum(grad_length, grad_root, at)
+            if P_IS_TWO:
+                grad_total = fast.div(grad_root * (total != 0), 2 * sqrt_total_plus_total_is_zero, FAST)
+            elif P_IS_ZERO_OR_P_IS_ONE:
+                grad_total = grad_root
+            else:
+                grad_base_pow_inverse_p = tl.where(total == 0, 0, grad_root)
+                grad_base = tl.where(
+                    inverse_p == 0,
+                    0,
+                    grad_base_pow_inverse_p
+                    * (inverse_p * powers.power(total_is_zero_base, inverse_p - 1, False)),
+                )
+                grad_total = tl.where(total == 0, 0, grad_base)
+        if P_IS_TWO:
+            grad_x = grad_x + grad_total * 2 * input
+        elif P_IS_ONE:
+            grad_x = grad_x + grad_total * sign_x
+        elif not P_IS_ZERO:
+            grad_base_pow_p = tl.where(size_is_zero, 0, grad_total)
+            grad_base = tl.where(p == 0, 0, grad_base_pow_p * (p * powers.power(base, p - 1, False)))
+            grad_x = grad_x + tl.where(size_is_zero, 0, grad_base) * sign_x
+    return Gradients(
+        grad_input=grad_x,
+        peak_terms=size if P_IS_INF else (),
+        sum_is_peak_terms=is_peak if P_IS_INF else (),
+        input_peak_terms=size if P_IS_MINUS_INF else (),
+        input_sum_is_peak_terms=is_peak if P_IS_MINUS_INF else (),
+        total_terms=raised if not P_IS_INF and not P_IS_MINUS_INF else (),
+        grad_root_terms=grad_length if not P_IS_INF and not P_IS_MINUS_INF and not P_IS_ZERO else (),
+        grad_norm_terms=grad_length if P_IS_MINUS_INF else (),
+        peak_grad_norm_terms=grad_length if P_IS_INF else (),
     )
 
 
 def bind(input, p, dim, eps, autocast):
     meta.accept(("floating",), "normalize", input)
     input_type = meta.promote(input)
-    if p == 2:
-        sum_x_squared = reductions.over(input_type, dim, number=1)
-        sum_x_squared_sum_size_choice = meta.promote(
-            sum_x_squared, meta.elementwise(torch.bool, sum_x_squared)
-        )
-    elif p == 1:
-        sum_size = reductions.over(input_type, dim, number=2)
-        sum_x_squared_sum_size_choice = sum_size
-    elif p == 0:
-        sum_choice = reductions.over(input_type, dim, number=3)
-        sum_x_squared_sum_size_choice = sum_choice
-    elif p == math.inf:
+    if p == math.inf:
         reductions.check_not_empty(input_type, dim)
-        peak = reductions.over(input_type, dim, number=4)
-        sum_x_squared_sum_size_choice = peak
+        peak = reductions.over(input_type, dim, number=1)
+        peak_total_choice = peak
     elif p == -math.inf:
         reductions.check_not_empty(input_type, dim)
-        peak_type = reductions.over(input_type, dim, number=6)
-        sum_x_squared_sum_size_choice = peak_type
+        peak_type = reductions.over(input_type, dim, number=3)
+        peak_total_choice = peak_type
     else:
-        sum_choice_type = reductions.over(input_type, dim, number=8)
-        sum_x_squared_sum_size_choice = sum_choice_type
-    length = amp.to_float32(sum_x_squared_sum_size_choice, "linalg_vector_norm", autocast)
+        total = reductions.over(input_type, dim, number=5)
+        if p == 2:
+            peak_total_choice = meta.promote(total, meta.elementwise(torch.bool, total))
+        else:
+            peak_total_choice = total
+    p_is_zero_or_p_is_one = p in (0, 1)
+    length = amp.to_float32(peak_total_choice, "linalg_vector_norm", autocast)
     elementwise_length_dtype_eps = meta.elementwise(length.dtype, eps)
     meta.accept(("bool", "integral", "floating"), "clamp", length, elementwise_length_dtype_eps, None)
     length_eps_type = meta.promote(length, elementwise_length_dtype_eps)
     out = meta.promote(input, length_eps_type)
     inputs = {
         "input": Load(input),
-        "sum_x_squared": Load(sum_x_squared) if p == 2 else None,
-        "sum_size": Load(sum_size) if p != 2 and p == 1 else None,
-        "sum_choice": Load(sum_choice) if p not in (2, 1) and p == 0 else None,
-        "peak": Load(peak) if p not in (2, 1, 0) and p == math.inf else None,
-        "peak_2": Load(peak_type) if p not in (2, 1, 0, math.inf) and p == -math.inf else None,
-        "sum_choice_2": Load(sum_choice_type) if p not in (2, 1, 0, math.inf, -math.inf) else None,
-        "p": Scalar(p, out) if p not in (2, 1, 0, math.inf, -math.inf) else None,
+        "peak": Load(peak) if p == math.inf else None,
+        "input_peak": Load(peak_type) if p == -math.inf else None,
+        "total": Load(total) if p not in (math.inf, -math.inf) else None,
+        "p": Scalar(p, out) if p not in (math.inf, -math.inf, 2, 1, 0) else None,
         "eps": Scalar(eps, out),
-        "choice": (
-            Scalar(0.0 if p > 0 else math.inf, out) if p not in (2, 1, 0, math.inf, -math.inf) else None
+        "at_zero": (
+            Scalar(0.0 if p > 0 else math.inf, out) if p not in (math.inf, -math.inf, 2, 1, 0) else None
         ),
-        "inverse_p": Scalar(1 / p, out) if p not in (2, 1, 0, math.inf, -math.inf) else None,
-        "choice_for_out": (
-            Scalar(0.0 if 1 / p > 0 else math.inf, out) if p not in (2, 1, 0, math.inf, -math.inf) else None
+        "inverse_p": (
+            Scalar(1 / p, out) if p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one else None
+        ),
+        "at_zero_for_out": (
+            Scalar(0.0 if 1 / p > 0 else math.inf, out)
+            if p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+            else None
         ),
         "LENGTH_DTYPE": length.dtype,
-        "P_IS_2": p == 2,
-        "P_IS_1": p == 1,
-        "P_IS_0": p == 0,
         "P_IS_INF": p == math.inf,
         "P_IS_MINUS_INF": p == -math.inf,
+        "P_IS_TWO": p == 2,
+        "P_IS_ONE": p == 1,
+        "P_IS_ZERO": p == 0,
+        "P_IS_ZERO_OR_P_IS_ONE": p_is_zero_or_p_is_one,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         if p == math.inf:
-            peak_2 = reductions.over(input_type, dim, number=4)
-        if p == 2:
+            sum_is_peak = reductions.over(input_type, dim, number=2)
+        elif p == -math.inf:
+            sum_is_peak_type = reductions.over(input_type, dim, number=4)
+        if p != 0:
             grad_type = meta.gradient_type((grad,), input)
-            grad_sum_x_squared_product = reductions.gradient(sum_x_squared, grad_type, number=14)
-        elif p == 1:
-            grad_type = meta.gradient_type((grad,), input)
-            grad_sum_size = reductions.gradient(sum_size, grad_type, number=13)
+        if p == math.inf:
+            grad_norm = reductions.gradient(peak, grad_type, number=8)
+        elif p == -math.inf:
+            peak_grad_norm = reductions.gradient(peak_type, grad_type, number=7)
         elif p != 0:
-            grad_type = meta.gradient_type((grad,), input)
-            if p == math.inf:
-                sum_is_peak = reductions.over(input_type, dim, number=5)
-                grad_max_size = reductions.gradient(peak_2, grad_type, number=11)
-            elif p == -math.inf:
-                sum_is_peak_type = reductions.over(input_type, dim, number=7)
-            else:
-                grad_sum_choice_choice = reductions.gradient(sum_choice_type, grad_type, number=9)
-        if p == -math.inf:
-            peak_3 = reductions.over(input_type, dim, number=6)
-        if p not in (2, 1, 0, math.inf) and p == -math.inf:
-            grad_min_size = reductions.gradient(peak_3, grad_type, number=10)
+            grad_root = reductions.gradient(total, grad_type, number=6)
         return Call(
             normalize_backward_kernel,
             inputs | {
-                "peak": Load(peak_2) if p == math.inf else None,
-                "sum_is_peak": Load(sum_is_peak) if p not in (2, 1, 0) and p == math.inf else None,
-                "peak_2": Load(peak_3) if p == -math.inf else None,
-                "sum_is_peak_2": (
-                    Load(sum_is_peak_type) if p not in (2, 1, 0, math.inf) and p == -math.inf else None
-                ),
+                "sum_is_peak": Load(sum_is_peak) if p == math.inf else None,
+                "input_sum_is_peak": Load(sum_is_peak_type) if p == -math.inf else None,
                 "grad": Load(grad, out),
-                "grad_sum_choice_choice": (
-                    Load(grad_sum_choice_choice) if p not in (2, 1, 0, math.inf, -math.inf) else None
-                ),
-                "grad_min_size": (
-                    Load(grad_min_size) if p not in (2, 1, 0, math.inf) and p == -math.inf else None
-                ),
-                "grad_max_size": Load(grad_max_size) if p not in (2, 1, 0) and p == math.inf else None,
-                "grad_sum_size": Load(grad_sum_size) if p != 2 and p == 1 else None,
-                "grad_sum_x_squared_product": Load(grad_sum_x_squared_product) if p == 2 else None,
+                "grad_root": Load(grad_root) if p not in (math.inf, -math.inf, 0) else None,
+                "grad_norm": Load(peak_grad_norm) if p == -math.inf else None,
+                "peak_grad_norm": Load(grad_norm) if p == math.inf else None,
                 "COMPUTE": out,
-                "LENGTH_EPS_ATTRIBUTE": (
-                    length_eps_type.dtype
-                    if p == -math.inf or p == math.inf or p == 1 or p == 2 or p != 0
-                    else None
-                ),
-                "IS_NEWER": (
-                    meta.torch_is_from(2, 14)
-                    if p == 2 or p == 1 or p == math.inf or p == -math.inf or p != 0
-                    else None
-                ),
+                "LENGTH_EPS_ATTRIBUTE": length_eps_type.dtype if p != 0 else None,
+                "P_IS_ZERO": p == 0,
+                "IS_NEWER": meta.torch_is_from(2, 14) if p != 0 else None,
                 "FAST": meta.gradient_bits(input),
             },
             [Result(input, terms=(input_type,))],
             statistics=[
-                Result(sum_x_squared if p == 2 else None, terms=(input_type if p == 2 else None,)),
-                Result(
-                    sum_size if p != 2 and p == 1 else None,
-                    terms=(input_type if p != 2 and p == 1 else None,),
-                ),
-                Result(
-                    sum_choice if p not in (2, 1) and p == 0 else None,
-                    terms=(input_type if p not in (2, 1) and p == 0 else None,),
-                ),
-                Result(
-                    peak_2 if p == math.inf else None,
-                    terms=(input_type if p == math.inf else None,),
-                    combine="amax",
-                ),
-                Result(
-                    sum_is_peak if p not in (2, 1, 0) and p == math.inf else None,
-                    terms=(input_type if p not in (2, 1, 0) and p == math.inf else None,),
-                ),
-                Result(
-                    peak_3 if p == -math.inf else None,
-                    terms=(input_type if p == -math.inf else None,),
-                    combine="amin",
-                ),
-                Result(
-                    sum_is_peak_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,
-                    terms=(input_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,),
-                ),
-                Result(
-                    sum_choice_type if p not in (2, 1, 0, math.inf, -math.inf) else None,
-                    terms=(input_type if p not in (2, 1, 0, math.inf, -math.inf) else None,),
-                ),
-                Result(
-                    grad_sum_choice_choice if p not in (2, 1, 0, math.inf, -math.inf) else None,
-                    terms=(input_type if p not in (2, 1, 0, math.inf, -math.inf) else None,),
-                ),
-                Result(
-                    grad_min_size if p not in (2, 1, 0, math.inf) and p == -math.inf else None,
-                    terms=(input_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,),
-                ),
-                Result(
-                    grad_max_size if p not in (2, 1, 0) and p == math.inf else None,
-                    terms=(input_type if p not in (2, 1, 0) and p == math.inf else None,),
-                ),
-                Result(
-                    grad_sum_size if p != 2 and p == 1 else None,
-                    terms=(input_type if p != 2 and p == 1 else None,),
-                ),
-                Result(
-                    grad_sum_x_squared_product if p == 2 else None, terms=(input_type if p == 2 else None,)
-                ),
+                Result(peak, terms=(input_type,), combine="amax") if p == math.inf else Result(None),
+                Result(sum_is_peak, terms=(input_type,)) if p == math.inf else Result(None),
+                Result(peak_type, terms=(input_type,), combine="amin") if p == -math.inf else Result(None),
+                Result(sum_is_peak_type, terms=(input_type,)) if p == -math.inf else Result(None),
+                Result(total, terms=(input_type,)) if p not in (math.inf, -math.inf) else Result(None),
+                Result(grad_root, terms=(input_type,)) if p not in (math.inf, -math.inf, 0) else Result(None),
+                Result(peak_grad_norm, terms=(input_type,)) if p == -math.inf else Result(None),
+                Result(grad_norm, terms=(input_type,)) if p == math.inf else Result(None),
             ],
-            votes=p not in (2, 1, 0, math.inf, -math.inf),
+            votes=(
+                p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+                or p not in (math.inf, -math.inf, 2, 1, 0)
+            ),
         )
 
     return Call(
@@ -509,30 +309,16 @@ def bind(input, p, dim, eps, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(sum_x_squared if p == 2 else None, terms=(input_type if p == 2 else None,)),
-            Result(
-                sum_size if p != 2 and p == 1 else None, terms=(input_type if p != 2 and p == 1 else None,)
-            ),
-            Result(
-                sum_choice if p not in (2, 1) and p == 0 else None,
-                terms=(input_type if p not in (2, 1) and p == 0 else None,),
-            ),
-            Result(
-                peak if p not in (2, 1, 0) and p == math.inf else None,
-                terms=(input_type if p not in (2, 1, 0) and p == math.inf else None,),
-                combine="amax",
-            ),
-            Result(
-                peak_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,
-                terms=(input_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,),
-                combine="amin",
-            ),
-            Result(
-                sum_choice_type if p not in (2, 1, 0, math.inf, -math.inf) else None,
-                terms=(input_type if p not in (2, 1, 0, math.inf, -math.inf) else None,),
-            ),
+            Result(peak, terms=(input_type,), combine="amax") if p == math.inf else Result(None),
+            Result(peak_type, terms=(input_type,), combine="amin") if p == -math.inf else Result(None),
+            Result(total, terms=(input_type,), is_saved=True)
+            if p not in (math.inf, -math.inf)
+            else Result(None),
         ],
-        votes=p not in (2, 1, 0, math.inf, -math.inf),
+        votes=(
+            p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+            or p not in (math.inf, -math.inf, 2, 1, 0)
+        ),
         backward=backward,
     )
 
@@ -551,9 +337,9 @@ _definition = Definition(
     reads_shapes=True,
     shaped_by=("p",),
     reduces=True,
-    saves=(0, 1, 2, 5),
+    saves=1,
 )
-_op = Op(_definition, module=__name__, digest=0x2131ECF8)
+_op = Op(_definition, module=__name__, digest=0xF290EFF6)
 
 
 def call(input, p=2.0, dim=1, eps=1e-12, *, out=None):

@@ -6,6 +6,7 @@
 """
 
 import math
+from collections import namedtuple
 
 import torch
 
@@ -18,108 +19,74 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out peak_terms squeezed_peak_terms total_terms")
+
 
 @triton.jit
 def pairwise_distance_kernel(
     at,
     x1,
     x2,
-    squeezed_sum_gap_squared,
-    squeezed_sum_size,
-    squeezed_sum_choice,
+    peak,
     squeezed_peak,
-    squeezed_peak_2,
-    squeezed_sum_choice_2,
+    total,
     p,
     eps,
-    choice,
+    at_zero,
     inverse_p,
-    choice_for_out,
-    P_IS_2: tl.constexpr,
-    P_IS_1: tl.constexpr,
-    P_IS_0: tl.constexpr,
+    at_zero_for_out,
     P_IS_INF: tl.constexpr,
     P_IS_MINUS_INF: tl.constexpr,
+    P_IS_TWO: tl.constexpr,
+    P_IS_ONE: tl.constexpr,
+    P_IS_ZERO: tl.constexpr,
+    P_IS_ZERO_OR_P_IS_ONE: tl.constexpr,
     FAST: tl.constexpr,
 ):
     x1 = load(x1, at)
     x2 = load(x2, at)
-    if P_IS_2:
-        gap = x1 - x2 + eps
-        squeezed_sum_gap_squared = reduced.sum(gap * gap, squeezed_sum_gap_squared, at)
-        out = (
-            fn.sqrt(squeezed_sum_gap_squared + (squeezed_sum_gap_squared == 0))
-            * (squeezed_sum_gap_squared != 0)
-        )
-        squeezed_sum_gap_squared_terms = gap * gap
-        squeezed_sum_choice_terms = fn.const(0, tl.float32)
-    else:
-        squeezed_sum_gap_squared_terms = fn.const(0, tl.float32)
-        if P_IS_1:
-            squeezed_sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_0:
-            squeezed_sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_INF:
-            squeezed_sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_MINUS_INF:
-            squeezed_sum_choice_terms = fn.const(0, tl.float32)
-        else:
-            gap = x1 - x2 + eps
-            size = tl.abs(gap)
-            size_p_choice = tl.where(size == 0, choice, powers.power(tl.where(size == 0, 1, size), p, False))
-            squeezed_sum_choice_2 = reduced.sum(size_p_choice, squeezed_sum_choice_2, at)
-            out = tl.where(
-                squeezed_sum_choice_2 == 0,
-                choice_for_out,
-                powers.power(tl.where(squeezed_sum_choice_2 == 0, 1, squeezed_sum_choice_2), inverse_p, FAST),
-            )
-            squeezed_sum_choice_terms = size_p_choice
-    if P_IS_1:
-        gap = x1 - x2 + eps
+    gap = x1 - x2 + eps
+    if not P_IS_TWO:
         size = tl.abs(gap)
-        squeezed_sum_size_terms = size
-    else:
-        squeezed_sum_size_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and P_IS_1:
-        squeezed_sum_size = reduced.sum(size, squeezed_sum_size, at)
-        out = squeezed_sum_size
-    if P_IS_0:
-        gap = x1 - x2 + eps
-        size = tl.abs(gap)
-        gap_size_choice = tl.where(fn.isnan(gap), 1, fn.sign(size))
-        new_squeezed_sum_choice_terms = gap_size_choice
-    else:
-        new_squeezed_sum_choice_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and P_IS_0:
-        squeezed_sum_choice = reduced.sum(gap_size_choice, squeezed_sum_choice, at)
-        out = squeezed_sum_choice
     if P_IS_INF:
-        gap = x1 - x2 + eps
-        size = tl.abs(gap)
-        squeezed_peak_terms = size
+        peak = reduced.amax(size, peak, at)
+        norm = peak
+    elif P_IS_MINUS_INF:
+        squeezed_peak = reduced.amin(size, squeezed_peak, at)
+        norm = squeezed_peak
     else:
-        squeezed_peak_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and P_IS_INF:
-        squeezed_peak = reduced.amax(size, squeezed_peak, at)
-        out = squeezed_peak
-    if P_IS_MINUS_INF:
-        gap = x1 - x2 + eps
-        size = tl.abs(gap)
-        new_squeezed_peak_terms = size
-    else:
-        new_squeezed_peak_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
-        squeezed_peak_2 = reduced.amin(size, squeezed_peak_2, at)
-        out = squeezed_peak_2
-    return (
-        out,
-        squeezed_sum_gap_squared_terms,
-        squeezed_sum_size_terms,
-        new_squeezed_sum_choice_terms,
-        squeezed_peak_terms,
-        new_squeezed_peak_terms,
-        squeezed_sum_choice_terms,
+        if P_IS_TWO:
+            raised = gap * gap
+        elif P_IS_ONE:
+            raised = size
+        elif P_IS_ZERO:
+            raised = tl.where(fn.isnan(gap), 1, fn.sign(size))
+        else:
+            base = tl.where(size == 0, 1, size)
+            raised = tl.where(size == 0, at_zero, powers.power(base, p, False))
+        total = reduced.sum(raised, total, at)
+        if P_IS_TWO:
+            norm = fn.sqrt(total + (total == 0)) * (total != 0)
+        elif P_IS_ZERO_OR_P_IS_ONE:
+            norm = total
+        else:
+            base = tl.where(total == 0, 1, total)
+            norm = tl.where(total == 0, at_zero_for_out, powers.power(base, inverse_p, FAST))
+    return Values(
+        out=norm,
+        peak_terms=size if P_IS_INF else (),
+        squeezed_peak_terms=size if P_IS_MINUS_INF else (),
+        total_terms=raised if not P_IS_INF and not P_IS_MINUS_INF else (),
     )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_x1 grad_x2 gap_peak_terms sum_is_peak_terms new_peak_terms "
+    "gap_sum_is_peak_terms unsqueezed_total_terms",
+)
 
 
 @triton.jit
@@ -127,139 +94,119 @@ def pairwise_distance_backward_kernel(
     at,
     x1,
     x2,
-    peak,
+    gap_peak,
     sum_is_peak,
-    peak_2,
-    sum_is_peak_2,
-    squeezed_sum_choice_3,
+    new_peak,
+    gap_sum_is_peak,
     grad,
-    grad_2,
-    grad_3,
-    grad_4,
-    squeezed_sum_gap_squared_2,
-    grad_5,
+    unsqueezed_total,
+    unsqueezed_grad,
+    new_grad,
     p,
     eps,
-    choice,
+    at_zero,
     inverse_p,
     COMPUTE: tl.constexpr,
-    P_IS_2: tl.constexpr,
-    P_IS_1: tl.constexpr,
-    P_IS_0: tl.constexpr,
     P_IS_INF: tl.constexpr,
     P_IS_MINUS_INF: tl.constexpr,
+    P_IS_TWO: tl.constexpr,
+    P_IS_ONE: tl.constexpr,
+    P_IS_ZERO: tl.constexpr,
+    P_IS_ZERO_OR_P_IS_ONE: tl.constexpr,
     FAST: tl.constexpr,
 ):
     x1 = load(x1, at)
     x2 = load(x2, at)
     grad = load(grad, at)
-    grad_2 = load(grad_2, at)
-    grad_3 = load(grad_3, at)
-    grad_4 = load(grad_4, at)
-    grad_5 = load(grad_5, at)
-    if P_IS_2:
-        gap = x1 - x2 + eps
-        squeezed_sum_gap_squared_2 = reduced.sum(gap * gap, squeezed_sum_gap_squared_2, at)
-        grad_sum_gap_squared = fast.ratio(
-            grad_5 * (squeezed_sum_gap_squared_2 != 0),
-            2 * fn.sqrt(squeezed_sum_gap_squared_2 + (squeezed_sum_gap_squared_2 == 0)),
-            FAST,
-        )
-        grad_gap = grad_sum_gap_squared * 2 * gap
-        grad_x1 = grad_gap
-        grad_x2 = fn.neg(grad_gap)
-        squeezed_sum_gap_squared_terms = gap * gap
-        squeezed_sum_choice_terms = fn.const(0, tl.float32)
-    else:
-        squeezed_sum_gap_squared_terms = fn.const(0, tl.float32)
-        if P_IS_1:
-            squeezed_sum_choice_terms = fn.const(0, tl.float32)
-        elif P_IS_0:
-            grad_x1 = fn.const(0, COMPUTE)
-            grad_x2 = fn.const(0, COMPUTE)
-            squeezed_sum_choice_terms = fn.const(0, tl.float32)
+    unsqueezed_grad = load(unsqueezed_grad, at)
+    new_grad = load(new_grad, at)
+    gap = x1 - x2 + eps
+    if not P_IS_TWO:
+        size = tl.abs(gap)
+    if not P_IS_ZERO:
+        if P_IS_INF:
+            gap_peak = reduced.amax(size, gap_peak, at)
+            is_peak = tl.where(size == gap_peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
+            sum_is_peak = reduced.sum(is_peak, sum_is_peak, at)
+        elif P_IS_MINUS_INF:
+            new_peak = reduced.amin(size, new_peak, at)
+            is_peak = tl.where(size == new_peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
+            gap_sum_is_peak = reduced.sum(is_peak, gap_sum_is_peak, at)
+        elif P_IS_TWO:
+            raised = gap * gap
+            unsqueezed_total = reduced.sum(raised, unsqueezed_total, at)
+            grad_total = fast.div(
+                grad * (unsqueezed_total != 0), 2 * fn.sqrt(unsqueezed_total + (unsqueezed_total == 0)), FAST
+            )
+            grad_gap = grad_total * 2 * gap
+            grad_x1 = grad_gap
+            grad_x2 = fn.neg(grad_gap)
         else:
-            gap = x1 - x2 + eps
-            sign_gap = fn.sign(gap)
-            if P_IS_INF:
-                squeezed_sum_choice_terms = fn.const(0, tl.float32)
-            elif P_IS_MINUS_INF:
-                squeezed_sum_choice_terms = fn.const(0, tl.float32)
-            else:
-                size = tl.abs(gap)
-                size_is_0 = size == 0
-                size_choice = tl.where(size_is_0, 1, size)
-                size_p_choice = tl.where(size_is_0, choice, powers.power(size_choice, p, False))
-                squeezed_sum_choice_3 = reduced.sum(size_p_choice, squeezed_sum_choice_3, at)
-                grad_squeezed_sum_choice_choice = tl.where(
-                    inverse_p == 0,
+            if P_IS_ZERO_OR_P_IS_ONE:
+                grad_total = grad
+            elif P_IS_ONE:
+                raised = size
+            if not P_IS_ONE:
+                size_is_zero = size == 0
+                base = tl.where(size_is_zero, 1, size)
+            if not P_IS_ZERO_OR_P_IS_ONE:
+                if not P_IS_ONE:
+                    raised = tl.where(size_is_zero, at_zero, powers.power(base, p, False))
+                unsqueezed_total = reduced.sum(raised, unsqueezed_total, at)
+                unsqueezed_base = tl.where(unsqueezed_total == 0, 1, unsqueezed_total)
+                grad_total = tl.where(
+                    unsqueezed_total == 0,
                     0,
-                    tl.where(squeezed_sum_choice_3 == 0, 0, grad)
-                    * (
-                        inverse_p
-                        * powers.power(
-                            tl.where(squeezed_sum_choice_3 == 0, 1, squeezed_sum_choice_3),
-                            inverse_p - 1,
-                            False,
-                        )
+                    tl.where(
+                        inverse_p == 0,
+                        0,
+                        tl.where(unsqueezed_total == 0, 0, grad)
+                        * (inverse_p * powers.power(unsqueezed_base, inverse_p - 1, False)),
                     ),
                 )
-                grad_p_size_power = tl.where(
-                    size_is_0, 0, tl.where(squeezed_sum_choice_3 == 0, 0, grad_squeezed_sum_choice_choice)
-                )
-                grad_size_choice = tl.where(
-                    p == 0, 0, grad_p_size_power * (p * powers.power(size_choice, p - 1, False))
-                )
-                grad_gap = tl.where(size_is_0, 0, grad_size_choice) * sign_gap
+            if not P_IS_ONE:
+                grad_base_pow_p = tl.where(size_is_zero, 0, grad_total)
+                grad_base = tl.where(p == 0, 0, grad_base_pow_p * (p * powers.power(base, p - 1, False)))
+        if not P_IS_TWO:
+            sign_gap = fn.sign(gap)
+        if P_IS_INF:
+            grad_gap = new_grad * fast.ratio(is_peak, sum_is_peak, FAST) * sign_gap
+            grad_x1 = grad_gap
+            grad_x2 = fn.neg(grad_gap)
+        elif P_IS_MINUS_INF:
+            grad_gap = unsqueezed_grad * fast.ratio(is_peak, gap_sum_is_peak, FAST) * sign_gap
+            grad_x1 = grad_gap
+            grad_x2 = fn.neg(grad_gap)
+        elif not P_IS_TWO:
+            if P_IS_ONE:
+                grad_gap = grad_total * sign_gap
                 grad_x1 = grad_gap
                 grad_x2 = fn.neg(grad_gap)
-                squeezed_sum_choice_terms = size_p_choice
-    if P_IS_1:
-        gap = x1 - x2 + eps
-    if not P_IS_2 and P_IS_1:
-        sign_gap = fn.sign(gap)
-        grad_gap = grad_4 * sign_gap
-        grad_x1 = grad_gap
-        grad_x2 = fn.neg(grad_gap)
-    if P_IS_INF:
-        gap = x1 - x2 + eps
-        size = tl.abs(gap)
-        peak = reduced.amax(size, peak, at)
-        is_peak = tl.where(size == peak, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        squeezed_peak_terms = size
-        sum_is_peak_terms = is_peak
-    else:
-        squeezed_peak_terms = fn.const(0, tl.float32)
-        sum_is_peak_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and P_IS_INF:
-        sum_is_peak = reduced.sum(is_peak, sum_is_peak, at)
-        grad_gap = grad_3 * fast.ratio(is_peak, sum_is_peak, FAST) * sign_gap
-        grad_x1 = grad_gap
-        grad_x2 = fn.neg(grad_gap)
-    if P_IS_MINUS_INF:
-        gap = x1 - x2 + eps
-        size = tl.abs(gap)
-        peak_2 = reduced.amin(size, peak_2, at)
-        is_peak = tl.where(size == peak_2, fn.const(1, COMPUTE), fn.const(0, COMPUTE))
-        new_squeezed_peak_terms = size
-        new_sum_is_peak_terms = is_peak
-    else:
-        new_squeezed_peak_terms = fn.const(0, tl.float32)
-        new_sum_is_peak_terms = fn.const(0, tl.float32)
-    if not P_IS_2 and not P_IS_1 and not P_IS_0 and not P_IS_INF and P_IS_MINUS_INF:
-        sum_is_peak_2 = reduced.sum(is_peak, sum_is_peak_2, at)
-        grad_gap = grad_2 * fast.ratio(is_peak, sum_is_peak_2, FAST) * sign_gap
-        grad_x1 = grad_gap
-        grad_x2 = fn.neg(grad_gap)
-    return (
-        grad_x1,
-        grad_x2,
-        squeezed_sum_gap_squared_terms,
-        squeezed_peak_terms,
-        sum_is_peak_terms,
-        new_squeezed_peak_terms,
-        new_sum_is_peak_terms,
-        squeezed_sum_choice_terms,
+            else:
+                grad_gap = tl.where(size_is_zero, 0, grad_base) * sign_gap
+                grad_x1 = grad_gap
+                grad_x2 = fn.neg(grad_gap)
+    return Gradients(
+        grad_x1=grad_x1 if not P_IS_ZERO else (),
+        grad_x2=grad_x2 if not P_IS_ZERO else (),
+        gap_peak_terms=size if P_IS_INF else (),
+        sum_is_peak_terms=is_peak if P_IS_INF else (),
+        new_peak_terms=size if P_IS_MINUS_INF else (),
+        gap_sum_is_peak_terms=is_peak if P_IS_MINUS_INF else (),
+        unsqueezed_total_terms=(
+            raised
+            if (
+                P_IS_TWO
+                or (
+                    not P_IS_ZERO
+                    and not P_IS_INF
+                    and not P_IS_MINUS_INF
+                    and not P_IS_TWO
+                    and not P_IS_ZERO_OR_P_IS_ONE
+                )
+            )
+            else ()
+        ),
     )
 
 
@@ -268,149 +215,104 @@ def bind(x1, x2, p, eps, keepdim, autocast):
     x1_and_x2 = meta.promote(x1, x2)
     meta.accept_each(("integral", "floating", "complex"), "sub", x1, x2)
     gap = meta.int_to_float(x1_and_x2)
-    if p == 2:
-        sum_gap_squared = reductions.over(gap, -1, number=1)
-        sum_gap_squared_type = meta.promote(sum_gap_squared, meta.elementwise(torch.bool, sum_gap_squared))
-        squeezed = reductions.squeezed(sum_gap_squared_type, -1, keepdim)
-        viewed_squeezed_sum_size_choice = meta.promote(views.of(sum_gap_squared_type, squeezed))
-        squeezed_sum_gap_squared = views.of(sum_gap_squared, squeezed)
-    elif p == 1:
-        sum_size = reductions.over(gap, -1, number=2)
-        squeezed_sum_size = views.of(sum_size, reductions.squeezed(sum_size, -1, keepdim))
-        viewed_squeezed_sum_size_choice = meta.promote(squeezed_sum_size)
-    elif p == 0:
-        sum_choice = reductions.over(gap, -1, number=3)
-        squeezed_sum_choice = views.of(sum_choice, reductions.squeezed(sum_choice, -1, keepdim))
-        viewed_squeezed_sum_size_choice = meta.promote(squeezed_sum_choice)
-    elif p == math.inf:
+    if p == math.inf:
         reductions.check_not_empty(gap, -1)
-        peak = reductions.over(gap, -1, number=4)
+        peak = reductions.over(gap, -1, number=1)
         squeezed_peak = views.of(peak, reductions.squeezed(peak, -1, keepdim))
-        viewed_squeezed_sum_size_choice = meta.promote(squeezed_peak)
     elif p == -math.inf:
         reductions.check_not_empty(gap, -1)
-        peak_type = reductions.over(gap, -1, number=6)
-        new_squeezed_peak = views.of(peak_type, reductions.squeezed(peak_type, -1, keepdim))
-        viewed_squeezed_sum_size_choice = meta.promote(new_squeezed_peak)
+        peak_type = reductions.over(gap, -1, number=3)
+        peak_for_norm = views.of(peak_type, reductions.squeezed(peak_type, -1, keepdim))
     else:
-        sum_choice_type = reductions.over(gap, -1, number=8)
-        new_squeezed_sum_choice = views.of(sum_choice_type, reductions.squeezed(sum_choice_type, -1, keepdim))
-        viewed_squeezed_sum_size_choice = meta.promote(new_squeezed_sum_choice)
-    out = amp.to_float32(viewed_squeezed_sum_size_choice, "linalg_vector_norm", autocast)
+        total = reductions.over(gap, -1, number=5)
+        total_type = meta.promote(total, meta.elementwise(torch.bool, total)) if p == 2 else total
+        norm = reductions.squeezed(total_type, -1, keepdim)
+        squeezed_total = views.of(total, norm)
+    p_is_zero_or_p_is_one = p in (0, 1)
+    out = amp.to_float32(
+        meta.promote(squeezed_peak)
+        if p == math.inf
+        else meta.promote(peak_for_norm) if p == -math.inf else meta.promote(views.of(total_type, norm)),
+        "linalg_vector_norm",
+        autocast,
+    )
     inputs = {
         "x1": Load(x1, x1_and_x2),
         "x2": Load(x2, x1_and_x2),
-        "squeezed_sum_gap_squared": Load(squeezed_sum_gap_squared) if p == 2 else None,
-        "squeezed_sum_size": Load(squeezed_sum_size) if p != 2 and p == 1 else None,
-        "squeezed_sum_choice": Load(squeezed_sum_choice) if p not in (2, 1) and p == 0 else None,
-        "squeezed_peak": Load(squeezed_peak) if p not in (2, 1, 0) and p == math.inf else None,
-        "squeezed_peak_2": (
-            Load(new_squeezed_peak) if p not in (2, 1, 0, math.inf) and p == -math.inf else None
+        "peak": Load(squeezed_peak) if p == math.inf else None,
+        "squeezed_peak": Load(peak_for_norm) if p == -math.inf else None,
+        "total": Load(squeezed_total) if p not in (math.inf, -math.inf) else None,
+        "p": Scalar(p, out) if p not in (math.inf, -math.inf, 2, 1, 0) else None,
+        "eps": Scalar(eps, out),
+        "at_zero": (
+            Scalar(0.0 if p > 0 else math.inf, out) if p not in (math.inf, -math.inf, 2, 1, 0) else None
         ),
-        "squeezed_sum_choice_2": (
-            Load(new_squeezed_sum_choice) if p not in (2, 1, 0, math.inf, -math.inf) else None
+        "inverse_p": (
+            Scalar(1 / p, out) if p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one else None
         ),
-        "p": Scalar(p, out) if p not in (2, 1, 0, math.inf, -math.inf) else None,
-        "eps": Scalar(eps, out) if True else None,
-        "choice": (
-            Scalar(0.0 if p > 0 else math.inf, out) if p not in (2, 1, 0, math.inf, -math.inf) else None
+        "at_zero_for_out": (
+            Scalar(0.0 if 1 / p > 0 else math.inf, out)
+            if p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+            else None
         ),
-        "inverse_p": Scalar(1 / p, out) if p not in (2, 1, 0, math.inf, -math.inf) else None,
-        "choice_for_out": (
-            Scalar(0.0 if 1 / p > 0 else math.inf, out) if p not in (2, 1, 0, math.inf, -math.inf) else None
-        ),
-        "P_IS_2": p == 2,
-        "P_IS_1": p == 1,
-        "P_IS_0": p == 0,
         "P_IS_INF": p == math.inf,
         "P_IS_MINUS_INF": p == -math.inf,
+        "P_IS_TWO": p == 2,
+        "P_IS_ONE": p == 1,
+        "P_IS_ZERO": p == 0,
+        "P_IS_ZERO_OR_P_IS_ONE": p_is_zero_or_p_is_one,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
-        if p == math.inf:
-            peak_2 = reductions.over(gap, -1, number=4)
-        if p == 2:
-            unsqueezed = reductions.unsqueezed(squeezed_sum_gap_squared, sum_gap_squared, -1)
-        elif p not in (1, 0):
+        if p != 0:
             if p == math.inf:
-                sum_is_peak = reductions.over(gap, -1, number=5)
+                sum_is_peak = reductions.over(gap, -1, number=2)
             elif p == -math.inf:
-                sum_is_peak_type = reductions.over(gap, -1, number=7)
+                sum_is_peak_type = reductions.over(gap, -1, number=4)
             else:
-                new_unsqueezed = reductions.unsqueezed(new_squeezed_sum_choice, sum_choice_type, -1)
-        if p == -math.inf:
-            peak_3 = reductions.over(gap, -1, number=6)
+                unsqueezed = reductions.unsqueezed(squeezed_total, total, -1)
         return Call(
             pairwise_distance_backward_kernel,
             inputs | {
-                "peak": Load(peak_2) if p == math.inf else None,
-                "sum_is_peak": Load(sum_is_peak) if p not in (2, 1, 0) and p == math.inf else None,
-                "peak_2": Load(peak_3) if p == -math.inf else None,
-                "sum_is_peak_2": (
-                    Load(sum_is_peak_type) if p not in (2, 1, 0, math.inf) and p == -math.inf else None
-                ),
-                "squeezed_sum_choice_3": (
-                    Load(views.of(new_squeezed_sum_choice, new_unsqueezed))
-                    if p not in (2, 1, 0, math.inf, -math.inf)
+                "gap_peak": Load(peak) if p == math.inf else None,
+                "sum_is_peak": Load(sum_is_peak) if p == math.inf else None,
+                "new_peak": Load(peak_type) if p == -math.inf else None,
+                "gap_sum_is_peak": Load(sum_is_peak_type) if p == -math.inf else None,
+                "grad": Load(views.of(grad, unsqueezed), out) if p not in (0, math.inf, -math.inf) else None,
+                "unsqueezed_total": (
+                    Load(views.of(squeezed_total, unsqueezed))
+                    if p == 2 or p not in (0, math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
                     else None
                 ),
-                "grad": (
-                    Load(views.of(grad, new_unsqueezed), out)
-                    if p not in (2, 1, 0, math.inf, -math.inf)
+                "unsqueezed_grad": (
+                    Load(views.of(grad, reductions.unsqueezed(peak_for_norm, peak_type, -1)), out)
+                    if p == -math.inf
                     else None
                 ),
-                "grad_2": (
-                    Load(views.of(grad, reductions.unsqueezed(new_squeezed_peak, peak_3, -1)), out)
-                    if p not in (2, 1, 0, math.inf) and p == -math.inf
+                "new_grad": (
+                    Load(views.of(grad, reductions.unsqueezed(squeezed_peak, peak, -1)), out)
+                    if p == math.inf
                     else None
                 ),
-                "grad_3": (
-                    Load(views.of(grad, reductions.unsqueezed(squeezed_peak, peak_2, -1)), out)
-                    if p not in (2, 1, 0) and p == math.inf
-                    else None
-                ),
-                "grad_4": (
-                    Load(views.of(grad, reductions.unsqueezed(squeezed_sum_size, sum_size, -1)), out)
-                    if p != 2 and p == 1
-                    else None
-                ),
-                "squeezed_sum_gap_squared_2": (
-                    Load(views.of(squeezed_sum_gap_squared, unsqueezed)) if p == 2 else None
-                ),
-                "grad_5": Load(views.of(grad, unsqueezed), out) if p == 2 else None,
-                "eps": Scalar(eps, out) if True else None,
                 "COMPUTE": out,
+                "P_IS_ZERO": p == 0,
                 "FAST": meta.gradient_bits(x1, x2),
             },
-            [
-                Result(x1, terms=(gap if p == 2 or p == 1 or p != 0 else None,)),
-                Result(x2, terms=(gap if p == 2 or p == 1 or p != 0 else None,)),
-            ],
+            [Result(x1, terms=(gap if p != 0 else None,)), Result(x2, terms=(gap if p != 0 else None,))],
             statistics=[
-                Result(sum_gap_squared if p == 2 else None, terms=(gap if p == 2 else None,)),
-                Result(
-                    peak_2 if p == math.inf else None, terms=(gap if p == math.inf else None,), combine="amax"
-                ),
-                Result(
-                    sum_is_peak if p not in (2, 1, 0) and p == math.inf else None,
-                    terms=(gap if p not in (2, 1, 0) and p == math.inf else None,),
-                ),
-                Result(
-                    peak_3 if p == -math.inf else None,
-                    terms=(gap if p == -math.inf else None,),
-                    combine="amin",
-                ),
-                Result(
-                    sum_is_peak_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,
-                    terms=(gap if p not in (2, 1, 0, math.inf) and p == -math.inf else None,),
-                ),
-                Result(
-                    sum_choice_type if p not in (2, 1, 0, math.inf, -math.inf) else None,
-                    terms=(gap if p not in (2, 1, 0, math.inf, -math.inf) else None,),
-                ),
+                Result(peak, terms=(gap,), combine="amax") if p == math.inf else Result(None),
+                Result(sum_is_peak, terms=(gap,)) if p == math.inf else Result(None),
+                Result(peak_type, terms=(gap,), combine="amin") if p == -math.inf else Result(None),
+                Result(sum_is_peak_type, terms=(gap,)) if p == -math.inf else Result(None),
+                Result(total, terms=(gap,))
+                if p == 2 or p not in (0, math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+                else Result(None),
             ],
-            votes=p not in (2, 1, 0, math.inf, -math.inf),
+            votes=(
+                p not in (0, math.inf, -math.inf, 2, 1)
+                or p not in (0, math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+            ),
         )
 
     return Call(
@@ -418,28 +320,14 @@ def bind(x1, x2, p, eps, keepdim, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(sum_gap_squared if p == 2 else None, terms=(gap if p == 2 else None,)),
-            Result(sum_size if p != 2 and p == 1 else None, terms=(gap if p != 2 and p == 1 else None,)),
-            Result(
-                sum_choice if p not in (2, 1) and p == 0 else None,
-                terms=(gap if p not in (2, 1) and p == 0 else None,),
-            ),
-            Result(
-                peak if p not in (2, 1, 0) and p == math.inf else None,
-                terms=(gap if p not in (2, 1, 0) and p == math.inf else None,),
-                combine="amax",
-            ),
-            Result(
-                peak_type if p not in (2, 1, 0, math.inf) and p == -math.inf else None,
-                terms=(gap if p not in (2, 1, 0, math.inf) and p == -math.inf else None,),
-                combine="amin",
-            ),
-            Result(
-                sum_choice_type if p not in (2, 1, 0, math.inf, -math.inf) else None,
-                terms=(gap if p not in (2, 1, 0, math.inf, -math.inf) else None,),
-            ),
+            Result(peak, terms=(gap,), combine="amax") if p == math.inf else Result(None),
+            Result(peak_type, terms=(gap,), combine="amin") if p == -math.inf else Result(None),
+            Result(total, terms=(gap,), is_saved=True) if p not in (math.inf, -math.inf) else Result(None),
         ],
-        votes=p not in (2, 1, 0, math.inf, -math.inf),
+        votes=(
+            p not in (math.inf, -math.inf, 2) and not p_is_zero_or_p_is_one
+            or p not in (math.inf, -math.inf, 2, 1, 0)
+        ),
         backward=backward,
     )
 
@@ -459,9 +347,9 @@ _definition = Definition(
     reads_shapes=True,
     shaped_by=("p",),
     reduces=True,
-    saves=(0, 5),
+    saves=1,
 )
-_op = Op(_definition, module=__name__, digest=0x2EF399A1)
+_op = Op(_definition, module=__name__, digest=0x0E8BE311)
 
 
 def call(x1, x2, p=2.0, eps=1e-06, keepdim=False, *, out=None):

@@ -11,6 +11,8 @@
     prims.reduce_loss(full_loss, reduction, size_average, reduce)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
@@ -19,6 +21,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_full_loss_terms")
 
 
 @triton.jit
@@ -57,18 +63,15 @@ def poisson_nll_loss_kernel(
         full_loss = (loss + log_factorial.to(LOSS_AND_EVENTS_DTYPE)).to(LOSS_DTYPE)
     else:
         full_loss = loss
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_full_loss = reduced.sum(full_loss.to(FULL_LOSS_DTYPE), sum_full_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.div(sum_full_loss, count, FAST)
-        sum_full_loss_terms = full_loss.to(FULL_LOSS_DTYPE)
     elif REDUCTION_IS_NONE:
         out = full_loss
-        sum_full_loss_terms = fn.const(0, tl.float32)
     else:
-        sum_full_loss = reduced.sum(full_loss.to(FULL_LOSS_DTYPE), sum_full_loss, at)
         out = sum_full_loss
-        sum_full_loss_terms = full_loss.to(FULL_LOSS_DTYPE)
-    return out, sum_full_loss_terms
+    return Values(out=out, sum_full_loss_terms=full_loss.to(FULL_LOSS_DTYPE) if not REDUCTION_IS_NONE else ())
 
 
 @triton.jit
@@ -119,57 +122,40 @@ def bind(input, target, log_input, full, size_average, eps, reduce, reduction, a
     target_and_log_rate = meta.promote(target, input_type if log_input else meta.promote(input, eps))
     loss = meta.promote(rate, target_and_log_rate)
     meta.accept_each(("integral", "floating", "complex"), "sub", rate, target_and_log_rate)
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    reduction_is_mean = size_average_reduction == "mean"
     if full:
         events = meta.promote(1.0, target)
         loss_and_events = meta.promote(loss, events)
-        full_loss = meta.elementwise(loss.dtype, loss_and_events)
-    else:
-        full_loss = loss
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
+    full_loss = meta.elementwise(loss.dtype, loss_and_events) if full else loss
     if reduction_is_mean:
         meta.accept(("floating", "complex"), "mean", full_loss)
-        sum_full_loss = reductions.over_all(reductions.widened(full_loss), number=1)
-    else:
-        reduction_is_none = new_reduction == "none"
-        if not reduction_is_none:
-            sum_full_loss = reductions.over_all(reductions.widened(full_loss), number=1)
+    reduction_is_none = size_average_reduction == "none"
+    if not reduction_is_none:
+        full_loss_type = reductions.widened(full_loss)
+        sum_full_loss = reductions.over_all(full_loss_type, number=1)
+        float_sum_full_loss = meta.int_to_float(sum_full_loss)
     out = amp.to_float32(
-        meta.int_to_float(sum_full_loss)
-        if reduction_is_mean
-        else full_loss if reduction_is_none else sum_full_loss,
+        float_sum_full_loss if reduction_is_mean else full_loss if reduction_is_none else sum_full_loss,
         "poisson_nll_loss",
         autocast,
     )
     inputs = {
         "input": Load(input),
         "target": Load(target),
-        "sum_full_loss": Load(sum_full_loss) if reduction_is_mean or not reduction_is_none else None,
+        "sum_full_loss": Load(sum_full_loss) if not reduction_is_none else None,
         "eps": Scalar(eps, float_input) if not log_input else None,
-        "count": (
-            Scalar(reductions.count(full_loss), meta.int_to_float(sum_full_loss))
-            if reduction_is_mean
-            else None
-        ),
+        "count": Scalar(reductions.count(full_loss), float_sum_full_loss) if reduction_is_mean else None,
         "FLOAT_INPUT_DTYPE": float_input,
         "TARGET_AND_LOG_RATE_DTYPE": target_and_log_rate,
         "LOSS_DTYPE": loss,
         "EVENTS_DTYPE": events if full else None,
         "LOSS_AND_EVENTS_DTYPE": loss_and_events if full else None,
-        "FULL_LOSS_DTYPE": (
-            reductions.widened(full_loss) if reduction_is_mean or not reduction_is_none else None
-        ),
+        "FULL_LOSS_DTYPE": full_loss_type if not reduction_is_none else None,
         "LOG_INPUT": log_input,
         "FULL": full,
         "REDUCTION_IS_MEAN": reduction_is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none if not reduction_is_mean else None,
+        "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
 
@@ -184,12 +170,7 @@ def bind(input, target, log_input, full, size_average, eps, reduce, reduction, a
         poisson_nll_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_full_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(full_loss if reduction_is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_full_loss, terms=(full_loss,)) if not reduction_is_none else Result(None)],
         backward=backward,
     )
 
@@ -212,7 +193,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x3F8D3F5E)
+_op = Op(_definition, module=__name__, digest=0xF3C3C4D1)
 
 
 def call(

@@ -36,38 +36,38 @@ def pow_kernel(
     FLOAT_INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     IS_SMALL_WHOLE: tl.constexpr,
-    EXPONENT_IS_0: tl.constexpr,
-    EXPONENT_IS_1: tl.constexpr,
-    EXPONENT_IS_2: tl.constexpr,
-    EXPONENT_IS_3: tl.constexpr,
-    EXPONENT_IS_4: tl.constexpr,
-    EXPONENT_IS_0_5: tl.constexpr,
-    EXPONENT_IS_MINUS_0_5: tl.constexpr,
-    EXPONENT_IS_MINUS_1: tl.constexpr,
-    EXPONENT_IS_MINUS_2: tl.constexpr,
+    EXPONENT_IS_ZERO: tl.constexpr,
+    EXPONENT_IS_ONE: tl.constexpr,
+    EXPONENT_IS_TWO: tl.constexpr,
+    EXPONENT_IS_THREE: tl.constexpr,
+    EXPONENT_IS_FOUR: tl.constexpr,
+    EXPONENT_IS_HALF: tl.constexpr,
+    EXPONENT_IS_MINUS_HALF: tl.constexpr,
+    EXPONENT_IS_MINUS_ONE: tl.constexpr,
+    EXPONENT_IS_MINUS_TWO: tl.constexpr,
     EXPONENT_INPUT_TEST: tl.constexpr,
 ):
     input = load(input, at)
     exponent = load(exponent, at)
     if not EXPONENT_IS_SCALAR:
         out = powers.power(input, exponent, False)
-    elif EXPONENT_IS_0:
+    elif EXPONENT_IS_ZERO:
         out = fn.const(1, INPUT_AND_EXPONENT_DTYPE)
-    elif EXPONENT_IS_1:
+    elif EXPONENT_IS_ONE:
         out = input
-    elif EXPONENT_IS_2:
+    elif EXPONENT_IS_TWO:
         out = input * input
-    elif EXPONENT_IS_3:
+    elif EXPONENT_IS_THREE:
         out = input * input * input
-    elif EXPONENT_IS_4:
+    elif EXPONENT_IS_FOUR:
         out = input * input * (input * input)
-    elif EXPONENT_IS_0_5:
+    elif EXPONENT_IS_HALF:
         out = fn.sqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
-    elif EXPONENT_IS_MINUS_0_5:
+    elif EXPONENT_IS_MINUS_HALF:
         out = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
-    elif EXPONENT_IS_MINUS_1:
+    elif EXPONENT_IS_MINUS_ONE:
         out = fn.reciprocal(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
-    elif EXPONENT_IS_MINUS_2:
+    elif EXPONENT_IS_MINUS_TWO:
         out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif IS_SMALL_WHOLE:
         out = powers.whole_power(input, exponent)
@@ -83,22 +83,22 @@ def pow_backward_kernel(
     input,
     exponent,
     grad,
-    exponent_minus_1,
-    exponent_minus_1_for_input_and_exponent,
+    exponent_minus_one,
+    exponent_minus_one_for_input_and_exponent,
     INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     FLOAT_INPUT_AND_EXPONENT_DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     EXPONENT_IS_SCALAR: tl.constexpr,
     IS_SMALL_WHOLE: tl.constexpr,
-    EXPONENT_IS_0: tl.constexpr,
-    EXPONENT_IS_1: tl.constexpr,
-    EXPONENT_IS_2: tl.constexpr,
-    EXPONENT_IS_3: tl.constexpr,
-    EXPONENT_IS_4: tl.constexpr,
-    EXPONENT_IS_0_5: tl.constexpr,
-    EXPONENT_IS_MINUS_0_5: tl.constexpr,
-    EXPONENT_IS_MINUS_1: tl.constexpr,
-    EXPONENT_IS_MINUS_2: tl.constexpr,
+    EXPONENT_IS_ZERO: tl.constexpr,
+    EXPONENT_IS_ONE: tl.constexpr,
+    EXPONENT_IS_TWO: tl.constexpr,
+    EXPONENT_IS_THREE: tl.constexpr,
+    EXPONENT_IS_FOUR: tl.constexpr,
+    EXPONENT_IS_HALF: tl.constexpr,
+    EXPONENT_IS_MINUS_HALF: tl.constexpr,
+    EXPONENT_IS_MINUS_ONE: tl.constexpr,
+    EXPONENT_IS_MINUS_TWO: tl.constexpr,
     EXPONENT_INPUT_TEST: tl.constexpr,
 ):
     input = load(input, at)
@@ -110,51 +110,51 @@ def pow_backward_kernel(
     elif not EXPONENT_IS_SCALAR:
         grad_input = tl.where(exponent == 0, 0, grad * (exponent * powers.power(input, exponent - 1, False)))
         out = powers.power(input, exponent, False)
-    elif EXPONENT_IS_0:
+    elif EXPONENT_IS_ZERO:
         grad_input = fn.const(0, GRAD_DTYPE)
         out = fn.const(1, INPUT_AND_EXPONENT_DTYPE)
-    elif EXPONENT_IS_1:
+    elif EXPONENT_IS_ONE:
         grad_input = grad
         out = input
-    elif EXPONENT_IS_2:
+    elif EXPONENT_IS_TWO:
         grad_input = grad * (2 * input)
         out = input * input
-    elif EXPONENT_IS_3:
+    elif EXPONENT_IS_THREE:
         grad_input = grad * (3 * (input * input))
-    elif EXPONENT_IS_4:
+    elif EXPONENT_IS_FOUR:
         input_cubed = input * input * input
         grad_input = grad * (4 * input_cubed)
         out = input * input * (input * input)
-    elif EXPONENT_IS_0_5:
+    elif EXPONENT_IS_HALF:
         rsqrt_input = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
         grad_input = grad * (0.5 * rsqrt_input)
         out = fn.sqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     else:
         if IS_SMALL_WHOLE:
             grad_input = (
-                grad * (exponent * powers.whole_power(input, exponent_minus_1_for_input_and_exponent))
+                grad * (exponent * powers.whole_power(input, exponent_minus_one_for_input_and_exponent))
             )
         else:
-            grad_input = grad * (exponent * powers.power(input, exponent_minus_1, False))
-        if not EXPONENT_IS_MINUS_0_5:
-            if EXPONENT_IS_MINUS_1:
+            grad_input = grad * (exponent * powers.power(input, exponent_minus_one, False))
+        if not EXPONENT_IS_MINUS_HALF:
+            if EXPONENT_IS_MINUS_ONE:
                 out = fn.reciprocal(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
-            elif EXPONENT_IS_MINUS_2:
+            elif EXPONENT_IS_MINUS_TWO:
                 out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
             elif IS_SMALL_WHOLE:
                 out = powers.whole_power(input, exponent)
             else:
                 out = powers.power(input, exponent, False)
-    if EXPONENT_IS_SCALAR and not EXPONENT_IS_0 and not EXPONENT_IS_1 and not EXPONENT_IS_2:
-        if EXPONENT_IS_3:
+    if EXPONENT_IS_SCALAR and not EXPONENT_IS_ZERO and not EXPONENT_IS_ONE and not EXPONENT_IS_TWO:
+        if EXPONENT_IS_THREE:
             input_cubed = input * input * input
-        elif not EXPONENT_IS_4 and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5:
+        elif EXPONENT_IS_MINUS_HALF:
             rsqrt_input = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     if not EXPONENT_INPUT_TEST:
-        if EXPONENT_IS_SCALAR and not EXPONENT_IS_0 and not EXPONENT_IS_1 and not EXPONENT_IS_2:
-            if EXPONENT_IS_3:
+        if EXPONENT_IS_SCALAR and not EXPONENT_IS_ZERO and not EXPONENT_IS_ONE and not EXPONENT_IS_TWO:
+            if EXPONENT_IS_THREE:
                 out = input_cubed
-            elif not EXPONENT_IS_4 and not EXPONENT_IS_0_5 and EXPONENT_IS_MINUS_0_5:
+            elif EXPONENT_IS_MINUS_HALF:
                 out = rsqrt_input
         grad_exponent = (
             grad
@@ -200,15 +200,15 @@ def bind(input, exponent, autocast):
         "FLOAT_INPUT_AND_EXPONENT_DTYPE": float_input_and_exponent,
         "EXPONENT_IS_SCALAR": exponent_is_scalar,
         "IS_SMALL_WHOLE": is_small_whole,
-        "EXPONENT_IS_0": exponent == 0,
-        "EXPONENT_IS_1": exponent == 1,
-        "EXPONENT_IS_2": exponent == 2,
-        "EXPONENT_IS_3": exponent == 3,
-        "EXPONENT_IS_4": exponent == 4,
-        "EXPONENT_IS_0_5": exponent == 0.5,
-        "EXPONENT_IS_MINUS_0_5": exponent == -0.5,
-        "EXPONENT_IS_MINUS_1": exponent == -1,
-        "EXPONENT_IS_MINUS_2": exponent == -2,
+        "EXPONENT_IS_ZERO": exponent == 0,
+        "EXPONENT_IS_ONE": exponent == 1,
+        "EXPONENT_IS_TWO": exponent == 2,
+        "EXPONENT_IS_THREE": exponent == 3,
+        "EXPONENT_IS_FOUR": exponent == 4,
+        "EXPONENT_IS_HALF": exponent == 0.5,
+        "EXPONENT_IS_MINUS_HALF": exponent == -0.5,
+        "EXPONENT_IS_MINUS_ONE": exponent == -1,
+        "EXPONENT_IS_MINUS_TWO": exponent == -2,
         "EXPONENT_INPUT_TEST": exponent_input_test,
     }
 
@@ -218,7 +218,7 @@ def bind(input, exponent, autocast):
             pow_backward_kernel,
             inputs | {
                 "grad": Load(grad, grad_type) if not exponent_input_test else None,
-                "exponent_minus_1": (
+                "exponent_minus_one": (
                     Scalar(exponent - 1, meta.promote(input_and_exponent, exponent - 1))
                     if (
                         not exponent_input_test
@@ -228,7 +228,7 @@ def bind(input, exponent, autocast):
                     )
                     else None
                 ),
-                "exponent_minus_1_for_input_and_exponent": (
+                "exponent_minus_one_for_input_and_exponent": (
                     Scalar(exponent - 1, input_and_exponent)
                     if (
                         not exponent_input_test
@@ -277,7 +277,7 @@ _definition = Definition(
         Gradient("exponent", reads=("input", "exponent"), depends_on_options=True),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x31740241)
+_op = Op(_definition, module=__name__, digest=0x125641FA)
 
 
 def call(input, exponent, *, out=None):

@@ -22,16 +22,16 @@ from .._runtime.shapes import amp, meta, views
 def prelu_kernel(
     at,
     input,
-    weight_slopes,
+    weight,
     ROUNDED_INPUT_INPUT_DTYPE: tl.constexpr,
     ROUNDED_WEIGHT_WEIGHT_DTYPE: tl.constexpr,
     INPUT_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
 ):
     input = load(input, at)
-    weight_slopes = load(weight_slopes, at)
+    weight = load(weight, at)
     rounded_input = casts.round_to(input, ROUNDED_INPUT_INPUT_DTYPE)
-    slopes = casts.round_to(weight_slopes, ROUNDED_WEIGHT_WEIGHT_DTYPE)
+    slopes = casts.round_to(weight, ROUNDED_WEIGHT_WEIGHT_DTYPE)
     return tl.where(
         rounded_input.to(INPUT_DTYPE) > 0,
         rounded_input.to(OUT_DTYPE),
@@ -43,7 +43,7 @@ def prelu_kernel(
 def prelu_backward_kernel(
     at,
     input,
-    weight_slopes,
+    weight,
     grad,
     ROUNDED_INPUT_INPUT_DTYPE: tl.constexpr,
     ROUNDED_WEIGHT_WEIGHT_DTYPE: tl.constexpr,
@@ -51,56 +51,56 @@ def prelu_backward_kernel(
     OUT_DTYPE: tl.constexpr,
 ):
     input = load(input, at)
-    weight_slopes = load(weight_slopes, at)
+    weight = load(weight, at)
     grad = load(grad, at)
     rounded_input = casts.round_to(input, ROUNDED_INPUT_INPUT_DTYPE)
-    slopes = casts.round_to(weight_slopes, ROUNDED_WEIGHT_WEIGHT_DTYPE)
-    rounded_input_above_0 = rounded_input.to(INPUT_DTYPE) > 0
-    grad_slopes_times_rounded_input = tl.where(rounded_input_above_0, 0, grad)
+    slopes = casts.round_to(weight, ROUNDED_WEIGHT_WEIGHT_DTYPE)
+    rounded_input_above_zero = rounded_input.to(INPUT_DTYPE) > 0
+    grad_slopes_times_rounded_input = tl.where(rounded_input_above_zero, 0, grad)
     grad_input = (
-        tl.where(rounded_input_above_0, grad, 0) + grad_slopes_times_rounded_input * slopes.to(OUT_DTYPE)
+        tl.where(rounded_input_above_zero, grad, 0) + grad_slopes_times_rounded_input * slopes.to(OUT_DTYPE)
     )
-    grad_weight_slopes = grad_slopes_times_rounded_input * rounded_input.to(OUT_DTYPE)
-    return grad_input, grad_weight_slopes
+    grad_weight = grad_slopes_times_rounded_input * rounded_input.to(OUT_DTYPE)
+    return grad_input, grad_weight
 
 
 def bind(input, weight, autocast):
     input_type = meta.promote(input)
-    input_2 = amp.to_half(input_type, "prelu", autocast)
+    new_input = amp.to_half(input_type, "prelu", autocast)
     weight_type = meta.promote(weight)
-    weight_2 = amp.to_half(weight_type, "prelu", autocast)
-    meta.accept(("floating",), "prelu", input_2, weight_2)
-    if input_2.dtype != weight_2.dtype:
+    new_weight = amp.to_half(weight_type, "prelu", autocast)
+    meta.accept(("floating",), "prelu", new_input, new_weight)
+    if new_input.dtype != new_weight.dtype:
         raise RuntimeError("'input' and 'weight' must have the same dtype")
-    if not meta.ndim(weight_2) <= 1:
+    if not meta.ndim(new_weight) <= 1:
         raise RuntimeError("expected 'weight' to be a scalar or a 1D tensor")
-    prod_shape_weight = math.prod(meta.shape(weight_2))
+    prod_shape_weight = math.prod(meta.shape(new_weight))
     if (
         prod_shape_weight != 1
-        and not (meta.ndim(input_2) > 1 and prod_shape_weight == meta.shape(input_2)[1])
+        and not (meta.ndim(new_input) > 1 and prod_shape_weight == meta.shape(new_input)[1])
     ):
         raise RuntimeError(
             "Mismatch of parameter numbers and input channel size: 'weight' needs one "
             "element, or one for each channel",
         )
-    slopes = views.reshape(
-        weight_2, (-1,) + (1,) * (meta.ndim(input_2) - 2) if bool(meta.ndim(input_2)) else ()
+    slopes_view = views.reshape(
+        new_weight, (-1,) + (1,) * (meta.ndim(new_input) - 2) if bool(meta.ndim(new_input)) else ()
     )
-    weight_slopes = views.of(weight, slopes)
-    input_3 = meta.bool_to_long(input_2)
-    slopes_and_input = meta.promote(views.of(weight_2, slopes), input_2)
+    reshaped_weight = views.of(weight, slopes_view)
+    other_input = meta.bool_to_long(new_input)
+    slopes_and_input = meta.promote(views.of(new_weight, slopes_view), new_input)
     out = meta.elementwise(
-        meta.promote(input_2, slopes_and_input).dtype,
-        meta.elementwise(torch.bool, input_3),
-        input_2,
+        meta.promote(new_input, slopes_and_input).dtype,
+        meta.elementwise(torch.bool, other_input),
+        new_input,
         slopes_and_input,
     )
     inputs = {
         "input": Load(input),
-        "weight_slopes": Load(weight_slopes),
-        "ROUNDED_INPUT_INPUT_DTYPE": meta.dtype_of(amp.rounded(input_type, input_2)),
-        "ROUNDED_WEIGHT_WEIGHT_DTYPE": meta.dtype_of(amp.rounded(weight_type, weight_2)),
-        "INPUT_DTYPE": input_3,
+        "weight": Load(reshaped_weight),
+        "ROUNDED_INPUT_INPUT_DTYPE": meta.dtype_of(amp.rounded(input_type, new_input)),
+        "ROUNDED_WEIGHT_WEIGHT_DTYPE": meta.dtype_of(amp.rounded(weight_type, new_weight)),
+        "INPUT_DTYPE": other_input,
         "OUT_DTYPE": out,
     }
 
@@ -108,7 +108,7 @@ def bind(input, weight, autocast):
         return Call(
             prelu_backward_kernel,
             inputs | {"grad": Load(grad, out)},
-            [Result(input), Result(weight, pieces=(weight_slopes,))],
+            [Result(input), Result(weight, pieces=(reshaped_weight,))],
             terms=meta.promote(grad, out),
         )
 
@@ -126,7 +126,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xA65E822B)
+_op = Op(_definition, module=__name__, digest=0x7AFCF01A)
 
 
 def call(input, weight, *, out=None):

@@ -4,7 +4,9 @@
     F.rms_norm(q, q.shape[-1:], q_weight, eps), F.rms_norm(k, k.shape[-1:], k_weight, eps)
 """
 
-from .._runtime.arithmetic import fast, functions as fn
+from collections import namedtuple
+
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
@@ -12,6 +14,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out0 out1 sum_squares_terms k_sum_squares_terms")
 
 
 @triton.jit
@@ -22,7 +28,7 @@ def qk_norm_kernel(
     q_weight,
     k_weight,
     sum_squares,
-    sum_squares_2,
+    k_sum_squares,
     eps,
     eps_for_out0,
     count,
@@ -42,14 +48,24 @@ def qk_norm_kernel(
     squares = q * q
     sum_squares = reduced.sum(squares, sum_squares, at)
     normed = (q * libdevice.rsqrt(fast.ratio(sum_squares, count, FAST) + eps_for_out0)).to(Q_WEIGHT_Q_DTYPE)
-    new_squares = k * k
-    sum_squares_2 = reduced.sum(new_squares, sum_squares_2, at)
+    x_squares = k * k
+    k_sum_squares = reduced.sum(x_squares, k_sum_squares, at)
     promoted_normed = (
-        k * libdevice.rsqrt(fast.ratio(sum_squares_2, count_for_out1, FAST) + eps)
+        k * libdevice.rsqrt(fast.ratio(k_sum_squares, count_for_out1, FAST) + eps)
     ).to(K_WEIGHT_K_DTYPE)
-    result = (normed * q_weight if HAS_Q_WEIGHT else normed).to(OUT0_DTYPE)
-    new_result = (promoted_normed * k_weight if HAS_K_WEIGHT else promoted_normed).to(OUT1_DTYPE)
-    return result, new_result, squares, new_squares
+    return Values(
+        out0=(normed * q_weight if HAS_Q_WEIGHT else normed).to(OUT0_DTYPE),
+        out1=(promoted_normed * k_weight if HAS_K_WEIGHT else promoted_normed).to(OUT1_DTYPE),
+        sum_squares_terms=squares,
+        k_sum_squares_terms=x_squares,
+    )
+
+
+Gradients = namedtuple(
+    "Gradients",
+    "grad_q grad_k grad_q_weight grad_k_weight sum_squares_terms k_sum_squares_terms "
+    "grad_inverse_rms_terms sum_squares_grad_inverse_rms_terms",
+)
 
 
 @triton.jit
@@ -60,11 +76,11 @@ def qk_norm_backward_kernel(
     q_weight,
     k_weight,
     sum_squares,
-    sum_squares_2,
+    k_sum_squares,
     grad_out0,
     grad_out1,
     grad_inverse_rms,
-    grad_inverse_rms_2,
+    sum_squares_grad_inverse_rms,
     eps,
     eps_for_out0,
     count,
@@ -73,7 +89,6 @@ def qk_norm_backward_kernel(
     broadcast_share_for_grad_type,
     Q_WEIGHT_Q_DTYPE: tl.constexpr,
     K_WEIGHT_K_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     HAS_Q_WEIGHT: tl.constexpr,
     HAS_K_WEIGHT: tl.constexpr,
     FAST: tl.constexpr,
@@ -87,48 +102,44 @@ def qk_norm_backward_kernel(
     squares = q * q
     sum_squares = reduced.sum(squares, sum_squares, at)
     inverse_rms = libdevice.rsqrt(fast.ratio(sum_squares, count, FAST) + eps_for_out0)
-    new_squares = k * k
-    sum_squares_2 = reduced.sum(new_squares, sum_squares_2, at)
-    new_inverse_rms = libdevice.rsqrt(fast.ratio(sum_squares_2, count_for_out1, FAST) + eps)
-    if HAS_K_WEIGHT:
-        grad_normed = grad_out1 * k_weight
-        grad_k_weight = grad_out1 * (k * new_inverse_rms).to(K_WEIGHT_K_DTYPE)
-    else:
-        grad_normed = grad_out1
-        grad_k_weight = fn.const(0, GRAD_DTYPE)
-    grad_inverse_rms_terms = grad_normed * k
-    grad_inverse_rms = reduced.sum(grad_inverse_rms_terms, grad_inverse_rms, at)
+    x_squares = k * k
+    k_sum_squares = reduced.sum(x_squares, k_sum_squares, at)
+    mean_square_plus_eps_inverse_rms = libdevice.rsqrt(fast.ratio(k_sum_squares, count_for_out1, FAST) + eps)
+    grad_normed = grad_out1 * k_weight if HAS_K_WEIGHT else grad_out1
+    grad_inverse_rms = reduced.sum(grad_normed * k, grad_inverse_rms, at)
     grad_squares = (
         fast.ratio(
-            -0.5 * grad_inverse_rms * (new_inverse_rms * new_inverse_rms * new_inverse_rms),
+            -0.5
+            * grad_inverse_rms
+            * (
+                mean_square_plus_eps_inverse_rms
+                * mean_square_plus_eps_inverse_rms
+                * mean_square_plus_eps_inverse_rms
+            ),
             count_for_out1,
             FAST,
         )
         * broadcast_share
     )
-    grad_x = grad_normed * new_inverse_rms + grad_squares * 2 * k
-    if HAS_Q_WEIGHT:
-        grad_normed = grad_out0 * q_weight
-        grad_q_weight = grad_out0 * (q * inverse_rms).to(Q_WEIGHT_Q_DTYPE)
-    else:
-        grad_normed = grad_out0
-        grad_q_weight = fn.const(0, GRAD_DTYPE)
-    new_grad_inverse_rms_terms = grad_normed * q
-    grad_inverse_rms_2 = reduced.sum(new_grad_inverse_rms_terms, grad_inverse_rms_2, at)
-    grad_squares = (
-        fast.ratio(-0.5 * grad_inverse_rms_2 * (inverse_rms * inverse_rms * inverse_rms), count, FAST)
+    grad_normed_term = grad_out0 * q_weight if HAS_Q_WEIGHT else grad_out0
+    sum_squares_grad_inverse_rms = reduced.sum(grad_normed_term * q, sum_squares_grad_inverse_rms, at)
+    grad_squares_term = (
+        fast.ratio(
+            -0.5 * sum_squares_grad_inverse_rms * (inverse_rms * inverse_rms * inverse_rms), count, FAST
+        )
         * broadcast_share_for_grad_type
     )
-    grad_x_term = grad_normed * inverse_rms + grad_squares * 2 * q
-    return (
-        grad_x_term,
-        grad_x,
-        grad_q_weight,
-        grad_k_weight,
-        squares,
-        new_squares,
-        grad_inverse_rms_terms,
-        new_grad_inverse_rms_terms,
+    return Gradients(
+        grad_q=grad_normed_term * inverse_rms + grad_squares_term * 2 * q,
+        grad_k=grad_normed * mean_square_plus_eps_inverse_rms + grad_squares * 2 * k,
+        grad_q_weight=grad_out0 * (q * inverse_rms).to(Q_WEIGHT_Q_DTYPE) if HAS_Q_WEIGHT else (),
+        grad_k_weight=(
+            grad_out1 * (k * mean_square_plus_eps_inverse_rms).to(K_WEIGHT_K_DTYPE) if HAS_K_WEIGHT else ()
+        ),
+        sum_squares_terms=squares,
+        k_sum_squares_terms=x_squares,
+        grad_inverse_rms_terms=grad_normed * k,
+        sum_squares_grad_inverse_rms_terms=grad_normed_term * q,
     )
 
 
@@ -147,10 +158,10 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
         autocast,
     )
     meta.accept(("floating",), "rms_norm", k, k_weight)
-    new_dims = reductions.last_dims(k, meta.shape(k)[-1:], k_weight)
+    k_dims = reductions.last_dims(k, meta.shape(k)[-1:], k_weight)
     meta.accept(("floating",), "rms_norm", k)
     k_type = meta.promote(k)
-    sum_squares_type = reductions.over(k_type, new_dims, number=2)
+    sum_squares_type = reductions.over(k_type, k_dims, number=2)
     k_weight_k_type = meta.promote(meta.promote(k, sum_squares_type), k_weight)
     k_k_weight_type = meta.elementwise(meta.dtype_of(k), k_weight_k_type)
     out1 = amp.to_float32(
@@ -164,11 +175,11 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
         "q_weight": Load(q_weight, q_weight_q_type) if q_weight is not None else None,
         "k_weight": Load(k_weight, k_weight_k_type) if k_weight is not None else None,
         "sum_squares": Load(sum_squares),
-        "sum_squares_2": Load(sum_squares_type),
+        "k_sum_squares": Load(sum_squares_type),
         "eps": Scalar(eps, out1),
         "eps_for_out0": Scalar(eps, out0),
         "count": Scalar(reductions.count(q_type, dims), out0),
-        "count_for_out1": Scalar(reductions.count(k_type, new_dims), out1),
+        "count_for_out1": Scalar(reductions.count(k_type, k_dims), out1),
         "Q_WEIGHT_Q_DTYPE": q_weight_q_type,
         "OUT0_DTYPE": out0,
         "K_WEIGHT_K_DTYPE": k_weight_k_type,
@@ -181,17 +192,16 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
     def backward(grad_out0, grad_out1):
         grad_type = meta.gradient_type((grad_out0, grad_out1), q, k, q_weight, k_weight)
         grad_inverse_rms = reductions.gradient(sum_squares_type, grad_type, number=3)
-        new_grad_inverse_rms = reductions.gradient(sum_squares, grad_type, number=4)
+        sum_squares_grad_inverse_rms = reductions.gradient(sum_squares, grad_type, number=4)
         return Call(
             qk_norm_backward_kernel,
             inputs | {
                 "grad_out0": incoming(grad_out0, grad_type),
                 "grad_out1": incoming(grad_out1, grad_type),
                 "grad_inverse_rms": Load(grad_inverse_rms),
-                "grad_inverse_rms_2": Load(new_grad_inverse_rms),
+                "sum_squares_grad_inverse_rms": Load(sum_squares_grad_inverse_rms),
                 "broadcast_share": Scalar(reductions.share(k_type, out1), grad_type),
                 "broadcast_share_for_grad_type": Scalar(reductions.share(q_type, out0), grad_type),
-                "GRAD_DTYPE": grad_type,
                 "FAST": meta.gradient_bits(q, k, q_weight, k_weight),
             },
             [
@@ -204,7 +214,7 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
                 Result(sum_squares, terms=(q_type,)),
                 Result(sum_squares_type, terms=(k_type,)),
                 Result(grad_inverse_rms, terms=(out1,)),
-                Result(new_grad_inverse_rms, terms=(out0,)),
+                Result(sum_squares_grad_inverse_rms, terms=(out0,)),
             ],
         )
 
@@ -212,7 +222,10 @@ def bind(q, k, q_weight, k_weight, eps, autocast):
         qk_norm_kernel,
         inputs,
         [Result(out0), Result(out1)],
-        statistics=[Result(sum_squares, terms=(q_type,)), Result(sum_squares_type, terms=(k_type,))],
+        statistics=[
+            Result(sum_squares, terms=(q_type,), is_saved=True),
+            Result(sum_squares_type, terms=(k_type,), is_saved=True),
+        ],
         backward=backward,
     )
 
@@ -237,9 +250,9 @@ _definition = Definition(
     results=2,
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0xCC4DC568)
+_op = Op(_definition, module=__name__, digest=0xA0CA93BF)
 
 
 def call(q, k, q_weight=None, k_weight=None, eps=1e-06, *, out=None):

@@ -6,6 +6,8 @@
     quantized.flatten(-2), scale.squeeze(-1)
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import casts, fast, functions as fn
@@ -17,33 +19,29 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out0 out1 peak_terms")
+
 
 @triton.jit
-def quantize_per_group_fp8_kernel(at, groups, groups_2, peak, peak_2, FAST: tl.constexpr):
+def quantize_per_group_fp8_kernel(at, groups, reshaped_groups, peak, squeezed_peak, FAST: tl.constexpr):
     groups = load(groups, at)
-    groups_2 = load(groups_2, at)
+    reshaped_groups = load(reshaped_groups, at)
     abs_values = tl.abs(fn.detach(groups).to(tl.float32))
     peak = reduced.amax(abs_values, peak, at)
-    peak_2 = reduced.amax(abs_values, peak_2, at)
-    out0 = casts.round_to(
-        fn.minimum(
-            fn.maximum(
-                fast.ratio(
-                    fn.detach(groups_2).to(tl.float32), fast.ratio(fn.maximum(peak, 1e-12), 448, FAST), FAST
-                ),
-                -448,
-            ),
-            448,
-        ),
-        tl.float8e4nv,
+    scale = fast.ratio(fn.maximum(peak, 1e-12), 448, FAST)
+    raised = fn.maximum(fast.ratio(fn.detach(reshaped_groups).to(tl.float32), scale, FAST), -448)
+    squeezed_peak = reduced.amax(abs_values, squeezed_peak, at)
+    quantized = casts.round_to(fn.minimum(raised, 448), tl.float8e4nv)
+    return Values(
+        out0=quantized, out1=fast.ratio(fn.maximum(squeezed_peak, 1e-12), 448, FAST), peak_terms=abs_values
     )
-    out1 = fast.ratio(fn.maximum(peak_2, 1e-12), 448, FAST)
-    return out0, out1, abs_values
 
 
 @triton.jit
-def quantize_per_group_fp8_backward_kernel(at, COMPUTE: tl.constexpr):
-    return fn.const(0, COMPUTE)
+def quantize_per_group_fp8_backward_kernel(at):
+    return ()
 
 
 def bind(x, group_size):
@@ -58,23 +56,19 @@ def bind(x, group_size):
     meta.accept(("bool", "integral", "floating"), "clamp", peak, 1e-12, None)
     quantized = meta.elementwise(torch.float8_e4m3fn, elementwise_float32_groups)
     flatten = views.flatten(quantized, -2, -1)
-    new_peak = views.of(peak, views.squeeze(peak, -1))
+    squeezed_peak = views.of(peak, views.squeeze(peak, -1))
     out0 = meta.promote(views.of(quantized, flatten))
-    out1 = meta.promote(new_peak)
+    out1 = meta.promote(squeezed_peak)
     inputs = {
         "groups": Load(groups),
-        "groups_2": Load(views.of(groups, flatten)),
+        "reshaped_groups": Load(views.of(groups, flatten)),
         "peak": Load(views.of(peak, flatten)),
-        "peak_2": Load(new_peak),
+        "squeezed_peak": Load(squeezed_peak),
         "FAST": meta.narrowest_bits(out0, out1),
     }
 
     def backward(grad_out0, grad_out1):
-        return Call(
-            quantize_per_group_fp8_backward_kernel,
-            {"COMPUTE": meta.gradient_type((grad_out0, grad_out1), x)},
-            [Result(x, terms=(None,))],
-        )
+        return Call(quantize_per_group_fp8_backward_kernel, {}, [Result(x, terms=(None,))])
 
     return Call(
         quantize_per_group_fp8_kernel,
@@ -94,7 +88,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x5D5DC61A)
+_op = Op(_definition, module=__name__, digest=0xCBBB8ED9)
 
 
 def call(x, group_size=128, *, out=None):

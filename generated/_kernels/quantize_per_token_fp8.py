@@ -7,6 +7,8 @@
     (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import fast, functions as fn
@@ -18,21 +20,27 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, reductions
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out0 out1 peak_terms")
+
 
 @triton.jit
 def quantize_per_token_fp8_kernel(at, x, peak, FAST: tl.constexpr):
     x = load(x, at)
     values = fn.detach(x).to(tl.float32)
-    abs_values = tl.abs(values)
-    peak = reduced.amax(abs_values, peak, at)
+    peak = reduced.amax(tl.abs(values), peak, at)
     scale = fast.ratio(fn.maximum(peak, 1e-12), 448, FAST)
-    minimum_raised_448 = fn.minimum(fn.maximum(fast.ratio(values, scale, FAST), -448), 448)
-    return minimum_raised_448, scale, abs_values
+    return Values(
+        out0=fn.minimum(fn.maximum(fast.ratio(values, scale, FAST), -448), 448),
+        out1=scale,
+        peak_terms=tl.abs(values),
+    )
 
 
 @triton.jit
-def quantize_per_token_fp8_backward_kernel(at, COMPUTE: tl.constexpr):
-    return fn.const(0, COMPUTE)
+def quantize_per_token_fp8_backward_kernel(at):
+    return ()
 
 
 def bind(x):
@@ -45,11 +53,7 @@ def bind(x):
     inputs = {"x": Load(x), "peak": Load(peak), "FAST": meta.narrowest_bits(out0, peak)}
 
     def backward(grad_out0, grad_scale):
-        return Call(
-            quantize_per_token_fp8_backward_kernel,
-            {"COMPUTE": meta.gradient_type((grad_out0, grad_scale), x)},
-            [Result(x, terms=(None,))],
-        )
+        return Call(quantize_per_token_fp8_backward_kernel, {}, [Result(x, terms=(None,))])
 
     return Call(
         quantize_per_token_fp8_kernel,
@@ -69,7 +73,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xB6E4B759)
+_op = Op(_definition, module=__name__, digest=0xAD7251B2)
 
 
 def call(x, *, out=None):

@@ -7,6 +7,8 @@
     (values / scale).round().clamp(-127, 127).to(torch.int8), scale
 """
 
+from collections import namedtuple
+
 import torch
 
 from .._runtime.arithmetic import casts, functions as fn, rounding
@@ -18,23 +20,29 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import meta, reductions
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out0 out1 peak_terms")
+
 
 @triton.jit
 def quantize_per_token_int8_kernel(at, x, peak):
     x = load(x, at)
     values = fn.detach(x).to(tl.float32)
-    abs_values = tl.abs(values)
-    peak = reduced.amax(abs_values, peak, at)
+    peak = reduced.amax(tl.abs(values), peak, at)
     scale = fn.div(fn.maximum(peak, 1e-12), 127)
-    out0 = casts.round_to(
-        fn.minimum(fn.maximum(rounding.round_half_even(fn.div(values, scale)), -127), 127), tl.int8
+    return Values(
+        out0=casts.round_to(
+            fn.minimum(fn.maximum(rounding.round_half_even(fn.div(values, scale)), -127), 127), tl.int8
+        ),
+        out1=scale,
+        peak_terms=tl.abs(values),
     )
-    return out0, scale, abs_values
 
 
 @triton.jit
-def quantize_per_token_int8_backward_kernel(at, COMPUTE: tl.constexpr):
-    return fn.const(0, COMPUTE)
+def quantize_per_token_int8_backward_kernel(at):
+    return ()
 
 
 def bind(x):
@@ -47,11 +55,7 @@ def bind(x):
     inputs = {"x": Load(x), "peak": Load(peak)}
 
     def backward(grad_out0, grad_scale):
-        return Call(
-            quantize_per_token_int8_backward_kernel,
-            {"COMPUTE": meta.gradient_type((grad_out0, grad_scale), x)},
-            [Result(x, terms=(None,))],
-        )
+        return Call(quantize_per_token_int8_backward_kernel, {}, [Result(x, terms=(None,))])
 
     return Call(
         quantize_per_token_int8_kernel,
@@ -71,7 +75,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xD7EC26CD)
+_op = Op(_definition, module=__name__, digest=0xF5BA912A)
 
 
 def call(x, *, out=None):

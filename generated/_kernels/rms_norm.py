@@ -13,9 +13,11 @@
     result if prims.is_channels_last(input) else result.contiguous()
 """
 
+from collections import namedtuple
+
 import torch
 
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -23,6 +25,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_squares_terms")
 
 
 @triton.jit
@@ -47,7 +53,10 @@ def rms_norm_kernel(
     normed = input * inverse_rms
     scaled = normed.to(SCALED_DTYPE) * weight if HAS_WEIGHT else normed.to(SCALED_DTYPE)
     result = scaled.to(OUT_DTYPE)
-    return result, squares
+    return Values(out=result, sum_squares_terms=squares)
+
+
+Gradients = namedtuple("Gradients", "grad_input grad_weight sum_squares_terms grad_inverse_rms_terms")
 
 
 @triton.jit
@@ -62,7 +71,6 @@ def rms_norm_backward_kernel(
     count,
     broadcast_share,
     SCALED_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     FAST: tl.constexpr,
 ):
@@ -76,17 +84,20 @@ def rms_norm_backward_kernel(
     if HAS_WEIGHT:
         grad_normed = grad * weight
         normed = input * inverse_rms
-        grad_weight = grad * normed.to(SCALED_DTYPE)
     else:
         grad_normed = grad
-        grad_weight = fn.const(0, GRAD_DTYPE)
     grad_inverse_rms = reduced.sum(grad_normed * input, grad_inverse_rms, at)
     grad_squares = (
         fast.ratio(-0.5 * grad_inverse_rms * (inverse_rms * inverse_rms * inverse_rms), count, FAST)
         * broadcast_share
     )
     grad_x = grad_normed * inverse_rms + grad_squares * 2 * input
-    return grad_x, grad_weight, squares, grad_normed * input
+    return Gradients(
+        grad_input=grad_x,
+        grad_weight=grad * normed.to(SCALED_DTYPE) if HAS_WEIGHT else (),
+        sum_squares_terms=squares,
+        grad_inverse_rms_terms=grad_normed * input,
+    )
 
 
 def bind(input, normalized_shape, weight, eps, autocast):
@@ -127,7 +138,6 @@ def bind(input, normalized_shape, weight, eps, autocast):
                 "grad": Load(grad, grad_type),
                 "grad_inverse_rms": Load(grad_inverse_rms),
                 "broadcast_share": Scalar(reductions.share(squares, out), grad_type),
-                "GRAD_DTYPE": grad_type,
                 "FAST": meta.gradient_bits(input, weight),
             },
             [Result(input, terms=(out,)), Result(weight, terms=(out if weight is not None else None,))],
@@ -138,7 +148,7 @@ def bind(input, normalized_shape, weight, eps, autocast):
         rms_norm_kernel,
         inputs,
         [Result(out)],
-        statistics=[Result(sum_squares, terms=(squares,))],
+        statistics=[Result(sum_squares, terms=(squares,), is_saved=True)],
         backward=backward,
     )
 
@@ -156,9 +166,9 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
     reads_shapes=True,
     reduces=True,
-    saves=(0,),
+    saves=1,
 )
-_op = Op(_definition, module=__name__, digest=0xC125332A)
+_op = Op(_definition, module=__name__, digest=0xF877D765)
 
 
 def call(input, normalized_shape, weight=None, eps=None, *, out=None):

@@ -56,12 +56,12 @@ def bind(x, cos, sin, interleaved):
     meta.accept_each(("integral", "floating", "complex"), "sub", re_and_cos, im_and_sin)
     new_im = meta.promote(meta.promote(re, sin), meta.promote(im, cos))
     if interleaved:
-        layout = views.stack(-1, new_re, new_im)
-        layout_whole = layout.whole
-        new_layout = views.reshaped(layout, layout_whole, views.flatten(layout_whole, -2, -1))
+        layout_view = views.stack(-1, new_re, new_im)
+        layout_whole = layout_view.whole
+        layout = views.reshaped(layout_view, layout_whole, views.flatten(layout_whole, -2, -1))
     else:
-        new_layout = views.cat(-1, new_re, new_im)
-    out = meta.elementwise(meta.dtype_of(x), new_layout.whole)
+        layout = views.cat(-1, new_re, new_im)
+    out = meta.elementwise(meta.dtype_of(x), layout.whole)
     inputs = {
         "cos": Load(cos, re_and_cos),
         "sin": Load(sin, im_and_sin),
@@ -85,7 +85,7 @@ def bind(x, cos, sin, interleaved):
     return Call(
         rotary_kernel,
         inputs,
-        [Result(out, pieces=(views.piece(out, new_layout, 0), views.piece(out, new_layout, 1)))],
+        [Result(out, pieces=(views.piece(out, layout, 0), views.piece(out, layout, 1)))],
         backward=backward,
     )
 
@@ -107,7 +107,7 @@ _definition = Definition(
     pieces=(2,),
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x6E7BCEFF)
+_op = Op(_definition, module=__name__, digest=0xF1D9E26A)
 
 
 def call(x, cos, sin, interleaved=False, *, out=None):

@@ -157,12 +157,12 @@ def bind(q, k, cos, sin, unsqueeze_dim):
         q_index == k_index and k_index == cos_index and cos_index == meta.shape(sin)[-1] and q_index % 2 == 0
     ):
         raise RuntimeError("'q', 'k', 'cos' and 'sin' must have the same last size, which must be even")
-    new_cos = views.of(cos, views.unsqueeze(cos, unsqueeze_dim))
-    cos_re = views.of(new_cos, views.chunk(new_cos, 2, dim=-1, index=0, count=2))
-    cos_im = views.of(new_cos, views.chunk(new_cos, 2, dim=-1, index=1, count=2))
-    new_sin = views.of(sin, views.unsqueeze(sin, unsqueeze_dim))
-    sin_re = views.of(new_sin, views.chunk(new_sin, 2, dim=-1, index=0, count=2))
-    sin_im = views.of(new_sin, views.chunk(new_sin, 2, dim=-1, index=1, count=2))
+    unsqueezed_cos = views.of(cos, views.unsqueeze(cos, unsqueeze_dim))
+    cos_re = views.of(unsqueezed_cos, views.chunk(unsqueezed_cos, 2, dim=-1, index=0, count=2))
+    cos_im = views.of(unsqueezed_cos, views.chunk(unsqueezed_cos, 2, dim=-1, index=1, count=2))
+    unsqueezed_sin = views.of(sin, views.unsqueeze(sin, unsqueeze_dim))
+    sin_re = views.of(unsqueezed_sin, views.chunk(unsqueezed_sin, 2, dim=-1, index=0, count=2))
+    sin_im = views.of(unsqueezed_sin, views.chunk(unsqueezed_sin, 2, dim=-1, index=1, count=2))
     q_re = views.of(q, views.chunk(q, 2, dim=-1, index=0, count=2))
     q_im = views.of(q, views.chunk(q, 2, dim=-1, index=1, count=2))
     k_re = views.of(k, views.chunk(k, 2, dim=-1, index=0, count=2))
@@ -178,11 +178,11 @@ def bind(q, k, cos, sin, unsqueeze_dim):
     meta.accept_each(("integral", "floating", "complex"), "sub", k_re_and_cos_re, k_im_and_sin_re)
     new_k_im = meta.promote(meta.promote(k_im, cos_im), meta.promote(k_re, sin_im))
     q_type = meta.promote(q)
-    layout = views.cat(-1, new_q_re, new_q_im)
-    out0 = meta.promote(q_type, layout.whole)
+    layout_view = views.cat(-1, new_q_re, new_q_im)
+    out0 = meta.promote(q_type, layout_view.whole)
     k_type = meta.promote(k)
-    new_layout = views.cat(-1, new_k_re, new_k_im)
-    out1 = meta.promote(k_type, new_layout.whole)
+    new_k_re_layout_view = views.cat(-1, new_k_re, new_k_im)
+    out1 = meta.promote(k_type, new_k_re_layout_view.whole)
     inputs = {
         "cos_re": Load(cos_re),
         "cos_im": Load(cos_im),
@@ -233,29 +233,29 @@ def bind(q, k, cos, sin, unsqueeze_dim):
                 Result(
                     q,
                     pieces=(
-                        q_re if grad_out0_part0 is not None or grad_out0_part1 is not None else None,
-                        q_im if grad_out0_part0 is not None or grad_out0_part1 is not None else None,
+                        q_re if grad_out0_part1 is not None or grad_out0_part0 is not None else None,
+                        q_im if grad_out0_part1 is not None or grad_out0_part0 is not None else None,
                     ),
                 ),
                 Result(
                     k,
                     pieces=(
-                        k_re if grad_out1_part0 is not None or grad_out1_part1 is not None else None,
-                        k_im if grad_out1_part0 is not None or grad_out1_part1 is not None else None,
+                        k_re if grad_out1_part1 is not None or grad_out1_part0 is not None else None,
+                        k_im if grad_out1_part1 is not None or grad_out1_part0 is not None else None,
                     ),
                 ),
                 Result(
                     cos,
                     pieces=(
-                        cos_re if grad_out0_part0 is not None or grad_out1_part0 is not None else None,
-                        cos_im if grad_out0_part1 is not None or grad_out1_part1 is not None else None,
+                        cos_re if grad_out1_part0 is not None or grad_out0_part0 is not None else None,
+                        cos_im if grad_out1_part1 is not None or grad_out0_part1 is not None else None,
                     ),
                 ),
                 Result(
                     sin,
                     pieces=(
-                        sin_re if grad_out0_part0 is not None or grad_out1_part0 is not None else None,
-                        sin_im if grad_out0_part1 is not None or grad_out1_part1 is not None else None,
+                        sin_re if grad_out1_part0 is not None or grad_out0_part0 is not None else None,
+                        sin_im if grad_out1_part1 is not None or grad_out0_part1 is not None else None,
                     ),
                 ),
             ],
@@ -266,8 +266,13 @@ def bind(q, k, cos, sin, unsqueeze_dim):
         rotary_qk_kernel,
         inputs,
         [
-            Result(out0, pieces=(views.piece(out0, layout, 0), views.piece(out0, layout, 1))),
-            Result(out1, pieces=(views.piece(out1, new_layout, 0), views.piece(out1, new_layout, 1))),
+            Result(out0, pieces=(views.piece(out0, layout_view, 0), views.piece(out0, layout_view, 1))),
+            Result(
+                out1,
+                pieces=(
+                    views.piece(out1, new_k_re_layout_view, 0), views.piece(out1, new_k_re_layout_view, 1)
+                ),
+            ),
         ],
         backward=backward,
     )
@@ -293,7 +298,7 @@ _definition = Definition(
     pieces=(2, 2),
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x5CD0186C)
+_op = Op(_definition, module=__name__, digest=0x382282B8)
 
 
 def call(q, k, cos, sin, unsqueeze_dim=1, *, out=None):

@@ -22,14 +22,14 @@ def round_kernel(
     input,
     scale,
     COMPUTE: tl.constexpr,
-    DECIMALS_IS_0: tl.constexpr,
-    DECIMALS_ABOVE_0: tl.constexpr,
+    DECIMALS_IS_ZERO: tl.constexpr,
+    DECIMALS_ABOVE_ZERO: tl.constexpr,
     FAST: tl.constexpr,
 ):
     input = load(input, at)
-    if DECIMALS_IS_0:
+    if DECIMALS_IS_ZERO:
         out = rounding.round_half_even(input)
-    elif DECIMALS_ABOVE_0:
+    elif DECIMALS_ABOVE_ZERO:
         out = fast.ratio(rounding.round_half_even(input * scale), scale, FAST)
     else:
         out = rounding.round_half_even(fn.div(input, scale)) * scale
@@ -52,8 +52,8 @@ def bind(input, decimals):
         "input": Load(input),
         "scale": Scalar(scale, meta.int_to_float(out)) if decimals != 0 else None,
         "COMPUTE": out,
-        "DECIMALS_IS_0": decimals == 0,
-        "DECIMALS_ABOVE_0": decimals > 0 if decimals != 0 else None,
+        "DECIMALS_IS_ZERO": decimals == 0,
+        "DECIMALS_ABOVE_ZERO": decimals > 0 if decimals != 0 else None,
         "FAST": meta.narrowest_bits(out),
     }
 
@@ -69,7 +69,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input")],
 )
-_op = Op(_definition, module=__name__, digest=0xF4E7E82E)
+_op = Op(_definition, module=__name__, digest=0x585BF442)
 
 
 def call(input, *, decimals=0, out=None):

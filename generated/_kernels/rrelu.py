@@ -32,8 +32,8 @@ def rrelu_kernel(
     if CHOICE:
         slope_choice = slope
     else:
-        new_slope = lower + upper_minus_lower * uniform
-        slope_choice = new_slope.to(OUT_AND_SLOPE_DTYPE)
+        lower_slope = lower + upper_minus_lower * uniform
+        slope_choice = lower_slope.to(OUT_AND_SLOPE_DTYPE)
     return tl.where(
         input > 0, input.to(OUT_SLOPE_DTYPE), input.to(OUT_AND_SLOPE_DTYPE) * slope_choice
     ).to(OUT_DTYPE)
@@ -59,8 +59,8 @@ def rrelu_backward_kernel(
     if CHOICE:
         slope_choice = slope
     else:
-        new_slope = lower + upper_minus_lower * uniform
-        slope_choice = new_slope.to(OUT_AND_SLOPE_DTYPE)
+        lower_slope = lower + upper_minus_lower * uniform
+        slope_choice = lower_slope.to(OUT_AND_SLOPE_DTYPE)
     return grad_input + grad_input_slope_product * slope_choice
 
 
@@ -69,10 +69,8 @@ def bind(input, lower, upper, training, key):
     if not lower <= upper:
         raise RuntimeError("Lower bound should be less than or equal to the upper bound")
     out = meta.promote(input, lower, upper)
-    if training:
-        choice = False
-    else:
-        choice = True
+    choice = False if training else True
+    if not training:
         slope = (lower + upper) / 2
     out_and_slope = meta.promote(out, out if training else slope)
     if choice:
@@ -121,7 +119,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input", "_key"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x3E3452CA)
+_op = Op(_definition, module=__name__, digest=0x6E4948C2)
 
 
 def call(input, lower=0.125, upper=0.3333333333333333, training=False, *, out=None):

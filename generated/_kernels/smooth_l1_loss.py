@@ -6,6 +6,8 @@
     prims.reduce_loss(loss, reduction, size_average, reduce)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -14,6 +16,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_loss_terms")
 
 
 @triton.jit
@@ -25,7 +31,7 @@ def smooth_l1_loss_kernel(
     beta,
     half_beta,
     count,
-    BETA_IS_0: tl.constexpr,
+    BETA_IS_ZERO: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
     REDUCTION_IS_NONE: tl.constexpr,
     FAST: tl.constexpr,
@@ -33,38 +39,38 @@ def smooth_l1_loss_kernel(
     input = load(input, at)
     target = load(target, at)
     gap = input - target
-    if BETA_IS_0:
+    if BETA_IS_ZERO:
         loss = tl.abs(gap)
     else:
         loss = tl.where(tl.abs(gap) < beta, fn.div(0.5 * gap * gap, beta), tl.abs(gap) - half_beta)
-    if REDUCTION_IS_MEAN:
+    if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss, sum_loss, at)
+    if REDUCTION_IS_MEAN:
         out = fast.ratio(sum_loss, count, FAST)
     elif REDUCTION_IS_NONE:
         out = loss
     else:
-        sum_loss = reduced.sum(loss, sum_loss, at)
         out = sum_loss
-    return out, loss
+    return Values(out=out, sum_loss_terms=loss)
 
 
 @triton.jit
 def smooth_l1_loss_backward_kernel(
-    at, input, target, grad, beta, count, BETA_IS_0: tl.constexpr, REDUCTION_IS_MEAN: tl.constexpr
+    at, input, target, grad, beta, count, BETA_IS_ZERO: tl.constexpr, REDUCTION_IS_MEAN: tl.constexpr
 ):
     input = load(input, at)
     target = load(target, at)
     grad = load(grad, at)
     gap = input - target
     grad_loss = fn.gradient_div(grad, count) if REDUCTION_IS_MEAN else grad
-    if BETA_IS_0:
+    if BETA_IS_ZERO:
         grad_abs_gap = grad_loss
     else:
         abs_gap_below_beta = tl.abs(gap) < beta
         grad_abs_gap = tl.where(abs_gap_below_beta, 0, grad_loss)
         grad_half_gap_times_gap = fn.gradient_div(tl.where(abs_gap_below_beta, grad_loss, 0), beta)
     grad_gap = grad_abs_gap * fn.sign(gap)
-    if not BETA_IS_0:
+    if not BETA_IS_ZERO:
         grad_gap = grad_gap + grad_half_gap_times_gap * (0.5 * gap) + grad_half_gap_times_gap * gap * 0.5
     return grad_gap, fn.neg(grad_gap)
 
@@ -75,30 +81,20 @@ def bind(input, target, size_average, reduce, reduction, beta, autocast):
         raise RuntimeError("argument 'beta' must not be negative")
     gap = meta.promote(input, target)
     meta.accept_each(("integral", "floating", "complex"), "sub", input, target)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    reduction_is_mean = new_reduction == "mean"
-    reduction_is_none = new_reduction == "none"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    reduction_is_none = size_average_reduction == "none"
     if not reduction_is_none:
         sum_loss = reductions.over_all(gap, number=1)
     out = amp.to_float32(gap if reduction_is_none else sum_loss, "smooth_l1_loss", autocast)
-    if reduction_is_mean:
-        sum_loss = reductions.over_all(gap, number=1)
     inputs = {
         "input": Load(input, out),
         "target": Load(target, out),
-        "sum_loss": Load(sum_loss) if reduction_is_mean or not reduction_is_none else None,
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
         "beta": Scalar(beta, out) if beta != 0 else None,
         "half_beta": Scalar(0.5 * beta, out) if beta != 0 else None,
-        "count": Scalar(reductions.count(gap), out) if reduction_is_mean else None,
-        "BETA_IS_0": beta == 0,
-        "REDUCTION_IS_MEAN": reduction_is_mean,
+        "count": Scalar(reductions.count(gap), out) if size_average_reduction == "mean" else None,
+        "BETA_IS_ZERO": beta == 0,
+        "REDUCTION_IS_MEAN": size_average_reduction == "mean",
         "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
@@ -114,12 +110,7 @@ def bind(input, target, size_average, reduce, reduction, beta, autocast):
         smooth_l1_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_loss if reduction_is_mean or not reduction_is_none else None,
-                terms=(gap if reduction_is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_loss, terms=(gap,)) if not reduction_is_none else Result(None)],
         backward=backward,
     )
 
@@ -140,7 +131,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x75533A9A)
+_op = Op(_definition, module=__name__, digest=0x36132266)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', beta=1.0, *, out=None):

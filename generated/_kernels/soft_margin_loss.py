@@ -8,6 +8,7 @@
 """
 
 import math
+from collections import namedtuple
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
@@ -18,6 +19,10 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, scalars
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out sum_loss_terms")
+
 
 @triton.jit
 def soft_margin_loss_kernel(
@@ -27,7 +32,7 @@ def soft_margin_loss_kernel(
     sum_loss,
     count,
     LOSS_DTYPE: tl.constexpr,
-    LOSS_DTYPE_2: tl.constexpr,
+    NEW_LOSS_DTYPE: tl.constexpr,
     IS_MEAN: tl.constexpr,
     REDUCTION_IS_NONE: tl.constexpr,
     FAST: tl.constexpr,
@@ -37,18 +42,15 @@ def soft_margin_loss_kernel(
     agreement = input * target
     odds = libdevice.exp(fn.neg(agreement))
     loss = libdevice.log1p(odds).to(LOSS_DTYPE)
+    if not REDUCTION_IS_NONE:
+        sum_loss = reduced.sum(loss.to(NEW_LOSS_DTYPE), sum_loss, at)
     if IS_MEAN:
-        sum_loss = reduced.sum(loss.to(LOSS_DTYPE_2), sum_loss, at)
         out = fast.div(sum_loss, count, FAST)
-        sum_loss_terms = loss.to(LOSS_DTYPE_2)
     elif REDUCTION_IS_NONE:
         out = loss
-        sum_loss_terms = fn.const(0, tl.float32)
     else:
-        sum_loss = reduced.sum(loss.to(LOSS_DTYPE_2), sum_loss, at)
         out = sum_loss
-        sum_loss_terms = loss.to(LOSS_DTYPE_2)
-    return out, sum_loss_terms
+    return Values(out=out, sum_loss_terms=loss.to(NEW_LOSS_DTYPE) if not REDUCTION_IS_NONE else ())
 
 
 @triton.jit
@@ -75,45 +77,33 @@ def bind(input, target, size_average, reduce, reduction, autocast):
     if meta.shape(agreement) != meta.shape(input):
         raise RuntimeError("'target' must broadcast to the shape of 'input'")
     loss = meta.elementwise(meta.dtype_of(input), agreement)
-    if size_average is None and reduce is None:
-        new_reduction = reduction
-    elif reduce is not None and not reduce:
-        new_reduction = "none"
-    elif size_average is not None and not size_average:
-        new_reduction = "sum"
-    else:
-        new_reduction = "mean"
-    is_mean = new_reduction == "mean"
+    size_average_reduction = reductions.of_loss(reduction, size_average, reduce)
+    is_mean = size_average_reduction == "mean"
     if is_mean:
         meta.accept(("floating", "complex"), "mean", loss)
-        sum_loss = reductions.over_all(reductions.widened(loss), number=1)
-    else:
-        reduction_is_none = new_reduction == "none"
-        if not reduction_is_none:
-            sum_loss = reductions.over_all(reductions.widened(loss), number=1)
+    reduction_is_none = size_average_reduction == "none"
+    if not reduction_is_none:
+        loss_type = reductions.widened(loss)
+        sum_loss = reductions.over_all(loss_type, number=1)
+        float_sum_loss = meta.int_to_float(sum_loss)
     out = amp.to_float32(
-        meta.int_to_float(sum_loss) if is_mean else loss if reduction_is_none else sum_loss,
-        "soft_margin_loss",
-        autocast,
+        float_sum_loss if is_mean else loss if reduction_is_none else sum_loss, "soft_margin_loss", autocast
     )
     inputs = {
         "input": Load(input, agreement),
         "target": Load(target, agreement),
-        "sum_loss": Load(sum_loss) if is_mean or not reduction_is_none else None,
-        "count": Scalar(reductions.count(loss), meta.int_to_float(sum_loss)) if is_mean else None,
+        "sum_loss": Load(sum_loss) if not reduction_is_none else None,
+        "count": Scalar(reductions.count(loss), float_sum_loss) if is_mean else None,
         "LOSS_DTYPE": loss,
-        "LOSS_DTYPE_2": reductions.widened(loss) if is_mean or not reduction_is_none else None,
+        "NEW_LOSS_DTYPE": loss_type if not reduction_is_none else None,
         "IS_MEAN": is_mean,
-        "REDUCTION_IS_NONE": reduction_is_none if not is_mean else None,
+        "REDUCTION_IS_NONE": reduction_is_none,
         "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target)
-        if is_mean:
-            share = 1 / scalars.max(math.prod(meta.shape(input)), 1)
-        else:
-            share = 1.0
+        share = 1 / scalars.max(math.prod(meta.shape(input)), 1) if is_mean else 1.0
         return Call(
             soft_margin_loss_backward_kernel,
             inputs | {"grad": Load(grad, grad_type), "share": Scalar(share, grad_type)},
@@ -125,12 +115,7 @@ def bind(input, target, size_average, reduce, reduction, autocast):
         soft_margin_loss_kernel,
         inputs,
         [Result(out)],
-        statistics=[
-            Result(
-                sum_loss if is_mean or not reduction_is_none else None,
-                terms=(loss if is_mean or not reduction_is_none else None,),
-            ),
-        ],
+        statistics=[Result(sum_loss, terms=(loss,)) if not reduction_is_none else Result(None)],
         cost=2,
         backward=backward,
     )
@@ -151,7 +136,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x691E300E)
+_op = Op(_definition, module=__name__, digest=0x0D575DDD)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -11,6 +11,8 @@
     (weights * share).contiguous()
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import casts, fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -19,6 +21,10 @@ from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions
+
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out peak_terms total_terms")
 
 
 @triton.jit
@@ -39,7 +45,10 @@ def softmax_kernel(
     weights = fast.exp(shifted, FAST)
     total = reduced.sum_exp(shifted, total, at)
     share = fast.reciprocal_ratio(total, FAST)
-    return (weights * share.to(X_DTYPE)).to(OUT_DTYPE), x, shifted
+    return Values(out=(weights * share.to(X_DTYPE)).to(OUT_DTYPE), peak_terms=x, total_terms=shifted)
+
+
+Gradients = namedtuple("Gradients", "grad_input peak_terms total_terms grad_share_terms")
 
 
 @triton.jit
@@ -69,12 +78,14 @@ def softmax_backward_kernel(
     grad_shifted = (
         grad_weights * weights.to(GRAD_DTYPE) - grad_share * (share * share) * weights.to(GRAD_DTYPE)
     )
-    return grad_shifted, x, shifted, grad_share_terms
+    return Gradients(
+        grad_input=grad_shifted, peak_terms=x, total_terms=shifted, grad_share_terms=grad_share_terms
+    )
 
 
 def bind(input, dim, dtype, autocast):
-    new_dtype = meta.floating("softmax", input, dtype)
-    x = meta.elementwise(new_dtype, input)
+    input_dtype = meta.floating("softmax", input, dtype)
+    x = meta.elementwise(input_dtype, input)
     out = amp.to_float32(meta.contiguous(x), "softmax", autocast, dtype)
     if dim is not None:
         axis = dim
@@ -88,7 +99,7 @@ def bind(input, dim, dtype, autocast):
         "input": Load(input),
         "peak": Load(peak),
         "total": Load(total),
-        "DTYPE": new_dtype,
+        "DTYPE": input_dtype,
         "X_DTYPE": x,
         "OUT_DTYPE": out,
         "FAST": meta.narrowest_bits(out),
@@ -118,8 +129,8 @@ def bind(input, dim, dtype, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(peak, terms=(x,), combine="amax"),
-            Result(total, terms=(x,), combine="sum_exp", peak=peak),
+            Result(peak, terms=(x,), combine="amax", is_saved=True),
+            Result(total, terms=(x,), combine="sum_exp", peak=peak, is_saved=True),
         ],
         backward=backward,
     )
@@ -137,9 +148,9 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
     reduces=True,
-    saves=(0, 1),
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x430BBBC4)
+_op = Op(_definition, module=__name__, digest=0xE79A36D8)
 
 
 def call(input, dim=None, dtype=None, *, out=None):

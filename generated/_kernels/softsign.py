@@ -23,9 +23,9 @@ def softsign_kernel(at, input, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexp
 def softsign_backward_kernel(at, input, grad, INPUT_DTYPE: tl.constexpr, OUT_DTYPE: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    abs_input_plus_1 = tl.abs(input).to(INPUT_DTYPE) + 1
-    out = fn.div(input, abs_input_plus_1.to(OUT_DTYPE))
-    grad_input = fn.gradient_div(grad, abs_input_plus_1)
+    abs_input_plus_one = tl.abs(input).to(INPUT_DTYPE) + 1
+    out = fn.div(input, abs_input_plus_one.to(OUT_DTYPE))
+    grad_input = fn.gradient_div(grad, abs_input_plus_one)
     return grad_input - grad_input * out * fn.sign(input.to(OUT_DTYPE))
 
 
@@ -57,7 +57,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x2262F7FB)
+_op = Op(_definition, module=__name__, digest=0xAF469853)
 
 
 def call(input, *, out=None):

@@ -23,7 +23,7 @@ def special_xlog1py_kernel(at, input, other, FAST: tl.constexpr):
 
 @triton.jit
 def special_xlog1py_backward_kernel(
-    at, input, other, grad, other_plus_1, COMPUTE: tl.constexpr, OTHER_IS_SCALAR: tl.constexpr
+    at, input, other, grad, other_plus_one, COMPUTE: tl.constexpr, OTHER_IS_SCALAR: tl.constexpr
 ):
     input = load(input, at)
     other = load(other, at)
@@ -31,7 +31,7 @@ def special_xlog1py_backward_kernel(
     slope = libdevice.log1p(other)
     unseen = (grad == 0) & ~fn.isnan(other) & ~(tl.abs(slope) < fn.const(float("inf"), COMPUTE))
     grad_input = tl.where(unseen | (input == 0) & (other <= -1), 0, grad * slope)
-    grad_other = fn.gradient_div(grad * input, other_plus_1 if OTHER_IS_SCALAR else other + 1)
+    grad_other = fn.gradient_div(grad * input, other_plus_one if OTHER_IS_SCALAR else other + 1)
     return grad_input, grad_other
 
 
@@ -45,7 +45,7 @@ def bind(input, other):
             special_xlog1py_backward_kernel,
             inputs | {
                 "grad": Load(grad, out),
-                "other_plus_1": Scalar(other + 1, out) if meta.is_scalar(other) else None,
+                "other_plus_one": Scalar(other + 1, out) if meta.is_scalar(other) else None,
                 "COMPUTE": meta.complex_to_float(out),
                 "OTHER_IS_SCALAR": meta.is_scalar(other),
             },
@@ -63,7 +63,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0x64BD5D78)
+_op = Op(_definition, module=__name__, digest=0x972C6FE8)
 
 
 def call(input, other, *, out=None):

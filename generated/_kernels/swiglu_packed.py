@@ -51,14 +51,14 @@ def swiglu_packed_backward_kernel(at, x_gate, bias_gate, x_up, bias_up, grad, HA
 def bind(x, bias):
     meta.accept(("floating",), "swiglu_packed", x, bias)
     x_and_bias = meta.promote(x, bias)
-    gate = views.chunk(x_and_bias, 2, dim=-1, index=0, count=2)
-    x_gate = views.of(x, gate)
-    up = views.chunk(x_and_bias, 2, dim=-1, index=1, count=2)
-    x_up = views.of(x, up)
-    out = meta.promote(meta.promote(views.of(x_and_bias, gate)), views.of(x_and_bias, up))
+    gate_view = views.chunk(x_and_bias, 2, dim=-1, index=0, count=2)
+    x_gate = views.of(x, gate_view)
+    up_view = views.chunk(x_and_bias, 2, dim=-1, index=1, count=2)
+    x_up = views.of(x, up_view)
+    out = meta.promote(meta.promote(views.of(x_and_bias, gate_view)), views.of(x_and_bias, up_view))
     if bias is not None:
-        bias_gate = views.of(bias, gate)
-        bias_up = views.of(bias, up)
+        bias_gate = views.of(bias, gate_view)
+        bias_up = views.of(bias, up_view)
     inputs = {
         "x_gate": Load(x_gate, out),
         "bias_gate": Load(bias_gate, out) if bias is not None else None,
@@ -93,7 +93,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x2D302BB2)
+_op = Op(_definition, module=__name__, digest=0xFAAA34B5)
 
 
 def call(x, bias=None, *, out=None):

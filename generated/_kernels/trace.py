@@ -4,6 +4,8 @@
     input.diagonal().sum()
 """
 
+from collections import namedtuple
+
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import triton
 from .._runtime.planning.call import Call, Load, Result
@@ -12,12 +14,16 @@ from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
 from .._runtime.shapes import amp, meta, reductions, views
 
+# `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
+
+Values = namedtuple("Values", "out out_terms")
+
 
 @triton.jit
 def trace_kernel(at, input, out):
     input = load(input, at)
     out = reduced.sum(input, out, at)
-    return out, input
+    return Values(out=out, out_terms=input)
 
 
 @triton.jit
@@ -29,23 +35,23 @@ def trace_backward_kernel(at, grad):
 def bind(input, autocast):
     if meta.ndim(input) != 2:
         raise RuntimeError("expected argument 'input' to be a matrix, with 2 dimensions")
-    new_input = views.of(input, views.diagonal(input, 0, 0, 1))
-    out = reductions.over_all(reductions.widened(new_input), number=1)
+    diagonal_input = views.of(input, views.diagonal(input, 0, 0, 1))
+    out = reductions.over_all(reductions.widened(diagonal_input), number=1)
     out_type = amp.to_float32(out, "trace", autocast)
-    inputs = {"input": Load(new_input, out_type), "out": Load(out)}
+    inputs = {"input": Load(diagonal_input, out_type), "out": Load(out)}
 
     def backward(grad):
         return Call(
             trace_backward_kernel,
             {"grad": Load(grad, meta.gradient_type((grad,), input))},
-            [Result(input, pieces=(new_input,), terms=(new_input,))],
+            [Result(input, pieces=(diagonal_input,), terms=(diagonal_input,))],
         )
 
     return Call(
         trace_kernel,
         inputs,
         [Result(out_type)],
-        statistics=[Result(out, terms=(new_input,))],
+        statistics=[Result(out, terms=(diagonal_input,))],
         backward=backward,
     )
 
@@ -58,7 +64,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x27395825)
+_op = Op(_definition, module=__name__, digest=0x9AD7E7E3)
 
 
 def call(input, *, out=None):

@@ -6,7 +6,6 @@
 
 import torch
 
-from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -24,10 +23,10 @@ def where_kernel(at, condition, input, other):
 
 
 @triton.jit
-def where_backward_kernel(at, condition, grad, COMPUTE: tl.constexpr):
+def where_backward_kernel(at, condition, grad):
     condition = load(condition, at)
     grad = load(grad, at)
-    return fn.const(0, COMPUTE), tl.where(condition, grad, 0), tl.where(condition, 0, grad)
+    return tl.where(condition, grad, 0), tl.where(condition, 0, grad)
 
 
 def bind(condition, input, other):
@@ -41,11 +40,10 @@ def bind(condition, input, other):
     inputs = {"condition": Load(condition, torch.bool), "input": Load(input, out), "other": Load(other, out)}
 
     def backward(grad):
-        grad_type = meta.gradient_type((grad,), condition, input, other)
         return Call(
             where_backward_kernel,
-            inputs | {"grad": Load(grad, grad_type), "COMPUTE": grad_type},
-            [Result(condition), Result(input), Result(other)],
+            inputs | {"grad": Load(grad, meta.gradient_type((grad,), condition, input, other))},
+            [Result(condition, has_values=False), Result(input), Result(other)],
             terms=meta.promote(grad, out),
         )
 
@@ -66,7 +64,7 @@ _definition = Definition(
         Gradient("other", reads=("condition",)),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x5F5068FB)
+_op = Op(_definition, module=__name__, digest=0x02DA3982)
 
 
 def call(condition, input, other, *, out=None):

@@ -85,18 +85,79 @@ def test_a_long_formula_is_wrapped():
         assert max(map(len, function_of(function, formula))) <= WIDTH - 4
 
 
-def test_every_built_in_op_has_one_body_each_way():
+def functions_in(source):
+    return {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
+
+
+def test_a_built_in_op_has_one_body_each_way_for_each_computation():
     for name, source in MODULES.items():
-        functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
-        bodies = [function.name for function in functions if function.decorator_list]
-        assert bodies in ([f"{name}_kernel"], [f"{name}_kernel", f"{name}_backward_kernel"])
-        assert {function.name for function in functions} - {*bodies} <= {"bind", "_draw_key", "call"}
+        stems = [f"{name}_soft", f"{name}_not_soft"] if name == "cross_entropy" else [name]
+        bodies = [key for key, function in functions_in(source).items() if function.decorator_list]
+        both_ways = [f"{stem}{way}_kernel" for stem in stems for way in ("", "_backward")]
+        assert bodies in (both_ways, both_ways[:1])
 
 
-@pytest.mark.parametrize("name", ["rotary", "adamw", "huber_loss", "kl_div", "geglu_packed"])
-def test_no_name_is_just_numbered(name):
-    names = {node.id for node in ast.walk(ast.parse(MODULES[name])) if isinstance(node, ast.Name)}
+CHOICES = {
+    "flag": ("x: Tensor, y: Tensor, use_kl: bool", "use_kl", [True, False], ["use_kl", "not_use_kl"]),
+    "literal": ("x: Tensor, y: Tensor, kind: Literal['kl', 'l2']", "kind == 'kl'", ["kl", "l2"], None),
+    "optional": (
+        "x: Tensor, y: Tensor, t: float | None",
+        "t is not None",
+        [2.0, None],
+        ["with_t", "without_t"],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CHOICES)
+def test_an_option_between_two_computations_gives_each_its_own_bodies(package_of, kind):
+    signature, test, values, labels = CHOICES[kind]
+    formula = f"(x.log_softmax(-1) * y).sum(-1) if {test} else (x * x).mean(-1)"
+    package = package_of(f'[f]\nsignature = "{signature}"\nformula = "{formula}"')
+    binds = {name.removeprefix("bind_") for name in functions_in(package.source("f")) if "bind_" in name}
+    assert len(binds) == 2 and binds == set(labels or binds)
+    x, y = randn(3, 300).requires_grad_(), randn(3, 300).requires_grad_()
+    for value, wanted in zip(values, [(x.log_softmax(-1) * y).sum(-1), (x * x).mean(-1)], strict=True):
+        results = package.ops.f(x, y, value), wanted
+        got, expected = ([r, *torch.autograd.grad(r.sum(), (x, y), allow_unused=True)] for r in results)
+        torch.testing.assert_close(got, expected)
+
+
+def test_no_name_is_just_numbered():
+    nodes = (node for source in MODULES.values() for node in ast.walk(ast.parse(source)))
+    names = {getattr(node, "id", None) or getattr(node, "arg", None) or "" for node in nodes}
     assert [each for each in names if re.fullmatch(r"\w+_\d+|T\d+", each)] == []
+
+
+def test_no_function_has_over_30_parameters():
+    functions = (each for source in MODULES.values() for each in functions_in(source).values())
+    assert [function.name for function in functions if len(function.args.args) > 30] == []
+
+
+def test_a_body_names_its_values_and_gives_none_that_a_call_lacks():
+    lines = function_of(
+        "f_backward_kernel", "x.sum(-1) if w is None else x.sum(-1) * w", "x: Tensor, w: Tensor | None"
+    )
+    assert "return Gradients(" in "\n".join(lines) and "fn.const(0" not in "\n".join(lines)
+    assert re.search(r"grad_w=.* if HAS_W else \(\)", "\n".join(lines))
+
+
+def test_a_gather_is_one_call():
+    lines = function_of("f_kernel", "x.gather(-1, y)", dtypes=["floating"])
+    assert sum("gathering.candidates(" in line for line in lines) == 1 and not any(
+        "where" in line for line in lines
+    )
+
+
+def test_a_formulas_name_survives_a_view():
+    lines = function_of("f_kernel", "size = sqrt(x * x + y)\n(size * x).flatten()", dtypes=["floating"])
+    assert any(line.startswith("size = ") for line in lines)
+
+
+def test_a_condition_leaves_out_the_tests_that_follow_from_another():
+    formula = "x.sum() if p == 2 else x.prod() if p == 1 else x.amax()"
+    source = "\n".join(function_of("bind", formula, "x: Tensor, p: int", dtypes=["floating"]))
+    assert "if p == 1 else" in source and "p != 2 and" not in source
 
 
 def test_the_built_in_modules_stay_short():

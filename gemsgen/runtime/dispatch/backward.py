@@ -24,7 +24,7 @@ def definition(forward: Definition) -> Definition:
     grads = [Parameter(f"_grad{index}", ("Tensor", "None")) for index in range(len(owners(forward)))]
     results = [Parameter(f"_result{index}", ("Tensor",)) for index in forward.saves_results]
     statistics = [
-        Parameter(f"_saved{index}", ("Tensor", "None")) for index in forward.saves if forward.is_saving
+        Parameter(f"_saved{index}", ("Tensor", "None")) for index in range(forward.saves) if forward.is_saving
     ]
     groups = (grads, forward.parameters, results, statistics)
 
@@ -83,7 +83,7 @@ def _gradient_meta(result: Result, terms: Meta | None, unrounded: bool) -> Meta:
 
 def result_count(op: Definition) -> int:
     """How many of the tensors that the op returns are results of its formula."""
-    return op.results - op.early - (len(op.saves) if op.is_saving else 0)
+    return op.results - op.early - (op.saves if op.is_saving else 0)
 
 
 def owners(op: Definition) -> list[int]:

@@ -36,11 +36,17 @@ def definition(op: Definition) -> Definition:
                 return NOTHING
             return meta.as_computed(statistic)
 
-        return call._replace(saved=tuple(saved(call.statistics[index].meta) for index in op.saves))
+        return call._replace(saved=tuple(map(saved, _candidates(op, call))))
 
     return op._replace(
-        bind=bind, results=op.results + len(op.saves), is_saving=True, variant=f"_saving_{op.variant}"
+        bind=bind, results=op.results + op.saves, is_saving=True, variant=f"_saving_{op.variant}"
     )
+
+
+def _candidates(op: Definition, call: Call) -> list[Meta | None]:
+    """The statistics that the backward body reads, and then None for each that this call does not have."""
+    found = [each.meta for each in call.statistics if each.is_saved]
+    return found + [None] * (op.saves - len(found))
 
 
 def _is_worth_saving(statistic: Meta, reduced: Meta, terms: Meta) -> bool:
@@ -53,7 +59,7 @@ def _is_worth_saving(statistic: Meta, reduced: Meta, terms: Meta) -> bool:
 
 def restored(op: Definition, forward: Call, backward: Call, saved: Sequence[Meta | None]) -> Call:
     """Makes a backward call load the statistics that were saved, and compute only the others."""
-    pairs = zip((forward.statistics[index].meta for index in op.saves), saved, strict=True)
+    pairs = zip(_candidates(op, forward), saved, strict=True)
     stand_ins = {own.name: tensor for own, tensor in pairs if own and tensor and 0 not in tensor.shape}
     loads = {
         name: view_steps.replayed(stand_ins[each.name], each.selection.steps)

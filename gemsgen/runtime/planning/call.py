@@ -67,10 +67,12 @@ class Result(NamedTuple):
     terms: tuple[Meta | None, ...] = ()
     combine: str = "sum"  # how terms are reduced: see `schedules/combining.py`
     peak: Meta | None = None  # for "sum_exp" of `x - peak`: the statistic that is the maximum of `x`
+    is_saved: bool = False  # for a statistic: the backward body reads it, so a call may save it
+    has_values: bool = True  # False for the gradient of an argument that no result depends on
 
     @property
     def value_count(self) -> int:
-        return len(self.pieces or self.terms) or 1
+        return len(self.pieces or self.terms) or int(self.has_values)
 
 
 class Destination(NamedTuple):

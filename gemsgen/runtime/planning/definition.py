@@ -126,7 +126,7 @@ class Definition(NamedTuple):
     # Whether the formula has reductions. Each value of the backward body then has a shape of its own.
     reduces: bool = False
     projects: bool = False  # whether it has matrix products
-    saves: tuple[int, ...] = ()  # the positions in `Call.statistics` of those that the backward body reads
+    saves: int = 0  # the most statistics that a call saves for its backward pass
     saves_results: tuple[int, ...] = ()  # the positions of the results that the backward body reads
     # The parameters whose values, if they are floats, can decide the shape or the dtype of a result.
     shaped_by: tuple[str, ...] = ()

@@ -32,8 +32,7 @@ def body_in_torch(body: Any) -> _Function:
     function = python_function(body)
     names: dict[str, Any] = {"__builtins__": builtins, "tl": _Twins(None), "libdevice": _Twins(None)}
     for name, value in function.__globals__.items():
-        if name not in names and isinstance(value, ModuleType):
-            names[name] = _Twins(value)
+        names.setdefault(name, _Twins(value) if isinstance(value, ModuleType) else value)
     return FunctionType(function.__code__, names | {"load": _load})
 
 

@@ -42,6 +42,15 @@ def gradient(value: Meta, step: Meta | torch.dtype, number: int) -> Meta:
     return shaped_like(value._replace(dtype=meta.computed_in(step)), number)
 
 
+def of_loss(reduction: str, size_average: bool | None, reduce: bool | None) -> str:
+    """A loss's `reduction`. As in torch, the older `size_average` and `reduce` override it."""
+    if size_average is None and reduce is None:
+        return reduction
+    if reduce is not None and not reduce:
+        return "none"
+    return "sum" if size_average is not None and not size_average else "mean"
+
+
 def widened(terms: Meta) -> Meta:
     """The terms of a sum or a product. Torch takes integers and bools as int64."""
     return (
@@ -67,13 +76,6 @@ def check_not_empty(value: Any, dim: Dims) -> None:
         raise IndexError(
             f"'{value.name}' is empty along a reduced dimension, so it has no maximum or minimum"
         )
-
-
-def lowest(value: Meta) -> bool | int | float:
-    """The lowest value of a tensor's dtype."""
-    if value.dtype.is_floating_point:
-        return -math.inf
-    return False if value.dtype is torch.bool else torch.iinfo(value.dtype).min
 
 
 def truth_dtype(value: Any) -> torch.dtype:
@@ -152,6 +154,18 @@ def gathered_rows(value: Any, dim: int, index: Meta) -> View:
             )
         steps += [Slice(rank - 1 - d, 0, taken)] if d != dim and taken != size else []
     return View(value.shape, tuple(steps))
+
+
+def check_picked(value: Meta, dim: int, index: Meta, like: Meta) -> None:
+    """Raises unless `value` broadcasts to `like`, and `index` has one element for each row of `like`."""
+    rows = over(like, dim, 0).shape
+    if index.shape != rows or not strides.broadcasts(value.shape, like.shape):
+        raise RuntimeError(
+            f"to pick from rows of shape {list(like.shape)}, '{value.name}' has to broadcast to that, and"
+            f" '{index.name}' needs the shape {list(rows)}"
+        )
+    if 0 in like.shape and 0 not in rows:
+        raise IndexError(f"'{like.name}' is empty in dimension {dim}, so every index is out of range")
 
 
 def gather_source(value: Meta, dim: int, index: Meta) -> View:

@@ -66,7 +66,8 @@ def _traced(body: Any, kinds: tuple[Any, ...]) -> tuple[Dependencies, ...]:
         return kind if kind is not Scalar and name in function.__annotations__ else Dependencies()
 
     scope: dict[str, Any] = {
-        name: Dependencies() for name, each in function.__globals__.items() if isinstance(each, ModuleType)
+        name: Dependencies() if isinstance(each, ModuleType) else each
+        for name, each in function.__globals__.items()
     }
     scope |= {"__builtins__": builtins, "load": lambda operand, at: operand, "reduced": _Reduced()}
     returned = FunctionType(function.__code__, scope)(None, *map(argument, parameter_names(body)[1:], kinds))
