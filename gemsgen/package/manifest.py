@@ -11,6 +11,7 @@ from typing import Any
 
 from ..emit import templates
 from ..errors import GemsgenError, unknown
+from ..spec.layer import Layer
 from ..spec.library import stands_for_aten
 from ..spec.op_spec import Spec, Tolerance, public_name
 from ..spec.signature import REQUIRED, Parameter, spell
@@ -45,6 +46,7 @@ class Entry:
     answers: bool = False  # the op returns a Python value, as its formula ends in item()
     stands_for_aten: bool = False  # the op can replace ATen's op of the same name
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    layer: Layer | None = None
     rounded: tuple[tuple[str, int], ...] | None = field(default=None, compare=False)  # as in `Program`
     # These only serve to tell whether a spec has changed. A package of gemsgen 0.1.0 has neither.
     messages: tuple[str, ...] | None = field(default=None, compare=False)  # one for each of `requires`
@@ -116,6 +118,7 @@ def entry(spec: Spec, outputs: int, summed: bool, random: bool = False) -> Entry
         answers=bool(spec.answer),
         stands_for_aten=stands_for_aten(spec),
         shapes=dict(spec.shapes),
+        layer=spec.layer,
         messages=tuple(each.message for each in spec.requires),
         takes_numbers=spec.takes_numbers,
     )
@@ -126,6 +129,8 @@ def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
 
     def plain(op: Entry) -> str:
         fields = asdict(op)
+        if op.layer is None:  # so that an earlier gemsgen can still read a package that has no layers
+            del fields["layer"]
         for parameter in fields["parameters"]:
             if parameter["default"] is REQUIRED:
                 del parameter["default"]
@@ -184,10 +189,16 @@ def _load(package: Path) -> dict[str, Any]:
     raise GemsgenError(f"{path} is damaged, or gemsgen did not write it; move that folder away")
 
 
-def _entry(parameters: Sequence[dict[str, Any]], tolerance: dict[str, Any], **fields: Any) -> Entry:
+def _entry(
+    parameters: Sequence[dict[str, Any]],
+    tolerance: dict[str, Any],
+    layer: dict[str, Any] | None = None,
+    **fields: Any,
+) -> Entry:
     return Entry(
         parameters=tuple(Parameter(**parameter) for parameter in parameters),
         tolerance=Tolerance(**tolerance),
+        layer=Layer(**layer) if layer else None,
         **fields,
     )
 

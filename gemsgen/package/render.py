@@ -21,6 +21,7 @@ from ..spec.inlined_size import check_inlined_sizes
 from ..spec.op_spec import Spec
 from ..translate.translation import Translation, reporting
 from . import manifest
+from .layers import render_layers
 from .runtime_copy import runtime_files
 
 
@@ -52,7 +53,9 @@ def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) 
                 )
                 entries.append(replace(entry, rounded=program.rounded))
     errors.raise_any()
-    files["__init__.py"] = templates.render("__init__.py.jinja")
+    if layers := render_layers(entries):
+        files["layers.py"] = layers
+    files["__init__.py"] = templates.render("__init__.py.jinja", has_layers=bool(layers))
     files["_kernels/__init__.py"] = templates.render("kernels_init.py.jinja")
     files["ops.py"] = templates.render("ops.py.jinja")
     files["_index.py"] = _index(entries)

@@ -14,7 +14,7 @@ from typing import Any
 
 import tomlkit
 
-from ..errors import GemsgenError, Mistake, Origin, SpecError, SpecWarning
+from ..errors import GemsgenError, Mistake, Origin, SpecError, SpecErrors, SpecWarning, warn
 from ..spec import library
 from ..spec.from_file import keys_from
 from ..spec.op_spec import check_op_name, parse_spec
@@ -31,7 +31,8 @@ def added(
     """
     folders.check_writable(package.resolve())
     texts = library.read_files([specs] if specs.exists() else [])
-    path, text = with_op(texts, specs, name, _with_signature(name, fields), force)
+    fields = _without_taken_layer(texts, name, _with_signature(name, fields))
+    path, text = with_op(texts, specs, name, fields, force)
     ops, files = render.render_texts({**texts, path: text})
     kernels = (file for file in manifest.written_files(package) if file.startswith("_kernels/"))
     if lost := [Path(file).stem for file in kernels if file not in files]:
@@ -65,6 +66,18 @@ def _with_signature(name: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
     with suppress(SpecError):  # the build reports it, with its file and line
         if "signature" not in fields:
             return {"signature": spell(parse_spec(dict(fields), Origin("", "", name)).parameters), **fields}
+    return fields
+
+
+def _without_taken_layer(
+    texts: Mapping[Path, str], name: str, fields: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Leaves the layer out if another op has one of that name, so that one class can give several ops."""
+    if "layer" in fields:
+        for other in library.load_valid(texts, SpecErrors()).values():  # the build reports the bad specs
+            if other.name != name and other.layer and other.layer.name == fields["layer"]:
+                warn(f"{name} gets no layer, as {other.layer.name} is already the layer of {other.name}")
+                return {key: value for key, value in fields.items() if key not in ("layer", "attributes")}
     return fields
 
 
@@ -122,7 +135,7 @@ def _toml(value: Any) -> str:
     """Spells a value as it stands after a key's `=`."""
     if isinstance(value, Mapping):
         pairs = (f"{tomlkit.key(key).as_string()} = {_toml(item)}" for key, item in value.items())
-        return f"{{ {', '.join(pairs)} }}"
+        return f"{{ {', '.join(pairs)} }}" if value else "{}"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     return toml_string(value) if isinstance(value, str) else tomlkit.item(value).as_string()

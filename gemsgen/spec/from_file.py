@@ -9,15 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import GemsgenError, Mistake, Origin, SpecError, unknown
+from ..errors import GemsgenError, Mistake, Origin, SpecError, unknown, warn
 from ..limits import MAX_FILE_BYTES, deep_stack
 from .formula import Formula, finished
+from .layer import attributes_read_by
 from .listing import Source
 from .python import header, parsed
-from .python.frames import Draft, body_of
+from .python.frames import Draft, body_of, parameters_of
 from .python.meanings import Function
 from .python.reader import as_text
-from .signature import spell
+from .signature import Parameter, spell
 from .syntax import check_size
 
 
@@ -48,7 +49,26 @@ def keys_from(target: str, op: str) -> tuple[dict[str, Any], Formula]:
     assert isinstance(function.node, ast.FunctionDef)
     doc = (ast.get_docstring(function.node) or "").partition("\n\n")[0]
     implied = {"signature": spell(parameters), "formula": text, "mutates": changed, "doc": doc}
-    return {key: value for key, value in implied.items() if value} | keys, formula
+    found: dict[str, Any] = {key: value for key, value in implied.items() if value}
+    if owner and function.name == "forward" and header.is_method(function):
+        attributes = attributes_read_by(formula)
+        # An empty table is written too, as a spec without the key would read its parameters from `self`.
+        found |= {"layer": owner.label, "attributes": attributes}
+        _warn_of_other_arguments(function, [each for each in parameters if each.name not in attributes])
+    return found | keys, formula
+
+
+def _warn_of_other_arguments(method: Function, arguments: list[Parameter]) -> None:
+    """Warns if the layer's `forward` cannot take the same arguments as the method that it stands for."""
+    declared = method.node.args
+    names = [each.arg for each in parameters_of(method.node)[1:]]
+    if declared.vararg or declared.kwarg or declared.posonlyargs:
+        reason = "an op has no *args, **kwargs or /, so `kernelize` will refuse the layer for this class"
+    elif renamed := [name for name, each in zip(names, arguments, strict=True) if name != each.name]:
+        reason = f"an op cannot have a parameter named {renamed[0]}, so a call cannot pass it by that name"
+    else:
+        return
+    warn(f"{method.source.path}:{method.node.lineno}: the layer's forward differs from this one: {reason}")
 
 
 def _parse(path: Path) -> tuple[list[ast.stmt], Source]:

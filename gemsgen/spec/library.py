@@ -139,6 +139,7 @@ def load_valid(texts: Mapping[Path, str], errors: SpecErrors) -> dict[str, Spec]
     """The ops that parse, and call no op that does not. The mistakes of the others go to `errors`."""
     specs: dict[str, Spec] = {}
     owners: dict[str, tuple[str, Spec]] = {}
+    layers: dict[str, Spec] = {}  # by the name of the class
     broken: set[str] = set()  # the names and aliases of the ops that do not parse
     for path, text in texts.items():
         tables = None
@@ -149,7 +150,7 @@ def load_valid(texts: Mapping[Path, str], errors: SpecErrors) -> dict[str, Spec]
         for name, table in (tables or {}).items():
             with errors.gathering(), deep_stack():
                 _check_values(table, origin := Origin(str(path), text, name))
-                specs[name] = _claiming_names(parse_spec(table, origin), owners)
+                specs[name] = _claiming_layer(_claiming_names(parse_spec(table, origin), owners), layers)
             if name not in specs:
                 aliases = table.get("aliases") if isinstance(table, dict) else None
                 words = aliases if isinstance(aliases, list) else [aliases]
@@ -169,6 +170,16 @@ def _claiming_names(spec: Spec, owners: dict[str, tuple[str, Spec]]) -> Spec:
             where = f"{owner.origin.path}:{owner.origin.line()}"
             raise spec.origin.error(f"{public} {clash} a function of {owner.name}, at {where}")
         owners[public.casefold()] = public, spec
+    return spec
+
+
+def _claiming_layer(spec: Spec, layers: dict[str, Spec]) -> Spec:
+    """Adds the op's layer to `layers`, and raises if another op has a layer of that name."""
+    if spec.layer and (owner := layers.setdefault(spec.layer.name, spec)) is not spec:
+        where = f"{owner.origin.path}:{owner.origin.at('layer').line()}"
+        raise spec.origin.at("layer").error(
+            f"{spec.layer.name} is already the layer of {owner.name}, at {where}; rename one of the two"
+        )
     return spec
 
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from ..errors import Mistake, Origin, unknown
 from ..ir import dtypes
 from .formula import Formula, parse_formula
+from .layer import Layer, check_layer_name, check_path, layer_of
 from .signature import Parameter, check_count, check_name, parse_signature
 
 PROMOTIONS = (
@@ -30,7 +31,7 @@ EXCEPTIONS = ("RuntimeError", "ValueError", "TypeError", "IndexError", "NotImple
 OPERATORS = ("__and__", "__or__", "__xor__", "__lshift__", "__rshift__")
 KEYS = tuple(
     "formula signature promotion dtypes reference grad requires mutates foreach aliases doc domain"
-    " shapes takes_numbers tolerance".split()
+    " shapes takes_numbers tolerance layer attributes".split()
 )
 
 T = TypeVar("T")
@@ -82,6 +83,7 @@ class Spec:
     takes_numbers: bool = False
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the shapes that tensors are validated on
     answer: str = ""  # if the formula ends in item(): the code that gives the Python value, as "{0}.item()"
+    layer: Layer | None = None
 
     def is_copy_of(self, other: Spec | None) -> bool:
         """Whether both have the same parameters, and the same formula or the same `reference`.
@@ -139,6 +141,9 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
                 f"{key} was changed in place above, so it is unclear which value it is to keep;"
                 f" give this one another name, or write {key}.copy_(...)",
             )
+    attributes = field("attributes", lambda value: _attributes(value, parameters), None)
+    if attributes is not None and "layer" not in table:
+        raise origin.at("attributes").error('only a layer has attributes; name one, as in layer = "RMSNorm"')
     return Spec(
         name=origin.op,
         origin=origin,
@@ -159,6 +164,7 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
         takes_numbers=field("takes_numbers", partial(_takes_numbers, parameters), False),
         shapes=field("shapes", lambda value: _shapes(value, parameters), ()),
         answer=answer,
+        layer=field("layer", partial(_layer, attributes, parameters, formula), None),
     )
 
 
@@ -394,6 +400,17 @@ def _shapes(value: Any, parameters: tuple[Parameter, ...]) -> tuple[tuple[str, t
         if not isinstance(sizes, list) or not all(type(size) is int and size > 0 for size in sizes):
             raise Mistake(f"the shape of {name} must be a list of positive integers, not {sizes!r}")
     return tuple((name, tuple(sizes)) for name, sizes in table.items())
+
+
+def _layer(
+    attributes: dict[str, str] | None, parameters: tuple[Parameter, ...], formula: Formula, value: Any
+) -> Layer:
+    return layer_of(check_layer_name(_name(_string(value))), attributes, parameters, formula)
+
+
+def _attributes(value: Any, parameters: tuple[Parameter, ...]) -> dict[str, str]:
+    table = _table(value, "parameter", tuple(parameter.name for parameter in parameters))
+    return {name: check_path(_name(_string(path))) for name, path in table.items()}
 
 
 def _tolerance(value: Any) -> Tolerance:
