@@ -40,6 +40,8 @@ settings.load_profile("seeded")
 # Hypothesis mixes in the constants of the modules imported so far, which differ with the order of the tests.
 patch("hypothesis.internal.conjecture.providers.is_local_module_file", lambda path: False).start()
 torch.set_num_threads(1)
+# With `kernels` installed, transformers would wrap some of its functions in modules, and could fetch kernels.
+os.environ.update(USE_HUB_KERNELS="NO", HF_HUB_OFFLINE="1")
 
 
 def pytest_addoption(parser):
