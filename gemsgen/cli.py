@@ -164,9 +164,25 @@ def new_op(name: str, function: str | None, specs: Path, package: Path, force: b
         path, text, files = scaffold.added(specs, package, name, fields, force)
         scaffold.save(path, text)
         build.replace(files, package)
-    signature = manifest.read(package).ops[name].signature
+    op = manifest.read(package).ops[name]
     module = ".".join(package.parts) if all(map(str.isidentifier, package.parts)) else package.name
-    click.echo(f"Wrote {path} and built {package}/\n  from {module} import ops\n  ops.{signature}")
+    click.echo(f"Wrote {path} and built {package}/\n  from {module} import ops\n  ops.{op.signature}")
+    if op.layer:
+        click.echo(f"  from {module} import layers\n  layers.{op.layer.name}")
+
+
+@main.command("export")
+@click.argument("folder", metavar="DIR", type=_PATH)
+@click.option("--name", required=True, metavar="OWNER/NAME", help="The repository's name on the Hub.")
+@click.option("--license", required=True, metavar="SPDX", help="The licence, such as MIT or Apache-2.0.")
+@_package
+def export_command(folder: Path, name: str, license: str, package: Path) -> None:
+    """Write a built package to DIR, in the layout of Hugging Face's `kernels`."""
+    from .package import export
+
+    ops = export.export(package, folder, export.parse_repository(name, license))
+    layers = sum(op.layer is not None for op in ops)
+    click.echo(f"Exported {_count(len(ops), 'op')} and {_count(layers, 'layer')} to {folder}")
 
 
 @main.command("validate")
@@ -424,6 +440,7 @@ def show_command(name: str, package: Path) -> None:
     facts = {
         "spec": op.file,
         "functions": ", ".join(op.functions),
+        "layer": op.layer.name if op.layer else "",
         "formula": op.formula,
         "promotion": "; ".join(rules) or "the dtype that eager PyTorch gives the formula",
         "dtypes": ", ".join(op.dtypes) or "all that the formula allows",
