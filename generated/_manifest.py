@@ -8,6 +8,7 @@ JSON = r"""
 {
  "gemsgen": 1,
  "files": [
+  ".gitattributes",
   "__init__.py",
   "_index.py",
   "_kernels/__init__.py",

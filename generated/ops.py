@@ -14,8 +14,9 @@ def __getattr__(name):
         raise _builtins.AttributeError(f"module {__name__!r} has no op {name!r}")
     op, form = functions[name]
     module = _import_module(f"._kernels.{op}", __package__)
-    forms = _import_module("._runtime.dispatch.forms", __package__)
-    return _builtins.globals().setdefault(name, forms.public(module.call, module._op, __name__, name, form))
+    from ._runtime.dispatch.forms import public
+
+    return _builtins.globals().setdefault(name, public(module.call, module._op, __name__, name, form))
 
 
 def __dir__():

@@ -70,7 +70,7 @@ def _bind_of(spelling: Spelling) -> tuple[Any, Program]:
         program = with_backward(Translation(spec, {}, library.built_in()))
         with reporting(spec):
             program = simplified(program)
-            module = ast.parse(emit_module(spec, program).text)
+            module = ast.parse(emit_module(spec, program))
     kept: list[ast.stmt] = []
     for statement in module.body:
         if isinstance(statement, ast.ImportFrom) and (statement.module or "").split(".")[1] in (

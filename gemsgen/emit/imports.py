@@ -47,13 +47,3 @@ def import_groups(used: Collection[str]) -> list[list[str]]:
         statement = replace(bracketed(f"{start}(", map(Text, items), ")"), code=start + ", ".join(items))
         lines += statement.lines() if items else []
     return [group for group in (*groups, lines) if group]
-
-
-def runtime_modules(used: Collection[str]) -> set[str]:
-    """The dotted paths, within the runtime, of the used names."""
-    return {
-        f"{module}.{_ALIASES.get(name, name)}"
-        for module, names in _RUNTIME.items()
-        for name in names
-        if name in used
-    }

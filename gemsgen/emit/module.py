@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,12 +27,6 @@ from .text import INDENT, Text, literal
 _TEMPLATE = "kernel.py.jinja"
 
 
-@dataclass(frozen=True)
-class Module:
-    text: str
-    runtime: set[str]  # what it imports from the runtime, as dotted paths
-
-
 class _Names(NamedTuple):
     """The module's names for one computation."""
 
@@ -52,7 +46,7 @@ class _Names(NamedTuple):
         )
 
 
-def emit_module(spec: Spec, program: Program) -> Module:
+def emit_module(spec: Spec, program: Program) -> str:
     parts = [
         replace(each, name=imaginary(each.name)) for each in spec.parameters if each.name in program.pairs
     ]
@@ -76,7 +70,7 @@ def emit_module(spec: Spec, program: Program) -> Module:
         for line in spec.formula.lines
         for each in text.folded(line, INDENT, 2 * INDENT + _indent(line))
     )
-    source = templates.render(
+    return templates.render(
         _TEMPLATE,
         origin=_origin(spec),
         formula=text.docstring(f"{spec.name}:\n\n{formula}"),
@@ -88,7 +82,6 @@ def emit_module(spec: Spec, program: Program) -> Module:
         doc=text.docstring(spec.doc or f"{spec.name}({signature.spell(spec.parameters)})"),
         run=_run(spec, program).affixed("return ").lines(INDENT),
     )
-    return Module(source, imports.runtime_modules(used))
 
 
 def _indent(line: str) -> str:

@@ -17,7 +17,7 @@ _LITTER = re.compile(r"(^|/)(__pycache__/[^/]+\.pyc(\.\d+)?|\.DS_Store|Thumbs\.d
 
 def differences(files: Mapping[str, str], package: Path) -> list[str]:
     """How the folder differs from `files`, a line for each file."""
-    present = _listing(package)
+    present = listing(package)
     found = [f"missing: {name}" for name in files if name not in present]
     found += [f"left over: {name}" for name in present if name not in files]
     stale = (n for n in files if n in present and _text(package / n) != files[n].encode())
@@ -28,7 +28,7 @@ def _check_replaceable(package: Path) -> None:
     """Raises if the folder holds anything that a build did not write."""
     if package.exists() and not package.is_dir():
         raise GemsgenError(f"{package} is not a folder")
-    if foreign := sorted(_listing(package) - set(manifest.written_files(package))):
+    if foreign := sorted(listing(package) - set(manifest.written_files(package))):
         shown = ", ".join(foreign[:3]) + (f" and {len(foreign) - 3} more" if foreign[3:] else "")
         raise GemsgenError(
             f"{package} holds files that gemsgen did not write ({shown}), and a build replaces the"
@@ -64,7 +64,7 @@ def _text(path: Path) -> bytes:
     return path.read_bytes().replace(b"\r\n", b"\n")  # git may check files out with either ending
 
 
-def _listing(package: Path) -> set[str]:
+def listing(package: Path) -> set[str]:
     def fail(error: OSError) -> None:
         raise error
 

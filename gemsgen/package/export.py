@@ -79,7 +79,7 @@ def export(package: Path, folder: Path, repository: Repository) -> list[manifest
 
 def _files_of(package: Path) -> dict[str, str]:
     """The text of each file that the package's build wrote, with Unix line endings."""
-    present, files = build._listing(package), {}
+    present, files = build.listing(package), {}
     for name in manifest.written_files(package):
         if name in present:  # so a name in the manifest cannot lead out of the folder
             with suppress(UnicodeDecodeError):
@@ -118,7 +118,7 @@ def _check_replaceable(variants: Path) -> None:
         for metadata in variants.glob(f"*/{_METADATA}")
         for name in _exported_with(metadata)
     }
-    if foreign := sorted(build._listing(variants) - written):
+    if foreign := sorted(build.listing(variants) - written):
         shown = ", ".join(foreign[:3]) + (f" and {len(foreign) - 3} more" if foreign[3:] else "")
         raise GemsgenError(
             f"{variants} holds files that `gemsgen export` did not write ({shown}), and an export replaces"

@@ -22,7 +22,7 @@ from ..spec.op_spec import Spec
 from ..translate.translation import reporting
 from . import manifest
 from .layers import render_layers
-from .runtime_copy import runtime_files
+from .runtime_copy import LISTS, runtime_files
 
 
 def render_texts(texts: Mapping[Path, str]) -> tuple[dict[str, Spec], dict[str, str]]:
@@ -39,14 +39,12 @@ def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) 
     """`errors` has the mistakes that were found so far, which are raised together with any others."""
     errors = errors or SpecErrors()
     warn_of_carets(specs.values())
-    files, entries, imported = {}, [], set()
+    files, entries = {}, []
     with deep_stack():
         for spec, derived in _programs(specs, errors):
             with errors.gathering(), reporting(spec):
                 program = simplified(derived)
-                module = emit_module(spec, program)
-                files[f"_kernels/{spec.name}.py"] = module.text
-                imported |= module.runtime
+                files[f"_kernels/{spec.name}.py"] = emit_module(spec, program)
                 forward = program.forward
                 entry = manifest.entry(
                     spec, len(forward.results), bool(forward.statistics), bool(program.draws)
@@ -62,8 +60,8 @@ def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) 
     files["ops.pyi"] = _stubs(entries)
     if any(spec.mutates and spec.foreach for spec in specs.values()):
         files["optim.py"] = templates.render("optim.py.jinja", has_adamw=_is_ready_adamw(specs.get("adamw")))
-        imported.add("dispatch.optimizer")
-    files |= runtime_files(imported)
+    files |= runtime_files(files, [LISTS] * any(spec.foreach for spec in specs.values()))
+    files[".gitattributes"] = templates.render("gitattributes.jinja")
     files[manifest.FILE] = manifest.dumps(files, entries)
     return files
 

@@ -19,7 +19,6 @@ from .core.layout import Device
 from .core.memory import Memory
 from .core.operands import Buffer
 from .pointwise import launch as pointwise
-from .rows import groups, launch as rows
 from .summed import launch as summed
 
 
@@ -61,10 +60,7 @@ class _Scheduler:
         ready = [job for job in self._pending if unfinished.isdisjoint(t.name for t in job.loads.values())]
         urgent = [job for job in ready if job.target in memory.statistics]
         first = max(urgent, key=lambda job: math.prod(job.shape)) if urgent else ready[0]
-        suits_rows = self._has_statistics and (urgent or first.is_later_pass)
-        if suits_rows and (group := groups.grown(first, self._pending, memory, self._overwrites)):
-            self._pending = [group.started.get(job, job) for job in self._pending if job not in group.members]
-            self._add(*rows.planned(self._name, group, self._pending, memory, self._device))
+        if self._has_statistics and (urgent or first.is_later_pass) and self._took_rows(first):
             return
         # A result may overwrite an argument, so the result then waits until no statistic reads the argument.
         together, loads = [], dict(first.loads)
@@ -79,6 +75,15 @@ class _Scheduler:
             self._launches += pointwise.by_shape(self._name, first.call, inputs, outputs)
         else:
             self._reduce(first, inputs, together)
+
+    def _took_rows(self, first: Job) -> bool:
+        """Adds a launch of `rows` for the job and for all that can join it, unless its rows do not suit."""
+        from .rows import groups, launch as rows
+
+        if group := groups.grown(first, self._pending, self._memory, self._overwrites):
+            self._pending = [group.started.get(job, job) for job in self._pending if job not in group.members]
+            self._add(*rows.planned(self._name, group, self._pending, self._memory, self._device))
+        return group is not None
 
     def _reduce(self, first: Job, inputs: Mapping[str, Buffer], together: Sequence[Job]) -> None:
         """Adds the launches for jobs whose terms have one shape. A job with a smaller view reduces them."""
