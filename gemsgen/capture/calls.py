@@ -38,7 +38,7 @@ _METHODS = {
 
 
 class Call(NamedTuple):
-    space: str  # "method", "operator", "torch", "F", or another of torch's modules
+    namespace: str  # "method", "operator", "torch", "F", or another of torch's modules
     name: str  # without the underscore of a form in place
     args: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -64,7 +64,7 @@ def call_of(node: Node) -> Call | None:
     path = library_paths().get(id(getattr(target, "__code__", target)), "")
     if not path and inspect.isbuiltin(target) and torch.is_tensor(examples.of(node)):
         path = f"{target.__module__}.{target.__name__}"  # what a function such as `F.pad` calls
-    space, _, name = path.replace("torch.nn.functional", "F").rpartition(".")
+    namespace, _, name = path.replace("torch.nn.functional", "F").rpartition(".")
     if not path.startswith("torch"):
         return None
     is_changing = is_in_place(name)
@@ -78,7 +78,7 @@ def call_of(node: Node) -> Call | None:
             for key, value in given.items()
             if key not in (*required, *_IGNORED) and repr(value) != repr(signature.parameters[key].default)
         }
-    return Call(space, name.removesuffix("_"), args, keywords, is_changing)
+    return Call(namespace, name.removesuffix("_"), args, keywords, is_changing)
 
 
 _signature = cache(inspect.signature)

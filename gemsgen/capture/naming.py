@@ -47,7 +47,7 @@ def variable(node: Node) -> str | None:
 
 
 def of_step(call: Call | None) -> str:
-    return "h" if call is None or call.space == "operator" else f"{call.name}_result"
+    return "h" if call is None or call.namespace == "operator" else f"{call.name}_result"
 
 
 def parameter(node: Node) -> str:
@@ -70,7 +70,7 @@ def of_region(region: Region) -> str:
         return "_".join(["gradient", *dict.fromkeys(map(region.steps.name_of, region.computing))])
     owners, main = _owners(region)
     before = [region.steps.calls[node].name for node in _own(region)[: owners.index(main[0])]]
-    calls = [call for node in _own(region) if (call := region.steps.calls[node]).space != "operator"]
+    calls = [call for node in _own(region) if (call := region.steps.calls[node]).namespace != "operator"]
     main = [each or "_".join(dict.fromkeys(call.name for call in calls[-2:])) for each in main]
     name = "_".join([*dict.fromkeys(each for each in before if each in ("add", "dropout", "mul")), *main])
     return re.sub(r"[^a-z0-9_]", "", name).lstrip("_0123456789")[:80].rstrip("_") or "region"

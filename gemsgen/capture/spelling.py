@@ -117,7 +117,7 @@ class _Writer:
             return ast.Attribute(self._argument(given[0]), given[1])
         args = list(map(self._argument, given))
         keywords = [ast.keyword(key, self._argument(each)) for key, each in options.items()]
-        match call.space, args:
+        match call.namespace, args:
             case "operator", [a, b] if call.name == "getitem":
                 return ast.Subscript(a, b)
             case "operator", [a, b] if call.name in _BINARY:
@@ -132,13 +132,13 @@ class _Writer:
                 return a
             case "method", [a, *rest]:
                 return ast.Call(ast.Attribute(a, call.name), rest, keywords)
-        if call.name == "group_norm" and call.space == "F" and _is_only_channels_last(given[0]):
+        if call.name == "group_norm" and call.namespace == "F" and _is_only_channels_last(given[0]):
             value = ast.Call(_parsed("prims.group_norm_by_channel"), args, keywords)
             # That keeps the layout, as eager does on a CPU. On a GPU eager's result is contiguous.
             is_laid_out = all(each in self._calls and each.target == "contiguous" for each in node.users)
             is_right = is_laid_out or _is_only_channels_last(node)
             return value if is_right else ast.Call(ast.Attribute(value, "contiguous"), [], [])
-        return ast.Call(_parsed(f"{call.space}.{call.name}"), args, keywords)
+        return ast.Call(_parsed(f"{call.namespace}.{call.name}"), args, keywords)
 
     def _argument(self, value: Any) -> ast.expr:
         match value:

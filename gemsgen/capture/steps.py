@@ -149,9 +149,9 @@ class Steps:
 
     def _obstacle(self, node: Node) -> str | None:
         call, inputs = self.calls.get(node), examples.tensor_inputs(node)
-        if not call or "._" in call.space or not (call.space == "operator" or has_function(call.name)):
+        if not call or "._" in call.namespace or not (call.namespace == "operator" or has_function(call.name)):
             return "a formula has no such function"
-        if call.space == "torch" and hasattr(torch.nn.functional, call.name) and _is_loss(call.name):
+        if call.namespace == "torch" and hasattr(torch.nn.functional, call.name) and _is_loss(call.name):
             return "its parameters are not those of the function in torch.nn.functional"
         values = [examples.of(each) for each in (node, *node.all_input_nodes)]
         if reason := examples.why_no_kernel(values):

@@ -25,9 +25,9 @@ from . import examples
 from .region import Region
 from .spelling import Spelling
 
-_compiled: dict[
-    str, tuple[Any, Program, tuple[int, ...]] | str
-] = {}  # by the formula's key; a str is an error
+_HOST_SIDE = ("_runtime.planning", "_runtime.shapes")  # the parts of the runtime that `bind` uses
+# By the formula's key. A str is the message of an error.
+_compiled: dict[str, tuple[Any, Program, tuple[int, ...]] | str] = {}
 
 
 def check(region: Region, spelling: Spelling) -> None:
@@ -73,14 +73,12 @@ def _bind_of(spelling: Spelling) -> tuple[Any, Program]:
             module = ast.parse(emit_module(spec, program))
     kept: list[ast.stmt] = []
     for statement in module.body:
-        if isinstance(statement, ast.ImportFrom) and (statement.module or "").split(".")[1] in (
-            "planning",
-            "shapes",
-        ):
-            statement.module = (statement.module or "").removeprefix("_")  # gemsgen's own runtime, not a copy
-            kept.append(statement)
-        elif isinstance(statement, ast.Import) or getattr(statement, "name", "") == "bind":
-            kept.append(statement)
+        match statement:
+            case ast.ImportFrom(module=str(path)) if path.startswith(_HOST_SIDE):
+                statement.module = path.removeprefix("_")  # gemsgen's own runtime, and not a copy of it
+                kept.append(statement)
+            case ast.Import() | ast.FunctionDef(name="bind"):
+                kept.append(statement)
     scope: dict[str, Any] = {"__package__": __package__, "trial_kernel": None, "trial_backward_kernel": None}
     exec(compile(ast.Module(kept, []), "<trial>", "exec"), scope)
     return scope["bind"], program

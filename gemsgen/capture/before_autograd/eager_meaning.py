@@ -99,7 +99,7 @@ def _respell(steps: Steps, node: Node) -> bool:
         return False
     before = node.target, node.args, node.kwargs
     try:
-        node.target = _other_form(node, call.space, call.name)
+        node.target = _other_form(node, call.namespace, call.name)
         node.args, node.kwargs = call.args, call.keywords
         new = editing.example_now(node, autocast, old.requires_grad)
     except Exception:  # torch has no such form
