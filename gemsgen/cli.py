@@ -393,20 +393,24 @@ def scan_command(
     """List the regions of a model that ops could compute. This runs your code.
 
     FUNCTION takes no arguments, and returns a model and the arguments to call it with: a tuple or a dict.
-    If it returns a list of those, the first is taken.
+    If it returns a list of those, the model is called with the first of each kind.
     """
     _check_writable(json_file)
-    from .capture.region_ops import formulas_in
+    from .capture.scanning import Scan
     from .capture.user_function import example_of
-    from .models import scan
 
-    built = formulas_in(package) if package else {}
+    if package:
+        manifest.read(package)  # which raises before the model is made
     example = example_of(function, autocast)
     with example.under_autocast():
-        found = scan(example.model, *example.batches[0].args, **example.batches[0].keywords)
+        found = Scan().of(example.model, example.batches)
+        lacking = (
+            [each.name for each in Scan(package).of(example.model, example.batches).lacking]
+            if package
+            else []
+        )
     click.echo(repr(found))
     if package:
-        lacking = [each.name for each in found.regions if each.key not in built]
         click.echo(f"{package} lacks {', '.join(lacking)}" if lacking else f"{package} has an op for each")
     if json_file:
         _write_json(json_file, found.to_json())

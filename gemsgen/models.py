@@ -35,8 +35,8 @@ def backend(
 ) -> Callable[..., Any]:
     """The backend of `torch.compile(model, backend="gemsgen")`, which calls an op for each region of a graph.
 
-    The options are `exclude`, `check`, `package` and `mode`. With `mode="reduce-overhead"` a graph runs on
-    CUDA graphs.
+    The options are `exclude`, `check`, `package`, `strict` and `mode`. With `mode="reduce-overhead"` a graph
+    runs on CUDA graphs.
     """
     from .capture.backend import compile_graph
     from .capture.options import Options
@@ -62,6 +62,7 @@ def report() -> Findings:
 
 def scan(model: Callable[..., Any], /, *args: Any, **keywords: Any) -> Findings:
     """Calls the model once, and returns the regions that the backend would fuse. It needs no GPU."""
-    from .capture import backend
+    from .capture.scanning import Scan
+    from .capture.user_function import Batch
 
-    return backend.scan(model, args, keywords)
+    return Scan().of(model, [Batch(args, keywords)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -38,11 +39,12 @@ _METHODS = {
 
 
 class Call(NamedTuple):
-    namespace: str  # "method", "operator", "torch", "F", or another of torch's modules
+    namespace: str  # "method", "operator", "torch", "F", another of torch's modules, or "" for a spec
     name: str  # without the underscore of a form in place
     args: tuple[Any, ...]
     keywords: dict[str, Any]
     is_in_place: bool = False  # it is spelled as a change of its first argument
+    defaults: Mapping[str, Any] = {}  # of the function's optional parameters, where Python knows them
 
 
 def call_of(node: Node) -> Call | None:
@@ -67,18 +69,19 @@ def call_of(node: Node) -> Call | None:
     namespace, _, name = path.replace("torch.nn.functional", "F").rpartition(".")
     if not path.startswith("torch"):
         return None
-    is_changing = is_in_place(name)
+    is_changing, defaults = is_in_place(name), {}
     if inspect.isfunction(target) and "args" not in (signature := _signature(target)).parameters:
         given = signature.bind(*args, **keywords).arguments
         is_changing |= bool(given.get("inplace"))
-        required = [key for key, each in signature.parameters.items() if each.default is each.empty]
+        defaults = {key: p.default for key, p in signature.parameters.items() if p.default is not p.empty}
+        required = [key for key in signature.parameters if key not in defaults]
         args = tuple(given[key] for key in required if key in given)
         keywords = {
             key: value
             for key, value in given.items()
-            if key not in (*required, *_IGNORED) and repr(value) != repr(signature.parameters[key].default)
+            if key not in (*required, *_IGNORED) and repr(value) != repr(defaults[key])
         }
-    return Call(namespace, name.removesuffix("_"), args, keywords, is_changing)
+    return Call(namespace, name.removesuffix("_"), args, keywords, is_changing, defaults)
 
 
 _signature = cache(inspect.signature)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -17,12 +16,10 @@ from torch.fx import Node
 
 from ..package import scaffold
 from ..spec import library
-from ..spec.op_spec import can_name_op
-from ..spec.signature import spell
-from ..translate.callees import has_function
-from . import examples, identity, naming
+from . import examples, naming
+from .drafts import Draft, draft_of
 from .partition import Fusion, Partition
-from .spelling import Spelling
+from .spec_files import SpecFile
 from .steps import EAGER_BYTES
 
 
@@ -31,12 +28,19 @@ class Finding:
     """One formula, and all the regions that have it."""
 
     name: str
+    base_name: str = field(repr=False)  # without the number that tells it from the names of other formulas
     place: naming.Place
-    key: str = field(repr=False)  # as in `Spelling`
-    spec: dict[str, Any]  # its keys
+    # By the dtypes of the region's inputs, which decide whether a cast is written as one to `x.dtype`.
+    drafts: dict[tuple[Any, ...], Draft] = field(default_factory=dict, repr=False)
     count: int = 0
     saved_bytes: int = 0  # of all those regions, forward and backward
     left_out: dict[str, str] = field(default_factory=dict)  # why each neighbouring step is not part of it
+    is_lacking: bool = False  # the package has no op for it
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The keys of its spec."""
+        return next(iter(self.drafts.values())).keys
 
 
 @dataclass
@@ -59,9 +63,7 @@ class Findings:
         self.total_bytes = 0  # that eager moves outside matmuls, convolutions and attention
         self.fused_bytes = 0  # the part of those that is in regions
         self.notes: dict[str, None] = {}  # sentences about whole graphs and ops, in order and each once
-        self.excluded: dict[
-            str, bool
-        ] = {}  # the names in the option `exclude`, and whether a region had each
+        self.excluded: dict[str, bool] = {}  # each name in the option `exclude`, and whether a region had it
 
     @property
     def regions(self) -> list[Finding]:
@@ -73,13 +75,23 @@ class Findings:
         """The steps that move most come first."""
         return sorted(self._left_out.values(), key=lambda each: -each.bytes)
 
+    @property
+    def lacking(self) -> list[Finding]:
+        return [each for each in self._by_key.values() if each.is_lacking]
+
+    def _entry(self, key: str, base_name: str, place: naming.Place) -> Finding:
+        name = naming.unused(base_name, (each.name for each in self._by_key.values()))
+        return self._by_key.setdefault(key, Finding(name, base_name, place))
+
     def named(self, fusion: Fusion) -> Finding:
         """The entry of a region's formula, whose name is final from now on."""
-        if (key := fusion.spelling.key) not in self._by_key:
-            name = _unused(base_name(fusion), [each.name for each in self._by_key.values()])
-            place = naming.main_place(fusion.region)
-            self._by_key[key] = Finding(name, place, key, _spec_of(fusion.spelling, place))
-        return self._by_key[key]
+        region, spelling, _ = fusion
+        found = self._by_key.get(spelling.key)
+        found = found or self._entry(spelling.key, naming.of_region(region), naming.main_place(region))
+        dtypes = tuple(getattr(examples.of(spelling.arguments[i]), "dtype", None) for i in spelling.order)
+        if dtypes not in found.drafts:
+            found.drafts[dtypes] = draft_of(region, spelling)
+        return found
 
     def add_regions(self, partition: Partition) -> None:
         for fusion in partition.fusions:
@@ -102,25 +114,41 @@ class Findings:
             found.count += 1
             found.bytes += moved.get(node, 0)
 
+    def include(self, other: Findings) -> None:
+        """Counts all that another has found."""
+        for key, each in other._by_key.items():
+            found = self._entry(key, each.base_name, each.place)
+            found.count, found.saved_bytes = found.count + each.count, found.saved_bytes + each.saved_bytes
+            found.drafts, found.left_out = each.drafts | found.drafts, found.left_out | each.left_out
+            found.is_lacking |= each.is_lacking
+        for pair, step in other._left_out.items():
+            left_out = self._left_out.setdefault(pair, LeftOut(*pair, step.place))
+            left_out.count, left_out.bytes = left_out.count + step.count, left_out.bytes + step.bytes
+        self.total_bytes += other.total_bytes
+        self.fused_bytes += other.fused_bytes
+        self.notes |= other.notes
+
     def to_toml(self) -> str:
-        return "".join(
-            scaffold.edited("", each.name, each.spec) + "\n" for each in self.regions
-        ).removesuffix("\n")
+        return self._added_to(Path("scan.toml"), "").text
 
     def write(self, path: str | os.PathLike[str]) -> list[str]:
         """Adds a spec to the file for each region that has none there, and returns the new specs' names."""
         path = Path(path)
-        text = library.read_text(path) if path.exists() else ""
-        specs = library.load({path: text})
-        keys = {identity.of_op(spec.formula, spec)[0] for spec in specs.values()}
-        added: list[str] = []
-        for each in self.regions:
-            if each.key not in keys:
-                added.append(_unused(each.name, [*library.by_any_name(specs), *added]))
-                text = scaffold.edited(text, added[-1], each.spec)
-        if added:
-            scaffold.save(path, text)
-        return added
+        file = self._added_to(path, library.read_text(path) if path.exists() else "")
+        if file.added:
+            scaffold.save(path, file.text)
+        return file.added
+
+    def _added_to(self, path: Path, text: str) -> SpecFile:
+        """Adds the formulas that no region is counted for too: tails, and regions that a package lacks."""
+        file, ordered = (
+            SpecFile(path, text),
+            sorted(self._by_key.values(), key=lambda each: -each.saved_bytes),
+        )
+        for each in ordered:
+            for draft in each.drafts.values():
+                file.add_if_lacking(draft, each.name, each.base_name)
+        return file
 
     def to_json(self) -> dict[str, Any]:
         regions = [
@@ -159,20 +187,6 @@ class Findings:
         return "\n".join([*lines, *self.notes, *unmet])
 
 
-def _unused(base: str, others: Iterable[str]) -> str:
-    """The name, with a number if another op has it, or has a form such as `_out` of that name."""
-    taken = {name + form for name in others for form in library.FORMS}
-    names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
-    return next(each for each in names if taken.isdisjoint(each + form for form in library.FORMS))
-
-
-def base_name(fusion: Fusion) -> str:
-    """The name of a region, before a number tells it from those of other formulas."""
-    name = naming.of_region(fusion.region)
-    # An op that is named after one of torch's functions would claim to be that function.
-    return name if can_name_op(name) and not has_function(name) else f"fused_{name}"
-
-
 def _table(rows: list[tuple[Any, ...]], first: str, amount: str, last: str) -> list[str]:
     numbers = (Column(header, justify="right") for header in ("count", amount))
     table = Table(Column(first, overflow="fold"), "source", *numbers, last, box=box.SIMPLE_HEAD)
@@ -184,27 +198,6 @@ def _table(rows: list[tuple[Any, ...]], first: str, amount: str, last: str) -> l
 
 def _lines(reasons: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"{step}: {reason}" for step, reason in reasons)
-
-
-def _spec_of(spelling: Spelling, place: naming.Place) -> dict[str, Any]:
-    """A number that the region takes gets the value that was seen as its default."""
-    values = {
-        p.name: examples.of(each) for p, each in zip(spelling.parameters, spelling.arguments, strict=True)
-    }
-    tensors = {name: value for name, value in values.items() if torch.is_tensor(value)}
-    has_shape = any("Sequence[int]" in each.types for each in spelling.parameters)
-    parameters = tuple(
-        each if each.name in tensors or has_shape else replace(each, default=examples.seen(values[each.name]))
-        for each in spelling.parameters
-    )
-    spec: dict[str, Any] = {"signature": spell(parameters), "formula": spelling.formula}
-    spec |= (
-        {"dtypes": ["floating"]}
-        if any(each.is_floating_point() and each.ndim for each in tensors.values())
-        else {}
-    )
-    spec["shapes"] = {name: list(examples.seen(each.shape)) for name, each in tensors.items()}
-    return spec | ({"doc": f"From {place}."} if place.file else {})
 
 
 def _neighbours(partition: Partition, fusion: Fusion) -> Iterator[tuple[str, str]]:

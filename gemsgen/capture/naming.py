@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ import torch
 from torch.fx import Node
 
 from ..live.functions import snake_case
+from ..spec import library
+from ..spec.op_spec import can_name_op
 from ..translate.callees import has_function
 from . import examples
 from .calls import Call
@@ -30,13 +33,14 @@ class Place(NamedTuple):
         return f"{Path(self.file).name}:{self.line}" if self.file else ""
 
 
+def places(node: Node) -> list[Place]:
+    """The lines of the model that led to a node, from the innermost on, without those of torch itself."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")[::-1]
+    return [Place(file, int(line), name) for file, line, name in frames if not file.startswith(f"{_TORCH}/")]
+
+
 def place(node: Node) -> Place:
-    """The line of the model that made a node. One in torch's own layers counts as their caller's."""
-    frames = [
-        Place(file, int(line), name)
-        for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or "")
-    ]
-    return next((each for each in frames[::-1] if not each.file.startswith(f"{_TORCH}/")), Place("", 0, ""))
+    return next(iter(places(node)), Place("", 0, ""))
 
 
 def variable(node: Node) -> str | None:
@@ -65,7 +69,10 @@ def parameter(node: Node) -> str:
 
 
 def of_region(region: Region) -> str:
-    """`add_llama_rms_norm`, after a step that comes first, and the owner of most of the others."""
+    """`add_llama_rms_norm`, after a step that comes first, and the owner of most of the others.
+
+    A number may follow, to tell the name from those of other formulas.
+    """
     if examples.BY_AUTOGRAD in region.computing[0].meta:  # these steps are autograd's, and not the source's
         return "_".join(["gradient", *dict.fromkeys(map(region.steps.name_of, region.computing))])
     owners, main = _owners(region)
@@ -73,7 +80,24 @@ def of_region(region: Region) -> str:
     calls = [call for node in _own(region) if (call := region.steps.calls[node]).namespace != "operator"]
     main = [each or "_".join(dict.fromkeys(call.name for call in calls[-2:])) for each in main]
     name = "_".join([*dict.fromkeys(each for each in before if each in ("add", "dropout", "mul")), *main])
-    return re.sub(r"[^a-z0-9_]", "", name).lstrip("_0123456789")[:80].rstrip("_") or "region"
+    return for_op(name)
+
+
+def of_class(name: str) -> str:
+    return name.lower() if has_function(name.lower()) else snake_case(name)  # relu, and not re_lu
+
+
+def for_op(wish: str) -> str:
+    name = re.sub(r"[^a-z0-9_]", "", wish).lstrip("_0123456789")[:80].rstrip("_") or "region"
+    # An op that is named after one of torch's functions would claim to be that function.
+    return name if can_name_op(name) and not has_function(name) else f"fused_{name}"
+
+
+def unused(base: str, others: Iterable[str]) -> str:
+    """The name, with a number if another op has it, or has a form such as `_out` of that name."""
+    taken = {name + form for name in others for form in library.FORMS}
+    names = (base, *(f"{base}_{number}" for number in range(2, len(taken) + 3)))
+    return next(each for each in names if taken.isdisjoint(each + form for form in library.FORMS))
 
 
 def main_place(region: Region) -> Place:
@@ -99,5 +123,4 @@ def _owner(node: Node) -> str:
     is_torchs = bool(layers) and layers[-1][1].__module__.startswith("torch.nn")
     if function and not _NOT_A_NAME.fullmatch(function) and not is_torchs:
         return snake_case(function)
-    name = layers[-1][1].__name__ if layers else ""
-    return name.lower() if has_function(name.lower()) else snake_case(name)  # relu, and not re_lu
+    return of_class(layers[-1][1].__name__ if layers else "")

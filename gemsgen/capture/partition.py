@@ -8,7 +8,7 @@ two such steps, and they keep their order.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -16,6 +16,8 @@ from torch.fx import Node
 from ..errors import Mistake
 from ..runtime.planning.projections.blocks import block_bytes
 from . import examples, trial
+from .matching import Pattern
+from .parts import Part, is_closed, parts_of
 from .region import Region, eager_bytes, view_chain
 from .spelling import Spelling, spelled
 from .steps import Steps
@@ -29,12 +31,13 @@ LEAST_SHARE = 0.002
 class Fusion(NamedTuple):
     region: Region
     spelling: Spelling
+    part: Part | None = None  # with a package, the call of the package's op
 
 
 class Partition:
-    def __init__(self, steps: Steps, available: Container[str] | None = None, is_head: bool = False) -> None:
-        """If only the formulas of some keys are `available`, a region is cut down to those if it can be."""
-        self.steps = steps
+    def __init__(self, steps: Steps, package: Sequence[Pattern] | None = None, is_head: bool = False) -> None:
+        """With a `package`, each region is cut down to the parts that the package's ops can stand for."""
+        self.steps, self._package = steps, package
         self._least_projection = 0 if is_head else block_bytes()
         self.left_out = dict(steps.left_out)  # why no region holds a step
         self.apart: dict[tuple[Node, Node], str] = {}  # why a step is not in the region of one that feeds it
@@ -46,11 +49,11 @@ class Partition:
         }
         self._regions: dict[Node, Region] = {}
         self._find(steps.computing)
-        if available is not None:
-            for region, spelling in self._worthwhile():
-                if spelling.key not in available:
-                    self._cut_down(region, available)
-        self.fusions = self._worthwhile()
+        self._least_saving = LEAST_SHARE * sum(self.bytes.values())
+        self.wholes = self.fusions = self._worthwhile()  # the regions as they are without a package
+        self.lacking: list[Fusion] = []  # the wholes of which the package leaves steps that an op should have
+        if package is not None:
+            self.fusions = [part for whole in self.wholes for part in self._cut_down(whole, package)]
         fused = {node for each in self.fusions for node in each.region.computing}
         for node in fused:
             self.left_out.pop(node, None)
@@ -73,40 +76,53 @@ class Partition:
             )
             is_cheap = not tail.draws and set(tail.computing).isdisjoint(steps.products)
             if is_saved and is_cheap and not self._failure(tail):
-                found.append(Fusion(tail, spelled(tail)))
+                found.append(self._with_op(Fusion(tail, spelled(tail))))
         return found
+
+    def _with_op(self, tail: Fusion) -> Fusion:
+        for part in parts_of(tail.region, tail.spelling, self._package or ()):
+            if (part.region.computing, part.region.outputs) == (tail.region.computing, tail.region.outputs):
+                return Fusion(part.region, spelled(part.region), part)
+        return tail
 
     def _distinct(self, nodes: Iterable[Node] | None = None) -> list[Region]:
         regions = self._regions.values() if nodes is None else filter(None, map(self._regions.get, nodes))
         return list({id(region): region for region in regions}.values())
 
-    def _find(self, nodes: Sequence[Node], ends: Container[Node] = ()) -> None:
-        """Makes regions of these steps. None of the `ends` shares a region with a step that reads it."""
-        self._grow(nodes, ends, is_careful=False)
+    def _find(self, nodes: Sequence[Node]) -> None:
+        self._grow(nodes, is_careful=False)
         for region in self._distinct(nodes):
             if _could_gain(region) and self._failure(region):
-                self._grow(region.computing, ends, is_careful=True)
+                self._grow(region.computing, is_careful=True)
         for node in self.steps.products:
             if examples.byte_count(node) > self._least_projection and node not in self._regions:
                 self._absorb(node)
 
-    def _cut_down(self, region: Region, available: Container[str]) -> None:
-        """Tries the steps as the source has them: without casts and biases, and up to the graph's results."""
-        before, steps = dict(self._regions), self.steps
-        for node in region.computing:
+    def _cut_down(self, whole: Fusion, package: Sequence[Pattern]) -> list[Fusion]:
+        """Takes the parts that save most. So autocast's casts stay outside an op that lacks them."""
+        taken = []
+        for node in whole.region.computing:
             del self._regions[node]
-        written = [node for node in region.written if node not in steps.products]
-        self._find(written, {node for node in written if any(e.op == "output" for e in steps.readers(node))})
-        if any(_could_gain(each) and spelled(each).key in available for each in self._distinct(written)):
-            self.left_out |= dict.fromkeys({*region.computing} - {*written}, "the package's op lacks it")
-        else:
-            self._regions = before
+        for part in parts_of(whole.region, whole.spelling, package):
+            region = part.region
+            is_free = self._regions.keys().isdisjoint(region.computing) and is_closed(region)
+            if is_free and _could_gain(region) and not (self._is_circular(region) or self._failure(region)):
+                self._regions.update(dict.fromkeys(region.computing, region))
+                taken.append(Fusion(region, spelled(region), part))
+        rest = [node for node in whole.region.computing if node not in self._regions]
+        self._grow([node for node in rest if node not in self.steps.products], is_careful=False)
+        if not taken or any(e.draws or e.saved_bytes > self._least_saving for e in self._distinct(rest)):
+            self.lacking.append(whole)
+        for node in rest:
+            self._regions.pop(node, None)
+            self.left_out[node] = "the package has no op for it"
+        return taken
 
-    def _grow(self, nodes: Sequence[Node], ends: Container[Node], is_careful: bool) -> None:
+    def _grow(self, nodes: Sequence[Node], is_careful: bool) -> None:
         """Only if it `is_careful` does it try the formula after each step."""
         for node in nodes:
             self._regions.pop(node, None)
-        among = {node for node in nodes if node not in ends}
+        among = set(nodes)
         for node in nodes:
             region = Region(self.steps, [node])
             if is_careful and (reason := self._failure(region)):
@@ -189,10 +205,12 @@ class Partition:
 
     def _worthwhile(self) -> list[Fusion]:
         fusions = [Fusion(region, spelled(region)) for region in self._distinct() if _could_gain(region)]
-        saved, least = Counter[str](), LEAST_SHARE * sum(self.bytes.values())
-        for region, spelling in fusions:
+        saved = Counter[str]()
+        for region, spelling, _ in fusions:
             saved[spelling.key] += region.saved_bytes
-        return [each for each in fusions if each.region.draws or saved[each.spelling.key] >= least]
+        return [
+            each for each in fusions if each.region.draws or saved[each.spelling.key] >= self._least_saving
+        ]
 
 
 def _could_gain(region: Region) -> bool:

@@ -25,12 +25,23 @@ def note(text: str) -> str:
 
 
 @contextmanager
+def apart() -> Iterator[Findings]:
+    """Keeps what is found meanwhile out of the report, and gives it to the caller."""
+    global findings
+    with lock:
+        before, findings = findings, Findings()
+        try:
+            yield findings
+        finally:
+            findings = before
+
+
+@contextmanager
 def undone_by_errors() -> Iterator[None]:
     """Forgets the findings of a graph that is then not compiled."""
-    global findings
     before = report()
     try:
         yield
     except Exception:
-        findings = before
+        vars(findings).update(vars(before))
         raise

@@ -11,8 +11,8 @@ from ..errors import GemsgenError, Origin
 from ..live import cache, portable
 from ..package import manifest
 from ..spec.formula import parse_formula
-from . import identity
 from .findings import Findings
+from .matching import Pattern, patterns_of
 from .partition import Fusion
 
 
@@ -36,34 +36,29 @@ def built(fusions: Iterable[Fusion], findings: Findings) -> Mapping[str, RegionO
     return _built
 
 
-def of_package(package: Any) -> dict[str, RegionOp]:
-    """The ops of a generated package that could stand for a region, by the keys of their formulas."""
+def folder_of(package: Any) -> Path:
     ops = getattr(package, "ops", package)
     if not isinstance(ops, ModuleType) or not (file := getattr(ops, "__file__", None)):
         raise GemsgenError(
             f"the option 'package' takes a generated package that is imported, not {package!r}"
         )
-    formulas = formulas_in(Path(file).parent)
-    return {key: RegionOp(_by_position(ops, op), order) for key, (op, order) in formulas.items()}
+    return Path(file).parent
 
 
-def formulas_in(package: Path) -> dict[str, tuple[manifest.Entry, tuple[int, ...]]]:
-    found = {}
-    for name, op in manifest.read(package).ops.items():
-        formula = parse_formula(op.formula, Origin(manifest.FILE, "", name))
-        key, order = identity.of_op(formula, op)
-        if key:
-            found[key] = op, order
-    return found
+def patterns_in(folder: Path) -> list[Pattern]:
+    """The ops of a generated package that could stand for steps of a region. The package is not run."""
+    ops = manifest.read(folder).ops.values()
+    return patterns_of([(op, parse_formula(op.formula, Origin(manifest.FILE, "", op.name))) for op in ops])
 
 
-def _by_position(ops: ModuleType, op: manifest.Entry) -> Callable[..., Any]:
-    """The op's function, which is imported only if it is called, with its keyword-only parameters in line."""
-    count = sum(not each.keyword_only for each in op.parameters)
-    names = [each.name for each in op.parameters[count:]]
+def of_package(package: Any, pattern: Pattern) -> Callable[..., Any]:
+    """An op's function, with its keyword-only parameters in line."""
+    function = getattr(getattr(package, "ops", package), pattern.name)
+    names = [each.value.name for each in pattern.parameters if each.value.keyword_only]
+    count = len(pattern.parameters) - len(names)
 
     def call(*arguments: Any) -> Any:
-        return getattr(ops, op.name)(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
+        return function(*arguments[:count], **dict(zip(names, arguments[count:], strict=True)))
 
-    call.__name__ = op.name
+    call.__name__ = pattern.name
     return call

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ..errors import warn
+from ..errors import GemsgenError, warn
 from . import checking, editing, examples
 from .after_autograd import recomputation
+from .options import Options
 from .region import Region
 from .steps import IS_PURE, Steps
 
@@ -27,16 +28,15 @@ class Replacement(NamedTuple):
     is_forward_only: bool = False  # autograd takes the gradients from the region's own steps
 
 
-def rewrite(steps: Steps, replacements: Sequence[Replacement], checks: bool) -> None:
-    """If it `checks`, each op's first call on real tensors is compared with the steps that it replaces."""
+def rewrite(steps: Steps, replacements: Sequence[Replacement], options: Options) -> None:
     # All calls are added first, as each keeps a copy of nodes that other replacements will change.
     graph, new, spare, calls = steps.graph, dict[Node, Node](), dict[Node, Node](), dict[Node, Node]()
     for each in replacements:
         place = each.region.computing[-1]
-        new |= _results(each, place, _call_of(each, checks))
+        new |= _results(each, place, _call_of(each, options))
         calls |= dict.fromkeys(each.region.draws, new[each.region.outputs[0]].all_input_nodes[0])
         for tail in each.tails:
-            spare |= _results(tail, place, _unrecorded(_call_of(tail, checks)))
+            spare |= _results(tail, place, _unrecorded(_call_of(tail, options)))
     for old, node in new.items():
         if old in spare:
             with graph.inserting_after(spare[old]):
@@ -59,14 +59,16 @@ def _results(replacement: Replacement, place: Node, function: Callable[..., Tens
     return new
 
 
-def _call_of(replacement: Replacement, checks: bool) -> Callable[..., Tensors]:
-    """What the graph calls. If the op refuses a call, this runs the region's own steps."""
+def _call_of(replacement: Replacement, options: Options) -> Callable[..., Tensors]:
+    """What the graph calls. If the op refuses a call, this runs the region's own steps.
+
+    With the option `check`, the op's first call on real tensors is compared with those steps.
+    """
     region, op = replacement.region, replacement.op
     in_eager = editing.function_of(region.nodes, region.inputs, region.outputs)
     needs_gradient = list(map(examples.needs_gradient, region.outputs))
-    pending = (
-        [checking.Check(region, op, replacement.arguments, in_eager)] if checks and not region.draws else []
-    )
+    checks = options.check and not region.draws
+    pending = [checking.Check(region, op, replacement.arguments, in_eager)] if checks else []
 
     def call(arguments: Sequence[Any], inputs: Sequence[Any]) -> Tensors:
         if pending and checking.are_real(inputs):
@@ -79,6 +81,8 @@ def _call_of(replacement: Replacement, checks: bool) -> Callable[..., Tensors]:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             own = in_eager(*inputs)
+            if options.strict:
+                raise GemsgenError(f"the package's op raised, and 'strict' is set: {error}") from error
             warn(f"a region ran in eager PyTorch, as its op raised: {error}")
             return own
         results = results if isinstance(results, tuple) else (results,)

@@ -33,10 +33,11 @@ class LastSizes(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A size that the op takes as an argument, even if it is a constant of this graph."""
+    """A value that the op takes as an argument, even if it is a constant of this graph."""
 
     name: str
     value: Any
+    choices: tuple[str, ...] = ()
 
 
 def generalized(node: Node, call: Call) -> Call | None:
@@ -86,6 +87,8 @@ def _reshaped(call: Call, source: Node, new: tuple[Any, ...]) -> Call | None:
         return None
     if not merged and len(made) == 1:
         return Call("method", "unsqueeze", (source, first), {})
+    if not made and len(merged) == 1 and not first and after:  # it is a batch of one, and may grow
+        return Call("method", "flatten", (source, 0, -after), {})
     if not made and len(merged) == 1:
         return Call("method", "squeeze", (source, first), {})
     if merged and len(made) == 1:

@@ -14,7 +14,7 @@ from ..errors import Mistake, Origin
 from ..spec.python.frames import Draft
 from ..spec.python.reader import as_text
 from ..spec.signature import Parameter, spell
-from . import examples, identity, naming, sizes
+from . import examples, naming, sizes, terms
 from .calls import Call
 from .region import Region
 
@@ -27,9 +27,21 @@ _BINARY: dict[str, ast.operator] = {
 _COMPARING: dict[str, ast.cmpop] = {
     "eq": ast.Eq(), "ne": ast.NotEq(), "lt": ast.Lt(), "le": ast.LtE(), "gt": ast.Gt(), "ge": ast.GtE(),
 }
+_TYPES = {
+    torch.Tensor: "Tensor", tuple: "Sequence[int]", bool: "bool", int: "int", float: "float",
+    torch.dtype: "dtype",
+}
 # fmt: on
 _UNARY: dict[str, ast.unaryop] = {"neg": ast.USub(), "pos": ast.UAdd(), "invert": ast.Invert()}
 _LONGEST = 60  # the characters of an expression that is written inside another
+
+Calls = dict[Node, Call | None]  # how each node is spelled; None is for a view that changes nothing
+
+
+class DtypeOf(NamedTuple):
+    """`tensor.dtype`."""
+
+    tensor: Node
 
 
 class Spelling(NamedTuple):
@@ -38,31 +50,36 @@ class Spelling(NamedTuple):
     arguments: tuple[Any, ...]  # a node or a number for each parameter
     key: str  # equal for formulas that differ only in their names
     order: tuple[int, ...]  # the positions of the parameters, in an order that equal formulas agree on
+    results: tuple[terms.Term, ...]
 
     @property
     def signature(self) -> str:
         return spell(self.parameters)
 
 
-def spelled(region: Region) -> Spelling:
+def calls_in(region: Region) -> Calls:
+    return {node: sizes.generalized(node, region.steps.calls[node]) for node in region.nodes}
+
+
+def spelled(region: Region, calls: Calls | None = None) -> Spelling:
     """Raises a `Mistake` if a step has an argument that no formula can spell."""
-    return _Writer(region).spelling()
+    return _Writer(region, calls or calls_in(region)).spelling()
 
 
 class _Writer:
-    def __init__(self, region: Region) -> None:
-        self._region, self._draft = region, Draft(Origin("", "", ""))
+    def __init__(self, region: Region, calls: Calls) -> None:
+        self._region, self._calls, self._draft = region, calls, Draft(Origin("", "", ""))
         self._values: dict[Node, ast.expr] = {}
         self._pieces: dict[Node, list[ast.Name]] = {}  # for a node that gives several views
         self._arguments: list[tuple[Parameter, Any]] = []
-        steps = region.steps
-        self._calls = {node: sizes.generalized(node, steps.calls[node]) for node in region.nodes}
+        self._given: dict[int, ast.expr] = {}  # by the id of each `Given`, which several steps can share
+        self._seen: dict[ast.expr, terms.Seen] = {}
         self._uses = Counter(region.outputs)
         for node, call in self._calls.items():
-            self._uses.update(_nodes_in([call.args, call.keywords] if call else node.args[0]))
+            self._uses.update(nodes_in(node, call))
 
     def spelling(self) -> Spelling:
-        for node in filter(self._uses.__contains__, self._region.inputs):
+        for node in [each for each in self._uses if each not in self._calls]:
             self._values[node] = self._parameter(naming.parameter(node), node)
         for node, call in self._calls.items():
             self._write(node, call)
@@ -73,17 +90,32 @@ class _Writer:
             result = statements.pop().value  # type: ignore[attr-defined]
         pairs = sorted(self._arguments, key=lambda pair: not pair[0].can_be_tensor)
         parameters = tuple(parameter for parameter, _ in pairs)
-        key, order = identity.of(statements, result, parameters)
+        given = [terms.Term(terms.PARAMETER, value=each, seen=self._seen_of(value)) for each, value in pairs]
+        results = terms.results_of(terms.Function(parameters, statements, result), given, seen=self._seen)
+        arguments = tuple(value for _, value in pairs)
         return Spelling(
-            as_text(statements, result), parameters, tuple(value for _, value in pairs), key, order
+            as_text(statements, result), parameters, arguments, *terms.key_of(results, given), results
         )
+
+    def _seen_of(self, node: Any) -> terms.Seen | None:
+        if not torch.is_tensor(tensor := examples.of(node)):
+            return None
+        position, call = self._region.steps.position[node], self._calls.get(node)
+        is_computed, shape = node in self._region.computing, examples.seen(tensor.shape)
+        return terms.Seen(position, tensor.dtype, shape, is_computed, call.defaults if call else {})
+
+    def _note(self, value: ast.expr, node: Node) -> None:
+        if seen := self._seen_of(node):
+            self._seen.setdefault(value, seen)
 
     def _write(self, node: Node, call: Call | None) -> None:
         source: Any = node.args[0] if node.args else None
         if call and call.name == "getitem" and source in self._pieces:
             self._values[node] = self._pieces[source][call.args[1]]
+            self._note(self._values[node], node)
             return
         value = self._expression(node, call) if call else self._argument(source)
+        self._note(value, node)
         if isinstance(example := examples.of(node), tuple | list):
             users = {user.args[1]: user for user in node.users if user in self._calls}
             if not all(self._region.steps.calls[user].name == "getitem" for user in users.values()):
@@ -138,15 +170,19 @@ class _Writer:
             is_laid_out = all(each in self._calls and each.target == "contiguous" for each in node.users)
             is_right = is_laid_out or _is_only_channels_last(node)
             return value if is_right else ast.Call(ast.Attribute(value, "contiguous"), [], [])
-        return ast.Call(_parsed(f"{call.namespace}.{call.name}"), args, keywords)
+        return ast.Call(_parsed(f"{call.namespace}.{call.name}".lstrip(".")), args, keywords)
 
     def _argument(self, value: Any) -> ast.expr:
         match value:
             case Node():
                 self._uses[value] -= 1
                 return self._values[value]
-            case sizes.Given(name=name, value=size):
-                return self._parameter(name, size)
+            case sizes.Given(name=name, value=given, choices=choices):
+                if id(value) not in self._given:
+                    self._given[id(value)] = self._parameter(name, given, choices)
+                return self._given[id(value)]
+            case DtypeOf(tensor=tensor):
+                return ast.Attribute(self._argument(tensor), "dtype")
             case sizes.Share(tensor=tensor, dim=dim, parts=parts):
                 return _parsed(f"({ast.unparse(self._argument(tensor))}).shape[{dim}] // {parts}")
             case sizes.LastSizes(tensor=tensor, rank=rank):
@@ -166,13 +202,12 @@ class _Writer:
             return ast.Constant(...)
         raise Mistake(f"a formula cannot spell its argument {value!r}")
 
-    def _parameter(self, wish: str, argument: Any) -> ast.expr:
+    def _parameter(self, wish: str, argument: Any, choices: tuple[str, ...] = ()) -> ast.expr:
         example = examples.of(argument)
-        types = {torch.Tensor: "Tensor", tuple: "Sequence[int]", bool: "bool", int: "int", float: "float"}
-        kind = next((name for each, name in types.items() if isinstance(examples.seen(example), each)), None)
-        if kind is None or (kind == "Sequence[int]" and list(examples.tensors_in(example))):
+        types = tuple(name for each, name in _TYPES.items() if isinstance(examples.seen(example), each))[:1]
+        if not (types or choices) or (types == ("Sequence[int]",) and list(examples.tensors_in(example))):
             raise Mistake(f"a formula cannot take its argument {argument}")
-        self._arguments.append((Parameter(name := self._draft.fresh(wish), (kind,)), argument))
+        self._arguments.append((Parameter(name := self._draft.fresh(wish), types, choices), argument))
         return ast.Name(name)
 
 
@@ -192,8 +227,12 @@ def _names_device(value: Any, device: torch.device) -> bool:
     )
 
 
+def nodes_in(node: Node, call: Call | None) -> list[Node]:
+    """Each node that a step reads, as often as its spelling does."""
+    return _nodes_in([call.args, call.keywords] if call else node.args[0])
+
+
 def _nodes_in(value: Any) -> list[Node]:
-    """Each node in an argument, as often as the formula reads it."""
     if isinstance(value, slice):
         return _nodes_in([value.start, value.stop, value.step])
     if isinstance(value, tuple | list | dict):

@@ -149,7 +149,11 @@ class Steps:
 
     def _obstacle(self, node: Node) -> str | None:
         call, inputs = self.calls.get(node), examples.tensor_inputs(node)
-        if not call or "._" in call.namespace or not (call.namespace == "operator" or has_function(call.name)):
+        if (
+            not call
+            or "._" in call.namespace
+            or not (call.namespace == "operator" or has_function(call.name))
+        ):
             return "a formula has no such function"
         if call.namespace == "torch" and hasattr(torch.nn.functional, call.name) and _is_loss(call.name):
             return "its parameters are not those of the function in torch.nn.functional"

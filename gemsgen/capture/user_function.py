@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_flatten
 
 from ..errors import GemsgenError, unknown
 
@@ -18,6 +19,17 @@ class Batch(NamedTuple):
 
     args: tuple[Any, ...]
     keywords: dict[str, Any]
+
+    @property
+    def kind(self) -> str:
+        """Equal for batches that give a model the same regions: only their sizes above 1 differ."""
+        leaves, layout = tree_flatten((self.args, self.keywords))
+        tensors = [
+            (each.dtype, [size > 1 for size in each.shape]) for each in leaves if torch.is_tensor(each)
+        ]
+        return repr(
+            (layout, tensors, [each if isinstance(each, bool | str) else type(each) for each in leaves])
+        )
 
 
 class Example(NamedTuple):

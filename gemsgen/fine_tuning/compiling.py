@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ..capture import scanning
 from ..capture.after_autograd import cuda_graphs
 from ..capture.backend import compile_graph
 from ..capture.options import Options
@@ -26,7 +27,8 @@ class Compiler:
         `facts` are further fields of `Options`.
         """
         key = role, suits_cuda_graphs and self.uses_cuda_graphs
-        if key not in self._compiled:
+        known = scan.compiled.setdefault(self, {}) if (scan := scanning.current.get()) else self._compiled
+        if key not in known:
             options = replace(self._options, mode=self._options.mode if key[1] else None, **facts)
 
             def gemsgen(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -34,5 +36,5 @@ class Compiler:
 
             gemsgen.reset = cuda_graphs.reset  # type: ignore[attr-defined]  # for `torch.compiler.reset`
             own = FunctionType(function.__code__.replace(co_name=role), function.__globals__)
-            self._compiled[key] = torch.compile(own, backend=gemsgen)
-        return self._compiled[key]
+            known[key] = torch.compile(own, backend=scan.backend(options) if scan else gemsgen)
+        return known[key]

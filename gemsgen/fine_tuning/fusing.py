@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..capture.options import Options
+from ..capture.scanning import COMPILES_ITSELF
 from ..errors import GemsgenError
 from .compiling import Compiler
 
@@ -27,6 +28,7 @@ def fuse_in_place(model: Any, options: Mapping[str, Any], logits: bool) -> None:
         from . import language_models
 
         if language_models.fuse(model, compiler, logits):
+            setattr(model, COMPILES_ITSELF, True)
             return
     # `model.compile()` sets this too, but so that Dynamo skips torch's own modules, such as a Sequential.
     model._compiled_call_impl = partial(compiler.compiled(_call, "model", True), model)

@@ -80,6 +80,15 @@ def test_new_lengths_compile_nothing_and_no_logits_are_saved():
     )
 
 
+def test_a_fused_model_can_be_scanned_and_then_runs_on_that_package_alone(package_of):
+    model = tiny("llama")
+    found = gemsgen.scan(gemsgen.fuse(copy.deepcopy(model)), **padded())
+    assert any("F.linear" in each.spec["formula"] for each in found.regions) and not gemsgen.report().regions
+    package = package_of(found.to_toml())
+    assert_trains_alike(*pair(model, package=package.ops, strict=True), padded((9, 12, 4, 6), "left"))
+    assert len(gemsgen.report().regions) == len(found.regions)
+
+
 def test_lora_with_checkpointing_on_packed_rows():
     peft = pytest.importorskip("peft")
 

@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from ...errors import GemsgenError, warn
-from .. import editing, record
+from .. import editing, examples, record
 from . import (
     checkpoints,
     dry_run,
@@ -38,6 +38,9 @@ class Settings(NamedTuple):
     fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of those nodes by ops
     is_linear: bool = False  # each step's backward pass is known to give zeros for a gradient of zeros
     share_of_step: float = 1.0  # as in `Options`
+    is_scan: bool = (
+        False  # nothing is going to run, so no kernel is compiled, and the backward pass is at once
+    )
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
@@ -49,6 +52,8 @@ def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> 
         inference_compiler=passes.inference,
         keep_inference_input_mutations=True,
     )(module, inputs)
+    if settings.is_scan:
+        passes.scan_backward()
 
     def run(*inputs: Any) -> Any:
         results = function(*inputs)
@@ -66,12 +71,13 @@ class _Passes:
         self._cuda_graphs = CudaGraphs() if settings.uses_cuda_graphs else None
         self._takes_none = False  # whether the backward pass can do without the gradients of unused results
         self._result_count: int | None = None  # of the forward pass's outputs, if the others are saved
+        self._backward_module: GraphModule | None = None
         self.facts: Any = None  # AOTAutograd's, about a graph that has a backward pass
 
     def partition(self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         recomputation.take_results_of_ops(joint.graph)
         shared_launches.share_keys(joint.graph)
-        dry_run.compile_kernels(joint.graph)  # as early as can be, since the rest takes seconds
+        self._compile_kernels(joint.graph)  # as early as can be, since the rest takes seconds
         joint.graph = graph = _without_repeats(joint.graph)
         in_place.spare_running_statistics(graph)
         running.shorten_views(graph)
@@ -87,13 +93,14 @@ class _Passes:
             checkpoints.remove_marks(each)
         in_place.save_old_values(halves[0], num_fwd_outputs)
         self._takes_none, self._result_count = unused.can_leave_out(halves[1].graph), num_fwd_outputs
+        self._backward_module = halves[1] if self._settings.is_scan else None
         return halves
 
     def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         shared_launches.share_keys(module.graph)
         recomputation.take_results_of_ops(module.graph)
         recomputation.choose(module.graph, self._settings.share_of_step)
-        dry_run.compile_kernels(module.graph)
+        self._compile_kernels(module.graph)
         return self._forward(module, is_inference=True)
 
     def forward(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
@@ -122,6 +129,16 @@ class _Passes:
 
         return running.boxed(run)
 
+    def scan_backward(self) -> None:
+        """Compiles the likely version, in which a scalar result is the loss, and is used alone."""
+        if module := self._backward_module:
+            shapes = [examples.of(each).shape for each in gradients.incoming(module.graph)]
+            pairs = zip(unused.positions_of_gradients(module.graph), shapes, strict=True)
+            is_partial = self._takes_none and not all(shapes)
+            self._backward(
+                module, [position for position, shape in pairs if shape and is_partial], self._settings
+            )
+
     def adjust(self, results: Sequence[Any]) -> None:
         """Finds the call's node in autograd's graph, and sets how that node takes its gradients."""
         for result in results:
@@ -131,6 +148,10 @@ class _Passes:
                 node.set_materialize_grads(not self._takes_none or bool(function.maybe_subclass_metadata))
                 node.register_prehook(_refusing_second_derivatives)
                 return
+
+    def _compile_kernels(self, graph: Graph) -> None:
+        if not self._settings.is_scan:
+            dry_run.compile_kernels(graph)
 
     def _forward(self, module: GraphModule, is_inference: bool) -> Boxed:
         graph = editing.copy_of(module.graph)
