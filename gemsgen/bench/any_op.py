@@ -13,7 +13,7 @@ from ..validate.case import Shapes, tensor_names
 from ..validate.eager_formula import Broken
 from ..validate.oracle import Oracle
 from ..validate.samples import FLOATS, View, dense
-from ..validate.search import working_arguments, working_shapes
+from ..validate.search import working_case
 from . import peers
 from .cases import FORWARD, HOST, HOST_TRAINING, LAYOUTS, SUMS, SURVEY, TRAINING, Case, Input
 
@@ -48,7 +48,7 @@ def _calls(
     oracle: Oracle, dtype: torch.dtype, layouts: Mapping[str, tuple[View, View]]
 ) -> Iterator[tuple[str, tuple[Any, ...], Sequence[torch.Tensor]]]:
     """Each layout that the op takes, the arguments for it, and the results of a small call like it."""
-    op, base = oracle.op, working_arguments(oracle)
+    op, base = oracle.op, dict(working_case(oracle).arguments)
     names = tensor_names(op, base)
 
     def arguments(views: Mapping[str, View]) -> tuple[Any, ...]:
@@ -59,7 +59,7 @@ def _calls(
             for name, value in base.items()
         )
 
-    if shapes := working_shapes(oracle, base):
+    if shapes := working_case(oracle).shapes:
         small = arguments({name: dense(*shape) for name, shape in shapes.items()})
         if results := _tried(oracle, small):
             yield "contiguous", arguments(_enlarged(shapes)), results

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import row_search, row_values, samples
+from . import row_values, samples, search
 from .case import GRADIENT, Case, error_of, tensor_names
 from .eager_formula import Broken, accepts
 from .options import names_sizes
@@ -73,7 +73,7 @@ def fitted(oracle: Oracle, working: Case, cases: Sequence[Case]) -> list[Case]:
 
 def of_rows(oracle: Oracle, quick: bool) -> list[Case]:
     """The cases that the standard ones lack. Each is run forward, and backward if it can have a gradient."""
-    natural = row_search.natural_case(oracle)
+    natural = search.natural_case(oracle)
     if natural is None:
         return []
     op = oracle.op
@@ -105,7 +105,7 @@ def of_rows(oracle: Oracle, quick: bool) -> list[Case]:
 
 def of_many_rows(oracle: Oracle, cases: Sequence[Case]) -> list[Case]:
     """Gives the cases of a random op many short rows, since the elements of one row are not independent."""
-    natural = row_search.natural_case(oracle)
+    natural = search.natural_case(oracle)
     many = natural and resized(oracle, natural, Boundary(1024, 8))
     if not many:
         return list(cases)
@@ -117,7 +117,7 @@ def resized(oracle: Oracle, natural: Case, boundary: Boundary) -> Case | None:
     """The natural case with that many rows of that width, or of the next width that the op takes."""
     assert natural.shapes
     first = max(natural.shapes.values(), key=len)
-    if row_search.is_projecting(oracle):  # then no argument has the shape of the rows that are reduced
+    if search.is_projecting(oracle):  # then no argument has the shape of the rows that are reduced
         reduced = oracle.reductions(natural.build(oracle.op, torch.device("cpu")))
         first = max((each.shape for each in reduced), key=math.prod, default=first)
     if not first:
@@ -140,7 +140,7 @@ def resized(oracle: Oracle, natural: Case, boundary: Boundary) -> Case | None:
                 max(map(math.prod, shapes.values())) > 64 * boundary.rows * new
             ):  # another size equals the width
                 continue
-            if found := row_search.with_indices(oracle, Case(arguments, boundary.layout, shapes=shapes)):
+            if found := search.with_indices(oracle, Case(arguments, boundary.layout, shapes=shapes)):
                 return found
     return None
 
@@ -160,7 +160,7 @@ def _fit(oracle: Oracle, case: Case) -> Case | None:
     assert case.shapes
     guesses = {name: [value] for name, value in case.arguments.items()}
     first = [case.shapes[oracle.op.target]] if oracle.op.target in case.shapes else []
-    return row_search.with_indices(oracle, case) or row_search.search(oracle, guesses, first, _REFITS)
+    return search.with_indices(oracle, case) or search.search(oracle, guesses, first, _REFITS)
 
 
 def _variants(oracle: Oracle, natural: Case) -> Iterator[Case | None]:
@@ -171,12 +171,12 @@ def _variants(oracle: Oracle, natural: Case) -> Iterator[Case | None]:
     changes += [{p.name: first[-2:]} for p in oracle.op.parameters if names_sizes(p)]
     for change in changes:
         guesses = {name: [value] for name, value in {**natural.arguments, **change}.items()}
-        found = row_search.search(oracle, guesses, [first], 3 * _REFITS)
+        found = search.search(oracle, guesses, [first], 3 * _REFITS)
         yield found if found and not error_of(oracle, found) and change.keys() - found.indices else None
     same = {name: [value] for name, value in natural.arguments.items()}
     same |= {p.name: [] for p in oracle.op.parameters if names_sizes(p)}
-    for other in () if oracle.op.shapes else row_search.FIRST_SHAPES[:3]:
-        yield row_search.search(oracle, same, [other], 3 * _REFITS) if other != first else None
+    for other in () if oracle.op.shapes else search.FIRST_SHAPES[:3]:
+        yield search.search(oracle, same, [other], 3 * _REFITS) if other != first else None
     if natural.indices:
         yield replace(natural, arguments={**natural.arguments, **dict.fromkeys(natural.indices, torch.int32)})
     yield from (replace(natural, layout=layout) for layout in samples.EXPANDED)

@@ -1,120 +1,256 @@
-"""Finds a call of an op that eager accepts, from nothing but the op's spec."""
+"""Finds the dtypes, shapes and index ranges of a call of an op that eager accepts, from the op's spec alone.
+
+Each parameter has a list of guesses, in an order that its name suggests. Eager decides which of them work.
+"""
 
 from __future__ import annotations
 
+import ast
+import heapq
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from ..package.manifest import Entry
-from . import row_search
-from .case import Case, Shapes, error_of, tensor_names
-from .eager_formula import accepts
+from ..spec.signature import Parameter
+from .case import Case, tensor_names
+from .eager_formula import accepts, parsed
 from .options import names_sizes, scalars
 from .oracle import Oracle
+from .row_values import Indices
 from .samples import DTYPES
 
-_MAX_PROBES = 300
-# For an op whose tensors cannot all have one shape: the shapes to try for the first, and for the others.
-_FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48))
-_OTHER_SHAPES = ((4, 6, 24), (6, 24), (48,), (24,), (4, 6), (4, 48), (6,), (4,), (6, 12), (6, 16), (1,), ())
+Shape = tuple[int, ...]
+Guesses = Mapping[str, Sequence[Any]]  # for each parameter; a dtype stands for a tensor
+
+_MAX_PROBES = 3000
+# The sizes in a shape differ, so that a size says which dimension it stands for.
+FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48), (3, 256), (48,), (12, 12), (2, 1024))
+_WEIGHT = re.compile(r"weight|bias|gamma|beta|^[wb]\d?$")
+_BIAS = re.compile(r"bias|^b\d?$")
+_INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
+_INDEXING = re.compile(r"\b(gather|pick|one_hot|nll_loss|cross_entropy)\b")
+_PROJECTING = re.compile(r"\b(linear|matmul)\(|\S *@|@ ")  # but not a decorator
+_CLASSES = 20  # of a projection
+_FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
 
 def working_case(oracle: Oracle) -> Case:
-    """A call that eager accepts, with its shapes if it needs its own, and the range of each index."""
-    if found := _of_rows(oracle):
-        return replace(found, shapes=None) if row_search.takes_any_layout(oracle, found) else found
-    arguments = _working_arguments(oracle)
-    return Case(arguments, shapes=_working_shapes(oracle, arguments))
+    """The natural call, without its shapes if the standard layouts suit the op.
 
-
-def working_arguments(oracle: Oracle) -> dict[str, Any]:
-    """The arguments of `working_case`."""
-    found = _of_rows(oracle)
-    return dict(found.arguments) if found else _working_arguments(oracle)
-
-
-def working_shapes(oracle: Oracle, arguments: Mapping[str, Any]) -> Shapes | None:
-    """Shapes that eager accepts for `working_arguments`, or None if the op can use the standard layouts."""
-    return working_case(oracle).shapes if _of_rows(oracle) else _working_shapes(oracle, arguments)
-
-
-def _of_rows(oracle: Oracle) -> Case | None:
-    op = oracle.op
-    return row_search.natural_case(oracle) if op.summed or any(map(names_sizes, op.parameters)) else None
-
-
-def _working_arguments(oracle: Oracle) -> dict[str, Any]:
-    """Arguments that eager accepts: every optional tensor present, and as many floats as can be."""
-    op = oracle.op
-    tensors = [parameter.name for parameter in op.parameters if parameter.can_be_tensor]
-    base = {
-        p.name: next(iter(scalars(op, p)), None) if p.name not in tensors else None for p in op.parameters
-    }
-    kinds = [next((d for d in DTYPES if accepts(op, d)), torch.float32), torch.bool, torch.int64]
-    assignments = (
-        dict.fromkeys(tensors, kinds[0]) | dict.fromkeys(others, kind)
-        for count in range(len(tensors) + 1)
-        for others in itertools.combinations(tensors, count)
-        for kind in kinds[1:]
-    )
-    tried = list(itertools.islice(assignments, _MAX_PROBES))
-    for shapes in (None, *itertools.islice(_proposals(op, tensors), len(_OTHER_SHAPES) + 1)):
-        for assignment in tried:
-            case = Case(base | assignment, "one element", nonzero=frozenset(tensors), shapes=shapes)
-            if error_of(oracle, case) is None:
-                return base | assignment
-    absent = {p.name: None for p in op.parameters if p.can_be_tensor and p.optional}
-    if absent and error_of(oracle, Case(base | tried[0] | absent, "one element")) is None:
-        return base | tried[0] | absent
-    # Eager may refuse tensors where the op takes either: `x * math.sqrt(s)` with no signature.
-    either = [p for p in op.parameters if p.can_be_tensor and p.can_be_number]
-    usual = base | dict.fromkeys(tensors, kinds[0])
-    subsets = (c for count in range(1, len(tensors)) for c in itertools.combinations(either, count))
-    for subset in itertools.islice(subsets, _MAX_PROBES):
-        arguments = usual | {p.name: scalars(op, p)[0] for p in subset}
-        if error_of(oracle, Case(arguments, "one element")) is None:
-            return arguments
-    return _with_other_numbers(oracle, usual) if op.random else usual
-
-
-def _with_other_numbers(oracle: Oracle, usual: dict[str, Any]) -> dict[str, Any]:
-    """Searches the scalars, since `randint_like(x, low, high)` refuses floats and two equal bounds."""
-    op = oracle.op
-    choices = {p.name: [usual[p.name], *scalars(op, p)] for p in op.parameters}
-    for values in itertools.islice(itertools.product(*choices.values()), _MAX_PROBES):
-        arguments = dict(zip(choices, values, strict=True))
-        if tensor_names(op, arguments) and error_of(oracle, Case(arguments, "one element")) is None:
-            return arguments
-    return usual
-
-
-def _working_shapes(oracle: Oracle, arguments: Mapping[str, Any]) -> Shapes | None:
-    """Finds shapes that eager accepts, or returns None if the op can use the standard layouts."""
-    tensors = tensor_names(oracle.op, arguments)
-    usual = Case(arguments, nonzero=frozenset(tensors))
-    if not oracle.op.shapes and error_of(oracle, usual) is None:
-        return None
-    proposals = itertools.islice(_proposals(oracle.op, tensors), 3 * _MAX_PROBES)
-    found = next((each for each in proposals if not error_of(oracle, replace(usual, shapes=each))), None)
-    return next(_proposals(oracle.op, tensors)) if oracle.op.shapes else found
-
-
-def _proposals(op: Entry, tensors: Sequence[str]) -> Iterator[Shapes]:
-    """Yields shapes to try: the spec's `shapes` if it has any, and otherwise a search.
-
-    The search starts with one shape for all tensors, and then gives some of them a second shape.
+    If there is none, it is the likeliest call, whose error then says what eager refuses.
     """
+    op = oracle.op
+    if (found := natural_case(oracle)) is None:
+        arguments = {p.name: _guesses(oracle, p)[0] for p in op.parameters}
+        largest = dict.fromkeys(
+            tensor_names(op, arguments), max(op.shapes.values(), key=math.prod, default=())
+        )
+        return Case(arguments, shapes=largest | dict(op.shapes) if op.shapes else None)
+    return replace(found, shapes=None) if _takes_any_layout(oracle, found) else found
+
+
+def natural_case(oracle: Oracle) -> Case | None:
+    """A call that eager accepts, in which a weight is a vector and an index is an int64."""
+    if oracle not in _FOUND:
+        _FOUND[oracle] = next(filter(None, (search(oracle, *each) for each in _attempts(oracle))), None)
+    return _FOUND[oracle]
+
+
+def _attempts(oracle: Oracle) -> Iterator[tuple[Guesses, Sequence[Shape | None], int]]:
+    """Yields the arguments of each `search` to make. The calls that test the most of the op come first."""
+    op = oracle.op
+    present = [p for p in op.parameters if p.can_be_tensor]
+    guesses = {p.name: _guesses(oracle, p) for p in op.parameters}
+    usual = guesses | {p.name: guesses[p.name][:1] for p in op.parameters if p not in present}
+    # Eager may refuse tensors where the op takes either, or take only some of the optional ones.
+    fewer = guesses | {p.name: [guesses[p.name][0], *scalars(op, p), *guesses[p.name][1:]] for p in present}
     if op.shapes:
-        yield dict.fromkeys(tensors, max(op.shapes.values(), key=math.prod)) | dict(op.shapes)
-        return
-    for first in _FIRST_SHAPES:
-        yield dict.fromkeys(tensors, first)
-        for count in reversed(range(1, len(tensors))):
-            for others in itertools.combinations(reversed(tensors), count):
-                for shape in _OTHER_SHAPES:
-                    yield dict.fromkeys(tensors, first) | dict.fromkeys(others, shape)
+        firsts = [op.shapes.get(op.target, max(op.shapes.values(), key=math.prod))]
+    else:
+        reduces_dimension_1 = bool(re.search("cross_entropy|nll_loss", op.name + op.formula))
+        firsts = sorted(FIRST_SHAPES, key=lambda shape: reduces_dimension_1 and len(shape) != 2)
+    is_elementwise = not (op.summed or any(map(names_sizes, op.parameters)))
+    for each in (usual, guesses, fewer) if is_elementwise else (guesses, fewer):
+        if is_elementwise and not op.shapes:
+            yield each, [None], _MAX_PROBES // 10
+        yield each, firsts, _MAX_PROBES // (3 if is_elementwise else 1)
+
+
+def search(oracle: Oracle, guesses: Guesses, firsts: Sequence[Shape | None], probes: int) -> Case | None:
+    """Tries combinations of arguments and shapes, the likeliest first.
+
+    `firsts` suit the first tensor. None among them stands for a standard layout, in which all have one shape.
+    """
+    op, inflated = oracle.op, None
+    lists = {first: [_choices(oracle, p, guesses[p.name], first) for p in op.parameters] for first in firsts}
+    orders = [_by_rank(lists[first], 5 * place) for place, first in enumerate(firsts)]
+    for _, chosen in itertools.islice(heapq.merge(*orders, key=lambda pair: pair[0]), probes):
+        named = dict(zip((p.name for p in op.parameters), chosen, strict=True))
+        shapes = {name: shape for name, (_, shape) in named.items() if shape is not None}
+        case = Case({name: value for name, (value, _) in named.items()}, shapes=shapes or None)
+        if tensor_names(op, case.arguments) and (results := _results(oracle, _harmless(oracle, case))):
+            if not shapes or _has_indexing(oracle) or not _is_inflated(results, shapes):
+                return with_indices(oracle, case)
+            inflated = inflated or case
+    return inflated and with_indices(oracle, inflated)
+
+
+def _takes_any_layout(oracle: Oracle, case: Case) -> bool:
+    """Whether the tensors can also all have one shape, as they do in the standard layouts."""
+    if oracle.op.shapes or case.indices:
+        return False
+    plain = Case(case.arguments, nonzero=frozenset(case.arguments))
+    shapes = {"": next(filter(torch.is_tensor, plain.build(oracle.op, torch.device("cpu")).values())).shape}
+    return bool(results := _results(oracle, plain)) and not _is_inflated(results, shapes)
+
+
+def with_indices(oracle: Oracle, case: Case) -> Case | None:
+    """The case with the range of each tensor that holds indices, or None if eager rejects it for any index.
+
+    A tensor holds indices if eager refuses a large value in it. Their count is one of the sizes in the call.
+    """
+    op, zeros = oracle.op, _harmless(oracle, case)
+    if not _results(oracle, zeros):
+        return None
+    sizes = [size for shape in (case.shapes or {}).values() for size in shape]
+    given = [value for value in case.arguments.values() if type(value) is int]
+    numbers = {*given, *_integers(op), -100}
+    counts = sorted({1, *sizes, *(abs(number) for number in numbers)} - {0}, reverse=True)
+
+    def takes(name: str, *values: int) -> bool:
+        built = zeros.build(op, torch.device("cpu"))
+        try:
+            for value in values:
+                oracle.expected({**built, name: torch.full_like(built[name], value)})
+        except Exception:
+            return False
+        return True
+
+    found = {}
+    for name in (name for name in zeros.indices if not takes(name, 2**30 + 1)):
+        count = next(n for n in counts if takes(name, n - 1, n // 2))
+        ignored = (n for n in sorted(numbers) if (n in given or n < 0) and takes(name, n))
+        found[name] = Indices(count, tuple(ignored))
+    return replace(case, indices=found)
+
+
+def is_projecting(oracle: Oracle) -> bool:
+    return _mentions(oracle, _PROJECTING)
+
+
+def _harmless(oracle: Oracle, case: Case) -> Case:
+    """The case with 0 in each tensor that may hold indices, and with no 0 to divide by in any other."""
+    names = tensor_names(oracle.op, case.arguments)
+    indices = [name for name in names if case.arguments[name] is torch.int64 and _has_indexing(oracle)]
+    return replace(case, indices=dict.fromkeys(indices, Indices(1)), nonzero=frozenset(names))
+
+
+def _results(oracle: Oracle, case: Case) -> Sequence[torch.Tensor]:
+    with suppress(Exception):
+        return oracle.expected(case.build(oracle.op, torch.device("cpu")))
+    return ()
+
+
+def _is_inflated(results: Sequence[torch.Tensor], shapes: Mapping[str, Sequence[int]]) -> bool:
+    """Whether a result is far larger than any input, as when `w[:, None]` meets a matrix for `w`."""
+    return max(each.numel() for each in results) > 3 * max(map(math.prod, shapes.values()))
+
+
+def _has_indexing(oracle: Oracle) -> bool:
+    return _mentions(oracle, _INDEXING)
+
+
+def _mentions(oracle: Oracle, pattern: re.Pattern[str]) -> bool:
+    """Whether the formula has that pattern, itself or through the ops that it calls."""
+    formulas = [oracle.op.formula]
+    for formula in formulas:
+        called = (oracle.ops[name].formula for name in re.findall(r"(\w+)\(", formula) if name in oracle.ops)
+        formulas += [each for each in dict.fromkeys(called) if each not in formulas]
+    return any(map(pattern.search, formulas))
+
+
+def _integers(op: Entry) -> Iterator[int]:
+    """The whole numbers in the formula, each with both signs."""
+    for node in parsed(op.formula).nodes():
+        if isinstance(node, ast.Constant) and type(node.value) is int and node.value < 2**20:
+            yield from (node.value, -node.value)
+
+
+def _guesses(oracle: Oracle, parameter: Parameter) -> list[Any]:
+    if not parameter.can_be_tensor:
+        return scalars(oracle.op, parameter) or [None]
+    usual = next((dtype for dtype in DTYPES if accepts(oracle.op, dtype)), torch.float32)
+    is_target = re.search(rf"cross_entropy\(.*?, (target=)?{parameter.name}\b", oracle.op.formula)
+    is_index = _INDEX.search(parameter.name) or (is_target and not _WEIGHT.search(parameter.name))
+    kinds = [torch.int64 if is_index and _has_indexing(oracle) else usual, usual, torch.int64, torch.bool]
+    return list(dict.fromkeys([torch.bool, *kinds] if "mask" in parameter.name else kinds))
+
+
+def _choices(
+    oracle: Oracle, parameter: Parameter, values: Sequence[Any], first: Shape | None
+) -> list[tuple[Any, Shape | None]]:
+    """The pairs of an argument and a shape to try, the likeliest first. Only a tensor has a shape."""
+    if first is None:
+        return [(value, None) for value in values]
+    if not parameter.can_be_tensor:
+        sizes = [first[-1:], first[-2:], first] if names_sizes(parameter) and values in ([], [None]) else []
+        return [(value, None) for value in (*sizes, *values)]
+    op = oracle.op
+    rows = [first[:-1], first[:1] + first[2:], (*first[:-1], 1)]
+    vectors = [first[-1:], first[1:2], first[:1]]
+    half, *shares = [(first[-1] // parts,) if first else () for parts in (2, 3, 4)]
+    if parameter.name in op.shapes or parameter.name == op.target:
+        shapes = [op.shapes.get(parameter.name, first)]
+    elif is_projecting(oracle):
+        projected = [(_CLASSES, *first[-1:]), (*first[-1:], _CLASSES), (_CLASSES,)]
+        others = [first, *rows, (*first[:-1], _CLASSES), ()]
+        is_weight, is_bias = _WEIGHT.search(parameter.name), _BIAS.search(parameter.name)
+        shapes = (
+            projected[::-1] + others if is_bias else projected + others if is_weight else others + projected
+        )
+    elif _WEIGHT.search(parameter.name):
+        shapes = [*vectors, first, first[-2:], *rows, half, ()]
+    else:
+        halves = [
+            first[:-1] + half,
+            half,
+        ]  # as for the angles of a rotation, which one for each row would hide
+        shapes = [first, *([] if op.summed else halves), *rows, *vectors, first[-2:], *halves, ()]
+        shapes += [first[-2:-1] + each for each in (half, *shares)]
+    ranked = [
+        (2 * index + place, (value, shape if isinstance(value, torch.dtype) else None))
+        for index, value in enumerate(values)
+        for place, shape in enumerate(
+            dict.fromkeys(rows + shapes if _is_index(parameter, value, op) else shapes)
+        )
+    ]
+    return list(dict.fromkeys(pair for _, pair in sorted(ranked, key=lambda each: each[0])))
+
+
+def _is_index(parameter: Parameter, value: Any, op: Entry) -> bool:
+    return value is torch.int64 and parameter.name not in (op.target, *op.shapes)
+
+
+def _by_rank(lists: Sequence[Sequence[Any]], cost: int) -> Iterator[tuple[int, list[Any]]]:
+    """Yields each way to take an item from every list with its cost, the cheapest first.
+
+    An item costs the logarithm of its place, so one unlikely guess comes before several second guesses.
+    """
+    start = (0,) * len(lists)
+    heap, seen = [(cost, start)], {start}
+    while heap:
+        total, places = heapq.heappop(heap)
+        yield total, [items[place] for items, place in zip(lists, places, strict=True)]
+        for index, place in enumerate(places):
+            following = (*places[:index], place + 1, *places[index + 1 :])
+            if place + 1 < len(lists[index]) and following not in seen:
+                seen.add(following)
+                heapq.heappush(heap, (cost + sum(each.bit_length() for each in following), following))

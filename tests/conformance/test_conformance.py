@@ -13,7 +13,7 @@ from gemsgen.conformance import page, results, run
 from gemsgen.conformance.checks import Checker
 from gemsgen.package import manifest
 from gemsgen.validate.oracle import Oracle, call
-from gemsgen.validate.search import working_arguments
+from gemsgen.validate.search import working_case
 
 PACKAGE = ROOT / "generated"
 OPS = manifest.read(PACKAGE).ops
@@ -88,7 +88,7 @@ def test_complex_input_gets_eagers_answer_or_is_refused_as_in_torch(ops, monkeyp
     arguments = {
         key: torch.randn(3, 3, dtype=torch.complex128) if value is torch.float32 else
         torch.ones(3, 3, dtype=value) if isinstance(value, torch.dtype) else value
-        for key, value in working_arguments(oracle).items()
+        for key, value in dict(working_case(oracle).arguments).items()
     }  # fmt: skip
     try:
         expected = oracle.in_eager(arguments)

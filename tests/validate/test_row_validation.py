@@ -14,7 +14,7 @@ from gemsgen.validate.case import GRADIENT, error_of
 from gemsgen.validate.cases import cases
 from gemsgen.validate.gradients import GradientOracle, GradientTrial, check_gradients
 from gemsgen.validate.oracle import Oracle
-from gemsgen.validate.row_search import natural_case
+from gemsgen.validate.search import natural_case
 from gemsgen.validate.trial import Trial
 
 RMS = "h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-5)"

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from gemsgen.errors import SpecError
 from gemsgen.runtime.arithmetic import philox
 from gemsgen.validate.oracle import Oracle
-from gemsgen.validate.search import working_arguments
+from gemsgen.validate.search import working_case
 
 
 @pytest.fixture(scope="module")
@@ -218,5 +218,5 @@ def test_bad_constant_bounds_are_refused_at_build_time(arguments):
 
 def test_the_validator_finds_bounds_that_are_in_order(integers):
     entries = integers.entries
-    arguments = working_arguments(Oracle(entries["jitter"], entries))
+    arguments = dict(working_case(Oracle(entries["jitter"], entries)).arguments)
     assert arguments["low"] < arguments["high"]

@@ -17,7 +17,7 @@ from support.ahead_of_time import access_widths, compiled, stack_bytes
 from gemsgen.package import manifest
 from gemsgen.validate.eager_formula import accepts
 from gemsgen.validate.oracle import Oracle
-from gemsgen.validate.search import working_arguments, working_shapes
+from gemsgen.validate.search import working_case
 
 NAMES = list(manifest.read(ROOT / "generated").ops)
 NVIDIA = (80, 90, 100)
@@ -50,8 +50,8 @@ def for_amd(tmp_path_factory):
 def kernels_of(package, name, dtype, arch):
     op = package.entries[name]
     oracle = Oracle(op, package.entries)
-    base = working_arguments(oracle)
-    shapes = working_shapes(oracle, base) or {}
+    base = dict(working_case(oracle).arguments)
+    shapes = working_case(oracle).shapes or {}
     dtype = dtype if accepts(op, dtype) else torch.float32
     arguments = {
         key: torch.ones(shapes.get(key, (256, 128)), dtype=dtype if value.is_floating_point else value)
