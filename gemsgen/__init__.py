@@ -1,4 +1,8 @@
-"""A compiler from declarative op specs to Triton pointwise kernels."""
+"""Compiles PyTorch formulas, and the steps between a model's matmuls, to readable Triton kernels.
+
+`fuse` and `backend` speed up a whole model, and `scan` and `report` show its regions. `op` compiles one
+function, and `load` a file of specs. The command `gemsgen build` writes a package that you can check in.
+"""
 
 from .errors import GemsgenError, SpecError, SpecWarning
 from .live import load, op
