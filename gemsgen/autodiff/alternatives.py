@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import SpecError
 from ..ir.conditions import ALWAYS, Guard, guards, implies
-from ..ir.graph import BOOLEAN, Code, Node
+from ..ir.graph import BOOLEAN, Code, Node, device_nodes
 from ..ir.host import exclude_each_other
 from ..ir.program import Choice, Gradient, Program
 from ..spec.op_spec import Spec
@@ -35,7 +35,9 @@ def program_of(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]
             side = Translation(spec, own, built_in, decided)
             # Any further fact would renumber the nodes, so that `Holds` would name another condition.
             sides += [with_backward(side)] if side.builder.facts == decided else []
-    if len(sides) < 2 or any(_interface(side) != _interface(program) for side in sides):
+    # Both sides take the state of autocast, even if only one has a step that autocast covers.
+    sides = [replace(s, parameters=(*s.parameters, *program.parameters[len(s.parameters) :])) for s in sides]
+    if len(sides) < 2 or not all(_is_side_of(program, side) for side in sides):
         return program
     program, first, second = _with_shared_edges([program, *sides]) if program.backward else (program, *sides)
     return replace(program, choice=Choice(condition, first, second))
@@ -79,6 +81,12 @@ def _choosing(program: Program) -> Node | None:
             if has_own and not any(exclude_each_other(condition, other) for other in tests):
                 return condition
     return None
+
+
+def _is_side_of(program: Program, side: Program) -> bool:
+    """A test inside one of the compiler's functions, as of a gather's dtype, leaves both sides whole."""
+    whole, own = (sum(n.code is Code.REDUCE for n in device_nodes(p.forward.values)) for p in (program, side))
+    return own < whole and _interface(side) == _interface(program)
 
 
 def _interface(program: Program) -> object:

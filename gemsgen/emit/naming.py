@@ -117,9 +117,9 @@ class Describer:
             found.append(pattern.format(name))
         if view and self._names.of(view) not in ("", name):
             found.append(f"{name}_for_{self._names.of(view)}")
-        operands = (
-            self.name(each) for each in _operands(node)[:2] if not (each.is_constant or each.is_literal)
-        )
+        others = [each for each in _operands(node)[:2] if not (each.is_constant or each.is_literal)]
+        is_update = any(each.code is Code.LOAD and each.args[0].value == name for each in others)  # x = x * y
+        operands = map(self.name, () if is_update else others)
         found += [f"{each}_{name}" for each in operands if not set(each.split("_")) & set(name.split("_"))]
         return [*filter(None, found), f"new_{name}", f"other_{name}"]
 

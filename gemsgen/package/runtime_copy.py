@@ -70,8 +70,12 @@ def _reached(pending: list[Name]) -> dict[Name, set[int]]:
         own = kept.setdefault(module, set())
         pending += postponed.pop(module, ())
         for position, statement in enumerate(_statements(module)):
-            # The eager fallback finds a function's twin by its name.
-            is_wanted = not statement.defines or statement.defines & {member, f"{member}_in_torch"}
+            # The eager fallback finds a function's twin by its name, and Python a module's `__getattr__`.
+            is_wanted = not statement.defines or statement.defines & {
+                member,
+                f"{member}_in_torch",
+                "__getattr__",
+            }
             if (
                 is_wanted
                 and position not in own

@@ -7,6 +7,7 @@ Each is Python's own, but also takes an `Unknown` of `unknown.py`.
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -15,6 +16,10 @@ import torch
 
 from . import unknown
 from .unknown import Function
+
+
+def _gamma(x: torch.Tensor) -> torch.Tensor:
+    return torch.where((x < 0) & (x.floor() % 2 == 1), -1, 1) * x.lgamma().exp()
 
 
 def _on_tensors(function: Callable[..., torch.Tensor], *operands: Any) -> torch.Tensor:
@@ -35,6 +40,29 @@ def _extreme(
         return on_numbers(*operands)
     function = Function(on_symbols, on_tensors, unknown.widest(*operands))
     return reduce(partial(unknown.applied, function), operands)
+
+
+# Those that torch has under another name, or lacks.
+_IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
+    "degrees": torch.rad2deg,
+    "fabs": torch.abs,
+    "gamma": _gamma,
+    "hypot": lambda *sides: reduce(torch.hypot, sides).abs(),
+    "log": lambda x, base=None: x.log() if base is None else x.log() / base.log(),
+    "radians": torch.deg2rad,
+}
+_KINDS: dict[str, type] = dict.fromkeys(("ceil", "floor", "trunc"), builtins.int)
+_KINDS |= dict.fromkeys(("isfinite", "isinf", "isnan"), bool)
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    """Makes the function of `math` with that name, when it is first used."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    twin = partial(_on_tensors, _IN_TORCH.get(name) or getattr(torch, name))
+    function = Function(getattr(math, name), twin, _KINDS.get(name, builtins.float))
+    return globals().setdefault(name, partial(unknown.applied, function))
 
 
 int = partial(unknown.applied, Function(torch.sym_int, torch.trunc, builtins.int))
