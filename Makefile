@@ -14,10 +14,10 @@ demo: .venv/installed
 	$(BIN)/gemsgen validate --quick sigmoid hardswish pow trace
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q -n auto --maxprocesses 8
+	.venv-oldest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

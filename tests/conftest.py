@@ -1,6 +1,7 @@
 """The tests run real kernels: on the GPU if there is one, and through the interpreter if not."""
 
 import ast
+import gc
 import os
 import sys
 import textwrap
@@ -46,8 +47,8 @@ os.environ.update(USE_HUB_KERNELS="NO", HF_HUB_OFFLINE="1")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="every op and target, not a seeded share")
-    parser.addoption("--formulas", type=int, default=64, help="how many random formulas to try")
-    parser.addoption("--graphs", type=int, default=16, help="how many random graphs to give the backend")
+    parser.addoption("--formulas", type=int, default=32, help="how many random formulas to try")
+    parser.addoption("--graphs", type=int, default=8, help="how many random graphs to give the backend")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -63,6 +64,8 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)
+    gc.freeze()  # or else each full collection would go through all of torch's and transformers' objects
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -168,6 +168,7 @@ def test_new_op_offers_force_and_keeps_the_rest_of_the_file():
     assert Path("specs/mine.toml").read_text() == expected
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     ("args", "message"),
     [

@@ -56,7 +56,7 @@ def test_specs_build(text):
     assert {f"_kernels/{name}.py" for name in tomllib.loads(text)} <= set(rendered(text))
 
 
-@pytest.mark.share(4)
+@pytest.mark.share(8)
 @pytest.mark.parametrize("text", blocks("specs.md", "toml"), ids=lambda text: text.split()[0])
 def test_specs(package_of, text):
     package = package_of(text)

@@ -35,6 +35,7 @@ def test_pip_leaves_the_triton_of_torch_alone():
     assert project["optional-dependencies"]["triton"][0].startswith("triton")
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_new_op_works_when_installed(tmp_path, source):
     project, site, work = tmp_path / "project", tmp_path / "site", tmp_path / "work"

@@ -59,6 +59,7 @@ def test_a_model_from_transformers_generates(llama):
     assert "linear" in compiler.calls and "rsqrt" not in compiler.calls
 
 
+@pytest.mark.exhaustive
 def test_lora_with_dropout_has_the_same_gradients_with_and_without_checkpointing(llama):
     peft = pytest.importorskip("peft")
     adapters = peft.LoraConfig(r=4, lora_dropout=0.3, target_modules="all-linear", init_lora_weights=False)

@@ -35,7 +35,7 @@ def test_every_pointwise_op_of_aten_has_a_spec():
 
 
 @pytest.mark.parametrize("name", [op.name for op in OPS.values() if op.stands_for_aten])
-@pytest.mark.share(4)
+@pytest.mark.share(8)
 def test_a_share_of_the_database(name):
     """One of the op's dtypes, and its error inputs. `gemsgen conform` runs it all."""
     pairs = run.pairs(PACKAGE, [name], DEVICE)

@@ -89,6 +89,7 @@ def test_a_tie_of_0_dim_float64_tensors_is_one_in_a_float32_gradient_too(package
     torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
 
 
+@pytest.mark.share(3)
 @pytest.mark.parametrize("backend", ["kernel", "fallback"])
 @pytest.mark.parametrize(
     "name", [name for name, row in PRIMITIVES.items() if row.promotes and row.parameters[1:]]

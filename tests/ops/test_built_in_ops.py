@@ -25,7 +25,7 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=4 * torch.finfo(got.dtype).eps, atol=0, equal_nan=True)
 
 
-@pytest.mark.share(20, always={*CHOSEN, *ONE_OF_EACH_FILE.values()})
+@pytest.mark.share(40, always={*CHOSEN, *ONE_OF_EACH_FILE.values()})
 @pytest.mark.parametrize("name", OPS)
 def test_validates(built_in, name):
     report = built_in.validate(name)

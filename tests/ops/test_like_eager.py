@@ -143,6 +143,7 @@ def test_tests_and_fills_with_a_number_that_no_half_holds(ops, dtype):
         assert_identical(ops.masked_fill(x, x > 0, bound), x.masked_fill(x > 0, bound))
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("name", ["shrunk", "clamped", "unit", "doubling"])
 def test_the_validator_knows_what_these_mean_in_a_formula(mine, name):
     mine.assert_valid(name)

@@ -3,6 +3,7 @@
 import importlib
 import math
 import re
+import shutil
 from dataclasses import dataclass, replace
 from itertools import count
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from gemsgen.package import build, manifest
 from gemsgen.package.importing import import_ops
+from gemsgen.resources import RUNTIME
 from gemsgen.spec import library
 from gemsgen.spec.signature import REQUIRED
 from gemsgen.validate import samples, true_values
@@ -210,16 +212,13 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.numbers = folder, count()
         build.write(rendered('[first]\nformula = "x"'), folder)
+        shutil.copytree(RUNTIME, folder / "_runtime", dirs_exist_ok=True)  # all of it, for the later modules
         self.package = import_ops(folder).__package__
 
     def add(self, formula):
         name = f"f{next(self.numbers)}"
         files = rendered(f'[{name}]\nsignature = "{SIGNATURE}"\nformula = """\n{formula}\n"""')
-        needed = [
-            path for path in files if path.startswith("_runtime/") and not (self.folder / path).exists()
-        ]
-        for path in (*needed, f"_kernels/{name}.py", manifest.FILE):
-            (self.folder / path).parent.mkdir(exist_ok=True)
+        for path in (f"_kernels/{name}.py", manifest.FILE):
             (self.folder / path).write_text(files[path], encoding="utf-8")
         importlib.invalidate_caches()
         module = importlib.import_module(f"{self.package}._kernels.{name}")

@@ -153,6 +153,7 @@ def test_other_steps_are_not_rounded(formula):
     assert "rounded_as" not in "".join(function_of("bind", formula, dtypes=["floating"]))
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("formula", ["x * y + x > y", "(x * 37 + y).floor()", "((x + y) - x) - y"])
 def test_the_validator_fails_an_op_that_rounds_too_little(package_of, formula):
     with patch.object(Halves, "wanted", dict):

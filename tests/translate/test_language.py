@@ -133,7 +133,7 @@ def package(package_of):
     return package_of(SPECS)
 
 
-@pytest.mark.share(4)
+@pytest.mark.share(8)
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_eager(package, name):
     package.assert_valid(name)
@@ -168,6 +168,7 @@ def test_primitive_matches_eager(package_of, name):
             assert PRIMITIVES[name].accepts, error
 
 
+@pytest.mark.share(3)
 @pytest.mark.parametrize(
     ("promotion", "dtypes", "expected"),
     [

@@ -70,6 +70,7 @@ FORMULAS = [
 ]
 
 
+@pytest.mark.share(3)
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_a_formula_agrees_with_eager(package_of, monkeypatch, formula):
     op, eager = op_and_eager(package_of, formula)
@@ -84,6 +85,7 @@ def test_a_formula_agrees_with_eager(package_of, monkeypatch, formula):
     )
 
 
+@pytest.mark.share(3)
 @pytest.mark.parametrize(
     "formula",
     ["x.amax(-1)", "x.min(-1)", "x.max()", "x.argmax(-1)", "x.prod(-1)", "x.logsumexp(-1)", "x.softmax(-1)"],

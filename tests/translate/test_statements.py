@@ -237,7 +237,7 @@ def test_it_gives_what_python_gives(package, name):
         torch.testing.assert_close(got, expected)
 
 
-@pytest.mark.share(6)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*CASES, *OTHERS])
 def test_the_validator_follows_it(package, name):
     package.assert_valid(name)

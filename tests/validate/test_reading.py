@@ -72,6 +72,7 @@ def misread(monkeypatch):
     parsed.cache_clear()
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     ("formula", "change", "message"),
     [

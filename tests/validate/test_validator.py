@@ -30,6 +30,7 @@ def test_a_wrong_formula_with_the_smallest_input(package_of):
     assert "where eager gives" in failure.detail
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     ("formula", "reference"),
     [
@@ -80,6 +81,7 @@ def test_it_runs_the_kernel_and_not_the_fallback(package_of, monkeypatch):
     assert "where eager gives" in first_failure(package).detail
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     ("formula", "reference"),
     [
@@ -152,6 +154,7 @@ def test_an_op_that_is_called_on_numbers_alone_is_compared(package_of):
     ).assert_valid("f")
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "inner", ["x.clamp(min=0)", "F.relu(x)", "F.hardtanh(x, 0.0, 1.0)", "torch.fmax(x, y)", "x.minimum(y)"]
 )

@@ -74,6 +74,7 @@ def test_built_in_on_every_input(built_in, name, dtype):
     assert_accurate(getattr(built_in.ops, name)(x), UNARY[name], x)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("formula", USERS)
 def test_a_users_formula_on_every_input(package_of, formula, dtype):
@@ -94,6 +95,7 @@ def pairs(dtype):
     return torch.cat(bases), torch.cat([b, reaching[0], reaching[0].round(), reaching[1], grid[1]])
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", ["pow", "div"])
 def test_binary_on_a_dense_sample(ops, name, dtype):

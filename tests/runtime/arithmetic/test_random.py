@@ -102,6 +102,7 @@ def test_rand_like_of_a_half_stays_below_1(package_of, dtype):
     assert 0.99 < f(torch.empty(50_000, dtype=dtype, device=DEVICE)).max() < 1
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "formula",
     [
@@ -122,6 +123,7 @@ def test_a_repeated_mask_is_the_same_in_each_copy(package_of):
     assert torch.equal(torch.autograd.grad(result.sum(), x)[0], 2 * result[:, ::2])
 
 
+@pytest.mark.exhaustive
 def test_one_draw_for_a_whole_tensor_is_no_false_alarm(package_of):
     package_of('[f]\nformula = "x + torch.randn_like(x) * sigma"').assert_valid("f")
 

@@ -61,6 +61,7 @@ def test_on_a_mesh_of_two_by_two(package_of):
     assert output_of("-m", "support.ranks", package_of(SPECS).folder, 4, 0).count("rank is done") == 4
 
 
+@pytest.mark.exhaustive
 def test_fsdp_trains_as_one_process_does():
     output = output_of(ROOT / "examples" / "fsdp.py")
     sharded, alone = ([float(loss) for loss in line[12:].split()] for line in output.splitlines()[:2])

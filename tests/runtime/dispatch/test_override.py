@@ -152,6 +152,7 @@ def test_a_model_trains_as_in_eager(override):
     assert {"add", "gelu", "gelu_backward", "mse_loss", "mul", "silu", "tanh_backward"} <= set(handle.served)
 
 
+@pytest.mark.exhaustive
 def test_every_op_with_a_kernel_in_aten_is_served_and_right(built_in, override):
     unserved = set()
     with override() as everything:

@@ -38,6 +38,7 @@ def fresh_compiler():
         yield
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_new_learning_rate_or_step_compiles_nothing(ops, backend):
     def update(state, step, lr):

@@ -86,6 +86,7 @@ def schedules(own, run):
     return [launch.name.rpartition("_")[2] for launch in launches_of(own, run)]
 
 
+@pytest.mark.share(3)
 @pytest.mark.parametrize(
     ("shape", "weight", "dim"),
     [
