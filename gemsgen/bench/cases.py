@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,7 +51,7 @@ class Case:
     def eager(self) -> Callable[..., Any] | None:
         """The plain PyTorch function for a case of the suite or with a source. Others use the oracle."""
         if self.source:
-            scope: dict[str, Any] = {"torch": torch, "F": F}
+            scope: dict[str, Any] = {"math": math, "torch": torch, "F": F}
             exec(self.source, scope)
             return scope[self.op]
         if not self.in_suite:
