@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 class Sequences(NamedTuple):
-    """What attention needs to know of a flat row. It takes the place of the mask."""
+    """What attention needs to know of a flat row. This record takes the place of the mask."""
 
     bounds: Tensor  # int32: where each sequence starts, and then where the last one ends
     longest: int  # at least the length of each

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import GemsgenError
 
 ADVICE = "call gemsgen.fuse(model, logits=True) to have each step keep its logits"
-# These read no element. Trainers ask them of every output.
+# These attributes and methods read no element. Trainers use them on every output.
 _FACTS = """__hash__ __len__ _base _is_view device dim dtype grad_fn is_complex is_cpu is_cuda
 is_floating_point is_inference is_leaf is_meta is_nested is_sparse layout ndim numel requires_grad
 shape size""".split()
@@ -55,7 +55,7 @@ class _Source:
 
 class Deferred(Tensor):
     _source: _Source
-    _value: Tensor | None = None  # once it has been read
+    _value: Tensor | None = None  # set once the logits have been read
     _has_gradient = False  # whether that value was computed with gradients on
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Torch's memory-efficient attention over variable lengths, which unlike flash attention takes float32.
 
-It needs ops of its own here: torch cannot trace its backward pass, and does not give that pass the window.
-Each tensor has the shape (1, tokens, heads, size).
+This kernel needs ops of its own here: torch cannot trace its backward pass, and does not give that pass the
+window. Each tensor has the shape (1, tokens, heads, size).
 """
 
 from __future__ import annotations

@@ -85,7 +85,7 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def with_varying_size(tensor: Tensor, dim: int) -> Tensor:
-    """Tells Dynamo at once what it would otherwise learn by compiling a second time."""
+    """Tells Dynamo at once that `dim` varies, which Dynamo would otherwise learn by compiling twice."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
     return tensor
 

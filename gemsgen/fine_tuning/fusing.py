@@ -30,7 +30,8 @@ def fuse_in_place(model: Any, options: Mapping[str, Any], logits: bool) -> None:
         if language_models.fuse(model, compiler, logits):
             setattr(model, COMPILES_ITSELF, True)
             return
-    # `model.compile()` sets this too, but so that Dynamo skips torch's own modules, such as a Sequential.
+    # `model.compile()` sets this attribute too, but in a way that makes Dynamo skip torch's own modules, such
+    # as a Sequential.
     model._compiled_call_impl = partial(compiler.compiled(_call, "model", True), model)
 
 

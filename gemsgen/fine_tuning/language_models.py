@@ -1,9 +1,9 @@
 """All that gemsgen knows of transformers: how a causal language model is called, and what it returns.
 
 Such a model is a *backbone*, which gives each token a hidden state, and a *head*, which is all that follows.
-`fuse` gives the model and its backbone each a `forward` that wraps its own. A call with labels then runs in
-two compiled parts. The backbone gets the real tokens as one flat row. For the head, the model's own `forward`
-runs again, with the hidden states of the labelled tokens in the backbone's place.
+`fuse` gives the model and its backbone each a `forward` that wraps the original. A call with labels then runs
+in two compiled parts. The backbone gets the real tokens as one flat row. For the head, the model's own
+`forward` runs again, with the hidden states of the labelled tokens in the backbone's place.
 
 Nothing here names a model. A probe decides, once for each kind of call, whether a model allows each saving.
 """
@@ -44,7 +44,7 @@ _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_la
 # A backbone only passes these on, and torch's attention ignores them.
 _FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _UNREAD = ("num_items_in_batch", "shift_labels", *_FOR_FLASH)
-# The modules whose hooks mind neither a probe nor a flat row: FSDP's, and those that collect outputs.
+# The modules whose hooks mind neither a probe nor a flat row: FSDP's, and the collectors of outputs.
 _HARMLESS_HOOKS = ("torch.distributed.", "transformers.modeling_utils", "transformers.utils.", __name__)
 _OTHER_MASK = object()  # a model may make a mask that it never uses, so only a use is refused
 _SDPA, _SDPA_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
@@ -52,7 +52,7 @@ _SDPA, _SDPA_MASK = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa
 # What this thread is doing. Each attribute is absent or None outside the `_during` block that sets it.
 #   call        the `_Call` of the model that the backbone is being called for
 #   output      a backbone, and what it is to return in the place of running
-#   sequences   those of the flat row that the backbone has
+#   sequences   the `Sequences` of the flat row that the backbone has
 #   is_probing  the wrappers are to stand aside
 _now = threading.local()
 
@@ -79,7 +79,7 @@ def _mask(**given: Any) -> Any:
 
 
 def _is_window(given: Keywords) -> bool:
-    """Asks the mask's own function, also at places that are far beyond those of the probe."""
+    """Asks the mask's own function, also at positions that are far beyond the probe's length."""
     window = given.get("local_size") or 2**30
     query = 2**31 + torch.arange(0, 2**17, 1021, device=given["device"])[:, None]
     distance = query.new_tensor(
@@ -181,7 +181,7 @@ def _without_peft(model: Any) -> Any:
 
 
 def _backbone_of(model: nn.Module) -> Any:
-    """The one model inside it, or else itself. A model that only holds another is never called."""
+    """The one model inside `model`, or else `model`. A model that only holds another is never called."""
     match [each for each in model.children() if isinstance(each, PreTrainedModel)]:
         case [inner]:
             return inner if list(inner.children())[1:] else _backbone_of(inner)
@@ -215,11 +215,11 @@ class _Call:
     backbone: Any
     forward: Callable[..., Any]  # which returns all that the caller would get
     keywords: Keywords
-    is_stock: bool = False  # its `forward` and its loss are transformers' own, and so have no surprises
+    is_stock: bool = False  # the model's `forward` and loss are transformers' own, so have no surprises
     is_split: bool = False  # the head is to run apart, so the backbone ends the call
-    output: Any = None  # the backbone's, if it has done that
+    output: Any = None  # the backbone's output, once the backbone has ended the call
     with_padding: Callable[[], Tensor] | None = (
-        None  # gives all the hidden states, if that lacks the padding's
+        None  # gives all the hidden states, if `output` lacks the padding's
     )
 
     @functools.cached_property
@@ -237,7 +237,7 @@ class _Call:
         return int(self.keywords.get("ignore_index", -100))
 
     def with_batch(self, tokens: Tensor, targets: Tensor, is_real: Tensor) -> Keywords:
-        """Its keywords for another batch, whose last token in each row has no target."""
+        """The call's keywords for another batch, whose last token in each row has no target."""
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         new = {"attention_mask": is_real.long(), "position_ids": positions}
         new |= {"labels": targets.roll(1, -1), "shift_labels": targets}
@@ -246,7 +246,7 @@ class _Call:
         return {name: new.get(name, self.keywords[name]) for name in kept} | {"input_ids": tokens}
 
     def with_output(self, output: Any) -> AbstractContextManager[None]:
-        """Has its backbone return that."""
+        """Has the call's backbone return `output`."""
         return _during(output=(self.backbone, output))
 
 
@@ -306,7 +306,7 @@ class _Fused:
             and call.backbone is backbone
             and all(call.keywords.get(n) is keywords.get(n) for n in _TOKENS)
         )
-        call = call if is_own else None  # the labels of any other call are not those of these tokens
+        call = call if is_own else None  # the labels of any other call do not belong to these tokens
         owner, is_training = call.module if call else backbone, backbone.training and torch.is_grad_enabled()
         if is_training and self._compiler.uses_cuda_graphs:
             self._parts_of(owner).keep_gradients()
@@ -340,7 +340,7 @@ class _Fused:
         caches = (
             keywords[name] for name in ("past_key_values", "cache_params") if keywords.get(name) is not None
         )
-        if not all(getattr(each, "is_compileable", False) for each in caches):  # it grows with each token
+        if not all(getattr(each, "is_compileable", False) for each in caches):  # a cache that grows
             return self.backbone_forward(backbone, **keywords)
         # Dynamo would not notice a new hook.
         role = "_".join(["backbone", *self._hooks_in(owner)])
@@ -440,7 +440,7 @@ class _Fused:
         return kind(**fields)
 
     def _logits(self, call: _Call, loss: Tensor, autocast: effects.Autocast) -> Any:
-        """Runs the head in eager. If that gives another loss than the step did, the model has changed."""
+        """Runs the head in eager. If the head gives another loss than the step did, the model has changed."""
         record.note(f"The logits of {self._name} were read after its step; {ADVICE}.")
         output = type(call.output)(**{_HIDDEN: call.with_padding()}) if call.with_padding else call.output
         with call.with_output(output), effects.under(autocast):
@@ -461,7 +461,7 @@ class _Fused:
         return True
 
     def _verdict(self, check: Callable[[_Call], T], call: _Call, outer: _Call | None = None) -> T:
-        """What the check returns or raises. It runs once for each kind of call."""
+        """What the check returns or raises. The check runs once for each kind of call."""
         if hooks := self._hooks_in((outer or call).module):
             raise Unsuited(f"one of its layers has the hook {hooks[0]}")
         known, key = self._verdicts.setdefault(call.module, {}), (check, _kind_of(call))
@@ -510,7 +510,7 @@ def _probe(call: _Call) -> tuple[probes.Batch, Keywords]:
 
 
 def _output_for(call: _Call, keywords: Keywords) -> Any:
-    """What the backbone returns when the call's `forward` gets those keywords."""
+    """What the backbone returns when the call's `forward` gets `keywords`."""
     if call.backbone._forward_hooks or call.backbone._forward_pre_hooks:
         raise Unsuited("its backbone has hooks")
     found: list[Any] = []

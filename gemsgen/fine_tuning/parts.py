@@ -11,7 +11,7 @@ _IS_OWN = "_gemsgen_is_own"  # an attribute of a gradient whose memory no CUDA g
 
 
 class Parts:
-    """Finding them takes the host milliseconds, so a step does that only once the GPU is busy."""
+    """Finding a model's parts takes the host milliseconds, so a step looks only once the GPU is busy."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = [model]

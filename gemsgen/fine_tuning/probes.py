@@ -24,16 +24,17 @@ T = TypeVar("T")
 ROWS, LENGTH = 3, 13
 # The real tokens of each row: padded on the right, on the left, and not at all.
 _REAL = (slice(0, 5), slice(4, LENGTH), slice(0, LENGTH))
-# Those with a label reach up to the padding, so that a model which shifts its labels otherwise reads that.
+# The labelled tokens reach up to the padding, so that a model which shifts its labels otherwise reads the
+# padding.
 _LABELLED = (slice(2, 5), slice(4, LENGTH - 1), slice(1, LENGTH - 2))
 
 
 class Unsuited(Exception):
-    """The message says why the model has to do that work after all."""
+    """The message says why the model cannot skip the work that was probed."""
 
 
 class Batch(NamedTuple):
-    """It is the same in every process, and is on the CPU."""
+    """The made-up batch, which is the same in every process and is on the CPU."""
 
     tokens: Tensor
     is_real: Tensor
@@ -63,7 +64,7 @@ def probing(model: nn.Module) -> Iterator[None]:
         finally:
             for each in states:
                 each.restore()
-            torch.clear_autocast_cache()  # its casts were made without gradients
+            torch.clear_autocast_cache()  # the cached casts were made without gradients
 
 
 class State:

@@ -39,7 +39,7 @@ def op(formula: Any = None, signature: str | None = None, **keys: Any) -> Any:
 
 
 def load(specs: PathLike | Iterable[PathLike]) -> ModuleType:
-    """The `ops` module of some specs: a file, a folder, a list of those, or the text of a file."""
+    """The `ops` module of some specs: a file, a folder, a list of paths, or the text of a file."""
     if isinstance(specs, str) and "\n" in specs:
         return portable.module_of({Path("<gemsgen.load>"): library.normalized(specs)})
     paths = [specs] if isinstance(specs, str | os.PathLike) else specs

@@ -33,7 +33,7 @@ MOST_PACKAGES = 500
 ABANDONED = 3600  # a temporary folder that is this many seconds old has lost its writer
 _DIGEST = "sha256"  # the file in each cached package that holds the digest of its other files
 # An exported program refers to an op by the name of its package, so that name must not change with
-# gemsgen. The first release mixed this text into it.
+# gemsgen. The first release mixed this text into the name.
 _NAME_SALT = "218783620bcd208bc37b7724e8c8821397cdbb4770607ac3d99918a3d5f1e729"
 # The folder may be shared with other programs, so only entries with these names are ever deleted.
 _PACKAGE = re.compile(r"ops_[0-9a-f]{24}_[0-9a-f]{12}")
@@ -135,7 +135,7 @@ def _temporary(package: Path) -> Path:
 
 
 def _make_private(folder: Path) -> None:
-    """Creates the folder and any missing parents for this user alone. One that exists keeps its mode."""
+    """Creates the folder and any missing parents for this user alone. An existing folder keeps its mode."""
     if not folder.is_dir():
         _make_private(folder.parent)
         folder.mkdir(stat.S_IRWXU, exist_ok=True)

@@ -139,7 +139,7 @@ class FunctionOp(CompiledFunction):
                 raise error from None
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By its name, as any function is. If another process could not import that, then as its spec."""
+        """Pickles the op by its name, or as its spec if another process could not import that name."""
         module = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
         path = self.function.__qualname__
         found = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)

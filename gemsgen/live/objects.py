@@ -43,7 +43,7 @@ class World:
     """Gives meanings to values, which it knows by their positions in the order in which they are read."""
 
     def __init__(self, draft: Draft, kinds: Sequence[Kind], learn: Callable[[Read], Kind]) -> None:
-        """`kinds` are those of the first values, and `learn` gives that of each further one."""
+        """`kinds` holds the kinds of the first values, and `learn` gives the kind of each further value."""
         self.kinds, self._learn = list(kinds), learn
         self._positions: dict[tuple[Read, int], int] = {}
         self.twins: dict[int, int] = {}  # for a value that is the same tensor as an earlier one: that one
@@ -189,7 +189,7 @@ class World:
             if name in positional:
                 attribute, key = "__defaults__", positional.index(name) - len(positional)  # type: ignore[assignment]
             defaults = self.read("member", position, attribute)
-            if isinstance(defaults_of(node)[name], ast.Constant):  # it may have to be known, as a count does
+            if isinstance(defaults_of(node)[name], ast.Constant):  # the value may matter, as a count does
                 return ast.Constant(self.kinds[self.read("constant", defaults, key)][1])
             return self.meaning(self.read("item", defaults, key), name)
 

@@ -24,7 +24,7 @@ class PortableOp:
     def __init__(self, function: Callable[..., Any], texts: Mapping[Path, str]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._texts, self._name = function, texts, function.__name__
-        self.table: dict[str, Any] | None = None  # its spec, if that needs no other
+        self.table: dict[str, Any] | None = None  # the op's spec, if it needs no other spec
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self._function(*args, **keywords)
@@ -41,7 +41,7 @@ def restored(files: list[tuple[str, str]], name: str) -> PortableOp:
     texts = {Path(file): text for file, text in files}
     try:
         return _with_forms(module_of(texts), name)
-    except SpecError:  # an earlier gemsgen stored it
+    except SpecError:  # an earlier gemsgen stored the op
         return _with_forms(module_of(texts | migration.migrated(texts)), name)
 
 

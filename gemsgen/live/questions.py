@@ -1,7 +1,8 @@
 """Answers the reader's questions about one call, such as the rank of a local, by running Python on that call.
 
-A question is an expression of the formula so far. It becomes a function of the parameters that it depends on,
-which each later call runs too. If it needs a step on a tensor, it runs on fake tensors, which have no data.
+A question is an expression of the formula so far. The question becomes a function of the parameters that it
+depends on, which each later call runs too. If that function needs a step on a tensor, it runs on fake
+tensors, which have no data.
 """
 
 from __future__ import annotations
@@ -26,9 +27,9 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def needed(statements: Sequence[ast.stmt], names: set[str], keeps_effects: bool = False) -> list[ast.stmt]:
-    """The statements that the names' values depend on. It adds to `names` what those statements read.
+    """The statements that the names' values depend on. The names that they read are added to `names`.
 
-    With `keeps_effects`, it also keeps those that raise or change a tensor.
+    With `keeps_effects`, the statements that raise or change a tensor are kept too.
     """
     found: list[ast.stmt] = []
     for statement in reversed(statements):

@@ -22,7 +22,7 @@ from .portable import PortableOp
 # of the same kinds run the same op. For a parameter of that op, the name is its type.
 Kind = tuple[str, Any]
 # How to read a value, the position of the earlier value that it is read from, and its name or its key.
-# For an "answer", that is the positions of several values, and the name of the function to call on them.
+# An "answer" has instead the positions of several values, and the name of the function to call on them.
 Read = tuple[str, Any, Any]
 # The functions that calls run. Dynamo takes only literals for constants, and looks into a module afresh.
 FUNCTIONS = ModuleType("variants")

@@ -60,7 +60,7 @@ class Views:
         return any(self._leads_to(call, [name], lambda _: True) for call in splits)
 
     def positions(self, holds: Callable[[Sequence[ast.stmt], ast.expr], bool]) -> list[int]:
-        """Those of the results that are views. `holds` says whether a test holds after some statements."""
+        """The positions of the results that are views. `holds` says if a test holds after some statements."""
 
         def keeps(call: ast.expr) -> bool:
             source = operand_of(call)
@@ -164,7 +164,7 @@ class _Unchanged(ast.NodeTransformer):
 def twins(changed: tuple[bool, ...], *tensors: torch.Tensor) -> tuple[tuple[int, int], ...]:
     """The pairs of positions that have the same elements, where one of the two is changed in place.
 
-    It raises if two share only some elements.
+    Raises if two tensors share only some elements.
     """
     pairs = [(i, j) for i, j in combinations(range(len(tensors)), 2) if changed[i] or changed[j]]
     if torch.compiler.is_compiling() or not all([type(each) in questions.PLAIN for each in tensors]):

@@ -44,7 +44,7 @@ def definition_of(code: CodeType) -> tuple[Node, Source]:
 
 @lru_cache(maxsize=256)
 def _source_in(text: str, code: CodeType) -> Node | None:
-    """The text may have been edited since Python loaded it. So it has to compile to the same steps again."""
+    """The text may have been edited since Python loaded it. So the text has to compile to the same steps."""
     found = min((node for node in _functions(text) if _is_source_of(node, code)), key=_end, default=None)
     if found is None:
         return None
@@ -75,7 +75,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _steps(code: CodeType, skipped: set[int]) -> set[tuple[Any, ...]]:
     """The names, constants and operators of a function, with their places.
 
-    It leaves out how calls are made and how far jumps go, which differs between a file and a notebook's cell.
+    The result leaves out how calls are made and how far jumps go, which differs between a file and a
+    notebook's cell.
     """
     found: set[tuple[Any, ...]] = set()
     for own, step in ((each, step) for each in _nested(code) for step in dis.get_instructions(each)):
@@ -107,7 +108,7 @@ def _is_source_of(node: Node, code: CodeType) -> bool:
     if not {each.arg for each in parameters_of(node)} <= set(code.co_varnames):
         return False
     # Several lambdas can share a line, and an edit can leave a function's first line as it was. So each
-    # instruction has to lie inside the node. Those that start and end a function have no width.
+    # instruction has to lie inside the node. The instructions that start and end a function have no width.
     start, end = (node.lineno, node.col_offset), _end(node)
     return all(
         start <= (line, column) and (last_line, last_column) <= end

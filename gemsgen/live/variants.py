@@ -45,9 +45,9 @@ def next_step(
 ) -> tuple[Any, ...]:
     """What a call does once it has values of these kinds: one more `Read`, or a call of an op.
 
-    The latter is "call", its name in `FUNCTIONS`, the positions of its arguments, and the `Shape` of the
-    result. The name is None if the function itself has to run. The first kind is not that of a value, but has
-    the suffix of the form that is called, and whether the call has `out=`.
+    A call of an op is "call", the op's name in `FUNCTIONS`, the positions of its arguments, and the `Shape`
+    of the result. The name is None if the function itself has to run. The first kind is not that of a value,
+    but has the suffix of the form that is called, and whether the call has `out=`.
     """
     count = 1 + _parameter_count(function)
     later = iter(kinds[count:])
@@ -95,7 +95,7 @@ class _Variant:
         self._count = len(world.kinds)  # of the function and its arguments
         self.is_plain = not (
             form or has_out or MEANINGFUL_KEYS & keys.keys()
-        )  # it does what the function does
+        )  # the op does just what the function does
 
     def compiled(self, origin: Origin, asks: _Asks) -> tuple[Any, ...]:
         """Returns the last step of `next_step`."""
@@ -116,7 +116,7 @@ class _Variant:
         changed = changed_names([*draft.statements, result])
         tensors = {each.name for each in world.parameters.values() if each.can_be_tensor}
         views = sharing.Views(draft.statements, tensors, results)
-        if self.is_plain and (shared := views.shared_locals()):  # the op returns those, and the call does not
+        if self.is_plain and (shared := views.shared_locals()):  # results of the op, but not of the call
             shape = ("tuple", *range(len(results))) if shape is True else shape
             results += [ast.copy_location(ast.Name(name), result) for name in shared]
             result, views = _as_result(results, result), sharing.Views(draft.statements, tensors, results)
@@ -234,7 +234,7 @@ def _parameter_count(function: FunctionType) -> int:
 
 
 def _arguments(world: World, reader: FunctionReader, keys: Mapping[str, Any]) -> dict[str, Meaning]:
-    """The meanings of the function's parameters. One that the key `signature` declares has that type."""
+    """The meanings of the function's parameters. A parameter in the key `signature` has its declared type."""
     origin = world.draft.listing.origin.at("signature")
     given = parse_signature(keys["signature"], origin) if "signature" in keys else ()
     declared = {each.name: replace(each, default=REQUIRED, keyword_only=False) for each in given}

@@ -46,7 +46,7 @@ def _keeps_callers(old: Sequence[Parameter], new: Sequence[Parameter]) -> bool:
 
 
 def has_ops_from(package: Path, files: Sequence[Path]) -> bool:
-    """Whether it was built from any of the files, as far as their names tell."""
+    """Whether the package was built from any of the files, as far as their names tell."""
     return not {op.file for op in manifest.read(package).ops.values()}.isdisjoint(file.name for file in files)
 
 
@@ -93,7 +93,7 @@ def _differences(built: Mapping[str, manifest.Entry], specs: Mapping[str, Spec])
 
 
 def _meaning(op: manifest.Entry) -> str:
-    """The entry without its formulas' comments and spacing. It is text, in which a NaN equals a NaN."""
+    """The entry without its formulas' comments and spacing, as text, in which a NaN equals a NaN."""
 
     def plain(formula: str) -> str:
         return ast.dump(ast.Module(parse_statements(formula, Origin(manifest.FILE, "", op.name), ())[1], []))

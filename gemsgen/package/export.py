@@ -1,7 +1,8 @@
 """Writes a built package as a repository that Hugging Face's `kernels` can load.
 
 The repository has a card, `README.md`, and a copy of the package for each of torch's backends. `kernels`
-calls such a copy a variant. It imports the folder `build/torch-BACKEND` as `metadata.json` there describes.
+calls such a copy a variant. `kernels` imports the folder `build/torch-BACKEND` as `metadata.json` there
+describes.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Replaces a folder's contents so that, however the process ends, it holds the old files or the new."""
+"""Replaces a folder's contents so that, however the process ends, the folder has the old files or the new."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def replace(folder: Path, files: Mapping[str, str]) -> None:
     if not _exchanged(new, folder):
         folder.rename(old)
         new.rename(folder)
-        old.rename(new)  # or `_tidy` could restore it after a kill left it half deleted
+        old.rename(new)  # or `_tidy` could restore the old folder after a kill left it half deleted
 
 
 def check_writable(folder: Path) -> None:
@@ -86,7 +86,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _exchanged(a: Path, b: Path) -> bool:
-    """Swaps the two in one step, if the system and the file system can."""
+    """Swaps the two paths in one step, if the system and the file system can."""
     if sys.platform == "win32":
         return False
     library, first, second = ctypes.CDLL(None), os.fsencode(a), os.fsencode(b)

@@ -48,13 +48,13 @@ class Entry:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     layer: Layer | None = None
     rounded: tuple[tuple[str, int], ...] | None = field(default=None, compare=False)  # as in `Program`
-    # These only serve to tell whether a spec has changed. A package of gemsgen 0.1.0 has neither.
+    # These two fields only serve to tell whether a spec has changed. A package of gemsgen 0.1.0 has neither.
     messages: tuple[str, ...] | None = field(default=None, compare=False)  # one for each of `requires`
     takes_numbers: bool | None = field(default=None, compare=False)
 
     @property
     def forms(self) -> tuple[str, ...]:
-        """The suffixes of its public functions."""
+        """The suffixes of the op's public functions."""
         writes = not (self.mutates or self.answers)
         in_place = writes and self.outputs == 1 and not self.summed
         wanted = {"": True, "_": in_place, "_out": writes, "_foreach": self.foreach}
@@ -62,7 +62,7 @@ class Entry:
 
     @property
     def functions(self) -> dict[str, str]:
-        """The names of its public functions, and their forms."""
+        """The names of the op's public functions, and their forms."""
         pairs = (
             (public_name(name, form), form) for name in (self.name, *self.aliases) for form in self.forms
         )
@@ -134,7 +134,7 @@ def dumps(files: Iterable[str], entries: Iterable[Entry]) -> str:
         for parameter in fields["parameters"]:
             if parameter["default"] is REQUIRED:
                 del parameter["default"]
-        # A file's name can hold bytes that are not UTF-8, and Python's escape for those is JSON's too.
+        # A file's name can hold bytes that are not UTF-8, and Python's escape for such bytes is JSON's too.
         return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
     def array(items: Iterable[str]) -> str:

@@ -1,7 +1,8 @@
 """Rewrites the calls that an earlier gemsgen built, and that are now refused as ambiguous.
 
-`x.name(...)` is refused if it could mean both torch's method and the user's own op. Until then it meant the
-method for a name in `first_functions.txt`, and the op for any other. That file never changes.
+`x.name(...)` is refused if it could mean both torch's method and the user's own op. In the earlier gemsgen,
+the call meant the method for a name in `first_functions.txt`, and the op for any other. That file never
+changes.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from .scaffold import toml_string
 
 
 def migrated(texts: Mapping[Path, str]) -> dict[Path, str]:
-    """The new text of each spec file that has such a call. Everything else in it stays as it was typed."""
+    """The new text of each spec file that has an ambiguous call. The rest of the file stays as typed."""
     specs = library.load(texts)
     own = {
         name: spec

@@ -71,7 +71,7 @@ def _programs(specs: Mapping[str, Spec], errors: SpecErrors) -> Iterator[tuple[S
     own, built_in = library.by_any_name(specs), library.built_in()
     skipped: set[str] = set()  # the callers of an op with a mistake, which would only repeat it
     with errors.gathering():
-        check_inlined_sizes(own, built_in)  # this stops them all, as any could call the op that is too big
+        check_inlined_sizes(own, built_in)  # stops every op, as any could call the op that is too big
         for spec in (spec for spec in specs.values() if spec.name not in skipped):
             try:
                 yield spec, program_of(spec, own, built_in)

@@ -18,8 +18,8 @@ Name = tuple[str, ...]
 
 LISTS: Name = ("dispatch", "foreach")
 _VIEWS, _PROJECTIONS, _REDUCED = ("shapes", "views"), ("shapes", "projections"), ("schedules", "reduced")
-# The runtime imports these modules only for a call that needs them. A package holds each of them only if it
-# has the module on the right, without which no such call can arise.
+# The runtime imports these modules only for a call that needs them. A package holds each module only if the
+# package has the module on the right, without which no such call can arise.
 _ONLY_WITH: dict[Name, Name] = {
     ("planning", "core", "views"): _VIEWS,
     ("dispatch", "pieces"): _VIEWS,
@@ -94,7 +94,7 @@ def _reached(pending: list[Name]) -> dict[Name, set[int]]:
 
 @cache
 def _needs(module: Name, position: int) -> tuple[list[Name], list[Name]]:
-    """The names that a statement uses, and then those that it imports only when it runs."""
+    """The names that a statement uses, and then the names that it imports only when it runs."""
     statement, imported = _statements(module)[position], _imports(module)
     own = [(*module, name) for name in statement.reads - imported.keys()]
     own += _uses({name: imported[name] for name in statement.reads & imported.keys()}, statement.text)

@@ -45,7 +45,7 @@ def added(
 
 
 def fields_from(function: str, name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys for an op that is made from `FILE.py:FUNCTION`. `fields` replace those that the file gives."""
+    """The keys for an op that is made from `FILE.py:FUNCTION`. `fields` override the keys from the file."""
     _check_name(name)
     found, formula = keys_from(function, name)
     spec = parse_spec({**found, **fields, "formula": formula}, formula.origin)
@@ -63,7 +63,7 @@ def _check_name(name: str) -> None:
 
 def _with_signature(name: str, fields: Mapping[str, Any]) -> Mapping[str, Any]:
     """Writes an inferred signature out, so that no later change to the formula can reorder the parameters."""
-    with suppress(SpecError):  # the build reports it, with its file and line
+    with suppress(SpecError):  # the build reports the mistake, with its file and line
         if "signature" not in fields:
             return {"signature": spell(parse_spec(dict(fields), Origin("", "", name)).parameters), **fields}
     return fields

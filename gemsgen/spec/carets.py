@@ -41,7 +41,7 @@ def _nearest(operand: ast.expr, side: str) -> ast.expr:
 
 
 def _is_like_a_power(formula: Formula, base: ast.expr, exponent: ast.expr) -> bool:
-    """Whether it has a usual base or exponent, a float, or two decimal numbers."""
+    """Whether the `^` has a usual base or exponent, a float, or two decimal numbers."""
     texts = [
         formula.listing.line(each.lineno)[each.col_offset : each.end_col_offset].decode(errors="ignore")
         if isinstance(each, ast.Constant)

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 
 NO_GRAD = "torch.no_grad()"
-NO_AUTOCAST = "torch.autocast('cuda', enabled=False)"  # an op takes this for its own device
+NO_AUTOCAST = "torch.autocast('cuda', enabled=False)"  # an op reads 'cuda' as its own device
 
 
 def within(context: str, body: Sequence[ast.stmt]) -> ast.With:

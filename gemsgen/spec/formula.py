@@ -18,18 +18,19 @@ from .syntax import BARE_CONSTANTS, NAMESPACES, parse_statements
 @dataclass(frozen=True)
 class Formula:
     text: str
-    # Each is an `ast.Assign`, an `ast.Raise`, or an `ast.If` or `ast.With` with more of them. An assignment
-    # is to a name, to a tuple of names, or to a slice of a name.
+    # Each statement is an `ast.Assign`, an `ast.Raise`, or an `ast.If` or `ast.With` with more statements. An
+    # assignment is to a name, to a tuple of names, or to a slice of a name.
     body: tuple[ast.stmt, ...]
     result: ast.expr
     listing: Listing
     changed: tuple[ast.Name, ...] = ()  # the arguments that the formula changes in place, as by `x += 1`
-    rebound: tuple[ast.expr, ...] = ()  # the later plain assignments to those arguments, as in `x = y`
+    rebound: tuple[ast.expr, ...] = ()  # the later plain assignments to `changed` arguments, as in `x = y`
     is_function: bool = False
     unrecorded: frozenset[str] = frozenset()  # the changed arguments that only `torch.no_grad()` writes to
     # The pairs of arguments of which the second is read after the first has been changed.
     read_after: frozenset[tuple[str, str]] = frozenset()
-    # For a function, all its parameters. For any other formula, those that stand for attributes of `self`.
+    # For a function, all its parameters. For any other formula, the parameters that stand for attributes of
+    # `self`.
     parameters: tuple[Parameter, ...] = ()
     # For each name that a change in place under another name has reached: the error for using it.
     outdated: Mapping[str, SpecError] = field(default_factory=dict, compare=False)
@@ -114,7 +115,7 @@ def _assigned(statement: ast.stmt) -> list[str]:
 
 
 def _value_names(root: ast.expr) -> list[ast.Name]:
-    """The names in an expression that are not those of functions, namespaces or types, from left to right."""
+    """The names in an expression that do not name functions, namespaces or types, from left to right."""
     nodes = list(ast.walk(root))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     not_values: set[ast.AST] = {call.func for call in calls}

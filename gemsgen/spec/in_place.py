@@ -14,7 +14,7 @@ from .contexts import NO_GRAD, context_of
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
 _CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
-# These return their tensor itself if they have nothing to do, and otherwise a copy.
+# These methods return their tensor itself if they have nothing to do, and otherwise a copy.
 MAY_COPY = _CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
 QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
 SPLITS = ("chunk", "split", "tensor_split", "unbind")
@@ -51,7 +51,7 @@ class InPlace:
         # result.
         self._memory: dict[str, set[str | ast.expr]] = {}
         self._may_share: dict[str, set[str | ast.expr]] = {}  # the same, if no call in `MAY_COPY` copies
-        # Whether such a call that does not copy would let an argument change, or keep its gradient.
+        # Whether a `MAY_COPY` call that does not copy would let an argument change, or keep its gradient.
         self.depends_on_copies = False
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
         self.rebound: dict[str, ast.expr] = {}  # the changed arguments that are later assigned to
@@ -118,7 +118,7 @@ class InPlace:
     def _hoisted(self, root: ast.AST) -> list[ast.stmt]:
         """Moves each in-place call out into an assignment before the statement, in Python's order.
 
-        `y = x.mul_(2) + 1` becomes `x = x.mul_(2)` and `y = x + 1`. This returns the new assignments.
+        `y = x.mul_(2) + 1` becomes `x = x.mul_(2)` and `y = x + 1`. Returns the new assignments.
         """
         updates = []
         # How often the statement has read each name so far, not counting the calls that were moved out.
@@ -308,7 +308,7 @@ def changed_name(node: ast.AST) -> str | None:
 
 
 def is_update(node: ast.expr) -> bool:
-    """Whether it is a call that gives its tensor a new value, as those do that `InPlace` assigns."""
+    """Whether the node is a call that gives its tensor a new value, like the calls that `InPlace` assigns."""
     method = getattr(getattr(node, "func", None), "attr", "")
     return method == STORE or is_in_place(method)
 

@@ -1,4 +1,4 @@
-"""Refuses an op that inlining would make too big. It only counts syntax nodes, so it fails fast."""
+"""Refuses an op that inlining would make too big. The check only counts syntax nodes, so it fails fast."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ def normalized(text: str) -> str:
 
 
 def names_in(path: Path, text: str) -> list[str]:
-    """The ops that a file defines, valid or not. If it is not valid TOML, those that its headers name."""
+    """The ops that a file defines, valid or not. For invalid TOML, the ops that the headers name."""
     try:
         return list(_tables(path, text))
     except SpecError:

@@ -53,7 +53,7 @@ class Listing:
         return error
 
     def _place(self, node: Located) -> tuple[_Part, int, int]:
-        """The node's source, and its line and column there. For a call, these are of the function's name."""
+        """The node's source, and its line and column there. A call's place is that of the function's name."""
         if isinstance(node, ast.Call):
             node = node.func
         number, offset = node.lineno, node.col_offset

@@ -185,7 +185,7 @@ def public_name(name: str, form: str) -> str | None:
 
 
 def _alias(name: str, op: str) -> str:
-    private = name == f"_{op}" and name not in ("_builtins", "_import_module")  # ops.py uses those two names
+    private = name == f"_{op}" and name not in ("_builtins", "_import_module")  # ops.py uses both names
     return name if name in OPERATORS or private else check_op_name(name)
 
 

@@ -56,7 +56,7 @@ class Parameter:
 
     @property
     def has_default_dtype(self) -> bool:
-        """Such a default is kept as its name, like "torch.float32", since the compiler has no torch."""
+        """A default dtype is kept as its name, like "torch.float32", since the compiler has no torch."""
         return "dtype" in self.types and isinstance(self.default, str)
 
     @property

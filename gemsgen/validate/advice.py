@@ -39,7 +39,7 @@ def keys_that_avoid(op: Entry, case: Case, passes: Callable[[Entry, Case], bool]
 
 
 def lines(keys: Sequence[Collection[str]]) -> list[str]:
-    """The advice for the fewest keys that avoid every failure. `keys` has those that avoid each one."""
+    """The advice for the fewest keys that avoid all failures. `keys[i]` has the keys that avoid failure i."""
     for count in range(1, len(_ADVICE) + 1):
         for chosen in combinations(_ADVICE, count):
             if all(set(chosen) & set(each) for each in keys):

@@ -85,7 +85,7 @@ def tensor_names(op: Entry, arguments: Mapping[str, Any]) -> list[str]:
 
 
 def error_of(oracle: Oracle, case: Case) -> Exception | None:
-    """What eager raises for a case. It runs on the CPU, where an index out of range does no harm."""
+    """What eager raises for a case. The case runs on the CPU, where an index out of range does no harm."""
     try:
         oracle.expected(case.build(oracle.op, torch.device("cpu")))
     except Exception as error:

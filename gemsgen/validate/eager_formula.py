@@ -60,8 +60,8 @@ _GLOBALS: dict[str, Any] = {
 _GLOBALS |= {"nn": torch.nn, "np": math, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 _GLOBALS |= {kind.__name__: kind for kind in (bool, int, float, complex)}
 REMAINDERS = (operator.mod, torch.fmod, torch.remainder)
-# These are called as methods, as torch has no function for them, or one with other parameters. `view` runs as
-# `reshape`, so a view that needs a copy makes one.
+# These names are called as methods, as torch has no function for them, or one with other parameters. `view`
+# runs as `reshape`, so a view that needs a copy makes one.
 _METHODS = "clone contiguous expand expand_as flip permute repeat reshape reshape_as size split tile"
 _ONLY_METHODS = {name: name for name in _METHODS.split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
@@ -110,12 +110,12 @@ def accepts(op: Entry, dtype: torch.dtype) -> bool:
 
 class EagerFormulas:
     def __init__(self, ops: Mapping[str, Entry], least: torch.dtype, rounded: Container[int] = ()) -> None:
-        """`rounded` has the positions in `steps` of those to round, although no cast says so."""
+        """`rounded` has the positions in `steps` of the steps to round, although no cast says so."""
         self._ops = {name: op for op in ops.values() for name in (op.name, *op.aliases)}
         self._least = least
         self._needs_values = False  # whether the values of `real` are used, and not only its dtype and layout
         self.rounded_to: set[torch.dtype] = set()  # the dtypes of the casts that have been run
-        self.reductions: list[Reduction] = []  # those that have been run
+        self.reductions: list[Reduction] = []  # the reductions that have been run
         self.steps: list[Twin] = []  # the tensors that have been computed
         self._rounded = rounded
         self._device: torch.device | None = None
@@ -143,7 +143,7 @@ class EagerFormulas:
                 raise Broken(getattr(builtins, exception), f"the op requires {condition}")
 
     def apply(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[Twin, ...]:
-        """Runs the op, and runs it again if that shows further steps that have to be rounded."""
+        """Runs the op, and runs it again if the run shows further steps that have to be rounded."""
         self._rounding = Rounding(op.rounded or ())
         while True:
             self.reductions, self.steps = [], []
@@ -536,7 +536,7 @@ def parsed(text: str) -> Formula:
 
 
 def _casts_to_own(node: ast.expr) -> bool:
-    """Whether it casts to the dtype of a tensor, which an op may take for a float."""
+    """Whether the node casts to the dtype of a tensor, which an op may take for a float."""
     match node:
         case ast.Call(func=ast.Attribute(attr="to" | "type" | "type_as"), args=[dtype]):
             return not ast.unparse(dtype).startswith("torch.")

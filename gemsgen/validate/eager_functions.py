@@ -83,7 +83,7 @@ CLAMPS = ("clamp", "clamp_max", "clamp_min", "clip")  # in a formula, only their
 def with_held_bounds(
     name: str, dtypes: Sequence[torch.dtype], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of a call on halves, with those bounds rounded. `dtypes` are those of its tensors."""
+    """The arguments of a call on halves, with its `_BOUNDS` rounded. `dtypes` has the tensors' dtypes."""
     args, keywords = list(args), dict(keywords)
     if name in ("cosine_similarity", "threshold_backward"):
         dtypes = [reduce(torch.promote_types, dtypes)]

@@ -1,8 +1,8 @@
 """Decides which steps of a formula the validator rounds to their half dtype, as eager does.
 
-An op has to round all the steps that lead to a decision or a compensation. This module finds those in a run
-of the formula, without the compiler's help. An op may also round further steps, as eager rounds them all, and
-its manifest lists those.
+An op has to round all the steps that lead to a decision or a compensation. This module finds those steps in a
+run of the formula, without the compiler's help. An op may also round further steps, as eager rounds them all,
+and the op's manifest lists the further steps.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ _SPELLINGS |= {"divide": "div", "true_divide": "div", "subtract": "sub", "not_eq
 _SPELLINGS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _REMAINDERS = ("fmod", "remainder")
-# A function decides if it makes an integer or a bool from floats. These do although their results are floats.
+# A function decides if it makes an integer or a bool from floats. These functions decide although their
+# results are floats.
 _JUMPING = """
 abs amax amin ceil clamp clip fix floor floor_divide fmod frac max maximum min minimum relu remainder round
 sign trunc
@@ -35,8 +36,8 @@ sign trunc
 class _History:
     """How a tensor has come about."""
 
-    unrounded: frozenset[Step] = frozenset()  # the steps before it that eager rounds, and this run has not
-    added: frozenset[int] = frozenset()  # the ids of the tensors that it is a sum of, with itself
+    unrounded: frozenset[Step] = frozenset()  # earlier steps that eager rounds, and this run has not
+    added: frozenset[int] = frozenset()  # the ids of the tensors that this tensor sums, and its own id
     subtracted: frozenset[int] = frozenset()
 
 
@@ -71,7 +72,7 @@ class Rounding:
         return [operand(*each) for each in enumerate(values)] if dtype in HALVES else list(values)
 
     def result(self, step: Step, name: str, operands: Sequence[Any], result: Any) -> Any:
-        """Rounds a step's result if it is to be. A step with no name decides nothing."""
+        """Rounds a step's result if the step is to be rounded. A step with no name decides nothing."""
         name, tensors = _plain(name), list(_twins_in(operands))
         histories = list(map(self._history, tensors))
         before = frozenset[Step]().union(*(each.unrounded for each in histories))

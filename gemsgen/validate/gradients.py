@@ -71,7 +71,7 @@ class GradientTrial(Trial):
         """The backward pass of an op with a reduction can read a result in place of recomputing it."""
         wrong = super().wrong_elements(arguments, index, got, eager)
         if self._oracle.runs_formula and (wrong & eager.isnan()).any():
-            # Where one of eager's own steps overflows, it gives no measure of how close a gradient can be.
+            # Where one of eager's own steps overflows, eager gives no measure of how close a gradient can be.
             exact = self._oracle.exact(arguments, got.dtype)[index].to(got.device)
             wrong &= ~(eager.isnan() & exact.isfinite())
         for other in self._oracle.reading_results(arguments) if self._op.summed and wrong.any() else ():
@@ -96,7 +96,7 @@ class GradientTrial(Trial):
 def _differentiated(
     forward: Oracle, arguments: Arguments, names: Sequence[str]
 ) -> tuple[GradientOracle, Results]:
-    """Eager's gradients. Where it has none for some tensors, as for a loss's weight, those are left out."""
+    """Eager's gradients. Tensors for which eager has none, such as a loss's weight, are left out."""
     try:
         oracle = GradientOracle(forward, names)
         return oracle, oracle.expected(arguments)

@@ -33,7 +33,7 @@ class OracleWithDifferences(Oracle):
 
 
 def could_matter(oracle: Oracle, arguments: Arguments) -> bool:
-    """Whether the call has such a step."""
+    """Whether the call has a function that is flat between its jumps."""
     with _Differences() as differences, suppress(Exception):
         oracle.expected(arguments)
     return differences.were_met

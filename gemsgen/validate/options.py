@@ -68,7 +68,7 @@ def scalars(op: Entry, parameter: Parameter) -> list[Any]:
 
 
 def _strings(op: Entry) -> list[str]:
-    """Each string in the formula, those that torch's functions take, and one that is none of them."""
+    """Each string in the formula, the strings that torch's functions take, and one unknown string."""
     nodes = parsed(op.formula).nodes()
     own = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     return [*own, "none", "mean", "tanh", "other"]

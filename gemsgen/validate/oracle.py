@@ -77,7 +77,7 @@ class Oracle:
                 )
 
     def _with_wide_dtype(self, arguments: Arguments, least: torch.dtype) -> Arguments:
-        """A reference casts its input to its `dtype`, and computes in that. This keeps only the cast."""
+        """A reference casts its input to `dtype`, and computes in that dtype. Only the cast is kept."""
         name = next((p.name for p in self.op.parameters if "dtype" in p.types), "")
         dtype, input = arguments[name] if name else torch.float64, arguments[self.op.target]
         if dtype not in samples.FLOATS or dtype.itemsize >= least.itemsize or not torch.is_tensor(input):
@@ -88,8 +88,8 @@ class Oracle:
     def exact(self, arguments: Arguments, dtype: torch.dtype) -> Results:
         """The float64 results that results of `dtype` are measured against.
 
-        For float64 results they come from the CPU, as a second opinion: CUDA's hardswish, for one,
-        multiplies by a float32 sixth.
+        For float64 results the exact values come from the CPU, as a second opinion: CUDA's hardswish, for
+        one, multiplies by a float32 sixth.
         """
         if dtype is torch.float64:
             arguments = {name: v.cpu() if torch.is_tensor(v) else v for name, v in arguments.items()}
@@ -98,12 +98,14 @@ class Oracle:
     def noise(self, arguments: Arguments, seed: int) -> Results:
         """Returns eager's largest error, for each element, on random inputs close to these.
 
-        Where a formula cancels, the error at a single input is luck, so this samples many. A sum can be added
-        in any order (a CPU adds in float64), and a gradient can be written in several ways, so for those the
-        error is at least the effect of changing each input's last bit. Nothing is wider than float64, so its
-        error is float32's scaled down, and doubled because there the reference errs as well.
+        Where a formula cancels, the error at a single input is luck, so many inputs are sampled. A sum can be
+        added in any order (a CPU adds in float64), and a gradient can be written in several ways, so for sums
+        and gradients the error is at least the effect of changing each input's last bit. Nothing is wider
+        than float64, so float64's error is float32's scaled down, and doubled because there the reference
+        errs as well.
 
-        Where close inputs cannot bring it out, the error is also at least that of the results of `rerounded`.
+        Where close inputs cannot bring the error out, it is also at least the error of the results of
+        `rerounded`.
         """
         generator = torch.Generator().manual_seed(seed)
 
@@ -246,7 +248,7 @@ class Oracle:
 
 
 def call(function: Callable[..., Any], op: Entry, arguments: Arguments, *last: Any, **extra: Any) -> Any:
-    """Calls by position where the op's signature allows it. `last` follows those arguments."""
+    """Calls by position where the op's signature allows it. `last` follows the positional arguments."""
     positional = [arguments[p.name] for p in op.parameters if not p.keyword_only]
     keywords = {p.name: arguments[p.name] for p in op.parameters if p.keyword_only}
     return function(*positional, *last, **keywords, **extra)

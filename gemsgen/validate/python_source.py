@@ -108,7 +108,7 @@ class _Names(dict[str, Any]):
         return found
 
     def lines(self, arguments: Mapping[str, Any]) -> Any:
-        """Runs a formula that is no function. Without an output, it gives what its last line assigns."""
+        """Runs a formula that is no function. Without an output, the result is what the last line assigns."""
         function = ast.parse(f"def formula({', '.join(arguments)}): pass").body[0]
         assert isinstance(function, ast.FunctionDef)
         function.body = _returning(list(map(self._checked, self._source.statements)))

@@ -1,7 +1,7 @@
 """Checks the compiler's reader, which the validator's own eager formula relies on too.
 
-The kernels are compared with the formula as it was read. Here that is compared with what Python computes from
-the source. Both run the same steps of torch's, so they have to agree to the last digits.
+The kernels are compared with the formula as it was read. Here that formula is compared with what Python
+computes from the source. Both run the same steps of torch's, so they have to agree to the last digits.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ _IN_ONE_PIECE = frozenset(
 
 class _Sum(NamedTuple):
     total: torch.Tensor
-    bound: torch.Tensor  # of its error
+    bound: torch.Tensor  # of the total's error
     result: torch.Tensor  # kept so that no other tensor gets its address
 
 
@@ -57,7 +57,7 @@ class Roundoff(TorchDispatchMode):
         super().__init__()
         self._generator, self._is_cheap = torch.Generator().manual_seed(seed), is_cheap
         self._factor = 2 * int(torch.randint(2**61, (), generator=self._generator)) + 1
-        self._sums: dict[int, _Sum] = {}  # those of the backward pass, by their result's address
+        self._sums: dict[int, _Sum] = {}  # the sums of the backward pass, by their result's address
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

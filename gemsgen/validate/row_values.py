@@ -14,7 +14,7 @@ from .samples import Domain, View
 @dataclass(frozen=True)
 class Indices:
     count: int  # an index is below this, and not negative
-    ignored: tuple[int, ...] = ()  # other values that it can have, such as -100
+    ignored: tuple[int, ...] = ()  # other values that an index can have, such as -100
 
     def drawn(self, dtype: torch.dtype, length: int, seed: int) -> torch.Tensor:
         """Random indices, among which the first, the last and the ignored ones are common."""

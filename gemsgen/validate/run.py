@@ -132,7 +132,7 @@ def validate(
     jobs: int | None = None,
     source: PythonSource | None = None,
 ) -> Iterator[Report]:
-    """A report for each of the named ops, in order. `source` is that of an op that was made from a file."""
+    """A report for each of the named ops, in order. `source` is for an op that was made from a file."""
     # A process takes seconds to start, and on a GPU it holds half a GiB.
     jobs = jobs or (min(os.cpu_count() or 1, 8) if len(names) > 4 and not quick else 1)
     shards = 1 if jobs == 1 else 4
@@ -165,7 +165,7 @@ def _run_shard(
     with deep_stack():
         oracle = Oracle(with_small_shapes(ops[name], ops), ops)
         every = cases(oracle, quick)
-    # A shard takes neighbouring cases, since those share their compiled kernels.
+    # A shard takes neighbouring cases, since neighbours share their compiled kernels.
     mine = every[len(every) * shard // shards : len(every) * (shard + 1) // shards]
     with comparing(device), deep_stack():
         return [*outcomes_of(module, oracle, device, mine), *reading.outcomes_of(oracle, mine, source)]

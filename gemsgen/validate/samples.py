@@ -119,7 +119,7 @@ def kinks(dtype: torch.dtype, domain: Domain) -> torch.Tensor:
 
 
 def addable(values: torch.Tensor) -> torch.Tensor:
-    """Leaves out the largest floats, since whether a sum of those overflows depends on its order."""
+    """Leaves out the largest floats, since whether their sum overflows depends on its order."""
     if not values.is_floating_point() or values.dtype is torch.float16:  # that is added in float32
         return values
     return values[values.abs() != torch.finfo(values.dtype).max]
@@ -146,7 +146,7 @@ def storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
-    """Copies a tensor with the same gaps and overlaps. One that requires grad is cloned instead."""
+    """Copies a tensor with the same gaps and overlaps. A tensor that requires grad is cloned instead."""
     if tensor.requires_grad:
         return tensor.clone()
     return storage(tensor).clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -45,7 +45,7 @@ _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 def working_case(oracle: Oracle) -> Case:
     """The natural call, without its shapes if the standard layouts suit the op.
 
-    If there is none, it is the likeliest call, whose error then says what eager refuses.
+    If no call works, the result is the likeliest call, whose error then says what eager refuses.
     """
     op = oracle.op
     if (found := natural_case(oracle)) is None:
@@ -115,7 +115,8 @@ def _takes_any_layout(oracle: Oracle, case: Case) -> bool:
 def with_indices(oracle: Oracle, case: Case) -> Case | None:
     """The case with the range of each tensor that holds indices, or None if eager rejects it for any index.
 
-    A tensor holds indices if eager refuses a large value in it. Their count is one of the sizes in the call.
+    A tensor holds indices if eager refuses a large value in it. The indices' count is one of the sizes in the
+    call.
     """
     op, zeros = oracle.op, _harmless(oracle, case)
     if not _results(oracle, zeros):

@@ -1,4 +1,4 @@
-"""Makes a spec's `shapes` small enough to validate on, which those from a real model are not."""
+"""Makes a spec's `shapes` small enough to validate on, which a real model's shapes are not."""
 
 from __future__ import annotations
 

@@ -117,7 +117,7 @@ class Trial:
     def _is_between_roundings(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
         """Judges an integer that is cast from a float, and so has that float's error.
 
-        An index that lies between two right ones is wrong, so this leaves out any value that could be one.
+        An index that lies between two right ones is wrong, so any value that could be an index is left out.
         """
         seeds = range(compare.NOISE_SEEDS)
         runs = [results[index] for seed in seeds for results in self._oracle.rerounded(arguments, seed)]

@@ -129,10 +129,10 @@ def value(name: str, *arguments: float, by: int | None = None) -> float:
 def at(
     op: Entry, arguments: Mapping[str, Any], disputed: torch.Tensor, got: torch.Tensor, eager: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Looks up the disputed elements, and returns a mask of those it took and a float64 tensor of values.
+    """Looks up the disputed elements, and returns a mask of the elements taken and their float64 values.
 
-    If there are too many, it takes those where `got` and `eager` differ most, and as many spread over the
-    rest.
+    If there are too many, it takes the elements where `got` and `eager` differ most, and as many spread over
+    the rest.
     """
     places = disputed.flatten().nonzero()[:, 0].cpu()
     if len(places) > MOST_ELEMENTS:

@@ -1,7 +1,7 @@
-"""The tensors with which the validator runs a formula. Each is carried twice.
+"""The tensors with which the validator runs a formula. Each tensor is carried twice.
 
 `real` is what eager gives, and decides dtypes and strides. `wide` is computed in at least a given float
-dtype. It is rounded only at a cast that the formula spells out, and where `eager_rounding.py` says so.
+dtype. `wide` is rounded only at a cast that the formula spells out, and where `eager_rounding.py` says so.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def widen(value: Any, least: torch.dtype) -> Any:
 
 
 def rounded_like(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Rounds a float to a dtype's precision. It keeps its own dtype, and its gradient is not rounded."""
+    """Rounds `value` to the precision of `dtype`. The value keeps its dtype, and an unrounded gradient."""
     result: torch.Tensor = _Rounded.apply(value, dtype)
     return result
 

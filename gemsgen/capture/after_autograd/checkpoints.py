@@ -1,7 +1,7 @@
 """Makes sure that the results of a checkpointed function are saved, and not computed again.
 
 The min-cut partitioner cannot be told to save a view, or one of the several results of an op. If each layer
-ends in one of those, the backward pass starts by computing all the layers again, and checkpointing saves no
+ends in such a value, the backward pass starts by computing all the layers again, and checkpointing saves no
 memory.
 """
 
@@ -17,7 +17,7 @@ _CHECKPOINT = "ac_graph_id"  # the key of `meta` under which a node has the numb
 
 
 def mark_results(joint: Graph) -> None:
-    """Passes each such result through a function that the partitioner does not know, and so never repeats."""
+    """Passes each checkpoint's result through a function that the partitioner does not know or repeat."""
     backward = gradients.among(joint)
     for node in [each for each in joint.nodes if _CHECKPOINT in each.meta and each not in backward]:
         users = [user for user in node.users if user.op != "output" and examples.has_tensors(user)]

@@ -16,7 +16,7 @@ from .running import Boxed, boxed
 
 
 class CudaGraphs:
-    """Each method takes AOTAutograd's own `module`, the `graph` that was made of it, and its function."""
+    """Each method takes AOTAutograd's own `module`, the `graph` made from it, and that graph's `run`."""
 
     def __init__(self) -> None:
         self._gpu: int | None = None  # on which the forward pass is captured, if it is
@@ -44,7 +44,7 @@ class CudaGraphs:
             return self._captured(module, graph, run, static, is_backward=True, is_inference=False)
 
         def run_beside_the_trees(inputs: list[Any]) -> Any:
-            """The trees start a new step only once they have seen the backward pass of the last one."""
+            """The trees start a new step only once they have seen the backward pass of the last step."""
             get_manager(self._gpu).set_to_running_backward()  # type: ignore[arg-type, union-attr]
             return run(inputs)
 
@@ -127,7 +127,7 @@ def _devices(graph: Graph) -> dict[torch.device, Node]:
 
 
 def _changed_inputs(graph: Graph) -> list[Node]:
-    """The placeholders that a graph of AOTAutograd's writes to. It writes to nothing else."""
+    """The placeholders that a graph of AOTAutograd's writes to. Such a graph writes to nothing else."""
     writes = (
         node for node in graph.nodes if getattr(getattr(node.target, "_schema", None), "is_mutable", False)
     )

@@ -2,7 +2,7 @@
 
 Each op is called once, on tensors that are laid out as the graph's examples are. The runtime then notes its
 launches and starts none. Nothing waits for the compilers: a call that does not yet find its kernel in the
-cache compiles that itself, as any call does.
+cache compiles the kernel itself, as any call does.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ from .. import effects, examples
 from . import memory, running
 
 MOST_PROCESSES = 16
-LIFETIME = 120  # of such a process, in seconds, in case it has inherited a lock that it needs
+LIFETIME = 120  # seconds that a worker may live, in case it has inherited a lock that it needs
 CGROUP = Path("/sys/fs/cgroup")
-# Where each version of cgroups has a container's CPU time, and the period in which it may use that.
+# Where each version of cgroups has a container's CPU time, and the period for which that time is granted.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 

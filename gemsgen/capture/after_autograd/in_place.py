@@ -1,4 +1,4 @@
-"""Lets a step write over its first input, where nothing needs that any more.
+"""Lets a step write over its first input, where nothing needs that input any more.
 
 AOTAutograd turns every change in place into a step that makes a new tensor, and copies the new values of the
 graph's inputs back at the end. So a cache of keys would be copied twice for each token that is added to it.
@@ -92,7 +92,7 @@ def spare_running_statistics(graph: Graph) -> None:
 
 @cache
 def _form_in_place(op: Any) -> Callable[..., Any] | None:
-    """The function that takes the same arguments, and writes its result to the first of them."""
+    """The function that takes the same arguments, and writes its result to the first argument."""
     if op in _OWN_FORMS or not isinstance(op, OpOverload) or op.namespace != "aten" or op.is_view:
         return _OWN_FORMS.get(op)
 

@@ -26,7 +26,7 @@ def viewed_by(node: Node) -> Node | None:
 
 
 def owners(graph: Graph) -> dict[Node, Node]:
-    """For each node, the one that allocates its memory. That is the node itself unless it is a view."""
+    """Maps each node to the node that allocates its memory. Only a view has an owner other than itself."""
     found: dict[Node, Node] = {}
     for node in graph.nodes:
         source = viewed_by(node)

@@ -34,8 +34,8 @@ from .running import Boxed
 
 class Settings(NamedTuple):
     uses_cuda_graphs: bool
-    devices: Container[str] = ()  # the types of those on which the graph is changed
-    fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of those nodes by ops
+    devices: Container[str] = ()  # the device types on which the graph is changed
+    fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of the given nodes by ops
     is_linear: bool = False  # each step's backward pass is known to give zeros for a gradient of zeros
     share_of_step: float = 1.0  # as in `Options`
     is_scan: bool = (
@@ -180,7 +180,7 @@ class _Passes:
 
 
 def _without_repeats(graph: Graph) -> Graph:
-    """Merges equal calls, but not those of ops. Two results of the graph could then share their memory."""
+    """Merges equal calls, but not calls of ops, as two results of the graph could then share memory."""
     for index, node in enumerate(filter(memory.is_op, graph.nodes)):
         node.update_kwarg("unique", index)
     graph = fx_graph_cse(graph)

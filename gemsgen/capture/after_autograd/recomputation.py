@@ -3,7 +3,7 @@
 A matmul saves its input for the gradient of its weight. If an op made that input from tensors that are saved
 anyway, one more launch can take the place of the memory. Before autograd, `either` offers both ways to get
 the value. Here the joint graph shows which offers lower the peak, and the min-cut partitioner is told of
-those.
+those offers.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .. import editing, examples
 from . import gradients, memory
 
 MOST_TIME = 0.02  # that all recomputations may take, as a share of the step's
-# About an H100's speeds, in a second. Only their ratios matter, and those are alike on other GPUs.
+# About an H100's speeds, in a second. Only their ratios matter, and the ratios are alike on other GPUs.
 FLOPS, BYTES, LAUNCHES = 7e14, 3e12, 2e5
 
 
@@ -143,7 +143,7 @@ def _time(node: Node) -> float:
 
 
 def _shape(value: object) -> object:
-    """A tensor as one without memory, whose sizes are plain numbers."""
+    """A stand-in for a tensor, which has no memory and whose sizes are plain numbers."""
     if isinstance(value, torch.Tensor):
         return torch.empty(examples.seen(value.shape), device="meta")
     return examples.seen(value)

@@ -17,10 +17,11 @@ from .. import editing, examples
 from . import memory
 
 aten = torch.ops.aten
-# It takes its arguments in a list and empties the list, so that each is freed after its last use.
+# A boxed function takes its arguments in a list and empties the list, so that each argument is freed after
+# its last use.
 Boxed = Callable[[list[Any]], Any]
-# The commonest ops, as methods of a tensor. Those take half the time of a call through `torch.ops`. A kernel
-# can give other strides than its tracer expected, so a `view` has to be able to copy.
+# The commonest ops, as methods of a tensor. Methods take half the time of a call through `torch.ops`. A
+# kernel can give other strides than its tracer expected, so a `view` has to be able to copy.
 _METHODS = {
     aten.view.default: "reshape",
     aten.t.default: "t",
@@ -40,7 +41,7 @@ def boxed(function: Boxed) -> Boxed:
 
 
 def shorten_views(graph: Graph) -> None:
-    """Removes the views that only autograd needed, those that undo each other, and slices of a whole."""
+    """Removes the views that only autograd needed, views that undo each other, and slices of a whole."""
     for node in graph.nodes:
         source: Any = node.args[0] if node.args else None
         if node.op != "call_function" or any(user.op == "output" for user in node.users):

@@ -17,7 +17,7 @@ from . import in_place, memory
 
 
 def keep_traced(graph: Graph, result_count: int | None) -> None:
-    """That many of the graph's outputs go to its caller, or else all of them do."""
+    """The first `result_count` outputs go to the graph's caller. None means that all outputs do."""
     outputs: Any = graph.output_node().args[0]
     seen = [each for node in graph.nodes if _reads_strides(node) for each in node.all_input_nodes]
     seen += [each for each in outputs[:result_count] if isinstance(each, Node)]

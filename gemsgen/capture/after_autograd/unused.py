@@ -1,7 +1,8 @@
 """Takes out of a backward pass all that follows from the gradients of results which nobody used.
 
 AOTAutograd would fill each such gradient with zeros. A language model returns its logits beside its loss, and
-those zeros would be the largest tensor of the step. As in eager, an input that only they reach gets None.
+those zeros would be the largest tensor of the step. As in eager, an input that only the unused gradients
+reach gets None.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ def can_leave_out(graph: Graph) -> bool:
 
 
 def leave_out(graph: Graph, positions: Sequence[int], is_linear: bool) -> None:
-    """Removes those placeholders. Unless the pass `is_linear`, only their views are known to be zeros."""
+    """Removes the placeholders at `positions`. Unless `is_linear`, only their views are known to be zeros."""
     if not positions:
         return
     arguments = graph.find_nodes(op="placeholder")
@@ -63,7 +64,7 @@ def _symbols(graph: Graph) -> dict[Any, Node]:
 
 
 def _zeros_like(node: Node, place: Node, is_dense: bool) -> Node:
-    """Zeros for the steps that read an absent gradient together with another one."""
+    """Zeros for the steps that read an absent gradient together with another gradient."""
     like, symbols = examples.of(node), _symbols(node.graph)
     sizes: list[Any] = [size if type(size) is int else size.node.expr for size in like.shape]
     dtype, device = like.dtype, like.device

@@ -1,7 +1,7 @@
 """Gives attention `is_causal=True` in the place of a mask that says the same, and keys that are not repeated.
 
-In eager, a model looks at its mask and drops it if it is causal. While Dynamo traces, it cannot look, so it
-spells the mask out and repeats its keys and values for each head. Attention then does twice the work.
+In eager, a model looks at its mask and drops it if it is causal. While Dynamo traces, the model cannot look,
+so it spells the mask out and repeats its keys and values for each head. Attention then does twice the work.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 class Masks:
-    """Tells which nodes of a graph are causal masks. It looks only at those that follow from sizes alone."""
+    """Tells which nodes of a graph are causal masks. Only masks that follow from sizes alone count."""
 
     def __init__(self, steps: Steps, is_causal_argument: Callable[[Node], bool]) -> None:
         self._steps, self._is_causal_argument = steps, is_causal_argument
@@ -97,7 +97,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """It is causal if there is no mask. The result has its dimensions in this `order` in memory."""
+    """Attention is causal if there is no mask. `order` is the order of the result's dimensions in memory."""
     if not query.is_meta and torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -146,7 +146,7 @@ def _is_left_to_torch() -> bool:
 
 
 def _origin(steps: Steps, mask: Node) -> tuple[list[Node], list[Node]]:
-    """The nodes that make a mask, in order, and the sizes that they read. It gives none if they read more."""
+    """The nodes that make a mask, in order, and the sizes they read. Both are empty if they read more."""
     making, sizes, pending = set(), set(), [mask]
     while pending:
         node = pending.pop()
@@ -168,7 +168,7 @@ def _is_repeatable(steps: Steps, node: Node) -> bool:
 
 
 def _test_of(making: Sequence[Node], sizes: Sequence[Node]) -> Callable[..., bool]:
-    """The function of those sizes that says whether the mask is causal. Each new answer waits for the GPU."""
+    """The function of `sizes` that says whether the mask is causal. Each new answer waits for the GPU."""
     make = editing.function_of(making, sizes, making[-1:], _with_values)
 
     @lru_cache(maxsize=4096)

@@ -34,7 +34,7 @@ def drop_identities(steps: Steps) -> bool:
 
 
 def detach_in_place_of_no_grad(steps: Steps) -> bool:
-    """Has each plain `no_grad` block detach what it reads, so that one region can hold it and its source.
+    """Has each plain `no_grad` block detach its inputs, so that the block can share their region.
 
     Metrics are computed in such blocks, and a loss's projection has to take them along.
     """
@@ -92,7 +92,7 @@ def _changes_a_temporary(steps: Steps, node: Node, changed: set[Node]) -> bool:
 
 
 def _respell(steps: Steps, node: Node) -> bool:
-    """Gives a step in place its other form, unless that has another meaning."""
+    """Gives a step in place its out-of-place form, unless that form has another meaning."""
     call, old, autocast = steps.calls[node], examples.of(node), steps.autocast[node]
     # `bernoulli_()` takes a chance of a half, and `bernoulli()` its input. Dropout only has a flag.
     if steps.effects[node].draws and getattr(node.target, "__name__", "") != call.name:

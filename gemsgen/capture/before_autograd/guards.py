@@ -11,7 +11,7 @@ from torch._dynamo.source import GlobalStateSource
 
 
 def require(reason: str, holds: Callable[..., bool], sizes: Sequence[torch.SymInt] = ()) -> None:
-    """Before each call of the graph, `holds` gets the values that those sizes have in that call."""
+    """Before each call of the graph, `holds` gets the values that `sizes` have in that call."""
     expressions = [size.node.expr for size in sizes]
     sources = {
         symbol: size.node.shape_env.var_to_sources[symbol][0].name

@@ -56,7 +56,7 @@ def use_channels_last(steps: Steps) -> bool:
 
 
 def _gains(steps: Steps, node: Node) -> bool:
-    """Whether the node is a convolution whose layout should change. One with groups has other kernels."""
+    """Whether the node is a convolution whose layout should change. A grouped one has other kernels."""
     if node.target is not F.conv2d or len(node.args) < 2 or not steps.effects[node].ops:
         return False
     image, weight, result = map(examples.of, (*node.args[:2], node))
@@ -67,7 +67,7 @@ def _gains(steps: Steps, node: Node) -> bool:
 
 
 def _deciding_strides(steps: Steps, node: Node) -> list[Node]:
-    """The inputs that a node's strides follow from. Those of `a.type_as(b)` or `a.add_(b)` can be a's own."""
+    """The inputs that a node's strides follow from. `a.type_as(b)` or `a.add_(b)` can keep a's strides."""
     inputs = node.all_input_nodes
     return [inputs[index] for index in steps.effects[node].aliases] or inputs
 
@@ -117,7 +117,7 @@ def _converted(convolution: Node, operand: Node) -> Node:
 
 
 def _kept_through_norm(node: Node) -> set[Node]:
-    """On a GPU, torch's group norm gives a contiguous result. Returns the step that undoes that, if any."""
+    """On a GPU, torch's group norm gives a contiguous result. Returns any step that restores the layout."""
     image = examples.of(node.args[0]) if node.target is F.group_norm and node.args else None
     if image is None or not examples.is_channels_last(image) or examples.is_channels_last(examples.of(node)):
         return set()

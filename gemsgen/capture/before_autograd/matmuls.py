@@ -1,6 +1,6 @@
 """Spells out the casts before a matmul and the bias after it, so that the regions beside it can hold them.
 
-A convolution and attention count as matmuls here. Inside one of those, each cast is a pass of its own in both
+A convolution and attention count as matmuls here. Inside a matmul, each cast is a pass of its own in both
 directions, and so is the sum that gives the bias its gradient.
 """
 

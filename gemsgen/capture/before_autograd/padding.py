@@ -11,7 +11,8 @@ from torch.fx import Graph
 from ...runtime.planning.projections.matmuls import ALIGNMENT
 from .. import examples
 
-# The weight, the result and its gradient are each copied. With a shorter side that costs more than it saves.
+# The weight, the result and its gradient are each copied. With a shorter side, the copies cost more than
+# padding saves.
 SHORTEST_SIDE = 512
 DEVICES = ("cuda",)  # whose matmuls need the alignment
 

@@ -34,7 +34,7 @@ def keep_kernels(steps: Steps) -> None:
 
 
 def interpolate(kernel: OpOverload, **given: Any) -> torch.Tensor:
-    """`kernel` is the op that eager calls for those arguments of `F.interpolate`."""
+    """`kernel` is the op that eager calls when `F.interpolate` gets the `given` arguments."""
     like = F.interpolate(**given)  # only its shape and its dtype are used, so its steps drop out
     factor = None if given.get("recompute_scale_factor") else given.get("scale_factor")
     factors = factor if isinstance(factor, Sequence) else [factor] * (like.ndim - 2)

@@ -12,7 +12,7 @@ UNKNOWN: Any = object()
 
 
 def folded(node: ast.expr, known: Mapping[str, Any]) -> Any:
-    """The number that an expression is in every call, or else UNKNOWN. `known` has those of variables."""
+    """The number that an expression is in every call, or else UNKNOWN. `known` has the variables' numbers."""
     match node:
         case ast.Constant(value=int() | float() as number):
             return number

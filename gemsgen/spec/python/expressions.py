@@ -338,7 +338,7 @@ class Expressions:
         return Function(node, self.frame.source, self.frame.lookup, defaults.__getitem__)
 
     def kept(self, name: str, value: Meaning, place: ast.expr) -> Meaning:
-        """A meaning that stays the same whatever is assigned later. It may need a variable of its own."""
+        """A meaning that stays the same whatever is assigned later. The value may need its own variable."""
         if (items := items_of(value)) is not None:
             kind = List if isinstance(value, ast.List | List) else tuple
             return kind(self.kept(name, item, place) for item in items)
@@ -377,7 +377,7 @@ class Expressions:
     def _either(
         self, test: ast.expr, first: Callable[[], Meaning], second: Callable[[], Meaning], node: ast.expr
     ) -> Meaning:
-        """Reads `first() if test else second()`. It becomes a statement if an arm needs statements."""
+        """Reads `first() if test else second()`, as an `if` statement when an arm needs statements."""
         if isinstance(test, ast.Constant):
             return first() if test.value else second()
         (before_a, a), (before_b, b) = (

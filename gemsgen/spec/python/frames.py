@@ -70,7 +70,7 @@ class Draft:
         self.in_use: set[str] = set()  # the variables that this statement has read so far
         # Gives the value that an expression has in the call that is being compiled, if there is such a call.
         self.ask: Callable[[ast.expr], Any] = lambda _: UNKNOWN
-        self.has_call = False  # it is for one call of a decorated function, which gets its lists and tuples
+        self.has_call = False  # the draft is for a decorated function's call, which gets lists and tuples
         self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
         self.asks_identities = False  # so is whether two values are one tensor, which then gets one variable
         self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call

@@ -53,7 +53,7 @@ def lazily_read(sequence: ast.expr) -> set[str]:
 
 
 def is_taken_at_once(target: ast.expr, rest: Sequence[ast.stmt], body: Sequence[ast.stmt]) -> bool:
-    """Whether only the first of the `rest` reads the name, and once. Its items can then be made early."""
+    """Whether `target` is read just once, by the first of `rest`. Its items can then be made early."""
     name = ast.unparse(target)
 
     def reads(roots: Sequence[ast.AST]) -> int:

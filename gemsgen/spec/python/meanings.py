@@ -21,7 +21,7 @@ class Given:
 
 
 class List(tuple["Meaning", ...]):
-    """The items of a list. Those of a tuple are a plain tuple."""
+    """The items of a list. A tuple's items are a plain tuple."""
 
 
 class OneShot(tuple["Meaning", ...]):
@@ -73,13 +73,13 @@ class Unread:
 class Object:
     """Something that a formula looks into but cannot compute with, such as `self` or a config."""
 
-    is_running = True  # it exists in a running program, so it is known which attributes it has
+    is_running = True  # the object exists in a running program, so its attributes are known
 
     is_true = False  # an `if` is sure to take it for true
-    member: Enum | None = None  # if it is a member of an enum
+    member: Enum | None = None  # set if the object is a member of an enum
 
     def __init__(self, label: str) -> None:
-        self.label = label  # how messages spell it
+        self.label = label  # how messages spell the object
 
     def attribute(self, name: str) -> Meaning | None:
         """Returns None if there is no such attribute."""
@@ -93,7 +93,7 @@ class Object:
         raise Mistake(f"{self.label} cannot be indexed in a formula")
 
     def items(self) -> Sequence[Meaning]:
-        """What a loop over it takes."""
+        """What a loop over the object takes."""
         raise Mistake(f"a formula cannot loop over {self.label}")
 
     def callee(self) -> Meaning:

@@ -110,7 +110,7 @@ def op_keys(function: Function) -> dict[str, ast.expr]:
 
 
 def undecorated(function: Function) -> Function:
-    """Returns the function without its decorators. It raises or warns if one may change its result."""
+    """Returns the function without its decorators. Raises or warns if a decorator may change the result."""
     for name, node in decorators(function).items():
         found = f"{function.name} has the decorator @{ast.unparse(node)}"
         if name in _HARMFUL or (name not in _HARMLESS and not function.source.path):
@@ -138,7 +138,7 @@ class ParsedClass(Object):
             self._type = type(node.name, known, {"parsed": self})
 
     def methods(self, name: str, after: ParsedClass | None = None) -> Iterator[Function]:
-        """Its own method of that name, and then those of its base classes in the same file."""
+        """The method `name` of the class itself, and then of each base class in the same file."""
         classes: list[ParsedClass] = [vars(each)["parsed"] for each in self._type.__mro__[:-1]]
         for each in classes[classes.index(after) + 1 if after in classes else 0 :]:
             for node in reversed(each._node.body):
@@ -179,7 +179,7 @@ class Instance:
 
 
 class Attribute(Object):
-    """`self`, or a chain of attributes from it. Its use shows whether the chain has reached a value."""
+    """`self`, or a chain of attributes from it. How the chain is used shows whether it is a value."""
 
     is_running = False
 

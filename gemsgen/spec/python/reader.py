@@ -50,7 +50,7 @@ class FunctionReader:
             )
 
     def read(self, arguments: Mapping[str, Meaning]) -> ast.expr:
-        """Adds the statements to the draft, and returns the result. That is None if there is no `return`."""
+        """Adds the statements to the draft, and returns the result, or None if there is no `return`."""
         node = self.function.node
         self.frame.names.update(arguments)
         ending = _ending(self._statements, body_of(node), self.draft.listing.origin)
@@ -61,7 +61,7 @@ class FunctionReader:
 def read_lines(
     draft: Draft, statements: Sequence[ast.stmt], source: Source, outer: Lookup, given: Collection[str]
 ) -> ast.expr:
-    """Reads a formula that is no function. Without an output, it gives what its last line assigns."""
+    """Reads a formula that is no function. Without an output, the result is what the last line assigns."""
     frame = Frame(source, draft.listing.add(source), outer)
     names = {node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)}
     draft.taken |= names | set(given)

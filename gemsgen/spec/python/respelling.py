@@ -6,11 +6,11 @@ import ast
 
 from ...errors import Mistake
 
-# The position of `inplace` in those of torch.nn.functional's functions that have it.
+# The position of `inplace` in each function of torch.nn.functional that has that parameter.
 _INPLACE = {"dropout": 3, "hardtanh": 3, "rrelu": 4, "threshold": 3}
 _INPLACE |= dict.fromkeys(("celu", "elu", "leaky_relu"), 2)
 _INPLACE |= dict.fromkeys(("hardsigmoid", "hardswish", "mish", "relu", "relu6", "selu", "silu"), 1)
-# The losses that `torch.NAME` has with other parameters than `F.NAME`. Its `reduction` is a number.
+# The losses that `torch.NAME` has with other parameters than `F.NAME`. There `reduction` is a number.
 _LOSSES = {
     "binary_cross_entropy_with_logits": "input target weight pos_weight reduction",
     "cosine_embedding_loss": "input1 input2 target margin reduction",
@@ -20,7 +20,8 @@ _LOSSES = {
     "poisson_nll_loss": "input target log_input full eps reduction",
 }
 _REDUCTIONS = ("none", "mean", "sum")
-# The `ctx` of a method that was named through torch, as in `torch.Tensor.mean(x)`. It is never a user's op.
+# The `ctx` of a method that was named through torch, as in `torch.Tensor.mean(x)`. Such a method is never a
+# user's op.
 TORCHS = ast.Load()
 
 

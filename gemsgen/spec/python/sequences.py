@@ -69,7 +69,7 @@ def _within_limit(numbers: range) -> range:
 def called(
     read: Reader, callee: Meaning, args: Sequence[Meaning], named: Mapping[str, Meaning], place: ast.Call
 ) -> Meaning | None:
-    """The result of a call of such a function, or None if it is another, or is left for the op to make."""
+    """Calls one of Python's functions of sequences. None for another function, or a call left to the op."""
     name = callee.path.removeprefix("builtins.") if isinstance(callee, Library) else ""
     if isinstance(callee, ast.Name) and _is_pythons(args):
         name = callee.id
@@ -125,7 +125,7 @@ def _is_pythons(args: Sequence[Meaning]) -> bool:
 
 
 def _range_of(meaning: Meaning) -> list[ast.expr]:
-    """The bounds, if it is a call of `range`."""
+    """The bounds, if the meaning is a call of `range`."""
     match meaning:
         case ast.Call(func=ast.Name(id="range"), args=bounds):
             return bounds
@@ -133,7 +133,7 @@ def _range_of(meaning: Meaning) -> list[ast.expr]:
 
 
 def _is_opaque(meaning: Meaning) -> bool:
-    """Whether it is a value of the op, such as a shape, whose items the reader does not know."""
+    """Whether the meaning is a value of the op, such as a shape, whose items the reader does not know."""
     is_value = isinstance(meaning, ast.expr | Given) or (
         isinstance(meaning, Object) and meaning.could_be_value
     )

@@ -330,7 +330,7 @@ class Statements:
         return self.draft.settled(ast.parse(f"torch.is_tensor({name})", mode="eval").body) is True
 
     def _is_output(self, name: str, value: Meaning) -> bool:
-        """Whether it is a tuple or a list that the function returns, and so has to keep its nesting."""
+        """Whether `value` is a tuple or a list that the function returns, and so has to keep its nesting."""
         assert self.frame.function is not None
         returned = (
             each.value
@@ -446,7 +446,7 @@ class Statements:
     def _joined(
         self, ways: Sequence[tuple[list[ast.stmt], Meaning | Ending]], node: ast.stmt
     ) -> Meaning | Ending:
-        """Ends each arm by assigning what it returns to the same variables, and returns those."""
+        """Ends each arm by assigning what it returns to the same variables, and returns the variables."""
         returned = [ending for _, ending in ways if not isinstance(ending, Ending)]
         if len(returned) < len(ways):
             if returned:
@@ -567,7 +567,7 @@ def bound_arguments(
 
 
 def _needs_variable(value: Meaning) -> bool:
-    """Whether it is a number or a tensor. A formula takes a tuple of one item for that item."""
+    """Whether `value` is a number or a tensor. A formula takes a tuple of one item for that item."""
     if isinstance(value, ast.Constant):
         return not isinstance(value.value, bool | str | None)
     if isinstance(value, Object):
@@ -578,7 +578,7 @@ def _needs_variable(value: Meaning) -> bool:
 
 
 def _is_value(meaning: Meaning) -> bool:
-    """Whether a variable can hold it. Of torch's names, only a dtype or a constant can."""
+    """Whether a variable can hold the meaning. Of torch's names, only a dtype or a constant can."""
     if isinstance(meaning, Library):
         return meaning.path.rpartition(".")[2] in (*dtypes.BY_NAME, *BARE_CONSTANTS, "e")
     return isinstance(meaning, Object) and meaning.could_be_value
