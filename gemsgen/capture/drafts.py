@@ -41,6 +41,7 @@ _given = lru_cache(typed=True)(Given)  # so that equal settings of one region sh
 class Draft(NamedTuple):
     keys: Keys
     callees: dict[str, Keys]  # the specs that its formula calls, by their names
+    literal: Keys  # with the dtypes and constants that were seen, in case `keys` do not serve the region
     results: tuple[Term, ...]  # the region's own, which tell whether another spec serves the region already
 
 
@@ -53,23 +54,34 @@ class _Forward(NamedTuple):
 
 def draft_of(region: Region, spelling: Spelling) -> Draft:
     calls, callees, covered = calls_in(region), dict[str, Keys](), set[Node]()
+    literal = _keys_of(spelling, region)
     forwards = {each.pattern.name: each for each in _forwards_in(region)}
     for part in parts_of(region, spelling, [each.pattern for each in forwards.values()]):
         own, forward = part.region, forwards[part.op.name]
         parameters = [each.value for each in part.op.parameters]
         keys = forward.keys | _facts(parameters, part.arguments, naming.main_place(own))
         if own.computing == region.computing and set(own.outputs) == set(region.outputs):
-            return Draft(keys, {}, spelling.results)
+            return Draft(keys, {}, literal, spelling.results)
         if own.computing[1:] and not own.outputs[1:] and is_closed(own) and covered.isdisjoint(own.computing):
             covered.update(own.computing)
             callees.setdefault(part.op.name, keys)
             calls[own.outputs[0]] = _call_of(part, parameters)
+            if part.op.ends_in_cast:  # which may do nothing to this dtype, and so be no step of the part
+                calls |= {
+                    user: None
+                    for user in own.outputs[0].users
+                    if user in calls and _is_idle_cast(region, user)
+                }
     calls = _with_idle_casts(region, _needed(calls, region.outputs))
     general = spelled(
         region, {node: call and _generalized(node, call, calls) for node, call in calls.items()}
     )
-    facts = _facts(general.parameters, general.arguments, naming.main_place(region))
-    return Draft({"signature": "", "formula": general.formula} | facts, callees, spelling.results)
+    return Draft(_keys_of(general, region), callees, literal, spelling.results)
+
+
+def _keys_of(spelling: Spelling, region: Region) -> Keys:
+    facts = _facts(spelling.parameters, spelling.arguments, naming.main_place(region))
+    return {"signature": "", "formula": spelling.formula} | facts
 
 
 def _facts(parameters: Sequence[Parameter], arguments: Sequence[Any], place: naming.Place) -> Keys:
@@ -163,16 +175,20 @@ def _needed(calls: Calls, outputs: Sequence[Node]) -> Calls:
 
 def _with_idle_casts(region: Region, calls: Calls) -> Calls:
     """Adds the casts of inputs that do nothing to this dtype, such as `x.float()` in float32."""
-    steps = region.steps
     read = (each for node, call in calls.items() if call and call.namespace for each in nodes_in(node, call))
     casts = [
-        each for each in read if each not in calls and each in steps.views and _is_cast(steps.calls[each])
+        each
+        for each in read
+        if each not in calls and _is_idle_cast(region, each) and not each.all_input_nodes[1:]
     ]
-    return {node: steps.calls[node] for node in casts} | calls
+    return {node: region.steps.calls[node] for node in casts} | calls
 
 
-def _is_cast(call: Call) -> bool:
-    return call.namespace == "method" and (call.name == "float" or _dtype_in(call) is not None)
+def _is_idle_cast(region: Region, node: Node) -> bool:
+    call = region.steps.calls[node] if node in region.steps.views else None
+    return bool(
+        call and call.namespace == "method" and (call.name in ("float", "type_as") or _dtype_in(call))
+    )
 
 
 def _dtype_in(call: Call) -> torch.dtype | None:

@@ -16,9 +16,11 @@ import torch
 
 from ..errors import Mistake
 from ..package.manifest import Entry
+from ..runtime.shapes import meta
+from ..runtime.shapes.meta import Meta
 from ..spec.formula import Formula
 from ..spec.op_spec import Spec
-from ..spec.signature import REQUIRED, Parameter
+from ..spec.signature import REQUIRED
 from . import terms
 from .terms import CONSTANT, PARAMETER, Term
 
@@ -32,6 +34,11 @@ class Pattern(NamedTuple):
     name: str
     parameters: tuple[Term, ...]
     results: tuple[Term, ...]
+    dtypes: Sequence[str]  # as in the spec
+
+    @property
+    def ends_in_cast(self) -> bool:
+        return self.results[0].head in _CASTS
 
 
 class Match(NamedTuple):
@@ -43,8 +50,8 @@ class Match(NamedTuple):
 
 
 def patterns_of(ops: Sequence[tuple[Spec | Entry, Formula]]) -> list[Pattern]:
-    """Those of the ops of one package that could stand for steps of a region."""
-    plain = [(op, formula) for op, formula in ops if not (op.mutates or op.promotion)]
+    """Those of the ops of one package whose formulas say all that they do, forward and backward."""
+    plain = [(op, formula) for op, formula in ops if not (op.mutates or op.promotion or op.grad)]
     functions = {
         name: terms.Function(op.parameters, formula.body, formula.result)
         for op, formula in plain
@@ -55,9 +62,8 @@ def patterns_of(ops: Sequence[tuple[Spec | Entry, Formula]]) -> list[Pattern]:
         parameters = tuple(Term(PARAMETER, value=each) for each in op.parameters)
         callees = {name: each for name, each in functions.items() if name not in (op.name, *op.aliases)}
         with suppress(Mistake):
-            found.append(
-                Pattern(op.name, parameters, terms.results_of(functions[op.name], parameters, callees))
-            )
+            results = terms.results_of(functions[op.name], parameters, callees)
+            found.append(Pattern(op.name, parameters, results, op.dtypes))
     return found
 
 
@@ -99,8 +105,8 @@ class _State(NamedTuple):
         met, pending = dict(self.met), list(pairs)
         while pending:
             wanted, found = pending.pop()
-            if wanted.head != PARAMETER and found.seen and _differ_in_runs(wanted, found):
-                ours, theirs = _run_of(wanted), _run_of(found)
+            ours, theirs = _run_of(wanted), _run_of(found)
+            if wanted.head != PARAMETER and found.seen and (ours[1:] or theirs[1:]):
                 # A parameter can also be a tensor in the middle of the region's run.
                 for length in range(len(theirs), 0 if ours[-1].head == PARAMETER else len(theirs) - 1, -1):
                     state = _State(met, (*self.runs, (ours, theirs[:length])))
@@ -135,13 +141,22 @@ class _State(NamedTuple):
         inside += [term for _, theirs in self.runs for term in theirs[:-1]]
         computed = frozenset(term for term in inside if term.seen and term.seen.is_computed)
         is_sound = computed.issuperset(results) and computed.isdisjoint(terms.walk(arguments))
-        return Match(arguments, results, computed) if is_sound else None
+        return Match(arguments, results, computed) if is_sound and _accepts(pattern, arguments) else None
+
+
+def _accepts(pattern: Pattern, arguments: Sequence[Term]) -> bool:
+    tensors = [Meta(each.seen.dtype, each.seen.shape, (), "") for each in arguments if each.seen]
+    try:
+        meta.accept(pattern.dtypes, pattern.name, *tensors)
+    except NotImplementedError:
+        return not pattern.dtypes
+    return True
 
 
 def _paired(wanted: Term, found: Term, met: Mapping[Term, Term]) -> list[tuple[Term, Term]] | None:
     """The pairs of operands that have to match too, or None if the two terms cannot match."""
     if wanted.head == PARAMETER:
-        return [] if _takes(wanted.value, found) else None
+        return [] if terms.takes(wanted.value, found) else None
     if wanted.head == CONSTANT:
         return [] if _are_same(wanted, found) else None
     keywords = dict(found.keywords)
@@ -166,21 +181,6 @@ def _are_same(a: Term, b: Term) -> bool:
     return a is b or (a.head == b.head == CONSTANT and repr(a.value) == repr(b.value))
 
 
-def _takes(parameter: Parameter, argument: Term) -> bool:
-    """An int is not taken for a float, as it could give the result another dtype."""
-    if argument.seen:
-        return parameter.can_be_tensor
-    if argument.head == PARAMETER:
-        (kind,) = argument.value.types
-    elif argument.head == CONSTANT:
-        if repr(argument.value) in map(repr, parameter.choices):
-            return True
-        kind = type(argument.value).__name__.removesuffix("Type")
-    else:
-        return False
-    return kind in parameter.types or (kind in ("bool", "int", "float") and "Scalar" in parameter.types)
-
-
 def _run_of(term: Term) -> list[Term]:
     """The casts and reshapes that end in a term, from the last to the first, and then their source."""
     is_cast = term.head in _CASTS and len(term.operands) <= 2 and term.keywords.keys() <= {"dtype"}
@@ -188,20 +188,19 @@ def _run_of(term: Term) -> list[Term]:
     return [term, *_run_of(term.parts[0])] if is_cast or is_reshape else [term]
 
 
-def _differ_in_runs(wanted: Term, found: Term) -> bool:
-    """Equal runs that take a tensor's dtype are paired like other terms, so the op gets that tensor."""
-    ours, theirs = _run_of(wanted)[:-1], _run_of(found)[:-1]
-    reads_tensor = any(each.seen for term in theirs for each in term.operands[1:])
-    return bool(ours or theirs) and not (reads_tensor and [t.head for t in ours] == [t.head for t in theirs])
-
-
 def _have_same_effect(ours: Sequence[Term], theirs: Sequence[Term], met: dict[Term, Term]) -> bool:
-    """Tries the op's run on a meta tensor. A `dtype` parameter that is still free gets the region's dtype."""
+    """Tries the op's run on a meta tensor.
+
+    A parameter that only a cast reads gets the region's dtype, or the tensor that the region takes that from.
+    """
+    likes = [each for term in theirs[:-1] for each in term.operands[1:] if each.seen]
     seen = [term.seen for term in theirs if term.seen]
 
     def value_of(term: Term) -> Any:
         if term.head == PARAMETER and "dtype" in term.value.types:
             return met.setdefault(term, terms.constant(seen[0].dtype)).value
+        if term.head == PARAMETER and term.value.can_be_tensor and term not in met:
+            met[term] = likes[0]
         if term.head == CONSTANT:
             return term.value
         if term.head == ".dtype":

@@ -20,12 +20,20 @@ class SpecFile:
 
     def add_if_lacking(self, draft: Draft, name: str, base_name: str) -> None:
         """Adds the draft unless a spec serves its region. If `name` is taken, `base_name` gets a number."""
-        if not any(matching.is_whole_match(each, draft.results) for each in self._patterns):
+        name, text, added = base_name if name in self._specs else name, self.text, self.added.copy()
+        if not self._serves(draft):
             formula = draft.keys["formula"]
             for callee, keys in draft.callees.items():
                 own = self._name_of(keys) or self._add(callee, keys)
                 formula = re.sub(rf"(?<![\w.]){callee}\(", f"{own}(", formula)
-            self._add(base_name if name in self._specs else name, draft.keys | {"formula": formula})
+            self._add(name, draft.keys | {"formula": formula})
+        if not self._serves(draft):
+            self.text, self.added = text, added
+            self._read()
+            self._add(name, draft.literal)
+
+    def _serves(self, draft: Draft) -> bool:
+        return any(matching.is_whole_match(each, draft.results) for each in self._patterns)
 
     def _read(self) -> None:
         self._specs = library.load({self._path: self.text})

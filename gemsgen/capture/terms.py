@@ -174,7 +174,36 @@ class _Reader:
         if given.keys() != {each.name for each in callee.parameters}:
             raise Mistake("the call does not suit its callee")
         others = {key: each for key, each in self._callees.items() if key != name}
-        return _Reader(callee, [given[each.name] for each in callee.parameters], others, {}).result()
+        arguments = [_as_passed(given[each.name], each) for each in callee.parameters]
+        return _Reader(callee, arguments, others, {}).result()
+
+
+def _as_passed(argument: Term, parameter: Parameter) -> Term:
+    """Raises if a call could convert the argument, as it does an int for a float."""
+    if argument.head == PARAMETER:
+        own = argument.value
+        numbers = ("bool", "int", "float") if "Scalar" in parameter.types else ()
+        is_kept = {*own.types, *own.choices} <= {*parameter.types, *parameter.choices, *numbers}
+    else:
+        is_kept = takes(parameter, argument) if argument.head == CONSTANT else parameter.can_be_tensor
+    if not is_kept:
+        raise Mistake("the call may convert an argument")
+    return argument
+
+
+def takes(parameter: Parameter, argument: Term) -> bool:
+    """Whether a region's term can be the argument. An int is no float, as it can give another dtype."""
+    if argument.seen:
+        return parameter.can_be_tensor
+    if argument.head == PARAMETER:
+        (kind,) = argument.value.types
+    elif argument.head == CONSTANT:
+        if repr(argument.value) in map(repr, parameter.choices):
+            return True
+        kind = type(argument.value).__name__.removesuffix("Type")
+    else:
+        return False
+    return kind in parameter.types or (kind in ("bool", "int", "float") and "Scalar" in parameter.types)
 
 
 def default_of(parameter: Parameter) -> Term:

@@ -293,9 +293,14 @@ class EagerFormulas:
                         scope[name], self._both(with_part, [scope[name], index, new], {})
                     )
                 case ast.Assign(targets=[ast.Tuple(elts=names)], value=value):
-                    scope.update(zip(map(ast.unparse, names), self._evaluate(op, value, scope), strict=True))
+                    if isinstance(items := self._evaluate(op, value, scope), Twin):
+                        items = [self._viewed(operator.getitem, items, i) for i in range(len(items.real))]
+                    scope.update(zip(map(ast.unparse, names), items, strict=True))
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
                     scope[name] = self._evaluate(op, value, scope)
+
+    def _viewed(self, function: Callable[..., Any], whole: Any, *key: Any) -> Any:
+        return self._rounding.viewed(whole, self._both(function, [whole, *key], {}))
 
     def _evaluate(self, op: Entry, node: ast.expr, scope: Mapping[str, Any]) -> Any:
         def inner(child: ast.expr) -> Any:
@@ -309,9 +314,6 @@ class EagerFormulas:
             function = _OPERATORS[type(symbol)]
             return self._as_step(op, node, function.__name__, operands, partial(self._operator, function))
 
-        def viewed(function: Callable[..., Any], whole: Any, *key: Any) -> Any:
-            return self._rounding.viewed(whole, self._both(function, [whole, *key], {}))
-
         match node:
             case ast.Constant(value=value):
                 return value
@@ -323,12 +325,12 @@ class EagerFormulas:
                 return slice(*(end and inner(end) for end in (lower, upper, step)))
             case ast.Subscript(value=operand, slice=key):
                 if isinstance(value := inner(operand), Twin):
-                    return viewed(operator.getitem, value, inner(key))
+                    return self._viewed(operator.getitem, value, inner(key))
                 return value[inner(key)]
             case ast.Attribute(value=operand, attr="real" | "imag" | "data" as name):
-                return viewed(EXTRAS[name], inner(operand))
+                return self._viewed(EXTRAS[name], inner(operand))
             case ast.Attribute(value=operand, attr="T" | "mT" as name):
-                return viewed(operator.attrgetter(name), inner(operand))
+                return self._viewed(operator.attrgetter(name), inner(operand))
             case ast.Attribute(value=operand, attr="values" | "indices" as name):
                 return inner(operand)[name == "indices"]
             case ast.Attribute(value=operand, attr=name):

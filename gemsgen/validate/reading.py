@@ -99,9 +99,11 @@ def _difference(
     ours: dict[str, torch.Tensor | None], pythons: dict[str, torch.Tensor | None], same_dtypes: bool
 ) -> str:
     for name, theirs in pythons.items():
+        # Torch takes no tolerance for float8.
+        rtol, atol = (0.0, 0.0) if theirs is not None and theirs.itemsize == 1 else (1e-4, 1e-5)
         try:
             torch.testing.assert_close(
-                ours.get(name), theirs, rtol=1e-4, atol=1e-5, equal_nan=True, check_dtype=same_dtypes
+                ours.get(name), theirs, rtol=rtol, atol=atol, equal_nan=True, check_dtype=same_dtypes
             )
         except (AssertionError, TypeError) as error:
             return f"{name} differs from Python's. {' '.join(str(error).split())}"

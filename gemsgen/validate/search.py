@@ -38,6 +38,7 @@ _BIAS = re.compile(r"bias|^b\d?$")
 _INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
 _INDEXING = re.compile(r"\b(gather|pick|one_hot|nll_loss|cross_entropy)\b")
 _PROJECTING = re.compile(r"\b(linear|matmul)\(|\S *@|@ ")  # but not a decorator
+_SQUARE = (4, 4)  # the other tensors are then squares or vectors
 _CLASSES = 20  # of a projection
 _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
@@ -82,12 +83,15 @@ def _attempts(oracle: Oracle) -> Iterator[tuple[Guesses, Sequence[Shape | None],
         if is_elementwise and not op.shapes:
             yield each, [None], _MAX_PROBES // 10
         yield each, firsts, _MAX_PROBES // (3 if is_elementwise else 1)
+        # A square leaves few shapes to guess, so it shows the dtypes sooner than the real shapes would.
+        if is_elementwise and (square := search(oracle, each, [_SQUARE], _MAX_PROBES // 3)):
+            yield {name: [value] for name, value in square.arguments.items()}, firsts, _MAX_PROBES // 3
 
 
 def search(oracle: Oracle, guesses: Guesses, firsts: Sequence[Shape | None], probes: int) -> Case | None:
     """Tries combinations of arguments and shapes, the likeliest first.
 
-    `firsts` suit the first tensor. None among them stands for a standard layout, in which all have one shape.
+    `firsts` suit the first tensor. None among them stands for a standard layout, with its own shapes.
     """
     op, inflated = oracle.op, None
     lists = {first: [_choices(oracle, p, guesses[p.name], first) for p in op.parameters] for first in firsts}
@@ -210,6 +214,8 @@ def _choices(
     half, *shares = [(first[-1] // parts,) if first else () for parts in (2, 3, 4)]
     if parameter.name in op.shapes or parameter.name == op.target:
         shapes = [op.shapes.get(parameter.name, first)]
+    elif first == _SQUARE:
+        shapes = [first, first[:1]]
     elif is_projecting(oracle):
         projected = [(_CLASSES, *first[-1:]), (*first[-1:], _CLASSES), (_CLASSES,)]
         others = [first, *rows, (*first[:-1], _CLASSES), ()]

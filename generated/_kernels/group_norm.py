@@ -2,7 +2,7 @@
 """group_norm:
 
     group_size = input.shape[1] // num_groups
-    pixels = input.numel() // max(input.shape[0] * input.shape[1], 1)
+    pixels = input.unsqueeze(-1).flatten(2).shape[2]
     groups = prims.floats(input, 'group_norm').reshape(input.shape[0], num_groups, group_size, pixels)
     centered, variance = prims.moments(groups, (2, 3))
     rstd = rsqrt(variance + eps)
@@ -22,7 +22,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, scalars, views
+from .._runtime.shapes import amp, meta, reductions, views
 
 # `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
 
@@ -143,8 +143,7 @@ def bind(input, num_groups, weight, bias, eps, autocast):
     shape_input = meta.shape(input)
     if not (num_groups > 0 and shape_input[1] % num_groups == 0):
         raise RuntimeError("'num_groups' must be positive, and divide the number of channels")
-    prod_shape_input = math.prod(shape_input)
-    if prod_shape_input == num_groups:
+    if math.prod(shape_input) == num_groups:
         raise ValueError("expected more than 1 value for each group")
     if not (
         (weight is None or meta.shape(weight) == shape_input[1:2])
@@ -152,7 +151,8 @@ def bind(input, num_groups, weight, bias, eps, autocast):
     ):
         raise RuntimeError("'weight' and 'bias' must be vectors with one element for each channel")
     group_size = shape_input[1] // num_groups
-    pixels = prod_shape_input // scalars.max(shape_input[0] * shape_input[1], 1)
+    unsqueezed_input = views.of(input, views.unsqueeze(input, -1))
+    pixels = meta.shape(views.of(unsqueezed_input, views.flatten(unsqueezed_input, 2, -1)))[2]
     meta.accept(("floating",), "group_norm", input)
     groups = views.of(input, views.reshape(input, shape_input[0], num_groups, group_size, pixels))
     tuple = (2, 3)
@@ -267,7 +267,7 @@ _definition = Definition(
     reduces=True,
     saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0xDD435F51)
+_op = Op(_definition, module=__name__, digest=0x0F9ADF41)
 
 
 def call(input, num_groups, weight=None, bias=None, eps=1e-05, *, out=None):

@@ -153,10 +153,12 @@ def test_a_package_that_was_scanned_once_serves_other_runs(package_of):
 
 
 def test_strict_makes_a_missing_region_an_error(package_of):
-    package = package_of("[own]\nsignature = 'x: Tensor'\nformula = 'x.sin().cos()'\ndtypes = ['float64']")
+    package = package_of(
+        "[own]\nsignature = 'x: Tensor'\nformula = 'x.sin().cos()'\nrequires = ['x.ndim > 1']"
+    )
     options = {"package": package.ops, "strict": True}
     with pytest.raises(Exception, match="no op for these regions, and 'strict' is set.*\n.*tanh_exp"):
-        compiled(lambda x: x.sin().cos().tanh().exp(), options=options)(randn(4).double())
+        compiled(lambda x: x.sin().cos().tanh().exp(), options=options)(randn(4, 2))
     with pytest.raises(Exception, match="op raised, and 'strict' is set"):
         compiled(lambda x: x.sin().cos(), options=options)(randn(4))
 
@@ -199,6 +201,41 @@ def test_two_draws_do_not_stand_for_one():
     assert not is_served("x: Tensor", "F.dropout(x) * F.dropout(x).exp()", one_draw)
 
 
+@pytest.mark.parametrize(
+    ("more", "serves"),
+    [
+        ("[scaled]\nsignature = 'x: Tensor, s: int | float'\nformula = 'x * s'", True),
+        ("[scaled]\nsignature = 'x: Tensor, s: float'\nformula = 'x * s'", False),
+        ("[scaled]\nsignature = 'x: Tensor, s: int'\nformula = 'x * s'\ngrad.x = 'grad'", False),
+        ("dtypes = ['integral']\n[scaled]\nsignature = 'x: Tensor, s: int'\nformula = 'x * s'", False),
+    ],
+)
+def test_an_op_that_does_more_than_its_formula_says_stands_for_nothing(more, serves):
+    assert serves == is_served("x: Tensor", "scaled(x, 2).round()", rounded, more)
+
+
+def test_an_int_stays_an_int_if_the_parameter_takes_floats_too(package_of):
+    own = package_of("[own]\nsignature = 'x: Tensor, s: int | float'\nformula = 'x * s + 1'").ops.own
+    x = torch.arange(3, device=DEVICE)
+    torch.testing.assert_close([own(x, 2), own(x, 0.5)], [x * 2 + 1, x * 0.5 + 1])
+
+
+class CastBack(RMSNorm):
+    def forward(self, x):
+        h = x.float()
+        return (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + self.eps) * self.weight).type_as(x)
+
+
+def test_a_norm_that_ends_in_an_idle_cast_is_called_without_that(tmp_path):
+    norm = CastBack(1e-6).to(DEVICE)
+    found, path = gemsgen.scan(lambda x, y: x + norm(y), randn(4, 8), randn(4, 8)), tmp_path / "m.toml"
+    assert len(found.write(path)) == 2 and found.write(path) == [] and path.read_text().count("type_as") == 1
+
+
+def rounded(x):
+    return (x * 2).round()
+
+
 def halves_with_dropout(x):
     return F.dropout((x.float() * 2).half(), 0.25).square()
 
@@ -207,12 +244,14 @@ def one_draw(x):
     return (h := F.dropout(x)) * h.exp()
 
 
-def is_served(signature, formula, function, drafts={}):  # noqa: B006
+def is_served(signature, formula, function, more="", drafts={}):  # noqa: B006
     if function not in drafts:
         (region,) = gemsgen.scan(function, randn(4, 8).half()).regions
         (drafts[function],) = region.drafts.values()
-    text = f"[own]\nsignature = '{signature}'\nformula = {json.dumps(formula)}"
-    (pattern,) = matching.patterns_of(
+    text = f"[own]\nsignature = '{signature}'\nformula = {json.dumps(formula)}\n{more}"
+    patterns = matching.patterns_of(
         [(s, s.formula) for s in library.load({ROOT / "own.toml": text}).values()]
     )
-    return matching.is_whole_match(pattern, drafts[function].results)
+    return any(
+        each.name == "own" and matching.is_whole_match(each, drafts[function].results) for each in patterns
+    )

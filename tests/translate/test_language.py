@@ -150,8 +150,9 @@ NARROWER = {
 @pytest.mark.share(12)
 # Only their true values can judge the special functions, which is done for the ops that are made of them.
 @pytest.mark.parametrize(
-    "name", [name for name, row in PRIMITIVES.items() if row.triton.module not in SPECIAL]
-)
+    "name",
+    [name for name, row in PRIMITIVES.items() if row.triton.module not in SPECIAL and name != "overwritten"],
+)  # torch has no function for that one, and test_updates.py has the formulas that use it
 def test_primitive_matches_eager(package_of, name):
     parameters = PRIMITIVES[name].parameters
     signature = ", ".join(f"{each}: {'int' if each == 'alpha' else 'Tensor'}" for each in parameters)

@@ -132,7 +132,7 @@ CASES = {
         """
         def f(x, angle, scale):
             z = torch.complex(x, x * x) / torch.polar(torch.ones_like(angle) * 2, angle)
-            z = (z - 1j) ** 2 * scale.clamp(min=0) + torch.exp(1j * angle)
+            z = (z - 1j) ** 2 * scale.clamp(min=0) + 0.7 * torch.exp(1j * angle)
             return z.abs() + z.angle().cos(), z.real * z.imag
         """,
         [((4,), (2, 4), (4,))],
@@ -197,6 +197,7 @@ def package(package_of):
     texts = {name: text for name, (text, _) in CASES.items()} | OTHERS
     specs = {name: {"formula": text} for name, text in texts.items()}
     specs["polar"]["domain"] = [-4, 4]  # the validator cannot measure eager's error beyond float32's range
+    specs["windows"]["shapes"], specs["captures"]["shapes"] = {"x": [6, 6]}, {"x": [1, 4]}
     return package_of(tomlkit.dumps(specs))
 
 

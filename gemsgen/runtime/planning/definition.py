@@ -63,7 +63,7 @@ class Parameter(NamedTuple):
             number = _plain_number(value)
             for name in self.types:
                 if (kind := unknown.kind_of(number)) in _SCALAR_TYPES.get(name, ()):
-                    is_converted = name == "float" and kind is not float
+                    is_converted = name == "float" and not {kind.__name__, "Scalar"} & set(self.types)
                     return self._in_range(scalars.float(number) if is_converted else number)
         raise TypeError(
             f"argument '{self.name}' must be {self._wanted}, not {unknown.kind_of(value).__name__}"

@@ -50,8 +50,7 @@ def for_amd(tmp_path_factory):
 def kernels_of(package, name, dtype, arch):
     op = package.entries[name]
     oracle = Oracle(op, package.entries)
-    base = dict(working_case(oracle).arguments)
-    shapes = working_case(oracle).shapes or {}
+    base, shapes = (case := working_case(oracle)).arguments, case.shapes or {}
     dtype = dtype if accepts(op, dtype) else torch.float32
     arguments = {
         key: torch.ones(shapes.get(key, (256, 128)), dtype=dtype if value.is_floating_point else value)
@@ -77,13 +76,16 @@ def kernels_of(package, name, dtype, arch):
 @pytest.mark.share(4)
 def test_compiles(request, tmp_path, name, arch, dtypes):
     package = request.getfixturevalue("built_in" if arch in NVIDIA else "for_amd")
+    if name.endswith("_fp8") and arch == 80:
+        pytest.skip("float8_e4m3fn needs sm_89")
     for dtype in dtypes:
         first, *_ = kernels = kernels_of(package, name, dtype, arch)
         assert first.name.startswith(f"{name}_")
         if arch not in NVIDIA:
             assert all(kernel.asm["hsaco"] for kernel in kernels)
             continue
-        assert name == "trace" or 16 in access_widths(first, "ld") + access_widths(first, "st")
+        has_vectors = name != "trace" and not name.startswith("linear_")  # whose 20 classes make none
+        assert not has_vectors or 16 in access_widths(first, "ld") + access_widths(first, "st")
         assert all(f".target sm_{arch}" in kernel.asm["ptx"] for kernel in kernels)
         # The long series of the special functions do spill.
         if package.entries[name].file not in ("gamma.toml", "normal.toml", "polynomials.toml"):
