@@ -110,7 +110,7 @@ def test_models(tmp_path):
     torch.compiler.reset()
     exec("".join(blocks("models.md", "python")), scope := {"device": DEVICE})
     assert scope["model"][0].weight.grad.shape == (64, 64)
-    (spec,) = tomllib.loads((tmp_path / "specs" / "model.toml").read_text()).values()
+    spec, *_ = tomllib.loads((tmp_path / "specs" / "model.toml").read_text()).values()
     assert "F.gelu(" in spec["formula"] and "F.layer_norm(" in spec["formula"]
 
 

@@ -44,16 +44,19 @@ class Body:
         (self.name, self._tuple_name), self.is_backward = names, kernel is not program.forward
         self._program, self.kernel, self._inputs = program, kernel, inputs
         self.guards = {node: guard for node, guard in guards(kernel.roots, True, safe).items() if guard}
-        # The terms of a gradient can cancel, so they get no cheaper forms.
+        # The terms of a gradient can cancel, so they get only the cheaper forms that are close.
         results = [piece.value for result in kernel.results for piece in result.pieces]
         self._cheaper = precision.forgiving(program.types, results) if not self.is_backward else set()
+        self._cheaper |= (precision.close_enough if program.is_row_wise else precision.close_anywhere)(
+            results
+        )
         self._divisions: dict[Node, str] = {}
         if program.is_row_wise:
             # The forward kernel decides for both, so that the backward kernel recomputes the same values.
             forward = [piece.value for result in program.forward.results for piece in result.pieces]
             places = set(map(program.names.position, precision.by_reciprocal(forward)))
             multiplying = {n for n in self.guards if n.value is _DIV and program.names.position(n) in places}
-            self._cheaper = (self._cheaper | precision.close_enough(results)) - multiplying
+            self._cheaper -= multiplying
             self._divisions = dict.fromkeys(multiplying, "div_by_number")
         if self.is_backward:  # what it recomputes has to stay as the forward kernel has it
             recomputed = set(map(program.names.position, device_nodes(program.forward.values)))

@@ -32,6 +32,17 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     return set(nodes) - strict
 
 
+def close_anywhere(outputs: Sequence[Node]) -> set[Node]:
+    """Returns the steps whose cheaper form is within a few ulps of float32, where even the exact one rounds.
+
+    Any kernel may use these. That leaves out a quotient such as `x / y`, which eager often has exactly, and
+    all that leads to a decision.
+    """
+    close = {node for node in irrational(outputs) if node.code is Code.PRIMITIVE and node.value.is_fast_close}
+    rounded = (node for node in device_nodes(outputs) if node.code is Code.ROUND)
+    return close - _before_jumps(outputs) - set(device_nodes(rounded))
+
+
 def close_enough(outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form adds no more error than the order of a sum does.
 

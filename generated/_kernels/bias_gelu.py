@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -33,18 +33,23 @@ def bias_gelu_kernel(at, x, bias, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.co
 
 
 @triton.jit
-def bias_gelu_backward_kernel(at, x, bias, grad, APPROXIMATE_IS_TANH: tl.constexpr):
+def bias_gelu_backward_kernel(at, x, bias, grad, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr):
     x = load(x, at)
     bias = load(bias, at)
     grad = load(grad, at)
     x_plus_bias = x + bias
     if APPROXIMATE_IS_TANH:
         inner = 0.7978845608028654 * (x_plus_bias + 0.044715 * (x_plus_bias * x_plus_bias * x_plus_bias))
-        t = libdevice.tanh(inner)
-        grad_x_bias_sum = grad * (0.5 * x_plus_bias) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+        one_plus_tanh_inner = fast.one_plus_tanh(inner, FAST)
+        grad_x_bias_sum = (
+            grad
+            * (0.5 * x_plus_bias)
+            * (one_plus_tanh_inner * fast.one_plus_tanh(fn.neg(inner), FAST))
+            * 0.7978845608028654
+        )
         grad_x_plus_bias_cubed = grad_x_bias_sum * 0.044715
         grad_x_plus_bias = (
-            grad * fn.one_plus_tanh(inner) * 0.5
+            grad * one_plus_tanh_inner * 0.5
             + grad_x_bias_sum
             + grad_x_plus_bias_cubed * (x_plus_bias * x_plus_bias)
         )
@@ -53,7 +58,7 @@ def bias_gelu_backward_kernel(at, x, bias, grad, APPROXIMATE_IS_TANH: tl.constex
         grad_x_plus_bias = grad * fn.ndtr(x_plus_bias)
         grad_x_plus_bias = (
             grad_x_plus_bias
-            + 0.3989422804014327 * libdevice.exp(-0.5 * x_plus_bias * x_plus_bias) * (grad * x_plus_bias)
+            + 0.3989422804014327 * fast.exp(-0.5 * x_plus_bias * x_plus_bias, FAST) * (grad * x_plus_bias)
         )
     return grad_x_plus_bias, grad_x_plus_bias
 
@@ -71,7 +76,7 @@ def bind(x, bias, approximate):
     def backward(grad):
         return Call(
             bias_gelu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(x, bias)},
             [Result(x), Result(bias)],
             terms=meta.promote(grad, out),
         )
@@ -89,7 +94,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"), same_as="x")],
 )
-_op = Op(_definition, module=__name__, digest=0x9928B0D4)
+_op = Op(_definition, module=__name__, digest=0x67C166A9)
 
 
 def call(x, bias, approximate='none', *, out=None):

@@ -52,7 +52,7 @@ def binary_cross_entropy_with_logits_kernel(
     target = load(target, at)
     weight = load(weight, at)
     pos_weight = load(pos_weight, at)
-    log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
+    log_p = fn.minimum(input, 0) - libdevice.log1p(fast.exp(fn.neg(tl.abs(input)), FAST))
     if HAS_POS_WEIGHT:
         log_p = (
             log_p.to(LOG_P_TARGET_DTYPE)
@@ -98,14 +98,15 @@ def binary_cross_entropy_with_logits_backward_kernel(
     HAS_WEIGHT: tl.constexpr,
     HAS_POS_WEIGHT: tl.constexpr,
     IS_MEAN: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
     weight = load(weight, at)
     pos_weight = load(pos_weight, at)
     grad = load(grad, at)
-    log_p = fn.minimum(input, 0) - libdevice.log1p(libdevice.exp(fn.neg(tl.abs(input))))
-    sigmoid_input = fn.sigmoid(input)
+    log_p = fn.minimum(input, 0) - libdevice.log1p(fast.exp(fn.neg(tl.abs(input)), FAST))
+    sigmoid_input = fast.sigmoid(input, FAST)
     grad_weighted = fn.gradient_div(grad, count) if IS_MEAN else grad
     if HAS_POS_WEIGHT:
         hit = pos_weight.to(HIT_DTYPE) * target.to(HIT_DTYPE)
@@ -211,6 +212,7 @@ def bind(input, target, weight, size_average, reduce, reduction, pos_weight, aut
                 "EXPECTED_AND_HIT_DTYPE": meta.promote(
                     new_input if pos_weight is None else hit_and_input, hit
                 ),
+                "FAST": meta.gradient_bits(input, target, weight, pos_weight),
             },
             [
                 Result(input, terms=(typed,)),
@@ -253,7 +255,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xA5282278)
+_op = Op(_definition, module=__name__, digest=0x1E466C2A)
 
 
 def call(

@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,10 +20,10 @@ def celu_kernel(at, input, alpha, inverse_alpha, FAST: tl.constexpr):
 
 
 @triton.jit
-def celu_backward_kernel(at, input, grad, inverse_alpha):
+def celu_backward_kernel(at, input, grad, inverse_alpha, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    return tl.where(input <= 0, grad * libdevice.exp(input * inverse_alpha), grad)
+    return tl.where(input <= 0, grad * fast.exp(input * inverse_alpha, FAST), grad)
 
 
 def bind(input, alpha):
@@ -41,7 +41,7 @@ def bind(input, alpha):
     def backward(grad):
         return Call(
             celu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -55,7 +55,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xA3F7E83C)
+_op = Op(_definition, module=__name__, digest=0x047896A3)
 
 
 def call(input, alpha=1.0, *, out=None):

@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,10 +20,10 @@ def elu_kernel(at, input, alpha, FAST: tl.constexpr):
 
 
 @triton.jit
-def elu_backward_kernel(at, input, grad, alpha):
+def elu_backward_kernel(at, input, grad, alpha, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    return tl.where(input <= 0, grad * alpha * libdevice.exp(input), grad)
+    return tl.where(input <= 0, grad * alpha * fast.exp(input, FAST), grad)
 
 
 def bind(input, alpha):
@@ -34,7 +34,7 @@ def bind(input, alpha):
     def backward(grad):
         return Call(
             elu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x7B0E09B2)
+_op = Op(_definition, module=__name__, digest=0x1CFB8C8C)
 
 
 def call(input, alpha=1.0, *, out=None):

@@ -4,9 +4,9 @@
     prims.erf(input)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,10 +20,10 @@ def erf_kernel(at, input):
 
 
 @triton.jit
-def erf_backward_kernel(at, input, grad):
+def erf_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    return 1.1283791670955126 * libdevice.exp(fn.neg(input * input)) * grad
+    return 1.1283791670955126 * fast.exp(fn.neg(input * input), FAST) * grad
 
 
 def bind(input):
@@ -34,7 +34,7 @@ def bind(input):
     def backward(grad):
         return Call(
             erf_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x3C46007D)
+_op = Op(_definition, module=__name__, digest=0xDE98A402)
 
 
 def call(input, *, out=None):

@@ -4,8 +4,9 @@
     prims.erfinv(input)
 """
 
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -19,11 +20,11 @@ def erfinv_kernel(at, input):
 
 
 @triton.jit
-def erfinv_backward_kernel(at, input, grad):
+def erfinv_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     out = libdevice.erfinv(input)
-    return 0.8862269254527579 * libdevice.exp(out * out) * grad
+    return 0.8862269254527579 * fast.exp(out * out, FAST) * grad
 
 
 def bind(input, autocast):
@@ -34,7 +35,7 @@ def bind(input, autocast):
     def backward(grad):
         return Call(
             erfinv_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             cost=2,
@@ -49,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x0B6B3A29)
+_op = Op(_definition, module=__name__, digest=0xE924DAFF)
 
 
 def call(input, *, out=None):

@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,10 +20,10 @@ def exp_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def exp_backward_kernel(at, input, grad):
+def exp_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    return grad * libdevice.exp(input)
+    return grad * fast.exp(input, FAST)
 
 
 def bind(input, autocast):
@@ -33,7 +33,7 @@ def bind(input, autocast):
     def backward(grad):
         return Call(
             exp_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -47,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x65D8EFD5)
+_op = Op(_definition, module=__name__, digest=0x9A0064FB)
 
 
 def call(input, *, out=None):

@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -29,18 +29,22 @@ def geglu_kernel(at, gate, up, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.co
 
 
 @triton.jit
-def geglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr):
+def geglu_backward_kernel(
+    at, gate, up, grad, COMPUTE: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr
+):
     gate = load(gate, at)
     up = load(up, at)
     grad = load(grad, at)
     grad_gelu = grad * up
     if APPROXIMATE_IS_TANH:
         inner = 0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate))
-        one_plus_tanh_inner = fn.one_plus_tanh(inner)
+        one_plus_tanh_inner = fast.one_plus_tanh(inner, FAST)
         gelu = 0.5 * gate * one_plus_tanh_inner
-        t = libdevice.tanh(inner)
         grad_gate_plus_scaled_gate_cubed = (
-            grad_gelu * (0.5 * gate) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+            grad_gelu
+            * (0.5 * gate)
+            * (one_plus_tanh_inner * fast.one_plus_tanh(fn.neg(inner), FAST))
+            * 0.7978845608028654
         )
         grad_gate_cubed = grad_gate_plus_scaled_gate_cubed * 0.044715
         grad_gate = (
@@ -54,7 +58,7 @@ def geglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr, APPROXIMATE
         gelu = gate * ndtr_gate
         grad_gate = (
             grad_gelu * ndtr_gate
-            + 0.3989422804014327 * libdevice.exp(-0.5 * gate * gate) * (grad_gelu * gate)
+            + 0.3989422804014327 * fast.exp(-0.5 * gate * gate, FAST) * (grad_gelu * gate)
         )
     return grad_gate, grad * gelu.to(COMPUTE)
 
@@ -74,7 +78,7 @@ def bind(gate, up, approximate):
     def backward(grad):
         return Call(
             geglu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(gate, up)},
             [Result(gate), Result(up)],
             terms=meta.promote(grad, out),
         )
@@ -92,7 +96,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_op = Op(_definition, module=__name__, digest=0xCD80837C)
+_op = Op(_definition, module=__name__, digest=0x1E5BA7DD)
 
 
 def call(gate, up, approximate='none', *, out=None):

@@ -7,7 +7,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -48,7 +48,15 @@ def geglu_packed_kernel(
 
 @triton.jit
 def geglu_packed_backward_kernel(
-    at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr, APPROXIMATE_IS_TANH: tl.constexpr
+    at,
+    x_gate,
+    bias_gate,
+    x_up,
+    bias_up,
+    grad,
+    HAS_BIAS: tl.constexpr,
+    APPROXIMATE_IS_TANH: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     x_gate = load(x_gate, at)
     bias_gate = load(bias_gate, at)
@@ -64,11 +72,13 @@ def geglu_packed_backward_kernel(
     grad_gelu = grad * up
     if APPROXIMATE_IS_TANH:
         inner = 0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate))
-        one_plus_tanh_inner = fn.one_plus_tanh(inner)
+        one_plus_tanh_inner = fast.one_plus_tanh(inner, FAST)
         gelu = 0.5 * gate * one_plus_tanh_inner
-        t = libdevice.tanh(inner)
         grad_gate_plus_scaled_gate_cubed = (
-            grad_gelu * (0.5 * gate) * fn.add_scaled(1, t, fn.neg(t)) * 0.7978845608028654
+            grad_gelu
+            * (0.5 * gate)
+            * (one_plus_tanh_inner * fast.one_plus_tanh(fn.neg(inner), FAST))
+            * 0.7978845608028654
         )
         grad_gate_cubed = grad_gate_plus_scaled_gate_cubed * 0.044715
         grad_gate = (
@@ -82,7 +92,7 @@ def geglu_packed_backward_kernel(
         gelu = gate * ndtr_gate
         grad_gate = (
             grad_gelu * ndtr_gate
-            + 0.3989422804014327 * libdevice.exp(-0.5 * gate * gate) * (grad_gelu * gate)
+            + 0.3989422804014327 * fast.exp(-0.5 * gate * gate, FAST) * (grad_gelu * gate)
         )
     grad_up = grad * gelu
     return grad_gate, grad_up, grad_gate, grad_up
@@ -112,7 +122,7 @@ def bind(x, bias, approximate):
     def backward(grad):
         return Call(
             geglu_packed_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(x, bias)},
             [
                 Result(x, pieces=(x_gate, x_up)),
                 Result(
@@ -137,7 +147,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x1546143B)
+_op = Op(_definition, module=__name__, digest=0x19B8B871)
 
 
 def call(x, bias=None, approximate='none', *, out=None):

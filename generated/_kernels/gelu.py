@@ -7,7 +7,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -26,20 +26,20 @@ def gelu_kernel(at, input, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr
 
 
 @triton.jit
-def gelu_backward_kernel(at, input, grad, APPROXIMATE_IS_TANH: tl.constexpr):
+def gelu_backward_kernel(at, input, grad, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     if APPROXIMATE_IS_TANH:
         inner = 0.7978845608028654 * (input + 0.044715 * (input * input * input))
-        t = libdevice.tanh(inner)
-        grad_inner = grad * (0.5 * input) * fn.add_scaled(1, t, fn.neg(t))
+        one_plus_tanh_inner = fast.one_plus_tanh(inner, FAST)
+        grad_inner = grad * (0.5 * input) * (one_plus_tanh_inner * fast.one_plus_tanh(fn.neg(inner), FAST))
         grad_sum = grad_inner * 0.7978845608028654
         grad_input_cubed = grad_sum * 0.044715
-        grad_input = grad * fn.one_plus_tanh(inner) * 0.5 + grad_sum + grad_input_cubed * (input * input)
+        grad_input = grad * one_plus_tanh_inner * 0.5 + grad_sum + grad_input_cubed * (input * input)
         grad_input = grad_input + grad_input_cubed * input * 2 * input
     else:
         grad_input = grad * fn.ndtr(input)
-        grad_input = grad_input + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * (grad * input)
+        grad_input = grad_input + 0.3989422804014327 * fast.exp(-0.5 * input * input, FAST) * (grad * input)
     return grad_input
 
 
@@ -55,7 +55,7 @@ def bind(input, approximate):
     def backward(grad):
         return Call(
             gelu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -69,7 +69,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x9DFED05E)
+_op = Op(_definition, module=__name__, digest=0x699E3CD3)
 
 
 def call(input, approximate='none', *, out=None):

@@ -10,9 +10,9 @@
     prims.ndtr(input) + input * density)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,26 +20,28 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def gelu_backward_kernel(at, grad_output, input, APPROXIMATE_IS_TANH: tl.constexpr):
+def gelu_backward_kernel(at, grad_output, input, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr):
     grad_output = load(grad_output, at)
     input = load(input, at)
     if APPROXIMATE_IS_TANH:
         square = input * input
         input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        t = libdevice.tanh(input_square_product)
+        t = fast.tanh(input_square_product, FAST)
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
         slope_input_choice = (
-            0.5 * fn.one_plus_tanh(input_square_product)
+            0.5 * fast.one_plus_tanh(input_square_product, FAST)
             + 0.5 * input * fn.add_scaled(1, t, fn.neg(t)) * slope
         )
     else:
-        density = libdevice.exp(-0.5 * input * input) * 0.3989422804014327
+        density = fast.exp(-0.5 * input * input, FAST) * 0.3989422804014327
         slope_input_choice = fn.ndtr(input) + input * density
     return grad_output * slope_input_choice
 
 
 @triton.jit
-def gelu_backward_backward_kernel(at, grad_output, input, grad, APPROXIMATE_IS_TANH: tl.constexpr):
+def gelu_backward_backward_kernel(
+    at, grad_output, input, grad, APPROXIMATE_IS_TANH: tl.constexpr, FAST: tl.constexpr
+):
     grad_output = load(grad_output, at)
     input = load(input, at)
     grad = load(grad, at)
@@ -47,17 +49,17 @@ def gelu_backward_backward_kernel(at, grad_output, input, grad, APPROXIMATE_IS_T
     if APPROXIMATE_IS_TANH:
         square = input * input
         input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        t = libdevice.tanh(input_square_product)
+        input_square_one_plus_tanh = fast.one_plus_tanh(input_square_product, FAST)
+        t = fast.tanh(input_square_product, FAST)
         add_scaled_one_t_minus_t = fn.add_scaled(1, t, fn.neg(t))
         input_t_product = 0.5 * input * add_scaled_one_t_minus_t
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
-        slope_input_choice = 0.5 * fn.one_plus_tanh(input_square_product) + input_t_product * slope
+        slope_input_choice = 0.5 * input_square_one_plus_tanh + input_t_product * slope
         grad_input_t_product = grad_slope_input_choice * slope
-        input_square_product_t = libdevice.tanh(input_square_product)
         grad_input_square_product = (
             grad_slope_input_choice
             * 0.5
-            * fn.add_scaled(1, input_square_product_t, fn.neg(input_square_product_t))
+            * (input_square_one_plus_tanh * fast.one_plus_tanh(fn.neg(input_square_product), FAST))
         )
         grad_add_scaled_one_t_minus_t = grad_input_t_product * (0.5 * input)
         grad_t = grad_add_scaled_one_t_minus_t * fn.neg(t) - grad_add_scaled_one_t_minus_t * t
@@ -72,12 +74,12 @@ def gelu_backward_backward_kernel(at, grad_output, input, grad, APPROXIMATE_IS_T
             + grad_square * 2 * input
         )
     else:
-        exp_scaled_input_times_input = libdevice.exp(-0.5 * input * input)
+        exp_scaled_input_times_input = fast.exp(-0.5 * input * input, FAST)
         density = exp_scaled_input_times_input * 0.3989422804014327
         slope_input_choice = fn.ndtr(input) + input * density
         grad_input = (
             grad_slope_input_choice * density
-            + 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * grad_slope_input_choice
+            + 0.3989422804014327 * fast.exp(-0.5 * input * input, FAST) * grad_slope_input_choice
         )
         grad_density = grad_slope_input_choice * input
         grad_scaled_input_times_input = grad_density * 0.3989422804014327 * exp_scaled_input_times_input
@@ -96,12 +98,13 @@ def bind(grad_output, input, approximate):
         "grad_output": Load(grad_output, out),
         "input": Load(input, out),
         "APPROXIMATE_IS_TANH": approximate == "tanh",
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         return Call(
             gelu_backward_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(grad_output, input)},
             [Result(grad_output), Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -119,7 +122,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0xE2A3A847)
+_op = Op(_definition, module=__name__, digest=0x23F0BBBA)
 
 
 def call(grad_output, input, *, approximate='none', out=None):

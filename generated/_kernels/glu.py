@@ -5,7 +5,7 @@
     value * sigmoid(gate)
 """
 
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -22,11 +22,11 @@ def glu_kernel(at, value, gate, FAST: tl.constexpr):
 
 
 @triton.jit
-def glu_backward_kernel(at, value, gate, grad):
+def glu_backward_kernel(at, value, gate, grad, FAST: tl.constexpr):
     value = load(value, at)
     gate = load(gate, at)
     grad = load(grad, at)
-    sigmoid_gate = fn.sigmoid(gate)
+    sigmoid_gate = fast.sigmoid(gate, FAST)
     grad_value = grad * sigmoid_gate
     grad_gate = grad * value * (1 - sigmoid_gate) * sigmoid_gate
     return grad_value, grad_gate
@@ -46,7 +46,7 @@ def bind(input, dim):
     def backward(grad):
         return Call(
             glu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input, pieces=(value, gate))],
             terms=meta.promote(grad, out),
         )
@@ -61,7 +61,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xE3E5557A)
+_op = Op(_definition, module=__name__, digest=0x80A483C9)
 
 
 def call(input, dim=-1, *, out=None):

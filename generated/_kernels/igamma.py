@@ -4,7 +4,7 @@
     prims.gammainc(input, other)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -22,13 +22,13 @@ def igamma_kernel(at, input, other, FAST: tl.constexpr):
 
 
 @triton.jit
-def igamma_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr):
+def igamma_backward_kernel(at, input, other, grad, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
     grad_other = (
         grad
-        * libdevice.exp((input - 1) * libdevice.log(other) - other - gamma_functions.lgamma(input, False))
+        * fast.exp((input - 1) * libdevice.log(other) - other - gamma_functions.lgamma(input, False), FAST)
     )
     return fn.const(0, COMPUTE), grad_other
 
@@ -41,7 +41,7 @@ def bind(input, other):
     def backward(grad):
         return Call(
             igamma_backward_kernel,
-            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            inputs | {"grad": Load(grad, out), "COMPUTE": out, "FAST": meta.gradient_bits(input, other)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
             votes=True,
@@ -60,7 +60,7 @@ _definition = Definition(
         Gradient("other", reads=("input", "other")),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x68AF7A56)
+_op = Op(_definition, module=__name__, digest=0x89F23E00)
 
 
 def call(input, other, *, out=None):

@@ -44,7 +44,7 @@ def kl_div_kernel(
     target = load(target, at)
     promoted_target = target.to(FLOAT_TARGET_DTYPE)
     if LOG_TARGET:
-        loss = libdevice.exp(promoted_target).to(OUT_DTYPE) * (target.to(TARGET_AND_INPUT_DTYPE) - input)
+        loss = fast.exp(promoted_target, FAST).to(OUT_DTYPE) * (target.to(TARGET_AND_INPUT_DTYPE) - input)
     else:
         loss = (
             tl.where(
@@ -78,6 +78,7 @@ def kl_div_backward_kernel(
     OUT_DTYPE: tl.constexpr,
     LOG_TARGET: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -86,7 +87,7 @@ def kl_div_backward_kernel(
     grad_total = fn.div(grad, batch_size)
     grad_loss = fn.div(grad_total, count) if REDUCTION_IS_MEAN else grad_total
     if LOG_TARGET:
-        exp_target = libdevice.exp(promoted_target)
+        exp_target = fast.exp(promoted_target, FAST)
         grad_target_minus_input = grad_loss * exp_target.to(OUT_DTYPE)
         grad_input = fn.neg(grad_target_minus_input)
         grad_target = (
@@ -141,7 +142,7 @@ def bind(input, target, size_average, reduce, reduction, log_target, autocast):
     def backward(grad):
         return Call(
             kl_div_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input, target)},
             [Result(input, terms=(loss,)), Result(target, terms=(loss,))],
         )
 
@@ -170,7 +171,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x31741E1C)
+_op = Op(_definition, module=__name__, digest=0x8AF50BE7)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', log_target=False, *, out=None):

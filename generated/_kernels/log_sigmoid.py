@@ -4,7 +4,7 @@
     minimum(input, 0) - log1p(exp(-abs(input)))
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -14,29 +14,29 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def log_sigmoid_kernel(at, input):
+def log_sigmoid_kernel(at, input, FAST: tl.constexpr):
     input = load(input, at)
-    z = libdevice.exp(fn.neg(tl.abs(input)))
+    z = fast.exp(fn.neg(tl.abs(input)), FAST)
     return fn.minimum(input, 0) - libdevice.log1p(z)
 
 
 @triton.jit
-def log_sigmoid_backward_kernel(at, input, grad):
+def log_sigmoid_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    z = libdevice.exp(fn.neg(tl.abs(input)))
-    return grad * (tl.where(input < 0, 1, z) * fn.reciprocal(1 + z))
+    z = fast.exp(fn.neg(tl.abs(input)), FAST)
+    return grad * (tl.where(input < 0, 1, z) * fast.reciprocal(1 + z, FAST))
 
 
 def bind(input):
     meta.accept(("floating",), "log_sigmoid", input)
     out = meta.promote(input)
-    inputs = {"input": Load(input)}
+    inputs = {"input": Load(input), "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
         return Call(
             log_sigmoid_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -50,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xBDDFF7EE)
+_op = Op(_definition, module=__name__, digest=0x597F78CB)
 
 
 def call(input, *, out=None):

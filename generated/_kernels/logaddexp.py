@@ -8,7 +8,7 @@
     where(isinf(input) & (input == other), input, maximum(input, other) + log1p(exp(-gap))))
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -19,7 +19,13 @@ from .._runtime.shapes import meta
 
 @triton.jit
 def logaddexp_kernel(
-    at, input, other, OUT_DTYPE: tl.constexpr, GAP_DTYPE: tl.constexpr, OUT_DTYPE_IS_COMPLEX: tl.constexpr
+    at,
+    input,
+    other,
+    OUT_DTYPE: tl.constexpr,
+    GAP_DTYPE: tl.constexpr,
+    OUT_DTYPE_IS_COMPLEX: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     other = load(other, at)
@@ -27,25 +33,25 @@ def logaddexp_kernel(
         ahead = tl.abs(libdevice.exp(input - other)) > 1
         out = (
             tl.where(ahead, input, other)
-            + libdevice.log1p(libdevice.exp(tl.where(ahead, other - input, input - other)))
+            + libdevice.log1p(fast.exp(tl.where(ahead, other - input, input - other), FAST))
         )
     else:
         gap = tl.abs(input - other)
         out = tl.where(
             (tl.abs(input) == fn.const(float("inf"), GAP_DTYPE)) & (input == other),
             input,
-            fn.maximum(input, other) + libdevice.log1p(libdevice.exp(fn.neg(gap))),
+            fn.maximum(input, other) + libdevice.log1p(fast.exp(fn.neg(gap), FAST)),
         )
     return out.to(OUT_DTYPE)
 
 
 @triton.jit
-def logaddexp_backward_kernel(at, input, other, grad):
+def logaddexp_backward_kernel(at, input, other, grad, FAST: tl.constexpr):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
-    grad_input = fn.gradient_div(grad, 1 + libdevice.exp(other - input))
-    grad_other = fn.gradient_div(grad, 1 + libdevice.exp(input - other))
+    grad_input = fast.div(grad, 1 + fast.exp(other - input, FAST), FAST)
+    grad_other = fast.div(grad, 1 + fast.exp(input - other, FAST), FAST)
     return grad_input, grad_other
 
 
@@ -59,12 +65,13 @@ def bind(input, other):
         "OUT_DTYPE": out,
         "GAP_DTYPE": meta.complex_to_float(out) if not out_dtype_is_complex else None,
         "OUT_DTYPE_IS_COMPLEX": out_dtype_is_complex,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
         return Call(
             logaddexp_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input, other)},
             [Result(input), Result(other)],
             terms=meta.promote(grad, out),
             cost=4,
@@ -79,7 +86,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xB8065E52)
+_op = Op(_definition, module=__name__, digest=0xFA3EDDB4)
 
 
 def call(input, other, *, out=None):

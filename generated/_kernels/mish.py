@@ -33,11 +33,11 @@ def mish_kernel(at, input, HALF: tl.constexpr, FAST: tl.constexpr):
 
 
 @triton.jit
-def mish_backward_kernel(at, input, grad):
+def mish_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    t = libdevice.tanh(libdevice.log1p(libdevice.exp(input)))
-    return grad * (t + input * fn.sigmoid(input) * fn.add_scaled(1, t, fn.neg(t)))
+    t = fast.tanh(libdevice.log1p(fast.exp(input, FAST)), FAST)
+    return grad * (t + input * fast.sigmoid(input, FAST) * fn.add_scaled(1, t, fn.neg(t)))
 
 
 def bind(input):
@@ -49,7 +49,7 @@ def bind(input):
     def backward(grad):
         return Call(
             mish_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             cost=4,
@@ -64,7 +64,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xBC955982)
+_op = Op(_definition, module=__name__, digest=0x66BF0057)
 
 
 def call(input, *, out=None):

@@ -50,7 +50,7 @@ def poisson_nll_loss_kernel(
     input = load(input, at)
     target = load(target, at)
     if LOG_INPUT:
-        rate = libdevice.exp(input.to(FLOAT_INPUT_DTYPE))
+        rate = fast.exp(input.to(FLOAT_INPUT_DTYPE), FAST)
         log_rate = input
     else:
         rate = input
@@ -88,6 +88,7 @@ def poisson_nll_loss_backward_kernel(
     LOG_INPUT: tl.constexpr,
     FULL: tl.constexpr,
     REDUCTION_IS_MEAN: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     target = load(target, at)
@@ -97,7 +98,7 @@ def poisson_nll_loss_backward_kernel(
     grad_log_rate = grad_target_times_log_rate * target.to(TARGET_AND_LOG_RATE_DTYPE)
     if LOG_INPUT:
         log_rate = input
-        grad_input = grad_log_rate + grad_full_loss * libdevice.exp(input.to(FLOAT_INPUT_DTYPE))
+        grad_input = grad_log_rate + grad_full_loss * fast.exp(input.to(FLOAT_INPUT_DTYPE), FAST)
     else:
         log_rate = libdevice.log(input + eps)
         grad_input = fn.gradient_div(grad_log_rate, input + eps) + grad_full_loss
@@ -162,7 +163,10 @@ def bind(input, target, log_input, full, size_average, eps, reduce, reduction, a
     def backward(grad):
         return Call(
             poisson_nll_loss_backward_kernel,
-            inputs | {"grad": Load(grad, meta.gradient_type((grad,), input, target))},
+            inputs | {
+                "grad": Load(grad, meta.gradient_type((grad,), input, target)),
+                "FAST": meta.gradient_bits(input, target),
+            },
             [Result(input, terms=(full_loss,)), Result(target, terms=(full_loss,))],
         )
 
@@ -193,7 +197,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xF3C3C4D1)
+_op = Op(_definition, module=__name__, digest=0x9B97A215)
 
 
 def call(

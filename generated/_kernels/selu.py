@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,12 +20,12 @@ def selu_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def selu_backward_kernel(at, input, grad):
+def selu_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     grad_input_choice = grad * 1.0507009873554805
     return tl.where(
-        input <= 0, grad_input_choice * 1.6732632423543772 * libdevice.exp(input), grad_input_choice
+        input <= 0, grad_input_choice * 1.6732632423543772 * fast.exp(input, FAST), grad_input_choice
     )
 
 
@@ -37,7 +37,7 @@ def bind(input):
     def backward(grad):
         return Call(
             selu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -51,7 +51,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x1AD619A5)
+_op = Op(_definition, module=__name__, digest=0xEDBF9431)
 
 
 def call(input, *, out=None):

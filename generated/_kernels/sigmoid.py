@@ -4,7 +4,7 @@
     prims.sigmoid(input)
 """
 
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -20,10 +20,10 @@ def sigmoid_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def sigmoid_backward_kernel(at, input, grad):
+def sigmoid_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    out = fn.sigmoid(input)
+    out = fast.sigmoid(input, FAST)
     return grad * (1 - out) * out
 
 
@@ -34,7 +34,7 @@ def bind(input):
     def backward(grad):
         return Call(
             sigmoid_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xB4BE14B0)
+_op = Op(_definition, module=__name__, digest=0x4F5F75F7)
 
 
 def call(input, *, out=None):

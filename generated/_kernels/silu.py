@@ -20,10 +20,10 @@ def silu_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def silu_backward_kernel(at, input, grad):
+def silu_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    s = fn.sigmoid(input)
+    s = fast.sigmoid(input, FAST)
     return grad * s * (1 + input * (1 - s))
 
 
@@ -35,7 +35,7 @@ def bind(input):
     def backward(grad):
         return Call(
             silu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -49,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xBB832723)
+_op = Op(_definition, module=__name__, digest=0xA265277B)
 
 
 def call(input, *, out=None):

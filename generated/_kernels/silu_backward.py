@@ -5,9 +5,9 @@
     grad_output * s * (1 + input * (1 - s))
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -15,19 +15,19 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def silu_backward_kernel(at, grad_output, input):
+def silu_backward_kernel(at, grad_output, input, FAST: tl.constexpr):
     grad_output = load(grad_output, at)
     input = load(input, at)
-    s = fn.sigmoid(input)
+    s = fast.sigmoid(input, FAST)
     return grad_output * s * (1 + input * (1 - s))
 
 
 @triton.jit
-def silu_backward_backward_kernel(at, grad_output, input, grad):
+def silu_backward_backward_kernel(at, grad_output, input, grad, FAST: tl.constexpr):
     grad_output = load(grad_output, at)
     input = load(input, at)
     grad = load(grad, at)
-    s = fn.sigmoid(input)
+    s = fast.sigmoid(input, FAST)
     grad_grad_output_times_s = grad * (1 + input * (1 - s))
     grad_sum = grad * (grad_output * s)
     grad_s = grad_grad_output_times_s * grad_output - grad_sum * input
@@ -39,12 +39,16 @@ def silu_backward_backward_kernel(at, grad_output, input, grad):
 def bind(grad_output, input):
     meta.accept(("floating", "complex"), "silu_backward", grad_output, input)
     out = meta.promote(grad_output, input)
-    inputs = {"grad_output": Load(grad_output, out), "input": Load(input, out)}
+    inputs = {
+        "grad_output": Load(grad_output, out),
+        "input": Load(input, out),
+        "FAST": meta.narrowest_bits(out),
+    }
 
     def backward(grad):
         return Call(
             silu_backward_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(grad_output, input)},
             [Result(grad_output), Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -58,7 +62,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0x4B0666BC)
+_op = Op(_definition, module=__name__, digest=0x84C702E9)
 
 
 def call(grad_output, input, *, out=None):

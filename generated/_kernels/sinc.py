@@ -5,7 +5,7 @@
     where(input == 0, 1, sin(turned) / turned)
 """
 
-from .._runtime.arithmetic import fast, functions as fn, trigonometry
+from .._runtime.arithmetic import fast, trigonometry
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -22,14 +22,14 @@ def sinc_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def sinc_backward_kernel(at, input, grad):
+def sinc_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     turned = 3.141592653589793 * input
     return tl.where(
         input * turned == 0,
         0,
-        grad * fn.gradient_div(turned * trigonometry.cos(turned) - trigonometry.sin(turned), input * turned),
+        grad * fast.div(turned * trigonometry.cos(turned) - trigonometry.sin(turned), input * turned, FAST),
     )
 
 
@@ -40,7 +40,7 @@ def bind(input):
     def backward(grad):
         return Call(
             sinc_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
@@ -56,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xD42DE4E2)
+_op = Op(_definition, module=__name__, digest=0xC4A83859)
 
 
 def call(input, *, out=None):

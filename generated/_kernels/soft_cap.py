@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,11 +20,11 @@ def soft_cap_kernel(at, x, cap, FAST: tl.constexpr):
 
 
 @triton.jit
-def soft_cap_backward_kernel(at, x, grad, cap):
+def soft_cap_backward_kernel(at, x, grad, cap, FAST: tl.constexpr):
     x = load(x, at)
     grad = load(grad, at)
-    tanh_x_over_cap = libdevice.tanh(fn.div(x, cap))
-    return fn.gradient_div(grad * cap * fn.add_scaled(1, tanh_x_over_cap, fn.neg(tanh_x_over_cap)), cap)
+    tanh_x_over_cap = fast.tanh(fn.div(x, cap), FAST)
+    return fast.div(grad * cap * fn.add_scaled(1, tanh_x_over_cap, fn.neg(tanh_x_over_cap)), cap, FAST)
 
 
 def bind(x, cap):
@@ -35,7 +35,7 @@ def bind(x, cap):
     def backward(grad):
         return Call(
             soft_cap_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(x)},
             [Result(x)],
             terms=meta.promote(grad, out),
             cost=3,
@@ -50,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", reads=("x",))],
 )
-_op = Op(_definition, module=__name__, digest=0x5CC0CBC5)
+_op = Op(_definition, module=__name__, digest=0x77C1D7E7)
 
 
 def call(x, cap, *, out=None):

@@ -40,7 +40,7 @@ def soft_margin_loss_kernel(
     input = load(input, at)
     target = load(target, at)
     agreement = input * target
-    odds = libdevice.exp(fn.neg(agreement))
+    odds = fast.exp(fn.neg(agreement), FAST)
     loss = libdevice.log1p(odds).to(LOSS_DTYPE)
     if not REDUCTION_IS_NONE:
         sum_loss = reduced.sum(loss.to(NEW_LOSS_DTYPE), sum_loss, at)
@@ -54,13 +54,13 @@ def soft_margin_loss_kernel(
 
 
 @triton.jit
-def soft_margin_loss_backward_kernel(at, input, target, grad, share):
+def soft_margin_loss_backward_kernel(at, input, target, grad, share, FAST: tl.constexpr):
     input = load(input, at)
     target = load(target, at)
     grad = load(grad, at)
     agreement = input * target
-    odds = libdevice.exp(fn.neg(agreement))
-    p_wrong = fn.gradient_div(odds, 1 + odds)
+    odds = fast.exp(fn.neg(agreement), FAST)
+    p_wrong = fast.div(odds, 1 + odds, FAST)
     grad_input = fn.neg(p_wrong) * target * grad * share
     grad_target = fn.neg(p_wrong) * input * grad * share
     return grad_input, grad_target
@@ -106,7 +106,11 @@ def bind(input, target, size_average, reduce, reduction, autocast):
         share = 1 / scalars.max(math.prod(meta.shape(input)), 1) if is_mean else 1.0
         return Call(
             soft_margin_loss_backward_kernel,
-            inputs | {"grad": Load(grad, grad_type), "share": Scalar(share, grad_type)},
+            inputs | {
+                "grad": Load(grad, grad_type),
+                "share": Scalar(share, grad_type),
+                "FAST": meta.gradient_bits(input, target),
+            },
             [Result(input, terms=(loss,)), Result(target, terms=(loss,))],
             cost=2,
         )
@@ -136,7 +140,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0x0D575DDD)
+_op = Op(_definition, module=__name__, digest=0xE1FDA585)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', *, out=None):

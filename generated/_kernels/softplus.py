@@ -5,9 +5,9 @@
     where(scaled > threshold, input, log1p(exp(scaled)) / beta)
 """
 
-from .._runtime.arithmetic import fast, functions as fn
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -23,12 +23,12 @@ def softplus_kernel(at, input, beta, threshold, FAST: tl.constexpr):
 
 
 @triton.jit
-def softplus_backward_kernel(at, input, grad, beta, threshold):
+def softplus_backward_kernel(at, input, grad, beta, threshold, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     scaled = input * beta
-    z = libdevice.exp(scaled)
-    return tl.where(scaled > threshold, grad, fn.gradient_div(grad * z, z + 1))
+    z = fast.exp(scaled, FAST)
+    return tl.where(scaled > threshold, grad, fast.div(grad * z, z + 1, FAST))
 
 
 def bind(input, beta, threshold, autocast):
@@ -44,7 +44,7 @@ def bind(input, beta, threshold, autocast):
     def backward(grad):
         return Call(
             softplus_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             cost=2,
@@ -64,7 +64,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xEA360B19)
+_op = Op(_definition, module=__name__, digest=0x63B8EBC8)
 
 
 def call(input, beta=1.0, threshold=20.0, *, out=None):

@@ -4,7 +4,7 @@
     prims.i1(input)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -21,14 +21,14 @@ def special_i1_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def special_i1_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+def special_i1_backward_kernel(at, input, grad, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     return (
         grad
         * tl.where(
             tl.abs(input) > fn.const(1e-09, COMPUTE),
-            modified_bessel.i0(input, False) - fn.gradient_div(modified_bessel.i1(input, False), input),
+            modified_bessel.i0(input, False) - fast.div(modified_bessel.i1(input, False), input, FAST),
             0.5,
         )
     )
@@ -42,7 +42,7 @@ def bind(input):
     def backward(grad):
         return Call(
             special_i1_backward_kernel,
-            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            inputs | {"grad": Load(grad, out), "COMPUTE": out, "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
@@ -58,7 +58,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xA73E9E93)
+_op = Op(_definition, module=__name__, digest=0x82AC63E4)
 
 
 def call(input, *, out=None):

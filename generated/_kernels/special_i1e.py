@@ -4,7 +4,7 @@
     prims.i1e(input)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -21,7 +21,7 @@ def special_i1e_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def special_i1e_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
+def special_i1e_backward_kernel(at, input, grad, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     out = modified_bessel.i1e(input, False)
@@ -29,7 +29,7 @@ def special_i1e_backward_kernel(at, input, grad, COMPUTE: tl.constexpr):
         grad
         * tl.where(
             tl.abs(input) > fn.const(1e-09, COMPUTE),
-            modified_bessel.i0e(input, False) - out * fn.sign(input) - fn.gradient_div(out, input),
+            modified_bessel.i0e(input, False) - out * fn.sign(input) - fast.div(out, input, FAST),
             0.5,
         )
     )
@@ -43,7 +43,7 @@ def bind(input):
     def backward(grad):
         return Call(
             special_i1e_backward_kernel,
-            inputs | {"grad": Load(grad, out), "COMPUTE": out},
+            inputs | {"grad": Load(grad, out), "COMPUTE": out, "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
@@ -59,7 +59,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x21AA8EE8)
+_op = Op(_definition, module=__name__, digest=0x89C66390)
 
 
 def call(input, *, out=None):

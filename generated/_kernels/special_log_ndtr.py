@@ -4,9 +4,9 @@
     prims.log_ndtr(input)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -21,14 +21,15 @@ def special_log_ndtr_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def special_log_ndtr_backward_kernel(at, input, grad):
+def special_log_ndtr_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     scaled = error_functions.erfcx(tl.where(input > 0, input, fn.neg(input)) * 0.7071067811865476, False)
-    bell = libdevice.exp(input * -0.5 * input)
-    return fn.gradient_div(
+    bell = fast.exp(input * -0.5 * input, FAST)
+    return fast.div(
         grad * 0.7978845608028654 * tl.where(input > 0, bell, 1),
         tl.where(input > 0, 2 - scaled * bell, scaled),
+        FAST,
     )
 
 
@@ -40,7 +41,7 @@ def bind(input):
     def backward(grad):
         return Call(
             special_log_ndtr_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
@@ -56,7 +57,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x94E6B16E)
+_op = Op(_definition, module=__name__, digest=0x34226A42)
 
 
 def call(input, *, out=None):

@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,10 +20,10 @@ def special_ndtr_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def special_ndtr_backward_kernel(at, input, grad):
+def special_ndtr_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    return 0.3989422804014327 * libdevice.exp(-0.5 * input * input) * grad
+    return 0.3989422804014327 * fast.exp(-0.5 * input * input, FAST) * grad
 
 
 def bind(input):
@@ -34,7 +34,7 @@ def bind(input):
     def backward(grad):
         return Call(
             special_ndtr_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xD94B7775)
+_op = Op(_definition, module=__name__, digest=0x287936CC)
 
 
 def call(input, *, out=None):

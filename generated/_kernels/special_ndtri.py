@@ -4,8 +4,9 @@
     prims.ndtri(input)
 """
 
+from .._runtime.arithmetic import fast
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,11 +21,11 @@ def special_ndtri_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def special_ndtri_backward_kernel(at, input, grad):
+def special_ndtri_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
     out = error_functions.ndtri(input, False)
-    return grad * 2.5066282746310002 * libdevice.exp(out * out * 0.5)
+    return grad * 2.5066282746310002 * fast.exp(out * out * 0.5, FAST)
 
 
 def bind(input):
@@ -35,7 +36,7 @@ def bind(input):
     def backward(grad):
         return Call(
             special_ndtri_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
             votes=True,
@@ -51,7 +52,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x97D59B5F)
+_op = Op(_definition, module=__name__, digest=0x66FD1162)
 
 
 def call(input, *, out=None):

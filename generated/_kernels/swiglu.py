@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -21,13 +21,13 @@ def swiglu_kernel(at, gate, up, COMPUTE: tl.constexpr, FAST: tl.constexpr):
 
 
 @triton.jit
-def swiglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr):
+def swiglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     gate = load(gate, at)
     up = load(up, at)
     grad = load(grad, at)
-    s = fn.sigmoid(gate)
+    s = fast.sigmoid(gate, FAST)
     grad_gate = grad * up * s * (1 + gate * (1 - s))
-    grad_up = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate))).to(COMPUTE)
+    grad_up = grad * fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(COMPUTE)
     return grad_gate, grad_up
 
 
@@ -40,7 +40,7 @@ def bind(gate, up):
     def backward(grad):
         return Call(
             swiglu_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(gate, up)},
             [Result(gate), Result(up)],
             terms=meta.promote(grad, out),
             cost=3,
@@ -55,7 +55,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_op = Op(_definition, module=__name__, digest=0xBF0A8E8B)
+_op = Op(_definition, module=__name__, digest=0xDDDF1BA9)
 
 
 def call(gate, up, *, out=None):

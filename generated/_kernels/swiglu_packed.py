@@ -7,7 +7,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -30,7 +30,9 @@ def swiglu_packed_kernel(at, x_gate, bias_gate, x_up, bias_up, HAS_BIAS: tl.cons
 
 
 @triton.jit
-def swiglu_packed_backward_kernel(at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr):
+def swiglu_packed_backward_kernel(
+    at, x_gate, bias_gate, x_up, bias_up, grad, HAS_BIAS: tl.constexpr, FAST: tl.constexpr
+):
     x_gate = load(x_gate, at)
     bias_gate = load(bias_gate, at)
     x_up = load(x_up, at)
@@ -42,9 +44,9 @@ def swiglu_packed_backward_kernel(at, x_gate, bias_gate, x_up, bias_up, grad, HA
     else:
         gate = x_gate
         up = x_up
-    s = fn.sigmoid(gate)
+    s = fast.sigmoid(gate, FAST)
     grad_gate = grad * up * s * (1 + gate * (1 - s))
-    grad_up = grad * fn.div(gate, 1 + libdevice.exp(fn.neg(gate)))
+    grad_up = grad * fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST)
     return grad_gate, grad_up, grad_gate, grad_up
 
 
@@ -71,7 +73,7 @@ def bind(x, bias):
     def backward(grad):
         return Call(
             swiglu_packed_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(x, bias)},
             [
                 Result(x, pieces=(x_gate, x_up)),
                 Result(
@@ -93,7 +95,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xFAAA34B5)
+_op = Op(_definition, module=__name__, digest=0xF2F7DABD)
 
 
 def call(x, bias=None, *, out=None):

@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, tl, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -20,10 +20,10 @@ def tanh_kernel(at, input, FAST: tl.constexpr):
 
 
 @triton.jit
-def tanh_backward_kernel(at, input, grad):
+def tanh_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    out = libdevice.tanh(input)
+    out = fast.tanh(input, FAST)
     return grad * fn.add_scaled(1, out, fn.neg(out))
 
 
@@ -34,7 +34,7 @@ def bind(input):
     def backward(grad):
         return Call(
             tanh_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xB28FF531)
+_op = Op(_definition, module=__name__, digest=0x9B9A8483)
 
 
 def call(input, *, out=None):

@@ -4,9 +4,9 @@
     input - tanh(input)
 """
 
-from .._runtime.arithmetic import functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import libdevice, triton
+from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -14,28 +14,28 @@ from .._runtime.shapes import meta
 
 
 @triton.jit
-def tanhshrink_kernel(at, input):
+def tanhshrink_kernel(at, input, FAST: tl.constexpr):
     input = load(input, at)
-    return input - libdevice.tanh(input)
+    return input - fast.tanh(input, FAST)
 
 
 @triton.jit
-def tanhshrink_backward_kernel(at, input, grad):
+def tanhshrink_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    tanh_input = libdevice.tanh(input)
+    tanh_input = fast.tanh(input, FAST)
     return grad - grad * fn.add_scaled(1, tanh_input, fn.neg(tanh_input))
 
 
 def bind(input):
     out = meta.int_to_float(meta.promote(input))
     meta.accept(("integral", "floating", "complex"), "sub", input)
-    inputs = {"input": Load(input, out)}
+    inputs = {"input": Load(input, out), "FAST": meta.narrowest_bits(out)}
 
     def backward(grad):
         return Call(
             tanhshrink_backward_kernel,
-            inputs | {"grad": Load(grad, out)},
+            inputs | {"grad": Load(grad, out), "FAST": meta.gradient_bits(input)},
             [Result(input)],
             terms=meta.promote(grad, out),
         )
@@ -49,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x5781A25A)
+_op = Op(_definition, module=__name__, digest=0xAA3F1FAB)
 
 
 def call(input, *, out=None):

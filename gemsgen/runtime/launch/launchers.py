@@ -21,8 +21,9 @@ _FORMATS |= {"u64": "Q", "fp32": "f", "fp64": "d"}
 # The driver's CUlaunchConfig: the grid, the block, the shared bytes, the stream, and no attributes.
 _CONFIG = "=3I3II4xQ16x"
 _SPARE_PARAMETERS = 4  # Triton appends scratch pointers, which are null for these kernels
-_STATIC_SHARED_BYTES = 48 * 1024  # a kernel that needs more has to ask for it, by the attribute below
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_STATIC_SHARED_BYTES = 48 * 1024  # a kernel that needs more has to ask for it, by an attribute below
+_LOCAL_SIZE_BYTES, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 3, 8
+MOST_STACK_BYTES = 64  # of a thread that does not count as spilling; libdevice's sine has a table of 40 there
 
 _kernels: dict[tuple[Any, ...], Any] = {}
 _functions: dict[Any, ctypes.c_void_p] = {}
@@ -30,16 +31,31 @@ _functions: dict[Any, ctypes.c_void_p] = {}
 
 def for_gpu(launch: Launch, device: int) -> Launcher:
     """Compiles a launch unless it is cached. `device` must be the current GPU, now and at each start."""
-    key = (*launch.kernel, device)
-    if key not in _kernels:
-        with TRITON_LOCK:
-            if key not in _kernels:
-                _kernels[key] = compile_launch(launch, _target(device))
-    kernel = _kernels[key]
+    kernel = _compiled(launch, device)
+    if launch.smaller and _spills(kernel, device):
+        return for_gpu(launch.smaller().settled(), device)
     needs_scratch = any(getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
     if needs_scratch or _driver() is None:
         return TritonLauncher(kernel, launch)
     return DriverLauncher(kernel, launch, device)
+
+
+def _compiled(launch: Launch, device: int) -> Any:
+    if (key := (*launch.kernel, device)) not in _kernels:
+        with TRITON_LOCK:
+            if key not in _kernels:
+                _kernels[key] = compile_launch(launch, _target(device))
+    return _kernels[key]
+
+
+def _spills(kernel: Any, device: int) -> bool:
+    """This is a fact of the compiled kernel and no timing, so every run makes the same choice."""
+    stack_bytes = ctypes.c_int()
+    if _driver():
+        _check(
+            _driver().cuFuncGetAttribute(ctypes.byref(stack_bytes), _LOCAL_SIZE_BYTES, _load(kernel, device))
+        )
+    return stack_bytes.value > MOST_STACK_BYTES
 
 
 def compiling(launch: Launch, device: int | None) -> Callable[[], Any] | None:

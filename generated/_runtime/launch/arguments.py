@@ -78,11 +78,13 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int
     programs: int
+    # Plans the same work with a smaller tile, for a kernel that turns out to spill its registers.
+    smaller: Callable[[], Launch] | None = None
 
     @property
     def kernel(self) -> tuple[Any, ...]:
         """Equal for launches that run the same compiled kernel."""
-        return self[:-1]
+        return self.name, self.entry, self.arguments, self.warps
 
     def settled(self) -> Launch:
         """Makes its compile-time constants plain numbers, where the planner has left them varying."""

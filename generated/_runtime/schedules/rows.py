@@ -6,7 +6,7 @@ several *passes* over its rows. Each runs a body, and can read the statistics th
 registers. If a tile holds the rows whole, the passes load the same addresses and Triton merges those loads,
 so the rows stay in registers too. Wider rows are streamed, a tile at a time.
 
-`planning/row_launch.py` makes the named tuples here and in `row_passes.py`. Their fields in capitals are
+`planning/rows/launch.py` makes the named tuples here and in `row_passes.py`. Their fields in capitals are
 compile-time constants.
 """
 

@@ -123,7 +123,7 @@ def test_an_element_does_not_depend_on_its_neighbours(ops):
 
 
 @pytest.mark.parametrize(
-    "formula", ["exp(x) - 1", "y + tanh(x)", "floor(x / y)", "sigmoid(x) > y", "exp(x).sum()"]
+    "formula", ["expm1(x) - x", "y + atan(x)", "x / y - 1", "floor(x / y)", "sigmoid(x) > y", "sinh(x).sum()"]
 )
 def test_no_cheaper_form_where_its_error_would_grow(formula):
     assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]

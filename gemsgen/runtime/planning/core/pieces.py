@@ -42,6 +42,7 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
         from . import views
 
         found = views.with_plain_strides(found)
+        found = [job.squeezed() for job in found] if call.statistics and not call.projections() else found
 
     loaded = {each.name for job in found for each in job.loads.values()}
     for index, target in targets.items():

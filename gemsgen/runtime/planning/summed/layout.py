@@ -145,6 +145,7 @@ def _tile(
         # Adding up across warps is slow, as is a vote across them, so programs are small and many.
         area, warps = (256, 1) if call.votes else (512, 2)
         area //= 2 if unit == 4 and not (downwards or call.votes) else 1  # one vector for each thread
+        area *= 2 if unit == 8 and downwards and not call.votes else 1
     tile_rows = min(area // min(power_of_two(columns), widest if downwards else area), power_of_two(rows))
     # A load takes a tile of one row for that of a broadcast operand, and would not mask steps past the end.
     assert tile_rows > 1 or rows == 1 or not downwards

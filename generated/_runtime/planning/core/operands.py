@@ -61,8 +61,11 @@ def in_words(buffer: Buffer) -> Buffer:
     return buffer._replace(word=interleaving.word_of(buffer.meta, buffer.misalignment))
 
 
-def interleaved(outputs: Sequence[Output]) -> list[Output]:
-    """Joins the outputs that together fill whole words, such as `y[::2]` and `y[1::2]`, into one output."""
+def interleaved(outputs: Sequence[Output]) -> dict[int, Output]:
+    """Joins the outputs that together fill whole words, such as `y[::2]` and `y[1::2]`, into one output.
+
+    Each of the returned outputs has the position of its first part as its key.
+    """
     joined = dict(enumerate(outputs))
     for name, misalignment in {each.buffer.meta.name: each.buffer.misalignment for each in outputs}.items():
         views = {i: each.buffer.meta for i, each in enumerate(outputs) if each.buffer.meta.name == name}
@@ -70,7 +73,7 @@ def interleaved(outputs: Sequence[Output]) -> list[Output]:
             lanes = tuple(outputs[index].values[0] for index in (first, *others))
             joined = {index: output for index, output in joined.items() if index not in others}
             joined[first] = outputs[first]._replace(buffer=in_words(outputs[first].buffer), values=lanes)
-    return list(joined.values())
+    return joined
 
 
 def strided(buffer: Buffer, shape: Ints) -> layout.Strided:

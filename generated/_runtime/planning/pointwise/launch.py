@@ -30,7 +30,7 @@ def planned(
 ) -> Launch:
     """One launch over `shape`, to which the outputs broadcast. `is_long` is as for `layout.chosen`."""
     # The launch follows the memory order of the first output, so that output has to have the whole shape.
-    outputs = sorted(operands.interleaved(outputs), key=lambda output: _shape(output) != shape)
+    outputs = sorted(operands.interleaved(outputs).values(), key=lambda output: _shape(output) != shape)
     chosen = layout.chosen(shape, operands.tensors_of(shape, inputs, outputs), call, is_long)
     schedule = pointwise.tiled if isinstance(chosen.grid, pointwise.Tiled) else pointwise.linear
     arguments = operands.first_arguments(call, shape, inputs, outputs, chosen.accesses)

@@ -3,8 +3,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from ...launch.arguments import Launch, Size
 from ...schedules import row_passes, rows
@@ -38,11 +40,10 @@ class _Planner:
         self._held = [[job for job in group.members if job.target == name] for name in group.held]
         self._held += [[job] for job in self._with_duty(Duty.REDUCE) if job.target not in group.held]
         stored = {*memory.stored, *(tensor.name for job in others for tensor in job.loads.values())}
-        for job in (
-            *self._with_duty(Duty.STORE),
-            *(jobs[0] for jobs in self._held if jobs[0].target in stored),
-        ):
-            self._space_of[job].write(job)
+        for space in self._spaces:
+            space.write([job for job in self._with_duty(Duty.STORE) if job in space.positions])
+        for job in (jobs[0] for jobs in self._held if jobs[0].target in stored):
+            self._space_of[job].write([job])
 
         is_later_pass = any(job.is_later_pass for job in group.members)
         loaded = {tensor.name for job in group.members for tensor in job.loads.values()}
@@ -90,9 +91,17 @@ class _Planner:
             tuple(total for total, _ in totals),
             rows.Rows(Size(index, self._batch), Size(index, programs), stages),
         )
+        smaller = partial(self._smaller, name, device) if row_layout.can_shrink(work) else None
         name = f"{name}_partials" if work.is_later_pass else name
-        launch = Launch(f"{name}_rows", rows.rows, arguments, tile.warps, batches * programs)
+        launch = Launch(f"{name}_rows", rows.rows, arguments, tile.warps, batches * programs, smaller)
         return launch, [job for _, job in totals]
+
+    def _smaller(self, name: str, device: Device) -> Launch:
+        """Streamed rows have no totals, so the new launch needs no other temporaries."""
+        planner = copy.copy(self)
+        planner._work = self._work._replace(spills=self._work.spills + 1)
+        planner._passes = planner._in_passes()
+        return planner.launch(name, device)[0]
 
     def _buffer_bytes(self) -> int:
         """What the passes over one tile load. After each store, they load again what they still need."""
@@ -158,7 +167,7 @@ class _Planner:
             for slot, held in enumerate(self._held)
             if job in held
         )
-        stores = tuple(outputs[job] for job in jobs if self._group.members[job].duty is Duty.STORE)
+        stores = tuple(outputs[job] for job in self._with_duty(Duty.STORE) if job in jobs and job in outputs)
         earlier = sum(self._space_of[each[0]].is_streamed(self._work) for each in self._passes[:position])
         return row_passes.Pass(stores, reductions, self._position(jobs[0]), REVERSED=earlier % 2 == 1)
 

@@ -16,7 +16,6 @@ NARROW = 256  # rows up to this width share a tile of AREA elements
 AREA = 2048
 WIDEST = 16384  # wider rows do not fit in a program's registers, and are streamed
 WIDEST_WITH_TOTALS = 8192  # the running sums take registers too
-STREAMED = 4096  # the columns of a streamed tile
 MOST_WARPS = 16 if torch.version.hip else 32  # a program has at most 1,024 threads
 # For rows that lie across memory: the widest that stay in registers, a tile's elements, and a vector's. A
 # thread repeats the steps on the statistics of each of its rows, so its vectors are short.
@@ -45,6 +44,7 @@ class Work(NamedTuple):
     has_totals: bool = False
     is_heavy: bool = False  # as in `Call`
     itemsize: int = 4  # of the widest dtype in which it has a whole tile
+    spills: int = 0  # how many larger tiles have been compiled, and have spilled their registers
 
 
 class Tile(NamedTuple):
@@ -77,15 +77,31 @@ def tile(work: Work) -> Tile:
     if width > WIDEST and work.is_heavy:
         return Tile(1, 1024, 16, is_streamed=True)
     if width > WIDEST:
-        # Rows that are streamed twice get the largest programs. Few are then under way, and stay in the
-        # cache.
-        columns = STREAMED if work.passes == 1 else MOST_WARPS * WARP * 16
-        return Tile(1, columns, columns // (WARP * 16), is_streamed=True)
+        warps, each = _streamed_shapes(work)[work.spills]
+        return Tile(1, warps * WARP * each, warps, is_streamed=True)
     if width <= NARROW:
         return Tile(AREA // width, width, AREA // (WARP * 16), loops=work.has_totals)
     # Each thread repeats the steps on a row's statistics, so it gets as many elements as its registers hold.
     each = 16 if work.loads > 2 else 64 if work.loads == 1 and loops and not work.has_totals else 32
     return Tile(1, width, min(16, max(1, width // (WARP * each))), loops=loops)
+
+
+def can_shrink(work: Work) -> bool:
+    """Whether there is a smaller tile to try, if this one spills."""
+    is_wide = (
+        work.rows > 1 and work.columns > WIDEST and not (work.is_later_pass or work.across or work.is_heavy)
+    )
+    return is_wide and work.spills + 1 < len(_streamed_shapes(work))
+
+
+def _streamed_shapes(work: Work) -> list[tuple[int, int]]:
+    """The warps of a program that streams its row, and the elements of each thread, in the order to try."""
+    if work.passes == 1:
+        return [(8, 16), (8, 8)]
+    # Rows that are streamed twice get the largest programs, so that few are under way and stay in the cache.
+    # With more passes, a second program on the multiprocessor works while the first one ends a pass.
+    largest = [(MOST_WARPS, 16), (MOST_WARPS, 8)] if work.passes == 2 else [(16, 16)]
+    return [*largest, (16, 8)]
 
 
 def suits(rows: int, columns: int, across: bool) -> bool:

@@ -65,8 +65,10 @@ class SpacePlan:
         count = sum(result.value_count for result in job.call.computed) or 1
         self.positions[job] = tuple(run * count + value for value in job.values)
 
-    def write(self, job: Job) -> None:
-        self.outputs[job] = self.memory.output(job)._replace(values=(self.positions[job],))
+    def write(self, jobs: Sequence[Job]) -> None:
+        """Gives jobs of one pass their outputs. Of those that fill whole words together, one writes all."""
+        own = [self.memory.output(job)._replace(values=(self.positions[job],)) for job in jobs]
+        self.outputs |= {jobs[index]: output for index, output in operands.interleaved(own).items()}
 
     def inputs(self) -> dict[Buffer, Strided]:
         """The tensors that it reads from memory."""
@@ -174,7 +176,8 @@ class SpacePlan:
         return operands.body_arguments(*runs), tuple(steady.values())
 
     def _buffer(self, tensor: Meta) -> Buffer:
-        return operands.in_words(self.memory.buffer(tensor))
+        """Equal for two views of the same elements, so that a kernel loads those elements once."""
+        return operands.in_words(self.memory.buffer(tensor.selecting(steps=())))
 
     def _is_steady(self, tensor: Strided, work: row_layout.Work) -> bool:
         by_row, by_column = self.varies(tensor)
