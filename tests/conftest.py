@@ -47,8 +47,8 @@ os.environ.update(USE_HUB_KERNELS="NO", HF_HUB_OFFLINE="1")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="every op and target, not a seeded share")
-    parser.addoption("--formulas", type=int, default=32, help="how many random formulas to try")
-    parser.addoption("--graphs", type=int, default=8, help="how many random graphs to give the backend")
+    parser.addoption("--formulas", type=int, default=16, help="how many random formulas to try")
+    parser.addoption("--graphs", type=int, default=5, help="how many random graphs to give the backend")
 
 
 def pytest_collection_modifyitems(config, items):

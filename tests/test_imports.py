@@ -68,6 +68,7 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
         ),  # pads alike
         ("gemsgen.capture.fusing", "gemsgen.runtime.lang"),  # asks where kernels can run
         ("gemsgen.capture.fusing", "gemsgen.runtime.planning.plan"),
+        ("gemsgen.capture.matching", "gemsgen.runtime.shapes.meta"),  # asks whether an op takes a dtype
         (
             "gemsgen.capture.partition",
             "gemsgen.runtime.planning.projections.blocks",

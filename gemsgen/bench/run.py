@@ -36,7 +36,7 @@ def ops(
     todo = [case for op in selected for case in cases_of(Oracle(op, known), getattr(torch, dtype))]
     if not todo:
         raise GemsgenError(f"none of the standard layouts in {dtype} suits these ops; try --dtype")
-    _run(results, package, todo)
+    timed(results, package, todo)
     if survey:
         results.rows.sort(key=lambda row: -row.times.get("gemsgen", math.inf) / (row.floor or 1))
 
@@ -45,12 +45,12 @@ def suite(results: Results) -> None:
     with built(BUILT_IN_SPECS, Path(__file__).with_name("suite.toml")) as package:
         results.overheads += overheads.measure(package)
         results.rows += host.measure(package)
-        _run(results, package, cases.suite())
+        timed(results, package, cases.suite())
 
 
 def fused_layers(results: Results) -> None:
     with built(layers.SPECS) as package, built(BUILT_IN_SPECS) as built_in:
-        _run(results, package, layers.cases(manifest.read(package).ops))
+        timed(results, package, layers.cases(manifest.read(package).ops))
         speed = 1e3 * results.copy_speed
         results.rows.append(measure(layers.huber_loss(), built_in, speed, {}))
         row, difference = optimizer.measure(built_in, speed)
@@ -60,7 +60,7 @@ def fused_layers(results: Results) -> None:
 
 def row_wise(results: Results) -> None:
     with built(rows.SPECS) as package:
-        _run(results, package, rows.cases())
+        timed(results, package, rows.cases())
 
 
 @contextmanager
@@ -99,7 +99,7 @@ class _Worker:
 
 
 @warming.shared_caches()
-def _run(results: Results, package: Path, todo: Sequence[Case]) -> None:
+def timed(results: Results, package: Path, todo: Sequence[Case]) -> None:
     """Other processes compile all the cases first, while the worker starts up on one of them."""
     worker, console = _Worker(), Console(stderr=True)
     try:

@@ -36,11 +36,11 @@ def close_anywhere(outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form is within a few ulps of float32, where even the exact one rounds.
 
     Any kernel may use these. That leaves out a quotient such as `x / y`, which eager often has exactly, and
-    all that leads to a decision.
+    all that leads to a decision or to an angle.
     """
     close = {node for node in irrational(outputs) if node.code is Code.PRIMITIVE and node.value.is_fast_close}
     rounded = (node for node in device_nodes(outputs) if node.code is Code.ROUND)
-    return close - _before_jumps(outputs) - set(device_nodes(rounded))
+    return close - _before_jumps(outputs) - _before_angles(outputs) - set(device_nodes(rounded))
 
 
 def close_enough(outputs: Sequence[Node]) -> set[Node]:
@@ -53,6 +53,7 @@ def close_enough(outputs: Sequence[Node]) -> set[Node]:
     nodes = device_nodes(outputs)
     extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))
     exact = (_before_jumps(outputs) - irrational(outputs)).union(device_nodes(extremes))
+    exact |= _before_angles(outputs)
     return {node for node in nodes if node.code is Code.PRIMITIVE and node.value.is_fast_close} - exact
 
 
@@ -79,6 +80,13 @@ def _before_jumps(outputs: Sequence[Node]) -> set[Node]:
     return set(
         device_nodes(node for node in device_nodes(outputs) if _can_jump(node) and node not in outputs)
     )
+
+
+def _before_angles(outputs: Sequence[Node]) -> set[Node]:
+    """A sine magnifies a relative error by its angle, without any bound. So do many special functions."""
+    steps = (node for node in device_nodes(outputs) if node.code is Code.PRIMITIVE)
+    waves = (node for node in steps if node.value.name in ("sin", "cos", "tan") or node.value.cost > 1)
+    return set(device_nodes(arg for node in waves for arg in node.args if arg.on_device))
 
 
 def _can_jump(node: Node) -> bool:

@@ -87,7 +87,7 @@ def gradients(function, *inputs, grad=None):
     return torch.autograd.grad(result, inputs, torch.ones_like(result) if grad is None else grad)
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(6)
 @pytest.mark.parametrize("name", tomllib.loads(SPECS))
 def test_matches_eager_forward_and_backward(package, name):
     report = package.validate(name)
@@ -220,6 +220,7 @@ def test_a_kink_that_differs_from_the_reference_is_a_warning(package_of):
     assert not spelled.validate("f").warnings
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "fault", ['formula = "sin(x)"\ngrad.x = "-grad * cos(x)"', 'formula = "sin(x.detach())"']
 )

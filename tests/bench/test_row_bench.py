@@ -35,6 +35,11 @@ FLOORS = {
     "rms_norm_fp8": 68,
     "masked_mean_loss": 260,
     "advantage_whitening": 51,
+    "qk_norm_rope_interleaved": 193,
+    "group_norm_silu": 283,
+    "softcapped_cross_entropy": 1063,
+    "jsd_distill_loss": 1775,
+    "swiglu_group_fp8": 128,
 }
 SMALL = {case.name: replace(case, device="cpu") for case in rows.formulas(small=True)}
 SCALE = Case(

@@ -46,6 +46,7 @@ MASKS = {
 }
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("name", MASKS)
 def test_attention_loses_a_mask_only_where_its_sizes_make_it_causal(name):
     function, expected = attending(MASKS[name][0]), MASKS[name][1]

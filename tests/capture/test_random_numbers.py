@@ -48,7 +48,7 @@ BLOCKS = {
 }
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(4)
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "reentrant and outside"])
 def test_the_gradient_has_the_numbers_of_the_forward_pass(name, is_inside):

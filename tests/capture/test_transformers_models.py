@@ -45,6 +45,7 @@ def test_a_model_from_transformers_trains_with_checkpointing(llama):
     assert "tag_activation_checkpoint" in compiler.calls and "rsqrt" not in compiler.calls
 
 
+@pytest.mark.exhaustive
 def test_a_model_from_transformers_generates(llama):
     """The first call takes the prompt, and each later one a single token and a longer cache."""
     tokens, compiler = torch.randint(3, 50, (2, 8), device=DEVICE), Recorded()

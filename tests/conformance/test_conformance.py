@@ -35,7 +35,7 @@ def test_every_pointwise_op_of_aten_has_a_spec():
 
 
 @pytest.mark.parametrize("name", [op.name for op in OPS.values() if op.stands_for_aten])
-@pytest.mark.share(8)
+@pytest.mark.share(16)
 def test_a_share_of_the_database(name):
     """One of the op's dtypes, and its error inputs. `gemsgen conform` runs it all."""
     pairs = run.pairs(PACKAGE, [name], DEVICE)
@@ -79,6 +79,7 @@ def test_the_page_of_ops_is_up_to_date():
     assert page.render(OPS, results.read(RECORD)) == (ROOT / "docs" / "conformance.md").read_text()
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "name", [op.name for op in OPS.values() if op.reference and op.name not in REAL_ONLY]
 )

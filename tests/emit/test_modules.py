@@ -67,6 +67,7 @@ def test_a_name_is_not_taken_over_while_its_value_is_needed():
     assert lines[2:] == ["new_x = x * y", "return new_x - x"]
 
 
+@pytest.mark.share(3)
 @pytest.mark.parametrize("name", ["fast", "FAST", "has_y", "out_dtype", "compute", "inputs", "backward"])
 def test_an_option_can_have_the_name_of_another_input(package_of, name):
     def result(name):

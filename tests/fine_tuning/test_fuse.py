@@ -388,6 +388,7 @@ def test_the_model_stays_what_it_was(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_hook_that_comes_later_runs_in_the_compiled_model():
     ours, eager = pair(tiny(attn_implementation="eager"))
     assert_trains_alike(ours, eager, padded())

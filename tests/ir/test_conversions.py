@@ -57,6 +57,7 @@ OPERANDS = [
 ]
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("backend", ["kernel", "fallback"])
 @pytest.mark.parametrize("name", FORMULAS)
 def test_mixed_dtypes_give_eagers_bits(package_of, monkeypatch, name, backend):
@@ -89,7 +90,7 @@ def test_a_tie_of_0_dim_float64_tensors_is_one_in_a_float32_gradient_too(package
     torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.share(3)
+@pytest.mark.share(6)
 @pytest.mark.parametrize("backend", ["kernel", "fallback"])
 @pytest.mark.parametrize(
     "name", [name for name, row in PRIMITIVES.items() if row.promotes and row.parameters[1:]]

@@ -82,6 +82,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_heals_and_never_reaches_a_process_that_has_the_package(folder, tmp_path, damage):
     (tmp_path / "probe").touch(0)

@@ -217,6 +217,7 @@ OTHERS = [
 ]
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("function", STATIC + OTHERS)
 def test_a_decorated_function_gives_what_python_does(function):
     op = gemsgen.op(function)

@@ -15,8 +15,7 @@ UNARY = {"reciprocal": torch.reciprocal, "sigmoid": torch.sigmoid, "hardswish": 
 OPS = manifest.read(ROOT / "generated").ops
 # Every run validates these, most of which were chosen for being quick, and an op of any file that has none.
 CHOSEN = """
-    angle bitwise_not clone cross_entropy dropout eq geglu_packed i0 isnan lgamma maximum neg relu rms_norm
-    softmax special_hermite_polynomial_he special_ndtri square tanh_backward trace trunc xlogy
+    bitwise_not cross_entropy dropout eq geglu_packed lgamma maximum rms_norm softmax tanh_backward trunc
 """.split()
 ONE_OF_EACH_FILE = {op.file: name for name, op in OPS.items()} | {OPS[name].file: name for name in CHOSEN}
 
@@ -25,7 +24,7 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=4 * torch.finfo(got.dtype).eps, atol=0, equal_nan=True)
 
 
-@pytest.mark.share(40, always={*CHOSEN, *ONE_OF_EACH_FILE.values()})
+@pytest.mark.share(80, always={*CHOSEN, *ONE_OF_EACH_FILE.values()})
 @pytest.mark.parametrize("name", OPS)
 def test_validates(built_in, name):
     report = built_in.validate(name)

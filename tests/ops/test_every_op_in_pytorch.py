@@ -25,7 +25,7 @@ PLAIN = [name for name, op in BUILT_IN.items() if not op.answers]
 NAMES = PLAIN + [f"layer {name}" for name in tomllib.loads(LAYERS)]
 # These take no float64, their logits have the dtype of their operands, and vmap runs each sample in turn.
 PROJECTING = ["linear_cross_entropy", "linear_log_probs"]
-pytestmark = pytest.mark.share(12)
+pytestmark = pytest.mark.share(24)
 
 
 @pytest.fixture

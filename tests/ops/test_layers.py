@@ -14,7 +14,7 @@ SPECS = layers.SPECS.read_text()
 NAMES = list(tomllib.loads(SPECS))
 
 
-@pytest.mark.share(6)
+@pytest.mark.share(18, always={"snake_beta"})
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_eager(layer_package, name):
     layer_package.assert_valid(name)

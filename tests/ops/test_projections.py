@@ -156,6 +156,7 @@ def matmuls(monkeypatch):
     return shapes
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_results_and_gradients_are_eagers(package, matmuls, name):
     arguments, times = arguments_of(name), FORMULAS[name][2]
@@ -340,7 +341,7 @@ def test_what_no_blocks_could_compute_is_refused_at_build_time(formula, message)
         program_of(formula)
 
 
-@pytest.mark.share(2)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["cross_entropy_of", "z_loss"])
 def test_the_validator_finds_shapes_for_a_projection(package, monkeypatch, name):
     monkeypatch.delenv("GEMSGEN_BLOCK_BYTES")

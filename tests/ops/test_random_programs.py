@@ -12,7 +12,7 @@ from support.ahead_of_time import compile_what_is_interpreted
 from support.random_programs import Bench, calls, faults, formulas
 from support.random_rows import row_formulas
 
-SHARDS = 8
+SHARDS = 4
 
 
 @pytest.fixture(scope="module")

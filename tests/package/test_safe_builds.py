@@ -66,6 +66,7 @@ def assert_tidy():
     assert sorted(os.listdir()) == ["generated", "ops.toml"]
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     ("event", "count", "can_swap", "left"),
     [

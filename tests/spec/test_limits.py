@@ -64,6 +64,7 @@ PAST = {
 }
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("case", PAST)
 def test_past_a_limit(case):
     text, message = PAST[case]
@@ -101,6 +102,7 @@ def test_a_value_that_is_used_twice_does_not_double_the_work(step, output):
     assert len(rendered(op(formula, "x: Tensor, k: float, a: bool, b: bool"))["_kernels/f.py"]) < 100_000
 
 
+@pytest.mark.exhaustive
 def test_well_below_the_limits(package_of):
     usual = sys.getrecursionlimit()
     ops = package_of(

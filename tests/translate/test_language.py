@@ -133,7 +133,7 @@ def package(package_of):
     return package_of(SPECS)
 
 
-@pytest.mark.share(8)
+@pytest.mark.share(16)
 @pytest.mark.parametrize("name", NAMES)
 def test_matches_eager(package, name):
     package.assert_valid(name)
@@ -147,7 +147,7 @@ NARROWER = {
 }
 
 
-@pytest.mark.share(12)
+@pytest.mark.share(24)
 # Only their true values can judge the special functions, which is done for the ops that are made of them.
 @pytest.mark.parametrize(
     "name",

@@ -70,7 +70,7 @@ FORMULAS = [
 ]
 
 
-@pytest.mark.share(3)
+@pytest.mark.share(6)
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_a_formula_agrees_with_eager(package_of, monkeypatch, formula):
     op, eager = op_and_eager(package_of, formula)
@@ -85,7 +85,7 @@ def test_a_formula_agrees_with_eager(package_of, monkeypatch, formula):
     )
 
 
-@pytest.mark.share(3)
+@pytest.mark.share(6)
 @pytest.mark.parametrize(
     "formula",
     ["x.amax(-1)", "x.min(-1)", "x.max()", "x.argmax(-1)", "x.prod(-1)", "x.logsumexp(-1)", "x.softmax(-1)"],
@@ -107,6 +107,7 @@ def test_ties_zeros_infinities_and_nan(package_of, formula):
         assert_close(results_and_gradients(op, x), results_and_gradients(eager, x), equal_nan=True)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "formula", ["x.sum(-1), x.mean(-1), x.prod(-1), x.logsumexp(-1)", "x.softmax(-1), x.all(-1)"]
 )
@@ -208,6 +209,7 @@ def test_random_numbers_are_the_same_in_every_pass(package_of):
         assert_close(torch.autograd.grad(shares.sum(), x)[0], shares)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "update",
     [

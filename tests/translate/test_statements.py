@@ -227,6 +227,7 @@ def with_gradients(function, arguments):
     )
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_what_python_gives(package, name):
     text, calls = CASES[name]

@@ -54,7 +54,7 @@ def package(package_of):
     return package_of(f'{SPECS}\n[swap]\nformula = "{SWAP}"\n[total]\nformula = "(x * y).sum(-1)"')
 
 
-@pytest.mark.share(3)
+@pytest.mark.share(6)
 @pytest.mark.parametrize("name", tomllib.loads(SPECS))
 def test_matches_eager(package, name):
     report = package.validate(name)
@@ -174,7 +174,7 @@ def test_a_sum_that_passes_through_the_cache(package_of, monkeypatch, shape):
     assert torch.equal(ops.f(x, y), (x * y).sum(-1))
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(4)
 @pytest.mark.parametrize(
     ("formula", "x", "y"),
     [

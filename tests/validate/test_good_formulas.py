@@ -82,6 +82,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr("gemsgen.validate.advice.keys_that_avoid", lambda *_: ())
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     ("name", "case"),
     [

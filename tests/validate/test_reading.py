@@ -72,7 +72,7 @@ def misread(monkeypatch):
     parsed.cache_clear()
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(6)
 @pytest.mark.parametrize(
     ("formula", "change", "message"),
     [
@@ -109,6 +109,7 @@ def test_a_misread_formula_fails(package_of, misread, formula, change, message):
     assert message in failures[0].detail
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize(
     "change", [None, subtraction_as_addition, pytest.param(without_contexts, marks=pytest.mark.exhaustive)]
 )

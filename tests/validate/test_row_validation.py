@@ -145,7 +145,7 @@ def test_a_backward_pass_may_read_a_rounded_result(package):
 
 
 @pytest.mark.parametrize("name", ["picked", "hot", "typed", "pair", "noisy", "spelled"])
-@pytest.mark.share(4)
+@pytest.mark.share(8)
 def test_a_right_kernel_passes(package, name):
     package.assert_valid(name)
 

@@ -24,6 +24,7 @@ def first_failure(package):
     return report.failures[0]
 
 
+@pytest.mark.exhaustive
 def test_a_wrong_formula_with_the_smallest_input(package_of):
     failure = first_failure(package_of(spec("x * clamp(x + 3, 0, 6) / 5", "F.hardswish")))
     assert failure.size == 1

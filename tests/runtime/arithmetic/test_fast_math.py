@@ -66,6 +66,7 @@ def assert_accurate(got, reference, *inputs):
     assert right.all(), [each[~right][:5].tolist() for each in (*inputs, got, eager, exact)]
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", UNARY)
 def test_built_in_on_every_input(built_in, name, dtype):
@@ -123,7 +124,16 @@ def test_an_element_does_not_depend_on_its_neighbours(ops):
 
 
 @pytest.mark.parametrize(
-    "formula", ["expm1(x) - x", "y + atan(x)", "x / y - 1", "floor(x / y)", "sigmoid(x) > y", "sinh(x).sum()"]
+    "formula",
+    [
+        "expm1(x) - x",
+        "y + atan(x)",
+        "x / y - 1",
+        "floor(x / y)",
+        "sigmoid(x) > y",
+        "sinh(x).sum()",
+        "y + sin(exp(x))",
+    ],
 )
 def test_no_cheaper_form_where_its_error_would_grow(formula):
     assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]

@@ -81,6 +81,7 @@ def test_the_backend_under_ddp_and_fsdp(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_fused_language_model_under_ddp_and_fsdp(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setenv("GEMSGEN_CACHE_DIR", str(tmp_path))

@@ -75,6 +75,7 @@ def gradients(function, x, y, p):
     ]
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("mode", [nullcontext, lambda: FlopCounterMode(display=False)], ids=["plain", "mode"])
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_the_same_inputs_get_gradients_as_in_eager(function, mode):

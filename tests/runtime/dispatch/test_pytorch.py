@@ -251,6 +251,7 @@ def test_mixed_dtypes_under_autocast(mine):
     assert_close(torch.autograd.grad(ours.sum(), (h, w)), torch.autograd.grad(theirs.sum(), (h, w)))
 
 
+@pytest.mark.exhaustive
 def test_the_example_follows_the_eager_model():
     run = subprocess.run(
         [sys.executable, ROOT / "examples" / "transformer.py"], capture_output=True, text=True

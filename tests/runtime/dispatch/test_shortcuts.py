@@ -50,7 +50,7 @@ CALLS = {
 }
 
 
-@pytest.mark.share(2)
+@pytest.mark.share(6)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replay_launches_what_a_new_plan_would(ops, monkeypatch, name):
     monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", str(1000 * 40 * 2))

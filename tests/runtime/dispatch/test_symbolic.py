@@ -85,6 +85,7 @@ def test_a_size_as_a_number_stays_dynamic_in_export(ops, mine, strict):
     assert_close(program(x), Model()(x))
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("picked", ["x[keep]", "x[:, :4].repeat(1, 2).narrow(0, 0, keep.sum().item())"])
 def test_a_size_that_depends_on_data(mine, backend, picked):

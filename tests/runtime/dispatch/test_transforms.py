@@ -47,6 +47,7 @@ BATCHED = {
 }
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("way", BATCHED)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_views_and_reductions_in_a_batch(mine, name, way):

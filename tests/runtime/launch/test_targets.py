@@ -73,7 +73,7 @@ def kernels_of(package, name, dtype, arch):
     return compiled(package.ops, both, arch)
 
 
-@pytest.mark.share(4)
+@pytest.mark.share(8)
 def test_compiles(request, tmp_path, name, arch, dtypes):
     package = request.getfixturevalue("built_in" if arch in NVIDIA else "for_amd")
     if name.endswith("_fp8") and arch == 80:

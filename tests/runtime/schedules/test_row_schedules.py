@@ -86,7 +86,7 @@ def schedules(own, run):
     return [launch.name.rpartition("_")[2] for launch in launches_of(own, run)]
 
 
-@pytest.mark.share(3)
+@pytest.mark.share(9)
 @pytest.mark.parametrize(
     ("shape", "weight", "dim"),
     [

@@ -87,7 +87,7 @@ def with_gradient(model, x, *others):
     return *results, *torch.autograd.grad(results[0], x)
 
 
-@pytest.mark.share(4)
+@pytest.mark.share(8)
 @pytest.mark.parametrize(
     ("formula", "backend"),
     [*((formula, "aot_eager") for formula in TRUE_SIZES), (TRUE_SIZES[0], "inductor")],

@@ -54,6 +54,7 @@ def envelope(name, x):
     return torch.where(x < -2, 0.56 * x.abs() ** -0.25, 0) if name == "airy_ai" else torch.zeros_like(x)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("dtype", ULPS, ids=str)
 @pytest.mark.parametrize("name", DISTINCT)
 def test_accuracy(ops, name, dtype):

@@ -61,6 +61,7 @@ def test_erfcx_and_log_ndtr(ops, dtype):
     assert_true_to(12, ops, "special_log_ndtr", dtype, x)
 
 
+@pytest.mark.share(2)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_digamma_and_trigamma(ops, dtype):
     x = torch.cat([between(0, 4), between(4, 30), decades(-30, 30), -decades(-30, -1), between(-20, 0)])
