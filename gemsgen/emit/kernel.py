@@ -46,10 +46,9 @@ class Body:
         self.guards = {node: guard for node, guard in guards(kernel.roots, True, safe).items() if guard}
         # The terms of a gradient can cancel, so they get only the cheaper forms that are close.
         results = [piece.value for result in kernel.results for piece in result.pieces]
-        self._cheaper = precision.forgiving(program.types, results) if not self.is_backward else set()
-        self._cheaper |= (precision.close_enough if program.is_row_wise else precision.close_anywhere)(
-            results
-        )
+        self._forgiving = precision.forgiving(program.types, results) if not self.is_backward else set()
+        close = precision.close_enough if program.is_row_wise else precision.close_anywhere
+        self._cheaper = self._forgiving | close(results)
         self._divisions: dict[Node, str] = {}
         if program.is_row_wise:
             # The forward kernel decides for both, so that the backward kernel recomputes the same values.
@@ -129,6 +128,7 @@ class Body:
             self._program.types,
             self._inputs,
             self._cheaper,
+            self._forgiving,
             self._divisions,
             irrational,
             self.is_backward,

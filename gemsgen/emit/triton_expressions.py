@@ -27,6 +27,7 @@ class TritonSpeller(Speller):
     types: Types
     inputs: Inputs
     cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
+    forgiving: Set[Node]  # those of them whose form need not be close
     divisions: Mapping[Node, str]  # the names of the helpers for those that need not be correctly rounded
     irrational: Set[Node]
     is_backward: bool
@@ -96,6 +97,8 @@ class TritonSpeller(Speller):
         primitive: Primitive = node.value
         if node in self.divisions:
             return Spelling("fn", self.divisions[node])
+        if primitive.fast_close and node in self.cheaper and node not in self.forgiving:
+            return primitive.fast_close
         if primitive.fast and node in self.cheaper:
             return primitive.fast if node in self.irrational else primitive.fast_rational or primitive.fast
         if primitive.triton_backward and self.is_backward:

@@ -53,7 +53,8 @@ class Primitive:
     derivatives: tuple[str, ...] = ()
     fast: Spelling | None = None  # the cheaper form, as `runtime/arithmetic/fast.py` describes it
     fast_rational: Spelling | None = None  # replaces `fast` in a quotient that is not `precision.irrational`
-    is_fast_close: bool = False  # the cheaper form is within a few ulps of float32 for usual operands
+    is_fast_close: bool = False  # a cheaper form is within a few ulps of float32 for usual operands
+    fast_close: Spelling | None = None  # a form that is so close, if `fast` itself is not
     triton_bool: Spelling | None = None  # replaces `triton` where the operands can be bools
     triton_backward: Spelling | None = None  # replaces `triton` in a backward kernel
     accepts: tuple[str, ...] = ()  # the kinds that the common dtype can be of; empty for all
@@ -226,7 +227,8 @@ _ROWS = (
               module="fn"),
     _function("sinh", "grad * cosh(input)", cheaper=True),
     _function("cosh", "grad * sinh(input)", sign=Sign.ALWAYS),
-    _function("tanh", "grad * add_scaled(1, result, -result)", cheaper=True, is_fast_close=True, **_KEEPS),
+    _function("tanh", "grad * add_scaled(1, result, -result)",
+              cheaper=True, is_fast_close=True, fast_close=_fast("close_tanh"), **_KEEPS),
     _function("one_plus_tanh", "grad * (result * one_plus_tanh(-input))",
               module="fn", cheaper=True, is_fast_close=True, sign=Sign.ALWAYS),
     _function("asinh", "grad * rsqrt(input * input + 1)", cheaper=True),

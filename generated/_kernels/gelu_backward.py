@@ -26,7 +26,7 @@ def gelu_backward_kernel(at, grad_output, input, APPROXIMATE_IS_TANH: tl.constex
     if APPROXIMATE_IS_TANH:
         square = input * input
         input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
-        t = fast.tanh(input_square_product, FAST)
+        t = fast.close_tanh(input_square_product, FAST)
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
         slope_input_choice = (
             0.5 * fast.one_plus_tanh(input_square_product, FAST)
@@ -50,7 +50,7 @@ def gelu_backward_backward_kernel(
         square = input * input
         input_square_product = 0.7978845608028654 * (input + 0.044715 * (square * input))
         input_square_one_plus_tanh = fast.one_plus_tanh(input_square_product, FAST)
-        t = fast.tanh(input_square_product, FAST)
+        t = fast.close_tanh(input_square_product, FAST)
         add_scaled_one_t_minus_t = fn.add_scaled(1, t, fn.neg(t))
         input_t_product = 0.5 * input * add_scaled_one_t_minus_t
         slope = 0.7978845608028654 * (1 + 0.134145 * square)
@@ -122,7 +122,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("grad_output", reads=("input",)), Gradient("input", reads=("grad_output", "input"))],
 )
-_op = Op(_definition, module=__name__, digest=0x23F0BBBA)
+_op = Op(_definition, module=__name__, digest=0x65A48CA4)
 
 
 def call(grad_output, input, *, approximate='none', out=None):

@@ -162,7 +162,7 @@ def linear_cross_entropy_backward_kernel(
     if HAS_SOFT_CAP:
         tanh_logits_over_soft_cap = libdevice.tanh(fn.div(logits, soft_cap))
         logits = soft_cap * tanh_logits_over_soft_cap
-        tanh_logits_over_soft_cap_rows = fast.tanh(
+        tanh_logits_over_soft_cap_rows = fast.close_tanh(
             fn.div_by_number(logits_rows.to(tl.float32), soft_cap), FAST
         )
     peak = reduced.amax(logits, peak, at)
@@ -393,7 +393,7 @@ _definition = Definition(
     projects=True,
     saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0xE3ADD16E)
+_op = Op(_definition, module=__name__, digest=0x07399EFE)
 
 
 def call(

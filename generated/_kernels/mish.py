@@ -36,7 +36,7 @@ def mish_kernel(at, input, HALF: tl.constexpr, FAST: tl.constexpr):
 def mish_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    t = fast.tanh(libdevice.log1p(fast.exp(input, FAST)), FAST)
+    t = fast.close_tanh(libdevice.log1p(fast.exp(input, FAST)), FAST)
     return grad * (t + input * fast.sigmoid(input, FAST) * fn.add_scaled(1, t, fn.neg(t)))
 
 
@@ -64,7 +64,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x66BF0057)
+_op = Op(_definition, module=__name__, digest=0x8DD49627)
 
 
 def call(input, *, out=None):

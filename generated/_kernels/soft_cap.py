@@ -23,7 +23,7 @@ def soft_cap_kernel(at, x, cap, FAST: tl.constexpr):
 def soft_cap_backward_kernel(at, x, grad, cap, FAST: tl.constexpr):
     x = load(x, at)
     grad = load(grad, at)
-    tanh_x_over_cap = fast.tanh(fn.div(x, cap), FAST)
+    tanh_x_over_cap = fast.close_tanh(fn.div(x, cap), FAST)
     return fast.div(grad * cap * fn.add_scaled(1, tanh_x_over_cap, fn.neg(tanh_x_over_cap)), cap, FAST)
 
 
@@ -50,7 +50,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x", reads=("x",))],
 )
-_op = Op(_definition, module=__name__, digest=0x77C1D7E7)
+_op = Op(_definition, module=__name__, digest=0xAA1ED8A6)
 
 
 def call(x, cap, *, out=None):

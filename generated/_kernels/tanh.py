@@ -23,7 +23,7 @@ def tanh_kernel(at, input, FAST: tl.constexpr):
 def tanh_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    out = fast.tanh(input, FAST)
+    out = fast.close_tanh(input, FAST)
     return grad * fn.add_scaled(1, out, fn.neg(out))
 
 
@@ -48,7 +48,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x9B9A8483)
+_op = Op(_definition, module=__name__, digest=0x96D536C0)
 
 
 def call(input, *, out=None):

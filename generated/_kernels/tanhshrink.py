@@ -16,14 +16,14 @@ from .._runtime.shapes import meta
 @triton.jit
 def tanhshrink_kernel(at, input, FAST: tl.constexpr):
     input = load(input, at)
-    return input - fast.tanh(input, FAST)
+    return input - fast.close_tanh(input, FAST)
 
 
 @triton.jit
 def tanhshrink_backward_kernel(at, input, grad, FAST: tl.constexpr):
     input = load(input, at)
     grad = load(grad, at)
-    tanh_input = fast.tanh(input, FAST)
+    tanh_input = fast.close_tanh(input, FAST)
     return grad - grad * fn.add_scaled(1, tanh_input, fn.neg(tanh_input))
 
 
@@ -49,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xAA3F1FAB)
+_op = Op(_definition, module=__name__, digest=0x08828DB9)
 
 
 def call(input, *, out=None):

@@ -78,9 +78,19 @@ def sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
         share = hardware.reciprocal(1 + hardware.exp2(x * 2.8853900817779268))
-        # The subtraction would cancel near 0, so a minimax fit takes over there.
-        near = x * fn.horner(x * x, (-0.0477941821, 0.132776282, -0.333318822, 1.0))
-        return tl.where(tl.abs(x) < 0.4, near, tl.fma(share, -2.0, 1.0))
+        # Below 2**-7, tanh(x) is x to 2**-15; above it the subtraction loses no more than that.
+        return tl.where(tl.abs(x) < 0.0078125, x, tl.fma(share, -2.0, 1.0))
+    else:
+        return libdevice.tanh(x)
+
+
+@triton.jit
+def close_tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """Within a few ulps of float32, and rounded correctly near 1 and -1, where the derivative cancels."""
+    if FAST and x.dtype.is_fp32():
+        share = hardware.reciprocal(1 + hardware.exp2(tl.abs(x) * 2.8853900817779268))
+        near = x * fn.horner(x * x, (-0.0477941821, 0.132776282, -0.333318822, 1.0))  # a minimax fit
+        return tl.where(tl.abs(x) < 0.4, near, libdevice.copysign(tl.fma(share, -2.0, 1.0), x))
     else:
         return libdevice.tanh(x)
 

@@ -137,3 +137,11 @@ def test_an_element_does_not_depend_on_its_neighbours(ops):
 )
 def test_no_cheaper_form_where_its_error_would_grow(formula):
     assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]
+
+
+def test_the_gradient_of_a_saturated_tanh_is_as_near_as_in_float32(ops):
+    x = torch.linspace(-8, 8, 513, device=DEVICE).bfloat16().requires_grad_()
+    (got,) = torch.autograd.grad(ops.tanh(x).sum(), x)
+    exact = x.detach().double().cosh() ** -2
+    # Rounding tanh to float32 alone moves 1 - tanh**2 by up to 2**-24.
+    assert ((got.double() - exact).abs() <= 2**-8 * exact + 1.1 * 2**-24).all()
