@@ -117,6 +117,7 @@ _AS_THEY_ARE |= {
 _TWINS: dict[str, _Function] = {
     "add_scaled": _add_scaled,
     "binary_exponent": lambda x: torch.frexp(x)[1].to(x.dtype),
+    "close_tanh": torch.tanh,
     "conj": torch.conj_physical,
     "div_by_number": torch.div,
     "fast_sin": torch.sin,

@@ -145,3 +145,16 @@ def test_the_gradient_of_a_saturated_tanh_is_as_near_as_in_float32(ops):
     exact = x.detach().double().cosh() ** -2
     # Rounding tanh to float32 alone moves 1 - tanh**2 by up to 2**-24.
     assert ((got.double() - exact).abs() <= 2**-8 * exact + 1.1 * 2**-24).all()
+
+
+def test_the_close_tanh_is_within_a_few_ulps_of_float32(package_of):
+    """Subtracting the nearest half leaves the last bits of the float32 value."""
+    package = package_of('[f]\nformula = "tanh(x) - y"')
+    assert "fast.close_tanh" in package.source("f")
+    x = every_value(torch.bfloat16)
+    x = x[(x.abs() > 2**-20) & x.isfinite()]
+    exact = x.double().tanh()
+    nearest = exact.bfloat16()
+    rest = exact - nearest.double()
+    error = (package.ops.f(x, nearest).double() - rest).abs()
+    assert (error <= 6 * ulp(exact, torch.float32) + ulp(rest, torch.bfloat16)).all()
