@@ -47,12 +47,13 @@ class Body:
         # The terms of a gradient can cancel, so they get only the cheaper forms that are close.
         results = [piece.value for result in kernel.results for piece in result.pieces]
         self._forgiving = precision.forgiving(program.types, results) if not self.is_backward else set()
-        close = precision.close_enough if program.is_row_wise else precision.close_anywhere
-        self._cheaper = self._forgiving | close(results)
+        forward = [piece.value for result in program.forward.results for piece in result.pieces]
         self._divisions: dict[Node, str] = {}
-        if program.is_row_wise:
+        if not program.is_row_wise:
+            self._cheaper = self._forgiving | precision.close_anywhere(program.types, results, forward)
+        else:
+            self._cheaper = self._forgiving | precision.close_enough(program.types, results)
             # The forward kernel decides for both, so that the backward kernel recomputes the same values.
-            forward = [piece.value for result in program.forward.results for piece in result.pieces]
             places = set(map(program.names.position, precision.by_reciprocal(forward)))
             multiplying = {n for n in self.guards if n.value is _DIV and program.names.position(n) in places}
             self._cheaper -= multiplying

@@ -9,6 +9,11 @@ from .graph import Code, Node, device_nodes
 from .primitives import CONDITION, PRIMITIVES, Sign, Steady
 from .types import Types
 
+_DIV = PRIMITIVES["div"]
+# The functions whose domain ends at 1 or -1, and the position of each operand whose domain ends at 0.
+_EDGE_AT_ONE = "acos acosh asin atanh erfinv log1p".split()
+_EDGE_AT_ZERO = {"div": 1, **dict.fromkeys("log log2 log10 pow reciprocal rsqrt sqrt".split(), 0)}
+
 
 def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     """Returns the nodes that can afford a small relative error, as it reaches no output magnified.
@@ -21,10 +26,7 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     used = {arg for node in nodes for arg in node.args}
     # Final casts round as a store would.
     closing = {n for n in outputs if n.code is Code.CAST and n not in used}
-    positive: set[Node] = set()
-    for node in nodes:
-        if _is_positive(types, node, positive):
-            positive.add(node)
+    positive = _positive(types, nodes)
     strict: set[Node] = set()
     for node in reversed(nodes):
         steady = () if node in strict else (0,) if node in closing else _steady_positions(node, positive)
@@ -32,29 +34,34 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     return set(nodes) - strict
 
 
-def close_anywhere(outputs: Sequence[Node]) -> set[Node]:
-    """Returns the steps whose cheaper form is within a few ulps of float32, where even the exact one rounds.
+def close_anywhere(types: Types, outputs: Sequence[Node], forward: Sequence[Node]) -> set[Node]:
+    """Returns the steps whose cheaper form is within a few ulps of float32, where eager rounds to a half.
 
-    Any kernel may use these. That leaves out a quotient such as `x / y`, which eager often has exactly, and
-    all that leads to a decision or to an angle.
+    Any kernel of a pointwise op may use these, unless the formula, whose results are `forward`, has a cast:
+    eager may then have all of float32's bits. That leaves out a quotient that eager often has exactly, such
+    as `x / y` or `exp(x) / exp(y)`, and all that leads to a decision, an angle or the edge of a domain.
     """
-    close = {node for node in irrational(outputs) if node.code is Code.PRIMITIVE and node.value.is_fast_close}
+    if any(node.code is Code.CAST for node in device_nodes(forward)):
+        return set()
+    inexact = irrational(outputs)
     rounded = (node for node in device_nodes(outputs) if node.code is Code.ROUND)
-    return close - _before_jumps(outputs) - _before_angles(outputs) - set(device_nodes(rounded))
+    exact = {node for node in inexact if node.value is _DIV and inexact.issuperset(node.args)}
+    exact |= _before_jumps(outputs) | _before_angles(outputs) | _quotients_before_edges(types, outputs)
+    return (_with_close_forms(outputs) & inexact) - exact.union(device_nodes(rounded))
 
 
-def close_enough(outputs: Sequence[Node]) -> set[Node]:
+def close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form adds no more error than the order of a sum does.
 
     An op that reduces rows may use these wherever they stand, and in its gradient too. That leaves out a
-    quotient that may land exactly on the edge of a comparison or a rounding. It also leaves out the terms of
-    a maximum, which have to be the same in both kernels.
+    quotient that may land exactly on the edge of a comparison, a rounding or a function's domain. It also
+    leaves out the terms of a maximum, which have to be the same in both kernels.
     """
     nodes = device_nodes(outputs)
     extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))
     exact = (_before_jumps(outputs) - irrational(outputs)).union(device_nodes(extremes))
-    exact |= _before_angles(outputs)
-    return {node for node in nodes if node.code is Code.PRIMITIVE and node.value.is_fast_close} - exact
+    exact |= _before_angles(outputs) | _quotients_before_edges(types, outputs)
+    return _with_close_forms(outputs) - exact
 
 
 def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
@@ -66,14 +73,43 @@ def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
     for node in device_nodes(outputs):
         if node.code is Code.LOAD or (node.code is not Code.REDUCE and not elementwise.isdisjoint(node.args)):
             elementwise.add(node)
-            found.update([node] * (node.value is PRIMITIVES["div"] and node.args[1].code is Code.SCALAR))
+            found.update([node] * (node.value is _DIV and node.args[1].code is Code.SCALAR))
     return found - _before_jumps(outputs)
 
 
 def smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
     """Returns the divisions whose last bit no comparison or rounding depends on."""
-    divisions = {node for node in device_nodes(outputs) if node.value is PRIMITIVES["div"]}
+    divisions = {node for node in device_nodes(outputs) if node.value is _DIV}
     return divisions - _before_jumps(outputs)
+
+
+def _with_close_forms(outputs: Sequence[Node]) -> set[Node]:
+    return {n for n in device_nodes(outputs) if n.code is Code.PRIMITIVE and n.value.is_fast_close}
+
+
+def _quotients_before_edges(types: Types, outputs: Sequence[Node]) -> set[Node]:
+    """Returns the quotients whose last bit can take a function past the edge of its domain.
+
+    The largest element of `q = x / x.amax()` has to be exactly 1, or else `acos(q)` and `sqrt(1 - q)` are NaN
+    or far from 0. The terms of a reduction do not count, as a sum is inexact anyway. Nor does a mean or
+    another division by a Python number, for which eager on CUDA multiplies by the reciprocal.
+    """
+    nodes = device_nodes(outputs)
+    positive = _positive(types, nodes)
+    at_zero: set[Node] = set()  # the nodes whose sign or whose being 0 matters
+    at_one: set[Node] = set()  # the nodes that have to be exact at some other value
+    for node in reversed(nodes):
+        if node.code is Code.REDUCE:
+            continue
+        name = node.value.name if node.code is Code.PRIMITIVE else ""
+        steady = _steady_positions(node, positive)
+        for position, arg in enumerate(node.args):
+            if node in at_one or (position not in steady and (node in at_zero or name in _EDGE_AT_ONE)):
+                at_one.add(arg)
+            elif node in at_zero or position == _EDGE_AT_ZERO.get(name):
+                at_zero.add(arg)
+    quotients = (node for node in at_one if node.code is Code.PRIMITIVE and node.value.fast_rational)
+    return {node for node in quotients if node.args[-1].code is not Code.SCALAR}
 
 
 def _before_jumps(outputs: Sequence[Node]) -> set[Node]:
@@ -104,6 +140,14 @@ def irrational(outputs: Iterable[Node]) -> set[Node]:
     for node in device_nodes(outputs):
         is_source = node.code is Code.PRIMITIVE and node.value.fast and not node.value.fast_rational
         if is_source or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def _positive(types: Types, nodes: Sequence[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        if _is_positive(types, node, found):
             found.add(node)
     return found
 

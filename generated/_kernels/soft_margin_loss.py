@@ -60,7 +60,7 @@ def soft_margin_loss_backward_kernel(at, input, target, grad, share, FAST: tl.co
     grad = load(grad, at)
     agreement = input * target
     odds = fast.exp(fn.neg(agreement), FAST)
-    p_wrong = fast.div(odds, 1 + odds, FAST)
+    p_wrong = fn.gradient_div(odds, 1 + odds)
     grad_input = fn.neg(p_wrong) * target * grad * share
     grad_target = fn.neg(p_wrong) * input * grad * share
     return grad_input, grad_target
@@ -140,7 +140,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xE1FDA585)
+_op = Op(_definition, module=__name__, digest=0xBA656ADF)
 
 
 def call(input, target, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -5,7 +5,7 @@
     where(scaled > threshold, input, log1p(exp(scaled)) / beta)
 """
 
-from .._runtime.arithmetic import fast
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -28,7 +28,7 @@ def softplus_backward_kernel(at, input, grad, beta, threshold, FAST: tl.constexp
     grad = load(grad, at)
     scaled = input * beta
     z = fast.exp(scaled, FAST)
-    return tl.where(scaled > threshold, grad, fast.div(grad * z, z + 1, FAST))
+    return tl.where(scaled > threshold, grad, fn.gradient_div(grad * z, z + 1))
 
 
 def bind(input, beta, threshold, autocast):
@@ -64,7 +64,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x63B8EBC8)
+_op = Op(_definition, module=__name__, digest=0x54963094)
 
 
 def call(input, beta=1.0, threshold=20.0, *, out=None):

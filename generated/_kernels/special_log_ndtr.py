@@ -26,10 +26,9 @@ def special_log_ndtr_backward_kernel(at, input, grad, FAST: tl.constexpr):
     grad = load(grad, at)
     scaled = error_functions.erfcx(tl.where(input > 0, input, fn.neg(input)) * 0.7071067811865476, False)
     bell = fast.exp(input * -0.5 * input, FAST)
-    return fast.div(
+    return fn.gradient_div(
         grad * 0.7978845608028654 * tl.where(input > 0, bell, 1),
         tl.where(input > 0, 2 - scaled * bell, scaled),
-        FAST,
     )
 
 
@@ -57,7 +56,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x34226A42)
+_op = Op(_definition, module=__name__, digest=0xF08D42A7)
 
 
 def call(input, *, out=None):

@@ -65,10 +65,10 @@ def _flushing(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[...,
 
 
 _ASSEMBLY = {
-    hardware.exp2.fn: _flushing(torch.exp2),
-    hardware.log2.fn: _flushing(torch.log2),
-    hardware.reciprocal.fn: _flushing(torch.reciprocal),
-    hardware.sqrt.fn: _flushing(torch.sqrt),
+    hardware.exp2.fn: _flushing(_rounded_once(torch.exp2)),
+    hardware.log2.fn: _flushing(_rounded_once(torch.log2)),
+    hardware.reciprocal.fn: _flushing(_rounded_once(torch.reciprocal)),
+    hardware.sqrt.fn: _flushing(_rounded_once(torch.sqrt)),
 }
 
 

@@ -158,3 +158,44 @@ def test_the_close_tanh_is_within_a_few_ulps_of_float32(package_of):
     rest = exact - nearest.double()
     error = (package.ops.f(x, nearest).double() - rest).abs()
     assert (error <= 6 * ulp(exact, torch.float32) + ulp(rest, torch.bfloat16)).all()
+
+
+def in_eager(formula, **tensors):
+    return eval(formula, {"torch": torch}, tensors)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "torch.log1p(-x.exp() / y.exp())",
+        "1 - x.sigmoid() / y.sigmoid()",
+        "torch.acos(x.tanh() / y.tanh())",
+        "torch.sqrt(1 - (x * 1000).tanh() * y / y)",
+        "torch.acos(x / x.amax(-1, keepdim=True)) * y",
+        "torch.sqrt(1 - (x / x.amax(-1, keepdim=True)) ** 2) * y",
+        "y / (1 - x.exp() / x.exp().amax(-1, keepdim=True))",
+    ],
+)
+def test_a_quotient_of_equal_values_is_one(package_of, formula):
+    y = torch.linspace(0.25, 4, 128, device=DEVICE).bfloat16()[:, None]
+    x = y.repeat(1, 64)
+    got = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').ops.f(x, y)
+    assert torch.equal(got, in_eager(formula, x=x, y=y))
+
+
+@pytest.mark.parametrize(
+    "formula", ["(x.exp() - y.exp()).bfloat16()", "torch.log(y - torch.exp(-x.float())).to(x.dtype)"]
+)
+def test_a_pointwise_formula_with_a_cast_has_no_close_form(formula):
+    """Eager computes such steps in float32, so a cancellation would show the cheaper form's last bits."""
+    assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]
+
+
+def test_a_float32_difference_of_exponentials_is_as_near_as_in_eager(package_of):
+    x = torch.linspace(20, 40, 4096, device=DEVICE)
+    y = x + 1e-4
+    got = package_of('[f]\nformula = "(x.exp() - y.exp()).bfloat16()"').ops.f(x, y)
+    exact = x.double().exp() - y.double().exp()
+    # CUDA's `exp` is within 2 ulps, and the formula has two.
+    allowed = 4 * ulp(y.double().exp(), torch.float32) + ulp(exact, torch.bfloat16) / 2
+    assert ((got.double() - exact).abs() <= allowed).all()
