@@ -46,8 +46,8 @@ def close_anywhere(types: Types, outputs: Sequence[Node], forward: Sequence[Node
     inexact = irrational(outputs)
     rounded = (node for node in device_nodes(outputs) if node.code is Code.ROUND)
     exact = {node for node in inexact if node.value is _DIV and inexact.issuperset(node.args)}
-    exact |= _before_jumps(outputs) | _before_angles(outputs) | _quotients_before_edges(types, outputs)
-    return (_with_close_forms(outputs) & inexact) - exact.union(device_nodes(rounded))
+    exact |= _before_jumps(outputs).union(device_nodes(rounded))
+    return (_close_steps(types, outputs) & inexact) - exact
 
 
 def close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
@@ -60,8 +60,7 @@ def close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
     nodes = device_nodes(outputs)
     extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))
     exact = (_before_jumps(outputs) - irrational(outputs)).union(device_nodes(extremes))
-    exact |= _before_angles(outputs) | _quotients_before_edges(types, outputs)
-    return _with_close_forms(outputs) - exact
+    return _close_steps(types, outputs) - exact
 
 
 def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
@@ -83,8 +82,10 @@ def smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
     return divisions - _before_jumps(outputs)
 
 
-def _with_close_forms(outputs: Sequence[Node]) -> set[Node]:
-    return {n for n in device_nodes(outputs) if n.code is Code.PRIMITIVE and n.value.is_fast_close}
+def _close_steps(types: Types, outputs: Sequence[Node]) -> set[Node]:
+    """Returns the steps that have a close form, but for those whose error can grow without any bound."""
+    steps = {n for n in device_nodes(outputs) if n.code is Code.PRIMITIVE and n.value.is_fast_close}
+    return steps - _before_angles(outputs) - _quotients_before_edges(types, outputs)
 
 
 def _quotients_before_edges(types: Types, outputs: Sequence[Node]) -> set[Node]:

@@ -160,10 +160,6 @@ def test_the_close_tanh_is_within_a_few_ulps_of_float32(package_of):
     assert (error <= 6 * ulp(exact, torch.float32) + ulp(rest, torch.bfloat16)).all()
 
 
-def in_eager(formula, **tensors):
-    return eval(formula, {"torch": torch}, tensors)
-
-
 @pytest.mark.parametrize(
     "formula",
     [
@@ -180,7 +176,7 @@ def test_a_quotient_of_equal_values_is_one(package_of, formula):
     y = torch.linspace(0.25, 4, 128, device=DEVICE).bfloat16()[:, None]
     x = y.repeat(1, 64)
     got = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').ops.f(x, y)
-    assert torch.equal(got, in_eager(formula, x=x, y=y))
+    assert torch.equal(got, eval(formula, {"torch": torch, "x": x, "y": y}))
 
 
 @pytest.mark.parametrize(
