@@ -45,9 +45,8 @@ class Body:
         self._program, self.kernel, self._inputs = program, kernel, inputs
         self.guards = {node: guard for node, guard in guards(kernel.roots, True, safe).items() if guard}
         # The terms of a gradient can cancel, so they get only the cheaper forms that are close.
-        results = [piece.value for result in kernel.results for piece in result.pieces]
+        results, forward = kernel.result_values, program.forward.result_values
         self._forgiving = precision.forgiving(program.types, results) if not self.is_backward else set()
-        forward = [piece.value for result in program.forward.results for piece in result.pieces]
         self._divisions: dict[Node, str] = {}
         if not program.is_row_wise:
             self._cheaper = self._forgiving | precision.close_anywhere(program.types, results, forward)

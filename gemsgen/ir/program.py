@@ -81,6 +81,11 @@ class Kernel:
         return [piece.value for piece in self.pieces]
 
     @property
+    def result_values(self) -> list[Node]:
+        """The values without those of the statistics."""
+        return [piece.value for result in self.results for piece in result.pieces]
+
+    @property
     def roots(self) -> list[tuple[Node, Guard]]:
         return [(piece.value, piece.needed) for piece in self.pieces]
 

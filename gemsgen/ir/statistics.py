@@ -39,7 +39,7 @@ def saved(forward: Kernel, backward: Backward) -> tuple[int, ...]:
     last bits. Nor would a statistic fit terms that the backward kernel takes from a rounded result.
     """
     own = [result.type for result in forward.statistics]
-    values = [piece.value for result in backward.kernel.results for piece in result.pieces]
+    values = backward.kernel.result_values
     steps = reachable(
         values, lambda n: n.on_device and not (n.code is Code.REDUCE and n.value.statistic in own)
     )

@@ -133,6 +133,9 @@ def test_an_element_does_not_depend_on_its_neighbours(ops):
         "sigmoid(x) > y",
         "sinh(x).sum()",
         "y + sin(exp(x))",
+        # Eager computes these in float32, so a cancellation would show the cheaper form's last bits.
+        "(x.exp() - y.exp()).bfloat16()",
+        "torch.log(y - torch.exp(-x.float())).to(x.dtype)",
     ],
 )
 def test_no_cheaper_form_where_its_error_would_grow(formula):
@@ -177,14 +180,6 @@ def test_a_quotient_of_equal_values_is_one(package_of, formula):
     x = y.repeat(1, 64)
     got = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor"\nformula = "{formula}"').ops.f(x, y)
     assert torch.equal(got, eval(formula, {"torch": torch, "x": x, "y": y}))
-
-
-@pytest.mark.parametrize(
-    "formula", ["(x.exp() - y.exp()).bfloat16()", "torch.log(y - torch.exp(-x.float())).to(x.dtype)"]
-)
-def test_a_pointwise_formula_with_a_cast_has_no_close_form(formula):
-    """Eager computes such steps in float32, so a cancellation would show the cheaper form's last bits."""
-    assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]
 
 
 def test_a_float32_difference_of_exponentials_is_as_near_as_in_eager(package_of):

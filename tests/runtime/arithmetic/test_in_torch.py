@@ -5,6 +5,7 @@ import importlib
 import pytest
 import torch
 
+from gemsgen.emit import imports
 from gemsgen.ir.primitives import PRIMITIVES, Spelling
 from gemsgen.runtime.arithmetic import in_torch
 
@@ -17,11 +18,9 @@ OTHER_SPELLINGS = {
 
 
 def twin_result(spelling, operands):
-    module = None
-    if spelling.module not in ("tl", "libdevice"):
-        folder = "special" if spelling.module.endswith("_functions") else "arithmetic"
-        name = "functions" if spelling.module == "fn" else spelling.module
-        module = importlib.import_module(f"gemsgen.runtime.{folder}.{name}")
+    (folder,) = (folder for folder, names in imports._RUNTIME.items() if spelling.module in names)
+    name = imports._ALIASES.get(spelling.module, spelling.module)
+    module = None if folder == "lang" else importlib.import_module(f"gemsgen.runtime.{folder}.{name}")
     return getattr(in_torch._Twins(module), spelling.name)(*operands, *[16] * spelling.takes_fast)
 
 
