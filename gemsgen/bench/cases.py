@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ TRAINING, HOST_TRAINING = "forward and backward", "host time, forward and backwa
 LAYERS, LOSSES, OPTIMIZERS = "layers", "losses", "optimizers, wall time"
 SURVEY = "every op, furthest from the floor first"
 ROWS, WIDTHS = "row-wise formulas", "norms by width"
+UNTUNED = "formulas and shapes that nobody tuned for"
 N = 2**27
 
 
@@ -51,7 +52,7 @@ class Case:
     def eager(self) -> Callable[..., Any] | None:
         """The plain PyTorch function for a case of the suite or with a source. Others use the oracle."""
         if self.source:
-            scope: dict[str, Any] = {"math": math, "torch": torch, "F": F}
+            scope: dict[str, Any] = {"inf": math.inf, "math": math, "torch": torch, "F": F}
             exec(self.source, scope)
             return scope[self.op]
         if not self.in_suite:
@@ -60,6 +61,13 @@ class Case:
 
     def make(self) -> list[Any]:
         return [each.make(self.device) if isinstance(each, Input) else each for each in self.arguments]
+
+
+def as_python(name: str, parameters: Iterable[str], lines: Sequence[str]) -> str:
+    """Spells a formula whose lines are plain Python as a function, for `Case.source`."""
+    *statements, result = lines
+    last = f"return {result.removeprefix('return ')}"
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *statements, last])
 
 
 def _channels_last(*shape: int) -> View:

@@ -26,6 +26,7 @@ _TIMERS: dict[str, Callable[[Any], float]] = {
     cases.SURVEY: timing.brief_gpu_time,
     cases.ROWS: timing.brief_kernel_time,
     cases.WIDTHS: timing.brief_kernel_time,
+    cases.UNTUNED: timing.brief_kernel_time,
 }
 _WITHOUT_FLOOR = (cases.HOST, cases.HOST_TRAINING, cases.SUMS)
 
@@ -101,6 +102,8 @@ def _measure(
             skipped[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
             if not _gpu_works():
                 raise GpuFault(name, skipped[name]) from None
+    if case.group == cases.UNTUNED:  # there are many of these, and eager is far behind
+        right.pop("eager", None)
     times = timing.in_turns(_TIMERS.get(case.group, timing.gpu_time), right)
     floor = moved / speed if moved and case.group not in _WITHOUT_FLOOR else None
     return Row(case.group, case.name, floor, times, skipped, peaks)

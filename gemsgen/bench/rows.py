@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..spec import library
-from ..spec.op_spec import Spec
 from ..validate.samples import dense
-from .cases import ROWS, WIDTHS, Case, Input
+from .cases import ROWS, WIDTHS, Case, Input, as_python
 from .layers import argument
 
 SPECS = Path(__file__).with_name("rows.toml")
@@ -31,15 +30,9 @@ def formulas(small: bool = False) -> list[Case]:
         given = (table["call"].get(parameter.name, parameter.default) for parameter in specs[name].parameters)
         arguments = tuple(argument(value, "small" if small else "shape") for value in given)
         trained = tuple(table.get("grad", ()))
-        found.append(Case(ROWS, name, name, arguments, trained=trained, source=_as_python(specs[name])))
+        source = as_python(name, (each.name for each in specs[name].parameters), specs[name].formula.lines)
+        found.append(Case(ROWS, name, name, arguments, trained=trained, source=source))
     return found
-
-
-def _as_python(spec: Spec) -> str:
-    """Spells the formula as a function. Each statement in rows.toml is plain Python on one line."""
-    *statements, result = spec.formula.lines
-    header = f"def {spec.name}({', '.join(parameter.name for parameter in spec.parameters)}):"
-    return "\n    ".join([header, *statements, f"return {result}"])
 
 
 def _at_widths(norm: Case) -> Iterator[Case]:

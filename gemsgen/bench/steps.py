@@ -55,9 +55,12 @@ def floor_bytes(
 
 
 def _incoming(result: torch.Tensor, index: int) -> torch.Tensor:
-    """Makes a result's gradient. It is seeded, and exact in a half, so every implementation gets the same."""
+    """Makes a result's gradient, in that result's order in memory.
+
+    It is seeded, and exact in a half, so every implementation gets the same.
+    """
     if result.ndim == 0:  # a 0 would hide a wrong gradient, and for a 1 a peer can skip a pass
         return torch.full_like(result, 0.75)
     generator = torch.Generator(result.device).manual_seed(1 + index)
     values = torch.randn(result.shape, generator=generator, device=result.device)
-    return values.mul_(8).round_().div_(8).to(result.dtype)
+    return torch.empty_like(result).copy_(values.mul_(8).round_().div_(8))

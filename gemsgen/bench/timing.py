@@ -32,6 +32,8 @@ def agrees(result: Any, exact: Sequence[torch.Tensor], in_distribution: bool = F
     for got, wanted in zip(map(torch.detach, as_tuple(result)), map(torch.detach, exact), strict=True):
         if got.shape != wanted.shape:
             return False
+        if not got.numel():
+            continue
         if in_distribution:
             ours, theirs = (each.float().square().mean().sqrt() for each in (got, wanted))
             if not torch.isclose(ours, theirs, rtol=0.01 + 4 / math.sqrt(got.numel())):
