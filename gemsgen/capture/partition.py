@@ -26,6 +26,7 @@ MAX_STEPS, MAX_INPUTS = 48, 16  # of a region, which keeps a kernel's values in 
 # A region has to save this share of the bytes of its graph's steps, with those that equal it. A smaller one
 # would not repay the time that its kernels take to compile, nor that of a call on the host.
 LEAST_SHARE = 0.002
+LARGE_SUM, FEW_TERMS = 2**20, 16  # the elements of a short sum, and the most terms of each
 
 
 class Fusion(NamedTuple):
@@ -174,6 +175,8 @@ class Partition:
             map(examples.element_count, both.inputs)
         ):
             return "the indices or the mask between them are smaller than the data"
+        if _is_short_sum(producer):
+            return "the value between them is a sum of a few large tensors, which an op would keep in float32"
         if len(both.computing) > MAX_STEPS or len(both.inputs) > MAX_INPUTS:
             return f"the region has {MAX_STEPS} steps or {MAX_INPUTS} inputs already"
         return "a step that no formula has lies between them too" if self._is_circular(both) else None
@@ -211,6 +214,15 @@ class Partition:
         return [
             each for each in fusions if each.region.draws or saved[each.spelling.key] >= self._least_saving
         ]
+
+
+def _is_short_sum(node: Node) -> bool:
+    """Whether a step reduces to a result so large that a later step could not take it for a statistic."""
+    count, terms = (
+        examples.element_count(node),
+        max(map(examples.element_count, examples.tensor_inputs(node)), default=0),
+    )
+    return LARGE_SUM <= count < terms <= count * FEW_TERMS
 
 
 def _could_gain(region: Region) -> bool:

@@ -1,5 +1,7 @@
 """A user can see what the backend does, and steer it."""
 
+import tomllib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,19 @@ def test_a_projection_is_no_part_of_the_share(monkeypatch):
     monkeypatch.setenv("GEMSGEN_BLOCK_BYTES", "256")
     found = gemsgen.scan(lambda h, w: (h @ w.T).tanh().sum(-1), randn(10, 4), randn(9, 4))
     assert "@" in found.to_toml() and found.fused_bytes == found.total_bytes
+
+
+def test_a_sum_of_a_few_large_tensors_ends_its_region():
+    def function(outputs, gates, stream):
+        return F.rms_norm(stream + (outputs * gates).sum(1), (2048,))
+
+    shapes = (4096, 8, 2048), (4096, 8, 1), (4096, 2048)
+    found = gemsgen.scan(function, *(torch.empty(shape, device="meta") for shape in shapes))
+    formulas = [each["formula"] for each in tomllib.loads(found.to_toml()).values()]
+    assert sorted((".sum(" in each, "rms_norm" in each) for each in formulas) == [
+        (False, True),
+        (True, False),
+    ]
 
 
 def test_scan_takes_meta_tensors():
