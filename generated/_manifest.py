@@ -305,6 +305,7 @@ JSON = r"""
   "_runtime/planning/rows/launch.py",
   "_runtime/planning/rows/layout.py",
   "_runtime/planning/rows/spaces.py",
+  "_runtime/planning/rows/vectors.py",
   "_runtime/planning/summed/__init__.py",
   "_runtime/planning/summed/launch.py",
   "_runtime/planning/summed/layout.py",

@@ -50,6 +50,11 @@ class _Reverse:
         self.type = self._gradient_type()
         self.accumulator = Accumulator(self.builder, self.type)
         self.spaces = Spaces(self.builder, self.forward, self.accumulator, self.type)
+        first, *others = (value.device for value in translation.results)
+        assert first is not None
+        is_uneven = len(self.grads) > 1 + len(others) and (others or not view_pushdown.has_even_pieces(first))
+        # Without spaces, all the incoming gradients of one call of the backward kernel have one shape.
+        self.has_spaces = self.spaces.has_reductions or bool(is_uneven)
         # For each reduction: the terms of the gradient for each view of its statistic.
         self.reads: dict[Reduction, dict[Node, list[GradientTerm]]] = defaultdict(dict)
 
@@ -92,7 +97,7 @@ class _Reverse:
         if any(used):  # or else the body, which has to return something, keeps its zeros
             results = [replace(result, pieces=own) for result, own in zip(results, used, strict=True)]
         kernel, saved = (
-            Kernel(tuple(results), None if self.spaces.has_reductions else terms),
+            Kernel(tuple(results), None if self.has_spaces else terms),
             dict[int, Node](),
         )
         if self.spaces.has_reductions:
@@ -134,7 +139,7 @@ class _Reverse:
             own = self.grads[len(sources) :][: len(result.pieces)]
             assert value.device is not None
             for index, (piece, grad) in enumerate(zip(result.pieces, own, strict=True)):
-                space = (piece.view or result.type) if self.spaces.has_reductions else None
+                space = (piece.view or result.type) if self.has_spaces else None
                 sources.append(own[0] if view_pushdown.has_even_pieces(value.device) else grad)
                 # Only a float result has a gradient, so a cast that ends the formula can pass it on untested.
                 node = piece.value.args[0] if piece.value.code is Code.CAST else piece.value
@@ -325,7 +330,7 @@ class _Reverse:
         is_whole = list(loads) in ([], [argument.device])
         pieces = []
         for load in loads or [argument.device]:
-            unused = {argument.type if self.spaces.has_reductions else None: list[GradientTerm]()}
+            unused = {argument.type if self.has_spaces else None: list[GradientTerm]()}
             for space, terms in (self.spaces.apart(self.terms[load]) or unused).items():
                 value = self.accumulator.total(terms, (), load).device
                 assert value is not None

@@ -1,4 +1,4 @@
-"""Moves gradients between the shapes of an op with reductions.
+"""Moves gradients between the shapes of an op with reductions, or with pieces of several shapes.
 
 A gradient is carried element by element, and is summed only when it has to be. Its *space* is the shape that
 it has until then: that of the result or of the reduction's terms that it came from. Terms of different spaces

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from ..ir import precision
 from ..ir.conditions import ALWAYS, Guard, Path, guards, merged
 from ..ir.graph import Code, Node, device_nodes, reachable
-from ..ir.primitives import PRIMITIVES
 from ..ir.program import Kernel, Program
 from . import blocks, imports, terms, text, variables
 from .inputs import FAST, Input, Inputs, Role, flags_of
@@ -22,7 +21,6 @@ from .triton_expressions import TritonSpeller, inputs_of
 # The most steps that a `return` of several values computes inline; with more, each value gets a variable.
 _MOST_RETURNED_STEPS = 3
 _MOST_VOTING_PATHS = 8  # with more paths than this, a body is taken to vote in every call
-_DIV = PRIMITIVES["div"]
 _READS = (Code.LOAD, Code.REDUCE)
 
 
@@ -44,24 +42,7 @@ class Body:
         (self.name, self._tuple_name), self.is_backward = names, kernel is not program.forward
         self._program, self.kernel, self._inputs = program, kernel, inputs
         self.guards = {node: guard for node, guard in guards(kernel.roots, True, safe).items() if guard}
-        # The terms of a gradient can cancel, so they get only the cheaper forms that are close.
-        results, forward = kernel.result_values, program.forward.result_values
-        self._forgiving = precision.forgiving(program.types, results) if not self.is_backward else set()
-        self._divisions: dict[Node, str] = {}
-        if not program.is_row_wise:
-            self._cheaper = self._forgiving | precision.close_anywhere(program.types, results, forward)
-        else:
-            self._cheaper = self._forgiving | precision.close_enough(program.types, results)
-            # The forward kernel decides for both, so that the backward kernel recomputes the same values.
-            places = set(map(program.names.position, precision.by_reciprocal(forward)))
-            multiplying = {n for n in self.guards if n.value is _DIV and program.names.position(n) in places}
-            self._cheaper -= multiplying
-            self._divisions = dict.fromkeys(multiplying, "div_by_number")
-        if self.is_backward:  # what it recomputes has to stay as the forward kernel has it
-            recomputed = set(map(program.names.position, device_nodes(program.forward.values)))
-            for node in precision.smooth_divisions(kernel.values) - self._cheaper:
-                if program.names.position(node) not in recomputed:
-                    self._divisions[node] = "gradient_div"
+        self._forms = precision.forms(program, kernel)
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         chosen = self._variables(placed)
@@ -123,17 +104,7 @@ class Body:
             describer,
             self._program.names,
         )
-        irrational = precision.irrational(self.kernel.values)
-        speller = TritonSpeller(
-            self._program.types,
-            self._inputs,
-            self._cheaper,
-            self._forgiving,
-            self._divisions,
-            irrational,
-            self.is_backward,
-            used,
-        )
+        speller = TritonSpeller(self._program.types, self._inputs, self._forms, used)
 
         def statement(each: Statement) -> Text | None:
             assert each.target is not None and each.value is not None
@@ -165,6 +136,8 @@ class Body:
         namer, fields = Namer(()), []
         reads = sorted((node for node in self.guards if node.code is Code.REDUCE), key=lambda n: -n.number)
         statistics = {node.value.statistic: self._inputs.name(self._inputs.of(node)) for node in reads}
+        forward = self._program.forward.results
+        parts = {p.view: f"{r.name}_part{i}" for r in forward for i, p in enumerate(r.pieces) if p.view}
         for result in (*self.kernel.results, *self.kernel.statistics):
             name = (result.name or f"{statistics[result.type]}_terms").lstrip("_")
             for position, piece in enumerate(result.pieces):
@@ -174,8 +147,12 @@ class Body:
                     else name
                 )
                 by_terms = [f"{name}_from_{describer.name(piece.terms)}"] if piece.terms else []
+                by_part = (
+                    [f"{by_view}_from_{parts[piece.terms]}"] if piece.terms and piece.terms in parts else []
+                )
                 is_part = result.pieces[1:] and not self.is_backward
-                fields.append(namer.fresh(*[f"{name}_part{position}"] * bool(is_part), by_view, *by_terms))
+                choices = (*[f"{name}_part{position}"] * bool(is_part), by_view, *by_part, *by_terms)
+                fields.append(namer.fresh(*choices))
         return fields
 
     def _inherited_names(self, names: Mapping[Input, str]) -> dict[Node, str]:
@@ -245,7 +222,7 @@ class Body:
         for node, guard in self.guards.items():
             for given in inputs_of(self._program.types, self._inputs, node):
                 paths[given] += guard
-            if node in self._cheaper and node.code is Code.PRIMITIVE and node.value.fast:
+            if node in self._forms and self._forms[node].takes_fast:
                 paths[FAST] = list(ALWAYS)
         for value, guard in self.kernel.roots:
             if value.is_literal and guard and not value.args[1].is_constant:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..ir import dtypes
@@ -26,11 +26,7 @@ _PLAIN_CASTS = {dtypes.BY_NAME[name] for name in ("bool", "int32", "int64", "flo
 class TritonSpeller(Speller):
     types: Types
     inputs: Inputs
-    cheaper: Set[Node]  # the steps that may use a primitive's cheaper form
-    forgiving: Set[Node]  # those of them whose form need not be close
-    divisions: Mapping[Node, str]  # the names of the helpers for those that need not be correctly rounded
-    irrational: Set[Node]
-    is_backward: bool
+    forms: Mapping[Node, Spelling]  # for the steps that do not take their primitive's usual spelling
     used: set[str]  # collects the names that have to be imported
     flags: set[Input] = field(default_factory=set)  # collects the flags that the text tests
 
@@ -95,15 +91,8 @@ class TritonSpeller(Speller):
 
     def _spelling(self, node: Node) -> Spelling:
         primitive: Primitive = node.value
-        if node in self.divisions:
-            return Spelling("fn", self.divisions[node])
-        if primitive.fast_close and node in self.cheaper and node not in self.forgiving:
-            return primitive.fast_close
-        if primitive.fast and node in self.cheaper:
-            return primitive.fast if node in self.irrational else primitive.fast_rational or primitive.fast
-        if primitive.triton_backward and self.is_backward:
-            return primitive.triton_backward
-        return (self.types.can_be_bool(node) and primitive.triton_bool) or primitive.triton
+        usual = (self.types.can_be_bool(node) and primitive.triton_bool) or primitive.triton
+        return self.forms.get(node, usual)
 
     def _literal(self, node: Node) -> Text:
         value, dtype = node.args[0].value, self._dtype(node.args[1])

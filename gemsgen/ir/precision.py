@@ -1,4 +1,4 @@
-"""Finds the steps that may use a primitive's cheaper form when the op's results are halves."""
+"""Chooses the steps that may use a cheaper form of their primitive, mostly where the results are halves."""
 
 from __future__ import annotations
 
@@ -6,16 +6,49 @@ from collections.abc import Iterable, Sequence
 
 from .dtypes import Kind
 from .graph import Code, Node, device_nodes
-from .primitives import CONDITION, PRIMITIVES, Sign, Steady
+from .primitives import CONDITION, PRIMITIVES, Sign, Spelling, Steady
+from .program import Kernel, Program
 from .types import Types
 
-_DIV = PRIMITIVES["div"]
+_ADD, _DIV = PRIMITIVES["add"], PRIMITIVES["div"]
 # The functions whose domain ends at 1 or -1, and the position of each operand whose domain ends at 0.
 _EDGE_AT_ONE = "acos acosh asin atanh erfinv log1p".split()
 _EDGE_AT_ZERO = {"div": 1, **dict.fromkeys("log log2 log10 pow reciprocal rsqrt sqrt".split(), 0)}
 
 
-def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
+def forms(program: Program, kernel: Kernel) -> dict[Node, Spelling]:
+    """The spelling of each of a kernel's steps that does not take its primitive's usual one."""
+    types, results, is_backward = program.types, kernel.result_values, kernel is not program.forward
+    steps = [node for node in device_nodes(kernel.values) if node.code is Code.PRIMITIVE]
+    # The terms of a gradient can cancel, so they get only the cheaper forms that are close.
+    loose = set() if is_backward else _forgiving(types, results)
+    if program.is_row_wise:
+        cheaper = loose | _close_enough(types, results)
+    else:
+        cheaper = loose | _close_anywhere(types, results, program.forward.result_values)
+    inexact, positive = _irrational(kernel.values), _positive(types, device_nodes(kernel.values))
+
+    def cheaper_form(node: Node) -> Spelling:
+        if node.value.fast_close and node not in loose:
+            return node.value.fast_close
+        if node.value is _DIV and node in inexact and _is_at_least_one(node.args[1], positive):
+            return Spelling("fast", "div_by_large", takes_fast=True)
+        return node.value.fast if node in inexact else node.value.fast_rational or node.value.fast
+
+    found = {node: cheaper_form(node) for node in steps if node in cheaper and node.value.fast}
+    place = program.names.position
+    if program.is_row_wise:  # the forward kernel decides for both, so that both compute the same values
+        places = set(map(place, _by_reciprocal(program.forward.result_values)))
+        found |= {n: Spelling("fn", "div_by_number") for n in steps if n.value is _DIV and place(n) in places}
+    if is_backward:  # a division that it recomputes has to stay as the forward kernel has it
+        recomputed = set(map(place, device_nodes(program.forward.values)))
+        own = (node for node in _smooth_divisions(kernel.values) if place(node) not in recomputed)
+        found = dict.fromkeys(own, Spelling("fn", "gradient_div")) | found
+        found |= {node: node.value.triton_backward for node in steps if node.value.triton_backward}
+    return found
+
+
+def _forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     """Returns the nodes that can afford a small relative error, as it reaches no output magnified.
 
     That leaves out whatever feeds a subtraction, a comparison or a rounding: `exp(x) - 1` can cancel all but
@@ -23,9 +56,12 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     """
     outputs = list(outputs)
     nodes = device_nodes(outputs)
-    used = {arg for node in nodes for arg in node.args}
-    # Final casts round as a store would.
-    closing = {n for n in outputs if n.code is Code.CAST and n not in used}
+    inner: set[Node] = set()  # the nodes that some step computes with; any other is a result as it is
+    for node in reversed(nodes):
+        inner.update(node.args if node.code is not Code.SELECT or node in inner else ())
+    closing = {
+        node for node in nodes if node.code is Code.CAST and node not in inner
+    }  # these round as a store would
     positive = _positive(types, nodes)
     strict: set[Node] = set()
     for node in reversed(nodes):
@@ -34,7 +70,7 @@ def forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     return set(nodes) - strict
 
 
-def close_anywhere(types: Types, outputs: Sequence[Node], forward: Sequence[Node]) -> set[Node]:
+def _close_anywhere(types: Types, outputs: Sequence[Node], forward: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form is within a few ulps of float32, where eager rounds to a half.
 
     Any kernel of a pointwise op may use these, unless the formula, whose results are `forward`, has a cast:
@@ -43,14 +79,14 @@ def close_anywhere(types: Types, outputs: Sequence[Node], forward: Sequence[Node
     """
     if any(node.code is Code.CAST for node in device_nodes(forward)):
         return set()
-    inexact = irrational(outputs)
+    inexact = _irrational(outputs)
     rounded = (node for node in device_nodes(outputs) if node.code is Code.ROUND)
     exact = {node for node in inexact if node.value is _DIV and inexact.issuperset(node.args)}
     exact |= _before_jumps(outputs).union(device_nodes(rounded))
     return (_close_steps(types, outputs) & inexact) - exact
 
 
-def close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
+def _close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps whose cheaper form adds no more error than the order of a sum does.
 
     An op that reduces rows may use these wherever they stand, and in its gradient too. That leaves out a
@@ -59,11 +95,11 @@ def close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
     """
     nodes = device_nodes(outputs)
     extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))
-    exact = (_before_jumps(outputs) - irrational(outputs)).union(device_nodes(extremes))
+    exact = (_before_jumps(outputs) - _irrational(outputs)).union(device_nodes(extremes))
     return _close_steps(types, outputs) - exact
 
 
-def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
+def _by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
     """Returns the divisions of elements by a Python number, in an op that reduces rows, that may multiply.
 
     Eager on CUDA multiplies by the reciprocal too.
@@ -76,7 +112,7 @@ def by_reciprocal(outputs: Sequence[Node]) -> set[Node]:
     return found - _before_jumps(outputs)
 
 
-def smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
+def _smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
     """Returns the divisions whose last bit no comparison or rounding depends on."""
     divisions = {node for node in device_nodes(outputs) if node.value is _DIV}
     return divisions - _before_jumps(outputs)
@@ -132,7 +168,7 @@ def _can_jump(node: Node) -> bool:
     return node.code in (Code.CAST, Code.BITCAST)
 
 
-def irrational(outputs: Iterable[Node]) -> set[Node]:
+def _irrational(outputs: Iterable[Node]) -> set[Node]:
     """Returns the nodes that depend on an exponential or the like, and so are round numbers only by chance.
 
     Any other quotient often lands on a rounding tie of float8, so it uses `Primitive.fast_rational`.
@@ -164,6 +200,11 @@ def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
         return inherited
     square = node.value.name == "mul" and node.args[0] is node.args[1]
     return square or node.value.sign is Sign.ALWAYS or (node.value.sign is Sign.INHERITED and inherited)
+
+
+def _is_at_least_one(node: Node, positive: set[Node]) -> bool:
+    is_sum = node.value is _ADD and node in positive
+    return is_sum and any(arg.is_literal and arg.args[0].value == 1 for arg in node.args)
 
 
 def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:

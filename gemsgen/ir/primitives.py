@@ -52,7 +52,7 @@ class Primitive:
     # with torch at kinks and ties. An empty or missing one is zero.
     derivatives: tuple[str, ...] = ()
     fast: Spelling | None = None  # the cheaper form, as `runtime/arithmetic/fast.py` describes it
-    fast_rational: Spelling | None = None  # replaces `fast` in a quotient that is not `precision.irrational`
+    fast_rational: Spelling | None = None  # replaces `fast` in a quotient that is often a round number
     is_fast_close: bool = False  # a cheaper form is within a few ulps of float32 for usual operands
     fast_close: Spelling | None = None  # a form that is so close, if `fast` itself is not
     triton_bool: Spelling | None = None  # replaces `triton` where the operands can be bools
@@ -215,7 +215,8 @@ _ROWS = (
               module="fn", cheaper=True, is_fast_close=True, sign=Sign.ALWAYS),
     # Trigonometric and hyperbolic
     Primitive("sin", _ONE, _FLOAT, Spelling("libdevice", "sin"), ("grad * cos(input)",),
-              _fast("fast_sin", "trigonometry"), triton_backward=Spelling("trigonometry", "sin"), votes=True),
+              _fast("fast_sin", "trigonometry"), triton_backward=Spelling("trigonometry", "sin"),
+              is_fast_close=True, votes=True),
     _function("cos", "-grad * sin(input)", triton_backward=Spelling("trigonometry", "cos"), votes=True),
     _function("tan", "grad * (1 + result * result)"),
     _function("asin", "grad * rsqrt(1 - input * input)"),

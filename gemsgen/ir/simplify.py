@@ -48,6 +48,8 @@ def _without_float8_casts(program: Program, kernel: Kernel) -> Kernel:
     """Leaves a closing cast to float8 to the store, which makes it anyway. Triton would keep both."""
 
     def plain(value: Node, type: Node) -> Node:
+        while type.value is functions.VIEW_OF or (type.value is functions.PROMOTE and not type.args[1:]):
+            type = type.args[0]
         is_stored = (
             type.value is functions.ELEMENTWISE and value.code is Code.CAST and type.args[0] is value.args[1]
         )

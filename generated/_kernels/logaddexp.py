@@ -50,8 +50,8 @@ def logaddexp_backward_kernel(at, input, other, grad, FAST: tl.constexpr):
     input = load(input, at)
     other = load(other, at)
     grad = load(grad, at)
-    grad_input = fast.div(grad, 1 + fast.exp(other - input, FAST), FAST)
-    grad_other = fast.div(grad, 1 + fast.exp(input - other, FAST), FAST)
+    grad_input = fast.div_by_large(grad, 1 + fast.exp(other - input, FAST), FAST)
+    grad_other = fast.div_by_large(grad, 1 + fast.exp(input - other, FAST), FAST)
     return grad_input, grad_other
 
 
@@ -86,7 +86,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "other")), Gradient("other", reads=("input", "other"))],
 )
-_op = Op(_definition, module=__name__, digest=0xFA3EDDB4)
+_op = Op(_definition, module=__name__, digest=0x43B3424C)
 
 
 def call(input, other, *, out=None):

@@ -46,9 +46,7 @@ def polygamma_kernel(
     elif IS_LOW_ORDER:
         out = signed_for_out * gamma_functions.zeta(n_plus_one_for_out, input, FAST)
     else:
-        out = casts.round_to(
-            signed * gamma_functions.zeta(n_plus_one, input.to(tl.float64), False), OUT_DTYPE
-        )
+        out = casts.round_to(signed * gamma_functions.zeta(n_plus_one, input.to(tl.float64), FAST), OUT_DTYPE)
     return out
 
 
@@ -133,7 +131,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     targets=(1,),
 )
-_op = Op(_definition, module=__name__, digest=0x69D68C2B)
+_op = Op(_definition, module=__name__, digest=0xBADA72FE)
 
 
 def call(n, input, *, out=None):

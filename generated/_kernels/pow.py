@@ -18,7 +18,7 @@
 
 import torch
 
-from .._runtime.arithmetic import functions as fn, powers
+from .._runtime.arithmetic import fast, functions as fn, powers
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
@@ -46,11 +46,12 @@ def pow_kernel(
     EXPONENT_IS_MINUS_ONE: tl.constexpr,
     EXPONENT_IS_MINUS_TWO: tl.constexpr,
     EXPONENT_INPUT_TEST: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     input = load(input, at)
     exponent = load(exponent, at)
     if not EXPONENT_IS_SCALAR:
-        out = powers.power(input, exponent, False)
+        out = powers.power(input, exponent, FAST)
     elif EXPONENT_IS_ZERO:
         out = fn.const(1, INPUT_AND_EXPONENT_DTYPE)
     elif EXPONENT_IS_ONE:
@@ -66,13 +67,13 @@ def pow_kernel(
     elif EXPONENT_IS_MINUS_HALF:
         out = libdevice.rsqrt(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
     elif EXPONENT_IS_MINUS_ONE:
-        out = fn.reciprocal(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
+        out = fast.reciprocal_ratio(input.to(FLOAT_INPUT_AND_EXPONENT_DTYPE), FAST)
     elif EXPONENT_IS_MINUS_TWO:
-        out = fn.reciprocal((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE))
+        out = fast.reciprocal_ratio((input * input).to(FLOAT_INPUT_AND_EXPONENT_DTYPE), FAST)
     elif IS_SMALL_WHOLE:
         out = powers.whole_power(input, exponent)
     else:
-        out = powers.power(input, exponent, False)
+        out = powers.power(input, exponent, FAST)
     out = out.to(INPUT_AND_EXPONENT_DTYPE)
     return out.to(tl.int1) if EXPONENT_INPUT_TEST else out
 
@@ -210,6 +211,7 @@ def bind(input, exponent, autocast):
         "EXPONENT_IS_MINUS_ONE": exponent == -1,
         "EXPONENT_IS_MINUS_TWO": exponent == -2,
         "EXPONENT_INPUT_TEST": exponent_input_test,
+        "FAST": meta.narrowest_bits(out),
     }
 
     def backward(grad):
@@ -277,7 +279,7 @@ _definition = Definition(
         Gradient("exponent", reads=("input", "exponent"), depends_on_options=True),
     ],
 )
-_op = Op(_definition, module=__name__, digest=0x125641FA)
+_op = Op(_definition, module=__name__, digest=0x948E6698)
 
 
 def call(input, exponent, *, out=None):

@@ -10,7 +10,7 @@ from collections import namedtuple
 
 import torch
 
-from .._runtime.arithmetic import casts, fast, functions as fn
+from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
 from .._runtime.planning.call import Call, Load, Result
@@ -31,11 +31,13 @@ def quantize_per_group_fp8_kernel(at, groups, reshaped_groups, peak, squeezed_pe
     abs_values = tl.abs(fn.detach(groups).to(tl.float32))
     peak = reduced.amax(abs_values, peak, at)
     scale = fast.ratio(fn.maximum(peak, 1e-12), 448, FAST)
-    raised = fn.maximum(fast.ratio(fn.detach(reshaped_groups).to(tl.float32), scale, FAST), -448)
     squeezed_peak = reduced.amax(abs_values, squeezed_peak, at)
-    quantized = casts.round_to(fn.minimum(raised, 448), tl.float8e4nv)
     return Values(
-        out0=quantized, out1=fast.ratio(fn.maximum(squeezed_peak, 1e-12), 448, FAST), peak_terms=abs_values
+        out0=fn.minimum(
+            fn.maximum(fast.ratio(fn.detach(reshaped_groups).to(tl.float32), scale, FAST), -448), 448
+        ),
+        out1=fast.ratio(fn.maximum(squeezed_peak, 1e-12), 448, FAST),
+        peak_terms=abs_values,
     )
 
 
@@ -88,7 +90,7 @@ _definition = Definition(
     reads_shapes=True,
     reduces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xCBBB8ED9)
+_op = Op(_definition, module=__name__, digest=0xB8949B36)
 
 
 def call(x, group_size=128, *, out=None):

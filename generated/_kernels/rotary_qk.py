@@ -11,6 +11,8 @@
         dim=-1)
 """
 
+from collections import namedtuple
+
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
@@ -69,6 +71,15 @@ def rotary_qk_kernel(
     return out0_part0, out0_part1, out1_part0, out1_part1
 
 
+Gradients = namedtuple(
+    "Gradients",
+    "grad_q_re grad_q_re_from_out0_part0 grad_q_im grad_q_im_from_out0_part0 "
+    "grad_k_re grad_k_re_from_out1_part0 grad_k_im grad_k_im_from_out1_part0 "
+    "grad_cos_re grad_cos_re_from_out0_part0 grad_cos_im grad_cos_im_from_out0_part1 "
+    "grad_sin_re grad_sin_re_from_out0_part0 grad_sin_im grad_sin_im_from_out0_part1",
+)
+
+
 @triton.jit
 def rotary_qk_backward_kernel(
     at,
@@ -88,7 +99,6 @@ def rotary_qk_backward_kernel(
     OUT0_DTYPE: tl.constexpr,
     K_DTYPE: tl.constexpr,
     OUT1_DTYPE: tl.constexpr,
-    GRAD_DTYPE: tl.constexpr,
     HAS_GRAD_OUT1_PART1: tl.constexpr,
     HAS_GRAD_OUT1_PART0: tl.constexpr,
     HAS_GRAD_OUT0_PART1: tl.constexpr,
@@ -110,41 +120,46 @@ def rotary_qk_backward_kernel(
         grad_new_q_im = grad_out0_part1 * fn.const(1, Q_DTYPE).to(OUT0_DTYPE)
         grad_q_re = grad_new_q_im * sin_im
         grad_q_im = grad_new_q_im * cos_im
-    else:
-        grad_q_re = fn.const(0, GRAD_DTYPE)
-        grad_q_im = fn.const(0, GRAD_DTYPE)
+        grad_cos_im = grad_new_q_im * q_im
+        grad_sin_im = grad_new_q_im * q_re
+    if HAS_GRAD_OUT0_PART0:
+        grad_new_q_re = grad_out0_part0 * fn.const(1, Q_DTYPE).to(OUT0_DTYPE)
+        grad_q_re_term = grad_new_q_re * cos_re
+        grad_q_im_times_sin_re = fn.neg(grad_new_q_re)
+        grad_q_im_term = grad_q_im_times_sin_re * sin_re
+        grad_cos_re = grad_new_q_re * q_re
+        grad_sin_re = grad_q_im_times_sin_re * q_im
     if HAS_GRAD_OUT1_PART1:
         grad_new_k_im = grad_out1_part1 * fn.const(1, K_DTYPE).to(OUT1_DTYPE)
         grad_k_re = grad_new_k_im * sin_im
         grad_k_im = grad_new_k_im * cos_im
-        grad_cos_im = grad_new_k_im * k_im
-        grad_sin_im = grad_new_k_im * k_re
-    else:
-        grad_k_re = fn.const(0, GRAD_DTYPE)
-        grad_k_im = fn.const(0, GRAD_DTYPE)
-        grad_cos_im = fn.const(0, GRAD_DTYPE)
-        grad_sin_im = fn.const(0, GRAD_DTYPE)
+        grad_cos_im_term = grad_new_k_im * k_im
+        grad_sin_im_term = grad_new_k_im * k_re
     if HAS_GRAD_OUT1_PART0:
         grad_new_k_re = grad_out1_part0 * fn.const(1, K_DTYPE).to(OUT1_DTYPE)
-        grad_cos_re = grad_new_k_re * k_re
+        grad_k_re_term = grad_new_k_re * cos_re
         grad_k_im_times_sin_re = fn.neg(grad_new_k_re)
-        grad_sin_re = grad_k_im_times_sin_re * k_im
-        grad_k_re = grad_k_re + grad_new_k_re * cos_re
-        grad_k_im = grad_k_im + grad_k_im_times_sin_re * sin_re
-    else:
-        grad_cos_re = fn.const(0, GRAD_DTYPE)
-        grad_sin_re = fn.const(0, GRAD_DTYPE)
-    if HAS_GRAD_OUT0_PART0:
-        grad_new_q_re = grad_out0_part0 * fn.const(1, Q_DTYPE).to(OUT0_DTYPE)
-        grad_q_re = grad_q_re + grad_new_q_re * cos_re
-        grad_q_im_times_sin_re = fn.neg(grad_new_q_re)
-        grad_q_im = grad_q_im + grad_q_im_times_sin_re * sin_re
-        grad_cos_re = grad_cos_re + grad_new_q_re * q_re
-        grad_sin_re = grad_sin_re + grad_q_im_times_sin_re * q_im
-    if HAS_GRAD_OUT0_PART1:
-        grad_cos_im = grad_cos_im + grad_new_q_im * q_im
-        grad_sin_im = grad_sin_im + grad_new_q_im * q_re
-    return grad_q_re, grad_q_im, grad_k_re, grad_k_im, grad_cos_re, grad_cos_im, grad_sin_re, grad_sin_im
+        grad_k_im_term = grad_k_im_times_sin_re * sin_re
+        grad_cos_re_term = grad_new_k_re * k_re
+        grad_sin_re_term = grad_k_im_times_sin_re * k_im
+    return Gradients(
+        grad_q_re=grad_q_re if HAS_GRAD_OUT0_PART1 else (),
+        grad_q_re_from_out0_part0=grad_q_re_term if HAS_GRAD_OUT0_PART0 else (),
+        grad_q_im=grad_q_im if HAS_GRAD_OUT0_PART1 else (),
+        grad_q_im_from_out0_part0=grad_q_im_term if HAS_GRAD_OUT0_PART0 else (),
+        grad_k_re=grad_k_re if HAS_GRAD_OUT1_PART1 else (),
+        grad_k_re_from_out1_part0=grad_k_re_term if HAS_GRAD_OUT1_PART0 else (),
+        grad_k_im=grad_k_im if HAS_GRAD_OUT1_PART1 else (),
+        grad_k_im_from_out1_part0=grad_k_im_term if HAS_GRAD_OUT1_PART0 else (),
+        grad_cos_re=grad_cos_re_term if HAS_GRAD_OUT1_PART0 else (),
+        grad_cos_re_from_out0_part0=grad_cos_re if HAS_GRAD_OUT0_PART0 else (),
+        grad_cos_im=grad_cos_im_term if HAS_GRAD_OUT1_PART1 else (),
+        grad_cos_im_from_out0_part1=grad_cos_im if HAS_GRAD_OUT0_PART1 else (),
+        grad_sin_re=grad_sin_re_term if HAS_GRAD_OUT1_PART0 else (),
+        grad_sin_re_from_out0_part0=grad_sin_re if HAS_GRAD_OUT0_PART0 else (),
+        grad_sin_im=grad_sin_im_term if HAS_GRAD_OUT1_PART1 else (),
+        grad_sin_im_from_out0_part1=grad_sin_im if HAS_GRAD_OUT0_PART1 else (),
+    )
 
 
 def bind(q, k, cos, sin, unsqueeze_dim):
@@ -183,6 +198,10 @@ def bind(q, k, cos, sin, unsqueeze_dim):
     k_type = meta.promote(k)
     new_k_re_layout_view = views.cat(-1, new_k_re, new_k_im)
     out1 = meta.promote(k_type, new_k_re_layout_view.whole)
+    piece = views.piece(out0, layout_view, 0)
+    out0_piece = views.piece(out0, layout_view, 1)
+    out1_piece = views.piece(out1, new_k_re_layout_view, 0)
+    layout_piece = views.piece(out1, new_k_re_layout_view, 1)
     inputs = {
         "cos_re": Load(cos_re),
         "cos_im": Load(cos_im),
@@ -205,9 +224,22 @@ def bind(q, k, cos, sin, unsqueeze_dim):
     }
 
     def backward(grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1):
-        grad_type = meta.gradient_type(
-            (grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1), q, k, cos, sin
-        )
+        if grad_out0_part0 is not None:
+            grad_type = meta.gradient_type(
+                (grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1), q, k, cos, sin
+            )
+        if grad_out0_part1 is not None:
+            grad_type = meta.gradient_type(
+                (grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1), q, k, cos, sin
+            )
+        if grad_out1_part0 is not None:
+            grad_type = meta.gradient_type(
+                (grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1), q, k, cos, sin
+            )
+        if grad_out1_part1 is not None:
+            grad_type = meta.gradient_type(
+                (grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1), q, k, cos, sin
+            )
         return Call(
             rotary_qk_backward_kernel,
             inputs | {
@@ -223,7 +255,6 @@ def bind(q, k, cos, sin, unsqueeze_dim):
                 "grad_out1_part1": (
                     incoming(grad_out1_part1, grad_type) if grad_out1_part1 is not None else None
                 ),
-                "GRAD_DTYPE": grad_type,
                 "HAS_GRAD_OUT1_PART1": grad_out1_part1 is not None,
                 "HAS_GRAD_OUT1_PART0": grad_out1_part0 is not None,
                 "HAS_GRAD_OUT0_PART1": grad_out0_part1 is not None,
@@ -233,47 +264,70 @@ def bind(q, k, cos, sin, unsqueeze_dim):
                 Result(
                     q,
                     pieces=(
-                        q_re if grad_out0_part1 is not None or grad_out0_part0 is not None else None,
-                        q_im if grad_out0_part1 is not None or grad_out0_part0 is not None else None,
+                        q_re if grad_out0_part1 is not None else None,
+                        q_re if grad_out0_part0 is not None else None,
+                        q_im if grad_out0_part1 is not None else None,
+                        q_im if grad_out0_part0 is not None else None,
+                    ),
+                    terms=(
+                        out0_piece if grad_out0_part1 is not None else None,
+                        piece if grad_out0_part0 is not None else None,
+                        out0_piece if grad_out0_part1 is not None else None,
+                        piece if grad_out0_part0 is not None else None,
                     ),
                 ),
                 Result(
                     k,
                     pieces=(
-                        k_re if grad_out1_part1 is not None or grad_out1_part0 is not None else None,
-                        k_im if grad_out1_part1 is not None or grad_out1_part0 is not None else None,
+                        k_re if grad_out1_part1 is not None else None,
+                        k_re if grad_out1_part0 is not None else None,
+                        k_im if grad_out1_part1 is not None else None,
+                        k_im if grad_out1_part0 is not None else None,
+                    ),
+                    terms=(
+                        layout_piece if grad_out1_part1 is not None else None,
+                        out1_piece if grad_out1_part0 is not None else None,
+                        layout_piece if grad_out1_part1 is not None else None,
+                        out1_piece if grad_out1_part0 is not None else None,
                     ),
                 ),
                 Result(
                     cos,
                     pieces=(
-                        cos_re if grad_out1_part0 is not None or grad_out0_part0 is not None else None,
-                        cos_im if grad_out1_part1 is not None or grad_out0_part1 is not None else None,
+                        cos_re if grad_out1_part0 is not None else None,
+                        cos_re if grad_out0_part0 is not None else None,
+                        cos_im if grad_out1_part1 is not None else None,
+                        cos_im if grad_out0_part1 is not None else None,
+                    ),
+                    terms=(
+                        out1_piece if grad_out1_part0 is not None else None,
+                        piece if grad_out0_part0 is not None else None,
+                        layout_piece if grad_out1_part1 is not None else None,
+                        out0_piece if grad_out0_part1 is not None else None,
                     ),
                 ),
                 Result(
                     sin,
                     pieces=(
-                        sin_re if grad_out1_part0 is not None or grad_out0_part0 is not None else None,
-                        sin_im if grad_out1_part1 is not None or grad_out0_part1 is not None else None,
+                        sin_re if grad_out1_part0 is not None else None,
+                        sin_re if grad_out0_part0 is not None else None,
+                        sin_im if grad_out1_part1 is not None else None,
+                        sin_im if grad_out0_part1 is not None else None,
+                    ),
+                    terms=(
+                        out1_piece if grad_out1_part0 is not None else None,
+                        piece if grad_out0_part0 is not None else None,
+                        layout_piece if grad_out1_part1 is not None else None,
+                        out0_piece if grad_out0_part1 is not None else None,
                     ),
                 ),
             ],
-            terms=meta.promote(grad_out0_part0, grad_out0_part1, grad_out1_part0, grad_out1_part1),
         )
 
     return Call(
         rotary_qk_kernel,
         inputs,
-        [
-            Result(out0, pieces=(views.piece(out0, layout_view, 0), views.piece(out0, layout_view, 1))),
-            Result(
-                out1,
-                pieces=(
-                    views.piece(out1, new_k_re_layout_view, 0), views.piece(out1, new_k_re_layout_view, 1)
-                ),
-            ),
-        ],
+        [Result(out0, pieces=(piece, out0_piece)), Result(out1, pieces=(out1_piece, layout_piece))],
         backward=backward,
     )
 
@@ -298,7 +352,7 @@ _definition = Definition(
     pieces=(2, 2),
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0x382282B8)
+_op = Op(_definition, module=__name__, digest=0x4675A8E0)
 
 
 def call(q, k, cos, sin, unsqueeze_dim=1, *, out=None):

@@ -16,7 +16,7 @@ from .._runtime.shapes import meta
 @triton.jit
 def silu_kernel(at, input, FAST: tl.constexpr):
     input = load(input, at)
-    return fast.div(input, 1 + fast.exp(fn.neg(input), FAST), FAST)
+    return fast.div_by_large(input, 1 + fast.exp(fn.neg(input), FAST), FAST)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0xA265277B)
+_op = Op(_definition, module=__name__, digest=0x29D2DE20)
 
 
 def call(input, *, out=None):

@@ -17,7 +17,7 @@ from .._runtime.shapes import meta
 def swiglu_kernel(at, gate, up, COMPUTE: tl.constexpr, FAST: tl.constexpr):
     gate = load(gate, at)
     up = load(up, at)
-    return fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(COMPUTE) * up
+    return fast.div_by_large(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(COMPUTE) * up
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def swiglu_backward_kernel(at, gate, up, grad, COMPUTE: tl.constexpr, FAST: tl.c
     grad = load(grad, at)
     s = fast.sigmoid(gate, FAST)
     grad_gate = grad * up * s * (1 + gate * (1 - s))
-    grad_up = grad * fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(COMPUTE)
+    grad_up = grad * fast.div_by_large(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST).to(COMPUTE)
     return grad_gate, grad_up
 
 
@@ -55,7 +55,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("gate", reads=("gate", "up")), Gradient("up", reads=("gate",))],
 )
-_op = Op(_definition, module=__name__, digest=0xDDDF1BA9)
+_op = Op(_definition, module=__name__, digest=0x1248A8BD)
 
 
 def call(gate, up, *, out=None):

@@ -26,7 +26,7 @@ def swiglu_packed_kernel(at, x_gate, bias_gate, x_up, bias_up, HAS_BIAS: tl.cons
     else:
         gate = x_gate
         up = x_up
-    return fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST) * up
+    return fast.div_by_large(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST) * up
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def swiglu_packed_backward_kernel(
         up = x_up
     s = fast.sigmoid(gate, FAST)
     grad_gate = grad * up * s * (1 + gate * (1 - s))
-    grad_up = grad * fast.div(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST)
+    grad_up = grad * fast.div_by_large(gate, 1 + fast.exp(fn.neg(gate), FAST), FAST)
     return grad_gate, grad_up, grad_gate, grad_up
 
 
@@ -95,7 +95,7 @@ _definition = Definition(
     gradients=[Gradient("x", reads=("x", "bias")), Gradient("bias", reads=("x", "bias"))],
     reads_shapes=True,
 )
-_op = Op(_definition, module=__name__, digest=0xF2F7DABD)
+_op = Op(_definition, module=__name__, digest=0x958A7562)
 
 
 def call(x, bias=None, *, out=None):

@@ -47,9 +47,9 @@ def test_is_one_wide_kernel_at_its_real_shape(layer_package, name):
     [
         ("swiglu", [(64, 512)] * 2, 0),
         ("bias_gelu_tanh", [(2048, 512), (512,)], 1),
-        ("adaln_modulate", [(4, 512, 384), (4, 1, 384), (4, 1, 384)], 2),
-        ("dynamic_tanh", [(2048, 512), (1,), (512,), (512,)], 3),
-        ("snake_beta", [(4, 32, 2048), (1, 32, 1), (1, 32, 1)], 2),
+        ("adaln_modulate", [(4, 512, 384), (4, 1, 384), (4, 1, 384)], 1),
+        ("dynamic_tanh", [(2048, 512), (1,), (512,), (512,)], 2),
+        ("snake_beta", [(4, 32, 2048), (1, 32, 1), (1, 32, 1)], 1),
     ],
 )
 def test_one_wide_kernel_and_small_partial_sums(layer_package, name, sizes, passes):
@@ -67,3 +67,28 @@ def test_one_wide_kernel_and_small_partial_sums(layer_package, name, sizes, pass
     kernel = compiled(layer_package.ops, both)[1]
     assert kernel.name.startswith(f"_{name}_backward")
     assert 16 in access_widths(kernel, "ld") and 16 in access_widths(kernel, "st")
+
+
+PARTIAL_ROTATION = '''
+[f]
+signature = "x: Tensor, bias: Tensor, cos: Tensor, sin: Tensor"
+formula = """
+x = (x + bias).unflatten(-1, (-1, 64))
+a, b, rest = x[..., :16], x[..., 16:32], x[..., 32:]
+torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+"""
+'''
+
+
+def test_pieces_of_several_shapes_write_one_gradient(package_of):
+    """Only kernels run, and the pieces of the bias's gradient that have one shape share a later pass."""
+    own = package_of(PARTIAL_ROTATION).ops
+    x, bias = (
+        torch.empty(size, dtype=torch.bfloat16, requires_grad=True) for size in ((4096, 2048), (2048,))
+    )
+    angles, results = torch.empty(4096, 1, 16, dtype=torch.bfloat16), []
+    launches_of(own, lambda: results.append(own.f(x, bias, angles, angles)))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        launches = launches_of(own, lambda: torch.autograd.grad(results, (x, bias), results))
+    assert ["partials" in launch.name for launch in launches] == [False, False, True, True]
+    assert not {"aten::add", "aten::fill_", "aten::copy_"} & {event.name for event in profile.events()}

@@ -2,6 +2,8 @@
 
 import importlib
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,20 +87,60 @@ def test_quantising_by_groups_loads_each_input_once(package):
     assert access_widths(kernel, "ld") == [16] * 4  # a thread has two vectors of each
 
 
-def test_a_tile_that_spills_has_a_smaller_one_that_does_not(package, tmp_path):
-    runtime = f"{package.ops.__package__}._runtime.launch"
-    compilation, launchers = (importlib.import_module(f"{runtime}.{n}") for n in ("compilation", "launchers"))
-    launch, _ = launches_of(package.ops, lambda: package.ops.jsd_distill_loss(*halves(*[(128, 32768)] * 2)))
-    kernels = (compilation.compile_launch(e, GPUTarget("cuda", 90, 32)) for e in (launch, launch.smaller()))
-    assert [stack_bytes(each, tmp_path) > launchers.MOST_STACK_BYTES for each in kernels] == [True, False]
+def planning(package, name):
+    return importlib.import_module(f"{package.ops.__package__}._runtime.planning.{name}")
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-def test_a_smaller_tile_gives_the_same_results(package, monkeypatch, steps):
-    layout = importlib.import_module(f"{package.ops.__package__}._runtime.planning.rows.layout")
-    shapes = layout._streamed_shapes
-    monkeypatch.setattr(layout, "_streamed_shapes", lambda work: shapes(work)[steps:] or shapes(work))
-    arguments = [torch.randn(2, 17000 + 8 * steps, device=DEVICE) for _ in "st"] + [0.5]
-    case = CASES["jsd_distill_loss"]
-    functions = package.ops.jsd_distill_loss, case.eager
-    assert_close(*(with_gradients(package, case, each, arguments) for each in functions))
+def with_usage(package, monkeypatch, usage):
+    """Makes the planner ask `usage` about a launch, as it would ask the driver on a GPU."""
+    executable = planning(package, "executable")
+    monkeypatch.setattr(executable, "Device", partial(executable.Device, 132, usage=usage))
+
+
+def test_a_kernel_that_spills_is_planned_again(package, monkeypatch, tmp_path):
+    compilation, tried = planning(package, "executable").launchers, []
+
+    def usage(launch):
+        kernel = compilation.compile_launch(launch.settled(), GPUTarget("cuda", 90, 32))
+        tried.append(stack_bytes(kernel, tmp_path) > compilation.MOST_STACK_BYTES)
+        return compilation.Usage(tried[-1], 1)
+
+    with_usage(package, monkeypatch, usage)
+    student, teacher = halves(*[(128, 32768)] * 2)
+    *_, backward = launches_of(
+        package.ops, lambda: package.ops.jsd_distill_loss(student.requires_grad_(), teacher).backward()
+    )
+    assert tried == [False, True, False] and backward.arguments[0][0].COLUMNS == 8192
+
+
+@pytest.mark.parametrize("resident", [1, 2])
+def test_programs_that_loop_all_run_at_once(package, monkeypatch, resident):
+    with_usage(package, monkeypatch, lambda launch: SimpleNamespace(spills=False, resident=resident))
+    arguments = halves((8192 + resident, 1024 << resident), (1024 << resident,), (1024 << resident,))
+    (launch,) = launches_of(package.ops, lambda: package.ops.layer_norm(*arguments))
+    assert launch.programs == 132 * resident
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("jsd_distill_loss", [(2, 17008), (2, 17008)]),
+        ("layer_norm", [(5, 2304), (2304,), (2304,)]),
+        ("layer_norm", [(37, 96), (96,), (96,)]),
+        ("channels_first_layer_norm", [(2, 96, 5, 8), (96,), (96,)]),
+    ],
+)
+def test_the_last_tile_to_try_gives_the_same_results(package, monkeypatch, name, shapes):
+    with_usage(package, monkeypatch, lambda launch: SimpleNamespace(spills=True, resident=1))
+    arguments = [*(torch.randn(shape, device=DEVICE) for shape in shapes), 0.5]
+    case = CASES[name]
+    functions = getattr(package.ops, name), case.eager
+    assert_close(
+        *(with_gradients(package, case, each, arguments) for each in functions), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_a_weight_for_each_channel_is_loaded_once_for_a_vector(package):
+    arguments = *halves((16, 64, 64, 64), (64,), (64,)), 8
+    (kernel,) = compiled(package.ops, lambda: package.ops.group_norm_silu(*arguments))
+    assert access_widths(kernel, "ld").count(2) == 2 * access_widths(kernel, "st").count(16)

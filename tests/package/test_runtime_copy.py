@@ -61,7 +61,7 @@ def test_a_module_has_only_the_functions_that_are_used(package_of):
     files = rendered(spec)
     assert "def over(" in files["_runtime/shapes/reductions.py"]
     assert "def gather_source(" not in files["_runtime/shapes/reductions.py"]
-    assert sum(text.count("\n") for text in files.values()) < 10_000
+    assert sum(text.count("\n") for text in files.values()) < 10_250
     x = randn(3, 5, 40).requires_grad_()
     got = torch.func.vmap(torch.func.grad(lambda each: package_of(spec).ops.f(each).sin().sum()))(x)
     (wanted,) = torch.autograd.grad(torch.nn.functional.rms_norm(x, (40,), eps=0).sin().sum(), x)

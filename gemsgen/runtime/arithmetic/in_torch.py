@@ -119,6 +119,7 @@ _TWINS: dict[str, _Function] = {
     "binary_exponent": lambda x: torch.frexp(x)[1].to(x.dtype),
     "close_tanh": torch.tanh,
     "conj": torch.conj_physical,
+    "div_by_large": torch.div,
     "div_by_number": torch.div,
     "fast_sin": torch.sin,
     # torch.floor_divide has no derivative, which the second derivative of a remainder would ask for.

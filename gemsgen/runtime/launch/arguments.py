@@ -77,20 +77,20 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int
     programs: int
-    # Plans the same work with a smaller tile, for a kernel that turns out to spill its registers.
-    smaller: Callable[[], Launch] | None = None
+    registers: int | None = None  # the most that a thread may have
 
     @property
     def kernel(self) -> tuple[Any, ...]:
         """Equal for launches that run the same compiled kernel."""
-        return self.name, self.entry, self.arguments, self.warps
+        return self.name, self.entry, self.arguments, self.warps, self.registers
 
     def settled(self) -> Launch:
         """Makes its compile-time constants plain numbers, where the planner has left them varying."""
-        arguments, warps = mapped(
-            lambda leaf: leaf.read() if type(leaf) is varying.Varying else leaf, (self.arguments, self.warps)
+        arguments, warps, registers = mapped(
+            lambda leaf: leaf.read() if type(leaf) is varying.Varying else leaf,
+            (self.arguments, self.warps, self.registers),
         )
-        return self._replace(arguments=arguments, warps=warps)
+        return self._replace(arguments=arguments, warps=warps, registers=registers)
 
 
 class Launcher:

@@ -41,9 +41,14 @@ def compile_launch(launch: Launch, target: Any) -> Any:
     key = f"{source.hash()}-{launch.name}"
     source.hash = lambda: key
     # Eager rounds after every op, so `a * b - a * b` is 0; a fused multiply-add would break that.
-    options = {"num_warps": launch.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    options: dict[str, Any] = {
+        "num_warps": launch.warps,
+        "enable_fp_fusion": False,
+        "sanitize_overflow": False,
+    }
     options["debug"] = True  # this only keeps `device_assert`, which checks indices
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False  # libdevice keeps subnormals
+        options["maxnreg"] = launch.registers
     with TRITON_LOCK:
         return compiler.compile(source, target=target, options=options)

@@ -29,6 +29,7 @@ class Operand(NamedTuple):
     row_align: Any  # the bytes to which each vector along axis 0 of a tile is aligned
     column_align: Any  # the same along axis 1
     evict_first: Any  # it is used once and is too large for the cache, so its lines should be dropped first
+    per_vector: Any  # all the elements of a vector along axis 1 are the same, so one load serves the vector
     dtype: Any  # what an input is converted to, or what an output's values are rounded to
     negated: Any  # torch's lazy negation bit
     # If above 0, the operand is that stream of random numbers, and `data` is their key. If below 0, its
@@ -54,6 +55,7 @@ class At(NamedTuple):
     column_mask: Any  # which columns exist
     held: Any  # for `rows`: the statistics and the inputs that are in registers
     item: Any = 0  # for `pointwise.listed`: the item of the lists that the tile is part of
+    vectors: Any = 0  # for `rows`: the tile of the first element of each vector
 
 
 @triton.jit
@@ -69,6 +71,8 @@ def load(operand: Operand, at: At) -> tl.tensor:
     else:
         if operand.stream < 0:
             value = tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at) + operand.start
+        elif operand.per_vector:
+            value = _repeated(_read(operand, at.vectors), at.column_mask.shape[1])
         else:
             value = _read(operand, at) if operand.data.dtype.is_ptr() else operand.data
         if operand.negated:
@@ -81,6 +85,13 @@ def load(operand: Operand, at: At) -> tl.tensor:
 @triton.jit
 def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) -> tl.tuple:
     """Runs an op's body on one tile, stores those of its values that have an output, and returns them all."""
+    values = evaluate(BODY, arguments, at)
+    store_all(outputs, at, values)
+    return values
+
+
+@triton.jit
+def evaluate(BODY: tl.constexpr, arguments: tl.tuple, at: At) -> tl.tuple:
     values = ()  # type: tl.tuple
     for run in tl.static_range(len(arguments[-2])):  # see `body_arguments` in `planning/core/operands.py`
         # An argument that is a pointer is to a number that only the GPU knows.
@@ -94,12 +105,16 @@ def compute(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, at: At) 
             ],
         )
         values = values + ((returned,) if isinstance(returned, tl.tensor) else returned)
+    return values
+
+
+@triton.jit
+def store_all(outputs: tl.tuple, at: At, values: tl.tuple) -> None:
     for i in tl.static_range(len(outputs)):
         if len(outputs[i].words) > 0:
             _store_words(outputs[i], at, values)
         else:
             store(outputs[i], at, sum_of(values, outputs[i].positions[0]))
-    return values
 
 
 @triton.jit
@@ -129,6 +144,13 @@ def _read(operand: Operand, at: At) -> tl.tensor:
         value = (value >> operand.words.lane * operand.words.bits).to(operand.words.element)
         value = value.to(operand.data.dtype.element_ty, bitcast=True)
     return casts.from_memory(value, operand.element)
+
+
+@triton.jit
+def _repeated(value: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Repeats each column of a tile, so that the tile has COLUMNS."""
+    wide = tl.broadcast_to(value[:, :, None], [value.shape[0], value.shape[1], COLUMNS // value.shape[1]])
+    return tl.reshape(wide, [value.shape[0], COLUMNS])
 
 
 @triton.jit

@@ -6,7 +6,7 @@ phase (10.18), with fitted coefficients. FAST is as in `arithmetic/fast.py`.
 
 from __future__ import annotations
 
-from ..arithmetic import functions as fn
+from ..arithmetic import functions as fn, trigonometry
 from ..lang import libdevice, tl, triton
 from . import bessel_fits as fits, large_angles, series
 
@@ -62,7 +62,7 @@ def _far(x: tl.tensor, ORDER: tl.constexpr, HALF_TURNS: tl.constexpr, FAST: tl.c
     angle = wide
     huge = large_angles.is_huge(wide)
     if fn.anywhere(huge):
-        angle = tl.where(huge, large_angles.wrapped_exactly(x).to(wide.dtype), wide)
+        angle = tl.where(huge, trigonometry.wrapped_exactly(x).to(wide.dtype), wide)
     root = libdevice.rsqrt(wide)
     t = series.inverse(wide, root, x.dtype)
     if ORDER == 0:

@@ -6,7 +6,7 @@ Operands are widened as in `series.py`.
 from __future__ import annotations
 
 from ..arithmetic import functions as fn
-from ..lang import libdevice, tl, triton
+from ..lang import tl, triton
 from . import bessel_fits as fits
 
 
@@ -38,28 +38,3 @@ def sine(angle: tl.tensor, half_turns: tl.tensor, shift: tl.tensor, DTYPE: tl.co
 def is_huge(angle: tl.tensor) -> tl.tensor:
     """Whether an angle, which must not be negative, is too large for `sine`."""
     return angle > (65536.0 if angle.dtype.is_fp32() else 281474976710656.0)
-
-
-@triton.jit
-def wrapped(angle: tl.tensor) -> tl.tensor:
-    """A float64 angle modulo 2 pi. This adds about as much error as rounding the angle already did."""
-    return _fraction(angle * 0.15915494309189535) * 6.283185307179586
-
-
-@triton.jit
-def wrapped_exactly(angle: tl.tensor) -> tl.tensor:
-    """An angle modulo 2 pi, as a float64 that is accurate however large the angle is."""
-    if angle.dtype.is_fp64():
-        return libdevice.atan2(libdevice.sin(angle), libdevice.cos(angle))
-    else:
-        # 1 / (2 pi) in parts of 29 bits, whose products with a float32 are exact.
-        wide = angle.to(tl.float64)
-        turns = _fraction(wide * 0.15915494319051504) + _fraction(wide * -9.861970550091581e-11)
-        turns += _fraction(wide * -8.151878527836852e-20) + _fraction(wide * 5.666494517031503e-29)
-        turns += _fraction(wide * -4.6390169669477666e-38) + wide * -1.7578597149294784e-47
-        return _fraction(turns) * 6.283185307179586
-
-
-@triton.jit
-def _fraction(x: tl.tensor) -> tl.tensor:
-    return x - libdevice.nearbyint(x)

@@ -7,7 +7,7 @@ FAST is as in `arithmetic/fast.py`.
 
 from __future__ import annotations
 
-from ..arithmetic import functions as fn
+from ..arithmetic import functions as fn, trigonometry
 from ..lang import libdevice, tl, triton
 from . import large_angles, series
 
@@ -173,7 +173,7 @@ def _inside(wide: tl.tensor, degree: tl.tensor, KIND: tl.constexpr) -> tl.tensor
     angle = n * libdevice.acos(tl.where(mirrored, fn.neg(wide), wide))
     huge = large_angles.is_huge(angle)
     if fn.anywhere(huge):
-        angle = tl.where(huge, large_angles.wrapped(angle.to(tl.float64)).to(wide.dtype), angle)
+        angle = tl.where(huge, trigonometry.wrapped(angle.to(tl.float64)).to(wide.dtype), angle)
     value = large_angles.sine(angle, half_turns, fn.const(0, wide.dtype), degree.dtype)
     result = (value if KIND == "T" else value * scale).to(degree.dtype)
     return tl.where(mirrored & _is_odd(degree), fn.neg(result), result)

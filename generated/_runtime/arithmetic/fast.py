@@ -32,6 +32,12 @@ def div(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def div_by_large(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """`div` by a value that is at least 1. A quarter of any such value has a normal reciprocal."""
+    return a * (hardware.reciprocal(b * 0.25) * 0.25) if FAST and b.dtype.is_fp32() else div(a, b, FAST)
+
+
+@triton.jit
 def ratio(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """`div` by a value such as a scale. It is exact for float8, where a quotient is often a rounding tie."""
     return div(a, b, FAST == 16)
@@ -69,7 +75,8 @@ def expm1(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST and x.dtype.is_fp32():
-        return 1.0 / (1 + hardware.exp2(x * -1.4426950408889634))
+        # These are the steps of `x / (1 + exp(-x))`, so that a kernel with both takes them once.
+        return div_by_large(1.0, 1 + exp(fn.neg(x), FAST), FAST)
     else:
         return fn.sigmoid(x)
 

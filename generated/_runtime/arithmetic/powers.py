@@ -39,8 +39,9 @@ def _integer(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 def _float32(base: tl.tensor, exponent: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """C's powf. The one in Triton's libdevice is too long to keep up with memory."""
     # A tile skips the special cases if all its bases are positive and normal, and its exponents finite.
-    usual = (base >= 1.1754943508222875e-38) & (base < float("inf"))
-    special = fn.anywhere(~(usual & (tl.abs(exponent) < float("inf"))))
+    # Any other exponent makes a NaN here, and the bits of the usual bases are one range of integers.
+    bits = tl.fma(exponent, 0.0, base).to(tl.uint32, bitcast=True)
+    special = fn.largest(bits - 0x00800000) >= 0x7F000000
     size = base
     shift = tl.full(base.shape, 0, tl.float32)
     if special:

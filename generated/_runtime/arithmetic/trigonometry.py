@@ -15,26 +15,42 @@ from . import functions as fn
 @triton.jit
 def fast_sin(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """A cheaper sine for results that are halves. FAST is as in `fast.py`."""
-    return _mended(x, _for_halves(x), False) if FAST and x.dtype.is_fp32() else libdevice.sin(x)
+    return _for_halves(x) if FAST and x.dtype.is_fp32() else libdevice.sin(x)
 
 
 @triton.jit
 def sin(x: tl.tensor) -> tl.tensor:
-    return _mended(x, _turned(x, 0), False) if x.dtype.is_fp32() else libdevice.sin(x)
+    return _turned(x, 0) if x.dtype.is_fp32() else libdevice.sin(x)
 
 
 @triton.jit
 def cos(x: tl.tensor) -> tl.tensor:
-    return _mended(x, _turned(x, 1), True) if x.dtype.is_fp32() else libdevice.cos(x)
+    return _turned(x, 1) if x.dtype.is_fp32() else libdevice.cos(x)
 
 
 @triton.jit
-def _mended(x: tl.tensor, result: tl.tensor, COSINE: tl.constexpr) -> tl.tensor:
-    """Replaces `result` with libdevice's where `x` is too large for `_reduced`."""
-    huge = tl.abs(x) > 65536
-    if fn.anywhere(huge):
-        result = tl.where(huge, libdevice.cos(x) if COSINE else libdevice.sin(x), result)
-    return result
+def wrapped(angle: tl.tensor) -> tl.tensor:
+    """A float64 angle modulo 2 pi. This adds about as much error as rounding the angle already did."""
+    return _fraction(angle * 0.15915494309189535) * 6.283185307179586
+
+
+@triton.jit
+def wrapped_exactly(angle: tl.tensor) -> tl.tensor:
+    """An angle modulo 2 pi, as a float64 that is accurate however large the angle is."""
+    if angle.dtype.is_fp64():
+        return libdevice.atan2(libdevice.sin(angle), libdevice.cos(angle))
+    else:
+        # 1 / (2 pi) in parts of 29 bits, whose products with a float32 are exact.
+        wide = angle.to(tl.float64)
+        turns = _fraction(wide * 0.15915494319051504) + _fraction(wide * -9.861970550091581e-11)
+        turns += _fraction(wide * -8.151878527836852e-20) + _fraction(wide * 5.666494517031503e-29)
+        turns += _fraction(wide * -4.6390169669477666e-38) + wide * -1.7578597149294784e-47
+        return _fraction(turns) * 6.283185307179586
+
+
+@triton.jit
+def _fraction(x: tl.tensor) -> tl.tensor:
+    return x - libdevice.nearbyint(x)
 
 
 @triton.jit
@@ -44,7 +60,13 @@ def _reduced(x: tl.tensor, TURN: tl.constexpr) -> tl.tuple:
     k = rounded - 12582912.0
     # Pi in three parts. All are positive, so that -0.0 stays as it is.
     r = tl.fma(k, -1.5099578831723193e-07 * TURN, tl.fma(k, -3.141592502593994 * TURN, x))
-    return rounded.to(tl.int32, bitcast=True), tl.fma(k, -1.078060505991553e-14 * TURN, r)
+    low_bits, r = rounded.to(tl.int32, bitcast=True), tl.fma(k, -1.078060505991553e-14 * TURN, r)
+    if fn.largest(tl.abs(x).to(tl.int32, bitcast=True)) > 0x47800000:  # the bits of 65536
+        turns = wrapped_exactly(x) * (0.3183098861837907 / TURN)
+        huge = tl.abs(x) > 65536
+        low_bits = tl.where(huge, libdevice.nearbyint(turns).to(tl.int32), low_bits)
+        r = tl.where(huge, (_fraction(turns) * (3.141592653589793 * TURN)).to(tl.float32), r)
+    return low_bits, r
 
 
 @triton.jit
@@ -62,9 +84,9 @@ def _turned(x: tl.tensor, QUARTERS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _for_halves(x: tl.tensor) -> tl.tensor:
-    """sin(x), only as accurately as a half needs."""
+    """sin(x) to 3 ulps, from one minimax fit up to pi / 2, which is lowered so that it never passes 1."""
     k, r = _reduced(x, 1.0)
     square = r * r
-    odd = tl.fma(tl.fma(square, -0.000185161611, 0.00831349008), square, -0.166658014)
+    odd = fn.horner(square, (2.60478646e-06, -0.000198092748, 0.00833306089, -0.166666597))
     bits = (r * tl.fma(odd, square, 1.0)).to(tl.int32, bitcast=True)
     return (bits ^ (k << 31)).to(tl.float32, bitcast=True)

@@ -8,14 +8,14 @@ import operator
 import struct
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch_private
 from ..lang import compiler
 from .arguments import Launch, Launcher, Perform
-from .compilation import TRITON_LOCK, compile_launch
+from .compilation import DRY_RUN, TRITON_LOCK, compile_launch
 
 _FORMATS = {"u1": "?", "u8": "B", "i8": "b", "i16": "h", "i32": "i", "u32": "I", "i64": "q"}
 _FORMATS |= {"u64": "Q", "fp32": "f", "fp64": "d"}
@@ -30,11 +30,29 @@ _kernels: dict[tuple[Any, ...], Any] = {}
 _functions: dict[Any, ctypes.c_void_p] = {}
 
 
+class Usage(NamedTuple):
+    """How a compiled kernel fits a GPU. These are facts and no timings, so every run plans alike."""
+
+    spills: bool  # its registers do not hold all that it keeps
+    resident: int  # how many of its programs a multiprocessor runs at once
+
+
+def usage(launch: Launch, device: int) -> Usage | None:
+    """Compiles a launch to find out. In a dry run, or without NVIDIA's driver, the answer is None."""
+    if (driver := _driver()) is None or getattr(DRY_RUN, "noted", None) is not None:
+        return None
+    launch, stack_bytes, resident = launch.settled(), ctypes.c_int(), ctypes.c_int()
+    with torch.cuda.device(device):
+        function = _load(kernel := _compiled(launch, device), device)
+        _check(driver.cuFuncGetAttribute(ctypes.byref(stack_bytes), _LOCAL_SIZE_BYTES, function))
+        sizes = 32 * launch.warps, ctypes.c_size_t(kernel.metadata.shared)
+        _check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(ctypes.byref(resident), function, *sizes))
+    return Usage(stack_bytes.value > MOST_STACK_BYTES, resident.value)
+
+
 def for_gpu(launch: Launch, device: int) -> Launcher:
     """Compiles a launch unless it is cached. `device` must be the current GPU, now and at each start."""
     kernel = _compiled(launch, device)
-    if launch.smaller and _spills(kernel, device):
-        return for_gpu(launch.smaller().settled(), device)
     needs_scratch = any(getattr(kernel.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
     if needs_scratch or _driver() is None:
         return TritonLauncher(kernel, launch)
@@ -47,16 +65,6 @@ def _compiled(launch: Launch, device: int) -> Any:
             if key not in _kernels:
                 _kernels[key] = compile_launch(launch, _target(device))
     return _kernels[key]
-
-
-def _spills(kernel: Any, device: int) -> bool:
-    """This is a fact of the compiled kernel and no timing, so every run makes the same choice."""
-    stack_bytes = ctypes.c_int()
-    if _driver():
-        _check(
-            _driver().cuFuncGetAttribute(ctypes.byref(stack_bytes), _LOCAL_SIZE_BYTES, _load(kernel, device))
-        )
-    return stack_bytes.value > MOST_STACK_BYTES
 
 
 def compiling(launch: Launch, device: int | None) -> Callable[[], Any] | None:

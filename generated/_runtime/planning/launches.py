@@ -64,13 +64,11 @@ class _Scheduler:
         if self._has_statistics and (urgent or first.is_later_pass) and self._took_rows(first):
             return
         # A result may overwrite an argument, so the result then waits until no statistic reads the argument.
-        together, loads = [], dict(first.loads)
-        for job in urgent if urgent and self._overwrites else ready:
-            if job is first or (_can_share(first, job) and jobs.agree(loads, job.loads)):
-                together.append(job)
-                loads |= job.loads
+        together = _sharing(first, urgent if urgent and self._overwrites else ready)
         self._pending = [job for job in self._pending if job not in together]
-        inputs = memory.inputs(loads)
+        if first.is_later_pass:
+            first, *_ = together = jobs.finished_together(together)
+        inputs = memory.inputs({name: each for job in together for name, each in job.loads.items()})
         if first.terms is None:
             outputs = list(map(memory.output, together))
             self._launches += pointwise.by_shape(self._name, first.call, inputs, outputs)
@@ -121,11 +119,23 @@ class _Scheduler:
         self._pending += later
 
 
-def _can_share(first: Job, job: Job) -> bool:
-    """Whether the launches for `first` can do `job` too. A pointwise launch stores values as they are."""
+def _sharing(first: Job, ready: Sequence[Job]) -> list[Job]:
+    """The jobs that the launches for `first` can do."""
+    alike = [job for job in ready if job is first or _is_alike(first, job)]
+    if first.is_later_pass:
+        return [first, *(job for job in alike if job.is_later_pass and job is not first)][:4]
+    together, loads = [], dict(first.loads)
+    for job in alike:
+        if job.call is first.call and job.slices == first.slices and jobs.agree(loads, job.loads):
+            together.append(job)
+            loads |= job.loads
+    return together
+
+
+def _is_alike(first: Job, job: Job) -> bool:
+    """Whether one schedule suits both jobs. A pointwise launch stores values as they are."""
     is_plain = job.combine == "sum" or bool(job.reduced_dims)
-    has_same_terms = (job.terms and job.shape) == (first.terms and first.shape)
-    return job.call is first.call and job.slices == first.slices and has_same_terms and is_plain
+    return is_plain and (job.terms and job.shape) == (first.terms and first.shape)
 
 
 def _acts_on_terms(job: Job) -> bool:

@@ -13,6 +13,11 @@ def copy(at: At, source: Operand) -> tl.tensor:
 
 
 @triton.jit
+def copy_four(at: At, first: Operand, second: Operand, third: Operand, fourth: Operand) -> tl.tuple:
+    return load(first, at), load(second, at), load(third, at), load(fourth, at)
+
+
+@triton.jit
 def combine(at: At, total: Operand, addend: Operand, PAIR: tl.constexpr) -> tl.tensor:
     return PAIR(load(total, at), load(addend, at))
 

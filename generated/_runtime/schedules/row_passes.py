@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..arithmetic import functions as fn
 from ..lang import tl, triton
 from . import combining
-from .access import At, compute, sum_of
+from .access import At, compute, evaluate, store_all, sum_of
 from .pointwise import coordinates
 
 
@@ -24,12 +24,23 @@ class Space(NamedTuple):
     columns: Any
     column_divisors: Any  # a `Divisor` for each dimension that makes up the columns, except the slowest
     row_divisors: Any  # the same for the rows
+    edge: Any  # an `Edge` if the rows do not start and end with whole vectors
     ROWS: Any  # of a tile; the same in all spaces
     COLUMNS: Any
-    COLUMN_UNIT: Any  # the fastest of those dimensions is a multiple of this
+    TILES: Any  # how many tiles side by side hold the rows, unless those are streamed
+    COLUMN_UNIT: Any  # the elements of a vector along the columns
     ROW_UNIT: Any
     GROUP: Any  # how many columns a thread combines first, if a tile has one row
     STAGES: Any  # if above 0, the rows are streamed, with this many tiles' loads in flight
+
+
+class Edge(NamedTuple):
+    """The few elements of a streamed row that come before its first aligned vector and after its last."""
+
+    space: Any  # the same space without vectors, and with a column for each group of the other's columns
+    strides: Any  # these and `start` give the offset of a row in a tensor whose vectors are to be aligned
+    start: Any
+    SEALED: Any = 0  # see `sealed` in `launch/arguments.py`
 
 
 class Reduce(NamedTuple):
@@ -46,6 +57,7 @@ class Reduce(NamedTuple):
 
 class Pass(NamedTuple):
     outputs: Any  # the operands that it writes element by element
+    edge_outputs: Any  # the same for the space's edge
     reductions: Any
     SPACE: Any  # a position in `spaces`
     REVERSED: Any  # a streamed pass starts at the end, where the pass before it has left the cache
@@ -65,24 +77,44 @@ def rows_at(space: Space, count: tl.tensor, batch: tl.tensor, tile: tl.tensor, h
 
 
 @triton.jit
-def columns_at(space: Space, at: At, start: tl.tensor) -> At:
-    """The tile of the columns from `start` on, which it has for its `index`."""
-    column = (start + tl.arange(0, space.COLUMNS).to(space.columns.dtype))[None, :]
-    mask = column < space.columns // space.COLUMN_UNIT * space.COLUMN_UNIT
-    return At(start, at.coords + coordinates(column, space.column_divisors, 0), at.row_mask, mask, at.held)
+def columns_at(space: Space, rows: At, start: tl.tensor, count: tl.tensor, head: tl.tensor) -> At:
+    """The tile from `start` on, of the `count` columns that follow the first `head`."""
+    left = count // space.COLUMN_UNIT * space.COLUMN_UNIT - start  # which Triton can see is whole vectors
+    places = tl.arange(0, space.COLUMNS).to(space.columns.dtype)[None, :]
+    coords = rows.coords + coordinates(head + start + places, space.column_divisors, 0)
+    firsts = tl.arange(0, space.COLUMNS // space.COLUMN_UNIT).to(places.dtype)[None, :] * space.COLUMN_UNIT
+    first_coords = rows.coords + coordinates(head + start + firsts, space.column_divisors, 0)
+    vectors = At(0, first_coords, rows.row_mask, firsts < left, ())
+    return At(0, coords, rows.row_mask, places < left, rows.held, 0, vectors)
 
 
 @triton.jit
-def whole(space: Space, this: Pass, rows: At) -> tl.tuple:
-    """Makes a pass over rows that fit a tile. Returns the body's values, and the terms of each reduction."""
-    at = columns_at(space, rows, 0)
-    values = compute(space.BODY, space.arguments, this.outputs, at)
-    return values, _terms(space, this.reductions, values, at)
+def tile_at(space: Space, rows: At, held: tl.tuple, TILE: tl.constexpr) -> At:
+    """One of the tiles that hold the rows whole. Only the last can have columns to spare."""
+    count = space.columns if TILE == space.TILES - 1 else tl.full([], 2**30, space.columns.dtype)
+    rows = At(rows.index, rows.coords, rows.row_mask, rows.column_mask, rows.held + held)
+    return columns_at(space, rows, TILE * space.COLUMNS, count, 0)
 
 
 @triton.jit
-def streamed(space: Space, this: Pass, rows: At) -> tl.tuple:
+def whole(space: Space, this: Pass, rows: At, steady: tl.tuple) -> tl.tuple:
+    """Makes a pass over rows in registers. Returns each tile's values, and the terms of each reduction."""
+    tiles = ()  # type: tl.tuple
+    for i in tl.static_range(space.TILES):
+        tiles = tiles + (evaluate(space.BODY, space.arguments, tile_at(space, rows, steady[i], i)),)
+    terms = ()  # type: tl.tuple
+    for i in tl.static_range(space.TILES):  # the stores come last, as Triton merges no loads across a store
+        at = tile_at(space, rows, steady[i], i)
+        store_all(this.outputs, at, tiles[i])
+        own = _terms(space, this.reductions, tiles[i], at)
+        terms = own if i == 0 else _paired(this.reductions, terms, own)
+    return tiles, terms
+
+
+@triton.jit
+def streamed(space: Space, this: Pass, rows: At, steady: tl.tuple) -> tl.tuple:
     """Makes a pass over rows that are wider than a tile. Returns partial results for each reduction."""
+    rows = At(rows.index, rows.coords, rows.row_mask, rows.column_mask, rows.held + steady[0])
     results = ()  # type: tl.tuple
     peaks = ()  # type: tl.tuple
     for i in tl.static_range(len(this.reductions)):
@@ -92,9 +124,15 @@ def streamed(space: Space, this: Pass, rows: At) -> tl.tuple:
         )
         results = results + (start,)
         peaks = peaks + (tl.full(start.shape, float("-inf") if this.reductions[i].ONLINE else 0, like.dtype),)
-    steps = (space.columns + (space.COLUMNS - 1)) // space.COLUMNS
+    head = tl.full([], 0, space.columns.dtype)
+    if len(space.edge) > 0:
+        head, edge = _edge_at(space, rows)
+        few = compute(space.BODY, space.edge.space.arguments, this.edge_outputs, edge)
+        results, peaks = _accumulated(space.edge.space, this.reductions, results, peaks, few, edge)
+    steps = (space.columns - head + (space.COLUMNS - 1)) // space.COLUMNS
     for step in tl.range(steps, num_stages=space.STAGES):
-        at = columns_at(space, rows, (steps - 1 - step if this.REVERSED else step) * space.COLUMNS)
+        first = (steps - 1 - step if this.REVERSED else step) * space.COLUMNS
+        at = columns_at(space, rows, first, space.columns - head, head)
         values = compute(space.BODY, space.arguments, this.outputs, at)
         results, peaks = _accumulated(space, this.reductions, results, peaks, values, at)
     finished = ()  # type: tl.tuple
@@ -105,6 +143,27 @@ def streamed(space: Space, this: Pass, rows: At) -> tl.tuple:
         else:
             finished = finished + (results[i],)
     return finished
+
+
+@triton.jit
+def _edge_at(space: Space, rows: At) -> tl.tuple:
+    """The number of elements before the row's first aligned vector, and the tile of the row's edge."""
+    offset = space.edge.start
+    for dim in tl.static_range(len(rows.coords)):
+        offset = offset + rows.coords[dim] * space.edge.strides[dim]
+    head = (0 - offset) & (space.COLUMN_UNIT - 1)
+    inner = (space.columns - head) // space.COLUMN_UNIT * space.COLUMN_UNIT
+    places = tl.arange(0, space.edge.space.COLUMNS).to(space.columns.dtype)[None, :]
+    column = tl.where(places < head, places, places + inner)
+    return head, At(0, rows.coords + (column,), rows.row_mask, places < space.columns - inner, rows.held)
+
+
+@triton.jit
+def _paired(reductions: tl.tuple, terms: tl.tuple, others: tl.tuple) -> tl.tuple:
+    paired = ()  # type: tl.tuple
+    for i in tl.static_range(len(reductions)):
+        paired = paired + (reductions[i].COMBINER.PAIR(terms[i], others[i]),)
+    return paired
 
 
 @triton.jit
@@ -172,7 +231,6 @@ def _folded(space: Space, grouped: tl.tensor, at: At, PAIR: tl.constexpr, identi
     if space.GROUP == 1:
         return grouped
     elif space.COLUMN_UNIT > 1:
-        first = at.index + tl.arange(0, space.COLUMNS // space.GROUP)[None, :] * space.GROUP
-        return tl.where(first < space.columns, combining.along(grouped, 2, PAIR, False), identity)
+        return tl.where(at.vectors.column_mask, combining.along(grouped, 2, PAIR, False), identity)
     else:
         return combining.along(grouped, 1, PAIR, False)

@@ -3,8 +3,8 @@
 
 A *row* is all the terms of one element of a statistic, whichever dimensions they lie along. A program makes
 several *passes* over its rows. Each runs a body, and can read the statistics that earlier passes have left in
-registers. If a tile holds the rows whole, the passes load the same addresses and Triton merges those loads,
-so the rows stay in registers too. Wider rows are streamed, a tile at a time.
+registers. If a few tiles side by side hold the rows whole, the passes load the same addresses and Triton
+merges those loads, so the rows stay in registers too. Wider rows are streamed, a tile at a time.
 
 `planning/rows/launch.py` makes the named tuples here and in `row_passes.py`. Their fields in capitals are
 compile-time constants.
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..lang import tl, triton
 from . import combining
 from .access import At, load, store, sum_of
-from .row_passes import Reduce, Space, columns_at, rows_at, streamed, whole
+from .row_passes import Reduce, Space, rows_at, streamed, tile_at, whole
 
 
 class Rows(NamedTuple):
@@ -41,6 +41,7 @@ class Total(NamedTuple):
     partials: Any  # an `Operand` whose coordinates are the column and the program
     PASS: Any
     SPACE: Any
+    TILE: Any  # a sum has a `Total` for each of the space's tiles
     DTYPE: Any
 
 
@@ -51,8 +52,7 @@ def rows(spaces: tl.tuple, passes: tl.tuple, statistics: tl.tuple, totals: tl.tu
     first = program - batch * grid.programs
     steady = ()  # type: tl.tuple
     for i in tl.static_range(len(spaces)):
-        at = columns_at(spaces[i], rows_at(spaces[i], grid.count, batch, first, ()), 0)
-        steady = steady + (_loaded(spaces[i].steady, at),)
+        steady = steady + (_steady(spaces[i], rows_at(spaces[i], grid.count, batch, first, ())),)
     sums = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         sums = sums + (tl.full([spaces[0].ROWS, spaces[totals[i].SPACE].COLUMNS], 0, totals[i].DTYPE),)
@@ -83,17 +83,26 @@ def _all_passes(
     for i in tl.static_range(len(statistics)):
         held = held + (tl.full([] if spaces[0].ROWS == 1 else [spaces[0].ROWS, 1], 0, statistics[i].DTYPE),)
     for p in tl.static_range(len(passes)):
-        at = rows_at(spaces[passes[p].SPACE], grid.count, batch, tile, held + steady[passes[p].SPACE])
+        at = rows_at(spaces[passes[p].SPACE], grid.count, batch, tile, held)
         if spaces[passes[p].SPACE].STAGES > 0:
-            terms = streamed(spaces[passes[p].SPACE], passes[p], at)
+            terms = streamed(spaces[passes[p].SPACE], passes[p], at, steady[passes[p].SPACE])
         else:
-            values, terms = whole(spaces[passes[p].SPACE], passes[p], at)
+            values, terms = whole(spaces[passes[p].SPACE], passes[p], at, steady[passes[p].SPACE])
             sums = _added(totals, sums, values, at, p)
         for i in tl.static_range(len(passes[p].reductions)):
             held = _updated(held, passes[p].reductions[i], terms[i])
     for i in tl.static_range(len(statistics)):
         _finish(statistics[i], rows_at(spaces[statistics[i].SPACE], grid.count, batch, tile, ()), held[i])
     return sums
+
+
+@triton.jit
+def _steady(space: Space, rows: At) -> tl.tuple:
+    """The values of the space's steady inputs, for each of its tiles."""
+    tiles = ()  # type: tl.tuple
+    for i in tl.static_range(space.TILES):
+        tiles = tiles + (_loaded(space.steady, tile_at(space, rows, (), i)),)
+    return tiles
 
 
 @triton.jit
@@ -124,7 +133,7 @@ def _added(totals: tl.tuple, sums: tl.tuple, values: tl.tuple, at: At, PASS: tl.
     added = ()  # type: tl.tuple
     for i in tl.static_range(len(totals)):
         if totals[i].PASS == PASS:
-            value = sum_of(values, totals[i].partials.positions[0]).to(sums[i].dtype)
+            value = sum_of(values[totals[i].TILE], totals[i].partials.positions[0]).to(sums[i].dtype)
             added = added + (sums[i] + tl.where(at.row_mask, value, 0),)
         else:
             added = added + (sums[i],)
@@ -141,7 +150,7 @@ def _finish(statistic: Statistic, at: At, value: tl.tensor) -> None:
 
 @triton.jit
 def _store_total(total: Total, space: Space, sums: tl.tensor, program: tl.tensor) -> None:
-    column = tl.arange(0, space.COLUMNS)[None, :]
+    column = total.TILE * space.COLUMNS + tl.arange(0, space.COLUMNS)[None, :]
     mask = column < space.columns // space.COLUMN_UNIT * space.COLUMN_UNIT
     at = At(column, (column, program), tl.full([1, 1], 1, tl.int1), mask, ())
     store(total.partials, at, combining.along(sums, 0, combining.add))

@@ -7,7 +7,7 @@ oscillates with a phase near zeta + pi / 4 (9.8), where zeta = 2/3 |x|**1.5.
 
 from __future__ import annotations
 
-from ..arithmetic import fast, functions as fn
+from ..arithmetic import fast, functions as fn, trigonometry
 from ..lang import libdevice, tl, triton
 from . import bessel_fits as fits, large_angles, series
 
@@ -57,7 +57,7 @@ def _wave(x: tl.tensor, zeta: tl.tensor, shift: tl.tensor) -> tl.tensor:
         if x.dtype.is_fp64():
             rough = libdevice.sin(thrice / 3 + 0.7853981633974483)
         else:
-            angle = large_angles.wrapped(thrice * 0.3333333333333333).to(zeta.dtype)
+            angle = trigonometry.wrapped(thrice * 0.3333333333333333).to(zeta.dtype)
             rough = large_angles.sine(angle, quarter, fn.const(0, zeta.dtype), x.dtype)
             # torch's phase overflows here.
             rough = tl.where(thrice.to(tl.float32) == float("inf"), float("nan"), rough)

@@ -104,6 +104,28 @@ def test_binary_on_a_dense_sample(ops, name, dtype):
     assert_accurate(getattr(ops, name)(a, b), getattr(torch, name), a, b)
 
 
+def test_a_power_of_halves_takes_the_cheaper_form(built_in):
+    assert "powers.power(input, exponent, FAST)" in built_in.source("pow")
+
+
+def test_the_gradient_of_a_sine_is_accurate_at_any_angle(ops):
+    x = (
+        2 ** (torch.rand(PAIRS // 8, device=DEVICE) * 140 - 13) * torch.randn((), device=DEVICE).sign()
+    ).requires_grad_()
+    for op, exact in ((ops.sin, x.double().cos()), (ops.cos, -x.double().sin())):
+        (slope,) = torch.autograd.grad(op(x), x, torch.ones_like(x))
+        assert ((slope.double() - exact).abs() / ulp(exact, torch.float32)).max() <= 3
+
+
+def test_the_close_sine_never_passes_one(package_of):
+    package = package_of('[f]\nformula = "sqrt(1 - sin(x + y) ** 2)"')
+    assert "fast_sin" in package.source("f")
+    x, y = (
+        each.to(DEVICE, torch.float16) for each in (torch.tensor(1.5703125), torch.linspace(0, 1e-3, 4096))
+    )
+    assert not package.ops.f(x.expand_as(y), y).isnan().any()
+
+
 def test_float32_pow_is_accurate_over_its_whole_range(ops):
     base = torch.cat([torch.rand(PAIRS) * 1.5 + 0.5, 2 ** (torch.rand(PAIRS) * 276 - 149)]).to(DEVICE)
     exponent = (torch.rand_like(base) * 279 - 152) / base.log2()

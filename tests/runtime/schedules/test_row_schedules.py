@@ -93,10 +93,13 @@ def schedules(own, run):
         ((70, 1), (1,), -1),
         ((70, 33), (33,), -1),  # many rows to a tile
         ((37, 256), (256,), -1),
+        ((70, 90), (90,), -1),  # three tiles side by side
+        ((5, 2300), (2300,), -1),  # five
+        ((3, 96, 50), (96, 1), 1),  # three, across memory
         ((19, 257), (257,), -1),  # one row to a tile, and several tiles to a program
         ((3, 8200), (8200,), -1),  # too wide for totals
         ((2, 16392), (16392,), -1),  # streamed
-        pytest.param((2, 16387), (1,), -1, marks=pytest.mark.exhaustive),  # the same without vectors
+        pytest.param((2, 16387), (1,), -1, marks=pytest.mark.exhaustive),  # the same with an edge
         ((2, 40_000), (2, 1), -1),  # split over programs
         ((9000,), (9000,), 0),  # one row
         ((3, 13, 50), (13, 1), 1),  # across memory
@@ -162,7 +165,33 @@ def test_rows_stay_in_registers_and_move_as_vectors(own):
     assert access_widths(kernel, "ld") == [16] * 2 * vectors
 
 
-def test_only_a_width_past_a_power_of_two_compiles_again(own):
+@pytest.mark.parametrize("width", [96, 768, 1152, 5120])
+def test_a_norms_tiles_are_close_to_its_width(own, width):
+    for launch in launches_of(own, training(own.norm, unfilled(512, width), unfilled(width)))[:2]:
+        (space,) = launch.arguments[0]
+        assert width <= space.TILES * space.COLUMNS <= 1.12 * width
+
+
+@pytest.mark.parametrize(
+    ("width", "start", "pitch"), [(16387, 0, 16387), (16392, 3, 16397), (16390, 1, 16392)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)])
+def test_streamed_rows_that_are_not_whole_vectors(own, width, start, pitch, dtype):
+    """Each row's largest element is at its edge, so that a row without its edge would be far off."""
+    x = randn(4 * pitch + start, dtype=dtype).as_strided((4, width), (pitch, 1), start)
+    x[:2, 0], x[2:, -1] = 9, 9
+    x, target = x.requires_grad_(), torch.tensor([0, width - 1, 1, width - 2], device=DEVICE)
+    assert_close(step(own.loss, x, target), step(lambda x, t: F.cross_entropy(x.float(), t), x, target))
+
+
+def test_streamed_rows_of_an_odd_width_move_as_vectors(own):
+    run = training(own.loss, unfilled(512, 50_257), unfilled(512, dtype=torch.int64))
+    forward, _, backward = compiled(own, run)
+    assert 16 in access_widths(forward, "ld") and access_widths(forward, "ld").count(2) <= 2
+    assert sorted(access_widths(backward, "st")) == [2, 2, 16, 16]
+
+
+def test_only_a_width_past_a_tile_compiles_again(own):
     def kernels(rows, width):
         runs = (
             training(own.norm, unfilled(rows, width), unfilled(width)),
@@ -171,7 +200,8 @@ def test_only_a_width_past_a_power_of_two_compiles_again(own):
         return [(launch.arguments, launch.warps) for run in runs for launch in launches_of(own, run)]
 
     usual = kernels(64, 1024)
-    assert all(kernels(rows, width) == usual for rows, width in ((7, 1024), (1001, 520), (16_000, 768)))
+    assert all(kernels(rows, width) == usual for rows, width in ((7, 1024), (1001, 776), (16_000, 1000)))
+    assert kernels(64, 520)[3:] == usual[3:]  # only rows with weights get a tile closer to their width
     assert kernels(64, 1032) != usual
 
 

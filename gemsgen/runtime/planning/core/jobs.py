@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ...lang import parameter_names
 from ...schedules import passes
 from ...schedules.combining import COMBINERS
 from ...shapes import meta, strides, view_steps
@@ -108,6 +109,14 @@ class Job:
 def call_of(body: Any, loads: Loads, **constants: Any) -> Call:
     """A `Call` for one of the bodies in `schedules/passes.py`."""
     return Call(body, {name: Load(each) for name, each in loads.items()} | constants, [])
+
+
+def finished_together(finishing: Sequence[Job]) -> list[Job]:
+    """Gives up to four jobs from `Job.finishing` one call, so that they can share a launch."""
+    names = parameter_names(passes.copy_four)[1:]
+    loads = {name: job.loads["source"] for name, job in zip(names, finishing, strict=False)}
+    call = call_of(passes.copy_four, loads, **dict.fromkeys(names[len(loads) :]))
+    return [replace(job, call=call, loads=loads, values=(place,)) for place, job in enumerate(finishing)]
 
 
 def agree(a: Loads, b: Loads) -> bool:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from ...launch import launchers
 from ...launch.arguments import Launch, Size
+from ...launch.launchers import Usage
 from ...schedules.pointwise import Divisor
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
+SECTOR_BYTES = 32  # the least that a cache fetches
 WARP = 32
 FEW = 128  # up to this many elements fit one program that has a thread for each
 # Indices are int32 below this. The margin keeps those of a last, partly masked tile from overflowing.
@@ -21,11 +25,13 @@ INT32_LIMIT = 2**31 - 2**16
 class Device(NamedTuple):
     processors: int = 4  # few, so that a program in the interpreter takes several tiles
     shared_bytes: int = 227 * 1024  # the most shared memory that a program can have
+    usage: Callable[[Launch], Usage | None] = lambda launch: None  # None if the kernel is not compiled
 
     @staticmethod
     def of(gpu: int) -> Device:
         facts = torch.cuda.get_device_properties(gpu)
-        return Device(facts.multi_processor_count, getattr(facts, "shared_memory_per_block_optin", 48 * 1024))
+        shared_bytes = getattr(facts, "shared_memory_per_block_optin", 48 * 1024)
+        return Device(facts.multi_processor_count, shared_bytes, partial(launchers.usage, device=gpu))
 
 
 class Strided(NamedTuple):
@@ -44,6 +50,7 @@ class Access(NamedTuple):
     row_align: int
     column_align: int
     evict_first: bool = False
+    per_vector: bool = False
 
 
 class Layout(NamedTuple):
@@ -87,8 +94,27 @@ def large(sizes: Sequence[int], tensors: Sequence[Strided]) -> list[Strided]:
     return [tensor for tensor in tensors if element_count(sizes, tensor) * 2 > largest]
 
 
+def crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
+    """The fastest dimension of a tensor that is transposed relative to `tensors[0]`, or None if none is."""
+    if sizes[0] < WARP:  # then the consecutive elements of one warp already span the next dimension
+        return None
+    # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
+    for tensor in sorted(tensors, key=lambda tensor: -element_count(sizes, tensor)):
+        stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
+        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
+            return dim
+    return None
+
+
 def vector_width(sizes: Sequence[int], tensors: Sequence[Strided]) -> int:
     return VECTOR_BYTES // max(tensor.itemsize for tensor in large(sizes, tensors))
+
+
+def unit_of(width: int, *sizes: int) -> int:
+    """The longest vector of at most `width` elements of which each of the sizes is a multiple."""
+    while any(size % width for size in sizes):
+        width //= 2
+    return width
 
 
 def index_type(sizes: Sequence[int], tensors: Sequence[Strided]) -> str:

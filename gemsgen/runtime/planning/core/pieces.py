@@ -65,7 +65,8 @@ def can_replace(call: Call, result: int, argument: str) -> bool:
 def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory) -> list[Job]:
     """A job for each piece that has something to write, in the order of the body's values."""
     loads = _indexed(call.tensors(), memory)
-    needs = dependencies.of(call) if call.statistics or call.projections() else None
+    has_spaces = call.statistics or any(result.terms for result in call.results)
+    needs = dependencies.of(call) if has_spaces or call.projections() else None
     found = []
     for value, index, steps, terms in call.destinations():
         view, result = view_steps.replayed(targets[index], steps), call.computed[index]

@@ -12,7 +12,6 @@ from ..call import Call
 from ..core import layout
 from ..core.layout import FEW, WARP, Access, Layout, Strided
 
-SECTOR_BYTES = 32  # the least that a cache fetches
 IDLE = 2**16  # up to this many elements, a thread for each vector leaves much of a large GPU idle
 THIN = 12  # up to this many rows count as thin, as the three channels of an image do
 
@@ -26,7 +25,7 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
     sizes, tensors = layout.merged(shape, tensors)
     if is_long and math.prod(sizes) <= FEW:
         return _linear(sizes, tensors, FEW // WARP, per_thread=1)
-    across = _crossing_dim(sizes, tensors)
+    across = layout.crossing_dim(sizes, tensors)
     if across is not None:
         return _tiled(sizes, tensors, across)
     if call.is_heavy:
@@ -47,18 +46,6 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
     return usual
 
 
-def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
-    """The fastest dimension of a tensor that is transposed relative to `tensors[0]`, or None if none is."""
-    if sizes[0] < WARP:  # then the consecutive elements of one warp already span the next dimension
-        return None
-    # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
-    for tensor in sorted(tensors, key=lambda tensor: -layout.element_count(sizes, tensor)):
-        stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
-        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
-            return dim
-    return None
-
-
 def _head(sizes: Sequence[int], tensors: Sequence[Strided], width: int) -> int:
     """How many leading elements to set aside so that the most bytes move in aligned vectors."""
     if len(sizes) > 1 or sizes[0] < 2 * width:
@@ -74,6 +61,10 @@ def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: in
     count, index = math.prod(sizes), layout.index_type(sizes, tensors)
     in_order = strides.dense(sizes, range(len(sizes)))
     width = layout.vector_width(sizes, tensors) if per_thread > 1 else 1
+    if (
+        tensors[0].strides != in_order
+    ):  # an output with gaps is written far too slowly by vectors that cross them
+        width = layout.unit_of(width, sizes[0]) if sizes[1:] else width
     head = _head(sizes, tensors, width)
     whole = len(sizes) == 1 or sizes[0] % width == 0
 

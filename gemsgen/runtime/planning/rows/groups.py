@@ -20,6 +20,7 @@ from ..core.memory import Memory
 from . import layout
 
 FEWEST_SUMMED_ROWS = 32  # a sum over fewer of the rows would have partial sums nearly as large as its terms
+SHORTEST_STRETCH = 32  # a wide row whose elements lie together in shorter stretches is slow to stream
 
 Dims = tuple[int, ...]
 
@@ -149,6 +150,8 @@ def _member(job: Job, group: RowGroup, unfinished: set[str], memory: Memory) -> 
     across = _lies_across(job, row_dims)
     if columns > 1 and (group.across == (not across) or not layout.suits(group.rows, columns, across)):
         return None
+    if columns > layout.WIDEST and not across and _stretch(job, row_dims) < SHORTEST_STRETCH:
+        return None
     summed = job.reduced_dims
     if is_statistic or (summed and summed.isdisjoint(row_dims) and size(job.shape, [*summed]) == columns):
         return Member(row_dims, columns, Duty.REDUCE)
@@ -163,10 +166,10 @@ def _can_take(group: RowGroup, members: dict[Job, Member], pending: Sequence[Job
     if overwrites:  # then each element has to be read by the program that writes it, and by no later launch
         spaces = {(job.shape, member.row_dims) for job, member in together.items()}
         return len(spaces) == 1 and len(together) == len(pending) and not group.started
-    has_totals = any(member.duty is Duty.TOTAL for member in together.values())
+    sums = sum(member.columns for member in together.values() if member.duty is Duty.TOTAL)
     widest = max(member.columns for member in together.values())
     is_fixed = any(job.is_later_pass for job in together)
-    return not has_totals or (layout.can_total(widest, bool(group.across)) and not is_fixed)
+    return not sums or (layout.can_total(widest, bool(group.across), sums) and not is_fixed)
 
 
 def _row_dims(tensor: Meta, shape: Ints, rows: int) -> Dims | None:
@@ -176,6 +179,13 @@ def _row_dims(tensor: Meta, shape: Ints, rows: int) -> Dims | None:
     in_order = strides.dense(shape, dims)
     is_whole = size(shape, dims) == rows and all(own[dim] == in_order[dim] for dim in dims)
     return tuple(dims) if is_whole else None
+
+
+def _stretch(job: Job, row_dims: Dims) -> int:
+    """How many elements of a row lie in memory before the next row's begin."""
+    own = lead_strides(job)
+    step = min((own[dim] for dim in row_dims if own[dim]), default=math.inf)
+    return size(job.shape, [dim for dim, stride in enumerate(own) if dim not in row_dims and stride < step])
 
 
 def _lies_across(job: Job, row_dims: Dims) -> bool:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from ...launch.arguments import Launch
 from ...schedules import summed
 from ...schedules.combining import COMBINERS
 from ...shapes import strides
 from ...shapes.meta import Meta
+from ...shapes.strides import Ints
 from ..core import operands
 from ..core.jobs import Job
+from ..core.layout import Layout, Strided
 from ..core.memory import Memory
 from ..core.operands import Buffer, Output, Storage
 from . import layout
@@ -33,21 +36,29 @@ def planned(
     """
     call, terms, shape = first.call, first.terms, first.shape
     assert terms is not None
+    tensors = [_strided(terms, shape), *operands.tensors_of(shape, inputs, whole)]
+
+    def laid_out(views: Sequence[Meta]) -> tuple[Layout, list[layout.Sums]]:
+        written = [_strided(each, shape) for each in views]
+        return layout.chosen(
+            shape, tensors, written, first.is_later_pass, call, not whole, rereads is not None
+        )
+
     # Partial sums are laid out as their output is, but without the output's gaps.
     dense = [
         Meta(view.dtype, view.shape, strides.dense_like(view.shape, view.strides), view.name)
         for view in (job.view for job in totals)
     ]
-    order, *written = (operands.strided(Buffer(each, Storage()), shape) for each in (terms, *dense))
-    tensors = [order, *operands.tensors_of(shape, inputs, whole)]
-    chosen, sums = layout.chosen(
-        shape, tensors, written, first.is_later_pass, call, not whole, rereads is not None
-    )
+    views = [own if job.overlaps else job.view for job, own in zip(totals, dense, strict=True)]
+    has_gaps = [view.strides != own.strides for view, own in zip(views, dense, strict=True)]
+    chosen, sums = laid_out(views)
+    if closes_gaps := any(each.parts > 1 for each in compress(sums, has_gaps)):
+        chosen, sums = laid_out(dense)
     if rereads is not None and not first.is_later_pass:  # a launch starts where the last one left the cache
         chosen = chosen._replace(grid=chosen.grid._replace(REVERSED=rereads % 2 == 1))
     targets, later = [], []
-    for job, own, each in zip(totals, dense, sums, strict=True):
-        if each.parts > 1 or not (job.overlaps or strides.is_dense(own.shape, job.view.strides)):
+    for job, own, each, is_gapped in zip(totals, dense, sums, has_gaps, strict=True):
+        if each.parts > 1 or (is_gapped and closes_gaps):
             parts_first = (each.parts, *own.shape), (math.prod(own.shape), *own.strides)
             partials = memory.temporary(job.accumulator, *parts_first)
             output = Output(memory.buffer(partials), job.accumulator, (job.values,))
@@ -59,3 +70,7 @@ def planned(
     arguments = operands.first_arguments(call, shape, inputs, whole, chosen.accesses[1:])
     name = f"{name}_partials" if first.is_later_pass else name
     return chosen.launch(name, summed.summed, *arguments, tuple(targets)), later
+
+
+def _strided(tensor: Meta, shape: Ints) -> Strided:
+    return operands.strided(Buffer(tensor, Storage()), shape)

@@ -15,6 +15,7 @@ from ..core.layout import Access, Layout, Strided, power_of_two
 STAGES = 3  # loads are pipelined, as with heavy arithmetic too few warps fit to hide their latency
 FEWEST_TERMS = 32  # the least that a partial sum adds up, so that partial sums take little memory
 LONG = 4096  # above this many columns, vectors are worth a separate step for the columns left over
+LONG_ROW = 512  # a row of this many columns fills a tile
 ENOUGH_PROGRAMS = 4096  # enough to fill the largest GPUs a few times over
 CACHE_BYTES = 2**26  # about the L2 cache of the largest GPUs
 
@@ -38,15 +39,14 @@ def chosen(
 ) -> tuple[Layout, list[Sums]]:
     """The layout of a launch that sums terms of `shape`, and how it writes each of `totals`.
 
-    `tensors[0]` only gives the order of iteration. The rest are read or written element by element. `totals`
-    are dense. All of them are summed over some one dimension, or else none is summed over any. `later_pass`
-    says that the terms are an earlier launch's partial sums, and `only_reads` that only totals are written.
+    `tensors[0]` only gives the order of iteration. The rest are read or written element by element. All the
+    totals are summed over some one dimension, or else none is summed over any, and a total that gets partial
+    sums has to be dense. `later_pass` says that the terms are an earlier launch's partial sums, and
+    `only_reads` that only totals are written.
     `is_read_again` says that a later launch has the same inputs, so they should stay in the cache.
     """
     sizes, merged = layout.merged(shape, [*tensors, *totals])
-    lacking = [dim for dim in range(1, len(sizes)) if not any(t.strides[dim] for t in merged[len(tensors) :])]
-    downwards = bool(lacking) or any(t.strides[0] for t in merged[len(tensors) :])
-    row_dims = lacking if downwards else list(range(1, len(sizes)))
+    row_dims, downwards, is_transposed = _rows(sizes, merged[: len(tensors)], merged[len(tensors) :])
     batch_dims = [dim for dim in range(1, len(sizes)) if dim not in row_dims]
     spare = len(sizes)  # an extra dimension of size 1, for the rows or the batch if it has no other
     dims = [0, *(row_dims or [spare]), *(batch_dims or [spare])]
@@ -57,10 +57,9 @@ def chosen(
     columns, rows, batches = sizes[0], math.prod(sizes[1:first_batch]), math.prod(sizes[first_batch:])
 
     index, width = layout.index_type(sizes, tensors), layout.vector_width(sizes, tensors[1:] or tensors)
-    suits = columns * rows * batches > layout.FEW and (
-        columns % width == 0 or (not downwards and columns > LONG)
-    )
-    unit = width if suits and any(layout.alignment(t, 0, width) > 1 for t in tensors[1:]) else 1
+    unit = width if not downwards and columns > LONG else layout.unit_of(width, columns)
+    if columns * rows * batches <= layout.FEW or all(layout.alignment(t, 0, unit) == 1 for t in tensors[1:]):
+        unit = 1
     # Inputs too large for the cache are loaded with evict_first, so that they do not push out what is there.
     # Pipelined loads cannot take that hint, so STAGES is then 1.
     read_once = [t for t in tensors[1:] if all(s or n == 1 for s, n in zip(t.strides, sizes, strict=True))]
@@ -69,7 +68,7 @@ def chosen(
     evict_first = only_reads and read > CACHE_BYTES and unit > 1 and is_plain
     evicted = read_once if evict_first and not is_read_again else []
     tile = _tile(rows, columns, batches, unit, downwards, later_pass, call, evict_first)
-    tile_rows, tile_columns, warps = tile
+    tile_rows, tile_columns, warps = (32, 64, 8) if is_transposed and not call.is_heavy else tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
     is_short = length <= (16 if later_pass else 4 if downwards else 8)  # quicker whole than in two passes
@@ -88,7 +87,9 @@ def chosen(
         ROWS=tile_rows,
         UNIT=unit,
         EDGE=columns % unit > 0,
-        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or evict_first or call.is_heavy) else 1,
+        STAGES=STAGES
+        if unit > 1 and steps > 1 and not (later_pass or evict_first or call.is_heavy or is_transposed)
+        else 1,
         DOWNWARDS=downwards,
     )
 
@@ -114,6 +115,22 @@ def chosen(
     return Layout(grid, accesses, warps, across * down * batches), [sums(total) for total in totals]
 
 
+def _rows(
+    sizes: Sequence[int], tensors: Sequence[Strided], totals: Sequence[Strided]
+) -> tuple[list[int], bool, bool]:
+    """The dimensions of the rows, whether the steps go down those, and whether a tensor is transposed."""
+    others = list(range(1, len(sizes)))
+    lacking = [dim for dim in others if not any(total.strides[dim] for total in totals)]
+    keeps_columns = any(total.strides[0] for total in totals)
+    crossing = layout.crossing_dim(sizes, [tensors[0], *layout.large(sizes, tensors)])
+    if crossing and sizes[crossing] >= layout.WARP and (crossing in lacking or not keeps_columns):
+        return [crossing], crossing in lacking, True
+    # A program that stays in one long row takes the steps on that row's statistics only once.
+    has_statistics = any(not t.strides[0] and any(t.strides[dim] for dim in lacking) for t in tensors)
+    downwards = keeps_columns or (bool(lacking) and not (has_statistics and sizes[0] >= LONG_ROW))
+    return lacking if downwards else others, downwards, False
+
+
 def _tile(
     rows: int,
     columns: int,
@@ -127,7 +144,7 @@ def _tile(
     """A tile's rows, columns and warps."""
     count = rows * columns * batches
     # A later pass has little to read, and narrow tiles spread it over more programs.
-    widest = 32 if later_pass else 128
+    widest = 128 if not later_pass else 8 if columns <= 2048 else 32
     if count <= 4096:  # one program can take it all at once, and then no later pass is needed
         area, warps = (layout.FEW, layout.FEW // layout.WARP) if count <= layout.FEW else (4096, 16)
     elif count <= 2**22 and columns <= 8192 and not (downwards or later_pass):  # likewise, one per row
@@ -140,7 +157,7 @@ def _tile(
     elif evict_first:
         area, warps = 2048, 8
     elif later_pass:
-        area, warps = 4096, 8
+        area, warps = 4096, 16
     else:
         # Adding up across warps is slow, as is a vote across them, so programs are small and many.
         area, warps = (256, 1) if call.votes else (512, 2)

@@ -149,14 +149,14 @@ def _argument(call: Call, name: str, read: Source | None) -> Any:
         return input_operand(call, name, *read)
     if type(given) is Load:
         number = _number(name, meta.exact_dtype(given.source))
-        operand = Operand(number, (), 0, False, 1, 1, False, triton_dtype(_loaded_as(given)), False)
+        operand = Operand(number, (), 0, False, 1, 1, False, False, triton_dtype(_loaded_as(given)), False)
         return operand._replace(halves=_halves(given)) if read is None else operand._replace(held=read)
     if type(given) is Scalar:
         number = _number(name, given.dtype)
         return Number(f"*{number.type}", name) if type(given.value) is Unknown else number
     if isinstance(given, Meta | torch.dtype):
         return triton_dtype(meta.computed_in(given))
-    is_constexpr = name in python_function(call.body).__annotations__
+    is_constexpr = "constexpr" in str(python_function(call.body).__annotations__.get(name))
     return (given or False) if is_constexpr else ABSENT
 
 

@@ -3,14 +3,11 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from ...launch.arguments import Launch, Size
 from ...schedules import row_passes, rows
-from ...schedules.access import Operand
 from ...schedules.combining import COMBINERS
 from ...shapes import strides, varying
 from ..core import layout, operands
@@ -20,7 +17,7 @@ from ..core.memory import Memory
 from ..core.operands import Output
 from . import layout as row_layout
 from .groups import Duty, RowGroup, size, summed_rows
-from .spaces import Setting, SpacePlan
+from .spaces import Setting, SpacePlan, Written
 
 
 def planned(
@@ -66,6 +63,7 @@ class _Planner:
             passes=sum(self._space_of[jobs[0]] in wide for jobs in self._passes),
             has_weights=any(how == (False, True) for _, how in directions),
             has_totals=bool(self._totals),
+            stores=any(self._space_of[job] in wide for job in self._with_duty(Duty.STORE)),
             is_heavy=any(job.call.is_heavy for job in group.members),
             itemsize=max([4, *itemsizes]),
         )
@@ -75,33 +73,39 @@ class _Planner:
         self._index = "i64" if "i64" in needs else "i32"
 
     def launch(self, name: str, device: Device) -> tuple[Launch, list[Job]]:
+        """Takes the first tile whose kernel does not spill, and no more programs than can run at once."""
+        name = f"{name}_partials_rows" if self._work.is_later_pass else f"{name}_rows"
+        tiles, usage = row_layout.tiles(self._work), None
+        for spills in range(len(tiles)) if tiles[1:] or tiles[0].loops else ():
+            self._work = self._work._replace(spills=spills)
+            self._passes = self._in_passes()
+            usage = device.usage(self._launch(name, device, None, Memory({}))[0])
+            if not (usage and usage.spills):
+                break
+        return self._launch(name, device, usage.resident if usage else None, self._memory)
+
+    def _launch(
+        self, name: str, device: Device, resident: int | None, memory: Memory
+    ) -> tuple[Launch, list[Job]]:
+        """`memory` gets the temporaries for partial sums."""
         work, index, tile = self._work, self._index, row_layout.tile(self._work)
         setting = Setting(work, device, self._batch, index, [jobs[0].target for jobs in self._held])
         spaces, written = zip(*(space.laid_out(setting) for space in self._spaces), strict=True)
-        outputs = {job: operand for each in written for job, operand in each.items()}
+        outputs = {job: operands for each in written for job, operands in each.items()}
         batches = work.rows // self._batch
-        programs = row_layout.programs(work, batches, device.processors)
+        programs = row_layout.programs(work, batches, device.processors, resident)
         loaded = sum(space.loaded_bytes(work) for space in self._spaces)
         stages = row_layout.stages(work, device, loaded, self._buffer_bytes()) if tile.loops else 0
-        totals = [self._total(job, programs, spaces) for job in self._totals]
+        totals = [self._total(job, programs, spaces, memory) for job in self._totals]
         arguments = (
             spaces,
             tuple(self._pass(position, outputs) for position in range(len(self._passes))),
             tuple(self._statistic(jobs[0], outputs) for jobs in self._held),
-            tuple(total for total, _ in totals),
+            tuple(total._replace(TILE=i) for total, _ in totals for i in range(spaces[total.SPACE].TILES)),
             rows.Rows(Size(index, self._batch), Size(index, programs), stages),
         )
-        smaller = partial(self._smaller, name, device) if row_layout.can_shrink(work) else None
-        name = f"{name}_partials" if work.is_later_pass else name
-        launch = Launch(f"{name}_rows", rows.rows, arguments, tile.warps, batches * programs, smaller)
+        launch = Launch(name, rows.rows, arguments, tile.warps, batches * programs, tile.registers)
         return launch, [job for _, job in totals]
-
-    def _smaller(self, name: str, device: Device) -> Launch:
-        """Streamed rows have no totals, so the new launch needs no other temporaries."""
-        planner = copy.copy(self)
-        planner._work = self._work._replace(spills=self._work.spills + 1)
-        planner._passes = planner._in_passes()
-        return planner.launch(name, device)[0]
 
     def _buffer_bytes(self) -> int:
         """What the passes over one tile load. After each store, they load again what they still need."""
@@ -153,7 +157,7 @@ class _Planner:
         places = {job: (level, self._position(job)) for job, level in levels.items()}
         return [[job for job in places if places[job] == place] for place in sorted(set(places.values()))]
 
-    def _pass(self, position: int, outputs: Mapping[Job, Operand]) -> row_passes.Pass:
+    def _pass(self, position: int, outputs: Mapping[Job, Written]) -> row_passes.Pass:
         jobs, in_order = self._passes[position], [job for each in self._passes for job in each]
         reductions = tuple(
             row_passes.Reduce(
@@ -167,22 +171,25 @@ class _Planner:
             for slot, held in enumerate(self._held)
             if job in held
         )
-        stores = tuple(outputs[job] for job in self._with_duty(Duty.STORE) if job in jobs and job in outputs)
+        written = [outputs[job] for job in self._with_duty(Duty.STORE) if job in jobs and job in outputs]
+        stores = tuple(each.main for each in written), tuple(each.edge for each in written if each.edge)
         earlier = sum(self._space_of[each[0]].is_streamed(self._work) for each in self._passes[:position])
-        return row_passes.Pass(stores, reductions, self._position(jobs[0]), REVERSED=earlier % 2 == 1)
+        return row_passes.Pass(*stores, reductions, self._position(jobs[0]), REVERSED=earlier % 2 == 1)
 
-    def _statistic(self, job: Job, outputs: Mapping[Job, Operand]) -> rows.Statistic:
-        stores, dtype = (outputs[job],) if job in outputs else (), operands.triton_dtype(job.accumulator)
+    def _statistic(self, job: Job, outputs: Mapping[Job, Written]) -> rows.Statistic:
+        stores, dtype = (outputs[job].main,) if job in outputs else (), operands.triton_dtype(job.accumulator)
         return rows.Statistic(stores, self._position(job), dtype, COMBINERS[job.combine].CHECKS)
 
-    def _total(self, job: Job, programs: int, spaces: Sequence[row_passes.Space]) -> tuple[rows.Total, Job]:
+    def _total(
+        self, job: Job, programs: int, spaces: Sequence[row_passes.Space], memory: Memory
+    ) -> tuple[rows.Total, Job]:
         """Returns where a job's partial sums go, and the job that finishes them."""
         space, shape = self._space_of[job], job.shape
         summed = summed_rows(job, space.row_dims)
         slower, faster = space.row_dims[len(summed) :][::-1], space.column_dims[::-1]
         parts = size(shape, summed) // self._batch * programs
         sizes = (*(shape[dim] for dim in slower), parts, *(shape[dim] for dim in faster))
-        partials = self._memory.temporary(job.accumulator, sizes)
+        partials = memory.temporary(job.accumulator, sizes)
         own = strides.expanded(job.view.shape, job.view.strides, shape)
         view_strides = (*(own[dim] for dim in slower), 0, *(own[dim] for dim in faster))
         view = job.view._replace(
@@ -196,10 +203,10 @@ class _Planner:
             if unit > 1
             else 1
         )
-        output = Output(self._memory.buffer(partials), partials.dtype, (space.positions[job],))
+        output = Output(memory.buffer(partials), partials.dtype, (space.positions[job],))
         operand = operands.output_operand(
             output, Access((1, Size(self._index, space.columns)), False, 1, align)
         )
         position = next(position for position, jobs in enumerate(self._passes) if job in jobs)
-        total = rows.Total(operand, position, self._position(job), operands.triton_dtype(partials.dtype))
+        total = rows.Total(operand, position, self._position(job), 0, operands.triton_dtype(partials.dtype))
         return total, job.finishing(partials, view)

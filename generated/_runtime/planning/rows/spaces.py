@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...launch.arguments import Size
 from ...schedules import row_passes
-from ...schedules.access import Operand
+from ...schedules.access import ABSENT, Operand
 from ...shapes import strides
 from ...shapes.meta import Meta
 from ..call import Call
@@ -19,7 +19,7 @@ from ..core.jobs import Job, agree
 from ..core.layout import Access, Device, Strided, power_of_two
 from ..core.memory import Memory
 from ..core.operands import Buffer, Output
-from . import layout as row_layout
+from . import layout as row_layout, vectors
 from .groups import lead_strides
 
 
@@ -31,6 +31,13 @@ class Setting(NamedTuple):
     batch: int  # the rows of one batch
     index_type: str
     statistics: Sequence[str]  # the name of each value that the launch holds, other than steady inputs
+
+
+class Written(NamedTuple):
+    """The operands by which a launch writes an output."""
+
+    main: Operand
+    edge: Operand | None  # for the space's `Edge`, if it has one
 
 
 @dataclass(eq=False)
@@ -94,7 +101,7 @@ class SpacePlan:
 
     def loaded_bytes(self, work: row_layout.Work, jobs: Sequence[Job] = ()) -> int:
         """What one step of a loop loads for some of the space's jobs, or by default for all."""
-        rows, columns = row_layout.tile(work).rows, self._tile_columns(work)
+        rows, columns = row_layout.tile(work).rows, math.prod(self._tiles(work))
         read = {tensor.name for job in jobs or self.positions for tensor in job.loads.values()}
         changing = (
             t
@@ -103,58 +110,58 @@ class SpacePlan:
         )
         return sum(tensor.itemsize * rows * (columns if self.varies(tensor)[1] else 1) for tensor in changing)
 
-    def laid_out(self, setting: Setting) -> tuple[row_passes.Space, dict[Job, Operand]]:
-        """Returns the kernel's description of the space, and the operand for each of its outputs."""
+    def laid_out(self, setting: Setting) -> tuple[row_passes.Space, dict[Job, Written]]:
+        """Returns the kernel's description of the space, and the operands for each of its outputs."""
         work, index, tensors = setting.work, setting.index_type, self.tensors()
         row_sizes, by_row = _merged(self.first.shape, self.row_dims, tensors)
         column_sizes, by_column = _merged(self.first.shape, self.column_dims, tensors)
         merged = [t._replace(strides=a + b) for t, a, b in zip(tensors, by_row, by_column, strict=True)]
-        tile, is_streamed = row_layout.tile(work), self.is_streamed(work)
-
-        # Vectors lie along whichever axis is contiguous in memory, if no vector would cross a dimension's
-        # end.
-        width = layout.vector_width(row_sizes + column_sizes, merged) if merged else 1
-        row_unit = column_unit = 1
-        if work.across:
-            width = width if work.is_later_pass else min(width, row_layout.ACROSS_UNIT)
-            row_unit = width if row_sizes[0] % width == setting.batch % width == 0 else 1
-        elif work.rows > 1 and column_sizes[0] % width == 0:
-            column_unit = width
-
-        def access(tensor: Strided) -> Access:
-            slots = layout.stride_slots(tensor, index)
-            # Triton gives a short row of weights a layout of its own, unless it takes it for a whole tile.
-            if column_unit > 1 and tile.rows > 1 and any(slots) and not any(slots[: len(row_sizes)]):
-                slots = (Size(index, 0), *slots[1:])
-            along_rows = layout.alignment(tensor, 0, row_unit) if row_unit > 1 else 1
-            along_columns = layout.alignment(tensor, len(row_sizes), column_unit) if column_unit > 1 else 1
-            return Access(slots, False, along_rows, along_columns)
-
-        accesses = list(map(access, merged))
-        # A result should not push out of the cache what the rows' later passes will read again.
-        hint = is_streamed and work.passes > 1
-        written = {
-            job: operands.output_operand(output, each._replace(evict_first=hint))
-            for (job, output), each in zip(self.outputs.items(), accesses, strict=False)
-        }
-        arguments, steady = self._arguments(
-            setting, dict(zip(self.inputs(), accesses[len(written) :], strict=True))
+        tile, is_streamed, (count, columns) = row_layout.tile(work), self.is_streamed(work), self._tiles(work)
+        chosen = vectors.chosen(
+            row_sizes, column_sizes, merged, work, setting.batch, tile if is_streamed else None
         )
-        is_long, loaded = is_streamed and work.rows > 1, self.loaded_bytes(work)
-        return row_passes.Space(
+        is_loaded = [False] * len(self.outputs) + [each.meta.takes_memory for each in self.inputs()]
+        accesses = [chosen.access(*pair, tile, index) for pair in zip(merged, is_loaded, strict=True)]
+        written, arguments, steady = self._operands(setting, accesses)
+        unit, is_long, loaded = chosen.column_unit, is_streamed and work.rows > 1, self.loaded_bytes(work)
+        space = row_passes.Space(
             BODY=self.first.call.body,
             arguments=arguments,
             steady=steady,
             columns=Size(index, self.columns),
             column_divisors=tuple(layout.divisor(size, index) for size in column_sizes[:-1]),
             row_divisors=tuple(layout.divisor(size, index) for size in row_sizes[:-1]),
+            edge=ABSENT,
             ROWS=tile.rows,
-            COLUMNS=self._tile_columns(work),
-            COLUMN_UNIT=column_unit,
-            ROW_UNIT=row_unit,
-            GROUP=1 if tile.rows > 1 else 8 if is_long and column_unit == 1 else column_unit,
+            COLUMNS=columns,
+            TILES=count,
+            COLUMN_UNIT=unit,
+            ROW_UNIT=chosen.row_unit,
+            GROUP=1 if tile.rows > 1 else 8 if is_long and unit == 1 else unit,
             STAGES=row_layout.stages(work, setting.device, loaded, loaded) if is_streamed else 0,
-        ), written
+        )
+        at_edge: Sequence[Operand | None] = [None] * len(written)
+        if lead := chosen.lead:
+            at_edge, arguments, _ = self._operands(
+                setting, [each._replace(column_align=1) for each in accesses]
+            )
+            plain = space._replace(arguments=arguments, steady=(), COLUMN_UNIT=1, GROUP=1)
+            *steps, start = (Size(index, n) for n in (*lead.strides[:-1], lead.misalignment // lead.itemsize))
+            edge = row_passes.Edge(plain._replace(COLUMNS=columns // unit), tuple(steps), start)
+            space = space._replace(edge=edge)
+        return space, dict(zip(self.outputs, map(Written, written, at_edge), strict=True))
+
+    def _operands(
+        self, setting: Setting, accesses: Sequence[Access]
+    ) -> tuple[list[Operand], Any, tuple[Operand, ...]]:
+        """The operands of the outputs, and then what `_arguments` returns. `accesses` are for `tensors`."""
+        # A result should not push out of the cache what the rows' later passes will read again.
+        hint = self.is_streamed(setting.work) and setting.work.passes > 1
+        hinted = (each._replace(evict_first=hint) for each in accesses)
+        read = dict(zip(self.inputs(), accesses[len(self.outputs) :], strict=True))
+        return list(map(operands.output_operand, self.outputs.values(), hinted)), *self._arguments(
+            setting, read
+        )
 
     def _arguments(self, setting: Setting, accesses: dict[Buffer, Access]) -> tuple[Any, tuple[Operand, ...]]:
         """The arguments of the body's runs, and the inputs that are loaded before the loop."""
@@ -185,8 +192,13 @@ class SpacePlan:
             return False  # there are no registers to spare
         return not by_row if row_layout.tile(work).loops else self.is_streamed(work) and not by_column
 
-    def _tile_columns(self, work: row_layout.Work) -> int:
-        return row_layout.tile(work).columns if self.is_streamed(work) else power_of_two(self.columns)
+    def _tiles(self, work: row_layout.Work) -> tuple[int, int]:
+        """How many tiles side by side a program has at once, and the columns of each."""
+        tile = row_layout.tile(work)
+        if self.is_streamed(work):
+            return 1, tile.columns
+        columns = min(tile.columns, power_of_two(self.columns))
+        return -(-self.columns // columns), columns
 
 
 def _merged(
