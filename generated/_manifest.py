@@ -282,6 +282,7 @@ JSON = r"""
   "_runtime/planning/core/layout.py",
   "_runtime/planning/core/memory.py",
   "_runtime/planning/core/operands.py",
+  "_runtime/planning/core/parts.py",
   "_runtime/planning/core/pieces.py",
   "_runtime/planning/core/views.py",
   "_runtime/planning/definition.py",

@@ -22,6 +22,7 @@ _VIEWS, _PROJECTIONS, _REDUCED = ("shapes", "views"), ("shapes", "projections"),
 # package has the module on the right, without which no such call can arise.
 _ONLY_WITH: dict[Name, Name] = {
     ("planning", "core", "views"): _VIEWS,
+    ("planning", "core", "parts"): _VIEWS,
     ("dispatch", "pieces"): _VIEWS,
     ("planning", "projections", "steps"): _PROJECTIONS,
     ("planning", "projections", "matmuls"): _PROJECTIONS,

@@ -39,6 +39,13 @@ stream = x + residual
 F.rms_norm(stream, w.shape, w, 1e-6), stream
 """
 
+[tokens]
+signature = "first: Tensor, x: Tensor, w: Tensor"
+formula = """
+joined = torch.cat([first, x], 1)
+F.layer_norm(joined, w.shape, w), joined.softmax(-1)
+"""
+
 [picked]
 signature = "x: Tensor, index: Tensor"
 formula = "x.gather(-1, index), F.one_hot(index, x.shape[-1])"
@@ -142,6 +149,19 @@ def test_a_training_step_reads_its_rows_in_one_launch_each_way(own):
         names = [launch.name for launch in launches_of(own, training(op, *arguments))]
         assert ["partials" in name for name in names] == [False, False, True]
     assert schedules(own, training(own.norm, unfilled(64, 96, 3136), unfilled(96, 1), 1)) == ["rows"] * 3
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 300), (5, 300), (5, 20)])
+def test_each_part_of_a_cat_of_rows_is_one_launch(own, rows, width):
+    def eager(first, x, w):
+        joined = torch.cat([first, x], 1)
+        return F.layer_norm(joined, w.shape, w), joined.softmax(-1)
+
+    shapes = (2, 1, width), (2, rows, width), (width,)
+    arguments = [randn(*shape).requires_grad_() for shape in shapes]
+    assert_close(step(own.tokens, *arguments), step(eager, *arguments))
+    launches = schedules(own, lambda: own.tokens(*(unfilled(*shape) for shape in shapes)))
+    assert launches == ["rows"] * (1 if rows == 1 else 2)
 
 
 def test_cross_entropy_makes_one_pass_over_the_logits_each_way(own):

@@ -147,7 +147,7 @@ def _argument(call: Call, name: str, read: Source | None) -> Any:
     if isinstance(read, tuple):
         return input_operand(call, name, *read)
     if type(given) is Load:
-        number = _number(name, meta.exact_dtype(given.source))
+        number = _number(name, meta.exact_dtype(given.source)) if read is None else 0
         operand = Operand(number, (), 0, False, 1, 1, False, False, triton_dtype(_loaded_as(given)), False)
         return operand._replace(halves=_halves(given)) if read is None else operand._replace(held=read)
     if type(given) is Scalar:

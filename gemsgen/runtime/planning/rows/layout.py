@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...launch.launchers import Usage
 from ..core.layout import WARP, Device, power_of_two
 
 NARROW = 256  # rows up to this width share a program
@@ -24,6 +25,7 @@ ACROSS_WIDEST, ACROSS_AREA, ACROSS_UNIT = 16 * MOST_WARPS, 4096, 2
 ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 MOST_STEPS = 8  # with fewer programs than that, longer rows are split over programs instead
 STAGES = 3
+FEWEST_WARPS = 32  # that a multiprocessor should have under way
 # For programs that take several tiles: the elements of the tiles that a multiprocessor has under way. This
 # many fit its registers, so that all the programs run at once.
 UNDER_WAY, UNDER_WAY_WITH_TOTALS = 16384, 8192
@@ -46,7 +48,7 @@ class Work(NamedTuple):
     stores: bool = False  # it writes whole rows
     is_heavy: bool = False  # as in `Call`
     itemsize: int = 4  # of the widest dtype in which it has a whole tile
-    spills: int = 0  # how many of its `tiles` have been compiled, and have spilled their registers
+    attempt: int = 0  # how many of its `tiles` have been compiled, and have turned out too large
 
 
 class Tile(NamedTuple):
@@ -59,11 +61,11 @@ class Tile(NamedTuple):
 
 
 def tile(work: Work) -> Tile:
-    return tiles(work)[work.spills]
+    return tiles(work)[work.attempt]
 
 
 def tiles(work: Work) -> list[Tile]:
-    """The tile for the widest space of a launch, and then those to try in turn if a kernel spills."""
+    """The tile for the widest space of a launch, and then those to try in turn if one is too large."""
     width = power_of_two(work.columns)
     if work.rows == 1:
         # One program does it all, and is done soonest if each thread has few elements. The tile is fixed
@@ -91,13 +93,18 @@ def tiles(work: Work) -> list[Tile]:
     return found
 
 
+def is_too_large(tried: Tile, usage: Usage) -> bool:
+    """Whether its kernel spills, or streams its rows with too few warps to hide the time of its steps."""
+    return usage.spills or (tried.is_streamed and usage.resident * tried.warps < FEWEST_WARPS)
+
+
 def _streamed(work: Work) -> list[Tile]:
     if work.across:
         return [Tile(32, 128, 8, is_streamed=True)]
     if work.is_heavy:
         shapes = [(16, 2)]
     elif work.passes == 1:
-        shapes = [(8, 16), (8, 8)]
+        shapes = [(8, 16), (16, 8)]
     elif work.passes == 2 and work.stores:  # few rows are then under way, and so stay in the cache
         shapes = [(MOST_WARPS, 16), (MOST_WARPS, 8), (16, 8)]
     else:  # a second program on the multiprocessor works while the first one ends a pass

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...launch.arguments import Size
 from ..core import layout
 from ..core.layout import Access, Strided
 from .layout import ACROSS_UNIT, Tile, Work
@@ -21,14 +20,8 @@ class Vectors(NamedTuple):
 
     def access(self, tensor: Strided, is_loaded: bool, tile: Tile, index: str) -> Access:
         """`is_loaded` says that the tensor is an input in memory."""
-        slots, first, has_vectors = (
-            layout.stride_slots(tensor, index),
-            self.first_column,
-            self.column_unit > 1,
-        )
-        # Triton gives a short row of weights a layout of its own, unless it takes it for a whole tile.
-        if has_vectors and tile.rows > 1 and any(slots) and not any(slots[:first]):
-            slots = (Size(index, 0), *slots[1:])
+        first, has_vectors = self.first_column, self.column_unit > 1
+        slots = layout.stride_slots(tensor, index, range(first) if has_vectors and tile.rows > 1 else ())
         along_rows = layout.alignment(tensor, 0, self.row_unit) if self.row_unit > 1 else 1
         along_columns = layout.alignment(self._shifted(tensor), first, self.column_unit) if has_vectors else 1
         per_vector = is_loaded and has_vectors and not tensor.strides[first] and any(tensor.strides[first:])

@@ -108,8 +108,11 @@ def chosen(
         slots = layout.stride_slots(total._replace(strides=tuple(strides)), index)
         return Sums(Access(slots, False, 1, 1), not total.strides[0], parts)
 
+    # With a row of weights in a layout of its own, each thread would load the statistics of all the rows.
+    has_statistics = any(not t.strides[0] and any(t.strides[1:first_batch]) for t in tensors)
+    row_slots = range(1, first_batch) if has_statistics and unit > 1 and tile_rows > 1 else ()
     accesses = [
-        Access(layout.stride_slots(t, index), False, 1, layout.alignment(t, 0, unit), t in evicted)
+        Access(layout.stride_slots(t, index, row_slots), False, 1, layout.alignment(t, 0, unit), t in evicted)
         for t in tensors
     ]
     return Layout(grid, accesses, warps, across * down * batches), [sums(total) for total in totals]

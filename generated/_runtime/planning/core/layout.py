@@ -134,9 +134,16 @@ def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:
     return wanted if tensor.strides[dim] == 1 and not any(s % wanted for s in starts) else 1
 
 
-def stride_slots(tensor: Strided, index: str) -> tuple[Any, ...]:
-    """The strides as kernel arguments: 0 and 1 are compile-time constants, and others come at run time."""
-    return tuple(stride if stride in (0, 1) else Size(index, stride) for stride in tensor.strides)
+def stride_slots(tensor: Strided, index: str, rows: Sequence[int] = ()) -> tuple[Any, ...]:
+    """The strides as kernel arguments: 0 and 1 are compile-time constants, and others come at run time.
+
+    Triton gives a short row of weights a layout of its own, unless it takes that row for a whole tile. So a
+    tensor that is the same along all of the dimensions `rows` gets a stride of 0 there only at run time.
+    """
+    slots = [stride if stride in (0, 1) else Size(index, stride) for stride in tensor.strides]
+    if rows and any(slots) and not any(slots[dim] for dim in rows):
+        slots[rows[0]] = Size(index, 0)
+    return tuple(slots)
 
 
 def divisor(size: int, index: str) -> Divisor:

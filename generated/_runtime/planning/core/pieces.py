@@ -44,6 +44,12 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
 
         found = views.with_plain_strides(found)
         found = [job.squeezed() for job in found] if call.statistics and not call.projections() else found
+    if not call.projections() and any(
+        job.view.selection.steps for job in found if job.target in memory.statistics
+    ):
+        from . import parts
+
+        found = parts.with_split_statistics(found, memory)
 
     loaded = {each.name for job in found for each in job.loads.values()}
     for index, target in targets.items():

@@ -73,14 +73,14 @@ class _Planner:
         self._index = "i64" if "i64" in needs else "i32"
 
     def launch(self, name: str, device: Device) -> tuple[Launch, list[Job]]:
-        """Takes the first tile whose kernel does not spill, and no more programs than can run at once."""
+        """Takes the first tile that its kernel's registers allow, and no more programs than can run at once."""
         name = f"{name}_partials_rows" if self._work.is_later_pass else f"{name}_rows"
         tiles, usage = row_layout.tiles(self._work), None
-        for spills in range(len(tiles)) if tiles[1:] or tiles[0].loops else ():
-            self._work = self._work._replace(spills=spills)
+        for attempt in range(len(tiles)) if tiles[1:] or tiles[0].loops else ():
+            self._work = self._work._replace(attempt=attempt)
             self._passes = self._in_passes()
             usage = device.usage(self._launch(name, device, None, Memory({}))[0])
-            if not (usage and usage.spills):
+            if not (usage and row_layout.is_too_large(tiles[attempt], usage)):
                 break
         return self._launch(name, device, usage.resident if usage else None, self._memory)
 
