@@ -18,7 +18,7 @@ import statistics
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -230,7 +230,8 @@ def main() -> None:
         return print(tomlkit.dumps({name: each.spec for name, each in regions.items()}))
     with run.built(BUILT_IN_SPECS) if options.ready else package_of(regions) as package:
         todo = ready_cases(package) if options.ready else (each.case(name) for name, each in regions.items())
-        run.timed(results, package, list(todo))
+        with suppress(KeyboardInterrupt):  # what has been timed by then is still shown
+            run.timed(results, package, list(todo))
     show(results)
     if options.json:
         options.json.write_text(json.dumps(asdict(results), indent=1))

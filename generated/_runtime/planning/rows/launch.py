@@ -73,7 +73,7 @@ class _Planner:
         self._index = "i64" if "i64" in needs else "i32"
 
     def launch(self, name: str, device: Device) -> tuple[Launch, list[Job]]:
-        """Takes the first tile that its kernel's registers allow, and no more programs than can run at once."""
+        """Takes the first tile that is not too large, and no more programs than can run at once."""
         name = f"{name}_partials_rows" if self._work.is_later_pass else f"{name}_rows"
         tiles, usage = row_layout.tiles(self._work), None
         for attempt in range(len(tiles)) if tiles[1:] or tiles[0].loops else ():
