@@ -7,6 +7,7 @@ so a formula can go on after a reduction in any way. The runtime decides whether
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial, reduce
 
 from ..errors import Mistake
 from ..ir import host_functions as functions
@@ -66,7 +67,10 @@ def with_slope(builder: Builder, value: Value, slope: Value) -> Value:
     assert node is not None and node.code is Code.REDUCE
     whole = builder.materialize(slope)
     assert whole.device is not None
-    slopes = (part for part, _, _ in view_pushdown.parts(builder, whole.device, whole.type))
+    slopes = [part for part, _, _ in view_pushdown.parts(builder, whole.device, whole.type)]
+    if not slopes[1:]:  # a slope that no cat's elements go into is cut as the terms are
+        through = partial(view_pushdown.through, builder)
+        slopes = [reduce(through, part.cuts, slopes[0]) for part in node.value.parts]
     parts = tuple(part._replace(slope=each) for part, each in zip(node.value.parts, slopes, strict=True))
     return replace(value, device=builder.reduce(node.value._replace(parts=parts), node.args[1:], value.type))
 

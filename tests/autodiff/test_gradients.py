@@ -196,9 +196,9 @@ def backward_of(op, *inputs):
 def test_only_the_needed_gradient_is_computed(package):
     x, y = torch.empty(64, requires_grad=True), torch.empty(64)
     _, kernel = compiled(package.ops, lambda: backward_of(package.ops.exp_and_sin, x, y)())
-    assert "ex2" in kernel.asm["ptx"] and "cudart_i2opi" not in kernel.asm["ptx"]  # the table of sin and cos
+    assert "ex2" in kernel.asm["ptx"] and ".f64" not in kernel.asm["ptx"]  # which only a huge angle takes
     _, kernel = compiled(package.ops, lambda: backward_of(package.ops.exp_and_sin, y, x)())
-    assert "ex2" not in kernel.asm["ptx"] and "cudart_i2opi" in kernel.asm["ptx"]
+    assert "ex2" not in kernel.asm["ptx"] and ".f64" in kernel.asm["ptx"]
 
 
 def test_only_the_inputs_that_are_read_are_saved(ops):

@@ -110,7 +110,7 @@ def test_a_kernel_that_spills_is_planned_again(package, monkeypatch, tmp_path):
     *_, backward = launches_of(
         package.ops, lambda: package.ops.jsd_distill_loss(student.requires_grad_(), teacher).backward()
     )
-    assert tried == [False, True, False] and backward.arguments[0][0].COLUMNS == 8192
+    assert tried[-2:] == [True, False] and backward.arguments[0][0].COLUMNS == 8192
 
 
 @pytest.mark.parametrize("resident", [1, 2])

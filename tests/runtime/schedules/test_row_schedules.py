@@ -164,6 +164,15 @@ def test_each_part_of_a_cat_of_rows_is_one_launch(own, rows, width):
     assert launches == ["rows"] * (1 if rows == 1 else 2)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_largest_element_of_a_cat_and_its_index(package_of, dim):
+    own = package_of(f'[f]\nformula = "torch.cat([a, b, a * b]).max({dim})"').ops
+    a, b = (randn(3, 5).round().requires_grad_() for _ in "ab")
+    got, wanted = own.f(a, b), torch.cat([a, b, a * b]).max(dim)
+    assert_close(got, tuple(wanted))
+    assert_close(*(torch.autograd.grad(each[0].sin().sum(), (a, b)) for each in (got, wanted)))
+
+
 def test_cross_entropy_makes_one_pass_over_the_logits_each_way(own):
     run = training(own.loss, unfilled(512, 50_000), unfilled(512, dtype=torch.int64))
     forward, _, backward = launches_of(own, run)
