@@ -16,7 +16,6 @@ from ...launch.launchers import Usage
 from ...schedules.pointwise import Divisor
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
-SECTOR_BYTES = 32  # the least that a cache fetches
 WARP = 32
 FEW = 128  # up to this many elements fit one program that has a thread for each
 # Indices are int32 below this. The margin keeps those of a last, partly masked tile from overflowing.
@@ -93,18 +92,6 @@ def large(sizes: Sequence[int], tensors: Sequence[Strided]) -> list[Strided]:
     """The tensors that are large enough to make the memory traffic. The others stay in the caches."""
     largest = max(element_count(sizes, tensor) for tensor in tensors)
     return [tensor for tensor in tensors if element_count(sizes, tensor) * 2 > largest]
-
-
-def crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
-    """The fastest dimension of a tensor that is transposed relative to `tensors[0]`, or None if none is."""
-    if sizes[0] < WARP:  # then the consecutive elements of one warp already span the next dimension
-        return None
-    # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
-    for tensor in sorted(tensors, key=lambda tensor: -element_count(sizes, tensor)):
-        stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
-        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
-            return dim
-    return None
 
 
 def vector_width(sizes: Sequence[int], tensors: Sequence[Strided]) -> int:

@@ -13,6 +13,7 @@ from ..call import Call
 from ..core import layout
 from ..core.layout import FEW, WARP, Access, Layout, Strided
 
+SECTOR_BYTES = 32  # the least that a cache fetches
 IDLE = 2**16  # up to this many elements, a thread for each vector leaves much of a large GPU idle
 THIN = 12  # up to this many rows count as thin, as the three channels of an image do
 
@@ -26,7 +27,7 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
     sizes, tensors = layout.merged(shape, tensors)
     if is_long and math.prod(sizes) <= FEW:
         return _linear(sizes, tensors, FEW // WARP, per_thread=1)
-    across = layout.crossing_dim(sizes, tensors)
+    across = _crossing_dim(sizes, tensors)
     if across is not None:
         return _tiled(sizes, tensors, across)
     if call.is_heavy:
@@ -45,6 +46,18 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
     if element_bytes >= 8 and call.cost < 2 and not call.votes:
         return _linear(sizes, tensors, warps, per_thread=4)
     return usual
+
+
+def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | None:
+    """The fastest dimension of a tensor that is transposed relative to `tensors[0]`, or None if none is."""
+    if sizes[0] < WARP:  # then the consecutive elements of one warp already span the next dimension
+        return None
+    # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
+    for tensor in sorted(tensors, key=lambda tensor: -layout.element_count(sizes, tensor)):
+        stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
+        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
+            return dim
+    return None
 
 
 def _head(sizes: Sequence[int], tensors: Sequence[Strided], width: int) -> int:

@@ -75,7 +75,7 @@ def tiles(work: Work) -> list[Tile]:
         columns = AREA if is_streamed else width
         return [Tile(1, columns, max(1, columns // (WARP * 4)), is_streamed)]
     if work.is_later_pass:  # which has little to read, and is done soonest if many programs share that
-        return [Tile(*((8, 512) if work.rows <= 2048 else (32, 128)), 16, is_streamed=True)]
+        return [Tile(*((8, 512, 8) if work.rows <= 2048 else (32, 128, 16)), is_streamed=True)]
     if width > (ACROSS_WIDEST if work.across else WIDEST):
         return _streamed(work)
     # With much to do for what it loads, a program should load its next rows meanwhile, and its weights once.

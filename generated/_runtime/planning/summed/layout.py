@@ -47,7 +47,7 @@ def chosen(
     `is_read_again` says that a later launch has the same inputs, so they should stay in the cache.
     """
     sizes, merged = layout.merged(shape, [*tensors, *totals])
-    row_dims, downwards, is_transposed = _rows(sizes, merged[: len(tensors)], merged[len(tensors) :])
+    row_dims, downwards = _rows(sizes, merged[: len(tensors)], merged[len(tensors) :])
     batch_dims = [dim for dim in range(1, len(sizes)) if dim not in row_dims]
     spare = len(sizes)  # an extra dimension of size 1, for the rows or the batch if it has no other
     dims = [0, *(row_dims or [spare]), *(batch_dims or [spare])]
@@ -69,7 +69,7 @@ def chosen(
     evict_first = only_reads and read > CACHE_BYTES and unit > 1 and is_plain
     evicted = read_once if evict_first and not is_read_again else []
     tile = _tile(rows, columns, batches, unit, downwards, later_pass, call, evict_first)
-    tile_rows, tile_columns, warps = (32, 64, 8) if is_transposed and not call.is_heavy else tile
+    tile_rows, tile_columns, warps = tile
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
     is_short = length <= (16 if later_pass else 4 if downwards else 8)  # quicker whole than in two passes
@@ -88,9 +88,7 @@ def chosen(
         ROWS=tile_rows,
         UNIT=unit,
         EDGE=columns % unit > 0,
-        STAGES=STAGES
-        if unit > 1 and steps > 1 and not (later_pass or evict_first or call.is_heavy or is_transposed)
-        else 1,
+        STAGES=STAGES if unit > 1 and steps > 1 and not (later_pass or evict_first or call.is_heavy) else 1,
         DOWNWARDS=downwards,
     )
 
@@ -121,18 +119,15 @@ def chosen(
 
 def _rows(
     sizes: Sequence[int], tensors: Sequence[Strided], totals: Sequence[Strided]
-) -> tuple[list[int], bool, bool]:
-    """The dimensions of the rows, whether the steps go down those, and whether a tensor is transposed."""
+) -> tuple[list[int], bool]:
+    """The dimensions of the rows, and whether the steps go down those."""
     others = list(range(1, len(sizes)))
     lacking = [dim for dim in others if not any(total.strides[dim] for total in totals)]
     keeps_columns = any(total.strides[0] for total in totals)
-    crossing = layout.crossing_dim(sizes, [tensors[0], *layout.large(sizes, tensors)])
-    if crossing and sizes[crossing] >= layout.WARP and (crossing in lacking or not keeps_columns):
-        return [crossing], crossing in lacking, True
     # A program that stays in one long row takes the steps on that row's statistics only once.
     has_statistics = any(not t.strides[0] and any(t.strides[dim] for dim in lacking) for t in tensors)
     downwards = keeps_columns or (bool(lacking) and not (has_statistics and sizes[0] >= LONG_ROW))
-    return lacking if downwards else others, downwards, False
+    return lacking if downwards else others, downwards
 
 
 def _tile(
@@ -161,7 +156,7 @@ def _tile(
     elif evict_first:
         area, warps = 2048, 8
     elif later_pass:
-        area, warps = 4096, 16
+        area, warps = 4096, 8
     else:
         # Adding up across warps is slow, as is a vote across them, so programs are small and many.
         area, warps = (256, 1) if call.votes else (512, 2)
