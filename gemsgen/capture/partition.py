@@ -183,20 +183,23 @@ class Partition:
 
     def _is_circular(self, region: Region) -> bool:
         """Whether one of its inputs needs one of its results, once every region is a single call."""
-        own, stretch = set(region.computing), self.steps.stretch
+        own, stretch, draw_before = set(region.computing), self.steps.stretch, self.steps.draw_before
 
-        def needed_by(nodes: Sequence[Node]) -> list[Node]:
-            draws = (self.steps.draw_before[node] for node in nodes if node in self.steps.draw_before)
-            return [each for node in nodes for each in node.all_input_nodes if each not in nodes] + [*draws]
+        def needed_by(each: Region) -> list[Node]:
+            return [*each.inputs, *(draw_before[node] for node in each.draws if node in draw_before)]
 
-        seen, pending = set(), needed_by(region.nodes)
+        seen, pending = set[Node](), needed_by(region)
         while pending:
             if (node := pending.pop()) in own:
                 return True
-            other = self._regions.get(node)
-            if node not in seen and stretch[node] == stretch[region.computing[0]]:
+            if node in seen or stretch[node] != stretch[region.computing[0]]:
+                continue
+            if other := self._regions.get(node):
+                seen.update(other.computing)
+                pending += needed_by(other)
+            else:
                 seen.add(node)
-                pending += needed_by(other.nodes if other else [node])
+                pending += [*node.all_input_nodes, *([draw_before[node]] if node in draw_before else [])]
         return False
 
     def _failure(self, region: Region) -> str | None:
