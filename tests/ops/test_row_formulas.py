@@ -2,8 +2,8 @@
 
 import importlib
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -94,7 +94,8 @@ def planning(package, name):
 def with_usage(package, monkeypatch, usage):
     """Makes the planner ask `usage` about a launch, as it would ask the driver on a GPU."""
     executable = planning(package, "executable")
-    monkeypatch.setattr(executable, "Device", partial(executable.Device, 132, usage=usage))
+    device = executable.Device(132, usage=usage)
+    monkeypatch.setattr(executable, "Device", Mock(return_value=device, of=lambda gpu: device))
 
 
 def test_a_kernel_that_spills_is_planned_again(package, monkeypatch, tmp_path):
