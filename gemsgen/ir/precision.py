@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .dtypes import Kind
-from .graph import Code, Node, device_nodes
+from .graph import Code, Node, device_nodes, passed_on
 from .primitives import CONDITION, PRIMITIVES, Sign, Spelling, Steady
 from .program import Kernel, Program
 from .types import Types
 
-_ADD, _DIV = PRIMITIVES["add"], PRIMITIVES["div"]
+_ADD, _DIV, _EXP, _SUB = (PRIMITIVES[name] for name in ("add", "div", "exp", "sub"))
 # The functions whose domain ends at 1 or -1, and the position of each operand whose domain ends at 0.
 _EDGE_AT_ONE = "acos acosh asin atanh erfinv log1p".split()
 _EDGE_AT_ZERO = {"div": 1, **dict.fromkeys("log log2 log10 pow reciprocal rsqrt sqrt".split(), 0)}
@@ -121,7 +121,17 @@ def _smooth_divisions(outputs: Sequence[Node]) -> set[Node]:
 def _close_steps(types: Types, outputs: Sequence[Node]) -> set[Node]:
     """Returns the steps that have a close form, but for those whose error can grow without any bound."""
     steps = {n for n in device_nodes(outputs) if n.code is Code.PRIMITIVE and n.value.is_fast_close}
-    return steps - _before_angles(outputs) - _quotients_before_edges(types, outputs)
+    return steps - _before_angles(outputs) - _quotients_before_edges(types, outputs) - _near_one(outputs)
+
+
+def _near_one(outputs: Sequence[Node]) -> set[Node]:
+    """Returns the exponentials in `1 - exp(x)` and `exp(x) - 1`, where a small `x` leaves their last bits."""
+    differences = (n for n in device_nodes(outputs) if n.value is _SUB and any(map(_is_one, n.args)))
+    return {arg for node in differences for arg in map(passed_on, node.args) if arg.value is _EXP}
+
+
+def _is_one(node: Node) -> bool:
+    return node.is_literal and node.args[0].value == 1
 
 
 def _quotients_before_edges(types: Types, outputs: Sequence[Node]) -> set[Node]:
@@ -204,7 +214,7 @@ def _is_positive(types: Types, node: Node, positive: set[Node]) -> bool:
 
 def _is_at_least_one(node: Node, positive: set[Node]) -> bool:
     is_sum = node.value is _ADD and node in positive
-    return is_sum and any(arg.is_literal and arg.args[0].value == 1 for arg in node.args)
+    return is_sum and any(map(_is_one, node.args))
 
 
 def _steady_positions(node: Node, positive: set[Node]) -> tuple[int, ...]:

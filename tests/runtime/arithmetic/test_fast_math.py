@@ -149,6 +149,7 @@ def test_an_element_does_not_depend_on_its_neighbours(ops):
     "formula",
     [
         "expm1(x) - x",
+        "y * (1 - exp(-x))",
         "y + atan(x)",
         "x / y - 1",
         "floor(x / y)",
