@@ -122,10 +122,20 @@ def test_programs_that_loop_all_run_at_once(package, monkeypatch, resident):
     assert launch.programs == 132 * resident
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_smaller_tile_gives_the_same_results(package, monkeypatch, steps):
+    layout = planning(package, "rows.layout")
+    tiles = layout.tiles
+    monkeypatch.setattr(layout, "tiles", lambda work: tiles(work)[steps:] or tiles(work))
+    arguments = [torch.randn(2, 17000 + 8 * steps, device=DEVICE) for _ in "st"] + [0.5]
+    case = CASES["jsd_distill_loss"]
+    functions = package.ops.jsd_distill_loss, case.eager
+    assert_close(*(with_gradients(package, case, each, arguments) for each in functions))
+
+
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
-        ("jsd_distill_loss", [(2, 17008), (2, 17008)]),
         ("layer_norm", [(5, 2304), (2304,), (2304,)]),
         ("layer_norm", [(37, 96), (96,), (96,)]),
         ("channels_first_layer_norm", [(2, 96, 5, 8), (96,), (96,)]),
@@ -136,9 +146,7 @@ def test_the_last_tile_to_try_gives_the_same_results(package, monkeypatch, name,
     arguments = [*(torch.randn(shape, device=DEVICE) for shape in shapes), 0.5]
     case = CASES[name]
     functions = getattr(package.ops, name), case.eager
-    assert_close(
-        *(with_gradients(package, case, each, arguments) for each in functions), rtol=1e-4, atol=1e-4
-    )
+    assert_close(*(with_gradients(package, case, each, arguments) for each in functions))
 
 
 def test_a_weight_for_each_channel_is_loaded_once_for_a_vector(package):
