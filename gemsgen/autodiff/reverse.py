@@ -50,11 +50,8 @@ class _Reverse:
         self.type = self._gradient_type()
         self.accumulator = Accumulator(self.builder, self.type)
         self.spaces = Spaces(self.builder, self.forward, self.accumulator, self.type)
-        first, *others = (value.device for value in translation.results)
-        assert first is not None
-        is_uneven = len(self.grads) > 1 + len(others) and (others or not view_pushdown.has_even_pieces(first))
         # Without spaces, all the incoming gradients of one call of the backward kernel have one shape.
-        self.has_spaces = self.spaces.has_reductions or bool(is_uneven)
+        self.has_spaces = self.spaces.has_reductions or self._pieces_may_differ()
         # For each reduction: the terms of the gradient for each view of its statistic.
         self.reads: dict[Reduction, dict[Node, list[GradientTerm]]] = defaultdict(dict)
 
@@ -105,6 +102,13 @@ class _Reverse:
         by_name = dict(zip(tensors, kernel.results, strict=True))
         gradients = [replace(gradient, reads=self._read_by(gradient.of, by_name)) for gradient in gradients]
         return Backward(tuple(self.grads), kernel, tuple(gradients), saved)
+
+    def _pieces_may_differ(self) -> bool:
+        """Whether a result has pieces, and the pieces of all the results may not have one shape."""
+        first, *others = self.translation.results
+        assert first.device is not None
+        has_pieces = any(result.pieces[1:] for result in self.forward.results)
+        return has_pieces and (bool(others) or not view_pushdown.has_even_pieces(first.device))
 
     def _gradient_type(self) -> Node:
         """Returns the type that derivatives are computed in: the common one of the op's tensors.

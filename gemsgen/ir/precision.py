@@ -59,9 +59,8 @@ def _forgiving(types: Types, outputs: Iterable[Node]) -> set[Node]:
     inner: set[Node] = set()  # the nodes that some step computes with; any other is a result as it is
     for node in reversed(nodes):
         inner.update(node.args if node.code is not Code.SELECT or node in inner else ())
-    closing = {
-        node for node in nodes if node.code is Code.CAST and node not in inner
-    }  # these round as a store would
+    # Final casts round as a store would.
+    closing = {node for node in nodes if node.code is Code.CAST and node not in inner}
     positive = _positive(types, nodes)
     strict: set[Node] = set()
     for node in reversed(nodes):

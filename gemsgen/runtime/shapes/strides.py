@@ -36,6 +36,13 @@ def reduced_dims(shape: Ints, terms: Ints) -> set[int]:
     return {dim for dim, size in enumerate(terms) if padded[dim] != size}
 
 
+def moving_dims(shape: Ints, strides: Ints) -> list[int]:
+    """The dimensions along which a tensor has different elements, in the order of their strides."""
+    return sorted(
+        (dim for dim, size in enumerate(shape) if size > 1 and strides[dim]), key=strides.__getitem__
+    )
+
+
 def expanded(shape: Ints, strides: Ints, to: Ints) -> Ints:
     """The strides of a tensor broadcast to the shape `to`."""
     lead = len(to) - len(shape)

@@ -87,11 +87,10 @@ class Launch(NamedTuple):
 
     def settled(self) -> Launch:
         """Makes its compile-time constants plain numbers, where the planner has left them varying."""
-        arguments, warps, registers = mapped(
-            lambda leaf: leaf.read() if type(leaf) is varying.Varying else leaf,
-            (self.arguments, self.warps, self.registers),
+        arguments, warps = mapped(
+            lambda leaf: leaf.read() if type(leaf) is varying.Varying else leaf, (self.arguments, self.warps)
         )
-        return self._replace(arguments=arguments, warps=warps, registers=registers)
+        return self._replace(arguments=arguments, warps=warps)
 
 
 class Launcher:

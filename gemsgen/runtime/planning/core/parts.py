@@ -36,7 +36,7 @@ def _split(jobs: Sequence[Job], views: Sequence[Meta], memory: Memory) -> list[J
     def moved(tensor: Meta) -> Meta:
         if tensor.name != name:
             return tensor
-        dims = _moving_dims(tensor)
+        dims = strides.moving_dims(tensor.shape, tensor.strides)
         dense = strides.dense(tensor.shape, dims)
         steps = tuple(dense[dim] if dim in dims else 0 for dim in range(len(dense)))
         return Meta(tensor.dtype, tensor.shape, steps, f"{name}, part {elements.index(_elements(tensor))}")
@@ -55,12 +55,7 @@ def _split(jobs: Sequence[Job], views: Sequence[Meta], memory: Memory) -> list[J
     return [*map(renamed, jobs), *(map(copying, views) if name in memory.stored else ())]
 
 
-def _moving_dims(view: Meta) -> list[int]:
-    """The dimensions along which a view has different elements, fastest first."""
-    dims = (dim for dim, size in enumerate(view.shape) if size > 1 and view.strides[dim])
-    return sorted(dims, key=view.strides.__getitem__)
-
-
 def _elements(view: Meta) -> tuple[object, ...]:
     """Equal for two views that have the same elements."""
-    return view.selection.offset, *((view.shape[dim], view.strides[dim]) for dim in _moving_dims(view))
+    dims = strides.moving_dims(view.shape, view.strides)
+    return view.selection.offset, *((view.shape[dim], view.strides[dim]) for dim in dims)

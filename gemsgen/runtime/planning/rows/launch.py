@@ -90,7 +90,7 @@ class _Planner:
         work, index, tile = self._work, self._index, row_layout.tile(self._work)
         setting = Setting(work, device, self._batch, index, [jobs[0].target for jobs in self._held])
         spaces, written = zip(*(space.laid_out(setting) for space in self._spaces), strict=True)
-        outputs = {job: operands for each in written for job, operands in each.items()}
+        outputs = {job: own for each in written for job, own in each.items()}
         batches = work.rows // self._batch
         programs = row_layout.programs(work, batches, device.processors, resident)
         loaded = sum(space.loaded_bytes(work) for space in self._spaces)

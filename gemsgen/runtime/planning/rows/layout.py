@@ -154,7 +154,7 @@ def can_total(columns: int, across: bool, sums: int = 0) -> bool:
     return columns <= (ACROSS_WIDEST if across else WIDEST_WITH_TOTALS) and sums <= MOST_RUNNING_SUMS
 
 
-def programs(work: Work, batches: int, processors: int, resident: int | None = None) -> int:
+def programs(work: Work, batches: int, processors: int, resident: int | None) -> int:
     """How many programs share each of the batches of rows. `resident` is as in `Usage`, if that is known."""
     chosen, rows = tile(work), work.rows // batches
     if not chosen.loops:

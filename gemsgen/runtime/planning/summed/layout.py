@@ -107,8 +107,8 @@ def chosen(
         return Sums(Access(slots, False, 1, 1), not total.strides[0], parts)
 
     # With a row of weights in a layout of its own, each thread would load the statistics of all the rows.
-    has_statistics = any(not t.strides[0] and any(t.strides[1:first_batch]) for t in tensors)
-    row_slots = range(1, first_batch) if has_statistics and unit > 1 and tile_rows > 1 else ()
+    own_rows = range(1, first_batch)
+    row_slots = own_rows if _has_statistics(tensors, own_rows) and unit > 1 and tile_rows > 1 else ()
     accesses = [
         Access(layout.stride_slots(t, index, row_slots), False, 1, layout.alignment(t, 0, unit), t in evicted)
         for t in tensors
@@ -124,9 +124,14 @@ def _rows(
     lacking = [dim for dim in others if not any(total.strides[dim] for total in totals)]
     keeps_columns = any(total.strides[0] for total in totals)
     # A program that stays in one long row takes the steps on that row's statistics only once.
-    has_statistics = any(not t.strides[0] and any(t.strides[dim] for dim in lacking) for t in tensors)
-    downwards = keeps_columns or (bool(lacking) and not (has_statistics and sizes[0] >= LONG_ROW))
+    stays = _has_statistics(tensors, lacking) and sizes[0] >= LONG_ROW
+    downwards = keeps_columns or (bool(lacking) and not stays)
     return lacking if downwards else others, downwards
+
+
+def _has_statistics(tensors: Sequence[Strided], dims: Sequence[int]) -> bool:
+    """Whether a tensor is the same along the columns, and differs along one of `dims`."""
+    return any(not t.strides[0] and any(t.strides[dim] for dim in dims) for t in tensors)
 
 
 def _tile(

@@ -75,10 +75,9 @@ def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: in
     count, index = math.prod(sizes), layout.index_type(sizes, tensors)
     in_order = strides.dense(sizes, range(len(sizes)))
     width = layout.vector_width(sizes, tensors) if per_thread > 1 else 1
-    if (
-        tensors[0].strides != in_order
-    ):  # an output with gaps is written far too slowly by vectors that cross them
-        width = layout.unit_of(width, sizes[0]) if sizes[1:] else width
+    # An output with gaps is written far too slowly by vectors that cross those gaps.
+    if sizes[1:] and tensors[0].strides != in_order:
+        width = layout.unit_of(width, sizes[0])
     head = _head(sizes, tensors, width)
     whole = len(sizes) == 1 or sizes[0] % width == 0
 

@@ -176,7 +176,7 @@ def _can_take(group: RowGroup, members: dict[Job, Member], pending: Sequence[Job
 def _row_dims(tensor: Meta, shape: Ints, rows: int) -> Dims | None:
     """The dimensions of `shape` along which a tensor of `rows` elements is read in order, if it is."""
     own = strides.expanded(tensor.shape, tensor.strides, shape)
-    dims = sorted((d for d in range(len(shape)) if shape[d] > 1 and own[d]), key=own.__getitem__)
+    dims = strides.moving_dims(shape, own)
     in_order = strides.dense(shape, dims)
     is_whole = size(shape, dims) == rows and all(own[dim] == in_order[dim] for dim in dims)
     return tuple(dims) if is_whole else None
@@ -190,7 +190,6 @@ def _stretch(job: Job, row_dims: Dims) -> int:
 
 
 def _lies_across(job: Job, row_dims: Dims) -> bool:
-    own = lead_strides(job)
-    moving = [dim for dim, stride in enumerate(own) if stride and job.shape[dim] > 1]
+    moving = strides.moving_dims(job.shape, lead_strides(job))
     has_columns = any(dim not in row_dims for dim in moving)
-    return has_columns and min(moving, key=own.__getitem__) in row_dims
+    return has_columns and moving[0] in row_dims
