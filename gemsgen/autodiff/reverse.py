@@ -104,11 +104,10 @@ class _Reverse:
         return Backward(tuple(self.grads), kernel, tuple(gradients), saved)
 
     def _pieces_may_differ(self) -> bool:
-        """Whether a result has pieces, and the pieces of all the results may not have one shape."""
+        """Whether a result is a cat, and the pieces of all the results may not have one shape."""
         first, *others = self.translation.results
         assert first.device is not None
-        has_pieces = any(result.pieces[1:] for result in self.forward.results)
-        return has_pieces and (bool(others) or not view_pushdown.has_even_pieces(first.device))
+        return self.forward.has_cat and (bool(others) or not view_pushdown.has_even_pieces(first.device))
 
     def _gradient_type(self) -> Node:
         """Returns the type that derivatives are computed in: the common one of the op's tensors.

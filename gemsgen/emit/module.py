@@ -145,13 +145,12 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
     names = [parameter.name for parameter in spec.parameters]
     first = [parameter.can_be_tensor for parameter in spec.parameters].index(True)
     results = program.forward.results
-    has_cat = any(piece.view for result in results for piece in result.pieces)
     tensors = {parameter.name for parameter in spec.parameters if parameter.can_be_tensor}
     read_after = (pair for pair in spec.formula.read_after if tensors.issuperset(pair))
     deciding = program.shaped_by()
     facts = {
         "results": (len(results), 1),
-        "pieces": (tuple(len(result.pieces) for result in results) if has_cat else (), ()),
+        "pieces": (tuple(len(result.pieces) for result in results) if program.forward.has_cat else (), ()),
         "reads_shapes": (reads_shapes, False),
         "takes_numbers": (spec.takes_numbers, False),
         "targets": (tuple(name and names.index(name) for name in spec.mutates) or (first,), (0,)),

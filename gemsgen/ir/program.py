@@ -73,6 +73,11 @@ class Kernel:
     statistics: tuple[Result, ...] = ()  # `statistics.py` adds these, once the kernel is simplified
 
     @property
+    def has_cat(self) -> bool:
+        """Whether a result of this forward kernel is a cat, even one of a single tensor."""
+        return any(piece.view for result in self.results for piece in result.pieces)
+
+    @property
     def pieces(self) -> list[Piece]:
         return [piece for result in (*self.results, *self.statistics) for piece in result.pieces]
 

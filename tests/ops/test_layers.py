@@ -4,6 +4,7 @@ import tomllib
 
 import pytest
 import torch
+from conftest import DEVICE
 from support.ahead_of_time import access_widths, compiled, launches_of
 
 from gemsgen.bench import layers
@@ -92,3 +93,24 @@ def test_pieces_of_several_shapes_write_one_gradient(package_of):
         launches = launches_of(own, lambda: torch.autograd.grad(results, (x, bias), results))
     assert ["partials" in launch.name for launch in launches] == [False, False, True, True]
     assert not {"aten::add", "aten::fill_", "aten::copy_"} & {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "torch.cat([x * y]), x * 2",
+        "x * 2, torch.cat([x * y], dim=1)",
+        "torch.cat([x + y]), (x * y).flatten()",
+        "torch.cat([x * y]), torch.cat([x.sin()])",
+        "torch.cat([x * y, x + y]), x * 2",
+        "torch.stack([x * y]), x * 2",
+    ],
+)
+def test_a_cat_beside_a_result_of_another_shape(package_of, formula):
+    """A cat of one tensor is what a model's empty cache gives. Most of these shapes would broadcast."""
+    own = package_of(f'[f]\nformula = "{formula}"').ops
+    x, y = (torch.randn(rows, 8, device=DEVICE, requires_grad=True) for rows in (1, 3))
+    actual, expected = own.f(x=x, y=y), eval(formula, {"torch": torch, "x": x, "y": y})
+    grads = [torch.randn_like(each) for each in expected]
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (x, y), grads) for each in (actual, expected)))
