@@ -280,6 +280,7 @@ def conform_command(
 @click.option("--suite", is_flag=True, help="Run the standard suite on the built-in ops instead.")
 @click.option("--layers", is_flag=True, help="Run the fused layers, a loss and an optimizer instead.")
 @click.option("--rows", is_flag=True, help="Run the norms, softmaxes and other row-wise formulas instead.")
+@click.option("--indexed", is_flag=True, help="Run the formulas with indices, neighbours and scans instead.")
 @click.option(
     "--model",
     metavar="FILE.py:FUNCTION",
@@ -309,6 +310,7 @@ def bench_command(
     suite: bool,
     layers: bool,
     rows: bool,
+    indexed: bool,
     model: str | None,
     new_lengths: bool,
     mode: str | None,
@@ -319,9 +321,11 @@ def bench_command(
     plot_file: Path | None,
 ) -> None:
     """Time OPS, or all ops, beside the copy floor, eager, torch.compile and FlagGems."""
-    if suite + layers + rows + bool(model) + (survey or bool(ops)) > 1:
+    standard = {"suite": suite, "fused_layers": layers, "row_wise": rows, "indexed": indexed}
+    chosen = [name for name, is_asked in standard.items() if is_asked]
+    if len(chosen) + bool(model) + (survey or bool(ops)) > 1:
         raise click.UsageError(
-            "--suite, --layers, --rows and --model each have their own cases, and take no OPS"
+            "--suite, --layers, --rows, --indexed and --model each have their own cases, and take no OPS"
         )
     for flag, value in {
         "new-lengths": new_lengths,
@@ -331,7 +335,7 @@ def bench_command(
     }.items():
         if value and not model:
             raise click.UsageError(f"--{flag} needs --model")
-    selected = [] if suite or layers or rows or model else manifest.read(package).select(ops)
+    selected = [] if chosen or model else manifest.read(package).select(ops)
     _check_writable(json_file, plot_file)
     import torch
 
@@ -344,11 +348,10 @@ def bench_command(
         report.check_can_plot(plot_file)
     if model:
         return _bench_model((model, autocast, mode, batches), new_lengths, json_file, plot_file)
-    standard = run.suite if suite else run.fused_layers if layers else run.row_wise if rows else None
     results = Results()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `timeout` and job schedulers send it
     try:
-        standard(results) if standard else run.ops(results, package, selected, dtype, survey)
+        getattr(run, chosen[0])(results) if chosen else run.ops(results, package, selected, dtype, survey)
     finally:
         if results.rows or results.overheads:
             report.show(results)

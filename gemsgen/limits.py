@@ -42,3 +42,6 @@ def deep_stack() -> Iterator[None]:
             yield
         finally:
             sys.setrecursionlimit(usual)
+
+
+MAX_DIFFERENCES = 8  # the `n` of `diff`, each of which doubles the loads

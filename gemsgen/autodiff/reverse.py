@@ -64,13 +64,15 @@ class _Reverse:
         by_result = [reaching(piece.value for piece in result.pieces) for result in self.forward.results]
         tensors = {name: value for name, value in self.translation.arguments.items() if value.device}
 
+        stored = self._worth_storing(loads)
+
         def result_for(name: str, label: str, fed_by: Iterable[int]) -> Result:
             own = [load for load in loads if argument_of(load.args[0]) == name]
             # The runtime asks for this gradient only if an incoming gradient that feeds it is present.
             present = frozenset(sources[index] for index in fed_by)
             for load in own:
                 self.terms[load] = self.accumulator.tested(self.terms[load], present)
-            return self._result(label, tensors[name], own)
+            return self._result(label, tensors[name], own, stored)
 
         results, gradients = [], []
         for name in tensors:
@@ -104,10 +106,15 @@ class _Reverse:
         return Backward(tuple(self.grads), kernel, tuple(gradients), saved)
 
     def _pieces_may_differ(self) -> bool:
-        """Whether a result is a cat, and the pieces of all the results may not have one shape."""
+        """Whether the results' pieces may differ in shape, in a formula with a cat or with a table.
+
+        A part of a cat, or a table, could broadcast to the shape of a result that it is not read for.
+        """
         first, *others = self.translation.results
         assert first.device is not None
-        return self.forward.has_cat and (bool(others) or not view_pushdown.has_even_pieces(first.device))
+        if others:
+            return self.forward.has_cat or any(node.code is Code.TAKE for node in self.nodes)
+        return self.forward.has_cat and not view_pushdown.has_even_pieces(first.device)
 
     def _gradient_type(self) -> Node:
         """Returns the type that derivatives are computed in: the common one of the op's tensors.
@@ -175,6 +182,9 @@ class _Reverse:
         """Hands a node's gradient on to its args."""
         if node.code in (Code.CONVERT, Code.ROUND):
             self.terms[node.args[0]] += terms
+        elif node.code is Code.TAKE:
+            self.terms[node.args[0]] += terms
+            self.spaces.indices[node.args[0].args[0]] = node.args[1:]
         elif node.code is Code.REDUCE:
             self.reads[node.value][node.args[0]] = list(terms)
             if node.args[0] is node.value.statistic:  # this read is the first, so the others have had theirs
@@ -215,9 +225,10 @@ class _Reverse:
         summed = self.spaces.summed(node, reduction.statistic, self.reads.pop(reduction))
         for term in self._grouped(summed, node):
             for part, terms in zip(reduction.parts, node.args[1:], strict=True):
-                own = self.spaces.spread(
-                    term._replace(value=reduce(self.spaces.viewed, part.cuts, term.value)), part.terms
-                )
+                terms, *index = terms.args if terms.code is Code.PLACE else (terms,)
+                viewed = reduce(partial(self.spaces.viewed, index=index), part.cuts, term.value)
+                summed_from = None if reduction.along else term.summed_from  # a scan takes each term once
+                own = self.spaces.spread(term._replace(value=viewed, summed_from=summed_from), part.terms)
                 grad = own.value
                 if reduction.combine == "sum_exp":
                     assert terms.compute is not None
@@ -225,9 +236,28 @@ class _Reverse:
                         Code.PRIMITIVE, terms, value=PRIMITIVES["exp"], compute=terms.compute
                     )
                     grad = self.builder.step("mul", grad, self._value(slope))
+                elif reduction.along:
+                    grad = self._through_scan(node, grad)
+                elif part.slope and reduction.combine == "stored":
+                    grad = self.builder.step("where", self._value(part.slope, CONDITION), 0, grad)
                 elif part.slope:
                     grad = self.builder.step("mul", grad, self._value(part.slope))
                 self.terms[terms].append(own._replace(value=self._as_gradient(grad)))
+
+    def _through_scan(self, node: Node, grad: Value) -> Value:
+        """The gradient of the terms of a `cumsum` or a `logcumsumexp` is a scan in the other direction."""
+        if node.value.combine == "cumsum":
+            return self.spaces.scanned_back(node, grad)
+        # Each term gets the later gradients times exp(term - result), which are added up as logarithms.
+        step, terms, result = self.builder.step, self._value(node.args[1]), self._value(node)
+
+        def of_sign(part: Value) -> Value:
+            is_left_out = step("le", part, 0)
+            logarithms = step("sub", step("log", step("where", is_left_out, 1, part)), result)
+            logarithms = step("where", is_left_out, -1e38, logarithms)  # -inf would spoil a second derivative
+            return step("exp", step("add", self.spaces.scanned_back(node, logarithms), terms))
+
+        return step("sub", of_sign(grad), of_sign(step("neg", grad)))
 
     def _for_override(self, node: Node, terms: Sequence[GradientTerm]) -> list[tuple[GradientTerm, Value]]:
         """The `grad` and the `result` for an op's `grad` formulas, in the space of that op's terms."""
@@ -327,7 +357,27 @@ class _Reverse:
             builder.scalar(node.args[0]) if is_number else builder.tensor(node, node.compute)
         )
 
-    def _result(self, name: str, argument: Value, loads: Sequence[Node]) -> Result:
+    def _worth_storing(self, loads: Sequence[Node]) -> dict[object, Value]:
+        """The gradients of the tables that indices pick from before a norm or the like, each by its terms.
+
+        Their sums go through the rows in sorted order, where each term would take the steps of its row again.
+        """
+        found: dict[object, Value] = {}
+        tables = {node.args[0] for node in self.nodes if node.code is Code.TAKE and node.value}
+        for load in filter(tables.__contains__, loads) if len(self.grads) == 1 else ():
+            for space, terms in self.spaces.apart(self.terms[load]).items():
+                reads = (
+                    n
+                    for n in device_nodes(filter(None, (t.value.device for t in terms)))
+                    if n.code is Code.REDUCE
+                )
+                if space and tuple(terms) not in found and any(each.value.dims for each in reads):
+                    found[tuple(terms)] = self.spaces.stored(load, terms, space)
+        return found
+
+    def _result(
+        self, name: str, argument: Value, loads: Sequence[Node], stored: Mapping[object, Value]
+    ) -> Result:
         """The gradient of an argument, with a piece for each view of it that is read, in each space."""
         assert argument.device is not None
         is_whole = list(loads) in ([], [argument.device])
@@ -335,7 +385,8 @@ class _Reverse:
         for load in loads or [argument.device]:
             unused = {argument.type if self.has_spaces else None: list[GradientTerm]()}
             for space, terms in (self.spaces.apart(self.terms[load]) or unused).items():
-                value = self.accumulator.total(terms, (), load).device
+                total = stored.get(tuple(terms)) or self.accumulator.total(terms, (), load)
+                value = self.spaces.placed(total, load.args[0]).device
                 assert value is not None
                 when = (
                     ALWAYS if load is argument.device and not space else merged([term.path for term in terms])

@@ -29,6 +29,7 @@ class Spaces:
     def __init__(self, builder: Builder, forward: Kernel, accumulator: Accumulator, type: Node) -> None:
         """`type` is the type that derivatives are computed in."""
         self._builder, self._accumulator, self._type = builder, accumulator, type
+        self.indices: dict[Node, Sequence[Node]] = {}  # by which each table is read
         self._sources = builder.shapes.sources
         needed = guards(((value, ALWAYS) for value in forward.values), on_device=True)
         reads = [node for node in device_nodes(forward.values) if node.code is Code.REDUCE]
@@ -79,7 +80,7 @@ class Spaces:
                     parts.append(
                         Part(space, None if view is type else view, when=merged([t.path for t in terms]))
                     )
-                    values.append(self._accumulator.total(terms, path, None))
+                    values.append(self.placed(self._accumulator.total(terms, path, None), view))
             total = self._statistic(node, type, parts, values)
             found.append(
                 GradientTerm(total, path, sources, False, type, the_only(part.terms for part in parts))
@@ -100,10 +101,21 @@ class Spaces:
         value = self._builder.step("mul", term.value, self._builder.scalar(share))
         return term._replace(value=value, space=wide, summed_from=None)
 
-    def viewed(self, value: Value, view: Node | None) -> Value:
+    def viewed(self, value: Value, view: Node | None, index: Sequence[Node] = ()) -> Value:
         assert value.device is not None
-        device = view_pushdown.through(self._builder, value.device, view) if view else value.device
+        device = (
+            view_pushdown.through(self._builder, value.device, view, index=index) if view else value.device
+        )
         return self._builder.tensor(device, value.type)
+
+    def placed(self, gradient: Value, view: Node) -> Value:
+        """The gradient of a view. That of a table goes back to where its elements were picked from."""
+        if view not in self.indices or gradient.device is None:
+            return gradient
+        node = self._builder.graph.node(
+            Code.PLACE, gradient.device, *self.indices[view], compute=gradient.device.compute
+        )
+        return self._builder.tensor(node, gradient.type)
 
     def _without_sum(self, type: Node, view: Node, term: GradientTerm) -> Value | None:
         """A term in the space of `type`, if it is sure to have one element for each of that."""
@@ -116,13 +128,36 @@ class Spaces:
         restored = self._builder.host.call(functions.UNSQUEEZED, view, type, view.args[1].args[1])
         return self.viewed(term.value, restored)
 
-    def _statistic(self, node: Node, type: Node, parts: Sequence[Part], values: Sequence[Value]) -> Value:
+    def stored(self, table: Node, terms: Terms, space: Node) -> Value:
+        """The sum of the terms as a statistic in their own space, so that a launch writes it to memory."""
+        total = self._accumulator.total(terms, (), table)
+        part = Part(space, when=merged([each.path for each in terms]))
+        return self._statistic(table, space, [part], [total], Reduction("stored", space, ()))
+
+    def scanned_back(self, scan: Node, terms: Value) -> Value:
+        """The same scan as that of a node, over other terms and from the end."""
+        own: Reduction = scan.value
+        back = own._replace(is_reversed=self._builder.host.true)
+        return self._statistic(scan, own.statistic, [Part(own.statistic)], [terms], back)
+
+    def _statistic(
+        self,
+        node: Node,
+        type: Node,
+        parts: Sequence[Part],
+        values: Sequence[Value],
+        like: Reduction | None = None,
+    ) -> Value:
+        """A statistic of the backward kernel. It is a sum, unless it is `like` another reduction."""
         builder, host = self._builder, self._builder.host
-        number = builder.statistics.setdefault((node, *parts, *values), len(builder.statistics) + 1)
+        number = builder.statistics.setdefault((node, like, *parts, *values), len(builder.statistics) + 1)
         dtype = builder.types.compute(self._type)
         statistic = host.call(functions.GRADIENT_OF, type, dtype, host.constant(number), bounds=FLOAT)
         terms = [value.device for value in values if value.device]
-        total = builder.reduce(Reduction("sum", statistic, tuple(parts)), terms, self._type)
+        reduction = (like or Reduction("sum", statistic, ()))._replace(
+            statistic=statistic, parts=tuple(parts)
+        )
+        total = builder.reduce(reduction, terms, self._type)
         builder.names.gradient_of.setdefault(total, node)
         for each in terms:
             builder.names.terms_of.setdefault(each, total)

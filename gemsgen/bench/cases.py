@@ -17,6 +17,7 @@ TRAINING, HOST_TRAINING = "forward and backward", "host time, forward and backwa
 LAYERS, LOSSES, OPTIMIZERS = "layers", "losses", "optimizers, wall time"
 SURVEY = "every op, furthest from the floor first"
 ROWS, WIDTHS = "row-wise formulas", "norms by width"
+INDEXED = "indexing, neighbours, scans and batch statistics"
 UNTUNED = "formulas and shapes that nobody tuned for"
 N = 2**27
 
@@ -26,10 +27,16 @@ class Input:
     view: View
     dtype: torch.dtype = torch.bfloat16
     domain: tuple[float, float] = (-4, 4)
+    is_spaced: bool = False  # each row has evenly spaced values in random order, so a top-k meets no ties
 
     def make(self, device: str = "cuda") -> torch.Tensor:
         """Makes the tensor, with random values, because zeros hide wrong indexing and can run faster."""
         storage = torch.empty(self.view.extent, device=device).uniform_(*self.domain)
+        if self.is_spaced:
+            width = self.view.shape[-1]
+            storage = torch.linspace(*self.domain, width, device=device)[
+                storage.view(-1, width).argsort()
+            ].flatten()
         if self.dtype is torch.bool:
             storage = storage > storage.mean()
         else:

@@ -33,4 +33,10 @@ def argument(value: Any, shape: str = "shape") -> Any:
     """Reads one argument of a call. A tensor is a table, which has its shape under the key `shape`."""
     if not isinstance(value, dict):
         return value
-    return Input(dense(*value[shape]), getattr(torch, value.get("dtype", "float32")), tuple(value["range"]))
+    domain = tuple(value.get(f"{shape}_range") or value["range"])
+    return Input(
+        dense(*value[shape]),
+        getattr(torch, value.get("dtype", "float32")),
+        domain,
+        value.get("spaced", False),
+    )

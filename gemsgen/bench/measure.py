@@ -25,6 +25,7 @@ _TIMERS: dict[str, Callable[[Any], float]] = {
     cases.LAYERS: timing.kernel_time,
     cases.SURVEY: timing.brief_gpu_time,
     cases.ROWS: timing.brief_kernel_time,
+    cases.INDEXED: timing.brief_kernel_time,
     cases.WIDTHS: timing.brief_kernel_time,
     cases.UNTUNED: timing.brief_kernel_time,
 }
@@ -95,7 +96,7 @@ def _measure(
                 # Eager's own roundings can take it far from the wide result. It runs first, so that the
                 # others can be like either of the two.
                 references.append(tuple(each.detach().clone() for each in result))
-            if case.group == cases.ROWS:
+            if case.group in (cases.ROWS, cases.INDEXED):
                 peaks[name] = timing.peak_memory(step)
             right[name], moved = step, steps.floor_bytes(named, result, op.mutates)
         except Exception as error:

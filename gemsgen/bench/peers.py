@@ -17,7 +17,7 @@ from ..package.manifest import Entry
 from ..validate.oracle import Oracle
 from ..validate.twins import widen
 from . import liger
-from .cases import LAYERS, LOSSES, ROWS, SURVEY, TRAINING, UNTUNED, WIDTHS, Case
+from .cases import INDEXED, LAYERS, LOSSES, ROWS, SURVEY, TRAINING, UNTUNED, WIDTHS, Case
 from .steps import Step
 
 NAMES = ("eager", "compile", "compile, dynamic", "FlagGems", "Liger", "gemsgen")
@@ -51,7 +51,7 @@ def implementations(case: Case, ops: ModuleType, oracle: Oracle, named: dict[str
         )
     # A user's op may share its name with one of FlagGems' and mean something else; the check shows it.
     recorded = any(torch.is_tensor(value) and value.requires_grad for value in arguments)
-    if not recorded and case.group not in (LAYERS, LOSSES, UNTUNED):
+    if not recorded and case.group not in (INDEXED, LAYERS, LOSSES, UNTUNED):
         if theirs := _flag_gems_function(op.name, arguments):
             found["FlagGems"] = _bound(theirs, op, named)
     return found | ours

@@ -1,4 +1,4 @@
-"""The cases of `bench --rows`: formulas that reduce a row and then go on, and two norms at several widths."""
+"""The cases of `bench --rows` and `bench --indexed`: formulas in files, and two norms at several widths."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ..spec import library
 from ..validate.samples import dense
-from .cases import ROWS, WIDTHS, Case, Input, as_python
+from .cases import INDEXED, ROWS, WIDTHS, Case, Input, as_python
 from .layers import argument
 
-SPECS = Path(__file__).with_name("rows.toml")
+SPECS, INDEXED_SPECS = (Path(__file__).with_name(name) for name in ("rows.toml", "indexed.toml"))
+_FILES = {ROWS: (SPECS, "row_calls.toml"), INDEXED: (INDEXED_SPECS, "indexed_calls.toml")}
 _NORMS = {"llama_rms_norm": "RMSNorm", "layer_norm": "LayerNorm"}
 _WIDTHS = (64, 128, 768, 1152, 3584, 4096, 5120, 8192)
 _ELEMENTS = 2**26
@@ -23,15 +24,16 @@ def cases() -> list[Case]:
     return [*real, *(each for case in real if case.op in _NORMS for each in _at_widths(case))]
 
 
-def formulas(small: bool = False) -> list[Case]:
+def formulas(small: bool = False, group: str = ROWS) -> list[Case]:
     """Lists a case for each formula, at the shapes of a real model or at small ones."""
-    specs, found = library.load(library.read_files([SPECS])), []
-    for name, table in tomllib.loads(SPECS.with_name("row_calls.toml").read_text(encoding="utf-8")).items():
+    file, calls = _FILES[group]
+    specs, found = library.load(library.read_files([file])), []
+    for name, table in tomllib.loads(file.with_name(calls).read_text(encoding="utf-8")).items():
         given = (table["call"].get(parameter.name, parameter.default) for parameter in specs[name].parameters)
         arguments = tuple(argument(value, "small" if small else "shape") for value in given)
         trained = tuple(table.get("grad", ()))
         source = as_python(name, (each.name for each in specs[name].parameters), specs[name].formula.lines)
-        found.append(Case(ROWS, name, name, arguments, trained=trained, source=source))
+        found.append(Case(group, name, name, arguments, trained=trained, source=source))
     return found
 
 

@@ -63,6 +63,11 @@ def row_wise(results: Results) -> None:
         timed(results, package, rows.cases())
 
 
+def indexed(results: Results) -> None:
+    with built(rows.INDEXED_SPECS) as package:
+        timed(results, package, rows.formulas(group=cases.INDEXED))
+
+
 @contextmanager
 def built(*specs: Path) -> Iterator[Path]:
     """Builds the specs into a package that lasts as long as the block."""

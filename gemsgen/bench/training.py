@@ -24,7 +24,9 @@ NEW_LENGTHS, UNTIMED_LENGTHS = 50, 2  # a compiler needs two lengths to see that
 # The kernels of cuBLAS, cuDNN, CUTLASS and flash attention, but not cuDNN's changes of layout. A Triton
 # kernel can have any of these words in its name.
 _MATMUL = re.compile("gemm|gemv|nvjet|cutlass|cublas|xmma|cudnn|conv|[dw]grad|flash|fmha", re.IGNORECASE)
-_NO_MATMUL = re.compile("nchwToNhwc|nhwcToNchw|bn_[fb]w|^triton_[pr]|_(linear|tiled|rows|summed|listed)$")
+_NO_MATMUL = re.compile(
+    "nchwToNhwc|nhwcToNchw|bn_[fb]w|^triton_[pr]|_(linear|tiled|rows|summed|listed|keyed|chunked|scattered|scanned|ranked)$"
+)
 
 
 class Steps(NamedTuple):

@@ -80,6 +80,10 @@ def _statistic(result: Result, is_saved: bool) -> Template:
         fields["combine"] = text.literal(result.reduction.combine)
     if result.reduction.peak:
         fields["peak"] = result.reduction.peak
+    if result.reduction.along:
+        fields["along"] = result.reduction.along
+    if (is_reversed := result.reduction.is_reversed) and (is_reversed.value or not is_reversed.is_constant):
+        fields["is_reversed"] = is_reversed
     if is_saved:
         fields["is_saved"] = terms.TRUE
     nones = {"terms": text.literal((None,) * len(result.pieces))} if result.pieces[1:] else {}

@@ -19,7 +19,18 @@ _RUNTIME = {
     "planning.definition": ("Definition", "Gradient", "Parameter"),
     "schedules": ("random_numbers", "reduced"),
     "schedules.access": ("load",),
-    "shapes": ("amp", "boxes", "meta", "projections", "reductions", "scalars", "views"),
+    "schedules.indexing": ("placed",),
+    "shapes": (
+        "amp",
+        "boxes",
+        "indexing",
+        "meta",
+        "neighbours",
+        "projections",
+        "reductions",
+        "scalars",
+        "views",
+    ),
     "special": tuple(_SPECIAL.split()),
 }
 _ALIASES = {"fn": "functions", "_complex": "complex_arguments"}  # no parameter can hide a name with a `_`

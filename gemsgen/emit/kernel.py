@@ -45,7 +45,10 @@ class Body:
         self._forms = precision.forms(program, kernel)
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
+        # A table is read only together with its index, so it is no variable.
+        self._tables = {node.args[0]: node for node in self.guards if node.code is Code.TAKE}
         chosen = self._variables(placed)
+        chosen.nodes.difference_update(self._tables)
         sequencer = Sequencer(placed, chosen, _is_leaf)
         for node in sorted(chosen.nodes, key=lambda node: (node.code is not Code.LOAD, self._position(node))):
             is_returned = (
@@ -124,7 +127,8 @@ class Body:
         if not values[1:] or not (
             self.kernel.statistics or any(type(each) is Cases for each in self._returned)
         ):
-            return [function + text.returning(values).lines(INDENT)]
+            is_pair = not values[1:] and self.kernel.values[0].code is Code.PLACE  # which is not two values
+            return [function + text.returning([text.tuple_of(values)] if is_pair else values).lines(INDENT)]
         used.add("namedtuple")
         fields = self._fields(describer)
         declared = text.call("namedtuple", text.literal(self._tuple_name), text.literal(" ".join(fields)))
@@ -162,7 +166,8 @@ class Body:
         kernel for a tensor,
         as in `if not X_IS_SCALAR: rest = 1 - x`.
         """
-        found = {node: names[self._inputs.of(node)] for node in self.guards if node.code in _READS}
+        reading = (node for node in self.guards if node.code in _READS)
+        found = {self._tables.get(node, node): names[self._inputs.of(node)] for node in reading}
         scalars = [node for node in self.guards if node.code is Code.SCALAR and not node.is_literal]
         reads = Counter(map(self._inputs.of, scalars))
         uses = Counter([*self.kernel.values, *(arg for node in self.guards for arg in node.args)])
@@ -190,7 +195,9 @@ class Body:
             is_rounded = (
                 node.code is Code.ROUND and node.args[0].code is not Code.SCALAR and node not in values
             )
-            return node.code in _READS or is_rounded or (is_named and node.code is not Code.SCALAR)
+            return (
+                node.code in (*_READS, Code.TAKE) or is_rounded or (is_named and node.code is not Code.SCALAR)
+            )
 
         def repeats(node: Node) -> int:
             is_operator = node.code is Code.PRIMITIVE and (

@@ -166,7 +166,7 @@ def _definition(spec: Spec, parameters: Iterable[Parameter], program: Program, r
             ),
             (),
         ),
-        "reduces": (bool(program.forward.statistics), False),
+        "has_spaces": (bool(program.backward and not program.backward.kernel.terms), False),
         "projects": (program.projects, False),
         "saves": (program.most_saved, 0),
         "saves_results": (tuple(program.backward.saved_results) if program.backward else (), ()),

@@ -38,7 +38,6 @@ _NUMBERS: dict[float, str] = dict(enumerate("zero one two three four five six se
 _NUMBERS[0.5] = "half"
 _LOGIC = {Code.AND: "and", Code.OR: "or"}
 _PASSED_ON = (Code.CONVERT, Code.MARK, Code.ROUND, Code.SCALAR)
-_POSITIONS = (functions.ARANGE, functions.POSITIONS)
 _VIEW_NOUNS = {"of": "viewed", "indexed": "index", "part": "view"}
 _VIEWED = dict.fromkeys(("indexed", "narrow", "select"), "{}_slice")
 _VIEWED |= {"gather_source": "{}_rows", "gather_index": "{}_index"}
@@ -153,6 +152,8 @@ class Describer:
             return _constant(node.value)
         if node.code is Code.LOAD or (node.code is Code.REDUCE and node.args[0] is not node.value.statistic):
             return self.source(node.args[0])
+        if node.code in (Code.TAKE, Code.PLACE):
+            return self._words(node.args[0], depth)
         if node.code is Code.REDUCE:
             terms = self._words(node.args[1], 2) or _noun(node.args[1])
             prefix = _COMBINED.get(node.value.combine, node.value.combine)
@@ -168,11 +169,11 @@ class Describer:
             )
         if node.value is functions.VIEW_OF and self._is_of_argument(node):
             return self.source(node)
-        if node.value in _POSITIONS:
+        if node.value in functions.OF_POSITIONS:
             return "position"
         if node.value is functions.TORCH_IS_FROM:
             return "torch_is_newer"
-        if node.code is Code.CALL and node.value.module in ("views", "reductions"):
+        if node.code is Code.CALL and node.value.module in ("views", "reductions", "indexing", "neighbours"):
             return _VIEW_NOUNS.get(_step(node), _step(node))
         if not depth:
             return ""
@@ -237,7 +238,7 @@ class Describer:
         """The name of a tensor that a kernel loads: an argument, or a view of one."""
         if (name := self._names.own.get(source)) and source not in self._names.statistics:
             return name
-        if self._is_whole(source) or source.value in _POSITIONS:
+        if self._is_whole(source) or source.value in functions.OF_POSITIONS:
             return self.name(source)
         if source.value is functions.NOISE:
             return "uniform"

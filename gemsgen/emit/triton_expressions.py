@@ -36,16 +36,14 @@ class TritonSpeller(Speller):
             return self._literal(node)
         if node.code is Code.SCALAR:
             return Text(self.inputs.name(self.inputs.of(node)))
-        if node.code is Code.LOAD:
-            module, function = (
-                ("random_numbers", "rand") if argument_of(node.args[0]) == KEY else ("", "load")
-            )
-            return self._call(module, function, Text(self.inputs.name(self.inputs.of(node))), Text("at"))
-        if node.code is Code.REDUCE:
-            parts = list(map(self.text, term.args))
-            statistic = Text(self.inputs.name(self.inputs.of(node)))
-            terms = text.tuple_of(parts) if parts[1:] else parts[0]
-            return self._call("reduced", node.value.combine, terms, statistic, Text("at"))
+        if node.code in (Code.LOAD, Code.REDUCE):
+            return self._read(term)
+        if node.code in (Code.TAKE, Code.PLACE):
+            first, index = term.args[0], text.tuple_of(list(map(self.text, term.args[1:])))
+            if node.code is Code.PLACE:
+                return self._call("", "placed", self.text(first), index)
+            assert isinstance(first, Expression)
+            return self._read(first, index)
         if node.code is Code.PRIMITIVE:
             return self._primitive(term)
         if node.code is Code.SELECT:
@@ -62,6 +60,15 @@ class TritonSpeller(Speller):
         if node.code in (Code.CAST, Code.ROUND) and node.args[1].value not in _PLAIN_CASTS:
             return self._call("casts", "round_to", value, *dtype_args)
         return text.suffixed(value, f".to({dtype_args[0].code})")
+
+    def _read(self, term: Expression, *index: Text) -> Text:
+        node, arguments = term.node, (Text(self.inputs.name(self.inputs.of(term.node))), Text("at"), *index)
+        if node.code is Code.REDUCE:
+            parts = list(map(self.text, term.args))
+            terms = text.tuple_of(parts) if parts[1:] else parts[0]
+            return self._call("reduced", node.value.combine, terms, *arguments)
+        is_random = argument_of(node.args[0]) == KEY
+        return self._call(*(("random_numbers", "rand") if is_random else ("", "load")), *arguments)
 
     def conjunction(self, tests: Tests) -> Text:
         def flag(term: Variable | Expression, wanted: bool) -> Text:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..errors import Mistake, TooBig
 from ..limits import MAX_BITS, MAX_NODES, MAX_WORK
 from .dtypes import Kind
-from .host_functions import ARANGE, LINEAR, POSITIONS
+from .host_functions import LINEAR, OF_POSITIONS
 
 
 class Code(Enum):
@@ -56,6 +56,12 @@ class Code(Enum):
     # Reads the result of a reduction. args: its statistic or a view of that, and the terms of each of its
     # parts; value: the Reduction
     REDUCE = auto()
+    # Picks elements by index. args: a LOAD or a REDUCE of a table, and an index for each picked dimension;
+    # value: whether an index outside the table stops the kernel
+    TAKE = auto()
+    PLACE = (
+        auto()
+    )  # a value that is written by index. args: the value, and an index for each picked dimension
 
 
 class Mark(Enum):
@@ -176,7 +182,7 @@ def either(a: Node, b: Node) -> Bounds:
 
 def base_of(source: Node) -> Node:
     """What a load reads, through any views: a parameter, a projection, or positions."""
-    while source.code is not Code.PARAMETER and source.value not in (ARANGE, POSITIONS, LINEAR):
+    while source.code is not Code.PARAMETER and source.value not in (*OF_POSITIONS, LINEAR):
         source = source.args[1 if source.code is Code.SELECT else 0]
     return source
 

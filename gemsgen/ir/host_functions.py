@@ -32,6 +32,20 @@ def reduction_function(name: str) -> Function:
     return Function("reductions", name, reads_shapes=True, keywords=keywords)
 
 
+def index_function(name: str) -> Function:
+    """Returns the function of that name in `runtime/shapes/indexing.py`."""
+    keywords = {"index": ("position",), "check_source": ("broadcasts",)}.get(name, ())
+    return Function("indexing", name, True, ("number",) if name.endswith(("table", "rows")) else keywords)
+
+
+def neighbour_function(name: str) -> Function:
+    """Returns the function of that name in `runtime/shapes/neighbours.py`."""
+    keywords = {"by_tap": ("is_summed",), "pad_positions": ("tail",), "roll_positions": ("place",)}.get(
+        name, ()
+    )
+    return Function("neighbours", name, True, ("number",) if name.endswith("table") else keywords)
+
+
 # The type of a step
 PROMOTE = Function("meta", "promote")
 PROMOTE_FOR_TENSOR = Function("meta", "promote_for_tensor")
@@ -51,6 +65,10 @@ BLANK = view_function("blank")
 WIDENED = reduction_function("widened")
 ARANGE = reduction_function("arange")
 POSITIONS = reduction_function("positions")
+PAD_POSITIONS, ROLL_POSITIONS, TAP_POSITIONS = (
+    neighbour_function(f"{n}_positions") for n in ("pad", "roll", "tap")
+)
+OF_POSITIONS = (ARANGE, POSITIONS, PAD_POSITIONS, ROLL_POSITIONS, TAP_POSITIONS)
 
 # Statistics, and the views that drop and restore their reduced dimensions
 OVER = reduction_function("over")

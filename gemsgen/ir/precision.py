@@ -11,6 +11,7 @@ from .program import Kernel, Program
 from .types import Types
 
 _ADD, _DIV, _EXP, _SUB = (PRIMITIVES[name] for name in ("add", "div", "exp", "sub"))
+_CHOOSING = ("amax", "amin", "cummax", "cummin", "topk")
 # The functions whose domain ends at 1 or -1, and the position of each operand whose domain ends at 0.
 _EDGE_AT_ONE = "acos acosh asin atanh erfinv log1p".split()
 _EDGE_AT_ZERO = {"div": 1, **dict.fromkeys("log log2 log10 pow reciprocal rsqrt sqrt".split(), 0)}
@@ -93,7 +94,7 @@ def _close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:
     leaves out the terms of a maximum, which have to be the same in both kernels.
     """
     nodes = device_nodes(outputs)
-    extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in ("amax", "amin"))
+    extremes = (node for node in nodes if node.code is Code.REDUCE and node.value.combine in _CHOOSING)
     exact = (_before_jumps(outputs) - _irrational(outputs)).union(device_nodes(extremes))
     return _close_steps(types, outputs) - exact
 

@@ -293,3 +293,6 @@ _ROWS = (
 # fmt: on
 
 PRIMITIVES = {row.name: row for row in _ROWS}
+
+# The value of `other`, with the gradient of `input`, which is the same value in a slower form.
+WITH_GRADIENT_OF = _helper("overwritten", _TWO, "grad")

@@ -27,9 +27,11 @@ class Part(NamedTuple):
 
     terms: Node  # their type
     view: Node | None = None  # the view of the statistic that they go to, or None if that is all of it
-    cuts: tuple[Node, ...] = ()  # for a part of a cat: the views that select it from the whole
+    cuts: tuple[Node, ...] = ()  # the views that select its place: those of a part of a cat, or a table
     when: Guard = ALWAYS
-    slope: Node | None = None  # the derivative of the statistic by each term, where that is not 1
+    # The derivative of the statistic by each term, where that is not 1. For "stored": whether a later part
+    # replaces the term.
+    slope: Node | None = None
 
 
 class Reduction(NamedTuple):
@@ -40,6 +42,8 @@ class Reduction(NamedTuple):
     parts: tuple[Part, ...]
     dims: Node | None = None
     peak: Node | None = None  # for "sum_exp" of `x - peak`: the statistic that is the maximum of `x`
+    along: Node | None = None  # for a scan or a top-k: the positions along its dimension
+    is_reversed: Node | None = None  # the condition that a scan starts at the end, or a top-k at the smallest
 
 
 @dataclass(frozen=True)
@@ -218,7 +222,8 @@ class Program:
     @property
     def is_row_wise(self) -> bool:
         """Whether the op reduces along dimensions, and not only all of a tensor."""
-        return any(result.reduction and result.reduction.dims for result in self.forward.statistics)
+        reductions = filter(None, (result.reduction for result in self.forward.statistics))
+        return any(each.dims or each.along for each in reductions)
 
     @property
     def projects(self) -> bool:

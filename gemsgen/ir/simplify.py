@@ -9,7 +9,7 @@ from dataclasses import replace
 from . import conversions, dtypes, host_functions as functions, statistics
 from .conditions import guards, narrowed
 from .graph import Code, Mark, Node, device_nodes, rewritten
-from .primitives import PRIMITIVES
+from .primitives import PRIMITIVES, WITH_GRADIENT_OF
 from .program import Backward, Gradient, Kernel, Program
 
 _ABS, _ADD, _DIV, _MUL, _NEG, _SUB = (PRIMITIVES[name] for name in ("abs", "add", "div", "mul", "neg", "sub"))
@@ -86,6 +86,8 @@ def _unmarked(program: Program, values: Sequence[Node]) -> Mapping[Node, Node]:
             return program.graph.node(Code.REDUCE, *args, value=plain, compute=node.compute)
         if node.code is Code.MARK and node.value is not Mark.DETACH:
             return args[0]
+        if node.value is WITH_GRADIENT_OF:
+            return args[1]
         if node.code is Code.SELECT and args[1] is args[2]:
             return args[1]
         if node.value is _ABS and args[0].value is _NEG and program.types.is_float(args[0]):

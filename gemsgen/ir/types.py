@@ -177,7 +177,7 @@ class Types:
     def positions(self, source: Node) -> Node:
         """Registers a tensor of positions, which are int32 or int64."""
         self.tensors.add(source)
-        rank = None if source.value is functions.ARANGE else self._operand(source.args[0]).rank
+        rank = self._operand(source.args[0]).rank if source.value is functions.POSITIONS else None
         self._operands[source] = TypeFacts(self._promotions.unrelated(source, Kind.INTEGRAL), rank)
         return source
 
@@ -315,6 +315,10 @@ class Types:
         bounds = (max(part.bounds[0] for part in parts), max(part.bounds[1] for part in parts))
         operand = self._promotions.joined([self._as_tensor(part, None) for part in parts])
         return self._step(self.host.attribute(layout, "whole", bounds), operand)
+
+    def rearranged(self, result: Node) -> Node:
+        """Registers a step that has the dtype of its first arg and a shape of its own, as `x[index]` has."""
+        return self._step(result, self._as_tensor(result.args[0], frozenset([result])))
 
     def stored(self, target: Node, value: Node) -> Node:
         """The type of `target` after an operation in place."""

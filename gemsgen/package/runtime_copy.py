@@ -18,11 +18,19 @@ Name = tuple[str, ...]
 
 LISTS: Name = ("dispatch", "foreach")
 _VIEWS, _PROJECTIONS, _REDUCED = ("shapes", "views"), ("shapes", "projections"), ("schedules", "reduced")
+_INDEXING = ("shapes", "indexing")
 # The runtime imports these modules only for a call that needs them. A package holds each module only if the
 # package has the module on the right, without which no such call can arise.
 _ONLY_WITH: dict[Name, Name] = {
     ("planning", "core", "views"): _VIEWS,
     ("planning", "core", "parts"): _VIEWS,
+    ("planning", "core", "copies"): _VIEWS,
+    ("planning", "core", "windows"): _VIEWS,
+    ("planning", "ordered", "launch"): _REDUCED,
+    ("planning", "eager_ordered"): _REDUCED,
+    ("planning", "core", "padding"): _INDEXING,
+    ("planning", "scattered", "launch"): _INDEXING,
+    ("arithmetic", "picking"): _INDEXING,
     ("dispatch", "pieces"): _VIEWS,
     ("planning", "projections", "steps"): _PROJECTIONS,
     ("planning", "projections", "matmuls"): _PROJECTIONS,

@@ -13,15 +13,16 @@ from .values import Value
 
 _IN_FLOAT32 = """
 acos asin binary_cross_entropy binary_cross_entropy_with_logits cosh cosine_embedding_loss cosine_similarity
-erfinv exp expm1 group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_vector_norm log
-log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss nll_loss poisson_nll_loss pow prod
-reciprocal rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan trace
+cumprod cumsum erfinv exp expm1 group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm
+linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss nll_loss
+poisson_nll_loss pow prod reciprocal rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum
+tan trace
 """
 # The rule for each of ATen's functions that autocast covers on some device.
 _RULES = {
     **dict.fromkeys(_IN_FLOAT32.split(), functions.TO_FLOAT32),
     **dict.fromkeys(("addcdiv", "addcmul", "atan2"), functions.TO_WIDEST),
-    "prelu": functions.TO_HALF,
+    **dict.fromkeys(("conv1d", "prelu"), functions.TO_HALF),
 }
 # Torch computes each of these with another function, which decides its dtype.
 _COMPUTED_WITH = {
@@ -36,7 +37,7 @@ _COMPUTED_WITH = {
 # Torch writes these in Python, so autocast sees each step. The dtype of one of those decides a rounding.
 SEEN_THROUGH = ("normalize",)
 # The values of these depend on the dtype that autocast gives their arguments.
-_CONVERTED = ("cosine_similarity", "hinge_embedding_loss", "prelu")
+_CONVERTED = ("conv1d", "cosine_similarity", "hinge_embedding_loss", "prelu")
 _ROUNDED = functions.Function("amp", "rounded")
 
 

@@ -48,6 +48,8 @@ class Builder:
         self.draws: list[tuple[Node, ...]] = []  # the `path` at each place that draws random numbers
         self.statistics: dict[Hashable, int] = {}  # the number of each, by what it reduces and how
         self.projections: dict[tuple[Node, ...], int] = {}  # the number of each, by its operands
+        self.indices: dict[tuple[Node, ...], int] = {}  # the number of each that picks elements, by its nodes
+        self.replaces_by_index = False
         self.reduced: list[Reduced] = []
         self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes
         self.undecided: set[str] = set()  # the parameters that are neither pairs nor known to be real

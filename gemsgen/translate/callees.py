@@ -25,11 +25,13 @@ from . import (
     complex_numbers,
     factories,
     gathering,
+    indexing,
     intrinsics,
+    neighbours,
+    ordering,
     projections,
     random_functions,
     reducing_functions,
-    rolling,
     views,
 )
 from .builder import COMPUTE_FIRST, Builder
@@ -51,19 +53,16 @@ _AROUND = "end the op before it, and pass its result to a second op"
 _REFUSED = {
     name: reason
     for names, reason in {
-        "batch_norm bmm conv1d conv2d dot einsum embedding index_select mm outer pad"
-        " scatter tril triu": f"is neither pointwise nor a reduction; {COMPUTE_FIRST}",
-        "argsort kthvalue median mode msort nanmedian quantile sort topk": (
-            f"needs a row in order, and a kernel can only reduce it; {COMPUTE_FIRST}, or {_AROUND}"
-        ),
-        "cummax cummin cumprod cumsum logcumsumexp": (
-            f"is a scan, and a kernel can only reduce a row; {COMPUTE_FIRST}, or {_AROUND}"
+        "batch_norm bmm conv2d dot einsum mm outer tril triu": f"is neither pointwise nor a reduction; {COMPUTE_FIRST}",
+        "argsort kthvalue median mode msort nanmedian quantile sort": (
+            f"needs a whole row in order; take a few elements with topk, or {COMPUTE_FIRST}, or {_AROUND}"
         ),
     }.items()
     for name in names.split()
 }
 _FUNCTIONS = intrinsics.FUNCTIONS | views.FUNCTIONS | reducing_functions.FUNCTIONS | gathering.FUNCTIONS
-_FUNCTIONS |= factories.FUNCTIONS | random_functions.FUNCTIONS | rolling.FUNCTIONS | projections.FUNCTIONS
+_FUNCTIONS |= factories.FUNCTIONS | random_functions.FUNCTIONS | projections.FUNCTIONS
+_FUNCTIONS |= indexing.FUNCTIONS | neighbours.FUNCTIONS | ordering.FUNCTIONS
 _METHODS = intrinsics.METHODS | views.METHODS | factories.METHODS | random_functions.METHODS
 
 
@@ -177,6 +176,8 @@ class Ops:
             parameters = [Parameter(name, default=defaults.get(name, REQUIRED)) for name in target.parameters]
             args = list(self._bind(callee.name, parameters, args, keywords).values())
         named = dict(zip(target.parameters, args, strict=False))
+        if isinstance(target, Intrinsic) and not self._is_hidden and self.types.gradient is None:
+            named = dict(autocast.arguments_of(self.builder, callee.name, named))
         with self.hidden_from_autocast():
             if isinstance(target, Primitive):
                 promoted = [name for name in named if name not in (CONDITION, COEFFICIENT)]
@@ -185,7 +186,7 @@ class Ops:
             elif isinstance(target.apply, Formula):
                 result = self._evaluate(None, target.apply, named)
             else:
-                result = target.apply(self.builder, *args)
+                result = target.apply(self.builder, *named.values(), *args[len(named) :])
         return self._autocast(_SYNONYMS.get(callee.name, callee.name), result, named)
 
     def _operands(
@@ -339,7 +340,7 @@ class Ops:
             self._check_is_clear(callee, len(operands))
         built_in: list[Mapping[str, _Target]] = [self._built_in, PRIMITIVES, _FUNCTIONS]
         tables: list[Mapping[str, _Target]] = {
-            "private": [*built_in[1:], reducing_functions.PRIVATE, gathering.PRIVATE],
+            "private": [*built_in[1:], reducing_functions.PRIVATE, gathering.PRIVATE, ordering.PRIVATE],
             "prims": built_in[1:],
             "torch": built_in,
             "bare": [self._visible_own(callee), *built_in, intrinsics.PYTHONS],

@@ -258,24 +258,23 @@ class Scope:
             b = arm(orelse)
         return selected(self.builder, condition, a, b)
 
-    def key(self, key: ast.expr) -> list[Node]:
-        """The items between the brackets after a tensor."""
+    def key(self, key: ast.expr) -> list[Node | Value]:
+        """The items between the brackets after a tensor. Only a tensor among them stays a `Value`."""
 
-        def item(node: ast.expr) -> Node:
+        def item(node: ast.expr) -> Node | Value:
             if isinstance(node, ast.Constant) and node.value is ...:
                 return self.host.constant(...)
             if isinstance(node, ast.Slice):
                 return self.host.call(view_function("Span"), *self._ends(node))
-            if isinstance(node, ast.List | ast.Tuple) or self._argument(node).items:
-                message = "a list as an index gathers; take each element by itself, and stack them"
+            if isinstance(node, ast.List | ast.Tuple) or (value := self._argument(node)).items:
+                message = "a list cannot be an index; stack its elements, or pass a tensor of indices"
                 raise self.formula.error(node, message)
-            return self._index(node)
+            return value if value.is_scalar is self.host.false else self._index(node)
 
         return list(map(item, key.elts if isinstance(key, ast.Tuple) else [key]))
 
     def _index(self, node: ast.expr | None) -> Node:
-        hint = "; for indexing by a tensor use gather or where, or do it first and pass the result to the op"
-        return self._scalar(node, "an index", hint) if node else self.host.none
+        return self._scalar(node, "an index") if node else self.host.none
 
     def _ends(self, node: ast.Slice) -> list[Node]:
         return [self._index(each) for each in (node.lower, node.upper, node.step)]
@@ -285,7 +284,7 @@ class Scope:
         if value.device is not None or value.parts:
             items = key.elts if isinstance(key, ast.Tuple) else [key]
             keeps_all = all(ast.unparse(each) in ("None", "...", ":") for each in items)
-            view = partial(overwriting.indexed, builder, key=self.key(key), keeps_all=keeps_all)
+            view = partial(overwriting.indexed, builder, items=self.key(key), keeps_all=keeps_all)
             return complex_numbers.on_parts(builder, value, view)
         if value.host is None or (value.items and not (isinstance(key, ast.Slice) or self._varies(key))):
             index, count = self._index(key).value, len(value.items)

@@ -1,21 +1,28 @@
-"""`gather`, `one_hot` and `arange`. They compare or count positions, so no index becomes an address."""
+"""`gather`, `one_hot` and `arange`.
+
+A gather of a few elements from each row compares each index with the positions along the row, for its
+gradient and wherever the formula reduces that row anyway. Any other gather loads by index.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 from ..errors import Mistake
-from ..ir import dtypes, host_functions as functions
+from ..ir import dtypes, host_functions as functions, projections
 from ..ir.dtypes import Kind
 from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable
 from ..ir.host_functions import reduction_function, view_function
-from ..ir.primitives import INTEGERS, Primitive, Spelling, Steady, Typing
-from . import intrinsics, reductions, view_pushdown
+from ..ir.primitives import INTEGERS, WITH_GRADIENT_OF, Primitive, Spelling, Steady, Typing
+from . import indexing, intrinsics, neighbours, picking, reductions, view_pushdown
 from .builder import Builder
 from .intrinsics import row
 from .values import Value
 
 _INDICES = ("int32", "int64")
+_FEW = 8  # indices for each row
 # These are no rows of `PRIMITIVES`, because a formula cannot call them.
 _CANDIDATES = Primitive(
     "candidates",
@@ -69,24 +76,37 @@ def _one_hot(builder: Builder, index: Value, classes: Value) -> Value:
     return builder.cast(hit, host.constant(dtypes.BY_NAME["int64"]))
 
 
-def _gather(builder: Builder, value: Value, dim: Value, index: Value) -> Value:
+def _gather(builder: Builder, value: Value, dim: Value, index: Value, always_loads: bool = False) -> Value:
     """An index that is out of range gives NaN. Other dtypes have no NaN, so there it stops the kernel."""
     builder.check_shapes_are_own()
-    if view_pushdown.is_joined(value) or view_pushdown.is_joined(index):
-        raise Mistake("gather() cannot take the result of cat or stack; make that outside the op")
     builder.accept(_INDICES, "the index of gather", [index.type])
+    value, index = (view_pushdown.without_cats(builder, each) for each in (value, index))
     value, size = builder.materialize(value), reductions.term_count(builder, value, dim)
-    dims = builder.on_host(dim, "dim")
 
     def of_floats() -> Value:
-        return _Gather(builder, value, dims, index, size, is_checked=False).result()
+        gather = _Gather(builder, value, dim, index, size, always_loads=always_loads)
+        is_few = builder.operator_on_host("le", reductions.term_count(builder, index, dim), _FEW).type
+        builder.names.hints.setdefault(is_few, "picks_few")
+        if gather.is_projected:
+            return gather.result()
+        return builder.choose(is_few, gather.result, partial(gather.loaded, value))
 
     def of_others() -> Value:
-        return _Gather(builder, value, dims, _checked(builder, index, size), size, is_checked=True).result()
+        return picking.picked(
+            builder, value, *indexing.by_rows(builder, value, dim, index, "checked"), is_checked=True
+        )
 
     if builder.types.lowest(value.type) >= Kind.FLOATING:
         return of_floats()
     return builder.choose(intrinsics.ask("is_floating_point", builder, value).type, of_floats, of_others)
+
+
+def _with_gradient_of(builder: Builder, slow: Value, quick: Value) -> Value:
+    """`quick`, with the gradient of `slow`, which is the same value in a form that is slower to compute."""
+    quick = builder.materialize(quick)
+    return _applied(
+        builder, WITH_GRADIENT_OF, builder.tensor(builder.convert(slow, quick.type), quick.type), quick.device
+    )
 
 
 def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value) -> Value:
@@ -94,11 +114,12 @@ def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value)
     builder.check_shapes_are_own()
     builder.accept(("floating",), "pick", [value.type])
     builder.accept(_INDICES, "the index of pick", [index.type])
+    index = view_pushdown.without_cats(builder, index)
     dims, size = builder.on_host(dim, "dim"), reductions.term_count(builder, like, dim)
     builder.check(
         builder.host.call(reduction_function("check_picked"), value.type, dims, index.type, like.type)
     )
-    return _Gather(builder, builder.materialize(value), dims, index, size, False, like).result()
+    return _Gather(builder, builder.materialize(value), dim, index, size, like).result()
 
 
 @dataclass
@@ -111,28 +132,45 @@ class _Gather:
 
     builder: Builder
     value: Value
-    dims: Node
+    dim: Value
     index: Value
     size: Value  # of the dimension
-    is_checked: bool  # the index is known to be in range
     like: Value | None = None  # if there is one index for each row of a tensor: that tensor
+    always_loads: bool = False
+
+    def __post_init__(self) -> None:
+        self.dims = self.builder.on_host(self.dim, "dim")
+        self.is_projected = bool(projections.loaded_by(device_nodes(filter(None, [self.value.device]))))
+
+    def loaded(self, value: Value) -> Value:
+        """Gathers from the value, or from one of its steps, by loading at the index."""
+        builder = self.builder
+        table, indices, type = indexing.by_rows(
+            builder, self.like or self.value, self.dim, self.index, "constant"
+        )
+        type = builder.types.with_dtype(builder.types.dtype_of(value.type), [type])
+        picked = picking.picked(builder, value, table, indices, type, is_checked=False)
+        chosen = builder.step("where", neighbours.is_inside(builder, self.index, self.size), picked, math.nan)
+        return builder.tensor(builder.convert(chosen, type), type)
 
     def result(self) -> Value:
+        """Gathers by comparing. Only the gradient does, unless the formula reduces the same rows."""
         builder, root = self.builder, self.value.device
         assert root is not None
         movable = reachable([root], _commutes)
         leaves = {arg for node in movable for arg in node.args if arg.on_device and arg not in movable}
         after = {node for node in leaves if self._is_same_along_rows(node)}
-        for node in () if self.is_checked else movable:
+        for node in movable:
             after.update([node] if not after.isdisjoint(node.args) else ())
         new: dict[Node, Node] = {}
+        loads = not self.is_projected and (self.always_loads or not after)
 
         def gathered(node: Node) -> Node:
             if not node.on_device or node.code is Code.SCALAR:
                 return node
             if node not in new:
                 if node not in after:
-                    new[node] = self._picked(node)
+                    new[node] = self._picked(node, loads)
                 elif node.code is Code.REDUCE:
                     new[node] = (
                         node
@@ -145,7 +183,7 @@ class _Gather:
 
         device = gathered(root) if root.code is not Code.SCALAR else root
         if after.issuperset(new):  # nothing has been picked, so nothing has checked the index
-            device = self._picked(root)
+            device = self._picked(root, loads)
         type = builder.types.with_dtype(builder.types.dtype_of(self.value.type), [self.index.type])
         type = builder.types.formatted(type, builder.host.constant("torch.contiguous_format"))
         return builder.tensor(builder.convert(builder.tensor(device, self.value.type), type), type)
@@ -156,17 +194,24 @@ class _Gather:
         sources = self.builder.shapes.sources
         return node.value.dims is self.dims and sources(node.value.parts[0].terms) == sources(self.value.type)
 
-    def _picked(self, node: Node) -> Node:
-        """Gathers from a node as the maximum of a row in which all other elements are as low as can be."""
-        builder, host, types = self.builder, self.builder.host, self.builder.types
+    def _picked(self, node: Node, loads: bool) -> Node:
+        builder, types = self.builder, self.builder.types
         assert node.compute is not None
         is_own = types.have_one_dtype(node.compute, self.value.type)
         dtype = node.compute if node.compute.is_constant else types.dtype_of(node.compute)
         whole = builder.tensor(
             node, self.value.type if is_own else types.with_dtype(dtype, [self.value.type])
         )
+        compared = self._compared(whole)
+        return builder.convert(
+            _with_gradient_of(builder, compared, self.loaded(whole)) if loads else compared, node.compute
+        )
+
+    def _compared(self, whole: Value) -> Value:
+        """Gathers as the maximum of a row in which all other elements are as low as can be."""
+        builder, host = self.builder, self.builder.host
         if self.like:
-            return builder.convert(self._from_rows(whole, self.index, self.dims, self.like), node.compute)
+            return self._from_rows(whole, self.index, self.dims, self.like)
         source = view_pushdown.viewed(builder, whole, self._view("gather_source"), False, False)
         spread = host.call(reduction_function("gather_index"), self.index.type, self.dims)
         index = view_pushdown.viewed(builder, self.index, spread, True, False)
@@ -174,7 +219,7 @@ class _Gather:
         picked = self._from_rows(source, index, along, source)
         shape = host.call(functions.SHAPE, self.index.type, bounds=INTEGER)
         view = host.call(view_function("reshape"), picked.type, shape)
-        return builder.convert(view_pushdown.viewed(builder, picked, view, True, False), node.compute)
+        return view_pushdown.viewed(builder, picked, view, True, False)
 
     def _from_rows(self, source: Value, index: Value, along: Node, like: Value) -> Value:
         """Picks an element from each row of `source`, which lies along that dimension of `like`."""
@@ -207,9 +252,9 @@ class _Gather:
         )
 
 
-def _applied(builder: Builder, primitive: Primitive, value: Value, *integers: Node | None) -> Value:
+def _applied(builder: Builder, primitive: Primitive, value: Value, *others: Node | None) -> Value:
     assert value.device is not None
-    operands = value.device, *filter(None, integers)
+    operands = value.device, *filter(None, others)
     node = builder.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=value.device.compute)
     return builder.tensor(node, value.type)
 
@@ -228,19 +273,19 @@ def _commutes(node: Node) -> bool:
     return node.code in (Code.PRIMITIVE, Code.CONVERT, Code.CAST, Code.ROUND) or isinstance(node.value, Mark)
 
 
-def _is_inside(builder: Builder, index: Value, size: Value) -> Value:
-    return builder.step("bitwise_and", builder.step("ge", index, 0), builder.step("lt", index, size))
-
-
 def _checked(builder: Builder, index: Value, size: Value) -> Value:
     """The same index, but the kernel stops if it is out of range, as torch's do."""
-    if view_pushdown.is_joined(index):
-        raise Mistake("an index cannot be the result of cat or stack; make that outside the op")
-    marked = builder.step("where", _is_inside(builder, index, size), index, -1)
+    index = view_pushdown.without_cats(builder, index)
+    marked = builder.step("where", neighbours.is_inside(builder, index, size), index, -1)
     return reductions.reduced(builder, marked, "checked", None)
 
 
-PRIVATE = {"_scatter": row(_scatter, "grad", "position", "index")}  # only a derivative can call this
+# Only gemsgen's own formulas can call these.
+PRIVATE = {
+    "_loaded": row(partial(_gather, always_loads=True), "input", "dim", "index"),
+    "_scatter": row(_scatter, "grad", "position", "index"),
+    "_with_gradient_of": row(_with_gradient_of, "slow", "quick"),
+}
 FUNCTIONS = {
     "arange": row(_arange, start=None, end=None, step=1, dtype=None, device=None),
     "gather": row(_gather, "input", "dim", "index"),

@@ -184,7 +184,13 @@ class Halves:
     def _is_exact(self, root: Node) -> bool:
         """Whether a node holds what eager's tensor does, so that rounding it would change nothing."""
         for node in reachable([root], lambda each: each.on_device and each not in self._exact):
-            is_chosen = node.code is Code.REDUCE and node.value.combine in ("amax", "amin")
+            is_chosen = node.code is Code.REDUCE and node.value.combine in (
+                "amax",
+                "amin",
+                "cummax",
+                "cummin",
+                "stored",
+            )
             if node.code in (Code.LOAD, Code.CAST, Code.BITCAST, Code.ROUND):
                 self._exact[node] = True
             elif node.code is Code.SCALAR:

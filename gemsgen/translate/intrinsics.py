@@ -227,6 +227,14 @@ def stored(builder: Builder, target: Value, value: Value, any_cast: bool = False
         own = builder.materialize(target).type
         builder.check(host.call(functions.CHECK_STORED, own, value.type, host.constant(any_cast)))
         type = types.stored(own, value.type)
+        read = value.device
+        if (
+            read
+            and read.code is Code.REDUCE
+            and read.value.combine == "stored"
+            and types.have_one_dtype(value.type, own)
+        ):
+            return unrecorded(builder, target, builder.tensor(read, type))  # so that only a part is written
         new = builder.cast(value, host.call(functions.KEPT_IN, type, bounds=type.bounds), like=type)
         return unrecorded(builder, target, new)
 
@@ -284,6 +292,10 @@ def formatted(builder: Builder, value: Value, memory_format: Value) -> Value:
     return builder.tensor(
         step.device, builder.types.formatted(step.type, builder.on_host(memory_format, "a format"))
     )
+
+
+def contiguous(builder: Builder, value: Value) -> Value:
+    return formatted(builder, value, builder.constant("torch.contiguous_format"))
 
 
 def _full_like(builder: Builder, value: Value, fill: Value) -> Value:

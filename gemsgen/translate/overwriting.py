@@ -6,22 +6,22 @@ value. How many boxes there can be follows from the keys. A call that needs fewe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ..errors import Mistake
 from ..ir.graph import Node
 from ..ir.host_functions import box_function, view_function
 from ..limits import MAX_PIECES
-from . import intrinsics, view_pushdown, views
+from . import indexing, intrinsics, view_pushdown, views
 from .builder import Builder
 from .values import Overwritten, Value
 
 
-def with_part(builder: Builder, whole: Value, key: Sequence[Node], new: Value) -> Value:
-    """Returns `whole` after `whole[key] = new`."""
+def with_part(builder: Builder, whole: Value, items: indexing.Key, new: Value) -> Value:
+    """Returns `whole` after `whole[items] = new`."""
     host = builder.host
     if whole.device is None:
         raise Mistake("only a part of a tensor can be assigned to")
+    if len(key := [each for each in items if isinstance(each, Node)]) < len(items):
+        return indexing.assigned(builder, whole, items, new)
     if all(item.value is ... or not _boxes_left(builder, item) for item in key):
         return intrinsics.stored(builder, whole, new, any_cast=True)
     base, written = builder.overwritten.get(whole.device) or Overwritten(builder.materialize(whole), {})
@@ -45,8 +45,10 @@ def with_part(builder: Builder, whole: Value, key: Sequence[Node], new: Value) -
     return result
 
 
-def indexed(builder: Builder, whole: Value, key: Sequence[Node], keeps_all: bool) -> Value:
-    """`whole[key]`. After assignments, that has to be one of their slices, or lie outside them all."""
+def indexed(builder: Builder, whole: Value, items: indexing.Key, keeps_all: bool) -> Value:
+    """`whole[items]`. After assignments, that has to be one of their slices, or lie outside them all."""
+    if len(key := [each for each in items if isinstance(each, Node)]) < len(items):
+        return indexing.indexed(builder, whole, items)
     if whole.device not in builder.overwritten or keeps_all:
         return views.indexed(builder, whole, key, keeps_all)
     host, (base, written) = builder.host, builder.overwritten[whole.device]

@@ -148,9 +148,9 @@ def _reduce_loss(
     return builder.choose(host.equals(chosen, "mean"), partial(_mean, builder, loss, *everything), not_mean)
 
 
-def _formula(text: str, *parameters: str, **defaults: Any) -> Intrinsic:
-    formula = parse_formula(textwrap.dedent(text), Origin("reducing_functions.py", "", ""))
-    return Intrinsic((*parameters, *defaults), formula, defaults=defaults)
+def formula(text: str, *parameters: str, **defaults: Any) -> Intrinsic:
+    parsed = parse_formula(textwrap.dedent(text), Origin("reducing_functions.py", "", ""))
+    return Intrinsic((*parameters, *defaults), parsed, defaults=defaults)
 
 
 def _both_extremes(name: str, make: Callable[[str], Intrinsic]) -> dict[str, Intrinsic]:
@@ -247,37 +247,35 @@ PRIVATE = {
     "_typed": row(intrinsics.typed, "input", "dtype"),
     "_with_slope": row(reductions.with_slope, "statistic", "slope"),
     # As in torch, the gradient is 0 where these have an infinite slope.
-    "_root": _formula("where(x == 0, 0, sqrt(where(x == 0, 1, x)))", "x"),
+    "_root": formula("where(x == 0, 0, sqrt(where(x == 0, 1, x)))", "x"),
     # This one multiplies the gradient by 0 there, so as in torch a gradient that is NaN stays NaN.
-    "_length": _formula("sqrt(x + (x == 0)) * (x != 0)", "x"),
-    "_power": _formula(
+    "_length": formula("sqrt(x + (x == 0)) * (x != 0)", "x"),
+    "_power": formula(
         "at_zero = 0.0 if p > 0 else inf\nbase = where(x == 0, 1, x)\nwhere(x == 0, at_zero, pow(base, p))",
         "x",
         "p",
     ),
 }
-_OVER_ALL = _both_extremes(
-    "{}", lambda end: _formula(_AMAX.format(end, " | isnan(input)"), "input", **_ALONG)
-)
+_OVER_ALL = _both_extremes("{}", lambda end: formula(_AMAX.format(end, " | isnan(input)"), "input", **_ALONG))
 _ALONG_DIM = _both_extremes(
-    "{}", lambda end: _formula(_FIRST.format(end).rstrip() + _WITH_INDICES, "input", "dim", keepdim=False)
+    "{}", lambda end: formula(_FIRST.format(end).rstrip() + _WITH_INDICES, "input", "dim", keepdim=False)
 )
 FUNCTIONS = {
-    **_both_extremes("a{}", lambda end: _formula(_AMAX.format(end, ""), "input", **_ALONG)),
-    **_both_extremes("arg{}", lambda end: _formula(_FIRST.format(end) + "    indices", "input", **_ALONG)),
-    "all": _formula("_as_truth(sum(input == 0, dim, keepdim) == 0, input)", "input", **_ALONG),
-    "any": _formula(
+    **_both_extremes("a{}", lambda end: formula(_AMAX.format(end, ""), "input", **_ALONG)),
+    **_both_extremes("arg{}", lambda end: formula(_FIRST.format(end) + "    indices", "input", **_ALONG)),
+    "all": formula("_as_truth(sum(input == 0, dim, keepdim) == 0, input)", "input", **_ALONG),
+    "any": formula(
         "_as_truth(sum(as_tensor(input, dtype=torch.bool), dim, keepdim) != 0, input)", "input", **_ALONG
     ),
     "floats": row(_floats, "input", "name", dtype=None),
-    "group_norm_by_channel": _formula(
+    "group_norm_by_channel": formula(
         _GROUP_NORM_BY_CHANNEL, "input", "num_groups", weight=None, bias=None, eps=1e-5
     ),
     "held_by": row(_held_by, "input", "like"),
     "is_channels_last": row(_is_channels_last, "input"),
     "last_dims": Intrinsic(("input", "normalized_shape"), _last_dims, variadic=True),
-    "linalg_vector_norm": _formula(_NORM, "x", ord=2, **_ALONG, dtype=None),
-    "logsumexp": _formula(
+    "linalg_vector_norm": formula(_NORM, "x", ord=2, **_ALONG, dtype=None),
+    "logsumexp": formula(
         """
         input = _as_float(input)
         peak = softmax_shift(input, dim, keepdim)
@@ -290,24 +288,24 @@ FUNCTIONS = {
     ),
     "loss_reduction": row(loss_reduction, "reduction", size_average=None, reduce=None),
     "mean": row(_mean, "input", **_ALONG, dtype=None),
-    "moments": _formula(_MOMENTS + "    offset - drift, squares / count", "input", "dim", keepdim=True),
-    "nanmean": _formula(
+    "moments": formula(_MOMENTS + "    offset - drift, squares / count", "input", "dim", keepdim=True),
+    "nanmean": formula(
         "nansum(input, dim, keepdim, dtype) / sum(~isnan(floats(input, 'nanmean')), dim, keepdim)",
         "input",
         **_ALONG,
         dtype=None,
     ),
-    "nansum": _formula(
+    "nansum": formula(
         "sum(where(isnan(input), False, input), dim, keepdim, dtype)", "input", **_ALONG, dtype=None
     ),
-    "norm": _formula(
+    "norm": formula(
         "linalg_vector_norm(input, 2 if p is None or p == 'fro' else p, dim, keepdim, dtype)",
         "input",
         p="fro",
         **_ALONG,
         dtype=None,
     ),
-    "prod": _formula(
+    "prod": formula(
         """
         input = _typed(input, dtype)
         product = _statistic(input, 'prod', dim, keepdim)
@@ -324,16 +322,16 @@ FUNCTIONS = {
     ),
     "reduce_loss": row(_reduce_loss, "loss", "reduction", size_average=None, reduce=None),
     "softmax_shift": row(_peak, "input", "dim", keepdim=True),
-    "std": _formula(_VARIANCE + "    _finished(_root(variance), dim, keepdim)", "input", **_VAR),
-    "std_mean": _formula(
+    "std": formula(_VARIANCE + "    _finished(_root(variance), dim, keepdim)", "input", **_VAR),
+    "std_mean": formula(
         _VARIANCE + "    _finished(_root(variance), dim, keepdim), _finished(mean, dim, keepdim)",
         "input",
         **_VAR,
     ),
     "sum": row(_sum, "input", **_ALONG, dtype=None),
     "typed_as": row(_typed_as, "input", "like"),
-    "var": _formula(_VARIANCE + "    _finished(variance, dim, keepdim)", "input", **_VAR),
-    "var_mean": _formula(
+    "var": formula(_VARIANCE + "    _finished(variance, dim, keepdim)", "input", **_VAR),
+    "var_mean": formula(
         _VARIANCE + "    _finished(variance, dim, keepdim), _finished(mean, dim, keepdim)", "input", **_VAR
     ),
 }

@@ -44,7 +44,7 @@ def reduced(builder: Builder, value: Value, combine: str, dims: Node | None) -> 
     number = builder.statistics.setdefault((combine, device, shape, dims), len(builder.statistics) + 1)
     type = types.statistic(own, dims, number, is_reduced=combine != "checked")
     found = list(view_pushdown.parts(builder, device, shape))
-    parts = tuple(Part(terms, _viewed(builder, type, views), views) for _, terms, views in found)
+    parts = tuple(Part(terms, view_pushdown.cut(builder, type, views), views) for _, terms, views in found)
     builder.reduced.append(Reduced(builder.path, shape, type, dims))
     reduction = Reduction(combine, type, parts, dims, peak)
     return builder.tensor(builder.reduce(reduction, [part for part, _, _ in found], type), type)
@@ -97,12 +97,6 @@ def positions(builder: Builder, value: Value, dim: Value) -> Value:
 
 def _is_over_all(builder: Builder, dim: Value, keepdim: Value) -> bool:
     return dim.is_none is builder.host.true and keepdim.type is builder.host.false
-
-
-def _viewed(builder: Builder, type: Node, views: tuple[Node, ...]) -> Node | None:
-    for view in views:
-        type = builder.types.view(type, view)
-    return type if views else None
 
 
 def _peak_under(builder: Builder, terms: Node, shape: Node, dims: Node | None) -> Node | None:

@@ -88,6 +88,8 @@ class Translation:
             raise Retranslate(wanted)
         results = tuple(map(self._result, range(len(self.results))))
         projections.check_reduced(builder, program.Kernel(results).values)
+        if builder.projections and builder.replaces_by_index:
+            raise Mistake("an op with a matrix product cannot assign by index; split it into two ops")
         if builder.projections and (spec.foreach or spec.promotion or spec.grad):
             raise Mistake("an op with a matrix product has no `foreach`, `promotion` or `grad`")
         return results

@@ -14,6 +14,7 @@ from functools import reduce
 from ..errors import Mistake
 from ..ir.graph import Code, Node
 from ..ir.host_functions import view_function
+from ..ir.program import Part, Reduction
 from .builder import Builder
 from .values import Override, Value
 
@@ -23,13 +24,10 @@ def viewed(builder: Builder, value: Value, view: Node, keeps_all: bool, has_dims
 
     `keeps_all` says that it only rearranges the elements, and `has_dims` that its result cannot be 0-dim.
     """
-    device = _device(value)
+    value = value if keeps_all else without_cats(builder, value)
+    device = device_of(value)
     builder.views += 1
     if _joins(device):
-        if not keeps_all:
-            raise Mistake(
-                "the result of cat or stack cannot be cut up again or repeated; use its parts themselves"
-            )
         layout, found = _split(builder, device, value.type)
         values = [builder.tensor(part, value.type) for part in found]
         layout = builder.host.call(view_function("reshaped"), layout, value.type, view)
@@ -44,7 +42,7 @@ def joined(builder: Builder, function: str, values: Sequence[Value], dim: Node) 
     """Returns the cat or the stack of `values`, as `function` says."""
     builder.views += 1
     for value in values:
-        _device(value)
+        device_of(value)
     layout = builder.host.call(view_function(function), dim, *(value.type for value in values))
     shapes = [builder.types.shape_sources(value.type) for value in values]
     return join(builder, layout, values, function == "stack" or all(each == shapes[0] for each in shapes))
@@ -66,6 +64,46 @@ def parts(builder: Builder, device: Node, type: Node) -> Iterator[tuple[Node, No
             yield piece, own, (_part(builder, layout, type, index), *cuts)
 
 
+def without_cats(builder: Builder, value: Value) -> Value:
+    """The value in one piece, which takes a launch of its own if the value holds a cat."""
+    return stored(builder, value) if is_joined(value) else value
+
+
+def stored(builder: Builder, value: Value) -> Value:
+    """The same value as a statistic. An earlier launch writes it to memory, so any view of it can be read."""
+    whole = builder.materialize(value)
+    pieces = [
+        (part, Part(terms, cuts=cuts)) for part, terms, cuts in parts(builder, device_of(whole), whole.type)
+    ]
+    return builder.tensor(device_of(assembled(builder, "stored", whole.type, pieces)), whole.type)
+
+
+def assembled(
+    builder: Builder, combine: str, like: Node, pieces: Sequence[tuple[Node, Part]], **order: Node
+) -> Value:
+    """A statistic of the type `like`. Each of the pieces goes to the view that its part's cuts make of that.
+
+    `order` has the fields of `Reduction` that a scan or a top-k needs.
+    """
+    builder.views += 1
+    number = builder.statistics.setdefault(
+        (combine, like, *pieces, *order.values()), len(builder.statistics) + 1
+    )
+    type = builder.types.statistic(like, None, number, is_reduced=False)
+    own = tuple(part._replace(view=cut(builder, type, part.cuts)) for _, part in pieces)
+    return builder.tensor(
+        builder.reduce(
+            Reduction(combine, type, own, None, None, **order), [node for node, _ in pieces], type
+        ),
+        type,
+    )
+
+
+def cut(builder: Builder, type: Node, views: Sequence[Node]) -> Node | None:
+    """The view that `Part.view` has for these cuts of a statistic."""
+    return reduce(builder.types.view, views, type) if views else None
+
+
 def has_even_pieces(device: Node) -> bool:
     """Whether a value has the same number of pieces under all options, and those have one shape."""
     joins = _joins(device)
@@ -81,7 +119,7 @@ def is_joined(value: Value) -> bool:
     return value.device is not None and bool(_joins(value.device))
 
 
-def _device(value: Value) -> Node:
+def device_of(value: Value) -> Node:
     if value.device is None:
         raise Mistake("this needs a tensor, and is given a Python value")
     return value.device
@@ -122,16 +160,34 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
     return layout, [through(builder, device, _part(builder, layout, type, i), i) for i in range(count)]
 
 
-def through(builder: Builder, root: Node, view: Node, part: int = 0) -> Node:
-    """Rebuilds the steps under `root` on a view of each load, and on the given part of each cat."""
+def through(
+    builder: Builder,
+    root: Node,
+    view: Node,
+    part: int = 0,
+    index: Sequence[Node] = (),
+    is_checked: bool = False,
+) -> Node:
+    """Rebuilds the steps under `root` on a view of each load, and on the given part of each cat.
+
+    If the view is a table, each load picks from it by `index`. `is_checked` is as for a TAKE node.
+    """
     new: dict[Node, Node] = {}
+    reads: dict[Node, Node] = {}  # the new LOAD and REDUCE nodes, before anything is picked from them
+
+    def taken(read: Node, own: Sequence[Node], checks: bool) -> Node:
+        compute = read.compute or read.args[0]
+        return builder.graph.node(Code.TAKE, read, *own, value=checks, compute=compute) if own else read
+
     for node in _above_joins(root):
-        if node.code is Code.LOAD:
-            new[node] = builder.graph.node(Code.LOAD, builder.types.view(node.args[0], view))
-        elif node.code is Code.REDUCE:
-            new[node] = builder.graph.with_args(
+        if node.code in (Code.LOAD, Code.REDUCE):
+            reads[node] = builder.graph.with_args(
                 node, [builder.types.view(node.args[0], view), *node.args[1:]]
             )
+            new[node] = taken(reads[node], index, is_checked)
+        elif node.code is Code.TAKE:
+            own = [*map(new.__getitem__, node.args[1:]), *index]
+            new[node] = taken(reads[node.args[0]], own, node.value or is_checked)
         elif node.code is Code.JOIN:
             new[node] = node.args[min(1 + part, len(node.args) - 1)]
         else:

@@ -10,7 +10,7 @@ from ..errors import Mistake
 from ..ir.graph import Node
 from ..ir.host_functions import view_function
 from ..limits import MAX_PIECES
-from . import intrinsics, rolling, view_pushdown
+from . import intrinsics, view_pushdown
 from .builder import Builder
 from .intrinsics import Intrinsic
 from .values import Value
@@ -30,12 +30,15 @@ _WITH_DIMS += ["tensor_split", "unflatten", "unsqueeze"]
 
 def _view(function: str, keeps_all: bool, builder: Builder, value: Value, *args: Value) -> Value:
     builder.check_shapes_are_own()
-    if function in ("flatten", "reshape", "unflatten"):
-        rolling.check_can_reshape(builder, value)
     nodes = [builder.on_host(arg, f"{function}()") for arg in args]
     view = builder.host.call(view_function(function), value.type, *nodes)
     has_sizes = function in ("expand", "reshape") and (len(args) > 1 or any(arg.items for arg in args))
     return view_pushdown.viewed(builder, value, view, keeps_all, has_sizes or function in _WITH_DIMS)
+
+
+def called(builder: Builder, function: str, value: Value, *args: Value, keeps_all: bool = True) -> Value:
+    """The view that the function of that name in `runtime/shapes/views.py` makes."""
+    return _view(function, keeps_all, builder, value, *args)
 
 
 def _view_or_bits(builder: Builder, value: Value, *args: Value) -> Value:

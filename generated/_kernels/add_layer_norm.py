@@ -278,7 +278,7 @@ _definition = Definition(
     ],
     results=2,
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves_results=(1,),
 )
 _op = Op(_definition, module=__name__, digest=0x392FD2AF)

@@ -220,7 +220,7 @@ _definition = Definition(
     ],
     results=2,
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves_results=(1,),
 )
 _op = Op(_definition, module=__name__, digest=0xE267A07E)

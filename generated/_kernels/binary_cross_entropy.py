@@ -202,7 +202,7 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target")),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0xD612F186)
 

@@ -253,7 +253,7 @@ _definition = Definition(
         Gradient("pos_weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0x1E466C2A)
 

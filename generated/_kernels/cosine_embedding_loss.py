@@ -291,7 +291,7 @@ _definition = Definition(
         Gradient("target", fed_by=()),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=3,
 )
 _op = Op(_definition, module=__name__, digest=0x95C3023B)

@@ -238,7 +238,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("x1", reads=("x1", "x2")), Gradient("x2", reads=("x1", "x2"))],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=2,
 )
 _op = Op(_definition, module=__name__, digest=0x77FF50D0)

@@ -79,7 +79,6 @@ _definition = Definition(
     parameters=[Parameter("input", ("Tensor",)), Parameter("other", ("Tensor",))],
     bind=bind,
     reads_shapes=True,
-    reduces=True,
 )
 _op = Op(_definition, module=__name__, digest=0x7A0B9E7E)
 

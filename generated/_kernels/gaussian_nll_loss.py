@@ -284,7 +284,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
     shaped_by=("var",),
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0x1CF7EC10)
 

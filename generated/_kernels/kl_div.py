@@ -169,7 +169,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("target",)), Gradient("target", reads=("input", "target"))],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0x8AF50BE7)
 

@@ -235,7 +235,7 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=2,
 )
 _op = Op(_definition, module=__name__, digest=0x45A00CB9)

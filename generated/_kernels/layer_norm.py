@@ -216,7 +216,7 @@ _definition = Definition(
         Gradient("bias"),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=3,
 )
 _op = Op(_definition, module=__name__, digest=0x213ACFED)

@@ -389,7 +389,7 @@ _definition = Definition(
     ],
     reads_shapes=True,
     shaped_by=("label_smoothing",),
-    reduces=True,
+    has_spaces=True,
     projects=True,
     saves=3,
 )

@@ -209,7 +209,7 @@ _definition = Definition(
         Gradient("bias", reads=("input", "weight", "index", "bias")),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     projects=True,
     saves=2,
 )

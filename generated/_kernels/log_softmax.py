@@ -132,7 +132,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=2,
 )
 _op = Op(_definition, module=__name__, digest=0xC326C657)

@@ -153,7 +153,7 @@ _definition = Definition(
         Gradient("target", reads=("input1", "input2", "target")),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0xEC3F9805)
 

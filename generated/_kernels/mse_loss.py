@@ -217,7 +217,7 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=2,
 )
 _op = Op(_definition, module=__name__, digest=0xB6EBA0A0)

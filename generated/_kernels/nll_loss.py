@@ -32,47 +32,52 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, meta, reductions, views
+from .._runtime.shapes import amp, indexing, meta, reductions, views
 
 # `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
 
-Values = namedtuple("Values", "out label_weight_terms label_log_p_terms total_weight_terms total_loss_terms")
+Values = namedtuple("Values", "out total_weight_terms total_loss_terms")
 
 
 @triton.jit
 def nll_loss_kernel(
     at,
-    input,
-    class_weight,
     target,
-    unsqueezed_target,
-    position,
-    label_weight,
-    label_log_p,
+    squeezed_target,
+    class_weight,
+    target_for_label_log_p,
+    input,
     total_weight,
     total_loss,
     ignore_index,
     count,
-    COMPUTE: tl.constexpr,
+    COMMON_DTYPE: tl.constexpr,
+    CLASS_WEIGHT_INPUT_DTYPE: tl.constexpr,
+    ROW_WEIGHT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     CHOSEN_IS_NONE: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    input = load(input, at)
-    class_weight = load(class_weight, at)
     target = load(target, at)
-    unsqueezed_target = load(unsqueezed_target, at)
-    position = load(position, at)
+    squeezed_target = load(squeezed_target, at)
+    target_for_label_log_p = load(target_for_label_log_p, at)
     index = target.to(tl.int64)
     is_counted = index != ignore_index
-    index = unsqueezed_target.to(tl.int64)
+    index = target_for_label_log_p.to(tl.int64)
     label = tl.where(index != ignore_index, index, 0)
-    input_candidates = gathering.candidates(input, position, label, count)
-    label_log_p = reduced.amax(input_candidates, label_log_p, at)
+    input = load(input, at, (label,))
+    log_p = input.to(COMMON_DTYPE)
+    label_log_p = tl.where((label >= 0) & (label < count), log_p, fn.const(float("nan"), COMMON_DTYPE))
     if HAS_WEIGHT:
-        weight_candidates = gathering.candidates(class_weight, position, label, count)
-        label_weight = reduced.amax(weight_candidates, label_weight, at)
+        index = squeezed_target.to(tl.int64)
+        label = tl.where(index != ignore_index, index, 0)
+        class_weight = load(class_weight, at, (label,))
+        label_weight = tl.where(
+            (label >= 0) & (label < count),
+            class_weight.to(COMMON_DTYPE).to(CLASS_WEIGHT_INPUT_DTYPE),
+            fn.const(float("nan"), CLASS_WEIGHT_INPUT_DTYPE),
+        ).to(COMMON_DTYPE)
         minus_label_log_p = fn.neg(label_log_p) * label_weight
     else:
         minus_label_log_p = fn.neg(label_log_p)
@@ -86,37 +91,35 @@ def nll_loss_kernel(
                 row_weight = tl.where(is_counted, label_weight, 0)
             else:
                 row_weight = is_counted
-            total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
+            total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
             out = fast.ratio(total_loss, total_weight, FAST)
         else:
             out = total_loss
     return Values(
         out=out,
-        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
-        label_log_p_terms=input_candidates,
-        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
+        total_weight_terms=row_weight.to(ROW_WEIGHT_DTYPE) if CHOSEN_IS_MEAN else (),
         total_loss_terms=loss,
     )
 
 
 Gradients = namedtuple(
     "Gradients",
-    "grad_input grad_class_weight label_weight_terms label_log_p_terms "
-    "total_weight_terms total_loss_terms grad_picked_input_terms "
-    "grad_picked_weight_terms grad_picked_weight_terms_from_loss",
+    "grad_input grad_class_weight total_weight_terms total_loss_terms "
+    "grad_picked_input_terms grad_picked_weight_terms "
+    "grad_picked_weight_terms_from_loss",
 )
 
 
 @triton.jit
 def nll_loss_backward_kernel(
     at,
-    input,
-    class_weight,
     target,
     unsqueezed_target,
     position,
-    label_weight,
-    label_log_p,
+    squeezed_target,
+    class_weight,
+    target_for_label_log_p,
+    input,
     total_weight,
     total_loss,
     grad,
@@ -124,16 +127,17 @@ def nll_loss_backward_kernel(
     grad_picked_weight,
     ignore_index,
     count,
-    COMPUTE: tl.constexpr,
+    COMMON_DTYPE: tl.constexpr,
+    CLASS_WEIGHT_INPUT_DTYPE: tl.constexpr,
+    ROW_WEIGHT_DTYPE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
-    FAST: tl.constexpr,
 ):
-    input = load(input, at)
-    class_weight = load(class_weight, at)
     target = load(target, at)
     unsqueezed_target = load(unsqueezed_target, at)
     position = load(position, at)
+    squeezed_target = load(squeezed_target, at)
+    target_for_label_log_p = load(target_for_label_log_p, at)
     grad = load(grad, at)
     index = target.to(tl.int64)
     is_counted = index != ignore_index
@@ -144,46 +148,53 @@ def nll_loss_backward_kernel(
     elif not HAS_WEIGHT:
         row_weight = is_counted
     if HAS_WEIGHT:
-        weight_candidates = gathering.candidates(class_weight, position, label, count)
-        label_weight = reduced.amax(weight_candidates, label_weight, at)
-        input_candidates = gathering.candidates(input, position, label, count)
-        label_log_p = reduced.amax(input_candidates, label_log_p, at)
+        index = squeezed_target.to(tl.int64)
+        squeezed_label = tl.where(index != ignore_index, index, 0)
+        class_weight = load(class_weight, at, (squeezed_label,))
+        label_weight = tl.where(
+            (squeezed_label >= 0) & (squeezed_label < count),
+            class_weight.to(COMMON_DTYPE).to(CLASS_WEIGHT_INPUT_DTYPE),
+            fn.const(float("nan"), CLASS_WEIGHT_INPUT_DTYPE),
+        ).to(COMMON_DTYPE)
+        index = target_for_label_log_p.to(tl.int64)
+        squeezed_label = tl.where(index != ignore_index, index, 0)
+        input = load(input, at, (squeezed_label,))
+        log_p = input.to(COMMON_DTYPE)
+        label_log_p = tl.where(
+            (squeezed_label >= 0) & (squeezed_label < count), log_p, fn.const(float("nan"), COMMON_DTYPE)
+        )
         if CHOSEN_IS_MEAN:
             loss = tl.where(is_counted, fn.neg(label_log_p) * label_weight, 0)
             total_loss = reduced.sum(loss, total_loss, at)
     if CHOSEN_IS_MEAN:
         if HAS_WEIGHT:
             row_weight = tl.where(is_counted, label_weight, 0)
-        total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
-        grad_total_loss = fast.ratio(grad, total_weight, FAST)
+        total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
+        grad_total_loss = fn.gradient_div(grad, total_weight)
         grad_loss = grad_total_loss
     grad_minus_label_log_p = tl.where(is_counted, grad_loss, 0)
     if HAS_WEIGHT:
         grad_minus_label_log_p_term = grad_minus_label_log_p * label_weight
-        grad_picked_weight_terms = grad_minus_label_log_p * fn.neg(label_log_p)
+        grad_label_weight = grad_minus_label_log_p * fn.neg(label_log_p)
         if CHOSEN_IS_MEAN:
-            grad_total_weight = fn.neg(grad_total_loss * fast.ratio(total_loss, total_weight, FAST))
-            is_counted_grad_picked_weight_terms = tl.where(is_counted, grad_total_weight, 0)
+            grad_total_weight = fn.neg(grad_total_loss * fn.div(total_loss, total_weight))
+            grad_label_weight_term = tl.where(is_counted, grad_total_weight, 0)
         grad_picked_weight = reduced.sum(
-            (is_counted_grad_picked_weight_terms if CHOSEN_IS_MEAN else (), grad_picked_weight_terms),
-            grad_picked_weight,
-            at,
+            (grad_label_weight_term if CHOSEN_IS_MEAN else (), grad_label_weight), grad_picked_weight, at
         )
         grad_class_weight = gathering.scatter(grad_picked_weight, position, label)
     else:
         grad_minus_label_log_p_term = grad_minus_label_log_p
-    grad_picked_input_terms = fn.neg(grad_minus_label_log_p_term)
-    grad_picked_input = reduced.sum(grad_picked_input_terms, grad_picked_input, at)
+    grad_label_log_p = fn.neg(grad_minus_label_log_p_term)
+    grad_picked_input = reduced.sum(grad_label_log_p, grad_picked_input, at)
     return Gradients(
         grad_input=gathering.scatter(grad_picked_input, position, label),
         grad_class_weight=grad_class_weight if HAS_WEIGHT else (),
-        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
-        label_log_p_terms=input_candidates if HAS_WEIGHT else (),
-        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
+        total_weight_terms=row_weight.to(ROW_WEIGHT_DTYPE) if CHOSEN_IS_MEAN else (),
         total_loss_terms=loss if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
-        grad_picked_input_terms=grad_picked_input_terms,
-        grad_picked_weight_terms=is_counted_grad_picked_weight_terms if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
-        grad_picked_weight_terms_from_loss=grad_picked_weight_terms if HAS_WEIGHT else (),
+        grad_picked_input_terms=grad_label_log_p,
+        grad_picked_weight_terms=grad_label_weight_term if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
+        grad_picked_weight_terms_from_loss=grad_label_weight if HAS_WEIGHT else (),
     )
 
 
@@ -211,6 +222,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
     is_counted = meta.elementwise(torch.bool, index)
     label_view = views.unsqueeze(index, dim)
     label = views.of(index, label_view)
+    viewed = views.of(new_target, label_view)
     if weight is not None:
         expanded_weight = views.of(
             weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
@@ -222,13 +234,13 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         class_weight_common_type = meta.elementwise(common.dtype, class_weight)
         meta.accept(("floating",), "pick", class_weight_common_type)
         reductions.check_picked(class_weight_common_type, dim, label, input)
+        indexing.check_index(label)
+    rows = indexing.rows(input, dim, label, "constant", number=1)
     meta.accept(("floating",), "pick", log_p)
     reductions.check_picked(log_p, dim, label, input)
-    input_candidates = meta.elementwise(log_p.dtype, input)
-    picked_input = reductions.over(input_candidates, dim, number=2)
+    indexing.check_index(label)
     elementwise_log_p_dtype_label = meta.contiguous(meta.elementwise(log_p.dtype, label))
     label_log_p_view = views.squeeze(elementwise_log_p_dtype_label, dim)
-    squeezed_picked_input = views.of(picked_input, label_log_p_view)
     label_log_p = meta.promote(views.of(elementwise_log_p_dtype_label, label_log_p_view))
     chosen = reductions.of_loss(reduction, size_average, reduce)
     chosen_is_none = chosen == "none"
@@ -239,9 +251,16 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         )
         label_weight_view = views.squeeze(label_class_weight_contiguous, dim)
         label_weight = views.of(label_class_weight_contiguous, label_weight_view)
-        weight_candidates = meta.elementwise(class_weight_common_type.dtype, input)
-        picked_weight = reductions.over(weight_candidates, dim, number=1)
-        squeezed_picked_weight = views.of(picked_weight, label_weight_view)
+        class_weight_input_type = meta.elementwise(
+            class_weight_common_type.dtype,
+            meta.contiguous(
+                meta.elementwise(
+                    meta.dtype_of(input),
+                    views.of(input, indexing.rows(input, dim, label, "constant", number=0)),
+                    label,
+                ),
+            ),
+        )
     label_log_p_type = label_log_p if weight is None else meta.promote(label_log_p, label_weight)
     loss = meta.elementwise(label_log_p_type.dtype, is_counted, label_log_p_type)
     if not chosen_is_none:
@@ -261,18 +280,22 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         autocast,
     )
     inputs = {
-        "input": Load(input, common),
-        "class_weight": Load(class_weight, common) if weight is not None else None,
         "target": Load(new_target),
-        "unsqueezed_target": Load(views.of(new_target, label_view)),
-        "position": Load(reductions.positions(input, dim)),
-        "label_weight": Load(squeezed_picked_weight) if weight is not None else None,
-        "label_log_p": Load(squeezed_picked_input),
+        "squeezed_target": Load(views.of(viewed, label_weight_view)) if weight is not None else None,
+        "class_weight": (
+            Load(views.of(views.of(class_weight, rows), label_weight_view)) if weight is not None else None
+        ),
+        "target_for_label_log_p": Load(views.of(viewed, label_log_p_view)),
+        "input": Load(views.of(views.of(input, rows), label_log_p_view)),
         "total_weight": Load(total_weight) if chosen_is_mean else None,
         "total_loss": Load(total_loss) if not chosen_is_none else None,
         "ignore_index": Scalar(ignore_index, torch.int64),
         "count": Scalar(reductions.count(input, dim), torch.int64),
-        "COMPUTE": row_weight_type if chosen_is_mean else None,
+        "COMMON_DTYPE": common,
+        "CLASS_WEIGHT_INPUT_DTYPE": (
+            meta.promote(class_weight_input_type, math.nan) if weight is not None else None
+        ),
+        "ROW_WEIGHT_DTYPE": row_weight_type if chosen_is_mean else None,
         "HAS_WEIGHT": weight is not None,
         "CHOSEN_IS_NONE": chosen_is_none,
         "CHOSEN_IS_MEAN": chosen_is_mean,
@@ -281,17 +304,23 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), input, target, weight)
+        input_candidates = meta.elementwise(log_p.dtype, input)
+        picked_input = reductions.over(input_candidates, dim, number=2)
         grad_picked_input = reductions.gradient(picked_input, grad_type, number=5)
         if weight is not None:
+            weight_candidates = meta.elementwise(class_weight_common_type.dtype, input)
+            picked_weight = reductions.over(weight_candidates, dim, number=1)
             grad_picked_weight = reductions.gradient(picked_weight, grad_type, number=6)
+            squeezed_picked_weight = views.of(picked_weight, label_weight_view)
         return Call(
             nll_loss_backward_kernel,
             inputs | {
+                "unsqueezed_target": Load(viewed),
+                "position": Load(reductions.positions(input, dim)),
                 "grad": Load(grad, grad_type),
                 "grad_picked_input": Load(grad_picked_input),
                 "grad_picked_weight": Load(grad_picked_weight) if weight is not None else None,
                 "CHOSEN_IS_MEAN": chosen_is_mean,
-                "FAST": meta.gradient_bits(input, target, weight),
             },
             [
                 Result(input, terms=(input_candidates,)),
@@ -303,15 +332,9 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
                 ),
             ],
             statistics=[
-                Result(picked_weight, terms=(weight_candidates,), combine="amax")
-                if weight is not None
-                else Result(None),
-                Result(picked_input, terms=(input_candidates,), combine="amax")
-                if weight is not None
-                else Result(None),
                 Result(total_weight, terms=(row_weight,)) if chosen_is_mean else Result(None),
                 Result(total_loss, terms=(loss,)) if weight is not None and chosen_is_mean else Result(None),
-                Result(grad_picked_input, pieces=(squeezed_picked_input,), terms=(loss,)),
+                Result(grad_picked_input, pieces=(views.of(picked_input, label_log_p_view),), terms=(loss,)),
                 Result(
                     grad_picked_weight,
                     pieces=(squeezed_picked_weight if chosen_is_mean else None, squeezed_picked_weight),
@@ -327,10 +350,6 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         inputs,
         [Result(out)],
         statistics=[
-            Result(picked_weight, terms=(weight_candidates,), combine="amax", is_saved=True)
-            if weight is not None
-            else Result(None),
-            Result(picked_input, terms=(input_candidates,), combine="amax", is_saved=True),
             Result(total_weight, terms=(row_weight,), is_saved=True) if chosen_is_mean else Result(None),
             Result(total_loss, terms=(loss,), is_saved=True) if not chosen_is_none else Result(None),
         ],
@@ -357,10 +376,10 @@ _definition = Definition(
         Gradient("weight", reads=("input", "target", "weight")),
     ],
     reads_shapes=True,
-    reduces=True,
-    saves=4,
+    has_spaces=True,
+    saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0xC0D6B1A7)
+_op = Op(_definition, module=__name__, digest=0x6EB5BBCE)
 
 
 def call(

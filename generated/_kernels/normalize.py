@@ -336,7 +336,7 @@ _definition = Definition(
     gradients=[Gradient("input", reads=("input",))],
     reads_shapes=True,
     shaped_by=("p",),
-    reduces=True,
+    has_spaces=True,
     saves=1,
 )
 _op = Op(_definition, module=__name__, digest=0xF290EFF6)

@@ -346,7 +346,7 @@ _definition = Definition(
     gradients=[Gradient("x1", reads=("x1", "x2")), Gradient("x2", reads=("x1", "x2"))],
     reads_shapes=True,
     shaped_by=("p",),
-    reduces=True,
+    has_spaces=True,
     saves=1,
 )
 _op = Op(_definition, module=__name__, digest=0x0E8BE311)

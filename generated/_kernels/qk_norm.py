@@ -249,7 +249,7 @@ _definition = Definition(
     ],
     results=2,
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=2,
 )
 _op = Op(_definition, module=__name__, digest=0xA0CA93BF)

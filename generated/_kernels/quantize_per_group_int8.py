@@ -88,7 +88,7 @@ _definition = Definition(
     gradients=[Gradient("x", fed_by=())],
     results=2,
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0xBE89EA21)
 

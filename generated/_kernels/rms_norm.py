@@ -165,7 +165,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input", "weight")), Gradient("weight", reads=("input",))],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
     saves=1,
 )
 _op = Op(_definition, module=__name__, digest=0xF877D765)

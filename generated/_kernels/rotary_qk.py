@@ -351,6 +351,7 @@ _definition = Definition(
     results=2,
     pieces=(2, 2),
     reads_shapes=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0x4675A8E0)
 

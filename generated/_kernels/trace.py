@@ -62,7 +62,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input")],
     reads_shapes=True,
-    reduces=True,
+    has_spaces=True,
 )
 _op = Op(_definition, module=__name__, digest=0x9AD7E7E3)
 

@@ -270,9 +270,7 @@ def test_a_method_means_whichever_function_takes_its_arguments(package_of):
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        ("1 + x.sort(-1).values", r"sort needs a row in order.*compute it first(.|\n)*\n {10}\^"),
-        ("torch.topk(x, 2)", "topk needs a row in order"),
-        ("x.cumsum(-1)", "cumsum is a scan.*or end the op before it"),
+        ("1 + x.sort(-1).values", r"sort needs a whole row in order.*topk.*compute it first(.|\n)*\n {10}\^"),
         ("x.max(0.5)", "takes a dimension or a second tensor"),
         ("F.one_hot(x)", "needs num_classes"),
     ],

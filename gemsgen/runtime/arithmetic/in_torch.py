@@ -12,6 +12,7 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial, reduce
 from types import FunctionType, ModuleType
 from typing import Any
@@ -25,6 +26,14 @@ from ..shapes.unknown import Unknown
 _Function = Callable[..., Any]
 
 
+@dataclass
+class Placed:
+    """A body's value that is written where the index says."""
+
+    value: torch.Tensor
+    index: tuple[torch.Tensor, ...]
+
+
 @cache
 def body_in_torch(body: Any) -> _Function:
     """The body's own code, with twins for its globals. Its inputs are tensors, and `at` is not used."""
@@ -32,7 +41,7 @@ def body_in_torch(body: Any) -> _Function:
     names: dict[str, Any] = {"__builtins__": builtins, "tl": _Twins(None), "libdevice": _Twins(None)}
     for name, value in function.__globals__.items():
         names.setdefault(name, _Twins(value) if isinstance(value, ModuleType) else value)
-    return FunctionType(function.__code__, names | {"load": _load})
+    return FunctionType(function.__code__, names | {"load": _load, "placed": Placed})
 
 
 def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -44,7 +53,10 @@ def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.full((1,), value, dtype=meta.exact_dtype(value)).to(dtype)
 
 
-def _load(operand: torch.Tensor | None, at: None) -> torch.Tensor:
+def _load(operand: Any, at: None, index: tuple[torch.Tensor, ...] = ()) -> Any:
+    """An operand with picked dimensions is a function of the index."""
+    if callable(operand):
+        return operand(index)
     return const(0, torch.float32) if operand is None else operand
 
 

@@ -48,7 +48,7 @@ def definition(forward: Definition) -> Definition:
             wanted_results.append(result if is_wanted else result._replace(meta=None))
         # The op's `bind` passes on all the forward body's inputs, but the backward body takes only some.
         inputs = {name: call.inputs[name] for name in parameter_names(call.body)[1:]}
-        return call._replace(inputs=inputs, results=wanted_results)
+        return call._replace(inputs=inputs, results=wanted_results, checks=False)
 
     return Definition(
         f"_{forward.name}_backward",

@@ -31,7 +31,13 @@ def definition(op: Definition) -> Definition:
             (each.meta, terms) for each in call.statistics for terms in each.terms if each.meta and terms
         ]
 
+        ranked = [each.meta.name for each in call.statistics if each.meta and each.combine == "topk"]
+
         def saved(statistic: Meta | None) -> Meta:
+            if (
+                statistic and statistic.name in ranked
+            ):  # to rank again could give other indices, for terms that differ in a last bit
+                return statistic
             if statistic is None or not any(_is_worth_saving(statistic, *each) for each in reductions):
                 return NOTHING
             return meta.as_computed(statistic)

@@ -146,6 +146,8 @@ def _partial_results(call: Call, cut: set[str]) -> frozenset[int] | None:
             {loads[n].name for n in values[value].names if n in loads} & summed,
         )
         is_summed = _MARK in shape and _MARK not in result.meta.shape
+        if result.along and _MARK in result.along.shape:
+            return None
         if shape.count(_MARK) > 1 or (_MARK in result.meta.shape and not _follows_mark(view)):
             return None
         if (is_summed and result.combine != "sum") or (parts and not values[value].is_copy):
@@ -169,7 +171,8 @@ def _follows_mark(view: Meta) -> bool:
         else type(step) is not view_steps.Diagonal
         for step in view.selection.steps
     )
-    return view.shape.count(_MARK) == 1 and all(is_kept) and min(_marked_strides(view)) >= 0
+    is_plain = view.shape.count(_MARK) == 1 and not view.selection.source
+    return is_plain and all(is_kept) and min(_marked_strides(view)) >= 0
 
 
 def _marked_strides(view: Meta) -> list[int]:

@@ -2,6 +2,10 @@
 
 A slot is a run-time argument. The tree compares and hashes without the slots' values, so it is also the cache
 key of the compiled kernel.
+
+A tuple with both leaves and tuples has to be *sealed*, which means to end in a constant. Triton 3.6 works out
+a tuple's type when it fills in one of its leaves, and in a loop it rebuilds the tuple from that type. The
+constants in any inner tuple after the last leaf would then become None.
 """
 
 from __future__ import annotations
@@ -92,6 +96,13 @@ class Launch(NamedTuple):
         return self._replace(arguments=arguments, warps=warps)
 
 
+class TorchCall(NamedTuple):
+    """A step between two launches that one of torch's own kernels does."""
+
+    function: Callable[..., object]
+    tensors: tuple[str, ...]  # the names of its arguments
+
+
 class Launcher:
     """Starts one launch's kernel, with any values in its slots. It belongs to one thread."""
 
@@ -113,16 +124,6 @@ class Launcher:
         """The launch's arguments, with these in the place of its slots."""
         rest = iter(values)
         return mapped(lambda leaf: next(rest) if isinstance(leaf, Slot) else leaf, self.launch.arguments)
-
-
-def sealed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Appends a dummy constant to a tuple of arguments. The code that unpacks them has to drop it.
-
-    Triton 3.6 works out a tuple's type when it fills in one of its leaves, and in a loop it rebuilds the
-    tuple from that type. The constants in any inner tuple after the last leaf then become None. So a
-    tuple with both leaves and tuples has to end in a constant, as the schedules' named tuples do.
-    """
-    return (*arguments, 0)
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

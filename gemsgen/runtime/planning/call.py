@@ -67,12 +67,23 @@ class Result(NamedTuple):
     terms: tuple[Meta | None, ...] = ()
     combine: str = "sum"  # how terms are reduced: see `schedules/combining.py`
     peak: Meta | None = None  # for "sum_exp" of `x - peak`: the statistic that is the maximum of `x`
+    along: Meta | None = None  # for a scan or a top-k: the positions along the dimension that it goes along
+    is_reversed: bool = False  # a scan starts at the end, and a top-k takes the smallest terms
     is_saved: bool = False  # for a statistic: the backward body reads it, so a call may save it
     has_values: bool = True  # False for the gradient of an argument that no result depends on
 
     @property
     def value_count(self) -> int:
         return len(self.pieces or self.terms) or int(self.has_values)
+
+    @property
+    def picks(self) -> bool:
+        """Whether one of its values is written by index."""
+        return (
+            self.meta is not None
+            and not self.along
+            and any(type(each) is Meta and each.selection.picked for each in self.pieces)
+        )
 
 
 class Destination(NamedTuple):
@@ -82,6 +93,16 @@ class Destination(NamedTuple):
     result: int  # a position in `Call.computed`
     steps: tuple[Any, ...]  # the steps of `shapes/view_steps.py` that select the piece from the result
     terms: Meta | None  # the shape of the value, if it is reduced to that of the piece
+
+
+class Run(NamedTuple):
+    """One run of a body on a tile. The planner can give a call several: see `core/runs.py`."""
+
+    # For a parameter that does not get the input of its own name: the name of another input, or else the
+    # positions of the earlier runs' values that add up to it.
+    sources: Mapping[str, str | tuple[int, ...]] = {}
+    # Inputs that are positions, each with a length. The run's values are 0 unless each is from 0 up to that.
+    window: tuple[tuple[str, int], ...] = ()
 
 
 class Call(NamedTuple):
@@ -100,16 +121,29 @@ class Call(NamedTuple):
     reaches: Mapping[str, tuple[bool, ...]] = {}
     saved: tuple[Meta, ...] = ()  # statistics that the call returns after its results, for its backward pass
     early: Call | None = None  # a backward call to run with this one, whose results are among `saved`
+    checks: bool = True  # whether it checks its indices. A backward call has only those of its forward call.
+    runs: tuple[Run, ...] = (Run(),)
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it has so much arithmetic that a thread's registers hold only a few elements."""
-        return self.cost >= 5
+        """Whether it has so much arithmetic, or so many runs, that registers hold only a few elements."""
+        return self.cost >= 5 or len(self.runs) > 2
 
     @property
     def computed(self) -> list[Result]:
         """The results and the statistics, in the order of the body's values."""
         return [*self.results, *self.statistics]
+
+    @property
+    def picks(self) -> bool:
+        """Whether the body reads or writes by index."""
+        loads = any(each.selection.picked for each in self.tensors().values())
+        return loads or any(result.picks for result in self.computed)
+
+    @property
+    def run_length(self) -> int:
+        """How many values one run of the body gives."""
+        return sum(result.value_count for result in self.computed) or 1
 
     def wanted(self) -> dict[int, Meta]:
         """The results that the call returns, by their positions. A projection's gradient is never one."""

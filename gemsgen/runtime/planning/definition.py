@@ -123,8 +123,8 @@ class Definition(NamedTuple):
     # The pairs of parameters of which the formula reads the second after it has changed the first.
     read_after: tuple[tuple[int, int], ...] = ()
     returned: int = 0  # for an op with `mutates`: how many of the results a call returns
-    # Whether the formula has reductions. Each value of the backward body then has a shape of its own.
-    reduces: bool = False
+    # Whether each value of the backward body has a shape of its own, as in a formula with reductions.
+    has_spaces: bool = False
     projects: bool = False  # whether it has matrix products
     saves: int = 0  # the most statistics that a call saves for its backward pass
     saves_results: tuple[int, ...] = ()  # the positions of the results that the backward body reads

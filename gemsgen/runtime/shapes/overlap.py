@@ -24,7 +24,8 @@ def are_disjoint(a: Meta, b: Meta) -> bool:
         b.selection.offset - a.selection.offset,
     )
     for view, sign in ((a, 1), (b, -1)):
-        for size, stride in (part for dimension in view.dimensions for part in dimension.parts):
+        dimensions = (*view.dimensions, *(each.dimension for each in view.selection.picked))
+        for size, stride in (part for dimension in dimensions for part in dimension.parts):
             if size > 1 and stride:
                 (most if sign > 0 else fewest)[abs(stride)] += sign * (size - 1)
                 distance -= sign * min(stride, 0) * (size - 1)

@@ -19,21 +19,28 @@ from .view_steps import Regroup, Slice, Step, View
 
 Dims = int | Ints | None
 
+MOST_RANKED, WIDEST_RANKED = (
+    64,
+    16384,
+)  # a program holds the row, and goes over it for each element that it chooses
+
 
 def over(terms: Meta, dim: Dims, number: int) -> Meta:
     """The op's statistic `number`, for a reduction of `terms` over `dim`."""
     reduced = meta.dimensions(dim, len(terms.shape))
     shape = tuple(1 if d in reduced else size for d, size in enumerate(terms.shape))
-    return shaped_like(terms._replace(shape=shape), number)
+    return shaped_like(meta.contiguous(terms._replace(shape=shape)), number)
 
 
 def over_all(terms: Meta, number: int) -> Meta:
     """The same for a reduction of all the terms to a 0-dim tensor."""
-    return shaped_like(terms._replace(shape=()), number)
+    return shaped_like(terms._replace(shape=(), strides=()), number)
 
 
 def shaped_like(value: Meta, number: int) -> Meta:
-    return meta.contiguous(value)._replace(name=f"reduction {number}")
+    """The same for a statistic with the shape of `value`, and its order in memory."""
+    order = strides.preserved(value.shape, value.strides)
+    return Meta(value.dtype, value.shape, order, f"reduction {number}", device=value.device)
 
 
 def gradient(value: Meta, step: Meta | torch.dtype, number: int) -> Meta:
@@ -108,6 +115,21 @@ def unsqueezed(value: Meta, statistic: Meta, dim: Dims) -> View:
     rank = len(statistic.shape)
     missing = meta.dimensions(dim, rank) if 0 < len(value.shape) < rank else []
     return View(value.shape, tuple(Regroup(rank - 1 - d, (), (1,)) for d in reversed(missing)))
+
+
+def first_few(value: Any, count: int, dim: int) -> View:
+    """A view in the shape of the result of `topk`."""
+    if not meta.shape(value):
+        raise IndexError(f"'{value.name}' has no dimensions, so topk has no row to choose from")
+    size, count = value.shape[meta.wrapped(dim, len(value.shape))], meta.integer(count)
+    if not 0 <= count <= size:
+        raise RuntimeError(f"topk cannot choose {count} of the {size} elements of a row of '{value.name}'")
+    if count > MOST_RANKED or size > WIDEST_RANKED:
+        raise NotImplementedError(
+            f"topk in a formula chooses at most {MOST_RANKED} of {WIDEST_RANKED:,} elements, and not {count}"
+            f" of {size:,}; compute it first and pass the result to the op"
+        )
+    return View(value.shape, (Slice(_tail(value, dim), 0, count),))
 
 
 def arange(start: Any, end: Any, step: Any) -> Meta:

@@ -43,6 +43,11 @@ def moving_dims(shape: Ints, strides: Ints) -> list[int]:
     )
 
 
+def fastest_first(shape: Ints, strides: Ints) -> list[int]:
+    """`moving_dims` for a tensor that may have negative strides."""
+    return moving_dims(shape, tuple(map(abs, strides)))
+
+
 def expanded(shape: Ints, strides: Ints, to: Ints) -> Ints:
     """The strides of a tensor broadcast to the shape `to`."""
     lead = len(to) - len(shape)
@@ -59,7 +64,7 @@ def of_result(shape: Ints, inputs: Sequence[tuple[Ints, Ints]]) -> Ints:
                 return dense(shape, order, floor=1)
         if is_dense(*inputs[0]) and all(layout == inputs[0] for layout in inputs):
             return inputs[0][1]
-    order = _fastest_first(shape, [expanded(*layout, shape) for layout in inputs])
+    order = _sorted_dims(shape, [expanded(*layout, shape) for layout in inputs])
     return dense(shape, order, floor=1 if order == row_major else 0)
 
 
@@ -67,7 +72,7 @@ def preserved(shape: Ints, strides: Ints) -> Ints:
     """The strides that `torch.empty_like` gives a copy of a tensor."""
     if is_dense(shape, strides):
         return strides
-    return dense(shape, _fastest_first(shape, [strides]), floor=1)
+    return dense(shape, _sorted_dims(shape, [strides]), floor=1)
 
 
 def dense_like(shape: Ints, order: Ints) -> Ints:
@@ -114,7 +119,7 @@ def suggests_channels_last(shape: Ints, strides: Ints) -> bool:
     return True
 
 
-def _fastest_first(shape: Ints, inputs: Sequence[Ints]) -> list[int]:
+def _sorted_dims(shape: Ints, inputs: Sequence[Ints]) -> list[int]:
     """Sorts dimensions by the first input that tells them apart.
 
     The comparison is not a total order, so only torch's own insertion sort, copied here, gives its result.

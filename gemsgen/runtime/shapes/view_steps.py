@@ -1,4 +1,4 @@
-"""The six view steps that every view is made of, and what each does to a shape and strides.
+"""The seven view steps that every view is made of, and what each does to a shape and strides.
 
 A view of a computed value is the same computation on views of its operands: `(a + b)[0]` is `a[0] + b[0]`. An
 operand that is broadcast stays broadcast wherever it can. Steps count dimensions from the end, as
@@ -14,7 +14,7 @@ import torch
 
 from . import meta, strides, subdimensions, unknown
 from .meta import Meta
-from .selection import WHOLE, Dimension, Selection
+from .selection import WHOLE, Dimension, Picked
 from .strides import Ints
 
 # Each step has a first field `tail`: how many dimensions come after those that it changes.
@@ -59,7 +59,15 @@ class Flip(NamedTuple):
     tail: int
 
 
-Step = Slice | Regroup | Permute | Diagonal | Expand | Flip
+class Pick(NamedTuple):
+    """Leaves a size of 1 in the place of a dimension along which the body picks elements by an index."""
+
+    tail: int
+    boundary: str  # this and `number` are as in `Picked`
+    number: int = 0
+
+
+Step = Slice | Regroup | Permute | Diagonal | Expand | Flip | Pick
 
 
 class View(NamedTuple):
@@ -71,7 +79,9 @@ class View(NamedTuple):
 
 def applied(value: Any, view: View | None) -> Any:
     """The part of an operand that a view reads. A value that is not a tensor is returned as it is."""
-    if view is None or type(value) is not Meta or (view.shape and not value.shape):
+    if view is None or type(value) is not Meta:
+        return value
+    if view.shape and not value.shape and not any(type(step) is Pick for step in view.steps):
         return value
     whole = Meta(value.dtype, view.shape, (0,) * len(view.shape), value.name)  # only its shape counts
     for step in view.steps:
@@ -97,7 +107,7 @@ def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
 
 
 def stepped(value: Meta, step: Step) -> Meta:
-    """Applies one step. Where strides cannot express the result, it gets subdimensions."""
+    """Applies one step. Where strides cannot express the result, it gets subdimensions, or else a copy."""
     if (
         not value.selection.subdimensions
         and type(step) not in (Expand, Flip)
@@ -106,10 +116,10 @@ def stepped(value: Meta, step: Step) -> Meta:
         return plain
     as_eager = _strided_or_copied(value, step)
     if 0 in as_eager.shape:
-        return as_eager.selecting(subdimensions=(), offset=0)
+        return as_eager.selecting(subdimensions=(), offset=0, source=None)
     dimensions, group = value.dimensions, _group(step, len(value.shape))
     if (found := _in_subdimensions(dimensions[group], step)) is None:
-        raise subdimensions.needs_copy(value)
+        return stepped(subdimensions.copied(value), step)
     new = (*dimensions[: group.start], *found[0], *dimensions[group.stop :])
     return as_eager.selecting(subdimensions=new, offset=value.selection.offset + found[1])
 
@@ -123,7 +133,7 @@ def _strided_or_copied(value: Meta, step: Step) -> Meta:
 
 def _strided(value: Meta, step: Step) -> Meta | None:
     """Applies one step by changing the strides, or returns None if eager would make a contiguous copy."""
-    steps, offset, parts = value.selection
+    steps, offset, picked = value.selection.steps, value.selection.offset, value.selection.picked
     if type(step) is Flip:  # eager's copy keeps the order of the dimensions in memory
         return value._replace(strides=strides.preserved(value.shape, value.strides)).selecting(
             steps=(*steps, step)
@@ -140,6 +150,8 @@ def _strided(value: Meta, step: Step) -> Meta | None:
         sizes, group_strides = (tuple(each[dim] for dim in step.order) for each in (sizes, group_strides))
     elif type(step) is Expand:
         sizes, group_strides = (step.size,), (0,)
+    elif type(step) is Pick:
+        picked, sizes = (*picked, Picked(sizes[0], value.dimensions[group.start], *step[1:])), (1,)
     elif type(step) is Regroup:
         if sizes != step.old:
             raise RuntimeError(
@@ -155,7 +167,7 @@ def _strided(value: Meta, step: Step) -> Meta | None:
     return value._replace(
         shape=value.shape[: group.start] + sizes + value.shape[group.stop :],
         strides=value.strides[: group.start] + group_strides + value.strides[group.stop :],
-        selection=Selection((*steps, step), offset, parts),
+        selection=value.selection._replace(steps=(*steps, step), offset=offset, picked=picked),
     )
 
 
@@ -171,6 +183,8 @@ def _in_subdimensions(old: Sequence[Dimension], step: Step) -> tuple[Sequence[Di
         return [old[dim] for dim in step.order], 0
     if type(step) is Expand:
         return [Dimension(((step.size, 0),))], 0
+    if type(step) is Pick:
+        return [Dimension(((1, 1),))], 0
     if type(step) is Flip:
         dimension, last = subdimensions.flipped(old[0])
         return [dimension], last
@@ -181,7 +195,10 @@ def _in_subdimensions(old: Sequence[Dimension], step: Step) -> tuple[Sequence[Di
 
 
 def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
-    """Applies the steps to a real tensor. Torch has no negative strides, so a `Flip` copies it."""
+    """Applies the steps to a real tensor. Torch has no negative strides, so a `Flip` copies it.
+
+    A `Pick` moves its dimension to the front, where later steps do not see it.
+    """
     for step in steps:
         group = _group(step, tensor.ndim)
         first = group.start
@@ -197,6 +214,8 @@ def in_torch(tensor: torch.Tensor, steps: Sequence[Step]) -> torch.Tensor:
             tensor = tensor.reshape((*tensor.shape[:first], *step.new, *tensor.shape[group.stop :]))
         elif type(step) is Flip:
             tensor = tensor.flip(first)
+        elif type(step) is Pick:
+            tensor = tensor.unsqueeze(first + 1).movedim(first, 0)
         else:
             tensor = tensor.diagonal(0, first, first + 1).movedim(-1, first)
     return tensor

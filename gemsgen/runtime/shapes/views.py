@@ -58,7 +58,7 @@ def indexed(value: Any, *key: Any) -> View:
 
 
 def narrow(value: Any, dim: int, start: int, length: int) -> View:
-    size, tail = _size_and_tail(value, dim)
+    size, tail = size_and_tail(value, dim)
     start, length = meta.integer(start), meta.integer(length)
     start += size if start < 0 else 0
     if not 0 <= start <= start + length <= size:
@@ -67,7 +67,7 @@ def narrow(value: Any, dim: int, start: int, length: int) -> View:
 
 
 def select(value: Any, dim: int, index: int) -> View:
-    return View(shape(value), _selected(*_size_and_tail(value, dim), index))
+    return View(shape(value), _selected(*size_and_tail(value, dim), index))
 
 
 def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> View:
@@ -85,19 +85,19 @@ def chunk_in_cat(value: Any, chunks: int, dim: int, index: int, along: int) -> V
     """A part of `cat(value.chunk(chunks, dim), along)`. It is empty if there are fewer chunks than that."""
     if index < len(_chunk_sizes(value, chunks, dim)):
         return chunk(value, chunks, dim, index, None)
-    nothing = Slice(_size_and_tail(value, along)[1], 0, 0)
+    nothing = Slice(size_and_tail(value, along)[1], 0, 0)
     return View(value.shape, (*chunk(value, chunks, dim, 0, None).steps, nothing))
 
 
 def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
-    size = _size_and_tail(value, dim)[0]
+    size = size_and_tail(value, dim)[0]
     if not isinstance(sizes, tuple):
         if (length := meta.integer(sizes)) < 1:
             raise RuntimeError(f"split expects a size greater than 0, got: {length}")
         pieces = unknown.greatest((size + length - 1) // length, 1)
         _check_count(value, pieces, count)
         sizes = _in_lengths_of(length, size, count or pieces)
-    if sum(sizes := _flat(sizes)) != size:
+    if sum(sizes := flat(sizes)) != size:
         raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
     _check_count(value, len(sizes), count)
     return narrow(value, dim, sum(sizes[:index]), sizes[index])
@@ -105,7 +105,7 @@ def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None
 
 def tensor_split(value: Any, places: int | Ints, dim: int, index: int, count: int | None) -> View:
     """`places` is the number of pieces, or else the indices at which one piece ends and the next starts."""
-    size, tail = _size_and_tail(value, dim)
+    size, tail = size_and_tail(value, dim)
     if not isinstance(places, tuple):
         if (pieces := meta.integer(places)) < 1:
             raise RuntimeError(f"tensor_split expects a number of sections greater than 0, got: {pieces}")
@@ -117,7 +117,7 @@ def tensor_split(value: Any, places: int | Ints, dim: int, index: int, count: in
 
 
 def unbind(value: Any, dim: int, index: int, count: int | None) -> View:
-    _check_count(value, _size_and_tail(value, dim)[0], count)
+    _check_count(value, size_and_tail(value, dim)[0], count)
     return select(value, dim, index)
 
 
@@ -141,13 +141,13 @@ def flatten(value: Any, start_dim: int, end_dim: int) -> View:
 
 
 def unflatten(value: Any, dim: int, sizes: Ints) -> View:
-    size, tail = _size_and_tail(value, dim)
-    return View(value.shape, (Regroup(tail, (size,), _inferred(_flat(sizes), size)),))
+    size, tail = size_and_tail(value, dim)
+    return View(value.shape, (Regroup(tail, (size,), _inferred(flat(sizes), size)),))
 
 
 def reshape(value: Any, *sizes: int | Ints) -> View:
     """Regroups only the dimensions that change, so the others can be broadcast or in any memory order."""
-    old, new, tail = shape(value), _inferred(_flat(sizes), numel(value)), 0
+    old, new, tail = shape(value), _inferred(flat(sizes), numel(value)), 0
     while old and new and old[0] == new[0] != 0:
         old, new = old[1:], new[1:]
     while old and new and old[-1] == new[-1] != 0:
@@ -162,7 +162,7 @@ def transpose(value: Any, dim0: int, dim1: int) -> View:
 
 
 def permute(value: Any, *dims: int | Ints) -> View:
-    order = tuple(meta.wrapped(dim, len(shape(value))) for dim in _flat(dims))
+    order = tuple(meta.wrapped(dim, len(shape(value))) for dim in flat(dims))
     if sorted(order) != list(range(len(value.shape))):
         raise RuntimeError(f"permute needs each dimension of '{value.name}' once, not {list(order)}")
     return View(value.shape, (Permute(0, order),))
@@ -180,7 +180,7 @@ def reversed_dims(value: Any) -> View:
 
 
 def flip(value: Any, *dims: int | Ints) -> View:
-    rank, named = len(shape(value)), _flat(dims)
+    rank, named = len(shape(value)), flat(dims)
     return View(value.shape, tuple(Flip(rank - 1 - dim) for dim in meta.dimensions(named, rank) if named))
 
 
@@ -197,7 +197,7 @@ def flipud(value: Any) -> View:
 
 
 def expand(value: Any, *sizes: int | Ints) -> View:
-    new = _flat(sizes)
+    new = flat(sizes)
     old, steps = _padded(value, len(new))
     for tail, (have, size) in enumerate(zip(old[::-1], new[::-1], strict=True)):
         if size != have and (size != -1 or tail >= len(value.shape)):
@@ -210,7 +210,7 @@ def expand(value: Any, *sizes: int | Ints) -> View:
 
 
 def repeat(value: Any, *repeats: int | Ints) -> View:
-    counts = _flat(repeats)
+    counts = flat(repeats)
     old, steps = _padded(value, len(counts))
     for tail, (size, count) in enumerate(zip(old[::-1], counts[::-1], strict=True)):
         steps += _repeated(size, tail, count, each=False)
@@ -219,7 +219,7 @@ def repeat(value: Any, *repeats: int | Ints) -> View:
 
 def tile(value: Any, *repeats: int | Ints) -> View:
     """`repeat`, which here may leave out the counts of the first dimensions."""
-    counts = _flat(repeats)
+    counts = flat(repeats)
     return repeat(value, (1,) * (len(shape(value)) - len(counts)), counts)
 
 
@@ -228,40 +228,34 @@ def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
         return View(
             shape(value), (*flatten(value, 0, -1).steps, *_repeated(numel(value), 0, repeats, each=True))
         )
-    return View(shape(value), _repeated(*_size_and_tail(value, dim), repeats, each=True))
+    return View(shape(value), _repeated(*size_and_tail(value, dim), repeats, each=True))
 
 
-def roll(value: Any, shifts: int | Ints, dims: int | Ints) -> View:
+def roll(value: Any, by: int | Ints, dims: int | Ints) -> View:
     """A dimension that is rolled is a stretch of that dimension repeated twice."""
     steps: list[Step] = []
-    for size, tail, shift in _shifts(value, shifts, dims):
+    for tail, (size, shift) in shifts(value, by, dims).items():
         steps += (*_repeated(size, tail, 2, each=False), Slice(tail, size - shift, size)) if shift else ()
     return View(value.shape, tuple(steps))
 
 
-def roll_part(
-    value: Any, shifts: int | Ints, dims: int | Ints, count: int, position: int, index: int
-) -> View:
-    """The end or, for `index` 1, the start of one of the `count` dimensions. A roll swaps the two."""
-    if len(found := _shifts(value, shifts, dims)) != count:
-        raise RuntimeError(
-            "a roll that is then reshaped needs its dimensions spelled out, and each only once"
-        )
-    size, tail, shift = found[position]
-    return View(value.shape, (Slice(tail, 0, size - shift) if index else Slice(tail, size - shift, shift),))
+def shifts(value: Any, by: int | Ints, dims: int | Ints) -> dict[int, tuple[int, int]]:
+    """For the tail of each rolled dimension: its size, and its shift, which is less than that size."""
+    by, dims = flat([by]), flat([dims])
+    if len(by) != len(dims):
+        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(by)}, dims: {len(dims)}")
+    totals: dict[int, tuple[int, int]] = {}
+    for shift, dim in zip(by, dims, strict=True):
+        size, tail = size_and_tail(value, dim)
+        shift += totals[tail][1] if tail in totals else 0
+        totals[tail] = size, shift % size if size else 0
+    return totals
 
 
-def _shifts(value: Any, shifts: int | Ints, dims: int | Ints) -> list[tuple[int, int, int]]:
-    """The size and the tail of each dimension that is rolled, and its shift, which is less than that size."""
-    shifts, dims = _flat([shifts]), _flat([dims])
-    if len(shifts) != len(dims):
-        raise RuntimeError(f"shifts and dimensions must align. shifts: {len(shifts)}, dims: {len(dims)}")
-    totals: dict[int, tuple[int, int, int]] = {}
-    for shift, dim in zip(shifts, dims, strict=True):
-        size, tail = _size_and_tail(value, dim)
-        shift += totals[tail][2] if tail in totals else 0
-        totals[tail] = size, tail, shift % size if size else 0
-    return list(totals.values())
+def shortened(value: Any, dim: int, start: int) -> View:
+    """All but one element along `dim`, from 0 or from 1 on, as `diff` takes them."""
+    size, tail = size_and_tail(value, dim)
+    return View(value.shape, _sliced(size, tail, start, None if start else -1, 1))
 
 
 def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
@@ -279,9 +273,9 @@ def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
 
 def blank(size: int | Ints) -> Meta:
     """A contiguous tensor of that size, of which only the shape and the strides are used."""
-    if any(each < 0 for each in _flat([size])):
+    if any(each < 0 for each in flat([size])):
         raise RuntimeError(f"a new tensor cannot have a negative size, as in {size}")
-    return meta.contiguous(Meta(torch.bool, _flat([size]), (), "a new tensor"))
+    return meta.contiguous(Meta(torch.bool, flat([size]), (), "a new tensor"))
 
 
 def cat(dim: int, *values: Any) -> Cat:
@@ -365,7 +359,7 @@ def piece(whole: Meta | None, joined: Cat | None, index: int) -> Meta | None:
     return None if whole is None or view is None else view_steps.replayed(whole, view.steps)
 
 
-def _size_and_tail(value: Any, dim: int) -> tuple[int, int]:
+def size_and_tail(value: Any, dim: int) -> tuple[int, int]:
     if not shape(value):
         raise IndexError(f"'{value.name}' has no dimensions, so it cannot be cut along one")
     dim = meta.wrapped(dim, len(value.shape))
@@ -417,7 +411,7 @@ def _chunk_sizes(value: Any, chunks: int, dim: int) -> Ints:
     """There can be fewer than `chunks`: a size of 6 gives three chunks of 2 where four are asked for."""
     if (chunks := meta.integer(chunks)) < 1:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
-    size = _size_and_tail(value, dim)[0]
+    size = size_and_tail(value, dim)[0]
     length = (size + chunks - 1) // chunks
     while size and (chunks - 1) * length >= size:
         chunks -= 1
@@ -436,7 +430,7 @@ def _check_count(value: Meta, pieces: int, count: int | None) -> None:
         )
 
 
-def _flat(items: Sequence[int | Ints]) -> Ints:
+def flat(items: Sequence[int | Ints]) -> Ints:
     return tuple(meta.integer(n) for item in items for n in (item if isinstance(item, tuple) else (item,)))
 
 

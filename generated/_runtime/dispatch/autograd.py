@@ -143,7 +143,7 @@ class Autograd:
             return _by_shape(partial(self._by_eager, arguments, needs), arguments, grads)
         if op.pieces:
             grads = self._pieces.of(arguments, grads)
-        if op.reduces or op.pieces or len(grads) == 1:
+        if op.has_spaces or op.pieces or len(grads) == 1:
             return self._by_kernel(arguments, needs, saved, grads)
         return _by_shape(partial(self._by_kernel, arguments, needs, saved), arguments, grads)
 

@@ -130,7 +130,7 @@ def _interpreting() -> Iterator[None]:
         kernel = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
         stack.callback(interpreter._patch_lang(kernel).restore)
         stack.enter_context(patch.object(compiler.JITFunction, "__call__", _call))
-        stack.enter_context(patch.multiple(tl, reduce=_reduce, device_assert=_assert))
+        stack.enter_context(patch.multiple(tl, reduce=_reduce, associative_scan=_scan, device_assert=_assert))
         stack.enter_context(
             patch.multiple(
                 builder,
@@ -171,6 +171,16 @@ def _reduce(tile: Any, axis: int | None, combine: Any, keep_dims: bool = False) 
         halves = (np.ascontiguousarray(half) for half in np.split(tile.handle.data, 2, axis))
         tile = combine(*(_tensor_of(half, tile.dtype) for half in halves))
     return tile if keep_dims else _tensor_of(tile.handle.data.squeeze(axis), tile.dtype)
+
+
+def _scan(tile: Any, axis: int, combine: Any, reverse: bool) -> Any:
+    """Doubles the reach of each element in turn, for the same reason."""
+    data = np.moveaxis(np.flip(tile.handle.data, axis) if reverse else tile.handle.data, axis, 0).copy()
+    for reach in (2**power for power in range(len(data).bit_length() - 1)):
+        pair = (_tensor_of(each, tile.dtype) for each in (np.roll(data, reach, 0), data))
+        data[reach:] = combine(*pair).handle.data[reach:]
+    data = np.moveaxis(data, 0, axis)
+    return _tensor_of(np.ascontiguousarray(np.flip(data, axis) if reverse else data), tile.dtype)
 
 
 def _tensor_of(data: np.ndarray, dtype: Any) -> Any:

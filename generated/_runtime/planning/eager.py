@@ -13,6 +13,7 @@ import torch
 
 from ..arithmetic import in_torch
 from ..lang import parameter_names
+from ..schedules.reduced import Unfinished
 from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from ..shapes.origins import POSITIONS
@@ -40,7 +41,7 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
 
     def argument(given: Any) -> Any:
         is_statistic = type(given) is Load and type(given.source) is Meta and given.source.name in statistics
-        return partial(finished, given) if is_statistic else _argument(given, known, device)
+        return Unfinished(partial(finished, given)) if is_statistic else _argument(given, known, device)
 
     with device:  # the body's constants have dimensions, so they have to be on its tensors' device
         arguments = [argument(call.inputs[name]) for name in parameter_names(call.body)[1:]]
@@ -84,33 +85,56 @@ def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.dev
     if type(source) is not Meta:
         return in_torch.const(source, given.conversions[0]).to(given.dtype)
     if source.origin is POSITIONS:
-        return subdimensions.offsets(source).to(device, given.conversions[0]).to(given.dtype)
-    if not source.takes_memory:
+        viewed = subdimensions.offsets(source).to(device)
+    elif not source.takes_memory:
         return tensors[source.name], source, given.dtype
-    if source.name not in tensors:  # a forward statistic, which this backward call has no use for
+    elif source.name not in tensors:  # a forward statistic, which this backward call has no use for
         return None
-    viewed = view_steps.in_torch(tensors[source.name].to(device), source.selection.steps)
-    return (viewed if viewed.ndim else viewed[None]).to(given.conversions[0]).to(given.dtype)
+    else:
+        viewed = view_steps.in_torch(tensors[source.name].to(device), source.selection.steps)
+
+    def converted(values: torch.Tensor) -> torch.Tensor:
+        return (values if values.ndim else values[None]).to(given.conversions[0]).to(given.dtype)
+
+    if not source.selection.picked:
+        return converted(viewed)
+    from ..arithmetic import picking
+
+    return lambda index: converted(picking.taken(viewed, source.selection.picked, index))
 
 
-def _result(call: Call, index: int, values: Mapping[int, torch.Tensor], device: torch.device) -> torch.Tensor:
+def _result(call: Call, index: int, values: Mapping[int, Any], device: torch.device) -> torch.Tensor:
     """Builds one of `Call.computed` from the body's values."""
     wanted, combine = call.computed[index].meta, call.computed[index].combine
     if index >= len(call.results):
         wanted = meta.as_computed(wanted)
-    pieces, is_reduced = [], bool(call.terms or call.computed[index].terms)
+    pieces: list[tuple[Meta, Any, torch.Tensor]] = []
+    is_reduced = bool(call.terms or call.computed[index].terms)
     for position, _, steps, terms in (each for each in call.destinations() if each.result == index):
-        shape, value = view_steps.replayed(wanted, steps).shape, values[position].to(device)
+        view, value = view_steps.replayed(wanted.selecting(steps=()), steps), values[position]
+        if terms and call.computed[index].along:
+            from . import eager_ordered
+
+            return eager_ordered.computed(
+                call.computed[index], value.to(device).expand(terms.shape or (1,))
+            ).to(wanted.dtype)
         if terms is None:
-            pieces.append((steps, _expanded(value, shape)))
-        elif strides.broadcasts(shape, terms.shape) and (combine == "sum" or 0 not in terms.shape):
-            pieces.append((steps, _reduced(_expanded(value, terms.shape), shape, combine)))
-    return _assembled(wanted, pieces, combine if is_reduced else "", device)
+            pieces.append((view, (), _expanded(value.to(device), view.shape)))
+        elif strides.broadcasts(view.shape, terms.shape) and (combine == "sum" or 0 not in terms.shape):
+            if view.selection.picked:
+                pieces.append((view, value.index, _expanded(value.value.to(device), terms.shape)))
+            else:
+                pieces.append(
+                    (view, (), _reduced(_expanded(value.to(device), terms.shape), view.shape, combine))
+                )
+    return _assembled(wanted, pieces, combine if is_reduced and combine != "stored" else "", device)
 
 
 def _reduced(terms: torch.Tensor, shape: tuple[int, ...], combine: str) -> torch.Tensor:
     if combine == "checked" and (terms < 0).any():
         raise IndexError("an index of one_hot or gather is out of range")
+    if combine == "stored":
+        return terms
     if combine in ("sum", "sum_exp", "checked"):
         return (terms.exp() if combine == "sum_exp" else terms).sum_to_size(shape)
     for dim in strides.reduced_dims(shape, tuple(terms.shape)):
@@ -125,25 +149,31 @@ def _expanded(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _assembled(
-    wanted: Meta, pieces: Sequence[tuple[Any, torch.Tensor]], combine: str, device: torch.device
+    wanted: Meta, pieces: Sequence[tuple[Meta, Any, torch.Tensor]], combine: str, device: torch.device
 ) -> torch.Tensor:
-    """Builds a result from pairs of view steps and values. With a `combine`, they may overlap."""
-    if len(pieces) == 1 and all(type(step) is view_steps.Regroup for step in pieces[0][0]):
-        value = pieces[0][1].to(wanted.dtype)
-        return value.reshape(wanted.shape) if pieces[0][0] else value
+    """Builds a result from its views, each with any index and its values. With `combine` they may overlap."""
+    if len(pieces) == 1 and all(type(step) is view_steps.Regroup for step in pieces[0][0].selection.steps):
+        value = pieces[0][2].to(wanted.dtype)
+        return value.reshape(wanted.shape) if pieces[0][0].selection.steps else value
     count = math.prod(wanted.shape)
     dtype = meta.compute_dtype(wanted.dtype)
-    flat = torch.full((count,), jobs.identity(combine or "sum", dtype), dtype=dtype, device=device)
+    # One more element takes the values whose index is outside the result.
+    flat = torch.full((count + 1,), jobs.identity(combine or "sum", dtype), dtype=dtype, device=device)
     if not pieces:  # as for a projection's weight, which is too large to number its elements for nothing
-        return flat.view(wanted.shape).to(wanted.dtype)
+        return flat[:count].view(wanted.shape).to(wanted.dtype)
     places = torch.arange(count, device=device).view(wanted.shape)
-    for steps, value in pieces:
-        arguments = 0, view_steps.in_torch(places, steps).flatten(), value.flatten().to(dtype)
+    for view, index, value in pieces:
+        own = view_steps.in_torch(places, view.selection.steps)
+        if index:
+            from ..arithmetic import picking
+
+            own = _expanded(picking.taken(own, view.selection.picked, index, count), value.shape)
+        arguments = 0, own.flatten(), value.flatten().to(dtype)
         if combine in ("amax", "amin", "prod"):
             flat = flat.scatter_reduce(*arguments, combine)
         else:
             flat = flat.index_add(*arguments) if combine else flat.index_copy(*arguments)
-    return flat.view(wanted.shape).to(wanted.dtype)
+    return flat[:count].view(wanted.shape).to(wanted.dtype, copy=True)
 
 
 def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

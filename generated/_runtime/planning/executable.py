@@ -15,7 +15,7 @@ import torch
 
 from .. import torch_private
 from ..launch import launchers
-from ..launch.arguments import Launch, Launcher, Perform
+from ..launch.arguments import Launch, Launcher, Perform, TorchCall
 from ..launch.compilation import DRY_RUN
 from ..shapes import meta
 from ..shapes.meta import Meta
@@ -74,10 +74,14 @@ class Executable:
         """Gives a tensor's memory back before the call ends."""
         self.steps.append(lambda frame: frame.perform(torch.Tensor.set_, frame.tensors[name]))
 
-    def start(self, planned: Sequence[Launch]) -> None:
-        for launcher in launchers_of(planned, self.gpu):
-            self.launches.append(launcher.launch)
-            self.steps.append(partial(_start, launcher))
+    def start(self, planned: Sequence[Launch | TorchCall]) -> None:
+        for step in planned:
+            if isinstance(step, TorchCall):
+                self.steps.append(partial(_call, step))
+            else:
+                launcher = launcher_of(step, self.gpu)
+                self.launches.append(launcher.launch)
+                self.steps.append(partial(_start, launcher))
 
 
 def of_call(
@@ -118,7 +122,7 @@ def launches_for(
     targets: Mapping[int, Buffer],
     device: Device,
     overwrites: bool = False,
-) -> tuple[list[Launch], Memory, dict[int, Meta]]:
+) -> tuple[list[Launch | TorchCall], Memory, dict[int, Meta]]:
     """Returns a call's launches, the memory that they use, and the targets under the names that they use."""
     # A statistic that is returned keeps its name, by which loads find it.
     named = {
@@ -131,6 +135,12 @@ def launches_for(
     pending, halves = pieces.jobs_of(
         call, {index: each for index, each in named.items() if index >= 0}, memory
     )
+    if overwrites:
+        pending = [
+            job
+            for job in pending
+            if not any(job.copies(targets[i].meta.name, each.name) for i, each in named.items())
+        ]
     return launches.planned(name, pending, memory, device, overwrites, halves), memory, named
 
 
@@ -164,17 +174,21 @@ def numbers_of(call: Call, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return numbers
 
 
-def launchers_of(planned: Sequence[Launch], gpu: int | None) -> list[Launcher]:
-    planned = [launch.settled() for launch in planned]
+def launcher_of(launch: Launch, gpu: int | None) -> Launcher:
+    launch = launch.settled()
     if (noted := getattr(DRY_RUN, "noted", None)) is not None:
-        noted |= {launch.kernel: launchers.compiling(launch, gpu) for launch in planned}
-        return list(map(Launcher, planned))
+        noted[launch.kernel] = launchers.compiling(launch, gpu)
+        return Launcher(launch)
     if gpu is None:
         from ..launch.interpreter import InterpretedLauncher
 
-        return list(map(InterpretedLauncher, planned))
+        return InterpretedLauncher(launch)
     with torch.cuda.device(gpu):
-        return [launchers.for_gpu(launch, gpu) for launch in planned]
+        return launchers.for_gpu(launch, gpu)
+
+
+def _call(step: TorchCall, frame: Frame) -> None:
+    frame.perform(step.function, *map(frame.tensors.__getitem__, step.tensors))
 
 
 def _start(launcher: Launcher, frame: Frame) -> None:

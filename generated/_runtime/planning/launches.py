@@ -2,7 +2,8 @@
 """Hands each job to a schedule, and puts the launches in order.
 
 The statistics come first, the largest first. A launch of `rows` takes a statistic if it can, together with
-all the jobs that can follow in the same rows. Any other job goes to `summed` or to a pointwise schedule.
+all the jobs that can follow in the same rows. Any other job goes to `scattered`, to `summed` or to a
+pointwise schedule.
 """
 
 from __future__ import annotations
@@ -10,17 +11,18 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ..launch.arguments import Launch
+from ..launch.arguments import Launch, TorchCall
 from ..schedules import passes
 from ..schedules.combining import COMBINERS
 from ..shapes.meta import Meta
-from .core import jobs
+from .core import jobs, runs
 from .core.jobs import Job
 from .core.layout import Device
 from .core.memory import Memory
-from .core.operands import Buffer
 from .pointwise import launch as pointwise
 from .summed import launch as summed
+
+MOST_FINISHED = 4  # sums whose partial results one launch adds up; the running totals of each take registers
 
 
 def planned(
@@ -30,7 +32,7 @@ def planned(
     device: Device,
     overwrites: bool = False,
     halves: Mapping[Meta, Meta] = {},
-) -> list[Launch]:
+) -> list[Launch | TorchCall]:
     """The launches that do the jobs. `memory` gets the temporaries that the launches need.
 
     `overwrites` says that a job's target may be an argument. `halves` are as `pieces.jobs_of` returns them.
@@ -46,11 +48,11 @@ class _Scheduler:
         self, name: str, pending: Sequence[Job], memory: Memory, device: Device, overwrites: bool
     ) -> None:
         self._name, self._memory, self._device, self._overwrites = name, memory, device, overwrites
-        self._pending, self._launches = list(pending), list[Launch]()
+        self._pending, self._launches = list(pending), list[Launch | TorchCall]()
         self._has_statistics = any(job.call.statistics for job in pending)
         self._rereads = 0  # counts the launches of `summed` whose inputs a later launch reads again
 
-    def run(self) -> list[Launch]:
+    def run(self) -> list[Launch | TorchCall]:
         while self._pending:
             self._launch_next()
             self._combine_overlaps()
@@ -59,21 +61,28 @@ class _Scheduler:
     def _launch_next(self) -> None:
         memory, unfinished = self._memory, {job.target for job in self._pending}
         ready = [job for job in self._pending if unfinished.isdisjoint(t.name for t in job.loads.values())]
+        firsts = {job.target: job for job in reversed(self._pending)}
+        ready = [job for job in ready if not job.follows or firsts[job.target] is job]
         urgent = [job for job in ready if job.target in memory.statistics]
         first = max(urgent, key=lambda job: math.prod(job.shape)) if urgent else ready[0]
         if self._has_statistics and (urgent or first.is_later_pass) and self._took_rows(first):
             return
+        if jobs.ALONG in first.loads:
+            return self._along_rows(first)
+        if first.scatters:
+            from .scattered import launch as scattered
+
+            self._pending.remove(first)
+            self._launches += scattered.planned(self._name, first, memory)
+            return
         # A result may overwrite an argument, so the result then waits until no statistic reads the argument.
         together = _sharing(first, urgent if urgent and self._overwrites else ready)
         self._pending = [job for job in self._pending if job not in together]
-        if first.is_later_pass:
-            first, *_ = together = jobs.finished_together(together)
-        inputs = memory.inputs({name: each for job in together for name, each in job.loads.items()})
+        place, together = together.index(first), runs.in_one_call(together)
         if first.terms is None:
-            outputs = list(map(memory.output, together))
-            self._launches += pointwise.by_shape(self._name, first.call, inputs, outputs)
+            self._launches += pointwise.by_shape(self._name, together, memory)
         else:
-            self._reduce(first, inputs, together)
+            self._reduce(together[place], together)
 
     def _took_rows(self, first: Job) -> bool:
         """Adds a launch of `rows` for the job and for all that can join it, unless its rows do not suit."""
@@ -84,8 +93,22 @@ class _Scheduler:
             self._add(*rows.planned(self._name, group, self._pending, self._memory, self._device))
         return group is not None
 
-    def _reduce(self, first: Job, inputs: Mapping[str, Buffer], together: Sequence[Job]) -> None:
+    def _along_rows(self, first: Job) -> None:
+        """Adds the launches for a scan or a top-k."""
+        from .ordered import launch as ordered
+
+        if first.combine == "topk":
+            self._pending.remove(first)
+            return self._add(ordered.ranked(self._name, first, self._memory))
+        following = [] if self._overwrites else ordered.followers(first, self._pending)
+        self._pending = [job for job in self._pending if job is not first and job not in following]
+        is_read = any(each.name == first.target for job in self._pending for each in job.loads.values())
+        is_stored = is_read or first.target in self._memory.stored
+        self._launches += ordered.scanned(self._name, first, following, is_stored, self._memory, self._device)
+
+    def _reduce(self, first: Job, together: Sequence[Job]) -> None:
         """Adds the launches for jobs whose terms have one shape. A job with a smaller view reduces them."""
+        inputs = self._memory.inputs(jobs.loads_of(together))
         pending = [job for job in together if job.reduced_dims or _acts_on_terms(job)]
         whole = [self._memory.output(job) for job in together if job not in pending]
         if whole and not pending:
@@ -123,18 +146,20 @@ def _sharing(first: Job, ready: Sequence[Job]) -> list[Job]:
     """The jobs that the launches for `first` can do."""
     alike = [job for job in ready if job is first or _is_alike(first, job)]
     if first.is_later_pass:
-        return [first, *(job for job in alike if job.is_later_pass and job is not first)][:4]
-    together, loads = [], dict(first.loads)
+        return [first, *(job for job in alike if job.is_later_pass and job is not first)][:MOST_FINISHED]
+    together, loads = [], {id(first.call): dict(first.loads)}
     for job in alike:
-        if job.call is first.call and job.slices == first.slices and jobs.agree(loads, job.loads):
+        own = loads.setdefault(id(job.call), {})
+        if job.call.body is first.call.body and job.slices == first.slices and jobs.agree(own, job.loads):
             together.append(job)
-            loads |= job.loads
+            own |= job.loads
     return together
 
 
 def _is_alike(first: Job, job: Job) -> bool:
     """Whether one schedule suits both jobs. A pointwise launch stores values as they are."""
-    is_plain = job.combine == "sum" or bool(job.reduced_dims)
+    is_plain = (job.combine in ("sum", "stored") and not job.scatters) or bool(job.reduced_dims)
+    is_plain &= jobs.ALONG not in job.loads
     return is_plain and (job.terms and job.shape) == (first.terms and first.shape)
 
 

@@ -146,7 +146,7 @@ class ItemGroup:
             blocks = [max(1, -(-(count // grid.WIDTH) // grid.ROWS)) for count in self.counts]
             with torch.device("cpu"):
                 owners = torch.arange(len(blocks), dtype=torch.int32).repeat_interleave(torch.tensor(blocks))
-            (launcher,) = executable.launchers_of([launch._replace(programs=len(owners))], self.plan.gpu)
+            launcher = executable.launcher_of(launch._replace(programs=len(owners)), self.plan.gpu)
             self.launchers[key] = launcher, [0, *accumulate(blocks[:-1])], _uploaded(owners, self.device)
         return self.launchers[key]
 
@@ -159,6 +159,7 @@ class ItemGroup:
         }
         stored = dict.fromkeys(columns, Storage())
         (launch,), _, named = executable.launches_for(self.op.name, call, stored, targets, Device())
+        assert isinstance(launch, Launch)
         spare = itertools.count(len(columns))
         for target, at in zip(named.values(), self.targets, strict=True):
             columns[target.name] = next(spare) if at is None else self.listed.index(at)

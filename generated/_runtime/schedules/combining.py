@@ -54,8 +54,27 @@ def along(
         return tl.reduce(terms, AXIS, fn.minimum, keep_dims)
     elif PAIR == _multiply:
         return tl.reduce(terms, AXIS, _multiply, keep_dims)
+    elif PAIR == _add_exponentials:
+        return tl.reduce(terms, AXIS, _add_exponentials, keep_dims)
     else:
         return tl.reduce(terms, AXIS, add, keep_dims)
+
+
+@triton.jit
+def running(terms: tl.tensor, PAIR: tl.constexpr, REVERSED: tl.constexpr) -> tl.tensor:
+    """Scans a tile along its rows."""
+    if terms.shape[1] == 1:
+        return terms
+    elif PAIR == fn.maximum:
+        return tl.associative_scan(terms, 1, fn.maximum, REVERSED)
+    elif PAIR == fn.minimum:
+        return tl.associative_scan(terms, 1, fn.minimum, REVERSED)
+    elif PAIR == _multiply:
+        return tl.associative_scan(terms, 1, _multiply, REVERSED)
+    elif PAIR == _add_exponentials:
+        return tl.associative_scan(terms, 1, _add_exponentials, REVERSED)
+    else:
+        return tl.associative_scan(terms, 1, add, REVERSED)
 
 
 @triton.jit
@@ -77,11 +96,20 @@ def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
 
+@triton.jit
+def _add_exponentials(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`logaddexp`. Two equal infinities have no difference."""
+    return fn.maximum(a, b) + libdevice.log1p(libdevice.exp(tl.where(a == b, 0, 0 - tl.abs(a - b))))
+
+
 COMBINERS = {
     "sum": Combiner(add, 0.0, 0),
     "prod": Combiner(_multiply, 1.0, 1),
     "amax": Combiner(fn.maximum, -math.inf, -(2**63)),
     "amin": Combiner(fn.minimum, math.inf, 2**63 - 1),
     "sum_exp": Combiner(add, 0.0, 0, EXPONENTIATES=True),
+    "stored": Combiner(add, 0.0, 0),  # it has no terms to combine: a later piece replaces an earlier one
     "checked": Combiner(add, 0.0, 0, CHECKS=True),  # it has one term for each element
 }
+COMBINERS |= {f"cum{name.removeprefix('a')}": COMBINERS[name] for name in ("sum", "prod", "amax", "amin")}
+COMBINERS |= {"logcumsumexp": Combiner(_add_exponentials, -math.inf, 0), "topk": COMBINERS["stored"]}

@@ -13,8 +13,8 @@ def copy(at: At, source: Operand) -> tl.tensor:
 
 
 @triton.jit
-def copy_four(at: At, first: Operand, second: Operand, third: Operand, fourth: Operand) -> tl.tuple:
-    return load(first, at), load(second, at), load(third, at), load(fourth, at)
+def zeros(at: At) -> tl.tensor:
+    return tl.full([], 0, tl.float32)
 
 
 @triton.jit

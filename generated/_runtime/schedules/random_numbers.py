@@ -16,7 +16,7 @@ from ..lang import tl, triton
 from ..shapes import subdimensions
 from ..shapes.meta import Meta
 from ..shapes.origins import Noise
-from .access import At, Operand, offsets_of
+from .access import At, Operand, looked_up, offsets_of
 
 
 def draw_key(*arguments: Any) -> torch.Tensor:
@@ -32,7 +32,7 @@ def has_tensor(*numbers: Any) -> bool:
 
 
 @triton.jit
-def rand(operand: Operand, at: At) -> tl.tensor:
+def rand(operand: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
     """`load` for uniform random numbers in [0, 1). The operand's data is the key."""
     if len(operand) == 0:
         return tl.full([], 0, tl.float32)
@@ -40,19 +40,27 @@ def rand(operand: Operand, at: At) -> tl.tensor:
         return tl.full([], 0, operand.dtype)
     else:
         key = tl.load(operand.data) if operand.data.dtype.is_ptr() else operand.data
-        index = tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at)
+        jump = looked_up(operand, at, index, at.checks)[0]
+        place = tl.full([1, 1], 0, tl.int32) + offsets_of(operand, at) + jump
         if isinstance(operand.start, tl.tensor):
-            index = index.to(tl.int64) + operand.start
-        uniform = philox.uniform(
-            key, index, operand.stream, operand.column_align >= 4 and index.shape[1] >= 4
+            place = place.to(tl.int64) + operand.start
+        IN_FOURS: tl.constexpr = (
+            operand.column_align >= 4 and place.shape[1] >= 4 and len(operand.lookups) == 0
         )
-        return uniform.to(operand.dtype)
+        return philox.uniform(key, place, operand.stream, IN_FOURS).to(operand.dtype)
 
 
-def rand_in_torch(operand: tuple[torch.Tensor, Meta, torch.dtype] | None, at: None) -> torch.Tensor | None:
+def rand_in_torch(
+    operand: tuple[torch.Tensor, Meta, torch.dtype] | None, at: None, index: tuple[torch.Tensor, ...] = ()
+) -> torch.Tensor | None:
     """`rand` for the eager fallback. Its operand is the key, the numbers' `Meta` and a dtype."""
     if operand is None:
         return None
     key, source, dtype = operand
     assert isinstance(source.origin, Noise)
-    return philox.uniform_in_torch(key, subdimensions.offsets(source), source.origin.stream).to(dtype)
+    places = subdimensions.offsets(source)
+    if index:
+        from ..arithmetic import picking
+
+        places = picking.taken(places, source.selection.picked, index)
+    return philox.uniform_in_torch(key, places, source.origin.stream).to(dtype)

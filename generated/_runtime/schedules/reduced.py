@@ -11,23 +11,29 @@ The eager fallback runs a body once, and there these functions do reduce their t
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from ..lang import tl, triton
 from .access import At, Operand, load
 
 
 @triton.jit
-def _finished(terms: tl.tensor, statistic: Operand, at: At) -> tl.tensor:
-    return statistic if isinstance(statistic, tl.tensor) else load(statistic, at)
+def _finished(terms: tl.tensor, statistic: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
+    return statistic if isinstance(statistic, tl.tensor) else load(statistic, at, index)
 
 
-def _finished_in_torch(terms: Any, statistic: Callable[..., torch.Tensor] | torch.Tensor, at: None) -> Any:
-    return statistic(terms if isinstance(terms, tuple) else (terms,)) if callable(statistic) else statistic
+def _finished_in_torch(terms: Any, statistic: Any, at: None, index: tuple[Any, ...] = ()) -> Any:
+    if type(statistic) is Unfinished:
+        statistic = statistic.finish(terms if isinstance(terms, tuple) else (terms,))
+    return statistic(index) if callable(statistic) else statistic
 
 
-sum = prod = amax = amin = sum_exp = checked = _finished
+class Unfinished(NamedTuple):
+    """What the eager fallback passes for a statistic. Given the terms, `finish` gives what a body loads."""
+
+    finish: Callable[[tuple[Any, ...]], Any]
+
+
+sum = prod = amax = amin = sum_exp = checked = stored = _finished
 sum_in_torch = prod_in_torch = amax_in_torch = amin_in_torch = _finished_in_torch
-sum_exp_in_torch = checked_in_torch = _finished_in_torch
+sum_exp_in_torch = checked_in_torch = stored_in_torch = _finished_in_torch

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..arithmetic import functions as fn
 from ..lang import tl, triton
 from . import combining
-from .access import At, compute, evaluate, store_all, sum_of
+from .access import At, check, compute, evaluate, store_all, sum_of
 from .pointwise import coordinates
 
 
@@ -40,7 +40,7 @@ class Edge(NamedTuple):
     space: Any  # the same space without vectors, and with a column for each group of the other's columns
     strides: Any  # these and `start` give the offset of a row in a tensor whose vectors are to be aligned
     start: Any
-    SEALED: Any = 0  # see `sealed` in `launch/arguments.py`
+    SEALED: Any = 0  # see `launch/arguments.py`
 
 
 class Reduce(NamedTuple):
@@ -61,6 +61,7 @@ class Pass(NamedTuple):
     reductions: Any
     SPACE: Any  # a position in `spaces`
     REVERSED: Any  # a streamed pass starts at the end, where the pass before it has left the cache
+    CHECKS: Any  # it is its space's last pass, so all the body's indices are final
 
 
 @triton.jit
@@ -106,6 +107,8 @@ def whole(space: Space, this: Pass, rows: At, steady: tl.tuple) -> tl.tuple:
     for i in tl.static_range(space.TILES):  # the stores come last, as Triton merges no loads across a store
         at = tile_at(space, rows, steady[i], i)
         store_all(this.outputs, at, tiles[i])
+        if this.CHECKS:
+            check(space.BODY, space.arguments, at)
         own = _terms(space, this.reductions, tiles[i], at)
         terms = own if i == 0 else _paired(this.reductions, terms, own)
     return tiles, terms
@@ -127,13 +130,13 @@ def streamed(space: Space, this: Pass, rows: At, steady: tl.tuple) -> tl.tuple:
     head = tl.full([], 0, space.columns.dtype)
     if len(space.edge) > 0:
         head, edge = _edge_at(space, rows)
-        few = compute(space.BODY, space.edge.space.arguments, this.edge_outputs, edge)
+        few = compute(space.BODY, space.edge.space.arguments, this.edge_outputs, edge, this.CHECKS)
         results, peaks = _accumulated(space.edge.space, this.reductions, results, peaks, few, edge)
     steps = (space.columns - head + (space.COLUMNS - 1)) // space.COLUMNS
     for step in tl.range(steps, num_stages=space.STAGES):
         first = (steps - 1 - step if this.REVERSED else step) * space.COLUMNS
         at = columns_at(space, rows, first, space.columns - head, head)
-        values = compute(space.BODY, space.arguments, this.outputs, at)
+        values = compute(space.BODY, space.arguments, this.outputs, at, this.CHECKS)
         results, peaks = _accumulated(space, this.reductions, results, peaks, values, at)
     finished = ()  # type: tl.tuple
     for i in tl.static_range(len(this.reductions)):

@@ -25,16 +25,18 @@ def over(terms: Meta, dim: Dims, number: int) -> Meta:
     """The op's statistic `number`, for a reduction of `terms` over `dim`."""
     reduced = meta.dimensions(dim, len(terms.shape))
     shape = tuple(1 if d in reduced else size for d, size in enumerate(terms.shape))
-    return shaped_like(terms._replace(shape=shape), number)
+    return shaped_like(meta.contiguous(terms._replace(shape=shape)), number)
 
 
 def over_all(terms: Meta, number: int) -> Meta:
     """The same for a reduction of all the terms to a 0-dim tensor."""
-    return shaped_like(terms._replace(shape=()), number)
+    return shaped_like(terms._replace(shape=(), strides=()), number)
 
 
 def shaped_like(value: Meta, number: int) -> Meta:
-    return meta.contiguous(value)._replace(name=f"reduction {number}")
+    """The same for a statistic with the shape of `value`, and its order in memory."""
+    order = strides.preserved(value.shape, value.strides)
+    return Meta(value.dtype, value.shape, order, f"reduction {number}", device=value.device)
 
 
 def gradient(value: Meta, step: Meta | torch.dtype, number: int) -> Meta:

@@ -22,8 +22,13 @@ from itertools import pairwise
 import torch
 
 from .meta import Meta
+from .origins import Noise
 from .selection import Dimension, Subdimensions
-from .strides import Ints
+from .strides import Ints, dense
+
+
+class Uneven(Exception):
+    """One launch cannot follow all its tensors' subdimensions, so the planner copies those tensors first."""
 
 
 def is_ragged(value: Meta) -> bool:
@@ -31,14 +36,27 @@ def is_ragged(value: Meta) -> bool:
 
 
 def offsets(value: Meta) -> torch.Tensor:
-    """The offset of each element, as a tensor with at least one dimension."""
+    """The offset of each element, as a tensor with at least one dimension. Picked dimensions come first."""
     found = torch.full(value.shape or (1,), value.selection.offset)
-    for tail, dimension in enumerate(reversed(value.dimensions)):
+    picked = (each.dimension for each in value.selection.picked)
+    for tail, dimension in enumerate((*reversed(value.dimensions), *picked)):
         start, length = _stretch(dimension)
         place = torch.arange(start, start + length).view(length, *[1] * tail)
         for size, stride in dimension.parts:
             found, place = found + place % size * stride, place // size
-    return found
+    if (source := value.selection.source) is None:
+        return found
+    count = len(source.selection.picked)
+    return offsets(source).movedim(tuple(range(count)), tuple(reversed(range(count)))).flatten()[found]
+
+
+def table(value: Meta) -> Meta:
+    """All the elements that a view with plain strides can pick from, each of them once."""
+    if not value.selection.picked:
+        return value
+    parts = [part for each in value.selection.picked for part in reversed(each.dimension.parts) if part[1]]
+    shape, strides = (tuple(part[field] for part in parts) for field in (0, 1))
+    return value._replace(shape=shape + value.shape, strides=strides + value.strides).selecting(picked=())
 
 
 def sliced(dimension: Dimension, start: int, length: int, step: int) -> tuple[Dimension, int] | None:
@@ -123,7 +141,7 @@ class Splits:
                 own = ends[tail, math.prod(sizes)]
                 own.update(math.prod(sizes[:count]) for count in range(len(sizes) + 1))
                 if any(longer % shorter for shorter, longer in pairwise(sorted(own))):
-                    raise needs_copy(tensor)
+                    raise Uneven
         self._sizes = {
             key: tuple(b // a for a, b in pairwise(sorted(own)))[::-1] for key, own in ends.items()
         }
@@ -153,11 +171,25 @@ class Splits:
         return tensor._replace(shape=shape, strides=strides).selecting(subdimensions=())
 
 
-def needs_copy(value: Meta) -> RuntimeError:
-    return RuntimeError(
-        f"a view in the formula would need a copy of '{value.name}', as it cuts across the order in which"
-        " that is stored or repeated; make that view outside the op"
+def has_one_stride(dimension: Dimension) -> bool:
+    return not dimension.stretch and len(_joined(dimension.parts)) <= 1
+
+
+def copied(value: Meta) -> Meta:
+    """The same view in the contiguous copy of `planning/core/copies.py`, whose picked dimensions lead."""
+    if isinstance(value.origin, Noise):
+        raise RuntimeError(
+            "a view in the formula cuts across the order of its random numbers; draw those after the view"
+        )
+    picked = value.selection.picked
+    sizes = (*(each.size for each in picked), *value.shape)
+    dimensions = [
+        Dimension((pair,)) for pair in zip(sizes, dense(sizes, reversed(range(len(sizes)))), strict=True)
+    ]
+    own = tuple(
+        each._replace(dimension=dimension) for each, dimension in zip(picked, dimensions, strict=False)
     )
+    return value.selecting(offset=0, subdimensions=tuple(dimensions[len(picked) :]), picked=own, source=value)
 
 
 def _sliced_evenly(

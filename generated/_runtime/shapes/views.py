@@ -57,7 +57,7 @@ def indexed(value: Any, *key: Any) -> View:
 
 
 def narrow(value: Any, dim: int, start: int, length: int) -> View:
-    size, tail = _size_and_tail(value, dim)
+    size, tail = size_and_tail(value, dim)
     start, length = meta.integer(start), meta.integer(length)
     start += size if start < 0 else 0
     if not 0 <= start <= start + length <= size:
@@ -77,14 +77,14 @@ def chunk(value: Any, chunks: int, dim: int, index: int, count: int | None) -> V
 
 
 def split(value: Any, sizes: int | Ints, dim: int, index: int, count: int | None) -> View:
-    size = _size_and_tail(value, dim)[0]
+    size = size_and_tail(value, dim)[0]
     if not isinstance(sizes, tuple):
         if (length := meta.integer(sizes)) < 1:
             raise RuntimeError(f"split expects a size greater than 0, got: {length}")
         pieces = unknown.greatest((size + length - 1) // length, 1)
         _check_count(value, pieces, count)
         sizes = _in_lengths_of(length, size, count or pieces)
-    if sum(sizes := _flat(sizes)) != size:
+    if sum(sizes := flat(sizes)) != size:
         raise RuntimeError(f"the sizes of a split have to add up to {size}, but they are {list(sizes)}")
     _check_count(value, len(sizes), count)
     return narrow(value, dim, sum(sizes[:index]), sizes[index])
@@ -110,13 +110,13 @@ def flatten(value: Any, start_dim: int, end_dim: int) -> View:
 
 
 def unflatten(value: Any, dim: int, sizes: Ints) -> View:
-    size, tail = _size_and_tail(value, dim)
-    return View(value.shape, (Regroup(tail, (size,), _inferred(_flat(sizes), size)),))
+    size, tail = size_and_tail(value, dim)
+    return View(value.shape, (Regroup(tail, (size,), _inferred(flat(sizes), size)),))
 
 
 def reshape(value: Any, *sizes: int | Ints) -> View:
     """Regroups only the dimensions that change, so the others can be broadcast or in any memory order."""
-    old, new, tail = shape(value), _inferred(_flat(sizes), numel(value)), 0
+    old, new, tail = shape(value), _inferred(flat(sizes), numel(value)), 0
     while old and new and old[0] == new[0] != 0:
         old, new = old[1:], new[1:]
     while old and new and old[-1] == new[-1] != 0:
@@ -125,7 +125,7 @@ def reshape(value: Any, *sizes: int | Ints) -> View:
 
 
 def permute(value: Any, *dims: int | Ints) -> View:
-    order = tuple(meta.wrapped(dim, len(shape(value))) for dim in _flat(dims))
+    order = tuple(meta.wrapped(dim, len(shape(value))) for dim in flat(dims))
     if sorted(order) != list(range(len(value.shape))):
         raise RuntimeError(f"permute needs each dimension of '{value.name}' once, not {list(order)}")
     return View(value.shape, (Permute(0, order),))
@@ -139,7 +139,7 @@ def movedim(value: Any, source: int, destination: int) -> View:
 
 
 def expand(value: Any, *sizes: int | Ints) -> View:
-    new = _flat(sizes)
+    new = flat(sizes)
     old, steps = _padded(value, len(new))
     for tail, (have, size) in enumerate(zip(old[::-1], new[::-1], strict=True)):
         if size != have and (size != -1 or tail >= len(value.shape)):
@@ -235,7 +235,7 @@ def piece(whole: Meta | None, joined: Cat | None, index: int) -> Meta | None:
     return None if whole is None or view is None else view_steps.replayed(whole, view.steps)
 
 
-def _size_and_tail(value: Any, dim: int) -> tuple[int, int]:
+def size_and_tail(value: Any, dim: int) -> tuple[int, int]:
     if not shape(value):
         raise IndexError(f"'{value.name}' has no dimensions, so it cannot be cut along one")
     dim = meta.wrapped(dim, len(value.shape))
@@ -278,7 +278,7 @@ def _chunk_sizes(value: Any, chunks: int, dim: int) -> Ints:
     """There can be fewer than `chunks`: a size of 6 gives three chunks of 2 where four are asked for."""
     if (chunks := meta.integer(chunks)) < 1:
         raise RuntimeError(f"chunk expects `chunks` to be greater than 0, got: {chunks}")
-    size = _size_and_tail(value, dim)[0]
+    size = size_and_tail(value, dim)[0]
     length = (size + chunks - 1) // chunks
     while size and (chunks - 1) * length >= size:
         chunks -= 1
@@ -297,7 +297,7 @@ def _check_count(value: Meta, pieces: int, count: int | None) -> None:
         )
 
 
-def _flat(items: Sequence[int | Ints]) -> Ints:
+def flat(items: Sequence[int | Ints]) -> Ints:
     return tuple(meta.integer(n) for item in items for n in (item if isinstance(item, tuple) else (item,)))
 
 

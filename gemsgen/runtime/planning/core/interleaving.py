@@ -33,6 +33,7 @@ def word_of(tensor: Meta, misalignment: int) -> Word:
     if (
         not usable
         or not tensor.takes_memory
+        or tensor.selection.picked
         or any(stride % lanes for stride in used)
         or misalignment % itemsize
     ):

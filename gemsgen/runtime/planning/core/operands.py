@@ -9,11 +9,13 @@ import torch
 
 from ...arithmetic import casts
 from ...lang import parameter_names, python_function, tl
-from ...launch.arguments import TYPES, Number, Pointer, Size, sealed
+from ...launch.arguments import TYPES, Number, Pointer, Size
 from ...schedules.access import ABSENT, Operand, Words
+from ...schedules.indexing import BOUNDARIES, Lookup
 from ...shapes import meta, strides
 from ...shapes.meta import Meta
 from ...shapes.origins import POSITIONS, Noise
+from ...shapes.selection import Picked
 from ...shapes.strides import Ints
 from ...shapes.unknown import Unknown
 from ..call import Call, Load, Scalar
@@ -79,14 +81,15 @@ def strided(buffer: Buffer, shape: Ints) -> layout.Strided:
     """The buffer as the layout rules see it, in a launch over `shape`."""
     tensor = buffer.meta
     broadcast = strides.expanded(tensor.shape, tensor.strides, shape)
+    jumps = tuple(stride for each in tensor.selection.picked for _, stride in each.dimension.parts)
     if (
         not tensor.takes_memory
     ):  # random numbers and positions move no bytes, and their alignment is in elements
-        return layout.Strided(broadcast, 1, tensor.selection.offset % layout.VECTOR_BYTES)
+        return layout.Strided(broadcast, 1, tensor.selection.offset % layout.VECTOR_BYTES, jumps)
     (lanes, lane), itemsize = buffer.word, tensor.dtype.itemsize
     start = buffer.misalignment + (tensor.selection.offset - lane) * itemsize
     return layout.Strided(
-        tuple(stride // lanes for stride in broadcast), lanes * itemsize, start % layout.VECTOR_BYTES
+        tuple(stride // lanes for stride in broadcast), lanes * itemsize, start % layout.VECTOR_BYTES, jumps
     )
 
 
@@ -118,28 +121,62 @@ def output_operand(output: Output, access: layout.Access) -> Operand:
     return _operand(output.buffer, access, output.dtype)._replace(positions=output.values)
 
 
+def position_operand(buffer: Buffer, access: layout.Access) -> Operand:
+    return _operand(buffer, access, buffer.meta.dtype)
+
+
 def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) -> Operand:
     load = call.inputs[name]
     return _operand(buffer, access, _loaded_as(load), name)._replace(halves=_halves(load))
 
 
-def body_arguments(*runs: tuple[Call, Mapping[str, Source]]) -> tuple[Any, ...]:
-    """The distinct arguments of a body after its first, `at`, and then their positions for each run of it.
+def body_arguments(*calls: tuple[Call, Mapping[str, Source]]) -> tuple[Any, ...]:
+    """The distinct arguments of a body after its first, `at`, and then two items for `access.evaluate`.
 
-    A run names the tensors that it reads. The others cannot affect its outputs, so the body gets a zero in
-    their place. Two parameters that read the same elements share an argument, so that Triton merges their
-    loads.
+    The first item has, for each run of the body, the positions of its arguments and of its window's. The
+    second says whether an index has to be checked, and seals the tuple: see `launch/arguments.py`.
+
+    Each call comes with the tensors that it reads. The others cannot affect its outputs, so the body gets a
+    zero in their place. Two parameters that read the same elements share an argument, so that Triton merges
+    their loads.
     """
     distinct: dict[Any, Any] = {}
-    orders = []
-    for call, read in runs:
-        keys = {
-            n: (read[n], call.inputs[n].conversions) if n in read else n
-            for n in parameter_names(call.body)[1:]
-        }
-        distinct |= {key: _argument(call, name, read.get(name)) for name, key in keys.items()}
-        orders.append(tuple(map(list(distinct).index, keys.values())))
-    return sealed((*distinct.values(), tuple(orders)))
+    orders: list[Any] = []
+
+    def position(key: Any, argument: Any) -> int:
+        distinct[key] = argument
+        return list(distinct).index(key)
+
+    def of_input(call: Call, read: Mapping[str, Source], name: str, windows: int = 0) -> int:
+        if name not in read:
+            return position(parameter_of(name), _argument(call, name, None))
+        operand = _argument(call, name, read[name])._replace(windows=windows)
+        return position((read[name], call.inputs[name].conversions, windows), operand)
+
+    def of_sum(call: Call, name: str, values: tuple[int, ...]) -> int:
+        return position((name, values), _argument(call, name, -1)._replace(positions=(values,)))
+
+    def of_length(call: Call, name: str, length: int) -> int:
+        return position((name, len(orders)), Size(TYPES[call.inputs[name].dtype], length))
+
+    for call, read in calls:
+        first = len(orders) * call.run_length
+        for run in call.runs:
+            sources = ((name, run.sources.get(name, name)) for name in parameter_names(call.body)[1:])
+            order = tuple(
+                of_input(call, read, source, len(run.window))
+                if isinstance(source, str)
+                else of_sum(call, name, tuple(first + each for each in source))
+                for name, source in sources
+            )
+            window = tuple((of_input(call, read, name), of_length(call, name, n)) for name, n in run.window)
+            orders.append((order, window))
+    lookups = (own for each in distinct.values() if type(each) is Operand for own in each.lookups)
+    return (
+        *distinct.values(),
+        tuple(orders),
+        calls[0][0].checks and any(each.BOUNDARY.CHECKS for each in lookups),
+    )
 
 
 def _argument(call: Call, name: str, read: Source | None) -> Any:
@@ -155,7 +192,7 @@ def _argument(call: Call, name: str, read: Source | None) -> Any:
         return Number(f"*{number.type}", name) if type(given.value) is Unknown else number
     if isinstance(given, Meta | torch.dtype):
         return triton_dtype(meta.computed_in(given))
-    is_constexpr = "constexpr" in str(python_function(call.body).__annotations__.get(name))
+    is_constexpr = "constexpr" in str(python_function(call.body).__annotations__.get(parameter_of(name)))
     return (given or False) if is_constexpr else ABSENT
 
 
@@ -175,11 +212,14 @@ def triton_dtype(dtype: torch.dtype) -> Any:
 def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype, name: str = "") -> Operand:
     tensor, storage, (lanes, lane) = buffer
     type, offset = TYPES[tensor.dtype] if tensor.takes_memory else "i64", tensor.selection.offset
-    data = Pointer("*" + type, tensor.name) if storage else Number(type, name)
+    data: Any = Pointer("*" + type, tensor.name) if storage else Number(type, parameter_of(name))
+    data = 0 if tensor.origin is POSITIONS else data
     start, negated = Size("i64", offset - lane) if offset != lane else 0, bool(storage and storage.negated)
     stream = tensor.origin.stream if isinstance(tensor.origin, Noise) else -(tensor.origin is POSITIONS)
     operand = Operand(data, access.strides, start, *access[1:], triton_dtype(dtype), negated, stream)
-    operand = operand._replace(element=triton_dtype(tensor.dtype))
+    operand = operand._replace(
+        element=triton_dtype(tensor.dtype), lookups=tuple(map(lookup, tensor.selection.picked))
+    )
     if lanes == 1:
         return operand
     bits = 8 * tensor.dtype.itemsize
@@ -187,5 +227,24 @@ def _operand(buffer: Buffer, access: layout.Access, dtype: torch.dtype, name: st
     return operand._replace(words=Words(lane, word, element, bits))
 
 
+def lookup(picked: Picked) -> Lookup:
+    (parts, stretch), size = picked.dimension, picked.size
+    index = "i32" if sum(n * max(abs(stride), 1) for n, stride in parts) < layout.INT32_LIMIT else "i64"
+    sizes = tuple(Size(index, n) for n, _ in parts[:-1])
+    steps = tuple(1 if stride == 1 else Size(index, stride) for _, stride in parts)
+    return Lookup(
+        Size(index, size),
+        Size(index, stretch[0]) if stretch else 0,
+        sizes,
+        steps,
+        BOUNDARIES[picked.boundary],
+    )
+
+
+def parameter_of(name: str) -> str:
+    """The body's parameter that gets one of a call's inputs. `runs.py` puts prefixes before those names."""
+    return name.rpartition(":")[2]
+
+
 def _number(name: str, dtype: torch.dtype) -> Number:
-    return Number(_VALUE_TYPES[meta.compute_dtype(dtype)], name)
+    return Number(_VALUE_TYPES[meta.compute_dtype(dtype)], parameter_of(name))

@@ -10,10 +10,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...shapes import meta, overlap, strides, view_steps
+from ...shapes import meta, overlap, strides, subdimensions, view_steps
 from ...shapes.meta import Meta
 from ..call import Call
-from . import dependencies, jobs
+from . import dependencies, few_terms, jobs
 from .jobs import Job
 from .memory import Memory
 
@@ -24,43 +24,56 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
     Overlapping pieces of a half are added up in a float32 temporary, so that the sum is rounded once. The
     second value gives, for each such temporary, the result that the temporary has to be copied to.
     """
-    targets, halves = dict(targets), {}
+    targets = dict(targets)
     for index, statistic in enumerate(call.statistics, len(call.results)):
         if statistic.meta is not None:
             targets[index] = memory.statistics[statistic.meta.name] = meta.as_computed(statistic.meta)
-    found = _pieces(call, targets, memory)
-    for index, half in targets.items():
-        if half.dtype in meta.NARROW and any(job.overlaps and job.target == half.name for job in found):
-            order = strides.dense_like(half.shape, half.strides)
-            targets[index] = memory.temporary(half.dtype, half.shape, order, f"unrounded {half.name}")
-            halves[targets[index]] = half
-    if halves:
-        widened = {temporary.name: temporary.dtype for temporary in halves}
-        found = [replace(j, dtype=widened.get(j.target, j.dtype)) for j in _pieces(call, targets, memory)]
-    found = _needed(found, memory)
-    if _have_subdimensions(found):
-        from . import views
-
-        found = views.with_plain_strides(found)
-        found = [job.squeezed() for job in found] if call.statistics and not call.projections() else found
+    found = _with_plain_strides(_needed(_pieces(call, targets, memory), memory), call, memory)
+    written = [
+        *targets.values(),
+        *(each for each in memory.statistics.values() if each not in targets.values()),
+    ]
+    combines = {job.target: job.combine for job in found} | {
+        each.name: call.computed[i].combine for i, each in targets.items()
+    }
+    found = [job for target in written for job in _of_target(found, target, call)]
+    halves = {}
+    for place, half in enumerate(written):
+        if half.dtype in meta.NARROW and any(
+            j.overlaps and not j.follows and j.target == half.name for j in found
+        ):
+            wide = written[place] = memory.temporary(
+                half.dtype, half.shape, half.strides, f"unrounded {half.name}"
+            )
+            found, halves[wide] = (
+                [job.writing(wide) if job.target == half.name else job for job in found],
+                half,
+            )
     if not call.projections() and any(
         job.view.selection.steps for job in found if job.target in memory.statistics
     ):
         from . import parts
 
         found = parts.with_split_statistics(found, memory)
-
     loaded = {each.name for job in found for each in job.loads.values()}
-    for index, target in targets.items():
-        written = sum(math.prod(j.view.shape) for j in found if j.target == target.name and not j.overlaps)
-        if (target.name in loaded or target.name in memory.stored) and written != math.prod(target.shape):
+    for target in written:
+        count = sum(job.written for job in found if job.target == target.name and not job.overlaps)
+        if (target.name in loaded or target.name in memory.stored) and count != math.prod(target.shape):
             memory.buffer(target)
-            memory.fills[target.name] = jobs.identity(call.computed[index].combine, target.dtype)
+            memory.fills[target.name] = jobs.identity(combines.get(target.name, "sum"), target.dtype)
     return sorted(found, key=lambda job: job.target not in memory.statistics), halves
 
 
 def can_replace(call: Call, result: int, argument: str) -> bool:
     """Whether a result can overwrite an argument, as each element is read only where it is written."""
+    if statistic := next((key for key, own in _copied(call).items() if own == result), None):
+        values, loads = dependencies.of(call), call.tensors()
+        return all(
+            index == statistic and not steps and values[value].is_copy and not loads[name].selection.steps
+            for value, index, steps, _ in call.destinations()
+            for name in values[value].names & loads.keys()
+            if loads[name].name == argument
+        )
     destinations = [each for each in call.destinations() if each.result < len(call.results)]
     shapes = {view_steps.replayed(call.results[each.result].meta, each.steps).shape for each in destinations}
     written = [each.steps for each in destinations if each.result == result]
@@ -68,27 +81,95 @@ def can_replace(call: Call, result: int, argument: str) -> bool:
     return len(shapes) == 1 and all(steps in written for steps in read)
 
 
+def _copied(call: Call) -> dict[int, int]:
+    """The statistics that are written by index and only copied to a result, each with that result.
+
+    The statistic's jobs then write the result itself. Both go by their positions in `Call.computed`.
+    """
+    found = {}
+    for index, statistic in enumerate(call.statistics, len(call.results)):
+        if statistic.picks and all(each.name != statistic.meta.name for each in call.saved):
+            values = dependencies.of(call)
+            names = {name: each for name, each in call.tensors().items() if each.name == statistic.meta.name}
+            readers = [each for each in call.destinations() if values[each.value].names & names.keys()]
+            for value, result, steps, terms in readers if len(readers) == 1 and len(names) == 1 else ():
+                is_whole = not (steps or terms or any(each.selection.steps for each in names.values()))
+                if (
+                    is_whole
+                    and values[value].is_copy
+                    and call.computed[result].meta.shape == statistic.meta.shape
+                ):
+                    found[index] = result
+    return found
+
+
 def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory) -> list[Job]:
     """A job for each piece that has something to write, in the order of the body's values."""
-    loads = _indexed(call.tensors(), memory)
-    has_spaces = call.statistics or any(result.terms for result in call.results)
-    needs = dependencies.of(call) if has_spaces or call.projections() else None
+    loads, copied = _indexed(call.tensors(), memory), _copied(call)
+    needs = dependencies.of(call) if _has_spaces(call) or call.picks else None
     found = []
-    for value, index, steps, terms in call.destinations():
-        view, result = view_steps.replayed(targets[index], steps), call.computed[index]
+    for value, index, steps, terms in (
+        each for each in call.destinations() if each.result not in copied.values()
+    ):
+        result, index = call.computed[index], copied.get(index, index)
+        view = _without_idle_picks(view_steps.replayed(targets[index], steps))
         # A reduction has no terms if it is empty, or if this launch's incoming gradients do not reach it.
         has_terms = terms is None or (0 not in terms.shape and strides.broadcasts(view.shape, terms.shape))
         if has_terms and 0 not in view.shape:
             own = {name: each for name, each in loads.items() if not needs or name in needs[value].names}
-            dtype = result.meta.dtype if index < len(call.results) else view.dtype
+            dtype = call.results[index].meta.dtype if index < len(call.results) else view.dtype
             terms, peak = terms and view_steps.like_eagers(terms, ()), result.peak.name if result.peak else ""
-            found.append(Job(call, own, (value,), terms, view, dtype, result.combine, peak))
-    have_two_views = len({(j.target, j.view.selection.steps) for j in found}) > len({j.target for j in found})
-    if have_two_views or _have_subdimensions(found):
-        from . import views
+            own |= {jobs.ALONG: result.along} if result.along else {}
+            job = Job(
+                call, own, (value,), terms, view, dtype, result.combine, peak, is_reversed=result.is_reversed
+            )
+            found.append(replace(job, index=needs[value].index if needs and view.selection.picked else ()))
+    return found
 
-        found = views.without_ragged(views.cut_alike(found) if needs else found, memory.statistics)
-    return _joined(found)
+
+def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory) -> list[Job]:
+    """Joins and recuts the jobs, until each of their tensors has one stride for each dimension."""
+    have_two_views = len({(j.target, j.view.selection.steps) for j in found}) > len({j.target for j in found})
+    if not (have_two_views or _have_subdimensions(found) or call.picks):
+        return few_terms.unrolled(_joined(found), memory)
+    from . import copies, views
+
+    def recut(own: Sequence[Job]) -> list[Job]:
+        own = views.without_ragged(
+            views.cut_alike(own) if _has_spaces(call) and not copying else own, memory.statistics
+        )
+        if not _have_subdimensions(own := few_terms.unrolled(_joined(own), memory)):
+            return own
+        is_squeezed = call.statistics and not call.projections()
+        return [job.squeezed() if is_squeezed else job for job in views.with_plain_strides(own)]
+
+    found, copying = copies.made(found, memory)
+    try:
+        found = recut(found)
+    except subdimensions.Uneven:
+        found, more = copies.made(list(map(copies.of_all_uneven, found)), memory)
+        copying += more
+        found = recut(found)
+    return [*found, *(part for job in copying for part in recut([job]))]
+
+
+def _has_spaces(call: Call) -> bool:
+    """Whether the body's values may have shapes of their own, and so need only some of its loads."""
+    return bool(call.statistics or any(result.terms for result in call.results) or call.projections())
+
+
+def _of_target(found: Sequence[Job], target: Meta, call: Call) -> list[Job]:
+    """The target's jobs. Those that overlap are gathered into one where they can be, and marked where not."""
+    given = own = [job for job in found if job.target == target.name]
+    if call.picks:
+        from . import padding
+
+        own = [part for job in given for part in padding.without_sorting(job, is_alone=not given[1:])]
+    if own[1:] and not call.projections() and (own != given or any(job.overlaps for job in _marked(own))):
+        from . import windows
+
+        own = windows.gathered(own, target)
+    return _marked(own)
 
 
 def _indexed(tensors: Mapping[str, Meta], memory: Memory) -> dict[str, Meta]:
@@ -98,8 +179,16 @@ def _indexed(tensors: Mapping[str, Meta], memory: Memory) -> dict[str, Meta]:
         if tensor.name in memory.statistics:
             found[name] = tensor._replace(dtype=memory.statistics[tensor.name].dtype)
         elif tensor.name in memory.stored or not tensor.takes_memory:
-            found[name] = tensor
+            found[name] = _without_idle_picks(tensor)
     return found
+
+
+def _without_idle_picks(view: Meta) -> Meta:
+    """A tensor that is broadcast along its picked dimensions needs only an index that may be out of range."""
+    picked = view.selection.picked
+    is_idle = not any(stride for each in picked for _, stride in each.dimension.parts)
+    is_inside = all(each.boundary in ("replicate", "reflect", "circular") for each in picked)
+    return view.selecting(picked=()) if picked and is_idle and is_inside else view
 
 
 def _have_subdimensions(found: Sequence[Job]) -> bool:
@@ -107,23 +196,31 @@ def _have_subdimensions(found: Sequence[Job]) -> bool:
 
 
 def _joined(found: Sequence[Job]) -> list[Job]:
-    """Makes one job of those whose values can be added in registers, and marks the others that overlap."""
+    """Makes one job of those whose values can be added in registers."""
     joined: list[Job] = []
     for job in found:
-        earlier = [other for other in joined if other.target == job.target]
-        for other in earlier if job.combine == "sum" else ():
+        for other in joined if job.combine == "sum" else ():
             if _elements(other) == _elements(job) and jobs.agree(other.loads, job.loads):
                 other.values, other.loads = other.values + job.values, {**other.loads, **job.loads}
                 break
         else:
-            is_apart = all(overlap.are_disjoint(o.view, job.view) for o in earlier if not o.overlaps)
-            joined.append(replace(job, overlaps=not is_apart))
+            joined.append(replace(job))
     return joined
+
+
+def _marked(found: Sequence[Job]) -> list[Job]:
+    """Marks each of one target's jobs that overlaps an earlier one."""
+    marked: list[Job] = []
+    for job in found:
+        is_apart = all(overlap.are_disjoint(other.view, job.view) for other in marked if not other.overlaps)
+        marked.append(replace(job, overlaps=not is_apart))
+    return marked
 
 
 def _elements(job: Job) -> tuple[object, ...]:
     view = job.view
-    return view.shape, view.dimensions, view.selection.offset, job.terms and job.terms.shape
+    index = view.selection.picked, [each.names for each in job.index]
+    return view.name, view.shape, view.dimensions, view.selection.offset, index, job.terms and job.terms.shape
 
 
 def _needed(found: Sequence[Job], memory: Memory) -> list[Job]:

@@ -13,7 +13,7 @@ from ...shapes.meta import Meta
 from ...shapes.strides import Ints
 from ..call import Call
 from ..core import jobs, operands
-from ..core.jobs import Loads
+from ..core.jobs import Job, Loads
 from ..core.memory import Memory
 from ..core.operands import Buffer, Output
 from . import layout
@@ -36,13 +36,14 @@ def planned(
     return chosen.launch(name, schedule, *arguments)
 
 
-def by_shape(name: str, call: Call, inputs: Mapping[str, Buffer], outputs: list[Output]) -> Iterator[Launch]:
-    """The launches for outputs of any shapes. Outputs share a launch if they broadcast to the largest."""
-    while outputs:
-        largest = max(map(_shape, outputs), key=lambda shape: (math.prod(shape), len(shape)))
-        together = [output for output in outputs if strides.broadcasts(_shape(output), largest)]
-        yield planned(name, call, largest, inputs, together)
-        outputs = [output for output in outputs if output not in together]
+def by_shape(name: str, pending: Sequence[Job], memory: Memory) -> Iterator[Launch]:
+    """The launches for jobs of one call. Jobs share a launch if they broadcast to the largest shape."""
+    while pending:
+        largest = max((job.shape for job in pending), key=lambda shape: (math.prod(shape), len(shape)))
+        together = [job for job in pending if strides.broadcasts(job.shape, largest)]
+        inputs = memory.inputs(jobs.loads_of(together))
+        yield planned(name, together[0].call, largest, inputs, list(map(memory.output, together)))
+        pending = [job for job in pending if job not in together]
 
 
 def of_pass(name: str, body: Any, memory: Memory, target: Meta, loads: Loads, **constants: Any) -> Launch:

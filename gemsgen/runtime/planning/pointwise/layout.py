@@ -28,7 +28,7 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
         return _linear(sizes, tensors, FEW // WARP, per_thread=1)
     across = _crossing_dim(sizes, tensors)
     if across is not None:
-        return _tiled(sizes, tensors, across)
+        return _tiled(sizes, tensors, across, len(call.runs) > 2)
     if call.is_heavy:
         return _linear(sizes, tensors, 4, per_thread=4 if math.prod(sizes) > IDLE else 1)
     # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
@@ -54,7 +54,8 @@ def _crossing_dim(sizes: Sequence[int], tensors: Sequence[Strided]) -> int | Non
     # Small tensors count too: fetching a whole sector for each element is slow even from the L2 cache.
     for tensor in sorted(tensors, key=lambda tensor: -layout.element_count(sizes, tensor)):
         stride, dim = min((abs(s) or math.inf, dim) for dim, s in enumerate(tensor.strides))
-        if stride < abs(tensor.strides[0]) and stride * tensor.itemsize < SECTOR_BYTES:
+        along = abs(tensor.strides[0]) or min(map(abs, tensor.jumps), default=0)  # an index may move along it
+        if stride < along and stride * tensor.itemsize < SECTOR_BYTES:
             return dim
     return None
 
@@ -106,7 +107,7 @@ def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: in
     return Layout(grid, accesses, warps, max(1, -(-vectors // rows)))
 
 
-def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
+def _tiled(sizes: list[int], tensors: list[Strided], across: int, has_many_runs: bool) -> Layout:
     dims = [0, across, *(dim for dim in range(1, len(sizes)) if dim != across)]
     sizes = [sizes[dim] for dim in dims]
     tensors = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
@@ -114,7 +115,7 @@ def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
     width = layout.vector_width(sizes, tensors)
     # Using one vector width for both axes keeps the number of compiled variants small.
     unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
-    rows, columns, warps = _tile_shape(sizes[1], unit)
+    rows, columns, warps = _tile_shape(sizes[1], unit, has_many_runs)
     accesses = [
         Access(
             layout.stride_slots(tensor, index),
@@ -130,8 +131,8 @@ def _tiled(sizes: list[int], tensors: list[Strided], across: int) -> Layout:
     return Layout(grid, accesses, warps, programs)
 
 
-def _tile_shape(rows: int, unit: int) -> tuple[int, int, int]:
+def _tile_shape(rows: int, unit: int, has_many_runs: bool) -> tuple[int, int, int]:
     """A tile's rows, columns and warps. It is smaller without vectors, as each address takes registers."""
     if rows <= THIN:
         return 4, 512, 4
-    return (64, 64, 8) if unit > 1 else (32, 64, 4)
+    return (32, 64, 4) if unit == 1 else (64, 32, 4) if has_many_runs else (64, 64, 8)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ...shapes import strides, view_steps
 from ...shapes.meta import Meta
 from ...shapes.view_steps import Slice
-from ..core.jobs import Job, Slices
+from ..core.jobs import ALONG, Job, Slices
 
 Edges = Sequence[int]  # where each block starts, and then where the last one ends
 Parts = list[list[Slices]]  # the parts of one job that lie in each block
@@ -89,7 +89,9 @@ def _loaded_by(jobs: Sequence[Job]) -> set[str]:
 
 def _parts(job: Job, streamed: Mapping[str, Edges], count: int) -> Parts | None:
     """The parts that a job does in each block, or None if its tensors disagree on them."""
-    tensors = (each for each in (job.view, *job.loads.values()) if each.name in streamed)
+    tensors = [each for each in (job.view, *job.loads.values()) if each.name in streamed]
+    if any(each.selection.picked or ALONG in job.loads for each in tensors):  # which reach into other blocks
+        return None
     first, *others = [
         [list(_lying_in(each, start, stop)) for start, stop in pairwise(streamed[each.name])]
         for each in tensors
@@ -130,7 +132,7 @@ def _extent(tensor: Meta) -> tuple[int, int]:
 def _is_spread(job: Job, parts: Parts) -> bool:
     """Whether the terms of one element of its target lie in several parts."""
     own = strides.expanded(job.view.shape, job.view.strides, job.shape)
-    return any(not own[-1 - cut.tail] for block in parts for part in block for cut in part)
+    return bool(job.index) or any(not own[-1 - cut.tail] for block in parts for part in block for cut in part)
 
 
 def _edges(blocks: Sequence[Sequence[Job]]) -> list[int] | None:

@@ -56,7 +56,7 @@ class RowGroup:
         self.members |= members
         for job, member in members.items():
             if self.across is None and member.columns > 1:
-                self.across = _lies_across(job, member.row_dims)
+                self.across = job.lies_across(member.row_dims)
 
 
 def grown(first: Job, pending: Sequence[Job], memory: Memory, overwrites: bool) -> RowGroup | None:
@@ -68,16 +68,22 @@ def grown(first: Job, pending: Sequence[Job], memory: Memory, overwrites: bool) 
     anchor = _member(first, group, set(), memory)
     if anchor is None:
         return None
-    group.across = _lies_across(first, anchor.row_dims) if anchor.columns > 1 else None
+    group.across = first.lies_across(anchor.row_dims) if anchor.columns > 1 else None
     unfinished = {job.target for job in pending}
     while statistic := _next_statistic(group, pending, unfinished, memory):
         group.add(statistic)
         group.held.append(next(iter(statistic)).target)
     for job in pending:
-        if job.target in memory.statistics and job not in group.members:
+        if job.target in memory.statistics and job not in group.members and job.combine != "stored":
             _reduce_rows_first(job, group, unfinished, memory)
     # If one job of a shape needs another launch, that reads the inputs anyway, and can do the others too.
-    results = [job for job in pending if job.target not in memory.statistics]
+    written = {job.target for job in pending if _is_written_out(job, group, memory)}
+    results = [
+        job
+        for job in pending
+        if (job.target in written or job.target not in memory.statistics)
+        and written.isdisjoint(each.name for each in job.loads.values())
+    ]
     for shape in dict.fromkeys(job.shape for job in results):
         found = {job: _member(job, group, unfinished, memory) for job in results if job.shape == shape}
         members = {job: member for job, member in found.items() if member}
@@ -96,15 +102,10 @@ def size(shape: Ints, dims: Sequence[int]) -> int:
     return math.prod(shape[dim] for dim in dims)
 
 
-def lead_strides(job: Job) -> Ints:
-    """The unsigned strides of the tensor that moves the most bytes, whose order the launch should follow."""
-
-    def moved(tensor: Meta) -> int:
-        sizes = (n for n, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
-        return math.prod(sizes) * tensor.dtype.itemsize if tensor.takes_memory else 0
-
-    lead = max((*job.loads.values(), job.view), key=moved)
-    return tuple(map(abs, strides.expanded(lead.shape, lead.strides, job.shape)))
+def _is_written_out(job: Job, group: RowGroup, memory: Memory) -> bool:
+    """Whether the job only stores a value that the rows' statistics go into, for later launches to read."""
+    is_stored = job.target in memory.statistics and job.combine == "stored" and not job.index
+    return is_stored and any(each.name in group.held for each in job.loads.values())
 
 
 def _next_statistic(
@@ -115,7 +116,7 @@ def _next_statistic(
         if name not in group.held and name not in memory.started and math.prod(statistic.shape) == group.rows:
             found = {job: _member(job, group, unfinished, memory) for job in pending if job.target == name}
             members = {job: member for job, member in found.items() if member}
-            if members and len(members) == len(found):
+            if members and len(members) == len(found) and all(job.combine != "stored" for job in members):
                 return members
     return {}
 
@@ -138,7 +139,11 @@ def _reduce_rows_first(job: Job, group: RowGroup, unfinished: set[str], memory: 
 def _member(job: Job, group: RowGroup, unfinished: set[str], memory: Memory) -> Member | None:
     """How the job would take part in the group, or None if it cannot."""
     awaited = [tensor for tensor in job.loads.values() if tensor.name in unfinished]
-    is_statistic = job.target in memory.statistics
+    is_statistic = job.target in memory.statistics and not _is_written_out(job, group, memory)
+    if job.needs_own_launch or any(each.selection.picked for each in awaited):
+        return None
+    if is_statistic and job.combine == "stored":
+        return None
     tied = [*awaited, *([job.view] if is_statistic or job.is_later_pass else [])]
     alike = [member.row_dims for other, member in group.members.items() if other.shape == job.shape]
     choices = {_row_dims(tensor, job.shape, group.rows) for tensor in tied} or set(alike[:1])
@@ -147,7 +152,7 @@ def _member(job: Job, group: RowGroup, unfinished: set[str], memory: Memory) -> 
     if (row_dims := choices.pop()) is None:
         return None
     columns = math.prod(job.shape) // group.rows
-    across = _lies_across(job, row_dims)
+    across = job.lies_across(row_dims)
     if columns > 1 and (group.across == (not across) or not layout.suits(group.rows, columns, across)):
         return None
     if columns > layout.WIDEST and not across and _stretch(job, row_dims) < SHORTEST_STRETCH:
@@ -183,12 +188,6 @@ def _row_dims(tensor: Meta, shape: Ints, rows: int) -> Dims | None:
 
 def _stretch(job: Job, row_dims: Dims) -> int:
     """How many elements of a row lie in memory before the next row's begin."""
-    own = lead_strides(job)
+    own = job.lead_strides
     step = min((own[dim] for dim in row_dims if own[dim]), default=math.inf)
     return size(job.shape, [dim for dim, stride in enumerate(own) if dim not in row_dims and stride < step])
-
-
-def _lies_across(job: Job, row_dims: Dims) -> bool:
-    moving = strides.moving_dims(job.shape, lead_strides(job))
-    has_columns = any(dim not in row_dims for dim in moving)
-    return has_columns and moving[0] in row_dims

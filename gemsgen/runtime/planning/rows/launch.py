@@ -173,7 +173,13 @@ class _Planner:
         written = [outputs[job] for job in self._with_duty(Duty.STORE) if job in jobs and job in outputs]
         stores = tuple(each.main for each in written), tuple(each.edge for each in written if each.edge)
         earlier = sum(self._space_of[each[0]].is_streamed(self._work) for each in self._passes[:position])
-        return row_passes.Pass(*stores, reductions, self._position(jobs[0]), REVERSED=earlier % 2 == 1)
+        space, later = (
+            self._position(jobs[0]),
+            (self._position(each[0]) for each in self._passes[position + 1 :]),
+        )
+        return row_passes.Pass(
+            *stores, reductions, space, REVERSED=earlier % 2 == 1, CHECKS=space not in later
+        )
 
     def _statistic(self, job: Job, outputs: Mapping[Job, Written]) -> rows.Statistic:
         stores, dtype = (outputs[job].main,) if job in outputs else (), operands.triton_dtype(job.accumulator)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from ...launch.arguments import Size
 from ...schedules import row_passes
 from ...schedules.access import ABSENT, Operand
-from ...shapes import strides
 from ...shapes.meta import Meta
 from ..call import Call
 from ..core import layout, operands
@@ -19,7 +18,6 @@ from ..core.layout import Access, Device, Strided, power_of_two
 from ..core.memory import Memory
 from ..core.operands import Buffer, Output
 from . import layout as row_layout, vectors
-from .groups import lead_strides
 
 
 class Setting(NamedTuple):
@@ -57,7 +55,7 @@ class SpacePlan:
     @property
     def column_dims(self) -> list[int]:
         """The dimensions that make up the columns, fastest first."""
-        shape, lead = self.first.shape, lead_strides(self.first)
+        shape, lead = self.first.shape, self.first.lead_strides
         others = (dim for dim in reversed(range(len(shape))) if shape[dim] > 1 and dim not in self.row_dims)
         return sorted(others, key=lambda dim: lead[dim] or math.inf)
 
@@ -68,8 +66,8 @@ class SpacePlan:
         if (run := next(fitting, len(self.runs))) == len(self.runs):
             self.runs.append((job.call, {}))
         self.runs[run][1].update(job.loads)
-        count = sum(result.value_count for result in job.call.computed) or 1
-        self.positions[job] = tuple(run * count + value for value in job.values)
+        first = sum(len(call.runs) * call.run_length for call, _ in self.runs[:run])
+        self.positions[job] = tuple(first + value for value in job.values)
 
     def write(self, jobs: Sequence[Job]) -> None:
         """Gives jobs of one pass their outputs. Of those that fill whole words together, one writes all."""
@@ -81,7 +79,9 @@ class SpacePlan:
         tensors = (
             tensor for _, loads in self.runs for tensor in loads.values() if tensor.name not in self.held
         )
-        return {buffer: operands.strided(buffer, self.first.shape) for buffer in map(self._buffer, tensors)}
+        return {
+            buffer: operands.strided(buffer, self.first.shape) for buffer in map(self.memory.input, tensors)
+        }
 
     def tensors(self) -> list[Strided]:
         """Its outputs, and then its inputs."""
@@ -90,7 +90,10 @@ class SpacePlan:
 
     def varies(self, tensor: Strided) -> tuple[bool, bool]:
         """Whether a tensor differs from row to row, and from column to column."""
-        return any(tensor.strides[d] for d in self.row_dims), any(tensor.strides[d] for d in self.column_dims)
+        by_row, by_column = (
+            any(tensor.strides[d] for d in dims) for dims in (self.row_dims, self.column_dims)
+        )
+        return by_row or bool(tensor.jumps), by_column or bool(tensor.jumps)
 
     def is_streamed(self, work: row_layout.Work) -> bool:
         tile = row_layout.tile(work)
@@ -112,8 +115,8 @@ class SpacePlan:
     def laid_out(self, setting: Setting) -> tuple[row_passes.Space, dict[Job, Written]]:
         """Returns the kernel's description of the space, and the operands for each of its outputs."""
         work, index, tensors = setting.work, setting.index_type, self.tensors()
-        row_sizes, by_row = _merged(self.first.shape, self.row_dims, tensors)
-        column_sizes, by_column = _merged(self.first.shape, self.column_dims, tensors)
+        row_sizes, by_row = layout.merged_dims(self.first.shape, self.row_dims, tensors)
+        column_sizes, by_column = layout.merged_dims(self.first.shape, self.column_dims, tensors)
         merged = [t._replace(strides=a + b) for t, a, b in zip(tensors, by_row, by_column, strict=True)]
         tile, is_streamed, (count, columns) = row_layout.tile(work), self.is_streamed(work), self._tiles(work)
         chosen = vectors.chosen(
@@ -171,19 +174,15 @@ class SpacePlan:
                 if tensor.name in self.held:
                     given[name] = setting.statistics.index(tensor.name)
                 elif not tensor.takes_memory or not self._is_steady(
-                    inputs[self._buffer(tensor)], setting.work
+                    inputs[self.memory.input(tensor)], setting.work
                 ):
-                    given[name] = (buffer := self._buffer(tensor)), accesses[buffer]
+                    given[name] = (buffer := self.memory.input(tensor)), accesses[buffer]
                 else:
-                    key = (buffer := self._buffer(tensor)), call.inputs[name].conversions
+                    key = (buffer := self.memory.input(tensor)), call.inputs[name].conversions
                     steady.setdefault(key, operands.input_operand(call, name, buffer, accesses[buffer]))
                     given[name] = len(setting.statistics) + list(steady).index(key)
             runs.append((call, given))
         return operands.body_arguments(*runs), tuple(steady.values())
-
-    def _buffer(self, tensor: Meta) -> Buffer:
-        """Equal for two views of the same elements, so that a kernel loads those elements once."""
-        return operands.in_words(self.memory.buffer(tensor.selecting(steps=())))
 
     def _is_steady(self, tensor: Strided, work: row_layout.Work) -> bool:
         by_row, by_column = self.varies(tensor)
@@ -198,16 +197,3 @@ class SpacePlan:
             return 1, tile.columns
         columns = min(tile.columns, power_of_two(self.columns))
         return -(-self.columns // columns), columns
-
-
-def _merged(
-    shape: Sequence[int], dims: Sequence[int], tensors: Sequence[Strided]
-) -> tuple[list[int], list[Any]]:
-    """Merges the dimensions `dims`, in that order, and returns their sizes and each tensor's strides."""
-    if not dims:
-        return [1], [(0,)] * len(tensors)
-    sizes = [shape[dim] for dim in dims]
-    order = Strided(strides.dense(sizes, range(len(sizes))), 1, 0)
-    along = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
-    sizes, (_, *merged) = layout.merged(sizes, [order, *along])
-    return sizes, [tensor.strides for tensor in merged]

@@ -24,7 +24,8 @@ class Vectors(NamedTuple):
         slots = layout.stride_slots(tensor, index, range(first) if has_vectors and tile.rows > 1 else ())
         along_rows = layout.alignment(tensor, 0, self.row_unit) if self.row_unit > 1 else 1
         along_columns = layout.alignment(self._shifted(tensor), first, self.column_unit) if has_vectors else 1
-        per_vector = is_loaded and has_vectors and not tensor.strides[first] and any(tensor.strides[first:])
+        is_repeated = not (tensor.strides[first] or tensor.jumps) and any(tensor.strides[first:])
+        per_vector = is_loaded and has_vectors and is_repeated
         return Access(slots, False, along_rows, along_columns, per_vector=per_vector)
 
     def _shifted(self, tensor: Strided) -> Strided:

@@ -8,6 +8,7 @@ it with tensors. The result of a reduction depends on its statistic alone, and n
 from __future__ import annotations
 
 import builtins
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -19,17 +20,21 @@ from ...shapes.meta import Meta
 from ..call import Call, Load, Scalar
 
 
+@dataclass(eq=False)
 class Dependencies:
     """Stands for a value, a function or a module. Whatever is done with it gathers the operands' names."""
 
-    def __init__(self, names: frozenset[str] = frozenset(), is_copy: bool = False) -> None:
-        self.names = names  # of the parameters whose loads it needs
-        self.is_copy = is_copy  # it is one of those, as it was loaded
+    names: frozenset[str] = frozenset()  # of the parameters whose loads it needs
+    steering: frozenset[str] = frozenset()  # those of them that the index of another load needs
+    is_copy: bool = False  # it is one of those, as it was loaded
+    index: tuple[Dependencies, ...] = ()  # for a value that is written by index
 
     def __call__(self, *operands: Any) -> Dependencies:
-        return Dependencies(
-            self.names.union(*(each.names for each in operands if type(each) is Dependencies))
+        own = [self, *(each for each in operands if type(each) is Dependencies)]
+        names, steering = (
+            frozenset(name for each in own for name in getattr(each, key)) for key in ("names", "steering")
         )
+        return Dependencies(names, steering)
 
     def __getattr__(self, name: str) -> Dependencies:
         return self
@@ -41,7 +46,15 @@ for _operator in "add radd sub rsub mul rmul and rand or ror xor rxor invert eq 
 
 class _Reduced:
     def __getattr__(self, name: str) -> Any:
-        return lambda terms, statistic, at: statistic
+        return lambda terms, *arguments: _load(*arguments)
+
+
+def _load(operand: Dependencies, at: None, index: tuple[Dependencies, ...] = ()) -> Dependencies:
+    return operand(*(Dependencies(each.names, each.names) for each in index)) if index else operand
+
+
+def _placed(value: Dependencies, index: tuple[Dependencies, ...]) -> Dependencies:
+    return replace(value(*index), index=index)
 
 
 def of(call: Call) -> tuple[Dependencies, ...]:
@@ -69,6 +82,6 @@ def _traced(body: Any, kinds: tuple[Any, ...]) -> tuple[Dependencies, ...]:
         name: Dependencies() if isinstance(each, ModuleType) else each
         for name, each in function.__globals__.items()
     }
-    scope |= {"__builtins__": builtins, "load": lambda operand, at: operand, "reduced": _Reduced()}
+    scope |= {"__builtins__": builtins, "load": _load, "placed": _placed, "reduced": _Reduced()}
     returned = FunctionType(function.__code__, scope)(None, *map(argument, parameter_names(body)[1:], kinds))
     return returned if isinstance(returned, tuple) else (returned,)

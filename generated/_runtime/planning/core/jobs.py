@@ -3,23 +3,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ...lang import parameter_names
 from ...schedules import passes
 from ...schedules.combining import COMBINERS
-from ...shapes import meta, strides, view_steps
+from ...shapes import meta, strides, subdimensions, view_steps
 from ...shapes.meta import Meta
 from ...shapes.strides import Ints
 from ...shapes.view_steps import Slice, View
 from ..call import Call, Load
+from . import dependencies
+from .dependencies import Dependencies
 
 Loads = Mapping[str, Meta]  # tensors, by the names of the body's parameters
 Slices = tuple[Slice, ...]
+
+ALONG = "along:"  # the key of `Result.along` in `Job.loads`, so that it is treated as any load is
 
 
 @dataclass(eq=False)
@@ -35,6 +39,10 @@ class Job:
     overlaps: bool = False  # an earlier job writes some of the same elements, so the two have to be combined
     is_later_pass: bool = False  # the terms are an earlier launch's partial results
     slices: Slices = ()  # if the job is cut from a larger one: a slice for each dimension that is cut
+    index: tuple[
+        Dependencies, ...
+    ] = ()  # if the view has picked dimensions: what each index is computed from
+    is_reversed: bool = False  # as in `Result`
 
     @property
     def target(self) -> str:
@@ -48,7 +56,44 @@ class Job:
 
     @property
     def reduced_dims(self) -> set[int]:
-        return strides.reduced_dims(self.view.shape, self.shape)
+        return set() if self.index else strides.reduced_dims(self.view.shape, self.shape)
+
+    @property
+    def scatters(self) -> bool:
+        """Whether it adds up the terms that have the same index."""
+        return bool(self.index) and self.combine == "sum"
+
+    @property
+    def needs_own_launch(self) -> bool:
+        """Whether the passes over a row cannot do it."""
+        return self.scatters or self.follows or ALONG in self.loads or len(self.call.runs) > 1
+
+    @property
+    def follows(self) -> bool:
+        """Whether it replaces elements that an earlier job writes."""
+        return self.overlaps and self.combine == "stored"
+
+    @property
+    def lead_strides(self) -> Ints:
+        """The unsigned strides of the tensor that moves the most bytes. A launch follows their order."""
+
+        def steps(tensor: Meta) -> Ints:
+            """An index is taken to move along each dimension that the tensor does not."""
+            own = map(abs, strides.expanded(tensor.shape, tensor.strides, self.shape))
+            jumps = (abs(each.dimension.parts[0][1]) for each in tensor.selection.picked)
+            jump = min(jumps, default=0)
+            return tuple(stride or jump for stride in own)
+
+        def moved(tensor: Meta) -> int:
+            sizes = (n for n, stride in zip(self.shape, steps(tensor), strict=True) if stride)
+            return math.prod(sizes) * tensor.dtype.itemsize if tensor.takes_memory else 0
+
+        return steps(max((*self.tensors[1:], self.view), key=moved))
+
+    def lies_across(self, row_dims: Ints) -> bool:
+        """Whether neighbours in memory are in different rows, if these dimensions make up the rows."""
+        moving = strides.moving_dims(self.shape, self.lead_strides)
+        return any(dim not in row_dims for dim in moving) and moving[0] in row_dims
 
     @property
     def tensors(self) -> list[Meta]:
@@ -62,6 +107,25 @@ class Job:
             return torch.int64
         is_double = self.terms is not None and self.terms.dtype is torch.float64
         return torch.float64 if is_double else meta.compute_dtype(self.dtype)
+
+    @property
+    def written(self) -> int:
+        """How many of its target's elements it is sure to write."""
+        if self.index and not self.scatters:
+            is_roll = all(each.boundary == "circular" for each in self.view.selection.picked)
+            return math.prod(self.shape) if is_roll else 0
+        return math.prod(subdimensions.table(self.view).shape)
+
+    def writing(self, other: Meta) -> Job:
+        """The job for another target with the same strides."""
+        return replace(self, view=self.view._replace(name=other.name, dtype=other.dtype), dtype=other.dtype)
+
+    def copies(self, source: str, target: str) -> bool:
+        """Whether it only starts its target as a copy of that tensor, before another job replaces a part."""
+        if self.target != target or self.combine != "stored" or self.index or self.view.selection.steps:
+            return False
+        is_whole = [(each.name, each.selection.steps) for each in self.loads.values()] == [(source, ())]
+        return is_whole and len(self.call.runs) == 1 and dependencies.of(self.call)[self.values[0]].is_copy
 
     def within(self, slices: Slices) -> Job:
         """The part of the job that lies in these slices of its shape."""
@@ -112,12 +176,8 @@ def call_of(body: Any, loads: Loads, **constants: Any) -> Call:
     return Call(body, {name: Load(each) for name, each in loads.items()} | constants, [])
 
 
-def finished_together(finishing: Sequence[Job]) -> list[Job]:
-    """Gives up to four jobs from `Job.finishing` one call, so that they can share a launch."""
-    names = parameter_names(passes.copy_four)[1:]
-    loads = {name: job.loads["source"] for name, job in zip(names, finishing, strict=False)}
-    call = call_of(passes.copy_four, loads, **dict.fromkeys(names[len(loads) :]))
-    return [replace(job, call=call, loads=loads, values=(place,)) for place, job in enumerate(finishing)]
+def loads_of(jobs: Iterable[Job]) -> dict[str, Meta]:
+    return {name: each for job in jobs for name, each in job.loads.items()}
 
 
 def agree(a: Loads, b: Loads) -> bool:

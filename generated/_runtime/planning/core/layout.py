@@ -14,6 +14,7 @@ from ...launch import launchers
 from ...launch.arguments import Launch, Size
 from ...launch.launchers import Usage
 from ...schedules.pointwise import Divisor
+from ...shapes.strides import dense
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
 WARP = 32
@@ -40,6 +41,7 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]  # for each dimension of the launch; 0 if broadcast, and negative if flipped
     itemsize: int
     misalignment: int  # its address modulo VECTOR_BYTES
+    jumps: tuple[int, ...] = ()  # the strides of the dimensions along which the body picks its elements
 
 
 class Access(NamedTuple):
@@ -83,9 +85,22 @@ def merged(shape: Sequence[int], tensors: Sequence[Strided]) -> tuple[list[int],
     return sizes, [t._replace(strides=tuple(s[i] for s in by_dim)) for i, t in enumerate(tensors)]
 
 
+def merged_dims(
+    shape: Sequence[int], dims: Sequence[int], tensors: Sequence[Strided]
+) -> tuple[list[int], list[Any]]:
+    """Merges the dimensions `dims`, in that order, and returns their sizes and each tensor's strides."""
+    if not dims:
+        return [1], [(0,)] * len(tensors)
+    sizes = [shape[dim] for dim in dims]
+    order = Strided(dense(sizes, range(len(sizes))), 1, 0)
+    along = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
+    sizes, (_, *found) = merged(sizes, [order, *along])
+    return sizes, [tensor.strides for tensor in found]
+
+
 def element_count(sizes: Sequence[int], tensor: Strided) -> int:
     """How many different elements of the tensor the launch touches."""
-    return math.prod(size for size, stride in zip(sizes, tensor.strides, strict=True) if stride)
+    return math.prod(n for n, stride in zip(sizes, tensor.strides, strict=True) if stride or tensor.jumps)
 
 
 def large(sizes: Sequence[int], tensors: Sequence[Strided]) -> list[Strided]:
@@ -116,7 +131,7 @@ def alignment(tensor: Strided, dim: int, width: int, head: int = 0) -> int:
     The first vector starts after `head` elements. Elements that run backwards make no vectors.
     """
     wanted = min(VECTOR_BYTES, width * tensor.itemsize)
-    others = [stride for other, stride in enumerate(tensor.strides) if other != dim]
+    others = [stride for other, stride in enumerate((*tensor.strides, *tensor.jumps)) if other != dim]
     starts = [tensor.misalignment + head * tensor.itemsize, *(s * tensor.itemsize for s in others)]
     return wanted if tensor.strides[dim] == 1 and not any(s % wanted for s in starts) else 1
 

@@ -38,13 +38,17 @@ class Memory:
         return Buffer(tensor, self.stored.get(tensor.name))
 
     def inputs(self, loads: Loads) -> dict[str, Buffer]:
-        return {name: operands.in_words(self.buffer(each)) for name, each in loads.items()}
+        return {name: self.input(each) for name, each in loads.items()}
+
+    def input(self, tensor: Meta) -> Buffer:
+        """Equal for two views of the same elements, so that a kernel loads those elements once."""
+        return operands.in_words(self.buffer(tensor.selecting(steps=())))
 
     def output(self, job: Job) -> Output:
         """Where a launch writes a job's finished values. Call this once for a job."""
         self.started.add(job.target)
         view = job.view
-        if job.overlaps:
+        if job.overlaps and not job.follows:
             view = self.temporary(view.dtype, view.shape, strides.dense_like(view.shape, view.strides))
             self.overlaps.setdefault(job.target, []).append((job, view))
         return Output(self.buffer(view), job.dtype, (job.values,))

@@ -24,6 +24,7 @@ def with_split_statistics(jobs: Sequence[Job], memory: Memory) -> list[Job]:
         views = list({_elements(job.view): job.view for job in found if job.target == name}.values())
         read = (each for job in found for each in job.loads.values() if each.name == name)
         is_apart = views[1:] and all(overlap.are_disjoint(a, b) for a, b in combinations(views, 2))
+        is_apart = is_apart and not any(view.selection.picked for view in views)
         if is_apart and all(_elements(each) in map(_elements, views) for each in read):
             found = _split(found, views, memory)
         else:
@@ -59,4 +60,8 @@ def _split(jobs: Sequence[Job], views: Sequence[Meta], memory: Memory) -> list[J
 def _elements(view: Meta) -> tuple[object, ...]:
     """Equal for two views that have the same elements."""
     dims = strides.moving_dims(view.shape, view.strides)
-    return view.selection.offset, *((view.shape[dim], view.strides[dim]) for dim in dims)
+    return (
+        view.selection.offset,
+        view.selection.picked,
+        *((view.shape[dim], view.strides[dim]) for dim in dims),
+    )

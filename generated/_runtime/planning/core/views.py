@@ -11,7 +11,7 @@ from itertools import combinations, groupby, product
 from ...shapes import overlap, subdimensions, view_steps
 from ...shapes.meta import Meta
 from ...shapes.view_steps import Expand, Permute, Regroup, Slice, View
-from .jobs import Job, Slices
+from .jobs import ALONG, Job, Slices
 
 # Along one dimension. Blocks that are shifted against each other never line up, and would need a cut each.
 MOST_SLICES = 8
@@ -41,6 +41,12 @@ def without_ragged(jobs: Sequence[Job], statistics: Collection[str]) -> list[Job
     tensors: dict[object, list[Meta]] = {}
     for job in jobs:
         tensors.setdefault(kind(job), []).extend(job.tensors)
+    for job in (each for each in jobs if ALONG in each.loads):
+        cuts = (cut for own in even_slices(job.shape, tensors[kind(job)]) for cut in own)
+        if any(
+            job.loads[ALONG].shape[::-1][cut.tail : cut.tail + 1] > (1,) for cut in cuts
+        ):  # a row has to stay whole
+            raise subdimensions.Uneven
     # A job that has only part of each row cannot find the row's peak while it sums.
     return [
         replace(job.within(slices), peak="" if slices else job.peak)
@@ -75,6 +81,7 @@ def with_plain_strides(jobs: Sequence[Job]) -> list[Job]:
 
 def _cut_alike(jobs: list[Job]) -> list[Job]:
     plain = [job for job in jobs if job.terms and job.terms.shape == job.view.shape]
+    plain = [job for job in plain if job.combine == "sum" and not job.index]
     whole = [job for job in plain if all(type(step) in (Regroup, Permute) for step in _steps(job))]
     if not whole:
         return jobs
@@ -86,9 +93,10 @@ def _cut_alike(jobs: list[Job]) -> list[Job]:
     if any(type(step) is Expand for model in models for step in _steps(model)):
         return jobs
     try:
-        return [moved for job in jobs for moved in (_moved(job, models) if job in whole else [job])]
-    except RuntimeError:  # one of the loads has no such view
+        found = [moved for job in jobs for moved in (_moved(job, models) if job in whole else [job])]
+    except RuntimeError:  # random numbers have no such view
         return jobs
+    return jobs if any(each.selection.source for job in found for each in job.loads.values()) else found
 
 
 def _moved(job: Job, models: Sequence[Job]) -> Iterator[Job]:
@@ -117,7 +125,7 @@ def _slices_along(tail: int, size: int, tensors: Iterable[Meta]) -> list[Slice]:
             if (even := subdimensions.even_length(tensor.dimensions[-1 - tail], start, length)) < length:
                 pending += [(start + even, length - even), (start, even)]
                 if len(found) + len(pending) > MOST_SLICES:
-                    raise subdimensions.needs_copy(tensor)
+                    raise subdimensions.Uneven
                 break
         else:
             found.append(Slice(tail, start, length))

@@ -73,6 +73,7 @@ def chosen(
     down, across = -(-rows // tile_rows), -(-columns // tile_columns)
     length = down if downwards else across
     is_short = length <= (16 if later_pass else 4 if downwards else 8)  # quicker whole than in two passes
+    is_short |= down * across * batches // length >= ENOUGH_PROGRAMS // 2  # which fill the GPU as they are
     terms = tile_rows if downwards else tile_columns
     steps = length if is_short else _steps(length, down * across * batches, terms)
     down, across = (-(-down // steps), across) if downwards else (down, -(-across // steps))
@@ -156,6 +157,8 @@ def _tile(
         warps = area // 256
     elif count <= 2**18 and rows <= 256 and downwards and not later_pass:  # or one for every few columns
         area, warps, widest = 128 * unit, 4, 2 * unit
+    elif columns <= LONG_ROW and not (downwards or later_pass or call.is_heavy or call.votes):
+        area, warps = 2048, 4  # a program takes one step, and a GPU starts only about one in a nanosecond
     elif call.is_heavy:
         area, warps = 128 * max(unit, 2), 4
     elif evict_first:

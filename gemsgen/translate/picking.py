@@ -1,0 +1,102 @@
+"""Loads and stores by index on the IR, with which `indexing.py` and `neighbours.py` write torch's functions.
+
+To pick from a computed value is to compute on what is picked from its loads, as it is for a view. A store by
+index makes a statistic, which has the shape of the tensor that is written to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..ir import dtypes, projections
+from ..ir.graph import Code, Node, reachable
+from ..ir.host_functions import Function
+from ..ir.program import Part
+from . import view_pushdown
+from .builder import Builder
+from .values import Value
+
+Table = Callable[[Node], Node]  # makes the host call that gives a table's view, from the table's number
+
+
+def table(builder: Builder, function: Function, *args: Node) -> Table:
+    return lambda number: builder.host.call(function, *args, number)
+
+
+def picked(
+    builder: Builder, value: Value, table: Table, index: Sequence[Value], type: Node, is_checked: bool
+) -> Value:
+    """The elements of `value` at the index, as a value of `type`.
+
+    `is_checked` says that an index outside the table stops the kernel. Otherwise its boundary decides.
+    """
+    builder.check_shapes_are_own()
+    builder.views += 1
+    if not _can_pick_from(view_pushdown.device_of(value), is_checked):
+        value = view_pushdown.stored(builder, value)
+    nodes = _nodes(builder, index)
+    device = view_pushdown.through(
+        builder,
+        view_pushdown.device_of(value),
+        _view(builder, table, nodes),
+        index=nodes,
+        is_checked=is_checked,
+    )
+    return builder.tensor(builder.convert(builder.tensor(device, value.type), type), type)
+
+
+def summed(builder: Builder, like: Value, table: Table, index: Sequence[Value], terms: Value) -> Value:
+    """Zeros in the shape of `like`, to which each of the terms is added where its index says."""
+    return _scattered(builder, "sum", like, None, table, index, terms)
+
+
+def replaced(builder: Builder, whole: Value, table: Table, index: Sequence[Value], terms: Value) -> Value:
+    """`whole`, with each of the terms written where its index says."""
+    boolean = builder.host.constant(dtypes.BOOL)
+    ones, marks = (builder.types.with_dtype(boolean, [each.type]) for each in (terms, whole))
+    true = builder.tensor(builder.convert(builder.constant(True), ones), ones)
+    is_replaced = _scattered(
+        builder, "stored", builder.tensor(view_pushdown.device_of(true), marks), None, table, index, true
+    )
+    return _scattered(builder, "stored", whole, is_replaced.device, table, index, terms)
+
+
+def _scattered(
+    builder: Builder,
+    combine: str,
+    whole: Value,
+    is_replaced: Node | None,
+    table: Table,
+    index: Sequence[Value],
+    terms: Value,
+) -> Value:
+    """The statistic starts as `whole` if there is `is_replaced`, which the gradient needs, or as zeros."""
+    builder.check_shapes_are_own()
+    builder.replaces_by_index |= combine == "stored"
+    whole, terms = (builder.materialize(view_pushdown.without_cats(builder, each)) for each in (whole, terms))
+    nodes, source = _nodes(builder, index), view_pushdown.device_of(terms)
+    placed, view = (
+        builder.graph.node(Code.PLACE, source, *nodes, compute=source.compute),
+        _view(builder, table, nodes),
+    )
+    kept = [(view_pushdown.device_of(whole), Part(whole.type, slope=is_replaced))] if is_replaced else []
+    return view_pushdown.assembled(
+        builder, combine, whole.type, [*kept, (placed, Part(terms.type, cuts=(view,)))]
+    )
+
+
+def _nodes(builder: Builder, index: Sequence[Value]) -> tuple[Node, ...]:
+    """A load stays as it is, so that the runtime can tell an index that is only a position."""
+    return tuple(view_pushdown.device_of(view_pushdown.without_cats(builder, each)) for each in index)
+
+
+def _view(builder: Builder, table: Table, index: tuple[Node, ...]) -> Node:
+    """Each index gets tables of its own, so a gradient can tell from a table where its terms go."""
+    return table(builder.host.constant(builder.indices.setdefault(index, len(builder.indices) + 1)))
+
+
+def _can_pick_from(root: Node, is_checked: bool) -> bool:
+    """An element outside a pad has no index to be checked, and a projection is never in memory whole."""
+    steps = reachable([root], lambda node: node.on_device and node.code is not Code.REDUCE)
+    has_checks = not is_checked and any(node.code is Code.TAKE and node.value for node in steps)
+    return not (has_checks or projections.loaded_by(steps) or any(node.code is Code.JOIN for node in steps))

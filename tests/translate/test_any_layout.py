@@ -1,0 +1,45 @@
+"""Views that no strides can follow, and views of a cat. Each takes a launch more, and none raises."""
+
+import pytest
+from support.formulas import Formula, Index, assert_all_forms, assert_halves_are_close, specs
+
+BLOCKS = "r = (y * 2).repeat_interleave(4)"
+FORMULAS = {
+    "reshaped_transpose": Formula("(x * w).t().reshape(2, 3).sin()", x=(2, 3), w=(3,)),
+    "twice_reshaped": Formula("x.t().reshape(4, 6).t().reshape(3, 8)[1:].softmax(-1)", x=(4, 6)),
+    "reshaped_cat": Formula("torch.cat([x, y.exp()], 1).t().reshape(2, -1)", x=(2, 3), y=(2, 2)),
+    "reshaped_rows": Formula("x[i].t().reshape(7, 4)", x=(5, 4), i=Index((7,), 5)),
+    "reshaped_pad": Formula("F.pad(x, (1, 0, 0, 1)).reshape(4, 3)", x=(2, 3)),
+    "reshaped_statistic": Formula("x.sum(-1).t().reshape(2, 3) * y", x=(2, 3, 4), y=(3,)),
+    "shifted_blocks": Formula(f"{BLOCKS}; r[1:] * r[:-1]", y=(12,)),
+    "stepped_blocks": Formula(f"{BLOCKS}; r[::3].cumsum(0)", y=(5,)),
+    "scanned_blocks": Formula(f"{BLOCKS}; r[:10].cumsum(0), r[1:].topk(5).values", y=(5,)),
+    "merged_blocks": Formula("(x * y.repeat_interleave(4)[:10]).flatten()[3:]", x=(2, 10), y=(3,)),
+    "diagonal_of_blocks": Formula("(x * y.repeat_interleave(2)[:5]).diagonal()", x=(5, 5), y=(3,)),
+    "two_repeats": Formula("x.repeat(2) * y.repeat_interleave(2)", x=(3,), y=(3,)),
+    "sliced_cat": Formula("torch.cat([x, y.sin()])[1:-1] * 2", x=(3, 2), y=(2, 2)),
+    "repeated_cat": Formula("torch.stack([x, y], -1).repeat(1, 2).roll(1, 0)", x=(3,), y=(3,)),
+    "gathered_cat": Formula(
+        "torch.cat([x, y], 1).gather(1, torch.cat([i, i], 1))", x=(2, 3), y=(2, 2), i=Index((2, 1), 5)
+    ),
+    "loss_of_cats": Formula(
+        "F.cross_entropy(torch.cat([x, y]), torch.cat([i, i]))", x=(3, 5), y=(1, 5), i=Index((2,), 5)
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def mine(package_of):
+    return package_of(specs(FORMULAS)).ops
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formula_is_like_eager(mine, name):
+    assert_all_forms(mine, name, FORMULAS[name])
+
+
+@pytest.mark.parametrize(
+    "name", ["reshaped_transpose", "reshaped_cat", "shifted_blocks", "two_repeats", "sliced_cat"]
+)
+def test_halves_are_rounded_once(mine, name):
+    assert_halves_are_close(mine, name, FORMULAS[name])
