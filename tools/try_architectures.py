@@ -68,6 +68,7 @@ EXTRA: dict[str, dict[str, Any]] = {
     "nemotron": {"num_key_value_heads": 2, "head_dim": 8},
     "t5": {"decoder_start_token_id": 1},
     "mamba2": {"num_heads": 4},
+    "resnet": {"depths": [2, 1], "hidden_sizes": [8, 16]},  # more stages would leave a batch norm two values
     "swin": {"num_heads": [2, 2], "window_size": 4},
 }
 

@@ -33,6 +33,7 @@ class Check:
         is_trained = any(map(examples.needs_gradient, region.outputs))
         self._trained = [is_trained and examples.needs_gradient(each) for each in region.inputs]
         self._names = list(map(naming.parameter, region.inputs))
+        self._updated = list(map(region.inputs.index, region.updated))
         values = examples.tensors_in([examples.of(each) for each in (*region.inputs, *region.nodes)])
         self._rounding = max((torch.finfo(t.dtype).eps for t in values if t.is_floating_point()), default=0)
         places = [region.inputs.index(each) if each in region.inputs else None for each in arguments]
@@ -69,7 +70,10 @@ class Check:
             each.detach().requires_grad_(is_trained) if torch.is_tensor(each) else each
             for each, is_trained in zip(inputs, self._trained, strict=True)
         ]
+        for index in self._updated:
+            own[index] = own[index].clone()
         results = function(*own)
+        yield from ((f"update of {self._names[index]}", own[index]) for index in self._updated)
         results = results if isinstance(results, tuple) else (results,)
         yield from ((f"result {index}", each.detach()) for index, each in enumerate(results))
         leaves = {i: each for i, each in enumerate(own) if self._trained[i]}

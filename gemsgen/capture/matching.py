@@ -51,7 +51,7 @@ class Match(NamedTuple):
 
 def patterns_of(ops: Sequence[tuple[Spec | Entry, Formula]]) -> list[Pattern]:
     """Those of the ops of one package whose formulas say all that they do, forward and backward."""
-    plain = [(op, formula) for op, formula in ops if not (op.mutates or op.promotion or op.grad)]
+    plain = [(op, formula) for op, formula in ops if not (op.promotion or op.grad or _writes(op, formula))]
     functions = {
         name: terms.Function(op.parameters, formula.body, formula.result)
         for op, formula in plain
@@ -65,6 +65,12 @@ def patterns_of(ops: Sequence[tuple[Spec | Entry, Formula]]) -> list[Pattern]:
             results = terms.results_of(functions[op.name], parameters, callees)
             found.append(Pattern(op.name, parameters, results, op.dtypes))
     return found
+
+
+def _writes(op: Spec | Entry, formula: Formula) -> bool:
+    """Whether it does more to an argument in `mutates` than pass it to one call, as a region would."""
+    uses = [getattr(node, "id", "") for node in formula.nodes()]
+    return any(name in formula.assigned() or uses.count(name) > 1 for name in filter(None, op.mutates))
 
 
 def computed_in(results: Sequence[Term]) -> list[Term]:

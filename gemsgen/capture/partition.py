@@ -75,7 +75,7 @@ class Partition:
             is_saved = any(
                 steps.effects[each].is_matmul and examples.needs_gradient(each) for each in readers
             )
-            is_cheap = not tail.draws and set(tail.computing).isdisjoint(steps.products)
+            is_cheap = not (tail.draws or tail.updated) and set(tail.computing).isdisjoint(steps.products)
             if is_saved and is_cheap and not self._failure(tail):
                 found.append(self._with_op(Fusion(tail, spelled(tail))))
         return found

@@ -15,7 +15,7 @@ from .steps import EAGER_BYTES, Steps
 _CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
 # How many times eager goes over the tensors of a function that it runs as several kernels.
 _PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
-_PASSES |= dict.fromkeys(("group_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
+_PASSES |= dict.fromkeys(("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
 
 # The same for the ops of a backward pass that ATen runs slower than a copy: sums of columns, and
 # transpositions.
@@ -72,6 +72,11 @@ class Region:
     def draws(self) -> list[Node]:
         """The steps that draw random numbers."""
         return [node for node in self.computing if self.steps.effects[node].draws]
+
+    @cached_property
+    def updated(self) -> list[Node]:
+        """The inputs that it changes in place."""
+        return [each for node in self.computing for each in self.steps.written_by(node)]
 
     @cached_property
     def has_free_gradient(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections import Counter
 from collections.abc import Container
 from typing import Any
 
@@ -37,11 +38,14 @@ class Steps:
         self.calls = {node: call for node in graph.nodes if (call := call_of(node))}
         self.effects: dict[Node, Effects] = {}
         self.memory: dict[Node, frozenset[Node]] = {}  # the nodes that made the memory of each node's value
-        self.stretch: dict[Node, int] = {}  # how many barriers come before each node
+        self.stretch: dict[Node, int] = {}  # how many barriers come before each node, but for private ones
         self.modes: dict[Node, int] = {}  # how many of those barriers can change a mode, such as grad mode
         self.autocast: dict[Node, Autocast] = {}
         self.draw_before: dict[Node, Node] = {}  # for a step that draws random numbers, the last one that did
         self.barriers: set[Node] = set()
+        # The barriers that write only to arguments of the graph which no step but a barrier reads, as a batch
+        # norm does to its running statistics. A region can hold such a step.
+        self.updating: set[Node] = set()
         self.views: set[Node] = set()  # the nodes that only give another look at their input's memory
         self.computing: list[Node] = []  # the nodes that a formula seems able to compute
         self.products: list[Node] = []  # the matmuls, which a formula can hold if it reduces them
@@ -49,6 +53,7 @@ class Steps:
         self._last_write: dict[Node, int] = {}  # its position, by the node that made the memory
         self._has_tangents = any("dual_level" in self.name_of(node) for node in graph.nodes)
         self._follow(autocast)
+        self._count_barriers()
         for node in graph.nodes:
             if node.op.startswith("call") and node.target not in (CHECKPOINT, FUNCTION):
                 self._sort(node)
@@ -72,11 +77,16 @@ class Steps:
     def is_watched(self, node: Node) -> bool:
         """Whether a barrier gets this very tensor, and so may see its whole gradient."""
         return any(
-            user in self.barriers or (user in self.views and self.is_watched(user)) for user in node.users
+            (user in self.barriers and user not in self.updating)
+            or (user in self.views and self.is_watched(user))
+            for user in node.users
         )
 
     def is_written_after(self, node: Node, step: Node) -> bool:
         return any(self._last_write.get(each, -1) > self.position[step] for each in self.memory[node])
+
+    def written_by(self, node: Node) -> list[Node]:
+        return [node.all_input_nodes[index] for index in sorted(self.effects[node].writes)]
 
     def readers(self, node: Node) -> list[Node]:
         """The steps that use the elements of a node's value, as it is or through views."""
@@ -106,7 +116,29 @@ class Steps:
             if found.draws:
                 self.draw_before |= {node: last_draw} if last_draw else {}
                 last_draw = node
-            self.stretch[node], self.modes[node], self.autocast[node] = len(self.barriers), modes, states[-1]
+            self.modes[node], self.autocast[node] = modes, states[-1]
+
+    def _count_barriers(self) -> None:
+        """A barrier is private if no other step touches what it writes to. A region can reach across it."""
+        sharers, count = Counter(each for own in self.memory.values() for each in own), 0
+        for node in self.graph.nodes:
+            found, written = self.effects[node], self.written_by(node)
+            users = {user for each in written for user in each.users}
+            # The result of `count.add_(1)` is the argument again.
+            most = 1 + bool(found.aliases and not node.users)
+            is_plain = (
+                bool(written and found.ops)
+                and self._is_pure(node)
+                and not found.draws
+                and all(
+                    each.op == "placeholder" and not examples.needs_gradient(each) and sharers[each] == most
+                    for each in written
+                )
+            )
+            if is_plain and node.users and users <= self.barriers:
+                self.updating.add(node)
+            count += node in self.barriers and not (is_plain and users == {node})
+            self.stretch[node] = count
 
     def _effects_of(self, node: Node, autocast: Autocast) -> Effects:
         call = self.calls.get(node)
@@ -162,7 +194,7 @@ class Steps:
             return reason
         if self._has_tangents:
             return "its graph uses forward-mode autograd"
-        if node in self.barriers:
+        if node in self.barriers and node not in self.updating:
             return "it changes a tensor that other steps can see"
         device, *others = {tensor.device for tensor in examples.tensors_in(values)}
         if not inputs or others:
@@ -171,7 +203,7 @@ class Steps:
             return f"no kernel can run on the {device.type} device"
         if not examples.element_count(node):
             return "it has no elements"
-        if any(self.is_written_after(each, node) for each in (node, *inputs)):
+        if any(self.is_written_after(each, node) for each in {node, *inputs} - {*self.written_by(node)}):
             return "one of its tensors is later changed in place"  # which a backward pass could not read
         if call.name == "gather" and examples.element_count(node) * 8 > examples.element_count(inputs[0]):
             return "it picks many elements of each row, and a kernel would go over the row for each"

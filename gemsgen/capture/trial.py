@@ -49,7 +49,7 @@ def check(region: Region, spelling: Spelling) -> None:
     values += [Meta(torch.int64, (), (), KEY)] * bool(program.draws)
     values += [_autocast(region)] * program.autocasts
     try:
-        results = [result.meta for result in bind(*values).results]
+        results = [result.meta for result in bind(*values).results][: len(region.outputs)]
     except (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError) as error:
         raise Mistake(str(error)) from None
     for node, got in zip(region.outputs, results, strict=True):
@@ -67,7 +67,8 @@ def _bind_of(spelling: Spelling) -> tuple[Any, Program]:
         spec = parse_spec(
             {"signature": spelling.signature, "formula": spelling.formula}, Origin("", "", "trial")
         )
-        program = with_backward(Translation(spec, {}, library.built_in()))
+        translation = Translation(spec, {}, library.built_in())
+        spec, program = translation.spec, with_backward(translation)
         with reporting(spec):
             program = simplified(program)
             module = ast.parse(emit_module(spec, program))

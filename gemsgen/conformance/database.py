@@ -12,6 +12,7 @@ import torch
 
 from ..errors import GemsgenError
 from ..package.manifest import Entry
+from ..validate import samples
 from ..validate.eager_functions import AS_ON_CUDA
 from ..validate.oracle import Arguments, Oracle, Results
 
@@ -67,12 +68,14 @@ class SampleOracle(Oracle):
     def _call_reference(self, arguments: Arguments, reference: Callable[..., Any] | None = None) -> Results:
         reference = reference or self._reference
         assert reference is not None
+        updated = samples.copies_of(arguments, self.op.mutates)
+        arguments = {**arguments, **updated}
         positional = self._ordered([arguments[p.name] for p in self.op.parameters[: len(self.positional)]])
         keywords = {name: arguments.get(name, value) for name, value in self._keywords.items()}
         results = reference(*positional, **keywords)
         if self.op.answers:
             return (torch.tensor(results),)
-        return tuple(results) if isinstance(results, tuple) else (results,)
+        return (*(results if isinstance(results, tuple) else (results,)), *updated.values())
 
     def _ordered(self, values: list[Any]) -> list[Any]:
         return [*values[1::-1], *values[2:]] if self._swapped else values

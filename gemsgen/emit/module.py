@@ -216,6 +216,8 @@ def _run(spec: Spec, program: Program) -> Text:
     shown = (
         "" if spec.returned == len(spec.mutates) else "[0]" if spec.returned == 1 else f"[:{spec.returned}]"
     )
+    if spec.may_skip_updates:
+        return text.call("_op.run_and_update", arguments).affixed("", shown)
     return text.call("_op.run", arguments, Text("_op.IN_PLACE")).affixed("", shown)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from ..spec import library
 from ..spec.in_place import QUERIES
 from ..spec.python.frames import changed_names, names_in
 from .reads import Missing, kept
@@ -38,10 +39,16 @@ def needed(statements: Sequence[ast.stmt], names: set[str], keeps_effects: bool 
             found += [ast.copy_location(ast.With(statement.items, body), statement)] if body else []
             continue
         changed, can_raise = changed_names([statement]), isinstance(statement, ast.If | ast.Raise)
-        if _written(statement) & names or changed & names or (keeps_effects and (changed or can_raise)):
+        has_effect = changed or can_raise or calls_updating_op(statement)
+        if _written(statement) & names or changed & names or (keeps_effects and has_effect):
             found.append(statement)
             names |= names_in([statement])
     return found[::-1]
+
+
+def calls_updating_op(statement: ast.stmt) -> bool:
+    names = (node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+    return any(op.mutates for op in filter(None, map(library.built_in().get, names)))
 
 
 def _written(statement: ast.stmt) -> set[str]:

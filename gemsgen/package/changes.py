@@ -86,6 +86,9 @@ def _differences(built: Mapping[str, manifest.Entry], specs: Mapping[str, Spec])
             continue
         # What only the compiler can find out about an op follows from the rest.
         now = manifest.entry(spec, op.outputs, op.summed, op.random)
+        passed = set(op.mutates) - spec.formula.assigned()  # to ops that update them
+        if passed and passed | set(now.mutates) == set(op.mutates):
+            now = replace(now, mutates=op.mutates)
         if op.messages is None:
             now = replace(now, messages=None, takes_numbers=None)
         if _meaning(now) != _meaning(op):

@@ -19,7 +19,7 @@ from ..spec import library, signature
 from ..spec.carets import warn_of_carets
 from ..spec.inlined_size import check_inlined_sizes
 from ..spec.op_spec import Spec
-from ..translate.translation import reporting
+from ..translate.translation import Translation, reporting
 from . import manifest
 from .layers import render_layers
 from .runtime_copy import LISTS, runtime_files
@@ -70,10 +70,16 @@ def _programs(specs: Mapping[str, Spec], errors: SpecErrors) -> Iterator[tuple[S
     """Yields each op that translates, with its forward and backward passes."""
     own, built_in = library.by_any_name(specs), library.built_in()
     skipped: set[str] = set()  # the callers of an op with a mistake, which would only repeat it
+    updating = library.callers_of(
+        [name for name, op in (*own.items(), *built_in.items()) if op.mutates], specs
+    )
     with errors.gathering():
         check_inlined_sizes(own, built_in)  # stops every op, as any could call the op that is too big
         for spec in (spec for spec in specs.values() if spec.name not in skipped):
             try:
+                if spec.name in updating:  # only a translation shows which of its arguments those ops update
+                    first = Translation(own[spec.name], own, built_in)
+                    spec, own = first.spec, dict(first.own)
                 yield spec, program_of(spec, own, built_in)
             except SpecError as error:
                 errors.add(error)

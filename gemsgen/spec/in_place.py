@@ -244,7 +244,7 @@ _Memory = Mapping[str, set[str | ast.expr]]
 
 
 def _held(memory: _Memory, value: ast.expr, through_casts: bool) -> set[str | ast.expr]:
-    return {held for source in _sources(value, through_casts) for held in memory.get(source, {source})}
+    return {held for source in names_behind(value, through_casts) for held in memory.get(source, {source})}
 
 
 def _either(first: _Memory, second: _Memory) -> dict[str, set[str | ast.expr]]:
@@ -252,7 +252,7 @@ def _either(first: _Memory, second: _Memory) -> dict[str, set[str | ast.expr]]:
 
 
 def _is_cast_of_name(value: ast.expr) -> bool:
-    return any(may_copy(each) and any(_sources(each, True)) for each in sources_of(value))
+    return any(may_copy(each) and any(names_behind(each, True)) for each in sources_of(value))
 
 
 def may_copy(node: ast.expr) -> bool:
@@ -301,9 +301,9 @@ def changed_name(node: ast.AST) -> str | None:
     """The name whose tensor this node changes in place, if there is one."""
     match node:
         case ast.AugAssign(target=changed) | ast.Assign(targets=[ast.Subscript() as changed]):
-            return next(_sources(changed), None)
+            return next(names_behind(changed), None)
         case ast.expr() if owner := _changed_by(node):
-            return None if (name := next(_sources(owner), None)) in ("torch", "F") else name
+            return None if (name := next(names_behind(owner), None)) in ("torch", "F") else name
     return None
 
 
@@ -317,7 +317,7 @@ def is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.startswith("_")
 
 
-def _sources(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
+def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
     """The names whose memory a value may share."""
     for source in sources_of(expression):
         match source:
@@ -325,7 +325,7 @@ def _sources(expression: ast.expr, through_casts: bool = False) -> Iterator[str]
                 yield name
             case ast.Call(func=ast.Attribute(attr=name)) if may_copy(source):
                 if through_casts or name == "contiguous":
-                    yield from _sources(operand_of(source), through_casts)
+                    yield from names_behind(operand_of(source), through_casts)
 
 
 def sources_of(expression: ast.expr) -> Iterator[ast.expr]:

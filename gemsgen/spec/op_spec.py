@@ -34,6 +34,8 @@ KEYS = tuple(
     " shapes takes_numbers tolerance layer attributes".split()
 )
 
+NEVER_ASSIGNED = "the formula never assigns to {0}; give its new value as `{0} = ...`"
+
 T = TypeVar("T")
 
 
@@ -79,11 +81,27 @@ class Spec:
     # Without the `mutates` key these are () and 0.
     mutates: tuple[str | None, ...] = ()
     returned: int = 0
+    passed: tuple[str, ...] = ()  # those of `mutates` that are updated by ops which the formula calls
     foreach: bool = False
     takes_numbers: bool = False
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the shapes that tensors are validated on
     answer: str = ""  # if the formula ends in item(): the code that gives the Python value, as "{0}.item()"
     layer: Layer | None = None
+
+    @property
+    def as_written(self) -> Formula:
+        """The formula without the outputs that `mutates` has added."""
+        if self.returned == len(self.mutates):
+            return self.formula
+        assert isinstance(whole := self.formula.result, ast.Tuple)
+        first, *others = outputs = whole.elts[: self.returned]
+        return replace(self.formula, result=ast.copy_location(ast.Tuple(outputs), whole) if others else first)
+
+    @property
+    def may_skip_updates(self) -> bool:
+        """Whether only a call can tell which arguments it updates, as when one of them can be None."""
+        has_optional = any(each.optional and each.name in self.mutates for each in self.parameters)
+        return bool(self.passed) or (has_optional and not (self.foreach or self.promotion or self.grad))
 
     def is_copy_of(self, other: Spec | None) -> bool:
         """Whether both have the same parameters, and the same formula or the same `reference`.
@@ -168,6 +186,14 @@ def parse_spec(table: Any, origin: Origin) -> Spec:
     )
 
 
+def with_passed(spec: Spec, name: str, is_unrecorded: bool) -> Spec:
+    """The spec, once it is known that an op which the formula calls updates this argument."""
+    formula = spec.as_written
+    formula = replace(formula, unrecorded=formula.unrecorded - {name} | {*[name] * is_unrecorded})
+    formula, mutates, returned = _mutating(spec.parameters, formula, [*filter(None, spec.mutates), name])
+    return replace(spec, formula=formula, mutates=mutates, returned=returned, passed=(*spec.passed, name))
+
+
 def _formula(value: Any, origin: Origin, parameters: tuple[Parameter, ...]) -> Formula:
     if isinstance(value, Formula):
         return value
@@ -202,13 +228,17 @@ def _without_item(formula: Formula) -> tuple[Formula, str]:
 
 def _mutated(value: Any, parameters: tuple[Parameter, ...], formula: Formula) -> tuple[str, ...]:
     tensors = [parameter.name for parameter in parameters if parameter.can_be_tensor]
-    assigned = formula.assigned()
+    calls = [node for node in formula.nodes() if isinstance(node, ast.Call)]
+    # A call may update its argument, which only `translate/` can tell.
+    given = [each for call in calls for each in (*call.args, *(word.value for word in call.keywords))]
+    given += [call.func.value for call in calls if isinstance(call.func, ast.Attribute)]
+    assigned = formula.assigned() | {each.id for each in given if isinstance(each, ast.Name)}
     names = tuple(dict.fromkeys(map(_name, _words(value))))
     for name in names:
         if name not in tensors:
             raise Mistake(unknown("tensor parameter", name, tensors))
         if name not in assigned:
-            raise Mistake(f"the formula never assigns to {name}; give its new value as `{name} = ...`")
+            raise Mistake(NEVER_ASSIGNED.format(name))
     return names
 
 

@@ -30,6 +30,7 @@ from . import (
     random_functions,
     reducing_functions,
     rolling,
+    updates,
     views,
 )
 from .builder import COMPUTE_FIRST, Builder
@@ -51,7 +52,7 @@ _AROUND = "end the op before it, and pass its result to a second op"
 _REFUSED = {
     name: reason
     for names, reason in {
-        "batch_norm bmm conv1d conv2d dot einsum embedding index_select mm outer pad"
+        "bmm conv1d conv2d dot einsum embedding index_select mm outer pad"
         " scatter tril triu": f"is neither pointwise nor a reduction; {COMPUTE_FIRST}",
         "argsort kthvalue median mode msort nanmedian quantile sort topk": (
             f"needs a row in order, and a kernel can only reduce it; {COMPUTE_FIRST}, or {_AROUND}"
@@ -92,6 +93,7 @@ class Ops:
         self._is_hidden = False  # see `hidden_from_autocast`
         self._inlined: dict[tuple[Any, ...], Values] = {}
         self.inlined: dict[Spec, None] = {}  # each op whose formula has been translated
+        self.updates: dict[Spec | None, dict[str, Value]] = {}  # by the calls in each op's current statement
 
     def is_torchs(self, spec: Spec) -> bool:
         """Whether the op is one of torch's functions: a built-in op, or a user's copy of one."""
@@ -163,13 +165,13 @@ class Ops:
         if isinstance(target, Spec):
             if all(each.name != "inplace" for each in target.parameters) and "inplace" in keywords:
                 self._require_out_of_place(callee.name, keywords.pop("inplace"))
-            if target.mutates or target.answer:
-                reason = "changes tensors in place" if target.mutates else "waits for the GPU"
-                raise Mistake(f"{target.name} {reason}, so a formula cannot call it")
+            if target.answer:
+                raise Mistake(f"{target.name} waits for the GPU, so a formula cannot call it")
+            updates.check_can_be_called(target)
             given = self._bind(callee.name, target.parameters, args, keywords)
             if target.promotion and self.is_torchs(target):
                 given |= self._operands(callee.step, target.name, given, target.promotion[0].arguments)
-            return self.inline(target, given)
+            return self._updating(callee, target, given) if target.mutates else self.inline(target, given)
         if isinstance(target, Intrinsic) and (first := target.sizes_from) is not None and args[first + 1 :]:
             args = [*args[:first], self.builder.several(args[first:])]
         if not (isinstance(target, Intrinsic) and target.variadic and len(args) > 1 and not keywords):
@@ -187,6 +189,16 @@ class Ops:
             else:
                 result = target.apply(self.builder, *args)
         return self._autocast(_SYNONYMS.get(callee.name, callee.name), result, named)
+
+    def _updating(self, callee: Callee, op: Spec, given: Mapping[str, Value]) -> Values:
+        """Inlines an op that has `mutates`, and notes its updates for the caller's statement."""
+        assert isinstance(results := self.inline(op, given), tuple)
+        pairs = zip(op.mutates, results, strict=True)
+        if made := {name: new for name, new in pairs if name and new.is_none is not self.host.true}:
+            assert callee.caller and isinstance(callee.step, ast.Call)
+            own = updates.passed(callee.caller, callee.step, op, made)
+            self.updates.setdefault(callee.caller, {}).update(own)
+        return results[: op.returned] if op.returned > 1 else results[0]
 
     def _operands(
         self, step: ast.expr | None, function: str, given: Mapping[str, Value], promoted: Sequence[str]

@@ -213,6 +213,34 @@ _GROUP_NORM_BY_CHANNEL = """
     base = _statistic(bases, 'sum', -1, True).flatten(1, 2)
     typed_as(offset * scale + base, input)
 """
+# One pass finds both moments, of the offsets from the mean of some 256 terms. That is near the true mean, so
+# the moments hardly cancel. Those terms lie halfway down an image, away from most of its padding. `scale` and
+# `base` are statistics, as above, and the views of the two sums make statistics of their gradients too.
+_CHANNEL_NORM = """
+    batch = 8 if dims[0] == 0 else None
+    each = 256 if dims[0] != 0 else 256 // max(min(input.shape[0], 8), 1)
+    rows = each // max(min(input.shape[-1], 32), 1)
+    top = max(input.shape[2] - rows, 0) // 2 if input.ndim > 3 else 0
+    sample = (
+        input[:256] if input.ndim <= 2
+        else input[:batch, :, :each] if input.ndim == 3
+        else input[:batch, :, top : top + rows, ..., :32]
+    )
+    shift = _cancelling(_statistic(sample / _count(sample, dims), 'sum', dims, True))
+    offset, count = input - shift, _count(input, dims)
+    channels = shift.shape[:2] + (1,)
+    drift = _statistic(offset, 'sum', dims, True).reshape(channels) / count
+    spread = _statistic(offset * offset, 'sum', dims, True).reshape(channels) / count - drift * drift
+    variance = where(spread < 0, 0, spread)
+    rstd = rsqrt(variance + eps)
+    scales = rstd if weight is None else rstd * weight.unsqueeze(-1)
+    bases = -drift * scales if bias is None else bias.unsqueeze(-1) - drift * scales
+    scale = _statistic(scales, 'sum', -1, True).reshape(shift.shape)
+    base = _statistic(bases, 'sum', -1, True).reshape(shift.shape)
+    mean, unbiased = shift.reshape(channels) + drift, variance * (count / max(count - 1, 1))
+    mean = where(abs(mean) == inf, nan, mean)  # wherever in the channel the infinity is
+    typed_as(offset * scale + base, input), mean.squeeze(-1), unbiased.squeeze(-1)
+"""
 _NORM = """
     x = floats(x, 'a norm', dtype)
     size = abs(x)
@@ -269,6 +297,7 @@ FUNCTIONS = {
     "any": _formula(
         "_as_truth(sum(as_tensor(input, dtype=torch.bool), dim, keepdim) != 0, input)", "input", **_ALONG
     ),
+    "channel_norm": _formula(_CHANNEL_NORM, "input", "dims", "weight", "bias", "eps"),
     "floats": row(_floats, "input", "name", dtype=None),
     "group_norm_by_channel": _formula(
         _GROUP_NORM_BY_CHANNEL, "input", "num_groups", weight=None, bias=None, eps=1e-5

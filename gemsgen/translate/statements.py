@@ -9,15 +9,30 @@ from ..errors import Mistake
 from ..ir import host_functions as functions
 from ..ir.graph import Code
 from ..spec.contexts import NO_AUTOCAST, context_of
-from . import intrinsics, overwriting, views
+from . import intrinsics, overwriting, updates, views
 from .expressions import Scope
 from .values import Value
 from .variables import Either, Values
 
 
 def run(scope: Scope) -> Values:
+    op, arguments = scope.spec, dict(scope.variables)
     _block(scope, scope.formula.body)
-    return scope.result(scope.formula.result)
+    if not (op and op.mutates and scope.formula is op.formula) or (scope.is_own and not op.may_skip_updates):
+        return scope.result(scope.formula.result)
+    outputs = getattr(op.formula.result, "elts", [op.formula.result])
+    values = {each: scope.value(each) for each, name in zip(outputs, op.mutates, strict=True) if not name}
+    _update_arguments(scope)
+    for each, name in zip(outputs, op.mutates, strict=True):
+        if name and isinstance(argument := arguments[name], Value):
+            values[each] = updates.of(scope.builder, op, name, argument, scope.variables[name])
+    return tuple(values[each] for each in outputs)
+
+
+def _update_arguments(scope: Scope) -> None:
+    """Makes the updates of the ops that a statement has called."""
+    for name, update in scope.ops.updates.pop(scope.spec, {}).items():
+        scope.variables[name] = updates.applied(scope.builder, update, scope.variables[name])
 
 
 def _block(scope: Scope, statements: Sequence[ast.stmt]) -> bool:
@@ -43,6 +58,7 @@ def _block(scope: Scope, statements: Sequence[ast.stmt]) -> bool:
                 scope.assign(name, intrinsics.unrecorded(builder, whole, written))
             case ast.Assign(targets=[target], value=value):
                 _assign(scope, target, value)
+        _update_arguments(scope)
     return True
 
 

@@ -12,8 +12,8 @@ from ..ir import dtypes, program
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, Node, reachable
 from ..spec.formula import Formula
-from ..spec.op_spec import Spec
-from . import complex_numbers, projections, statements, view_pushdown
+from ..spec.op_spec import NEVER_ASSIGNED, Spec
+from . import complex_numbers, projections, statements, updates, view_pushdown
 from .builder import Builder
 from .callees import Ops
 from .complex_numbers import IsPair
@@ -38,9 +38,10 @@ class Translation:
     ) -> None:
         """Translates `spec`. `own` holds the ops of the same build; both mappings go by name and alias.
 
-        `known` has facts to start with, as `Builder.facts` holds them.
+        `known` has facts to start with, as `Builder.facts` holds them. If the ops that the formula calls
+        update its arguments, `self.spec` and `self.own` say so afterwards.
         """
-        self.spec, self._own, self._built_in = spec, own, built_in
+        self.spec, self.own, self._built_in = spec, own, built_in
         facts = dict(known)
         with reporting(spec):
             while True:
@@ -49,6 +50,10 @@ class Translation:
                     break
                 except Retranslate as news:
                     facts.update(news.facts)
+                except updates.Undeclared as news:
+                    known_now = {news.spec.name: news.spec}
+                    self.spec = known_now.get(spec.name, self.spec)
+                    self.own = {name: known_now.get(op.name, op) for name, op in self.own.items()}
         builder = self.builder
         parameters = [value.type for value in self.arguments.values()]
         parameters += [builder.graph.node(Code.PARAMETER, value=program.KEY)] if builder.draws else []
@@ -68,7 +73,7 @@ class Translation:
 
     def _forward(self, facts: Mapping[Hashable, bool]) -> tuple[program.Result, ...]:
         spec, builder = self.spec, Builder(facts)
-        self.builder, self._ops = builder, Ops(builder, self._own, self._built_in, self.evaluate)
+        self.builder, self._ops = builder, Ops(builder, self.own, self._built_in, self.evaluate)
         pairs = [each for each in spec.parameters if facts.get(IsPair(each.name))]
         if pairs and (spec.foreach or spec.mutates or spec.promotion or spec.grad):
             raise Mistake("an op with a complex argument has no `foreach`, `mutates`, `promotion` or `grad`")
@@ -83,7 +88,13 @@ class Translation:
             builder.names.own[parts[1].type] = f"{name}_imag"
             scope[name] = complex_numbers.pair(builder, *parts, maybe_real=frozenset([name]))
         result = self._ops.inline(spec, scope)
-        self.results = list(map(self._checked, result if isinstance(result, tuple) else (result,)))
+        values = list(result) if isinstance(result, tuple) else [result]
+        for index, target in enumerate(spec.mutates):
+            if target and target not in (*spec.passed, *spec.formula.assigned()):
+                raise spec.origin.at("mutates").error(NEVER_ASSIGNED.format(target))
+            if target and spec.may_skip_updates:
+                values[index] = updates.as_result(builder, values[index])
+        self.results = list(map(self._checked, values))
         if wanted := builder.halves.wanted():
             raise Retranslate(wanted)
         results = tuple(map(self._result, range(len(self.results))))
@@ -111,7 +122,7 @@ class Translation:
         return tuple(
             (op.name, position)
             for op in self._ops.inlined
-            for position, node in enumerate(op.formula.nodes())
+            for position, node in enumerate(op.as_written.nodes())
             if IsRounded(node) in facts
         )
 
@@ -141,7 +152,8 @@ class Translation:
         name = f"out{index}" if self.results[1:] else "out"
         if target := self.spec.mutates and self.spec.mutates[index]:
             name = f"new_{target}"
-            builder.types.note_broadcasts(value.type, to=self.arguments[target].type)
+            if not self.spec.may_skip_updates:
+                builder.types.note_broadcasts(value.type, to=self.arguments[target].type)
         builder.names.own.setdefault(value.type, name)
         for position, piece in enumerate(pieces):
             builder.names.hints.setdefault(piece.value, f"{name}_part{position}" if pieces[1:] else name)

@@ -7,6 +7,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -15,12 +16,13 @@ import torch.nn.functional as F
 
 from ..errors import Origin
 from ..package.manifest import FILE, Entry
+from ..spec import library
 from ..spec.contexts import NO_GRAD, context_of
 from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
 from ..translate.callees import has_function
-from . import eager_products, eager_reductions
+from . import compare, eager_products, eager_reductions, samples
 from .eager_functions import (
     CLAMPS,
     EXTRAS,
@@ -161,15 +163,20 @@ class EagerFormulas:
             outputs = results[0] if results else self._formula(op, arguments)
         if op.answers:
             return (as_twin(outputs[0]),)
-        names = result_names(op)
-        return tuple(_written(arguments[n], v) if n else v for n, v in zip(names, outputs, strict=True))
+        pairs = zip(result_names(op), outputs, strict=True)
+        return tuple(
+            _written(op, n, arguments[n], v) if n else v
+            for n, v in pairs
+            if not n or arguments[n] is not None
+        )
 
     def plain(self, op: Entry, arguments: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """Runs the formula as a model's own code would, without the op's checks or its `promotion`."""
         self._needs_values = True
         results = real_of(self._results(op, self.twins(arguments)))
         for name, value in zip(op.mutates, results[op.outputs :], strict=True):
-            arguments[name].copy_(value)
+            if arguments[name] is not None:
+                arguments[name].copy_(value)
         return tuple(
             arguments[n] if n else v for n, v in zip(result_names(op), results[: op.outputs], strict=False)
         )
@@ -302,7 +309,7 @@ class EagerFormulas:
     def _viewed(self, function: Callable[..., Any], whole: Any, *key: Any) -> Any:
         return self._rounding.viewed(whole, self._both(function, [whole, *key], {}))
 
-    def _evaluate(self, op: Entry, node: ast.expr, scope: Mapping[str, Any]) -> Any:
+    def _evaluate(self, op: Entry, node: ast.expr, scope: dict[str, Any]) -> Any:
         def inner(child: ast.expr) -> Any:
             return self._evaluate(op, child, scope)
 
@@ -351,10 +358,30 @@ class EagerFormulas:
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 return inner(body if inner(test) else orelse)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name) as function):
-                owner = inner(function.value) if isinstance(function, ast.Attribute) else None
-                keywords = {keyword.arg or "": inner(keyword.value) for keyword in node.keywords}
-                return self._called(op, node, owner, name, several(node.args), keywords)
+                with self._updating(op, node, name, scope):
+                    owner = inner(function.value) if isinstance(function, ast.Attribute) else None
+                    keywords = {keyword.arg or "": inner(keyword.value) for keyword in node.keywords}
+                    return self._called(op, node, owner, name, several(node.args), keywords)
         raise AssertionError(f"the compiler accepted {ast.unparse(node)}, which is not handled here")
+
+    @contextmanager
+    def _updating(self, op: Entry, call: ast.Call, name: str, scope: dict[str, Any]) -> Iterator[None]:
+        """Gives a call copies of the arguments that it may update. One that changes takes over the name."""
+        own, torchs = (each and each.mutates for each in (self._ops.get(name), library.built_in().get(name)))
+        given = {getattr(each, "id", "") for each in (*call.args, *(word.value for word in call.keywords))}
+        given.add(getattr(getattr(call.func, "value", None), "id", ""))  # the object of a method
+        before = {
+            key: scope[key]
+            for key in op.mutates
+            if (own or torchs) and key in given and type(scope[key]) is Twin
+        }
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not torchs):
+            scope |= {key: Twin(old.real.clone(), old.wide.clone()) for key, old in before.items()}
+        yield
+        for key, old in before.items():
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not torchs):
+                is_same = not scope[key].wide._version and compare.same(scope[key].wide, old.wide).all()
+                scope[key] = old if is_same else _unrecorded(old, scope[key])
 
     def _as_step(
         self, op: Entry, node: ast.expr, name: str, operands: Sequence[Any], run: Callable[..., Any]
@@ -441,7 +468,12 @@ class EagerFormulas:
             given = {p.name: p.default for p in callee.parameters if p.default is not REQUIRED}
             given |= dict(zip((p.name for p in callee.parameters), args, strict=False)) | keywords
             results = self._apply(callee, {p.name: given[p.name] for p in callee.parameters})
-            return results if len(results) > 1 else results[0]
+            updated = (given[key] for key in callee.mutates if given[key] is not None)
+            for target, update in zip(updated, results[callee.outputs :], strict=True):
+                if update.wide is not target.wide:
+                    target.wide.copy_(self._cast(Twin(update.wide, update.wide), target.real.dtype).wide)
+                    target.real.copy_(update.wide)
+            return results[: callee.outputs] if callee.outputs > 1 else results[0]
         function = (python and getattr(math, name, None)) or function
         assert function is not None
         if name == "arange":
@@ -499,7 +531,8 @@ class EagerFormulas:
         wides = list(map(wide_of, args))
         wide_keywords = {name: wide_of(value) for name, value in keywords.items()}
         plain = getattr(function, "args", [function])[0]
-        if self._least is torch.float64 or plain in REMAINDERS:
+        own = library.built_in().get(getattr(plain, "__name__", ""))  # an update would be lost in a copy
+        if (self._least is torch.float64 and not (own and own.mutates)) or plain in REMAINDERS:
             wides = list(map(unvectorized, wides))
         if plain in eager_products.FUNCTIONS:
             if not real.is_floating_point():
@@ -569,10 +602,12 @@ def _unrecorded(old: Twin, new: Twin) -> Twin:
         return Twin(real, wide)
 
 
-def _written(target: Any, value: Twin) -> Twin:
+def _written(op: Entry, name: str, target: Any, value: Twin) -> Twin:
     if not isinstance(target, Twin):
         raise Broken(TypeError, "an argument that is updated is no tensor")
-    if reason := why_not_in_place(target.real, value.real):
+    is_optional = any(each.optional and each.name == name for each in op.parameters)
+    is_skipped = value is target and (is_optional or name not in parsed(op.formula).assigned())
+    if not is_skipped and (reason := why_not_in_place(target.real, value.real)):
         raise Broken(RuntimeError, reason)
     return Twin(target.real, value.wide.to(target.wide.dtype), updated=True)
 
@@ -582,8 +617,7 @@ def why_not_in_place(target: torch.Tensor, result: torch.Tensor) -> str | None:
         return "the argument that is written to is broadcast"
     if not torch.can_cast(result.dtype, target.dtype):
         return "the result cannot be cast to the dtype of the argument that it is written to"
-    repeats = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True))
-    return "the argument that is written to overlaps itself" if repeats and target.numel() else None
+    return "the argument that is written to overlaps itself" if samples.overlaps_itself(target) else None
 
 
 def _attribute(owner: Any, name: str) -> Any:

@@ -113,9 +113,20 @@ def _by_float32_sixth(own: Callable[..., Any], input: Any, *args: Any, **keyword
     return result
 
 
+def _without_infinite_mean(own: Callable[..., Any], input: Any, *args: Any, **keywords: Any) -> Any:
+    """A channel with an infinity has an infinite mean on a CPU. On CUDA that is NaN, unless it comes last."""
+    mean = args[0] if args else keywords.get("running_mean")
+    was_finite = None if mean is None else mean.isfinite()
+    result = own(input, *args, **keywords)
+    if mean is not None and (became_infinite := mean.isinf() & was_finite).any():
+        mean.data[became_infinite] = torch.nan  # unseen by autograd
+    return result
+
+
 # What takes the place of each of torch's functions that gives other values on a CPU than on CUDA.
 AS_ON_CUDA: dict[Callable[..., Any], Callable[..., Any]] = {
     **{own: partial(_by_float32_sixth, own) for own in (F.hardsigmoid, F.hardswish)},
+    **{own: partial(_without_infinite_mean, own) for own in (F.batch_norm, F.instance_norm)},
     F.softshrink: partial(_holding_bounds, "softshrink", F.softshrink),
     F.threshold: partial(_holding_bounds, "threshold", F.threshold),
     torch.ops.aten.threshold_backward: partial(

@@ -52,6 +52,8 @@ def reduction_of(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) ->
         dims = min(1, terms.ndim - 1)
     elif name in ("group_norm", "group_norm_by_channel"):
         dims = range(1, terms.ndim)
+    elif name in ("batch_norm", "instance_norm"):
+        dims = [*[0] * (name == "batch_norm"), *range(2, terms.ndim)]
     elif name.endswith(("_loss", "_entropy", "_logits", "kl_div")):
         dims = None
     else:
@@ -91,6 +93,19 @@ def _group_norm_by_channel(input: torch.Tensor, *args: Any, **keywords: Any) -> 
     return torch.empty_like(input, dtype=result.dtype).copy_(result)
 
 
+def _channel_norm(input: torch.Tensor, dims: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
+    centered, variance = _moments(input, dims)
+    result, channels = centered * torch.rsqrt(variance + eps), variance.shape[1:]
+    result = result if weight is None else result * weight.reshape(channels)
+    result = result if bias is None else result + bias.reshape(channels)
+    mean = input.mean(dims, True).flatten(1)
+    return (
+        result.to(input.dtype),
+        mean.masked_fill(mean.isinf(), math.nan),
+        input.var(dims, keepdim=True).flatten(1),
+    )
+
+
 def _softmax_shift(input: torch.Tensor, dim: Any, keepdim: bool = True) -> torch.Tensor:
     if not input.numel():
         return torch.full_like(input.sum(dim, keepdim=True), -math.inf)
@@ -110,6 +125,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: partial(_with_mean, name) for name in ("std_mean", "var_mean")
 }
 PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "channel_norm": _channel_norm,
     "floats": _floats,
     "group_norm_by_channel": _group_norm_by_channel,
     "is_channels_last": lambda input: suggest_memory_format(input) is not torch.contiguous_format,

@@ -16,7 +16,7 @@ from ..errors import GemsgenError
 from ..package.manifest import Entry
 from ..spec.signature import REQUIRED
 from . import compare, samples
-from .eager_formula import REMAINDERS, EagerFormulas, unvectorized
+from .eager_formula import REMAINDERS, Broken, EagerFormulas, unvectorized
 from .eager_functions import AS_ON_CUDA, default_dtype, with_held_bounds
 from .eager_reductions import Reduction
 from .roundoff import Roundoff
@@ -230,8 +230,8 @@ class Oracle:
 
     def _call_reference(self, arguments: Arguments, reference: Callable[..., Any] | None = None) -> Results:
         assert self._reference is not None
-        updated = {name: samples.copied(arguments[name]) for name in self.op.mutates}
-        arguments = {**arguments, **updated}
+        updated = samples.copies_of(arguments, self.op.mutates)
+        before, arguments = arguments, {**arguments, **updated}
         reference = reference or self._reference
         # In F.softmax, another parameter stands before `dtype`.
         usual = tuple(replace(p, keyword_only=True) if "dtype" in p.types else p for p in self.op.parameters)
@@ -244,6 +244,9 @@ class Oracle:
         results = tuple(results) if isinstance(results, tuple | list) else (results,)
         if not all(map(torch.is_tensor, results)):
             raise TypeError(f"{self.op.reference} returns no tensor; name a function, such as F.silu")
+        for name, new in updated.items():  # torch's batch norm does not check this
+            if samples.overlaps_itself(new) and not compare.same(new, before[name]).all():
+                raise Broken(RuntimeError, "the argument that is written to overlaps itself")
         return (*results, *updated.values())
 
 

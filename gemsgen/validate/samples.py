@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -143,6 +144,16 @@ def random_values(dtype: torch.dtype, domain: Domain, count: int, seed: int) -> 
 
 def storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in pairs)
+
+
+def copies_of(arguments: Mapping[str, Any], names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """A copy of each of the named arguments that is a tensor."""
+    return {name: copied(arguments[name]) for name in names if torch.is_tensor(arguments[name])}
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:

@@ -146,13 +146,13 @@ class Trial:
 
     def call(self, name: str, arguments: Arguments, *last: Any, **extra: Any) -> Results:
         """Calls the op, and returns its results and then the arguments that it updates, which are copies."""
-        updated = {n: samples.copied(arguments[n]) for n in self._op.mutates if torch.is_tensor(arguments[n])}
+        updated = samples.copies_of(arguments, self._op.mutates)
         try:
             results = call(getattr(self._ops, name), self._op, {**arguments, **updated}, *last, **extra)
         except Exception as error:
             raise Fault(f"it raised {type(error).__name__}: {error}") from error
         for key, new in updated.items():
-            if not new.requires_grad:
+            if not (new.requires_grad or samples.overlaps_itself(new)):
                 outside = samples.copied(new).copy_(arguments[key])
                 _check_untouched({key: samples.storage(outside)}, arguments, "it wrote outside the view of")
         if self._op.answers and not torch.is_tensor(results):

@@ -30,17 +30,17 @@ def test_the_report_has_the_regions_and_a_profile_shows_them():
 
 
 def test_every_step_that_is_left_out_has_a_reason_and_counts_in_the_share():
-    def function(x, mean, variance):
-        return F.relu(F.batch_norm(x, mean, variance, training=True)).cumsum(0).sin() * 2
+    def function(x, index):
+        return F.relu(x.put(index, x[0])).cumsum(0).sin() * 2
 
-    found = gemsgen.scan(function, randn(8, 4), randn(4), randn(4))
+    found = gemsgen.scan(function, randn(8, 4), torch.arange(4, device=DEVICE))
     assert {each.step: each.reason for each in found.left_out} == {
-        "batch_norm": "a formula has no such function",
+        "put": "a formula has no such function",
         "cumsum": "a formula has no such function",
         "relu": "an op would save no bytes",
     }
-    # Five steps each read and write 128 bytes, and batch norm reads its statistics too.
-    assert (found.fused_bytes, found.total_bytes) == (512, 1312) and "hold 39%" in repr(found)
+    # Five steps each read and write 128 bytes, and `put` reads its indices and values too.
+    assert (found.fused_bytes, found.total_bytes) == (512, 1328) and "hold 39%" in repr(found)
 
 
 def test_a_projection_is_no_part_of_the_share(monkeypatch):

@@ -93,7 +93,7 @@ def test_complex_input_gets_eagers_answer_or_is_refused_as_in_torch(ops, monkeyp
     }  # fmt: skip
     try:
         expected = oracle.in_eager(arguments)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, ValueError):
         with pytest.raises((RuntimeError, TypeError)):
             call(getattr(ops, name), OPS[name], arguments)
     else:

@@ -139,6 +139,7 @@ def test_numbers_in_tensors(subject):
         pytest.skip("it takes no number")
     expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
     sizes = ("dim", "keepdim", "num_groups", "group_size", "interleaved", "unsqueeze_dim")
+    sizes += ("training", "use_input_stats") if subject.op.mutates else ()  # these decide what is updated
     for kept in ([], sizes):  # a size has to be read
         plain = subject.arguments
         subject.arguments = plain | {name: in_tensor(plain[name]) for name in numbers if name not in kept}

@@ -175,6 +175,7 @@ class _Passes:
         shared_launches.share_casts(graph, self._settings.devices)
         in_place.reuse_memory(graph)
         shared_launches.share_counts(graph)
+        shared_launches.share_updates(graph)
         strides.keep_traced(graph, result_count)
         return running.function_of(module, graph)
 

@@ -1,4 +1,4 @@
-"""Makes one launch of many small ones: of weights' casts, of the ops' random keys, and of counters."""
+"""Makes one launch of many small ones: of weights' casts, the ops' random keys, counters and updates."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import editing, examples
 from ..steps import IS_PURE
+from . import memory
 
 aten = torch.ops.aten
 # A larger weight keeps the GPU busy by itself. The limit of a group bounds the casts that are held early.
@@ -73,6 +74,36 @@ def share_counts(graph: Graph) -> None:
         with graph.inserting_before(graph.output_node()):
             graph.call_function(aten._foreach_add_.Scalar, ([node.args[0] for node in counts], 1))
         editing.erase_unused(graph, counts)
+
+
+def share_updates(graph: Graph) -> None:
+    """An op gives new running statistics, which are each copied to their buffer as the pass ends."""
+    groups: dict[Any, list[Node]] = {}
+    owner_of, position = memory.owners(graph), {node: index for index, node in enumerate(graph.nodes)}
+    readers = memory.readers(owner_of)
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target, source = node.all_input_nodes[0], node.all_input_nodes[-1]
+        old, new = examples.of(target), examples.of(source)
+        # The copy can wait if no later step touches either tensor.
+        later = [
+            each
+            for own in (target, source)
+            for each in readers[owner_of[own]]
+            if position[each] > position[node]
+        ]
+        if target.op == "placeholder" and not (later or node.users or examples.why_no_kernel([old, new])):
+            if (
+                old.ndim == 1
+                and (old.dtype, old.device) == (new.dtype, new.device)
+                and examples.have_same_layout(old, new)
+            ):
+                groups.setdefault((old.dtype, old.device), []).append(node)
+    for group in (group for group in groups.values() if group[1:]):
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(
+                aten._foreach_copy_.default, tuple([node.args[i] for node in group] for i in (0, 1))
+            )
+        editing.erase_unused(graph, group)
 
 
 def share_blanks(graph: Graph) -> None:

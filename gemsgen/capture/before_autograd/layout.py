@@ -117,8 +117,10 @@ def _converted(convolution: Node, operand: Node) -> Node:
 
 
 def _kept_through_norm(node: Node) -> set[Node]:
-    """On a GPU, torch's group norm gives a contiguous result. Returns any step that restores the layout."""
-    image = examples.of(node.args[0]) if node.target is F.group_norm and node.args else None
+    """Torch's group and instance norms can give contiguous results. Returns any step that undoes that."""
+    image = (
+        examples.of(node.args[0]) if node.target in (F.group_norm, F.instance_norm) and node.args else None
+    )
     if image is None or not examples.is_channels_last(image) or examples.is_channels_last(examples.of(node)):
         return set()
     new = editing.insert_after(node, "contiguous", memory_format=_LAST)

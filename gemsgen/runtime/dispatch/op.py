@@ -79,6 +79,10 @@ class Op:
             results = self._without_shortcut(form, tuple(arguments), Mode.DIRECT)
         return results if type(results) is tuple else (results,)
 
+    def run_and_update(self, arguments: tuple[Any, ...]) -> Any:
+        """Runs a call of an op with `mutates`, if only the call can tell which arguments it updates."""
+        return self._router.call_and_update(arguments)
+
     def _new_run(self) -> Callable[[Sequence[Any]], tuple[torch.Tensor, ...]]:
         """A `run_directly` with shortcuts of its own, for one kind of call in a compiled graph."""
         twin = copy.copy(self)
@@ -122,12 +126,8 @@ class Op:
                     " after it has changed the first; clone() one of them"
                 )
         for position, each in enumerate(outs):
-            if not isinstance(each, torch.Tensor):
-                name = op.parameters[self._targets[position]].name if mode is Mode.IN_PLACE else "out"
-                raise TypeError(
-                    f"{op.name}(): argument '{name}' is written to, so it must be a"
-                    f" Tensor, not {type(each).__name__}"
-                )
+            name = op.parameters[self._targets[position]].name if mode is Mode.IN_PLACE else "out"
+            routing.check_is_tensor(op, name, each)
         return outs
 
 

@@ -33,6 +33,14 @@ def is_needed(tensors: Sequence[torch.Tensor]) -> bool:
     return _needs_library_op(tensors) or torch_private.is_transformed() or _is_recorded(tensors)
 
 
+def check_is_tensor(op: Definition, name: str, written: Any) -> None:
+    if not isinstance(written, torch.Tensor):
+        raise TypeError(
+            f"{op.name}(): argument '{name}' is written to, so it must be a"
+            f" Tensor, not {type(written).__name__}"
+        )
+
+
 @dataclass(frozen=True)
 class Router:
     """Takes one op's calls through the part of PyTorch that has to see them."""
@@ -130,6 +138,29 @@ class Router:
             torch_private.call_in_graph(_on_shards, self.library_op.name, given), outs, in_place
         )
 
+    def call_and_update(self, arguments: Sequence[Any]) -> Any:
+        """Runs a call out of place, and copies each update to its argument, unless it has no elements."""
+        op = self.definition
+        found = self.run(tuple(self._kept_from_writes(arguments, self._saved_targets(arguments), True)))
+        results = list(found) if op.results > 1 else [found]
+        for index, target in enumerate(op.targets):
+            if target is not None:
+                if results[index].shape != (0,):
+                    check_is_tensor(op, op.parameters[target].name, arguments[target])
+                    self._write(index, results[index], arguments[target], in_place=True)
+                results[index] = arguments[target]
+        return tuple(results) if op.results > 1 else results[0]
+
+    def _saved_targets(self, arguments: Sequence[Any]) -> Tensors:
+        """The tensors that the op may update, and that autograd would save."""
+        op = self.definition
+        kinds = [type(value) for value in arguments if isinstance(value, torch.Tensor)]
+        is_plain = all([each in torch_private.PLAIN_OR_TRACED for each in kinds])
+        saves_all = torch_private.is_transformed() or not is_plain
+        read = [name for each in op.gradients for name in each.reads]
+        saved = [i for i in op.targets if i is not None and (saves_all or op.parameters[i].name in read)]
+        return tuple([arguments[i] for i in saved if isinstance(arguments[i], torch.Tensor)])
+
     def _on_shards(self, arguments: Sequence[Any]) -> Tensors:
         from . import distributed
 
@@ -177,12 +208,14 @@ class Router:
             if len(outs) != len(places):
                 raise TypeError(f"{op.name}(): argument 'out' must hold {len(places)} tensors")
             for index, out in zip(places, outs, strict=True):
-                result = results[index]
-                if index in op.unrecorded:
-                    result, out = result.detach(), out.detach()
-                out_arguments.copy_into(op.name, result, out, in_place)
+                self._write(index, results[index], out, in_place)
             results = tuple([outs[places.index(i)] if i in places else r for i, r in enumerate(results)])
         return results[0] if len(results) == 1 else results
+
+    def _write(self, index: int, result: torch.Tensor, out: torch.Tensor, in_place: bool) -> None:
+        if index in self.definition.unrecorded:
+            result, out = result.detach(), out.detach()
+        out_arguments.copy_into(self.definition.name, result, out, in_place)
 
 
 class _Recorded(torch.autograd.Function):

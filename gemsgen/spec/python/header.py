@@ -21,10 +21,13 @@ from .reader import FunctionReader
 
 # What a keyword of torch's functions says about the value that is passed for it.
 _BY_KEYWORD = {"dim": "int", "dtype": "dtype", "eps": "float", "keepdim": "bool", "training": "bool"}
+_BY_KEYWORD |= {"momentum": "float", "use_input_stats": "bool"}
 # The same for a position, where a method's first argument is its tensor.
 _BY_POSITION = {
     **{(name, 1): "int" for name in "chunk log_softmax mean softmax squeeze sum unsqueeze".split()},
     **{(name, 1): "Sequence[int]" for name in ("layer_norm", "rms_norm")},
+    **{(name, 5): "bool" for name in ("batch_norm", "instance_norm")},
+    **{(name, position): "float" for name in ("batch_norm", "instance_norm") for position in (6, 7)},
     ("group_norm", 1): "int",
     ("group_norm", 4): "float",
     ("layer_norm", 4): "float",
