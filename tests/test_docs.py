@@ -69,7 +69,7 @@ def test_calls(package_of, monkeypatch):
         "".join(blocks("ops.md", "python")),
         tomllib.loads("\n".join(path.read_text() for path in (ROOT / "specs").glob("*.toml"))),
     )
-    used = {name: built_in[name] for name in "add adamw gelu mul pow silu soft_cap".split()}
+    used = {name: built_in[name] for name in "add adamw batch_norm gelu mul pow silu soft_cap".split()}
     ops = package_of("\n".join([tomlkit.dumps(used), *blocks("ops.md", "toml")])).ops
     monkeypatch.setitem(sys.modules, "generated", sys.modules[ops.__package__])
     monkeypatch.setitem(sys.modules, "generated.optim", importlib.import_module(f"{ops.__package__}.optim"))

@@ -107,11 +107,12 @@ class Spec:
         """Whether both have the same parameters, and the same formula or the same `reference`.
 
         The reference counts so that a user's copy of a built-in op is still one after a release rewords that
-        op.
+        op. It does not count for an op with `mutates`, whose updates only its own formula can tell.
         """
         if other is None or self.parameters != other.parameters:
             return False
-        return self.formula.text == other.formula.text or "" != self.reference == other.reference
+        has_same_reference = "" != self.reference == other.reference and not other.mutates
+        return self.formula.text == other.formula.text or has_same_reference
 
 
 def parse_spec(table: Any, origin: Origin) -> Spec:

@@ -195,7 +195,8 @@ class Ops:
         assert isinstance(results := self.inline(op, given), tuple)
         pairs = zip(op.mutates, results, strict=True)
         if made := {name: new for name, new in pairs if name and new.is_none is not self.host.true}:
-            assert callee.caller and isinstance(callee.step, ast.Call)
+            if not (callee.caller and isinstance(callee.step, ast.Call)):
+                raise Mistake(f"{op.name}() updates an argument, which the op's `reference` does not")
             own = updates.passed(callee.caller, callee.step, op, made)
             self.updates.setdefault(callee.caller, {}).update(own)
         return results[: op.returned] if op.returned > 1 else results[0]

@@ -11,6 +11,7 @@ import gemsgen
 from gemsgen.errors import SpecError
 from gemsgen.package import changes
 from gemsgen.spec import library
+from gemsgen.spec.signature import spell
 
 SPECS = '''
 [observe]
@@ -105,6 +106,18 @@ def test_only_a_call_that_can_update_adds_to_mutates(package):
 def test_a_number_cannot_be_updated(package):
     with pytest.raises(TypeError, match="'total' is written to"):
         package.ops.count(randn(3), None, 0.0)
+
+
+def test_an_op_can_wrap_the_built_in_of_its_name(package_of):
+    parameters = library.built_in()["batch_norm"].parameters
+    op = package_of(f"""
+        [batch_norm]
+        signature = "{spell(parameters)}"
+        formula = "batch_norm({", ".join(each.name for each in parameters)})"
+        reference = "F.batch_norm"
+    """).ops.batch_norm
+    x, ours, eager = randn(4, 3), *torch.ones(2, 2, 3, device=DEVICE)
+    assert_close((op(x, *ours, training=True), ours), (F.batch_norm(x, *eager, training=True), eager))
 
 
 CALL = "F.batch_norm(x, mean, var, training=True)"
