@@ -137,6 +137,16 @@ def atanh_out(input: Tensor, out: Tensor) -> Tensor: ...
 def arctanh(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def arctanh_(input: Tensor) -> Tensor: ...
 def arctanh_out(input: Tensor, out: Tensor) -> Tensor: ...
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-05,
+) -> Tensor: ...
 def bias_dropout_add(
     x: Tensor,
     residual: Tensor,
@@ -637,6 +647,16 @@ def igamma_out(input: Tensor, other: Tensor, out: Tensor) -> Tensor: ...
 def igammac(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 def igammac_(input: Tensor, other: Tensor) -> Tensor: ...
 def igammac_out(input: Tensor, other: Tensor, out: Tensor) -> Tensor: ...
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-05,
+) -> Tensor: ...
 def isclose(
     input: Tensor,
     other: Tensor,

@@ -88,6 +88,11 @@ def device_type(*values: Value | None) -> str:
     return next(leading, placed[0]).device if placed else ""
 
 
+def integers(*bounds: int) -> tuple[int, ...]:
+    """Python's `range`, as a tuple."""
+    return tuple(range(*map(int, map(integer, bounds))))
+
+
 def dtype_of(value: Value) -> torch.dtype:
     return value.dtype if type(value) is Meta else _scalar_dtype(value.__class__)
 
@@ -212,6 +217,22 @@ def formatted(value: Meta, memory_format: str | None) -> Meta:
 def noise(key: Meta, like: Value, stream: int) -> Meta:
     """Random numbers in the shape of `like`. They are numbered in row-major order, whatever its strides."""
     return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, origin=Noise(stream))
+
+
+def stored(target: Meta, value: Value) -> Meta:
+    """`target` after an operation in place. If it was computed from scalars alone, `value` replaces it."""
+    return promote(value) if target.weak else target
+
+
+def check_stored(target: Meta, value: Value, any_cast: bool) -> None:
+    """Raises unless an operation in place can write `value` to `target`."""
+    target = stored(target, value)
+    if (shape := promote(target, value).shape) != target.shape:
+        raise RuntimeError(
+            f"an operation in place would write shape {list(shape)} to a tensor of shape {list(target.shape)}"
+        )
+    if not any_cast and KINDS.index(kind(dtype_of(value))) > KINDS.index(kind(target.dtype)):
+        raise RuntimeError(f"result type {dtype_of(value)} can't be cast to {target.dtype}, in place")
 
 
 def check_same_size(dtype: torch.dtype, value: Value) -> None:

@@ -67,4 +67,5 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
 int = partial(unknown.applied, Function(torch.sym_int, torch.trunc, builtins.int))
 float = partial(unknown.applied, Function(torch.sym_float, torch.positive, builtins.float))
+min = partial(_extreme, builtins.min, torch.sym_min, partial(_on_tensors, torch.minimum))
 max = partial(_extreme, builtins.max, torch.sym_max, partial(_on_tensors, torch.maximum))

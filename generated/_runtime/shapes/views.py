@@ -11,6 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from . import meta, strides, unknown, view_steps
 from .meta import Meta, is_channels_last, numel, shape
 from .strides import Ints
@@ -162,6 +164,13 @@ def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
     dim, tail = (rows, 1) if offset < 0 else (columns, 0)
     rest = _sliced(value.shape[dim], tail, abs(offset), None, 1) if offset else ()
     return View(value.shape, (Permute(0, order), *rest, Diagonal(0)))
+
+
+def blank(size: int | Ints) -> Meta:
+    """A contiguous tensor of that size, of which only the shape and the strides are used."""
+    if any(each < 0 for each in flat([size])):
+        raise RuntimeError(f"a new tensor cannot have a negative size, as in {size}")
+    return meta.contiguous(Meta(torch.bool, flat([size]), (), "a new tensor"))
 
 
 def cat(dim: int, *values: Any) -> Cat:
