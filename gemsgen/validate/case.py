@@ -10,6 +10,7 @@ import torch
 
 from ..package.manifest import Entry
 from . import row_values, samples
+from .eager_formula import Broken
 from .oracle import Oracle
 from .row_values import Indices
 from .samples import EXPANDED, LARGE, LAYOUTS, SHAPED
@@ -56,7 +57,7 @@ class Case:
                     view = views[position % len(views)]
                 storage = samples.random_values(dtype, domain, view.extent, position)
             if name in self.indices:
-                storage = self.indices[name].drawn(dtype, len(storage), position)
+                storage = self.indices[name].drawn(dtype, view, len(storage), position)
             elif self.values:
                 storage = row_values.patterned(self.values, view, storage, domain, position)
             if name in self.nonzero and name not in self.indices:
@@ -82,6 +83,16 @@ class Case:
 def tensor_names(op: Entry, arguments: Mapping[str, Any]) -> list[str]:
     """The parameters whose arguments stand for tensors."""
     return [p.name for p in op.parameters if p.can_be_tensor and isinstance(arguments[p.name], torch.dtype)]
+
+
+def is_defined(oracle: Oracle, case: Case) -> bool:
+    """False if an op that indexes must not get the case, as an index may be out of range or write twice."""
+    if not oracle.is_indexing:
+        return True
+    try:
+        return not oracle.writes_twice(case.build(oracle.op, torch.device("cpu")))
+    except Exception as error:
+        return isinstance(error, Broken)
 
 
 def error_of(oracle: Oracle, case: Case) -> Exception | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import row_cases, samples
-from .case import FORMS, GRADIENT, KINKS, SPECIAL, Case, error_of, tensor_names
+from .case import FORMS, GRADIENT, KINKS, SPECIAL, Case, error_of, is_defined, tensor_names
 from .eager_formula import accepts
 from .options import options as options_of
 from .oracle import Oracle
@@ -25,7 +25,8 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
     base, shapes = working.arguments, working.shapes
     tensors = tensor_names(op, base)
     # A mask or a shift count keeps its dtype while the other tensors' dtypes vary.
-    varied = [name for name in tensors if base[name] in samples.FLOATS] or tensors
+    varied = [name for name in tensors if base[name] in samples.FLOATS]
+    varied = varied or [name for name in tensors if name not in working.indices] or tensors
     usual = base[varied[0]]
 
     def typed(arguments: Mapping[str, Any], *dtypes: torch.dtype) -> dict[str, Any]:
@@ -38,8 +39,8 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
     if op.random:
         found = [Case(typed(base, dtype), "large") for dtype in accepted]
         found += [Case(arguments, "large", GRADIENT) for arguments in options]
-        if op.summed:
-            return row_cases.of_many_rows(oracle, found)
+        if oracle.has_sums:
+            return [case for case in row_cases.of_many_rows(oracle, found) if is_defined(oracle, case)]
         return found + [Case(each, layout, GRADIENT) for layout in LARGE for each in (base, *options[-2:])]
     layouts = list(SHAPED if shapes else LAYOUTS)
     found = [Case(typed(base, dtype), layout) for dtype in DTYPES for layout in ("contiguous", SPECIAL)]
@@ -75,14 +76,15 @@ def cases(oracle: Oracle, quick: bool) -> list[Case]:
             (torch.float32, torch.int32),
         ]
         found += [Case(typed(base, *pair), "with a row", GRADIENT) for pair in mixed if len(varied) > 1]
-    if op.summed and not shapes:  # a loss broadcasts its tensors only if it has no weight
+    if oracle.has_sums and not shapes:  # a loss broadcasts its tensors only if it has no weight
         bare = {**base, **{p.name: None for p in op.parameters if p.can_be_tensor and p.optional}}
         broadcast = ["with a row", "outer product"] if quick else layouts
         found += [Case(bare, layout, form) for layout in broadcast for form in ("", GRADIENT)]
     found = list({repr(case): replace(case, shapes=shapes) for case in found}.values())
-    if op.summed:
+    if oracle.has_sums:
         found = row_cases.fitted(oracle, working, found) + row_cases.of_rows(oracle, quick)
-    return [_without_integer_division_by_zero(oracle, case) for case in found]
+    found = [_without_integer_division_by_zero(oracle, case) for case in found]
+    return [case for case in found if is_defined(oracle, case)]
 
 
 def _without_integer_division_by_zero(oracle: Oracle, case: Case) -> Case:

@@ -22,7 +22,7 @@ from ..spec.formula import Formula, parse_formula
 from ..spec.in_place import STORE, is_in_place
 from ..spec.signature import REQUIRED
 from ..translate.callees import has_function
-from . import compare, eager_products, eager_reductions, samples
+from . import compare, eager_indexing, eager_products, eager_reductions, samples
 from .eager_functions import (
     CLAMPS,
     EXTRAS,
@@ -69,6 +69,7 @@ _ONLY_METHODS = {name: name for name in _METHODS.split()}
 _ONLY_METHODS |= {"view": "reshape", "view_as": "reshape_as"}
 _CASTS = "to type type_as bool byte char short int long half bfloat16 float double".split()
 _NOT_POINTWISE = (*_CASTS, *_ONLY_METHODS, "expand_as", "one_hot", "result_type")
+_NOT_POINTWISE += (*eager_indexing.INDEXING, "diff", "pad")
 
 
 class _Spelled(torch.autograd.Function):
@@ -119,6 +120,7 @@ class EagerFormulas:
         self.rounded_to: set[torch.dtype] = set()  # the dtypes of the casts that have been run
         self.reductions: list[Reduction] = []  # the reductions that have been run
         self.steps: list[Twin] = []  # the tensors that have been computed
+        self.wrote_twice = False  # whether an index has had an element replaced twice
         self._rounded = rounded
         self._device: torch.device | None = None
         self._rounding = Rounding(())
@@ -491,6 +493,14 @@ class EagerFormulas:
         if function is not EXTRAS.get(name) or name not in ("max", "min"):
             found = reduction_of(name, real_of(tuple(args)), {key: real_of(v) for key, v in keywords.items()})
             self.reductions += [found] if found else []
+            if (
+                name == "topk"
+                and found
+                and not eager_indexing.is_short(found.length, found.dims, result[0].real)
+            ):
+                raise Broken(
+                    NotImplementedError, "topk takes only a few elements, of a row that fits a program"
+                )
         return result
 
     def _cast(self, value: Twin, dtype: torch.dtype) -> Twin:
@@ -525,13 +535,16 @@ class EagerFormulas:
         return _unrecorded(target, new)
 
     def _both(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
-        real = function(*map(real_of, args), **{name: real_of(value) for name, value in keywords.items()})
+        plain = getattr(function, "args", [function])[0]
+        called, reals = getattr(plain, "__name__", ""), list(map(real_of, args))
+        if is_indexed := eager_indexing.takes_index(called, reals):
+            function = partial(eager_indexing.in_range, function)
+        real = function(*reals, **{name: real_of(value) for name, value in keywords.items()})
         if not (_as_tuple(real) and torch.is_tensor(_as_tuple(real)[0])):
             return real
         wides = list(map(wide_of, args))
         wide_keywords = {name: wide_of(value) for name, value in keywords.items()}
-        plain = getattr(function, "args", [function])[0]
-        own = library.built_in().get(getattr(plain, "__name__", ""))  # an update would be lost in a copy
+        own = library.built_in().get(called)  # an update would be lost in a copy
         if (self._least is torch.float64 and not (own and own.mutates)) or plain in REMAINDERS:
             wides = list(map(unvectorized, wides))
         if plain in eager_products.FUNCTIONS:
@@ -543,6 +556,7 @@ class EagerFormulas:
                 function = partial(eager_products.in_dtype, real.dtype, function)
         with default_dtype(self._least):
             wide = function(*wides, **wide_keywords)
+        self.wrote_twice |= is_indexed and eager_indexing.writes_twice(called, *wides, **wide_keywords)
         return tuple(map(self._step, real, wide)) if isinstance(real, tuple) else self._step(real, wide)
 
     def _step(self, real: torch.Tensor, wide: torch.Tensor) -> Twin:

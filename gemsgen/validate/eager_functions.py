@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from .eager_indexing import take_along_dim, topk
+
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
@@ -64,10 +66,11 @@ def _ordering_zeros(own: Callable[..., Any], *args: Any, **keywords: Any) -> Any
     return result
 
 
-# The bounds that a function rounds to a half on CUDA: each one's position, name and default.
+# The bounds and fill values that a function rounds to a half on CUDA: position, name and default.
 _BOUNDS: dict[str, tuple[tuple[int, str, float | None], ...]] = {
     **dict.fromkeys(("hardshrink", "softshrink"), ((1, "lambd", 0.5),)),
     **dict.fromkeys(("clamp", "clip"), ((1, "min", None), (2, "max", None))),
+    **dict.fromkeys(("index_fill", "pad", "scatter"), ((3, "value", None),)),
     "clamp_max": ((1, "max", None),),
     "clamp_min": ((1, "min", None),),
     "cosine_similarity": ((3, "eps", 1e-8),),
@@ -129,6 +132,7 @@ AS_ON_CUDA: dict[Callable[..., Any], Callable[..., Any]] = {
     **{own: partial(_without_infinite_mean, own) for own in (F.batch_norm, F.instance_norm)},
     F.softshrink: partial(_holding_bounds, "softshrink", F.softshrink),
     F.threshold: partial(_holding_bounds, "threshold", F.threshold),
+    torch.topk: topk,
     torch.ops.aten.threshold_backward: partial(
         _holding_bounds, "threshold_backward", torch.ops.aten.threshold_backward
     ),
@@ -209,6 +213,8 @@ EXTRAS: dict[str, Callable[..., Any]] = {
     "result_type": common_dtype,
     "roll": lambda *args, **keywords: torch.roll(*args, **keywords).contiguous(),  # as on a GPU
     "torch_is_from": lambda major, minor: torch.__version__ >= f"{major}.{minor}.0.dev0",
+    "take_along_dim": take_along_dim,
+    "topk": topk,
     "trigamma": partial(torch.polygamma, 1),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
     "view_as_complex": _view_as_complex,

@@ -13,12 +13,15 @@ from torch._prims_common import suggest_memory_format
 # For each function, the position of its `dim` and the default. None stands for all dimensions.
 _DIM: dict[str, tuple[int, int | None]] = dict.fromkeys(
     "all amax amin any argmax argmin log_softmax logsumexp max mean min moments prod softmax softmax_shift"
-    " nanmean nansum std std_mean sum var var_mean gather special_log_softmax special_softmax".split(),
+    " nanmean nansum std std_mean sum var var_mean gather special_log_softmax special_softmax"
+    " cummax cummin cumprod cumsum logcumsumexp".split(),
     (1, None),
 )
 _DIM |= {"norm": (2, None), "vector_norm": (2, None), "normalize": (2, 1), "cosine_similarity": (2, 1)}
+_DIM |= {"topk": (2, -1)}
 # These functions cast their input to their `dtype`, and then reduce it.
 CASTING = frozenset("floats log_softmax mean nanmean nansum norm prod softmax sum vector_norm".split())
+CASTING |= {"cumprod", "cumsum"}
 
 
 class Reduction(NamedTuple):
@@ -48,6 +51,8 @@ def reduction_of(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) ->
         dims = args[position] if len(args) > position else keywords.get("dim", keywords.get("axis", default))
     elif name in ("layer_norm", "rms_norm"):
         dims = range(-len(args[1] if args[1:] else keywords["normalized_shape"]), 0)
+    elif name == "conv1d":
+        dims = -1
     elif name in ("cross_entropy", "nll_loss"):
         dims = min(1, terms.ndim - 1)
     elif name in ("group_norm", "group_norm_by_channel"):

@@ -74,7 +74,7 @@ class GradientTrial(Trial):
             # Where one of eager's own steps overflows, eager gives no measure of how close a gradient can be.
             exact = self._oracle.exact(arguments, got.dtype)[index].to(got.device)
             wrong &= ~(eager.isnan() & exact.isfinite())
-        for other in self._oracle.reading_results(arguments) if self._op.summed and wrong.any() else ():
+        for other in self._oracle.reading_results(arguments) if self._oracle.has_sums and wrong.any() else ():
             trial = Trial(self._ops, other, self._device)
             if not trial.wrong_elements(arguments, index, got, other.expected(arguments)[index]).any():
                 return torch.zeros_like(wrong)

@@ -14,6 +14,7 @@ from ..package.manifest import Entry
 from ..spec.signature import MEMORY_FORMATS, REQUIRED, Parameter
 from .case import tensor_names
 from .eager_formula import parsed
+from .indexing import uses
 
 _TORCHS = [f"torch.{name}" for name in (*MEMORY_FORMATS, *dtypes.BY_NAME)]  # a manifest has these as text
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64, torch.int32)
@@ -41,7 +42,7 @@ def scalars(op: Entry, parameter: Parameter) -> list[Any]:
     position = op.parameters.index(parameter)
     if {"Scalar", "float"} & set(parameter.types):
         numbers += [round(0.3 + 0.05 * (position % 12), 2), -1.75]
-    if op.summed and "int" in parameter.types and names_dims(parameter):
+    if (op.summed or uses(op).is_indexing) and "int" in parameter.types and names_dims(parameter):
         numbers += [-1, 0, 1, -2]
     elif {"Scalar", "int"} & set(parameter.types):
         numbers += [3, -2]

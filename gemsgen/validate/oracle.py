@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from ..errors import GemsgenError
 from ..package.manifest import Entry
 from ..spec.signature import REQUIRED
-from . import compare, samples
+from . import compare, indexing, samples
 from .eager_formula import REMAINDERS, Broken, EagerFormulas, unvectorized
 from .eager_functions import AS_ON_CUDA, default_dtype, with_held_bounds
 from .eager_reductions import Reduction
@@ -40,6 +41,16 @@ class Oracle:
     def runs_formula(self) -> bool:
         """Whether the op is compared with its own formula, and not with another function."""
         return self._reference is None
+
+    @cached_property
+    def is_indexing(self) -> bool:
+        """Whether the formula indexes by a tensor, itself or through the ops that it calls."""
+        return any(indexing.uses(each).is_indexing for each in indexing.with_callees(self.op, self.ops))
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether the op reduces, or else indexes, so that its gradient is a sum."""
+        return self.op.summed or self.is_indexing
 
     def expected(self, arguments: Arguments) -> Results:
         """Eager's results, with its strides. Raises `Broken`, or whatever eager raises."""
@@ -123,7 +134,7 @@ class Oracle:
             single = {name: v.float() if _is_float64(v) else v for name, v in near.items()}
             exact = self.widened(single, torch.float64)
             found = list(map(_distance, self.widened(single, torch.float32), exact))
-            if (self.op.summed or self.is_gradient) and share == min(_JITTERS):
+            if (self.has_sums or self.is_gradient) and share == min(_JITTERS):
                 moved = map(_distance, here, exact)
                 found = [error + step * 2**-22 / share for error, step in zip(found, moved, strict=True)]
             if not any(map(_is_float64, near.values())):
@@ -137,7 +148,7 @@ class Oracle:
 
         here = self.widened(arguments, torch.float64)
         rounds = [[torch.zeros_like(each, dtype=torch.float64) for each in here]]
-        for integers in (False,) if self.op.summed else (True, False):
+        for integers in (False,) if self.has_sums else (True, False):
             # The op may need its integers as they are, or refuse even the other floats, as lerp can.
             with suppress(Exception):
                 rounds = [errors(share, integers) for share in _JITTERS]
@@ -146,7 +157,7 @@ class Oracle:
         if self._needs_rerounding(arguments):
             rounds += [list(map(_distance, each, here)) for each in self.rerounded(arguments, seed)]
         worst = [torch.stack(each).amax(0) for each in zip(*rounds, strict=True)]
-        if self.op.summed:
+        if self.has_sums:
             return tuple(worst)
         # A value close to halfway can go either way at a cast that the formula spells out.
         formulas = EagerFormulas(self.ops, torch.float64)
@@ -171,7 +182,7 @@ class Oracle:
         tensors = [value for value in arguments.values() if torch.is_tensor(value)]
         has_integers = any(not each.is_floating_point() and each.dtype is not torch.bool for each in tensors)
         sums_gradients = self.is_gradient and len({each.shape for each in tensors}) > 1
-        return self.op.summed or (self.runs_formula and (has_integers or sums_gradients))
+        return self.has_sums or (self.runs_formula and (has_integers or sums_gradients))
 
     def rerounded(self, arguments: Arguments, seed: int) -> Iterator[Results]:
         """Yields results that are as right as eager's, with the errors that `roundoff.py` describes."""
@@ -185,6 +196,14 @@ class Oracle:
     def reductions(self, arguments: Arguments) -> list[Reduction]:
         """The reductions that the formula makes in this call, in order."""
         return self._walked(arguments)[0].reductions
+
+    def shapes_of_steps(self, arguments: Arguments) -> list[tuple[int, ...]]:
+        """The shapes of the tensors that the formula computes in this call."""
+        return [tuple(step.real.shape) for step in self._walked(arguments)[0].steps]
+
+    def writes_twice(self, arguments: Arguments) -> bool:
+        """Whether the formula replaces an element twice in this call, which so has no defined result."""
+        return self._walked(arguments)[0].wrote_twice
 
     def reading_results(self, arguments: Arguments) -> Iterator[Oracle]:
         """Yields oracles in which the formula goes on from some of its results as they were stored."""

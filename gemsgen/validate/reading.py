@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..spec.in_place import MAY_COPY
 from ..spec.python.frames import PythonSource
-from . import python_source
+from . import eager_indexing, python_source
 from .case import Case
 from .eager_formula import EagerFormulas, parsed
 from .oracle import Oracle
@@ -111,10 +111,14 @@ def _difference(
 
 
 class _AsInSpecs(TorchFunctionMode):
-    """Has each cast give a new tensor, and each draw the same numbers however many came before it."""
+    """Has each cast give a new tensor, and each draw the same numbers however many came before it.
+
+    It also has `topk` take the first of equal terms.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         torch.default_generator.manual_seed(0)
+        func = eager_indexing.topk if func in (torch.topk, torch.Tensor.topk) else func
         result = func(*args, **(kwargs or {}))
         is_same = getattr(func, "__name__", "") in MAY_COPY and args and result is args[0]
         return result.clone() if is_same else result

@@ -37,8 +37,11 @@ _TAKEN_APART = frozenset(
 )
 _IN_ONE_PIECE = frozenset(
     "addmm bmm mm mv binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"
-    " native_group_norm native_layer_norm norm prod smooth_l1_loss std std_mean trace var var_mean".split()
+    " native_group_norm native_layer_norm norm prod smooth_l1_loss std std_mean trace var var_mean"
+    " _logcumsumexp convolution convolution_backward cumprod logcumsumexp".split()
 )
+# Each element of these results is a sum of some of the elements of the float arguments.
+_ADDING = frozenset("cumsum embedding_dense_backward index_add scatter_add".split())
 
 
 class _Sum(NamedTuple):
@@ -75,6 +78,8 @@ class Roundoff(TorchDispatchMode):
             return func(self._moved(args[0], CHEAP_ERROR), **kwargs)
         is_pointwise = torch.Tag.pointwise in func.tags and not name.endswith("_")
         result = func(*(map(self._summed_again, args) if is_pointwise else args), **kwargs)
+        if name in _ADDING or (name == "index_put" and any(args[3:])):
+            return self._added_up(result, func, args, kwargs)
         if name in ("sum", "mean"):
             return self._reordered(result, args[0], args[1] if args[1:] else None, name == "mean")
         result = self._moved(result) if is_pointwise and name not in _EXACT else result
@@ -118,6 +123,22 @@ class Roundoff(TorchDispatchMode):
         if not torch.is_grad_enabled():
             self._sums[result.data_ptr()] = _Sum(total, bound, result)
         return result
+
+    def _added_up(self, total: torch.Tensor, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        """Gives a scan or a scattered sum the errors of a sum, for each element by its own terms."""
+        if total.dtype not in _BITS:
+            return total
+
+        def of(measure: Any) -> torch.Tensor:
+            terms = (measure(a.double()) if torch.is_tensor(a) and a.dtype in _BITS else a for a in args)
+            added: torch.Tensor = func(*terms, **{k: v**2 if k == "alpha" else v for k, v in kwargs.items()})
+            return added
+
+        count, length = of(torch.ones_like).clamp(min=1), of(torch.square).sqrt()
+        eps = torch.finfo(total.dtype).eps
+        is_whole = (of(lambda terms: terms.frac().abs()) == 0) & (length * count.sqrt() < 1 / eps)
+        bound = torch.hypot(length, total.double()) * eps * (1 + count.log2()).sqrt()
+        return self._within(total, bound.masked_fill(is_whole | (count == 1), 0))
 
     def _summed_again(self, value: Any) -> Any:
         found = self._sums.get(value.data_ptr()) if isinstance(value, torch.Tensor) else None

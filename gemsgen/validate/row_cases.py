@@ -117,9 +117,12 @@ def resized(oracle: Oracle, natural: Case, boundary: Boundary) -> Case | None:
     """The natural case with that many rows of that width, or of the next width that the op takes."""
     assert natural.shapes
     first = max(natural.shapes.values(), key=len)
-    if search.is_projecting(oracle):  # then no argument has the shape of the rows that are reduced
-        reduced = oracle.reductions(natural.build(oracle.op, torch.device("cpu")))
-        first = max((each.shape for each in reduced), key=math.prod, default=first)
+    built = natural.build(oracle.op, torch.device("cpu"))
+    steps = oracle.shapes_of_steps(built) if oracle.is_indexing else []
+    # In these ops, no argument has the shape of the rows.
+    if search.is_projecting(oracle) or search.starts_with_lookup(oracle.op):
+        reduced = (each.shape for each in oracle.reductions(built))
+        first = max([*reduced, *steps], key=math.prod, default=first)
     if not first:
         return None
     width = _reduced_size(oracle, natural, first)
@@ -136,9 +139,8 @@ def resized(oracle: Oracle, natural: Case, boundary: Boundary) -> Case | None:
             lists = (p.name for p in oracle.op.parameters if names_sizes(p) and natural.arguments[p.name])
             arguments = {**natural.arguments, **{name: mapped(natural.arguments[name]) for name in lists}}
             shapes = {name: mapped(shape) for name, shape in natural.shapes.items()}
-            if (
-                max(map(math.prod, shapes.values())) > 64 * boundary.rows * new
-            ):  # another size equals the width
+            largest = max(map(math.prod, [*shapes.values(), *map(mapped, steps)]))
+            if largest > 64 * boundary.rows * new:  # another size equals the width
                 continue
             if found := search.with_indices(oracle, Case(arguments, boundary.layout, shapes=shapes)):
                 return found

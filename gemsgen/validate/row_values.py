@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
-from .samples import Domain, View
+from .samples import Domain, View, dense
 
 
 @dataclass(frozen=True)
 class Indices:
     count: int  # an index is below this, and not negative
     ignored: tuple[int, ...] = ()  # other values that an index can have, such as -100
+    is_distinct: bool = False  # no index repeats, or failing that, none along any one dimension
 
-    def drawn(self, dtype: torch.dtype, length: int, seed: int) -> torch.Tensor:
+    def drawn(self, dtype: torch.dtype, view: View, length: int, seed: int) -> torch.Tensor:
         """Random indices, among which the first, the last and the ignored ones are common."""
         generator = torch.Generator().manual_seed(seed)
         limits = torch.iinfo(torch.int8 if dtype.is_floating_point or dtype is torch.bool else dtype)
@@ -24,6 +25,12 @@ class Indices:
         ends = torch.tensor([count - 1, 0, *(n for n in self.ignored if limits.min <= n <= limits.max)])
         values = torch.randint(count, (length,), generator=generator)
         values[1::3] = ends[torch.arange(len(values[1::3])) % len(ends)]
+        if self.is_distinct:
+            size = math.prod(view.shape)
+            steps = dense(*view.shape).strides if size <= count else [1] * len(view.shape)
+            places = torch.arange(length).as_strided(view.shape, view.strides, view.offset)
+            turns = torch.arange(size).as_strided(view.shape, steps) % count
+            values[places] = torch.randperm(count, generator=generator)[turns]
         return values.to(dtype)
 
 

@@ -6,6 +6,7 @@ Each parameter has a list of guesses, in an order that its name suggests. Eager 
 from __future__ import annotations
 
 import ast
+import bisect
 import heapq
 import itertools
 import math
@@ -13,6 +14,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,8 +22,9 @@ import torch
 
 from ..package.manifest import Entry
 from ..spec.signature import Parameter
-from .case import Case, tensor_names
+from .case import Case, is_defined, tensor_names
 from .eager_formula import accepts, parsed
+from .indexing import uses, with_callees
 from .options import names_sizes, scalars
 from .oracle import Oracle
 from .row_values import Indices
@@ -39,7 +42,11 @@ _INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
 _INDEXING = re.compile(r"\b(gather|pick|one_hot|nll_loss|cross_entropy)\b")
 _PROJECTING = re.compile(r"\b(linear|matmul)\(|\S *@|@ ")  # but not a decorator
 _SQUARE = (4, 4)  # the other tensors are then squares or vectors
-_CLASSES = 20  # of a projection
+_CLASSES = 20  # of a projection, and the rows of a table
+_FEW = 3  # the indices by which elements are replaced, so that others stay
+_TAPS = 5  # of a convolution
+_CONVOLVING = re.compile(r"\bconv1d\(")
+_HUGE = 2**30 + 1  # no index is that large
 _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
 
@@ -78,7 +85,7 @@ def _attempts(oracle: Oracle) -> Iterator[tuple[Guesses, Sequence[Shape | None],
     else:
         reduces_dimension_1 = bool(re.search("cross_entropy|nll_loss", op.name + op.formula))
         firsts = sorted(FIRST_SHAPES, key=lambda shape: reduces_dimension_1 and len(shape) != 2)
-    is_elementwise = not (op.summed or any(map(names_sizes, op.parameters)))
+    is_elementwise = not (oracle.has_sums or any(map(names_sizes, op.parameters)))
     for each in (usual, guesses, fewer) if is_elementwise else (guesses, fewer):
         if is_elementwise and not op.shapes:
             yield each, [None], _MAX_PROBES // 10
@@ -86,6 +93,8 @@ def _attempts(oracle: Oracle) -> Iterator[tuple[Guesses, Sequence[Shape | None],
         # A square leaves few shapes to guess, so it shows the dtypes sooner than the real shapes would.
         if is_elementwise and (square := search(oracle, each, [_SQUARE], _MAX_PROBES // 3)):
             yield {name: [value] for name, value in square.arguments.items()}, firsts, _MAX_PROBES // 3
+    # With many tensors, the probes can run out before the shape of the right rank has had its turn.
+    yield from ((guesses, [first], _MAX_PROBES // 30) for first in firsts[1:])
 
 
 def search(oracle: Oracle, guesses: Guesses, firsts: Sequence[Shape | None], probes: int) -> Case | None:
@@ -102,14 +111,16 @@ def search(oracle: Oracle, guesses: Guesses, firsts: Sequence[Shape | None], pro
         case = Case({name: value for name, (value, _) in named.items()}, shapes=shapes or None)
         if tensor_names(op, case.arguments) and (results := _results(oracle, _harmless(oracle, case))):
             if not shapes or _has_indexing(oracle) or not _is_inflated(results, shapes):
-                return with_indices(oracle, case)
-            inflated = inflated or case
+                if found := with_indices(oracle, case):
+                    return found
+            else:
+                inflated = inflated or case
     return inflated and with_indices(oracle, inflated)
 
 
 def _takes_any_layout(oracle: Oracle, case: Case) -> bool:
     """Whether the tensors can also all have one shape, as they do in the standard layouts."""
-    if oracle.op.shapes or case.indices:
+    if oracle.op.shapes or case.indices or oracle.is_indexing:
         return False
     plain = Case(case.arguments, nonzero=frozenset(case.arguments))
     shapes = {"": next(filter(torch.is_tensor, plain.build(oracle.op, torch.device("cpu")).values())).shape}
@@ -119,8 +130,8 @@ def _takes_any_layout(oracle: Oracle, case: Case) -> bool:
 def with_indices(oracle: Oracle, case: Case) -> Case | None:
     """The case with the range of each tensor that holds indices, or None if eager rejects it for any index.
 
-    A tensor holds indices if eager refuses a large value in it. The indices' count is one of the sizes in the
-    call.
+    A tensor holds indices if eager refuses a large value in it. The indices' count is usually one of the
+    sizes in the call.
     """
     op, zeros = oracle.op, _harmless(oracle, case)
     if not _results(oracle, zeros):
@@ -139,12 +150,38 @@ def with_indices(oracle: Oracle, case: Case) -> Case | None:
             return False
         return True
 
+    def refuses(name: str, value: int) -> bool:
+        return not takes(name, value)
+
     found = {}
-    for name in (name for name in zeros.indices if not takes(name, 2**30 + 1)):
+    for name in (name for name in zeros.indices if not takes(name, _HUGE)):
         count = next(n for n in counts if takes(name, n - 1, n // 2))
-        ignored = (n for n in sorted(numbers) if (n in given or n < 0) and takes(name, n))
+        if oracle.is_indexing and takes(name, count):  # as in `x[index // 8]`
+            count += bisect.bisect(range(count, _HUGE), False, key=partial(refuses, name))
+        ignored = (n for n in sorted({*numbers, -1, -count}) if (n in given or n < 0) and takes(name, n))
         found[name] = Indices(count, tuple(ignored))
-    return replace(case, indices=found)
+    may_repeat = not (oracle.is_indexing and oracle.writes_twice(zeros.build(op, torch.device("cpu"))))
+    candidates = (replace(case, indices=each) for each in _narrowed(found, may_repeat))
+    return next(
+        (each for each in candidates if is_defined(oracle, replace(each, nonzero=zeros.nonzero))), None
+    )
+
+
+def _narrowed(indices: Mapping[str, Indices], may_repeat: bool) -> Iterator[Mapping[str, Indices]]:
+    """Yields the ranges, then with distinct indices for a replacement, and then smaller for `x[i + j]`."""
+    if may_repeat or not indices:
+        yield indices
+    distinct = {name: replace(each, is_distinct=True) for name, each in indices.items()}
+    yield from ({**indices, name: each} for name, each in distinct.items())
+    if len(indices) > 1:
+        yield distinct
+        yield {name: Indices(max(each.count // len(indices), 1)) for name, each in indices.items()}
+
+
+def starts_with_lookup(op: Entry) -> bool:
+    """Whether the first tensor is a table or an index into one, and so lacks the shape of the result."""
+    used = uses(op)
+    return bool(used.tables) and op.target in used.indices | used.tables
 
 
 def is_projecting(oracle: Oracle) -> bool:
@@ -170,16 +207,12 @@ def _is_inflated(results: Sequence[torch.Tensor], shapes: Mapping[str, Sequence[
 
 
 def _has_indexing(oracle: Oracle) -> bool:
-    return _mentions(oracle, _INDEXING)
+    return oracle.is_indexing or _mentions(oracle, _INDEXING)
 
 
 def _mentions(oracle: Oracle, pattern: re.Pattern[str]) -> bool:
     """Whether the formula has that pattern, itself or through the ops that it calls."""
-    formulas = [oracle.op.formula]
-    for formula in formulas:
-        called = (oracle.ops[name].formula for name in re.findall(r"(\w+)\(", formula) if name in oracle.ops)
-        formulas += [each for each in dict.fromkeys(called) if each not in formulas]
-    return any(map(pattern.search, formulas))
+    return any(pattern.search(each.formula) for each in with_callees(oracle.op, oracle.ops))
 
 
 def _integers(op: Entry) -> Iterator[int]:
@@ -194,7 +227,9 @@ def _guesses(oracle: Oracle, parameter: Parameter) -> list[Any]:
         return scalars(oracle.op, parameter) or [None]
     usual = next((dtype for dtype in DTYPES if accepts(oracle.op, dtype)), torch.float32)
     is_target = re.search(rf"cross_entropy\(.*?, (target=)?{parameter.name}\b", oracle.op.formula)
-    is_index = _INDEX.search(parameter.name) or (is_target and not _WEIGHT.search(parameter.name))
+    indices = uses(oracle.op).indices
+    is_index = parameter.name in indices if indices else _INDEX.search(parameter.name)
+    is_index = is_index or (is_target and not _WEIGHT.search(parameter.name))
     kinds = [torch.int64 if is_index and _has_indexing(oracle) else usual, usual, torch.int64, torch.bool]
     return list(dict.fromkeys([torch.bool, *kinds] if "mask" in parameter.name else kinds))
 
@@ -212,7 +247,8 @@ def _choices(
     rows = [first[:-1], first[:1] + first[2:], (*first[:-1], 1)]
     vectors = [first[-1:], first[1:2], first[:1]]
     half, *shares = [(first[-1] // parts,) if first else () for parts in (2, 3, 4)]
-    if parameter.name in op.shapes or parameter.name == op.target:
+    is_given = parameter.name in op.shapes or (parameter.name == op.target and not starts_with_lookup(op))
+    if is_given:
         shapes = [op.shapes.get(parameter.name, first)]
     elif first == _SQUARE:
         shapes = [first, first[:1]]
@@ -230,20 +266,31 @@ def _choices(
             first[:-1] + half,
             half,
         ]  # as for the angles of a rotation, which one for each row would hide
-        shapes = [first, *([] if op.summed else halves), *rows, *vectors, first[-2:], *halves, ()]
+        shapes = [first, *([] if oracle.has_sums else halves), *rows, *vectors, first[-2:], *halves, ()]
         shapes += [first[-2:-1] + each for each in (half, *shares)]
     ranked = [
         (2 * index + place, (value, shape if isinstance(value, torch.dtype) else None))
         for index, value in enumerate(values)
         for place, shape in enumerate(
-            dict.fromkeys(rows + shapes if _is_index(parameter, value, op) else shapes)
+            dict.fromkeys(shapes if is_given else _likeliest(oracle, parameter, value, first, rows) + shapes)
         )
     ]
     return list(dict.fromkeys(pair for _, pair in sorted(ranked, key=lambda each: each[0])))
 
 
-def _is_index(parameter: Parameter, value: Any, op: Entry) -> bool:
-    return value is torch.int64 and parameter.name not in (op.target, *op.shapes)
+def _likeliest(
+    oracle: Oracle, parameter: Parameter, value: Any, first: Shape, rows: list[Shape]
+) -> list[Shape]:
+    """The shapes to try first for an index, a table, the values that are put by an index, or a filter."""
+    used = uses(oracle.op)
+    few = [(*first[:dim], _FEW, *first[dim + 1 :]) for dim in reversed(range(len(first)))]
+    if value is torch.int64:
+        return [(_FEW,), *few, *rows] if used.is_replacing else [*filter(None, rows), first[-2:-1]]
+    if parameter.name in used.tables and not is_projecting(oracle):
+        return [(_CLASSES, *first[-1:])]
+    if _mentions(oracle, _CONVOLVING) and not _BIAS.search(parameter.name):
+        return [shape for size in first[1:] for shape in ((size, 1, _TAPS), (size, _TAPS))]
+    return few if used.is_replacing else []
 
 
 def _by_rank(lists: Sequence[Sequence[Any]], cost: int) -> Iterator[tuple[int, list[Any]]]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from . import compare, samples, true_values, undefined
-from .case import FORMS, Case
+from .case import FORMS, Case, is_defined
 from .eager_formula import Broken, why_not_in_place
 from .oracle import Arguments, Oracle, Results, call
 from .twins import as_tensor
@@ -101,14 +101,14 @@ class Trial:
             noise=cache(lambda seed: oracle.noise(arguments, seed)[index]),
             tolerance=self._op.tolerance,
             is_gradient=oracle.is_gradient,
-            is_sum=self._op.summed,
+            is_sum=self._oracle.has_sums,
         )
         wrong = judge(lambda: oracle.exact(arguments, got.dtype)[index])
         # Some of torch's special functions are far from right even in float64.
         if true_values.is_known(self._op, oracle.is_gradient) and wrong.any():
             asked, true = true_values.at(self._op, arguments, wrong, got, eager)
             wrong = asked & judge(lambda: true)
-        if self._op.summed and wrong.any():
+        if self._oracle.has_sums and wrong.any():
             wrong &= ~self._is_another_rounding(arguments, index, got)
         if oracle.runs_formula and wrong.any() and not (got.is_floating_point() or got.dtype is torch.bool):
             wrong &= ~self._is_between_roundings(arguments, index, got)
@@ -124,7 +124,9 @@ class Trial:
         if not runs:
             return torch.zeros_like(got, dtype=torch.bool)
         others = torch.stack(runs).to(got.device)
-        indices = max(v.numel() for v in arguments.values() if torch.is_tensor(v)) if self._op.summed else 0
+        indices = (
+            max(v.numel() for v in arguments.values() if torch.is_tensor(v)) if self._oracle.has_sums else 0
+        )
         return (others.amin(0) <= got) & (got <= others.amax(0)) & ((got < 0) | (got.long() >= indices))
 
     def _is_another_rounding(self, arguments: Arguments, index: int, got: torch.Tensor) -> torch.Tensor:
@@ -184,7 +186,7 @@ class Trial:
                 wrong, unanswered = wrong & ~is_open, unanswered + bool(is_open.all())
             if wrong.any():
                 at = _simplest(wrong, arguments)
-                if shrink and got.numel() > 1 and not (self._op.summed and _has_integers(arguments)):
+                if shrink and got.numel() > 1 and not self._may_index(arguments):
                     self._check_one_element(arguments, got.shape, at)
                 exact = self._oracle.exact(arguments, got.dtype)[index]
                 place = f" at {list(at)}" if got.numel() > 1 else ""
@@ -196,6 +198,11 @@ class Trial:
         if unanswered == len(results):
             raise undefined.Undefined("a float does not fit the integer dtype that it is cast to")
         return results
+
+    def _may_index(self, arguments: Arguments) -> bool:
+        """Whether the call may have an index, which would be out of range in a smaller call."""
+        has_integers = any(torch.is_tensor(v) and not v.is_floating_point() for v in arguments.values())
+        return self._oracle.is_indexing or (self._op.summed and has_integers)
 
     def _check_one_element(self, arguments: Arguments, shape: torch.Size, at: tuple[int, ...]) -> None:
         """Raises if the element fails by itself too. If it does not, the layout is to blame."""
@@ -249,9 +256,8 @@ class Trial:
 
     def _check_lists(self, case: Case) -> None:
         layouts = samples.SHAPED if case.shapes else ("contiguous", "one element", "misaligned", "with a row")
-        items = [
-            replace(case, layout=layout).build(self._op, self._device) for layout in (*layouts, case.layout)
-        ]
+        each_layout = (replace(case, layout=layout) for layout in (*layouts, case.layout))
+        items = [each.build(self._op, self._device) for each in each_layout if is_defined(self._oracle, each)]
         pairs = []
         for item in items:
             with suppress(Fault):
@@ -286,11 +292,6 @@ def _out_for(result: torch.Tensor, form: str) -> torch.Tensor:
         view = samples.dense(*result.shape, order=order, pitch=max(result.shape[:1], default=0) + 3, offset=1)
         dtype = torch.float64 if dtype.is_floating_point else torch.int64
     return samples.laid_out(view, samples.random_values(dtype, None, view.extent, 99), result.device)
-
-
-def _has_integers(arguments: Arguments) -> bool:
-    """Whether an argument may be an index, which would be out of range in a smaller call."""
-    return any(torch.is_tensor(v) and not v.is_floating_point() for v in arguments.values())
 
 
 def _snapshot(arguments: Arguments) -> dict[str, torch.Tensor]:

@@ -57,9 +57,12 @@ def indexed(value: Any, key: Key) -> Meta:
     except RuntimeError as error:
         raise IndexError(f"the indices of '{value.name}' do not broadcast together: {error}") from None
     viewed = [view_steps.like_eagers(each, index(value, key, i).steps) for i, each in enumerate(tensors)]
-    return meta.elementwise(
-        value.dtype, view_steps.like_eagers(value, table(value, key, "", 0).steps), *viewed
-    )
+    whole = view_steps.like_eagers(value, table(value, key, "", 0).steps)
+    # The table has no say in the order of the indices' dimensions, even of those with a size of 1.
+    end = len(whole.shape) - _placed(value, key)[2]
+    rank = max(len(each.shape) for each in tensors)
+    steps = (*whole.strides[: end - rank], *(0,) * rank, *whole.strides[end:])
+    return meta.elementwise(value.dtype, whole._replace(strides=steps), *viewed)
 
 
 def _placed(value: Any, key: Key) -> tuple[View, list[int], int]:
