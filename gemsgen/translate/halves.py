@@ -174,6 +174,8 @@ class Halves:
             dtype = node.args[1]
             is_float = self._types.is_float(node) or dtype.value is functions.KEPT_IN
             return not (is_float or _casts_back(node, self.takes_floats))
+        if node.code is Code.REDUCE:
+            return bool(node.value.combine == "topk")
         return node.code is Code.BITCAST or (node.code is Code.PRIMITIVE and node.value.jumps)
 
     def _can_narrow(self, value: Value, role: str, type: Node) -> bool:

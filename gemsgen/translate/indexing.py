@@ -185,8 +185,18 @@ def _put_along(
 
 
 def _index_fill(builder: Builder, whole: Value, dim: Value, index: Value, value: Value) -> Value:
-    return _put(
-        builder, whole, _along(builder, whole, dim, index, "wrapped"), value, adds=False, broadcasts=True
+    place = _along(builder, whole, dim, index, "wrapped")
+    if value.device is None:
+        return _put(builder, whole, place, value, adds=False, broadcasts=True)
+    # A tensor gets the gradient of an element once, however often the index names that element.
+    is_scalar = builder.host.equals(intrinsics.attribute(builder, value, "ndim").type, 0)
+    builder.require(is_scalar, "RuntimeError", "the value of index_fill must be a number or a 0-dim tensor")
+    type = builder.materialize(whole).type
+    zeros = builder.tensor(builder.convert(builder.constant(0), type), type)
+    marks = _put(builder, zeros, place, builder.constant(1), adds=False, broadcasts=True)
+    held = builder.cast(value, builder.types.dtype_of(type), like=type)
+    return builder.tensor(
+        builder.convert(builder.step("where", builder.step("ne", marks, 0), held, whole), type), type
     )
 
 

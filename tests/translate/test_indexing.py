@@ -65,6 +65,7 @@ FORMULAS = {
         "x.scatter(1, i, y), x.scatter(1, i, 2.5)", x=(2, 9), y=(2, 3), i=Index((2, 3), 9, is_distinct=True)
     ),
     "filled": Formula("x.index_fill(0, i, -1.0)", x=(5, 4), i=Index((2,), 5)),
+    "filled_twice": Formula("x.index_fill(0, i, v * 2)", x=(5, 4), v=(), i=ROWS),
     "no_indices": Formula("x[i], x.index_add(0, i, x[:0])", x=(5, 4), i=Index((0,), 5)),
     "integers": Formula("i[j] + i.gather(0, j), i.index_add(0, j, j)", i=ROWS, j=Index((9,), 7)),
 }
