@@ -20,7 +20,7 @@ from ..validate.gradients import GradientOracle, GradientTrial
 from ..validate.oracle import Arguments, Oracle, Results
 from ..validate.trial import Fault, Trial, show
 from .database import SampleOracle
-from .results import CANCELS, CHECKS, CLOSER, DIFFERS, FALLS_BACK, LENIENT, NOT_RUN, ROUNDING, Pair
+from .results import CANCELS, CHECKS, CLOSER, DIFFERS, FALLS_BACK, LENIENT, NOT_RUN, REFUSED, ROUNDING, Pair
 
 REFERENCE, ERRORS, OUT, GRADIENTS = CHECKS
 # The defaults of torch.testing.assert_close, as (rtol, atol).
@@ -137,7 +137,7 @@ class Checker:
             try:
                 got = Trial(self.ops, oracle, self.device).call(self.op.name, oracle.arguments)
             except Fault as fault:
-                self.pair.note(REFERENCE, DIFFERS, f"{fault}, for {show(oracle.arguments)}")
+                self.pair.note(REFERENCE, *_raised(fault, oracle.arguments))
                 continue
             alike = not any(map(compare.layout_fault, got, expected))
             pairs = zip(got, expected, strict=True)
@@ -225,7 +225,13 @@ class Checker:
         try:
             return _judge(trial, oracle, arguments, trial.call(self.op.name, arguments), expected)
         except Fault as fault:
-            return DIFFERS, f"{fault}, for {show(arguments)}"
+            return _raised(fault, arguments)
+
+
+def _raised(fault: Fault, arguments: Arguments) -> Verdict:
+    """A refusal is a kind of its own, so that to list it hides no wrong result of the same op."""
+    kind = REFUSED if isinstance(fault.__cause__, NotImplementedError) else DIFFERS
+    return kind, f"{fault}, for {show(arguments)}"
 
 
 def _judge(trial: Trial, oracle: Oracle, arguments: Arguments, got: Results, expected: Results) -> Verdict:

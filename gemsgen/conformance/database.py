@@ -17,7 +17,7 @@ from ..validate.eager_functions import AS_ON_CUDA
 from ..validate.oracle import Arguments, Oracle, Results
 
 # The database always puts the tensor that is tested first. These torch functions have it second.
-_SWAPPED = ("polygamma", "where")
+_SWAPPED = ("nn.functional.embedding", "polygamma", "where")
 
 
 @cache

@@ -20,6 +20,7 @@ CANCELS = "a gradient that cancels, within eager's own error at inputs close by"
 DIFFERS = "differs"
 LENIENT = "does not raise as torch does"
 FALLS_BACK = "right, but by the fallback to eager"
+REFUSED = "refused with NotImplementedError"
 NOT_RUN = "not run as it stands"
 
 
