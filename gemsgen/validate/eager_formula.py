@@ -297,6 +297,9 @@ class EagerFormulas:
                     raise Broken(getattr(builtins, name), str(message))
                 case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name), slice=key)], value=value):
                     new, index = self._evaluate(op, value, scope), self._evaluate(op, key, scope)
+                    # Eager casts a tensor that is assigned to a slice, but refuses that under an index.
+                    if isinstance(new, Twin) and eager_indexing.is_tensor_key(real_of(index)):
+                        eager_indexing.in_range(with_part, *real_of((scope[name], index, new)))
                     new = self._stored(self._both(operator.getitem, [scope[name], index], {}), new, True)
                     scope[name] = _unrecorded(
                         scope[name], self._both(with_part, [scope[name], index, new], {})

@@ -40,9 +40,12 @@ REPLACING: dict[str, Callable[..., torch.Tensor | None]] = {
 }
 
 
+def is_tensor_key(key: Any) -> bool:
+    return any(map(torch.is_tensor, key if isinstance(key, tuple) else [key]))
+
+
 def takes_index(name: str, args: Any) -> bool:
-    is_subscript = name in ("getitem", "with_part") and any(map(torch.is_tensor, tree_leaves(args[1])))
-    return is_subscript or name in INDEXING
+    return is_tensor_key(args[1]) if name in ("getitem", "with_part") else name in INDEXING
 
 
 def in_range(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

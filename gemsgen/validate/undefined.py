@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -35,6 +36,7 @@ def by_casts(oracle: Oracle, arguments: Arguments, index: int) -> torch.Tensor:
     """Returns a mask of a result's elements that depend on a cast of a float to an integer that it exceeds.
 
     Such a cast, like that of a NaN, is undefined in C, and a CPU and a GPU give different values for it.
+    A running product is as open once some stretch of its factors overflows, as that depends on their order.
     """
     with _Casting(_STAND_INS[0]) as casting:
         first = oracle.widened(arguments, torch.float32)[index].double()
@@ -55,7 +57,10 @@ class _Watching(TorchFunctionMode):
 
 
 class _Casting(TorchDispatchMode):
-    """Under this mode, a float that does not fit the integer dtype that it is cast to becomes `stand_in`."""
+    """Under this mode, a float that does not fit the integer dtype that it is cast to becomes `stand_in`.
+
+    So does a running product that may have overflowed.
+    """
 
     def __init__(self, stand_in: int) -> None:
         super().__init__()
@@ -67,6 +72,12 @@ class _Casting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.cumprod.default and result.is_floating_point() and result.ndim:
+            bits = args[0].double().abs().log2().nan_to_num(0, 0, 0).cumsum(args[1])
+            span = bits.cummax(args[1]).values.clamp(min=0) - bits.cummin(args[1]).values.clamp(max=0)
+            is_open = span > -math.log2(torch.finfo(result.dtype).tiny)
+            self.overflowed |= bool(is_open.any())
+            return result.masked_fill(is_open, self._stand_in)
         if func is not torch.ops.aten._to_copy.default or not args[0].is_floating_point():
             return result
         if result.is_floating_point() or result.is_complex() or result.dtype is torch.bool:

@@ -1,7 +1,7 @@
 """Random formulas, dtypes, layouts and values, forward and backward, against eager.
 
-`--formulas N` tries N formulas and a quarter as many with reductions, and `--exhaustive` also
-compiles each for a GPU. Each fault that was found this way has a test of its own.
+`--formulas N` tries N formulas, a quarter as many with reductions and half as many that index or scan.
+`--exhaustive` also compiles each for a GPU. Each fault that was found this way has a test of its own.
 """
 
 from contextlib import nullcontext
@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, seed, settings, strategies as st
 from support.ahead_of_time import compile_what_is_interpreted
 from support.random_programs import Bench, calls, faults, formulas
-from support.random_rows import row_formulas
+from support.random_rows import indexed_formulas, row_formulas
 
 SHARDS = 4
 
@@ -28,6 +28,11 @@ def test_matches_eager(request, bench, shard):
 @pytest.mark.parametrize("shard", range(SHARDS // 4))
 def test_reductions_match_eager(request, bench, shard):
     compare(request, bench, shard, row_formulas(), -(-request.config.getoption("formulas") // SHARDS))
+
+
+@pytest.mark.parametrize("shard", [1])
+def test_indexing_matches_eager(request, bench, shard):
+    compare(request, bench, shard, indexed_formulas(), -(-request.config.getoption("formulas") // 2))
 
 
 def compare(request, bench, shard, strategy, wanted):

@@ -238,7 +238,7 @@ class _FiniteTrial(GradientTrial):
 
 def faults(ops, oracle, call):
     """What is wrong, forward and then backward, for each of the two that eager can do. None if nothing is."""
-    if oracle.op.summed:  # whether a sum overflows depends on its order
+    if oracle.has_sums:  # whether a sum overflows depends on its order
         call = {
             k: replace(v, values="kinks") if getattr(v, "values", "") == "special" else v
             for k, v in call.items()
@@ -247,6 +247,8 @@ def faults(ops, oracle, call):
     try:
         results = oracle.expected(arguments)
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+        return
+    if oracle.is_indexing and oracle.writes_twice(arguments):
         return
     fault = Trial(ops, oracle, DEVICE).check(arguments)
     # The blocks of a ragged view and of its flip do not line up.

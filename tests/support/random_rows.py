@@ -87,6 +87,64 @@ _ENDINGS = [
     "h = W * R\nh[..., ::2] * h[..., 1::2]",
     "nn.functional.cross_entropy(W.movedim(-1, 1), N[..., 0], ignore_index=1)",
 ]
+# Each of these gives a W. The holes J and U are vectors of indices into the last dimension, and U's differ.
+_INDEXED = [
+    ["W[..., J]", "W.index_select(-1, J)", "W[..., J - x.shape[-1]]", "W.take_along_dim(N, -1)", "W.take(N)"],
+    ["W.flatten()[N]", "W[N[..., 0].flatten()[0] % x.shape[0]].expand_as(x)", "W.mT[..., J, :].mT"],
+    ["nn.functional.embedding(N[..., 0], W.flatten(0, -2)[:1].expand(x.shape[-1], -1), padding_idx=1)"],
+    ["W.type_as(x).index_add(-1, J, W.type_as(x), alpha=k)", "W.type_as(x).scatter_add(-1, N, W.type_as(x))"],
+    [
+        "W.type_as(x).index_copy(-1, U, W.type_as(x)[..., :2])",
+        "W.index_fill(-1, U, S)",
+        "W.scatter(-1, N, 2)",
+    ],
+    [
+        "W.flatten().float().index_put((N,), W.float(), accumulate=True).view_as(x)",
+        "W.index_fill(-1, J[:3], W.mean())",
+    ],
+    [
+        "nn.functional.pad(W, (1, -1))",
+        "nn.functional.pad(W, (0, 0, -1, 1), value=0.3)",
+        *(
+            f"nn.functional.pad(W[None], (1, 1, 0, 0), mode='{mode}')[0, ..., 2:]"
+            for mode in ("replicate", "reflect", "circular")
+        ),
+    ],
+    [
+        "W.diff(dim=-1, prepend=W[..., :1])",
+        "torch.cat((W, W), -1)[..., 1 : x.shape[-1] + 1]",
+        "W.roll(k, -1)",
+    ],
+    [
+        "nn.functional.conv1d(W.float(), W.float().flatten(0, -2)[: x.shape[-2], None, :2], padding=1, groups=x.shape[-2])[..., 1:]"
+    ],
+    ["W.cumsum(D)", "W.tanh().cumprod(D)", "W.logcumsumexp(D)", "W.cummax(D).values", "W.cummin(D)[0]"],
+    [
+        "(W - W.topk(2).values[..., 1:])",
+        "W.gather(-1, W.topk(1, largest=flag).indices).expand_as(x)",
+        "(W > S).cumsum(D).type_as(x)",
+    ],
+]
+_INDEXED_RULES = _RULES | {
+    "W": _RULES["W"] + _INDEXED,
+    "J": [["N.flatten(0, -2)[0]", "W.flatten(0, -2)[0].cummax(0).indices"]],
+    "U": [["((torch.arange(2) + k) % x.shape[-1])"]],
+}
+_INDEXED_LEAVES = _LEAVES | {
+    "J": [f"{_LEAVES['N'][0]}.flatten(0, -2)[-1]", "(torch.arange(x.shape[-1]) // 3)"],
+    "U": ["(1 - torch.arange(2))"],
+}
+_WRITTEN = ["h = W.float() * 2\nh[..., U] = W.float()[..., :2]\nt = h", "h = W + 1\nh[..., J[:2]] = S\nt = h"]
+
+
+@st.composite
+def indexed_formulas(draw):
+    """Formulas that index, read neighbours, scan or rank."""
+    first = draw(st.sampled_from([*(f"t = {rule}" for rules in _INDEXED for rule in rules), *_WRITTEN]))
+    lines = [draw(st.sampled_from(OPENINGS)), filled(draw, first, 1, _INDEXED_LEAVES, _INDEXED_RULES)]
+    ending = draw(st.sampled_from(["t", "t * W", "t + W, W", "t * R", "t.sum(E), W", "(t * y).softmax(D)"]))
+    leaves = _INDEXED_LEAVES | {"W": ["t", *_LEAVES["W"]]}
+    return "\n".join(filter(None, [*lines, filled(draw, ending, 2, leaves, _INDEXED_RULES)]))
 
 
 @st.composite
