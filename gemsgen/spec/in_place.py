@@ -157,12 +157,6 @@ class InPlace:
         if not isinstance(name, ast.Name):
             raise self._error(target, "only a name can be sliced and assigned to; use one pair of brackets")
         own = self._of(name.id)
-        if name is not target and name.id in own:
-            raise self._error(
-                target,
-                f"a part of the argument {name.id} cannot be assigned to; start from `{name.id}.clone()`,"
-                " or use cat or where",
-            )
         reached = self._may_share.get(name.id, own)
         unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
         for other in {n for n, memory in self._may_share.items() if memory & reached} | unassigned:

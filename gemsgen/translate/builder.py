@@ -51,6 +51,7 @@ class Builder:
         self.indices: dict[tuple[Node, ...], int] = {}  # the number of each that picks elements, by its nodes
         self.replaces_by_index = False
         self.reduced: list[Reduced] = []
+        self.joins: dict[Node, Value] = {}  # each cat, by its device node
         self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes
         self.undecided: set[str] = set()  # the parameters that are neither pairs nor known to be real
         self.autocast: Node | None = None  # the hidden parameter, once a step depends on it

@@ -37,6 +37,8 @@ class Overwritten(NamedTuple):
 
     base: Value  # what it held before
     written: Mapping[tuple[Node, ...], Value]  # by their keys
+    are_apart: Node  # the condition that no two of those slices overlap
+    in_turn: Value  # the same local, if it is written to memory between one assignment and the next
 
 
 class Reduced(NamedTuple):

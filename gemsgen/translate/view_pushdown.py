@@ -2,17 +2,17 @@
 
 A view of a computed value is the same computation on views of what it loads, and of the statistics that it
 reads. A cat stays one node until a view, a reduction or the output needs its parts; then the steps after it
-are repeated for each part.
+are repeated for each part. A cat that does not have the parts that a step needs is written to memory first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from ..errors import Mistake
-from ..ir.graph import Code, Node
+from ..ir.graph import BOOLEAN, Code, Node
 from ..ir.host_functions import view_function
 from ..ir.program import Part, Reduction
 from .builder import Builder
@@ -132,7 +132,8 @@ def join(builder: Builder, layout: Node, values: Sequence[Value], are_even: bool
     node = builder.graph.node(
         Code.JOIN, layout, *converted, value=are_even, compute=builder.types.compute(type)
     )
-    return builder.tensor(node, type)
+    builder.joins[node] = builder.tensor(node, type)
+    return builder.joins[node]
 
 
 def _part(builder: Builder, layout: Node, type: Node, index: int) -> Node:
@@ -143,32 +144,55 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
     """Splits a value that holds a cat into the host node of its layout, and a node for each part."""
     host, absent = builder.host, builder.host.none
 
-    def common(a: Node, b: Node) -> Node:
-        return a if b in (a, absent) else b if a is absent else host.call(view_function("common"), a, b)
-
     layouts: dict[Node, Node] = {}
+    following: set[Node] = set()  # the cats that meet another one, whose parts then count
     for node in _above_joins(device):
         if node.code is Code.JOIN:
             layouts[node] = node.args[0]
         elif node.code is Code.SELECT:
             layouts[node] = host.select(node.args[0], layouts[node.args[1]], layouts[node.args[2]])
         else:
-            layouts[node] = reduce(common, map(layouts.__getitem__, _inputs(node)), absent)
+            layouts[node] = absent
+            for each in (each for each in _inputs(node) if layouts[each] not in (absent, layouts[node])):
+                if layouts[node] is absent:
+                    layouts[node] = layouts[each]
+                else:
+                    following.update(_joins(each))
+                    layouts[node] = _leading(builder, layouts[node], layouts[each])
     count = max(len(join.args) - 1 for join in _joins(device))
     layout = layouts[device]
     builder.names.hints.setdefault(layout, "layout")
-    return layout, [through(builder, device, _part(builder, layout, type, i), i) for i in range(count)]
+
+    def part_of(join: Node, index: int, view: Node) -> Node:
+        own = join.args[min(1 + index, len(join.args) - 1)]
+        if join not in following or join.args[0] is layout:
+            return own
+        lines_up = host.call(view_function("lines_up"), join.args[0], layout, bounds=BOOLEAN)
+        from_memory = through(builder, device_of(stored(builder, builder.joins[join])), view)
+        return host.select(lines_up, own, from_memory, join.compute)
+
+    views = [_part(builder, layout, type, index) for index in range(count)]
+    return layout, [
+        through(builder, device, view, {join: part_of(join, index, view) for join in _joins(device)})
+        for index, view in enumerate(views)
+    ]
+
+
+def _leading(builder: Builder, first: Node, second: Node) -> Node:
+    """The first of two layouts, or the second in a call whose options leave out the first cat."""
+    is_certain = first.code is Code.CALL and first.value != view_function("leading")
+    return first if is_certain else builder.host.call(view_function("leading"), first, second)
 
 
 def through(
     builder: Builder,
     root: Node,
     view: Node,
-    part: int = 0,
+    parts: Mapping[Node, Node] = {},
     index: Sequence[Node] = (),
     is_checked: bool = False,
 ) -> Node:
-    """Rebuilds the steps under `root` on a view of each load, and on the given part of each cat.
+    """Rebuilds the steps under `root` on a view of each load, and on the part that `parts` has for each cat.
 
     If the view is a table, each load picks from it by `index`. `is_checked` is as for a TAKE node.
     """
@@ -189,7 +213,7 @@ def through(
             own = [*map(new.__getitem__, node.args[1:]), *index]
             new[node] = taken(reads[node.args[0]], own, node.value or is_checked)
         elif node.code is Code.JOIN:
-            new[node] = node.args[min(1 + part, len(node.args) - 1)]
+            new[node] = parts[node]
         else:
             value = _rebound(node.value, new.__getitem__) if isinstance(node.value, Override) else node.value
             args = (new.get(arg, arg) for arg in node.args)

@@ -25,6 +25,27 @@ FORMULAS = {
     "loss_of_cats": Formula(
         "F.cross_entropy(torch.cat([x, y]), torch.cat([i, i]))", x=(3, 5), y=(1, 5), i=Index((2,), 5)
     ),
+    "unlike_cats": Formula("torch.cat([x, y.exp()]) * torch.cat([y, x.sin()])", x=(3, 2), y=(1, 2)),
+    "like_cats": Formula("torch.cat([x, y.exp()]) * torch.cat([y, x.sin()])", x=(3, 2), y=(3, 2)),
+    "crossed_cats": Formula(
+        "(torch.cat([x, y, x]) - torch.stack([y.repeat(3, 1)[:, 0], x.repeat(3, 1)[:, 1]], 1)).softmax(0)",
+        x=(2, 2),
+        y=(2, 2),
+    ),
+    "nested_cats": Formula(
+        "a = torch.cat([x, y]) * torch.cat([y, x]); torch.cat([a, x]) + torch.cat([x, a]).t().t()",
+        x=(3,),
+        y=(1,),
+    ),
+    "assigned_twice": Formula("h = x * 2; h[:3] = y; h[2:] = y.sin(); h", x=(5, 2), y=(2,)),
+    "read_after_assigning": Formula("h = x * 2; h[:3] = y; h[1:] += h[:-1].exp(); h, h[2]", x=(5, 2), y=(2,)),
+    **{
+        f"borders_{size}": Formula(
+            "h = x.clone(); h[0] = y; h[-1] = h[0] + y.sin(); h[:, 0] = 0; h[:, -1] *= 3; h", x=(size, 3), y=(3,)
+        )
+        for size in (1, 4)
+    },
+    "ends": Formula("h = x.clone(); h[0] = y; h[-1] = y * y; h.sum(0), h[1:-1] * 2", x=(4, 3), y=(3,)),
 }
 
 

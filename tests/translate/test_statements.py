@@ -277,12 +277,10 @@ def test_a_function_changes_its_arguments_as_in_python(package):
 
 
 def test_what_only_a_call_can_find_raises(package_of):
-    formulas = {"unset": "if on:\n  h = x * 2\nx + h", "twice": "h = x * 2\nh[:3] = 0\nh[2:] = 1"}
+    formulas = {"unset": "if on:\n  h = x * 2\nx + h"}
     ops = package_of(tomlkit.dumps({name: {"formula": text} for name, text in formulas.items()})).ops
     with pytest.raises(UnboundLocalError, match="h is not assigned"):
         ops.unset(False, randn(2))
-    with pytest.raises(RuntimeError, match="overlaps one that it has assigned to"):
-        ops.twice(randn(4))
 
 
 def test_an_if_is_in_the_kernel_once():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 from . import views
@@ -18,12 +19,7 @@ _ALL = views.Span(None, None, None)
 def overwritten(whole: Meta, count: int, *keys: Key) -> views.Cat:
     """The slices with these keys, and then `count` boxes that hold the rest of the tensor."""
     cut = _where_cut(whole, keys)
-    rest = [tuple(map(range, cut.shape))]
-    for position, key in enumerate(keys):
-        check_apart(whole, key, *keys[:position])
-        rest = [left for box in rest for left in _without(box, _box(cut, key))]
-    if len(rest) > count:
-        raise RuntimeError("the slices that the formula assigns to leave too many parts; use cat or where")
+    rest = _rest(cut, keys)
     nothing: tuple[Step, ...] = (Slice(0, 0, 0),)
     written = (views.indexed(whole, *key).steps for key in keys)
     kept = [_steps(cut, box) for box in rest] + [nothing] * (count - len(rest))
@@ -32,13 +28,18 @@ def overwritten(whole: Meta, count: int, *keys: Key) -> views.Cat:
     )
 
 
-def check_apart(whole: Meta, key: Key, *written: Key) -> None:
-    cut = _where_cut(whole, (key, *written))
-    if any(all(map(_common, _box(cut, key), _box(cut, other))) for other in written):
-        raise RuntimeError(
-            "a slice in the formula overlaps one that it has assigned to; spell the two alike, or use cat or"
-            " where"
-        )
+def are_apart(whole: Meta, count: int, *keys: Key) -> bool:
+    """Whether no two of the slices overlap, and `count` boxes can hold what they leave."""
+    cut = _where_cut(whole, keys)
+    pairs = combinations((_box(cut, key) for key in keys), 2)
+    return not any(all(map(_common, a, b)) for a, b in pairs) and len(_rest(cut, keys)) <= count
+
+
+def _rest(whole: Meta, keys: Sequence[Key]) -> list[Box]:
+    rest = [tuple(map(range, whole.shape))]
+    for key in keys:
+        rest = [left for box in rest for left in _without(box, _box(whole, key))]
+    return rest
 
 
 def _where_cut(whole: Meta, keys: Sequence[Key]) -> Meta:

@@ -337,14 +337,14 @@ def _undoing(step: Step, rank: int) -> tuple[Step, ...]:
     return Permute(step.tail, order), Regroup(step.tail, tuple(n for n in step.new if n != 1), step.old)
 
 
-def common(a: Cat | None, b: Cat | None) -> Cat | None:
-    """The parts of an elementwise op's result, given its two operands' parts, which must be the same."""
-    if a and b and a.parts != b.parts:
-        raise RuntimeError(
-            "the formula combines two results of cat or stack that are not cut at the same places;"
-            " compute one of them outside the op"
-        )
+def leading(a: Cat | None, b: Cat | None) -> Cat | None:
+    """The parts of an elementwise op's result, given those of its two operands."""
     return a or b
+
+
+def lines_up(own: Cat, joined: Cat) -> bool:
+    """Whether a step can take two results of cat part by part, as they are cut at the same places."""
+    return own.parts == joined.parts
 
 
 def part(joined: Cat | None, whole: Meta | None, index: int) -> View | None:

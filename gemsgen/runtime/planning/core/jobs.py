@@ -120,11 +120,12 @@ class Job:
         return replace(self, view=self.view._replace(name=other.name, dtype=other.dtype), dtype=other.dtype)
 
     def copies(self, source: str, target: str) -> bool:
-        """Whether it only starts its target as a copy of that tensor, before another job replaces a part."""
-        if self.target != target or self.combine != "stored" or self.index or self.view.selection.steps:
+        """Whether it only copies elements of that tensor to the same places in its target."""
+        if self.target != target or self.index or self.terms and self.combine != "stored":
             return False
-        is_whole = [(each.name, each.selection.steps) for each in self.loads.values()] == [(source, ())]
-        return is_whole and len(self.call.runs) == 1 and dependencies.of(self.call)[self.values[0]].is_copy
+        loads = [(each.name, each.selection.steps) for each in self.loads.values()]
+        is_alike = loads == [(source, self.view.selection.steps)] and len(self.call.runs) == 1
+        return is_alike and all(dependencies.of(self.call)[each].is_copy for each in self.values)
 
     def within(self, slices: Slices) -> Job:
         """The part of the job that lies in these slices of its shape."""
