@@ -11,7 +11,7 @@ from .intrinsics import Intrinsic, row
 from .values import Value
 
 
-def full(builder: Builder, size: Value, fill: Value, dtype: Value, device: Value) -> Value:
+def _full(builder: Builder, size: Value, fill: Value, dtype: Value, device: Value) -> Value:
     intrinsics.check_device(builder, device)
     builder.check_shapes_are_own()
     own = builder.scalar(builder.types.dtype_of(fill.type))
@@ -24,11 +24,11 @@ def full(builder: Builder, size: Value, fill: Value, dtype: Value, device: Value
 
 def _new_full(builder: Builder, like: Value, size: Value, fill: Value, dtype: Value, device: Value) -> Value:
     own = intrinsics.attribute(builder, like, "dtype")
-    return full(builder, size, fill, builder.choose(dtype.is_none, lambda: own, lambda: dtype), device)
+    return _full(builder, size, fill, builder.choose(dtype.is_none, lambda: own, lambda: dtype), device)
 
 
 def _filled(number: float, builder: Builder, size: Value, dtype: Value, device: Value) -> Value:
-    return full(builder, size, builder.constant(number), dtype, device)
+    return _full(builder, size, builder.constant(number), dtype, device)
 
 
 def _new_filled(number: float, builder: Builder, like: Value, size: Value, *options: Value) -> Value:
@@ -46,7 +46,7 @@ def _of_sizes(apply: partial[Value], *first: str) -> Intrinsic:
 
 _FILLS = {"empty": 0.0, "ones": 1.0, "zeros": 0.0}
 FUNCTIONS = {
-    "full": row(full, "size", "fill_value", dtype=None, device=None),
+    "full": row(_full, "size", "fill_value", dtype=None, device=None),
     **{name: _of_sizes(partial(_filled, number)) for name, number in _FILLS.items()},
 }
 METHODS = {

@@ -215,7 +215,8 @@ _GROUP_NORM_BY_CHANNEL = """
 """
 # One pass finds both moments, of the offsets from the mean of some 256 terms. That is near the true mean, so
 # the moments hardly cancel. Those terms lie halfway down an image, away from most of its padding. `scale` and
-# `base` are statistics, as above, and the views of the two sums make statistics of their gradients too.
+# `base` are statistics, as above, and the views of the two sums make statistics of their gradients too. An
+# infinity gives a mean of NaN, whether or not it is among those terms.
 _CHANNEL_NORM = """
     batch = 8 if dims[0] == 0 else None
     each = 256 if dims[0] != 0 else 256 // max(min(input.shape[0], 8), 1)
@@ -228,18 +229,17 @@ _CHANNEL_NORM = """
     )
     shift = _cancelling(_statistic(sample / _count(sample, dims), 'sum', dims, True))
     offset, count = input - shift, _count(input, dims)
-    channels = shift.shape[:2] + (1,)
-    drift = _statistic(offset, 'sum', dims, True).reshape(channels) / count
-    spread = _statistic(offset * offset, 'sum', dims, True).reshape(channels) / count - drift * drift
+    drift = _statistic(offset, 'sum', dims, True).reshape(shift.shape) / count
+    spread = _statistic(offset * offset, 'sum', dims, True).reshape(shift.shape) / count - drift * drift
     variance = where(spread < 0, 0, spread)
     rstd = rsqrt(variance + eps)
-    scales = rstd if weight is None else rstd * weight.unsqueeze(-1)
-    bases = -drift * scales if bias is None else bias.unsqueeze(-1) - drift * scales
-    scale = _statistic(scales, 'sum', -1, True).reshape(shift.shape)
-    base = _statistic(bases, 'sum', -1, True).reshape(shift.shape)
-    mean, unbiased = shift.reshape(channels) + drift, variance * (count / max(count - 1, 1))
-    mean = where(abs(mean) == inf, nan, mean)  # wherever in the channel the infinity is
-    typed_as(offset * scale + base, input), mean.squeeze(-1), unbiased.squeeze(-1)
+    channels = input.shape[:2][-1:] + (1,) * (input.ndim - 2)
+    gain = rstd if weight is None else rstd * typed_as(weight.reshape(channels), input)
+    move = -drift * gain if bias is None else typed_as(bias.reshape(channels), input) - drift * gain
+    scale = _statistic(gain, 'sum', dims, True)
+    base = _statistic(move, 'sum', dims, True)
+    mean = shift + drift
+    offset * scale + base, where(abs(mean) == inf, nan, mean), variance
 """
 _NORM = """
     x = floats(x, 'a norm', dtype)

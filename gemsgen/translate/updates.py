@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..errors import Mistake
-from ..ir.graph import Mark, Node
+from ..ir import dtypes, host_functions as functions
+from ..ir.graph import Code, Mark, Node
 from ..spec.in_place import names_behind
 from ..spec.op_spec import Spec, with_passed
-from . import factories, intrinsics
+from . import intrinsics
 from .builder import Builder
 from .values import Value
 from .variables import Either, Values, current
@@ -39,7 +40,9 @@ def of(builder: Builder, op: Spec, name: str, argument: Value, held: Held) -> Va
     """The update of an argument, whose name has `held` at the end of the op's formula."""
     host = builder.host
     condition, changed = _changes(builder, held, argument)
-    if (condition := host.and_(condition, host.not_(argument.is_none))) is host.false:
+    if (is_present := host.not_(argument.is_none)) not in _tests_in(condition):
+        condition = host.and_(condition, is_present)
+    if condition is host.false:
         return builder.constant(None)
     with builder.assuming(condition):
         new = current(builder, name, changed)
@@ -49,6 +52,11 @@ def of(builder: Builder, op: Spec, name: str, argument: Value, held: Held) -> Va
             new = intrinsics.stored(builder, argument, new)
         new = builder.marked(new, Mark.DETACH) if name in op.formula.unrecorded else new
     return replace(new, is_none=host.not_(condition))
+
+
+def _tests_in(condition: Node) -> list[Node]:
+    is_several = condition.code is Code.AND
+    return [each for arg in condition.args for each in _tests_in(arg)] if is_several else [condition]
 
 
 def _changes(builder: Builder, held: Held, argument: Value) -> tuple[Node, Held]:
@@ -71,10 +79,10 @@ def applied(builder: Builder, update: Value, held: Values | Either) -> Values | 
 
 def as_result(builder: Builder, update: Value) -> Value:
     def nothing() -> Value:
-        none = builder.constant(None)
-        return factories.full(
-            builder, builder.several([builder.constant(0)]), builder.constant(0.0), none, none
-        )
+        host, types = builder.host, builder.types
+        shape = types.blank(host.call(functions.BLANK, host.constant((0,))))
+        type = types.with_dtype(host.constant(dtypes.FLOAT32), [shape])
+        return builder.tensor(builder.convert(builder.constant(0.0), type), type)
 
     return builder.choose(update.is_none, nothing, lambda: replace(update, is_none=builder.host.false))
 

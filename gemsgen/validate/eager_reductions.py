@@ -95,15 +95,10 @@ def _group_norm_by_channel(input: torch.Tensor, *args: Any, **keywords: Any) -> 
 
 def _channel_norm(input: torch.Tensor, dims: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
     centered, variance = _moments(input, dims)
-    result, channels = centered * torch.rsqrt(variance + eps), variance.shape[1:]
-    result = result if weight is None else result * weight.reshape(channels)
-    result = result if bias is None else result + bias.reshape(channels)
-    mean = input.mean(dims, True).flatten(1)
-    return (
-        result.to(input.dtype),
-        mean.masked_fill(mean.isinf(), math.nan),
-        input.var(dims, keepdim=True).flatten(1),
-    )
+    result, mean = centered * torch.rsqrt(variance + eps), input.mean(dims, keepdim=True)
+    result = result if weight is None else result * weight.reshape(mean.shape[1:])
+    result = result if bias is None else result + bias.reshape(mean.shape[1:])
+    return result.to(input.dtype), mean.masked_fill(mean.isinf(), math.nan), variance
 
 
 def _softmax_shift(input: torch.Tensor, dim: Any, keepdim: bool = True) -> torch.Tensor:

@@ -33,7 +33,8 @@ _EXACT = frozenset(
 _TAKEN_APART = frozenset(
     "_fused_rms_norm _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _softmax"
     " _softmax_backward_data native_group_norm_backward native_layer_norm_backward nll_loss_forward"
-    " nll_loss2d_forward binary_cross_entropy".split()
+    " nll_loss2d_forward binary_cross_entropy native_batch_norm native_batch_norm_backward cudnn_batch_norm"
+    " cudnn_batch_norm_backward".split()
 )
 _IN_ONE_PIECE = frozenset(
     "addmm bmm mm mv binary_cross_entropy_with_logits huber_loss linalg_vector_norm logsumexp mse_loss"

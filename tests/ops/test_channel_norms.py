@@ -1,12 +1,14 @@
 """`batch_norm` and `instance_norm`, alone and in formulas, against torch's functions."""
 
+import tomllib
 from functools import partial
 from math import inf
 
 import pytest
+import tomlkit
 import torch
 import torch.nn.functional as F
-from conftest import DEVICE, randn
+from conftest import DEVICE, ROOT, randn
 from support.ahead_of_time import launches_of
 from torch.testing import assert_close
 
@@ -206,6 +208,17 @@ def test_second_derivatives(ops, name):
 @pytest.mark.parametrize("name", ["add_relu", "tracked"])
 def test_a_formula_validates(fused, name):
     fused.assert_valid(name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_validator_finds_a_biased_running_variance(package_of, name):
+    spec = tomllib.loads((ROOT / "specs" / "norms.toml").read_text())[name]
+    spec["formula"] = spec["formula"].replace("(count - 1)", "count")
+    package = package_of(tomlkit.dumps({name: spec}))
+    values = (*arguments_for(randn(3, 4, 50)), True, 0.1, 1e-5)
+    named = {each.name: value for each, value in zip(package.entries[name].parameters, values, strict=True)}
+    with pytest.raises(AssertionError, match="where eager gives"):
+        package.assert_agrees(name, **named)
 
 
 @pytest.mark.parametrize(("training", "is_tracked"), [(True, True), (True, False), (False, True)])
