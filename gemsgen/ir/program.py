@@ -82,6 +82,11 @@ class Kernel:
         return any(piece.view for result in self.results for piece in result.pieces)
 
     @property
+    def reduces(self) -> bool:
+        """Whether a statistic combines terms, and is not only a value that goes through memory."""
+        return any(each.reduction and each.reduction.combine != "stored" for each in self.statistics)
+
+    @property
     def pieces(self) -> list[Piece]:
         return [piece for result in (*self.results, *self.statistics) for piece in result.pieces]
 

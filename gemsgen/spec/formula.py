@@ -61,7 +61,10 @@ class Formula:
         return (node for root in roots for node in ast.walk(root) if isinstance(node, ast.expr))
 
     def assigned(self) -> set[str]:
-        return {name for statement in self.statements() for name in _assigned(statement)}
+        """The names that get a new value, as a whole or in a part."""
+        targets = (each.targets[0] for each in self.statements() if isinstance(each, ast.Assign))
+        in_part = {ast.unparse(each.value) for each in targets if isinstance(each, ast.Subscript)}
+        return in_part | {name for statement in self.statements() for name in _assigned(statement)}
 
     def tests(self) -> Iterator[ast.expr]:
         """Yields the test of each `if`, with `and`, `or` and `not` taken apart."""

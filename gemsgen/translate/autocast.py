@@ -14,7 +14,7 @@ from .values import Value
 _IN_FLOAT32 = """
 acos asin binary_cross_entropy binary_cross_entropy_with_logits cosh cosine_embedding_loss cosine_similarity
 cumprod cumsum erfinv exp expm1 group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm
-linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss nll_loss
+linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss nll_loss pad
 poisson_nll_loss pow prod reciprocal rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss softmax softplus sum
 tan trace
 """
@@ -62,7 +62,7 @@ def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str
     """The result of a call of torch's function of that name."""
     host, name = builder.host, _COMPUTED_WITH.get(name, name)
     rule, dtype = _RULES.get(name), arguments.get("dtype")
-    if name in _CONVERTED:
+    if name in _CONVERTED or (name == "pad" and arguments["mode"].type is host.constant("constant")):
         return result
     if rule is None or result.device is None or (dtype and dtype.type.is_constant and dtype.type.value):
         return result
@@ -78,6 +78,12 @@ def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str
 def _deciding_function(builder: Builder, name: str, arguments: Mapping[str, Value]) -> Node:
     """The name that autocast knows a call by. With a weight, torch spells out these two losses in Python."""
     host = builder.host
+    if name == "pad":  # each mode is another of ATen's functions
+        mode, rank = arguments["mode"].type, len(arguments["pad"].items) // 2
+        function = host.constant("constant_pad_nd")
+        for each, own in (("reflect", "reflection"), ("replicate", "replication")):
+            function = host.select(host.equals(mode, each), host.constant(f"{own}_pad{rank}d"), function)
+        return function
     if name not in ("l1_loss", "mse_loss"):
         return host.constant(name)
     spelled_with = host.constant("pow")

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,21 @@ class Rank:
                 self.check(op, eager, (COLUMNS, ROWS), COPY, (tensor, w))
         self.check(ops.shifted, lambda x: x.softmax(-1).T + x[1:2], (ROWS,), COPY, (square,))
 
+    def indices(self):
+        ops, x, i = self.ops, self.x, torch.tensor([4, 0, 0, 3, 1])
+        assert self.check(ops.looked_up, F.embedding, (ROWS, COPY), ROWS, (i, x)) == (0, [Partial()])
+        formulas = (
+            (ops.looked_up, F.embedding, (i, x)),
+            (ops.routed, lambda x, i: x.index_add(0, i, x.softmax(-1).topk(6).values), (x, i)),
+            (ops.scanned, lambda x: x.cumsum(0) + F.pad(x, (0, 0, 1, -1)), (x,)),
+        )
+        for (op, eager, tensors), dim in product(formulas, (0, -1)):
+            spread = [self.spread(each, Shard(dim % each.ndim)) for each in tensors]
+            got, expected = op(*spread).full_tensor(), eager(*tensors)
+            assert_close(got, expected)
+            (grad,) = torch.autograd.grad(got.sin().sum(), [each for each in spread if each.requires_grad])
+            assert_close(grad.full_tensor(), torch.autograd.grad(expected.sin().sum(), x)[0])
+
     def random_numbers(self):
         ops, ones = self.ops, torch.ones(8, 256, requires_grad=True)
         for seed in (5, dist.get_rank()):
@@ -221,7 +237,7 @@ def main(rank, folder, ranks, share):
     dist.init_process_group("gloo", f"file://{folder.parent}/store", rank=rank, world_size=ranks)
     this = Rank(folder, init_device_mesh("cpu", (2,) if ranks == 2 else (2, 2)))
     if ranks == 2:
-        this.pointwise(), this.reductions(), this.random_numbers()
+        this.pointwise(), this.reductions(), this.indices(), this.random_numbers()
         torch.manual_seed(0)
         this.lists(), this.compiled(), this.every_op(share)
     else:

@@ -41,7 +41,9 @@ FORMULAS = {
     "read_after_assigning": Formula("h = x * 2; h[:3] = y; h[1:] += h[:-1].exp(); h, h[2]", x=(5, 2), y=(2,)),
     **{
         f"borders_{size}": Formula(
-            "h = x.clone(); h[0] = y; h[-1] = h[0] + y.sin(); h[:, 0] = 0; h[:, -1] *= 3; h", x=(size, 3), y=(3,)
+            "h = x.clone(); h[0] = y; h[-1] = h[0] + y.sin(); h[:, 0] = 0; h[:, -1] *= 3; h",
+            x=(size, 3),
+            y=(3,),
         )
         for size in (1, 4)
     },

@@ -28,6 +28,12 @@ formula = "F.cross_entropy(logits, target, reduction='none')"
 formula = "(x - x.mean()) * w"
 [shifted]
 formula = "x.softmax(-1).T + x[1:2]"
+[looked_up]
+formula = "F.embedding(i, w)"
+[routed]
+formula = "x.index_add(0, i, x.softmax(-1).topk(6).values)"
+[scanned]
+formula = "x.cumsum(0) + F.pad(x, (0, 0, 1, -1))"
 [noisy]
 formula = "F.dropout(x, 0.5)"
 [drop_path]

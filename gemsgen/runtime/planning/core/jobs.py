@@ -121,11 +121,13 @@ class Job:
 
     def copies(self, source: str, target: str) -> bool:
         """Whether it only copies elements of that tensor to the same places in its target."""
-        if self.target != target or self.index or self.terms and self.combine != "stored":
+        is_reduced = self.terms and self.combine != "stored"
+        if self.target != target or self.index or is_reduced or len(self.call.runs) > 1:
             return False
-        loads = [(each.name, each.selection.steps) for each in self.loads.values()]
-        is_alike = loads == [(source, self.view.selection.steps)] and len(self.call.runs) == 1
-        return is_alike and all(dependencies.of(self.call)[each].is_copy for each in self.values)
+        values = [dependencies.of(self.call)[each] for each in self.values]
+        loads = [self.loads.get(name) for each in values for name in each.names]
+        read = [each and (each.name, each.selection.steps) for each in loads]
+        return read == [(source, self.view.selection.steps)] and all(each.is_copy for each in values)
 
     def within(self, slices: Slices) -> Job:
         """The part of the job that lies in these slices of its shape."""

@@ -121,11 +121,14 @@ class Job:
         return replace(self, view=self.view._replace(name=other.name, dtype=other.dtype), dtype=other.dtype)
 
     def copies(self, source: str, target: str) -> bool:
-        """Whether it only starts its target as a copy of that tensor, before another job replaces a part."""
-        if self.target != target or self.combine != "stored" or self.index or self.view.selection.steps:
+        """Whether it only copies elements of that tensor to the same places in its target."""
+        is_reduced = self.terms and self.combine != "stored"
+        if self.target != target or self.index or is_reduced or len(self.call.runs) > 1:
             return False
-        is_whole = [(each.name, each.selection.steps) for each in self.loads.values()] == [(source, ())]
-        return is_whole and len(self.call.runs) == 1 and dependencies.of(self.call)[self.values[0]].is_copy
+        values = [dependencies.of(self.call)[each] for each in self.values]
+        loads = [self.loads.get(name) for each in values for name in each.names]
+        read = [each and (each.name, each.selection.steps) for each in loads]
+        return read == [(source, self.view.selection.steps)] and all(each.is_copy for each in values)
 
     def within(self, slices: Slices) -> Job:
         """The part of the job that lies in these slices of its shape."""

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from ...shapes import meta, overlap, strides, subdimensions, view_steps
 from ...shapes.meta import Meta
-from ..call import Call
+from ..call import Call, Destination
 from . import dependencies, few_terms, jobs
 from .jobs import Job
 from .memory import Memory
@@ -67,19 +67,23 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
 
 def can_replace(call: Call, result: int, argument: str) -> bool:
     """Whether a result can overwrite an argument, as each element is read only where it is written."""
+    values, loads = dependencies.of(call), call.tensors()
+
+    def reads(each: Destination) -> list[tuple[view_steps.Step, ...]]:
+        own = (loads[name] for name in values[each.value].names & loads.keys())
+        return [load.selection.steps for load in own if load.name == argument]
+
+    def keeps(each: Destination, target: int) -> bool:
+        return each.result == target and values[each.value].is_copy and reads(each) == [each.steps]
+
     if statistic := next((key for key, own in _copied(call).items() if own == result), None):
-        values, loads = dependencies.of(call), call.tensors()
-        return all(
-            index == statistic and not steps and values[value].is_copy and not loads[name].selection.steps
-            for value, index, steps, _ in call.destinations()
-            for name in values[value].names & loads.keys()
-            if loads[name].name == argument
-        )
+        return all(keeps(each, statistic) for each in call.destinations() if reads(each))
     destinations = [each for each in call.destinations() if each.result < len(call.results)]
-    shapes = {view_steps.replayed(call.results[each.result].meta, each.steps).shape for each in destinations}
+    changing = (each for each in destinations if not keeps(each, result))
+    shapes = {view_steps.replayed(call.results[each.result].meta, each.steps).shape for each in changing}
     written = [each.steps for each in destinations if each.result == result]
-    read = (source.selection.steps for source in call.tensors().values() if source.name == argument)
-    return len(shapes) == 1 and all(steps in written for steps in read)
+    read = (source.selection.steps for source in loads.values() if source.name == argument)
+    return len(shapes) <= 1 and all(steps in written for steps in read)
 
 
 def _copied(call: Call) -> dict[int, int]:

@@ -1,0 +1,189 @@
+"""Ops that index, pad, scan or rank behave as the others do: in place, compiled, on new sizes, on bad input."""
+
+import importlib
+import os
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+import torch
+from conftest import DEVICE, PYTHONPATH, assert_identical, randn, tensor
+from support.ahead_of_time import access_widths, compiled, launches_of
+from support.formulas import Formula, Index, assert_like_eager, kernels_of, specs, with_gradients
+
+
+def formulas(n):
+    return {
+        "rows": Formula("x[i] * 2", x=(9, 16), i=Index((n,), 9, -9)),
+        "embedded": Formula("F.embedding(i, w)", w=(n, 16), i=Index((2, 5), n)),
+        "added": Formula("x.index_add(0, i, y)", x=(9, 16), y=(n, 16), i=Index((n,), 9)),
+        "copied": Formula("x.index_copy(0, i, y)", x=(n, 16), y=(3, 16), i=Index((3,), n, is_distinct=True)),
+        "stencil": Formula("p = F.pad(x, (0, 0, 1, 1), mode='reflect'); p[:, 2:] * p[:, :-2]", x=(1, n, 16)),
+        "conv": Formula("F.conv1d(x.mT, w, padding=3, groups=16)[..., :-3].mT", x=(2, n, 16), w=(16, 1, 4)),
+        "scan": Formula("x.cumsum(0) * x.logcumsumexp(1)", x=(n, 16)),
+        "router": Formula("x.softmax(-1).topk(2).values", x=(n, 16)),
+        "cats": Formula("torch.cat([x, y]) * torch.cat([y, x.sin()])", x=(n, 16), y=(36, 16)),
+    }
+
+
+FORMULAS = formulas(40)
+CACHES = """
+[by_index]
+signature = "cache: Tensor, new: Tensor, at: Tensor"
+formula = "cache[:, at] = new * 2\\ncache"
+mutates = ["cache"]
+
+[by_method]
+signature = "cache: Tensor, new: Tensor, at: Tensor"
+formula = "cache.index_copy_(1, at, new * 2)"
+mutates = ["cache"]
+
+[by_slice]
+signature = "cache: Tensor, new: Tensor, at: int"
+formula = "cache[:, at : at + new.shape[1]] = new * 2\\ncache"
+mutates = ["cache"]
+
+[shifted]
+signature = "x: Tensor, i: Tensor"
+formula = "x[1:] = x[:-1] * 2\\nx[i] += x[0]\\nx"
+mutates = ["x"]
+"""
+
+
+@pytest.fixture(scope="module")
+def package(package_of):
+    return package_of(specs(FORMULAS) + CACHES)
+
+
+@pytest.fixture(scope="module")
+def mine(package):
+    return package.ops
+
+
+def where(name):
+    return 5 if name == "by_slice" else tensor([5, 6])
+
+
+@pytest.mark.parametrize("name", ["by_index", "by_method", "by_slice"])
+def test_a_cache_is_written_only_where_it_changes(mine, name):
+    cache, new = randn(3, 2000, 8), randn(3, 2, 8)
+    expected = cache.index_copy(1, tensor([5, 6]), new * 2)
+    assert getattr(mine, name)(cache, new, where(name)) is cache
+    assert_identical(cache, expected)
+    on_cpu = [each.cpu() if torch.is_tensor(each) else each for each in (cache, new, where(name))]
+    (launch,) = launches_of(mine, lambda: getattr(mine, name)(*on_cpu))
+    assert launch.programs == 1
+
+
+@pytest.mark.parametrize("name", ["by_index", "by_method", "by_slice"])
+def test_a_cache_passes_gradients_on(mine, name):
+    def ours(cache, new):
+        return getattr(mine, name)(cache * 1, new, where(name)).sin()
+
+    def eager(cache, new):
+        return cache.index_copy(1, tensor([5, 6]), new * 2).sin()
+
+    tensors = randn(3, 9, 8), randn(3, 2, 8)
+    torch.testing.assert_close(with_gradients(ours, tensors), with_gradients(eager, tensors))
+
+
+def test_an_argument_is_read_before_its_parts_are_written(mine):
+    x, i = randn(3000, 4), tensor([0, 2999, 7])
+    expected = x.clone()
+    expected[1:] = expected[:-1] * 2
+    expected[i] += expected[0]
+    assert_identical(mine.shifted(x, i), expected)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="an assertion on a GPU ends the process")
+@pytest.mark.parametrize("backend", ["interpreter", "auto"])
+@pytest.mark.parametrize("bad", [2**32, -41, 40])
+@pytest.mark.parametrize("name", ["rows", "embedded", "added", "copied"])
+def test_an_index_out_of_range_raises(mine, monkeypatch, name, bad, backend):
+    monkeypatch.setenv("GEMSGEN_BACKEND", backend)
+    *floats, index = FORMULAS[name].tensors()
+    index.view(-1)[1] = bad
+    with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+        getattr(mine, name)(*floats, index)
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_stops_the_gpu(package):
+    program = (
+        "import torch; from generated import ops; x = torch.ones(4, 8, device='cuda');"
+        "print(ops.rows(x, torch.tensor([4], device='cuda')).sum().item())"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(package.folder.parent), PYTHONPATH])}
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        env=environment,
+        cwd=package.folder.parent,
+        capture_output=True,
+        timeout=200,
+    )
+    assert done.returncode and b"an index is out of range" in done.stderr + done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "message"),
+    [
+        ("rows", [(4, 2), ((3,), torch.float32)], "int"),
+        ("rows", [(4, 2), ((4,), torch.bool)], "is a mask"),
+        ("rows", [(0, 2), ((3,), torch.int64)], "out of|size 0|no elements"),
+        ("embedded", [(4,), ((3,), torch.int64)], "must have 2 dimensions"),
+        ("added", [(4, 2), (3, 3), ((3,), torch.int64)], "shape"),
+        ("stencil", [(1, 1, 16)], "pad"),
+        ("conv", [(2, 5, 16), (16, 2, 4)], "conv1d"),
+        ("router", [(3, 1)], "cannot choose 2 of the 1"),
+        ("router", [(1, 20_000)], "at most 64 of 16,384"),
+    ],
+)
+def test_a_bad_call_names_its_cause(mine, name, shapes, message):
+    pairs = (each if type(each[0]) is tuple else (each, None) for each in shapes)
+    with pytest.raises((IndexError, RuntimeError, ValueError), match=message):
+        getattr(mine, name)(*(torch.zeros(shape, dtype=dtype, device=DEVICE) for shape, dtype in pairs))
+
+
+def test_a_scattered_sum_has_no_atomics_and_keeps_its_bits(mine):
+    tensors = formulas(700)["added"].tensors(torch.bfloat16)
+    assert_identical(mine.added(*tensors), mine.added(*tensors))
+    for name in ("added", "rows"):
+        for kernel in kernels_of(mine, name, formulas(700)[name].tensors(torch.bfloat16)):
+            assert "tt.atomic" not in kernel.asm["ttir"]
+
+
+@pytest.mark.parametrize("name", ["rows", "stencil", "conv"])
+def test_neighbours_and_rows_move_in_vectors(mine, name):
+    tensors = [each.cpu() for each in formulas(4096)[name].tensors(torch.bfloat16)]
+    *_, kernel = compiled(mine, lambda: getattr(mine, name)(*tensors))
+    assert set(access_widths(kernel, "st")) == {16} and 16 in access_widths(kernel, "ld")
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_new_sizes_replay_a_plan(mine, name):
+    plan = importlib.import_module(f"{mine.__package__}._runtime.planning.plan").Plan
+    for size in range(33, 40):
+        formula = formulas(size)[name]
+        with patch.object(plan, "__init__", autospec=True, side_effect=plan.__init__) as plans:
+            assert_like_eager(getattr(mine, name), formula, formula.tensors())
+    assert not plans.called
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_one_compiled_graph_serves_new_sizes(mine, name):
+    torch.compiler.reset()
+    op = torch.compile(getattr(mine, name), backend="aot_eager", fullgraph=True, dynamic=True)
+    for size in (21, 36, 23):
+        formula = formulas(size)[name]
+        with torch.compiler.set_stance("fail_on_recompile" if size == 23 else "default"):
+            assert_like_eager(op, formula, formula.tensors())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_autocast_gives_eagers_dtypes(mine, name, dtype):
+    tensors = FORMULAS[name].tensors(dtype)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        got, expected = getattr(mine, name)(*tensors), FORMULAS[name].eager(*tensors)
+    assert got.dtype == expected.dtype and (got - expected).norm() <= 0.02 * expected.norm()
