@@ -319,7 +319,7 @@ class Layer(Left, Right):
         return super().forward(x)
 
 def bad(x):
-    return floored(x).cumsum(0)
+    return floored(x).argsort(0)
 
 def imported(x):
     return rotate(x)
@@ -338,7 +338,7 @@ def test_new_op_takes_a_method_from_a_file_that_it_does_not_run():
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ("model.py:bad", "model.py:32: f: cumsum is a scan"),
+        ("model.py:bad", "model.py:32: f: argsort needs a whole row in order"),
         ("model.py:imported", "model.py:35: f: elsewhere.rotate is from a module that is not read"),
         ("model.py:flored", "did you mean floored?"),
         ("model.py:Layer.backward", "Layer has no method backward"),

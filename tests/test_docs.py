@@ -21,10 +21,12 @@ from gemsgen.translate import (
     complex_numbers,
     factories,
     gathering,
+    indexing,
     intrinsics,
+    neighbours,
+    ordering,
     random_functions,
     reducing_functions,
-    rolling,
     views,
 )
 
@@ -143,7 +145,9 @@ def test_the_listed_keys_and_functions_exist():
         *random_functions.FUNCTIONS,
         *reducing_functions.FUNCTIONS,
         *gathering.FUNCTIONS,
-        *rolling.FUNCTIONS,
+        *indexing.FUNCTIONS,
+        *neighbours.FUNCTIONS,
+        *ordering.FUNCTIONS,
         *views.FUNCTIONS,
         *views.METHODS,
     }

@@ -66,6 +66,7 @@ def call_of(node: Node) -> Call | None:
     path = library_paths().get(id(getattr(target, "__code__", target)), "")
     if not path and inspect.isbuiltin(target) and torch.is_tensor(examples.of(node)):
         path = f"{target.__module__}.{target.__name__}"  # what a function such as `F.pad` calls
+        path = path.replace("torch._C._nn.pad", "torch.nn.functional.pad")
     namespace, _, name = path.replace("torch.nn.functional", "F").rpartition(".")
     if not path.startswith("torch"):
         return None

@@ -36,11 +36,12 @@ class Effects(NamedTuple):
     returns: int | None = None  # the input that is itself the result
     casts: tuple[tuple[int, torch.dtype], ...] = ()  # the inputs that it only converts, with the new dtypes
     draws: bool = False
+    has_few_products: bool = False  # it is a matmul or a convolution that `few_products.py` accepts
 
     @property
     def is_matmul(self) -> bool:
         """Whether arithmetic decides its time, and not memory, as for a convolution or for attention."""
-        return any(
+        return not self.has_few_products and any(
             op.overloadpacket in flop_registry or op._opname.endswith("_mm") or "attention" in op._opname
             for op in self.ops or ()
         )

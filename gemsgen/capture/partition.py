@@ -59,7 +59,7 @@ class Partition:
         for node in fused:
             self.left_out.pop(node, None)
         for node, region in self._regions.items():
-            if node not in fused:
+            if node not in fused and node in self.bytes:
                 amount = "too few" if region.saved_bytes > 0 else "no"
                 self.left_out.setdefault(node, f"an op would save {amount} bytes")
 
@@ -121,15 +121,17 @@ class Partition:
 
     def _grow(self, nodes: Sequence[Node], is_careful: bool) -> None:
         """Only if it `is_careful` does it try the formula after each step."""
-        for node in nodes:
+        among = set(Region(self.steps, nodes).computing)
+        for node in among:
             self._regions.pop(node, None)
-        among = set(nodes)
         for node in nodes:
             region = Region(self.steps, [node])
+            if node is not region.computing[0]:
+                continue
             if is_careful and (reason := self._failure(region)):
                 self.left_out[node] = reason
                 continue
-            self._regions[node] = region
+            self._regions.update(dict.fromkeys(region.computing, region))
             for producer in (view_chain(self.steps, node, each)[-1] for each in examples.tensor_inputs(node)):
                 other = self._regions.get(producer)
                 if producer not in among or other is None or other is self._regions[node]:
@@ -175,6 +177,8 @@ class Partition:
             map(examples.element_count, both.inputs)
         ):
             return "the indices or the mask between them are smaller than the data"
+        if steps.effects[node].has_few_products and steps.name_of(node) == "linear":
+            return "a linear would compute the value between them again for each row of its weight"
         if _is_short_sum(producer):
             return "the value between them is a sum of a few large tensors, which an op would keep in float32"
         if len(both.computing) > MAX_STEPS or len(both.inputs) > MAX_INPUTS:

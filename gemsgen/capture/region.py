@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
@@ -16,6 +17,8 @@ _CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
 # How many times eager goes over the tensors of a function that it runs as several kernels.
 _PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
 _PASSES |= dict.fromkeys(("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
+_PASSES |= dict.fromkeys(("conv1d", "cumsum", "getitem", "topk"), 2)  # these are far slower than a copy
+_PASSES["linear"] = 1.2  # type: ignore[assignment]
 
 # The same for the ops of a backward pass that ATen runs slower than a copy: sums of columns, and
 # transpositions.
@@ -27,7 +30,8 @@ class Region:
     """Views cost nothing, so they belong to no region. Each region repeats those that it needs."""
 
     def __init__(self, steps: Steps, computing: Iterable[Node]) -> None:
-        self.steps, self.computing = steps, sorted(computing, key=steps.position.__getitem__)
+        whole = {each for node in computing for each in steps.together.get(node, [node])}
+        self.steps, self.computing = steps, sorted(whole, key=steps.position.__getitem__)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -125,6 +129,8 @@ def eager_bytes(steps: Steps, node: Node) -> int:
     """The bytes that eager moves for one step, forward and backward."""
     if EAGER_BYTES in node.meta:
         return int(node.meta[EAGER_BYTES])
+    if node in steps.together and node.target is operator.getitem:
+        return 0
     passes = _SLOW.get(node.target) or _PASSES.get(steps.name_of(node), 1)
     return int(passes * traffic(examples.tensor_inputs(node), [node]))
 

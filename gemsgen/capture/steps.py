@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from ..translate.callees import has_function
-from . import effects, examples
+from . import effects, examples, few_products
 from .calls import call_of
 from .effects import Autocast, Effects
 
@@ -48,6 +48,8 @@ class Steps:
         self.updating: set[Node] = set()
         self.views: set[Node] = set()  # the nodes that only give another look at their input's memory
         self.computing: list[Node] = []  # the nodes that a formula seems able to compute
+        # A step with several results is computed together with the nodes that take those apart.
+        self.together: dict[Node, list[Node]] = {}
         self.products: list[Node] = []  # the matmuls, which a formula can hold if it reduces them
         self.left_out: dict[Node, str] = {}  # why it cannot compute the other nodes that move bytes
         self._last_write: dict[Node, int] = {}  # its position, by the node that made the memory
@@ -146,7 +148,10 @@ class Steps:
             return Effects(())
         is_torchs = call or node.meta.get(IS_PURE) or isinstance(node.target, OpOverload)
         has_tensor = examples.has_tensors(node) or (call and call.is_in_place)
-        found = effects.of(node, autocast, bool(is_torchs and has_tensor and examples.BY_DYNAMO in node.meta))
+        is_dynamos = examples.BY_DYNAMO in node.meta or node.target is operator.setitem  # that has no value
+        found = effects.of(node, autocast, bool(is_torchs and has_tensor and is_dynamos))
+        if call and found.is_matmul and few_products.accepts(node, call):
+            return found._replace(has_few_products=True)
         # `requires_grad_` and its kin change a tensor without calling an ATen op.
         is_changing = call and call.is_in_place and not found.writes and found.returns is not None
         return found._replace(writes=found.aliases) if is_changing else found
@@ -162,7 +167,7 @@ class Steps:
 
     def _sort(self, node: Node) -> None:
         found = self.effects[node]
-        if not (examples.has_tensors(node) or (found.writes and found.ops)):
+        if node in self.together or not (examples.has_tensors(node) or (found.writes and found.ops)):
             return
         reason = self._obstacle(node)
         if found.aliases and not found.writes:
@@ -174,10 +179,13 @@ class Steps:
             self.products += [node] if not reason and self.calls[node].name in _PRODUCTS else []
         elif reason:
             self.left_out[node] = reason
-        elif not torch.is_tensor(examples.of(node)):
-            self.left_out[node] = "it has several results"
-        else:
+        elif torch.is_tensor(examples.of(node)):
             self.computing.append(node)
+        elif all(each.target is operator.getitem and type(each.args[1]) is int for each in node.users):
+            self.computing.append(node)
+            self.together |= dict.fromkeys(group := [node, *node.users], group)
+        else:
+            self.left_out[node] = "its several results are used as a whole"
 
     def _obstacle(self, node: Node) -> str | None:
         call, inputs = self.calls.get(node), examples.tensor_inputs(node)
@@ -205,8 +213,6 @@ class Steps:
             return "it has no elements"
         if any(self.is_written_after(each, node) for each in {node, *inputs} - {*self.written_by(node)}):
             return "one of its tensors is later changed in place"  # which a backward pass could not read
-        if call.name == "gather" and examples.element_count(node) * 8 > examples.element_count(inputs[0]):
-            return "it picks many elements of each row, and a kernel would go over the row for each"
         return None
 
 

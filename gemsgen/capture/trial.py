@@ -100,7 +100,7 @@ def _described(argument: Any, name: str) -> Any:
 
 def _autocast(region: Region) -> str | None:
     node: Node = region.computing[0]
-    device = examples.of(node).device.type
+    device = next(examples.tensors_in(examples.of(node))).device.type
     dtype = region.steps.autocast[node].get(device)
     return f"{device} {str(dtype).removeprefix('torch.')}" if dtype else None
 

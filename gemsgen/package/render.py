@@ -46,9 +46,7 @@ def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) 
                 program = simplified(derived)
                 files[f"_kernels/{spec.name}.py"] = emit_module(spec, program)
                 forward = program.forward
-                entry = manifest.entry(
-                    spec, len(forward.results), forward.reduces, bool(program.draws)
-                )
+                entry = manifest.entry(spec, len(forward.results), forward.reduces, bool(program.draws))
                 entries.append(replace(entry, rounded=program.rounded))
     errors.raise_any()
     if layers := render_layers(entries):

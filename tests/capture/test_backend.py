@@ -76,7 +76,7 @@ def modes(x, y):
 
 def strides_and_unknown_steps(x, y):
     h = (x.T * 2).sin() + y.T
-    return h.cos().cumsum(0).exp().neg(), torch.cat([x * 2, y * 3])[1:].exp().sin()
+    return h.cos().tril().exp().neg(), torch.cat([x * 2, y * 3])[1:].exp().sin()
 
 
 def checkpointed(x, y):
@@ -362,12 +362,16 @@ def test_a_backward_pass_that_the_backend_fails_on_still_runs(monkeypatch):
         calls_left(checkpointed, randn(3, 4), randn(3, 4))
 
 
-def test_an_op_with_no_launch_for_its_layout_runs_in_eager():
-    def function(x, y):
-        return (x.repeat(2) + y.repeat_interleave(2)).sin()
+def test_a_call_that_the_op_refuses_runs_in_eager():
+    def function(x):
+        return x.sin().topk(2).values * 2
 
+    run, wide = compiled(function, dynamic=True), randn(3, 20_000)
+    run(randn(3, 20))
     with pytest.warns(gemsgen.SpecWarning, match="a region ran in eager"):
-        calls_left(function, randn(3), randn(3))
+        torch.compiler.reset()
+        run(randn(3, 20))
+        torch.testing.assert_close(run(wide), function(wide))
 
 
 def test_a_graph_with_flex_attention_goes_on_to_inductor():

@@ -217,7 +217,7 @@ def test_a_group_norm_by_channel_is_as_accurate_as_eagers(dtype, package_of):
 def test_a_sum_and_its_relu_save_only_their_result():
     def function(x, y, w):
         h = F.relu(x + y)
-        return h @ w + h.cumsum(0)
+        return h @ w + h.tril()
 
     arguments = [randn(4, 8).requires_grad_(), randn(4, 8).requires_grad_(), randn(8, 8)]
     assert "relu" not in calls_left(function, *arguments)

@@ -31,12 +31,12 @@ def test_the_report_has_the_regions_and_a_profile_shows_them():
 
 def test_every_step_that_is_left_out_has_a_reason_and_counts_in_the_share():
     def function(x, index):
-        return F.relu(x.put(index, x[0])).cumsum(0).sin() * 2
+        return F.relu(x.put(index, x[0])).tril().sin() * 2
 
     found = gemsgen.scan(function, randn(8, 4), torch.arange(4, device=DEVICE))
     assert {each.step: each.reason for each in found.left_out} == {
         "put": "a formula has no such function",
-        "cumsum": "a formula has no such function",
+        "tril": "a formula has no such function",
         "relu": "an op would save no bytes",
     }
     # Five steps each read and write 128 bytes, and `put` reads its indices and values too.

@@ -144,7 +144,7 @@ def test_a_body_names_its_values_and_gives_none_that_a_call_lacks():
 
 
 def test_a_gather_is_one_call():
-    lines = function_of("f_kernel", "x.float().gather(-1, y)")
+    lines = function_of("f_kernel", "x.float().log_softmax(-1).gather(-1, y)")
     assert sum("gathering.candidates(" in line for line in lines) == 1 and not any(
         "where" in line for line in lines
     )

@@ -219,10 +219,12 @@ def test_what_no_call_could_take_is_refused_at_once_with_its_line():
             return h * 2
 
         def self_made(x):
-            return x.cumsum(-1)
+            return x.argsort(-1)
 
         f(randn(2))  # a helper that is defined later is found here
-    assert str(caught.value).startswith(f"{__file__}:{line_of('return x.cumsum')}: f: cumsum is a scan")
+    assert str(caught.value).startswith(
+        f"{__file__}:{line_of('return x.argsort')}: f: argsort needs a whole row"
+    )
     assert str(caught.value).endswith(f"called from {__file__}:{line_of('h = self_made')}: h = self_made(x)")
     with pytest.raises(gemsgen.SpecError, match=r"did you mean sigmoid\?\n.*torch.sigmod"):
         gemsgen.op(lambda x: torch.sigmod(x))

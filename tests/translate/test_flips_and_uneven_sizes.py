@@ -30,7 +30,6 @@ CASES = {
 OTHERS = {
     "rows_backwards": "x.flip(0) + y",
     "columns_backwards": "x.flip(-1) + y",
-    "shifted_blocks": "y.repeat_interleave(4)[1:] - y.repeat_interleave(4)[:-1]",
     "repeated_classes": "torch.nn.functional.one_hot(x.repeat(3)[:7], 4)",
 }
 FORMULAS = {name: case[0] for name, case in CASES.items()} | OTHERS
@@ -116,11 +115,6 @@ def test_ragged_blocks_take_a_launch_for_each_region_and_no_copy(mine):
     assert names(6, 12).count("blocks_linear") == 2
     assert names(6, 10).count("blocks_linear") == 4
     assert not any("overlap" in name for name in names(6, 10))
-
-
-def test_blocks_that_never_line_up_are_refused(mine):
-    with pytest.raises(RuntimeError, match="would need a copy of 'y'"):
-        mine.shifted_blocks(randn(1), randn(20))
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a failed assertion would end the CUDA context")

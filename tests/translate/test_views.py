@@ -211,11 +211,6 @@ def test_views_that_eager_copies_take_one_kernel(package_of, monkeypatch, formul
     torch.testing.assert_close(with_gradients(fallback(x, y), x, y), expected)
 
 
-def test_a_view_across_the_order_of_memory_is_refused(package_of):
-    with pytest.raises(RuntimeError, match="would need a copy of 'x'"):
-        package_of('[f]\nformula = "x.reshape(2, 3)"').ops.f(randn(2, 3).T)
-
-
 @pytest.mark.parametrize(("index", "value"), [("n", True), ("y.shape", 0)])
 def test_an_index_that_torch_would_gather_by_is_refused(package_of, index, value):
     f = package_of(f'[f]\nsignature = "x: Tensor, y: Tensor, n: Scalar"\nformula = "x[:, {index}]"').ops.f

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from ...runtime.planning.projections.blocks import block_bytes
 from .. import editing, effects, examples
-from ..calls import IN_PLACE_OPERATORS
+from ..calls import IN_PLACE_OPERATORS, Call, call_of
 from ..steps import Steps
 
 
@@ -65,53 +65,71 @@ def detach_in_place_of_no_grad(steps: Steps) -> bool:
 
 
 def take_temporaries_out_of_place(steps: Steps) -> bool:
-    """Turns `out += identity` into `out + identity` if nothing else reads `out`, so a region can hold it."""
-    changed: set[Node] = set()
-    for node, call in steps.calls.items():
-        if call.is_in_place and _changes_a_temporary(steps, node, changed) and _respell(steps, node):
-            changed.add(node)
+    """Turns `out += identity` into `out + identity` if `out` has no view, so that a region can hold it."""
+    changed: dict[Node, int] = {}  # the new values, each with its `Steps.modes`
+    for node in steps.calls:
+        call = call_of(node)  # which has its arguments as they are now
+        source = call.args[0] if call and call.is_in_place and call.args else None
+        if call and isinstance(source, Node) and _changes_a_temporary(steps, node, source, changed):
+            later = {each for each in source.users if steps.position[each] > steps.position[node]}
+            if new := _respelled(steps, node, call):
+                source.replace_all_uses_with(new, later.__contains__)
+                changed |= dict.fromkeys((node, new), steps.modes[node])
     return bool(changed)
 
 
-def _changes_a_temporary(steps: Steps, node: Node, changed: set[Node]) -> bool:
-    """Whether a step writes only elements, to a new tensor that nothing else uses and that has its modes."""
-    found, args, result = steps.effects[node], steps.calls[node].args, examples.of(node)
+def _changes_a_temporary(steps: Steps, node: Node, source: Node, changed: Mapping[Node, int]) -> bool:
+    """Whether a step writes only elements, to a new tensor that has its modes and that nothing else keeps."""
+    found, tensor = steps.effects[node], examples.of(source)
     if not found.ops or found.writes != {0} or any(torch.Tag.inplace_view in op.tags for op in found.ops):
         return False
     if (
-        not torch.is_tensor(result)
-        or examples.why_no_kernel(result)
-        or result.device.type not in steps.devices
+        not torch.is_tensor(tensor)
+        or examples.why_no_kernel(tensor)
+        or tensor.device.type not in steps.devices
     ):
         return False
-    source = args[0] if args else None
-    if not isinstance(source, Node) or source not in steps.calls or steps.modes[source] != steps.modes[node]:
-        return False
-    is_new = steps.effects[source].ops is not None and not steps.effects[source].aliases
-    return len(source.users) == 1 and (is_new or source in changed)
+    earlier = (each for each in source.users if steps.position[each] < steps.position[node])
+    is_kept = any(
+        each in steps.barriers or steps.effects[each].aliases for each in {*earlier} - changed.keys()
+    )
+    modes = changed[source] if source in changed else steps.modes[source]
+    return not is_kept and modes == steps.modes[node] and (source in changed or _is_new(steps, source))
 
 
-def _respell(steps: Steps, node: Node) -> bool:
-    """Gives a step in place its out-of-place form, unless that form has another meaning."""
-    call, old, autocast = steps.calls[node], examples.of(node), steps.autocast[node]
+def _is_new(steps: Steps, node: Node) -> bool:
+    """Whether no other node has a tensor's memory so far. The tensor can be one of a step's results."""
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if maker is node or torch.is_tensor(examples.of(maker)):
+        return node in steps.calls and steps.effects[node].ops is not None and not steps.effects[node].aliases
+    memory = examples.storages(examples.of(node))
+    sharing = [
+        each
+        for each in maker.users
+        if each.target is not node.target or examples.storages(examples.of(each)) & memory
+    ]
+    return sharing == [node] and _is_new(steps, maker)
+
+
+def _respelled(steps: Steps, node: Node, call: Call) -> Node | None:
+    """Gives a step in place its out-of-place form, unless that has another meaning. Returns the new value."""
+    old, autocast = examples.of(call.args[0]), steps.autocast[node]
     # `bernoulli_()` takes a chance of a half, and `bernoulli()` its input. Dropout only has a flag.
     if steps.effects[node].draws and getattr(node.target, "__name__", "") != call.name:
-        return False
+        return None
     before = node.target, node.args, node.kwargs
     try:
-        node.target = _other_form(node, call.namespace, call.name)
-        node.args, node.kwargs = call.args, call.keywords
+        node.target, node.args, node.kwargs = _other_form(node, call)
         new = editing.example_now(node, autocast, old.requires_grad)
     except Exception:  # torch has no such form
         new = None
     # Autocast leaves a step in place alone, and may convert the operands of its other form.
     if not _can_stand_for(new, old) or effects.of(node, autocast, can_run=True).casts:
         node.target, node.args, node.kwargs = before
-        return False
+        return None
     node.meta[examples.BY_DYNAMO] = new
-    if new.dtype != old.dtype:  # a step in place keeps the dtype of its tensor
-        editing.insert_after(node, "to", old.dtype)
-    return True
+    # A step in place keeps the dtype of its tensor.
+    return node if new.dtype == old.dtype else editing.insert_after(node, "to", old.dtype)
 
 
 def _can_stand_for(new: Any, old: torch.Tensor) -> bool:
@@ -120,7 +138,12 @@ def _can_stand_for(new: Any, old: torch.Tensor) -> bool:
     return new.requires_grad == old.requires_grad and examples.have_same_layout(new, old)
 
 
-def _other_form(node: Node, space: str, name: str) -> str | Callable[..., Any]:
-    if space == "operator":
-        return IN_PLACE_OPERATORS[node.target]
-    return name if space == "method" else operator.attrgetter(name)({"F": F, "torch": torch}[space])
+def _other_form(node: Node, call: Call) -> tuple[str | Callable[..., Any], Any, Any]:
+    """The target, the arguments and the keywords of the step's form out of place."""
+    if node.target is operator.setitem:
+        tensor, key, value = call.args
+        return torch.index_put, (tensor, key if isinstance(key, tuple) else (key,), value), {}
+    if call.namespace == "operator":
+        return IN_PLACE_OPERATORS[node.target], call.args, call.keywords
+    module = {"F": F, "torch": torch}.get(call.namespace)
+    return call.name if call.namespace == "method" else getattr(module, call.name), call.args, call.keywords

@@ -13,7 +13,7 @@ import torch
 
 from ..arithmetic import in_torch
 from ..lang import parameter_names
-from ..schedules.reduced import Unfinished
+from ..schedules.access import Unfinished
 from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from ..shapes.origins import POSITIONS

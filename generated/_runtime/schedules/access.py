@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..arithmetic import casts, functions as fn
@@ -325,3 +326,9 @@ def _negate(value: tl.tensor) -> tl.tensor:
         return fn.neg(value.to(tl.float32)).to(value.dtype)
     else:
         return fn.neg(value)
+
+
+class Unfinished(NamedTuple):
+    """What the eager fallback passes for a statistic. Given the terms, `finish` gives what a body loads."""
+
+    finish: Callable[[tuple[Any, ...]], Any]

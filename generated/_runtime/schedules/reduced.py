@@ -10,11 +10,10 @@ The eager fallback runs a body once, and there these functions do reduce their t
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..lang import tl, triton
-from .access import At, Operand, load
+from .access import At, Operand, Unfinished, load
 
 
 @triton.jit
@@ -26,12 +25,6 @@ def _finished_in_torch(terms: Any, statistic: Any, at: None, index: tuple[Any, .
     if type(statistic) is Unfinished:
         statistic = statistic.finish(terms if isinstance(terms, tuple) else (terms,))
     return statistic(index) if callable(statistic) else statistic
-
-
-class Unfinished(NamedTuple):
-    """What the eager fallback passes for a statistic. Given the terms, `finish` gives what a body loads."""
-
-    finish: Callable[[tuple[Any, ...]], Any]
 
 
 sum = prod = amax = amin = sum_exp = checked = stored = _finished

@@ -36,10 +36,8 @@ def random_views(generator, tensor):
     view = meta.describe(tensor, "x")
     while 0 < tensor.numel() < 300 and len(view.selection.steps) < 12:
         name, *arguments = random_step(generator, view.shape)
-        try:
-            view = views.of(view, getattr(views, name)(view, *arguments))
-        except RuntimeError as error:
-            assert "would need a copy" in str(error)
+        view = views.of(view, getattr(views, name)(view, *arguments))
+        if view.selection.source:
             return
         tensor = tensor[..., slice(*arguments[1])] if name == "indexed" else getattr(tensor, name)(*arguments)
         if tensor.numel():

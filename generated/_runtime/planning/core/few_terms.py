@@ -87,7 +87,8 @@ def _with_sum(reader: Job, summed: Job, memory: Memory) -> Job | None:
     is_plain = reader.combine in ("sum", "stored") and not (reader.reduced_dims or reader.index)
     if others or not is_plain or read.shape != reader.shape or read.selection.picked or summed.view != whole:
         return None
-    if view_steps.replayed(whole, read.selection.steps) != read:  # the steps do not tell all of the view
+    # The steps have to tell all of the view, and the terms may have no further dimensions of size 1.
+    if view_steps.replayed(whole, read.selection.steps) != read or summed.shape != whole.shape:
         return None
     try:
         loads = {

@@ -170,7 +170,8 @@ def _of_target(found: Sequence[Job], target: Meta, call: Call) -> list[Job]:
         from . import padding
 
         own = [part for job in given for part in padding.without_sorting(job, is_alone=not given[1:])]
-    if own[1:] and not call.projections() and (own != given or any(job.overlaps for job in _marked(own))):
+    has_views = own[1:] and any(job.view.selection.steps for job in given) and not call.projections()
+    if has_views and (own != given or any(job.overlaps for job in _marked(own))):
         from . import windows
 
         own = windows.gathered(own, target)
