@@ -144,7 +144,7 @@ def test_a_body_names_its_values_and_gives_none_that_a_call_lacks():
 
 
 def test_a_gather_is_one_call():
-    lines = function_of("f_kernel", "x.float().gather(-1, y)")
+    lines = function_of("f_kernel", "x.float().log_softmax(-1).gather(-1, y)")
     assert sum("gathering.candidates(" in line for line in lines) == 1 and not any(
         "where" in line for line in lines
     )
@@ -171,6 +171,7 @@ def test_the_built_in_modules_stay_short():
     ]
     pairs = "cosine_embedding|gaussian_nll|hinge|margin|pairwise|poisson|rotary_qk"
     assert sum(lengths.pop(name) for name in list(lengths) if re.search(pairs, name)) <= 2_400
+    assert lengths.pop("batch_norm") + lengths.pop("instance_norm") <= 1_500
     assert sum(lengths.pop(name, 0) for name in row_wise) <= 4_400
     assert sum(lengths.values()) <= 15_000
     assert MODULES["rotary"].count("\n") <= 250
