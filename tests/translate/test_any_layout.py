@@ -16,6 +16,7 @@ FORMULAS = {
     "scanned_blocks": Formula(f"{BLOCKS}; r[:10].cumsum(0), r[1:].topk(5).values", y=(5,)),
     "merged_blocks": Formula("(x * y.repeat_interleave(4)[:10]).flatten()[3:]", x=(2, 10), y=(3,)),
     "diagonal_of_blocks": Formula("(x * y.repeat_interleave(2)[:5]).diagonal()", x=(5, 5), y=(3,)),
+    "copied_and_direct": Formula("(x * x[:, :2].tile(3)[:, 1:]).flatten()[:1]", x=(3, 5)),
     "two_repeats": Formula("x.repeat(2) * y.repeat_interleave(2)", x=(3,), y=(3,)),
     "sliced_cat": Formula("torch.cat([x, y.sin()])[1:-1] * 2", x=(3, 2), y=(2, 2)),
     "repeated_cat": Formula("torch.stack([x, y], -1).repeat(1, 2).roll(1, 0)", x=(3,), y=(3,)),
