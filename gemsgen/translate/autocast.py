@@ -55,7 +55,12 @@ def arguments_of(builder: Builder, name: str, arguments: Mapping[str, Value]) ->
         rounded = host.call(_ROUNDED, own.type, type, bounds=FLOAT)
         return builder.cast(own, types.dtype_of(rounded), like=type)
 
-    return {key: converted(each) if each.is_scalar is host.false else each for key, each in arguments.items()}
+    def if_present(value: Value) -> Value:
+        return builder.choose(value.is_none, lambda: value, lambda: converted(value))
+
+    return {
+        key: if_present(each) if each.is_scalar is host.false else each for key, each in arguments.items()
+    }
 
 
 def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str, Value]) -> Value:

@@ -31,6 +31,7 @@ FORMULAS = {
     "positions": Formula("w[(i > 0).cumsum(-1)]", w=(6, 4), i=Index((3, 5), 3)),
     "router": Formula("w, e = x.softmax(-1).topk(3, dim=-1); w / w.sum(-1, keepdim=True), e", x=(7, 20)),
     "smallest": Formula("torch.topk(x * w, 2, 0, largest=False)", x=(5, 3, 4), w=(4,)),
+    "one_best": Formula("x.gather(-1, x.topk(1).indices).expand_as(x)", x=(1, 64)),
     "many_best": Formula("x.topk(12).values.softmax(-1)", x=(3, 40)),
     "threshold": Formula("x.masked_fill(x < x.topk(3).values[..., -1:], -inf).softmax(-1)", x=(2, 3, 9)),
     "best_integers": Formula("i.topk(4).values", i=Index((3, 9), 3, -3)),
