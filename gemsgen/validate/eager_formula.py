@@ -487,6 +487,9 @@ class EagerFormulas:
         dtypes = [each.real.dtype for each in (*args, *keywords.values()) if isinstance(each, Twin)]
         unrounded = list(map(wide_of, args)), {key: wide_of(value) for key, value in keywords.items()}
         args, keywords = with_held_bounds(name, dtypes, args, keywords)
+        if name in ("index_fill", "index_put"):  # what these write is rounded first
+            args = [*args[:2], *(self._rounded_off(each) for each in args[2:])]
+            keywords = {key: self._rounded_off(each) for key, each in keywords.items()}
         if name in CASTING:
             args, keywords = self._cast_first(args, keywords)
         result = self._both(partial(taking_scalars, function), args, keywords)
@@ -509,6 +512,9 @@ class EagerFormulas:
     def _cast(self, value: Twin, dtype: torch.dtype) -> Twin:
         self.rounded_to.add(dtype)
         return self._to(value, dtype, rounded=True)
+
+    def _rounded_off(self, value: Any) -> Any:
+        return self._cast(value, value.real.dtype) if isinstance(value, Twin) else value
 
     def _cast_first(self, args: list[Any], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Turns the `dtype` of a reduction into a cast of its input. An integer one stays for the total."""
@@ -550,6 +556,8 @@ class EagerFormulas:
         own = library.built_in().get(called)  # an update would be lost in a copy
         if (self._least is torch.float64 and not (own and own.mutates)) or plain in REMAINDERS:
             wides = list(map(unvectorized, wides))
+        if called == "conv1d" and not real.is_floating_point():
+            raise Broken(NotImplementedError, "a convolution takes only floats")
         if plain in eager_products.FUNCTIONS:
             if not real.is_floating_point():
                 raise Broken(NotImplementedError, "a matrix product takes only floats")

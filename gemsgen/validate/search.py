@@ -46,6 +46,7 @@ _CLASSES = 20  # of a projection, and the rows of a table
 _FEW = 3  # the indices by which elements are replaced, so that others stay
 _TAPS = 5  # of a convolution
 _CONVOLVING = re.compile(r"\bconv1d\(")
+_SCATTERING = re.compile(r"\bscatter_add_?\(")
 _HUGE = 2**30 + 1  # no index is that large
 _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
@@ -284,6 +285,8 @@ def _likeliest(
     """The shapes to try first for an index, a table, the values that are put by an index, or a filter."""
     used = uses(oracle.op)
     few = [(*first[:dim], _FEW, *first[dim + 1 :]) for dim in reversed(range(len(first)))]
+    if value is torch.int64 and _mentions(oracle, _SCATTERING):
+        return [first, *rows]  # eager has no gradient for an index that is smaller than its source
     if value is torch.int64:
         return [(_FEW,), *few, *rows] if used.is_replacing else [*filter(None, rows), first[-2:-1]]
     if parameter.name in used.tables and not is_projecting(oracle):

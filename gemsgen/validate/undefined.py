@@ -77,7 +77,7 @@ class _Casting(TorchDispatchMode):
             span = bits.cummax(args[1]).values.clamp(min=0) - bits.cummin(args[1]).values.clamp(max=0)
             is_open = span > -math.log2(torch.finfo(result.dtype).tiny)
             self.overflowed |= bool(is_open.any())
-            return result.masked_fill(is_open, self._stand_in)
+            return result.masked_fill(is_open, self._stand_in % 1021)
         if func is not torch.ops.aten._to_copy.default or not args[0].is_floating_point():
             return result
         if result.is_floating_point() or result.is_complex() or result.dtype is torch.bool:

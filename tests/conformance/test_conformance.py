@@ -2,6 +2,7 @@
 
 import json
 import random
+import tomllib
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ PACKAGE = ROOT / "generated"
 OPS = manifest.read(PACKAGE).ops
 # The first is random. Torch takes complex input for all of them, though for `mse_loss` only with a weight.
 REAL_ONLY = ("dropout", "mse_loss", "nan_to_num", "normalize", "pairwise_distance", "rms_norm")
+FUNCTIONS = (ROOT / "tests" / "conformance" / "functions.toml").read_text()
 RECORD = ROOT / "docs" / "conformance.json"
 
 
@@ -45,6 +47,19 @@ def test_a_share_of_the_database(name):
     done = [run.check(PACKAGE, DEVICE, pair, share=6) for pair in pairs if pair is typed or not pair.dtype]
     assert sum(pair.samples.get("reference inputs", 0) for pair in done) > 0
     assert results.Run(DEVICE.type, {}, done).unlisted() == []
+
+
+@pytest.fixture(scope="module")
+def functions(package_of):
+    return package_of(FUNCTIONS).folder
+
+
+@pytest.mark.parametrize("name", tomllib.loads(FUNCTIONS))
+@pytest.mark.share(4, always=["embedding", "index_fill"])
+def test_a_function_of_the_language_on_a_share_of_the_database(functions, name):
+    pairs = run.pairs(functions, [name], DEVICE, ["float32"])
+    done = [run.check(functions, DEVICE, pair, share=24) for pair in pairs]
+    assert done and results.Run(DEVICE.type, {}, done).unlisted() == []
 
 
 def test_a_wrong_op_fails_the_run(package_of, tmp_path):

@@ -138,7 +138,7 @@ def test_numbers_in_tensors(subject):
     if not numbers:
         pytest.skip("it takes no number")
     expected = unless_it_has_no_derivative(subject.derivatives, subject.ours, 1)
-    sizes = ("dim", "keepdim", "num_groups", "group_size", "interleaved", "unsqueeze_dim")
+    sizes = ("dim", "keepdim", "num_groups", "group_size", "k", "interleaved", "unsqueeze_dim")
     sizes += ("training", "use_input_stats") if subject.op.mutates else ()  # these decide what is updated
     for kept in ([], sizes):  # a size has to be read
         plain = subject.arguments
@@ -173,7 +173,9 @@ def test_autocast_gives_eagers_dtypes(subject):
 @pytest.mark.parametrize("name", PLAIN)
 def test_compiled_on_rows_that_a_mask_picks(subject):
     count = len(subject.tensors[0])
-    if subject.op.name in ("trace", "rotary") or not all(each.ndim for each in subject.tensors):
+    if subject.op.name in ("trace", "rotary", "moe_dispatch", "moe_combine") or not all(
+        each.ndim for each in subject.tensors
+    ):
         pytest.skip("its tensors have no rows in common")
 
     def picked(*tensors):

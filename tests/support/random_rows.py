@@ -91,7 +91,7 @@ _ENDINGS = [
 _INDEXED = [
     ["W[..., J]", "W.index_select(-1, J)", "W[..., J - x.shape[-1]]", "W.take_along_dim(N, -1)", "W.take(N)"],
     ["W.flatten()[N]", "W[N[..., 0].flatten()[0] % x.shape[0]].expand_as(x)", "W.mT[..., J, :].mT"],
-    ["nn.functional.embedding(N[..., 0], W.flatten(0, -2)[:1].expand(x.shape[-1], -1), padding_idx=1)"],
+    ["nn.functional.embedding(N[..., 0], W.flatten(0, -2)[:1].expand(x.shape[-1], -1), padding_idx=-1)"],
     ["W.type_as(x).index_add(-1, J, W.type_as(x), alpha=k)", "W.type_as(x).scatter_add(-1, N, W.type_as(x))"],
     [
         "W.type_as(x).index_copy(-1, U, W.type_as(x)[..., :2])",
@@ -116,7 +116,8 @@ _INDEXED = [
         "W.roll(k, -1)",
     ],
     [
-        "nn.functional.conv1d(W.float(), W.float().flatten(0, -2)[: x.shape[-2], None, :2], padding=1, groups=x.shape[-2])[..., 1:]"
+        "nn.functional.conv1d(W.float(), W.float().flatten(0, -2)[: x.shape[-2], None, :2],"
+        " padding=1, groups=x.shape[-2])[..., 1:]"
     ],
     ["W.cumsum(D)", "W.tanh().cumprod(D)", "W.logcumsumexp(D)", "W.cummax(D).values", "W.cummin(D)[0]"],
     [
