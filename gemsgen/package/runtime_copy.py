@@ -18,16 +18,16 @@ Name = tuple[str, ...]
 
 LISTS: Name = ("dispatch", "foreach")
 _VIEWS, _PROJECTIONS, _REDUCED = ("shapes", "views"), ("shapes", "projections"), ("schedules", "reduced")
-_INDEXING = ("shapes", "indexing")
+_INDEXING, _IN_ORDER = ("shapes", "indexing"), ("shapes", "reductions", "in_order")
 # The runtime imports these modules only for a call that needs them. A package holds each module only if the
-# package has the module on the right, without which no such call can arise.
+# package has the name on the right, without which no such call can arise.
 _ONLY_WITH: dict[Name, Name] = {
     ("planning", "core", "views"): _VIEWS,
     ("planning", "core", "parts"): _VIEWS,
     ("planning", "core", "copies"): _VIEWS,
     ("planning", "core", "windows"): _VIEWS,
-    ("planning", "ordered", "launch"): _REDUCED,
-    ("planning", "eager_ordered"): _REDUCED,
+    ("planning", "ordered", "launch"): _IN_ORDER,
+    ("planning", "eager_ordered"): _IN_ORDER,
     ("planning", "core", "padding"): _INDEXING,
     ("planning", "scattered", "launch"): _INDEXING,
     ("arithmetic", "picking"): _INDEXING,
@@ -70,14 +70,14 @@ def _reached(pending: list[Name]) -> dict[Name, set[int]]:
     """For each module that the names lead to, the positions of the statements that they lead to."""
     kept: dict[Name, set[int]] = {}
     seen: set[Name] = set()
-    postponed: dict[Name, list[Name]] = {}  # by the module that they wait for
+    postponed: dict[Name, list[Name]] = {}  # by the name that they wait for
     while pending:
         if (name := pending.pop()) in seen:
             continue
         seen.add(name)
         module, member = (name, "") if _is_module(name) else (name[:-1], name[-1])
         own = kept.setdefault(module, set())
-        pending += postponed.pop(module, ())
+        pending += [*postponed.pop(module, ()), *postponed.pop(name, ())]
         for position, statement in enumerate(_statements(module)):
             # The eager fallback finds a function's twin by its name, and Python a module's `__getattr__`.
             is_wanted = not statement.defines or statement.defines & {
@@ -95,7 +95,8 @@ def _reached(pending: list[Name]) -> dict[Name, set[int]]:
                 pending += at_once
                 for each in on_demand:
                     gate = _ONLY_WITH.get(each) or _ONLY_WITH.get(each[:-1], module)
-                    (pending if gate in kept else postponed.setdefault(gate, [])).append(each)
+                    is_open = gate in kept or gate in seen
+                    (pending if is_open else postponed.setdefault(gate, [])).append(each)
         if member in (imported := _imports(module)):  # the module only passes the name on
             pending.append(imported[member])
     return kept

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..ir import dtypes, host_functions as functions, projections
+from ..ir import dtypes, projections
 from ..ir.graph import INTEGER, Node, device_nodes
 from ..ir.host_functions import index_function, reduction_function
 from ..ir.program import Part
@@ -48,7 +48,8 @@ def _terms(builder: Builder, value: Value) -> Value:
 def _along(builder: Builder, terms: Value, dim: Value) -> Node:
     if dim.is_none is builder.host.true or dim.items:
         raise builder.refusal("this function goes along one dimension, so `dim` has to be an int")
-    return builder.host.call(functions.POSITIONS, terms.type, builder.on_host(dim, "dim"), bounds=INTEGER)
+    arguments = terms.type, builder.on_host(dim, "dim")
+    return builder.host.call(reduction_function("in_order"), *arguments, bounds=INTEGER)
 
 
 # Only `cumsum` and `logcumsumexp` have derivatives of their own. That of `cumprod` is the one of a form with

@@ -19,9 +19,9 @@
         loss = -class_sum
         total_weight = input.numel() // classes
     else:
-        index = (target.squeeze() if input.ndim == 1 else target).long()
-        is_counted = index != ignore_index
-        label = where(is_counted, index, 0).unsqueeze(dim)
+        index = (target.squeeze() if input.ndim == 1 else target).long().unsqueeze(dim)
+        has_label = index != ignore_index
+        label, is_counted = where(has_label, index, 0), has_label.squeeze(dim)
         if weight is not None:
             label_weight = prims.pick(prims.typed_as(class_weight, common), dim, label, input).squeeze(dim)
         label_log_p = prims.pick(log_p, dim, label, input).squeeze(dim)
@@ -296,9 +296,9 @@ def cross_entropy_not_soft_kernel(
     peak,
     total,
     target,
-    unsqueezed_target,
-    position,
     squeezed_target,
+    position,
+    target_for_label_weight,
     squeezed_class_weight,
     squeezed_peak,
     squeezed_total,
@@ -321,14 +321,14 @@ def cross_entropy_not_soft_kernel(
     input = load(input, at)
     class_weight = load(class_weight, at)
     target = load(target, at)
-    unsqueezed_target = load(unsqueezed_target, at)
-    position = load(position, at)
     squeezed_target = load(squeezed_target, at)
+    position = load(position, at)
+    target_for_label_weight = load(target_for_label_weight, at)
     peak = reduced.amax(input, peak, at)
     index = target.to(tl.int64)
-    is_counted = index != ignore_index
-    index = unsqueezed_target.to(tl.int64)
-    label = tl.where(index != ignore_index, index, 0)
+    has_label = index != ignore_index
+    label = tl.where(has_label, index, 0)
+    is_counted = squeezed_target.to(tl.int64) != ignore_index
     squeezed_peak = reduced.amax(input, squeezed_peak, at)
     shifted = input - peak
     squeezed_total = reduced.sum_exp(shifted, squeezed_total, at)
@@ -336,7 +336,7 @@ def cross_entropy_not_soft_kernel(
     picked_input = reduced.amax(input_candidates, picked_input, at)
     label_log_p = picked_input - squeezed_peak - libdevice.log(squeezed_total)
     if HAS_WEIGHT:
-        index = squeezed_target.to(tl.int64)
+        index = target_for_label_weight.to(tl.int64)
         label = tl.where(index != ignore_index, index, 0)
         squeezed_class_weight = load(squeezed_class_weight, at, (label,))
         label_weight = tl.where(
@@ -402,9 +402,9 @@ def cross_entropy_not_soft_backward_kernel(
     peak,
     total,
     target,
-    unsqueezed_target,
-    position,
     squeezed_target,
+    position,
+    target_for_label_weight,
     squeezed_class_weight,
     squeezed_peak,
     squeezed_total,
@@ -432,15 +432,15 @@ def cross_entropy_not_soft_backward_kernel(
     input = load(input, at)
     class_weight = load(class_weight, at)
     target = load(target, at)
-    unsqueezed_target = load(unsqueezed_target, at)
-    position = load(position, at)
     squeezed_target = load(squeezed_target, at)
+    position = load(position, at)
+    target_for_label_weight = load(target_for_label_weight, at)
     grad = load(grad, at)
     peak = reduced.amax(input, peak, at)
     index = target.to(tl.int64)
-    is_counted = index != ignore_index
-    index = unsqueezed_target.to(tl.int64)
-    label = tl.where(index != ignore_index, index, 0)
+    has_label = index != ignore_index
+    label = tl.where(has_label, index, 0)
+    is_counted = squeezed_target.to(tl.int64) != ignore_index
     shifted = input - peak
     squeezed_total = reduced.sum_exp(shifted, squeezed_total, at)
     if not CHOSEN_IS_MEAN:
@@ -448,7 +448,7 @@ def cross_entropy_not_soft_backward_kernel(
     elif not HAS_WEIGHT:
         row_weight = is_counted
     if HAS_WEIGHT:
-        index = squeezed_target.to(tl.int64)
+        index = target_for_label_weight.to(tl.int64)
         squeezed_label = tl.where(index != ignore_index, index, 0)
         squeezed_class_weight = load(squeezed_class_weight, at, (squeezed_label,))
         label_weight = tl.where(
@@ -578,11 +578,14 @@ def bind_not_soft(
     total = reductions.over(logits, dim, number=2)
     log_p = meta.contiguous(logits)
     new_target = views.of(target, views.squeeze(target, None)) if ndim_input_is_one else target
-    index = meta.elementwise(torch.int64, new_target)
-    is_counted = meta.elementwise(torch.bool, index)
-    label_view = views.unsqueeze(index, dim)
-    label = views.of(index, label_view)
-    viewed = views.of(new_target, label_view)
+    elementwise_int64_target = meta.elementwise(torch.int64, new_target)
+    index_view = views.unsqueeze(elementwise_int64_target, dim)
+    index = views.of(elementwise_int64_target, index_view)
+    viewed = views.of(new_target, index_view)
+    has_label = meta.elementwise(torch.bool, meta.promote(index, ignore_index))
+    label = meta.elementwise(meta.promote(index, 0).dtype, has_label, index)
+    is_counted_view = views.squeeze(has_label, dim)
+    is_counted = views.of(has_label, is_counted_view)
     if weight is not None:
         class_weight_common_type = meta.elementwise(common.dtype, class_weight)
         reductions.check_picked(class_weight_common_type, dim, label, input)
@@ -619,7 +622,7 @@ def bind_not_soft(
             if weight is not None:
                 row_weight = meta.elementwise(meta.promote(label_weight, 0).dtype, is_counted, label_weight)
             else:
-                row_weight = is_counted
+                row_weight = meta.promote(is_counted)
             row_weight_type = reductions.widened(row_weight)
             total_weight = reductions.over_all(row_weight_type, number=6)
     out = amp.to_float32(
@@ -634,10 +637,10 @@ def bind_not_soft(
         "class_weight": Load(class_weight, common) if is_smoothed and weight is not None else None,
         "peak": Load(peak),
         "total": Load(total) if is_smoothed else None,
-        "target": Load(new_target),
-        "unsqueezed_target": Load(viewed),
+        "target": Load(viewed),
+        "squeezed_target": Load(views.of(viewed, is_counted_view)),
         "position": Load(reductions.positions(input, dim)),
-        "squeezed_target": Load(views.of(viewed, label_weight_view)) if weight is not None else None,
+        "target_for_label_weight": Load(views.of(viewed, label_weight_view)) if weight is not None else None,
         "squeezed_class_weight": (
             Load(
                 views.of(
@@ -793,7 +796,7 @@ _definition = Definition(
     has_spaces=True,
     saves=5,
 )
-_op = Op(_definition, module=__name__, digest=0x3138D7A9)
+_op = Op(_definition, module=__name__, digest=0x20AA176F)
 
 
 def call(

@@ -6,9 +6,9 @@
         class_weight = weight.expand_as(input.movedim(dim, -1)).movedim(-1, dim)
     common = input if weight is None else input * class_weight
     log_p = prims.typed_as(prims.floats(input, 'nll_loss'), common)
-    index = (target.squeeze() if input.ndim == 1 else target).long()
-    is_counted = index != ignore_index
-    label = where(is_counted, index, 0).unsqueeze(dim)
+    index = (target.squeeze() if input.ndim == 1 else target).long().unsqueeze(dim)
+    has_label = index != ignore_index
+    label, is_counted = where(has_label, index, 0), has_label.squeeze(dim)
     if weight is not None:
         label_weight = prims.pick(prims.typed_as(class_weight, common), dim, label, input).squeeze(dim)
     label_log_p = prims.pick(log_p, dim, label, input).squeeze(dim)
@@ -62,8 +62,7 @@ def nll_loss_kernel(
     target = load(target, at)
     squeezed_target = load(squeezed_target, at)
     target_for_label_log_p = load(target_for_label_log_p, at)
-    index = target.to(tl.int64)
-    is_counted = index != ignore_index
+    is_counted = target.to(tl.int64) != ignore_index
     index = target_for_label_log_p.to(tl.int64)
     label = tl.where(index != ignore_index, index, 0)
     input = load(input, at, (label,))
@@ -113,8 +112,8 @@ Gradients = namedtuple(
 @triton.jit
 def nll_loss_backward_kernel(
     at,
-    target,
     unsqueezed_target,
+    target,
     position,
     squeezed_target,
     class_weight,
@@ -133,16 +132,16 @@ def nll_loss_backward_kernel(
     HAS_WEIGHT: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
 ):
-    target = load(target, at)
     unsqueezed_target = load(unsqueezed_target, at)
+    target = load(target, at)
     position = load(position, at)
     squeezed_target = load(squeezed_target, at)
     target_for_label_log_p = load(target_for_label_log_p, at)
     grad = load(grad, at)
-    index = target.to(tl.int64)
-    is_counted = index != ignore_index
     index = unsqueezed_target.to(tl.int64)
-    label = tl.where(index != ignore_index, index, 0)
+    has_label = index != ignore_index
+    label = tl.where(has_label, index, 0)
+    is_counted = target.to(tl.int64) != ignore_index
     if not CHOSEN_IS_MEAN:
         grad_loss = grad
     elif not HAS_WEIGHT:
@@ -218,11 +217,14 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         raise RuntimeError("'weight' must be a vector with one element for each class")
     meta.accept(("floating",), "nll_loss", input)
     new_target = views.of(target, views.squeeze(target, None)) if ndim_input_is_one else target
-    index = meta.elementwise(torch.int64, new_target)
-    is_counted = meta.elementwise(torch.bool, index)
-    label_view = views.unsqueeze(index, dim)
-    label = views.of(index, label_view)
-    viewed = views.of(new_target, label_view)
+    elementwise_int64_target = meta.elementwise(torch.int64, new_target)
+    index_view = views.unsqueeze(elementwise_int64_target, dim)
+    index = views.of(elementwise_int64_target, index_view)
+    viewed = views.of(new_target, index_view)
+    has_label = meta.elementwise(torch.bool, meta.promote(index, ignore_index))
+    label = meta.elementwise(meta.promote(index, 0).dtype, has_label, index)
+    is_counted_view = views.squeeze(has_label, dim)
+    is_counted = views.of(has_label, is_counted_view)
     if weight is not None:
         expanded_weight = views.of(
             weight, views.expand(weight, meta.shape(views.of(input, views.movedim(input, dim, -1))))
@@ -269,7 +271,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
             if weight is not None:
                 row_weight = meta.elementwise(meta.promote(label_weight, 0).dtype, is_counted, label_weight)
             else:
-                row_weight = is_counted
+                row_weight = meta.promote(is_counted)
             row_weight_type = reductions.widened(row_weight)
             total_weight = reductions.over_all(row_weight_type, number=3)
     out = amp.to_float32(
@@ -280,7 +282,7 @@ def bind(input, target, weight, size_average, ignore_index, reduce, reduction, a
         autocast,
     )
     inputs = {
-        "target": Load(new_target),
+        "target": Load(views.of(viewed, is_counted_view)),
         "squeezed_target": Load(views.of(viewed, label_weight_view)) if weight is not None else None,
         "class_weight": (
             Load(views.of(views.of(class_weight, rows), label_weight_view)) if weight is not None else None
@@ -379,7 +381,7 @@ _definition = Definition(
     has_spaces=True,
     saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x6EB5BBCE)
+_op = Op(_definition, module=__name__, digest=0xB9690AFF)
 
 
 def call(

@@ -362,16 +362,10 @@ def test_a_backward_pass_that_the_backend_fails_on_still_runs(monkeypatch):
         calls_left(checkpointed, randn(3, 4), randn(3, 4))
 
 
-def test_a_call_that_the_op_refuses_runs_in_eager():
-    def function(x):
-        return x.sin().topk(2).values * 2
-
-    run, wide = compiled(function, dynamic=True), randn(3, 20_000)
-    run(randn(3, 20))
+def test_a_call_that_the_op_refuses_runs_in_eager(monkeypatch):
+    monkeypatch.setattr("gemsgen.capture.trial.check", lambda region, spelling: None)
     with pytest.warns(gemsgen.SpecWarning, match="a region ran in eager"):
-        torch.compiler.reset()
-        run(randn(3, 20))
-        torch.testing.assert_close(run(wide), function(wide))
+        calls_left(lambda x: x.sin().topk(100).values * 2, randn(200))
 
 
 def test_a_graph_with_flex_attention_goes_on_to_inductor():

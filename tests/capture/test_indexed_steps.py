@@ -71,7 +71,10 @@ def layer(x, gate, up, down, bias):
 @pytest.mark.parametrize("is_autocast", [False, True])
 @pytest.mark.parametrize(("rows", "is_fused"), [(1, True), (4, True), (5, False)])
 def test_a_linear_of_a_few_rows_is_a_reduction(rows, is_fused, is_autocast):
-    tensors, recorded = [randn(rows, 1, 16), randn(24, 16), randn(24, 16), randn(16, 24), randn(16)], Recorded()
+    tensors, recorded = (
+        [randn(rows, 1, 16), randn(24, 16), randn(24, 16), randn(16, 24), randn(16)],
+        Recorded(),
+    )
     with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=is_autocast):
         got = torch.compile(layer, backend=recorded)(*tensors)
         assert_near([got], [layer(*tensors)], 0.02 if is_autocast else 1e-5)

@@ -143,11 +143,9 @@ def test_a_body_names_its_values_and_gives_none_that_a_call_lacks():
     assert re.search(r"grad_w=.* if HAS_W else \(\)", "\n".join(lines))
 
 
-def test_a_gather_is_one_call():
-    lines = function_of("f_kernel", "x.float().log_softmax(-1).gather(-1, y)")
-    assert sum("gathering.candidates(" in line for line in lines) == 1 and not any(
-        "where" in line for line in lines
-    )
+def test_a_gather_is_one_load():
+    lines = function_of("f_kernel", "x.float().gather(-1, y)")
+    assert sum("load(" in line for line in lines) == 2 and not any("reduced." in line for line in lines)
 
 
 def test_a_formulas_name_survives_a_view():

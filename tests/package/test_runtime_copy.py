@@ -41,6 +41,8 @@ def test_a_function_brings_its_own_module(package_of, formula, folder, needed, o
     ("spec", "path"),
     [
         ('formula = "x.sum(-1)"', "planning/rows/launch.py"),
+        ('formula = "x.cumsum(-1)"', "planning/ordered/launch.py"),
+        ('formula = "x[y]"', "planning/scattered/launch.py"),
         ('formula = "x.flip(0) + x"', "planning/core/views.py"),
         ('formula = "F.linear(x, w).logsumexp(-1)"', "planning/projections/steps.py"),
         ('formula = "x + y"\nforeach = true', "planning/lists.py"),
@@ -61,7 +63,7 @@ def test_a_module_has_only_the_functions_that_are_used(package_of):
     files = rendered(spec)
     assert "def over(" in files["_runtime/shapes/reductions.py"]
     assert "def gather_source(" not in files["_runtime/shapes/reductions.py"]
-    assert sum(text.count("\n") for text in files.values()) < 10_250
+    assert sum(text.count("\n") for text in files.values()) < 11_150
     x = randn(3, 5, 40).requires_grad_()
     got = torch.func.vmap(torch.func.grad(lambda each: package_of(spec).ops.f(each).sin().sum()))(x)
     (wanted,) = torch.autograd.grad(torch.nn.functional.rms_norm(x, (40,), eps=0).sin().sum(), x)

@@ -19,10 +19,8 @@ from .view_steps import Regroup, Slice, Step, View
 
 Dims = int | Ints | None
 
-MOST_RANKED, WIDEST_RANKED = (
-    64,
-    16384,
-)  # a program holds the row, and goes over it for each element that it chooses
+# A program of topk holds the row, and goes over it for each element that it chooses.
+MOST_RANKED, WIDEST_RANKED = 64, 16384
 
 
 def over(terms: Meta, dim: Dims, number: int) -> Meta:
@@ -117,6 +115,11 @@ def unsqueezed(value: Meta, statistic: Meta, dim: Dims) -> View:
     return View(value.shape, tuple(Regroup(rank - 1 - d, (), (1,)) for d in reversed(missing)))
 
 
+def in_order(value: Any, dim: int) -> Meta:
+    """The positions along which a scan or a top-k goes."""
+    return positions(value, meta.integer(dim))
+
+
 def first_few(value: Any, count: int, dim: int) -> View:
     """A view in the shape of the result of `topk`."""
     if not meta.shape(value):
@@ -151,8 +154,8 @@ def positions(value: Any, dim: Dims) -> Meta:
 def _positions(shape: Ints) -> Meta:
     """A kernel works these out from its coordinates. Comparing them is cheaper in int32."""
     dtype = torch.int32 if math.prod(shape) < 2**31 else torch.int64
-    in_order = strides.dense(shape, reversed(range(len(shape))), floor=1)
-    return Meta(dtype, shape, in_order, "positions", origin=POSITIONS)
+    row_major = strides.dense(shape, reversed(range(len(shape))), floor=1)
+    return Meta(dtype, shape, row_major, "positions", origin=POSITIONS)
 
 
 # A gather compares each index with the positions along `dim`. One index for each row broadcasts against its

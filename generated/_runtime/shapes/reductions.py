@@ -118,8 +118,8 @@ def positions(value: Any, dim: Dims) -> Meta:
 def _positions(shape: Ints) -> Meta:
     """A kernel works these out from its coordinates. Comparing them is cheaper in int32."""
     dtype = torch.int32 if math.prod(shape) < 2**31 else torch.int64
-    in_order = strides.dense(shape, reversed(range(len(shape))), floor=1)
-    return Meta(dtype, shape, in_order, "positions", origin=POSITIONS)
+    row_major = strides.dense(shape, reversed(range(len(shape))), floor=1)
+    return Meta(dtype, shape, row_major, "positions", origin=POSITIONS)
 
 
 # A gather compares each index with the positions along `dim`. One index for each row broadcasts against its
