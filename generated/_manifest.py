@@ -316,6 +316,7 @@ JSON = r"""
   "_runtime/planning/rows/spaces.py",
   "_runtime/planning/rows/vectors.py",
   "_runtime/planning/scattered/__init__.py",
+  "_runtime/planning/scattered/entries.py",
   "_runtime/planning/scattered/launch.py",
   "_runtime/planning/summed/__init__.py",
   "_runtime/planning/summed/launch.py",

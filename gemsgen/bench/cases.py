@@ -33,10 +33,8 @@ class Input:
         """Makes the tensor, with random values, because zeros hide wrong indexing and can run faster."""
         storage = torch.empty(self.view.extent, device=device).uniform_(*self.domain)
         if self.is_spaced:
-            width = self.view.shape[-1]
-            storage = torch.linspace(*self.domain, width, device=device)[
-                storage.view(-1, width).argsort()
-            ].flatten()
+            order = storage.as_strided(self.view.shape, self.view.strides).argsort()
+            storage = torch.linspace(*self.domain, self.view.shape[-1], device=device)[order].flatten()
         if self.dtype is torch.bool:
             storage = storage > storage.mean()
         else:

@@ -31,9 +31,15 @@ def accepts(node: Node, call: Call) -> bool:
     return type(rows) is int and rows <= MOST_ROWS and is_matrix and is_inference
 
 
-def as_sum(dtype: torch.dtype, input: ast.expr, weight: ast.expr, bias: ast.expr | None = None) -> ast.expr:
-    """A linear as a formula spells it without a matmul."""
-    total = f"(({ast.unparse(input)}).float().unsqueeze(-2) * ({ast.unparse(weight)})).sum(-1)"
-    has_bias = bias is not None and ast.unparse(bias) != "None"
-    total = f"({total} + ({ast.unparse(bias)}))" if bias and has_bias else total
-    return ast.parse(f"{total}.to({dtype})", mode="eval").body
+def as_sums(
+    result: torch.Tensor, input: ast.expr, weight: ast.expr, bias: ast.expr | None = None
+) -> ast.expr:
+    """A linear without a matmul. Each row has a sum of its own, so that they share the loads of the weight."""
+    x, w, b = (f"({ast.unparse(each)})" if each else "(None)" for each in (input, weight, bias))
+    if (rows := math.prod(result.shape[:-1])) == 1:
+        total = f"({x}.float().unsqueeze(-2) * {w}).sum(-1)"
+    else:
+        sums = ", ".join(f"({x}.flatten(0, -2)[{row}].float() * {w}).sum(-1)" for row in range(rows))
+        total = f"torch.stack([{sums}]).unflatten(0, {tuple(result.shape[:-1])})"
+    total = total if b == "(None)" else f"({total} + {b})"
+    return ast.parse(f"{total}.to({result.dtype})", mode="eval").body

@@ -15,10 +15,9 @@ from .steps import EAGER_BYTES, Steps
 # The views that take a part of a tensor. In eager, the gradient of each part is padded to the whole.
 _CUTTING = ("chunk", "narrow", "select", "split", "tensor_split", "unbind")
 # How many times eager goes over the tensors of a function that it runs as several kernels.
-_PASSES = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
-_PASSES |= dict.fromkeys(("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"), 1.5)  # type: ignore[arg-type]
-_PASSES |= dict.fromkeys(("conv1d", "cumsum", "getitem", "topk"), 2)  # these are far slower than a copy
-_PASSES["linear"] = 1.2  # type: ignore[assignment]
+_PASSES: dict[str, float] = {"cosine_similarity": 3, "cross_entropy": 2, "normalize": 2}
+_PASSES |= dict.fromkeys(("batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"), 1.5)
+_PASSES |= {"conv1d": 8, "cumsum": 2, "getitem": 2, "linear": 1.2, "topk": 32}  # which are slower than a copy
 
 # The same for the ops of a backward pass that ATen runs slower than a copy: sums of columns, and
 # transpositions.

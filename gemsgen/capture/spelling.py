@@ -165,7 +165,7 @@ class _Writer:
             case "method", [a, *rest]:
                 return ast.Call(ast.Attribute(a, call.name), rest, keywords)
         if call.name == "linear" and self._region.steps.effects[node].has_few_products:
-            return few_products.as_sum(examples.of(node).dtype, *args, *(each.value for each in keywords))
+            return few_products.as_sums(examples.of(node), *args, *(each.value for each in keywords))
         if call.name == "group_norm" and call.namespace == "F" and _is_only_channels_last(given[0]):
             value = ast.Call(_parsed("prims.group_norm_by_channel"), args, keywords)
             # That keeps the layout, as eager does on a CPU. On a GPU eager's result is contiguous.

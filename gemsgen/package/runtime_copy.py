@@ -30,6 +30,7 @@ _ONLY_WITH: dict[Name, Name] = {
     ("planning", "eager_ordered"): _IN_ORDER,
     ("planning", "core", "padding"): _INDEXING,
     ("planning", "scattered", "launch"): _INDEXING,
+    ("planning", "scattered", "entries"): _INDEXING,
     ("arithmetic", "picking"): _INDEXING,
     ("dispatch", "pieces"): _VIEWS,
     ("planning", "projections", "steps"): _PROJECTIONS,

@@ -269,7 +269,8 @@ class Scope:
             if isinstance(node, ast.List | ast.Tuple) or (value := self._argument(node)).items:
                 message = "a list cannot be an index; stack its elements, or pass a tensor of indices"
                 raise self.formula.error(node, message)
-            return value if value.is_scalar is self.host.false else self._index(node)
+            what = "an index, unless the signature gives that the type Tensor"
+            return value if value.is_scalar is self.host.false else self._scalar(node, what)
 
         return list(map(item, key.elts if isinstance(key, ast.Tuple) else [key]))
 

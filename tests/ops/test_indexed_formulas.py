@@ -12,6 +12,8 @@ from conftest import DEVICE, PYTHONPATH, assert_identical, randn, tensor
 from support.ahead_of_time import access_widths, compiled, launches_of
 from support.formulas import Formula, Index, assert_like_eager, kernels_of, specs, with_gradients
 
+import gemsgen
+
 
 def formulas(n):
     return {
@@ -145,12 +147,27 @@ def test_a_bad_call_names_its_cause(mine, name, shapes, message):
         getattr(mine, name)(*(torch.zeros(shape, dtype=dtype, device=DEVICE) for shape, dtype in pairs))
 
 
+def test_a_tensor_of_indices_needs_its_type_in_a_spec_and_not_in_a_function(package_of):
+    x, i = randn(4), tensor([3, 0])
+    with pytest.raises(TypeError, match="unless the signature gives that the type Tensor"):
+        package_of('[f]\nformula = "x[i]"').ops.f(x, i)
+    op = gemsgen.op(lambda x, i: x[i] * 2)
+    assert_identical([op(x, i), op(x, 1)], [x[i] * 2, x[1] * 2])
+
+
 def test_a_scattered_sum_has_no_atomics_and_keeps_its_bits(mine):
     tensors = formulas(700)["added"].tensors(torch.bfloat16)
     assert_identical(mine.added(*tensors), mine.added(*tensors))
     for name in ("added", "rows"):
         for kernel in kernels_of(mine, name, formulas(700)[name].tensors(torch.bfloat16)):
             assert "tt.atomic" not in kernel.asm["ttir"]
+
+
+def test_terms_with_one_index_are_summed_before_they_are_sorted(package_of):
+    ops = package_of(specs({"f": Formula("x * w[i, None]", x=(), w=(), i=())})).ops
+    x, w, i = torch.ones(512, 1024), torch.ones(9, requires_grad=True), torch.zeros(512, dtype=torch.int64)
+    launches = launches_of(ops, lambda: ops.f(x, w, i).backward(x))
+    assert [each.programs for each in launches if each.name.endswith("keyed")] == [1]
 
 
 @pytest.mark.parametrize("name", ["rows", "stencil", "conv"])

@@ -42,7 +42,7 @@ def test_a_function_brings_its_own_module(package_of, formula, folder, needed, o
     [
         ('formula = "x.sum(-1)"', "planning/rows/launch.py"),
         ('formula = "x.cumsum(-1)"', "planning/ordered/launch.py"),
-        ('formula = "x[y]"', "planning/scattered/launch.py"),
+        ('formula = "F.embedding(x, y)"', "planning/scattered/launch.py"),
         ('formula = "x.flip(0) + x"', "planning/core/views.py"),
         ('formula = "F.linear(x, w).logsumexp(-1)"', "planning/projections/steps.py"),
         ('formula = "x + y"\nforeach = true', "planning/lists.py"),

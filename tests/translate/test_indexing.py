@@ -41,6 +41,8 @@ FORMULAS = {
         i=Index((20,), 20),
     ),
     "few_summed": Formula("w[i.expand(7)].sum() / x.sum()", w=(5,), i=Index((), 5), x=(1,)),
+    "scaled_rows": Formula("(x * w[j, None])[i]", x=(5, 40), w=(3,), i=ROWS, j=Index((5,), 3)),
+    "shared_rows": Formula("(x * w[i]).softmax(-1)", x=(3, 7, 4), w=(5, 4), i=ROWS),
     "crowded": Formula("x[i] * w", x=(3, 4), w=(300, 1), i=Index((300,), 3)),
     "messages": Formula(
         "torch.zeros_like(x).index_add(0, j, x[i] * w.unsqueeze(-1))", x=(5, 6), w=(7,), i=ROWS, j=ROWS

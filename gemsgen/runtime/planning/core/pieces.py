@@ -55,6 +55,12 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
         from . import parts
 
         found = parts.with_split_statistics(found, memory)
+    if any(job.scatters for job in found) and not call.projections():
+        from ..scattered import entries
+
+        found = [
+            each for job in found for each in (entries.with_fewest(job, memory) if job.scatters else [job])
+        ]
     loaded = {each.name for job in found for each in job.loads.values()}
     for target in written:
         count = sum(job.written for job in found if job.target == target.name and not job.overlaps)

@@ -16,11 +16,12 @@ from ...shapes.origins import POSITIONS
 from ...shapes.selection import Dimension
 from ...shapes.strides import Ints
 from ..core import dependencies, layout, operands
-from ..core.jobs import Job
+from ..core.jobs import Job, call_of
 from ..core.layout import WARP, Access, Strided, power_of_two
 from ..core.memory import Memory
 from ..core.operands import Buffer
 from ..pointwise import launch as pointwise
+from .entries import SUMS
 
 CHUNK = 64
 WARPS = 4
@@ -66,9 +67,11 @@ def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
         )
 
     key_access, _, *accesses = map(access, tensors, by_entry, by_column)
-    arguments = operands.body_arguments(
-        (job.call, dict(zip(inputs, zip(inputs.values(), accesses, strict=True), strict=True)))
-    )
+    given = dict(zip(inputs, zip(inputs.values(), accesses, strict=True), strict=True))
+    of_index = of_terms = job.call.body, operands.body_arguments((job.call, given))
+    if SUMS in given:
+        copy = call_of(passes.copy, {"source": job.loads[SUMS]})
+        of_terms = copy.body, operands.body_arguments((copy, {"source": given[SUMS]}))
     result = operands.output_operand(output, access(written, by_row, by_column[1]))
 
     # With few entries and short rows, to visit every row would cost more than to fill the result with zeros.
@@ -95,7 +98,7 @@ def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
         columns=Size(index, columns),
         entry_divisors=tuple(layout.divisor(size, index) for size in entry_sizes[:-1]),
         column_divisors=tuple(layout.divisor(size, index) for size in column_sizes[:-1]),
-        POSITIONS=job.values,
+        POSITIONS=(0,) if SUMS in given else job.values,
         DTYPE=operands.triton_dtype(job.accumulator),
         ROWS=area // tile_columns,
         COLUMNS=tile_columns,
@@ -108,9 +111,12 @@ def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
     def launch(schedule: object, count: int, grid: scattered.Scattered, *own: object) -> Launch:
         programs = max(1, -(-count // grid.ROWS)) * -(-grid.columns.value // grid.COLUMNS)
         label = f"{name}_{schedule.__name__}"  # type: ignore[attr-defined]
-        return Launch(label, schedule, (job.call.body, arguments, *own, grid), WARPS, programs)
+        body = of_index if schedule is scattered.keyed else of_terms
+        return Launch(label, schedule, (*body, *own, grid), WARPS, programs)
 
-    first_column = grid._replace(columns=Size(index, 1), ROWS=KEYS_AT_ONCE, COLUMNS=1, UNIT=1)
+    first_column = grid._replace(
+        columns=Size(index, 1), ROWS=KEYS_AT_ONCE, COLUMNS=1, UNIT=1, POSITIONS=job.values
+    )
     row_divisors = tuple(layout.divisor(size, index) for size in row_sizes[:-1])
     return [
         *zeroing,
