@@ -29,13 +29,17 @@ def _put(input: torch.Tensor, indices: Any, values: Any, accumulate: bool = Fals
     return None if accumulate or not values.ndim else _places(input)[indices]
 
 
+def _scattered(
+    input: torch.Tensor, dim: int, index: Any, src: Any = None, value: Any = None
+) -> torch.Tensor | None:
+    return _places(input).gather(dim, index) if torch.is_tensor(src) else None
+
+
 # For each function that replaces elements: the places that a call writes, or None if all get one number.
 REPLACING: dict[str, Callable[..., torch.Tensor | None]] = {
     "index_copy": lambda input, dim, index, source: index,
     "index_put": _put,
-    "scatter": lambda input, dim, index, src=None, value=None: (
-        _places(input).gather(dim, index) if torch.is_tensor(src) else None
-    ),
+    "scatter": _scattered,
     "with_part": _put,
 }
 

@@ -9,6 +9,8 @@ FORMULAS = {
     "rows": Formula("x[i]", x=(5, 8), i=Index((2, 4), 5, -5)),
     "computed": Formula("(x * w).exp()[i // 3 - 1] * 2", x=(5, 8), w=(8,), i=Index((9,), 15)),
     "last": Formula("x[..., i] + w", x=(3, 2, 5), w=(7,), i=ROWS),
+    "one_column_of_indices": Formula("x[i]", x=(5, 8), i=Index((3, 1), 5)),
+    "one_batch": Formula("x.unsqueeze(0).mT[..., i, :]", x=(3, 5), i=ROWS),
     "pairs": Formula("x[i, j]", x=(5, 6, 4), i=Index((3, 1), 5), j=Index((4,), 6)),
     "apart": Formula("x[i, 1:, None, j]", x=(5, 3, 6), i=Index((4,), 5), j=Index((4,), 6)),
     "with_ints": Formula("x[:, 1, i, :, j]", x=(2, 3, 5, 2, 4), i=ROWS, j=Index((), 4)),
