@@ -488,8 +488,8 @@ class EagerFormulas:
         unrounded = list(map(wide_of, args)), {key: wide_of(value) for key, value in keywords.items()}
         args, keywords = with_held_bounds(name, dtypes, args, keywords)
         if name in ("index_fill", "index_put"):  # what these write is rounded first
-            args = [*args[:2], *(self._rounded_off(each) for each in args[2:])]
-            keywords = {key: self._rounded_off(each) for key, each in keywords.items()}
+            args = [*args[:2], *(self._rounded_off(each, dtypes[0]) for each in args[2:])]
+            keywords = {key: self._rounded_off(each, dtypes[0]) for key, each in keywords.items()}
         if name in CASTING:
             args, keywords = self._cast_first(args, keywords)
         result = self._both(partial(taking_scalars, function), args, keywords)
@@ -513,8 +513,10 @@ class EagerFormulas:
         self.rounded_to.add(dtype)
         return self._to(value, dtype, rounded=True)
 
-    def _rounded_off(self, value: Any) -> Any:
-        return self._cast(value, value.real.dtype) if isinstance(value, Twin) else value
+    def _rounded_off(self, value: Any, dtype: torch.dtype) -> Any:
+        """Rounds a float tensor's values, and leaves eager to check its dtype."""
+        is_float = isinstance(value, Twin) and value.real.is_floating_point()
+        return Twin(value.real, self._cast(value, dtype).wide) if is_float else value
 
     def _cast_first(self, args: list[Any], keywords: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Turns the `dtype` of a reduction into a cast of its input. An integer one stays for the total."""
