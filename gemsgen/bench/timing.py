@@ -63,7 +63,9 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 def _count_far(got: torch.Tensor, wanted: torch.Tensor) -> int:
     share, count = _tolerance(got.dtype), 0
-    typical = widen(wanted.flatten()[: 2**20], torch.float32).abs().nan_to_num(0, 0).quantile(0.9).item()
+    sizes = widen(wanted.flatten()[: 2**20], torch.float32).abs().nan_to_num(0, 0)
+    # Most of a top-k's gradient is only the rounding error of terms that cancel.
+    typical = max(sizes.quantile(0.9).item(), sizes.quantile(0.99).item() / 1000)
     for ours, theirs in _chunks(got, wanted):
         close = torch.isclose(ours, theirs, share, share * typical, equal_nan=True)
         count += int((~close & (ours.float() != theirs.to(got.dtype).float())).sum())

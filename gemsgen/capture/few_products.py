@@ -16,6 +16,8 @@ from . import examples
 from .calls import Call
 
 MOST_ROWS = 4  # of a linear's input, as in decoding
+# Each further row costs a kernel about a third more, and costs cuBLAS nothing, which only starts later.
+MOST_BYTES_OF_FURTHER_ROWS = 2**23
 
 
 def accepts(node: Node, call: Call) -> bool:
@@ -28,7 +30,9 @@ def accepts(node: Node, call: Call) -> bool:
     rows = math.prod(input.shape[:-1])  # a symbol could stand for many rows in another call
     is_matrix = weight.ndim == 2 and weight.dtype is not torch.float64 and examples.is_dense(weight, (0, 1))
     is_inference = weight.is_floating_point() and not examples.needs_gradient(node)
-    return type(rows) is int and rows <= MOST_ROWS and is_matrix and is_inference
+    if not (type(rows) is int and rows <= MOST_ROWS and is_matrix and is_inference):
+        return False
+    return (rows - 1) * examples.byte_count(call.args[1]) <= MOST_BYTES_OF_FURTHER_ROWS
 
 
 def as_sums(

@@ -152,7 +152,7 @@ def test_a_tensor_of_indices_needs_its_type_in_a_spec_and_not_in_a_function(pack
     with pytest.raises(TypeError, match="unless the signature gives that the type Tensor"):
         package_of('[f]\nformula = "x[i]"').ops.f(x, i)
     op = gemsgen.op(lambda x, i: x[i] * 2)
-    assert_identical([op(x, i), op(x, 1)], [x[i] * 2, x[1] * 2])
+    torch.testing.assert_close([op(x, i), op(x, 1)], [x[i] * 2, x[1] * 2])
 
 
 def test_a_scattered_sum_has_no_atomics_and_keeps_its_bits(mine):

@@ -15,15 +15,13 @@ from . import functions as fn, hardware
 
 @triton.jit
 def div(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    if (
-        FAST
-        and isinstance(a, tl.tensor)
-        and isinstance(b, tl.tensor)
-        and b.numel < a.numel
-        and b.dtype.is_fp32()
-    ):
-        scale = fn.scale_for_reciprocal(b)
-        return a * scale * hardware.reciprocal(b * scale)
+    if FAST and isinstance(a, tl.tensor) and isinstance(b, tl.tensor) and b.dtype.is_fp32():
+        if b.numel < a.numel:
+            scale = fn.scale_for_reciprocal(b)
+            return a * scale * hardware.reciprocal(b * scale)
+        else:
+            a, b = fn.alike(a, b)
+            return hardware.quotient(a, b)
     elif FAST:
         a, b = fn.alike(a, b)
         return a / b

@@ -10,6 +10,13 @@ import torch
 
 from ..lang import tl, triton
 
+
+@triton.jit
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton's own division, which for float32 multiplies by a reciprocal, and keeps subnormals."""
+    return a / b
+
+
 if torch.version.hip is None:
 
     @triton.jit

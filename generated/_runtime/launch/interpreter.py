@@ -64,7 +64,16 @@ def _flushing(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[...,
     return lambda x: flush(function(flush(x)))
 
 
+def _quotient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Rounds a float32's reciprocal first, as a GPU does. So the bits do not depend on who shares `b`."""
+    if a.dtype is not torch.float32:
+        return a / b
+    fraction, exponent = torch.frexp(b)
+    return (a.double() * fraction.reciprocal() * torch.exp2(-exponent.double())).float()
+
+
 _ASSEMBLY = {
+    hardware.quotient.fn: _quotient,
     hardware.exp2.fn: _flushing(_rounded_once(torch.exp2)),
     hardware.log2.fn: _flushing(_rounded_once(torch.log2)),
     hardware.reciprocal.fn: _flushing(_rounded_once(torch.reciprocal)),

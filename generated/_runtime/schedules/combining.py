@@ -61,6 +61,23 @@ def along(
 
 
 @triton.jit
+def running(terms: tl.tensor, PAIR: tl.constexpr, REVERSED: tl.constexpr) -> tl.tensor:
+    """Scans a tile along its rows."""
+    if terms.shape[1] == 1:
+        return terms
+    elif PAIR == fn.maximum:
+        return tl.associative_scan(terms, 1, fn.maximum, REVERSED)
+    elif PAIR == fn.minimum:
+        return tl.associative_scan(terms, 1, fn.minimum, REVERSED)
+    elif PAIR == _multiply:
+        return tl.associative_scan(terms, 1, _multiply, REVERSED)
+    elif PAIR == _add_exponentials:
+        return tl.associative_scan(terms, 1, _add_exponentials, REVERSED)
+    else:
+        return tl.associative_scan(terms, 1, add, REVERSED)
+
+
+@triton.jit
 def small_exp(x: tl.tensor) -> tl.tensor:
     """exp(x) for a term of a sum, where x is not above 0.
 

@@ -31,6 +31,12 @@ class Lookup(NamedTuple):
 
 
 @triton.jit
+def placed(value: tl.tensor, index: tl.tuple) -> tl.tuple:
+    """What a body returns for a value that is written where the index says."""
+    return value, index
+
+
+@triton.jit
 def located(lookups: tl.tuple, index: tl.tuple, exists: tl.tensor, CHECKS: tl.constexpr) -> tl.tuple:
     """The offsets that the indices stand for, and whether all are inside. `exists` is the tile's mask."""
     jump, inside = tl.full([1, 1], 0, tl.int32), tl.full([1, 1], 1, tl.int1)

@@ -28,5 +28,7 @@ def _finished_in_torch(terms: Any, statistic: Any, at: None, index: tuple[Any, .
 
 
 sum = prod = amax = amin = sum_exp = checked = stored = _finished
+cumsum = cumprod = cummax = cummin = logcumsumexp = topk = _finished
 sum_in_torch = prod_in_torch = amax_in_torch = amin_in_torch = _finished_in_torch
 sum_exp_in_torch = checked_in_torch = stored_in_torch = _finished_in_torch
+logcumsumexp_in_torch = topk_in_torch = _finished_in_torch

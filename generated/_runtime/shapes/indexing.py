@@ -13,9 +13,63 @@ from typing import Any
 
 import torch
 
-from . import meta, reductions
+from . import meta, reductions, view_steps, views
 from .meta import Meta
-from .view_steps import Pick, Regroup, View
+from .origins import POSITIONS
+from .strides import Ints
+from .view_steps import Pick, Regroup, Step, View
+
+Key = tuple[Any, ...]
+
+_ALL = views.Span(None, None, None)
+
+
+def table(value: Any, key: Key, boundary: str, number: int) -> View:
+    basic, tails, after = _placed(value, key)
+    rank = max(len(each.shape) for each in key if type(each) is Meta)
+    steps: list[Step] = [Pick(tail, boundary, number) for tail in tails]
+    steps += [Regroup(tail, (1,), ()) for tail in tails]
+    return View(value.shape, (*basic.steps, *steps, Regroup(after, (), (1,) * rank)))
+
+
+def index(value: Any, key: Key, position: int) -> View:
+    """The view of the key's tensor of that position, in which it broadcasts against the table."""
+    own = [each for each in key if type(each) is Meta][position]
+    return View(own.shape, (Regroup(0, (), (1,) * _placed(value, key)[2]),))
+
+
+def indexed(value: Any, key: Key) -> Meta:
+    """`value[key]`."""
+    tensors = [each for each in key if type(each) is Meta]
+    try:
+        meta.broadcast_shape(tensors)
+    except RuntimeError as error:
+        raise IndexError(f"the indices of '{value.name}' do not broadcast together: {error}") from None
+    viewed = [view_steps.like_eagers(each, index(value, key, i).steps) for i, each in enumerate(tensors)]
+    whole = view_steps.like_eagers(value, table(value, key, "", 0).steps)
+    # The table has no say in the order of the indices' dimensions, even of those with a size of 1.
+    end = len(whole.shape) - _placed(value, key)[2]
+    rank = max(len(each.shape) for each in tensors)
+    steps = (*whole.strides[: end - rank], *(0,) * rank, *whole.strides[end:])
+    return meta.elementwise(value.dtype, whole._replace(strides=steps), *viewed)
+
+
+def _placed(value: Any, key: Key) -> tuple[View, list[int], int]:
+    """The view of a key's other items, its tensors' tails there, and the indices' tail in the result."""
+    basic = views.indexed(value, *(_ALL if type(item) is Meta else item for item in key))
+    named = sum(item is not None and item is not ... for item in key)
+    kept: list[Any] = []  # an item for each dimension of the view
+    for item in key if ... in key else (*key, ...):
+        if item is ...:
+            kept += [_ALL] * (len(value.shape) - named)
+        elif item is None or type(item) in (Meta, views.Span):
+            kept.append(item)
+    tails = [len(kept) - 1 - dim for dim, item in enumerate(kept) if type(item) is Meta]
+    # As in torch, a 0-dim tensor counts as an int, and indices that are not neighbours go to the front.
+    marks = "".join(
+        "i" if type(item) is Meta else ":" for item in kept if type(item) is not Meta or item.shape
+    )
+    return basic, tails, (marks if ":" in marks.strip(":") else marks.rpartition("i")[2]).count(":")
 
 
 def rows(value: Any, dim: int, index: Meta, boundary: str, number: int) -> View:
@@ -26,6 +80,11 @@ def rows(value: Any, dim: int, index: Meta, boundary: str, number: int) -> View:
     return View(value.shape, (*first, *steps, Pick(tail, boundary, number), *last))
 
 
+def ranks(indices: Meta, dim: int) -> View:
+    """The table to which `topk` writes the indices of a row."""
+    return View(indices.shape, (Pick(views.size_and_tail(indices, dim)[1], "checked"),))
+
+
 def check_index(index: Any) -> None:
     if meta.dtype_of(index) in (torch.bool, torch.uint8):
         raise IndexError(
@@ -33,3 +92,10 @@ def check_index(index: Any) -> None:
             " use where or masked_fill"
         )
     meta.accept(("int32", "int64"), "an index", index)
+
+
+def positions(shape: Ints, steps: Ints, first: int) -> Meta:
+    """An index that starts at `first`, and grows by these steps along the dimensions."""
+    reach = abs(first) + sum(size * step for size, step in zip(shape, steps, strict=True))
+    dtype = torch.int32 if reach < 2**30 else torch.int64
+    return Meta(dtype, shape, steps, "positions", origin=POSITIONS).selecting(offset=first)

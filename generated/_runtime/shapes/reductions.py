@@ -20,6 +20,9 @@ from .view_steps import Regroup, Slice, Step, View
 
 Dims = int | Ints | None
 
+# A program of topk holds the row, and goes over it for each element that it chooses.
+MOST_RANKED, WIDEST_RANKED = 64, 16384
+
 
 def over(terms: Meta, dim: Dims, number: int) -> Meta:
     """The op's statistic `number`, for a reduction of `terms` over `dim`."""
@@ -106,6 +109,26 @@ def unsqueezed(value: Meta, statistic: Meta, dim: Dims) -> View:
     rank = len(statistic.shape)
     missing = meta.dimensions(dim, rank) if 0 < len(value.shape) < rank else []
     return View(value.shape, tuple(Regroup(rank - 1 - d, (), (1,)) for d in reversed(missing)))
+
+
+def in_order(value: Any, dim: int) -> Meta:
+    """The positions along which a scan or a top-k goes."""
+    return positions(value, meta.integer(dim))
+
+
+def first_few(value: Any, count: int, dim: int) -> View:
+    """A view in the shape of the result of `topk`."""
+    if not meta.shape(value):
+        raise IndexError(f"'{value.name}' has no dimensions, so topk has no row to choose from")
+    size, count = value.shape[meta.wrapped(dim, len(value.shape))], meta.integer(count)
+    if not 0 <= count <= size:
+        raise RuntimeError(f"topk cannot choose {count} of the {size} elements of a row of '{value.name}'")
+    if count > MOST_RANKED or size > WIDEST_RANKED:
+        raise NotImplementedError(
+            f"topk in a formula chooses at most {MOST_RANKED} of {WIDEST_RANKED:,} elements, and not {count}"
+            f" of {size:,}; compute it first and pass the result to the op"
+        )
+    return View(value.shape, (Slice(_tail(value, dim), 0, count),))
 
 
 def positions(value: Any, dim: Dims) -> Meta:

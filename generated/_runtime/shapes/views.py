@@ -153,6 +153,14 @@ def expand(value: Any, *sizes: int | Ints) -> View:
     return View(value.shape, tuple(steps))
 
 
+def repeat_interleave(value: Any, repeats: int, dim: int | None) -> View:
+    if dim is None:
+        return View(
+            shape(value), (*flatten(value, 0, -1).steps, *_repeated(numel(value), 0, repeats, each=True))
+        )
+    return View(shape(value), _repeated(*size_and_tail(value, dim), repeats, each=True))
+
+
 def diagonal(value: Any, offset: int, dim1: int, dim2: int) -> View:
     if (rank := meta.ndim(value)) < 2:
         raise IndexError(f"diagonal() needs a tensor of 2 or more dimensions, not {rank}")
@@ -281,6 +289,15 @@ def _padded(value: Any, rank: int) -> tuple[Ints, list[Step]]:
         raise RuntimeError(f"'{value.name}' has {len(value.shape)} dimensions, but {rank} sizes are given")
     ones = (1,) * missing
     return ones + value.shape, [Regroup(len(value.shape), (), ones)] if ones else []
+
+
+def _repeated(size: int, tail: int, count: int, each: bool) -> tuple[Step, ...]:
+    """The steps that repeat a dimension `count` times: as aabb if `each` is set, and otherwise as abab."""
+    if (count := meta.integer(count)) < 0:
+        raise RuntimeError(f"a number of repeats cannot be negative, but it is {count}")
+    single, repeated = ((size, 1), (size, count)) if each else ((1, size), (count, size))
+    spread = Regroup(tail, (size,), single), Expand(tail if each else tail + 1, count)
+    return (*spread, Regroup(tail, repeated, (size * count,))) if count != 1 else ()
 
 
 def _chunk_sizes(value: Any, chunks: int, dim: int) -> Ints:

@@ -87,6 +87,7 @@ def tiles(work: Work) -> list[Tile]:
         # Each thread repeats the steps on a row's statistics, so it gets all that its registers hold.
         most = 16 if work.loads > 2 else 64 if loops and not work.has_totals else 32
         found = [_wide(work, width, each) for each in (64, 32, 16, 8) if each <= most]
+        loops |= work.has_weights and work.loads == 1 and not work.stores and width == WIDEST
     found = [each._replace(loops=loops) for each in dict.fromkeys(found)]
     if loops and found[0].warps == 8 and _at_once(work, found[0]) > 1:
         return [found[0]._replace(registers=HALF_THE_REGISTERS), *found]

@@ -162,6 +162,8 @@ def _tile(
         area, warps = 128 * max(unit, 2), 4
     elif evict_first:
         area, warps = 2048, 8
+    elif later_pass and downwards and columns <= 512 and rows >= 1024:  # as for the channels of a batch norm
+        area, warps, widest = 8192, 16, 4
     elif later_pass:
         area, warps = 4096, 8
     else:
