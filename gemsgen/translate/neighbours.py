@@ -139,8 +139,9 @@ def _conv1d(builder: Builder, value: Value, weight: Value, bias: Value, *options
     for each in (value, weight):
         view_pushdown.device_of(each)
     builder.accept(("floating",), "conv1d", [value.type])
+    builder.check(host.call(neighbour_function("check_depthwise"), value.type, weight.type, groups))
     given = host.select(bias.is_none, host.constant(None), bias.type)
-    table = picking.table(builder, neighbour_function("tap_table"), value.type, weight.type, given, groups)
+    table = picking.table(builder, neighbour_function("tap_table"), value.type, weight.type, given)
     position = _positions(builder, functions.TAP_POSITIONS, value.type, weight.type, *spacing)
     by_tap = partial(host.call, neighbour_function("by_tap"), value.type, weight.type, position.type)
     type, sums = (

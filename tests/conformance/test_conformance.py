@@ -55,7 +55,7 @@ def functions(package_of):
 
 
 @pytest.mark.parametrize("name", tomllib.loads(FUNCTIONS))
-@pytest.mark.share(4, always=["embedding", "index_fill"])
+@pytest.mark.share(4, always=["conv1d", "embedding", "index_fill"])
 def test_a_function_of_the_language_on_a_share_of_the_database(functions, name):
     pairs = run.pairs(functions, [name], DEVICE, ["float32"])
     done = [run.check(functions, DEVICE, pair, share=24) for pair in pairs]
