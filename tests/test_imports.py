@@ -66,6 +66,7 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
             "gemsgen.capture.before_autograd.padding",
             "gemsgen.runtime.planning.projections.matmuls",
         ),  # pads alike
+        ("gemsgen.capture.few_products", "gemsgen.runtime.planning.core.few_terms"),  # the most taps
         ("gemsgen.capture.fusing", "gemsgen.runtime.lang"),  # asks where kernels can run
         ("gemsgen.capture.fusing", "gemsgen.runtime.planning.plan"),
         ("gemsgen.capture.matching", "gemsgen.runtime.shapes.meta"),  # asks whether an op takes a dtype

@@ -1,6 +1,6 @@
 """Times greedy decoding of one sequence through `generate`, with the sizes of Llama 3.2 1B. It needs a GPU.
 
-    python tools/bench_decoding.py [--kernels] [NAME...]
+    python tools/bench_decoding.py [--kernels] [--float32] [NAME...]
 
 A name is eager, compile or gemsgen. Each name warms up in a process of its own, and then they take turns. A
 token's time is the difference between a long and a short answer, so the prompt is no part of it.
@@ -75,8 +75,8 @@ def report(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> Non
         tokens = generate(LONG)[0, PROMPT:].tolist()
         print(
             f"{name} on {torch.cuda.get_device_name()}: {(long - short) / count:.2f} ms a token,"
-            f" {kernels.total() / count:.2f} ms of it in kernels; {weights / copy_speed() / 1e3:.2f} ms to read"
-            f" the weights; hash of the tokens {hash(tuple(tokens)):x}",
+            f" {kernels.total() / count:.2f} ms of it in kernels; {weights / copy_speed() / 1e3:.2f} ms"
+            f" to read the weights; hash of the tokens {hash(tuple(tokens)):x}",
             flush=True,
         )
         for kernel, total in kernels.most_common(30 if options.kernels else 0):

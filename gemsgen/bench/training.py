@@ -7,6 +7,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -126,27 +127,31 @@ class Training:
         if not torch.equal(*(self._step(self.model, self.batch) for _ in range(2))):
             self.model.eval()  # an op's dropout draws other numbers than eager's
             self.run.eval()
-        parameters = list(self.model.parameters())
-        ours, eager = (
-            [
-                self._step(each, self.batch).clone(),
-                *(p.grad.clone() for p in parameters if p.grad is not None),
-            ]
-            for each in (self.run, self.model)
-        )
+        ours, eager = (self._loss_and_gradients(each) for each in (self.run, self.model))
         errors = _error(ours[:1], eager[:1]), _error(ours[1:], eager[1:])
         dtypes = {each.dtype for each in eager} | {self._example.autocast or torch.float32}
         allowed = max(0.01, *(8 * torch.finfo(each).eps for each in dtypes))
-        return errors, all(each <= allowed for each in errors)
+        # A deep network of batch norms with random weights magnifies each rounding so much that eager's own
+        # gradients under autocast have little to do with those in float32.
+        own = 0.0
+        if errors[1] > allowed and self._example.autocast:
+            own = _error(eager[1:], self._loss_and_gradients(self.model, may_autocast=False)[1:])
+        return errors, errors[0] <= allowed and errors[1] <= max(allowed, own)
+
+    def _loss_and_gradients(
+        self, function: Callable[..., Any], may_autocast: bool = True
+    ) -> list[torch.Tensor]:
+        loss = self._step(function, self.batch, may_autocast).clone()
+        return [loss, *(each.grad.clone() for each in self.model.parameters() if each.grad is not None)]
 
     def timed(self, batch: Batch) -> float:
         start = time.perf_counter()
         self._step(self.run, batch).item()  # which waits for the backward pass too
         return time.perf_counter() - start
 
-    def _step(self, function: Callable[..., Any], batch: Batch) -> torch.Tensor:
+    def _step(self, function: Callable[..., Any], batch: Batch, may_autocast: bool = True) -> torch.Tensor:
         self.model.zero_grad()
-        with self._example.under_autocast():
+        with self._example.under_autocast() if may_autocast else nullcontext():
             loss = loss_in(function(*batch.args, **batch.keywords))
         loss.backward()
         return loss.detach()

@@ -38,7 +38,7 @@ def accepts(node: Node, call: Call) -> bool:
 def as_sums(
     result: torch.Tensor, input: ast.expr, weight: ast.expr, bias: ast.expr | None = None
 ) -> ast.expr:
-    """A linear without a matmul. Each row has a sum of its own, so that they share the loads of the weight."""
+    """A linear without a matmul. Each row has a sum of its own, and those share the weight's loads."""
     x, w, b = (f"({ast.unparse(each)})" if each else "(None)" for each in (input, weight, bias))
     if (rows := math.prod(result.shape[:-1])) == 1:
         total = f"({x}.float().unsqueeze(-2) * {w}).sum(-1)"

@@ -213,11 +213,19 @@ def _scatter(
     adds: bool, builder: Builder, whole: Value, dim: Value, index: Value, source: Value, *number: Value
 ) -> Value:
     source = number[0] if number and source.is_none is builder.host.true else source
-    if source.device is not None:
-        view = builder.host.call(index_function("scattered"), source.type, index.type)
-        source = view_pushdown.viewed(builder, source, view, False, False)
     place = by_rows(builder, whole, dim, index, "checked")
-    return intrinsics.contiguous(builder, _put(builder, whole, place, source, adds, broadcasts=False))
+
+    def of_number() -> Value:
+        value = builder.scalar(builder.on_host(source, "scatter()"))
+        return _put(builder, whole, place, value, adds, broadcasts=False)
+
+    def of_tensor() -> Value:
+        tensor = builder.as_tensor(source)
+        view = builder.host.call(index_function("scattered"), tensor.type, index.type)
+        part = view_pushdown.viewed(builder, tensor, view, False, False)
+        return _put(builder, whole, place, part, adds, broadcasts=False)
+
+    return intrinsics.contiguous(builder, builder.choose(source.is_scalar, of_number, of_tensor))
 
 
 FUNCTIONS = {

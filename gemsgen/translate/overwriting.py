@@ -77,7 +77,7 @@ def _joined(builder: Builder, base: Value, written: Written) -> Value:
 
 
 def _are_apart(builder: Builder, earlier: Overwritten, key: list[Node], count: int) -> Node:
-    """The condition that no two slices overlap, this one included, and that they leave at most `count` boxes."""
+    """The condition that no two slices overlap, with this one, and that they leave at most `count` boxes."""
     host, keys = builder.host, [*earlier.written, tuple(key)]
     if keys[-1] in earlier.written:
         return earlier.are_apart

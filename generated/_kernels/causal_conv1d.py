@@ -34,7 +34,6 @@ def causal_conv1d_kernel(
     stored_rounded_taps,
     bias,
     h,
-    absent,
     autocast_x_index,
     X_DTYPE: tl.constexpr,
     ROUNDED_X_X_DTYPE: tl.constexpr,
@@ -62,15 +61,18 @@ def causal_conv1d_kernel(
         )
         * stored_rounded_taps
     )
-    rounded_bias_cast = casts.round_to(
-        (casts.round_to(bias, X_DTYPE) if HAS_BIAS else absent).to(BIAS_X_DTYPE), AUTOCAST_BIAS_DTYPE_OF
-    ).to(OUT_DTYPE)
-    h = reduced.sum((stored_rounded_taps_product, rounded_bias_cast), h, at)
+    if HAS_BIAS:
+        rounded_rounded_bias_choice = casts.round_to(
+            casts.round_to(bias, X_DTYPE).to(BIAS_X_DTYPE), AUTOCAST_BIAS_DTYPE_OF
+        ).to(OUT_DTYPE)
+    else:
+        rounded_rounded_bias_choice = fn.const(0, OUT_DTYPE)
+    h = reduced.sum((stored_rounded_taps_product, rounded_rounded_bias_choice), h, at)
     return Values(
         out=fast.div_by_large(h, 1 + fast.exp(fn.neg(h), FAST), FAST) if HAS_ACTIVATION else h,
         stored_rounded_taps_terms=rounded_taps,
         h_terms_part0=stored_rounded_taps_product,
-        h_terms_part1=rounded_bias_cast,
+        h_terms_part1=rounded_rounded_bias_choice,
     )
 
 
@@ -93,7 +95,6 @@ def causal_conv1d_backward_kernel(
     grad,
     grad_sum_product,
     grad_stored_rounded_taps,
-    absent,
     autocast_x_index,
     X_DTYPE: tl.constexpr,
     ROUNDED_X_X_DTYPE: tl.constexpr,
@@ -120,10 +121,15 @@ def causal_conv1d_backward_kernel(
     rounded_taps = casts.round_to(taps, ROUNDED_TAPS_TAPS_DTYPE)
     stored_rounded_taps = reduced.stored(rounded_taps, stored_rounded_taps, at)
     if HAS_ACTIVATION:
-        rounded_bias_cast = casts.round_to(
-            (casts.round_to(bias, X_DTYPE) if HAS_BIAS else absent).to(BIAS_X_DTYPE), AUTOCAST_BIAS_DTYPE_OF
-        ).to(OUT_DTYPE)
-        h = reduced.sum((rounded_x_rounded_zero_choice * stored_rounded_taps, rounded_bias_cast), h, at)
+        if HAS_BIAS:
+            rounded_rounded_bias_choice = casts.round_to(
+                casts.round_to(bias, X_DTYPE).to(BIAS_X_DTYPE), AUTOCAST_BIAS_DTYPE_OF
+            ).to(OUT_DTYPE)
+        else:
+            rounded_rounded_bias_choice = fn.const(0, OUT_DTYPE)
+        h = reduced.sum(
+            (rounded_x_rounded_zero_choice * stored_rounded_taps, rounded_rounded_bias_choice), h, at
+        )
         s = fn.sigmoid(h)
         grad_sum_product_terms = grad * s * (1 + h * (1 - s))
     else:
@@ -138,7 +144,7 @@ def causal_conv1d_backward_kernel(
         grad_bias=grad_sum_product,
         stored_rounded_taps_terms=rounded_taps,
         h_terms=rounded_x_rounded_zero_choice * stored_rounded_taps if HAS_ACTIVATION else (),
-        h_terms_from_by_tap=rounded_bias_cast if HAS_ACTIVATION else (),
+        h_terms_from_by_tap=rounded_rounded_bias_choice if HAS_ACTIVATION else (),
         grad_sum_product_terms=grad_sum_product_terms,
         grad_stored_rounded_taps_terms=grad_sum_product * rounded_x_rounded_zero_choice,
     )
@@ -157,15 +163,11 @@ def bind(x, weight, bias, activation, autocast):
     new_x = amp.to_half(x_type, "conv1d", autocast)
     taps = meta.promote(views.of(elementwise_x_dtype_weight, taps_view))
     taps_type = amp.to_half(taps, "conv1d", autocast)
-    bias_x_type = meta.promote(None if bias is None else meta.elementwise(meta.dtype_of(x), bias))
-    autocast_bias_to_half = amp.to_half(bias_x_type, "conv1d", autocast)
     meta.accept(("floating",), "conv1d", new_x)
+    neighbours.check_depthwise(new_x, taps_type, x_index)
     position = neighbours.tap_positions(new_x, taps_type, 1, meta.shape(weight)[1] - 1, 1)
     by_tap = neighbours.by_tap(new_x, taps_type, position, is_summed=False)
     by_tap_type = neighbours.by_tap(new_x, taps_type, position, is_summed=True)
-    tap_table_x = views.of(
-        x, neighbours.tap_table(new_x, taps_type, autocast_bias_to_half, x_index, number=1)
-    )
     autocast_x_index = meta.shape(new_x)[-1]
     movedim = views.movedim(taps_type, 0, -1)
     transposed_weight = views.of(views.of(weight, taps_view), movedim)
@@ -181,7 +183,13 @@ def bind(x, weight, bias, activation, autocast):
     sum_product_h = views.of(squeezed_sum_product, h_view)
     out = meta.promote(views.of(h, h_view))
     if bias is not None:
-        reshaped_bias = views.of(bias, views.reshape(autocast_bias_to_half, -1, 1, 1))
+        bias_x_type = meta.promote(meta.elementwise(meta.dtype_of(x), bias))
+        autocast_bias_to_half = amp.to_half(bias_x_type, "conv1d", autocast)
+        bias_x_type_type = autocast_bias_to_half
+        reshaped_bias = views.of(bias, views.reshape(bias_x_type_type, -1, 1, 1))
+    tap_table_x = views.of(
+        x, neighbours.tap_table(new_x, taps_type, None if bias is None else bias_x_type_type, number=1)
+    )
     inputs = {
         "position": Load(position),
         "x": Load(tap_table_x),
@@ -189,13 +197,14 @@ def bind(x, weight, bias, activation, autocast):
         "stored_rounded_taps": Load(transposed_stored_rounded_taps),
         "bias": Load(reshaped_bias) if bias is not None else None,
         "h": Load(sum_product_h),
-        "absent": Scalar(meta.absent(), out) if bias is None else None,
         "autocast_x_index": Scalar(autocast_x_index, meta.promote(position, autocast_x_index)),
         "X_DTYPE": meta.dtype_of(x),
         "ROUNDED_X_X_DTYPE": meta.dtype_of(amp.rounded(x_type, new_x)),
         "ROUNDED_TAPS_TAPS_DTYPE": meta.dtype_of(amp.rounded(taps, taps_type)),
-        "BIAS_X_DTYPE": bias_x_type,
-        "AUTOCAST_BIAS_DTYPE_OF": meta.dtype_of(amp.rounded(bias_x_type, autocast_bias_to_half)),
+        "BIAS_X_DTYPE": bias_x_type if bias is not None else None,
+        "AUTOCAST_BIAS_DTYPE_OF": (
+            meta.dtype_of(amp.rounded(bias_x_type, autocast_bias_to_half)) if bias is not None else None
+        ),
         "BY_TAP_DTYPE": by_tap.dtype,
         "OUT_DTYPE": out,
         "HAS_BIAS": bias is not None,
@@ -268,12 +277,12 @@ _definition = Definition(
     has_spaces=True,
     saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0xDD7A76A9)
+_op = Op(_definition, module=__name__, digest=0x68190523)
 
 
 def call(x, weight, bias=None, activation=None, *, out=None):
     """A depthwise convolution in which each position sees only itself and earlier ones, as in Mamba.
 
-x has the shape (batch, channels, length), weight (channels, taps) and bias (channels,). The last tap meets the
-position itself. The result has the shape and the dtype of x."""
+x has the shape (batch, channels, length), weight (channels, taps) and bias (channels,). The last tap meets
+the position itself. The result has the shape and the dtype of x."""
     return _op.run((x, weight, bias, activation, _op.autocast(x, weight, bias)), out)

@@ -1,4 +1,4 @@
-"""Ops that index, pad, scan or rank behave as the others do: in place, compiled, on new sizes, on bad input."""
+"""Ops that index, pad, scan or rank behave as others do: in place, compiled, on new sizes and bad input."""
 
 import importlib
 import os
@@ -153,6 +153,13 @@ def test_a_tensor_of_indices_needs_its_type_in_a_spec_and_not_in_a_function(pack
         package_of('[f]\nformula = "x[i]"').ops.f(x, i)
     op = gemsgen.op(lambda x, i: x[i] * 2)
     torch.testing.assert_close([op(x, i), op(x, 1)], [x[i] * 2, x[1] * 2])
+
+
+def test_scatter_takes_a_tensor_or_a_number_for_one_parameter(package_of):
+    ops = package_of('[f]\nsignature = "x: Tensor, i: Tensor, s"\nformula = "x.scatter(0, i, s)"').ops
+    x, i = randn(4), tensor([3, 0])
+    for source in (2.5, randn(3)):
+        assert_identical(ops.f(x, i, source), x.scatter(0, i, source))
 
 
 def test_a_scattered_sum_has_no_atomics_and_keeps_its_bits(mine):

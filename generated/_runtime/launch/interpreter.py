@@ -146,6 +146,7 @@ def _interpreting() -> Iterator[None]:
                 cast_impl=_cast,
                 create_fma=_fma,
                 create_fp_to_fp=lambda source, to, _: _cast(source, to),
+                create_masked_store=_store,
                 create_maximumf=partial(_extreme, np.maximum),
                 create_maxnumf=partial(_extreme, np.fmax),
                 create_minimumf=partial(_extreme, np.minimum),
@@ -230,6 +231,11 @@ def _splat(block: Any, value: Any) -> Any:
     return interpreter.TensorHandle(
         np.full(block.shape, value.data.flat[0], value.data.dtype), value.dtype.scalar
     )
+
+
+def _store(pointers: Any, value: Any, mask: Any, *_: Any) -> None:
+    """Copies the pointers first, as the interpreter's own store refuses a broadcast that needs no copy."""
+    interpreter._interpreter.store(pointers.data.copy(), value.data, mask.data)
 
 
 def _all_ones(dtype: Any) -> Any:

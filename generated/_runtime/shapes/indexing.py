@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import meta, reductions, view_steps, views
+from . import meta, reductions, strides, view_steps, views
 from .meta import Meta
 from .origins import POSITIONS
 from .strides import Ints
@@ -42,15 +42,16 @@ def indexed(value: Any, key: Key) -> Meta:
     """`value[key]`."""
     tensors = [each for each in key if type(each) is Meta]
     try:
-        meta.broadcast_shape(tensors)
+        shape = meta.broadcast_shape(tensors)
     except RuntimeError as error:
         raise IndexError(f"the indices of '{value.name}' do not broadcast together: {error}") from None
-    viewed = [view_steps.like_eagers(each, index(value, key, i).steps) for i, each in enumerate(tensors)]
-    whole = view_steps.like_eagers(value, table(value, key, "", 0).steps)
-    # The table has no say in the order of the indices' dimensions, even of those with a size of 1.
-    end = len(whole.shape) - _placed(value, key)[2]
-    rank = max(len(each.shape) for each in tensors)
-    steps = (*whole.strides[: end - rank], *(0,) * rank, *whole.strides[end:])
+    whole, after = view_steps.like_eagers(value, table(value, key, "", 0).steps), _placed(value, key)[2]
+    before = len(whole.shape) - after - len(shape)
+    # Dimensions with a size of 1 affect the result's order, so each tensor gets eager's strides.
+    steps = (*whole.strides[:before], *(0,) * len(shape), *whole.strides[before + len(shape) :])
+    expanded = (e._replace(shape=shape, strides=strides.expanded(e.shape, e.strides, shape)) for e in tensors)
+    reshape = Regroup(0, shape, (*(1,) * before, *shape, *(1,) * after))
+    viewed = (view_steps.like_eagers(each, [reshape]) for each in expanded)
     return meta.elementwise(value.dtype, whole._replace(strides=steps), *viewed)
 
 

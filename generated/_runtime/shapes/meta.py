@@ -219,11 +219,6 @@ def noise(key: Meta, like: Value, stream: int) -> Meta:
     return contiguous(promote(like))._replace(dtype=torch.float32, name=key.name, origin=Noise(stream))
 
 
-def absent() -> float:
-    """Raises. `bind` calls this where the formula uses the value of a local that is None for this call."""
-    raise TypeError("a local is None for this call, but the formula uses its value")
-
-
 def stored(target: Meta, value: Value) -> Meta:
     """`target` after an operation in place. If it was computed from scalars alone, `value` replaces it."""
     return promote(value) if target.weak else target

@@ -15,8 +15,7 @@ from .strides import Ints
 from .view_steps import Pick, Regroup, View
 
 
-def tap_table(value: Any, weight: Any, bias: Any, groups: int, number: int) -> View:
-    """The table of a depthwise `conv1d`, with the taps as a further dimension."""
+def check_depthwise(value: Any, weight: Any, groups: int) -> None:
     if len(meta.shape(value)) not in (2, 3) or len(meta.shape(weight)) != 3:
         raise RuntimeError(f"conv1d needs 2 or 3 dimensions in '{value.name}', and 3 in '{weight.name}'")
     (channels, *_), outputs = value.shape[-2:], weight.shape[0]
@@ -25,6 +24,11 @@ def tap_table(value: Any, weight: Any, bias: Any, groups: int, number: int) -> V
             f"a formula can hold only a depthwise conv1d, with a group for each of the {channels} channels of"
             f" '{value.name}'; compute any other first and pass the result to the op"
         )
+
+
+def tap_table(value: Any, weight: Any, bias: Any, number: int) -> View:
+    """The table of a depthwise `conv1d`, with the taps as a further dimension."""
+    channels, outputs = value.shape[-2], weight.shape[0]
     for other in (weight,) if bias is None else (weight, bias):
         if other.dtype is not value.dtype:
             raise RuntimeError(

@@ -37,6 +37,7 @@ class _Span(NamedTuple):
 def gathered(jobs: Sequence[Job], target: Meta) -> list[Job]:
     """Joins the jobs of one target into one, as far as they are boxes of that target and reduce nothing."""
     plain = [job for job in jobs if job.combine == "sum" and not (job.index or job.reduced_dims)]
+    plain = [job for job in plain if job.call.body is plain[0].call.body]  # a copy's job has another body
     whole, left, stretched = _split(target, plain), MOST_RUNS, {}
     for job in sorted(plain, key=lambda job: -math.prod(job.shape)):
         if len(job.call.runs) <= left and (own := _stretched(job, whole)):
