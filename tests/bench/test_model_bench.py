@@ -17,8 +17,8 @@ from gemsgen.capture.user_function import Batch, Example, example_of
 from gemsgen.errors import GemsgenError
 
 
-def training_of(model, arguments):
-    return Training(Example(model, [Batch(arguments, {})]), DEVICE)
+def training_of(model, arguments, autocast=None):
+    return Training(Example(model, [Batch(arguments, {})], autocast), DEVICE)
 
 
 def test_the_benchmark_notices_a_wrong_op(monkeypatch):
@@ -33,6 +33,14 @@ def test_the_benchmark_notices_a_wrong_op(monkeypatch):
     }
     monkeypatch.setattr(region_ops, "_built", wrong)
     assert not is_right()
+
+
+def test_under_autocast_the_benchmark_still_notices_wrong_gradients():
+    training = training_of(nn.Linear(8, 8), (randn(2, 8),), torch.bfloat16)
+    assert training.use("eager") and training.errors()[1]
+    model = training.model
+    training.run = lambda x: (y := model(x)) * 2 - y.detach()
+    assert not training.errors()[1]
 
 
 def test_the_benchmark_gives_each_step_a_new_length():
