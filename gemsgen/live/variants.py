@@ -134,7 +134,10 @@ class _Variant:
                 view, "this changes a tensor in place and returns a view; split it in two"
             )
         own = [each for index, each in enumerate(results) if index not in positions]
-        if not own and any(map(questions.calls_updating_op, draft.statements)):  # an op needs a result
+        has_effects = (
+            changed and not changed & tensors or any(map(questions.calls_updating_op, draft.statements))
+        )
+        if not own and has_effects:  # an op needs a result
             return "call", None, (), True
         op, inputs = self._op(origin, _as_result(own, result)) if own or changed & tensors else (None, ())
         by_name = {each.name: position for position, each in world.parameters.items()}

@@ -99,4 +99,6 @@ def _can_pick_from(root: Node, is_checked: bool) -> bool:
     """An element outside a pad has no index to be checked, and a projection is never in memory whole."""
     steps = reachable([root], lambda node: node.on_device and node.code is not Code.REDUCE)
     has_checks = not is_checked and any(node.code is Code.TAKE and node.value for node in steps)
+    if is_checked and not any(node.code in (Code.LOAD, Code.REDUCE) for node in steps):
+        return False  # only a load can check the index
     return not (has_checks or projections.loaded_by(steps) or any(node.code is Code.JOIN for node in steps))

@@ -63,6 +63,16 @@ def test_a_change_in_place_reaches_a_view_that_was_taken_before():
     calls_left(function, randn(4, 8))
 
 
+def test_an_assignment_that_index_put_cannot_stand_for_stays():
+    def function(x, y):
+        h = x.sin()
+        h[torch.arange(2, device=x.device)] = y[None, :2]
+        h[x > 0] = y[0, 0]
+        return h.exp()
+
+    calls_left(function, randn(4, 8), randn(4, 8))
+
+
 def layer(x, gate, up, down, bias):
     h = F.rms_norm(x, (16,))
     return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down, bias)

@@ -18,6 +18,7 @@ import gemsgen
 def formulas(n):
     return {
         "rows": Formula("x[i] * 2", x=(9, 16), i=Index((n,), 9, -9)),
+        "of_ones": Formula("torch.ones_like(x)[i]", x=(9, 16), i=Index((n,), 9)),
         "embedded": Formula("F.embedding(i, w)", w=(n, 16), i=Index((2, 5), n)),
         "added": Formula("x.index_add(0, i, y)", x=(9, 16), y=(n, 16), i=Index((n,), 9)),
         "copied": Formula("x.index_copy(0, i, y)", x=(n, 16), y=(3, 16), i=Index((3,), n, is_distinct=True)),
@@ -98,10 +99,54 @@ def test_an_argument_is_read_before_its_parts_are_written(mine):
     assert_identical(mine.shifted(x, i), expected)
 
 
+def changed_copy(x, i):
+    h = x[i]
+    h += 1
+    return h
+
+
+def old_values(x, i):
+    old = x[i]
+    x[i] = -1.0
+    return old
+
+
+def changed_index(x, i):
+    h = x[i]
+    i += -1
+    return h
+
+
+def changed_view(x, i):
+    h = x[1:]
+    h += 1
+    return h
+
+
+def summed_afterwards(x, i):
+    x[0] = 1.0
+    return x.sum(0)
+
+
+def copied_before(x, i):
+    old = x.clone()
+    x *= 2
+    return old
+
+
+@pytest.mark.parametrize(
+    "function", [changed_copy, old_values, changed_index, changed_view, summed_afterwards, copied_before]
+)
+def test_a_decorated_function_changes_and_returns_what_python_would(function):
+    x, i = randn(4, 2), tensor([3, 1])
+    ours, eagers = ([x.clone(), i.clone()] for _ in range(2))
+    torch.testing.assert_close([gemsgen.op(function)(*ours), ours], [function(*eagers), eagers])
+
+
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="an assertion on a GPU ends the process")
 @pytest.mark.parametrize("backend", ["interpreter", "auto"])
 @pytest.mark.parametrize("bad", [2**32, -41, 40])
-@pytest.mark.parametrize("name", ["rows", "embedded", "added", "copied"])
+@pytest.mark.parametrize("name", ["rows", "of_ones", "embedded", "added", "copied"])
 def test_an_index_out_of_range_raises(mine, monkeypatch, name, bad, backend):
     monkeypatch.setenv("GEMSGEN_BACKEND", backend)
     *floats, index = FORMULAS[name].tensors()

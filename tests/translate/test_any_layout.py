@@ -48,6 +48,8 @@ FORMULAS = {
         )
         for size in (1, 4)
     },
+    "assigned_picks": Formula("h = x[:, i] * 2; h[::2] = 0.5; h[1:-1] += 1; h", x=(4, 4), i=Index((2,), 4)),
+    "also_whole": Formula("x.softmax(1).t().reshape(2, 3) + x", x=(2, 3)),
     "ends": Formula("h = x.clone(); h[0] = y; h[-1] = y * y; h.sum(0), h[1:-1] * 2", x=(4, 3), y=(3,)),
 }
 

@@ -145,7 +145,7 @@ def test_a_mean_is_rounded_once(package_of, count):
 
 
 def test_a_summing_kernel_keeps_its_constants_on_triton_3_6(package_of):
-    """`arguments.sealed` has the cause. Its rule is checked too, as that can be done on any version."""
+    """`launch/arguments.py` has the cause. Its rule is checked too, as that can be done on any version."""
     f = package_of('[f]\nformula = "torch.stack([(x * y)[::2], (x - y)[::2]])"').ops
     x, y = torch.empty(256, requires_grad=True), torch.empty(1, requires_grad=True)
 

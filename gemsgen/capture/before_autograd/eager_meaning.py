@@ -142,7 +142,12 @@ def _other_form(node: Node, call: Call) -> tuple[str | Callable[..., Any], Any, 
     """The target, the arguments and the keywords of the step's form out of place."""
     if node.target is operator.setitem:
         tensor, key, value = call.args
-        return torch.index_put, (tensor, key if isinstance(key, tuple) else (key,), value), {}
+        key = key if isinstance(key, tuple) else (key,)
+        whole, new, *indices = map(examples.of, (tensor, value, *key))
+        rank = whole.ndim - len(indices) + max(each.ndim for each in indices)
+        if new.ndim > rank or any(each.dtype in (torch.bool, torch.uint8) for each in indices):
+            raise TypeError("index_put neither drops leading sizes of 1 nor has a mask's gradient")
+        return torch.index_put, (tensor, key, value), {}
     if call.namespace == "operator":
         return IN_PLACE_OPERATORS[node.target], call.args, call.keywords
     module = {"F": F, "torch": torch}.get(call.namespace)

@@ -6,7 +6,7 @@ A step does its work through `Frame.perform`. So the same steps either run a cal
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -95,7 +95,7 @@ def of_call(
     """`inputs` has the tensor arguments on the kernels' device, and `outs` those that take results."""
     executable, written = Executable(gpu), [each.meta.name for each in outs.values()]
     targets = {index: outs.get(index) or Buffer(each, Storage()) for index, each in call.metas().items()}
-    planned, memory, named = launches_for(name, call, inputs, targets, executable.device, bool(outs))
+    planned, memory, named = launches_for(name, call, inputs, targets, executable.device, outs.keys())
     executable.results = [each.name for each in named.values()]
 
     def take_outs(frame: Frame) -> None:
@@ -120,9 +120,12 @@ def launches_for(
     inputs: Mapping[str, Storage],
     targets: Mapping[int, Buffer],
     device: Device,
-    overwrites: bool = False,
+    outs: Collection[int] = (),
 ) -> tuple[list[Launch | TorchCall], Memory, dict[int, Meta]]:
-    """Returns a call's launches, the memory that they use, and the targets under the names that they use."""
+    """Returns a call's launches, the memory that they use, and the targets under the names that they use.
+
+    `outs` has the positions of the targets that are arguments.
+    """
     # A statistic that is returned keeps its name, by which loads find it.
     named = {
         index: each.meta if index < 0 and each.meta.name else each.meta._replace(name=f"result {index}")
@@ -134,13 +137,11 @@ def launches_for(
     pending, halves = pieces.jobs_of(
         call, {index: each for index, each in named.items() if index >= 0}, memory
     )
-    if overwrites:
-        pending = [
-            job
-            for job in pending
-            if not any(job.copies(targets[i].meta.name, each.name) for i, each in named.items())
-        ]
-    return launches.planned(name, pending, memory, device, overwrites, halves), memory, named
+    # A part of an argument that keeps its values needs no launch.
+    pending = [
+        job for job in pending if not any(job.copies(targets[i].meta.name, named[i].name) for i in outs)
+    ]
+    return launches.planned(name, pending, memory, device, bool(outs), halves), memory, named
 
 
 def key_of(call: Call) -> tuple[Any, ...]:

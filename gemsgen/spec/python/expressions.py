@@ -230,7 +230,21 @@ class Expressions:
                     f"{ast.unparse(node.value)} has {len(owner)} items, and so no item {index.value}"
                 )
             return owner[index.value]
-        return self.new(ast.Subscript(self.as_value(owner, node.value), index), node)
+        item = self.new(ast.Subscript(self.as_value(owner, node.value), index), node)
+        is_read = isinstance(getattr(node, "ctx", None), ast.Load)
+        if is_read and self.draft.asks_conditions and self._has_indices(index):  # so it is no view
+            return self.new(ast.Call(self.new(ast.Attribute(item, "clone"), node), [], []), node)
+        return item
+
+    def _has_indices(self, key: ast.expr) -> bool:
+        """Whether one of the items between the brackets is a tensor with dimensions."""
+        items = (
+            each for each in getattr(key, "elts", [key]) if not isinstance(each, ast.Slice | ast.Constant)
+        )
+        ranks = (
+            ast.Call(ast.Name("getattr"), [each, ast.Constant("ndim"), ast.Constant(0)], []) for each in items
+        )
+        return any(self.draft.settled(rank) not in (0, UNKNOWN) for rank in ranks)
 
     def _inherited(self, name: str, args: Sequence[Meaning]) -> Meaning:
         function = self.frame.function

@@ -72,7 +72,9 @@ def load(operand: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
 
     `index` has a value for each of the operand's lookups. An input that this call lacks gives a zero.
     """
-    if len(operand) == 0:
+    if isinstance(operand, tl.tensor):  # an earlier arm of the body has read this table
+        return operand
+    elif len(operand) == 0:
         return tl.full([], 0, tl.float32)
     elif operand.held >= 0:
         return at.held[operand.held].to(operand.dtype)
