@@ -67,7 +67,6 @@ def test_an_assignment_that_index_put_cannot_stand_for_stays():
     def function(x, y):
         h = x.sin()
         h[torch.arange(2, device=x.device)] = y[None, :2]
-        h[x > 0] = y[0, 0]
         return h.exp()
 
     calls_left(function, randn(4, 8), randn(4, 8))

@@ -177,7 +177,7 @@ def test_an_index_out_of_range_stops_the_gpu(package):
     [
         ("rows", [(4, 2), ((3,), torch.float32)], "int"),
         ("rows", [(4, 2), ((4,), torch.bool)], "is a mask"),
-        ("rows", [(0, 2), ((3,), torch.int64)], "out of|size 0|no elements"),
+        ("rows", [(0, 2), ((3,), torch.int64)], "has no elements"),
         ("embedded", [(4,), ((3,), torch.int64)], "must have 2 dimensions"),
         ("added", [(4, 2), (3, 3), ((3,), torch.int64)], "shape"),
         ("stencil", [(1, 1, 16)], "pad"),

@@ -58,6 +58,8 @@ def indexed(value: Any, key: Key) -> Meta:
         raise IndexError(f"the indices of '{value.name}' do not broadcast together: {error}") from None
     whole, after = view_steps.like_eagers(value, table(value, key, "", 0).steps), _placed(value, key)[2]
     before = len(whole.shape) - after - len(shape)
+    if 0 in value.shape and 0 not in (*whole.shape, *shape):
+        raise IndexError(f"'{value.name}' has no elements, so any index is out of range")
     # Dimensions with a size of 1 affect the result's order, so each tensor gets eager's strides.
     steps = (*whole.strides[:before], *(0,) * len(shape), *whole.strides[before + len(shape) :])
     expanded = (e._replace(shape=shape, strides=strides.expanded(e.shape, e.strides, shape)) for e in tensors)
