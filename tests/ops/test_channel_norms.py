@@ -54,11 +54,11 @@ def outcome(function, arguments, *options, dtype=None):
 
 
 def assert_matches(op, reference, arguments, *options):
-    """The tolerance is torch's default for the dtype of each tensor."""
+    """The reference runs on the CPU, as cuDNN's has no gradient for a bias without a weight."""
     got = outcome(op, arguments, *options)
-    dense = [each if each is None else each.contiguous() for each in arguments]
+    dense = [each if each is None else each.contiguous().cpu() for each in arguments]
     for ours, exact in zip(got, outcome(reference, dense, *options, dtype=torch.float64), strict=True):
-        assert_close(ours, exact.to(ours.dtype))
+        assert_close(ours, exact.to(ours))
     return got[0]
 
 

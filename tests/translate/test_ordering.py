@@ -54,6 +54,12 @@ def test_halves_are_scanned_in_float32(mine, name):
     assert_halves_are_close(mine, name, FORMULAS[name])
 
 
+def test_a_scan_of_many_wide_tensors_fits_in_shared_memory(package_of):
+    formula = Formula("(a * b + c * d + e).cumsum(-1)", **dict.fromkeys("abcde", (9, 16_384)))
+    kernels = kernels_of(package_of(specs({"f": formula})).ops, "f", formula.tensors(torch.float64))
+    assert max(each.metadata.shared for each in kernels) <= 227 * 1024
+
+
 @pytest.mark.share(4, always=["router", "long_logcumsumexp"])
 @pytest.mark.parametrize("name", FORMULAS)
 def test_formula_compiles(mine, name):

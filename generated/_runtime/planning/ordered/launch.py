@@ -21,9 +21,8 @@ from ..core.operands import Buffer
 
 FEWEST_STEPS = 4  # of a part of a row
 PROGRAMS_EACH = 8  # for a multiprocessor, if rows are cut into parts
-BUSY_THREADS = (
-    2**16
-)  # with a vector of rows for each of this many, a thread can take its rows one term at a time
+# With a vector of rows for each of this many threads, a thread can take its rows one term at a time.
+BUSY_THREADS = 2**16
 STAGES = 3
 
 
@@ -155,6 +154,10 @@ def scanned(
     if parts > 1:
         temporary = memory.temporary(job.accumulator, (rows.count, parts))
         totals = Pointer("*" + TYPES[temporary.dtype], temporary.name)
+    # The tiles of all stages but one wait in shared memory, beside one through which threads exchange values.
+    loaded = sum(each.meta.dtype.itemsize for each in inputs.values() if each.meta.takes_memory)
+    room = device.shared_bytes // (height * columns) - 2 * job.accumulator.itemsize
+    stages = min(STAGES, 1 + max(room, 0) // max(loaded * (2 if following else 1), 1))
     scan = ordered.Scan(
         parts=Size(rows.index, parts),
         steps=Size(rows.index, steps_each),
@@ -162,7 +165,7 @@ def scanned(
         COMBINER=COMBINERS[job.combine],
         DTYPE=operands.triton_dtype(job.accumulator),
         REVERSED=job.is_reversed,
-        STAGES=STAGES if steps > 1 else 1,
+        STAGES=stages if steps > 1 else 1,
     )
 
     def launch(label: str, scan: ordered.Scan) -> Launch:
