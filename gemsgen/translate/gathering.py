@@ -163,7 +163,10 @@ class _Gather:
         for node in movable:
             after.update([node] if not after.isdisjoint(node.args) else ())
         new: dict[Node, Node] = {}
-        loads = not self.is_projected and (self.always_loads or not after)
+        # If the formula sums over the rows of `pick` anyway, the element is found in that pass.
+        sums = (each.value for each in builder.names.statistics.values() if "sum" in each.value.combine)
+        has_pass = self.like and any(each.dims is self.dims for each in sums)
+        loads = not self.is_projected and (self.always_loads or not (after or has_pass))
 
         def gathered(node: Node) -> Node:
             if not node.on_device or node.code is Code.SCALAR:

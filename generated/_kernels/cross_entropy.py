@@ -47,7 +47,7 @@ from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
-from .._runtime.shapes import amp, indexing, meta, reductions, scalars, views
+from .._runtime.shapes import amp, meta, reductions, scalars, views
 
 # `reduced.sum(terms, total, at)` loads the finished `total`, which a schedule sums from the returned terms.
 
@@ -284,7 +284,8 @@ def bind_soft(
 
 NotSoftValues = namedtuple(
     "NotSoftValues",
-    "out peak_terms total_terms picked_input_terms class_sum_terms total_weight_terms total_loss_terms",
+    "out peak_terms total_terms label_weight_terms picked_input_terms class_sum_terms "
+    "total_weight_terms total_loss_terms",
 )
 
 
@@ -298,8 +299,7 @@ def cross_entropy_not_soft_kernel(
     target,
     squeezed_target,
     position,
-    target_for_label_weight,
-    squeezed_class_weight,
+    label_weight,
     squeezed_peak,
     squeezed_total,
     picked_input,
@@ -310,8 +310,7 @@ def cross_entropy_not_soft_kernel(
     kept,
     spread,
     count,
-    COMMON_DTYPE: tl.constexpr,
-    ROW_WEIGHT_DTYPE: tl.constexpr,
+    COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     IS_SMOOTHED: tl.constexpr,
     CHOSEN_IS_NONE: tl.constexpr,
@@ -323,7 +322,6 @@ def cross_entropy_not_soft_kernel(
     target = load(target, at)
     squeezed_target = load(squeezed_target, at)
     position = load(position, at)
-    target_for_label_weight = load(target_for_label_weight, at)
     peak = reduced.amax(input, peak, at)
     index = target.to(tl.int64)
     has_label = index != ignore_index
@@ -336,14 +334,8 @@ def cross_entropy_not_soft_kernel(
     picked_input = reduced.amax(input_candidates, picked_input, at)
     label_log_p = picked_input - squeezed_peak - libdevice.log(squeezed_total)
     if HAS_WEIGHT:
-        index = target_for_label_weight.to(tl.int64)
-        label = tl.where(index != ignore_index, index, 0)
-        squeezed_class_weight = load(squeezed_class_weight, at, (label,))
-        label_weight = tl.where(
-            (label >= 0) & (label < count),
-            squeezed_class_weight.to(COMMON_DTYPE),
-            fn.const(float("nan"), COMMON_DTYPE),
-        )
+        weight_candidates = gathering.candidates(class_weight, position, label, count)
+        label_weight = reduced.amax(weight_candidates, label_weight, at)
         label_loss = fn.neg(label_log_p) * label_weight
     else:
         label_loss = fn.neg(label_log_p)
@@ -368,7 +360,7 @@ def cross_entropy_not_soft_kernel(
                 row_weight = tl.where(is_counted, label_weight, 0)
             else:
                 row_weight = is_counted
-            total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
+            total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
             out = fast.ratio(total_loss, total_weight, FAST)
         else:
             out = total_loss
@@ -376,9 +368,10 @@ def cross_entropy_not_soft_kernel(
         out=out,
         peak_terms=input,
         total_terms=shifted,
+        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
         picked_input_terms=input_candidates,
         class_sum_terms=weighted_log_p if IS_SMOOTHED else (),
-        total_weight_terms=row_weight.to(ROW_WEIGHT_DTYPE) if CHOSEN_IS_MEAN else (),
+        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
         total_loss_terms=loss,
     )
 
@@ -386,8 +379,8 @@ def cross_entropy_not_soft_kernel(
 NotSoftGradients = namedtuple(
     "NotSoftGradients",
     "grad_input grad_input_from_weighted_log_p grad_class_weight "
-    "grad_weight_from_weighted_log_p peak_terms total_terms picked_input_terms "
-    "class_sum_terms total_weight_terms total_loss_terms "
+    "grad_weight_from_weighted_log_p peak_terms total_terms label_weight_terms "
+    "picked_input_terms class_sum_terms total_weight_terms total_loss_terms "
     "grad_sum_weighted_log_p_terms grad_picked_input_terms grad_picked_weight_terms "
     "grad_picked_weight_terms_from_loss grad_log_total_terms "
     "grad_log_total_terms_from_weighted_log_p grad_total_terms",
@@ -404,8 +397,7 @@ def cross_entropy_not_soft_backward_kernel(
     target,
     squeezed_target,
     position,
-    target_for_label_weight,
-    squeezed_class_weight,
+    label_weight,
     squeezed_peak,
     squeezed_total,
     picked_input,
@@ -422,8 +414,7 @@ def cross_entropy_not_soft_backward_kernel(
     kept,
     spread,
     count,
-    COMMON_DTYPE: tl.constexpr,
-    ROW_WEIGHT_DTYPE: tl.constexpr,
+    COMPUTE: tl.constexpr,
     HAS_WEIGHT: tl.constexpr,
     IS_SMOOTHED: tl.constexpr,
     CHOSEN_IS_MEAN: tl.constexpr,
@@ -434,7 +425,6 @@ def cross_entropy_not_soft_backward_kernel(
     target = load(target, at)
     squeezed_target = load(squeezed_target, at)
     position = load(position, at)
-    target_for_label_weight = load(target_for_label_weight, at)
     grad = load(grad, at)
     peak = reduced.amax(input, peak, at)
     index = target.to(tl.int64)
@@ -448,14 +438,8 @@ def cross_entropy_not_soft_backward_kernel(
     elif not HAS_WEIGHT:
         row_weight = is_counted
     if HAS_WEIGHT:
-        index = target_for_label_weight.to(tl.int64)
-        squeezed_label = tl.where(index != ignore_index, index, 0)
-        squeezed_class_weight = load(squeezed_class_weight, at, (squeezed_label,))
-        label_weight = tl.where(
-            (squeezed_label >= 0) & (squeezed_label < count),
-            squeezed_class_weight.to(COMMON_DTYPE),
-            fn.const(float("nan"), COMMON_DTYPE),
-        )
+        weight_candidates = gathering.candidates(class_weight, position, label, count)
+        label_weight = reduced.amax(weight_candidates, label_weight, at)
         input_candidates = gathering.candidates(input, position, label, count)
         picked_input = reduced.amax(input_candidates, picked_input, at)
         squeezed_peak = reduced.amax(input, squeezed_peak, at)
@@ -467,7 +451,7 @@ def cross_entropy_not_soft_backward_kernel(
     if CHOSEN_IS_MEAN:
         if HAS_WEIGHT:
             row_weight = tl.where(is_counted, label_weight, 0)
-        total_weight = reduced.sum(row_weight.to(ROW_WEIGHT_DTYPE), total_weight, at)
+        total_weight = reduced.sum(row_weight.to(COMPUTE), total_weight, at)
         grad_total_loss = fast.ratio(grad, total_weight, FAST)
         grad_loss = grad_total_loss
     grad_smoothed_loss = tl.where(is_counted, grad_loss, 0)
@@ -492,7 +476,7 @@ def cross_entropy_not_soft_backward_kernel(
         grad_label_loss = grad_smoothed_loss
     if HAS_WEIGHT:
         grad_minus_label_log_p = grad_label_loss * label_weight
-        grad_label_weight = grad_label_loss * fn.neg(label_log_p)
+        grad_picked_weight_terms = grad_label_loss * fn.neg(label_log_p)
         if CHOSEN_IS_MEAN:
             if IS_SMOOTHED:
                 weighted_log_p = log_p * class_weight
@@ -501,9 +485,11 @@ def cross_entropy_not_soft_backward_kernel(
             loss = tl.where(is_counted, smoothed_loss, 0)
             total_loss = reduced.sum(loss, total_loss, at)
             grad_total_weight = fn.neg(grad_total_loss * fast.ratio(total_loss, total_weight, FAST))
-            grad_label_weight_term = tl.where(is_counted, grad_total_weight, 0)
+            is_counted_grad_picked_weight_terms = tl.where(is_counted, grad_total_weight, 0)
         grad_picked_weight = reduced.sum(
-            (grad_label_weight_term if CHOSEN_IS_MEAN else (), grad_label_weight), grad_picked_weight, at
+            (is_counted_grad_picked_weight_terms if CHOSEN_IS_MEAN else (), grad_picked_weight_terms),
+            grad_picked_weight,
+            at,
         )
         grad_class_weight_term = gathering.scatter(grad_picked_weight, position, label)
     else:
@@ -524,14 +510,15 @@ def cross_entropy_not_soft_backward_kernel(
         grad_weight_from_weighted_log_p=grad_class_weight if IS_SMOOTHED and HAS_WEIGHT else (),
         peak_terms=input,
         total_terms=shifted,
+        label_weight_terms=weight_candidates if HAS_WEIGHT else (),
         picked_input_terms=input_candidates if HAS_WEIGHT else (),
         class_sum_terms=weighted_log_p if HAS_WEIGHT and CHOSEN_IS_MEAN and IS_SMOOTHED else (),
-        total_weight_terms=row_weight.to(ROW_WEIGHT_DTYPE) if CHOSEN_IS_MEAN else (),
+        total_weight_terms=row_weight.to(COMPUTE) if CHOSEN_IS_MEAN else (),
         total_loss_terms=loss if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
         grad_sum_weighted_log_p_terms=grad_sum_weighted_log_p_terms if IS_SMOOTHED else (),
         grad_picked_input_terms=grad_label_log_p,
-        grad_picked_weight_terms=grad_label_weight_term if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
-        grad_picked_weight_terms_from_loss=grad_label_weight if HAS_WEIGHT else (),
+        grad_picked_weight_terms=is_counted_grad_picked_weight_terms if HAS_WEIGHT and CHOSEN_IS_MEAN else (),
+        grad_picked_weight_terms_from_loss=grad_picked_weight_terms if HAS_WEIGHT else (),
         grad_log_total_terms=fn.neg(grad_sum_weighted_log_p) if IS_SMOOTHED and not HAS_WEIGHT else (),
         grad_log_total_terms_from_weighted_log_p=fn.neg(grad_log_p) if IS_SMOOTHED and HAS_WEIGHT else (),
         grad_total_terms=grad_total_terms,
@@ -589,7 +576,6 @@ def bind_not_soft(
     if weight is not None:
         class_weight_common_type = meta.elementwise(common.dtype, class_weight)
         reductions.check_picked(class_weight_common_type, dim, label, input)
-        indexing.check_index(label)
     reductions.check_picked(log_p, dim, label, input)
     input_candidates = meta.elementwise(log_p.dtype, input)
     picked_input = reductions.over(input_candidates, dim, number=4)
@@ -606,6 +592,9 @@ def bind_not_soft(
         )
         label_weight_view = views.squeeze(label_class_weight_contiguous, dim)
         label_weight = views.of(label_class_weight_contiguous, label_weight_view)
+        weight_candidates = meta.elementwise(class_weight_common_type.dtype, input)
+        picked_weight = reductions.over(weight_candidates, dim, number=3)
+        squeezed_picked_weight = views.of(picked_weight, label_weight_view)
     label_loss = label_log_p if weight is None else meta.promote(label_log_p, label_weight)
     if is_smoothed:
         weighted_log_p = log_p if weight is None else meta.promote(log_p, class_weight_common_type)
@@ -634,23 +623,13 @@ def bind_not_soft(
     )
     inputs = {
         "input": Load(input, common),
-        "class_weight": Load(class_weight, common) if is_smoothed and weight is not None else None,
+        "class_weight": Load(class_weight, common) if weight is not None else None,
         "peak": Load(peak),
         "total": Load(total) if is_smoothed else None,
         "target": Load(viewed),
         "squeezed_target": Load(views.of(viewed, is_counted_view)),
         "position": Load(reductions.positions(input, dim)),
-        "target_for_label_weight": Load(views.of(viewed, label_weight_view)) if weight is not None else None,
-        "squeezed_class_weight": (
-            Load(
-                views.of(
-                    views.of(class_weight, indexing.rows(input, dim, label, "constant", number=1)),
-                    label_weight_view,
-                ),
-            )
-            if weight is not None
-            else None
-        ),
+        "label_weight": Load(squeezed_picked_weight) if weight is not None else None,
         "squeezed_peak": Load(views.of(peak, label_log_p_view)),
         "squeezed_total": Load(squeezed_total),
         "picked_input": Load(squeezed_picked_input),
@@ -661,8 +640,7 @@ def bind_not_soft(
         "kept": Scalar(kept, common) if is_smoothed else None,
         "spread": Scalar(spread, common) if is_smoothed else None,
         "count": Scalar(reductions.count(input, dim), torch.int64),
-        "COMMON_DTYPE": common,
-        "ROW_WEIGHT_DTYPE": row_weight_type if chosen_is_mean else None,
+        "COMPUTE": row_weight_type if chosen_is_mean else None,
         "HAS_WEIGHT": weight is not None,
         "IS_SMOOTHED": is_smoothed,
         "CHOSEN_IS_NONE": chosen_is_none,
@@ -678,11 +656,7 @@ def bind_not_soft(
             grad_sum_weighted_log_p = reductions.gradient(sum_weighted_log_p, grad_type, number=8)
             grad_log_total = reductions.gradient(total, grad_type, number=11)
         if weight is not None:
-            picked_weight = reductions.over(
-                meta.elementwise(class_weight_common_type.dtype, input), dim, number=3
-            )
             grad_picked_weight = reductions.gradient(picked_weight, grad_type, number=10)
-            squeezed_picked_weight = views.of(picked_weight, label_weight_view)
         return Call(
             cross_entropy_not_soft_backward_kernel,
             inputs | {
@@ -713,6 +687,9 @@ def bind_not_soft(
             statistics=[
                 Result(peak, terms=(logits,), combine="amax"),
                 Result(total, terms=(logits,), combine="sum_exp", peak=peak),
+                Result(picked_weight, terms=(weight_candidates,), combine="amax")
+                if weight is not None
+                else Result(None),
                 Result(picked_input, terms=(input_candidates,), combine="amax")
                 if weight is not None
                 else Result(None),
@@ -751,6 +728,9 @@ def bind_not_soft(
         statistics=[
             Result(peak, terms=(logits,), combine="amax", is_saved=True),
             Result(total, terms=(logits,), combine="sum_exp", peak=peak, is_saved=True),
+            Result(picked_weight, terms=(weight_candidates,), combine="amax", is_saved=True)
+            if weight is not None
+            else Result(None),
             Result(picked_input, terms=(input_candidates,), combine="amax", is_saved=True),
             Result(sum_weighted_log_p, terms=(weighted_log_p,)) if is_smoothed else Result(None),
             Result(total_weight, terms=(row_weight,), is_saved=True) if chosen_is_mean else Result(None),
@@ -794,9 +774,9 @@ _definition = Definition(
     reads_shapes=True,
     shaped_by=("label_smoothing",),
     has_spaces=True,
-    saves=5,
+    saves=6,
 )
-_op = Op(_definition, module=__name__, digest=0x20AA176F)
+_op = Op(_definition, module=__name__, digest=0x356BA637)
 
 
 def call(

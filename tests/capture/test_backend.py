@@ -89,7 +89,7 @@ def checkpointed(x, y):
         (mutated_between, {"sin", "cos"}, {"mul_", "add"}),
         (temporary_in_place, {"iadd", "add", "relu"}, {"matmul"}),
         (modes, {"sqrt", "mse_loss"}, {"_set_grad_enabled", "_enter_autocast"}),
-        (strides_and_unknown_steps, {"sin", "exp"}, {"cumsum"}),
+        (strides_and_unknown_steps, {"sin", "exp"}, {"tril"}),
         (checkpointed, {"silu"}, {"matmul"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -66,7 +66,7 @@ def test_a_bias_that_no_region_takes_stays_in_its_matmul():
 
 def test_sums_of_several_gradients_are_one_op():
     def function(x):
-        return x.cumsum(0) @ x.cumsum(1).T @ x.sort().values @ x.sort(0).values.T
+        return x.tril() @ x.triu().T @ x.sort().values @ x.sort(0).values.T
 
     calls_left(function, randn(4, 4), rtol=1e-3, atol=1e-3)
     assert [each.name for each in gemsgen.report().regions] == ["gradient_add"]

@@ -170,6 +170,7 @@ def test_the_built_in_modules_stay_short():
     pairs = "cosine_embedding|gaussian_nll|hinge|margin|pairwise|poisson|rotary_qk"
     assert sum(lengths.pop(name) for name in list(lengths) if re.search(pairs, name)) <= 2_400
     assert lengths.pop("batch_norm") + lengths.pop("instance_norm") <= 1_500
+    assert sum(lengths.pop(name) for name in list(lengths) if re.match("moe_|causal_", name)) <= 900
     assert sum(lengths.pop(name, 0) for name in row_wise) <= 4_400
     assert sum(lengths.values()) <= 15_000
     assert MODULES["rotary"].count("\n") <= 250

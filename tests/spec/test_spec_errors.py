@@ -53,7 +53,7 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("x = x.T\\nx += 1", "a part of the argument x"),
         ("h = x\\nh += 1", "would change x too"),
         ("h = x + 1\\ng = h.view(-1)\\nh.mul_(2)\\ng", "would change g too"),
-        ("x[0] = 1", "start from `x.clone()`, or use cat or where"),
+        ("x[0] = 1", "list it in `mutates`"),
         ("x[:, [0, 2, 1]]", "a list cannot be an index"),
         ("order = 0, 2, 1\\nx[:, order]", "a list cannot be an index"),
         ("x.to('cpu', y.dtype)", "runs on the device of its tensors"),
