@@ -23,6 +23,8 @@ NAMES = list(manifest.read(ROOT / "generated").ops)
 NVIDIA = (80, 90, 100)
 DTYPES = (torch.bfloat16, torch.float32, torch.float64)
 SMALL_GPUS = {86: 99 * 1024, 89: 99 * 1024}  # the shared memory that a program can have
+# On a small tensor, a heavy body takes one element for each thread, and so no vectors.
+LARGER = {"moe_combine": {"y": (1024, 256), "places": (512, 2), "gates": (512, 2)}}
 # libdevice's sine and cosine keep a table on the stack, for huge arguments.
 REDUCES_ANGLES = "cudart_i2opi"
 
@@ -50,7 +52,7 @@ def for_amd(tmp_path_factory):
 def kernels_of(package, name, dtype, arch):
     op = package.entries[name]
     oracle = Oracle(op, package.entries)
-    base, shapes = (case := working_case(oracle)).arguments, case.shapes or {}
+    base, shapes = (case := working_case(oracle)).arguments, LARGER.get(name, case.shapes or {})
     dtype = dtype if accepts(op, dtype) else torch.float32
     arguments = {
         key: torch.ones(shapes.get(key, (256, 128)), dtype=dtype if value.is_floating_point else value)
