@@ -1,7 +1,7 @@
 """Decorates the activations, norms, losses and embeddings of some libraries of models, and checks each.
 
     pip install timm diffusers
-    python tools/try_transformers.py [NAME...] [--library NAME] [-j PROCESSES] [-v]
+    USE_HUB_KERNELS=NO python tools/try_transformers.py [NAME...] [--library NAME] [-j PROCESSES] [-v]
 
 Each is decorated as it stands, and compared with the original in float32, forward and backward. The kernels
 run on a GPU if there is one, and otherwise in the interpreter. The exit status is 1 if any result is wrong,
