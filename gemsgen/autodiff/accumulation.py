@@ -57,7 +57,7 @@ def sources_of(terms: Sequence[GradientTerm]) -> frozenset[Node]:
 class Accumulator:
     def __init__(self, builder: Builder, type: Node) -> None:
         self._builder = builder
-        self._zero = builder.tensor(builder.convert(builder.scalar(builder.host.constant(0)), type), type)
+        self._zero = builder.converted(builder.scalar(builder.host.constant(0)), type)
 
     def grouped(self, terms: Sequence[GradientTerm], node: Node) -> list[GradientTerm]:
         """The gradient of `node` from terms of one space, as one sum for each of their `by_path` groups."""

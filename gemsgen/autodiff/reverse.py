@@ -279,7 +279,7 @@ class _Reverse:
         self.terms[node] += [term._replace(path=path) for path in narrowed((term.path,), condition, True)]
 
     def _as_gradient(self, value: Value) -> Value:
-        return self.builder.tensor(self.builder.convert(value, self.type), self.type)
+        return self.builder.converted(value, self.type)
 
     # Each `_by_` rule returns (arg, condition, gradient) triples: where the condition holds, that arg of the
     # node gets that gradient.

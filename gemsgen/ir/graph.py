@@ -59,9 +59,8 @@ class Code(Enum):
     # Picks elements by index. args: a LOAD or a REDUCE of a table, and an index for each picked dimension;
     # value: whether an index outside the table stops the kernel
     TAKE = auto()
-    PLACE = (
-        auto()
-    )  # a value that is written by index. args: the value, and an index for each picked dimension
+    # A value that is written by index. args: the value, and an index for each picked dimension
+    PLACE = auto()
 
 
 class Mark(Enum):

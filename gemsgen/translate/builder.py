@@ -119,7 +119,7 @@ class Builder:
         source = self.types.noise(self.graph.node(Code.PARAMETER, value=KEY), like.type, len(self.draws))
         type = self.materialize(like).type
         self.accept(("floating",), "rand_like", [type])
-        return self.tensor(self.convert(self.load(source), type), type)
+        return self.converted(self.load(source), type)
 
     def autocast_state(self) -> Node:
         """The hidden parameter that says how autocast is set. Asking for it adds it to the op."""
@@ -250,10 +250,13 @@ class Builder:
         scalar = self.graph.node(Code.SCALAR, value.host, compute, compute=compute)
         return scalar if device is None else self.host.select(value.is_scalar, scalar, device, compute)
 
+    def converted(self, value: Value, type: Node) -> Value:
+        """The value as a tensor of `type`."""
+        return self.tensor(self.convert(value, type), type)
+
     def materialize(self, value: Value) -> Value:
         """The value as the result of a step, in its own dtype."""
-        type = self.types.promote([value.type])
-        return self.tensor(self.convert(value, type), type)
+        return self.converted(value, self.types.promote([value.type]))
 
     def primitive(self, primitive: Primitive, args: Sequence[Value]) -> Value:
         host, types = self.host, self.types

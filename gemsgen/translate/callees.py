@@ -523,7 +523,7 @@ class Ops:
                 return value
             reshaped = builder.views > views_before  # a view or a cat has a shape of its own
             own = types.with_dtype(types.dtype_of(type), [value.type]) if reshaped and value.device else type
-            return builder.tensor(builder.convert(value, own), own)
+            return builder.converted(value, own)
 
         return list(map(finished, result if isinstance(result, tuple) else (result,)))
 

@@ -175,9 +175,7 @@ def _alike(builder: Builder, real: Value, imag: Value | None) -> tuple[Value, Va
     """Gives both parts the same shape and dtype, which `pairs + x` leaves only the real part with."""
     imag = imag or builder.constant(0)
     type = builder.types.promote([real.type, imag.type])
-    return builder.tensor(builder.convert(real, type), type), builder.tensor(
-        builder.convert(imag, type), type
-    )
+    return builder.converted(real, type), builder.converted(imag, type)
 
 
 def _added(builder: Builder, step: str, a: _Parts, b: _Parts) -> tuple[Value, Value]:

@@ -104,9 +104,7 @@ def _gather(builder: Builder, value: Value, dim: Value, index: Value, always_loa
 def _with_gradient_of(builder: Builder, slow: Value, quick: Value) -> Value:
     """`quick`, with the gradient of `slow`, which is the same value in a form that is slower to compute."""
     quick = builder.materialize(quick)
-    return _applied(
-        builder, WITH_GRADIENT_OF, builder.tensor(builder.convert(slow, quick.type), quick.type), quick.device
-    )
+    return _applied(builder, WITH_GRADIENT_OF, builder.converted(slow, quick.type), quick.device)
 
 
 def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value) -> Value:
@@ -151,7 +149,7 @@ class _Gather:
         type = builder.types.with_dtype(builder.types.dtype_of(value.type), [type])
         picked = picking.picked(builder, value, table, indices, type, is_checked=False)
         chosen = builder.step("where", neighbours.is_inside(builder, self.index, self.size), picked, math.nan)
-        return builder.tensor(builder.convert(chosen, type), type)
+        return builder.converted(chosen, type)
 
     def result(self) -> Value:
         """Gathers by comparing. Only the gradient does, unless the formula reduces the same rows."""
@@ -189,7 +187,7 @@ class _Gather:
             device = self._picked(root, loads)
         type = builder.types.with_dtype(builder.types.dtype_of(self.value.type), [self.index.type])
         type = builder.types.formatted(type, builder.host.constant("torch.contiguous_format"))
-        return builder.tensor(builder.convert(builder.tensor(device, self.value.type), type), type)
+        return builder.converted(builder.tensor(device, self.value.type), type)
 
     def _is_same_along_rows(self, node: Node) -> bool:
         if node.code is not Code.REDUCE or node.args[0] is not node.value.statistic:
@@ -235,7 +233,7 @@ class _Gather:
             _as_int64(builder, index),
             _as_int64(builder, self.size),
         )
-        terms = _applied(builder, _CANDIDATES, builder.tensor(builder.convert(source, type), type), *integers)
+        terms = _applied(builder, _CANDIDATES, builder.converted(source, type), *integers)
         picked = reductions.reduced(builder, terms, "amax", along)
         stems = (
             argument_of(node.args[0])

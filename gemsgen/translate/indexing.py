@@ -43,8 +43,7 @@ def _by_key(builder: Builder, value: Value, key: Key, boundary: str = "wrapped")
 
 def _along(builder: Builder, value: Value, dim: Value, index: Value, boundary: str = "checked") -> _Place:
     key = builder.host.call(index_function("along"), value.type, builder.on_host(dim, "dim"), index.type)
-    vector = views.called(builder, "flatten", index, builder.constant(0), builder.constant(-1))
-    return _place(builder, value, key, [vector], boundary)
+    return _place(builder, value, key, [_flat(builder, index)], boundary)
 
 
 def _place(builder: Builder, value: Value, key: Node, indices: Sequence[Value], boundary: str) -> _Place:
@@ -102,14 +101,14 @@ def _put(builder: Builder, whole: Value, place: _Place, source: Value, adds: boo
     )
     is_alike = source.device is not None and not broadcasts
     held = source if is_alike else builder.cast(source, types.dtype_of(place.type), like=place.type)
-    terms = builder.tensor(builder.convert(view_pushdown.without_cats(builder, held), place.type), place.type)
+    terms = builder.converted(view_pushdown.without_cats(builder, held), place.type)
     own = builder.materialize(whole)
     if not adds:
         result = picking.replaced(builder, own, place.table, place.indices, terms)
     else:
         total = picking.summed(builder, own, place.table, place.indices, terms)
         result = total if _is_zero(view_pushdown.device_of(own)) else builder.step("add", own, total)
-    return builder.tensor(builder.convert(result, own.type), own.type)
+    return builder.converted(result, own.type)
 
 
 def _is_zero(node: Node) -> bool:
@@ -192,12 +191,10 @@ def _index_fill(builder: Builder, whole: Value, dim: Value, index: Value, value:
     is_scalar = builder.host.equals(intrinsics.attribute(builder, value, "ndim").type, 0)
     builder.require(is_scalar, "RuntimeError", "the value of index_fill must be a number or a 0-dim tensor")
     type = builder.materialize(whole).type
-    zeros = builder.tensor(builder.convert(builder.constant(0), type), type)
+    zeros = builder.converted(builder.constant(0), type)
     marks = _put(builder, zeros, place, builder.constant(1), adds=False, broadcasts=True)
     held = builder.cast(value, builder.types.dtype_of(type), like=type)
-    return builder.tensor(
-        builder.convert(builder.step("where", builder.step("ne", marks, 0), held, whole), type), type
-    )
+    return builder.converted(builder.step("where", builder.step("ne", marks, 0), held, whole), type)
 
 
 def _index_put(builder: Builder, whole: Value, indices: Value, values: Value, accumulate: Value) -> Value:

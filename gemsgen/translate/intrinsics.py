@@ -300,7 +300,7 @@ def contiguous(builder: Builder, value: Value) -> Value:
 
 def _full_like(builder: Builder, value: Value, fill: Value) -> Value:
     type = builder.materialize(value).type
-    return builder.tensor(builder.convert(builder.scalar(builder.on_host(fill, "a fill value")), type), type)
+    return builder.converted(builder.scalar(builder.on_host(fill, "a fill value")), type)
 
 
 def filled(number: int, builder: Builder, value: Value) -> Value:

@@ -31,7 +31,7 @@ def _pad(builder: Builder, value: Value, pad: Value, mode: Value, fill: Value) -
     is_changed = [each.type is not host.constant(0) for each in pad.items]
     tails = [tail for tail in range(len(is_changed) // 2) if any(is_changed[2 * tail : 2 * tail + 2])]
     if not tails:
-        return builder.tensor(builder.convert(value, type), type)
+        return builder.converted(value, type)
     positions = [
         _positions(builder, functions.PAD_POSITIONS, type, sizes, kind, host.constant(each)) for each in tails
     ]
@@ -69,7 +69,7 @@ def _filled(builder: Builder, value: Value, picked: Value, positions: dict[int, 
         like=picked.type,
     )
     chosen = builder.step("where", reduce(partial(builder.step, "bitwise_and"), tests), picked, held)
-    return builder.tensor(builder.convert(chosen, picked.type), picked.type)
+    return builder.converted(chosen, picked.type)
 
 
 def is_inside(builder: Builder, index: Value, size: Value) -> Value:
@@ -164,7 +164,7 @@ def _conv1d(builder: Builder, value: Value, weight: Value, bias: Value, *options
             views.called, builder, "reshape", bias, last, builder.constant(1), builder.constant(1)
         )
         each = builder.choose(bias.is_none, lambda: builder.constant(0), column)
-        terms.append(builder.tensor(builder.convert(view_pushdown.without_cats(builder, each), sums), sums))
+        terms.append(builder.converted(view_pushdown.without_cats(builder, each), sums))
     pieces = [
         (builder.convert(view_pushdown.without_cats(builder, each), sums), Part(each.type)) for each in terms
     ]

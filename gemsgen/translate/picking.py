@@ -42,7 +42,7 @@ def picked(
         index=nodes,
         is_checked=is_checked,
     )
-    return builder.tensor(builder.convert(builder.tensor(device, value.type), type), type)
+    return builder.converted(builder.tensor(device, value.type), type)
 
 
 def summed(builder: Builder, like: Value, table: Table, index: Sequence[Value], terms: Value) -> Value:
@@ -54,7 +54,7 @@ def replaced(builder: Builder, whole: Value, table: Table, index: Sequence[Value
     """`whole`, with each of the terms written where its index says."""
     boolean = builder.host.constant(dtypes.BOOL)
     ones, marks = (builder.types.with_dtype(boolean, [each.type]) for each in (terms, whole))
-    true = builder.tensor(builder.convert(builder.constant(True), ones), ones)
+    true = builder.converted(builder.constant(True), ones)
     is_replaced = _scattered(
         builder, "stored", builder.tensor(view_pushdown.device_of(true), marks), None, table, index, true
     )

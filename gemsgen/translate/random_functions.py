@@ -91,7 +91,7 @@ def _integers(builder: Builder, like: Value, low: Node, high: Node) -> Value:
         """The number as an int64. A count from 2**63 on wraps, and `carry` reads it as unsigned."""
         is_too_big = number.is_constant and number.value >= 2**63
         value = builder.constant(number.value - 2**64) if is_too_big else builder.scalar(number)
-        return builder.tensor(builder.convert(value, digits[0].type), digits[0].type)
+        return builder.converted(value, digits[0].type)
 
     starts_at_zero = low is host.constant(0)
     count = operand(high if starts_at_zero else host.apply(OPERATORS[ast.Sub], [high, low]))

@@ -80,7 +80,7 @@ def _floats(builder: Builder, value: Value, name: Value, dtype: Value) -> Value:
 def _typed_as(builder: Builder, value: Value, like: Value) -> Value:
     """Gives a value the dtype of `like` without rounding it, as the last step of a built-in op."""
     type = builder.types.with_dtype(builder.types.dtype_of(like.type), [value.type])
-    return builder.tensor(builder.convert(value, type), type)
+    return builder.converted(value, type)
 
 
 def _held_by(builder: Builder, value: Value, like: Value) -> Value:
@@ -108,7 +108,7 @@ def _is_channels_last(builder: Builder, value: Value) -> Value:
 def _as_float(builder: Builder, value: Value) -> Value:
     builder.accept(_ORDERED, "logsumexp", [value.type])
     type = builder.types.raised(builder.types.promote([value.type]), Kind.FLOATING)
-    return builder.tensor(builder.convert(value, type), type)
+    return builder.converted(value, type)
 
 
 def _last_dims(builder: Builder, value: Value, sizes: Value, *alike: Value) -> Value:

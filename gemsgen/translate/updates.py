@@ -82,7 +82,7 @@ def as_result(builder: Builder, update: Value) -> Value:
         host, types = builder.host, builder.types
         shape = types.blank(host.call(functions.BLANK, host.constant((0,))))
         type = types.with_dtype(host.constant(dtypes.FLOAT32), [shape])
-        return builder.tensor(builder.convert(builder.constant(0.0), type), type)
+        return builder.converted(builder.constant(0.0), type)
 
     return builder.choose(update.is_none, nothing, lambda: replace(update, is_none=builder.host.false))
 

@@ -17,7 +17,7 @@ from .access import At, Operand, Unfinished, load
 
 @triton.jit
 def _finished(terms: tl.tensor, statistic: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
-    return statistic if isinstance(statistic, tl.tensor) else load(statistic, at, index)
+    return load(statistic, at, index)
 
 
 def _finished_in_torch(terms: Any, statistic: Any, at: None, index: tuple[Any, ...] = ()) -> Any:

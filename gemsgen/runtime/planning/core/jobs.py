@@ -38,9 +38,7 @@ class Job:
     overlaps: bool = False  # an earlier job writes some of the same elements, so the two have to be combined
     is_later_pass: bool = False  # the terms are an earlier launch's partial results
     slices: Slices = ()  # if the job is cut from a larger one: a slice for each dimension that is cut
-    index: tuple[
-        Dependencies, ...
-    ] = ()  # if the view has picked dimensions: what each index is computed from
+    index: tuple[Dependencies, ...] = ()  # what the index of each picked dimension of `view` is computed from
     is_reversed: bool = False  # as in `Result`
 
     @property
@@ -56,6 +54,11 @@ class Job:
     @property
     def reduced_dims(self) -> set[int]:
         return set() if self.index else strides.reduced_dims(self.view.shape, self.shape)
+
+    @property
+    def index_loads(self) -> dict[str, Meta]:
+        """The loads that the indices of the view are computed from."""
+        return {name: self.loads[name] for each in self.index for name in each.names if name in self.loads}
 
     @property
     def scatters(self) -> bool:
@@ -88,6 +91,10 @@ class Job:
             return math.prod(sizes) * tensor.dtype.itemsize if tensor.takes_memory else 0
 
         return steps(max((*self.tensors[1:], self.view), key=moved))
+
+    def moving_dims(self, tensor: Meta) -> list[int]:
+        """The dimensions of the job's shape along which one of its tensors moves."""
+        return strides.moving_dims(self.shape, strides.expanded(tensor.shape, tensor.strides, self.shape))
 
     def lies_across(self, row_dims: Ints) -> bool:
         """Whether neighbours in memory are in different rows, if these dimensions make up the rows."""

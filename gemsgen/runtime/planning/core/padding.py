@@ -42,7 +42,7 @@ def _is_plain(position: Meta, picked: Picked) -> bool:
 
 def _permutes(job: Job, positions: Sequence[Meta]) -> bool:
     """Whether the job rolls whole dimensions, and not the fastest, so that it can write by its index."""
-    dims = _moving(job.view, job)
+    dims = job.moving_dims(job.view)
     for position, picked in zip(positions, job.view.selection.picked, strict=True):
         is_whole = math.prod(position.shape) == picked.size and strides.is_dense(
             position.shape, position.strides
@@ -52,12 +52,8 @@ def _permutes(job: Job, positions: Sequence[Meta]) -> bool:
         )
         if not (is_whole and is_slow and picked.boundary == "circular"):
             return False
-        dims += _moving(position, job)
+        dims += job.moving_dims(position)
     return sorted(dims) == [dim for dim, size in enumerate(job.shape) if size > 1]
-
-
-def _moving(tensor: Meta, job: Job) -> list[int]:
-    return strides.moving_dims(job.shape, strides.expanded(tensor.shape, tensor.strides, job.shape))
 
 
 def _strided(job: Job, names: Sequence[str]) -> Iterator[Job]:
@@ -66,7 +62,7 @@ def _strided(job: Job, names: Sequence[str]) -> Iterator[Job]:
         yield replace(job, slices=())
         return
     position, picked, rank = job.loads[names[0]], job.view.selection.picked[0], len(job.shape)
-    dims = sorted(_moving(position, job), key=job.shape.__getitem__)
+    dims = sorted(job.moving_dims(position), key=job.shape.__getitem__)
     if dims[1:]:  # as for the taps of a convolution
         for start in range(job.shape[dims[0]]):
             yield from _strided(job.within((Slice(rank - 1 - dims[0], start, 1),)), names)

@@ -28,7 +28,8 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
     for index, statistic in enumerate(call.statistics, len(call.results)):
         if statistic.meta is not None:
             targets[index] = memory.statistics[statistic.meta.name] = meta.as_computed(statistic.meta)
-    found = _with_plain_strides(_needed(_pieces(call, targets, memory), memory), call, memory)
+    picks = call.picks
+    found = _with_plain_strides(_needed(_pieces(call, targets, memory, picks), memory), call, memory, picks)
     written = [
         *targets.values(),
         *(each for each in memory.statistics.values() if each not in targets.values()),
@@ -36,7 +37,7 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
     combines = {job.target: job.combine for job in found} | {
         each.name: call.computed[i].combine for i, each in targets.items()
     }
-    found = [job for target in written for job in _of_target(found, target, call)]
+    found = [job for target in written for job in _of_target(found, target, call, picks)]
     halves = {}
     for place, half in enumerate(written):
         if half.dtype in meta.NARROW and any(
@@ -113,10 +114,10 @@ def _copied(call: Call) -> dict[int, int]:
     return found
 
 
-def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory) -> list[Job]:
+def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory, picks: bool) -> list[Job]:
     """A job for each piece that has something to write, in the order of the body's values."""
     loads, copied = _indexed(call.tensors(), memory), _copied(call)
-    needs = dependencies.of(call) if _has_spaces(call) or call.picks else None
+    needs = dependencies.of(call) if _has_spaces(call) or picks else None
     found = []
     for value, index, steps, terms in (
         each for each in call.destinations() if each.result not in copied.values()
@@ -137,10 +138,10 @@ def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory) -> list[Job
     return found
 
 
-def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory) -> list[Job]:
+def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory, picks: bool) -> list[Job]:
     """Joins and recuts the jobs, until each of their tensors has one stride for each dimension."""
     have_two_views = len({(j.target, j.view.selection.steps) for j in found}) > len({j.target for j in found})
-    if not (have_two_views or _have_subdimensions(found) or call.picks):
+    if not (have_two_views or _have_subdimensions(found) or picks):
         return few_terms.unrolled(_joined(found), memory)
     from . import copies, views
 
@@ -168,10 +169,10 @@ def _has_spaces(call: Call) -> bool:
     return bool(call.statistics or any(result.terms for result in call.results) or call.projections())
 
 
-def _of_target(found: Sequence[Job], target: Meta, call: Call) -> list[Job]:
+def _of_target(found: Sequence[Job], target: Meta, call: Call, picks: bool) -> list[Job]:
     """The target's jobs. Those that overlap are gathered into one where they can be, and marked where not."""
     given = own = [job for job in found if job.target == target.name]
-    if call.picks:
+    if picks:
         from . import padding
 
         own = [part for job in given for part in padding.without_sorting(job, is_alone=not given[1:])]

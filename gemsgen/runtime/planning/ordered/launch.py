@@ -10,7 +10,7 @@ from typing import Any
 from ...launch.arguments import TYPES, Launch, Pointer, Size
 from ...schedules import ordered
 from ...schedules.combining import COMBINERS
-from ...shapes import strides, subdimensions
+from ...shapes import subdimensions
 from ...shapes.meta import Meta
 from ..core import jobs, layout, operands
 from ..core.jobs import ALONG, Job
@@ -72,8 +72,7 @@ class _Rows:
 
 
 def _laid_out(job: Job, buffers: Sequence[Buffer]) -> _Rows:
-    shape, position = job.shape, job.loads[ALONG]
-    columns = strides.moving_dims(shape, strides.expanded(position.shape, position.strides, shape))
+    shape, columns = job.shape, job.moving_dims(job.loads[ALONG])
     lead = job.lead_strides
     others = (dim for dim in reversed(range(len(shape))) if shape[dim] > 1 and dim not in columns)
     rows = sorted(others, key=lambda dim: lead[dim] or math.inf)
@@ -110,8 +109,7 @@ def followers(scan: Job, pending: Sequence[Job]) -> list[Job]:
     found, unfinished = list[Job](), {job.target for job in pending}
 
     def is_held(tensor: Meta) -> bool:
-        own = (each.selecting(steps=()) for each in (tensor, scan.view))
-        return next(own) == next(own)
+        return tensor.selecting(steps=()) == scan.view.selecting(steps=())
 
     for job in pending:
         awaited = [each for each in job.loads.values() if each.name in unfinished]

@@ -62,7 +62,7 @@ def _summed(job: Job) -> Job:
 def _by_tap(job: Job) -> list[Job]:
     """Cuts a long sum for each tap, as the gradient of a weight is, so that the taps share their loads."""
     for position in (each for each in job.loads.values() if each.origin is POSITIONS):
-        dims = strides.moving_dims(job.shape, strides.expanded(position.shape, position.strides, job.shape))
+        dims = job.moving_dims(position)
         kept = [dim for dim in dims if dim not in job.reduced_dims]
         is_table = any(each.selection.picked for each in job.loads.values())
         is_long = math.prod(job.shape[dim] for dim in job.reduced_dims) > MOST_TERMS and job.combine == "sum"

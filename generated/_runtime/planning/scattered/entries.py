@@ -19,7 +19,7 @@ SUMS = "sums:"  # the key in `Job.loads` of the sums, which the job then scatter
 
 def with_fewest(job: Job, memory: Memory) -> list[Job]:
     """The job for the sums, if there are any to take, and the job that scatters."""
-    steering = {name: job.loads[name] for each in job.index for name in each.names if name in job.loads}
+    steering = job.index_loads
     steps = [strides.expanded(each.shape, each.strides, job.shape) for each in (job.view, *steering.values())]
     shape = tuple(size if any(own) else 1 for size, *own in zip(job.shape, *steps, strict=True))
     if shape == job.shape or job.terms is None:

@@ -140,8 +140,7 @@ def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
 
 def _columns_and_entries(job: Job, view: Meta) -> tuple[list[int], list[int]]:
     """Along the columns, the result moves and the index does not. The fastest dimensions come first."""
-    steering = (job.loads[name] for each in job.index for name in each.names if name in job.loads)
-    moving = [strides.expanded(each.shape, each.strides, job.shape) for each in steering]
+    moving = [strides.expanded(each.shape, each.strides, job.shape) for each in job.index_loads.values()]
     columns = [
         dim for dim in strides.fastest_first(view.shape, view.strides) if not any(s[dim] for s in moving)
     ]
