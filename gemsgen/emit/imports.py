@@ -15,10 +15,10 @@ _RUNTIME = {
     "dispatch": ("_complex",),
     "dispatch.op": ("Op",),
     "lang": ("libdevice", "tl", "triton"),
-    "planning.call": ("Call", "Load", "Result", "Scalar", "incoming"),
+    "planning.call": ("Call", "Load", "Reread", "Result", "Scalar", "incoming"),
     "planning.definition": ("Definition", "Gradient", "Parameter"),
     "schedules": ("random_numbers", "reduced"),
-    "schedules.access": ("load",),
+    "schedules.access": ("load", "reread"),
     "schedules.indexing": ("placed",),
     "shapes": (
         "amp",

@@ -16,10 +16,11 @@ class Role(IntEnum):
     """What an input is, in the order of a kernel's parameters. DTYPE and later ones are `tl.constexpr`."""
 
     LOAD = 0
-    SCALAR = 1
-    DTYPE = 2
-    FLAG = 3
-    FAST = 4
+    REREAD = 1
+    SCALAR = 2
+    DTYPE = 3
+    FLAG = 4
+    FAST = 5
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Input:
 
     role: Role
     node: Node | None = None  # the host node: a tensor to load, a number, a type or a dtype, or a condition
-    step: Node | None = None  # the type that a load or a scalar is converted to; None if a load keeps its own
+    # The type that a load or a scalar is converted to, or None if a load keeps its own. For a gradient that
+    # is read again, `node` and `step` are the fields of a `Reread`.
+    step: Node | None = None
     rounded_as: str = ""  # for a load that is rounded to the dtype of `step`: its role in that step
 
 
@@ -109,6 +112,8 @@ class Inputs:
             return ["FAST"]
         if given.role is Role.LOAD:
             return describe.variations(describe.source(node), node)
+        if given.role is Role.REREAD:
+            return [f"grad_{describe.source(node)}"]
         if given.role is Role.SCALAR:
             assert given.step is not None
             return describe.choices(node, f"{{}}_for_{describe.name(given.step)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from ..ir import precision
+from ..ir import precision, rereads
 from ..ir.conditions import ALWAYS, Guard, Path, guards, merged
 from ..ir.graph import Code, Node, device_nodes, reachable
 from ..ir.program import Kernel, Program
@@ -43,6 +43,8 @@ class Body:
         self._program, self.kernel, self._inputs = program, kernel, inputs
         self.guards = {node: guard for node, guard in guards(kernel.roots, True, safe).items() if guard}
         self._forms = precision.forms(program, kernel)
+        again = rereads.of(program.backward) if self.is_backward and program.backward else {}
+        self._rereads = {node: Input(Role.REREAD, *again[node]) for node in again if node in self.guards}
         # All the loads come first, so that they wait for memory together. An absent tensor loads as zero.
         placed = {node: ALWAYS if node.code is Code.LOAD else guard for node, guard in self.guards.items()}
         # A table is read only together with its index, so it is no variable.
@@ -107,7 +109,7 @@ class Body:
             describer,
             self._program.names,
         )
-        speller = TritonSpeller(self._program.types, self._inputs, self._forms, used)
+        speller = TritonSpeller(self._program.types, self._inputs, self._forms, self._rereads, used)
 
         def statement(each: Statement) -> Text | None:
             assert each.target is not None and each.value is not None
@@ -195,9 +197,8 @@ class Body:
             is_rounded = (
                 node.code is Code.ROUND and node.args[0].code is not Code.SCALAR and node not in values
             )
-            return (
-                node.code in (*_READS, Code.TAKE) or is_rounded or (is_named and node.code is not Code.SCALAR)
-            )
+            is_read = node.code in (*_READS, Code.TAKE) or node in self._rereads
+            return is_read or is_rounded or (is_named and node.code is not Code.SCALAR)
 
         def repeats(node: Node) -> int:
             is_operator = node.code is Code.PRIMITIVE and (
@@ -229,6 +230,8 @@ class Body:
         for node, guard in self.guards.items():
             for given in inputs_of(self._program.types, self._inputs, node):
                 paths[given] += guard
+            if node in self._rereads:
+                paths[self._rereads[node]] += guard
             if node in self._forms and self._forms[node].takes_fast:
                 paths[FAST] = list(ALWAYS)
         for value, guard in self.kernel.roots:

@@ -27,6 +27,7 @@ class TritonSpeller(Speller):
     types: Types
     inputs: Inputs
     forms: Mapping[Node, Spelling]  # for the steps that do not take their primitive's usual spelling
+    rereads: Mapping[Node, Input]  # for the steps of `ir/rereads.py`
     used: set[str]  # collects the names that have to be imported
     flags: set[Input] = field(default_factory=set)  # collects the flags that the text tests
 
@@ -44,6 +45,9 @@ class TritonSpeller(Speller):
                 return self._call("", "placed", self.text(first), index)
             assert isinstance(first, Expression)
             return self._read(first, index)
+        if node in self.rereads:
+            written = Text(self.inputs.name(self.rereads[node]))
+            return self._call("", "reread", self._primitive(term), written, Text("at"))
         if node.code is Code.PRIMITIVE:
             return self._primitive(term)
         if node.code is Code.SELECT:

@@ -144,3 +144,26 @@ def test_cuda_graphs():
     eager, fast = copy.deepcopy(model), compiled(model, mode="reduce-overhead")
     for x in map(image, [3] * 4):
         assert_close(step(model, fast, x), step(eager, eager, x), **TOLERANCES)
+
+
+class Residual(nn.Module):
+    """Each block's result has two readers, and so two gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(4, 4, 1, bias=False) for _ in range(3))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(4) for _ in range(3))
+
+    def forward(self, x):
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = F.relu(norm(conv(x)) + x)
+        return x
+
+
+@pytest.mark.parametrize("rows", [(3, 3), (300, 290, 310)], ids=["rows", "summed"])
+def test_a_blocks_backward_pass_adds_up_its_two_gradients(rows):
+    model = Residual()
+    calls_left(model, rows)
+    fast, x = compiled(model), image(rows[0])
+    counts = profiled(lambda: fast(x).sum().backward() or model.zero_grad())
+    assert counts["add"] + counts["add_"] == 0

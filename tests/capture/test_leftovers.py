@@ -50,10 +50,8 @@ def test_casts_biases_and_sums_of_gradients_take_no_pass_of_their_own():
     assert_near(step(), training(model, model, x)())
     ran = profiled(step)
     assert not {"add", "add_", "sum", "addmm", "gelu"} & set(ran)
-    assert (ran["_foreach_copy_"], ran["addmm_"]) == (1, 2)
-    assert ran["_to_copy"] == (
-        0 if DEVICE.type == "cuda" else 6
-    )  # cuBLAS writes a weight's gradient in float32
+    casts = 1 if DEVICE.type == "cuda" else 2  # cuBLAS writes a weight's gradient in float32
+    assert (ran["_foreach_copy_"], ran["_to_copy"], ran["addmm_"]) == (casts, 0, 2)
 
 
 def test_a_bias_that_no_region_takes_stays_in_its_matmul():
@@ -349,6 +347,32 @@ def test_a_cache_and_running_statistics_are_updated_in_place():
     assert cache.any(1).nonzero().flatten().tolist() == [3, 4, 5, 6] and norm.num_batches_tracked == 2
     torch.testing.assert_close(norm.running_mean, 0.19 * x.detach().mean(0))
     assert not {"copy_", "clone", "index_copy", "index_put"} & set(profiled(lambda: fast(cache, place, x)))
+
+
+def test_the_layers_of_a_decoder_share_a_mask_and_count_in_one_launch():
+    def function(x, mask, *lengths):
+        for length in lengths:
+            x = F.scaled_dot_product_attention(x, x, x, mask).roll(1, 0)[
+                (torch.arange(2, device=DEVICE) + length) % 2
+            ]
+            length.add_(1)
+        return x
+
+    x, mask, fast = randn(2, 2, 8, 16), randn(8, 8) > -1, compiled(function)
+    ours, eagers = ([torch.tensor(n, device=DEVICE) for n in range(3)] for _ in range(2))
+    torch.testing.assert_close((fast(x, mask, *ours), ours), (function(x, mask, *eagers), eagers))
+    ran = profiled(lambda: fast(x, mask, *ours))
+    assert (ran["where"], ran["arange"], ran["_foreach_add_"]) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_the_two_zeros_are_not_merged(is_trained):
+    def function(x):
+        return torch.stack([x.copysign(zero).sort().values for zero in (0.0, -0.0)])
+
+    x = randn(8).requires_grad_(is_trained)
+    got = compiled(lambda x: (function(x.detach()), x.sin()))(x)[0]
+    torch.testing.assert_close(got, function(x.detach()))
 
 
 def test_a_result_can_be_changed_in_place():

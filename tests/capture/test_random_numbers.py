@@ -67,3 +67,27 @@ def test_two_draws_are_not_one_draw_used_twice():
 
     squares, products, coins = compiled(function)(*(torch.zeros(256, device=DEVICE) for _ in "xy"))
     assert (squares >= 0).all() and (products < 0).any() and set(coins.tolist()) == {0, 2}
+
+
+@torch.library.custom_op("tests::noise_like", mutates_args=())
+def noise_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.randn_like(x)
+
+
+noise_like.register_fake(lambda x: torch.empty_like(x))
+DRAWS = {
+    "exponential": lambda x: torch.empty_like(x).exponential_(),
+    "uniform": lambda x: torch.zeros(x.shape, device=DEVICE).uniform_(),
+    "cauchy": lambda x: x.clone().cauchy_(),
+    "gumbel": lambda x: F.gumbel_softmax(x),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=0.5)[0, 0],
+    "custom": noise_like,
+}
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("name", DRAWS)
+def test_two_equal_calls_of_torchs_draw_different_numbers(name, is_trained):
+    weight = torch.eye(16, device=DEVICE, requires_grad=is_trained)
+    difference = compiled(lambda x: (DRAWS[name](x) - DRAWS[name](x)) @ weight)(randn(16, 16))
+    assert difference.count_nonzero() > 100

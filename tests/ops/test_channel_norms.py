@@ -9,7 +9,8 @@ import tomlkit
 import torch
 import torch.nn.functional as F
 from conftest import DEVICE, ROOT, randn
-from support.ahead_of_time import launches_of
+from support.ahead_of_time import access_widths, compiled, launches_of
+from support.formulas import Formula, specs
 from torch.testing import assert_close
 
 NAMES = ["batch_norm", "instance_norm"]
@@ -240,3 +241,29 @@ def test_each_pass_goes_over_an_image_twice(fused):
     # Any other launch is over a sample, partial sums or the channels.
     assert [sum(each.programs > 1000 for each in own) for own in (forward, backward)] == [2, 2]
     assert len(forward) <= 5 and len(backward) <= 4
+
+
+RESIDUAL = Formula("F.relu(F.batch_norm(x, None, None, training=True) + y)", x=(2700, 8), y=(2700, 8))
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "is_reread"),
+    [((torch.bfloat16,) * 2, True), ((torch.float32,) * 2, True), ((torch.float32, torch.bfloat16), False)],
+)
+def test_the_gradient_of_a_residual_is_read_again_if_it_is_exact(package_of, dtypes, is_reread):
+    ops = package_of(specs({"f": RESIDUAL})).ops
+    tensors = [each.to(dtype) for each, dtype in zip(RESIDUAL.tensors(), dtypes, strict=True)]
+
+    def gradient_of_x(*is_wanted):
+        x, y = (
+            each.detach().to(device).requires_grad_(own) for each, own in zip(tensors, is_wanted, strict=True)
+        )
+        ops.f(x, y).backward(grad.to(device))
+        return x.grad
+
+    grad, device = randn(2700, 8, dtype=dtypes[0]), DEVICE
+    torch.testing.assert_close(gradient_of_x(True, True), gradient_of_x(True, False))
+    device = "cpu"
+    last = [compiled(ops, partial(gradient_of_x, True, is_wanted))[-1] for is_wanted in (True, False)]
+    with_y, without = (sum(access_widths(kernel, "ld")) for kernel in last)
+    assert (with_y < without) == is_reread

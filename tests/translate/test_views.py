@@ -7,6 +7,7 @@ import pytest
 import torch
 from conftest import DEVICE, assert_identical, randn
 from support.ahead_of_time import access_widths, compiled, launches_of
+from support.formulas import Formula, assert_like_eager, kernels_of, specs
 
 SPECS = '''
 [lstm_cell]
@@ -233,3 +234,25 @@ def test_the_gradient_of_sliced_heads_is_laid_out_as_the_heads_are(ops):
     x = randn(2, 5, 3, 8).requires_grad_().transpose(1, 2)
     (grad,) = torch.autograd.grad(ops.rotary(x, randn(5, 4), randn(5, 4)), x, x)
     assert grad.stride() == x.stride()
+
+
+@pytest.mark.parametrize(
+    ("formula", "margins"),
+    [
+        ("x[:, :-1] * 2", 1),
+        ("x[1:-1, 2:].t().sin()", 3),
+        ("x.view(-1)[3:].flip(0) * 2", 1),
+        ("x[::2] * 2", 0),
+    ],
+)
+def test_the_gradient_of_a_large_slice_gets_zeros_only_round_it(package_of, monkeypatch, formula, margins):
+    own, empty_strided = Formula(formula, x=(12, 20)), torch.empty_strided
+    ops = package_of(specs({"f": own})).ops
+    monkeypatch.setattr(f"{ops.__package__}._runtime.planning.core.margins.FEWEST_ELEMENTS", 200)
+    with monkeypatch.context() as patch:  # so that an element which nothing writes is NaN
+        patch.setattr(
+            torch, "empty_strided", lambda *sizes, **more: empty_strided(*sizes, **more).fill_(torch.nan)
+        )
+        assert_like_eager(ops.f, own, own.tensors())
+    names = [kernel.name for kernel in kernels_of(ops, "f", own.tensors(torch.float32))]
+    assert sum("zeros" in name for name in names) == margins

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
-from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
@@ -16,13 +15,14 @@ from torch.fx import Graph, GraphModule, Node
 from ...errors import GemsgenError, warn
 from .. import editing, examples, record
 from . import (
+    addends,
     checkpoints,
     dry_run,
     gradients,
     in_place,
     matmuls,
-    memory,
     recomputation,
+    repeats,
     running,
     shared_launches,
     strides,
@@ -78,7 +78,7 @@ class _Passes:
         recomputation.take_results_of_ops(joint.graph)
         shared_launches.share_keys(joint.graph)
         self._compile_kernels(joint.graph)  # as early as can be, since the rest takes seconds
-        joint.graph = graph = _without_repeats(joint.graph)
+        joint.graph = graph = repeats.merged(joint.graph)
         in_place.spare_running_statistics(graph)
         running.shorten_views(graph)
         recomputation.choose(graph, self._settings.share_of_step)
@@ -98,6 +98,7 @@ class _Passes:
 
     def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         shared_launches.share_keys(module.graph)
+        module.graph = repeats.merged(module.graph)
         recomputation.take_results_of_ops(module.graph)
         recomputation.choose(module.graph, self._settings.share_of_step)
         self._compile_kernels(module.graph)
@@ -167,6 +168,7 @@ class _Passes:
         matmuls.absorb_casts_and_sums(graph, gradients.among(graph), settings.devices)
         if settings.fuse:
             settings.fuse(graph, gradients.among(graph))
+            addends.absorb_sums(graph)
         gradients.keep_apart(graph)
         run = self._finished(module, graph, 0)
         return self._cuda_graphs.backward(module, graph, run) if self._cuda_graphs else run
@@ -178,16 +180,6 @@ class _Passes:
         shared_launches.share_updates(graph)
         strides.keep_traced(graph, result_count)
         return running.function_of(module, graph)
-
-
-def _without_repeats(graph: Graph) -> Graph:
-    """Merges equal calls, but not calls of ops, as two results of the graph could then share memory."""
-    for index, node in enumerate(filter(memory.is_op, graph.nodes)):
-        node.update_kwarg("unique", index)
-    graph = fx_graph_cse(graph)
-    for node in filter(memory.is_op, graph.nodes):
-        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "unique"}
-    return graph
 
 
 def _refusing_second_derivatives(grads: Sequence[torch.Tensor | None]) -> Any:

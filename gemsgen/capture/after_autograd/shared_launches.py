@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from ..steps import IS_PURE
 from . import memory
 
 aten = torch.ops.aten
-# A larger weight keeps the GPU busy by itself. The limit of a group bounds the casts that are held early.
-LARGEST_WEIGHT, LARGEST_GROUP = 2**24, 2**27
+# In elements. A larger weight keeps the GPU busy by itself, and a group's limit bounds the halves that are
+# held for longer.
+LARGEST_WEIGHT, LARGEST_GROUP = 2**22, 2**25
+_HALVES = (torch.float16, torch.bfloat16)
 _KEY = (-(2**63), 2**63 - 1)  # the bounds of `draw_key` in the runtime
 
 
@@ -35,23 +37,26 @@ def share_keys(graph: Graph) -> None:
 
 
 def share_casts(graph: Graph, devices: Container[str]) -> None:
+    """Under autocast, weights are cast to halves as a pass starts, and their gradients back as it ends."""
     groups: dict[Any, list[list[Node]]] = {}
     for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
         source = node.all_input_nodes[0]
         old, new = examples.of(source), examples.of(node)
-        if source.op != "placeholder" or examples.why_no_kernel([old, new]) or old.device.type not in devices:
+        if examples.why_no_kernel([old, new]) or old.device.type not in devices:
             continue
         is_plain = old.device == new.device and examples.is_dense(old) and examples.have_same_layout(old, new)
-        if is_plain and (old.dtype, new.itemsize) == (torch.float32, 2) and new.is_floating_point():
-            if examples.byte_count(source) <= LARGEST_WEIGHT:
-                own = groups.setdefault((old.device, new.dtype), [[]])
-                if 2 * sum(map(examples.byte_count, [*own[-1], node])) > LARGEST_GROUP:
-                    own.append([])
-                own[-1].append(node)
+        is_weight = source.op == "placeholder" and old.dtype is torch.float32 and new.dtype in _HALVES
+        is_returned = [user.op for user in node.users] == ["output"]
+        is_gradient = is_returned and old.dtype in _HALVES and new.dtype is torch.float32
+        if is_plain and (is_weight or is_gradient) and examples.element_count(node) <= LARGEST_WEIGHT:
+            own = groups.setdefault((old.device, old.dtype, new.dtype), [[]])
+            if sum(map(examples.element_count, [*own[-1], node])) > LARGEST_GROUP:
+                own.append([])
+            own[-1].append(node)
     for group in (group for own in groups.values() for group in own if len(group) > 1):
-        with graph.inserting_before(group[0]):
-            sources = [node.args[0] for node in group]
-            casts = graph.call_function(cast_all, (sources, examples.of(group[0]).dtype))
+        dtype = examples.of(group[0]).dtype
+        with graph.inserting_before(group[0] if dtype in _HALVES else group[-1]):
+            casts = graph.call_function(cast_all, ([node.args[0] for node in group], dtype))
             casts.meta = editing.meta_like(group[0], tuple(map(examples.of, group))) | {IS_PURE: True}
             for index, node in enumerate(group):
                 node.replace_all_uses_with(
@@ -61,14 +66,13 @@ def share_casts(graph: Graph, devices: Container[str]) -> None:
 
 
 def share_counts(graph: Graph) -> None:
-    """Each batch norm adds 1 to a counter of its own, which nothing in the graph reads."""
+    """Each batch norm adds 1 to a counter of its own, and so does each layer of a cache of keys."""
+    is_last = _last_uses(graph)
     counts = [
         node
         for node in graph.find_nodes(op="call_function", target=aten.add_.Tensor)
-        if node.args[1:] == (1,)
-        and not (node.kwargs or node.users)
-        and examples.of(node).dtype is torch.int64
-        if node.args[0].op == "placeholder" and len(node.args[0].users) == 1
+        if node.args[1:] == (1,) and not node.kwargs and examples.of(node).dtype is torch.int64
+        if node.args[0].op == "placeholder" and is_last(node)
     ]
     if counts[1:]:
         with graph.inserting_before(graph.output_node()):
@@ -79,24 +83,13 @@ def share_counts(graph: Graph) -> None:
 def share_updates(graph: Graph) -> None:
     """An op gives new running statistics, which are each copied to their buffer as the pass ends."""
     groups: dict[Any, list[Node]] = {}
-    owner_of, position = memory.owners(graph), {node: index for index, node in enumerate(graph.nodes)}
-    readers = memory.readers(owner_of)
+    is_last = _last_uses(graph)
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = node.all_input_nodes[0], node.all_input_nodes[-1]
         old, new = examples.of(target), examples.of(source)
-        # The copy can wait if no later step touches either tensor.
-        later = [
-            each
-            for own in (target, source)
-            for each in readers[owner_of[own]]
-            if position[each] > position[node]
-        ]
-        if target.op == "placeholder" and not (later or node.users or examples.why_no_kernel([old, new])):
-            if (
-                old.ndim == 1
-                and (old.dtype, old.device) == (new.dtype, new.device)
-                and examples.have_same_layout(old, new)
-            ):
+        if target.op == "placeholder" and is_last(node) and not examples.why_no_kernel([old, new]):
+            is_alike = (old.dtype, old.device) == (new.dtype, new.device)
+            if old.ndim == 1 and is_alike and examples.have_same_layout(old, new):
                 groups.setdefault((old.dtype, old.device), []).append(node)
     for group in (group for group in groups.values() if group[1:]):
         with graph.inserting_before(graph.output_node()):
@@ -106,12 +99,26 @@ def share_updates(graph: Graph) -> None:
         editing.erase_unused(graph, group)
 
 
+def _last_uses(graph: Graph) -> Callable[[Node], bool]:
+    """A test of whether a step can wait until the pass ends, as no later step touches any of its tensors."""
+    owner_of = memory.owners(graph)
+    readers = memory.readers(owner_of)
+    return lambda node: (
+        not node.users and all(readers[owner_of[each]][-1] is node for each in node.all_input_nodes)
+    )
+
+
 def share_blanks(graph: Graph) -> None:
     """An op's backward pass views a new tensor of one element for each input that it does not read."""
     blanks: dict[Any, Node] = {}
     for node in graph.find_nodes(op="call_function", target=aten.new_empty.default):
         if not node.args[1] and all(user.target is aten.expand.default for user in node.users):
-            node.replace_all_uses_with(blanks.setdefault(examples.looks(examples.of(node)), node))
+            like = examples.of(node)
+            if (key := (like.dtype, like.device)) not in blanks:
+                blanks[key] = editing.insert(
+                    node, node, aten.empty.memory_format, [], dtype=key[0], device=key[1]
+                )
+            node.replace_all_uses_with(blanks[key])
     graph.eliminate_dead_code()
 
 

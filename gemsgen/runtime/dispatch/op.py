@@ -14,9 +14,9 @@ import torch
 from .. import torch_private
 from ..planning.definition import Definition
 from ..shapes import amp
-from . import backward, batching, direct, routing, saving
+from . import addends, backward, batching, direct, routing, saving
 from .autograd import Autograd
-from .library import LibraryOp
+from .library import MAX_SLOTS, LibraryOp
 from .routing import Router
 from .shortcuts import Shortcuts, can_record
 
@@ -40,11 +40,13 @@ class Op:
     def __init__(self, definition: Definition, module: str, digest: int) -> None:
         """`digest` changes with the op's code, so that torch.compile's caches can tell versions apart."""
         self.definition, self._module, self._digest = definition, module, digest
-        self._for_batches: dict[bool, Op] = {}
+        self._variants: dict[Hashable, Op] = {}
         self._shortcuts = Shortcuts()
         self._targets = [index for index in definition.targets if index is not None]
         autograd = Autograd(definition, lambda own: Op(own, module, digest).run)
         self.library_op = LibraryOp(definition, self.run_directly, self._new_run, autograd, module, digest)
+        # gemsgen's backend asks the ops of stored packages for this, so it has to keep its name and its form.
+        self.library_op.overload.with_addend = self._with_addend
         recorded = _recorded_variant(definition)
         variant = Op(recorded, module, digest)._router if recorded else None
         self._router: Router = Router(
@@ -90,12 +92,25 @@ class Op:
         return twin.run_directly
 
     def _batched(self, draws_apart: bool) -> Callable[..., Any]:
-        """The `run` of the variant for `vmap`, which is made when it is first needed."""
+        return self._variant(batching.definition, draws_apart).run
+
+    def _with_addend(self, position: int) -> Any:
+        """The library op of `addends.py`, or None unless `position` is that of an incoming gradient."""
+        op = self.definition
+        is_gradient = op.is_backward and op.parameters[position].name.startswith("_grad")
+        has_room = len(self.library_op.overload._schema.arguments) < MAX_SLOTS
+        if is_gradient and has_room and not op.projects:
+            return self._variant(addends.definition, position).library_op.overload
+        return None
+
+    def _variant(self, define: Callable[[Definition, Any], Definition], option: Hashable) -> Op:
+        """A variant is made when it is first needed."""
         with _making_variants:
-            if draws_apart not in self._for_batches:
-                variant = batching.definition(self.definition, draws_apart)
-                self._for_batches[draws_apart] = Op(variant, self._module, self._digest)
-        return self._for_batches[draws_apart].run
+            if (define, option) not in self._variants:
+                self._variants[define, option] = Op(
+                    define(self.definition, option), self._module, self._digest
+                )
+        return self._variants[define, option]
 
     def _without_shortcut(self, form: Hashable, arguments: tuple[Any, ...], mode: Mode | None) -> Any:
         op, outs, in_place = self.definition, self._outs(arguments, mode), mode is Mode.IN_PLACE

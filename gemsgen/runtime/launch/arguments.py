@@ -88,6 +88,11 @@ class Launch(NamedTuple):
         """Equal for launches that run the same compiled kernel."""
         return self.name, self.entry, self.arguments, self.warps, self.registers
 
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the tensors that it reads or writes."""
+        return [each.name for each in slots(self.arguments) if isinstance(each, Pointer)]
+
     def settled(self) -> Launch:
         """Makes its compile-time constants plain numbers, where the planner has left them varying."""
         arguments, warps = mapped(

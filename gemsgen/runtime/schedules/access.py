@@ -75,6 +75,8 @@ def load(operand: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
         return operand
     elif len(operand) == 0:
         return tl.full([], 0, tl.float32)
+    elif len(operand) == 2:  # an input and its addend
+        return load(operand[0], at, index) + load(operand[1], at, index)
     elif operand.held >= 0:
         return at.held[operand.held].to(operand.dtype)
     elif len(operand.positions) > 0:
@@ -92,6 +94,15 @@ def load(operand: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
         if len(operand.halves) > 0:
             value = casts.cast(value, operand.halves[0])
         return indexing.filled(value.to(operand.dtype), operand.lookups, inside)
+
+
+@triton.jit
+def reread(value: tl.tensor, written: Operand, at: At) -> tl.tensor:
+    """Loads a value if an earlier launch has written it. Triton then drops the steps that compute it."""
+    if len(written) == 0:
+        return value
+    else:
+        return load(written, at).to(value.dtype)
 
 
 @triton.jit
@@ -134,9 +145,11 @@ def evaluate(BODY: tl.constexpr, arguments: tl.tuple, at: At, CHECKS: tl.constex
                 CHECKS,
             ),
             *[
-                tl.load(arguments[i] + at.item)
-                if isinstance(arguments[i], tl.tensor) and arguments[i].dtype.is_ptr()
-                else arguments[i]
+                (arguments[i[0]], arguments[i[1]])
+                if len(i) == 2
+                else tl.load(arguments[i[0]] + at.item)
+                if isinstance(arguments[i[0]], tl.tensor) and arguments[i[0]].dtype.is_ptr()
+                else arguments[i[0]]
                 for i in arguments[-2][run][0]
             ],
         )

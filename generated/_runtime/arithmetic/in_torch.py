@@ -42,7 +42,8 @@ def body_in_torch(body: Any) -> _Function:
     names: dict[str, Any] = {"__builtins__": builtins, "tl": _Twins(None), "libdevice": _Twins(None)}
     for name, value in function.__globals__.items():
         names.setdefault(name, _Twins(value) if isinstance(value, ModuleType) else value)
-    return FunctionType(function.__code__, names | {"load": _load, "placed": Placed})
+    names |= {"load": _load, "placed": Placed, "reread": lambda value, written, at: value}
+    return FunctionType(function.__code__, names)
 
 
 def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -55,7 +56,9 @@ def const(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _load(operand: Any, at: None, index: tuple[torch.Tensor, ...] = ()) -> Any:
-    """An operand with picked dimensions is a function of the index."""
+    """An operand with picked dimensions is a function of the index, and one with an addend is a list."""
+    if type(operand) is list:
+        return sum(_load(each, at, index) for each in operand)
     if callable(operand):
         return operand(index)
     return const(0, torch.float32) if operand is None else operand

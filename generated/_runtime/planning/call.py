@@ -16,6 +16,8 @@ from ..shapes import meta
 from ..shapes.meta import Meta
 from ..shapes.origins import Matmul, MatmulInput
 
+ADDEND = "+"  # an input whose name has this suffix is a `Load` that is added to the input without the suffix
+
 
 class Load(NamedTuple):
     """An input that the kernel reads with `load`, which converts it to `step`'s dtype."""
@@ -42,6 +44,13 @@ class Load(NamedTuple):
 def incoming(grad: Meta | None, step: Meta | torch.dtype | None = None) -> Load | None:
     """The `Load` for the gradient of one of several results. It is None if the loss does not use that one."""
     return None if grad is None else Load(grad, step)
+
+
+class Reread(NamedTuple):
+    """Lets a launch load the gradient of `argument`, if an earlier launch has written that gradient."""
+
+    argument: Any
+    incoming: Meta | None  # the gradient is this one under a mask, so it is exact if it has this dtype
 
 
 class Scalar(NamedTuple):
@@ -124,6 +133,7 @@ class Call(NamedTuple):
     early: Call | None = None  # a backward call to run with this one, whose results are among `saved`
     checks: bool = True  # whether it checks its indices. A backward call has only those of its forward call.
     runs: tuple[Run, ...] = (Run(),)
+    frees: str = ""  # an argument that the caller has no more use for, and that may be left empty
 
     @property
     def is_heavy(self) -> bool:

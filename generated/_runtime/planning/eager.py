@@ -17,7 +17,7 @@ from ..schedules.access import Unfinished
 from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from ..shapes.origins import POSITIONS
-from .call import Call, Load, Scalar, early_name, is_projection
+from .call import ADDEND, Call, Load, Scalar, early_name, is_projection
 from .core import jobs
 
 
@@ -39,12 +39,15 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
             known[name] = _result(call, index, dict(enumerate(terms, starts[index])), device)
         return _argument(load, known, device)
 
-    def argument(given: Any) -> Any:
+    def argument(name: str) -> Any:
+        given = call.inputs[name]
+        if addend := call.inputs.get(name + ADDEND):
+            return [_argument(each, known, device) for each in (given, addend)]
         is_statistic = type(given) is Load and type(given.source) is Meta and given.source.name in statistics
         return Unfinished(partial(finished, given)) if is_statistic else _argument(given, known, device)
 
     with device:  # the body's constants have dimensions, so they have to be on its tensors' device
-        arguments = [argument(call.inputs[name]) for name in parameter_names(call.body)[1:]]
+        arguments = list(map(argument, parameter_names(call.body)[1:]))
         returned = in_torch.body_in_torch(call.body)(None, *arguments)
     values = dict(enumerate(returned if isinstance(returned, tuple) else (returned,)))
     found = {i: _result(call, i, values, device) for i, each in enumerate(call.results) if each.meta}

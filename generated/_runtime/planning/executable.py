@@ -109,7 +109,14 @@ def of_call(
                 frame.perform(torch.Tensor.fill_, frame.tensors[own], memory.fills[own])
 
     executable.steps += [take_outs] if outs else []
-    for tensor in (*(each for index, each in named.items() if index not in outs), *memory.temporaries):
+    new = [*(each for index, each in named.items() if index not in outs), *memory.temporaries]
+    while call.frees and any(call.frees in step.tensors for step in planned):
+        for tensor in [each for each in new if each.name in planned[0].tensors]:
+            executable.allocate(new.pop(new.index(tensor)), memory.fills.get(tensor.name))
+        executable.start([planned.pop(0)])
+    if call.frees:  # what only the later launches write can then have its memory
+        executable.free(call.frees)
+    for tensor in new:
         executable.allocate(tensor, memory.fills.get(tensor.name))
     executable.start(planned)
     return executable

@@ -15,6 +15,7 @@ from ..launch.arguments import Launch, TorchCall
 from ..schedules import passes
 from ..schedules.combining import COMBINERS
 from ..shapes.meta import Meta
+from .call import Reread
 from .core import jobs, runs
 from .core.jobs import Job
 from .core.layout import Device
@@ -37,7 +38,8 @@ def planned(
 
     `overwrites` says that a job's target may be an argument. `halves` are as `pieces.jobs_of` returns them.
     """
-    launches = _Scheduler(name, pending, memory, device, overwrites).run()
+    zeroing = [pointwise.of_pass(f"{name}_zeros", passes.zeros, memory, each, {}) for each in memory.zeroed]
+    launches = [*zeroing, *_Scheduler(name, pending, memory, device, overwrites).run()]
     for temporary, half in halves.items():
         launches.append(pointwise.of_pass(f"{name}_round", passes.copy, memory, half, {"source": temporary}))
     return launches
@@ -110,7 +112,8 @@ class _Scheduler:
         """Adds the launches for jobs whose terms have one shape. A job with a smaller view reduces them."""
         inputs = self._memory.inputs(jobs.loads_of(together))
         pending = [job for job in together if job.reduced_dims or _acts_on_terms(job)]
-        whole = [self._memory.output(job) for job in together if job not in pending]
+        written = [job for job in together if job not in pending]
+        whole = list(map(self._memory.output, written))
         if whole and not pending:
             self._add(pointwise.planned(self._name, first.call, first.shape, inputs, whole, is_long=True))
         names = {buffer.meta.name for buffer in inputs.values()} - self._memory.statistics.keys()
@@ -126,6 +129,10 @@ class _Scheduler:
             self._add(*summed.planned(self._name, first, inputs, whole, totals, self._memory, rereads))
             self._rereads += is_read_again and not first.is_later_pass
             pending, whole = [job for job in pending if job not in totals], []
+        for job in written if Reread in map(type, first.call.inputs.values()) else ():
+            from .core import rereading
+
+            self._pending = rereading.after(job, self._pending, self._memory)
 
     def _combine_overlaps(self) -> None:
         """Adds the overlapping pieces to each target whose other pieces have all been written."""

@@ -76,6 +76,8 @@ def load(operand: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
         return operand
     elif len(operand) == 0:
         return tl.full([], 0, tl.float32)
+    elif len(operand) == 2:  # an input and its addend
+        return load(operand[0], at, index) + load(operand[1], at, index)
     elif operand.held >= 0:
         return at.held[operand.held].to(operand.dtype)
     elif len(operand.positions) > 0:
@@ -135,9 +137,11 @@ def evaluate(BODY: tl.constexpr, arguments: tl.tuple, at: At, CHECKS: tl.constex
                 CHECKS,
             ),
             *[
-                tl.load(arguments[i] + at.item)
-                if isinstance(arguments[i], tl.tensor) and arguments[i].dtype.is_ptr()
-                else arguments[i]
+                (arguments[i[0]], arguments[i[1]])
+                if len(i) == 2
+                else tl.load(arguments[i[0]] + at.item)
+                if isinstance(arguments[i[0]], tl.tensor) and arguments[i[0]].dtype.is_ptr()
+                else arguments[i[0]]
                 for i in arguments[-2][run][0]
             ],
         )

@@ -16,7 +16,7 @@ import torch
 
 from ...lang import parameter_names, python_function
 from ...shapes.meta import Meta
-from ..call import Call, Load, Scalar
+from ..call import ADDEND, Call, Load, Scalar
 
 
 @dataclass(eq=False)
@@ -58,13 +58,13 @@ def _placed(value: Dependencies, index: tuple[Dependencies, ...]) -> Dependencie
 
 def of(call: Call) -> tuple[Dependencies, ...]:
     """The inputs that each of the body's values depends on."""
-    return _traced(call.body, tuple(_kind(call.inputs[name]) for name in parameter_names(call.body)[1:]))
+    return _traced(call.body, tuple(_kind(call, name) for name in parameter_names(call.body)[1:]))
 
 
-def _kind(given: Any) -> Any:
+def _kind(call: Call, name: str) -> Any:
     """All that matters of an input: that it is loaded, or is a number or a dtype, or else its truth."""
-    if type(given) is Load:
-        return Load
+    if type(given := call.inputs[name]) is Load:
+        return ADDEND if name + ADDEND in call.inputs else Load
     return Scalar if isinstance(given, Scalar | Meta | torch.dtype) else bool(given)
 
 
@@ -73,6 +73,8 @@ def _traced(body: Any, kinds: tuple[Any, ...]) -> tuple[Dependencies, ...]:
     function = python_function(body)
 
     def argument(name: str, kind: Any) -> Any:
+        if kind is ADDEND:
+            return Dependencies(frozenset([name, name + ADDEND]))
         if kind is Load:
             return Dependencies(frozenset([name]), is_copy=True)
         return kind if kind is not Scalar and name in function.__annotations__ else Dependencies()
@@ -82,5 +84,6 @@ def _traced(body: Any, kinds: tuple[Any, ...]) -> tuple[Dependencies, ...]:
         for name, each in function.__globals__.items()
     }
     scope |= {"__builtins__": builtins, "load": _load, "placed": _placed, "reduced": _Reduced()}
+    scope["reread"] = lambda value, written, at: written if written.names else value
     returned = FunctionType(function.__code__, scope)(None, *map(argument, parameter_names(body)[1:], kinds))
     return returned if isinstance(returned, tuple) else (returned,)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ...shapes import meta, overlap, strides, subdimensions, view_steps
 from ...shapes.meta import Meta
+from ...shapes.origins import POSITIONS
 from ..call import Call, Destination
-from . import dependencies, few_terms, jobs
+from . import dependencies, jobs
 from .jobs import Job
 from .memory import Memory
 
@@ -30,45 +32,60 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
             targets[index] = memory.statistics[statistic.meta.name] = meta.as_computed(statistic.meta)
     picks = call.picks
     found = _with_plain_strides(_needed(_pieces(call, targets, memory, picks), memory), call, memory, picks)
-    written = [
-        *targets.values(),
-        *(each for each in memory.statistics.values() if each not in targets.values()),
-    ]
-    combines = {job.target: job.combine for job in found} | {
-        each.name: call.computed[i].combine for i, each in targets.items()
-    }
+    combines = {job.target: job.combine for job in found}
+    combines |= {each.name: call.computed[index].combine for index, each in targets.items()}
+    written = list(dict.fromkeys((*targets.values(), *memory.statistics.values())))
     found = [job for target in written for job in _of_target(found, target, call, picks)]
-    halves = {}
-    for place, half in enumerate(written):
-        if half.dtype in meta.NARROW and any(
-            j.overlaps and not j.follows and j.target == half.name for j in found
-        ):
-            wide = written[place] = memory.temporary(
-                half.dtype, half.shape, half.strides, f"unrounded {half.name}"
+    wide = {half.name: _unrounded(half, memory) for half in written if _is_rounded_twice(half, found)}
+    found = [job.writing(wide[job.target]) if job.target in wide else job for job in found]
+    if not call.projections():
+        found = _in_steps(found, memory)
+    loaded = {each.name for job in found for each in job.loads.values()}
+    for target in (wide.get(each.name, each) for each in written):
+        if target.name in loaded or target.name in memory.stored:
+            own = [job for job in found if job.target == target.name]
+            _complete(
+                target, own, jobs.identity(combines.get(target.name, "sum"), target.dtype), call, memory
             )
-            found, halves[wide] = (
-                [job.writing(wide) if job.target == half.name else job for job in found],
-                half,
-            )
-    if not call.projections() and any(
-        job.view.selection.steps for job in found if job.target in memory.statistics
-    ):
+    halves = {wide[half.name]: half for half in written if half.name in wide}
+    return sorted(found, key=lambda job: job.target not in memory.statistics), halves
+
+
+def _is_rounded_twice(target: Meta, found: Sequence[Job]) -> bool:
+    adding = (job for job in found if job.overlaps and not job.follows)
+    return target.dtype in meta.NARROW and any(job.target == target.name for job in adding)
+
+
+def _unrounded(half: Meta, memory: Memory) -> Meta:
+    return memory.temporary(half.dtype, half.shape, half.strides, f"unrounded {half.name}")
+
+
+def _in_steps(found: list[Job], memory: Memory) -> list[Job]:
+    """Splits the jobs that are quicker in two steps."""
+    if any(job.view.selection.steps for job in found if job.target in memory.statistics):
         from . import parts
 
         found = parts.with_split_statistics(found, memory)
-    if any(job.scatters for job in found) and not call.projections():
+    if any(job.scatters for job in found):
         from ..scattered import entries
 
         found = [
             each for job in found for each in (entries.with_fewest(job, memory) if job.scatters else [job])
         ]
-    loaded = {each.name for job in found for each in job.loads.values()}
-    for target in written:
-        count = sum(job.written for job in found if job.target == target.name and not job.overlaps)
-        if (target.name in loaded or target.name in memory.stored) and count != math.prod(target.shape):
-            memory.buffer(target)
-            memory.fills[target.name] = jobs.identity(combines.get(target.name, "sum"), target.dtype)
-    return sorted(found, key=lambda job: job.target not in memory.statistics), halves
+    return found
+
+
+def _complete(target: Meta, own: Sequence[Job], value: Any, call: Call, memory: Memory) -> None:
+    """Sees to it that the elements which none of the target's jobs writes get the value."""
+    if sum(job.written for job in own if not job.overlaps) == math.prod(target.shape):
+        return
+    memory.buffer(target)
+    if value == 0 and any(job.view.selection.steps for job in own) and not call.projections():
+        from . import margins
+
+        if found := margins.of(target, own):
+            return memory.zeroed.extend(found)
+    memory.fills[target.name] = value
 
 
 def can_replace(call: Call, result: int, argument: str) -> bool:
@@ -142,14 +159,14 @@ def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory, picks:
     """Joins and recuts the jobs, until each of their tensors has one stride for each dimension."""
     have_two_views = len({(j.target, j.view.selection.steps) for j in found}) > len({j.target for j in found})
     if not (have_two_views or _have_subdimensions(found) or picks):
-        return few_terms.unrolled(_joined(found), memory)
+        return _in_runs(found, memory)
     from . import copies, views
 
     def recut(own: Sequence[Job]) -> list[Job]:
         own = views.without_ragged(
             views.cut_alike(own) if _has_spaces(call) and not copying else own, memory.statistics
         )
-        if not _have_subdimensions(own := few_terms.unrolled(_joined(own), memory)):
+        if not _have_subdimensions(own := _in_runs(own, memory)):
             return own
         is_squeezed = call.statistics and not call.projections()
         return [job.squeezed() if is_squeezed else job for job in views.with_plain_strides(own)]
@@ -205,6 +222,16 @@ def _without_idle_picks(view: Meta) -> Meta:
 
 def _have_subdimensions(found: Sequence[Job]) -> bool:
     return any(each.selection.subdimensions for job in found for each in (job.view, *job.loads.values()))
+
+
+def _in_runs(found: Sequence[Job], memory: Memory) -> list[Job]:
+    """Joins the jobs, and takes each sum of a few picked elements as a run of the body for each term."""
+    loads = (each for job in found for each in job.loads.values())
+    if not any(each.selection.picked or each.origin is POSITIONS for each in loads):
+        return _joined(found)
+    from . import few_terms
+
+    return few_terms.unrolled(_joined(found), memory)
 
 
 def _joined(found: Sequence[Job]) -> list[Job]:

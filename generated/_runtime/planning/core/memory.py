@@ -23,6 +23,7 @@ class Memory:
         self.statistics: dict[str, Meta] = {}  # a statistic is stored only if a launch asks for its buffer
         self.temporaries: list[Meta] = []  # what each call has to allocate for the launches
         self.fills: dict[str, Any] = {}  # the value of each tensor that has to be filled before the launches
+        self.zeroed: list[Meta] = []  # the views that have to be set to zero before the launches
         # For each target, the jobs that overlap others, each with the temporary that holds its values.
         self.overlaps: dict[str, list[tuple[Job, Meta]]] = {}
         self.started: set[str] = set()  # the targets that some launch writes

@@ -19,7 +19,7 @@ from ...shapes.origins import POSITIONS, Noise
 from ...shapes.selection import Picked
 from ...shapes.strides import Ints
 from ...shapes.unknown import Unknown
-from ..call import Call, Load, Scalar
+from ..call import ADDEND, Call, Load, Scalar
 from . import interleaving, layout
 
 _VALUE_TYPES = TYPES | {torch.uint64: "u64"}  # no tensor of a launch has that dtype, but a large int does
@@ -134,8 +134,9 @@ def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) 
 def body_arguments(*calls: tuple[Call, Mapping[str, Source]]) -> tuple[Any, ...]:
     """The distinct arguments of a body after its first, `at`, and then two items for `access.evaluate`.
 
-    The first item has, for each run of the body, the positions of its arguments and of its window's. The
-    second says whether an index has to be checked, and seals the tuple: see `launch/arguments.py`.
+    The first item has, for each run of the body, the positions of its arguments, each with that of any
+    addend, and the positions of its window's. The second item says whether an index has to be checked, and
+    seals the tuple: see `launch/arguments.py`.
 
     Each call comes with the tensors that it reads. The others cannot affect its outputs, so the body gets a
     zero in their place. Two parameters that read the same elements share an argument, so that Triton merges
@@ -154,6 +155,10 @@ def body_arguments(*calls: tuple[Call, Mapping[str, Source]]) -> tuple[Any, ...]
         operand = _argument(call, name, read[name])._replace(windows=windows)
         return position((read[name], call.inputs[name].conversions, windows), operand)
 
+    def of_addends(call: Call, read: Mapping[str, Source], name: str, windows: int) -> tuple[int, ...]:
+        names = [name, name + ADDEND] if name + ADDEND in read else [name]
+        return tuple(of_input(call, read, each, windows) for each in names)
+
     def of_sum(call: Call, name: str, values: tuple[int, ...]) -> int:
         return position((name, values), _argument(call, name, -1)._replace(positions=(values,)))
 
@@ -165,9 +170,9 @@ def body_arguments(*calls: tuple[Call, Mapping[str, Source]]) -> tuple[Any, ...]
         for run in call.runs:
             sources = ((name, run.sources.get(name, name)) for name in parameter_names(call.body)[1:])
             order = tuple(
-                of_input(call, read, source, len(run.window))
+                of_addends(call, read, source, len(run.window))
                 if isinstance(source, str)
-                else of_sum(call, name, tuple(first + each for each in source))
+                else (of_sum(call, name, tuple(first + each for each in source)),)
                 for name, source in sources
             )
             window = tuple((of_input(call, read, name), of_length(call, name, n)) for name, n in run.window)
