@@ -17,6 +17,10 @@ from . import indexing, intrinsics, view_pushdown, views
 from .builder import Builder
 from .values import Overwritten, Value
 
+# After this many slices that may overlap, the local goes through memory in every call. Each such slice can
+# double the code, as the value that is assigned next may read the local in either form.
+MOST_UNCERTAIN = 4
+
 Written = Mapping[tuple[Node, ...], Value]  # the slices that have been assigned, by their keys
 
 
@@ -28,7 +32,10 @@ def with_part(builder: Builder, whole: Value, items: indexing.Key, new: Value) -
         return indexing.assigned(builder, whole, items, new)
     if all(item.value is ... or not _boxes_left(builder, item) for item in key):
         return intrinsics.stored(builder, whole, new, any_cast=True)
-    if earlier := builder.overwritten.get(whole.device):
+    earlier = builder.overwritten.get(whole.device)
+    if earlier and earlier.are_apart is not builder.host.true and len(earlier.written) >= MOST_UNCERTAIN:
+        whole, earlier = view_pushdown.stored(builder, earlier.in_turn), None
+    if earlier:
         base, written = earlier.base, _with_slice(builder, earlier.base, earlier.written, key, new)
         before = view_pushdown.stored(builder, earlier.in_turn)
         in_turn = _joined(builder, before, _with_slice(builder, before, {}, key, new))

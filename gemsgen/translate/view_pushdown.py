@@ -167,7 +167,7 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
         own = join.args[min(1 + index, len(join.args) - 1)]
         if join not in following or join.args[0] is layout:
             return own
-        lines_up = host.call(view_function("lines_up"), join.args[0], layout, bounds=BOOLEAN)
+        lines_up = host.call(view_function("lines_up"), join.args[0], layout, type, bounds=BOOLEAN)
         from_memory = through(builder, device_of(stored(builder, builder.joins[join])), view)
         return host.select(lines_up, own, from_memory, join.compute)
 

@@ -49,6 +49,20 @@ FORMULAS = {
         for size in (1, 4)
     },
     "assigned_picks": Formula("h = x[:, i] * 2; h[::2] = 0.5; h[1:-1] += 1; h", x=(4, 4), i=Index((2,), 4)),
+    "broadcast_stack": Formula("torch.stack([x], 1) * y", x=(3,), y=(3, 5)),
+    "broadcast_row": Formula("h = x * 2; h[0] = y; h * z", x=(1, 3), y=(3,), z=(5, 3)),
+    "broadcast_column": Formula(
+        "h = x * 2; h[1:, -1] = y; (h * z).softmax(1)", x=(3, 1), y=(2,), z=(2, 3, 5)
+    ),
+    "broadcast_and_reshaped": Formula(
+        "h = x * 2; h[0, 1:] = y; (h * z).flatten()", x=(1, 3), y=(2,), z=(5, 3)
+    ),
+    "broadcast_to_a_cat": Formula(
+        "torch.cat([x, y], 1) * torch.cat([x.expand(3, 2), z], 1)", x=(1, 2), y=(1, 3), z=(3, 3)
+    ),
+    "long_chain": Formula(
+        "h = x * 2; " + "".join(f"h[{k + 1}:] += h[{k}:-1] * 0.5; " for k in range(9)) + "h", x=(11, 2)
+    ),
     "also_whole": Formula("x.softmax(1).t().reshape(2, 3) + x", x=(2, 3)),
     "ends": Formula("h = x.clone(); h[0] = y; h[-1] = y * y; h.sum(0), h[1:-1] * 2", x=(4, 3), y=(3,)),
 }

@@ -100,6 +100,23 @@ def replayed(value: Meta, steps: Sequence[Step]) -> Meta:
     return value
 
 
+def for_broadcast(steps: tuple[Step, ...], value: Meta, whole: Meta) -> tuple[Step, ...]:
+    """Adapts steps on `value` to a tensor that it is broadcast to. The old view broadcasts to the new one.
+
+    If a step would cut or merge a dimension that is broadcast, then all such dimensions first move to the
+    front, and each leaves a size of 1 in its place.
+    """
+    rank, small, large = len(value.shape), value, whole
+    spread = [dim for dim in range(rank) if value.shape[dim] != whole.shape[dim - rank]]
+    for step in steps if spread else ():
+        own, full = (each.shape[_group(step, len(each.shape))] for each in (small, large))
+        if own != full and type(step) is not Permute:
+            order = (*spread, *(dim for dim in range(rank) if dim not in spread))
+            return Permute(0, order), *(Regroup(rank - 1 - dim, (), (1,)) for dim in spread[::-1]), *steps
+        small, large = like_eagers(small, [step]), like_eagers(large, [step])
+    return steps
+
+
 def like_eagers(value: Meta, steps: Sequence[Step]) -> Meta:
     """A new tensor, not a view, with the shape and the strides that eager gives the result of the steps."""
     for step in steps:
@@ -154,11 +171,7 @@ def _strided(value: Meta, step: Step) -> Meta | None:
     elif type(step) is Pick:
         picked, sizes = (*picked, Picked(sizes[0], value.dimensions[group.start], *step[1:])), (1,)
     elif type(step) is Regroup:
-        if sizes != step.old:
-            raise RuntimeError(
-                "the formula broadcasts a result of cat or stack along a dimension that a view gave it;"
-                " apply that view to the parts instead"
-            )
+        assert sizes == step.old
         regrouped = strides.regrouped(sizes, group_strides, step.new, empty=0 in value.shape)
         if regrouped is None:
             return None

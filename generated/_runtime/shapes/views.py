@@ -195,10 +195,7 @@ def cat(dim: int, *values: Any) -> Cat:
     last = all(map(is_channels_last, values))
     order = strides.channels_last(len(sizes)) if last else reversed(range(len(sizes)))
     dtype = meta.result_type(*(Meta(value.dtype, (1,), (1,), "") for value in values))
-    # If the result has size 1 along `dim`, the part that fills it needs no slice. It then still covers the
-    # whole dimension after the result is broadcast.
-    slices = (Slice(len(after), sum(lengths[:i]), length) for i, length in enumerate(lengths))
-    parts = tuple(() if each.length == sizes[dim] == 1 else (each,) for each in slices)
+    parts = tuple((Slice(len(after), sum(lengths[:i]), length),) for i, length in enumerate(lengths))
     return Cat(
         Meta(dtype, sizes, strides.dense(sizes, order, floor=1), values[0].name, device=values[0].device),
         parts,
@@ -216,34 +213,28 @@ def stack(dim: int, *values: Any) -> Cat:
 def reshaped(joined: Cat | None, whole: Meta, view: View) -> Cat:
     """Reshapes or permutes the result of a `cat`, and finds each part in the new tensor.
 
-    `whole` is that result, or is broadcast from it. If `joined` is None, all of `whole` is one part.
+    If `joined` is None, all of `whole` is one part.
     """
-    back: tuple[Step, ...] = ()
-    for step in view.steps:
-        whole = view_steps.like_eagers(whole, [step])
-        back = (*_undoing(step, len(whole.shape)), *back)
-    whole = view_steps.like_eagers(whole, [])
-    return Cat(whole, tuple(back + steps for steps in (joined.parts if joined else [()])))
+    back = tuple(map(view_steps.inverse, view.steps[::-1]))
+    return Cat(
+        view_steps.like_eagers(whole, view.steps), tuple(back + steps for steps in _parts(joined, whole))
+    )
 
 
-def _undoing(step: Step, rank: int) -> tuple[Step, ...]:
-    """The steps that undo one that gave `rank` dimensions.
-
-    A size of 1 that it gave may have been broadcast since. So that dimension goes to the front, where the
-    parts of the cat broadcast to it, and is not dropped.
-    """
-    if type(step) is not Regroup or 1 not in step.new:
-        return (view_steps.inverse(step),)
-    first = rank - step.tail - len(step.new)
-    added = [first + dim for dim, size in enumerate(step.new) if size == 1]
-    order = (*added, *(dim for dim in range(rank - step.tail) if dim not in added))
-    return Permute(step.tail, order), Regroup(step.tail, tuple(n for n in step.new if n != 1), step.old)
+def _parts(joined: Cat | None, whole: Meta) -> tuple[tuple[Step, ...], ...]:
+    """The steps that cut each part from `whole`, which is the result of a cat or is broadcast from it."""
+    if joined is None:
+        return ((),)
+    return tuple(view_steps.for_broadcast(steps, joined.whole, whole) for steps in joined.parts)
 
 
 def part(joined: Cat | None, whole: Meta | None, index: int) -> View | None:
     """The view of `whole` that is part `index`, or None if this call's options give fewer parts."""
-    parts = joined.parts if joined else ((),)
-    return View(whole.shape, parts[index]) if whole and index < len(parts) else None
+    if whole is None or index >= len(joined.parts if joined else [()]):
+        return None
+    return View(
+        whole.shape, view_steps.for_broadcast(joined.parts[index], joined.whole, whole) if joined else ()
+    )
 
 
 def piece(whole: Meta | None, joined: Cat | None, index: int) -> Meta | None:
