@@ -95,6 +95,7 @@ class Partition:
         for region in self._distinct(nodes):
             if _could_gain(region) and self._failure(region):
                 self._grow(region.computing, is_careful=True)
+        self._join_linears(nodes)
         for node in self.steps.products:
             if examples.byte_count(node) > self._least_projection and node not in self._regions:
                 self._absorb(node)
@@ -144,6 +145,22 @@ class Partition:
                 else:
                     self._regions.update(dict.fromkeys(both.computing, both))
 
+    def _join_linears(self, nodes: Sequence[Node]) -> None:
+        """Linears of one input share a launch if their weights have one shape, as for keys and values."""
+        steps, firsts = self.steps, dict[object, Node]()
+        for node in filter(self._regions.__contains__, nodes):
+            if steps.effects[node].has_few_products and steps.name_of(node) == "linear":
+                input, weight = steps.calls[node].args[:2]
+                first = firsts.setdefault(
+                    (input, examples.looks(examples.of(weight)), steps.stretch[node]), node
+                )
+                if self._regions[first] is not self._regions[node]:
+                    both = Region(steps, [*self._regions[first].computing, *self._regions[node].computing])
+                    if not (
+                        _is_full(both) or both.draws[1:] or self._is_circular(both) or self._failure(both)
+                    ):
+                        self._regions.update(dict.fromkeys(both.computing, both))
+
     def _absorb(self, product: Node) -> None:
         """Joins a matmul and all the regions that read its many elements, if an op can do that in blocks."""
         steps, both = self.steps, Region(self.steps, [product])
@@ -181,7 +198,7 @@ class Partition:
             return "a linear would compute the value between them again for each row of its weight"
         if _is_short_sum(producer):
             return "the value between them is a sum of a few large tensors, which an op would keep in float32"
-        if len(both.computing) > MAX_STEPS or len(both.inputs) > MAX_INPUTS:
+        if _is_full(both):
             return f"the region has {MAX_STEPS} steps or {MAX_INPUTS} inputs already"
         return "a step that no formula has lies between them too" if self._is_circular(both) else None
 
@@ -230,6 +247,10 @@ def _is_short_sum(node: Node) -> bool:
         max(map(examples.element_count, examples.tensor_inputs(node)), default=0),
     )
     return LARGE_SUM <= count < terms <= count * FEW_TERMS
+
+
+def _is_full(region: Region) -> bool:
+    return len(region.computing) > MAX_STEPS or len(region.inputs) > MAX_INPUTS
 
 
 def _could_gain(region: Region) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import DEVICE, randn
-from support.compiled import Recorded, assert_near, calls_left, strict  # noqa: F401
+from support.compiled import Recorded, assert_near, calls_left, compiled, profiled, strict  # noqa: F401
 
 
 def routed(logits):
@@ -88,6 +88,16 @@ def test_a_linear_of_a_few_rows_is_a_reduction(rows, is_fused, is_autocast):
         got = torch.compile(layer, backend=recorded)(*tensors)
         assert_near([got], [layer(*tensors)], 0.02 if is_autocast else 1e-5)
     assert ("linear" not in recorded.calls) == is_fused
+
+
+@pytest.mark.parametrize(("heads", "launches"), [((4, 4, 4), 1), ((4, 2, 2), 2), ((1, 2, 3), 3)])
+def test_linears_of_one_input_and_one_shape_share_a_launch(heads, launches):
+    def projected(x, *weights):
+        return [F.linear(x, each).unflatten(-1, (-1, 16)).tanh() for each in weights]
+
+    tensors, fast = [randn(1, 64), *(randn(16 * n, 64) / 8 for n in heads)], compiled(projected)
+    torch.testing.assert_close(fast(*tensors), projected(*tensors))
+    assert sum(n for name, n in profiled(lambda: fast(*tensors)).items() if "gemsgen::" in name) == launches
 
 
 def test_a_linear_that_is_trained_stays_a_matmul():
