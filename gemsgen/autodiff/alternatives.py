@@ -16,15 +16,13 @@ from ..ir.conditions import ALWAYS, Guard, guards, implies
 from ..ir.graph import BOOLEAN, Code, Node, device_nodes
 from ..ir.host import exclude_each_other
 from ..ir.program import Choice, Gradient, Program
-from ..spec.op_spec import Spec
 from ..translate.expressions import Holds
 from ..translate.translation import Translation
 from .reverse import with_backward
 
 
-def program_of(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]) -> Program:
-    """The op's two passes, with a `choice` if it has such an option. The arguments are `Translation`'s."""
-    translation = Translation(spec, own, built_in)
+def program_of(translation: Translation) -> Program:
+    """The op's two passes, with a `choice` if it has such an option."""
     program, facts = with_backward(translation), translation.builder.facts
     if program.draws or program.projects or (condition := _choosing(program)) is None:
         return program
@@ -32,7 +30,7 @@ def program_of(spec: Spec, own: Mapping[str, Spec], built_in: Mapping[str, Spec]
     with suppress(SpecError):  # one side may be no op by itself, as when it always raises
         for truth in (True, False):
             decided = {**facts, Holds(condition.number): truth}
-            side = Translation(spec, own, built_in, decided)
+            side = Translation(translation.spec, translation.own, translation.built_in, decided)
             # Any further fact would renumber the nodes, so that `Holds` would name another condition.
             sides += [with_backward(side)] if side.builder.facts == decided else []
     # Both sides take the state of autocast, even if only one has a step that autocast covers.

@@ -66,19 +66,17 @@ def render_package(specs: Mapping[str, Spec], errors: SpecErrors | None = None) 
 
 def _programs(specs: Mapping[str, Spec], errors: SpecErrors) -> Iterator[tuple[Spec, Program]]:
     """Yields each op that translates, with its forward and backward passes."""
-    own, built_in = library.by_any_name(specs), library.built_in()
+    own: Mapping[str, Spec] = library.by_any_name(specs)
+    built_in = library.built_in()
     skipped: set[str] = set()  # the callers of an op with a mistake, which would only repeat it
-    updating = library.callers_of(
-        [name for name, op in (*own.items(), *built_in.items()) if op.mutates], specs
-    )
     with errors.gathering():
         check_inlined_sizes(own, built_in)  # stops every op, as any could call the op that is too big
         for spec in (spec for spec in specs.values() if spec.name not in skipped):
             try:
-                if spec.name in updating:  # only a translation shows which of its arguments those ops update
-                    first = Translation(own[spec.name], own, built_in)
-                    spec, own = first.spec, dict(first.own)
-                yield spec, program_of(spec, own, built_in)
+                # Only a translation shows which of an op's arguments the ops that it calls update.
+                translation = Translation(own[spec.name], own, built_in)
+                own = translation.own
+                yield translation.spec, program_of(translation)
             except SpecError as error:
                 errors.add(error)
                 skipped |= library.callers_of((spec.name, *spec.aliases), specs)

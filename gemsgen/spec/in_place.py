@@ -17,6 +17,7 @@ _CASTS = frozenset("bfloat16 double float half int long to type type_as".split()
 # These methods return their tensor itself if they have nothing to do, and otherwise a copy.
 MAY_COPY = _CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
 QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
+_MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
 SPLITS = ("chunk", "split", "tensor_split", "unbind")
 # The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
@@ -257,8 +258,13 @@ def may_copy(node: ast.expr) -> bool:
 
 def operand_of(call: Any) -> Any:
     """The tensor that a call of a method, or of one of torch's functions, is about."""
-    is_function = ast.unparse(call.func.value) in ("torch", "F", "torch.nn.functional")
-    return [*call.args, *(each.value for each in call.keywords), None][0] if is_function else call.func.value
+    return [*positional_arguments(call), *(each.value for each in call.keywords), None][0]
+
+
+def positional_arguments(call: ast.Call) -> list[ast.expr]:
+    """The arguments without a keyword. The first is the object of a method."""
+    owner = getattr(call.func, "value", None)
+    return [owner, *call.args] if owner and ast.unparse(owner) not in _MODULES else call.args
 
 
 def _in_order(root: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, bool, bool]]:

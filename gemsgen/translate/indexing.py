@@ -60,6 +60,7 @@ def _place(builder: Builder, value: Value, key: Node, indices: Sequence[Value], 
     type = builder.types.rearranged(
         host.call(index_function("indexed"), value.type, key, bounds=value.type.bounds)
     )
+    builder.names.hints.setdefault(type, "picked")
     return _Place(
         picking.table(builder, index_function("table"), value.type, key, host.constant(boundary)),
         viewed,

@@ -41,7 +41,7 @@ class Translation:
         `known` has facts to start with, as `Builder.facts` holds them. If the ops that the formula calls
         update its arguments, `self.spec` and `self.own` say so afterwards.
         """
-        self.spec, self.own, self._built_in = spec, own, built_in
+        self.spec, self.own, self.built_in = spec, own, built_in
         facts = dict(known)
         with reporting(spec):
             while True:
@@ -51,7 +51,7 @@ class Translation:
                 except Retranslate as news:
                     facts.update(news.facts)
                 except updates.Undeclared as news:
-                    known_now = {news.spec.name: news.spec}
+                    known_now, facts = {news.spec.name: news.spec}, dict(known)
                     self.spec = known_now.get(spec.name, self.spec)
                     self.own = {name: known_now.get(op.name, op) for name, op in self.own.items()}
         builder = self.builder
@@ -73,7 +73,7 @@ class Translation:
 
     def _forward(self, facts: Mapping[Hashable, bool]) -> tuple[program.Result, ...]:
         spec, builder = self.spec, Builder(facts)
-        self.builder, self._ops = builder, Ops(builder, self.own, self._built_in, self.evaluate)
+        self.builder, self._ops = builder, Ops(builder, self.own, self.built_in, self.evaluate)
         pairs = [each for each in spec.parameters if facts.get(IsPair(each.name))]
         if pairs and (spec.foreach or spec.mutates or spec.promotion or spec.grad):
             raise Mistake("an op with a complex argument has no `foreach`, `mutates`, `promotion` or `grad`")
@@ -113,7 +113,7 @@ class Translation:
         except SpecError as error:
             if op is None:
                 raise Mistake(error.reason.removeprefix(": ")) from None
-            if self._built_in.get(op.name) is not op:
+            if self.built_in.get(op.name) is not op:
                 raise
             raise Mistake(f"in {op.name}(): {error.reason.partition(': ')[2]}") from None
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..errors import Mistake
 from ..ir import dtypes, host_functions as functions
 from ..ir.graph import Code, Mark, Node
-from ..spec.in_place import names_behind
+from ..spec.in_place import names_behind, positional_arguments
 from ..spec.op_spec import Spec, with_passed
 from . import intrinsics
 from .builder import Builder
@@ -89,7 +89,7 @@ def as_result(builder: Builder, update: Value) -> Value:
 
 def passed(caller: Spec, call: ast.Call, op: Spec, updates: Mapping[str, Value]) -> dict[str, Value]:
     """Gives the updates of the op's arguments the names that those arguments have in the caller."""
-    given = dict(zip((each.name for each in op.parameters), _positional(call), strict=False))
+    given = dict(zip((each.name for each in op.parameters), positional_arguments(call), strict=False))
     given |= {str(each.arg): each.value for each in call.keywords}
     found = {_argument(caller, call, given[name], f"{op.name}() updates {name}"): name for name in updates}
     for own, name in found.items():
@@ -97,13 +97,6 @@ def passed(caller: Spec, call: ast.Call, op: Spec, updates: Mapping[str, Value])
         if own not in caller.passed or (own in caller.formula.unrecorded and not is_unrecorded):
             raise Undeclared(with_passed(caller, own, is_unrecorded))
     return {own: updates[name] for own, name in found.items()}
-
-
-def _positional(call: ast.Call) -> list[ast.expr]:
-    """The arguments without a keyword. The first is the object of a method."""
-    owner = getattr(call.func, "value", None)
-    is_method = owner and ast.unparse(owner) not in ("torch", "F", "nn.functional", "torch.nn.functional")
-    return [owner, *call.args] if owner and is_method else call.args
 
 
 def _argument(caller: Spec, call: ast.Call, given: ast.expr, what: str) -> str:

@@ -8,14 +8,13 @@ from functools import cache
 from typing import NamedTuple
 
 from ..package.manifest import Entry
-from ..spec.in_place import QUERIES
+from ..spec.in_place import QUERIES, positional_arguments
 from .eager_formula import parsed
 from .eager_indexing import INDEXING, REPLACING
 
 # These make integers out of floats, so their operand is no index.
 _CONVERTING = frozenset("argmax argmin cummax cummin int long max min to topk".split())
 _READING = ("", "embedding", "index_select", "take")  # "" stands for a subscript
-_SPACES = ("torch", "F", "torch.nn.functional", "nn.functional", "prims")
 
 
 class Uses(NamedTuple):
@@ -32,6 +31,13 @@ def with_callees(op: Entry, ops: Mapping[str, Entry]) -> list[Entry]:
         calls = (node for node in parsed(each.formula).nodes() if isinstance(node, ast.Call))
         found += [ops[name] for name in dict.fromkeys(map(_name, calls)) if ops.get(name, op) not in found]
     return found
+
+
+def functions_called(op: Entry, ops: Mapping[str, Entry]) -> set[str]:
+    """The names of all that the op calls, directly or not, without the `_` of a method in place."""
+    nodes = [node for each in with_callees(op, ops) for node in parsed(each.formula).nodes()]
+    names = {_name(node).removesuffix("_") for node in nodes if isinstance(node, ast.Call)}
+    return names | {"matmul" for node in nodes if isinstance(getattr(node, "op", None), ast.MatMult)}
 
 
 def uses(op: Entry) -> Uses:
@@ -79,11 +85,8 @@ def _sites(nodes: Iterator[ast.expr]) -> Iterator[tuple[ast.expr, ast.expr, ast.
         if isinstance(node, ast.Subscript):
             yield node, node.value, node.slice
         elif isinstance(node, ast.Call) and (names := INDEXING.get(_name(node).removesuffix("_"))):
-            owner = getattr(node.func, "value", None)
-            args = [owner, *node.args] if owner and ast.unparse(owner) not in _SPACES else node.args
-            given = dict(zip(names, args, strict=False)) | {
-                word.arg or "": word.value for word in node.keywords
-            }
+            given = dict(zip(names, positional_arguments(node), strict=False))
+            given |= {word.arg or "": word.value for word in node.keywords}
             if names[-1] in given and names[0] in given:
                 first, last = given[names[0]], given[names[-1]]
                 yield (node, last, first) if _name(node) == "embedding" else (node, first, last)

@@ -24,7 +24,7 @@ from ..package.manifest import Entry
 from ..spec.signature import Parameter
 from .case import Case, is_defined, tensor_names
 from .eager_formula import accepts, parsed
-from .indexing import uses, with_callees
+from .indexing import functions_called, uses
 from .options import names_sizes, scalars
 from .oracle import Oracle
 from .row_values import Indices
@@ -39,14 +39,10 @@ FIRST_SHAPES = ((4, 6, 48), (6, 48), (2, 4, 6, 48), (3, 256), (48,), (12, 12), (
 _WEIGHT = re.compile(r"weight|bias|gamma|beta|^[wb]\d?$")
 _BIAS = re.compile(r"bias|^b\d?$")
 _INDEX = re.compile(r"index|indices|idx|ids?$|label|target|class|token|action")
-_INDEXING = re.compile(r"\b(gather|pick|one_hot|nll_loss|cross_entropy)\b")
-_PROJECTING = re.compile(r"\b(linear|matmul)\(|\S *@|@ ")  # but not a decorator
 _SQUARE = (4, 4)  # the other tensors are then squares or vectors
 _CLASSES = 20  # of a projection, and the rows of a table
 _FEW = 3  # the indices by which elements are replaced, so that others stay
 _TAPS = 5  # of a convolution
-_CONVOLVING = re.compile(r"\bconv1d\(")
-_SCATTERING = re.compile(r"\bscatter_add_?\(")
 _HUGE = 2**30 + 1  # no index is that large
 _FOUND: WeakKeyDictionary[Oracle, Case | None] = WeakKeyDictionary()
 
@@ -186,7 +182,7 @@ def starts_with_lookup(op: Entry) -> bool:
 
 
 def is_projecting(oracle: Oracle) -> bool:
-    return _mentions(oracle, _PROJECTING)
+    return _calls(oracle, "linear", "matmul")
 
 
 def _harmless(oracle: Oracle, case: Case) -> Case:
@@ -208,12 +204,11 @@ def _is_inflated(results: Sequence[torch.Tensor], shapes: Mapping[str, Sequence[
 
 
 def _has_indexing(oracle: Oracle) -> bool:
-    return oracle.is_indexing or _mentions(oracle, _INDEXING)
+    return oracle.is_indexing or _calls(oracle, "gather", "pick", "one_hot", "nll_loss", "cross_entropy")
 
 
-def _mentions(oracle: Oracle, pattern: re.Pattern[str]) -> bool:
-    """Whether the formula has that pattern, itself or through the ops that it calls."""
-    return any(pattern.search(each.formula) for each in with_callees(oracle.op, oracle.ops))
+def _calls(oracle: Oracle, *names: str) -> bool:
+    return not functions_called(oracle.op, oracle.ops).isdisjoint(names)
 
 
 def _integers(op: Entry) -> Iterator[int]:
@@ -285,13 +280,13 @@ def _likeliest(
     """The shapes to try first for an index, a table, the values that are put by an index, or a filter."""
     used = uses(oracle.op)
     few = [(*first[:dim], _FEW, *first[dim + 1 :]) for dim in reversed(range(len(first)))]
-    if value is torch.int64 and _mentions(oracle, _SCATTERING):
+    if value is torch.int64 and _calls(oracle, "scatter_add"):
         return [first, *rows]  # eager has no gradient for an index that is smaller than its source
     if value is torch.int64:
         return [(_FEW,), *few, *rows] if used.is_replacing else [*filter(None, rows), first[-2:-1]]
     if parameter.name in used.tables and not is_projecting(oracle):
         return [(_CLASSES, *first[-1:])]
-    if _mentions(oracle, _CONVOLVING) and not _BIAS.search(parameter.name):
+    if _calls(oracle, "conv1d") and not _BIAS.search(parameter.name):
         return [shape for size in first[1:] for shape in ((size, 1, _TAPS), (size, _TAPS))]
     return few if used.is_replacing else []
 

@@ -28,26 +28,26 @@ def moe_combine_kernel(
     y,
     gates,
     sum_y_times_gates,
-    INDEX_AND_GATES_DTYPE: tl.constexpr,
-    NEW_INDEX_AND_GATES_DTYPE: tl.constexpr,
+    PICKED_AND_GATES_DTYPE: tl.constexpr,
+    NEW_PICKED_AND_GATES_DTYPE: tl.constexpr,
     Y_DTYPE: tl.constexpr,
 ):
     places = load(places, at)
     gates = load(gates, at)
     y = load(y, at, (places,))
-    y_times_gates = (y.to(INDEX_AND_GATES_DTYPE) * gates).to(NEW_INDEX_AND_GATES_DTYPE)
+    y_times_gates = (y.to(PICKED_AND_GATES_DTYPE) * gates).to(NEW_PICKED_AND_GATES_DTYPE)
     sum_y_times_gates = reduced.sum(y_times_gates, sum_y_times_gates, at)
     return Values(out=casts.round_to(sum_y_times_gates, Y_DTYPE), sum_y_times_gates_terms=y_times_gates)
 
 
 @triton.jit
-def moe_combine_backward_kernel(at, places, y, gates, grad, INDEX_AND_GATES_DTYPE: tl.constexpr):
+def moe_combine_backward_kernel(at, places, y, gates, grad, PICKED_AND_GATES_DTYPE: tl.constexpr):
     places = load(places, at)
     gates = load(gates, at)
     grad = load(grad, at)
     y = load(y, at, (places,))
     grad_y = placed(grad * gates, (places,))
-    grad_gates = grad * y.to(INDEX_AND_GATES_DTYPE)
+    grad_gates = grad * y.to(PICKED_AND_GATES_DTYPE)
     return grad_y, grad_gates
 
 
@@ -59,18 +59,18 @@ def bind(y, places, gates, autocast):
     indexing.check_index(places)
     table_y = views.of(y, indexing.table(y, key, "wrapped", number=1))
     unsqueezed_gates = views.of(gates, views.unsqueeze(gates, -1))
-    index_and_gates = meta.promote(indexing.indexed(y, key), unsqueezed_gates)
-    index_and_gates_type = reductions.widened(index_and_gates)
-    sum_y_times_gates = reductions.over(index_and_gates_type, -2, number=1)
+    picked_and_gates = meta.promote(indexing.indexed(y, key), unsqueezed_gates)
+    picked_and_gates_type = reductions.widened(picked_and_gates)
+    sum_y_times_gates = reductions.over(picked_and_gates_type, -2, number=1)
     squeezed_sum_y_times_gates = views.of(sum_y_times_gates, reductions.squeezed(sum_y_times_gates, -2))
     out = meta.elementwise(meta.dtype_of(y), amp.to_float32(squeezed_sum_y_times_gates, "sum", autocast))
     inputs = {
         "places": Load(views.of(places, indexing.index(y, key, position=0))),
         "y": Load(table_y),
-        "gates": Load(unsqueezed_gates, index_and_gates),
+        "gates": Load(unsqueezed_gates, picked_and_gates),
         "sum_y_times_gates": Load(squeezed_sum_y_times_gates),
-        "INDEX_AND_GATES_DTYPE": index_and_gates,
-        "NEW_INDEX_AND_GATES_DTYPE": index_and_gates_type,
+        "PICKED_AND_GATES_DTYPE": picked_and_gates,
+        "NEW_PICKED_AND_GATES_DTYPE": picked_and_gates_type,
         "Y_DTYPE": meta.dtype_of(y),
     }
 
@@ -84,9 +84,9 @@ def bind(y, places, gates, autocast):
                 ),
             },
             [
-                Result(y, pieces=(table_y,), terms=(index_and_gates,)),
+                Result(y, pieces=(table_y,), terms=(picked_and_gates,)),
                 Result(places, has_values=False),
-                Result(gates, pieces=(unsqueezed_gates,), terms=(index_and_gates,)),
+                Result(gates, pieces=(unsqueezed_gates,), terms=(picked_and_gates,)),
             ],
         )
 
@@ -94,7 +94,7 @@ def bind(y, places, gates, autocast):
         moe_combine_kernel,
         inputs,
         [Result(out)],
-        statistics=[Result(sum_y_times_gates, terms=(index_and_gates,))],
+        statistics=[Result(sum_y_times_gates, terms=(picked_and_gates,))],
         backward=backward,
     )
 
@@ -116,7 +116,7 @@ _definition = Definition(
     reads_shapes=True,
     has_spaces=True,
 )
-_op = Op(_definition, module=__name__, digest=0xC04424F6)
+_op = Op(_definition, module=__name__, digest=0xEE6CA4A7)
 
 
 def call(y, places, gates, *, out=None):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -29,112 +31,123 @@ KEYS_AT_ONCE = 512  # that a program of `keyed` writes
 
 
 def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
-    shape, view = job.shape, job.view
-    own = strides.expanded(view.shape, view.strides, shape)
-    view = view._replace(
-        shape=tuple(n if step else 1 for n, step in zip(shape, own, strict=True)), strides=own
-    )
-    column_dims, entry_dims = _columns_and_entries(job, view)
-    output = memory.output(replace(job, view=subdimensions.table(view)))
-    table, picked = output.buffer.meta, len(output.buffer.meta.shape) - len(shape)
-    row_dims = [
-        dim for dim in strides.fastest_first(table.shape, table.strides) if dim - picked not in column_dims
-    ]
-    rows, columns, entries = (
-        math.prod(sizes[dim] for dim in dims)
-        for sizes, dims in ((table.shape, row_dims), (shape, column_dims), (shape, entry_dims))
-    )
-    key, inputs = Buffer(_key(view, table.shape, row_dims), None), memory.inputs(job.loads)
-
-    # The key comes first among the tensors, then the result, and then the inputs.
-    written = operands.strided(output.buffer, table.shape)
-    tensors = [operands.strided(each, shape) for each in (key, *inputs.values())]
-    tensors.insert(1, written._replace(strides=written.strides[picked:]))
-    row_sizes, (by_row,) = layout.merged_dims(table.shape, row_dims, [written])
-    entry_sizes, by_entry = layout.merged_dims(shape, entry_dims, tensors)
-    column_sizes, by_column = layout.merged_dims(shape, column_dims, tensors)
-    is_long = "i64" in (layout.index_type(shape, tensors), layout.index_type(table.shape, [written]))
-    index = "i64" if is_long else "i32"
-    widest = max(
-        each.itemsize for each, steps in zip(tensors, by_column, strict=True) if any(steps) or not column_dims
-    )
-    unit = layout.unit_of(layout.VECTOR_BYTES // widest, column_sizes[0]) if by_column[1][0] == 1 else 1
-
-    def access(tensor: Strided, leading: Ints, steps: Ints) -> Access:
-        tensor = tensor._replace(strides=leading + steps)
-        return Access(
-            layout.stride_slots(tensor, index), False, 1, layout.alignment(tensor, len(leading), unit)
-        )
-
-    key_access, _, *accesses = map(access, tensors, by_entry, by_column)
-    given = dict(zip(inputs, zip(inputs.values(), accesses, strict=True), strict=True))
-    of_index = of_terms = job.call.body, operands.body_arguments((job.call, given))
-    if SUMS in given:
-        copy = call_of(passes.copy, {"source": job.loads[SUMS]})
-        of_terms = copy.body, operands.body_arguments((copy, {"source": given[SUMS]}))
-    result = operands.output_operand(output, access(written, by_row, by_column[1]))
-
+    terms = _Terms(job, memory)
+    rows, columns, entries, grid = terms.rows, terms.columns, terms.entries, terms.grid()
     # With few entries and short rows, to visit every row would cost more than to fill the result with zeros.
     is_sparse = rows > 4 * entries and columns < WARP
-    zeroing = [pointwise.of_pass(f"{name}_zeros", passes.zeros, memory, table, {})] if is_sparse else []
+    zeroing = [pointwise.of_pass(f"{name}_zeros", passes.zeros, memory, terms.table, {})] if is_sparse else []
     keys, ordered = (memory.temporary(_key_dtype(rows), (entries,)) for _ in range(2))
     order = memory.temporary(torch.int64, (entries,))
-    bounds = memory.temporary(torch.int64 if is_long else torch.int32, (entries if is_sparse else rows + 1,))
+    bounds_dtype = torch.int64 if terms.index == "i64" else torch.int32
+    bounds = memory.temporary(bounds_dtype, (entries if is_sparse else rows + 1,))
     partials = memory.temporary(job.accumulator, (entries // CHUNK, columns))
     in_order = scattered.Sorted(
         _pointer(ordered), _pointer(order), _pointer(bounds), _pointer(partials), is_sparse
     )
 
-    # With several loads for each term, a thread has registers for only a few terms.
-    is_light = sum(any(steps) for steps in by_column[2:]) <= 2
-    at_once = 2 if not is_light or entries <= 2 * rows else 16 if entries > 4 * CHUNK * rows else 4
-    area = (
-        WARPS * WARP * unit * (2 if is_light and at_once == 2 and columns >= 2 * WARPS * WARP * unit else 1)
-    )
-    tile_columns = min(power_of_two(columns), area if by_column[1][0] == 1 else WARPS)
-    steering = {key for value in job.values for key in dependencies.of(job.call)[value].steering}
-    grid = scattered.Scattered(
-        entries=Size(index, entries),
-        columns=Size(index, columns),
-        entry_divisors=tuple(layout.divisor(size, index) for size in entry_sizes[:-1]),
-        column_divisors=tuple(layout.divisor(size, index) for size in column_sizes[:-1]),
-        POSITIONS=(0,) if SUMS in given else job.values,
-        DTYPE=operands.triton_dtype(job.accumulator),
-        ROWS=area // tile_columns,
-        COLUMNS=tile_columns,
-        UNIT=unit,
-        AT_ONCE=at_once,
-        CHUNK=CHUNK,
-        CHECKS=any(any(steps) for key, steps in zip(inputs, by_column[2:], strict=True) if key in steering),
-    )
-
-    def launch(schedule: object, count: int, grid: scattered.Scattered, *own: object) -> Launch:
+    def launch(schedule: Any, count: int, grid: scattered.Scattered, *own: object) -> Launch:
         programs = max(1, -(-count // grid.ROWS)) * -(-grid.columns.value // grid.COLUMNS)
-        label = f"{name}_{schedule.__name__}"  # type: ignore[attr-defined]
-        body = of_index if schedule is scattered.keyed else of_terms
-        return Launch(label, schedule, (*body, *own, grid), WARPS, programs)
+        body = terms.body(of_index=schedule is scattered.keyed)
+        return Launch(f"{name}_{schedule.__name__}", schedule, (*body, *own, grid), WARPS, programs)
 
     first_column = grid._replace(
-        columns=Size(index, 1), ROWS=KEYS_AT_ONCE, COLUMNS=1, UNIT=1, POSITIONS=job.values
+        columns=Size(terms.index, 1), ROWS=KEYS_AT_ONCE, COLUMNS=1, UNIT=1, POSITIONS=job.values
     )
-    row_divisors = tuple(layout.divisor(size, index) for size in row_sizes[:-1])
+    result = terms.result, Size(terms.index, rows), terms.divisors(terms.row_sizes)
     return [
         *zeroing,
-        launch(
-            scattered.keyed, entries, first_column, operands.position_operand(key, key_access), _pointer(keys)
-        ),
+        launch(scattered.keyed, entries, first_column, terms.key, _pointer(keys)),
         TorchCall(partial(_sort, is_sparse), tuple(each.name for each in (keys, ordered, order, bounds))),
-        launch(scattered.chunked, entries // CHUNK, grid._replace(AT_ONCE=4 if is_light else 2), in_order),
         launch(
-            scattered.scattered,
-            entries if is_sparse else rows,
-            grid,
-            in_order,
-            result,
-            Size(index, rows),
-            row_divisors,
+            scattered.chunked, entries // CHUNK, grid._replace(AT_ONCE=4 if terms.is_light else 2), in_order
         ),
+        launch(scattered.scattered, entries if is_sparse else rows, grid, in_order, *result),
     ]
+
+
+class _Terms:
+    """A job's tensors. Its terms have entries and columns, and its result has rows and the same columns."""
+
+    def __init__(self, job: Job, memory: Memory) -> None:
+        self._job, shape = job, job.shape
+        own = strides.expanded(job.view.shape, job.view.strides, shape)
+        view = job.view._replace(
+            shape=tuple(n if s else 1 for n, s in zip(shape, own, strict=True)), strides=own
+        )
+        column_dims, entry_dims = _columns_and_entries(job, view)
+        output = memory.output(replace(job, view=subdimensions.table(view)))
+        table = self.table = output.buffer.meta
+        picked = len(table.shape) - len(shape)
+        row_dims = [
+            d for d in strides.fastest_first(table.shape, table.strides) if d - picked not in column_dims
+        ]
+        key, inputs = Buffer(_key(view, table.shape, row_dims), None), memory.inputs(job.loads)
+
+        # The key comes first among the tensors, then the result, and then the inputs.
+        written = operands.strided(output.buffer, table.shape)
+        tensors = [operands.strided(each, shape) for each in (key, *inputs.values())]
+        tensors.insert(1, written._replace(strides=written.strides[picked:]))
+        self.row_sizes, (by_row,) = layout.merged_dims(table.shape, row_dims, [written])
+        self._entry_sizes, by_entry = layout.merged_dims(shape, entry_dims, tensors)
+        self._column_sizes, by_column = layout.merged_dims(shape, column_dims, tensors)
+        self.rows, self.entries, self.columns = map(
+            math.prod, (self.row_sizes, self._entry_sizes, self._column_sizes)
+        )
+        is_long = "i64" in (layout.index_type(shape, tensors), layout.index_type(table.shape, [written]))
+        self.index = "i64" if is_long else "i32"
+        widest = max(
+            t.itemsize for t, steps in zip(tensors, by_column, strict=True) if any(steps) or not column_dims
+        )
+        self._is_dense = by_column[1][0] == 1  # whether the result's columns are next to each other
+        self._unit = (
+            layout.unit_of(layout.VECTOR_BYTES // widest, self._column_sizes[0]) if self._is_dense else 1
+        )
+        self._varying = [name for name, steps in zip(inputs, by_column[2:], strict=True) if any(steps)]
+        # With several loads for each term, a thread has registers for only a few terms.
+        self.is_light = len(self._varying) <= 2
+
+        key_access, _, *accesses = map(self._access, tensors, by_entry, by_column)
+        self._given = dict(zip(inputs, zip(inputs.values(), accesses, strict=True), strict=True))
+        self.key = operands.position_operand(key, key_access)
+        self.result = operands.output_operand(output, self._access(written, by_row, by_column[1]))
+
+    def body(self, of_index: bool) -> tuple[Any, Any]:
+        """The body that gives the entries' index, or else their terms, and the arguments of that body."""
+        call, given = self._job.call, self._given
+        if SUMS in given and not of_index:
+            call, given = call_of(passes.copy, {"source": self._job.loads[SUMS]}), {"source": given[SUMS]}
+        return call.body, operands.body_arguments((call, given))
+
+    def grid(self) -> scattered.Scattered:
+        job, area = self._job, WARPS * WARP * self._unit
+        if not self.is_light or self.entries <= 2 * self.rows:
+            at_once, area = 2, area * (2 if self.is_light and self.columns >= 2 * area else 1)
+        else:
+            at_once = 16 if self.entries > 4 * CHUNK * self.rows else 4
+        columns = min(power_of_two(self.columns), area if self._is_dense else WARPS)
+        steering = {name for value in job.values for name in dependencies.of(job.call)[value].steering}
+        return scattered.Scattered(
+            entries=Size(self.index, self.entries),
+            columns=Size(self.index, self.columns),
+            entry_divisors=self.divisors(self._entry_sizes),
+            column_divisors=self.divisors(self._column_sizes),
+            POSITIONS=(0,) if SUMS in self._given else job.values,
+            DTYPE=operands.triton_dtype(job.accumulator),
+            ROWS=area // columns,
+            COLUMNS=columns,
+            UNIT=self._unit,
+            AT_ONCE=at_once,
+            CHUNK=CHUNK,
+            CHECKS=not steering.isdisjoint(self._varying),
+        )
+
+    def divisors(self, sizes: Sequence[int]) -> tuple[Any, ...]:
+        return tuple(layout.divisor(size, self.index) for size in sizes[:-1])
+
+    def _access(self, tensor: Strided, leading: Ints, steps: Ints) -> Access:
+        tensor = tensor._replace(strides=leading + steps)
+        align = layout.alignment(tensor, len(leading), self._unit)
+        return Access(layout.stride_slots(tensor, self.index), False, 1, align)
 
 
 def _columns_and_entries(job: Job, view: Meta) -> tuple[list[int], list[int]]:
