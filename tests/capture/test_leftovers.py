@@ -375,6 +375,12 @@ def test_the_two_zeros_are_not_merged(is_trained):
     torch.testing.assert_close(got, function(x.detach()))
 
 
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_two_equal_results_do_not_share_memory(is_trained):
+    a, b = compiled(lambda x: (x.sort().values, x.sort().values))(randn(4).requires_grad_(is_trained))
+    assert torch.equal(a, b) and a.data_ptr() != b.data_ptr()
+
+
 def test_a_result_can_be_changed_in_place():
     x, w = randn(2, 3, 4).requires_grad_(), randn(4, 4)
     for function in (lambda x: x @ w, lambda x: ((x.view(6, 4) @ w).view(2, 3, 4) + 1).tril()):

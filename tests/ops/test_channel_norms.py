@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from conftest import DEVICE, ROOT, randn
 from support.ahead_of_time import access_widths, compiled, launches_of
-from support.formulas import Formula, specs
+from support.formulas import Formula, assert_like_eager, specs
 from torch.testing import assert_close
 
 NAMES = ["batch_norm", "instance_norm"]
@@ -267,3 +267,9 @@ def test_the_gradient_of_a_residual_is_read_again_if_it_is_exact(package_of, dty
     last = [compiled(ops, partial(gradient_of_x, True, is_wanted))[-1] for is_wanted in (True, False)]
     with_y, without = (sum(access_widths(kernel, "ld")) for kernel in last)
     assert (with_y < without) == is_reread
+
+
+@pytest.mark.parametrize("text", ["(x * (x * y).mean(0) + z).relu()", "(x - y.mean(0) + z).clamp(0, 1) + y"])
+def test_a_launch_that_rereads_for_only_some_of_its_gradients(package_of, text):
+    formula = Formula(text, x=(3000, 4), y=(3000, 4), z=(3000, 4))
+    assert_like_eager(package_of(specs({"f": formula})).ops.f, formula, formula.tensors())

@@ -1,7 +1,14 @@
 """Views that no strides can follow, and views of a cat. Each takes a launch more, and none raises."""
 
 import pytest
-from support.formulas import Formula, Index, assert_all_forms, assert_halves_are_close, specs
+from support.formulas import (
+    Formula,
+    Index,
+    assert_all_forms,
+    assert_halves_are_close,
+    assert_like_eager,
+    specs,
+)
 
 BLOCKS = "r = (y * 2).repeat_interleave(4)"
 FORMULAS = {
@@ -63,6 +70,12 @@ FORMULAS = {
     "long_chain": Formula(
         "h = x * 2; " + "".join(f"h[{k + 1}:] += h[{k}:-1] * 0.5; " for k in range(9)) + "h", x=(11, 2)
     ),
+    "nothing_assigned": Formula(
+        "h = x * 2; h[1:2] = 0; v = y * torch.arange(y.shape[-1], device=y.device);"
+        " (h * v).unflatten(1, (2, -1)) * v, v * 3",
+        x=(1, 2),
+        y=(1, 2),
+    ),
     "also_whole": Formula("x.softmax(1).t().reshape(2, 3) + x", x=(2, 3)),
     "ends": Formula("h = x.clone(); h[0] = y; h[-1] = y * y; h.sum(0), h[1:-1] * 2", x=(4, 3), y=(3,)),
 }
@@ -83,3 +96,20 @@ def test_formula_is_like_eager(mine, name):
 )
 def test_halves_are_rounded_once(mine, name):
     assert_halves_are_close(mine, name, FORMULAS[name])
+
+
+UNEVEN = {
+    "softmax": "torch.cat([x, y]).softmax(0)",
+    "largest": "h = torch.cat([x, y]); h - h.amax(0)",
+    "assigned": "h = z * 2; h[: x.shape[0]] = x; h - h.mean(0)",
+    "gradient": "(z - z.mean(0) + torch.cat([x, y])).relu()",
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_a_reduction_across_a_tiny_part_and_a_large_one(package_of, name):
+    """The large part is split over programs, and so is finished after the tiny part has been planned."""
+    ops = package_of(specs({"f": Formula(UNEVEN[name], x=(), y=(), z=())})).ops
+    for rows in (2, 2999):
+        formula = Formula(UNEVEN[name], x=(rows, 4), y=(3000 - rows, 4), z=(3000, 4))
+        assert_like_eager(ops.f, formula, formula.tensors())

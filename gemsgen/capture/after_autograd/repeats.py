@@ -16,8 +16,11 @@ _KEY = "gemsgen_position"  # a keyword that makes a call differ from all others
 
 
 def merged(graph: Graph) -> Graph:
+    """A call whose memory the graph returns is left alone, so that two results never come to share it."""
+    returned = examples.storages(list(map(examples.of, graph.output_node().all_input_nodes)))
     for index, node in enumerate(graph.nodes):
-        if node.op == "call_function" and not _can_merge(node):
+        is_returned = not returned.isdisjoint(examples.storages(examples.of(node)))
+        if node.op == "call_function" and (is_returned or not _can_merge(node)):
             node.update_kwarg(_KEY, index)
     graph = fx_graph_cse(graph)
     for node in graph.nodes:
@@ -27,10 +30,7 @@ def merged(graph: Graph) -> Graph:
 
 
 def _can_merge(node: Node) -> bool:
-    """Torch's pass knows only some of the ops that draw random numbers, and takes -0.0 for 0.0.
-
-    An op from outside ATen may draw them too. Nor may two results of the graph come to share its memory.
-    """
+    """Torch's pass knows only some of the ops that draw random numbers, and takes -0.0 for 0.0."""
     if not isinstance(op := node.target, OpOverload):
         return op is operator.getitem or not examples.has_tensors(node)
     numbers = (

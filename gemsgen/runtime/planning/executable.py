@@ -5,6 +5,7 @@ A step does its work through `Frame.perform`. So the same steps either run a cal
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -203,4 +204,7 @@ def _start(launcher: Launcher, frame: Frame) -> None:
 
 
 def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    """For the interpreter. Its floats start as NaNs, so that an element which no kernel writes shows."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    ctypes.memset(tensor.data_ptr(), 255, tensor.untyped_storage().nbytes())
+    return tensor

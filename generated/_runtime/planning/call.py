@@ -165,6 +165,11 @@ class Call(NamedTuple):
         """The tensors that the call returns: those of `wanted`, and `saved` from -1 down."""
         return self.wanted() | {~index: statistic for index, statistic in enumerate(self.saved)}
 
+    def load(self, name: str) -> Load:
+        """How a launch converts the tensor that it reads for this input."""
+        given = self.inputs[name]
+        return given if type(given) is Load else Load(given.incoming)
+
     def tensors(self) -> dict[str, Meta]:
         """The tensors that the body loads, by the names of its parameters."""
         loads = ((name, each.source) for name, each in self.inputs.items() if type(each) is Load)

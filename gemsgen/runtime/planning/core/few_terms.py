@@ -60,7 +60,7 @@ def _summed(job: Job) -> Job:
 
 def _by_tap(job: Job) -> list[Job]:
     """Cuts a long sum for each tap, as the gradient of a weight is, so that the taps share their loads."""
-    for position in (each for each in job.loads.values() if each.origin is POSITIONS):
+    for position in (each for each in job.tensors if each.origin is POSITIONS):
         dims = job.moving_dims(position)
         kept = [dim for dim in dims if dim not in job.reduced_dims]
         is_table = any(each.selection.picked for each in job.loads.values())

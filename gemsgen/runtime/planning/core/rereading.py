@@ -17,7 +17,8 @@ def after(written: Job, pending: Sequence[Job], memory: Memory) -> list[Job]:
     is_final = written.target not in memory.overlaps and all(job.target != written.target for job in pending)
     if not (is_final and (name := _parameter_for(written))):
         return list(pending)
-    call = written.call._replace(inputs={**written.call.inputs, name: Load(written.view)})
+    loading = written.call._replace(inputs={**written.call.inputs, name: Load(written.view)})
+    call = written.call._replace()  # so that no other job shares a run of the body with those that reread
 
     def can_reread(job: Job) -> bool:
         has_its_loads = all(job.loads.get(key) == each for key, each in written.loads.items())
@@ -25,7 +26,7 @@ def after(written: Job, pending: Sequence[Job], memory: Memory) -> list[Job]:
         return has_its_loads and is_alike and job.call is written.call
 
     def rereading(job: Job) -> Job:
-        spared = _names(job, job.call) - _names(job, call)
+        spared = _names(job, job.call) - _names(job, loading)
         loads = {key: each for key, each in job.loads.items() if key not in spared}
         return replace(job, call=call, loads=loads | {name: written.view}) if spared else job
 

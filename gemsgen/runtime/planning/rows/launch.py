@@ -33,7 +33,9 @@ class _Planner:
         self._space_of = {job: self._space_for(job) for job in group.members}
         self._totals = self._with_duty(Duty.TOTAL)
         # The jobs of each statistic in registers. A result that is reduced along the rows is held there too.
-        self._held = [[job for job in group.members if job.target == name] for name in group.held]
+        # The first job writes the terms of all, so it has to be the one that writes to the statistic itself.
+        by_overlap = sorted(group.members, key=lambda job: job.overlaps)
+        self._held = [[job for job in by_overlap if job.target == name] for name in group.held]
         self._held += [[job] for job in self._with_duty(Duty.REDUCE) if job.target not in group.held]
         stored = {*memory.stored, *(tensor.name for job in others for tensor in job.loads.values())}
         for space in self._spaces:

@@ -127,7 +127,7 @@ def position_operand(buffer: Buffer, access: layout.Access) -> Operand:
 
 
 def input_operand(call: Call, name: str, buffer: Buffer, access: layout.Access) -> Operand:
-    load = call.inputs[name]
+    load = call.load(name)
     return _operand(buffer, access, _loaded_as(load), name)._replace(halves=_halves(load))
 
 
@@ -153,7 +153,7 @@ def body_arguments(*calls: tuple[Call, Mapping[str, Source]]) -> tuple[Any, ...]
         if name not in read:
             return position(parameter_of(name), _argument(call, name, None))
         operand = _argument(call, name, read[name])._replace(windows=windows)
-        return position((read[name], call.inputs[name].conversions, windows), operand)
+        return position((read[name], call.load(name).conversions, windows), operand)
 
     def of_addends(call: Call, read: Mapping[str, Source], name: str, windows: int) -> tuple[int, ...]:
         names = [name, name + ADDEND] if name + ADDEND in read else [name]
@@ -189,10 +189,11 @@ def _argument(call: Call, name: str, read: Source | None) -> Any:
     given = call.inputs[name]
     if isinstance(read, tuple):
         return input_operand(call, name, *read)
-    if type(given) is Load:
-        number = _number(name, meta.exact_dtype(given.source)) if read is None else 0
-        operand = Operand(number, (), 0, False, 1, 1, False, False, triton_dtype(_loaded_as(given)), False)
-        return operand._replace(halves=_halves(given)) if read is None else operand._replace(held=read)
+    if type(given) is Load or read is not None:
+        load = call.load(name)
+        number = _number(name, meta.exact_dtype(load.source)) if read is None else 0
+        operand = Operand(number, (), 0, False, 1, 1, False, False, triton_dtype(_loaded_as(load)), False)
+        return operand._replace(halves=_halves(load)) if read is None else operand._replace(held=read)
     if type(given) is Scalar:
         number = _number(name, given.dtype)
         return Number(f"*{number.type}", name) if type(given.value) is Unknown else number

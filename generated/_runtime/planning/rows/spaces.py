@@ -179,7 +179,7 @@ class SpacePlan:
                 ):
                     given[name] = (buffer := self.memory.input(tensor)), accesses[buffer]
                 else:
-                    key = (buffer := self.memory.input(tensor)), call.inputs[name].conversions
+                    key = (buffer := self.memory.input(tensor)), call.load(name).conversions
                     steady.setdefault(key, operands.input_operand(call, name, buffer, accesses[buffer]))
                     given[name] = len(setting.statistics) + list(steady).index(key)
             runs.append((call, given))
