@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from conftest import randn, rendered
+from support.formulas import Formula, assert_all_forms, specs
 
 from gemsgen.package import build
 
@@ -68,6 +69,12 @@ def test_a_module_has_only_the_functions_that_are_used(package_of):
     got = torch.func.vmap(torch.func.grad(lambda each: package_of(spec).ops.f(each).sin().sum()))(x)
     (wanted,) = torch.autograd.grad(torch.nn.functional.rms_norm(x, (40,), eps=0).sin().sum(), x)
     torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("text", ["x / x.mean() + y", "(x * y).sum(-1, keepdim=True) * y + y.sum()"])
+def test_vmap_needs_no_module_that_only_views_bring(package_of, text):
+    formula = Formula(text, x=(3, 4, 5), y=(5,))
+    assert_all_forms(package_of(specs({"f": formula})).ops, "f", formula)
 
 
 def test_a_pull_request_folds_the_runtime_away_and_not_the_kernels(tmp_path):

@@ -63,7 +63,7 @@ def _unrounded(half: Meta, memory: Memory) -> Meta:
 
 def _in_steps(found: list[Job], memory: Memory) -> list[Job]:
     """Splits the jobs that are quicker in two steps."""
-    if any(job.view.selection.steps for job in found if job.target in memory.statistics):
+    if _have_two_views([job for job in found if job.target in memory.statistics]):
         from . import parts
 
         found = parts.with_split_statistics(found, memory)
@@ -158,8 +158,7 @@ def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory, picks: bool
 
 def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory, picks: bool) -> list[Job]:
     """Joins and recuts the jobs, until each of their tensors has one stride for each dimension."""
-    have_two_views = len({(j.target, j.view.selection.steps) for j in found}) > len({j.target for j in found})
-    if not (have_two_views or _have_subdimensions(found) or picks):
+    if not (_have_two_views(found) or _have_subdimensions(found) or picks):
         return _in_runs(found, memory)
     from . import copies, views
 
@@ -194,8 +193,8 @@ def _of_target(found: Sequence[Job], target: Meta, call: Call, picks: bool) -> l
         from . import padding
 
         own = [part for job in given for part in padding.without_sorting(job, is_alone=not given[1:])]
-    has_views = own[1:] and any(job.view.selection.steps for job in given) and not call.projections()
-    if has_views and (own != given or any(job.overlaps for job in _marked(own))):
+    have_overlap = _have_two_views(own) and any(job.overlaps for job in _marked(own))
+    if own[1:] and (own != given or have_overlap) and not call.projections():
         from . import windows
 
         own = windows.gathered(own, target)
@@ -219,6 +218,11 @@ def _without_idle_picks(view: Meta) -> Meta:
     is_idle = not any(stride for each in picked for _, stride in each.dimension.parts)
     is_inside = all(each.boundary in ("replicate", "reflect", "circular") for each in picked)
     return view.selecting(picked=()) if picked and is_idle and is_inside else view
+
+
+def _have_two_views(found: Sequence[Job]) -> bool:
+    """Whether a target is written through different views. Under `vmap` any target can have one view."""
+    return len({(job.target, job.view.selection.steps) for job in found}) > len({job.target for job in found})
 
 
 def _have_subdimensions(found: Sequence[Job]) -> bool:
