@@ -163,7 +163,8 @@ class Residual(nn.Module):
 @pytest.mark.parametrize("rows", [(3, 3), (300, 290, 310)], ids=["rows", "summed"])
 def test_a_blocks_backward_pass_adds_up_its_two_gradients(rows):
     model = Residual()
-    calls_left(model, rows)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # which would magnify a last bit
+        calls_left(model, rows)
     fast, x = compiled(model), image(rows[0])
     counts = profiled(lambda: fast(x).sum().backward() or model.zero_grad())
     assert counts["add"] + counts["add_"] == 0

@@ -53,6 +53,7 @@ def test_a_schedule_comes_only_with_an_op_that_needs_it(spec, path, tmp_path):
     assert f"_runtime/{path}" not in rendered('[f]\nformula = "x + y"')
     files = rendered(f"[f]\n{spec}")
     assert f"_runtime/{path}" in files
+    pytest.importorskip("ruff")
     build.write(files, tmp_path / "package")
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", tmp_path / "package"]
     run = subprocess.run(command, capture_output=True, text=True)  # no name is undefined or unused

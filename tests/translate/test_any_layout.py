@@ -102,6 +102,7 @@ UNEVEN = {
     "softmax": "torch.cat([x, y]).softmax(0)",
     "largest": "h = torch.cat([x, y]); h - h.amax(0)",
     "assigned": "h = z * 2; h[: x.shape[0]] = x; h - h.mean(0)",
+    "saved_in_parts": "F.pad(torch.cat([z, z[:, :2]], 1).softmax(0), (0, 1))",
     "gradient": "(z - z.mean(0) + torch.cat([x, y])).relu()",
 }
 

@@ -80,10 +80,10 @@ class _Scheduler:
         # A result may overwrite an argument, so the result then waits until no statistic reads the argument.
         together = _sharing(first, urgent if urgent and self._overwrites else ready)
         self._pending = [job for job in self._pending if job not in together]
-        place, together = together.index(first), runs.in_one_call(together)
         if first.terms is None:
             self._launches += pointwise.by_shape(self._name, together, memory)
         else:
+            place, together = together.index(first), runs.in_one_call(together)
             self._reduce(together[place], together)
 
     def _took_rows(self, first: Job) -> bool:

@@ -12,7 +12,7 @@ from ...shapes import strides
 from ...shapes.meta import Meta
 from ...shapes.strides import Ints
 from ..call import Call
-from ..core import jobs, operands
+from ..core import jobs, operands, runs
 from ..core.jobs import Job, Loads
 from ..core.memory import Memory
 from ..core.operands import Buffer, Output
@@ -37,13 +37,13 @@ def planned(
 
 
 def by_shape(name: str, pending: Sequence[Job], memory: Memory) -> Iterator[Launch]:
-    """The launches for jobs of one call. Jobs share a launch if they broadcast to the largest shape."""
+    """The launches for jobs of one body. Jobs share a launch if they broadcast to the largest shape."""
     while pending:
         largest = max((job.shape for job in pending), key=lambda shape: (math.prod(shape), len(shape)))
-        together = [job for job in pending if strides.broadcasts(job.shape, largest)]
+        together = runs.in_one_call([job for job in pending if strides.broadcasts(job.shape, largest)])
         inputs = memory.inputs(jobs.loads_of(together))
         yield planned(name, together[0].call, largest, inputs, list(map(memory.output, together)))
-        pending = [job for job in pending if job not in together]
+        pending = [job for job in pending if not strides.broadcasts(job.shape, largest)]
 
 
 def of_pass(name: str, body: Any, memory: Memory, target: Meta, loads: Loads, **constants: Any) -> Launch:
