@@ -196,6 +196,12 @@ class Partition:
             return "the indices or the mask between them are smaller than the data"
         if steps.effects[node].has_few_products and steps.name_of(node) == "linear":
             return "a linear would compute the value between them again for each row of its weight"
+        if (
+            steps.name_of(node) == "roll"
+            and examples.needs_gradient(node)
+            and trial.reduces(spelled(earlier))
+        ):
+            return "the gradient of a reduction before a roll would take a launch for each part of the roll"
         if _is_short_sum(producer):
             return "the value between them is a sum of a few large tensors, which an op would keep in float32"
         if _is_full(both):

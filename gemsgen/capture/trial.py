@@ -32,12 +32,7 @@ _compiled: dict[str, tuple[Any, Program, tuple[int, ...]] | str] = {}
 
 def check(region: Region, spelling: Spelling) -> None:
     """Raises a `Mistake` that says why the op cannot take the region's place."""
-    if spelling.key not in _compiled:
-        try:
-            _compiled[spelling.key] = (*_bind_of(spelling), spelling.order)
-        except SpecError as error:
-            _compiled[spelling.key] = error.reason.removeprefix("trial.formula: ")
-    if isinstance(found := _compiled[spelling.key], str):
+    if isinstance(found := _compiled_once(spelling), str):
         raise Mistake(found)
     bind, program, order = found
     arguments = arranged(spelling, order)
@@ -56,10 +51,24 @@ def check(region: Region, spelling: Spelling) -> None:
         _compare(got, _described(node, ""))
 
 
+def reduces(spelling: Spelling) -> bool:
+    found = _compiled_once(spelling)
+    return not isinstance(found, str) and found[1].forward.reduces
+
+
 def arranged(spelling: Spelling, order: tuple[int, ...]) -> list[Any]:
     """A region's arguments, in the order of the parameters of an equal formula whose own `order` is this."""
     by_position = dict(zip(order, (spelling.arguments[index] for index in spelling.order), strict=True))
     return [by_position[position] for position in sorted(by_position)]
+
+
+def _compiled_once(spelling: Spelling) -> tuple[Any, Program, tuple[int, ...]] | str:
+    if spelling.key not in _compiled:
+        try:
+            _compiled[spelling.key] = (*_bind_of(spelling), spelling.order)
+        except SpecError as error:
+            _compiled[spelling.key] = error.reason.removeprefix("trial.formula: ")
+    return _compiled[spelling.key]
 
 
 def _bind_of(spelling: Spelling) -> tuple[Any, Program]:

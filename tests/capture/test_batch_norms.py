@@ -162,9 +162,9 @@ class Residual(nn.Module):
 
 @pytest.mark.parametrize("rows", [(3, 3), (300, 290, 310)], ids=["rows", "summed"])
 def test_a_blocks_backward_pass_adds_up_its_two_gradients(rows):
-    model = Residual()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # which would magnify a last bit
-        calls_left(model, rows)
-    fast, x = compiled(model), image(rows[0])
+    model = Residual().to(DEVICE, torch.float64)  # in float32, eager's sums are 1e-2 from the true ones
+    fast, eager = compiled(model), copy.deepcopy(model)
+    for x in (image(count).double() for count in rows):
+        assert_close(step(model, fast, x), step(eager, eager, x))
     counts = profiled(lambda: fast(x).sum().backward() or model.zero_grad())
     assert counts["add"] + counts["add_"] == 0

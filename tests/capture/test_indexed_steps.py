@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from conftest import DEVICE, randn
 from support.compiled import Recorded, assert_near, calls_left, compiled, profiled, strict  # noqa: F401
 
+import gemsgen
+
 
 def routed(logits):
     weights, experts = logits.softmax(-1).topk(2)
@@ -98,6 +100,14 @@ def test_linears_of_one_input_and_one_shape_share_a_launch(heads, launches):
     tensors, fast = [randn(1, 64), *(randn(16 * n, 64) / 8 for n in heads)], compiled(projected)
     torch.testing.assert_close(fast(*tensors), projected(*tensors))
     assert sum(n for name, n in profiled(lambda: fast(*tensors)).items() if "gemsgen::" in name) == launches
+
+
+def test_a_roll_does_not_join_the_norm_before_it():
+    def shifted(x):
+        return F.layer_norm(x * 2, (8,)).roll((-1, -1), (1, 2)).tanh()
+
+    assert {"layer_norm", "roll"}.isdisjoint(calls_left(shifted, randn(2, 4, 4, 8)))
+    assert sum("gradient" not in each.name for each in gemsgen.report().regions) == 2
 
 
 def test_a_linear_that_is_trained_stays_a_matmul():
