@@ -115,6 +115,13 @@ def have_same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     return are_equal(a.shape, b.shape) and all(size == 1 or m == n for size, m, n in triples)
 
 
+def are_alike(a: Any, b: Any) -> bool:
+    """Whether two values are tensors that a kernel can take, with one dtype, one device and one layout."""
+    if not (torch.is_tensor(a) and torch.is_tensor(b)) or why_no_kernel([a, b]):
+        return False
+    return (a.dtype, a.device) == (b.dtype, b.device) and have_same_layout(a, b)
+
+
 def is_dense(tensor: torch.Tensor, order: tuple[int, ...] | None = None) -> bool:
     """Whether the tensor has no gaps and no overlaps, with its dimensions in this `order` if one is given."""
     shape, strides, expected = seen(tensor.shape), seen(tensor.stride()), 1

@@ -148,18 +148,14 @@ class Partition:
     def _join_linears(self, nodes: Sequence[Node]) -> None:
         """Linears of one input share a launch if their weights have one shape, as for keys and values."""
         steps, firsts = self.steps, dict[object, Node]()
-        for node in filter(self._regions.__contains__, nodes):
-            if steps.effects[node].has_few_products and steps.name_of(node) == "linear":
-                input, weight = steps.calls[node].args[:2]
-                first = firsts.setdefault(
-                    (input, examples.looks(examples.of(weight)), steps.stretch[node]), node
-                )
-                if self._regions[first] is not self._regions[node]:
-                    both = Region(steps, [*self._regions[first].computing, *self._regions[node].computing])
-                    if not (
-                        _is_full(both) or both.draws[1:] or self._is_circular(both) or self._failure(both)
-                    ):
-                        self._regions.update(dict.fromkeys(both.computing, both))
+        for node in filter(steps.is_small_linear, filter(self._regions.__contains__, nodes)):
+            input, weight = steps.calls[node].args[:2]
+            first = firsts.setdefault((input, examples.looks(examples.of(weight)), steps.stretch[node]), node)
+            if self._regions[first] is self._regions[node]:
+                continue
+            both = Region(steps, [*self._regions[first].computing, *self._regions[node].computing])
+            if not (_is_full(both) or both.draws[1:] or self._is_circular(both) or self._failure(both)):
+                self._regions.update(dict.fromkeys(both.computing, both))
 
     def _absorb(self, product: Node) -> None:
         """Joins a matmul and all the regions that read its many elements, if an op can do that in blocks."""
@@ -194,7 +190,7 @@ class Partition:
             map(examples.element_count, both.inputs)
         ):
             return "the indices or the mask between them are smaller than the data"
-        if steps.effects[node].has_few_products and steps.name_of(node) == "linear":
+        if steps.is_small_linear(node):
             return "a linear would compute the value between them again for each row of its weight"
         if (
             steps.name_of(node) == "roll"

@@ -164,7 +164,7 @@ class _Writer:
                 return a
             case "method", [a, *rest]:
                 return ast.Call(ast.Attribute(a, call.name), rest, keywords)
-        if call.name == "linear" and self._region.steps.effects[node].has_few_products:
+        if self._region.steps.is_small_linear(node):
             return few_products.as_sums(examples.of(node), *args, *(each.value for each in keywords))
         if call.name == "group_norm" and call.namespace == "F" and _is_only_channels_last(given[0]):
             value = ast.Call(_parsed("prims.group_norm_by_channel"), args, keywords)

@@ -64,6 +64,10 @@ class Steps:
         """The facts about the same graph, after it has been changed."""
         return Steps(self.graph, next(iter(self.autocast.values())), self.devices)
 
+    def is_small_linear(self, node: Node) -> bool:
+        """Whether the step is a linear with so few products that a formula spells it as sums."""
+        return self.name_of(node) == "linear" and self.effects[node].has_few_products
+
     def name_of(self, node: Node) -> str:
         is_named = node in self.calls and not inspect.isfunction(node.target)
         return self.calls[node].name if is_named else getattr(node.target, "__name__", "").partition(".")[0]

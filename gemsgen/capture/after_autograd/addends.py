@@ -31,10 +31,4 @@ def _can_be_freed(node: Node) -> bool:
 
 def _has_plain_addends(total: Node) -> bool:
     result, addends = examples.of(total), list(map(examples.of, total.all_input_nodes))
-    return len(addends) == 2 and all(
-        torch.is_tensor(each)
-        and not examples.why_no_kernel(each)
-        and (each.dtype, each.device) == (result.dtype, result.device)
-        and examples.have_same_layout(each, result)
-        for each in addends
-    )
+    return len(addends) == 2 and all(examples.are_alike(each, result) for each in addends)

@@ -31,7 +31,7 @@ def reuse_memory(graph: Graph) -> None:
 
     def can_overwrite(node: Node, old: Any, new: Node) -> bool:
         """Whether `node` can write the value `new` over its input `old`."""
-        if not isinstance(old, Node) or not _are_alike(examples.of(old), examples.of(new)):
+        if not isinstance(old, Node) or not _has_room_for(examples.of(old), examples.of(new)):
             return False
         owner, own = owner_of[old], readers[owner_of[old]]
         sharing = [each for each in _leaves(node) if owner_of[each] is owner]
@@ -121,11 +121,12 @@ _OWN_FORMS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _are_alike(old: Any, new: Any) -> bool:
-    if not (torch.is_tensor(old) and torch.is_tensor(new)) or examples.why_no_kernel([old, new]):
-        return False
-    is_alike = (old.dtype, old.device) == (new.dtype, new.device) and examples.have_same_layout(old, new)
-    return is_alike and examples.is_dense(old) and examples.are_equal(old.storage_offset(), 0)
+def _has_room_for(old: Any, new: Any) -> bool:
+    return (
+        examples.are_alike(old, new)
+        and examples.is_dense(old)
+        and examples.are_equal(old.storage_offset(), 0)
+    )
 
 
 def _leaves(node: Node) -> list[Node]:

@@ -87,10 +87,8 @@ def share_updates(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = node.all_input_nodes[0], node.all_input_nodes[-1]
         old, new = examples.of(target), examples.of(source)
-        if target.op == "placeholder" and is_last(node) and not examples.why_no_kernel([old, new]):
-            is_alike = (old.dtype, old.device) == (new.dtype, new.device)
-            if old.ndim == 1 and is_alike and examples.have_same_layout(old, new):
-                groups.setdefault((old.dtype, old.device), []).append(node)
+        if target.op == "placeholder" and is_last(node) and examples.are_alike(old, new) and old.ndim == 1:
+            groups.setdefault((old.dtype, old.device), []).append(node)
     for group in (group for group in groups.values() if group[1:]):
         with graph.inserting_before(graph.output_node()):
             graph.call_function(

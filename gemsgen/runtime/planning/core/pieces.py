@@ -84,7 +84,8 @@ def _complete(target: Meta, own: Sequence[Job], value: Any, call: Call, memory: 
         from . import margins
 
         if found := margins.of(target, own):
-            return memory.zeroed.extend(found)
+            memory.zeroed.extend(found)
+            return
     memory.fills[target.name] = value
 
 
