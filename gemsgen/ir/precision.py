@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from .dtypes import Kind
 from .graph import Code, Node, device_nodes, passed_on
+from .host_functions import ROUNDED
 from .primitives import CONDITION, PRIMITIVES, Sign, Spelling, Steady
 from .program import Kernel, Program
 from .types import Types
@@ -77,13 +78,18 @@ def _close_anywhere(types: Types, outputs: Sequence[Node], forward: Sequence[Nod
     eager may then have all of float32's bits. That leaves out a quotient that eager often has exactly, such
     as `x / y` or `exp(x) / exp(y)`, and all that leads to a decision, an angle or the edge of a domain.
     """
-    if any(node.code is Code.CAST for node in device_nodes(forward)):
+    if any(node.code is Code.CAST and not _is_autocasts(node) for node in device_nodes(forward)):
         return set()
     inexact = _irrational(outputs)
     rounded = (node for node in device_nodes(outputs) if node.code is Code.ROUND)
     exact = {node for node in inexact if node.value is _DIV and inexact.issuperset(node.args)}
     exact |= _before_jumps(outputs).union(device_nodes(rounded))
     return (_close_steps(types, outputs) & inexact) - exact
+
+
+def _is_autocasts(cast: Node) -> bool:
+    """Whether autocast makes the cast, and not the formula. Such a cast only ever leads to a half."""
+    return any(each.value is ROUNDED for each in cast.args[1].args)
 
 
 def _close_enough(types: Types, outputs: Sequence[Node]) -> set[Node]:

@@ -38,7 +38,6 @@ _COMPUTED_WITH = {
 SEEN_THROUGH = ("normalize",)
 # The values of these depend on the dtype that autocast gives their arguments.
 _CONVERTED = ("conv1d", "cosine_similarity", "hinge_embedding_loss", "prelu")
-_ROUNDED = functions.Function("amp", "rounded")
 
 
 def arguments_of(builder: Builder, name: str, arguments: Mapping[str, Value]) -> Mapping[str, Value]:
@@ -52,7 +51,7 @@ def arguments_of(builder: Builder, name: str, arguments: Mapping[str, Value]) ->
         type = types.autocast(rule, own.type, host.constant(name), builder.autocast_state())
         if rule is not functions.TO_HALF:
             return replace(own, type=type)
-        rounded = host.call(_ROUNDED, own.type, type, bounds=FLOAT)
+        rounded = host.call(functions.ROUNDED, own.type, type, bounds=FLOAT)
         return builder.cast(own, types.dtype_of(rounded), like=type)
 
     def if_present(value: Value) -> Value:

@@ -56,6 +56,8 @@ def _pad(builder: Builder, value: Value, pad: Value, mode: Value, fill: Value) -
 def _filled(builder: Builder, value: Value, picked: Value, positions: dict[int, Value], fill: Value) -> Value:
     """Puts `fill` where a position for these tails is outside `value`. A load gives 0 there by itself."""
     host, device = builder.host, view_pushdown.device_of(value)
+    while device.code in (Code.CAST, Code.CONVERT):  # which leave a zero as it is
+        device = device.args[0]
     if device.code is Code.LOAD and fill.type.is_constant and repr(fill.type.value) in ("0", "0.0"):
         return picked
     sizes = intrinsics.shape(builder, value).type

@@ -13,7 +13,7 @@ from collections import namedtuple
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
 from .._runtime.lang import tl, triton
-from .._runtime.planning.call import Call, Load, Result, Scalar
+from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
 from .._runtime.schedules.access import load
@@ -34,13 +34,11 @@ def causal_conv1d_kernel(
     stored_rounded_taps,
     bias,
     h,
-    autocast_x_index,
     X_DTYPE: tl.constexpr,
     ROUNDED_X_X_DTYPE: tl.constexpr,
     ROUNDED_TAPS_TAPS_DTYPE: tl.constexpr,
     BIAS_X_DTYPE: tl.constexpr,
     AUTOCAST_BIAS_DTYPE_OF: tl.constexpr,
-    BY_TAP_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     HAS_ACTIVATION: tl.constexpr,
@@ -53,25 +51,18 @@ def causal_conv1d_kernel(
     taps = casts.round_to(weight, X_DTYPE)
     rounded_taps = casts.round_to(taps, ROUNDED_TAPS_TAPS_DTYPE)
     stored_rounded_taps = reduced.stored(rounded_taps, stored_rounded_taps, at)
-    stored_rounded_taps_product = (
-        tl.where(
-            (position >= 0) & (position < autocast_x_index),
-            casts.round_to(x, ROUNDED_X_X_DTYPE),
-            casts.round_to(fn.const(0, OUT_DTYPE), BY_TAP_DTYPE),
-        )
-        * stored_rounded_taps
-    )
+    rounded_x_product = casts.round_to(x, ROUNDED_X_X_DTYPE) * stored_rounded_taps
     if HAS_BIAS:
         rounded_rounded_bias_choice = casts.round_to(
             casts.round_to(bias, X_DTYPE).to(BIAS_X_DTYPE), AUTOCAST_BIAS_DTYPE_OF
         ).to(OUT_DTYPE)
     else:
         rounded_rounded_bias_choice = fn.const(0, OUT_DTYPE)
-    h = reduced.sum((stored_rounded_taps_product, rounded_rounded_bias_choice), h, at)
+    h = reduced.sum((rounded_x_product, rounded_rounded_bias_choice), h, at)
     return Values(
         out=fast.div_by_large(h, 1 + fast.exp(fn.neg(h), FAST), FAST) if HAS_ACTIVATION else h,
         stored_rounded_taps_terms=rounded_taps,
-        h_terms_part0=stored_rounded_taps_product,
+        h_terms_part0=rounded_x_product,
         h_terms_part1=rounded_rounded_bias_choice,
     )
 
@@ -79,7 +70,7 @@ def causal_conv1d_kernel(
 Gradients = namedtuple(
     "Gradients",
     "grad_x grad_weight grad_bias stored_rounded_taps_terms h_terms "
-    "h_terms_from_by_tap grad_sum_product_terms grad_stored_rounded_taps_terms",
+    "h_terms_from_by_tap grad_sum_terms grad_stored_rounded_taps_terms",
 )
 
 
@@ -93,15 +84,13 @@ def causal_conv1d_backward_kernel(
     bias,
     h,
     grad,
-    grad_sum_product,
+    grad_sum,
     grad_stored_rounded_taps,
-    autocast_x_index,
     X_DTYPE: tl.constexpr,
     ROUNDED_X_X_DTYPE: tl.constexpr,
     ROUNDED_TAPS_TAPS_DTYPE: tl.constexpr,
     BIAS_X_DTYPE: tl.constexpr,
     AUTOCAST_BIAS_DTYPE_OF: tl.constexpr,
-    BY_TAP_DTYPE: tl.constexpr,
     OUT_DTYPE: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     HAS_ACTIVATION: tl.constexpr,
@@ -111,12 +100,7 @@ def causal_conv1d_backward_kernel(
     bias = load(bias, at)
     grad = load(grad, at)
     x = load(x, at, (position,))
-    position_mask = (position >= 0) & (position < autocast_x_index)
-    rounded_x_rounded_zero_choice = tl.where(
-        position_mask,
-        casts.round_to(x, ROUNDED_X_X_DTYPE),
-        casts.round_to(fn.const(0, OUT_DTYPE), BY_TAP_DTYPE),
-    )
+    rounded_x = casts.round_to(x, ROUNDED_X_X_DTYPE)
     taps = casts.round_to(weight, X_DTYPE)
     rounded_taps = casts.round_to(taps, ROUNDED_TAPS_TAPS_DTYPE)
     stored_rounded_taps = reduced.stored(rounded_taps, stored_rounded_taps, at)
@@ -127,26 +111,22 @@ def causal_conv1d_backward_kernel(
             ).to(OUT_DTYPE)
         else:
             rounded_rounded_bias_choice = fn.const(0, OUT_DTYPE)
-        h = reduced.sum(
-            (rounded_x_rounded_zero_choice * stored_rounded_taps, rounded_rounded_bias_choice), h, at
-        )
+        h = reduced.sum((rounded_x * stored_rounded_taps, rounded_rounded_bias_choice), h, at)
         s = fn.sigmoid(h)
-        grad_sum_product_terms = grad * s * (1 + h * (1 - s))
+        grad_sum_terms = grad * s * (1 + h * (1 - s))
     else:
-        grad_sum_product_terms = grad
-    grad_sum_product = reduced.sum(grad_sum_product_terms, grad_sum_product, at)
-    grad_stored_rounded_taps = reduced.sum(
-        grad_sum_product * rounded_x_rounded_zero_choice, grad_stored_rounded_taps, at
-    )
+        grad_sum_terms = grad
+    grad_sum = reduced.sum(grad_sum_terms, grad_sum, at)
+    grad_stored_rounded_taps = reduced.sum(grad_sum * rounded_x, grad_stored_rounded_taps, at)
     return Gradients(
-        grad_x=placed(tl.where(position_mask, grad_sum_product * stored_rounded_taps, 0), (position,)),
+        grad_x=placed(grad_sum * stored_rounded_taps, (position,)),
         grad_weight=grad_stored_rounded_taps,
-        grad_bias=grad_sum_product,
+        grad_bias=grad_sum,
         stored_rounded_taps_terms=rounded_taps,
-        h_terms=rounded_x_rounded_zero_choice * stored_rounded_taps if HAS_ACTIVATION else (),
+        h_terms=rounded_x * stored_rounded_taps if HAS_ACTIVATION else (),
         h_terms_from_by_tap=rounded_rounded_bias_choice if HAS_ACTIVATION else (),
-        grad_sum_product_terms=grad_sum_product_terms,
-        grad_stored_rounded_taps_terms=grad_sum_product * rounded_x_rounded_zero_choice,
+        grad_sum_terms=grad_sum_terms,
+        grad_stored_rounded_taps_terms=grad_sum * rounded_x,
     )
 
 
@@ -166,21 +146,21 @@ def bind(x, weight, bias, activation, autocast):
     meta.accept(("floating",), "conv1d", new_x)
     neighbours.check_depthwise(new_x, taps_type, x_index)
     position = neighbours.tap_positions(new_x, taps_type, 1, meta.shape(weight)[1] - 1, 1)
-    by_tap = neighbours.by_tap(new_x, taps_type, position, is_summed=False)
-    by_tap_type = neighbours.by_tap(new_x, taps_type, position, is_summed=True)
-    autocast_x_index = meta.shape(new_x)[-1]
+    by_tap = neighbours.by_tap(new_x, taps_type, position, is_summed=True)
     movedim = views.movedim(taps_type, 0, -1)
     transposed_weight = views.of(views.of(weight, taps_view), movedim)
     viewed = meta.contiguous(meta.promote(views.of(taps_type, movedim)))
     stored_rounded_taps = reductions.shaped_like(viewed, number=1)
     viewed_movedim = views.movedim(viewed, -1, 0)
     transposed_stored_rounded_taps = views.of(stored_rounded_taps, viewed_movedim)
-    by_tap_and_viewed = meta.promote(by_tap, views.of(viewed, viewed_movedim))
-    sum_product = reductions.shaped_like(by_tap_type, number=2)
-    squeezed_sum_product = views.of(sum_product, views.squeeze(sum_product, -1))
-    h = meta.contiguous(meta.promote(squeezed_sum_product))
+    by_tap_and_viewed = meta.promote(
+        neighbours.by_tap(new_x, taps_type, position, is_summed=False), views.of(viewed, viewed_movedim)
+    )
+    sum = reductions.shaped_like(by_tap, number=2)
+    squeezed_sum = views.of(sum, views.squeeze(sum, -1))
+    h = meta.contiguous(meta.promote(squeezed_sum))
     h_view = views.indexed(h, ..., views.Span(None, meta.shape(x)[2], None))
-    sum_product_h = views.of(squeezed_sum_product, h_view)
+    sum_h = views.of(squeezed_sum, h_view)
     out = meta.promote(views.of(h, h_view))
     if bias is not None:
         bias_x_type = meta.promote(meta.elementwise(meta.dtype_of(x), bias))
@@ -196,8 +176,7 @@ def bind(x, weight, bias, activation, autocast):
         "weight": Load(transposed_weight),
         "stored_rounded_taps": Load(transposed_stored_rounded_taps),
         "bias": Load(reshaped_bias) if bias is not None else None,
-        "h": Load(sum_product_h),
-        "autocast_x_index": Scalar(autocast_x_index, meta.promote(position, autocast_x_index)),
+        "h": Load(sum_h),
         "X_DTYPE": meta.dtype_of(x),
         "ROUNDED_X_X_DTYPE": meta.dtype_of(amp.rounded(x_type, new_x)),
         "ROUNDED_TAPS_TAPS_DTYPE": meta.dtype_of(amp.rounded(taps, taps_type)),
@@ -205,7 +184,6 @@ def bind(x, weight, bias, activation, autocast):
         "AUTOCAST_BIAS_DTYPE_OF": (
             meta.dtype_of(amp.rounded(bias_x_type, autocast_bias_to_half)) if bias is not None else None
         ),
-        "BY_TAP_DTYPE": by_tap.dtype,
         "OUT_DTYPE": out,
         "HAS_BIAS": bias is not None,
         "HAS_ACTIVATION": activation is not None,
@@ -214,13 +192,13 @@ def bind(x, weight, bias, activation, autocast):
 
     def backward(grad):
         grad_type = meta.gradient_type((grad,), x, weight, bias)
-        grad_sum_product = reductions.gradient(sum_product, grad_type, number=3)
+        grad_sum = reductions.gradient(sum, grad_type, number=3)
         grad_stored_rounded_taps = reductions.gradient(stored_rounded_taps, grad_type, number=4)
         return Call(
             causal_conv1d_backward_kernel,
             inputs | {
                 "grad": Load(grad, grad_type),
-                "grad_sum_product": Load(grad_sum_product),
+                "grad_sum": Load(grad_sum),
                 "grad_stored_rounded_taps": Load(grad_stored_rounded_taps),
             },
             [
@@ -229,15 +207,15 @@ def bind(x, weight, bias, activation, autocast):
                 Result(
                     bias,
                     pieces=(reshaped_bias if bias is not None else None,),
-                    terms=(sum_product if bias is not None else None,),
+                    terms=(sum if bias is not None else None,),
                 ),
             ],
             statistics=[
                 Result(stored_rounded_taps, terms=(viewed,), combine="stored"),
-                Result(sum_product, terms=(by_tap_and_viewed, by_tap_type))
+                Result(sum, terms=(by_tap_and_viewed, by_tap))
                 if activation is not None
                 else Result(None, terms=(None, None)),
-                Result(grad_sum_product, pieces=(sum_product_h,), terms=(out,)),
+                Result(grad_sum, pieces=(sum_h,), terms=(out,)),
                 Result(
                     grad_stored_rounded_taps,
                     pieces=(transposed_stored_rounded_taps,),
@@ -252,7 +230,7 @@ def bind(x, weight, bias, activation, autocast):
         [Result(out)],
         statistics=[
             Result(stored_rounded_taps, terms=(viewed,), combine="stored", is_saved=True),
-            Result(sum_product, terms=(by_tap_and_viewed, by_tap_type), is_saved=True),
+            Result(sum, terms=(by_tap_and_viewed, by_tap), is_saved=True),
         ],
         backward=backward,
     )
@@ -277,7 +255,7 @@ _definition = Definition(
     has_spaces=True,
     saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x68190523)
+_op = Op(_definition, module=__name__, digest=0x42D836CF)
 
 
 def call(x, weight, bias=None, activation=None, *, out=None):

@@ -13,6 +13,9 @@ FORMULAS = {
     },
     "reflect_3d": Formula("F.pad(x, (1, 1, 1, 0, 0, 2), mode='reflect')", x=(2, 3, 3, 4)),
     "filled": Formula("F.pad((x * x).log() * s, (1, 1, 0, 2), value=-3.5).softmax(-1)", x=(3, 4), s=()),
+    "padded_casts": Formula(
+        "F.pad(x.double(), (1, 2)) * F.pad(w.expand(3, 4).double(), (2, 1))", x=(3, 4), w=(1,)
+    ),
     "cropped": Formula("F.pad(x, (-1, 0)), F.pad(x, (0, 0))", x=(3, 4)),
     "shifted": Formula("x + (F.pad(x, (0, 0, 1, -1)) - x) * w", x=(2, 7, 8), w=(8,)),
     "padded_twice": Formula("F.pad(F.pad(x, (1, 2), mode='reflect') + 1, (2, 0))", x=(2, 5)),

@@ -93,7 +93,9 @@ def load(operand: Operand, at: At, index: tl.tuple = 0) -> tl.tensor:
             value = _negate(value)
         if len(operand.halves) > 0:
             value = casts.cast(value, operand.halves[0])
-        return indexing.filled(value.to(operand.dtype), operand.lookups, inside)
+        if operand.stream < 0 or operand.negated or not operand.data.dtype.is_ptr():  # or `_read` gave zeros
+            value = indexing.filled(value, operand.lookups, inside)
+        return value.to(operand.dtype)
 
 
 @triton.jit
@@ -232,8 +234,8 @@ def _read(operand: Operand, at: At, jump: tl.tensor, inside: tl.tensor) -> tl.te
     if len(pointers.shape) == 0:
         value = tl.load(pointers)
     else:
-        mask = _mask(operand, pointers, at) & inside
-        value = tl.load(pointers, mask, eviction_policy="evict_first" if operand.evict_first else "")
+        mask, other = _mask(operand, pointers, at) & inside, 0.0 if len(operand.lookups) > 0 else None
+        value = tl.load(pointers, mask, other, eviction_policy="evict_first" if operand.evict_first else "")
     if len(operand.words) > 0:
         value = (value >> operand.words.lane * operand.words.bits).to(operand.words.element)
         value = value.to(operand.data.dtype.element_ty, bitcast=True)

@@ -165,6 +165,13 @@ def test_no_cheaper_form_where_its_error_would_grow(formula):
     assert "fast." not in rendered(f'[f]\nformula = "{formula}"')["_kernels/f.py"]
 
 
+@pytest.mark.parametrize(("cast", "is_close"), [("", True), (".float()", False)])
+def test_only_a_cast_that_the_formula_spells_keeps_a_gradient_exact(cast, is_close):
+    """Autocast may cast a convolution's operands, but only to halves."""
+    source = rendered(f'[f]\nformula = "F.silu(F.conv1d(x, w, groups=4){cast})"')["_kernels/f.py"]
+    assert ("fast.sigmoid" in source.partition("def f_backward_kernel")[2]) == is_close
+
+
 def test_the_gradient_of_a_saturated_tanh_is_as_near_as_in_float32(ops):
     x = torch.linspace(-8, 8, 513, device=DEVICE).bfloat16().requires_grad_()
     (got,) = torch.autograd.grad(ops.tanh(x).sum(), x)
