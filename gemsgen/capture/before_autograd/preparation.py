@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from .. import editing
 from ..effects import Autocast
 from ..steps import CHECKPOINT, FUNCTION, Steps
-from . import attention, eager_meaning, layout, matmuls
+from . import attention, contractions, eager_meaning, layout, matmuls
 
 
 def prepared(
@@ -32,7 +32,7 @@ def prepared(
         yield from prepared(inner, steps.autocast[node], devices, partial(_is_causal, masks, given))
     for node in module.graph.find_nodes(op="call_function", target=FUNCTION):
         yield from prepared(getattr(module, node.args[0].target), steps.autocast[node], devices)
-    steps = _after(steps, partial(attention.simplify, masks=masks))
+    steps = _after(steps, partial(attention.simplify, masks=masks), contractions.to_matmuls)
     yield module, _after(steps, matmuls.expose_casts, layout.use_channels_last, matmuls.expose_biases)
 
 
