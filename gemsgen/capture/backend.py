@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
@@ -22,6 +23,9 @@ from .options import Options
 _FOR_INDUCTOR = ("flex_attention", "associative_scan", "scan", "triton_kernel_wrapper_mutation")
 
 
+# A model calls `backward` outside autocast. AOTAutograd would trace that pass inside, and so take the
+# gradients of a block that has turned autocast off in halves.
+@config.patch(backward_pass_autocast="off")
 def compile_graph(module: GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     restore = restorer(module)
     try:
@@ -60,7 +64,12 @@ def _compiled(module: GraphModule, inputs: Sequence[Any], options: Options) -> C
             resampling.keep_kernels(steps)
         each.recompile()
     settings = pipeline.Settings(
-        options.uses_cuda_graphs, fuser.devices, fuser.fuse_gradients, is_linear, options.share_of_step
+        options.uses_cuda_graphs,
+        fuser.devices,
+        fuser.fuse_gradients,
+        is_linear,
+        options.share_of_step,
+        builds_ops=options.package is None and not options.is_scan,
     )
     if options.is_scan:
         return (

@@ -349,6 +349,48 @@ def test_a_cache_and_running_statistics_are_updated_in_place():
     assert not {"copy_", "clone", "index_copy", "index_put"} & set(profiled(lambda: fast(cache, place, x)))
 
 
+def written(keys, values, place, key, value):
+    keys.index_copy_(1, place, key)
+    values.index_copy_(1, place, value)
+    return keys.sum(1), values.sum(1)
+
+
+def written_from_the_other(keys, values, place, key, value):
+    return written(keys, values, place, values[:, :2, :4], value)
+
+
+def written_to_copies(keys, values, place, key, value):
+    keys, values = keys * 2, values * 2
+    return keys.index_copy(1, place, key), values.index_copy(1, place, value)
+
+
+@pytest.mark.parametrize("width", [4, 6])
+@pytest.mark.parametrize(
+    ("function", "left"), [(written, 0), (written_from_the_other, 2), (written_to_copies, 0)]
+)
+def test_keys_and_values_go_to_their_cache_in_one_launch(function, left, width):
+    place, fast = torch.tensor([5, 0], device=DEVICE), compiled(function)
+    given = randn(3, 8, 4), randn(3, 8, width), place, randn(3, 2, 4), randn(2, 3, width).transpose(0, 1)
+    ours, eagers = ([each.clone() for each in given] for _ in range(2))
+    torch.testing.assert_close((fast(*ours), ours), (function(*eagers), eagers))
+    calls = profiled(lambda: fast(*ours))
+    assert calls["index_copy_"] + calls["index_copy"] == left
+
+
+def test_a_block_that_turns_autocast_off_gets_its_gradients_in_float32():
+    def routed(x, weight):
+        with torch.autocast(DEVICE.type, enabled=False):
+            return F.linear(x, weight).softmax(-1)
+
+    def gradients(function):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            result = function(*tensors)
+        return torch.autograd.grad(result, tensors, result.detach())
+
+    tensors = [randn(32, 16).requires_grad_(), randn(8, 16).requires_grad_()]
+    torch.testing.assert_close(gradients(compiled(routed)), gradients(routed))
+
+
 def test_the_layers_of_a_decoder_share_a_mask_and_count_in_one_launch():
     def function(x, mask, *lengths):
         for length in lengths:

@@ -38,9 +38,8 @@ class Settings(NamedTuple):
     fuse: Callable[[Graph, Container[Node]], None] | None = None  # replaces regions of the given nodes by ops
     is_linear: bool = False  # each step's backward pass is known to give zeros for a gradient of zeros
     share_of_step: float = 1.0  # as in `Options`
-    is_scan: bool = (
-        False  # nothing is going to run, so no kernel is compiled, and the backward pass is at once
-    )
+    builds_ops: bool = False  # the graph may get ops that no package of the user's has
+    is_scan: bool = False  # nothing is going to run, so the backward pass is made at once, and no kernel is
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:
@@ -179,6 +178,8 @@ class _Passes:
         shared_launches.share_counts(graph)
         shared_launches.share_updates(graph)
         strides.keep_traced(graph, result_count)
+        if self._settings.builds_ops:
+            shared_launches.share_cache_writes(graph, self._settings.devices)
         return running.function_of(module, graph)
 
 

@@ -1,15 +1,16 @@
-"""Makes one launch of many small ones: of weights' casts, the ops' random keys, counters and updates."""
+"""Makes one launch of many small ones: of casts, random keys, counters, updates and writes to a cache."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...live import cache, portable
 from .. import editing, examples
 from ..steps import IS_PURE
 from . import memory
@@ -20,6 +21,11 @@ aten = torch.ops.aten
 LARGEST_WEIGHT, LARGEST_GROUP = 2**22, 2**25
 _HALVES = (torch.float16, torch.bfloat16)
 _KEY = (-(2**63), 2**63 - 1)  # the bounds of `draw_key` in the runtime
+_WRITE_CACHE = {
+    "signature": "keys: Tensor, values: Tensor, dim: int, index: Tensor, key: Tensor, value: Tensor",
+    "formula": "keys.index_copy_(dim, index, key), values.index_copy_(dim, index, value)",
+    "mutates": ["keys", "values"],
+}
 
 
 def share_keys(graph: Graph) -> None:
@@ -95,6 +101,38 @@ def share_updates(graph: Graph) -> None:
                 aten._foreach_copy_.default, tuple([node.args[i] for node in group] for i in (0, 1))
             )
         editing.erase_unused(graph, group)
+
+
+def share_cache_writes(graph: Graph, devices: Container[str]) -> None:
+    """A decoder's layer writes a token's keys and then its values to the same positions of two tensors."""
+    if torch.are_deterministic_algorithms_enabled():  # torch's kernel then settles a repeated index
+        return
+    owner_of, pairs = memory.owners(graph), dict[Node, Node]()
+    for node in graph.find_nodes(op="call_function", target=aten.index_copy_.default):
+        if node not in pairs.values() and _can_write_together(node, node.next, owner_of, devices):
+            pairs[node] = node.next
+    if pairs:
+        op = cache.compiled(portable.texts_of({"write_cache": _WRITE_CACHE})).write_cache
+    for first, second in pairs.items():
+        with graph.inserting_before(first):
+            both = graph.call_function(op, (first.args[0], second.args[0], *first.args[1:], second.args[3]))
+            for index, node in enumerate((first, second)):
+                item = graph.call_function(operator.getitem, (both, index))
+                node.replace_all_uses_with(item, propagate_meta=True)
+        editing.erase_unused(graph, (first, second))
+
+
+def _can_write_together(
+    first: Node, second: Node, owner_of: Mapping[Node, Node], devices: Container[str]
+) -> bool:
+    if second.target is not first.target or first.args[1:3] != second.args[1:3]:
+        return False
+    written = {owner_of[first], owner_of[second]}
+    read = [each for node in (first, second) for each in node.all_input_nodes[1:]]
+    tensors = list(map(examples.of, (first, second, *read)))
+    is_plain = not examples.why_no_kernel(tensors) and all(each.ndim for each in tensors)
+    has_kernel = is_plain and tensors[0].device.type in devices and all(map(examples.element_count, read))
+    return has_kernel and len(written - set(map(owner_of.get, read))) == 2
 
 
 def _last_uses(graph: Graph) -> Callable[[Node], bool]:
