@@ -13,12 +13,15 @@ from itertools import combinations, count
 from typing import Any
 
 import torch
+from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
 from ..spec.in_place import SPLITS, changed_name, is_in_place, may_copy, operand_of, sources_of
 from ..spec.python.frames import names_in
 from . import questions
+
+_SOURCE = "source__"
 
 
 class Views:
@@ -63,8 +66,10 @@ class Views:
         """The positions of the results that are views. `holds` says if a test holds after some statements."""
 
         def keeps(call: ast.expr) -> bool:
-            source = operand_of(call)
-            return holds(self._statements, ast.Compare(call, [ast.Is()], [source]))
+            source = operand_of(call)  # which is evaluated once, as a view is a new object each time
+            on_source = copy.deepcopy(call, {id(source): ast.Name(_SOURCE)})
+            statements = [*self._statements, ast.Assign([ast.Name(_SOURCE)], source)]
+            return holds(statements, ast.Compare(on_source, [ast.Is()], [ast.Name(_SOURCE)]))
 
         def is_view(index: int, result: ast.expr) -> bool:
             others = [name for name, first in self._returned.items() if first != index]
@@ -169,15 +174,18 @@ def twins(changed: tuple[bool, ...], *tensors: torch.Tensor) -> tuple[tuple[int,
     pairs = [(i, j) for i, j in combinations(range(len(tensors)), 2) if changed[i] or changed[j]]
     if torch.compiler.is_compiling() or not all([type(each) in questions.PLAIN for each in tensors]):
         return tuple([(i, j) for i, j in pairs if tensors[i] is tensors[j]])
-    storages = [each.untyped_storage() for each in tensors]
+    storages = [debug_unwrap(each).untyped_storage() for each in tensors]
     return tuple(
         (i, j) for i, j in pairs if storages[i] is storages[j] and _are_twins(tensors[i], tensors[j])
     )
 
 
 def _are_twins(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = (meta.describe(each, "").selecting(offset=int(each.storage_offset())) for each in (a, b))
-    if a is b or (first == second and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad))):
+    """Under `vmap` and its kin, only the tensors inside the wrappers have memory."""
+    inner = [debug_unwrap(each) for each in (a, b)]
+    first, second = (meta.describe(each, "").selecting(offset=int(each.storage_offset())) for each in inner)
+    is_trained = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if a is b or (first == second and inner[0] is a and inner[1] is b and not is_trained):
         return True
     if a.numel() and b.numel() and not (a.itemsize == b.itemsize and overlap.are_disjoint(first, second)):
         raise GemsgenError(

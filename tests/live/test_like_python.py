@@ -49,6 +49,18 @@ def test_a_second_tensor_on_the_same_memory_counts_too():
     torch.testing.assert_close(x, y)
 
 
+def test_transforms_of_a_function_that_changes_an_argument():
+    def transformed(function):
+        first = x.clone()
+        tangents = torch.func.jvp(lambda a, b: function(a * 1, b), (x, y), (y, x))
+        return torch.vmap(function)(first, y), first, tangents
+
+    op, x, y = gemsgen.op(changes_first), randn(3, 3), randn(3, 3)
+    torch.testing.assert_close(transformed(op), transformed(changes_first))
+    with pytest.raises(gemsgen.GemsgenError, match="shares memory with another"):
+        torch.vmap(op, in_dims=(0, 1))(x, x)
+
+
 def test_an_attribute_can_be_the_argument():
     class Counter:
         @gemsgen.op
@@ -90,6 +102,10 @@ def casts(x, p):
     return x.float(), x.double(), x.contiguous(), x.t().contiguous(), F.dropout(x, p, training=False)
 
 
+def casts_of_views(x, p):
+    return x[1].contiguous(), x.t().float(), x[:, 1].contiguous(), x * 2
+
+
 def of_a_result(x, p):
     h = x * 2
     h += 1
@@ -110,7 +126,7 @@ def sharing(function, p):
     return x, results, [each is x for each in results]
 
 
-VIEWING = [row_and_double, unchanged_unless, reshaped, casts, of_a_result, after_an_update]
+VIEWING = [row_and_double, unchanged_unless, reshaped, casts, casts_of_views, of_a_result, after_an_update]
 
 
 @pytest.mark.parametrize("p", [0.0, 0.5])
