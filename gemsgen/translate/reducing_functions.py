@@ -228,7 +228,7 @@ _CHANNEL_NORM = """
         else input[:batch, :, top : top + rows, ..., :32]
     )
     shift = _cancelling(_statistic(sample / _count(sample, dims), 'sum', dims, True))
-    offset, count = input - shift, _count(input, dims)
+    offset, count = input - shift, max(_count(input, dims), 1)
     drift = _statistic(offset, 'sum', dims, True).reshape(shift.shape) / count
     spread = _statistic(offset * offset, 'sum', dims, True).reshape(shift.shape) / count - drift * drift
     variance = where(spread < 0, 0, spread)

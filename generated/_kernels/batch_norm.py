@@ -360,7 +360,7 @@ def bind(input, running_mean, running_var, weight, bias, training, momentum, eps
             running_mean is not None and running_var is not None and prod_shape_input > 0
         )
         across = (0,) + meta.integers(2, ndim_input)
-        count = reductions.count(input, across)
+        count = scalars.max(reductions.count(input, across), 1)
         if ndim_input <= 2:
             sample = views.of(input, views.indexed(input, views.Span(None, 256, None)))
         else:
@@ -454,7 +454,7 @@ def bind(input, running_mean, running_var, weight, bias, training, momentum, eps
     out0 = result if meta.is_channels_last(input) else meta.contiguous(result)
     if training_running_mean_test:
         across = (0,) + meta.integers(2, ndim_input)
-        count = reductions.count(input, across)
+        count = scalars.max(reductions.count(input, across), 1)
         prod_shape_input = math.prod(shape_input)
         if ndim_input <= 2:
             sample = views.of(input, views.indexed(input, views.Span(None, 256, None)))
@@ -685,7 +685,7 @@ _definition = Definition(
     has_spaces=True,
     saves=4,
 )
-_op = Op(_definition, module=__name__, digest=0x3BD3D8EF)
+_op = Op(_definition, module=__name__, digest=0xEAE6BD0A)
 
 
 def call(input, running_mean, running_var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-05):

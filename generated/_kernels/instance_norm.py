@@ -369,7 +369,7 @@ def bind(input, running_mean, running_var, weight, bias, use_input_stats, moment
     if use_input_stats:
         across = (0,) + meta.integers(2, ndim_input)
         across_slice = across[1:]
-        count = reductions.count(input, across_slice)
+        count = scalars.max(reductions.count(input, across_slice), 1)
         if running_mean is not None and running_var is not None:
             prod_shape_input = math.prod(meta.shape(input))
         new_running_mean_running_var_test = (
@@ -500,7 +500,7 @@ def bind(input, running_mean, running_var, weight, bias, use_input_stats, moment
         across = (0,) + meta.integers(2, ndim_input)
         across_slice = across[1:]
         input_index = meta.shape(input)[0]
-        count = reductions.count(input, across_slice)
+        count = scalars.max(reductions.count(input, across_slice), 1)
         share = momentum / input_index
         prod_shape_input = math.prod(meta.shape(input))
         if ndim_input <= 2:
@@ -725,7 +725,7 @@ _definition = Definition(
     has_spaces=True,
     saves=4,
 )
-_op = Op(_definition, module=__name__, digest=0x34E68D13)
+_op = Op(_definition, module=__name__, digest=0x979DFFB6)
 
 
 def call(

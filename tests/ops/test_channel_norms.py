@@ -147,6 +147,13 @@ def test_evaluation_and_an_empty_batch_write_nothing(ops, shape, training):
     assert_close((mean, mean._version, var._version), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
+def test_an_empty_batch_gives_the_weight_a_gradient_of_zeros(ops, shape):
+    weight = randn(4).requires_grad_()
+    (grad,) = torch.autograd.grad(ops.batch_norm(randn(*shape), None, None, weight, None, True).sum(), weight)
+    assert grad.tolist() == [0] * 4
+
+
 def test_a_gradient_after_a_later_update(ops):
     def twice(function, x, mean, var, weight, bias):
         frozen = function(x, mean.clone(), var.clone(), weight, bias)
