@@ -91,9 +91,8 @@ class _Observer(TorchDispatchMode):
         self._inputs = inputs
         self.ops: list[OpOverload] = []
         self.written: set[int] = set()  # storages
-        self.uses: dict[
-            int, set[Any]
-        ] = {}  # of each input: the dtypes of its casts, and None for any other use
+        # For each input, the dtypes of its casts, and None for any other use.
+        self.uses: dict[int, set[Any]] = {}
         self.draws = False
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -103,9 +103,8 @@ class _State(NamedTuple):
     """A match so far. In each pair the op's term comes first, and the region's second."""
 
     met: Mapping[Term, Term]
-    runs: tuple[
-        tuple[list[Term], list[Term]], ...
-    ]  # as `_run_of` gives them; their effects are compared last
+    # These are as `_run_of` gives them, and their effects are compared last.
+    runs: tuple[tuple[list[Term], list[Term]], ...]
 
     def unified(self, pairs: Sequence[tuple[Term, Term]]) -> Iterator[_State]:
         met, pending = dict(self.met), list(pairs)
@@ -133,12 +132,8 @@ class _State(NamedTuple):
         try:
             if not all(_have_same_effect(ours, theirs, met) for ours, theirs in self.runs):
                 return None
-        except (
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-        ):  # the op's run does not suit the tensor
+        # The op's run does not suit the tensor.
+        except (AttributeError, LookupError, RuntimeError, TypeError):
             return None
         if any(each not in met and each.value.default is REQUIRED for each in pattern.parameters):
             return None

@@ -25,9 +25,8 @@ class Scan:
     def __init__(self, package: Path | None = None) -> None:
         """With the folder of a `package`, it finds what the backend would do with that package."""
         self.findings, self._package = Findings(), package
-        self.compiled: dict[
-            object, dict[Any, Any]
-        ] = {}  # where each such module keeps its parts for this scan
+        # Where each such module keeps its parts for this scan.
+        self.compiled: dict[object, dict[Any, Any]] = {}
 
     def of(self, model: Callable[..., Any], batches: Iterable[Batch]) -> Findings:
         """Calls the model with the first batch of each kind."""

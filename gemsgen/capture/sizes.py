@@ -45,9 +45,8 @@ def generalized(node: Node, call: Call) -> Call | None:
     source = call.args[0] if call.args else None
     if call.name in ("layer_norm", "rms_norm") and isinstance(source, Node) and call.args[1:]:
         return call._replace(args=(source, LastSizes(source, len(examples.of(call.args[1]))), *call.args[2:]))
-    if call.name in ("cat", "concat") and isinstance(
-        source, tuple | list
-    ):  # torch skips a tensor of shape (0,)
+    # Torch skips a tensor of shape (0,).
+    if call.name in ("cat", "concat") and isinstance(source, tuple | list):
         kept = [each for each in source if examples.seen(examples.of(each).shape) != (0,)]
         return call._replace(args=(kept, *call.args[1:]))
     if not (isinstance(source, Node) and hasattr(examples.of(source), "shape")):

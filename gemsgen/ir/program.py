@@ -159,9 +159,8 @@ class Names:
     gradient_of: dict[Node, Node] = field(default_factory=dict)  # the forward node of each gradient
     statistics: dict[Node, Node] = field(default_factory=dict)  # the first REDUCE node of each statistic
     rounded: dict[Node, Node] = field(default_factory=dict)  # the first value that is rounded to each dtype
-    terms_of: dict[Node, Node] = field(
-        default_factory=dict
-    )  # the sum that each of a gradient's terms goes to
+    # The sum that each of a gradient's terms goes to.
+    terms_of: dict[Node, Node] = field(default_factory=dict)
     # For a step that a view was moved down through: the formula's name from before, and that view.
     inherited: dict[Node, str] = field(default_factory=dict)
     views: dict[Node, Node] = field(default_factory=dict)

@@ -103,10 +103,8 @@ class World:
             return self._fixed(position, label) or Instance(self, position, label)
         if name == "method":
             instance = owner if detail else self.read("member", position, "__self__")
-            if self.kinds[instance] == (
-                "object",
-                torch.no_grad,
-            ):  # as the wrapper of `@torch.no_grad()` has it
+            # The wrapper of `@torch.no_grad()` calls a method of such an object.
+            if self.kinds[instance] == ("object", torch.no_grad):
                 return Library("torch.no_grad")
             method = self.meaning(self.read("member", position, "__func__"), label)
             return Bound(method, (self.meaning(instance, label.rpartition(".")[0]),))

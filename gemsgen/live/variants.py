@@ -93,9 +93,8 @@ class _Variant:
     def __init__(self, world: World, keys: Mapping[str, Any], form: str, has_out: bool) -> None:
         self._world, self._keys, self._form = world, keys, form
         self._count = len(world.kinds)  # of the function and its arguments
-        self.is_plain = not (
-            form or has_out or MEANINGFUL_KEYS & keys.keys()
-        )  # the op does just what the function does
+        # Whether the op does just what the function does.
+        self.is_plain = not (form or has_out or MEANINGFUL_KEYS & keys.keys())
 
     def compiled(self, origin: Origin, asks: _Asks) -> tuple[Any, ...]:
         """Returns the last step of `next_step`."""

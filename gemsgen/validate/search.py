@@ -258,10 +258,8 @@ def _choices(
     elif _WEIGHT.search(parameter.name):
         shapes = [*vectors, first, first[-2:], *rows, half, ()]
     else:
-        halves = [
-            first[:-1] + half,
-            half,
-        ]  # as for the angles of a rotation, which one for each row would hide
+        # The angles of a rotation have these shapes. One angle for each row would hide a mistake.
+        halves = [first[:-1] + half, half]
         shapes = [first, *([] if oracle.has_sums else halves), *rows, *vectors, first[-2:], *halves, ()]
         shapes += [first[-2:-1] + each for each in (half, *shares)]
     ranked = [

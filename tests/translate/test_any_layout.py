@@ -1,6 +1,7 @@
 """Views that no strides can follow, and views of a cat. Each takes a launch more, and none raises."""
 
 import pytest
+import torch
 from support.formulas import (
     Formula,
     Index,
@@ -8,6 +9,7 @@ from support.formulas import (
     assert_halves_are_close,
     assert_like_eager,
     specs,
+    with_gradients,
 )
 
 BLOCKS = "r = (y * 2).repeat_interleave(4)"
@@ -114,3 +116,26 @@ def test_a_reduction_across_a_tiny_part_and_a_large_one(package_of, name):
     for rows in (2, 2999):
         formula = Formula(UNEVEN[name], x=(rows, 4), y=(3000 - rows, 4), z=(3000, 4))
         assert_like_eager(ops.f, formula, formula.tensors())
+
+
+# In eager, the body's steps for the unused results and the absent parts have no values that would suit them.
+WITH_IDLE_STEPS = {
+    "unsaved_index": Formula("x[i].sin(), y.sin()", x=(3, 2), y=(3,), i=Index((4,), 3)),
+    "unsaved_statistic": Formula(
+        "h = x * 1.5; h[:, 1::2] *= y.sum(); h[-1:, -1:] += y.sum(); h, x.sin()", x=(3, 3, 3), y=(3,)
+    ),
+    "absent_parts": Formula(
+        "h = x * 1.5; h[1:3] = y.sum(); h[1:, -1] *= y.sum(); y * 2, h.amax(-1, keepdim=True) + h",
+        x=(3, 3, 3),
+        y=(3,),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_IDLE_STEPS)
+def test_the_eager_fallback_ignores_the_steps_that_no_result_needs(package_of, monkeypatch, name):
+    monkeypatch.setenv("GEMSGEN_BACKEND", "auto")
+    formula, op = WITH_IDLE_STEPS[name], getattr(package_of(specs(WITH_IDLE_STEPS)).ops, name)
+    tensors = [each.cpu() for each in formula.tensors()]
+    got, wanted = (with_gradients(lambda *own, f=f: f(*own)[-1], tensors, 2) for f in (op, formula.eager))
+    torch.testing.assert_close(got, wanted)

@@ -89,10 +89,8 @@ def launches_of(calls: Iterable[Node]) -> Noted:
     def run_dry() -> Noted:
         DRY_RUN.noted = noted = Noted()
         for node in distinct.values():
-            with (
-                suppress(RuntimeError, ValueError, TypeError, IndexError),
-                torch.no_grad(),
-            ):  # too little memory
+            # A call that fails here, as for lack of memory, compiles its kernels when it really runs.
+            with suppress(RuntimeError, ValueError, TypeError, IndexError), torch.no_grad():
                 effects.run(node, lambda each: examples.stand_in(examples.of(each)))
         return noted
 

@@ -39,9 +39,8 @@ def reuse_memory(graph: Graph) -> None:
         if len(sharing) > 1 or not all(map(is_known, (each for each in own if each.op != "output"))):
             return False
         is_returned = any(each.op == "output" for each in readers[new])
-        if (
-            owner.op == "placeholder"
-        ):  # a later call would change what the backward pass of this one has saved
+        # A later call would change what the backward pass of this one has saved.
+        if owner.op == "placeholder":
             return not is_returned and [_is_copy(each, old, new) for each in later] == [True]
         # Autograd does not let a caller change a result in place that is a view.
         return not later and is_known(owner) and not (is_returned and old in views)

@@ -34,9 +34,8 @@ def definition(op: Definition) -> Definition:
         ranked = [each.meta.name for each in call.statistics if each.meta and each.combine == "topk"]
 
         def saved(statistic: Meta | None) -> Meta:
-            if (
-                statistic and statistic.name in ranked
-            ):  # to rank again could give other indices, for terms that differ in a last bit
+            # To rank again could give other indices, for terms that differ in a last bit.
+            if statistic and statistic.name in ranked:
                 return statistic
             if statistic is None or not any(_is_worth_saving(statistic, *each) for each in reductions):
                 return NOTHING

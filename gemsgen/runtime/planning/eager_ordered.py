@@ -10,10 +10,8 @@ from .call import Result
 def computed(result: Result, terms: torch.Tensor) -> torch.Tensor:
     """The statistic, from its terms."""
     assert result.along is not None
-    terms, shape = (
-        terms.unsqueeze(-1),
-        (*result.along.shape, 1),
-    )  # a row of one term can lie along any dimension
+    # A row of one term can lie along any dimension.
+    terms, shape = terms.unsqueeze(-1), (*result.along.shape, 1)
     dim = next((dim for dim in range(-len(shape), 0) if shape[dim] != 1), -1)
     if result.combine == "topk":
         (picked,) = next(filter(None, result.pieces)).selection.picked

@@ -60,6 +60,7 @@ class At(NamedTuple):
     held: Any  # for `rows`: the statistics and the inputs that are in registers
     item: Any = 0  # for `pointwise.listed`: the item of the lists that the tile is part of
     vectors: Any = 0  # for `rows`: the tile of the first element of each vector
+    # Each run of the body has its own of the last three fields.
     earlier: Any = 0  # the values of the body's earlier runs on the tile
     window: Any = 0  # masks that this run of the body has besides those of the tile
     checks: Any = False  # this run of the body stops the kernel at an index that is out of range
@@ -134,18 +135,7 @@ def evaluate(BODY: tl.constexpr, arguments: tl.tuple, at: At, CHECKS: tl.constex
         window = _window(arguments, arguments[-2][run][1], at)
         # An argument that is a pointer is to a number that only the GPU knows.
         returned = BODY(
-            At(
-                at.index,
-                at.coords,
-                at.row_mask,
-                at.column_mask,
-                at.held,
-                at.item,
-                at.vectors,
-                values,
-                window,
-                CHECKS,
-            ),
+            At(*at[:-3], values, window, CHECKS),
             *[
                 (arguments[i[0]], arguments[i[1]])
                 if len(i) == 2

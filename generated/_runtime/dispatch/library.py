@@ -32,9 +32,8 @@ class DirectCall(NamedTuple):
 
     name: str
     arguments: list[Any]  # the op's own
-    results: tuple[
-        int, ...
-    ]  # the positions, among the library op's results, of those that the functions give
+    # The positions, among the library op's results, of those that the functions give.
+    results: tuple[int, ...]
     launch: Callable[[Sequence[Any]], Tensors]  # has shortcuts of its own, so it never searches for one
     in_eager: Callable[[Sequence[Any]], Tensors]  # also takes a call that no kernel can
 

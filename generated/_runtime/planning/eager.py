@@ -18,7 +18,7 @@ from ..shapes import meta, strides, subdimensions, view_steps
 from ..shapes.meta import Meta
 from ..shapes.origins import POSITIONS
 from .call import ADDEND, Call, Load, Scalar, early_name, is_projection
-from .core import jobs
+from .core import dependencies, jobs
 
 
 def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -31,6 +31,7 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
         known |= {name: matmuls.whole(projections[name], tensors) for name in loaded}
     statistics = {each.meta.name: i for i, each in enumerate(call.statistics, len(call.results)) if each.meta}
     starts = [0, *accumulate(each.value_count for each in call.computed)]
+    idle = _idle_loads(call) if call.statistics or call.picks else ()
 
     def finished(load: Load, terms: Sequence[torch.Tensor]) -> Any:
         """What the body gets when it reduces `terms` to a statistic, and loads that."""
@@ -41,6 +42,8 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
 
     def argument(name: str) -> Any:
         given = call.inputs[name]
+        if name in idle:  # torch runs the steps that Triton would drop, and a 1 suits any of those
+            return in_torch.const(1, given.dtype)
         if addend := call.inputs.get(name + ADDEND):
             return [_argument(each, known, device) for each in (given, addend)]
         is_statistic = type(given) is Load and type(given.source) is Meta and given.source.name in statistics
@@ -78,6 +81,17 @@ def laid_out(result: torch.Tensor, wanted: Meta, copy: bool = False) -> torch.Te
     return result
 
 
+def _idle_loads(call: Call) -> set[str]:
+    """The inputs that none of the call's results needs. Such a tensor may have any shape and any values."""
+    values, loads = dependencies.of(call), call.tensors()
+    needed = {name for name, each in loads.items() if not (each.takes_memory or each.origin is POSITIONS)}
+    for each in sorted(reversed([*call.destinations()]), key=lambda each: each.result >= len(call.results)):
+        target = call.computed[each.result].meta.name
+        if each.result < len(call.results) or any(loads[name].name == target for name in needed):
+            needed |= values[each.value].names & loads.keys()
+    return loads.keys() - needed
+
+
 def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
     """What the body gets for one of `Call.inputs`."""
     if type(given) is Scalar:
@@ -91,8 +105,6 @@ def _argument(given: Any, tensors: Mapping[str, torch.Tensor], device: torch.dev
         viewed = subdimensions.offsets(source).to(device)
     elif not source.takes_memory:
         return tensors[source.name], source, given.dtype
-    elif source.name not in tensors:  # a forward statistic, which this backward call has no use for
-        return None
     else:
         viewed = view_steps.in_torch(tensors[source.name].to(device), source.selection.steps)
 

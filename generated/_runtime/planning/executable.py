@@ -50,9 +50,8 @@ class Executable:
         self.steps: list[Callable[[Frame], object]] = []
         self.launches: list[Launch] = []
         self.results: list[str] = []
-        self.settings: dict[
-            Callable[[], Any], Any
-        ] = {}  # what these functions gave when the call was planned
+        # What these functions gave when the call was planned.
+        self.settings: dict[Callable[[], Any], Any] = {}
 
     def run(self, frame: Frame) -> Any:
         """Runs the steps on a frame that holds the arguments. The call's GPU has to be the current one."""

@@ -42,9 +42,8 @@ def without_ragged(jobs: Sequence[Job], statistics: Collection[str]) -> list[Job
         tensors.setdefault(kind(job), []).extend(job.tensors)
     for job in (each for each in jobs if ALONG in each.loads):
         cuts = (cut for own in even_slices(job.shape, tensors[kind(job)]) for cut in own)
-        if any(
-            job.loads[ALONG].shape[::-1][cut.tail : cut.tail + 1] > (1,) for cut in cuts
-        ):  # a row has to stay whole
+        # A row has to stay whole.
+        if any(job.loads[ALONG].shape[::-1][cut.tail : cut.tail + 1] > (1,) for cut in cuts):
             raise subdimensions.Uneven
     # A job that has only part of each row cannot find the row's peak while it sums.
     return [

@@ -83,9 +83,8 @@ def strided(buffer: Buffer, shape: Ints) -> layout.Strided:
     tensor = buffer.meta
     broadcast = strides.expanded(tensor.shape, tensor.strides, shape)
     jumps = tuple(stride for each in tensor.selection.picked for _, stride in each.dimension.parts)
-    if (
-        not tensor.takes_memory
-    ):  # random numbers and positions move no bytes, and their alignment is in elements
+    # Random numbers and positions move no bytes, and their alignment is in elements.
+    if not tensor.takes_memory:
         return layout.Strided(broadcast, 1, tensor.selection.offset % layout.VECTOR_BYTES, jumps)
     (lanes, lane), itemsize = buffer.word, tensor.dtype.itemsize
     start = buffer.misalignment + (tensor.selection.offset - lane) * itemsize

@@ -145,7 +145,7 @@ def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory, picks: bool
         view = _without_idle_picks(view_steps.replayed(targets[index], steps))
         # A reduction has no terms if it is empty, or if this launch's incoming gradients do not reach it.
         has_terms = terms is None or (0 not in terms.shape and strides.broadcasts(view.shape, terms.shape))
-        if has_terms and 0 not in view.shape:
+        if has_terms and 0 not in (*view.shape, *(each.size for each in view.selection.picked)):
             own = {name: each for name, each in loads.items() if not needs or name in needs[value].names}
             dtype = call.results[index].meta.dtype if index < len(call.results) else view.dtype
             terms, peak = terms and view_steps.like_eagers(terms, ()), result.peak.name if result.peak else ""
