@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import DEVICE, randn
-from support.compiled import calls_left, strict  # noqa: F401
+from support.compiled import calls_left, compiled, strict  # noqa: F401
 
 from gemsgen.capture.before_autograd import contractions
 
@@ -33,6 +33,21 @@ def states(a, b):
 )
 def test_a_product_and_a_sum_are_like_eager(function, shapes, is_matmul):
     assert ("contracted" in calls_left(function, *(randn(*each) for each in shapes))) == is_matmul
+
+
+def test_a_sum_under_no_grad_gets_no_gradient():
+    def function(a, b):
+        products = a * b
+        with torch.no_grad():
+            total = products.sum(-1)
+        return total * a.sum(-1)
+
+    assert "contracted" not in calls_left(function, randn(4, 1, 5), randn(6, 5))
+
+
+def test_the_result_is_no_view():
+    result = compiled(lambda a, b: (a * b).sum(-1))(randn(4, 1, 5), randn(6, 5))
+    assert result._base is None
 
 
 def test_autocast_does_not_make_it_a_matmul_of_halves():

@@ -377,6 +377,14 @@ def test_keys_and_values_go_to_their_cache_in_one_launch(function, left, width):
     assert calls["index_copy_"] + calls["index_copy"] == left
 
 
+def test_a_later_call_can_pass_one_cache_twice():
+    fast, others = compiled(written), (torch.tensor([1], device=DEVICE), randn(3, 1, 4), randn(3, 1, 4))
+    fast(randn(3, 8, 4), randn(3, 8, 4), *others)
+    ours = randn(3, 8, 4)
+    eagers = ours.clone()
+    torch.testing.assert_close(fast(ours, ours[:], *others), written(eagers, eagers[:], *others))
+
+
 def test_a_block_that_turns_autocast_off_gets_its_gradients_in_float32():
     def routed(x, weight):
         with torch.autocast(DEVICE.type, enabled=False):

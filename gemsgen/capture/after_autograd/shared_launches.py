@@ -112,14 +112,28 @@ def share_cache_writes(graph: Graph, devices: Container[str]) -> None:
         if node not in pairs.values() and _can_write_together(node, node.next, owner_of, devices):
             pairs[node] = node.next
     if pairs:
-        op = cache.compiled(portable.texts_of({"write_cache": _WRITE_CACHE})).write_cache
+        write = _writing(cache.compiled(portable.texts_of({"write_cache": _WRITE_CACHE})).write_cache)
     for first, second in pairs.items():
         with graph.inserting_before(first):
-            both = graph.call_function(op, (first.args[0], second.args[0], *first.args[1:], second.args[3]))
+            both = graph.call_function(
+                write, (first.args[0], second.args[0], *first.args[1:], second.args[3])
+            )
             for index, node in enumerate((first, second)):
                 item = graph.call_function(operator.getitem, (both, index))
                 node.replace_all_uses_with(item, propagate_meta=True)
         editing.erase_unused(graph, (first, second))
+
+
+def _writing(op: Callable[..., Any]) -> Callable[..., Any]:
+    def write_cache(keys: Any, values: Any, dim: int, index: Any, key: Any, value: Any) -> Any:
+        try:
+            return op(keys, values, dim, index, key, value)
+        except (
+            RuntimeError
+        ):  # the op refuses tensors that overlap, before it writes, and no guard tests for that
+            return keys.index_copy_(dim, index, key), values.index_copy_(dim, index, value)
+
+    return write_cache
 
 
 def _can_write_together(

@@ -30,13 +30,16 @@ def to_matmuls(steps: Steps) -> bool:
 
 def contracted(equation: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        return torch.einsum(equation, a, b).contiguous()
+        # Autograd does not let a caller change a result in place that is a view, as that of `einsum` is.
+        return torch.einsum(equation, a, b).clone(memory_format=torch.contiguous_format)
 
 
 def _equation(steps: Steps, total: Node) -> str | None:
     """The equation for `einsum`, if the step sums a product as a large matmul would."""
     call, product = steps.calls[total], total.all_input_nodes[0]
     if call.name != "sum" or product not in steps.computing or steps.name_of(product) != "mul":
+        return None
+    if steps.stretch[product] != steps.stretch[total]:  # as with a change of grad mode between them
         return None
     dims = [*call.args[1:], *(value for key, value in call.keywords.items() if key == "dim")]
     is_plain = list(map(type, dims)) == [int] and call.keywords.keys() <= {"dim"} and not product.kwargs
