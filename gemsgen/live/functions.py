@@ -182,7 +182,7 @@ class _PresentWorld(World):
         self._values: list[Any] = [function]
 
     def _read_now(self, step: Read) -> Kind:
-        if step[0] == "global hooks":  # a spec is for later calls, whoever is watching now
+        if step[0] in ("global hooks", "transforms"):  # a spec is for later calls, whoever is watching now
             self._values.append(False)
             return kind_of(False)
         try:

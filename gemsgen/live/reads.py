@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as _modules
 
+from ..runtime import torch_private
 from .portable import PortableOp
 
 # The name of a sort of value, and whatever else about the value decides the formula. Calls whose values are
@@ -80,6 +81,8 @@ def _read(how: str, owner: Any, key: Any) -> Any:
     if how == "global hooks":
         forward = len(_modules._global_forward_hooks) + len(_modules._global_forward_pre_hooks)
         return forward + len(_modules._global_backward_hooks) + len(_modules._global_backward_pre_hooks) > 0
+    if how == "transforms":
+        return torch_private.is_transformed()
     if how == "items":
         return list(owner)
     if how == "constant":

@@ -43,12 +43,11 @@ class Views:
 
     def shared_locals(self) -> list[str]:
         """The locals that are no results, but that several results may be views of, other than by a split."""
+        known = {*self._tensors, *self._returned, *self._current.values()}
         is_new = {
-            name: not self._leads_to(ast.Name(own), [*self._tensors, *self._returned], lambda _: False)
+            name: own not in self._returned
+            and not self._leads_to(ast.Name(own), known - {own}, lambda _: False)
             for name, own in self._current.items()
-            if not any(
-                isinstance(each, ast.Name) for value in self._values[own] for each in sources_of(value)
-            )
         }
         return [
             name

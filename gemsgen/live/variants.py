@@ -17,6 +17,7 @@ from types import FunctionType
 from typing import Any
 
 from ..errors import GemsgenError, Mistake, Origin, SpecError
+from ..spec.contexts import NO_GRAD, context_of
 from ..spec.formula import finished
 from ..spec.in_place import InPlace
 from ..spec.op_spec import parse_spec
@@ -103,6 +104,11 @@ class _Variant:
         if draft.statements and isinstance(last := draft.statements[-1], ast.Raise):
             return "call", kept(_raising(last)), (), True
         changed = changed_names([*draft.statements, result])
+        # In forward mode `no_grad` stops no tangent, and two arguments can have the same tangent.
+        has_update = any(each.name in changed for each in world.parameters.values())
+        is_subtle = has_update or any(map(_turns_off_gradients, draft.statements))
+        if self.is_plain and is_subtle and world.kinds[world.read("transforms", 0)] != ("option", False):
+            return "call", None, (), True
         if not world.twins and (twins := self._twins(changed)):
             world.twins = twins
             draft, result = self._read(origin, asks)
@@ -198,6 +204,10 @@ class _Variant:
             advice = "add the key foreach=True" if is_listed else "that needs one output, and no reduction"
             raise GemsgenError(f"{origin.op} has no such form; {advice}")
         return getattr(ops, origin.op + self._form), tuple(inputs)
+
+
+def _turns_off_gradients(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.With) and context_of(node) == NO_GRAD for node in ast.walk(statement))
 
 
 def _has_aliases(draft: Draft, result: ast.expr) -> bool:

@@ -49,16 +49,26 @@ def test_a_second_tensor_on_the_same_memory_counts_too():
     torch.testing.assert_close(x, y)
 
 
-def test_transforms_of_a_function_that_changes_an_argument():
-    def transformed(function):
-        first = x.clone()
-        tangents = torch.func.jvp(lambda a, b: function(a * 1, b), (x, y), (y, x))
-        return torch.vmap(function)(first, y), first, tangents
+def stops_a_gradient(a, b):
+    with torch.no_grad():
+        h = a * 3
+    return h * b
 
-    op, x, y = gemsgen.op(changes_first), randn(3, 3), randn(3, 3)
-    torch.testing.assert_close(transformed(op), transformed(changes_first))
+
+@pytest.mark.parametrize("function", [changes_first, changes_both, stops_a_gradient])
+def test_transforms_give_what_they_do_in_python(function):
+    def transformed(function):
+        a, b, tangent = x.clone(), y.clone(), y.clone()
+        return torch.func.jvp(function, (a, b), (tangent, tangent)), torch.vmap(function)(a, b), a, b
+
+    x, y = randn(3, 3), randn(3, 3)
+    torch.testing.assert_close(transformed(gemsgen.op(function)), transformed(function))
+
+
+def test_an_op_with_keys_of_its_own_refuses_to_change_a_shared_tensor_under_vmap():
+    x = randn(3, 3)
     with pytest.raises(gemsgen.GemsgenError, match="shares memory with another"):
-        torch.vmap(op, in_dims=(0, 1))(x, x)
+        torch.vmap(gemsgen.op(changes_first, dtypes=["floating"]), in_dims=(0, 1))(x, x)
 
 
 def test_an_attribute_can_be_the_argument():
@@ -106,6 +116,12 @@ def casts_of_views(x, p):
     return x[1].contiguous(), x.t().float(), x[:, 1].contiguous(), x * 2
 
 
+def of_a_rebound_local(x, p):
+    h = x * 2
+    h = h.t()
+    return h[0], h[:, 0]
+
+
 def of_a_result(x, p):
     h = x * 2
     h += 1
@@ -126,7 +142,16 @@ def sharing(function, p):
     return x, results, [each is x for each in results]
 
 
-VIEWING = [row_and_double, unchanged_unless, reshaped, casts, casts_of_views, of_a_result, after_an_update]
+VIEWING = [
+    row_and_double,
+    unchanged_unless,
+    reshaped,
+    casts,
+    casts_of_views,
+    of_a_rebound_local,
+    of_a_result,
+    after_an_update,
+]
 
 
 @pytest.mark.parametrize("p", [0.0, 0.5])
