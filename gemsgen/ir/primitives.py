@@ -209,7 +209,7 @@ _ROWS = (
     _function("log2", "grad / (input * math.log(2))"),
     _function("log10", "grad / (input * math.log(10))"),
     _function("log1p", "grad / (input + 1)", cheaper=True, sign=Sign.INHERITED, steady=Steady.IF_POSITIVE),
-    _function("sqrt", "grad / (2 * result)", module="fn", sign=Sign.ALWAYS, steady=Steady.ALWAYS),
+    _function("sqrt", "grad * (0.5 * rsqrt(input))", module="fn", sign=Sign.ALWAYS, steady=Steady.ALWAYS),
     _function("rsqrt", "-0.5 * grad * (result * result * result)", **_KEEPS),
     _function("sigmoid", "grad * (1 - result) * result",
               module="fn", cheaper=True, is_fast_close=True, sign=Sign.ALWAYS),

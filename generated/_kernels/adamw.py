@@ -14,7 +14,7 @@ import torch
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar, incoming
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -91,8 +91,7 @@ def adamw_backward_kernel(
     grad_param = grad_new_param * decay
     if HAS_GRAD_NEW_PARAM:
         exp_avg_sq = beta2 * exp_avg_sq + (one_minus_beta2 * grad * grad).to(NEW_EXP_AVG_SQ_DTYPE)
-        sqrt_exp_avg_sq = fn.sqrt(exp_avg_sq)
-        spread = sqrt_exp_avg_sq * correction + eps
+        spread = fn.sqrt(exp_avg_sq) * correction + eps
         grad_step_size_times_exp_avg = fn.neg(fn.gradient_div(grad_new_param, spread.to(UPDATE_DTYPE)))
         gap = grad.to(NEW_EXP_AVG_DTYPE) - exp_avg
         from_end = fn.add_scaled(grad.to(NEW_EXP_AVG_DTYPE), fn.neg(gap), rest)
@@ -100,7 +99,7 @@ def adamw_backward_kernel(
         update = fn.div((step_size * exp_avg).to(UPDATE_DTYPE), spread.to(UPDATE_DTYPE))
         grad_exp_avg_sq = (
             grad_new_exp_avg_sq
-            - fn.gradient_div(grad_step_size_times_exp_avg * update * correction, 2 * sqrt_exp_avg_sq)
+            - grad_step_size_times_exp_avg * update * correction * (0.5 * libdevice.rsqrt(exp_avg_sq))
         )
         grad_exp_avg = grad_new_exp_avg + grad_step_size_times_exp_avg * step_size
     else:
@@ -211,7 +210,7 @@ _definition = Definition(
     targets=(0, 2, 3),
     returned=1,
 )
-_op = Op(_definition, module=__name__, digest=0xF126FA21)
+_op = Op(_definition, module=__name__, digest=0x5AB94A8F)
 
 
 def call(

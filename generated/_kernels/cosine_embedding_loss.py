@@ -18,7 +18,7 @@ import torch
 
 from .._runtime.arithmetic import fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
@@ -136,7 +136,8 @@ def cosine_embedding_loss_backward_kernel(
     energy1 = sum_squares1.to(ENERGY1_DTYPE) + 1e-12
     sum_squares2 = reduced.sum(squares2.to(SQUARES2_DTYPE), sum_squares2, at)
     energy2 = sum_squares2.to(ENERGY2_DTYPE) + 1e-12
-    lengths = fn.sqrt(energy1.to(LENGTHS_DTYPE) * energy2.to(LENGTHS_DTYPE))
+    energy1_times_energy2 = energy1.to(LENGTHS_DTYPE) * energy2.to(LENGTHS_DTYPE)
+    lengths = fn.sqrt(energy1_times_energy2)
     sum_products = reduced.sum(products.to(NEW_PRODUCTS_DTYPE), sum_products, at)
     cosine = fn.div(sum_products.to(OUT_DTYPE), lengths.to(OUT_DTYPE))
     excess = cosine - margin
@@ -149,7 +150,9 @@ def cosine_embedding_loss_backward_kernel(
     grad_cosine = grad_excess - tl.where(target == 1, grad_loss, 0)
     grad_sum_products_terms = fast.ratio(grad_cosine, lengths.to(OUT_DTYPE), FAST)
     grad_sum_products = reduced.sum(grad_sum_products_terms, grad_sum_products, at)
-    grad_energy1_times_energy2 = fn.neg(fast.ratio(grad_sum_products_terms * cosine, 2 * lengths, FAST))
+    grad_energy1_times_energy2 = fn.neg(
+        grad_sum_products_terms * cosine * (0.5 * libdevice.rsqrt(energy1_times_energy2))
+    )
     grad_energy2 = grad_energy1_times_energy2 * energy1.to(LENGTHS_DTYPE)
     grad_sum_squares2 = reduced.sum(grad_energy2, grad_sum_squares2, at)
     grad_energy1 = grad_energy1_times_energy2 * energy2.to(LENGTHS_DTYPE)
@@ -294,7 +297,7 @@ _definition = Definition(
     has_spaces=True,
     saves=3,
 )
-_op = Op(_definition, module=__name__, digest=0x95C3023B)
+_op = Op(_definition, module=__name__, digest=0xE15EF91F)
 
 
 def call(input1, input2, target, margin=0.0, size_average=None, reduce=None, reduction='mean', *, out=None):

@@ -20,7 +20,7 @@ import torch
 
 from .._runtime.arithmetic import casts, fast, functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
@@ -84,12 +84,12 @@ def cosine_similarity_backward_kernel(
     b = casts.round_to(x2, COMMON_DTYPE)
     raised = a * a
     total = reduced.sum(raised, total, at)
-    sqrt_total_plus_total_is_zero = fn.sqrt(total + (total == 0))
-    length_a = sqrt_total_plus_total_is_zero * (total != 0)
+    total_plus_total_is_zero = total + (total == 0)
+    length_a = fn.sqrt(total_plus_total_is_zero) * (total != 0)
     b_raised = b * b
     b_total = reduced.sum(b_raised, b_total, at)
-    new_sqrt_total_plus_total_is_zero = fn.sqrt(b_total + (b_total == 0))
-    length_b = new_sqrt_total_plus_total_is_zero * (b_total != 0)
+    new_total_plus_total_is_zero = b_total + (b_total == 0)
+    length_b = fn.sqrt(new_total_plus_total_is_zero) * (b_total != 0)
     least = casts.round_to(eps, COMMON_DTYPE)
     divisor_a = tl.where(length_a < least, length_a - fn.detach(length_a) + least, length_a)
     divisor_b = tl.where(length_b < least, length_b - fn.detach(length_b) + least, length_b)
@@ -106,26 +106,22 @@ def cosine_similarity_backward_kernel(
     grad_divisor_a = reduced.sum(grad_divisor_a_terms, grad_divisor_a, at)
     grad_length_a = tl.where(length_a < least, 0, grad_divisor_a)
     grad_length_b = grad_length_b + tl.where(length_b < least, grad_divisor_b, 0)
+    grad_raised = (
+        grad_length_b
+        * (b_total != 0)
+        * (0.5 * libdevice.rsqrt(new_total_plus_total_is_zero))
+        * broadcast_share
+    )
     grad_length_a = grad_length_a + tl.where(length_a < least, grad_divisor_a, 0)
+    grad_raised_term = (
+        grad_length_a
+        * (total != 0)
+        * (0.5 * libdevice.rsqrt(total_plus_total_is_zero))
+        * broadcast_share_for_out
+    )
     return Gradients(
-        grad_x1=(
-            grad_x1
-            + (
-                fast.ratio(grad_length_a * (total != 0), 2 * sqrt_total_plus_total_is_zero, FAST)
-                * broadcast_share_for_out
-                * 2
-                * a
-            )
-        ),
-        grad_x2=(
-            grad_x2
-            + (
-                fast.ratio(grad_length_b * (b_total != 0), 2 * new_sqrt_total_plus_total_is_zero, FAST)
-                * broadcast_share
-                * 2
-                * b
-            )
-        ),
+        grad_x1=grad_x1 + grad_raised_term * 2 * a,
+        grad_x2=grad_x2 + grad_raised * 2 * b,
         total_terms=raised,
         b_total_terms=b_raised,
         grad_divisor_b_terms=grad_divisor_b_terms,
@@ -241,7 +237,7 @@ _definition = Definition(
     has_spaces=True,
     saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0x77FF50D0)
+_op = Op(_definition, module=__name__, digest=0xFCED954E)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):

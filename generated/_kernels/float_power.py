@@ -99,7 +99,7 @@ def float_power_backward_kernel(
             )
         )
     elif EXPONENT_IS_HALF:
-        grad_input = fn.gradient_div(grad, 2 * fn.sqrt(rounded_input))
+        grad_input = grad * (0.5 * libdevice.rsqrt(rounded_input))
         grad_exponent = fn.const(0, tl.float64)
     elif EXPONENT_IS_MINUS_HALF:
         rsqrt_rounded_input = libdevice.rsqrt(rounded_input)
@@ -184,7 +184,7 @@ _definition = Definition(
     ],
     shaped_by=("input", "exponent"),
 )
-_op = Op(_definition, module=__name__, digest=0xF103C1CB)
+_op = Op(_definition, module=__name__, digest=0xBE497763)
 
 
 def call(input, exponent, *, out=None):

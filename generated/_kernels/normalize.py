@@ -12,7 +12,7 @@ import torch
 
 from .._runtime.arithmetic import casts, fast, functions as fn, powers
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
@@ -147,8 +147,8 @@ def normalize_backward_kernel(
             raised = tl.where(size_is_zero, at_zero, powers.power(base, p, False))
         total = reduced.sum(raised, total, at)
         if P_IS_TWO:
-            sqrt_total_plus_total_is_zero = fn.sqrt(total + (total == 0))
-            length = sqrt_total_plus_total_is_zero * (total != 0)
+            total_plus_total_is_zero = total + (total == 0)
+            length = fn.sqrt(total_plus_total_is_zero) * (total != 0)
         elif P_IS_ZERO_OR_P_IS_ONE:
             length = total
         else:
@@ -175,7 +175,7 @@ def normalize_backward_kernel(
         if not P_IS_ZERO:
             grad_root = reduced.sum(grad_length, grad_root, at)
             if P_IS_TWO:
-                grad_total = fast.div(grad_root * (total != 0), 2 * sqrt_total_plus_total_is_zero, FAST)
+                grad_total = grad_root * (total != 0) * (0.5 * libdevice.rsqrt(total_plus_total_is_zero))
             elif P_IS_ZERO_OR_P_IS_ONE:
                 grad_total = grad_root
             else:
@@ -339,7 +339,7 @@ _definition = Definition(
     has_spaces=True,
     saves=1,
 )
-_op = Op(_definition, module=__name__, digest=0xF290EFF6)
+_op = Op(_definition, module=__name__, digest=0xFAB887C4)
 
 
 def call(input, p=2.0, dim=1, eps=1e-12, *, out=None):

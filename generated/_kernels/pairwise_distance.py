@@ -12,7 +12,7 @@ import torch
 
 from .._runtime.arithmetic import fast, functions as fn, powers
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import tl, triton
+from .._runtime.lang import libdevice, tl, triton
 from .._runtime.planning.call import Call, Load, Result, Scalar
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules import reduced
@@ -135,8 +135,10 @@ def pairwise_distance_backward_kernel(
         elif P_IS_TWO:
             raised = gap * gap
             unsqueezed_total = reduced.sum(raised, unsqueezed_total, at)
-            grad_total = fast.div(
-                grad * (unsqueezed_total != 0), 2 * fn.sqrt(unsqueezed_total + (unsqueezed_total == 0)), FAST
+            grad_total = (
+                grad
+                * (unsqueezed_total != 0)
+                * (0.5 * libdevice.rsqrt(unsqueezed_total + (unsqueezed_total == 0)))
             )
             grad_gap = grad_total * 2 * gap
             grad_x1 = grad_gap
@@ -349,7 +351,7 @@ _definition = Definition(
     has_spaces=True,
     saves=1,
 )
-_op = Op(_definition, module=__name__, digest=0x0E8BE311)
+_op = Op(_definition, module=__name__, digest=0xA2016049)
 
 
 def call(x1, x2, p=2.0, eps=1e-06, keepdim=False, *, out=None):

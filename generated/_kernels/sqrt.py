@@ -6,7 +6,7 @@
 
 from .._runtime.arithmetic import functions as fn
 from .._runtime.dispatch.op import Op
-from .._runtime.lang import triton
+from .._runtime.lang import libdevice, triton
 from .._runtime.planning.call import Call, Load, Result
 from .._runtime.planning.definition import Definition, Gradient, Parameter
 from .._runtime.schedules.access import load
@@ -23,7 +23,7 @@ def sqrt_kernel(at, input):
 def sqrt_backward_kernel(at, input, grad):
     input = load(input, at)
     grad = load(grad, at)
-    return fn.gradient_div(grad, 2 * fn.sqrt(input))
+    return grad * (0.5 * libdevice.rsqrt(input))
 
 
 def bind(input):
@@ -36,7 +36,6 @@ def bind(input):
             inputs | {"grad": Load(grad, out)},
             [Result(input)],
             terms=meta.promote(grad, out),
-            cost=2,
         )
 
     return Call(sqrt_kernel, inputs, [Result(out)], backward=backward)
@@ -48,7 +47,7 @@ _definition = Definition(
     bind=bind,
     gradients=[Gradient("input", reads=("input",))],
 )
-_op = Op(_definition, module=__name__, digest=0x25D428D9)
+_op = Op(_definition, module=__name__, digest=0xDA8B5539)
 
 
 def call(input, *, out=None):

@@ -20,6 +20,7 @@ FORMULAS = {
         "F.pad(x[:, 1:].sin(), (1, 0))[:, i] * x", x=(3, 1), i=Index((2,), 1)
     ),
     "conv_of_a_pad_of_nothing": Formula("F.conv1d(F.pad(x, (3, 0)), w, groups=3)", x=(2, 3, 0), w=(3, 1, 3)),
+    "pad_of_a_roll_of_nothing": Formula("F.pad(x[:, :0].roll(1, 1), (2, 0)) + x", x=(3, 2)),
     "cropped": Formula("F.pad(x, (-1, 0)), F.pad(x, (0, 0))", x=(3, 4)),
     "shifted": Formula("x + (F.pad(x, (0, 0, 1, -1)) - x) * w", x=(2, 7, 8), w=(8,)),
     "padded_twice": Formula("F.pad(F.pad(x, (1, 2), mode='reflect') + 1, (2, 0))", x=(2, 5)),

@@ -17,7 +17,7 @@ def taken(
     for dim, (own, given) in enumerate(zip(picked[::-1], index[::-1], strict=True)):
         place = _bounded(given.to(table.device, torch.int64), own.size, own.boundary)
         key.append(torch.where((place >= 0) & (place < own.size), place, own.size))  # at which torch raises
-        if own.boundary == "constant":
+        if own.boundary == "constant" or (own.boundary == "circular" and not own.size):  # in a pad
             table = torch.cat(
                 [table, table.new_full((*table.shape[:dim], 1, *table.shape[dim + 1 :]), fill)], dim
             )
@@ -32,5 +32,5 @@ def _bounded(index: torch.Tensor, size: int, boundary: str) -> torch.Tensor:
     if boundary == "reflect":
         return size - 1 - (size - 1 - index.abs()).abs()
     if boundary == "circular":
-        return index % size
+        return index % max(size, 1)
     return torch.where(index < 0, index + size, index) if boundary == "wrapped" else index

@@ -69,10 +69,8 @@ class LibraryOp:
         declared = [*declared, *optional.values()][:MAX_SLOTS]
         self._slots = [*required, *optional][: MAX_SLOTS - 1]
         returns = "Tensor" if definition.results == 1 else f"({', '.join(['Tensor'] * definition.results)})"
-        namespace, name = (
-            _identifier(module.rpartition("._kernels.")[0]),
-            definition.variant + definition.name,
-        )
+        namespace = _identifier(module.rpartition("._kernels.")[0])
+        name = definition.variant + definition.name
         self.name = f"gemsgen_{namespace}::{name}"
         schema = f"({', '.join(declared)}) -> {returns}"
         custom = torch.library.custom_op(self.name, self._run, mutates_args=(), schema=schema)
@@ -129,10 +127,8 @@ class LibraryOp:
     def _placed(self, index: int, value: Any) -> tuple[_Slot, Any]:
         """An argument's slot, and what goes in it."""
         if isinstance(value, torch.Tensor):
-            return (
-                index,
-                "Tensor" if "Tensor" in self._definition.parameters[index].types else _NUMBER,
-            ), value
+            kind = "Tensor" if "Tensor" in self._definition.parameters[index].types else _NUMBER
+            return (index, kind), value
         if isinstance(value, (list, tuple)):
             return (index, "SymInt[]"), value
         if isinstance(value, (str, torch.memory_format)):

@@ -262,6 +262,10 @@ def _mask(operand: Operand, pointers: tl.tensor, at: At) -> tl.tensor:
     for i in tl.static_range(operand.windows):
         if at.window[i].shape[0] <= pointers.shape[0] and at.window[i].shape[1] <= pointers.shape[1]:
             mask = mask & at.window[i]
+    # An aligned vector lies in one page of memory, so it can be read whole if a window has any of it.
+    BITS: tl.constexpr = pointers.shape[1] * pointers.dtype.element_ty.primitive_bitwidth
+    if operand.windows > 0 and pointers.shape[1] > 1 and BITS <= 8 * operand.column_align:
+        mask = tl.reduce(mask.to(tl.int32), 1, fn.maximum, keep_dims=True) > 0
     return mask
 
 
@@ -309,18 +313,11 @@ def _pointers(operand: Operand, at: At, jump: tl.tensor) -> tl.tensor:
     # One element is no vector. Saying that it is would hide from Triton which axis is contiguous.
     # Nor is there a vector along an axis along which an index differs.
     if len(pointers.shape) == 2:
-        if (
-            operand.column_align > SIZE
-            and pointers.shape[1] > 1
-            and (len(jump.shape) == 0 or jump.shape[1] == 1)
-        ):
+        JUMPS: tl.constexpr = len(jump.shape) > 0
+        if operand.column_align > SIZE and pointers.shape[1] > 1 and (not JUMPS or jump.shape[1] == 1):
             pointers = tl.multiple_of(pointers, [1, operand.column_align])
             pointers = tl.max_contiguous(pointers, [1, operand.column_align // SIZE])
-        elif (
-            operand.row_align > SIZE
-            and pointers.shape[0] > 1
-            and (len(jump.shape) == 0 or jump.shape[0] == 1)
-        ):
+        elif operand.row_align > SIZE and pointers.shape[0] > 1 and (not JUMPS or jump.shape[0] == 1):
             pointers = tl.multiple_of(pointers, [operand.row_align, 1])
             pointers = tl.max_contiguous(pointers, [operand.row_align // SIZE, 1])
     return pointers

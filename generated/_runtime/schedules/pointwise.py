@@ -35,14 +35,15 @@ class Linear(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """Tiles over two dimensions: the output's fastest as columns, and an input's as rows."""
+    """Tiles over two dimensions: the output's fastest as columns, and another as rows."""
 
     columns: Any
     rows: Any
     batch: Any  # the sizes of the other dimensions, except the slowest
     COLUMNS: Any
     ROWS: Any
-    UNIT: Any  # `columns` and `rows` are multiples of this
+    COLUMN_UNIT: Any  # `columns` is a multiple of this
+    ROW_UNIT: Any
 
 
 class Listed(NamedTuple):
@@ -66,8 +67,8 @@ def linear(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Lin
 @triton.jit
 def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Tiled) -> None:
     # Rounding down changes nothing, but shows Triton that the masks hold for whole vectors.
-    columns = grid.columns // grid.UNIT * grid.UNIT
-    rows = grid.rows // grid.UNIT * grid.UNIT
+    columns = grid.columns // grid.COLUMN_UNIT * grid.COLUMN_UNIT
+    rows = grid.rows // grid.ROW_UNIT * grid.ROW_UNIT
     across = (columns + (grid.COLUMNS - 1)) // grid.COLUMNS
     down = (rows + (grid.ROWS - 1)) // grid.ROWS
     tile = tl.program_id(0).to(columns.dtype)
@@ -75,7 +76,7 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Tile
     tile -= rest * (across * down)
     # A tile with few rows reads only part of each memory sector. The tiles below it read the rest, so they
     # run next, while the sector is still in the cache.
-    if grid.ROWS < 16:
+    if grid.ROWS > 1 and grid.ROWS < 16:
         right, below = tile // down, tile % down
     else:
         right, below = tile % across, tile // across

@@ -111,25 +111,11 @@ def can_replace(call: Call, result: int, argument: str) -> bool:
 
 
 def _copied(call: Call) -> dict[int, int]:
-    """The statistics that are written by index and only copied to a result, each with that result.
+    if not any(each.picks for each in call.statistics):
+        return {}
+    from . import index_writes
 
-    The statistic's jobs then write the result itself. Both go by their positions in `Call.computed`.
-    """
-    found = {}
-    for index, statistic in enumerate(call.statistics, len(call.results)):
-        if statistic.picks and all(each.name != statistic.meta.name for each in call.saved):
-            values = dependencies.of(call)
-            names = {name: each for name, each in call.tensors().items() if each.name == statistic.meta.name}
-            readers = [each for each in call.destinations() if values[each.value].names & names.keys()]
-            for value, result, steps, terms in readers if len(readers) == 1 and len(names) == 1 else ():
-                is_whole = not (steps or terms or any(each.selection.steps for each in names.values()))
-                if (
-                    is_whole
-                    and values[value].is_copy
-                    and call.computed[result].meta.shape == statistic.meta.shape
-                ):
-                    found[index] = result
-    return found
+    return index_writes.copied(call)
 
 
 def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory, picks: bool) -> list[Job]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...launch.arguments import Size
 from ...schedules.pointwise import Linear, Tiled
@@ -15,6 +16,15 @@ from ..core.layout import FEW, WARP, Access, Layout, Strided
 SECTOR_BYTES = 32  # the least that a cache fetches
 IDLE = 2**16  # up to this many elements, a thread for each vector leaves much of a large GPU idle
 THIN = 12  # up to this many rows count as thin, as the three channels of an image do
+FEW_RUNS = 9  # registers hold the values of this many runs of a short body
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    row_unit: int = 1  # the elements of a vector along the rows
+    column_unit: int = 1
 
 
 def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long: bool = False) -> Layout:
@@ -28,9 +38,15 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
         return _linear(sizes, tensors, FEW // WARP, per_thread=1)
     across = _crossing_dim(sizes, tensors)
     if across is not None:
-        return _tiled(sizes, tensors, across, len(call.runs) > 2)
+        return _tiled(sizes, tensors, across, _across(sizes, tensors, across, len(call.runs) > 2))
+    if call.picks:
+        from . import picked
+
+        if tile := picked.tile(sizes, tensors, len(call.runs)):
+            return _tiled(sizes, tensors, 1, tile)
     if call.is_heavy:
-        return _linear(sizes, tensors, 4, per_thread=4 if math.prod(sizes) > IDLE else 1)
+        most = 8 if call.cost < 2 and len(call.runs) <= FEW_RUNS else 4
+        return _linear(sizes, tensors, 4, per_thread=most if math.prod(sizes) > IDLE else 1)
     # Each thread should have 32 bytes in flight, and twice that if some accesses are not vectors.
     # If the body votes, its warps wait for each other, and do best in small programs with more in flight.
     warps, least_bytes = (2, 6) if call.votes else (4, 4)
@@ -107,32 +123,32 @@ def _linear(sizes: list[int], tensors: list[Strided], warps: int, per_thread: in
     return Layout(grid, accesses, warps, max(1, -(-vectors // rows)))
 
 
-def _tiled(sizes: list[int], tensors: list[Strided], across: int, has_many_runs: bool) -> Layout:
+def _across(sizes: Sequence[int], tensors: Sequence[Strided], across: int, has_many_runs: bool) -> Tile:
+    """The tile of a transposition. It is smaller without vectors, as each address takes registers."""
+    if sizes[across] <= THIN:
+        return Tile(4, 512, 4)
+    # Using one vector width for both axes keeps the number of compiled variants small.
+    width = layout.vector_width(sizes, tensors)
+    if width == 1 or sizes[0] % width or sizes[across] % width:
+        return Tile(32, 64, 4)
+    return Tile(64, 32, 4, width, width) if has_many_runs else Tile(64, 64, 8, width, width)
+
+
+def _tiled(sizes: list[int], tensors: list[Strided], across: int, tile: Tile) -> Layout:
     dims = [0, across, *(dim for dim in range(1, len(sizes)) if dim != across)]
     sizes = [sizes[dim] for dim in dims]
     tensors = [tensor._replace(strides=tuple(tensor.strides[dim] for dim in dims)) for tensor in tensors]
     index = layout.index_type(sizes, tensors)
-    width = layout.vector_width(sizes, tensors)
-    # Using one vector width for both axes keeps the number of compiled variants small.
-    unit = width if sizes[1] > THIN and sizes[0] % width == sizes[1] % width == 0 else 1
-    rows, columns, warps = _tile_shape(sizes[1], unit, has_many_runs)
     accesses = [
         Access(
             layout.stride_slots(tensor, index),
             False,
-            layout.alignment(tensor, 1, unit),
-            layout.alignment(tensor, 0, unit),
+            layout.alignment(tensor, 1, tile.row_unit),
+            layout.alignment(tensor, 0, tile.column_unit),
         )
         for tensor in tensors
     ]
-    column_count, row_count, *batch = (Size(index, size) for size in sizes)
-    grid = Tiled(column_count, row_count, tuple(batch[:-1]), columns, rows, unit)
-    programs = -(-sizes[0] // columns) * -(-sizes[1] // rows) * math.prod(sizes[2:])
-    return Layout(grid, accesses, warps, programs)
-
-
-def _tile_shape(rows: int, unit: int, has_many_runs: bool) -> tuple[int, int, int]:
-    """A tile's rows, columns and warps. It is smaller without vectors, as each address takes registers."""
-    if rows <= THIN:
-        return 4, 512, 4
-    return (32, 64, 4) if unit == 1 else (64, 32, 4) if has_many_runs else (64, 64, 8)
+    columns, rows, *batch = (Size(index, size) for size in sizes)
+    grid = Tiled(columns, rows, tuple(batch[:-1]), tile.columns, tile.rows, tile.column_unit, tile.row_unit)
+    programs = -(-sizes[0] // tile.columns) * -(-sizes[1] // tile.rows) * math.prod(sizes[2:])
+    return Layout(grid, accesses, tile.warps, programs)

@@ -44,6 +44,7 @@ class Work(NamedTuple):
     loads: int = 1  # how many tensors it reads that differ along both the rows and the columns
     passes: int = 1  # over the widest space
     has_weights: bool = False  # it reads a tensor that is the same for all rows
+    picks: bool = False  # it reads a tensor by index
     has_totals: bool = False
     stores: bool = False  # it writes whole rows
     is_heavy: bool = False  # as in `Call`
@@ -123,6 +124,8 @@ def _across(work: Work, width: int) -> list[Tile]:
 def _narrow(work: Work, width: int) -> list[Tile]:
     """Tiles side by side give a thread more of one row, so that fewer threads repeat the row's steps."""
     is_busy = work.passes > 2 and not work.has_totals
+    if work.picks and width < WARP and not work.has_totals:  # each load waits for its index
+        return [Tile(8 * WARP // width, width, 4)]
     count = 4 if is_busy or work.columns * 4 <= width * 3 else 2 if work.has_totals else 1
     columns = max(width // count, min(width, 32))
     area = 4 * WARP * VECTOR  # a vector for each thread

@@ -32,7 +32,9 @@ KEYS_AT_ONCE = 512  # that a program of `keyed` writes
 
 def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
     terms = _Terms(job, memory)
-    rows, columns, entries, grid = terms.rows, terms.columns, terms.entries, terms.grid()
+    rows, columns, entries, grid = terms.rows, terms.columns, terms.entries, terms.grid(WARPS)
+    # Rows differ in their numbers of entries, and the warps of a program would wait for its longest row.
+    warps = 1 if terms.has_many else WARPS
     # With few entries and short rows, to visit every row would cost more than to fill the result with zeros.
     is_sparse = rows > 4 * entries and columns < WARP
     zeroing = [pointwise.of_pass(f"{name}_zeros", passes.zeros, memory, terms.table, {})] if is_sparse else []
@@ -45,10 +47,12 @@ def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
         _pointer(ordered), _pointer(order), _pointer(bounds), _pointer(partials), is_sparse
     )
 
-    def launch(schedule: Any, count: int, grid: scattered.Scattered, *own: object) -> Launch:
+    def launch(
+        schedule: Any, count: int, grid: scattered.Scattered, *own: object, warps: int = WARPS
+    ) -> Launch:
         programs = max(1, -(-count // grid.ROWS)) * -(-grid.columns.value // grid.COLUMNS)
         body = terms.body(of_index=schedule is scattered.keyed)
-        return Launch(f"{name}_{schedule.__name__}", schedule, (*body, *own, grid), WARPS, programs)
+        return Launch(f"{name}_{schedule.__name__}", schedule, (*body, *own, grid), warps, programs)
 
     first_column = grid._replace(
         columns=Size(terms.index, 1), ROWS=KEYS_AT_ONCE, COLUMNS=1, UNIT=1, POSITIONS=job.values
@@ -61,7 +65,14 @@ def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
         launch(
             scattered.chunked, entries // CHUNK, grid._replace(AT_ONCE=4 if terms.is_light else 2), in_order
         ),
-        launch(scattered.scattered, entries if is_sparse else rows, grid, in_order, *result),
+        launch(
+            scattered.scattered,
+            entries if is_sparse else rows,
+            terms.grid(warps),
+            in_order,
+            *result,
+            warps=warps,
+        ),
     ]
 
 
@@ -105,6 +116,7 @@ class _Terms:
         self._varying = [name for name, steps in zip(inputs, by_column[2:], strict=True) if any(steps)]
         # With several loads for each term, a thread has registers for only a few terms.
         self.is_light = len(self._varying) <= 2
+        self.has_many = self.is_light and self.entries > 2 * self.rows  # so a row has several in flight
 
         key_access, _, *accesses = map(self._access, tensors, by_entry, by_column)
         self._given = dict(zip(inputs, zip(inputs.values(), accesses, strict=True), strict=True))
@@ -118,12 +130,10 @@ class _Terms:
             call, given = call_of(passes.copy, {"source": self._job.loads[SUMS]}), {"source": given[SUMS]}
         return call.body, operands.body_arguments((call, given))
 
-    def grid(self) -> scattered.Scattered:
-        job, area = self._job, WARPS * WARP * self._unit
-        if not self.is_light or self.entries <= 2 * self.rows:
-            at_once, area = 2, area * (2 if self.is_light and self.columns >= 2 * area else 1)
-        else:
-            at_once = 16 if self.entries > 4 * CHUNK * self.rows else 4
+    def grid(self, warps: int) -> scattered.Scattered:
+        job, area = self._job, warps * WARP * self._unit
+        area *= 2 if self.is_light and self.columns >= 2 * area else 1
+        at_once = 2 if not self.has_many else 8 if self.entries > 4 * CHUNK * self.rows else 4
         columns = min(power_of_two(self.columns), area if self._is_dense else WARPS)
         steering = {name for value in job.values for name in dependencies.of(job.call)[value].steering}
         return scattered.Scattered(

@@ -157,9 +157,12 @@ def _tile(
     elif count <= 2**18 and rows <= 256 and downwards and not later_pass:  # or one for every few columns
         area, warps, widest = 128 * unit, 4, 2 * unit
     elif columns <= LONG_ROW and not (downwards or later_pass or call.is_heavy or call.votes):
-        area, warps = 2048, 4  # a program takes one step, and a GPU starts only about one in a nanosecond
-    elif call.is_heavy:
-        area, warps = 128 * max(unit, 2), 4
+        # A program takes one step, and a GPU starts only about one in a nanosecond. Its warps would wait for
+        # each other at the check of an index.
+        area, warps = (512, 1) if call.picks else (2048, 4)
+    elif call.is_heavy:  # a few runs of a short body leave room for more loads in flight
+        is_short = call.cost < 2 and len(call.runs) <= 5 and unit >= 4 and downwards and not later_pass
+        area, warps = (1024, 2) if is_short else (128 * max(unit, 2), 4)
     elif evict_first:
         area, warps = 2048, 8
     elif later_pass and downwards and columns <= 512 and rows >= 1024:  # as for the channels of a batch norm

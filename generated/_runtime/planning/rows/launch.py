@@ -63,6 +63,7 @@ class _Planner:
         self._work = self._work._replace(
             loads=sum(how == (True, True) for _, how in directions),
             passes=sum(self._space_of[jobs[0]] in wide for jobs in self._passes),
+            picks=any(t.jumps for space in wide for t in space.tensors()),
             has_weights=any(how == (False, True) for _, how in directions),
             has_totals=bool(self._totals),
             stores=any(self._space_of[job] in wide for job in self._with_duty(Duty.STORE)),
@@ -124,10 +125,8 @@ class _Planner:
     def _space_for(self, job: Job) -> SpacePlan:
         row_dims, columns, _ = self._group.members[job]
         for space in self._spaces:
-            if space.first.call.body is job.call.body and (space.first.shape, space.row_dims) == (
-                job.shape,
-                row_dims,
-            ):
+            is_alike = (space.first.shape, space.row_dims) == (job.shape, row_dims)
+            if is_alike and space.first.call.body is job.call.body:
                 break
         else:
             self._spaces.append(space := SpacePlan(row_dims, columns, self._memory, self._group.held))
@@ -176,10 +175,8 @@ class _Planner:
         written = [outputs[job] for job in self._with_duty(Duty.STORE) if job in jobs and job in outputs]
         stores = tuple(each.main for each in written), tuple(each.edge for each in written if each.edge)
         earlier = sum(self._space_of[each[0]].is_streamed(self._work) for each in self._passes[:position])
-        space, later = (
-            self._position(jobs[0]),
-            (self._position(each[0]) for each in self._passes[position + 1 :]),
-        )
+        space = self._position(jobs[0])
+        later = (self._position(each[0]) for each in self._passes[position + 1 :])
         return row_passes.Pass(
             *stores, reductions, space, REVERSED=earlier % 2 == 1, CHECKS=space not in later
         )
