@@ -21,6 +21,7 @@ from ..spec.in_place import SPLITS, changed_name, is_in_place, may_copy, operand
 from ..spec.python.frames import names_in
 from . import questions
 
+Holds = Callable[[Sequence[ast.stmt], ast.expr], bool]  # says whether a test holds after some statements
 _SOURCE = "source__"
 
 
@@ -33,42 +34,72 @@ class Views:
         self._tensors, self._numbers = tensors, count()
         self._current: dict[str, str] = {}  # each assignment gets a name of its own here
         self._values: dict[str, list[ast.expr]] = {}  # what each of those names may have been assigned
+        self._mentions: dict[str, list[ast.Name]] = {}  # the nodes in `statements` that each stands for
         self._statements = self._renamed_all(statements)
         self._results = [self._renamed(each) for each in results]
-        # The names of the values that are returned whole, each with the first result that is that value.
-        self._returned: dict[str, int] = {}
+        self._returned = self._whole_results(lambda _: True)
+
+    def _whole_results(self, keeps: Callable[[ast.expr], bool]) -> dict[str, int]:
+        """The names of the values that are returned whole, each with the first result that is that value."""
+        found: dict[str, int] = {}
         for index, result in enumerate(self._results):
-            if isinstance(result, ast.Name) and not self._leads_to(result, tensors, lambda _: True):
-                self._returned.setdefault(result.id, index)
+            if isinstance(result, ast.Name) and not self._leads_to(result, self._tensors, keeps):
+                found.setdefault(result.id, index)
+        return found
 
-    def shared_locals(self) -> list[str]:
-        """The locals that are no results, but that several results may be views of, other than by a split."""
-        known = {*self._tensors, *self._returned, *self._current.values()}
-        is_new = {
-            name: own not in self._returned
-            and not self._leads_to(ast.Name(own), known - {own}, lambda _: False)
-            for name, own in self._current.items()
-        }
-        return [
-            name
-            for name in filter(is_new.get, is_new)
-            if not self._is_split(self._current[name])
-            and sum(self._leads_to(each, [self._current[name]], lambda _: True) for each in self._results) > 1
-        ]
+    def shared_locals(self, holds: Holds) -> list[str]:
+        """The locals that are no results, but that several results may be views of, other than by a split.
 
-    def _is_split(self, name: str) -> bool:
-        calls = (value for values in self._values.values() for value in values if isinstance(value, ast.Call))
-        splits = (call for call in calls if getattr(call.func, "attr", "") in SPLITS)
-        return any(self._leads_to(call, [name], lambda _: True) for call in splits)
+        If such a local's name is later assigned again, the statements get another name for that local.
+        """
+        found, covered = list[str](), {*self._tensors, *self._returned}
+        for own in reversed(self._values):
+            sharers = [each for each in self._results if self._leads_to(each, [own], lambda _: True)]
+            if len(sharers) < 2 or self._are_parts(sharers, own) or self._is_merged(own):
+                continue
+            is_new = not self._leads_to(ast.Name(own), covered, lambda _: False) and self._adds(
+                sharers, found
+            )
+            if is_new and holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
+                found.append(own)
+        return list(map(self._lasting_name, found))
 
-    def positions(self, holds: Callable[[Sequence[ast.stmt], ast.expr], bool]) -> list[int]:
-        """The positions of the results that are views. `holds` says if a test holds after some statements."""
+    def _adds(self, sharers: Sequence[ast.expr], found: Sequence[str]) -> bool:
+        """Whether no local that has been found holds all these results already."""
+        return not any(all(self._leads_to(each, [own], lambda _: True) for each in sharers) for own in found)
+
+    def _are_parts(self, results: Sequence[ast.expr], whole: str) -> bool:
+        """Whether each of the results has another part of one split of the local, or of a view of it."""
+        for split in (value for own in self._values.values() for value in own if _is_split(value)):
+            parts = [name for name, own in self._values.items() if own[0] is split]
+            taken = [[p for p in parts if self._leads_to(each, [p], lambda _: True)] for each in results]
+            are_apart = all(len(each) == 1 for each in taken) and len({*map(tuple, taken)}) == len(taken)
+            if are_apart and self._leads_to(split, [whole], lambda _: True):
+                return True
+        return False
+
+    def _is_merged(self, own: str) -> bool:
+        """Whether an `if` decides if a name still has this value. The name then has to stay as it is."""
+        others = (
+            each.id for values in self._values.values() for each in values[1:] if isinstance(each, ast.Name)
+        )
+        return own not in self._current.values() and (own in others or bool(self._values[own][1:]))
+
+    def _lasting_name(self, own: str) -> str:
+        for node in self._mentions[own] if own not in self._current.values() else ():
+            node.id = own
+        return self._mentions[own][0].id
+
+    def positions(self, holds: Holds) -> list[int]:
+        """The positions of the results that are views."""
 
         def keeps(call: ast.expr) -> bool:
             source = operand_of(call)  # which is evaluated once, as a view is a new object each time
             on_source = copy.deepcopy(call, {id(source): ast.Name(_SOURCE)})
             statements = [*self._statements, ast.Assign([ast.Name(_SOURCE)], source)]
             return holds(statements, ast.Compare(on_source, [ast.Is()], [ast.Name(_SOURCE)]))
+
+        self._returned = self._whole_results(keeps)
 
         def is_view(index: int, result: ast.expr) -> bool:
             others = [name for name, first in self._returned.items() if first != index]
@@ -145,11 +176,16 @@ class Views:
         return ast.Assign([self._renamed(target)], value)
 
     def _renamed(self, root: Any) -> Any:
-        root = copy.deepcopy(root)
-        for node in ast.walk(root):
-            if isinstance(node, ast.Name):
-                node.id = self._current.get(node.id, node.id)
-        return root
+        renamed = copy.deepcopy(root)
+        for old, new in zip(ast.walk(root), ast.walk(renamed), strict=True):
+            if isinstance(old, ast.Name) and isinstance(new, ast.Name):
+                new.id = self._current.get(old.id, old.id)
+                self._mentions.setdefault(new.id, []).append(old)
+        return renamed
+
+
+def _is_split(value: ast.expr) -> bool:
+    return isinstance(value, ast.Call) and getattr(value.func, "attr", "") in SPLITS
 
 
 def without_updates(root: Any) -> Any:

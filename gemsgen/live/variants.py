@@ -121,7 +121,13 @@ class _Variant:
         changed = changed_names([*draft.statements, result])
         tensors = {each.name for each in world.parameters.values() if each.can_be_tensor}
         views = sharing.Views(draft.statements, tensors, results)
-        if self.is_plain and (shared := views.shared_locals()):  # results of the op, but not of the call
+
+        def holds(statements: Sequence[ast.stmt], test: ast.expr) -> bool:
+            if asks is _Asks.LITTLE:
+                raise _HasViews
+            return world.answer(statements, test) is True
+
+        if self.is_plain and (shared := views.shared_locals(holds)):  # results of the op, but not of the call
             shape = ("tuple", *range(len(results))) if shape is True else shape
             results += [ast.copy_location(ast.Name(name), result) for name in shared]
             result, views = _as_result(results, result), sharing.Views(draft.statements, tensors, results)
@@ -133,7 +139,7 @@ class _Variant:
             return self._call(*self._op(origin, result), shape)
         if asks is _Asks.LITTLE:
             raise _HasViews
-        positions = set(views.positions(lambda *asked: world.answer(*asked) is True)) & set(may_be_views)
+        positions = set(views.positions(holds)) & set(may_be_views)
         for view in (results[index] for index in positions if changed_names([results[index]])):
             raise draft.listing.error(
                 view, "this changes a tensor in place and returns a view; split it in two"

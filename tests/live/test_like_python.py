@@ -122,6 +122,30 @@ def of_a_rebound_local(x, p):
     return h[0], h[:, 0]
 
 
+def of_a_cast(x, p):
+    h = x.double()
+    return h[0], h[:, 0]
+
+
+def of_a_local_that_is_gone(x, p):
+    h = x * 2
+    row, column = h[0], h[:, 0]
+    h = x + 1
+    return row, column, h * 2
+
+
+def of_a_split_and_its_source(x, p):
+    h = x * 2
+    top, bottom = h.chunk(2)
+    return top, h[0], bottom
+
+
+def of_a_local_that_is_no_tensor(x, p):
+    best = x.max(-1)
+    rows = (x * 2).unbind(0)
+    return best[0], best[1], rows[0], rows[1]
+
+
 def of_a_result(x, p):
     h = x * 2
     h += 1
@@ -149,6 +173,10 @@ VIEWING = [
     casts,
     casts_of_views,
     of_a_rebound_local,
+    of_a_cast,
+    of_a_local_that_is_no_tensor,
+    of_a_local_that_is_gone,
+    of_a_split_and_its_source,
     of_a_result,
     after_an_update,
 ]
