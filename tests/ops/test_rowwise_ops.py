@@ -457,3 +457,13 @@ def test_addends_that_are_not_saved_get_gradients_in_their_own_layout(ops):
     results = ops.add_rms_norm(x, residual, randn(8))
     grads = torch.autograd.grad(results, (x, residual), [torch.ones_like(x)] * 2)
     assert [each.stride() for each in grads] == [x.stride()] * 2
+
+
+def test_a_second_derivative_of_the_root_of_a_tiny_probability(package_of):
+    def second(function):
+        x = torch.tensor([0.0, 1, -62], device=DEVICE, requires_grad=True)
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    op = package_of('[f]\nformula = "x.softmax(-1).sqrt()"').ops.f
+    torch.testing.assert_close(second(op), second(lambda x: x.softmax(-1).sqrt()))

@@ -149,6 +149,8 @@ _TWINS: dict[str, _Function] = {
     "ratio": torch.div,
     "reciprocal_ratio": torch.reciprocal,
     "round_half_even": torch.round,
+    # The derivative of torch's own takes a cube, which a second derivative of `sqrt` could not afford.
+    "rsqrt": lambda x: torch.rsqrt(x) if x.is_complex() else torch.reciprocal(torch.sqrt(x)),
     "shift_left": torch.bitwise_left_shift,
     "shift_right": torch.bitwise_right_shift,
     "trigamma": partial(torch.polygamma, 1),
