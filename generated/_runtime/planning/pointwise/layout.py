@@ -44,7 +44,7 @@ def chosen(shape: Sequence[int], tensors: Sequence[Strided], call: Call, is_long
         from . import picked
 
         if tile := picked.tile(sizes, tensors, len(call.runs)):
-            return _tiled(sizes, tensors, 1, tile)
+            return _tiled(sizes, tensors, 1, Tile(*tile, column_unit=layout.vector_width(sizes, tensors)))
     if call.is_heavy:
         most = 8 if call.cost < 2 and len(call.runs) <= FEW_RUNS else 4
         return _linear(sizes, tensors, 4, per_thread=most if math.prod(sizes) > IDLE else 1)
