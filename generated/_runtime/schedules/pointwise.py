@@ -75,8 +75,9 @@ def tiled(BODY: tl.constexpr, arguments: tl.tuple, outputs: tl.tuple, grid: Tile
     rest = tile // (across * down)
     tile -= rest * (across * down)
     # A tile with few rows reads only part of each memory sector. The tiles below it read the rest, so they
-    # run next, while the sector is still in the cache.
-    if grid.ROWS > 1 and grid.ROWS < 16:
+    # run next, while the sector is still in the cache. Picked rows are then also read a strip at a time, and
+    # a strip of a table stays in the cache where the whole table would not.
+    if grid.ROWS < 16:
         right, below = tile // down, tile % down
     else:
         right, below = tile % across, tile // across
