@@ -9,13 +9,11 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import itertools
 import linecache
 import pickle
 import re
 import sys
 import tomllib
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from types import FunctionType, MethodType
@@ -33,13 +31,9 @@ from ..spec.python.frames import Draft
 from ..spec.python.reader import as_text
 from ..spec.signature import spell
 from ..translate.translation import Translation
-from . import portable, variants
+from . import portable, registry, variants
 from .objects import World
 from .reads import FUNCTIONS, CompiledFunction, Kind, Read, kind_of, read_next
-
-# A string stands for each function where Dynamo needs a constant, as Dynamo would let a number vary.
-_functions: weakref.WeakValueDictionary[str, FunctionOp] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 def decorated(function: Any, name: str | None, keys: dict[str, Any]) -> Callable[..., Any]:
@@ -73,11 +67,10 @@ class FunctionOp(CompiledFunction):
         self.steps: dict[tuple[Kind, ...], tuple[Any, ...]] = {}  # a `Read` or a variant, by the kinds so far
         self._bind = _binder(function)
         self._has_out = "out" in inspect.signature(function, follow_wrapped=False).parameters
-        self._key = f"{self.name}_{next(_numbers)}"
+        self.key = registry.new_key(self, self.name)
         linecache.checkcache(self.origin.path)
         linecache.getlines(self.origin.path, function.__globals__)  # now, as the file may be edited later
         self._check_early()
-        _functions[self._key] = self
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self.run("", args, keywords)
@@ -94,7 +87,7 @@ class FunctionOp(CompiledFunction):
         samples = [_sample(each) for each in values[1:]] if form == "_foreach" else values[1:]
         kinds: tuple[Kind, ...] = ((form, out is not None), *[kind_of(each) for each in samples])
         while True:
-            step = _next_step(self._key, kinds)
+            step = _next_step(self.key, kinds)
             if step[0] == "call":
                 break
             kinds += (read_next(step, values),)
@@ -163,7 +156,7 @@ class FunctionOp(CompiledFunction):
 
 
 def _next_step(key: str, kinds: tuple[Kind, ...]) -> tuple[Any, ...]:
-    op = _functions[key]
+    op = registry.OPS[key]
     if (step := op.steps.get(kinds)) is None:
         with deep_stack():
             step = op.steps[kinds] = variants.next_step(op.function, op.origin, op.keys, kinds)

@@ -29,6 +29,7 @@ from ..spec.signature import TYPES, Parameter
 from . import questions, sources
 from .portable import PortableOp
 from .reads import CompiledFunction, Kind, Missing, Read
+from .registry import OPS
 
 _VALUE_TYPES = ("torch.Tensor", "builtins.bool", "builtins.float", "builtins.int")
 # The keys that make an op compute or check more than its function does.
@@ -39,12 +40,17 @@ class IsObserved(Exception):
     """A layer would be inlined while a global hook is waiting for its call."""
 
 
+def _with_op(kind: Kind) -> Kind:
+    """A call knows another op by its key alone, where the reader needs that op."""
+    return ("fixed", OPS[kind[1]]) if kind[0] == "op" else kind
+
+
 class World:
     """Gives meanings to values, which it knows by their positions in the order in which they are read."""
 
     def __init__(self, draft: Draft, kinds: Sequence[Kind], learn: Callable[[Read], Kind]) -> None:
         """`kinds` holds the kinds of the first values, and `learn` gives the kind of each further value."""
-        self.kinds, self._learn = list(kinds), learn
+        self.kinds, self._learn = list(map(_with_op, kinds)), learn
         self._positions: dict[tuple[Read, int], int] = {}
         self.twins: dict[int, int] = {}  # for a value that is the same tensor as an earlier one: that one
         self.start(draft)
@@ -59,7 +65,7 @@ class World:
 
     def read(self, how: str, owner: Any, key: Any = None, repeat: int = 0) -> int:
         if (step := ((how, owner, key), repeat)) not in self._positions:
-            self.kinds.append(self._learn((how, owner, key)))
+            self.kinds.append(_with_op(self._learn((how, owner, key))))
             self._positions[step] = len(self.kinds) - 1
         return self._positions[step]
 

@@ -12,7 +12,7 @@ import tomlkit
 
 from ..errors import GemsgenError, SpecError
 from ..package import migration
-from . import cache
+from . import cache, registry
 
 FORMS = {"in_place": "_", "foreach": "_foreach"}  # an op's attributes, and the suffixes of those functions
 _modules: dict[str, ModuleType] = {}
@@ -24,6 +24,7 @@ class PortableOp:
     def __init__(self, function: Callable[..., Any], texts: Mapping[Path, str]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._texts, self._name = function, texts, function.__name__
+        self.key = registry.new_key(self, self._name)
         self.table: dict[str, Any] | None = None  # the op's spec, if it needs no other spec
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:

@@ -38,6 +38,7 @@ class CompiledFunction:
     """What `@gemsgen.op` has made of a function."""
 
     function: Any
+    key: str  # in `registry.OPS`
     keys: dict[str, Any]
 
     def table(self) -> dict[str, Any]:
@@ -124,7 +125,9 @@ def kind_of(value: Any, owner: Any = None) -> Kind:
         )
     if isinstance(value, functools.partial):
         return "partial", tuple(value.keywords)
-    if isinstance(value, (PortableOp, CompiledFunction, MethodDescriptorType)):
+    if isinstance(value, (PortableOp, CompiledFunction)):
+        return "op", value.key
+    if isinstance(value, MethodDescriptorType):
         return "fixed", value
     if isinstance(value, numbers.Number):  # one of NumPy's, or a complex number
         return "Scalar", None

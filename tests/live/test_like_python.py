@@ -436,3 +436,16 @@ def growing_list(x):
 def test_what_python_would_do_in_another_order_is_refused(function, reason):
     with pytest.raises(gemsgen.SpecError, match=reason):
         gemsgen.op(function)(randn(4))
+
+
+@pytest.mark.parametrize("given", [lambda x: x * 2, "x * 2"], ids=["function", "formula"])
+def test_a_function_that_calls_another_op_is_one_node_of_a_graph(given):
+    inner = gemsgen.op(given)
+
+    @gemsgen.op
+    def outer(x):
+        return inner(x) + 1
+
+    torch.compiler.reset()
+    x = randn(4)
+    torch.testing.assert_close(torch.compile(outer, backend="aot_eager", fullgraph=True)(x), x * 2 + 1)
