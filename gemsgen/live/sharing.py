@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import copy
 from collections.abc import Callable, Collection, Sequence
-from itertools import combinations, count
+from itertools import chain, combinations, count
 from typing import Any
 
 import torch
@@ -52,28 +52,27 @@ class Views:
 
         If such a local's name is later assigned again, the statements get another name for that local.
         """
-        found, covered = list[str](), {*self._tensors, *self._returned}
+        found, covered = dict[str, set[int]](), {*self._tensors, *self._returned}
         for own in reversed(self._values):
-            sharers = [each for each in self._results if self._leads_to(each, [own], lambda _: True)]
-            if len(sharers) < 2 or self._are_parts(sharers, own) or self._is_merged(own):
+            sharers = self._sharers(own)
+            if len(sharers) < 2 or any(sharers <= each for each in found.values()):
                 continue
-            is_new = not self._leads_to(ast.Name(own), covered, lambda _: False) and self._adds(
-                sharers, found
-            )
-            if is_new and holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
-                found.append(own)
+            is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
+            if is_covered or self._are_parts(sharers, own) or self._is_merged(own):
+                continue
+            if holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
+                found[own] = sharers
         return list(map(self._lasting_name, found))
 
-    def _adds(self, sharers: Sequence[ast.expr], found: Sequence[str]) -> bool:
-        """Whether no local that has been found holds all these results already."""
-        return not any(all(self._leads_to(each, [own], lambda _: True) for each in sharers) for own in found)
+    def _sharers(self, own: str) -> set[int]:
+        """The positions of the results that may be views of a local."""
+        return {i for i, each in enumerate(self._results) if self._leads_to(each, [own], lambda _: True)}
 
-    def _are_parts(self, results: Sequence[ast.expr], whole: str) -> bool:
-        """Whether each of the results has another part of one split of the local, or of a view of it."""
+    def _are_parts(self, sharers: set[int], whole: str) -> bool:
+        """Whether each of those results has another part of one split of the local, or of a view of it."""
         for split in (value for own in self._values.values() for value in own if _is_split(value)):
-            parts = [name for name, own in self._values.items() if own[0] is split]
-            taken = [[p for p in parts if self._leads_to(each, [p], lambda _: True)] for each in results]
-            are_apart = all(len(each) == 1 for each in taken) and len({*map(tuple, taken)}) == len(taken)
+            parts = [self._sharers(name) & sharers for name, own in self._values.items() if own[0] is split]
+            are_apart = all(len(each) <= 1 for each in parts) and sorted(chain(*parts)) == sorted(sharers)
             if are_apart and self._leads_to(split, [whole], lambda _: True):
                 return True
         return False
@@ -91,7 +90,7 @@ class Views:
         return self._mentions[own][0].id
 
     def positions(self, holds: Holds) -> list[int]:
-        """The positions of the results that are views."""
+        """The positions of the results that are views. `maker` then goes by the same answers."""
 
         def keeps(call: ast.expr) -> bool:
             source = operand_of(call)  # which is evaluated once, as a view is a new object each time

@@ -128,9 +128,8 @@ def _writing(op: Callable[..., Any]) -> Callable[..., Any]:
     def write_cache(keys: Any, values: Any, dim: int, index: Any, key: Any, value: Any) -> Any:
         try:
             return op(keys, values, dim, index, key, value)
-        except (
-            RuntimeError
-        ):  # the op refuses tensors that overlap, before it writes, and no guard tests for that
+        # The op refuses tensors that overlap, before it writes, and no guard tests for that.
+        except RuntimeError:
             return keys.index_copy_(dim, index, key), values.index_copy_(dim, index, value)
 
     return write_cache

@@ -6,6 +6,7 @@ Eager writes every product to memory, and a region would load two elements for e
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 from string import ascii_letters
 
 import torch
@@ -52,15 +53,16 @@ def _equation(steps: Steps, total: Node) -> str | None:
         return None
     rank = result.ndim + 1
     summed, letters = dims[0] % rank, ascii_letters[:rank]
-    sizes = list(
-        zip(
-            *([1] * (rank - each.ndim) + list(map(examples.seen, each.shape)) for each in (a, b)), strict=True
-        )
-    )
-    rows, columns = (math.prod(pair[own] for pair in sizes if pair[1 - own] == 1) for own in (0, 1))
     if (
-        min(rows, columns, *sizes[summed]) < SHORTEST_SIDE
-        or examples.element_count(product) < FEWEST_PRODUCTS
+        examples.element_count(product) < FEWEST_PRODUCTS
+        or _shortest_side(a, b, summed - rank) < SHORTEST_SIDE
     ):
         return None
     return f"{letters[-a.ndim :]},{letters[-b.ndim :]}->{letters.replace(letters[summed], '')}"
+
+
+def _shortest_side(a: torch.Tensor, b: torch.Tensor, summed: int) -> int:
+    """The matmul's rows are the dimensions that only `a` has, and its columns those that only `b` has."""
+    sizes = list(zip_longest(*(examples.seen(each.shape)[::-1] for each in (a, b)), fillvalue=1))[::-1]
+    rows, columns = math.prod(m for m, n in sizes if n == 1), math.prod(n for m, n in sizes if m == 1)
+    return int(min(rows, columns, *sizes[summed]))

@@ -1,7 +1,5 @@
 """A large launch that picks whole rows, or reads the rows next to its own, takes tiles of those rows."""
 
-import importlib
-
 import pytest
 import torch
 from support.formulas import Formula, Index, assert_like_eager, kernels_of, specs
@@ -22,9 +20,7 @@ FORMULAS = {
 @pytest.fixture
 def mine(package_of, monkeypatch):
     ops = package_of(specs(FORMULAS)).ops
-    monkeypatch.setattr(
-        importlib.import_module(f"{ops.__package__}._runtime.planning.pointwise.picked"), "LARGE", 0
-    )
+    monkeypatch.setattr(f"{ops.__package__}._runtime.planning.pointwise.picked.LARGE", 0)
     return ops
 
 

@@ -123,9 +123,9 @@ def _across(work: Work, width: int) -> list[Tile]:
 
 def _narrow(work: Work, width: int) -> list[Tile]:
     """Tiles side by side give a thread more of one row, so that fewer threads repeat the row's steps."""
-    is_busy = work.passes > 2 and not work.has_totals
     if work.picks and width < WARP and not work.has_totals:  # each load waits for its index
         return [Tile(8 * WARP // width, width, 4)]
+    is_busy = work.passes > 2 and not work.has_totals
     count = 4 if is_busy or work.columns * 4 <= width * 3 else 2 if work.has_totals else 1
     columns = max(width // count, min(width, 32))
     area = 4 * WARP * VECTOR  # a vector for each thread
