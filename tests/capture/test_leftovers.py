@@ -382,7 +382,8 @@ def test_a_later_call_can_pass_one_cache_twice():
     fast(randn(3, 8, 4), randn(3, 8, 4), *others)
     ours = randn(3, 8, 4)
     eagers = ours.clone()
-    torch.testing.assert_close(fast(ours, ours[:], *others), written(eagers, eagers[:], *others))
+    with pytest.warns(match="ran in eager PyTorch"):
+        torch.testing.assert_close(fast(ours, ours[:], *others), written(eagers, eagers[:], *others))
 
 
 def test_a_block_that_turns_autocast_off_gets_its_gradients_in_float32():

@@ -94,7 +94,7 @@ def _call_directly(node: Node, sites: dict[Any, Callable[..., Any]]) -> None:
     graph, is_single = node.graph, torch.is_tensor(examples.of(node))
     if not is_single and not {user.args[1] for user in node.users} <= set(direct.results):
         return
-    function = sites.setdefault(call_key(node), _site(direct.name, direct.launch, direct.in_eager))
+    function = sites.setdefault(call_key(node), site(direct.name, direct.launch, direct.in_eager))
     with graph.inserting_before(node):
         call = graph.call_function(function, tuple(direct.arguments))
         for old in [node] if is_single else list(node.users):
@@ -106,9 +106,10 @@ def _call_directly(node: Node, sites: dict[Any, Callable[..., Any]]) -> None:
     graph.erase_node(node)
 
 
-def _site(
+def site(
     name: str, launch: Callable[[Sequence[Any]], Any], in_eager: Callable[[Sequence[Any]], Any]
 ) -> Callable[..., Any]:
+    """The function that a graph calls for an op. If the op raises, the function warns and runs `in_eager`."""
     label = f"gemsgen::{name.lstrip('_')}"
 
     def call(*arguments: Any) -> Any:

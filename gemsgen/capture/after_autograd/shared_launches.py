@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ...live import cache, portable
 from .. import editing, examples
 from ..steps import IS_PURE
-from . import memory
+from . import memory, running
 
 aten = torch.ops.aten
 # In elements. A larger weight keeps the GPU busy by itself, and a group's limit bounds the halves that are
@@ -112,7 +112,9 @@ def share_cache_writes(graph: Graph, devices: Container[str]) -> None:
         if node not in pairs.values() and _can_write_together(node, node.next, owner_of, devices):
             pairs[node] = node.next
     if pairs:
-        write = _writing(cache.compiled(portable.texts_of({"write_cache": _WRITE_CACHE})).write_cache)
+        op = cache.compiled(portable.texts_of({"write_cache": _WRITE_CACHE})).write_cache
+        # The op refuses tensors that overlap, before it writes, and no guard tests for that.
+        write = running.site("write_cache", lambda arguments: op(*arguments), _write_in_turn)
     for first, second in pairs.items():
         with graph.inserting_before(first):
             both = graph.call_function(
@@ -124,15 +126,9 @@ def share_cache_writes(graph: Graph, devices: Container[str]) -> None:
         editing.erase_unused(graph, (first, second))
 
 
-def _writing(op: Callable[..., Any]) -> Callable[..., Any]:
-    def write_cache(keys: Any, values: Any, dim: int, index: Any, key: Any, value: Any) -> Any:
-        try:
-            return op(keys, values, dim, index, key, value)
-        # The op refuses tensors that overlap, before it writes, and no guard tests for that.
-        except RuntimeError:
-            return keys.index_copy_(dim, index, key), values.index_copy_(dim, index, value)
-
-    return write_cache
+def _write_in_turn(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    keys, values, dim, index, key, value = arguments
+    return keys.index_copy_(dim, index, key), values.index_copy_(dim, index, value)
 
 
 def _can_write_together(
