@@ -35,6 +35,8 @@ class Views:
         self._current: dict[str, str] = {}  # each assignment gets a name of its own here
         self._values: dict[str, list[ast.expr]] = {}  # what each of those names may have been assigned
         self._mentions: dict[str, list[ast.Name]] = {}  # the nodes in `statements` that each stands for
+        nodes = chain.from_iterable(map(ast.walk, (*statements, *results)))
+        self.has_arms = any(isinstance(each, ast.If | ast.IfExp) for each in nodes)
         self._statements = self._renamed_all(statements)
         self._results = [self._renamed(each) for each in results]
         self._returned = self._whole_results(lambda _: True)
@@ -58,7 +60,7 @@ class Views:
             if len(sharers) < 2 or any(sharers <= each for each in found.values()):
                 continue
             is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
-            if is_covered or self._are_parts(sharers, own) or self._is_merged(own):
+            if is_covered or (not self.has_arms and self._are_parts(sharers, own)):
                 continue
             if holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
                 found[own] = sharers
@@ -76,13 +78,6 @@ class Views:
             if are_apart and self._leads_to(split, [whole], lambda _: True):
                 return True
         return False
-
-    def _is_merged(self, own: str) -> bool:
-        """Whether an `if` decides if a name still has this value. The name then has to stay as it is."""
-        others = (
-            each.id for values in self._values.values() for each in values[1:] if isinstance(each, ast.Name)
-        )
-        return own not in self._current.values() and (own in others or bool(self._values[own][1:]))
 
     def _lasting_name(self, own: str) -> str:
         for node in self._mentions[own] if own not in self._current.values() else ():

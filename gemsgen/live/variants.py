@@ -68,6 +68,8 @@ def next_step(
         return variant.compiled(origin, _Asks.IDENTITIES)
     except _Unread as unread:
         return unread.step
+    except _HasViews:  # no question has settled one of the conditions
+        return "call", None, (), True
     except IsObserved:
         if variant.is_plain:
             return "call", None, (), True
@@ -122,9 +124,14 @@ class _Variant:
         tensors = {each.name for each in world.parameters.values() if each.can_be_tensor}
         views = sharing.Views(draft.statements, tensors, results)
 
-        def holds(statements: Sequence[ast.stmt], test: ast.expr) -> bool:
-            if asks is _Asks.LITTLE:
+        def require_one_arm() -> None:
+            if asks is not _Asks.LITTLE and views.has_arms:
+                self._op(origin, result)  # which refuses a condition on a tensor's values
+            if asks is _Asks.LITTLE or views.has_arms:
                 raise _HasViews
+
+        def holds(statements: Sequence[ast.stmt], test: ast.expr) -> bool:
+            require_one_arm()
             return world.answer(statements, test) is True
 
         if self.is_plain and (shared := views.shared_locals(holds)):  # results of the op, but not of the call
@@ -137,8 +144,7 @@ class _Variant:
         may_be_views = [index for index in may_be_views if bare[index] not in changed & tensors]
         if not may_be_views:
             return self._call(*self._op(origin, result), shape)
-        if asks is _Asks.LITTLE:
-            raise _HasViews
+        require_one_arm()
         positions = set(views.positions(holds)) & set(may_be_views)
         for view in (results[index] for index in positions if changed_names([results[index]])):
             raise draft.listing.error(

@@ -134,6 +134,24 @@ def of_a_local_that_is_gone(x, p):
     return row, column, h * 2
 
 
+def of_a_local_that_an_arm_rebinds(x, p):
+    h = x * 2
+    row = h[0]
+    if p > 0:
+        h = x * 3
+    column, corner = h[:, 0], h[0, :2]
+    h = h + 1
+    return row, column, corner, h
+
+
+def of_a_split_or_its_source(x, p):
+    h = x * 2
+    top, bottom = h.chunk(2)
+    if p > 0:
+        top = h[:, 0]
+    return top, bottom
+
+
 def of_a_split_and_its_source(x, p):
     h = x * 2
     top, bottom = h.chunk(2)
@@ -176,6 +194,8 @@ VIEWING = [
     of_a_cast,
     of_a_local_that_is_no_tensor,
     of_a_local_that_is_gone,
+    of_a_local_that_an_arm_rebinds,
+    of_a_split_or_its_source,
     of_a_split_and_its_source,
     of_a_result,
     after_an_update,
@@ -186,6 +206,18 @@ VIEWING = [
 @pytest.mark.parametrize("function", VIEWING)
 def test_a_write_to_a_result_reaches_what_it_does_in_python(function, p):
     torch.testing.assert_close(sharing(gemsgen.op(function), p), sharing(function, p))
+
+
+def test_a_view_under_a_condition_on_values_is_refused():
+    @gemsgen.op
+    def chosen(x):
+        h = x * 2
+        if x.sum() > 0:
+            h = x
+        return h
+
+    with pytest.raises(gemsgen.SpecError, match="`if` needs a Python scalar"):
+        chosen(randn(4))
 
 
 @pytest.mark.parametrize("function", [row_and_double, reshaped, casts])
