@@ -453,6 +453,13 @@ class Builder:
         self.names.statistics.setdefault(reduction.statistic, node)
         return node
 
+    def applied(self, primitive: Primitive, value: Value, *others: Node | None) -> Value:
+        """A primitive on operands that need no conversion. Its result has the type of `value`."""
+        assert value.device is not None
+        operands = value.device, *filter(None, others)
+        node = self.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=value.device.compute)
+        return self.tensor(node, value.type)
+
     def marked(self, value: Value, mark: object) -> Value:
         """Wraps the value in a MARK node. `mark` is a Mark that stops its gradient, or an Override."""
         if value.device is None:

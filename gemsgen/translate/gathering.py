@@ -15,7 +15,7 @@ from ..ir import dtypes, host_functions as functions, projections
 from ..ir.dtypes import Kind
 from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable
 from ..ir.host_functions import reduction_function, view_function
-from ..ir.primitives import INTEGERS, WITH_GRADIENT_OF, Primitive, Spelling, Steady, Typing
+from ..ir.primitives import INTEGERS, Primitive, Spelling, Steady, Typing
 from . import indexing, intrinsics, neighbours, picking, reductions, view_pushdown
 from .builder import Builder
 from .intrinsics import row
@@ -99,12 +99,6 @@ def _gather(builder: Builder, value: Value, dim: Value, index: Value, always_loa
     if builder.types.lowest(value.type) >= Kind.FLOATING:
         return of_floats()
     return builder.choose(intrinsics.ask("is_floating_point", builder, value).type, of_floats, of_others)
-
-
-def _with_gradient_of(builder: Builder, slow: Value, quick: Value) -> Value:
-    """`quick`, with the gradient of `slow`, which is the same value in a form that is slower to compute."""
-    quick = builder.materialize(quick)
-    return _applied(builder, WITH_GRADIENT_OF, builder.converted(slow, quick.type), quick.device)
 
 
 def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value) -> Value:
@@ -205,7 +199,8 @@ class _Gather:
         )
         compared = self._compared(whole)
         return builder.convert(
-            _with_gradient_of(builder, compared, self.loaded(whole)) if loads else compared, node.compute
+            picking.with_gradient_of(builder, compared, self.loaded(whole)) if loads else compared,
+            node.compute,
         )
 
     def _compared(self, whole: Value) -> Value:
@@ -233,7 +228,7 @@ class _Gather:
             _as_int64(builder, index),
             _as_int64(builder, self.size),
         )
-        terms = _applied(builder, _CANDIDATES, builder.converted(source, type), *integers)
+        terms = builder.applied(_CANDIDATES, builder.converted(source, type), *integers)
         picked = reductions.reduced(builder, terms, "amax", along)
         stems = (
             argument_of(node.args[0])
@@ -253,20 +248,13 @@ class _Gather:
         )
 
 
-def _applied(builder: Builder, primitive: Primitive, value: Value, *others: Node | None) -> Value:
-    assert value.device is not None
-    operands = value.device, *filter(None, others)
-    node = builder.graph.node(Code.PRIMITIVE, *operands, value=primitive, compute=value.device.compute)
-    return builder.tensor(node, value.type)
-
-
 def _as_int64(builder: Builder, value: Value) -> Node:
     int64 = builder.host.constant(dtypes.BY_NAME["int64"])
     return builder.convert(value, builder.types.with_dtype(int64, [value.type]))
 
 
 def _scatter(builder: Builder, grad: Value, position: Value, index: Value) -> Value:
-    return _applied(builder, _SCATTER, grad, position.device, index.device)
+    return builder.applied(_SCATTER, grad, position.device, index.device)
 
 
 def _commutes(node: Node) -> bool:
@@ -285,7 +273,7 @@ def _checked(builder: Builder, index: Value, size: Value) -> Value:
 PRIVATE = {
     "_loaded": row(partial(_gather, always_loads=True), "input", "dim", "index"),
     "_scatter": row(_scatter, "grad", "position", "index"),
-    "_with_gradient_of": row(_with_gradient_of, "slow", "quick"),
+    "_with_gradient_of": row(picking.with_gradient_of, "slow", "quick"),
 }
 FUNCTIONS = {
     "arange": row(_arange, start=None, end=None, step=1, dtype=None, device=None),

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 from ..ir import dtypes, projections
 from ..ir.graph import Code, Node, reachable
-from ..ir.host_functions import Function
+from ..ir.host_functions import SHAPED_LIKE, Function
+from ..ir.primitives import WITH_GRADIENT_OF
 from ..ir.program import Part
 from . import view_pushdown
 from .builder import Builder
@@ -35,14 +36,22 @@ def picked(
     if not _can_pick_from(view_pushdown.device_of(value), is_checked):
         value = view_pushdown.stored(builder, value)
     nodes = _nodes(builder, index)
-    device = view_pushdown.through(
-        builder,
-        view_pushdown.device_of(value),
-        _view(builder, table, nodes),
-        index=nodes,
-        is_checked=is_checked,
-    )
-    return builder.converted(builder.tensor(device, value.type), type)
+
+    def taken(source: Value) -> Value:
+        root, view = view_pushdown.device_of(source), _view(builder, table, nodes)
+        device = view_pushdown.through(builder, root, view, index=nodes, is_checked=is_checked)
+        return builder.converted(builder.tensor(device, value.type), type)
+
+    if not _is_normalized(view_pushdown.device_of(value)):
+        return taken(value)
+    # The gradient is then scattered once, and not once for each of the value's loads and statistics.
+    return with_gradient_of(builder, taken(view_pushdown.stored(builder, value)), taken(value))
+
+
+def with_gradient_of(builder: Builder, slow: Value, quick: Value) -> Value:
+    """`quick`, with the gradient of `slow`, which is the same value in a form that is slower to compute."""
+    quick = builder.materialize(quick)
+    return builder.applied(WITH_GRADIENT_OF, builder.converted(slow, quick.type), quick.device)
 
 
 def summed(builder: Builder, like: Value, table: Table, index: Sequence[Value], terms: Value) -> Value:
@@ -93,6 +102,15 @@ def _nodes(builder: Builder, index: Sequence[Value]) -> tuple[Node, ...]:
 def _view(builder: Builder, table: Table, index: tuple[Node, ...]) -> Node:
     """Each index gets tables of its own, so a gradient can tell from a table where its terms go."""
     return table(builder.host.constant(builder.indices.setdefault(index, len(builder.indices) + 1)))
+
+
+def _is_normalized(root: Node) -> bool:
+    """Whether a value is computed from a tensor and from a reduction, as the result of a norm is."""
+    reads = [node for node in view_pushdown.above_joins(root) if node.code in (Code.LOAD, Code.REDUCE)]
+    are_reduced = {
+        node.code is Code.REDUCE and node.value.statistic.value is not SHAPED_LIKE for node in reads
+    }
+    return are_reduced == {True, False}
 
 
 def _can_pick_from(root: Node, is_checked: bool) -> bool:

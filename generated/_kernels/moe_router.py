@@ -102,9 +102,9 @@ def moe_router_kernel(
 
 Gradients = namedtuple(
     "Gradients",
-    "grad_logits grad_logits_rows grad_logits_from_gates peak_terms total_terms "
-    "experts_terms sum_gates_terms grad_sum_gates_terms grad_picked_logits_terms "
-    "grad_total_terms grad_total_terms_from_experts",
+    "grad_logits grad_logits_rows peak_terms total_terms experts_terms "
+    "sum_gates_terms grad_sum_gates_terms grad_stored_weights_times_share_terms "
+    "grad_picked_logits_terms grad_share_terms grad_total_terms",
 )
 
 
@@ -125,7 +125,9 @@ def moe_router_backward_kernel(
     sum_gates,
     grad_out0,
     grad_sum_gates,
+    grad_stored_weights_times_share,
     grad_picked_logits,
+    grad_share,
     grad_total,
     count,
     COMPUTE: tl.constexpr,
@@ -146,7 +148,8 @@ def moe_router_backward_kernel(
     shifted = wide - peak
     weights = libdevice.exp(shifted)
     total = reduced.sum_exp(shifted, total, at)
-    weights_times_share = casts.round_to(weights * fn.reciprocal(total), WEIGHTS_TIMES_SHARE_DTYPE)
+    share = fn.reciprocal(total)
+    weights_times_share = casts.round_to(weights * share, WEIGHTS_TIMES_SHARE_DTYPE)
     experts = reduced.topk(weights_times_share, experts, at)
     rows_logits = load(rows_logits, at, (experts,))
     experts_count_mask = (experts >= 0) & (experts < count)
@@ -162,17 +165,17 @@ def moe_router_backward_kernel(
         squeezed_total = reduced.sum_exp(shifted, squeezed_total, at)
         reciprocal_total = fast.reciprocal_ratio(squeezed_total, FAST)
         experts_index = reduced.topk(weights_times_share, experts_index, at)
-    else:
-        rows_peak = reduced.amax(wide, rows_peak, at, (experts,))
-        shifted_weights = fast.exp(logits_wide - rows_peak, FAST)
-        rows_total = reduced.sum_exp(shifted, rows_total, at, (experts,))
-        share = fast.reciprocal(rows_total, FAST)
     if RENORMALIZE:
         if PICKS_FEW:
             total_peak_product = casts.round_to(peak_wide_exp * reciprocal_total, WEIGHTS_TIMES_SHARE_DTYPE)
             gates = total_peak_product
         else:
-            new_weights_times_share = casts.round_to(shifted_weights * share, WEIGHTS_TIMES_SHARE_DTYPE)
+            rows_peak = reduced.amax(wide, rows_peak, at, (experts,))
+            rows_total = reduced.sum_exp(shifted, rows_total, at, (experts,))
+            new_weights_times_share = casts.round_to(
+                fast.exp(logits_wide - rows_peak, FAST) * fast.reciprocal(rows_total, FAST),
+                WEIGHTS_TIMES_SHARE_DTYPE,
+            )
             gates = tl.where(experts_count_mask, new_weights_times_share, fn.const(float("nan"), COMPUTE))
         sum_gates = reduced.sum(gates, sum_gates, at)
         grad_gates = fast.div(grad_out0, sum_gates, FAST)
@@ -183,32 +186,29 @@ def moe_router_backward_kernel(
         grad_gates = grad_out0
     if PICKS_FEW:
         grad_total_terms = fn.neg(grad_gates * peak_wide_exp * (reciprocal_total * reciprocal_total))
+        grad_total = reduced.sum(grad_total_terms, grad_total, at)
         grad_difference = grad_gates * reciprocal_total * peak_wide_exp
         grad_picked_logits = reduced.sum(grad_difference, grad_picked_logits, at)
     else:
-        grad_weights_times_share = tl.where(experts_count_mask, grad_gates, 0)
-        experts_grad_share_place = placed(
-            fn.neg(grad_weights_times_share * shifted_weights * (share * share)), (experts,)
-        )
-    grad_total = reduced.sum(
-        (experts_grad_share_place if not PICKS_FEW else (), grad_total_terms if PICKS_FEW else ()),
-        grad_total,
-        at,
-    )
+        grad_overwritten = placed(tl.where(experts_count_mask, grad_gates, 0), (experts,))
+        grad_stored_weights_times_share = reduced.sum(grad_overwritten, grad_stored_weights_times_share, at)
+        grad_share = reduced.sum(grad_stored_weights_times_share * weights, grad_share, at)
+        grad_total = fn.neg(grad_share * (share * share))
+    grad_shifted = grad_total * weights
+    if not PICKS_FEW:
+        grad_shifted = grad_shifted + grad_stored_weights_times_share * share * weights
     return Gradients(
-        grad_logits=grad_total * weights,
+        grad_logits=grad_shifted,
         grad_logits_rows=gathering.scatter(grad_picked_logits, position, experts_index) if PICKS_FEW else (),
-        grad_logits_from_gates=(
-            placed(grad_weights_times_share * share * shifted_weights, (experts,)) if not PICKS_FEW else ()
-        ),
         peak_terms=wide,
         total_terms=shifted,
         experts_terms=weights_times_share,
         sum_gates_terms=gates if RENORMALIZE else (),
         grad_sum_gates_terms=grad_sum_gates_terms if RENORMALIZE else (),
+        grad_stored_weights_times_share_terms=grad_overwritten if not PICKS_FEW else (),
         grad_picked_logits_terms=grad_difference if PICKS_FEW else (),
-        grad_total_terms=experts_grad_share_place if not PICKS_FEW else (),
-        grad_total_terms_from_experts=grad_total_terms if PICKS_FEW else (),
+        grad_share_terms=grad_stored_weights_times_share * weights if not PICKS_FEW else (),
+        grad_total_terms=grad_total_terms if PICKS_FEW else (),
     )
 
 
@@ -245,25 +245,22 @@ def bind(logits, k, renormalize, autocast):
             ),
         )
     rows = indexing.rows(wide_type, -1, experts, "constant", number=1)
-    rows_logits = views.of(logits, rows)
     if renormalize:
-        sum_gates = reductions.over(gates, -1, number=5)
+        sum_gates = reductions.over(gates, -1, number=6)
     out0 = meta.elementwise(
         meta.dtype_of(logits),
         meta.promote(gates, amp.to_float32(sum_gates, "sum", autocast)) if renormalize else gates,
     )
-    if not picks_few:
-        rows_total = views.of(total, rows)
     inputs = {
         "logits": Load(logits),
         "peak": Load(peak),
         "total": Load(total),
         "experts": Load(experts),
-        "rows_logits": Load(rows_logits),
+        "rows_logits": Load(views.of(logits, rows)),
         "squeezed_peak": Load(views.of(peak, gathered_rows)) if picks_few else None,
         "squeezed_total": Load(squeezed_total) if picks_few else None,
         "rows_peak": Load(views.of(peak, rows)) if not picks_few else None,
-        "rows_total": Load(rows_total) if not picks_few else None,
+        "rows_total": Load(views.of(total, rows)) if not picks_few else None,
         "sum_gates": Load(sum_gates) if renormalize else None,
         "count": Scalar(reductions.count(wide_type, -1), torch.int64),
         "LOGITS_DTYPE": meta.dtype_of(logits),
@@ -277,7 +274,6 @@ def bind(logits, k, renormalize, autocast):
 
     def backward(grad_out0, grad_experts):
         grad_type = meta.gradient_type((grad_out0, grad_experts), logits)
-        grad_total = reductions.gradient(total, grad_type, number=8)
         if picks_few:
             experts_index = views.of(experts, reductions.gather_index(experts, -1))
             gather_source = reductions.gather_source(wide_type, -1, experts)
@@ -285,9 +281,16 @@ def bind(logits, k, renormalize, autocast):
             gather_dim = reductions.gather_dim(experts, -1)
             logits_candidates = meta.elementwise(meta.dtype_of(viewed), viewed, experts_index)
             picked_logits = reductions.over(logits_candidates, gather_dim, number=4)
-            grad_picked_logits = reductions.gradient(picked_logits, grad_type, number=7)
+            grad_picked_logits = reductions.gradient(picked_logits, grad_type, number=9)
+            grad_total = reductions.gradient(total, grad_type, number=11)
+        else:
+            stored_weights_times_share = reductions.shaped_like(wide_type, number=5)
+            grad_stored_weights_times_share = reductions.gradient(
+                stored_weights_times_share, grad_type, number=8
+            )
+            grad_share = reductions.gradient(total, grad_type, number=10)
         if renormalize:
-            grad_sum_gates = reductions.gradient(sum_gates, grad_type, number=6)
+            grad_sum_gates = reductions.gradient(sum_gates, grad_type, number=7)
         return Call(
             moe_router_backward_kernel,
             inputs | {
@@ -295,19 +298,19 @@ def bind(logits, k, renormalize, autocast):
                 "position": Load(reductions.positions(viewed, gather_dim)) if picks_few else None,
                 "grad_out0": incoming(grad_out0, grad_type),
                 "grad_sum_gates": Load(grad_sum_gates) if renormalize else None,
+                "grad_stored_weights_times_share": (
+                    Load(grad_stored_weights_times_share) if not picks_few else None
+                ),
                 "grad_picked_logits": Load(grad_picked_logits) if picks_few else None,
-                "grad_total": Load(grad_total),
+                "grad_share": Load(grad_share) if not picks_few else None,
+                "grad_total": Load(grad_total) if picks_few else None,
                 "FAST": meta.gradient_bits(logits),
             },
             [
                 Result(
                     logits,
-                    pieces=(
-                        logits,
-                        views.of(logits, gather_source) if picks_few else None,
-                        rows_logits if not picks_few else None,
-                    ),
-                    terms=(wide, logits_candidates if picks_few else None, gates if not picks_few else None),
+                    pieces=(logits, views.of(logits, gather_source) if picks_few else None),
+                    terms=(wide, logits_candidates if picks_few else None),
                 ),
             ],
             statistics=[
@@ -317,17 +320,21 @@ def bind(logits, k, renormalize, autocast):
                 Result(sum_gates, terms=(gates,)) if renormalize else Result(None),
                 Result(grad_sum_gates, terms=(gates,)) if renormalize else Result(None),
                 Result(
+                    grad_stored_weights_times_share,
+                    pieces=(views.of(stored_weights_times_share, rows),),
+                    terms=(gates,),
+                )
+                if not picks_few
+                else Result(None),
+                Result(
                     grad_picked_logits,
                     pieces=(views.of(picked_logits, views.reshape(picked_logits, meta.shape(experts))),),
                     terms=(experts,),
                 )
                 if picks_few
                 else Result(None),
-                Result(
-                    grad_total,
-                    pieces=(rows_total if not picks_few else None, squeezed_total if picks_few else None),
-                    terms=(gates if not picks_few else None, experts if picks_few else None),
-                ),
+                Result(grad_share, terms=(wide,)) if not picks_few else Result(None),
+                Result(grad_total, pieces=(squeezed_total,), terms=(experts,)) if picks_few else Result(None),
             ],
         )
 
@@ -367,7 +374,7 @@ _definition = Definition(
     has_spaces=True,
     saves=4,
 )
-_op = Op(_definition, module=__name__, digest=0x81BA2E20)
+_op = Op(_definition, module=__name__, digest=0x704B39E0)
 
 
 def call(logits, k, renormalize=True, *, out=None):

@@ -67,10 +67,10 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
 
 def as_new(results: Sequence[torch.Tensor], call: Call, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Copies any result that has other strides than `call` gives it, or shares memory with another tensor."""
-    taken = list(inputs)
-    new: list[torch.Tensor] = []
+    taken, new = list(inputs), list[torch.Tensor]()
     for result, wanted in zip(results, call.metas().values(), strict=True):
-        new.append(laid_out(result, wanted, copy=any(map(partial(_shares_memory, result), taken + new))))
+        is_shared = any(result.untyped_storage() is each.untyped_storage() for each in taken + new)
+        new.append(laid_out(result, wanted, copy=is_shared))
     return new
 
 
@@ -189,7 +189,3 @@ def _assembled(
         else:
             flat = flat.index_add(*arguments) if combine else flat.index_copy(*arguments)
     return flat[:count].view(wanted.shape).to(wanted.dtype, copy=True)
-
-
-def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.ahead_of_time import access_widths
 from support.formulas import Formula, Index, assert_like_eager, kernels_of, specs
 
 # A warp has 128 elements of float32, and these widths end in a part of a tile.
@@ -42,3 +43,21 @@ def test_the_gradient_of_overlapping_slices_reads_its_aligned_slices_in_vectors(
     ops = package_of(specs({"f": formula})).ops
     assert_like_eager(ops.f, formula, formula.tensors())
     assert "ld.global.v4" in kernels_of(ops, "f", formula.tensors(torch.float32))[-1].asm["ptx"]
+
+
+@pytest.mark.parametrize("text", ["F.rms_norm(x, (64,), w)[i]", "(x * w).softmax(-1)[i]"])
+def test_rows_that_are_picked_from_a_norm_move_in_vectors_and_are_sorted_once(package_of, text):
+    formula = Formula(text, x=(50, 64), w=(64,), i=Index((70,), 50))
+    ops = package_of(specs({"f": formula})).ops
+    assert_like_eager(ops.f, formula, formula.tensors())
+    kernels = kernels_of(ops, "f", formula.tensors(torch.bfloat16))
+    assert set(access_widths(kernels[1], "st")) == {16}
+    assert sum(each.name.endswith("_keyed") for each in kernels) == 1
+
+
+def test_the_gradient_of_a_large_padded_norm_moves_in_vectors(package_of):
+    formula = Formula("F.pad(F.layer_norm(x, (64,)), (0, 0, 0, 3))", x=(4, 500, 64))
+    ops = package_of(specs({"f": formula})).ops
+    assert_like_eager(ops.f, formula, formula.tensors())
+    kernels = kernels_of(ops, "f", formula.tensors(torch.float32))
+    assert all(16 in access_widths(each, "ld") for each in kernels)

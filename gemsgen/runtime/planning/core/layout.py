@@ -104,6 +104,8 @@ def element_count(sizes: Sequence[int], tensor: Strided) -> int:
 
 def large(sizes: Sequence[int], tensors: Sequence[Strided]) -> list[Strided]:
     """The tensors that are large enough to make the memory traffic. The others stay in the caches."""
+    if any(each.jumps and each.strides[0] for each in tensors):  # the indices then pick whole rows
+        tensors = [each for each in tensors if each.strides[0] or not each.jumps]
     largest = max(element_count(sizes, tensor) for tensor in tensors)
     return [tensor for tensor in tensors if element_count(sizes, tensor) * 2 > largest]
 

@@ -22,6 +22,7 @@ from . import layout
 
 FEWEST_SUMMED_ROWS = 32  # a sum over fewer of the rows would have partial sums nearly as large as its terms
 SHORTEST_STRETCH = 32  # a wide row whose elements lie together in shorter stretches is slow to stream
+MOST_SINGLES = 2**16  # rows of one element each; more of those need the vectors of a pointwise launch
 
 Dims = tuple[int, ...]
 
@@ -90,7 +91,8 @@ def grown(first: Job, pending: Sequence[Job], memory: Memory, overwrites: bool) 
         members = {job: member for job, member in found.items() if member}
         if len(members) == len(found) and _can_take(group, members, pending, overwrites):
             group.add(members)
-    return group if group.members else None
+    is_pointwise = group.columns == 1 and len(group.members) == 1 and group.rows > MOST_SINGLES
+    return group if group.members and not is_pointwise else None
 
 
 def summed_rows(job: Job, row_dims: Dims) -> Dims:
