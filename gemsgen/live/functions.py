@@ -102,7 +102,9 @@ class FunctionOp(CompiledFunction):
         """A spec of the function for any arguments, with the values that its constants have now."""
         draft, result, parameters, called = self._read_alone()
         if called:
-            raise self.origin.error("this calls another op with keys, so it has no spec of its own")
+            raise self.origin.error(
+                "this calls an op that is a spec or has keys, so it has no spec of its own"
+            )
         return {"signature": spell(parameters), "formula": as_text(draft.statements, result), **self.keys}
 
     def _read_alone(self) -> tuple[Draft, ast.expr, tuple[Any, ...], Mapping[str, Any]]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, combinations, count
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
-from ..spec.in_place import SPLITS, changed_name, is_in_place, may_copy, operand_of, sources_of
+from ..spec.in_place import PAIR, SPLITS, changed_name, is_in_place, may_copy, operand_of, sources_of
 from ..spec.python.frames import names_in
 from . import questions
 
@@ -35,7 +36,7 @@ class Views:
         self._current: dict[str, str] = {}  # each assignment gets a name of its own here
         self._values: dict[str, list[ast.expr]] = {}  # what each of those names may have been assigned
         self._mentions: dict[str, list[ast.Name]] = {}  # the nodes in `statements` that each stands for
-        nodes = chain.from_iterable(map(ast.walk, (*statements, *results)))
+        nodes = [node for root in (*statements, *results) for node in ast.walk(root)]
         self.has_arms = any(isinstance(each, ast.If | ast.IfExp) for each in nodes)
         self._statements = self._renamed_all(statements)
         self._results = [self._renamed(each) for each in results]
@@ -62,9 +63,29 @@ class Views:
             is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
             if is_covered or (not self.has_arms and self._are_parts(sharers, own)):
                 continue
-            if holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
+            if self._is_tensor(own, holds):
                 found[own] = sharers
         return list(map(self._lasting_name, found))
+
+    def share_an_item(self, holds: Holds) -> bool:
+        """Whether several results may be views of one item of a tuple that a local holds."""
+        counts = Counter(item for each in self._results for item in set(self._items_behind(each)))
+        return any(count > 1 and not self._is_tensor(own, holds) for (own, _), count in counts.items())
+
+    def _items_behind(self, value: ast.expr) -> Iterator[tuple[str, object]]:
+        """The locals whose items a value may be a view of, each with the position of that item."""
+        keys = {each.value: each.slice for each in ast.walk(value) if isinstance(each, ast.Subscript)}
+        for source in sources_of(value):
+            match source, keys.get(source):
+                case ast.Attribute(value=ast.Name(id=own), attr=field), _ if field in PAIR:
+                    yield own, PAIR.index(field)
+                case ast.Name(id=own), ast.Constant(value=position) if own in self._values:
+                    yield own, position
+            for earlier in self._values.get(getattr(source, "id", ""), ()):
+                yield from self._items_behind(earlier)
+
+    def _is_tensor(self, own: str, holds: Holds) -> bool:
+        return holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body)
 
     def _sharers(self, own: str) -> set[int]:
         """The positions of the results that may be views of a local."""

@@ -134,14 +134,17 @@ class _Variant:
             require_one_arm()
             return world.answer(statements, test) is True
 
+        if self.is_plain and views.share_an_item(holds):
+            return "call", None, (), True
         if self.is_plain and (shared := views.shared_locals(holds)):  # results of the op, but not of the call
             shape = ("tuple", *range(len(results))) if shape is True else shape
             results += [ast.copy_location(ast.Name(name), result) for name in shared]
             result, views = _as_result(results, result), sharing.Views(draft.statements, tensors, results)
         may_be_views = views.positions(lambda *_: True) if self.is_plain else []
-        # The op itself returns an argument that it has changed.
+        # The op itself returns an argument that it has changed, but only once.
         bare = [ast.unparse(sharing.without_updates(each)) for each in results]
-        may_be_views = [index for index in may_be_views if bare[index] not in changed & tensors]
+        updated = {bare.index(each) for each in bare if each in changed & tensors}
+        may_be_views = [index for index in may_be_views if index not in updated]
         if not may_be_views:
             return self._call(*self._op(origin, result), shape)
         require_one_arm()

@@ -19,6 +19,7 @@ MAY_COPY = _CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dr
 QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
 _MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
 SPLITS = ("chunk", "split", "tensor_split", "unbind")
+PAIR = ("values", "indices")  # the fields of the result of `max`, `min` or `topk`
 # The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
     """
@@ -29,6 +30,8 @@ _SHARING = frozenset(
 )
 
 
+# A piece of memory: an argument by its name, an expression's result, or a field of that result.
+_Held = str | ast.expr | tuple[ast.expr, str]
 _Refusal = Callable[[ast.Name | None], SpecError]  # takes the place where a name is read
 
 
@@ -48,10 +51,9 @@ class InPlace:
         self._error, self._written_as, self._casts_copy = error, written_as, casts_copy
         # For each name that a change through another name may have reached: the error for reading it.
         self._outdated: dict[str, _Refusal] = {}
-        # The memory that each assigned name may refer to: an argument (by its name), or an expression's
-        # result.
-        self._memory: dict[str, set[str | ast.expr]] = {}
-        self._may_share: dict[str, set[str | ast.expr]] = {}  # the same, if no call in `MAY_COPY` copies
+        self._memory: dict[str, set[_Held]] = {}  # what each assigned name may refer to
+        self._may_share: dict[str, set[_Held]] = {}  # the same, if no call in `MAY_COPY` copies
+        self._overwritten: set[_Held] = set()  # all that a change may have reached
         # Whether a `MAY_COPY` call that does not copy would let an argument change, or keep its gradient.
         self.depends_on_copies = False
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
@@ -159,6 +161,7 @@ class InPlace:
             raise self._error(target, "only a name can be sliced and assigned to; use one pair of brackets")
         own = self._of(name.id)
         reached = self._may_share.get(name.id, own)
+        self._overwritten |= reached
         unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
         for other in {n for n, memory in self._may_share.items() if memory & reached} | unassigned:
             self._outdated |= {other: partial(self._may_change, name, other)} if other != name.id else {}
@@ -205,7 +208,7 @@ class InPlace:
                 new = dict(zip(map(ast.unparse, names), values, strict=True))
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._outdated = {key: error for key, error in self._outdated.items() if key not in new}
-                memory = {key: _held(self._memory, each, False) or {each} for key, each in new.items()}
+                memory = {key: _held(self._memory, each, False) or _new(each) for key, each in new.items()}
                 shared = {
                     key: _held(self._may_share, each, not self._casts_copy) for key, each in new.items()
                 }
@@ -220,6 +223,10 @@ class InPlace:
         casts = (
             node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _CASTS
         )
+        fields = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr in PAIR)
+        asked.update(
+            each.value for each in fields if not _held(self._may_share, each, True) & self._overwritten
+        )
         asked.update(arg for node in casts for arg in node.args)
         for node in (node for node in nodes if isinstance(node, ast.Name) and node not in asked):
             if error := self._outdated.get(node.id):
@@ -231,18 +238,29 @@ class InPlace:
             (changed, each) for changed in self.changed for each in arguments if each != changed
         )
 
-    def _of(self, name: str) -> set[str | ast.expr]:
+    def _of(self, name: str) -> set[_Held]:
         return self._memory.get(name, {name})
 
 
-_Memory = Mapping[str, set[str | ast.expr]]
+_Memory = Mapping[str, set[_Held]]
 
 
-def _held(memory: _Memory, value: ast.expr, through_casts: bool) -> set[str | ast.expr]:
-    return {held for source in names_behind(value, through_casts) for held in memory.get(source, {source})}
+def _held(memory: _Memory, value: ast.expr, through_casts: bool) -> set[_Held]:
+    found: set[_Held] = set()
+    for source in _behind(value, through_casts):
+        if isinstance(source, ast.Name):
+            found |= memory.get(source.id, {source.id})
+        elif isinstance(source, ast.Attribute) and source.attr in PAIR:
+            whole = _held(memory, source.value, through_casts)
+            found |= {each for each in whole if isinstance(each, tuple) and each[1] == source.attr}
+    return found
 
 
-def _either(first: _Memory, second: _Memory) -> dict[str, set[str | ast.expr]]:
+def _new(value: ast.expr) -> set[_Held]:
+    return {value, *((value, field) for field in PAIR)}
+
+
+def _either(first: _Memory, second: _Memory) -> dict[str, set[_Held]]:
     return {name: first.get(name, {name}) | second.get(name, {name}) for name in {*first, *second}}
 
 
@@ -319,13 +337,17 @@ def is_in_place(method: str) -> bool:
 
 def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
     """The names whose memory a value may share."""
+    return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
+
+
+def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:
     for source in sources_of(expression):
         match source:
-            case ast.Name(id=name):
-                yield name
             case ast.Call(func=ast.Attribute(attr=name)) if may_copy(source):
                 if through_casts or name == "contiguous":
-                    yield from names_behind(operand_of(source), through_casts)
+                    yield from _behind(operand_of(source), through_casts)
+            case _:
+                yield source
 
 
 def sources_of(expression: ast.expr) -> Iterator[ast.expr]:

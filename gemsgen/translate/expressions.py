@@ -14,7 +14,7 @@ from ..ir.dtypes import Kind
 from ..ir.graph import BOOLEAN, Code, Mark, Node
 from ..ir.host_functions import view_function
 from ..spec.formula import Formula
-from ..spec.in_place import is_update
+from ..spec.in_place import PAIR, is_update
 from ..spec.op_spec import Spec
 from ..spec.python.respelling import TORCHS
 from ..spec.signature import MEMORY_FORMATS
@@ -32,7 +32,6 @@ _SPACES |= {
     "np": "numpy",
     "torch.linalg": "linalg",
 }
-_PAIR = ("values", "indices")  # the fields of the result of `max` or `min` along a dimension
 _TAKE_SIZES = {*views.VARIADIC, *factories.FUNCTIONS, *factories.METHODS}
 _STEPS = (ast.BinOp, ast.Call, ast.Compare, ast.UnaryOp)
 _AS_CALLS = {"data": "detach", "imag": "imag", "real": "real"}  # attributes that are functions of a tensor
@@ -317,8 +316,8 @@ class Scope:
             return complex_numbers.on_parts(self.builder, self.value(node.value), view)
         if space is None and name in _AS_CALLS:
             return self.ops.function(_AS_CALLS[name], [self.value(node.value)])
-        if space is None and name in _PAIR and len(pair := self._argument(node.value).items) == 2:
-            return pair[_PAIR.index(name)]
+        if space is None and name in PAIR and len(pair := self._argument(node.value).items) == 2:
+            return pair[PAIR.index(name)]
         if space is None:
             self._check_is_no_module(node)
             if (owner := self.value(node.value)).parts and name == "dtype":

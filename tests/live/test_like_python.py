@@ -164,6 +164,16 @@ def of_a_local_that_is_no_tensor(x, p):
     return best[0], best[1], rows[0], rows[1]
 
 
+def of_a_field(x, p):
+    best = x.max(-1)
+    return best.values, best.indices, best[0][1:]
+
+
+def updated_and_returned_twice(x, p):
+    x.add_(1)
+    return x, x * 2, x
+
+
 def of_a_result(x, p):
     h = x * 2
     h += 1
@@ -197,6 +207,8 @@ VIEWING = [
     of_a_local_that_an_arm_rebinds,
     of_a_split_or_its_source,
     of_a_split_and_its_source,
+    of_a_field,
+    updated_and_returned_twice,
     of_a_result,
     after_an_update,
 ]
@@ -206,6 +218,19 @@ VIEWING = [
 @pytest.mark.parametrize("function", VIEWING)
 def test_a_write_to_a_result_reaches_what_it_does_in_python(function, p):
     torch.testing.assert_close(sharing(gemsgen.op(function), p), sharing(function, p))
+
+
+def test_a_change_to_a_field_is_refused_only_if_that_field_is_read_again():
+    def changed(x, again):
+        best = x.max(-1)
+        values = best.values
+        values += 1
+        return values, best.values * 2 if again else best.indices
+
+    op, x = gemsgen.op(changed), randn(2, 4)
+    torch.testing.assert_close(op(x, False), changed(x, False))
+    with pytest.raises(gemsgen.SpecError, match="would change best"):
+        op(x, True)
 
 
 def test_a_view_under_a_condition_on_values_is_refused():
