@@ -197,7 +197,7 @@ class Partition:
             and examples.needs_gradient(node)
             and trial.reduces(spelled(earlier))
         ):
-            return "the gradient of a reduction before a roll would take a launch for each part of the roll"
+            return "an op would keep the gradient between a reduction and a roll in float32"
         if _is_short_sum(producer):
             return "the value between them is a sum of a few large tensors, which an op would keep in float32"
         if _is_full(both):

@@ -104,19 +104,22 @@ def _view(builder: Builder, table: Table, index: tuple[Node, ...]) -> Node:
     return table(builder.host.constant(builder.indices.setdefault(index, len(builder.indices) + 1)))
 
 
+def _reads(root: Node) -> list[Node]:
+    return [node for node in view_pushdown.above_joins(root) if node.code in (Code.LOAD, Code.REDUCE)]
+
+
 def _is_normalized(root: Node) -> bool:
     """Whether a value is computed from a tensor and from a reduction, as the result of a norm is."""
-    reads = [node for node in view_pushdown.above_joins(root) if node.code in (Code.LOAD, Code.REDUCE)]
-    are_reduced = {
-        node.code is Code.REDUCE and node.value.statistic.value is not SHAPED_LIKE for node in reads
-    }
-    return are_reduced == {True, False}
+    are_reduced = (
+        node.code is Code.REDUCE and node.value.statistic.value is not SHAPED_LIKE for node in _reads(root)
+    )
+    return set(are_reduced) == {True, False}
 
 
 def _can_pick_from(root: Node, is_checked: bool) -> bool:
     """An element outside a pad has no index to be checked, and a projection is never in memory whole."""
     steps = reachable([root], lambda node: node.on_device and node.code is not Code.REDUCE)
     has_checks = not is_checked and any(node.code is Code.TAKE and node.value for node in steps)
-    if is_checked and not any(node.code in (Code.LOAD, Code.REDUCE) for node in steps):
-        return False  # only a load can check the index
+    if is_checked and not _reads(root):
+        return False  # only a read can check the index
     return not (has_checks or projections.loaded_by(steps) or any(node.code is Code.JOIN for node in steps))

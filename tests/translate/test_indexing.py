@@ -20,6 +20,7 @@ FORMULAS = {
     "and_whole": Formula("x[i] * x.sum(0) + x[:1]", x=(5, 4), i=ROWS),
     "of_statistics": Formula("x.softmax(-1)[i], x.mean(-1)[i]", x=(5, 4), i=ROWS),
     "of_a_norm": Formula("F.rms_norm(x, x.shape[-1:], w)[i].sin()", x=(5, 4), w=(4,), i=ROWS),
+    "of_sums": Formula("x.cumsum(0)[i] * x.index_add(0, i, x[i]).sum(-1, True)[i]", x=(5, 4), i=ROWS),
     "by_a_statistic": Formula("w[x.argmax(-1) - 4] * x.sum(-1, keepdim=True)", x=(5, 4), w=(4, 4)),
     "of_a_cat": Formula("torch.cat([x, y * 2])[i + 1]", x=(2, 4), y=(4, 4), i=ROWS),
     "of_a_repeat": Formula("x.flip(0).repeat(3, 1)[1:6][i]", x=(2, 4), i=ROWS),
