@@ -21,6 +21,7 @@ from ..translate import view_pushdown
 from ..translate.builder import Builder
 from ..translate.values import Value
 from .accumulation import Accumulator, GradientTerm, by_path, sources_of, the_only
+from .connections import connected
 
 Terms = Sequence[GradientTerm]
 
@@ -33,7 +34,9 @@ class Spaces:
         self._sources = builder.shapes.sources
         needed = guards(((value, ALWAYS) for value in forward.values), on_device=True)
         reads = [node for node in device_nodes(forward.values) if node.code is Code.REDUCE]
-        self.has_reductions = bool(reads)
+        # A `grad` formula can send a gradient to a statistic that the forward pass does not read.
+        reached = (node for value in forward.values for node in connected(value))
+        self.has_reductions = bool(reads) or any(node.code is Code.REDUCE for node in reached)
         # The types that can stand for a space, with the calls in which `bind` has them anyway.
         roots = [(node.value.statistic, needed[node]) for node in reads]
         self._has = guards([*roots, *((result.type, ALWAYS) for result in forward.results)]) if reads else {}

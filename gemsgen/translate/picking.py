@@ -18,6 +18,7 @@ from .builder import Builder
 from .values import Value
 
 Table = Callable[[Node], Node]  # makes the host call that gives a table's view, from the table's number
+_READS = (Code.LOAD, Code.REDUCE)
 
 
 def table(builder: Builder, function: Function, *args: Node) -> Table:
@@ -105,7 +106,22 @@ def _view(builder: Builder, table: Table, index: tuple[Node, ...]) -> Node:
 
 
 def _reads(root: Node) -> list[Node]:
-    return [node for node in view_pushdown.above_joins(root) if node.code in (Code.LOAD, Code.REDUCE)]
+    steps = reachable([root], _is_step)
+    return [each for each in (root, *(arg for node in steps for arg in node.args)) if each.code in _READS]
+
+
+def _is_step(node: Node) -> bool:
+    return node.on_device and node.code is not Code.REDUCE
+
+
+def _always_reads(root: Node) -> bool:
+    """Whether the forward pass reads a tensor or a statistic for this value, under any options."""
+    found = set(_reads(root))
+    for node in reachable([root], _is_step):
+        args = node.args[1:] if node.code is Code.SELECT or node.value is WITH_GRADIENT_OF else node.args
+        if found.issuperset(args) if node.code is Code.SELECT else not found.isdisjoint(args):
+            found.add(node)
+    return root in found
 
 
 def _is_normalized(root: Node) -> bool:
@@ -118,8 +134,8 @@ def _is_normalized(root: Node) -> bool:
 
 def _can_pick_from(root: Node, is_checked: bool) -> bool:
     """An element outside a pad has no index to be checked, and a projection is never in memory whole."""
-    steps = reachable([root], lambda node: node.on_device and node.code is not Code.REDUCE)
+    steps = reachable([root], _is_step)
     has_checks = not is_checked and any(node.code is Code.TAKE and node.value for node in steps)
-    if is_checked and not _reads(root):
+    if is_checked and not _always_reads(root):
         return False  # only a read can check the index
     return not (has_checks or projections.loaded_by(steps) or any(node.code is Code.JOIN for node in steps))

@@ -108,7 +108,7 @@ def has_even_pieces(device: Node) -> bool:
     """Whether a value has the same number of pieces under all options, and those have one shape."""
     joins = _joins(device)
     is_joined: dict[Node, bool] = {}
-    for node in above_joins(device):
+    for node in _above_joins(device):
         inputs = [] if node.code is Code.JOIN else [is_joined[each] for each in _inputs(node)]
         is_joined[node] = node.code is Code.JOIN or (all(inputs) if node.code is Code.SELECT else any(inputs))
     are_plain = all(join.value and not any(map(_joins, join.args[1:])) for join in joins)
@@ -146,7 +146,7 @@ def _split(builder: Builder, device: Node, type: Node) -> tuple[Node, list[Node]
 
     layouts: dict[Node, Node] = {}
     following: set[Node] = set()  # the cats that meet another one, whose parts then count
-    for node in above_joins(device):
+    for node in _above_joins(device):
         if node.code is Code.JOIN:
             layouts[node] = node.args[0]
         elif node.code is Code.SELECT:
@@ -203,7 +203,7 @@ def through(
         compute = read.compute or read.args[0]
         return builder.graph.node(Code.TAKE, read, *own, value=checks, compute=compute) if own else read
 
-    for node in above_joins(root):
+    for node in _above_joins(root):
         if node.code in (Code.LOAD, Code.REDUCE):
             reads[node] = builder.graph.with_args(
                 node, [builder.types.view(node.args[0], view), *node.args[1:]]
@@ -241,7 +241,7 @@ def _inputs(node: Node) -> list[Node]:
     return [*(arg for arg in node.args if arg.on_device), *(v.device for v in scope if v.device)]
 
 
-def above_joins(root: Node) -> list[Node]:
+def _above_joins(root: Node) -> list[Node]:
     """Returns the device nodes under `root`, each after its inputs, without going into the parts of a cat."""
     seen, pending = set(), [root]
     while pending:
@@ -252,4 +252,4 @@ def above_joins(root: Node) -> list[Node]:
 
 
 def _joins(root: Node) -> list[Node]:
-    return [node for node in above_joins(root) if node.code is Code.JOIN]
+    return [node for node in _above_joins(root) if node.code is Code.JOIN]

@@ -21,6 +21,7 @@ FORMULAS = {
     "of_statistics": Formula("x.softmax(-1)[i], x.mean(-1)[i]", x=(5, 4), i=ROWS),
     "of_a_norm": Formula("F.rms_norm(x, x.shape[-1:], w)[i].sin()", x=(5, 4), w=(4,), i=ROWS),
     "of_sums": Formula("x.cumsum(0)[i] * x.index_add(0, i, x[i]).sum(-1, True)[i]", x=(5, 4), i=ROWS),
+    "of_an_unread_statistic": Formula("(x.sum(-1) ** 0)[i] + x[0, 0]", x=(5, 4), i=ROWS),
     "by_a_statistic": Formula("w[x.argmax(-1) - 4] * x.sum(-1, keepdim=True)", x=(5, 4), w=(4, 4)),
     "of_a_cat": Formula("torch.cat([x, y * 2])[i + 1]", x=(2, 4), y=(4, 4), i=ROWS),
     "of_a_repeat": Formula("x.flip(0).repeat(3, 1)[1:6][i]", x=(2, 4), i=ROWS),
@@ -99,3 +100,19 @@ def test_halves_are_summed_in_float32(mine, name):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_formula_compiles(mine, name):
     assert kernels_of(mine, name, FORMULAS[name].tensors(torch.bfloat16))
+
+
+@pytest.mark.parametrize("text", ["(x ** 0)[i]", "(x.cumsum(0) if flag else torch.ones_like(x))[i]"])
+def test_an_index_is_checked_where_no_tensor_is_read(package_of, monkeypatch, text):
+    monkeypatch.setenv("GEMSGEN_BACKEND", "interpreter")  # on a GPU the check would end the process
+    ops = package_of(f'[f]\nsignature = "x: Tensor, i: Tensor, flag: bool"\nformula = "{text}"').ops
+    with pytest.raises(IndexError):
+        ops.f(torch.ones(5, 4, device="cpu"), torch.tensor([1, 40], device="cpu"), False)
+
+
+def test_rows_of_float8_are_picked_and_written(package_of):
+    formula = Formula("x[i], x.index_copy(0, i, x[:3])", x=(5, 16), i=Index((3,), 5, is_distinct=True))
+    x, index = formula.tensors(torch.float8_e4m3fn)
+    got = package_of(specs({"f": formula})).ops.f(x, index)
+    assert [each.dtype for each in got] == [x.dtype] * 2
+    torch.testing.assert_close([each.float() for each in got], list(formula.eager(x.float(), index)))

@@ -65,7 +65,7 @@ def indexed(value: Any, key: Key) -> Meta:
     expanded = (e._replace(shape=shape, strides=strides.expanded(e.shape, e.strides, shape)) for e in tensors)
     reshape = Regroup(0, shape, (*(1,) * before, *shape, *(1,) * after))
     viewed = (view_steps.like_eagers(each, [reshape]) for each in expanded)
-    return meta.elementwise(value.dtype, whole._replace(strides=steps), *viewed)
+    return meta.elementwise(value.dtype, whole._replace(dtype=torch.int64, strides=steps), *viewed)
 
 
 def _placed(value: Any, key: Key) -> tuple[View, list[int], int]:
