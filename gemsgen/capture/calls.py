@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from ..live.objects import library_paths
-from ..spec.in_place import is_in_place
+from ..spec.aliases import is_in_place
 from . import examples
 
 aten = torch.ops.aten

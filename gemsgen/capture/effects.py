@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
-from ..spec.in_place import is_in_place
+from ..spec.aliases import is_in_place
 from . import examples
 
 Autocast = Mapping[str, torch.dtype]  # for each type of device on which autocast is on

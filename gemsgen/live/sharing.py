@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain, combinations, count
 from typing import Any
 
@@ -18,7 +17,8 @@ from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
-from ..spec.in_place import PAIR, SPLITS, changed_name, is_in_place, may_copy, operand_of, sources_of
+from ..spec.aliases import PAIR, SPLITS, is_in_place, may_copy, operand_of, sources_of
+from ..spec.in_place import changed_name
 from ..spec.python.frames import names_in
 from . import questions
 
@@ -63,29 +63,9 @@ class Views:
             is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
             if is_covered or (not self.has_arms and self._are_parts(sharers, own)):
                 continue
-            if self._is_tensor(own, holds):
+            if holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
                 found[own] = sharers
         return list(map(self._lasting_name, found))
-
-    def share_an_item(self, holds: Holds) -> bool:
-        """Whether several results may be views of one item of a tuple that a local holds."""
-        counts = Counter(item for each in self._results for item in set(self._items_behind(each)))
-        return any(count > 1 and not self._is_tensor(own, holds) for (own, _), count in counts.items())
-
-    def _items_behind(self, value: ast.expr) -> Iterator[tuple[str, object]]:
-        """The locals whose items a value may be a view of, each with the position of that item."""
-        keys = {each.value: each.slice for each in ast.walk(value) if isinstance(each, ast.Subscript)}
-        for source in sources_of(value):
-            match source, keys.get(source):
-                case ast.Attribute(value=ast.Name(id=own), attr=field), _ if field in PAIR:
-                    yield own, PAIR.index(field)
-                case ast.Name(id=own), ast.Constant(value=position) if own in self._values:
-                    yield own, position
-            for earlier in self._values.get(getattr(source, "id", ""), ()):
-                yield from self._items_behind(earlier)
-
-    def _is_tensor(self, own: str, holds: Holds) -> bool:
-        return holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body)
 
     def _sharers(self, own: str) -> set[int]:
         """The positions of the results that may be views of a local."""
@@ -145,8 +125,11 @@ class Views:
             case ast.With(items=items, body=body):
                 inner = [new for each in body for new in self._after_op(each, made)]
                 return [ast.With(items, inner)] if inner else []
-            case ast.Assign(targets=[ast.Name(id=name)]) if name in made:
-                return [ast.Assign([ast.Name(name)], ast.Name(made[name]))]
+            case ast.Assign(targets=[ast.Name() | ast.Tuple() as target], value=value):
+                names = [each.id for each in getattr(target, "elts", [target])]
+                if own := [ast.Assign([ast.Name(n)], ast.Name(made[n])) for n in names if n in made]:
+                    others = ast.Tuple([ast.Name("unused__" if each in made else each) for each in names])
+                    return [ast.Assign([others], without_updates(value)), *own] if names[1:] else [*own]
         if (changed := changed_name(statement)) and self._leads_to(
             ast.Name(changed), [*self._tensors, *made], lambda _: True
         ):
@@ -159,6 +142,9 @@ class Views:
             if isinstance(source, ast.Name):
                 earlier = self._values.get(source.id, ())
                 if source.id in roots or any(self._leads_to(each, roots, keeps) for each in earlier):
+                    return True
+            elif isinstance(source, ast.Attribute) and source.attr in PAIR:
+                if self._leads_to(source.value, roots, keeps):
                     return True
             elif may_copy(source) and self._leads_to(operand_of(source), roots, keeps) and keeps(source):
                 return True

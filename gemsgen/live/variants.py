@@ -134,8 +134,6 @@ class _Variant:
             require_one_arm()
             return world.answer(statements, test) is True
 
-        if self.is_plain and views.share_an_item(holds):
-            return "call", None, (), True
         if self.is_plain and (shared := views.shared_locals(holds)):  # results of the op, but not of the call
             shape = ("tuple", *range(len(results))) if shape is True else shape
             results += [ast.copy_location(ast.Name(name), result) for name in shared]

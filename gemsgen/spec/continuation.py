@@ -10,7 +10,7 @@ from itertools import accumulate
 from tokenize import TokenInfo
 
 from ..errors import Origin
-from .in_place import is_in_place
+from .aliases import is_in_place
 
 _ASSIGNING = frozenset("= += -= *= /= //= %= **= &= |= ^= <<= >>=".split())
 _INFIX = _ASSIGNING | set("* / // % ** @ & | ^ << >> < <= > >= == != . and or in is if else".split())

@@ -9,29 +9,26 @@ from functools import partial
 from typing import Any
 
 from ..errors import SpecError
+from .aliases import (
+    CASTS,
+    SPLITS,
+    Held,
+    Memory,
+    field_of,
+    held_by,
+    is_in_place,
+    may_copy,
+    names_behind,
+    new_memory,
+    sources_of,
+)
 from .contexts import NO_GRAD, context_of
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
-_CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
-# These methods return their tensor itself if they have nothing to do, and otherwise a copy.
-MAY_COPY = _CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
 QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
-_MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
-SPLITS = ("chunk", "split", "tensor_split", "unbind")
-PAIR = ("values", "indices")  # the fields of the result of `max`, `min` or `topk`
-# The functions whose result can share memory with their first argument.
-_SHARING = frozenset(
-    """
-    broadcast_to chunk detach diagonal expand expand_as flatten moveaxis movedim narrow permute
-    positive reshape reshape_as select split squeeze swapaxes swapdims t tensor_split transpose unbind
-    unflatten unsqueeze view view_as view_as_complex view_as_real
-    """.split()
-)
 
 
-# A piece of memory: an argument by its name, an expression's result, or a field of that result.
-_Held = str | ast.expr | tuple[ast.expr, str]
 _Refusal = Callable[[ast.Name | None], SpecError]  # takes the place where a name is read
 
 
@@ -51,9 +48,10 @@ class InPlace:
         self._error, self._written_as, self._casts_copy = error, written_as, casts_copy
         # For each name that a change through another name may have reached: the error for reading it.
         self._outdated: dict[str, _Refusal] = {}
-        self._memory: dict[str, set[_Held]] = {}  # what each assigned name may refer to
-        self._may_share: dict[str, set[_Held]] = {}  # the same, if no call in `MAY_COPY` copies
-        self._overwritten: set[_Held] = set()  # all that a change may have reached
+        self._memory: dict[str, set[Held]] = {}  # what each assigned name may refer to
+        self._may_share: dict[str, set[Held]] = {}  # the same, if no call in `MAY_COPY` copies
+        self._overwritten: set[Held] = set()  # all that a change may have reached
+        self._checked: set[ast.AST] = set()  # the reads that come before a change on the same line
         # Whether a `MAY_COPY` call that does not copy would let an argument change, or keep its gradient.
         self.depends_on_copies = False
         self.changed: dict[str, ast.Name] = {}  # the arguments that are written to
@@ -148,6 +146,12 @@ class InPlace:
                 updates.append(self._written(owner, node))
                 _replace(parent, node, owner)
                 node = owner
+            elif owner and (reached := held_by(self._may_share, owner, not self._casts_copy)):
+                self._check_reads(owner)  # a field or a cast is changed, and has no name to assign to
+                self._checked.update(ast.walk(node))
+                name = ast.copy_location(ast.Name(ast.unparse(owner)), node)
+                self._outdate(name, reached, self._would_change if field_of(owner) else self._may_change)
+                self.depends_on_copies = True
             if isinstance(node, ast.Name):
                 self._note_read(node.id)
                 read[node.id] += 1
@@ -161,10 +165,7 @@ class InPlace:
             raise self._error(target, "only a name can be sliced and assigned to; use one pair of brackets")
         own = self._of(name.id)
         reached = self._may_share.get(name.id, own)
-        self._overwritten |= reached
-        unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
-        for other in {n for n, memory in self._may_share.items() if memory & reached} | unassigned:
-            self._outdated |= {other: partial(self._may_change, name, other)} if other != name.id else {}
+        self._outdate(name, reached, self._may_change)
         self.depends_on_copies |= any(isinstance(each, str) for each in reached - own)
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
@@ -179,6 +180,13 @@ class InPlace:
             self.changed.setdefault(name.id, name)
             self.recorded.update([name.id] * self._is_recording)
         return ast.copy_location(ast.Assign([target], value), name)
+
+    def _outdate(self, name: ast.Name, reached: set[Held], error: Callable[..., SpecError]) -> None:
+        """Notes the other names that a change to this memory may reach."""
+        self._overwritten |= reached
+        unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
+        for other in {n for n, memory in self._may_share.items() if memory & reached} | unassigned:
+            self._outdated |= {other: partial(error, name, other)} if other != name.id else {}
 
     def _would_change(self, name: ast.Name, other: str, _: ast.Name | None = None) -> SpecError:
         mine, theirs = (self._written_as.get(each, each) for each in (name.id, other))
@@ -208,9 +216,14 @@ class InPlace:
                 new = dict(zip(map(ast.unparse, names), values, strict=True))
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._outdated = {key: error for key, error in self._outdated.items() if key not in new}
-                memory = {key: _held(self._memory, each, False) or _new(each) for key, each in new.items()}
+                are_parts = getattr(getattr(value, "func", None), "attr", "") in SPLITS
+                memory = {
+                    key: held_by(self._memory, each, False)
+                    or new_memory(each if are_parts else ast.Name(key))
+                    for key, each in new.items()
+                }
                 shared = {
-                    key: _held(self._may_share, each, not self._casts_copy) for key, each in new.items()
+                    key: held_by(self._may_share, each, not self._casts_copy) for key, each in new.items()
                 }
                 self.depends_on_copies |= not self._is_recording and any(map(_is_cast_of_name, values))
                 self._memory |= memory
@@ -218,18 +231,17 @@ class InPlace:
         return statement
 
     def _check_reads(self, root: ast.expr) -> None:
-        nodes = list(ast.walk(root)) if self._outdated else []
+        nodes: list[Any] = list(ast.walk(root)) if self._outdated else []
         asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in QUERIES}
         casts = (
-            node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _CASTS
-        )
-        fields = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr in PAIR)
-        asked.update(
-            each.value for each in fields if not _held(self._may_share, each, True) & self._overwritten
+            node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in CASTS
         )
         asked.update(arg for node in casts for arg in node.args)
+        for field in filter(field_of, nodes):
+            if field in asked or not held_by(self._may_share, field, True) & self._overwritten:
+                asked.add(field.value)
         for node in (node for node in nodes if isinstance(node, ast.Name) and node not in asked):
-            if error := self._outdated.get(node.id):
+            if node not in self._checked and (error := self._outdated.get(node.id)):
                 raise error(node)
 
     def _note_read(self, name: str) -> None:
@@ -238,51 +250,16 @@ class InPlace:
             (changed, each) for changed in self.changed for each in arguments if each != changed
         )
 
-    def _of(self, name: str) -> set[_Held]:
+    def _of(self, name: str) -> set[Held]:
         return self._memory.get(name, {name})
 
 
-_Memory = Mapping[str, set[_Held]]
-
-
-def _held(memory: _Memory, value: ast.expr, through_casts: bool) -> set[_Held]:
-    found: set[_Held] = set()
-    for source in _behind(value, through_casts):
-        if isinstance(source, ast.Name):
-            found |= memory.get(source.id, {source.id})
-        elif isinstance(source, ast.Attribute) and source.attr in PAIR:
-            whole = _held(memory, source.value, through_casts)
-            found |= {each for each in whole if isinstance(each, tuple) and each[1] == source.attr}
-    return found
-
-
-def _new(value: ast.expr) -> set[_Held]:
-    return {value, *((value, field) for field in PAIR)}
-
-
-def _either(first: _Memory, second: _Memory) -> dict[str, set[_Held]]:
+def _either(first: Memory, second: Memory) -> dict[str, set[Held]]:
     return {name: first.get(name, {name}) | second.get(name, {name}) for name in {*first, *second}}
 
 
 def _is_cast_of_name(value: ast.expr) -> bool:
     return any(may_copy(each) and any(names_behind(each, True)) for each in sources_of(value))
-
-
-def may_copy(node: ast.expr) -> bool:
-    return (
-        isinstance(node, ast.Call) and getattr(node.func, "attr", "") in MAY_COPY and bool(operand_of(node))
-    )
-
-
-def operand_of(call: Any) -> Any:
-    """The tensor that a call of a method, or of one of torch's functions, is about."""
-    return [*positional_arguments(call), *(each.value for each in call.keywords), None][0]
-
-
-def positional_arguments(call: ast.Call) -> list[ast.expr]:
-    """The arguments without a keyword. The first is the object of a method."""
-    owner = getattr(call.func, "value", None)
-    return [owner, *call.args] if owner and ast.unparse(owner) not in _MODULES else call.args
 
 
 def _in_order(root: ast.AST) -> Iterator[tuple[ast.AST, ast.AST, bool, bool]]:
@@ -329,49 +306,3 @@ def is_update(node: ast.expr) -> bool:
     """Whether the node is a call that gives its tensor a new value, like the calls that `InPlace` assigns."""
     method = getattr(getattr(node, "func", None), "attr", "")
     return method == STORE or is_in_place(method)
-
-
-def is_in_place(method: str) -> bool:
-    return method.endswith("_") and not method.startswith("_")
-
-
-def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
-    """The names whose memory a value may share."""
-    return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
-
-
-def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:
-    for source in sources_of(expression):
-        match source:
-            case ast.Call(func=ast.Attribute(attr=name)) if may_copy(source):
-                if through_casts or name == "contiguous":
-                    yield from _behind(operand_of(source), through_casts)
-            case _:
-                yield source
-
-
-def sources_of(expression: ast.expr) -> Iterator[ast.expr]:
-    """The expressions that a value may be a view of. A value that is no view is its own source."""
-    pending = [expression]
-    while pending:
-        match node := pending.pop():
-            case (
-                ast.Subscript(value=owner)
-                | ast.Attribute(value=owner, attr="T" | "mT" | "data" | "real" | "imag")
-                | ast.UnaryOp(op=ast.UAdd(), operand=owner)
-            ):
-                pending.append(owner)
-            case ast.IfExp(body=body, orelse=orelse):
-                pending += body, orelse
-            case ast.Tuple(elts=items) | ast.List(elts=items):
-                pending += items
-            case ast.Call(func=ast.Name(id=name) | ast.Attribute(ast.Name(id="torch"), name)) as call:
-                named = [each.value for each in call.keywords if each.arg in ("input", "tensor")]
-                pending += (call.args or named)[:1] if name in _SHARING else ()
-                yield from () if name in _SHARING else [node]
-            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _SHARING or is_in_place(
-                name
-            ):
-                pending.append(owner)
-            case _:
-                yield node

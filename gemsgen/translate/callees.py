@@ -16,8 +16,8 @@ from ..ir.primitives import COEFFICIENT, CONDITION, PRIMITIVES, Primitive, Typin
 from ..ir.program import KEY
 from ..limits import MAX_CALL_DEPTH
 from ..spec import library
+from ..spec.aliases import is_in_place
 from ..spec.formula import Formula
-from ..spec.in_place import is_in_place
 from ..spec.op_spec import Promotion, Spec
 from ..spec.signature import REQUIRED, Parameter
 from . import (

@@ -13,8 +13,9 @@ from ..ir import dtypes, host_functions as functions, scalars
 from ..ir.dtypes import Kind
 from ..ir.graph import BOOLEAN, Code, Mark, Node
 from ..ir.host_functions import view_function
+from ..spec.aliases import PAIR
 from ..spec.formula import Formula
-from ..spec.in_place import PAIR, is_update
+from ..spec.in_place import is_update
 from ..spec.op_spec import Spec
 from ..spec.python.respelling import TORCHS
 from ..spec.signature import MEMORY_FORMATS
@@ -188,7 +189,8 @@ class Scope:
             case ast.Compare(left=left, ops=ops, comparators=rights):
                 pairs = zip([left, *rights], ops, rights, strict=False)
                 links = [ast.copy_location(ast.Compare(a, [op], [b]), a) for a, op, b in pairs]
-                return builder.scalar(self._logic(True, links))
+                # A fact names its step by the node, so each translation has to get the same links.
+                return builder.scalar(self._logic(True, vars(node).setdefault("links", links)))
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 return self._conditional(test, body, orelse, unpacked)
             case ast.Subscript(value=owner, slice=key):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..errors import Mistake
 from ..ir import dtypes, host_functions as functions
 from ..ir.graph import Code, Mark, Node
-from ..spec.in_place import names_behind, positional_arguments
+from ..spec.aliases import names_behind, positional_arguments
 from ..spec.op_spec import Spec, with_passed
 from . import intrinsics
 from .builder import Builder

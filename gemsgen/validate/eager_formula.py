@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from ..errors import Origin
 from ..package.manifest import FILE, Entry
 from ..spec import library
+from ..spec.aliases import is_in_place
 from ..spec.contexts import NO_GRAD, context_of
 from ..spec.formula import Formula, parse_formula
-from ..spec.in_place import STORE, is_in_place
+from ..spec.in_place import STORE
 from ..spec.signature import REQUIRED
 from ..translate.callees import has_function
 from . import compare, eager_indexing, eager_products, eager_reductions, samples

@@ -8,7 +8,8 @@ from functools import cache
 from typing import NamedTuple
 
 from ..package.manifest import Entry
-from ..spec.in_place import QUERIES, positional_arguments
+from ..spec.aliases import positional_arguments
+from ..spec.in_place import QUERIES
 from .eager_formula import parsed
 from .eager_indexing import INDEXING, REPLACING
 

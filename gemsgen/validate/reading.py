@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..spec.in_place import MAY_COPY
+from ..spec.aliases import MAY_COPY
 from ..spec.python.frames import PythonSource
 from . import eager_indexing, python_source
 from .case import Case

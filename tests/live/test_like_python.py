@@ -169,6 +169,28 @@ def of_a_field(x, p):
     return best.values, best.indices, best[0][1:]
 
 
+def of_an_unpacked_item(x, p):
+    values, indices = x.max(-1)
+    return values, values[1:], indices[1:]
+
+
+def of_changed_fields(x, p):
+    best = x.topk(2)
+    same = best
+    best.values[0] = 0
+    return best.values.mul_(2) + 1, same.values.float(), best[-1], *best.indices.unbind(-1)
+
+
+def of_a_changed_cast(x, p):
+    h = x * 2
+    doubled = h.float().mul_(2)
+    return x.float().mul_(2), h + doubled
+
+
+def under_a_chained_comparison(x, p):
+    return x * 2 + 1 if 0 < p < 2 else x[0]
+
+
 def updated_and_returned_twice(x, p):
     x.add_(1)
     return x, x * 2, x
@@ -208,6 +230,10 @@ VIEWING = [
     of_a_split_or_its_source,
     of_a_split_and_its_source,
     of_a_field,
+    of_an_unpacked_item,
+    of_changed_fields,
+    of_a_changed_cast,
+    under_a_chained_comparison,
     updated_and_returned_twice,
     of_a_result,
     after_an_update,
@@ -220,17 +246,15 @@ def test_a_write_to_a_result_reaches_what_it_does_in_python(function, p):
     torch.testing.assert_close(sharing(gemsgen.op(function), p), sharing(function, p))
 
 
-def test_a_change_to_a_field_is_refused_only_if_that_field_is_read_again():
-    def changed(x, again):
-        best = x.max(-1)
-        values = best.values
-        values += 1
-        return values, best.values * 2 if again else best.indices
-
-    op, x = gemsgen.op(changed), randn(2, 4)
-    torch.testing.assert_close(op(x, False), changed(x, False))
-    with pytest.raises(gemsgen.SpecError, match="would change best"):
-        op(x, True)
+def test_a_spec_is_refused_only_if_it_reads_the_field_that_it_has_changed():
+    x, lines = randn(2, 4), "best = x.max(-1)\nvalues = best.values\nvalues += 1\n"
+    got = gemsgen.op(lines + "values * best.values.shape[0], best.indices, best[1] * 2")(x)
+    torch.testing.assert_close(got, ((x.amax(-1) + 1) * 2, x.argmax(-1), x.argmax(-1) * 2))
+    unnamed = "best = x.max(-1)\nnew = best.values.add_(1)\nnew * best[0]"
+    viewed = "best = x.max(-1)\nvalues = best.values\nlast = values[1]\nvalues += 1\nlast * 2"
+    for text in (lines + "best.values * 2", unnamed, viewed):
+        with pytest.raises(gemsgen.SpecError, match="would change (best|last)"):
+            gemsgen.op(text)
 
 
 def test_a_view_under_a_condition_on_values_is_refused():

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import Mistake
 from ...limits import MAX_PIECES
-from ..in_place import SPLITS, is_in_place, may_copy, operand_of
+from ..aliases import PAIR, SPLITS, is_in_place, may_copy, operand_of
 from ..listing import Located
 from ..syntax import NAMESPACES
 from . import answers, sequences
@@ -31,6 +31,7 @@ from .meanings import (
 )
 from .respelling import respell
 
+_COUNT_OF_TENSORS = "lambda t__: len(t__) if isinstance(t__, tuple) and torch.is_tensor(t__[0]) else 0"
 # How a formula spells each library that it can call. The second name is for one that has a local `F`.
 _SPELLINGS = {
     "torch.nn.functional": ("F", "torch.nn.functional"),
@@ -200,6 +201,8 @@ class Expressions:
     def _attribute(self, owner: Meaning, name: str, node: ast.Attribute) -> Meaning:
         if isinstance(owner, Library):
             return Library(f"{owner.path}.{name}")
+        if isinstance(owner, tuple) and len(owner) == len(PAIR) and name in PAIR:
+            return owner[PAIR.index(name)]
         if not isinstance(owner, Object):
             return self.new(ast.Attribute(self.as_value(owner, node.value), name), node)
         if (found := owner.attribute(name)) is None:
@@ -317,23 +320,25 @@ class Expressions:
         self.draft.has_update |= isinstance(call.func, ast.Attribute) and is_in_place(call.func.attr)
         if self.draft.asks_identities and may_copy(call) and self._returns_its_tensor(call):
             return operand_of(call)
-        return self._pieces(self.new(call, node))
+        is_split = self.draft.asks_conditions and getattr(call.func, "attr", "") in SPLITS
+        return (is_split and self.pieces(self.new(call, node), node)) or self.new(call, node)
 
     def _returns_its_tensor(self, call: ast.Call) -> bool:
         tensor, name = operand_of(call), ast.Name("tensor__")
         asked = copy.deepcopy(call, {id(tensor): name})
         return self.draft.settled(ast.Compare(ast.NamedExpr(name, tensor), [ast.Is()], [asked])) is True
 
-    def _pieces(self, call: ast.Call) -> Meaning:
-        """Gives each piece of a split a name, as the op needs. Any other call stays as it is."""
-        if not (self.draft.asks_conditions and getattr(call.func, "attr", "") in SPLITS):
-            return call
-        count = self.draft.settled(ast.Call(ast.Name("len"), [call], []))
+    def pieces(self, value: Meaning, place: ast.expr) -> Meaning:
+        """Gives each item of a tuple of tensors a name of its own. Any other value has no pieces."""
+        if not isinstance(value, ast.Call | ast.Name):
+            return self.kept("piece", value, place) if type(value) is tuple else ()
+        question = ast.parse(_COUNT_OF_TENSORS, mode="eval").body
+        count = self.draft.settled(ast.Call(question, [value], []))
         if count not in range(1, MAX_PIECES + 1):
-            return call
+            return ()
         names = [self.draft.fresh("piece") for _ in range(count)]
-        target = ast.copy_location(ast.Tuple([ast.copy_location(ast.Name(n), call) for n in names]), call)
-        self.draft.statements.append(ast.copy_location(ast.Assign([target], call), call))
+        target = self.new(ast.Tuple([self.new(ast.Name(each), place) for each in names]), place)
+        self.draft.statements.append(self.new(ast.Assign([target], self.as_value(value, place)), place))
         return tuple(map(ast.Name, names))
 
     def _partial(self, args: Sequence[Meaning], keywords: dict[str, Meaning], node: ast.Call) -> Bound:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+from ..aliases import PAIR
 from .frames import own_nodes
 
 
@@ -40,6 +41,18 @@ def looped_over(body: Sequence[ast.stmt]) -> set[str]:
     """The names in the sequences of loops and comprehensions."""
     loops = (node for node in own_nodes(body) if isinstance(node, ast.For | ast.comprehension))
     return {node.id for loop in loops for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
+
+
+def read_by_item(body: Sequence[ast.stmt]) -> set[str]:
+    """The names of which a field or an item is read, and which may so hold a tuple."""
+    found = set()
+    for node in own_nodes(body):
+        match node:
+            case ast.Subscript(value=ast.Name(id=name), slice=ast.Constant() | ast.UnaryOp()):
+                found.add(name)
+            case ast.Attribute(value=ast.Name(id=name), attr=field) if field in PAIR:
+                found.add(name)
+    return found
 
 
 def lazily_read(sequence: ast.expr) -> set[str]:

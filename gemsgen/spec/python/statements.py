@@ -29,7 +29,7 @@ from .frames import (
     own_nodes,
     parameters_of,
 )
-from .lists import changed_list, is_taken_at_once, lazily_read, looped_over, own_lists
+from .lists import changed_list, is_taken_at_once, lazily_read, looped_over, own_lists, read_by_item
 from .meanings import Bound, Function, Given, Library, List, Meaning, Object, OneShot, Unread, items_of
 
 AFTER_OUTPUT = "the line before this one is already the output; assign it to a name"
@@ -61,6 +61,7 @@ class Statements:
     ) -> None:
         self.draft, self.frame, self._callers, self._body = draft, frame, callers, body
         self._lists, self._looped_over = own_lists(body), looped_over(body)
+        self._read_by_item = read_by_item(body) if draft.asks_conditions else set()
         self.expressions = Expressions(draft, frame, self._inline)
         self._results: dict[int, str] = {}  # the variables that hold what several `return`s give
 
@@ -302,6 +303,8 @@ class Statements:
                 self.frame.names[name] = value
             case ast.Name(id=name) if name in self._lists:
                 self.frame.names[name] = List(sequences.iterated(read, value, place))
+            case ast.Name(id=name) if name in self._read_by_item and (pieces := read.pieces(value, place)):
+                self.frame.names[name] = pieces
             case ast.Name(id=name) if items is not None and name in self._looped_over:
                 self.frame.names[name] = read.kept(name, value, place)
             case ast.Name(id=name) if self.frame.function and (

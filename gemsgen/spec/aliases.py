@@ -1,0 +1,115 @@
+"""Tells from an expression's source whose memory its value may share, as a view's or a cast's does."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
+# These methods return their tensor itself if they have nothing to do, and otherwise a copy.
+MAY_COPY = CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
+_MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
+SPLITS = ("chunk", "split", "tensor_split", "unbind")
+PAIR = ("values", "indices")  # the fields of the result of `max`, `min` or `topk`
+# The functions whose result can share memory with their first argument.
+_SHARING = frozenset(
+    """
+    broadcast_to chunk detach diagonal expand expand_as flatten moveaxis movedim narrow permute
+    positive reshape reshape_as select split squeeze swapaxes swapdims t tensor_split transpose unbind
+    unflatten unsqueeze view view_as view_as_complex view_as_real
+    """.split()
+)
+# A piece of memory: an argument by its name, an expression's result, or a field of that result.
+Held = str | ast.expr | tuple[ast.expr, str]
+Memory = Mapping[str, set[Held]]
+
+
+def sources_of(expression: ast.expr) -> Iterator[ast.expr]:
+    """The expressions that a value may be a view of. A value that is no view is its own source."""
+    pending = [expression]
+    while pending:
+        match node := pending.pop():
+            case (
+                ast.Subscript(value=owner)
+                | ast.Attribute(value=owner, attr="T" | "mT" | "data" | "real" | "imag")
+                | ast.UnaryOp(op=ast.UAdd(), operand=owner)
+            ):
+                pending.append(owner)
+            case ast.IfExp(body=body, orelse=orelse):
+                pending += body, orelse
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                pending += items
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(ast.Name(id="torch"), name)) as call:
+                named = [each.value for each in call.keywords if each.arg in ("input", "tensor")]
+                pending += (call.args or named)[:1] if name in _SHARING else ()
+                yield from () if name in _SHARING else [node]
+            case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in _SHARING or is_in_place(
+                name
+            ):
+                pending.append(owner)
+            case _:
+                yield node
+
+
+def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
+    """The names whose memory a value may share."""
+    return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
+
+
+def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:
+    for source in sources_of(expression):
+        match source:
+            case ast.Call(func=ast.Attribute(attr=name)) if may_copy(source):
+                if through_casts or name == "contiguous":
+                    yield from _behind(operand_of(source), through_casts)
+            case _:
+                yield source
+
+
+def held_by(memory: Memory, value: ast.expr, through_casts: bool) -> set[Held]:
+    found: set[Held] = set()
+    for source in _behind(value, through_casts):
+        if isinstance(source, ast.Name):
+            found |= memory.get(source.id, {source.id})
+        elif isinstance(source, ast.Attribute) and source.attr in PAIR:
+            whole = held_by(memory, source.value, through_casts)
+            found |= {each for each in whole if isinstance(each, tuple) and each[1] == source.attr}
+    field = field_of(value)  # `best[0]` has only that one of the two fields of `best`
+    pairs = {each[0] for each in found if isinstance(each, tuple) and each[1] == field}
+    return found - {(each, other) for each in pairs for other in PAIR if other != field}
+
+
+def new_memory(value: ast.expr) -> set[Held]:
+    return {value, *((value, field) for field in PAIR)}
+
+
+def field_of(node: ast.AST) -> str | None:
+    """The field that an expression reads, if what it reads from is a pair."""
+    match node:
+        case ast.Attribute(attr=name) if name in PAIR:
+            return name
+        case ast.Subscript(value=ast.Name(), slice=ast.Constant(value=0 | 1 as position)):
+            return PAIR[position == 1]
+    return None
+
+
+def may_copy(node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.Call) and getattr(node.func, "attr", "") in MAY_COPY and bool(operand_of(node))
+    )
+
+
+def operand_of(call: Any) -> Any:
+    """The tensor that a call of a method, or of one of torch's functions, is about."""
+    return [*positional_arguments(call), *(each.value for each in call.keywords), None][0]
+
+
+def positional_arguments(call: ast.Call) -> list[ast.expr]:
+    """The arguments without a keyword. The first is the object of a method."""
+    owner = getattr(call.func, "value", None)
+    return [owner, *call.args] if owner and ast.unparse(owner) not in _MODULES else call.args
+
+
+def is_in_place(method: str) -> bool:
+    return method.endswith("_") and not method.startswith("_")
