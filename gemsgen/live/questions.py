@@ -18,12 +18,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..spec import library
-from ..spec.in_place import QUERIES
+from ..spec.aliases import QUERIES
 from ..spec.python.frames import changed_names, names_in
 from .reads import Missing, kept
 
 _LIBRARIES = {"torch": torch, "F": torch.nn.functional, "math": math, "np": math}
 _FACTS = {*QUERIES, *"is_complex is_contiguous is_cpu is_cuda is_floating_point requires_grad stride".split()}
+_FACTORIES = {*"arange empty full linspace ones rand randint randn tensor zeros".split()}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -85,6 +86,7 @@ def asking(
         node.args[0] for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "len"
     }
     computes = any(isinstance(node, ast.Name) and node.id in tensors and node not in asked for node in nodes)
+    computes |= any(isinstance(node, ast.Attribute) and node.attr in _FACTORIES for node in nodes)
     return _answering(function_of(given, steps, question), computes), given
 
 
@@ -116,12 +118,19 @@ def _answering(function: Callable[..., Any], computes: bool) -> str:
 
 def _described(value: Any) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
-        return torch.Tensor, value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        layout = value.shape, value.stride(), value.dtype, value.device
+        return torch.Tensor, *layout, value.requires_grad, value.is_leaf
     return type(value), tuple(value) if isinstance(value, list) else value
 
 
 def _fake(description: tuple[Any, ...]) -> Any:
     if description[0] is not torch.Tensor:
         return list(description[1]) if description[0] is list else description[1]
-    _, shape, strides, dtype, device, requires_grad = description
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)
+    _, shape, strides, dtype, device, requires_grad, is_leaf = description
+    fake = torch.empty_strided(
+        shape, strides, dtype=dtype, device=device, requires_grad=requires_grad and is_leaf
+    )
+    if not is_leaf:  # and so autograd allows a change in place
+        with torch.enable_grad():
+            fake.add_(fake.new_empty((), requires_grad=True))
+    return fake

@@ -9,6 +9,7 @@ from typing import Any
 CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
 # These methods return their tensor itself if they have nothing to do, and otherwise a copy.
 MAY_COPY = CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
+QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
 _MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
 SPLITS = ("chunk", "split", "tensor_split", "unbind")
 PAIR = ("values", "indices")  # the fields of the result of `max`, `min` or `topk`
@@ -57,6 +58,17 @@ def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[
     return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
 
 
+def used_names(root: ast.AST) -> list[ast.Name]:
+    """The names whose elements an expression has read. To take a view or a method reads none."""
+    value: Any = root
+    if isinstance(root, ast.keyword | ast.Starred) or (
+        isinstance(root, ast.Attribute) and root.attr not in QUERIES
+    ):
+        value = root.value
+    held = {getattr(each, "value", each) for each in _behind(value, through_casts=True)}
+    return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
+
+
 def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:
     for source in sources_of(expression):
         match source:
@@ -76,7 +88,7 @@ def held_by(memory: Memory, value: ast.expr, through_casts: bool) -> set[Held]:
             whole = held_by(memory, source.value, through_casts)
             found |= {each for each in whole if isinstance(each, tuple) and each[1] == source.attr}
     field = field_of(value)  # `best[0]` has only that one of the two fields of `best`
-    pairs = {each[0] for each in found if isinstance(each, tuple) and each[1] == field}
+    pairs = {each[0] for each in found if isinstance(each, tuple) and each[1] == field} & found
     return found - {(each, other) for each in pairs for other in PAIR if other != field}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from ..errors import SpecError
 from .aliases import (
     CASTS,
+    QUERIES,
     SPLITS,
     Held,
     Memory,
@@ -21,12 +21,12 @@ from .aliases import (
     names_behind,
     new_memory,
     sources_of,
+    used_names,
 )
 from .contexts import NO_GRAD, context_of
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
-QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
 
 
 _Refusal = Callable[[ast.Name | None], SpecError]  # takes the place where a name is read
@@ -122,41 +122,56 @@ class InPlace:
         `y = x.mul_(2) + 1` becomes `x = x.mul_(2)` and `y = x + 1`. Returns the new assignments.
         """
         updates = []
-        # How often the statement has read each name so far, not counting the calls that were moved out.
-        read: Counter[str] = Counter()
-        reads: list[str] = []
-        before: dict[ast.AST, int] = {}  # the length of `reads` when each node was entered
+        values: list[ast.AST] = []  # that the statement has evaluated so far, and not yet passed to a step
+        before: dict[ast.AST, int] = {}  # the length of `values` when each node was entered
         for node, parent, is_conditional, is_done in _in_order(root):
             if not is_done:
-                before[node] = len(reads)
+                before[node] = len(values)
                 continue
-            if (owner := _changed_by(node)) and (source := changed_name(node)):
-                assert isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-                read.subtract(reads[before[node] :])
-                del reads[before[node] :]
+            del values[before[node] :]
+            if owner := _changed_by(node):
+                assert isinstance(node, ast.Call)
+                source = changed_name(node)
                 if ast.unparse(owner) in (f"{source}.data", f"{source}.detach()"):
                     raise self._error(node, THROUGH_DATA.format(source))
-                if is_conditional or not isinstance(owner, ast.Name) or read[owner.id]:
-                    raise self._error(
-                        node,
-                        f"{source} can be changed in place only as a whole, outside any condition, and before"
-                        f" the line reads it; otherwise use {node.func.attr[:-1]}",
-                    )
                 self._check_reads(node)
-                updates.append(self._written(owner, node))
-                _replace(parent, node, owner)
-                node = owner
-            elif owner and (reached := held_by(self._may_share, owner, not self._casts_copy)):
-                self._check_reads(owner)  # a field or a cast is changed, and has no name to assign to
-                self._checked.update(ast.walk(node))
-                name = ast.copy_location(ast.Name(ast.unparse(owner)), node)
-                self._outdate(name, reached, self._would_change if field_of(owner) else self._may_change)
-                self.depends_on_copies = True
+                used = [name for each in values for name in used_names(each)]
+                is_first = not is_conditional and all(name.id != source for name in used)
+                if source and is_first and isinstance(owner, ast.Name):
+                    updates.append(self._written(owner, node))
+                    _replace(parent, node, owner)
+                    node = owner
+                else:
+                    self._leave(node, owner, used)
             if isinstance(node, ast.Name):
                 self._note_read(node.id)
-                read[node.id] += 1
-                reads.append(node.id)
+            values.append(node)
         return updates
+
+    def _leave(self, call: ast.Call, owner: ast.expr, used: Sequence[ast.Name]) -> None:
+        """Leaves a change in its line as a plain step, so that nothing may read the changed memory after it.
+
+        `used` has the names whose elements the line has read before the change.
+        """
+        name, source = ast.copy_location(ast.Name(ast.unparse(owner)), call), changed_name(call)
+        own = held_by(self._memory, owner, False)
+        reached = held_by(self._may_share, owner, not self._casts_copy)
+
+        def refusal(*_: object) -> SpecError:
+            shown = self._written_as.get(source or "", source or name.id)
+            return self._error(
+                call,
+                f"{shown} can be changed in place only as a whole, outside any condition, and before the line"
+                f" reads it; otherwise use {_method(call)[:-1]}",
+            )
+
+        if source and (not self._is_recording or any(isinstance(each, str) for each in own)):
+            raise refusal()
+        for each in used:
+            self._check_reads(each)
+        self._checked.update(used, ast.walk(call))
+        self._outdate(name, reached, refusal if own else self._may_change)
+        self.depends_on_copies |= any(isinstance(each, str) for each in reached)
 
     def _written(self, target: ast.expr, value: ast.expr) -> ast.stmt:
         """Returns `target = value` for a change in place. Raises if another name may share that memory."""
@@ -166,6 +181,7 @@ class InPlace:
         own = self._of(name.id)
         reached = self._may_share.get(name.id, own)
         self._outdate(name, reached, self._may_change)
+        del self._outdated[name.id]  # which gets the new value
         self.depends_on_copies |= any(isinstance(each, str) for each in reached - own)
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
@@ -182,11 +198,11 @@ class InPlace:
         return ast.copy_location(ast.Assign([target], value), name)
 
     def _outdate(self, name: ast.Name, reached: set[Held], error: Callable[..., SpecError]) -> None:
-        """Notes the other names that a change to this memory may reach."""
+        """Notes the names that a change to this memory may reach."""
         self._overwritten |= reached
         unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
-        for other in {n for n, memory in self._may_share.items() if memory & reached} | unassigned:
-            self._outdated |= {other: partial(error, name, other)} if other != name.id else {}
+        others = {n for n, memory in self._may_share.items() if memory & reached} | unassigned
+        self._outdated |= {other: partial(error, name, other) for other in others}
 
     def _would_change(self, name: ast.Name, other: str, _: ast.Name | None = None) -> SpecError:
         mine, theirs = (self._written_as.get(each, each) for each in (name.id, other))
@@ -216,7 +232,7 @@ class InPlace:
                 new = dict(zip(map(ast.unparse, names), values, strict=True))
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._outdated = {key: error for key, error in self._outdated.items() if key not in new}
-                are_parts = getattr(getattr(value, "func", None), "attr", "") in SPLITS
+                are_parts = _method(value) in SPLITS
                 memory = {
                     key: held_by(self._memory, each, False)
                     or new_memory(each if are_parts else ast.Name(key))
@@ -233,10 +249,9 @@ class InPlace:
     def _check_reads(self, root: ast.expr) -> None:
         nodes: list[Any] = list(ast.walk(root)) if self._outdated else []
         asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in QUERIES}
-        casts = (
-            node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in CASTS
-        )
+        casts = (node for node in nodes if _method(node) in CASTS)
         asked.update(arg for node in casts for arg in node.args)
+        asked.update(node.func.value for node in nodes if _method(node) == "copy_")  # which only writes
         for field in filter(field_of, nodes):
             if field in asked or not held_by(self._may_share, field, True) & self._overwritten:
                 asked.add(field.value)
@@ -304,5 +319,9 @@ def changed_name(node: ast.AST) -> str | None:
 
 def is_update(node: ast.expr) -> bool:
     """Whether the node is a call that gives its tensor a new value, like the calls that `InPlace` assigns."""
-    method = getattr(getattr(node, "func", None), "attr", "")
-    return method == STORE or is_in_place(method)
+    return _method(node) == STORE or is_in_place(_method(node))
+
+
+def _method(node: ast.AST) -> str:
+    """The name of the method that a node calls, or "" for any other node."""
+    return getattr(getattr(node, "func", None), "attr", "")

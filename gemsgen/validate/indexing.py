@@ -8,8 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ..package.manifest import Entry
-from ..spec.aliases import positional_arguments
-from ..spec.in_place import QUERIES
+from ..spec.aliases import QUERIES, positional_arguments
 from .eager_formula import parsed
 from .eager_indexing import INDEXING, REPLACING
 

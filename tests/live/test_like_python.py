@@ -187,6 +187,14 @@ def of_a_changed_cast(x, p):
     return x.float().mul_(2), h + doubled
 
 
+def after_changes_within_a_line(x, p):
+    h, d = x * 2, x - p
+    best = x.topk(2)
+    x.copy_(x.float().lerp_(h, 0.25))
+    loss = d.abs().mean() + d.float().pow_(2).mean()
+    return loss, h[:, -1].float().div_(0.7).softmax(-1), best.indices.flatten().clamp_(max=2), x + x.mul_(2)
+
+
 def under_a_chained_comparison(x, p):
     return x * 2 + 1 if 0 < p < 2 else x[0]
 
@@ -233,6 +241,7 @@ VIEWING = [
     of_an_unpacked_item,
     of_changed_fields,
     of_a_changed_cast,
+    after_changes_within_a_line,
     under_a_chained_comparison,
     updated_and_returned_twice,
     of_a_result,
@@ -250,11 +259,53 @@ def test_a_spec_is_refused_only_if_it_reads_the_field_that_it_has_changed():
     x, lines = randn(2, 4), "best = x.max(-1)\nvalues = best.values\nvalues += 1\n"
     got = gemsgen.op(lines + "values * best.values.shape[0], best.indices, best[1] * 2")(x)
     torch.testing.assert_close(got, ((x.amax(-1) + 1) * 2, x.argmax(-1), x.argmax(-1) * 2))
-    unnamed = "best = x.max(-1)\nnew = best.values.add_(1)\nnew * best[0]"
-    viewed = "best = x.max(-1)\nvalues = best.values\nlast = values[1]\nvalues += 1\nlast * 2"
-    for text in (lines + "best.values * 2", unnamed, viewed):
-        with pytest.raises(gemsgen.SpecError, match="would change (best|last)"):
-            gemsgen.op(text)
+    with pytest.raises(gemsgen.SpecError, match="would change best"):
+        gemsgen.op(lines + "best.values * 2")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "best = x.max(-1); new = best.values.add_(1); new * best[0]",
+        "best = x.max(-1); values = best.values; last = values[1]; values += 1; last * 2",
+        "best = x.max(-1); both = best.indices, best.values; values = best.values; values += 1; both[1] * 2",
+        "best = x.topk(2); best.values.exp_().div_(best.values.sum())",
+        "h = x * 2; h[1] + h[:2].mul_(2)",
+        "h = x * 2; first = h.sum() + h.mul_(2); first * h",
+    ],
+)
+def test_a_spec_cannot_read_what_a_change_has_reached(text):
+    with pytest.raises(gemsgen.SpecError, match="would change|only as a whole"):
+        gemsgen.op(text.replace("; ", "\n"))
+
+
+def test_a_cast_of_a_changed_argument_is_that_argument_in_training():
+    def twice(x, w):
+        x += w
+        h = x.float()
+        h *= 2
+        return h + x
+
+    def with_gradient(function):
+        x = w * 3
+        result = function(x, w)
+        return x, result, torch.autograd.grad(result.sum(), w)
+
+    w = randn(4).requires_grad_()
+    torch.testing.assert_close(with_gradient(gemsgen.op(twice)), with_gradient(twice))
+
+
+def test_a_question_about_a_new_tensor_runs_no_eager_step_on_later_calls():
+    @gemsgen.op
+    def counted(x):
+        counts = torch.ones(x.shape, device=x.device).cumsum(0)
+        return x * counts[-1], x[0]
+
+    counted(x := randn(4, 6))
+    with torch.profiler.profile() as profile:
+        result, _ = counted(x)
+    torch.testing.assert_close(result, x * 4)
+    assert "aten::cumsum" not in {each.name for each in profile.events()}
 
 
 def test_a_view_under_a_condition_on_values_is_refused():

@@ -43,7 +43,7 @@ def test_the_caret_counts_characters_and_not_bytes():
         ("x.relu_()", "changes the argument x in place; list it in `mutates`"),
         ("x += 1", "changes the argument x in place"),
         ("torch.relu_(x + 1)", "use relu"),
-        ("h = x * y\\nh * 2 + h.relu_()", "before the line reads it; otherwise use relu"),
+        ("h = x * y\\n(h * 2 + h.relu_()) * h", "before the line reads it; otherwise use relu"),
         ("h = x * y\\nh.relu_() if x.ndim else h", "outside any condition"),
         ("h = x * y\\ng = +h\\ng += 1\\nh", "would change h too"),
         ("h = x * y\\ng = torch.flatten(input=h)\\ng += 1\\nh", "would change h too"),
