@@ -17,6 +17,9 @@ FORMULAS = {
     "reshaped_transpose": Formula("(x * w).t().reshape(2, 3).sin()", x=(2, 3), w=(3,)),
     "twice_reshaped": Formula("x.t().reshape(4, 6).t().reshape(3, 8)[1:].softmax(-1)", x=(4, 6)),
     "reshaped_cat": Formula("torch.cat([x, y.exp()], 1).t().reshape(2, -1)", x=(2, 3), y=(2, 2)),
+    "cat_added_in_place": Formula(
+        "h = x.sum(0); h += torch.cat([y[:1], y[1:] * 2]); h", x=(2, 3, 4), y=(3, 4)
+    ),
     "reshaped_rows": Formula("x[i].t().reshape(7, 4)", x=(5, 4), i=Index((7,), 5)),
     "reshaped_pad": Formula("F.pad(x, (1, 0, 0, 1)).reshape(4, 3)", x=(2, 3)),
     "reshaped_statistic": Formula("x.sum(-1).t().reshape(2, 3) * y", x=(2, 3, 4), y=(3,)),

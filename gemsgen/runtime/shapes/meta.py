@@ -230,7 +230,7 @@ def absent() -> float:
 
 def stored(target: Meta, value: Value) -> Meta:
     """`target` after an operation in place. If it was computed from scalars alone, `value` replaces it."""
-    return promote(value) if target.weak else target
+    return promote(value) if target.weak else target._replace(selection=WHOLE)
 
 
 def check_stored(target: Meta, value: Value, any_cast: bool) -> None:

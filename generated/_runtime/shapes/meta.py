@@ -221,7 +221,7 @@ def noise(key: Meta, like: Value, stream: int) -> Meta:
 
 def stored(target: Meta, value: Value) -> Meta:
     """`target` after an operation in place. If it was computed from scalars alone, `value` replaces it."""
-    return promote(value) if target.weak else target
+    return promote(value) if target.weak else target._replace(selection=WHOLE)
 
 
 def check_stored(target: Meta, value: Value, any_cast: bool) -> None:
