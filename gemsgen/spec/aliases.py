@@ -58,14 +58,18 @@ def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[
     return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
 
 
-def used_names(root: ast.AST) -> list[ast.Name]:
-    """The names whose elements an expression has read. To take a view or a method reads none."""
+def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
+    """The names whose elements an expression has read. To take a view or a method reads none.
+
+    `through_casts` says that a call in `MAY_COPY` reads none either.
+    """
     value: Any = root
     if isinstance(root, ast.keyword | ast.Starred) or (
         isinstance(root, ast.Attribute) and root.attr not in QUERIES
     ):
         value = root.value
-    held = {getattr(each, "value", each) for each in _behind(value, through_casts=True)}
+    sources = _behind(value, through_casts) if through_casts else sources_of(value)
+    held = {getattr(each, "value", each) for each in sources}
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
 
 

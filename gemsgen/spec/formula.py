@@ -164,9 +164,8 @@ def finished(
         if not (changed := [each.name for each in parameters if each.name in names]):
             raise draft.listing.error(result, "this returns nothing, and changes none of its arguments")
         result = ast.copy_location(ast.Name(changed[0]), result)
-    in_place = InPlace(
-        draft.listing.error, draft.written_as, casts_copy=draft.asks_identities or not is_function
-    )
+    casts_copy = not is_function or (draft.asks_identities and not draft.has_open_identity)
+    in_place = InPlace(draft.listing.error, draft.written_as, casts_copy)
     body = in_place.block(draft.statements)
     updates, result = in_place.result(result)
     changes = tuple(in_place.changed.values()), tuple(in_place.rebound.values())

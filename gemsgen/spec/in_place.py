@@ -135,23 +135,24 @@ class InPlace:
                 if ast.unparse(owner) in (f"{source}.data", f"{source}.detach()"):
                     raise self._error(node, THROUGH_DATA.format(source))
                 self._check_reads(node)
-                used = [name for each in values for name in used_names(each)]
-                is_first = not is_conditional and all(name.id != source for name in used)
-                if source and is_first and isinstance(owner, ast.Name):
+                if values:  # an earlier value of the line may be what `copy_` overwrites
+                    self._check_reads(owner)
+                used = (name.id for each in values for name in used_names(each, through_casts=False))
+                if source and isinstance(owner, ast.Name) and not is_conditional and source not in used:
                     updates.append(self._written(owner, node))
                     _replace(parent, node, owner)
                     node = owner
                 else:
-                    self._leave(node, owner, used)
+                    self._leave(node, owner, values)
             if isinstance(node, ast.Name):
                 self._note_read(node.id)
             values.append(node)
         return updates
 
-    def _leave(self, call: ast.Call, owner: ast.expr, used: Sequence[ast.Name]) -> None:
+    def _leave(self, call: ast.Call, owner: ast.expr, values: Sequence[ast.AST]) -> None:
         """Leaves a change in its line as a plain step, so that nothing may read the changed memory after it.
 
-        `used` has the names whose elements the line has read before the change.
+        `values` are those that the line has evaluated before the change.
         """
         name, source = ast.copy_location(ast.Name(ast.unparse(owner)), call), changed_name(call)
         own = held_by(self._memory, owner, False)
@@ -167,6 +168,7 @@ class InPlace:
 
         if source and (not self._is_recording or any(isinstance(each, str) for each in own)):
             raise refusal()
+        used = [name for each in values for name in used_names(each, not self._casts_copy)]
         for each in used:
             self._check_reads(each)
         self._checked.update(used, ast.walk(call))

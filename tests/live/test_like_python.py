@@ -195,6 +195,12 @@ def after_changes_within_a_line(x, p):
     return loss, h[:, -1].float().div_(0.7).softmax(-1), best.indices.flatten().clamp_(max=2), x + x.mul_(2)
 
 
+def of_a_copy_before_a_change(x, p):
+    h = x * 2
+    best = h.topk(2)
+    return h.double().float(), h.add_(1).sin(), best.values.float().add_(1) + best.indices
+
+
 def under_a_chained_comparison(x, p):
     return x * 2 + 1 if 0 < p < 2 else x[0]
 
@@ -242,6 +248,7 @@ VIEWING = [
     of_changed_fields,
     of_a_changed_cast,
     after_changes_within_a_line,
+    of_a_copy_before_a_change,
     under_a_chained_comparison,
     updated_and_returned_twice,
     of_a_result,
@@ -271,12 +278,24 @@ def test_a_spec_is_refused_only_if_it_reads_the_field_that_it_has_changed():
         "best = x.max(-1); both = best.indices, best.values; values = best.values; values += 1; both[1] * 2",
         "best = x.topk(2); best.values.exp_().div_(best.values.sum())",
         "h = x * 2; h[1] + h[:2].mul_(2)",
+        "h = x * 2; g = h.t(); h.t().add_(1) + g.copy_(x)",
         "h = x * 2; first = h.sum() + h.mul_(2); first * h",
     ],
 )
 def test_a_spec_cannot_read_what_a_change_has_reached(text):
     with pytest.raises(gemsgen.SpecError, match="would change|only as a whole"):
         gemsgen.op(text.replace("; ", "\n"))
+
+
+def test_a_second_name_cannot_read_what_a_change_to_a_view_has_reached():
+    @gemsgen.op
+    def twice(x):
+        h = x * 2
+        same = h.float()
+        return same.t().add_(1) + same.mul_(2)
+
+    with pytest.raises(gemsgen.SpecError, match="only as a whole"):
+        twice(randn(2, 2))
 
 
 def test_a_cast_of_a_changed_argument_is_that_argument_in_training():

@@ -75,8 +75,8 @@ class Expressions:
         """The expression that a formula has for the meaning, at that place of the source."""
         try:
             match meaning:
-                case ast.expr() if hasattr(meaning, "lineno"):
-                    return meaning
+                case ast.expr() if hasattr(meaning, "lineno"):  # `in_place.py` tells a name's uses apart
+                    return copy.copy(meaning) if isinstance(meaning, ast.Name) else meaning
                 case ast.Name(id=name) | Given(name=name):  # each use of a name gets its own position
                     if isinstance(meaning, Given) and meaning.type != "Tensor":
                         self.draft.is_number.setdefault(name, True)
@@ -326,7 +326,9 @@ class Expressions:
     def _returns_its_tensor(self, call: ast.Call) -> bool:
         tensor, name = operand_of(call), ast.Name("tensor__")
         asked = copy.deepcopy(call, {id(tensor): name})
-        return self.draft.settled(ast.Compare(ast.NamedExpr(name, tensor), [ast.Is()], [asked])) is True
+        answer = self.draft.settled(ast.Compare(ast.NamedExpr(name, tensor), [ast.Is()], [asked]))
+        self.draft.has_open_identity |= answer is UNKNOWN
+        return answer is True
 
     def pieces(self, value: Meaning, place: ast.expr) -> Meaning:
         """Gives each item of a tuple of tensors a name of its own. Any other value has no pieces."""

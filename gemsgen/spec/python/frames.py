@@ -73,6 +73,7 @@ class Draft:
         self.has_call = False  # the draft is for a decorated function's call, which gets lists and tuples
         self.asks_conditions = False  # every condition is settled by asking, so only one arm is read
         self.asks_identities = False  # so is whether two values are one tensor, which then gets one variable
+        self.has_open_identity = False  # such a question had no answer, so a cast may still return its tensor
         self._constants: dict[str, Any] = {}  # the variables that hold the same number in every call
         # For each block that is being read: the statements before it, and the context of a `with`.
         self._enclosing: list[tuple[list[ast.stmt], str]] = []

@@ -392,6 +392,8 @@ class Statements:
                 name not in assigned_names([place]) or self._is_one_tensor(value)
             ):
                 continue  # a change in place is to the variable that it stands for, which may be the caller's
+            if isinstance(value, tuple) and name in self._read_by_item - assigned_names([place]):
+                continue  # and likewise for a change to one of its items
             if self.draft.has_call and self._is_output(name, value):
                 raise Mistake(f"only a call can decide what {name} holds here; return it in each arm")
             if isinstance(value, Function | Bound | Object | Library) and name in assigned_names([place]):
