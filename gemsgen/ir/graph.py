@@ -225,6 +225,11 @@ def device_nodes(roots: Iterable[Node]) -> list[Node]:
     return reachable(roots, attrgetter("on_device"))
 
 
+def unreduced(roots: Iterable[Node]) -> list[Node]:
+    """The same, without the reductions and what only their terms need."""
+    return reachable(roots, lambda node: node.on_device and node.code is not Code.REDUCE)
+
+
 def passed_on(node: Node) -> Node:
     """Looks through conversions and gradient marks to the node that computes the value."""
     while node.code in (Code.CONVERT, Code.MARK):

@@ -17,7 +17,7 @@ from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
-from ..spec.aliases import PAIR, SPLITS, is_in_place, may_copy, operand_of, sources_of
+from ..spec.aliases import PAIR, is_in_place, is_split, may_copy, operand_of, sources_of
 from ..spec.in_place import changed_name
 from ..spec.python.frames import names_in
 from . import questions
@@ -73,7 +73,7 @@ class Views:
 
     def _are_parts(self, sharers: set[int], whole: str) -> bool:
         """Whether each of those results has another part of one split of the local, or of a view of it."""
-        for split in (value for own in self._values.values() for value in own if _is_split(value)):
+        for split in (value for own in self._values.values() for value in own if is_split(value)):
             parts = [self._sharers(name) & sharers for name, own in self._values.items() if own[0] is split]
             are_apart = all(len(each) <= 1 for each in parts) and sorted(chain(*parts)) == sorted(sharers)
             if are_apart and self._leads_to(split, [whole], lambda _: True):
@@ -183,10 +183,6 @@ class Views:
                 new.id = self._current.get(old.id, old.id)
                 self._mentions.setdefault(new.id, []).append(old)
         return renamed
-
-
-def _is_split(value: ast.expr) -> bool:
-    return isinstance(value, ast.Call) and getattr(value.func, "attr", "") in SPLITS
 
 
 def without_updates(root: Any) -> Any:

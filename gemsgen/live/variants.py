@@ -32,6 +32,7 @@ from .reads import Kind, Read, kept, kind_of
 # How the function arranges the op's results: True if just as the op does, and otherwise None, the position of
 # one result, or "tuple" or "list" followed by more of these.
 Shape = Any
+_AS_IT_STANDS = "call", None, (), True  # the step in which the function itself runs
 
 
 class _Unread(Exception):
@@ -69,10 +70,10 @@ def next_step(
     except _Unread as unread:
         return unread.step
     except _HasViews:  # no question has settled one of the conditions
-        return "call", None, (), True
+        return _AS_IT_STANDS
     except IsObserved:
         if variant.is_plain:
-            return "call", None, (), True
+            return _AS_IT_STANDS
         raise origin.error("a global module hook is set, which inlining a layer would skip") from None
 
 
@@ -110,7 +111,7 @@ class _Variant:
         has_update = any(each.name in changed for each in world.parameters.values())
         is_subtle = has_update or any(map(_turns_off_gradients, draft.statements))
         if self.is_plain and is_subtle and world.kinds[world.read("transforms", 0)] != ("option", False):
-            return "call", None, (), True
+            return _AS_IT_STANDS
         if not world.twins and (twins := self._twins(changed)):
             world.twins = twins
             draft, result = self._read(origin, asks)
@@ -156,7 +157,7 @@ class _Variant:
             changed and not changed & tensors or any(map(questions.calls_updating_op, draft.statements))
         )
         if not own and has_effects:  # an op needs a result
-            return "call", None, (), True
+            return _AS_IT_STANDS
         op, inputs = self._op(origin, _as_result(own, result)) if own or changed & tensors else (None, ())
         by_name = {each.name: position for position, each in world.parameters.items()}
         make, used = views.maker(positions, list(by_name))

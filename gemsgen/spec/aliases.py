@@ -11,7 +11,7 @@ CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
 MAY_COPY = CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
 QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
 _MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
-SPLITS = ("chunk", "split", "tensor_split", "unbind")
+_SPLITS = ("chunk", "split", "tensor_split", "unbind")
 PAIR = ("values", "indices")  # the fields of the result of `max`, `min` or `topk`
 # The functions whose result can share memory with their first argument.
 _SHARING = frozenset(
@@ -110,10 +110,17 @@ def field_of(node: ast.AST) -> str | None:
     return None
 
 
+def method_of(node: ast.AST) -> str:
+    """The name of the method that a node calls, or "" for any other node."""
+    return getattr(getattr(node, "func", None), "attr", "")
+
+
+def is_split(node: ast.expr) -> bool:
+    return method_of(node) in _SPLITS
+
+
 def may_copy(node: ast.expr) -> bool:
-    return (
-        isinstance(node, ast.Call) and getattr(node.func, "attr", "") in MAY_COPY and bool(operand_of(node))
-    )
+    return method_of(node) in MAY_COPY and bool(operand_of(node))
 
 
 def operand_of(call: Any) -> Any:

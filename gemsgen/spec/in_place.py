@@ -11,13 +11,14 @@ from ..errors import SpecError
 from .aliases import (
     CASTS,
     QUERIES,
-    SPLITS,
     Held,
     Memory,
     field_of,
     held_by,
     is_in_place,
+    is_split,
     may_copy,
+    method_of,
     names_behind,
     new_memory,
     sources_of,
@@ -163,7 +164,7 @@ class InPlace:
             return self._error(
                 call,
                 f"{shown} can be changed in place only as a whole, outside any condition, and before the line"
-                f" reads it; otherwise use {_method(call)[:-1]}",
+                f" reads it; otherwise use {method_of(call)[:-1]}",
             )
 
         if source and (not self._is_recording or any(isinstance(each, str) for each in own)):
@@ -234,10 +235,9 @@ class InPlace:
                 new = dict(zip(map(ast.unparse, names), values, strict=True))
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._outdated = {key: error for key, error in self._outdated.items() if key not in new}
-                are_parts = _method(value) in SPLITS
                 memory = {
                     key: held_by(self._memory, each, False)
-                    or new_memory(each if are_parts else ast.Name(key))
+                    or new_memory(each if is_split(value) else ast.Name(key))
                     for key, each in new.items()
                 }
                 shared = {
@@ -251,9 +251,9 @@ class InPlace:
     def _check_reads(self, root: ast.expr) -> None:
         nodes: list[Any] = list(ast.walk(root)) if self._outdated else []
         asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in QUERIES}
-        casts = (node for node in nodes if _method(node) in CASTS)
+        casts = (node for node in nodes if method_of(node) in CASTS)
         asked.update(arg for node in casts for arg in node.args)
-        asked.update(node.func.value for node in nodes if _method(node) == "copy_")  # which only writes
+        asked.update(node.func.value for node in nodes if method_of(node) == "copy_")  # which only writes
         for field in filter(field_of, nodes):
             if field in asked or not held_by(self._may_share, field, True) & self._overwritten:
                 asked.add(field.value)
@@ -321,9 +321,4 @@ def changed_name(node: ast.AST) -> str | None:
 
 def is_update(node: ast.expr) -> bool:
     """Whether the node is a call that gives its tensor a new value, like the calls that `InPlace` assigns."""
-    return _method(node) == STORE or is_in_place(_method(node))
-
-
-def _method(node: ast.AST) -> str:
-    """The name of the method that a node calls, or "" for any other node."""
-    return getattr(getattr(node, "func", None), "attr", "")
+    return method_of(node) == STORE or is_in_place(method_of(node))

@@ -13,7 +13,7 @@ from ..ir import dtypes, host_functions as functions, scalars
 from ..ir.dtypes import Kind
 from ..ir.graph import BOOLEAN, Code, Mark, Node
 from ..ir.host_functions import view_function
-from ..spec.aliases import PAIR
+from ..spec.aliases import PAIR, method_of
 from ..spec.formula import Formula
 from ..spec.in_place import is_update
 from ..spec.op_spec import Spec
@@ -345,7 +345,7 @@ class Scope:
 
     def _call(self, node: ast.Call, unpacked: int) -> Values:
         given, starred = node.args, any(isinstance(arg, ast.Starred) for arg in node.args)
-        if starred and getattr(node.func, "attr", "") in _TAKE_SIZES:
+        if starred and method_of(node) in _TAKE_SIZES:
             given = [ast.copy_location(ast.Tuple(node.args), node)]
         elif starred or any(not keyword.arg for keyword in node.keywords):
             raise Mistake("* and ** are not supported in a call; spell the arguments out")

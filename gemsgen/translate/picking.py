@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..ir import dtypes, projections
-from ..ir.graph import Code, Node, reachable
+from ..ir.graph import Code, Node, unreduced
 from ..ir.host_functions import SHAPED_LIKE, Function
 from ..ir.primitives import WITH_GRADIENT_OF
 from ..ir.program import Part
@@ -106,18 +106,14 @@ def _view(builder: Builder, table: Table, index: tuple[Node, ...]) -> Node:
 
 
 def _reads(root: Node) -> list[Node]:
-    steps = reachable([root], _is_step)
+    steps = unreduced([root])
     return [each for each in (root, *(arg for node in steps for arg in node.args)) if each.code in _READS]
-
-
-def _is_step(node: Node) -> bool:
-    return node.on_device and node.code is not Code.REDUCE
 
 
 def _always_reads(root: Node) -> bool:
     """Whether the forward pass reads a tensor or a statistic for this value, under any options."""
     found = set(_reads(root))
-    for node in reachable([root], _is_step):
+    for node in unreduced([root]):
         args = node.args[1:] if node.code is Code.SELECT or node.value is WITH_GRADIENT_OF else node.args
         if found.issuperset(args) if node.code is Code.SELECT else not found.isdisjoint(args):
             found.add(node)
@@ -134,7 +130,7 @@ def _is_normalized(root: Node) -> bool:
 
 def _can_pick_from(root: Node, is_checked: bool) -> bool:
     """An element outside a pad has no index to be checked, and a projection is never in memory whole."""
-    steps = reachable([root], _is_step)
+    steps = unreduced([root])
     has_checks = not is_checked and any(node.code is Code.TAKE and node.value for node in steps)
     if is_checked and not _always_reads(root):
         return False  # only a read can check the index

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..ir import host_functions as functions, projections
-from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, base_of, reachable
+from ..ir.graph import FLOAT, Code, Mark, Node, argument_of, base_of, unreduced
 from ..ir.program import KEY
 from .builder import COMPUTE_FIRST, Builder
 from .intrinsics import row
@@ -21,8 +21,8 @@ class _IsReturned(NamedTuple):
 
 def check_reduced(builder: Builder, values: Iterable[Node]) -> None:
     """Refuses results that read a projection without reducing it, as no memory could be saved."""
-    unreduced = reachable(values, lambda node: node.on_device and node.code is not Code.REDUCE)
-    if names := projections.loaded_by(unreduced):  # the next try raises, at the place of the product
+    steps = unreduced(values)
+    if names := projections.loaded_by(steps):  # the next try raises, at the place of the product
         raise Retranslate({_IsReturned(name): True for name in names})
 
 

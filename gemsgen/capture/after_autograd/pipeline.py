@@ -39,9 +39,8 @@ class Settings(NamedTuple):
     is_linear: bool = False  # each step's backward pass is known to give zeros for a gradient of zeros
     share_of_step: float = 1.0  # as in `Options`
     builds_ops: bool = False  # the graph may get ops that no package of the user's has
-    is_scan: bool = (
-        False  # nothing is going to run, so this compiles no kernel, and the backward pass at once
-    )
+    # Nothing is going to run, so the backward pass is made at once, and no kernel is compiled.
+    is_scan: bool = False
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], settings: Settings) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import Mistake
 from ...limits import MAX_PIECES
-from ..aliases import PAIR, SPLITS, is_in_place, may_copy, operand_of
+from ..aliases import PAIR, is_in_place, is_split, may_copy, method_of, operand_of
 from ..listing import Located
 from ..syntax import NAMESPACES
 from . import answers, sequences
@@ -317,11 +317,12 @@ class Expressions:
         if isinstance(callee, Library) and not (args or keywords) and self.draft.asks_conditions:
             if isinstance(setting := self.draft.settled(call), Library):  # such as the default dtype
                 return setting
-        self.draft.has_update |= isinstance(call.func, ast.Attribute) and is_in_place(call.func.attr)
+        self.draft.has_update |= is_in_place(method_of(call))
         if self.draft.asks_identities and may_copy(call) and self._returns_its_tensor(call):
             return operand_of(call)
-        is_split = self.draft.asks_conditions and getattr(call.func, "attr", "") in SPLITS
-        return (is_split and self.pieces(self.new(call, node), node)) or self.new(call, node)
+        call = self.new(call, node)
+        pieces = self.pieces(call, node) if self.draft.asks_conditions and is_split(call) else ()
+        return pieces or call
 
     def _returns_its_tensor(self, call: ast.Call) -> bool:
         tensor, name = operand_of(call), ast.Name("tensor__")
