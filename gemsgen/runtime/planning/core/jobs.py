@@ -81,16 +81,19 @@ class Job:
 
         def steps(tensor: Meta) -> Ints:
             """An index is taken to move along each dimension that the tensor does not."""
-            own = map(abs, strides.expanded(tensor.shape, tensor.strides, self.shape))
-            jumps = (abs(each.dimension.parts[0][1]) for each in tensor.selection.picked)
-            jump = min(jumps, default=0)
-            return tuple(stride or jump for stride in own)
+            jump = min((abs(each.dimension.parts[0][1]) for each in tensor.selection.picked), default=0)
+            own = tuple(abs(stride) or jump for stride in tensor.strides)
+            return strides.expanded(tensor.shape, own, self.shape)
 
         def moved(tensor: Meta) -> int:
             sizes = (n for n, stride in zip(self.shape, steps(tensor), strict=True) if stride)
             return math.prod(sizes) * tensor.dtype.itemsize if tensor.takes_memory else 0
 
-        return steps(max((*self.tensors[1:], self.view), key=moved))
+        by_fastest: dict[Ints, list[Meta]] = {}
+        for tensor in (*self.tensors[1:], self.view):
+            fastest = strides.moving_dims(self.shape, steps(tensor))[:1]
+            by_fastest.setdefault(tuple(fastest), []).append(tensor)
+        return steps(max(max(by_fastest.values(), key=lambda alike: sum(map(moved, alike))), key=moved))
 
     def moving_dims(self, tensor: Meta) -> list[int]:
         """The dimensions of the job's shape along which one of its tensors moves."""
