@@ -70,12 +70,13 @@ class _Scheduler:
             return
         if jobs.ALONG in first.loads:
             return self._along_rows(first)
-        if first.scatters:
+        if any(job.scatters for job in ready):
             from .scattered import launch as scattered
 
-            self._pending.remove(first)
-            self._launches += scattered.planned(self._name, first, memory)
-            return
+            if together := scattered.sharing(first, [first] if self._overwrites else ready):
+                self._pending = [job for job in self._pending if job not in together]
+                self._launches += scattered.planned(self._name, together[0], together[1:], memory)
+                return
         # A result may overwrite an argument, so the result then waits until no statistic reads the argument.
         together = _sharing(first, urgent if urgent and self._overwrites else ready)
         self._pending = [job for job in self._pending if job not in together]
