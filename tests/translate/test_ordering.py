@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import assert_identical, tensor
 from support.formulas import Formula, Index, assert_all_forms, assert_halves_are_close, kernels_of, specs
 
 SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
@@ -64,3 +65,15 @@ def test_a_scan_of_many_wide_tensors_fits_in_shared_memory(package_of):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_formula_compiles(mine, name):
     assert kernels_of(mine, name, FORMULAS[name].tensors(torch.bfloat16))
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int32, torch.int64])
+def test_topk_names_each_of_the_most_extreme_elements_once(package_of, dtype, largest):
+    ops = package_of(specs({"f": Formula(f"x.topk(7, largest={largest}).indices", x=())})).ops
+    if dtype.is_floating_point:
+        low, high = -torch.inf, torch.nan
+    else:
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    x = tensor([[low, high, low, 0, high, low, high], [low] * 7, [high] * 7], dtype=dtype)
+    assert_identical(ops.f(x), x.cpu().argsort(dim=-1, descending=largest, stable=True).to(x.device))

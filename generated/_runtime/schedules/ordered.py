@@ -86,18 +86,19 @@ def ranked(
 ) -> None:
     """Writes the positions of each row's `count` largest or smallest terms. The first of equals wins."""
     at = _at(grid, _rows(grid, tl.program_id(0).to(grid.rows.dtype)), 0, ())
-    keys = _keys(evaluate(BODY, arguments, at)[grid.POSITION])
+    terms = evaluate(BODY, arguments, at)[grid.POSITION]
+    keys = _keys(terms)
     lowest = tl.full([grid.ROWS, grid.COLUMNS], keys.dtype.get_int_min_value(), keys.dtype)
     keys = tl.where(at.column_mask, keys if LARGEST else ~keys, lowest)
-    places = tl.broadcast(tl.where(at.column_mask, tl.arange(0, grid.COLUMNS)[None, :], grid.COLUMNS), keys)[
-        0
-    ]
+    places = tl.broadcast(tl.arange(0, grid.COLUMNS)[None, :], keys)[0]
     rank, found = tl.arange(0, MOST)[None, :], tl.full([grid.ROWS, MOST], 0, tl.int32)
     for step in range(count):
         is_best = keys == combining.along(keys, 1, fn.maximum)
         best = combining.along(tl.where(is_best, places, grid.COLUMNS), 1, fn.minimum)
         found = tl.where(rank == step, best, found)
-        keys, places = tl.where(places == best, lowest, keys), tl.where(places == best, grid.COLUMNS, places)
+        keys = tl.where(places == best, lowest, keys)
+        if not terms.dtype.is_floating():  # an integer's own key can be the lowest
+            places = tl.where(places == best, grid.COLUMNS, places)
     check(BODY, arguments, at)
     coords = at.coords[: len(grid.row_divisors) + 1] + (rank,)
     store(result, At(0, coords, at.row_mask, rank < count, ()), found)
@@ -109,9 +110,8 @@ def _keys(value: tl.tensor) -> tl.tensor:
     KEY: tl.constexpr = tl.int64 if value.dtype.primitive_bitwidth == 64 else tl.int32
     if value.dtype.is_floating():
         size = tl.abs(value).to(KEY, bitcast=True)
-        return tl.where(
-            value != value, tl.full([], KEY.get_int_max_value(), KEY), tl.where(value < 0, 0 - size, size)
-        )
+        nan = tl.full([], KEY.get_int_max_value() - 1, KEY)  # so that not even its complement is the lowest
+        return tl.where(value != value, nan, tl.where(value < 0, 0 - size, size))
     else:
         return value.to(KEY)
 

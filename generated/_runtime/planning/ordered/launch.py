@@ -189,7 +189,7 @@ def ranked(name: str, job: Job, memory: Memory) -> Launch:
     )
     result = operands.output_operand(output, Access(slots, False, 1, 1))
     columns = power_of_two(rows.width)
-    height, warps = max(1, 1024 // columns), min(16, max(4, columns // 512))
+    height, warps = max(1, 512 // columns), min(16, max(1, columns // 512))
     options = Size("i32", picked.size), power_of_two(max(picked.size, 1)), not job.is_reversed
     arguments = (
         job.call.body,
