@@ -41,9 +41,10 @@ def reduced(builder: Builder, value: Value, combine: str, dims: Node | None) -> 
     device, peak = builder.convert(value, types.promote([own])), None
     if combine == "sum" and (peak := _peak_under(builder, device, shape, dims)):
         combine, device = "sum_exp", device.args[0]
+    # Statistics are computed in the order of their numbers, and to split the terms can add some.
+    found = list(view_pushdown.parts(builder, device, shape))
     number = builder.statistics.setdefault((combine, device, shape, dims), len(builder.statistics) + 1)
     type = types.statistic(own, dims, number, is_reduced=combine != "checked")
-    found = list(view_pushdown.parts(builder, device, shape))
     parts = tuple(Part(terms, view_pushdown.cut(builder, type, views), views) for _, terms, views in found)
     builder.reduced.append(Reduced(builder.path, shape, type, dims))
     reduction = Reduction(combine, type, parts, dims, peak)

@@ -30,7 +30,7 @@ def compute(call: Call, tensors: Mapping[str, torch.Tensor], device: torch.devic
         known |= {name: matmuls.whole(projections[name], tensors) for name in loaded}
     statistics = {each.meta.name: i for i, each in enumerate(call.statistics, len(call.results)) if each.meta}
     starts = [0, *accumulate(each.value_count for each in call.computed)]
-    idle = _idle_loads(call) if call.statistics or call.picks else ()
+    idle = _idle_loads(call) if call.statistics or call.picks or any(r.pieces for r in call.results) else ()
 
     def finished(load: Load, terms: Sequence[torch.Tensor]) -> Any:
         """What the body gets when it reduces `terms` to a statistic, and loads that."""

@@ -79,7 +79,8 @@ def overwritten(old: tl.tensor, new: tl.tensor) -> tl.tensor:
     return alike(old, new)[1]
 
 
-def overwritten_in_torch(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def overwritten_in_torch(old: torch.Tensor | float, new: torch.Tensor) -> torch.Tensor:
+    old = torch.as_tensor(old)
     result = torch.broadcast_tensors(old, new)[0].to(torch.promote_types(old.dtype, new.dtype), copy=True)
     result.detach().copy_(new)
     return result
