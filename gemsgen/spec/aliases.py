@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
 # These methods return their tensor itself if they have nothing to do, and otherwise a copy.
@@ -71,6 +71,17 @@ def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
     sources = _behind(value, through_casts) if through_casts else sources_of(value)
     held = {getattr(each, "value", each) for each in sources}
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
+
+
+def is_view_or_copy(node: ast.AST) -> TypeGuard[ast.expr]:
+    """Whether only a call can tell which of the two a step gives, as for `x[i]` and `x.reshape(-1)`."""
+    match node:
+        case ast.Subscript(slice=key):
+            items = (getattr(each, "operand", each) for each in getattr(key, "elts", [key]))
+            return not all(isinstance(each, ast.Slice | ast.Constant) for each in items)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            return name in ("flatten", "reshape", "reshape_as")
+    return False
 
 
 def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:

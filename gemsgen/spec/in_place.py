@@ -17,6 +17,7 @@ from .aliases import (
     held_by,
     is_in_place,
     is_split,
+    is_view_or_copy,
     may_copy,
     method_of,
     names_behind,
@@ -52,6 +53,7 @@ class InPlace:
         self._memory: dict[str, set[Held]] = {}  # what each assigned name may refer to
         self._may_share: dict[str, set[Held]] = {}  # the same, if no call in `MAY_COPY` copies
         self._overwritten: set[Held] = set()  # all that a change may have reached
+        self._recorded_over: set[Held] = set()  # the same, for the changes outside `torch.no_grad()`
         self._checked: set[ast.AST] = set()  # the reads that come before a change on the same line
         # Whether a `MAY_COPY` call that does not copy would let an argument change, or keep its gradient.
         self.depends_on_copies = False
@@ -87,7 +89,8 @@ class InPlace:
                 self._check_reads(step)
                 return [*updates, self._written(target, new)]
             case ast.Assign(targets=[ast.Subscript() as target], value=value):
-                updates, value = self.result(value)
+                updates, _ = self.result(both := ast.Tuple([value, target.slice]))
+                value, target.slice = both.elts
                 self._check_reads(target)
                 return [*updates, self._written(target, value)]
             case ast.Assign(value=value):
@@ -138,7 +141,9 @@ class InPlace:
                 self._check_reads(node)
                 if values:  # an earlier value of the line may be what `copy_` overwrites
                     self._check_reads(owner)
-                used = (name.id for each in values for name in used_names(each, through_casts=False))
+                used = {name.id for each in values for name in used_names(each, through_casts=False)}
+                steps = (step for each in values for step in ast.walk(each) if is_view_or_copy(step))
+                used.update(name for step in steps for name in names_behind(step))
                 if source and isinstance(owner, ast.Name) and not is_conditional and source not in used:
                     updates.append(self._written(owner, node))
                     _replace(parent, node, owner)
@@ -203,6 +208,7 @@ class InPlace:
     def _outdate(self, name: ast.Name, reached: set[Held], error: Callable[..., SpecError]) -> None:
         """Notes the names that a change to this memory may reach."""
         self._overwritten |= reached
+        self._recorded_over |= reached if self._is_recording else set()
         unassigned = {each for each in reached if isinstance(each, str) and each not in self._may_share}
         others = {n for n, memory in self._may_share.items() if memory & reached} | unassigned
         self._outdated |= {other: partial(error, name, other) for other in others}
@@ -253,7 +259,10 @@ class InPlace:
         asked = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in QUERIES}
         casts = (node for node in nodes if method_of(node) in CASTS)
         asked.update(arg for node in casts for arg in node.args)
-        asked.update(node.func.value for node in nodes if method_of(node) == "copy_")  # which only writes
+        # `copy_` only writes, but under `torch.no_grad()` its tensor keeps its place in the graph.
+        for owner in (node.func.value for node in nodes if method_of(node) == "copy_"):
+            if self._is_recording or not held_by(self._may_share, owner, True) & self._recorded_over:
+                asked.add(owner)
         for field in filter(field_of, nodes):
             if field in asked or not held_by(self._may_share, field, True) & self._overwritten:
                 asked.add(field.value)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import DEVICE, randn
+from support.formulas import with_gradients
 from torch import nn
 
 import gemsgen
@@ -195,6 +196,13 @@ def after_changes_within_a_line(x, p):
     return loss, h[:, -1].float().div_(0.7).softmax(-1), best.indices.flatten().clamp_(max=2), x + x.mul_(2)
 
 
+def with_a_change_in_an_index(x, p):
+    position = x[0].long() * 0
+    h = x * 2
+    h[position.add_(1)[:1]] = x[0]
+    return h, position + 0
+
+
 def of_a_copy_before_a_change(x, p):
     h = x * 2
     best = h.topk(2)
@@ -248,6 +256,7 @@ VIEWING = [
     of_changed_fields,
     of_a_changed_cast,
     after_changes_within_a_line,
+    with_a_change_in_an_index,
     of_a_copy_before_a_change,
     under_a_chained_comparison,
     updated_and_returned_twice,
@@ -552,6 +561,52 @@ def test_a_cast_under_no_grad_keeps_the_gradient_if_it_returns_its_input(dtype):
     assert gemsgen.op(function)(x).requires_grad == function(x).requires_grad
 
 
+def copied_over_a_changed_cast(x):
+    h = x * 1
+    changed = h.float().mul_(3)
+    with torch.no_grad():
+        h.copy_(changed.round())
+    return h
+
+
+def summed_after_two_writes(x):
+    h = x.clone()
+    with torch.no_grad():
+        h[:, 0] = 0
+        h[:, -1] = 1
+    return h.sum(-1)
+
+
+def summed_after_a_write_to_a_cat(x):
+    h = torch.cat([x[:, :2], x[:, 2:].sin()], -1)
+    with torch.no_grad():
+        h[:, 1:4] = 0
+    return h.mean(0)
+
+
+def summed_after_a_write_to_zeros(x):
+    h = torch.zeros_like(x)
+    with torch.no_grad():
+        h[:, -1] = x[:, 0]
+    return h.mean() * x
+
+
+@pytest.mark.parametrize("backend", ["auto", "interpreter"] if DEVICE.type == "cpu" else ["auto"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        copied_over_a_changed_cast,
+        summed_after_two_writes,
+        summed_after_a_write_to_a_cat,
+        summed_after_a_write_to_zeros,
+    ],
+)
+def test_a_write_under_no_grad_gives_new_values_and_keeps_the_old_gradient(function, backend, monkeypatch):
+    monkeypatch.setenv("GEMSGEN_BACKEND", backend)
+    x = [randn(2, 6)]
+    torch.testing.assert_close(with_gradients(gemsgen.op(function), x), with_gradients(function, x))
+
+
 def doubled(t):
     t.mul_(2)
     return t
@@ -560,6 +615,16 @@ def doubled(t):
 def read_before_a_helpers_change(x):
     h = x + 1
     return h * 1 + doubled(h)
+
+
+def picked_before_a_change(x):
+    index = x.argmax()[None]
+    return x[index] - x.add_(1)[index]
+
+
+def reshaped_before_a_change(x):
+    h = x.view(2, 2) * 1
+    return h.t().reshape(4) + h.add_(1).flatten()
 
 
 def held_generator(x):
@@ -580,6 +645,8 @@ def growing_list(x):
     ("function", "reason"),
     [
         (read_before_a_helpers_change, "split it in two"),
+        (picked_before_a_change, "before the line reads it"),
+        (reshaped_before_a_change, "before the line reads it"),
         (held_generator, "only once"),
         (growing_list, "later items"),
     ],
