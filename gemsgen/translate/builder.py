@@ -50,6 +50,7 @@ class Builder:
         self.projections: dict[tuple[Node, ...], int] = {}  # the number of each, by its operands
         self.indices: dict[tuple[Node, ...], int] = {}  # the number of each that picks elements, by its nodes
         self.replaces_by_index = False
+        self.may_gather_nan = False  # a gather gives NaN for an index that is out of range
         self.reduced: list[Reduced] = []
         self.joins: dict[Node, Value] = {}  # each cat, by its device node
         self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes

@@ -15,14 +15,15 @@ from ..ir import dtypes, host_functions as functions, projections
 from ..ir.dtypes import Kind
 from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable
 from ..ir.host_functions import reduction_function, view_function
-from ..ir.primitives import INTEGERS, Primitive, Spelling, Steady, Typing
+from ..ir.primitives import INTEGERS, PRIMITIVES, Primitive, Spelling, Steady, Typing
 from . import indexing, intrinsics, neighbours, picking, reductions, view_pushdown
 from .builder import Builder
 from .intrinsics import row
-from .values import Value
+from .values import Retranslate, Value
 
 _INDICES = ("int32", "int64")
 _FEW = 8  # indices for each row
+_LOSES_NAN = "loses a gathered NaN"  # a key in `Builder.facts`
 # These are no rows of `PRIMITIVES`, because a formula cannot call them.
 _CANDIDATES = Primitive(
     "candidates",
@@ -84,7 +85,8 @@ def _gather(builder: Builder, value: Value, dim: Value, index: Value, always_loa
     value, size = builder.materialize(value), reductions.term_count(builder, value, dim)
 
     def of_floats() -> Value:
-        gather = _Gather(builder, value, dim, index, size, always_loads=always_loads)
+        own = index if always_loads else _index_of_floats(builder, index, size)
+        gather = _Gather(builder, value, dim, own, size, always_loads=always_loads)
         is_few = builder.operator_on_host("le", reductions.term_count(builder, index, dim), _FEW).type
         builder.names.hints.setdefault(is_few, "picks_few")
         if gather.is_projected:
@@ -111,7 +113,28 @@ def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value)
     builder.check(
         builder.host.call(reduction_function("check_picked"), value.type, dims, index.type, like.type)
     )
+    index = _index_of_floats(builder, index, size)
     return _Gather(builder, builder.materialize(value), dim, index, size, like).result()
+
+
+def _index_of_floats(builder: Builder, index: Value, size: Value) -> Value:
+    if builder.facts.get(_LOSES_NAN):
+        return _checked(builder, index, size)
+    builder.may_gather_nan = True
+    return index
+
+
+def note_lost_nan(builder: Builder, step: Value) -> None:
+    """Has the gathers check their indices if this step makes bools or integers of a gathered float.
+
+    Such a result has no NaN to show that an index was out of range, unless the step asks for just that.
+    """
+    if builder.may_gather_nan and step.device and step.type.bounds[1] < Kind.FLOATING:
+        sources = reachable(
+            [step.device], lambda node: node.on_device and node.value is not PRIMITIVES["isnan"]
+        )
+        if any(node.value is _CANDIDATES for node in sources):
+            raise Retranslate({_LOSES_NAN: True})
 
 
 @dataclass

@@ -155,6 +155,30 @@ def test_an_index_out_of_range_raises(mine, monkeypatch, name, bad, backend):
         getattr(mine, name)(*floats, index)
 
 
+@pytest.mark.parametrize("count", [1, 12])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(x > x.gather(1, i)[:, :1]).sum(-1)",
+        "x.log_softmax(-1).gather(1, i).long()",
+        "torch.where(F.cross_entropy(x, i[:, 0], reduction='none') < 3, x[:, 0], 0)",
+    ],
+)
+def test_a_gather_checks_its_index_if_its_nan_would_be_lost(package_of, monkeypatch, text, count):
+    formula = Formula(text, x=(3, 20), i=Index((3, count), 20))
+    op, (x, index) = package_of(specs({"f": formula})).ops.f, formula.tensors()
+    assert_like_eager(op, formula, [x, index])
+    monkeypatch.setenv("GEMSGEN_BACKEND", "interpreter")  # on a GPU the check would end the process
+    index[1, 0] = 20
+    with pytest.raises(IndexError, match="out of range"):
+        op(x.cpu(), index.cpu())
+
+
+def test_a_formula_can_ask_whether_a_gather_gave_nan(package_of):
+    ops = package_of(specs({"f": Formula("x.gather(0, i).isnan().sum()", x=(), i=())})).ops
+    assert ops.f(randn(4), tensor([3, 4, -1])) == 2
+
+
 @pytest.mark.gpu
 def test_an_index_out_of_range_stops_the_gpu(package):
     program = (
