@@ -298,6 +298,7 @@ JSON = r"""
   "_runtime/planning/core/parts.py",
   "_runtime/planning/core/pieces.py",
   "_runtime/planning/core/runs.py",
+  "_runtime/planning/core/steering.py",
   "_runtime/planning/core/views.py",
   "_runtime/planning/core/windows.py",
   "_runtime/planning/definition.py",

@@ -23,7 +23,8 @@ _BRINGS: dict[Name, str] = {
     ("shapes", "views"): "planning.core.views planning.core.parts planning.core.copies planning.core.windows"
     " planning.core.margins dispatch.pieces",
     ("shapes", "indexing"): "planning.core.padding planning.core.few_terms planning.scattered.launch"
-    " planning.scattered.entries planning.core.index_writes planning.pointwise.picked arithmetic.picking",
+    " planning.scattered.entries planning.core.index_writes planning.pointwise.picked arithmetic.picking"
+    " planning.core.steering",
     ("shapes", "reductions", "_positions"): "planning.core.few_terms",
     ("shapes", "reductions", "in_order"): "planning.ordered.launch planning.eager_ordered",
     ("shapes", "projections"): "planning.projections.steps planning.projections.matmuls dispatch.early",

@@ -18,6 +18,8 @@ SUMS = "sums:"  # the key in `Job.loads` of the sums, which the job then scatter
 
 def with_fewest(job: Job, memory: Memory) -> list[Job]:
     """The job for the sums, if there are any to take, and the job that scatters."""
+    if not job.scatters:
+        return [job]
     steering = job.index_loads
     steps = [strides.expanded(each.shape, each.strides, job.shape) for each in (job.view, *steering.values())]
     shape = tuple(size if any(own) else 1 for size, *own in zip(job.shape, *steps, strict=True))

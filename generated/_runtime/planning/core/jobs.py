@@ -77,22 +77,15 @@ class Job:
         return self.overlaps and self.combine == "stored"
 
     @property
-    def steering_loads(self) -> dict[str, Meta]:
-        """The loads that the indices of the other loads are computed from."""
-        values = (dependencies.of(self.call)[each % self.call.run_length] for each in self.values)
-        names = {name for each in values for name in each.steering}
-        return {key: each for key, each in self.loads.items() if key.rpartition(":")[2] in names}
-
-    @property
     def lead_strides(self) -> Ints:
         """The unsigned strides of the order in which the most bytes move. A launch follows that order."""
-        indices = (self.index_loads | self.steering_loads).values()
-        indexed = {dim for each in indices if self._fits(each) for dim in self.moving_dims(each)}
 
         def steps(tensor: Meta) -> Ints:
-            own = map(abs, strides.expanded(tensor.shape, tensor.strides, self.shape))
-            jump = min((abs(each.dimension.parts[0][1]) for each in tensor.selection.picked), default=0)
-            return tuple(stride or jump * (dim in indexed) for dim, stride in enumerate(own))
+            if tensor.selection.picked:
+                from . import steering
+
+                return steering.strides_of(self, tensor)
+            return tuple(map(abs, strides.expanded(tensor.shape, tensor.strides, self.shape)))
 
         def moved(tensor: Meta) -> int:
             sizes = (n for n, stride in zip(self.shape, steps(tensor), strict=True) if stride)

@@ -45,9 +45,8 @@ def jobs_of(call: Call, targets: Mapping[int, Meta], memory: Memory) -> tuple[li
     for target in (wide.get(each.name, each) for each in written):
         if target.name in loaded or target.name in memory.stored:
             own = [job for job in found if job.target == target.name]
-            _complete(
-                target, own, jobs.identity(combines.get(target.name, "sum"), target.dtype), call, memory
-            )
+            value = jobs.identity(combines.get(target.name, "sum"), target.dtype)
+            _complete(target, own, value, call, memory)
     halves = {wide[half.name]: half for half in written if half.name in wide}
     return sorted(found, key=lambda job: job.target not in memory.statistics), halves
 
@@ -70,9 +69,7 @@ def _in_steps(found: list[Job], memory: Memory) -> list[Job]:
     if any(job.scatters for job in found):
         from ..scattered import entries
 
-        found = [
-            each for job in found for each in (entries.with_fewest(job, memory) if job.scatters else [job])
-        ]
+        found = [each for job in found for each in entries.with_fewest(job, memory)]
     return found
 
 
@@ -124,9 +121,8 @@ def _pieces(call: Call, targets: Mapping[int, Meta], memory: Memory, picks: bool
     loads, copied = _indexed(call.tensors(), memory), _copied(call)
     needs = dependencies.of(call) if _has_spaces(call) or picks else None
     found = []
-    for value, index, steps, terms in (
-        each for each in call.destinations() if each.result not in copied.values()
-    ):
+    destinations = (each for each in call.destinations() if each.result not in copied.values())
+    for value, index, steps, terms in destinations:
         result, index = call.computed[index], copied.get(index, index)
         view = _without_idle_picks(view_steps.replayed(targets[index], steps))
         # A reduction has no terms if it is empty, or if this launch's incoming gradients do not reach it.
@@ -150,10 +146,9 @@ def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory, picks:
     from . import copies, views
 
     def recut(own: Sequence[Job]) -> list[Job]:
-        own = views.without_ragged(
-            views.cut_alike(own) if _has_spaces(call) and not copying else own, memory.statistics
-        )
-        if not _have_subdimensions(own := _in_runs(own, memory)):
+        own = views.cut_alike(own) if _has_spaces(call) and not copying else own
+        own = _in_runs(views.without_ragged(own, memory.statistics), memory)
+        if not _have_subdimensions(own):
             return own
         is_squeezed = call.statistics and not call.projections()
         return [job.squeezed() if is_squeezed else job for job in views.with_plain_strides(own)]

@@ -19,7 +19,7 @@ from ...shapes.meta import Meta
 from ...shapes.origins import POSITIONS
 from ...shapes.selection import Dimension
 from ...shapes.strides import Ints
-from ..core import jobs, layout, operands
+from ..core import jobs, layout, operands, steering
 from ..core.jobs import Job, call_of
 from ..core.layout import WARP, Access, Strided, power_of_two
 from ..core.memory import Memory
@@ -48,7 +48,7 @@ def sharing(first: Job, ready: Sequence[Job]) -> list[Job]:
 
 
 def _sums_entries(other: Job, job: Job) -> bool:
-    """Whether `other` is a sum along the columns of `job`. An entry that `job` may leave out would get none."""
+    """Whether `other` sums the columns of `job`. An entry that `job` may leave out would get no sum."""
     is_alike = other.call is job.call and (other.shape, other.accumulator) == (job.shape, job.accumulator)
     has_all = all(BOUNDARIES[each.boundary].CHECKS for each in job.view.selection.picked)
     columns, _ = _columns_and_entries(job)
@@ -56,7 +56,9 @@ def _sums_entries(other: Job, job: Job) -> bool:
     return is_alike and has_all and is_sum and math.prod(job.shape[dim] for dim in columns) <= WIDEST
 
 
-def planned(name: str, job: Job, entry_sums: Sequence[Job], memory: Memory) -> list[Launch | TorchCall]:
+def planned(name: str, together: Sequence[Job], memory: Memory) -> list[Launch | TorchCall]:
+    """The steps for the jobs that `sharing` gives."""
+    job, *entry_sums = together
     terms = _Terms(job, entry_sums, memory)
     rows, columns, entries = terms.rows, terms.columns, terms.entries
     # Rows differ in their numbers of entries, and the warps of a program would wait for its longest row.
@@ -171,7 +173,7 @@ class _Terms:
         at_once = 2 if not self.has_many else 8 if self.entries > 4 * CHUNK * self.rows else 4
         columns = min(power_of_two(self.columns), area if self._is_dense else WARPS)
         columns = max(columns, self._least_columns)
-        steering = {name for each in self._jobs for name in each.steering_loads}
+        indices = {name for each in self._jobs for name in steering.loads(each)}
         return scattered.Scattered(
             entries=Size(self.index, self.entries),
             columns=Size(self.index, self.columns),
@@ -184,7 +186,7 @@ class _Terms:
             UNIT=self._unit,
             AT_ONCE=at_once,
             CHUNK=CHUNK,
-            CHECKS=not steering.isdisjoint(self._varying),
+            CHECKS=not indices.isdisjoint(self._varying),
         )
 
     def divisors(self, sizes: Sequence[int]) -> tuple[Any, ...]:
