@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.ahead_of_time import launches_of
 from support.formulas import Formula, Index, assert_all_forms, assert_halves_are_close, kernels_of, specs
 
 ROWS = Index((7,), 5)
@@ -50,10 +49,6 @@ FORMULAS = {
     "scaled_rows": Formula("(x * w[j, None])[i]", x=(5, 40), w=(3,), i=ROWS, j=Index((5,), 3)),
     "shared_rows": Formula("(x * w[i]).softmax(-1)", x=(3, 7, 4), w=(5, 4), i=ROWS),
     "crowded": Formula("x[i] * w", x=(3, 4), w=(300, 1), i=Index((300,), 3)),
-    "weight_first": Formula("w[:, None, None] * x[i]", w=(7,), x=(5, 2, 3), i=ROWS),
-    "sparse_weighted": Formula("x[i] * w / v", x=(90, 3), w=(7, 1), v=(7, 1), i=Index((7,), 90)),
-    "wide_weighted": Formula("x[i] * w", x=(2, 1100), w=(7, 1), i=Index((7,), 2)),
-    "added_and_summed": Formula("x.index_add(0, i, y.sin()), y.sin().sum(1)", x=(5, 6), y=(7, 6), i=ROWS),
     "messages": Formula(
         "torch.zeros_like(x).index_add(0, j, x[i] * w.unsqueeze(-1))", x=(5, 6), w=(7,), i=ROWS, j=ROWS
     ),
@@ -121,13 +116,3 @@ def test_rows_of_float8_are_picked_and_written(package_of):
     got = package_of(specs({"f": formula})).ops.f(x, index)
     assert [each.dtype for each in got] == [x.dtype] * 2
     torch.testing.assert_close([each.float() for each in got], list(formula.eager(x.float(), index)))
-
-
-@pytest.mark.parametrize("name", ["messages", "combined", "weight_first", "sparse_weighted", "wide_weighted"])
-def test_the_gradient_of_a_picked_rows_weight_is_summed_while_the_rows_are_scattered(mine, name):
-    tensors = [
-        each.cpu().requires_grad_(each.is_floating_point()) for each in FORMULAS[name].tensors(torch.float32)
-    ]
-    launches = launches_of(mine, lambda: (result := getattr(mine, name)(*tensors)).backward(result.detach()))
-    backward = [each.name.rpartition("backward_")[2] for each in launches if "backward" in each.name]
-    assert [each for each in backward if each != "zeros_linear"] == ["keyed", "chunked", "scattered"]

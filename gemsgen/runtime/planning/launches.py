@@ -68,23 +68,17 @@ class _Scheduler:
         first = max(urgent, key=lambda job: math.prod(job.shape)) if urgent else ready[0]
         if self._has_statistics and (urgent or first.is_later_pass) and self._took_rows(first):
             return
-        may_join = [] if self._overwrites else self._pending
         if jobs.ALONG in first.loads:
-            from .ordered import launch as ordered
-
-            self._take(taken := [first, *ordered.followers(first, may_join)])
-            self._launches += ordered.planned(self._name, taken, self._pending, memory, self._device)
-            return
-        if any(job.scatters for job in ready):
+            return self._along_rows(first)
+        if first.scatters:
             from .scattered import launch as scattered
 
-            if together := scattered.sharing(first, [job for job in ready if job in may_join]):
-                self._take(together)
-                self._launches += scattered.planned(self._name, together, memory)
-                return
+            self._pending.remove(first)
+            self._launches += scattered.planned(self._name, first, memory)
+            return
         # A result may overwrite an argument, so the result then waits until no statistic reads the argument.
         together = _sharing(first, urgent if urgent and self._overwrites else ready)
-        self._take(together)
+        self._pending = [job for job in self._pending if job not in together]
         if first.terms is None:
             self._launches += pointwise.by_shape(self._name, together, memory)
         else:
@@ -99,6 +93,19 @@ class _Scheduler:
             self._pending = [group.started.get(job, job) for job in self._pending if job not in group.members]
             self._add(*rows.planned(self._name, group, self._pending, self._memory, self._device))
         return group is not None
+
+    def _along_rows(self, first: Job) -> None:
+        """Adds the launches for a scan or a top-k."""
+        from .ordered import launch as ordered
+
+        if first.combine == "topk":
+            self._pending.remove(first)
+            return self._add(ordered.ranked(self._name, first, self._memory))
+        following = [] if self._overwrites else ordered.followers(first, self._pending)
+        self._pending = [job for job in self._pending if job is not first and job not in following]
+        is_read = any(each.name == first.target for job in self._pending for each in job.loads.values())
+        is_stored = is_read or first.target in self._memory.stored
+        self._launches += ordered.scanned(self._name, first, following, is_stored, self._memory, self._device)
 
     def _reduce(self, first: Job, together: Sequence[Job]) -> None:
         """Adds the launches for jobs whose terms have one shape. A job with a smaller view reduces them."""
@@ -134,9 +141,6 @@ class _Scheduler:
                 name, loads = f"{self._name}_overlap", {"total": job.view, "addend": addend}
                 pair = COMBINERS[job.combine].PAIR
                 self._add(pointwise.of_pass(name, passes.combine, memory, job.view, loads, PAIR=pair))
-
-    def _take(self, done: Sequence[Job]) -> None:
-        self._pending = [job for job in self._pending if job not in done]
 
     def _add(self, launch: Launch, later: Sequence[Job] = ()) -> None:
         """`later` are the jobs that finish the launch's partial results."""

@@ -6,7 +6,6 @@ rows. So each row is written once, without atomics, and every run gives the same
 
 `keyed` writes the keys, and torch sorts them. `chunked` adds up each CHUNK of sorted entries that has only
 one key, so that a key with very many entries holds up no program. `scattered` then writes the result.
-Each entry is read by just one of those two, which also writes the entry's own `sums` along the columns.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..arithmetic import functions as fn
 from ..lang import tl, triton
-from . import combining, indexing
+from . import indexing
 from .access import At, Operand, check, evaluate, offsets_of, store, sum_of
 from .pointwise import coordinates
 
@@ -59,15 +58,13 @@ def keyed(BODY: tl.constexpr, arguments: tl.tuple, key: Operand, keys: tl.tensor
 
 
 @triton.jit
-def chunked(
-    BODY: tl.constexpr, arguments: tl.tuple, entries: Sorted, sums: tl.tuple, grid: Scattered
-) -> None:
+def chunked(BODY: tl.constexpr, arguments: tl.tuple, entries: Sorted, grid: Scattered) -> None:
     chunk, column = _tile(grid)
     first, exists = chunk * grid.CHUNK, chunk < grid.entries // grid.CHUNK
     key = tl.load(entries.keys + first, exists, -1)
     has_one_key = (key >= 0) & (key == tl.load(entries.keys + first + (grid.CHUNK - 1), exists, -1))
     count = tl.where(has_one_key, grid.CHUNK, 0).to(first.dtype)
-    total = _total(BODY, arguments, entries, sums, grid, first, count, count, count, column)
+    total = _total(BODY, arguments, entries, grid, first, count, count, count, column)
     tl.store(_partials(entries, grid, chunk, column), total, has_one_key & _exists(grid, column))
 
 
@@ -76,7 +73,6 @@ def scattered(
     BODY: tl.constexpr,
     arguments: tl.tuple,
     entries: Sorted,
-    sums: tl.tuple,
     result: Operand,
     rows: tl.tensor,
     row_divisors: tl.tuple,
@@ -95,9 +91,7 @@ def scattered(
     chunk = (first + (grid.CHUNK - 1)) // grid.CHUNK
     chunks = tl.maximum(end // grid.CHUNK - chunk, 0)
     skipped, before = chunks * grid.CHUNK, chunk * grid.CHUNK - first
-    total = _total(
-        BODY, arguments, entries, sums, grid, first, end - first - skipped, before, skipped, column
-    )
+    total = _total(BODY, arguments, entries, grid, first, end - first - skipped, before, skipped, column)
     for step in range(0, tl.reduce(chunks, None, fn.maximum), 2 * grid.AT_ONCE):
         for i in tl.static_range(2 * grid.AT_ONCE):
             mask = (step + i < chunks) & _exists(grid, column)
@@ -111,7 +105,6 @@ def _total(
     BODY: tl.constexpr,
     arguments: tl.tuple,
     entries: Sorted,
-    sums: tl.tuple,
     grid: Scattered,
     first: tl.tensor,
     count: tl.tensor,
@@ -127,25 +120,12 @@ def _total(
             place = first + step + i + tl.where(step + i < before, 0, skipped)
             entry = tl.load(entries.order + place, step + i < count, 0).to(first.dtype)
             tiles = tiles + ((entry, step + i < count),)
-        values = ()  # type: tl.tuple
         for i in tl.static_range(grid.AT_ONCE):
-            values = values + (evaluate(BODY, arguments, _at(grid, *tiles[i], column)),)
-            total += tl.where(tiles[i][1], sum_of(values[i], grid.POSITIONS).to(grid.DTYPE), 0)
-        for i in tl.static_range(grid.AT_ONCE):  # after all the loads, as Triton moves none across a store
-            for j in tl.static_range(len(sums)):
-                _store_sum(sums[j], values[i], grid, *tiles[i], column)
+            term = sum_of(evaluate(BODY, arguments, _at(grid, *tiles[i], column)), grid.POSITIONS)
+            total += tl.where(tiles[i][1], term.to(grid.DTYPE), 0)
         for i in tl.static_range(grid.AT_ONCE if grid.CHECKS else 0):
             check(BODY, arguments, _at(grid, *tiles[i], column))
     return total
-
-
-@triton.jit
-def _store_sum(
-    result: Operand, values: tl.tuple, grid: Scattered, entry: tl.tensor, exists: tl.tensor, column: tl.tensor
-) -> None:
-    terms = sum_of(values, result.positions[0]).to(grid.DTYPE)
-    total = combining.along(tl.where(exists & _exists(grid, column), terms, 0), 1, combining.add)
-    store(result, _at(grid, entry, exists, tl.full([1, 1], 0, column.dtype)), total)
 
 
 @triton.jit

@@ -114,29 +114,12 @@ def followers(scan: Job, pending: Sequence[Job]) -> list[Job]:
     for job in pending:
         awaited = [each for each in job.loads.values() if each.name in unfinished]
         is_plain = job.combine == "sum" and not (job.reduced_dims or job.index) and job.shape == scan.shape
-        if (
-            is_plain
-            and scan.combine != "topk"
-            and awaited
-            and all(map(is_held, awaited))
-            and job.call is scan.call
-        ):
+        if is_plain and awaited and all(map(is_held, awaited)) and job.call is scan.call:
             found += [job] * jobs.agree(jobs.loads_of([scan, *found]), job.loads)
     return found
 
 
-def planned(
-    name: str, taken: Sequence[Job], later: Sequence[Job], memory: Memory, device: Device
-) -> list[Launch]:
-    """The launches for a top-k, or for a scan and its `followers`. The `later` jobs are still to do."""
-    job, *following = taken
-    if job.combine == "topk":
-        return [_ranked(name, job, memory)]
-    is_read = any(each.name == job.target for other in later for each in other.loads.values())
-    return _scanned(name, job, following, is_read or job.target in memory.stored, memory, device)
-
-
-def _scanned(
+def scanned(
     name: str, job: Job, following: Sequence[Job], is_stored: bool, memory: Memory, device: Device
 ) -> list[Launch]:
     """`is_stored` says that the scan itself is written, and not only what the `following` jobs make of it."""
@@ -194,7 +177,7 @@ def _scanned(
     ]
 
 
-def _ranked(name: str, job: Job, memory: Memory) -> Launch:
+def ranked(name: str, job: Job, memory: Memory) -> Launch:
     (picked,), inputs = job.view.selection.picked, _inputs([job], memory)
     output = memory.output(replace(job, view=job.view.selecting(picked=())))
     rows = _laid_out(job, [output.buffer, *inputs.values()])

@@ -12,13 +12,12 @@ import torch
 
 from ...launch.arguments import TYPES, Launch, Pointer, Size, TorchCall
 from ...schedules import passes, scattered
-from ...schedules.indexing import BOUNDARIES
 from ...shapes import strides, subdimensions
 from ...shapes.meta import Meta
 from ...shapes.origins import POSITIONS
 from ...shapes.selection import Dimension
 from ...shapes.strides import Ints
-from ..core import jobs, layout, operands, steering
+from ..core import layout, operands, steering
 from ..core.jobs import Job, call_of
 from ..core.layout import WARP, Access, Strided, power_of_two
 from ..core.memory import Memory
@@ -29,40 +28,13 @@ from .entries import SUMS
 CHUNK = 64
 WARPS = 4
 KEYS_AT_ONCE = 512  # that a program of `keyed` writes
-WIDEST = 8192  # the most columns that one program takes, as it has to for the sums of entries
 
 
-def sharing(first: Job, ready: Sequence[Job]) -> list[Job]:
-    """A job that scatters, and then the jobs that sum each of its entries, if `first` is among those.
-
-    In `x[index] * w[:, None]`, the gradient of `w` is such a sum, and reads what the gradient of `x` does.
-    """
-    for job in [first] if first.scatters else (each for each in ready if each.scatters):
-        found = [job]
-        for other in ready:
-            found += [other] * (_sums_entries(other, job) and jobs.agree(jobs.loads_of(found), other.loads))
-        if first in found:
-            return found
-    return []
-
-
-def _sums_entries(other: Job, job: Job) -> bool:
-    """Whether `other` sums the columns of `job`. An entry that `job` may leave out would get no sum."""
-    is_alike = other.call is job.call and (other.shape, other.accumulator) == (job.shape, job.accumulator)
-    has_all = all(BOUNDARIES[each.boundary].CHECKS for each in job.view.selection.picked)
-    columns, _ = _columns_and_entries(job)
-    is_sum = other.combine == "sum" and bool(columns) and other.reduced_dims == set(columns)
-    return is_alike and has_all and is_sum and math.prod(job.shape[dim] for dim in columns) <= WIDEST
-
-
-def planned(name: str, together: Sequence[Job], memory: Memory) -> list[Launch | TorchCall]:
-    """The steps for the jobs that `sharing` gives."""
-    job, *entry_sums = together
-    terms = _Terms(job, entry_sums, memory)
-    rows, columns, entries = terms.rows, terms.columns, terms.entries
+def planned(name: str, job: Job, memory: Memory) -> list[Launch | TorchCall]:
+    terms = _Terms(job, memory)
+    rows, columns, entries, grid = terms.rows, terms.columns, terms.entries, terms.grid(WARPS)
     # Rows differ in their numbers of entries, and the warps of a program would wait for its longest row.
-    warps, chunk_warps = (max(each, terms.fewest_warps) for each in (1 if terms.has_many else WARPS, WARPS))
-    grid = terms.grid(chunk_warps)
+    warps = 1 if terms.has_many else WARPS
     # With few entries and short rows, to visit every row would cost more than to fill the result with zeros.
     is_sparse = rows > 4 * entries and columns < WARP
     zeroing = [pointwise.of_pass(f"{name}_zeros", passes.zeros, memory, terms.table, {})] if is_sparse else []
@@ -91,19 +63,13 @@ def planned(name: str, together: Sequence[Job], memory: Memory) -> list[Launch |
         launch(scattered.keyed, entries, first_column, terms.key, _pointer(keys)),
         TorchCall(partial(_sort, is_sparse), tuple(each.name for each in (keys, ordered, order, bounds))),
         launch(
-            scattered.chunked,
-            entries // CHUNK,
-            grid._replace(AT_ONCE=4 if terms.is_light else 2),
-            in_order,
-            terms.entry_sums,
-            warps=chunk_warps,
+            scattered.chunked, entries // CHUNK, grid._replace(AT_ONCE=4 if terms.is_light else 2), in_order
         ),
         launch(
             scattered.scattered,
             entries if is_sparse else rows,
             terms.grid(warps),
             in_order,
-            terms.entry_sums,
             *result,
             warps=warps,
         ),
@@ -113,22 +79,24 @@ def planned(name: str, together: Sequence[Job], memory: Memory) -> list[Launch |
 class _Terms:
     """A job's tensors. Its terms have entries and columns, and its result has rows and the same columns."""
 
-    def __init__(self, job: Job, entry_sums: Sequence[Job], memory: Memory) -> None:
-        self._job, self._jobs, shape, view = job, [job, *entry_sums], job.shape, _view(job)
-        column_dims, entry_dims = _columns_and_entries(job)
+    def __init__(self, job: Job, memory: Memory) -> None:
+        self._job, shape = job, job.shape
+        own = strides.expanded(job.view.shape, job.view.strides, shape)
+        view = job.view._replace(
+            shape=tuple(n if s else 1 for n, s in zip(shape, own, strict=True)), strides=own
+        )
+        column_dims, entry_dims = _columns_and_entries(job, view)
         output = memory.output(replace(job, view=subdimensions.table(view)))
         table = self.table = output.buffer.meta
         picked = len(table.shape) - len(shape)
         row_dims = [
             d for d in strides.fastest_first(table.shape, table.strides) if d - picked not in column_dims
         ]
-        key = Buffer(_key(view, table.shape, row_dims), None)
-        inputs, sums = memory.inputs(jobs.loads_of(self._jobs)), list(map(memory.output, entry_sums))
+        key, inputs = Buffer(_key(view, table.shape, row_dims), None), memory.inputs(job.loads)
 
-        # The key comes first among the tensors, then the result, the inputs, and the sums of entries.
+        # The key comes first among the tensors, then the result, and then the inputs.
         written = operands.strided(output.buffer, table.shape)
         tensors = [operands.strided(each, shape) for each in (key, *inputs.values())]
-        tensors += [operands.strided(each.buffer, shape) for each in sums]
         tensors.insert(1, written._replace(strides=written.strides[picked:]))
         self.row_sizes, (by_row,) = layout.merged_dims(table.shape, row_dims, [written])
         self._entry_sizes, by_entry = layout.merged_dims(shape, entry_dims, tensors)
@@ -145,17 +113,13 @@ class _Terms:
         self._unit = (
             layout.unit_of(layout.VECTOR_BYTES // widest, self._column_sizes[0]) if self._is_dense else 1
         )
-        self._varying = [name for name, steps in zip(inputs, by_column[2:], strict=False) if any(steps)]
+        self._varying = [name for name, steps in zip(inputs, by_column[2:], strict=True) if any(steps)]
         # With several loads for each term, a thread has registers for only a few terms.
         self.is_light = len(self._varying) <= 2
         self.has_many = self.is_light and self.entries > 2 * self.rows  # so a row has several in flight
-        # A program sums an entry only if it has all the columns, at up to two vectors for each thread.
-        self._least_columns = power_of_two(self.columns) if sums else 1
-        self.fewest_warps = min(16, self._least_columns // (2 * WARP * self._unit))
 
         key_access, _, *accesses = map(self._access, tensors, by_entry, by_column)
-        self._given = dict(zip(inputs, zip(inputs.values(), accesses, strict=False), strict=True))
-        self.entry_sums = tuple(map(operands.output_operand, sums, accesses[len(inputs) :]))
+        self._given = dict(zip(inputs, zip(inputs.values(), accesses, strict=True), strict=True))
         self.key = operands.position_operand(key, key_access)
         self.result = operands.output_operand(output, self._access(written, by_row, by_column[1]))
 
@@ -171,8 +135,6 @@ class _Terms:
         area *= 2 if self.is_light and self.columns >= 2 * area else 1
         at_once = 2 if not self.has_many else 8 if self.entries > 4 * CHUNK * self.rows else 4
         columns = min(power_of_two(self.columns), area if self._is_dense else WARPS)
-        columns = max(columns, self._least_columns)
-        indices = {name for each in self._jobs for name in steering.loads(each)}
         return scattered.Scattered(
             entries=Size(self.index, self.entries),
             columns=Size(self.index, self.columns),
@@ -180,12 +142,12 @@ class _Terms:
             column_divisors=self.divisors(self._column_sizes),
             POSITIONS=(0,) if SUMS in self._given else job.values,
             DTYPE=operands.triton_dtype(job.accumulator),
-            ROWS=max(1, area // columns),
+            ROWS=area // columns,
             COLUMNS=columns,
             UNIT=self._unit,
             AT_ONCE=at_once,
             CHUNK=CHUNK,
-            CHECKS=not indices.isdisjoint(self._varying),
+            CHECKS=not steering.loads(job).keys().isdisjoint(self._varying),
         )
 
     def divisors(self, sizes: Sequence[int]) -> tuple[Any, ...]:
@@ -197,17 +159,8 @@ class _Terms:
         return Access(layout.stride_slots(tensor, self.index), False, 1, align)
 
 
-def _view(job: Job) -> Meta:
-    """The job's view with a dimension for each of the job's, of size 1 where the view does not move."""
-    own = strides.expanded(job.view.shape, job.view.strides, job.shape)
-    return job.view._replace(
-        shape=tuple(n if s else 1 for n, s in zip(job.shape, own, strict=True)), strides=own
-    )
-
-
-def _columns_and_entries(job: Job) -> tuple[list[int], list[int]]:
+def _columns_and_entries(job: Job, view: Meta) -> tuple[list[int], list[int]]:
     """Along the columns, the result moves and the index does not. The fastest dimensions come first."""
-    view = _view(job)
     moving = [strides.expanded(each.shape, each.strides, job.shape) for each in job.index_loads.values()]
     columns = [
         dim for dim in strides.fastest_first(view.shape, view.strides) if not any(s[dim] for s in moving)
