@@ -17,13 +17,14 @@ from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
-from ..spec.aliases import PAIR, is_in_place, is_split, may_copy, operand_of, sources_of
+from ..spec.aliases import PAIR, is_in_place, is_split, may_copy, method_of, operand_of, sources_of
 from ..spec.in_place import changed_name
 from ..spec.python.frames import names_in
 from . import questions
 
 Holds = Callable[[Sequence[ast.stmt], ast.expr], bool]  # says whether a test holds after some statements
 _SOURCE = "source__"
+_OVERLAPPING = ("broadcast_to", "expand", "expand_as", "tensor_split")  # a split's parts can then overlap
 
 
 class Views:
@@ -38,6 +39,7 @@ class Views:
         self._mentions: dict[str, list[ast.Name]] = {}  # the nodes in `statements` that each stands for
         nodes = [node for root in (*statements, *results) for node in ast.walk(root)]
         self.has_arms = any(isinstance(each, ast.If | ast.IfExp) for each in nodes)
+        self._may_overlap = self.has_arms or any(method_of(each) in _OVERLAPPING for each in nodes)
         self._statements = self._renamed_all(statements)
         self._results = [self._renamed(each) for each in results]
         self._returned = self._whole_results(lambda _: True)
@@ -61,7 +63,7 @@ class Views:
             if len(sharers) < 2 or any(sharers <= each for each in found.values()):
                 continue
             is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
-            if is_covered or (not self.has_arms and self._are_parts(sharers, own)):
+            if is_covered or (not self._may_overlap and self._are_parts(sharers, own)):
                 continue
             if holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
                 found[own] = sharers

@@ -159,6 +159,28 @@ def of_a_split_and_its_source(x, p):
     return top, h[0], bottom
 
 
+def of_parts_that_overlap(x, p):
+    h = x * 2
+    first, _, last = h.tensor_split([3, 1], 1)
+    return first, last
+
+
+def of_parts_of_an_expanded_local(x, p):
+    h = x * 2
+    one, other = h.expand(2, 2, 4).unbind()
+    return one, other
+
+
+@gemsgen.op
+def double_and_triple(x):
+    return x * 2, x * 3
+
+
+def of_an_item_of_another_op(x, p):
+    both = double_and_triple(x)
+    return both[0][:, :2], both[0][:, 1:], both[1]
+
+
 def of_a_local_that_is_no_tensor(x, p):
     best = x.max(-1)
     rows = (x * 2).unbind(0)
@@ -246,6 +268,9 @@ VIEWING = [
     casts_of_views,
     of_a_rebound_local,
     of_a_cast,
+    of_parts_that_overlap,
+    of_parts_of_an_expanded_local,
+    of_an_item_of_another_op,
     of_a_local_that_is_no_tensor,
     of_a_local_that_is_gone,
     of_a_local_that_an_arm_rebinds,

@@ -333,7 +333,7 @@ class Expressions:
 
     def pieces(self, value: Meaning, place: ast.expr) -> Meaning:
         """Gives each item of a tuple of tensors a name of its own. Any other value has no pieces."""
-        if not isinstance(value, ast.Call | ast.Name):
+        if not isinstance(value, ast.Call | ast.Name | ast.Tuple):
             return self.kept("piece", value, place) if type(value) is tuple else ()
         question = ast.parse(_COUNT_OF_TENSORS, mode="eval").body
         count = self.draft.settled(ast.Call(question, [value], []))
