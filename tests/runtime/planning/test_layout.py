@@ -129,3 +129,20 @@ def test_steps_on_statistics_do_not_make_a_formula_heavy(package_of):
         launches_of(ops, partial(f, x))[0].warps for f in (ops.plain, ops.light, ops.heavy)
     )
     assert plain == light != heavy
+
+
+@pytest.mark.parametrize("transposed", range(3))
+def test_a_norm_follows_the_order_of_most_of_its_bytes(package_of, transposed):
+    ops = package_of('[f]\nformula = "h = a + b + c\\nh / h.norm(dim=-1, keepdim=True)"').ops
+    tensors = [torch.empty(1024, 1024, device="cpu") for _ in range(3)]
+    tensors[transposed] = tensors[transposed].t()
+    spaces, *_ = launches_of(ops, lambda: ops.f(*tensors))[0].arguments
+    assert (spaces[0].ROWS, spaces[0].COLUMN_UNIT) == (1, 4)
+
+
+def test_an_index_that_is_picked_itself_does_not_turn_a_norm_across_its_rows(package_of):
+    formula = "F.layer_norm(F.embedding(i[j], x), x.shape[1:])"
+    ops = package_of(f'[f]\nsignature = "x: Tensor, i: Tensor, j: Tensor"\nformula = "{formula}"').ops
+    x, index = torch.empty(9, 1024, device="cpu"), torch.zeros(4096, dtype=torch.int64, device="cpu")
+    spaces, *_ = launches_of(ops, lambda: ops.f(x, index, index))[0].arguments
+    assert spaces[0].ROWS == 1
