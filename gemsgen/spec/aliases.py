@@ -75,13 +75,15 @@ def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
 
 def is_view_or_copy(node: ast.AST) -> TypeGuard[ast.expr]:
     """Whether only a call can tell which of the two a step gives, as for `x[i]` and `x.reshape(-1)`."""
-    match node:
-        case ast.Subscript(slice=key):
-            items = (getattr(each, "operand", each) for each in getattr(key, "elts", [key]))
-            return not all(isinstance(each, ast.Slice | ast.Constant) for each in items)
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
-            return name in ("flatten", "reshape", "reshape_as")
-    return False
+    if isinstance(node, ast.Subscript):
+        items = (getattr(each, "operand", each) for each in getattr(node.slice, "elts", [node.slice]))
+        return not all(isinstance(each, ast.Slice | ast.Constant) for each in items)
+    return is_reshape(node)
+
+
+def is_reshape(node: ast.AST) -> bool:
+    name = method_of(node) or getattr(getattr(node, "func", None), "id", "")
+    return name in ("flatten", "reshape", "reshape_as")
 
 
 def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:

@@ -248,7 +248,7 @@ def of_a_result(x, p):
 
 def after_an_update(x, p):
     x.mul_(2)
-    return x[1], x + 1
+    return x[1], x + 1, x.flatten()
 
 
 def sharing(function, p):
@@ -652,6 +652,13 @@ def reshaped_before_a_change(x):
     return h.t().reshape(4) + h.add_(1).flatten()
 
 
+def returns_a_reshape_from_before_a_change(x):
+    h = x.view(2, 2) * 1
+    flat = h.t().reshape(-1)
+    h.mul_(2)
+    return flat, h
+
+
 def held_generator(x):
     terms = (x * i for i in range(3))
     return sum(terms) + sum(terms)
@@ -672,6 +679,7 @@ def growing_list(x):
         (read_before_a_helpers_change, "split it in two"),
         (picked_before_a_change, "before the line reads it"),
         (reshaped_before_a_change, "before the line reads it"),
+        (returns_a_reshape_from_before_a_change, "would change flat too"),
         (held_generator, "only once"),
         (growing_list, "later items"),
     ],
