@@ -17,9 +17,18 @@ from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..runtime.shapes import meta, overlap
-from ..spec.aliases import PAIR, is_in_place, is_split, may_copy, method_of, operand_of, sources_of
+from ..spec.aliases import (
+    PAIR,
+    elements_read,
+    is_in_place,
+    is_split,
+    may_copy,
+    method_of,
+    operand_of,
+    sources_of,
+)
 from ..spec.in_place import changed_name
-from ..spec.python.frames import names_in
+from ..spec.python.frames import changed_names, names_in
 from . import questions
 
 Holds = Callable[[Sequence[ast.stmt], ast.expr], bool]  # says whether a test holds after some statements
@@ -104,6 +113,26 @@ class Views:
 
         return [index for index, result in enumerate(self._results) if is_view(index, result)]
 
+    def changed_index(self, views: Collection[int]) -> ast.Name | None:
+        """A tensor that says where one of the views lies, and is changed before `maker` takes that view."""
+        taken = [self._results[index] for index in views]
+        made = {name for name, index in self._returned.items() if index not in views}
+        wanted, later = set[str](), set[str]()
+        for step in reversed([*_flat(self._statements), *self._results]):
+            later |= changed_names([step])
+            assigned = names_in(t for t in getattr(step, "targets", ()) if not isinstance(t, ast.Subscript))
+            if step in taken or assigned & wanted - made:
+                value = without_updates(step.value if isinstance(step, ast.Assign) else step)
+                wanted |= names_in([value])
+                for name in elements_read(value):
+                    if any(self._may_share(name, ast.Name(each)) for each in later):
+                        return name
+        return None
+
+    def _may_share(self, *values: ast.expr) -> bool:
+        roots = (*self._tensors, *self._values)
+        return any(all(self._leads_to(each, [root], lambda _: True) for each in values) for root in roots)
+
     def maker(
         self, views: Collection[int], parameters: Sequence[str]
     ) -> tuple[Callable[..., Any], list[str]]:
@@ -185,6 +214,12 @@ class Views:
                 new.id = self._current.get(old.id, old.id)
                 self._mentions.setdefault(new.id, []).append(old)
         return renamed
+
+
+def _flat(statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+    return [
+        step for each in statements for step in (_flat(each.body) if isinstance(each, ast.With) else [each])
+    ]
 
 
 def without_updates(root: Any) -> Any:

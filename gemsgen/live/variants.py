@@ -153,7 +153,10 @@ class _Variant:
             raise draft.listing.error(
                 view, "this changes a tensor in place and returns a view; split it in two"
             )
-        # The views are made after the op's changes, which a reshape that copies must not see.
+        # The views are made after the op's changes, which their indices and any copies must not see.
+        if index := views.changed_index(positions):
+            message = "this chooses a view that is returned, and is then changed in place; clone() the view"
+            raise draft.listing.error(index, message)
         if changed and _has_reshape(draft, [results[index] for index in positions]):
             _followed(draft, result, casts_copy=draft.asks_identities and not draft.has_open_identity)
         own = [each for index, each in enumerate(results) if index not in positions]

@@ -73,6 +73,19 @@ def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
 
 
+def elements_read(value: ast.expr) -> list[ast.Name]:
+    """The `used_names` that are not only asked for their shape or their dtype."""
+    asked: list[ast.AST] = []
+    for node in ast.walk(value):
+        match node:
+            case ast.Attribute(value=owner, attr=name) if name in QUERIES:
+                asked.append(owner)
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
+                asked += args if name in ("len", "to") or name.endswith("_as") else ()
+    unread = {node for each in asked for node in ast.walk(each)}
+    return [name for name in used_names(value, through_casts=True) if name not in unread]
+
+
 def is_view_or_copy(node: ast.AST) -> TypeGuard[ast.expr]:
     """Whether only a call can tell which of the two a step gives, as for `x[i]` and `x.reshape(-1)`."""
     if isinstance(node, ast.Subscript):

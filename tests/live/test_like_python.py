@@ -251,6 +251,12 @@ def after_an_update(x, p):
     return x[1], x + 1, x.flatten()
 
 
+def before_an_update(x, p):
+    last = x[len(x) - 1, : x.shape[1] // 2].type_as(x)
+    x.mul_(2)
+    return last, x + 1
+
+
 def sharing(function, p):
     torch.manual_seed(0)
     x = randn(2, 4)
@@ -287,6 +293,7 @@ VIEWING = [
     updated_and_returned_twice,
     of_a_result,
     after_an_update,
+    before_an_update,
 ]
 
 
@@ -659,6 +666,19 @@ def returns_a_reshape_from_before_a_change(x):
     return flat, h
 
 
+def returns_a_view_whose_index_moves_on(x):
+    position = x.argmin()
+    element = x[position % 4]
+    position.add_(1)
+    return element, position
+
+
+def returns_a_view_that_old_values_chose(x):
+    best = x[x.argmax()]
+    x.neg_()
+    return best
+
+
 def held_generator(x):
     terms = (x * i for i in range(3))
     return sum(terms) + sum(terms)
@@ -680,6 +700,8 @@ def growing_list(x):
         (picked_before_a_change, "before the line reads it"),
         (reshaped_before_a_change, "before the line reads it"),
         (returns_a_reshape_from_before_a_change, "would change flat too"),
+        (returns_a_view_whose_index_moves_on, r"clone\(\) the view"),
+        (returns_a_view_that_old_values_chose, r"clone\(\) the view"),
         (held_generator, "only once"),
         (growing_list, "later items"),
     ],
