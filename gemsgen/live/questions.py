@@ -24,7 +24,7 @@ from .reads import Missing, kept
 
 _LIBRARIES = {"torch": torch, "F": torch.nn.functional, "math": math, "np": math}
 _FACTS = {*QUERIES, *"is_complex is_contiguous is_cpu is_cuda is_floating_point requires_grad stride".split()}
-_FACTORIES = {*"arange empty full linspace ones rand randint randn tensor zeros".split()}
+FACTORIES = {*"arange empty full linspace ones rand randint randn tensor zeros".split()}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -47,7 +47,7 @@ def needed(statements: Sequence[ast.stmt], names: set[str], keeps_effects: bool 
     return found[::-1]
 
 
-def calls_updating_op(statement: ast.stmt) -> bool:
+def calls_updating_op(statement: ast.AST) -> bool:
     names = (node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
     return any(op.mutates for op in filter(None, map(library.built_in().get, names)))
 
@@ -86,7 +86,7 @@ def asking(
         node.args[0] for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "len"
     }
     computes = any(isinstance(node, ast.Name) and node.id in tensors and node not in asked for node in nodes)
-    computes |= any(isinstance(node, ast.Attribute) and node.attr in _FACTORIES for node in nodes)
+    computes |= any(isinstance(node, ast.Attribute) and node.attr in FACTORIES for node in nodes)
     return _answering(function_of(given, steps, question), computes), given
 
 

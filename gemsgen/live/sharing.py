@@ -22,13 +22,14 @@ from ..spec.aliases import (
     elements_read,
     is_in_place,
     is_split,
+    is_view_or_copy,
     may_copy,
     method_of,
     operand_of,
     sources_of,
 )
 from ..spec.in_place import changed_name
-from ..spec.python.frames import changed_names, names_in
+from ..spec.python.frames import names_in
 from . import questions
 
 Holds = Callable[[Sequence[ast.stmt], ast.expr], bool]  # says whether a test holds after some statements
@@ -49,6 +50,7 @@ class Views:
         nodes = [node for root in (*statements, *results) for node in ast.walk(root)]
         self.has_arms = any(isinstance(each, ast.If | ast.IfExp) for each in nodes)
         self._may_overlap = self.has_arms or any(method_of(each) in _OVERLAPPING for each in nodes)
+        self._detaches = any(method_of(each) == "detach_" for each in nodes)
         self._statements = self._renamed_all(statements)
         self._results = [self._renamed(each) for each in results]
         self._returned = self._whole_results(lambda _: True)
@@ -113,42 +115,38 @@ class Views:
 
         return [index for index, result in enumerate(self._results) if is_view(index, result)]
 
-    def changed_index(self, views: Collection[int]) -> ast.Name | None:
-        """A tensor that says where one of the views lies, and is changed before `maker` takes that view."""
-        taken = [self._results[index] for index in views]
-        made = {name for name, index in self._returned.items() if index not in views}
-        wanted, later = set[str](), set[str]()
-        for step in reversed([*_flat(self._statements), *self._results]):
-            later |= changed_names([step])
-            assigned = names_in(t for t in getattr(step, "targets", ()) if not isinstance(t, ast.Subscript))
-            if step in taken or assigned & wanted - made:
-                value = without_updates(step.value if isinstance(step, ast.Assign) else step)
-                wanted |= names_in([value])
-                for name in elements_read(value):
-                    if any(self._may_share(name, ast.Name(each)) for each in later):
-                        return name
-        return None
+    def can_wait(self, views: Collection[int], may_change_later: bool) -> bool:
+        """Whether the views are the same if torch takes them after the op, and so after all its changes.
 
-    def _may_share(self, *values: ast.expr) -> bool:
-        roots = (*self._tensors, *self._values)
-        return any(all(self._leads_to(each, [root], lambda _: True) for each in values) for root in roots)
+        `may_change_later` says that a tensor may be changed in place after a view of it has been taken.
+        """
+        _, steps, results = self._after(views)
+        roots = [*self._tensors, *self._returned]
+        read = (name for step in (*_flat(steps), *results) for name in elements_read(step))
+        nodes = [node for step in (*steps, *results) for node in ast.walk(step)]
+        computes = any(self._leads_to(name, roots, lambda _: True) for name in read)
+        computes |= any(method_of(node) in questions.FACTORIES for node in nodes)
+        may_differ = self._detaches or any(map(is_view_or_copy, nodes))
+        return not (computes or (may_change_later and may_differ))
 
     def maker(
         self, views: Collection[int], parameters: Sequence[str]
     ) -> tuple[Callable[..., Any], list[str]]:
         """A function that gives all the results, from the op's and then from the parameters in the list."""
+        given, steps, results = self._after(views)
+        used = [name for name in parameters if name in names_in([*steps, *results])]
+        return questions.function_of([*given, *used], steps, ast.Tuple(results)), used
+
+    def _after(self, views: Collection[int]) -> tuple[list[str], list[ast.stmt], list[ast.expr]]:
+        """Names for the op's results, the statements that follow the op, and then all the results."""
         own = [index for index in range(len(self._results)) if index not in views]
         given = {index: f"result__{index}" for index in own}
         made = {name: given[index] for name, index in self._returned.items() if index in given}
-        statements: list[ast.stmt] = []
-        for statement in self._statements:
-            statements += self._after_op(statement, made)
+        statements = [new for each in self._statements for new in self._after_op(each, made)]
         results = [
             ast.Name(given[i]) if i in given else without_updates(r) for i, r in enumerate(self._results)
         ]
-        steps = questions.needed(statements, names := names_in(results))
-        used = [name for name in parameters if name in names]
-        return questions.function_of([*given.values(), *used], steps, ast.Tuple(results)), used
+        return [*given.values()], questions.needed(statements, names_in(results)), results
 
     def _after_op(self, statement: ast.stmt, made: dict[str, str]) -> list[ast.stmt]:
         """The op has made the changes in place, and has computed the values in `made`."""

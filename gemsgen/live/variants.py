@@ -17,7 +17,6 @@ from types import FunctionType
 from typing import Any
 
 from ..errors import GemsgenError, Mistake, Origin, SpecError
-from ..spec.aliases import is_reshape
 from ..spec.contexts import NO_GRAD, context_of
 from ..spec.formula import finished
 from ..spec.in_place import InPlace
@@ -153,17 +152,11 @@ class _Variant:
             raise draft.listing.error(
                 view, "this changes a tensor in place and returns a view; split it in two"
             )
-        # The views are made after the op's changes, which their indices and any copies must not see.
-        if index := views.changed_index(positions):
-            message = "this chooses a view that is returned, and is then changed in place; clone() the view"
-            raise draft.listing.error(index, message)
-        if changed and _has_reshape(draft, [results[index] for index in positions]):
-            _followed(draft, result, casts_copy=draft.asks_identities and not draft.has_open_identity)
         own = [each for index, each in enumerate(results) if index not in positions]
-        has_effects = (
-            changed and not changed & tensors or any(map(questions.calls_updating_op, draft.statements))
-        )
-        if not own and has_effects:  # an op needs a result
+        updates = any(map(questions.calls_updating_op, [*draft.statements, result]))
+        if not own and (updates or changed and not changed & tensors):  # an op needs a result
+            return _AS_IT_STANDS
+        if not views.can_wait(positions, updates or _has_aliases(draft, result)):
             return _AS_IT_STANDS
         op, inputs = self._op(origin, _as_result(own, result)) if own or changed & tensors else (None, ())
         by_name = {each.name: position for position, each in world.parameters.items()}
@@ -231,24 +224,14 @@ def _turns_off_gradients(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.With) and context_of(node) == NO_GRAD for node in ast.walk(statement))
 
 
-def _has_reshape(draft: Draft, values: Sequence[ast.expr]) -> bool:
-    roots = [*questions.needed(draft.statements, names_in(values)), *values]
-    return any(is_reshape(node) for root in roots for node in ast.walk(root))
-
-
 def _has_aliases(draft: Draft, result: ast.expr) -> bool:
+    in_place = InPlace(draft.listing.error, draft.written_as, casts_copy=False)
     try:
-        return _followed(draft, result, casts_copy=False).depends_on_copies
+        in_place.block(copy.deepcopy(draft.statements))
+        in_place.result(copy.deepcopy(result))
     except SpecError:
         return True
-
-
-def _followed(draft: Draft, result: ast.expr, casts_copy: bool) -> InPlace:
-    """Follows the function's changes in place. Raises for a read of what one of them may have reached."""
-    in_place = InPlace(draft.listing.error, draft.written_as, casts_copy)
-    in_place.block(copy.deepcopy(draft.statements))
-    in_place.result(copy.deepcopy(result))
-    return in_place
+    return in_place.depends_on_copies
 
 
 @functools.cache

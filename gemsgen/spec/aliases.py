@@ -73,30 +73,39 @@ def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
 
 
-def elements_read(value: ast.expr) -> list[ast.Name]:
-    """The `used_names` that are not only asked for their shape or their dtype."""
-    asked: list[ast.AST] = []
-    for node in ast.walk(value):
+def elements_read(root: ast.AST) -> list[ast.Name]:
+    """The names in a step, but for those that it only views, or asks for their shape or dtype."""
+    unread = [root.value if isinstance(root, ast.Assign) else root, *getattr(root, "targets", ())]
+    for node in ast.walk(root):
         match node:
             case ast.Attribute(value=owner, attr=name) if name in QUERIES:
-                asked.append(owner)
+                unread.append(owner)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
-                asked += args if name in ("len", "to") or name.endswith("_as") else ()
-    unread = {node for each in asked for node in ast.walk(each)}
-    return [name for name in used_names(value, through_casts=True) if name not in unread]
+                unread += args if name in ("len", "to") or name.endswith("_as") else ()
+    values = (each for each in unread if isinstance(each, ast.expr))
+    held = {_pair_of(source) for each in values for source in _behind(each, True)}
+    return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
+
+
+def _pair_of(source: ast.expr) -> ast.expr:
+    return source.value if isinstance(source, ast.Attribute) and source.attr in PAIR else source
 
 
 def is_view_or_copy(node: ast.AST) -> TypeGuard[ast.expr]:
     """Whether only a call can tell which of the two a step gives, as for `x[i]` and `x.reshape(-1)`."""
-    if isinstance(node, ast.Subscript):
-        items = (getattr(each, "operand", each) for each in getattr(node.slice, "elts", [node.slice]))
-        return not all(isinstance(each, ast.Slice | ast.Constant) for each in items)
-    return is_reshape(node)
+    match node:
+        case ast.Subscript(slice=key):
+            return not all(map(_is_plain_key, key.elts if isinstance(key, ast.Tuple) else [key]))
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            return name in ("flatten", "reshape", "reshape_as")
+    return False
 
 
-def is_reshape(node: ast.AST) -> bool:
-    name = method_of(node) or getattr(getattr(node, "func", None), "id", "")
-    return name in ("flatten", "reshape", "reshape_as")
+def _is_plain_key(item: ast.expr) -> bool:
+    item = getattr(item, "operand", item)
+    return isinstance(item, ast.Slice) or (
+        isinstance(item, ast.Constant) and not isinstance(item.value, bool)
+    )
 
 
 def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:

@@ -257,6 +257,38 @@ def before_an_update(x, p):
     return last, x + 1
 
 
+def of_a_reshape_that_copies(x, p):
+    h = x * 1
+    flat = h.t().reshape(-1)
+    h.mul_(2)
+    return flat, h
+
+
+def of_listed_rows(x, p):
+    old = x[[1, 0]]
+    x.zero_()
+    return old
+
+
+def at_an_index_that_moves_on(x, p):
+    position = x[:, 0].argmin()
+    row = x[position % 2]
+    position.add_(1)
+    return row, position
+
+
+def at_an_index_that_old_values_chose(x, p):
+    best = x[x[:, 0].argmax()]
+    x.neg_()
+    return best
+
+
+def at_an_index_that_is_changed_first(x, p):
+    start = torch.zeros((), dtype=torch.int64, device=x.device)
+    start.add_(1)
+    return x[start:], x * 2
+
+
 def sharing(function, p):
     torch.manual_seed(0)
     x = randn(2, 4)
@@ -294,6 +326,11 @@ VIEWING = [
     of_a_result,
     after_an_update,
     before_an_update,
+    of_a_reshape_that_copies,
+    of_listed_rows,
+    at_an_index_that_moves_on,
+    at_an_index_that_old_values_chose,
+    at_an_index_that_is_changed_first,
 ]
 
 
@@ -301,6 +338,34 @@ VIEWING = [
 @pytest.mark.parametrize("function", VIEWING)
 def test_a_write_to_a_result_reaches_what_it_does_in_python(function, p):
     torch.testing.assert_close(sharing(gemsgen.op(function), p), sharing(function, p))
+
+
+def test_running_statistics_are_updated_once_if_a_view_needs_the_norms_shape():
+    def function(x, mean, variance):
+        h = F.batch_norm(x, mean, variance, training=True)
+        active = h.relu()
+        return active.view(h.size(1), -1), active
+
+    ours = [randn(3, 4), randn(4), randn(4).abs()]
+    eagers = [each.clone() for each in ours]
+    torch.testing.assert_close([gemsgen.op(function)(*ours), ours], [function(*eagers), eagers])
+
+
+def test_plain_views_leave_the_other_results_to_the_op():
+    def function(cache, new, position):
+        rows, _ = cache.shape
+        seen = cache[: position + 1].type_as(new)
+        cache[position] = new
+        total = cache.cumsum(0)
+        return seen, cache.view(rows * len(new)), total, total[-1]
+
+    op, cache, new = gemsgen.op(function), randn(4, 6), randn(6)
+    op(cache.clone(), new, 2)
+    wanted = function(cache.clone(), new, 2)
+    with torch.profiler.profile() as profile:
+        results = op(cache, new, 2)
+    torch.testing.assert_close(results, wanted)
+    assert "aten::cumsum" not in {each.name for each in profile.events()}
 
 
 def test_a_spec_is_refused_only_if_it_reads_the_field_that_it_has_changed():
@@ -659,26 +724,6 @@ def reshaped_before_a_change(x):
     return h.t().reshape(4) + h.add_(1).flatten()
 
 
-def returns_a_reshape_from_before_a_change(x):
-    h = x.view(2, 2) * 1
-    flat = h.t().reshape(-1)
-    h.mul_(2)
-    return flat, h
-
-
-def returns_a_view_whose_index_moves_on(x):
-    position = x.argmin()
-    element = x[position % 4]
-    position.add_(1)
-    return element, position
-
-
-def returns_a_view_that_old_values_chose(x):
-    best = x[x.argmax()]
-    x.neg_()
-    return best
-
-
 def held_generator(x):
     terms = (x * i for i in range(3))
     return sum(terms) + sum(terms)
@@ -699,9 +744,6 @@ def growing_list(x):
         (read_before_a_helpers_change, "split it in two"),
         (picked_before_a_change, "before the line reads it"),
         (reshaped_before_a_change, "before the line reads it"),
-        (returns_a_reshape_from_before_a_change, "would change flat too"),
-        (returns_a_view_whose_index_moves_on, r"clone\(\) the view"),
-        (returns_a_view_that_old_values_chose, r"clone\(\) the view"),
         (held_generator, "only once"),
         (growing_list, "later items"),
     ],
