@@ -84,7 +84,8 @@ class Job:
             if tensor.selection.picked:
                 from . import steering
 
-                return steering.strides_of(self, tensor)
+                indices = self.index_loads | steering.loads(self.call, self.values, self.loads)
+                return steering.strides_of(tensor, indices, self.shape)
             return tuple(map(abs, strides.expanded(tensor.shape, tensor.strides, self.shape)))
 
         def moved(tensor: Meta) -> int:

@@ -148,7 +148,7 @@ class _Terms:
             UNIT=self._unit,
             AT_ONCE=at_once,
             CHUNK=CHUNK,
-            CHECKS=not steering.loads(job).keys().isdisjoint(self._varying),
+            CHECKS=not steering.loads(job.call, job.values, job.loads).keys().isdisjoint(self._varying),
         )
 
     def divisors(self, sizes: Sequence[int]) -> tuple[Any, ...]:
