@@ -8,6 +8,7 @@ import torch
 from conftest import assert_identical, randn
 from hypothesis import given, settings, strategies as st
 from support.ahead_of_time import launches_of
+from support.formulas import Formula, assert_like_eager, specs
 from support.layouts import filled, shapes, views
 
 from gemsgen.runtime.planning.call import Call
@@ -146,3 +147,11 @@ def test_an_index_that_is_picked_itself_does_not_turn_a_norm_across_its_rows(pac
     x, index = torch.empty(9, 1024, device="cpu"), torch.zeros(4096, dtype=torch.int64, device="cpu")
     spaces, *_ = launches_of(ops, lambda: ops.f(x, index, index))[0].arguments
     assert spaces[0].ROWS == 1
+
+
+def test_sums_of_one_term_each_are_transposed_in_tiles(package_of):
+    formula = Formula("(x * y.t()[..., None]).sum(-1)", x=(320, 256, 1), y=(256, 320))
+    ops = package_of(specs({"f": formula})).ops
+    launches = launches_of(ops, lambda: ops.f(*(each.cpu() for each in formula.tensors())))
+    assert launches[0].name == "f_tiled"
+    assert_like_eager(ops.f, formula, formula.tensors())

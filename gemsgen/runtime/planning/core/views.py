@@ -7,13 +7,26 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, groupby, product
 
-from ...shapes import overlap, subdimensions, view_steps
+from ...shapes import overlap, strides, subdimensions, view_steps
 from ...shapes.meta import Meta
 from ...shapes.view_steps import Expand, Permute, Regroup, Slice, View
 from .jobs import ALONG, Job, Slices
 
 # Along one dimension. Blocks that are shifted against each other never line up, and would need a cut each.
 MOST_SLICES = 8
+
+
+def squeezed(job: Job) -> Job:
+    """The job without its dimensions of size 1, so that jobs which differ only in those share a shape."""
+    kept = [dim - len(job.shape) for dim, size in enumerate(job.shape) if size != 1]
+
+    def own(tensor: Meta) -> Meta:
+        dims = [dim for dim in kept if dim >= -len(tensor.shape)]
+        shape, steps = (tuple(each[dim] for dim in dims) for each in (tensor.shape, tensor.strides))
+        return tensor._replace(shape=shape, strides=steps)
+
+    loads = {key: own(each) for key, each in job.loads.items() if strides.broadcasts(each.shape, job.shape)}
+    return replace(job, loads=loads, terms=job.terms and own(job.terms), view=own(job.view))
 
 
 def cut_alike(jobs: Sequence[Job]) -> list[Job]:

@@ -90,7 +90,9 @@ def grown(first: Job, pending: Sequence[Job], memory: Memory, overwrites: bool) 
         members = {job: member for job, member in found.items() if member}
         if len(members) == len(found) and _can_take(group, members, pending, overwrites):
             group.add(members)
-    is_pointwise = group.columns == 1 and len(group.members) == 1 and group.rows > MOST_SINGLES
+    # Only a pointwise launch has tiles for tensors that lie in different orders.
+    is_pointwise = group.columns == 1 and group.rows > MOST_SINGLES
+    is_pointwise &= len(group.members) == 1 or any(map(_transposes, group.members))
     return group if group.members and not is_pointwise else None
 
 
@@ -102,6 +104,11 @@ def summed_rows(job: Job, row_dims: Dims) -> Dims:
 
 def size(shape: Ints, dims: Sequence[int]) -> int:
     return math.prod(shape[dim] for dim in dims)
+
+
+def _transposes(job: Job) -> bool:
+    whole = (each for each in job.tensors if math.prod(each.shape) == math.prod(job.shape))
+    return len({tuple(job.moving_dims(each)[:1]) for each in whole}) > 1
 
 
 def _is_written_out(job: Job, group: RowGroup, memory: Memory) -> bool:

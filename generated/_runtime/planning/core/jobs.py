@@ -155,18 +155,6 @@ class Job:
             slices=(*self.slices, *slices),
         )
 
-    def squeezed(self) -> Job:
-        """The job without its dimensions of size 1, so that jobs which differ only in those share a shape."""
-        kept = [dim - len(self.shape) for dim, size in enumerate(self.shape) if size != 1]
-
-        def own(tensor: Meta) -> Meta:
-            dims = [dim for dim in kept if dim >= -len(tensor.shape)]
-            shape, steps = (tuple(each[dim] for dim in dims) for each in (tensor.shape, tensor.strides))
-            return tensor._replace(shape=shape, strides=steps)
-
-        loads = {key: own(each) for key, each in self.loads.items() if self._fits(each)}
-        return replace(self, loads=loads, terms=self.terms and own(self.terms), view=own(self.view))
-
     def finishing(self, partials: Meta, view: Meta) -> Job:
         """The job that combines this job's partial results, and writes them to `view`."""
         loads = {"source": partials}

@@ -151,7 +151,7 @@ def _with_plain_strides(found: Sequence[Job], call: Call, memory: Memory, picks:
         if not _have_subdimensions(own):
             return own
         is_squeezed = call.statistics and not call.projections()
-        return [job.squeezed() if is_squeezed else job for job in views.with_plain_strides(own)]
+        return [views.squeezed(job) if is_squeezed else job for job in views.with_plain_strides(own)]
 
     found, copying = copies.made(found, memory)
     try:
