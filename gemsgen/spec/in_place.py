@@ -138,6 +138,12 @@ class InPlace:
                 source = changed_name(node)
                 if ast.unparse(owner) in (f"{source}.data", f"{source}.detach()"):
                     raise self._error(node, THROUGH_DATA.format(source))
+                if (
+                    method_of(node) == "detach_"
+                    and source
+                    and any(isinstance(each, str) for each in self._of(source))
+                ):
+                    raise self._error(node, "an op cannot detach its argument in place; use detach")
                 self._check_reads(node)
                 if values:  # an earlier value of the line may be what `copy_` overwrites
                     self._check_reads(owner)
