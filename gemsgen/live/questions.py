@@ -24,7 +24,7 @@ from .reads import Missing, kept
 
 _LIBRARIES = {"torch": torch, "F": torch.nn.functional, "math": math, "np": math}
 _FACTS = {*QUERIES, *"is_complex is_contiguous is_cpu is_cuda is_floating_point requires_grad stride".split()}
-FACTORIES = {*"arange empty full linspace ones rand randint randn tensor zeros".split()}
+FACTORIES = {*"arange as_tensor empty full linspace ones rand randint randn tensor zeros".split()}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 

@@ -76,9 +76,23 @@ class Views:
             is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
             if is_covered or (not self._may_overlap and self._are_parts(sharers, own)):
                 continue
-            if holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body):
+            if self._is_tensor(own, holds):
                 found[own] = sharers
         return list(map(self._lasting_name, found))
+
+    def computed_locals(self, views: Collection[int], holds: Holds) -> list[str]:
+        """The computed tensors that are no results, but that the views need, as for a shape or a dtype."""
+        found, wanted = list[str](), names_in(self._results[index] for index in views)
+        for own in (each for each in reversed(self._values) if each in wanted and each not in self._returned):
+            is_view = self._leads_to(ast.Name(own), [*self._tensors, *self._returned], lambda _: True)
+            if not is_view and self._is_tensor(own, holds):
+                found.append(own)
+            else:
+                wanted |= names_in(self._values[own])
+        return list(map(self._lasting_name, found))
+
+    def _is_tensor(self, own: str, holds: Holds) -> bool:
+        return holds(self._statements, ast.parse(f"torch.is_tensor({own})", mode="eval").body)
 
     def _sharers(self, own: str) -> set[int]:
         """The positions of the results that may be views of a local."""

@@ -119,8 +119,16 @@ class _Variant:
         can_ask = self._form != "_foreach" and "mutates" not in self._keys
         if can_ask and asks < _Asks.IDENTITIES and _has_aliases(draft, result):
             raise _HasAliases
-        shape, result = _flattened(result)
-        results = _tensors_in(result)
+        return self._with_results(origin, asks, draft, *_flattened(result))
+
+    def _with_results(
+        self, origin: Origin, asks: _Asks, draft: Draft, shape: Shape, result: ast.expr, added: str = ""
+    ) -> tuple[Any, ...]:
+        """Divides the results between an op and the views that torch takes after that op.
+
+        `added` says which locals have last been made results: the "shared" ones, and then the "computed".
+        """
+        world, results = self._world, _tensors_in(result)
         changed = changed_names([*draft.statements, result])
         tensors = {each.name for each in world.parameters.values() if each.can_be_tensor}
         views = sharing.Views(draft.statements, tensors, results)
@@ -135,10 +143,14 @@ class _Variant:
             require_one_arm()
             return world.answer(statements, test) is True
 
-        if self.is_plain and (shared := views.shared_locals(holds)):  # results of the op, but not of the call
-            shape = ("tuple", *range(len(results))) if shape is True else shape
-            results += [ast.copy_location(ast.Name(name), result) for name in shared]
-            result, views = _as_result(results, result), sharing.Views(draft.statements, tensors, results)
+        def with_locals(kind: str, names: Sequence[str]) -> tuple[Any, ...]:
+            """Makes these locals results of the op, but not of the call."""
+            more = [*results, *(ast.copy_location(ast.Name(name), result) for name in names)]
+            own = ("tuple", *range(len(results))) if shape is True else shape
+            return self._with_results(origin, asks, draft, own, _as_result(more, result), kind)
+
+        if self.is_plain and not added and (shared := views.shared_locals(holds)):
+            return with_locals("shared", shared)
         may_be_views = views.positions(lambda *_: True) if self.is_plain else []
         # The op itself returns an argument that it has changed, but only once.
         bare = [ast.unparse(sharing.without_updates(each)) for each in results]
@@ -157,7 +169,8 @@ class _Variant:
         if not own and (updates or changed and not changed & tensors):  # an op needs a result
             return _AS_IT_STANDS
         if not views.can_wait(positions, updates or _has_aliases(draft, result)):
-            return _AS_IT_STANDS
+            computed = views.computed_locals(positions, holds) if added != "computed" else []
+            return with_locals("computed", computed) if computed else _AS_IT_STANDS
         op, inputs = self._op(origin, _as_result(own, result)) if own or changed & tensors else (None, ())
         by_name = {each.name: position for position, each in world.parameters.items()}
         make, used = views.maker(positions, list(by_name))

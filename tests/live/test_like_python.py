@@ -289,6 +289,12 @@ def at_an_index_that_is_changed_first(x, p):
     return x[start:], x * 2
 
 
+def at_an_index_that_is_made_of_a_number(x, p):
+    start = torch.as_tensor(0)
+    start.add_(1)
+    return x[start], x * 2
+
+
 def sharing(function, p):
     torch.manual_seed(0)
     x = randn(2, 4)
@@ -331,6 +337,7 @@ VIEWING = [
     at_an_index_that_moves_on,
     at_an_index_that_old_values_chose,
     at_an_index_that_is_changed_first,
+    at_an_index_that_is_made_of_a_number,
 ]
 
 
@@ -355,9 +362,10 @@ def test_plain_views_leave_the_other_results_to_the_op():
     def function(cache, new, position):
         rows, _ = cache.shape
         seen = cache[: position + 1].type_as(new)
-        cache[position] = new
+        summed = new.cumsum(0)
+        cache[position] = summed
         total = cache.cumsum(0)
-        return seen, cache.view(rows * len(new)), total, total[-1]
+        return seen, cache.view(rows * len(summed)), total, total[-1].to(summed.dtype)
 
     op, cache, new = gemsgen.op(function), randn(4, 6), randn(6)
     op(cache.clone(), new, 2)
@@ -724,6 +732,11 @@ def reshaped_before_a_change(x):
     return h.t().reshape(4) + h.add_(1).flatten()
 
 
+def detaches_its_argument(x):
+    x.detach_()
+    return x * 2
+
+
 def held_generator(x):
     terms = (x * i for i in range(3))
     return sum(terms) + sum(terms)
@@ -744,6 +757,7 @@ def growing_list(x):
         (read_before_a_helpers_change, "split it in two"),
         (picked_before_a_change, "before the line reads it"),
         (reshaped_before_a_change, "before the line reads it"),
+        (detaches_its_argument, "cannot detach its argument"),
         (held_generator, "only once"),
         (growing_list, "later items"),
     ],
