@@ -87,15 +87,14 @@ class Job:
                 return steering.strides_of(tensor, indices, self.shape)
             return tuple(map(abs, strides.expanded(tensor.shape, tensor.strides, self.shape)))
 
-        def moved(tensor: Meta) -> int:
-            sizes = (n for n, stride in zip(self.shape, steps(tensor), strict=True) if stride)
-            return math.prod(sizes) * tensor.dtype.itemsize if tensor.takes_memory else 0
-
-        by_fastest: dict[Ints, list[Meta]] = {}
+        # For each fastest dimension: the bytes and the strides of the tensors that have it.
+        orders: dict[Ints, list[tuple[int, Ints]]] = {}
         for tensor in (*self.tensors[1:], self.view):
-            fastest = strides.moving_dims(self.shape, steps(tensor))[:1]
-            by_fastest.setdefault(tuple(fastest), []).append(tensor)
-        return steps(max(max(by_fastest.values(), key=lambda alike: sum(map(moved, alike))), key=moved))
+            dims = strides.moving_dims(self.shape, own := steps(tensor))
+            moved = math.prod(self.shape[dim] for dim in dims) * tensor.dtype.itemsize
+            orders.setdefault(tuple(dims[:1]), []).append((moved if tensor.takes_memory else 0, own))
+        most = max(orders.values(), key=lambda alike: sum(moved for moved, _ in alike))
+        return max(most, key=lambda each: each[0])[1]
 
     def moving_dims(self, tensor: Meta) -> list[int]:
         """The dimensions of the job's shape along which one of its tensors moves."""

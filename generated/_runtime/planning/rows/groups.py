@@ -91,9 +91,9 @@ def grown(first: Job, pending: Sequence[Job], memory: Memory, overwrites: bool) 
         members = {job: member for job, member in found.items() if member}
         if len(members) == len(found) and _can_take(group, members, pending, overwrites):
             group.add(members)
+    has_many_singles = group.columns == 1 and group.rows > MOST_SINGLES
     # Only a pointwise launch has tiles for tensors that lie in different orders.
-    is_pointwise = group.columns == 1 and group.rows > MOST_SINGLES
-    is_pointwise &= len(group.members) == 1 or any(map(_transposes, group.members))
+    is_pointwise = has_many_singles and (len(group.members) == 1 or any(map(_transposes, group.members)))
     return group if group.members and not is_pointwise else None
 
 
