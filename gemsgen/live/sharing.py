@@ -136,7 +136,7 @@ class Views:
         """
         _, steps, results = self._after(views)
         roots = [*self._tensors, *self._returned]
-        read = (name for step in (*_flat(steps), *results) for name in elements_read(step))
+        read = (name for step in (*steps, *results) for name in elements_read(step))
         nodes = [node for step in (*steps, *results) for node in ast.walk(step)]
         computes = any(self._leads_to(name, roots, lambda _: True) for name in read)
         computes |= any(method_of(node) in questions.FACTORIES for node in nodes)
@@ -148,7 +148,8 @@ class Views:
     ) -> tuple[Callable[..., Any], list[str]]:
         """A function that gives all the results, from the op's and then from the parameters in the list."""
         given, steps, results = self._after(views)
-        used = [name for name in parameters if name in names_in([*steps, *results])]
+        names = names_in([*steps, *results])
+        used = [name for name in parameters if name in names]
         return questions.function_of([*given, *used], steps, ast.Tuple(results)), used
 
     def _after(self, views: Collection[int]) -> tuple[list[str], list[ast.stmt], list[ast.expr]]:
@@ -226,12 +227,6 @@ class Views:
                 new.id = self._current.get(old.id, old.id)
                 self._mentions.setdefault(new.id, []).append(old)
         return renamed
-
-
-def _flat(statements: Sequence[ast.stmt]) -> list[ast.stmt]:
-    return [
-        step for each in statements for step in (_flat(each.body) if isinstance(each, ast.With) else [each])
-    ]
 
 
 def without_updates(root: Any) -> Any:

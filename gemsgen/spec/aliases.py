@@ -75,15 +75,16 @@ def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
 
 def elements_read(root: ast.AST) -> list[ast.Name]:
     """The names in a step, but for those that it only views, or asks for their shape or dtype."""
-    unread = [root.value if isinstance(root, ast.Assign) else root, *getattr(root, "targets", ())]
+    unread = [root] if isinstance(root, ast.expr) else []
     for node in ast.walk(root):
         match node:
+            case ast.Assign(targets=targets, value=value):
+                unread += *targets, value
             case ast.Attribute(value=owner, attr=name) if name in QUERIES:
                 unread.append(owner)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
                 unread += args if name in ("len", "to") or name.endswith("_as") else ()
-    values = (each for each in unread if isinstance(each, ast.expr))
-    held = {_pair_of(source) for each in values for source in _behind(each, True)}
+    held = {_pair_of(source) for each in unread for source in _behind(each, True)}
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
 
 
@@ -129,6 +130,10 @@ def held_by(memory: Memory, value: ast.expr, through_casts: bool) -> set[Held]:
     field = field_of(value)  # `best[0]` has only that one of the two fields of `best`
     pairs = {each[0] for each in found if isinstance(each, tuple) and each[1] == field} & found
     return found - {(each, other) for each in pairs for other in PAIR if other != field}
+
+
+def has_argument(memory: set[Held]) -> bool:
+    return any(isinstance(each, str) for each in memory)
 
 
 def new_memory(value: ast.expr) -> set[Held]:

@@ -14,6 +14,7 @@ from .aliases import (
     Held,
     Memory,
     field_of,
+    has_argument,
     held_by,
     is_in_place,
     is_split,
@@ -138,11 +139,7 @@ class InPlace:
                 source = changed_name(node)
                 if ast.unparse(owner) in (f"{source}.data", f"{source}.detach()"):
                     raise self._error(node, THROUGH_DATA.format(source))
-                if (
-                    method_of(node) == "detach_"
-                    and source
-                    and any(isinstance(each, str) for each in self._of(source))
-                ):
+                if method_of(node) == "detach_" and source and has_argument(self._of(source)):
                     raise self._error(node, "an op cannot detach its argument in place; use detach")
                 self._check_reads(node)
                 if values:  # an earlier value of the line may be what `copy_` overwrites
@@ -178,14 +175,14 @@ class InPlace:
                 f" reads it; otherwise use {method_of(call)[:-1]}",
             )
 
-        if source and (not self._is_recording or any(isinstance(each, str) for each in own)):
+        if source and (not self._is_recording or has_argument(own)):
             raise refusal()
         used = [name for each in values for name in used_names(each, not self._casts_copy)]
         for each in used:
             self._check_reads(each)
         self._checked.update(used, ast.walk(call))
         self._outdate(name, reached, refusal if own else self._may_change)
-        self.depends_on_copies |= any(isinstance(each, str) for each in reached)
+        self.depends_on_copies |= has_argument(reached)
 
     def _written(self, target: ast.expr, value: ast.expr) -> ast.stmt:
         """Returns `target = value` for a change in place. Raises if another name may share that memory."""
@@ -196,7 +193,7 @@ class InPlace:
         reached = self._may_share.get(name.id, own)
         self._outdate(name, reached, self._may_change)
         del self._outdated[name.id]  # which gets the new value
-        self.depends_on_copies |= any(isinstance(each, str) for each in reached - own)
+        self.depends_on_copies |= has_argument(reached - own)
         shared = (other for other, memory in self._memory.items() if other != name.id and memory & own)
         arguments = (each for each in own if isinstance(each, str) and each != name.id)
         for other in sorted({*shared, *arguments}):
