@@ -71,6 +71,13 @@ class Primitive:
         """Whether its value or its derivative has a jump, so that an operand's last bit can decide much."""
         return self.typing is Typing.COMPARE or self.triton.module == "rounding" or self.name in _KINKED
 
+    @property
+    def shown_nans(self) -> int | None:
+        """How many of the first operands give a NaN if they are NaN themselves, or None if all of them do."""
+        if self.typing is Typing.COMPARE or self.name in ("binary_exponent", "sgn", "sign"):
+            return 0
+        return 1 if self.name == "copysign" or self.triton.module == "polynomials" else None
+
 
 # A parameter of one of these names takes no part in promotion.
 CONDITION = "condition"  # this operand is read as a bool

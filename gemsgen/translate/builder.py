@@ -51,6 +51,7 @@ class Builder:
         self.indices: dict[tuple[Node, ...], int] = {}  # the number of each that picks elements, by its nodes
         self.replaces_by_index = False
         self.may_gather_nan = False  # a gather gives NaN for an index that is out of range
+        self.nan_tests: set[Node] = set()  # the formula's own calls of `isnan`, after such a gather
         self.reduced: list[Reduced] = []
         self.joins: dict[Node, Value] = {}  # each cat, by its device node
         self.overwritten: dict[Node | None, Overwritten] = {}  # by their device nodes

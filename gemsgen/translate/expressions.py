@@ -20,7 +20,7 @@ from ..spec.op_spec import Spec
 from ..spec.python.respelling import TORCHS
 from ..spec.signature import MEMORY_FORMATS
 from ..spec.syntax import BARE_CONSTANTS, NAMESPACES
-from . import complex_numbers, factories, gathering, intrinsics, overwriting, views
+from . import complex_numbers, factories, intrinsics, lost_nans, overwriting, views
 from .callees import Callee, Ops
 from .values import Value
 from .variables import Either, Values, current, selected
@@ -122,7 +122,7 @@ class Scope:
         """The value of an expression in a user's formula, rounded and detached as in eager."""
         builder = self.builder
         value = builder.halves.result(step, value) if self._step(step) else value
-        gathering.note_lost_nan(builder, value)
+        lost_nans.note(builder, value)
         if builder.is_recording or is_update(step):
             return value
         return complex_numbers.on_parts(builder, value, partial(builder.marked, mark=Mark.DETACH))

@@ -15,17 +15,17 @@ from ..ir import dtypes, host_functions as functions, projections
 from ..ir.dtypes import Kind
 from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable
 from ..ir.host_functions import reduction_function, view_function
-from ..ir.primitives import INTEGERS, PRIMITIVES, Primitive, Spelling, Steady, Typing
+from ..ir.primitives import INTEGERS, Primitive, Spelling, Steady, Typing
 from . import indexing, intrinsics, neighbours, picking, reductions, view_pushdown
 from .builder import Builder
 from .intrinsics import row
-from .values import Retranslate, Value
+from .values import Value
 
 _INDICES = ("int32", "int64")
 _FEW = 8  # indices for each row
-_LOSES_NAN = "loses a gathered NaN"  # a key in `Builder.facts`
+LOSES_NAN = "loses a gathered NaN"  # a key in `Builder.facts`, which `lost_nans.py` sets
 # These are no rows of `PRIMITIVES`, because a formula cannot call them.
-_CANDIDATES = Primitive(
+CANDIDATES = Primitive(
     "candidates",
     ("input", *INTEGERS),
     Typing.COMMON,
@@ -118,23 +118,10 @@ def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value)
 
 
 def _index_of_floats(builder: Builder, index: Value, size: Value) -> Value:
-    if builder.facts.get(_LOSES_NAN):
+    if builder.facts.get(LOSES_NAN):
         return _checked(builder, index, size)
     builder.may_gather_nan = True
     return index
-
-
-def note_lost_nan(builder: Builder, step: Value) -> None:
-    """Has the gathers check their indices if this step makes bools or integers of a gathered float.
-
-    Such a result has no NaN to show that an index was out of range, unless the step asks for just that.
-    """
-    if builder.may_gather_nan and step.device and step.type.bounds[1] < Kind.FLOATING:
-        sources = reachable(
-            [step.device], lambda node: node.on_device and node.value is not PRIMITIVES["isnan"]
-        )
-        if any(node.value is _CANDIDATES for node in sources):
-            raise Retranslate({_LOSES_NAN: True})
 
 
 @dataclass
@@ -251,7 +238,7 @@ class _Gather:
             _as_int64(builder, index),
             _as_int64(builder, self.size),
         )
-        terms = builder.applied(_CANDIDATES, builder.converted(source, type), *integers)
+        terms = builder.applied(CANDIDATES, builder.converted(source, type), *integers)
         picked = reductions.reduced(builder, terms, "amax", along)
         stems = (
             argument_of(node.args[0])

@@ -162,6 +162,12 @@ def test_an_index_out_of_range_raises(mine, monkeypatch, name, bad, backend):
         "(x > x.gather(1, i)[:, :1]).sum(-1)",
         "x.log_softmax(-1).gather(1, i).long()",
         "torch.where(F.cross_entropy(x, i[:, 0], reduction='none') < 3, x[:, 0], 0)",
+        "x.gather(1, i).sign()",
+        "x.gather(1, i).nan_to_num()",
+        "x.gather(1, i).nansum(1)",
+        "torch.fmax(x[:, :1], x.gather(1, i))",
+        "torch.copysign(x[:, :1], x.gather(1, i))",
+        "(x - x.amax(1, keepdim=True)).sign().gather(1, i)",
     ],
 )
 def test_a_gather_checks_its_index_if_its_nan_would_be_lost(package_of, monkeypatch, text, count):
@@ -175,8 +181,15 @@ def test_a_gather_checks_its_index_if_its_nan_would_be_lost(package_of, monkeypa
 
 
 def test_a_formula_can_ask_whether_a_gather_gave_nan(package_of):
-    ops = package_of(specs({"f": Formula("x.gather(0, i).isnan().sum()", x=(), i=())})).ops
+    text = "picked = x.gather(0, i)\ntorch.where(picked.isnan(), 1.0, picked * 0).sum()"
+    ops = package_of(specs({"f": Formula(text, x=(), i=())})).ops
     assert ops.f(randn(4), tensor([3, 4, -1])) == 2
+
+
+@pytest.mark.parametrize("step", ["F.softplus({})", "F.hardshrink({})", "{}.clamp(0, 1)", "{}.var()"])
+def test_a_gather_gives_its_nan_through_steps_that_keep_it(package_of, step):
+    ops = package_of(specs({"f": Formula(step.format("x.gather(0, i)"), x=(), i=())})).ops
+    assert ops.f(randn(4), tensor([3, 4, 0])).isnan().any()
 
 
 @pytest.mark.gpu

@@ -1,0 +1,54 @@
+"""Finds the steps that would hide the NaN which a gather gives for an index that is out of range."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir.dtypes import Kind
+from ..ir.graph import Code, Node, device_nodes, passed_on, reachable
+from ..ir.primitives import PRIMITIVES, Primitive
+from .builder import Builder
+from .gathering import CANDIDATES, LOSES_NAN
+from .values import Retranslate, Value
+
+
+def note(builder: Builder, step: Value) -> None:
+    """Has the gathers check their indices if this step's result would not show a gathered NaN.
+
+    A formula that calls `isnan` has asked for just that NaN, and so does not lose it there.
+    """
+    if not (builder.may_gather_nan and step.device):
+        return
+    is_float = step.type.bounds[1] >= Kind.FLOATING
+    if not is_float:
+        builder.nan_tests |= {
+            node for node in device_nodes([step.device]) if node.value is PRIMITIVES["isnan"]
+        }
+    nodes = reachable([step.device], lambda node: node.on_device and node not in builder.nan_tests)
+    if any(not (is_float and _shows_nan(node, nodes)) for node in nodes if node.value is CANDIDATES):
+        raise Retranslate({LOSES_NAN: True})
+
+
+def _shows_nan(source: Node, nodes: Sequence[Node]) -> bool:
+    """Whether a NaN in `source` reaches the last of the nodes, which each follow their args."""
+    reached, showing = {source}, {source}
+    for node in nodes:
+        if reached.isdisjoint(node.args):
+            continue
+        primitive = node.value if isinstance(node.value, Primitive) else None
+        if primitive is not PRIMITIVES["where"] and node.code is not Code.SELECT:
+            shows = not showing.isdisjoint(node.args[: primitive.shown_nans if primitive else None])
+        elif node.args[0] in reached:
+            shows = showing.issuperset(_arms_for_nan(node, showing))
+        else:
+            shows = showing.issuperset(reached.intersection(node.args))
+        reached.add(node)
+        showing.update([node] if shows else ())
+    return nodes[-1] in showing
+
+
+def _arms_for_nan(where: Node, nans: set[Node]) -> Sequence[Node]:
+    """The arms that a `where` can take if these nodes are NaN."""
+    test, arms = passed_on(where.args[0]), where.args[1:]
+    is_order = any(test.value is PRIMITIVES[name] for name in ("eq", "ge", "gt", "le", "lt"))
+    return arms[1:] if is_order and nans.intersection(test.args) else arms
