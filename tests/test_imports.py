@@ -75,9 +75,9 @@ def test_the_compiler_and_the_runtime_do_not_import_each_other():
             "gemsgen.runtime.planning.projections.blocks",
         ),  # asks for the size of a block
         ("gemsgen.capture.trial", "gemsgen.runtime.shapes.meta"),  # calls an op's `bind`
+        ("gemsgen.live.questions", "gemsgen.runtime.shapes.meta"),  # asks whether two tensors overlap
+        ("gemsgen.live.questions", "gemsgen.runtime.shapes.overlap"),
         ("gemsgen.live.reads", "gemsgen.runtime.torch_private"),  # asks whether a transform is active
-        ("gemsgen.live.sharing", "gemsgen.runtime.shapes.meta"),  # asks whether two arguments overlap
-        ("gemsgen.live.sharing", "gemsgen.runtime.shapes.overlap"),
     ]
 
 

@@ -12,11 +12,14 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
+from ..runtime.shapes import meta, overlap
 from ..spec import library
 from ..spec.aliases import QUERIES
 from ..spec.python.frames import changed_names, names_in
@@ -26,6 +29,22 @@ _LIBRARIES = {"torch": torch, "F": torch.nn.functional, "math": math, "np": math
 _FACTS = {*QUERIES, *"is_complex is_contiguous is_cpu is_cuda is_floating_point requires_grad stride".split()}
 FACTORIES = {*"arange as_tensor empty full linspace ones rand randint randn tensor zeros".split()}
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+ARE_APART = "are_apart__"  # the name by which a question calls `are_apart`
+
+
+def placed(tensor: torch.Tensor) -> meta.Meta:
+    """The tensor's type, with its offset in its storage."""
+    return meta.describe(tensor, "").selecting(offset=int(tensor.storage_offset()))
+
+
+def are_apart(*values: Any) -> bool:
+    """Whether no two tensors among the values share an element. Dynamo has no storages that could tell."""
+    return not torch.compiler.is_compiling() and all(
+        a.untyped_storage() is not b.untyped_storage()
+        or not (a.numel() and b.numel())
+        or (a.itemsize == b.itemsize and overlap.are_disjoint(placed(a), placed(b)))
+        for a, b in combinations(filter(torch.is_tensor, tree_leaves(values)), 2)
+    )
 
 
 def needed(statements: Sequence[ast.stmt], names: set[str], keeps_effects: bool = False) -> list[ast.stmt]:
@@ -70,7 +89,7 @@ def function_of(
 @cache
 def _compiled(text: str) -> Callable[..., Any]:
     with warnings.catch_warnings(action="ignore"):  # as of `1.0 is None`, where a constant is filled in
-        exec(text, scope := dict(_LIBRARIES))
+        exec(text, scope := {**_LIBRARIES, ARE_APART: are_apart})
     return scope["question"]  # type: ignore[return-value]
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, combinations, count
 from typing import Any
 
@@ -16,15 +16,16 @@ import torch
 from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
-from ..runtime.shapes import meta, overlap
 from ..spec.aliases import (
     PAIR,
+    behind,
     elements_read,
     is_in_place,
     is_split,
     is_view_or_copy,
     may_copy,
     method_of,
+    names_behind,
     operand_of,
     sources_of,
 )
@@ -68,17 +69,46 @@ class Views:
 
         If such a local's name is later assigned again, the statements get another name for that local.
         """
-        found, covered = dict[str, set[int]](), {*self._tensors, *self._returned}
-        for own in reversed(self._values):
-            sharers = self._sharers(own)
-            if len(sharers) < 2 or any(sharers <= each for each in found.values()):
-                continue
-            is_covered = self._leads_to(ast.Name(own), covered, lambda _: False)
-            if is_covered or (not self._may_overlap and self._are_parts(sharers, own)):
-                continue
-            if self._is_tensor(own, holds):
+        found = dict[str, set[int]]()
+        for own, sharers in self._viewed_locals():
+            if not any(sharers <= each for each in found.values()) and self._is_tensor(own, holds):
                 found[own] = sharers
         return list(map(self._lasting_name, found))
+
+    def _viewed_locals(self) -> Iterator[tuple[str, set[int]]]:
+        """The same locals, the last one first, with their sharers. Such a local may also hold a tuple."""
+        for own in reversed(self._values):
+            if len(sharers := self._sharers(own)) > 1:
+                is_covered = self._leads_to(ast.Name(own), [*self._tensors, *self._returned], lambda _: False)
+                if not is_covered and (self._may_overlap or not self._are_parts(sharers, own)):
+                    yield own, sharers
+
+    def overlap(self, views: Collection[int], holds: Holds) -> bool:
+        """Whether the op's own results overlap in a tensor that has no name, and so can be no result.
+
+        That tensor is an item of a tuple, or a temporary that a step in `_OVERLAPPING` has been given.
+        """
+        own = {index: each for index, each in enumerate(self._results) if index not in views}
+        steps = list(map(self._steps_to, own.values()))
+        spreads = [{step for step in each if method_of(step) in _OVERLAPPING} for each in steps]
+        may_overlap = (
+            any(one & other for one, other in combinations(spreads, 2))
+            or any(spread and any(map(is_split, each)) for spread, each in zip(spreads, steps, strict=True))
+            or any(
+                len(sharers & own.keys()) > 1 and not self._is_tensor(name, holds)
+                for name, sharers in self._viewed_locals()
+            )
+        )
+        test = ast.Call(ast.Name(questions.ARE_APART), list(own.values()), [])
+        return may_overlap and not holds(self._statements, test)
+
+    def _steps_to(self, value: ast.expr) -> set[ast.expr]:
+        """The views and casts that lead to a value from the step that has computed its elements."""
+        sources = set(behind(value, True))
+        calls = (node for node in ast.walk(value) if isinstance(node, ast.Call))
+        earlier = (each for name in names_behind(value, True) for each in self._values.get(name, ()))
+        own = {call for call in calls if sources.intersection(behind(call, True))}
+        return set[ast.expr]().union(own, *map(self._steps_to, earlier))
 
     def computed_locals(self, views: Collection[int], holds: Holds) -> list[str]:
         """The computed tensors that are no results, but that the views need, as for a shape or a dtype."""
@@ -259,11 +289,11 @@ def twins(changed: tuple[bool, ...], *tensors: torch.Tensor) -> tuple[tuple[int,
 def _are_twins(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Under `vmap` and its kin, only the tensors inside the wrappers have memory."""
     inner = [debug_unwrap(each) for each in (a, b)]
-    first, second = (meta.describe(each, "").selecting(offset=int(each.storage_offset())) for each in inner)
+    first, second = map(questions.placed, inner)
     is_trained = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
     if a is b or (first == second and inner[0] is a and inner[1] is b and not is_trained):
         return True
-    if a.numel() and b.numel() and not (a.itemsize == b.itemsize and overlap.are_disjoint(first, second)):
+    if not questions.are_apart(*inner):
         raise GemsgenError(
             "a tensor that the function changes in place shares memory with another that it reads;"
             " clone() one of them"

@@ -156,10 +156,13 @@ class _Variant:
         bare = [ast.unparse(sharing.without_updates(each)) for each in results]
         updated = {bare.index(each) for each in bare if each in changed & tensors}
         may_be_views = [index for index in may_be_views if index not in updated]
+        if may_be_views:
+            require_one_arm()
+        positions = set(views.positions(holds)) & set(may_be_views) if may_be_views else set()
+        if self.is_plain and views.overlap(positions, holds):
+            return _AS_IT_STANDS
         if not may_be_views:
             return self._call(*self._op(origin, result), shape)
-        require_one_arm()
-        positions = set(views.positions(holds)) & set(may_be_views)
         for view in (results[index] for index in positions if changed_names([results[index]])):
             raise draft.listing.error(
                 view, "this changes a tensor in place and returns a view; split it in two"

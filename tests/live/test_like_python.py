@@ -171,6 +171,23 @@ def of_parts_of_an_expanded_local(x, p):
     return one, other
 
 
+def of_parts_of_an_expanded_temporary(x, p):
+    one, other = (x * 2).expand(2, 2, 4)
+    return one, other
+
+
+def of_a_whole_split_that_overlaps(x, p):
+    return (x * 2).tensor_split([3, 1], 1)
+
+
+def ends_of(best):
+    return best.values[1:], best.values[:-1]
+
+
+def of_a_field_that_a_helper_reads(x, p):
+    return ends_of(x.max(0))
+
+
 @gemsgen.op
 def double_and_triple(x):
     return x * 2, x * 3
@@ -314,6 +331,9 @@ VIEWING = [
     of_a_cast,
     of_parts_that_overlap,
     of_parts_of_an_expanded_local,
+    of_parts_of_an_expanded_temporary,
+    of_a_whole_split_that_overlaps,
+    of_a_field_that_a_helper_reads,
     of_an_item_of_another_op,
     of_a_local_that_is_no_tensor,
     of_a_local_that_is_gone,
@@ -373,6 +393,18 @@ def test_plain_views_leave_the_other_results_to_the_op():
     with torch.profiler.profile() as profile:
         results = op(cache, new, 2)
     torch.testing.assert_close(results, wanted)
+    assert "aten::cumsum" not in {each.name for each in profile.events()}
+
+
+def test_parts_that_lie_apart_are_left_to_the_op():
+    def function(x):
+        return x.cumsum(1).tensor_split([1, 3], 1)
+
+    op, x = gemsgen.op(function), randn(2, 4)
+    op(x)
+    with torch.profiler.profile() as profile:
+        results = op(x)
+    torch.testing.assert_close(results, function(x))
     assert "aten::cumsum" not in {each.name for each in profile.events()}
 
 
