@@ -18,16 +18,18 @@ from torch.func import debug_unwrap
 from ..errors import GemsgenError
 from ..spec.aliases import (
     PAIR,
-    behind,
     elements_read,
+    field_of,
+    is_expansion,
     is_in_place,
     is_split,
     is_view_or_copy,
     may_copy,
+    may_overlap,
     method_of,
-    names_behind,
     operand_of,
     sources_of,
+    steps_to,
 )
 from ..spec.in_place import changed_name
 from ..spec.python.frames import names_in
@@ -35,7 +37,6 @@ from . import questions
 
 Holds = Callable[[Sequence[ast.stmt], ast.expr], bool]  # says whether a test holds after some statements
 _SOURCE = "source__"
-_OVERLAPPING = ("broadcast_to", "expand", "expand_as", "tensor_split")  # a split's parts can then overlap
 
 
 class Views:
@@ -50,7 +51,7 @@ class Views:
         self._mentions: dict[str, list[ast.Name]] = {}  # the nodes in `statements` that each stands for
         nodes = [node for root in (*statements, *results) for node in ast.walk(root)]
         self.has_arms = any(isinstance(each, ast.If | ast.IfExp) for each in nodes)
-        self._may_overlap = self.has_arms or any(method_of(each) in _OVERLAPPING for each in nodes)
+        self._may_overlap = self.has_arms or any(map(may_overlap, nodes))
         self._detaches = any(method_of(each) == "detach_" for each in nodes)
         self._statements = self._renamed_all(statements)
         self._results = [self._renamed(each) for each in results]
@@ -84,31 +85,39 @@ class Views:
                     yield own, sharers
 
     def overlap(self, views: Collection[int], holds: Holds) -> bool:
-        """Whether the op's own results overlap in a tensor that has no name, and so can be no result.
+        """Whether results overlap in a tensor that the op cannot return as it is.
 
-        That tensor is an item of a tuple, or a temporary that a step in `_OVERLAPPING` has been given.
+        That tensor is expanded, or is a temporary that has been split, or is an item of a tuple.
         """
         own = {index: each for index, each in enumerate(self._results) if index not in views}
-        steps = list(map(self._steps_to, own.values()))
-        spreads = [{step for step in each if method_of(step) in _OVERLAPPING} for each in steps]
-        may_overlap = (
-            any(one & other for one, other in combinations(spreads, 2))
-            or any(spread and any(map(is_split, each)) for spread, each in zip(spreads, steps, strict=True))
+        steps = {index: self._steps_to(each) for index, each in own.items()}
+        viewed = (index for name, index in self._returned.items() if self._sharers(name) & set(views))
+        if any(is_expansion(step) for index in viewed for step in steps.get(index, ())):
+            return True
+        causes = {index: set(filter(may_overlap, each)) for index, each in steps.items()}
+        is_possible = (
+            any(one & other for one, other in combinations(causes.values(), 2))
+            or any(causes[index] and any(map(is_split, steps[index])) for index in own)
             or any(
                 len(sharers & own.keys()) > 1 and not self._is_tensor(name, holds)
                 for name, sharers in self._viewed_locals()
+                if not self._are_fields(sharers, name)
             )
         )
         test = ast.Call(ast.Name(questions.ARE_APART), list(own.values()), [])
-        return may_overlap and not holds(self._statements, test)
+        return is_possible and not holds(self._statements, test)
 
     def _steps_to(self, value: ast.expr) -> set[ast.expr]:
-        """The views and casts that lead to a value from the step that has computed its elements."""
-        sources = set(behind(value, True))
-        calls = (node for node in ast.walk(value) if isinstance(node, ast.Call))
-        earlier = (each for name in names_behind(value, True) for each in self._values.get(name, ()))
-        own = {call for call in calls if sources.intersection(behind(call, True))}
-        return set[ast.expr]().union(own, *map(self._steps_to, earlier))
+        """As `steps_to`, and on through the locals."""
+        steps = set(steps_to(value, through_casts=True))
+        earlier = (each for step in steps for each in self._values.get(getattr(step, "id", ""), ()))
+        return steps.union(*map(self._steps_to, earlier))
+
+    def _are_fields(self, sharers: set[int], pair: str) -> bool:
+        """Whether those results are just the local's two fields, as in `best.values, best.indices`."""
+        fields = [self._results[index] for index in sharers]
+        own = {field_of(each) for each in fields if getattr(getattr(each, "value", None), "id", "") == pair}
+        return len(fields) == 2 and own == set(PAIR)
 
     def computed_locals(self, views: Collection[int], holds: Holds) -> list[str]:
         """The computed tensors that are no results, but that the views need, as for a shape or a dtype."""

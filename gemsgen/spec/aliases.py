@@ -55,7 +55,16 @@ def sources_of(expression: ast.expr) -> Iterator[ast.expr]:
 
 def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[str]:
     """The names whose memory a value may share."""
-    return (each.id for each in behind(expression, through_casts) if isinstance(each, ast.Name))
+    return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
+
+
+def steps_to(value: ast.expr, through_casts: bool) -> list[ast.expr]:
+    """The calls and names in an expression whose layout its value may keep. `contiguous` keeps none."""
+    sources = set(sources_of(value))
+    nodes = (node for node in ast.walk(value) if isinstance(node, ast.Call | ast.Name))
+    found: list[ast.expr] = [node for node in nodes if sources.intersection(sources_of(node))]
+    casts = (each for each in sources if through_casts and may_copy(each) and method_of(each) != "contiguous")
+    return found + [step for each in casts for step in steps_to(operand_of(each), through_casts)]
 
 
 def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
@@ -68,7 +77,7 @@ def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:
         isinstance(root, ast.Attribute) and root.attr not in QUERIES
     ):
         value = root.value
-    sources = behind(value, through_casts) if through_casts else sources_of(value)
+    sources = _behind(value, through_casts) if through_casts else sources_of(value)
     held = {getattr(each, "value", each) for each in sources}
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
 
@@ -84,7 +93,7 @@ def elements_read(root: ast.AST) -> list[ast.Name]:
                 unread.append(owner)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
                 unread += args if name in ("len", "to") or name.endswith("_as") else ()
-    held = {_pair_of(source) for each in unread for source in behind(each, True)}
+    held = {_pair_of(source) for each in unread for source in _behind(each, True)}
     return [node for node in ast.walk(root) if isinstance(node, ast.Name) and node not in held]
 
 
@@ -109,20 +118,20 @@ def _is_plain_key(item: ast.expr) -> bool:
     )
 
 
-def behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:
+def _behind(expression: ast.expr, through_casts: bool) -> Iterator[ast.expr]:
     """As `sources_of`, but past `contiguous`, and with `through_casts` past each call in `MAY_COPY`."""
     for source in sources_of(expression):
         match source:
             case ast.Call(func=ast.Attribute(attr=name)) if may_copy(source):
                 if through_casts or name == "contiguous":
-                    yield from behind(operand_of(source), through_casts)
+                    yield from _behind(operand_of(source), through_casts)
             case _:
                 yield source
 
 
 def held_by(memory: Memory, value: ast.expr, through_casts: bool) -> set[Held]:
     found: set[Held] = set()
-    for source in behind(value, through_casts):
+    for source in _behind(value, through_casts):
         if isinstance(source, ast.Name):
             found |= memory.get(source.id, {source.id})
         elif isinstance(source, ast.Attribute) and source.attr in PAIR:
@@ -158,6 +167,21 @@ def method_of(node: ast.AST) -> str:
 
 def is_split(node: ast.expr) -> bool:
     return method_of(node) in _SPLITS
+
+
+def is_expansion(node: ast.AST) -> bool:
+    """Whether a node gives a view in which several elements can lie in one place."""
+    match node:
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            return name in ("broadcast_to", "expand", "expand_as")
+    return False
+
+
+def may_overlap(node: ast.AST) -> bool:
+    """Whether parts that are split off at this step, or after it, can have elements in common."""
+    if isinstance(node, ast.Call) and method_of(node) == "tensor_split":
+        return not any(isinstance(count, ast.Constant) for count in positional_arguments(node)[1:2])
+    return is_expansion(node)
 
 
 def may_copy(node: ast.expr) -> bool:

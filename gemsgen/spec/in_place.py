@@ -16,6 +16,7 @@ from .aliases import (
     field_of,
     has_argument,
     held_by,
+    is_expansion,
     is_in_place,
     is_split,
     is_view_or_copy,
@@ -24,12 +25,15 @@ from .aliases import (
     names_behind,
     new_memory,
     sources_of,
+    steps_to,
     used_names,
 )
 from .contexts import NO_GRAD, context_of
 
 STORE = "_store"  # the method that `x += y` becomes: `x = x._store(x + y)`
 THROUGH_DATA = "an op cannot write past autograd; change {0} itself, and call the op under torch.no_grad()"
+# Torch lets these methods write to a part of an expanded tensor. For most others, it raises.
+_PARTIAL = ("index_fill_", "index_put_", "masked_fill_", "tril_", "triu_")
 
 
 _Refusal = Callable[[ast.Name | None], SpecError]  # takes the place where a name is read
@@ -53,6 +57,7 @@ class InPlace:
         self._outdated: dict[str, _Refusal] = {}
         self._memory: dict[str, set[Held]] = {}  # what each assigned name may refer to
         self._may_share: dict[str, set[Held]] = {}  # the same, if no call in `MAY_COPY` copies
+        self._expanded: set[str] = set()  # the names that may hold an expanded tensor, or a view of one
         self._overwritten: set[Held] = set()  # all that a change may have reached
         self._recorded_over: set[Held] = set()  # the same, for the changes outside `torch.no_grad()`
         self._checked: set[ast.AST] = set()  # the reads that come before a change on the same line
@@ -101,18 +106,19 @@ class InPlace:
                 return self.result(value)[0]
             case ast.If(test=test, body=body, orelse=orelse):
                 updates, statement.test = self.result(test)
-                before, arms = (self._memory, self._may_share, self._outdated), []
+                before, arms = (self._memory, self._may_share, self._outdated, self._expanded), []
                 for arm in (body, orelse):
                     self._memory, self._may_share, self._outdated = (
                         {**before[0]},
                         {**before[1]},
                         {**before[2]},
                     )
+                    self._expanded = before[3]
                     arm[:] = self.block(arm)
-                    arms.append((self._memory, self._may_share, self._outdated))
+                    arms.append((self._memory, self._may_share, self._outdated, self._expanded))
                 first, second = arms
                 self._memory, self._may_share = _either(first[0], second[0]), _either(first[1], second[1])
-                self._outdated = first[2] | second[2]
+                self._outdated, self._expanded = first[2] | second[2], first[3] | second[3]
                 return [*updates, statement]
             case ast.With(body=body):
                 outer = self._is_recording
@@ -141,6 +147,8 @@ class InPlace:
                     raise self._error(node, THROUGH_DATA.format(source))
                 if method_of(node) == "detach_" and source and has_argument(self._of(source)):
                     raise self._error(node, "an op cannot detach its argument in place; use detach")
+                if method_of(node) in _PARTIAL:
+                    self._check_is_dense(owner)
                 self._check_reads(node)
                 if values:  # an earlier value of the line may be what `copy_` overwrites
                     self._check_reads(owner)
@@ -189,6 +197,8 @@ class InPlace:
         name = target.value if isinstance(target, ast.Subscript) else target
         if not isinstance(name, ast.Name):
             raise self._error(target, "only a name can be sliced and assigned to; use one pair of brackets")
+        if name is not target:
+            self._check_is_dense(name)
         own = self._of(name.id)
         reached = self._may_share.get(name.id, own)
         self._outdate(name, reached, self._may_change)
@@ -207,6 +217,16 @@ class InPlace:
             self.changed.setdefault(name.id, name)
             self.recorded.update([name.id] * self._is_recording)
         return ast.copy_location(ast.Assign([target], value), name)
+
+    def _is_expanded(self, value: ast.expr) -> bool:
+        steps = steps_to(value, not self._casts_copy)
+        return any(is_expansion(step) or getattr(step, "id", "") in self._expanded for step in steps)
+
+    def _check_is_dense(self, whole: ast.expr) -> None:
+        if self._is_expanded(whole):
+            raise self._error(
+                whole, "a write to a part of an expanded tensor changes its other parts too; clone() it first"
+            )
 
     def _outdate(self, name: ast.Name, reached: set[Held], error: Callable[..., SpecError]) -> None:
         """Notes the names that a change to this memory may reach."""
@@ -244,9 +264,11 @@ class InPlace:
                 new = dict(zip(map(ast.unparse, names), values, strict=True))
                 self.rebound |= {key: each for each in names if (key := ast.unparse(each)) in self.changed}
                 self._outdated = {key: error for key, error in self._outdated.items() if key not in new}
+                expanded = {key for key, each in new.items() if self._is_expanded(each)}
+                self._expanded = self._expanded - new.keys() | expanded
                 memory = {
                     key: held_by(self._memory, each, False)
-                    or new_memory(each if is_split(value) else ast.Name(key))
+                    or new_memory(each if is_split(value) or key in expanded else ast.Name(key))
                     for key, each in new.items()
                 }
                 shared = {

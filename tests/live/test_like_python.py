@@ -180,6 +180,11 @@ def of_a_whole_split_that_overlaps(x, p):
     return (x * 2).tensor_split([3, 1], 1)
 
 
+def of_rows_of_an_expanded_local(x, p):
+    rows = (x * 2).expand(2, 2, 4)
+    return rows[0], rows[1]
+
+
 def ends_of(best):
     return best.values[1:], best.values[:-1]
 
@@ -333,6 +338,7 @@ VIEWING = [
     of_parts_of_an_expanded_local,
     of_parts_of_an_expanded_temporary,
     of_a_whole_split_that_overlaps,
+    of_rows_of_an_expanded_local,
     of_a_field_that_a_helper_reads,
     of_an_item_of_another_op,
     of_a_local_that_is_no_tensor,
@@ -406,6 +412,31 @@ def test_parts_that_lie_apart_are_left_to_the_op():
         results = op(x)
     torch.testing.assert_close(results, function(x))
     assert "aten::cumsum" not in {each.name for each in profile.events()}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "h = (x * 2).expand(3, 2, 4); h[0] = 5; h + 1",
+        "g = (x * 2).expand(3, 2, 4); h = g.permute(1, 0, 2); h[:, 0] += 1; h + 1",
+        "(x * 2).expand(3, 2, 4).masked_fill_(torch.arange(3).view(3, 1, 1) > 1, 0)",
+        "one, other = torch.broadcast_to(x * 2, (2, 2, 4)); one += 1; one + other",
+    ],
+)
+def test_a_write_to_a_part_of_an_expanded_local_is_refused(text):
+    with pytest.raises(gemsgen.SpecError, match="expanded tensor|would change other"):
+        gemsgen.op(text.replace("; ", "\n"))(randn(2, 4))
+
+
+@pytest.mark.parametrize("copy", [torch.Tensor.clone, torch.Tensor.contiguous, torch.Tensor.double])
+def test_a_copy_of_an_expanded_local_can_be_written_to(copy):
+    def function(x):
+        rows = copy((x * 2).expand(3, 2, 4))
+        rows[0] = 5
+        return rows + 1
+
+    x = randn(2, 4)
+    torch.testing.assert_close(gemsgen.op(function)(x), function(x))
 
 
 def test_a_spec_is_refused_only_if_it_reads_the_field_that_it_has_changed():
