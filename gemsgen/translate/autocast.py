@@ -36,8 +36,13 @@ _COMPUTED_WITH = {
 }
 # Torch writes these in Python, so autocast sees each step. The dtype of one of those decides a rounding.
 SEEN_THROUGH = ("normalize",)
-# The values of these depend on the dtype that autocast gives their arguments.
-_CONVERTED = ("conv1d", "cosine_similarity", "hinge_embedding_loss", "prelu")
+# The values of these depend on the dtype that autocast gives their tensors, which have these parameters.
+_CONVERTED = {
+    "conv1d": ("input", "weight", "bias"),
+    "cosine_similarity": ("x1", "x2"),
+    "hinge_embedding_loss": ("input", "target"),
+    "prelu": ("input", "weight"),
+}
 
 
 def arguments_of(builder: Builder, name: str, arguments: Mapping[str, Value]) -> Mapping[str, Value]:
@@ -57,9 +62,8 @@ def arguments_of(builder: Builder, name: str, arguments: Mapping[str, Value]) ->
     def if_present(value: Value) -> Value:
         return builder.choose(value.is_none, lambda: value, lambda: converted(value))
 
-    return {
-        key: if_present(each) if each.is_scalar is host.false else each for key, each in arguments.items()
-    }
+    tensors = (key for key in _CONVERTED[name] if arguments[key].is_scalar is not host.true)
+    return {**arguments, **{key: if_present(arguments[key]) for key in tensors}}
 
 
 def result_of(builder: Builder, name: str, result: Value, arguments: Mapping[str, Value]) -> Value:

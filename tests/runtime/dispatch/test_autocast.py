@@ -11,6 +11,7 @@ from conftest import DEVICE, randn
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
+import gemsgen
 from gemsgen.translate import autocast
 
 FORMULAS = [
@@ -60,7 +61,26 @@ def test_dtypes_values_and_gradients(mine, index):
     assert [r.dtype for r in getattr(mine, f"f{index}")(x, y)] == [r.dtype for r in eager(index)(x, y)]
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="the test above has a real GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "F.conv1d(x[None], y[:, None, :3], groups=n)",
+        "F.conv1d(x, w, b, groups=x.shape[0])",
+        "F.prelu(x, b)",
+        "F.hinge_embedding_loss(x, y)",
+        "F.cosine_similarity(x, y)",
+    ],
+)
+def test_parameters_without_a_type_are_converted_too(text, dtype):
+    given = {"x": randn(4, 4).to(dtype), "y": randn(4, 4).sign().to(dtype), "n": 4}
+    given |= {"w": randn(4, 1, 3), "b": randn(4)}
+    arguments = {name: value for name, value in given.items() if name in compile(text, "", "eval").co_names}
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert_close(gemsgen.op(text)(**arguments), eval(text, {"F": F}, arguments), rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the first test has a real GPU")
 @pytest.mark.parametrize("index", range(7))  # a CPU build cannot index a fake GPU tensor
 def test_the_lists_for_cuda(mine, index):
     with on_a_fake_gpu():
