@@ -1,12 +1,12 @@
 """The cache of packages: races, damage, eviction and permissions."""
 
-import compileall
 import fcntl
 import importlib
 import itertools
 import marshal
 import multiprocessing
 import os
+import py_compile
 import shutil
 import stat
 import subprocess
@@ -117,8 +117,7 @@ def test_a_later_process_trusts_neither_bytecode_nor_an_altered_source():
     wrong = marshal.dumps(compile("raise SystemExit('wrong')", "", "exec"))
     spoilers = [lambda code: code[:100], lambda code: code[:16] + wrong, lambda code: code[:16]]
     for package, spoiled in zip(with_bytecode, spoilers, strict=True):
-        compileall.compile_dir(package / "_kernels", quiet=1)
-        (file,) = package.glob("_kernels/__pycache__/f.*.pyc")
+        file = Path(py_compile.compile(package / "_kernels" / "f.py", doraise=True))
         file.write_bytes(spoiled(file.read_bytes()))
     DAMAGE["altered file"](altered)
     script = "import sys, gemsgen, torch; print(*(gemsgen.load(s).f(torch.tensor(1)) for s in sys.argv[1:]))"
