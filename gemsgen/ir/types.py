@@ -80,6 +80,11 @@ class Types:
     def have_one_dtype(self, a: Node, b: Node) -> bool:
         return self.dtype_class(a) is self.dtype_class(b)
 
+    def is_promoted_from(self, type: Node, operand: Node) -> bool:
+        """Whether a type has the operand's dtype or a promotion of that, and so is of no lower kind."""
+        own = self.dtype_class(type)
+        return self.dtype_class(operand) in {own, *own.covers}
+
     def only_widens(self, held_as: Node, type: Node, step: Node) -> bool:
         """Whether the conversion of a value of `type` to the dtype of `step` cannot narrow it.
 

@@ -58,6 +58,7 @@ class Builder:
         self.undecided: set[str] = set()  # the parameters that are neither pairs nor known to be real
         self.autocast: Node | None = None  # the hidden parameter, once a step depends on it
         self.tensor_parameters: list[Node] = []
+        self.required_tensors: dict[str, Value] = {}  # the parameters that are a tensor in every call
         self.is_recording = True  # False inside `torch.no_grad()`
         self.views = 0  # how many views and cats have been made
         self.unpacked = 0  # how many names the current call is unpacked into: 2 for `a, b = x.chunk(2)`
@@ -85,6 +86,8 @@ class Builder:
                 can_be_number[node] = is_either
                 is_scalar = self.host.is_scalar(node) if is_either else self.host.false
                 values[parameter.name] = replace(self.load(node), is_scalar=is_scalar, is_none=is_none)
+                if not (is_either or parameter.optional):
+                    self.required_tensors[parameter.name] = values[parameter.name]
             else:
                 values[parameter.name] = replace(self.scalar(node), is_none=is_none)
                 if options := parameter.options:

@@ -13,9 +13,9 @@ from functools import partial
 from ..errors import Mistake
 from ..ir import dtypes, host_functions as functions, projections
 from ..ir.dtypes import Kind
-from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable
+from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable, unreduced
 from ..ir.host_functions import reduction_function, view_function
-from ..ir.primitives import INTEGERS, Primitive, Spelling, Steady, Typing
+from ..ir.primitives import INTEGERS, PRIMITIVES, Primitive, Spelling, Steady, Typing
 from . import indexing, intrinsics, neighbours, picking, reductions, view_pushdown
 from .builder import Builder
 from .intrinsics import row
@@ -23,7 +23,7 @@ from .values import Value
 
 _INDICES = ("int32", "int64")
 _FEW = 8  # indices for each row
-LOSES_NAN = "loses a gathered NaN"  # a key in `Builder.facts`, which `lost_nans.py` sets
+_MAY_IGNORE = PRIMITIVES["where"], PRIMITIVES["pow"]  # their results need not depend on each operand
 # These are no rows of `PRIMITIVES`, because a formula cannot call them.
 CANDIDATES = Primitive(
     "candidates",
@@ -42,6 +42,13 @@ _SCATTER = Primitive(
     ("",),
     promotes=False,
 )
+
+
+@dataclass(frozen=True)
+class LosesNan:
+    """The key in `Builder.facts` for a later step that would hide a gathered NaN."""
+
+    unless_float: str | None = None  # a parameter; if that is a float, the step is a cast that keeps the NaN
 
 
 def _arange(builder: Builder, start: Value, end: Value, step: Value, dtype: Value, device: Value) -> Value:
@@ -118,10 +125,14 @@ def _pick(builder: Builder, value: Value, dim: Value, index: Value, like: Value)
 
 
 def _index_of_floats(builder: Builder, index: Value, size: Value) -> Value:
-    if builder.facts.get(LOSES_NAN):
+    if LosesNan() in builder.facts:
         return _checked(builder, index, size)
     builder.may_gather_nan = True
-    return index
+    targets = (value for name, value in builder.required_tensors.items() if LosesNan(name) in builder.facts)
+    keeps_nan = builder.host.all_of(
+        intrinsics.ask("is_floating_point", builder, each).type for each in targets
+    )
+    return builder.choose(keeps_nan, lambda: index, partial(_checked, builder, index, size))
 
 
 @dataclass
@@ -152,8 +163,11 @@ class _Gather:
         )
         type = builder.types.with_dtype(builder.types.dtype_of(value.type), [type])
         picked = picking.picked(builder, value, table, indices, type, is_checked=False)
-        chosen = builder.step("where", neighbours.is_inside(builder, self.index, self.size), picked, math.nan)
-        return builder.converted(chosen, type)
+        return builder.converted(self._or_nan(picked), type)
+
+    def _or_nan(self, picked: Value) -> Value:
+        is_inside = neighbours.is_inside(self.builder, self.index, self.size)
+        return self.builder.step("where", is_inside, picked, math.nan)
 
     def result(self) -> Value:
         """Gathers by comparing. Only the gradient does, unless the formula reduces the same rows."""
@@ -187,11 +201,17 @@ class _Gather:
             return new[node]
 
         device = gathered(root) if root.code is not Code.SCALAR else root
-        if after.issuperset(new):  # nothing has been picked, so nothing has checked the index
+        picked = new.keys() - after
+        if not picked:  # then nothing has checked the index
             device = self._picked(root, loads)
         type = builder.types.with_dtype(builder.types.dtype_of(self.value.type), [self.index.type])
         type = builder.types.formatted(type, builder.host.constant("torch.contiguous_format"))
-        return builder.converted(builder.tensor(device, self.value.type), type)
+        result = builder.converted(builder.tensor(device, self.value.type), type)
+        # A step that has been moved after the gather must not drop the gather's NaN.
+        moved = (node for node in after & new.keys() if node.value in _MAY_IGNORE)
+        return (
+            result if picked.isdisjoint(unreduced(moved)) else builder.converted(self._or_nan(result), type)
+        )
 
     def _is_same_along_rows(self, node: Node) -> bool:
         if node.code is not Code.REDUCE or node.args[0] is not node.value.statistic:

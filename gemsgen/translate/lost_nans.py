@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from ..ir.dtypes import Kind
 from ..ir.graph import Code, Node, device_nodes, passed_on, reachable
 from ..ir.primitives import PRIMITIVES, Primitive
 from .builder import Builder
-from .gathering import CANDIDATES, LOSES_NAN
+from .gathering import CANDIDATES, LosesNan
 from .values import Retranslate, Value
 
 
@@ -25,8 +26,25 @@ def note(builder: Builder, step: Value) -> None:
             node for node in device_nodes([step.device]) if node.value is PRIMITIVES["isnan"]
         }
     nodes = reachable([step.device], lambda node: node.on_device and node not in builder.nan_tests)
-    if any(not (is_float and _shows_nan(node, nodes)) for node in nodes if node.value is CANDIDATES):
-        raise Retranslate({LOSES_NAN: True})
+    for source in (node for node in nodes if node.value is CANDIDATES):
+        if not (is_float and _shows_nan(source, nodes)):
+            raise Retranslate({LosesNan(): True})
+        if news := set(_casts(builder, source, nodes)) - builder.facts.keys():
+            raise Retranslate(dict.fromkeys(news, True))
+
+
+def _casts(builder: Builder, source: Node, nodes: Sequence[Node]) -> Iterator[LosesNan]:
+    """A fact for each cast after `source` that gives no float in some calls, as `.to(labels.dtype)` does."""
+    types, reached = builder.types, {source}
+    for node in nodes:
+        if reached.isdisjoint(node.args):
+            continue
+        reached.add(node)
+        if node.code is Code.CAST and node.compute and source.compute and not types.is_float(node):
+            follows = partial(types.is_promoted_from, node.compute)
+            if not follows(source.compute):
+                names = (name for name, tensor in builder.required_tensors.items() if follows(tensor.type))
+                yield LosesNan(next(names, None))
 
 
 def _shows_nan(source: Node, nodes: Sequence[Node]) -> bool:

@@ -9,7 +9,7 @@ from ..errors import Mistake
 from ..ir import host_functions as functions
 from ..ir.graph import Code
 from ..spec.contexts import NO_AUTOCAST, context_of
-from . import intrinsics, overwriting, updates, views
+from . import intrinsics, lost_nans, overwriting, updates, views
 from .expressions import Scope
 from .values import Value
 from .variables import Either, Values
@@ -55,6 +55,7 @@ def _block(scope: Scope, statements: Sequence[ast.stmt]) -> bool:
                     written = overwriting.with_part(builder, whole, scope.key(part.slice), new)
                 except Mistake as mistake:
                     raise scope.formula.error(part, str(mistake)) from None
+                lost_nans.note(builder, written)
                 scope.assign(name, intrinsics.unrecorded(builder, whole, written))
             case ast.Assign(targets=[target], value=value):
                 _assign(scope, target, value)

@@ -162,6 +162,10 @@ def test_an_index_out_of_range_raises(mine, monkeypatch, name, bad, backend):
         "(x > x.gather(1, i)[:, :1]).sum(-1)",
         "x.log_softmax(-1).gather(1, i).long()",
         "torch.where(F.cross_entropy(x, i[:, 0], reduction='none') < 3, x[:, 0], 0)",
+        "x.gather(1, i).to(i.dtype)",
+        "x.detach().gather(1, i).sum(1, dtype=(i + 1).dtype)",
+        "out = i * 0\nout[:, :1] = x.gather(1, i)[:, :1]\nout",
+        "out = i * 0\nout[torch.arange(3)] = x.gather(1, i).type_as(i)\nout",
         "x.gather(1, i).sign()",
         "x.gather(1, i).nan_to_num()",
         "x.gather(1, i).nansum(1)",
@@ -180,6 +184,20 @@ def test_a_gather_checks_its_index_if_its_nan_would_be_lost(package_of, monkeypa
         op(x.cpu(), index.cpu())
 
 
+def test_a_gather_into_an_argument_checks_its_index_only_for_integers(package_of, monkeypatch):
+    monkeypatch.setenv("GEMSGEN_BACKEND", "interpreter")
+    spec = """
+        [f]
+        signature = "o: Tensor, x: Tensor, i: Tensor"
+        mutates = ["o"]
+        formula = "o.copy_(x.gather(0, i))"
+    """
+    op, x, index = package_of(spec).ops.f, torch.ones(3), torch.tensor([0, 3])
+    assert op(torch.zeros(2), x, index).isnan().tolist() == [False, True]
+    with pytest.raises(IndexError, match="out of range"):
+        op(torch.zeros_like(index), x, index)
+
+
 def test_a_formula_can_ask_whether_a_gather_gave_nan(package_of):
     text = "picked = x.gather(0, i)\ntorch.where(picked.isnan(), 1.0, picked * 0).sum()"
     ops = package_of(specs({"f": Formula(text, x=(), i=())})).ops
@@ -190,6 +208,23 @@ def test_a_formula_can_ask_whether_a_gather_gave_nan(package_of):
 def test_a_gather_gives_its_nan_through_steps_that_keep_it(package_of, step):
     ops = package_of(specs({"f": Formula(step.format("x.gather(0, i)"), x=(), i=())})).ops
     assert ops.f(randn(4), tensor([3, 4, 0])).isnan().any()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x.float().log_softmax(1).gather(1, i).to(x.dtype)",
+        "out = x[:, :1] * 0\nout[:] = x.gather(1, i)\nout",
+        "total = x.sum(1, keepdim=True)\ntorch.where(total > 0, x / total, 0.25).gather(1, i)",
+        "(x ** x.sum(1, keepdim=True)).gather(1, i)",
+    ],
+)
+def test_a_gather_gives_its_nan_after_steps_on_rows_and_in_another_float(package_of, text):
+    formula = Formula(text, x=(), i=())
+    x, index = tensor([[1.0, 2.0, 3.0], [0.0, 0.0, 0.0]]), tensor([[1], [2]])
+    op = package_of(specs({"f": formula})).ops.f
+    assert_like_eager(op, formula, [x[:1], index[:1]])
+    assert op(x, index + 1).isnan().tolist() == [[False], [True]]
 
 
 @pytest.mark.gpu
