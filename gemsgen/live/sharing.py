@@ -17,6 +17,8 @@ from torch.func import debug_unwrap
 
 from ..errors import GemsgenError
 from ..spec.aliases import (
+    MAY_COPY,
+    MAY_STAY_EXPANDED,
     PAIR,
     elements_read,
     field_of,
@@ -90,10 +92,11 @@ class Views:
         That tensor is expanded, or is a temporary that has been split, or is an item of a tuple.
         """
         own = {index: each for index, each in enumerate(self._results) if index not in views}
-        steps = {index: self._steps_to(each) for index, each in own.items()}
         viewed = (index for name, index in self._returned.items() if self._sharers(name) & set(views))
-        if any(is_expansion(step) for index in viewed for step in steps.get(index, ())):
-            return True
+        for result in (own[index] for index in viewed if index in own):
+            if any(map(is_expansion, self._steps_to(result, MAY_STAY_EXPANDED))):
+                return True
+        steps = {index: self._steps_to(each, MAY_COPY) for index, each in own.items()}
         causes = {index: set(filter(may_overlap, each)) for index, each in steps.items()}
         is_possible = (
             any(one & other for one, other in combinations(causes.values(), 2))
@@ -107,11 +110,11 @@ class Views:
         test = ast.Call(ast.Name(questions.ARE_APART), list(own.values()), [])
         return is_possible and not holds(self._statements, test)
 
-    def _steps_to(self, value: ast.expr) -> set[ast.expr]:
+    def _steps_to(self, value: ast.expr, past: Collection[str]) -> set[ast.expr]:
         """As `steps_to`, and on through the locals."""
-        steps = set(steps_to(value, through_casts=True))
+        steps = set(steps_to(value, past))
         earlier = (each for step in steps for each in self._values.get(getattr(step, "id", ""), ()))
-        return steps.union(*map(self._steps_to, earlier))
+        return steps.union(*(self._steps_to(each, past) for each in earlier))
 
     def _are_fields(self, sharers: set[int], pair: str) -> bool:
         """Whether those results are just the local's two fields, as in `best.values, best.indices`."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, TypeGuard
 
 CASTS = frozenset("bfloat16 double float half int long to type type_as".split())
 # These methods return their tensor itself if they have nothing to do, and otherwise a copy.
 MAY_COPY = CASTS | {*"as_tensor bool byte char conj conj_physical contiguous dropout short".split()}
+MAY_STAY_EXPANDED = MAY_COPY - {"contiguous"}
 QUERIES = frozenset("device dim dtype ndim numel shape size".split())  # these read no elements
 _MODULES = ("torch", "F", "prims", "nn.functional", "torch.nn.functional", "torch.special")
 _SPLITS = ("chunk", "split", "tensor_split", "unbind")
@@ -58,13 +59,13 @@ def names_behind(expression: ast.expr, through_casts: bool = False) -> Iterator[
     return (each.id for each in _behind(expression, through_casts) if isinstance(each, ast.Name))
 
 
-def steps_to(value: ast.expr, through_casts: bool) -> list[ast.expr]:
-    """The calls and names in an expression whose layout its value may keep. `contiguous` keeps none."""
+def steps_to(value: ast.expr, past: Container[str]) -> list[ast.expr]:
+    """The calls and names in an expression that lead to its memory, if the methods in `past` copy nothing."""
     sources = set(sources_of(value))
     nodes = (node for node in ast.walk(value) if isinstance(node, ast.Call | ast.Name))
     found: list[ast.expr] = [node for node in nodes if sources.intersection(sources_of(node))]
-    casts = (each for each in sources if through_casts and may_copy(each) and method_of(each) != "contiguous")
-    return found + [step for each in casts for step in steps_to(operand_of(each), through_casts)]
+    calls = (each for each in sources if may_copy(each) and method_of(each) in past)
+    return found + [step for each in calls for step in steps_to(operand_of(each), past)]
 
 
 def used_names(root: ast.AST, through_casts: bool) -> list[ast.Name]:

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import SpecError
 from .aliases import (
     CASTS,
+    MAY_STAY_EXPANDED,
     QUERIES,
     Held,
     Memory,
@@ -219,7 +220,7 @@ class InPlace:
         return ast.copy_location(ast.Assign([target], value), name)
 
     def _is_expanded(self, value: ast.expr) -> bool:
-        steps = steps_to(value, not self._casts_copy)
+        steps = steps_to(value, () if self._casts_copy else MAY_STAY_EXPANDED)
         return any(is_expansion(step) or getattr(step, "id", "") in self._expanded for step in steps)
 
     def _check_is_dense(self, whole: ast.expr) -> None:

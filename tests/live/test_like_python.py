@@ -176,6 +176,11 @@ def of_parts_of_an_expanded_temporary(x, p):
     return one, other
 
 
+def of_parts_that_are_contiguous_already(x, p):
+    one, other = (x * 2).expand(2, 2, 4)
+    return one.contiguous(), other.contiguous()
+
+
 def of_a_whole_split_that_overlaps(x, p):
     return (x * 2).tensor_split([3, 1], 1)
 
@@ -337,6 +342,7 @@ VIEWING = [
     of_parts_that_overlap,
     of_parts_of_an_expanded_local,
     of_parts_of_an_expanded_temporary,
+    of_parts_that_are_contiguous_already,
     of_a_whole_split_that_overlaps,
     of_rows_of_an_expanded_local,
     of_a_field_that_a_helper_reads,
