@@ -172,6 +172,13 @@ def test_cosine_similarity(check, first, second, options):
     check("cosine_similarity", randn(*first), randn(*second), **options)
 
 
+def test_a_0_dim_tensor_widens_a_cosine_similarity(ops):
+    x, other = randn(2, 4, dtype=torch.bfloat16), tensor(-1.5)
+    got = ops.cosine_similarity(x, other)
+    assert got.dtype == F.cosine_similarity(x, other).dtype
+    assert_close(got, F.cosine_similarity(x.float(), other))
+
+
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("shape", [(5,), (7, 5), (3, 5, 2, 3), (0, 5)], ids=str)
 class TestLossesOverClasses:
