@@ -220,6 +220,15 @@ def reachable(roots: Iterable[Node], through: Callable[[Node], bool] | None = No
     return sorted(seen, key=lambda node: node.number)
 
 
+def dependents(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """`sources`, and all among `nodes` that depend on them. Each of `nodes` has to follow its args."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 def device_nodes(roots: Iterable[Node]) -> list[Node]:
     """Returns the nodes that a kernel computes for `roots`, each after its args."""
     return reachable(roots, attrgetter("on_device"))

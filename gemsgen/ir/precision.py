@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .dtypes import Kind
-from .graph import Code, Node, device_nodes, passed_on
+from .graph import Code, Node, dependents, device_nodes, passed_on
 from .host_functions import ROUNDED
 from .primitives import CONDITION, PRIMITIVES, Sign, Spelling, Steady
 from .program import Kernel, Program
@@ -189,12 +189,9 @@ def _irrational(outputs: Iterable[Node]) -> set[Node]:
 
     Any other quotient often lands on a rounding tie of float8, so it uses `Primitive.fast_rational`.
     """
-    found: set[Node] = set()
-    for node in device_nodes(outputs):
-        is_source = node.code is Code.PRIMITIVE and node.value.fast and not node.value.fast_rational
-        if is_source or not found.isdisjoint(node.args):
-            found.add(node)
-    return found
+    nodes = device_nodes(outputs)
+    steps = (node for node in nodes if node.code is Code.PRIMITIVE)
+    return dependents((node for node in steps if node.value.fast and not node.value.fast_rational), nodes)
 
 
 def _positive(types: Types, nodes: Sequence[Node]) -> set[Node]:

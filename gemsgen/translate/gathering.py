@@ -13,7 +13,7 @@ from functools import partial
 from ..errors import Mistake
 from ..ir import dtypes, host_functions as functions, projections
 from ..ir.dtypes import Kind
-from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, device_nodes, reachable, unreduced
+from ..ir.graph import INTEGER, Code, Mark, Node, argument_of, dependents, device_nodes, reachable, unreduced
 from ..ir.host_functions import reduction_function, view_function
 from ..ir.primitives import INTEGERS, PRIMITIVES, Primitive, Spelling, Steady, Typing
 from . import indexing, intrinsics, neighbours, picking, reductions, view_pushdown
@@ -175,9 +175,7 @@ class _Gather:
         assert root is not None
         movable = reachable([root], _commutes)
         leaves = {arg for node in movable for arg in node.args if arg.on_device and arg not in movable}
-        after = {node for node in leaves if self._is_same_along_rows(node)}
-        for node in movable:
-            after.update([node] if not after.isdisjoint(node.args) else ())
+        after = dependents(filter(self._is_same_along_rows, leaves), movable)
         new: dict[Node, Node] = {}
         # If the formula sums over the rows of `pick` anyway, the element is found in that pass.
         sums = (each.value for each in builder.names.statistics.values() if "sum" in each.value.combine)
@@ -209,9 +207,9 @@ class _Gather:
         result = builder.converted(builder.tensor(device, self.value.type), type)
         # A step that has been moved after the gather must not drop the gather's NaN.
         moved = (node for node in after & new.keys() if node.value in _MAY_IGNORE)
-        return (
-            result if picked.isdisjoint(unreduced(moved)) else builder.converted(self._or_nan(result), type)
-        )
+        if picked.isdisjoint(unreduced(moved)):
+            return result
+        return builder.converted(self._or_nan(result), type)
 
     def _is_same_along_rows(self, node: Node) -> bool:
         if node.code is not Code.REDUCE or node.args[0] is not node.value.statistic:

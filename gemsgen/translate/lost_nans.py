@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ..ir.dtypes import Kind
-from ..ir.graph import Code, Node, device_nodes, passed_on, reachable
+from ..ir.graph import Code, Node, dependents, device_nodes, passed_on, reachable
 from ..ir.primitives import PRIMITIVES, Primitive
 from .builder import Builder
 from .gathering import CANDIDATES, LosesNan
@@ -27,19 +27,18 @@ def note(builder: Builder, step: Value) -> None:
         }
     nodes = reachable([step.device], lambda node: node.on_device and node not in builder.nan_tests)
     for source in (node for node in nodes if node.value is CANDIDATES):
-        if not (is_float and _shows_nan(source, nodes)):
+        reached = dependents([source], nodes)
+        later = [node for node in nodes if node in reached and node is not source]
+        if not (is_float and step.device in _showing_nan(source, later)):
             raise Retranslate({LosesNan(): True})
-        if news := set(_casts(builder, source, nodes)) - builder.facts.keys():
+        if news := set(_casts(builder, source, later)) - builder.facts.keys():
             raise Retranslate(dict.fromkeys(news, True))
 
 
-def _casts(builder: Builder, source: Node, nodes: Sequence[Node]) -> Iterator[LosesNan]:
+def _casts(builder: Builder, source: Node, later: Sequence[Node]) -> Iterator[LosesNan]:
     """A fact for each cast after `source` that gives no float in some calls, as `.to(labels.dtype)` does."""
-    types, reached = builder.types, {source}
-    for node in nodes:
-        if reached.isdisjoint(node.args):
-            continue
-        reached.add(node)
+    types = builder.types
+    for node in later:
         if node.code is Code.CAST and node.compute and source.compute and not types.is_float(node):
             follows = partial(types.is_promoted_from, node.compute)
             if not follows(source.compute):
@@ -47,12 +46,10 @@ def _casts(builder: Builder, source: Node, nodes: Sequence[Node]) -> Iterator[Lo
                 yield LosesNan(next(names, None))
 
 
-def _shows_nan(source: Node, nodes: Sequence[Node]) -> bool:
-    """Whether a NaN in `source` reaches the last of the nodes, which each follow their args."""
-    reached, showing = {source}, {source}
-    for node in nodes:
-        if reached.isdisjoint(node.args):
-            continue
+def _showing_nan(source: Node, later: Sequence[Node]) -> set[Node]:
+    """The nodes that show a NaN of `source`. `later` has all that depend on `source`, each after its args."""
+    reached, showing = {source, *later}, {source}
+    for node in later:
         primitive = node.value if isinstance(node.value, Primitive) else None
         if primitive is not PRIMITIVES["where"] and node.code is not Code.SELECT:
             shows = not showing.isdisjoint(node.args[: primitive.shown_nans if primitive else None])
@@ -60,9 +57,8 @@ def _shows_nan(source: Node, nodes: Sequence[Node]) -> bool:
             shows = showing.issuperset(_arms_for_nan(node, showing))
         else:
             shows = showing.issuperset(reached.intersection(node.args))
-        reached.add(node)
         showing.update([node] if shows else ())
-    return nodes[-1] in showing
+    return showing
 
 
 def _arms_for_nan(where: Node, nans: set[Node]) -> Sequence[Node]:
