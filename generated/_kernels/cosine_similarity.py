@@ -2,9 +2,9 @@
 """cosine_similarity:
 
     both = x1 * x2
-    common = x1.expand_as(both) * x2.expand_as(both)
-    a = x1.to(common.dtype).expand_as(common)
-    b = x2.to(common.dtype).expand_as(common)
+    wide1, wide2 = x1.expand_as(both), x2.expand_as(both)
+    common = wide1 * wide2
+    a, b = wide1.to(common.dtype), wide2.to(common.dtype)
     length_a = torch.linalg.vector_norm(a, 2, dim, keepdim=True)
     length_b = torch.linalg.vector_norm(b, 2, dim, keepdim=True)
     least = prims.held_by(eps, common)
@@ -137,24 +137,18 @@ def bind(x1, x2, dim, eps, autocast):
     if not eps >= 0:
         raise RuntimeError("argument 'eps' must not be negative")
     shape_both = meta.shape(meta.promote(x1_type, x2_type))
-    common = meta.promote(
-        views.of(x1_type, views.expand(x1_type, shape_both)),
-        views.of(x2_type, views.expand(x2_type, shape_both)),
-    )
-    common_dtype = common.dtype
-    elementwise_common_dtype_x1 = meta.elementwise(common_dtype, x1_type)
-    a_view = views.expand(elementwise_common_dtype_x1, meta.shape(common))
-    a = views.of(elementwise_common_dtype_x1, a_view)
-    expanded_x1 = views.of(x1, a_view)
-    elementwise_common_dtype_x2 = meta.elementwise(common_dtype, x2_type)
-    b_view = views.expand(elementwise_common_dtype_x2, meta.shape(common))
-    b = views.of(elementwise_common_dtype_x2, b_view)
-    expanded_x2 = views.of(x2, b_view)
-    a_type = meta.promote(a)
-    total = reductions.over(a_type, dim, number=1)
+    wide1_view = views.expand(x1_type, shape_both)
+    wide1 = views.of(x1_type, wide1_view)
+    expanded_x1 = views.of(x1, wide1_view)
+    wide2_view = views.expand(x2_type, shape_both)
+    wide2 = views.of(x2_type, wide2_view)
+    expanded_x2 = views.of(x2, wide2_view)
+    common_dtype = meta.promote(wide1, wide2).dtype
+    a = meta.elementwise(common_dtype, wide1)
+    b = meta.elementwise(common_dtype, wide2)
+    total = reductions.over(a, dim, number=1)
     length_a = meta.promote(total, meta.elementwise(torch.bool, total))
-    b_type = meta.promote(b)
-    total_type = reductions.over(b_type, dim, number=2)
+    total_type = reductions.over(b, dim, number=2)
     length_b = meta.promote(total_type, meta.elementwise(torch.bool, total_type))
     least = meta.elementwise(common_dtype, eps)
     length_a_and_least = meta.promote(length_a, least)
@@ -198,8 +192,8 @@ def bind(x1, x2, dim, eps, autocast):
                 ),
                 "grad_divisor_b": Load(grad_divisor_b),
                 "grad_divisor_a": Load(grad_divisor_a),
-                "broadcast_share": Scalar(reductions.share(b_type, products), out),
-                "broadcast_share_for_out": Scalar(reductions.share(a_type, products), out),
+                "broadcast_share": Scalar(reductions.share(b, products), out),
+                "broadcast_share_for_out": Scalar(reductions.share(a, products), out),
                 "FAST": meta.gradient_bits(x1, x2),
             },
             [
@@ -207,8 +201,8 @@ def bind(x1, x2, dim, eps, autocast):
                 Result(x2, pieces=(expanded_x2,), terms=(products,)),
             ],
             statistics=[
-                Result(total, terms=(a_type,)),
-                Result(total_type, terms=(b_type,)),
+                Result(total, terms=(a,)),
+                Result(total_type, terms=(b,)),
                 Result(grad_divisor_b, terms=(products,)),
                 Result(grad_divisor_a, terms=(products,)),
             ],
@@ -219,8 +213,8 @@ def bind(x1, x2, dim, eps, autocast):
         inputs,
         [Result(out)],
         statistics=[
-            Result(total, terms=(a_type,), is_saved=True),
-            Result(total_type, terms=(b_type,), is_saved=True),
+            Result(total, terms=(a,), is_saved=True),
+            Result(total_type, terms=(b,), is_saved=True),
             Result(sum_products, terms=(products,)),
         ],
         backward=backward,
@@ -242,7 +236,7 @@ _definition = Definition(
     has_spaces=True,
     saves=2,
 )
-_op = Op(_definition, module=__name__, digest=0xAAD4FA45)
+_op = Op(_definition, module=__name__, digest=0x65BAEB76)
 
 
 def call(x1, x2, dim=1, eps=1e-08, *, out=None):
